@@ -1,0 +1,45 @@
+# Pods of the local cluster run this interpreter as a non-root user, so root keeps it outside its home.
+export NRL_TOOLS ?= $(if $(filter 0,$(shell id -u)),/var/cache/nrl,$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nrl)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export RAY_USAGE_STATS_ENABLED = 0
+export VLLM_NO_USAGE_STATS = 1
+PYTHON = .venv/bin/python
+
+.PHONY: help install demo test test-full lint cluster-up cluster-down bench generate pins
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "%-14s%s\n", $$1, $$2}' Makefile
+
+install: ## Bring .venv up to date, with every extra and the test tools
+	@scripts/install.sh
+
+demo: install ## Start the local cluster and train examples/quickstart.yaml on it
+	$(PYTHON) -m e2e.cluster demo
+
+test: lint ## Lint, types, unit tests, and the quick training and cluster tests
+	$(PYTHON) -m pytest -m 'not slow'
+
+test-full: lint ## Those and the slow ones
+	$(PYTHON) -m pytest
+
+lint: install ## ruff, mypy and import-linter
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	.venv/bin/lint-imports
+
+cluster-up: install ## Start the local cluster with KubeRay, the chart and the claim nrl-workspace
+	$(PYTHON) -m e2e.cluster up
+
+cluster-down: install ## Remove the local cluster; run directories stay in .cluster/workspace
+	$(PYTHON) -m e2e.cluster down
+
+bench: install ## Time a GRPO step
+	$(PYTHON) -m bench
+
+generate: install ## Rewrite the CRD and the RLRun reference from the models
+	$(PYTHON) -m nrl_api.generate
+
+pins: install ## Rewrite requirements/*.txt from pyproject.toml
+	scripts/pin.sh

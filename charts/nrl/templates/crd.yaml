@@ -1,0 +1,1050 @@
+{{- if .Values.crds.install }}
+# Generated from crds/nrl_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rlruns.nrl.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: nrl.dev
+  names:
+    kind: RLRun
+    plural: rlruns
+    singular: rlrun
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Reward
+      type: number
+      jsonPath: .status.progress.metrics.reward
+    - name: Checkpoint
+      type: integer
+      jsonPath: .status.checkpoints[0].step
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A reinforcement-learning run that post-trains a language model.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                maxLength: 53
+          spec:
+            type: object
+            properties:
+              model:
+                type: object
+                properties:
+                  name:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A Hugging Face model id, or the path of a model folder.
+                  revision:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    description: 'A branch, tag or commit of a hub model. Unset: `main`.'
+                  dtype:
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float32
+                    type: string
+                    default: auto
+                    description: The precision to compute in; the trained weights are always float32. `auto` is bfloat16 where
+                      the trainer's hardware has it, and float32 elsewhere.
+                required:
+                - name
+                description: The model to train.
+              algorithm:
+                type: object
+                properties:
+                  name:
+                    type: string
+                    default: grpo
+                    description: The algorithm.
+                    enum:
+                    - grpo
+                  groupSize:
+                    type: integer
+                    maximum: 1024
+                    minimum: 2
+                    description: Replies sampled for each prompt. A reply's advantage is its reward measured against its group.
+                description: How rewards become updates.
+                default:
+                  name: grpo
+              data:
+                type: object
+                properties:
+                  train:
+                    type: object
+                    properties:
+                      path:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: A Hugging Face data set id or folder, a JSONL file, or the generated task `builtin:counting`.
+                      subset:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The configuration of a Hugging Face data set.
+                      split:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                      columns:
+                        type: object
+                        properties:
+                          prompt:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
+                              problem, query, instruction or messages.'
+                          answer:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
+                              ground_truth, solution and target.'
+                        description: Which columns hold what.
+                        default: {}
+                    required:
+                    - path
+                    x-kubernetes-validations:
+                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .subset
+                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .split
+                    description: The prompts to train on, shuffled anew for each pass.
+                  systemPrompt:
+                    type: string
+                    minLength: 1
+                    maxLength: 32768
+                    description: A system message for each prompt that has none of its own.
+                  maxPromptTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 1
+                    default: 1024
+                    description: Longer prompts are dropped and counted, never cut.
+                required:
+                - train
+                description: What to train on.
+              rewards:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 200
+                      pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                      description: '`math`, or `module:function` for your own, called as `f(completions, **columns) -> list[float]`.'
+                    weight:
+                      type: number
+                      default: 1.0
+                      description: Its factor in the sum of rewards.
+                  required:
+                  - name
+                minItems: 1
+                maxItems: 16
+                description: A reply's reward is their weighted sum.
+              training:
+                type: object
+                properties:
+                  backend:
+                    enum:
+                    - fsdp
+                    - megatron
+                    type: string
+                    default: fsdp
+                    description: What trains the model. `megatron` validates and renders, but cannot start yet.
+                  steps:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    default: 100
+                    description: Optimizer steps to take.
+                  batchSize:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    default: 16
+                    description: Prompts in a step.
+                  learningRate:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    default: 1.0e-06
+                    description: Adam's learning rate, which stays constant.
+                  maxGradNorm:
+                    type: number
+                    exclusiveMinimum: true
+                    default: 1.0
+                    description: The gradient is clipped to this norm.
+                    minimum: 0
+                  seed:
+                    type: integer
+                    maximum: 4294967295
+                    minimum: 0
+                    default: 0
+                    description: Fixes the order of the data and the sampling.
+                  maxTokensPerDevice:
+                    type: integer
+                    maximum: 16777216
+                    minimum: 1
+                    default: 4096
+                    description: Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.
+                  parallelism:
+                    type: object
+                    properties:
+                      tensor:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: Ranks that split each layer.
+                      pipeline:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: Stages that split the stack of layers.
+                    description: The layout for `megatron`.
+                    default:
+                      tensor: 1
+                      pipeline: 1
+                x-kubernetes-validations:
+                - rule: self.backend == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline == 1
+                  message: 'needs backend: megatron'
+                  fieldPath: .parallelism
+                description: The optimizer and the length of the run.
+                default:
+                  backend: fsdp
+                  steps: 100
+                  batchSize: 16
+                  learningRate: 1.0e-06
+                  maxGradNorm: 1.0
+                  seed: 0
+                  maxTokensPerDevice: 4096
+                  parallelism:
+                    tensor: 1
+                    pipeline: 1
+              rollout:
+                type: object
+                properties:
+                  engine:
+                    enum:
+                    - vllm
+                    - transformers
+                    type: string
+                    default: vllm
+                    description: What generates. `transformers` is slower, for machines without vLLM.
+                  maxNewTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 1
+                    default: 512
+                    description: The longest reply.
+                  temperature:
+                    type: number
+                    maximum: 10
+                    minimum: 0.01
+                    default: 1.0
+                    description: The sampling temperature.
+                  maxStaleness:
+                    type: integer
+                    maximum: 64
+                    minimum: 0
+                    default: 0
+                    description: Steps by which generation may run ahead. Above 0 validates and renders, but cannot start
+                      yet.
+                description: How replies are sampled.
+                default:
+                  engine: vllm
+                  maxNewTokens: 512
+                  temperature: 1.0
+                  maxStaleness: 0
+              cluster:
+                type: object
+                properties:
+                  head:
+                    type: object
+                    properties:
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
+                      nodeSelector:
+                        type: object
+                        maxProperties: 32
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Unset, with `Exists`, it matches all.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How to match. Unset means `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Unset means all.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long to stay under a `NoExecute` taint.
+                        maxItems: 32
+                        description: Taints to tolerate.
+                      podTemplate:
+                        type: object
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                        x-kubernetes-preserve-unknown-fields: true
+                    description: The pod of Ray's head, the loop and the rewards. No GPUs.
+                    default: {}
+                  trainer:
+                    type: object
+                    properties:
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
+                      nodeSelector:
+                        type: object
+                        maxProperties: 32
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Unset, with `Exists`, it matches all.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How to match. Unset means `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Unset means all.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long to stay under a `NoExecute` taint.
+                        maxItems: 32
+                        description: Taints to tolerate.
+                      podTemplate:
+                        type: object
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                        x-kubernetes-preserve-unknown-fields: true
+                      replicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                      gpus:
+                        type: integer
+                        maximum: 64
+                        minimum: 0
+                        default: 0
+                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                      gpuType:
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                        description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.gpuType) || self.gpus > 0'
+                      message: needs gpus of 1 or more
+                      fieldPath: .gpuType
+                    description: The pods that learn.
+                    default:
+                      replicas: 1
+                      gpus: 0
+                  rollout:
+                    type: object
+                    properties:
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
+                      nodeSelector:
+                        type: object
+                        maxProperties: 32
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Unset, with `Exists`, it matches all.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How to match. Unset means `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Unset means all.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long to stay under a `NoExecute` taint.
+                        maxItems: 32
+                        description: Taints to tolerate.
+                      podTemplate:
+                        type: object
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                        x-kubernetes-preserve-unknown-fields: true
+                      replicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                      gpus:
+                        type: integer
+                        maximum: 64
+                        minimum: 0
+                        default: 0
+                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                      gpuType:
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                        description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.gpuType) || self.gpus > 0'
+                      message: needs gpus of 1 or more
+                      fieldPath: .gpuType
+                    description: The pods that generate. Unset, the engines share the trainer's devices.
+                description: The hardware.
+                default:
+                  head: {}
+                  trainer:
+                    replicas: 1
+                    gpus: 0
+              checkpoints:
+                type: object
+                properties:
+                  everySteps:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    default: 25
+                    description: Steps between checkpoints. A stop and the last step also save one.
+                  keep:
+                    type: integer
+                    maximum: 1000000
+                    minimum: 1
+                    default: 3
+                    description: How many of the newest checkpoints stay.
+                description: When to save.
+                default:
+                  everySteps: 25
+                  keep: 3
+              storage:
+                type: object
+                properties:
+                  claimName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: A PersistentVolumeClaim in the run's namespace.
+                required:
+                - claimName
+                description: The volume for the run directory and the model cache, at `/workspace` in every pod. A cluster
+                  run needs it, with ReadWriteMany if its pods are on several nodes.
+              env:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                      description: The variable's name.
+                    value:
+                      type: string
+                      maxLength: 32768
+                      description: Its value.
+                    valueFrom:
+                      type: object
+                      properties:
+                        secretKeyRef:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              description: Its name, in the run's namespace.
+                            optional:
+                              type: boolean
+                              description: Start even if it is missing.
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The key to read.
+                          required:
+                          - name
+                          - key
+                          description: A key of a Secret.
+                        configMapKeyRef:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              description: Its name, in the run's namespace.
+                            optional:
+                              type: boolean
+                              description: Start even if it is missing.
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The key to read.
+                          required:
+                          - name
+                          - key
+                          description: A key of a ConfigMap.
+                        fieldRef:
+                          type: object
+                          properties:
+                            fieldPath:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: A field of the pod, such as `spec.nodeName`.
+                          required:
+                          - fieldPath
+                          description: A field of the pod.
+                      x-kubernetes-validations:
+                      - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given, given)'
+                        message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                      description: Where to read its value instead.
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: '!(has(self.value) && has(self.valueFrom))'
+                    message: give value or valueFrom, not both
+                  - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                    message: the operator sets this variable
+                    fieldPath: .name
+                maxItems: 64
+                description: Variables for the loop and all workers.
+              envFrom:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    secretRef:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          description: Its name, in the run's namespace.
+                        optional:
+                          type: boolean
+                          description: Start even if it is missing.
+                      required:
+                      - name
+                      description: A Secret whose keys become variables.
+                    configMapRef:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          description: Its name, in the run's namespace.
+                        optional:
+                          type: boolean
+                          description: Start even if it is missing.
+                      required:
+                      - name
+                      description: A ConfigMap whose keys become variables.
+                    prefix:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                      description: Put before each key.
+                  x-kubernetes-validations:
+                  - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given, given)'
+                    message: give exactly one of secretRef, configMapRef
+                maxItems: 16
+                description: Secrets and ConfigMaps to take variables from.
+              mounts:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    mountPath:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^/[^:]+$
+                      description: Where the volume appears.
+                    name:
+                      type: string
+                      maxLength: 50
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      description: Added to the name of the volume in the pod.
+                    subPath:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: Mount only this path of the volume.
+                    readOnly:
+                      type: boolean
+                      description: Refuse writes.
+                    persistentVolumeClaim:
+                      type: object
+                      properties:
+                        claimName:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          description: A PersistentVolumeClaim in the run's namespace.
+                      required:
+                      - claimName
+                      description: Mount a claim.
+                    configMap:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          description: Its name, in the run's namespace.
+                        optional:
+                          type: boolean
+                          description: Start even if it is missing.
+                      required:
+                      - name
+                      description: Mount a ConfigMap, a file for each key.
+                    secret:
+                      type: object
+                      properties:
+                        secretName:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          description: A Secret in the run's namespace.
+                        optional:
+                          type: boolean
+                          description: Start even if it is missing.
+                      required:
+                      - secretName
+                      description: Mount a Secret, a file for each key.
+                    emptyDir:
+                      type: object
+                      properties:
+                        medium:
+                          type: string
+                          description: '`Memory` for a RAM disk.'
+                          enum:
+                          - Memory
+                        sizeLimit:
+                          x-kubernetes-int-or-string: true
+                          pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                          maxLength: 32
+                          minimum: 1
+                          description: The most that it may hold.
+                      description: Mount scratch space that goes with the pod.
+                  required:
+                  - mountPath
+                  x-kubernetes-validations:
+                  - rule: '[has(self.persistentVolumeClaim), has(self.configMap), has(self.secret), has(self.emptyDir)].exists_one(given,
+                      given)'
+                    message: give exactly one of persistentVolumeClaim, configMap, secret, emptyDir
+                  - rule: '!(self.mountPath in [''/workspace'', ''/nrl'', ''/tmp/ray''])'
+                    message: the operator mounts this path
+                    fieldPath: .mountPath
+                maxItems: 16
+                description: More volumes for every pod.
+              image:
+                type: string
+                maxLength: 512
+                pattern: ^\S+$
+                description: 'The trainer''s image. Unset: the chart''s, CUDA or CPU as the run needs.'
+              suspend:
+                type: boolean
+                default: false
+                description: True saves a checkpoint and frees the pods; false resumes.
+            required:
+            - model
+            - data
+            - rewards
+            x-kubernetes-validations:
+            - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.tensor
+                * self.training.parallelism.pipeline) == 0'
+              message: tensor × pipeline must divide the trainer's GPUs (replicas × gpus)
+              fieldPath: .training.parallelism
+            - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
+              message: each name may be given once
+              fieldPath: .rewards
+            - rule: '!has(self.env) || self.env.all(a, self.env.exists_one(b, a.name == b.name))'
+              message: each name may be given once
+              fieldPath: .env
+            - rule: '!has(self.mounts) || self.mounts.all(a, self.mounts.exists_one(b, a.mountPath == b.mountPath))'
+              message: each mountPath may be given once
+              fieldPath: .mounts
+            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
+              message: cannot change; launch a new run
+              fieldPath: .model
+            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
+              message: cannot change; launch a new run
+              fieldPath: .data
+            - rule: has(self.algorithm.name) == has(oldSelf.algorithm.name) && (!has(self.algorithm.name) || self.algorithm.name
+                == oldSelf.algorithm.name)
+              message: cannot change; launch a new run
+              fieldPath: .algorithm.name
+            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+              message: cannot change; launch a new run
+              fieldPath: .storage
+            - rule: oldSelf.suspend || has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm
+                == oldSelf.algorithm)
+              message: can change only while the run is stopped
+              fieldPath: .algorithm
+            - rule: oldSelf.suspend || has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards ==
+                oldSelf.rewards)
+              message: can change only while the run is stopped
+              fieldPath: .rewards
+            - rule: oldSelf.suspend || has(self.training) == has(oldSelf.training) && (!has(self.training) || self.training
+                == oldSelf.training)
+              message: can change only while the run is stopped
+              fieldPath: .training
+            - rule: oldSelf.suspend || has(self.rollout) == has(oldSelf.rollout) && (!has(self.rollout) || self.rollout ==
+                oldSelf.rollout)
+              message: can change only while the run is stopped
+              fieldPath: .rollout
+            - rule: oldSelf.suspend || has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) || self.cluster ==
+                oldSelf.cluster)
+              message: can change only while the run is stopped
+              fieldPath: .cluster
+            - rule: oldSelf.suspend || has(self.checkpoints) == has(oldSelf.checkpoints) && (!has(self.checkpoints) || self.checkpoints
+                == oldSelf.checkpoints)
+              message: can change only while the run is stopped
+              fieldPath: .checkpoints
+            - rule: oldSelf.suspend || has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env)
+              message: can change only while the run is stopped
+              fieldPath: .env
+            - rule: oldSelf.suspend || has(self.envFrom) == has(oldSelf.envFrom) && (!has(self.envFrom) || self.envFrom ==
+                oldSelf.envFrom)
+              message: can change only while the run is stopped
+              fieldPath: .envFrom
+            - rule: oldSelf.suspend || has(self.mounts) == has(oldSelf.mounts) && (!has(self.mounts) || self.mounts == oldSelf.mounts)
+              message: can change only while the run is stopped
+              fieldPath: .mounts
+            - rule: oldSelf.suspend || has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
+              message: can change only while the run is stopped
+              fieldPath: .image
+            description: The experiment and the hardware.
+          status:
+            type: object
+            properties:
+              phase:
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Suspending
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the run is in its life.
+              message:
+                type: string
+                description: What the run is doing or waiting for, in one line.
+              observedGeneration:
+                type: integer
+                description: The generation that this status answers.
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                      description: '`Complete`, `Failed` or `Suspended`.'
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                      description: Whether it holds.
+                    reason:
+                      type: string
+                      description: Why, in one word.
+                    message:
+                      type: string
+                      description: The run's message when it came to hold.
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                      description: When it last changed.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                maxItems: 8
+                description: For `kubectl wait`.
+              progress:
+                type: object
+                properties:
+                  step:
+                    type: integer
+                    description: The last finished step.
+                  totalSteps:
+                    type: integer
+                    description: The step at which the run ends.
+                  metrics:
+                    type: object
+                    description: That step's line of `metrics.jsonl`, rounded.
+                    additionalProperties:
+                      type: number
+                  secondsLeft:
+                    type: integer
+                    description: An estimate, from the last ten steps.
+                required:
+                - step
+                - totalSteps
+                description: How far training has come.
+              runDirectory:
+                type: string
+                description: The run directory, as the run's pods see it.
+              checkpoints:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    step:
+                      type: integer
+                      description: The step that it holds.
+                    path:
+                      type: string
+                      description: Its folder, as the run's pods see it.
+                  required:
+                  - step
+                  - path
+                maxItems: 20
+                description: Whole checkpoints, newest first.
+              logs:
+                type: object
+                properties:
+                  path:
+                    type: string
+                    description: The newest attempt's log file, as the run's pods see it.
+                  tail:
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 20
+                    description: Its last lines.
+                  reader:
+                    type: object
+                    properties:
+                      image:
+                        type: string
+                        description: The operator's image.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                        description: The Secrets needed to pull it.
+                    required:
+                    - image
+                    description: What `kubectl nrl logs` starts once the pods are gone.
+                required:
+                - path
+                description: The log.
+              attempts:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    number:
+                      type: integer
+                      description: Counts from 1. Each resume is a new attempt.
+                    specHash:
+                      type: string
+                      description: Identifies the spec that it runs.
+                    startedAt:
+                      type: string
+                      format: date-time
+                      description: When it asked for pods.
+                    head:
+                      type: object
+                      properties:
+                        uid:
+                          type: string
+                          description: The pod's UID.
+                        restarts:
+                          type: integer
+                          description: Restarts of its Ray container.
+                      required:
+                      - uid
+                      - restarts
+                      description: The head that got the job. Another one has lost it.
+                    submitted:
+                      type: boolean
+                      default: false
+                      description: Whether Ray has confirmed the job.
+                    stopRequestedAt:
+                      type: string
+                      format: date-time
+                      description: When it was asked to stop.
+                    endedAt:
+                      type: string
+                      format: date-time
+                      description: When it ended.
+                    outcome:
+                      enum:
+                      - Succeeded
+                      - Failed
+                      - Stopped
+                      type: string
+                      description: How it ended.
+                    message:
+                      type: string
+                      description: Why it ended.
+                  required:
+                  - number
+                  - specHash
+                  - startedAt
+                maxItems: 20
+                description: The latest attempts, oldest first.
+            description: What the run is doing, and what it has made.
+{{- end }}

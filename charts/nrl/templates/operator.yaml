@@ -1,0 +1,67 @@
+{{- $name := include "nrl.name" . }}
+{{- $site := include "nrl.site" . | fromYaml }}
+{{- $settings := dict "namespace" .Release.Namespace "keySecret" (print $name "-key") "port" 8080 "site" $site }}
+{{- $_ := set $settings "watchNamespaces" .Values.watchNamespaces }}
+{{- $_ := set $settings "logLevel" .Values.operator.logLevel }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+spec:
+  # Runs go on while the operator is away, so one is enough.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "nrl.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "nrl.labels" . | nindent 8 }}
+      annotations: {{ toJson .Values.operator.podAnnotations }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- with .Values.images.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      tolerations: {{ toJson .Values.operator.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ $site.operatorImage | quote }}
+          env:
+            # The kubelet would expand $(NAME) in the pod template, but turns $$ back into $.
+            - name: NRL_SETTINGS
+              value: {{ toJson $settings | replace "$" "$$" | quote }}
+          ports:
+            - {name: http, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{ toJson .Values.operator.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "nrl.selector" . | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8080, targetPort: http}

@@ -1,0 +1,54 @@
+{{- $name := include "nrl.name" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+---
+# It cannot read Secrets, create pods or change a run's spec.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch]}
+  - {apiGroups: [nrl.dev], resources: [rlruns/status], verbs: [update]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create, list]}
+{{- range .Values.watchNamespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if . }}RoleBinding{{ else }}ClusterRoleBinding{{ end }}
+metadata:
+  name: {{ $name }}
+  {{- if . }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "nrl.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+{{ include "nrl.subject" $ }}
+{{- end }}
+---
+# The key from which the runs' tokens are derived.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-key
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-key], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-key
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-key}
+{{ include "nrl.subject" . }}

@@ -1,0 +1,30 @@
+"""What a trainer process is told: one attempt at one run."""
+
+from nrl_api.base import Record
+from nrl_api.spec import Spec
+
+# Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.
+TRAINER_COMMAND = ("-u", "-P", "-m", "nrl_trainer")
+
+# For every process of a run, unless the user sets them.
+TRAINER_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAY_COLOR_PREFIX": "0",
+    # By default glibc returns each large tensor to the kernel, and pays for the page faults again in the next pass.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
+
+
+class Assignment(Record):
+    name: str
+    uid: str | None = None  # A local run has none.
+    attempt: int
+    spec: Spec
+    run_directory: str
+    channel: str
+    local: bool = False

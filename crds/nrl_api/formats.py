@@ -1,0 +1,54 @@
+"""Kinds of text, each with one pattern for pydantic and the API server, and with words for its error."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field, PlainValidator, WithJsonSchema
+
+RUN_NAME = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+RUN_NAME_LENGTH = 53
+_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+_SHORT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+_LABEL_VALUE = r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"
+_ENV_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
+_ABSOLUTE_PATH = r"^/[^:]+$"
+_WORD = r"^\S+$"
+_REWARD = r"^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$"
+_QUANTITY = r"^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$"
+
+EXPECTED = {
+    RUN_NAME: "lower-case letters, digits and '-', starting with a letter and not ending in '-', as KubeRay demands",
+    _OBJECT_NAME: "a Kubernetes name: lower-case letters, digits, '-' and '.'",
+    _SHORT_NAME: "lower-case letters, digits and '-'",
+    _LABEL_VALUE: "a label value: letters, digits, '-', '_' and '.'",
+    _ENV_NAME: "a variable name: letters, digits and '_', not starting with a digit",
+    _ABSOLUTE_PATH: "an absolute path without ':'",
+    _WORD: "text without spaces",
+    _REWARD: "math, or module:function for a function of your own",
+}
+
+
+def _quantity(value: object) -> int | str:
+    if type(value) is int and value > 0:
+        return value
+    if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_QUANTITY, value):
+        return value
+    if isinstance(value, float) and value > 0:
+        raise ValueError(f'Kubernetes takes a fraction only as text; write "{value}"')
+    raise ValueError("must be a positive quantity such as 2, 1500m or 16Gi")
+
+
+RunName = Annotated[str, Field(pattern=RUN_NAME, max_length=RUN_NAME_LENGTH)]
+ObjectName = Annotated[str, Field(pattern=_OBJECT_NAME, max_length=253)]
+ShortName = Annotated[str, Field(pattern=_SHORT_NAME, max_length=50)]
+LabelValue = Annotated[str, Field(pattern=_LABEL_VALUE, max_length=63)]
+EnvName = Annotated[str, Field(pattern=_ENV_NAME, max_length=253)]
+AbsolutePath = Annotated[str, Field(pattern=_ABSOLUTE_PATH, max_length=1024)]
+Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
+RewardName = Annotated[str, Field(pattern=_REWARD, max_length=200)]
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Quantity = Annotated[
+    int | str,
+    PlainValidator(_quantity),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY, "maxLength": 32, "minimum": 1}),
+]

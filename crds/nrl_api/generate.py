@@ -1,0 +1,113 @@
+"""Writes the CRD and the RLRun reference from the models: `make generate`."""
+
+import json
+from pathlib import Path
+
+from nrl_api import names, schema, yaml_text
+from nrl_api.base import Json
+from nrl_api.formats import RUN_NAME, RUN_NAME_LENGTH
+from nrl_api.rlrun import RLRun
+from nrl_api.status import Status
+
+_NOTICE = "Generated from crds/nrl_api by `make generate`. Do not edit."
+_COLUMNS: list[Json] = [
+    {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
+    {"name": "Step", "type": "integer", "jsonPath": ".status.progress.step"},
+    {"name": "Reward", "type": "number", "jsonPath": ".status.progress.metrics.reward"},
+    {"name": "Checkpoint", "type": "integer", "jsonPath": ".status.checkpoints[0].step"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
+]
+
+
+def crd() -> Json:
+    root = {
+        "type": "object",
+        "description": "A reinforcement-learning run that post-trains a language model.",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {
+                "type": "object",
+                "properties": {"name": {"type": "string", "pattern": RUN_NAME, "maxLength": RUN_NAME_LENGTH}},
+            },
+            "spec": schema.for_api_server(schema.schema_of(RLRun)["properties"]["spec"]),
+            "status": schema.schema_of(Status) | {"description": "What the run is doing, and what it has made."},
+        },
+    }
+    version = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _COLUMNS,
+        "schema": {"openAPIV3Schema": root},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Removing the CRD would delete every run, so `helm uninstall` leaves it.
+        "metadata": {"name": names.RESOURCE, "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": names.GROUP,
+            "names": {"kind": names.KIND, "plural": names.PLURAL, "singular": names.KIND.lower()},
+            "scope": "Namespaced",
+            "versions": [version],
+        },
+    }
+
+
+def _kind(node: Json) -> str:
+    if "enum" in node:
+        return ", ".join(f"`{value}`" for value in node["enum"])
+    if "x-kubernetes-int-or-string" in node:
+        return "quantity"
+    if "maximum" in node:
+        return f"{node['type']}, {node['minimum']} to {node['maximum']}"
+    return f"list of up to {node['maxItems']}" if "maxItems" in node else str(node["type"])
+
+
+def _table(node: Json, *, defaults: bool) -> str:
+    rows = [["Field", "Type", "Default", "Meaning"], ["---"] * 4]
+    for path, field, required in schema.fields(node):
+        # The rollout pods have the same fields as the trainer's.
+        if not path.startswith("cluster.rollout."):
+            default = "" if field.get("default", {}) == {} else f"`{json.dumps(field['default'])}`"
+            rows.append([f"`{path}`", _kind(field), "required" if required else default, field["description"]])
+    return "".join(f"| {' | '.join(row if defaults else row[:2] + row[3:])} |\n" for row in rows)
+
+
+def reference() -> str:
+    return f"""<!-- {_NOTICE} -->
+# RLRun reference
+
+`apiVersion: {names.API_VERSION}`, `kind: {names.KIND}`. `kubectl explain rlrun.spec` shows the same text.
+
+A run's name has at most {RUN_NAME_LENGTH} lower-case letters, digits and dashes, and starts with a letter.
+On a live run only `suspend` may change. On a stopped one, anything may but `model`, `data`, `algorithm.name` and
+`storage`.
+
+## spec
+
+`cluster.rollout` has the fields of `cluster.trainer`.
+
+{_table(schema.schema_of(RLRun)["properties"]["spec"], defaults=True)}
+## status
+
+{_table(schema.schema_of(Status), defaults=False)}"""
+
+
+def files() -> dict[Path, str]:
+    """By path in the repository. The chart has the CRD as a template, since Helm never upgrades its crds/ folder."""
+    text = f"# {_NOTICE}\n{yaml_text.dump(crd())}"
+    return {
+        Path(f"crds/{names.RESOURCE}.yaml"): text,
+        Path("charts/nrl/templates/crd.yaml"): f"{{{{- if .Values.crds.install }}}}\n{text}{{{{- end }}}}\n",
+        Path("docs/rlrun.md"): reference(),
+    }
+
+
+if __name__ == "__main__":
+    for target, content in files().items():
+        target.write_text(content, encoding="utf-8")

@@ -1,0 +1,13 @@
+"""The names under which runs appear in Kubernetes. Imports nothing, so that quick commands stay quick."""
+
+GROUP = "nrl.dev"
+VERSION = "v1alpha1"
+KIND = "RLRun"
+PLURAL = "rlruns"
+API_VERSION = f"{GROUP}/{VERSION}"
+RESOURCE = f"{PLURAL}.{GROUP}"
+
+RUN_LABEL = f"{GROUP}/run"
+UID_LABEL = f"{GROUP}/uid"
+ROLE_LABEL = f"{GROUP}/role"
+ATTEMPT_LABEL = f"{GROUP}/attempt"

@@ -1,0 +1,185 @@
+"""The parts of the spec that shape pods: hardware, environment and volumes."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from nrl_api.base import FieldError, Rule, Strict, one_of
+from nrl_api.formats import AbsolutePath, EnvName, LabelValue, ObjectName, Quantity, ShortName, Text
+
+STORAGE_PATH = "/workspace"
+CONTROL_PATH = "/nrl"
+RAY_PATH = "/tmp/ray"
+_RESERVED_PATHS = [STORAGE_PATH, CONTROL_PATH, RAY_PATH]
+_RESERVED_VARIABLES = ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN"]
+
+
+class Source(Strict):
+    name: ObjectName = Field(description="Its name, in the run's namespace.")
+    optional: bool | None = Field(default=None, description="Start even if it is missing.")
+
+
+class KeySource(Source):
+    key: Text = Field(description="The key to read.")
+
+
+class FieldSource(Strict):
+    field_path: Text = Field(description="A field of the pod, such as `spec.nodeName`.")
+
+
+class ValueSource(Strict):
+    secret_key_ref: KeySource | None = Field(default=None, description="A key of a Secret.")
+    config_map_key_ref: KeySource | None = Field(default=None, description="A key of a ConfigMap.")
+    field_ref: FieldSource | None = Field(default=None, description="A field of the pod.")
+
+    rules = (one_of("secret_key_ref", "config_map_key_ref", "field_ref"),)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("secret_key_ref", "config_map_key_ref", "field_ref")
+        return self
+
+
+class EnvVar(Strict):
+    name: EnvName = Field(description="The variable's name.")
+    value: str | None = Field(default=None, max_length=32768, description="Its value.")
+    value_from: ValueSource | None = Field(default=None, description="Where to read its value instead.")
+
+    rules = (
+        Rule("!(has(self.value) && has(self.valueFrom))", "give value or valueFrom, not both"),
+        Rule(f"!(self.name in {_RESERVED_VARIABLES})", "the operator sets this variable", "name"),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value is not None and self.value_from:
+            raise ValueError("give value or valueFrom, not both")
+        if self.name in _RESERVED_VARIABLES:
+            raise FieldError("name", f"the operator sets {self.name}; remove it")
+        return self
+
+
+class EnvFrom(Strict):
+    secret_ref: Source | None = Field(default=None, description="A Secret whose keys become variables.")
+    config_map_ref: Source | None = Field(default=None, description="A ConfigMap whose keys become variables.")
+    prefix: EnvName | None = Field(default=None, description="Put before each key.")
+
+    rules = (one_of("secret_ref", "config_map_ref"),)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("secret_ref", "config_map_ref")
+        return self
+
+
+class Claim(Strict):
+    claim_name: ObjectName = Field(description="A PersistentVolumeClaim in the run's namespace.")
+
+
+class SecretVolume(Strict):
+    secret_name: ObjectName = Field(description="A Secret in the run's namespace.")
+    optional: bool | None = Field(default=None, description="Start even if it is missing.")
+
+
+class Scratch(Strict):
+    medium: Literal["Memory"] | None = Field(default=None, description="`Memory` for a RAM disk.")
+    size_limit: Quantity | None = Field(default=None, description="The most that it may hold.")
+
+
+class Mount(Strict):
+    mount_path: AbsolutePath = Field(description="Where the volume appears.")
+    name: ShortName | None = Field(default=None, description="Added to the name of the volume in the pod.")
+    sub_path: Text | None = Field(default=None, description="Mount only this path of the volume.")
+    read_only: bool | None = Field(default=None, description="Refuse writes.")
+    persistent_volume_claim: Claim | None = Field(default=None, description="Mount a claim.")
+    config_map: Source | None = Field(default=None, description="Mount a ConfigMap, a file for each key.")
+    secret: SecretVolume | None = Field(default=None, description="Mount a Secret, a file for each key.")
+    empty_dir: Scratch | None = Field(default=None, description="Mount scratch space that goes with the pod.")
+
+    rules = (
+        one_of("persistent_volume_claim", "config_map", "secret", "empty_dir"),
+        Rule(f"!(self.mountPath in {_RESERVED_PATHS})", "the operator mounts this path", "mountPath"),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("persistent_volume_claim", "config_map", "secret", "empty_dir")
+        if self.mount_path in _RESERVED_PATHS:
+            raise FieldError("mountPath", f"the operator mounts {self.mount_path}; choose another path")
+        return self
+
+
+class Toleration(Strict):
+    key: Text | None = Field(default=None, description="The taint's key. Unset, with `Exists`, it matches all.")
+    operator: Literal["Equal", "Exists"] | None = Field(default=None, description="How to match. Unset means `Equal`.")
+    value: LabelValue | None = Field(default=None, description="The taint's value, for `Equal`.")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        default=None, description="The effect to tolerate. Unset means all."
+    )
+    toleration_seconds: int | None = Field(default=None, description="How long to stay under a `NoExecute` taint.")
+
+
+class Pods(Strict):
+    cpu: Quantity | None = Field(
+        default=None,
+        description="Cores requested for each pod, and the threads that it computes with. "
+        "Unset: 1 a GPU, 1 without GPUs, and 250m for the head.",
+    )
+    memory: Quantity | None = Field(
+        default=None,
+        description="Memory requested for each pod, and its limit. "
+        "Unset: a request of 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head, with no limit.",
+    )
+    node_selector: dict[str, LabelValue] | None = Field(
+        default=None, max_length=32, description="Labels that the node must have."
+    )
+    tolerations: list[Toleration] | None = Field(default=None, max_length=32, description="Taints to tolerate.")
+    pod_template: dict[str, JsonValue] | None = Field(
+        default=None,
+        description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
+    )
+
+
+class Workers(Pods):
+    replicas: int = Field(default=1, ge=1, le=1024, description="The number of pods.")
+    gpus: int = Field(default=0, ge=0, le=64, description="GPUs in each pod. With none, a pod is one rank, on CPUs.")
+    gpu_type: LabelValue | None = Field(
+        default=None, min_length=1, description="Use only nodes whose `nvidia.com/gpu.product` label has this value."
+    )
+
+    rules = (Rule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),)
+
+    @property
+    def ranks_per_pod(self) -> int:
+        return self.gpus or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.ranks_per_pod
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.gpu_type and not self.gpus:
+            raise FieldError("gpuType", "needs gpus of 1 or more")
+        return self
+
+
+class Cluster(Strict):
+    head: Pods = Field(default_factory=Pods, description="The pod of Ray's head, the loop and the rewards. No GPUs.")
+    trainer: Workers = Field(default_factory=Workers, description="The pods that learn.")
+    rollout: Workers | None = Field(
+        default=None, description="The pods that generate. Unset, the engines share the trainer's devices."
+    )
+
+    @property
+    def workers(self) -> dict[str, Workers]:
+        return {"trainer": self.trainer} | ({"rollout": self.rollout} if self.rollout else {})
+
+    @property
+    def gpus(self) -> int:
+        return sum(group.replicas * group.gpus for group in self.workers.values())
+
+
+def ray_resource(role: str) -> str:
+    """The custom Ray resource that a role's pods offer, one for each rank."""
+    return f"nrl-{role}"

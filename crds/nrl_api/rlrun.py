@@ -1,0 +1,27 @@
+"""The resource."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from nrl_api.base import Json, Strict
+from nrl_api.formats import LabelValue, ObjectName, RunName
+from nrl_api.spec import Spec
+
+
+class Metadata(Strict):
+    name: RunName
+    namespace: ObjectName | None = None
+    labels: dict[str, LabelValue] | None = None
+    annotations: dict[str, str] | None = None
+
+
+class RLRun(Strict):
+    api_version: Literal["nrl.dev/v1alpha1"]
+    kind: Literal["RLRun"]
+    metadata: Metadata
+    spec: Spec = Field(description="The experiment and the hardware.")
+
+    def as_written(self) -> Json:
+        """Without defaults, which are for the API server and the operator to supply."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -1,0 +1,252 @@
+"""What a user asks for: the experiment and the hardware."""
+
+from collections import Counter
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
+from nrl_api.formats import RewardName, Text, Word
+from nrl_api.pods import Claim, Cluster, EnvFrom, EnvVar, Mount
+
+BUILTIN = "builtin:"
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+class Model(Strict):
+    name: Text = Field(description="A Hugging Face model id, or the path of a model folder.")
+    revision: Word | None = Field(default=None, description="A branch, tag or commit of a hub model. Unset: `main`.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        default="auto",
+        description="The precision to compute in; the trained weights are always float32. "
+        "`auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
+    )
+
+
+class Algorithm(Strict):
+    name: Literal["grpo"] = Field(default="grpo", description="The algorithm.")
+    group_size: int = Field(
+        default=8,
+        ge=2,
+        le=1024,
+        json_schema_extra=NO_CRD_DEFAULT,
+        description="Replies sampled for each prompt. A reply's advantage is its reward measured against its group.",
+    )
+
+
+class Columns(Strict):
+    prompt: Text | None = Field(
+        default=None,
+        description="The column of prompts, as text or chat messages. "
+        "Unset: the one named prompt, question, problem, query, instruction or messages.",
+    )
+    answer: Text | None = Field(
+        default=None,
+        description="The column that rewards get as `answer`. "
+        "Unset: the first there is of answer, final_answer, ground_truth, solution and target.",
+    )
+
+
+class DataSet(Strict):
+    path: Text = Field(
+        description="A Hugging Face data set id or folder, a JSONL file, or the generated task `builtin:counting`."
+    )
+    subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
+    split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
+    columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
+
+    rules = tuple(
+        Rule(
+            f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
+            f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
+            "only a Hugging Face data set has one",
+            field,
+        )
+        for field in ("subset", "split")
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
+            for field in ("subset", "split"):
+                if getattr(self, field):
+                    raise FieldError(field, "only a Hugging Face data set has one; remove it")
+        return self
+
+
+class Data(Strict):
+    train: DataSet = Field(description="The prompts to train on, shuffled anew for each pass.")
+    system_prompt: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=32768,
+        description="A system message for each prompt that has none of its own.",
+    )
+    max_prompt_tokens: int = Field(
+        default=1024, ge=1, le=2**20, description="Longer prompts are dropped and counted, never cut."
+    )
+
+
+class Reward(Strict):
+    name: RewardName = Field(
+        description="`math`, or `module:function` for your own, called as `f(completions, **columns) -> list[float]`."
+    )
+    weight: float = Field(default=1.0, description="Its factor in the sum of rewards.")
+
+
+class Parallelism(Strict):
+    tensor: int = Field(default=1, ge=1, le=1024, description="Ranks that split each layer.")
+    pipeline: int = Field(default=1, ge=1, le=1024, description="Stages that split the stack of layers.")
+
+
+class Training(Strict):
+    backend: Literal["fsdp", "megatron"] = Field(
+        default="fsdp", description="What trains the model. `megatron` validates and renders, but cannot start yet."
+    )
+    steps: int = Field(default=100, ge=1, le=10**9, description="Optimizer steps to take.")
+    batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts in a step.")
+    learning_rate: float = Field(default=1e-6, ge=0, le=1, description="Adam's learning rate, which stays constant.")
+    max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
+    seed: int = Field(default=0, ge=0, le=2**32 - 1, description="Fixes the order of the data and the sampling.")
+    max_tokens_per_device: int = Field(
+        default=4096,
+        ge=1,
+        le=2**24,
+        description="Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.",
+    )
+    parallelism: Parallelism = Field(default_factory=Parallelism, description="The layout for `megatron`.")
+
+    rules = (
+        Rule(
+            "self.backend == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline == 1",
+            "needs backend: megatron",
+            "parallelism",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.backend != "megatron" and self.parallelism.tensor * self.parallelism.pipeline > 1:
+            raise FieldError("parallelism", "needs backend: megatron; fsdp shards over all ranks by itself")
+        return self
+
+
+class Rollout(Strict):
+    engine: Literal["vllm", "transformers"] = Field(
+        default="vllm", description="What generates. `transformers` is slower, for machines without vLLM."
+    )
+    max_new_tokens: int = Field(default=512, ge=1, le=2**20, description="The longest reply.")
+    # vLLM raises a lower temperature to 0.01, and would then sample from another distribution than the trainer's.
+    temperature: float = Field(default=1.0, ge=0.01, le=10, description="The sampling temperature.")
+    max_staleness: int = Field(
+        default=0,
+        ge=0,
+        le=64,
+        description="Steps by which generation may run ahead. Above 0 validates and renders, but cannot start yet.",
+    )
+
+
+class Checkpoints(Strict):
+    every_steps: int = Field(
+        default=25, ge=1, le=10**9, description="Steps between checkpoints. A stop and the last step also save one."
+    )
+    keep: int = Field(default=3, ge=1, le=10**6, description="How many of the newest checkpoints stay.")
+
+
+class Storage(Claim):
+    pass
+
+
+def _unchanged(field: str) -> str:
+    return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+
+
+_FIXED = ("model", "data", "algorithm.name", "storage")
+_FIXED_WHILE_LIVE = (
+    *("algorithm", "rewards", "training", "rollout", "cluster", "checkpoints"),
+    *("env", "envFrom", "mounts", "image"),
+)
+_UNIQUE = {"rewards": "name", "env": "name", "mounts": "mountPath"}
+
+
+class Spec(Strict):
+    model: Model = Field(description="The model to train.")
+    algorithm: Algorithm = Field(default_factory=Algorithm, description="How rewards become updates.")
+    data: Data = Field(description="What to train on.")
+    rewards: list[Reward] = Field(min_length=1, max_length=16, description="A reply's reward is their weighted sum.")
+    training: Training = Field(default_factory=Training, description="The optimizer and the length of the run.")
+    rollout: Rollout = Field(default_factory=Rollout, description="How replies are sampled.")
+    cluster: Cluster = Field(default_factory=Cluster, description="The hardware.")
+    checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="When to save.")
+    storage: Storage | None = Field(
+        default=None,
+        description="The volume for the run directory and the model cache, at `/workspace` in every pod. "
+        "A cluster run needs it, with ReadWriteMany if its pods are on several nodes.",
+    )
+    env: list[EnvVar] | None = Field(default=None, max_length=64, description="Variables for the loop and all workers.")
+    env_from: list[EnvFrom] | None = Field(
+        default=None, max_length=16, description="Secrets and ConfigMaps to take variables from."
+    )
+    mounts: list[Mount] | None = Field(default=None, max_length=16, description="More volumes for every pod.")
+    image: Word | None = Field(
+        default=None, description="The trainer's image. Unset: the chart's, CUDA or CPU as the run needs."
+    )
+    suspend: bool = Field(default=False, description="True saves a checkpoint and frees the pods; false resumes.")
+
+    rules = (
+        Rule(
+            "self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)"
+            " % (self.training.parallelism.tensor * self.training.parallelism.pipeline) == 0",
+            "tensor × pipeline must divide the trainer's GPUs (replicas × gpus)",
+            "training.parallelism",
+        ),
+        *(
+            Rule(
+                f"!has(self.{field}) || self.{field}.all(a, self.{field}.exists_one(b, a.{key} == b.{key}))",
+                f"each {key} may be given once",
+                field,
+            )
+            for field, key in _UNIQUE.items()
+        ),
+        *(Rule(_unchanged(field), "cannot change; launch a new run", field) for field in _FIXED),
+        *(
+            Rule(f"oldSelf.suspend || {_unchanged(field)}", "can change only while the run is stopped", field)
+            for field in _FIXED_WHILE_LIVE
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _no_repeats(self) -> Self:
+        document = self.document()
+        for field, key in _UNIQUE.items():
+            for value, count in Counter(item[key] for item in document.get(field, [])).items():
+                if count > 1:
+                    raise FieldError(field, f"the {key} {value} is given {count} times")
+        return self
+
+    @model_validator(mode="after")
+    def _layout_divides_the_ranks(self) -> Self:
+        layout, trainer = self.training.parallelism, self.cluster.trainer
+        if trainer.ranks % (layout.tensor * layout.pipeline) == 0:
+            return self
+        field, rest = "pipeline", trainer.ranks
+        if trainer.ranks % layout.pipeline == 0:
+            field, rest = "tensor", trainer.ranks // layout.pipeline
+        fits = [str(size) for size in range(1, rest + 1) if rest % size == 0]
+        choices = " or ".join(filter(None, [", ".join(fits[:-1]), fits[-1]]))
+        raise FieldError(
+            "training.parallelism",
+            f"tensor ({layout.tensor}) × pipeline ({layout.pipeline}) does not divide the {trainer.ranks} "
+            f"trainer {'GPUs' if trainer.gpus else 'pods'}; {field} may be {choices}",
+        )
+
+    def obstacles(self, *, on_cluster: bool) -> list[str]:
+        """Why a valid spec still cannot start."""
+        found = []
+        if self.training.backend == "megatron":
+            found.append("spec.training.backend: this version cannot train with megatron; use fsdp")
+        if self.rollout.max_staleness:
+            found.append("spec.rollout.maxStaleness: this version trains only synchronously; use 0")
+        if on_cluster and not self.storage:
+            found.append("spec.storage.claimName: a cluster run needs a claim for its checkpoints and logs")
+        return found

@@ -1,0 +1,123 @@
+"""YAML as kubectl reads it, with the line of every key."""
+
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.schema import Location, dotted
+
+MAX_VALUES = 50_000
+MAX_DEPTH = 40
+_TAG = "tag:yaml.org,2002:"
+_EXPONENT = re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$")
+
+
+class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        # PyYAML takes 1e-6 for text, 1:30 for 90 and 2026-01-01 for a date. Kubernetes does none of these.
+        if _EXPONENT.match(value):
+            return f"{_TAG}float"
+        return f"{_TAG}str" if ":" in value or tag in (f"{_TAG}timestamp", f"{_TAG}value") else tag
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+# So that text which Kubernetes would read as a number or a truth value is quoted.
+_Dumper.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0o?[0-9_]+$"), list("-+0"))  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver(f"{_TAG}bool", re.compile(r"^[yYnN]$"), list("yYnN"))  # type: ignore[no-untyped-call]
+
+
+def dump(*documents: object) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+@dataclass(frozen=True)
+class Parsed:
+    value: object
+    lines: dict[tuple[str | int, ...], int]
+
+    def line(self, location: Location) -> int:
+        """The line of a field, or of its nearest parent that is written down."""
+        place = tuple(location)
+        while place not in self.lines:
+            place = place[:-1]
+        return self.lines[place]
+
+
+def parse(text: str, source: str) -> list[Parsed]:
+    """The documents of `text` that are not empty."""
+    try:
+        nodes = list(yaml.compose_all(text, _Loader))
+        documents = [_Reading(source).document(node) for node in nodes]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise UserError(one_line(f"{source}:{line}: not valid YAML: {error.problem}{hint}")) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{source}:{line}: not valid YAML: it holds a control character") from None
+    except RecursionError:
+        raise UserError(f"{source}: nested more than {MAX_DEPTH} levels deep") from None
+    return [document for document in documents if document.value is not None]
+
+
+class _Reading:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._lines: dict[tuple[str | int, ...], int] = {}
+        self._scalars = _Loader("")
+        self._count = 0
+
+    def document(self, node: yaml.Node) -> Parsed:
+        self._lines[()] = node.start_mark.line + 1
+        return Parsed(self._value(node, (), 0), self._lines)
+
+    def _refusal(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(one_line(f"{self._source}:{node.start_mark.line + 1}: {problem}"))
+
+    def _value(self, node: yaml.Node, place: tuple[str | int, ...], depth: int) -> object:
+        # Aliases can make a short file endless.
+        self._count += 1
+        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+            raise self._refusal(node, f"more than {MAX_VALUES} values or {MAX_DEPTH} levels, with aliases written out")
+        if node.tag.removeprefix(_TAG) not in ("map", "seq", "str", "int", "float", "bool", "null"):
+            raise self._refusal(node, f"the tag {node.tag} is not supported")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place, depth)
+        if isinstance(node, yaml.SequenceNode):
+            self._lines |= {(*place, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
+            return [self._value(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        try:
+            return self._scalars.construct_object(node, deep=True)
+        except (ValueError, KeyError, IndexError):
+            raise self._refusal(node, f"{dotted(place)}: not a valid {node.tag.removeprefix(_TAG)}") from None
+
+    def _mapping(self, node: yaml.MappingNode, place: tuple[str | int, ...], depth: int) -> dict[str, object]:
+        merged: dict[str, object] = {}
+        own: dict[str, object] = {}
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._refusal(key, "a key must be text")
+            if key.tag == f"{_TAG}merge":
+                for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    base = self._value(part, place, depth + 1)
+                    if not isinstance(base, dict):
+                        raise self._refusal(key, "only a mapping can be merged with <<")
+                    merged = base | merged
+                continue
+            below = (*place, key.value)
+            if key.value in seen:
+                raise self._refusal(key, f"{dotted(below)}: given twice, first on line {seen[key.value]}")
+            seen[key.value] = self._lines[below] = key.start_mark.line + 1
+            own[key.value] = self._value(value, below, depth + 1)
+        return merged | own

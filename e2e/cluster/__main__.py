@@ -1,0 +1,30 @@
+"""`python -m e2e.cluster up|down|demo`, which the Makefile calls."""
+
+import argparse
+import subprocess
+import sys
+
+from e2e.cluster import lifecycle
+from e2e.cluster.demo import demo, usage
+from e2e.cluster.shell import CommandFailed, Unavailable
+
+
+def _up() -> None:
+    lifecycle.up()
+    print(f"The cluster is up. To use it:\n\n  {usage()}")
+
+
+def main() -> None:
+    commands = {"up": _up, "down": lifecycle.down, "demo": demo}
+    parser = argparse.ArgumentParser(prog="python -m e2e.cluster")
+    parser.add_argument("command", choices=commands)
+    try:
+        commands[parser.parse_args().command]()
+    except (Unavailable, CommandFailed, TimeoutError) as error:
+        sys.exit(f"error: {error}")
+    except subprocess.CalledProcessError as error:  # It has said why.
+        sys.exit(error.returncode)
+
+
+if __name__ == "__main__":
+    main()

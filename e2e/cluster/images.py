@@ -1,0 +1,45 @@
+"""The cluster's images. Each is tagged with a hash of what goes into it, so it is built and loaded only once."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2e.cluster.shell import CHECKOUT
+
+_HERE = Path(__file__).parent
+_PACKAGES = ("crds/nrl_api", "operator/nrl_operator", "trainer/nrl_trainer", "kubectl_nrl")
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    dockerfile: Path
+    context: Path
+    tag: str
+
+    @classmethod
+    def of(cls, name: str, dockerfile: Path, context: Path, inputs: Iterable[Path] = ()) -> "Image":
+        digest = hashlib.sha256()
+        for path in (dockerfile, *sorted(inputs)):
+            digest.update(path.name.encode() + path.read_bytes())
+        return cls(name, dockerfile, context, digest.hexdigest()[:12])
+
+    @property
+    def reference(self) -> str:
+        return f"localhost/{self.name}:{self.tag}"
+
+
+def released(name: str) -> Image:
+    """One of images/, as users build it."""
+    sources = [path for package in _PACKAGES for path in (CHECKOUT / package).rglob("*.py")]
+    inputs = [CHECKOUT / "pyproject.toml", *(CHECKOUT / "requirements").iterdir(), *sources]
+    return Image.of(f"nrl-{name}", CHECKOUT / "images" / f"{name}.Dockerfile", CHECKOUT, inputs)
+
+
+def thin() -> Image:
+    return Image.of("nrl-thin", _HERE / "thin.Dockerfile", _HERE)
+
+
+def kuberay(folder: Path) -> Image:
+    return Image.of(folder.name, _HERE / "kuberay.Dockerfile", folder)

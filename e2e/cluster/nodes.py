@@ -1,0 +1,120 @@
+"""The nodes of the namespace cluster: containerd, a kubelet and kube-proxy each."""
+
+import json
+import shlex
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2e.cluster import cgroups
+from e2e.cluster.control_plane import ADDRESS, ADMIN, BRIDGE, CONTROL, PKI
+from e2e.cluster.machines import Machine
+from e2e.cluster.shell import CHECKOUT, run, until
+
+_PODS = "10.245.0.0/16"
+
+
+@dataclass(frozen=True)
+class Node:
+    number: int
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(f"node{self.number}")
+
+    @property
+    def address(self) -> str:
+        return f"{ADDRESS}{self.number}"
+
+    @property
+    def pods(self) -> str:
+        return _PODS.replace("0.0/16", f"{self.number}.0/24")
+
+    def start(self, pause_image: str) -> None:
+        machine = self.machine
+        self._configure(pause_image)
+        hierarchies = "" if cgroups.UNIFIED else " ".join(cgroups.hierarchies())
+        setup = f"""
+echo {machine.name} >/proc/sys/kernel/hostname
+hierarchies={shlex.quote(hierarchies)}
+source {shlex.quote(str(Path(__file__).with_name("node.sh")))}
+until [ -e wired ]; do sleep 0.1; done
+"""
+        unchanged = ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")  # Machine-wide settings.
+        programs = {
+            "containerd": ["containerd", "--config=containerd.toml"],
+            "kubelet": ["kubelet", "--config=kubelet.json", f"--kubeconfig={ADMIN}", f"--node-ip={self.address}"],
+            "proxy": [
+                *("kube-proxy", f"--kubeconfig={ADMIN}", f"--cluster-cidr={_PODS}", "--oom-score-adj=0"),
+                *(f"--conntrack-{setting}=0" for setting in unchanged),
+            ],
+        }
+        groups = cgroups.create(f"nrl-{zlib.crc32(bytes(CHECKOUT)):08x}-{machine.name}")
+        machine.start(["net", "uts", "ipc", "cgroup"], setup, programs, groups)
+        self._wire()
+        until(f"containerd; its log is in {machine.home}", lambda: (machine.home / "containerd.log").exists())
+        until(f"containerd; its log is in {machine.home}", lambda: self._ctr("version"))
+
+    def has(self, image: str) -> bool:
+        return image in self._ctr("images", "list", "--quiet").split()
+
+    def load(self, archive: Path) -> None:
+        self._ctr("images", "import", archive)
+
+    def _ctr(self, *arguments: str | Path) -> str:
+        return run(*self.machine.enter("mount", "pid"), "ctr", "--namespace=k8s.io", *arguments)
+
+    def _wire(self) -> None:
+        name = self.machine.name
+        outside = [
+            f"link add {name} up master {BRIDGE} type veth peer name eth0 netns {self.machine.pid()}",
+            f"route add {self.pods} via {self.address}",
+        ]
+        inside = [
+            "link set lo up",
+            "link set eth0 up",
+            f"address add {self.address}/24 dev eth0",
+            f"route add default via {ADDRESS}",
+            *(f"route add {other.pods} via {other.address}" for other in NODES if other != self),
+        ]
+        for machine, commands in ((CONTROL, outside), (self.machine, inside)):
+            run(*machine.enter("net"), "ip", "-batch", "-", data="\n".join([*commands, ""]))
+        (self.machine.home / "wired").touch()
+
+    def _configure(self, pause_image: str) -> None:
+        home = self.machine.home
+        (home / "cni").mkdir(parents=True)
+        addresses = {"type": "host-local", "subnet": self.pods}
+        bridge = {"type": "bridge", "isDefaultGateway": True, "hairpinMode": True, "ipam": addresses}
+        (home / "cni" / "pods.conflist").write_text(
+            json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
+        )
+        cni = f'{{bin_dir = "/usr/lib/cni", conf_dir = {json.dumps(str(home / "cni"))}}}'
+        (home / "containerd.toml").write_text(f"""\
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+cni = {cni}
+restrict_oom_score_adj = true
+sandbox_image = "{pause_image}"
+""")
+        kubelet = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {"x509": {"clientCAFile": str(PKI / "ca.crt")}},
+            "clusterDomain": "cluster.local",
+            "clusterDNS": [ADDRESS],
+            "resolvConf": "",
+            "volumePluginDir": str(home / "plugins"),
+            # The node is a guest on someone's machine, whose swap, disk and kernel are not its business.
+            "failSwapOn": False,
+            "oomScoreAdj": 0,
+            "featureGates": {"KubeletInUserNamespace": True},
+            "imageGCHighThresholdPercent": 100,
+            "evictionHard": {"memory.available": "100Mi"},
+        }
+        (home / "kubelet.json").write_text(json.dumps(kubelet))
+
+
+NODES = (Node(1), Node(2))

@@ -1,0 +1,3 @@
+FROM scratch
+COPY busybox /sleep
+ENTRYPOINT ["/sleep", "inf"]

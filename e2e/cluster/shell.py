@@ -1,0 +1,64 @@
+"""Places, and ways to run programs."""
+
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+STATE = CHECKOUT / ".cluster"
+KUBECONFIG = STATE / "kubeconfig"
+WORKSPACE = STATE / "workspace"
+_CACHE = "/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+TOOLS = Path(os.environ.get("NRL_TOOLS") or Path(_CACHE, "nrl"))
+
+
+class Unavailable(Exception):
+    """This machine cannot run a cluster."""
+
+
+class CommandFailed(Exception):
+    pass
+
+
+def run(*command: str | Path, data: str | None = None, env: Mapping[str, str] | None = None) -> str:
+    words = [str(word) for word in command]
+    environment = {**os.environ, **(env or {})}
+    result = subprocess.run(words, input=data or "", env=environment, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise CommandFailed(f"{shlex.join(words)} failed:\n{(result.stdout + result.stderr)[-3000:]}")
+    return result.stdout
+
+
+def succeeds(*command: str | Path) -> bool:
+    try:
+        run(*command)
+    except (CommandFailed, FileNotFoundError):
+        return False
+    return True
+
+
+def kubectl(*arguments: str | Path, data: str | None = None) -> str:
+    return run("kubectl", f"--kubeconfig={KUBECONFIG}", *arguments, data=data)
+
+
+def until(what: str, check: Callable[[], T | None], seconds: float = 120, every: float = 0.3) -> T:
+    """The first true result of `check`. A command that fails means "not yet"."""
+    deadline, last = time.monotonic() + seconds, ""
+    while time.monotonic() < deadline:
+        try:
+            if result := check():
+                return result
+        except CommandFailed as failure:
+            last = f": {failure}"
+        time.sleep(every)
+    raise TimeoutError(f"waited {seconds:.0f} s for {what}{last}")
+
+
+def announce(step: str) -> None:
+    print(f"==> {step}", flush=True)

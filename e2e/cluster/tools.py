@@ -1,0 +1,80 @@
+"""Installs the programs that the cluster needs, once for each machine."""
+
+import json
+import os
+import shutil
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from e2e.cluster.shell import TOOLS, WORKSPACE, Unavailable, announce, run
+
+KUBERNETES = "1.34.3"
+KUBERAY = "v1.5.0"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLIENTS = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4.2.0")
+
+
+def from_conda(name: str, packages: Sequence[str]) -> None:
+    """Also puts them on this process's PATH."""
+    prefix = TOOLS / name
+    stamp, wanted = prefix / "installed", " ".join(packages)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+        if not conda:
+            raise Unavailable("micromamba is missing, and the cluster's programs come from conda-forge")
+        announce(f"Installing {wanted}")
+        shutil.rmtree(prefix, ignore_errors=True)
+        run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "--channel=conda-forge", *packages)
+        stamp.write_text(wanted)
+    os.environ["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+def clients() -> None:
+    from_conda("clients", CLIENTS)
+
+
+def from_apt(packages: dict[str, str]) -> None:
+    """`packages` gives, for each, a program or a file that shows it to be there."""
+    missing = [name for name, sign in packages.items() if not shutil.which(sign) and not Path("/", sign).is_file()]
+    if not missing:
+        return
+    if not shutil.which("apt-get"):
+        raise Unavailable(f"these are missing, and there is no apt-get to install them: {' '.join(missing)}")
+    announce(f"Installing {' '.join(missing)}")
+    # With this, one unrelated source that is down does not stop us.
+    run("sh", "-c", "apt-get update || true")
+    run("apt-get", "install", "--yes", "--no-install-recommends", *missing, env={"DEBIAN_FRONTEND": "noninteractive"})
+
+
+def kuberay() -> Path:
+    """A folder with KubeRay's operator, built for Linux, and with its `config`."""
+    folder = TOOLS / f"kuberay-{KUBERAY}"
+    if (folder / "manager").exists():
+        return folder
+    if not shutil.which("go"):
+        from_conda("go", ["go-nocgo>=1.24"])
+    announce(f"Building KubeRay {KUBERAY}, which takes a few minutes once")
+    module = f"github.com/ray-project/kuberay/ray-operator@{KUBERAY}"
+    source = Path(json.loads(run("go", "mod", "download", "-json", module))["Dir"])
+    shutil.copytree(source / "config", folder / "config", dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for path in (folder / "config").rglob("*"):  # Go's cache is read-only.
+        path.chmod(path.stat().st_mode | stat.S_IWUSR)
+    run(
+        "go", "build", "-C", source, "-ldflags=-s -w", "-o", folder / "draft", env={"CGO_ENABLED": "0", "GOOS": "linux"}
+    )
+    (folder / "draft").rename(folder / "manager")
+    return folder
+
+
+def workspace() -> None:
+    """The folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
+    from huggingface_hub import snapshot_download
+
+    from nrl_trainer.hub_files import PATTERNS
+
+    cache = WORKSPACE / "cache" / "huggingface" / "hub"
+    if not any(cache.glob("*/snapshots/*/model.safetensors")):
+        snapshot_download(MODEL, cache_dir=cache, **PATTERNS)
+    for folder in (WORKSPACE, WORKSPACE / "cache", cache.parent, cache):
+        folder.chmod(0o777)  # Pods are not root, and fsGroup does nothing for a host path.

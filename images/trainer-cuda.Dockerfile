@@ -1,0 +1,22 @@
+# The trainer, for runs with GPUs. Build from the repository's root.
+# A devel base, because vLLM compiles kernels as it starts. Its CUDA version is that of the pinned torch.
+ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+FROM ${BASE}
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/nrl/bin:${PATH}
+
+# Ubuntu's images have a user 1000 already.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libibverbs1 ibverbs-providers python3-dev python3-venv \
+    && rm -r /var/lib/apt/lists \
+    && (getent passwd 1000 || useradd --uid 1000 --create-home nrl) \
+    && python3 -m venv /opt/nrl
+
+COPY requirements/trainer.txt /tmp/
+RUN python -m pip install --no-deps --requirement /tmp/trainer.txt
+
+COPY . /tmp/nrl
+RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
+
+USER 1000:1000
+RUN ray --version && python -c "import nrl_trainer.attempt, nrl_trainer.backends.fsdp, nrl_trainer.rewards.maths, datasets; \
+import nrl_trainer.engines.vllm_engine, vllm"

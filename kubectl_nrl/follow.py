@@ -1,0 +1,36 @@
+"""Follows a run on the cluster until it ends or is stopped."""
+
+import time
+
+from kubectl_nrl import terminal
+from kubectl_nrl.kubectl import Kubectl, Object, phase
+from kubectl_nrl.progress import ProgressView
+from nrl_api.errors import UserError
+from nrl_api.status import Phase, Status
+
+_OPERATOR_SECONDS = 20
+
+
+def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
+    """Returns once the run has reached `goal`, or succeeded. Any other end is an error."""
+    name, started = run["metadata"]["name"], time.monotonic()
+    try:
+        with ProgressView() as view:
+            for current in kubectl.watch(run):
+                if not phase(current):
+                    if time.monotonic() - started > _OPERATOR_SECONDS:
+                        view.say("Waiting for nrl's operator, which has not answered yet; is it running?")
+                    continue
+                started = time.monotonic()
+                status = Status.model_validate(current["status"])
+                view.advance(status.progress)
+                if status.phase is Phase.FAILED:
+                    raise UserError(f"{name} failed: {status.message} (see kubectl nrl logs {name})")
+                view.say(status.message)
+                if status.phase in (goal, Phase.SUCCEEDED):
+                    return
+                if status.phase is Phase.SUSPENDED:
+                    raise UserError(f"{name} is stopped, and has not finished; kubectl nrl resume {name} goes on")
+    except KeyboardInterrupt:
+        terminal.note(f"No longer following. {name} goes on; see kubectl nrl status {name}")
+        raise

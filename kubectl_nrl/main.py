@@ -1,0 +1,67 @@
+"""The command line."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import terminal
+from kubectl_nrl.verbs import delete, launch, list_runs, logs, render, resume, status, stop, validate
+from nrl_api import __version__
+from nrl_api.errors import UserError, one_line
+
+_KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(launch.launch)
+app.command()(validate.validate)
+app.command()(render.render)
+app.command("list")(list_runs.list_runs)
+app.command()(status.status)
+app.command()(logs.logs)
+app.command()(stop.stop)
+app.command()(resume.resume)
+app.command()(delete.delete)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Reinforcement-learning post-training of language models on Kubernetes."""
+    if version or not context.invoked_subcommand:
+        terminal.say(f"nrl {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def _verb_first(arguments: list[str]) -> list[str]:
+    """kubectl takes its own flags on either side of the verb."""
+    at = 0
+    while at < len(arguments) and arguments[at].partition("=")[0] in _KUBECTL_FLAGS:
+        at += 1 if "=" in arguments[at] else 2
+    return [*arguments[at : at + 1], *arguments[:at], *arguments[at + 1 :]]
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return int(typer.main.get_command(app).main(_verb_first(arguments), "kubectl nrl", standalone_mode=False) or 0)
+    except UserError as error:
+        for problem in error.problems:
+            terminal.note(f"error: {one_line(problem)}")
+        return 1
+    except typer.TyperException as error:
+        terminal.note(f"error: {one_line(error.format_message()).rstrip('.')}; see kubectl nrl --help")
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains as it exits.
+        return 141
+    except OSError as error:
+        terminal.note(f"error: {one_line(str(error))}")
+        return 1
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,53 @@
+"""Arguments that several verbs share."""
+
+import json
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import terminal
+from kubectl_nrl.kubectl import Object
+from nrl_api.names import GROUP
+
+
+class Format(StrEnum):
+    JSON = "json"
+    YAML = "yaml"
+    NAME = "name"
+
+
+def _without_resource(name: str) -> str:
+    """Takes what `-o name` prints, too."""
+    resource, _, bare = name.rpartition("/")
+    return bare if resource.startswith("rlrun") else name
+
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", callback=_without_resource)]
+File = Annotated[str, typer.Option("--filename", "-f", metavar="FILE", help="The manifest, or - for standard input.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="A.B=C", help="Change a field, as in training.steps=20. May be repeated."),
+]
+Name = Annotated[str | None, typer.Option("--name", help="Use this name instead of the manifest's.")]
+Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the resource in this form.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
+Context = Annotated[str | None, typer.Option("--context", help="As for kubectl.")]
+Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="As for kubectl.")]
+
+
+def reference(run: Object) -> str:
+    return f"rlrun.{GROUP}/{run['metadata']['name']}"
+
+
+def show(document: Object, form: Format) -> None:
+    """A run or a list of runs. JSON and YAML escape control characters by themselves."""
+    if form is Format.NAME:
+        for run in document.get("items", [document]):
+            terminal.say(reference(run))
+    elif form is Format.JSON:
+        print(json.dumps(document, indent=2))
+    else:
+        from nrl_api import yaml_text
+
+        print(yaml_text.dump(document), end="")

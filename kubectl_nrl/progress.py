@@ -1,0 +1,52 @@
+"""Shows a run's progress: a bar on a terminal, and a line for each change elsewhere."""
+
+from types import TracebackType
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+
+from kubectl_nrl import terminal
+from nrl_api.status import Progress
+
+
+class ProgressView:
+    def __init__(self) -> None:
+        console = Console(markup=False, highlight=False, emoji=False)
+        columns = (rich.progress.BarColumn(30), rich.progress.TextColumn("{task.description}", markup=False))
+        self._bar = rich.progress.Progress(*columns, console=console, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=None)
+        self._live = console.is_interactive
+        self._message: str | None = None
+        self._step: int | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def print(self, line: str) -> None:
+        self._bar.console.out(terminal.harmless(line))
+
+    def say(self, message: str | None) -> None:
+        """Prints each new message once, except those that only repeat the bar."""
+        if message and message != self._message and not message.startswith("Training: "):
+            self.print(message)
+        self._message = message
+
+    def advance(self, progress: Progress | None, *, quietly: bool = False) -> None:
+        if not progress or progress.step == self._step:
+            return
+        self._step = progress.step
+        parts = [f"step {progress.step}/{progress.total_steps}"]
+        if "reward" in progress.metrics:
+            parts.append(f"reward {progress.metrics['reward']:.3f}")
+        if progress.seconds_left:
+            parts.append(f"{terminal.duration(progress.seconds_left)} left")
+        self._bar.update(self._task, completed=progress.step, total=progress.total_steps, description="  ".join(parts))
+        if not self._live and not quietly:
+            self.print("  ".join(parts))

@@ -1,0 +1,32 @@
+from kubectl_nrl import options, terminal
+from nrl_api.errors import UserError
+
+_NO_UID = "00000000-0000-0000-0000-000000000000"
+_NO_CLAIM = "your-claim"
+
+
+def render(
+    file: options.File,
+    settings: options.Settings = None,
+    name: options.Name = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Print, offline, the objects that the operator would create under the chart's default values."""
+    from kubectl_nrl.manifest import load
+    from nrl_api import yaml_text
+    from nrl_api.spec import Storage
+    from nrl_operator.manifests import objects
+    from nrl_operator.manifests.inputs import Owner, Site
+
+    run = load(file, settings, name).run
+    if namespace and run.metadata.namespace not in (None, namespace):
+        raise UserError(f"metadata.namespace is {run.metadata.namespace}, but -n says {namespace}; leave one out")
+    spec = run.spec
+    for obstacle in spec.obstacles(on_cluster=True):
+        terminal.note(f"note: {obstacle}")
+    if not spec.storage:
+        spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _NO_CLAIM})})
+    owner = Owner(namespace or run.metadata.namespace or "default", run.metadata.name, _NO_UID)
+    token = "(made by the operator)"
+    documents = objects.token_secret(owner, token), objects.ray_cluster(owner, spec, Site(), 1, token)
+    print(yaml_text.dump(*documents), end="")

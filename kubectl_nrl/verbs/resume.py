@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import options, terminal
+from kubectl_nrl.kubectl import Kubectl
+from nrl_api.errors import UserError
+
+
+def resume(
+    name: options.Run,
+    following: Annotated[bool, typer.Option("--follow", help="Show progress, and exit with the outcome.")] = False,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Continue a stopped run from its newest checkpoint."""
+    from kubectl_nrl.follow import follow
+    from nrl_api.status import Phase
+
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    run = kubectl.run(name)
+    if (phase := run.get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
+        raise UserError(f"{name} has ended ({phase}), and only a stopped run can resume; launch a new one")
+    if run["spec"].get("suspend"):
+        run = kubectl.set_suspend(run, False)
+        terminal.say(f"{options.reference(run)} resumed")
+    else:
+        terminal.say(f"{options.reference(run)} is not stopped")
+    if following:
+        follow(kubectl, run, Phase.SUCCEEDED)

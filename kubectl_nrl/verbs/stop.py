@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import options, terminal
+from kubectl_nrl.kubectl import Kubectl
+from nrl_api.errors import UserError
+
+
+def stop(
+    name: options.Run,
+    wait: Annotated[bool, typer.Option(help="Return only once the pods are gone.")] = True,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Save a checkpoint after the current step, and free the run's pods."""
+    from kubectl_nrl.follow import follow
+    from nrl_api.status import Phase
+
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    run = kubectl.run(name)
+    if (phase := run.get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
+        raise UserError(f"{name} has ended already ({phase}), so there is nothing to stop")
+    run = kubectl.set_suspend(run, True)
+    terminal.say(f"{options.reference(run)} asked to stop")
+    if wait:
+        follow(kubectl, run, Phase.SUSPENDED)

@@ -1,0 +1,1 @@
+"""The operator: watch, decide, act."""

@@ -1,0 +1,84 @@
+"""A head pod: Ray's Jobs API and the reporter. No answer, or a strange one, means "unknown" and never "failed"."""
+
+import json
+import logging
+import shlex
+from datetime import UTC, datetime
+
+import aiohttp
+from pydantic import ValidationError
+
+from nrl_api.assignment import TRAINER_COMMAND
+from nrl_api.base import Json
+from nrl_api.errors import one_line
+from nrl_api.events import Summary
+from nrl_operator.manifests.pods import ASSIGNMENT_FILE, DASHBOARD_PORT, REPORTER_PORT, job_id
+from nrl_operator.observed import Job, JobPhase
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 3
+_SUBMIT_SECONDS = 30
+_MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
+
+
+class HeadClient:
+    def __init__(self, session: aiohttp.ClientSession, ip: str, token: str) -> None:
+        self._session, self._token = session, token
+        self._host = f"[{ip}]" if ":" in ip else ip
+
+    async def job(self, attempt: int) -> Job:
+        code, body = await self._call("GET", DASHBOARD_PORT, f"/api/jobs/{job_id(attempt)}")
+        if code != 200:
+            return Job(
+                {404: JobPhase.MISSING, 401: JobPhase.LOCKED_OUT, 403: JobPhase.LOCKED_OUT}.get(code, JobPhase.UNKNOWN)
+            )
+        try:
+            job = json.loads(body)
+            if job["status"] in ("PENDING", "RUNNING"):
+                return Job(JobPhase.ACTIVE)
+            # Ray appends the end of the log to its message, and the status has that already.
+            message = str(job["message"]).partition(", last available logs")[0]
+            ended_at = datetime.fromtimestamp(job["end_time"] / 1000, UTC) if job.get("end_time") else None
+            return Job(JobPhase.ENDED, one_line(message, 500), ended_at)
+        except (ValueError, KeyError, TypeError):
+            return Job()
+
+    async def submit(self, attempt: int) -> None:
+        """Ray refuses an id that it knows, so a repeat starts no second job."""
+        job = {
+            "submission_id": job_id(attempt),
+            "entrypoint": shlex.join(["python", *TRAINER_COMMAND, ASSIGNMENT_FILE]),
+        }
+        code, body = await self._call("POST", DASHBOARD_PORT, "/api/jobs/", job, _SUBMIT_SECONDS)
+        if code != 200:
+            log.warning("Ray at %s answered %d to the job: %r", self._host, code, body[-300:])
+
+    async def summary(self) -> Summary | None:
+        code, body = await self._call("GET", REPORTER_PORT, "/summary")
+        try:
+            return Summary.model_validate_json(body) if code == 200 else None
+        except ValidationError:
+            return None
+
+    async def request_stop(self) -> None:
+        await self._call("POST", REPORTER_PORT, "/stop")
+
+    async def _call(
+        self, method: str, port: int, path: str, body: Json | None = None, seconds: float = _POLL_SECONDS
+    ) -> tuple[int, bytes]:
+        try:
+            async with self._session.request(
+                method,
+                f"http://{self._host}:{port}{path}",
+                json=body,
+                headers={"Authorization": f"Bearer {self._token}"},
+                timeout=aiohttp.ClientTimeout(total=seconds),
+                allow_redirects=False,
+            ) as response:
+                data = b""
+                while len(data) < _MAX_BYTES and (chunk := await response.content.read(_MAX_BYTES)):
+                    data += chunk
+                return response.status, data
+        except (aiohttp.ClientError, TimeoutError) as error:
+            log.debug("%s:%d did not answer: %r", self._host, port, error)
+            return 0, b""

@@ -1,0 +1,98 @@
+"""The API server, in plain JSON. The official client supplies the credentials."""
+
+import json
+import ssl
+from dataclasses import dataclass
+
+import aiohttp
+from kubernetes import client, config
+
+from nrl_api import names
+from nrl_api.base import Json
+
+_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Kind:
+    api: str
+    plural: str
+
+    def path(self, namespace: str, name: str = "") -> str:
+        return f"{self.api}/namespaces/{namespace}/{self.plural}/{name}".rstrip("/")
+
+
+RUNS = Kind(f"/apis/{names.API_VERSION}", names.PLURAL)
+CLUSTERS = Kind("/apis/ray.io/v1", "rayclusters")
+PODS = Kind("/api/v1", "pods")
+SECRETS = Kind("/api/v1", "secrets")
+EVENTS = Kind("/api/v1", "events")
+
+
+class Kube:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._config = client.Configuration()
+        try:
+            config.load_incluster_config(self._config)
+        except config.ConfigException:
+            config.load_kube_config(client_configuration=self._config)
+        self._tls = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
+        if self._config.cert_file:
+            self._tls.load_cert_chain(self._config.cert_file, self._config.key_file)
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        try:
+            return await self._request("GET", kind.path(namespace, name))
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    async def serves_ray_clusters(self) -> bool:
+        return any(group["name"] == "ray.io" for group in (await self._request("GET", "/apis"))["groups"])
+
+    async def items(self, kind: Kind, namespace: str, **selectors: str) -> list[Json]:
+        return list((await self._request("GET", kind.path(namespace), query=selectors))["items"])
+
+    async def create(self, kind: Kind, body: Json) -> bool:
+        """False if the name is taken. A field that the server does not know is an error, and not dropped."""
+        try:
+            await self._request("POST", kind.path(body["metadata"]["namespace"]), body, {"fieldValidation": "Strict"})
+        except ApiError as error:
+            if error.code == 409 and "already exists" in str(error):
+                return False
+            raise
+        return True
+
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
+        """Deletes that one object, and never a successor of the same name."""
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        try:
+            await self._request("DELETE", kind.path(namespace, name), options)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+
+    async def replace_status(self, run: Json, status: Json) -> Json:
+        """Fails with 409 if the run has changed since it was read."""
+        path = RUNS.path(run["metadata"]["namespace"], run["metadata"]["name"])
+        return await self._request("PUT", f"{path}/status", run | {"status": status})
+
+    async def _request(self, method: str, path: str, body: Json | None = None, query: Json | None = None) -> Json:
+        # Asked for each time, since this is where the client picks up a rotated token.
+        headers = {auth["key"]: auth["value"] for auth in self._config.auth_settings().values() if auth["value"]}
+        async with self._session.request(
+            method, self._config.host + path, json=body, params=query, headers=headers, ssl=self._tls, timeout=_TIMEOUT
+        ) as response:
+            text = await response.text()
+        is_json = response.content_type == "application/json"
+        if not response.ok:
+            raise ApiError(response.status, json.loads(text).get("message", text) if is_json else text)
+        return dict(json.loads(text))

@@ -1,0 +1,82 @@
+"""The objects that belong to a run."""
+
+import hashlib
+import json
+import shlex
+
+from nrl_api import names
+from nrl_api.base import Json
+from nrl_api.pods import STORAGE_PATH, ray_resource
+from nrl_api.spec import Spec
+from nrl_api.status import Reader
+from nrl_operator.manifests import pods
+from nrl_operator.manifests.inputs import Owner, Site
+
+_READER_SECONDS = 900
+
+
+def _secret_name(owner: Owner, token: str) -> str:
+    """Named after its content, so that "already exists" means "is right", and the operator need not read Secrets."""
+    return f"{owner.name}-token-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
+
+
+def token_secret(owner: Owner, token: str) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": owner.metadata(name=_secret_name(owner, token)),
+        "immutable": True,
+        "stringData": {"token": token},
+    }
+
+
+def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) -> Json:
+    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token))
+    metadata = owner.metadata(name=owner.name)
+    metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
+    groups = [
+        {
+            "groupName": role,
+            **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), workers.replicas),
+            # KubeRay pastes these into a shell command as they are.
+            "rayStartParams": {"resources": shlex.quote(json.dumps({ray_resource(role): workers.ranks_per_pod}))},
+            "template": templates.worker(role, workers),
+        }
+        for role, workers in spec.cluster.workers.items()
+    ]
+    head = {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": templates.head()}
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayCluster",
+        "metadata": metadata,
+        "spec": {"headGroupSpec": head, "workerGroupSpecs": groups},
+    }
+
+
+def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
+    """A pod that only holds the storage open, where the head could run."""
+    head = spec.get("cluster", {}).get("head", {})
+    container = {
+        "name": pods.REPORTER,
+        "image": reader.image,
+        "command": ["sleep", str(_READER_SECONDS)],
+        "resources": pods.SMALL,
+        "securityContext": pods.CONTAINER_SECURITY,
+        "volumeMounts": [{"name": "storage", "mountPath": STORAGE_PATH, "readOnly": True}],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        # Without the run's labels, or the operator would wait for it as for one of the run's own.
+        "metadata": owner.metadata(generateName=f"{owner.name}-reader-") | {"labels": {names.ROLE_LABEL: "reader"}},
+        "spec": {
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 0,
+            "automountServiceAccountToken": False,
+            "securityContext": pods.POD_SECURITY,
+            "containers": [container],
+            "volumes": [{"name": "storage", "persistentVolumeClaim": {"claimName": spec["storage"]["claimName"]}}],
+            **{field: head[field] for field in ("nodeSelector", "tolerations") if field in head},
+            **pods.pull_secrets(reader.image_pull_secrets),
+        },
+    }

@@ -1,0 +1,186 @@
+"""The pod templates of a run."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from nrl_api import names
+from nrl_api.assignment import TRAINER_ENVIRONMENT, Assignment
+from nrl_api.base import Json
+from nrl_api.pods import CONTROL_PATH, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
+from nrl_api.spec import Spec
+from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.manifests.merge import merge
+
+RAY = "ray"
+REPORTER = "reporter"
+DASHBOARD_PORT = 8265
+REPORTER_PORT = 8790
+ASSIGNMENT_FILE = f"{CONTROL_PATH}/assignment/assignment.json"
+GPU = "nvidia.com/gpu"
+POD_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "runAsGroup": 1000,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}
+
+_AGENT_PORT = 52365
+_CHANNEL = f"{CONTROL_PATH}/channel"
+_ASSIGNMENT_ANNOTATION = f"{names.GROUP}/assignment"
+
+
+@dataclass(frozen=True)
+class Templates:
+    owner: Owner
+    spec: Spec
+    site: Site
+    attempt: int
+    secret: str
+
+    def head(self) -> Json:
+        assignment = Assignment(
+            name=self.owner.name,
+            uid=self.owner.uid,
+            attempt=self.attempt,
+            spec=self.spec,
+            run_directory=self.owner.run_directory,
+            channel=_CHANNEL,
+        )
+        # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
+        source = {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}
+        folder, _, file = ASSIGNMENT_FILE.rpartition("/")
+        shared = [_at("nrl-ray", RAY_PATH), _at("nrl-channel", _CHANNEL), _at("nrl-assignment", folder)]
+        ray = {"name": RAY, "volumeMounts": shared, **_probes("/api/gcs_healthz", DASHBOARD_PORT)}
+        own = {
+            "metadata": {
+                "annotations": {_ASSIGNMENT_ANNOTATION: assignment.model_dump_json(by_alias=True, exclude_none=True)}
+            },
+            "spec": {
+                "containers": [ray, self._reporter(shared)],
+                "volumes": [
+                    {"name": "nrl-ray", "emptyDir": {}},
+                    {"name": "nrl-channel", "emptyDir": {}},
+                    {"name": "nrl-assignment", "downwardAPI": {"items": [{"path": file, "fieldRef": source}]}},
+                ],
+            },
+        }
+        return self._template("head", self.spec.cluster.head, own, cpu="250m", memory="2Gi")
+
+    def worker(self, role: str, workers: Workers) -> Json:
+        ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
+        pod: Json = {"containers": [ray]}
+        if workers.gpus:
+            ray["resources"] = {"limits": {GPU: workers.gpus}}
+            pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        if workers.gpu_type:
+            pod["nodeSelector"] = {f"{GPU}.product": workers.gpu_type}
+        memory = f"{8 * workers.gpus or 4}Gi"
+        return self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod), memory=memory)
+
+    def _template(self, role: str, pods: Pods, own: Json, *, cpu: str, memory: str) -> Json:
+        resources = {"requests": {"cpu": pods.cpu or cpu, "memory": pods.memory or memory}}
+        if pods.memory:
+            resources["limits"] = {"memory": pods.memory}
+        base = merge(self._common(resources), self.site.pod_template)
+        # Unlike in a patch, the tolerations of the site, of the role and of the user all count.
+        tolerations = [
+            *base["spec"].get("tolerations", ()),
+            *own["spec"].get("tolerations", ()),
+            *(toleration.document() for toleration in pods.tolerations or ()),
+        ]
+        placement = {"nodeSelector": pods.node_selector or {}, "tolerations": tolerations}
+        labels = self.owner.labels | {names.ROLE_LABEL: role, names.ATTEMPT_LABEL: str(self.attempt)}
+        layers = [
+            own,
+            {"spec": {field: value for field, value in placement.items() if value}},
+            self._users_additions(),
+            pods.pod_template or {},
+            {"metadata": {"labels": labels}},  # The operator finds its pods by these.
+        ]
+        return reduce(merge, layers, base)
+
+    def _common(self, resources: Json) -> Json:
+        assert self.spec.storage, "a run without storage is refused before this"
+        variables = TRAINER_ENVIRONMENT | {"HF_HOME": f"{STORAGE_PATH}/cache/huggingface", "RAY_AUTH_MODE": "token"}
+        ray = {
+            "name": RAY,
+            "image": self.spec.image or (self.site.cuda_image if self.spec.cluster.gpus else self.site.cpu_image),
+            "workingDir": STORAGE_PATH,
+            "env": [*({"name": name, "value": value} for name, value in variables.items()), self._token()],
+            "resources": resources,
+            "securityContext": CONTAINER_SECURITY,
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH)],
+        }
+        pod = {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": POD_SECURITY | {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"},
+            "containers": [ray],
+            "volumes": [{"name": "nrl-storage", "persistentVolumeClaim": self.spec.storage.document()}],
+        }
+        return {"spec": pod | pull_secrets(self.site.image_pull_secrets)}
+
+    def _users_additions(self) -> Json:
+        assert self.spec.storage
+        ray: Json = {"name": RAY, "env": [variable.document() for variable in self.spec.env or ()], "volumeMounts": []}
+        if self.spec.env_from:
+            ray["envFrom"] = [source.document() for source in self.spec.env_from]
+        # A pod that names one claim in two volumes never starts.
+        claims = {self.spec.storage.claim_name: "nrl-storage"}
+        volumes = []
+        for index, mount in enumerate(self.spec.mounts or ()):
+            name = volume = f"mount-{index}" + (f"-{mount.name}" if mount.name else "")
+            if mount.persistent_volume_claim:
+                volume = claims.setdefault(mount.persistent_volume_claim.claim_name, name)
+            place, source = _split(mount)
+            ray["volumeMounts"].append({"name": volume} | place)
+            if volume == name:
+                volumes.append({"name": name} | source)
+        return {"spec": {"containers": [ray], "volumes": volumes}}
+
+    def _reporter(self, shared: list[Json]) -> Json:
+        return {
+            "name": REPORTER,
+            "image": self.site.operator_image,
+            "command": ["python", "-m", "nrl_operator.reporter", ASSIGNMENT_FILE],
+            "env": [self._token()],
+            "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
+            "resources": SMALL,
+            "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), *shared],
+            **_probes("/healthz", REPORTER_PORT),
+        }
+
+    def _token(self) -> Json:
+        return {"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
+
+
+def job_id(attempt: int) -> str:
+    return f"attempt-{attempt}"
+
+
+def pull_secrets(secrets: list[str]) -> Json:
+    return {"imagePullSecrets": [{"name": name} for name in secrets]} if secrets else {}
+
+
+def _at(volume: str, path: str) -> Json:
+    return {"name": volume, "mountPath": path}
+
+
+def _split(mount: Mount) -> tuple[Json, Json]:
+    """The container's part of a mount, and the volume's."""
+    source = mount.document()
+    source.pop("name", None)
+    return {key: source.pop(key) for key in ("mountPath", "subPath", "readOnly") if key in source}, source
+
+
+def _probes(path: str, port: int) -> Json:
+    """KubeRay's own need wget, and wait 10 s. Ours bear with five minutes of silence, since a restart ends the run."""
+    check = {"httpGet": {"path": path, "port": port}, "timeoutSeconds": 10}
+    return {
+        "startupProbe": check | {"periodSeconds": 1, "failureThreshold": 600},
+        "readinessProbe": check | {"periodSeconds": 10, "failureThreshold": 30},
+        "livenessProbe": check | {"periodSeconds": 10, "failureThreshold": 30},
+    }

@@ -1,0 +1,54 @@
+"""kopf keeps the watches alive. Its handlers only fill the cache and ask for a reconcile, and write nothing."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import kopf
+
+from nrl_api import names
+from nrl_api.base import Json
+from nrl_operator.cache import Cache, Key
+from nrl_operator.work_queue import WorkQueue
+
+_TOKEN_LIFE = timedelta(minutes=10)
+
+
+async def watch(cache: Cache, queue: WorkQueue, namespaces: list[str], ready: asyncio.Event) -> None:
+    """Returns on SIGTERM, and raises if a watch fails for good."""
+    registry = kopf.OperatorRegistry()
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # It would need the right to watch all namespaces and CRDs.
+    # A connection that died silently is given up after a few minutes.
+    settings.watching.server_timeout = 240
+    settings.watching.client_timeout = 300
+    settings.watching.connect_timeout = 30
+    settings.watching.label_selectors["ray.io", "rayclusters"] = names.RUN_LABEL
+    settings.watching.label_selectors["", "pods"] = names.RUN_LABEL
+
+    def forward(group: str, version: str, plural: str, see: Callable[[Json, bool], Key | None]) -> None:
+        @kopf.on.event(group, version, plural, id=plural, registry=registry)
+        async def handle(event: Any, **_: Any) -> None:
+            queue.add(see(event["object"], event["type"] == "DELETED"))
+
+    forward(names.GROUP, names.VERSION, names.PLURAL, cache.see_run)
+    forward("ray.io", "v1", "rayclusters", cache.see_cluster)
+    forward("", "v1", "pods", cache.see_pod)
+
+    @kopf.on.login(registry=registry)
+    def login(**context: Any) -> kopf.ConnectionInfo | None:
+        """Without an expiry, kopf reads a rotated token only after a request has failed."""
+        info = kopf.login_via_client(**context)
+        return replace(info, expiration=datetime.now(UTC) + _TOKEN_LIFE) if info else None
+
+    await kopf.operator(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        ready_flag=ready,
+    )

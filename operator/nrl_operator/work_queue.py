@@ -1,0 +1,48 @@
+"""Runs one reconcile at a time for each key, however often it is asked for."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from nrl_operator import metrics
+from nrl_operator.cache import Key
+
+log = logging.getLogger(__name__)
+_AT_ONCE = 64
+_LONGEST_BACKOFF_SECONDS = 30.0
+
+
+class WorkQueue:
+    def __init__(self, reconcile: Callable[[Key], Awaitable[float | None]], first_backoff: float = 0.5) -> None:
+        """`reconcile` returns the seconds until it wants to run again, if it does."""
+        self._reconcile = reconcile
+        self._first_backoff = first_backoff
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._active: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+
+    def add(self, key: Key | None) -> None:
+        if key is None:
+            return
+        if key not in self._active:
+            wanted = asyncio.Event()
+            self._active[key] = wanted, asyncio.create_task(self._serve(key, wanted))
+        self._active[key][0].set()
+
+    async def _serve(self, key: Key, wanted: asyncio.Event) -> None:
+        backoff = self._first_backoff
+        while True:
+            async with self._slots:
+                wanted.clear()
+                try:
+                    with metrics.RECONCILE_SECONDS.time():
+                        delay, backoff = await self._reconcile(key), self._first_backoff
+                except Exception:  # One run's trouble must not stop the others.
+                    log.exception("Could not reconcile %s/%s; trying again in %.1f s", *key, backoff)
+                    metrics.RECONCILE_ERRORS.inc()
+                    delay, backoff = backoff, min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+            if delay is None and not wanted.is_set():
+                del self._active[key]
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(wanted.wait(), delay)

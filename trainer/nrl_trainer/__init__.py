@@ -1,0 +1,1 @@
+"""The trainer: one loop on Ray, over a training backend and rollout engines."""

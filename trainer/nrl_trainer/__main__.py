@@ -1,0 +1,52 @@
+"""`python -m nrl_trainer FILE` runs the attempt that FILE assigns. The operator and the plugin both start it so."""
+
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+from nrl_api.assignment import Assignment
+from nrl_api.channel import Channel
+from nrl_api.errors import UserError, one_line
+from nrl_api.events import Doing, Ended
+
+log = logging.getLogger("nrl_trainer")
+
+
+def _exit_with_the_launcher() -> None:
+    """The plugin holds our standard input open for as long as it lives. Ray's processes then end with us."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> int:
+    assignment = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())
+    channel = Channel(Path(assignment.channel))
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+    if assignment.local:
+        threading.Thread(target=_exit_with_the_launcher, daemon=True).start()
+    channel.send(Doing(message="Starting the trainer"))
+    try:
+        from nrl_trainer.attempt import attempt  # Here, so that a broken image is reported like any other failure.
+
+        ending = attempt(assignment, channel)
+        log.info(ending.message)
+    except Exception as error:
+        cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised.
+        expected = isinstance(cause, UserError)
+        ending = Ended(
+            outcome="Failed", message=one_line(str(cause) if expected else f"{type(cause).__name__}: {cause}")
+        )
+        log.error(ending.message, exc_info=error.__cause__ if expected else error)
+    channel.send(ending)
+    return int(ending.outcome == "Failed")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

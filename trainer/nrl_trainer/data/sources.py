@@ -1,0 +1,89 @@
+"""Reads the rows of a data set, as they were written."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nrl_api import text
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.spec import BUILTIN, JSONL_SUFFIXES, DataSet
+from nrl_trainer.tasks import counting
+
+Row = dict[str, Any]
+_TASKS = {f"{BUILTIN}counting": counting.rows}
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Row]
+    columns: list[str]
+    locate: Callable[[int], str]  # Where the user finds a row.
+
+
+def read(source: DataSet) -> Table:
+    path = source.path
+    if path.startswith(BUILTIN):
+        if path not in _TASKS:
+            raise UserError(f"spec.data.train.path: there is no task {path}; {suggestion(path, _TASKS)}")
+        return _table(_TASKS[path](), lambda index: f"{path}, row {index + 1}")
+    if path.endswith(JSONL_SUFFIXES) or Path(path).is_file():
+        if source.subset or source.split:
+            raise UserError(
+                f"spec.data.train: {path} is a file, and only a Hugging Face data set has subsets and splits"
+            )
+        return read_jsonl(path)
+    return _from_hub(source)
+
+
+def _table(rows: list[Row], locate: Callable[[int], str]) -> Table:
+    return Table(rows, list(dict.fromkeys(column for row in rows for column in row)), locate)
+
+
+def read_jsonl(path: str) -> Table:
+    try:
+        content = text.decode(Path(path).read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"spec.data.train.path: cannot read {path}: {error.strerror}") from None
+    rows, numbers = [], []
+    # Not `splitlines`, which also splits at characters that JSON allows in a string.
+    for number, line in enumerate(content.split("\n"), 1):
+        # Files joined with `cat` keep their byte-order marks.
+        if line := line.removeprefix("\ufeff").strip():
+            rows.append(_row(line, f"{path}:{number}"))
+            numbers.append(number)
+    return _table(rows, lambda index: f"{path}:{numbers[index]}")
+
+
+def _row(line: str, where: str) -> Row:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+        seen: Row = {}
+        for key, value in pairs:
+            if key in seen:
+                raise UserError(one_line(f"{where}: the key {key} is given twice"))
+            seen[key] = value
+        return seen
+
+    if not line.startswith("{"):
+        raise UserError(f"{where}: not a JSON object; the file must be JSONL, with one object on each line")
+    try:
+        row: Row = json.loads(line, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{where}: not valid JSON at column {error.colno}: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{where}: a number is too long, or the nesting too deep") from None
+    return row
+
+
+def _from_hub(source: DataSet) -> Table:
+    import datasets  # Takes seconds, which a run on a file need not pay.
+
+    if source.path.startswith(("/", ".", "~")) and not Path(source.path).exists():
+        raise UserError(f"spec.data.train.path: there is no file or folder {source.path}")
+    datasets.disable_progress_bars()
+    try:
+        rows = datasets.load_dataset(source.path, source.subset, split=source.split or "train")
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(one_line(f"spec.data.train: cannot load {source.path}: {error}", 400)) from error
+    return Table(rows, rows.column_names, lambda index: f"{source.path}, row {index + 1}")

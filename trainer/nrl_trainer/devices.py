@@ -1,0 +1,22 @@
+"""The device of this process."""
+
+from typing import Literal
+
+import torch
+
+Precision = Literal["bfloat16", "float32"]
+DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def device(gpu: bool) -> torch.device:
+    """A process is shown one GPU at most."""
+    return torch.device("cuda", 0) if gpu else torch.device("cpu")
+
+
+def best_precision(gpu: bool) -> Precision:
+    """Emulated bfloat16 is slower than float32."""
+    if gpu:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bfloat16" if native else "float32"

@@ -1,0 +1,1 @@
+"""What generates. An engine is one replica, and knows nothing of Ray."""

@@ -1,0 +1,54 @@
+"""Lets vLLM's CUDA wheel run on a CPU, by giving it PyTorch versions of the C++ kernels that the wheel lacks.
+
+The scheduler, the caches, the models and the weight loaders stay vLLM's own. A GPU run never imports this package.
+"""
+
+import os
+import warnings
+from importlib.metadata import version
+
+import torch
+
+from nrl_api.errors import UserError
+from nrl_trainer.engines.vllm_cpu import kernels
+
+_WRITTEN_FOR = "0.32.0"
+
+
+def install() -> None:
+    """Call before anything imports vLLM."""
+    if (found := version("vllm")) != _WRITTEN_FOR:
+        raise UserError(f"spec.rollout.engine: on a CPU, vllm must be {_WRITTEN_FOR}, not {found}; or use transformers")
+    os.environ.update(
+        VLLM_TARGET_DEVICE="cpu",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        TORCHDYNAMO_DISABLE="1",
+        HUMMING_DISABLE_PARALLEL_BUILD="1",
+    )
+    from vllm.utils import cpu_triton_utils
+
+    cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.map_slots
+
+    from vllm import _custom_ops
+    from vllm.model_executor.layers import utils as linear
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.platforms import current_platform
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It touches deprecated names of torch's.
+        current_platform.register_triton_kernel_overrides()
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
+    _custom_ops.cpu_attn_reshape_and_cache = kernels.store
+    _custom_ops.cpu_attention_with_kv_cache = kernels.attend
+    # Kernels for AMX and oneDNN keep repacked copies of the weights, which an update would not reach.
+    linear.check_cpu_sgl_kernel = lambda *_: False
+    _custom_ops._supports_onednn = False
+    native = {
+        "init_cpu_memory_env": lambda _nodes: None,
+        "fused_gumbel_argmax": kernels.sample,
+        "greedy_argmax": lambda logits: logits.argmax(dim=-1),
+    }
+    for name, kernel in native.items():
+        setattr(torch.ops._C, name, kernel)

@@ -1,0 +1,99 @@
+"""The kernels. Their signatures are those of vLLM's calls; a cache is [block, head, offset in block, dimension]."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from nrl_api.errors import UserError
+
+
+def map_slots(
+    _tokens: int,
+    _max_tokens: int,
+    query_starts: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    _stride: int,
+    slots: Tensor,
+    block_size: int,
+    *_: object,
+    **__: object,
+) -> None:
+    """Writes the place in the cache of each new token."""
+    count = int(query_starts[-1])
+    owners = torch.bucketize(torch.arange(count), query_starts[1:], right=True)
+    blocks = block_table[owners, positions[:count] // block_size]
+    slots[:count] = blocks.long() * block_size + positions[:count] % block_size
+
+
+def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
+    real = slots >= 0  # Padding has the slot -1.
+    block, offset = slots[real] // keys.shape[2], slots[real] % keys.shape[2]
+    keys[block, :, offset] = key[: len(slots)][real]
+    values[block, :, offset] = value[: len(slots)][real]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The requests that have the same number of new tokens."""
+
+    requests: Tensor
+    tokens: Tensor  # [request, new token]: its row in the query.
+    longest: int
+    visible: Tensor  # [request, 1, new token, cached token]
+
+
+def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object) -> list[_Batch]:
+    """vLLM calls this once for each forward pass, and hands the result to every layer's `attend`."""
+    new = query_start_loc.diff()
+    batches = []
+    for count in new[new > 0].unique().tolist():
+        (requests,) = torch.where(new == count)
+        lengths, steps = seq_lens[requests].long(), torch.arange(count)
+        longest = int(lengths.max())
+        age = (lengths[:, None] - count + steps)[:, None, :, None] - torch.arange(longest)
+        visible = (age >= 0) & (age < (sliding_window_size if sliding_window_size > 0 else longest))
+        batches.append(_Batch(requests, query_start_loc[requests, None].long() + steps, longest, visible))
+    return batches
+
+
+def attend(
+    *,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    block_table: Tensor,
+    scale: float,
+    scheduler_metadata: list[_Batch],
+    causal: bool,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    **_: object,
+) -> None:
+    if not causal or softcap or alibi_slopes is not None or s_aux is not None:
+        raise UserError("spec.rollout.engine: vLLM cannot run this model's attention on a CPU; use transformers")
+    _blocks, kv_heads, block_size, dimension = key_cache.shape
+    group = query.shape[1] // kv_heads
+    for batch in scheduler_metadata:
+        requests, count = batch.tokens.shape
+        blocks = block_table[batch.requests, : (batch.longest - 1) // block_size + 1].long()
+        # Indexed by head as well, the gather itself lays the blocks out as [request, head, token, dimension].
+        where = (blocks[:, None, :], torch.arange(kv_heads)[None, :, None])
+        keys = key_cache[where].flatten(2, 3)[:, :, : batch.longest]
+        values = value_cache[where].flatten(2, 3)[:, :, : batch.longest]
+        # The heads that share keys are stacked as rows of one query, so the keys need no copies.
+        stacked = query[batch.tokens].transpose(1, 2).reshape(requests, kv_heads, group * count, dimension)
+        visible = batch.visible if count == 1 else batch.visible.repeat(1, 1, group, 1)
+        mixed = scaled_dot_product_attention(stacked, keys, values, visible, scale=scale)
+        output[batch.tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
+
+
+def sample(logits: Tensor, seeds: Tensor) -> Tensor:
+    """Inverts each row's distribution at one random number, where the Gumbel trick draws one for every token."""
+    draws = [torch.rand(1, dtype=torch.float64, generator=torch.Generator().manual_seed(s)) for s in seeds.tolist()]
+    cumulative = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]

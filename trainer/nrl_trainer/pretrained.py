@@ -1,0 +1,86 @@
+"""Finds the model's files, and refuses a model that we would train wrongly."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.spec import Model, Spec
+from nrl_trainer.hub_files import PATTERNS
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    path: str
+    tokenizer: Any
+    stop_tokens: list[int]
+    max_length: int
+
+    @classmethod
+    def open(cls, spec: Spec) -> "Pretrained":
+        path = _folder(spec.model)
+        try:
+            config = AutoConfig.from_pretrained(path)
+            tokenizer = AutoTokenizer.from_pretrained(path)
+        except (OSError, ValueError) as error:
+            raise UserError(one_line(f"spec.model.name: cannot read {spec.model.name}: {error}", 400)) from error
+        if reason := _unsupported(config):
+            raise UserError(f"spec.model.name: {spec.model.name} cannot be trained: {reason}")
+        if not any(Path(path).glob("*.safetensors")):
+            raise UserError(f"spec.model.name: {spec.model.name} has no weights in safetensors files")
+        wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
+        context = getattr(config, "max_position_embeddings", wanted)
+        if spec.rollout.max_new_tokens >= context:
+            raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in the model's {context} tokens")
+        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), min(wanted, context))
+
+    def save_all_but_weights(self, folder: Path, dtype: str) -> None:
+        config = AutoConfig.from_pretrained(self.path)
+        config.dtype = dtype
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if (generation := Path(self.path, "generation_config.json")).exists():
+            (folder / generation.name).write_bytes(generation.read_bytes())
+
+
+def _folder(model: Model) -> str:
+    if Path(model.name).is_dir():
+        if model.revision:
+            raise UserError(f"spec.model.revision: {model.name} is a folder, and only a hub model has revisions")
+        return str(Path(model.name).resolve())
+    if model.name.startswith(("/", ".", "~")):
+        raise UserError(f"spec.model.name: there is no folder {model.name}")
+    try:
+        return str(huggingface_hub.snapshot_download(model.name, revision=model.revision, **PATTERNS))
+    except (OSError, ValueError) as error:
+        raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
+
+
+def _unsupported(config: Any) -> str | None:
+    """Samples are packed into one sequence, and only attention that we supply keeps them apart."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
+        return f"{config.model_type} is not a text-only causal language model"
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if layers or architecture._is_stateful or not architecture._supports_attention_backend:
+        return f"the layers of {config.model_type} cannot keep packed samples apart"
+    if not architecture._supports_sdpa or getattr(config, "attn_logit_softcapping", None):
+        return f"{config.model_type} does not use plain scaled dot-product attention"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantized"
+    return None
+
+
+def _stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:
+    """Chat models often name the end of a turn in just one of these three places."""
+    sources = [config, tokenizer]
+    if Path(path, "generation_config.json").exists():
+        sources.append(GenerationConfig.from_pretrained(path))
+    found: set[int] = set()
+    for source in sources:
+        if (ids := getattr(source, "eos_token_id", None)) is not None:
+            found.update([ids] if isinstance(ids, int) else ids)
+    return sorted(found)

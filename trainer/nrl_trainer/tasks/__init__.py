@@ -1,0 +1,1 @@
+"""Generated tasks, which need no download."""
