@@ -982,6 +982,7 @@ spec:
                         type: array
                         items:
                           type: string
+                        maxItems: 64
                         description: The Secrets needed to pull it.
                     required:
                     - image

@@ -35,7 +35,9 @@ def launch(manifest: Manifest, output: Path) -> None:
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
     directory = RunDirectory(output.absolute())
-    with _exclusive(directory.path), tempfile.TemporaryDirectory(prefix="nrl-") as scratch:
+    # In /tmp, since Ray's sockets go below it and their paths may not be long.
+    temporary = tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True)
+    with temporary as scratch, _exclusive(directory.path):
         directory.require_owner(name, None)
         assignment = Assignment(
             name=name,

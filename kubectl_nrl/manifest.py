@@ -93,20 +93,22 @@ def _apply(document: Any, setting: str) -> tuple[str | int, ...]:
     if raw == "null" or reduce(schema.child, place, schema.schema_of(RLRun)).get("type") != "string":
         value = next((parsed.value for parsed in yaml_text.parse(raw, f"--set {path}")), None)
 
-    parent = document
-    for depth, key in enumerate(place):
-        where = f"--set {path}: {schema.dotted(place[:depth])}"
-        if not isinstance(parent, list if isinstance(key, int) else dict):
-            raise UserError(one_line(f"{where} is not a {'list' if isinstance(key, int) else 'mapping'}"))
-        if isinstance(parent, dict):
-            parent.setdefault(key, None)
-        elif int(key) > len(parent):
-            raise UserError(one_line(f"{where} has {len(parent)} items, so the highest index is {len(parent)}"))
-        elif key == len(parent):
-            parent.append(None)
-        if depth == len(place) - 1:
-            parent[key] = value
-        elif parent[key] is None:
-            parent[key] = [] if isinstance(place[depth + 1], int) else {}
-        parent = parent[key]
+    document.update(_put(document, place, value, f"--set {path}"))
     return place
+
+
+def _put(parent: Any, place: Location, value: object, flag: str, depth: int = 0) -> Any:
+    """Returns `parent` with the value in place, making lists and mappings on the way."""
+    if depth == len(place):
+        return value
+    key, where = place[depth], f"{flag}: {schema.dotted(place[:depth])}"
+    kind: Any = list if isinstance(key, int) else dict
+    if not isinstance(parent, kind | None):
+        raise UserError(one_line(f"{where} is not a {'list' if kind is list else 'mapping'}"))
+    if isinstance(key, str):
+        mapping = dict(parent or {})
+        return mapping | {key: _put(mapping.get(key), place, value, flag, depth + 1)}
+    items = list(parent or [])
+    if key > len(items):
+        raise UserError(one_line(f"{where} has {len(items)} items, so the highest index is {len(items)}"))
+    return [*items[:key], _put([*items, None][key], place, value, flag, depth + 1), *items[key + 1 :]]

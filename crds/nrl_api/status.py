@@ -49,7 +49,9 @@ class Checkpoint(Record):
 
 class Reader(Record):
     image: str = Field(description="The operator's image.")
-    image_pull_secrets: list[str] = Field(default_factory=list, description="The Secrets needed to pull it.")
+    image_pull_secrets: list[str] = Field(
+        default_factory=list, max_length=64, description="The Secrets needed to pull it."
+    )
 
 
 class Logs(Record):

@@ -1,6 +1,8 @@
 """YAML as kubectl reads it, with the line of every key."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import yaml
@@ -31,9 +33,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 # So that text which Kubernetes would read as a number or a truth value is quoted.
-_Dumper.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))  # type: ignore[no-untyped-call]
-_Dumper.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0o?[0-9_]+$"), list("-+0"))  # type: ignore[no-untyped-call]
-_Dumper.add_implicit_resolver(f"{_TAG}bool", re.compile(r"^[yYnN]$"), list("yYnN"))  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
+_Dumper.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0o?[0-9_]+$"), list("-+0"))
+_Dumper.add_implicit_resolver(f"{_TAG}bool", re.compile(r"^[yYnN]$"), list("yYnN"))
 
 
 def dump(*documents: object) -> str:
@@ -55,6 +57,9 @@ class Parsed:
 
 def parse(text: str, source: str) -> list[Parsed]:
     """The documents of `text` that are not empty."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON is YAML, except that it may be indented with tabs.
     try:
         nodes = list(yaml.compose_all(text, _Loader))
         documents = [_Reading(source).document(node) for node in nodes]
@@ -97,7 +102,9 @@ class _Reading:
             self._lines |= {(*place, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
             return [self._value(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         try:
-            return self._scalars.construct_object(node, deep=True)
+            value = self._scalars.construct_object(node, deep=True)
+            # JSON escapes an emoji as two halves.
+            return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
         except (ValueError, KeyError, IndexError):
             raise self._refusal(node, f"{dotted(place)}: not a valid {node.tag.removeprefix(_TAG)}") from None
 

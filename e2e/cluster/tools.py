@@ -69,12 +69,16 @@ def kuberay() -> Path:
 
 def workspace() -> None:
     """The folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
     from nrl_trainer.hub_files import PATTERNS
 
     cache = WORKSPACE / "cache" / "huggingface" / "hub"
     if not any(cache.glob("*/snapshots/*/model.safetensors")):
+        announce(f"Downloading {MODEL}")
+        utils.disable_progress_bars()
         snapshot_download(MODEL, cache_dir=cache, **PATTERNS)
-    for folder in (WORKSPACE, WORKSPACE / "cache", cache.parent, cache):
-        folder.chmod(0o777)  # Pods are not root, and fsGroup does nothing for a host path.
+    # Pods are not root, and fsGroup does nothing for a host path.
+    for path in (WORKSPACE, *WORKSPACE.glob("cache/**/*"), WORKSPACE / "cache"):
+        if path.stat().st_uid == os.geteuid():
+            path.chmod(0o777 if path.is_dir() else 0o644)

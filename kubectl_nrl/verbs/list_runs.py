@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -21,13 +22,13 @@ def list_runs(
     if output:
         options.show(runs, output)
     elif runs["items"]:
-        rows = [_HEADINGS, *map(_row, runs["items"])]
+        rows: list[Sequence[object]] = [_HEADINGS, *map(_row, runs["items"])]
         terminal.say(terminal.table(rows if everywhere else [row[1:] for row in rows]))
     else:
         terminal.note("No runs found." if everywhere else "No runs in this namespace.")
 
 
-def _row(run: Object) -> list[str | None]:
+def _row(run: Object) -> list[object]:
     metadata, status = run["metadata"], run.get("status", {})
     progress = status.get("progress")
     return [

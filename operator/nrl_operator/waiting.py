@@ -7,7 +7,7 @@ from nrl_operator.observed import Observed
 
 def waiting_for(observed: Observed, spec: Spec) -> tuple[Phase, str] | None:
     wanted = 1 + sum(workers.replicas for workers in spec.cluster.workers.values())
-    pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda pod: (pod.role, pod.name))
+    pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda p: (p.scheduled, p.role, p.name))
     ready = sum(pod.ready for pod in pods)
     if ready >= wanted and any(pod.role == "head" and pod.ready for pod in pods):
         return None

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import shutil
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -14,10 +16,11 @@ from nrl_api.events import Doing, Ended
 log = logging.getLogger("nrl_trainer")
 
 
-def _exit_with_the_launcher() -> None:
-    """The plugin holds our standard input open for as long as it lives. Ray's processes then end with us."""
+def _exit_with_the_launcher(scratch: str) -> None:
+    """The plugin holds our standard input open for as long as it lives. Our process group is us and our Ray."""
     os.read(0, 1)
-    os._exit(1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main() -> int:
@@ -30,7 +33,7 @@ def main() -> int:
     log.propagate = False
 
     if assignment.local:
-        threading.Thread(target=_exit_with_the_launcher, daemon=True).start()
+        threading.Thread(target=_exit_with_the_launcher, args=(assignment.channel,), daemon=True).start()
     channel.send(Doing(message="Starting the trainer"))
     try:
         from nrl_trainer.attempt import attempt  # Here, so that a broken image is reported like any other failure.

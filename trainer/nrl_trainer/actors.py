@@ -7,6 +7,7 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from nrl_trainer import devices
 from nrl_trainer.backends.protocol import Backend, BackendConfig
@@ -34,7 +35,7 @@ class Rank(_Host):
     def open_store(self) -> tuple[str, int]:
         """On the first rank: where all ranks meet. Port 0 lets the system choose one that is free."""
         host = ray.util.get_node_ip_address()
-        self._store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=_COLLECTIVE_TIMEOUT)
+        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=_COLLECTIVE_TIMEOUT)
         return host, self._store.port
 
     def start(self, config: BackendConfig, rank: int, ranks: int, store: tuple[str, int]) -> None:
@@ -46,7 +47,7 @@ class Rank(_Host):
             torch.cuda.set_device(devices.device(gpu=True))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if config.gpu else "gloo",
-            store=dist.TCPStore(*store, timeout=_COLLECTIVE_TIMEOUT),
+            store=TCPStore(*store, timeout=_COLLECTIVE_TIMEOUT),
             rank=rank,
             world_size=ranks,
             timeout=_COLLECTIVE_TIMEOUT,

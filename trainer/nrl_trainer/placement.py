@@ -2,9 +2,8 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,19 +30,17 @@ class Slot:
 
 @contextmanager
 def connected(assignment: Assignment) -> Iterator[None]:
-    with ExitStack() as stack:
-        options = {"address": "auto"}
-        if assignment.local:
-            # Ray's sockets go in here, and their paths may not be long.
-            folder = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="nrl", dir="/tmp", ignore_cleanup_errors=True)
-            )
-            options = _local_options(assignment.spec.cluster) | {"_temp_dir": folder}
-        # Ray puts the working folder first on its actors' path, where a user's file could hide a library.
-        with chdir("/"):
-            ray.init(logging_level=logging.WARNING, **options)
-        stack.callback(ray.shutdown)
+    options = {"address": "auto"}
+    if assignment.local:
+        # The plugin removes the channel's folder, however the trainer ends.
+        options = _local_options(assignment.spec.cluster) | {"_temp_dir": f"{assignment.channel}/ray"}
+    # Ray puts the working folder first on its actors' path, where a user's file could hide a library.
+    with chdir("/"):
+        ray.init(logging_level=logging.WARNING, **options)
+    try:
         yield
+    finally:
+        ray.shutdown()
 
 
 def _local_options(cluster: Cluster) -> dict[str, Any]:

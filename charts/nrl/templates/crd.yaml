@@ -983,6 +983,7 @@ spec:
                         type: array
                         items:
                           type: string
+                        maxItems: 64
                         description: The Secrets needed to pull it.
                     required:
                     - image

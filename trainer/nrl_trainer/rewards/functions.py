@@ -75,7 +75,10 @@ class RewardFunction:
         parameters = inspect.signature(self.function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: values for name, values in arguments.items() if name in parameters}
-        result = self.function(**arguments)
+        try:
+            result = self.function(**arguments)
+        except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
+            raise RuntimeError(f"it raised {error!r}") from error
         if isinstance(result, str | dict) or not hasattr(result, "__iter__"):
             raise TypeError(f"it returned {result!r}, not a list with a number for each completion")
         values = [None if value is None else float(value) for value in result]

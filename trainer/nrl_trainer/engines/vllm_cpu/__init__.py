@@ -27,6 +27,7 @@ def install() -> None:
         TORCHDYNAMO_DISABLE="1",
         HUMMING_DISABLE_PARALLEL_BUILD="1",
     )
+    warnings.filterwarnings("ignore", category=FutureWarning, module="vllm.triton_utils.dispatcher")
     from vllm.utils import cpu_triton_utils
 
     cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.map_slots
@@ -36,8 +37,7 @@ def install() -> None:
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import current_platform
 
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It touches deprecated names of torch's.
-        current_platform.register_triton_kernel_overrides()
+    current_platform.register_triton_kernel_overrides()
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
     _custom_ops.cpu_attn_reshape_and_cache = kernels.store

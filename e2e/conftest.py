@@ -1,0 +1,50 @@
+import os
+import shutil
+import warnings
+
+import pytest
+
+from e2e.cluster import lifecycle, providers
+from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl
+from e2e.runs import PROJECT, Run
+from tests.support import tiny_project, tiny_run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster():
+    """One for all tests. It stays up afterwards only if it was up before."""
+    was_up = False
+    try:
+        was_up = lifecycle.running()
+        lifecycle.up()
+        shutil.rmtree(WORKSPACE / PROJECT, ignore_errors=True)
+        tiny_project(WORKSPACE / PROJECT)
+        yield
+    except Unavailable as reason:
+        message = f"NO CLUSTER TEST RAN: {reason}"
+        if providers.expected_to_work() or os.environ.get("NRL_REQUIRE_CLUSTER"):
+            pytest.fail(message, pytrace=False)
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
+    finally:
+        if not was_up:
+            lifecycle.down()
+
+
+@pytest.fixture
+def new_run(tmp_path):
+    """Makes manifests of tiny runs, and deletes those runs afterwards."""
+    runs = []
+
+    def make(name, namespace="default", **changes):
+        small = {"cpu": "100m"}
+        base = {"rewards": [{"name": f"{PROJECT}.graders:vowels"}], "cluster": {"head": small, "trainer": small}}
+        document = tiny_run(f"test-{name}", PROJECT, **base)
+        runs.append(Run(tmp_path, namespace, document, changes))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        print(run.kubectl("get", "rlrun", run.name, "--ignore-not-found", "--output=jsonpath={.status}"))
+        run.kubectl("delete", "rlrun", run.name, "--ignore-not-found")
+    assert "Traceback" not in kubectl("logs", "--namespace=nrl-system", "deployment/nrl-operator")

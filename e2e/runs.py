@@ -1,0 +1,69 @@
+"""A run on the test cluster, handled as a user would."""
+
+import json
+import os
+import subprocess
+
+from e2e.cluster.demo import on_host
+from e2e.cluster.shell import KUBECONFIG, kubectl, until
+from nrl_api.run_directory import RunDirectory
+from nrl_operator.manifests.merge import merge
+from tests.support import PLUGIN, write_manifest
+
+PROJECT = "test_project"
+
+
+class Run:
+    def __init__(self, folder, namespace, document, changes):
+        self.name, self.namespace = document["metadata"]["name"], namespace
+        self.file = write_manifest(folder / f"{self.name}.yaml", merge(document, {"spec": changes}))
+
+    def kubectl(self, *arguments):
+        return kubectl(f"--namespace={self.namespace}", *arguments)
+
+    def apply(self):
+        self.kubectl("apply", "--filename", self.file)
+        return self
+
+    def start_nrl(self, *arguments):
+        """Through kubectl, which has to find the plugin."""
+        environment = os.environ | {"KUBECONFIG": str(KUBECONFIG), "PATH": f"{PLUGIN.parent}:{os.environ['PATH']}"}
+        command = ["kubectl", "nrl", "-n", self.namespace, *arguments]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def nrl(self, *arguments, code=0):
+        process = self.start_nrl(*arguments)
+        out, err = process.communicate(timeout=400)
+        assert process.returncode == code, out + err
+        return err if code else out
+
+    @property
+    def status(self):
+        return json.loads(self.kubectl("get", "rlrun", self.name, "--output=json")).get("status", {})
+
+    @property
+    def directory(self):
+        return RunDirectory(on_host(self.status["runDirectory"]))
+
+    def objects(self, kinds):
+        return json.loads(self.kubectl("get", kinds, f"--selector=nrl.dev/run={self.name}", "--output=json"))["items"]
+
+    def wait(self, what, check, seconds=300):
+        def look():
+            status = self.status
+            assert check(status) or status.get("phase") != "Failed", status["message"]
+            return check(status) and status
+
+        return until(f"{self.name}: {what}", look, seconds, every=0.7)
+
+    def wait_for_message(self, words):
+        return self.wait(words, lambda status: words in status.get("message", ""), 120)
+
+    def wait_for_step(self, step):
+        return self.wait(f"step {step}", lambda status: status.get("progress", {}).get("step", -1) >= step)
+
+    def wait_for_phase(self, phase):
+        return self.wait(phase, lambda status: status.get("phase") == phase)
+
+    def wait_until_pods_are_gone(self):
+        until("the pods to go", lambda: not self.objects("pods,rayclusters"), every=0.7)

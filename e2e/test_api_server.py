@@ -1,0 +1,75 @@
+"""The CRD on a real API server, and the operator's rights."""
+
+import json
+
+import pytest
+
+from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, run, succeeds
+from nrl_api.rlrun import RLRun
+from tests.bad_specs import BAD_NAMES, BAD_SPECS
+from tests.support import CHECKOUT, PLUGIN, manifest
+
+
+def dry_run(document):
+    return json.loads(kubectl("create", "--dry-run=server", "--output=json", "--filename=-", data=json.dumps(document)))
+
+
+@pytest.mark.parametrize(("changes", "field"), [case[:2] for case in BAD_SPECS])
+def test_it_refuses_what_validate_refuses(changes, field):
+    with pytest.raises(CommandFailed) as refusal:
+        dry_run(manifest(**changes))
+    assert field in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", BAD_NAMES)
+def test_it_refuses_a_name_that_kuberay_would(name):
+    with pytest.raises(CommandFailed, match=r"metadata\.name"):
+        dry_run(manifest(name))
+
+
+def test_its_defaults_are_the_models():
+    stored, ours = dry_run(manifest())["spec"], RLRun.model_validate(manifest()).spec.document()
+    assert ours["algorithm"].pop("groupSize") == 8
+    assert stored == ours
+
+
+@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_it_takes_each_example_and_what_that_renders_to(example):
+    kubectl("create", "--dry-run=server", "--filename=-", data=example.read_text().replace("{name: ", "{name: a", 1))
+    rendered = run(PLUGIN, "render", "-f", example, "--name=rendered")
+    assert kubectl("create", "--dry-run=server", "--filename=-", data=rendered).count("created") == 2
+
+
+def test_what_may_change(new_run):
+    def patch(**spec):
+        return stopped.kubectl("patch", "rlrun", stopped.name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
+
+    template = {"spec": {"nodeSelector": {"no": "node"}}}
+    stopped = new_run("changes", suspend=True, cluster={"head": {"podTemplate": template}, "trainer": {"cpu": 999}})
+    stopped.apply().wait_for_phase("Suspended")
+    patch(training={"steps": 50}, algorithm={"groupSize": 2})
+    for fixed in ({"model": {"name": "other"}}, {"data": {"systemPrompt": "a"}}, {"storage": None}):
+        with pytest.raises(CommandFailed, match=rf"spec\.{next(iter(fixed))}.*cannot change"):
+            patch(**fixed)
+    patch(suspend=False)
+    other_template = {"cluster": {"head": {"podTemplate": {"spec": {"priorityClassName": "a"}}}}}
+    for live in ({"training": {"steps": 60}}, {"env": [{"name": "A"}]}, other_template):
+        with pytest.raises(CommandFailed, match="only while the run is stopped"):
+            patch(**live)
+    patch(suspend=True)
+    assert stopped.wait_for_phase("Suspended")["observedGeneration"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource", "allowed"),
+    [
+        ("create", "secrets", True),
+        ("get", "secrets", False),
+        ("list", "secrets", False),
+        ("create", "pods", False),
+        ("update", "rlruns.nrl.dev", False),
+    ],
+)
+def test_the_operators_rights(verb, resource, allowed):
+    account = "--as=system:serviceaccount:nrl-system:nrl-operator"
+    assert succeeds("kubectl", f"--kubeconfig={KUBECONFIG}", "auth", "can-i", verb, resource, account) == allowed

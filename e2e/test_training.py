@@ -1,0 +1,141 @@
+"""Runs that train, on real KubeRay."""
+
+import json
+import time
+
+import pytest
+
+from e2e.cluster.shell import kubectl, until
+from e2e.runs import PROJECT
+
+OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
+
+
+def slowly(seconds):
+    return [{"name": "SECONDS_A_STEP", "value": str(seconds)}]
+
+
+def everything(namespace="default"):
+    kinds = "rlruns,rayclusters,pods,services,secrets,configmaps,serviceaccounts,roles,endpointslices"
+    return set(kubectl("get", kinds, f"--namespace={namespace}", "--output=name").split())
+
+
+def test_apply_wait_read_the_logs_and_delete(new_run):
+    """Two ranks on two nodes, and vLLM on a pod of its own."""
+    before = everything()
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}}}
+    spread = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}}
+    cluster = {"trainer": {"replicas": 2, "podTemplate": spread}, "rollout": {"cpu": "100m"}}
+    run = new_run("apply", rollout={"engine": "vllm"}, cluster=cluster).apply()
+    run.wait_for_phase("Starting")
+    run.kubectl("wait", "--for=condition=Complete", f"rlrun/{run.name}", "--timeout=400s")
+
+    status, directory = run.status, run.directory
+    assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [4, 2]
+    assert [row["logprobGap"] < 1e-4 and row["gradNorm"] > 0 for row in directory.metrics()] == [True] * 4
+    heading, row = (line.split() for line in run.kubectl("get", "rlrun", run.name).splitlines())
+    assert heading == ["NAME", "PHASE", "STEP", "REWARD", "CHECKPOINT", "AGE"]
+    assert row[1:5] == ["Succeeded", "4", f"{directory.metrics()[-1]['reward']:.4g}", "4"]
+    assert "4/4" in run.nrl("list")
+    assert "Finished 4 steps" in run.nrl("status", run.name).partition("\nLog\n")[2]
+    uid = json.loads(run.nrl("status", run.name, "-o", "json"))["metadata"]["uid"]
+    events = json.loads(run.kubectl("get", "events", f"--field-selector=involvedObject.uid={uid}", "--output=json"))
+    assert {event["reason"] for event in events["items"]} >= {"Pending", "Starting", "Succeeded"}
+    metrics = kubectl("get", "--raw=/api/v1/namespaces/nrl-system/services/nrl-operator:metrics/proxy/metrics")
+    assert 'nrl_runs{phase="Succeeded"} 0' not in metrics
+    assert 'nrl_phase_transitions_total{phase="Succeeded"}' in metrics
+
+    run.wait_until_pods_are_gone()
+    log = run.nrl("logs", run.name)
+    assert log == directory.log(1).read_text()
+    assert "Step 1/4" in log
+    assert "only a stopped run" in run.nrl("resume", run.name, code=1)
+    assert "exists" in run.nrl("launch", "-f", run.file, code=1)
+
+    run.nrl("delete", run.name)
+    until("nothing to be left", lambda: everything() <= before, 60)
+    assert (directory.model / "model.safetensors").exists()
+    assert "there is no run" in run.nrl("status", run.name, code=1)
+
+
+def test_stop_resume_and_a_killed_operator(new_run):
+    run = new_run("stop", env=slowly(1), training={"steps": 1000}, checkpoints={"everySteps": 500})
+    run.nrl("launch", "-f", run.file)
+    follower = run.start_nrl("logs", run.name, "-f")
+    run.wait_for_step(1)
+    directory = run.directory
+    for _ in range(3):
+        step = len(directory.metrics()) + 1
+        until("a step", lambda step=step: len(directory.metrics()) >= step, every=0.05)
+        finished = time.monotonic()
+        run.wait_for_step(step)
+        assert time.monotonic() - finished < 5
+
+    pods = {pod["metadata"]["uid"] for pod in run.objects("pods")}
+    kubectl("delete", "pod", *OPERATOR, "--force", "--grace-period=0")
+    run.wait_for_step(len(directory.metrics()) + 8)
+    assert {pod["metadata"]["uid"] for pod in run.objects("pods")} == pods
+
+    run.nrl("stop", run.name)
+    status, stopped_at = run.status, len(directory.metrics())
+    assert (status["phase"], status["progress"]["step"], run.objects("pods,rayclusters")) == (
+        "Suspended",
+        stopped_at,
+        [],
+    )
+    assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [stopped_at]
+    assert follower.communicate(timeout=90) == (directory.log(1).read_text(), "")
+
+    steps = stopped_at + 2
+    run.kubectl(
+        "patch", "rlrun", run.name, "--type=merge", "--patch", json.dumps({"spec": {"training": {"steps": steps}}})
+    )
+    assert f"step {steps}/{steps}" in run.nrl("resume", run.name, "--follow")
+    assert [row["step"] for row in directory.metrics()] == list(range(1, steps + 1))
+    assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Stopped", "Succeeded"]
+    log = run.nrl("logs", run.name)
+    assert log == directory.log(1).read_text() + directory.log(2).read_text()
+    assert (log.count("Step 1/"), log.count(f"Resuming from the checkpoint of step {stopped_at}")) == (1, 1)
+
+
+def test_a_failing_reward_from_a_mounted_config_map(new_run):
+    kubectl("delete", "configmap/test-graders", "secret/test-reason", "--ignore-not-found")
+    source = f"from {PROJECT}.graders import broken"
+    kubectl("create", "configmap", "test-graders", f"--from-literal=mounted.py={source}")
+    kubectl("create", "secret", "generic", "test-reason", "--from-literal=REASON=out of coffee")
+    run = new_run(
+        "reward",
+        rewards=[{"name": "mounted:broken"}],
+        mounts=[{"mountPath": "/code", "configMap": {"name": "test-graders"}}],
+        env=[{"name": "PYTHONPATH", "value": "/code"}],
+        envFrom=[{"secretRef": {"name": "test-reason"}}],
+    )
+    words = "the reward mounted:broken failed on 3 of 3 prompts: RuntimeError: the grader is down: out of coffee"
+    assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
+    assert (run.status["phase"], run.status["message"]) == ("Failed", words)
+    run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")
+    run.wait_until_pods_are_gone()
+    assert 'graders.py", line' in run.nrl("logs", run.name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("role", "words"), [("head", "The head pod was lost"), ("trainer", "actor")])
+def test_a_lost_pod_fails_the_run_and_frees_the_others(new_run, role, words):
+    run = new_run(f"lost-{role}", env=slowly(1), training={"steps": 1000}).apply()
+    run.wait_for_step(3)
+    run.kubectl("delete", "pod", f"--selector=nrl.dev/run={run.name},nrl.dev/role={role}")
+    status = run.wait_for_phase("Failed")
+    assert (words in status["message"], len(status["attempts"])) == (True, 1), status["message"]
+    run.wait_until_pods_are_gone()
+    assert "Step 2/1000" in run.nrl("logs", run.name)
+
+
+@pytest.mark.slow
+def test_an_operator_that_is_killed_again_and_again_starts_one_job(new_run):
+    run = new_run("killed").apply()
+    while run.status.get("phase") not in ("Succeeded", "Failed"):
+        kubectl("delete", "pod", *OPERATOR, "--force", "--grace-period=0")
+        time.sleep(14)
+    assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Succeeded"]
+    assert run.directory.log(1).read_text().count("Step 1/") == 1
+    kubectl("rollout", "status", OPERATOR[0], "deployment/nrl-operator")

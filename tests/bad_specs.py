@@ -1,0 +1,45 @@
+"""Specs that `validate` and the API server must both refuse: the changes, the field to blame, and words of ours."""
+
+GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
+SCRATCH = {"mountPath": "/a", "emptyDir": {}}
+
+BAD_SPECS = [
+    ({"training": {"step": 3}}, "spec.training.step", "did you mean steps?"),
+    ({"training": {"learning_rate": 0.1}}, "spec.training.learning_rate", "did you mean learningRate?"),
+    ({"groupSize": 4}, "spec.groupSize", "did you mean spec.algorithm.groupSize?"),
+    ({"model": None}, "spec.model", "required"),
+    ({"training": {"steps": 0}}, "spec.training.steps", "greater than or equal to 1"),
+    ({"training": {"steps": "3"}}, "spec.training.steps", "whole number"),
+    ({"training": {"steps": True}}, "spec.training.steps", "whole number"),
+    ({"training": {"maxGradNorm": 0}}, "spec.training.maxGradNorm", "greater than 0"),
+    ({"algorithm": {"groupSize": 1}}, "spec.algorithm.groupSize", "greater than or equal to 2"),
+    ({"rollout": {"engine": "vlm"}}, "spec.rollout.engine", "did you mean vllm?"),
+    ({"rollout": {"temperature": 0}}, "spec.rollout.temperature", "0.01"),
+    ({"rewards": []}, "spec.rewards", "at least 1"),
+    ({"rewards": [{"name": "maths"}]}, "spec.rewards[0].name", "math, or module:function"),
+    ({"rewards": [{"name": "math"}, {"name": "math"}]}, "spec.rewards", "2 times"),
+    ({"data": {"train": {"path": "a.jsonl", "split": "test"}}}, "spec.data.train.split", "only a Hugging Face"),
+    ({"training": {"parallelism": {"tensor": 2}}, "cluster": GPUS}, "spec.training.parallelism", "megatron"),
+    (
+        {"training": {"backend": "megatron", "parallelism": {"tensor": 3}}, "cluster": GPUS},
+        "spec.training.parallelism",
+        "tensor (3) × pipeline (1) does not divide the 16 trainer GPUs; tensor may be 1, 2, 4, 8 or 16",
+    ),
+    ({"cluster": {"trainer": {"gpuType": "H100"}}}, "spec.cluster.trainer.gpuType", "needs gpus"),
+    ({"cluster": {"rollout": {"gpus": 1, "gpuType": "H 100"}}}, "spec.cluster.rollout.gpuType", "label value"),
+    ({"cluster": {"head": {"gpus": 1}}}, "spec.cluster.head.gpus", "unknown field"),
+    ({"cluster": {"trainer": {"memory": "16GB"}}}, "spec.cluster.trainer.memory", "16Gi"),
+    ({"cluster": {"trainer": {"cpu": 1.5}}}, "spec.cluster.trainer.cpu", 'write "1.5"'),
+    ({"cluster": {"trainer": {"cpu": 0}}}, "spec.cluster.trainer.cpu", "positive"),
+    ({"env": [{"name": "A", "value": 1}]}, "spec.env[0].value", "quotes"),
+    ({"env": [{"name": "A"}, {"name": "A"}]}, "spec.env", "2 times"),
+    ({"env": [{"name": "RAY_AUTH_TOKEN", "value": "x"}]}, "spec.env[0].name", "the operator sets"),
+    ({"env": [{"name": "A", "valueFrom": {}}]}, "spec.env[0].valueFrom", "exactly one of"),
+    ({"envFrom": [{"prefix": "A"}]}, "spec.envFrom[0]", "exactly one of"),
+    ({"mounts": [{"mountPath": "/a", "hostPath": {"path": "/"}}]}, "spec.mounts[0].hostPath", "unknown field"),
+    ({"mounts": [SCRATCH | {"configMap": {"name": "a"}}]}, "spec.mounts[0]", "exactly one of"),
+    ({"mounts": [SCRATCH | {"mountPath": "/workspace"}]}, "spec.mounts[0].mountPath", "the operator mounts"),
+    ({"mounts": [SCRATCH, SCRATCH]}, "spec.mounts", "2 times"),
+    ({"storage": {"claimName": "My Claim"}}, "spec.storage.claimName", "Kubernetes name"),
+]
+BAD_NAMES = ["Upper", "1st", "a.b", "under_score", "a" * 54]

@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import settings
+
+from kubectl_nrl import main
+from tests.support import tiny_project
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    return tiny_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def nrl(capsys):
+    """The plugin, in this process: its exit code, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main.run([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

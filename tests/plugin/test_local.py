@@ -1,0 +1,123 @@
+"""`launch --local`, with real Ray processes and a tiny model."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from e2e.cluster.shell import until
+from nrl_api.run_directory import RunDirectory
+from tests.support import PLUGIN, tiny_run, write_manifest
+
+STEPS = 12
+
+
+@pytest.fixture(scope="module")
+def folder(project, tmp_path_factory):
+    """With files that would hide a library from any process that had this folder on its path."""
+    folder = shutil.copytree(project, tmp_path_factory.mktemp("local") / "my project")
+    for name in ("torch", "safetensors", "transformers"):
+        (folder / f"{name}.py").write_text("raise SystemExit('hidden by a file of the user')")
+    return folder
+
+
+def start(folder, output, *settings):
+    file = write_manifest(folder / "run.yaml", tiny_run(training={"steps": STEPS}, storage=None))
+    command = [PLUGIN, "launch", "-f", file, "--local", "--output", output, *(f"--set={each}" for each in settings)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.Popen(
+        command, cwd="/", env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def launch(folder, output, *settings, code=0):
+    process = start(folder, output, *settings)
+    out, err = process.communicate()
+    assert process.returncode == code, out + err
+    return err if code else out
+
+
+def curves(output):
+    return [[row[name] for name in ("step", "reward", "loss", "gradNorm")] for row in RunDirectory(output).metrics()]
+
+
+def weights(path):
+    return AutoModelForCausalLM.from_pretrained(path / "model").state_dict()
+
+
+@pytest.fixture(scope="module")
+def finished(folder, tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished")
+    launch(folder, output)
+    return output
+
+
+def test_it_learns_and_writes_the_run_directory(finished, project):
+    directory = RunDirectory(finished)
+    rewards = [row["reward"] for row in directory.metrics()]
+    assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
+    assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
+    assert [checkpoint.step for checkpoint in directory.checkpoints()] == [12, 10]
+    assert directory.record().spec["training"]["maxGradNorm"] == 1
+    assert f"Step {STEPS}/{STEPS}" in directory.log(1).read_text()
+    assert len(list((finished / "samples").iterdir())) == STEPS
+
+    assert AutoTokenizer.from_pretrained(finished / "model").chat_template
+    before, after = weights(project), weights(finished)
+    assert all(0 < (after[name] - before[name]).abs().max() < 0.1 for name in before)
+
+
+def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, finished, tmp_path):
+    directory, slowly = RunDirectory(tmp_path), "env=[{name: SECONDS_A_STEP, value: '0.5'}]"
+    process = start(folder, tmp_path, slowly, "checkpoints.everySteps=100")
+    until("a step", directory.metrics)
+    assert "another launch is training" in launch(folder, tmp_path, code=1)
+    process.send_signal(signal.SIGINT)
+    assert "the same command resumes" in process.communicate()[1]
+    stopped_at = len(directory.metrics())
+    assert [checkpoint.step for checkpoint in directory.checkpoints()] == [stopped_at]
+
+    process = start(folder, tmp_path, slowly, "checkpoints.everySteps=100")
+    until("steps that no checkpoint holds", lambda: len(directory.metrics()) > stopped_at, every=0.05)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate()
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [child.cmdline() for child in alive if child.status() != "zombie"] == []
+
+    assert f"Resuming from the checkpoint of step {stopped_at}" in launch(folder, tmp_path)
+    assert curves(tmp_path) == curves(finished)
+    torch.testing.assert_close(weights(tmp_path), weights(finished), rtol=0, atol=0)
+    assert directory.next_attempt() == 4
+
+
+def test_two_ranks_and_two_engines_of_their_own_go_on_from_the_checkpoint_of_one(folder, finished, tmp_path):
+    output = shutil.copytree(finished, tmp_path / "run")
+    for newer in ("model", "checkpoints/step-12"):
+        shutil.rmtree(output / newer)
+    launch(folder, output, "cluster.trainer.replicas=2", "cluster.rollout.replicas=2", "training.maxTokensPerDevice=40")
+    torch.testing.assert_close(curves(output), curves(finished), rtol=1e-4, atol=1e-5)
+
+
+def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(folder, finished):
+    def files():
+        return {path: path.read_bytes() for path in finished.rglob("*") if path.is_file() and path.suffix != ".log"}
+
+    before = files()
+    assert "Loading the model" not in launch(folder, finished)
+    assert "spec.data changed since" in launch(folder, finished, "data.systemPrompt=hi", code=1)
+    assert "belongs to the run tiny" in launch(folder, finished, "metadata.name=other", code=1)
+    assert files() == before
+
+
+@pytest.mark.slow
+def test_a_failing_reward_fails_the_run_with_its_error(folder, tmp_path):
+    error = launch(folder, tmp_path, "rewards[0].name=graders:broken", "env=[{name: REASON, value: why}]", code=1)
+    assert error == "error: the reward graders:broken failed on 3 of 3 prompts: RuntimeError: the grader is down: why\n"
+    assert 'graders.py", line' in Path(tmp_path, "logs/attempt-1.log").read_text()
