@@ -35,7 +35,7 @@ cluster-up: install ## Start the local cluster with KubeRay, the chart and the c
 cluster-down: install ## Remove the local cluster; run directories stay in .cluster/workspace
 	$(PYTHON) -m e2e.cluster down
 
-bench: install ## Time a GRPO step
+bench: install ## Time a GRPO step of ours beside TRL's
 	$(PYTHON) -m bench
 
 generate: install ## Rewrite the CRD and the RLRun reference from the models
