@@ -18,7 +18,9 @@ _STORY = (
 
 def rows() -> list[dict[str, object]]:
     """About 100 tokens each, with the chat template."""
-    return [{"prompt": [{"role": "user", "content": _STORY.format(count)}]} for count in range(10, 10 + PROMPTS * STEPS)]
+    return [
+        {"prompt": [{"role": "user", "content": _STORY.format(count)}]} for count in range(10, 10 + PROMPTS * STEPS)
+    ]
 
 
 def reward(completions: list[object], **_: object) -> list[float]:

@@ -79,8 +79,8 @@ spec:
                     - float32
                     type: string
                     default: auto
-                    description: The precision to compute in; the trained weights are always float32. `auto` is bfloat16 where
-                      the trainer's hardware has it, and float32 elsewhere.
+                    description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights.
+                      `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
                 required:
                 - name
                 description: The model to train.
@@ -142,6 +142,9 @@ spec:
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                      message: the tasks are builtin:counting
+                      fieldPath: .path
                     - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
                         self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
@@ -294,6 +297,10 @@ spec:
                     default: 0
                     description: Steps by which generation may run ahead. Above 0 validates and renders, but cannot start
                       yet.
+                x-kubernetes-validations:
+                - rule: self.temperature >= 0.01
+                  message: must be at least 0.01
+                  fieldPath: .temperature
                 description: How replies are sampled.
                 default:
                   engine: vllm
@@ -308,21 +315,20 @@ spec:
                     properties:
                       cpu:
                         x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
                         description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
                           1 without GPUs, and 250m for the head.'
                       memory:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        minimum: 1
                         description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
                           GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
-                        maxProperties: 32
+                        maxLength: 32
                         description: Labels that the node must have.
                         additionalProperties:
                           type: string
@@ -359,12 +365,24 @@ spec:
                             tolerationSeconds:
                               type: integer
                               description: How long to stay under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
                         description: Taints to tolerate.
                       podTemplate:
                         type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                        x-kubernetes-preserve-unknown-fields: true
                     description: The pod of Ray's head, the loop and the rewards. No GPUs.
                     default: {}
                   trainer:
@@ -372,21 +390,20 @@ spec:
                     properties:
                       cpu:
                         x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
                         description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
                           1 without GPUs, and 250m for the head.'
                       memory:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        minimum: 1
                         description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
                           GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
-                        maxProperties: 32
+                        maxLength: 32
                         description: Labels that the node must have.
                         additionalProperties:
                           type: string
@@ -423,12 +440,24 @@ spec:
                             tolerationSeconds:
                               type: integer
                               description: How long to stay under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
                         description: Taints to tolerate.
                       podTemplate:
                         type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                        x-kubernetes-preserve-unknown-fields: true
                       replicas:
                         type: integer
                         maximum: 1024
@@ -451,6 +480,9 @@ spec:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
                       fieldPath: .gpuType
+                    - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
+                      message: nodeSelector sets nvidia.com/gpu.product too
+                      fieldPath: .gpuType
                     description: The pods that learn.
                     default:
                       replicas: 1
@@ -460,21 +492,20 @@ spec:
                     properties:
                       cpu:
                         x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
                         description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
                           1 without GPUs, and 250m for the head.'
                       memory:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        minimum: 1
                         description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
                           GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
-                        maxProperties: 32
+                        maxLength: 32
                         description: Labels that the node must have.
                         additionalProperties:
                           type: string
@@ -511,12 +542,24 @@ spec:
                             tolerationSeconds:
                               type: integer
                               description: How long to stay under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
                         description: Taints to tolerate.
                       podTemplate:
                         type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                        x-kubernetes-preserve-unknown-fields: true
                       replicas:
                         type: integer
                         maximum: 1024
@@ -538,6 +581,9 @@ spec:
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
+                      fieldPath: .gpuType
+                    - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
+                      message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
                     description: The pods that generate. Unset, the engines share the trainer's devices.
                 description: The hardware.
@@ -773,10 +819,9 @@ spec:
                           enum:
                           - Memory
                         sizeLimit:
-                          x-kubernetes-int-or-string: true
-                          pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$
+                          type: string
+                          pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                           maxLength: 32
-                          minimum: 1
                           description: The most that it may hold.
                       description: Mount scratch space that goes with the pod.
                   required:
@@ -785,7 +830,7 @@ spec:
                   - rule: '[has(self.persistentVolumeClaim), has(self.configMap), has(self.secret), has(self.emptyDir)].exists_one(given,
                       given)'
                     message: give exactly one of persistentVolumeClaim, configMap, secret, emptyDir
-                  - rule: '!(self.mountPath in [''/workspace'', ''/nrl'', ''/tmp/ray''])'
+                  - rule: '!self.mountPath.matches(''^(/workspace/*|(/nrl|/tmp/ray)(/.*)?)$'')'
                     message: the operator mounts this path
                     fieldPath: .mountPath
                 maxItems: 16
@@ -1005,6 +1050,9 @@ spec:
                       type: string
                       format: date-time
                       description: When it asked for pods.
+                    resumedFrom:
+                      type: integer
+                      description: The step of the newest checkpoint at that time.
                     head:
                       type: object
                       properties:
@@ -1030,6 +1078,9 @@ spec:
                       type: string
                       format: date-time
                       description: When it ended.
+                    endedGeneration:
+                      type: integer
+                      description: The run's generation at that time.
                     outcome:
                       enum:
                       - Succeeded

@@ -86,15 +86,21 @@ def test_stop_resume_and_a_killed_operator(new_run):
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [stopped_at]
     assert follower.communicate(timeout=90) == (directory.log(1).read_text(), "")
 
-    steps = stopped_at + 2
-    run.kubectl(
-        "patch", "rlrun", run.name, "--type=merge", "--patch", json.dumps({"spec": {"training": {"steps": steps}}})
+    def ask_for(steps):
+        patch = json.dumps({"spec": {"training": {"steps": steps}}})
+        run.kubectl("patch", "rlrun", run.name, "--type=merge", "--patch", patch)
+
+    ask_for(1)
+    assert f"Could not resume: spec.training.steps: the run is at step {stopped_at}" in run.nrl(
+        "resume", run.name, "--follow", code=1
     )
+    run.nrl("stop", run.name)
+    ask_for(steps := stopped_at + 2)
     assert f"step {steps}/{steps}" in run.nrl("resume", run.name, "--follow")
     assert [row["step"] for row in directory.metrics()] == list(range(1, steps + 1))
-    assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Stopped", "Succeeded"]
+    assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Stopped", "Failed", "Succeeded"]
     log = run.nrl("logs", run.name)
-    assert log == directory.log(1).read_text() + directory.log(2).read_text()
+    assert log == "".join(directory.log(attempt).read_text() for attempt in (1, 2, 3))
     assert (log.count("Step 1/"), log.count(f"Resuming from the checkpoint of step {stopped_at}")) == (1, 1)
 
 
@@ -110,7 +116,7 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
         env=[{"name": "PYTHONPATH", "value": "/code"}],
         envFrom=[{"secretRef": {"name": "test-reason"}}],
     )
-    words = "the reward mounted:broken failed on 3 of 3 prompts: RuntimeError: the grader is down: out of coffee"
+    words = "the reward mounted:broken failed on 12 of 12 replies: RuntimeError: the grader is down: out of coffee"
     assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
     assert (run.status["phase"], run.status["message"]) == ("Failed", words)
     run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")

@@ -25,11 +25,11 @@ def gpu_nodes():
 
     for product, node in nodes.items():
         kubectl("label", node, f"nvidia.com/gpu.product={product}", "--overwrite")
-    kubectl("taint", nodes["H100"], "nvidia.com/gpu=present:NoSchedule", "--overwrite")
+    kubectl("taint", *nodes["H100"].split("/"), "nvidia.com/gpu=present:NoSchedule", "--overwrite")
     offer("8")
     yield {product: node.removeprefix("node/") for product, node in nodes.items()}
     offer(None)
-    kubectl("taint", nodes["H100"], "nvidia.com/gpu-")
+    kubectl("taint", *nodes["H100"].split("/"), "nvidia.com/gpu-")
     kubectl("label", "nodes", "--all", "nvidia.com/gpu.product-")
 
 

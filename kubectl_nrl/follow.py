@@ -26,11 +26,11 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
                 view.advance(status.progress)
                 if status.phase is Phase.FAILED:
                     raise UserError(f"{name} failed: {status.message} (see kubectl nrl logs {name})")
+                if status.phase is Phase.SUSPENDED and goal is not Phase.SUSPENDED:
+                    raise UserError(f"{name} is stopped, and has not finished: {status.message}")
                 view.say(status.message)
                 if status.phase in (goal, Phase.SUCCEEDED):
                     return
-                if status.phase is Phase.SUSPENDED:
-                    raise UserError(f"{name} is stopped, and has not finished; kubectl nrl resume {name} goes on")
     except KeyboardInterrupt:
         terminal.note(f"No longer following. {name} goes on; see kubectl nrl status {name}")
         raise

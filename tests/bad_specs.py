@@ -40,6 +40,18 @@ BAD_SPECS = [
     ({"mounts": [SCRATCH | {"configMap": {"name": "a"}}]}, "spec.mounts[0]", "exactly one of"),
     ({"mounts": [SCRATCH | {"mountPath": "/workspace"}]}, "spec.mounts[0].mountPath", "the operator mounts"),
     ({"mounts": [SCRATCH, SCRATCH]}, "spec.mounts", "2 times"),
+    ({"mounts": [SCRATCH | {"mountPath": "/nrl/channel"}]}, "spec.mounts[0].mountPath", "the operator mounts"),
+    ({"cluster": {"head": {"memory": 64}}}, "spec.cluster.head.memory", "with a unit"),
+    ({"cluster": {"head": {"memory": "512m"}}}, "spec.cluster.head.memory", "with a unit"),
+    ({"cluster": {"head": {"cpu": "2Gi"}}}, "spec.cluster.head.cpu", "cores"),
+    ({"cluster": {"head": {"podTemplate": {"spek": {}}}}}, "spec.cluster.head.podTemplate.spek", "did you mean spec?"),
+    ({"cluster": {"head": {"tolerations": [{"value": "a"}]}}}, "spec.cluster.head.tolerations[0]", "give a key"),
+    (
+        {"cluster": {"trainer": {"gpus": 1, "gpuType": "H100", "nodeSelector": {"nvidia.com/gpu.product": "T4"}}}},
+        "spec.cluster.trainer.gpuType",
+        "keep one",
+    ),
+    ({"data": {"train": {"path": "builtin:countng"}}}, "spec.data.train.path", "did you mean builtin:counting?"),
     ({"storage": {"claimName": "My Claim"}}, "spec.storage.claimName", "Kubernetes name"),
 ]
 BAD_NAMES = ["Upper", "1st", "a.b", "under_score", "a" * 54]

@@ -21,13 +21,14 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 REWARDS = """
-import os, time
+import os, threading, time
 
 def vowels(completions, **_):
     time.sleep(float(os.environ.get("SECONDS_A_STEP", 0)))
     return [sum(letter in "aeiou" for letter in text) / 8 for text in completions]
 
 def broken(completions, **_):
+    threading.Thread(target=time.sleep, args=[3600]).start()
     raise RuntimeError(f"the grader is down: {os.environ.get('REASON')}")
 """
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import Field, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
 RUN_NAME = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
 RUN_NAME_LENGTH = 53
@@ -14,7 +14,10 @@ _ENV_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
 _ABSOLUTE_PATH = r"^/[^:]+$"
 _WORD = r"^\S+$"
 _REWARD = r"^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$"
-_QUANTITY = r"^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)(m|[kMGT]|[KMGT]i)?$"
+_POSITIVE = r"([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)"
+_CORES = rf"^{_POSITIVE}m?$"
+_BYTES = rf"^{_POSITIVE}([MGT]i?)$"
+_LABEL_KEY = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
 
 EXPECTED = {
     RUN_NAME: "lower-case letters, digits and '-', starting with a letter and not ending in '-', as KubeRay demands",
@@ -28,14 +31,33 @@ EXPECTED = {
 }
 
 
-def _quantity(value: object) -> int | str:
+def _cores(value: object) -> int | str:
     if type(value) is int and value > 0:
         return value
-    if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_QUANTITY, value):
+    if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_CORES, value):
         return value
     if isinstance(value, float) and value > 0:
         raise ValueError(f'Kubernetes takes a fraction only as text; write "{value}"')
-    raise ValueError("must be a positive quantity such as 2, 1500m or 16Gi")
+    raise ValueError("must be a positive number of cores, such as 2 or 1500m")
+
+
+def _size(value: object) -> str:
+    """Kubernetes would take 64 for bytes and 512m for half a byte, which nobody means."""
+    if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_BYTES, value):
+        return value
+    raise ValueError("must be a size with a unit, such as 512Mi or 16Gi")
+
+
+def in_bytes(size: str) -> int:
+    unit = size.lstrip("0123456789.")
+    return int(float(size.removesuffix(unit)) * (1024 if unit.endswith("i") else 1000) ** (2 + "MGT".index(unit[0])))
+
+
+def _label_keys(labels: dict[str, str]) -> dict[str, str]:
+    for key in labels:
+        if not re.fullmatch(_LABEL_KEY, key):
+            raise ValueError(f"{key!r} is not a label's key, such as pool or example.com/pool")
+    return labels
 
 
 RunName = Annotated[str, Field(pattern=RUN_NAME, max_length=RUN_NAME_LENGTH)]
@@ -47,8 +69,10 @@ AbsolutePath = Annotated[str, Field(pattern=_ABSOLUTE_PATH, max_length=1024)]
 Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
 RewardName = Annotated[str, Field(pattern=_REWARD, max_length=200)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
-Quantity = Annotated[
+Labels = Annotated[dict[str, LabelValue], AfterValidator(_label_keys)]
+Cores = Annotated[
     int | str,
-    PlainValidator(_quantity),
-    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY, "maxLength": 32, "minimum": 1}),
+    PlainValidator(_cores),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _CORES, "maxLength": 32, "minimum": 1}),
 ]
+Size = Annotated[str, PlainValidator(_size), WithJsonSchema({"type": "string", "pattern": _BYTES, "maxLength": 32})]

@@ -1,16 +1,19 @@
 """The parts of the spec that shape pods: hardware, environment and volumes."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.base import FieldError, Rule, Strict, one_of
-from nrl_api.formats import AbsolutePath, EnvName, LabelValue, ObjectName, Quantity, ShortName, Text
+from nrl_api.formats import AbsolutePath, Cores, EnvName, Labels, LabelValue, ObjectName, ShortName, Size, Text
 
 STORAGE_PATH = "/workspace"
 CONTROL_PATH = "/nrl"
 RAY_PATH = "/tmp/ray"
-_RESERVED_PATHS = [STORAGE_PATH, CONTROL_PATH, RAY_PATH]
+GPU_TYPE_LABEL = "nvidia.com/gpu.product"
+_RESERVED_PATHS = f"^({STORAGE_PATH}/*|({CONTROL_PATH}|{RAY_PATH})(/.*)?)$"
+_TOLERATION_FORM = "give a key, or operator: Exists; and with Exists, give no value"
 _RESERVED_VARIABLES = ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN"]
 
 
@@ -83,7 +86,7 @@ class SecretVolume(Strict):
 
 class Scratch(Strict):
     medium: Literal["Memory"] | None = Field(default=None, description="`Memory` for a RAM disk.")
-    size_limit: Quantity | None = Field(default=None, description="The most that it may hold.")
+    size_limit: Size | None = Field(default=None, description="The most that it may hold.")
 
 
 class Mount(Strict):
@@ -98,13 +101,13 @@ class Mount(Strict):
 
     rules = (
         one_of("persistent_volume_claim", "config_map", "secret", "empty_dir"),
-        Rule(f"!(self.mountPath in {_RESERVED_PATHS})", "the operator mounts this path", "mountPath"),
+        Rule(f"!self.mountPath.matches('{_RESERVED_PATHS}')", "the operator mounts this path", "mountPath"),
     )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one_of("persistent_volume_claim", "config_map", "secret", "empty_dir")
-        if self.mount_path in _RESERVED_PATHS:
+        if re.match(_RESERVED_PATHS, self.mount_path):
             raise FieldError("mountPath", f"the operator mounts {self.mount_path}; choose another path")
         return self
 
@@ -118,23 +121,51 @@ class Toleration(Strict):
     )
     toleration_seconds: int | None = Field(default=None, description="How long to stay under a `NoExecute` taint.")
 
+    rules = (
+        Rule(
+            "has(self.operator) && self.operator == 'Exists' ? !has(self.value) || self.value == '' : has(self.key)",
+            _TOLERATION_FORM,
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value if self.operator == "Exists" else not self.key:
+            raise ValueError(_TOLERATION_FORM)
+        return self
+
+
+class PodTemplate(Strict):
+    metadata: dict[str, JsonValue] | None = Field(default=None, description="Labels and annotations for the pods.")
+    spec: dict[str, JsonValue] | None = Field(default=None, description="Any fields of a pod's spec.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        containers = (self.spec or {}).get("containers")
+        for container in containers if isinstance(containers, list) else ():
+            if (
+                isinstance(container, dict)
+                and container.get("name") not in ("ray", "reporter")
+                and "image" not in container
+            ):
+                raise FieldError("spec.containers", "a new container needs an image; the Ray container is named ray")
+        return self
+
 
 class Pods(Strict):
-    cpu: Quantity | None = Field(
+    cpu: Cores | None = Field(
         default=None,
         description="Cores requested for each pod, and the threads that it computes with. "
         "Unset: 1 a GPU, 1 without GPUs, and 250m for the head.",
     )
-    memory: Quantity | None = Field(
+    memory: Size | None = Field(
         default=None,
         description="Memory requested for each pod, and its limit. "
         "Unset: a request of 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head, with no limit.",
     )
-    node_selector: dict[str, LabelValue] | None = Field(
-        default=None, max_length=32, description="Labels that the node must have."
-    )
+    node_selector: Labels | None = Field(default=None, max_length=32, description="Labels that the node must have.")
     tolerations: list[Toleration] | None = Field(default=None, max_length=32, description="Taints to tolerate.")
-    pod_template: dict[str, JsonValue] | None = Field(
+    pod_template: PodTemplate | None = Field(
         default=None,
         description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
     )
@@ -147,7 +178,14 @@ class Workers(Pods):
         default=None, min_length=1, description="Use only nodes whose `nvidia.com/gpu.product` label has this value."
     )
 
-    rules = (Rule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),)
+    rules = (
+        Rule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),
+        Rule(
+            f"!has(self.gpuType) || !has(self.nodeSelector) || !('{GPU_TYPE_LABEL}' in self.nodeSelector)",
+            f"nodeSelector sets {GPU_TYPE_LABEL} too",
+            "gpuType",
+        ),
+    )
 
     @property
     def ranks_per_pod(self) -> int:
@@ -161,6 +199,8 @@ class Workers(Pods):
     def _check(self) -> Self:
         if self.gpu_type and not self.gpus:
             raise FieldError("gpuType", "needs gpus of 1 or more")
+        if self.gpu_type and GPU_TYPE_LABEL in (self.node_selector or {}):
+            raise FieldError("gpuType", f"nodeSelector sets {GPU_TYPE_LABEL} too; keep one of them")
         return self
 
 

@@ -5,14 +5,14 @@ from typing import Literal
 from pydantic import Field
 
 from nrl_api.base import Json, Strict
-from nrl_api.formats import LabelValue, ObjectName, RunName
+from nrl_api.formats import Labels, ObjectName, RunName
 from nrl_api.spec import Spec
 
 
 class Metadata(Strict):
     name: RunName
     namespace: ObjectName | None = None
-    labels: dict[str, LabelValue] | None = None
+    labels: Labels | None = None
     annotations: dict[str, str] | None = None
 
 

@@ -6,10 +6,12 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
+from nrl_api.errors import suggestion
 from nrl_api.formats import RewardName, Text, Word
 from nrl_api.pods import Claim, Cluster, EnvFrom, EnvVar, Mount
 
 BUILTIN = "builtin:"
+TASKS = [f"{BUILTIN}counting"]
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
@@ -18,7 +20,7 @@ class Model(Strict):
     revision: Word | None = Field(default=None, description="A branch, tag or commit of a hub model. Unset: `main`.")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         default="auto",
-        description="The precision to compute in; the trained weights are always float32. "
+        description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights. "
         "`auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
     )
 
@@ -55,18 +57,25 @@ class DataSet(Strict):
     split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
     columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
 
-    rules = tuple(
+    rules = (
         Rule(
-            f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
-            f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
-            "only a Hugging Face data set has one",
-            field,
-        )
-        for field in ("subset", "split")
+            f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
+        ),
+        *(
+            Rule(
+                f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
+                f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
+                "only a Hugging Face data set has one",
+                field,
+            )
+            for field in ("subset", "split")
+        ),
     )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.path.startswith(BUILTIN) and self.path not in TASKS:
+            raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
         if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
             for field in ("subset", "split"):
                 if getattr(self, field):
@@ -144,6 +153,9 @@ class Rollout(Strict):
         le=64,
         description="Steps by which generation may run ahead. Above 0 validates and renders, but cannot start yet.",
     )
+
+    # The API server rounds a schema's minimum down when the value is a whole number.
+    rules = (Rule("self.temperature >= 0.01", "must be at least 0.01", "temperature"),)
 
 
 class Checkpoints(Strict):

@@ -72,10 +72,12 @@ class Attempt(Record):
     number: int = Field(description="Counts from 1. Each resume is a new attempt.")
     spec_hash: str = Field(description="Identifies the spec that it runs.")
     started_at: datetime = Field(description="When it asked for pods.")
+    resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at that time.")
     head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
     submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
     stop_requested_at: datetime | None = Field(default=None, description="When it was asked to stop.")
     ended_at: datetime | None = Field(default=None, description="When it ended.")
+    ended_generation: int | None = Field(default=None, description="The run's generation at that time.")
     outcome: Outcome | None = Field(default=None, description="How it ended.")
     message: str | None = Field(default=None, description="Why it ended.")
 

@@ -22,7 +22,9 @@ def resume(
     run = kubectl.run(name)
     if (phase := run.get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
         raise UserError(f"{name} has ended ({phase}), and only a stopped run can resume; launch a new one")
-    if run["spec"].get("suspend"):
+    if run["spec"].get("suspend") or phase == Phase.SUSPENDED:
+        if not run["spec"].get("suspend"):
+            kubectl.set_suspend(run, True)  # Its last resume failed, and the operator tries again only on a change.
         run = kubectl.set_suspend(run, False)
         terminal.say(f"{options.reference(run)} resumed")
     else:

@@ -39,14 +39,16 @@ class Cache:
         key = metadata["namespace"], metadata["name"]
         old = (self[key].run or {}).get("metadata", {})
         same = old.get("uid") == metadata["uid"]
-        if same and not deleted and int(old["resourceVersion"]) > int(metadata["resourceVersion"]):
-            return None  # The echo of an earlier write of ours.
+        if old and int(old["resourceVersion"]) > int(metadata["resourceVersion"]):
+            return None  # The echo of an earlier write of ours, or late news of an earlier run of this name.
         slim = run | {"metadata": {name: value for name, value in metadata.items() if name != "managedFields"}}
         self._store(key, replace(self[key], run=None if deleted else slim))
         return key if deleted or not same or old["generation"] != metadata["generation"] else None
 
     def see_cluster(self, cluster: Json, deleted: bool = False) -> Key | None:
         key = cluster["metadata"]["namespace"], cluster["metadata"]["name"]
+        if deleted and (known := self[key].cluster) and known.uid != cluster["metadata"]["uid"]:
+            return None
         return self._store(key, replace(self[key], cluster=None if deleted else ClusterState.of(cluster)))
 
     def see_pod(self, pod: Json, deleted: bool = False) -> Key | None:

@@ -23,6 +23,8 @@ def decide(observed: Observed) -> Decision:
     if attempt and attempt.head:
         return _running(observed, attempt)
     if isinstance(spec, str):
+        if status.checkpoints and not attempt:
+            return Decision(finalize(observed, Phase.SUSPENDED, f"Could not resume: {spec}"), _tear_down(observed))
         return _refused(observed, spec)
     return _starting(observed, spec, attempt) if attempt else _between_attempts(observed, spec)
 
@@ -34,17 +36,28 @@ def spec_hash(spec: Spec) -> str:
 
 
 def _between_attempts(observed: Observed, spec: Spec) -> Decision:
-    attempts = observed.status.attempts
+    status = observed.status
+    last = status.attempts[-1] if status.attempts else None
+    obstacles = "; ".join(spec.obstacles(on_cluster=True))
+    failed = (
+        last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
+    )
     if observed.own_cluster or observed.pods:
-        phase = Phase.SUSPENDING if spec.suspend else Phase.PENDING
+        phase = Phase.SUSPENDING if spec.suspend or failed else Phase.PENDING
         return Decision(finalize(observed, phase, "Waiting for the old pods to go"), _tear_down(observed), WAIT_SECONDS)
     if spec.suspend:
-        message = attempts[-1].message if attempts else None
+        message = last.message if last else None
         return Decision(finalize(observed, Phase.SUSPENDED, message or "Created with spec.suspend"))
-    if obstacles := spec.obstacles(on_cluster=True):
-        return _refused(observed, "; ".join(obstacles))
+    if failed or (obstacles and status.checkpoints):
+        message = f"Could not resume: {failed or obstacles}. Stop the run, mend it, and resume it"
+        return Decision(finalize(observed, Phase.SUSPENDED, message))
+    if obstacles:
+        return _refused(observed, obstacles)
     attempt = Attempt(
-        number=attempts[-1].number + 1 if attempts else 1, spec_hash=spec_hash(spec), started_at=observed.now
+        number=last.number + 1 if last else 1,
+        spec_hash=spec_hash(spec),
+        started_at=observed.now,
+        resumed_from=status.checkpoints[0].step if status.checkpoints else None,
     )
     status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
     return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
@@ -82,8 +95,10 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
     phase, message, action = status.phase or Phase.STARTING, status.message or "", None
     if attempt.stop_requested_at:
         phase, message, action = Phase.SUSPENDING, "Finishing the step and saving a checkpoint", Action.REQUEST_STOP
-    elif job.phase is JobPhase.MISSING:
-        action = Action.SUBMIT
+    elif job.phase is JobPhase.MISSING or observed.refusal:
+        message, action = observed.refusal.message if observed.refusal else message, Action.SUBMIT
+    elif job.phase is JobPhase.UNKNOWN and not (summary and summary.message):
+        message = f"Waiting for the head pod to answer the operator: {job.message}"
     elif summary and summary.message:
         phase, message = Phase.RUNNING if summary.progress else Phase.STARTING, summary.message
     return Decision(finalize(observed, phase, message, attempt), action, POLL_SECONDS)
@@ -102,12 +117,22 @@ def _refused(observed: Observed, message: str) -> Decision:
 
 
 def _end(observed: Observed, attempt: Attempt, outcome: Outcome, message: str) -> Decision:
+    phase = _PHASE_AFTER[outcome]
     if outcome == "Failed" and attempt.head:
-        # Ray only says that an actor died; the pod says why.
-        causes = [f"{pod.name}: {pod.problem}" for pod in observed.pods if pod.role != "head" and pod.problem]
+        # Ray only says that an actor died; the pod says why. One that never started is a replacement.
+        causes = [f"{p.name}: {p.problem}" for p in observed.pods if p.role != "head" and p.started and p.problem]
         message = ". ".join([*causes[:1], message])
-    ended = attempt.model_copy(update={"ended_at": observed.now, "outcome": outcome, "message": one_line(message)})
-    return Decision(finalize(observed, _PHASE_AFTER[outcome], message, ended), _tear_down(observed), POLL_SECONDS)
+    if outcome == "Failed" and _took_no_step_since_resuming(observed, attempt):
+        phase = Phase.SUSPENDING  # A slip in an edit must not strand the checkpoints in a run that cannot change.
+    facts = {"ended_at": observed.now, "ended_generation": observed.generation, "message": one_line(message)}
+    ended = attempt.model_copy(update=facts | {"outcome": outcome})
+    return Decision(finalize(observed, phase, message, ended), _tear_down(observed), POLL_SECONDS)
+
+
+def _took_no_step_since_resuming(observed: Observed, attempt: Attempt) -> bool:
+    known = observed.status.progress if observed.status.phase is Phase.RUNNING else None
+    progress = observed.summary.progress if observed.summary else known
+    return attempt.resumed_from is not None and (not progress or progress.step <= attempt.resumed_from)
 
 
 def _tear_down(observed: Observed) -> Action | None:

@@ -6,7 +6,7 @@ from nrl_api.status import Attempt, Outcome
 from nrl_operator.observed import JobPhase, Observed
 
 STOP_GRACE = timedelta(minutes=30)
-REPORTER_GRACE = timedelta(minutes=2)
+SILENCE_GRACE = timedelta(minutes=2)
 
 
 def ending(observed: Observed, attempt: Attempt) -> tuple[Outcome, str] | None:
@@ -14,18 +14,20 @@ def ending(observed: Observed, attempt: Attempt) -> tuple[Outcome, str] | None:
     lost = _loss(observed, attempt)
     # The trainer's word counts once its process has ended, for only then is its log whole.
     if summary and summary.outcome and (job.phase is JobPhase.ENDED or lost):
-        return summary.outcome, summary.message or summary.outcome
+        if summary.outcome != "Failed":
+            return summary.outcome, summary.message or summary.outcome
+        lost = summary.message or "The trainer failed"
     if not lost and job.phase is JobPhase.ENDED:
-        if not summary and job.ended_at and observed.now - job.ended_at < REPORTER_GRACE:
+        if not summary and job.ended_at and observed.now - job.ended_at < SILENCE_GRACE:
             return None
         lost = f"The trainer ended without a result: {job.message}"
     if lost:
         return ("Stopped", f"Stopped without a new checkpoint. {lost}") if stopping else ("Failed", lost)
     if stopping and (job.phase is JobPhase.MISSING or (summary and not summary.progress)):
         return "Stopped", "Stopped before training began"
-    if stopping and observed.now - stopping > STOP_GRACE:
-        minutes = STOP_GRACE.seconds // 60
-        return "Stopped", f"Stopped without a new checkpoint, since the step did not end within {minutes} minutes"
+    grace = STOP_GRACE if attempt.submitted else SILENCE_GRACE
+    if stopping and observed.now - stopping > grace:
+        return "Stopped", f"Stopped without a new checkpoint, after waiting {grace.seconds // 60} minutes for one"
     return None
 
 

@@ -13,12 +13,16 @@ from nrl_api.base import Json
 from nrl_api.errors import one_line
 from nrl_api.events import Summary
 from nrl_operator.manifests.pods import ASSIGNMENT_FILE, DASHBOARD_PORT, REPORTER_PORT, job_id
-from nrl_operator.observed import Job, JobPhase
+from nrl_operator.observed import Job, JobPhase, Refusal
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 3
 _SUBMIT_SECONDS = 30
 _MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
+
+
+def _trouble(code: int) -> str:
+    return f"it answers {code}" if code else f"no answer on port {DASHBOARD_PORT}; does a network policy block it?"
 
 
 class HeadClient:
@@ -28,10 +32,12 @@ class HeadClient:
 
     async def job(self, attempt: int) -> Job:
         code, body = await self._call("GET", DASHBOARD_PORT, f"/api/jobs/{job_id(attempt)}")
+        if code == 404:
+            return Job(JobPhase.MISSING)
+        if code in (401, 403):
+            return Job(JobPhase.LOCKED_OUT)
         if code != 200:
-            return Job(
-                {404: JobPhase.MISSING, 401: JobPhase.LOCKED_OUT, 403: JobPhase.LOCKED_OUT}.get(code, JobPhase.UNKNOWN)
-            )
+            return Job(message=_trouble(code))
         try:
             job = json.loads(body)
             if job["status"] in ("PENDING", "RUNNING"):
@@ -41,17 +47,19 @@ class HeadClient:
             ended_at = datetime.fromtimestamp(job["end_time"] / 1000, UTC) if job.get("end_time") else None
             return Job(JobPhase.ENDED, one_line(message, 500), ended_at)
         except (ValueError, KeyError, TypeError):
-            return Job()
+            return Job(message="its answer is not a job")
 
-    async def submit(self, attempt: int) -> None:
+    async def submit(self, attempt: int) -> Refusal | None:
         """Ray refuses an id that it knows, so a repeat starts no second job."""
         job = {
             "submission_id": job_id(attempt),
             "entrypoint": shlex.join(["python", *TRAINER_COMMAND, ASSIGNMENT_FILE]),
         }
         code, body = await self._call("POST", DASHBOARD_PORT, "/api/jobs/", job, _SUBMIT_SECONDS)
-        if code != 200:
-            log.warning("Ray at %s answered %d to the job: %r", self._host, code, body[-300:])
+        if code == 200:
+            return None
+        last_words = body.decode(errors="replace").strip().rpartition("\n")[2]
+        return Refusal(f"Ray has not taken the job yet: {one_line(last_words, 300) or _trouble(code)}", permanent=False)
 
     async def summary(self) -> Summary | None:
         code, body = await self._call("GET", REPORTER_PORT, "/summary")

@@ -57,7 +57,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The API server's answer when it would not create one of the run's objects."""
+    """Why the action that was just taken did not work."""
 
     message: str
     permanent: bool

@@ -149,7 +149,7 @@ class Reconciler:
             case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
                 return await self._create(observed, observed.spec, attempt.number)
             case Action.SUBMIT if attempt and head:
-                await head.submit(attempt.number)
+                return await head.submit(attempt.number)
             case Action.REQUEST_STOP if head:
                 await head.request_stop()
             case Action.DELETE_CLUSTER if observed.cluster:

@@ -46,6 +46,10 @@ RUNNING = after(replace(SUBMITTING, job=ACTIVE, summary=TRAINING))
 STOPPING = after(replace(RUNNING, spec=SUSPENDED))
 LEAVING = after(replace(STOPPING, **ended("Stopped", "Stopped after step 3")), job=Job(), summary=None)
 STOPPED = after(replace(LEAVING, cluster=None, pods=()))
+RESUMING = after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt="2"), pods=(HEAD, WORKER))
+RESUMED = after(RESUMING)
+SLIP = {"job": ENDED, "summary": Summary(outcome="Failed", message="cannot import")}
+HELD = after(replace(RESUMED, **SLIP), cluster=None, pods=(), job=Job(), summary=None)
 CREATE, SUBMIT, STOP, DELETE = Action
 STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
 
@@ -71,7 +75,16 @@ CASES = {
     "killed after submitting": (SUBMITTING, {"job": ACTIVE}, "Starting", None, ""),
     "stopped while loading": (SUBMITTING, {"spec": SUSPENDED, "summary": Summary()}, "Suspending", DELETE, "before"),
     "training": (RUNNING, {}, "Running", None, "Training"),
-    "no answer": (RUNNING, {"job": Job(), "summary": None}, "Running", None, "Training"),
+    "no answer": (RUNNING, {"job": Job(), "summary": None}, "Running", None, "Waiting for the head"),
+    "slow dashboard": (RUNNING, {"job": Job()}, "Running", None, "Training"),
+    "head unreachable": (SUBMITTING, {"job": Job(message="blocked")}, "Starting", None, "blocked"),
+    "job refused": (SUBMITTING, {"refusal": Refusal("no agent", False)}, "Starting", SUBMIT, "no agent"),
+    "worker lost while stopping": (STOPPING, ended("Failed"), "Suspending", DELETE, "without a new checkpoint"),
+    "resume with a slip": (RESUMED, SLIP, "Suspending", DELETE, "cannot import"),
+    "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
+    "slip mended": (HELD, {"generation": 2}, "Pending", CREATE, ""),
+    "resume with staleness": (STOPPED, {"spec": spec(rollout={"maxStaleness": 1})}, "Suspended", None, "maxStaleness"),
+    "failed after new steps": (RESUMED, ended("Failed"), "Failed", DELETE, "words"),
     "head not ready": (RUNNING, {"pods": (replace(HEAD, ready=False), WORKER)}, "Running", None, "Training"),
     "done but not exited": (RUNNING, ended("Succeeded") | {"job": ACTIVE}, "Running", None, ""),
     "done": (RUNNING, ended("Succeeded"), "Succeeded", DELETE, "words"),

@@ -66,6 +66,23 @@ def test_a_claim_that_is_mounted_twice_is_one_volume():
     assert [mount["name"] for mount in pod["containers"][0]["volumeMounts"]] == ["nrl-storage"] * 2
 
 
+def test_a_claim_that_is_only_read_is_attached_read_only():
+    def mount(path, claim, read_only):
+        return {"mountPath": path, "readOnly": read_only, "persistentVolumeClaim": {"claimName": claim}}
+
+    volumes = pods(mounts=[mount("/a", "a", True), mount("/b", "b", True), mount("/c", "b", False)])["trainer"][
+        "volumes"
+    ]
+    assert [volume["persistentVolumeClaim"].get("readOnly") for volume in volumes] == [None, True, None]
+
+
+@pytest.mark.parametrize(("memory", "store"), [("5Gi", 2 * 2**30), ("2.5G", 10**9), ("1Ti", 8 * 2**30)])
+def test_rays_object_store_fits_the_pod(memory, store):
+    assert groups(cluster={"trainer": {"memory": memory}})["trainer"]["rayStartParams"]["object-store-memory"] == str(
+        store
+    )
+
+
 def test_the_site_comes_first_and_the_users_template_last():
     site = Site.model_validate(
         {"podTemplate": {"spec": {"tolerations": [{"key": "site"}], "priorityClassName": "a", "schedulerName": "a"}}}

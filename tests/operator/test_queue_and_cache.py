@@ -29,6 +29,13 @@ def test_a_late_event_does_not_undo_our_own_write():
     assert cache[KEY].run == run(10)
 
 
+def test_a_late_deletion_does_not_remove_a_new_run_of_the_same_name():
+    cache = Cache()
+    cache.see_run(run(10, uid="new"))
+    cache.see_run(run(9, uid="old"), deleted=True)
+    assert cache[KEY].run == run(10, uid="new")
+
+
 def test_a_live_read_drops_what_vanished_but_not_what_came_meanwhile():
     cache = Cache()
     cache.see_pod(pod("vanished"))

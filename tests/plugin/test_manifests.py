@@ -148,6 +148,8 @@ def test_set_follows_the_type_of_the_field(validated):
     [
         ("training.stepz=1", "--set: spec.training.stepz: unknown field; did you mean steps?"),
         ("trainin.steps=1", "--set: spec.trainin: unknown field; did you mean training?"),
+        ("cluster.head.nodeSelector={a b: c}", "'a b' is not a label's key"),
+        ("cluster.head.podTemplate.spec.containers[0].name=main", "the Ray container is named ray"),
         ("training.steps", "write it as"),
         ("rewards[5].name=math", "highest index is 1"),
         ("model.name.x=1", "spec.model.name is not a mapping"),

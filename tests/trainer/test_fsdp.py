@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from nrl_api.errors import UserError
 from nrl_trainer.backends import packed_model
 from tests.support import CHECKOUT, tiny_model
 from tests.trainer import naive
@@ -16,6 +17,7 @@ FAMILIES = {
     "qwen3": {},
     "mistral": {"sliding_window": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "phimoe": {"num_local_experts": 4, "sliding_window": 4, "router_jitter_noise": 0.01},
     "granite": {"logits_scaling": 4.0},
     "cohere": {"logit_scale": 0.5},
     "gemma3_text": {"final_logit_softcapping": 2.0, "sliding_window": 4},
@@ -51,6 +53,12 @@ def test_loss_and_gradients_match_the_naive_reference(one_rank, tmp_path, monkey
     assert abs(expected_loss) > 0.01
     assert loss == pytest.approx(expected_loss, abs=1e-6)
     torch.testing.assert_close(gradients(fsdp), expected, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("hyperclovax", {"logits_scaling": 4.0}), ("nemotron", {})])
+def test_a_family_whose_packed_logprobs_would_be_wrong_is_refused(tmp_path, family, settings):
+    with pytest.raises(UserError, match=f"{family} cannot be trained on packed samples"):
+        packed_model.PackedModel(tiny_model(tmp_path, family, **settings), TEMPERATURE)
 
 
 def test_two_ranks_match_one(project, tmp_path):

@@ -16,6 +16,7 @@ def length(completions, **_): return [len(text) for text in completions]
 def level(completions, level): return [value or None for value in level]
 def chat(completions, prompts): return [len(c[0]["content"] + p[0]["content"]) for c, p in zip(completions, prompts)]
 def picky(completions, level, **_): return [1 / value for value in level]
+def fussy(completions, **_): return [1 / (len(text) - 1) for text in completions]
 def short(completions, **_): return [1.0]
 def nan(completions, **_): return [float("nan")] * len(completions)
 def scalar(completions, **_): return 1.0
@@ -38,10 +39,10 @@ def scorer(**weights):
     return Scorer([Reward(name=f"mine:{name}", weight=weight) for name, weight in weights.items()])
 
 
-def groups(*levels, content="q"):
-    replies = [Reply([1], [0.0], False, 0)] * 2
+def groups(*levels, content="q", texts=("a", "bcd")):
+    replies = [Reply([1], [0.0], False, 0)] * len(texts)
     return [
-        Group(Prompt(f"row {n}", content, [0], {"level": level}), replies, ["a", "bcd"])
+        Group(Prompt(f"row {n}", content, [0], {"level": level}), replies, list(texts))
         for n, level in enumerate(levels)
     ]
 
@@ -81,6 +82,11 @@ def test_a_chat_prompt_gets_chat_completions():
     assert scored.rewards == [3, 5]
 
 
+def test_one_reply_that_breaks_a_reward_costs_only_itself():
+    (scored,) = scorer(fussy=1).score(groups(1, texts=["ab", "a", "abc"]))
+    assert (scored.group.texts, scored.rewards) == (["ab", "abc"], [1, 0.5])
+
+
 def test_a_prompt_whose_reward_fails_is_left_out(caplog):
     scored = scorer(picky=1, length=1).score(groups(1, 0, 2))
     assert [(each.group.prompt.where, each.rewards) for each in scored] == [("row 0", [2, 4]), ("row 2", [1.5, 3.5])]
@@ -90,14 +96,15 @@ def test_a_prompt_whose_reward_fails_is_left_out(caplog):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("picky", "failed on 2 of 3 prompts: ZeroDivisionError"),
-        ("short", "returned 1 rewards for 2 completions"),
+        ("picky", "failed on 4 of 6 replies: ZeroDivisionError"),
+        ("short", "must return a list of 6 numbers"),
         ("nan", "returned nan"),
-        ("scalar", "not a list"),
+        ("scalar", "but returned 1.0"),
+        ("level", "only 2 of 6 replies"),
         ("leaves", "SystemExit"),
     ],
 )
-def test_past_half_of_the_prompts_the_run_fails(name, words):
+def test_past_half_of_the_replies_the_run_fails(name, words):
     with pytest.raises(UserError, match=words):
         scorer(**{name: 1}).score(groups(0, 0, 1))
 

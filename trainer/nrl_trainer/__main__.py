@@ -14,6 +14,7 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.events import Doing, Ended
 
 log = logging.getLogger("nrl_trainer")
+_EXIT_SECONDS = 10
 
 
 def _exit_with_the_launcher(scratch: str) -> None:
@@ -48,7 +49,12 @@ def main() -> int:
         )
         log.error(ending.message, exc_info=error.__cause__ if expected else error)
     channel.send(ending)
-    return int(ending.outcome == "Failed")
+    code = int(ending.outcome == "Failed")
+    # Python waits for threads that a reward has left running, and the pods would be held as long.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    deadline.daemon = True
+    deadline.start()
+    return code
 
 
 if __name__ == "__main__":

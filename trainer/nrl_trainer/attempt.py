@@ -34,13 +34,15 @@ def attempt(assignment: Assignment, channel: Channel) -> Ended:
     report.doing(f"Reading the data {spec.data.train.path}")
     table = sources.read(spec.data.train)
     report.doing(f"Fetching the model {spec.model.name}")
-    model = Pretrained.open(spec)
+    model = Pretrained.open(spec, resume.model_commit(directory, spec))
     limit = model.max_length - spec.rollout.max_new_tokens
     prompts = Prompts(table, spec.data, model.tokenizer, limit, spec.training.seed)
     scorer.require_fit(prompts)
     log.info("%d prompts; %d more were dropped for having over %d tokens", len(prompts), prompts.dropped, limit)
 
-    record = resume.describe(assignment, prompts.fingerprint, scorer.fingerprint)
+    record = resume.describe(
+        assignment, {"data": prompts.fingerprint, "code": scorer.fingerprint, "model": model.commit}
+    )
     checkpoint = resume.begin(directory, record)
     report.checkpoints()
     finished = Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")

@@ -20,7 +20,7 @@ def train(run: Run, stop_requested: Callable[[], bool]) -> None:
             update = run.learn(scored)
         with _timed(seconds, "sync"):
             run.sync()
-        run.report.step(StepResult(run.step, scored, len(groups) - len(scored), update, seconds))
+        run.report.step(StepResult(run.step, groups, scored, update, seconds))
         if run.step % run.spec.checkpoints.every_steps == 0:
             run.save()
     run.save()

@@ -20,8 +20,9 @@ class Pretrained:
     max_length: int
 
     @classmethod
-    def open(cls, spec: Spec) -> "Pretrained":
-        path = _folder(spec.model)
+    def open(cls, spec: Spec, commit: str | None = None) -> "Pretrained":
+        """`commit` is the one that the run began with, since a branch may have moved."""
+        path = _folder(spec.model, commit)
         try:
             config = AutoConfig.from_pretrained(path)
             tokenizer = AutoTokenizer.from_pretrained(path)
@@ -33,9 +34,19 @@ class Pretrained:
             raise UserError(f"spec.model.name: {spec.model.name} has no weights in safetensors files")
         wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
         context = getattr(config, "max_position_embeddings", wanted)
+        # Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample.
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            context = rope["original_max_position_embeddings"]
         if spec.rollout.max_new_tokens >= context:
             raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in the model's {context} tokens")
         return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), min(wanted, context))
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model in the hub's cache."""
+        folder = Path(self.path)
+        return folder.name if folder.parent.name == "snapshots" else None
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
         config = AutoConfig.from_pretrained(self.path)
@@ -46,7 +57,7 @@ class Pretrained:
             (folder / generation.name).write_bytes(generation.read_bytes())
 
 
-def _folder(model: Model) -> str:
+def _folder(model: Model, commit: str | None) -> str:
     if Path(model.name).is_dir():
         if model.revision:
             raise UserError(f"spec.model.revision: {model.name} is a folder, and only a hub model has revisions")
@@ -54,7 +65,7 @@ def _folder(model: Model) -> str:
     if model.name.startswith(("/", ".", "~")):
         raise UserError(f"spec.model.name: there is no folder {model.name}")
     try:
-        return str(huggingface_hub.snapshot_download(model.name, revision=model.revision, **PATTERNS))
+        return str(huggingface_hub.snapshot_download(model.name, revision=commit or model.revision, **PATTERNS))
     except (OSError, ValueError) as error:
         raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
 

@@ -11,7 +11,7 @@ from nrl_api.events import Advanced, Doing, Saved
 from nrl_api.run_directory import RunDirectory
 from nrl_api.status import Progress
 from nrl_trainer.backends.protocol import Update
-from nrl_trainer.rewards.scoring import Scored
+from nrl_trainer.rewards.scoring import Group, Scored
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ _SAMPLES_KEPT = 4
 @dataclass(frozen=True)
 class StepResult:
     step: int
+    groups: Sequence[Group]
     scored: Sequence[Scored]
-    reward_errors: int
     update: Update
     seconds: dict[str, float]
 
@@ -34,7 +34,7 @@ class StepResult:
             "loss": self.update.loss,
             "reward": statistics.fmean(reward for item in self.scored for reward in item.rewards),
             "rewardStd": statistics.fmean(statistics.stdev(item.rewards) for item in self.scored),
-            "rewardErrors": self.reward_errors,
+            "rewardErrors": sum(len(group.replies) for group in self.groups) - len(replies),
             "gradNorm": self.update.grad_norm,
             "logprobGap": self.update.logprob_gap,
             "replyTokens": statistics.fmean(len(reply.tokens) for reply in replies),

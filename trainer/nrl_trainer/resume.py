@@ -7,11 +7,12 @@ from nrl_api.assignment import Assignment
 from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.run_directory import FORMAT_VERSION, Manifest, RunDirectory, RunRecord
+from nrl_api.spec import Spec
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm")
 
 
-def describe(assignment: Assignment, data_fingerprint: str, code_fingerprint: str) -> RunRecord:
+def describe(assignment: Assignment, fingerprints: dict[str, str | None]) -> RunRecord:
     spec = assignment.spec.document()
     # Others can read the run directory, and people do put tokens in plain values.
     for variable in spec.get("env", []):
@@ -24,8 +25,15 @@ def describe(assignment: Assignment, data_fingerprint: str, code_fingerprint: st
         uid=assignment.uid,
         spec=spec,
         versions={"nrl": __version__} | installed,
-        fingerprints={"data": data_fingerprint, "code": code_fingerprint},
+        fingerprints={name: value for name, value in fingerprints.items() if value},
     )
+
+
+def model_commit(directory: RunDirectory, spec: Spec) -> str | None:
+    """The hub commit that the checkpoints descend from."""
+    record = directory.record()
+    resumes = record and directory.checkpoints() and record.spec["model"] == spec.model.document()
+    return record.fingerprints.get("model") if record and resumes else None
 
 
 def begin(directory: RunDirectory, record: RunRecord) -> Manifest | None:

@@ -6,7 +6,8 @@ import shlex
 
 from nrl_api import names
 from nrl_api.base import Json
-from nrl_api.pods import STORAGE_PATH, ray_resource
+from nrl_api.formats import in_bytes
+from nrl_api.pods import STORAGE_PATH, Pods, ray_resource
 from nrl_api.spec import Spec
 from nrl_api.status import Reader
 from nrl_operator.manifests import pods
@@ -30,6 +31,12 @@ def token_secret(owner: Owner, token: str) -> Json:
     }
 
 
+def _object_store(group: Pods) -> dict[str, str]:
+    """Ray would size it by the node. KubeRay sizes /dev/shm by the pod, and a store that does not fit goes to disk."""
+    size = min(8 * 2**30, max(2**27, in_bytes(pods.memory_request(group)) * 2 // 5))
+    return {"object-store-memory": str(size)}
+
+
 def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) -> Json:
     templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token))
     metadata = owner.metadata(name=owner.name)
@@ -38,13 +45,17 @@ def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) 
         {
             "groupName": role,
             **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), workers.replicas),
-            # KubeRay pastes these into a shell command as they are.
-            "rayStartParams": {"resources": shlex.quote(json.dumps({ray_resource(role): workers.ranks_per_pod}))},
+            "rayStartParams": _object_store(workers)
+            # KubeRay pastes this into a shell command as it is.
+            | {"resources": shlex.quote(json.dumps({ray_resource(role): workers.ranks_per_pod}))},
             "template": templates.worker(role, workers),
         }
         for role, workers in spec.cluster.workers.items()
     ]
-    head = {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": templates.head()}
+    head = {
+        "rayStartParams": _object_store(spec.cluster.head) | {"num-cpus": "0", "num-gpus": "0"},
+        "template": templates.head(),
+    }
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",

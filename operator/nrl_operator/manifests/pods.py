@@ -6,7 +6,7 @@ from functools import reduce
 from nrl_api import names
 from nrl_api.assignment import TRAINER_ENVIRONMENT, Assignment
 from nrl_api.base import Json
-from nrl_api.pods import CONTROL_PATH, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
+from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
 from nrl_api.spec import Spec
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
@@ -66,7 +66,7 @@ class Templates:
                 ],
             },
         }
-        return self._template("head", self.spec.cluster.head, own, cpu="250m", memory="2Gi")
+        return self._template("head", self.spec.cluster.head, own, cpu="250m")
 
     def worker(self, role: str, workers: Workers) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
@@ -75,12 +75,11 @@ class Templates:
             ray["resources"] = {"limits": {GPU: workers.gpus}}
             pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
         if workers.gpu_type:
-            pod["nodeSelector"] = {f"{GPU}.product": workers.gpu_type}
-        memory = f"{8 * workers.gpus or 4}Gi"
-        return self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod), memory=memory)
+            pod["nodeSelector"] = {GPU_TYPE_LABEL: workers.gpu_type}
+        return self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod))
 
-    def _template(self, role: str, pods: Pods, own: Json, *, cpu: str, memory: str) -> Json:
-        resources = {"requests": {"cpu": pods.cpu or cpu, "memory": pods.memory or memory}}
+    def _template(self, role: str, pods: Pods, own: Json, *, cpu: str) -> Json:
+        resources = {"requests": {"cpu": pods.cpu or cpu, "memory": memory_request(pods)}}
         if pods.memory:
             resources["limits"] = {"memory": pods.memory}
         base = merge(self._common(resources), self.site.pod_template)
@@ -96,7 +95,7 @@ class Templates:
             own,
             {"spec": {field: value for field, value in placement.items() if value}},
             self._users_additions(),
-            pods.pod_template or {},
+            pods.pod_template.document() if pods.pod_template else {},
             {"metadata": {"labels": labels}},  # The operator finds its pods by these.
         ]
         return reduce(merge, layers, base)
@@ -129,12 +128,18 @@ class Templates:
             ray["envFrom"] = [source.document() for source in self.spec.env_from]
         # A pod that names one claim in two volumes never starts.
         claims = {self.spec.storage.claim_name: "nrl-storage"}
-        volumes = []
-        for index, mount in enumerate(self.spec.mounts or ()):
+        mounts, volumes = self.spec.mounts or (), []
+        written = {
+            m.persistent_volume_claim.claim_name for m in mounts if m.persistent_volume_claim and not m.read_only
+        }
+        for index, mount in enumerate(mounts):
             name = volume = f"mount-{index}" + (f"-{mount.name}" if mount.name else "")
             if mount.persistent_volume_claim:
                 volume = claims.setdefault(mount.persistent_volume_claim.claim_name, name)
             place, source = _split(mount)
+            if (claim := mount.persistent_volume_claim) and claim.claim_name not in written:
+                # Or the kubelet would give all of its files to our fsGroup.
+                source["persistentVolumeClaim"]["readOnly"] = True
             ray["volumeMounts"].append({"name": volume} | place)
             if volume == name:
                 volumes.append({"name": name} | source)
@@ -155,6 +160,10 @@ class Templates:
 
     def _token(self) -> Json:
         return {"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
+
+
+def memory_request(pods: Pods) -> str:
+    return pods.memory or (f"{8 * pods.gpus or 4}Gi" if isinstance(pods, Workers) else "2Gi")
 
 
 def job_id(attempt: int) -> str:

@@ -9,10 +9,18 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from nrl_trainer.samples import Sample
+from nrl_api.errors import UserError
+from nrl_trainer.samples import Reply, Sample
 
 _ATTENTION = "nrl_packed"
 _LOGITS_AT_ONCE = 2**25
+
+
+def _configured_window(attention: Any) -> int | None:
+    """For the families that put their window only into the mask, which we do without."""
+    kinds = getattr(attention.config, "layer_types", None)
+    slides = not kinds or kinds[attention.layer_idx] == "sliding_attention"
+    return getattr(attention.config, "sliding_window", None) if slides else None
 
 
 def _attend_within_samples(
@@ -24,9 +32,9 @@ def _attend_within_samples(
     *,
     sample_lengths: list[int],
     scaling: float | None = None,
-    sliding_window: int | None = None,
-    **_: object,
+    **options: Any,
 ) -> tuple[Tensor, None]:
+    sliding_window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
     outputs = []
     for q, k, v in zip(*(part.split(sample_lengths, dim=2) for part in (query, key, value)), strict=True):
         band = None
@@ -47,6 +55,25 @@ class PackedModel(nn.Module):
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
         self.lm: Any = AutoModelForCausalLM.from_pretrained(path, dtype="auto", attn_implementation=_ATTENTION).eval()
         self._temperature = temperature
+        self._require_faithful()
+
+    @torch.no_grad()
+    def _require_faithful(self) -> None:
+        """A sample packed behind another must get the log-probs that the model's own forward pass gives it alone."""
+        first, second = (
+            Sample([start], Reply(list(range(start + 1, start + 8)), [], False, 0), 0) for start in (3, 20)
+        )
+        tokens = torch.tensor([second.prompt + second.reply.tokens])
+        refusal = f"spec.model.name: {self.lm.config.model_type} cannot be trained on packed samples"
+        try:
+            ours = self([first, second])[len(first.reply.tokens) :]
+        except TypeError as error:
+            raise UserError(f"{refusal}: {error}") from error
+        logits = self.lm(tokens, sample_lengths=[len(second)], use_cache=False).logits[0, :-1].float()
+        theirs = -nn.functional.cross_entropy(logits / self._temperature, tokens[0, 1:], reduction="none")
+        gap = (ours - theirs).abs().mean().item() * self._temperature
+        if gap > (1e-3 if self.lm.dtype == torch.float32 else 0.5):
+            raise UserError(f"{refusal}: their log-probs differ from the model's own by {gap:.2g}")
 
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.lm.modules() if type(module).__name__ in self.lm._no_split_modules]

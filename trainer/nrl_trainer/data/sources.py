@@ -1,5 +1,6 @@
 """Reads the rows of a data set, as they were written."""
 
+import importlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from nrl_api import text
-from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.errors import UserError, one_line
 from nrl_api.spec import BUILTIN, JSONL_SUFFIXES, DataSet
-from nrl_trainer.tasks import counting
 
 Row = dict[str, Any]
-_TASKS = {f"{BUILTIN}counting": counting.rows}
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,8 @@ class Table:
 def read(source: DataSet) -> Table:
     path = source.path
     if path.startswith(BUILTIN):
-        if path not in _TASKS:
-            raise UserError(f"spec.data.train.path: there is no task {path}; {suggestion(path, _TASKS)}")
-        return _table(_TASKS[path](), lambda index: f"{path}, row {index + 1}")
+        task = importlib.import_module(f"nrl_trainer.tasks.{path.removeprefix(BUILTIN)}")
+        return _table(task.rows(), lambda index: f"{path}, row {index + 1}")
     if path.endswith(JSONL_SUFFIXES) or Path(path).is_file():
         if source.subset or source.split:
             raise UserError(

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from transformers import AutoConfig
 
 from nrl_trainer.devices import DTYPES
@@ -13,6 +15,7 @@ from nrl_trainer.samples import Reply, Request
 
 _GPU_SHARE_ALONE = 0.85
 _GPU_SHARE_BESIDE_TRAINER = 0.3
+_GPU_ROOM_BYTES = 6 * 2**30  # For the cache and the activations.
 _CPU_CACHE_BYTES = 2**30
 _CPU_BLOCK = 32
 
@@ -26,8 +29,8 @@ class VllmEngine:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if config.gpu else "ERROR")
         if config.gpu:
-            share = _GPU_SHARE_BESIDE_TRAINER if config.shares_device else _GPU_SHARE_ALONE
-            options: dict[str, object] = {"gpu_memory_utilization": share}
+            # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
+            options: dict[str, object] = {"gpu_memory_utilization": _gpu_share(config), "moe_backend": "triton"}
         else:
             from nrl_trainer.engines import vllm_cpu
 
@@ -88,6 +91,14 @@ class VllmEngine:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept a prefix cache that the old weights computed")
         self._version, self._updated = version, set()
+
+
+def _gpu_share(config: EngineConfig) -> float:
+    if not config.shares_device:
+        return _GPU_SHARE_ALONE
+    weights = sum(path.stat().st_size for path in Path(config.model_path).glob("*.safetensors"))
+    needed: float = (weights + _GPU_ROOM_BYTES) / torch.cuda.get_device_properties(0).total_memory
+    return min(_GPU_SHARE_ALONE, max(_GPU_SHARE_BESIDE_TRAINER, needed))
 
 
 def _cpu_cache_bytes(config: EngineConfig) -> int:

@@ -79,11 +79,16 @@ class RewardFunction:
             result = self.function(**arguments)
         except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
             raise RuntimeError(f"it raised {error!r}") from error
-        if isinstance(result, str | dict) or not hasattr(result, "__iter__"):
-            raise TypeError(f"it returned {result!r}, not a list with a number for each completion")
-        values = [None if value is None else float(value) for value in result]
-        if len(values) != expected:
-            raise ValueError(f"it returned {len(values)} rewards for {expected} completions")
+        try:
+            values = [None if value is None else float(value) for value in result]
+        except (TypeError, ValueError):
+            values = []
+        if isinstance(result, str | dict) or len(values) != expected:
+            raise UserError(
+                one_line(
+                    f"the reward {self.name} must return a list of {expected} numbers, but returned {result!r}", 400
+                )
+            )
         if bad := [value for value in values if value is not None and not math.isfinite(value)]:
             raise ValueError(f"it returned {bad[0]}")
         return values

@@ -15,6 +15,7 @@ from nrl_trainer.samples import Reply
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
+Value = float | Exception | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Group:
     prompt: Prompt
     replies: list[Reply]
     texts: list[str]
+
+    def only(self, indices: Sequence[int]) -> "Group":
+        return Group(self.prompt, [self.replies[index] for index in indices], [self.texts[index] for index in indices])
 
 
 @dataclass(frozen=True)
@@ -46,42 +50,49 @@ class Scorer:
             function.require_arguments(offered)
 
     def score(self, groups: Sequence[Group]) -> list[Scored]:
-        """The groups that every reward could score. Fails if that is less than half of them."""
-        totals = {index: [0.0] * len(group.replies) for index, group in enumerate(groups)}
-        for function in self._functions:
-            results = dict(zip(totals, _call(function, [groups[index] for index in totals]), strict=True))
-            errors = {index: result for index, result in results.items() if isinstance(result, Exception)}
-            totals = {
-                index: [
-                    total + function.weight * (value or 0) for total, value in zip(totals[index], values, strict=True)
-                ]
-                for index, values in results.items()
-                if not isinstance(values, Exception)
-            }
-            if len(groups) - len(totals) > _TOLERATED_SHARE * len(groups):
-                error = next(iter(errors.values()))
-                raise UserError(
-                    one_line(
-                        f"the reward {function.name} failed on {len(errors)} of {len(groups)} prompts: "
-                        f"{type(error).__name__}: {error}"
-                    )
-                ) from error
-            for index, error in errors.items():
-                where = groups[index].prompt.where
-                log.warning("The reward %s failed on %s, which this step skips", function.name, where, exc_info=error)
-        return [Scored(groups[index], rewards) for index, rewards in totals.items()]
+        """Leaves out each reply that a reward failed on or that none applied to. Fails if that is most of them."""
+        by_function = [_call(function, list(groups)) for function in self._functions]
+        by_reply = zip(*by_function, strict=True)
+        scored = []
+        for group in groups:
+            totals = [self._total(next(by_reply)) for _ in group.replies]
+            rewards = {index: total for index, total in enumerate(totals) if total is not None}
+            if len(rewards) > 1:  # An advantage needs something to compare with.
+                scored.append(Scored(group.only(list(rewards)), list(rewards.values())))
+        self._report(groups, by_function, sum(len(item.rewards) for item in scored))
+        return scored
+
+    def _total(self, values: Sequence[Value]) -> float | None:
+        terms = [f.weight * value for f, value in zip(self._functions, values, strict=True) if isinstance(value, float)]
+        return sum(terms) if terms and not any(isinstance(value, Exception) for value in values) else None
+
+    def _report(self, groups: Sequence[Group], by_function: list[list[Value]], kept: int) -> None:
+        rows = [group.prompt.where for group in groups for _ in group.replies]
+        too_few = kept < (1 - _TOLERATED_SHARE) * len(rows)
+        for function, values in zip(self._functions, by_function, strict=True):
+            if errors := [
+                (row, value) for row, value in zip(rows, values, strict=True) if isinstance(value, Exception)
+            ]:
+                row, error = errors[0]
+                summary = f"the reward {function.name} failed on {len(errors)} of {len(rows)} replies"
+                if too_few:
+                    raise UserError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
+                log.warning("This step goes on although %s; the first is to %s", summary, row, exc_info=error)
+        if too_few:
+            raise UserError(f"only {kept} of {len(rows)} replies can be compared; all rewards gave None for the others")
 
 
-def _call(function: RewardFunction, groups: list[Group]) -> list[list[float | None] | Exception]:
-    """One call for all groups. If it fails, one for each, to find those at fault."""
+def _call(function: RewardFunction, groups: list[Group]) -> list[Value]:
+    """One call for all replies. If it fails, one for each group and then for each reply, to find those at fault."""
     try:
-        values = iter(function(_arguments(groups)))
+        return list(function(_arguments(groups)))
+    except UserError:
+        raise
     except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
-        if len(groups) == 1:
+        parts = groups if len(groups) > 1 else [groups[0].only([index]) for index in range(len(groups[0].replies))]
+        if len(parts) == 1:
             return [error]
-    else:
-        return [[next(values) for _ in group.replies] for group in groups]
-    return [result for group in groups for result in _call(function, [group])]
+    return [value for part in parts for value in _call(function, [part])]
 
 
 def _arguments(groups: Sequence[Group]) -> dict[str, list[Any]]:
