@@ -4,7 +4,7 @@ from nrl_api.base import Record
 from nrl_api.spec import Spec
 
 # Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.
-TRAINER_COMMAND = ("-u", "-P", "-m", "nrl_trainer")
+TRAINER_COMMAND = ("-u", "-P", "-Xutf8", "-m", "nrl_trainer")
 
 # For every process of a run, unless the user sets them.
 TRAINER_ENVIRONMENT = {

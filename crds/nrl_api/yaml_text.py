@@ -13,6 +13,11 @@ from nrl_api.schema import Location, dotted
 MAX_VALUES = 50_000
 MAX_DEPTH = 40
 _TAG = "tag:yaml.org,2002:"
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "there is a no-break space here, as copying from a web page leaves; type a plain one",
+    "```": "remove the Markdown fence",
+}
 _EXPONENT = re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$")
 
 
@@ -65,7 +70,8 @@ def parse(text: str, source: str) -> list[Parsed]:
         documents = [_Reading(source).document(node) for node in nodes]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        near = "".join(text.split("\n")[max(0, line - 2) : line])
+        hint = next((f"; {advice}" for sign, advice in _HINTS.items() if sign in near), "")
         raise UserError(one_line(f"{source}:{line}: not valid YAML: {error.problem}{hint}")) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nrl_api import yaml_text
 from nrl_api.errors import UserError
 from tests.bad_specs import BAD_NAMES, BAD_SPECS
-from tests.support import CHECKOUT, manifest, write_manifest
+from tests.support import CHECKOUT, PLUGIN, manifest, write_manifest
 
 CLEAN = """\
 apiVersion: nrl.dev/v1alpha1
@@ -105,6 +105,8 @@ def test_a_name_that_kuberay_would_refuse(nrl, file, name):
         (CLEAN + "    learningRate: 1\n", "run.yaml:14: spec.training.learningRate: given twice, first on line 13"),
         (CLEAN.replace("rewards", "reward"), "run.yaml:11: spec.reward: unknown field; did you mean rewards?"),
         (CLEAN + "\tsteps: 3\n", "run.yaml:14: not valid YAML"),
+        (CLEAN.replace("kind: ", "kind:\xa0"), "no-break space"),
+        (f"```yaml\n{CLEAN}```", "Markdown fence"),
         (CLEAN.replace("2e-6", ".nan"), "run.yaml:13: spec.training.learningRate: must be a finite number"),
         (CLEAN.replace("2e-6", "!!python/name:os.system ''"), "run.yaml:13: the tag"),
         (CLEAN.replace("2e-6", "\0"), "run.yaml:13: not valid YAML"),
@@ -214,6 +216,11 @@ def test_a_launch_that_cannot_work_says_why(nrl, file, monkeypatch, arguments, w
     monkeypatch.setenv("PATH", "")
     write_manifest(file, manifest())
     assert words in only_error(nrl("launch", "-f", file, *arguments))
+
+
+def test_an_ascii_locale_changes_nothing(file):
+    environment = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Réfléchis" in subprocess.check_output([PLUGIN, "validate", "-f", file], env=environment).decode()
 
 
 def test_starting_the_plugin_imports_nothing_slow():
