@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full lint cluster-up cluster-down bench generate pins
+.PHONY: help install demo test test-full gpu-check lint cluster-up cluster-down images bench generate pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -23,6 +23,10 @@ test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 test-full: lint ## Those and the slow ones
 	$(PYTHON) -m pytest
 
+gpu-check: install ## The parity tests, on the GPUs of this machine
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'
+	$(PYTHON) -m pytest -m parity --verbose tests/trainer
+
 lint: install ## ruff, mypy and import-linter
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -34,6 +38,9 @@ cluster-up: install ## Start the local cluster with KubeRay, the chart and the c
 
 cluster-down: install ## Remove the local cluster; run directories stay in .cluster/workspace
 	$(PYTHON) -m e2e.cluster down
+
+images: install ## Build the operator's and the CPU trainer's image, and train the quickstart in them
+	$(PYTHON) -m e2e.cluster images
 
 bench: install ## Time a GRPO step of ours beside TRL's
 	$(PYTHON) -m bench

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, run, succeeds
 from nrl_api.rlrun import RLRun
@@ -37,7 +38,9 @@ def test_its_defaults_are_the_models():
 def test_it_takes_each_example_and_what_that_renders_to(example):
     kubectl("create", "--dry-run=server", "--filename=-", data=example.read_text().replace("{name: ", "{name: a", 1))
     rendered = run(PLUGIN, "render", "-f", example, "--name=rendered")
-    assert kubectl("create", "--dry-run=server", "--filename=-", data=rendered).count("created") == 2
+    assert kubectl("create", "--dry-run=server", "--filename=-", data=rendered).count("created") == len(
+        list(yaml.safe_load_all(rendered))
+    )
 
 
 def test_what_may_change(new_run):
@@ -66,7 +69,8 @@ def test_what_may_change(new_run):
         ("create", "secrets", True),
         ("get", "secrets", False),
         ("list", "secrets", False),
-        ("create", "pods", False),
+        ("create", "pods", True),
+        ("patch", "pods", False),
         ("update", "rlruns.nrl.dev", False),
     ],
 )

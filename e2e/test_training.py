@@ -9,6 +9,9 @@ from e2e.cluster.shell import kubectl, until
 from e2e.runs import PROJECT
 
 OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
+_APART = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}}}
+_SPREAD = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_APART]}}}}
+TWO_NODES = {"trainer": {"replicas": 2, "podTemplate": _SPREAD}, "rollout": {"cpu": "100m"}}
 
 
 def slowly(seconds):
@@ -23,10 +26,7 @@ def everything(namespace="default"):
 def test_apply_wait_read_the_logs_and_delete(new_run):
     """Two ranks on two nodes, and vLLM on a pod of its own."""
     before = everything()
-    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}}}
-    spread = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}}
-    cluster = {"trainer": {"replicas": 2, "podTemplate": spread}, "rollout": {"cpu": "100m"}}
-    run = new_run("apply", rollout={"engine": "vllm"}, cluster=cluster).apply()
+    run = new_run("apply", rollout={"engine": "vllm"}, cluster=TWO_NODES).apply()
     run.wait_for_phase("Starting")
     run.kubectl("wait", "--for=condition=Complete", f"rlrun/{run.name}", "--timeout=400s")
 
@@ -56,6 +56,20 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     until("nothing to be left", lambda: everything() <= before, 60)
     assert (directory.model / "model.safetensors").exists()
     assert "there is no run" in run.nrl("status", run.name, code=1)
+
+
+def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
+    training = {"backend": "megatron", "parallelism": {"pipeline": 2}, "steps": 8, "learningRate": 0.001}
+    run = new_run("megatron", training=training, rollout={"engine": "vllm", "maxStaleness": 1}, cluster=TWO_NODES)
+    run.apply().wait_for_phase("Starting")
+    placed = {(pod["metadata"]["labels"]["nrl.dev/role"], pod["spec"]["nodeName"]) for pod in run.objects("pods")}
+    assert sorted(role for role, _ in placed) == ["head", "rollout", "trainer", "trainer"]
+    run.wait_for_phase("Succeeded")
+    rows = run.directory.metrics()
+    assert [row["staleness"] for row in rows] == [0] + [1] * 7
+    assert rows[0]["logprobGap"] < 1e-5 < max(row["logprobGap"] for row in rows) < 0.2
+    assert "weights go by broadcast" in run.directory.log(1).read_text()
+    assert (run.directory.model / "model.safetensors").exists()
 
 
 def test_stop_resume_and_a_killed_operator(new_run):

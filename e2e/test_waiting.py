@@ -5,7 +5,10 @@ import json
 import pytest
 
 from e2e.cluster import addons
-from e2e.cluster.shell import kubectl, until
+from e2e.cluster.shell import WORKSPACE, kubectl, until
+from e2e.runs import PROJECT
+from nrl_operator.manifests.merge import merge
+from tests.support import tiny_model
 
 NO_IMAGE = "localhost/absent:1"
 NEVER_PULL = {"podTemplate": {"spec": {"containers": [{"name": "ray", "imagePullPolicy": "Never"}]}}}
@@ -34,18 +37,31 @@ def gpu_nodes():
 
 
 def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
-    workers = {"replicas": 2, "gpus": 4, "cpu": "10m", "memory": "64Mi"} | NEVER_PULL
-    cluster = {"head": NEVER_PULL, "trainer": workers | {"gpuType": "H100"}, "rollout": workers | {"gpuType": "A100"}}
-    run = new_run("gpus", image=NO_IMAGE, cluster=cluster).apply()
-    run.wait_for_phase("Starting")
+    idle = {"spec": {"containers": [{"name": "ray", "image": NO_IMAGE, "imagePullPolicy": "Never"}]}}
+    workers = {"replicas": 2, "gpus": 4, "cpu": "10m", "memory": "64Mi", "podTemplate": idle}
+    cluster = {"trainer": workers | {"gpuType": "H100"}, "rollout": workers | {"gpuType": "A100"}}
+    run = new_run("gpus", cluster=cluster).apply()
+    assert run.wait_for_phase("Starting")["attempts"][0]["checked"]
+    until("the preflight pod to go", lambda: len(run.objects("pods")) == 5)
     placed = sorted((pod["metadata"]["labels"]["nrl.dev/role"], pod["spec"]["nodeName"]) for pod in run.objects("pods"))
     a100, h100 = gpu_nodes.values()
     assert placed == [("head", a100), ("rollout", a100), ("rollout", a100), ("trainer", h100), ("trainer", h100)]
 
     for name, product, words in (("full", "H100", "Insufficient nvidia.com/gpu"), ("other", "B200", "node affinity")):
-        cluster = {"head": NEVER_PULL, "trainer": workers | {"gpuType": product}}
-        waiting = new_run(name, image=NO_IMAGE, cluster=cluster).apply()
+        waiting = new_run(name, cluster={"trainer": workers | {"gpuType": product}}).apply()
         assert waiting.wait_for_message(words)["phase"] == "Pending"
+
+
+def test_a_family_that_megatron_lacks_is_refused_before_any_gpu_is_asked_for(new_run):
+    folder = tiny_model(WORKSPACE / PROJECT / "gpt2", "gpt2")
+    changes = {"model": {"name": str(folder.relative_to(WORKSPACE))}, "training": {"backend": "megatron"}}
+    run = new_run("family", cluster={"trainer": {"gpus": 2}}, **changes).apply()
+    status = run.wait_for_phase("Failed")
+    assert status["message"].startswith("spec.training.backend: megatron cannot train")
+    assert status["message"].endswith("this model is gpt2; use fsdp")
+    assert run.objects("rayclusters,secrets") == []
+    run.wait_until_pods_are_gone()
+    assert run.nrl("logs", run.name) == f"The preflight failed: {status['message']}\n"
 
 
 @pytest.mark.parametrize(
@@ -53,11 +69,12 @@ def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
     [
         ({"storage": {"claimName": "absent"}}, 'persistentvolumeclaim "absent" not found'),
         ({"cluster": {"head": {"cpu": 999}, "trainer": {"cpu": 999}}}, "Insufficient cpu"),
+        (merge(UNSTARTABLE, {"cluster": {"trainer": {"gpus": 1}}}), "Waiting for the preflight pod"),
         (UNSTARTABLE, f'ErrImageNeverPull: Container image "{NO_IMAGE}" is not present'),
         ({"mounts": [{"mountPath": "/a", "secret": {"secretName": "absent"}}]}, 'secret "absent" not found'),
         ({"envFrom": [{"configMapRef": {"name": "absent"}}]}, 'configmap "absent" not found'),
     ],
-    ids=["claim", "scheduler", "image", "mount", "env"],
+    ids=["claim", "scheduler", "preflight", "image", "mount", "env"],
 )
 def test_a_run_that_waits_says_why(new_run, request, changes, words):
     run = new_run(request.node.callspec.id, **changes).apply()
@@ -80,11 +97,10 @@ def test_a_quota_is_named_and_the_run_goes_on_once_it_is_lifted(new_run, resourc
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"training": {"backend": "megatron"}}, "cannot train with megatron"),
         ({"storage": None}, "spec.storage.claimName"),
         ({"cluster": {"trainer": {"podTemplate": {"spec": {"hostNetwrk": True}}}}}, "hostNetwrk"),
     ],
-    ids=["megatron", "no-storage", "template"],
+    ids=["no-storage", "template"],
 )
 def test_a_run_that_cannot_start_fails_and_takes_no_pods(new_run, request, changes, words):
     run = new_run(request.node.callspec.id, **changes).apply()

@@ -11,8 +11,12 @@ RUN apt-get update \
     && (getent passwd 1000 || useradd --uid 1000 --create-home nrl) \
     && python3 -m venv /opt/nrl
 
-COPY requirements/trainer.txt /tmp/
-RUN python -m pip install --no-deps --requirement /tmp/trainer.txt
+# Transformer Engine's bindings compile against the torch, cuDNN and NCCL that the first command installs.
+COPY requirements/cuda.txt /tmp/
+RUN grep -v '^transformer-engine-torch=' /tmp/cuda.txt | python -m pip install --no-deps --requirement /dev/stdin
+RUN nvidia=$(python -c "import sysconfig; print(sysconfig.get_path('purelib'))")/nvidia \
+    && CPATH=$nvidia/cudnn/include:$nvidia/nccl/include NVTE_PYTORCH_FORCE_BUILD=TRUE \
+    python -m pip install --no-deps --no-build-isolation --constraint /tmp/cuda.txt transformer-engine-torch
 
 COPY . /tmp/nrl
 RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
@@ -20,3 +24,8 @@ RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
 USER 1000:1000
 RUN ray --version && python -c "import nrl_trainer.attempt, nrl_trainer.backends.fsdp, nrl_trainer.rewards.maths, datasets; \
 import nrl_trainer.engines.vllm_engine, vllm"
+# The build has no driver, so its stub stands in.
+RUN mkdir /tmp/stub && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stub/libcuda.so.1 \
+    && LD_LIBRARY_PATH=/tmp/stub:$LD_LIBRARY_PATH python -c "import transformer_engine.pytorch; \
+from nrl_trainer.backends.megatron import backend, model; assert model.HAVE_TE" \
+    && rm -r /tmp/stub

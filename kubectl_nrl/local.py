@@ -18,7 +18,7 @@ from typing import IO
 from kubectl_nrl import terminal
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.progress import ProgressView
-from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment
+from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment, Purpose
 from nrl_api.channel import Channel
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
@@ -27,11 +27,11 @@ from nrl_api.spec import Spec
 _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
 
 
-def launch(manifest: Manifest, output: Path) -> None:
+def launch(manifest: Manifest, output: Path, purpose: Purpose = "training") -> None:
     name, spec = manifest.run.metadata.name, manifest.run.spec
-    if obstacles := spec.obstacles(on_cluster=False) + _local_obstacles(spec):
+    if obstacles := spec.obstacles(on_cluster=False) + _local_obstacles(spec, purpose):
         raise UserError(*obstacles)
-    if unused := _cluster_only(spec):
+    if purpose == "training" and (unused := _cluster_only(spec)):
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
     directory = RunDirectory(output.absolute())
@@ -46,25 +46,28 @@ def launch(manifest: Manifest, output: Path) -> None:
             run_directory=str(directory.path),
             channel=scratch,
             local=True,
+            purpose=purpose,
         )
         channel = Channel(Path(scratch))
         log = directory.log(assignment.attempt)
         code = _supervise(assignment, channel, manifest.folder, log)
         summary = channel.summary()
+    again = "; the same command resumes the run" if purpose == "training" else ""
     if summary.outcome == "Stopped":
-        raise UserError(f"{summary.message}; the same command resumes the run")
+        raise UserError(f"{summary.message}{again}")
     if summary.outcome == "Failed":
         raise UserError(str(summary.message))
     if summary.outcome is None:
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        raise UserError(f"the trainer {how}; its log is {log}, and the same command resumes the run")
+        raise UserError(f"the trainer {how}" + (f"; its log is {log}{again}" if again else ""))
 
 
-def _local_obstacles(spec: Spec) -> list[str]:
+def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
     found = []
     if not all(map(find_spec, ("torch", "ray", "transformers"))):
-        found.append("--local needs the trainer; install nrl again with its extra, as nrl[trainer]")
-    if spec.suspend:
+        asked = "--local" if purpose == "training" else "rehearse"
+        found.append(f"{asked} needs the trainer; install nrl again with its extra, as nrl[trainer]")
+    if spec.suspend and purpose == "training":
         found.append("spec.suspend: a local run cannot wait; remove it, and stop the run with Ctrl-C")
     return found
 
@@ -100,14 +103,17 @@ def _exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _environment(spec: Spec) -> dict[str, str]:
-    own = {variable.name: variable.value or "" for variable in spec.env or () if not variable.value_from}
-    ray = {
+def private_ray() -> dict[str, str]:
+    return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback, on Linux too.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    return TRAINER_ENVIRONMENT | dict(os.environ) | own | ray
+
+
+def _environment(spec: Spec) -> dict[str, str]:
+    own = {variable.name: variable.value or "" for variable in spec.env or () if not variable.value_from}
+    return TRAINER_ENVIRONMENT | dict(os.environ) | own | private_ray()
 
 
 def _supervise(assignment: Assignment, channel: Channel, folder: Path, log: Path) -> int:

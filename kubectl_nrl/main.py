@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import terminal
-from kubectl_nrl.verbs import delete, launch, list_runs, logs, render, resume, status, stop, validate
+from kubectl_nrl.verbs import delete, launch, list_runs, logs, rehearse, render, resume, status, stop, validate
 from nrl_api import __version__
 from nrl_api.errors import UserError, one_line
 
@@ -18,6 +18,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=
 app.command()(launch.launch)
 app.command()(validate.validate)
 app.command()(render.render)
+app.command()(rehearse.rehearse)
 app.command("list")(list_runs.list_runs)
 app.command()(status.status)
 app.command()(logs.logs)

@@ -9,3 +9,6 @@ for extra in operator trainer; do
   rm -f "requirements/$extra.txt"
   compile --extra "$extra" --universal --constraint requirements/dev.txt --output-file "requirements/$extra.txt"
 done
+rm -f requirements/cuda.txt
+compile --extra trainer requirements/cuda.in --python-platform x86_64-manylinux_2_39 --constraint requirements/dev.txt \
+  --output-file requirements/cuda.txt

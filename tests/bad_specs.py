@@ -3,6 +3,11 @@
 GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
 SCRATCH = {"mountPath": "/a", "emptyDir": {}}
 
+
+def _megatron(**parallelism):
+    return {"training": {"backend": "megatron", "parallelism": parallelism}, "cluster": GPUS}
+
+
 BAD_SPECS = [
     ({"training": {"step": 3}}, "spec.training.step", "did you mean steps?"),
     ({"training": {"learning_rate": 0.1}}, "spec.training.learning_rate", "did you mean learningRate?"),
@@ -19,11 +24,35 @@ BAD_SPECS = [
     ({"rewards": [{"name": "maths"}]}, "spec.rewards[0].name", "math, or module:function"),
     ({"rewards": [{"name": "math"}, {"name": "math"}]}, "spec.rewards", "2 times"),
     ({"data": {"train": {"path": "a.jsonl", "split": "test"}}}, "spec.data.train.split", "only a Hugging Face"),
-    ({"training": {"parallelism": {"tensor": 2}}, "cluster": GPUS}, "spec.training.parallelism", "megatron"),
+    ({"training": {"parallelism": {"tensor": 2}}, "cluster": GPUS}, "spec.training.parallelism.tensor", "megatron"),
     (
         {"training": {"backend": "megatron", "parallelism": {"tensor": 3}}, "cluster": GPUS},
         "spec.training.parallelism",
-        "tensor (3) × pipeline (1) does not divide the 16 trainer GPUs; tensor may be 1, 2, 4, 8 or 16",
+        "tensor (3) × pipeline (1) does not divide the 16 trainer GPUs; tensor may be 1, 2, 4 or 8",
+    ),
+    (_megatron(pipeline=3), "spec.training.parallelism", "pipeline may be 1, 2, 4, 8 or 16"),
+    (_megatron(tensor=16), "spec.training.parallelism", "a layer would span nodes; tensor may be 1, 2, 4 or 8"),
+    (_megatron(tensor=4, context=3), "spec.training.parallelism", "context may be 1, 2 or 4"),
+    (_megatron(pipeline=4, expert=8), "spec.training.parallelism", "expert may be 1, 2 or 4"),
+    (
+        {"training": {"batchSize": 3}, "algorithm": {"groupSize": 4}, "cluster": GPUS},
+        "spec.training.batchSize",
+        "among 16 data-parallel ranks; batchSize may be 4 or more",
+    ),
+    ({"rollout": {"tensorParallel": 3}, "cluster": GPUS}, "spec.rollout.tensorParallel", "it may be 1, 2, 4 or 8"),
+    ({"rollout": {"tensorParallel": 2, "engine": "transformers"}}, "spec.rollout.tensorParallel", "needs engine: vllm"),
+    ({"rollout": {"engineArgs": {"a": 1}, "engine": "transformers"}}, "spec.rollout.engineArgs", "needs engine: vllm"),
+    ({"rollout": {"maxStaleness": 1}, "cluster": GPUS}, "spec.rollout.maxStaleness", "needs cluster.rollout"),
+    ({"rollout": {"weightSync": {"everySteps": 3}}}, "spec.rollout.weightSync.everySteps", "maxStaleness: 2 or more"),
+    (
+        {"rollout": {"weightSync": {"method": "ipc"}}, "cluster": {"rollout": {}}},
+        "spec.rollout.weightSync.method",
+        "ipc cannot reach",
+    ),
+    (
+        {"rollout": {"weightSync": {"method": "broadcast"}}, "cluster": GPUS},
+        "spec.rollout.weightSync.method",
+        "GPUs of their own",
     ),
     ({"cluster": {"trainer": {"gpuType": "H100"}}}, "spec.cluster.trainer.gpuType", "needs gpus"),
     ({"cluster": {"rollout": {"gpus": 1, "gpuType": "H 100"}}}, "spec.cluster.rollout.gpuType", "label value"),

@@ -55,12 +55,15 @@ def test_a_mistyped_value_is_refused():
         template(images={"registy": "x"})
 
 
-@pytest.mark.parametrize("file", ["dev", "operator", "trainer"])
+@pytest.mark.parametrize("file", ["dev", "operator", "trainer", "cuda"])
 def test_the_pins_satisfy_pyproject_and_hold_no_address(file):
     text = (CHECKOUT / f"requirements/{file}.txt").read_text()
     pins = dict(re.findall(r"^([\w.-]+)==(\S+)", text, re.MULTILINE))
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     extras = [items for extra, items in project["optional-dependencies"].items() if file in (extra, "dev")]
+    if file == "cuda":
+        lines = (CHECKOUT / "requirements/cuda.in").read_text().splitlines()
+        extras = [project["optional-dependencies"]["trainer"], [line for line in lines if not line.startswith("#")]]
     for wanted in map(Requirement, [*project["dependencies"], *(item for items in extras for item in items)]):
         assert pins[wanted.name] in wanted.specifier, "run `make pins`"
     assert "://" not in text

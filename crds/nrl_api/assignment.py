@@ -1,5 +1,7 @@
 """What a trainer process is told: one attempt at one run."""
 
+from typing import Literal
+
 from nrl_api.base import Record
 from nrl_api.spec import Spec
 
@@ -19,6 +21,9 @@ TRAINER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
 
+# A preflight only checks the inputs. A rehearsal trains a miniature of the run on CPUs.
+Purpose = Literal["training", "preflight", "rehearsal"]
+
 
 class Assignment(Record):
     name: str
@@ -28,3 +33,4 @@ class Assignment(Record):
     run_directory: str
     channel: str
     local: bool = False
+    purpose: Purpose = "training"

@@ -14,6 +14,7 @@ class Channel:
     def __init__(self, folder: Path) -> None:
         self._events = folder / "events.jsonl"
         self._stop = folder / "stop"
+        self.verdict = folder / "verdict"  # Why a preflight failed. It has no watcher to read its events.
         self._offset = 0
         self._summary = Summary()
 

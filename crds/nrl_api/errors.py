@@ -1,6 +1,7 @@
 """The error that users see."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 
@@ -22,6 +23,18 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest:
         return f"did you mean {by_folded[nearest[0]]}?"
     return f"choose from {', '.join(by_folded.values())}"
+
+
+def either(values: Iterable[object]) -> str:
+    """As in "1, 2 or 4"."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def divisors(*numbers: int) -> list[int]:
+    """What divides all of `numbers`."""
+    common = math.gcd(*numbers)
+    return [size for size in range(1, common + 1) if common % size == 0]
 
 
 def one_line(text: str, limit: int = 1000) -> str:

@@ -46,6 +46,7 @@ class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.sync = path / "sync"  # Weights on their way to the engines; no part of the stored format.
         self._record = path / "run.yaml"
         self._metrics = path / "metrics.jsonl"
         self._checkpoints = path / "checkpoints"
@@ -104,7 +105,7 @@ class RunDirectory:
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
                 path.unlink()
-        for path in self._checkpoints.glob(f"*{_UNFINISHED}"):
+        for path in [*self._checkpoints.glob(f"*{_UNFINISHED}"), *filter(Path.exists, [self.sync])]:
             shutil.rmtree(path)
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -1,5 +1,6 @@
 """What a user asks for: the experiment and the hardware."""
 
+import math
 from collections import Counter
 from typing import Literal, Self
 
@@ -8,11 +9,14 @@ from pydantic import Field, model_validator
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
 from nrl_api.errors import suggestion
 from nrl_api.formats import RewardName, Text, Word
+from nrl_api.parallelism import PARALLELISM_RULES, Parallelism
 from nrl_api.pods import Claim, Cluster, EnvFrom, EnvVar, Mount
+from nrl_api.rollout import ROLLOUT_RULES, Rollout
 
 BUILTIN = "builtin:"
 TASKS = [f"{BUILTIN}counting"]
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MEGATRON_ONLY = ("tensor", "pipeline", "expert")
 
 
 class Model(Strict):
@@ -33,6 +37,12 @@ class Algorithm(Strict):
         le=1024,
         json_schema_extra=NO_CRD_DEFAULT,
         description="Replies sampled for each prompt. A reply's advantage is its reward measured against its group.",
+    )
+    importance_cap: float | None = Field(
+        default=None,
+        ge=1,
+        description="Weighs each token by its probability under the trainer over that under the engine, up to this. "
+        "Unset: 2 if `rollout.maxStaleness` is above 0, and otherwise no weighing.",
     )
 
 
@@ -103,14 +113,10 @@ class Reward(Strict):
     weight: float = Field(default=1.0, description="Its factor in the sum of rewards.")
 
 
-class Parallelism(Strict):
-    tensor: int = Field(default=1, ge=1, le=1024, description="Ranks that split each layer.")
-    pipeline: int = Field(default=1, ge=1, le=1024, description="Stages that split the stack of layers.")
-
-
 class Training(Strict):
     backend: Literal["fsdp", "megatron"] = Field(
-        default="fsdp", description="What trains the model. `megatron` validates and renders, but cannot start yet."
+        default="fsdp",
+        description="What trains the model: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
     )
     steps: int = Field(default=100, ge=1, le=10**9, description="Optimizer steps to take.")
     batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts in a step.")
@@ -123,39 +129,28 @@ class Training(Strict):
         le=2**24,
         description="Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.",
     )
-    parallelism: Parallelism = Field(default_factory=Parallelism, description="The layout for `megatron`.")
+    recompute_activations: bool = Field(
+        default=False, description="Keeps only each layer's input for the backward pass: less memory, more time."
+    )
+    parallelism: Parallelism = Field(
+        default_factory=Parallelism, description="How ranks split the work. Those left over split the batch."
+    )
 
-    rules = (
+    rules = tuple(
         Rule(
-            "self.backend == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline == 1",
+            f"self.backend == 'megatron' || self.parallelism.{kind} == 1",
             "needs backend: megatron",
-            "parallelism",
-        ),
+            f"parallelism.{kind}",
+        )
+        for kind in _MEGATRON_ONLY
     )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.backend != "megatron" and self.parallelism.tensor * self.parallelism.pipeline > 1:
-            raise FieldError("parallelism", "needs backend: megatron; fsdp shards over all ranks by itself")
+        for kind in _MEGATRON_ONLY:
+            if self.backend != "megatron" and getattr(self.parallelism, kind) > 1:
+                raise FieldError(f"parallelism.{kind}", "needs backend: megatron; fsdp shards over all ranks by itself")
         return self
-
-
-class Rollout(Strict):
-    engine: Literal["vllm", "transformers"] = Field(
-        default="vllm", description="What generates. `transformers` is slower, for machines without vLLM."
-    )
-    max_new_tokens: int = Field(default=512, ge=1, le=2**20, description="The longest reply.")
-    # vLLM raises a lower temperature to 0.01, and would then sample from another distribution than the trainer's.
-    temperature: float = Field(default=1.0, ge=0.01, le=10, description="The sampling temperature.")
-    max_staleness: int = Field(
-        default=0,
-        ge=0,
-        le=64,
-        description="Steps by which generation may run ahead. Above 0 validates and renders, but cannot start yet.",
-    )
-
-    # The API server rounds a schema's minimum down when the value is a whole number.
-    rules = (Rule("self.temperature >= 0.01", "must be at least 0.01", "temperature"),)
 
 
 class Checkpoints(Strict):
@@ -206,12 +201,8 @@ class Spec(Strict):
     suspend: bool = Field(default=False, description="True saves a checkpoint and frees the pods; false resumes.")
 
     rules = (
-        Rule(
-            "self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)"
-            " % (self.training.parallelism.tensor * self.training.parallelism.pipeline) == 0",
-            "tensor × pipeline must divide the trainer's GPUs (replicas × gpus)",
-            "training.parallelism",
-        ),
+        *PARALLELISM_RULES,
+        *ROLLOUT_RULES,
         *(
             Rule(
                 f"!has(self.{field}) || self.{field}.all(a, self.{field}.exists_one(b, a.{key} == b.{key}))",
@@ -237,28 +228,25 @@ class Spec(Strict):
         return self
 
     @model_validator(mode="after")
-    def _layout_divides_the_ranks(self) -> Self:
-        layout, trainer = self.training.parallelism, self.cluster.trainer
-        if trainer.ranks % (layout.tensor * layout.pipeline) == 0:
-            return self
-        field, rest = "pipeline", trainer.ranks
-        if trainer.ranks % layout.pipeline == 0:
-            field, rest = "tensor", trainer.ranks // layout.pipeline
-        fits = [str(size) for size in range(1, rest + 1) if rest % size == 0]
-        choices = " or ".join(filter(None, [", ".join(fits[:-1]), fits[-1]]))
-        raise FieldError(
-            "training.parallelism",
-            f"tensor ({layout.tensor}) × pipeline ({layout.pipeline}) does not divide the {trainer.ranks} "
-            f"trainer {'GPUs' if trainer.gpus else 'pods'}; {field} may be {choices}",
-        )
+    def _fits_the_hardware(self) -> Self:
+        self.training.parallelism.require_fit(self.cluster.trainer)
+        self.rollout.require_fit(self.cluster)
+        ranks, size = self.data_ranks, self.algorithm.group_size
+        if self.training.batch_size * size < ranks:
+            raise FieldError(
+                "training.batchSize",
+                f"{self.training.batch_size} prompts × {size} replies cannot be split among {ranks} data-parallel "
+                f"ranks; batchSize may be {math.ceil(ranks / size)} or more",
+            )
+        return self
+
+    @property
+    def data_ranks(self) -> int:
+        """The shares into which a batch is split."""
+        return self.cluster.trainer.ranks // self.training.parallelism.ranks_per_sample
 
     def obstacles(self, *, on_cluster: bool) -> list[str]:
         """Why a valid spec still cannot start."""
-        found = []
-        if self.training.backend == "megatron":
-            found.append("spec.training.backend: this version cannot train with megatron; use fsdp")
-        if self.rollout.max_staleness:
-            found.append("spec.rollout.maxStaleness: this version trains only synchronously; use 0")
         if on_cluster and not self.storage:
-            found.append("spec.storage.claimName: a cluster run needs a claim for its checkpoints and logs")
-        return found
+            return ["spec.storage.claimName: a cluster run needs a claim for its checkpoints and logs"]
+        return []

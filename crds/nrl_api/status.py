@@ -11,6 +11,14 @@ from nrl_api.base import Record
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
 MAX_TAIL_LINES = 20
+LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
+
+
+def large_gap_warning(gap: float) -> str:
+    return (
+        f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
+        "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
+    )
 
 
 class Phase(StrEnum):
@@ -28,10 +36,12 @@ class Phase(StrEnum):
 
 
 class Condition(Record):
-    type: str = Field(description="`Complete`, `Failed` or `Suspended`.")
+    type: str = Field(
+        description=f"`Complete`, `Failed`, `Suspended`, or `LogprobGapHigh`: that metric is over {LARGE_LOGPROB_GAP}."
+    )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
-    message: str = Field(description="The run's message when it came to hold.")
+    message: str = Field(description="What was to be said when it came to hold.")
     last_transition_time: datetime = Field(description="When it last changed.")
 
 
@@ -73,6 +83,7 @@ class Attempt(Record):
     spec_hash: str = Field(description="Identifies the spec that it runs.")
     started_at: datetime = Field(description="When it asked for pods.")
     resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at that time.")
+    checked: bool = Field(default=False, description="Whether its preflight pod has passed. Only GPU runs have one.")
     head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
     submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
     stop_requested_at: datetime | None = Field(default=None, description="When it was asked to stop.")

@@ -1,4 +1,4 @@
-"""`python -m e2e.cluster up|down|demo`, which the Makefile calls."""
+"""`python -m e2e.cluster up|down|demo|images`, which the Makefile calls."""
 
 import argparse
 import subprocess
@@ -7,6 +7,7 @@ import sys
 from e2e.cluster import lifecycle
 from e2e.cluster.demo import demo, usage
 from e2e.cluster.shell import CommandFailed, Unavailable
+from e2e.cluster.trainer_image import build_and_train
 
 
 def _up() -> None:
@@ -15,7 +16,7 @@ def _up() -> None:
 
 
 def main() -> None:
-    commands = {"up": _up, "down": lifecycle.down, "demo": demo}
+    commands = {"up": _up, "down": lifecycle.down, "demo": demo, "images": build_and_train}
     parser = argparse.ArgumentParser(prog="python -m e2e.cluster")
     parser.add_argument("command", choices=commands)
     try:

@@ -60,10 +60,10 @@ def kuberay(folder: Path, image: str) -> None:
     )
 
 
-def chart(operator_image: str, trainer_image: str, *, offline: bool) -> None:
+def chart(operator_image: str, trainer_image: str, *, offline: bool, mounted: bool = MOUNTS_CHECKOUT) -> None:
     ray: Json = {"name": "ray", "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}] if offline else []}
     pod: Json = {"containers": [ray]}
-    if MOUNTS_CHECKOUT:
+    if mounted:
         ray["env"].append({"name": "PATH", "value": f"{CHECKOUT}/.venv/bin:/usr/local/bin:/usr/bin:/bin"})
         # Not the whole checkout, which holds the cluster's keys.
         parts = (".venv", "crds", "operator", "trainer")

@@ -25,9 +25,9 @@ def demo() -> None:
     except Unavailable as reason:
         lifecycle.down()
         announce(f"No cluster can start here: {reason}. Training the same manifest with --local")
-        _judge(_train_locally())
+        judge(_train_locally())
     else:
-        _judge(_train_on_cluster())
+        judge(train_on_cluster())
         print(f"The cluster stays up until `make cluster-down`. To use it:\n\n  {usage()}\n  kubectl nrl list")
 
 
@@ -40,10 +40,10 @@ def on_host(path_in_pod: str) -> Path:
     return WORKSPACE / Path(path_in_pod).relative_to(STORAGE_PATH)
 
 
-def _train_on_cluster() -> Path:
+def train_on_cluster(*settings: str) -> Path:
     announce(f"Training {_MANIFEST.relative_to(CHECKOUT)}. To watch it: {usage()}; kubectl get rlrun --watch")
     kubectl("delete", "rlrun/quickstart", "--ignore-not-found")
-    subprocess.run([*_LAUNCH, "--follow", f"--kubeconfig={KUBECONFIG}"], check=True)
+    subprocess.run([*_LAUNCH, "--follow", f"--kubeconfig={KUBECONFIG}", *(f"--set={s}" for s in settings)], check=True)
     print(kubectl("get", "rlrun/quickstart"))
     return on_host(json.loads(kubectl("get", "rlrun/quickstart", "--output=json"))["status"]["runDirectory"])
 
@@ -56,7 +56,7 @@ def _train_locally() -> Path:
     return folder
 
 
-def _judge(folder: Path) -> None:
+def judge(folder: Path) -> None:
     rewards = [row["reward"] for row in RunDirectory(folder).metrics()]
     first, last = statistics.fmean(rewards[:3]), statistics.fmean(rewards[-3:])
     print(f"Mean reward: {first:.2f} in the first three steps, {last:.2f} in the last three. The run is in {folder}")

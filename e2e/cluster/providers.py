@@ -26,8 +26,8 @@ class Provider(Protocol):
 
     def start(self) -> None: ...
 
-    def load(self, image: Image) -> None:
-        """Builds the image if need be, and puts it on every node."""
+    def load(self, image: Image, only: str | None = None) -> None:
+        """Builds the image if need be, and puts it on every node, or `only` on the one."""
 
     def stop(self) -> None: ...
 
@@ -53,11 +53,11 @@ class Kind:
         config = yaml_text.dump({"apiVersion": "kind.x-k8s.io/v1alpha4", "kind": "Cluster", "nodes": nodes})
         run("kind", "create", "cluster", self._cluster, f"--kubeconfig={KUBECONFIG}", "--config=-", data=config)
 
-    def load(self, image: Image) -> None:
+    def load(self, image: Image, only: str | None = None) -> None:
         if not succeeds("docker", "image", "inspect", image.reference):
             announce(f"Building {image.reference}")
             run("docker", "build", f"--file={image.dockerfile}", f"--tag={image.reference}", image.context)
-        run("kind", "load", "docker-image", self._cluster, image.reference)
+        run("kind", "load", "docker-image", self._cluster, image.reference, *([f"--nodes={only}"] if only else []))
 
     def stop(self) -> None:
         self.prepare()
@@ -96,8 +96,8 @@ class Namespaces:
             node.start(pause.reference)
         self.load(pause)
 
-    def load(self, image: Image) -> None:
-        if lacking := [node for node in NODES if not node.has(image.reference)]:
+    def load(self, image: Image, only: str | None = None) -> None:
+        if lacking := [node for node in NODES if only in (None, node.machine.name) and not node.has(image.reference)]:
             archive = buildah.archive(image)
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda node: node.load(archive), lacking))

@@ -30,14 +30,18 @@ def logs(
         for run in kubectl.watch(kubectl.run(name)):
             status = Status.model_validate(run.get("status", {}))
             last_look = not follow or phase(run) in ("Succeeded", "Failed", "Suspended")
-            started = [each.number for each in status.attempts if each.head]
+            directory = RunDirectory(Path(status.run_directory or "/"))
+            newest = status.logs.path if status.logs else None
+            started = [
+                each.number for each in status.attempts if each.head or str(directory.log(each.number)) == newest
+            ]
             if not started and last_look:
                 raise UserError(
                     f"{name} has no log, since its trainer has not started: {status.message or 'no status'}"
                 )
             try:
                 while started and status.run_directory:
-                    data = storage.read(run, RunDirectory(Path(status.run_directory)).log(attempt), offset)
+                    data = storage.read(run, directory.log(attempt), offset)
                     offset += len(data)
                     terminal.say(decoder.decode(data), end="")
                     if not data and attempt < started[-1]:

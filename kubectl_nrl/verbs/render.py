@@ -15,6 +15,7 @@ def render(
     from kubectl_nrl.manifest import load
     from nrl_api import yaml_text
     from nrl_api.spec import Storage
+    from nrl_operator import preflight
     from nrl_operator.manifests import objects
     from nrl_operator.manifests.inputs import Owner, Site
 
@@ -28,5 +29,7 @@ def render(
         spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _NO_CLAIM})})
     owner = Owner(namespace or run.metadata.namespace or "default", run.metadata.name, _NO_UID)
     token = "(made by the operator)"
-    documents = objects.token_secret(owner, token), objects.ray_cluster(owner, spec, Site(), 1, token)
+    documents = [objects.token_secret(owner, token), objects.ray_cluster(owner, spec, Site(), 1, token)]
+    if preflight.needed(spec):
+        documents.append(objects.preflight_pod(owner, spec, Site(), 1))
     print(yaml_text.dump(*documents), end="")

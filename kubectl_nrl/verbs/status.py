@@ -35,6 +35,9 @@ def describe(run: Object) -> str:
     if progress := state.progress:
         left = f", about {terminal.duration(progress.seconds_left)} left" if progress.seconds_left else ""
         summary.append(["Step:", f"{progress.step} of {progress.total_steps}{left}"])
+    for condition in state.conditions:
+        if condition.type == "LogprobGapHigh" and condition.status == "True":
+            summary.append(["Warning:", condition.message])
 
     attempts = [
         [

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 from nrl_api.errors import one_line
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Head, Outcome, Phase
+from nrl_operator import preflight
 from nrl_operator.ending import ending
 from nrl_operator.finalize import finalize
 from nrl_operator.observed import Action, Decision, JobPhase, Observed
@@ -17,6 +19,13 @@ _PHASE_AFTER = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped":
 
 
 def decide(observed: Observed) -> Decision:
+    decision = _next(observed)
+    if not decision.action and preflight.has_leftovers(observed, decision.status):
+        return replace(decision, action=Action.DELETE_PREFLIGHTS, requeue_seconds=POLL_SECONDS)
+    return decision
+
+
+def _next(observed: Observed) -> Decision:
     spec, attempt, status = observed.spec, observed.attempt, observed.status
     if status.phase and status.phase.ended:
         return Decision(status.model_copy(update={"observed_generation": observed.generation}), _tear_down(observed))
@@ -59,8 +68,33 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         started_at=observed.now,
         resumed_from=status.checkpoints[0].step if status.checkpoints else None,
     )
+    if preflight.needed(spec):
+        status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
+        return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
+    return _create_cluster(observed, attempt)
+
+
+def _create_cluster(observed: Observed, attempt: Attempt) -> Decision:
     status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
     return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
+
+
+def _checking(observed: Observed, attempt: Attempt) -> Decision:
+    pod = observed.preflight
+    if not pod:
+        return _try_again(observed, Action.CREATE_PREFLIGHT)
+    if not pod.exit:
+        lost = Action.DELETE_PREFLIGHTS if pod.gone and not pod.deleting else None  # Evicted: that is no verdict.
+        return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
+    if pod.exit.code:
+        return _end(observed, attempt, "Failed", preflight.failure(pod.exit))
+    return _create_cluster(observed, attempt.model_copy(update={"checked": True}))
+
+
+def _try_again(observed: Observed, action: Action) -> Decision:
+    """Without a new refusal the message stays, or each try would wipe out the reason why the last one failed."""
+    message = observed.refusal.message if observed.refusal else observed.status.message or ""
+    return Decision(finalize(observed, Phase.PENDING, message), action, WAIT_SECONDS)
 
 
 def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
@@ -69,10 +103,10 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         return _end(observed, attempt, "Stopped", "Stopped before training began")
     if refusal and refusal.permanent:
         return _refused(observed, refusal.message)
+    if preflight.needed(spec) and not attempt.checked:
+        return _checking(observed, attempt)
     if not cluster:
-        # Without a new refusal the message stays, or each try would wipe out the reason why the last one failed.
-        message = refusal.message if refusal else observed.status.message or ""
-        return Decision(finalize(observed, Phase.PENDING, message), Action.CREATE_CLUSTER, WAIT_SECONDS)
+        return _try_again(observed, Action.CREATE_CLUSTER)
     if cluster.deleting or cluster.attempt != str(attempt.number):
         status = finalize(observed, Phase.PENDING, "Waiting for the old pods to go")
         return Decision(status, _tear_down(observed), WAIT_SECONDS)

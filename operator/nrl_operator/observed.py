@@ -72,7 +72,8 @@ class Observed:
     reader: Reader
     now: datetime
     cluster: ClusterState | None = None
-    pods: tuple[PodState, ...] = ()
+    pods: tuple[PodState, ...] = ()  # Ray's.
+    preflights: tuple[PodState, ...] = ()
     job: Job = Job()
     summary: Summary | None = None
     warning: str | None = None  # From an Event, for what no status shows.
@@ -93,12 +94,19 @@ class Observed:
         wanted = self.attempt.head if self.attempt else None
         return next((pod for pod in self.pods if wanted and pod.uid == wanted.uid), None)
 
+    @property
+    def preflight(self) -> PodState | None:
+        number = str(self.attempt.number) if self.attempt else None
+        return next((pod for pod in self.preflights if pod.attempt == number), None)
+
 
 class Action(Enum):
     CREATE_CLUSTER = auto()
     SUBMIT = auto()
     REQUEST_STOP = auto()
     DELETE_CLUSTER = auto()
+    CREATE_PREFLIGHT = auto()
+    DELETE_PREFLIGHTS = auto()
 
 
 @dataclass(frozen=True)

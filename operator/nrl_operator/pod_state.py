@@ -10,6 +10,13 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 
 
 @dataclass(frozen=True)
+class Exit:
+    code: int
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
 class PodState:
     name: str
     uid: str
@@ -21,13 +28,18 @@ class PodState:
     gone: bool = False  # Being deleted, or ended for good.
     restarts: int = 0
     problem: str | None = None
+    attempt: str | None = None
+    deleting: bool = False
+    exit: Exit | None = None  # Of its main container, unless the cluster ended that.
 
     @classmethod
     def of(cls, pod: Json) -> "PodState":
         metadata, status = pod["metadata"], pod.get("status", {})
         conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
         containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-        gone = "deletionTimestamp" in metadata or status.get("phase") in ("Failed", "Succeeded")
+        deleting = "deletionTimestamp" in metadata
+        gone = deleting or status.get("phase") in ("Failed", "Succeeded")
+        disrupted = deleting or "reason" in status or conditions.get("DisruptionTarget", {}).get("status") == "True"
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -39,7 +51,19 @@ class PodState:
             gone=gone,
             restarts=sum(container["restartCount"] for container in containers if container["name"] == RAY),
             problem=_problem(status, conditions, containers),
+            attempt=metadata.get("labels", {}).get(names.ATTEMPT_LABEL),
+            deleting=deleting,
+            exit=None if disrupted else _exit(containers, pod_failed=status.get("phase") == "Failed"),
         )
+
+
+def _exit(containers: list[Json], *, pod_failed: bool) -> Exit | None:
+    """An init container that fails for good ends the pod before the main one runs."""
+    ends = [(each["name"], end) for each in containers if (end := each.get("state", {}).get("terminated"))]
+    main = [end for name, end in ends if name == RAY]
+    for end in main or [end for _, end in ends if pod_failed and end["exitCode"]]:
+        return Exit(end["exitCode"], end.get("reason", ""), end.get("message", ""))
+    return None
 
 
 def _problem(status: Json, conditions: dict[str, Json], containers: list[Json]) -> str | None:

@@ -21,12 +21,14 @@ from nrl_operator.head import HeadClient
 from nrl_operator.kube import CLUSTERS, EVENTS, PODS, RUNS, SECRETS, ApiError, Kube
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.manifests.pods import PREFLIGHT
 from nrl_operator.observed import Action, ClusterState, Decision, Observed, Refusal
 from nrl_operator.pod_state import PodState
 from nrl_operator.tokens import Tokens
 
 log = logging.getLogger(__name__)
 _TRUST_CACHE_SECONDS = 30
+_INVALID = (400, 413, 422)
 
 
 @dataclass
@@ -80,6 +82,7 @@ class Reconciler:
         if not run or "deletionTimestamp" in run["metadata"]:
             return None
         owner = Owner.of(run)
+        pods = snapshot.own_pods(owner.uid)
         observed = Observed(
             owner=owner,
             generation=run["metadata"]["generation"],
@@ -88,7 +91,8 @@ class Reconciler:
             reader=self.site.reader,
             now=datetime.now(UTC).replace(microsecond=0),
             cluster=snapshot.cluster,
-            pods=snapshot.own_pods(owner.uid),
+            pods=tuple(pod for pod in pods if pod.role != PREFLIGHT),
+            preflights=tuple(pod for pod in pods if pod.role == PREFLIGHT),
         )
         if not observed.attempt:
             return observed
@@ -100,7 +104,8 @@ class Reconciler:
 
     async def _warning(self, observed: Observed) -> str | None:
         """A volume that cannot be mounted, or a cluster that KubeRay refuses, shows only in an Event."""
-        stuck = [pod.uid for pod in observed.pods if pod.scheduled and not pod.started and not pod.problem]
+        pods = observed.pods + observed.preflights
+        stuck = [pod.uid for pod in pods if pod.scheduled and not pod.started and not pod.problem]
         if not observed.pods and observed.own_cluster:
             stuck = [observed.own_cluster.uid]
         if not stuck:
@@ -148,12 +153,24 @@ class Reconciler:
         match action:
             case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
                 return await self._create(observed, observed.spec, attempt.number)
+            case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
+                return await self._create_preflight(owner, observed.spec, attempt.number)
             case Action.SUBMIT if attempt and head:
                 return await head.submit(attempt.number)
             case Action.REQUEST_STOP if head:
                 await head.request_stop()
             case Action.DELETE_CLUSTER if observed.cluster:
                 await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
+            case Action.DELETE_PREFLIGHTS:
+                for pod in observed.preflights:
+                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
+        return None
+
+    async def _create_preflight(self, owner: Owner, spec: Spec, attempt: int) -> Refusal | None:
+        try:
+            await self.kube.create(PODS, objects.preflight_pod(owner, spec, self.site, attempt))
+        except ApiError as error:
+            return Refusal(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
         return None
 
     async def _create(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
@@ -165,7 +182,7 @@ class Reconciler:
         except ApiError as error:
             if error.code == 404:
                 return Refusal("This cluster has no RayCluster resource; install KubeRay", permanent=False)
-            return Refusal(f"Cannot create the Ray cluster: {error}", permanent=error.code in (400, 413, 422))
+            return Refusal(f"Cannot create the Ray cluster: {error}", permanent=error.code in _INVALID)
         return Refusal(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
 
 

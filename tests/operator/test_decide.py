@@ -12,7 +12,7 @@ from nrl_api.status import MAX_ATTEMPTS, Checkpoint, Progress, Status
 from nrl_operator.decide import decide
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.observed import Action, ClusterState, Job, JobPhase, Observed, Refusal
-from nrl_operator.pod_state import PodState
+from nrl_operator.pod_state import Exit, PodState
 from tests.support import spec
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -50,15 +50,38 @@ RESUMING = after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt
 RESUMED = after(RESUMING)
 SLIP = {"job": ENDED, "summary": Summary(outcome="Failed", message="cannot import")}
 HELD = after(replace(RESUMED, **SLIP), cluster=None, pods=(), job=Job(), summary=None)
-CREATE, SUBMIT, STOP, DELETE = Action
+CREATE, SUBMIT, STOP, DELETE, CHECK, CLEAR = Action
+GPUS = {"trainer": {"gpus": 8}}
+CHECKER = PodState("p", "preflight-1", "preflight", scheduled=True, started=True, attempt="1")
+CHECKING = after(replace(NEW, spec=spec(cluster=GPUS)), preflights=(CHECKER,))
+
+
+def checker(*ending, **changes):
+    return {"preflights": (replace(CHECKER, exit=Exit(*ending) if ending else None, **changes),)}
+
+
+CHECKED = after(replace(CHECKING, **checker(0, "Completed", "")))
 STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
 
 CASES = {
     "new": (NEW, {}, "Pending", CREATE, "Creating"),
     "new and suspended": (NEW, {"spec": SUSPENDED}, "Suspended", None, "spec.suspend"),
     "no storage": (NEW, {"spec": spec(storage=None)}, "Failed", None, "spec.storage.claimName"),
-    "megatron": (NEW, {"spec": spec(training={"backend": "megatron"})}, "Failed", None, "cannot train with megatron"),
-    "staleness": (NEW, {"spec": spec(rollout={"maxStaleness": 1})}, "Failed", None, "maxStaleness"),
+    "new with GPUs": (NEW, {"spec": spec(cluster=GPUS)}, "Pending", CHECK, "before taking GPUs"),
+    "killed before the preflight": (CHECKING, {"preflights": ()}, "Pending", CHECK, ""),
+    "preflight quota": (CHECKING, {"preflights": (), "refusal": Refusal("quota", False)}, "Pending", CHECK, "quota"),
+    "preflight running": (CHECKING, {}, "Pending", None, "before taking GPUs"),
+    "preflight stuck": (CHECKING, checker(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
+    "preflight evicted": (CHECKING, checker(gone=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
+    "preflight leaving": (CHECKING, checker(gone=True, deleting=True), "Pending", None, ""),
+    "preflight failed": (CHECKING, checker(1, "Error", "use fsdp"), "Failed", CLEAR, "use fsdp"),
+    "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
+    "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
+    "preflight passed": (CHECKING, checker(0, "Completed", ""), "Pending", CREATE, "Creating"),
+    "an older attempt's preflight": (CHECKING, checker(0, "Completed", "", attempt="0"), "Pending", CHECK, ""),
+    "killed after the preflight": (CHECKED, {"preflights": ()}, "Pending", CREATE, ""),
+    "preflight left over": (CHECKED, {"cluster": CLUSTER}, "Pending", CLEAR, "KubeRay"),
+    "stopped in the preflight": (CHECKING, {"spec": spec(cluster=GPUS, suspend=True)}, "Suspending", CLEAR, "before"),
     "unreadable": (NEW, {"spec": "spec.x: bad"}, "Failed", None, "spec.x: bad"),
     "killed before creating": (CREATING, {}, "Pending", CREATE, ""),
     "quota on the cluster": (CREATING, {"refusal": Refusal("exceeded quota", False)}, "Pending", CREATE, "quota"),
@@ -83,7 +106,7 @@ CASES = {
     "resume with a slip": (RESUMED, SLIP, "Suspending", DELETE, "cannot import"),
     "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
     "slip mended": (HELD, {"generation": 2}, "Pending", CREATE, ""),
-    "resume with staleness": (STOPPED, {"spec": spec(rollout={"maxStaleness": 1})}, "Suspended", None, "maxStaleness"),
+    "unreadable on resume": (STOPPED, {"spec": "spec.x: bad"}, "Suspended", None, "Could not resume: spec.x: bad"),
     "failed after new steps": (RESUMED, ended("Failed"), "Failed", DELETE, "words"),
     "head not ready": (RUNNING, {"pods": (replace(HEAD, ready=False), WORKER)}, "Running", None, "Training"),
     "done but not exited": (RUNNING, ended("Succeeded") | {"job": ACTIVE}, "Running", None, ""),
@@ -134,6 +157,15 @@ def test_what_a_run_made_outlasts_its_pods():
     assert [(attempt.number, attempt.outcome) for attempt in status.attempts] == [(1, "Stopped"), (2, None)]
 
 
+def test_a_large_logprob_gap_raises_a_condition_for_as_long_as_it_lasts():
+    observed, seen = RUNNING, []
+    for gap in (0.03, 0.5, 0.03):
+        progress = Progress(step=3, total_steps=9, metrics={"logprobGap": gap})
+        observed = after(replace(observed, summary=TRAINING.model_copy(update={"progress": progress})))
+        seen += [(c.status, "by 0.50" in c.message) for c in observed.status.conditions if c.type == "LogprobGapHigh"]
+    assert seen == [("False", False), ("True", True), ("False", False)]
+
+
 def test_attempts_are_bounded_and_keep_counting():
     observed = NEW
     for _ in range(MAX_ATTEMPTS + 5):
@@ -143,7 +175,8 @@ def test_attempts_are_bounded_and_keep_counting():
 
 WORLDS = st.fixed_dictionaries(
     {
-        "spec": st.sampled_from([spec(), spec(), SUSPENDED]),
+        "spec": st.sampled_from([spec(), spec(), SUSPENDED, spec(cluster=GPUS)]),
+        "preflights": st.sampled_from([(), *(checker(code, "", "")["preflights"] for code in (0, 1)), (CHECKER,)]),
         "cluster": st.sampled_from([CLUSTER, CLUSTER, None, replace(CLUSTER, run_uid="other")]),
         "pods": st.sampled_from([(HEAD, WORKER), (HEAD, WORKER), (), (replace(HEAD, uid="2"), WORKER)]),
         "job": st.sampled_from([ACTIVE, MISSING, ENDED, Job()]),
@@ -152,17 +185,19 @@ WORLDS = st.fixed_dictionaries(
 )
 
 
-@given(st.sampled_from([NEW, READY, RUNNING]), st.lists(WORLDS, max_size=15))
+@given(st.sampled_from([NEW, CHECKING, READY, RUNNING]), st.lists(WORLDS, max_size=15))
 def test_what_holds_whatever_happens(observed, worlds):
     for world in worlds:
         observed = replace(observed, **world)
         before, decision = observed.status, decide(observed)
         if before.phase and before.phase.ended:
-            assert (decision.status, decision.action in (None, DELETE)) == (before, True)
+            assert (decision.status, decision.action in (None, DELETE, CLEAR)) == (before, True)
         elif decision.status.phase == "Succeeded":
             assert observed.summary.outcome == "Succeeded"
         if decision.action is SUBMIT:
             assert not decision.status.attempts[-1].submitted
+        if decision.action is CREATE and observed.spec.cluster.gpus:
+            assert decision.status.attempts[-1].checked
         if decision.action is DELETE:
             assert observed.cluster.run_uid == "run-1"
         assert sum(not attempt.outcome for attempt in decision.status.attempts) <= 1

@@ -23,6 +23,10 @@ def pods(site=None, **changes):
     return {role: group["template"]["spec"] for role, group in groups(site, **changes).items()}
 
 
+def ended(name, code):
+    return {"name": name, "ready": False, "restartCount": 0, "state": {"terminated": {"exitCode": code}}}
+
+
 def test_gpus_go_to_workers_only():
     found = pods(cluster=GPUS)
     limits = {role: pod["containers"][0]["resources"].get("limits") for role, pod in found.items()}
@@ -104,6 +108,33 @@ def test_users_text_reaches_the_trainer_only_as_data():
     (annotation,) = template["metadata"]["annotations"].values()
     assert Assignment.model_validate_json(annotation).spec == spec(data={"systemPrompt": text})
     assert "HOME)" not in json.dumps(template["spec"])
+
+
+def test_the_preflight_sees_what_the_head_does_but_takes_no_gpu_sidecar_or_token():
+    sidecar = {"metadata": {"labels": {"team": "a"}}, "spec": {"containers": [{"name": "proxy", "image": "x"}]}}
+    changes = {"cluster": GPUS | {"head": {"podTemplate": sidecar}}, "env": [{"name": "A", "value": "1"}]}
+    pod, head = objects.preflight_pod(OWNER, spec(**changes), Site(), 3), pods(**changes)["head"]
+    (container,), ray = pod["spec"]["containers"], head["containers"][0]
+    assert all(container[field] == ray[field] for field in ("image", "volumeMounts", "resources"))
+    assert [variable["name"] for variable in ray["env"] if variable not in container["env"]] == ["RAY_AUTH_TOKEN"]
+    assert (
+        PodState.of(pod | {"metadata": pod["metadata"] | {"uid": "u"}}).role,
+        pod["metadata"]["labels"]["team"],
+    ) == ("preflight", "a")
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        ({"containerStatuses": [ended("ray", 1)]}, 1),
+        ({"containerStatuses": [ended("mesh", 1)], "phase": "Running"}, None),
+        ({"initContainerStatuses": [ended("fetch", 2)], "phase": "Failed"}, 2),
+        ({"containerStatuses": [ended("ray", 137)], "phase": "Failed", "reason": "Evicted"}, None),
+    ],
+)
+def test_only_a_pods_own_end_counts_as_its_exit(status, code):
+    end = PodState.of({"metadata": {"name": "p", "uid": "u"}, "spec": {}, "status": status}).exit
+    assert (end and end.code) == code
 
 
 def test_merging():

@@ -179,23 +179,19 @@ def test_no_text_makes_the_parser_crash(text):
 def test_examples_render(nrl, example):
     code, out, err = nrl("render", "-f", example, "-n", "team")
     assert (code, err) == (0, "")
-    assert [(o["kind"], o["metadata"]["namespace"]) for o in yaml.safe_load_all(out)] == [
-        ("Secret", "team"),
-        ("RayCluster", "team"),
-    ]
+    kinds = ["Secret", "RayCluster", *(["Pod"] if "gpus" in example.read_text() else [])]
+    assert [(o["kind"], o["metadata"]["namespace"]) for o in yaml.safe_load_all(out)] == [(k, "team") for k in kinds]
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"training": {"backend": "megatron"}}, "spec.training.backend: this version cannot train with megatron"),
-        ({"rollout": {"maxStaleness": 1}}, "spec.rollout.maxStaleness"),
-        ({"storage": None}, "spec.storage.claimName"),
-    ],
-)
-def test_what_cannot_start_still_renders_but_does_not_launch(nrl, file, monkeypatch, changes, words):
+def test_an_engine_argument_that_would_break_training_is_refused(nrl, file):
+    write_manifest(file, manifest(rollout={"engineArgs": {"dtype": "half"}}))
+    assert "engineArgs.dtype: cannot be given here: set spec.model.dtype" in only_error(nrl("validate", "-f", file))
+
+
+def test_a_run_without_storage_still_renders_but_does_not_launch(nrl, file, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    write_manifest(file, manifest(**changes))
+    write_manifest(file, manifest(storage=None))
+    words = "spec.storage.claimName"
     code, _, err = nrl("render", "-f", file)
     assert (code, words in err) == (0, True)
     assert words in only_error(nrl("launch", "-f", file))

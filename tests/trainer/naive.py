@@ -1,15 +1,28 @@
 """GRPO as the paper writes it, a sample at a time, on the stock transformers model. Uses none of the trainer's code."""
 
+import tempfile
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def load(path):
+    return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+
+
+def logits(model, prompt, reply):
+    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
 
 
 def logprobs(model, prompt, reply, temperature):
-    logits = model(torch.tensor([prompt + reply])).logits[0] / temperature
-    return torch.stack([logits[len(prompt) - 1 + at].log_softmax(-1)[token] for at, token in enumerate(reply)])
+    rows = logits(model, prompt, reply) / temperature
+    return torch.stack([row.log_softmax(-1)[token] for row, token in zip(rows, reply, strict=True)])
 
 
-def loss(model, groups, temperature):
-    """`groups` holds (prompt, replies, rewards)."""
+def loss(model, groups, temperature, sampled=None, cap=None):
+    """`groups` holds (prompt, replies, rewards). With `cap`, an engine gave each token the log-prob `sampled`."""
     terms = []
     for prompt, replies, rewards in groups:
         scores = torch.tensor(rewards, dtype=torch.float64)
@@ -17,5 +30,27 @@ def loss(model, groups, temperature):
             with torch.no_grad():
                 old = logprobs(model, prompt, reply, temperature)
             ratio = (logprobs(model, prompt, reply, temperature) - old).exp()
-            terms.append(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+            weight = torch.minimum((old - sampled).exp(), torch.tensor(cap)) if cap else 1
+            terms.append(-weight * torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
     return torch.cat(terms).mean()
+
+
+def stored(folder):
+    """A model's weights as its files hold them."""
+    return {name: weight for file in Path(folder).glob("*.safetensors") for name, weight in load_file(file).items()}
+
+
+def loss_and_gradients(path, *arguments, **options):
+    """The gradients are saved as if they were the weights, which gives them the names and shapes of the files."""
+    model = load(path)
+    value = loss(model, *arguments, **options)
+    value.backward()
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return value.item(), {name: gradient.clone() for name, gradient in stored(folder).items()}
+
+
+def norm(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm().item()

@@ -1,64 +1,123 @@
+"""Real engines, brought up to date from a sharded trainer."""
+
 import json
-import subprocess
-import sys
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from nrl_trainer.calls import gather
 from nrl_trainer.engines.vllm_cpu import kernels
-from tests.support import CHECKOUT, tiny_model
-from tests.trainer.engine_probe import STOPS
-from tests.trainer.ranks import GPU
+from nrl_trainer.samples import Request, Sample
+from tests.trainer import naive, probes
+from tests.trainer.batches import TEMPERATURE, groups, samples
+from tests.trainer.world import GPUS, STOPS, label, pods
 
-MODELS = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 16}, "qwen3": {}}
+pytestmark = pytest.mark.parity
+
+# Longer than two of vLLM's blocks, so that the prefix cache is in use.
+PROMPTS = [[3 + at % 40 for at in range(length)] for length in (70, 5)]
+GROUPS = [[Request(prompt, seed) for seed in range(12)] for prompt in PROMPTS]
+REQUESTS = [request for group in GROUPS for request in group]
+
+
+def case(name, ranks, backend, layout, engine, width, method, *, slow=True):
+    """Engines share the trainer's devices for `ipc`, and otherwise there is one of them."""
+    changes = {"rollout": {"engine": engine, "tensorParallel": width, "weightSync": {"method": method}}}
+    if method != "ipc":
+        changes["cluster"] = {"rollout": {"gpus": width} if GPUS else pods(1)}
+    words = f"{name}-{backend}{ranks}-{label(layout)}-{engine}{width}-{method}"
+    return pytest.param((name, ranks, backend, layout, changes), id=words, marks=[pytest.mark.slow] * slow)
+
+
 CASES = [
-    ("vllm", "llama"),
-    ("transformers", "llama"),
-    *(pytest.param(case, marks=pytest.mark.slow) for case in [("vllm", "mistral"), ("vllm", "qwen3")]),
-    pytest.param(("transformers", "mistral"), marks=pytest.mark.slow),
+    case("llama", 2, "megatron", {"tensor": 2}, "vllm", 1, "broadcast", slow=False),
+    case("qwen3_moe", 2, "megatron", {"expert": 2}, "vllm", 2, "broadcast", slow=False),
+    case("qwen3_moe", 2, "fsdp", {}, "transformers", 1, "ipc", slow=False),
+    case("llama", 1, "fsdp", {}, "vllm", 1, "ipc"),
+    case("qwen3_moe", 1, "megatron", {}, "vllm", 1, "ipc"),
+    case("qwen2", 2, "megatron", {"pipeline": 2}, "vllm", 2, "ipc"),
+    case("qwen3", 2, "megatron", {}, "vllm", 1, "checkpoint"),
+    case("llama-yarn", 4, "megatron", {"tensor": 2, "pipeline": 2}, "vllm", 1, "broadcast"),
+    case("one-key-head", 2, "megatron", {"pipeline": 2}, "vllm", 2, "checkpoint"),
+    case("mistral", 2, "fsdp", {"context": 2}, "vllm", 1, "broadcast"),
+    case("llama", 2, "megatron", {"pipeline": 2}, "transformers", 1, "broadcast"),
+    case("mistral", 1, "fsdp", {}, "transformers", 1, "checkpoint"),
 ]
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
-def seen(request, tmp_path_factory):
-    engine, family = request.param
-    folder = tmp_path_factory.mktemp(engine)
-    model = tiny_model(folder / "model", family, **MODELS[family])
+@pytest.fixture(scope="module", params=CASES)
+def seen(request, world, model, tmp_path_factory):
+    name, ranks, backend, layout, changes = request.param
+    folder = tmp_path_factory.mktemp("engine")
+    path = shutil.copytree(model(name), folder / "model")
     # Sampling settings that a model ships must not narrow the distribution.
-    (model / "generation_config.json").write_text(
-        json.dumps({"do_sample": True, "top_k": 2, "repetition_penalty": 2.0})
-    )
-    subprocess.run(
-        [sys.executable, "-m", "tests.trainer.engine_probe", engine, model, folder], cwd=CHECKOUT, check=True
-    )
-    return json.loads((folder / "seen.json").read_text()) | {"engine": engine}
+    (path / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2, "repetition_penalty": 2.0}))
+    trainer = world.trainer(path, ranks, backend, layout, training={"learningRate": 0.01}, **changes)
+    seen = SimpleNamespace(path=path, spec=trainer.spec)
+
+    def gap(replies):
+        batch = [Sample(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
+        return trainer.policy.learn(batch).losses.logprob_gap
+
+    with trainer.engines(folder / "sync") as (rollouts, weights):
+
+        def generate(batch):
+            rollouts.submit(0, batch)
+            return [reply for replies in rollouts.collect(0) for reply in replies]
+
+        weights.to_engines(version=0)
+        seen.before = generate(GROUPS)
+        weights.to_trainer()
+        trainer.policy.learn(samples(groups()))
+        weights.to_engines(version=1)
+        seen.after, (seen.alone,) = generate(GROUPS), generate([GROUPS[0][3:4]])
+        weights.to_trainer()
+        seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
+        seen.left = list(folder.glob("sync/*"))
+        (seen.stand_ins,) = gather([rollouts.replicas[0].__ray_call__.remote(probes.has_imported, kernels.__name__)])
+
+        weights.buckets = weights.buckets[:-1]
+        with pytest.raises(Exception) as refusal:  # noqa: PT011 - vLLM's workers raise their own kind
+            weights.to_engines(version=2)
+        seen.refusal = str(refusal.value)
+    return seen
 
 
-def test_logprobs_match_the_trainers_after_a_weight_update(seen):
-    assert seen["gap_to_transformers"] < 1e-4
-    assert seen["gap"] < 1e-5
-    assert seen["stale_gap"] > 0.1
-    assert seen["versions"] == [[0], [1]]
+def test_logprobs_match_transformers(seen):
+    stock = naive.load(seen.path)
+    for request, reply in zip(REQUESTS, seen.before, strict=True):
+        expected = naive.logprobs(stock, request.prompt, reply.tokens, TEMPERATURE)
+        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=1e-4)
+
+
+def test_logprobs_match_the_trainers_after_a_sync(seen):
+    assert seen.gap < 1e-5
+    assert seen.stale_gap > 0.1
+    assert [{reply.weight_version for reply in replies} for replies in (seen.before, seen.after)] == [{0}, {1}]
+    assert (seen.buckets > 2, seen.left) == (True, [])
 
 
 def test_an_update_that_misses_weights_is_refused(seen):
-    assert "the weight update missed" in seen["refusal"]
+    assert "the weight update missed" in seen.refusal
 
 
 def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
-    assert set(seen["cut_off"]) == {True, False}
-    for tokens, cut_off in zip(seen["tokens"], seen["cut_off"], strict=True):
-        assert not set(tokens[:-1]) & set(STOPS)
-        assert len(tokens) == 12 if cut_off else tokens[-1] in STOPS
+    replies = seen.before + seen.after
+    assert {reply.cut_off for reply in replies} == {True, False}
+    for reply in replies:
+        assert not set(reply.tokens[:-1]) & set(STOPS)
+        assert len(reply.tokens) == 12 if reply.cut_off else reply.tokens[-1] in STOPS
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
-    assert seen["alone"] == seen["tokens"][3]
-    assert len({tuple(tokens) for tokens in seen["tokens"]}) > 6
+    assert seen.alone.tokens == seen.after[3].tokens
+    assert len({tuple(reply.tokens) for reply in seen.after}) > 12
 
 
 def test_only_vllm_on_a_cpu_imports_the_stand_ins(seen):
-    assert seen["stand_ins"] == (seen["engine"] == "vllm" and not GPU)
+    assert seen.stand_ins == (seen.spec.rollout.engine == "vllm" and not GPUS)
 
 
 def test_the_sampling_stand_in_follows_the_distribution():

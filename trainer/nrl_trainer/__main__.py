@@ -6,12 +6,15 @@ import shutil
 import signal
 import sys
 import threading
+import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.errors import UserError, one_line
 from nrl_api.events import Doing, Ended
+from nrl_api.run_directory import RunDirectory
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
@@ -22,6 +25,16 @@ def _exit_with_the_launcher(scratch: str) -> None:
     os.read(0, 1)
     shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _leave_verdict(assignment: Assignment, message: str, error: BaseException | None) -> None:
+    """A preflight has no reporter beside it, and its pod is about to go."""
+    Channel(Path(assignment.channel)).verdict.write_text(message, encoding="utf-8")
+    file = RunDirectory(Path(assignment.run_directory)).log(assignment.attempt)
+    with suppress(OSError):  # The storage may be the very thing that is wrong.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        details = traceback.format_exception(error) if error else []
+        file.write_text("".join([f"The preflight failed: {message}\n", *details]), encoding="utf-8")
 
 
 def main() -> int:
@@ -47,7 +60,10 @@ def main() -> int:
         ending = Ended(
             outcome="Failed", message=one_line(str(cause) if expected else f"{type(cause).__name__}: {cause}")
         )
-        log.error(ending.message, exc_info=error.__cause__ if expected else error)
+        traced = error.__cause__ if expected else error
+        log.error(ending.message, exc_info=traced)
+        if assignment.purpose == "preflight":
+            _leave_verdict(assignment, ending.message, traced)
     channel.send(ending)
     code = int(ending.outcome == "Failed")
     # Python waits for threads that a reward has left running, and the pods would be held as long.

@@ -1,7 +1,8 @@
 """The processes that Ray starts. Each holds one backend rank or one engine, and imports only what that needs."""
 
 import os
-from datetime import timedelta
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,59 +11,132 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from nrl_trainer import devices
-from nrl_trainer.backends.protocol import Backend, BackendConfig
+from nrl_trainer.backends.protocol import Backend, BackendConfig, Update
+from nrl_trainer.engines.background import Background
 from nrl_trainer.engines.protocol import Engine, EngineConfig
-from nrl_trainer.placement import use_threads
-
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-
-
-class _Host:
-    _hosted: Backend | Engine
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        use_threads(threads)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._hosted, method)(*arguments)
+from nrl_trainer.parking import Parking
+from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.weights.sender import Sender
 
 
-class Rank(_Host):
+class Worker:
+    def whereabouts(self) -> tuple[str, list[str]]:
+        """Its pod, and the GPUs that Ray gave it."""
+        return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+
+
+class Rank(Worker):
+    backend: Backend
+
+    def __init__(self) -> None:
+        self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
+
     def best_precision(self, gpu: bool) -> devices.Precision:
         return devices.best_precision(gpu)
 
     def open_store(self) -> tuple[str, int]:
-        """On the first rank: where all ranks meet. Port 0 lets the system choose one that is free."""
+        """On the first rank: where a group's members meet. Port 0 lets the system choose one that is free."""
         host = ray.util.get_node_ip_address()
-        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=_COLLECTIVE_TIMEOUT)
-        return host, self._store.port
+        store = TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=devices.COLLECTIVE_TIMEOUT)
+        self._stores.append(store)
+        return host, store.port
 
-    def start(self, config: BackendConfig, rank: int, ranks: int, store: tuple[str, int]) -> None:
-        from nrl_trainer.backends.fsdp import FsdpBackend
-
+    def join(self, store: tuple[str, int], rank: int, ranks: int, gpu: bool, threads: int) -> None:
+        devices.use_threads(threads)
         if store[0].startswith("127."):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-        if config.gpu:
-            torch.cuda.set_device(devices.device(gpu=True))
+        if gpu:
+            torch.cuda.set_device(devices.device(gpu))
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if config.gpu else "gloo",
-            store=TCPStore(*store, timeout=_COLLECTIVE_TIMEOUT),
+            "cpu:gloo,cuda:nccl" if gpu else "gloo",
+            store=TCPStore(*store, timeout=devices.COLLECTIVE_TIMEOUT),
             rank=rank,
             world_size=ranks,
-            timeout=_COLLECTIVE_TIMEOUT,
+            timeout=devices.COLLECTIVE_TIMEOUT,
         )
-        self._hosted = FsdpBackend(config)
+
+    def start(self, config: BackendConfig, bucket_bytes: int) -> int:
+        """Returns the share of each batch that it works on."""
+        self.backend, self._gpu, self._parking = _backend(config), config.gpu, Parking()
+        dtype = devices.DTYPES[config.precision]
+        self._sender = Sender(self.backend.pieces, devices.device(config.gpu), dtype, bucket_bytes)
+        return self.backend.share
+
+    def learn(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Update:
+        self._parking.restore()
+        return Update(self.backend.backward(packs, reply_tokens), self.backend.step())
+
+    def sender(self, method: str, *arguments: object) -> Any:
+        return getattr(self._sender, method)(*arguments)
+
+    def buckets(self) -> Any:
+        return self._sender.buckets
+
+    def offload(self, weights: bool) -> None:
+        """Until the next step. On a CPU there is nowhere else to go."""
+        if self._gpu:
+            self._parking.offload(self.backend.memory(), weights=weights)
+
+    def export(self, folder: Path) -> None:
+        self._sender.export(folder)
+
+    def save(self, folder: Path) -> None:
+        from nrl_trainer.backends import checkpoint
+
+        checkpoint.save(self.backend, folder)
+
+    def load(self, folder: Path, step: int) -> None:
+        from nrl_trainer.backends import checkpoint
+
+        checkpoint.load(self.backend, folder, step)
 
 
-class Replica(_Host):
-    def start(self, config: EngineConfig) -> None:
-        if config.rollout.engine == "vllm":
-            from nrl_trainer.engines.vllm_engine import VllmEngine
+class Replica(Worker):
+    def start(self, config: EngineConfig, gpus: Sequence[str], threads: int) -> None:
+        if gpus:  # Beside the trainer, Ray has given them to its ranks.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._background = Background(lambda: _engine(config, max(1, threads // config.rollout.tensor_parallel)))
 
-            self._hosted = VllmEngine(config)
-        else:
-            from nrl_trainer.engines.transformers_engine import TransformersEngine
+    def submit(self, batch: int, requests: Sequence[Request]) -> None:
+        self._background.submit(batch, requests)
 
-            self._hosted = TransformersEngine(config)
-        use_threads(self._threads)  # vLLM sets its own count as it starts.
+    def collect(self, batch: int) -> list[Reply]:
+        return self._background.collect(batch)
+
+    def start_update(self) -> None:
+        self._background.start_update()
+
+    def finish_update(self, version: int) -> None:
+        self._background.finish_update(version)
+
+    def engine(self, method: str, *arguments: object) -> None:
+        self._background.call(getattr(self._background.engine, method), *arguments)
+
+
+def _backend(config: BackendConfig) -> Backend:
+    if config.training.backend == "fsdp":
+        from nrl_trainer.backends.fsdp import FsdpBackend
+
+        return FsdpBackend(config)
+    if not config.gpu:
+        from nrl_trainer.backends.megatron import cpu
+
+        cpu.install()
+    from nrl_trainer.backends.megatron.backend import MegatronBackend
+
+    return MegatronBackend(config)
+
+
+def _engine(config: EngineConfig, threads: int) -> Engine:
+    engine: Engine
+    devices.use_threads(threads)
+    if config.rollout.engine == "vllm":
+        from nrl_trainer.engines.vllm_engine import VllmEngine
+
+        engine = VllmEngine(config)
+    else:
+        from nrl_trainer.engines.transformers_engine import TransformersEngine
+
+        engine = TransformersEngine(config)
+    devices.use_threads(threads)  # vLLM sets its own count as it starts.
+    return engine

@@ -1,15 +1,18 @@
 """The device of this process."""
 
+import os
+from datetime import timedelta
 from typing import Literal
 
 import torch
 
 Precision = Literal["bfloat16", "float32"]
 DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 def device(gpu: bool) -> torch.device:
-    """A process is shown one GPU at most."""
+    """A rank, or an engine of one worker, is shown one GPU at most."""
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 
@@ -20,3 +23,9 @@ def best_precision(gpu: bool) -> Precision:
     else:
         native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return "bfloat16" if native else "float32"
+
+
+def use_threads(count: int) -> None:
+    """Ray gives an actor one thread unless it reserves cores, and a rank and an engine take turns on the same ones."""
+    os.environ["OMP_NUM_THREADS"] = str(count)
+    torch.set_num_threads(count)

@@ -6,3 +6,4 @@ PATTERNS: dict[str, Any] = {
     "allow_patterns": ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"],
     "ignore_patterns": ["*/*"],
 }
+WITHOUT_WEIGHTS = PATTERNS | {"ignore_patterns": ["*/*", "*.safetensors"]}

@@ -12,14 +12,15 @@ def train(run: Run, stop_requested: Callable[[], bool]) -> None:
     """Goes on until the last step or a request to stop. Either way, the last finished step is saved."""
     while run.step < run.spec.training.steps and not stop_requested():
         seconds: dict[str, float] = {}
+        with _timed(seconds, "sync"):
+            run.sync()
         with _timed(seconds, "generate"):
-            groups = run.generate()
+            run.request_ahead()
+            groups = run.take()
         with _timed(seconds, "score"):
             scored = run.scorer.score(groups)
         with _timed(seconds, "learn"):
             update = run.learn(scored)
-        with _timed(seconds, "sync"):
-            run.sync()
         run.report.step(StepResult(run.step, groups, scored, update, seconds))
         if run.step % run.spec.checkpoints.every_steps == 0:
             run.save()

@@ -1,10 +1,9 @@
-"""Joins or starts Ray, and reserves a place for each rank and engine."""
+"""Joins or starts Ray, and starts each rank and engine in its place."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -15,17 +14,18 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from nrl_api.assignment import Assignment
 from nrl_api.errors import UserError
 from nrl_api.pods import Cluster, Workers, ray_resource
+from nrl_trainer.calls import gather
 
 _PLACEMENT_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A GPU, or a pod's CPUs."""
-
-    options: dict[str, Any]
+class Placed:
+    actor: Any
+    node: str  # Ray's, which is a pod.
+    gpus: list[str]
     threads: int
-    gpu: bool
+    bundle: Any
 
 
 @contextmanager
@@ -58,36 +58,38 @@ def _local_options(cluster: Cluster) -> dict[str, Any]:
     }
 
 
-def reserve(cluster: Cluster) -> tuple[list[Slot], list[Slot]]:
-    """The slots of the trainer's ranks and of the engines, which are the same ones if there are no rollout pods."""
-    trainer = _slots("trainer", cluster.trainer, shared=not cluster.rollout)
-    return trainer, _slots("rollout", cluster.rollout, shared=False) if cluster.rollout else trainer
+def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Placed]:
+    """Fills the role's pods with actors. Without GPUs, a pod has one.
 
-
-def _slots(role: str, workers: Workers, *, shared: bool) -> list[Slot]:
-    resource = ray_resource(role)
-    group = placement_group([{resource: 1} | ({"GPU": 1} if workers.gpus else {})] * workers.ranks)
+    They come pod by pod, so neighbours in the list, such as a tensor-parallel group, share a node.
+    """
+    resource, size = ray_resource(role), gpus_each if workers.gpus else 1
+    gpus, count = size if workers.gpus else 0, workers.ranks // size
+    group = placement_group([{resource: size} | ({"GPU": gpus} if gpus else {})] * count, strategy="PACK")
     if not group.wait(_PLACEMENT_SECONDS):
         raise TimeoutError(f"the {workers.replicas} {role} pods did not all join Ray in {_PLACEMENT_SECONDS} s")
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"] and resource in node["Resources"])
-    threads = max(1, int(min(offer.get("CPU", 1) // offer[resource] for offer in offers)))
-    share = 0.5 if shared else 1
+    threads = max(1, int(min(offer.get("CPU", 1) * size // offer[resource] for offer in offers)))
+    bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
+    actors = [_start(kind, bundle, gpus) for bundle in bundles]
+    found = zip(actors, gather(actor.whereabouts.remote() for actor in actors), bundles, strict=True)
+    placed = [Placed(actor, node, ids, threads, bundle) for actor, (node, ids), bundle in found]
+    return sorted(placed, key=lambda each: (each.node, [gpu.zfill(3) for gpu in each.gpus]))
+
+
+def beside(kind: type, ranks: list[Placed], gpus_each: int) -> list[Placed]:
+    """Actors that share the devices of the ranks, in the same order."""
+    size = gpus_each if ranks[0].gpus else 1
     return [
-        Slot(
-            {
-                "num_cpus": 0,
-                "num_gpus": share if workers.gpus else 0,
-                "resources": {resource: share},
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            },
-            threads,
-            gpu=bool(workers.gpus),
+        replace(
+            ranks[at],
+            actor=_start(kind, ranks[at].bundle, gpus=0),
+            gpus=[gpu for rank in ranks[at : at + size] for gpu in rank.gpus],
+            threads=ranks[at].threads * size,
         )
-        for index in range(workers.ranks)
+        for at in range(0, len(ranks), size)
     ]
 
 
-def use_threads(count: int) -> None:
-    """Ray gives an actor one thread unless it reserves cores, and a rank and an engine take turns on the same ones."""
-    os.environ["OMP_NUM_THREADS"] = str(count)
-    torch.set_num_threads(count)
+def _start(kind: type, bundle: Any, gpus: int) -> Any:
+    return ray.remote(kind).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=bundle).remote()

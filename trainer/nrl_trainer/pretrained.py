@@ -1,5 +1,7 @@
 """Finds the model's files, and refuses a model that we would train wrongly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Model, Spec
-from nrl_trainer.hub_files import PATTERNS
+from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
+from nrl_trainer.layout import model_problems
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,12 @@ class Pretrained:
     @classmethod
     def open(cls, spec: Spec, commit: str | None = None) -> "Pretrained":
         """`commit` is the one that the run began with, since a branch may have moved."""
-        path = _folder(spec.model, commit)
-        try:
-            config = AutoConfig.from_pretrained(path)
+        config = read_config(spec.model, fetch(spec.model, commit, weights=False))
+        if problems := model_problems(spec, config):  # Before the weights, which can take an hour to come.
+            raise UserError(*problems)
+        path = fetch(spec.model, commit, weights=True)
+        with _reading(spec.model):
             tokenizer = AutoTokenizer.from_pretrained(path)
-        except (OSError, ValueError) as error:
-            raise UserError(one_line(f"spec.model.name: cannot read {spec.model.name}: {error}", 400)) from error
-        if reason := _unsupported(config):
-            raise UserError(f"spec.model.name: {spec.model.name} cannot be trained: {reason}")
         if not any(Path(path).glob("*.safetensors")):
             raise UserError(f"spec.model.name: {spec.model.name} has no weights in safetensors files")
         wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
@@ -57,7 +58,24 @@ class Pretrained:
             (folder / generation.name).write_bytes(generation.read_bytes())
 
 
-def _folder(model: Model, commit: str | None) -> str:
+def read_config(model: Model, path: str) -> Any:
+    with _reading(model):
+        config = AutoConfig.from_pretrained(path)
+    if reason := _unsupported(config):
+        raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}")
+    return config
+
+
+@contextmanager
+def _reading(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(one_line(f"spec.model.name: cannot read {model.name}: {error}", 400)) from error
+
+
+def fetch(model: Model, commit: str | None = None, *, weights: bool) -> str:
+    """Returns the model's folder."""
     if Path(model.name).is_dir():
         if model.revision:
             raise UserError(f"spec.model.revision: {model.name} is a folder, and only a hub model has revisions")
@@ -65,7 +83,8 @@ def _folder(model: Model, commit: str | None) -> str:
     if model.name.startswith(("/", ".", "~")):
         raise UserError(f"spec.model.name: there is no folder {model.name}")
     try:
-        return str(huggingface_hub.snapshot_download(model.name, revision=commit or model.revision, **PATTERNS))
+        patterns = PATTERNS if weights else WITHOUT_WEIGHTS
+        return str(huggingface_hub.snapshot_download(model.name, revision=commit or model.revision, **patterns))
     except (OSError, ValueError) as error:
         raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
 

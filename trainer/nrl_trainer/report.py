@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Doing, Saved
 from nrl_api.run_directory import RunDirectory
-from nrl_api.status import Progress
+from nrl_api.status import LARGE_LOGPROB_GAP, Progress, large_gap_warning
 from nrl_trainer.backends.protocol import Update
 from nrl_trainer.rewards.scoring import Group, Scored
 
 log = logging.getLogger(__name__)
 
-# bfloat16 alone gives about 0.03.
-_GAP_ALARM = 0.2
 _SAMPLES_KEPT = 4
 
 
@@ -31,12 +29,14 @@ class StepResult:
     def metrics(self) -> dict[str, float]:
         replies = [reply for item in self.scored for reply in item.group.replies]
         return {
-            "loss": self.update.loss,
+            "loss": self.update.losses.loss,
             "reward": statistics.fmean(reward for item in self.scored for reward in item.rewards),
             "rewardStd": statistics.fmean(statistics.stdev(item.rewards) for item in self.scored),
             "rewardErrors": sum(len(group.replies) for group in self.groups) - len(replies),
             "gradNorm": self.update.grad_norm,
-            "logprobGap": self.update.logprob_gap,
+            "logprobGap": self.update.losses.logprob_gap,
+            "staleness": self.step - 1 - min(reply.weight_version for reply in replies),
+            "cappedShare": self.update.losses.capped_share,
             "replyTokens": statistics.fmean(len(reply.tokens) for reply in replies),
             "cutOffShare": statistics.fmean(reply.cut_off for reply in replies),
             "stepSeconds": sum(self.seconds.values()),
@@ -72,12 +72,8 @@ class Report:
             *(result.step, self._total_steps),
             *(metrics[name] for name in ("reward", "loss", "gradNorm", "stepSeconds")),
         )
-        if result.update.logprob_gap > _GAP_ALARM:
-            log.warning(
-                "The engine's log-probs differ from the trainer's by %.2f on average, so the gradient is biased; "
-                "try model.dtype: float32, or the other rollout.engine",
-                result.update.logprob_gap,
-            )
+        if result.update.losses.logprob_gap > LARGE_LOGPROB_GAP:
+            log.warning(large_gap_warning(result.update.losses.logprob_gap))
         self._recent_seconds.append(metrics["stepSeconds"])
         self._advance(result.step, metrics)
 

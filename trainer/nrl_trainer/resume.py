@@ -9,7 +9,7 @@ from nrl_api.errors import UserError
 from nrl_api.run_directory import FORMAT_VERSION, Manifest, RunDirectory, RunRecord
 from nrl_api.spec import Spec
 
-_LIBRARIES = ("torch", "transformers", "ray", "vllm")
+_LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
 
 
 def describe(assignment: Assignment, fingerprints: dict[str, str | None]) -> RunRecord:

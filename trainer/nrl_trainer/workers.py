@@ -1,122 +1,89 @@
-"""All ranks as one policy, and all engines as one source of replies."""
+"""Starts the ranks and the engines."""
 
-from collections.abc import Iterator, Sequence
+import logging
 from pathlib import Path
 from typing import Any
 
-import ray
-
+from nrl_api.formats import in_bytes
 from nrl_api.spec import Spec
 from nrl_trainer import placement
 from nrl_trainer.actors import Rank, Replica
-from nrl_trainer.backends.packing import pack
-from nrl_trainer.backends.protocol import BackendConfig, Update
+from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.calls import gather
 from nrl_trainer.devices import Precision
 from nrl_trainer.engines.protocol import EngineConfig
+from nrl_trainer.placement import Placed
+from nrl_trainer.policy import Policy
 from nrl_trainer.pretrained import Pretrained
-from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.rollouts import Rollouts
+from nrl_trainer.sync import WeightSync, takes_turns
+
+log = logging.getLogger(__name__)
+_IMPORTANCE_CAP = 2.0
 
 
-def _gather(references: list[Any]) -> list[Any]:
-    """Raises at the first failure. Waiting in order could hang on a rank that waits for the failed one."""
-    pending = references
-    while pending:
-        done, pending = ray.wait(pending)
-        ray.get(done)
-    return list(ray.get(references))
-
-
-def _call_all(actors: Sequence[Any], method: str, *arguments: object) -> list[Any]:
-    return [actor.call.remote(method, *arguments) for actor in actors]
-
-
-class Policy:
-    def __init__(self, ranks: list[Any], config: BackendConfig) -> None:
-        self._ranks = ranks
-        self._budget = config.training.max_tokens_per_device
-        self.precision = config.precision
-        self.bucket_count: int = _gather(_call_all(ranks, "bucket_count"))[0]
-
-    def learn(self, samples: Sequence[Sample]) -> Update:
-        reply_tokens = sum(len(sample.reply.tokens) for sample in samples)
-        # A sample without advantage adds only to the count. One always runs, so that the log-prob gap is measured.
-        useful = [sample for sample in samples if sample.advantage] or samples[:1]
-        shares = zip(self._ranks, pack(useful, len(self._ranks), self._budget), strict=True)
-        update: Update = _gather([rank.call.remote("learn", packs, reply_tokens) for rank, packs in shares])[0]
-        return update
-
-    def buckets(self, checkpoint_names: bool) -> Iterator[Any]:
-        """References to the buckets, made one at a time. Their bytes go straight to whoever reads them."""
-        for index in range(self.bucket_count):
-            first, *others = _call_all(self._ranks, "bucket", index, checkpoint_names)
-            _gather(others)
-            yield first
-
-    def export(self, folder: Path) -> None:
-        _gather(_call_all(self._ranks, "export", folder))
-
-    def save(self, folder: Path) -> None:
-        _gather(_call_all(self._ranks, "save", folder))
-
-    def load(self, folder: Path) -> None:
-        _gather(_call_all(self._ranks, "load", folder))
-
-
-class Rollouts:
-    def __init__(self, replicas: list[Any]) -> None:
-        self._replicas = replicas
-        self._version = 0
-        self._checkpoint_names: bool = _gather(_call_all(replicas, "wants_checkpoint_names"))[0]
-
-    def generate(self, groups: Sequence[Sequence[Request]]) -> list[list[Reply]]:
-        """A group stays on one replica, which then reads its prompt once."""
-        count = len(self._replicas)
-        calls = [
-            replica.call.remote("generate", [request for group in groups[index::count] for request in group])
-            for index, replica in enumerate(self._replicas[: len(groups)])
-        ]
-        results = _gather(calls)
-        if stale := {reply.weight_version for replies in results for reply in replies} - {self._version}:
-            raise RuntimeError(f"an engine sampled with the weights of step {min(stale)}, not of step {self._version}")
-        streams = [iter(replies) for replies in results]
-        return [[next(streams[index % count]) for _ in group] for index, group in enumerate(groups)]
-
-    def update(self, policy: Policy, version: int) -> None:
-        loading: list[Any] = []
-        for bucket in policy.buckets(self._checkpoint_names):
-            _gather(loading)  # So at most two buckets exist: one being loaded, and one being made.
-            loading = _call_all(self._replicas, "load_bucket", bucket)
-        _gather(loading)
-        _gather(_call_all(self._replicas, "finish_update", version))
-        self._version = version
-
-
-def start(spec: Spec, model: Pretrained) -> tuple[Policy, Rollouts]:
-    rank_slots, engine_slots = placement.reserve(spec.cluster)
-    ranks = [ray.remote(Rank).options(**slot.options).remote(slot.threads) for slot in rank_slots]
-    replicas = [ray.remote(Replica).options(**slot.options).remote(slot.threads) for slot in engine_slots]
-
-    precision: Precision
-    if spec.model.dtype == "auto":
-        best = _gather([rank.best_precision.remote(rank_slots[0].gpu) for rank in ranks])
-        precision = "float32" if "float32" in best else "bfloat16"
+def start(spec: Spec, model: Pretrained, sync_folder: Path) -> tuple[Policy, Rollouts, WeightSync]:
+    """Leaves shared devices with the trainer."""
+    cluster, width = spec.cluster, spec.rollout.tensor_parallel
+    placed = placement.place(Rank, "trainer", cluster.trainer, gpus_each=1)
+    if cluster.rollout:
+        engines = placement.place(Replica, "rollout", cluster.rollout, gpus_each=width)
     else:
-        precision = spec.model.dtype
-    backend = BackendConfig(model.path, precision, rank_slots[0].gpu, spec.training, spec.rollout.temperature)
-    engine = EngineConfig(
+        engines = placement.beside(Replica, placed, gpus_each=width)
+    if len(engines) > spec.training.batch_size:
+        log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, len(engines))
+    ranks, replicas = [each.actor for each in placed], [each.actor for each in engines]
+
+    precision = _precision(spec, ranks)
+    backend, engine = backend_config(spec, model, precision), engine_config(spec, model, precision)
+    starting = start_engines(engines, engine)
+    if engine.takes_turns and engine.gpu:
+        gather(starting)  # vLLM sizes its cache by the memory that it finds free.
+    joining = join(placed)
+    loading = [rank.start.remote(backend, in_bytes(spec.rollout.weight_sync.bucket_size)) for rank in ranks]
+    shares = gather([*loading, *joining, *starting])[: len(ranks)]
+    return Policy(backend, ranks, shares), Rollouts(replicas), WeightSync(spec, ranks, replicas, sync_folder)
+
+
+def start_engines(engines: list[Placed], config: EngineConfig) -> list[Any]:
+    starting = [each.actor.start.remote(config, each.gpus, each.threads) for each in engines]
+    return starting + [each.actor.engine.remote("sleep") for each in engines if config.takes_turns]
+
+
+def join(ranks: list[Placed]) -> list[Any]:
+    store = ranks[0].actor.open_store.remote()
+    return [
+        each.actor.join.remote(store, rank, len(ranks), bool(each.gpus), each.threads)
+        for rank, each in enumerate(ranks)
+    ]
+
+
+def backend_config(spec: Spec, model: Pretrained, precision: Precision) -> BackendConfig:
+    return BackendConfig(
         model_path=model.path,
         precision=precision,
-        gpu=engine_slots[0].gpu,
-        shares_device=not spec.cluster.rollout,
+        gpu=bool(spec.cluster.trainer.gpus),
+        training=spec.training,
+        temperature=spec.rollout.temperature,
+        importance_cap=spec.algorithm.importance_cap or (_IMPORTANCE_CAP if spec.rollout.max_staleness else None),
+    )
+
+
+def engine_config(spec: Spec, model: Pretrained, precision: Precision) -> EngineConfig:
+    return EngineConfig(
+        model_path=model.path,
+        precision=precision,
+        gpu=bool((spec.cluster.rollout or spec.cluster.trainer).gpus),
+        takes_turns=takes_turns(spec),
         rollout=spec.rollout,
         max_length=model.max_length,
         stop_tokens=model.stop_tokens,
         requests_per_step=spec.training.batch_size * spec.algorithm.group_size,
     )
 
-    store = ranks[0].open_store.remote()
-    starting = [rank.start.remote(backend, index, len(ranks), store) for index, rank in enumerate(ranks)]
-    if engine.gpu and engine.shares_device:
-        _gather(starting)  # vLLM sizes its cache by watching free memory, which must hold still meanwhile.
-    _gather(starting + [replica.start.remote(engine) for replica in replicas])
-    return Policy(ranks, backend), Rollouts(replicas)
+
+def _precision(spec: Spec, ranks: list[Any]) -> Precision:
+    if spec.model.dtype != "auto":
+        return spec.model.dtype
+    best = gather(rank.best_precision.remote(bool(spec.cluster.trainer.gpus)) for rank in ranks)
+    return "float32" if "float32" in best else "bfloat16"

@@ -99,6 +99,11 @@ spec:
                     maximum: 1024
                     minimum: 2
                     description: Replies sampled for each prompt. A reply's advantage is its reward measured against its group.
+                  importanceCap:
+                    type: number
+                    minimum: 1
+                    description: 'Weighs each token by its probability under the trainer over that under the engine, up to
+                      this. Unset: 2 if `rollout.maxStaleness` is above 0, and otherwise no weighing.'
                 description: How rewards become updates.
                 default:
                   name: grpo
@@ -197,7 +202,7 @@ spec:
                     - megatron
                     type: string
                     default: fsdp
-                    description: What trains the model. `megatron` validates and renders, but cannot start yet.
+                    description: 'What trains the model: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.'
                   steps:
                     type: integer
                     maximum: 1000000000
@@ -234,6 +239,10 @@ spec:
                     minimum: 1
                     default: 4096
                     description: Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.
+                  recomputeActivations:
+                    type: boolean
+                    default: false
+                    description: 'Keeps only each layer''s input for the backward pass: less memory, more time.'
                   parallelism:
                     type: object
                     properties:
@@ -242,21 +251,42 @@ spec:
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: Ranks that split each layer.
+                        description: Ranks of one pod that split each layer, with sequence parallelism.
                       pipeline:
                         type: integer
                         maximum: 1024
                         minimum: 1
                         default: 1
                         description: Stages that split the stack of layers.
-                    description: The layout for `megatron`.
+                      context:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: 'Ranks that split each sample: Ulysses sequence parallelism with `fsdp`, and context
+                          parallelism with `megatron`, where it needs Transformer Engine and bfloat16.'
+                      expert:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: Ranks of a stage that share out the experts. Above 1, `tensor` leaves each expert whole.
+                    description: How ranks split the work. Those left over split the batch.
                     default:
                       tensor: 1
                       pipeline: 1
+                      context: 1
+                      expert: 1
                 x-kubernetes-validations:
-                - rule: self.backend == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline == 1
+                - rule: self.backend == 'megatron' || self.parallelism.tensor == 1
                   message: 'needs backend: megatron'
-                  fieldPath: .parallelism
+                  fieldPath: .parallelism.tensor
+                - rule: self.backend == 'megatron' || self.parallelism.pipeline == 1
+                  message: 'needs backend: megatron'
+                  fieldPath: .parallelism.pipeline
+                - rule: self.backend == 'megatron' || self.parallelism.expert == 1
+                  message: 'needs backend: megatron'
+                  fieldPath: .parallelism.expert
                 description: The optimizer and the length of the run.
                 default:
                   backend: fsdp
@@ -266,9 +296,12 @@ spec:
                   maxGradNorm: 1.0
                   seed: 0
                   maxTokensPerDevice: 4096
+                  recomputeActivations: false
                   parallelism:
                     tensor: 1
                     pipeline: 1
+                    context: 1
+                    expert: 1
               rollout:
                 type: object
                 properties:
@@ -296,18 +329,79 @@ spec:
                     maximum: 64
                     minimum: 0
                     default: 0
-                    description: Steps by which generation may run ahead. Above 0 validates and renders, but cannot start
-                      yet.
+                    description: Steps by which a reply's weights may lag the trainer's. Above 0, generating overlaps learning.
+                  tensorParallel:
+                    type: integer
+                    maximum: 64
+                    minimum: 1
+                    default: 1
+                    description: GPUs of one pod that make up an engine. Without GPUs, its processes.
+                  engineArgs:
+                    type: object
+                    description: More arguments for `vllm.LLM`, such as `gpu_memory_utilization`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  weightSync:
+                    type: object
+                    properties:
+                      method:
+                        enum:
+                        - auto
+                        - ipc
+                        - broadcast
+                        - checkpoint
+                        type: string
+                        default: auto
+                        description: '`auto` is `ipc` (shared memory) on shared devices, `broadcast` (NCCL, or gloo on CPUs)
+                          between pods, and `checkpoint` (files on the storage) where neither can work.'
+                      everySteps:
+                        type: integer
+                        maximum: 65
+                        minimum: 1
+                        default: 1
+                        description: 'Steps between syncs: at most `maxStaleness` + 1.'
+                      bucketSize:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        default: 256Mi
+                        description: Weights sent at a time. It grows to the model's largest weight if that is more.
+                      timeoutSeconds:
+                        type: integer
+                        maximum: 86400
+                        minimum: 1
+                        default: 600
+                        description: A sync that takes longer fails the run.
+                    description: How new weights reach the engines.
+                    default:
+                      method: auto
+                      everySteps: 1
+                      bucketSize: 256Mi
+                      timeoutSeconds: 600
                 x-kubernetes-validations:
                 - rule: self.temperature >= 0.01
                   message: must be at least 0.01
                   fieldPath: .temperature
+                - rule: self.engine == 'vllm' || self.tensorParallel == 1
+                  message: 'needs engine: vllm'
+                  fieldPath: .tensorParallel
+                - rule: self.engine == 'vllm' || !has(self.engineArgs)
+                  message: 'needs engine: vllm'
+                  fieldPath: .engineArgs
+                - rule: self.weightSync.everySteps <= self.maxStaleness + 1
+                  message: may be at most maxStaleness + 1
+                  fieldPath: .weightSync.everySteps
                 description: How replies are sampled.
                 default:
                   engine: vllm
                   maxNewTokens: 512
                   temperature: 1.0
                   maxStaleness: 0
+                  tensorParallel: 1
+                  weightSync:
+                    method: auto
+                    everySteps: 1
+                    bucketSize: 256Mi
+                    timeoutSeconds: 600
               cluster:
                 type: object
                 properties:
@@ -851,9 +945,35 @@ spec:
             - rewards
             x-kubernetes-validations:
             - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.tensor
-                * self.training.parallelism.pipeline) == 0'
-              message: tensor × pipeline must divide the trainer's GPUs (replicas × gpus)
+                * self.training.parallelism.pipeline * self.training.parallelism.context) == 0'
+              message: tensor × pipeline × context must divide the trainer's GPUs
               fieldPath: .training.parallelism
+            - rule: self.cluster.trainer.gpus % (self.training.parallelism.tensor) == 0
+              message: tensor must divide the GPUs of a trainer pod
+              fieldPath: .training.parallelism
+            - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.expert
+                * self.training.parallelism.pipeline) == 0'
+              message: expert × pipeline must divide the trainer's GPUs
+              fieldPath: .training.parallelism
+            - rule: '!has(self.algorithm.groupSize) || self.training.batchSize * self.algorithm.groupSize * (self.training.parallelism.tensor
+                * self.training.parallelism.pipeline * self.training.parallelism.context) >= self.cluster.trainer.replicas
+                * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)'
+              message: batchSize × groupSize must be at least the number of data-parallel ranks
+              fieldPath: .training.batchSize
+            - rule: '(has(self.cluster.rollout) ? self.cluster.rollout.gpus : self.cluster.trainer.gpus) % self.rollout.tensorParallel
+                == 0'
+              message: must divide the GPUs of a pod
+              fieldPath: .rollout.tensorParallel
+            - rule: self.rollout.maxStaleness == 0 || has(self.cluster.rollout) || self.cluster.trainer.gpus == 0
+              message: needs cluster.rollout, since engines that share GPUs sleep while the trainer learns
+              fieldPath: .rollout.maxStaleness
+            - rule: self.rollout.weightSync.method != 'ipc' || !has(self.cluster.rollout)
+              message: ipc cannot reach the pods of cluster.rollout
+              fieldPath: .rollout.weightSync.method
+            - rule: self.rollout.weightSync.method != 'broadcast' || (self.cluster.trainer.gpus > 0) == (has(self.cluster.rollout)
+                && self.cluster.rollout.gpus > 0)
+              message: broadcast needs GPUs of their own on both sides, or none at all
+              fieldPath: .rollout.weightSync.method
             - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .rewards
@@ -941,7 +1061,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: '`Complete`, `Failed` or `Suspended`.'
+                      description: '`Complete`, `Failed`, `Suspended`, or `LogprobGapHigh`: that metric is over 0.2.'
                     status:
                       enum:
                       - 'True'
@@ -953,7 +1073,7 @@ spec:
                       description: Why, in one word.
                     message:
                       type: string
-                      description: The run's message when it came to hold.
+                      description: What was to be said when it came to hold.
                     lastTransitionTime:
                       type: string
                       format: date-time
@@ -1054,6 +1174,10 @@ spec:
                     resumedFrom:
                       type: integer
                       description: The step of the newest checkpoint at that time.
+                    checked:
+                      type: boolean
+                      default: false
+                      description: Whether its preflight pod has passed. Only GPU runs have one.
                     head:
                       type: object
                       properties:

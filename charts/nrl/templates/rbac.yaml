@@ -6,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "nrl.labels" . | nindent 4 }}
 ---
-# It cannot read Secrets, create pods or change a run's spec.
+# It cannot read Secrets or change a run's spec. The only pods that it creates or deletes are preflights.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -16,7 +16,7 @@ rules:
   - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch]}
   - {apiGroups: [nrl.dev], resources: [rlruns/status], verbs: [update]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
 {{- range .Values.watchNamespaces | default (list "") }}

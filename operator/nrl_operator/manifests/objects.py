@@ -12,6 +12,7 @@ from nrl_api.spec import Spec
 from nrl_api.status import Reader
 from nrl_operator.manifests import pods
 from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.manifests.merge import merge
 
 _READER_SECONDS = 900
 
@@ -62,6 +63,12 @@ def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) 
         "metadata": metadata,
         "spec": {"headGroupSpec": head, "workerGroupSpecs": groups},
     }
+
+
+def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int) -> Json:
+    template = pods.Templates(owner, spec, site, attempt, secret="").preflight()
+    metadata = owner.metadata(name=f"{owner.name}-{pods.PREFLIGHT}-{owner.uid[:5]}-{attempt}")
+    return {"apiVersion": "v1", "kind": "Pod", **merge(template, {"metadata": metadata})}
 
 
 def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import reduce
+from pathlib import Path
 
 from nrl_api import names
-from nrl_api.assignment import TRAINER_ENVIRONMENT, Assignment
+from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment, Purpose
 from nrl_api.base import Json
+from nrl_api.channel import Channel
 from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
 from nrl_api.spec import Spec
 from nrl_operator.manifests.inputs import Owner, Site
@@ -13,6 +15,7 @@ from nrl_operator.manifests.merge import merge
 
 RAY = "ray"
 REPORTER = "reporter"
+PREFLIGHT = "preflight"
 DASHBOARD_PORT = 8265
 REPORTER_PORT = 8790
 ASSIGNMENT_FILE = f"{CONTROL_PATH}/assignment/assignment.json"
@@ -39,7 +42,7 @@ class Templates:
     attempt: int
     secret: str
 
-    def head(self) -> Json:
+    def head(self, purpose: Purpose = "training") -> Json:
         assignment = Assignment(
             name=self.owner.name,
             uid=self.owner.uid,
@@ -47,6 +50,7 @@ class Templates:
             spec=self.spec,
             run_directory=self.owner.run_directory,
             channel=_CHANNEL,
+            purpose=purpose,
         )
         # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
         source = {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}
@@ -67,6 +71,24 @@ class Templates:
             },
         }
         return self._template("head", self.spec.cluster.head, own, cpu="250m")
+
+    def preflight(self) -> Json:
+        """The head's, so that it sees what the trainer will. It has no Ray, and no sidecar that would never end."""
+        template = self.head("preflight")
+        (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
+        changes = {
+            "command": ["python", *TRAINER_COMMAND, ASSIGNMENT_FILE],
+            "terminationMessagePath": str(Channel(Path(_CHANNEL)).verdict),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+        container = merge(ray, changes | dict.fromkeys(("args", "startupProbe", "readinessProbe", "livenessProbe")))
+        container["env"] = [variable for variable in ray["env"] if variable != self._token()]
+        return {
+            "metadata": merge(template["metadata"], {"labels": {names.ROLE_LABEL: PREFLIGHT}}),
+            # As process 1, Python would sit out the whole grace period.
+            "spec": template["spec"]
+            | {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1},
+        }
 
     def worker(self, role: str, workers: Workers) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}

@@ -1,26 +1,26 @@
 """A transformers model that gives the log-probs of replies packed into one sequence, with no padding."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
+from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from nrl_api.errors import UserError
+from nrl_trainer.backends import attention
+from nrl_trainer.backends.objective import reply_logprobs
+from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.samples import Reply, Sample
 
 _ATTENTION = "nrl_packed"
-_LOGITS_AT_ONCE = 2**25
 
 
-def _configured_window(attention: Any) -> int | None:
+def _configured_window(module: Any) -> int | None:
     """For the families that put their window only into the mask, which we do without."""
-    kinds = getattr(attention.config, "layer_types", None)
-    slides = not kinds or kinds[attention.layer_idx] == "sliding_attention"
-    return getattr(attention.config, "sliding_window", None) if slides else None
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 def _attend_within_samples(
@@ -31,19 +31,17 @@ def _attend_within_samples(
     attention_mask: None,
     *,
     sample_lengths: list[int],
+    sharing: ProcessGroup | None = None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    sliding_window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    outputs = []
-    for q, k, v in zip(*(part.split(sample_lengths, dim=2) for part in (query, key, value)), strict=True):
-        band = None
-        if sliding_window and q.shape[2] > sliding_window:
-            band = q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(1 - sliding_window)
-        outputs.append(
-            scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scaling, enable_gqa=True)
-        )
-    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    if sharing:
+        query, key, value = (attention.to_whole_sequence(part, sharing) for part in (query, key, value))
+    output = attention.attend(query, key, value, sample_lengths, scaling, window)
+    if sharing:
+        output = attention.to_own_tokens(output, sharing)
+    return output.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(_ATTENTION, _attend_within_samples)
@@ -61,12 +59,12 @@ class PackedModel(nn.Module):
     def _require_faithful(self) -> None:
         """A sample packed behind another must get the log-probs that the model's own forward pass gives it alone."""
         first, second = (
-            Sample([start], Reply(list(range(start + 1, start + 8)), [], False, 0), 0) for start in (3, 20)
+            Sample([start], Reply(list(range(start + 1, start + 8)), [0.0] * 7, False, 0), 0) for start in (3, 20)
         )
         tokens = torch.tensor([second.prompt + second.reply.tokens])
         refusal = f"spec.model.name: {self.lm.config.model_type} cannot be trained on packed samples"
         try:
-            ours = self([first, second])[len(first.reply.tokens) :]
+            ours = self(Tokens.of([first, second], self.lm.device))[len(first.reply.tokens) :]
         except TypeError as error:
             raise UserError(f"{refusal}: {error}") from error
         logits = self.lm(tokens, sample_lengths=[len(second)], use_cache=False).logits[0, :-1].float()
@@ -78,28 +76,16 @@ class PackedModel(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.lm.modules() if type(module).__name__ in self.lm._no_split_modules]
 
-    def forward(self, samples: Sequence[Sample]) -> Tensor:
-        """The log-prob of every reply token, in order."""
-        inputs: list[int] = []
-        positions: list[int] = []
-        predicting: list[int] = []
-        for sample in samples:
-            predicting += range(len(inputs) + len(sample.prompt) - 1, len(inputs) + len(sample) - 1)
-            inputs += sample.prompt + sample.reply.tokens[:-1]
-            positions += range(len(sample) - 1)
-        device = self.lm.device
+    def forward(self, tokens: Tokens, sharing: ProcessGroup | None = None) -> Tensor:
+        """The log-prob of every reply token, in order. The ranks in `sharing` each have a stretch of the pack."""
         hidden = self.lm.base_model(
-            input_ids=torch.tensor([inputs], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            sample_lengths=[len(sample) - 1 for sample in samples],
+            input_ids=tokens.inputs[None],
+            position_ids=tokens.positions[None],
+            sample_lengths=tokens.lengths,
+            sharing=sharing,
             use_cache=False,
-        ).last_hidden_state[0, predicting]
-        targets = torch.tensor([token for sample in samples for token in sample.reply.tokens], device=device)
-
-        # The logits outweigh all other activations, so they exist a slice at a time and are made again for backward.
-        rows = max(1, _LOGITS_AT_ONCE // self.lm.config.vocab_size)
-        slices = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([checkpoint(self._logprobs, *pair, use_reentrant=False) for pair in slices])
+        ).last_hidden_state[0]
+        return reply_logprobs(self._logprobs, hidden, tokens, self.lm.config.vocab_size)
 
     def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         config = self.lm.config

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 from nrl_api.spec import Training
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Sample
+from nrl_trainer.weights.pieces import Piece
+
+# What there is of each weight, all in float32. The last two are Adam's.
+Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
 
 
 @dataclass(frozen=True)
@@ -17,35 +23,49 @@ class BackendConfig:
     gpu: bool
     training: Training
     temperature: float
-    bucket_bytes: int = 256 * 2**20
+    importance_cap: float | None
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Over the whole step, and the same on every rank."""
+
+    loss: float
+    logprob_gap: float  # The mean distance between the engine's log-probs and ours.
+    capped_share: float
 
 
 @dataclass(frozen=True)
 class Update:
-    """The result of a step, the same on every rank."""
-
-    loss: float
+    losses: Losses
     grad_norm: float
-    logprob_gap: float  # The mean distance between the engine's log-probs and ours.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A rank's large tensors."""
+
+    weights: list[Tensor]  # Those that its pieces are views of.
+    state: list[Tensor]
+    scratch: list[Tensor]  # Overwritten by the next step.
 
 
 class Backend(Protocol):
     """One rank. All ranks make each call together, in a process group that is already set up."""
 
-    def learn(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Update:
-        """One optimizer step. Each rank gets as many packs as the others; `reply_tokens` counts the whole step."""
+    optimizers: list[Optimizer]
+    share: int  # Which share of a batch this rank works on.
 
-    def bucket_count(self) -> int: ...
+    def backward(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Losses:
+        """Leaves the gradient. Each share has as many packs as the others; `reply_tokens` counts the whole step."""
 
-    def bucket(self, index: int, checkpoint_names: bool) -> bytes:
-        """Some whole weights, in the computing precision, as safetensors. Empty on every rank but the first.
+    def step(self) -> float:
+        """Applies the gradient, and returns its norm before clipping. Refuses one that is not finite."""
 
-        They are named as in the model's files, or else as in the transformers module.
-        """
+    def pieces(self, part: Part = "weight") -> list[Piece]:
+        """Over all ranks, those that are not duplicates cover each weight once."""
 
-    def export(self, folder: Path) -> None:
-        """Writes the weights as transformers reads them."""
+    def adopt_weights(self) -> None:
+        """Call after writing to the pieces."""
 
-    def save(self, folder: Path) -> None: ...
-
-    def load(self, folder: Path) -> None: ...
+    def memory(self) -> Memory: ...

@@ -1,12 +1,16 @@
 """What the loop needs of a rollout engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
-from nrl_api.spec import Rollout
+from nrl_api.rollout import Rollout
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Reply, Request
+from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.receiver import Delivery
+
+Waking = Literal["weights", "kv_cache"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,7 @@ class EngineConfig:
     model_path: str
     precision: Precision
     gpu: bool
-    shares_device: bool
+    takes_turns: bool  # With the trainer, on the same device.
     rollout: Rollout
     max_length: int  # Of a prompt and its reply together.
     stop_tokens: list[int]
@@ -22,20 +26,29 @@ class EngineConfig:
 
 
 class Engine(Protocol):
-    """One replica. It starts with the pretrained weights, which are version 0."""
+    """One replica, of `rollout.tensor_parallel` workers. It starts with the pretrained weights, which are version 0."""
 
-    def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        """A reply to each request, with its stop token and with log-probs taken at the sampling temperature."""
+    def submit(self, requests: Mapping[str, Request]) -> None: ...
 
-    def wants_checkpoint_names(self) -> bool: ...
+    def advance(self) -> dict[str, Reply]:
+        """Works for about a token's time, and returns the replies that have ended.
 
-    def load_bucket(self, bucket: bytes) -> None:
-        """Overwrites some weights in place."""
+        A reply has its stop token, log-probs at the sampling temperature, and the oldest version that it owes to.
+        """
+
+    def connect(self, meeting: Meeting, first_member: int) -> None:
+        """Has the workers join the broadcast."""
+
+    def start_update(self) -> None:
+        """Nothing may advance until it is finished. Replies under way then go on with the new weights."""
+
+    def update(self, deliveries: Sequence[Delivery]) -> None:
+        """Overwrites some weights in place. There is a delivery for each worker."""
 
     def finish_update(self, version: int) -> None:
-        """Fails unless the buckets covered every weight, and drops whatever the old weights computed."""
+        """Fails unless every weight came. No later request uses what the old weights computed."""
 
+    def sleep(self) -> None:
+        """Frees the device. The weights are lost, so an update must come between waking them and the cache."""
 
-def require_all_updated(expected: set[str], updated: set[str]) -> None:
-    if stale := sorted(expected - updated):
-        raise RuntimeError(f"the weight update missed {len(stale)} of the engine's parameters, such as {stale[0]}")
+    def wake(self, part: Waking) -> None: ...

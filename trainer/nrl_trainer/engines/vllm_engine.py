@@ -1,21 +1,23 @@
-"""vLLM, in this process."""
+"""vLLM, with its scheduler in this process. Under tensor parallelism it starts a process for each worker."""
 
+import dataclasses
+import inspect
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import safetensors.torch
-import torch
 from transformers import AutoConfig
 
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.rollout import Rollout
 from nrl_trainer.devices import DTYPES
-from nrl_trainer.engines.protocol import EngineConfig, require_all_updated
+from nrl_trainer.engines.protocol import EngineConfig, Waking
 from nrl_trainer.samples import Reply, Request
+from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.receiver import Delivery
 
 _GPU_SHARE_ALONE = 0.85
-_GPU_SHARE_BESIDE_TRAINER = 0.3
-_GPU_ROOM_BYTES = 6 * 2**30  # For the cache and the activations.
+_GPU_SHARE_IN_TURNS = 0.75  # A parked trainer keeps its CUDA context and NCCL's buffers.
 _CPU_CACHE_BYTES = 2**30
 _CPU_BLOCK = 32
 
@@ -24,81 +26,118 @@ class VllmEngine:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._version = 0
-        self._updated: set[str] = set()
-        # vLLM reads these as it is imported. In this process, buckets reach the model without being pickled.
-        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+        self._began_at: dict[str, int] = {}
+        # vLLM reads these as it is imported.
+        os.environ.update(
+            VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1"
+        )
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if config.gpu else "ERROR")
-        if config.gpu:
-            # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
-            options: dict[str, object] = {"gpu_memory_utilization": _gpu_share(config), "moe_backend": "triton"}
-        else:
-            from nrl_trainer.engines import vllm_cpu
-
-            vllm_cpu.install()
-            options = {
-                "enforce_eager": True,
-                "block_size": _CPU_BLOCK,
-                "kv_cache_memory_bytes": _cpu_cache_bytes(config),
-                "gpu_memory_utilization": 0.01,  # On a CPU, only the share of memory that must be free at the start.
-            }
+        options = _gpu_options(config) if config.gpu else _cpu_options(config)
         from vllm import LLM
 
-        self._llm = LLM(
-            config.model_path,
-            dtype=config.precision,
-            max_model_len=config.max_length,
-            enable_prefix_caching=True,
-            logprobs_mode="processed_logprobs",
-            generation_config="vllm",  # A model's own top-p or penalty would change the distribution that we learn.
-            use_tqdm_on_load=False,
-            **options,
-        )
+        from nrl_trainer.engines.vllm_transfer import BACKEND
 
-    def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        options |= {
+            "dtype": config.precision,
+            "max_model_len": config.max_length,
+            "tensor_parallel_size": config.rollout.tensor_parallel,
+            "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
+            "enable_prefix_caching": True,
+            "logprobs_mode": "processed_logprobs",
+            "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
+            "weight_transfer_config": {"backend": BACKEND},
+            "use_tqdm_on_load": False,
+        }
+        try:
+            self._llm = LLM(config.model_path, **options | (config.rollout.engine_args or {}))
+        except (TypeError, ValueError) as error:
+            field = "engineArgs" if config.rollout.engine_args else "engine"
+            raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
+
+    def submit(self, requests: Mapping[str, Request]) -> None:
         from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
 
-        rollout = self._config.rollout
-        parameters = [
-            SamplingParams(
-                max_tokens=rollout.max_new_tokens,
-                temperature=rollout.temperature,
+        for key, request in requests.items():
+            parameters = SamplingParams(
+                max_tokens=self._config.rollout.max_new_tokens,
+                temperature=self._config.rollout.temperature,
                 seed=request.seed,
                 stop_token_ids=self._config.stop_tokens,
                 logprobs=0,
                 detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            for request in requests
-        ]
-        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        return [self._reply(result.outputs[0]) for result in self._llm.generate(prompts, parameters, use_tqdm=False)]
+            # A prefix cache for each version. Resetting the one cache would restart every reply under way.
+            prompt = tokens_input(request.prompt, cache_salt=f"version {self._version}")
+            self._llm.llm_engine.add_request(key, prompt, parameters)
+            self._began_at[key] = self._version
 
-    def _reply(self, output: Any) -> Reply:
+    def advance(self) -> dict[str, Reply]:
+        return {result.request_id: self._reply(result) for result in self._llm.llm_engine.step() if result.finished}
+
+    def _reply(self, result: Any) -> Reply:
+        (output,) = result.outputs
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a reply with the reason {output.finish_reason}")
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-        return Reply(tokens, logprobs, tokens[-1] not in self._config.stop_tokens, self._version)
+        return Reply(
+            tokens, logprobs, tokens[-1] not in self._config.stop_tokens, self._began_at.pop(result.request_id)
+        )
 
-    def wants_checkpoint_names(self) -> bool:
-        return True
+    def connect(self, meeting: Meeting, first_member: int) -> None:
+        self._llm.init_weight_transfer_engine({"init_info": {"meeting": meeting, "first_member": first_member}})
 
-    def load_bucket(self, bucket: bytes) -> None:
-        weights = safetensors.torch.load(bucket)
-        (loaded,) = self._llm.apply_model(lambda model: model.load_weights(weights.items()))
-        self._updated |= loaded
+    def start_update(self) -> None:
+        self._llm.start_weight_update()
+
+    def update(self, deliveries: Sequence[Delivery]) -> None:
+        self._llm.update_weights({"update_info": [vars(delivery) for delivery in deliveries]})
 
     def finish_update(self, version: int) -> None:
-        (expected,) = self._llm.apply_model(lambda model: {name for name, _ in model.named_parameters()})
-        require_all_updated(expected, self._updated)
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept a prefix cache that the old weights computed")
-        self._version, self._updated = version, set()
+        self._llm.finish_weight_update(str(version))
+        self._version = version
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)
+
+    def wake(self, part: Waking) -> None:
+        self._llm.wake_up([part] if part == "weights" else None)
 
 
-def _gpu_share(config: EngineConfig) -> float:
-    if not config.shares_device:
-        return _GPU_SHARE_ALONE
-    weights = sum(path.stat().st_size for path in Path(config.model_path).glob("*.safetensors"))
-    needed: float = (weights + _GPU_ROOM_BYTES) / torch.cuda.get_device_properties(0).total_memory
-    return min(_GPU_SHARE_ALONE, max(_GPU_SHARE_BESIDE_TRAINER, needed))
+def require_known_arguments(rollout: Rollout) -> None:
+    from vllm import LLM, EngineArgs
+
+    known = {field.name for field in dataclasses.fields(EngineArgs)} | inspect.signature(LLM).parameters.keys()
+    for name in sorted((rollout.engine_args or {}).keys() - (known - {"kwargs"})):
+        advice = suggestion(name.replace("-", "_"), sorted(known))
+        ending = f"; {advice}" if advice.endswith("?") else ""
+        raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{ending}")
+
+
+def _gpu_options(config: EngineConfig) -> dict[str, object]:
+    return {
+        "worker_extension_cls": "nrl_trainer.engines.vllm_transfer.Extension",
+        "enable_sleep_mode": config.takes_turns,
+        "gpu_memory_utilization": _GPU_SHARE_IN_TURNS if config.takes_turns else _GPU_SHARE_ALONE,
+        # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
+        "moe_backend": "triton",
+    }
+
+
+def _cpu_options(config: EngineConfig) -> dict[str, object]:
+    from nrl_trainer.engines import vllm_cpu
+
+    vllm_cpu.install()
+    return {
+        "worker_extension_cls": "nrl_trainer.engines.vllm_cpu.worker.Extension",
+        "enforce_eager": True,
+        "block_size": _CPU_BLOCK,
+        "kv_cache_memory_bytes": _cpu_cache_bytes(config),
+        "gpu_memory_utilization": 0.01,  # On a CPU, only the share of memory that must be free at the start.
+    }
 
 
 def _cpu_cache_bytes(config: EngineConfig) -> int:

@@ -5,6 +5,7 @@ The scheduler, the caches, the models and the weight loaders stay vLLM's own. A 
 
 import os
 import warnings
+from functools import cache
 from importlib.metadata import version
 
 import torch
@@ -15,6 +16,7 @@ from nrl_trainer.engines.vllm_cpu import kernels
 _WRITTEN_FOR = "0.32.0"
 
 
+@cache
 def install() -> None:
     """Call before anything imports vLLM."""
     if (found := version("vllm")) != _WRITTEN_FOR:
@@ -47,6 +49,8 @@ def install() -> None:
     _custom_ops._supports_onednn = False
     native = {
         "init_cpu_memory_env": lambda _nodes: None,
+        "cpu_fused_moe": kernels.mix_experts,
+        "prepack_moe_weight": lambda weight, packed, _instruction_set: packed.copy_(weight),
         "fused_gumbel_argmax": kernels.sample,
         "greedy_argmax": lambda logits: logits.argmax(dim=-1),
     }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from nrl_api.errors import UserError
 
@@ -97,3 +97,26 @@ def sample(logits: Tensor, seeds: Tensor) -> Tensor:
     draws = [torch.rand(1, dtype=torch.float64, generator=torch.Generator().manual_seed(s)) for s in seeds.tolist()]
     cumulative = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]
+
+
+def mix_experts(
+    output: Tensor,
+    hidden: Tensor,
+    gate_and_up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    _down_bias: Tensor | None,
+    shares: Tensor,
+    choices: Tensor,
+    weighted_already: bool,
+    activation: str,
+    _instruction_set: str,
+) -> None:
+    if activation != "silu" or bias is not None or weighted_already:
+        raise UserError("spec.rollout.engine: vLLM cannot run this model's experts on a CPU; use transformers")
+    mixed = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert in choices.unique().tolist():
+        tokens, places = torch.where(choices == expert)
+        gate, up = linear(hidden[tokens], gate_and_up[expert]).chunk(2, dim=-1)
+        mixed.index_add_(0, tokens, linear(silu(gate) * up, down[expert]) * shares[tokens, places, None].float())
+    output.copy_(mixed)

@@ -1,0 +1,105 @@
+"""What tests run inside a rank or an engine. The first argument is the actor."""
+
+import ctypes
+import re
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+
+def _array(tensor):
+    """A tensor that Megatron's process has pickled would import Megatron into the test's."""
+    return tensor.detach().to("cpu", copy=True).numpy()
+
+
+def backward(rank, shares, reply_tokens):
+    return rank.backend.backward(shares[rank.backend.share], reply_tokens)
+
+
+def backward_with_logits(rank, shares, reply_tokens):
+    """Also returns the rank's share, and the logits that it gave Megatron's cross-entropy."""
+    from megatron.core import tensor_parallel
+
+    seen, real = [], tensor_parallel.vocab_parallel_cross_entropy
+
+    def spy(logits, targets):
+        if torch._C._current_graph_task_id() < 0:  # Not as they are made again for backward.
+            seen.append(_array(logits))
+        return real(logits, targets)
+
+    with mock.patch.object(tensor_parallel, "vocab_parallel_cross_entropy", spy):
+        return backward(rank, shares, reply_tokens), rank.backend.share, seen
+
+
+def backward_in_slices(rank, shares, reply_tokens):
+    with mock.patch("nrl_trainer.backends.objective._LOGITS_AT_ONCE", 300):
+        return backward(rank, shares, reply_tokens)
+
+
+def bytes_kept_for_backward(rank, shares):
+    """Of activations, by the forward pass."""
+    sizes = []
+
+    def note(tensor):
+        if torch._C._current_graph_task_id() < 0 and not isinstance(tensor, torch.nn.Parameter):
+            sizes.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        backward(rank, shares, 50)
+    return sum(sizes)
+
+
+def step(rank):
+    return rank.backend.step()
+
+
+def pieces(rank, part):
+    return [replace(piece, tensor=_array(piece.tensor)) for piece in rank.backend.pieces(part)]
+
+
+def park(rank, weights):
+    """As on a GPU. Returns the bytes that are left of each kind of memory."""
+    memory = rank.backend.memory()
+    rank._parking.offload(memory, weights=weights)
+    return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
+
+
+def has_imported(_, module):
+    return module in sys.modules
+
+
+def _status_bytes(name):
+    return int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def reset_peak(_):
+    """Returns the memory in use. Freed memory goes back to the system first, or it would hide what is taken next."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status_bytes("VmRSS")
+
+
+def peak(_):
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else _status_bytes("VmHWM")
+
+
+def hang(_):
+    time.sleep(3600)
+
+
+def submit_and_pause(replica, requests, tokens):
+    """Leaves the engine in the middle of its replies, as a sync may find it."""
+    background = replica._background
+    background._updating = True
+    background.submit(0, requests)
+    for _ in range(tokens):
+        for key, reply in background.call(background.engine.advance).items():
+            background._open.pop(key).set_result(reply)

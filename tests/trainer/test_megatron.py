@@ -1,0 +1,80 @@
+"""Megatron beside transformers, in float32."""
+
+import numpy
+import pytest
+import torch
+
+from tests.trainer import naive, probes
+from tests.trainer.batches import TEMPERATURE, groups, samples
+from tests.trainer.models import FAMILIES, MODELS, VOCABULARY
+from tests.trainer.world import GPUS, label, needs
+
+pytestmark = pytest.mark.parity
+
+CASES = [
+    *((family, 1, {}) for family in FAMILIES),
+    *((family, 2, layout) for family in FAMILIES for layout in ({"tensor": 2}, {"pipeline": 2}, {})),
+    *((name, 2, {"tensor": 2}) for name in MODELS if name.startswith(("llama-", "small-"))),
+    ("qwen3_moe", 2, {"expert": 2}),
+    ("qwen3_moe", 2, {"tensor": 2, "expert": 2}),
+    ("some-experts", 2, {"pipeline": 2}),
+    ("some-experts", 2, {"expert": 2}),
+    ("llama", 4, {"tensor": 2, "pipeline": 2}),
+    ("qwen2", 4, {"tensor": 2}),
+    ("qwen3", 4, {"pipeline": 2}),
+    ("qwen3_moe", 4, {"pipeline": 2, "expert": 2}),
+    ("qwen3_moe", 4, {"tensor": 2, "expert": 2}),
+]
+
+
+@pytest.mark.parametrize(("name", "ranks", "layout"), CASES, ids=label)
+def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, name, ranks, layout):
+    path, stock = model(name), naive.load(model(name))
+    vocabulary = stock.config.vocab_size
+    batch = groups(vocabulary=vocabulary)
+    trainer = world.trainer(path, ranks, "megatron", layout, training={"maxTokensPerDevice": 30})
+
+    trainer.policy.export(tmp_path)
+    torch.testing.assert_close(naive.stored(tmp_path), naive.stored(path), rtol=0, atol=0)
+
+    seen = trainer.backward(samples(batch), probes.backward_with_logits)
+    for share, packs in enumerate(trainer.policy.split(samples(batch))):
+        shards = [torch.tensor(numpy.concatenate(logits)) for _, at, logits in seen if at == share and logits]
+        assert len(shards) == layout.get("tensor", 1)
+        ours = torch.cat(shards, dim=1) * TEMPERATURE
+        theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for pack in packs for each in pack])
+        torch.testing.assert_close(ours[:, :vocabulary], theirs, rtol=0, atol=3e-5)
+        assert ours.shape[1] <= 256
+        assert (ours[:, vocabulary:] == -torch.inf).all()
+
+    loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
+    assert abs(loss) > 0.01
+    assert [losses.loss for losses, *_ in seen] == pytest.approx([loss] * ranks, abs=1e-6)
+    torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
+    assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * ranks, rel=1e-5)
+
+
+def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
+    trainer = world.trainer(model("qwen2"), 2, "megatron")
+    trainer.policy.learn(samples(groups()))
+    held = [sum(piece.tensor.size for piece in pieces) for pieces in trainer.each(probes.pieces, "exp_avg")]
+    total = sum(weight.numel() for weight in naive.stored(model("qwen2")).values())
+    assert sum(held) == total
+    assert max(held) < 0.55 * total
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_context_parallelism(world, model, name):
+    needs("transformer_engine")
+    if not GPUS:
+        pytest.skip("transformer_engine needs a GPU")
+    batch = groups(vocabulary=VOCABULARY)
+    trainer = world.trainer(model(name), 2, "megatron", {"context": 2}, model={"dtype": "bfloat16"})
+    trainer.backward(samples(batch))
+    ours, (_, theirs) = trainer.whole("grad"), naive.loss_and_gradients(model(name), batch, TEMPERATURE)
+    assert naive.norm({key: ours[key] - theirs[key] for key in theirs}) < 0.1 * naive.norm(theirs)
+
+
+def test_only_a_cpu_imports_the_stand_ins(world, model):
+    trainer = world.trainer(model("llama"), 1, "megatron")
+    assert trainer.each(probes.has_imported, "nrl_trainer.backends.megatron.cpu") == [not GPUS]

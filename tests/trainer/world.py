@@ -1,0 +1,143 @@
+"""Real ranks and engines on a local Ray, on GPUs if there are any. Ranks are slow to start, so tests share them."""
+
+import os
+from contextlib import contextmanager
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import ray
+import torch
+
+from nrl_api.assignment import TRAINER_ENVIRONMENT
+from nrl_api.formats import in_bytes
+from nrl_api.pods import Workers, ray_resource
+from nrl_operator.manifests.merge import merge
+from nrl_trainer import placement, workers
+from nrl_trainer.actors import Rank, Replica
+from nrl_trainer.calls import gather
+from nrl_trainer.policy import Policy
+from nrl_trainer.pretrained import Pretrained
+from nrl_trainer.rollouts import Rollouts
+from nrl_trainer.sync import WeightSync
+from tests.support import CHECKOUT, spec
+from tests.trainer import probes
+from tests.trainer.batches import TEMPERATURE
+
+GPUS = torch.cuda.device_count()
+STOPS = [1, 5, 6]
+
+
+def needs(library):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+
+
+def label(value):
+    """A layout in a test's name."""
+    if isinstance(value, dict):
+        return "-".join(f"{kind}{size}" for kind, size in value.items()) or "data"
+    return None
+
+
+@contextmanager
+def local_ray(gpus=GPUS):
+    exact = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+    with mock.patch.dict(os.environ, TRAINER_ENVIRONMENT | exact | {"PYTHONPATH": str(CHECKOUT)}):
+        resources = {ray_resource(role): 64 for role in ("trainer", "rollout")}
+        ray.init("local", num_gpus=gpus, resources=resources, include_dashboard=False, object_store_memory=2**28)
+        try:
+            assert ray.util.get_node_ip_address() == "127.0.0.1"
+            yield
+        finally:
+            ray.shutdown()
+
+
+def pods(count):
+    return {"gpus": count} if GPUS else {"replicas": count}
+
+
+def release(placed):
+    for each in placed:
+        ray.kill(each.actor)
+    ray.util.remove_placement_group(placed[0].bundle.placement_group)
+
+
+class World:
+    def __init__(self):
+        self._groups = {}
+
+    def ranks(self, count):
+        if 0 < GPUS < count:
+            pytest.skip(f"needs {count} GPUs")
+        if count not in self._groups:
+            if GPUS:
+                self.release()
+            self._groups[count] = placement.place(Rank, "trainer", Workers.model_validate(pods(count)), gpus_each=1)
+            gather(workers.join(self._groups[count]))
+        return self._groups[count]
+
+    def release(self):
+        while self._groups:
+            release(self._groups.popitem()[1])
+
+    def trainer(self, path, ranks=1, backend="fsdp", layout=None, **changes):
+        """Takes the place of the last one with as many ranks."""
+        if backend == "megatron":
+            needs("megatron")
+        base = {
+            "model": {"dtype": "float32"},
+            "training": {"backend": backend, "learningRate": 1e-3, "parallelism": layout or {}},
+            "rollout": {"temperature": TEMPERATURE, "maxNewTokens": 12, "weightSync": {"bucketSize": "0.125Mi"}},
+            "cluster": {"trainer": pods(ranks)},
+        }
+        return Trainer(self.ranks(ranks), spec(**merge(base, changes)), Pretrained(str(path), None, STOPS, 128))
+
+
+class Trainer:
+    def __init__(self, placed, spec, model):
+        self.placed, self.spec, self.model = placed, spec, model
+        config, ranks = workers.backend_config(spec, model, spec.model.dtype), [each.actor for each in placed]
+        bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
+        self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+
+    def each(self, probe, *arguments):
+        return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.policy.ranks)
+
+    def backward(self, samples, probe=probes.backward):
+        """Leaves the gradient unapplied. Returns what the probe does on each rank."""
+        return self.each(probe, self.policy.split(samples), sum(len(sample.reply.tokens) for sample in samples))
+
+    def whole(self, part="weight"):
+        """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
+        pieces = [piece for held in self.each(probes.pieces, part) for piece in held]
+        found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
+        for piece in sorted(pieces, key=lambda piece: piece.duplicate):
+            place = found[piece.name][piece.place]
+            if piece.duplicate:
+                torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
+            else:
+                assert place.isnan().all()
+                place.copy_(torch.tensor(piece.tensor))
+        return found
+
+    @contextmanager
+    def engines(self, folder):
+        """Yields them with their sync, as `workers.start` would."""
+        rollout, apart = self.spec.rollout, self.spec.cluster.rollout
+        needs(rollout.engine)
+        if GPUS and self.spec.cluster.gpus > GPUS:
+            pytest.skip(f"needs {self.spec.cluster.gpus} GPUs")
+        if apart:
+            placed = placement.place(Replica, "rollout", apart, rollout.tensor_parallel)
+        else:
+            placed = placement.beside(Replica, self.placed, rollout.tensor_parallel)
+        replicas = [each.actor for each in placed]
+        try:
+            gather(workers.start_engines(placed, workers.engine_config(self.spec, self.model, self.spec.model.dtype)))
+            yield Rollouts(replicas), WeightSync(self.spec, self.policy.ranks, replicas, folder)
+        finally:
+            for replica in replicas:
+                ray.kill(replica)
+            if apart:
+                release(placed)

@@ -1,0 +1,61 @@
+"""The state of Adam, be it PyTorch's or Transformer Engine's, and sharded by FSDP2 or by Megatron."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from nrl_trainer.backends.protocol import Part
+
+MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
+
+
+def local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
+
+
+def moments(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [local(state[name]) for each in optimizers for state in each.state.values() for name in MOMENTS]
+
+
+def part_of(optimizer: Optimizer, parameter: Tensor, part: Part) -> Tensor | None:
+    """This rank's shard. A buffer is all weight."""
+    if part in MOMENTS:
+        found = optimizer.state.get(parameter, {}).get(part)
+    else:
+        found = parameter if part == "weight" else parameter.grad
+    return None if found is None else local(found)
+
+
+def allocate(optimizer: Optimizer) -> None:
+    """Adam makes its state in its first step. With no gradient and no decay, that step moves nothing."""
+    if not optimizer.state:
+        for parameter in parameters([optimizer]):
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+        optimizer.zero_grad()
+        set_steps(optimizer, 0)
+
+
+def set_steps(optimizer: Optimizer, steps: int) -> None:
+    """PyTorch counts for each parameter, and Transformer Engine for each group."""
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(steps)
+    for group in optimizer.param_groups:
+        if "step" in group:
+            group["step"] = steps
+
+
+def clip(optimizers: Iterable[Optimizer], norm: float, limit: float) -> None:
+    if not math.isfinite(norm):
+        raise FloatingPointError(f"the gradient's norm is {norm}; the weights were not updated")
+    if norm > limit and (found := [local(each.grad) for each in parameters(optimizers) if each.grad is not None]):
+        torch._foreach_mul_(found, limit / (norm + 1e-6))

@@ -1,0 +1,148 @@
+"""Megatron-Core: a HybridModel under its pipeline schedules, with the distributed optimizer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+from torch.optim import Optimizer
+from transformers import AutoConfig
+
+from nrl_trainer.backends import adam
+from nrl_trainer.backends.megatron import mapping, model
+from nrl_trainer.backends.objective import Objective, reply_logprobs
+from nrl_trainer.backends.protocol import BackendConfig, Losses, Memory, Part
+from nrl_trainer.backends.tokens import Tokens
+from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
+from nrl_trainer.samples import Sample
+from nrl_trainer.weights import pieces
+from nrl_trainer.weights.pieces import Piece
+
+
+class MegatronBackend:
+    def __init__(self, config: BackendConfig) -> None:
+        self._config, self._layout, self._device = config, config.training.parallelism, device(config.gpu)
+        self._source = AutoConfig.from_pretrained(config.model_path)
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=self._layout.tensor,
+            pipeline_model_parallel_size=self._layout.pipeline,
+            context_parallel_size=self._layout.context,
+            expert_model_parallel_size=self._layout.expert,
+            expert_tensor_parallel_size=model.expert_tensor(self._layout),
+            distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60,
+            create_gloo_process_groups=False,
+        )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
+        self.share: int = parallel_state.get_data_parallel_rank()
+
+        self._model = model.build(self._source, config)
+        # Without the count of tokens, by which it would divide: our terms are divided already.
+        self._model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, **rest)
+        sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self._replicated = DistributedDataParallel(self._model.config, sharding, self._model)
+        settings = OptimizerConfig(
+            lr=config.training.learning_rate,
+            weight_decay=0.0,
+            use_distributed_optimizer=True,
+            bf16=config.precision == "bfloat16",
+            params_dtype=DTYPES[config.precision],
+        )
+        self._optimizer = get_megatron_optimizer(settings, [self._replicated], use_gloo_process_groups=False)
+        self._parts = [each for each in self._optimizer.chained_optimizers if not each.is_stub_optimizer]
+        self.optimizers: list[Optimizer] = [each.optimizer for each in self._parts]
+        self._blocks = {
+            parameter: mapping.blocks(self._source, self._position(), name, tuple(parameter.shape))
+            for name, parameter in self._model.named_parameters()
+        }
+        pieces.read(Path(config.model_path), self.pieces())
+        self.adopt_weights()
+
+    def backward(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Losses:
+        objective = Objective(reply_tokens, self._config.importance_cap, self._device)
+        self._replicated.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        get_forward_backward_func()(
+            forward_step_func=partial(self._forward, objective),
+            data_iterator=iter(packs),
+            model=[self._replicated],
+            num_microbatches=len(packs),
+            seq_length=1,  # Not used: the stages tell each other every pack's length.
+            micro_batch_size=1,
+        )
+        self._optimizer.prepare_grads()
+        return objective.total(duplicate=parallel_state.get_tensor_model_parallel_rank() > 0)
+
+    def step(self) -> float:
+        norm = float(self._optimizer.get_grad_norm())
+        adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
+        self._optimizer.step_with_ready_grads()
+        return norm
+
+    def pieces(self, part: Part = "weight") -> list[Piece]:
+        """Of the optimizer's float32 shards, from which the model's own parameters are only copies."""
+        found: list[Piece] = []
+        for each in self._parts:
+            for parameter, (group, order) in each.model_param_group_index_map.items():
+                shard = adam.part_of(each.optimizer, each.optimizer.param_groups[group]["params"][order], part)
+                start = each._get_model_param_range_map(parameter)["param"].start
+                if shard is not None:
+                    found += [piece for block in self._blocks[parameter] for piece in block.pieces(shard, start)]
+        return found
+
+    def adopt_weights(self) -> None:
+        self._optimizer.quantize_and_sync_model_params_from_main_params()
+
+    def memory(self) -> Memory:
+        buffers = [*self._replicated.buffers, *self._replicated.expert_parallel_buffers]
+        return Memory(
+            weights=adam.parameters(self.optimizers),
+            state=[*adam.moments(self.optimizers), *(buffer.param_data for buffer in buffers)],
+            scratch=[buffer.grad_data for buffer in buffers],
+        )
+
+    def _forward(
+        self, objective: Objective, packs: Iterator[Sequence[Sample]], module: Any
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, None]]]:
+        each = 2 * self._layout.context if self._layout.context > 1 else 1
+        whole = Tokens.of(next(packs), self._device, each, total=each * self._layout.tensor)
+        tokens = whole.zigzag(parallel_state.get_context_parallel_rank(), self._layout.context)
+        ends = torch.tensor([0, *accumulate(whole.lengths)], dtype=torch.int32, device=self._device)
+        packing = PackedSeqParams("thd", ends, ends, ends, ends, max(whole.lengths), max(whole.lengths))
+        output = module(
+            tokens.inputs[None], None, None, packed_seq_params=packing, output_processor=partial(self._logprobs, tokens)
+        )
+        return output, lambda logprobs: (objective.term(logprobs, tokens), tokens.learned.sum().int(), None)
+
+    def _logprobs(
+        self, tokens: Tokens, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: object
+    ) -> Tensor:
+        """Each rank has the logits of its share of the vocabulary, and they are never gathered."""
+        weight = output_layer.weight if output_weight is None else output_weight
+        real = max(0, self._source.vocab_size - parallel_state.get_tensor_model_parallel_rank() * len(weight))
+
+        def head(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = torch.nn.functional.linear(hidden, weight).float() / self._config.temperature
+            logits[:, real:] = -torch.inf
+            losses: Tensor = tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+            return -losses
+
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
+        return reply_logprobs(head, hidden[:, 0], tokens, len(weight))
+
+    def _position(self) -> mapping.Position:
+        layers, experts = self._source.num_hidden_layers, getattr(self._source, "num_experts", 0)
+        return mapping.Position(
+            tensor=(parallel_state.get_tensor_model_parallel_rank(), self._layout.tensor),
+            expert_tensor=(parallel_state.get_expert_tensor_parallel_rank(), model.expert_tensor(self._layout)),
+            first_layer=parallel_state.get_pipeline_model_parallel_rank() * layers // self._layout.pipeline,
+            first_expert=parallel_state.get_expert_model_parallel_rank() * experts // self._layout.expert,
+        )

@@ -1,0 +1,102 @@
+"""The families that Megatron trains, and how each names and splits its weights."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+
+class Split(Enum):
+    """How tensor parallelism shares out a parameter."""
+
+    NONE = auto()
+    ROWS = auto()  # A rank has its share of each weight's rows, one weight below the other.
+    COLUMNS = auto()
+    VOCABULARY = auto()  # As ROWS, with padding after the last token.
+    HEADS = auto()  # For each of a rank's key heads: its query heads, the key, the value.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`ours` matches a parameter under Megatron's own layers or Transformer Engine's, and `theirs` are its weights."""
+
+    ours: str
+    theirs: tuple[str, ...]
+    split: Split
+
+
+def _layer(ours: str, split: Split, *theirs: str) -> Rule:
+    pattern = rf"decoder\.layers\.(?P<layer>\d+)\.(?:{ours})"
+    return Rule(pattern, tuple(f"model.layers.{{layer}}.{name}" for name in theirs), split)
+
+
+def _expert(ours: str, split: Split, *theirs: str) -> Rule:
+    pattern = rf"mlp\.experts\.(?:local_experts\.(?P<expert>\d+)\.)?{ours}\.weight(?P<grouped>\d+)?"
+    return _layer(pattern, split, *(f"mlp.experts.{{expert}}.{name}.weight" for name in theirs))
+
+
+_LLAMA = (
+    Rule("embedding.word_embeddings.weight", ("model.embed_tokens.weight",), Split.VOCABULARY),
+    Rule("output_layer.weight", ("{head}.weight",), Split.VOCABULARY),
+    Rule("decoder.final_norm.weight", ("model.norm.weight",), Split.NONE),
+    _layer("input_layernorm.weight|self_attention.linear_qkv.layer_norm_weight", Split.NONE, "input_layernorm.weight"),
+    _layer("self_attention.linear_qkv.weight", Split.HEADS, *(f"self_attn.{part}_proj.weight" for part in "qkv")),
+    _layer("self_attention.linear_proj.weight", Split.COLUMNS, "self_attn.o_proj.weight"),
+    _layer("pre_mlp_layernorm.weight|mlp.linear_fc1.layer_norm_weight", Split.NONE, "post_attention_layernorm.weight"),
+    _layer("mlp.linear_fc1.weight", Split.ROWS, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    _layer("mlp.linear_fc2.weight", Split.COLUMNS, "mlp.down_proj.weight"),
+)
+_QKV_BIAS = (_layer("self_attention.linear_qkv.bias", Split.HEADS, *(f"self_attn.{part}_proj.bias" for part in "qkv")),)
+_QK_NORM = tuple(
+    _layer(f"self_attention.{part}_layernorm.weight", Split.NONE, f"self_attn.{part}_norm.weight") for part in "qk"
+)
+_EXPERTS = (
+    _layer("mlp.router.weight", Split.NONE, "mlp.gate.weight"),
+    _expert("linear_fc1", Split.ROWS, "gate_proj", "up_proj"),
+    _expert("linear_fc2", Split.COLUMNS, "down_proj"),
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    experts: bool = False
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return _LLAMA + _QKV_BIAS * self.qkv_bias + _QK_NORM * self.qk_norm + _EXPERTS * self.experts
+
+
+FAMILIES = {
+    "llama": Family(),
+    "qwen2": Family(qkv_bias=True),
+    "qwen3": Family(qk_norm=True),
+    "qwen3_moe": Family(qk_norm=True, experts=True),
+}
+
+
+def unsupported(config: Any) -> str | None:
+    """Why Megatron would not compute the model that this transformers config describes."""
+    if config.model_type not in FAMILIES:
+        return f"it trains {', '.join(FAMILIES)}, and this model is {config.model_type}"
+    for setting in ("attention_bias", "mlp_bias", "sliding_window"):
+        if getattr(config, setting, None):
+            return f"this model's config sets {setting}"
+    if config.hidden_act != "silu":
+        return f"this model's activation is {config.hidden_act}, not silu"
+    return None
+
+
+def expert_layers(config: Any) -> list[bool]:
+    """For each layer, whether it has experts in place of one MLP."""
+    return [
+        FAMILIES[config.model_type].experts
+        and config.num_experts > 0
+        and layer not in config.mlp_only_layers
+        and (layer + 1) % config.decoder_sparse_step == 0
+        for layer in range(config.num_hidden_layers)
+    ]
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

@@ -1,0 +1,138 @@
+"""Builds this rank's part of a HybridModel from a transformers config. Its weights are all zero."""
+
+import math
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.backends import get_backend
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import (
+    MoETransformerLayer,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
+
+from nrl_api.parallelism import Parallelism
+from nrl_trainer.backends.megatron import layers
+from nrl_trainer.backends.megatron.families import FAMILIES, expert_layers, head_size
+from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.devices import DTYPES, device
+
+_VOCABULARY_MULTIPLE = 128  # On each rank, for the sake of the matrix kernels.
+
+
+def expert_tensor(layout: Parallelism) -> int:
+    """Experts are small, and compute faster whole."""
+    return 1 if layout.expert > 1 else layout.tensor
+
+
+def build(model: Any, config: BackendConfig) -> Any:
+    layout = config.training.parallelism
+    kinds = ["*E" if sparse else "*-" for sparse in expert_layers(model)]  # Attention, and then experts or an MLP.
+    depth = len(kinds) // layout.pipeline
+    multiple = _VOCABULARY_MULTIPLE * layout.tensor
+    built = HybridModel(
+        _transformer_config(model, config),
+        ModuleSpec(HybridStack, submodules=_stack(model, config)),
+        vocab_size=math.ceil(model.vocab_size / multiple) * multiple,
+        max_sequence_length=model.max_position_embeddings,
+        hybrid_layer_pattern="|".join("".join(kinds[at : at + depth]) for at in range(0, len(kinds), depth)),
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=model.tie_word_embeddings,
+        position_embedding_type="rope",
+    )
+    built.rotary_pos_emb = rope = layers.Rope(model, device(config.gpu))
+    for layer in built.decoder.layers[::2]:
+        layer.self_attention._yarn_concentration_factor = rope.scale
+    for parameter in built.parameters():
+        parameter.data = parameter.data.to(device(config.gpu), DTYPES[config.precision]).zero_()
+    return built
+
+
+def _transformer_config(model: Any, config: BackendConfig) -> Any:
+    family, layout, dtype = FAMILIES[model.model_type], config.training.parallelism, DTYPES[config.precision]
+    options: dict[str, object] = {}
+    if any(expert_layers(model)):
+        options |= {
+            "num_moe_experts": model.num_experts,
+            "moe_ffn_hidden_size": model.moe_intermediate_size,
+            "moe_router_topk": model.num_experts_per_tok,
+            "moe_router_pre_softmax": not model.norm_topk_prob,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            "moe_grouped_gemm": HAVE_TE,
+            "moe_permute_fusion": HAVE_TE,
+        }
+    if config.training.recompute_activations:
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+    return TransformerConfig(
+        num_layers=2 * model.num_hidden_layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.intermediate_size,
+        num_attention_heads=model.num_attention_heads,
+        num_query_groups=model.num_key_value_heads,
+        kv_channels=head_size(model),
+        normalization="RMSNorm",
+        layernorm_epsilon=model.rms_norm_eps,
+        qk_layernorm=family.qk_norm,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=family.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        use_cpu_initialization=not config.gpu,
+        transformer_impl="transformer_engine" if HAVE_TE else "local",
+        tensor_model_parallel_size=layout.tensor,
+        sequence_parallel=layout.tensor > 1,
+        pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=expert_tensor(layout),
+        moe_token_dispatcher_type="alltoall",
+        variable_seq_lengths=True,
+        calculate_per_token_loss=True,  # Sums gradients over passes and ranks, where the default averages them.
+        **options,
+    )
+
+
+def _stack(model: Any, config: BackendConfig) -> Any:
+    """Megatron's usual layer, cut in two as HybridModel wants it."""
+    dense, sparse = _usual_layer(model, config, None), _usual_layer(model, config, getattr(model, "num_experts", None))
+
+    def half(kind: type, usual: Any, *names: str) -> Any:
+        return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**{name: getattr(usual, name) for name in names}))
+
+    return HybridStackSubmodules(
+        attention_layer=half(TransformerLayer, dense, "input_layernorm", "self_attention", "self_attn_bda"),
+        mlp_layer=half(TransformerLayer, dense, "pre_mlp_layernorm", "mlp", "mlp_bda"),
+        moe_layer=half(MoETransformerLayer, sparse, "pre_mlp_layernorm", "mlp", "mlp_bda"),
+        final_norm=get_backend("transformer_engine").layer_norm() if HAVE_TE else layers.RmsNorm,
+    )
+
+
+def _usual_layer(model: Any, config: BackendConfig, experts: int | None) -> Any:
+    qk_norm = FAMILIES[model.model_type].qk_norm
+    if HAVE_TE:
+        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_submodules(
+            num_experts=experts, moe_grouped_gemm=True, qk_layernorm=qk_norm
+        )
+    else:
+        layer = gpt_layer_specs.get_gpt_layer_local_submodules(num_experts=experts, normalization="RMSNorm")
+        layer.input_layernorm = layer.pre_mlp_layernorm = layers.RmsNorm
+        if qk_norm:
+            layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = layers.RmsNorm
+    if not HAVE_TE or config.precision == "float32":
+        layer.self_attention.submodules.core_attention = layers.PackedAttention
+    return layer

@@ -1,0 +1,50 @@
+"""Our transfer backend for vLLM's weight update API. It runs in each of an engine's workers.
+
+vLLM's own backends need CUDA. This one is the same on a CPU, and loads in place, with no second copy of a layer.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+
+from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.receiver import Delivery, Receiver
+
+BACKEND = "nrl"
+
+
+@dataclass(frozen=True)
+class _Invitation:
+    meeting: Meeting
+    first_member: int
+
+
+class _Transfer(WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls, update_info_cls = _Invitation, Delivery
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._receiver = Receiver(self.device, lambda weights: self.model.load_weights(weights.items()))
+
+    def init_transfer_engine(self, invitation: _Invitation) -> None:
+        self._receiver.connect(invitation.meeting, invitation.first_member + self.parallel_config.rank)
+
+    def start_weight_update(self) -> None:
+        """There is nothing to prepare."""
+
+    def receive_weights(self, delivery: Delivery) -> None:
+        self._receiver.receive(delivery)
+
+    def finish_weight_update(self) -> None:
+        self._receiver.finish(name for name, _ in self.model.named_parameters())
+
+    def shutdown(self) -> None:
+        """The broadcast ends with the process."""
+
+
+class Extension:
+    """Named to vLLM so that each worker imports this module."""
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, _Transfer)

@@ -1,0 +1,92 @@
+"""Shrinks a run until CPUs can take a few steps of it: the same family, layout, data and rewards."""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from nrl_api.errors import UserError
+from nrl_api.events import Ended
+from nrl_api.run_directory import RunDirectory
+from nrl_api.spec import Spec
+from nrl_trainer import pretrained
+from nrl_trainer.backends.megatron import families
+from nrl_trainer.layout import model_problems
+
+log = logging.getLogger(__name__)
+_MAX_PROCESSES = 16
+_TOLERATED_GAP = 1e-3  # In float32.
+_WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM takes on a CPU.
+
+
+def shrink(spec: Spec, folder: Path) -> Spec:
+    """Checks the layout against the real model's config, and leaves a miniature with random weights in `folder`."""
+    source = pretrained.fetch(spec.model, weights=False)
+    config = pretrained.read_config(spec.model, source)
+    if problems := model_problems(spec, config):
+        raise UserError(*problems)
+    if config.model_type not in families.FAMILIES:
+        raise UserError(f"spec.model.name: rehearse can shrink {', '.join(families.FAMILIES)}, not {config.model_type}")
+    small = _small_spec(spec, folder)
+    _save_miniature(config, small, folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    for generation in Path(source).glob("generation_config.json"):
+        shutil.copyfile(generation, folder / generation.name)
+    return small
+
+
+def verdict(directory: RunDirectory) -> Ended:
+    rows = directory.metrics()
+    gap = max(row["logprobGap"] for row in rows if not row["staleness"])
+    if gap > _TOLERATED_GAP:
+        raise UserError(f"in the rehearsal, the engine's log-probs differ from the trainer's by {gap:.2g}")
+    message = f"The rehearsal passed: {len(rows)} steps, a checkpoint and an export, with a log-prob gap of {gap:.1g}"
+    return Ended(outcome="Succeeded", message=message)
+
+
+def noise(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """A model that babbles earns the same real reward every time, and would have no gradient to test."""
+    return [sum(ids) % 101 / 100 for ids in completion_ids]
+
+
+def _small_spec(spec: Spec, folder: Path) -> Spec:
+    layout, rollout, document = spec.training.parallelism, spec.rollout, spec.document()
+    if spec.training.backend == "megatron" and layout.context > 1:
+        log.warning("Context parallelism needs Transformer Engine and GPUs, so the rehearsal goes without it")
+        layout = layout.model_copy(update={"context": 1})
+    ranks = math.lcm(layout.ranks_per_sample, layout.expert * layout.pipeline)
+    ranks = max(ranks, min(2, spec.cluster.trainer.ranks))
+    if (processes := ranks + rollout.tensor_parallel * (1 if spec.cluster.rollout else ranks)) > _MAX_PROCESSES:
+        raise UserError(
+            f"the layout fits the model, but to rehearse it would take {processes} processes, and the limit is "
+            f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
+        )
+    log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in layout))
+    document["model"] = {"name": str(folder), "dtype": "float32"}
+    document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if spec.cluster.rollout else {})
+    document["rewards"] = [*document["rewards"][:15], {"name": f"{__name__}:noise"}]
+    document["algorithm"]["groupSize"] = 4
+    steps = 1 + rollout.weight_sync.every_steps + min(rollout.max_staleness, 2)
+    document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-4}
+    document["training"]["parallelism"] = layout.document()
+    document["rollout"] |= {"maxNewTokens": min(8, rollout.max_new_tokens), "engineArgs": None}
+    return Spec.model_validate(document)
+
+
+def _save_miniature(config: Any, spec: Spec, folder: Path) -> None:
+    """Keeps the numbers of heads and experts, which are what a layout splits."""
+    layout = spec.training.parallelism
+    units = _WIDTH * math.lcm(layout.tensor, spec.rollout.tensor_parallel)
+    config.num_hidden_layers = max(2, layout.pipeline)
+    config.hidden_size, config.head_dim = math.lcm(_WIDTH, config.num_attention_heads), _WIDTH
+    config.intermediate_size = units
+    if hasattr(config, "moe_intermediate_size"):
+        config.moe_intermediate_size = units
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)

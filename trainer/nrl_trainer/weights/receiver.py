@@ -1,0 +1,54 @@
+"""An engine worker's part in a sync."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from nrl_trainer.weights.broadcast import Broadcast, Meeting
+from nrl_trainer.weights.buckets import Bucket
+from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A bucket, and where to get it. None stands for the broadcast."""
+
+    bucket: Bucket
+    source: Path | GpuHandle | CpuHandle | None
+
+
+class Receiver:
+    def __init__(self, device: torch.device, load: Callable[[dict[str, Tensor]], Iterable[str]]) -> None:
+        """`load` copies weights into the model, and names the parameters that it wrote to."""
+        self._device, self._load = device, load
+        self._updated: set[str] = set()
+        self._buffer = torch.empty(0)
+
+    def connect(self, meeting: Meeting, member: int) -> None:
+        self._broadcast = Broadcast(meeting, member, self._device)
+
+    @torch.no_grad()
+    def receive(self, delivery: Delivery) -> None:
+        bucket, source = delivery.bucket, delivery.source
+        if isinstance(source, Path):
+            weights = load_file(source)
+        elif source:
+            weights = bucket.weights(source.open(self._device))
+        else:
+            if len(self._buffer) < bucket.size:
+                del self._buffer  # Before the larger one is made.
+                self._buffer = torch.empty(bucket.size, dtype=torch.uint8, device=self._device)
+            self._broadcast(self._buffer[: bucket.size])
+            weights = bucket.weights(self._buffer)
+        self._updated.update(self._load(weights))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # The sender is about to reuse its buffer.
+
+    def finish(self, parameters: Iterable[str]) -> None:
+        if stale := sorted(set(parameters) - self._updated):
+            raise RuntimeError(f"the weight update missed {len(stale)} of the engine's parameters, such as {stale[0]}")
+        self._updated, self._buffer = set(), torch.empty(0)

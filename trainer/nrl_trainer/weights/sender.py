@@ -1,0 +1,94 @@
+"""A rank's part in putting weights together, a bucket at a time. All ranks make each call together."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nrl_trainer.weights.broadcast import Broadcast, Meeting
+from nrl_trainer.weights.buckets import Bucket, plan
+from nrl_trainer.weights.pieces import Piece, Shape, by_name
+from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
+
+
+class Sender:
+    def __init__(self, pieces: Callable[[], list[Piece]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
+        self._source, self._device, self._first = pieces, device, dist.get_rank() == 0
+        known: list[dict[str, Shape]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(known, {piece.name: piece.whole for piece in pieces()})
+        self.buckets = plan({name: shape for shapes in known for name, shape in shapes.items()}, dtype, limit)
+        self._pieces: dict[str, list[Piece]] = {}
+        self._buffer = torch.empty(0)
+        self._shared: SharedBuffer | None = None
+
+    def connect(self, meeting: Meeting) -> None:
+        if self._first:
+            self._broadcast = Broadcast(meeting, 0, self._device)
+
+    def begin(self, shared: bool = False) -> None:
+        """The one buffer is all the memory that a sync takes."""
+        size = max(bucket.size for bucket in self.buckets)
+        self._shared = SharedBuffer(size, self._device) if shared else None
+        self._buffer = (
+            self._shared.tensor if self._shared else torch.empty(size, dtype=torch.uint8, device=self._device)
+        )
+        self._pieces = by_name(piece for piece in self._source() if not piece.duplicate)
+
+    def broadcast(self, index: int) -> None:
+        filled = self._assemble(self.buckets[index], everywhere=False)
+        if self._first:
+            self._broadcast(filled)
+
+    def share(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
+        assert self._shared, "begin(shared=True) comes first"
+        self._assemble(self.buckets[index], everywhere=True)
+        return [self._shared.handle() for _ in range(readers)]
+
+    def write(self, index: int, file: Path) -> None:
+        filled = self._assemble(self.buckets[index], everywhere=False)
+        if self._first:
+            file.parent.mkdir(exist_ok=True)
+            save_file(self.buckets[index].weights(filled.cpu()), file, {"format": "pt"})
+            file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors would keep it from everyone else.
+
+    def discard(self, file: Path) -> None:
+        file.unlink()
+        with suppress(OSError):  # NFS keeps a file that a reader still has mapped.
+            file.parent.rmdir()
+
+    def end(self) -> None:
+        if self._shared:
+            self._shared.close()
+        self._pieces, self._buffer, self._shared = {}, torch.empty(0), None
+        if self._device.type == "cuda":
+            torch.cuda.ipc_collect()
+
+    def export(self, folder: Path) -> None:
+        """Writes the weights as transformers reads them."""
+        count = len(self.buckets)
+        files = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        self.begin()
+        for index, file in enumerate(files):
+            self.write(index, folder / (file if count > 1 else "model.safetensors"))
+        self.end()
+        if self._first and count > 1:
+            places = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+    @torch.no_grad()
+    def _assemble(self, bucket: Bucket, *, everywhere: bool) -> Tensor:
+        """Each rank writes its pieces among zeros. Summed as integers, that gives every bit, under any layout."""
+        filled = self._buffer[: bucket.size].zero_()
+        for name, weight in bucket.weights(filled).items():
+            for piece in self._pieces.get(name, ()):
+                weight[piece.place].copy_(piece.tensor)
+        if everywhere:
+            dist.all_reduce(filled.view(torch.int32))
+        else:
+            dist.reduce(filled.view(torch.int32), dst=0)
+        return filled

@@ -1,0 +1,62 @@
+"""A buffer that another process of the same pod can read in place: CUDA IPC on a GPU, and a memory file on a CPU."""
+
+import ctypes
+import inspect
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+_CLOSE_ON_EXEC = 1
+
+
+@dataclass(frozen=True)
+class GpuHandle:
+    arguments: dict[str, Any]
+
+    def open(self, device: torch.device) -> Tensor:
+        """Each process numbers the GPUs that it sees in its own way."""
+        tensor: Tensor = rebuild_cuda_tensor(**self.arguments | {"storage_device": device.index})
+        return tensor
+
+
+@dataclass(frozen=True)
+class CpuHandle:
+    path: str
+    size: int
+
+    def open(self, device: torch.device) -> Tensor:
+        return torch.from_file(self.path, shared=True, size=self.size, dtype=torch.uint8, device=device)
+
+
+def _memory_file() -> int:
+    """Unlike one in /dev/shm, it goes when its processes go. conda-forge's Python lacks `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nrl-weights", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "cannot make a file in memory for the weight sync")
+    return descriptor
+
+
+class SharedBuffer:
+    def __init__(self, size: int, device: torch.device) -> None:
+        if device.type == "cuda":
+            self.tensor = torch.empty(size, dtype=torch.uint8, device=device)
+        else:
+            self._file = os.fdopen(_memory_file(), "rb")
+            self._handle = CpuHandle(f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size)
+            self.tensor = self._handle.open(device)
+
+    def handle(self) -> GpuHandle | CpuHandle:
+        """Good for one reader, once."""
+        if not self.tensor.is_cuda:
+            return self._handle
+        torch.cuda.synchronize()
+        names = inspect.signature(rebuild_cuda_tensor).parameters
+        return GpuHandle(dict(zip(names, reduce_tensor(self.tensor)[1], strict=True)))
+
+    def close(self) -> None:
+        if not self.tensor.is_cuda:
+            self._file.close()
