@@ -23,7 +23,7 @@ test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 test-full: lint ## Those and the slow ones
 	$(PYTHON) -m pytest
 
-gpu-check: install ## The parity tests, on the GPUs of this machine
+gpu-check: $(if $(filter .venv/%,$(PYTHON)),install) ## The parity tests, on the GPUs of this machine
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'
 	$(PYTHON) -m pytest -m parity --verbose tests/trainer
 

@@ -6,7 +6,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/nrl/bin:${PATH}
 
 # Ubuntu's images have a user 1000 already.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ libibverbs1 ibverbs-providers python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends g++ libibverbs1 ibverbs-providers make python3-dev python3-venv \
     && rm -r /var/lib/apt/lists \
     && (getent passwd 1000 || useradd --uid 1000 --create-home nrl) \
     && python3 -m venv /opt/nrl
@@ -24,8 +24,8 @@ RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
 USER 1000:1000
 RUN ray --version && python -c "import nrl_trainer.attempt, nrl_trainer.backends.fsdp, nrl_trainer.rewards.maths, datasets; \
 import nrl_trainer.engines.vllm_engine, vllm"
-# The build has no driver, so its stub stands in.
+# The build has no driver, so its stub stands in. torch comes first, or the base's older cuBLAS and NCCL are loaded.
 RUN mkdir /tmp/stub && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stub/libcuda.so.1 \
-    && LD_LIBRARY_PATH=/tmp/stub:$LD_LIBRARY_PATH python -c "import transformer_engine.pytorch; \
+    && LD_LIBRARY_PATH=/tmp/stub:$LD_LIBRARY_PATH python -c "import torch, transformer_engine.pytorch; \
 from nrl_trainer.backends.megatron import backend, model; assert model.HAVE_TE" \
     && rm -r /tmp/stub

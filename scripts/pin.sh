@@ -10,5 +10,6 @@ for extra in operator trainer; do
   compile --extra "$extra" --universal --constraint requirements/dev.txt --output-file "requirements/$extra.txt"
 done
 rm -f requirements/cuda.txt
-compile --extra trainer requirements/cuda.in --python-platform x86_64-manylinux_2_39 --constraint requirements/dev.txt \
+compile --extra trainer requirements/cuda.in --python-platform x86_64-manylinux_2_39 \
+  --constraint <(grep -v '^nvidia-cublas=' requirements/dev.txt) --override requirements/cuda-overrides.in \
   --output-file requirements/cuda.txt

@@ -33,6 +33,10 @@ BAD_SPECS = [
     (_megatron(pipeline=3), "spec.training.parallelism", "pipeline may be 1, 2, 4, 8 or 16"),
     (_megatron(tensor=16), "spec.training.parallelism", "a layer would span nodes; tensor may be 1, 2, 4 or 8"),
     (_megatron(tensor=4, context=3), "spec.training.parallelism", "context may be 1, 2 or 4"),
+    (_megatron(context=2) | {"model": {"dtype": "float32"}}, "spec.training.parallelism.context", "Transformer Engine"),
+    (_megatron(context=2) | {"cluster": {"trainer": {"replicas": 2}}}, "spec.training.parallelism.context", "GPUs"),
+    (_megatron(tensor=8, pipeline=3), "spec.training.parallelism", "pipeline may be 1 or 2"),
+    (_megatron(tensor=3, pipeline=3), "spec.training.parallelism", "with the other sizes at 1, pipeline may be"),
     (_megatron(pipeline=4, expert=8), "spec.training.parallelism", "expert may be 1, 2 or 4"),
     (
         {"training": {"batchSize": 3}, "algorithm": {"groupSize": 4}, "cluster": GPUS},

@@ -7,6 +7,7 @@ from nrl_api.errors import divisors, either
 from nrl_api.pods import Workers
 
 _FIELD = "training.parallelism"
+CONTEXT_NEEDS = "with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp"
 
 
 class Parallelism(Strict):
@@ -33,27 +34,30 @@ class Parallelism(Strict):
         return self.tensor * self.pipeline * self.context
 
     def require_fit(self, trainer: Workers) -> None:
+        if misfit := self._misfit(trainer):
+            kind, problem = misfit
+            if fits := self._sizes(kind, trainer):
+                raise FieldError(_FIELD, f"{problem}; {kind} may be {either(fits)}")
+            alone = either(Parallelism()._sizes(kind, trainer))
+            raise FieldError(_FIELD, f"{problem}; with the other sizes at 1, {kind} may be {alone}")
+
+    def _sizes(self, kind: str, trainer: Workers) -> list[int]:
+        return [size for size in divisors(trainer.ranks) if not self.model_copy(update={kind: size})._misfit(trainer)]
+
+    def _misfit(self, trainer: Workers) -> tuple[str, str] | None:
         """Blames the first size that does not divide what those before it leave."""
         ranks = f"the {trainer.ranks} trainer {'GPUs' if trainer.gpus else 'pods'}"
         stage = trainer.ranks // self.pipeline
         if trainer.ranks % self.ranks_per_sample:
-            kind, fits = "context", divisors(stage // self.tensor)
-            if trainer.ranks % self.pipeline:
-                kind, fits = "pipeline", divisors(trainer.ranks)
-            elif stage % self.tensor:
-                kind, fits = "tensor", divisors(stage, trainer.gpus)
+            kind = "pipeline" if trainer.ranks % self.pipeline else "tensor" if stage % self.tensor else "context"
             context = f" × context ({self.context})" if self.context > 1 else ""
-            product = f"tensor ({self.tensor}) × pipeline ({self.pipeline}){context}"
-            raise FieldError(_FIELD, f"{product} does not divide {ranks}; {kind} may be {either(fits)}")
+            return kind, f"tensor ({self.tensor}) × pipeline ({self.pipeline}){context} does not divide {ranks}"
         if trainer.gpus % self.tensor:
-            raise FieldError(
-                _FIELD,
-                f"tensor ({self.tensor}) does not divide a pod's {trainer.gpus} GPUs, so a layer would span nodes; "
-                f"tensor may be {either(divisors(stage // self.context, trainer.gpus))}",
-            )
+            spans = "so a layer would span nodes"
+            return "tensor", f"tensor ({self.tensor}) does not divide a pod's {trainer.gpus} GPUs, {spans}"
         if stage % self.expert:
-            product = f"expert ({self.expert}) × pipeline ({self.pipeline})"
-            raise FieldError(_FIELD, f"{product} does not divide {ranks}; expert may be {either(divisors(stage))}")
+            return "expert", f"expert ({self.expert}) × pipeline ({self.pipeline}) does not divide {ranks}"
+        return None
 
 
 def _product(*kinds: str) -> str:
@@ -66,6 +70,12 @@ _PER_SAMPLE = _product("tensor", "pipeline", "context")
 
 # On the spec.
 PARALLELISM_RULES = (
+    Rule(
+        f"self.training.backend != 'megatron' || self.{_FIELD}.context == 1"
+        f" || ({_GPUS} > 0 && self.model.dtype != 'float32')",
+        CONTEXT_NEEDS,
+        f"{_FIELD}.context",
+    ),
     Rule(f"{_RANKS} % {_PER_SAMPLE} == 0", "tensor × pipeline × context must divide the trainer's GPUs", _FIELD),
     Rule(f"{_GPUS} % {_product('tensor')} == 0", "tensor must divide the GPUs of a trainer pod", _FIELD),
     Rule(

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
 from nrl_api.errors import suggestion
 from nrl_api.formats import RewardName, Text, Word
-from nrl_api.parallelism import PARALLELISM_RULES, Parallelism
+from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES, Parallelism
 from nrl_api.pods import Claim, Cluster, EnvFrom, EnvVar, Mount
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
 
@@ -230,6 +230,9 @@ class Spec(Strict):
     @model_validator(mode="after")
     def _fits_the_hardware(self) -> Self:
         self.training.parallelism.require_fit(self.cluster.trainer)
+        splits_samples = self.training.backend == "megatron" and self.training.parallelism.context > 1
+        if splits_samples and (not self.cluster.trainer.gpus or self.model.dtype == "float32"):
+            raise FieldError("training.parallelism.context", CONTEXT_NEEDS)
         self.rollout.require_fit(self.cluster)
         ranks, size = self.data_ranks, self.algorithm.group_size
         if self.training.batch_size * size < ranks:

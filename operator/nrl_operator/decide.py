@@ -86,7 +86,7 @@ def _checking(observed: Observed, attempt: Attempt) -> Decision:
     if not pod.exit:
         lost = Action.DELETE_PREFLIGHTS if pod.gone and not pod.deleting else None  # Evicted: that is no verdict.
         return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
-    if pod.exit.code:
+    if pod.exit.code != 0:
         return _end(observed, attempt, "Failed", preflight.failure(pod.exit))
     return _create_cluster(observed, attempt.model_copy(update={"checked": True}))
 

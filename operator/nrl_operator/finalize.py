@@ -26,7 +26,8 @@ def finalize(observed: Observed, phase: Phase, message: str, attempt: Attempt | 
     old, summary, message = observed.status, observed.summary, one_line(message)
     attempts = {each.number: each for each in [*old.attempts, *filter(None, [attempt])]}
     progress, checkpoints, logs = old.progress, old.checkpoints, old.logs
-    if attempt and (attempt.head or (attempt.outcome == "Failed" and observed.preflight and observed.preflight.exit)):
+    verdict = observed.preflight.exit if observed.preflight else None
+    if attempt and (attempt.head or (verdict and verdict.reported)):
         path = str(RunDirectory(Path(observed.owner.run_directory)).log(attempt.number))
         tail = summary.tail if summary else logs.tail if logs and logs.path == path else []
         logs = Logs(path=path, tail=[line[:400] for line in tail[-MAX_TAIL_LINES:]], reader=observed.reader)

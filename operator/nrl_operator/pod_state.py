@@ -11,9 +11,14 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 
 @dataclass(frozen=True)
 class Exit:
-    code: int
+    code: int | None
     reason: str
     message: str
+
+    @property
+    def reported(self) -> bool:
+        """Whether the trainer itself has said what went wrong."""
+        return self.code == 1 and bool(self.message)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class PodState:
     problem: str | None = None
     attempt: str | None = None
     deleting: bool = False
-    exit: Exit | None = None  # Of its main container, unless the cluster ended that.
+    exit: Exit | None = None  # Unless the cluster ended it, for no fault of its own.
 
     @classmethod
     def of(cls, pod: Json) -> "PodState":
@@ -39,7 +44,8 @@ class PodState:
         containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
         deleting = "deletionTimestamp" in metadata
         gone = deleting or status.get("phase") in ("Failed", "Succeeded")
-        disrupted = deleting or "reason" in status or conditions.get("DisruptionTarget", {}).get("status") == "True"
+        crowded_out = status.get("reason", "").startswith("OutOf")
+        disrupted = deleting or crowded_out or conditions.get("DisruptionTarget", {}).get("status") == "True"
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -53,12 +59,15 @@ class PodState:
             problem=_problem(status, conditions, containers),
             attempt=metadata.get("labels", {}).get(names.ATTEMPT_LABEL),
             deleting=deleting,
-            exit=None if disrupted else _exit(containers, pod_failed=status.get("phase") == "Failed"),
+            exit=None if disrupted else _exit(status, containers),
         )
 
 
-def _exit(containers: list[Json], *, pod_failed: bool) -> Exit | None:
-    """An init container that fails for good ends the pod before the main one runs."""
+def _exit(status: Json, containers: list[Json]) -> Exit | None:
+    """A pod can also fail by a limit of its own, or by an init container."""
+    pod_failed = status.get("phase") == "Failed"
+    if pod_failed and "reason" in status:
+        return Exit(None, status["reason"], status.get("message", ""))
     ends = [(each["name"], end) for each in containers if (end := each.get("state", {}).get("terminated"))]
     main = [end for name, end in ends if name == RAY]
     for end in main or [end for _, end in ends if pod_failed and end["exitCode"]]:

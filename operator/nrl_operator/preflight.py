@@ -22,9 +22,10 @@ def waiting(pod: PodState, warning: str | None) -> str:
 def failure(end: Exit) -> str:
     if end.reason == "OOMKilled":
         return "The preflight ran out of memory; raise spec.cluster.head.memory"
-    if end.code == 1 and end.message:
+    if end.reported:
         return end.message
-    return f"The preflight exited with code {end.code}: {end.message or end.reason}"
+    how = f"failed ({end.reason})" if end.code is None else f"exited with code {end.code}"
+    return f"The preflight {how}: {end.message or end.reason}"
 
 
 def has_leftovers(observed: Observed, status: Status) -> bool:

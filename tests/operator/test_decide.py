@@ -77,6 +77,7 @@ CASES = {
     "preflight failed": (CHECKING, checker(1, "Error", "use fsdp"), "Failed", CLEAR, "use fsdp"),
     "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
     "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
+    "preflight over its limit": (CHECKING, checker(None, "Evicted", "disk"), "Failed", CLEAR, "(Evicted): disk"),
     "preflight passed": (CHECKING, checker(0, "Completed", ""), "Pending", CREATE, "Creating"),
     "an older attempt's preflight": (CHECKING, checker(0, "Completed", "", attempt="0"), "Pending", CHECK, ""),
     "killed after the preflight": (CHECKED, {"preflights": ()}, "Pending", CREATE, ""),

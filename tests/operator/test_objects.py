@@ -11,6 +11,7 @@ from nrl_operator.pod_state import PodState
 from tests.support import spec
 
 OWNER = Owner("ns", "run", "uid-12345678")
+DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}
 GPUS = {"trainer": {"replicas": 2, "gpus": 8, "gpuType": "H100"}, "rollout": {"gpus": 4}}
 
 
@@ -129,12 +130,14 @@ def test_the_preflight_sees_what_the_head_does_but_takes_no_gpu_sidecar_or_token
         ({"containerStatuses": [ended("ray", 1)]}, 1),
         ({"containerStatuses": [ended("mesh", 1)], "phase": "Running"}, None),
         ({"initContainerStatuses": [ended("fetch", 2)], "phase": "Failed"}, 2),
-        ({"containerStatuses": [ended("ray", 137)], "phase": "Failed", "reason": "Evicted"}, None),
+        ({"containerStatuses": [ended("ray", 137)], "phase": "Failed", "reason": "Evicted"} | DISRUPTED, None),
+        ({"phase": "Failed", "reason": "OutOfcpu"}, None),
+        ({"phase": "Failed", "reason": "DeadlineExceeded"}, "DeadlineExceeded"),
     ],
 )
 def test_only_a_pods_own_end_counts_as_its_exit(status, code):
     end = PodState.of({"metadata": {"name": "p", "uid": "u"}, "spec": {}, "status": status}).exit
-    assert (end and end.code) == code
+    assert (end and (end.code or end.reason)) == code
 
 
 def test_merging():

@@ -7,16 +7,15 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support import PLUGIN, tiny_run, tiny_tokenizer, write_manifest
+from tests.trainer.models import FAMILIES
 
 
-def rehearse(project, folder, *settings):
+def rehearse(project, folder, *settings, family="qwen3_moe"):
     shutil.copytree(project, folder, ignore=shutil.ignore_patterns("model"), dirs_exist_ok=True)
     tokenizer = tiny_tokenizer()
     tokenizer.save_pretrained(folder / "model")
     sizes = {"num_hidden_layers": 48, "num_attention_heads": 8, "num_key_value_heads": 4, "num_experts": 16}
-    AutoConfig.for_model("qwen3_moe", vocab_size=len(tokenizer), head_dim=128, **sizes).save_pretrained(
-        folder / "model"
-    )
+    AutoConfig.for_model(family, vocab_size=len(tokenizer), hidden_size=1024, **sizes).save_pretrained(folder / "model")
     training = {"backend": "megatron", "parallelism": {"tensor": 2, "expert": 2}, "batchSize": 64}
     cluster = {"trainer": {"replicas": 4, "gpus": 8}, "rollout": {"gpus": 8}}
     file = write_manifest(
@@ -29,11 +28,16 @@ def rehearse(project, folder, *settings):
     return result
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
-def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, engine):
-    result = rehearse(project, tmp_path, f"rollout.engine={engine}")
+@pytest.mark.parametrize(
+    ("family", "engine"),
+    [("qwen3_moe", "transformers"), *(pytest.param(family, "vllm", marks=pytest.mark.slow) for family in FAMILIES)],
+)
+def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, family, engine):
+    expert = 2 if family == "qwen3_moe" else 1
+    settings = f"rollout.engine={engine}", f"training.parallelism.expert={expert}"
+    result = rehearse(project, tmp_path, *settings, family=family)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
-    assert "Rehearsing on 2 CPU ranks, with tensor 2, pipeline 1, context 1, expert 2" in result.stdout
+    assert f"Rehearsing on 2 CPU ranks, with tensor 2, pipeline 1, context 1, expert {expert}" in result.stdout
     assert "The rehearsal passed: 3 steps" in result.stdout
 
 

@@ -23,7 +23,7 @@ MODELS = {
         "llama",
         {"tie_word_embeddings": True} | _rope("llama3", low_freq_factor=1, high_freq_factor=4, **_SHORT),
     ),
-    "qwen2": ("qwen2", {}),
+    "qwen2": ("qwen2", {"hidden_size": 128}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
     "llama-linear": ("llama", _rope("linear")),

@@ -1,6 +1,11 @@
 """What is refused from a model's config alone."""
 
+import re
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
 from transformers import AutoConfig
 
 from nrl_api.errors import UserError
@@ -33,6 +38,7 @@ def on_gpus(backend="megatron", engine_width=1, **parallelism):
             "tensor: 8 does not divide the model's 4 key-value heads; it may be 1, 2 or 4",
         ),
         ("llama", {}, on_gpus(pipeline=4), "pipeline: 4 does not divide the model's 6 layers; it may be 1 or 2"),
+        ("qwen2", {"head_dim": 32}, on_gpus(), "would ignore this qwen2 model's head_dim; use transformers"),
         ("llama", {}, on_gpus(expert=2), "expert: org/model has no experts; use 1"),
         ("qwen3_moe", EXPERTS, on_gpus(expert=4), "expert: 4 does not divide the model's 6 experts; it may be 1 or 2"),
         ("qwen3_moe", EXPERTS, on_gpus(tensor=4), "34 units of an expert; it may be 1 or 2"),
@@ -46,6 +52,19 @@ def test_a_refusal_names_the_values_that_would_work_and_needs_no_weights(tmp_pat
         Pretrained.open(spec(model={"name": str(tmp_path)}, **changes))
     (problem,) = refusal.value.problems
     assert problem.replace(str(tmp_path), "org/model").endswith(words)
+
+
+@given(st.fixed_dictionaries({kind: st.integers(1, 8) for kind in ("tensor", "pipeline", "context", "expert")}))
+def test_each_value_that_a_refusal_suggests_is_accepted(sizes):
+    try:
+        spec(**on_gpus(**sizes))
+    except ValidationError as refusal:
+        alone, kind, values = re.search(
+            r"; (with the other sizes at 1, )?(\w+) may be ([\d, or]+)", str(refusal)
+        ).groups()
+        for value in re.findall(r"\d+", values):
+            accepted = spec(**on_gpus(**({} if alone else sizes) | {kind: int(value)}))
+            assert getattr(accepted.training.parallelism, kind) == int(value)
 
 
 def test_a_layout_that_fits_is_accepted():

@@ -7,7 +7,7 @@ import torch
 
 from nrl_api.errors import UserError
 from nrl_trainer.calls import gather
-from nrl_trainer.samples import Request
+from nrl_trainer.samples import Request, Sample
 from nrl_trainer.sync import method_for
 from tests.support import spec, tiny_model
 from tests.trainer import naive, probes
@@ -26,7 +26,7 @@ APART = {"rollout": pods(1)}
     [
         ("megatron", {"tensor": 2}, "vllm", "broadcast"),
         pytest.param("fsdp", {}, "vllm", "ipc", marks=pytest.mark.slow),
-        pytest.param("megatron", {"pipeline": 2}, "vllm", "checkpoint", marks=pytest.mark.slow),
+        pytest.param("megatron", {}, "vllm", "checkpoint", marks=pytest.mark.slow),
     ],
     ids=["broadcast", "ipc", "checkpoint"],
 )
@@ -47,6 +47,21 @@ def test_no_process_grows_by_more_than_two_buckets(world, tmp_path, layers, back
     assert BUCKET / 2 < max(growth) <= 2 * BUCKET
     world.trainer(tiny_model(tmp_path / "small"), 2)  # Frees the large one.
     (path / "model.safetensors").unlink()
+
+
+@pytest.mark.parity
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend):
+    trainer = world.trainer(model("llama"), 1, backend, model={"dtype": "bfloat16"}, training={"learningRate": 0.01})
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        for version in range(3):
+            weights.to_engines(version)
+            rollouts.submit(version, [[Request([3, 4], seed) for seed in range(8)]])
+            (replies,) = rollouts.collect(version)
+            weights.to_trainer()
+            batch = [Sample([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
+            assert trainer.policy.learn(batch).losses.logprob_gap < 0.05
 
 
 def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):

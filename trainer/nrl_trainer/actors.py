@@ -47,6 +47,7 @@ class Rank(Worker):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         if gpu:
             torch.cuda.set_device(devices.device(gpu))
+            devices.avoid_cudnn_attention()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if gpu else "gloo",
             store=TCPStore(*store, timeout=devices.COLLECTIVE_TIMEOUT),

@@ -27,11 +27,13 @@ def attempt(assignment: Assignment, channel: Channel) -> Ended:
     report = Report(channel, directory, steps)
     directory.require_owner(assignment.name, assignment.uid)
     inputs = Inputs.open(spec, directory, report.doing)
+    fingerprints = {"data": inputs.prompts.fingerprint, "code": inputs.scorer.fingerprint, "model": inputs.model.commit}
+    record = resume.describe(assignment, fingerprints)
+    checkpoint = resume.starting_point(directory, record)
     if assignment.purpose == "preflight":
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
 
-    fingerprints = {"data": inputs.prompts.fingerprint, "code": inputs.scorer.fingerprint, "model": inputs.model.commit}
-    checkpoint = resume.begin(directory, resume.describe(assignment, fingerprints))
+    resume.begin(directory, record, checkpoint)
     report.checkpoints()
     finished = Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
     if checkpoint and checkpoint.step == steps == directory.exported_step():
@@ -54,4 +56,4 @@ def attempt(assignment: Assignment, channel: Channel) -> Ended:
         if run.step < steps:
             return Ended(outcome="Stopped", message=f"Stopped after step {run.step} of {steps}")
         run.export()
-    return rehearsal.verdict(directory) if assignment.purpose == "rehearsal" else finished
+        return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else finished

@@ -16,6 +16,11 @@ def device(gpu: bool) -> torch.device:
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 
+def avoid_cudnn_attention() -> None:
+    """It builds and keeps a graph for each length, and our lengths keep changing. Transformer Engine has its own."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def best_precision(gpu: bool) -> Precision:
     """Emulated bfloat16 is slower than float32."""
     if gpu:

@@ -27,14 +27,11 @@ def library_problems(spec: Spec) -> list[str]:
         return found
     if not find_spec("megatron"):
         found.append("spec.training.backend: megatron-core is not installed here; it needs Linux and Python 3.12")
-    if spec.training.parallelism.context > 1:
-        needs = f"{_LAYOUT}.context: with megatron it needs Transformer Engine"
-        if not spec.cluster.trainer.gpus:
-            found.append(f"{needs}, which does not run on CPUs; use 1, or fsdp")
-        elif not find_spec("transformer_engine"):
-            found.append(f"{needs}, which is not installed here; use the CUDA image, or fsdp")
-        elif spec.model.dtype == "float32":
-            found.append(f"{needs}'s attention, which does not take float32; use bfloat16, or fsdp")
+    if spec.training.parallelism.context > 1 and not find_spec("transformer_engine"):
+        found.append(
+            f"{_LAYOUT}.context: with megatron it needs Transformer Engine, which is not installed here; "
+            "use the CUDA image, or fsdp"
+        )
     return found
 
 
@@ -64,6 +61,9 @@ def _fsdp(spec: Spec, config: Any) -> Iterator[str]:
 
 def _engine(spec: Spec, config: Any) -> Iterator[str]:
     """vLLM gives several workers the same key head where there are too few."""
+    derives_heads = spec.rollout.engine == "vllm" and config.model_type == "qwen2"
+    if derives_heads and families.head_size(config) * config.num_attention_heads != config.hidden_size:
+        yield "spec.rollout.engine: vLLM would ignore this qwen2 model's head_dim; use transformers"
     if (size := spec.rollout.tensor_parallel) == 1:
         return
     heads, gpus = config.num_attention_heads, (spec.cluster.rollout or spec.cluster.trainer).gpus

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Model, Spec
+from nrl_trainer.backends.megatron.families import FAMILIES
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
+from nrl_trainer.weights import files
+from nrl_trainer.weights.stored import stored_weights
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,7 @@ class Pretrained:
         path = fetch(spec.model, commit, weights=True)
         with _reading(spec.model):
             tokenizer = AutoTokenizer.from_pretrained(path)
-        if not any(Path(path).glob("*.safetensors")):
-            raise UserError(f"spec.model.name: {spec.model.name} has no weights in safetensors files")
+        _require_weights(spec, config, Path(path))
         wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
         context = getattr(config, "max_position_embeddings", wanted)
         # Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample.
@@ -87,6 +90,25 @@ def fetch(model: Model, commit: str | None = None, *, weights: bool) -> str:
         return str(huggingface_hub.snapshot_download(model.name, revision=commit or model.revision, **patterns))
     except (OSError, ValueError) as error:
         raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
+
+
+def _require_weights(spec: Spec, config: Any, folder: Path) -> None:
+    """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
+    with torch.device("meta"):
+        wanted = stored_weights(AutoModelForCausalLM.from_config(config))
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    with files.opened(folder) as weights:
+        if config.model_type not in FAMILIES:
+            return
+        if config.tie_word_embeddings and head in weights:
+            if spec.training.backend == "megatron" and not (embedding in weights and weights.equal(embedding, head)):
+                raise UserError(
+                    f"spec.model.name: its config.json ties {head} to {embedding}, but its files do not; "
+                    "mend tie_word_embeddings, or use fsdp"
+                )
+            wanted = [each for each in wanted if each.name != embedding or embedding in weights]
+        for each in wanted:
+            weights.require(each.name, tuple(each.view.shape))
 
 
 def _unsupported(config: Any) -> str | None:

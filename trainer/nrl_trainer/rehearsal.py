@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
-from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
 from nrl_trainer import pretrained
 from nrl_trainer.backends.megatron import families
 from nrl_trainer.layout import model_problems
+from nrl_trainer.run import Run
+from nrl_trainer.samples import Request, Sample
 
 log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
@@ -39,12 +40,17 @@ def shrink(spec: Spec, folder: Path) -> Spec:
     return small
 
 
-def verdict(directory: RunDirectory) -> Ended:
-    rows = directory.metrics()
-    gap = max(row["logprobGap"] for row in rows if not row["staleness"])
+def verdict(run: Run) -> Ended:
+    """By one more batch from the newest weights. With staleness, no step has had one since the weights changed."""
+    run.weights.to_engines(version=run.step)
+    prompts = run.prompts.take(0, run.spec.training.batch_size)
+    run.rollouts.submit(0, [[Request(prompt.tokens, seed=0)] for prompt in prompts])
+    replies = zip(prompts, run.rollouts.collect(0), strict=True)
+    run.weights.to_trainer()
+    gap = run.policy.learn([Sample(prompt.tokens, reply, 1) for prompt, (reply,) in replies]).losses.logprob_gap
     if gap > _TOLERATED_GAP:
         raise UserError(f"in the rehearsal, the engine's log-probs differ from the trainer's by {gap:.2g}")
-    message = f"The rehearsal passed: {len(rows)} steps, a checkpoint and an export, with a log-prob gap of {gap:.1g}"
+    message = f"The rehearsal passed: {run.step} steps, a checkpoint and an export, with a log-prob gap of {gap:.1g}"
     return Ended(outcome="Succeeded", message=message)
 
 
@@ -60,18 +66,22 @@ def _small_spec(spec: Spec, folder: Path) -> Spec:
         layout = layout.model_copy(update={"context": 1})
     ranks = math.lcm(layout.ranks_per_sample, layout.expert * layout.pipeline)
     ranks = max(ranks, min(2, spec.cluster.trainer.ranks))
-    if (processes := ranks + rollout.tensor_parallel * (1 if spec.cluster.rollout else ranks)) > _MAX_PROCESSES:
+    apart = bool(spec.cluster.rollout)
+    if not apart and ranks * (1 + rollout.tensor_parallel) > _MAX_PROCESSES:
+        log.warning("An engine beside each rank would be too many, so the rehearsal has one engine apart")
+        apart, document["rollout"]["weightSync"]["method"] = True, "auto"
+    if (processes := ranks + rollout.tensor_parallel * (1 if apart else ranks)) > _MAX_PROCESSES:
         raise UserError(
             f"the layout fits the model, but to rehearse it would take {processes} processes, and the limit is "
             f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
         )
     log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in layout))
     document["model"] = {"name": str(folder), "dtype": "float32"}
-    document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if spec.cluster.rollout else {})
+    document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if apart else {})
     document["rewards"] = [*document["rewards"][:15], {"name": f"{__name__}:noise"}]
     document["algorithm"]["groupSize"] = 4
     steps = 1 + rollout.weight_sync.every_steps + min(rollout.max_staleness, 2)
-    document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-4}
+    document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-3}
     document["training"]["parallelism"] = layout.document()
     document["rollout"] |= {"maxNewTokens": min(8, rollout.max_new_tokens), "engineArgs": None}
     return Spec.model_validate(document)
@@ -82,7 +92,9 @@ def _save_miniature(config: Any, spec: Spec, folder: Path) -> None:
     layout = spec.training.parallelism
     units = _WIDTH * math.lcm(layout.tensor, spec.rollout.tensor_parallel)
     config.num_hidden_layers = max(2, layout.pipeline)
-    config.hidden_size, config.head_dim = math.lcm(_WIDTH, config.num_attention_heads), _WIDTH
+    heads, config.head_dim = config.num_attention_heads, _WIDTH
+    # vLLM works out the size of a qwen2 head from the hidden size.
+    config.hidden_size = _WIDTH * heads if config.model_type == "qwen2" else math.lcm(_WIDTH, heads)
     config.intermediate_size = units
     if hasattr(config, "moe_intermediate_size"):
         config.moe_intermediate_size = units

@@ -36,8 +36,8 @@ def model_commit(directory: RunDirectory, spec: Spec) -> str | None:
     return record.fingerprints.get("model") if record and resumes else None
 
 
-def begin(directory: RunDirectory, record: RunRecord) -> Manifest | None:
-    """Returns the checkpoint to go on from. A refusal leaves the directory as it was."""
+def starting_point(directory: RunDirectory, record: RunRecord) -> Manifest | None:
+    """The checkpoint to go on from. Writes nothing."""
     before, checkpoints = directory.record(), directory.checkpoints()
     newest = directory.manifest(checkpoints[0].step) if checkpoints else None
     if before and newest:
@@ -51,9 +51,13 @@ def begin(directory: RunDirectory, record: RunRecord) -> Manifest | None:
             raise UserError(
                 f"spec.training.steps: the run is at step {newest.step} already; ask for at least that many"
             )
-    directory.write_record(record.model_copy(update={"exported_step": before.exported_step if before else None}))
-    directory.rewind(newest.step if newest else 0)
     return newest
+
+
+def begin(directory: RunDirectory, record: RunRecord, checkpoint: Manifest | None) -> None:
+    before = directory.record()
+    directory.write_record(record.model_copy(update={"exported_step": before.exported_step if before else None}))
+    directory.rewind(checkpoint.step if checkpoint else 0)
 
 
 def _identity(record: RunRecord) -> Json:

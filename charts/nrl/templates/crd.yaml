@@ -944,6 +944,10 @@ spec:
             - data
             - rewards
             x-kubernetes-validations:
+            - rule: self.training.backend != 'megatron' || self.training.parallelism.context == 1 || (self.cluster.trainer.gpus
+                > 0 && self.model.dtype != 'float32')
+              message: with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp
+              fieldPath: .training.parallelism.context
             - rule: 'self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1) % (self.training.parallelism.tensor
                 * self.training.parallelism.pipeline * self.training.parallelism.context) == 0'
               message: tensor × pipeline × context must divide the trainer's GPUs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from nrl_trainer.devices import DTYPES, device
+from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device
 from nrl_trainer.engines.protocol import EngineConfig, Waking
 from nrl_trainer.parking import Parking
 from nrl_trainer.samples import Reply, Request
@@ -22,6 +22,7 @@ class TransformersEngine:
         self._config = config
         self._device = device(config.gpu)
         self._version = 0
+        avoid_cudnn_attention()
         model = AutoModelForCausalLM.from_pretrained(config.model_path, dtype=DTYPES[config.precision])
         self._model = model.to(self._device).eval()
         tensors = tensors_of(model)

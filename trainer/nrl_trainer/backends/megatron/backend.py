@@ -23,7 +23,7 @@ from nrl_trainer.backends.protocol import BackendConfig, Losses, Memory, Part
 from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights import pieces
+from nrl_trainer.weights import files
 from nrl_trainer.weights.pieces import Piece
 
 
@@ -63,7 +63,8 @@ class MegatronBackend:
             parameter: mapping.blocks(self._source, self._position(), name, tuple(parameter.shape))
             for name, parameter in self._model.named_parameters()
         }
-        pieces.read(Path(config.model_path), self.pieces())
+        with files.opened(Path(config.model_path)) as weights:
+            weights.fill(self.pieces())
         self.adopt_weights()
 
     def backward(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Losses:

@@ -18,6 +18,7 @@ from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
 )
 
+from nrl_api.errors import UserError
 from nrl_api.parallelism import Parallelism
 from nrl_trainer.backends.megatron import layers
 from nrl_trainer.backends.megatron.families import FAMILIES, expert_layers, head_size
@@ -134,5 +135,7 @@ def _usual_layer(model: Any, config: BackendConfig, experts: int | None) -> Any:
         if qk_norm:
             layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = layers.RmsNorm
     if not HAVE_TE or config.precision == "float32":
+        if config.training.parallelism.context > 1:
+            raise UserError("spec.training.parallelism.context: with megatron it needs GPUs with bfloat16; use fsdp")
         layer.self_attention.submodules.core_attention = layers.PackedAttention
     return layer
