@@ -9,7 +9,11 @@ from e2e.cluster.shell import kubectl, until
 from e2e.runs import PROJECT
 
 OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
-_APART = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}}}
+_APART = {
+    "topologyKey": "kubernetes.io/hostname",
+    "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}},
+    "matchLabelKeys": ["nrl.dev/uid"],
+}
 _SPREAD = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_APART]}}}}
 TWO_NODES = {"trainer": {"replicas": 2, "podTemplate": _SPREAD}, "rollout": {"cpu": "100m"}}
 
@@ -59,7 +63,7 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
 
 
 def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
-    training = {"backend": "megatron", "parallelism": {"pipeline": 2}, "steps": 8, "learningRate": 0.001}
+    training = {"backend": "megatron", "parallelism": {"pipeline": 2}, "steps": 8, "learningRate": 0.0002}
     run = new_run("megatron", training=training, rollout={"engine": "vllm", "maxStaleness": 1}, cluster=TWO_NODES)
     run.apply().wait_for_phase("Starting")
     placed = {(pod["metadata"]["labels"]["nrl.dev/role"], pod["spec"]["nodeName"]) for pod in run.objects("pods")}

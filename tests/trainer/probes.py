@@ -1,6 +1,7 @@
 """What tests run inside a rank or an engine. The first argument is the actor."""
 
 import ctypes
+import gc
 import re
 import sys
 import time
@@ -9,11 +10,23 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 
 def _array(tensor):
     """A tensor that Megatron's process has pickled would import Megatron into the test's."""
     return tensor.detach().to("cpu", copy=True).numpy()
+
+
+def forget_backend(rank):
+    """Each gloo group keeps threads that poll, and Megatron makes dozens of groups."""
+    rank.backend = rank._sender = None
+    if megatron := sys.modules.get("megatron.core.parallel_state"):
+        megatron.destroy_model_parallel()
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+    gc.collect()
 
 
 def backward(rank, shares, reply_tokens):

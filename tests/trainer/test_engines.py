@@ -33,7 +33,7 @@ def case(name, ranks, backend, layout, engine, width, method, *, slow=True):
 
 CASES = [
     case("llama", 2, "megatron", {"tensor": 2}, "vllm", 1, "broadcast", slow=False),
-    case("qwen3_moe", 2, "megatron", {"expert": 2}, "vllm", 2, "broadcast", slow=False),
+    case("qwen3_moe", 2, "megatron", {"expert": 2}, "vllm", 2, "broadcast"),
     case("qwen3_moe", 2, "fsdp", {}, "transformers", 1, "ipc", slow=False),
     case("llama", 1, "fsdp", {}, "vllm", 1, "ipc"),
     case("qwen3_moe", 1, "megatron", {}, "vllm", 1, "ipc"),

@@ -20,10 +20,10 @@ CASES = [
     ("some-experts", 2, {"pipeline": 2}),
     ("some-experts", 2, {"expert": 2}),
     ("llama", 4, {"tensor": 2, "pipeline": 2}),
-    ("qwen2", 4, {"tensor": 2}),
-    ("qwen3", 4, {"pipeline": 2}),
-    ("qwen3_moe", 4, {"pipeline": 2, "expert": 2}),
-    ("qwen3_moe", 4, {"tensor": 2, "expert": 2}),
+    pytest.param("qwen2", 4, {"tensor": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3", 4, {"pipeline": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3_moe", 4, {"pipeline": 2, "expert": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3_moe", 4, {"tensor": 2, "expert": 2}, marks=pytest.mark.slow),
 ]
 
 

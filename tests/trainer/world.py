@@ -98,6 +98,7 @@ class Trainer:
     def __init__(self, placed, spec, model):
         self.placed, self.spec, self.model = placed, spec, model
         config, ranks = workers.backend_config(spec, model, spec.model.dtype), [each.actor for each in placed]
+        gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
         self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
 

@@ -44,7 +44,7 @@ def attempt(assignment: Assignment, channel: Channel) -> Ended:
         report.doing("Loading the model into the trainer and the engines")
         policy, rollouts, weights = workers.start(spec, inputs.model, directory.sync)
         log.info(
-            "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.0f MiB",
+            "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
             *(spec.training.backend, policy.config.precision, spec.rollout.engine, weights.method),
             max(bucket.size for bucket in weights.buckets) / 2**20,
         )

@@ -31,7 +31,6 @@ class MegatronBackend:
     def __init__(self, config: BackendConfig) -> None:
         self._config, self._layout, self._device = config, config.training.parallelism, device(config.gpu)
         self._source = AutoConfig.from_pretrained(config.model_path)
-        parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=self._layout.tensor,
             pipeline_model_parallel_size=self._layout.pipeline,
