@@ -100,4 +100,4 @@ def tiny_run(name="tiny", folder=".", **changes):
         "rollout": {"engine": "transformers", "maxNewTokens": 8},
         "checkpoints": {"everySteps": 2, "keep": 2},
     }
-    return manifest(name, **merge(base, changes))
+    return merge(manifest(name, **base), {"spec": changes})
