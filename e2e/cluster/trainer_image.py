@@ -13,7 +13,7 @@ def build_and_train() -> None:
     assert provider, "the cluster is up"
     node = kubectl("get", "nodes", "--output=name").split()[0].removeprefix("node/")
     try:
-        provider.load(trainer, only=node)  # It takes 18 GB on each.
+        provider.load(trainer, only=node)  # Each node would keep two copies of 10 GB.
         offline = isinstance(provider, providers.Namespaces)
         addons.chart(images.released("operator").reference, trainer.reference, offline=offline, mounted=False)
         there = json.dumps({"kubernetes.io/hostname": node})

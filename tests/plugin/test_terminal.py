@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kubectl_nrl import terminal
 from kubectl_nrl.progress import ProgressView
+from kubectl_nrl.verbs.status import describe
 from nrl_api.status import Progress
 
 
@@ -29,6 +30,21 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert "━" in out
     assert "step 2/9  reward 0.500  1m30s left" in out
+
+
+@pytest.mark.parametrize("holds", ["True", "False"])
+def test_status_warns_while_the_logprob_gap_is_high(holds):
+    then = "2026-01-01T00:00:00Z"
+    condition = {
+        "type": "LogprobGapHigh",
+        "status": holds,
+        "reason": "A",
+        "message": "biased",
+        "lastTransitionTime": then,
+    }
+    metadata = {"namespace": "a", "name": "b", "creationTimestamp": then}
+    text = describe({"metadata": metadata, "spec": {"model": {"name": "m"}}, "status": {"conditions": [condition]}})
+    assert (["Warning:", "biased"] in map(str.split, text.splitlines())) == (holds == "True")
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0, "0s"), (-3, "0s"), (59, "59s"), (3600, "1h0m"), (90061, "1d1h")])

@@ -82,6 +82,11 @@ def park(rank, weights):
     return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
 
 
+def vllm_batch_limit(replica):
+    llm = getattr(replica._background.engine, "_llm", None)
+    return llm and llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+
+
 def has_imported(_, module):
     return module in sys.modules
 

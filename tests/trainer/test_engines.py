@@ -25,6 +25,8 @@ REQUESTS = [request for group in GROUPS for request in group]
 def case(name, ranks, backend, layout, engine, width, method, *, slow=True):
     """Engines share the trainer's devices for `ipc`, and otherwise there is one of them."""
     changes = {"rollout": {"engine": engine, "tensorParallel": width, "weightSync": {"method": method}}}
+    if engine == "vllm":
+        changes["rollout"]["engineArgs"] = {"max_num_seqs": 20}
     if method != "ipc":
         changes["cluster"] = {"rollout": {"gpus": width} if GPUS else pods(1)}
     words = f"{name}-{backend}{ranks}-{label(layout)}-{engine}{width}-{method}"
@@ -75,6 +77,7 @@ def seen(request, world, model, tmp_path_factory):
         seen.after, (seen.alone,) = generate(GROUPS), generate([GROUPS[0][3:4]])
         weights.to_trainer()
         seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
+        seen.vllm_limit = gather([rollouts.replicas[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
         seen.left = list(folder.glob("sync/*"))
         (seen.stand_ins,) = gather([rollouts.replicas[0].__ray_call__.remote(probes.has_imported, kernels.__name__)])
 
@@ -114,6 +117,10 @@ def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
     assert seen.alone.tokens == seen.after[3].tokens
     assert len({tuple(reply.tokens) for reply in seen.after}) > 12
+
+
+def test_engine_arguments_reach_vllm(seen):
+    assert seen.vllm_limit == (20 if seen.spec.rollout.engine == "vllm" else None)
 
 
 def test_only_vllm_on_a_cpu_imports_the_stand_ins(seen):

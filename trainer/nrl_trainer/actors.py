@@ -1,6 +1,7 @@
 """The processes that Ray starts. Each holds one backend rank or one engine, and imports only what that needs."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,7 @@ def _backend(config: BackendConfig) -> Backend:
         from nrl_trainer.backends.fsdp import FsdpBackend
 
         return FsdpBackend(config)
+    warnings.simplefilter("ignore", FutureWarning)  # Between pinned libraries, so nothing that a user could mend.
     if not config.gpu:
         from nrl_trainer.backends.megatron import cpu
 
