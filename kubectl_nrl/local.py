@@ -29,7 +29,7 @@ _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTe
 
 def launch(manifest: Manifest, output: Path, purpose: Purpose = "training") -> None:
     name, spec = manifest.run.metadata.name, manifest.run.spec
-    if obstacles := spec.obstacles(on_cluster=False) + _local_obstacles(spec, purpose):
+    if obstacles := _local_obstacles(spec, purpose):
         raise UserError(*obstacles)
     if purpose == "training" and (unused := _cluster_only(spec)):
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")

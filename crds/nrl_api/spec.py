@@ -248,8 +248,8 @@ class Spec(Strict):
         """The shares into which a batch is split."""
         return self.cluster.trainer.ranks // self.training.parallelism.ranks_per_sample
 
-    def obstacles(self, *, on_cluster: bool) -> list[str]:
-        """Why a valid spec still cannot start."""
-        if on_cluster and not self.storage:
+    def cluster_obstacles(self) -> list[str]:
+        """Why a valid spec still cannot start on a cluster."""
+        if not self.storage:
             return ["spec.storage.claimName: a cluster run needs a claim for its checkpoints and logs"]
         return []

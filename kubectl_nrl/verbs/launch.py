@@ -55,7 +55,7 @@ def _on_cluster(kubectl: Kubectl, manifest: "Manifest", form: options.Format | N
     from nrl_api.status import Phase
 
     run = manifest.run
-    if obstacles := run.spec.obstacles(on_cluster=True) + _files_left_behind(manifest):
+    if obstacles := run.spec.cluster_obstacles() + _files_left_behind(manifest):
         raise UserError(*obstacles)
     try:
         created = kubectl.json("create", "--filename=-", body=run.as_written())

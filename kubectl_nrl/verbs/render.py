@@ -23,7 +23,7 @@ def render(
     if namespace and run.metadata.namespace not in (None, namespace):
         raise UserError(f"metadata.namespace is {run.metadata.namespace}, but -n says {namespace}; leave one out")
     spec = run.spec
-    for obstacle in spec.obstacles(on_cluster=True):
+    for obstacle in spec.cluster_obstacles():
         terminal.note(f"note: {obstacle}")
     if not spec.storage:
         spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _NO_CLAIM})})

@@ -47,7 +47,7 @@ def spec_hash(spec: Spec) -> str:
 def _between_attempts(observed: Observed, spec: Spec) -> Decision:
     status = observed.status
     last = status.attempts[-1] if status.attempts else None
-    obstacles = "; ".join(spec.obstacles(on_cluster=True))
+    obstacles = "; ".join(spec.cluster_obstacles())
     failed = (
         last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
     )

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
-from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory
 from nrl_trainer import loop, placement, rehearsal, resume, workers
@@ -17,8 +16,6 @@ log = logging.getLogger(__name__)
 
 
 def attempt(assignment: Assignment, channel: Channel) -> Ended:
-    if obstacles := assignment.spec.obstacles(on_cluster=not assignment.local):
-        raise UserError(*obstacles)
     if assignment.purpose == "rehearsal":
         small = rehearsal.shrink(assignment.spec, Path(assignment.channel, "model"))
         assignment = assignment.model_copy(update={"spec": small})

@@ -29,9 +29,8 @@ class Pretrained:
     @classmethod
     def open(cls, spec: Spec, commit: str | None = None) -> "Pretrained":
         """`commit` is the one that the run began with, since a branch may have moved."""
-        config = read_config(spec.model, fetch(spec.model, commit, weights=False))
-        if problems := model_problems(spec, config):  # Before the weights, which can take an hour to come.
-            raise UserError(*problems)
+        # Before the weights, which can take an hour to come.
+        config = checked_config(spec, fetch(spec.model, commit, weights=False))
         path = fetch(spec.model, commit, weights=True)
         with _reading(spec.model):
             tokenizer = AutoTokenizer.from_pretrained(path)
@@ -61,11 +60,13 @@ class Pretrained:
             (folder / generation.name).write_bytes(generation.read_bytes())
 
 
-def read_config(model: Model, path: str) -> Any:
-    with _reading(model):
+def checked_config(spec: Spec, path: str) -> Any:
+    with _reading(spec.model):
         config = AutoConfig.from_pretrained(path)
     if reason := _unsupported(config):
-        raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}")
+        raise UserError(f"spec.model.name: {spec.model.name} cannot be trained: {reason}")
+    if problems := model_problems(spec, config):
+        raise UserError(*problems)
     return config
 
 

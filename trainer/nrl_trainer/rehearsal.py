@@ -14,7 +14,6 @@ from nrl_api.events import Ended
 from nrl_api.spec import Spec
 from nrl_trainer import pretrained
 from nrl_trainer.backends.megatron import families
-from nrl_trainer.layout import model_problems
 from nrl_trainer.run import Run
 from nrl_trainer.samples import Request, Sample
 
@@ -27,9 +26,7 @@ _WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM
 def shrink(spec: Spec, folder: Path) -> Spec:
     """Checks the layout against the real model's config, and leaves a miniature with random weights in `folder`."""
     source = pretrained.fetch(spec.model, weights=False)
-    config = pretrained.read_config(spec.model, source)
-    if problems := model_problems(spec, config):
-        raise UserError(*problems)
+    config = pretrained.checked_config(spec, source)
     if config.model_type not in families.FAMILIES:
         raise UserError(f"spec.model.name: rehearse can shrink {', '.join(families.FAMILIES)}, not {config.model_type}")
     small = _small_spec(spec, folder)

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rollout import Rollout
+from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines.protocol import EngineConfig, Waking
 from nrl_trainer.samples import Reply, Request
@@ -143,8 +144,7 @@ def _cpu_options(config: EngineConfig) -> dict[str, object]:
 def _cpu_cache_bytes(config: EngineConfig) -> int:
     """Room for a whole step if that is under the cap, and always for the longest sequence."""
     model = AutoConfig.from_pretrained(config.model_path)
-    head = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
     heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
-    token = 2 * model.num_hidden_layers * heads * head * DTYPES[config.precision].itemsize
+    token = 2 * model.num_hidden_layers * heads * head_size(model) * DTYPES[config.precision].itemsize
     sequence: int = token * (config.max_length + 3 * _CPU_BLOCK)
     return max(sequence, min(sequence * config.requests_per_step, _CPU_CACHE_BYTES))
