@@ -10,6 +10,7 @@ from nrl_api import yaml_text
 CONTROL, DOOR = Machine("control"), Machine("door")
 ADDRESS = "172.29.0.1"
 BRIDGE = "lan"
+_MAC = "02:00:00:00:00:01"  # Left alone, a bridge borrows a port's, and changes it when that node dies.
 PKI = HOME / "pki"
 ADMIN = PKI / "admin.conf"
 _SERVICES = "10.97.0.0/16"
@@ -52,7 +53,7 @@ def start() -> None:
     )
     network = f"""
 ip link set lo up
-ip link add {BRIDGE} up type bridge
+ip link add {BRIDGE} up address {_MAC} type bridge
 ip address add {ADDRESS}/24 dev {BRIDGE}
 """
     client = (f"--kubeconfig={ADMIN}", "--leader-elect=false")

@@ -9,7 +9,7 @@ from pathlib import Path
 from e2e.cluster import cgroups
 from e2e.cluster.control_plane import ADDRESS, ADMIN, BRIDGE, CONTROL, PKI
 from e2e.cluster.machines import Machine
-from e2e.cluster.shell import CHECKOUT, run, until
+from e2e.cluster.shell import CHECKOUT, run, succeeds, until
 
 _PODS = "10.245.0.0/16"
 
@@ -27,12 +27,24 @@ class Node:
         return f"{ADDRESS}{self.number}"
 
     @property
+    def mac(self) -> str:
+        """The same at every boot, since its neighbours remember it."""
+        return f"02:00:00:00:00:1{self.number}"
+
+    @property
     def pods(self) -> str:
         return _PODS.replace("0.0/16", f"{self.number}.0/24")
 
     def start(self, pause_image: str) -> None:
-        machine = self.machine
         self._configure(pause_image)
+        self.boot()
+
+    def boot(self) -> None:
+        machine = self.machine
+        (machine.home / "wired").unlink(missing_ok=True)
+        log = machine.home / "containerd.log"
+        if log.exists():  # A new one shows that the node's mounts are in place.
+            log.replace(log.with_suffix(".previous.log"))
         hierarchies = "" if cgroups.UNIFIED else " ".join(cgroups.hierarchies())
         setup = f"""
 echo {machine.name} >/proc/sys/kernel/hostname
@@ -52,8 +64,13 @@ until [ -e wired ]; do sleep 0.1; done
         groups = cgroups.create(f"nrl-{zlib.crc32(bytes(CHECKOUT)):08x}-{machine.name}")
         machine.start(["net", "uts", "ipc", "cgroup"], setup, programs, groups)
         self._wire()
-        until(f"containerd; its log is in {machine.home}", lambda: (machine.home / "containerd.log").exists())
+        until(f"containerd; its log is in {machine.home}", log.exists)
         until(f"containerd; its log is in {machine.home}", lambda: self._ctr("version"))
+
+    def cut_power(self) -> None:
+        """The cable goes first, or the kernel would tell every peer that its connection has closed."""
+        succeeds(*CONTROL.enter("net"), "ip", "link", "delete", self.machine.name)  # A dead node has none.
+        self.machine.stop()
 
     def has(self, image: str) -> bool:
         return image in self._ctr("images", "list", "--quiet").split()
@@ -68,11 +85,11 @@ until [ -e wired ]; do sleep 0.1; done
         name = self.machine.name
         outside = [
             f"link add {name} up master {BRIDGE} type veth peer name eth0 netns {self.machine.pid()}",
-            f"route add {self.pods} via {self.address}",
+            f"route replace {self.pods} via {self.address}",
         ]
         inside = [
             "link set lo up",
-            "link set eth0 up",
+            f"link set eth0 address {self.mac} up",
             f"address add {self.address}/24 dev eth0",
             f"route add default via {ADDRESS}",
             *(f"route add {other.pods} via {other.address}" for other in NODES if other != self),

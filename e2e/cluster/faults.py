@@ -1,0 +1,118 @@
+"""Real faults for the namespace cluster: a node that dies, an API server that hangs, a disk that fills."""
+
+import ctypes
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from e2e.cluster import providers, tools
+from e2e.cluster.control_plane import CONTROL
+from e2e.cluster.nodes import NODES, Node
+from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl, run, until
+
+# From Linux's headers. mount(8) cannot carry a mount into another namespace, and Python does not wrap these calls.
+_OPEN_TREE, _MOVE_MOUNT = 428, 429
+_AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
+
+
+def kill_node(name: str) -> None:
+    """As on power loss: nothing is told."""
+    _node(name).cut_power()
+
+
+def revive_node(name: str) -> None:
+    """Boots a dead node from its disk, and waits until it takes pods."""
+    node = _node(name)
+    if node.machine.pid():
+        return
+    tools.clients()
+    providers.Namespaces().prepare()  # The node finds its programs on our PATH.
+    node.cut_power()  # It may have died some other way, and left its cable and cgroups.
+    booted = datetime.now(UTC)
+    node.boot()
+    until(f"{name} to be ready; its logs are in {node.machine.home}", lambda: _ready(name, since=booted))
+    services = (*node.machine.enter("net"), "iptables", "--table=nat", "--list-rules", "KUBE-SERVICES")
+    until(f"kube-proxy on {name}", lambda: "default/kubernetes" in run(*services))
+    # The API server may hold a connection to the last boot's kubelet, which fails the first request for a log.
+    until(f"the kubelet of {name}", lambda: kubectl("get", f"--raw=/api/v1/nodes/{name}/proxy/healthz"))
+
+
+@contextmanager
+def paused_api_server() -> Iterator[None]:
+    """Requests hang, and are not refused."""
+    processes = psutil.Process(_control_pid()).children(recursive=True)
+    (server,) = (process for process in processes if process.is_running() and process.name() == "kube-apiserver")
+    server.suspend()
+    try:
+        yield
+    finally:
+        server.resume()
+
+
+@contextmanager
+def small_disk(folder: Path, size: str) -> Iterator[None]:
+    """Makes `folder` a tmpfs of `size`, such as "64m", for us and for pods that start later. Removes it afterwards."""
+    _control_pid()
+    folder = folder.resolve()
+    if WORKSPACE.resolve() not in folder.parents:
+        raise ValueError(f"pods cannot see {folder}; choose a new folder below {WORKSPACE}")
+    with ExitStack() as undo:
+        folder.mkdir(parents=True)
+        # Removing a mount point also unmounts it in every other namespace, those of running pods included.
+        undo.callback(shutil.rmtree, folder)
+        run("mount", "--types=tmpfs", f"--options=size={size},mode=777", "small-disk", folder)
+        undo.callback(run, "umount", "--lazy", folder)
+        for node in NODES:
+            if pid := node.machine.pid():  # A node that boots later starts with our mounts.
+                with ThreadPoolExecutor() as thread:
+                    thread.submit(_share_mount, folder, pid).result()
+        yield
+
+
+def _control_pid() -> int:
+    if isinstance(providers.current(), providers.Kind):
+        raise Unavailable("faults need the namespace cluster: in kind, one of the two nodes is the control plane")
+    if pid := CONTROL.pid():
+        return pid
+    raise Unavailable("the cluster is not up; run `make cluster-up`")
+
+
+def _node(name: str) -> Node:
+    _control_pid()
+    nodes = {node.machine.name: node for node in NODES}
+    if name not in nodes:
+        raise ValueError(f"there is no node {name!r}; there are {' and '.join(nodes)}")
+    return nodes[name]
+
+
+def _ready(name: str, since: datetime) -> bool:
+    """After a short outage the API still shows the Ready of the last boot, which does not count."""
+    node = json.loads(kubectl("get", "node", name, "--output=json"))
+    (ready,) = (condition for condition in node["status"]["conditions"] if condition["type"] == "Ready")
+    fresh = datetime.fromisoformat(ready["lastHeartbeatTime"]) >= since.replace(microsecond=0)
+    taints = {taint["key"].removeprefix("node.kubernetes.io/") for taint in node["spec"].get("taints", [])}
+    return fresh and ready["status"] == "True" and not taints & {"not-ready", "unreachable"}
+
+
+def _share_mount(folder: Path, pid: int) -> None:
+    """Leaves the calling thread in the mount namespace of `pid`, so it needs a thread of its own."""
+    with ExitStack() as undo:
+        mount = _syscall(_OPEN_TREE, _AT_FDCWD, bytes(folder), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+        undo.callback(os.close, mount)
+        os.unshare(os.CLONE_FS)
+        os.setns(undo.enter_context(Path(f"/proc/{pid}/ns/mnt").open("rb")), os.CLONE_NEWNS)
+        _syscall(_MOVE_MOUNT, mount, b"", _AT_FDCWD, bytes(folder), _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def _syscall(*arguments: int | bytes) -> int:
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*arguments)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
