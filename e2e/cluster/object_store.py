@@ -1,0 +1,125 @@
+"""A real S3 server for tests: SeaweedFS, with keys of its own and one empty bucket."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from http.client import HTTPConnection
+from pathlib import Path
+
+from e2e.cluster import tools
+from e2e.cluster.control_plane import ADDRESS, CONTROL
+from e2e.cluster.shell import Unavailable, run, until
+
+_BUCKET = "nrl"
+_LOOPBACK = "127.0.0.1"
+_PARTS = ("master", "volume", "filer", "s3")
+_PORTS = [f"{part}.{kind}" for part in _PARTS for kind in ("port", "port.grpc")]
+
+
+@dataclass(frozen=True)
+class S3:
+    bucket: str
+    environment: dict[str, str]
+    pod_environment: dict[str, str]
+
+
+@contextmanager
+def s3_server(*, in_cluster: bool = False) -> Iterator[S3]:
+    """Pods reach it only with `in_cluster`.
+
+    Unlike S3, it holds up writes after the first until it is 15 s old, and lists an emptied folder for a while.
+    """
+    if in_cluster and not CONTROL.pid():
+        raise Unavailable("pods reach the S3 server only in the namespace cluster, which is not up")
+    tools.from_conda("seaweedfs", ["seaweedfs=4.18"])
+    access, secret = secrets.token_hex(10), secrets.token_hex(20)
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nrl-s3-")))
+        port = stack.enter_context(_seaweed(home, access, secret))
+        if in_cluster:
+            stack.enter_context(_door(home, port))
+
+        def environment(host: str) -> dict[str, str]:
+            return {
+                "AWS_ENDPOINT_URL": f"http://{host}:{port}",
+                "AWS_ACCESS_KEY_ID": access,
+                "AWS_SECRET_ACCESS_KEY": secret,
+                "AWS_DEFAULT_REGION": "us-east-1",
+            }
+
+        yield S3(_BUCKET, environment(_LOOPBACK), environment(ADDRESS if in_cluster else _LOOPBACK))
+
+
+@contextmanager
+def _seaweed(home: Path, access: str, secret: str) -> Iterator[int]:
+    """Gives the port of its S3 API."""
+    identity = {"name": "test", "credentials": [{"accessKey": access, "secretKey": secret}], "actions": ["Admin"]}
+    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    with ExitStack() as probes:
+        ports = {name: probes.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for name in _PORTS}
+    command = [
+        *("weed", "-logtostderr", "server", f"-dir={home}", f"-ip={_LOOPBACK}", f"-ip.bind={_LOOPBACK}"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+        *("-master.peers=none", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"),
+        *("-volume.max=64", "-volume.minFreeSpace=100MiB", "-filer", "-filer.localSocket=filer.sock"),
+        *("-s3", "-s3.config=s3.json", "-s3.localSocket=s3.sock", "-s3.iam=false", "-s3.port.iceberg=0"),
+    ]
+    with ExitStack() as stack:
+        for part in _PARTS:  # No option moves these out of /tmp.
+            stack.callback(
+                Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink, missing_ok=True
+            )
+        stack.enter_context(_running(home, *command))
+        try:
+            until(
+                "SeaweedFS to ask for keys", lambda: _status(ports["s3.port"], "GET", "/") == HTTPStatus.FORBIDDEN, 60
+            )
+            # A bucket is a folder of the filer, which takes requests that are not signed.
+            bucket = (ports["filer.port"], "POST", f"/buckets/{_BUCKET}/")
+            until("SeaweedFS to make a bucket", lambda: _status(*bucket) == HTTPStatus.CREATED, 10)
+        except TimeoutError as error:
+            error.add_note((home / "log").read_text()[-3000:])
+            raise
+        yield ports["s3.port"]
+
+
+@contextmanager
+def _door(home: Path, port: int) -> Iterator[None]:
+    """The same port on the cluster's bridge. A socket file crosses network namespaces."""
+    inside = CONTROL.enter("net")
+    listen = f"TCP-LISTEN:{port},bind={ADDRESS},reuseaddr,fork,nodelay,backlog=128"
+    with (
+        _running(home, "socat", "UNIX-LISTEN:door.sock,fork,backlog=128", f"TCP:{_LOOPBACK}:{port},nodelay"),
+        _running(home, *inside, "socat", listen, "UNIX-CONNECT:door.sock"),
+    ):
+        ask = (*inside, "socat", "-", f"TCP:{ADDRESS}:{port},shut-none")
+        until("the S3 server's door", lambda: run(*ask, data="GET / HTTP/1.0\r\n\r\n"), 10)
+        yield
+
+
+@contextmanager
+def _running(home: Path, *command: str) -> Iterator[None]:
+    """In a process group of its own, so that what it forks ends with it."""
+    with (home / "log").open("a") as log:
+        process = subprocess.Popen(command, cwd=home, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+    try:
+        yield
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _status(port: int, method: str, path: str) -> int | None:
+    """None while nothing answers."""
+    with suppress(OSError), closing(HTTPConnection(_LOOPBACK, port, timeout=5)) as connection:
+        connection.request(method, path)
+        return connection.getresponse().status
+    return None
