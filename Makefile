@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full gpu-check lint cluster-up cluster-down images bench generate pins
+.PHONY: help install demo test test-full soak gpu-check lint cluster-up cluster-down images bench generate pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,6 +22,9 @@ test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 
 test-full: lint ## Those and the slow ones
 	$(PYTHON) -m pytest
+
+soak: install ## Throw random faults at one run; SOAK_SEED and SOAK_FAULTS choose them
+	$(PYTHON) -m pytest --capture=no e2e/soak.py
 
 gpu-check: $(if $(filter .venv/%,$(PYTHON)),install) ## The parity tests, on the GPUs of this machine
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'

@@ -1,12 +1,14 @@
 import os
 import shutil
 import warnings
+from functools import partial
 
 import pytest
 
 from e2e.cluster import lifecycle, providers
 from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl
 from e2e.runs import PROJECT, Run
+from e2e.victims import Victim
 from tests.support import tiny_project, tiny_run
 
 
@@ -36,11 +38,11 @@ def new_run(tmp_path):
     """Makes manifests of tiny runs, and deletes those runs afterwards."""
     runs = []
 
-    def make(name, namespace="default", **changes):
+    def make(name, namespace="default", kind=Run, **changes):
         small = {"cpu": "100m"}
         base = {"rewards": [{"name": f"{PROJECT}.graders:vowels"}], "cluster": {"head": small, "trainer": small}}
         document = tiny_run(f"test-{name}", PROJECT, **base)
-        runs.append(Run(tmp_path, namespace, document, changes))
+        runs.append(kind(tmp_path, namespace, document, changes))
         return runs[-1]
 
     yield make
@@ -48,3 +50,8 @@ def new_run(tmp_path):
         print(run.kubectl("get", "rlrun", run.name, "--ignore-not-found", "--output=jsonpath={.status}"))
         run.kubectl("delete", "rlrun", run.name, "--ignore-not-found")
     assert "Traceback" not in kubectl("logs", "--namespace=nrl-system", "deployment/nrl-operator")
+
+
+@pytest.fixture
+def victim(new_run):
+    return partial(new_run, kind=Victim)

@@ -11,6 +11,19 @@ from nrl_operator.manifests.merge import merge
 from tests.support import PLUGIN, write_manifest
 
 PROJECT = "test_project"
+OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
+_APART = {
+    "topologyKey": "kubernetes.io/hostname",
+    "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}},
+    "matchLabelKeys": ["nrl.dev/uid"],
+}
+_SPREAD = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_APART]}}}}
+TWO_NODES = {"trainer": {"replicas": 2, "podTemplate": _SPREAD}, "rollout": {"cpu": "100m"}}
+
+
+def everything(namespace="default"):
+    kinds = "rlruns,rayclusters,pods,services,secrets,configmaps,serviceaccounts,roles,endpointslices"
+    return set(kubectl("get", kinds, f"--namespace={namespace}", "--output=name").split())
 
 
 class Run:
@@ -43,7 +56,8 @@ class Run:
 
     @property
     def directory(self):
-        return RunDirectory(on_host(self.status["runDirectory"]))
+        path = self.status["runDirectory"]
+        return RunDirectory(path if "://" in path else on_host(path))
 
     def objects(self, kinds):
         return json.loads(self.kubectl("get", kinds, f"--selector=nrl.dev/run={self.name}", "--output=json"))["items"]

@@ -6,25 +6,11 @@ import time
 import pytest
 
 from e2e.cluster.shell import kubectl, until
-from e2e.runs import PROJECT
-
-OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
-_APART = {
-    "topologyKey": "kubernetes.io/hostname",
-    "labelSelector": {"matchLabels": {"nrl.dev/role": "trainer"}},
-    "matchLabelKeys": ["nrl.dev/uid"],
-}
-_SPREAD = {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_APART]}}}}
-TWO_NODES = {"trainer": {"replicas": 2, "podTemplate": _SPREAD}, "rollout": {"cpu": "100m"}}
+from e2e.runs import OPERATOR, PROJECT, TWO_NODES, everything
 
 
 def slowly(seconds):
     return [{"name": "SECONDS_A_STEP", "value": str(seconds)}]
-
-
-def everything(namespace="default"):
-    kinds = "rlruns,rayclusters,pods,services,secrets,configmaps,serviceaccounts,roles,endpointslices"
-    return set(kubectl("get", kinds, f"--namespace={namespace}", "--output=name").split())
 
 
 def test_apply_wait_read_the_logs_and_delete(new_run):
@@ -133,25 +119,17 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
         mounts=[{"mountPath": "/code", "configMap": {"name": "test-graders"}}],
         env=[{"name": "PYTHONPATH", "value": "/code"}],
         envFrom=[{"secretRef": {"name": "test-reason"}}],
+        retries={"application": 1},
     )
     words = "the reward mounted:broken failed on 12 of 12 replies: RuntimeError: the grader is down: out of coffee"
     assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
-    assert (run.status["phase"], run.status["message"]) == ("Failed", words)
+    status = run.status
+    assert (status["phase"], status["message"]) == ("Failed", f"{words} (1 of 1 application retries used)")
+    assert [(attempt["cause"], attempt["cluster"]) for attempt in status["attempts"]] == [("Exception", 1)] * 2
+    assert status["attempts"][0]["lastLines"][-1] == "RuntimeError: the grader is down: out of coffee"
     run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")
     run.wait_until_pods_are_gone()
     assert 'graders.py", line' in run.nrl("logs", run.name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("role", "words"), [("head", "The head pod was lost"), ("trainer", "actor")])
-def test_a_lost_pod_fails_the_run_and_frees_the_others(new_run, role, words):
-    run = new_run(f"lost-{role}", env=slowly(1), training={"steps": 1000}).apply()
-    run.wait_for_step(3)
-    run.kubectl("delete", "pod", f"--selector=nrl.dev/run={run.name},nrl.dev/role={role}")
-    status = run.wait_for_phase("Failed")
-    assert (words in status["message"], len(status["attempts"])) == (True, 1), status["message"]
-    run.wait_until_pods_are_gone()
-    assert "Step 2/1000" in run.nrl("logs", run.name)
 
 
 @pytest.mark.slow

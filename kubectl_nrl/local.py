@@ -24,6 +24,8 @@ from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
 
+_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished")
+_CLUSTER_PARTS = {"deadlines": ("startSeconds", "runSeconds"), "checkpoints": ("gracePeriodSeconds",)}
 _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
 
 
@@ -45,19 +47,18 @@ def launch(manifest: Manifest, output: Path, purpose: Purpose = "training") -> N
             spec=spec,
             run_directory=str(directory.path),
             channel=scratch,
+            door=scratch,
             local=True,
             purpose=purpose,
         )
-        channel = Channel(Path(scratch))
+        channel = Channel(Path(scratch), assignment.attempt)
         log = directory.log(assignment.attempt)
         code = _supervise(assignment, channel, manifest.folder, log)
-        summary = channel.summary()
+        ended = channel.summary().ended
     again = "; the same command resumes the run" if purpose == "training" else ""
-    if summary.outcome == "Stopped":
-        raise UserError(f"{summary.message}{again}")
-    if summary.outcome == "Failed":
-        raise UserError(str(summary.message))
-    if summary.outcome is None:
+    if ended and ended.outcome != "Succeeded":
+        raise UserError(f"{ended.message}{again if ended.outcome == 'Stopped' else ''}")
+    if not ended:
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         raise UserError(f"the trainer {how}" + (f"; its log is {log}{again}" if again else ""))
 
@@ -75,7 +76,13 @@ def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
 def _cluster_only(spec: Spec) -> list[str]:
     written = spec.model_dump(by_alias=True, exclude_unset=True)
     return [
-        *(f"spec.{field}" for field in ("storage", "image", "mounts", "envFrom") if field in written),
+        *(f"spec.{field}" for field in _CLUSTER_FIELDS if field in written),
+        *(
+            f"spec.{parent}.{field}"
+            for parent, fields in _CLUSTER_PARTS.items()
+            for field in fields
+            if field in written.get(parent, {})
+        ),
         *(f"the source of {variable.name}" for variable in spec.env or () if variable.value_from),
         *(
             f"spec.cluster.{role}.{field}"
@@ -164,7 +171,7 @@ def _stopping_on_signal(trainer: subprocess.Popen[bytes], channel: Channel) -> I
             _kill_group(trainer)
         else:
             channel.request_stop()
-            terminal.note("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
+            terminal.note("Stopping, with a checkpoint of the last finished step. Press Ctrl-C again to stop at once.")
 
     before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

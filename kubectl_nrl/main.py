@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import terminal
-from kubectl_nrl.verbs import delete, launch, list_runs, logs, rehearse, render, resume, status, stop, validate
+from kubectl_nrl.verbs import (
+    checkpoint,
+    delete,
+    launch,
+    list_runs,
+    logs,
+    rehearse,
+    render,
+    resume,
+    status,
+    stop,
+    validate,
+)
 from nrl_api import __version__
 from nrl_api.errors import UserError, one_line
 
@@ -22,6 +34,7 @@ app.command()(rehearse.rehearse)
 app.command("list")(list_runs.list_runs)
 app.command()(status.status)
 app.command()(logs.logs)
+app.command()(checkpoint.checkpoint)
 app.command()(stop.stop)
 app.command()(resume.resume)
 app.command()(delete.delete)

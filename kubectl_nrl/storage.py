@@ -1,8 +1,7 @@
-"""Reads files on a run's claim: through its head pod while that lives, and else through a short-lived pod."""
+"""Reads files in a run's storage: through its head pod while that lives, and else through a short-lived pod."""
 
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
@@ -34,10 +33,12 @@ class Storage:
             with suppress(KubectlError):  # They also end by themselves, and go with the run.
                 self._kubectl("delete", "pod", "--wait=false", "--ignore-not-found", *self._own_pods)
 
-    def read(self, run: Object, path: Path, offset: int) -> bytes:
+    def read(self, run: Object, path: str, offset: int) -> bytes:
         """Up to CHUNK bytes. A missing file is empty."""
         pod, self._pod = self._pod or self._head(run) or self._start_reader(run), None
-        command = ("sh", "-c", _READ, "sh", str(path), str(offset + 1), str(self.CHUNK))
+        command = ["sh", "-c", _READ, "sh", path, str(offset + 1), str(self.CHUNK)]
+        if "://" in path:
+            command = ["python", "-m", "nrl_operator.reporter.read", path, str(offset), str(self.CHUNK)]
         data = self._kubectl("exec", pod, f"--container={REPORTER}", "--", *command)
         self._pod = pod
         return data

@@ -1,6 +1,8 @@
 """Manifests, tiny models and data for tests of every kind."""
 
+import hashlib
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -51,6 +53,36 @@ def write_rows(path, rows):
     return path
 
 
+class Orders:
+    """For `saboteur.reward`. Until `hurry`, a step takes over a second."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+        (folder / "slowly").touch()
+
+    def give(self, fault, times="once"):
+        draft = self.folder / "draft"
+        draft.write_text(times)
+        draft.rename(self.folder / f"do-{fault}")
+
+    @property
+    def carried_out(self):
+        return not any(self.folder.glob("do-*"))
+
+    def hurry(self):
+        for name in ("slowly", "hold"):
+            (self.folder / name).unlink(missing_ok=True)
+
+
+def outcome(directory):
+    """What must be the same, bit for bit, however often a run was interrupted."""
+    rows = [[row[name] for name in ("step", "reward", "loss", "gradNorm")] for row in directory.metrics()]
+    return rows, hashlib.sha256((directory.model / "model.safetensors").read_bytes()).hexdigest()
+
+
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
     """A token for each character. Like Llama's, it puts a BOS token before plain text."""
     from tokenizers import Tokenizer, decoders, models, processors
@@ -85,6 +117,7 @@ def tiny_project(folder):
     tiny_model(folder / "model", tie_word_embeddings=True)
     write_rows(folder / "sums.jsonl", [{"question": f"{n}+{n}?", "answer": str(2 * n)} for n in range(10)])
     (folder / "graders.py").write_text(REWARDS)
+    shutil.copy(Path(__file__).with_name("saboteur.py"), folder)
     for path in [folder, *folder.rglob("*")]:
         path.chmod(0o755)
     return folder

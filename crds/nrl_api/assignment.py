@@ -32,5 +32,6 @@ class Assignment(Record):
     spec: Spec
     run_directory: str
     channel: str
+    door: str  # A folder of each pod's own.
     local: bool = False
     purpose: Purpose = "training"

@@ -1,19 +1,24 @@
-"""A folder through which the trainer and its watcher talk: events go out, and a request to stop comes in.
+"""A folder through which one attempt's trainer and its watcher talk: events go out, and requests come in.
 
 Files rather than the log, because model output and user code can print anything.
 """
 
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from nrl_api import places
 from nrl_api.events import EVENT, Event, Summary
 
 
 class Channel:
-    def __init__(self, folder: Path) -> None:
-        self._events = folder / "events.jsonl"
-        self._stop = folder / "stop"
+    def __init__(self, folder: Path, attempt: int) -> None:
+        self._events = folder / f"events-{attempt}.jsonl"
+        self._stop = folder / f"stop-{attempt}"
+        self._save = folder / f"save-{attempt}"
+        self._pulse = folder / f"pulse-{attempt}"
         self.verdict = folder / "verdict"  # Why a preflight failed. It has no watcher to read its events.
         self._offset = 0
         self._summary = Summary()
@@ -37,9 +42,26 @@ class Channel:
                     continue  # A trainer image may be newer than the reporter, and know more events.
         return self._summary
 
+    def pulse(self) -> None:
+        """Says that the trainer still watches itself."""
+        self._pulse.touch()
+
+    def silent_seconds(self) -> int:
+        with suppress(FileNotFoundError):
+            return int(time.time() - self._pulse.stat().st_mtime)
+        return 0
+
     def request_stop(self) -> None:
         self._stop.touch()
 
     @property
     def stop_requested(self) -> bool:
         return self._stop.exists()
+
+    def request_save(self, request: str) -> None:
+        places.replace(self._save, request.encode())
+
+    @property
+    def save_request(self) -> str | None:
+        """The newest, whether answered or not."""
+        return self._save.read_text(encoding="utf-8") if self._save.exists() else None

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from nrl_api.base import Record
-from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Outcome, Progress
+from nrl_api.causes import Cause
+from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Concern, Outcome, Progress, SaveAnswer
 
 
 class Doing(Record):
@@ -25,13 +26,29 @@ class Saved(Record):
     checkpoints: list[Checkpoint]
 
 
+class Answered(Record):
+    kind: Literal["answered"] = "answered"
+    answer: SaveAnswer
+
+
+class Warned(Record):
+    """Without a message, the concern is over."""
+
+    kind: Literal["warned"] = "warned"
+    concern: Concern
+    message: str = ""
+
+
 class Ended(Record):
     kind: Literal["ended"] = "ended"
     outcome: Outcome
     message: str
+    cause: Cause | None = None
+    address: str | None = None  # Of the pod where it happened.
+    last_lines: list[str] = Field(default_factory=list)
 
 
-Event = Doing | Advanced | Saved | Ended
+Event = Doing | Advanced | Saved | Answered | Warned | Ended
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
@@ -39,8 +56,11 @@ class Summary(Record):
     message: str | None = None
     progress: Progress | None = None
     checkpoints: list[Checkpoint] | None = None
-    outcome: Outcome | None = None
+    save_answer: SaveAnswer | None = None
+    concerns: dict[str, str] = Field(default_factory=dict)
+    ended: Ended | None = None
     tail: list[str] = Field(default_factory=list)
+    silent_seconds: int = 0
 
     def after(self, event: Event) -> "Summary":
         match event:
@@ -51,5 +71,9 @@ class Summary(Record):
                 return self.model_copy(update={"progress": progress, "message": message})
             case Saved():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
+            case Answered():
+                return self.model_copy(update={"save_answer": event.answer})
+            case Warned():
+                return self.model_copy(update={"concerns": self.concerns | {event.concern: event.message}})
             case Ended():
-                return self.model_copy(update={"outcome": event.outcome, "message": event.message})
+                return self.model_copy(update={"ended": event, "message": event.message})

@@ -40,7 +40,13 @@ def crd() -> Json:
         "name": names.VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.cluster.rollout.replicas",
+                "statusReplicasPath": ".status.rolloutPods",
+            },
+        },
         "additionalPrinterColumns": _COLUMNS,
         "schema": {"openAPIV3Schema": root},
     }
@@ -85,8 +91,8 @@ def reference() -> str:
 `apiVersion: {names.API_VERSION}`, `kind: {names.KIND}`. `kubectl explain rlrun.spec` shows the same text.
 
 A run's name has at most {RUN_NAME_LENGTH} lower-case letters, digits and dashes, and starts with a letter.
-On a live run only `suspend` may change. On a stopped one, anything may but `model`, `data`, `algorithm.name` and
-`storage`.
+On a live run only `suspend`, `retries`, `ttlSecondsAfterFinished` and `cluster.rollout.replicas` may change.
+On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` and `resumeFrom`.
 
 ## spec
 

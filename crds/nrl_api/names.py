@@ -10,4 +10,5 @@ RESOURCE = f"{PLURAL}.{GROUP}"
 RUN_LABEL = f"{GROUP}/run"
 UID_LABEL = f"{GROUP}/uid"
 ROLE_LABEL = f"{GROUP}/role"
-ATTEMPT_LABEL = f"{GROUP}/attempt"
+ATTEMPT_LABEL = f"{GROUP}/attempt"  # The one that the object was made for. Later ones may go on with it.
+SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.

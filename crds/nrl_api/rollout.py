@@ -40,7 +40,7 @@ class WeightSync(Strict):
     bucket_size: Size = Field(
         default="256Mi", description="Weights sent at a time. It grows to the model's largest weight if that is more."
     )
-    timeout_seconds: int = Field(default=600, ge=1, le=86400, description="A sync that takes longer fails the run.")
+    timeout_seconds: int = Field(default=600, ge=1, le=86400, description="A longer sync counts as a stall.")
 
 
 class Rollout(Strict):

@@ -1,61 +1,48 @@
 """The one way into a run directory, which is the stored format of a run."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from nrl_api import yaml_text
-from nrl_api.base import Json, Record
+from nrl_api import places, yaml_text
+from nrl_api.base import Json
+from nrl_api.checkpoints import Shelf
 from nrl_api.errors import UserError
-from nrl_api.status import Checkpoint
+from nrl_api.stored import RunRecord, require_known_format
 
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
-_UNFINISHED = ".partial"
-
-
-class RunRecord(Record):
-    """`run.yaml`."""
-
-    format_version: int
-    name: str
-    uid: str | None = None
-    spec: Json
-    versions: dict[str, str]
-    fingerprints: dict[str, str]
-    exported_step: int | None = None
+Row = dict[str, float]
+_BEFORE_THE_RECORD = {"logs", "attempt", f"attempt{places.UNFINISHED}", f"run.yaml{places.UNFINISHED}"}
 
 
-class Manifest(Record):
-    """A checkpoint's `manifest.json`."""
+def log_path(directory: str, attempt: int) -> str:
+    return f"{directory}/logs/attempt-{attempt}.log"
 
-    format_version: int
-    step: int
-    cursor: int = Field(description="Prompts taken from the data so far.")
-    files: dict[str, int] = Field(description="The size of every other file.")
+
+class Superseded(Exception):
+    """This process was given up for lost, and lives on."""
 
 
 class RunDirectory:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.model = path / "model"
-        self.sync = path / "sync"  # Weights on their way to the engines; no part of the stored format.
-        self._record = path / "run.yaml"
-        self._metrics = path / "metrics.jsonl"
-        self._checkpoints = path / "checkpoints"
-        self._samples = path / "samples"
+    def __init__(self, path: Path | str) -> None:
+        self.path = places.place(path) if isinstance(path, str) else path
+        self.model = self.path / "model"
+        self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
+        self.checkpoints = Shelf(self.path / "checkpoints")
+        self._record = self.path / "run.yaml"
+        self._writer = self.path / "attempt"
+        self._metrics = self.path / "metrics.jsonl"
+        self._samples = self.path / "samples"
 
     def record(self) -> RunRecord | None:
         try:
-            document = yaml.safe_load(self._record.read_bytes())
-            self._require_known_format(document, self._record)
+            with places.as_os_errors(self._record):
+                document = yaml.safe_load(self._record.read_bytes())
+            require_known_format(document, self._record)
             return RunRecord.model_validate(document)
         except FileNotFoundError:
             return None
@@ -68,132 +55,106 @@ class RunDirectory:
             if (record.name, record.uid) != (name, uid):
                 owner = f"{record.name} (UID {record.uid})" if record.uid else record.name
                 raise UserError(f"{self.path} belongs to the run {owner}; choose another folder")
-        elif self.path.exists() and {entry.name for entry in self.path.iterdir()} - {"logs", f"run.yaml{_UNFINISHED}"}:
+        elif set(places.names(self.path)) - _BEFORE_THE_RECORD:
             raise UserError(f"{self.path} holds files but no run.yaml; choose an empty or a new folder")
 
     def write_record(self, record: RunRecord) -> None:
-        _replace(self._record, yaml_text.dump(record.document()))
+        places.replace(self._record, yaml_text.dump(record.document()).encode())
+
+    def take_over(self, attempt: int) -> None:
+        """From now on no earlier attempt writes here, not even one on a node that was only cut off."""
+        self.require_turn(attempt)
+        places.replace(self._writer, f"{attempt}\n".encode())
+
+    def require_turn(self, attempt: int) -> None:
+        if (newest := self._newest_writer()) > attempt:
+            raise Superseded(f"attempt {newest} has taken over {self.path}")
+
+    def _newest_writer(self) -> int:
+        with suppress(FileNotFoundError, ValueError), places.as_os_errors(self._writer):
+            return int(self._writer.read_bytes())
+        return 0
 
     def log(self, attempt: int) -> Path:
-        return self.path / "logs" / f"attempt-{attempt}.log"
+        return places.place(log_path(str(self.path), attempt))
+
+    def stacks(self, attempt: int) -> Path:
+        return self.path / "logs" / f"attempt-{attempt}-stacks.txt"
 
     def next_attempt(self) -> int:
-        return max(_numbered(self.path / "logs", r"attempt-(\d+)\.log"), default=0) + 1
+        return max([self._newest_writer(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
 
-    def metrics(self) -> list[dict[str, float]]:
+    def metrics(self) -> list[Row]:
         """Every finished step. A last line that a crash cut short is no step."""
-        if not self._metrics.exists():
+        try:
+            lines = self._metrics.read_bytes().split(b"\n")[:-1]
+        except FileNotFoundError:
             return []
         rows = []
-        for number, line in enumerate(self._metrics.read_bytes().split(b"\n")[:-1], 1):
+        for number, line in enumerate(lines, 1):
             try:
                 rows.append(json.loads(line))
             except ValueError:
                 raise UserError(f"{self._metrics}:{number}: not valid JSON; mend or remove the line") from None
         return rows
 
-    def add_step(self, step: int, metrics: Mapping[str, float], samples: Iterable[Json]) -> None:
-        self._samples.mkdir(exist_ok=True)
-        (self._samples / f"step-{step}.jsonl").write_text(_lines(samples), encoding="utf-8")
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_lines([{"step": step, **metrics}]))
-        _sync(self._metrics)
+    def add_metrics(self, row: Row) -> None:
+        places.append(self._metrics, _lines([row]))
+        places.flush(self._metrics)
 
-    def rewind(self, step: int) -> None:
-        """Forgets what came after `step`, since those steps will be taken again."""
-        _replace(self._metrics, _lines(row for row in self.metrics() if row["step"] <= step))
+    def write_metrics(self, rows: Iterable[Row]) -> None:
+        places.replace(self._metrics, _lines(rows))
+
+    def write_samples(self, step: int, samples: Iterable[Json]) -> None:
+        places.make_folder(self._samples)
+        with places.as_os_errors(self._samples):
+            (self._samples / f"step-{step}.jsonl").write_bytes(_lines(samples))
+
+    def rewind(self, step: int) -> list[Row]:
+        """Forgets what came after `step`, since those steps will be taken again. Returns the metrics that stay."""
+        kept = [row for row in self.metrics() if row["step"] <= step]
+        self.write_metrics(kept)
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
                 path.unlink()
-        for path in [*self._checkpoints.glob(f"*{_UNFINISHED}"), *filter(Path.exists, [self.sync])]:
-            shutil.rmtree(path)
+        return kept
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """The whole ones, newest first."""
-        found = sorted(_numbered(self._checkpoints, r"step-(\d+)").items(), reverse=True)
-        return [Checkpoint(step=step, path=str(path)) for step, path in found if self.manifest(step)]
+    def clear_unfinished(self) -> None:
+        self.checkpoints.clear_unfinished()
+        for name in places.names(self.path):
+            if name == self.sync.name or re.fullmatch(rf"model\.\d+\{places.UNFINISHED}", name):
+                places.remove(self.path / name)
 
-    def manifest(self, step: int) -> Manifest | None:
-        """None unless the checkpoint is whole."""
-        folder = self._checkpoints / f"step-{step}"
+    @contextmanager
+    def new_model(self, step: int, attempt: int) -> Iterator[Path]:
+        """A folder to fill. It counts once `run.yaml` names its step."""
+        draft = places.draft_of(self.model, attempt)
+        if not places.on_disk(draft):
+            self._note_export(None)
+        places.remove(draft)
+        places.make_folder(draft)
         try:
-            document = json.loads((folder / _MANIFEST).read_bytes())
-            self._require_known_format(document, folder)
-            manifest = Manifest.model_validate(document)
-            whole = all((folder / name).stat().st_size == size for name, size in manifest.files.items())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        return manifest if whole and manifest.step == step else None
-
-    @contextmanager
-    def new_checkpoint(self, step: int, cursor: int) -> Iterator[Path]:
-        with _staged(self._checkpoints / f"step-{step}") as folder:
-            yield folder
-            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-            manifest = Manifest(format_version=FORMAT_VERSION, step=step, cursor=cursor, files=sizes)
-            (folder / _MANIFEST).write_text(json.dumps(manifest.document()))
-
-    def prune(self, keep: int) -> None:
-        for checkpoint in self.checkpoints()[keep:]:
-            # Renamed first, so that the next start finishes a removal that was cut short.
-            shutil.rmtree(Path(checkpoint.path).rename(checkpoint.path + _UNFINISHED))
-
-    @contextmanager
-    def new_model(self, step: int) -> Iterator[Path]:
-        with _staged(self.model) as folder:
-            yield folder
-        if record := self.record():
-            self.write_record(record.model_copy(update={"exported_step": step}))
+            yield draft
+            self.require_turn(attempt)
+            places.publish(draft, self.model)
+        except OSError:
+            with suppress(OSError):
+                places.remove(draft)
+            raise
+        self._note_export(step)
 
     def exported_step(self) -> int | None:
         record = self.record()
         return record.exported_step if record and self.model.exists() else None
 
-    @staticmethod
-    def _require_known_format(document: object, path: Path) -> None:
-        version = document.get("formatVersion") if isinstance(document, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(f"{path} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl")
+    def _note_export(self, step: int | None) -> None:
+        if record := self.record():
+            self.write_record(record.model_copy(update={"exported_step": step}))
 
 
 def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
-    return {int(match[1]): path for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name))}
+    return {int(match[1]): folder / name for name in places.names(folder) if (match := re.fullmatch(pattern, name))}
 
 
-def _lines(rows: Iterable[Mapping[str, object]]) -> str:
-    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + _UNFINISHED)
-    draft.write_text(text, encoding="utf-8")
-    _sync(draft)
-    draft.replace(path)
-
-
-@contextmanager
-def _staged(target: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `target` once all of it is on the disk."""
-    draft = target.with_name(target.name + _UNFINISHED)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _sync(path)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    if target.exists():
-        shutil.rmtree(target)
-    draft.rename(target)
-    _sync(target.parent)
+def _lines(rows: Iterable[Mapping[str, object]]) -> bytes:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()

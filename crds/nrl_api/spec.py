@@ -5,12 +5,14 @@ from collections import Counter
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
+from pydantic.alias_generators import to_camel
 
-from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
+from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
 from nrl_api.errors import suggestion
 from nrl_api.formats import RewardName, Text, Word
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES, Parallelism
-from nrl_api.pods import Claim, Cluster, EnvFrom, EnvVar, Mount
+from nrl_api.pods import Cluster, EnvFrom, EnvVar, Mount, Workers
+from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
 
 BUILTIN = "builtin:"
@@ -153,26 +155,23 @@ class Training(Strict):
         return self
 
 
-class Checkpoints(Strict):
-    every_steps: int = Field(
-        default=25, ge=1, le=10**9, description="Steps between checkpoints. A stop and the last step also save one."
-    )
-    keep: int = Field(default=3, ge=1, le=10**6, description="How many of the newest checkpoints stay.")
-
-
-class Storage(Claim):
-    pass
-
-
 def _unchanged(field: str) -> str:
     return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
 
 
-_FIXED = ("model", "data", "algorithm.name", "storage")
+_FIXED = ("model", "data", "algorithm.name", "storage", "resumeFrom")
 _FIXED_WHILE_LIVE = (
-    *("algorithm", "rewards", "training", "rollout", "cluster", "checkpoints"),
+    *("algorithm", "rewards", "training", "rollout", "cluster.head", "cluster.trainer", "checkpoints", "deadlines"),
     *("env", "envFrom", "mounts", "image"),
 )
+_ROLLOUT_PODS_UNCHANGED = " && ".join(
+    _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
+)
+# What a live run takes up without a restart, in the form of pydantic's `exclude`.
+LIVE_FIELDS: Json = {
+    **dict.fromkeys(("suspend", "retries", "ttl_seconds_after_finished"), True),
+    "cluster": {"rollout": {"replicas"}},
+}
 _UNIQUE = {"rewards": "name", "env": "name", "mounts": "mountPath"}
 
 
@@ -185,10 +184,12 @@ class Spec(Strict):
     rollout: Rollout = Field(default_factory=Rollout, description="How replies are sampled.")
     cluster: Cluster = Field(default_factory=Cluster, description="The hardware.")
     checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="When to save.")
-    storage: Storage | None = Field(
-        default=None,
-        description="The volume for the run directory and the model cache, at `/workspace` in every pod. "
-        "A cluster run needs it, with ReadWriteMany if its pods are on several nodes.",
+    storage: Storage | None = Field(default=None, description="Where the run directory is. A cluster run needs it.")
+    resume_from: ResumeFrom | None = Field(default=None, description="Begins with a checkpoint of another run.")
+    retries: Retries = Field(default_factory=Retries, description="How often the run restarts after a failure.")
+    deadlines: Deadlines = Field(default_factory=Deadlines, description="How long things may take.")
+    ttl_seconds_after_finished: int | None = Field(
+        default=None, ge=0, le=10**9, description="Deletes the RLRun this long after it ends. Its run directory stays."
     )
     env: list[EnvVar] | None = Field(default=None, max_length=64, description="Variables for the loop and all workers.")
     env_from: list[EnvFrom] | None = Field(
@@ -215,6 +216,17 @@ class Spec(Strict):
         *(
             Rule(f"oldSelf.suspend || {_unchanged(field)}", "can change only while the run is stopped", field)
             for field in _FIXED_WHILE_LIVE
+        ),
+        Rule(
+            "oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)",
+            "can be added or removed only while the run is stopped",
+            "cluster.rollout",
+        ),
+        Rule(
+            "oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout)"
+            f" || ({_ROLLOUT_PODS_UNCHANGED})",
+            "all but replicas can change only while the run is stopped",
+            "cluster.rollout",
         ),
     )
 
@@ -251,5 +263,5 @@ class Spec(Strict):
     def cluster_obstacles(self) -> list[str]:
         """Why a valid spec still cannot start on a cluster."""
         if not self.storage:
-            return ["spec.storage.claimName: a cluster run needs a claim for its checkpoints and logs"]
+            return ["spec.storage.claimName: a cluster run needs a claim, or else a uri, for its checkpoints and logs"]
         return []

@@ -2,29 +2,26 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
 from nrl_api.base import Record
+from nrl_api.causes import Cause
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
 MAX_TAIL_LINES = 20
+MAX_LAST_LINES = 8
+MAX_AVOIDED_NODES = 32
 LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
-
-
-def large_gap_warning(gap: float) -> str:
-    return (
-        f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
-        "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
-    )
 
 
 class Phase(StrEnum):
     PENDING = "Pending"
     STARTING = "Starting"
     RUNNING = "Running"
+    RECOVERING = "Recovering"
     SUSPENDING = "Suspending"
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
@@ -35,13 +32,20 @@ class Phase(StrEnum):
         return self in (Phase.SUCCEEDED, Phase.FAILED)
 
 
+# Conditions that the trainer raises and clears.
+Concern = Literal["LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort"]
+CONCERNS: tuple[Concern, ...] = get_args(Concern)
+
+
 class Condition(Record):
     type: str = Field(
-        description=f"`Complete`, `Failed`, `Suspended`, or `LogprobGapHigh`: that metric is over {LARGE_LOGPROB_GAP}."
+        description="`Complete`, `Failed`, `Suspended`, or a warning: "
+        f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
+        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
-    message: str = Field(description="What was to be said when it came to hold.")
+    message: str = Field(description="What there is to say while it holds.")
     last_transition_time: datetime = Field(description="When it last changed.")
 
 
@@ -50,11 +54,20 @@ class Progress(Record):
     total_steps: int = Field(description="The step at which the run ends.")
     metrics: dict[str, float] = Field(default_factory=dict, description="That step's line of `metrics.jsonl`, rounded.")
     seconds_left: int | None = Field(default=None, description="An estimate, from the last ten steps.")
+    trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
 
 
 class Checkpoint(Record):
     step: int = Field(description="The step that it holds.")
     path: str = Field(description="Its folder, as the run's pods see it.")
+    best: bool | None = Field(default=None, description="Whether it is the best by `spec.checkpoints.best`.")
+    trained_seconds: int = Field(default=0, description="The time that this run put into its steps.")
+
+
+class SaveAnswer(Record):
+    request: str = Field(description="The value of the annotation `nrl.dev/checkpoint-request` that it answers.")
+    step: int = Field(description="The step that was to be saved.")
+    error: str | None = Field(default=None, description="Why it was not.")
 
 
 class Reader(Record):
@@ -79,18 +92,43 @@ Outcome = Literal["Succeeded", "Failed", "Stopped"]
 
 
 class Attempt(Record):
-    number: int = Field(description="Counts from 1. Each resume is a new attempt.")
+    number: int = Field(description="Counts from 1. Each resume and each restart is a new attempt.")
     spec_hash: str = Field(description="Identifies the spec that it runs.")
-    started_at: datetime = Field(description="When it asked for pods.")
-    resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at that time.")
+    started_at: datetime = Field(description="When it began to wait for its pods.")
+    restart: bool = Field(default=False, description="Whether it follows a failure or a preemption.")
+    cluster: int = Field(description="The attempt that its RayCluster was made for.")
+    resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at its start.")
     checked: bool = Field(default=False, description="Whether its preflight pod has passed. Only GPU runs have one.")
     head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
+    trainers: str | None = Field(default=None, description="Identifies the trainer pods at that time.")
     submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
+    training_at: datetime | None = Field(default=None, description="When it had loaded everything.")
+    step: int | None = Field(default=None, description="Its last finished step, once it trains.")
     stop_requested_at: datetime | None = Field(default=None, description="When it was asked to stop.")
     ended_at: datetime | None = Field(default=None, description="When it ended.")
     ended_generation: int | None = Field(default=None, description="The run's generation at that time.")
     outcome: Outcome | None = Field(default=None, description="How it ended.")
+    cause: Cause | None = Field(default=None, description="What ended it, unless it succeeded or a user stopped it.")
     message: str | None = Field(default=None, description="Why it ended.")
+    node: str | None = Field(default=None, description="The node where it happened.")
+    last_lines: list[str] | None = Field(
+        default=None, max_length=MAX_LAST_LINES, description="The end of the exception's traceback."
+    )
+    retry_at: datetime | None = Field(default=None, description="When the next attempt may begin, if one is to.")
+
+
+class RetriesUsed(Record):
+    infrastructure: int = Field(default=0, description="Of `spec.retries.infrastructure`.")
+    application: int = Field(default=0, description="Of `spec.retries.application`.")
+
+
+class Usage(Record):
+    gpu_hours: float = Field(default=0, description="Of all pods, for as long as they were on nodes.")
+    held_seconds: int = Field(default=0, description="The time in which a trainer or a rollout pod was on a node.")
+    goodput: float | None = Field(default=None, description="The share of that time that went into steps that stay.")
+    active_seconds: int = Field(default=0, description="The time that counts towards `spec.deadlines.runSeconds`.")
+    gpus: int | None = Field(default=None, description="GPUs held now. Unset while no worker pod is on a node.")
+    counted_at: datetime = Field(description="The moment up to which these figures count.")
 
 
 class Status(Record):
@@ -103,7 +141,16 @@ class Status(Record):
     checkpoints: list[Checkpoint] = Field(
         default_factory=list, max_length=MAX_CHECKPOINTS, description="Whole checkpoints, newest first."
     )
+    save_answer: SaveAnswer | None = Field(default=None, description="The answer to `kubectl nrl checkpoint`.")
     logs: Logs | None = Field(default=None, description="The log.")
     attempts: list[Attempt] = Field(
         default_factory=list, max_length=MAX_ATTEMPTS, description="The latest attempts, oldest first."
     )
+    retries: RetriesUsed | None = Field(default=None, description="The retries that the run has used.")
+    avoided_nodes: list[str] = Field(
+        default_factory=list,
+        max_length=MAX_AVOIDED_NODES,
+        description="Nodes whose GPU failed. The run keeps off them until it is stopped.",
+    )
+    rollout_pods: int | None = Field(default=None, description="Rollout pods that are ready.")
+    usage: Usage | None = Field(default=None, description="What the run has cost, over all attempts.")

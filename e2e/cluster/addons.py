@@ -6,6 +6,7 @@ from pathlib import Path
 
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, WORKSPACE, kubectl, run, until
 from nrl_api.base import Json
+from nrl_operator.manifests.disruption import leaving_dead_nodes
 
 OPERATOR_NAMESPACE = "nrl-system"
 CLAIM = "nrl-workspace"
@@ -26,7 +27,7 @@ def namespace(name: str) -> Json:
 
 
 def kuberay(folder: Path, image: str) -> None:
-    """With KubeRay's own CRDs, RBAC and defaults."""
+    """With KubeRay's own CRDs, RBAC and defaults. It leaves a dead node early, as docs/install.md advises."""
     home, name = "kuberay-system", "kuberay-operator"
     apply(namespace(home))
     kubectl("apply", "--server-side", f"--filename={folder / 'config/crd/bases'}")
@@ -54,7 +55,7 @@ def kuberay(folder: Path, image: str) -> None:
             "metadata": {"name": name, "namespace": home},
             "spec": {
                 "selector": {"matchLabels": {"app": name}},
-                "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
+                "template": leaving_dead_nodes({"metadata": {"labels": {"app": name}}, "spec": pod}),
             },
         },
     )

@@ -9,10 +9,11 @@ def delete(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Delete a run and its pods at once, without a checkpoint. Its run directory stays."""
+    """Delete a run. Its pods save the last finished step as they go, and its run directory stays."""
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
     kubectl("delete", RESOURCE, name)
     terminal.say(f"{options.reference(run)} deleted")
     if directory := run.get("status", {}).get("runDirectory"):
-        terminal.say(f"Its files stay in {directory}, on the claim {run['spec']['storage']['claimName']}")
+        claim = run["spec"]["storage"].get("claimName")
+        terminal.say(f"Its files stay in {directory}" + (f", on the claim {claim}" if claim else ""))

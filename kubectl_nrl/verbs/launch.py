@@ -79,6 +79,7 @@ def _files_left_behind(manifest: "Manifest") -> list[str]:
     paths = [
         ("spec.model.name", spec.model.name),
         ("spec.data.train.path", spec.data.train.path),
+        *([("spec.resumeFrom.path", spec.resume_from.path)] if spec.resume_from else []),
         *(("spec.rewards", module + ending) for module in modules for ending in (".py", "/__init__.py")),
     ]
     return [

@@ -1,6 +1,5 @@
 import codecs
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,7 +18,7 @@ def logs(
 ) -> None:
     """Print a run's whole log, attempt after attempt, also once its pods are gone."""
     from kubectl_nrl.storage import Storage
-    from nrl_api.run_directory import RunDirectory
+    from nrl_api.run_directory import log_path
     from nrl_api.status import Status
 
     kubectl = Kubectl(namespace, context, kubeconfig)
@@ -30,10 +29,10 @@ def logs(
         for run in kubectl.watch(kubectl.run(name)):
             status = Status.model_validate(run.get("status", {}))
             last_look = not follow or phase(run) in ("Succeeded", "Failed", "Suspended")
-            directory = RunDirectory(Path(status.run_directory or "/"))
+            directory = status.run_directory or ""
             newest = status.logs.path if status.logs else None
             started = [
-                each.number for each in status.attempts if each.head or str(directory.log(each.number)) == newest
+                each.number for each in status.attempts if each.head or log_path(directory, each.number) == newest
             ]
             if not started and last_look:
                 raise UserError(
@@ -41,7 +40,7 @@ def logs(
                 )
             try:
                 while started and status.run_directory:
-                    data = storage.read(run, directory.log(attempt), offset)
+                    data = storage.read(run, log_path(directory, attempt), offset)
                     offset += len(data)
                     terminal.say(decoder.decode(data), end="")
                     if not data and attempt < started[-1]:

@@ -14,7 +14,7 @@ def render(
     """Print, offline, the objects that the operator would create under the chart's default values."""
     from kubectl_nrl.manifest import load
     from nrl_api import yaml_text
-    from nrl_api.spec import Storage
+    from nrl_api.recovery import Storage
     from nrl_operator import preflight
     from nrl_operator.manifests import objects
     from nrl_operator.manifests.inputs import Owner, Site

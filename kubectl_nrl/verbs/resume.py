@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.kubectl import Kubectl, Object
 from nrl_api.errors import UserError
 
 
@@ -21,7 +21,7 @@ def resume(
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
     if (phase := run.get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
-        raise UserError(f"{name} has ended ({phase}), and only a stopped run can resume; launch a new one")
+        raise UserError(f"{name} has ended ({phase}), and only a stopped run can resume; {_way_on(run)}")
     if run["spec"].get("suspend") or phase == Phase.SUSPENDED:
         if not run["spec"].get("suspend"):
             kubectl.set_suspend(run, True)  # Its last resume failed, and the operator tries again only on a change.
@@ -31,3 +31,8 @@ def resume(
         terminal.say(f"{options.reference(run)} is not stopped")
     if following:
         follow(kubectl, run, Phase.SUCCEEDED)
+
+
+def _way_on(run: Object) -> str:
+    newest = next(iter(run["status"].get("checkpoints", ())), None)
+    return "launch a new one" + (f" with --set resumeFrom.path={newest['path']}" if newest else "")

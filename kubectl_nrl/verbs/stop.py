@@ -14,7 +14,7 @@ def stop(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Save a checkpoint after the current step, and free the run's pods."""
+    """Save a checkpoint of the last finished step, and free the run's pods."""
     from kubectl_nrl.follow import follow
     from nrl_api.status import Phase
 

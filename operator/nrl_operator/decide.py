@@ -3,57 +3,88 @@
 import hashlib
 import json
 from dataclasses import replace
+from datetime import timedelta
 
-from nrl_api.errors import one_line
-from nrl_api.spec import Spec
-from nrl_api.status import Attempt, Head, Outcome, Phase
-from nrl_operator import preflight
-from nrl_operator.ending import ending
+from nrl_api.causes import Cause
+from nrl_api.spec import LIVE_FIELDS, Spec
+from nrl_api.status import Attempt, Head, Phase
+from nrl_operator import preflight, usage
+from nrl_operator.conclude import conclude
+from nrl_operator.ending import ending, stop_reason
 from nrl_operator.finalize import finalize
-from nrl_operator.observed import Action, Decision, JobPhase, Observed
+from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Ending, JobPhase, Observed
 from nrl_operator.waiting import waiting_for
 
-POLL_SECONDS = 2.0
-WAIT_SECONDS = 5.0
-_PHASE_AFTER = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped": Phase.SUSPENDING}
+JOB_STOP_GRACE = timedelta(minutes=2)
 
 
 def decide(observed: Observed) -> Decision:
     decision = _next(observed)
+    if observed.stranded:  # First, since KubeRay replaces no pod that still exists.
+        return replace(decision, action=Action.REMOVE_STRANDED, requeue_seconds=POLL_SECONDS)
     if not decision.action and preflight.has_leftovers(observed, decision.status):
         return replace(decision, action=Action.DELETE_PREFLIGHTS, requeue_seconds=POLL_SECONDS)
+    # A save is asked for until it is done, which may take the very replicas that are wanted.
+    if decision.action in (None, Action.REQUEST_SAVE) and _needs_scaling(replace(observed, status=decision.status)):
+        return replace(decision, action=Action.SCALE)
     return decision
 
 
 def _next(observed: Observed) -> Decision:
     spec, attempt, status = observed.spec, observed.attempt, observed.status
     if status.phase and status.phase.ended:
-        return Decision(status.model_copy(update={"observed_generation": observed.generation}), _tear_down(observed))
+        return _finished(observed)
     if attempt and attempt.head:
         return _running(observed, attempt)
     if isinstance(spec, str):
         if status.checkpoints and not attempt:
-            return Decision(finalize(observed, Phase.SUSPENDED, f"Could not resume: {spec}"), _tear_down(observed))
+            return _unreadable(observed, spec)
         return _refused(observed, spec)
     return _starting(observed, spec, attempt) if attempt else _between_attempts(observed, spec)
 
 
 def spec_hash(spec: Spec) -> str:
     """Leaves defaults out, so that a new field in a new operator disturbs no live run."""
-    chosen = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"suspend"})
+    chosen = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=LIVE_FIELDS)
     return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _finished(observed: Observed) -> Decision:
+    status = observed.status.model_copy(update={"observed_generation": observed.generation})
+    if observed.own_cluster or observed.pods or observed.preflights:
+        return Decision(status, observed.tear_down, WAIT_SECONDS)
+    ttl = observed.spec.ttl_seconds_after_finished if isinstance(observed.spec, Spec) else None
+    if ttl is None:
+        return Decision(status)
+    ends = (
+        c.last_transition_time for c in status.conditions if c.type in ("Complete", "Failed") and c.status == "True"
+    )
+    left = ttl - (observed.now - max(ends, default=observed.now)).total_seconds()
+    return Decision(status, None, left) if left > 0 else Decision(status, Action.DELETE_RUN)
+
+
+def _unreadable(observed: Observed, problem: str) -> Decision:
+    message = f"Could not resume: {problem}"
+    if observed.own_cluster or observed.pods:
+        return Decision(finalize(observed, Phase.SUSPENDING, message), observed.tear_down, WAIT_SECONDS)
+    return Decision(finalize(observed, Phase.SUSPENDED, message))
+
+
 def _between_attempts(observed: Observed, spec: Spec) -> Decision:
-    status = observed.status
-    last = status.attempts[-1] if status.attempts else None
+    status, last = observed.status, observed.last_attempt
+    if last and last.retry_at and not _told_to_stop(observed, last):
+        return _recovering(observed, spec, last)
+    if last and last.retry_at:
+        called_off = last.model_copy(update={"retry_at": None, "ended_generation": None})
+        status = finalize(observed, Phase.SUSPENDING, "Waiting for the old pods to go", called_off)
+        return Decision(status, observed.tear_down, POLL_SECONDS)
     obstacles = "; ".join(spec.cluster_obstacles())
     failed = (
         last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
     )
     if observed.own_cluster or observed.pods:
         phase = Phase.SUSPENDING if spec.suspend or failed else Phase.PENDING
-        return Decision(finalize(observed, phase, "Waiting for the old pods to go"), _tear_down(observed), WAIT_SECONDS)
+        return Decision(finalize(observed, phase, "Waiting for the old pods to go"), observed.tear_down, WAIT_SECONDS)
     if spec.suspend:
         message = last.message if last else None
         return Decision(finalize(observed, Phase.SUSPENDED, message or "Created with spec.suspend"))
@@ -62,24 +93,66 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         return Decision(finalize(observed, Phase.SUSPENDED, message))
     if obstacles:
         return _refused(observed, obstacles)
-    attempt = Attempt(
-        number=last.number + 1 if last else 1,
+    return _begin(observed, spec, _new_attempt(observed, spec))
+
+
+def _recovering(observed: Observed, spec: Spec, last: Attempt) -> Decision:
+    """The next attempt keeps the cluster, and so the healthy pods, if the last one's job is surely over."""
+    assert last.retry_at
+    assert last.ended_at
+    cluster, head = observed.own_cluster, observed.head
+
+    def wait(what: str, action: Action | None = None, seconds: float = POLL_SECONDS) -> Decision:
+        message = f"{what}. Attempt {last.number} ended: {last.message}"
+        return Decision(finalize(observed, Phase.RECOVERING, message), action, seconds)
+
+    if overdue := usage.past_deadline(observed):
+        status = finalize(observed, Phase.FAILED, overdue, last.model_copy(update={"retry_at": None}), Cause.DEADLINE)
+        return Decision(status, observed.tear_down, POLL_SECONDS)
+    # Also if Ray has restarted there: the kubelet reports that late, so the job may have gone to the new Ray.
+    same_head = bool(head and not head.ended)
+    may_live = same_head and not observed.job.over
+    keeps = bool(
+        cluster
+        and not cluster.deleting
+        and last.cause not in (Cause.GPU_FAULT, Cause.START_TIMEOUT)
+        and not (same_head and not last.submitted)  # A submission that timed out may yet start.
+        and not (may_live and observed.now - last.ended_at > JOB_STOP_GRACE)
+    )
+    if not keeps and (cluster or observed.pods):
+        return wait("Waiting for the old pods to go", observed.tear_down)
+    if may_live:
+        return wait("Ending its job", Action.STOP_JOB, POLL_SECONDS / 2)
+    if observed.now < last.retry_at:
+        return wait(f"Restarting at {last.retry_at:%H:%M:%S} UTC", None, POLL_SECONDS)
+    attempt = _new_attempt(observed, spec).model_copy(update={"restart": True, "checked": last.checked})
+    if not keeps:
+        return _begin(observed, spec, attempt)
+    attempt = attempt.model_copy(update={"cluster": last.cluster})
+    return Decision(finalize(observed, Phase.RECOVERING, "Restarting on the same cluster", attempt), None, 0)
+
+
+def _new_attempt(observed: Observed, spec: Spec) -> Attempt:
+    last, checkpoints = observed.last_attempt, observed.status.checkpoints
+    number = last.number + 1 if last else 1
+    return Attempt(
+        number=number,
+        cluster=number,
         spec_hash=spec_hash(spec),
         started_at=observed.now,
-        resumed_from=status.checkpoints[0].step if status.checkpoints else None,
+        resumed_from=checkpoints[0].step if checkpoints else None,
     )
-    if preflight.needed(spec):
+
+
+def _begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
+    if preflight.needed(spec) and not attempt.checked:
         status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
         return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
-    return _create_cluster(observed, attempt)
-
-
-def _create_cluster(observed: Observed, attempt: Attempt) -> Decision:
     status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
     return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
 
 
-def _checking(observed: Observed, attempt: Attempt) -> Decision:
+def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     pod = observed.preflight
     if not pod:
         return _try_again(observed, Action.CREATE_PREFLIGHT)
@@ -87,8 +160,8 @@ def _checking(observed: Observed, attempt: Attempt) -> Decision:
         lost = Action.DELETE_PREFLIGHTS if pod.gone and not pod.deleting else None  # Evicted: that is no verdict.
         return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
     if pod.exit.code != 0:
-        return _end(observed, attempt, "Failed", preflight.failure(pod.exit))
-    return _create_cluster(observed, attempt.model_copy(update={"checked": True}))
+        return conclude(observed, attempt, Ending("Failed", Cause.BAD_INPUT, preflight.failure(pod.exit)))
+    return _begin(observed, spec, attempt.model_copy(update={"checked": True}))
 
 
 def _try_again(observed: Observed, action: Action) -> Decision:
@@ -100,42 +173,73 @@ def _try_again(observed: Observed, action: Action) -> Decision:
 def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     cluster, refusal = observed.own_cluster, observed.refusal
     if _told_to_stop(observed, attempt):
-        return _end(observed, attempt, "Stopped", "Stopped before training began")
+        return conclude(observed, attempt, Ending("Stopped", None, "Stopped before training began"))
     if refusal and refusal.permanent:
         return _refused(observed, refusal.message)
+    if overdue := usage.past_deadline(observed):
+        return conclude(observed, attempt, Ending("Failed", Cause.DEADLINE, overdue))
+    if late := ending(observed, attempt):
+        return conclude(observed, attempt, late)
     if preflight.needed(spec) and not attempt.checked:
-        return _checking(observed, attempt)
-    if not cluster:
+        return _checking(observed, spec, attempt)
+    if not cluster and not observed.pods:
         return _try_again(observed, Action.CREATE_CLUSTER)
-    if cluster.deleting or cluster.attempt != str(attempt.number):
+    if not cluster or cluster.deleting or cluster.attempt != str(attempt.cluster):
         status = finalize(observed, Phase.PENDING, "Waiting for the old pods to go")
-        return Decision(status, _tear_down(observed), WAIT_SECONDS)
-    if waiting := waiting_for(observed, spec):
+        return Decision(status, observed.tear_down, WAIT_SECONDS)
+    if waiting := waiting_for(observed, spec, attempt):
         return Decision(finalize(observed, *waiting), None, WAIT_SECONDS)
     head = next(pod for pod in observed.pods if pod.role == "head" and pod.ready)
-    attempt = attempt.model_copy(update={"head": Head(uid=head.uid, restarts=head.restarts)})
-    return Decision(finalize(observed, Phase.STARTING, "Submitting the job", attempt), Action.SUBMIT, POLL_SECONDS)
+    facts = {"head": Head(uid=head.uid, restarts=head.restarts), "trainers": observed.trainers}
+    status = finalize(observed, Phase.STARTING, "Submitting the job", attempt.model_copy(update=facts))
+    return Decision(status, Action.SUBMIT, POLL_SECONDS)
 
 
 def _running(observed: Observed, attempt: Attempt) -> Decision:
     job, summary, status = observed.job, observed.summary, observed.status
     if job.phase in (JobPhase.ACTIVE, JobPhase.ENDED):
         attempt = attempt.model_copy(update={"submitted": True})
-    if not attempt.stop_requested_at and _told_to_stop(observed, attempt):
+    if summary and summary.progress:
+        attempt = attempt.model_copy(
+            update={"step": summary.progress.step, "training_at": attempt.training_at or observed.now}
+        )
+    reason = stop_reason(observed) if not attempt.cause else None
+    if reason and not attempt.stop_requested_at:
+        attempt = attempt.model_copy(update={"cause": reason.cause, "message": reason.message, "node": reason.node})
+    if not attempt.stop_requested_at and (reason or _told_to_stop(observed, attempt)):
         attempt = attempt.model_copy(update={"stop_requested_at": observed.now})
     if result := ending(observed, attempt):
-        return _end(observed, attempt, *result)
+        return conclude(observed, attempt, result, stopped=_told_to_stop(observed, attempt))
 
     phase, message, action = status.phase or Phase.STARTING, status.message or "", None
     if attempt.stop_requested_at:
-        phase, message, action = Phase.SUSPENDING, "Finishing the step and saving a checkpoint", Action.REQUEST_STOP
+        if attempt.cause is not Cause.DEADLINE:
+            phase = Phase.RECOVERING if attempt.cause and not _told_to_stop(observed, attempt) else Phase.SUSPENDING
+        message = ". ".join(filter(None, [attempt.message, "Saving a checkpoint of the last finished step"]))
+        action = Action.REQUEST_STOP
     elif job.phase is JobPhase.MISSING or observed.refusal:
         message, action = observed.refusal.message if observed.refusal else message, Action.SUBMIT
+    elif job.phase is JobPhase.ENDED:
+        message = "The trainer has ended; waiting for its pods to show why"
     elif job.phase is JobPhase.UNKNOWN and not (summary and summary.message):
         message = f"Waiting for the head pod to answer the operator: {job.message}"
     elif summary and summary.message:
         phase, message = Phase.RUNNING if summary.progress else Phase.STARTING, summary.message
+        action = Action.REQUEST_SAVE if summary.progress and _wants_a_save(observed) else None
     return Decision(finalize(observed, phase, message, attempt), action, POLL_SECONDS)
+
+
+def _wants_a_save(observed: Observed) -> bool:
+    answer = (observed.summary.save_answer if observed.summary else None) or observed.status.save_answer
+    return bool(observed.save_request) and observed.save_request != (answer.request if answer else None)
+
+
+def _needs_scaling(observed: Observed) -> bool:
+    spec, attempt, cluster = observed.spec, observed.attempt, observed.own_cluster
+    if not (attempt and cluster and isinstance(spec, Spec) and spec.cluster.rollout):
+        return False
+    current = not cluster.deleting and not _told_to_stop(observed, attempt)
+    return current and cluster.rollout_replicas not in (None, spec.cluster.rollout.replicas)
 
 
 def _told_to_stop(observed: Observed, attempt: Attempt) -> bool:
@@ -146,29 +250,5 @@ def _told_to_stop(observed: Observed, attempt: Attempt) -> bool:
 
 def _refused(observed: Observed, message: str) -> Decision:
     if observed.attempt:
-        return _end(observed, observed.attempt, "Failed", message)
-    return Decision(finalize(observed, Phase.FAILED, message), _tear_down(observed))
-
-
-def _end(observed: Observed, attempt: Attempt, outcome: Outcome, message: str) -> Decision:
-    phase = _PHASE_AFTER[outcome]
-    if outcome == "Failed" and attempt.head:
-        # Ray only says that an actor died; the pod says why. One that never started is a replacement.
-        causes = [f"{p.name}: {p.problem}" for p in observed.pods if p.role != "head" and p.started and p.problem]
-        message = ". ".join([*causes[:1], message])
-    if outcome == "Failed" and _took_no_step_since_resuming(observed, attempt):
-        phase = Phase.SUSPENDING  # A slip in an edit must not strand the checkpoints in a run that cannot change.
-    facts = {"ended_at": observed.now, "ended_generation": observed.generation, "message": one_line(message)}
-    ended = attempt.model_copy(update=facts | {"outcome": outcome})
-    return Decision(finalize(observed, phase, message, ended), _tear_down(observed), POLL_SECONDS)
-
-
-def _took_no_step_since_resuming(observed: Observed, attempt: Attempt) -> bool:
-    known = observed.status.progress if observed.status.phase is Phase.RUNNING else None
-    progress = observed.summary.progress if observed.summary else known
-    return attempt.resumed_from is not None and (not progress or progress.step <= attempt.resumed_from)
-
-
-def _tear_down(observed: Observed) -> Action | None:
-    cluster = observed.own_cluster
-    return Action.DELETE_CLUSTER if cluster and not cluster.deleting else None
+        return conclude(observed, observed.attempt, Ending("Failed", Cause.BAD_INPUT, message))
+    return Decision(finalize(observed, Phase.FAILED, message, cause=Cause.BAD_INPUT), observed.tear_down, POLL_SECONDS)

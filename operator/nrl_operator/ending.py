@@ -1,48 +1,131 @@
-"""Whether an attempt that has been given its job is over, and how."""
+"""Whether an attempt is over or must stop, and why."""
 
+from dataclasses import replace
 from datetime import timedelta
 
-from nrl_api.status import Attempt, Outcome
-from nrl_operator.observed import JobPhase, Observed
+from nrl_api.causes import Cause
+from nrl_api.events import Ended
+from nrl_api.status import Attempt
+from nrl_operator import usage
+from nrl_operator.observed import Ending, JobPhase, Observed
+from nrl_operator.pod_state import PodState
 
 STOP_GRACE = timedelta(minutes=30)
+# For the reporter to answer, and for Kubernetes to notice a dead node, which takes it about a minute.
 SILENCE_GRACE = timedelta(minutes=2)
+_NEEDED = ("head", "trainer")  # The run goes on without a rollout pod.
 
 
-def ending(observed: Observed, attempt: Attempt) -> tuple[Outcome, str] | None:
-    job, summary, stopping = observed.job, observed.summary, attempt.stop_requested_at
-    lost = _loss(observed, attempt)
-    # The trainer's word counts once its process has ended, for only then is its log whole.
-    if summary and summary.outcome and (job.phase is JobPhase.ENDED or lost):
-        if summary.outcome != "Failed":
-            return summary.outcome, summary.message or summary.outcome
-        lost = summary.message or "The trainer failed"
-    if not lost and job.phase is JobPhase.ENDED:
-        if not summary and job.ended_at and observed.now - job.ended_at < SILENCE_GRACE:
-            return None
-        lost = f"The trainer ended without a result: {job.message}"
-    if lost:
-        return ("Stopped", f"Stopped without a new checkpoint. {lost}") if stopping else ("Failed", lost)
-    if stopping and (job.phase is JobPhase.MISSING or (summary and not summary.progress)):
-        return "Stopped", "Stopped before training began"
-    grace = STOP_GRACE if attempt.submitted else SILENCE_GRACE
-    if stopping and observed.now - stopping > grace:
-        return "Stopped", f"Stopped without a new checkpoint, after waiting {grace.seconds // 60} minutes for one"
+def stop_reason(observed: Observed) -> Ending | None:
+    """Other than the user's wish."""
+    if overdue := usage.past_deadline(observed):
+        return Ending("Failed", Cause.DEADLINE, overdue)
+    if pod := next((pod for pod in observed.pods if pod.role in _NEEDED and pod.leaving), None):
+        why = f"was told to leave ({pod.problem})" if pod.problem else "was deleted"
+        return Ending("Stopped", Cause.PREEMPTED, f"The {pod.role} pod {pod.name} {why}", pod.node)
     return None
 
 
-def _loss(observed: Observed, attempt: Attempt) -> str | None:
-    """KubeRay replaces a lost head with an empty one, which knows nothing of the job."""
+def ending(observed: Observed, attempt: Attempt) -> Ending | None:
+    found = (_of_job(observed, attempt) if attempt.head else None) or _out_of_time(observed, attempt)
+    if not found or found.outcome == "Succeeded":
+        return found
+    if not attempt.stop_requested_at:
+        return found
+    saved = found.message if found.outcome == "Stopped" else f"Stopped without a new checkpoint. {found.message}"
+    message = ". ".join(filter(None, [attempt.message, saved]))
+    if attempt.cause is Cause.DEADLINE:
+        return Ending("Failed", attempt.cause, message)
+    return Ending("Stopped", attempt.cause, message, attempt.node)
+
+
+def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
+    job, summary, head = observed.job, observed.summary, observed.head
+    loss = _loss(observed, attempt)
+    word = summary.ended if summary else None
+    # A kubelet that shuts a pod down, as on a spot node, shows that only afterwards, when the reporter is gone too.
+    unasked = word and word.outcome == "Stopped" and not attempt.stop_requested_at
+    # The trainer's word counts once its process has ended, for only then is its log whole. A leaving head cannot wait.
+    if not (job.phase is JobPhase.ENDED or loss or unasked or (head and head.gone)):
+        word = None
+    if word and word.outcome != "Failed":
+        return Ending(word.outcome, Cause.PREEMPTED if word.outcome == "Stopped" else None, word.message)
+    just_ended = job.ended_at and observed.now - job.ended_at < SILENCE_GRACE
+    if loss:
+        # The pod may have gone only after the trainer had saved or finished, which the reporter has yet to say.
+        return None if loss.cause is Cause.POD_LOST and just_ended and not summary else loss
+    if not word and job.phase is not JobPhase.ENDED:
+        stopped_early = attempt.stop_requested_at and job.phase is JobPhase.MISSING
+        return Ending("Stopped", None, "Stopped before training began") if stopped_early else None
+    if (not word or word.cause in (Cause.POD_LOST, Cause.CRASHED)) and (restarted := _restarted(observed, attempt)):
+        return restarted
+    unexplained = word.cause is Cause.POD_LOST if word else not summary
+    if unexplained and just_ended:
+        return None
+    return _reported(observed, word) if word else _failed(Cause.CRASHED, f"The driver died: {job.message}", head)
+
+
+def _loss(observed: Observed, attempt: Attempt) -> Ending | None:
     head = observed.head
-    cause = f": {head.problem}" if head and head.problem else ""
-    if not observed.own_cluster or observed.own_cluster.deleting:
-        return "The run's RayCluster was deleted"
-    if not head or head.gone:
-        return f"The head pod was lost{cause}"
+    for pod in observed.pods:
+        if pod.role in _NEEDED and pod.node_lost:
+            return _failed(Cause.NODE_LOST, f"The node {pod.node} of the {pod.role} pod {pod.name} was lost", pod)
+    # KubeRay replaces a lost head with an empty one, which knows nothing of the job.
+    if not head or head.ended:
+        return _failed(Cause.POD_LOST, _lost("The head pod", head), head)
     if attempt.head and head.restarts != attempt.head.restarts:
-        return f"Ray's head restarted{cause}"
+        return _crash(head)
+    if observed.trainers != attempt.trainers:
+        ended = next((pod for pod in observed.pods if pod.role == "trainer" and pod.ended), None)
+        return _restarted(observed, attempt) or _failed(Cause.POD_LOST, _lost("A trainer pod", ended), ended)
     if observed.job.phase is JobPhase.LOCKED_OUT:
-        return "Ray refuses the run's token, so the operator's key Secret must have been replaced"
+        return _failed(Cause.BAD_INPUT, "Ray refuses the run's token, so the operator's key must have been replaced")
     if observed.job.phase is JobPhase.MISSING and attempt.submitted:
-        return "Ray no longer knows the run's job"
+        return _failed(Cause.CRASHED, "Ray no longer knows the run's job", head)
     return None
+
+
+def _restarted(observed: Observed, attempt: Attempt) -> Ending | None:
+    """Ray only says that an actor died; its pod says why."""
+    since = attempt.training_at or attempt.started_at  # Workers also restart to join a new head.
+    for pod in observed.pods:
+        if pod.role == "trainer" and pod.crash and pod.crashed_at and pod.crashed_at >= since:
+            return _crash(pod)
+    return None
+
+
+def _crash(pod: PodState) -> Ending:
+    if pod.crash and pod.crash.reason == "OOMKilled":
+        message = f"The {pod.role} pod {pod.name} ran out of memory; raise spec.cluster.{pod.role}.memory"
+        return _failed(Cause.HOST_MEMORY, message, pod)
+    how = f" after exiting with code {pod.crash.code}" if pod.crash else ""
+    return _failed(Cause.CRASHED, f"Ray restarted in the {pod.role} pod {pod.name}{how}", pod)
+
+
+def _reported(observed: Observed, word: Ended) -> Ending:
+    pod = next((pod for pod in observed.pods if word.address and pod.ip == word.address), None)
+    return replace(_failed(word.cause or Cause.EXCEPTION, word.message, pod), last_lines=tuple(word.last_lines))
+
+
+def _out_of_time(observed: Observed, attempt: Attempt) -> Ending | None:
+    limits, summary = observed.deadlines, observed.summary
+    if stopping := attempt.stop_requested_at:
+        grace = max(STOP_GRACE, observed.grace_period) if attempt.submitted else SILENCE_GRACE
+        message = f"The trainer did not stop in {grace.total_seconds() // 60:.0f} minutes"
+        return _failed(Cause.STALLED, message) if observed.now - stopping > grace else None
+    if attempt.step is None and (observed.now - attempt.started_at).total_seconds() > limits.start_seconds:
+        message = f"Training did not begin within spec.deadlines.startSeconds ({limits.start_seconds} s)"
+        return _failed(Cause.START_TIMEOUT, f"{message}: {observed.status.message}")
+    # The trainer watches itself, unless its whole process is frozen.
+    frozen = summary and summary.progress and summary.silent_seconds > limits.stall_seconds + 10
+    if frozen and observed.job.phase is not JobPhase.ENDED:
+        return _failed(Cause.STALLED, f"The driver was frozen for over {limits.stall_seconds} s", observed.head)
+    return None
+
+
+def _lost(which: str, pod: PodState | None) -> str:
+    return f"{which} was lost: {pod.problem}" if pod and pod.problem else f"{which} was lost"
+
+
+def _failed(cause: Cause, message: str, pod: PodState | None = None) -> Ending:
+    return Ending("Failed", cause, message, pod.node if pod else None)

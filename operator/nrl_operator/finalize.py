@@ -1,11 +1,11 @@
 """The one place where a status is put together."""
 
-from pathlib import Path
-
+from nrl_api.causes import Cause
 from nrl_api.errors import one_line
-from nrl_api.run_directory import RunDirectory
+from nrl_api.run_directory import log_path
+from nrl_api.spec import Spec
 from nrl_api.status import (
-    LARGE_LOGPROB_GAP,
+    CONCERNS,
     MAX_ATTEMPTS,
     MAX_CHECKPOINTS,
     MAX_TAIL_LINES,
@@ -14,53 +14,68 @@ from nrl_api.status import (
     Logs,
     Phase,
     Status,
-    large_gap_warning,
 )
+from nrl_operator import usage
 from nrl_operator.observed import Observed
 
 _CONDITIONS = {"Complete": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Suspended": Phase.SUSPENDED}
 
 
-def finalize(observed: Observed, phase: Phase, message: str, attempt: Attempt | None = None) -> Status:
-    """`attempt` takes the place of the one with its number."""
+def finalize(
+    observed: Observed, phase: Phase, message: str, attempt: Attempt | None = None, cause: Cause | None = None
+) -> Status:
+    """`attempt` takes the place of the one with its number. `cause` says why the run has failed, if it has."""
     old, summary, message = observed.status, observed.summary, one_line(message)
-    attempts = {each.number: each for each in [*old.attempts, *filter(None, [attempt])]}
-    progress, checkpoints, logs = old.progress, old.checkpoints, old.logs
+    attempts = list({each.number: each for each in [*old.attempts, *filter(None, [attempt])]}.values())
+    if phase in (Phase.PENDING, Phase.STARTING) and attempts and attempts[-1].restart and not attempts[-1].outcome:
+        phase = Phase.RECOVERING
+    progress, checkpoints, answer, logs = old.progress, old.checkpoints, old.save_answer, old.logs
+    directory = old.run_directory or observed.run_directory
     verdict = observed.preflight.exit if observed.preflight else None
     if attempt and (attempt.head or (verdict and verdict.reported)):
-        path = str(RunDirectory(Path(observed.owner.run_directory)).log(attempt.number))
+        path = log_path(directory, attempt.number)
         tail = summary.tail if summary else logs.tail if logs and logs.path == path else []
         logs = Logs(path=path, tail=[line[:400] for line in tail[-MAX_TAIL_LINES:]], reader=observed.reader)
     if summary:
-        progress = summary.progress or progress
+        progress, answer = summary.progress or progress, summary.save_answer or answer
         checkpoints = checkpoints if summary.checkpoints is None else summary.checkpoints[:MAX_CHECKPOINTS]
     if progress and phase is not Phase.RUNNING:
         progress = progress.model_copy(update={"seconds_left": None})
-    gap = progress.metrics.get("logprobGap", 0) if progress else 0
-    return Status(
+    has_rollout_pods = isinstance(observed.spec, Spec) and observed.spec.cluster.rollout and not phase.ended
+    status = Status(
         phase=phase,
         message=message,
         observed_generation=observed.generation,
-        conditions=[
-            *(_condition(observed, kind, phase is at, phase.value, message) for kind, at in _CONDITIONS.items()),
-            _condition(observed, "LogprobGapHigh", gap > LARGE_LOGPROB_GAP, "EngineDiffers", large_gap_warning(gap)),
-        ],
+        conditions=_conditions(observed, phase, message, cause),
         progress=progress,
-        run_directory=observed.owner.run_directory if logs else None,
+        run_directory=directory if logs else None,
         checkpoints=checkpoints,
+        save_answer=answer,
         logs=logs,
-        attempts=list(attempts.values())[-MAX_ATTEMPTS:],
+        attempts=attempts[-MAX_ATTEMPTS:],
+        retries=old.retries,
+        avoided_nodes=[] if phase is Phase.SUSPENDED else old.avoided_nodes,
+        rollout_pods=sum(pod.role == "rollout" and pod.ready for pod in observed.pods) if has_rollout_pods else None,
     )
+    return status.model_copy(update={"usage": usage.account(observed, status)})
+
+
+def _conditions(observed: Observed, phase: Phase, message: str, cause: Cause | None) -> list[Condition]:
+    concerns = {old.type: old.message for old in observed.status.conditions}
+    concerns |= observed.summary.concerns if observed.summary else {}
+    reason = cause if cause and phase is Phase.FAILED else phase
+    return [
+        *(_condition(observed, kind, phase is at, reason.value, message) for kind, at in _CONDITIONS.items()),
+        *(_condition(observed, kind, bool(concerns.get(kind)), kind, concerns.get(kind, "")) for kind in CONCERNS),
+    ]
 
 
 def _condition(observed: Observed, kind: str, holds: bool, reason: str, message: str) -> Condition:
-    for old in observed.status.conditions:
-        if old.type == kind and (old.status == "True") == holds:
-            return old
+    same = (old for old in observed.status.conditions if old.type == kind and (old.status == "True") == holds)
     return Condition(
         type=kind,
         status="True" if holds else "False",
         reason=reason if holds else f"Not{kind}",
-        message=message if holds else "",
-        last_transition_time=observed.now,
+        message=one_line(message) if holds else "",
+        last_transition_time=next((old.last_transition_time for old in same), observed.now),
     )

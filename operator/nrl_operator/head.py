@@ -53,7 +53,7 @@ class HeadClient:
         """Ray refuses an id that it knows, so a repeat starts no second job."""
         job = {
             "submission_id": job_id(attempt),
-            "entrypoint": shlex.join(["python", *TRAINER_COMMAND, ASSIGNMENT_FILE]),
+            "entrypoint": shlex.join(["python", *TRAINER_COMMAND, ASSIGNMENT_FILE, str(attempt)]),
         }
         code, body = await self._call("POST", DASHBOARD_PORT, "/api/jobs/", job, _SUBMIT_SECONDS)
         if code == 200:
@@ -61,15 +61,21 @@ class HeadClient:
         last_words = body.decode(errors="replace").strip().rpartition("\n")[2]
         return Refusal(f"Ray has not taken the job yet: {one_line(last_words, 300) or _trouble(code)}", permanent=False)
 
-    async def summary(self) -> Summary | None:
-        code, body = await self._call("GET", REPORTER_PORT, "/summary")
+    async def stop_job(self, attempt: int) -> None:
+        await self._call("POST", DASHBOARD_PORT, f"/api/jobs/{job_id(attempt)}/stop")
+
+    async def summary(self, attempt: int) -> Summary | None:
+        code, body = await self._call("GET", REPORTER_PORT, f"/attempts/{attempt}/summary")
         try:
             return Summary.model_validate_json(body) if code == 200 else None
         except ValidationError:
             return None
 
-    async def request_stop(self) -> None:
-        await self._call("POST", REPORTER_PORT, "/stop")
+    async def request_stop(self, attempt: int) -> None:
+        await self._call("POST", REPORTER_PORT, f"/attempts/{attempt}/stop")
+
+    async def request_save(self, attempt: int, request: str) -> None:
+        await self._call("POST", REPORTER_PORT, f"/attempts/{attempt}/save", {"request": request})
 
     async def _call(
         self, method: str, port: int, path: str, body: Json | None = None, seconds: float = _POLL_SECONDS

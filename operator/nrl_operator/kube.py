@@ -71,23 +71,30 @@ class Kube:
             raise
         return True
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
         """Deletes that one object, and never a successor of the same name."""
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if force:
+            options["gracePeriodSeconds"] = 0
         try:
             await self._request("DELETE", kind.path(namespace, name), options)
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
 
+    async def patch(self, kind: Kind, namespace: str, name: str, operations: list[Json]) -> None:
+        await self._request("PATCH", kind.path(namespace, name), operations)
+
     async def replace_status(self, run: Json, status: Json) -> Json:
         """Fails with 409 if the run has changed since it was read."""
         path = RUNS.path(run["metadata"]["namespace"], run["metadata"]["name"])
         return await self._request("PUT", f"{path}/status", run | {"status": status})
 
-    async def _request(self, method: str, path: str, body: Json | None = None, query: Json | None = None) -> Json:
+    async def _request(self, method: str, path: str, body: object = None, query: Json | None = None) -> Json:
         # Asked for each time, since this is where the client picks up a rotated token.
         headers = {auth["key"]: auth["value"] for auth in self._config.auth_settings().values() if auth["value"]}
+        if method == "PATCH":
+            headers["Content-Type"] = "application/json-patch+json"
         async with self._session.request(
             method, self._config.host + path, json=body, params=query, headers=headers, ssl=self._tls, timeout=_TIMEOUT
         ) as response:

@@ -1,16 +1,22 @@
 """What a decision is made from, and what it can ask for."""
 
+import hashlib
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum, auto
 
 from nrl_api import names
 from nrl_api.base import Json
+from nrl_api.causes import Cause
 from nrl_api.events import Summary
+from nrl_api.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec import Spec
-from nrl_api.status import Attempt, Reader, Status
+from nrl_api.status import Attempt, Outcome, Reader, Status
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.pod_state import PodState
+
+POLL_SECONDS = 2.0
+WAIT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class ClusterState:
     attempt: str | None
     deleting: bool = False
     refusal: str | None = None  # Why KubeRay could not create a pod.
+    rollout_replicas: int | None = None
 
     @classmethod
     def of(cls, cluster: Json) -> "ClusterState":
@@ -31,12 +38,14 @@ class ClusterState:
             for condition in cluster.get("status", {}).get("conditions", ())
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True"
         )
+        groups = cluster["spec"].get("workerGroupSpecs") or ()
         return cls(
             uid=metadata["uid"],
             run_uid=metadata.get("labels", {}).get(names.UID_LABEL),
             attempt=metadata.get("labels", {}).get(names.ATTEMPT_LABEL),
             deleting="deletionTimestamp" in metadata,
             refusal=next(failures, None),
+            rollout_replicas=next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None),
         )
 
 
@@ -54,6 +63,10 @@ class Job:
     message: str = ""
     ended_at: datetime | None = None
 
+    @property
+    def over(self) -> bool:
+        return self.phase in (JobPhase.ENDED, JobPhase.MISSING)
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -61,6 +74,29 @@ class Refusal:
 
     message: str
     permanent: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    cause: Cause | None
+    message: str
+    node: str | None = None
+    last_lines: tuple[str, ...] = ()
+
+
+class Action(Enum):
+    CREATE_CLUSTER = auto()
+    SUBMIT = auto()
+    REQUEST_STOP = auto()
+    DELETE_CLUSTER = auto()
+    CREATE_PREFLIGHT = auto()
+    DELETE_PREFLIGHTS = auto()
+    STOP_JOB = auto()  # The last attempt's.
+    REQUEST_SAVE = auto()
+    SCALE = auto()
+    REMOVE_STRANDED = auto()
+    DELETE_RUN = auto()
 
 
 @dataclass(frozen=True)
@@ -74,10 +110,11 @@ class Observed:
     cluster: ClusterState | None = None
     pods: tuple[PodState, ...] = ()  # Ray's.
     preflights: tuple[PodState, ...] = ()
-    job: Job = Job()
+    job: Job = Job()  # Of `watched`, as is the summary.
     summary: Summary | None = None
     warning: str | None = None  # From an Event, for what no status shows.
     refusal: Refusal | None = None
+    save_request: str | None = None
 
     @property
     def attempt(self) -> Attempt | None:
@@ -85,28 +122,61 @@ class Observed:
         return next((attempt for attempt in self.status.attempts if not attempt.outcome), None)
 
     @property
+    def last_attempt(self) -> Attempt | None:
+        return self.status.attempts[-1] if self.status.attempts else None
+
+    @property
+    def watched(self) -> Attempt | None:
+        """The one whose job matters: it is open, or the next is to follow it."""
+        last = self.last_attempt
+        return last if last and (not last.outcome or last.retry_at) else None
+
+    @property
+    def tear_down(self) -> Action | None:
+        cluster = self.own_cluster
+        return Action.DELETE_CLUSTER if cluster and not cluster.deleting else None
+
+    @property
+    def stranded(self) -> list[PodState]:
+        """Pods that no kubelet will ever finish deleting."""
+        return [pod for pod in self.pods + self.preflights if pod.stranded(self.now)]
+
+    @property
+    def trainers(self) -> str:
+        uids = sorted(pod.uid for pod in self.pods if pod.role == "trainer" and not pod.ended)
+        return hashlib.sha256(" ".join(uids).encode()).hexdigest()[:16]
+
+    @property
+    def retries(self) -> Retries:
+        return self.spec.retries if isinstance(self.spec, Spec) else Retries()
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return self.spec.deadlines if isinstance(self.spec, Spec) else Deadlines()
+
+    @property
+    def grace_period(self) -> timedelta:
+        checkpoints = self.spec.checkpoints if isinstance(self.spec, Spec) else Checkpoints()
+        return timedelta(seconds=checkpoints.grace_period_seconds)
+
+    @property
+    def run_directory(self) -> str:
+        return self.owner.run_directory(self.spec.storage if isinstance(self.spec, Spec) else None)
+
+    @property
     def own_cluster(self) -> ClusterState | None:
         return self.cluster if self.cluster and self.cluster.run_uid == self.owner.uid else None
 
     @property
     def head(self) -> PodState | None:
-        """The pod that got the attempt's job, even if it is on its way out."""
-        wanted = self.attempt.head if self.attempt else None
+        """The pod that got the watched attempt's job, even if it is on its way out."""
+        wanted = self.watched.head if self.watched else None
         return next((pod for pod in self.pods if wanted and pod.uid == wanted.uid), None)
 
     @property
     def preflight(self) -> PodState | None:
         number = str(self.attempt.number) if self.attempt else None
         return next((pod for pod in self.preflights if pod.attempt == number), None)
-
-
-class Action(Enum):
-    CREATE_CLUSTER = auto()
-    SUBMIT = auto()
-    REQUEST_STOP = auto()
-    DELETE_CLUSTER = auto()
-    CREATE_PREFLIGHT = auto()
-    DELETE_PREFLIGHTS = auto()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """The little that we need to know of a pod."""
 
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from nrl_api import names
 from nrl_api.base import Json
-from nrl_operator.manifests.pods import RAY
+from nrl_operator.manifests.pods import GPU, RAY
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_OVERDUE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,30 @@ class PodState:
     scheduled: bool = False
     started: bool = False  # Whether any container has run.
     ready: bool = False
-    gone: bool = False  # Being deleted, or ended for good.
+    ended: bool = False  # For good.
     restarts: int = 0
     problem: str | None = None
     attempt: str | None = None
     deleting: bool = False
     exit: Exit | None = None  # Unless the cluster ended it, for no fault of its own.
+    node: str | None = None
+    gpus: int = 0
+    node_lost: bool = False
+    grace_ends: datetime | None = None  # Unless it was deleted by force.
+    crash: Exit | None = None  # The last end of its Ray container.
+    crashed_at: datetime | None = None
+
+    @property
+    def gone(self) -> bool:
+        return self.deleting or self.ended
+
+    @property
+    def leaving(self) -> bool:
+        """It has been told to go, and has time to save."""
+        return bool(self.grace_ends) and not self.ended and not self.node_lost
+
+    def stranded(self, now: datetime) -> bool:
+        return self.grace_ends is not None and (self.node_lost or now > self.grace_ends + _OVERDUE)
 
     @classmethod
     def of(cls, pod: Json) -> "PodState":
@@ -43,9 +63,18 @@ class PodState:
         conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
         containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
         deleting = "deletionTimestamp" in metadata
-        gone = deleting or status.get("phase") in ("Failed", "Succeeded")
+        ended = status.get("phase") in ("Failed", "Succeeded")
+        ready = conditions.get("Ready", {}).get("status") == "True"
+        disruption = conditions.get("DisruptionTarget", {})
+        removed_by = disruption.get("reason") if disruption.get("status") == "True" else None
+        # Taints also evict from healthy nodes, but there the pod is still ready.
+        node_lost = removed_by == "DeletionByPodGC" or (removed_by == "DeletionByTaintManager" and not ready)
+        graceful = deleting and metadata.get("deletionGracePeriodSeconds")
+        states = (each.get(key, {}) for each in containers if each["name"] == RAY for key in ("state", "lastState"))
+        crash = next((state["terminated"] for state in states if "terminated" in state), None)
+        limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"].get("containers", ()))
         crowded_out = status.get("reason", "").startswith("OutOf")
-        disrupted = deleting or crowded_out or conditions.get("DisruptionTarget", {}).get("status") == "True"
+        disrupted = deleting or crowded_out or bool(removed_by)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -53,13 +82,19 @@ class PodState:
             ip=status.get("podIP"),
             scheduled=bool(pod["spec"].get("nodeName")),
             started=any("containerID" in container for container in containers),
-            ready=not gone and conditions.get("Ready", {}).get("status") == "True",
-            gone=gone,
+            ready=ready and not deleting and not ended,
+            ended=ended,
             restarts=sum(container["restartCount"] for container in containers if container["name"] == RAY),
             problem=_problem(status, conditions, containers),
             attempt=metadata.get("labels", {}).get(names.ATTEMPT_LABEL),
             deleting=deleting,
             exit=None if disrupted else _exit(status, containers),
+            node=pod["spec"].get("nodeName"),
+            gpus=sum(int(count) for each in limits if (count := str(each.get(GPU, ""))).isdigit()),
+            node_lost=node_lost,
+            grace_ends=datetime.fromisoformat(metadata["deletionTimestamp"]) if graceful else None,
+            crash=Exit(crash["exitCode"], crash.get("reason", ""), "") if crash else None,
+            crashed_at=datetime.fromisoformat(crash["finishedAt"]) if crash and crash.get("finishedAt") else None,
         )
 
 

@@ -12,7 +12,7 @@ from nrl_api import names
 from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.spec import Spec
-from nrl_api.status import Phase, Status
+from nrl_api.status import Attempt, Phase, Status
 from nrl_api.validation import validate
 from nrl_operator import metrics
 from nrl_operator.cache import Cache, Key, Snapshot, pod_key
@@ -93,14 +93,15 @@ class Reconciler:
             cluster=snapshot.cluster,
             pods=tuple(pod for pod in pods if pod.role != PREFLIGHT),
             preflights=tuple(pod for pod in pods if pod.role == PREFLIGHT),
+            save_request=run["metadata"].get("annotations", {}).get(names.SAVE_ANNOTATION, "")[:64] or None,
         )
-        if not observed.attempt:
+        if not (attempt := observed.watched):
             return observed
         if head := self._head(observed):
             # In this order: once the job has ended, the summary that follows is its last.
-            job = await head.job(observed.attempt.number)
-            return replace(observed, job=job, summary=await head.summary())
-        return observed if observed.attempt.head else replace(observed, warning=await self._warning(observed))
+            job = await head.job(attempt.number)
+            return replace(observed, job=job, summary=await head.summary(attempt.number))
+        return observed if attempt.head else replace(observed, warning=await self._warning(observed))
 
     async def _warning(self, observed: Observed) -> str | None:
         """A volume that cannot be mounted, or a cluster that KubeRay refuses, shows only in an Event."""
@@ -117,7 +118,9 @@ class Reconciler:
 
     def _head(self, observed: Observed) -> HeadClient | None:
         head = observed.head
-        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner)) if head and head.ip else None
+        if not head or not head.ip or head.node_lost:
+            return None
+        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner))
 
     async def _write(self, run: Json, observed: Observed, status: Status) -> Json:
         if status == observed.status:
@@ -135,7 +138,7 @@ class Reconciler:
         event = {
             "metadata": {"namespace": owner.namespace, "generateName": f"{owner.name}-"},
             "involvedObject": owner.reference | {"namespace": owner.namespace},
-            "type": "Warning" if phase is Phase.FAILED else "Normal",
+            "type": "Warning" if phase in (Phase.FAILED, Phase.RECOVERING) else "Normal",
             "reason": phase,
             "message": message,
             "source": {"component": "nrl-operator"},
@@ -149,22 +152,40 @@ class Reconciler:
             log.warning("Could not post an Event for %s/%s: %s", owner.namespace, owner.name, error)
 
     async def _act(self, observed: Observed, action: Action | None) -> Refusal | None:
-        owner, attempt, head = observed.owner, observed.attempt, self._head(observed)
+        owner, attempt, head = observed.owner, observed.watched, self._head(observed)
         match action:
             case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
-                return await self._create(observed, observed.spec, attempt.number)
+                return await self._create(observed, observed.spec, attempt.cluster)
             case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
                 return await self._create_preflight(owner, observed.spec, attempt.number)
             case Action.SUBMIT if attempt and head:
                 return await head.submit(attempt.number)
-            case Action.REQUEST_STOP if head:
-                await head.request_stop()
+            case Action.REQUEST_STOP if attempt and head:
+                await head.request_stop(attempt.number)
+            case Action.REQUEST_SAVE if attempt and head and observed.save_request:
+                await head.request_save(attempt.number, observed.save_request)
+            case Action.STOP_JOB if attempt and head:
+                await head.stop_job(attempt.number)
+            case Action.SCALE if observed.cluster and isinstance(observed.spec, Spec):
+                await self._scale(observed, observed.cluster, observed.spec.cluster.workers["rollout"].replicas)
+            case Action.REMOVE_STRANDED:
+                for pod in observed.stranded:
+                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid, force=True)
+            case Action.DELETE_RUN:
+                await self.kube.delete(RUNS, owner.namespace, owner.name, owner.uid)
             case Action.DELETE_CLUSTER if observed.cluster:
                 await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
             case Action.DELETE_PREFLIGHTS:
                 for pod in observed.preflights:
                     await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
         return None
+
+    async def _scale(self, observed: Observed, cluster: ClusterState, replicas: int) -> None:
+        pods = sorted(
+            (pod for pod in observed.pods if pod.role == "rollout"), key=lambda pod: (pod.gone, not pod.ready)
+        )
+        patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
+        await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
 
     async def _create_preflight(self, owner: Owner, spec: Spec, attempt: int) -> Refusal | None:
         try:
@@ -177,7 +198,8 @@ class Reconciler:
         owner, token = observed.owner, self.tokens.of(observed.owner)
         try:
             await self.kube.create(SECRETS, objects.token_secret(owner, token))
-            if await self.kube.create(CLUSTERS, objects.ray_cluster(owner, spec, self.site, attempt, token)):
+            cluster = objects.ray_cluster(owner, spec, self.site, attempt, token, observed.status.avoided_nodes)
+            if await self.kube.create(CLUSTERS, cluster):
                 return None
         except ApiError as error:
             if error.code == 404:
@@ -195,5 +217,10 @@ def _spec(run: Json) -> Spec | str:
 
 def _matters(observed: Observed, decision: Decision) -> bool:
     """Whether the decision could do harm, were the cache behind."""
-    changed = decision.status.attempts != observed.status.attempts or decision.status.phase is not observed.status.phase
-    return changed or decision.action not in (None, Action.REQUEST_STOP)
+    old, new = observed.status, decision.status
+    changed = _course(new) != _course(old) or new.phase is not old.phase
+    return changed or decision.action not in (None, Action.REQUEST_STOP, Action.REQUEST_SAVE, Action.STOP_JOB)
+
+
+def _course(status: Status) -> list[Attempt]:
+    return [attempt.model_copy(update={"step": None}) for attempt in status.attempts]

@@ -1,15 +1,19 @@
 """Whether a run's pods are ready, and if not, why."""
 
 from nrl_api.spec import Spec
-from nrl_api.status import Phase
+from nrl_api.status import Attempt, Phase
 from nrl_operator.observed import Observed
 
 
-def waiting_for(observed: Observed, spec: Spec) -> tuple[Phase, str] | None:
-    wanted = 1 + sum(workers.replicas for workers in spec.cluster.workers.values())
+def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
+    needed = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
+    wanted = sum(needed.values())
+    if attempt.restart and "rollout" in needed:
+        needed["rollout"] = 1  # The others join when they come.
     pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda p: (p.scheduled, p.role, p.name))
     ready = sum(pod.ready for pod in pods)
-    if ready >= wanted and any(pod.role == "head" and pod.ready for pod in pods):
+    settled = not any(pod.gone and pod.role != "rollout" for pod in observed.pods)
+    if settled and all(sum(pod.ready and pod.role == role for pod in pods) >= needed[role] for role in needed):
         return None
 
     phase = Phase.STARTING if sum(pod.scheduled for pod in pods) >= wanted else Phase.PENDING

@@ -63,7 +63,7 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     rewards = [row["reward"] for row in directory.metrics()]
     assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
     assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
-    assert [checkpoint.step for checkpoint in directory.checkpoints()] == [12, 10]
+    assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [12, 10]
     assert directory.record().spec["training"]["maxGradNorm"] == 1
     assert f"Step {STEPS}/{STEPS}" in directory.log(1).read_text()
     assert len(list((finished / "samples").iterdir())) == STEPS
@@ -81,7 +81,7 @@ def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, fi
     process.send_signal(signal.SIGINT)
     assert "the same command resumes" in process.communicate()[1]
     stopped_at = len(directory.metrics())
-    assert [checkpoint.step for checkpoint in directory.checkpoints()] == [stopped_at]
+    assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [stopped_at]
 
     process = start(folder, tmp_path, slowly, "checkpoints.everySteps=100")
     until("steps that no checkpoint holds", lambda: len(directory.metrics()) > stopped_at, every=0.05)

@@ -20,7 +20,7 @@ def _array(tensor):
 
 def forget_backend(rank):
     """Each gloo group keeps threads that poll, and Megatron makes dozens of groups."""
-    rank.backend = rank._sender = None
+    rank.backend = rank._sender = rank._writer = None
     if megatron := sys.modules.get("megatron.core.parallel_state"):
         megatron.destroy_model_parallel()
     for group in list(dist.distributed_c10d._world.pg_map):
@@ -116,7 +116,7 @@ def hang(_):
 def submit_and_pause(replica, requests, tokens):
     """Leaves the engine in the middle of its replies, as a sync may find it."""
     background = replica._background
-    background._updating = True
+    background.pause()
     background.submit(0, requests)
     for _ in range(tokens):
         for key, reply in background.call(background.engine.advance).items():

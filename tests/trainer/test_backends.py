@@ -65,7 +65,7 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
 def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name, first, second):
     trainer = world.trainer(model(name), *first)
     learn(trainer, range(2))
-    trainer.policy.save(tmp_path)
+    trainer.save(tmp_path)
     saved = {part: trainer.whole(part) for part in ("weight", "exp_avg", "exp_avg_sq")}
     undisturbed = learn(trainer, range(2, 5))
 
@@ -83,7 +83,7 @@ def test_a_checkpoint_brings_back_every_bit_but_not_the_old_learning_rate(world,
 
     trainer = start(0.01)
     learn(trainer, [0])
-    trainer.policy.save(tmp_path)
+    trainer.save(tmp_path)
     saved = trainer.whole()
     learn(trainer, [1])
     for rate, expected in ((0.01, trainer.whole()), (0, saved)):

@@ -69,13 +69,13 @@ def seen(request, world, model, tmp_path_factory):
             rollouts.submit(0, batch)
             return [reply for replies in rollouts.collect(0) for reply in replies]
 
-        weights.to_engines(version=0)
+        weights.to_engines(rollouts.replicas, version=0)
         seen.before = generate(GROUPS)
-        weights.to_trainer()
+        weights.to_trainer(rollouts.replicas)
         trainer.policy.learn(samples(groups()))
-        weights.to_engines(version=1)
+        weights.to_engines(rollouts.replicas, version=1)
         seen.after, (seen.alone,) = generate(GROUPS), generate([GROUPS[0][3:4]])
-        weights.to_trainer()
+        weights.to_trainer(rollouts.replicas)
         seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
         seen.vllm_limit = gather([rollouts.replicas[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
         seen.left = list(folder.glob("sync/*"))
@@ -83,7 +83,7 @@ def seen(request, world, model, tmp_path_factory):
 
         weights.buckets = weights.buckets[:-1]
         with pytest.raises(Exception) as refusal:  # noqa: PT011 - vLLM's workers raise their own kind
-            weights.to_engines(version=2)
+            weights.to_engines(rollouts.replicas, version=2)
         seen.refusal = str(refusal.value)
     return seen
 

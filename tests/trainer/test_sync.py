@@ -40,7 +40,7 @@ def test_no_process_grows_by_more_than_two_buckets(world, tmp_path, layers, back
         assert sum(bucket.size for bucket in weights.buckets) == pytest.approx(layers * BUCKET, rel=0.01)
         actors = [*trainer.policy.ranks, *rollouts.replicas]
         before = gather(actor.__ray_call__.remote(probes.reset_peak) for actor in actors)
-        weights.to_engines(version=1)
+        weights.to_engines(rollouts.replicas, version=1)
         peaks = gather(actor.__ray_call__.remote(probes.peak) for actor in actors)
     growth = [peak - start for peak, start in zip(peaks, before, strict=True)]
     print(f"{method}, {layers} layers: ranks and engines grew by {[round(each / MIB, 1) for each in growth]} MiB")
@@ -56,10 +56,10 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
     trainer = world.trainer(model("llama"), 1, backend, model={"dtype": "bfloat16"}, training={"learningRate": 0.01})
     with trainer.engines(tmp_path) as (rollouts, weights):
         for version in range(3):
-            weights.to_engines(version)
+            weights.to_engines(rollouts.replicas, version)
             rollouts.submit(version, [[Request([3, 4], seed) for seed in range(8)]])
             (replies,) = rollouts.collect(version)
-            weights.to_trainer()
+            weights.to_trainer(rollouts.replicas)
             batch = [Sample([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
             assert trainer.policy.learn(batch).losses.logprob_gap < 0.05
 
@@ -70,7 +70,7 @@ def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
         rollouts.replicas[0].__ray_call__.remote(probes.hang)
         started = time.monotonic()
         with pytest.raises(UserError, match=r"the sync by checkpoint did not end in 3 s \(1 of 1 processes"):
-            weights.to_engines(version=1)
+            weights.to_engines(rollouts.replicas, version=1)
         assert time.monotonic() - started < 5
 
 
@@ -83,7 +83,7 @@ def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(wo
     requests, stock = [Request([3, 4], seed) for seed in range(8)], naive.load(model("llama"))
     with trainer.engines(tmp_path) as (rollouts, weights):
         gather([rollouts.replicas[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])
-        weights.to_engines(version=1)
+        weights.to_engines(rollouts.replicas, version=1)
         (replies,) = gather([rollouts.replicas[0].collect.remote(0)])
     longest = max(replies, key=lambda reply: len(reply.tokens))
     gaps = (naive.logprobs(stock, [3, 4], longest.tokens, TEMPERATURE) - torch.tensor(longest.logprobs)).abs()

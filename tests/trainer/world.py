@@ -109,6 +109,10 @@ class Trainer:
         """Leaves the gradient unapplied. Returns what the probe does on each rank."""
         return self.each(probe, self.policy.split(samples), sum(len(sample.reply.tokens) for sample in samples))
 
+    def save(self, folder):
+        self.policy.save(folder, len, copy=False)
+        assert self.policy.written(wait=True).error is None
+
     def whole(self, part="weight"):
         """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
         pieces = [piece for held in self.each(probes.pieces, part) for piece in held]
@@ -135,8 +139,14 @@ class Trainer:
             placed = placement.beside(Replica, self.placed, rollout.tensor_parallel)
         replicas = [each.actor for each in placed]
         try:
-            gather(workers.start_engines(placed, workers.engine_config(self.spec, self.model, self.spec.model.dtype)))
-            yield Rollouts(replicas), WeightSync(self.spec, self.policy.ranks, replicas, folder)
+            config = workers.engine_config(self.spec, self.model, self.spec.model.dtype)
+            gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
+            rollouts, weights = (
+                Rollouts(replicas, replaceable=bool(apart)),
+                WeightSync(self.spec, self.policy.ranks, folder),
+            )
+            weights.to_trainer(replicas)
+            yield rollouts, weights
         finally:
             for replica in replicas:
                 ray.kill(replica)

@@ -1,4 +1,7 @@
-"""`python -m nrl_trainer FILE` runs the attempt that FILE assigns. The operator and the plugin both start it so."""
+"""`python -m nrl_trainer FILE [N]` runs the attempt that FILE assigns, or attempt N of the same run.
+
+The operator and the plugin both start it so.
+"""
 
 import logging
 import os
@@ -9,12 +12,15 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
+from nrl_api import places
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
-from nrl_api.errors import UserError, one_line
 from nrl_api.events import Doing, Ended
 from nrl_api.run_directory import RunDirectory
+from nrl_trainer import diagnosis
+from nrl_trainer.watch import Watch
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
@@ -27,45 +33,51 @@ def _exit_with_the_launcher(scratch: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _leave_verdict(assignment: Assignment, message: str, error: BaseException | None) -> None:
+def _leave_verdict(assignment: Assignment, channel: Channel, message: str, error: BaseException | None) -> None:
     """A preflight has no reporter beside it, and its pod is about to go."""
-    Channel(Path(assignment.channel)).verdict.write_text(message, encoding="utf-8")
-    file = RunDirectory(Path(assignment.run_directory)).log(assignment.attempt)
+    channel.verdict.write_text(message, encoding="utf-8")
+    details = traceback.format_exception(error) if error else []
     with suppress(OSError):  # The storage may be the very thing that is wrong.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        details = traceback.format_exception(error) if error else []
-        file.write_text("".join([f"The preflight failed: {message}\n", *details]), encoding="utf-8")
+        file = RunDirectory(assignment.run_directory).log(assignment.attempt)
+        places.replace(file, "".join([f"The preflight failed: {message}\n", *details]).encode())
 
 
 def main() -> int:
     assignment = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())
-    channel = Channel(Path(assignment.channel))
+    if len(sys.argv) > 2:
+        assignment = assignment.model_copy(update={"attempt": int(sys.argv[2])})
+    channel = Channel(Path(assignment.channel), assignment.attempt)
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    first_word = threading.Lock()  # The watch may end the attempt too.
+
+    def announce(ending: Ended) -> int:
+        if first_word.acquire(blocking=False):
+            log.info("Attempt %d ends: %s", assignment.attempt, ending.message)
+            channel.send(ending)
+        return int(ending.outcome == "Failed")
+
+    def end_now(ending: Ended) -> NoReturn:
+        os._exit(announce(ending))
 
     if assignment.local:
         threading.Thread(target=_exit_with_the_launcher, args=(assignment.channel,), daemon=True).start()
     channel.send(Doing(message="Starting the trainer"))
     try:
+        watch = Watch(assignment, channel, end_now)
         from nrl_trainer.attempt import attempt  # Here, so that a broken image is reported like any other failure.
 
-        ending = attempt(assignment, channel)
-        log.info(ending.message)
+        ending = attempt(assignment, channel, watch)
     except Exception as error:
-        cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised.
-        expected = isinstance(cause, UserError)
-        ending = Ended(
-            outcome="Failed", message=one_line(str(cause) if expected else f"{type(cause).__name__}: {cause}")
-        )
-        traced = error.__cause__ if expected else error
-        log.error(ending.message, exc_info=traced)
+        ending, traced = diagnosis.describe(error), diagnosis.traced(error)
+        if traced:
+            log.error(ending.message, exc_info=traced)
         if assignment.purpose == "preflight":
-            _leave_verdict(assignment, ending.message, traced)
-    channel.send(ending)
-    code = int(ending.outcome == "Failed")
+            _leave_verdict(assignment, channel, ending.message, traced)
+    code = announce(ending)
     # Python waits for threads that a reward has left running, and the pods would be held as long.
     deadline = threading.Timer(_EXIT_SECONDS, os._exit, [code])
     deadline.daemon = True

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from nrl_trainer import devices
-from nrl_trainer.backends.protocol import Backend, BackendConfig, Update
+from nrl_api.checkpoints import Stored
+from nrl_api.spec import Model
+from nrl_trainer import devices, stacks
+from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
 from nrl_trainer.engines.background import Background
 from nrl_trainer.engines.protocol import Engine, EngineConfig
 from nrl_trainer.parking import Parking
@@ -24,6 +26,14 @@ class Worker:
     def whereabouts(self) -> tuple[str, list[str]]:
         """Its pod, and the GPUs that Ray gave it."""
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+
+    def prepare(self, title: str, folder: Path, model: Model | None, commit: str | None) -> None:
+        """`model` is one that this pod must fetch for itself."""
+        stacks.enlist(folder, title)
+        if model:
+            from nrl_trainer.pretrained import fetch
+
+            fetch(model, commit, weights=True)
 
 
 class Rank(Worker):
@@ -59,9 +69,12 @@ class Rank(Worker):
 
     def start(self, config: BackendConfig, bucket_bytes: int) -> int:
         """Returns the share of each batch that it works on."""
+        from nrl_trainer.backends.checkpoint import Writer
+
         self.backend, self._gpu, self._parking = _backend(config), config.gpu, Parking()
         dtype = devices.DTYPES[config.precision]
         self._sender = Sender(self.backend.pieces, devices.device(config.gpu), dtype, bucket_bytes)
+        self._writer = Writer(self.backend)
         return self.backend.share
 
     def learn(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Update:
@@ -82,28 +95,37 @@ class Rank(Worker):
     def export(self, folder: Path) -> None:
         self._sender.export(folder)
 
-    def save(self, folder: Path) -> None:
-        from nrl_trainer.backends import checkpoint
+    def save(self, folder: Path, commit: Commit, copy: bool) -> None:
+        self._parking.restore()
+        self._writer.begin(folder, commit, copy=copy)
 
-        checkpoint.save(self.backend, folder)
+    def written(self, seconds: float) -> Written | None:
+        return self._writer.written(seconds)
 
-    def load(self, folder: Path, step: int) -> None:
+    def damaged_files(self, stored: Stored, names: list[str]) -> list[str]:
+        return stored.damaged_files(names)
+
+    def load(self, folder: Path, step: int | None) -> None:
         from nrl_trainer.backends import checkpoint
 
         checkpoint.load(self.backend, folder, step)
 
 
 class Replica(Worker):
-    def start(self, config: EngineConfig, gpus: Sequence[str], threads: int) -> None:
+    def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         self._background = Background(lambda: _engine(config, max(1, threads // config.rollout.tensor_parallel)))
 
-    def submit(self, batch: int, requests: Sequence[Request]) -> None:
-        self._background.submit(batch, requests)
+    def submit(self, ticket: int, requests: Sequence[Request]) -> int:
+        self._background.submit(ticket, requests)
+        return ticket
 
-    def collect(self, batch: int) -> list[Reply]:
-        return self._background.collect(batch)
+    def collect(self, ticket: int, seconds: float | None = None) -> list[Reply] | int:
+        return self._background.collect(ticket, seconds)
+
+    def halt(self) -> None:
+        self._background.pause()
 
     def start_update(self) -> None:
         self._background.start_update()

@@ -1,56 +1,154 @@
-"""Sets an attempt up, and runs it."""
+"""Sets an attempt up, runs it, and saves what can be saved when it is cut short."""
 
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nrl_api.assignment import Assignment
+from nrl_api.causes import Cause, PassingError
 from nrl_api.channel import Channel
+from nrl_api.errors import UserError
 from nrl_api.events import Ended
-from nrl_api.run_directory import RunDirectory
-from nrl_trainer import loop, placement, rehearsal, resume, workers
+from nrl_api.run_directory import RunDirectory, Superseded
+from nrl_api.stored import RunRecord
+from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
 from nrl_trainer.checks import Inputs
+from nrl_trainer.crew import Crew
+from nrl_trainer.inquest import Inquest
+from nrl_trainer.journal import Journal
 from nrl_trainer.report import Report
 from nrl_trainer.run import Run
+from nrl_trainer.saving import Saver
+from nrl_trainer.watch import Interrupted, Watch
 
 log = logging.getLogger(__name__)
+_RETRY_SECONDS = 5
 
 
-def attempt(assignment: Assignment, channel: Channel) -> Ended:
+def attempt(assignment: Assignment, channel: Channel, watch: Watch) -> Ended:
     if assignment.purpose == "rehearsal":
         small = rehearsal.shrink(assignment.spec, Path(assignment.channel, "model"))
         assignment = assignment.model_copy(update={"spec": small})
-    spec, directory = assignment.spec, RunDirectory(Path(assignment.run_directory))
-    steps = spec.training.steps
-    report = Report(channel, directory, steps)
-    directory.require_owner(assignment.name, assignment.uid)
+    spec, directory = assignment.spec, RunDirectory(assignment.run_directory)
+    report = Report(channel, directory, spec)
+    with _using(directory):
+        directory.require_owner(assignment.name, assignment.uid)
     inputs = Inputs.open(spec, directory, report.doing)
-    fingerprints = {"data": inputs.prompts.fingerprint, "code": inputs.scorer.fingerprint, "model": inputs.model.commit}
-    record = resume.describe(assignment, fingerprints)
-    checkpoint = resume.starting_point(directory, record)
     if assignment.purpose == "preflight":
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
 
-    resume.begin(directory, record, checkpoint)
-    report.checkpoints()
+    steps, newest = spec.training.steps, next(iter(directory.checkpoints.whole()), None)
     finished = Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
-    if checkpoint and checkpoint.step == steps == directory.exported_step():
-        report.position(steps)
+    report.checkpoints()
+    if newest and newest.step == steps == directory.exported_step():
+        report.position(steps, directory.metrics(), newest.manifest.trained_seconds)
         return finished
 
-    with placement.connected(assignment):
-        report.doing("Loading the model into the trainer and the engines")
-        policy, rollouts, weights = workers.start(spec, inputs.model, directory.sync)
-        log.info(
-            "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
-            *(spec.training.backend, policy.config.precision, spec.rollout.engine, weights.method),
-            max(bucket.size for bucket in weights.buckets) / 2**20,
-        )
-        run = Run(spec, directory, report, inputs.model, inputs.prompts, inputs.scorer, policy, rollouts, weights)
-        if checkpoint:
-            run.restore(checkpoint.step, checkpoint.cursor)
-        report.position(run.step)
-        loop.train(run, lambda: channel.stop_requested)
-        if run.step < steps:
-            return Ended(outcome="Stopped", message=f"Stopped after step {run.step} of {steps}")
-        run.export()
-        return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else finished
+    with _using(directory):
+        record = resume.claim(directory, assignment, inputs.fingerprints)
+    inquest, run = Inquest(Crew(assignment)), None
+    with placement.connected(assignment), watch.over(inquest):
+        try:
+            run = _start(assignment, channel, watch, report, inputs, record, inquest)
+            loop.train(run)
+            _finish(run)
+            return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else finished
+        except Interrupted:
+            assert run, "before training, the watch ends the process itself"
+            _save_and_halt(run)
+            return watch.stall or _stopped(run)
+        except Superseded:
+            raise
+        except Exception as error:
+            ending = diagnosis.describe(error)
+            log.error(ending.message, exc_info=diagnosis.traced(error))
+            ending = inquest.explain(ending)
+            if run and inquest.ranks_live:
+                _rescue(run)
+            return ending
+
+
+@contextmanager
+def _using(directory: RunDirectory) -> Iterator[None]:
+    """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot use the run directory {directory.path}: {error}") from error
+
+
+def _start(
+    assignment: Assignment,
+    channel: Channel,
+    watch: Watch,
+    report: Report,
+    inputs: Inputs,
+    record: RunRecord,
+    inquest: Inquest,
+) -> Run:
+    spec, number, directory = assignment.spec, assignment.attempt, RunDirectory(assignment.run_directory)
+    report.doing("Loading the model into the trainer and the engines")
+    inquest.ranks = workers.place_ranks(spec)
+    policy, engines = workers.start(assignment, inputs.model, inquest.ranks, inquest.crew, report.doing)
+    log.info(
+        "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
+        *(spec.training.backend, policy.config.precision, spec.rollout.engine, engines.weights.method),
+        max(bucket.size for bucket in engines.weights.buckets) / 2**20,
+    )
+    origin = resume.first_intact(directory, spec, policy.damaged_files)
+    step, cursor, seconds = (origin.step, origin.cursor, origin.trained_seconds) if origin else (0, 0, 0.0)
+    report.warn("CheckpointDamaged", resume.damage_warning(directory, step))
+    report.checkpoints()
+    if origin:
+        resume.require_fit(origin, inputs.identity, spec.training.steps)
+        where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {step}"
+        report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
+        policy.load(origin.stored.folder, None if origin.weights_only else step)
+    journal = Journal(directory, number, resume.begin(directory, record, number, origin))
+    borrowed = bool(origin and origin.foreign)
+    saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, None if borrowed else step)
+    run = Run(spec, directory, report, journal, watch, inputs, policy, engines, saver, step, cursor, seconds)
+    watch.advance()
+    report.position(step, journal.rows, seconds)
+    if borrowed:
+        run.save(wait=False)  # The other run may prune its own.
+    return run
+
+
+def _finish(run: Run) -> None:
+    """To give up would lose every step since the last checkpoint, so this waits for full storage to be mended."""
+    deadline = time.monotonic() + run.spec.deadlines.stall_seconds
+    run.save(wait=True)
+    while run.saver.saved_step != run.step:
+        if time.monotonic() > deadline:
+            raise PassingError(f"cannot save the last step: {run.saver.error}", Cause.STORAGE)
+        run.report.doing(f"Cannot save the last step, and will keep trying: {run.saver.error}")
+        time.sleep(_RETRY_SECONDS)
+        run.watch.check()
+        run.save(wait=True)
+    run.export()
+
+
+def _save_and_halt(run: Run) -> None:
+    run.engines.halt()
+    run.save(wait=True)
+
+
+def _stopped(run: Run) -> Ended:
+    message = f"Stopped after step {run.step} of {run.spec.training.steps}"
+    if run.saver.saved_step != run.step:
+        message += f", without a new checkpoint: {run.saver.error}"
+    return Ended(outcome="Stopped", message=message)
+
+
+def _rescue(run: Run) -> None:
+    """A reward or an engine that fails leaves the ranks whole. Otherwise a save under way may still end."""
+    try:
+        if run.ranks_idle:
+            _save_and_halt(run)
+        else:
+            run.saver.settle(wait=True, deadline=time.monotonic() + run.spec.checkpoints.grace_period_seconds)
+    except Exception as error:  # noqa: BLE001 - it must not hide the failure that came first
+        log.warning("Could not save step %d: %s", run.step, diagnosis.describe(error).message)

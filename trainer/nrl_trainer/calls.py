@@ -1,10 +1,13 @@
 """Calls to several actors at once."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ray
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError
+
+LOSS = (RayActorError, ActorUnschedulableError, OutOfMemoryError)  # The process or its pod is gone.
 
 
 def gather(references: Iterable[Any], deadline: float | None = None) -> list[Any]:
@@ -19,3 +22,16 @@ def gather(references: Iterable[Any], deadline: float | None = None) -> list[Any
             raise TimeoutError(f"{len(pending)} of {len(everything)} processes did not answer")
         ray.get(done)
     return list(ray.get(everything))
+
+
+def dead(actors: Sequence[Any], seconds: float) -> list[Any]:
+    """Those that Ray knows to be dead within `seconds`. One that is only busy is not."""
+    asked = {actor.__ray_ready__.remote(): actor for actor in actors}
+    done = ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0] if asked else []
+    found = []
+    for answer in done:
+        try:
+            ray.get(answer)
+        except LOSS:
+            found.append(asked[answer])
+    return found

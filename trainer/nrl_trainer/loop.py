@@ -1,34 +1,36 @@
 """The training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nrl_trainer.report import StepResult
 from nrl_trainer.run import Run
 
+_DOING = {"sync": "syncing weights", "generate": "generating", "score": "scoring", "learn": "learning"}
 
-def train(run: Run, stop_requested: Callable[[], bool]) -> None:
-    """Goes on until the last step or a request to stop. Either way, the last finished step is saved."""
-    while run.step < run.spec.training.steps and not stop_requested():
+
+def train(run: Run) -> None:
+    """Goes on until the last step. A stop interrupts the waits for replies and rewards, and never the learning."""
+    while run.step < run.spec.training.steps:
+        run.watch.check()
         seconds: dict[str, float] = {}
-        with _timed(seconds, "sync"):
+        with _phase(run, seconds, "sync"):
             run.sync()
-        with _timed(seconds, "generate"):
+        with _phase(run, seconds, "generate"):
             run.request_ahead()
             groups = run.take()
-        with _timed(seconds, "score"):
-            scored = run.scorer.score(groups)
-        with _timed(seconds, "learn"):
+        with _phase(run, seconds, "score"):
+            scored = run.score(groups)
+        with _phase(run, seconds, "learn"):
             update = run.learn(scored)
-        run.report.step(StepResult(run.step, groups, scored, update, seconds))
-        if run.step % run.spec.checkpoints.every_steps == 0:
-            run.save()
-    run.save()
+        run.record(StepResult(run.step, groups, scored, update, seconds))
+        run.save_if_due()
 
 
 @contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+def _phase(run: Run, seconds: dict[str, float], name: str) -> Iterator[None]:
+    run.watch.advance(f"{_DOING[name]} for step {run.step + 1}")
     started = time.perf_counter()
     yield
-    seconds[phase] = time.perf_counter() - started
+    seconds[name] = time.perf_counter() - started

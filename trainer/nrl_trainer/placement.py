@@ -9,14 +9,12 @@ from typing import Any
 import ray
 import torch
 from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from nrl_api.assignment import Assignment
 from nrl_api.errors import UserError
 from nrl_api.pods import Cluster, Workers, ray_resource
 from nrl_trainer.calls import gather
-
-_PLACEMENT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,17 @@ class Placed:
     gpus: list[str]
     threads: int
     bundle: Any
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Room for one engine."""
+
+    node: str
+    address: str
+    index: int
+    gpus: int
+    threads: int
 
 
 @contextmanager
@@ -66,8 +75,7 @@ def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Place
     resource, size = ray_resource(role), gpus_each if workers.gpus else 1
     gpus, count = size if workers.gpus else 0, workers.ranks // size
     group = placement_group([{resource: size} | ({"GPU": gpus} if gpus else {})] * count, strategy="PACK")
-    if not group.wait(_PLACEMENT_SECONDS):
-        raise TimeoutError(f"the {workers.replicas} {role} pods did not all join Ray in {_PLACEMENT_SECONDS} s")
+    ray.get(group.ready())  # Workers may still be joining a new head. The deadline for starting bounds this.
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"] and resource in node["Resources"])
     threads = max(1, int(min(offer.get("CPU", 1) * size // offer[resource] for offer in offers)))
     bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
@@ -75,6 +83,25 @@ def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Place
     found = zip(actors, gather(actor.whereabouts.remote() for actor in actors), bundles, strict=True)
     placed = [Placed(actor, node, ids, threads, bundle) for actor, (node, ids), bundle in found]
     return sorted(placed, key=lambda each: (each.node, [gpu.zfill(3) for gpu in each.gpus]))
+
+
+def seats(role: str, workers: Workers, gpus_each: int) -> list[Seat]:
+    """On the role's pods that Ray has just now."""
+    resource, size = ray_resource(role), gpus_each if workers.gpus else 1
+    found = []
+    for node in ray.nodes():
+        if offered := int(node["Resources"].get(resource, 0) if node["Alive"] else 0):
+            threads, gpus = max(1, int(node["Resources"].get("CPU", 1)) * size // offered), size if workers.gpus else 0
+            found += [
+                Seat(node["NodeID"], node["NodeManagerAddress"], at, gpus, threads) for at in range(offered // size)
+            ]
+    return found
+
+
+def seat(kind: type, place: Seat) -> Placed:
+    """Does not wait for the actor. Ray shows it its GPUs."""
+    there = NodeAffinitySchedulingStrategy(place.node, soft=False)
+    return Placed(_start(kind, there, place.gpus), place.node, [], place.threads, there)
 
 
 def beside(kind: type, ranks: list[Placed], gpus_each: int) -> list[Placed]:

@@ -1,5 +1,6 @@
 """Finds the model's files, and refuses a model that we would train wrongly."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
 from nrl_trainer.weights import files
 from nrl_trainer.weights.stored import stored_weights
+
+_DEFINING = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "model*.safetensors")
+_SAMPLE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,17 @@ class Pretrained:
         """Of a model in the hub's cache."""
         folder = Path(self.path)
         return folder.name if folder.parent.name == "snapshots" else None
+
+    def fingerprint(self) -> str:
+        """Of the config, the tokenizer and the weights. Both ends of a weight file tell it from any other model's."""
+        digest = hashlib.sha256()
+        for file in sorted(path for pattern in _DEFINING for path in Path(self.path).glob(pattern)):
+            with file.open("rb") as stream:
+                if file.suffix == ".safetensors":
+                    digest.update(stream.read(_SAMPLE_BYTES))
+                    stream.seek(max(0, file.stat().st_size - _SAMPLE_BYTES))
+                digest.update(stream.read())
+        return digest.hexdigest()
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
         config = AutoConfig.from_pretrained(self.path)

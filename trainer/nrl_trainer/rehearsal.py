@@ -39,11 +39,11 @@ def shrink(spec: Spec, folder: Path) -> Spec:
 
 def verdict(run: Run) -> Ended:
     """By one more batch from the newest weights. With staleness, no step has had one since the weights changed."""
-    run.weights.to_engines(version=run.step)
-    prompts = run.prompts.take(0, run.spec.training.batch_size)
-    run.rollouts.submit(0, [[Request(prompt.tokens, seed=0)] for prompt in prompts])
-    replies = zip(prompts, run.rollouts.collect(0), strict=True)
-    run.weights.to_trainer()
+    run.engines.refresh(run.step, due=True)
+    prompts = run.inputs.prompts.take(0, run.spec.training.batch_size)
+    run.engines.rollouts.submit(0, [[Request(prompt.tokens, seed=0)] for prompt in prompts])
+    replies = zip(prompts, run.engines.rollouts.collect(0), strict=True)
+    run.engines.make_way()
     gap = run.policy.learn([Sample(prompt.tokens, reply, 1) for prompt, (reply,) in replies]).losses.logprob_gap
     if gap > _TOLERATED_GAP:
         raise UserError(f"in the rehearsal, the engine's log-probs differ from the trainer's by {gap:.2g}")
@@ -76,6 +76,7 @@ def _small_spec(spec: Spec, folder: Path) -> Spec:
     document["model"] = {"name": str(folder), "dtype": "float32"}
     document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if apart else {})
     document["rewards"] = [*document["rewards"][:15], {"name": f"{__name__}:noise"}]
+    document["resumeFrom"] = None
     document["algorithm"]["groupSize"] = 4
     steps = 1 + rollout.weight_sync.every_steps + min(rollout.max_staleness, 2)
     document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-3}

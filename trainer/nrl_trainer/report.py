@@ -2,19 +2,25 @@
 
 import logging
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nrl_api import checkpoints
+from nrl_api.base import Json
 from nrl_api.channel import Channel
-from nrl_api.events import Advanced, Doing, Saved
-from nrl_api.run_directory import RunDirectory
-from nrl_api.status import LARGE_LOGPROB_GAP, Progress, large_gap_warning
+from nrl_api.events import Advanced, Doing, Saved, Warned
+from nrl_api.run_directory import Row, RunDirectory
+from nrl_api.spec import Spec
+from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern, Progress
 from nrl_trainer.backends.protocol import Update
 from nrl_trainer.rewards.scoring import Group, Scored
 
 log = logging.getLogger(__name__)
 
+METRICS = (
+    *("loss", "reward", "rewardStd", "rewardErrors", "gradNorm", "logprobGap", "staleness", "cappedShare"),
+    *("replyTokens", "cutOffShare", *(f"{part}Seconds" for part in ("step", "sync", "generate", "score", "learn"))),
+)
 _SAMPLES_KEPT = 4
 
 
@@ -42,50 +48,72 @@ class StepResult:
             "stepSeconds": sum(self.seconds.values()),
         } | {f"{phase}Seconds": seconds for phase, seconds in self.seconds.items()}
 
+    def samples(self) -> list[Json]:
+        return [
+            {"prompt": item.group.prompt.content, "completion": text, "reward": reward}
+            | {"answer": item.group.prompt.columns.get("answer")}
+            for item in self.scored[:2]
+            for text, reward in zip(item.group.texts[:_SAMPLES_KEPT], item.rewards, strict=False)
+        ]
+
 
 class Report:
-    def __init__(self, channel: Channel, directory: RunDirectory, total_steps: int) -> None:
-        self._channel, self._directory, self._total_steps = channel, directory, total_steps
-        self._recent_seconds: deque[float] = deque(maxlen=10)
+    def __init__(self, channel: Channel, directory: RunDirectory, spec: Spec) -> None:
+        self._channel, self._directory = channel, directory
+        self._total_steps, self._best = spec.training.steps, spec.checkpoints.best
+        self._concerns: dict[Concern, str] = {}
 
     def doing(self, message: str) -> None:
         log.info(message)
         self._channel.send(Doing(message=message))
 
-    def position(self, step: int) -> None:
-        """Says where training stands before its first step."""
-        history = self._directory.metrics()
-        self._recent_seconds.extend(row["stepSeconds"] for row in history)
-        self._advance(step, {name: value for name, value in (history or [{}])[-1].items() if name != "step"})
+    def warn(self, concern: Concern, message: str | None) -> None:
+        """Raises a condition on the run, or without a message clears it."""
+        if message:
+            log.warning(message)
+        if self._concerns.get(concern) != (message or ""):
+            self._concerns[concern] = message or ""
+            self._channel.send(Warned(concern=concern, message=message or ""))
 
-    def step(self, result: StepResult) -> None:
-        metrics = result.metrics()
-        samples = (
-            {"prompt": item.group.prompt.content, "completion": text, "reward": reward}
-            | {"answer": item.group.prompt.columns.get("answer")}
-            for item in result.scored[:2]
-            for text, reward in zip(item.group.texts[:_SAMPLES_KEPT], item.rewards, strict=False)
-        )
-        self._directory.add_step(result.step, metrics, samples)
+    def step(self, rows: Sequence[Row], trained_seconds: float) -> None:
+        """Of the last of `rows`."""
+        step, gap = int(rows[-1]["step"]), rows[-1]["logprobGap"]
         log.info(
             "Step %d/%d: reward %.3f, loss %.4f, gradient norm %.3f, %.1f s",
-            *(result.step, self._total_steps),
-            *(metrics[name] for name in ("reward", "loss", "gradNorm", "stepSeconds")),
+            *(step, self._total_steps),
+            *(rows[-1][name] for name in ("reward", "loss", "gradNorm", "stepSeconds")),
         )
-        if result.update.losses.logprob_gap > LARGE_LOGPROB_GAP:
-            log.warning(large_gap_warning(result.update.losses.logprob_gap))
-        self._recent_seconds.append(metrics["stepSeconds"])
-        self._advance(result.step, metrics)
+        biased = (
+            f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
+            "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
+        )
+        self.warn("LogprobGapHigh", biased if gap > LARGE_LOGPROB_GAP else None)
+        self.position(step, rows, trained_seconds)
 
-    def checkpoints(self) -> None:
-        self._channel.send(Saved(checkpoints=self._directory.checkpoints()))
-
-    def _advance(self, step: int, metrics: dict[str, float]) -> None:
-        pace = statistics.fmean(self._recent_seconds) if self._recent_seconds else None
+    def position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
+        pace = statistics.fmean(row["stepSeconds"] for row in rows[-10:]) if rows else None
         progress = Progress(
             step=step,
             total_steps=self._total_steps,
-            metrics={name: float(f"{value:.4g}") for name, value in metrics.items()},
+            metrics={name: float(f"{value:.4g}") for row in rows[-1:] for name, value in row.items() if name != "step"},
             seconds_left=None if pace is None else round(pace * (self._total_steps - step)),
+            trained_seconds=round(trained_seconds),
         )
         self._channel.send(Advanced(progress=progress))
+
+    def checkpoints(self) -> None:
+        whole = self._directory.checkpoints.whole()
+        best = checkpoints.best(whole, self._best)
+        shown = whole[:MAX_CHECKPOINTS]
+        if best and best not in shown:
+            shown[-1] = best
+        listed = [
+            Checkpoint(
+                step=each.step,
+                path=str(each.folder),
+                best=each is best or None,
+                trained_seconds=round(each.manifest.trained_seconds),
+            )
+            for each in shown
+        ]
+        self._channel.send(Saved(checkpoints=listed))

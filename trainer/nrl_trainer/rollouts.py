@@ -1,29 +1,89 @@
-"""All engines as one source of replies."""
+"""All engines as one source of replies. What an engine owed when it left goes to the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
-from nrl_trainer.calls import gather
+import ray
+
+from nrl_trainer.calls import LOSS
 from nrl_trainer.samples import Reply, Request
+
+_WAIT_SECONDS = 0.25
+Group = Sequence[Request]
+
+
+@dataclass(eq=False)
+class _Share:
+    batch: int
+    groups: dict[int, Group]  # By their places in the batch.
+    replica: Any = None
+    ticket: Any = None
+    question: Any = None
+    finished: int = 0
 
 
 class Rollouts:
-    def __init__(self, replicas: list[Any]) -> None:
-        self.replicas = replicas
-        self._places: dict[int, list[tuple[int, int]]] = {}  # For each group of a batch: its replica and its size.
+    def __init__(self, replicas: list[Any], *, replaceable: bool = False) -> None:
+        """Unless they are `replaceable`, the loss of one is an error."""
+        self.replicas, self._replaceable = replicas, replaceable
+        self._shares: list[_Share] = []
+        self._tickets = count()
 
-    def submit(self, batch: int, groups: Sequence[Sequence[Request]]) -> None:
-        """Returns as soon as the engines have the requests."""
-        homes = spread([len(group[0].prompt) for group in groups], len(self.replicas), turn=batch)
-        shares: list[list[Request]] = [[] for _ in self.replicas]
-        for home, group in zip(homes, groups, strict=True):
-            shares[home] += group
-        gather(replica.submit.remote(batch, share) for replica, share in zip(self.replicas, shares, strict=True))
-        self._places[batch] = [(home, len(group)) for home, group in zip(homes, groups, strict=True)]
+    def submit(self, batch: int, groups: Sequence[Group]) -> None:
+        self._shares.append(_Share(batch, dict(enumerate(groups))))
+        self._deal()
 
-    def collect(self, batch: int) -> list[list[Reply]]:
-        streams = [iter(replies) for replies in gather(replica.collect.remote(batch) for replica in self.replicas)]
-        return [[next(streams[home]) for _ in range(size)] for home, size in self._places.pop(batch)]
+    def collect(self, batch: int, meanwhile: Callable[[bool], None] = lambda _: None) -> list[list[Reply]]:
+        """Calls `meanwhile` several times a second, with whether a reply has ended since the last call."""
+        replies: dict[int, list[Reply]] = {}
+        while owed := [share for share in self._shares if share.batch == batch]:
+            for share in owed:
+                if share.replica and not share.question:
+                    share.question = share.replica.collect.remote(share.ticket, _WAIT_SECONDS)
+            asked = {share.question: share for share in owed if share.question}
+            answers = ray.wait(list(asked), num_returns=len(asked), timeout=_WAIT_SECONDS)[0] if asked else []
+            advanced = [self._hear(asked[answer], replies) for answer in answers if asked[answer] in self._shares]
+            if any(share.batch == batch for share in self._shares):
+                meanwhile(any(advanced))
+                self._deal()
+        return [replies[place] for place in sorted(replies)]
+
+    def drop(self, replica: Any) -> None:
+        self.replicas = [each for each in self.replicas if each is not replica]
+        self._shares = [_Share(each.batch, each.groups) if each.replica is replica else each for each in self._shares]
+
+    def _hear(self, share: _Share, replies: dict[int, list[Reply]]) -> bool:
+        question, share.question = share.question, None
+        try:
+            answer: list[Reply] | int = ray.get(question)
+        except LOSS:
+            if not self._replaceable:
+                raise
+            self.drop(share.replica)
+            return False
+        if isinstance(answer, int):
+            before, share.finished = share.finished, answer
+            return answer > before
+        stream = iter(answer)
+        replies |= {place: [next(stream) for _ in group] for place, group in share.groups.items()}
+        self._shares.remove(share)
+        return True
+
+    def _deal(self) -> None:
+        homeless = [share for share in self._shares if not share.replica] if self.replicas else []
+        for old in homeless:
+            self._shares.remove(old)
+            homes = spread([len(group[0].prompt) for group in old.groups.values()], len(self.replicas), old.batch)
+            for home, replica in enumerate(self.replicas):
+                if groups := {
+                    at: group for (at, group), to in zip(old.groups.items(), homes, strict=True) if to == home
+                }:
+                    requests = [request for group in groups.values() for request in group]
+                    # By way of its result, an error in the call comes to whoever collects.
+                    ticket = replica.submit.remote(next(self._tickets), requests)
+                    self._shares.append(_Share(old.batch, groups, replica, ticket))
 
 
 def spread(lengths: Sequence[int], replicas: int, turn: int) -> list[int]:

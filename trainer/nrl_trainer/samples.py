@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class Request:
     prompt: list[int]
     seed: int
+    group: int = 0  # Tells apart two rows of a batch with the same prompt.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
 from nrl_api.rollout import Rollout, can_broadcast
 from nrl_api.spec import Spec
@@ -31,20 +32,24 @@ def takes_turns(spec: Spec) -> bool:
 
 
 class WeightSync:
-    def __init__(self, spec: Spec, ranks: list[Any], replicas: list[Any], folder: Path) -> None:
+    def __init__(self, spec: Spec, ranks: list[Any], folder: Path) -> None:
         """`folder` is for the method `checkpoint`, and all pods must see it."""
-        self.method, self._in_turns = method_for(spec), takes_turns(spec)
+        self.method, self.in_turns = method_for(spec), takes_turns(spec)
         self._rollout: Rollout = spec.rollout
-        self._ranks, self._replicas, self._folder = ranks, replicas, folder
+        self._ranks, self._folder = ranks, folder
+        self._replicas: list[Any] = []
+        self._meeting: Meeting | None = None  # Of `_replicas`.
         self._deadline = 0.0
         self.buckets: list[Bucket] = gather([ranks[0].buckets.remote()])[0]
-        if self.method == "broadcast":
-            self._connect()
 
-    def to_engines(self, version: int) -> None:
+    def to_engines(self, replicas: list[Any], version: int) -> None:
         """In turns, both sides' weights are on the device together, but never Adam's state and the engine's cache."""
+        if [*map(id, replicas)] != [*map(id, self._replicas)]:
+            self._replicas, self._meeting = list(replicas), None
+        if self.method == "broadcast" and not self._meeting:
+            self._connect()
         with self._in_time():
-            if self._in_turns:
+            if self.in_turns:
                 self._wait(rank.offload.remote(weights=False) for rank in self._ranks)
                 self._wait(self._engines("wake", "weights"))
             self._wait(self._senders("begin", self.method == "ipc"))
@@ -52,20 +57,26 @@ class WeightSync:
             for index, bucket in enumerate(self.buckets):
                 self._move(version, index, bucket)
             self._wait([*self._senders("end"), *(replica.finish_update.remote(version) for replica in self._replicas)])
-            if self._in_turns:
+            if self.in_turns:
                 self._wait(rank.offload.remote(weights=True) for rank in self._ranks)
                 self._wait(self._engines("wake", "kv_cache"))
 
-    def to_trainer(self) -> None:
-        if self._in_turns:
+    def to_trainer(self, replicas: list[Any]) -> None:
+        if self.in_turns:
             with self._in_time():
-                self._wait(self._engines("sleep"))
+                self._wait(replica.engine.remote("sleep") for replica in replicas)
+
+    def abandon(self) -> None:
+        """After a sync that failed. The next one starts from the beginning."""
+        if self._meeting:
+            self._meeting.abandon()
+        self._meeting = None
 
     def _connect(self) -> None:
         workers, seconds = self._rollout.tensor_parallel, self._rollout.weight_sync.timeout_seconds
         with self._in_time():
             ((host, port),) = self._wait([self._ranks[0].open_store.remote()])
-            meeting = Meeting(host, port, 1 + workers * len(self._replicas), seconds)
+            self._meeting = meeting = Meeting(host, port, 1 + workers * len(self._replicas), seconds)
             joining = [
                 each.engine.remote("connect", meeting, 1 + at * workers) for at, each in enumerate(self._replicas)
             ]
@@ -110,7 +121,8 @@ class WeightSync:
         try:
             yield
         except TimeoutError as error:
-            raise UserError(
+            raise PassingError(
                 f"spec.rollout.weightSync: the sync by {self.method} did not end in {seconds} s ({error}); "
-                "raise timeoutSeconds, or try another method"
+                "raise timeoutSeconds, or try another method",
+                Cause.STALLED,
             ) from None

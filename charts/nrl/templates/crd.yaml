@@ -19,6 +19,9 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.cluster.rollout.replicas
+        statusReplicasPath: .status.rolloutPods
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -370,7 +373,7 @@ spec:
                         maximum: 86400
                         minimum: 1
                         default: 600
-                        description: A sync that takes longer fails the run.
+                        description: A longer sync counts as a stall.
                     description: How new weights reach the engines.
                     default:
                       method: auto
@@ -696,16 +699,54 @@ spec:
                     minimum: 1
                     default: 25
                     description: Steps between checkpoints. A stop and the last step also save one.
+                  everyMinutes:
+                    type: number
+                    exclusiveMinimum: true
+                    default: 30
+                    description: A step also saves one if the last is at least this old.
+                    minimum: 0
                   keep:
                     type: integer
                     maximum: 1000000
                     minimum: 1
                     default: 3
                     description: How many of the newest checkpoints stay.
+                  best:
+                    type: object
+                    properties:
+                      metric:
+                        type: string
+                        maxLength: 512
+                        pattern: ^\S+$
+                        default: reward
+                        description: A name in `metrics.jsonl`. Its value at the saved step counts.
+                      mode:
+                        enum:
+                        - max
+                        - min
+                        type: string
+                        default: max
+                        description: Whether more or less is better.
+                    description: Also keeps the best checkpoint by a metric.
+                  background:
+                    type: boolean
+                    default: true
+                    description: Training goes on while a checkpoint is written, from a copy in the trainer pods' memory of
+                      12 bytes a parameter in all. False saves that memory.
+                  gracePeriodSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 10
+                    default: 600
+                    description: How long an evicted or deleted pod may stay, to finish learning and to save. It goes once
+                      saved.
                 description: When to save.
                 default:
                   everySteps: 25
+                  everyMinutes: 30
                   keep: 3
+                  background: true
+                  gracePeriodSeconds: 600
               storage:
                 type: object
                 properties:
@@ -713,11 +754,104 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: A PersistentVolumeClaim in the run's namespace.
+                    description: A PersistentVolumeClaim for the run directory and the model cache, at `/workspace` in every
+                      pod. It needs ReadWriteMany if the pods are on several nodes.
+                  uri:
+                    type: string
+                    maxLength: 512
+                    pattern: ^s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?$
+                    description: Or `s3://BUCKET/PREFIX`, in any store with S3's API. Each pod then fetches the model for
+                      itself.
+                  secretName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: 'For `uri`: a Secret with `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and, outside AWS,
+                      `AWS_ENDPOINT_URL`. Unset: the pods'' own cloud identity.'
+                x-kubernetes-validations:
+                - rule: '[has(self.claimName), has(self.uri)].exists_one(given, given)'
+                  message: give exactly one of claimName, uri
+                - rule: '!has(self.secretName) || has(self.uri)'
+                  message: needs uri
+                  fieldPath: .secretName
+                description: Where the run directory is. A cluster run needs it.
+              resumeFrom:
+                type: object
+                properties:
+                  path:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^(s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
+                    description: A checkpoint of another run, or a run directory for its newest checkpoint.
+                  state:
+                    enum:
+                    - full
+                    - weights
+                    type: string
+                    default: full
+                    description: '`full` goes on at that step, with its optimizer, data position and metrics. `weights` begins
+                      at step 1, and the data and the algorithm may differ.'
                 required:
-                - claimName
-                description: The volume for the run directory and the model cache, at `/workspace` in every pod. A cluster
-                  run needs it, with ReadWriteMany if its pods are on several nodes.
+                - path
+                description: Begins with a checkpoint of another run.
+              retries:
+                type: object
+                properties:
+                  infrastructure:
+                    type: integer
+                    maximum: 10000
+                    minimum: 0
+                    default: 10
+                    description: Restarts in the run's life after a lost pod, node or process, a GPU fault, a stall or a storage
+                      error. A preemption takes none.
+                  application:
+                    type: integer
+                    maximum: 10000
+                    minimum: 0
+                    default: 2
+                    description: Restarts in the run's life after an exception, a non-finite loss or running out of memory.
+                  backoffSeconds:
+                    type: integer
+                    maximum: 3600
+                    minimum: 0
+                    default: 10
+                    description: The wait after a second failure with no new checkpoint. It doubles with each further one,
+                      up to five minutes. The first restart is at once.
+                description: How often the run restarts after a failure.
+                default:
+                  infrastructure: 10
+                  application: 2
+                  backoffSeconds: 10
+              deadlines:
+                type: object
+                properties:
+                  startSeconds:
+                    type: integer
+                    maximum: 31622400
+                    minimum: 1
+                    default: 3600
+                    description: 'From an attempt''s start until it trains: the preflight, scheduling, images and loading.'
+                  stallSeconds:
+                    type: integer
+                    maximum: 31622400
+                    minimum: 5
+                    default: 1800
+                    description: The longest time in which no reply, no phase of a step and no save ends. Then every process's
+                      stack is recorded, and the run restarts.
+                  runSeconds:
+                    type: integer
+                    maximum: 31622400
+                    minimum: 1
+                    description: For all attempts together, without the time spent stopped. Then the run saves, and fails.
+                description: How long things may take.
+                default:
+                  startSeconds: 3600
+                  stallSeconds: 1800
+              ttlSecondsAfterFinished:
+                type: integer
+                maximum: 1000000000
+                minimum: 0
+                description: Deletes the RLRun this long after it ends. Its run directory stays.
               env:
                 type: array
                 items:
@@ -1000,6 +1134,9 @@ spec:
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
               message: cannot change; launch a new run
               fieldPath: .storage
+            - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
+              message: cannot change; launch a new run
+              fieldPath: .resumeFrom
             - rule: oldSelf.suspend || has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm
                 == oldSelf.algorithm)
               message: can change only while the run is stopped
@@ -1016,14 +1153,22 @@ spec:
                 oldSelf.rollout)
               message: can change only while the run is stopped
               fieldPath: .rollout
-            - rule: oldSelf.suspend || has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) || self.cluster ==
-                oldSelf.cluster)
+            - rule: oldSelf.suspend || has(self.cluster.head) == has(oldSelf.cluster.head) && (!has(self.cluster.head) ||
+                self.cluster.head == oldSelf.cluster.head)
               message: can change only while the run is stopped
-              fieldPath: .cluster
+              fieldPath: .cluster.head
+            - rule: oldSelf.suspend || has(self.cluster.trainer) == has(oldSelf.cluster.trainer) && (!has(self.cluster.trainer)
+                || self.cluster.trainer == oldSelf.cluster.trainer)
+              message: can change only while the run is stopped
+              fieldPath: .cluster.trainer
             - rule: oldSelf.suspend || has(self.checkpoints) == has(oldSelf.checkpoints) && (!has(self.checkpoints) || self.checkpoints
                 == oldSelf.checkpoints)
               message: can change only while the run is stopped
               fieldPath: .checkpoints
+            - rule: oldSelf.suspend || has(self.deadlines) == has(oldSelf.deadlines) && (!has(self.deadlines) || self.deadlines
+                == oldSelf.deadlines)
+              message: can change only while the run is stopped
+              fieldPath: .deadlines
             - rule: oldSelf.suspend || has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env)
               message: can change only while the run is stopped
               fieldPath: .env
@@ -1037,6 +1182,23 @@ spec:
             - rule: oldSelf.suspend || has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
               message: can change only while the run is stopped
               fieldPath: .image
+            - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
+              message: can be added or removed only while the run is stopped
+              fieldPath: .cluster.rollout
+            - rule: oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || (has(self.cluster.rollout.cpu)
+                == has(oldSelf.cluster.rollout.cpu) && (!has(self.cluster.rollout.cpu) || self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu)
+                && has(self.cluster.rollout.memory) == has(oldSelf.cluster.rollout.memory) && (!has(self.cluster.rollout.memory)
+                || self.cluster.rollout.memory == oldSelf.cluster.rollout.memory) && has(self.cluster.rollout.nodeSelector)
+                == has(oldSelf.cluster.rollout.nodeSelector) && (!has(self.cluster.rollout.nodeSelector) || self.cluster.rollout.nodeSelector
+                == oldSelf.cluster.rollout.nodeSelector) && has(self.cluster.rollout.tolerations) == has(oldSelf.cluster.rollout.tolerations)
+                && (!has(self.cluster.rollout.tolerations) || self.cluster.rollout.tolerations == oldSelf.cluster.rollout.tolerations)
+                && has(self.cluster.rollout.podTemplate) == has(oldSelf.cluster.rollout.podTemplate) && (!has(self.cluster.rollout.podTemplate)
+                || self.cluster.rollout.podTemplate == oldSelf.cluster.rollout.podTemplate) && has(self.cluster.rollout.gpus)
+                == has(oldSelf.cluster.rollout.gpus) && (!has(self.cluster.rollout.gpus) || self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus)
+                && has(self.cluster.rollout.gpuType) == has(oldSelf.cluster.rollout.gpuType) && (!has(self.cluster.rollout.gpuType)
+                || self.cluster.rollout.gpuType == oldSelf.cluster.rollout.gpuType))
+              message: all but replicas can change only while the run is stopped
+              fieldPath: .cluster.rollout
             description: The experiment and the hardware.
           status:
             type: object
@@ -1046,6 +1208,7 @@ spec:
                 - Pending
                 - Starting
                 - Running
+                - Recovering
                 - Suspending
                 - Suspended
                 - Succeeded
@@ -1065,7 +1228,9 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: '`Complete`, `Failed`, `Suspended`, or `LogprobGapHigh`: that metric is over 0.2.'
+                      description: '`Complete`, `Failed`, `Suspended`, or a warning: `LogprobGapHigh` (that metric is over
+                        0.2), `SaveFailed` (the last save did), `CheckpointDamaged` (one was passed over), `GracePeriodShort`
+                        (learning and saving take over half of it).'
                     status:
                       enum:
                       - 'True'
@@ -1077,7 +1242,7 @@ spec:
                       description: Why, in one word.
                     message:
                       type: string
-                      description: What was to be said when it came to hold.
+                      description: What there is to say while it holds.
                     lastTransitionTime:
                       type: string
                       format: date-time
@@ -1107,6 +1272,10 @@ spec:
                   secondsLeft:
                     type: integer
                     description: An estimate, from the last ten steps.
+                  trainedSeconds:
+                    type: integer
+                    default: 0
+                    description: The time that this run put into these steps.
                 required:
                 - step
                 - totalSteps
@@ -1125,11 +1294,34 @@ spec:
                     path:
                       type: string
                       description: Its folder, as the run's pods see it.
+                    best:
+                      type: boolean
+                      description: Whether it is the best by `spec.checkpoints.best`.
+                    trainedSeconds:
+                      type: integer
+                      default: 0
+                      description: The time that this run put into its steps.
                   required:
                   - step
                   - path
                 maxItems: 20
                 description: Whole checkpoints, newest first.
+              saveAnswer:
+                type: object
+                properties:
+                  request:
+                    type: string
+                    description: The value of the annotation `nrl.dev/checkpoint-request` that it answers.
+                  step:
+                    type: integer
+                    description: The step that was to be saved.
+                  error:
+                    type: string
+                    description: Why it was not.
+                required:
+                - request
+                - step
+                description: The answer to `kubectl nrl checkpoint`.
               logs:
                 type: object
                 properties:
@@ -1167,17 +1359,24 @@ spec:
                   properties:
                     number:
                       type: integer
-                      description: Counts from 1. Each resume is a new attempt.
+                      description: Counts from 1. Each resume and each restart is a new attempt.
                     specHash:
                       type: string
                       description: Identifies the spec that it runs.
                     startedAt:
                       type: string
                       format: date-time
-                      description: When it asked for pods.
+                      description: When it began to wait for its pods.
+                    restart:
+                      type: boolean
+                      default: false
+                      description: Whether it follows a failure or a preemption.
+                    cluster:
+                      type: integer
+                      description: The attempt that its RayCluster was made for.
                     resumedFrom:
                       type: integer
-                      description: The step of the newest checkpoint at that time.
+                      description: The step of the newest checkpoint at its start.
                     checked:
                       type: boolean
                       default: false
@@ -1195,10 +1394,20 @@ spec:
                       - uid
                       - restarts
                       description: The head that got the job. Another one has lost it.
+                    trainers:
+                      type: string
+                      description: Identifies the trainer pods at that time.
                     submitted:
                       type: boolean
                       default: false
                       description: Whether Ray has confirmed the job.
+                    trainingAt:
+                      type: string
+                      format: date-time
+                      description: When it had loaded everything.
+                    step:
+                      type: integer
+                      description: Its last finished step, once it trains.
                     stopRequestedAt:
                       type: string
                       format: date-time
@@ -1217,14 +1426,95 @@ spec:
                       - Stopped
                       type: string
                       description: How it ended.
+                    cause:
+                      enum:
+                      - Preempted
+                      - NodeLost
+                      - PodLost
+                      - Crashed
+                      - GpuFault
+                      - Stalled
+                      - Storage
+                      - StartTimeout
+                      - OutOfHostMemory
+                      - OutOfGpuMemory
+                      - NonFiniteLoss
+                      - Exception
+                      - BadInput
+                      - DeadlineExceeded
+                      type: string
+                      description: What ended it, unless it succeeded or a user stopped it.
                     message:
                       type: string
                       description: Why it ended.
+                    node:
+                      type: string
+                      description: The node where it happened.
+                    lastLines:
+                      type: array
+                      items:
+                        type: string
+                      maxItems: 8
+                      description: The end of the exception's traceback.
+                    retryAt:
+                      type: string
+                      format: date-time
+                      description: When the next attempt may begin, if one is to.
                   required:
                   - number
                   - specHash
                   - startedAt
+                  - cluster
                 maxItems: 20
                 description: The latest attempts, oldest first.
+              retries:
+                type: object
+                properties:
+                  infrastructure:
+                    type: integer
+                    default: 0
+                    description: Of `spec.retries.infrastructure`.
+                  application:
+                    type: integer
+                    default: 0
+                    description: Of `spec.retries.application`.
+                description: The retries that the run has used.
+              avoidedNodes:
+                type: array
+                items:
+                  type: string
+                maxItems: 32
+                description: Nodes whose GPU failed. The run keeps off them until it is stopped.
+              rolloutPods:
+                type: integer
+                description: Rollout pods that are ready.
+              usage:
+                type: object
+                properties:
+                  gpuHours:
+                    type: number
+                    default: 0
+                    description: Of all pods, for as long as they were on nodes.
+                  heldSeconds:
+                    type: integer
+                    default: 0
+                    description: The time in which a trainer or a rollout pod was on a node.
+                  goodput:
+                    type: number
+                    description: The share of that time that went into steps that stay.
+                  activeSeconds:
+                    type: integer
+                    default: 0
+                    description: The time that counts towards `spec.deadlines.runSeconds`.
+                  gpus:
+                    type: integer
+                    description: GPUs held now. Unset while no worker pod is on a node.
+                  countedAt:
+                    type: string
+                    format: date-time
+                    description: The moment up to which these figures count.
+                required:
+                - countedAt
+                description: What the run has cost, over all attempts.
             description: What the run is doing, and what it has made.
 {{- end }}

@@ -28,7 +28,14 @@ spec:
         {{- end }}
       {{- end }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
+      # Runs on a dead node wait for the operator, so it must not wait out Kubernetes' five minutes there itself.
+      tolerations:
+        {{- range list "not-ready" "unreachable" }}
+        - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        {{- end }}
+        {{- range .Values.operator.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

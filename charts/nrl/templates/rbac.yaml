@@ -6,16 +6,16 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "nrl.labels" . | nindent 4 }}
 ---
-# It cannot read Secrets or change a run's spec. The only pods that it creates or deletes are preflights.
+# It cannot read Secrets or change a run's spec. It creates preflight pods, and deletes those and pods on dead nodes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $name }}
   labels: {{- include "nrl.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch]}
+  - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch, delete]} # After their TTL.
   - {apiGroups: [nrl.dev], resources: [rlruns/status], verbs: [update]}
-  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}

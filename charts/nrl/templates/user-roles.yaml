@@ -8,6 +8,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
+  - {apiGroups: [nrl.dev], resources: [rlruns/scale], verbs: [get, update, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -7,6 +7,7 @@ from pydantic import Field
 from nrl_api import __version__, names
 from nrl_api.base import Json, Strict
 from nrl_api.pods import STORAGE_PATH
+from nrl_api.recovery import Storage
 from nrl_api.status import Reader
 
 
@@ -37,9 +38,9 @@ class Owner:
         metadata = run["metadata"]
         return cls(metadata["namespace"], metadata["name"], metadata["uid"])
 
-    @property
-    def run_directory(self) -> str:
-        return f"{STORAGE_PATH}/runs/{self.name}-{self.uid[:8]}"
+    def run_directory(self, storage: Storage | None) -> str:
+        root = storage.uri.rstrip("/") if storage and storage.uri else STORAGE_PATH
+        return f"{root}/runs/{self.name}-{self.uid[:8]}"
 
     @property
     def labels(self) -> dict[str, str]:

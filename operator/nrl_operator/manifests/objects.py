@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 
 from nrl_api import names
 from nrl_api.base import Json
 from nrl_api.formats import in_bytes
 from nrl_api.pods import STORAGE_PATH, Pods, ray_resource
+from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_api.status import Reader
 from nrl_operator.manifests import pods
@@ -15,6 +17,7 @@ from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 
 _READER_SECONDS = 900
+_SIZES = ("replicas", "minReplicas", "maxReplicas")
 
 
 def _secret_name(owner: Owner, token: str) -> str:
@@ -38,14 +41,14 @@ def _object_store(group: Pods) -> dict[str, str]:
     return {"object-store-memory": str(size)}
 
 
-def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) -> Json:
-    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token))
+def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, avoided: Sequence[str] = ()) -> Json:
+    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
     metadata = owner.metadata(name=owner.name)
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
     groups = [
         {
             "groupName": role,
-            **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), workers.replicas),
+            **dict.fromkeys(_SIZES, workers.replicas),
             "rayStartParams": _object_store(workers)
             # KubeRay pastes this into a shell command as it is.
             | {"resources": shlex.quote(json.dumps({ray_resource(role): workers.ranks_per_pod}))},
@@ -65,6 +68,17 @@ def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str) 
     }
 
 
+def scale_patch(uid: str, replicas: int, surplus: list[str]) -> list[Json]:
+    """Names the pods to go. KubeRay's own choice may fall on a second pod while the first is still leaving."""
+    group = "/spec/workerGroupSpecs/1"
+    return [
+        {"op": "test", "path": "/metadata/uid", "value": uid},
+        {"op": "test", "path": f"{group}/groupName", "value": "rollout"},
+        *({"op": "add", "path": f"{group}/{size}", "value": replicas} for size in _SIZES),
+        {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": surplus}},
+    ]
+
+
 def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int) -> Json:
     template = pods.Templates(owner, spec, site, attempt, secret="").preflight()
     metadata = owner.metadata(name=f"{owner.name}-{pods.PREFLIGHT}-{owner.uid[:5]}-{attempt}")
@@ -73,7 +87,8 @@ def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int) -> Json:
 
 def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
     """A pod that only holds the storage open, where the head could run."""
-    head = spec.get("cluster", {}).get("head", {})
+    head, storage = spec.get("cluster", {}).get("head", {}), Storage.model_validate(spec["storage"])
+    template = head.get("podTemplate", {}).get("spec", {})
     container = {
         "name": pods.REPORTER,
         "image": reader.image,
@@ -81,6 +96,7 @@ def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
         "resources": pods.SMALL,
         "securityContext": pods.CONTAINER_SECURITY,
         "volumeMounts": [{"name": "storage", "mountPath": STORAGE_PATH, "readOnly": True}],
+        **pods.storage_keys(storage),
     }
     return {
         "apiVersion": "v1",
@@ -93,7 +109,8 @@ def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
             "automountServiceAccountToken": False,
             "securityContext": pods.POD_SECURITY,
             "containers": [container],
-            "volumes": [{"name": "storage", "persistentVolumeClaim": {"claimName": spec["storage"]["claimName"]}}],
+            "volumes": [{"name": "storage"} | pods.storage_volume(storage)],
+            **{field: template[field] for field in ("serviceAccountName",) if field in template},
             **{field: head[field] for field in ("nodeSelector", "tolerations") if field in head},
             **pods.pull_secrets(reader.image_pull_secrets),
         },

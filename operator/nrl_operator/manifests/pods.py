@@ -1,5 +1,6 @@
 """The pod templates of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -8,8 +9,11 @@ from nrl_api import names
 from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment, Purpose
 from nrl_api.base import Json
 from nrl_api.channel import Channel
+from nrl_api.door import Door
 from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
+from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
+from nrl_operator.manifests import disruption
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 
@@ -27,10 +31,11 @@ POD_SECURITY = {
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}
+SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
 
 _AGENT_PORT = 52365
 _CHANNEL = f"{CONTROL_PATH}/channel"
+_DOOR = f"{CONTROL_PATH}/door"
 _ASSIGNMENT_ANNOTATION = f"{names.GROUP}/assignment"
 
 
@@ -41,6 +46,7 @@ class Templates:
     site: Site
     attempt: int
     secret: str
+    avoided_nodes: Sequence[str] = ()
 
     def head(self, purpose: Purpose = "training") -> Json:
         assignment = Assignment(
@@ -48,8 +54,9 @@ class Templates:
             uid=self.owner.uid,
             attempt=self.attempt,
             spec=self.spec,
-            run_directory=self.owner.run_directory,
+            run_directory=self.owner.run_directory(self.spec.storage),
             channel=_CHANNEL,
+            door=_DOOR,
             purpose=purpose,
         )
         # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
@@ -78,14 +85,14 @@ class Templates:
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
             "command": ["python", *TRAINER_COMMAND, ASSIGNMENT_FILE],
-            "terminationMessagePath": str(Channel(Path(_CHANNEL)).verdict),
+            "terminationMessagePath": str(Channel(Path(_CHANNEL), self.attempt).verdict),
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
-        container = merge(ray, changes | dict.fromkeys(("args", "startupProbe", "readinessProbe", "livenessProbe")))
+        unused = ("args", "lifecycle", "startupProbe", "readinessProbe", "livenessProbe")
+        container = merge(ray, changes | dict.fromkeys(unused))
         container["env"] = [variable for variable in ray["env"] if variable != self._token()]
         return {
             "metadata": merge(template["metadata"], {"labels": {names.ROLE_LABEL: PREFLIGHT}}),
-            # As process 1, Python would sit out the whole grace period.
             "spec": template["spec"]
             | {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1},
         }
@@ -98,7 +105,8 @@ class Templates:
             pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
         if workers.gpu_type:
             pod["nodeSelector"] = {GPU_TYPE_LABEL: workers.gpu_type}
-        return self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod))
+        template = self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod))
+        return disruption.avoiding(template, self.avoided_nodes)
 
     def _template(self, role: str, pods: Pods, own: Json, *, cpu: str) -> Json:
         resources = {"requests": {"cpu": pods.cpu or cpu, "memory": memory_request(pods)}}
@@ -120,7 +128,7 @@ class Templates:
             pods.pod_template.document() if pods.pod_template else {},
             {"metadata": {"labels": labels}},  # The operator finds its pods by these.
         ]
-        return reduce(merge, layers, base)
+        return disruption.leaving_dead_nodes(reduce(merge, layers, base))
 
     def _common(self, resources: Json) -> Json:
         assert self.spec.storage, "a run without storage is refused before this"
@@ -132,22 +140,34 @@ class Templates:
             "env": [*({"name": name, "value": value} for name, value in variables.items()), self._token()],
             "resources": resources,
             "securityContext": CONTAINER_SECURITY,
-            "volumeMounts": [_at("nrl-storage", STORAGE_PATH)],
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", _DOOR)],
+            "lifecycle": {"preStop": {"exec": {"command": Door(Path(_DOOR)).hook()}}},
+            **storage_keys(self.spec.storage),
         }
         pod = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "securityContext": POD_SECURITY | {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"},
+            "terminationGracePeriodSeconds": self.spec.checkpoints.grace_period_seconds,
+            # As process 1, KubeRay's init container would ignore SIGTERM and hold its GPUs for that whole period.
+            "shareProcessNamespace": True,
             "containers": [ray],
-            "volumes": [{"name": "nrl-storage", "persistentVolumeClaim": self.spec.storage.document()}],
+            "volumes": [
+                {"name": "nrl-storage"} | storage_volume(self.spec.storage),
+                {"name": "nrl-door", "emptyDir": {}},
+            ],
         }
-        return {"spec": pod | pull_secrets(self.site.image_pull_secrets)}
+        return {
+            "metadata": {"annotations": disruption.KEEP_NODE},
+            "spec": pod | pull_secrets(self.site.image_pull_secrets),
+        }
 
     def _users_additions(self) -> Json:
         assert self.spec.storage
         ray: Json = {"name": RAY, "env": [variable.document() for variable in self.spec.env or ()], "volumeMounts": []}
         if self.spec.env_from:
-            ray["envFrom"] = [source.document() for source in self.spec.env_from]
+            own = storage_keys(self.spec.storage).get("envFrom", ())
+            ray["envFrom"] = [*(source.document() for source in self.spec.env_from), *own]
         # A pod that names one claim in two volumes never starts.
         claims = {self.spec.storage.claim_name: "nrl-storage"}
         mounts, volumes = self.spec.mounts or (), []
@@ -168,6 +188,7 @@ class Templates:
         return {"spec": {"containers": [ray], "volumes": volumes}}
 
     def _reporter(self, shared: list[Json]) -> Json:
+        assert self.spec.storage
         return {
             "name": REPORTER,
             "image": self.site.operator_image,
@@ -176,7 +197,8 @@ class Templates:
             "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
             "resources": SMALL,
             "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},
-            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), *shared],
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", _DOOR), *shared],
+            **storage_keys(self.spec.storage),
             **_probes("/healthz", REPORTER_PORT),
         }
 
@@ -188,7 +210,15 @@ def memory_request(pods: Pods) -> str:
     return pods.memory or (f"{8 * pods.gpus or 4}Gi" if isinstance(pods, Workers) else "2Gi")
 
 
-def job_id(attempt: int) -> str:
+def storage_volume(storage: Storage) -> Json:
+    return {"persistentVolumeClaim": {"claimName": storage.claim_name}} if storage.claim_name else {"emptyDir": {}}
+
+
+def storage_keys(storage: Storage) -> Json:
+    return {"envFrom": [{"secretRef": {"name": storage.secret_name}}]} if storage.secret_name else {}
+
+
+def job_id(attempt: int | str) -> str:
     return f"attempt-{attempt}"
 
 
@@ -208,7 +238,7 @@ def _split(mount: Mount) -> tuple[Json, Json]:
 
 
 def _probes(path: str, port: int) -> Json:
-    """KubeRay's own need wget, and wait 10 s. Ours bear with five minutes of silence, since a restart ends the run."""
+    """KubeRay's own need wget, and wait 10 s. Ours bear with five minutes of silence, since a restart costs steps."""
     check = {"httpGet": {"path": path, "port": port}, "timeoutSeconds": 10}
     return {
         "startupProbe": check | {"periodSeconds": 1, "failureThreshold": 600},

@@ -1,27 +1,42 @@
 """`python -m nrl_operator.reporter FILE`, where FILE is the trainer's assignment."""
 
+import asyncio
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 from aiohttp import web
 
 from nrl_api.assignment import Assignment
-from nrl_api.channel import Channel
+from nrl_api.door import Door
 from nrl_api.pods import RAY_PATH
 from nrl_api.run_directory import RunDirectory
-from nrl_operator.manifests.pods import REPORTER_PORT, job_id
-from nrl_operator.reporter.log_copy import LogCopy
+from nrl_operator.manifests.pods import REPORTER_PORT
+from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.server import application
 
+_LINGER_SECONDS = 30
 
-def main() -> None:
-    assignment = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())
-    source = Path(RAY_PATH, "session_latest", "logs", f"job-driver-{job_id(assignment.attempt)}.log")
-    log = LogCopy(source, RunDirectory(Path(assignment.run_directory)).log(assignment.attempt), sys.stdout.buffer)
-    app = application(Channel(Path(assignment.channel)), log, os.environ["RAY_AUTH_TOKEN"])
-    web.run_app(app, port=REPORTER_PORT, access_log=None, print=None, shutdown_timeout=2)
+
+async def _serve(assignment: Assignment) -> None:
+    directory = RunDirectory(assignment.run_directory)
+    attempts = Attempts(Path(assignment.channel), Path(RAY_PATH), directory, sys.stdout.buffer)
+    server = web.AppRunner(application(attempts, os.environ["RAY_AUTH_TOKEN"]), access_log=None, shutdown_timeout=2)
+    await server.setup()
+    await web.TCPSite(server, port=REPORTER_PORT).start()
+    told_to_go = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told_to_go.set)
+    await told_to_go.wait()
+
+    # The driver may be saving. Then its last words must reach the operator, which may be moving too.
+    door, deadline = Door(Path(assignment.door)), time.monotonic()
+    while door.held or (attempts.has_unread_ending() and time.monotonic() < deadline):
+        deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline
+        await asyncio.sleep(0.2)
+    await server.cleanup()
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(_serve(Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -2,54 +2,58 @@
 
 import logging
 import re
-import threading
+import time
 from pathlib import Path
 from typing import BinaryIO
 
+from nrl_api import places
 from nrl_api.status import MAX_TAIL_LINES
 
 log = logging.getLogger(__name__)
-_CHUNK = 2**20
+_CHUNK = 2**23
 _TAIL_BYTES = 2**14
+_PAUSE_SECONDS = 5  # Between writes to an object store, where each makes the object anew, and after a failure.
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class LogCopy:
     def __init__(self, source: Path, target: Path, echo: BinaryIO) -> None:
         self._source, self._target, self._echo = source, target, echo
-        self._echoed = self._saved()
+        self._echoed: int | None = None
+        self._saved = 0
         self._failing = False
-        self._lock = threading.Lock()
+        self._pause_until = 0.0
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, now: bool = False) -> None:
         """The target's size says how far the copy has come, so a restart loses nothing and repeats nothing."""
-        with self._lock:
-            while data := self._read(self._echoed, _CHUNK):
-                self._echo.write(data)
-                self._echo.flush()
-                self._echoed += len(data)
-            try:
-                while data := self._read(self._saved(), _CHUNK):
-                    self._target.parent.mkdir(parents=True, exist_ok=True)
-                    with self._target.open("ab") as file:
-                        file.write(data)
-                self._failing = False
-            except OSError as error:
-                if not self._failing:
-                    log.warning("Cannot save the log, and will keep trying: %s", error)
-                self._failing = True
+        if (places.size(self._source) or 0) > self._saved and (now or time.monotonic() > self._pause_until):
+            self._save()
+        while data := self._read(self._echoed or 0, _CHUNK):
+            self._echo.write(data)
+            self._echo.flush()
+            self._echoed = (self._echoed or 0) + len(data)
 
     def tail(self) -> list[str]:
-        start = max(0, self._echoed - _TAIL_BYTES)
+        start = max(0, (places.size(self._source) or 0) - _TAIL_BYTES)
         lines = self._read(start, _TAIL_BYTES).decode(errors="replace").splitlines()
         whole = lines[1:] if start and len(lines) > 1 else lines
         return [_UNPRINTABLE.sub("", line) for line in whole if line.strip()][-MAX_TAIL_LINES:]
 
-    def _saved(self) -> int:
+    def _save(self) -> None:
         try:
-            return self._target.stat().st_size
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return 0
+            with places.as_os_errors(self._target):
+                self._saved = places.size(self._target) or 0
+            self._echoed = self._saved if self._echoed is None else self._echoed
+            while data := self._read(self._saved, _CHUNK):
+                places.append(self._target, data)
+                self._saved += len(data)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning("Cannot save the log, and will keep trying: %s", error)
+            self._failing = True
+        if self._failing or not places.on_disk(self._target):
+            self._pause_until = time.monotonic() + _PAUSE_SECONDS
 
     def _read(self, offset: int, size: int) -> bytes:
         try:

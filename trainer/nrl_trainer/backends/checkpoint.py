@@ -3,12 +3,18 @@
 Each rank writes and reads only its own pieces, and the files know nothing of the layout or the backend.
 """
 
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Size, Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -18,30 +24,82 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from nrl_api.run_directory import Superseded
+from nrl_api.stored import StoredFile
 from nrl_trainer.backends import adam
-from nrl_trainer.backends.protocol import Backend
+from nrl_trainer.backends.checkpoint_files import Files
+from nrl_trainer.backends.protocol import Backend, Commit, Part, Written
+from nrl_trainer.devices import COLLECTIVE_TIMEOUT
 from nrl_trainer.weights.pieces import Piece
 
 _Pieces = dict[MetadataIndex, Piece]
+_STATE: tuple[Part, ...] = ("weight", *adam.MOMENTS)
 
 
-def save(backend: Backend, folder: Path) -> None:
-    own = {index: piece for index, piece in _pieces(backend).items() if not piece.duplicate}
-    state_dict_saver.save({}, checkpoint_id=folder, planner=_Saving(own))
+class Writer:
+    """Saves in a thread. All ranks make one together, and begin each save together."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._thread = backend, ThreadPoolExecutor(1, "checkpoint")
+        # Of its own, or its messages would cross with those of training.
+        self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._writing: Future[Written] | None = None
+
+    def begin(self, folder: Path, commit: Commit, *, copy: bool) -> None:
+        """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
+        started = time.monotonic()
+        own = {index: piece for index, piece in _pieces(self._backend, _STATE).items() if not piece.duplicate}
+        if copy:
+            own = {index: replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for index, piece in own.items()}
+        self._writing = self._thread.submit(self._write, own, folder, commit, started)
+
+    def written(self, seconds: float) -> Written | None:
+        assert self._writing, "begin comes first"
+        return self._writing.result() if wait([self._writing], seconds).done else None
+
+    def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> Written:
+        # Without copying ahead, which would take a GPU's stream and memory.
+        writer, error = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0), None
+        writer.fs = files = Files(folder)
+        try:
+            state_dict_saver.save({}, storage_writer=writer, planner=_Saving(pieces), process_group=self._group)
+        except CheckpointException as failure:  # On every rank, whichever had the error.
+            error = str(_first(failure))
+        pieces.clear()  # An exception's frames would keep the copy alive.
+        reports: list[tuple[dict[str, StoredFile], OSError | None]] = [({}, None)] * dist.get_world_size()
+        dist.all_gather_object(reports, (files.written, files.error), self._group)
+        error = next((str(found) for _, found in reports if found), error)
+        if not error and dist.get_rank() == 0:
+            try:
+                commit({name: file for written, _ in reports for name, file in written.items()})
+            except (OSError, Superseded) as failure:
+                error = str(failure)
+        return Written(time.monotonic() - started, error)
 
 
 @torch.no_grad()
-def load(backend: Backend, folder: Path, step: int) -> None:
-    state_dict_loader.load({}, checkpoint_id=folder, planner=_Loading(_pieces(backend)))
+def load(backend: Backend, folder: Path, step: int | None) -> None:
+    """Without a `step` it takes only the weights, and Adam starts afresh."""
+    reader = FileSystemReader(".")
+    reader.fs = Files(folder)
+    try:
+        planner = _Loading(_pieces(backend, _STATE[:1] if step is None else _STATE))
+        state_dict_loader.load({}, storage_reader=reader, planner=planner)
+    except CheckpointException as failure:  # It is no Exception, and would end the process.
+        raise _first(failure) from None
     backend.adopt_weights()
     for optimizer in backend.optimizers:
-        adam.set_steps(optimizer, step)
+        adam.set_steps(optimizer, step or 0)
 
 
-def _pieces(backend: Backend) -> _Pieces:
+def _first(failure: CheckpointException) -> BaseException:
+    error: BaseException = next(iter(failure.failures.values()))[0]
+    return error
+
+
+def _pieces(backend: Backend, parts: tuple[Part, ...]) -> _Pieces:
     for optimizer in backend.optimizers:
         adam.allocate(optimizer)
-    parts = ("weight", *adam.MOMENTS)
     return {MetadataIndex(f"{part}/{each.name}", each.corner): each for part in parts for each in backend.pieces(part)}
 
 

@@ -1,6 +1,6 @@
 """What the loop needs of a training backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nrl_api.spec import Training
+from nrl_api.stored import StoredFile
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights.pieces import Piece
 
 # What there is of each weight, all in float32. The last two are Adam's.
 Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
+# Makes a checkpoint whole, given its files.
+Commit = Callable[[dict[str, StoredFile]], None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Losses:
 class Update:
     losses: Losses
     grad_norm: float
+
+
+@dataclass(frozen=True)
+class Written:
+    """How a save ended."""
+
+    seconds: float
+    error: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Keeps an engine generating between calls."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from nrl_trainer.engines.protocol import Engine
@@ -16,7 +16,7 @@ class Background:
         self.engine = self._thread.submit(make).result()
         self._batches: dict[int, list[Future[Reply]]] = {}
         self._open: dict[str, Future[Reply]] = {}
-        self._queued = self._updating = False
+        self._queued = self._paused = False
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         return self._thread.submit(function, *arguments).result()
@@ -24,16 +24,21 @@ class Background:
     def submit(self, batch: int, requests: Sequence[Request]) -> None:
         self.call(self._accept, batch, requests)
 
-    def collect(self, batch: int) -> list[Reply]:
-        return [future.result() for future in self._batches.pop(batch)]
+    def collect(self, batch: int, seconds: float | None = None) -> list[Reply] | int:
+        """The replies, or else how many of them have ended."""
+        done, pending = wait(self._batches[batch], seconds)
+        return len(done) if pending else [future.result() for future in self._batches.pop(batch)]
+
+    def pause(self) -> None:
+        self._paused = True
 
     def start_update(self) -> None:
-        self._updating = True
+        self.pause()
         self.call(self.engine.start_update)
 
     def finish_update(self, version: int) -> None:
         self.call(self.engine.finish_update, version)
-        self._updating = False
+        self._paused = False
         self.call(self._queue)
 
     def _accept(self, batch: int, requests: Sequence[Request]) -> None:
@@ -50,7 +55,7 @@ class Background:
 
     def _advance(self) -> None:
         self._queued = False
-        if self._updating:
+        if self._paused:
             return
         try:
             for key, reply in self.engine.advance().items():

@@ -23,6 +23,7 @@ class EngineConfig:
     max_length: int  # Of a prompt and its reply together.
     stop_tokens: list[int]
     requests_per_step: int
+    group_by_group: bool  # So that no number depends on which other prompts an engine was given.
 
 
 class Engine(Protocol):
@@ -37,10 +38,13 @@ class Engine(Protocol):
         """
 
     def connect(self, meeting: Meeting, first_member: int) -> None:
-        """Has the workers join the broadcast."""
+        """Has the workers join a new broadcast."""
 
     def start_update(self) -> None:
-        """Nothing may advance until it is finished. Replies under way then go on with the new weights."""
+        """Nothing may advance until it is finished. Replies under way then go on with the new weights.
+
+        An earlier update that was left unfinished is forgotten.
+        """
 
     def update(self, deliveries: Sequence[Delivery]) -> None:
         """Overwrites some weights in place. There is a delivery for each worker."""

@@ -33,7 +33,7 @@ class TransformersEngine:
         self._groups: deque[Iterator[dict[str, Reply]]] = deque()
 
     def submit(self, requests: Mapping[str, Request]) -> None:
-        for prompt, group in groupby(requests.items(), key=lambda item: item[1].prompt):
+        for (_, prompt), group in groupby(requests.items(), key=lambda item: (item[1].group, item[1].prompt)):
             self._groups.append(self._continue(prompt, {key: request.seed for key, request in group}))
 
     def advance(self) -> dict[str, Reply]:

@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import os
+from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from transformers import AutoConfig
@@ -28,6 +30,7 @@ class VllmEngine:
         self._config = config
         self._version = 0
         self._began_at: dict[str, int] = {}
+        self._waiting: deque[dict[str, Request]] = deque()
         # vLLM reads these as it is imported.
         os.environ.update(
             VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1"
@@ -56,6 +59,12 @@ class VllmEngine:
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
 
     def submit(self, requests: Mapping[str, Request]) -> None:
+        if self._config.group_by_group:
+            self._waiting.extend(dict(group) for _, group in groupby(requests.items(), lambda item: item[1].group))
+        else:
+            self._add(requests, cache="")
+
+    def _add(self, requests: Mapping[str, Request], cache: str) -> None:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
@@ -71,11 +80,14 @@ class VllmEngine:
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             # A prefix cache for each version. Resetting the one cache would restart every reply under way.
-            prompt = tokens_input(request.prompt, cache_salt=f"version {self._version}")
+            prompt = tokens_input(request.prompt, cache_salt=f"version {self._version}{cache}")
             self._llm.llm_engine.add_request(key, prompt, parameters)
             self._began_at[key] = self._version
 
     def advance(self) -> dict[str, Reply]:
+        if self._waiting and not self._began_at:
+            group = self._waiting.popleft()
+            self._add(group, cache=f", {min(group)}")
         return {result.request_id: self._reply(result) for result in self._llm.llm_engine.step() if result.finished}
 
     def _reply(self, result: Any) -> Reply:
@@ -92,6 +104,7 @@ class VllmEngine:
         self._llm.init_weight_transfer_engine({"init_info": {"meeting": meeting, "first_member": first_member}})
 
     def start_update(self) -> None:
+        self._llm.collective_rpc("forget_weight_update")
         self._llm.start_weight_update()
 
     def update(self, deliveries: Sequence[Delivery]) -> None:

@@ -44,7 +44,11 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
 
 
 class Extension:
-    """Named to vLLM so that each worker imports this module."""
+    """Named to vLLM so that each worker imports this module. Its methods become the worker's."""
+
+    def forget_weight_update(self) -> None:
+        """vLLM has no way to give up an update, and would refuse to start the next."""
+        self._weight_update_active = False
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, _Transfer)

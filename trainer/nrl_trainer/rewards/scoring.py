@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nrl_api.causes import PassingError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Reward
 from nrl_trainer.data.prompts import Prompt, Prompts
@@ -76,7 +77,7 @@ class Scorer:
                 row, error = errors[0]
                 summary = f"the reward {function.name} failed on {len(errors)} of {len(rows)} replies"
                 if too_few:
-                    raise UserError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
+                    raise PassingError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
                 log.warning("This step goes on although %s; the first is to %s", summary, row, exc_info=error)
         if too_few:
             raise UserError(f"only {kept} of {len(rows)} replies can be compared; all rewards gave None for the others")

@@ -1,6 +1,9 @@
 """A process group of the trainer's first rank and the workers of all engines, apart from the groups of either side."""
 
 import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -8,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+
+_ABANDONED = "abandoned"
+_LOOK_SECONDS = 0.5
+_groups: list[Any] = []  # To free a gloo group is to wait for its last call, which a lost member never answers.
 
 
 @dataclass(frozen=True)
@@ -19,12 +26,21 @@ class Meeting:
     members: int
     timeout_seconds: int
 
+    def abandon(self) -> None:
+        """Frees the members that wait for a lost one."""
+        with suppress(RuntimeError):  # The store goes with the first rank, and that frees them too.
+            c10d.TCPStore(self.host, self.port, timeout=timedelta(seconds=3)).set(_ABANDONED, "")
+
 
 class Broadcast:
     def __init__(self, meeting: Meeting, member: int, device: torch.device) -> None:
         """Returns once all members have come. Member 0 sends."""
         timeout = timedelta(seconds=meeting.timeout_seconds)
-        store = c10d.PrefixStore("weights", c10d.TCPStore(meeting.host, meeting.port, timeout=timeout))
+        self._store = c10d.TCPStore(meeting.host, meeting.port, timeout=timeout)
+        # Here the wait can be given up, and within the library it cannot.
+        self._store.add("present", 1)
+        self._until(lambda: self._store.add("present", 0) == meeting.members, pause=0.01)
+        store = c10d.PrefixStore("weights", self._store)
         kind: Any = c10d.ProcessGroupNCCL if device.type == "cuda" else c10d.ProcessGroupGloo
         if device.type == "cuda":
             options = kind.Options()
@@ -34,12 +50,29 @@ class Broadcast:
             options._devices = [kind.create_device(hostname=_own_address(meeting))]
         options._timeout = timeout
         self._group = kind(store, member, meeting.members, options)
+        _groups.append(self._group)
         self(torch.zeros(1, device=device))  # NCCL connects on first use.
 
     def __call__(self, buffer: Tensor) -> None:
         options = c10d.BroadcastOptions()
         options.rootRank = 0
-        self._group.broadcast([buffer], options).wait()
+        work = self._group.broadcast([buffer], options)
+        try:
+            self._until(work.is_completed, pause=0.0002)
+        except ConnectionAbortedError:
+            if buffer.is_cuda:
+                self._group.abort()
+            raise
+        work.wait()
+
+    def _until(self, done: Callable[[], bool], pause: float) -> None:
+        next_look = time.monotonic() + _LOOK_SECONDS
+        while not done():
+            if time.monotonic() > next_look:
+                if self._store.check([_ABANDONED]):
+                    raise ConnectionAbortedError("the broadcast was given up")
+                next_look = time.monotonic() + _LOOK_SECONDS
+            time.sleep(pause)
 
 
 def _own_address(meeting: Meeting) -> str:

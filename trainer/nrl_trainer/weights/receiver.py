@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from torch import Tensor
 
+from nrl_api import places
 from nrl_trainer.weights.broadcast import Broadcast, Meeting
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
@@ -29,15 +30,16 @@ class Receiver:
         self._buffer = torch.empty(0)
 
     def connect(self, meeting: Meeting, member: int) -> None:
+        self._updated, self._buffer = set(), torch.empty(0)  # The old group may still write to the old one.
         self._broadcast = Broadcast(meeting, member, self._device)
 
     @torch.no_grad()
     def receive(self, delivery: Delivery) -> None:
         bucket, source = delivery.bucket, delivery.source
-        if isinstance(source, Path):
-            weights = load_file(source)
-        elif source:
+        if isinstance(source, GpuHandle | CpuHandle):
             weights = bucket.weights(source.open(self._device))
+        elif source:
+            weights = load_file(source) if places.on_disk(source) else load(source.read_bytes())
         else:
             if len(self._buffer) < bucket.size:
                 del self._buffer  # Before the larger one is made.

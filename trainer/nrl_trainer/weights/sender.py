@@ -1,5 +1,6 @@
 """A rank's part in putting weights together, a bucket at a time. All ranks make each call together."""
 
+import errno
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,9 +8,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import save, save_file
 from torch import Tensor
 
+from nrl_api import places
 from nrl_trainer.weights.broadcast import Broadcast, Meeting
 from nrl_trainer.weights.buckets import Bucket, plan
 from nrl_trainer.weights.pieces import Piece, Shape, by_name
@@ -52,14 +55,13 @@ class Sender:
     def write(self, index: int, file: Path) -> None:
         filled = self._assemble(self.buckets[index], everywhere=False)
         if self._first:
-            file.parent.mkdir(exist_ok=True)
-            save_file(self.buckets[index].weights(filled.cpu()), file, {"format": "pt"})
-            file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors would keep it from everyone else.
+            _write(self.buckets[index].weights(filled.cpu()), file)
 
     def discard(self, file: Path) -> None:
         file.unlink()
-        with suppress(OSError):  # NFS keeps a file that a reader still has mapped.
-            file.parent.rmdir()
+        if places.on_disk(file):
+            with suppress(OSError):  # NFS keeps a file that a reader still has mapped.
+                file.parent.rmdir()
 
     def end(self) -> None:
         if self._shared:
@@ -77,8 +79,8 @@ class Sender:
             self.write(index, folder / (file if count > 1 else "model.safetensors"))
         self.end()
         if self._first and count > 1:
-            places = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
-            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+            homes = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
     @torch.no_grad()
     def _assemble(self, bucket: Bucket, *, everywhere: bool) -> Tensor:
@@ -92,3 +94,15 @@ class Sender:
         else:
             dist.reduce(filled.view(torch.int32), dst=0)
         return filled
+
+
+def _write(weights: dict[str, Tensor], file: Path) -> None:
+    if not places.on_disk(file):
+        places.replace(file, save(weights, {"format": "pt"}))
+        return
+    file.parent.mkdir(exist_ok=True)
+    try:
+        save_file(weights, file, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.EIO, f"cannot write {file}: {error}") from None
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors would keep it from everyone else.

@@ -1,0 +1,41 @@
+"""Why attempts end, and which budget of retries each cause draws on."""
+
+from enum import StrEnum
+from typing import Literal
+
+from nrl_api.errors import UserError
+
+Budget = Literal["infrastructure", "application"]
+
+
+class Cause(StrEnum):
+    PREEMPTED = "Preempted"
+    NODE_LOST = "NodeLost"
+    POD_LOST = "PodLost"
+    CRASHED = "Crashed"
+    GPU_FAULT = "GpuFault"
+    STALLED = "Stalled"
+    STORAGE = "Storage"
+    START_TIMEOUT = "StartTimeout"
+    HOST_MEMORY = "OutOfHostMemory"
+    GPU_MEMORY = "OutOfGpuMemory"
+    NON_FINITE = "NonFiniteLoss"
+    EXCEPTION = "Exception"
+    BAD_INPUT = "BadInput"
+    DEADLINE = "DeadlineExceeded"
+
+    @property
+    def budget(self) -> Budget | None:
+        """A preemption is free, and what will surely repeat is not tried again."""
+        if self in (Cause.PREEMPTED, Cause.BAD_INPUT, Cause.DEADLINE):
+            return None
+        own = (Cause.HOST_MEMORY, Cause.GPU_MEMORY, Cause.NON_FINITE, Cause.EXCEPTION)
+        return "application" if self in own else "infrastructure"
+
+
+class PassingError(UserError):
+    """Shown like any other, but worth another attempt."""
+
+    def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION) -> None:
+        super().__init__(problem)
+        self.kind = kind

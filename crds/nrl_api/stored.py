@@ -1,0 +1,56 @@
+"""The records in a run directory. Each carries the version of the format."""
+
+from pathlib import Path
+
+from pydantic import Field, JsonValue
+
+from nrl_api.base import Json, Record
+from nrl_api.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class Beginning(Record):
+    """Where an attempt began, and how it differed from the one before."""
+
+    attempt: int
+    step: int
+    source: str | None = Field(default=None, description="The checkpoint of another run that it began with.")
+    changes: dict[str, tuple[JsonValue, JsonValue]] = Field(default_factory=dict, description="From what, to what.")
+
+
+class RunRecord(Record):
+    """`run.yaml`."""
+
+    format_version: int
+    name: str
+    uid: str | None = None
+    spec: Json
+    versions: dict[str, str]
+    fingerprints: dict[str, str]
+    history: list[Beginning] = Field(default_factory=list)
+    exported_step: int | None = None
+
+
+class StoredFile(Record):
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    """A checkpoint's `manifest.json`. It holds all that a run needs to go on from there, also another run."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    cursor: int = Field(description="Prompts taken from the data so far.")
+    trained_seconds: float = Field(default=0, description="The time that this run put into the steps so far.")
+    metrics: dict[str, float] = Field(default_factory=dict, description="Of the step.")
+    identity: Json = Field(default_factory=dict, description="What must not change, by the name that an error gives.")
+    model_commit: str | None = None
+    files: dict[str, StoredFile] = Field(default_factory=dict, description="Every other file.")
+
+
+def require_known_format(document: object, path: Path) -> None:
+    version = document.get("formatVersion") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl")

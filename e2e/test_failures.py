@@ -1,0 +1,71 @@
+"""Failures within a run: their causes, the budgets, and the deadlines."""
+
+from datetime import datetime
+
+import pytest
+
+from e2e.cluster.shell import until
+from e2e.victims import causes
+
+pytestmark = pytest.mark.slow
+
+
+def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(victim):
+    faults = {
+        "fill_host_memory": "OutOfHostMemory",
+        "fill_gpu_memory": "OutOfGpuMemory",
+        "poison_weights": "NonFiniteLoss",
+        "break_gpu": "GpuFault",
+    }
+    run = victim("causes", cluster={"trainer": {"memory": "3Gi"}}, retries={"application": 3, "backoffSeconds": 0})
+    run.apply()
+    for attempt, fault in enumerate(faults, 1):
+        run.wait_for_training(attempt)
+        broken = run.pods()[run.pod("trainer")]["spec"]["nodeName"]
+        run.orders.give(fault)
+    assert run.wait_for_training(attempt=5)["avoidedNodes"] == [broken]
+    assert run.pods()[run.pod("trainer")]["spec"]["nodeName"] != broken
+    status = run.finish()
+    assert (causes(status), status["retries"]) == ([*faults.values(), None], {"infrastructure": 1, "application": 3})
+    assert [attempt["cluster"] for attempt in status["attempts"]] == [1, 1, 1, 1, 5]
+
+
+def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(victim):
+    run = victim("repeats", checkpoints={"everySteps": 1000}, retries={"backoffSeconds": 20}).apply()
+    run.wait_for_training()
+    run.orders.give("break_reward", "always")
+    status = run.wait_for_phase("Failed")
+    assert causes(status) == ["Exception"] * 3
+    assert status["message"].endswith("RuntimeError: the grader is down (2 of 2 application retries used)")
+    ends = [datetime.fromisoformat(attempt["endedAt"]) for attempt in status["attempts"]]
+    starts = [datetime.fromisoformat(attempt["startedAt"]) for attempt in status["attempts"]]
+    assert (starts[1] - ends[0]).seconds < 10 < 20 <= (starts[2] - ends[1]).seconds
+    assert status["checkpoints"][0]["step"] == len(run.directory.metrics())
+    assert "in break_reward" in run.nrl("status", run.name).partition("The exception of attempt 3")[2]
+    run.wait_until_pods_are_gone()
+    assert f"--set resumeFrom.path={status['checkpoints'][0]['path']}" in run.nrl("resume", run.name, code=1)
+
+
+def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
+    run = victim("bad-data", data={"train": {"columns": {"prompt": "absent"}}}, ttlSecondsAfterFinished=15).apply()
+    status = run.wait_for_phase("Failed")
+    assert (causes(status), "absent" in status["message"]) == (["BadInput"], True)
+    log = run.directory.log(1)
+    until("the run to go", lambda: not run.kubectl("get", "rlrun", run.name, "--ignore-not-found"), 60)
+    assert "absent" in log.read_text()
+
+
+def test_pods_that_never_fit_are_given_up_and_free_the_others(victim):
+    run = victim("never", cluster={"rollout": {"cpu": 999}}, deadlines={"startSeconds": 10}).apply()
+    status = run.wait_for_phase("Failed")
+    assert (causes(status), "Insufficient cpu" in status["message"]) == (["StartTimeout"], True)
+    # The trainer's pod is still in KubeRay's init container, and must not sit out its grace period of ten minutes.
+    until("the pods to go", lambda: not run.objects("pods"), 40)
+
+
+def test_a_run_saves_at_its_deadline(victim):
+    run = victim("deadline", checkpoints={"everySteps": 1000}, deadlines={"runSeconds": 120}).apply()
+    status = run.wait_for_phase("Failed")
+    assert (causes(status), 120 <= status["usage"]["activeSeconds"] < 150) == (["DeadlineExceeded"], True)
+    assert status["checkpoints"][0]["step"] == len(run.directory.metrics()) > 0
+    run.wait_until_pods_are_gone()

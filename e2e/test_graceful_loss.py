@@ -1,0 +1,98 @@
+"""Pods that are told to leave. No step is repeated and no retry is spent."""
+
+import time
+
+import pytest
+
+from e2e.cluster.shell import kubectl, until
+from e2e.runs import OPERATOR
+from e2e.victims import causes, preferring
+
+NO_RETRIES = {"infrastructure": 0, "application": 0}
+RARELY = {"everySteps": 1000}
+
+
+def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim):
+    run = victim("evicted", checkpoints=RARELY, retries={"infrastructure": 1}).apply()
+    run.wait_for_training()
+    head = run.pod("head")
+    run.evict(run.pod("trainer"))
+    run.wait_for_phase("Recovering")
+    run.wait_for_training(attempt=2)
+    assert run.repeated_steps() == []
+
+    assert "Saved step " in run.nrl("checkpoint", run.name)
+    saved, pods = run.status["checkpoints"][0]["step"], set(run.pods())
+    run.wait_for_more_steps()
+    run.orders.give("kill_rank")
+    run.wait_for_training(attempt=3)
+    assert (set(run.pods()), head in pods) == (pods, True)
+
+    status = run.finish()
+    assert causes(status) == ["Preempted", "Crashed", None]
+    assert "EvictionByEvictionAPI" in status["attempts"][0]["message"]
+    assert (status["retries"], run.repeated_steps()[0]) == ({"infrastructure": 1, "application": 0}, saved + 1)
+    usage, trained = status["usage"], sum(row["stepSeconds"] for row in run.directory.metrics())
+    assert usage["goodput"] == pytest.approx(trained / usage["heldSeconds"], abs=0.02)
+    assert "1 of 1 infrastructure" in run.nrl("status", run.name)
+    assert run.nrl("logs", run.name) == "".join(run.directory.log(attempt).read_text() for attempt in (1, 2, 3))
+
+
+@pytest.mark.slow
+def test_a_drain_waits_for_a_save_of_45_seconds(victim):
+    cluster = {"head": preferring("node2"), "trainer": preferring("node2") | {"replicas": 2}}
+    run = victim("drained", cluster=cluster, checkpoints=RARELY | {"gracePeriodSeconds": 80}, retries=NO_RETRIES)
+    run.apply().wait_for_training()
+    assert {pod["spec"]["nodeName"] for pod in run.pods().values()} == {"node2"}
+    run.orders.give("slow_disk")
+    until("the disk to be slow", lambda: run.orders.carried_out)
+
+    # Training goes on through a save.
+    request, before = run.start_nrl("checkpoint", run.name), run.status["progress"]["step"]
+    assert "raise spec.checkpoints.gracePeriodSeconds from 80" in run.wait_for_condition("GracePeriodShort")
+    assert ("Saved step" in request.communicate(timeout=30)[0], run.status["progress"]["step"] > before + 15) == (
+        True,
+        True,
+    )
+
+    started = time.monotonic()
+    try:
+        kubectl("drain", "node2", "--delete-emptydir-data", "--timeout=200s")
+        assert 45 < time.monotonic() - started < 80
+        run.wait_for_training(attempt=2)
+    finally:
+        kubectl("uncordon", "node2")
+    assert (causes(run.finish()), run.repeated_steps()) == (["Preempted", None], [])
+
+
+@pytest.mark.slow
+def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
+    run = victim("alone", checkpoints=RARELY, retries=NO_RETRIES).apply()
+    run.wait_for_training()
+
+    def stick_in_generation():
+        run.orders.give("endless_generation")
+        until("the order", lambda: run.orders.carried_out)
+        time.sleep(5)
+        return len(run.directory.metrics())
+
+    step = stick_in_generation()
+    kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=0")
+    try:
+        kubectl("wait", "pod", *OPERATOR, "--for=delete")
+        run.kubectl("delete", "pod", run.pod("trainer"), "--timeout=30s")
+        assert [each.step for each in run.directory.checkpoints.whole()] == [step]
+    finally:
+        kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=1")
+    run.wait_for_training(attempt=2)
+
+    step, started = stick_in_generation(), time.monotonic()
+    run.nrl("stop", run.name)
+    assert (run.status["checkpoints"][0]["step"], time.monotonic() - started < 40) == (step, True)
+    run.nrl("resume", run.name)
+    run.wait_for_training(attempt=3)
+
+    # As a queue does when it preempts.
+    run.kubectl("delete", "pods", f"--selector=nrl.dev/run={run.name}", "--wait=false")
+    run.wait_for_training(attempt=4)
+    assert (causes(run.finish()), run.repeated_steps()) == (["Preempted", None, "Preempted", None], [])

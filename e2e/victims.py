@@ -1,0 +1,87 @@
+"""A run to inject faults into."""
+
+import json
+import re
+from collections import Counter
+
+from e2e.cluster.shell import WORKSPACE, kubectl, until
+from e2e.runs import PROJECT, Run
+from nrl_api.pods import STORAGE_PATH
+from nrl_operator.manifests.merge import merge
+from tests.support import Orders
+
+STEPS = 150
+
+
+def preferring(node):
+    term = {
+        "weight": 100,
+        "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]},
+    }
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
+    return {"podTemplate": {"spec": {"affinity": affinity}}}
+
+
+class Victim(Run):
+    def __init__(self, folder, namespace, document, changes):
+        orders = f"{PROJECT}/orders/{document['metadata']['name']}"
+        self.orders = Orders(WORKSPACE / orders)
+        base = {
+            "rewards": [{"name": f"{PROJECT}.saboteur:reward"}],
+            "env": [{"name": "ORDERS", "value": f"{STORAGE_PATH}/{orders}"}],
+            "training": {"steps": STEPS, "learningRate": 0.0002},
+            "checkpoints": {"everySteps": 5},
+        }
+        super().__init__(folder, namespace, merge(document, {"spec": base}), changes)
+
+    def pods(self, role=None):
+        pods = (pod for pod in self.objects("pods") if "deletionTimestamp" not in pod["metadata"])
+        return {
+            pod["metadata"]["name"]: pod for pod in pods if role in (None, pod["metadata"]["labels"]["nrl.dev/role"])
+        }
+
+    def pod(self, role):
+        return min(self.pods(role))
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction"
+        kubectl("create", f"--raw={path}", "--filename=-", data=json.dumps(eviction))
+
+    def destroy(self, pod):
+        self.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
+
+    def wait_for_training(self, attempt=1, steps=2, seconds=400):
+        """Until that attempt, or a later one, has taken so many steps of its own."""
+
+        def trains(status):
+            last = status.get("attempts", [{}])[-1]
+            far_enough = last.get("step", -1) >= last.get("resumedFrom", 0) + steps
+            return status.get("phase") == "Running" and last["number"] >= attempt and far_enough
+
+        return self.wait(f"attempt {attempt} to train", trains, seconds)
+
+    def wait_for_more_steps(self, count=2):
+        return self.wait_for_step(self.status["progress"]["step"] + count)
+
+    def wait_for_log(self, words, times=1, attempt=1):
+        until(f"{words!r} in the log", lambda: self.directory.log(attempt).read_text().count(words) >= times, 200)
+
+    def wait_for_condition(self, kind, holds="True"):
+        self.kubectl("wait", f"--for=condition={kind}={holds}", f"rlrun/{self.name}", "--timeout=200s")
+        return next(condition["message"] for condition in self.status["conditions"] if condition["type"] == kind)
+
+    def finish(self):
+        self.orders.hurry()
+        status = self.wait_for_phase("Succeeded")
+        assert [row["step"] for row in self.directory.metrics()] == list(range(1, status["progress"]["totalSteps"] + 1))
+        self.wait_until_pods_are_gone()
+        return status
+
+    def repeated_steps(self):
+        logs = "".join(log.read_text() for log in (self.directory.path / "logs").glob("*.log"))
+        return sorted(int(step) for step, count in Counter(re.findall(r"Step (\d+)/", logs)).items() if count > 1)
+
+
+def causes(status):
+    return [attempt.get("cause") for attempt in status["attempts"]]

@@ -1,0 +1,91 @@
+"""Engines on pods of their own, which may come and go while the run trains."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from nrl_api.causes import Cause, PassingError
+from nrl_api.pods import Workers
+from nrl_trainer import placement
+from nrl_trainer.calls import LOSS
+from nrl_trainer.crew import Crew
+from nrl_trainer.placement import Placed, Seat
+from nrl_trainer.rollouts import Rollouts
+
+log = logging.getLogger(__name__)
+_LOOK_SECONDS = 1
+_DEATHS_IN_ONE_SEAT = 4
+
+
+@dataclass
+class _Engine:
+    actor: Any
+    loading: Any  # Until it is admitted.
+
+
+class Fleet:
+    def __init__(self, workers: Workers, width: int, kind: type, load: Callable[[Placed], Any], crew: Crew) -> None:
+        """`load` sets an actor of `kind` going, and returns what to wait for."""
+        self.rollouts = Rollouts([], replaceable=True)
+        self._workers, self._width, self._kind, self._load, self._crew = workers, width, kind, load, crew
+        self._engines: dict[Seat, _Engine] = {}
+        self._deaths: Counter[Seat] = Counter()
+        self._looked_at = -float("inf")
+
+    def muster(self) -> None:
+        """Waits for the engines of all pods that are there, and for at least one."""
+        while not self.rollouts.replicas or any(engine.loading for engine in self._engines.values()):
+            self.tend()
+            if not self.admit():
+                time.sleep(0.1)
+
+    def tend(self) -> None:
+        """Lets leaving pods go, and starts an engine wherever one is missing. Not to be called within a sync."""
+        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at = time.monotonic()
+        seats = placement.seats("rollout", self._workers, self._width)
+        leaving = [node for node in self._crew.leaving_nodes() if any(seat.node == node for seat in seats)]
+        for seat, engine in list(self._engines.items()):
+            if seat.node in leaving or seat not in seats:
+                self._retire(seat, "is leaving" if seat.node in leaving else "was lost")
+            elif not engine.loading and not any(each is engine.actor for each in self.rollouts.replicas):
+                self._bury(seat)
+        for node in leaving:
+            self._crew.release(node)
+        for seat in seats:
+            if seat not in self._engines and not self._crew.is_leaving(seat.node):
+                placed = placement.seat(self._kind, seat)
+                self._engines[seat] = _Engine(placed.actor, self._load(placed))
+
+    def admit(self) -> bool:
+        """Whether any engine has joined. It has the pretrained weights, so a sync must follow."""
+        joined = False
+        for seat, engine in list(self._engines.items()):
+            if engine.loading and ray.wait([engine.loading], timeout=0)[0]:
+                try:
+                    ray.get(engine.loading)
+                except LOSS:
+                    self._bury(seat)
+                    continue
+                engine.loading, joined = None, True
+                self.rollouts.replicas = [*self.rollouts.replicas, engine.actor]
+                log.info("An engine at %s has joined, which makes %d", seat.address, len(self.rollouts.replicas))
+        return joined
+
+    def _bury(self, seat: Seat) -> None:
+        self._retire(seat, "died")
+        self._deaths[seat] += 1
+        if self._deaths[seat] >= _DEATHS_IN_ONE_SEAT:
+            raise PassingError(f"an engine in the pod at {seat.address} died {self._deaths[seat]} times", Cause.CRASHED)
+
+    def _retire(self, seat: Seat, why: str) -> None:
+        actor = self._engines.pop(seat).actor
+        self.rollouts.drop(actor)
+        ray.kill(actor)
+        log.warning("An engine at %s %s, which leaves %d", seat.address, why, len(self.rollouts.replicas))

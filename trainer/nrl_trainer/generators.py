@@ -1,0 +1,77 @@
+"""The engines as the loop sees them: there to generate, with weights of a known version."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ray.exceptions import RayError
+
+from nrl_trainer.calls import LOSS, dead, gather
+from nrl_trainer.fleet import Fleet
+from nrl_trainer.rollouts import Rollouts
+from nrl_trainer.sync import WeightSync
+
+log = logging.getLogger(__name__)
+_PAUSE_SECONDS = 0.2
+_NOTICE_SECONDS = 90  # For Ray to give up on a pod that has stopped answering.
+
+
+class Generators:
+    def __init__(
+        self, rollouts: Rollouts, weights: WeightSync, fleet: Fleet | None, say: Callable[[str], None], gpu: bool
+    ) -> None:
+        """Without a fleet, the engines are beside the ranks, and stay for as long as those do."""
+        self.rollouts, self.weights, self._fleet, self._say = rollouts, weights, fleet, say
+        self.version = -1
+        self.hold_the_devices = gpu and weights.in_turns  # While they generate, the ranks cannot even save.
+        self._waiting = False
+
+    def refresh(self, version: int, *, due: bool) -> None:
+        """Before a step. An engine that has loaded meanwhile joins now."""
+        if self._fleet:
+            self._fleet.tend()
+        if (self._fleet and self._fleet.admit()) or due or self.version < 0:
+            self._sync(version)
+
+    def replenish(self, version: int) -> None:
+        """While replies are awaited. A new engine joins at once only if no other is left."""
+        if not self._fleet:
+            return
+        self._fleet.tend()
+        if self.rollouts.replicas:
+            return
+        if self._fleet.admit():
+            self._sync(version)
+        elif not self._waiting:
+            self._say("Waiting for a rollout pod, since none is left")
+        self._waiting = not self.rollouts.replicas
+        time.sleep(_PAUSE_SECONDS)
+
+    def make_way(self) -> None:
+        """For the ranks, on devices that both use."""
+        self.weights.to_trainer(self.rollouts.replicas)
+
+    def halt(self) -> None:
+        """For good, in the middle of any replies."""
+        halting = [replica.halt.remote() for replica in self.rollouts.replicas]
+        if self.hold_the_devices:
+            with suppress(*LOSS):  # A dead engine holds nothing.
+                gather(halting)
+                self.make_way()
+
+    def _sync(self, version: int) -> None:
+        self.version = version
+        while replicas := self.rollouts.replicas:
+            try:
+                self.weights.to_engines(replicas, version)
+                return
+            except RayError:
+                if not self._fleet:
+                    raise
+                self.weights.abandon()
+                if not (lost := dead(replicas, _NOTICE_SECONDS)):
+                    raise
+                log.warning("The sync lost %d of %d engines, and begins again", len(lost), len(replicas))
+                for replica in lost:
+                    self.rollouts.drop(replica)

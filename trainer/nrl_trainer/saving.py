@@ -1,0 +1,138 @@
+"""When checkpoints are written, and what the user hears of them. A save that fails is a warning, and is tried again."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nrl_api import places
+from nrl_api.channel import Channel
+from nrl_api.errors import one_line
+from nrl_api.events import Answered
+from nrl_api.recovery import Checkpoints
+from nrl_api.run_directory import RunDirectory
+from nrl_api.status import SaveAnswer
+from nrl_api.stored import Manifest, StoredFile
+from nrl_trainer.backends.protocol import Written
+from nrl_trainer.journal import Journal
+from nrl_trainer.policy import Policy
+from nrl_trainer.report import Report
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Save:
+    step: int
+    draft: Path
+    learn_seconds: float
+
+
+@dataclass
+class Saver:
+    rules: Checkpoints
+    attempt: int
+    directory: RunDirectory
+    journal: Journal
+    policy: Policy
+    report: Report
+    channel: Channel
+    saved_step: int | None  # None while only another run has the state that this one began with.
+    error: str | None = None  # Of the last save.
+
+    def __post_init__(self) -> None:
+        self._under_way: _Save | None = None
+        self._began_at = time.monotonic()
+        self._request: tuple[str, int] | None = None  # With the step that will answer it.
+        self._answered: str | None = None
+
+    def is_due(self, step: int) -> bool:
+        old = time.monotonic() - self._began_at >= 60 * self.rules.every_minutes and not self._under_way
+        return step % self.rules.every_steps == 0 or old
+
+    def is_asked_for(self, step: int) -> bool:
+        """Takes up a user's request. True if that calls for a save of `step`."""
+        request = self.channel.save_request
+        if self._request or not request or request == self._answered:
+            return False
+        self._request = request, step
+        if step == self.saved_step:
+            self._answer(step, None if step else "no step has finished yet")
+        return self._request is not None
+
+    def save(self, manifest: Manifest, *, wait: bool = False) -> None:
+        """One at a time. Without `wait`, it returns once the ranks have made their copies."""
+        if not self._under_way or self._under_way.step != manifest.step:
+            self.settle(wait=True)
+            if manifest.step != self.saved_step:
+                self._begin(manifest, copy=self.rules.background and not wait)
+        self.settle(wait=wait or not self.rules.background)
+
+    def settle(self, *, wait: bool = False, deadline: float | None = None) -> None:
+        """Reports the save under way, if it has ended."""
+        if (save := self._under_way) and (written := self.policy.written(wait=wait, deadline=deadline)):
+            self._under_way = None
+            self._conclude(save, written)
+
+    def _begin(self, manifest: Manifest, *, copy: bool) -> None:
+        self._began_at = time.monotonic()
+        save = _Save(manifest.step, self.directory.checkpoints.folder(manifest.step), 0)
+        try:
+            self.journal.flush()  # A checkpoint without its steps' metrics would leave a gap.
+            self.directory.require_turn(self.attempt)
+            draft = self.directory.checkpoints.draft(manifest.step, self.attempt)
+        except OSError as error:
+            self._conclude(save, Written(0, str(error)))
+            return
+        self.policy.save(draft, partial(_commit, self.directory, self.attempt, self.rules, draft, manifest), copy=copy)
+        self._under_way = _Save(manifest.step, draft, manifest.metrics.get("learnSeconds", 0))
+
+    def _conclude(self, save: _Save, written: Written) -> None:
+        self.error = written.error
+        if written.error:
+            self.report.warn("SaveFailed", one_line(f"Could not save step {save.step}: {written.error}", 500))
+            if save.draft.name.endswith(places.UNFINISHED):
+                with suppress(OSError):
+                    places.remove(save.draft)
+        else:
+            self.saved_step = save.step
+            log.info("Saved the checkpoint of step %d in %.1f s", save.step, written.seconds)
+            self.report.warn("SaveFailed", None)
+            self.report.warn("GracePeriodShort", self._grace_warning(written.seconds, save.learn_seconds))
+            with suppress(OSError):  # The next save lists them again.
+                self.report.checkpoints()
+        if self._request and save.step >= self._request[1]:
+            self._answer(save.step, written.error)
+
+    def _grace_warning(self, save_seconds: float, learn_seconds: float) -> str | None:
+        """At worst an eviction finds one save under way, and must wait for it before the next."""
+        grace = self.rules.grace_period_seconds
+        if save_seconds + learn_seconds <= grace / 2:
+            return None
+        return (
+            f"Learning takes {learn_seconds:.0f} s and saving {save_seconds:.0f} s, so an evicted pod may be gone "
+            f"before the save ends; raise spec.checkpoints.gracePeriodSeconds from {grace}"
+        )
+
+    def _answer(self, step: int, error: str | None) -> None:
+        assert self._request
+        self._answered, self._request = self._request[0], None
+        error = one_line(error, 500) if error else None
+        self.channel.send(Answered(answer=SaveAnswer(request=self._answered, step=step, error=error)))
+
+
+def _commit(
+    directory: RunDirectory,
+    attempt: int,
+    rules: Checkpoints,
+    draft: Path,
+    manifest: Manifest,
+    files: dict[str, StoredFile],
+) -> None:
+    """Runs on the first rank as soon as all have written, so that it waits for nothing that the loop does."""
+    directory.require_turn(attempt)
+    directory.checkpoints.commit(draft, manifest.model_copy(update={"files": files}))
+    with suppress(OSError):  # The next save prunes again.
+        directory.checkpoints.prune(rules)

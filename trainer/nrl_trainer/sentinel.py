@@ -1,0 +1,45 @@
+"""A small actor in each worker pod. It keeps the pod while the run needs it, and answers when the ranks cannot."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nrl_api.door import Door
+from nrl_trainer import stacks
+from nrl_trainer.xids import Xids
+
+_MEMORY_EVENTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
+
+
+@dataclass(frozen=True)
+class Health:
+    """Since the sentinel began."""
+
+    oom_kills: int
+    xids: list[int]
+
+
+class Sentinel:
+    def __init__(self, folder: Path, gpus: bool) -> None:
+        self._door, self._kills = Door(folder), _oom_kills()
+        self._door.hold()
+        self._xids = Xids() if gpus else None
+
+    def leaving(self) -> bool:
+        return self._door.knocking
+
+    def stacks(self) -> str:
+        return stacks.collect(self._door.folder)
+
+    def health(self) -> Health:
+        return Health(_oom_kills() - self._kills, self._xids.faults() if self._xids else [])
+
+
+def _oom_kills() -> int:
+    """Under cgroup v1 the kernel kills one process, and the pod's status shows nothing."""
+    for file in _MEMORY_EVENTS:
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0

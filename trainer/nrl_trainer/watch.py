@@ -1,0 +1,138 @@
+"""A thread that looks out for a request to stop, a pod that must leave, and a stall, whatever the loop is doing."""
+
+import faulthandler
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from nrl_api import places
+from nrl_api.assignment import Assignment
+from nrl_api.causes import Cause
+from nrl_api.channel import Channel
+from nrl_api.door import Door
+from nrl_api.events import Ended
+from nrl_api.run_directory import RunDirectory
+from nrl_trainer import stacks
+
+log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.25
+_REACT_SECONDS = 3
+
+
+class Interrupted(BaseException):
+    """The step is given up. It is no Exception, so that a reward's handlers let it through."""
+
+
+class Lookout(Protocol):
+    def look(self) -> bool: ...
+
+    def stacks(self) -> str: ...
+
+    def explain(self, ending: Ended) -> Ended: ...
+
+
+class Watch:
+    def __init__(self, assignment: Assignment, channel: Channel, end_now: Callable[[Ended], NoReturn]) -> None:
+        """Made in the main thread."""
+        self.stopping = False
+        self.stall: Ended | None = None
+        self._assignment, self._channel, self._end_now = assignment, channel, end_now
+        self._door, self._limit = Door(Path(assignment.door)), assignment.spec.deadlines.stall_seconds
+        self._lookout: Lookout | None = None
+        self._looking = threading.RLock()
+        self._doing: tuple[str, float] | None = None  # Until training begins.
+        self._interruptible = self._over = False
+        self._gave_way = threading.Event()
+        self._door.hold()
+        stacks.enlist(self._door.folder, "The driver")
+        signal.signal(signal.SIGUSR1, lambda *_: self.check() if self._interruptible else None)
+        threading.Thread(target=self._keep, name="watch", daemon=True).start()
+
+    @contextmanager
+    def over(self, lookout: Lookout) -> Iterator[None]:
+        """For as long as Ray is there. What comes after is only the leaving."""
+        self._lookout = lookout
+        try:
+            yield
+        finally:
+            with self._looking:
+                self._over = True
+                faulthandler.cancel_dump_traceback_later()
+
+    def advance(self, doing: str | None = None) -> None:
+        """Something has ended, so the run is not stalled. `doing` names what it waits for next."""
+        self._doing = (doing or (self._doing[0] if self._doing else "starting"), time.monotonic())
+
+    def check(self) -> None:
+        if self.stopping or self.stall:
+            self._interruptible = False
+            self._gave_way.set()
+            raise Interrupted
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For users' code, which knows nothing of `check`."""
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
+
+    def _keep(self) -> None:
+        while not self._over:
+            with self._looking:
+                if not self._over:
+                    self._look()
+            time.sleep(_LOOK_SECONDS)
+
+    def _look(self) -> None:
+        self._channel.pulse()
+        leaving = self._door.knocking or bool(self._lookout and self._lookout.look())
+        if not self.stopping and (leaving or self._channel.stop_requested):
+            log.info("A pod of the run must leave" if leaving else "Asked to stop")
+            self.stopping = True
+        if not self._doing:
+            if self.stopping:
+                self._end_now(Ended(outcome="Stopped", message="Stopped before training began"))
+            return
+        # Runs without the interpreter's lock, so it still writes to the log if this thread cannot.
+        faulthandler.dump_traceback_later(self._limit)
+        doing, since = self._doing
+        if time.monotonic() - since > self._limit:
+            self._on_stall(doing)
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._interruptible and (self.stopping or self.stall):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    def _on_stall(self, doing: str) -> None:
+        """If the loop was only waiting for replies or rewards, it can still save."""
+        if self.stall:
+            self._end_now(self.stall)
+        file = RunDirectory(self._assignment.run_directory).stacks(self._assignment.attempt)
+        text = stacks.collect(self._door.folder) + (self._lookout.stacks() if self._lookout else "")
+        # In a thread, since storage that hangs may be the very cause.
+        writer = threading.Thread(target=_keep_stacks, args=(file, text), daemon=True)
+        writer.start()
+        writer.join(_REACT_SECONDS * 10)
+        message = f"No progress for {self._limit} s while {doing}; the stacks are in {file}"
+        ending = Ended(outcome="Failed", cause=Cause.STALLED, message=message)
+        self._gave_way.clear()
+        self.stall = self._lookout.explain(ending) if self._lookout else ending
+        self._interrupt()
+        if not self._gave_way.wait(_REACT_SECONDS):
+            self._end_now(self.stall)
+        self.advance()
+
+
+def _keep_stacks(file: Path, text: str) -> None:
+    try:
+        places.replace(file, text.encode())
+    except OSError as error:
+        log.error("Cannot write %s (%s), so here are the stacks:\n%s", file, error, text)
