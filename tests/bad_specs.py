@@ -8,6 +8,10 @@ def _megatron(**parallelism):
     return {"training": {"backend": "megatron", "parallelism": parallelism}, "cluster": GPUS}
 
 
+def _bucket(uri, **more):
+    return {"storage": {"claimName": None, "uri": uri, **more}}
+
+
 BAD_SPECS = [
     ({"training": {"step": 3}}, "spec.training.step", "did you mean steps?"),
     ({"training": {"learning_rate": 0.1}}, "spec.training.learning_rate", "did you mean learningRate?"),
@@ -86,5 +90,27 @@ BAD_SPECS = [
     ),
     ({"data": {"train": {"path": "builtin:countng"}}}, "spec.data.train.path", "did you mean builtin:counting?"),
     ({"storage": {"claimName": "My Claim"}}, "spec.storage.claimName", "Kubernetes name"),
+    ({"storage": {"claimName": None}}, "spec.storage", "exactly one of claimName, uri"),
+    ({"storage": {"uri": "s3://bucket"}}, "spec.storage", "exactly one of claimName, uri"),
+    ({"storage": {"secretName": "keys"}}, "spec.storage.secretName", "needs uri"),
+    (_bucket("s3://bucket", secretName="My Keys"), "spec.storage.secretName", "Kubernetes name"),
+    (_bucket("gs://bucket"), "spec.storage.uri", "s3://BUCKET"),
+    (_bucket("s3://bucket/runs*"), "spec.storage.uri", "s3://BUCKET"),
+    (_bucket("s3://bucket/../other"), "spec.storage.uri", "s3://BUCKET"),
+    ({"resumeFrom": {"state": "full"}}, "spec.resumeFrom.path", "required"),
+    ({"resumeFrom": {"path": "gs://bucket/run"}}, "spec.resumeFrom.path", "s3://BUCKET/PREFIX"),
+    ({"resumeFrom": {"path": "/run", "state": "weight"}}, "spec.resumeFrom.state", "did you mean weights?"),
+    ({"retries": {"infrastructure": -1}}, "spec.retries.infrastructure", "greater than or equal to 0"),
+    ({"retries": {"applications": 1}}, "spec.retries.applications", "did you mean application?"),
+    ({"retries": {"backoffSeconds": 3601}}, "spec.retries.backoffSeconds", "3600"),
+    ({"deadlines": {"startSeconds": "1h"}}, "spec.deadlines.startSeconds", "whole number"),
+    ({"deadlines": {"stallSeconds": 4}}, "spec.deadlines.stallSeconds", "greater than or equal to 5"),
+    ({"deadlines": {"runSeconds": 0}}, "spec.deadlines.runSeconds", "greater than or equal to 1"),
+    ({"ttlSecondsAfterFinished": -1}, "spec.ttlSecondsAfterFinished", "greater than or equal to 0"),
+    ({"checkpoints": {"keep": 0}}, "spec.checkpoints.keep", "greater than or equal to 1"),
+    ({"checkpoints": {"everyMinutes": 0}}, "spec.checkpoints.everyMinutes", "greater than 0"),
+    ({"checkpoints": {"gracePeriodSeconds": 9}}, "spec.checkpoints.gracePeriodSeconds", "greater than or equal to 10"),
+    ({"checkpoints": {"best": {"mode": "highest"}}}, "spec.checkpoints.best.mode", "max"),
+    ({"checkpoints": {"best": {"metric": "mean reward"}}}, "spec.checkpoints.best.metric", "without spaces"),
 ]
 BAD_NAMES = ["Upper", "1st", "a.b", "under_score", "a" * 54]

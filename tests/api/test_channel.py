@@ -1,23 +1,52 @@
+import os
+import time
+
 from nrl_api.channel import Channel
-from nrl_api.events import Advanced, Doing, Ended
-from nrl_api.status import Progress
+from nrl_api.events import Advanced, Answered, Doing, Ended, Saved, Summary, Warned
+from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Progress, SaveAnswer
 
 
 def test_events_add_up_to_a_summary(tmp_path):
-    trainer, watcher = Channel(tmp_path), Channel(tmp_path)
+    trainer, watcher = Channel(tmp_path, 1), Channel(tmp_path, 1)
     assert watcher.summary().message is None
     trainer.send(Advanced(progress=Progress(step=2, total_steps=5)))
     assert watcher.summary().message == "Training: 2 of 5 steps done"
-    trainer.send(Ended(outcome="Failed", message="no"))
+    trainer.send(Saved(checkpoints=[Checkpoint(step=step, path="p") for step in range(99, 0, -1)]))
+    trainer.send(Answered(answer=SaveAnswer(request="a", step=2, error="full")))
+    trainer.send(Ended(outcome="Failed", cause="Storage", message="no"))
     summary = watcher.summary()
-    assert (summary.progress.step, summary.outcome, summary.message) == (2, "Failed", "no")
-    assert Channel(tmp_path).summary() == summary
+    assert (summary.progress.step, summary.ended.cause, summary.message) == (2, "Storage", "no")
+    assert (summary.checkpoints[0].step, len(summary.checkpoints)) == (99, MAX_CHECKPOINTS)
+    assert summary.save_answer.error == "full"
+    assert Channel(tmp_path, 1).summary() == summary
+
+
+def test_a_cleared_concern_differs_from_one_never_raised(tmp_path):
+    channel = Channel(tmp_path, 1)
+    channel.send(Warned(concern="SaveFailed", message="full"))
+    channel.send(Warned(concern="GracePeriodShort", message="slow"))
+    channel.send(Warned(concern="SaveFailed"))
+    assert channel.summary().concerns == {"SaveFailed": "", "GracePeriodShort": "slow"}
 
 
 def test_half_a_line_waits_and_an_unknown_event_is_passed_over(tmp_path):
-    watcher, line = Channel(tmp_path), Doing(message="hello").model_dump_json() + "\n"
-    with (tmp_path / "events.jsonl").open("w", buffering=1) as file:
+    watcher, line = Channel(tmp_path, 1), Doing(message="hello").model_dump_json() + "\n"
+    with (tmp_path / "events-1.jsonl").open("w", buffering=1) as file:
         file.write('{"kind": "new"}\n' + line[:9])
         assert watcher.summary().message is None
         file.write(line[9:])
         assert watcher.summary().message == "hello"
+
+
+def test_nothing_of_one_attempt_reaches_the_next(tmp_path):
+    first, second = Channel(tmp_path, 1), Channel(tmp_path, 2)
+    first.send(Ended(outcome="Stopped", message="saved"))
+    first.request_stop()
+    first.request_save("a")
+    first.pulse()
+    os.utime(tmp_path / "pulse-1", (time.time() - 100,) * 2)
+    assert (first.stop_requested, first.save_request, first.silent_seconds() >= 100) == (True, "a", True)
+    assert (second.stop_requested, second.save_request, second.silent_seconds()) == (False, None, 0)
+    assert second.summary() == Summary()
+    first.pulse()
+    assert first.silent_seconds() < 100

@@ -1,74 +1,54 @@
-import json
+"""Each test runs on a disk and on a real S3 server."""
 
 import pytest
 
+from nrl_api import places
 from nrl_api.errors import UserError
-from nrl_api.run_directory import RunDirectory, RunRecord
+from nrl_api.run_directory import RunDirectory, Superseded
+from nrl_api.stored import RunRecord
 
 RECORD = RunRecord(format_version=1, name="a", uid="1", spec={}, versions={}, fingerprints={})
 
 
 @pytest.fixture
-def directory(tmp_path):
-    directory = RunDirectory(tmp_path)
+def directory(new_directory):
+    directory = new_directory()
     directory.write_record(RECORD)
     return directory
 
 
-def save(directory, *steps):
-    for step in steps:
-        with directory.new_checkpoint(step, cursor=10 * step) as folder:
-            (folder / "weights").write_text("12345")
+def export(directory, step, attempt=1, meanwhile=lambda: None):
+    with directory.new_model(step, attempt) as folder:
+        (folder / f"weights-{step}").write_text("12345")
+        meanwhile()
 
 
-def saved(directory):
-    return [checkpoint.step for checkpoint in directory.checkpoints()]
-
-
-def test_checkpoints_come_newest_first_by_number(directory):
-    save(directory, 9, 10, 2)
-    assert saved(directory) == [10, 9, 2]
-    assert directory.manifest(9).cursor == 90
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda folder: (folder / "manifest.json").unlink(),
-        lambda folder: (folder / "manifest.json").write_text("{"),
-        lambda folder: (folder / "weights").unlink(),
-        lambda folder: (folder / "weights").write_text("12"),
-    ],
-)
-def test_a_checkpoint_that_is_not_whole_neither_counts_nor_displaces_a_whole_one(directory, damage):
-    save(directory, 1, 2)
-    damage(directory.path / "checkpoints/step-2")
-    directory.prune(keep=1)
-    assert saved(directory) == [1]
-    save(directory, 2)
-    assert saved(directory) == [2, 1]
-
-
-def test_a_failed_save_leaves_nothing(directory):
-    with pytest.raises(OSError, match="full"), directory.new_checkpoint(1, 0):
-        raise OSError("full")
-    assert list((directory.path / "checkpoints").iterdir()) == []
-
-
-def test_pruning_keeps_the_newest(directory):
-    save(directory, 1, 2, 3)
-    directory.prune(keep=2)
-    assert sorted(path.name for path in (directory.path / "checkpoints").iterdir()) == ["step-2", "step-3"]
+def files(directory):
+    found = (str(path) for path in directory.path.rglob("*") if path.is_file())
+    return sorted(path.removeprefix(f"{directory.path}/") for path in found)
 
 
 def test_rewinding_forgets_later_steps_and_a_torn_line(directory):
-    for step in (1, 2, 3):
-        directory.add_step(step, {"loss": 0.5}, [{"completion": "a"}])
-    with (directory.path / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "lo')
-    directory.rewind(2)
-    directory.add_step(3, {"loss": 0.25}, [])
+    for step in (1, 2, 10):
+        directory.add_metrics({"step": step, "loss": 0.5})
+        directory.write_samples(step, [{"completion": "a"}])
+    places.append(directory.path / "metrics.jsonl", b'{"step": 11, "lo')
+    assert [row["step"] for row in directory.rewind(2)] == [1, 2]
+    directory.add_metrics({"step": 3, "loss": 0.25})
     assert [(row["step"], row["loss"]) for row in directory.metrics()] == [(1, 0.5), (2, 0.5), (3, 0.25)]
+    assert files(directory) == ["metrics.jsonl", "run.yaml", "samples/step-1.jsonl", "samples/step-2.jsonl"]
+
+
+def test_a_run_that_has_no_step_yet_can_be_rewound(directory):
+    assert directory.rewind(0) == []
+    directory.add_metrics({"step": 1})
+    assert directory.metrics() == [{"step": 1}]
+
+
+def test_a_spoilt_line_of_metrics_is_named(directory):
+    places.replace(directory.path / "metrics.jsonl", b'{"step": 1}\n<<<<\n')
+    with pytest.raises(UserError, match=r"metrics\.jsonl:2: "):
+        directory.metrics()
 
 
 @pytest.mark.parametrize(("name", "uid"), [("a", "2"), ("a", None), ("b", "1")])
@@ -78,16 +58,74 @@ def test_it_belongs_to_one_run(directory, name, uid):
         directory.require_owner(name, uid)
 
 
-def test_a_folder_of_other_files_is_refused(tmp_path):
-    (tmp_path / "model").mkdir()
+def test_a_folder_of_other_files_is_refused_but_not_an_early_attempts(new_directory):
+    directory = new_directory()
+    directory.require_owner("a", None)
+    directory.take_over(1)
+    places.append(directory.log(1), b"line\n")
+    directory.require_owner("a", None)
+    places.replace(directory.model / "weights", b"theirs")
     with pytest.raises(UserError, match=r"no run\.yaml"):
-        RunDirectory(tmp_path).require_owner("a", None)
+        directory.require_owner("a", None)
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(directory):
-    save(directory, 1)
-    (directory.path / "checkpoints/step-1/manifest.json").write_text(json.dumps({"formatVersion": 2}))
     directory.write_record(RECORD.model_copy(update={"format_version": 2}))
-    for read in (directory.checkpoints, directory.record):
-        with pytest.raises(UserError, match="upgrade nrl"):
-            read()
+    with pytest.raises(UserError, match="upgrade nrl"):
+        directory.record()
+    places.replace(directory.path / "run.yaml", b"{")
+    with pytest.raises(UserError, match="damaged"):
+        directory.record()
+
+
+def test_a_later_attempt_fences_off_the_earlier_ones(directory):
+    successor = RunDirectory(str(directory.path))
+    directory.take_over(9)
+    directory.require_turn(9)
+    successor.take_over(10)
+    for write in (directory.require_turn, directory.take_over):
+        with pytest.raises(Superseded, match="attempt 10"):
+            write(9)
+    successor.require_turn(10)
+
+
+def test_the_next_attempt_follows_both_the_fence_and_the_logs(directory):
+    assert directory.next_attempt() == 1
+    directory.take_over(3)
+    assert directory.next_attempt() == 4
+    places.append(directory.log(10), b"line\n")
+    places.append(directory.stacks(99), b"line\n")
+    assert directory.next_attempt() == 11
+
+
+def test_a_new_model_leaves_nothing_of_the_old(directory):
+    assert directory.exported_step() is None
+    export(directory, 4)
+    export(directory, 8)
+    assert (directory.exported_step(), files(directory)) == (8, ["model/weights-8", "run.yaml"])
+
+
+def test_a_failed_export_does_not_count(directory):
+    def fail():
+        raise OSError("full")
+
+    export(directory, 4)
+    with pytest.raises(OSError, match="full"):
+        export(directory, 8, meanwhile=fail)
+    # An object store cannot rename, so there the old model has to go first.
+    left = (4, ["model/weights-4", "run.yaml"]) if places.on_disk(directory.path) else (None, ["run.yaml"])
+    assert (directory.exported_step(), files(directory)) == left
+
+
+def test_an_export_that_is_overtaken_does_not_count(directory):
+    with pytest.raises(Superseded):
+        export(directory, 4, meanwhile=lambda: directory.take_over(2))
+    assert directory.exported_step() is None
+
+
+def test_what_was_on_its_way_is_cleared_away(directory):
+    export(directory, 4)
+    for leftover in (directory.sync, directory.path / "model.1.partial", directory.checkpoints.draft(5, 1)):
+        places.replace(leftover / "weights", b"12")
+    directory.clear_unfinished()
+    assert files(directory) == ["model/weights-4", "run.yaml"]

@@ -1,66 +1,54 @@
-"""The life of a run, without a cluster. e2e/ shows the same on a real one."""
+"""Starting, stopping and resuming."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.events import Summary
-from nrl_api.status import MAX_ATTEMPTS, Checkpoint, Progress, Status
+from nrl_api.status import MAX_ATTEMPTS
 from nrl_operator.decide import decide
-from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.observed import Action, ClusterState, Job, JobPhase, Observed, Refusal
-from nrl_operator.pod_state import Exit, PodState
+from nrl_operator.observed import Job, Refusal
+from tests.operator.situations import (
+    ACTIVE,
+    CHECK,
+    CHECKED,
+    CHECKER,
+    CHECKING,
+    CLEAR,
+    CLUSTER,
+    CREATE,
+    CREATING,
+    DELETE,
+    ENDED,
+    GPUS,
+    HEAD,
+    HELD,
+    LEAVING,
+    MISSING,
+    NEW,
+    NOW,
+    READY,
+    RESUMED,
+    RUNNING,
+    SLIP,
+    STOP,
+    STOPPED,
+    STOPPING,
+    SUBMIT,
+    SUBMITTING,
+    SUSPENDED,
+    TRAINING,
+    WORKER,
+    after,
+    checker,
+    ended,
+    expect,
+    leaving,
+)
 from tests.support import spec
 
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
-HEAD = PodState("h", "head-1", "head", "10.0.0.1", scheduled=True, started=True, ready=True)
-WORKER = replace(HEAD, name="w", uid="worker-1", role="trainer")
-CLUSTER = ClusterState("cluster-1", "run-1", "1")
-TRAINING = Summary(
-    message="Training",
-    progress=Progress(step=3, total_steps=9, seconds_left=60),
-    checkpoints=[Checkpoint(step=2, path="p")],
-    tail=["line"],
-)
-ACTIVE, MISSING, ENDED = Job(JobPhase.ACTIVE), Job(JobPhase.MISSING), Job(JobPhase.ENDED, "code 137", NOW)
-SUSPENDED = spec(suspend=True)
-
-
-def after(observed, **changes):
-    """What the next look sees, once the decision on this one has been written."""
-    return replace(observed, status=Status.model_validate(decide(observed).status.document()), **changes)
-
-
-def ended(outcome, message="words"):
-    return {"job": ENDED, "summary": TRAINING.model_copy(update={"outcome": outcome, "message": message})}
-
-
-NEW = Observed(Owner("ns", "run", "run-1"), 1, spec(), Status(), Site().reader, NOW)
-CREATING = after(NEW)
-READY = replace(CREATING, cluster=CLUSTER, pods=(HEAD, WORKER))
-SUBMITTING = after(READY)
-RUNNING = after(replace(SUBMITTING, job=ACTIVE, summary=TRAINING))
-STOPPING = after(replace(RUNNING, spec=SUSPENDED))
-LEAVING = after(replace(STOPPING, **ended("Stopped", "Stopped after step 3")), job=Job(), summary=None)
-STOPPED = after(replace(LEAVING, cluster=None, pods=()))
-RESUMING = after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt="2"), pods=(HEAD, WORKER))
-RESUMED = after(RESUMING)
-SLIP = {"job": ENDED, "summary": Summary(outcome="Failed", message="cannot import")}
-HELD = after(replace(RESUMED, **SLIP), cluster=None, pods=(), job=Job(), summary=None)
-CREATE, SUBMIT, STOP, DELETE, CHECK, CLEAR = Action
-GPUS = {"trainer": {"gpus": 8}}
-CHECKER = PodState("p", "preflight-1", "preflight", scheduled=True, started=True, attempt="1")
-CHECKING = after(replace(NEW, spec=spec(cluster=GPUS)), preflights=(CHECKER,))
-
-
-def checker(*ending, **changes):
-    return {"preflights": (replace(CHECKER, exit=Exit(*ending) if ending else None, **changes),)}
-
-
-CHECKED = after(replace(CHECKING, **checker(0, "Completed", "")))
 STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
 
 CASES = {
@@ -72,8 +60,8 @@ CASES = {
     "preflight quota": (CHECKING, {"preflights": (), "refusal": Refusal("quota", False)}, "Pending", CHECK, "quota"),
     "preflight running": (CHECKING, {}, "Pending", None, "before taking GPUs"),
     "preflight stuck": (CHECKING, checker(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
-    "preflight evicted": (CHECKING, checker(gone=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
-    "preflight leaving": (CHECKING, checker(gone=True, deleting=True), "Pending", None, ""),
+    "preflight evicted": (CHECKING, checker(ended=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
+    "preflight leaving": (CHECKING, checker(deleting=True), "Pending", None, ""),
     "preflight failed": (CHECKING, checker(1, "Error", "use fsdp"), "Failed", CLEAR, "use fsdp"),
     "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
     "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
@@ -92,12 +80,13 @@ CASES = {
     "quota on pods": (READY, {"pods": (HEAD,), "cluster": replace(CLUSTER, refusal="quota")}, "Pending", None, "quota"),
     "image": (READY, {"pods": (HEAD, STUCK)}, "Starting", None, "trainer pod w: ErrImagePull: no such image"),
     "mount": (READY, {"pods": (HEAD,), "warning": "no such secret"}, "Pending", None, "no such secret"),
-    "a leaving pod": (READY, {"pods": (HEAD, replace(WORKER, gone=True))}, "Pending", None, "1 of 2"),
+    "a leaving pod": (READY, {"pods": (HEAD, leaving(WORKER))}, "Pending", None, "1 of 2"),
     "ready": (READY, {}, "Starting", SUBMIT, ""),
     "stopped while starting": (READY, {"spec": SUSPENDED}, "Suspending", DELETE, "before training"),
     "killed before submitting": (SUBMITTING, {"job": MISSING}, "Starting", SUBMIT, ""),
     "killed after submitting": (SUBMITTING, {"job": ACTIVE}, "Starting", None, ""),
-    "stopped while loading": (SUBMITTING, {"spec": SUSPENDED, "summary": Summary()}, "Suspending", DELETE, "before"),
+    "stopped unsubmitted": (SUBMITTING, {"spec": SUSPENDED, "job": MISSING}, "Suspending", DELETE, "before"),
+    "stopped while loading": (SUBMITTING, {"spec": SUSPENDED, "job": ACTIVE}, "Suspending", STOP, ""),
     "training": (RUNNING, {}, "Running", None, "Training"),
     "no answer": (RUNNING, {"job": Job(), "summary": None}, "Running", None, "Waiting for the head"),
     "slow dashboard": (RUNNING, {"job": Job()}, "Running", None, "Training"),
@@ -108,20 +97,14 @@ CASES = {
     "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
     "slip mended": (HELD, {"generation": 2}, "Pending", CREATE, ""),
     "unreadable on resume": (STOPPED, {"spec": "spec.x: bad"}, "Suspended", None, "Could not resume: spec.x: bad"),
-    "failed after new steps": (RESUMED, ended("Failed"), "Failed", DELETE, "words"),
+    "unreadable while leaving": (LEAVING, {"spec": "spec.x: bad"}, "Suspending", DELETE, "spec.x: bad"),
+    "unreadable while training": (RUNNING, {"spec": "spec.x: bad"}, "Running", None, "Training"),
+    "failed after new steps": (RESUMED, ended("Failed", cause="BadInput"), "Failed", DELETE, "words"),
     "head not ready": (RUNNING, {"pods": (replace(HEAD, ready=False), WORKER)}, "Running", None, "Training"),
     "done but not exited": (RUNNING, ended("Succeeded") | {"job": ACTIVE}, "Running", None, ""),
     "done": (RUNNING, ended("Succeeded"), "Succeeded", DELETE, "words"),
-    "failed": (RUNNING, ended("Failed", "a\nb"), "Failed", DELETE, "a b"),
-    "worker died": (RUNNING, ended("Failed") | {"pods": (HEAD, STUCK)}, "Failed", DELETE, "w: ErrImagePull"),
-    "exit without a result": (RUNNING, {"job": ENDED}, "Failed", DELETE, "code 137"),
+    "failed": (RUNNING, ended("Failed", "a\nb", cause="BadInput"), "Failed", DELETE, "a b"),
     "reporter slow": (RUNNING, {"job": ENDED, "summary": None}, "Running", None, ""),
-    "reporter dead": (RUNNING, {"job": ENDED, "summary": None, "now": NOW + timedelta(hours=1)}, "Failed", DELETE, ""),
-    "head replaced": (RUNNING, {"pods": (replace(HEAD, uid="2"), WORKER), "job": Job()}, "Failed", DELETE, "lost"),
-    "head evicted": (RUNNING, {"pods": (replace(HEAD, gone=True, problem="Evicted"),)}, "Failed", DELETE, "Evicted"),
-    "head restarted": (RUNNING, {"pods": (replace(HEAD, restarts=1), WORKER)}, "Failed", DELETE, "restarted"),
-    "job forgotten": (RUNNING, {"job": MISSING}, "Failed", DELETE, "no longer knows"),
-    "cluster deleted": (RUNNING, {"cluster": None}, "Failed", None, "RayCluster was deleted"),
     "stop": (RUNNING, {"spec": SUSPENDED}, "Suspending", STOP, "checkpoint"),
     "edited unseen": (RUNNING, {"spec": spec(training={"steps": 7})}, "Suspending", STOP, ""),
     "resumed while stopping": (STOPPING, {"spec": spec()}, "Suspending", STOP, ""),
@@ -136,12 +119,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_decision(case):
-    base, changes, phase, action, words = CASES[case]
-    decision = decide(replace(base, **changes))
-    assert (decision.status.phase, decision.action) == (phase, action)
-    assert words in decision.status.message
-    holding = {condition.type for condition in decision.status.conditions if condition.status == "True"}
-    assert holding == {"Complete" if phase == "Succeeded" else phase} & {"Complete", "Failed", "Suspended"}
+    expect(*CASES[case])
 
 
 @pytest.mark.parametrize("case", ["image", "training", "no answer", "done", "stop", "stopped", "quota on the cluster"])
@@ -156,15 +134,6 @@ def test_what_a_run_made_outlasts_its_pods():
     assert (status.progress.step, status.progress.seconds_left, status.checkpoints[0].step) == (3, None, 2)
     assert (status.logs.tail, status.logs.path) == (["line"], "/workspace/runs/run-run-1/logs/attempt-1.log")
     assert [(attempt.number, attempt.outcome) for attempt in status.attempts] == [(1, "Stopped"), (2, None)]
-
-
-def test_a_large_logprob_gap_raises_a_condition_for_as_long_as_it_lasts():
-    observed, seen = RUNNING, []
-    for gap in (0.03, 0.5, 0.03):
-        progress = Progress(step=3, total_steps=9, metrics={"logprobGap": gap})
-        observed = after(replace(observed, summary=TRAINING.model_copy(update={"progress": progress})))
-        seen += [(c.status, "by 0.50" in c.message) for c in observed.status.conditions if c.type == "LogprobGapHigh"]
-    assert seen == [("False", False), ("True", True), ("False", False)]
 
 
 def test_attempts_are_bounded_and_keep_counting():
@@ -194,7 +163,7 @@ def test_what_holds_whatever_happens(observed, worlds):
         if before.phase and before.phase.ended:
             assert (decision.status, decision.action in (None, DELETE, CLEAR)) == (before, True)
         elif decision.status.phase == "Succeeded":
-            assert observed.summary.outcome == "Succeeded"
+            assert observed.summary.ended.outcome == "Succeeded"
         if decision.action is SUBMIT:
             assert not decision.status.attempts[-1].submitted
         if decision.action is CREATE and observed.spec.cluster.gpus:

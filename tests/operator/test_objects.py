@@ -1,9 +1,11 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
 from nrl_api.assignment import Assignment
+from nrl_api.door import Door
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
@@ -11,17 +13,28 @@ from nrl_operator.pod_state import PodState
 from tests.support import spec
 
 OWNER = Owner("ns", "run", "uid-12345678")
-DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}
+DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}]}
+BUCKET = {"claimName": None, "uri": "s3://bucket/team/", "secretName": "keys"}
+DEAD_NODE = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"]
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 GPUS = {"trainer": {"replicas": 2, "gpus": 8, "gpuType": "H100"}, "rollout": {"gpus": 4}}
 
 
-def groups(site=None, **changes):
-    cluster = objects.ray_cluster(OWNER, spec(**changes), site or Site(), 3, "secret")["spec"]
+def groups(site=None, avoided=(), **changes):
+    cluster = objects.ray_cluster(OWNER, spec(**changes), site or Site(), 3, "secret", avoided)["spec"]
     return {"head": cluster["headGroupSpec"]} | {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
 
 
 def pods(site=None, **changes):
     return {role: group["template"]["spec"] for role, group in groups(site, **changes).items()}
+
+
+def assignment(template):
+    return Assignment.model_validate_json(template["metadata"]["annotations"]["nrl.dev/assignment"])
+
+
+def tolerated(pod):
+    return [toleration.get("key") for toleration in pod["tolerations"]]
 
 
 def ended(name, code):
@@ -33,7 +46,7 @@ def test_gpus_go_to_workers_only():
     limits = {role: pod["containers"][0]["resources"].get("limits") for role, pod in found.items()}
     assert limits == {"head": None, "trainer": {"nvidia.com/gpu": 8}, "rollout": {"nvidia.com/gpu": 4}}
     assert [pod.get("nodeSelector") for pod in found.values()] == [None, {"nvidia.com/gpu.product": "H100"}, None]
-    assert ["tolerations" in pod for pod in found.values()] == [False, True, True]
+    assert ["nvidia.com/gpu" in tolerated(pod) for pod in found.values()] == [False, True, True]
 
 
 def test_a_pod_offers_ray_a_place_for_each_rank():
@@ -67,8 +80,12 @@ def test_every_pod_gets_the_users_environment_and_mounts_and_no_credentials():
 def test_a_claim_that_is_mounted_twice_is_one_volume():
     mounts = [{"mountPath": "/data", "subPath": "data", "persistentVolumeClaim": {"claimName": "nrl-workspace"}}]
     pod = pods(mounts=mounts)["trainer"]
-    assert [volume["name"] for volume in pod["volumes"]] == ["nrl-storage"]
-    assert [mount["name"] for mount in pod["containers"][0]["volumeMounts"]] == ["nrl-storage"] * 2
+    assert [volume["name"] for volume in pod["volumes"]] == ["nrl-storage", "nrl-door"]
+    assert [mount["name"] for mount in pod["containers"][0]["volumeMounts"]] == [
+        "nrl-storage",
+        "nrl-door",
+        "nrl-storage",
+    ]
 
 
 def test_a_claim_that_is_only_read_is_attached_read_only():
@@ -78,7 +95,8 @@ def test_a_claim_that_is_only_read_is_attached_read_only():
     volumes = pods(mounts=[mount("/a", "a", True), mount("/b", "b", True), mount("/c", "b", False)])["trainer"][
         "volumes"
     ]
-    assert [volume["persistentVolumeClaim"].get("readOnly") for volume in volumes] == [None, True, None]
+    claims = [volume["persistentVolumeClaim"] for volume in volumes if "persistentVolumeClaim" in volume]
+    assert [claim.get("readOnly") for claim in claims] == [None, True, None]
 
 
 @pytest.mark.parametrize(("memory", "store"), [("5Gi", 2 * 2**30), ("2.5G", 10**9), ("1Ti", 8 * 2**30)])
@@ -99,15 +117,14 @@ def test_the_site_comes_first_and_the_users_template_last():
         "trainer"
     ]
     assert (pod["schedulerName"], pod["priorityClassName"]) == ("a", "b")
-    assert [toleration["key"] for toleration in pod["tolerations"]] == ["site", "nvidia.com/gpu", "own"]
+    assert tolerated(pod) == [*DEAD_NODE, "site", "nvidia.com/gpu", "own"]
     assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma": 1}
 
 
 def test_users_text_reaches_the_trainer_only_as_data():
     text = "$(HOME) `id` '\"\n"
     template = groups(data={"systemPrompt": text})["head"]["template"]
-    (annotation,) = template["metadata"]["annotations"].values()
-    assert Assignment.model_validate_json(annotation).spec == spec(data={"systemPrompt": text})
+    assert assignment(template).spec == spec(data={"systemPrompt": text})
     assert "HOME)" not in json.dumps(template["spec"])
 
 
@@ -138,6 +155,100 @@ def test_the_preflight_sees_what_the_head_does_but_takes_no_gpu_sidecar_or_token
 def test_only_a_pods_own_end_counts_as_its_exit(status, code):
     end = PodState.of({"metadata": {"name": "p", "uid": "u"}, "spec": {}, "status": status}).exit
     assert (end and (end.code or end.reason)) == code
+
+
+@pytest.mark.parametrize(("checkpoints", "seconds"), [({}, 600), ({"gracePeriodSeconds": 45}, 45)])
+def test_every_pod_has_time_to_save_and_waits_at_the_door(checkpoints, seconds):
+    found = groups(cluster=GPUS, checkpoints=checkpoints)
+    door = assignment(found["head"]["template"]).door
+    for group in found.values():
+        pod = group["template"]["spec"]
+        assert pod["terminationGracePeriodSeconds"] == seconds
+        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == Door(Path(door)).hook()
+        assert all({"name": "nrl-door", "mountPath": door} in each["volumeMounts"] for each in pod["containers"])
+
+
+def test_the_preflight_has_nothing_to_save():
+    pod = objects.preflight_pod(OWNER, spec(cluster=GPUS), Site(), 3)["spec"]
+    assert (pod["terminationGracePeriodSeconds"], "lifecycle" in pod["containers"][0]) == (1, False)
+
+
+def test_pods_ask_autoscalers_to_leave_them_unless_the_user_says_otherwise():
+    evict = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    rollout = {"podTemplate": {"metadata": {"annotations": {evict: "true"}}}}
+    notes = [group["template"]["metadata"]["annotations"] for group in groups(cluster={"rollout": rollout}).values()]
+    assert [each[evict] for each in notes] == ["false", "false", "true"]
+    assert [each["karpenter.sh/do-not-disrupt"] for each in notes] == ["true"] * 3
+
+
+@pytest.mark.parametrize("place", ["tolerations", "podTemplate"])
+@pytest.mark.parametrize(
+    ("own", "seconds"),
+    [
+        ({"key": "pool", "operator": "Exists"}, [10, 10]),
+        ({"operator": "Exists"}, [10, 10]),
+        ({"key": DEAD_NODE[1], "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 120}, [10, 120]),
+    ],
+)
+def test_a_pod_leaves_a_dead_node_soon_unless_the_user_names_the_taint(place, own, seconds):
+    trainer = {"tolerations": [own]} if place == "tolerations" else {"podTemplate": {"spec": {"tolerations": [own]}}}
+    tolerations = pods(cluster={"trainer": trainer})["trainer"]["tolerations"]
+    first = [next(each for each in tolerations if each.get("key") in (taint, None)) for taint in DEAD_NODE]
+    assert [each.get("tolerationSeconds") for each in first] == seconds
+    assert own in tolerations
+
+
+def test_workers_keep_off_avoided_nodes_under_each_of_the_users_terms():
+    zone = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}
+    named = {"key": "metadata.name", "operator": "In", "values": ["n1"]}
+    affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [zone, {"matchFields": [named]}]}}, "podAffinity": {}}
+    cluster = {"trainer": {"podTemplate": {"spec": {"affinity": affinity}}}, "rollout": {}}
+    assert pods(cluster=cluster)["trainer"]["affinity"] == affinity
+
+    found = pods(cluster=cluster, avoided=["n1", "n2"])
+    bans = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in ("n1", "n2")]
+    terms = [zone | {"matchFields": bans}, {"matchFields": [named, *bans]}]
+    assert found["trainer"]["affinity"] == affinity | {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+    assert found["rollout"]["affinity"] == {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [{"matchFields": bans}]}}}
+    assert "affinity" not in found["head"]
+
+
+@pytest.mark.parametrize("own", [None, [{"secretRef": {"name": "own"}}]])
+def test_with_a_bucket_every_container_gets_the_keys_and_no_pod_a_claim(own):
+    changes = {"storage": BUCKET, "cluster": GPUS, "envFrom": own}
+    preflight = objects.preflight_pod(OWNER, spec(**changes), Site(), 3)
+    reader = objects.reader_pod(OWNER, spec(**changes).document(), Site().reader)
+    assert assignment(preflight).run_directory == "s3://bucket/team/runs/run-uid-1234"
+    assert preflight["spec"]["containers"][0]["envFrom"][:-1] == (own or [])
+    for pod in [*pods(**changes).values(), preflight["spec"], reader["spec"]]:
+        assert all(container["envFrom"][-1] == {"secretRef": {"name": "keys"}} for container in pod["containers"])
+        assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
+
+
+def test_without_a_secret_the_pods_own_identity_is_used():
+    head = pods(storage=BUCKET | {"secretName": None})["head"]
+    assert not any("envFrom" in container for container in head["containers"])
+
+
+def test_the_scale_patch_gives_the_cluster_that_the_new_spec_would():
+    def cluster(replicas):
+        built = objects.ray_cluster(OWNER, spec(cluster={"rollout": {"replicas": replicas}}), Site(), 3, "secret")
+        return merge(built, {"metadata": {"uid": "cluster-1"}})
+
+    patched, tested = cluster(3), []
+    for operation in objects.scale_patch("cluster-1", 2, ["pod-c"]):
+        *parents, key = operation["path"].split("/")[1:]
+        parent = patched
+        for name in parents:
+            parent = parent[int(name) if name.isdigit() else name]
+        if operation["op"] == "test":
+            assert parent[key] == operation["value"]
+            tested.append(key)
+        else:
+            parent[key] = operation["value"]
+    trainer, rollout = cluster(2)["spec"]["workerGroupSpecs"]
+    assert patched["spec"]["workerGroupSpecs"] == [trainer, rollout | {"scaleStrategy": {"workersToDelete": ["pod-c"]}}]
+    assert tested == ["uid", "groupName"]
 
 
 def test_merging():

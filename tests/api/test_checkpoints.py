@@ -1,0 +1,145 @@
+"""Each test runs on a disk and on a real S3 server."""
+
+import hashlib
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from nrl_api import places
+from nrl_api.checkpoints import best
+from nrl_api.errors import UserError
+from nrl_api.recovery import Best, Checkpoints
+from nrl_api.stored import Manifest, StoredFile
+
+WEIGHTS = b"12345"
+FILES = {"ranks/weights": StoredFile(size=len(WEIGHTS), sha256=hashlib.sha256(WEIGHTS).hexdigest())}
+# What is done to a checkpoint, and what is then said of it.
+DAMAGE = {
+    "it has no manifest.json": lambda stored: (stored.folder / "manifest.json").unlink(),
+    "its manifest.json is not valid": lambda stored: (stored.folder / "manifest.json").write_bytes(b"{\xff"),
+    "ranks/weights is missing": lambda stored: (stored.folder / "ranks/weights").unlink(),
+    "ranks/weights has 2 bytes instead of 5": lambda stored: (stored.folder / "ranks/weights").write_bytes(b"12"),
+    "a wrong checksum": lambda stored: stored.mark_damaged("a wrong checksum"),
+}
+
+
+@pytest.fixture
+def shelf(new_directory):
+    return new_directory().checkpoints
+
+
+def begin(shelf, step):
+    draft = shelf.draft(step, 1)
+    places.replace(draft / "ranks/weights", WEIGHTS)
+    return draft
+
+
+def save(shelf, *steps, **metrics):
+    for step in steps:
+        shelf.commit(begin(shelf, step), Manifest(step=step, cursor=10 * step, metrics=metrics, files=FILES))
+
+
+def saved(shelf):
+    return [stored.step for stored in shelf.whole()]
+
+
+def holding_files(shelf):
+    """An object store may go on listing a folder that is empty."""
+    return sorted(name for name in places.names(shelf.path) if places.size(shelf.path / name / "ranks/weights"))
+
+
+def test_checkpoints_come_newest_first_by_number(shelf):
+    assert saved(shelf) == []
+    save(shelf, 9, 10, 2)
+    assert [(stored.step, stored.manifest.cursor) for stored in shelf.whole()] == [(10, 100), (9, 90), (2, 20)]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_one_that_is_not_whole_neither_counts_nor_displaces_a_whole_one(shelf, damage):
+    save(shelf, 1, 2)
+    DAMAGE[damage](shelf.whole()[0])
+    shelf.prune(Checkpoints(keep=1))
+    # An object store is filled in place, so there a folder without a manifest is only unfinished.
+    unfinished = "no manifest" in damage and not places.on_disk(shelf.path)
+    assert (saved(shelf), shelf.survey().get(2)) == ([1], None if unfinished else damage)
+    save(shelf, 2)
+    assert saved(shelf) == [2, 1]
+
+
+def test_only_the_checksum_shows_a_changed_byte(shelf):
+    save(shelf, 1)
+    assert shelf.whole()[0].damaged_files(FILES) == []
+    (shelf.folder(1) / "ranks/weights").write_bytes(b"12346")
+    (stored,) = shelf.whole()
+    assert stored.damaged_files(FILES) == ["ranks/weights"]
+    (shelf.folder(1) / "ranks/weights").unlink()
+    assert stored.damaged_files(FILES) == ["ranks/weights"]
+
+
+def test_a_copy_under_another_name_does_not_count(shelf):
+    save(shelf, 1)
+    for copy in ("step-7", "step-01", "step-1-copy"):
+        for name in ("manifest.json", *FILES):
+            places.replace(shelf.path / copy / name, (shelf.folder(1) / name).read_bytes())
+    assert (saved(shelf), list(shelf.survey()), shelf.survey()[7]) == ([1], [7, 1], "it holds step 1")
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(shelf):
+    places.replace(shelf.folder(1) / "manifest.json", b'{"formatVersion": 2}')
+    with pytest.raises(UserError, match="upgrade nrl"):
+        shelf.whole()
+
+
+def test_a_save_that_was_cut_short_is_cleared_away_and_a_damaged_one_stays(shelf):
+    save(shelf, 1, 2)
+    shelf.whole()[0].mark_damaged("a wrong checksum")
+    begin(shelf, 3)
+    assert saved(shelf) == [1]
+    shelf.clear_unfinished()
+    assert holding_files(shelf) == ["step-1", "step-2"]
+
+
+def test_pruning_keeps_the_newest(shelf):
+    save(shelf, 1, 2, 3)
+    shelf.prune(Checkpoints(keep=2))
+    assert holding_files(shelf) == ["step-2", "step-3"]
+
+
+def test_a_removal_that_was_cut_short_is_finished_later(shelf, monkeypatch):
+    save(shelf, 1, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(places, "remove", lambda _: None)
+        shelf.prune(Checkpoints(keep=1))
+    assert (saved(shelf), len(holding_files(shelf))) == ([2], 2)
+    shelf.clear_unfinished()
+    assert holding_files(shelf) == ["step-2"]
+
+
+def test_the_best_is_the_newest_of_those_with_the_best_figure(shelf):
+    for step, reward in enumerate([0.9, -0.1, 0.9, 0.5], 1):
+        save(shelf, step, reward=reward)
+    save(shelf, 5)
+    whole = shelf.whole()
+    assert (best(whole, Best()).step, best(whole, Best(mode="min")).step) == (3, 2)
+    assert (best(whole, Best(metric="other")), best(whole, None)) == (None, None)
+
+
+def test_pruning_leaves_the_newest_whole_ones_and_the_best(new_directory):
+    fates = st.tuples(st.integers(0, 3), st.sampled_from([None, None, None, *DAMAGE]))
+
+    @settings(max_examples=60 if places.on_disk(new_directory().path) else 10, suppress_health_check=list(HealthCheck))
+    @given(st.lists(fates, min_size=1, max_size=6), st.integers(1, 3), st.sampled_from([None, Best()]))
+    def check(saves, keep, by):
+        shelf, rewards = new_directory().checkpoints, {}
+        for step, (reward, damage) in enumerate(saves, 1):
+            save(shelf, step, reward=reward)
+            if damage:
+                DAMAGE[damage](shelf.whole()[0])
+            else:
+                rewards[step] = reward
+            shelf.prune(Checkpoints(keep=keep, best=by))
+        favourite = sorted(rewards, key=rewards.get)[-1:] if by else []
+        assert set(saved(shelf)) == {*list(rewards)[-keep:], *favourite}
+
+    check()

@@ -1,0 +1,80 @@
+"""Pods as the API server shows them."""
+
+import pytest
+
+from nrl_api import names
+from nrl_operator.manifests.merge import merge
+from nrl_operator.pod_state import Exit, PodState
+from tests.operator.situations import at
+
+RAY = {"name": "ray", "containerID": "containerd://1", "ready": True, "restartCount": 0, "state": {"running": {}}}
+POD = {
+    "metadata": {"name": "p", "uid": "u", "labels": {names.ROLE_LABEL: "trainer", names.ATTEMPT_LABEL: "2"}},
+    "spec": {"nodeName": "n", "containers": [{"name": "ray", "resources": {"limits": {"nvidia.com/gpu": "8"}}}]},
+    "status": {"phase": "Running", "podIP": "10.0.0.2", "containerStatuses": [RAY]},
+}
+KILLED = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": "2026-01-01T00:00:05Z"}}
+
+
+def pod(ready=True, grace=None, disruption=None, disrupted="True", **status):
+    conditions = [{"type": "PodScheduled", "status": "True"}, {"type": "Ready", "status": str(ready)}]
+    if disruption:
+        conditions.append({"type": "DisruptionTarget", "status": disrupted, "reason": disruption})
+    deletion = {"deletionTimestamp": at(grace or 0).strftime("%FT%TZ"), "deletionGracePeriodSeconds": grace}
+    metadata = {} if grace is None else deletion
+    return PodState.of(merge(POD, {"metadata": metadata, "status": status | {"conditions": conditions}}))
+
+
+def test_a_healthy_pod():
+    assert pod() == PodState(
+        "p", "u", "trainer", "10.0.0.2", scheduled=True, started=True, ready=True, attempt="2", node="n", gpus=8
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "holds"),
+    [
+        (pod(grace=600), {"gone", "leaving"}),
+        (pod(grace=600, disruption="EvictionByEvictionAPI"), {"gone", "leaving"}),
+        (pod(grace=600, disruption="PreemptionByScheduler"), {"gone", "leaving"}),
+        (pod(grace=600, disruption="DeletionByTaintManager"), {"gone", "leaving"}),
+        (pod(grace=0), {"gone"}),
+        (pod(False, grace=600, disruption="DeletionByTaintManager"), {"gone", "node_lost", "stranded"}),
+        (pod(False, grace=0, disruption="DeletionByPodGC", phase="Failed"), {"gone", "ended", "node_lost"}),
+        (pod(False, disruption="TerminationByKubelet", phase="Failed", reason="Terminated"), {"gone", "ended"}),
+        (pod(False, grace=600, phase="Succeeded"), {"gone", "ended"}),
+        (pod(False), set()),
+        (pod(disruption="DeletionByPodGC", disrupted="False"), {"ready"}),
+    ],
+    ids=[
+        *("deleted", "drained", "preempted", "tainted healthy node", "forced", "dead node", "deleted node"),
+        *("node shut down", "has left", "node not answering yet", "disruption called off"),
+    ],
+)
+def test_how_a_pod_goes(state, holds):
+    facts = {name: getattr(state, name) for name in ("ready", "gone", "leaving", "ended", "node_lost")}
+    assert {name for name, true in (facts | {"stranded": state.stranded(at(1))}).items() if true} == holds
+    assert state.exit is None
+
+
+def test_a_pod_is_stranded_soon_after_its_grace_period():
+    assert [pod(grace=600).stranded(at(seconds)) for seconds in (630, 631)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("container", "restarts"),
+    [
+        ({"ready": False, "state": KILLED}, 0),
+        ({"ready": False, "state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": KILLED}, 0),
+        ({"restartCount": 1, "lastState": KILLED}, 1),
+    ],
+)
+def test_running_out_of_memory_shows_before_and_after_the_restart(container, restarts):
+    state = pod(containerStatuses=[RAY | container])
+    assert (state.crash, state.crashed_at, state.restarts) == (Exit(137, "OOMKilled", ""), at(5), restarts)
+    assert not state.gone
+
+
+def test_a_sidecars_restart_is_not_rays():
+    state = pod(containerStatuses=[RAY, RAY | {"name": "reporter", "restartCount": 3, "lastState": KILLED}])
+    assert (state.crash, state.restarts) == (None, 0)

@@ -1,0 +1,230 @@
+"""A small Kubernetes with KubeRay, Ray and the trainer, for one run. Time passes in ticks."""
+
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import count
+
+from nrl_api.events import Advanced, Answered, Doing, Ended, Saved, Summary
+from nrl_api.status import Checkpoint, Progress, SaveAnswer
+from nrl_operator.observed import Action, ClusterState, Job, JobPhase, Refusal
+from nrl_operator.pod_state import Exit, PodState
+from tests.operator.situations import NOW
+
+STEPS = 24
+TICK = timedelta(seconds=10)
+GRACE = timedelta(seconds=60)
+_NOTICE = timedelta(seconds=50)  # Until Kubernetes evicts from a dead node.
+
+
+@dataclass(eq=False)
+class Pod:
+    shown: PodState  # In the API, which lags.
+    cluster: str | None
+    restarts: int = 0
+    died_at: object = None  # With its node.
+    knocking: bool = False
+    jobs: dict = field(default_factory=dict)  # Ray forgets these when it restarts.
+    arriving: list = field(default_factory=list)  # Submissions that timed out.
+    summaries: dict = field(default_factory=dict)  # The reporter's.
+    stops: set = field(default_factory=set)
+    unread: bool = False
+
+    @property
+    def up(self):
+        return not self.died_at and not self.shown.ended
+
+    def show(self, **changes):
+        self.shown = replace(self.shown, **changes)
+
+
+@dataclass(eq=False)
+class Driver:
+    head: Pod
+    number: int
+    ranks: list = field(default_factory=list)  # Each pod, with its restarts when the rank was placed.
+    step: int | None = None
+    save_request: str | None = None
+    frozen_at: object = None
+    ended_at: object = None
+
+    @property
+    def has_spoken(self):
+        return bool(self.head.summaries[self.number].ended)
+
+    def send(self, event):
+        self.head.summaries[self.number] = self.head.summaries[self.number].after(event)
+        self.head.unread |= isinstance(event, Ended)
+
+
+class World:
+    def __init__(self, gpus):
+        self.now, self.gpus, self._serial = NOW, gpus, count(1)
+        self.cluster, self.pods = None, []
+        self.saved_step = 0
+        self.finished = False
+        self.silent = set()  # Of "ray" and "reporter".
+        self.next_submit = "lands"
+
+    def of_role(self, *roles):
+        return [pod for pod in self.pods if pod.shown.role in roles]
+
+    def drivers(self):
+        """The live ones. The run directory fences off those on a dead node or in a pod that was deleted by force."""
+        return [job for pod in self.pods if pod.up for job in pod.jobs.values() if not job.ended_at]
+
+    def tick(self):
+        self.now += TICK
+        for driver in self.drivers():
+            self._drive(driver)
+        for pod in list(self.pods):
+            self._kubelet(pod)
+        self._kuberay()
+
+    def delete(self, pod):
+        if not pod.shown.deleting:
+            pod.show(deleting=True, ready=False, grace_ends=self.now + GRACE, exit=None)
+            pod.knocking = True
+
+    def restart(self, pod, reason):
+        pod.restarts += 1
+        pod.jobs, pod.arriving = {}, []
+        pod.show(crash=Exit(137, reason, ""), crashed_at=self.now)
+
+    def _kubelet(self, pod):
+        shown = pod.shown
+        if pod.died_at:
+            if self.now - pod.died_at >= _NOTICE and not shown.deleting:
+                self.delete(pod)
+                pod.show(node_lost=True)
+        elif pod.knocking:
+            held = any(pod is job.head or any(pod is rank for rank, _ in job.ranks) for job in self.drivers())
+            if held and not (shown.grace_ends and self.now >= shown.grace_ends):
+                return
+            if pod.unread:  # The reporter lingers.
+                pod.unread = False
+            elif shown.deleting:
+                self.pods.remove(pod)
+            else:
+                pod.show(ended=True, ready=False, problem="Terminated")
+        elif shown.role == "preflight":
+            pod.show(scheduled=True, ended=True, exit=Exit(0, "Completed", ""))
+        else:
+            pod.show(scheduled=True, started=True, ready=not shown.ended, restarts=pod.restarts)
+            while pod.arriving:
+                self._start(pod, pod.arriving.pop())
+
+    def _kuberay(self):
+        cluster = self.cluster
+        for pod in self.pods:
+            if pod.cluster and (pod.shown.ended or pod.cluster != (cluster and cluster.uid)):
+                self.delete(pod)
+        if not cluster:
+            return
+        for role, wanted in {"head": 1, "trainer": 2, "rollout": cluster.rollout_replicas}.items():
+            there = [pod for pod in self.of_role(role) if pod.cluster == cluster.uid]
+            for pod in [pod for pod in there if not pod.shown.deleting][wanted:]:
+                self.delete(pod)
+            for _ in range(wanted - len(there)):
+                self._create(role, cluster.uid, cluster.attempt)
+
+    def _create(self, role, cluster, attempt):
+        name, gpus = f"{role}-{next(self._serial)}", self.gpus if role in ("trainer", "rollout") else 0
+        shown = PodState(name, name, role, ip=name, attempt=attempt, node=f"node-{name}", gpus=gpus)
+        self.pods.append(Pod(shown, cluster))
+
+    def _start(self, head, number):
+        if number not in head.jobs:
+            head.jobs[number] = Driver(head, number)
+            head.summaries[number] = Summary(message="Starting the trainer")
+            assert len(self.drivers()) <= 1, "two live jobs"
+
+    def _drive(self, job):
+        if job.frozen_at:
+            return
+        if job.has_spoken:
+            job.ended_at = self.now
+        elif any(not pod.up or pod not in self.pods or pod.restarts != restarts for pod, restarts in job.ranks):
+            job.send(Ended(outcome="Failed", cause="PodLost", message="An actor died"))
+        elif job.number in job.head.stops or job.head.knocking or any(pod.knocking for pod, _ in job.ranks):
+            self._save(job)
+            job.send(Ended(outcome="Stopped", message=f"Stopped after step {job.step}"))
+        elif job.step == STEPS:
+            self._save(job)
+            self.finished = True
+            job.send(Ended(outcome="Succeeded", message="Finished"))
+        elif job.ranks:
+            self._advance(job, job.step + 1)
+        elif len(trainers := [pod for pod in self.of_role("trainer") if pod.up and pod.shown.ready]) == 2:
+            job.ranks = [(pod, pod.restarts) for pod in trainers]
+            self._advance(job, self.saved_step)
+        else:
+            job.send(Doing(message="Waiting for the ranks"))
+
+    def _advance(self, job, step):
+        job.step = step
+        job.send(Advanced(progress=Progress(step=step, total_steps=STEPS, trained_seconds=step * TICK.seconds)))
+        if step % 4 == 0 or job.save_request:
+            self._save(job)
+        if job.save_request:
+            job.send(Answered(answer=SaveAnswer(request=job.save_request, step=step)))
+            job.save_request = None
+
+    def _save(self, job):
+        if job.step:
+            self.saved_step = job.step
+            job.send(Saved(checkpoints=[Checkpoint(step=job.step, path="p", trained_seconds=job.step * TICK.seconds)]))
+
+    def _reach(self, observed, part):
+        head = next((pod for pod in self.pods if pod.shown == observed.head), None)
+        return head if head and head.up and part not in self.silent else None
+
+    def ask_head(self, observed):
+        """As the reconciler does."""
+        job, summary, number = Job(), None, observed.watched and observed.watched.number
+        if head := self._reach(observed, "ray"):
+            found = head.jobs.get(number)
+            phase = JobPhase.MISSING if not found else JobPhase.ENDED if found.ended_at else JobPhase.ACTIVE
+            job = Job(phase, ended_at=found and found.ended_at)
+        if head := self._reach(observed, "reporter"):
+            summary, head.unread = head.summaries.get(number, Summary()), False
+            if (found := head.jobs.get(number)) and found.frozen_at:
+                summary = summary.model_copy(
+                    update={"silent_seconds": int((self.now - found.frozen_at).total_seconds())}
+                )
+        return replace(observed, job=job, summary=summary)
+
+    def act(self, observed, action):
+        attempt, ray, reporter = observed.watched, self._reach(observed, "ray"), self._reach(observed, "reporter")
+        match action:
+            case Action.CREATE_CLUSTER:
+                assert not self.cluster
+                uid, replicas = f"cluster-{next(self._serial)}", observed.spec.cluster.rollout.replicas
+                self.cluster = ClusterState(uid, observed.owner.uid, str(attempt.cluster), rollout_replicas=replicas)
+            case Action.DELETE_CLUSTER:
+                self.cluster = None
+            case Action.SCALE:
+                self.cluster = replace(self.cluster, rollout_replicas=observed.spec.cluster.rollout.replicas)
+            case Action.CREATE_PREFLIGHT:
+                self._create("preflight", None, str(attempt.number))
+            case Action.DELETE_PREFLIGHTS:
+                for pod in self.of_role("preflight"):
+                    self.delete(pod)
+            case Action.REMOVE_STRANDED:
+                self.pods = [pod for pod in self.pods if pod.shown not in observed.stranded]
+            case Action.SUBMIT:
+                return self._submit(ray, attempt.number)
+            case Action.STOP_JOB if ray and (job := ray.jobs.get(attempt.number)):
+                job.ended_at = job.ended_at or self.now
+            case Action.REQUEST_STOP if reporter:
+                reporter.stops.add(attempt.number)
+            case Action.REQUEST_SAVE if reporter and (job := reporter.jobs.get(attempt.number)):
+                job.save_request = observed.save_request
+        return None
+
+    def _submit(self, head, number):
+        fate, self.next_submit = self.next_submit if head else "is lost", "lands"
+        if fate == "lands late":
+            head.arriving.append(number)
+        elif fate != "is lost":
+            self._start(head, number)
+        return None if fate == "lands" else Refusal("Ray has not taken the job yet", permanent=False)
