@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kubectl_nrl import terminal
@@ -30,8 +31,9 @@ class Kubectl:
     def command(self, *arguments: str) -> list[str]:
         return ["kubectl", *(f"--{flag}={value}" for flag, value in vars(self).items() if value), *arguments]
 
-    def __call__(self, *arguments: str, body: Object | None = None) -> bytes:
-        data = json.dumps(body).encode() if body else b""
+    def __call__(self, *arguments: str, body: Object | None = None, file: Path | None = None) -> bytes:
+        """`body` or `file` goes to its standard input."""
+        data = json.dumps(body).encode() if body else file.read_bytes() if file else b""
         try:
             result = subprocess.run(self.command(*arguments), input=data, capture_output=True, check=False)
         except FileNotFoundError:

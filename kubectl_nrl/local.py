@@ -24,7 +24,7 @@ from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
 
-_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished")
+_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "code", "retries", "ttlSecondsAfterFinished")
 _CLUSTER_PARTS = {"deadlines": ("startSeconds", "runSeconds"), "checkpoints": ("gracePeriodSeconds",)}
 _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
 

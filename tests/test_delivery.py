@@ -64,6 +64,8 @@ def test_the_pins_satisfy_pyproject_and_hold_no_address(file):
     if file == "cuda":
         lines = (CHECKOUT / "requirements/cuda.in").read_text().splitlines()
         extras = [project["optional-dependencies"]["trainer"], [line for line in lines if not line.startswith("#")]]
-    for wanted in map(Requirement, [*project["dependencies"], *(item for items in extras for item in items)]):
+    own = {f"nrl[{extra}]": items for extra, items in project["optional-dependencies"].items()}
+    named = (each for items in extras for item in items for each in own.get(item, [item]))
+    for wanted in map(Requirement, [*project["dependencies"], *named]):
         assert pins[wanted.name] in wanted.specifier, "run `make pins`"
     assert "://" not in text

@@ -36,6 +36,7 @@ class Cause(StrEnum):
 class PassingError(UserError):
     """Shown like any other, but worth another attempt."""
 
-    def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION) -> None:
+    def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION, address: str | None = None) -> None:
+        """`address` is that of the pod where it happened."""
         super().__init__(problem)
-        self.kind = kind
+        self.kind, self.address = kind, address

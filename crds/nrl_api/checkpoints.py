@@ -1,6 +1,5 @@
 """A run's checkpoints: which are whole, how one comes to be, and which stay."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -13,7 +12,6 @@ from nrl_api.stored import Manifest, require_known_format
 
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged.txt"
-_READ_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Stored:
 
     def damaged_files(self, names: Iterable[str]) -> list[str]:
         """Reads them in full. A file that cannot be read just now is an error, and no damage."""
-        return [name for name in names if _sha256(self.folder / name) != self.manifest.files[name].sha256]
+        return [name for name in names if places.sha256(self.folder / name) != self.manifest.files[name].sha256]
 
     def mark_damaged(self, reason: str) -> None:
         """Its files stay, for whoever wants to look into it."""
@@ -37,17 +35,18 @@ class Stored:
 def read(folder: Path) -> Stored | str:
     """The checkpoint, or what is wrong with it. Checks the sizes of its files, and not their contents."""
     try:
-        document = json.loads((folder / _MANIFEST).read_bytes())
+        document = json.loads(places.read(folder / _MANIFEST))
         require_known_format(document, folder)
         manifest = Manifest.model_validate(document)
     except (FileNotFoundError, NotADirectoryError):
         return f"it has no {_MANIFEST}"
     except ValueError:
         return f"its {_MANIFEST} is not valid"
-    if (folder / _DAMAGED).exists():
-        return (folder / _DAMAGED).read_text(errors="replace").strip()
+    sizes = places.sizes(folder)
+    if _DAMAGED in sizes:
+        return places.read(folder / _DAMAGED).decode(errors="replace").strip()
     for name, file in manifest.files.items():
-        if (found := places.size(folder / name)) != file.size:
+        if (found := sizes.get(name)) != file.size:
             return f"{name} is missing" if found is None else f"{name} has {found} bytes instead of {file.size}"
     return Stored(folder, manifest)
 
@@ -106,7 +105,7 @@ class Shelf:
         if places.on_disk(folder):
             folder = folder.rename(folder.with_name(folder.name + places.UNFINISHED))
         else:
-            (folder / _MANIFEST).unlink()
+            places.remove(folder / _MANIFEST)
         places.remove(folder)
 
 
@@ -121,15 +120,6 @@ def best(newest_first: list[Stored], by: Best | None) -> Stored | None:
 
 def _unfinished(folder: Path) -> bool:
     """On a disk, a folder that was renamed into place and lacks its manifest is damaged instead."""
-    return folder.name.endswith(places.UNFINISHED) if places.on_disk(folder) else not (folder / _MANIFEST).exists()
-
-
-def _sha256(file: Path) -> str | None:
-    digest = hashlib.sha256()
-    try:
-        with places.as_os_errors(file), file.open("rb") as stream:
-            while data := stream.read(_READ_BYTES):
-                digest.update(data)
-    except FileNotFoundError:
-        return None
-    return digest.hexdigest()
+    if places.on_disk(folder):
+        return folder.name.endswith(places.UNFINISHED)
+    return places.size(folder / _MANIFEST) is None

@@ -13,6 +13,7 @@ _LABEL_VALUE = r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"
 _ENV_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
 _ABSOLUTE_PATH = r"^/[^:]+$"
 _WORD = r"^\S+$"
+_DIGEST = r"^[0-9a-f]{64}$"
 # No "*", "?" or "[", which fsspec takes for a pattern, and no "." or ".." as a folder.
 _BUCKET = r"s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?"
 _BUCKET_URI = rf"^{_BUCKET}$"
@@ -31,6 +32,7 @@ EXPECTED = {
     _ENV_NAME: "a variable name: letters, digits and '_', not starting with a digit",
     _ABSOLUTE_PATH: "an absolute path without ':'",
     _WORD: "text without spaces",
+    _DIGEST: "a SHA-256 digest, in 64 lower-case hexadecimal digits",
     _BUCKET_URI: "s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits and '-_.=+@'",
     _LOCATION: "a path without ':', or s3://BUCKET/PREFIX",
     _REWARD: "math, or module:function for a function of your own",
@@ -73,6 +75,7 @@ LabelValue = Annotated[str, Field(pattern=_LABEL_VALUE, max_length=63)]
 EnvName = Annotated[str, Field(pattern=_ENV_NAME, max_length=253)]
 AbsolutePath = Annotated[str, Field(pattern=_ABSOLUTE_PATH, max_length=1024)]
 Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
+Digest = Annotated[str, Field(pattern=_DIGEST, max_length=64)]
 BucketUri = Annotated[str, Field(pattern=_BUCKET_URI, max_length=512)]
 Location = Annotated[str, Field(pattern=_LOCATION, max_length=1024)]
 RewardName = Annotated[str, Field(pattern=_REWARD, max_length=200)]

@@ -1,15 +1,17 @@
 """Files on a disk or in an object store, behind pathlib's interface. What differs between the two is all here."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from nrl_api.errors import UserError
 
 UNFINISHED = ".partial"
+_READ_BYTES = 2**24
 
 
 def place(location: str) -> Path:
@@ -48,17 +50,32 @@ def make_folder(folder: Path) -> None:
 
 
 def names(folder: Path) -> list[str]:
-    try:
+    with suppress(FileNotFoundError, NotADirectoryError), as_os_errors(folder):
         return [entry.name for entry in folder.iterdir()]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return []
 
 
 def size(file: Path) -> int | None:
-    try:
+    with suppress(FileNotFoundError, NotADirectoryError), as_os_errors(file):
         return file.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    return None
+
+
+def sizes(folder: Path) -> dict[str, int | None]:
+    """Of all files below it, by their paths from there. An object store gives them in one request."""
+    if on_disk(folder):
+        files = (Path(home, name) for home, _, names in os.walk(folder) for name in names)
+        return {str(file.relative_to(folder)): size(file) for file in files}
+    prefix = str(folder).partition("://")[2].rstrip("/") + "/"
+    with as_os_errors(folder):
+        return {
+            key.removeprefix(prefix): each["size"] for key, each in _store(folder).find(prefix, detail=True).items()
+        }
+
+
+def read(file: Path) -> bytes:
+    with as_os_errors(file):
+        return file.read_bytes()
 
 
 def flush(path: Path) -> None:
@@ -72,33 +89,47 @@ def flush(path: Path) -> None:
 
 def replace(file: Path, data: bytes) -> None:
     """A reader finds all of the old contents or all of the new."""
-    make_folder(file.parent)
-    draft = file.with_name(file.name + UNFINISHED) if on_disk(file) else file
-    try:
+    if not on_disk(file):
         with as_os_errors(file):
-            draft.write_bytes(data)
+            _store(file).pipe_file(str(file), data)
+        return
+    make_folder(file.parent)
+    draft = file.with_name(file.name + UNFINISHED)
+    try:
+        draft.write_bytes(data)
         flush(draft)
     except OSError:
-        if on_disk(file):
-            draft.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
         raise
-    if on_disk(file):
-        draft.replace(file)
+    draft.replace(file)
 
 
 def append(file: Path, data: bytes) -> None:
     """In an object store this writes the object anew, with its old part copied by the server once that is large."""
-    make_folder(file.parent)
-    with as_os_errors(file), file.open("ab") as stream:
-        stream.write(data)
+    if on_disk(file):
+        make_folder(file.parent)
+        with file.open("ab") as stream:
+            stream.write(data)
+        return
+    from s3fs import S3File
+
+    # Left to commit by itself, a file that failed to open would empty the object when it is collected.
+    with as_os_errors(file):
+        upload = S3File(_store(file), str(file).partition("://")[2], "ab", autocommit=False)
+        upload.write(data)
+        upload.close()
+        upload.commit()
 
 
-def remove(folder: Path) -> None:
-    with suppress(FileNotFoundError), as_os_errors(folder):
-        if on_disk(folder):
-            shutil.rmtree(folder)
+def remove(path: Path) -> None:
+    """A file, or a folder with all in it."""
+    with suppress(FileNotFoundError), as_os_errors(path):
+        if not on_disk(path):
+            _store(path).rm(str(path), recursive=True)
+        elif path.is_dir():
+            shutil.rmtree(path)
         else:
-            folder.fs.rm(folder.path, recursive=True)  # type: ignore[attr-defined]
+            path.unlink()
 
 
 def draft_of(folder: Path, writer: int) -> Path:
@@ -113,3 +144,19 @@ def publish(draft: Path, folder: Path) -> None:
         remove(folder)
         draft.rename(folder)
         flush(folder.parent)
+
+
+def sha256(file: Path) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        with as_os_errors(file), file.open("rb") as stream:
+            while data := stream.read(_READ_BYTES):
+                digest.update(data)
+    except FileNotFoundError:
+        return None
+    return digest.hexdigest()
+
+
+def _store(path: Any) -> Any:
+    """Its fsspec file system."""
+    return path.fs

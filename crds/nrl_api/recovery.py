@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from nrl_api.base import FieldError, Rule, Strict, one_of
 from nrl_api.formats import BucketUri, Location, ObjectName, Word
+from nrl_api.pods import STORAGE_PATH
 
 _YEAR = 366 * 86400
 
@@ -27,6 +28,11 @@ class Storage(Strict):
     )
 
     rules = (one_of("claim_name", "uri"), Rule("!has(self.secretName) || has(self.uri)", "needs uri", "secretName"))
+
+    @property
+    def root(self) -> str:
+        """As pods see it."""
+        return self.uri.rstrip("/") if self.uri else STORAGE_PATH
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -53,7 +59,7 @@ class Checkpoints(Strict):
     background: bool = Field(
         default=True,
         description="Training goes on while a checkpoint is written, from a copy in the trainer pods' memory of "
-        "12 bytes a parameter in all. False saves that memory.",
+        "12 bytes a parameter in all. False makes training wait instead.",
     )
     grace_period_seconds: int = Field(
         default=600,

@@ -40,8 +40,7 @@ class RunDirectory:
 
     def record(self) -> RunRecord | None:
         try:
-            with places.as_os_errors(self._record):
-                document = yaml.safe_load(self._record.read_bytes())
+            document = yaml.safe_load(places.read(self._record))
             require_known_format(document, self._record)
             return RunRecord.model_validate(document)
         except FileNotFoundError:
@@ -71,8 +70,8 @@ class RunDirectory:
             raise Superseded(f"attempt {newest} has taken over {self.path}")
 
     def _newest_writer(self) -> int:
-        with suppress(FileNotFoundError, ValueError), places.as_os_errors(self._writer):
-            return int(self._writer.read_bytes())
+        with suppress(FileNotFoundError, ValueError):
+            return int(places.read(self._writer))
         return 0
 
     def log(self, attempt: int) -> Path:
@@ -87,7 +86,7 @@ class RunDirectory:
     def metrics(self) -> list[Row]:
         """Every finished step. A last line that a crash cut short is no step."""
         try:
-            lines = self._metrics.read_bytes().split(b"\n")[:-1]
+            lines = places.read(self._metrics).split(b"\n")[:-1]
         except FileNotFoundError:
             return []
         rows = []
@@ -116,7 +115,7 @@ class RunDirectory:
         self.write_metrics(kept)
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
-                path.unlink()
+                places.remove(path)
         return kept
 
     def clear_unfinished(self) -> None:
@@ -145,7 +144,7 @@ class RunDirectory:
 
     def exported_step(self) -> int | None:
         record = self.record()
-        return record.exported_step if record and self.model.exists() else None
+        return record.exported_step if record and places.names(self.model) else None
 
     def _note_export(self, step: int | None) -> None:
         if record := self.record():

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
+from nrl_api.code import Code
 from nrl_api.errors import suggestion
 from nrl_api.formats import RewardName, Text, Word
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES, Parallelism
@@ -162,7 +163,7 @@ def _unchanged(field: str) -> str:
 _FIXED = ("model", "data", "algorithm.name", "storage", "resumeFrom")
 _FIXED_WHILE_LIVE = (
     *("algorithm", "rewards", "training", "rollout", "cluster.head", "cluster.trainer", "checkpoints", "deadlines"),
-    *("env", "envFrom", "mounts", "image"),
+    *("env", "envFrom", "mounts", "image", "code"),
 )
 _ROLLOUT_PODS_UNCHANGED = " && ".join(
     _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
@@ -180,6 +181,7 @@ class Spec(Strict):
     algorithm: Algorithm = Field(default_factory=Algorithm, description="How rewards become updates.")
     data: Data = Field(description="What to train on.")
     rewards: list[Reward] = Field(min_length=1, max_length=16, description="A reply's reward is their weighted sum.")
+    code: Code | None = Field(default=None, description="Your own code and data, frozen.")
     training: Training = Field(default_factory=Training, description="The optimizer and the length of the run.")
     rollout: Rollout = Field(default_factory=Rollout, description="How replies are sampled.")
     cluster: Cluster = Field(default_factory=Cluster, description="The hardware.")

@@ -80,7 +80,6 @@ class Reader(Record):
 class Logs(Record):
     path: str = Field(description="The newest attempt's log file, as the run's pods see it.")
     tail: list[str] = Field(default_factory=list, max_length=MAX_TAIL_LINES, description="Its last lines.")
-    reader: Reader | None = Field(default=None, description="What `kubectl nrl logs` starts once the pods are gone.")
 
 
 class Head(Record):
@@ -143,6 +142,7 @@ class Status(Record):
     )
     save_answer: SaveAnswer | None = Field(default=None, description="The answer to `kubectl nrl checkpoint`.")
     logs: Logs | None = Field(default=None, description="The log.")
+    reader: Reader | None = Field(default=None, description="What the plugin starts to reach the storage.")
     attempts: list[Attempt] = Field(
         default_factory=list, max_length=MAX_ATTEMPTS, description="The latest attempts, oldest first."
     )

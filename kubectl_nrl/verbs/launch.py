@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, KubectlError
+from kubectl_nrl.kubectl import Kubectl
 from nrl_api.errors import UserError
 
 if TYPE_CHECKING:
@@ -52,39 +51,13 @@ def launch(
 
 def _on_cluster(kubectl: Kubectl, manifest: "Manifest", form: options.Format | None, following: bool) -> None:
     from kubectl_nrl.follow import follow
+    from kubectl_nrl.submit import submit
     from nrl_api.status import Phase
 
-    run = manifest.run
-    if obstacles := run.spec.cluster_obstacles() + _files_left_behind(manifest):
-        raise UserError(*obstacles)
-    try:
-        created = kubectl.json("create", "--filename=-", body=run.as_written())
-    except KubectlError as error:
-        if "AlreadyExists" not in str(error):
-            raise
-        name = run.metadata.name
-        raise UserError(f"a run named {name} exists; choose another --name, or kubectl nrl delete {name}") from None
+    created = submit(kubectl, manifest)
     if form:
         options.show(created, form)
     else:
         terminal.say(f"{options.reference(created)} created")
     if following:
         follow(replace(kubectl, namespace=created["metadata"]["namespace"]), created, Phase.SUCCEEDED)
-
-
-def _files_left_behind(manifest: "Manifest") -> list[str]:
-    """Files beside the manifest, which the pods would look for in vain."""
-    spec = manifest.run.spec
-    modules = [reward.name.partition(":")[0].replace(".", "/") for reward in spec.rewards if ":" in reward.name]
-    paths = [
-        ("spec.model.name", spec.model.name),
-        ("spec.data.train.path", spec.data.train.path),
-        *([("spec.resumeFrom.path", spec.resume_from.path)] if spec.resume_from else []),
-        *(("spec.rewards", module + ending) for module in modules for ending in (".py", "/__init__.py")),
-    ]
-    return [
-        f"{field}: {path} is on this machine, and launch does not upload files; use --local, "
-        "or copy it to the storage, where pods find it under /workspace, and use kubectl apply"
-        for field, path in paths
-        if not os.path.isabs(path) and os.path.exists(manifest.folder / path)  # noqa: PTH110, PTH117 - these never raise
-    ]

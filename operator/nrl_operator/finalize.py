@@ -35,7 +35,7 @@ def finalize(
     if attempt and (attempt.head or (verdict and verdict.reported)):
         path = log_path(directory, attempt.number)
         tail = summary.tail if summary else logs.tail if logs and logs.path == path else []
-        logs = Logs(path=path, tail=[line[:400] for line in tail[-MAX_TAIL_LINES:]], reader=observed.reader)
+        logs = Logs(path=path, tail=[line[:400] for line in tail[-MAX_TAIL_LINES:]])
     if summary:
         progress, answer = summary.progress or progress, summary.save_answer or answer
         checkpoints = checkpoints if summary.checkpoints is None else summary.checkpoints[:MAX_CHECKPOINTS]
@@ -52,6 +52,7 @@ def finalize(
         checkpoints=checkpoints,
         save_answer=answer,
         logs=logs,
+        reader=observed.reader,
         attempts=attempts[-MAX_ATTEMPTS:],
         retries=old.retries,
         avoided_nodes=[] if phase is Phase.SUSPENDED else old.avoided_nodes,

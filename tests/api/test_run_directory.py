@@ -1,5 +1,8 @@
 """Each test runs on a disk and on a real S3 server."""
 
+import gc
+from unittest import mock
+
 import pytest
 
 from nrl_api import places
@@ -26,6 +29,32 @@ def export(directory, step, attempt=1, meanwhile=lambda: None):
 def files(directory):
     found = (str(path) for path in directory.path.rglob("*") if path.is_file())
     return sorted(path.removeprefix(f"{directory.path}/") for path in found)
+
+
+def test_appending_to_a_file_that_the_store_must_copy(directory):
+    for data in (b"a", b"b" * 6 * 2**20, b"c"):
+        places.append(directory.log(1), data)
+    assert directory.log(1).read_bytes() == b"a" + b"b" * 6 * 2**20 + b"c"
+
+
+def test_an_append_that_fails_leaves_the_object_as_it_was(s3):
+    file = places.place(f"s3://{s3.bucket}/appended")
+    places.append(file, b"old")
+    with mock.patch.object(file.fs, "exists", side_effect=ConnectionError), pytest.raises(ConnectionError):
+        places.append(file, b"new")
+    gc.collect()
+    assert file.read_bytes() == b"old"
+
+
+def test_a_store_that_does_not_answer_gives_only_os_errors(s3):
+    from botocore.exceptions import EndpointConnectionError
+
+    directory = RunDirectory(f"s3://{s3.bucket}/away")
+    calls = (directory.record, directory.metrics, directory.checkpoints.whole, directory.clear_unfinished)
+    with mock.patch.object(directory.path.fs, "_call_s3", side_effect=EndpointConnectionError(endpoint_url="")):
+        for call in (*calls, lambda: directory.take_over(1), lambda: directory.add_metrics({})):
+            with pytest.raises(ConnectionError):
+                call()
 
 
 def test_rewinding_forgets_later_steps_and_a_torn_line(directory):

@@ -15,7 +15,7 @@ from tests.support import spec
 OWNER = Owner("ns", "run", "uid-12345678")
 DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}]}
 BUCKET = {"claimName": None, "uri": "s3://bucket/team/", "secretName": "keys"}
-DEAD_NODE = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"]
+DEAD_NODE = "node.kubernetes.io/unreachable"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 GPUS = {"trainer": {"replicas": 2, "gpus": 8, "gpuType": "H100"}, "rollout": {"gpus": 4}}
 
@@ -117,7 +117,7 @@ def test_the_site_comes_first_and_the_users_template_last():
         "trainer"
     ]
     assert (pod["schedulerName"], pod["priorityClassName"]) == ("a", "b")
-    assert tolerated(pod) == [*DEAD_NODE, "site", "nvidia.com/gpu", "own"]
+    assert tolerated(pod) == [DEAD_NODE, "site", "nvidia.com/gpu", "own"]
     assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma": 1}
 
 
@@ -185,16 +185,16 @@ def test_pods_ask_autoscalers_to_leave_them_unless_the_user_says_otherwise():
 @pytest.mark.parametrize(
     ("own", "seconds"),
     [
-        ({"key": "pool", "operator": "Exists"}, [10, 10]),
-        ({"operator": "Exists"}, [10, 10]),
-        ({"key": DEAD_NODE[1], "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 120}, [10, 120]),
+        ({"key": "pool", "operator": "Exists"}, 10),
+        ({"operator": "Exists"}, 10),
+        ({"key": DEAD_NODE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 120}, 120),
+        ({"key": DEAD_NODE, "operator": "Exists", "effect": "NoSchedule"}, 10),
     ],
 )
 def test_a_pod_leaves_a_dead_node_soon_unless_the_user_names_the_taint(place, own, seconds):
     trainer = {"tolerations": [own]} if place == "tolerations" else {"podTemplate": {"spec": {"tolerations": [own]}}}
     tolerations = pods(cluster={"trainer": trainer})["trainer"]["tolerations"]
-    first = [next(each for each in tolerations if each.get("key") in (taint, None)) for taint in DEAD_NODE]
-    assert [each.get("tolerationSeconds") for each in first] == seconds
+    assert next(each for each in tolerations if each.get("key") in (DEAD_NODE, None))["tolerationSeconds"] == seconds
     assert own in tolerations
 
 
@@ -223,6 +223,12 @@ def test_with_a_bucket_every_container_gets_the_keys_and_no_pod_a_claim(own):
     for pod in [*pods(**changes).values(), preflight["spec"], reader["spec"]]:
         assert all(container["envFrom"][-1] == {"secretRef": {"name": "keys"}} for container in pod["containers"])
         assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
+
+
+def test_a_template_with_variables_of_its_own_keeps_the_keys():
+    template = {"spec": {"containers": [{"name": "ray", "envFrom": [{"secretRef": {"name": "own"}}]}]}}
+    (ray,) = pods(storage=BUCKET, cluster={"trainer": {"podTemplate": template}})["trainer"]["containers"]
+    assert [source["secretRef"]["name"] for source in ray["envFrom"]] == ["own", "keys"]
 
 
 def test_without_a_secret_the_pods_own_identity_is_used():

@@ -1,9 +1,7 @@
 """`launch --local`, with real Ray processes and a tiny model."""
 
-import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -13,9 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e.cluster.shell import until
 from nrl_api.run_directory import RunDirectory
-from tests.support import PLUGIN, tiny_run, write_manifest
-
-STEPS = 12
+from nrl_trainer.report import METRICS
+from tests.plugin.launching import STEPS, launch, start
 
 
 @pytest.fixture(scope="module")
@@ -25,22 +22,6 @@ def folder(project, tmp_path_factory):
     for name in ("torch", "safetensors", "transformers"):
         (folder / f"{name}.py").write_text("raise SystemExit('hidden by a file of the user')")
     return folder
-
-
-def start(folder, output, *settings):
-    file = write_manifest(folder / "run.yaml", tiny_run(training={"steps": STEPS}, storage=None))
-    command = [PLUGIN, "launch", "-f", file, "--local", "--output", output, *(f"--set={each}" for each in settings)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    return subprocess.Popen(
-        command, cwd="/", env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def launch(folder, output, *settings, code=0):
-    process = start(folder, output, *settings)
-    out, err = process.communicate()
-    assert process.returncode == code, out + err
-    return err if code else out
 
 
 def curves(output):
@@ -65,6 +46,7 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
     assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [12, 10]
     assert directory.record().spec["training"]["maxGradNorm"] == 1
+    assert tuple(directory.metrics()[0]) == ("step", *METRICS)
     assert f"Step {STEPS}/{STEPS}" in directory.log(1).read_text()
     assert len(list((finished / "samples").iterdir())) == STEPS
 
@@ -95,6 +77,9 @@ def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, fi
     assert curves(tmp_path) == curves(finished)
     torch.testing.assert_close(weights(tmp_path), weights(finished), rtol=0, atol=0)
     assert directory.next_attempt() == 4
+    history = directory.record().history
+    assert [(each.attempt, each.step) for each in history] == [(1, 0), (2, stopped_at), (3, stopped_at)]
+    assert (history[1].changes, history[2].changes["spec.checkpoints.everySteps"]) == ({}, (100, 2))
 
 
 def test_two_ranks_and_two_engines_of_their_own_go_on_from_the_checkpoint_of_one(folder, finished, tmp_path):

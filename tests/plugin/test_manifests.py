@@ -204,7 +204,7 @@ def test_a_run_without_storage_still_renders_but_does_not_launch(nrl, file, monk
         (["--output", "folder"], "needs --local"),
         (["--local", "--output", "x", "-n", "a"], "uses no cluster"),
         (["--folow"], "--follow"),
-        (["--set", "data.train.path=run.yaml"], "run.yaml is on this machine"),
+        (["--set", "model.name=run.yaml"], "run.yaml is on this machine"),
         ([], "kubectl is not on PATH"),
     ],
 )

@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import os
 import re
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +13,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from nrl_trainer.backends import checkpoint
 
 
 def _array(tensor):
@@ -75,6 +79,16 @@ def pieces(rank, part):
     return [replace(piece, tensor=_array(piece.tensor)) for piece in rank.backend.pieces(part)]
 
 
+def hold_the_writer(rank):
+    """It also gets to write several files."""
+    checkpoint._FILE_BYTES, rank.gate = 2**16, threading.Event()
+    rank._writer._thread.submit(rank.gate.wait)
+
+
+def free_the_writer(rank):
+    rank.gate.set()
+
+
 def park(rank, weights):
     """As on a GPU. Returns the bytes that are left of each kind of memory."""
     memory = rank.backend.memory()
@@ -111,6 +125,14 @@ def peak(_):
 
 def hang(_):
     time.sleep(3600)
+
+
+def die_in(replica, method):
+    setattr(replica._background.engine, method, lambda *_: os._exit(1))
+
+
+def raise_in(replica, method):
+    setattr(replica._background.engine, method, mock.Mock(side_effect=RuntimeError("a worker is gone")))
 
 
 def submit_and_pause(replica, requests, tokens):

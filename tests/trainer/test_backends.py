@@ -77,15 +77,19 @@ def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name,
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_checkpoint_brings_back_every_bit_but_not_the_old_learning_rate(world, model, tmp_path, backend, dtype):
+def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(world, model, tmp_path, backend, dtype):
     def start(rate):
         return world.trainer(model("llama"), 2, backend, model={"dtype": dtype}, training={"learningRate": rate})
 
     trainer = start(0.01)
     learn(trainer, [0])
-    trainer.save(tmp_path)
     saved = trainer.whole()
+    trainer.each(probes.hold_the_writer)
+    trainer.policy.save(tmp_path, len, copy=True)
     learn(trainer, [1])
+    assert trainer.policy.written(wait=False) is None
+    trainer.each(probes.free_the_writer)
+    assert (trainer.policy.written(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
     for rate, expected in ((0.01, trainer.whole()), (0, saved)):
         trainer = start(rate)
         trainer.policy.load(tmp_path, step=1)

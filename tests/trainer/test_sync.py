@@ -1,12 +1,15 @@
 """What a sync costs, how it ends when a side hangs, and what it does to replies under way."""
 
 import time
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from nrl_api.errors import UserError
 from nrl_trainer.calls import gather
+from nrl_trainer.generators import Generators
 from nrl_trainer.samples import Request, Sample
 from nrl_trainer.sync import method_for
 from tests.support import spec, tiny_model
@@ -89,6 +92,25 @@ def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(wo
     gaps = (naive.logprobs(stock, [3, 4], longest.tokens, TEMPERATURE) - torch.tensor(longest.logprobs)).abs()
     assert (gaps[:2].max() < 1e-4, gaps[5:].mean() > 0.1) == (True, True)
     assert {reply.weight_version for reply in replies} == {0}
+
+
+@pytest.mark.parametrize("method", ["broadcast", pytest.param("checkpoint", marks=pytest.mark.slow)])
+def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, tmp_path, method):
+    rollout = {"engine": "transformers", "weightSync": {"method": method}}
+    trainer = world.trainer(model("llama"), rollout=rollout, cluster={"rollout": pods(3)})
+    batch = [[Request([3, 4 + row], seed, row) for seed in range(4)] for row in range(5)]
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        engines = Generators(rollouts, weights, mock.Mock(**{"admit.return_value": False}), print, gpu=False)
+        engines.refresh(0, due=True)
+        rollouts.submit(0, batch)
+        expected = rollouts.collect(0)
+
+        rollouts.replicas[1].__ray_call__.remote(probes.die_in, "update")
+        engines.refresh(1, due=True)
+        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "advance")
+        rollouts.submit(1, batch)
+        assert rollouts.collect(1) == [[replace(reply, weight_version=1) for reply in group] for group in expected]
+        assert len(rollouts.replicas) == 1
 
 
 @pytest.mark.parametrize(

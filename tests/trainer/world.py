@@ -142,7 +142,7 @@ class Trainer:
             config = workers.engine_config(self.spec, self.model, self.spec.model.dtype)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts, weights = (
-                Rollouts(replicas, replaceable=bool(apart)),
+                Rollouts(list(replicas), replaceable=bool(apart)),
                 WeightSync(self.spec, self.policy.ranks, folder),
             )
             weights.to_trainer(replicas)

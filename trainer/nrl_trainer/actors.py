@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
+from nrl_api.errors import UserError
 from nrl_api.spec import Model
 from nrl_trainer import devices, stacks
 from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
@@ -33,7 +35,10 @@ class Worker:
         if model:
             from nrl_trainer.pretrained import fetch
 
-            fetch(model, commit, weights=True)
+            try:
+                fetch(model, commit, weights=True)
+            except UserError as error:  # The head has just fetched the same.
+                raise PassingError(str(error), Cause.STORAGE) from None
 
 
 class Rank(Worker):

@@ -16,6 +16,7 @@ from nrl_api.stored import RunRecord
 from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
 from nrl_trainer.checks import Inputs
 from nrl_trainer.crew import Crew
+from nrl_trainer.frozen import Frozen
 from nrl_trainer.inquest import Inquest
 from nrl_trainer.journal import Journal
 from nrl_trainer.report import Report
@@ -35,7 +36,7 @@ def attempt(assignment: Assignment, channel: Channel, watch: Watch) -> Ended:
     report = Report(channel, directory, spec)
     with _using(directory):
         directory.require_owner(assignment.name, assignment.uid)
-    inputs = Inputs.open(spec, directory, report.doing)
+    inputs = Inputs.open(spec, directory, Frozen.of(assignment), report.doing)
     if assignment.purpose == "preflight":
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
 
@@ -146,7 +147,7 @@ def _stopped(run: Run) -> Ended:
 def _rescue(run: Run) -> None:
     """A reward or an engine that fails leaves the ranks whole. Otherwise a save under way may still end."""
     try:
-        if run.ranks_idle:
+        if run.can_save:
             _save_and_halt(run)
         else:
             run.saver.settle(wait=True, deadline=time.monotonic() + run.spec.checkpoints.grace_period_seconds)

@@ -12,6 +12,7 @@ from nrl_trainer import layout, resume, sync
 from nrl_trainer.data import sources
 from nrl_trainer.data.prompts import Prompts
 from nrl_trainer.engines.vllm_engine import require_known_arguments
+from nrl_trainer.frozen import Frozen
 from nrl_trainer.pretrained import Pretrained
 from nrl_trainer.report import METRICS
 from nrl_trainer.rewards.scoring import Scorer
@@ -28,17 +29,17 @@ class Inputs:
     fingerprints: dict[str, str]
 
     @classmethod
-    def open(cls, spec: Spec, directory: RunDirectory, doing: Callable[[str], None]) -> "Inputs":
+    def open(cls, spec: Spec, directory: RunDirectory, frozen: Frozen, doing: Callable[[str], None]) -> "Inputs":
         if problems := layout.library_problems(spec):
             raise UserError(*problems)
         sync.method_for(spec)
         if (best := spec.checkpoints.best) and best.metric not in METRICS:
             raise UserError(f"spec.checkpoints.best.metric: no such metric; {suggestion(best.metric, METRICS)}")
-        scorer = Scorer(spec.rewards)
+        scorer = Scorer(spec.rewards, frozen.project)
         origin = next(resume.origins(directory, spec), None)
 
         doing(f"Reading the data {spec.data.train.path}")
-        table = sources.read(spec.data.train)
+        table = sources.read(spec.data.train, frozen.data)
         doing(f"Fetching the model {spec.model.name}")
         model = Pretrained.open(spec, resume.model_commit(origin, spec))
         limit = model.max_length - spec.rollout.max_new_tokens

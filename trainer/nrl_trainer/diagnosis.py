@@ -20,8 +20,11 @@ _SIGNATURES = {
     Cause.CRASHED: r"^(ActorDied|ActorUnavailable|ActorUnschedulable|RayActor|DistBackend|DistNetwork|DistStore)Error"
     r"|gloo/transport|NCCL error",
 }
-_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EBUSY)
-_NETWORK_ERRORS = re.compile(r"(Connection(Refused|Reset)?|Connect|EndpointConnection|Read)(Error|Timeout(Error)?)")
+_REMOTE_IO = 121  # Linux's, which s3fs gives for an error of the server.
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EBUSY, errno.ETIMEDOUT, _REMOTE_IO)
+_NETWORK_ERRORS = re.compile(
+    r"(Connection(Refused|Reset|Closed)?|Connect|EndpointConnection|Read)(Error|Timeout(Error)?)|(FS)?TimeoutError"
+)
 _ADVICE = {Cause.GPU_MEMORY: "; lower spec.training.maxTokensPerDevice, or set recomputeActivations"}
 
 
@@ -46,7 +49,7 @@ def describe(error: BaseException) -> Ended:
         outcome="Failed",
         cause=cause,
         message=one_line(text, 800) + _ADVICE.get(cause, ""),
-        address=address[1] if address else None,
+        address=address[1] if address else inner.address if isinstance(inner, PassingError) else None,
         last_lines=[line for line in lines if line.strip(" ^~")][-MAX_LAST_LINES:],
     )
 

@@ -1,6 +1,7 @@
 """Engines on pods of their own, which may come and go while the run trains."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from nrl_api.causes import Cause, PassingError
+from nrl_api.events import Ended
 from nrl_api.pods import Workers
-from nrl_trainer import placement
+from nrl_trainer import diagnosis, placement
 from nrl_trainer.calls import LOSS
 from nrl_trainer.crew import Crew
 from nrl_trainer.placement import Placed, Seat
@@ -20,6 +23,7 @@ from nrl_trainer.rollouts import Rollouts
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 1
 _DEATHS_IN_ONE_SEAT = 4
+_REST_SECONDS = 5  # For the last engine's GPU memory to be freed.
 
 
 @dataclass
@@ -35,7 +39,9 @@ class Fleet:
         self._workers, self._width, self._kind, self._load, self._crew = workers, width, kind, load, crew
         self._engines: dict[Seat, _Engine] = {}
         self._deaths: Counter[Seat] = Counter()
-        self._looked_at = -float("inf")
+        self._died_at: dict[Seat, float] = {}
+        self._looked_at = -math.inf
+        self._mustered = False
 
     def muster(self) -> None:
         """Waits for the engines of all pods that are there, and for at least one."""
@@ -43,6 +49,7 @@ class Fleet:
             self.tend()
             if not self.admit():
                 time.sleep(0.1)
+        self._mustered = True
 
     def tend(self) -> None:
         """Lets leaving pods go, and starts an engine wherever one is missing. Not to be called within a sync."""
@@ -55,11 +62,12 @@ class Fleet:
             if seat.node in leaving or seat not in seats:
                 self._retire(seat, "is leaving" if seat.node in leaving else "was lost")
             elif not engine.loading and not any(each is engine.actor for each in self.rollouts.replicas):
-                self._bury(seat)
+                self._bury(seat, self.rollouts.failures.pop(id(engine.actor), None))
         for node in leaving:
             self._crew.release(node)
         for seat in seats:
-            if seat not in self._engines and not self._crew.is_leaving(seat.node):
+            rested = time.monotonic() - self._died_at.get(seat, -math.inf) > _REST_SECONDS * self._deaths[seat]
+            if seat not in self._engines and rested and not self._crew.is_leaving(seat.node):
                 placed = placement.seat(self._kind, seat)
                 self._engines[seat] = _Engine(placed.actor, self._load(placed))
 
@@ -70,19 +78,25 @@ class Fleet:
             if engine.loading and ray.wait([engine.loading], timeout=0)[0]:
                 try:
                     ray.get(engine.loading)
-                except LOSS:
-                    self._bury(seat)
+                except RayError as error:
+                    if not self._mustered and not isinstance(error, LOSS):
+                        raise
+                    self._bury(seat, diagnosis.describe(error))
                     continue
                 engine.loading, joined = None, True
                 self.rollouts.replicas = [*self.rollouts.replicas, engine.actor]
                 log.info("An engine at %s has joined, which makes %d", seat.address, len(self.rollouts.replicas))
         return joined
 
-    def _bury(self, seat: Seat) -> None:
-        self._retire(seat, "died")
+    def _bury(self, seat: Seat, failure: Ended | None) -> None:
+        cause = failure.cause if failure and failure.cause else Cause.CRASHED
+        how = f"failed ({failure.message})" if failure and cause is not Cause.CRASHED else "died"
+        self._retire(seat, how)
         self._deaths[seat] += 1
+        self._died_at[seat] = time.monotonic()
         if self._deaths[seat] >= _DEATHS_IN_ONE_SEAT:
-            raise PassingError(f"an engine in the pod at {seat.address} died {self._deaths[seat]} times", Cause.CRASHED)
+            message = f"engines in the pod at {seat.address} were lost {self._deaths[seat]} times; the last {how}"
+            raise PassingError(message, cause if cause.budget else Cause.CRASHED, seat.address)
 
     def _retire(self, seat: Seat, why: str) -> None:
         actor = self._engines.pop(seat).actor

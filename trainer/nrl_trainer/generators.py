@@ -25,6 +25,7 @@ class Generators:
         self.rollouts, self.weights, self._fleet, self._say = rollouts, weights, fleet, say
         self.version = -1
         self.hold_the_devices = gpu and weights.in_turns  # While they generate, the ranks cannot even save.
+        self.syncing = False  # Stays true after a sync that failed.
         self._waiting = False
 
     def refresh(self, version: int, *, due: bool) -> None:
@@ -61,11 +62,11 @@ class Generators:
                 self.make_way()
 
     def _sync(self, version: int) -> None:
-        self.version = version
+        self.version, self.syncing = version, True
         while replicas := self.rollouts.replicas:
             try:
                 self.weights.to_engines(replicas, version)
-                return
+                break
             except RayError:
                 if not self._fleet:
                     raise
@@ -75,3 +76,4 @@ class Generators:
                 log.warning("The sync lost %d of %d engines, and begins again", len(lost), len(replicas))
                 for replica in lost:
                     self.rollouts.drop(replica)
+        self.syncing = False

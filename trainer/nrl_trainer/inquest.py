@@ -32,6 +32,8 @@ class Inquest:
         died = [actors.index(actor) for actor in dead(actors, _ANSWER_SECONDS)]
         pods = self.crew.health({rank.node for rank in self.ranks})
         self.ranks_live = not died and all(health for _, health in pods)
+        # The run may have long outlived what happened in another rollout pod.
+        pods = [(pod, health) for pod, health in pods if pod.role == "trainer" or pod.address == ending.address]
 
         def found(cause: Cause, message: str, address: str | None) -> Ended:
             return Ended(outcome="Failed", cause=cause, message=message, address=address)

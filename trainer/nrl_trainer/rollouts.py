@@ -6,8 +6,11 @@ from itertools import count
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
-from nrl_trainer.calls import LOSS
+from nrl_api.causes import Cause
+from nrl_api.events import Ended
+from nrl_trainer import diagnosis
 from nrl_trainer.samples import Reply, Request
 
 _WAIT_SECONDS = 0.25
@@ -28,6 +31,7 @@ class Rollouts:
     def __init__(self, replicas: list[Any], *, replaceable: bool = False) -> None:
         """Unless they are `replaceable`, the loss of one is an error."""
         self.replicas, self._replaceable = replicas, replaceable
+        self.failures: dict[int, Ended] = {}  # Of dropped replicas, by their ids.
         self._shares: list[_Share] = []
         self._tickets = count()
 
@@ -58,9 +62,11 @@ class Rollouts:
         question, share.question = share.question, None
         try:
             answer: list[Reply] | int = ray.get(question)
-        except LOSS:
-            if not self._replaceable:
+        except RayError as error:
+            failure = diagnosis.describe(error)
+            if not self._replaceable or failure.cause is Cause.GPU_FAULT:  # Another engine would get the same GPU.
                 raise
+            self.failures[id(share.replica)] = failure
             self.drop(share.replica)
             return False
         if isinstance(answer, int):

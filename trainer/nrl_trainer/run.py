@@ -41,13 +41,16 @@ class Run:
     step: int  # Finished steps, which is also the version of the trainer's weights.
     cursor: int
     trained_seconds: float
-    ranks_idle: bool = True  # False within a call that all ranks make together, and after one that failed.
+    learning: bool = False  # Until the step is recorded. Stays true after a failure.
     requested: deque[list[Prompt]] = field(default_factory=deque)  # For the next steps, in order.
 
+    @property
+    def can_save(self) -> bool:
+        """Not if some ranks may be in the middle of a call that all make together."""
+        return not self.learning and not self.engines.syncing
+
     def sync(self) -> None:
-        self.ranks_idle = False
         self.engines.refresh(self.step, due=self.step % self.spec.rollout.weight_sync.every_steps == 0)
-        self.ranks_idle = True
 
     def request_ahead(self) -> None:
         """Asks for every batch that the engines' weights are fresh enough for. Without staleness, that is one."""
@@ -86,7 +89,7 @@ class Run:
 
     def learn(self, scored: list[Scored]) -> Update:
         self.engines.make_way()
-        self.ranks_idle = False
+        self.learning = True
         update = self.policy.learn(
             [
                 Sample(item.group.prompt.tokens, reply, advantage)
@@ -102,7 +105,7 @@ class Run:
         self.trained_seconds += sum(result.seconds.values())
         self.journal.add(self.step, result.metrics(), result.samples())
         self.report.step(self.journal.rows, self.trained_seconds)
-        self.ranks_idle = True
+        self.learning = False
 
     def save_if_due(self) -> None:
         self.saver.settle()
@@ -138,6 +141,4 @@ class Run:
         self.saver.settle()
         if not self.engines.hold_the_devices and self.saver.is_asked_for(self.step):
             self.save(wait=False)
-        self.ranks_idle = False
         self.engines.replenish(self.step)
-        self.ranks_idle = True

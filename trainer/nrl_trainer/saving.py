@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nrl_api import places
 from nrl_api.channel import Channel
 from nrl_api.errors import one_line
 from nrl_api.events import Answered
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Save:
     step: int
-    draft: Path
     learn_seconds: float
 
 
@@ -78,7 +76,7 @@ class Saver:
 
     def _begin(self, manifest: Manifest, *, copy: bool) -> None:
         self._began_at = time.monotonic()
-        save = _Save(manifest.step, self.directory.checkpoints.folder(manifest.step), 0)
+        save = _Save(manifest.step, manifest.metrics.get("learnSeconds", 0))
         try:
             self.journal.flush()  # A checkpoint without its steps' metrics would leave a gap.
             self.directory.require_turn(self.attempt)
@@ -87,15 +85,15 @@ class Saver:
             self._conclude(save, Written(0, str(error)))
             return
         self.policy.save(draft, partial(_commit, self.directory, self.attempt, self.rules, draft, manifest), copy=copy)
-        self._under_way = _Save(manifest.step, draft, manifest.metrics.get("learnSeconds", 0))
+        self._under_way = save
 
     def _conclude(self, save: _Save, written: Written) -> None:
         self.error = written.error
         if written.error:
             self.report.warn("SaveFailed", one_line(f"Could not save step {save.step}: {written.error}", 500))
-            if save.draft.name.endswith(places.UNFINISHED):
-                with suppress(OSError):
-                    places.remove(save.draft)
+            with suppress(OSError):
+                self.directory.require_turn(self.attempt)
+                self.directory.checkpoints.clear_unfinished()
         else:
             self.saved_step = save.step
             log.info("Saved the checkpoint of step %d in %.1f s", save.step, written.seconds)

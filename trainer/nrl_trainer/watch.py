@@ -86,16 +86,18 @@ class Watch:
     def _keep(self) -> None:
         while not self._over:
             with self._looking:
-                if not self._over:
-                    self._look()
+                try:
+                    if not self._over:
+                        self._look()
+                except Exception as error:  # noqa: BLE001 - without this thread, no eviction would be seen
+                    log.warning("The watch will look again after %r", error)
             time.sleep(_LOOK_SECONDS)
 
     def _look(self) -> None:
-        self._channel.pulse()
-        leaving = self._door.knocking or bool(self._lookout and self._lookout.look())
-        if not self.stopping and (leaving or self._channel.stop_requested):
-            log.info("A pod of the run must leave" if leaving else "Asked to stop")
+        if not self.stopping and (why := self._reason_to_stop()):
+            log.info(why)
             self.stopping = True
+        self._channel.pulse()
         if not self._doing:
             if self.stopping:
                 self._end_now(Ended(outcome="Stopped", message="Stopped before training began"))
@@ -106,6 +108,13 @@ class Watch:
         if time.monotonic() - since > self._limit:
             self._on_stall(doing)
         self._interrupt()
+
+    def _reason_to_stop(self) -> str | None:
+        if self._door.knocking:
+            return "The head pod must leave"
+        if self._channel.stop_requested:
+            return "Asked to stop"
+        return "A trainer pod must leave" if self._lookout and self._lookout.look() else None
 
     def _interrupt(self) -> None:
         if self._interruptible and (self.stopping or self.stall):

@@ -196,6 +196,18 @@ spec:
                 minItems: 1
                 maxItems: 16
                 description: A reply's reward is their weighted sum.
+              code:
+                type: object
+                properties:
+                  snapshot:
+                    type: string
+                    maxLength: 64
+                    pattern: ^[0-9a-f]{64}$
+                    description: The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds the rewards and the local
+                      data. `kubectl nrl launch` uploads it, and sets this.
+                required:
+                - snapshot
+                description: Your own code and data, frozen.
               training:
                 type: object
                 properties:
@@ -732,7 +744,7 @@ spec:
                     type: boolean
                     default: true
                     description: Training goes on while a checkpoint is written, from a copy in the trainer pods' memory of
-                      12 bytes a parameter in all. False saves that memory.
+                      12 bytes a parameter in all. False makes training wait instead.
                   gracePeriodSeconds:
                     type: integer
                     maximum: 86400
@@ -1182,6 +1194,9 @@ spec:
             - rule: oldSelf.suspend || has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
               message: can change only while the run is stopped
               fieldPath: .image
+            - rule: oldSelf.suspend || has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+              message: can change only while the run is stopped
+              fieldPath: .code
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
@@ -1334,24 +1349,24 @@ spec:
                       type: string
                     maxItems: 20
                     description: Its last lines.
-                  reader:
-                    type: object
-                    properties:
-                      image:
-                        type: string
-                        description: The operator's image.
-                      imagePullSecrets:
-                        type: array
-                        items:
-                          type: string
-                        maxItems: 64
-                        description: The Secrets needed to pull it.
-                    required:
-                    - image
-                    description: What `kubectl nrl logs` starts once the pods are gone.
                 required:
                 - path
                 description: The log.
+              reader:
+                type: object
+                properties:
+                  image:
+                    type: string
+                    description: The operator's image.
+                  imagePullSecrets:
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 64
+                    description: The Secrets needed to pull it.
+                required:
+                - image
+                description: What the plugin starts to reach the storage.
               attempts:
                 type: array
                 items:

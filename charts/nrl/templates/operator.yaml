@@ -30,9 +30,7 @@ spec:
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       # Runs on a dead node wait for the operator, so it must not wait out Kubernetes' five minutes there itself.
       tolerations:
-        {{- range list "not-ready" "unreachable" }}
-        - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
-        {{- end }}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
         {{- range .Values.operator.tolerations }}
         - {{ toJson . }}
         {{- end }}

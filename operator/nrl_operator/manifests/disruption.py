@@ -6,23 +6,22 @@ from nrl_api.base import Json
 from nrl_operator.manifests.merge import merge
 
 KEEP_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
-_DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+# And not `not-ready`, which a spot node also is while it shuts down and its pods save.
+_DEAD_NODE = "node.kubernetes.io/unreachable"
 _DEAD_NODE_SECONDS = 10  # Instead of Kubernetes' 300.
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def leaving_dead_nodes(template: Json) -> Json:
-    """The first toleration that matches counts, so ours go before a blanket one. One that names the taint stays."""
+    """The first toleration that matches counts, so ours goes before a blanket one. One that names the taint stays."""
     given = template["spec"].get("tolerations", [])
     if not isinstance(given, list):
         return template  # For the API server to refuse.
-    named = {each.get("key") for each in given if isinstance(each, dict)}
-    ours = [
-        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
-        for key in _DEAD_NODE_TAINTS
-        if key not in named
-    ]
-    return merge(template, {"spec": {"tolerations": [*ours, *given]}})
+    ours = {"key": _DEAD_NODE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
+    for each in given:
+        if isinstance(each, dict) and each.get("key") == _DEAD_NODE and each.get("effect") in (None, "", "NoExecute"):
+            return template
+    return merge(template, {"spec": {"tolerations": [ours, *given]}})
 
 
 def avoiding(template: Json, nodes: Sequence[str]) -> Json:

@@ -39,8 +39,7 @@ class Owner:
         return cls(metadata["namespace"], metadata["name"], metadata["uid"])
 
     def run_directory(self, storage: Storage | None) -> str:
-        root = storage.uri.rstrip("/") if storage and storage.uri else STORAGE_PATH
-        return f"{root}/runs/{self.name}-{self.uid[:8]}"
+        return f"{storage.root if storage else STORAGE_PATH}/runs/{self.name}-{self.uid[:8]}"
 
     @property
     def labels(self) -> dict[str, str]:

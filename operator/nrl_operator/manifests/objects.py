@@ -85,7 +85,7 @@ def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", **merge(template, {"metadata": metadata})}
 
 
-def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
+def reader_pod(owner: Owner, spec: Json, reader: Reader, *, writing: bool = False) -> Json:
     """A pod that only holds the storage open, where the head could run."""
     head, storage = spec.get("cluster", {}).get("head", {}), Storage.model_validate(spec["storage"])
     template = head.get("podTemplate", {}).get("spec", {})
@@ -95,7 +95,7 @@ def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
         "command": ["sleep", str(_READER_SECONDS)],
         "resources": pods.SMALL,
         "securityContext": pods.CONTAINER_SECURITY,
-        "volumeMounts": [{"name": "storage", "mountPath": STORAGE_PATH, "readOnly": True}],
+        "volumeMounts": [{"name": "storage", "mountPath": STORAGE_PATH, "readOnly": not writing}],
         **pods.storage_keys(storage),
     }
     return {
@@ -107,7 +107,7 @@ def reader_pod(owner: Owner, spec: Json, reader: Reader) -> Json:
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 0,
             "automountServiceAccountToken": False,
-            "securityContext": pods.POD_SECURITY,
+            "securityContext": pods.POD_SECURITY | (pods.VOLUME_OWNER if writing else {}),
             "containers": [container],
             "volumes": [{"name": "storage"} | pods.storage_volume(storage)],
             **{field: template[field] for field in ("serviceAccountName",) if field in template},

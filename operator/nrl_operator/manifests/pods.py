@@ -30,6 +30,7 @@ POD_SECURITY = {
     "runAsGroup": 1000,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+VOLUME_OWNER = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
 CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
 
@@ -128,7 +129,17 @@ class Templates:
             pods.pod_template.document() if pods.pod_template else {},
             {"metadata": {"labels": labels}},  # The operator finds its pods by these.
         ]
-        return disruption.leaving_dead_nodes(reduce(merge, layers, base))
+        return disruption.leaving_dead_nodes(self._with_storage_keys(reduce(merge, layers, base)))
+
+    def _with_storage_keys(self, template: Json) -> Json:
+        """Last, since any layer's `envFrom` replaces the list."""
+        assert self.spec.storage
+        containers, keys = template["spec"].get("containers"), storage_keys(self.spec.storage)
+        for container in containers if keys and isinstance(containers, list) else ():
+            if isinstance(container, dict) and container.get("name") == RAY:
+                ray = {"name": RAY, "envFrom": [*container.get("envFrom", ()), *keys["envFrom"]]}
+                return merge(template, {"spec": {"containers": [ray]}})
+        return template
 
     def _common(self, resources: Json) -> Json:
         assert self.spec.storage, "a run without storage is refused before this"
@@ -142,12 +153,11 @@ class Templates:
             "securityContext": CONTAINER_SECURITY,
             "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", _DOOR)],
             "lifecycle": {"preStop": {"exec": {"command": Door(Path(_DOOR)).hook()}}},
-            **storage_keys(self.spec.storage),
         }
         pod = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "securityContext": POD_SECURITY | {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"},
+            "securityContext": POD_SECURITY | VOLUME_OWNER,
             "terminationGracePeriodSeconds": self.spec.checkpoints.grace_period_seconds,
             # As process 1, KubeRay's init container would ignore SIGTERM and hold its GPUs for that whole period.
             "shareProcessNamespace": True,
@@ -166,8 +176,7 @@ class Templates:
         assert self.spec.storage
         ray: Json = {"name": RAY, "env": [variable.document() for variable in self.spec.env or ()], "volumeMounts": []}
         if self.spec.env_from:
-            own = storage_keys(self.spec.storage).get("envFrom", ())
-            ray["envFrom"] = [*(source.document() for source in self.spec.env_from), *own]
+            ray["envFrom"] = [source.document() for source in self.spec.env_from]
         # A pod that names one claim in two volumes never starts.
         claims = {self.spec.storage.claim_name: "nrl-storage"}
         mounts, volumes = self.spec.mounts or (), []

@@ -41,8 +41,7 @@ class LogCopy:
 
     def _save(self) -> None:
         try:
-            with places.as_os_errors(self._target):
-                self._saved = places.size(self._target) or 0
+            self._saved = places.size(self._target) or 0
             self._echoed = self._saved if self._echoed is None else self._echoed
             while data := self._read(self._saved, _CHUNK):
                 places.append(self._target, data)

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
+from queue import Queue
 
 import torch
 import torch.distributed as dist
@@ -21,8 +22,16 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    SavePlanner,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from nrl_api.run_directory import Superseded
 from nrl_api.stored import StoredFile
@@ -34,6 +43,7 @@ from nrl_trainer.weights.pieces import Piece
 
 _Pieces = dict[MetadataIndex, Piece]
 _STATE: tuple[Part, ...] = ("weight", *adam.MOMENTS)
+_FILE_BYTES = 2**30
 
 
 class Writer:
@@ -59,7 +69,7 @@ class Writer:
 
     def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> Written:
         # Without copying ahead, which would take a GPU's stream and memory.
-        writer, error = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0), None
+        writer, error = _InParts(".", sync_files=False, per_thread_copy_ahead=0), None
         writer.fs = files = Files(folder)
         try:
             state_dict_saver.save({}, storage_writer=writer, planner=_Saving(pieces), process_group=self._group)
@@ -105,6 +115,25 @@ def _pieces(backend: Backend, parts: tuple[Part, ...]) -> _Pieces:
 
 def _chunk(piece: Piece) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(Size(piece.corner), piece.tensor.shape)
+
+
+class _InParts(FileSystemWriter):
+    """Its base keeps the host's copy of each tensor until the file is closed, and has one file for all."""
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        parts: list[list[WriteItem]] = []
+        room = 0
+        for item in plan.items:
+            if room <= 0:
+                parts.append([])
+                room = _FILE_BYTES
+            parts[-1].append(item)
+            room -= 4 * item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
+        files: Queue[tuple[str, str, list[WriteItem]]] = Queue()
+        for number, items in enumerate(parts):
+            name = f"{plan.storage_data.prefix}{number}.distcp"
+            files.put((name, name, items))
+        return self._write_data(planner, files)
 
 
 class _Saving(DefaultSavePlanner):

@@ -21,27 +21,28 @@ class Table:
     locate: Callable[[int], str]  # Where the user finds a row.
 
 
-def read(source: DataSet) -> Table:
+def read(source: DataSet, copy: Path | None = None) -> Table:
+    """A `copy` is read in place of the path. Messages keep the name that the user knows."""
     path = source.path
     if path.startswith(BUILTIN):
         task = importlib.import_module(f"nrl_trainer.tasks.{path.removeprefix(BUILTIN)}")
         return _table(task.rows(), lambda index: f"{path}, row {index + 1}")
-    if path.endswith(JSONL_SUFFIXES) or Path(path).is_file():
+    if path.endswith(JSONL_SUFFIXES) or (copy or Path(path)).is_file():
         if source.subset or source.split:
             raise UserError(
                 f"spec.data.train: {path} is a file, and only a Hugging Face data set has subsets and splits"
             )
-        return read_jsonl(path)
-    return _from_hub(source)
+        return read_jsonl(path, copy)
+    return _from_hub(source, copy)
 
 
 def _table(rows: list[Row], locate: Callable[[int], str]) -> Table:
     return Table(rows, list(dict.fromkeys(column for row in rows for column in row)), locate)
 
 
-def read_jsonl(path: str) -> Table:
+def read_jsonl(path: str, copy: Path | None = None) -> Table:
     try:
-        content = text.decode(Path(path).read_bytes(), path)
+        content = text.decode((copy or Path(path)).read_bytes(), path)
     except OSError as error:
         raise UserError(f"spec.data.train.path: cannot read {path}: {error.strerror}") from None
     rows, numbers = [], []
@@ -74,14 +75,14 @@ def _row(line: str, where: str) -> Row:
     return row
 
 
-def _from_hub(source: DataSet) -> Table:
+def _from_hub(source: DataSet, copy: Path | None) -> Table:
     import datasets  # Takes seconds, which a run on a file need not pay.
 
-    if source.path.startswith(("/", ".", "~")) and not Path(source.path).exists():
+    if source.path.startswith(("/", ".", "~")) and not (copy or Path(source.path)).exists():
         raise UserError(f"spec.data.train.path: there is no file or folder {source.path}")
     datasets.disable_progress_bars()
     try:
-        rows = datasets.load_dataset(source.path, source.subset, split=source.split or "train")
+        rows = datasets.load_dataset(str(copy or source.path), source.subset, split=source.split or "train")
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise UserError(one_line(f"spec.data.train: cannot load {source.path}: {error}", 400)) from error
     return Table(rows, rows.column_names, lambda index: f"{source.path}, row {index + 1}")

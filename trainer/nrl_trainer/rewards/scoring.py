@@ -4,7 +4,9 @@ import copy
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nrl_api.causes import PassingError
@@ -36,8 +38,11 @@ class Scored:
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._functions = [RewardFunction.load(reward) for reward in rewards]
+    def __init__(self, rewards: Sequence[Reward], folder: Path | None = None) -> None:
+        """The rewards are imported from `folder`, and run there."""
+        self._folder = folder or Path.cwd()
+        with chdir(self._folder):
+            self._functions = [RewardFunction.load(reward) for reward in rewards]
         self.fingerprint = hashlib.sha256(b"".join(function.source() for function in self._functions)).hexdigest()
 
     def require_fit(self, prompts: Prompts) -> None:
@@ -52,7 +57,8 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> list[Scored]:
         """Leaves out each reply that a reward failed on or that none applied to. Fails if that is most of them."""
-        by_function = [_call(function, list(groups)) for function in self._functions]
+        with chdir(self._folder):
+            by_function = [_call(function, list(groups)) for function in self._functions]
         by_reply = zip(*by_function, strict=True)
         scored = []
         for group in groups:

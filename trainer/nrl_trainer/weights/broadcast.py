@@ -1,9 +1,10 @@
 """A process group of the trainer's first rank and the workers of all engines, apart from the groups of either side."""
 
+import os
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,7 +15,7 @@ from torch._C import _distributed_c10d as c10d
 
 _ABANDONED = "abandoned"
 _LOOK_SECONDS = 0.5
-_groups: list[Any] = []  # To free a gloo group is to wait for its last call, which a lost member never answers.
+_stuck: list[Any] = []  # To free a gloo group is to wait for its last call, which a lost member never answers.
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,9 @@ class Broadcast:
             options = kind._Options()
             options._devices = [kind.create_device(hostname=_own_address(meeting))]
         options._timeout = timeout
-        self._group = kind(store, member, meeting.members, options)
-        _groups.append(self._group)
+        self._timeout, self._cuda = timeout, device.type == "cuda"
+        with _surviving_errors():
+            self._group = kind(store, member, meeting.members, options)
         self(torch.zeros(1, device=device))  # NCCL connects on first use.
 
     def __call__(self, buffer: Tensor) -> None:
@@ -60,10 +62,17 @@ class Broadcast:
         try:
             self._until(work.is_completed, pause=0.0002)
         except ConnectionAbortedError:
-            if buffer.is_cuda:
+            if self._cuda:
                 self._group.abort()
+            else:
+                _stuck.append(self._group)
             raise
-        work.wait()
+        work.wait(self._timeout)  # Without a time-out, NCCL's would not raise.
+
+    def close(self) -> None:
+        """Needs no other member."""
+        if self._cuda:
+            self._group.abort()
 
     def _until(self, done: Callable[[], bool], pause: float) -> None:
         next_look = time.monotonic() + _LOOK_SECONDS
@@ -73,6 +82,20 @@ class Broadcast:
                     raise ConnectionAbortedError("the broadcast was given up")
                 next_look = time.monotonic() + _LOOK_SECONDS
             time.sleep(pause)
+
+
+@contextmanager
+def _surviving_errors() -> Iterator[None]:
+    """By default, an NCCL group that loses a member ends the process. It reads this as it is made."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before, os.environ[name] = os.environ.get(name), "2"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _own_address(meeting: Meeting) -> str:

@@ -27,10 +27,13 @@ class Receiver:
         """`load` copies weights into the model, and names the parameters that it wrote to."""
         self._device, self._load = device, load
         self._updated: set[str] = set()
+        self._broadcast: Broadcast | None = None
         self._buffer = torch.empty(0)
 
     def connect(self, meeting: Meeting, member: int) -> None:
         self._updated, self._buffer = set(), torch.empty(0)  # The old group may still write to the old one.
+        if self._broadcast:
+            self._broadcast.close()
         self._broadcast = Broadcast(meeting, member, self._device)
 
     @torch.no_grad()
@@ -44,6 +47,7 @@ class Receiver:
             if len(self._buffer) < bucket.size:
                 del self._buffer  # Before the larger one is made.
                 self._buffer = torch.empty(bucket.size, dtype=torch.uint8, device=self._device)
+            assert self._broadcast, "connect comes first"
             self._broadcast(self._buffer[: bucket.size])
             weights = bucket.weights(self._buffer)
         self._updated.update(self._load(weights))

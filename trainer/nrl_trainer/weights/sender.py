@@ -28,9 +28,12 @@ class Sender:
         self._pieces: dict[str, list[Piece]] = {}
         self._buffer = torch.empty(0)
         self._shared: SharedBuffer | None = None
+        self._broadcast: Broadcast | None = None
 
     def connect(self, meeting: Meeting) -> None:
         if self._first:
+            if self._broadcast:
+                self._broadcast.close()
             self._broadcast = Broadcast(meeting, 0, self._device)
 
     def begin(self, shared: bool = False) -> None:
@@ -44,7 +47,7 @@ class Sender:
 
     def broadcast(self, index: int) -> None:
         filled = self._assemble(self.buckets[index], everywhere=False)
-        if self._first:
+        if self._broadcast:
             self._broadcast(filled)
 
     def share(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
