@@ -105,7 +105,8 @@ class Shelf:
         if places.on_disk(folder):
             folder = folder.rename(folder.with_name(folder.name + places.UNFINISHED))
         else:
-            places.remove(folder / _MANIFEST)
+            with places.as_os_errors(folder):
+                (folder / _MANIFEST).unlink()
         places.remove(folder)
 
 
