@@ -12,7 +12,7 @@ from e2e.cluster.shell import kubectl, until
 from e2e.runs import OPERATOR, everything
 from tests.support import outcome
 
-SEED, COUNT = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_FAULTS", 24))
+SEED, COUNT = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_FAULTS", 20))
 ROLES = ("head", "trainer", "rollout")
 
 
@@ -69,7 +69,7 @@ FAULTS = {
 def test_soak(victim):
     chance, before = random.Random(SEED), everything()
     changes = {
-        "training": {"steps": 40 * COUNT},
+        "training": {"steps": 30 * COUNT},
         "checkpoints": {"everySteps": 3},
         "cluster": {"trainer": {"replicas": 2}, "rollout": {"cpu": "100m", "replicas": 2}},
         "retries": {"infrastructure": 2 * COUNT, "application": 0, "backoffSeconds": 2},

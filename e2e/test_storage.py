@@ -44,8 +44,9 @@ def test_a_full_disk_fails_the_save_and_nothing_else(victim):
 @pytest.fixture
 def s3():
     with s3_server(in_cluster=True) as server, mock.patch.dict(os.environ, server.environment):
-        kubectl("delete", "secret", "test-s3", "test-wrong-keys", "--ignore-not-found")
-        for name, changes in {"test-s3": {}, "test-wrong-keys": {"AWS_SECRET_ACCESS_KEY": "wrong"}}.items():
+        kubectl("delete", "secret", "test-s3", "test-wrong-keys", "test-away", "--ignore-not-found")
+        wrong, away = {"AWS_SECRET_ACCESS_KEY": "wrong"}, {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+        for name, changes in {"test-s3": {}, "test-wrong-keys": wrong, "test-away": away}.items():
             keys = (f"--from-literal={key}={value}" for key, value in (server.pod_environment | changes).items())
             kubectl("create", "secret", "generic", name, *keys)
         yield server
@@ -88,3 +89,4 @@ def test_a_run_in_an_object_store_survives_and_another_goes_on_from_it(victim, s
 
     status = in_s3("keys", "test-wrong-keys").wait_for_phase("Failed")
     assert (causes(status), "cannot use the run directory s3://" in status["message"]) == (["BadInput"], True)
+    assert causes(in_s3("away", "test-away", retries={"infrastructure": 0}).wait_for_phase("Failed")) == ["Storage"]

@@ -7,7 +7,7 @@ import pytest
 from e2e.cluster.faults import kill_node, revive_node
 from e2e.cluster.shell import CommandFailed, until
 from e2e.victims import causes, preferring
-from tests.support import outcome
+from tests.support import flip_a_bit, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -46,10 +46,15 @@ def test_rollout_pods_come_and_go_within_one_attempt_and_change_no_number(victim
 
 
 def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(victim):
-    run = victim("lost", cluster={"trainer": {"replicas": 2}}).apply()
+    run = victim("lost", cluster={"trainer": {"replicas": 2}}, checkpoints={"everySteps": 1000}).apply()
     run.wait_for_training()
-    pods = set(run.pods())
+    for _ in range(2):
+        run.nrl("checkpoint", run.name)
+        run.wait_for_more_steps()
+    pods, (damaged, good) = set(run.pods()), run.directory.checkpoints.whole()
+    flip_a_bit(damaged.folder)
     run.orders.give("kill_driver")
+    assert run.wait_for_condition("CheckpointDamaged").endswith(f"checksum), and went back to step {good.step}")
     run.wait_for_training(attempt=2)
     assert set(run.pods()) == pods
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 
+from e2e.cluster.faults import destroy_pod
 from e2e.cluster.shell import WORKSPACE, kubectl, until
 from e2e.runs import PROJECT, Run
 from nrl_api.pods import STORAGE_PATH
@@ -49,7 +50,7 @@ class Victim(Run):
         kubectl("create", f"--raw={path}", "--filename=-", data=json.dumps(eviction))
 
     def destroy(self, pod):
-        self.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
+        destroy_pod(self.namespace, pod)
 
     def wait_for_training(self, attempt=1, steps=2, seconds=400):
         """Until that attempt, or a later one, has taken so many steps of its own."""

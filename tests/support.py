@@ -77,6 +77,13 @@ class Orders:
             (self.folder / name).unlink(missing_ok=True)
 
 
+def flip_a_bit(checkpoint):
+    file = max(checkpoint.glob("*.distcp"))
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
 def outcome(directory):
     """What must be the same, bit for bit, however often a run was interrupted."""
     rows = [[row[name] for name in ("step", "reward", "loss", "gradNorm")] for row in directory.metrics()]

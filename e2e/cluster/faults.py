@@ -1,4 +1,4 @@
-"""Real faults for the namespace cluster: a node that dies, an API server that hangs, a disk that fills."""
+"""Real faults for the namespace cluster: a node or a pod that dies, an API server that hangs, a disk that fills."""
 
 import ctypes
 import json
@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import psutil
 from e2e.cluster import providers, tools
 from e2e.cluster.control_plane import CONTROL
 from e2e.cluster.nodes import NODES, Node
-from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl, run, until
+from e2e.cluster.shell import WORKSPACE, CommandFailed, Unavailable, kubectl, run, until
 
 # From Linux's headers. mount(8) cannot carry a mount into another namespace, and Python does not wrap these calls.
 _OPEN_TREE, _MOVE_MOUNT = 428, 429
@@ -42,6 +42,22 @@ def revive_node(name: str) -> None:
     until(f"kube-proxy on {name}", lambda: "default/kubernetes" in run(*services))
     # The API server may hold a connection to the last boot's kubelet, which fails the first request for a log.
     until(f"the kubelet of {name}", lambda: kubectl("get", f"--raw=/api/v1/nodes/{name}/proxy/healthz"))
+
+
+def destroy_pod(namespace: str, name: str) -> None:
+    """With no last word. Deleting by force is not enough, since the kubelet still runs the hook for a moment."""
+    pod = json.loads(kubectl("get", "pod", name, f"--namespace={namespace}", "--output=json"))
+    running = (each for each in pod["status"].get("containerStatuses", ()) if "running" in each["state"])
+    containers = [each["containerID"].partition("://")[2] for each in running]
+
+    def signal(name: str) -> None:
+        for container in containers:
+            with suppress(CommandFailed):  # It may have ended by now.
+                _node(pod["spec"]["nodeName"]).signal(container, name)
+
+    signal("SIGSTOP")
+    kubectl("delete", "pod", name, f"--namespace={namespace}", "--force", "--grace-period=0")
+    signal("SIGKILL")
 
 
 @contextmanager

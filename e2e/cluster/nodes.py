@@ -78,6 +78,10 @@ until [ -e wired ]; do sleep 0.1; done
     def load(self, archive: Path) -> None:
         self._ctr("images", "import", archive)
 
+    def signal(self, container: str, name: str) -> None:
+        """To every process in it."""
+        self._ctr("tasks", "kill", "--all", f"--signal={name}", container)
+
     def _ctr(self, *arguments: str | Path) -> str:
         return run(*self.machine.enter("mount", "pid"), "ctr", "--namespace=k8s.io", *arguments)
 

@@ -1,21 +1,17 @@
 """The life of a run, as a pure function."""
 
-import hashlib
-import json
 from dataclasses import replace
-from datetime import timedelta
 
 from nrl_api.causes import Cause
-from nrl_api.spec import LIVE_FIELDS, Spec
+from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Head, Phase
 from nrl_operator import preflight, usage
+from nrl_operator.begin import begin, new_attempt, recovering, spec_hash
 from nrl_operator.conclude import conclude
 from nrl_operator.ending import ending, stop_reason
 from nrl_operator.finalize import finalize
 from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Ending, JobPhase, Observed
 from nrl_operator.waiting import waiting_for
-
-JOB_STOP_GRACE = timedelta(minutes=2)
 
 
 def decide(observed: Observed) -> Decision:
@@ -43,12 +39,6 @@ def _next(observed: Observed) -> Decision:
     return _starting(observed, spec, attempt) if attempt else _between_attempts(observed, spec)
 
 
-def spec_hash(spec: Spec) -> str:
-    """Leaves defaults out, so that a new field in a new operator disturbs no live run."""
-    chosen = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=LIVE_FIELDS)
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def _finished(observed: Observed) -> Decision:
     status = observed.status.model_copy(update={"observed_generation": observed.generation})
     if observed.own_cluster or observed.pods or observed.preflights:
@@ -73,7 +63,7 @@ def _unreadable(observed: Observed, problem: str) -> Decision:
 def _between_attempts(observed: Observed, spec: Spec) -> Decision:
     status, last = observed.status, observed.last_attempt
     if last and last.retry_at and not _told_to_stop(observed, last):
-        return _recovering(observed, spec, last)
+        return recovering(observed, spec, last)
     if last and last.retry_at:
         called_off = last.model_copy(update={"retry_at": None, "ended_generation": None})
         status = finalize(observed, Phase.SUSPENDING, "Waiting for the old pods to go", called_off)
@@ -93,63 +83,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         return Decision(finalize(observed, Phase.SUSPENDED, message))
     if obstacles:
         return _refused(observed, obstacles)
-    return _begin(observed, spec, _new_attempt(observed, spec))
-
-
-def _recovering(observed: Observed, spec: Spec, last: Attempt) -> Decision:
-    """The next attempt keeps the cluster, and so the healthy pods, if the last one's job is surely over."""
-    assert last.retry_at
-    assert last.ended_at
-    cluster, head = observed.own_cluster, observed.head
-
-    def wait(what: str, action: Action | None = None, seconds: float = POLL_SECONDS) -> Decision:
-        message = f"{what}. Attempt {last.number} ended: {last.message}"
-        return Decision(finalize(observed, Phase.RECOVERING, message), action, seconds)
-
-    if overdue := usage.past_deadline(observed):
-        status = finalize(observed, Phase.FAILED, overdue, last.model_copy(update={"retry_at": None}), Cause.DEADLINE)
-        return Decision(status, observed.tear_down, POLL_SECONDS)
-    # Also if Ray has restarted there: the kubelet reports that late, so the job may have gone to the new Ray.
-    same_head = bool(head and not head.ended)
-    may_live = same_head and not observed.job.over
-    keeps = bool(
-        cluster
-        and not cluster.deleting
-        and last.cause not in (Cause.GPU_FAULT, Cause.START_TIMEOUT)
-        and not (same_head and not last.submitted)  # A submission that timed out may yet start.
-        and not (may_live and observed.now - last.ended_at > JOB_STOP_GRACE)
-    )
-    if not keeps and (cluster or observed.pods):
-        return wait("Waiting for the old pods to go", observed.tear_down)
-    if may_live:
-        return wait("Ending its job", Action.STOP_JOB, POLL_SECONDS / 2)
-    if observed.now < last.retry_at:
-        return wait(f"Restarting at {last.retry_at:%H:%M:%S} UTC", None, POLL_SECONDS)
-    attempt = _new_attempt(observed, spec).model_copy(update={"restart": True, "checked": last.checked})
-    if not keeps:
-        return _begin(observed, spec, attempt)
-    attempt = attempt.model_copy(update={"cluster": last.cluster})
-    return Decision(finalize(observed, Phase.RECOVERING, "Restarting on the same cluster", attempt), None, 0)
-
-
-def _new_attempt(observed: Observed, spec: Spec) -> Attempt:
-    last, checkpoints = observed.last_attempt, observed.status.checkpoints
-    number = last.number + 1 if last else 1
-    return Attempt(
-        number=number,
-        cluster=number,
-        spec_hash=spec_hash(spec),
-        started_at=observed.now,
-        resumed_from=checkpoints[0].step if checkpoints else None,
-    )
-
-
-def _begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
-    if preflight.needed(spec) and not attempt.checked:
-        status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
-        return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
-    status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
-    return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
+    return begin(observed, spec, new_attempt(observed, spec))
 
 
 def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
@@ -161,7 +95,7 @@ def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
     if pod.exit.code != 0:
         return conclude(observed, attempt, Ending("Failed", Cause.BAD_INPUT, preflight.failure(pod.exit)))
-    return _begin(observed, spec, attempt.model_copy(update={"checked": True}))
+    return begin(observed, spec, attempt.model_copy(update={"checked": True}))
 
 
 def _try_again(observed: Observed, action: Action) -> Decision:

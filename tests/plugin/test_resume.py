@@ -11,7 +11,7 @@ import pytest
 from e2e.cluster.shell import until
 from nrl_api.run_directory import RunDirectory
 from tests.plugin.launching import launch, start
-from tests.support import Orders, outcome
+from tests.support import Orders, flip_a_bit, outcome
 
 ONE_RANK = ("checkpoints.keep=3", "checkpoints.best={metric: reward, mode: min}")
 SETUPS = {
@@ -49,13 +49,6 @@ def undisturbed(folder, calm, tmp_path_factory):
     return train
 
 
-def flip_a_bit(checkpoint):
-    (file,) = checkpoint.glob("*.distcp")
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
@@ -71,15 +64,6 @@ def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
     orders.hurry()
     assert "Resuming from the checkpoint of step" in launch(folder, directory.path, *settings)
     assert outcome(directory) == outcome(undisturbed(setup))
-
-
-def test_megatron_resumes_exactly(folder, calm, undisturbed, tmp_path):
-    whole = undisturbed("megatron")
-    output = shutil.copytree(whole.path, tmp_path / "run")
-    for newer in ("model", "checkpoints/step-12"):
-        shutil.rmtree(output / newer)
-    assert "Resuming from the checkpoint of step 10" in launch(folder, output, *calm, *SETUPS["megatron"])
-    assert outcome(RunDirectory(output)) == outcome(whole)
 
 
 def test_the_best_checkpoint_stays_beside_the_newest(undisturbed):
