@@ -19,6 +19,12 @@ class ApiError(Exception):
         self.code = code
 
 
+def is_outage(error: Exception) -> bool:
+    """Of the API server, and so no fault of ours."""
+    overloaded = isinstance(error, ApiError) and (error.code == 429 or error.code >= 500)
+    return overloaded or isinstance(error, TimeoutError | aiohttp.ClientError)
+
+
 @dataclass(frozen=True)
 class Kind:
     api: str

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nrl_operator import metrics
 from nrl_operator.cache import Key
+from nrl_operator.kube import is_outage
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64
@@ -37,8 +38,9 @@ class WorkQueue:
                 try:
                     with metrics.RECONCILE_SECONDS.time():
                         delay, backoff = await self._reconcile(key), self._first_backoff
-                except Exception:  # One run's trouble must not stop the others.
-                    log.exception("Could not reconcile %s/%s; trying again in %.1f s", *key, backoff)
+                except Exception as error:  # One run's trouble must not stop the others.
+                    message = "Could not reconcile %s/%s (%r); trying again in %.1f s"
+                    log.error(message, *key, error, backoff, exc_info=not is_outage(error))
                     metrics.RECONCILE_ERRORS.inc()
                     delay, backoff = backoff, min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
             if delay is None and not wanted.is_set():
