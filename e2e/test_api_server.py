@@ -51,12 +51,21 @@ def test_what_may_change(new_run):
     stopped = new_run("changes", suspend=True, cluster={"head": {"podTemplate": template}, "trainer": {"cpu": 999}})
     stopped.apply().wait_for_phase("Suspended")
     patch(training={"steps": 50}, algorithm={"groupSize": 2})
-    for fixed in ({"model": {"name": "other"}}, {"data": {"systemPrompt": "a"}}, {"storage": None}):
+    inputs = ({"model": {"name": "other"}}, {"data": {"systemPrompt": "a"}}, {"resumeFrom": {"path": "a"}})
+    for fixed in (*inputs, {"storage": None}):
         with pytest.raises(CommandFailed, match=rf"spec\.{next(iter(fixed))}.*cannot change"):
             patch(**fixed)
     patch(suspend=False)
     other_template = {"cluster": {"head": {"podTemplate": {"spec": {"priorityClassName": "a"}}}}}
-    for live in ({"training": {"steps": 60}}, {"env": [{"name": "A"}]}, other_template):
+    patch(retries={"application": 9}, ttlSecondsAfterFinished=600)
+    with pytest.raises(CommandFailed, match="can be added or removed only while the run is stopped"):
+        stopped.kubectl("scale", "rlrun", stopped.name, "--replicas=2")
+    for live in (
+        {"training": {"steps": 60}},
+        {"env": [{"name": "A"}]},
+        {"deadlines": {"runSeconds": 9}},
+        other_template,
+    ):
         with pytest.raises(CommandFailed, match="only while the run is stopped"):
             patch(**live)
     patch(suspend=True)

@@ -35,7 +35,7 @@ def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim
     usage, trained = status["usage"], sum(row["stepSeconds"] for row in run.directory.metrics())
     assert usage["goodput"] == pytest.approx(trained / usage["heldSeconds"], abs=0.02)
     assert "1 of 1 infrastructure" in run.nrl("status", run.name)
-    assert run.nrl("logs", run.name) == "".join(run.directory.log(attempt).read_text() for attempt in (1, 2, 3))
+    assert run.nrl("logs", run.name) == run.whole_log()
 
 
 @pytest.mark.slow

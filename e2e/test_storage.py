@@ -81,7 +81,7 @@ def test_a_run_in_an_object_store_survives_and_another_goes_on_from_it(victim, s
     ]
     directory = RunDirectory(status["runDirectory"])
     log = run.nrl("logs", run.name)
-    assert log == "".join(directory.log(attempt).read_text() for attempt in (1, 2, 3))
+    assert log == run.whole_log()
     assert "Finished 40 steps" in log
 
     heir = in_s3("heir", resumeFrom={"path": status["checkpoints"][-1]["path"]})

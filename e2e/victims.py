@@ -7,6 +7,7 @@ from collections import Counter
 from e2e.cluster.faults import destroy_pod
 from e2e.cluster.shell import WORKSPACE, kubectl, until
 from e2e.runs import PROJECT, Run
+from kubectl_nrl.terminal import harmless
 from nrl_api.pods import STORAGE_PATH
 from nrl_operator.manifests.merge import merge
 from tests.support import Orders
@@ -78,6 +79,11 @@ class Victim(Run):
         assert [row["step"] for row in self.directory.metrics()] == list(range(1, status["progress"]["totalSteps"] + 1))
         self.wait_until_pods_are_gone()
         return status
+
+    def whole_log(self):
+        """As the plugin shows it, without the colours of Ray's tracebacks."""
+        directory = self.directory
+        return harmless("".join(directory.log(each["number"]).read_text() for each in self.status["attempts"]))
 
     def repeated_steps(self):
         logs = "".join(log.read_text() for log in (self.directory.path / "logs").glob("*.log"))
