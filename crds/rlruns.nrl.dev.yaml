@@ -86,7 +86,7 @@ spec:
                       `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
                 required:
                 - name
-                description: The model to train.
+                description: The model to train. Required without `entrypoint`.
               algorithm:
                 type: object
                 properties:
@@ -175,7 +175,7 @@ spec:
                     description: Longer prompts are dropped and counted, never cut.
                 required:
                 - train
-                description: What to train on.
+                description: What to train on. Required without `entrypoint`.
               rewards:
                 type: array
                 items:
@@ -194,7 +194,21 @@ spec:
                   - name
                 minItems: 1
                 maxItems: 16
-                description: A reply's reward is their weighted sum.
+                description: A reply's reward is their weighted sum. Required without `entrypoint`.
+              entrypoint:
+                type: array
+                items:
+                  type: string
+                  maxLength: 32768
+                  pattern: ^[^\x00]*$
+                minItems: 1
+                maxItems: 256
+                description: 'A Ray program of your own, in place of our trainer: the command and its arguments, with no shell.'
+              framework:
+                type: string
+                description: What `entrypoint` is, so that it is told of the cluster and its output is read.
+                enum:
+                - nemo-rl
               code:
                 type: object
                 properties:
@@ -202,11 +216,60 @@ spec:
                     type: string
                     maxLength: 64
                     pattern: ^[0-9a-f]{64}$
-                    description: The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds the rewards and the local
-                      data. `kubectl nrl launch` uploads it, and sets this.
-                required:
-                - snapshot
-                description: Your own code and data, frozen.
+                    description: 'The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds what `kubectl nrl launch`
+                      froze: the project, the local data and the libraries.'
+                  git:
+                    type: object
+                    properties:
+                      url:
+                        type: string
+                        maxLength: 512
+                        pattern: ^https?://[^\s/@?#]+/[^\s?#]+$
+                        description: An `https://` or `http://` address, without a password.
+                      revision:
+                        type: string
+                        maxLength: 512
+                        pattern: ^\S+$
+                        description: 'A branch, a tag or a whole commit id. Unset: the default branch. The run keeps the commit
+                          that it finds at its start, and `status.commit` gives it.'
+                      subPath:
+                        type: string
+                        maxLength: 512
+                        pattern: ^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$
+                        description: 'The project''s folder. Unset: the repository''s top.'
+                      secretName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        description: 'For a private repository: a Secret with `username` and `password`, such as a token.'
+                    required:
+                    - url
+                    description: The project is in this repository.
+                  path:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^/[^:]+$
+                    description: The project is this folder of the image or of a volume. It is not frozen.
+                  packages:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 512
+                      pattern: ^[A-Za-z0-9][ -~]*$
+                    maxItems: 64
+                    description: More Python packages for every pod, as pip takes them.
+                  libraries:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                    maxItems: 8
+                    description: Folders with forks of libraries, which every pod imports first.
+                x-kubernetes-validations:
+                - rule: '!(has(self.git) && has(self.path))'
+                  message: give git or path, not both
+                description: Your own code, and the packages that it needs.
               training:
                 type: object
                 properties:
@@ -713,7 +776,7 @@ spec:
                   everyMinutes:
                     type: number
                     exclusiveMinimum: true
-                    default: 30
+                    default: 30.0
                     description: A step also saves one if the last is at least this old.
                     minimum: 0
                   keep:
@@ -754,7 +817,7 @@ spec:
                 description: When to save.
                 default:
                   everySteps: 25
-                  everyMinutes: 30
+                  everyMinutes: 30.0
                   keep: 3
                   background: true
                   gracePeriodSeconds: 600
@@ -863,6 +926,15 @@ spec:
                 maximum: 1000000000
                 minimum: 0
                 description: Deletes the RLRun this long after it ends. Its run directory stays.
+              keepClusterSeconds:
+                type: integer
+                maximum: 86400
+                minimum: 1
+                description: The pods stay for this long after the run ends, with their GPUs, for `launch --replace`.
+              debug:
+                type: boolean
+                default: false
+                description: '`breakpoint()` and uncaught exceptions pause until `kubectl nrl debug` attaches.'
               env:
                 type: array
                 items:
@@ -1084,10 +1156,6 @@ spec:
                 type: boolean
                 default: false
                 description: True saves a checkpoint and frees the pods; false resumes.
-            required:
-            - model
-            - data
-            - rewards
             x-kubernetes-validations:
             - rule: self.training.backend != 'megatron' || self.training.parallelism.context == 1 || (self.cluster.trainer.gpus
                 > 0 && self.model.dtype != 'float32')
@@ -1104,9 +1172,9 @@ spec:
                 * self.training.parallelism.pipeline) == 0'
               message: expert × pipeline must divide the trainer's GPUs
               fieldPath: .training.parallelism
-            - rule: '!has(self.algorithm.groupSize) || self.training.batchSize * self.algorithm.groupSize * (self.training.parallelism.tensor
-                * self.training.parallelism.pipeline * self.training.parallelism.context) >= self.cluster.trainer.replicas
-                * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)'
+            - rule: 'has(self.entrypoint) || !has(self.algorithm.groupSize) || self.training.batchSize * self.algorithm.groupSize
+                * (self.training.parallelism.tensor * self.training.parallelism.pipeline * self.training.parallelism.context)
+                >= self.cluster.trainer.replicas * (self.cluster.trainer.gpus > 0 ? self.cluster.trainer.gpus : 1)'
               message: batchSize × groupSize must be at least the number of data-parallel ranks
               fieldPath: .training.batchSize
             - rule: '(has(self.cluster.rollout) ? self.cluster.rollout.gpus : self.cluster.trainer.gpus) % self.rollout.tensorParallel
@@ -1123,6 +1191,129 @@ spec:
                 && self.cluster.rollout.gpus > 0)
               message: broadcast needs GPUs of their own on both sides, or none at all
               fieldPath: .rollout.weightSync.method
+            - rule: has(self.entrypoint) || has(self.model)
+              message: required without entrypoint
+              fieldPath: .model
+            - rule: has(self.entrypoint) || has(self.data)
+              message: required without entrypoint
+              fieldPath: .data
+            - rule: has(self.entrypoint) || has(self.rewards)
+              message: required without entrypoint
+              fieldPath: .rewards
+            - rule: '!has(self.entrypoint) || !has(self.model)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .model
+            - rule: '!has(self.entrypoint) || !has(self.data)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .data
+            - rule: '!has(self.entrypoint) || !has(self.rewards)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rewards
+            - rule: '!has(self.entrypoint) || !has(self.resumeFrom)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .resumeFrom
+            - rule: '!has(self.entrypoint) || !has(self.algorithm.groupSize)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .algorithm.groupSize
+            - rule: '!has(self.entrypoint) || !has(self.algorithm.importanceCap)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .algorithm.importanceCap
+            - rule: '!has(self.entrypoint) || !has(self.checkpoints.best)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .checkpoints.best
+            - rule: '!has(self.entrypoint) || !has(self.rollout.engineArgs)'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.engineArgs
+            - rule: has(self.entrypoint) || !has(self.framework)
+              message: needs entrypoint
+              fieldPath: .framework
+            - rule: '!has(self.framework) || !has(self.storage) || !has(self.storage.uri)'
+              message: nemo-rl writes to a file system; use claimName
+              fieldPath: .storage.uri
+            - rule: '!has(self.framework) || !has(self.cluster.rollout) || self.cluster.rollout.gpus == self.cluster.trainer.gpus'
+              message: nemo-rl takes all nodes to have the same number of GPUs
+              fieldPath: .cluster.rollout.gpus
+            - rule: '!has(self.entrypoint) || self.algorithm.name == "grpo"'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .algorithm.name
+            - rule: '!has(self.entrypoint) || self.training.backend == "fsdp"'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.backend
+            - rule: '!has(self.entrypoint) || self.training.steps == 100'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.steps
+            - rule: '!has(self.entrypoint) || self.training.batchSize == 16'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.batchSize
+            - rule: '!has(self.entrypoint) || self.training.learningRate == 0.000001'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.learningRate
+            - rule: '!has(self.entrypoint) || self.training.maxGradNorm == 1.000000'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.maxGradNorm
+            - rule: '!has(self.entrypoint) || self.training.seed == 0'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.seed
+            - rule: '!has(self.entrypoint) || self.training.maxTokensPerDevice == 4096'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.maxTokensPerDevice
+            - rule: '!has(self.entrypoint) || self.training.recomputeActivations == false'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.recomputeActivations
+            - rule: '!has(self.entrypoint) || self.training.parallelism.tensor == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.parallelism.tensor
+            - rule: '!has(self.entrypoint) || self.training.parallelism.pipeline == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.parallelism.pipeline
+            - rule: '!has(self.entrypoint) || self.training.parallelism.context == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.parallelism.context
+            - rule: '!has(self.entrypoint) || self.training.parallelism.expert == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .training.parallelism.expert
+            - rule: '!has(self.entrypoint) || self.rollout.engine == "vllm"'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.engine
+            - rule: '!has(self.entrypoint) || self.rollout.maxNewTokens == 512'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.maxNewTokens
+            - rule: '!has(self.entrypoint) || self.rollout.temperature == 1.000000'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.temperature
+            - rule: '!has(self.entrypoint) || self.rollout.maxStaleness == 0'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.maxStaleness
+            - rule: '!has(self.entrypoint) || self.rollout.tensorParallel == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.tensorParallel
+            - rule: '!has(self.entrypoint) || self.rollout.weightSync.method == "auto"'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.weightSync.method
+            - rule: '!has(self.entrypoint) || self.rollout.weightSync.everySteps == 1'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.weightSync.everySteps
+            - rule: '!has(self.entrypoint) || self.rollout.weightSync.bucketSize == "256Mi"'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.weightSync.bucketSize
+            - rule: '!has(self.entrypoint) || self.rollout.weightSync.timeoutSeconds == 600'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .rollout.weightSync.timeoutSeconds
+            - rule: '!has(self.entrypoint) || self.checkpoints.everySteps == 25'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .checkpoints.everySteps
+            - rule: '!has(self.entrypoint) || self.checkpoints.everyMinutes == 30.000000'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .checkpoints.everyMinutes
+            - rule: '!has(self.entrypoint) || self.checkpoints.keep == 3'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .checkpoints.keep
+            - rule: '!has(self.entrypoint) || self.checkpoints.background == true'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .checkpoints.background
+            - rule: '!has(self.entrypoint) || self.debug == false'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .debug
             - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .rewards
@@ -1196,6 +1387,17 @@ spec:
             - rule: oldSelf.suspend || has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
               message: can change only while the run is stopped
               fieldPath: .code
+            - rule: oldSelf.suspend || has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint
+                == oldSelf.entrypoint)
+              message: can change only while the run is stopped
+              fieldPath: .entrypoint
+            - rule: oldSelf.suspend || has(self.framework) == has(oldSelf.framework) && (!has(self.framework) || self.framework
+                == oldSelf.framework)
+              message: can change only while the run is stopped
+              fieldPath: .framework
+            - rule: oldSelf.suspend || has(self.debug) == has(oldSelf.debug) && (!has(self.debug) || self.debug == oldSelf.debug)
+              message: can change only while the run is stopped
+              fieldPath: .debug
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
@@ -1232,6 +1434,59 @@ spec:
               message:
                 type: string
                 description: What the run is doing or waiting for, in one line.
+              problems:
+                type: array
+                items:
+                  type: string
+                maxItems: 16
+                description: All that the last attempt's checks found wrong.
+              diagnosis:
+                type: object
+                properties:
+                  signature:
+                    type: string
+                    description: Its heading on the troubleshooting page.
+                  cause:
+                    type: string
+                    description: What is wrong.
+                  remedy:
+                    type: string
+                    description: What to do.
+                required:
+                - signature
+                - cause
+                - remedy
+                description: Of a known kind of fault, until the run trains again.
+              paused:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    who:
+                      type: string
+                      description: The process, such as `Rank 1`.
+                    where:
+                      type: string
+                      description: The file, the line and the function.
+                    exception:
+                      type: string
+                      description: What was raised, unless it is at a breakpoint.
+                    attached:
+                      type: boolean
+                      default: false
+                      description: Whether a debugger is attached.
+                    address:
+                      type: string
+                      description: 'The IP address of its pod. Unset: the head.'
+                    pid:
+                      type: integer
+                      description: Its process id there.
+                  required:
+                  - who
+                  - where
+                  - pid
+                maxItems: 16
+                description: Processes that wait for `kubectl nrl debug`.
               observedGeneration:
                 type: integer
                 description: The generation that this status answers.
@@ -1277,12 +1532,18 @@ spec:
                     description: The last finished step.
                   totalSteps:
                     type: integer
-                    description: The step at which the run ends.
+                    description: The step at which the run ends, if that is known.
                   metrics:
                     type: object
                     description: That step's line of `metrics.jsonl`, rounded.
                     additionalProperties:
                       type: number
+                  curve:
+                    type: array
+                    items:
+                      type: number
+                    maxItems: 60
+                    description: The reward so far, as the means of equal stretches of steps.
                   secondsLeft:
                     type: integer
                     description: An estimate, from the last ten steps.
@@ -1292,7 +1553,6 @@ spec:
                     description: The time that this run put into these steps.
                 required:
                 - step
-                - totalSteps
                 description: How far training has come.
               runDirectory:
                 type: string
@@ -1394,7 +1654,7 @@ spec:
                     checked:
                       type: boolean
                       default: false
-                      description: Whether its preflight pod has passed. Only GPU runs have one.
+                      description: Whether it needs no preflight pod, or that has passed.
                     head:
                       type: object
                       properties:
@@ -1443,6 +1703,7 @@ spec:
                     cause:
                       enum:
                       - Preempted
+                      - Yielded
                       - NodeLost
                       - PodLost
                       - Crashed
@@ -1455,6 +1716,7 @@ spec:
                       - NonFiniteLoss
                       - Exception
                       - BadInput
+                      - BadSetup
                       - DeadlineExceeded
                       type: string
                       description: What ended it, unless it succeeded or a user stopped it.
@@ -1470,6 +1732,9 @@ spec:
                         type: string
                       maxItems: 8
                       description: The end of the exception's traceback.
+                    signature:
+                      type: string
+                      description: The known kind of fault that it is.
                     retryAt:
                       type: string
                       format: date-time
@@ -1502,6 +1767,26 @@ spec:
               rolloutPods:
                 type: integer
                 description: Rollout pods that are ready.
+              commit:
+                type: string
+                description: The commit of `spec.code.git` that the run keeps to.
+              keptCluster:
+                type: object
+                properties:
+                  until:
+                    type: string
+                    format: date-time
+                    description: When its pods go.
+                  released:
+                    type: boolean
+                    default: false
+                    description: Whether it now waits for the next run of this name.
+                required:
+                - until
+                description: Pods that stay although the run is at rest.
+              podUid:
+                type: string
+                description: The label `nrl.dev/uid` of its pods, if it took them over from an earlier run.
               usage:
                 type: object
                 properties:

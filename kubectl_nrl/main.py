@@ -1,43 +1,24 @@
 """The command line."""
 
+import importlib
 import io
 import os
+import pkgutil
 import sys
 from typing import Annotated
 
 import typer
 
-from kubectl_nrl import terminal
-from kubectl_nrl.verbs import (
-    checkpoint,
-    delete,
-    launch,
-    list_runs,
-    logs,
-    rehearse,
-    render,
-    resume,
-    status,
-    stop,
-    validate,
-)
+from kubectl_nrl import terminal, verbs
 from nrl_api import __version__
 from nrl_api.errors import UserError, one_line
 
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(launch.launch)
-app.command()(validate.validate)
-app.command()(render.render)
-app.command()(rehearse.rehearse)
-app.command("list")(list_runs.list_runs)
-app.command()(status.status)
-app.command()(logs.logs)
-app.command()(checkpoint.checkpoint)
-app.command()(stop.stop)
-app.command()(resume.resume)
-app.command()(delete.delete)
+for _module in pkgutil.iter_modules(verbs.__path__):
+    _function = getattr(importlib.import_module(f"{verbs.__name__}.{_module.name}"), _module.name)
+    app.command(_module.name.partition("_")[0])(_function)
 
 
 @app.callback(invoke_without_command=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nrl_api import names, schema, text, yaml_text
 from nrl_api.errors import UserError, one_line
-from nrl_api.rlrun import RLRun
+from nrl_api.rlrun import RLRun, model_for
 from nrl_api.schema import Location
 from nrl_api.validation import validate
 
@@ -20,7 +20,7 @@ _SERVER_METADATA = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
     *("deletionTimestamp", "deletionGracePeriodSeconds", "finalizers", "ownerReferences"),
 )
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_PASSING_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", names.HAND_OVER_ANNOTATION)
 _KEY = r"(?:\\\.|[^.\[\]])+"
 
 
@@ -39,7 +39,8 @@ def load(file: str, settings: Sequence[str] | None = None, name: str | None = No
         for key in _SERVER_METADATA:
             metadata.pop(key, None)
         if isinstance(metadata.get("annotations"), dict):
-            metadata["annotations"].pop(_LAST_APPLIED, None)
+            for key in _PASSING_ANNOTATIONS:
+                metadata["annotations"].pop(key, None)
 
     flags: dict[tuple[str | int, ...], str] = {}
     for setting in settings or ():
@@ -54,7 +55,8 @@ def load(file: str, settings: Sequence[str] | None = None, name: str | None = No
                 return f"{flag}: "
         return f"{source}:{parsed.line(location)}: "
 
-    return Manifest(validate(RLRun, document, locate), Path.cwd() if file == "-" else Path(file).absolute().parent)
+    run = validate(model_for(document), document, locate)
+    return Manifest(run, Path.cwd() if file == "-" else Path(file).absolute().parent)
 
 
 def _read(file: str) -> bytes:

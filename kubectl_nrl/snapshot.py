@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from kubectl_nrl import terminal
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.project import Project
-from nrl_api.code import DATA, PROJECT
 from nrl_api.errors import UserError
 from nrl_api.pods import STORAGE_PATH
+from nrl_pod.layout import DATA, PROJECT
 
 MAX_BYTES = 500 * 10**6
 _LISTED = 5

@@ -11,7 +11,7 @@ from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.snapshot import Snapshot, freeze
 from kubectl_nrl.storage import Storage
-from nrl_api.code import Code
+from nrl_api.code import Code, archive_path
 from nrl_api.errors import UserError
 from nrl_api.names import RESOURCE
 
@@ -38,7 +38,12 @@ def _with_snapshot(kubectl: Kubectl, manifest: Manifest, snapshot: Snapshot) -> 
     kubectl = replace(kubectl, namespace=run["metadata"]["namespace"])
     try:
         with Storage(kubectl) as storage:
-            storage.upload(_answered(kubectl, run), snapshot.file, snapshot.digest, code.archive(spec.storage.root))
+            storage.upload(
+                _answered(kubectl, run),
+                snapshot.file,
+                snapshot.digest,
+                archive_path(spec.storage.root, snapshot.digest),
+            )
         return kubectl.set_suspend(run, spec.suspend)
     except BaseException:
         with suppress(KubectlError):  # Without its code it could never start, and would only block its name.

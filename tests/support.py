@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nrl_api import yaml_text
-from nrl_api.spec import Spec
+from nrl_api.spec import kind_of
 from nrl_operator.manifests.merge import merge
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -18,6 +18,7 @@ SPEC = {
     "rewards": [{"name": "math"}],
     "storage": {"claimName": "nrl-workspace"},
 }
+PROGRAM = {"entrypoint": ["python", "train.py"], "model": None, "data": None, "rewards": None}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
@@ -40,7 +41,8 @@ def manifest(name="demo", **changes):
 
 
 def spec(**changes):
-    return Spec.model_validate(merge(SPEC, changes))
+    document = merge(SPEC, changes)
+    return kind_of(document).model_validate(document)
 
 
 def write_manifest(path, document):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from nrl_api.base import Record
-from nrl_api.spec import Spec
+from nrl_api.spec import Spec, TrainingSpec
 
 # Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.
 TRAINER_COMMAND = ("-u", "-P", "-Xutf8", "-m", "nrl_trainer")
@@ -21,8 +21,8 @@ TRAINER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
 
-# A preflight only checks the inputs. A rehearsal trains a miniature of the run on CPUs.
-Purpose = Literal["training", "preflight", "rehearsal"]
+# A preflight only checks the inputs, and "image" only the image. A rehearsal trains a miniature of the run on CPUs.
+Purpose = Literal["training", "preflight", "image", "rehearsal"]
 
 
 class Assignment(Record):
@@ -35,3 +35,7 @@ class Assignment(Record):
     door: str  # A folder of each pod's own.
     local: bool = False
     purpose: Purpose = "training"
+
+
+class TrainingAssignment(Assignment):
+    spec: TrainingSpec

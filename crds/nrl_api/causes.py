@@ -10,6 +10,7 @@ Budget = Literal["infrastructure", "application"]
 
 class Cause(StrEnum):
     PREEMPTED = "Preempted"
+    YIELDED = "Yielded"
     NODE_LOST = "NodeLost"
     POD_LOST = "PodLost"
     CRASHED = "Crashed"
@@ -22,12 +23,17 @@ class Cause(StrEnum):
     NON_FINITE = "NonFiniteLoss"
     EXCEPTION = "Exception"
     BAD_INPUT = "BadInput"
+    BAD_SETUP = "BadSetup"
     DEADLINE = "DeadlineExceeded"
 
     @property
+    def free(self) -> bool:
+        return self in (Cause.PREEMPTED, Cause.YIELDED)
+
+    @property
     def budget(self) -> Budget | None:
-        """A preemption is free, and what will surely repeat is not tried again."""
-        if self in (Cause.PREEMPTED, Cause.BAD_INPUT, Cause.DEADLINE):
+        """What will surely repeat is not tried again."""
+        if self.free or self in (Cause.BAD_INPUT, Cause.BAD_SETUP, Cause.DEADLINE):
             return None
         own = (Cause.HOST_MEMORY, Cause.GPU_MEMORY, Cause.NON_FINITE, Cause.EXCEPTION)
         return "application" if self in own else "infrastructure"

@@ -1,20 +1,53 @@
-"""The user's code, and the layout of the archive that `launch` freezes it in."""
+"""The user's code, and the layout of the folder that it is unpacked in."""
 
-from pydantic import Field
+from typing import Self
 
-from nrl_api.base import Strict
-from nrl_api.formats import Digest
+from pydantic import Field, model_validator
 
-# In the archive.
-PROJECT = "project"  # The manifest's folder.
-DATA = "data"  # Holds the one file or folder that `data.train.path` names.
+from nrl_api.base import Rule, Strict
+from nrl_api.formats import AbsolutePath, Digest, GitUrl, InnerPath, ObjectName, Requirement, Text, Word
+
+_ONE_PROJECT = "give git or path, not both"
+
+
+class Git(Strict):
+    url: GitUrl = Field(description="An `https://` or `http://` address, without a password.")
+    revision: Word | None = Field(
+        default=None,
+        description="A branch, a tag or a whole commit id. Unset: the default branch. The run keeps the commit that "
+        "it finds at its start, and `status.commit` gives it.",
+    )
+    sub_path: InnerPath | None = Field(default=None, description="The project's folder. Unset: the repository's top.")
+    secret_name: ObjectName | None = Field(
+        default=None, description="For a private repository: a Secret with `username` and `password`, such as a token."
+    )
 
 
 class Code(Strict):
-    snapshot: Digest = Field(
-        description="The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds the rewards and the local data. "
-        "`kubectl nrl launch` uploads it, and sets this."
+    snapshot: Digest | None = Field(
+        default=None,
+        description="The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds what `kubectl nrl launch` froze: "
+        "the project, the local data and the libraries.",
+    )
+    git: Git | None = Field(default=None, description="The project is in this repository.")
+    path: AbsolutePath | None = Field(
+        default=None, description="The project is this folder of the image or of a volume. It is not frozen."
+    )
+    packages: list[Requirement] | None = Field(
+        default=None, max_length=64, description="More Python packages for every pod, as pip takes them."
+    )
+    libraries: list[Text] | None = Field(
+        default=None, max_length=8, description="Folders with forks of libraries, which every pod imports first."
     )
 
-    def archive(self, storage_root: str) -> str:
-        return f"{storage_root}/code/{self.snapshot}.tar.gz"
+    rules = (Rule("!(has(self.git) && has(self.path))", _ONE_PROJECT),)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.git and self.path:
+            raise ValueError(_ONE_PROJECT)
+        return self
+
+
+def archive_path(storage_root: str, digest: str) -> str:
+    return f"{storage_root}/code/{digest}.tar.gz"

@@ -6,12 +6,13 @@ from pydantic import Field, TypeAdapter
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
-from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Concern, Outcome, Progress, SaveAnswer
+from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Concern, Outcome, Pause, Progress, SaveAnswer
 
 
 class Doing(Record):
     kind: Literal["doing"] = "doing"
     message: str
+    running: bool = False
 
 
 class Advanced(Record):
@@ -39,6 +40,18 @@ class Warned(Record):
     message: str = ""
 
 
+class Paused(Record):
+    """All that are paused just now."""
+
+    kind: Literal["paused"] = "paused"
+    pauses: list[Pause]
+
+
+class Pinned(Record):
+    kind: Literal["pinned"] = "pinned"
+    commit: str
+
+
 class Ended(Record):
     kind: Literal["ended"] = "ended"
     outcome: Outcome
@@ -46,9 +59,11 @@ class Ended(Record):
     cause: Cause | None = None
     address: str | None = None  # Of the pod where it happened.
     last_lines: list[str] = Field(default_factory=list)
+    problems: list[str] = Field(default_factory=list)  # That the checks found.
+    signature: str | None = None
 
 
-Event = Doing | Advanced | Saved | Answered | Warned | Ended
+Event = Doing | Advanced | Saved | Answered | Warned | Paused | Pinned | Ended
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
@@ -58,6 +73,9 @@ class Summary(Record):
     checkpoints: list[Checkpoint] | None = None
     save_answer: SaveAnswer | None = None
     concerns: dict[str, str] = Field(default_factory=dict)
+    paused: list[Pause] = Field(default_factory=list)
+    commit: str | None = None
+    running: bool = False  # Whether a user's program has begun. It need not report progress.
     ended: Ended | None = None
     tail: list[str] = Field(default_factory=list)
     silent_seconds: int = 0
@@ -65,9 +83,10 @@ class Summary(Record):
     def after(self, event: Event) -> "Summary":
         match event:
             case Doing():
-                return self.model_copy(update={"message": event.message})
+                return self.model_copy(update={"message": event.message, "running": event.running})
             case Advanced(progress=progress):
-                message = f"Training: {progress.step} of {progress.total_steps} steps done"
+                total = f" of {progress.total_steps}" if progress.total_steps else ""
+                message = f"Training: {progress.step}{total} steps done"
                 return self.model_copy(update={"progress": progress, "message": message})
             case Saved():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
@@ -75,5 +94,9 @@ class Summary(Record):
                 return self.model_copy(update={"save_answer": event.answer})
             case Warned():
                 return self.model_copy(update={"concerns": self.concerns | {event.concern: event.message}})
+            case Paused():
+                return self.model_copy(update={"paused": event.pauses})
+            case Pinned():
+                return self.model_copy(update={"commit": event.commit})
             case Ended():
                 return self.model_copy(update={"ended": event, "message": event.message})

@@ -19,6 +19,10 @@ _BUCKET = r"s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]
 _BUCKET_URI = rf"^{_BUCKET}$"
 _LOCATION = rf"^({_BUCKET}|[^:]+)$"
 _REWARD = r"^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$"
+_GIT_URL = r"^https?://[^\s/@?#]+/[^\s?#]+$"
+_INNER_PATH = r"^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$"
+_REQUIREMENT = r"^[A-Za-z0-9][ -~]*$"  # So never one of pip's options.
+_ARGUMENT = r"^[^\x00]*$"
 _POSITIVE = r"([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)"
 _CORES = rf"^{_POSITIVE}m?$"
 _BYTES = rf"^{_POSITIVE}([MGT]i?)$"
@@ -35,6 +39,10 @@ EXPECTED = {
     _DIGEST: "a SHA-256 digest, in 64 lower-case hexadecimal digits",
     _BUCKET_URI: "s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits and '-_.=+@'",
     _LOCATION: "a path without ':', or s3://BUCKET/PREFIX",
+    _GIT_URL: "an https:// address with no user or password in it, which go in secretName",
+    _INNER_PATH: "a relative path without . or .. in it",
+    _REQUIREMENT: "a package as pip takes it, such as emoji==2.14",
+    _ARGUMENT: "text without a NUL character",
     _REWARD: "math, or module:function for a function of your own",
 }
 
@@ -79,6 +87,10 @@ Digest = Annotated[str, Field(pattern=_DIGEST, max_length=64)]
 BucketUri = Annotated[str, Field(pattern=_BUCKET_URI, max_length=512)]
 Location = Annotated[str, Field(pattern=_LOCATION, max_length=1024)]
 RewardName = Annotated[str, Field(pattern=_REWARD, max_length=200)]
+GitUrl = Annotated[str, Field(pattern=_GIT_URL, max_length=512)]
+InnerPath = Annotated[str, Field(pattern=_INNER_PATH, max_length=512)]
+Requirement = Annotated[str, Field(pattern=_REQUIREMENT, max_length=512)]
+Argument = Annotated[str, Field(pattern=_ARGUMENT, max_length=32768)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Labels = Annotated[dict[str, LabelValue], AfterValidator(_label_keys)]
 Cores = Annotated[

@@ -91,7 +91,8 @@ def reference() -> str:
 `apiVersion: {names.API_VERSION}`, `kind: {names.KIND}`. `kubectl explain rlrun.spec` shows the same text.
 
 A run's name has at most {RUN_NAME_LENGTH} lower-case letters, digits and dashes, and starts with a letter.
-On a live run only `suspend`, `retries`, `ttlSecondsAfterFinished` and `cluster.rollout.replicas` may change.
+On a live run only `suspend`, `retries`, `ttlSecondsAfterFinished`, `keepClusterSeconds` and
+`cluster.rollout.replicas` may change.
 On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` and `resumeFrom`.
 
 ## spec

@@ -8,7 +8,9 @@ API_VERSION = f"{GROUP}/{VERSION}"
 RESOURCE = f"{PLURAL}.{GROUP}"
 
 RUN_LABEL = f"{GROUP}/run"
-UID_LABEL = f"{GROUP}/uid"
+UID_LABEL = f"{GROUP}/uid"  # Of the run, or else its `status.podUid`.
 ROLE_LABEL = f"{GROUP}/role"
 ATTEMPT_LABEL = f"{GROUP}/attempt"  # The one that the object was made for. Later ones may go on with it.
 SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.
+HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
+CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.

@@ -82,7 +82,7 @@ PARALLELISM_RULES = (
         f"{_RANKS} % {_product('expert', 'pipeline')} == 0", "expert × pipeline must divide the trainer's GPUs", _FIELD
     ),
     Rule(
-        "!has(self.algorithm.groupSize)"
+        "has(self.entrypoint) || !has(self.algorithm.groupSize)"
         f" || self.training.batchSize * self.algorithm.groupSize * {_PER_SAMPLE} >= {_RANKS}",
         "batchSize × groupSize must be at least the number of data-parallel ranks",
         "training.batchSize",

@@ -52,7 +52,7 @@ class Checkpoints(Strict):
         default=25, ge=1, le=10**9, description="Steps between checkpoints. A stop and the last step also save one."
     )
     every_minutes: float = Field(
-        default=30, gt=0, description="A step also saves one if the last is at least this old."
+        default=30.0, gt=0, description="A step also saves one if the last is at least this old."
     )
     keep: int = Field(default=3, ge=1, le=10**6, description="How many of the newest checkpoints stay.")
     best: Best | None = Field(default=None, description="Also keeps the best checkpoint by a metric.")

@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.stored import RunRecord, require_known_format
 
 Row = dict[str, float]
-_BEFORE_THE_RECORD = {"logs", "attempt", f"attempt{places.UNFINISHED}", f"run.yaml{places.UNFINISHED}"}
+_BEFORE_THE_RECORD = {"logs", "code", "attempt", f"attempt{places.UNFINISHED}", f"run.yaml{places.UNFINISHED}"}
 
 
 def log_path(directory: str, attempt: int) -> str:
@@ -31,6 +31,8 @@ class RunDirectory:
     def __init__(self, path: Path | str) -> None:
         self.path = places.place(path) if isinstance(path, str) else path
         self.model = self.path / "model"
+        self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
+        self.code = self.path / "code"
         self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
         self.checkpoints = Shelf(self.path / "checkpoints")
         self._record = self.path / "run.yaml"

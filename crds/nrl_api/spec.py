@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
 from nrl_api.code import Code
+from nrl_api.entrypoint import ENTRYPOINT_RULES, default_rules, require_fit
 from nrl_api.errors import suggestion
-from nrl_api.formats import RewardName, Text, Word
+from nrl_api.formats import Argument, RewardName, Text, Word
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES, Parallelism
 from nrl_api.pods import Cluster, EnvFrom, EnvVar, Mount, Workers
 from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
@@ -116,6 +117,9 @@ class Reward(Strict):
     weight: float = Field(default=1.0, description="Its factor in the sum of rewards.")
 
 
+Rewards = Annotated[list[Reward], Field(min_length=1, max_length=16)]
+
+
 class Training(Strict):
     backend: Literal["fsdp", "megatron"] = Field(
         default="fsdp",
@@ -163,25 +167,40 @@ def _unchanged(field: str) -> str:
 _FIXED = ("model", "data", "algorithm.name", "storage", "resumeFrom")
 _FIXED_WHILE_LIVE = (
     *("algorithm", "rewards", "training", "rollout", "cluster.head", "cluster.trainer", "checkpoints", "deadlines"),
-    *("env", "envFrom", "mounts", "image", "code"),
+    *("env", "envFrom", "mounts", "image", "code", "entrypoint", "framework", "debug"),
 )
 _ROLLOUT_PODS_UNCHANGED = " && ".join(
     _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
 )
 # What a live run takes up without a restart, in the form of pydantic's `exclude`.
 LIVE_FIELDS: Json = {
-    **dict.fromkeys(("suspend", "retries", "ttl_seconds_after_finished"), True),
+    **dict.fromkeys(("suspend", "retries", "ttl_seconds_after_finished", "keep_cluster_seconds"), True),
     "cluster": {"rollout": {"replicas"}},
+}
+_TRAINER_DEFAULTS = {
+    **{part.__name__.lower(): part().document() for part in (Algorithm, Training, Rollout, Checkpoints)},
+    "debug": False,
 }
 _UNIQUE = {"rewards": "name", "env": "name", "mounts": "mountPath"}
 
 
 class Spec(Strict):
-    model: Model = Field(description="The model to train.")
+    model: Model | None = Field(default=None, description="The model to train. Required without `entrypoint`.")
     algorithm: Algorithm = Field(default_factory=Algorithm, description="How rewards become updates.")
-    data: Data = Field(description="What to train on.")
-    rewards: list[Reward] = Field(min_length=1, max_length=16, description="A reply's reward is their weighted sum.")
-    code: Code | None = Field(default=None, description="Your own code and data, frozen.")
+    data: Data | None = Field(default=None, description="What to train on. Required without `entrypoint`.")
+    rewards: Rewards | None = Field(
+        default=None, description="A reply's reward is their weighted sum. Required without `entrypoint`."
+    )
+    entrypoint: list[Argument] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=256,
+        description="A Ray program of your own, in place of our trainer: the command and its arguments, with no shell.",
+    )
+    framework: Literal["nemo-rl"] | None = Field(
+        default=None, description="What `entrypoint` is, so that it is told of the cluster and its output is read."
+    )
+    code: Code | None = Field(default=None, description="Your own code, and the packages that it needs.")
     training: Training = Field(default_factory=Training, description="The optimizer and the length of the run.")
     rollout: Rollout = Field(default_factory=Rollout, description="How replies are sampled.")
     cluster: Cluster = Field(default_factory=Cluster, description="The hardware.")
@@ -192,6 +211,15 @@ class Spec(Strict):
     deadlines: Deadlines = Field(default_factory=Deadlines, description="How long things may take.")
     ttl_seconds_after_finished: int | None = Field(
         default=None, ge=0, le=10**9, description="Deletes the RLRun this long after it ends. Its run directory stays."
+    )
+    keep_cluster_seconds: int | None = Field(
+        default=None,
+        ge=1,
+        le=86400,
+        description="The pods stay for this long after the run ends, with their GPUs, for `launch --replace`.",
+    )
+    debug: bool = Field(
+        default=False, description="`breakpoint()` and uncaught exceptions pause until `kubectl nrl debug` attaches."
     )
     env: list[EnvVar] | None = Field(default=None, max_length=64, description="Variables for the loop and all workers.")
     env_from: list[EnvFrom] | None = Field(
@@ -206,6 +234,8 @@ class Spec(Strict):
     rules = (
         *PARALLELISM_RULES,
         *ROLLOUT_RULES,
+        *ENTRYPOINT_RULES,
+        *default_rules(_TRAINER_DEFAULTS),
         *(
             Rule(
                 f"!has(self.{field}) || self.{field}.all(a, self.{field}.exists_one(b, a.{key} == b.{key}))",
@@ -242,6 +272,25 @@ class Spec(Strict):
         return self
 
     @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        require_fit(self.document(), self.model_dump(by_alias=True, exclude_defaults=True))
+        return self
+
+    def cluster_obstacles(self) -> list[str]:
+        """Why a valid spec still cannot start on a cluster."""
+        if not self.storage:
+            return ["spec.storage.claimName: a cluster run needs a claim, or else a uri, for its checkpoints and logs"]
+        return []
+
+
+class TrainingSpec(Spec):
+    """Of a run of our trainer."""
+
+    model: Model
+    data: Data
+    rewards: Rewards
+
+    @model_validator(mode="after")
     def _fits_the_hardware(self) -> Self:
         self.training.parallelism.require_fit(self.cluster.trainer)
         splits_samples = self.training.backend == "megatron" and self.training.parallelism.context > 1
@@ -262,8 +311,7 @@ class Spec(Strict):
         """The shares into which a batch is split."""
         return self.cluster.trainer.ranks // self.training.parallelism.ranks_per_sample
 
-    def cluster_obstacles(self) -> list[str]:
-        """Why a valid spec still cannot start on a cluster."""
-        if not self.storage:
-            return ["spec.storage.claimName: a cluster run needs a claim, or else a uri, for its checkpoints and logs"]
-        return []
+
+def kind_of(document: object) -> type[Spec]:
+    """The model to check a spec with."""
+    return Spec if isinstance(document, dict) and document.get("entrypoint") is not None else TrainingSpec

@@ -14,6 +14,9 @@ MAX_CHECKPOINTS = 20
 MAX_TAIL_LINES = 20
 MAX_LAST_LINES = 8
 MAX_AVOIDED_NODES = 32
+MAX_PROBLEMS = 16
+MAX_PAUSES = 16
+MAX_CURVE_POINTS = 60
 LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
 
 
@@ -51,8 +54,13 @@ class Condition(Record):
 
 class Progress(Record):
     step: int = Field(description="The last finished step.")
-    total_steps: int = Field(description="The step at which the run ends.")
+    total_steps: int | None = Field(default=None, description="The step at which the run ends, if that is known.")
     metrics: dict[str, float] = Field(default_factory=dict, description="That step's line of `metrics.jsonl`, rounded.")
+    curve: list[float] = Field(
+        default_factory=list,
+        max_length=MAX_CURVE_POINTS,
+        description="The reward so far, as the means of equal stretches of steps.",
+    )
     seconds_left: int | None = Field(default=None, description="An estimate, from the last ten steps.")
     trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
 
@@ -82,6 +90,26 @@ class Logs(Record):
     tail: list[str] = Field(default_factory=list, max_length=MAX_TAIL_LINES, description="Its last lines.")
 
 
+class Pause(Record):
+    who: str = Field(description="The process, such as `Rank 1`.")
+    where: str = Field(description="The file, the line and the function.")
+    exception: str | None = Field(default=None, description="What was raised, unless it is at a breakpoint.")
+    attached: bool = Field(default=False, description="Whether a debugger is attached.")
+    address: str | None = Field(default=None, description="The IP address of its pod. Unset: the head.")
+    pid: int = Field(description="Its process id there.")
+
+
+class Diagnosis(Record):
+    signature: str = Field(description="Its heading on the troubleshooting page.")
+    cause: str = Field(description="What is wrong.")
+    remedy: str = Field(description="What to do.")
+
+
+class KeptCluster(Record):
+    until: datetime = Field(description="When its pods go.")
+    released: bool = Field(default=False, description="Whether it now waits for the next run of this name.")
+
+
 class Head(Record):
     uid: str = Field(description="The pod's UID.")
     restarts: int = Field(description="Restarts of its Ray container.")
@@ -97,7 +125,7 @@ class Attempt(Record):
     restart: bool = Field(default=False, description="Whether it follows a failure or a preemption.")
     cluster: int = Field(description="The attempt that its RayCluster was made for.")
     resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at its start.")
-    checked: bool = Field(default=False, description="Whether its preflight pod has passed. Only GPU runs have one.")
+    checked: bool = Field(default=False, description="Whether it needs no preflight pod, or that has passed.")
     head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
     trainers: str | None = Field(default=None, description="Identifies the trainer pods at that time.")
     submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
@@ -113,6 +141,7 @@ class Attempt(Record):
     last_lines: list[str] | None = Field(
         default=None, max_length=MAX_LAST_LINES, description="The end of the exception's traceback."
     )
+    signature: str | None = Field(default=None, description="The known kind of fault that it is.")
     retry_at: datetime | None = Field(default=None, description="When the next attempt may begin, if one is to.")
 
 
@@ -133,6 +162,15 @@ class Usage(Record):
 class Status(Record):
     phase: Phase | None = Field(default=None, description="Where the run is in its life.")
     message: str | None = Field(default=None, description="What the run is doing or waiting for, in one line.")
+    problems: list[str] = Field(
+        default_factory=list, max_length=MAX_PROBLEMS, description="All that the last attempt's checks found wrong."
+    )
+    diagnosis: Diagnosis | None = Field(
+        default=None, description="Of a known kind of fault, until the run trains again."
+    )
+    paused: list[Pause] = Field(
+        default_factory=list, max_length=MAX_PAUSES, description="Processes that wait for `kubectl nrl debug`."
+    )
     observed_generation: int | None = Field(default=None, description="The generation that this status answers.")
     conditions: list[Condition] = Field(default_factory=list, max_length=8, description="For `kubectl wait`.")
     progress: Progress | None = Field(default=None, description="How far training has come.")
@@ -153,4 +191,9 @@ class Status(Record):
         description="Nodes whose GPU failed. The run keeps off them until it is stopped.",
     )
     rollout_pods: int | None = Field(default=None, description="Rollout pods that are ready.")
+    commit: str | None = Field(default=None, description="The commit of `spec.code.git` that the run keeps to.")
+    kept_cluster: KeptCluster | None = Field(default=None, description="Pods that stay although the run is at rest.")
+    pod_uid: str | None = Field(
+        default=None, description="The label `nrl.dev/uid` of its pods, if it took them over from an earlier run."
+    )
     usage: Usage | None = Field(default=None, description="What the run has cost, over all attempts.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from e2e.cluster.shell import CHECKOUT
 
 _HERE = Path(__file__).parent
-_PACKAGES = ("crds/nrl_api", "operator/nrl_operator", "trainer/nrl_trainer", "kubectl_nrl")
+_PACKAGES = ("crds/nrl_api", "operator/nrl_operator", "trainer/nrl_pod", "trainer/nrl_trainer", "kubectl_nrl")
 
 
 @dataclass(frozen=True)

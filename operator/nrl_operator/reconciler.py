@@ -11,7 +11,7 @@ import aiohttp
 from nrl_api import names
 from nrl_api.base import Json
 from nrl_api.errors import UserError
-from nrl_api.spec import Spec
+from nrl_api.spec import Spec, kind_of
 from nrl_api.status import Attempt, Phase, Status
 from nrl_api.validation import validate
 from nrl_operator import metrics
@@ -210,7 +210,7 @@ class Reconciler:
 
 def _spec(run: Json) -> Spec | str:
     try:
-        return validate(Spec, run["spec"], lambda _: "spec.")
+        return validate(kind_of(run["spec"]), run["spec"], lambda _: "spec.")
     except UserError as error:
         return str(error)
 

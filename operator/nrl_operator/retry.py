@@ -24,7 +24,7 @@ class GiveUp:
 def after_failure(cause: Cause, status: Status, retries: Retries) -> Restart | GiveUp:
     """`status` has the attempt that ended as its last."""
     used, budget = status.retries or RetriesUsed(), cause.budget
-    if cause is Cause.PREEMPTED:
+    if cause.free:
         return Restart(0, used)
     # Pods that have never come up will not do so the next time.
     if not budget or (cause is Cause.START_TIMEOUT and not _has_trained(status)):

@@ -124,7 +124,7 @@ def test_the_site_comes_first_and_the_users_template_last():
 def test_users_text_reaches_the_trainer_only_as_data():
     text = "$(HOME) `id` '\"\n"
     template = groups(data={"systemPrompt": text})["head"]["template"]
-    assert assignment(template).spec == spec(data={"systemPrompt": text})
+    assert assignment(template).spec.data.system_prompt == text
     assert "HOME)" not in json.dumps(template["spec"])
 
 

@@ -14,8 +14,8 @@ from s3fs.errors import translate_boto_error
 
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
+from nrl_pod.xids import Xids
 from nrl_trainer.diagnosis import describe
-from nrl_trainer.xids import Xids
 
 
 def caused(error, by):

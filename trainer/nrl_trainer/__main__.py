@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nrl_api import places
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.channel import Channel
 from nrl_api.events import Doing, Ended
 from nrl_api.run_directory import RunDirectory
@@ -33,7 +33,7 @@ def _exit_with_the_launcher(scratch: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _leave_verdict(assignment: Assignment, channel: Channel, message: str, error: BaseException | None) -> None:
+def _leave_verdict(assignment: TrainingAssignment, channel: Channel, message: str, error: BaseException | None) -> None:
     """A preflight has no reporter beside it, and its pod is about to go."""
     channel.verdict.write_text(message, encoding="utf-8")
     details = traceback.format_exception(error) if error else []
@@ -43,7 +43,7 @@ def _leave_verdict(assignment: Assignment, channel: Channel, message: str, error
 
 
 def main() -> int:
-    assignment = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())
+    assignment = TrainingAssignment.model_validate_json(Path(sys.argv[1]).read_bytes())
     if len(sys.argv) > 2:
         assignment = assignment.model_copy(update={"attempt": int(sys.argv[2])})
     channel = Channel(Path(assignment.channel), assignment.attempt)

@@ -15,7 +15,8 @@ from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.spec import Model
-from nrl_trainer import devices, stacks
+from nrl_pod import stacks
+from nrl_trainer import devices
 from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
 from nrl_trainer.engines.background import Background
 from nrl_trainer.engines.protocol import Engine, EngineConfig

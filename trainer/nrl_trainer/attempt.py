@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.causes import Cause, PassingError
 from nrl_api.channel import Channel
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory, Superseded
 from nrl_api.stored import RunRecord
+from nrl_pod.crew import Crew
 from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
 from nrl_trainer.checks import Inputs
-from nrl_trainer.crew import Crew
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.inquest import Inquest
 from nrl_trainer.journal import Journal
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5
 
 
-def attempt(assignment: Assignment, channel: Channel, watch: Watch) -> Ended:
+def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> Ended:
     if assignment.purpose == "rehearsal":
         small = rehearsal.shrink(assignment.spec, Path(assignment.channel, "model"))
         assignment = assignment.model_copy(update={"spec": small})
@@ -81,7 +81,7 @@ def _using(directory: RunDirectory) -> Iterator[None]:
 
 
 def _start(
-    assignment: Assignment,
+    assignment: TrainingAssignment,
     channel: Channel,
     watch: Watch,
     report: Report,
@@ -111,6 +111,8 @@ def _start(
     borrowed = bool(origin and origin.foreign)
     saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, None if borrowed else step)
     run = Run(spec, directory, report, journal, watch, inputs, policy, engines, saver, step, cursor, seconds)
+    with _using(directory):
+        run.write_model_files(directory.model_files)
     watch.advance()
     report.position(step, journal.rows, seconds)
     if borrowed:

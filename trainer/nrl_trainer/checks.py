@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nrl_api.base import Json
 from nrl_api.errors import UserError, suggestion
 from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_trainer import layout, resume, sync
 from nrl_trainer.data import sources
 from nrl_trainer.data.prompts import Prompts
@@ -29,7 +29,9 @@ class Inputs:
     fingerprints: dict[str, str]
 
     @classmethod
-    def open(cls, spec: Spec, directory: RunDirectory, frozen: Frozen, doing: Callable[[str], None]) -> "Inputs":
+    def open(
+        cls, spec: TrainingSpec, directory: RunDirectory, frozen: Frozen, doing: Callable[[str], None]
+    ) -> "Inputs":
         if problems := layout.library_problems(spec):
             raise UserError(*problems)
         sync.method_for(spec)

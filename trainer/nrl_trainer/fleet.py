@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 from nrl_api.causes import Cause, PassingError
 from nrl_api.events import Ended
 from nrl_api.pods import Workers
+from nrl_pod.crew import Crew
 from nrl_trainer import diagnosis, placement
 from nrl_trainer.calls import LOSS
-from nrl_trainer.crew import Crew
 from nrl_trainer.placement import Placed, Seat
 from nrl_trainer.rollouts import Rollouts
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nrl_api import places
-from nrl_api.assignment import Assignment
-from nrl_api.code import DATA, PROJECT
+from nrl_api.assignment import TrainingAssignment
+from nrl_api.code import archive_path
 from nrl_api.errors import UserError
+from nrl_pod.layout import DATA, PROJECT
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,13 @@ class Frozen:
     data: Path | None = None
 
     @classmethod
-    def of(cls, assignment: Assignment) -> "Frozen":
+    def of(cls, assignment: TrainingAssignment) -> "Frozen":
         code, storage = assignment.spec.code, assignment.spec.storage
-        if not code or not storage or assignment.local:
+        if not code or not code.snapshot or not storage or assignment.local:
             return cls()
-        return cls.unpack(places.place(code.archive(storage.root)), code.snapshot, Path(assignment.door, "code"))
+        return cls.unpack(
+            places.place(archive_path(storage.root, code.snapshot)), code.snapshot, Path(assignment.door, "code")
+        )
 
     @classmethod
     def unpack(cls, archive: Path, digest: str, folder: Path) -> "Frozen":

@@ -5,8 +5,8 @@ from typing import Any
 
 from nrl_api.causes import Cause
 from nrl_api.events import Ended
+from nrl_pod.crew import Crew
 from nrl_trainer.calls import dead
-from nrl_trainer.crew import Crew
 from nrl_trainer.placement import Placed
 
 _ECHOES = (Cause.CRASHED, Cause.STALLED, Cause.EXCEPTION, Cause.STORAGE)

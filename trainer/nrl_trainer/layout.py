@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from nrl_api.errors import divisors, either
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_trainer.backends.megatron import families
 
 _LAYOUT = "spec.training.parallelism"
 
 
-def model_problems(spec: Spec, config: Any) -> list[str]:
+def model_problems(spec: TrainingSpec, config: Any) -> list[str]:
     """Each names the values that would fit both the model and the hardware."""
     if spec.training.backend == "megatron" and (reason := families.unsupported(config)):
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
@@ -19,7 +19,7 @@ def model_problems(spec: Spec, config: Any) -> list[str]:
     return [*trainer, *_engine(spec, config)]
 
 
-def library_problems(spec: Spec) -> list[str]:
+def library_problems(spec: TrainingSpec) -> list[str]:
     found = []
     if spec.rollout.engine == "vllm" and not find_spec("vllm"):
         found.append("spec.rollout.engine: vllm is not installed here; use transformers")
@@ -35,7 +35,7 @@ def library_problems(spec: Spec) -> list[str]:
     return found
 
 
-def _megatron(spec: Spec, config: Any) -> Iterator[str]:
+def _megatron(spec: TrainingSpec, config: Any) -> Iterator[str]:
     layout, trainer, sparse = spec.training.parallelism, spec.cluster.trainer, families.expert_layers(config)
     split = {"key-value heads": config.num_key_value_heads}
     if not all(sparse):
@@ -53,13 +53,13 @@ def _megatron(spec: Spec, config: Any) -> Iterator[str]:
         yield f"{_LAYOUT}.expert: {spec.model.name} has no experts; use 1"
 
 
-def _fsdp(spec: Spec, config: Any) -> Iterator[str]:
+def _fsdp(spec: TrainingSpec, config: Any) -> Iterator[str]:
     if (context := spec.training.parallelism.context) > 1:
         heads = {"attention heads": config.num_attention_heads}
         yield from _divides(f"{_LAYOUT}.context", context, heads, spec.cluster.trainer.ranks)
 
 
-def _engine(spec: Spec, config: Any) -> Iterator[str]:
+def _engine(spec: TrainingSpec, config: Any) -> Iterator[str]:
     """vLLM gives several workers the same key head where there are too few."""
     derives_heads = spec.rollout.engine == "vllm" and config.model_type == "qwen2"
     if derives_heads and families.head_size(config) * config.num_attention_heads != config.hidden_size:

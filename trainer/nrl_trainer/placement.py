@@ -11,7 +11,7 @@ import torch
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.errors import UserError
 from nrl_api.pods import Cluster, Workers, ray_resource
 from nrl_trainer.calls import gather
@@ -38,7 +38,7 @@ class Seat:
 
 
 @contextmanager
-def connected(assignment: Assignment) -> Iterator[None]:
+def connected(assignment: TrainingAssignment) -> Iterator[None]:
     options = {"address": "auto"}
     if assignment.local:
         # The plugin removes the channel's folder, however the trainer ends.

@@ -12,7 +12,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec import Model, Spec
+from nrl_api.spec import Model, TrainingSpec
 from nrl_trainer.backends.megatron.families import FAMILIES
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
@@ -31,7 +31,7 @@ class Pretrained:
     max_length: int
 
     @classmethod
-    def open(cls, spec: Spec, commit: str | None = None) -> "Pretrained":
+    def open(cls, spec: TrainingSpec, commit: str | None = None) -> "Pretrained":
         """`commit` is the one that the run began with, since a branch may have moved."""
         # Before the weights, which can take an hour to come.
         config = checked_config(spec, fetch(spec.model, commit, weights=False))
@@ -75,7 +75,7 @@ class Pretrained:
             (folder / generation.name).write_bytes(generation.read_bytes())
 
 
-def checked_config(spec: Spec, path: str) -> Any:
+def checked_config(spec: TrainingSpec, path: str) -> Any:
     with _reading(spec.model):
         config = AutoConfig.from_pretrained(path)
     if reason := _unsupported(config):
@@ -108,7 +108,7 @@ def fetch(model: Model, commit: str | None = None, *, weights: bool) -> str:
         raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
 
 
-def _require_weights(spec: Spec, config: Any, folder: Path) -> None:
+def _require_weights(spec: TrainingSpec, config: Any, folder: Path) -> None:
     """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
     with torch.device("meta"):
         wanted = stored_weights(AutoModelForCausalLM.from_config(config))

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_trainer import pretrained
 from nrl_trainer.backends.megatron import families
 from nrl_trainer.run import Run
@@ -23,7 +23,7 @@ _TOLERATED_GAP = 1e-3  # In float32.
 _WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM takes on a CPU.
 
 
-def shrink(spec: Spec, folder: Path) -> Spec:
+def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     """Checks the layout against the real model's config, and leaves a miniature with random weights in `folder`."""
     source = pretrained.fetch(spec.model, weights=False)
     config = pretrained.checked_config(spec, source)
@@ -56,7 +56,7 @@ def noise(completion_ids: list[list[int]], **_: object) -> list[float]:
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
-def _small_spec(spec: Spec, folder: Path) -> Spec:
+def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     layout, rollout, document = spec.training.parallelism, spec.rollout, spec.document()
     if spec.training.backend == "megatron" and layout.context > 1:
         log.warning("Context parallelism needs Transformer Engine and GPUs, so the rehearsal goes without it")
@@ -82,10 +82,10 @@ def _small_spec(spec: Spec, folder: Path) -> Spec:
     document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-3}
     document["training"]["parallelism"] = layout.document()
     document["rollout"] |= {"maxNewTokens": min(8, rollout.max_new_tokens), "engineArgs": None}
-    return Spec.model_validate(document)
+    return TrainingSpec.model_validate(document)
 
 
-def _save_miniature(config: Any, spec: Spec, folder: Path) -> None:
+def _save_miniature(config: Any, spec: TrainingSpec, folder: Path) -> None:
     """Keeps the numbers of heads and experts, which are what a layout splits."""
     layout = spec.training.parallelism
     units = _WIDTH * math.lcm(layout.tensor, spec.rollout.tensor_parallel)

@@ -10,7 +10,7 @@ from nrl_api.base import Json
 from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Doing, Saved, Warned
 from nrl_api.run_directory import Row, RunDirectory
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern, Progress
 from nrl_trainer.backends.protocol import Update
 from nrl_trainer.rewards.scoring import Group, Scored
@@ -58,7 +58,7 @@ class StepResult:
 
 
 class Report:
-    def __init__(self, channel: Channel, directory: RunDirectory, spec: Spec) -> None:
+    def __init__(self, channel: Channel, directory: RunDirectory, spec: TrainingSpec) -> None:
         self._channel, self._directory = channel, directory
         self._total_steps, self._best = spec.training.steps, spec.checkpoints.best
         self._concerns: dict[Concern, str] = {}

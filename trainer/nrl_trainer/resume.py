@@ -7,12 +7,12 @@ from importlib import metadata
 from pydantic import JsonValue
 
 from nrl_api import __version__, checkpoints, places
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.base import Json
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.run_directory import Row, RunDirectory
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_api.stored import FORMAT_VERSION, Beginning, RunRecord
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
@@ -40,7 +40,7 @@ class Origin:
         return 0 if self.foreign else self.stored.manifest.trained_seconds
 
 
-def origins(directory: RunDirectory, spec: Spec) -> Iterator[Origin]:
+def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[Origin]:
     """The best first. `resumeFrom` is not looked at while the run has a checkpoint of its own."""
     yield from map(Origin, directory.checkpoints.whole())
     if source := spec.resume_from:
@@ -63,14 +63,14 @@ def _foreign(location: str) -> Stored:
     raise UserError(f"spec.resumeFrom.path: there is no {location}{hint}")
 
 
-def model_commit(origin: Origin | None, spec: Spec) -> str | None:
+def model_commit(origin: Origin | None, spec: TrainingSpec) -> str | None:
     """The hub commit that the checkpoint descends from, since a branch may have moved."""
     before = origin.stored.manifest.identity.get(_MODEL, {}) if origin else {}
     same = (before.get("name"), before.get("revision")) == (spec.model.name, spec.model.revision)
     return origin.stored.manifest.model_commit if origin and same else None
 
 
-def identity(spec: Spec, model_files: str, rows: str) -> Json:
+def identity(spec: TrainingSpec, model_files: str, rows: str) -> Json:
     """The data counts by its rows, so that a file may move."""
     data = spec.data.document()
     return {
@@ -94,7 +94,7 @@ def require_fit(origin: Origin, now: Json, steps: int) -> None:
         raise UserError(f"spec.training.steps: the run is at step {origin.step} already; ask for at least that many")
 
 
-def first_intact(directory: RunDirectory, spec: Spec, check: Callable[[Stored], list[str]]) -> Origin | None:
+def first_intact(directory: RunDirectory, spec: TrainingSpec, check: Callable[[Stored], list[str]]) -> Origin | None:
     """`check` names the files that do not match their checksums."""
     for origin in origins(directory, spec):
         if not (files := check(origin.stored)):
@@ -114,7 +114,7 @@ def damage_warning(directory: RunDirectory, step: int) -> str | None:
     return f"Passed over the damaged checkpoint of {', '.join(passed[:3])}, and went back to step {step}"
 
 
-def claim(directory: RunDirectory, assignment: Assignment, fingerprints: dict[str, str]) -> RunRecord:
+def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints: dict[str, str]) -> RunRecord:
     """Makes the directory this attempt's. Returns the record to `begin` with."""
     spec = assignment.spec.document()
     # Others can read the run directory, and people do put tokens in plain values.

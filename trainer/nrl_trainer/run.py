@@ -11,7 +11,7 @@ import torch
 
 from nrl_api import places
 from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Manifest
 from nrl_trainer.algorithms import grpo
 from nrl_trainer.backends.protocol import Update
@@ -29,7 +29,7 @@ from nrl_trainer.watch import Watch
 
 @dataclass
 class Run:
-    spec: Spec
+    spec: TrainingSpec
     directory: RunDirectory
     report: Report
     journal: Journal
@@ -128,8 +128,12 @@ class Run:
     def export(self) -> None:
         self.watch.advance("exporting the model")
         self.report.doing("Exporting the model")
-        with self.directory.new_model(self.step, self.saver.attempt) as folder, tempfile.TemporaryDirectory() as small:
+        with self.directory.new_model(self.step, self.saver.attempt) as folder:
             self.policy.export(folder)
+            self.write_model_files(folder)
+
+    def write_model_files(self, folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as small:
             self.inputs.model.save_all_but_weights(Path(small), self.policy.config.precision)
             for file in filter(Path.is_file, Path(small).rglob("*")):
                 places.replace(folder / str(file.relative_to(small)), file.read_bytes())

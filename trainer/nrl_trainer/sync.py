@@ -10,14 +10,14 @@ from typing import Any
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
 from nrl_api.rollout import Rollout, can_broadcast
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
 from nrl_trainer.calls import gather
 from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.receiver import Delivery
 
 
-def method_for(spec: Spec) -> str:
+def method_for(spec: TrainingSpec) -> str:
     method, cluster = spec.rollout.weight_sync.method, spec.cluster
     can_share = not cluster.rollout and sys.platform == "linux"
     if method == "ipc" and not can_share:
@@ -27,12 +27,12 @@ def method_for(spec: Spec) -> str:
     return "ipc" if can_share else "broadcast" if can_broadcast(cluster) else "checkpoint"
 
 
-def takes_turns(spec: Spec) -> bool:
+def takes_turns(spec: TrainingSpec) -> bool:
     return not spec.cluster.rollout and not spec.rollout.max_staleness
 
 
 class WeightSync:
-    def __init__(self, spec: Spec, ranks: list[Any], folder: Path) -> None:
+    def __init__(self, spec: TrainingSpec, ranks: list[Any], folder: Path) -> None:
         """`folder` is for the method `checkpoint`, and all pods must see it."""
         self.method, self.in_turns = method_for(spec), takes_turns(spec)
         self._rollout: Rollout = spec.rollout

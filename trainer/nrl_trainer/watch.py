@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from nrl_api import places
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.causes import Cause
 from nrl_api.channel import Channel
 from nrl_api.door import Door
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory
-from nrl_trainer import stacks
+from nrl_pod import stacks
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.25
@@ -37,7 +37,7 @@ class Lookout(Protocol):
 
 
 class Watch:
-    def __init__(self, assignment: Assignment, channel: Channel, end_now: Callable[[Ended], NoReturn]) -> None:
+    def __init__(self, assignment: TrainingAssignment, channel: Channel, end_now: Callable[[Ended], NoReturn]) -> None:
         """Made in the main thread."""
         self.stopping = False
         self.stall: Ended | None = None

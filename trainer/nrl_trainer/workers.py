@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nrl_api.assignment import Assignment
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.formats import in_bytes
 from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import Spec
+from nrl_api.spec import TrainingSpec
+from nrl_pod.crew import Crew
 from nrl_trainer import placement
 from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.calls import gather
-from nrl_trainer.crew import Crew
 from nrl_trainer.devices import Precision
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.fleet import Fleet
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 _IMPORTANCE_CAP = 2.0
 
 
-def place_ranks(spec: Spec) -> list[Placed]:
+def place_ranks(spec: TrainingSpec) -> list[Placed]:
     return placement.place(Rank, "trainer", spec.cluster.trainer, gpus_each=1)
 
 
 def start(
-    assignment: Assignment, model: Pretrained, placed: list[Placed], crew: Crew, say: Callable[[str], None]
+    assignment: TrainingAssignment, model: Pretrained, placed: list[Placed], crew: Crew, say: Callable[[str], None]
 ) -> tuple[Policy, Generators]:
     """Leaves shared devices with the trainer."""
     spec, ranks = assignment.spec, [each.actor for each in placed]
@@ -78,7 +78,7 @@ def join(ranks: list[Placed]) -> list[Any]:
     ]
 
 
-def backend_config(spec: Spec, model: Pretrained, precision: Precision) -> BackendConfig:
+def backend_config(spec: TrainingSpec, model: Pretrained, precision: Precision) -> BackendConfig:
     return BackendConfig(
         model_path=model.path,
         precision=precision,
@@ -89,7 +89,7 @@ def backend_config(spec: Spec, model: Pretrained, precision: Precision) -> Backe
     )
 
 
-def engine_config(spec: Spec, model: Pretrained, precision: Precision) -> EngineConfig:
+def engine_config(spec: TrainingSpec, model: Pretrained, precision: Precision) -> EngineConfig:
     apart = spec.cluster.rollout
     return EngineConfig(
         model_path=model.path,
@@ -105,7 +105,7 @@ def engine_config(spec: Spec, model: Pretrained, precision: Precision) -> Engine
     )
 
 
-def _precision(spec: Spec, ranks: list[Any]) -> Precision:
+def _precision(spec: TrainingSpec, ranks: list[Any]) -> Precision:
     if spec.model.dtype != "auto":
         return spec.model.dtype
     best = gather(rank.best_precision.remote(bool(spec.cluster.trainer.gpus)) for rank in ranks)

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nrl_api.assignment import Assignment
 from nrl_api.pods import ray_resource
-from nrl_trainer.sentinel import Health, Sentinel
+from nrl_pod.sentinel import Health, Sentinel
 
 _ANSWER_SECONDS = 10
 _COUNT_SECONDS = 1

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nrl_api.door import Door
-from nrl_trainer import stacks
-from nrl_trainer.xids import Xids
+from nrl_pod import stacks
+from nrl_pod.xids import Xids
 
 _MEMORY_EVENTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
 

@@ -1,0 +1,71 @@
+"""A run is our trainer's or a program of the user's own. This keeps the fields of the two apart."""
+
+import json
+
+from nrl_api.base import FieldError, Json, Rule
+
+_NEEDED = ("model", "data", "rewards")
+# What only our trainer reads. The API server fills in defaults, so a field is refused only with another value.
+_OPTIONAL = ("resumeFrom", "algorithm.groupSize", "algorithm.importanceCap", "checkpoints.best", "rollout.engineArgs")
+_WITH_DEFAULTS = ("algorithm", "training", "rollout", "checkpoints", "debug")
+_SHARED = "checkpoints.gracePeriodSeconds"
+_UNUSED = "only our trainer reads this, and entrypoint takes its place"
+_NEMO_STORAGE = "nemo-rl writes to a file system; use claimName"
+_NEMO_GPUS = "nemo-rl takes all nodes to have the same number of GPUs"
+
+ENTRYPOINT_RULES = (
+    *(Rule(f"has(self.entrypoint) || has(self.{field})", "required without entrypoint", field) for field in _NEEDED),
+    *(Rule(f"!has(self.entrypoint) || !has(self.{field})", _UNUSED, field) for field in (*_NEEDED, *_OPTIONAL)),
+    Rule("has(self.entrypoint) || !has(self.framework)", "needs entrypoint", "framework"),
+    Rule("!has(self.framework) || !has(self.storage) || !has(self.storage.uri)", _NEMO_STORAGE, "storage.uri"),
+    Rule(
+        "!has(self.framework) || !has(self.cluster.rollout) || self.cluster.rollout.gpus == self.cluster.trainer.gpus",
+        _NEMO_GPUS,
+        "cluster.rollout.gpus",
+    ),
+)
+
+
+def default_rules(defaults: Json) -> list[Rule]:
+    """`defaults` are those that the API server fills in."""
+    return [
+        Rule(f"!has(self.entrypoint) || self.{field} == {_literal(value)}", _UNUSED, field)
+        for field, value in _unused(defaults).items()
+        if field not in _OPTIONAL
+    ]
+
+
+def require_fit(spec: Json, chosen: Json) -> None:
+    """`chosen` is the spec without what equals its default."""
+    if "entrypoint" not in spec:
+        for field in _NEEDED:
+            if field not in spec:
+                raise FieldError(field, "required without entrypoint")
+        if "framework" in spec:
+            raise FieldError("framework", "needs entrypoint")
+        return
+    for field in [*(field for field in (*_NEEDED, "resumeFrom") if field in spec), *_unused(chosen)]:
+        raise FieldError(field, f"{_UNUSED}; remove it")
+    if "framework" in spec:
+        if "uri" in spec.get("storage", {}):
+            raise FieldError("storage.uri", _NEMO_STORAGE)
+        trainer = spec["cluster"]["trainer"]
+        if spec["cluster"].get("rollout", trainer)["gpus"] != trainer["gpus"]:
+            raise FieldError("cluster.rollout.gpus", _NEMO_GPUS)
+
+
+def _unused(spec: Json) -> Json:
+    found = _leaves({field: spec[field] for field in _WITH_DEFAULTS if field in spec})
+    return {field: value for field, value in found.items() if field != _SHARED}
+
+
+def _leaves(document: Json, prefix: str = "") -> Json:
+    found: Json = {}
+    for key, value in document.items():
+        whole = not isinstance(value, dict) or prefix + key in _OPTIONAL
+        found |= {prefix + key: value} if whole else _leaves(value, f"{prefix}{key}.")
+    return found
+
+
+def _literal(value: object) -> str:
+    return f"{value:f}" if isinstance(value, float) else json.dumps(value)
