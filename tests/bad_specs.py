@@ -1,7 +1,12 @@
 """Specs that `validate` and the API server must both refuse: the changes, the field to blame, and words of ours."""
 
+from tests.support import PROGRAM
+
 GPUS = {"trainer": {"replicas": 2, "gpus": 8}}
 SCRATCH = {"mountPath": "/a", "emptyDir": {}}
+REPOSITORY = {"url": "https://git.example/team/project"}
+NEMO = PROGRAM | {"framework": "nemo-rl"}
+UNUSED = "only our trainer reads this"
 
 
 def _megatron(**parallelism):
@@ -10,6 +15,10 @@ def _megatron(**parallelism):
 
 def _bucket(uri, **more):
     return {"storage": {"claimName": None, "uri": uri, **more}}
+
+
+def _git(**fields):
+    return {"code": {"git": REPOSITORY | fields}}
 
 
 BAD_SPECS = [
@@ -112,5 +121,48 @@ BAD_SPECS = [
     ({"checkpoints": {"gracePeriodSeconds": 9}}, "spec.checkpoints.gracePeriodSeconds", "greater than or equal to 10"),
     ({"checkpoints": {"best": {"mode": "highest"}}}, "spec.checkpoints.best.mode", "max"),
     ({"checkpoints": {"best": {"metric": "mean reward"}}}, "spec.checkpoints.best.metric", "without spaces"),
+    (PROGRAM | {"entrypoint": "python train.py 'a b'"}, "spec.entrypoint", 'write ["python", "train.py", "a b"]'),
+    (PROGRAM | {"entrypoint": "cd a && ./b"}, "spec.entrypoint", 'write ["sh", "-c", "cd a && ./b"]'),
+    (PROGRAM | {"entrypoint": "echo 'a"}, "spec.entrypoint", 'write ["python", "train.py"]'),
+    (PROGRAM | {"entrypoint": []}, "spec.entrypoint", "at least 1"),
+    (PROGRAM | {"entrypoint": ["sleep", 5]}, "spec.entrypoint[1]", "quotes"),
+    (PROGRAM | {"entrypoint": ["echo", "a\0b"]}, "spec.entrypoint[1]", "NUL"),
+    ({"data": None}, "spec.data", "required"),
+    ({"rewards": None}, "spec.rewards", "required"),
+    (PROGRAM | {"model": {"name": "org/model"}}, "spec.model", UNUSED),
+    (PROGRAM | {"data": {"train": {"path": "org/data"}}}, "spec.data", UNUSED),
+    (PROGRAM | {"rewards": [{"name": "math"}]}, "spec.rewards", UNUSED),
+    (PROGRAM | {"resumeFrom": {"path": "/workspace/run"}}, "spec.resumeFrom", UNUSED),
+    (PROGRAM | {"algorithm": {"groupSize": 4}}, "spec.algorithm.groupSize", UNUSED),
+    (PROGRAM | {"algorithm": {"importanceCap": 2}}, "spec.algorithm.importanceCap", UNUSED),
+    (PROGRAM | {"training": {"steps": 3}}, "spec.training.steps", UNUSED),
+    (PROGRAM | {"training": {"learningRate": 2e-6}}, "spec.training.learningRate", UNUSED),
+    (PROGRAM | {"rollout": {"engineArgs": {}}}, "spec.rollout.engineArgs", UNUSED),
+    (PROGRAM | {"rollout": {"weightSync": {"bucketSize": "1Gi"}}}, "spec.rollout.weightSync.bucketSize", UNUSED),
+    (PROGRAM | {"checkpoints": {"best": {}}}, "spec.checkpoints.best", UNUSED),
+    (PROGRAM | {"checkpoints": {"background": False}}, "spec.checkpoints.background", UNUSED),
+    (PROGRAM | {"debug": True}, "spec.debug", UNUSED),
+    ({"debug": "true"}, "spec.debug", "true or false"),
+    ({"framework": "nemo-rl"}, "spec.framework", "needs entrypoint"),
+    (PROGRAM | {"framework": "nemorl"}, "spec.framework", "did you mean nemo-rl?"),
+    (NEMO | _bucket("s3://bucket"), "spec.storage.uri", "use claimName"),
+    (NEMO | {"cluster": GPUS | {"rollout": {"gpus": 4}}}, "spec.cluster.rollout.gpus", "same number of GPUs"),
+    ({"code": {"git": REPOSITORY, "path": "/opt/project"}}, "spec.code", "git or path, not both"),
+    ({"code": {"git": {"revision": "main"}}}, "spec.code.git.url", "required"),
+    (_git(url="git@git.example:team/project"), "spec.code.git.url", "https://"),
+    (_git(url="https://me:word@git.example/project"), "spec.code.git.url", "secretName"),
+    (_git(revision="my branch"), "spec.code.git.revision", "without spaces"),
+    (_git(subPath="a/../../b"), "spec.code.git.subPath", "without . or .."),
+    (_git(subPath="/a"), "spec.code.git.subPath", "a relative path"),
+    (_git(secretName="My Token"), "spec.code.git.secretName", "Kubernetes name"),
+    ({"code": {"path": "project"}}, "spec.code.path", "an absolute path"),
+    ({"code": {"packages": "emoji"}}, "spec.code.packages", "a list"),
+    ({"code": {"packages": ["--pre"]}}, "spec.code.packages[0]", "as pip takes it"),
+    ({"code": {"packages": ["emoji\n--pre"]}}, "spec.code.packages[0]", "as pip takes it"),
+    ({"code": {"libraries": list("abcdefghi")}}, "spec.code.libraries", "at most 8"),
+    ({"code": {"snapshot": "abc"}}, "spec.code.snapshot", "SHA-256"),
+    ({"keepClusterSeconds": 0}, "spec.keepClusterSeconds", "greater than or equal to 1"),
+    ({"keepClusterSeconds": 86401}, "spec.keepClusterSeconds", "86400"),
+    ({"keepClusterSeconds": "10m"}, "spec.keepClusterSeconds", "whole number"),
 ]
 BAD_NAMES = ["Upper", "1st", "a.b", "under_score", "a" * 54]

@@ -1,6 +1,8 @@
 """Validates a document, and words each fault as one line that names its field."""
 
 import json
+import re
+import shlex
 from collections.abc import Callable
 from functools import reduce
 from typing import TypeVar
@@ -71,9 +73,22 @@ def _reason(error: ErrorDetails, root: Json) -> str:
             return f"may have at most {context['max_length']} characters, but has {len(value)}"
         case "string_type" if isinstance(value, bool | int | float):
             return f"must be text, but YAML reads it as {shown}; put it in quotes"
+        case "list_type" if error["loc"][-1] == "entrypoint" and isinstance(value, str):
+            return f"must be a list, since no shell reads it; write {_as_list(value)}"
         case _ if kind in _TYPES:
             return f"must be {_TYPES[kind]}; got {shown}"
     return f"{error['msg'].replace('Input should', 'must').lower()}; got {shown}"
+
+
+def _as_list(command: str) -> str:
+    """Its words, unless it needs a shell after all."""
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = []
+    if words and (re.search(r"[|&;<>$`*\n]", command.strip()) or "=" in words[0]):
+        words = ["sh", "-c", command]
+    return json.dumps(words or ["python", "train.py"], ensure_ascii=False)
 
 
 def _instead(location: Location, root: Json) -> str:
