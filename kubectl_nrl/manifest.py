@@ -1,27 +1,15 @@
-"""Reads a user's manifest, and applies `--set` and `--name`."""
+"""Makes runs of a user's manifest, its bases, `--set` and `--name`."""
 
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
-from nrl_api import names, schema, text, yaml_text
-from nrl_api.errors import UserError, one_line
+from kubectl_nrl import base_paths, extending, manifest_file, sweep
+from kubectl_nrl.draft import Draft, Origin, Place
+from kubectl_nrl.overrides import Override
+from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun, model_for
-from nrl_api.schema import Location
 from nrl_api.validation import validate
-
-MAX_BYTES = 2**20
-# What `kubectl get -o yaml` adds. Passed over, so that a run's own YAML can launch it again.
-_SERVER_METADATA = (
-    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
-    *("deletionTimestamp", "deletionGracePeriodSeconds", "finalizers", "ownerReferences"),
-)
-_PASSING_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", names.HAND_OVER_ANNOTATION)
-_KEY = r"(?:\\\.|[^.\[\]])+"
 
 
 @dataclass(frozen=True)
@@ -31,86 +19,74 @@ class Manifest:
 
 
 def load(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> Manifest:
-    source = "standard input" if file == "-" else file
-    parsed = _the_run(yaml_text.parse(text.decode(_read(file), source), source), source)
-    document: Any = parsed.value
-    document.pop("status", None)
-    if isinstance(metadata := document.get("metadata"), dict):
-        for key in _SERVER_METADATA:
-            metadata.pop(key, None)
-        if isinstance(metadata.get("annotations"), dict):
-            for key in _PASSING_ANNOTATIONS:
-                metadata["annotations"].pop(key, None)
-
-    flags: dict[tuple[str | int, ...], str] = {}
-    for setting in settings or ():
-        flags[_apply(document, setting)] = "--set"
-    if name is not None:
-        flags[_apply(document, f"metadata.name={name}")] = "--name"
-
-    def locate(location: Location) -> str:
-        for place, flag in flags.items():
-            written = tuple(location) in parsed.lines
-            if tuple(location[: len(place)]) == place or (place[: len(location)] == tuple(location) and not written):
-                return f"{flag}: "
-        return f"{source}:{parsed.line(location)}: "
-
-    run = validate(model_for(document), document, locate)
-    return Manifest(run, Path.cwd() if file == "-" else Path(file).absolute().parent)
+    """For verbs that take one run."""
+    given = sweep.read(settings or ())
+    if axes := sweep.axes(given):
+        raise UserError(
+            f"--set {axes[0].path}: several values make a sweep, but this command takes one run; "
+            "give one value, or write \\, to keep a comma"
+        )
+    return _load(file, given, name)[0]
 
 
-def _read(file: str) -> bytes:
-    try:
-        with sys.stdin.buffer if file == "-" else Path(file).open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(one_line(f"cannot read {file}: {error.strerror}")) from None
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{file}: larger than 1 MiB, so it is no manifest; data goes in a file of its own")
-    return data
+def load_all(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> list[Manifest]:
+    """One run, or those of a sweep, if all are valid."""
+    return _load(file, sweep.read(settings or ()), name)
 
 
-def _the_run(documents: list[yaml_text.Parsed], source: str) -> yaml_text.Parsed:
-    if not documents:
-        raise UserError(f"{source}: is empty, but must hold an RLRun")
-    if len(documents) > 1:
-        raise UserError(f"{source}:{documents[1].line(())}: a second document; the file must hold one RLRun only")
-    (only,) = documents
-    if not isinstance(only.value, dict):
-        raise UserError(f"{source}:{only.line(())}: must be a mapping with apiVersion, kind, metadata and spec")
-    if (kind := only.value.get("kind", names.KIND)) != names.KIND:
-        raise UserError(one_line(f"{source}:{only.line(['kind'])}: kind: must be {names.KIND}; got {kind}", 300))
-    return only
+def _load(file: str, given: list[Override], name: str | None) -> list[Manifest]:
+    path = None if file == "-" else Path(file)
+    folder, points = manifest_file.folder_of(path), sweep.points(given)
+    draft, bases = extending.read(path)
+    runs: list[RLRun] = []
+    failed: dict[str, list[sweep.Point]] = {}
+    for point in points:
+        try:
+            runs.append(_run(_changed(draft, point, name), folder, bases))
+        except UserError as error:
+            for problem in dict.fromkeys(error.problems):
+                failed.setdefault(problem, []).append(point)
+    if failed:
+        raise UserError(*(problem + _which(some, len(points)) for problem, some in failed.items()))
+    return [Manifest(run, folder) for run in (_as_sweep(runs, points) if len(runs) > 1 else runs)]
 
 
-def _apply(document: Any, setting: str) -> tuple[str | int, ...]:
-    path, equals, raw = setting.partition("=")
-    if not equals or not re.fullmatch(rf"{_KEY}(\.{_KEY}|\[\d{{1,6}}\])*", path):
-        raise UserError(one_line(f"--set {setting}: write it as training.steps=20 or rewards[0].weight=2"))
-    keys = [int(index) if index else key.replace("\\.", ".") for index, key in re.findall(rf"\[(\d+)\]|({_KEY})", path)]
-    place = tuple(keys if keys[0] in ("spec", "metadata") else ["spec", *keys])
-
-    # A field of text takes the value as typed: a revision such as 1e5 or a prompt with a colon is no YAML.
-    value: object = raw
-    if raw == "null" or reduce(schema.child, place, schema.schema_of(RLRun)).get("type") != "string":
-        value = next((parsed.value for parsed in yaml_text.parse(raw, f"--set {path}")), None)
-
-    document.update(_put(document, place, value, f"--set {path}"))
-    return place
+def _changed(draft: Draft, point: sweep.Point, name: str | None) -> Draft:
+    for override, value in point:
+        draft = _put(draft, override.place, value, "--set")
+    return draft if name is None else _put(draft, ("metadata", "name"), name, "--name")
 
 
-def _put(parent: Any, place: Location, value: object, flag: str, depth: int = 0) -> Any:
-    """Returns `parent` with the value in place, making lists and mappings on the way."""
-    if depth == len(place):
-        return value
-    key, where = place[depth], f"{flag}: {schema.dotted(place[:depth])}"
-    kind: Any = list if isinstance(key, int) else dict
-    if not isinstance(parent, kind | None):
-        raise UserError(one_line(f"{where} is not a {'list' if kind is list else 'mapping'}"))
-    if isinstance(key, str):
-        mapping = dict(parent or {})
-        return mapping | {key: _put(mapping.get(key), place, value, flag, depth + 1)}
-    items = list(parent or [])
-    if key > len(items):
-        raise UserError(one_line(f"{where} has {len(items)} items, so the highest index is {len(items)}"))
-    return [*items[:key], _put([*items, None][key], place, value, flag, depth + 1), *items[key + 1 :]]
+def _put(draft: Draft, place: Place, value: object, flag: str) -> Draft:
+    return draft.put(place, Draft.of(value, lambda _: Origin(flag)))
+
+
+def _run(written: Draft, folder: Path, bases: list[Path]) -> RLRun:
+    draft = base_paths.rebase(written, folder) if bases else written
+    document = draft.plain()
+    run = validate(model_for(document), document, lambda place: f"{draft.at(*place).origin.where}: ")
+    if bases and (problems := base_paths.stranded_code(draft, run.spec, folder, bases)):
+        raise UserError(*problems)
+    return run
+
+
+def _which(some: list[sweep.Point], total: int) -> str:
+    if len(some) == total:
+        return ""
+    return f" (in {len(some)} of {total} runs, {'first ' if len(some) > 1 else ''}with {sweep.describe(some[0])})"
+
+
+def _as_sweep(runs: list[RLRun], points: list[sweep.Point]) -> list[RLRun]:
+    documents = [run.document() for run in runs]
+    for document, point in zip(documents, points, strict=True):
+        if (first := points[documents.index(document)]) is not point:
+            raise UserError(f"--set: {sweep.describe(first)} and {sweep.describe(point)} make the same run; drop one")
+    if len(bases := {run.metadata.name for run in runs}) > 1:
+        raise UserError("--set metadata.name: a sweep names its runs after one name; give one")
+    (base,) = bases
+    named = []
+    for run, name in zip(runs, sweep.names(base, points), strict=True):
+        labels = (run.metadata.labels or {}) | {sweep.LABEL: base}
+        metadata = run.metadata.model_copy(update={"name": name, "labels": labels})
+        named.append(run.model_copy(update={"metadata": metadata}))
+    return named

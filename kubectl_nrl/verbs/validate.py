@@ -7,7 +7,12 @@ def validate(
     name: options.Name = None,
     output: options.Output = options.Format.YAML,
 ) -> None:
-    """Check a manifest, offline, and print it with its defaults filled in."""
-    from kubectl_nrl.manifest import load
+    """Check a manifest, offline, and print its run, or each run of a sweep, with the defaults filled in."""
+    from kubectl_nrl.manifest import load_all
+    from nrl_api import yaml_text
 
-    options.show(load(file, settings, name).run.document(), output or options.Format.YAML)
+    runs = [manifest.run.document() for manifest in load_all(file, settings, name)]
+    if output in (options.Format.JSON, options.Format.NAME):
+        options.show(runs[0] if len(runs) == 1 else {"apiVersion": "v1", "kind": "List", "items": runs}, output)
+    else:
+        print(yaml_text.dump(*runs), end="")
