@@ -25,7 +25,7 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
                 status = Status.model_validate(current["status"])
                 view.advance(status.progress)
                 if status.phase is Phase.FAILED:
-                    raise UserError(f"{name} failed: {status.message} (see kubectl nrl logs {name})")
+                    raise UserError(*_failure(name, status))
                 if status.phase is Phase.SUSPENDED and goal is not Phase.SUSPENDED:
                     raise UserError(f"{name} is stopped, and has not finished: {status.message}")
                 view.say(status.message)
@@ -34,3 +34,9 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
     except KeyboardInterrupt:
         terminal.note(f"No longer following. {name} goes on; see kubectl nrl status {name}")
         raise
+
+
+def _failure(name: str, status: Status) -> list[str]:
+    what = f"it has {len(status.problems)} problems" if status.problems else status.message
+    remedy = [f"{status.diagnosis.cause} {status.diagnosis.remedy}"] if status.diagnosis else []
+    return [f"{name} failed: {what} (see kubectl nrl logs {name})", *status.problems, *remedy]

@@ -1,35 +1,38 @@
-"""Runs a manifest on this machine: starts the trainer, and does for it what the operator and the reporter would."""
+"""Runs a manifest on this machine: does what the operator would."""
 
 import fcntl
 import os
-import secrets
 import signal
-import subprocess
-import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO
 
-from kubectl_nrl import terminal
+from kubectl_nrl import local_code, terminal
+from kubectl_nrl.local_job import LocalJob
 from kubectl_nrl.manifest import Manifest
-from kubectl_nrl.progress import ProgressView
-from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment, Purpose
-from nrl_api.channel import Channel
+from nrl_api import signatures
+from nrl_api.assignment import Assignment, Purpose
+from nrl_api.causes import Cause
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
 
-_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "code", "retries", "ttlSecondsAfterFinished")
-_CLUSTER_PARTS = {"deadlines": ("startSeconds", "runSeconds"), "checkpoints": ("gracePeriodSeconds",)}
+_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished", "keepClusterSeconds")
+_CLUSTER_PARTS = {
+    "deadlines": ("startSeconds", "runSeconds"),
+    "checkpoints": ("gracePeriodSeconds",),
+    "code": ("snapshot",),
+}
 _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
 
 
-def launch(manifest: Manifest, output: Path, purpose: Purpose = "training") -> None:
+class Stopped(UserError):
+    """By the user."""
+
+
+def launch(manifest: Manifest, output: Path, purpose: Purpose = "training", *, new_code: bool = False) -> None:
     name, spec = manifest.run.metadata.name, manifest.run.spec
     if obstacles := _local_obstacles(spec, purpose):
         raise UserError(*obstacles)
@@ -37,39 +40,50 @@ def launch(manifest: Manifest, output: Path, purpose: Purpose = "training") -> N
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
     directory = RunDirectory(output.absolute())
-    # In /tmp, since Ray's sockets go below it and their paths may not be long.
-    temporary = tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True)
-    with temporary as scratch, _exclusive(directory.path):
+    with _exclusive(directory.path):
         directory.require_owner(name, None)
+        local_code.freeze(manifest, directory, anew=new_code)
+        while _attempt(manifest, directory, purpose) is Cause.YIELDED:
+            terminal.note("Starting it again from its checkpoint")
+
+
+def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
+    # In /tmp, since Ray's sockets go below it and their paths may not be long.
+    with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         assignment = Assignment(
-            name=name,
+            name=manifest.run.metadata.name,
             attempt=directory.next_attempt(),
-            spec=spec,
+            spec=manifest.run.spec,
             run_directory=str(directory.path),
             channel=scratch,
             door=scratch,
             local=True,
             purpose=purpose,
         )
-        channel = Channel(Path(scratch), assignment.attempt)
-        log = directory.log(assignment.attempt)
-        code = _supervise(assignment, channel, manifest.folder, log)
-        ended = channel.summary().ended
+        job = LocalJob(assignment, directory.log(assignment.attempt))
+        code, ended = job.run(manifest.folder), job.summary().ended
     again = "; the same command resumes the run" if purpose == "training" else ""
-    if ended and ended.outcome != "Succeeded":
-        raise UserError(f"{ended.message}{again if ended.outcome == 'Stopped' else ''}")
     if not ended:
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        raise UserError(f"the trainer {how}" + (f"; its log is {log}{again}" if again else ""))
+        kind = Stopped if job.interrupted else UserError
+        raise kind(f"the trainer {how}" + (f"; its log is {job.log}{again}" if again else ""))
+    if ended.outcome == "Failed":
+        signature = signatures.by_name(ended.signature)
+        raise UserError(*(ended.problems or [ended.message]), *([signature.remedy] if signature else []))
+    if ended.outcome == "Stopped" and ended.cause is not Cause.YIELDED:
+        raise Stopped(f"{ended.message}{again}")
+    return ended.cause
 
 
 def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
     found = []
-    if not all(map(find_spec, ("torch", "ray", "transformers"))):
+    if not all(map(find_spec, ("ray",) if spec.entrypoint else ("torch", "ray", "transformers"))):
         asked = "--local" if purpose == "training" else "rehearse"
         found.append(f"{asked} needs the trainer; install nrl again with its extra, as nrl[trainer]")
     if spec.suspend and purpose == "training":
         found.append("spec.suspend: a local run cannot wait; remove it, and stop the run with Ctrl-C")
+    if spec.entrypoint and purpose == "rehearsal":
+        found.append("spec.entrypoint: only a run of our trainer can be rehearsed; try it with launch --local")
     return found
 
 
@@ -81,7 +95,7 @@ def _cluster_only(spec: Spec) -> list[str]:
             f"spec.{parent}.{field}"
             for parent, fields in _CLUSTER_PARTS.items()
             for field in fields
-            if field in written.get(parent, {})
+            if field in written.get(parent, {}) and not (spec.entrypoint and parent == "checkpoints")
         ),
         *(f"the source of {variable.name}" for variable in spec.env or () if variable.value_from),
         *(
@@ -108,74 +122,3 @@ def _exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def private_ray() -> dict[str, str]:
-    return {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback, on Linux too.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-
-
-def _environment(spec: Spec) -> dict[str, str]:
-    own = {variable.name: variable.value or "" for variable in spec.env or () if not variable.value_from}
-    return TRAINER_ENVIRONMENT | dict(os.environ) | own | private_ray()
-
-
-def _supervise(assignment: Assignment, channel: Channel, folder: Path, log: Path) -> int:
-    file = Path(assignment.channel, "assignment.json")
-    file.write_text(assignment.model_dump_json(by_alias=True, exclude_none=True), encoding="utf-8")
-    log.parent.mkdir(exist_ok=True)
-    # The trainer ends when its standard input closes, so it cannot outlive us. In its own session, Ctrl-C misses it.
-    with (
-        subprocess.Popen(
-            [sys.executable, *TRAINER_COMMAND, str(file)],
-            cwd=folder,
-            env=_environment(assignment.spec),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        ) as trainer,
-        ProgressView() as view,
-        _stopping_on_signal(trainer, channel),
-    ):
-        copier = threading.Thread(target=_copy, args=(trainer.stdout, log, view), daemon=True)
-        copier.start()
-        while trainer.poll() is None:
-            time.sleep(0.2)
-            view.advance(channel.summary().progress, quietly=True)
-        _kill_group(trainer)
-        copier.join(timeout=10)
-    return trainer.returncode
-
-
-def _copy(stream: IO[bytes], log: Path, view: ProgressView) -> None:
-    with log.open("ab", buffering=0) as file:
-        for line in stream:
-            file.write(line)
-            with suppress(OSError, SystemExit):  # Our reader has gone, as after `| head`. The run need not.
-                view.print(line.decode(errors="replace").rstrip("\r\n"))
-
-
-def _kill_group(trainer: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(trainer.pid, signal.SIGKILL)
-
-
-@contextmanager
-def _stopping_on_signal(trainer: subprocess.Popen[bytes], channel: Channel) -> Iterator[None]:
-    def handle(*_: object) -> None:
-        if channel.stop_requested or channel.summary().progress is None:
-            _kill_group(trainer)
-        else:
-            channel.request_stop()
-            terminal.note("Stopping, with a checkpoint of the last finished step. Press Ctrl-C again to stop at once.")
-
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

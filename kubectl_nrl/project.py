@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,27 +31,28 @@ Rules = list[tuple[Path, GitIgnoreSpec]]  # Each with the folder that it speaks 
 @dataclass
 class Project:
     root: Path
+    without: frozenset[Path] = frozenset()
     files: list[Path] = field(default_factory=list)  # And links that stay within the root.
     left_out: dict[Path, str] = field(default_factory=dict)  # What the user would not expect to be, and why.
 
     @classmethod
-    def scan(cls, folder: Path) -> "Project":
-        project = cls(folder.resolve())
+    def scan(cls, folder: Path, without: Iterable[Path] = ()) -> "Project":
+        project = cls(folder.resolve(), frozenset(path.resolve() for path in without))
         git = [rule for parent in _repository_above(project.root) for rule in _rules(parent, ".gitignore")]
         project._walk(project.root, git, [])
         return project
 
-    def drop_secrets(self) -> None:
+    def drop_secrets(self, worth_reading: Callable[[Path], bool]) -> None:
         """Reads the files, so it comes after the check of their sizes."""
         for file in self.files:
             small = not file.is_symlink() and file.stat().st_size <= _SCANNED_BYTES
-            if small and _SECRET_TEXT.search(file.read_bytes()):
+            if small and worth_reading(file) and _SECRET_TEXT.search(file.read_bytes()):
                 self.left_out[file] = "it seems to hold a key or a token"
         self.files = [file for file in self.files if file not in self.left_out]
 
     def _walk(self, folder: Path, git: Rules, own: Rules) -> None:
         git, own = [*git, *_rules(folder, ".gitignore")], [*own, *_rules(folder, ".nrlignore")]
-        for path in sorted(folder.iterdir()):
+        for path in sorted(set(folder.iterdir()) - self.without):
             is_folder = path.is_dir() and not path.is_symlink()
             if _matches([*git, *own, (self.root, _NEVER)], path, is_folder) or (is_folder and _is_generated(path)):
                 continue
@@ -94,7 +95,7 @@ def _matches(rules: Rules, path: Path, is_folder: bool) -> bool:
 
 def _is_generated(folder: Path) -> bool:
     """A Python environment, or a run directory. A manifest may be named run.yaml too."""
-    if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
+    if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir() or (folder / "logs/attempt-1.log").exists():
         return True
     record = folder / "run.yaml"
     return record.is_file() and record.read_bytes().startswith(b"formatVersion:")

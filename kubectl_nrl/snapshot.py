@@ -4,17 +4,18 @@ import gzip
 import hashlib
 import os
 import tarfile
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from kubectl_nrl import terminal
 from kubectl_nrl.manifest import Manifest
+from kubectl_nrl.needs import Needs
 from kubectl_nrl.project import Project
+from nrl_api.code import MAX_BYTES
+from nrl_api.code_folder import DATA, LIBRARIES, PROJECT
 from nrl_api.errors import UserError
-from nrl_api.pods import STORAGE_PATH
-from nrl_pod.layout import DATA, PROJECT
 
-MAX_BYTES = 500 * 10**6
 _LISTED = 5
 
 
@@ -25,48 +26,54 @@ class Snapshot:
 
 
 def freeze(manifest: Manifest, file: Path) -> Snapshot | None:
-    """None if the run needs nothing from here. The folder is taken only if a reward is in it."""
-    modules, data = _reward_files(manifest), _data(manifest)
-    if not modules and not data:
+    """None if the run needs nothing from here."""
+    needs = Needs.of(manifest)
+    if not (needs.project or needs.data or needs.libraries):
         return None
-    project = Project.scan(manifest.folder) if modules else Project(manifest.folder)
-    named = _data_files(data) if data else {}
-    _require_small({*(path for path in project.files if not path.is_symlink()), *named.values()})
-    project.drop_secrets()
-    for path, why in project.left_out.items():
-        terminal.note(f"note: left out {path.relative_to(project.root)}, since {why}")
-    for module in modules:
-        if Path(os.path.realpath(module)) not in project.files:
-            raise UserError(f"spec.rewards: {module} would be left out; see the notes, .gitignore and .nrlignore")
-
+    data = _data_files(needs.data) if needs.data else {}
+    files = code_files(manifest, needs, besides=data.values()) | data
     with (
         file.open("wb") as raw,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w|") as archive,
     ):
-        inside = {path: f"{PROJECT}/{path.relative_to(project.root).as_posix()}" for path in project.files}
-        for path, name in inside.items():
-            _add(archive, name, path)
-        for name, path in named.items():
-            _add(archive, name, path, same_as=inside.get(path))
+        first: dict[Path, str] = {}
+        for name, path in files.items():
+            _add(archive, name, path, same_as=first.get(path))
+            first.setdefault(path, name)
     with file.open("rb") as written:
         return Snapshot(file, hashlib.file_digest(written, "sha256").hexdigest())
 
 
-def _reward_files(manifest: Manifest) -> list[Path]:
-    names = (reward.name.partition(":")[0] for reward in manifest.run.spec.rewards if ":" in reward.name)
-    paths = (manifest.folder / (name.replace(".", "/") + end) for name in names for end in (".py", "/__init__.py"))
-    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 - this never raises
-
-
-def _data(manifest: Manifest) -> Path | None:
-    """A path into a volume of the pods means that volume, whatever this machine has there."""
-    spec = manifest.run.spec
-    volumes = [STORAGE_PATH, *(mount.mount_path for mount in spec.mounts or ())]
-    if any(PurePosixPath(spec.data.train.path).is_relative_to(volume) for volume in volumes):
-        return None
-    path = manifest.folder / spec.data.train.path
-    return path if os.path.exists(path) else None  # noqa: PTH110 - this never raises
+def code_files(
+    manifest: Manifest,
+    needs: Needs,
+    *,
+    without: Sequence[Path] = (),
+    besides: Iterable[Path] = (),
+    counts: Callable[[Path], bool] = lambda _: True,
+) -> dict[str, Path]:
+    """By their names in the code folder. The limit is for those that `counts` takes, and those `besides`."""
+    folders = {PROJECT: manifest.folder} if needs.project else {}
+    folders |= {f"{LIBRARIES}/{index}/{folder.name}": folder for index, folder in needs.libraries.items()}
+    projects = {top: Project.scan(folder, without) for top, folder in folders.items()}
+    _require_small(
+        {*besides, *(f for each in projects.values() for f in each.files if not f.is_symlink() and counts(f))}
+    )
+    for top, project in projects.items():
+        project.drop_secrets(counts)
+        for path, why in project.left_out.items():
+            terminal.note(f"note: left out {path.relative_to(project.root) if top == PROJECT else path}, since {why}")
+    for module in needs.modules:
+        if Path(os.path.realpath(module)) not in projects[PROJECT].files:
+            raise UserError(
+                f"the run needs {module}, which would be left out; see the notes, .gitignore and .nrlignore"
+            )
+    return {
+        f"{top}/{path.relative_to(project.root).as_posix()}": path
+        for top, project in projects.items()
+        for path in project.files
+    }
 
 
 def _data_files(path: Path) -> dict[str, Path]:
@@ -83,7 +90,7 @@ def _require_small(files: set[Path]) -> None:
     if (total := sum(size for size, _ in sizes)) > MAX_BYTES:
         largest = ", ".join(f"{file} ({size / 1e6:.0f} MB)" for size, file in sizes[:_LISTED])
         raise UserError(
-            f"the code and data have {total / 1e6:.0f} MB, and launch uploads up to {MAX_BYTES // 10**6}; "
+            f"the code and data have {total / 1e6:.0f} MB, and launch freezes up to {MAX_BYTES // 10**6}; "
             f"list files in .nrlignore, or put large data on the storage. The largest are {largest}"
         )
 
@@ -91,10 +98,10 @@ def _require_small(files: set[Path]) -> None:
 def _add(archive: tarfile.TarFile, name: str, path: Path, same_as: str | None = None) -> None:
     """Without owners and times."""
     entry = tarfile.TarInfo(name)
-    if same_as:
-        entry.type, entry.linkname = tarfile.LNKTYPE, same_as
-    elif path.is_symlink():
+    if path.is_symlink():
         entry.type, entry.linkname = tarfile.SYMTYPE, os.path.relpath(os.path.realpath(path), path.parent)
+    elif same_as:
+        entry.type, entry.linkname = tarfile.LNKTYPE, same_as
     else:
         entry.size, entry.mode = path.stat().st_size, 0o755 if path.stat().st_mode & 0o100 else 0o644
         with path.open("rb") as stream:

@@ -3,10 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
-from kubectl_nrl import local, main
+from kubectl_nrl import local_job, main
 from tests.support import tiny_project
 
-os.environ.update(local.private_ray())  # Ray reads these as it is imported.
+os.environ.update(local_job.private_ray())  # Ray reads these as it is imported.
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from nrl_api import __version__
 from nrl_api.base import Record
 from nrl_api.spec import Spec, TrainingSpec
+from nrl_api.stored import FORMAT_VERSION, RunRecord
 
 # Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.
 TRAINER_COMMAND = ("-u", "-P", "-Xutf8", "-m", "nrl_trainer")
@@ -35,6 +37,24 @@ class Assignment(Record):
     door: str  # A folder of each pod's own.
     local: bool = False
     purpose: Purpose = "training"
+
+    def dumps(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
+
+    def record(self, versions: dict[str, str], fingerprints: dict[str, str]) -> RunRecord:
+        spec = self.spec.document()
+        # Others can read the run directory, and people do put tokens in plain values.
+        for variable in spec.get("env", []):
+            if "value" in variable:
+                variable["value"] = "(not recorded)"
+        return RunRecord(
+            format_version=FORMAT_VERSION,
+            name=self.name,
+            uid=self.uid,
+            spec=spec,
+            versions={"nrl": __version__} | versions,
+            fingerprints=fingerprints,
+        )
 
 
 class TrainingAssignment(Assignment):

@@ -15,22 +15,22 @@ from nrl_api.events import EVENT, Event, Summary
 
 class Channel:
     def __init__(self, folder: Path, attempt: int) -> None:
-        self._events = folder / f"events-{attempt}.jsonl"
-        self._stop = folder / f"stop-{attempt}"
+        self.events_file = folder / f"events-{attempt}.jsonl"
+        self.stop_file = folder / f"stop-{attempt}"
         self._save = folder / f"save-{attempt}"
-        self._pulse = folder / f"pulse-{attempt}"
-        self.verdict = folder / "verdict"  # Why a preflight failed. It has no watcher to read its events.
+        self.pulse_file = folder / f"pulse-{attempt}"
+        self.verdict = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
         self._offset = 0
         self._summary = Summary()
 
     def send(self, event: Event) -> None:
-        with self._events.open("ab") as file:
+        with self.events_file.open("ab") as file:
             file.write(event.model_dump_json(by_alias=True).encode() + b"\n")
 
     def summary(self) -> Summary:
-        if not self._events.exists():
+        if not self.events_file.exists():
             return self._summary
-        with self._events.open("rb") as file:
+        with self.events_file.open("rb") as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):
@@ -44,19 +44,19 @@ class Channel:
 
     def pulse(self) -> None:
         """Says that the trainer still watches itself."""
-        self._pulse.touch()
+        self.pulse_file.touch()
 
     def silent_seconds(self) -> int:
         with suppress(FileNotFoundError):
-            return int(time.time() - self._pulse.stat().st_mtime)
+            return int(time.time() - self.pulse_file.stat().st_mtime)
         return 0
 
     def request_stop(self) -> None:
-        self._stop.touch()
+        self.stop_file.touch()
 
     @property
     def stop_requested(self) -> bool:
-        return self._stop.exists()
+        return self.stop_file.exists()
 
     def request_save(self, request: str) -> None:
         places.replace(self._save, request.encode())

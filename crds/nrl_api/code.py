@@ -1,4 +1,4 @@
-"""The user's code, and the layout of the folder that it is unpacked in."""
+"""Where the user's code comes from."""
 
 from typing import Self
 
@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from nrl_api.base import Rule, Strict
 from nrl_api.formats import AbsolutePath, Digest, GitUrl, InnerPath, ObjectName, Requirement, Text, Word
 
+MAX_BYTES = 500 * 10**6
+GIT_VARIABLES = {"username": "NRL_GIT_USERNAME", "password": "NRL_GIT_PASSWORD"}  # By the Secret's keys.
 _ONE_PROJECT = "give git or path, not both"
 
 

@@ -6,16 +6,18 @@ from nrl_api.base import FieldError, Json, Rule
 
 _NEEDED = ("model", "data", "rewards")
 # What only our trainer reads. The API server fills in defaults, so a field is refused only with another value.
-_OPTIONAL = ("resumeFrom", "algorithm.groupSize", "algorithm.importanceCap", "checkpoints.best", "rollout.engineArgs")
+_OPTIONAL = ("resumeFrom", "algorithm.importanceCap", "checkpoints.best", "rollout.engineArgs")
 _WITH_DEFAULTS = ("algorithm", "training", "rollout", "checkpoints", "debug")
 _SHARED = "checkpoints.gracePeriodSeconds"
 _UNUSED = "only our trainer reads this, and entrypoint takes its place"
+_NO_COMMAND = "must begin with a command"
 _NEMO_STORAGE = "nemo-rl writes to a file system; use claimName"
 _NEMO_GPUS = "nemo-rl takes all nodes to have the same number of GPUs"
 
 ENTRYPOINT_RULES = (
     *(Rule(f"has(self.entrypoint) || has(self.{field})", "required without entrypoint", field) for field in _NEEDED),
     *(Rule(f"!has(self.entrypoint) || !has(self.{field})", _UNUSED, field) for field in (*_NEEDED, *_OPTIONAL)),
+    Rule("!has(self.entrypoint) || self.entrypoint[0] != ''", _NO_COMMAND, "entrypoint"),
     Rule("has(self.entrypoint) || !has(self.framework)", "needs entrypoint", "framework"),
     Rule("!has(self.framework) || !has(self.storage) || !has(self.storage.uri)", _NEMO_STORAGE, "storage.uri"),
     Rule(
@@ -27,11 +29,9 @@ ENTRYPOINT_RULES = (
 
 
 def default_rules(defaults: Json) -> list[Rule]:
-    """`defaults` are those that the API server fills in."""
     return [
-        Rule(f"!has(self.entrypoint) || self.{field} == {_literal(value)}", _UNUSED, field)
+        Rule(f"!has(self.entrypoint) || !has(self.{field}) || self.{field} == {json.dumps(value)}", _UNUSED, field)
         for field, value in _unused(defaults).items()
-        if field not in _OPTIONAL
     ]
 
 
@@ -44,6 +44,8 @@ def require_fit(spec: Json, chosen: Json) -> None:
         if "framework" in spec:
             raise FieldError("framework", "needs entrypoint")
         return
+    if not spec["entrypoint"][0]:
+        raise FieldError("entrypoint", _NO_COMMAND)
     for field in [*(field for field in (*_NEEDED, "resumeFrom") if field in spec), *_unused(chosen)]:
         raise FieldError(field, f"{_UNUSED}; remove it")
     if "framework" in spec:
@@ -65,7 +67,3 @@ def _leaves(document: Json, prefix: str = "") -> Json:
         whole = not isinstance(value, dict) or prefix + key in _OPTIONAL
         found |= {prefix + key: value} if whole else _leaves(value, f"{prefix}{key}.")
     return found
-
-
-def _literal(value: object) -> str:
-    return f"{value:f}" if isinstance(value, float) else json.dumps(value)

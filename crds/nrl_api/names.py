@@ -14,3 +14,8 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"  # The one that the object was made for. Late
 SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.
 HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
 CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.
+
+
+def ray_resource(role: str) -> str:
+    """The custom Ray resource that a role's pods offer, one for each rank."""
+    return f"nrl-{role}"

@@ -104,6 +104,19 @@ def replace(file: Path, data: bytes) -> None:
     draft.replace(file)
 
 
+def copy_in(source: Path, file: Path) -> None:
+    """As `replace`, for a file of this machine that may be large."""
+    if not on_disk(file):
+        with as_os_errors(file):
+            _store(file).put_file(str(source), str(file))
+        return
+    make_folder(file.parent)
+    draft = file.with_name(file.name + UNFINISHED)
+    shutil.copyfile(source, draft)
+    flush(draft)
+    draft.replace(file)
+
+
 def append(file: Path, data: bytes) -> None:
     """In an object store this writes the object anew, with its old part copied by the server once that is large."""
     if on_disk(file):

@@ -218,8 +218,3 @@ class Cluster(Strict):
     @property
     def gpus(self) -> int:
         return sum(group.replicas * group.gpus for group in self.workers.values())
-
-
-def ray_resource(role: str) -> str:
-    """The custom Ray resource that a role's pods offer, one for each rank."""
-    return f"nrl-{role}"

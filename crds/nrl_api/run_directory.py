@@ -32,6 +32,7 @@ class RunDirectory:
         self.path = places.place(path) if isinstance(path, str) else path
         self.model = self.path / "model"
         self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
+        self.reported_checkpoints = self.path / "checkpoints.json"  # An entrypoint's, which may be anywhere.
         self.code = self.path / "code"
         self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
         self.checkpoints = Shelf(self.path / "checkpoints")
@@ -99,8 +100,8 @@ class RunDirectory:
                 raise UserError(f"{self._metrics}:{number}: not valid JSON; mend or remove the line") from None
         return rows
 
-    def add_metrics(self, row: Row) -> None:
-        places.append(self._metrics, _lines([row]))
+    def add_metrics(self, *rows: Row) -> None:
+        places.append(self._metrics, _lines(rows))
         places.flush(self._metrics)
 
     def write_metrics(self, rows: Iterable[Row]) -> None:

@@ -36,7 +36,7 @@ class Phase(StrEnum):
 
 
 # Conditions that the trainer raises and clears.
-Concern = Literal["LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort"]
+Concern = Literal["LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort", "ProgressUnreadable"]
 CONCERNS: tuple[Concern, ...] = get_args(Concern)
 
 
@@ -44,7 +44,8 @@ class Condition(Record):
     type: str = Field(
         description="`Complete`, `Failed`, `Suspended`, or a warning: "
         f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
-        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it)."
+        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it), "
+        "`ProgressUnreadable` (an entrypoint reported a line that makes no sense)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
@@ -172,7 +173,7 @@ class Status(Record):
         default_factory=list, max_length=MAX_PAUSES, description="Processes that wait for `kubectl nrl debug`."
     )
     observed_generation: int | None = Field(default=None, description="The generation that this status answers.")
-    conditions: list[Condition] = Field(default_factory=list, max_length=8, description="For `kubectl wait`.")
+    conditions: list[Condition] = Field(default_factory=list, max_length=16, description="For `kubectl wait`.")
     progress: Progress | None = Field(default=None, description="How far training has come.")
     run_directory: str | None = Field(default=None, description="The run directory, as the run's pods see it.")
     checkpoints: list[Checkpoint] = Field(

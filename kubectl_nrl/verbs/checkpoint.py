@@ -21,6 +21,8 @@ def checkpoint(
     """Save a checkpoint of the last finished step, while the run goes on."""
     kubectl, request = Kubectl(namespace, context, kubeconfig), secrets.token_hex(8)
     run = kubectl.run(name)
+    if "entrypoint" in run["spec"]:
+        raise UserError(f"{name} runs an entrypoint, which saves when it chooses to")
     if (phase := run.get("status", {}).get("phase", "Pending")) != "Running":
         raise UserError(f"{name} is {phase}, and only a Running run has anything new to save")
     kubectl("annotate", "--overwrite", RESOURCE, name, f"{SAVE_ANNOTATION}={request}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.kubectl import Kubectl, Object
 from nrl_api.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,7 +17,19 @@ def launch(
     settings: options.Settings = None,
     name: options.Name = None,
     follow: Annotated[bool, typer.Option("--follow", help="Show progress, and exit with the run's outcome.")] = False,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="RUN[@STEP]", help="Begin with a checkpoint of another run.")
+    ] = None,
+    debug: Annotated[bool, typer.Option("--debug", help="Pause at breakpoint() and at uncaught exceptions.")] = False,
+    keep: Annotated[
+        str | None,
+        typer.Option("--keep-cluster", metavar="[TIME]", help="Keep the pods after the run ends; for 30m if not said."),
+    ] = None,
+    replacing: Annotated[
+        bool, typer.Option("--replace", help="Take the place, and the pods, of the run of this name.")
+    ] = False,
     local: Annotated[bool, typer.Option("--local", help="Train on this machine, with no cluster.")] = False,
+    new_code: Annotated[bool, typer.Option("--new-code", help="With --local, resume with the edited code.")] = False,
     output: Annotated[
         str | None,
         typer.Option(
@@ -30,34 +42,86 @@ def launch(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Start a run, on the cluster or on this machine."""
-    from kubectl_nrl.manifest import load
+    """Start a run or a sweep, on the cluster or on this machine."""
+    from kubectl_nrl import origin
+    from kubectl_nrl.manifest import load_all
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     if local and not output:
         raise UserError("--local needs --output DIR, the run directory")
-    if local and kubectl != Kubectl():
-        raise UserError("--local uses no cluster; leave out -n, --context and --kubeconfig")
+    if local and (kubectl != Kubectl() or keep or replacing):
+        raise UserError("--local uses no cluster; leave out -n, --context, --kubeconfig, --keep-cluster and --replace")
     if not local and output and output not in list(options.Format):
         raise UserError("--output takes json, yaml or name; a run directory needs --local")
-    manifest = load(file, settings, name)
+    if new_code and not local:
+        raise UserError("--new-code needs --local; on a cluster, use --replace with --from")
+    changes: Object = {"debug": True} if debug else {}
+    if keep:
+        changes["keepClusterSeconds"] = terminal.seconds(keep, "--keep-cluster")
+    manifests = [_changed(manifest, changes) for manifest in load_all(file, settings, name)]
+    if source:
+        spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])
+        path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage)
+        manifests = [_changed(manifest, {"resumeFrom": {"path": path}}) for manifest in manifests]
     if local and output:
-        from kubectl_nrl import local as here
-
-        here.launch(manifest, Path(output))
+        _here(manifests, Path(output), new_code)
     else:
-        _on_cluster(kubectl, manifest, options.Format(output) if output else None, follow)
+        _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing)
 
 
-def _on_cluster(kubectl: Kubectl, manifest: "Manifest", form: options.Format | None, following: bool) -> None:
+def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
+    from nrl_api.rlrun import model_for
+    from nrl_api.validation import validate
+    from nrl_operator.manifests.merge import merge
+
+    document = merge(manifest.run.as_written(), {"spec": changes})
+    return replace(manifest, run=validate(model_for(document), document)) if changes else manifest
+
+
+def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:
+    return replace(kubectl, namespace=kubectl.namespace or manifest.run.metadata.namespace)
+
+
+def _here(manifests: list["Manifest"], output: Path, new_code: bool) -> None:
+    """The runs of a sweep take turns, each in a folder of its own. Only a stop ends the sweep early."""
+    from kubectl_nrl import local
+
+    if len(manifests) == 1:
+        local.launch(manifests[0], output, new_code=new_code)
+        return
+    failures = []
+    for manifest in manifests:
+        terminal.say(f"==> {(name := manifest.run.metadata.name)}")
+        try:
+            local.launch(manifest, output / name, new_code=new_code)
+        except local.Stopped:
+            raise
+        except UserError as error:
+            failures.append(f"{name}: {error}")
+    if failures:
+        raise UserError(*failures)
+
+
+def _on_cluster(
+    kubectl: Kubectl, manifests: list["Manifest"], form: options.Format | None, following: bool, replacing: bool
+) -> None:
     from kubectl_nrl.follow import follow
     from kubectl_nrl.submit import submit
     from nrl_api.status import Phase
 
-    created = submit(kubectl, manifest)
+    created, failures = [], []
+    for run in submit(_for(kubectl, manifests[0]), manifests, replacing=replacing):
+        created.append(run)
+        if not form:
+            terminal.say(f"{options.reference(run)} created")
     if form:
-        options.show(created, form)
-    else:
-        terminal.say(f"{options.reference(created)} created")
-    if following:
-        follow(replace(kubectl, namespace=created["metadata"]["namespace"]), created, Phase.SUCCEEDED)
+        options.show(created[0] if len(created) == 1 else {"apiVersion": "v1", "kind": "List", "items": created}, form)
+    for run in created if following else ():
+        if len(created) > 1:
+            terminal.say(f"==> {run['metadata']['name']}")
+        try:
+            follow(replace(kubectl, namespace=run["metadata"]["namespace"]), run, Phase.SUCCEEDED)
+        except UserError as error:
+            failures += error.problems
+    if failures:
+        raise UserError(*failures)

@@ -34,5 +34,5 @@ def resume(
 
 
 def _way_on(run: Object) -> str:
-    newest = next(iter(run["status"].get("checkpoints", ())), None)
-    return "launch a new one" + (f" with --set resumeFrom.path={newest['path']}" if newest else "")
+    resumable = run["status"].get("checkpoints") and "entrypoint" not in run["spec"]
+    return "launch a new one" + (f" with --from {run['metadata']['name']}" if resumable else "")

@@ -5,6 +5,7 @@ import typer
 from kubectl_nrl import options, terminal
 from kubectl_nrl.kubectl import Kubectl
 from nrl_api.errors import UserError
+from nrl_api.names import RESOURCE
 
 
 def stop(
@@ -20,6 +21,10 @@ def stop(
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
+    if "keptCluster" in run.get("status", {}) and run["spec"].get("keepClusterSeconds"):
+        kubectl("patch", RESOURCE, name, "--type=merge", '--patch={"spec": {"keepClusterSeconds": null}}')
+        terminal.say(f"{options.reference(run)} has ended already, and now frees the pods that it kept")
+        return
     if (phase := run.get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
         raise UserError(f"{name} has ended already ({phase}), so there is nothing to stop")
     run = kubectl.set_suspend(run, True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from datetime import timedelta
 
 from nrl_api.causes import Cause
@@ -74,3 +75,15 @@ def begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
     status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
     return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
+
+
+def take_over(observed: Observed, spec: Spec) -> Decision | None:
+    """Begins on the pods of an earlier run. Those are held already, so the driver's checks serve as the preflight."""
+    cluster = observed.offered
+    if not cluster or observed.status.attempts or observed.checks_image or cluster.shape != observed.shape:
+        return None
+    if not (cluster.run_uid and cluster.attempt and cluster.attempt.isdecimal()):
+        return None
+    attempt = new_attempt(observed, spec).model_copy(update={"cluster": int(cluster.attempt), "checked": True})
+    heir = replace(observed, owner=replace(observed.owner, inherited=cluster.run_uid))
+    return Decision(finalize(heir, Phase.STARTING, "Taking over the last run's pods", attempt), None, 0)

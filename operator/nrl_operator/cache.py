@@ -43,7 +43,8 @@ class Cache:
             return None  # The echo of an earlier write of ours, or late news of an earlier run of this name.
         slim = run | {"metadata": {name: value for name, value in metadata.items() if name != "managedFields"}}
         self._store(key, replace(self[key], run=None if deleted else slim))
-        return key if deleted or not same or old["generation"] != metadata["generation"] else None
+        edited = any(old.get(field) != metadata.get(field) for field in ("generation", "annotations"))
+        return key if deleted or not same or edited else None
 
     def see_cluster(self, cluster: Json, deleted: bool = False) -> Key | None:
         key = cluster["metadata"]["namespace"], cluster["metadata"]["name"]

@@ -5,7 +5,17 @@ from datetime import timedelta
 
 from nrl_api.causes import Cause
 from nrl_api.errors import one_line
-from nrl_api.status import MAX_AVOIDED_NODES, MAX_LAST_LINES, Attempt, Phase, RetriesUsed, Status
+from nrl_api.status import (
+    MAX_AVOIDED_NODES,
+    MAX_LAST_LINES,
+    MAX_PROBLEMS,
+    Attempt,
+    KeptCluster,
+    Phase,
+    RetriesUsed,
+    Status,
+)
+from nrl_operator import keeping
 from nrl_operator.finalize import finalize
 from nrl_operator.observed import POLL_SECONDS, Decision, Ending, Observed
 from nrl_operator.retry import GiveUp, Restart, after_failure
@@ -22,8 +32,14 @@ def conclude(observed: Observed, attempt: Attempt, ending: Ending, *, stopped: b
             "message": one_line(ending.message),
             "node": ending.node,
             "last_lines": [line[:200] for line in ending.last_lines[-MAX_LAST_LINES:]] or None,
+            "signature": ending.signature,
         }
     )
+    facts = {
+        "problems": [one_line(problem) for problem in ending.problems[:MAX_PROBLEMS]],
+        "kept_cluster": KeptCluster(until=observed.now) if keeping.is_reusable(observed, attempt) else None,
+    }
+    observed = replace(observed, status=observed.status.model_copy(update=facts))
     phase, message = Phase.SUCCEEDED if ending.outcome == "Succeeded" else Phase.SUSPENDING, ending.message
     if ending.cause is Cause.DEADLINE:
         phase = Phase.FAILED

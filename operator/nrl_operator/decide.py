@@ -5,8 +5,8 @@ from dataclasses import replace
 from nrl_api.causes import Cause
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Head, Phase
-from nrl_operator import preflight, usage
-from nrl_operator.begin import begin, new_attempt, recovering, spec_hash
+from nrl_operator import keeping, preflight, usage
+from nrl_operator.begin import begin, new_attempt, recovering, spec_hash, take_over
 from nrl_operator.conclude import conclude
 from nrl_operator.ending import ending, stop_reason
 from nrl_operator.finalize import finalize
@@ -15,7 +15,9 @@ from nrl_operator.waiting import waiting_for
 
 
 def decide(observed: Observed) -> Decision:
-    decision = _next(observed)
+    decision = keeping.spare(observed, _next(observed))
+    if observed.offered and not decision.status.pod_uid:  # It does not fit, and holds the name.
+        return replace(decision, action=Action.DELETE_CLUSTER, requeue_seconds=POLL_SECONDS)
     if observed.stranded:  # First, since KubeRay replaces no pod that still exists.
         return replace(decision, action=Action.REMOVE_STRANDED, requeue_seconds=POLL_SECONDS)
     if not decision.action and preflight.has_leftovers(observed, decision.status):
@@ -41,6 +43,9 @@ def _next(observed: Observed) -> Decision:
 
 def _finished(observed: Observed) -> Decision:
     status = observed.status.model_copy(update={"observed_generation": observed.generation})
+    if status.kept_cluster:
+        status = status.model_copy(update={"kept_cluster": keeping.kept(observed, status)})
+        status = status.model_copy(update={"usage": usage.account(observed, status)})
     if observed.own_cluster or observed.pods or observed.preflights:
         return Decision(status, observed.tear_down, WAIT_SECONDS)
     ttl = observed.spec.ttl_seconds_after_finished if isinstance(observed.spec, Spec) else None
@@ -68,7 +73,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         called_off = last.model_copy(update={"retry_at": None, "ended_generation": None})
         status = finalize(observed, Phase.SUSPENDING, "Waiting for the old pods to go", called_off)
         return Decision(status, observed.tear_down, POLL_SECONDS)
-    obstacles = "; ".join(spec.cluster_obstacles())
+    obstacles = "" if observed.checks_image else "; ".join(spec.cluster_obstacles())
     failed = (
         last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
     )
@@ -83,7 +88,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         return Decision(finalize(observed, Phase.SUSPENDED, message))
     if obstacles:
         return _refused(observed, obstacles)
-    return begin(observed, spec, new_attempt(observed, spec))
+    return take_over(observed, spec) or begin(observed, spec, new_attempt(observed, spec))
 
 
 def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
@@ -93,8 +98,8 @@ def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     if not pod.exit:
         lost = Action.DELETE_PREFLIGHTS if pod.gone and not pod.deleting else None  # Evicted: that is no verdict.
         return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
-    if pod.exit.code != 0:
-        return conclude(observed, attempt, Ending("Failed", Cause.BAD_INPUT, preflight.failure(pod.exit)))
+    if pod.exit.code != 0 or observed.checks_image:
+        return conclude(observed, attempt, preflight.ending(pod.exit))
     return begin(observed, spec, attempt.model_copy(update={"checked": True}))
 
 
@@ -121,6 +126,9 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     if not cluster or cluster.deleting or cluster.attempt != str(attempt.cluster):
         status = finalize(observed, Phase.PENDING, "Waiting for the old pods to go")
         return Decision(status, observed.tear_down, WAIT_SECONDS)
+    if cluster.released_at:
+        message = refusal.message if refusal else observed.status.message or ""
+        return Decision(finalize(observed, Phase.STARTING, message), Action.ADOPT_CLUSTER, POLL_SECONDS)
     if waiting := waiting_for(observed, spec, attempt):
         return Decision(finalize(observed, *waiting), None, WAIT_SECONDS)
     head = next(pod for pod in observed.pods if pod.role == "head" and pod.ready)
@@ -133,10 +141,9 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
     job, summary, status = observed.job, observed.summary, observed.status
     if job.phase in (JobPhase.ACTIVE, JobPhase.ENDED):
         attempt = attempt.model_copy(update={"submitted": True})
-    if summary and summary.progress:
-        attempt = attempt.model_copy(
-            update={"step": summary.progress.step, "training_at": attempt.training_at or observed.now}
-        )
+    if began := summary and (summary.progress or summary.running):
+        step = summary.progress.step if summary and summary.progress else None
+        attempt = attempt.model_copy(update={"step": step, "training_at": attempt.training_at or observed.now})
     reason = stop_reason(observed) if not attempt.cause else None
     if reason and not attempt.stop_requested_at:
         attempt = attempt.model_copy(update={"cause": reason.cause, "message": reason.message, "node": reason.node})
@@ -149,7 +156,12 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
     if attempt.stop_requested_at:
         if attempt.cause is not Cause.DEADLINE:
             phase = Phase.RECOVERING if attempt.cause and not _told_to_stop(observed, attempt) else Phase.SUSPENDING
-        message = ". ".join(filter(None, [attempt.message, "Saving a checkpoint of the last finished step"]))
+        doing = (
+            "Waiting for the program to end"
+            if _is_program(observed)
+            else "Saving a checkpoint of the last finished step"
+        )
+        message = ". ".join(filter(None, [attempt.message, doing]))
         action = Action.REQUEST_STOP
     elif job.phase is JobPhase.MISSING or observed.refusal:
         message, action = observed.refusal.message if observed.refusal else message, Action.SUBMIT
@@ -158,12 +170,22 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
     elif job.phase is JobPhase.UNKNOWN and not (summary and summary.message):
         message = f"Waiting for the head pod to answer the operator: {job.message}"
     elif summary and summary.message:
-        phase, message = Phase.RUNNING if summary.progress else Phase.STARTING, summary.message
+        phase, message = Phase.RUNNING if began else Phase.STARTING, summary.message
+        if pause := next(iter(summary.paused), None):
+            message = f"{pause.who} is paused at {pause.where}; attach with kubectl nrl debug {observed.owner.name}"
         action = Action.REQUEST_SAVE if summary.progress and _wants_a_save(observed) else None
-    return Decision(finalize(observed, phase, message, attempt), action, POLL_SECONDS)
+    return Decision(
+        finalize(observed, phase, message, attempt), action, POLL_SECONDS / (4 if observed.handing_over else 1)
+    )
+
+
+def _is_program(observed: Observed) -> bool:
+    return isinstance(observed.spec, Spec) and bool(observed.spec.entrypoint)
 
 
 def _wants_a_save(observed: Observed) -> bool:
+    if _is_program(observed):
+        return False
     answer = (observed.summary.save_answer if observed.summary else None) or observed.status.save_answer
     return bool(observed.save_request) and observed.save_request != (answer.request if answer else None)
 

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from datetime import timedelta
 
+from nrl_api import signatures
 from nrl_api.causes import Cause
 from nrl_api.events import Ended
-from nrl_api.status import Attempt
+from nrl_api.spec import Spec
+from nrl_api.status import MAX_LAST_LINES, Attempt
 from nrl_operator import usage
 from nrl_operator.observed import Ending, JobPhase, Observed
-from nrl_operator.pod_state import PodState
+from nrl_operator.pod_state import Exit, PodState
 
 STOP_GRACE = timedelta(minutes=30)
 # For the reporter to answer, and for Kubernetes to notice a dead node, which takes it about a minute.
@@ -27,7 +29,7 @@ def stop_reason(observed: Observed) -> Ending | None:
 
 
 def ending(observed: Observed, attempt: Attempt) -> Ending | None:
-    found = (_of_job(observed, attempt) if attempt.head else None) or _out_of_time(observed, attempt)
+    found = (_of_job(observed, attempt) if attempt.head else _cannot_start(observed)) or _out_of_time(observed, attempt)
     if not found or found.outcome == "Succeeded":
         return found
     if not attempt.stop_requested_at:
@@ -49,7 +51,7 @@ def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
     if not (job.phase is JobPhase.ENDED or loss or unasked or (head and head.gone)):
         word = None
     if word and word.outcome != "Failed":
-        return Ending(word.outcome, Cause.PREEMPTED if word.outcome == "Stopped" else None, word.message)
+        return Ending.of(word)
     just_ended = job.ended_at and observed.now - job.ended_at < SILENCE_GRACE
     if loss:
         # The pod may have gone only after the trainer had saved or finished, which the reporter has yet to say.
@@ -62,7 +64,10 @@ def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
     unexplained = word.cause is Cause.POD_LOST if word else not summary
     if unexplained and just_ended:
         return None
-    return _reported(observed, word) if word else _failed(Cause.CRASHED, f"The driver died: {job.message}", head)
+    if word:
+        return _reported(observed, word)
+    output = Exit(None, "", "\n".join(summary.tail[-MAX_LAST_LINES:])) if summary else None
+    return with_signature(_failed(Cause.CRASHED, f"The driver died: {job.message}", head), output)
 
 
 def _loss(observed: Observed, attempt: Attempt) -> Ending | None:
@@ -99,12 +104,32 @@ def _crash(pod: PodState) -> Ending:
         message = f"The {pod.role} pod {pod.name} ran out of memory; raise spec.cluster.{pod.role}.memory"
         return _failed(Cause.HOST_MEMORY, message, pod)
     how = f" after exiting with code {pod.crash.code}" if pod.crash else ""
-    return _failed(Cause.CRASHED, f"Ray restarted in the {pod.role} pod {pod.name}{how}", pod)
+    return with_signature(
+        _failed(Cause.CRASHED, f"Ray restarted in the {pod.role} pod {pod.name}{how}", pod), pod.crash
+    )
+
+
+def with_signature(ending: Ending, end: Exit | None) -> Ending:
+    """By a container's last output."""
+    if end and (signature := signatures.find(end.message)):
+        lines = tuple(filter(str.strip, end.message.splitlines()))
+        return replace(ending, cause=signature.cause, signature=signature.name, last_lines=lines)
+    return ending
+
+
+def _cannot_start(observed: Observed) -> Ending | None:
+    """Kubernetes would start a broken Ray again and again, until the deadline."""
+    for pod in observed.pods:
+        if pod.crash and not pod.ready and not pod.gone:
+            message = f"Ray does not start in the {pod.role} pod {pod.name}: {pod.crash.last_line}"
+            if (found := with_signature(_failed(Cause.CRASHED, message, pod), pod.crash)).cause is Cause.BAD_SETUP:
+                return found
+    return None
 
 
 def _reported(observed: Observed, word: Ended) -> Ending:
     pod = next((pod for pod in observed.pods if word.address and pod.ip == word.address), None)
-    return replace(_failed(word.cause or Cause.EXCEPTION, word.message, pod), last_lines=tuple(word.last_lines))
+    return Ending.of(word, pod.node if pod else None)
 
 
 def _out_of_time(observed: Observed, attempt: Attempt) -> Ending | None:
@@ -113,11 +138,13 @@ def _out_of_time(observed: Observed, attempt: Attempt) -> Ending | None:
         grace = max(STOP_GRACE, observed.grace_period) if attempt.submitted else SILENCE_GRACE
         message = f"The trainer did not stop in {grace.total_seconds() // 60:.0f} minutes"
         return _failed(Cause.STALLED, message) if observed.now - stopping > grace else None
-    if attempt.step is None and (observed.now - attempt.started_at).total_seconds() > limits.start_seconds:
+    may_pause = attempt.submitted and isinstance(observed.spec, Spec) and observed.spec.debug
+    late = not attempt.training_at and (observed.now - attempt.started_at).total_seconds() > limits.start_seconds
+    if late and not may_pause:
         message = f"Training did not begin within spec.deadlines.startSeconds ({limits.start_seconds} s)"
         return _failed(Cause.START_TIMEOUT, f"{message}: {observed.status.message}")
     # The trainer watches itself, unless its whole process is frozen.
-    frozen = summary and summary.progress and summary.silent_seconds > limits.stall_seconds + 10
+    frozen = summary and summary.progress and not summary.paused and summary.silent_seconds > limits.stall_seconds + 10
     if frozen and observed.job.phase is not JobPhase.ENDED:
         return _failed(Cause.STALLED, f"The driver was frozen for over {limits.stall_seconds} s", observed.head)
     return None

@@ -1,5 +1,6 @@
 """The one place where a status is put together."""
 
+from nrl_api import signatures
 from nrl_api.causes import Cause
 from nrl_api.errors import one_line
 from nrl_api.run_directory import log_path
@@ -8,14 +9,16 @@ from nrl_api.status import (
     CONCERNS,
     MAX_ATTEMPTS,
     MAX_CHECKPOINTS,
+    MAX_PAUSES,
     MAX_TAIL_LINES,
     Attempt,
     Condition,
+    Diagnosis,
     Logs,
     Phase,
     Status,
 )
-from nrl_operator import usage
+from nrl_operator import keeping, usage
 from nrl_operator.observed import Observed
 
 _CONDITIONS = {"Complete": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Suspended": Phase.SUSPENDED}
@@ -31,8 +34,9 @@ def finalize(
         phase = Phase.RECOVERING
     progress, checkpoints, answer, logs = old.progress, old.checkpoints, old.save_answer, old.logs
     directory = old.run_directory or observed.run_directory
-    verdict = observed.preflight.exit if observed.preflight else None
-    if attempt and (attempt.head or (verdict and verdict.reported)):
+    verdict = observed.preflight.exit.verdict if observed.preflight and observed.preflight.exit else None
+    wrote_a_log = verdict and verdict.ended and verdict.ended.outcome == "Failed" and not observed.checks_image
+    if attempt and (attempt.head or wrote_a_log):
         path = log_path(directory, attempt.number)
         tail = summary.tail if summary else logs.tail if logs and logs.path == path else []
         logs = Logs(path=path, tail=[line[:400] for line in tail[-MAX_TAIL_LINES:]])
@@ -45,6 +49,9 @@ def finalize(
     status = Status(
         phase=phase,
         message=message,
+        problems=old.problems if attempts and attempts[-1].outcome else [],
+        diagnosis=_diagnosis(attempts),
+        paused=summary.paused[:MAX_PAUSES] if summary and attempts and not attempts[-1].outcome else [],
         observed_generation=observed.generation,
         conditions=_conditions(observed, phase, message, cause),
         progress=progress,
@@ -57,8 +64,17 @@ def finalize(
         retries=old.retries,
         avoided_nodes=[] if phase is Phase.SUSPENDED else old.avoided_nodes,
         rollout_pods=sum(pod.role == "rollout" and pod.ready for pod in observed.pods) if has_rollout_pods else None,
+        commit=next((each.commit for each in (summary, verdict) if each and each.commit), old.commit),
+        pod_uid=observed.owner.inherited,
     )
+    status = status.model_copy(update={"kept_cluster": keeping.kept(observed, status)})
     return status.model_copy(update={"usage": usage.account(observed, status)})
+
+
+def _diagnosis(attempts: list[Attempt]) -> Diagnosis | None:
+    last = next((attempt for attempt in reversed(attempts) if attempt.outcome or attempt.training_at), None)
+    signature = signatures.by_name(last.signature) if last else None
+    return signature.diagnosis if signature else None
 
 
 def _conditions(observed: Observed, phase: Phase, message: str, cause: Cause | None) -> list[Condition]:

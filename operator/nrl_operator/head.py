@@ -8,12 +8,14 @@ from datetime import UTC, datetime
 import aiohttp
 from pydantic import ValidationError
 
-from nrl_api.assignment import TRAINER_COMMAND
+from nrl_api.assignment import TRAINER_COMMAND, Assignment
 from nrl_api.base import Json
 from nrl_api.errors import one_line
 from nrl_api.events import Summary
-from nrl_operator.manifests.pods import ASSIGNMENT_FILE, DASHBOARD_PORT, REPORTER_PORT, job_id
+from nrl_operator.manifests.jobs import ASSIGNMENT
+from nrl_operator.manifests.pods import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.observed import Job, JobPhase, Refusal
+from nrl_operator.programs.program import runner_arguments
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 3
@@ -21,17 +23,19 @@ _SUBMIT_SECONDS = 30
 _MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
 
 
-def _trouble(code: int) -> str:
-    return f"it answers {code}" if code else f"no answer on port {DASHBOARD_PORT}; does a network policy block it?"
+def _trouble(code: int, port: int = DASHBOARD_PORT) -> str:
+    return f"it answers {code}" if code else f"no answer on port {port}; does a network policy block it?"
 
 
 class HeadClient:
-    def __init__(self, session: aiohttp.ClientSession, ip: str, token: str) -> None:
-        self._session, self._token = session, token
+    """For one job."""
+
+    def __init__(self, session: aiohttp.ClientSession, ip: str, token: str, job: str) -> None:
+        self._session, self._token, self._job = session, token, job
         self._host = f"[{ip}]" if ":" in ip else ip
 
-    async def job(self, attempt: int) -> Job:
-        code, body = await self._call("GET", DASHBOARD_PORT, f"/api/jobs/{job_id(attempt)}")
+    async def job(self) -> Job:
+        code, body = await self._call("GET", DASHBOARD_PORT, f"/api/jobs/{self._job}")
         if code == 404:
             return Job(JobPhase.MISSING)
         if code in (401, 403):
@@ -49,33 +53,35 @@ class HeadClient:
         except (ValueError, KeyError, TypeError):
             return Job(message="its answer is not a job")
 
-    async def submit(self, attempt: int) -> Refusal | None:
-        """Ray refuses an id that it knows, so a repeat starts no second job."""
-        job = {
-            "submission_id": job_id(attempt),
-            "entrypoint": shlex.join(["python", *TRAINER_COMMAND, ASSIGNMENT_FILE, str(attempt)]),
-        }
+    async def submit(self, assignment: Assignment) -> Refusal | None:
+        """Ray refuses an id that it knows, so a repeat starts no second job. No text of the user's meets its shell."""
+        code, _ = await self._call("PUT", REPORTER_PORT, f"/jobs/{self._job}", assignment.document(), _SUBMIT_SECONDS)
+        if code != 202:
+            return Refusal(f"The reporter has not taken the job yet: {_trouble(code, REPORTER_PORT)}", permanent=False)
+        ours = [*TRAINER_COMMAND, f"{assignment.channel}/{ASSIGNMENT}"]
+        arguments = runner_arguments(assignment) if assignment.spec.entrypoint else ours
+        job = {"submission_id": self._job, "entrypoint": shlex.join(["python", *arguments])}
         code, body = await self._call("POST", DASHBOARD_PORT, "/api/jobs/", job, _SUBMIT_SECONDS)
         if code == 200:
             return None
         last_words = body.decode(errors="replace").strip().rpartition("\n")[2]
         return Refusal(f"Ray has not taken the job yet: {one_line(last_words, 300) or _trouble(code)}", permanent=False)
 
-    async def stop_job(self, attempt: int) -> None:
-        await self._call("POST", DASHBOARD_PORT, f"/api/jobs/{job_id(attempt)}/stop")
+    async def stop_job(self) -> None:
+        await self._call("POST", DASHBOARD_PORT, f"/api/jobs/{self._job}/stop")
 
-    async def summary(self, attempt: int) -> Summary | None:
-        code, body = await self._call("GET", REPORTER_PORT, f"/attempts/{attempt}/summary")
+    async def summary(self) -> Summary | None:
+        code, body = await self._call("GET", REPORTER_PORT, f"/jobs/{self._job}/summary")
         try:
             return Summary.model_validate_json(body) if code == 200 else None
         except ValidationError:
             return None
 
-    async def request_stop(self, attempt: int) -> None:
-        await self._call("POST", REPORTER_PORT, f"/attempts/{attempt}/stop")
+    async def request_stop(self) -> None:
+        await self._call("POST", REPORTER_PORT, f"/jobs/{self._job}/stop")
 
-    async def request_save(self, attempt: int, request: str) -> None:
-        await self._call("POST", REPORTER_PORT, f"/attempts/{attempt}/save", {"request": request})
+    async def request_save(self, request: str) -> None:
+        await self._call("POST", REPORTER_PORT, f"/jobs/{self._job}/save", {"request": request})
 
     async def _call(
         self, method: str, port: int, path: str, body: Json | None = None, seconds: float = _POLL_SECONDS

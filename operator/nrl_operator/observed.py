@@ -1,18 +1,20 @@
 """What a decision is made from, and what it can ask for."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from enum import Enum, auto
 
 from nrl_api import names
 from nrl_api.base import Json
 from nrl_api.causes import Cause
-from nrl_api.events import Summary
+from nrl_api.events import Ended, Summary
 from nrl_api.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Outcome, Reader, Status
 from nrl_operator.manifests.inputs import Owner
+from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SHAPE_ANNOTATION
 from nrl_operator.pod_state import PodState
 
 POLL_SECONDS = 2.0
@@ -29,6 +31,8 @@ class ClusterState:
     deleting: bool = False
     refusal: str | None = None  # Why KubeRay could not create a pod.
     rollout_replicas: int | None = None
+    shape: str | None = None
+    released_at: datetime | None = None  # By a run that has ended, for the next.
 
     @classmethod
     def of(cls, cluster: Json) -> "ClusterState":
@@ -39,6 +43,9 @@ class ClusterState:
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True"
         )
         groups = cluster["spec"].get("workerGroupSpecs") or ()
+        annotations, released_at = metadata.get("annotations", {}), None
+        with suppress(KeyError, ValueError):
+            released_at = datetime.fromisoformat(annotations[RELEASED_ANNOTATION]).astimezone(UTC)
         return cls(
             uid=metadata["uid"],
             run_uid=metadata.get("labels", {}).get(names.UID_LABEL),
@@ -46,6 +53,8 @@ class ClusterState:
             deleting="deletionTimestamp" in metadata,
             refusal=next(failures, None),
             rollout_replicas=next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None),
+            shape=annotations.get(SHAPE_ANNOTATION),
+            released_at=released_at,
         )
 
 
@@ -83,6 +92,15 @@ class Ending:
     message: str
     node: str | None = None
     last_lines: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+    signature: str | None = None
+
+    @classmethod
+    def of(cls, word: Ended, node: str | None = None) -> "Ending":
+        """By the trainer's own word. Unless it was asked to stop, it does so only when a pod must leave."""
+        cause = {"Succeeded": None, "Stopped": Cause.PREEMPTED, "Failed": Cause.EXCEPTION}[word.outcome]
+        details = tuple(word.last_lines), tuple(word.problems), word.signature
+        return cls(word.outcome, cause and (word.cause or cause), word.message, node, *details)
 
 
 class Action(Enum):
@@ -97,6 +115,8 @@ class Action(Enum):
     SCALE = auto()
     REMOVE_STRANDED = auto()
     DELETE_RUN = auto()
+    RELEASE_CLUSTER = auto()
+    ADOPT_CLUSTER = auto()
 
 
 @dataclass(frozen=True)
@@ -115,6 +135,9 @@ class Observed:
     warning: str | None = None  # From an Event, for what no status shows.
     refusal: Refusal | None = None
     save_request: str | None = None
+    handing_over: bool = False
+    checks_image: bool = False  # And does nothing else.
+    shape: str | None = None  # Of the pods that the spec needs, if there are any on offer.
 
     @property
     def attempt(self) -> Attempt | None:
@@ -165,7 +188,13 @@ class Observed:
 
     @property
     def own_cluster(self) -> ClusterState | None:
-        return self.cluster if self.cluster and self.cluster.run_uid == self.owner.uid else None
+        return self.cluster if self.cluster and self.cluster.run_uid == self.owner.pod_uid else None
+
+    @property
+    def offered(self) -> ClusterState | None:
+        """What an earlier run of this name has released."""
+        cluster = self.cluster
+        return cluster if cluster and cluster.released_at and not cluster.deleting and not self.own_cluster else None
 
     @property
     def head(self) -> PodState | None:

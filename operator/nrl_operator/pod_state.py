@@ -1,10 +1,14 @@
 """The little that we need to know of a pod."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from pydantic import ValidationError
+
 from nrl_api import names
 from nrl_api.base import Json
+from nrl_api.events import Summary
 from nrl_operator.manifests.pods import GPU, RAY
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
@@ -18,9 +22,16 @@ class Exit:
     message: str
 
     @property
-    def reported(self) -> bool:
-        """Whether the trainer itself has said what went wrong."""
-        return self.code == 1 and bool(self.message)
+    def verdict(self) -> Summary | None:
+        """A preflight's own word. Without it, the message is the end of the container's output."""
+        with suppress(ValidationError):
+            summary = Summary.model_validate_json(self.message)
+            return summary if summary.ended else None
+        return None
+
+    @property
+    def last_line(self) -> str:
+        return self.message.strip().rpartition("\n")[2]
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,7 @@ class PodState:
             gpus=sum(int(count) for each in limits if (count := str(each.get(GPU, ""))).isdigit()),
             node_lost=node_lost,
             grace_ends=datetime.fromisoformat(metadata["deletionTimestamp"]) if graceful else None,
-            crash=Exit(crash["exitCode"], crash.get("reason", ""), "") if crash else None,
+            crash=Exit(crash["exitCode"], crash.get("reason", ""), crash.get("message", "")) if crash else None,
             crashed_at=datetime.fromisoformat(crash["finishedAt"]) if crash and crash.get("finishedAt") else None,
         )
 
@@ -128,4 +139,4 @@ def _problem(status: Json, conditions: dict[str, Json], containers: list[Json]) 
 
 
 def _described(state: Json) -> str:
-    return ": ".join(filter(None, [state.get("reason"), state.get("message")]))
+    return ": ".join(filter(None, [state.get("reason"), state.get("message", "").strip().rpartition("\n")[2]]))

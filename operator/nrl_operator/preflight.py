@@ -1,16 +1,17 @@
-"""The CPU pod that checks a run's model, layout, data and rewards before the run takes GPUs."""
+"""The CPU pod that checks a run's image, model, data and rewards before the run takes any other."""
 
+from nrl_api.causes import Cause
 from nrl_api.spec import Spec
 from nrl_api.status import Status
-from nrl_operator.observed import Observed
+from nrl_operator.ending import with_signature
+from nrl_operator.observed import Ending, Observed
 from nrl_operator.pod_state import Exit, PodState
 
-CHECKING = "Checking the run and fetching the model, before taking GPUs"
+CHECKING = "Checking the run and fetching the model, before taking its pods"
 
 
 def needed(spec: Spec) -> bool:
-    """Without GPUs nothing scarce is held, and the trainer makes the same checks as it starts."""
-    return spec.cluster.gpus > 0
+    return not spec.entrypoint
 
 
 def waiting(pod: PodState, warning: str | None) -> str:
@@ -19,13 +20,14 @@ def waiting(pod: PodState, warning: str | None) -> str:
     return f"Waiting for the preflight pod {warning}" if warning else CHECKING
 
 
-def failure(end: Exit) -> str:
+def ending(end: Exit) -> Ending:
+    if end.verdict and end.verdict.ended:
+        return Ending.of(end.verdict.ended)
     if end.reason == "OOMKilled":
-        return "The preflight ran out of memory; raise spec.cluster.head.memory"
-    if end.reported:
-        return end.message
+        return Ending("Failed", Cause.BAD_INPUT, "The preflight ran out of memory; raise spec.cluster.head.memory")
     how = f"failed ({end.reason})" if end.code is None else f"exited with code {end.code}"
-    return f"The preflight {how}: {end.message or end.reason}"
+    message = f"The preflight {how}: {end.last_line or end.reason}"
+    return with_signature(Ending("Failed", Cause.BAD_INPUT, message), end)
 
 
 def has_leftovers(observed: Observed, status: Status) -> bool:

@@ -9,20 +9,21 @@ from datetime import UTC, datetime
 import aiohttp
 
 from nrl_api import names
+from nrl_api.assignment import Purpose
 from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.spec import Spec, kind_of
 from nrl_api.status import Attempt, Phase, Status
 from nrl_api.validation import validate
-from nrl_operator import metrics
+from nrl_operator import keeping, metrics
 from nrl_operator.cache import Cache, Key, Snapshot, pod_key
 from nrl_operator.decide import decide
 from nrl_operator.head import HeadClient
 from nrl_operator.kube import CLUSTERS, EVENTS, PODS, RUNS, SECRETS, ApiError, Kube
-from nrl_operator.manifests import objects
+from nrl_operator.manifests import jobs, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.pods import PREFLIGHT
-from nrl_operator.observed import Action, ClusterState, Decision, Observed, Refusal
+from nrl_operator.observed import WAIT_SECONDS, Action, ClusterState, Decision, Observed, Refusal
 from nrl_operator.pod_state import PodState
 from nrl_operator.tokens import Tokens
 
@@ -49,7 +50,7 @@ class Reconciler:
             observed = await self._observe(snapshot)
         if not observed or not snapshot.run:
             self._confirmed_at.pop(key, None)
-            return None
+            return await self._remove_unclaimed(key)
 
         decision = decide(observed)
         try:
@@ -64,6 +65,15 @@ class Reconciler:
             self._confirmed_at[key] = -_TRUST_CACHE_SECONDS  # Someone changed the run meanwhile: read it afresh.
             return 0.1
         return decision.requeue_seconds
+
+    async def _remove_unclaimed(self, key: Key) -> float | None:
+        left = keeping.seconds_left_unclaimed(self.cache[key].cluster, datetime.now(UTC))
+        if left != 0:
+            return left
+        live = await self._read_live(key)
+        if live.cluster and not live.run and keeping.seconds_left_unclaimed(live.cluster, datetime.now(UTC)) == 0:
+            await self.kube.delete(CLUSTERS, *key, live.cluster.uid)
+        return WAIT_SECONDS
 
     async def _read_live(self, key: Key) -> Snapshot:
         before = self.cache[key]
@@ -82,7 +92,7 @@ class Reconciler:
         if not run or "deletionTimestamp" in run["metadata"]:
             return None
         owner = Owner.of(run)
-        pods = snapshot.own_pods(owner.uid)
+        pods, annotations = snapshot.own_pods(owner.pod_uid), run["metadata"].get("annotations", {})
         observed = Observed(
             owner=owner,
             generation=run["metadata"]["generation"],
@@ -93,14 +103,18 @@ class Reconciler:
             cluster=snapshot.cluster,
             pods=tuple(pod for pod in pods if pod.role != PREFLIGHT),
             preflights=tuple(pod for pod in pods if pod.role == PREFLIGHT),
-            save_request=run["metadata"].get("annotations", {}).get(names.SAVE_ANNOTATION, "")[:64] or None,
+            save_request=annotations.get(names.SAVE_ANNOTATION, "")[:64] or None,
+            handing_over=annotations.get(names.HAND_OVER_ANNOTATION) == "true",
+            checks_image=annotations.get(names.CHECK_IMAGE_ANNOTATION) == "true" and "entrypoint" not in run["spec"],
         )
+        if observed.offered and isinstance(observed.spec, Spec):
+            observed = replace(observed, shape=objects.shape(observed.spec, self.site))
         if not (attempt := observed.watched):
             return observed
         if head := self._head(observed):
             # In this order: once the job has ended, the summary that follows is its last.
-            job = await head.job(attempt.number)
-            return replace(observed, job=job, summary=await head.summary(attempt.number))
+            job = await head.job()
+            return replace(observed, job=job, summary=await head.summary())
         return observed if attempt.head else replace(observed, warning=await self._warning(observed))
 
     async def _warning(self, observed: Observed) -> str | None:
@@ -118,9 +132,10 @@ class Reconciler:
 
     def _head(self, observed: Observed) -> HeadClient | None:
         head = observed.head
-        if not head or not head.ip or head.node_lost:
+        if not head or not head.ip or head.node_lost or not observed.watched:
             return None
-        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner))
+        job = jobs.job_id(observed.owner, observed.watched.number)
+        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner), job)
 
     async def _write(self, run: Json, observed: Observed, status: Status) -> Json:
         if status == observed.status:
@@ -157,15 +172,15 @@ class Reconciler:
             case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
                 return await self._create(observed, observed.spec, attempt.cluster)
             case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
-                return await self._create_preflight(owner, observed.spec, attempt.number)
-            case Action.SUBMIT if attempt and head:
-                return await head.submit(attempt.number)
-            case Action.REQUEST_STOP if attempt and head:
-                await head.request_stop(attempt.number)
-            case Action.REQUEST_SAVE if attempt and head and observed.save_request:
-                await head.request_save(attempt.number, observed.save_request)
-            case Action.STOP_JOB if attempt and head:
-                await head.stop_job(attempt.number)
+                return await self._create_preflight(observed, observed.spec, attempt.number)
+            case Action.SUBMIT if attempt and head and isinstance(observed.spec, Spec):
+                return await head.submit(jobs.assignment(owner, observed.spec, attempt.number))
+            case Action.REQUEST_STOP if head:
+                await head.request_stop()
+            case Action.REQUEST_SAVE if head and observed.save_request:
+                await head.request_save(observed.save_request)
+            case Action.STOP_JOB if head:
+                await head.stop_job()
             case Action.SCALE if observed.cluster and isinstance(observed.spec, Spec):
                 await self._scale(observed, observed.cluster, observed.spec.cluster.workers["rollout"].replicas)
             case Action.REMOVE_STRANDED:
@@ -175,6 +190,11 @@ class Reconciler:
                 await self.kube.delete(RUNS, owner.namespace, owner.name, owner.uid)
             case Action.DELETE_CLUSTER if observed.cluster:
                 await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
+            case Action.RELEASE_CLUSTER if observed.cluster:
+                patch = objects.release_patch(observed.cluster.uid, observed.now)
+                await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
+            case Action.ADOPT_CLUSTER if observed.cluster:
+                return await self._adopt(owner, observed.cluster)
             case Action.DELETE_PREFLIGHTS:
                 for pod in observed.preflights:
                     await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
@@ -187,9 +207,18 @@ class Reconciler:
         patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
         await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
 
-    async def _create_preflight(self, owner: Owner, spec: Spec, attempt: int) -> Refusal | None:
+    async def _adopt(self, owner: Owner, cluster: ClusterState) -> Refusal | None:
         try:
-            await self.kube.create(PODS, objects.preflight_pod(owner, spec, self.site, attempt))
+            await self.kube.create(SECRETS, objects.token_secret(owner, self.tokens.of(owner)))
+            await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
+        except ApiError as error:
+            return Refusal(f"Cannot take over the last run's pods: {error}", permanent=False)
+        return None
+
+    async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
+        purpose: Purpose = "image" if observed.checks_image else "preflight"
+        try:
+            await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, self.site, attempt, purpose))
         except ApiError as error:
             return Refusal(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
         return None

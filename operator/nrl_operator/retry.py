@@ -40,7 +40,7 @@ def after_failure(cause: Cause, status: Status, retries: Retries) -> Restart | G
 def _has_trained(status: Status) -> bool:
     """With the spec as it is now. The attempt that did may have dropped off the list."""
     alike = [attempt for attempt in status.attempts if attempt.spec_hash == status.attempts[-1].spec_hash]
-    return any(attempt.step is not None for attempt in alike) or bool(status.progress and alike == status.attempts)
+    return any(a.step is not None or a.training_at for a in alike) or bool(status.progress and alike == status.attempts)
 
 
 def _failures_before(status: Status) -> int:

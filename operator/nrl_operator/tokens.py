@@ -22,4 +22,5 @@ class Tokens:
         return cls(base64.b64decode(secret["data"]["key"]))
 
     def of(self, owner: Owner) -> str:
-        return hmac.new(self._key, owner.uid.encode(), "sha256").hexdigest()
+        """`pod_uid` can come from a label, so the namespace is needed to keep others' tokens out of reach."""
+        return hmac.new(self._key, f"{owner.namespace}/{owner.name}/{owner.pod_uid}".encode(), "sha256").hexdigest()

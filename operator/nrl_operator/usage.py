@@ -1,5 +1,6 @@
 """What a run has cost. The figures are integrated from one write of the status to the next."""
 
+from nrl_api.spec import Spec
 from nrl_api.status import Phase, Status, Usage
 from nrl_operator.observed import Observed
 
@@ -10,7 +11,7 @@ def account(observed: Observed, status: Status) -> Usage | None:
     """For `status`, which is about to be written. The passing of time alone seldom causes a write."""
     old = observed.status.usage
     workers = [pod for pod in observed.pods if pod.role != "head" and pod.scheduled and not pod.ended]
-    over = bool(status.phase and status.phase.ended)
+    over = bool(status.phase and status.phase.ended and not status.kept_cluster)
     gpus = sum(pod.gpus for pod in workers) if workers and not over else None
     if not old:
         return Usage(gpus=gpus, counted_at=observed.now) if status.attempts else None
@@ -19,10 +20,11 @@ def account(observed: Observed, status: Status) -> Usage | None:
     if unchanged and (gpus is None or seconds < _REFRESH_SECONDS):
         return old
     held = old.held_seconds + (0 if old.gpus is None else seconds)
+    kept, ours = _kept_seconds(status), not (isinstance(observed.spec, Spec) and observed.spec.entrypoint)
     return Usage(
         gpu_hours=round(old.gpu_hours + (old.gpus or 0) * seconds / 3600, 6),
         held_seconds=held,
-        goodput=round(min(1, _kept_seconds(status) / held), 3) if held else None,
+        goodput=round(min(1, kept / held), 3) if held and (kept or ours) else None,
         active_seconds=_active_seconds(observed),
         gpus=gpus,
         counted_at=max(observed.now, old.counted_at),

@@ -83,22 +83,38 @@ def restarted(pod, reason="Error", seconds=0):
     return replace(pod, restarts=1, crash=Exit(137, reason, ""), crashed_at=at(seconds))
 
 
+def passed(observed):
+    """Its preflight, if it is waiting for one."""
+    if observed.attempt.checked or observed.spec.entrypoint:
+        return observed
+    done = checker(0, "Completed", "", attempt=str(observed.attempt.number))
+    return after(
+        replace(observed, cluster=None, pods=(), **done), preflights=(), cluster=observed.cluster, pods=observed.pods
+    )
+
+
+def verdict(outcome="Failed", commit=None, **details):
+    message = Summary(ended=Ended(outcome=outcome, **details), commit=commit).model_dump_json(by_alias=True)
+    return checker(int(outcome == "Failed"), "Error", message)
+
+
 def run_up(observed, summary=TRAINING, **world):
     """From an attempt that has just begun until it trains."""
+    observed = passed(observed)
     cluster = replace(CLUSTER, attempt=str(observed.attempt.cluster))
     ready = replace(observed, **({"cluster": cluster, "pods": (HEAD, WORKER)} | SILENT | world))
     return after(after(ready, job=ACTIVE, summary=summary))
 
 
 NEW = Observed(Owner("ns", "run", "run-1"), 1, spec(), Status(), Site().reader, NOW)
-CREATING = after(NEW)
+CREATING = passed(after(NEW))
 READY = replace(CREATING, cluster=CLUSTER, pods=(HEAD, WORKER))
 SUBMITTING = after(READY)
 RUNNING = run_up(CREATING)
 STOPPING = after(replace(RUNNING, spec=SUSPENDED))
 LEAVING = after(replace(STOPPING, **ended("Stopped", "Stopped after step 3")), **SILENT)
 STOPPED = after(replace(LEAVING, **GONE))
-RESUMING = after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt="2"), pods=(HEAD, WORKER))
+RESUMING = passed(after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt="2"), pods=(HEAD, WORKER)))
 RESUMED = after(RESUMING)
 SLIP = ended("Failed", "cannot import", Summary(), cause="BadInput")
 HELD = after(replace(RESUMED, **SLIP), **GONE)

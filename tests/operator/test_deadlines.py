@@ -25,12 +25,13 @@ from tests.operator.situations import (
     ended,
     expect,
     look,
+    passed,
     run_up,
 )
 from tests.support import spec
 
 LIMITS = {"startSeconds": 100, "runSeconds": 1000}
-BEGUN = after(replace(NEW, spec=spec(deadlines=LIMITS)))
+BEGUN = passed(after(replace(NEW, spec=spec(deadlines=LIMITS))))
 UNSCHEDULED = (replace(HEAD, ready=False, scheduled=False, problem="cannot be scheduled: no GPUs"),)
 WAITING = after(replace(BEGUN, cluster=CLUSTER, pods=UNSCHEDULED))
 LOADING = run_up(BEGUN, Summary(message="Loading"))

@@ -46,23 +46,40 @@ from tests.operator.situations import (
     ended,
     expect,
     leaving,
+    verdict,
 )
-from tests.support import spec
+from tests.support import PROGRAM, spec
 
 STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
 
 CASES = {
-    "new": (NEW, {}, "Pending", CREATE, "Creating"),
+    "new": (NEW, {}, "Pending", CHECK, "Checking"),
+    "a new program": (NEW, {"spec": spec(**PROGRAM)}, "Pending", CREATE, "Creating"),
     "new and suspended": (NEW, {"spec": SUSPENDED}, "Suspended", None, "spec.suspend"),
     "no storage": (NEW, {"spec": spec(storage=None)}, "Failed", None, "spec.storage.claimName"),
-    "new with GPUs": (NEW, {"spec": spec(cluster=GPUS)}, "Pending", CHECK, "before taking GPUs"),
+    "new with GPUs": (NEW, {"spec": spec(cluster=GPUS)}, "Pending", CHECK, "before taking its pods"),
     "killed before the preflight": (CHECKING, {"preflights": ()}, "Pending", CHECK, ""),
     "preflight quota": (CHECKING, {"preflights": (), "refusal": Refusal("quota", False)}, "Pending", CHECK, "quota"),
-    "preflight running": (CHECKING, {}, "Pending", None, "before taking GPUs"),
+    "preflight running": (CHECKING, {}, "Pending", None, "before taking its pods"),
     "preflight stuck": (CHECKING, checker(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
     "preflight evicted": (CHECKING, checker(ended=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
     "preflight leaving": (CHECKING, checker(deleting=True), "Pending", None, ""),
-    "preflight failed": (CHECKING, checker(1, "Error", "use fsdp"), "Failed", CLEAR, "use fsdp"),
+    "preflight failed": (CHECKING, verdict(cause="BadInput", message="use fsdp"), "Failed", CLEAR, "use fsdp"),
+    "preflight met an outage": (
+        CHECKING,
+        verdict(cause="Storage", message="hub away"),
+        "Recovering",
+        CLEAR,
+        "hub away",
+    ),
+    "only the image": (NEW, {"checks_image": True, "spec": spec(storage=None)}, "Pending", CHECK, ""),
+    "the image is fine": (
+        CHECKING,
+        verdict("Succeeded", message="torch 2") | {"checks_image": True},
+        "Succeeded",
+        CLEAR,
+        "torch 2",
+    ),
     "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
     "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
     "preflight over its limit": (CHECKING, checker(None, "Evicted", "disk"), "Failed", CLEAR, "(Evicted): disk"),
@@ -95,7 +112,7 @@ CASES = {
     "worker lost while stopping": (STOPPING, ended("Failed"), "Suspending", DELETE, "without a new checkpoint"),
     "resume with a slip": (RESUMED, SLIP, "Suspending", DELETE, "cannot import"),
     "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
-    "slip mended": (HELD, {"generation": 2}, "Pending", CREATE, ""),
+    "slip mended": (HELD, {"generation": 2}, "Pending", CHECK, ""),
     "unreadable on resume": (STOPPED, {"spec": "spec.x: bad"}, "Suspended", None, "Could not resume: spec.x: bad"),
     "unreadable while leaving": (LEAVING, {"spec": "spec.x: bad"}, "Suspending", DELETE, "spec.x: bad"),
     "unreadable while training": (RUNNING, {"spec": "spec.x: bad"}, "Running", None, "Training"),
@@ -113,7 +130,7 @@ CASES = {
     "head lost while stopping": (STOPPING, {"pods": ()}, "Suspending", DELETE, "without a new checkpoint"),
     "pods still there": (LEAVING, {"cluster": None}, "Suspending", None, "old pods"),
     "stopped": (STOPPED, {}, "Suspended", None, "Stopped after step 3"),
-    "resumed": (STOPPED, {"spec": spec()}, "Pending", CREATE, ""),
+    "resumed": (STOPPED, {"spec": spec()}, "Pending", CHECK, ""),
 }
 
 
@@ -166,7 +183,7 @@ def test_what_holds_whatever_happens(observed, worlds):
             assert observed.summary.ended.outcome == "Succeeded"
         if decision.action is SUBMIT:
             assert not decision.status.attempts[-1].submitted
-        if decision.action is CREATE and observed.spec.cluster.gpus:
+        if decision.action is CREATE:
             assert decision.status.attempts[-1].checked
         if decision.action is DELETE:
             assert observed.cluster.run_uid == "run-1"

@@ -6,11 +6,11 @@ import pytest
 
 from nrl_api.assignment import Assignment
 from nrl_api.door import Door
-from nrl_operator.manifests import objects
+from nrl_operator.manifests import jobs, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 from nrl_operator.pod_state import PodState
-from tests.support import spec
+from tests.support import PROGRAM, spec
 
 OWNER = Owner("ns", "run", "uid-12345678")
 DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}]}
@@ -123,7 +123,8 @@ def test_the_site_comes_first_and_the_users_template_last():
 
 def test_users_text_reaches_the_trainer_only_as_data():
     text = "$(HOME) `id` '\"\n"
-    template = groups(data={"systemPrompt": text})["head"]["template"]
+    assert "HOME)" not in json.dumps(groups(data={"systemPrompt": text}))
+    template = objects.preflight_pod(OWNER, spec(data={"systemPrompt": text}), Site(), 3)
     assert assignment(template).spec.data.system_prompt == text
     assert "HOME)" not in json.dumps(template["spec"])
 
@@ -133,7 +134,8 @@ def test_the_preflight_sees_what_the_head_does_but_takes_no_gpu_sidecar_or_token
     changes = {"cluster": GPUS | {"head": {"podTemplate": sidecar}}, "env": [{"name": "A", "value": "1"}]}
     pod, head = objects.preflight_pod(OWNER, spec(**changes), Site(), 3), pods(**changes)["head"]
     (container,), ray = pod["spec"]["containers"], head["containers"][0]
-    assert all(container[field] == ray[field] for field in ("image", "volumeMounts", "resources"))
+    assert all(container[field] == ray[field] for field in ("image", "resources"))
+    assert container["volumeMounts"][:-1] == ray["volumeMounts"]
     assert [variable["name"] for variable in ray["env"] if variable not in container["env"]] == ["RAY_AUTH_TOKEN"]
     assert (
         PodState.of(pod | {"metadata": pod["metadata"] | {"uid": "u"}}).role,
@@ -160,7 +162,7 @@ def test_only_a_pods_own_end_counts_as_its_exit(status, code):
 @pytest.mark.parametrize(("checkpoints", "seconds"), [({}, 600), ({"gracePeriodSeconds": 45}, 45)])
 def test_every_pod_has_time_to_save_and_waits_at_the_door(checkpoints, seconds):
     found = groups(cluster=GPUS, checkpoints=checkpoints)
-    door = assignment(found["head"]["template"]).door
+    door = jobs.assignment(OWNER, spec(), 1).door
     for group in found.values():
         pod = group["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] == seconds
@@ -282,3 +284,14 @@ def test_merging():
 def test_a_pods_problem(container, problem):
     status = {"containerStatuses": [{"name": "ray", "ready": False, "restartCount": 0} | container]}
     assert PodState.of({"metadata": {"name": "p", "uid": "u"}, "spec": {}, "status": status}).problem == problem
+
+
+def test_only_the_head_gets_the_keys_to_a_repository():
+    found = pods(code={"git": {"url": "https://example.com/a.git", "secretName": "deploy"}})
+    assert ["deploy" in json.dumps(pod) for pod in found.values()] == [True, False]
+
+
+@pytest.mark.parametrize(("cpu", "offered"), [(None, "16"), ("15500m", "16"), (64, None)])
+def test_nemo_rl_finds_two_of_rays_cpus_for_each_gpu(cpu, offered):
+    trainer = groups(**PROGRAM, framework="nemo-rl", cluster={"trainer": {"gpus": 8, "cpu": cpu}})["trainer"]
+    assert trainer["rayStartParams"].get("num-cpus") == offered

@@ -35,6 +35,7 @@ from tests.operator.situations import (
     leaving,
     look,
     on_dead_node,
+    passed,
     restarted,
     run_up,
 )
@@ -82,7 +83,7 @@ def test_the_next_attempt_says_where_it_comes_from(world, cluster):
 
 def test_a_restart_that_was_called_off_does_not_hold_up_the_resume():
     stopped = after(replace(RECOVERING, spec=SUSPENDED), spec=spec(), **GONE)
-    expect(stopped, {}, "Pending", CREATE, "Creating")
+    expect(stopped, {}, "Pending", Action.CREATE_PREFLIGHT, "Checking")
 
 
 def test_the_preflight_is_not_repeated():
@@ -145,7 +146,7 @@ def test_live_edits_need_no_restart(changes, phase, action):
 
 def test_only_a_restart_goes_ahead_with_some_of_its_rollout_pods():
     some = {"cluster": TWO["cluster"], "pods": (HEAD, WORKER, ENGINE, leaving(ENGINE, uid="engine-2"))}
-    expect(after(replace(NEW, spec=engines(2))), some, "Pending", None, "3 of 4")
+    expect(passed(after(replace(NEW, spec=engines(2)))), some, "Pending", None, "3 of 4")
     warm = after(after(replace(SPLIT, **ended("Failed"))), **SILENT, **some)
     assert (decide(warm).action, decide(warm).status.rollout_pods) == (SUBMIT, 1)
     expect(warm, {"pods": (HEAD, WORKER)}, "Recovering", None, "2 of 4")

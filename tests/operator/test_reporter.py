@@ -8,15 +8,16 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Ended, Summary
-from nrl_api.run_directory import RunDirectory
 from nrl_api.status import Progress
 from nrl_operator import head
 from nrl_operator.observed import JobPhase
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.log_copy import LogCopy
 from nrl_operator.reporter.server import application
+from tests.support import spec
 
 
 def append(path, data):
@@ -48,13 +49,27 @@ def test_the_log_is_saved_once_the_storage_works_again(tmp_path):
 
 @pytest.fixture
 def attempts(tmp_path):
-    return Attempts(tmp_path, tmp_path / "ray", RunDirectory(tmp_path / "run"), io.BytesIO())
+    return Attempts(tmp_path, tmp_path / "ray", io.BytesIO())
 
 
-def driver_prints(folder, attempt, data, session="2026-01-01_1"):
+def job(number, run="a"):
+    return f"{run}-attempt-{number}"
+
+
+def assignment(folder, number, run="a"):
+    places = {"run_directory": folder / run, "channel": folder / job(number, run), "door": folder / "door"}
+    return Assignment(name="run", attempt=number, spec=spec(), **{key: str(path) for key, path in places.items()})
+
+
+def begin(attempts, folder, number, run="a"):
+    attempts.assign(job(number, run), assignment(folder, number, run))
+    return Channel(folder / job(number, run), number)
+
+
+def driver_prints(folder, name, data, session="2026-01-01_1"):
     logs = folder / "ray" / f"session_{session}" / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    append(logs / f"job-driver-attempt-{attempt}.log", data)
+    append(logs / f"job-driver-{name}.log", data)
 
 
 @pytest.fixture
@@ -65,7 +80,7 @@ def with_client(attempts, monkeypatch):
         async def main():
             async with aiohttp.ClientSession() as session, TestServer(application(attempts, "right")) as server:
                 monkeypatch.setattr(head, "REPORTER_PORT", server.port)
-                await scenario(head.HeadClient(session, "127.0.0.1", "right"))
+                await scenario(lambda number: head.HeadClient(session, "127.0.0.1", "right", job(number)))
 
         asyncio.run(main())
 
@@ -74,82 +89,89 @@ def with_client(attempts, monkeypatch):
 
 def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
     for number, reward in [(9, 0.25), (10, 0.5)]:
-        Channel(tmp_path, number).send(Advanced(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
-        driver_prints(tmp_path, number, b"line\n")
-    attempts.copy_logs()
+        channel = begin(attempts, tmp_path, number)
+        channel.send(Advanced(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
 
     async def scenario():
         async with TestClient(TestServer(application(attempts, "right"))) as client:
             for headers in ({}, {"Authorization": "Bearer wrong"}):
-                for method, verb in [("GET", "summary"), ("POST", "stop"), ("POST", "save")]:
-                    path = f"/attempts/10/{verb}"
+                for method, verb in [("GET", "/summary"), ("POST", "/stop"), ("POST", "/save"), ("PUT", "")]:
+                    path = f"/jobs/{job(10)}{verb}"
                     assert (await client.request(method, path, headers=headers, json={"request": "a"})).status == 401
             assert (await client.get("/healthz")).status == 200
             assert 'nrl_run_metric{name="reward"} 0.5' in await (await client.get("/metrics")).text()
 
     asyncio.run(scenario())
-    assert (Channel(tmp_path, 10).stop_requested, Channel(tmp_path, 10).save_request) == (False, None)
+    assert (channel.stop_requested, channel.save_request) == (False, None)
 
 
-def test_requests_reach_only_their_attempt(tmp_path, with_client):
+def test_requests_reach_only_their_attempt_even_before_it_begins(tmp_path, attempts, with_client):
     async def scenario(client):
-        await client.request_stop(1)
-        await client.request_save(2, "first")
-        await client.request_save(2, "second")
+        await client(1).request_stop()
+        await client(2).request_save("first")
+        await client(2).request_save("second")
 
     with_client(scenario)
-    channels = [Channel(tmp_path, number) for number in (1, 2)]
-    assert [(each.stop_requested, each.save_request) for each in channels] == [(True, None), (False, "second")]
+    channels = [begin(attempts, tmp_path, *which) for which in ([1], [2], [1, "b"])]
+    asked = [(each.stop_requested, each.save_request) for each in channels]
+    assert asked == [(True, None), (False, "second"), (False, None)]
 
 
-def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(tmp_path, with_client):
+def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(tmp_path, attempts, with_client):
+    channel = begin(attempts, tmp_path, 1)
+
     async def scenario(client):
-        assert (await client.summary(1)).ended is None
-        driver_prints(tmp_path, 1, b"last\n")
-        Channel(tmp_path, 1).send(Ended(outcome="Failed", cause="GpuFault", message="Xid 79"))
-        summary = await client.summary(1)
+        assert (await client(1).summary()).ended is None
+        driver_prints(tmp_path, job(1), b"last\n")
+        channel.send(Ended(outcome="Failed", cause="GpuFault", message="Xid 79"))
+        summary = await client(1).summary()
         assert (summary.ended.cause, summary.tail) == ("GpuFault", ["last"])
-        assert (tmp_path / "run/logs/attempt-1.log").read_bytes() == b"last\n"
-        assert await client.summary(2) == Summary()
+        assert (tmp_path / "a/logs/attempt-1.log").read_bytes() == b"last\n"
+        assert await client(2).summary() == Summary()
 
     with_client(scenario)
 
 
-def test_the_summary_says_for_how_long_the_driver_has_been_silent(tmp_path, with_client):
-    Channel(tmp_path, 1).pulse()
-    os.utime(tmp_path / "pulse-1", (time.time() - 100,) * 2)
-
-    async def scenario(client):
-        assert 100 <= (await client.summary(1)).silent_seconds < 160
-
-    with_client(scenario)
+def test_the_summary_says_for_how_long_the_driver_has_been_silent(tmp_path, attempts):
+    channel = begin(attempts, tmp_path, 1)
+    channel.pulse()
+    os.utime(channel.pulse_file, (time.time() - 100,) * 2)
+    assert 100 <= attempts.summary(job(1)).silent_seconds < 160
 
 
 def test_an_ending_is_unread_until_the_operator_has_fetched_it(tmp_path, attempts):
     for number in (1, 2):
-        driver_prints(tmp_path, number, b"line\n")
-        attempts.copy_logs()
-        attempts.tell(number, attempts.channel(number).summary())
+        channel = begin(attempts, tmp_path, number)
+        attempts.tell(job(number), with_ending=True)
         assert not attempts.has_unread_ending()
-        Channel(tmp_path, number).send(Ended(outcome="Stopped", message="saved"))
+        channel.send(Ended(outcome="Stopped", message="saved"))
+        assert not attempts.tell(job(number), with_ending=False).ended
         assert attempts.has_unread_ending()
-        attempts.tell(number, attempts.channel(number).summary())
+        assert attempts.tell(job(number), with_ending=True).ended
         assert not attempts.has_unread_ending()
 
 
-def test_each_attempt_has_its_own_log_also_after_ray_has_restarted(tmp_path, attempts):
-    driver_prints(tmp_path, 1, b"one\n")
-    attempts.copy_logs()
-    driver_prints(tmp_path, 1, b"late\n")
-    driver_prints(tmp_path, 2, b"two\n")
-    driver_prints(tmp_path, 10, b"ten\n", session="2026-01-02_1")
+def test_each_attempt_of_each_run_has_its_own_log_also_after_restarts(tmp_path, attempts):
+    for which in ([1], [2], [10], [1, "b"]):
+        begin(attempts, tmp_path, *which)
+    driver_prints(tmp_path, job(1), b"one\n")
+    attempts.catch_up()
+    driver_prints(tmp_path, job(1), b"late\n")
+    driver_prints(tmp_path, job(2), b"two\n")
+    driver_prints(tmp_path, job(10), b"ten\n", session="2026-01-02_1")
     (tmp_path / "ray/session_latest").symlink_to("session_2026-01-02_1")
-    attempts.copy_logs()
+    attempts.catch_up()
     (tmp_path / "ray/session_latest").unlink()
-    driver_prints(tmp_path, 10, b"more\n", session="2026-01-02_1")
-    attempts.copy_logs()
-    saved = {path.name: path.read_text() for path in (tmp_path / "run/logs").iterdir()}
-    assert saved == {"attempt-1.log": "one\nlate\n", "attempt-2.log": "two\n", "attempt-10.log": "ten\nmore\n"}
+    driver_prints(tmp_path, job(10), b"more\n", session="2026-01-02_1")
+    driver_prints(tmp_path, job(1, "b"), b"other\n", session="2026-01-02_1")
+    Attempts(tmp_path, tmp_path / "ray", io.BytesIO()).catch_up()
+    saved = {f"{path.parts[-3]}/{path.stem}": path.read_text() for path in tmp_path.glob("?/logs/*.log")}
+    assert saved == {
+        "a/attempt-1": "one\nlate\n",
+        "a/attempt-2": "two\n",
+        "a/attempt-10": "ten\nmore\n",
+        "b/attempt-1": "other\n",
+    }
 
 
 @pytest.mark.parametrize(
@@ -174,10 +196,10 @@ def test_a_strange_answer_from_a_head_means_unknown(monkeypatch, code, body, pha
         app = web.Application()
         app.router.add_get("/api/jobs/attempt-1", answer)
         async with aiohttp.ClientSession() as session:
-            client = head.HeadClient(session, "127.0.0.1", "token")
+            client = head.HeadClient(session, "127.0.0.1", "token", "attempt-1")
             async with TestServer(app) as server:
                 monkeypatch.setattr(head, "DASHBOARD_PORT", server.port)
-                assert (await client.job(1)).phase is phase
-            assert (await client.job(1)).phase is JobPhase.UNKNOWN
+                assert (await client.job()).phase is phase
+            assert (await client.job()).phase is JobPhase.UNKNOWN
 
     asyncio.run(scenario())

@@ -78,7 +78,7 @@ class Run(RuleBasedStateMachine):
         if operator == "dies before acting":
             return
         REACHED[decision.action] += 1
-        if decision.action is Action.CREATE_CLUSTER and world.gpus:
+        if decision.action is Action.CREATE_CLUSTER:
             assert self.status.attempts[-1].checked
         observed = replace(observed, status=self.status)
         if refusal := world.act(observed, decision.action):

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import os
+import shutil
 import subprocess
 import tarfile
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,16 +16,11 @@ from hypothesis import strategies as st
 from kubectl_nrl.manifest import load
 from kubectl_nrl.project import Project
 from kubectl_nrl.snapshot import freeze
+from nrl_api.code_folder import CodeFolder
 from nrl_api.errors import UserError
-from nrl_trainer.frozen import Frozen
-from tests.support import manifest, write_manifest
-
-
-def fill(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
+from nrl_api.staging import unpack_snapshot
+from tests.code_sources import fill
+from tests.support import PROGRAM, manifest, write_manifest
 
 
 @pytest.fixture
@@ -31,13 +28,18 @@ def home(tmp_path):
     return fill(tmp_path / "my project", {"graders.py": "code"})
 
 
-def snapshot(home, data="org/data", reward="graders:score"):
-    file = write_manifest(home / "run.yaml", manifest(data={"train": {"path": data}}, rewards=[{"name": reward}]))
+def snapshot(home, rows="org/data", reward="graders:score", **changes):
+    document = manifest(**{"data": {"train": {"path": rows}}, "rewards": [{"name": reward}]} | changes)
+    file = write_manifest(home / "run.yaml", document)
     return freeze(load(str(file)), home.parent / "archive")
 
 
 def thaw(made):
-    return Frozen.unpack(made.file, made.digest, made.file.with_name("thawed"))
+    folder = made.file.with_name("thawed")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    unpack_snapshot(made.file, made.digest, folder)
+    return CodeFolder(folder)
 
 
 def listing(folder):
@@ -56,13 +58,41 @@ def test_data_comes_from_wherever_it_is(home, path):
     )
     (home / "link.jsonl").symlink_to("../rows.jsonl")
     assert thaw(snapshot(home, path.format(home.parent))).data.read_text() == "rows"
-    assert thaw(snapshot(home, path.format(home.parent), "math")).project is None
+    assert thaw(snapshot(home, path.format(home.parent), "math")).project(None) is None
 
 
 def test_a_data_set_is_taken_as_a_folder(home):
     fill(home.parent / "set", {"README.md": "", "main/train.parquet": "", ".git/HEAD": ""})
     data = thaw(snapshot(home, "../set/")).data
     assert (data.name, listing(data)) == ("set", {"README.md", "main/train.parquet"})
+
+
+def test_a_program_takes_its_folder_unless_its_code_is_elsewhere(home):
+    assert "graders.py" in listing(thaw(snapshot(home, **PROGRAM)).project(None))
+    assert snapshot(home, **PROGRAM, code={"path": "/opt/app"}) is None
+    fill(home, {"rows.jsonl": "rows"})
+    assert listing(thaw(snapshot(home, "rows.jsonl", code={"git": {"url": "https://a/b"}})).path) == {"data/rows.jsonl"}
+
+
+@pytest.mark.parametrize(("inside", "named"), [("lib", "fork"), ("src/lib", "fork"), ("lib", "fork/lib")])
+def test_a_fork_is_found_however_it_is_laid_out(home, inside, named):
+    files = {f"{inside}/__init__.py": "mine", f"{inside}/.env": "", f"{inside}/a.o": "", ".gitignore": "*.o"}
+    fill(home.parent / "fork", files | {".git/HEAD": ""})
+    libraries = ["/tmp/no/such/folder", f"../{named}"]
+    folder = thaw(snapshot(home, reward="math", code={"libraries": libraries}))
+    with pytest.raises(UserError, match="there is no folder /tmp/no/such/folder"):
+        folder.import_paths(libraries)
+    _, root = folder.import_paths([str(home), libraries[1]])
+    assert listing(Path(root)) - {".gitignore"} == {"lib/__init__.py"}
+
+
+@pytest.mark.parametrize(
+    ("named", "words"), [("../absent", "there is no folder"), ("empty", "holds no Python package")]
+)
+def test_a_fork_that_is_none_is_refused(home, named, words):
+    fill(home, {"empty/README": ""})
+    with pytest.raises(UserError, match=words):
+        snapshot(home, code={"libraries": [named]})
 
 
 def test_the_digest_follows_the_contents_alone(home):
@@ -82,7 +112,7 @@ def test_what_is_left_out_and_what_is_said(home, capsys):
     for name, target in {"inside": home / "pkg/a.py", "outside": "../private", "to-key": "x.key"}.items():
         (home / name).symlink_to(target)
     os.mkfifo(home / "pipe")
-    project = thaw(snapshot(home)).project
+    project = thaw(snapshot(home)).project(None)
     assert listing(project) == {*kept, "graders.py", "run.yaml", "inside", "to-key"}
     assert ((project / "inside").resolve(), (project / "to-key").exists()) == (project / "pkg/a.py", False)
     assert {line.split()[3].rstrip(",") for line in capsys.readouterr().err.splitlines()} == {*secret, "outside"}
@@ -90,7 +120,7 @@ def test_what_is_left_out_and_what_is_said(home, capsys):
 
 def test_a_reward_that_would_be_left_out_is_an_error(home):
     fill(home, {".gitignore": "graders.py"})
-    with pytest.raises(UserError, match=r"graders\.py would be left out"):
+    with pytest.raises(UserError, match=r"graders\.py, which would be left out"):
         snapshot(home)
 
 
@@ -125,8 +155,9 @@ def test_an_archive_cannot_reach_out_of_its_folder(tmp_path, name, link):
         entry.type, entry.linkname = tarfile.SYMTYPE, link
     with tarfile.open(file := tmp_path / "archive", "w:gz") as archive:
         archive.addfile(entry, io.BytesIO())
+    (tmp_path / "code").mkdir()
     with pytest.raises(UserError, match="cannot unpack"):
-        Frozen.unpack(file, hashlib.sha256(file.read_bytes()).hexdigest(), tmp_path / "code")
+        unpack_snapshot(file, hashlib.sha256(file.read_bytes()).hexdigest(), tmp_path / "code")
     assert listing(tmp_path) == {"archive"}
 
 

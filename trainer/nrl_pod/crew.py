@@ -1,21 +1,24 @@
 """The driver's view of the worker pods, through a sentinel in each. A local run has none."""
 
+import tarfile
+import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nrl_api.assignment import Assignment
-from nrl_api.pods import ray_resource
+from nrl_pod.plan import Role
 from nrl_pod.sentinel import Health, Sentinel
 
 _ANSWER_SECONDS = 10
 _COUNT_SECONDS = 1
+_CHUNK_BYTES = 2**25
 
 
 @dataclass
@@ -24,14 +27,17 @@ class Post:
     address: str
     sentinel: Any
     question: Any
+    delivery: Any  # Of the code, until it has arrived.
     leaving: bool = False
     lost: bool = False
 
 
 class Crew:
-    def __init__(self, assignment: Assignment) -> None:
-        self._folder = Path(assignment.door)
-        self._roles = {} if assignment.local else assignment.spec.cluster.workers
+    def __init__(self, door: Path, roles: Sequence[Role], cargo: Sequence[Path] = ()) -> None:
+        """`cargo` are the parts of the code folder that each pod gets, also one that joins later."""
+        self._folder, self._roles = door, roles
+        self._cargo = cargo if roles else ()
+        self._chunks: list[Any] = []
         self._posts: dict[str, Post] = {}  # By Ray's node.
         self._lock = threading.Lock()
         self._counted_at = -float("inf")
@@ -49,6 +55,30 @@ class Crew:
                 except RayError:
                     post.lost = True
             return any(post.leaving and post.role == "trainer" for post in self._posts.values())
+
+    def is_supplied(self, node: str | None = None) -> bool:
+        """Whether the code has reached that pod, or else as many trainer pods as there must be and all others."""
+        if not self._cargo:
+            return True
+        self.look()
+        with self._lock:
+            for post in self._posts.values():
+                if post.delivery and ray.wait([post.delivery], timeout=0)[0]:
+                    delivery, post.delivery = post.delivery, None
+                    try:
+                        ray.get(delivery)
+                    except RayTaskError:
+                        raise
+                    except RayError:
+                        post.lost = True
+            there = {each: not post.delivery for each, post in self._posts.items() if not post.lost}
+        if node:
+            return there.get(node, False)
+        wanted = sum(role.replicas for role in self._roles if role.name == "trainer")
+        return all(there.values()) and len(self.nodes("trainer") & there.keys()) >= wanted
+
+    def nodes(self, role: str) -> set[str]:
+        return {node for node, post in list(self._posts.items()) if post.role == role}
 
     def is_leaving(self, node: str) -> bool:
         return node in self._posts and self._posts[node].leaving
@@ -79,15 +109,18 @@ class Crew:
     def _count(self) -> None:
         self._counted_at = time.monotonic()
         for node in ray.nodes():
-            role = next((role for role in self._roles if ray_resource(role) in node["Resources"]), None)
+            role = next((role for role in self._roles if role.resource in node["Resources"]), None)
             if role and node["Alive"] and node["NodeID"] not in self._posts:
                 self._posts[node["NodeID"]] = self._post(role, node["NodeID"], node["NodeManagerAddress"])
 
-    def _post(self, role: str, node: str, address: str) -> Post:
+    def _post(self, role: Role, node: str, address: str) -> Post:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         kind = ray.remote(Sentinel).options(num_cpus=0, scheduling_strategy=there)
-        sentinel = kind.remote(self._folder, bool(self._roles[role].gpus))
-        return Post(role, address, sentinel, sentinel.leaving.remote())
+        sentinel = kind.remote(self._folder, bool(role.gpus))
+        if self._cargo and not self._chunks:
+            self._chunks = _packed(self._cargo)
+        delivery = sentinel.unpack.remote(self._chunks) if self._cargo else None
+        return Post(role.name, address, sentinel, sentinel.leaving.remote(), delivery)
 
     @staticmethod
     def _ask(method: str, posts: list[Post]) -> list[tuple[Post, Any]]:
@@ -101,3 +134,13 @@ class Crew:
                 return None
 
         return [(post, answer(question)) for post, question in zip(posts, questions, strict=True)]
+
+
+def _packed(folders: Sequence[Path]) -> list[Any]:
+    """A tar archive in Ray's object store, in pieces that fit a small one."""
+    with tempfile.TemporaryFile(dir=folders[0].parent) as file:
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            for folder in folders:
+                archive.add(folder, folder.name)
+        file.seek(0)
+        return [ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]

@@ -1,10 +1,15 @@
 """A small actor in each worker pod. It keeps the pod while the run needs it, and answers when the ranks cannot."""
 
 import re
+import shutil
+import tarfile
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from nrl_api.code_folder import CodeFolder
 from nrl_api.door import Door
 from nrl_pod import stacks
 from nrl_pod.xids import Xids
@@ -25,6 +30,19 @@ class Sentinel:
         self._door, self._kills = Door(folder), _oom_kills()
         self._door.hold()
         self._xids = Xids() if gpus else None
+
+    def unpack(self, chunks: list[Any]) -> None:
+        """Makes this pod's code folder like the head's."""
+        import ray
+
+        folder = CodeFolder.behind(str(self._door.folder)).path
+        shutil.rmtree(folder, ignore_errors=True)
+        with tempfile.TemporaryFile(dir=self._door.folder) as file:
+            for chunk in chunks:
+                file.write(ray.get(chunk))
+            file.seek(0)
+            with tarfile.open(fileobj=file) as archive:
+                archive.extractall(folder, filter="data")
 
     def leaving(self) -> bool:
         return self._door.knocking

@@ -1,51 +1,61 @@
-"""`python -m nrl_trainer FILE [N]` runs the attempt that FILE assigns, or attempt N of the same run.
-
-The operator and the plugin both start it so.
-"""
+"""`python -m nrl_trainer FILE` runs the attempt that FILE assigns. The operator and the plugin both start it so."""
 
 import logging
 import os
-import shutil
-import signal
 import sys
 import threading
-import traceback
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nrl_api import places
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.channel import Channel
-from nrl_api.events import Doing, Ended
+from nrl_api.events import Doing, Ended, Pinned
 from nrl_api.run_directory import RunDirectory
-from nrl_trainer import diagnosis
+from nrl_pod.launcher import exit_with_the_launcher
+from nrl_trainer import diagnosis, verdict
+from nrl_trainer.checks import Inputs
+from nrl_trainer.frozen import Frozen
+from nrl_trainer.preflight import image
 from nrl_trainer.watch import Watch
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
 
 
-def _exit_with_the_launcher(scratch: str) -> None:
-    """The plugin holds our standard input open for as long as it lives. Our process group is us and our Ray."""
-    os.read(0, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _doing(channel: Channel, message: str) -> None:
+    log.info(message)
+    channel.send(Doing(message=message))
 
 
-def _leave_verdict(assignment: TrainingAssignment, channel: Channel, message: str, error: BaseException | None) -> None:
-    """A preflight has no reporter beside it, and its pod is about to go."""
-    channel.verdict.write_text(message, encoding="utf-8")
-    details = traceback.format_exception(error) if error else []
-    with suppress(OSError):  # The storage may be the very thing that is wrong.
-        file = RunDirectory(assignment.run_directory).log(assignment.attempt)
-        places.replace(file, "".join([f"The preflight failed: {message}\n", *details]).encode())
+def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> Ended:
+    """Nothing heavy is imported before the checks, since a library may be what is wrong."""
+    if assignment.purpose == "image":
+        return Ended(outcome="Succeeded", message=image.check(assignment.spec, thorough=True))
+    frozen = Frozen.of(assignment, partial(_doing, channel))
+    if frozen.commit:
+        channel.send(Pinned(commit=frozen.commit))
+    if assignment.purpose == "rehearsal":
+        from nrl_trainer.rehearsal import shrink
+
+        assignment = assignment.model_copy(update={"spec": shrink(assignment.spec, Path(assignment.channel, "model"))})
+    spec, only_checks = assignment.spec, assignment.purpose == "preflight"
+    inputs = Inputs.open(
+        *(spec, RunDirectory(assignment.run_directory), frozen, partial(_doing, channel)),
+        name=assignment.name,
+        uid=assignment.uid,
+        weights=not (only_checks and spec.storage and spec.storage.uri),  # There, no other pod would find them.
+        thorough=only_checks and spec.cluster.gpus > 0,
+    )
+    if only_checks:
+        return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
+    from nrl_trainer.attempt import attempt
+
+    return attempt(assignment, channel, watch, inputs, frozen)
 
 
 def main() -> int:
     assignment = TrainingAssignment.model_validate_json(Path(sys.argv[1]).read_bytes())
-    if len(sys.argv) > 2:
-        assignment = assignment.model_copy(update={"attempt": int(sys.argv[2])})
     channel = Channel(Path(assignment.channel), assignment.attempt)
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
@@ -64,19 +74,18 @@ def main() -> int:
         os._exit(announce(ending))
 
     if assignment.local:
-        threading.Thread(target=_exit_with_the_launcher, args=(assignment.channel,), daemon=True).start()
+        exit_with_the_launcher(assignment.channel)
     channel.send(Doing(message="Starting the trainer"))
+    watch, traced = Watch(assignment, channel, end_now), None
     try:
-        watch = Watch(assignment, channel, end_now)
-        from nrl_trainer.attempt import attempt  # Here, so that a broken image is reported like any other failure.
-
-        ending = attempt(assignment, channel, watch)
+        ending = _carry_out(assignment, channel, watch)
     except Exception as error:
         ending, traced = diagnosis.describe(error), diagnosis.traced(error)
         if traced:
             log.error(ending.message, exc_info=traced)
-        if assignment.purpose == "preflight":
-            _leave_verdict(assignment, channel, ending.message, traced)
+        watch.post_mortem(error)
+    if assignment.purpose in ("preflight", "image"):
+        verdict.leave(assignment, channel, ending, traced)
     code = announce(ending)
     # Python waits for threads that a reward has left running, and the pods would be held as long.
     deadline = threading.Timer(_EXIT_SECONDS, os._exit, [code])

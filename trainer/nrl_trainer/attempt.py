@@ -1,6 +1,7 @@
 """Sets an attempt up, runs it, and saves what can be saved when it is cut short."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory, Superseded
 from nrl_api.stored import RunRecord
 from nrl_pod.crew import Crew
+from nrl_pod.plan import roles_of
 from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
 from nrl_trainer.checks import Inputs
 from nrl_trainer.frozen import Frozen
@@ -28,18 +30,9 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5
 
 
-def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> Ended:
-    if assignment.purpose == "rehearsal":
-        small = rehearsal.shrink(assignment.spec, Path(assignment.channel, "model"))
-        assignment = assignment.model_copy(update={"spec": small})
+def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inputs: Inputs, frozen: Frozen) -> Ended:
     spec, directory = assignment.spec, RunDirectory(assignment.run_directory)
     report = Report(channel, directory, spec)
-    with _using(directory):
-        directory.require_owner(assignment.name, assignment.uid)
-    inputs = Inputs.open(spec, directory, Frozen.of(assignment), report.doing)
-    if assignment.purpose == "preflight":
-        return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
-
     steps, newest = spec.training.steps, next(iter(directory.checkpoints.whole()), None)
     finished = Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
     report.checkpoints()
@@ -49,8 +42,10 @@ def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> E
 
     with _using(directory):
         record = resume.claim(directory, assignment, inputs.fingerprints)
-    inquest, run = Inquest(Crew(assignment)), None
-    with placement.connected(assignment), watch.over(inquest):
+    variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if frozen.import_paths else {}
+    crew = Crew(Path(assignment.door), [] if assignment.local else roles_of(spec.cluster.workers), frozen.cargo)
+    inquest, run = Inquest(crew), None
+    with placement.connected(assignment, variables), watch.over(inquest):
         try:
             run = _start(assignment, channel, watch, report, inputs, record, inquest)
             loop.train(run)
@@ -65,6 +60,7 @@ def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> E
         except Exception as error:
             ending = diagnosis.describe(error)
             log.error(ending.message, exc_info=diagnosis.traced(error))
+            watch.post_mortem(error)
             ending = inquest.explain(ending)
             if run and inquest.ranks_live:
                 _rescue(run)
@@ -91,6 +87,8 @@ def _start(
 ) -> Run:
     spec, number, directory = assignment.spec, assignment.attempt, RunDirectory(assignment.run_directory)
     report.doing("Loading the model into the trainer and the engines")
+    while not inquest.crew.is_supplied():
+        time.sleep(0.1)
     inquest.ranks = workers.place_ranks(spec)
     policy, engines = workers.start(assignment, inputs.model, inquest.ranks, inquest.crew, report.doing)
     log.info(

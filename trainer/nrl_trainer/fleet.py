@@ -67,7 +67,7 @@ class Fleet:
             self._crew.release(node)
         for seat in seats:
             rested = time.monotonic() - self._died_at.get(seat, -math.inf) > _REST_SECONDS * self._deaths[seat]
-            if seat not in self._engines and rested and not self._crew.is_leaving(seat.node):
+            if seat not in self._engines and rested and self._is_open(seat):
                 placed = placement.seat(self._kind, seat)
                 self._engines[seat] = _Engine(placed.actor, self._load(placed))
 
@@ -87,6 +87,9 @@ class Fleet:
                 self.rollouts.replicas = [*self.rollouts.replicas, engine.actor]
                 log.info("An engine at %s has joined, which makes %d", seat.address, len(self.rollouts.replicas))
         return joined
+
+    def _is_open(self, seat: Seat) -> bool:
+        return not self._crew.is_leaving(seat.node) and self._crew.is_supplied(seat.node)
 
     def _bury(self, seat: Seat, failure: Ended | None) -> None:
         cause = failure.cause if failure and failure.cause else Cause.CRASHED

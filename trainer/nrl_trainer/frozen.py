@@ -1,52 +1,72 @@
-"""Unpacks the code and the data that `launch` froze."""
+"""The user's code and data, as the driver has them."""
 
-import hashlib
-import shutil
-import tarfile
-import tempfile
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from nrl_api import places
+from nrl_api import staging
 from nrl_api.assignment import TrainingAssignment
-from nrl_api.code import archive_path
+from nrl_api.causes import PassingError
+from nrl_api.code import Code
+from nrl_api.code_folder import LIBRARIES, PACKAGES, CodeFolder, search_path
 from nrl_api.errors import UserError
-from nrl_pod.layout import DATA, PROJECT
+from nrl_pod import packages
+
+log = logging.getLogger(__name__)
+_AGAIN = "--staged"
 
 
 @dataclass(frozen=True)
 class Frozen:
-    project: Path | None = None
+    project: Path | None = None  # Rewards are imported from here.
     data: Path | None = None
+    workdir: Path | None = None  # And run here.
+    commit: str | None = None
+    import_paths: tuple[str, ...] = ()
+    cargo: tuple[Path, ...] = ()  # The folders that the worker pods need too.
+    problems: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, assignment: TrainingAssignment) -> "Frozen":
-        code, storage = assignment.spec.code, assignment.spec.storage
-        if not code or not code.snapshot or not storage or assignment.local:
-            return cls()
-        return cls.unpack(
-            places.place(archive_path(storage.root, code.snapshot)), code.snapshot, Path(assignment.door, "code")
+    def of(cls, assignment: TrainingAssignment, doing: Callable[[str], None]) -> "Frozen":
+        """Starts this process anew if libraries are to be overridden, since it has imported some already."""
+        code, folder = assignment.spec.code or Code(), CodeFolder.behind(assignment.door)
+        problems: list[str] = []
+        project, paths = None, []
+        if _AGAIN not in sys.argv:
+            with _noting(problems):
+                staging.stage(assignment)
+            if code.packages and not folder.packages.is_dir():
+                doing(f"Installing {', '.join(code.packages)}")
+                with _noting(problems):
+                    log.info("Installed %s", ", ".join(packages.install(code.packages, folder)) or "nothing new")
+                    staging.keep_packages(assignment, packages.packed(folder))
+        with _noting(problems):
+            project = folder.project(code.path)
+        with _noting(problems):
+            paths = folder.import_paths(code.libraries or ())
+        if paths and not problems and _AGAIN not in sys.argv:
+            os.environ["PYTHONPATH"] = search_path(paths, os.environ.get("PYTHONPATH"))
+            os.execv(sys.executable, [*sys.orig_argv, _AGAIN])
+        return cls(
+            project=project,
+            data=folder.data,
+            workdir=Path.cwd() if assignment.local and not (code.git or code.path) else project,
+            commit=folder.commit,
+            import_paths=tuple(paths),
+            cargo=tuple(path for part in (LIBRARIES, PACKAGES) if (path := folder.path / part).is_dir()),
+            problems=tuple(problems),
         )
 
-    @classmethod
-    def unpack(cls, archive: Path, digest: str, folder: Path) -> "Frozen":
-        """Afresh for each attempt, since the code may have changed its own files."""
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        with tempfile.TemporaryFile(dir=folder) as copy:
-            try:
-                with places.as_os_errors(archive), archive.open("rb") as stream:
-                    shutil.copyfileobj(stream, copy)
-            except FileNotFoundError:
-                raise UserError(f"spec.code.snapshot: there is no {archive}; launch the run from its folder") from None
-            copy.seek(0)
-            if hashlib.file_digest(copy, "sha256").hexdigest() != digest:
-                raise UserError(f"spec.code.snapshot: {archive} has changed since the launch; launch again to mend it")
-            copy.seek(0)
-            try:
-                with tarfile.open(fileobj=copy) as files:
-                    files.extractall(folder, filter="data")  # Refuses whatever would reach out of the folder.
-            except tarfile.TarError as error:
-                raise UserError(f"spec.code.snapshot: cannot unpack {archive}: {error}") from None
-        project = folder / PROJECT
-        return cls(project if project.exists() else None, next(folder.glob(f"{DATA}/*"), None))
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except PassingError:
+        raise
+    except UserError as error:
+        problems.extend(error.problems)

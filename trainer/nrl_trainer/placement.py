@@ -13,8 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.errors import UserError
-from nrl_api.pods import Cluster, Workers, ray_resource
+from nrl_api.names import ray_resource
+from nrl_api.pods import Cluster, Workers
 from nrl_trainer.calls import gather
+
+_variables: dict[str, str] = {}  # Of the one connection that a process can have.
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ class Seat:
 
 
 @contextmanager
-def connected(assignment: TrainingAssignment) -> Iterator[None]:
+def connected(assignment: TrainingAssignment, variables: dict[str, str]) -> Iterator[None]:
+    """`variables` are for the ranks and the engines. Other actors start before the code that they name is there."""
+    _variables.update(variables)
     options = {"address": "auto"}
     if assignment.local:
         # The plugin removes the channel's folder, however the trainer ends.
@@ -119,4 +124,6 @@ def beside(kind: type, ranks: list[Placed], gpus_each: int) -> list[Placed]:
 
 
 def _start(kind: type, bundle: Any, gpus: int) -> Any:
-    return ray.remote(kind).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=bundle).remote()
+    environment = {"env_vars": _variables} if _variables else None
+    options = {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": bundle, "runtime_env": environment}
+    return ray.remote(kind).options(**options).remote()

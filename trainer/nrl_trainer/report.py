@@ -9,9 +9,10 @@ from nrl_api import checkpoints
 from nrl_api.base import Json
 from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Doing, Saved, Warned
+from nrl_api.progress import progress_of
 from nrl_api.run_directory import Row, RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern, Progress
+from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern
 from nrl_trainer.backends.protocol import Update
 from nrl_trainer.rewards.scoring import Group, Scored
 
@@ -91,15 +92,7 @@ class Report:
         self.position(step, rows, trained_seconds)
 
     def position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
-        pace = statistics.fmean(row["stepSeconds"] for row in rows[-10:]) if rows else None
-        progress = Progress(
-            step=step,
-            total_steps=self._total_steps,
-            metrics={name: float(f"{value:.4g}") for row in rows[-1:] for name, value in row.items() if name != "step"},
-            seconds_left=None if pace is None else round(pace * (self._total_steps - step)),
-            trained_seconds=round(trained_seconds),
-        )
-        self._channel.send(Advanced(progress=progress))
+        self._channel.send(Advanced(progress=progress_of(step, self._total_steps, rows, trained_seconds)))
 
     def checkpoints(self) -> None:
         whole = self._directory.checkpoints.whole()

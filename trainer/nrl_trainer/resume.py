@@ -6,14 +6,14 @@ from importlib import metadata
 
 from pydantic import JsonValue
 
-from nrl_api import __version__, checkpoints, places
+from nrl_api import checkpoints, places
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.base import Json
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.run_directory import Row, RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_api.stored import FORMAT_VERSION, Beginning, RunRecord
+from nrl_api.stored import Beginning, RunRecord
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
 _MODEL, _MODEL_FILES = "spec.model", "the files of spec.model"
@@ -116,20 +116,8 @@ def damage_warning(directory: RunDirectory, step: int) -> str | None:
 
 def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints: dict[str, str]) -> RunRecord:
     """Makes the directory this attempt's. Returns the record to `begin` with."""
-    spec = assignment.spec.document()
-    # Others can read the run directory, and people do put tokens in plain values.
-    for variable in spec.get("env", []):
-        if "value" in variable:
-            variable["value"] = "(not recorded)"
     installed = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
-    record = RunRecord(
-        format_version=FORMAT_VERSION,
-        name=assignment.name,
-        uid=assignment.uid,
-        spec=spec,
-        versions={"nrl": __version__} | installed,
-        fingerprints=fingerprints,
-    )
+    record = assignment.record(installed, fingerprints)
     directory.take_over(assignment.attempt)
     if not directory.record():
         directory.write_record(record)

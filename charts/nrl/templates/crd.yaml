@@ -1213,9 +1213,6 @@ spec:
             - rule: '!has(self.entrypoint) || !has(self.resumeFrom)'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .resumeFrom
-            - rule: '!has(self.entrypoint) || !has(self.algorithm.groupSize)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .algorithm.groupSize
             - rule: '!has(self.entrypoint) || !has(self.algorithm.importanceCap)'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .algorithm.importanceCap
@@ -1225,6 +1222,9 @@ spec:
             - rule: '!has(self.entrypoint) || !has(self.rollout.engineArgs)'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.engineArgs
+            - rule: '!has(self.entrypoint) || self.entrypoint[0] != '''''
+              message: must begin with a command
+              fieldPath: .entrypoint
             - rule: has(self.entrypoint) || !has(self.framework)
               message: needs entrypoint
               fieldPath: .framework
@@ -1234,85 +1234,97 @@ spec:
             - rule: '!has(self.framework) || !has(self.cluster.rollout) || self.cluster.rollout.gpus == self.cluster.trainer.gpus'
               message: nemo-rl takes all nodes to have the same number of GPUs
               fieldPath: .cluster.rollout.gpus
-            - rule: '!has(self.entrypoint) || self.algorithm.name == "grpo"'
+            - rule: '!has(self.entrypoint) || !has(self.algorithm.name) || self.algorithm.name == "grpo"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .algorithm.name
-            - rule: '!has(self.entrypoint) || self.training.backend == "fsdp"'
+            - rule: '!has(self.entrypoint) || !has(self.algorithm.groupSize) || self.algorithm.groupSize == 8'
+              message: only our trainer reads this, and entrypoint takes its place
+              fieldPath: .algorithm.groupSize
+            - rule: '!has(self.entrypoint) || !has(self.training.backend) || self.training.backend == "fsdp"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.backend
-            - rule: '!has(self.entrypoint) || self.training.steps == 100'
+            - rule: '!has(self.entrypoint) || !has(self.training.steps) || self.training.steps == 100'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.steps
-            - rule: '!has(self.entrypoint) || self.training.batchSize == 16'
+            - rule: '!has(self.entrypoint) || !has(self.training.batchSize) || self.training.batchSize == 16'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.batchSize
-            - rule: '!has(self.entrypoint) || self.training.learningRate == 0.000001'
+            - rule: '!has(self.entrypoint) || !has(self.training.learningRate) || self.training.learningRate == 1e-06'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.learningRate
-            - rule: '!has(self.entrypoint) || self.training.maxGradNorm == 1.000000'
+            - rule: '!has(self.entrypoint) || !has(self.training.maxGradNorm) || self.training.maxGradNorm == 1.0'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.maxGradNorm
-            - rule: '!has(self.entrypoint) || self.training.seed == 0'
+            - rule: '!has(self.entrypoint) || !has(self.training.seed) || self.training.seed == 0'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.seed
-            - rule: '!has(self.entrypoint) || self.training.maxTokensPerDevice == 4096'
+            - rule: '!has(self.entrypoint) || !has(self.training.maxTokensPerDevice) || self.training.maxTokensPerDevice ==
+                4096'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.maxTokensPerDevice
-            - rule: '!has(self.entrypoint) || self.training.recomputeActivations == false'
+            - rule: '!has(self.entrypoint) || !has(self.training.recomputeActivations) || self.training.recomputeActivations
+                == false'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.recomputeActivations
-            - rule: '!has(self.entrypoint) || self.training.parallelism.tensor == 1'
+            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.tensor) || self.training.parallelism.tensor ==
+                1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.parallelism.tensor
-            - rule: '!has(self.entrypoint) || self.training.parallelism.pipeline == 1'
+            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.pipeline) || self.training.parallelism.pipeline
+                == 1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.parallelism.pipeline
-            - rule: '!has(self.entrypoint) || self.training.parallelism.context == 1'
+            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.context) || self.training.parallelism.context
+                == 1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.parallelism.context
-            - rule: '!has(self.entrypoint) || self.training.parallelism.expert == 1'
+            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.expert) || self.training.parallelism.expert ==
+                1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .training.parallelism.expert
-            - rule: '!has(self.entrypoint) || self.rollout.engine == "vllm"'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.engine) || self.rollout.engine == "vllm"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.engine
-            - rule: '!has(self.entrypoint) || self.rollout.maxNewTokens == 512'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.maxNewTokens) || self.rollout.maxNewTokens == 512'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.maxNewTokens
-            - rule: '!has(self.entrypoint) || self.rollout.temperature == 1.000000'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.temperature) || self.rollout.temperature == 1.0'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.temperature
-            - rule: '!has(self.entrypoint) || self.rollout.maxStaleness == 0'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.maxStaleness
-            - rule: '!has(self.entrypoint) || self.rollout.tensorParallel == 1'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.tensorParallel) || self.rollout.tensorParallel == 1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.tensorParallel
-            - rule: '!has(self.entrypoint) || self.rollout.weightSync.method == "auto"'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.method) || self.rollout.weightSync.method == "auto"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.weightSync.method
-            - rule: '!has(self.entrypoint) || self.rollout.weightSync.everySteps == 1'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.everySteps) || self.rollout.weightSync.everySteps
+                == 1'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!has(self.entrypoint) || self.rollout.weightSync.bucketSize == "256Mi"'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.bucketSize) || self.rollout.weightSync.bucketSize
+                == "256Mi"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!has(self.entrypoint) || self.rollout.weightSync.timeoutSeconds == 600'
+            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.timeoutSeconds) || self.rollout.weightSync.timeoutSeconds
+                == 600'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!has(self.entrypoint) || self.checkpoints.everySteps == 25'
+            - rule: '!has(self.entrypoint) || !has(self.checkpoints.everySteps) || self.checkpoints.everySteps == 25'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .checkpoints.everySteps
-            - rule: '!has(self.entrypoint) || self.checkpoints.everyMinutes == 30.000000'
+            - rule: '!has(self.entrypoint) || !has(self.checkpoints.everyMinutes) || self.checkpoints.everyMinutes == 30.0'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .checkpoints.everyMinutes
-            - rule: '!has(self.entrypoint) || self.checkpoints.keep == 3'
+            - rule: '!has(self.entrypoint) || !has(self.checkpoints.keep) || self.checkpoints.keep == 3'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .checkpoints.keep
-            - rule: '!has(self.entrypoint) || self.checkpoints.background == true'
+            - rule: '!has(self.entrypoint) || !has(self.checkpoints.background) || self.checkpoints.background == true'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .checkpoints.background
-            - rule: '!has(self.entrypoint) || self.debug == false'
+            - rule: '!has(self.entrypoint) || !has(self.debug) || self.debug == false'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .debug
             - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
@@ -1500,7 +1512,8 @@ spec:
                       type: string
                       description: '`Complete`, `Failed`, `Suspended`, or a warning: `LogprobGapHigh` (that metric is over
                         0.2), `SaveFailed` (the last save did), `CheckpointDamaged` (one was passed over), `GracePeriodShort`
-                        (learning and saving take over half of it).'
+                        (learning and saving take over half of it), `ProgressUnreadable` (an entrypoint reported a line that
+                        makes no sense).'
                     status:
                       enum:
                       - 'True'
@@ -1523,7 +1536,7 @@ spec:
                   - reason
                   - message
                   - lastTransitionTime
-                maxItems: 8
+                maxItems: 16
                 description: For `kubectl wait`.
               progress:
                 type: object

@@ -14,7 +14,7 @@ metadata:
   labels: {{- include "nrl.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [nrl.dev], resources: [rlruns], verbs: [get, list, watch, delete]} # After their TTL.
-  - {apiGroups: [nrl.dev], resources: [rlruns/status], verbs: [update]}
+  - {apiGroups: [nrl.dev], resources: [rlruns/status, rlruns/finalizers], verbs: [update]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}

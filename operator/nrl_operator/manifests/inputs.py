@@ -32,18 +32,23 @@ class Owner:
     namespace: str
     name: str
     uid: str
+    inherited: str | None = None  # The UID of the run that made the pods which this one took over.
 
     @classmethod
     def of(cls, run: Json) -> "Owner":
         metadata = run["metadata"]
-        return cls(metadata["namespace"], metadata["name"], metadata["uid"])
+        return cls(metadata["namespace"], metadata["name"], metadata["uid"], run.get("status", {}).get("podUid"))
 
     def run_directory(self, storage: Storage | None) -> str:
         return f"{storage.root if storage else STORAGE_PATH}/runs/{self.name}-{self.uid[:8]}"
 
     @property
+    def pod_uid(self) -> str:
+        return self.inherited or self.uid
+
+    @property
     def labels(self) -> dict[str, str]:
-        return {"app.kubernetes.io/managed-by": "nrl", names.RUN_LABEL: self.name, names.UID_LABEL: self.uid}
+        return {"app.kubernetes.io/managed-by": "nrl", names.RUN_LABEL: self.name, names.UID_LABEL: self.pod_uid}
 
     @property
     def reference(self) -> Json:

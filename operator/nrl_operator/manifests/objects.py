@@ -4,11 +4,13 @@ import hashlib
 import json
 import shlex
 from collections.abc import Sequence
+from datetime import datetime
 
 from nrl_api import names
+from nrl_api.assignment import Purpose
 from nrl_api.base import Json
 from nrl_api.formats import in_bytes
-from nrl_api.pods import STORAGE_PATH, Pods, ray_resource
+from nrl_api.pods import STORAGE_PATH, Pods, Workers
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_api.status import Reader
@@ -16,6 +18,9 @@ from nrl_operator.manifests import pods
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 
+SHAPE_ANNOTATION = f"{names.GROUP}/shape"
+RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
+_RELEASED_PATH = f"/metadata/annotations/{RELEASED_ANNOTATION.replace('/', '~1')}"
 _READER_SECONDS = 900
 _SIZES = ("replicas", "minReplicas", "maxReplicas")
 
@@ -26,10 +31,13 @@ def _secret_name(owner: Owner, token: str) -> str:
 
 
 def token_secret(owner: Owner, token: str) -> Json:
+    metadata = owner.metadata(name=_secret_name(owner, token))
+    # So that `launch --replace` can wait for it to go. The run that takes the pods over makes the same one again.
+    metadata["ownerReferences"][0]["blockOwnerDeletion"] = True
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": owner.metadata(name=_secret_name(owner, token)),
+        "metadata": metadata,
         "immutable": True,
         "stringData": {"token": token},
     }
@@ -41,17 +49,38 @@ def _object_store(group: Pods) -> dict[str, str]:
     return {"object-store-memory": str(size)}
 
 
+def _cpus_for_nemo_rl(workers: Workers) -> dict[str, str]:
+    """It reserves two of Ray's CPUs for each GPU, and would wait for them in vain."""
+    cpu = str(workers.cpu or 1)
+    cores = float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
+    return {"num-cpus": str(2 * workers.gpus)} if cores < 2 * workers.gpus else {}
+
+
 def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, avoided: Sequence[str] = ()) -> Json:
-    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
-    metadata = owner.metadata(name=owner.name)
+    metadata = owner.metadata(name=owner.name) | {"annotations": {SHAPE_ANNOTATION: shape(spec, site)}}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
+    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
+    return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _groups(templates)}
+
+
+def shape(spec: Spec, site: Site) -> str:
+    """The same for two runs if one can use the other's pods."""
+    groups = _groups(pods.Templates(Owner("", "", ""), spec, site, attempt=0, secret=""))
+    for scalable in groups["workerGroupSpecs"][1:]:
+        scalable |= dict.fromkeys(_SIZES)
+    return hashlib.sha256(json.dumps(groups, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _groups(templates: pods.Templates) -> Json:
+    spec = templates.spec
     groups = [
         {
             "groupName": role,
             **dict.fromkeys(_SIZES, workers.replicas),
             "rayStartParams": _object_store(workers)
             # KubeRay pastes this into a shell command as it is.
-            | {"resources": shlex.quote(json.dumps({ray_resource(role): workers.ranks_per_pod}))},
+            | {"resources": shlex.quote(json.dumps({names.ray_resource(role): workers.ranks_per_pod}))}
+            | (_cpus_for_nemo_rl(workers) if spec.framework else {}),
             "template": templates.worker(role, workers),
         }
         for role, workers in spec.cluster.workers.items()
@@ -60,12 +89,23 @@ def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, 
         "rayStartParams": _object_store(spec.cluster.head) | {"num-cpus": "0", "num-gpus": "0"},
         "template": templates.head(),
     }
-    return {
-        "apiVersion": "ray.io/v1",
-        "kind": "RayCluster",
-        "metadata": metadata,
-        "spec": {"headGroupSpec": head, "workerGroupSpecs": groups},
-    }
+    return {"headGroupSpec": head, "workerGroupSpecs": groups}
+
+
+def release_patch(uid: str, now: datetime) -> list[Json]:
+    return [
+        {"op": "test", "path": "/metadata/uid", "value": uid},
+        {"op": "add", "path": "/metadata/ownerReferences", "value": []},
+        {"op": "add", "path": _RELEASED_PATH, "value": now.isoformat()},
+    ]
+
+
+def adopt_patch(uid: str, owner: Owner) -> list[Json]:
+    return [
+        {"op": "test", "path": "/metadata/uid", "value": uid},
+        {"op": "add", "path": "/metadata/ownerReferences", "value": owner.metadata()["ownerReferences"]},
+        {"op": "remove", "path": _RELEASED_PATH},
+    ]
 
 
 def scale_patch(uid: str, replicas: int, surplus: list[str]) -> list[Json]:
@@ -79,8 +119,9 @@ def scale_patch(uid: str, replicas: int, surplus: list[str]) -> list[Json]:
     ]
 
 
-def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int) -> Json:
-    template = pods.Templates(owner, spec, site, attempt, secret="").preflight()
+def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int, purpose: Purpose = "preflight") -> Json:
+    spec = spec.model_copy(update={"storage": None}) if purpose == "image" else spec
+    template = pods.Templates(owner, spec, site, attempt, secret="").preflight(purpose)
     metadata = owner.metadata(name=f"{owner.name}-{pods.PREFLIGHT}-{owner.uid[:5]}-{attempt}")
     return {"apiVersion": "v1", "kind": "Pod", **merge(template, {"metadata": metadata})}
 

@@ -6,15 +6,17 @@ from functools import reduce
 from pathlib import Path
 
 from nrl_api import names
-from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment, Purpose
+from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Purpose
 from nrl_api.base import Json
 from nrl_api.channel import Channel
+from nrl_api.code import GIT_VARIABLES
 from nrl_api.door import Door
 from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_operator.manifests import disruption
 from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.manifests.jobs import ASSIGNMENT, CHANNELS, DOOR, assignment
 from nrl_operator.manifests.merge import merge
 
 RAY = "ray"
@@ -22,7 +24,6 @@ REPORTER = "reporter"
 PREFLIGHT = "preflight"
 DASHBOARD_PORT = 8265
 REPORTER_PORT = 8790
-ASSIGNMENT_FILE = f"{CONTROL_PATH}/assignment/assignment.json"
 GPU = "nvidia.com/gpu"
 POD_SECURITY = {
     "runAsNonRoot": True,
@@ -35,8 +36,6 @@ CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop"
 SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
 
 _AGENT_PORT = 52365
-_CHANNEL = f"{CONTROL_PATH}/channel"
-_DOOR = f"{CONTROL_PATH}/door"
 _ASSIGNMENT_ANNOTATION = f"{names.GROUP}/assignment"
 
 
@@ -49,54 +48,37 @@ class Templates:
     secret: str
     avoided_nodes: Sequence[str] = ()
 
-    def head(self, purpose: Purpose = "training") -> Json:
-        assignment = Assignment(
-            name=self.owner.name,
-            uid=self.owner.uid,
-            attempt=self.attempt,
-            spec=self.spec,
-            run_directory=self.owner.run_directory(self.spec.storage),
-            channel=_CHANNEL,
-            door=_DOOR,
-            purpose=purpose,
-        )
-        # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
-        source = {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}
-        folder, _, file = ASSIGNMENT_FILE.rpartition("/")
-        shared = [_at("nrl-ray", RAY_PATH), _at("nrl-channel", _CHANNEL), _at("nrl-assignment", folder)]
+    def head(self) -> Json:
+        shared = [_at("nrl-ray", RAY_PATH), _at("nrl-channel", CHANNELS)]
         ray = {"name": RAY, "volumeMounts": shared, **_probes("/api/gcs_healthz", DASHBOARD_PORT)}
-        own = {
-            "metadata": {
-                "annotations": {_ASSIGNMENT_ANNOTATION: assignment.model_dump_json(by_alias=True, exclude_none=True)}
-            },
-            "spec": {
-                "containers": [ray, self._reporter(shared)],
-                "volumes": [
-                    {"name": "nrl-ray", "emptyDir": {}},
-                    {"name": "nrl-channel", "emptyDir": {}},
-                    {"name": "nrl-assignment", "downwardAPI": {"items": [{"path": file, "fieldRef": source}]}},
-                ],
-            },
-        }
+        containers = [ray | {"env": self._git_keys()}, self._reporter(shared)]
+        volumes = [{"name": "nrl-ray", "emptyDir": {}}, {"name": "nrl-channel", "emptyDir": {}}]
+        own = {"spec": {"containers": containers, "volumes": volumes}}
         return self._template("head", self.spec.cluster.head, own, cpu="250m")
 
-    def preflight(self) -> Json:
+    def preflight(self, purpose: Purpose) -> Json:
         """The head's, so that it sees what the trainer will. It has no Ray, and no sidecar that would never end."""
-        template = self.head("preflight")
+        template, folder = self.head(), f"{CONTROL_PATH}/assignment"
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
-            "command": ["python", *TRAINER_COMMAND, ASSIGNMENT_FILE],
-            "terminationMessagePath": str(Channel(Path(_CHANNEL), self.attempt).verdict),
-            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "command": ["python", *TRAINER_COMMAND, f"{folder}/{ASSIGNMENT}"],
+            "terminationMessagePath": str(Channel(Path(CHANNELS), self.attempt).verdict),
+            "volumeMounts": [_at("nrl-assignment", folder)],
         }
         unused = ("args", "lifecycle", "startupProbe", "readinessProbe", "livenessProbe")
         container = merge(ray, changes | dict.fromkeys(unused))
         container["env"] = [variable for variable in ray["env"] if variable != self._token()]
-        return {
-            "metadata": merge(template["metadata"], {"labels": {names.ROLE_LABEL: PREFLIGHT}}),
-            "spec": template["spec"]
-            | {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1},
+        # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
+        annotations = {_ASSIGNMENT_ANNOTATION: assignment(self.owner, self.spec, self.attempt, purpose).dumps()}
+        item = {"path": ASSIGNMENT, "fieldRef": {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}}
+        pod = {
+            "containers": [container],
+            "volumes": [*template["spec"]["volumes"], {"name": "nrl-assignment", "downwardAPI": {"items": [item]}}],
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
         }
+        metadata = {"labels": {names.ROLE_LABEL: PREFLIGHT}, "annotations": annotations}
+        return {"metadata": merge(template["metadata"], metadata), "spec": template["spec"] | pod}
 
     def worker(self, role: str, workers: Workers) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
@@ -133,7 +115,6 @@ class Templates:
 
     def _with_storage_keys(self, template: Json) -> Json:
         """Last, since any layer's `envFrom` replaces the list."""
-        assert self.spec.storage
         containers, keys = template["spec"].get("containers"), storage_keys(self.spec.storage)
         for container in containers if keys and isinstance(containers, list) else ():
             if isinstance(container, dict) and container.get("name") == RAY:
@@ -142,7 +123,6 @@ class Templates:
         return template
 
     def _common(self, resources: Json) -> Json:
-        assert self.spec.storage, "a run without storage is refused before this"
         variables = TRAINER_ENVIRONMENT | {"HF_HOME": f"{STORAGE_PATH}/cache/huggingface", "RAY_AUTH_MODE": "token"}
         ray = {
             "name": RAY,
@@ -150,9 +130,10 @@ class Templates:
             "workingDir": STORAGE_PATH,
             "env": [*({"name": name, "value": value} for name, value in variables.items()), self._token()],
             "resources": resources,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": CONTAINER_SECURITY,
-            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", _DOOR)],
-            "lifecycle": {"preStop": {"exec": {"command": Door(Path(_DOOR)).hook()}}},
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", DOOR)],
+            "lifecycle": {"preStop": {"exec": {"command": Door(Path(DOOR)).hook()}}},
         }
         pod = {
             "automountServiceAccountToken": False,
@@ -173,12 +154,11 @@ class Templates:
         }
 
     def _users_additions(self) -> Json:
-        assert self.spec.storage
         ray: Json = {"name": RAY, "env": [variable.document() for variable in self.spec.env or ()], "volumeMounts": []}
         if self.spec.env_from:
             ray["envFrom"] = [source.document() for source in self.spec.env_from]
         # A pod that names one claim in two volumes never starts.
-        claims = {self.spec.storage.claim_name: "nrl-storage"}
+        claims = {self.spec.storage.claim_name: "nrl-storage"} if self.spec.storage else {}
         mounts, volumes = self.spec.mounts or (), []
         written = {
             m.persistent_volume_claim.claim_name for m in mounts if m.persistent_volume_claim and not m.read_only
@@ -197,19 +177,25 @@ class Templates:
         return {"spec": {"containers": [ray], "volumes": volumes}}
 
     def _reporter(self, shared: list[Json]) -> Json:
-        assert self.spec.storage
         return {
             "name": REPORTER,
             "image": self.site.operator_image,
-            "command": ["python", "-m", "nrl_operator.reporter", ASSIGNMENT_FILE],
-            "env": [self._token()],
+            "command": ["python", "-m", "nrl_operator.reporter"],
+            "env": [self._token(), *self._git_keys()],
             "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
             "resources": SMALL,
             "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},
-            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", _DOOR), *shared],
+            "volumeMounts": [_at("nrl-storage", STORAGE_PATH), _at("nrl-door", DOOR), *shared],
             **storage_keys(self.spec.storage),
             **_probes("/healthz", REPORTER_PORT),
         }
+
+    def _git_keys(self) -> list[Json]:
+        secret = self.spec.code.git.secret_name if self.spec.code and self.spec.code.git else None
+        return [
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+            for key, name in (GIT_VARIABLES.items() if secret else ())
+        ]
 
     def _token(self) -> Json:
         return {"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
@@ -219,16 +205,13 @@ def memory_request(pods: Pods) -> str:
     return pods.memory or (f"{8 * pods.gpus or 4}Gi" if isinstance(pods, Workers) else "2Gi")
 
 
-def storage_volume(storage: Storage) -> Json:
-    return {"persistentVolumeClaim": {"claimName": storage.claim_name}} if storage.claim_name else {"emptyDir": {}}
+def storage_volume(storage: Storage | None) -> Json:
+    claim = storage.claim_name if storage else None
+    return {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
 
 
-def storage_keys(storage: Storage) -> Json:
-    return {"envFrom": [{"secretRef": {"name": storage.secret_name}}]} if storage.secret_name else {}
-
-
-def job_id(attempt: int | str) -> str:
-    return f"attempt-{attempt}"
+def storage_keys(storage: Storage | None) -> Json:
+    return {"envFrom": [{"secretRef": {"name": storage.secret_name}}]} if storage and storage.secret_name else {}
 
 
 def pull_secrets(secrets: list[str]) -> Json:

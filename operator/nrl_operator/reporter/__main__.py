@@ -1,4 +1,4 @@
-"""`python -m nrl_operator.reporter FILE`, where FILE is the trainer's assignment."""
+"""`python -m nrl_operator.reporter`."""
 
 import asyncio
 import os
@@ -9,10 +9,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from nrl_api.assignment import Assignment
 from nrl_api.door import Door
 from nrl_api.pods import RAY_PATH
-from nrl_api.run_directory import RunDirectory
+from nrl_operator.manifests.jobs import CHANNELS, DOOR
 from nrl_operator.manifests.pods import REPORTER_PORT
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.server import application
@@ -20,9 +19,8 @@ from nrl_operator.reporter.server import application
 _LINGER_SECONDS = 30
 
 
-async def _serve(assignment: Assignment) -> None:
-    directory = RunDirectory(assignment.run_directory)
-    attempts = Attempts(Path(assignment.channel), Path(RAY_PATH), directory, sys.stdout.buffer)
+async def _serve() -> None:
+    attempts = Attempts(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer)
     server = web.AppRunner(application(attempts, os.environ["RAY_AUTH_TOKEN"]), access_log=None, shutdown_timeout=2)
     await server.setup()
     await web.TCPSite(server, port=REPORTER_PORT).start()
@@ -31,7 +29,7 @@ async def _serve(assignment: Assignment) -> None:
     await told_to_go.wait()
 
     # The driver may be saving. Then its last words must reach the operator, which may be moving too.
-    door, deadline = Door(Path(assignment.door)), time.monotonic()
+    door, deadline = Door(Path(DOOR)), time.monotonic()
     while door.held or (attempts.has_unread_ending() and time.monotonic() < deadline):
         deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline
         await asyncio.sleep(0.2)
@@ -39,4 +37,4 @@ async def _serve(assignment: Assignment) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())))
+    asyncio.run(_serve())

@@ -1,46 +1,87 @@
-"""The attempts that have run on this head, each with its channel and its log."""
+"""The attempts that have run on this head, each with its channel and its log. They may be of several runs."""
 
-import re
 import threading
 from pathlib import Path
 from typing import BinaryIO
 
+from nrl_api import places
+from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.events import Summary
 from nrl_api.run_directory import RunDirectory
-from nrl_operator.manifests.pods import job_id
+from nrl_operator.manifests.jobs import ASSIGNMENT, attempt_of
+from nrl_operator.programs.program import Program
 from nrl_operator.reporter.log_copy import LogCopy
 
 
-class Attempts:
-    def __init__(self, channels: Path, ray: Path, directory: RunDirectory, echo: BinaryIO) -> None:
-        self._folder, self._ray, self._directory, self._echo = channels, ray, directory, echo
-        self._channels: dict[int, Channel] = {}
-        self._logs: dict[int, LogCopy] = {}
-        self._copying = threading.Lock()
-        self._told = 0  # The newest attempt whose ending the operator has fetched.
+class _Job:
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.program = Program(assignment) if assignment.spec.entrypoint else None
+        self.output: Path | None = None
+        self.log: LogCopy | None = None
+        self.told = False  # Whether the operator has fetched its ending.
 
-    def channel(self, number: int) -> Channel:
-        return self._channels.setdefault(number, Channel(self._folder, number))
+
+class Attempts:
+    def __init__(self, channels: Path, ray: Path, echo: BinaryIO) -> None:
+        self._folder, self._ray, self._echo = channels, ray, echo
+        self._channels: dict[str, Channel] = {}
+        self._jobs: dict[str, _Job] = {}  # Oldest first.
+        self._copying = threading.Lock()
+        for file in sorted(channels.glob(f"*/{ASSIGNMENT}"), key=lambda file: file.stat().st_mtime):
+            self._follow(file.parent.name, Assignment.model_validate_json(file.read_bytes()))
+
+    def channel(self, job: str) -> Channel:
+        if job not in self._channels:
+            (self._folder / job).mkdir(exist_ok=True)
+            (self._folder / job).chmod(0o777)  # The Ray container may run as another user.
+            self._channels[job] = Channel(self._folder / job, attempt_of(job))
+        return self._channels[job]
+
+    def assign(self, job: str, assignment: Assignment) -> None:
+        """Before the job is submitted, and again each time that is tried."""
+        if job not in self._jobs:
+            self.channel(job)
+            places.replace(self._folder / job / ASSIGNMENT, assignment.dumps().encode())
+            self._follow(job, assignment)
 
     def newest(self) -> Summary:
-        return self.channel(max(self._logs, default=0)).summary()
+        return self.summary(next(reversed(self._jobs))) if self._jobs else Summary()
 
-    def copy_logs(self, *, now: bool = False) -> None:
+    def catch_up(self, *, now: bool = False) -> None:
         with self._copying:
-            # Ray starts a new session when its container restarts.
-            for source in self._ray.glob(f"session_[0-9]*/logs/job-driver-{job_id('*')}.log"):
-                if (found := re.search(r"(\d+)\.log$", source.name)) and (number := int(found[1])) not in self._logs:
-                    self._logs = self._logs | {number: LogCopy(source, self._directory.log(number), self._echo)}
-            for _, log in sorted(self._logs.items()):
-                log.catch_up(now=now)
+            for name, job in list(self._jobs.items()):
+                # Ray starts a new session when its container restarts.
+                if not job.log and (found := next(self._ray.glob(f"session_[0-9]*/logs/job-driver-{name}.log"), None)):
+                    target = RunDirectory(job.assignment.run_directory).log(job.assignment.attempt)
+                    job.output, job.log = found, LogCopy(found, target, self._echo)
+                if job.program and not job.told and name == next(reversed(self._jobs)):
+                    job.program.catch_up(job.output)
+                if job.log:
+                    job.log.catch_up(now=now)
 
-    def tell(self, number: int, summary: Summary) -> Summary:
-        """Completes a summary that goes to the operator."""
-        if summary.ended:
-            self._told = max(self._told, number)
-        tail = self._logs[number].tail() if number in self._logs else []
-        return summary.model_copy(update={"tail": tail, "silent_seconds": self.channel(number).silent_seconds()})
+    def summary(self, name: str) -> Summary:
+        job, channel = self._jobs.get(name), self.channel(name)
+        tail = job.log.tail() if job and job.log else []
+        summary = job.program.summary(tail) if job and job.program else channel.summary()
+        return summary.model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
+
+    def tell(self, name: str, *, with_ending: bool) -> Summary:
+        """The summary, for the operator. It may hear of an ending only once the log has been saved."""
+        summary = self.summary(name)
+        if not with_ending:
+            return summary.model_copy(update={"ended": None})
+        if summary.ended and name in self._jobs:
+            self._jobs[name].told = True
+        return summary
 
     def has_unread_ending(self) -> bool:
-        return max(self._logs, default=0) > self._told and bool(self.newest().ended)
+        return any(not job.told and self.channel(name).summary().ended for name, job in list(self._jobs.items())[-1:])
+
+    def _follow(self, name: str, assignment: Assignment) -> None:
+        job = _Job(assignment)
+        if job.program:
+            job.program.install_runner()
+            threading.Thread(target=job.program.prepare, daemon=True).start()
+        self._jobs = self._jobs | {name: job}

@@ -9,13 +9,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Gauge
 
+from nrl_api.assignment import Assignment
 from nrl_operator import metrics
 from nrl_operator.reporter.attempts import Attempts
 
 _OPEN_PATHS = ("/healthz", "/metrics")
 _COPY_SECONDS = 0.5
 _PATIENCE_SECONDS = 2  # Storage that hangs must not hide the summary, which may say just that.
-_ATTEMPT = r"/attempts/{number:\d{1,9}}"
+_JOB = r"/jobs/{job:[-0-9a-z]{1,8}-attempt-\d{1,9}}"
+_MAX_BYTES = 2**22  # An assignment holds a spec, and Kubernetes bounds that.
 
 
 def application(attempts: Attempts, token: str) -> web.Application:
@@ -30,26 +32,32 @@ def application(attempts: Attempts, token: str) -> web.Application:
         return web.Response(text="ok")
 
     async def summary(request: web.Request) -> web.Response:
-        number = int(request.match_info["number"])
-        found = attempts.channel(number).summary()
-        if found.ended:  # The operator may delete the pod on this answer, so the log is saved first.
+        job = request.match_info["job"]
+        if (
+            ended := attempts.channel(job).summary().ended
+        ):  # The operator may delete the pod on this answer, so the log is saved first.
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(attempts.copy_logs, now=True), _PATIENCE_SECONDS)
-        return web.json_response(attempts.tell(number, found).document())
+                await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, now=True), _PATIENCE_SECONDS)
+        return web.json_response(attempts.tell(job, with_ending=bool(ended)).document())
+
+    async def assign(request: web.Request) -> web.Response:
+        attempts.assign(request.match_info["job"], Assignment.model_validate_json(await request.read()))
+        return web.Response(status=202)
 
     async def stop(request: web.Request) -> web.Response:
-        attempts.channel(int(request.match_info["number"])).request_stop()
+        attempts.channel(request.match_info["job"]).request_stop()
         return web.Response(status=202)
 
     async def save(request: web.Request) -> web.Response:
-        attempts.channel(int(request.match_info["number"])).request_save((await request.json())["request"])
+        attempts.channel(request.match_info["job"]).request_save((await request.json())["request"])
         return web.Response(status=202)
 
     async def figures(_: web.Request) -> web.Response:
         registry = CollectorRegistry()
         if progress := attempts.newest().progress:
             Gauge("nrl_run_step", "The last finished step.", registry=registry).set(progress.step)
-            Gauge("nrl_run_total_steps", "The step at which the run ends.", registry=registry).set(progress.total_steps)
+            if total := progress.total_steps:
+                Gauge("nrl_run_total_steps", "The step at which the run ends.", registry=registry).set(total)
             by_name = Gauge("nrl_run_metric", "The last step's metrics.", ["name"], registry=registry)
             for name, value in progress.metrics.items():
                 by_name.labels(name).set(value)
@@ -58,23 +66,24 @@ def application(attempts: Attempts, token: str) -> web.Application:
     async def copying(_: web.Application) -> AsyncIterator[None]:
         async def keep_up() -> None:
             while True:
-                await asyncio.to_thread(attempts.copy_logs)
+                await asyncio.to_thread(attempts.catch_up)
                 await asyncio.sleep(_COPY_SECONDS)
 
         task = asyncio.create_task(keep_up())
         yield
         task.cancel()
-        attempts.copy_logs(now=True)
+        attempts.catch_up(now=True)
 
-    app = web.Application(middlewares=[guard])
+    app = web.Application(middlewares=[guard], client_max_size=_MAX_BYTES)
     app.cleanup_ctx.append(copying)
     app.add_routes(
         [
             web.get("/healthz", alive),
             web.get("/metrics", figures),
-            web.get(f"{_ATTEMPT}/summary", summary),
-            web.post(f"{_ATTEMPT}/stop", stop),
-            web.post(f"{_ATTEMPT}/save", save),
+            web.put(_JOB, assign),
+            web.get(f"{_JOB}/summary", summary),
+            web.post(f"{_JOB}/stop", stop),
+            web.post(f"{_JOB}/save", save),
         ]
     )
     return app

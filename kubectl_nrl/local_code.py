@@ -1,0 +1,58 @@
+"""Freezes the code of a local run in its run directory. Models and data stay where they are."""
+
+import filecmp
+import os
+import shutil
+from pathlib import Path
+
+from kubectl_nrl import terminal
+from kubectl_nrl.manifest import Manifest
+from kubectl_nrl.needs import Needs, here
+from kubectl_nrl.snapshot import code_files
+from nrl_api import places
+from nrl_api.code_folder import LIBRARIES, PROJECT
+from nrl_api.run_directory import RunDirectory
+
+_CODE = (".py", ".sh")
+_SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2")
+_SETTINGS_BYTES = 2**20
+_CHOOSING = ("rewards", "code", "entrypoint")
+
+
+def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
+    """A run that resumes keeps its code, unless its manifest now names other code."""
+    spec, record = manifest.run.spec, directory.record()
+    named = [spec.model and spec.model.name, spec.data and spec.data.train.path]
+    in_place = [directory.path, *(found for path in named if path and (found := here(manifest, path)))]
+    same = record and all(record.spec.get(field) == spec.document().get(field) for field in _CHOOSING)
+    keeps = same and not anew and _has_saved(directory)
+    files = code_files(manifest, Needs.of(manifest), without=in_place, counts=_is_copied)
+    if keeps:
+        _note_edits(files, directory.code)
+        return
+    for part in (PROJECT, LIBRARIES):
+        places.remove(directory.code / part)
+    for name, path in files.items():
+        (copy := directory.code / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            copy.symlink_to(os.path.relpath(os.path.realpath(path), path.parent))
+        elif _is_copied(path):
+            shutil.copy(path, copy)
+        else:
+            copy.symlink_to(path)
+
+
+def _has_saved(directory: RunDirectory) -> bool:
+    return bool(places.names(directory.checkpoints.path)) or directory.reported_checkpoints.exists()
+
+
+def _is_copied(file: Path) -> bool:
+    return file.suffix in _CODE or (file.suffix in _SETTINGS and file.stat().st_size <= _SETTINGS_BYTES)
+
+
+def _note_edits(files: dict[str, Path], frozen: Path) -> None:
+    for name, path in files.items():
+        copy = frozen / name
+        if path.suffix in _CODE and copy.is_file() and not filecmp.cmp(path, copy, shallow=False):
+            terminal.note(f"note: {path} has changed, but a resumed run keeps its code; --new-code takes the edits")
+            return

@@ -1,0 +1,49 @@
+"""Turns `launch --from RUN[@STEP]` into `spec.resumeFrom.path`."""
+
+import re
+from pathlib import Path
+
+from kubectl_nrl.kubectl import Kubectl
+from nrl_api.errors import UserError, one_line
+from nrl_api.recovery import Storage
+from nrl_api.status import MAX_CHECKPOINTS, Status
+
+
+def on_this_machine(source: str) -> str:
+    """RUN is a run directory. The trainer says what is wrong with it."""
+    folder, step = _split(source)
+    if step == "best":
+        raise UserError("--from: with --local, name the step by its number")
+    return str(Path(folder).absolute()) + (f"/checkpoints/step-{step}" if step else "")
+
+
+def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None) -> str:
+    """Without a step it is the run directory, so that a checkpoint which is saved meanwhile counts."""
+    name, step = _split(source)
+    run = kubectl.run(name)
+    status, theirs = Status.model_validate(run.get("status", {})), run["spec"].get("storage", {})
+    if "entrypoint" in run["spec"]:
+        raise UserError(f"--from: {name} runs an entrypoint, and only our trainer's checkpoints can be resumed")
+    if not status.run_directory or not (status.checkpoints or (status.phase == "Running" and not step)):
+        raise UserError(f"--from: {name} has no checkpoint")
+    if storage and (claim := theirs.get("claimName")) not in (None, storage.claim_name):
+        raise UserError(f"--from: the checkpoints of {name} are on the claim {claim}; use the same storage")
+    if not step:
+        return status.run_directory
+    for each in status.checkpoints:
+        if step == str(each.step) or (step == "best" and each.best):
+            return each.path
+    if step == "best":
+        raise UserError(f"--from: {name} has no best checkpoint, since it has no spec.checkpoints.best")
+    if len(status.checkpoints) == MAX_CHECKPOINTS:  # The status lists only the newest.
+        return f"{status.run_directory}/checkpoints/step-{step}"
+    steps = ", ".join(str(each.step) for each in status.checkpoints)
+    raise UserError(f"--from: {name} has no checkpoint of step {step}; it has {steps}")
+
+
+def _split(source: str) -> tuple[str, str | None]:
+    if found := re.fullmatch(r"(.+)@(?:0*(\d{1,9})|(best))", source):
+        return found[1], found[2] or found[3]
+    if "@" in source.rpartition("/")[2] and not Path(source).is_dir():
+        raise UserError(one_line(f"--from {source}: write it as RUN, RUN@200 or RUN@best"))
+    return source, None

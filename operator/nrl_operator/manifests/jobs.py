@@ -1,0 +1,31 @@
+"""An attempt as a job on a head. Nothing of it is in the pods' templates, so the next run can use the same pods."""
+
+from nrl_api.assignment import Assignment, Purpose
+from nrl_api.pods import CONTROL_PATH
+from nrl_api.spec import Spec
+from nrl_operator.manifests.inputs import Owner
+
+CHANNELS = f"{CONTROL_PATH}/channel"
+DOOR = f"{CONTROL_PATH}/door"
+ASSIGNMENT = "assignment.json"  # In the job's channel.
+
+
+def job_id(owner: Owner, attempt: int) -> str:
+    return f"{owner.uid[:8]}-attempt-{attempt}"
+
+
+def attempt_of(job: str) -> int:
+    return int(job.rpartition("-")[2])
+
+
+def assignment(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> Assignment:
+    return Assignment(
+        name=owner.name,
+        uid=owner.uid,
+        attempt=attempt,
+        spec=spec,
+        run_directory=owner.run_directory(spec.storage),
+        channel=f"{CHANNELS}/{job_id(owner, attempt)}" if purpose == "training" else CHANNELS,
+        door=DOOR,
+        purpose=purpose,
+    )

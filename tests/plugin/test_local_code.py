@@ -1,0 +1,79 @@
+"""What `--local` freezes, and what `--from` names."""
+
+import os
+
+import pytest
+
+from kubectl_nrl import local_code, origin
+from kubectl_nrl.manifest import load
+from nrl_api.assignment import Assignment
+from nrl_api.errors import UserError
+from nrl_api.recovery import Storage
+from nrl_api.run_directory import RunDirectory
+from tests.code_sources import fill
+from tests.support import tiny_run, write_manifest
+
+
+def freeze(home, anew=False, **changes):
+    manifest = load(str(write_manifest(home / "run.yaml", tiny_run(**changes))))
+    directory = RunDirectory(home / "out")
+    local_code.freeze(manifest, directory, anew=anew)
+    run = Assignment(name="tiny", attempt=1, spec=manifest.run.spec, run_directory="", channel="", door="")
+    directory.write_record(run.record({}, {}))
+    return directory.code / "project"
+
+
+def test_only_code_is_copied_however_large_the_rest_is(tmp_path):
+    files = ["graders.py", "prompt.txt", "table.bin", "sums.jsonl", "model/config.json", ".env", "out/logs/x.txt"]
+    os.truncate(fill(tmp_path, dict.fromkeys(files, "")) / "table.bin", 10**11)
+    found = {path.name: path.is_symlink() for path in freeze(tmp_path).iterdir()}
+    assert found == {"graders.py": False, "prompt.txt": False, "run.yaml": False, "table.bin": True}
+
+
+@pytest.mark.parametrize(
+    ("saved", "changes", "expected"),
+    [
+        (True, {"training": {"steps": 9}}, "old"),
+        (False, {}, "new"),
+        (True, {"anew": True}, "new"),
+        (True, {"rewards": [{"name": "graders:other"}]}, "new"),
+    ],
+)
+def test_edits_reach_a_run_that_resumes_only_when_asked_for(tmp_path, capsys, saved, changes, expected):
+    freeze(fill(tmp_path, {"graders.py": "old"}))
+    fill(tmp_path, {"graders.py": "new"} | ({"out/checkpoints/step-1/manifest.json": ""} if saved else {}))
+    assert (freeze(tmp_path, **changes) / "graders.py").read_text() == expected
+    assert ("--new-code" in capsys.readouterr().err) is (expected == "old")
+
+
+class OneRun:
+    """In place of kubectl."""
+
+    def run(self, name):
+        checkpoints = [{"step": 8, "path": "/d/8"}, {"step": 4, "path": "/d/4", "best": True}] * (name == "old")
+        status = {"phase": "Failed", "runDirectory": "/d", "checkpoints": checkpoints}
+        return {"spec": {"storage": {"claimName": "a"}}, "status": status}
+
+
+@pytest.mark.parametrize(("source", "path"), [("old", "/d"), ("old@8", "/d/8"), ("old@best", "/d/4")])
+def test_from_names_a_checkpoint(source, path):
+    assert origin.on_cluster(OneRun(), source, Storage(claimName="a")) == path
+
+
+@pytest.mark.parametrize(
+    ("source", "claim", "words"),
+    [
+        ("old@5", "a", "it has 8, 4"),
+        ("old@", "a", "write it as RUN, RUN@200"),
+        ("empty", "a", "has no checkpoint"),
+        ("old", "b", "on the claim a"),
+    ],
+)
+def test_from_says_what_is_wrong(source, claim, words):
+    with pytest.raises(UserError, match=words):
+        origin.on_cluster(OneRun(), source, Storage(claimName=claim))
+
+
+def test_from_takes_a_folder_with_local(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert origin.on_this_machine("out@20") == f"{tmp_path}/out/checkpoints/step-20"

@@ -1,0 +1,61 @@
+"""Installs `code.packages` beside the image's own."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from nrl_api.code_folder import PACKAGES, CodeFolder
+from nrl_api.errors import UserError, one_line
+
+_FIELD = "spec.code.packages"
+
+
+def packed(folder: CodeFolder) -> Path:
+    """Where `install` leaves what it has installed."""
+    return folder.path / "packages.tar.gz"
+
+
+def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
+    """In two steps, since `--target` alone would install again what the image has, torch included."""
+    if not find_spec("pip"):
+        raise UserError(f"{_FIELD}: the image has no pip; add it, or put the packages in the image")
+    report = folder.path / "pip-report.json"
+    _pip("--dry-run", f"--report={report}", "--", *requirements)
+    missing = json.loads(report.read_bytes())["install"]
+    shutil.rmtree(folder.path / PACKAGES, ignore_errors=True)
+    folder.packages.mkdir(parents=True)
+    if missing:
+        _pip("--no-deps", f"--target={folder.packages}", "--", *map(_pinned, missing))
+    draft = packed(folder).with_suffix(".draft")
+    with tarfile.open(draft, "w:gz", compresslevel=1) as archive:
+        archive.add(folder.path / PACKAGES, PACKAGES)
+    draft.rename(packed(folder))
+    return [f"{each['metadata']['name']} {each['metadata']['version']}" for each in missing]
+
+
+def _pinned(item: dict[str, Any]) -> str:
+    name, source = item["metadata"]["name"], item["download_info"]
+    if not item["is_direct"]:
+        return f"{name}=={item['metadata']['version']}"
+    vcs = source.get("vcs_info")
+    url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if vcs else source["url"]
+    return f"{name} @ {url}" + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+
+
+def _pip(*arguments: str) -> None:
+    # -I, or a file of the user's in the working folder could take the place of pip.
+    command = [sys.executable, "-I", "-m", "pip", "install", "--no-input", "--disable-pip-version-check", *arguments]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        print(result.stdout + result.stderr, flush=True)
+        errors = [line for line in result.stderr.splitlines() if line.lower().startswith("error")]
+        said = one_line((errors or [result.stderr])[-1].removeprefix("ERROR: "), 300)
+        unreachable = "Retrying" in result.stderr
+        hint = "the pod reaches no index; set PIP_INDEX_URL in spec.env" if unreachable else "check names and versions"
+        raise UserError(f"{_FIELD}: pip says: {said}; {hint}")

@@ -1,0 +1,169 @@
+"""Runs `spec.entrypoint`: brings its code to every pod, passes a stop on to it, and says how it ended."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nrl_api.code_folder import CodeFolder, search_path
+from nrl_api.door import Door
+from nrl_api.errors import UserError
+from nrl_pod import packages
+from nrl_pod.launcher import exit_with_the_launcher
+from nrl_pod.plan import Plan
+
+if TYPE_CHECKING:
+    from nrl_pod.crew import Crew
+
+Event = dict[str, object]
+_LOOK_SECONDS = 0.1
+_STALL_GRACE_SECONDS = 10
+
+
+class Runner:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._door, self._code = plan, Door(Path(plan.door)), CodeFolder.behind(plan.door)
+        self._environment = dict(os.environ) | plan.environment
+        self._door.hold()
+
+    def run(self) -> Event:
+        plan = self._plan
+        project = self._code.project(plan.project)
+        if plan.packages and not self._code.packages.is_dir():
+            self._say(f"Installing {', '.join(plan.packages)}")
+            packages.install(plan.packages, self._code)
+        if paths := [*self._code.import_paths(plan.libraries), *map(str, filter(None, [project]))]:
+            self._import_first(paths)
+        # Joining Ray takes seconds, which only a program that needs its files on the workers has to wait for.
+        has_files = any(entry.is_dir() for entry in self._code.path.iterdir())
+        crew = self._join(has_files) if has_files or plan.local else None
+        if self._must_stop(crew):
+            return _ended("Stopped", "Stopped before the program began")
+        try:
+            program = subprocess.Popen(plan.command, cwd=project, env=self._environment, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            raise UserError(f"spec.entrypoint: cannot run {plan.command[0]}: {error.strerror}") from None
+        self.send({"kind": "doing", "message": "The program is running", "running": True})
+        try:
+            return self._supervise(program, crew or self._join(has_files=False))
+        finally:
+            program.kill()
+
+    def send(self, event: Event) -> None:
+        with Path(self._plan.events).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(event) + "\n")
+
+    def _say(self, message: str) -> None:
+        print(message, flush=True)
+        self.send({"kind": "doing", "message": message})
+
+    def _import_first(self, paths: list[str]) -> None:
+        """In the program, and in its tasks and actors. Its own `runtime_env` is merged on top."""
+        environment = self._environment
+        environment["PYTHONPATH"] = search_path(paths, environment.get("PYTHONPATH"))
+        if (scripts := self._code.packages / "bin").is_dir():
+            environment["PATH"] = search_path([str(scripts)], environment.get("PATH"))
+        job = json.loads(environment.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+        variables = {name: environment[name] for name in ("PYTHONPATH", "PATH") if name in environment}
+        environment["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job | {"runtime_env": {"env_vars": variables}})
+        environment["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+
+    def _join(self, has_files: bool) -> "Crew":
+        import ray
+
+        from nrl_pod.crew import Crew
+
+        plan = self._plan
+        if plan.local:
+            started = ray.init(
+                "local",
+                num_gpus=sum(role.replicas * role.gpus for role in plan.roles),
+                resources={role.resource: role.replicas * (role.gpus or 1) for role in plan.roles},
+                include_dashboard=False,
+                logging_level="WARNING",
+                _temp_dir=f"{plan.door}/ray",
+            )
+            self._environment["RAY_ADDRESS"] = started["gcs_address"]
+            return Crew(self._door.folder, [])
+        ray.init("auto", log_to_driver=False, logging_level="WARNING")
+        for package in ("nrl_api", "nrl_pod"):  # The workers' image need not have them.
+            ray.cloudpickle.register_pickle_by_value(sys.modules[package])
+        crew = Crew(self._door.folder, plan.roles, sorted(self._code.path.glob("*/")) if has_files else [])
+        while not crew.is_supplied() and not self._must_stop(crew):
+            time.sleep(_LOOK_SECONDS / 5)
+        return crew
+
+    def _must_stop(self, crew: "Crew | None") -> bool:
+        Path(self._plan.pulse).touch()
+        return self._door.knocking or Path(self._plan.stop).exists() or bool(crew and crew.look())
+
+    def _supervise(self, program: "subprocess.Popen[bytes]", crew: "Crew") -> Event:
+        plan, progress = self._plan, Path(self._plan.progress)
+        while program.poll() is None:
+            if self._must_stop(crew):
+                self._end(program, plan.grace_seconds)
+                return _ended("Stopped", f"Stopped; the program {_how(program.returncode)}")
+            # A program that reports nothing may be quiet for as long as it likes.
+            if progress.exists() and time.time() - progress.stat().st_mtime > plan.stall_seconds:
+                self._end(program, _STALL_GRACE_SECONDS)
+                return _ended("Failed", f"The program reported no progress for {plan.stall_seconds} s", "Stalled")
+            time.sleep(_LOOK_SECONDS)
+        return _failure(program.returncode, crew) if program.returncode else _ended("Succeeded", "The program finished")
+
+    def _end(self, program: "subprocess.Popen[bytes]", seconds: float) -> None:
+        print(f"Sending SIGTERM to the program, which has {seconds} s to end", flush=True)
+        program.terminate()
+        deadline = time.monotonic() + seconds
+        while program.poll() is None and time.monotonic() < deadline:
+            Path(self._plan.pulse).touch()
+            time.sleep(_LOOK_SECONDS)
+        program.kill()
+        program.wait()
+
+
+def _failure(code: int, crew: "Crew") -> Event:
+    """The program's own error may be only an echo of what happened to a pod."""
+    message = f"The program {_how(code)}"
+    for post, health in crew.health(crew.nodes("trainer")):
+        if not health:
+            return _ended("Failed", f"The trainer pod at {post.address} no longer answers", "PodLost", post.address)
+        if health.xids:
+            return _ended("Failed", f"A GPU reported Xid {health.xids[0]}. {message}", "GpuFault", post.address)
+        if health.oom_kills:
+            advice = f"A {post.role} pod ran out of memory; raise spec.cluster.{post.role}.memory"
+            return _ended("Failed", advice, "OutOfHostMemory", post.address)
+    return _ended("Failed", message, "Crashed" if code < 0 else "Exception")
+
+
+def _how(code: int) -> str:
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
+
+def _ended(outcome: str, message: str, cause: str | None = None, address: str | None = None) -> Event:
+    return {"kind": "ended", "outcome": outcome, "message": message, "cause": cause, "address": address}
+
+
+def main() -> int:
+    """The one argument is the plan's file, which appears once the code is unpacked."""
+    file = Path(sys.argv[1])
+    while not file.exists():
+        time.sleep(_LOOK_SECONDS / 5)
+    plan = Plan.load(file)
+    if plan.local:
+        exit_with_the_launcher(plan.door)
+    runner = Runner(plan)
+    try:
+        ending = json.loads(plan.refusal) if plan.refusal else runner.run()
+    except UserError as error:
+        ending = _ended("Failed", str(error), "BadInput")
+    print(ending["message"], flush=True)
+    runner.send(ending)
+    return int(ending["outcome"] == "Failed")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

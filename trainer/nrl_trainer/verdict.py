@@ -1,0 +1,39 @@
+"""What a preflight pod leaves behind. It has no reporter beside it, and is about to go."""
+
+import traceback
+from contextlib import suppress
+
+from nrl_api import places
+from nrl_api.assignment import Assignment
+from nrl_api.channel import Channel
+from nrl_api.errors import one_line
+from nrl_api.events import Ended, Summary
+from nrl_api.run_directory import RunDirectory
+from nrl_api.status import MAX_PROBLEMS
+
+_MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
+
+
+def leave(assignment: Assignment, channel: Channel, ending: Ended, error: BaseException | None) -> None:
+    channel.verdict.write_bytes(compact(ending, channel.summary().commit))
+    if ending.outcome == "Failed" and assignment.purpose == "preflight":
+        lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
+        with suppress(OSError):  # The storage may be the very thing that is wrong.
+            file = RunDirectory(assignment.run_directory).log(assignment.attempt)
+            places.replace(file, "".join([*lines, *(traceback.format_exception(error) if error else [])]).encode())
+
+
+def compact(ending: Ended, commit: str | None) -> bytes:
+    """Cuts the longest texts until all fit. The log has them whole."""
+    limit = 1000
+    while True:
+        changes = {
+            "message": one_line(ending.message, limit),
+            "problems": [one_line(problem, limit) for problem in ending.problems[:MAX_PROBLEMS]],
+            "last_lines": [] if ending.problems else [line[: limit // 5] for line in ending.last_lines],
+        }
+        summary = Summary(ended=ending.model_copy(update=changes), commit=commit)
+        data = summary.model_dump_json(by_alias=True, exclude_defaults=True).encode()
+        if len(data) <= _MAX_BYTES:
+            return data
+        limit = limit * 9 // 10
