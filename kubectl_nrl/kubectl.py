@@ -19,7 +19,10 @@ PATIENCE_SECONDS = 300
 
 
 class KubectlError(UserError):
-    pass
+    @property
+    def lacks_right(self) -> bool:
+        """Quotas and policies say "forbidden" too, but not in these words."""
+        return bool(re.search(r'forbidden: User ".*" cannot ', str(self)))
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,24 @@ class Kubectl:
     def command(self, *arguments: str) -> list[str]:
         return ["kubectl", *(f"--{flag}={value}" for flag, value in vars(self).items() if value), *arguments]
 
-    def __call__(self, *arguments: str, body: Object | None = None, file: Path | None = None) -> bytes:
-        """`body` or `file` goes to its standard input."""
+    def __call__(
+        self, *arguments: str, body: Object | None = None, file: Path | None = None, seconds: float | None = None
+    ) -> bytes:
+        """`body` or `file` goes to its standard input. `seconds` also covers kubectl's retries and logging in."""
         data = json.dumps(body).encode() if body else file.read_bytes() if file else b""
         try:
-            result = subprocess.run(self.command(*arguments), input=data, capture_output=True, check=False)
+            command = self.command(*arguments)
+            result = subprocess.run(command, input=data, capture_output=True, check=False, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise KubectlError(f"no answer from the cluster in {seconds} s; check --context and --kubeconfig") from None
         except FileNotFoundError:
             raise UserError("kubectl is not on PATH; install it, or train on this machine with --local") from None
         if result.returncode:
             raise KubectlError(_explain(result.stderr.decode(errors="replace")))
         return result.stdout
 
-    def json(self, *arguments: str, body: Object | None = None) -> Object:
-        return dict(json.loads(self(arguments[0], "--output=json", *arguments[1:], body=body) or "{}"))
+    def json(self, *arguments: str, body: Object | None = None, seconds: float | None = None) -> Object:
+        return dict(json.loads(self(arguments[0], "--output=json", *arguments[1:], body=body, seconds=seconds) or "{}"))
 
     def run(self, name: str) -> Object:
         if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):

@@ -5,15 +5,18 @@ import io
 import os
 import pkgutil
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
-from kubectl_nrl import terminal, verbs
+from kubectl_nrl import options, terminal, verbs
 from nrl_api import __version__
 from nrl_api.errors import UserError, one_line
 
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
+# Typer has no flags with an optional value. Where these stand alone, they get theirs before it parses them.
+BARE_VALUES = {("doctor", "--image"): options.AUTO, ("launch", "--keep-cluster"): "30m"}
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for _module in pkgutil.iter_modules(verbs.__path__):
@@ -39,9 +42,19 @@ def _verb_first(arguments: list[str]) -> list[str]:
     return [*arguments[at : at + 1], *arguments[:at], *arguments[at + 1 :]]
 
 
+def normalized(arguments: list[str]) -> list[str]:
+    """As Typer takes them: the verb first, and a value for each bare flag. What follows `--` is not ours."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    ours = _verb_first(arguments[:end])
+    for at, (word, following) in enumerate(pairwise([*ours, "--"])):
+        if (value := BARE_VALUES.get((ours[0], word))) and following.startswith("-"):
+            ours[at] = f"{word}={value}"
+    return [*ours, *arguments[end:]]
+
+
 def run(arguments: list[str]) -> int:
     try:
-        return int(typer.main.get_command(app).main(_verb_first(arguments), "kubectl nrl", standalone_mode=False) or 0)
+        return int(typer.main.get_command(app).main(normalized(arguments), "kubectl nrl", standalone_mode=False) or 0)
     except UserError as error:
         for problem in error.problems:
             terminal.note(f"error: {one_line(problem)}")

@@ -10,6 +10,8 @@ from kubectl_nrl import terminal
 from kubectl_nrl.kubectl import Object
 from nrl_api.names import GROUP
 
+AUTO = "auto"  # The value of a flag that is left to choose by itself.
+
 
 class Format(StrEnum):
     JSON = "json"

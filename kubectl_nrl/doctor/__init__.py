@@ -1,0 +1,1 @@
+"""The checks of `kubectl nrl doctor`. Each yields findings, and `checkup` runs them all."""

@@ -1,0 +1,79 @@
+"""Asks the API server, in dry runs, whether it would take a run and its pods."""
+
+import re
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.finding import Check, Finding, Verdict
+from kubectl_nrl.doctor.models import Group, PodSpec
+from kubectl_nrl.kubectl import KubectlError, Object
+from nrl_api import names, schema
+from nrl_api.recovery import Storage
+from nrl_api.rlrun import RLRun
+from nrl_operator.manifests import objects
+from nrl_operator.manifests.inputs import Owner, Site
+
+_NO_UID = "00000000-0000-0000-0000-000000000000"
+
+
+def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
+    name = run.metadata.name
+    yield from map(Check.MANIFEST.problem, run.spec.cluster_obstacles())
+    if names.API_VERSION not in cluster.apis or not cluster.may("create", names.RESOURCE):
+        yield Check.MANIFEST.unknown(f"{name} is valid, but the API server was not asked: you cannot create runs here")
+        return
+    try:
+        cluster.dry_run(run.as_written())
+    except KubectlError as error:
+        if "AlreadyExists" in str(error):
+            yield Check.MANIFEST.warning(f"a run named {name} exists", "launch with another --name, or with --replace")
+        else:
+            yield Check.MANIFEST.problem(f"the API server refuses {name}: {error}")
+    else:
+        yield Check.MANIFEST.ok(f"the API server accepts {name}")
+
+
+def pods_accepted(cluster: Cluster, run: RLRun, site: Site | None) -> tuple[list[Group], list[Finding]]:
+    """Also gives the pods as admitted, with what LimitRanges, runtime classes and webhooks add."""
+    groups, findings = [], []
+    for role, replicas, template in _templates(Owner(cluster.namespace, run.metadata.name, _NO_UID), run, site):
+        metadata = template["metadata"] | {"generateName": f"{run.metadata.name}-{role}-"}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+        try:
+            pod, finding = cluster.dry_run(pod), Check.PODS.ok(f"the API server admits a {role} pod")
+        except KubectlError as error:
+            finding = _refusal(role, error, site_known=site is not None)
+        try:
+            groups.append(Group(role, replicas, PodSpec.model_validate(pod["spec"])))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            field = f"spec.cluster.{role}.podTemplate.spec.{schema.dotted(fault['loc'])}"
+            finding = Check.PODS.problem(f"{field}: {fault['msg']}", "see kubectl explain pod.spec")
+        findings.append(finding)
+    return groups, findings
+
+
+def _templates(owner: Owner, run: RLRun, site: Site | None) -> Iterator[tuple[str, int, Object]]:
+    spec = run.spec
+    if not spec.storage:  # That is reported already, and the rest can still be checked.
+        spec = spec.model_copy(update={"storage": Storage.model_validate({"uri": "s3://none"})})
+    ray = objects.ray_cluster(owner, spec, site or Site(), 1, "token")["spec"]
+    yield "head", 1, ray["headGroupSpec"]["template"]
+    for group in ray["workerGroupSpecs"]:
+        yield group["groupName"], group["replicas"], group["template"]
+
+
+def _refusal(role: str, error: KubectlError, *, site_known: bool) -> Finding:
+    if error.lacks_right:
+        return Check.PODS.unknown(f"whether a {role} pod is admitted: you may not create pods")
+    if "exceeded quota" in str(error):  # Admission's last step. The check of quotas gives the whole run's figures.
+        return Check.PODS.ok(f"the API server admits a {role} pod, quotas aside")
+    # The chart's own template or images may well meet a site's policy.
+    unsure = not site_known and re.search("denied|must specify", str(error))
+    return Check.PODS.finding(
+        Verdict.WARNING if unsure else Verdict.PROBLEM,
+        f"the API server refuses a {role} pod: {error}",
+        f"change spec.cluster.{role}" + (", unless the chart's values see to it" if unsure else ""),
+    )

@@ -1,0 +1,79 @@
+"""Checks an image, through a probe run for which the operator starts one CPU pod and nothing else."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+
+from kubectl_nrl import terminal
+from kubectl_nrl.doctor import installation, probe
+from kubectl_nrl.doctor.checkup import in_namespace_of
+from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.finding import Check, Finding
+from kubectl_nrl.kubectl import Kubectl, Object, phase
+from kubectl_nrl.manifest import load
+from nrl_api import names
+from nrl_api.errors import UserError, one_line
+from nrl_api.rlrun import RLRun, TrainingRun
+from nrl_api.status import Phase, Status
+from nrl_api.validation import validate
+
+_SECONDS = 600  # A first pull of the CUDA image takes minutes.
+_PULL_SECONDS = 30  # For a pull that has failed. The kubelet tries again meanwhile.
+_TTL_SECONDS = 300  # In case this process is killed.
+_LEFT_OUT = ("code", "storage", "resumeFrom", "suspend", "debug", "keepClusterSeconds")
+
+
+def image_checkup(
+    kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, image: str | None, seconds: int | None
+) -> list[Finding]:
+    run, seconds = None if file is None else load(file, settings).run, seconds or _SECONDS
+    document = _probe(run, image, seconds)
+    cluster = Cluster(in_namespace_of(run, kubectl))
+    if names.API_VERSION not in cluster.apis:
+        return list(installation.crd(cluster))
+    if lacking := [verb for verb in probe.RIGHTS if not cluster.may(verb, names.RESOURCE)]:
+        raise UserError(f"--image needs the right to {' and '.join(lacking)} runs; ask for the role edit")
+    gpus = run and run.spec.cluster.gpus
+    subject = document["spec"].get("image") or f"the chart's {'CUDA' if gpus else 'CPU'} image"
+    terminal.note(f"Checking {subject} in a pod in {cluster.namespace}")
+    with probe.created(cluster.kubectl, document) as runs:
+        return _verdict(cluster, runs, subject, seconds)
+
+
+def _probe(run: RLRun | None, image: str | None, seconds: int) -> Object:
+    if run and run.spec.entrypoint:
+        raise UserError("--image checks for our trainer's libraries, which a run with spec.entrypoint does not use")
+    given = run.as_written()["spec"] if run else probe.SPEC
+    spec = {field: value for field, value in given.items() if field not in _LEFT_OUT}
+    spec |= {"deadlines": {"startSeconds": seconds}, "ttlSecondsAfterFinished": _TTL_SECONDS}
+    document = probe.document(
+        spec | ({} if image is None else {"image": image}), {names.CHECK_IMAGE_ANNOTATION: "true"}
+    )
+    validate(TrainingRun, document, lambda _: "--image: ")
+    return document
+
+
+def _verdict(cluster: Cluster, runs: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
+    started, told, first_failed_pull = time.monotonic(), set(), None
+    while True:
+        run, now = next(runs), time.monotonic()
+        if not phase(run):
+            if now - started > (patience := min(seconds, probe.OPERATOR_SECONDS)):
+                return [Check.OPERATOR.problem(f"it did not answer in {patience} s", installation.why_silent(cluster))]
+            continue
+        status = Status.model_validate(run["status"])
+        message = status.message or ""
+        if status.phase is Phase.SUCCEEDED:
+            return [Check.IMAGE.ok(f"{subject}: {message}")]
+        if status.phase is Phase.FAILED:
+            return [Check.IMAGE.problem(f"{subject}: {problem}") for problem in status.problems or [message]]
+        if failing := re.search("ErrImagePull|ImagePullBackOff", message):
+            first_failed_pull = first_failed_pull or now
+        hopeless = failing and first_failed_pull and now - first_failed_pull > _PULL_SECONDS
+        if hopeless or re.search("InvalidImageName|ErrImageNeverPull", message):
+            return [Check.IMAGE.problem(f"{subject}: {message}", "check its name, and the chart's images.pullSecrets")]
+        if now - started > seconds + probe.OPERATOR_SECONDS:  # The operator should have ended it by now.
+            return [Check.IMAGE.problem(f"{subject}: no verdict in {seconds} s: {message}", "raise --timeout")]
+        if message not in told:
+            told.add(message)
+            terminal.note(one_line(message))

@@ -1,0 +1,88 @@
+"""Finds the claims, Secrets and ConfigMaps that a run names, and checks the latter two. No value is ever shown."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from kubectl_nrl.doctor.cluster import Cluster, by_name
+from kubectl_nrl.doctor.finding import Check, Finding, Verdict, nearest
+from nrl_api.spec import Spec
+from nrl_operator.manifests.inputs import Site
+
+Kind = Literal["claim", "Secret", "ConfigMap"]
+# The spec has these in the same forms as a pod does.
+_SOURCES: dict[str, Kind] = {
+    "persistentVolumeClaim": "claim",
+    **dict.fromkeys(("secret", "secretRef", "secretKeyRef", "imagePullSecrets"), "Secret"),
+    **dict.fromkeys(("configMap", "configMapRef", "configMapKeyRef"), "ConfigMap"),
+}
+
+
+@dataclass(frozen=True)
+class Reference:
+    field: str
+    kind: Kind
+    name: str
+    keys: tuple[str, ...] = ()
+    optional: bool = False
+
+
+def named_by(spec: Spec, site: Site) -> list[Reference]:
+    found, storage, git = [], spec.storage, spec.code and spec.code.git
+    if storage and storage.claim_name:
+        found.append(Reference("spec.storage.claimName", "claim", storage.claim_name))
+    if storage and storage.secret_name:
+        keys = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+        found.append(Reference("spec.storage.secretName", "Secret", storage.secret_name, keys))
+    if git and git.secret_name:
+        found.append(Reference("spec.code.git.secretName", "Secret", git.secret_name, ("username", "password")))
+    document = spec.document()
+    for field in ("env", "envFrom", "mounts", "cluster"):
+        found += _within(document.get(field), f"spec.{field}")
+    found += _within(site.pod_template, "the chart's runs.podTemplate")
+    pull = "the chart's images.pullSecrets"
+    return found + [Reference(pull, "Secret", name, optional=True) for name in site.image_pull_secrets]
+
+
+def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _within(item, f"{path}[{index}]", field)
+    elif isinstance(value, dict) and field in _SOURCES:
+        name, items = value.get("name") or value.get("secretName") or value.get("claimName"), value.get("items")
+        holders = [value, *(items if isinstance(items, list) else ())]
+        keys = tuple(str(each["key"]) for each in holders if isinstance(each, dict) and "key" in each)
+        if isinstance(name, str):
+            # The kubelet tries a pull without a Secret that is missing.
+            yield Reference(path, _SOURCES[field], name, keys, bool(value.get("optional")) or "Pull" in field)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _within(item, f"{path}.{key}", key)
+
+
+def config(cluster: Cluster, references: Sequence[Reference]) -> Iterator[Finding]:
+    for kind, name in dict.fromkeys((each.kind, each.name) for each in references if each.kind != "claim"):
+        uses = [each for each in references if (each.kind, each.name) == (kind, name)]
+        resource, fields = f"{kind.lower()}s", ", ".join(use.field for use in uses)
+        found = cluster.get(resource, name)
+        if found is None:
+            yield Check.CONFIG.unknown(f"{fields}: whether there is a {kind} {name}: you may not read it")
+        elif not found:
+            yield Check.CONFIG.finding(
+                Verdict.WARNING if all(use.optional for use in uses) else Verdict.PROBLEM,
+                f"{fields}: there is no {kind} {name} in {cluster.namespace}",
+                nearest(name, by_name(cluster.items(resource)) or (), "create it"),
+            )
+        else:
+            keys = [*found.get("data", ()), *found.get("binaryData", ())]
+            faults = [
+                Check.CONFIG.finding(
+                    Verdict.WARNING if use.optional else Verdict.PROBLEM,
+                    f"{use.field}: the {kind} {name} has no key {key}",
+                    nearest(key, keys, "add it"),
+                )
+                for use in uses
+                for key in use.keys
+                if key not in keys
+            ]
+            yield from faults or [Check.CONFIG.ok(f"{fields}: the {kind} {name} is there")]
