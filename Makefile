@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full soak gpu-check lint cluster-up cluster-down images bench generate pins
+.PHONY: help install demo test test-full soak gpu-check lint cluster-up cluster-down images bench generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -53,3 +53,6 @@ generate: install ## Rewrite the CRD and the RLRun reference from the models
 
 pins: install ## Rewrite requirements/*.txt from pyproject.toml
 	scripts/pin.sh
+
+krew: install ## Build krew's manifest and archive into dist/; KREW_URL is the folder that will serve the archive
+	$(PYTHON) krew/build.py dist $(KREW_URL)

@@ -1,0 +1,39 @@
+"""Builds krew's archive, and the manifest with its checksum: `make krew`."""
+
+import argparse
+import hashlib
+import tarfile
+import tempfile
+from pathlib import Path
+from string import Template
+
+from hatchling.builders.wheel import WheelBuilder
+
+from nrl_api import __version__
+
+_HERE = Path(__file__).resolve().parent
+
+
+def build(folder: Path, url: str | None) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    archive, checkout = folder.resolve() / f"nrl-{__version__}-krew.tar.gz", _HERE.parent
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive, "w:gz") as tar:
+        (wheel,) = map(Path, WheelBuilder(str(checkout)).build(directory=scratch, versions=["standard"]))
+        for file in (_HERE / "kubectl-nrl", checkout / "LICENSE", wheel):
+            tar.add(file, file.name)
+        tar.add(checkout / "requirements/dev.txt", "constraints.txt")
+    filled = Template((_HERE / "nrl.yaml").read_text().partition("\n")[2]).substitute(
+        version=__version__,
+        uri=f"{url.rstrip('/')}/{archive.name}" if url else archive.as_uri(),
+        sha256=hashlib.sha256(archive.read_bytes()).hexdigest(),
+    )
+    (folder / "nrl.yaml").write_text(filled)
+    return archive
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="Where both go.")
+    parser.add_argument("url", nargs="?", help="The folder that will serve the archive.")
+    given = parser.parse_args()
+    print(f"kubectl krew install --manifest={given.folder}/nrl.yaml --archive={build(given.folder, given.url)}")
