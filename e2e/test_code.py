@@ -1,9 +1,17 @@
 """Code and data from a folder outside the checkout."""
 
+import re
+import shutil
+import time
+
 import pytest
 
+from e2e.cluster.control_plane import ADDRESS
+from e2e.cluster.object_store import door
 from e2e.cluster.shell import WORKSPACE
-from tests.support import write_rows
+from e2e.runs import PROJECT
+from tests.code_sources import commit, git_server, wheel
+from tests.support import CHECKOUT, REWARDS, write_rows
 
 GRADERS = """
 import time
@@ -52,3 +60,47 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
     assert (run.directory.path / "samples/step-20.jsonl").read_text().startswith('{"prompt": "1+')
     digest = run.directory.record().spec["code"]["snapshot"]
     assert (WORKSPACE / "code" / f"{digest}.tar.gz").exists()
+
+
+@pytest.mark.slow
+def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_its_pods(victim, tmp_path):
+    wheel(WORKSPACE / PROJECT / "index", "extra", "1.0", "NAME = 'packaged'")
+    fork = shutil.copytree(CHECKOUT / "trainer/nrl_trainer", tmp_path / "nrl_trainer")
+    for part in ("backends/fsdp.py", "engines/transformers_engine.py"):
+        with (fork / part).open("a") as file:
+            file.write(f"import extra\nprint('forked {part}', extra.NAME)\n")
+    pinned = commit(tmp_path / "served/repo", {"app/graders.py": f"import extra\n{REWARDS}"})
+    variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"/workspace/{PROJECT}/index", "SECONDS_A_STEP": "1"}
+    with git_server(tmp_path / "served", "me:token") as port, door(tmp_path, port):
+        source = {"url": f"http://{ADDRESS}:{port}/repo", "subPath": "app", "secretName": "test-git"}
+        run = victim(
+            "git",
+            code={"git": source, "packages": ["extra"], "libraries": ["nrl_trainer"]},
+            rewards=[{"name": "graders:vowels"}],
+            env=[{"name": name, "value": value} for name, value in variables.items()],
+            cluster={"rollout": {"cpu": "100m"}},
+        )
+        run.kubectl("delete", "secret/test-git", "--ignore-not-found")
+        run.kubectl(
+            "create", "secret", "generic", "test-git", "--from-literal=username=me", "--from-literal=password=token"
+        )
+        started = time.monotonic()
+        run.nrl("launch", "-f", run.file)
+        assert run.wait_for_step(1)["commit"] == pinned
+        cold = time.monotonic() - started
+        log = run.directory.log(1).read_text()
+        assert re.search(r"Rank pid.*forked backends/fsdp.py packaged", log), log
+        assert re.search(r"Replica pid.*forked engines/transformers_engine.py packaged", log), log
+
+        run.destroy(run.pod("rollout"))
+        run.wait_for_log("has joined", times=2)
+        newer = commit(tmp_path / "served/repo", {"app/graders.py": REWARDS})
+        assert run.status["commit"] == pinned
+        old, pods, started = run.directory, set(run.pods()), time.monotonic()
+        run.nrl("launch", "-f", run.file, "--replace", "--from", run.name)
+        last = old.checkpoints.whole()[0].step
+        status = run.wait_for_step(last + 1)
+        print(f"To the first step: {cold:.0f} s cold, and {time.monotonic() - started:.0f} s in place of a live run")
+    assert (status["commit"], set(run.pods()), last) == (newer, pods, old.metrics()[-1]["step"])
+    assert run.directory.metrics()[:last] == old.metrics()
+    run.kubectl("delete", "secret/test-git")

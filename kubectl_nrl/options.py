@@ -29,7 +29,11 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", callb
 File = Annotated[str, typer.Option("--filename", "-f", metavar="FILE", help="The manifest, or - for standard input.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="A.B=C", help="Change a field, as in training.steps=20. May be repeated."),
+    typer.Option(
+        "--set",
+        metavar="A.B=C",
+        help="Change a field, as in training.steps=20. Several values, as in training.seed=0,1, make a sweep.",
+    ),
 ]
 Name = Annotated[str | None, typer.Option("--name", help="Use this name instead of the manifest's.")]
 Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the resource in this form.")]

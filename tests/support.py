@@ -19,6 +19,7 @@ SPEC = {
     "storage": {"claimName": "nrl-workspace"},
 }
 PROGRAM = {"entrypoint": ["python", "train.py"], "model": None, "data": None, "rewards": None}
+AWKWARD = ["a b", "$HOME", "$(id)", "`id`", "", "'\"", "é\n*", "--flag=;"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"

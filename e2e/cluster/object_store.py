@@ -45,7 +45,7 @@ def s3_server(*, in_cluster: bool = False) -> Iterator[S3]:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nrl-s3-")))
         port = stack.enter_context(_seaweed(home, access, secret))
         if in_cluster:
-            stack.enter_context(_door(home, port))
+            stack.enter_context(door(home, port))
 
         def environment(host: str) -> dict[str, str]:
             return {
@@ -92,7 +92,7 @@ def _seaweed(home: Path, access: str, secret: str) -> Iterator[int]:
 
 
 @contextmanager
-def _door(home: Path, port: int) -> Iterator[None]:
+def door(home: Path, port: int) -> Iterator[None]:
     """The same port on the cluster's bridge. A socket file crosses network namespaces."""
     inside = CONTROL.enter("net")
     listen = f"TCP-LISTEN:{port},bind={ADDRESS},reuseaddr,fork,nodelay,backlog=128"
@@ -101,7 +101,7 @@ def _door(home: Path, port: int) -> Iterator[None]:
         _running(home, *inside, "socat", listen, "UNIX-CONNECT:door.sock"),
     ):
         ask = (*inside, "socat", "-", f"TCP:{ADDRESS}:{port},shut-none")
-        until("the S3 server's door", lambda: run(*ask, data="GET / HTTP/1.0\r\n\r\n"), 10)
+        until("the server's door", lambda: run(*ask, data="GET / HTTP/1.0\r\n\r\n"), 10)
         yield
 
 

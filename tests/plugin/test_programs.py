@@ -11,9 +11,7 @@ import pytest
 
 from nrl_api.run_directory import RunDirectory
 from tests.code_sources import fill
-from tests.support import CHECKOUT, PLUGIN, PROGRAM, manifest, write_manifest
-
-AWKWARD = ["a b", "$HOME", "$(id)", "`id`", "", "'\"", "é\n*", "--flag=;"]
+from tests.support import AWKWARD, CHECKOUT, PLUGIN, PROGRAM, manifest, write_manifest
 
 
 def start(folder, entrypoint, *flags, **changes):

@@ -1,0 +1,156 @@
+"""Runs with an entrypoint, and `launch --replace`."""
+
+import json
+import re
+import shutil
+import time
+
+import pytest
+import yaml
+
+from e2e.cluster.shell import WORKSPACE, until
+from e2e.runs import PROJECT, everything
+from e2e.victims import causes
+from tests.code_sources import fill, wheel
+from tests.support import AWKWARD, CHECKOUT, PROGRAM
+
+TRAINER_FIELDS = dict.fromkeys(("algorithm", "training", "rollout", "checkpoints"))
+STAMPED = """
+import time
+print(f"first line at {time.time()}")
+import json, sys, ray
+
+@ray.remote(resources={"nrl-trainer": 0.1})
+def on_a_worker():
+    import mark
+    return mark.MARK
+
+print("arguments", json.dumps(sys.argv[1:]), "mark", ray.get(on_a_worker.remote()))
+"""
+EXTRAS = """
+import ray
+
+def found():
+    import extra, yaml
+    return extra.NAME, yaml.NAME
+
+for role in ("trainer", "rollout"):
+    print(role, *ray.get(ray.remote(found).options(resources={f"nrl-{role}": 0.1}).remote()))
+"""
+
+
+@pytest.fixture
+def program(victim):
+    def make(name, *command, **changes):
+        return victim(name, **TRAINER_FIELDS | PROGRAM | {"entrypoint": list(command)} | changes)
+
+    return make
+
+
+def test_replace_runs_new_code_on_the_same_pods_in_under_a_third_of_the_time(program, tmp_path):
+    before, run = everything(), program("replace", "python", "stamped.py", *AWKWARD)
+
+    def launch(mark, *flags):
+        fill(tmp_path, {"stamped.py": STAMPED, "mark.py": f"MARK = {mark}"})
+        started = time.time()
+        run.nrl("launch", "-f", run.file, "--follow", *flags)
+        log = run.directory.log(1).read_text()
+        assert f"arguments {json.dumps(AWKWARD)} mark {mark}" in log
+        return float(re.search(r"first line at (\S+)", log)[1]) - started, run.directory.path, set(run.pods())
+
+    launches = [launch(1, "--keep-cluster"), launch(2, "--replace"), launch(3, "--replace")]
+    (cold, *warm), directories, pods = zip(*launches, strict=True)
+    print(f"To the first line: {cold:.1f} s cold, and {warm[0]:.1f} and {warm[1]:.1f} s with --replace")
+    assert (len(set(directories)), pods[0], len(pods[0])) == (3, pods[2], 2)
+    assert all((directory / "run.yaml").exists() for directory in directories)
+    assert sum(warm) / 2 < cold / 3
+    assert len(run.objects("secrets")) == 1
+    run.nrl("delete", run.name)
+    until("all to go with the last run", lambda: everything() <= before)
+
+
+@pytest.mark.slow
+def test_a_program_saves_on_an_eviction_and_is_retried_after_a_crash(program, tmp_path):
+    shutil.copy(CHECKOUT / "examples/program/train.py", tmp_path)
+    run = program("program", "python", "train.py", "150")
+    run.nrl("launch", "-f", run.file)
+    run.wait_for_step(3)
+    assert "saves when it chooses" in run.nrl("checkpoint", run.name, code=1)
+    run.evict(run.pod("trainer"))
+    status = run.wait_for_training(attempt=2)
+    assert status["attempts"][1]["resumedFrom"] == status["attempts"][0]["step"]
+    run.destroy(run.pod("head"))
+    run.wait_for_training(attempt=3)
+
+    old = run.directory
+    run.nrl(
+        "launch",
+        "-f",
+        run.file,
+        "--replace",
+        "--keep-cluster=20s",
+        "--set=entrypoint[2]=oops",
+        "--set=retries.application=1",
+    )
+    assert str(old.metrics()[-1]["step"]) in json.loads(old.reported_checkpoints.read_text()), "it saved first"
+    status = run.wait_for_phase("Failed")
+    assert (causes(status), "invalid literal" in status["message"]) == (["Exception"] * 2, True)
+    assert (bool(status["podUid"]), len(run.pods())) == (True, 2)
+    run.wait_until_pods_are_gone()
+
+
+@pytest.mark.slow
+def test_nemo_rls_stand_in_is_tracked_through_its_time_outs(program, tmp_path):
+    shutil.copy(CHECKOUT / "tests/nemo_stand_in.py", tmp_path)
+    command = ["python", "nemo_stand_in.py", "--config", "recipe.yaml", "+stand_in.steps_a_slot=3"]
+    no_retries = {"infrastructure": 0, "application": 0}
+    run = program("nemo", *command, framework="nemo-rl", retries=no_retries, cluster={"trainer": {"replicas": 2}})
+    run.nrl("launch", "-f", run.file, "--follow")
+    status = run.status
+    assert causes(status) == ["Yielded", "Yielded", None]
+    assert [(each["step"], each["path"].rpartition("/")[2]) for each in status["checkpoints"]] == [
+        (8, "step_8"),
+        (6, "step_6"),
+    ]
+    progress = status["progress"]
+    assert (progress["step"], progress["totalSteps"], progress["curve"]) == (8, 8, [step / 10 for step in range(1, 9)])
+    assert progress["metrics"] == {"loss": -0.07, "reward": 0.8, "stepSeconds": 0.2, "tokensPerSecondPerGpu": 12.5}
+    assert run.nrl("logs", run.name).count("Told of 2 nodes, and found 2") == 3
+    assert "8 of 8" in run.nrl("status", run.name)
+
+
+@pytest.mark.slow
+def test_packages_and_forks_reach_every_role_in_an_image_without_nrl(program, tmp_path):
+    """The image is made to lack nrl by a `sitecustomize` that takes it off the path."""
+    wheel(WORKSPACE / PROJECT / "index", "extra", "1.0", "NAME = 'packaged'")
+    hide = "import sys; sys.path[:] = [p for p in sys.path if not p.endswith(('/crds', '/trainer', '/operator'))]"
+    fill(WORKSPACE / PROJECT / "bare", {"sitecustomize.py": hide})
+    shutil.copytree(yaml.__path__[0], tmp_path / "fork/yaml")
+    with (tmp_path / "fork/yaml/__init__.py").open("a") as file:
+        file.write("\nNAME = 'forked'\n")
+    fill(
+        tmp_path, {"extras.py": EXTRAS + "import importlib.util; print('nrl is', importlib.util.find_spec('nrl_api'))"}
+    )
+    variables = {
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": f"/workspace/{PROJECT}/index",
+        "PYTHONPATH": f"/workspace/{PROJECT}/bare",
+    }
+    run = program(
+        *("extras", "python", "extras.py"),
+        code={"packages": ["extra"], "libraries": ["fork"]},
+        env=[{"name": name, "value": value} for name, value in variables.items()],
+        cluster={"rollout": {"cpu": "100m"}},
+    )
+    run.nrl("launch", "-f", run.file, "--follow")
+    assert "trainer packaged forked\nrollout packaged forked\nnrl is None" in run.directory.log(1).read_text()
+    assert len(list(run.directory.code.glob("packages-*.tar.gz"))) == 1
+
+
+@pytest.mark.slow
+def test_a_broken_ray_is_diagnosed_at_once(program):
+    no_ray = {"spec": {"containers": [{"name": "ray", "env": [{"name": "PATH", "value": "/usr/local/bin:/usr/bin"}]}]}}
+    run = program("no-ray", "true", cluster={"head": {"podTemplate": no_ray}}).apply()
+    status = run.wait_for_phase("Failed")
+    assert (causes(status), status["diagnosis"]["signature"]) == (["BadSetup"], "Broken Ray install")
+    assert status["diagnosis"]["remedy"] in run.nrl("status", run.name)
