@@ -16,13 +16,20 @@ class UserError(Exception):
         return "; ".join(self.problems)
 
 
+class SetupError(UserError):
+    """The fault is in the image or the pod, and not in what the run was given."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    by_folded = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower().replace("_", ""), by_folded, n=1, cutoff=0.7)
+    return by_folded[close[0]] if close else None
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
-    by_folded = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower().replace("_", ""), by_folded, n=1, cutoff=0.7)
-    if nearest:
-        return f"did you mean {by_folded[nearest[0]]}?"
-    return f"choose from {', '.join(by_folded.values())}"
+    names = list(dict.fromkeys(known))
+    return f"did you mean {name}?" if (name := nearest(word, names)) else f"choose from {', '.join(names)}"
 
 
 def either(values: Iterable[object]) -> str:

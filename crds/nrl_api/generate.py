@@ -1,4 +1,4 @@
-"""Writes the CRD and the RLRun reference from the models: `make generate`."""
+"""Writes the CRD and the RLRun reference from the models, and the troubleshooting page: `make generate`."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from nrl_api import names, schema, yaml_text
 from nrl_api.base import Json
 from nrl_api.formats import RUN_NAME, RUN_NAME_LENGTH
 from nrl_api.rlrun import RLRun
+from nrl_api.signatures import SIGNATURES, Signature
 from nrl_api.status import Status
 
 _NOTICE = "Generated from crds/nrl_api by `make generate`. Do not edit."
@@ -105,6 +106,36 @@ On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` 
 {_table(schema.schema_of(Status), defaults=False)}"""
 
 
+def _section(signature: Signature) -> str:
+    budget = signature.cause.budget
+    retried = f"draws on `spec.retries.{budget}`" if budget else "is not tried again"
+    return f"""
+## {signature.name}
+
+```
+{signature.example}
+```
+
+{signature.wrong} The attempt ends as `{signature.cause}`, which {retried}.
+
+{signature.remedy}
+"""
+
+
+def troubleshooting() -> str:
+    return f"""<!-- {_NOTICE} -->
+# Troubleshooting
+
+nrl knows the faults below by their text: in the trainer's exceptions, in a crashed container's last output, and in an
+entrypoint's last lines. `kubectl nrl status` then gives the cause and the remedy, from `status.diagnosis`. Each section
+shows one of the wordings. Where several faults match, the first on this page counts.
+
+The wordings of CUDA, cuDNN and NCCL come from the pinned libraries; none has been provoked on a GPU.
+[The preflight](preflight.md) finds mistakes before a run has workers, and [failure modes](failure-modes.md) has the
+other ways in which an attempt ends.
+{"".join(map(_section, SIGNATURES))}"""
+
+
 def files() -> dict[Path, str]:
     """By path in the repository. The chart has the CRD as a template, since Helm never upgrades its crds/ folder."""
     text = f"# {_NOTICE}\n{yaml_text.dump(crd())}"
@@ -112,6 +143,7 @@ def files() -> dict[Path, str]:
         Path(f"crds/{names.RESOURCE}.yaml"): text,
         Path("charts/nrl/templates/crd.yaml"): f"{{{{- if .Values.crds.install }}}}\n{text}{{{{- end }}}}\n",
         Path("docs/rlrun.md"): reference(),
+        Path("docs/troubleshooting.md"): troubleshooting(),
     }
 
 

@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError, RayTaskError
 from s3fs.errors import translate_boto_error
 
 from nrl_api.causes import Cause, PassingError
-from nrl_api.errors import UserError
+from nrl_api.errors import SetupError, UserError
 from nrl_pod.xids import Xids
 from nrl_trainer.diagnosis import describe
 
@@ -46,6 +46,9 @@ CASES = [
     (OSError(errno.ENOSPC, "full"), "Storage"),
     (caused(PassingError("the reward failed"), ConnectionError("CUDA out of memory")), "Exception"),
     (PassingError("the sync did not end", Cause.STALLED), "Stalled"),
+    (SetupError("torch is not installed"), "BadSetup"),
+    (ModuleNotFoundError("No module named 'x'"), "BadSetup"),
+    (UserError("cannot import it: ModuleNotFoundError: No module named 'x'"), "BadSetup"),
     (KeyError("x"), "Exception"),
     (FloatingPointError("the gradient's norm is nan"), "NonFiniteLoss"),
     (MemoryError(), "OutOfHostMemory"),
@@ -64,6 +67,19 @@ def test_the_cause_is_the_same_from_the_driver_and_from_an_actor(error, cause):
     remote = describe(RayTaskError("learn", trace, error, "ray::Rank", 1, "10.1.2.3").as_instanceof_cause())
     assert (describe(error).cause, describe(error).address) == (cause, None)
     assert (remote.cause, remote.address) == (cause, "10.1.2.3")
+
+
+def test_a_known_fault_is_named():
+    assert describe(torch.OutOfMemoryError("CUDA out of memory.")).signature == "CUDA out of memory"
+    assert describe(KeyError("x")).signature is None
+
+
+def test_several_problems_are_listed_as_far_as_the_status_has_room():
+    one, two, many = (describe(UserError(*(f"fault\n{n}" for n in range(count)))) for count in (1, 2, 40))
+    assert (one.message, one.problems) == ("fault 0", [])
+    assert (two.message, two.problems) == ("2 problems: fault 0; fault 1", ["fault 0", "fault 1"])
+    assert many.message.startswith("40 problems: ")
+    assert many.problems[14:] == ["fault 14", "and 25 more, which the log has"]
 
 
 def test_a_dead_actor_is_a_crash():
