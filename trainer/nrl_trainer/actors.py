@@ -2,27 +2,30 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-
-import ray
-import torch
-import torch.distributed as dist
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.spec import Model
 from nrl_pod import stacks
-from nrl_trainer import devices
-from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
-from nrl_trainer.engines.background import Background
-from nrl_trainer.engines.protocol import Engine, EngineConfig
-from nrl_trainer.parking import Parking
+from nrl_trainer.preflight import worker
 from nrl_trainer.samples import Reply, Request, Sample
-from nrl_trainer.weights.sender import Sender
+
+with worker.importing():
+    import ray
+    import torch
+    import torch.distributed as dist
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    from nrl_trainer import devices
+    from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
+    from nrl_trainer.engines.background import Background
+    from nrl_trainer.engines.protocol import Engine, EngineConfig
+    from nrl_trainer.parking import Parking
+    from nrl_trainer.weights.sender import Sender
 
 
 class Worker:
@@ -34,7 +37,8 @@ class Worker:
         """`model` is one that this pod must fetch for itself."""
         stacks.enlist(folder, title)
         if model:
-            from nrl_trainer.pretrained import fetch
+            with worker.importing():
+                from nrl_trainer.pretrained import fetch
 
             try:
                 fetch(model, commit, weights=True)
@@ -49,6 +53,7 @@ class Rank(Worker):
         self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
 
     def best_precision(self, gpu: bool) -> devices.Precision:
+        worker.check_devices(gpu, 1)
         return devices.best_precision(gpu)
 
     def open_store(self) -> tuple[str, int]:
@@ -60,24 +65,30 @@ class Rank(Worker):
 
     def join(self, store: tuple[str, int], rank: int, ranks: int, gpu: bool, threads: int) -> None:
         devices.use_threads(threads)
+        worker.check_devices(gpu, 1)
         if store[0].startswith("127."):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         if gpu:
             torch.cuda.set_device(devices.device(gpu))
             devices.avoid_cudnn_attention()
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if gpu else "gloo",
-            store=TCPStore(*store, timeout=devices.COLLECTIVE_TIMEOUT),
-            rank=rank,
-            world_size=ranks,
-            timeout=devices.COLLECTIVE_TIMEOUT,
-        )
+        with worker.checking(worker.COLLECTIVE):
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if gpu else "gloo",
+                store=TCPStore(*store, timeout=devices.COLLECTIVE_TIMEOUT),
+                rank=rank,
+                world_size=ranks,
+                timeout=devices.COLLECTIVE_TIMEOUT,
+            )
 
     def start(self, config: BackendConfig, bucket_bytes: int) -> int:
         """Returns the share of each batch that it works on."""
-        from nrl_trainer.backends.checkpoint import Writer
+        worker.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
+        with worker.importing():
+            from nrl_trainer.backends.checkpoint import Writer
 
-        self.backend, self._gpu, self._parking = _backend(config), config.gpu, Parking()
+            kind = _backend(config)
+        worker.check_ranks(config.gpu)
+        self.backend, self._gpu, self._parking = kind(config), config.gpu, Parking()
         dtype = devices.DTYPES[config.precision]
         self._sender = Sender(self.backend.pieces, devices.device(config.gpu), dtype, bucket_bytes)
         self._writer = Writer(self.backend)
@@ -121,7 +132,11 @@ class Replica(Worker):
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        self._background = Background(lambda: _engine(config, max(1, threads // config.rollout.tensor_parallel)))
+        width = config.rollout.tensor_parallel
+        worker.check_devices(config.gpu, width)
+        # An engine imports its library itself, once it has set the variables that vLLM reads at that moment.
+        with worker.importing():
+            self._background = Background(lambda: _engine(config, max(1, threads // width)))
 
     def submit(self, ticket: int, requests: Sequence[Request]) -> int:
         self._background.submit(ticket, requests)
@@ -143,11 +158,11 @@ class Replica(Worker):
         self._background.call(getattr(self._background.engine, method), *arguments)
 
 
-def _backend(config: BackendConfig) -> Backend:
+def _backend(config: BackendConfig) -> Callable[[BackendConfig], Backend]:
     if config.training.backend == "fsdp":
         from nrl_trainer.backends.fsdp import FsdpBackend
 
-        return FsdpBackend(config)
+        return FsdpBackend
     warnings.simplefilter("ignore", FutureWarning)  # Between pinned libraries, so nothing that a user could mend.
     if not config.gpu:
         from nrl_trainer.backends.megatron import cpu
@@ -155,7 +170,7 @@ def _backend(config: BackendConfig) -> Backend:
         cpu.install()
     from nrl_trainer.backends.megatron.backend import MegatronBackend
 
-    return MegatronBackend(config)
+    return MegatronBackend
 
 
 def _engine(config: EngineConfig, threads: int) -> Engine:
