@@ -5,8 +5,8 @@ import pytest
 from nrl_api.errors import UserError
 from nrl_trainer.data import sources
 from nrl_trainer.data.prompts import Prompts
-from nrl_trainer.pretrained import Pretrained
 from tests.support import spec, tiny_model, tiny_tokenizer, write_rows
+from tests.trainer.checking import opened
 
 ROWS = [{"question": "1+1?", "answer": "2"}, {"question": " é\u2028b ", "answer": "007", "level": 3}]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -132,4 +132,4 @@ def test_a_data_set_in_the_hubs_layout(tmp_path):
 )
 def test_a_model_that_we_would_train_wrongly_is_refused(tmp_path, family, changes, words):
     with pytest.raises(UserError, match=words):
-        Pretrained.open(spec(**{"model": {"name": str(tiny_model(tmp_path, family))}} | changes))
+        opened(**{"model": {"name": str(tiny_model(tmp_path, family))}} | changes)

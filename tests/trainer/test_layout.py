@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from nrl_api.errors import UserError
 from nrl_trainer import layout
 from nrl_trainer.engines.vllm_engine import require_known_arguments
-from nrl_trainer.pretrained import Pretrained
+from nrl_trainer.pretrained import checked_config
 from tests.support import spec
 
 SIZES = {"num_hidden_layers": 6, "num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}
@@ -49,7 +49,7 @@ def on_gpus(backend="megatron", engine_width=1, **parallelism):
 def test_a_refusal_names_the_values_that_would_work_and_needs_no_weights(tmp_path, family, settings, changes, words):
     AutoConfig.for_model(family, **SIZES | settings).save_pretrained(tmp_path)
     with pytest.raises(UserError) as refusal:
-        Pretrained.open(spec(model={"name": str(tmp_path)}, **changes))
+        checked_config(spec(model={"name": str(tmp_path)}, **changes), str(tmp_path))
     (problem,) = refusal.value.problems
     assert problem.replace(str(tmp_path), "org/model").endswith(words)
 
@@ -70,14 +70,6 @@ def test_each_value_that_a_refusal_suggests_is_accepted(sizes):
 def test_a_layout_that_fits_is_accepted():
     config = AutoConfig.for_model("qwen3_moe", **SIZES | EXPERTS)
     assert layout.model_problems(spec(**on_gpus(engine_width=4, tensor=4, pipeline=2, expert=2)), config) == []
-
-
-def test_a_setting_that_needs_a_missing_library_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(layout, "find_spec", lambda name: name != "transformer_engine")
-    (problem,) = layout.library_problems(spec(**on_gpus(context=2)))
-    assert problem.startswith("spec.training.parallelism.context: with megatron it needs Transformer Engine")
-    assert layout.library_problems(spec(**on_gpus(tensor=2))) == []
-    assert layout.library_problems(spec(**on_gpus("fsdp", context=2))) == []
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 from nrl_api.errors import UserError
-from nrl_trainer.pretrained import Pretrained
-from tests.support import spec, tiny_model
+from tests.support import tiny_model
 from tests.trainer import naive
+from tests.trainer.checking import opened
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -21,7 +21,7 @@ def rewritten(folder, change):
 
 
 def check(path, backend="megatron"):
-    return Pretrained.open(spec(model={"name": str(path)}, training={"backend": backend}, rollout={"maxNewTokens": 8}))
+    return opened(model={"name": str(path)}, training={"backend": backend}).model
 
 
 @pytest.mark.parity

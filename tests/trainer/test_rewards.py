@@ -3,13 +3,14 @@ import sys
 import pytest
 
 from nrl_api.errors import UserError
-from nrl_api.spec import Reward
+from nrl_api.spec import Columns, Reward
+from nrl_trainer.data import columns, sources
 from nrl_trainer.data.prompts import Prompt
 from nrl_trainer.rewards import maths
+from nrl_trainer.rewards.functions import RewardFunction
 from nrl_trainer.rewards.scoring import Group, Scorer
 from nrl_trainer.samples import Reply
 from tests.support import write_rows
-from tests.trainer.test_data import prompts
 
 CODE = """
 def length(completions, **_): return [len(text) for text in completions]
@@ -21,7 +22,8 @@ def short(completions, **_): return [1.0]
 def nan(completions, **_): return [float("nan")] * len(completions)
 def scalar(completions, **_): return 1.0
 def leaves(completions, **_): raise SystemExit(0)
-def typo(completions, levle): ...
+def typo(completions, levle, answer): ...
+def placed(completions, /): ...
 """
 
 
@@ -29,10 +31,15 @@ def typo(completions, levle): ...
 def users_folder(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(CODE)
     (tmp_path / "faulty.py").write_text("import not_installed")
+    (tmp_path / "unfinished.py").write_text("\ndef f(:")
+    (tmp_path / "script.py").write_text("import sys\nsys.exit(2)")
+    (tmp_path / "marking").mkdir()
+    (tmp_path / "marking/strict.py").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    sys.modules.pop("mine", None)
+    for name in ("mine", "marking"):
+        sys.modules.pop(name, None)
 
 
 def scorer(**weights):
@@ -113,14 +120,34 @@ def test_past_half_of_the_replies_the_run_fails(name, words):
     ("name", "rows", "words"),
     [
         ("mine:lenght", [], "no function lenght; did you mean length?"),
-        ("absent:f", [], "cannot import absent"),
-        ("faulty:f", [], "No module named 'not_installed'"),
-        ("mine:typo", [{"prompt": "a", "level": 1}], "takes levle, which the data does not have"),
+        ("absent:f", [], "no module absent; put absent.py in the project's folder, or add its package"),
+        ("mien:f", [], "no module mien; did you mean mine?"),
+        ("marking.strikt:f", [], "did you mean marking.strict?"),
+        ("markin.strict:f", [], "did you mean marking.strict?"),
+        ("unfinished:f", [], "; mend unfinished.py:2"),
+        ("script:f", [], "SystemExit: 2; mend script.py:2"),
+        ("mine:placed", [], "takes completions only by position"),
+        ("mine:typo", [{"prompt": "a"}], "takes answer, which the data does not have; name its column"),
+        ("faulty:f", [], "No module named 'not_installed'; add its package to spec.code.packages"),
+        ("mine:typo", [{"prompt": "a", "level": 1}], "takes levle, which the data does not have; did you mean level?"),
         ("math", [{"prompt": "a"}], "columns.answer"),
         ("math", [{"prompt": "a", "answer": 0}, {"prompt": "b"}], "rows.jsonl:2: the reward math needs an answer"),
     ],
 )
 def test_a_reward_that_cannot_work_is_refused_before_training(tmp_path, name, rows, words):
+    table = sources.read_jsonl(str(write_rows(tmp_path / "rows.jsonl", rows)))
+    answers = columns.answer_column(Columns(), table.columns)
     with pytest.raises(UserError) as error:
-        Scorer([Reward(name=name)]).require_fit(prompts(write_rows(tmp_path / "rows.jsonl", rows)))
+        RewardFunction.load(Reward(name=name), tmp_path).require_fit(table, answers)
     assert words in str(error.value)
+
+
+def test_a_reward_comes_from_the_frozen_copy_and_runs_in_the_working_folder(tmp_path):
+    (copy := tmp_path / "copy").mkdir()
+    (copy / "mine.py").write_text(
+        "FIRST = int(open('bonus').read())\ndef f(completions): return [FIRST, int(open('bonus').read())]"
+    )
+    (tmp_path / "marking/bonus").write_text("3")
+    frozen = Scorer([Reward(name="mine:f")], copy, tmp_path / "marking")
+    (tmp_path / "marking/bonus").write_text("4")
+    assert frozen.score(groups(1))[0].rewards == [3, 4]

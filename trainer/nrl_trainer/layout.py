@@ -1,7 +1,6 @@
 """Whether a model can be split as the spec says. Needs only its config, so it is known before any GPU is taken."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Any
 
 from nrl_api.errors import divisors, either
@@ -17,22 +16,6 @@ def model_problems(spec: TrainingSpec, config: Any) -> list[str]:
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
     trainer = _megatron(spec, config) if spec.training.backend == "megatron" else _fsdp(spec, config)
     return [*trainer, *_engine(spec, config)]
-
-
-def library_problems(spec: TrainingSpec) -> list[str]:
-    found = []
-    if spec.rollout.engine == "vllm" and not find_spec("vllm"):
-        found.append("spec.rollout.engine: vllm is not installed here; use transformers")
-    if spec.training.backend != "megatron":
-        return found
-    if not find_spec("megatron"):
-        found.append("spec.training.backend: megatron-core is not installed here; it needs Linux and Python 3.12")
-    if spec.training.parallelism.context > 1 and not find_spec("transformer_engine"):
-        found.append(
-            f"{_LAYOUT}.context: with megatron it needs Transformer Engine, which is not installed here; "
-            "use the CUDA image, or fsdp"
-        )
-    return found
 
 
 def _megatron(spec: TrainingSpec, config: Any) -> Iterator[str]:

@@ -9,10 +9,12 @@ from typing import Any
 
 import huggingface_hub
 import torch
+from huggingface_hub.errors import RevisionNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Model, TrainingSpec
+from nrl_trainer import hub
 from nrl_trainer.backends.megatron.families import FAMILIES
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
@@ -31,23 +33,8 @@ class Pretrained:
     max_length: int
 
     @classmethod
-    def open(cls, spec: TrainingSpec, commit: str | None = None) -> "Pretrained":
-        """`commit` is the one that the run began with, since a branch may have moved."""
-        # Before the weights, which can take an hour to come.
-        config = checked_config(spec, fetch(spec.model, commit, weights=False))
-        path = fetch(spec.model, commit, weights=True)
-        with _reading(spec.model):
-            tokenizer = AutoTokenizer.from_pretrained(path)
-        _require_weights(spec, config, Path(path))
-        wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
-        context = getattr(config, "max_position_embeddings", wanted)
-        # Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample.
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            context = rope["original_max_position_embeddings"]
-        if spec.rollout.max_new_tokens >= context:
-            raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in the model's {context} tokens")
-        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), min(wanted, context))
+    def of(cls, spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
+        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), longest_sample(spec, config))
 
     @property
     def commit(self) -> str | None:
@@ -76,42 +63,85 @@ class Pretrained:
 
 
 def checked_config(spec: TrainingSpec, path: str) -> Any:
-    with _reading(spec.model):
-        config = AutoConfig.from_pretrained(path)
-    if reason := _unsupported(config):
-        raise UserError(f"spec.model.name: {spec.model.name} cannot be trained: {reason}")
+    config = read_config(spec.model, path)
     if problems := model_problems(spec, config):
         raise UserError(*problems)
     return config
 
 
+def read_config(model: Model, path: str) -> Any:
+    if not Path(path, "config.json").is_file():
+        raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
+    with _reading(model, "config"):
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    if reason := _unsupported(config):
+        raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
+    return config
+
+
+def read_tokenizer(model: Model, path: str) -> Any:
+    with _reading(model, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    # Where the files are missing, transformers makes some families a tokenizer that knows no text.
+    if not set(tokenizer.encode("a 1", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+        raise UserError(f"spec.model.name: {model.name} has no tokenizer; save one beside its config.json")
+    return tokenizer
+
+
+def longest_sample(spec: TrainingSpec, config: Any) -> int:
+    wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
+    context: int = getattr(config, "max_position_embeddings", wanted)
+    # Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        context = rope["original_max_position_embeddings"]
+    if spec.rollout.max_new_tokens >= context:
+        raise UserError(
+            f"spec.rollout.maxNewTokens: leaves no room for a prompt in the model's {context} tokens; lower it"
+        )
+    return min(wanted, context)
+
+
 @contextmanager
-def _reading(model: Model) -> Iterator[None]:
+def _reading(model: Model, part: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise UserError(one_line(f"spec.model.name: cannot read {model.name}: {error}", 400)) from error
+        raise UserError(one_line(f"spec.model.name: cannot read the {part} of {model.name}: {error}", 400)) from error
 
 
 def fetch(model: Model, commit: str | None = None, *, weights: bool) -> str:
-    """Returns the model's folder."""
+    """Returns the model's folder. `commit` is the one that the run began with, since a branch may have moved."""
     if Path(model.name).is_dir():
         if model.revision:
             raise UserError(f"spec.model.revision: {model.name} is a folder, and only a hub model has revisions")
         return str(Path(model.name).resolve())
     if model.name.startswith(("/", ".", "~")):
-        raise UserError(f"spec.model.name: there is no folder {model.name}")
+        raise UserError(f"spec.model.name: there is no folder {model.name}{hub.or_nearby(model.name)}")
+    patterns, revision = PATTERNS if weights else WITHOUT_WEIGHTS, commit or model.revision
     try:
-        patterns = PATTERNS if weights else WITHOUT_WEIGHTS
-        return str(huggingface_hub.snapshot_download(model.name, revision=commit or model.revision, **patterns))
+        return str(huggingface_hub.snapshot_download(model.name, revision=revision, **patterns))
+    except RevisionNotFoundError:
+        raise UserError(
+            f"spec.model.revision: {model.name} has no revision {revision or 'main'}; "
+            "name one of its branches, tags or commits"
+        ) from None
     except (OSError, ValueError) as error:
+        if refusal := hub.refusal(error, model.name):
+            raise UserError(f"spec.model.name: {refusal}") from None
         raise UserError(one_line(f"spec.model.name: cannot download {model.name}: {error}", 400)) from error
 
 
-def _require_weights(spec: TrainingSpec, config: Any, folder: Path) -> None:
+def skeleton(config: Any) -> Any:
+    """The model, with shapes but no numbers."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def require_weights(spec: TrainingSpec, config: Any, folder: Path) -> None:
     """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
     with torch.device("meta"):
-        wanted = stored_weights(AutoModelForCausalLM.from_config(config))
+        wanted = stored_weights(skeleton(config))
     embedding, head = "model.embed_tokens.weight", "lm_head.weight"
     with files.opened(folder) as weights:
         if config.model_type not in FAMILIES:

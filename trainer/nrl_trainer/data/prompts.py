@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import jinja2
-
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Data
 from nrl_trainer.data import columns
@@ -29,23 +27,17 @@ class Prompt:
 class Prompts:
     def __init__(self, table: Table, spec: Data, tokenizer: Any, max_tokens: int, seed: int) -> None:
         """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
-        if not len(table.rows):
-            raise UserError(f"spec.data.train.path: {spec.train.path} has no rows")
-        if spec.system_prompt and not tokenizer.chat_template:
-            raise UserError("spec.data.systemPrompt: the model has no chat template to put it in")
+        require_rows(table, spec)
+        require_template(spec, tokenizer)
         self._table, self._system, self._tokenizer, self._seed = table, spec.system_prompt, tokenizer, seed
         self._prompt = columns.prompt_column(spec.train.columns, table.columns)
-        self.answer_column = columns.answer_column(spec.train.columns, table.columns)
+        self._answer = columns.answer_column(spec.train.columns, table.columns)
 
         digest = hashlib.sha256()
         lengths = []
-        self.first_unanswered: str | None = None
         for index, row in enumerate(table.rows):
             digest.update(json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__).encode())
-            prompt = self._read(index, row)
-            lengths.append(len(prompt.tokens))
-            if prompt.columns.get("answer") in (None, ""):
-                self.first_unanswered = self.first_unanswered or prompt.where
+            lengths.append(len(self._read(index, row).tokens))
         self.fingerprint = digest.hexdigest()
         self._kept = [index for index, length in enumerate(lengths) if length <= max_tokens]
         self.dropped = len(lengths) - len(self._kept)
@@ -65,15 +57,13 @@ class Prompts:
         return [self._read(index, self._table.rows[index]) for index in indices]
 
     def _read(self, index: int, row: Row) -> Prompt:
-        where, content = self._table.locate(index), row.get(self._prompt)
-        if not (content.strip() if isinstance(content, str) else _is_conversation(content)):
-            raise UserError(
-                one_line(f"{where}: {self._prompt} must be text or a list of messages, but is {content!r}", 300)
-            )
-        assert content is not None
+        import jinja2  # It comes with torch, and the checks must run where that is missing.
+
+        where = self._table.locate(index)
+        content = _content(row, self._prompt, where)
         others = {column: row.get(column) for column in self._table.columns if column != "prompt"}
-        if self.answer_column:
-            others["answer"] = row.get(self.answer_column)
+        if self._answer:
+            others["answer"] = row.get(self._answer)
         try:
             return Prompt(where, content, self._tokenize(content), others)
         except (ValueError, jinja2.TemplateError) as error:
@@ -97,6 +87,29 @@ class Prompts:
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         text.encode()  # Names the fault of a lone surrogate, which the tokenizer would not.
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+
+def require_rows(table: Table, spec: Data) -> None:
+    if not len(table.rows):
+        raise UserError(f"spec.data.train.path: {spec.train.path} has no rows")
+
+
+def require_template(spec: Data, tokenizer: Any) -> None:
+    if spec.system_prompt and not tokenizer.chat_template:
+        raise UserError("spec.data.systemPrompt: the model has no chat template to put it in; remove it")
+
+
+def require_contents(table: Table, column: str) -> None:
+    """What can be said of the prompts without a tokenizer."""
+    for index, row in enumerate(table.rows):
+        _content(row, column, table.locate(index))
+
+
+def _content(row: Row, column: str, where: str) -> str | Messages:
+    content: str | Messages = row.get(column)  # type: ignore[assignment]
+    if not (content.strip() if isinstance(content, str) else _is_conversation(content)):
+        raise UserError(one_line(f"{where}: {column} must be text or a list of messages, but is {content!r}", 300))
+    return content
 
 
 def _is_conversation(content: object) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 from nrl_api import text
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import BUILTIN, JSONL_SUFFIXES, DataSet
+from nrl_trainer import hub
+from nrl_trainer.diagnosis import is_outage
 
 Row = dict[str, Any]
 
@@ -44,7 +46,8 @@ def read_jsonl(path: str, copy: Path | None = None) -> Table:
     try:
         content = text.decode((copy or Path(path)).read_bytes(), path)
     except OSError as error:
-        raise UserError(f"spec.data.train.path: cannot read {path}: {error.strerror}") from None
+        message = f"spec.data.train.path: cannot read {path}: {error.strerror}{hub.or_nearby(path)}"
+        raise UserError(message) from (error if is_outage(error) else None)
     rows, numbers = [], []
     # Not `splitlines`, which also splits at characters that JSON allows in a string.
     for number, line in enumerate(content.split("\n"), 1):
@@ -79,10 +82,12 @@ def _from_hub(source: DataSet, copy: Path | None) -> Table:
     import datasets  # Takes seconds, which a run on a file need not pay.
 
     if source.path.startswith(("/", ".", "~")) and not (copy or Path(source.path)).exists():
-        raise UserError(f"spec.data.train.path: there is no file or folder {source.path}")
+        raise UserError(f"spec.data.train.path: there is no file or folder {source.path}{hub.or_nearby(source.path)}")
     datasets.disable_progress_bars()
     try:
         rows = datasets.load_dataset(str(copy or source.path), source.subset, split=source.split or "train")
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        if refusal := hub.refusal(error, source.path):
+            raise UserError(f"spec.data.train.path: {refusal}") from None
         raise UserError(one_line(f"spec.data.train: cannot load {source.path}: {error}", 400)) from error
     return Table(rows, rows.column_names, lambda index: f"{source.path}, row {index + 1}")

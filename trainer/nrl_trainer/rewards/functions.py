@@ -1,29 +1,19 @@
 """Finds reward functions, and calls them as TRL does."""
 
-import importlib
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec import Reward
+from nrl_trainer.data.sources import Table
+from nrl_trainer.rewards import modules
 
 _BUILT_IN = {"math": "nrl_trainer.rewards.maths:reward"}
-
-
-def _import_from_working_folder(name: str) -> ModuleType:
-    """The folder comes first for this import and last afterwards, so that no file in it hides a library from us."""
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        return importlib.import_module(name)
-    finally:
-        sys.path[:] = [*(entry for entry in sys.path if entry != folder), folder]
+_ALWAYS_OFFERED = ("prompts", "completions", "completion_ids")
 
 
 @dataclass(frozen=True)
@@ -33,15 +23,10 @@ class RewardFunction:
     function: Callable[..., Any]
 
     @classmethod
-    def load(cls, reward: Reward) -> "RewardFunction":
+    def load(cls, reward: Reward, project: Path) -> "RewardFunction":
         module_name, _, attribute = _BUILT_IN.get(reward.name, reward.name).partition(":")
         field = f"spec.rewards: {reward.name}"
-        try:
-            module = _import_from_working_folder(module_name)
-        except Exception as error:  # The user's module can raise anything.
-            raise UserError(
-                one_line(f"{field}: cannot import {module_name}: {type(error).__name__}: {error}")
-            ) from error
+        module = modules.load(module_name, project, field)
         function = getattr(module, attribute, None)
         if not callable(function):
             known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
@@ -58,16 +43,28 @@ class RewardFunction:
         path = getattr(inspect.getmodule(self.function), "__file__", None)
         return Path(path).read_bytes() if path and Path(path).is_file() else b""
 
-    def require_arguments(self, offered: list[str]) -> None:
+    def require_fit(self, table: Table, answer_column: str | None) -> None:
+        """Whether the data has all that it takes."""
+        if self.name == "math":
+            _require_answers(table, answer_column)
+            return
+        columns = [*(name for name in table.columns if name != "prompt"), *(["answer"] if answer_column else [])]
+        offered, problems = [*columns, *_ALWAYS_OFFERED], []
         for name, parameter in inspect.signature(self.function).parameters.items():
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if not variadic and parameter.default is parameter.empty and name not in offered:
-                raise UserError(
-                    one_line(
-                        f"spec.rewards: {self.name} takes {name}, which the data does not have; "
-                        f"it can take {', '.join(offered)}"
-                    )
+            if variadic or parameter.default is not parameter.empty:
+                continue
+            if name not in offered:
+                way_out = (
+                    "name its column in spec.data.train.columns.answer"
+                    if name == "answer"
+                    else suggestion(name, offered)
                 )
+                problems.append(f"{name}, which the data does not have; {way_out}")
+            elif parameter.kind is parameter.POSITIONAL_ONLY:
+                problems.append(f"{name} only by position, and is called with names; remove the /")
+        if problems:
+            raise UserError(*(one_line(f"spec.rewards: {self.name} takes {problem}") for problem in problems))
 
     def __call__(self, arguments: dict[str, list[Any]]) -> list[float | None]:
         """None is TRL's way to say that this reward does not apply to a reply."""
@@ -92,3 +89,16 @@ class RewardFunction:
         if bad := [value for value in values if value is not None and not math.isfinite(value)]:
             raise ValueError(f"it returned {bad[0]}")
         return values
+
+
+def _require_answers(table: Table, column: str | None) -> None:
+    if not column:
+        raise UserError(
+            one_line(
+                "spec.data.train.columns.answer: the reward math needs a column of answers; "
+                f"choose from {', '.join(table.columns)}"
+            )
+        )
+    for index, row in enumerate(table.rows):
+        if row.get(column) in (None, ""):
+            raise UserError(f"{table.locate(index)}: the reward math needs an answer, and this row has none")

@@ -12,7 +12,7 @@ from typing import Any
 from nrl_api.causes import PassingError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import Reward
-from nrl_trainer.data.prompts import Prompt, Prompts
+from nrl_trainer.data.prompts import Prompt
 from nrl_trainer.rewards.functions import RewardFunction
 from nrl_trainer.samples import Reply
 
@@ -38,22 +38,13 @@ class Scored:
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], folder: Path | None = None) -> None:
-        """The rewards are imported from `folder`, and run there."""
-        self._folder = folder or Path.cwd()
+    def __init__(self, rewards: Sequence[Reward], project: Path | None = None, workdir: Path | None = None) -> None:
+        """The rewards are imported from `project`, and run in `workdir` or else there."""
+        project = (project or Path()).absolute()
+        self._folder = (workdir or project).absolute()
         with chdir(self._folder):
-            self._functions = [RewardFunction.load(reward) for reward in rewards]
+            self._functions = [RewardFunction.load(reward, project) for reward in rewards]
         self.fingerprint = hashlib.sha256(b"".join(function.source() for function in self._functions)).hexdigest()
-
-    def require_fit(self, prompts: Prompts) -> None:
-        if any(function.name == "math" for function in self._functions):
-            if not prompts.answer_column:
-                raise UserError("spec.data.train.columns.answer: the reward math needs a column of answers; name it")
-            if prompts.first_unanswered:
-                raise UserError(f"{prompts.first_unanswered}: the reward math needs an answer, and this row has none")
-        offered = list(_arguments([Group(prompts.take(0, 1)[0], [], [])]))
-        for function in self._functions:
-            function.require_arguments(offered)
 
     def score(self, groups: Sequence[Group]) -> list[Scored]:
         """Leaves out each reply that a reward failed on or that none applied to. Fails if that is most of them."""

@@ -1,0 +1,39 @@
+"""Mistakes in a run's set-up, found before it has a cluster."""
+
+import pytest
+
+from e2e.cluster.shell import until
+from e2e.runs import PROJECT
+
+
+@pytest.mark.slow
+def test_four_mistakes_are_reported_at_once_and_no_worker_is_made(new_run):
+    run = new_run(
+        "four-mistakes",
+        model={"name": f"./{PROJECT}/modle"},
+        data={"train": {"columns": {"prompt": "questoin"}}},
+        rewards=[{"name": f"{PROJECT}.graders:vowles"}],
+        checkpoints={"best": {"metric": "rewrad"}},
+    ).apply()
+    seen = set()
+
+    def ended():
+        for each in run.objects("pods,rayclusters"):
+            seen.add((each["kind"], each["metadata"]["labels"].get("nrl.dev/role")))
+        return (status := run.status).get("phase") == "Failed" and status
+
+    status = until("the run to fail", ended, 300, every=0.3)
+    fixes = [f"did you mean {name}?" for name in (f"{PROJECT}/model", "question", "vowels", "reward")]
+    assert sorted(line.rpartition("; ")[2] for line in status["problems"]) == sorted(fixes)
+    assert status["message"].startswith("4 problems")
+    assert [attempt["cause"] for attempt in status["attempts"]] == ["BadInput"]
+
+    run.wait_until_pods_are_gone()
+    assert seen == {("Pod", "preflight")}
+    # Events would also show what came and went between two looks.
+    events = run.kubectl("get", "events", "--output=custom-columns=:.involvedObject.kind,:.involvedObject.name")
+    objects = {tuple(line.split()) for line in events.splitlines() if run.name in line}
+    assert [name for kind, name in objects if kind in ("Pod", "RayCluster") and "preflight" not in name] == []
+
+    shown = " ".join(run.nrl("status", run.name).split())
+    assert [fix for fix in fixes if fix not in shown] == []

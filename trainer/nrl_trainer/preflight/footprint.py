@@ -1,0 +1,130 @@
+"""The bytes that a run keeps on each GPU, by arithmetic on the model's shapes. None of it has been measured."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from nrl_api.formats import in_bytes
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.backends.megatron.families import head_size
+
+_OVERHEAD = 2 * 2**30  # CUDA's context, NCCL's buffers and a slice of logits.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Counts of parameters, and the widths that activations have."""
+
+    dense: list[int]  # Of each layer.
+    experts: list[int]
+    outer: int  # Outside the layers. A tied head counts once.
+    embedding: int
+    hidden: int
+    queries: int
+    key_heads: int
+    head: int
+    units: int  # Of the MLP, or of all experts that a token goes to.
+    length: int  # Of the longest sample.
+
+    @classmethod
+    def of(cls, model: Any, length: int) -> "Shape":
+        config, dense, experts, outer = model.config, Counter[int](), Counter[int](), 0
+        for name, parameter in model.named_parameters():
+            if layer := re.search(r"\.(\d+)\.", name):
+                (experts if ".experts." in name else dense)[int(layer[1])] += parameter.numel()
+            else:
+                outer += parameter.numel()
+        units = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        if experts:
+            units = getattr(config, "num_experts_per_tok", 1) * getattr(config, "moe_intermediate_size", units)
+        return cls(
+            dense=[dense[layer] for layer in sorted(dense)],
+            experts=[experts[layer] for layer in sorted(dense)],
+            outer=outer,
+            embedding=model.get_input_embeddings().weight.numel(),
+            hidden=config.hidden_size,
+            queries=config.num_attention_heads * head_size(config),
+            key_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+            head=head_size(config),
+            units=units,
+            length=length,
+        )
+
+    @property
+    def parameters(self) -> int:
+        return self.outer + sum(self.dense) + sum(self.experts)
+
+
+@dataclass(frozen=True)
+class Need:
+    least: float  # Tensors that are certainly there at the same time.
+    likely: float
+    share: float = 1  # Of the GPU, that it may use.
+
+
+def trainer(spec: TrainingSpec, shape: Shape) -> Need:
+    state, passing = _megatron(spec, shape) if spec.training.backend == "megatron" else _fsdp(spec, shape)
+    return Need(state, state + passing + _activations(spec, shape) + _OVERHEAD)
+
+
+def engine(spec: TrainingSpec, shape: Shape) -> Need:
+    """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
+    from nrl_trainer.engines.vllm_engine import _GPU_SHARE_ALONE, _GPU_SHARE_IN_TURNS
+
+    rollout, arguments = spec.rollout, spec.rollout.engine_args or {}
+    weights = _width(spec) * shape.parameters / rollout.tensor_parallel
+    heads = math.ceil(shape.key_heads / rollout.tensor_parallel)
+    cache = 2 * len(shape.dense) * heads * shape.head * _width(spec) * shape.length
+    if rollout.engine != "vllm":
+        return Need(weights, weights + cache * spec.algorithm.group_size + _OVERHEAD)
+    share = arguments.get("gpu_memory_utilization", _GPU_SHARE_ALONE if spec.cluster.rollout else _GPU_SHARE_IN_TURNS)
+    # With a cache of a stated size, vLLM does not keep to its share.
+    share = share if isinstance(share, int | float) and share > 0 and "kv_cache_memory_bytes" not in arguments else 1
+    offloads = any("offload" in name for name in arguments)
+    return Need(0 if offloads else weights, weights + cache + _OVERHEAD, share)
+
+
+def sync(spec: TrainingSpec, shape: Shape) -> Need:
+    """On a shared GPU, the trainer's float32 weights are there together with the engine's."""
+    weights = 4 * shape.parameters / spec.cluster.trainer.ranks + engine(spec, shape).least
+    bucket = max(in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding)
+    return Need(weights, weights + bucket + 2 * _OVERHEAD)
+
+
+def _width(spec: TrainingSpec) -> int:
+    return 4 if spec.model.dtype == "float32" else 2
+
+
+def _fsdp(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
+    """Shards of the weights, the gradient and Adam's two moments, all float32; and what a pass gathers."""
+    ranks, layer = spec.cluster.trainer.ranks, max(map(sum, zip(shape.dense, shape.experts, strict=True)))
+    # A lone rank never lets go of what it has gathered. Otherwise the next layer comes while one computes.
+    gathered = shape.parameters if ranks == 1 else shape.outer + 2 * layer
+    unreduced = (_width(spec) + 4) * max(shape.outer, layer)
+    return 16 * shape.parameters / ranks, _width(spec) * gathered + unreduced
+
+
+def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
+    """Of the fullest stage. A rank has its part's weights and float32 gradient whole, and a shard of Adam's state."""
+    layout, stages = spec.training.parallelism, []
+    depth, ranks = len(shape.dense) // layout.pipeline, spec.cluster.trainer.ranks // layout.pipeline
+    adam = 8 if _width(spec) == 4 else 12  # With bfloat16 it has float32 weights of its own.
+    for stage in range(layout.pipeline):
+        own, at_an_end = slice(stage * depth, (stage + 1) * depth), stage in (0, layout.pipeline - 1)
+        dense = sum(shape.dense[own]) + (shape.outer if layout.pipeline == 1 else shape.embedding * at_an_end)
+        experts = sum(shape.experts[own])
+        held = dense / layout.tensor + experts / (layout.expert if layout.expert > 1 else layout.tensor)
+        stages.append((_width(spec) + 4) * held + adam * (dense + experts) / ranks)
+    return max(stages), 0
+
+
+def _activations(spec: TrainingSpec, shape: Shape) -> float:
+    """Stages save nothing here: the first has as many passes under way as there are stages."""
+    training, layout = spec.training, spec.training.parallelism
+    samples = math.ceil(training.batch_size * spec.algorithm.group_size / spec.data_ranks)
+    pack = min(max(training.max_tokens_per_device * layout.context, shape.length), samples * shape.length)
+    layer = 8 * shape.hidden + 2 * shape.queries + 2 * shape.key_heads * shape.head + 4 * shape.units
+    kept = len(shape.dense) * shape.hidden + layer if training.recompute_activations else len(shape.dense) * layer
+    return _width(spec) * kept * pack / (layout.context * layout.tensor)

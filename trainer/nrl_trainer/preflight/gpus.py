@@ -1,0 +1,44 @@
+"""The memory of a run's GPUs, as far as it can be known without one."""
+
+import re
+from dataclasses import dataclass
+
+from nrl_api.errors import UserError
+from nrl_api.pods import GPU_TYPE_LABEL, Cluster, Workers
+
+GIB = 2**30
+# For labels that do not give it. Each is the most that a card of that name has, so that none is refused wrongly.
+_GIB_BY_NAME = {"T4": 16, "L4": 24, "A10": 24, "A10G": 24, "A30": 24, "A40": 48, "L40": 48, "L40S": 48}
+_GIB_BY_NAME |= {"H100-PCIE": 80, "H100-NVL": 94, "H200": 141, "B200": 192}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    bytes: int
+
+
+def labelled(label: str) -> Gpu | None:
+    """A MIG slice's size comes last, as in NVIDIA-A100-SXM4-40GB-MIG-1g.5gb."""
+    stated = re.findall(r"(?<![A-Z\d])(\d+)GB(?![A-Z\d])", label.upper())
+    known = [size for name, size in _GIB_BY_NAME.items() if f"-{name}-" in f"-{label.upper()}-"]
+    sizes = [*known, *map(int, stated)]
+    return Gpu(label, sizes[-1] * GIB) if sizes else None
+
+
+def of_pods(pods: Workers) -> Gpu | None:
+    label = pods.gpu_type or (pods.node_selector or {}).get(GPU_TYPE_LABEL)
+    return labelled(label) if label else None
+
+
+def of_this_machine(cluster: Cluster) -> Gpu:
+    """Its largest."""
+    import torch
+
+    if cluster.gpus > (count := torch.cuda.device_count()):
+        raise UserError(
+            f"spec.cluster: the run asks for {cluster.gpus} GPUs, and this machine has {count}; "
+            "ask for fewer, as with --set cluster.trainer.gpus=0"
+        )
+    cards = map(torch.cuda.get_device_properties, range(count))
+    return max((Gpu(card.name, card.total_memory) for card in cards), key=lambda gpu: gpu.bytes)
