@@ -1230,9 +1230,9 @@ spec:
             - rule: '!has(self.framework) || !has(self.storage) || !has(self.storage.uri)'
               message: nemo-rl writes to a file system; use claimName
               fieldPath: .storage.uri
-            - rule: '!has(self.framework) || !has(self.cluster.rollout) || self.cluster.rollout.gpus == self.cluster.trainer.gpus'
-              message: nemo-rl takes all nodes to have the same number of GPUs
-              fieldPath: .cluster.rollout.gpus
+            - rule: '!has(self.framework) || !has(self.cluster.rollout)'
+              message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
+              fieldPath: .cluster.rollout
             - rule: '!has(self.entrypoint) || !has(self.algorithm.name) || self.algorithm.name == "grpo"'
               message: only our trainer reads this, and entrypoint takes its place
               fieldPath: .algorithm.name

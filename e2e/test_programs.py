@@ -25,6 +25,8 @@ def on_a_worker():
     import mark
     return mark.MARK
 
+# Under one name in every run, so the last one's must have gone.
+ray.remote(type("Leftover", (), {})).options(name="leftover", namespace="a", lifetime="detached", num_cpus=0).remote()
 print("arguments", json.dumps(sys.argv[1:]), "mark", ray.get(on_a_worker.remote()))
 """
 EXTRAS = """

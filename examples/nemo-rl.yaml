@@ -7,10 +7,12 @@ spec:
   image: nvcr.io/nvidia/nemo-rl:v0.5.0
   code: {path: /opt/nemo-rl}
   entrypoint: [python, examples/run_grpo.py, --config, examples/configs/grpo_math_1B.yaml, grpo.max_num_steps=200]
+  env: [{name: HF_HOME, value: /workspace/nemo-rl-cache}] # Other runs could not write to what root puts there.
   cluster:
     head:
       memory: 16Gi
       podTemplate: &as-root
-        spec: {securityContext: {runAsNonRoot: false, runAsUser: 0, runAsGroup: 0}}
+        spec:
+          containers: [{name: ray, securityContext: {runAsNonRoot: false, runAsUser: 0}}]
     trainer: {replicas: 2, gpus: 8, memory: 512Gi, podTemplate: *as-root}
   storage: {claimName: nrl-workspace}

@@ -11,7 +11,7 @@ from typing import Any
 
 from kubectl_nrl import terminal
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.names import RESOURCE
+from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE
 
 Object = dict[str, Any]
 POLL_SECONDS = 1.0
@@ -82,7 +82,7 @@ class Kubectl:
             last_seen = time.monotonic()
 
     def set_suspend(self, run: Object, value: bool) -> Object:
-        patch = json.dumps({"spec": {"suspend": value}})
+        patch = json.dumps({"metadata": {"annotations": {HAND_OVER_ANNOTATION: None}}, "spec": {"suspend": value}})
         return self.json("patch", RESOURCE, run["metadata"]["name"], "--type=merge", f"--patch={patch}")
 
 

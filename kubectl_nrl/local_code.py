@@ -1,6 +1,7 @@
 """Freezes the code of a local run in its run directory. Models and data stay where they are."""
 
 import filecmp
+import json
 import os
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.needs import Needs, here
 from kubectl_nrl.snapshot import code_files
 from nrl_api import places
-from nrl_api.code_folder import LIBRARIES, PROJECT
+from nrl_api.code_folder import LIBRARIES
 from nrl_api.run_directory import RunDirectory
 
 _CODE = (".py", ".sh")
@@ -30,8 +31,13 @@ def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
     if keeps:
         _note_edits(files, directory.code)
         return
-    for part in (PROJECT, LIBRARIES):
-        places.remove(directory.code / part)
+    # Only what we put there: a program runs in this folder, and may have written to it.
+    listing = directory.code / "frozen.json"
+    for name in [*(json.loads(listing.read_bytes()) if listing.exists() else ()), *files]:
+        (directory.code / name).unlink(missing_ok=True)
+    places.remove(directory.code / LIBRARIES)
+    if files or listing.exists():
+        places.replace(listing, json.dumps(list(files)).encode())
     for name, path in files.items():
         (copy := directory.code / name).parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink():

@@ -24,6 +24,9 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None) -> str:
     status, theirs = Status.model_validate(run.get("status", {})), run["spec"].get("storage", {})
     if "entrypoint" in run["spec"]:
         raise UserError(f"--from: {name} runs an entrypoint, and only our trainer's checkpoints can be resumed")
+    origin = run["spec"].get("resumeFrom", {})
+    if origin.get("state") == "full" and not status.checkpoints and not step:
+        return str(origin["path"])  # It failed before it had saved what it began with.
     if not status.run_directory or not (status.checkpoints or (status.phase == "Running" and not step)):
         raise UserError(f"--from: {name} has no checkpoint")
     if storage and (claim := theirs.get("claimName")) not in (None, storage.claim_name):

@@ -3,6 +3,7 @@
 Files rather than the log, because model output and user code can print anything.
 """
 
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ class Channel:
         self.verdict = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
         self._offset = 0
         self._summary = Summary()
+        self._reading = threading.Lock()
 
     def send(self, event: Event) -> None:
         with self.events_file.open("ab") as file:
@@ -30,7 +32,7 @@ class Channel:
     def summary(self) -> Summary:
         if not self.events_file.exists():
             return self._summary
-        with self.events_file.open("rb") as file:
+        with self._reading, self.events_file.open("rb") as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):

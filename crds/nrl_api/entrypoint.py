@@ -8,11 +8,12 @@ _NEEDED = ("model", "data", "rewards")
 # What only our trainer reads. The API server fills in defaults, so a field is refused only with another value.
 _OPTIONAL = ("resumeFrom", "algorithm.importanceCap", "checkpoints.best", "rollout.engineArgs")
 _WITH_DEFAULTS = ("algorithm", "training", "rollout", "checkpoints", "debug")
+NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 _SHARED = "checkpoints.gracePeriodSeconds"
 _UNUSED = "only our trainer reads this, and entrypoint takes its place"
 _NO_COMMAND = "must begin with a command"
 _NEMO_STORAGE = "nemo-rl writes to a file system; use claimName"
-_NEMO_GPUS = "nemo-rl takes all nodes to have the same number of GPUs"
+_NEMO_ROLES = "nemo-rl shares out its nodes by itself; count them all in cluster.trainer"
 
 ENTRYPOINT_RULES = (
     *(Rule(f"has(self.entrypoint) || has(self.{field})", "required without entrypoint", field) for field in _NEEDED),
@@ -20,12 +21,14 @@ ENTRYPOINT_RULES = (
     Rule("!has(self.entrypoint) || self.entrypoint[0] != ''", _NO_COMMAND, "entrypoint"),
     Rule("has(self.entrypoint) || !has(self.framework)", "needs entrypoint", "framework"),
     Rule("!has(self.framework) || !has(self.storage) || !has(self.storage.uri)", _NEMO_STORAGE, "storage.uri"),
-    Rule(
-        "!has(self.framework) || !has(self.cluster.rollout) || self.cluster.rollout.gpus == self.cluster.trainer.gpus",
-        _NEMO_GPUS,
-        "cluster.rollout.gpus",
-    ),
+    Rule("!has(self.framework) || !has(self.cluster.rollout)", _NEMO_ROLES, "cluster.rollout"),
 )
+
+
+def overrides(arguments: list[str]) -> dict[str, str]:
+    """Those in Hydra's form."""
+    pairs = (argument.partition("=") for argument in arguments)
+    return {key.lstrip("+"): value.strip("'\"") for key, equals, value in pairs if equals}
 
 
 def default_rules(defaults: Json) -> list[Rule]:
@@ -51,9 +54,8 @@ def require_fit(spec: Json, chosen: Json) -> None:
     if "framework" in spec:
         if "uri" in spec.get("storage", {}):
             raise FieldError("storage.uri", _NEMO_STORAGE)
-        trainer = spec["cluster"]["trainer"]
-        if spec["cluster"].get("rollout", trainer)["gpus"] != trainer["gpus"]:
-            raise FieldError("cluster.rollout.gpus", _NEMO_GPUS)
+        if "rollout" in spec["cluster"]:
+            raise FieldError("cluster.rollout", _NEMO_ROLES)
 
 
 def _unused(spec: Json) -> Json:

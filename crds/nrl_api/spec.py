@@ -9,11 +9,11 @@ from pydantic.alias_generators import to_camel
 
 from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
 from nrl_api.code import Code
-from nrl_api.entrypoint import ENTRYPOINT_RULES, default_rules, require_fit
+from nrl_api.entrypoint import ENTRYPOINT_RULES, NEMO_CHECKPOINTS, default_rules, overrides, require_fit
 from nrl_api.errors import suggestion
 from nrl_api.formats import Argument, RewardName, Text, Word
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES, Parallelism
-from nrl_api.pods import Cluster, EnvFrom, EnvVar, Mount, Workers
+from nrl_api.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Workers
 from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
 
@@ -280,6 +280,11 @@ class Spec(Strict):
         """Why a valid spec still cannot start on a cluster."""
         if not self.storage:
             return ["spec.storage.claimName: a cluster run needs a claim, or else a uri, for its checkpoints and logs"]
+        folder = overrides(self.entrypoint or []).get(NEMO_CHECKPOINTS) if self.framework else None
+        if folder and not folder.startswith(f"{STORAGE_PATH}/"):
+            return [
+                f"spec.entrypoint: {NEMO_CHECKPOINTS} must be under {STORAGE_PATH}, where it is tracked, or left out"
+            ]
         return []
 
 

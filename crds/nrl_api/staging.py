@@ -24,7 +24,7 @@ def stage(assignment: Assignment) -> CodeFolder:
     folder.path.mkdir(parents=True, exist_ok=True)
     if assignment.local:
         for part in (PROJECT, LIBRARIES):
-            if (kept / part).is_dir():
+            if (kept / part).is_dir() and not (part == PROJECT and code and (code.git or code.path)):
                 (folder.path / part).symlink_to(kept / part)
     elif code and code.snapshot and storage:
         unpack_snapshot(places.place(archive_path(storage.root, code.snapshot)), code.snapshot, folder.path)

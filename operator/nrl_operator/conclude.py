@@ -10,7 +10,6 @@ from nrl_api.status import (
     MAX_LAST_LINES,
     MAX_PROBLEMS,
     Attempt,
-    KeptCluster,
     Phase,
     RetriesUsed,
     Status,
@@ -35,11 +34,10 @@ def conclude(observed: Observed, attempt: Attempt, ending: Ending, *, stopped: b
             "signature": ending.signature,
         }
     )
-    facts = {
-        "problems": [one_line(problem) for problem in ending.problems[:MAX_PROBLEMS]],
-        "kept_cluster": KeptCluster(until=observed.now) if keeping.is_reusable(observed, attempt) else None,
-    }
-    observed = replace(observed, status=observed.status.model_copy(update=facts))
+    problems = [one_line(problem) for problem in ending.problems[:MAX_PROBLEMS]]
+    observed = keeping.offer(
+        replace(observed, status=observed.status.model_copy(update={"problems": problems})), attempt
+    )
     phase, message = Phase.SUCCEEDED if ending.outcome == "Succeeded" else Phase.SUSPENDING, ending.message
     if ending.cause is Cause.DEADLINE:
         phase = Phase.FAILED

@@ -71,7 +71,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
         return recovering(observed, spec, last)
     if last and last.retry_at:
         called_off = last.model_copy(update={"retry_at": None, "ended_generation": None})
-        status = finalize(observed, Phase.SUSPENDING, "Waiting for the old pods to go", called_off)
+        status = finalize(keeping.offer(observed, last), Phase.SUSPENDING, "Waiting for the old pods to go", called_off)
         return Decision(status, observed.tear_down, POLL_SECONDS)
     obstacles = "" if observed.checks_image else "; ".join(spec.cluster_obstacles())
     failed = (

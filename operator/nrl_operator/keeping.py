@@ -16,15 +16,16 @@ HAND_OVER = timedelta(minutes=2)
 _LONGEST_SLEEP_SECONDS = 300  # The usage goes on counting.
 
 
-def is_reusable(observed: Observed, attempt: Attempt) -> bool:
-    """Whether the cluster of an attempt that has just ended is sound, and surely runs nothing."""
-    if not attempt.head:
-        return observed.handing_over
-    return attempt.submitted and observed.job.over and attempt.cause not in (Cause.GPU_FAULT, Cause.DEADLINE)
+def offer(observed: Observed, attempt: Attempt) -> Observed:
+    """Lets the cluster of the last attempt be kept, if it is sound and surely runs nothing."""
+    idle = attempt.submitted and observed.job.over if attempt.head else observed.handing_over
+    sound = attempt.cause not in (Cause.GPU_FAULT, Cause.DEADLINE)
+    state = KeptCluster(until=observed.now) if idle and sound else None
+    return replace(observed, status=observed.status.model_copy(update={"kept_cluster": state}))
 
 
 def kept(observed: Observed, status: Status) -> KeptCluster | None:
-    """For `status`, which is about to be written. Only an attempt's end can begin the keeping."""
+    """For `status`, which is about to be written. Only an `offer` can begin the keeping."""
     spec, cluster = observed.spec, observed.own_cluster
     ended_at = status.attempts[-1].ended_at if status.attempts else None
     if not (observed.status.kept_cluster and ended_at and isinstance(spec, Spec) and cluster and not cluster.deleting):

@@ -63,7 +63,7 @@ def test_steps_and_checkpoints_carry_over_to_the_next_attempt(tmp_path):
         ("[" * 10**5 + "\n", "not JSON"),
         ({"stepp": 1}, "did you mean step?"),
         ({"step": 10**30}, "step"),
-        ('{"step": 1, "metrics": {"loss": NaN}}\n', "metrics.loss"),
+        ({"step": 1, "metrics": {"loss": "low"}}, "metrics.loss"),
         ({"step": 1, "metrics": {str(name): 1 for name in range(33)}}, "metrics"),
         ([1], "must be a mapping"),
     ],
@@ -72,6 +72,20 @@ def test_steps_and_checkpoints_carry_over_to_the_next_attempt(tmp_path):
 def test_a_line_that_makes_no_sense_is_a_warning(tmp_path, line, words):
     summary = Attempt(tmp_path).says(line, {"step": 4})
     assert (summary.progress.step, words in summary.concerns["ProgressUnreadable"]) == (4, True)
+
+
+def test_a_metric_that_is_no_number_does_not_hide_its_step(tmp_path):
+    progress = (
+        Attempt(tmp_path).says('{"step": 1, "metrics": {"a": NaN, "b": null, "c": -Infinity, "d": 2}}\n').progress
+    )
+    assert (progress.step, progress.metrics) == (1, {"d": 2})
+
+
+def test_a_program_that_writes_our_metrics_is_told_so(tmp_path):
+    attempt = Attempt(tmp_path)
+    (tmp_path / "run/metrics.jsonl").write_text('{"epoch": 1}\n')
+    assert "is nrl's to write" in attempt.says().concerns["ProgressUnreadable"]
+    assert "is nrl's to write" in Attempt(tmp_path, 2).plan.refusal
 
 
 def test_a_failure_is_explained_by_its_last_lines(tmp_path):
@@ -109,7 +123,7 @@ def test_the_curve_is_bounded_and_stays_within_the_values(values):
 
 def test_nemo_rl_is_told_what_the_user_has_not_said():
     given = ["python", "run.py", "++logger.log_dir=/logs", "a b"]
-    hardware = {"trainer": {"replicas": 2, "gpus": 8}, "rollout": {"gpus": 8}}
+    hardware = {"trainer": {"replicas": 3, "gpus": 8}}
     command = nemo_rl.command(
         spec(**PROGRAM | {"entrypoint": given}, framework="nemo-rl", cluster=hardware), "/my runs"
     )
@@ -118,6 +132,12 @@ def test_nemo_rl_is_told_what_the_user_has_not_said():
         *("cluster.num_nodes=3", "cluster.gpus_per_node=8", "checkpointing.enabled=true"),
         'checkpointing.checkpoint_dir="/my runs/checkpoints"',
     ]
+
+
+@pytest.mark.parametrize(("folder", "refused"), [("/workspace/mine", False), ("/data/mine", True), ("results", True)])
+def test_nemo_rls_checkpoints_must_be_where_they_can_be_seen(folder, refused):
+    run = spec(**PROGRAM | {"entrypoint": ["run", f"checkpointing.checkpoint_dir={folder}"]}, framework="nemo-rl")
+    assert bool(run.cluster_obstacles()) is refused
 
 
 STEP = ["=" * 25 + " Step 3/50 " + "=" * 25, "📊 Training Results:", "  • loss: 0.5", "  • Total step time: 2.50s"]

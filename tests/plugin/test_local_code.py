@@ -46,16 +46,26 @@ def test_edits_reach_a_run_that_resumes_only_when_asked_for(tmp_path, capsys, sa
     assert ("--new-code" in capsys.readouterr().err) is (expected == "old")
 
 
+def test_what_a_program_wrote_beside_its_code_outlasts_new_code(tmp_path):
+    project = fill(freeze(fill(tmp_path, {"graders.py": "", "old.py": ""})), {"results/a.txt": ""})
+    (tmp_path / "old.py").unlink()
+    freeze(tmp_path)
+    assert {path.name for path in project.iterdir()} == {"graders.py", "run.yaml", "results"}
+
+
 class OneRun:
     """In place of kubectl."""
 
     def run(self, name):
         checkpoints = [{"step": 8, "path": "/d/8"}, {"step": 4, "path": "/d/4", "best": True}] * (name == "old")
         status = {"phase": "Failed", "runDirectory": "/d", "checkpoints": checkpoints}
-        return {"spec": {"storage": {"claimName": "a"}}, "status": status}
+        origin = {"resumeFrom": {"path": "/first", "state": "full"}} if name == "typo" else {}
+        return {"spec": {"storage": {"claimName": "a"}} | origin, "status": status}
 
 
-@pytest.mark.parametrize(("source", "path"), [("old", "/d"), ("old@8", "/d/8"), ("old@best", "/d/4")])
+@pytest.mark.parametrize(
+    ("source", "path"), [("old", "/d"), ("old@8", "/d/8"), ("old@best", "/d/4"), ("typo", "/first")]
+)
 def test_from_names_a_checkpoint(source, path):
     assert origin.on_cluster(OneRun(), source, Storage(claimName="a")) == path
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,8 +40,8 @@ class Runner:
         if paths := [*self._code.import_paths(plan.libraries), *map(str, filter(None, [project]))]:
             self._import_first(paths)
         # Joining Ray takes seconds, which only a program that needs its files on the workers has to wait for.
-        has_files = any(entry.is_dir() for entry in self._code.path.iterdir())
-        crew = self._join(has_files) if has_files or plan.local else None
+        cargo = [entry for entry in self._code.path.iterdir() if entry.is_dir()]
+        crew = self._join(cargo) if cargo or plan.local else None
         if self._must_stop(crew):
             return _ended("Stopped", "Stopped before the program began")
         try:
@@ -49,9 +50,10 @@ class Runner:
             raise UserError(f"spec.entrypoint: cannot run {plan.command[0]}: {error.strerror}") from None
         self.send({"kind": "doing", "message": "The program is running", "running": True})
         try:
-            return self._supervise(program, crew or self._join(has_files=False))
+            return self._supervise(program, crew or self._join([]))
         finally:
             program.kill()
+            _clear_ray()
 
     def send(self, event: Event) -> None:
         with Path(self._plan.events).open("a", encoding="utf-8") as file:
@@ -72,7 +74,7 @@ class Runner:
         environment["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job | {"runtime_env": {"env_vars": variables}})
         environment["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
 
-    def _join(self, has_files: bool) -> "Crew":
+    def _join(self, cargo: list[Path]) -> "Crew":
         import ray
 
         from nrl_pod.crew import Crew
@@ -92,13 +94,16 @@ class Runner:
         ray.init("auto", log_to_driver=False, logging_level="WARNING")
         for package in ("nrl_api", "nrl_pod"):  # The workers' image need not have them.
             ray.cloudpickle.register_pickle_by_value(sys.modules[package])
-        crew = Crew(self._door.folder, plan.roles, sorted(self._code.path.glob("*/")) if has_files else [])
+        crew = Crew(self._door.folder, plan.roles, cargo)
         while not crew.is_supplied() and not self._must_stop(crew):
             time.sleep(_LOOK_SECONDS / 5)
         return crew
 
     def _must_stop(self, crew: "Crew | None") -> bool:
         Path(self._plan.pulse).touch()
+        if crew:
+            for node in crew.nodes("rollout").intersection(crew.leaving_nodes()):
+                crew.release(node)
         return self._door.knocking or Path(self._plan.stop).exists() or bool(crew and crew.look())
 
     def _supervise(self, program: "subprocess.Popen[bytes]", crew: "Crew") -> Event:
@@ -123,6 +128,20 @@ class Runner:
             time.sleep(_LOOK_SECONDS)
         program.kill()
         program.wait()
+
+
+def _clear_ray() -> None:
+    """What the program has detached would hold GPUs against the next attempt, or the next run on these pods."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    for each in ray.util.list_named_actors(all_namespaces=True) if ray.is_initialized() else ():
+        if not each["name"].startswith("_ray_internal"):  # Such as the one that runs us.
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(each["name"], each["namespace"]))
+    for key, group in ray.util.placement_group_table().items() if ray.is_initialized() else ():
+        if group["state"] != "REMOVED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
 def _failure(code: int, crew: "Crew") -> Event:
@@ -155,6 +174,8 @@ def main() -> int:
     plan = Plan.load(file)
     if plan.local:
         exit_with_the_launcher(plan.door)
+    else:
+        os.umask(0o002)  # The reporter may be another user of our group.
     runner = Runner(plan)
     try:
         ending = json.loads(plan.refusal) if plan.refusal else runner.run()

@@ -45,7 +45,7 @@ def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -
         name=assignment.name,
         uid=assignment.uid,
         weights=not (only_checks and spec.storage and spec.storage.uri),  # There, no other pod would find them.
-        thorough=only_checks and spec.cluster.gpus > 0,
+        thorough=(only_checks or assignment.local) and spec.cluster.gpus > 0,
     )
     if only_checks:
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")

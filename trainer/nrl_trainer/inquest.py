@@ -10,6 +10,7 @@ from nrl_trainer.calls import dead
 from nrl_trainer.placement import Placed
 
 _ECHOES = (Cause.CRASHED, Cause.STALLED, Cause.EXCEPTION, Cause.STORAGE)
+_SIGNATURES = {Cause.GPU_FAULT: "GPU fault", Cause.HOST_MEMORY: "Host out of memory"}
 _ANSWER_SECONDS = 2
 
 
@@ -36,7 +37,8 @@ class Inquest:
         pods = [(pod, health) for pod, health in pods if pod.role == "trainer" or pod.address == ending.address]
 
         def found(cause: Cause, message: str, address: str | None) -> Ended:
-            return Ended(outcome="Failed", cause=cause, message=message, address=address)
+            signature = _SIGNATURES.get(cause)
+            return Ended(outcome="Failed", cause=cause, message=message, address=address, signature=signature)
 
         for pod, health in pods:
             if health and health.xids:

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-import torch
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from nrl_api.assignment import TrainingAssignment
-from nrl_api.errors import UserError
 from nrl_api.names import ray_resource
 from nrl_api.pods import Cluster, Workers
 from nrl_trainer.calls import gather
@@ -58,11 +56,6 @@ def connected(assignment: TrainingAssignment, variables: dict[str, str]) -> Iter
 
 
 def _local_options(cluster: Cluster) -> dict[str, Any]:
-    if cluster.gpus and cluster.gpus > (found := torch.cuda.device_count()):
-        raise UserError(
-            f"spec.cluster: the run asks for {cluster.gpus} GPUs, and this machine has {found}; "
-            "ask for fewer, as with --set cluster.trainer.gpus=0"
-        )
     return {
         "address": "local",
         "num_gpus": cluster.gpus,

@@ -35,6 +35,7 @@ VOLUME_OWNER = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
 CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
 
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _AGENT_PORT = 52365
 _ASSIGNMENT_ANNOTATION = f"{names.GROUP}/assignment"
 
@@ -177,11 +178,12 @@ class Templates:
         return {"spec": {"containers": [ray], "volumes": volumes}}
 
     def _reporter(self, shared: list[Json]) -> Json:
+        proxies = [each.document() for each in self.spec.env or () if each.name.upper() in _PROXY_VARIABLES]
         return {
             "name": REPORTER,
             "image": self.site.operator_image,
             "command": ["python", "-m", "nrl_operator.reporter"],
-            "env": [self._token(), *self._git_keys()],
+            "env": [self._token(), *self._git_keys(), *proxies],
             "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
             "resources": SMALL,
             "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},

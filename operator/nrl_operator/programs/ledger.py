@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from nrl_api import places
+from nrl_api.errors import UserError
 from nrl_api.progress import progress_of
 from nrl_api.run_directory import Row, RunDirectory
 from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Progress
@@ -15,7 +16,10 @@ _KEPT_IN_MEMORY = ("step", "reward", "stepSeconds")  # Of all but the last step.
 class Ledger:
     def __init__(self, directory: RunDirectory) -> None:
         self._directory, self._list = directory, directory.reported_checkpoints
-        self._rows = [_slim(row) for row in directory.metrics()]
+        rows = directory.metrics()
+        if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
+            raise UserError("the run directory's metrics.jsonl is nrl's to write; report through $NRL_PROGRESS instead")
+        self._rows = [_slim(row) for row in rows]
         self._unwritten: list[Row] = []
         self._rewind_to: int | None = None
         self._last: Report | None = None

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from nrl_api import places
 from nrl_api.causes import Cause
+from nrl_api.entrypoint import NEMO_CHECKPOINTS, overrides
+from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.spec import Spec
 from nrl_operator.programs.reports import Report
 
-_CHECKPOINTS = "checkpointing.checkpoint_dir"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _BANNER = re.compile(r"={25} (Epoch|Step) (\d{1,9})/(\d{1,9}) ={25}")
 _FIGURE = re.compile(r"\s*[•-] ([\w /()]{1,40}): (-?[\d.]+)s?\s*")
@@ -27,20 +28,22 @@ def command(spec: Spec, run_directory: str) -> list[str]:
     """What the user has set stays."""
     assert spec.entrypoint
     ours = {
-        "cluster.num_nodes": sum(workers.replicas for workers in spec.cluster.workers.values()),
+        "cluster.num_nodes": spec.cluster.trainer.replicas,
         "cluster.gpus_per_node": spec.cluster.trainer.gpus,
         "checkpointing.enabled": "true",
-        _CHECKPOINTS: _for_hydra(f"{run_directory}/checkpoints"),
+        NEMO_CHECKPOINTS: _for_hydra(f"{run_directory}/checkpoints"),
         "logger.log_dir": _for_hydra(f"{run_directory}/logs/nemo-rl"),
     }
-    given = _overrides(spec.entrypoint)
+    given = overrides(spec.entrypoint)
     return [*spec.entrypoint, *(f"{key}={value}" for key, value in ours.items() if key not in given)]
 
 
 def checkpoints(arguments: list[str]) -> dict[int, str]:
     """One is whole only under exactly this name."""
-    folder = Path(_overrides(arguments)[_CHECKPOINTS])
-    names = places.names(folder) if folder.is_absolute() else []
+    folder = Path(overrides(arguments)[NEMO_CHECKPOINTS])
+    if not folder.is_absolute():
+        raise UserError(f"spec.entrypoint: give {NEMO_CHECKPOINTS} an absolute path, or leave it out")
+    names = places.names(folder)
     return {int(found[1]): str(folder / name) for name in names if (found := re.fullmatch(r"step_(\d{1,9})", name))}
 
 
@@ -48,7 +51,7 @@ class Output:
     """Its banners count within an epoch, so we count finished steps from the checkpoint that it resumes."""
 
     def __init__(self, arguments: list[str], first_step: int) -> None:
-        limits = [value for key, value in _overrides(arguments).items() if key.endswith(".max_num_steps")]
+        limits = [value for key, value in overrides(arguments).items() if key.endswith(".max_num_steps")]
         self._limit = min([int(value) for value in limits if value.isdecimal()] + [10**9])
         self._first_step = self._step = first_step
         self._epochs, self._total = 1, 0
@@ -87,11 +90,6 @@ class Output:
         if newest_checkpoint <= self._first_step:
             return Ended(outcome="Failed", cause=Cause.EXCEPTION, message=f"{message}, and saved nothing new")
         return Ended(outcome="Stopped", cause=Cause.YIELDED, message=message)
-
-
-def _overrides(arguments: list[str]) -> dict[str, str]:
-    pairs = (argument.partition("=") for argument in arguments)
-    return {key.lstrip("+"): value.strip("'\"") for key, equals, value in pairs if equals}
 
 
 def _for_hydra(path: str) -> str:

@@ -1,6 +1,5 @@
 """One attempt of a user's program, seen from beside it: prepares its runner, and makes a summary of what it says."""
 
-import logging
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -23,8 +22,6 @@ from nrl_operator.programs.reports import Lines, Report
 from nrl_pod import packages
 from nrl_pod.plan import Plan, roles_of
 
-log = logging.getLogger(__name__)
-
 
 def runner_arguments(assignment: Assignment) -> list[str]:
     """For Python. The folder has a copy of our own code, since the image need not."""
@@ -41,7 +38,7 @@ class Program:
         self._ledger: Ledger | None = None
         self._plan: Plan | None = None
         self._nemo: nemo_rl.Output | None = None
-        self._unreadable = ""
+        self._unreadable = self._trouble = ""
         self._seen = Summary()
 
     def install_runner(self) -> None:
@@ -71,10 +68,11 @@ class Program:
             if self._nemo:
                 ledger.know_checkpoints(nemo_rl.checkpoints(self._plan.command))
             ledger.write()
+            self._trouble = ""
             if (packed := packages.packed(CodeFolder.behind(self._assignment.door))).exists():
                 staging.keep_packages(self._assignment, packed)
-        except (OSError, UserError) as error:
-            log.debug("Will try the run directory again: %s", error)
+        except Exception as error:  # noqa: BLE001 - the program can put anything in its run directory
+            self._trouble = one_line(f"Cannot record the program's progress, and will keep trying: {error!r}", 300)
         checkpoints = self._ledger.checkpoints() if self._ledger else None
         if ended and self._nemo:
             ended = self._nemo.verdict(ended, checkpoints[0].step if checkpoints else 0)
@@ -84,7 +82,8 @@ class Program:
         """As of the last `catch_up`. `tail` is the end of its output."""
         summary, seen = self._channel.summary(), self._seen
         ended = summary.ended if self._plan and self._plan.refusal else seen.ended
-        changes = {"checkpoints": seen.checkpoints, "concerns": {"ProgressUnreadable": self._unreadable}, "ended": None}
+        concerns = {"ProgressUnreadable": self._trouble or self._unreadable}
+        changes = {"checkpoints": seen.checkpoints, "concerns": concerns, "ended": None}
         summary = summary.model_copy(update=changes)
         summary = summary.after(Advanced(progress=seen.progress)) if seen.progress else summary
         return summary.after(_explained(ended, tail)) if ended else summary
@@ -108,11 +107,8 @@ class Program:
         try:
             self._set_up()
             saved = self._saved(command)
-        except (UserError, OSError) as error:
-            passing = isinstance(error, OSError) and not isinstance(error, PermissionError)
-            cause = error.kind if isinstance(error, PassingError) else Cause.STORAGE if passing else Cause.BAD_INPUT
-            message = str(error) if isinstance(error, UserError) else f"cannot use the storage: {error}"
-            refusal = Ended(outcome="Failed", cause=cause, message=one_line(message)).model_dump_json(by_alias=True)
+        except Exception as error:  # noqa: BLE001 - or the runner would wait for its plan in vain
+            refusal = _refusal(error).model_dump_json(by_alias=True)
         return Plan(
             command=command,
             environment={
@@ -154,6 +150,20 @@ class Program:
         with suppress(OSError):
             ledger.write()
         return {each.step: each.path for each in ledger.checkpoints()}
+
+
+def _refusal(error: Exception) -> Ended:
+    cause, message = Cause.BAD_INPUT, str(error)
+    if isinstance(error, PassingError):
+        cause = error.kind
+    elif isinstance(error, OSError):
+        cause, message = (
+            cause if isinstance(error, PermissionError) else Cause.STORAGE,
+            f"cannot use the storage: {error}",
+        )
+    elif not isinstance(error, UserError):
+        cause, message = Cause.EXCEPTION, f"cannot prepare the program: {error!r}"
+    return Ended(outcome="Failed", cause=cause, message=one_line(message))
 
 
 def _explained(ended: Ended, tail: list[str]) -> Ended:

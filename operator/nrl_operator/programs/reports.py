@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from nrl_api.base import Strict
 from nrl_api.errors import UserError
@@ -21,6 +22,14 @@ class Report(Strict):
     total_steps: int | None = Field(default=None, ge=1, le=10**9)
     metrics: dict[MetricName, Figure] | None = Field(default=None, max_length=32)
     checkpoint: str | None = Field(default=None, min_length=1, max_length=1024)
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _without_gaps(cls, metrics: object) -> object:
+        """A loss that is NaN must not hide the step."""
+        if not isinstance(metrics, dict):
+            return metrics
+        return {name: value for name, value in metrics.items() if value not in (None, inf, -inf) and value == value}
 
     @classmethod
     def parse(cls, line: str) -> "Report":

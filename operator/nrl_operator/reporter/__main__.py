@@ -37,4 +37,5 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
+    os.umask(0o002)  # A program may run as another user of our group.
     asyncio.run(_serve())

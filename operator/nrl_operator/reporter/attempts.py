@@ -35,7 +35,6 @@ class Attempts:
     def channel(self, job: str) -> Channel:
         if job not in self._channels:
             (self._folder / job).mkdir(exist_ok=True)
-            (self._folder / job).chmod(0o777)  # The Ray container may run as another user.
             self._channels[job] = Channel(self._folder / job, attempt_of(job))
         return self._channels[job]
 
@@ -67,14 +66,14 @@ class Attempts:
         summary = job.program.summary(tail) if job and job.program else channel.summary()
         return summary.model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
 
-    def tell(self, name: str, *, with_ending: bool) -> Summary:
-        """The summary, for the operator. It may hear of an ending only once the log has been saved."""
+    def tell(self, name: str, *, with_ending: bool) -> Summary | None:
+        """For the operator. It may hear of an ending only once the log is saved, and a program's reports are read."""
         summary = self.summary(name)
         if not with_ending:
             return summary.model_copy(update={"ended": None})
         if summary.ended and name in self._jobs:
             self._jobs[name].told = True
-        return summary
+        return summary if summary.ended else None
 
     def has_unread_ending(self) -> bool:
         return any(not job.told and self.channel(name).summary().ended for name, job in list(self._jobs.items())[-1:])

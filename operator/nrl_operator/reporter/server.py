@@ -38,7 +38,8 @@ def application(attempts: Attempts, token: str) -> web.Application:
         ):  # The operator may delete the pod on this answer, so the log is saved first.
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, now=True), _PATIENCE_SECONDS)
-        return web.json_response(attempts.tell(job, with_ending=bool(ended)).document())
+        found = attempts.tell(job, with_ending=bool(ended))
+        return web.json_response(found.document()) if found else web.Response(status=503)
 
     async def assign(request: web.Request) -> web.Response:
         attempts.assign(request.match_info["job"], Assignment.model_validate_json(await request.read()))

@@ -71,7 +71,7 @@ def trainer(spec: TrainingSpec, shape: Shape) -> Need:
 
 def engine(spec: TrainingSpec, shape: Shape) -> Need:
     """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
-    from nrl_trainer.engines.vllm_engine import _GPU_SHARE_ALONE, _GPU_SHARE_IN_TURNS
+    from nrl_trainer.engines.vllm_engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
 
     rollout, arguments = spec.rollout, spec.rollout.engine_args or {}
     weights = _width(spec) * shape.parameters / rollout.tensor_parallel
@@ -79,7 +79,7 @@ def engine(spec: TrainingSpec, shape: Shape) -> Need:
     cache = 2 * len(shape.dense) * heads * shape.head * _width(spec) * shape.length
     if rollout.engine != "vllm":
         return Need(weights, weights + cache * spec.algorithm.group_size + _OVERHEAD)
-    share = arguments.get("gpu_memory_utilization", _GPU_SHARE_ALONE if spec.cluster.rollout else _GPU_SHARE_IN_TURNS)
+    share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_IN_TURNS)
     # With a cache of a stated size, vLLM does not keep to its share.
     share = share if isinstance(share, int | float) and share > 0 and "kv_cache_memory_bytes" not in arguments else 1
     offloads = any("offload" in name for name in arguments)
