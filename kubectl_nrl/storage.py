@@ -1,72 +1,145 @@
-"""Reaches files in a run's storage: through its head pod while that lives, and else through a short-lived pod."""
+"""Reaches files in a run's storage, on a claim or in an object store, and outlasts a lost pod or connection."""
 
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self, TypeVar, get_type_hints
 
-from kubectl_nrl import terminal
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
-from nrl_api import names
+from pydantic import ValidationError
+
+from kubectl_nrl import frames, terminal
+from kubectl_nrl.gateway import Gateway
+from kubectl_nrl.kubectl import POLL_SECONDS, Kubectl, KubectlError, Object
 from nrl_api.errors import UserError
-from nrl_api.status import Reader
-from nrl_operator.manifests import objects
-from nrl_operator.manifests.inputs import Owner
 from nrl_operator.manifests.pods import REPORTER
-from nrl_operator.pod_state import PodState
+from nrl_operator.questions import Answer, FindSize, Question, wording
+from nrl_operator.transfer import REFUSED
 
-_START_SECONDS = 180
+_T = TypeVar("_T")
+_SMALL_BYTES = 2**20  # Sending this in vain is quicker than asking first.
 _TRANSFER = ("python", "-m", "nrl_operator.transfer")
 _READ = '[ ! -e "$1" ] || tail -c "+$2" -- "$1" | head -c "$3"'
+
+
+class Part(NamedTuple):
+    """A range of a file."""
+
+    name: str
+    offset: int
+    size: int
+
+
+def run_directory(run: Object) -> str:
+    status = run.get("status", {})
+    if not status.get("runDirectory"):
+        reason = status.get("message") or "no status"
+        raise UserError(f"{run['metadata']['name']} has no files, since it has not started: {reason}")
+    return str(status["runDirectory"])
 
 
 class Storage:
     CHUNK = 32 * 2**20
 
-    def __init__(self, kubectl: Kubectl) -> None:
-        self._kubectl = kubectl
-        self._pod: str | None = None
-        self._own_pods: list[str] = []
+    def __init__(self, kubectl: Kubectl, *, patience: float = 20, via_head: bool = True) -> None:
+        """It gives up once it has made no headway for `patience` seconds."""
+        self._kubectl, self._patience, self._via_head = kubectl, patience, via_head
+        self._gateways: dict[tuple[str, bool], Gateway] = {}
+        self._failing_since: float | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._own_pods:
-            with suppress(KubectlError):  # They also end by themselves, and go with the run.
-                self._kubectl("delete", "pod", "--wait=false", "--ignore-not-found", *self._own_pods)
+        for gateway in self._gateways.values():
+            gateway.close()
 
     def read(self, run: Object, path: str, offset: int) -> bytes:
         """Up to CHUNK bytes. A missing file is empty."""
-        pod, self._pod = self._pod or self._head(run) or self._start_reader(run), None
         command = ["sh", "-c", _READ, "sh", path, str(offset + 1), str(self.CHUNK)]
         if "://" in path:
             command = [*_TRANSFER, "read", path, str(offset), str(self.CHUNK)]
-        data = self._kubectl("exec", pod, f"--container={REPORTER}", "--", *command)
-        self._pod = pod
-        return data
+        return self._exec(run, command, bytes)
+
+    def ask(self, run: Object, location: str, question: Question[Answer]) -> Answer:
+        kind: type[Answer] = get_type_hints(question.answer)["return"]
+        return self._exec(run, [*_TRANSFER, "ask", location, wording(question)], kind.model_validate_json)
+
+    def stream(self, run: Object, folder: str, parts: Iterable[Part]) -> Iterator[bytes]:
+        """The parts in turn, in checked blocks of which none spans two. After a failure it goes on where it was."""
+        left, gateway = deque(part for part in parts if part.size), self._gateway(run, writing=False)
+        while left:
+            try:
+                command = self._kubectl.command(*_in(gateway.pod(), stdin=True), *_TRANSFER, "send", folder)
+                for block in frames.blocks(command, list(left), sum(part.size for part in left)):
+                    name, offset, size = left.popleft()
+                    if len(block) < size:
+                        left.appendleft(Part(name, offset + len(block), size - len(block)))
+                    self._failing_since = None
+                    yield block
+            except KubectlError as error:
+                self._bear(error, gateway)
+
+    def contents(self, run: Object, path: str, last: int | None = None) -> bytes:
+        """All of a file, or its `last` bytes, checked. A missing file is empty."""
+        folder, _, name = path.rpartition("/")
+        size = self.ask(run, path, FindSize()).size
+        start = 0 if last is None else max(0, size - last)
+        return b"".join(self.stream(run, folder, [Part(name, start, size - start)]))
 
     def upload(self, run: Object, file: Path, digest: str, location: str) -> None:
         """Unless the storage has that content there already."""
-        there = ("exec", self._start_reader(run, writing=True), "--stdin", "--", *_TRANSFER)
-        if self._kubectl(*there, "checksum", location).decode().strip() != digest:
-            terminal.note(f"Uploading {file.stat().st_size / 1e6:.1f} MB of code and data")
-            self._kubectl(*there, "write", location, digest, file=file)
+        size, write = file.stat().st_size, [*_TRANSFER, "write", location, digest]
+        news = f"Uploading {terminal.size(size)} of code and data"
+        if size <= _SMALL_BYTES:
+            if self._exec(run, write, bytes, writing=True, file=file):
+                terminal.note(news)
+        elif self._exec(run, [*_TRANSFER, "checksum", location], bytes.strip, writing=True) != digest.encode():
+            terminal.note(news)
+            self._exec(run, write, bytes, writing=True, file=file)
 
-    def _head(self, run: Object) -> str | None:
-        selector = f"{names.UID_LABEL}={run['metadata']['uid']},{names.ROLE_LABEL}=head"
-        heads = map(PodState.of, self._kubectl.json("get", "pods", f"--selector={selector}")["items"])
-        return next((head.name for head in heads if head.ready), None)
+    def remove(self, run: Object, location: str) -> None:
+        self._exec(run, [*_TRANSFER, "remove", location], bytes, writing=True)
 
-    def _start_reader(self, run: Object, *, writing: bool = False) -> str:
-        reader = Reader.model_validate(run["status"]["reader"])
-        wanted = objects.reader_pod(Owner.of(run), run["spec"], reader, writing=writing)
-        pod = self._kubectl.json("create", "--filename=-", body=wanted)
-        name: str = pod["metadata"]["name"]
-        self._own_pods.append(name)
-        deadline = time.monotonic() + _START_SECONDS
-        while not (state := PodState.of(self._kubectl.json("get", "pod", name))).ready:
-            if time.monotonic() > deadline or "not found" in (state.problem or ""):
-                raise UserError(f"cannot reach the run's storage: {state.problem or f'the pod {name} did not start'}")
-            time.sleep(0.3)
-        return name
+    def _exec(
+        self,
+        run: Object,
+        command: list[str],
+        parse: Callable[[bytes], _T],
+        *,
+        writing: bool = False,
+        file: Path | None = None,
+    ) -> _T:
+        gateway, self._failing_since = self._gateway(run, writing=writing), None
+        while True:
+            try:
+                result = parse(self._kubectl(*_in(gateway.pod(), stdin=bool(file)), *command, file=file))
+            except KubectlError as error:
+                self._bear(error, gateway)
+            except ValidationError:
+                self._bear(KubectlError("the answer from the run's storage was cut short"), gateway)
+            else:
+                self._failing_since = None
+                return result
+
+    def _gateway(self, run: Object, *, writing: bool) -> Gateway:
+        new = Gateway(self._kubectl, run, writing=writing, via_head=self._via_head)
+        return self._gateways.setdefault((run["metadata"]["uid"], writing), new)
+
+    def _bear(self, error: KubectlError, gateway: Gateway) -> None:
+        """Returns when it is time for another try."""
+        reason, refused, _ = str(error).partition(f" command terminated with exit code {REFUSED}")
+        if refused or "forbidden" in reason.lower():
+            raise KubectlError(reason) from None
+        gateway.failed()
+        if self._failing_since is None:  # Most often the pod has just ended, so the first time is no news.
+            self._failing_since = time.monotonic()
+        elif (waited := time.monotonic() - self._failing_since) > self._patience:
+            raise error
+        else:
+            terminal.note(f"warning: {error}; trying again")
+            time.sleep(min(10, max(POLL_SECONDS, waited / 2)))
+
+
+def _in(pod: str, *, stdin: bool) -> list[str]:
+    return ["exec", pod, f"--container={REPORTER}", *(["--stdin"] if stdin else []), "--"]

@@ -1,20 +1,54 @@
 """`python -m nrl_operator.transfer VERB LOCATION …`, which the plugin runs in a pod that can reach a run's storage."""
 
+import errno
+import json
 import secrets
 import shutil
+import struct
 import sys
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 from nrl_api import places
+from nrl_api.errors import UserError
+
+FRAME = struct.Struct(">II")  # Before each block that `send` writes: its length and its CRC-32.
+BLOCK_BYTES = 2**23
+REFUSED = 3  # The exit code of a failure that another try would not mend.
+_PASSING = (errno.EIO, errno.ESTALE, errno.EBUSY)
+
+
+def read_range(file: Path, offset: int, size: int) -> bytes:
+    """One request to an object store. An open file there reads ahead, and fails once the object has grown."""
+    if not places.on_disk(file):
+        return bytes(cast(Any, file).fs.cat_file(str(file), start=offset, end=offset + size)) if size else b""
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(size)
 
 
 def read(file: Path, offset: str, size: str) -> None:
     """A missing file is empty."""
-    with suppress(FileNotFoundError), file.open("rb") as stream:
-        stream.seek(int(offset))
-        sys.stdout.buffer.write(stream.read(int(size)))
+    if (left := (places.size(file) or 0) - int(offset)) > 0:
+        with suppress(FileNotFoundError):
+            sys.stdout.buffer.write(read_range(file, int(offset), min(left, int(size))))
+
+
+def send(folder: Path) -> None:
+    """The ranges that standard input lists, each as a file's name, an offset and a size."""
+    for name, offset, size in json.load(sys.stdin):
+        for at in range(offset, offset + size, BLOCK_BYTES):
+            wanted = min(BLOCK_BYTES, offset + size - at)
+            try:
+                data = read_range(folder / name, at, wanted)
+            except FileNotFoundError:
+                data = b""
+            if len(data) != wanted:
+                raise UserError(f"{name} was removed or replaced while it was read; try again")
+            sys.stdout.buffer.writelines([FRAME.pack(wanted, zlib.crc32(data)), data])
 
 
 def checksum(file: Path) -> None:
@@ -23,24 +57,43 @@ def checksum(file: Path) -> None:
 
 def write(file: Path, digest: str) -> None:
     """From standard input. Another launch may be writing the same file, and a lost connection looks like its end."""
+    if places.sha256(file) == digest:
+        while sys.stdin.buffer.read(BLOCK_BYTES):
+            pass
+        return
     places.make_folder(file.parent)
     draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}{places.UNFINISHED}")
     try:
         with draft.open("wb") as stream:
             shutil.copyfileobj(sys.stdin.buffer, stream)
         if places.sha256(draft) != digest:
-            raise OSError("the upload was cut short")
+            raise ConnectionError("the upload was cut short")
         places.flush(draft)
         draft.rename(file)
     finally:
         draft.unlink(missing_ok=True)
+    print("written")
+
+
+def ask(location: Path, question: str) -> None:
+    from nrl_operator import questions  # With pydantic, which an upload need not wait for.
+
+    print(questions.answer(location, question))
+
+
+def main(verb: str, location: str, *arguments: str) -> int:
+    verbs: dict[str, Callable[..., None]] = {
+        each.__name__: each for each in (read, send, checksum, write, ask, places.remove)
+    }
+    try:
+        with places.as_os_errors(target := places.place(location)):
+            verbs[verb](target, *arguments)
+    except (OSError, UserError) as error:
+        print(f"cannot use {location}: {error}", file=sys.stderr)
+        passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING
+        return 1 if passing else REFUSED
+    return 0
 
 
 if __name__ == "__main__":
-    verb, location, *arguments = sys.argv[1:]
-    try:
-        with places.as_os_errors(target := places.place(location)):
-            verbs: dict[str, Callable[..., None]] = {"read": read, "checksum": checksum, "write": write}
-            verbs[verb](target, *arguments)
-    except OSError as error:
-        sys.exit(f"cannot use {location}: {error}")
+    sys.exit(main(*sys.argv[1:]))

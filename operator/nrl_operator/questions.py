@@ -1,0 +1,203 @@
+"""What the plugin asks of a storage. The answer is worked out in a pod, where many small reads are quick."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+from pydantic import Field
+
+from nrl_api import checkpoints, places
+from nrl_api.base import Record
+from nrl_api.recovery import Best
+from nrl_api.run_directory import RunDirectory
+from nrl_operator import log_index
+
+Answer = TypeVar("Answer", bound=Record)
+_RUN_DIRECTORY = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
+
+
+class Question(Record, Generic[Answer]):
+    def answer(self, location: Path) -> Answer:
+        raise NotImplementedError
+
+
+class Size(Record):
+    size: int
+
+
+class FindSize(Question[Size]):
+    def answer(self, location: Path) -> Size:
+        return Size(size=places.size(location) or 0)
+
+
+class Files(Record):
+    sizes: dict[str, int]
+
+
+class ListFiles(Question[Files]):
+    def answer(self, location: Path) -> Files:
+        return Files(sizes={name: size for name, size, _ in _walk(location)})
+
+
+class Export(Files):
+    step: int | None
+
+
+class FindModel(Question[Export]):
+    def answer(self, location: Path) -> Export:
+        directory = RunDirectory(location)
+        return Export(step=directory.exported_step(), sizes=ListFiles().answer(directory.model).sizes)
+
+
+class Shelved(Record):
+    step: int
+    size: int | None = None
+    reward: float | None = None
+    best: bool = False
+    damage: str | None = None
+
+
+class Shelf(Record):
+    checkpoints: list[Shelved] = Field(description="Newest first.")
+
+
+class ListCheckpoints(Question[Shelf]):
+    best: Best
+
+    def answer(self, location: Path) -> Shelf:
+        shelf = RunDirectory(location).checkpoints
+        found = shelf.survey()
+        best = checkpoints.best([each for each in found.values() if isinstance(each, checkpoints.Stored)], self.best)
+        return Shelf(
+            checkpoints=[
+                Shelved(
+                    step=step,
+                    size=sum(size for _, size, _ in _walk(shelf.folder(step))),
+                    reward=None if isinstance(each, str) else each.manifest.metrics.get("reward"),
+                    best=each is best,
+                    damage=each if isinstance(each, str) else None,
+                )
+                for step, each in found.items()
+            ]
+        )
+
+
+class Samples(Record):
+    span: tuple[int, int] | None = Field(description="The first and the last step that have any.")
+    step: int | None = None
+    lines: list[str] = Field(default_factory=list)
+
+
+class ReadSamples(Question[Samples]):
+    step: int | None = Field(description="None: the newest.")
+
+    def answer(self, location: Path) -> Samples:
+        names = (re.fullmatch(r"step-([1-9]\d*)\.jsonl", name) for name in places.names(location / "samples"))
+        steps = sorted(int(name[1]) for name in names if name)
+        span = (steps[0], steps[-1]) if steps else None
+        for step in reversed(steps) if self.step is None else [self.step]:
+            with suppress(FileNotFoundError):
+                text = places.read(location / "samples" / f"step-{step}.jsonl").decode(errors="replace")
+                if lines := text.split("\n")[:-1]:  # The newest may be half written.
+                    return Samples(span=span, step=step, lines=lines)
+        return Samples(span=span)
+
+
+class Window(Record):
+    attempt: int
+    offset: int
+    end: int = Field(description="The size of the last attempt's log, when the lines were counted.")
+    empty: bool = Field(default=False, description="Whether no line so far is wanted.")
+
+
+class FindLines(Question[Window]):
+    """Where to begin reading the logs of the attempts from `first` to `last`."""
+
+    first: int
+    last: int
+    role: str | None
+    tail: int | None
+    seconds: float | None
+
+    def answer(self, location: Path) -> Window:
+        directory, now, left = RunDirectory(location), time.time(), self.tail
+        end = places.size(directory.log(self.last)) or 0
+        start: tuple[int, int] | None = None
+        for attempt in range(self.last, self.first - 1, -1):
+            if left == 0:
+                break
+            log = directory.log(attempt)
+            size = end if attempt == self.last else places.size(log) or 0
+            floor = 0 if self.seconds is None else log_index.offset_at(log, size, now - self.seconds)
+            if left is None:
+                start = (attempt, floor) if floor < size else start
+                continue
+            for offset, line in log_index.lines_backwards(log, size):
+                if offset < floor or not left:
+                    break
+                if offset < size and self.role in (None, log_index.role_of(line)):
+                    start, left = (attempt, offset), left - 1
+        if start:
+            return Window(attempt=start[0], offset=start[1], end=end)
+        unfinished, _ = next(log_index.lines_backwards(directory.log(self.last), end))  # Not from a line's middle.
+        return Window(attempt=self.last, offset=unfinished, end=end, empty=True)
+
+
+class Folder(Record):
+    name: str
+    size: int
+    idle_seconds: float = Field(description="Since a file in it was last written.")
+
+
+class Folders(Record):
+    folders: list[Folder]
+
+
+class ListRuns(Question[Folders]):
+    """Only folders that are named as the operator names them."""
+
+    def answer(self, location: Path) -> Folders:
+        found = []
+        for name in sorted(filter(_RUN_DIRECTORY.fullmatch, places.names(location))):
+            if not (location / name).is_symlink() and (files := list(_walk(location / name))):
+                idle = time.time() - max(written for _, _, written in files)
+                found.append(Folder(name=name, size=sum(size for _, size, _ in files), idle_seconds=idle))
+        return Folders(folders=found)
+
+
+_KINDS: list[type[Question[Any]]] = [FindSize, ListFiles, FindModel, ListCheckpoints, ReadSamples, FindLines, ListRuns]
+
+
+def wording(question: Question[Any]) -> str:
+    return f"{type(question).__name__} {question.model_dump_json(by_alias=True)}"
+
+
+def answer(location: Path, words: str) -> str:
+    name, _, fields = words.partition(" ")
+    question = {kind.__name__: kind for kind in _KINDS}[name].model_validate_json(fields)
+    return str(question.answer(location).model_dump_json())
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, int, float]]:
+    """Each file below it: its path from there, its size, and when it was written."""
+    if not places.on_disk(folder):
+        prefix = str(folder).partition("://")[2].rstrip("/") + "/"
+        for key, each in cast(Any, folder).fs.find(prefix, detail=True).items():
+            if key.startswith(prefix) and not key.endswith("/"):
+                yield key.removeprefix(prefix), each["size"], each["LastModified"].timestamp()
+        return
+    for home, _, names in os.walk(folder, onerror=_unless_gone):
+        for file in (Path(home, name) for name in names):
+            with suppress(FileNotFoundError):
+                found = file.stat()
+                yield str(file.relative_to(folder)), found.st_size, found.st_mtime
+
+
+def _unless_gone(error: OSError) -> None:
+    """A folder that cannot be read must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
