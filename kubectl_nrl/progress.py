@@ -1,5 +1,7 @@
 """Shows a run's progress: a bar on a terminal, and a line for each change elsewhere."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Self
 
@@ -42,7 +44,7 @@ class ProgressView:
         if not progress or progress.step == self._step:
             return
         self._step = progress.step
-        parts = [f"step {progress.step}/{progress.total_steps}"]
+        parts = [f"step {progress.step}" + (f"/{progress.total_steps}" if progress.total_steps else "")]
         if "reward" in progress.metrics:
             parts.append(f"reward {progress.metrics['reward']:.3f}")
         if progress.seconds_left:
@@ -50,3 +52,14 @@ class ProgressView:
         self._bar.update(self._task, completed=progress.step, total=progress.total_steps, description="  ".join(parts))
         if not self._live and not quietly:
             self.print("  ".join(parts))
+
+
+@contextmanager
+def bytes_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """On a terminal only. Gives the function that advances it."""
+    console, kinds = Console(stderr=True), rich.progress
+    columns = (kinds.BarColumn(30), kinds.DownloadColumn(), kinds.TransferSpeedColumn(), kinds.TimeRemainingColumn())
+    bar = kinds.Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    task = bar.add_task("", total=total)
+    with bar if console.is_interactive else nullcontext():
+        yield lambda count: bar.advance(task, count)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def harmless(text: str) -> str:
@@ -39,3 +40,32 @@ def duration(seconds: float) -> str:
 
 def age(timestamp: str) -> str:
     return duration((datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds())
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def indented(text: str, indent: str = "  ") -> str:
+    """Every line, so that none can pass for a heading of ours."""
+    return "\n".join(indent + line for line in harmless(text).split("\n"))
+
+
+def chart(values: Sequence[float], height: int = 6, width: int = 60) -> str:
+    """Bars from the least value to the greatest, which label the axis."""
+    low, high = min(values), max(values)
+    span = high / 2 - low / 2  # In halves, which cannot overflow.
+    levels = [1 + round((value / 2 - low / 2) / span * (8 * height - 1)) if span else 4 for value in values]
+    rows, each = height if span else 1, min(3, max(1, width // len(values)))
+    labels = {0: f"{low:.4g}", rows - 1: f"{high:.4g}"}
+    margin = max(map(len, labels.values()))
+    lines = (
+        f"{labels.get(row, ''):>{margin}} {'┤' if row in labels else '│'}"
+        + "".join(_EIGHTHS[min(8, max(0, level - 8 * row))] * each for level in levels)
+        for row in reversed(range(rows))
+    )
+    return "\n".join(line.rstrip() for line in lines)

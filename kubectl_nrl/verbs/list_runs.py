@@ -35,7 +35,7 @@ def _row(run: Object) -> list[object]:
         metadata["namespace"],
         metadata["name"],
         status.get("phase"),
-        f"{progress['step']}/{progress['totalSteps']}" if progress else None,
+        "/".join(str(progress[key]) for key in ("step", "totalSteps") if key in progress) if progress else None,
         (progress or {}).get("metrics", {}).get("reward"),
         next((checkpoint["step"] for checkpoint in status.get("checkpoints", ())), None),
         terminal.age(metadata["creationTimestamp"]),
