@@ -1,59 +1,75 @@
-import codecs
-import time
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl, KubectlError, phase
+from kubectl_nrl import options
+from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl, phase
 from nrl_api.errors import UserError
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
+
+
+def seconds_in(duration: str) -> float | None:
+    """As kubectl reads it, to which 0 means no limit."""
+    if not re.fullmatch(f"0|(?:{_AMOUNT})+", duration):
+        raise typer.BadParameter(f"--since takes a duration such as 30s, 5m or 1h30m, and not {duration!r}")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None
 
 
 def logs(
     name: options.Run,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends or is stopped.")] = False,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt's log.")] = None,
+    role: Annotated[Literal["head", "trainer", "rollout"] | None, typer.Option(help="Only this role's lines.")] = None,
+    tail: Annotated[int, typer.Option(min=-1, help="Begin with the last so many lines. -1: all.")] = -1,
+    since: Annotated[str, typer.Option(metavar="DURATION", help="Only lines newer than this, such as 5m.")] = "0",
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Print a run's whole log, attempt after attempt, also once its pods are gone."""
+    """Print a run's log, attempt after attempt, also once its pods are gone."""
+    from kubectl_nrl.log_reader import LogReader
     from kubectl_nrl.storage import Storage
     from nrl_api.run_directory import log_path
     from nrl_api.status import Status
+    from nrl_operator.questions import FindLines, Window
 
+    seconds, count = seconds_in(since), None if tail < 0 else tail
     kubectl = Kubectl(namespace, context, kubeconfig)
-    # Reading by position means that a lost connection can neither drop nor repeat a line.
-    attempt, offset, last_read = 1, 0, time.monotonic()
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    with Storage(kubectl) as storage:
-        for run in kubectl.watch(kubectl.run(name)):
-            status = Status.model_validate(run.get("status", {}))
-            last_look = not follow or phase(run) in ("Succeeded", "Failed", "Suspended")
-            directory = status.run_directory or ""
-            newest = status.logs.path if status.logs else None
-            started = [
-                each.number for each in status.attempts if each.head or log_path(directory, each.number) == newest
-            ]
-            if not started and last_look:
-                raise UserError(
-                    f"{name} has no log, since its trainer has not started: {status.message or 'no status'}"
-                )
-            try:
-                while started and status.run_directory:
-                    data = storage.read(run, log_path(directory, attempt), offset)
-                    offset += len(data)
-                    terminal.say(decoder.decode(data), end="")
-                    if not data and attempt < started[-1]:
-                        attempt, offset = attempt + 1, 0
-                    elif len(data) < storage.CHUNK and attempt >= started[-1]:
-                        break
-            except KubectlError as error:
-                # The head may have gone between two looks, and then a pod of our own takes over.
-                if "forbidden" in str(error).lower() or time.monotonic() - last_read > (
-                    PATIENCE_SECONDS if follow else 20
-                ):
-                    raise
+    run = kubectl.run(name)
+    if role not in (None, "head") and "entrypoint" in run["spec"]:
+        raise UserError(f"--role {role}: {name} runs a program of its own, whose workers have no roles; leave it out")
+    attempts = max((each["number"] for each in run.get("status", {}).get("attempts", ())), default=1)
+    if attempt and attempt > attempts:
+        raise UserError(f"{name} has no attempt {attempt}; its newest is {attempts}")
+    reader = None
+    with Storage(kubectl, patience=PATIENCE_SECONDS) if follow else Storage(kubectl) as storage:
+        for current in kubectl.watch(run):
+            status = Status.model_validate(current.get("status", {}))
+            directory, newest = status.run_directory or "", status.logs.path if status.logs else None
+            started = [a.number for a in status.attempts if a.head or log_path(directory, a.number) == newest]
+            over = attempt and not any(a.number == attempt and not a.outcome for a in status.attempts)
+            last_look = not follow or phase(current) in ("Succeeded", "Failed", "Suspended") or (over and started)
+            if not started or not directory:
+                if last_look:
+                    reason = status.message or "no status"
+                    raise UserError(f"{name} has no log, since its trainer has not started: {reason}")
                 continue
+            last, end = attempt or started[-1], None
+            if not reader:
+                window = Window(attempt=1, offset=0, end=0)
+                if attempt or seconds or count is not None:
+                    question = FindLines(first=attempt or 1, last=last, role=role, tail=count, seconds=seconds)
+                    window = storage.ask(current, directory, question)
+                if attempt and last_look and not window.end:
+                    raise UserError(f"attempt {attempt} of {name} has no log; see kubectl nrl status {name}")
+                if window.empty and last_look:
+                    return
+                end = window.end if count and not follow else None
+                reader = LogReader(storage, window.attempt, window.offset, role, bool(role) or count is not None)
+            reader.catch_up(current, last, end)
             if last_look:
+                reader.finish()
                 return
-            last_read = time.monotonic()

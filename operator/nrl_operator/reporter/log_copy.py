@@ -3,11 +3,13 @@
 import logging
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nrl_api import places
 from nrl_api.status import MAX_TAIL_LINES
+from nrl_operator import log_index
 
 log = logging.getLogger(__name__)
 _CHUNK = 2**23
@@ -23,10 +25,15 @@ class LogCopy:
         self._saved = 0
         self._failing = False
         self._pause_until = 0.0
+        self._seen, self._seen_at = 0, 0.0
+        self._inherited: int | None = None  # What a reporter before this one has saved, and so is not new.
+        self._unindexed: list[tuple[float, int]] = []
 
     def catch_up(self, *, now: bool = False) -> None:
         """The target's size says how far the copy has come, so a restart loses nothing and repeats nothing."""
-        if (places.size(self._source) or 0) > self._saved and (now or time.monotonic() > self._pause_until):
+        size = places.size(self._source) or 0
+        self._note_growth(size)
+        if (size > self._saved or self._unindexed) and (now or time.monotonic() > self._pause_until):
             self._save()
         while data := self._read(self._echoed or 0, _CHUNK):
             self._echo.write(data)
@@ -39,10 +46,26 @@ class LogCopy:
         whole = lines[1:] if start and len(lines) > 1 else lines
         return [_UNPRINTABLE.sub("", line) for line in whole if line.strip()][-MAX_TAIL_LINES:]
 
+    def _note_growth(self, size: int) -> None:
+        if size > self._seen and abs(time.time() - self._seen_at) >= log_index.GRAIN_SECONDS:
+            self._seen_at = time.time()
+            self._unindexed.append((self._seen_at, self._seen))
+        self._seen = size
+
+    def _save_index(self, inherited: int) -> None:
+        """Before the lines, so that a reader who finds them finds their time. It never holds them up."""
+        entries = (log_index.entry(seen, max(offset, inherited)) for seen, offset in self._unindexed)
+        if data := b"".join(entries):
+            with suppress(OSError):
+                places.append(log_index.index_of(self._target), data)
+                self._unindexed.clear()
+
     def _save(self) -> None:
         try:
             self._saved = places.size(self._target) or 0
             self._echoed = self._saved if self._echoed is None else self._echoed
+            self._inherited = self._saved if self._inherited is None else self._inherited
+            self._save_index(self._inherited)
             while data := self._read(self._saved, _CHUNK):
                 places.append(self._target, data)
                 self._saved += len(data)
