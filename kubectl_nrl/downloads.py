@@ -1,0 +1,129 @@
+"""Brings a run's results to this machine."""
+
+import hashlib
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from pydantic import ValidationError
+
+from kubectl_nrl import terminal, torch_files
+from kubectl_nrl.drafts import below, draft_of
+from kubectl_nrl.kubectl import Object
+from kubectl_nrl.progress import bytes_bar
+from kubectl_nrl.safetensors_files import WeightFiles
+from kubectl_nrl.shelf import Entry
+from kubectl_nrl.storage import Part, Storage, run_directory
+from nrl_api import recovery
+from nrl_api.errors import UserError
+from nrl_api.stored import Manifest
+from nrl_operator.questions import FindModel, ListFiles
+
+_METADATA = ".metadata"
+
+
+@dataclass(frozen=True)
+class Downloads:
+    storage: Storage
+    run: Object
+
+    @property
+    def _name(self) -> str:
+        return str(self.run["metadata"]["name"])
+
+    def model(self, target: Path) -> None:
+        directory = run_directory(self.run)
+        export = self.storage.ask(self.run, directory, FindModel())
+        # An object store shows our trainer's export while it is written. A program of the user's notes no step.
+        if not export.sizes or (export.step is None and "entrypoint" not in self.run["spec"]):
+            raise UserError(
+                f"{self._name} has no model yet, which a run writes as it finishes; try --checkpoint latest"
+            )
+        with draft_of(target, sum(export.sizes.values())) as draft:
+            self._copy(f"{directory}/model", export.sizes, draft)
+            if self.storage.ask(self.run, directory, FindModel()) != export:
+                raise UserError(f"the model of {self._name} changed while it was read; try again")
+
+    def logs(self, target: Path) -> None:
+        folder = f"{run_directory(self.run)}/logs"
+        if not (sizes := {name: size for name, size in self._sizes(folder).items() if not name.endswith(".times")}):
+            raise UserError(f"{self._name} has no logs in {folder}")
+        with draft_of(target, sum(sizes.values())) as draft:
+            self._copy(folder, sizes, draft)
+
+    def metrics(self, target: Path) -> None:
+        data = self.storage.contents(self.run, f"{run_directory(self.run)}/metrics.jsonl")
+        if not (data := data[: data.rfind(b"\n") + 1]):
+            raise UserError(f"{self._name} has no metrics, since it has finished no step")
+        with draft_of(target, len(data)) as draft:
+            draft.write_bytes(data)
+
+    def checkpoint(self, entry: Entry, target: Path) -> None:
+        if "entrypoint" in self.run["spec"]:
+            self._as_it_is(entry, target)
+        else:
+            self._converted(entry, target)
+
+    def _as_it_is(self, entry: Entry, target: Path) -> None:
+        root = recovery.Storage.model_validate(self.run["spec"]["storage"]).root
+        if not posixpath.normpath(entry.path).startswith(posixpath.normpath(root) + "/"):
+            raise UserError(f"step {entry.step} is in {entry.path}, and download reaches only what is under {root}")
+        if not (sizes := self._sizes(entry.path)):
+            raise UserError(f"{entry.path} is no folder with files in it; see kubectl nrl checkpoints {self._name}")
+        terminal.note("This is a checkpoint of your own program, so it is copied as it is")
+        with draft_of(target, sum(sizes.values())) as draft:
+            self._copy(entry.path, sizes, draft)
+            if self._sizes(entry.path) not in (sizes, {}):
+                raise UserError(f"{entry.path} changed while it was read; try again")
+
+    def _converted(self, entry: Entry, target: Path) -> None:
+        model_files = f"{run_directory(self.run)}/model-files"
+        if "config.json" not in (small := self._sizes(model_files)):
+            raise UserError(f"{model_files} lacks the model's config.json; a run writes it each time that it starts")
+        weights = self._weights(entry)
+        chunks = [(weight, chunk) for weight in weights for chunk in weight.chunks]
+        chunks.sort(key=lambda pair: (pair[1].file, pair[1].offset))
+        parts = [Part(chunk.file, chunk.offset, chunk.length) for _, chunk in chunks]
+        room = sum(weight.size for weight in weights) + max((part.size for part in parts), default=0)
+        with draft_of(target, room + sum(small.values())) as draft:
+            self._copy(model_files, small, draft)
+            files, blocks = WeightFiles(draft, weights), self.storage.stream(self.run, entry.path, parts)
+            with bytes_bar(sum(part.size for part in parts)) as advance:
+                for weight, chunk in chunks:
+                    with tempfile.TemporaryFile(dir=draft) as saved:  # The usual folder may be in memory.
+                        _take(blocks, chunk.length, saved, advance)
+                        files.fill(weight, chunk, saved)
+
+    def _weights(self, entry: Entry) -> list[torch_files.Weight]:
+        try:
+            files = Manifest.model_validate_json(self.storage.contents(self.run, f"{entry.path}/manifest.json")).files
+        except ValidationError:
+            raise UserError(f"step {entry.step} has just been removed; try --checkpoint latest") from None
+        metadata = self.storage.contents(self.run, f"{entry.path}/{_METADATA}")
+        if _METADATA in files and hashlib.sha256(metadata).hexdigest() == files[_METADATA].sha256:
+            weights = torch_files.weights(metadata)
+            if all(chunk.file in files for weight in weights for chunk in weight.chunks):
+                return weights
+        raise UserError(f"the checkpoint is damaged: {_METADATA} does not match its manifest; choose another step")
+
+    def _sizes(self, folder: str) -> dict[str, int]:
+        return self.storage.ask(self.run, folder, ListFiles()).sizes
+
+    def _copy(self, folder: str, sizes: dict[str, int], draft: Path) -> None:
+        files = {below(draft, name): size for name, size in sizes.items()}
+        blocks = self.storage.stream(self.run, folder, [Part(name, 0, size) for name, size in sizes.items()])
+        with bytes_bar(sum(sizes.values())) as advance:
+            for file, size in files.items():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with file.open("xb") as stream:
+                    _take(blocks, size, stream, advance)
+
+
+def _take(blocks: Iterator[bytes], size: int, stream: IO[bytes], advance: Callable[[int], None]) -> None:
+    while size:
+        written = stream.write(next(blocks))
+        advance(written)
+        size -= written

@@ -1,0 +1,53 @@
+"""A run's checkpoints, as users name them."""
+
+from dataclasses import dataclass
+
+from kubectl_nrl.kubectl import Object
+from kubectl_nrl.storage import Storage
+from nrl_api.errors import UserError, either
+from nrl_api.recovery import Best
+from nrl_api.status import Status
+from nrl_operator.questions import ListCheckpoints
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: int
+    path: str
+    best: bool
+    size: int | None = None
+    reward: float | None = None
+    state: str = "reported"  # Or whole, or damaged. Of a program's own checkpoint we know only what it has said.
+    damage: str | None = None
+
+
+def entries(storage: Storage, run: Object) -> list[Entry]:
+    """Newest first. Without `spec.checkpoints.best`, the best is that with the highest reward."""
+    status = Status.model_validate(run.get("status", {}))
+    if "entrypoint" in run["spec"] or not status.run_directory:
+        return [Entry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
+    best = Best.model_validate(run["spec"].get("checkpoints", {}).get("best", {}))
+    return [
+        Entry(
+            **dict(each),
+            path=f"{status.run_directory}/checkpoints/step-{each.step}",
+            state="whole" if each.damage is None else "damaged",
+        )
+        for each in storage.ask(run, status.run_directory, ListCheckpoints(best=best)).checkpoints
+    ]
+
+
+def choose(found: list[Entry], wanted: str, name: str) -> Entry:
+    """`wanted` is a step, `latest` or `best`."""
+    whole = [each for each in found if each.damage is None]
+    if wanted.isdecimal():
+        chosen = [each for each in found if each.step == int(wanted)]
+    else:
+        chosen = [each for each in whole if wanted == "latest" or each.best]
+    if chosen and chosen[0].damage is None:
+        return chosen[0]
+    steps = f"choose step {either(each.step for each in whole[:20])}" if whole else "it has no whole one"
+    if chosen:
+        raise UserError(f"step {wanted} of {name} is damaged: {chosen[0].damage}; {steps}")
+    which = f"checkpoint of step {wanted}" if wanted.isdecimal() else f"{wanted} checkpoint"
+    raise UserError(f"{name} has no {which}; {steps}")

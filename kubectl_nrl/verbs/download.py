@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import options, terminal
+from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl
+
+
+def download(
+    name: options.Run,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="STEP|latest|best", help="That checkpoint's weights, in Hugging Face format.")
+    ] = None,
+    logs: Annotated[bool, typer.Option("--logs", help="The log of every attempt.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="The metrics of every step, as JSON lines.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="PATH", help="The folder or file to make.")
+    ] = None,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
+    if (checkpoint is not None) + logs + metrics > 1:
+        raise typer.BadParameter("give only one of --checkpoint, --logs and --metrics")
+    if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
+        raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
+    from kubectl_nrl import drafts, shelf
+    from kubectl_nrl.downloads import Downloads
+    from kubectl_nrl.storage import Storage
+
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    run = kubectl.run(name)
+    kind = "logs" if logs else "metrics.jsonl" if metrics else "model"
+    target = output.expanduser() if output else Path(f"{name}-{kind}")
+    if output or not checkpoint:
+        drafts.require_free(target)
+    with Storage(kubectl, patience=PATIENCE_SECONDS) as storage:
+        downloads = Downloads(storage, run)
+        if checkpoint:
+            entry = shelf.choose(shelf.entries(storage, run), checkpoint, name)
+            target = target if output else Path(f"{name}-step-{entry.step}")
+            downloads.checkpoint(entry, target)
+        else:
+            (downloads.logs if logs else downloads.metrics if metrics else downloads.model)(target)
+    terminal.say(str(target))
