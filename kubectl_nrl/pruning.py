@@ -1,0 +1,134 @@
+"""Which run directories may be deleted, and how their storage is reached when no run uses it."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from kubectl_nrl import terminal
+from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.storage import Storage
+from nrl_api import names, recovery
+from nrl_api.errors import UserError, either
+from nrl_operator.questions import Folder
+
+# A deleted run's pods still save, and a run of another cluster shows only by what it writes.
+QUIET_SECONDS = 1800
+_OPERATOR_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Census:
+    runs: list[Object]
+    complete: bool  # Whether it has those of all namespaces.
+
+    @classmethod
+    def take(cls, kubectl: Kubectl) -> "Census":
+        try:
+            return cls(kubectl.json("get", names.RESOURCE, "--all-namespaces")["items"], complete=True)
+        except KubectlError as error:
+            if "forbidden" not in str(error).lower():
+                raise
+        return cls(kubectl.json("get", names.RESOURCE)["items"], complete=False)
+
+    def owner(self, folder: Folder) -> Object | None:
+        return next((run for run in self.runs if _folder_name(run) == folder.name), None)
+
+    def reason_to_keep(self, folder: Folder) -> str | None:
+        if owner := self.owner(folder):
+            if not _ended(owner):
+                return "its run is stopped, and can resume" if owner["spec"].get("suspend") else "its run is live"
+            if "keptCluster" in owner["status"]:
+                return "its run's pods are kept"
+        for run in self.runs:
+            if not _ended(run) and folder.name in json.dumps(_needs(run)):
+                return f"{title(run)} needs it"
+        if not owner and not self.complete:
+            return "its run may be in a namespace that you cannot list"
+        if not owner and folder.idle_seconds < QUIET_SECONDS:
+            return f"written in the last {QUIET_SECONDS // 60} minutes, so it may be in use"
+        return None
+
+
+def title(run: Object) -> str:
+    return f"{run['metadata']['namespace']}/{run['metadata']['name']}"
+
+
+def chosen_storage(runs: list[Object], claim: str | None, uri: str | None, secret: str | None) -> recovery.Storage:
+    """What the flags name, or else the only one that `runs` use."""
+    used = {_identity(each): each for each in filter(None, map(_storage_of, runs))}
+    if not (claim or uri or secret):
+        if len(used) == 1:
+            return next(iter(used.values()))
+        known = f"runs here use {either(sorted(used))}" if used else "no run here names one"
+        raise UserError(f"name the storage with --claim or --uri; {known}")
+    try:
+        storage = recovery.Storage.model_validate({"claimName": claim, "uri": uri, "secretName": secret})
+    except ValidationError:
+        raise UserError("give --claim NAME, or --uri s3://BUCKET/PREFIX with --secret NAME for its keys") from None
+    return storage if secret else used.get(_identity(storage), storage)
+
+
+@contextmanager
+def reaching(kubectl: Kubectl, runs: list[Object], wanted: recovery.Storage) -> Iterator[tuple[Storage, Object]]:
+    """With a run to do it for: a reader pod needs an owner, and the image that only a run's status names."""
+    seen = [run for run in runs if "reader" in run.get("status", {}) and _storage_of(run)]
+    if same := next((run for run in seen if _storage_of(run) == wanted), None):
+        with Storage(kubectl) as storage:
+            yield storage, same
+    elif seen:
+        with Storage(kubectl, via_head=False) as storage:
+            yield storage, seen[0] | {"spec": {"storage": wanted.document()}}
+    else:
+        with _probe(kubectl, wanted) as probe, Storage(kubectl) as storage:
+            yield storage, probe
+
+
+@contextmanager
+def _probe(kubectl: Kubectl, storage: recovery.Storage) -> Iterator[Object]:
+    """A run that never starts."""
+    name, deadline = f"prune-{secrets.token_hex(3)}", time.monotonic() + _OPERATOR_SECONDS
+    spec = {"entrypoint": ["true"], "storage": storage.document(), "suspend": True}
+    document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": name}, "spec": spec}
+    created = kubectl.json("create", "--filename=-", body=document)
+    try:
+        for run in kubectl.watch(created):
+            if "reader" in run.get("status", {}):
+                break
+            if time.monotonic() > deadline:
+                raise UserError("cannot reach the storage, since nrl's operator does not answer; is it running?")
+        yield run
+    finally:
+        try:
+            kubectl("delete", names.RESOURCE, name, "--ignore-not-found")
+        except KubectlError:
+            terminal.note(f"warning: the stopped run {name} was only for this; remove it: kubectl nrl delete {name}")
+
+
+def _folder_name(run: Object) -> str:
+    return f"{run['metadata']['name']}-{run['metadata']['uid'][:8]}"
+
+
+def _ended(run: Object) -> bool:
+    return run.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def _needs(run: Object) -> Object:
+    """Any field may name a file of another run. `resumeFrom` counts until the run has a checkpoint of its own."""
+    independent = bool(run.get("status", {}).get("checkpoints"))
+    return {field: value for field, value in run["spec"].items() if not (independent and field == "resumeFrom")}
+
+
+def _storage_of(run: Object) -> recovery.Storage | None:
+    if names.CHECK_IMAGE_ANNOTATION not in run["metadata"].get("annotations", {}):
+        with suppress(ValidationError):
+            return recovery.Storage.model_validate(run["spec"].get("storage"))
+    return None
+
+
+def _identity(storage: recovery.Storage) -> str:
+    return f"--claim {storage.claim_name}" if storage.claim_name else f"--uri {storage.root}"

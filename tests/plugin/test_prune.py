@@ -1,0 +1,98 @@
+"""`prune`. kubectl is a stand-in; the files and the pod's side are real."""
+
+import copy
+import io
+import os
+from pathlib import Path
+
+import pytest
+
+from kubectl_nrl.pruning import Census
+from nrl_api import places
+from nrl_operator.questions import Folder
+from tests.plugin.stored_runs import StandIn
+
+PATH = "/workspace/runs/old-0123abcd"
+RESUMES = {"resumeFrom": {"path": f"{PATH}/checkpoints/step-2"}}
+
+
+def run(name, phase, spec=None, **status):
+    metadata = {"namespace": "other", "name": name, "uid": "0123abcd-1"}
+    return {"metadata": metadata, "spec": spec or {}, "status": {"phase": phase} | status}
+
+
+@pytest.mark.parametrize(
+    ("runs", "complete", "idle", "reason"),
+    [
+        ([run("old", "Succeeded")], False, 0, None),
+        ([run("old", "Failed")], True, 0, None),
+        ([], True, 9999, None),
+        ([], True, 60, "may be in use"),
+        ([], False, 9999, "cannot list"),
+        *(([run("old", phase)], True, 9999, "live") for phase in (None, "Pending", "Running", "Recovering")),
+        ([run("old", "Suspended", {"suspend": True})], True, 9999, "stopped"),
+        ([run("old", "Succeeded", keptCluster={})], True, 9999, "kept"),
+        ([run("old", "Failed"), run("heir", "Suspended", RESUMES)], True, 9999, "other/heir needs it"),
+        ([run("heir", "Running", RESUMES, checkpoints=[{"step": 2}])], True, 9999, None),
+        ([run("heir", "Failed", RESUMES)], True, 9999, None),
+        ([run("heir", "Running", {"model": {"name": f"{PATH}/model"}}, checkpoints=[{}])], True, 9999, "needs it"),
+    ],
+)
+def test_what_stays(runs, complete, idle, reason):
+    found = Census(runs, complete).reason_to_keep(Folder(name="old-0123abcd", size=1, idle_seconds=idle))
+    assert reason in found if reason else found is None
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    cluster = StandIn(tmp_path, monkeypatch)
+    for name in ("gone-0123abcd", "notes"):
+        places.replace(file := Path(cluster.root, "runs", name, "file"), bytes(2500))
+        os.utime(file, (0, 0))
+    return cluster
+
+
+def left(cluster):
+    return sorted(path.name.partition("-")[0] for path in Path(cluster.root, "runs").iterdir())
+
+
+def test_only_what_is_confirmed_goes(cluster, nrl, monkeypatch):
+    cluster.run("done")
+    live = cluster.run("theirs", "Running", "other").path.name
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\ny\n"))
+    code, out, err = nrl("prune")
+    assert (code, err.count("[y/N]"), left(cluster)) == (0, 2, ["done", "notes", "theirs"])
+    assert ("gone-0123abcd     2.5 kB" in out, "other/theirs" in out) == (True, True)
+    assert f"{live} stays: its run is live" in nrl("prune", live, "--yes")[2]
+    assert "has no run directory ../runs" in nrl("prune", "../runs", "--yes")[2]
+    assert nrl("prune", "--yes")[0] == 2
+    cluster.set(forbidden=["--all-namespaces"])
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    assert "a namespace that you cannot list" in nrl("prune")[1]
+    assert (left(cluster), cluster["pod"]) == (["done", "notes", "theirs"], [])
+
+
+def test_a_run_that_comes_to_need_it_before_the_answer_saves_it(cluster, nrl):
+    cluster.run("done")
+    heir = copy.deepcopy(cluster["rlrun"][0]) | {"status": {}}
+    heir["spec"]["resumeFrom"] = {"path": "/workspace/runs/gone-0123abcd"}
+    cluster.set(later=[{}, {}, {"runs": [heir]}])
+    assert "needs it" in nrl("prune", "gone-0123abcd", "--yes")[2]
+    assert "gone" in left(cluster)
+
+
+def test_without_any_run_a_stopped_one_names_the_image(cluster, nrl):
+    assert "name the storage with --claim or --uri" in nrl("prune")[2]
+    assert "give --claim NAME" in nrl("prune", "--claim=a", "--uri=s3://bucket")[2]
+    assert nrl("prune", "--claim=old", "gone-0123abcd", "--yes")[0] == 0
+    assert cluster["created"][0]["spec"]["suspend"]
+    assert (left(cluster), cluster["rlrun"], cluster["pod"]) == (["notes"], [], [])
+
+
+def test_another_claim_is_not_reached_through_a_head_that_lacks_it(cluster, nrl):
+    cluster.run(phase="Running")
+    cluster.head(cluster["rlrun"][0]["metadata"]["uid"])
+    assert nrl("prune", "--claim=old", "--dry-run")[0] == 0
+    (pod,) = cluster["created"]
+    assert pod["spec"]["volumes"][0]["persistentVolumeClaim"] == {"claimName": "old"}
+    assert "gone" in left(cluster)
