@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import options, terminal
+from kubectl_nrl.kubectl import Kubectl
+
+
+def report(
+    name: options.Run,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="The zip to make.")] = None,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Write a zip for a bug report: the run, its pods, events, logs and versions, with secrets redacted."""
+    import zipfile
+
+    from kubectl_nrl.bug_report import BugReport
+    from kubectl_nrl.drafts import draft_of
+
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    run, target = kubectl.run(name), output.expanduser() if output else Path(f"{name}-report.zip")
+    with draft_of(target) as draft, zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
+        bug_report = BugReport(kubectl, run, archive)
+        bug_report.write()
+    for gap in bug_report.gaps:
+        terminal.note(f"Incomplete: {gap}")
+    terminal.note("Secrets that can be recognized are redacted. Look through the logs before you share it.")
+    terminal.say(str(target))
