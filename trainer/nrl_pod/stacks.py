@@ -1,9 +1,13 @@
-"""The Python stacks of a pod's processes. A signal handler in C writes them, so a process may be stuck in any way."""
+"""The Python stacks of a pod's processes. A signal handler in C writes them, so a process may be stuck in any way.
+
+`python -m nrl_pod.stacks FOLDER` prints them.
+"""
 
 import faulthandler
 import fcntl
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,17 +20,26 @@ _open_files: list[TextIO] = []
 
 
 def enlist(folder: Path, title: str) -> None:
-    file = (folder / f"stack-{os.getpid()}").open("w")
-    fcntl.flock(file, fcntl.LOCK_EX)  # Shows that the id is still this process's.
+    file = (folder / f"stack-{os.getpid()}").open("a")  # So that a dump follows the title, once the last is cut off.
+    file.truncate(0)
     print(f"==> {title}, process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
     faulthandler.register(signal.SIGUSR2, file, all_threads=True)
+    fcntl.flock(file, fcntl.LOCK_EX)  # Shows that the id is still this process's, and that the signal will not end it.
     _open_files.append(file)
 
 
 def collect(folder: Path) -> str:
-    files = [file for file in sorted(folder.glob("stack-*")) if is_locked(file)]
-    for file in files:
-        with suppress(ProcessLookupError):
-            os.kill(int(file.name.removeprefix("stack-")), signal.SIGUSR2)
-    time.sleep(_WRITE_SECONDS)
-    return "".join(file.read_text(errors="replace") + "\n" for file in files)
+    with (folder / "stacks.lock").open("ab") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        files = [file for file in sorted(folder.glob("stack-*")) if is_locked(file)]
+        for file in files:
+            os.truncate(file, file.read_bytes().index(b"\n") + 1)
+            with suppress(ProcessLookupError):
+                os.kill(int(file.name.removeprefix("stack-")), signal.SIGUSR2)
+        time.sleep(_WRITE_SECONDS if files else 0)
+        dumps = [file.read_text(errors="replace") for file in files]
+    return "".join(dump + ("\n" if dump.count("\n") > 1 else "It did not answer\n\n") for dump in dumps)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(collect(Path(sys.argv[1])).encode())
