@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import time
 from queue import Queue
 from unittest import mock
@@ -12,18 +13,32 @@ from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.door import Door
 from nrl_api.recovery import Deadlines
+from nrl_pod.debugger import hook
+from nrl_trainer import watch as watch_module
 from nrl_trainer.watch import Interrupted, Watch
 from tests.support import spec
 
+debugged = pytest.mark.parametrize("watch", [True], indirect=True)
+
+
+def paused_rank(number):
+    return "10.0.0.1", {"who": f"Rank {number}", "where": "fsdp.py:1 in step", "pid": number}
+
 
 @pytest.fixture
-def watch(tmp_path):
-    quick = spec().model_copy(update={"deadlines": Deadlines.model_construct(stall_seconds=1)})
+def watch(request, tmp_path, monkeypatch):
+    for variable in (hook.DOOR_VARIABLE, "PYTHONBREAKPOINT"):  # So that they are put back.
+        monkeypatch.setenv(variable, "")
+    monkeypatch.setattr(sys, "breakpointhook", sys.breakpointhook)
+    quick = spec(debug=getattr(request, "param", False)).model_copy(
+        update={"deadlines": Deadlines.model_construct(stall_seconds=1)}
+    )
     folders = dict.fromkeys(("run_directory", "channel", "door"), str(tmp_path))
     endings, handler = Queue(), signal.getsignal(signal.SIGUSR1)
     made = Watch(Assignment(name="run", attempt=1, spec=quick, **folders), Channel(tmp_path, 1), endings.put)
     made.endings = endings
     made.lookout = mock.Mock(**{"look.return_value": False, "stacks.return_value": "ranks", "explain": lambda end: end})
+    made.lookout.pauses.return_value = []
     with made.over(made.lookout):
         yield made
     signal.signal(signal.SIGUSR1, handler)
@@ -46,11 +61,11 @@ def test_the_hook_interrupts_a_reward_even_while_ray_does_not_answer(watch, tmp_
     watch.lookout.look.side_effect = ConnectionError
     watch.advance("scoring")
     time.sleep(0.3)
-    with subprocess.Popen(Door(tmp_path).hook()) as hook:
+    with subprocess.Popen(Door(tmp_path).hook()) as leaving:
         with pytest.raises(Interrupted), watch.interruptible():
             stubborn_reward()
-        assert (watch.stopping, hook.poll(), watch.lookout.look.called) == (True, None, True)
-        hook.kill()
+        assert (watch.stopping, leaving.poll(), watch.lookout.look.called) == (True, None, True)
+        leaving.kill()
 
 
 def test_progress_is_no_stall_and_a_loop_that_gives_way_may_still_save(watch, tmp_path):
@@ -68,3 +83,29 @@ def test_progress_is_no_stall_and_a_loop_that_gives_way_may_still_save(watch, tm
 def test_a_loop_that_does_not_give_way_is_ended(watch):
     watch.advance("learning")
     assert watch.endings.get(timeout=15).message.startswith("No progress for 1 s while learning")
+
+
+@debugged
+def test_pauses_are_told_once_and_hold_off_a_stall_only_while_they_last(watch, tmp_path, capfd):
+    watch.lookout.pauses.return_value = [paused_rank(number) for number in range(20, 0, -1)]
+    watch.advance("learning")
+    time.sleep(2)
+    watch.check()
+    told = Channel(tmp_path, 1).summary().paused
+    assert [(pause.pid, pause.address) for pause in told] == [(number, "10.0.0.1") for number in range(1, 17)]
+    assert (tmp_path / "events-1.jsonl").read_text().count("\n") == 1
+    assert (watch.lookout.release_pauses.called, "Timeout" in capfd.readouterr().err) == (False, False)
+    watch.lookout.pauses.return_value = []
+    with pytest.raises(Interrupted), watch.interruptible():
+        stubborn_reward()
+    assert (watch.stall.cause, Channel(tmp_path, 1).summary().paused) == ("Stalled", [])
+
+
+@debugged
+def test_a_stop_releases_pauses_and_does_not_wait_long_for_one_that_stays(watch, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch_module, "_RELEASE_SECONDS", 0.5)
+    watch.lookout.pauses.return_value = [paused_rank(1)]
+    watch.advance("learning")
+    Channel(tmp_path, 1).request_stop()
+    ending = watch.endings.get(timeout=5)
+    assert (ending.outcome, "Rank 1" in ending.message, watch.lookout.release_pauses.called) == ("Stopped", True, True)

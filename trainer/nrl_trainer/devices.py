@@ -6,9 +6,11 @@ from typing import Literal
 
 import torch
 
+from nrl_trainer import debugging
+
 Precision = Literal["bfloat16", "float32"]
 DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.patience(30 * 60))
 
 
 def device(gpu: bool) -> torch.device:

@@ -6,6 +6,7 @@ from typing import Any
 from nrl_api.causes import Cause
 from nrl_api.events import Ended
 from nrl_pod.crew import Crew
+from nrl_pod.debugger.markers import Pause
 from nrl_trainer.calls import dead
 from nrl_trainer.placement import Placed
 
@@ -27,6 +28,12 @@ class Inquest:
 
     def stacks(self) -> str:
         return self.crew.stacks()
+
+    def pauses(self) -> list[tuple[str, Pause]]:
+        return self.crew.pauses()
+
+    def release_pauses(self) -> None:
+        self.crew.release_pauses()
 
     def explain(self, ending: Ended) -> Ended:
         actors: list[Any] = [rank.actor for rank in self.ranks]

@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ray.exceptions import RayError
+
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
 from nrl_api.rollout import Rollout, can_broadcast
 from nrl_api.spec import TrainingSpec
+from nrl_trainer import debugging
 from nrl_trainer.calls import gather
 from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.receiver import Delivery
+
+_PAUSE_SECONDS = 0.05
 
 
 def method_for(spec: TrainingSpec) -> str:
@@ -39,7 +44,7 @@ class WeightSync:
         self._ranks, self._folder = ranks, folder
         self._replicas: list[Any] = []
         self._meeting: Meeting | None = None  # Of `_replicas`.
-        self._deadline = 0.0
+        self._deadline = 0.0  # On the clock that stands still during a pause.
         self.buckets: list[Bucket] = gather([ranks[0].buckets.remote()])[0]
 
     def to_engines(self, replicas: list[Any], version: int) -> None:
@@ -73,7 +78,7 @@ class WeightSync:
         self._meeting = None
 
     def _connect(self) -> None:
-        workers, seconds = self._rollout.tensor_parallel, self._rollout.weight_sync.timeout_seconds
+        workers, seconds = self._rollout.tensor_parallel, debugging.patience(self._rollout.weight_sync.timeout_seconds)
         with self._in_time():
             ((host, port),) = self._wait([self._ranks[0].open_store.remote()])
             self._meeting = meeting = Meeting(host, port, 1 + workers * len(self._replicas), seconds)
@@ -112,12 +117,19 @@ class WeightSync:
         return [replica.engine.remote(method, *arguments) for replica in self._replicas]
 
     def _wait(self, references: Iterable[Any]) -> list[Any]:
-        return gather(references, self._deadline)
+        asked = list(references)
+        while True:
+            try:
+                return gather(asked, time.monotonic() + self._deadline - debugging.CLOCK.now())
+            except TimeoutError as error:
+                if isinstance(error, RayError) or debugging.CLOCK.now() >= self._deadline:
+                    raise
+                time.sleep(_PAUSE_SECONDS)
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:
         seconds = self._rollout.weight_sync.timeout_seconds
-        self._deadline = time.monotonic() + seconds
+        self._deadline = debugging.CLOCK.now() + seconds
         try:
             yield
         except TimeoutError as error:

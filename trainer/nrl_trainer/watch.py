@@ -1,4 +1,4 @@
-"""A thread that looks out for a request to stop, a pod that must leave, and a stall, whatever the loop is doing."""
+"""A thread that looks out for a request to stop, a pod that must leave, a pause and a stall, whatever the loop does."""
 
 import faulthandler
 import logging
@@ -18,17 +18,22 @@ from nrl_api.door import Door
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory
 from nrl_pod import stacks
+from nrl_pod.debugger import hook
+from nrl_pod.debugger.ide import start_unstoppable
+from nrl_trainer import debugging
+from nrl_trainer.pauses import Pauses, Pods
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.25
 _REACT_SECONDS = 3
+_RELEASE_SECONDS = 15
 
 
 class Interrupted(BaseException):
     """The step is given up. It is no Exception, so that a reward's handlers let it through."""
 
 
-class Lookout(Protocol):
+class Lookout(Pods, Protocol):
     def look(self) -> bool: ...
 
     def stacks(self) -> str: ...
@@ -46,27 +51,37 @@ class Watch:
         self._lookout: Lookout | None = None
         self._looking = threading.RLock()
         self._doing: tuple[str, float] | None = None  # Until training begins.
-        self._interruptible = self._over = False
+        self._interruptible = self._over = self._failing = False
+        self._pauses = Pauses(self._door.folder, channel)
         self._gave_way = threading.Event()
         self._door.hold()
-        stacks.enlist(self._door.folder, "The driver")
+        debugging.configure(assignment)
+        debugging.enlist(self._door.folder, "The driver")
         signal.signal(signal.SIGUSR1, lambda *_: self.check() if self._interruptible else None)
-        threading.Thread(target=self._keep, name="watch", daemon=True).start()
+        start_unstoppable(self._keep, "watch")
 
     @contextmanager
     def over(self, lookout: Lookout) -> Iterator[None]:
         """For as long as Ray is there. What comes after is only the leaving."""
         self._lookout = lookout
+        hook.install()  # Again, after Ray's.
         try:
             yield
         finally:
             with self._looking:
                 self._over = True
                 faulthandler.cancel_dump_traceback_later()
+                self._pauses.show([])
 
     def advance(self, doing: str | None = None) -> None:
         """Something has ended, so the run is not stalled. `doing` names what it waits for next."""
-        self._doing = (doing or (self._doing[0] if self._doing else "starting"), time.monotonic())
+        self._doing = (doing or (self._doing[0] if self._doing else "starting"), debugging.CLOCK.now())
+
+    def post_mortem(self, error: Exception) -> None:
+        """For the error that ends the attempt. After it, no pause may hold up the last save."""
+        if not (self._over or self._ending):
+            debugging.post_mortem(error)
+        self._failing = True
 
     def check(self) -> None:
         if self.stopping or self.stall:
@@ -83,6 +98,10 @@ class Watch:
         finally:
             self._interruptible = False
 
+    @property
+    def _ending(self) -> bool:
+        return self.stopping or self._failing or bool(self.stall)
+
     def _keep(self) -> None:
         while not self._over:
             with self._looking:
@@ -98,14 +117,21 @@ class Watch:
             log.info(why)
             self.stopping = True
         self._channel.pulse()
+        if hook.enabled():
+            self._pauses.look(self._lookout)
         if not self._doing:
             if self.stopping:
                 self._end_now(Ended(outcome="Stopped", message="Stopped before training began"))
+            if self._failing:
+                self._pauses.release(self._lookout)
+            return
+        if self._pauses.current:
+            self._on_pause()
             return
         # Runs without the interpreter's lock, so it still writes to the log if this thread cannot.
         faulthandler.dump_traceback_later(self._limit)
         doing, since = self._doing
-        if time.monotonic() - since > self._limit:
+        if debugging.CLOCK.now() - since > self._limit:
             self._on_stall(doing)
         self._interrupt()
 
@@ -119,6 +145,15 @@ class Watch:
     def _interrupt(self) -> None:
         if self._interruptible and (self.stopping or self.stall):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    def _on_pause(self) -> None:
+        """A process that goes on can finish its step and save. One that hangs in a command of the user's cannot."""
+        faulthandler.cancel_dump_traceback_later()
+        if self._ending:
+            self._pauses.release(self._lookout)
+        if (self.stopping or self.stall) and (stuck := self._pauses.still_there_after(_RELEASE_SECONDS)):
+            message = f"Stopped without a new checkpoint. {stuck.who} did not come out of the debugger"
+            self._end_now(self.stall or Ended(outcome="Stopped", message=message))
 
     def _on_stall(self, doing: str) -> None:
         """If the loop was only waiting for replies or rewards, it can still save."""

@@ -37,7 +37,7 @@ class MegatronBackend:
             context_parallel_size=self._layout.context,
             expert_model_parallel_size=self._layout.expert,
             expert_tensor_parallel_size=model.expert_tensor(self._layout),
-            distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60,
+            distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds()) // 60,
             create_gloo_process_groups=False,
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
