@@ -1,0 +1,42 @@
+"""The pods of a run that a command can enter."""
+
+from kubectl_nrl.kubectl import Kubectl, Object
+from nrl_api import names
+from nrl_api.errors import UserError
+from nrl_api.pods import CONTROL_PATH
+from nrl_operator.manifests.pods import RAY
+from nrl_operator.pod_state import PodState
+
+DOOR = f"{CONTROL_PATH}/door"
+_ROLES = ("head", "trainer", "rollout")
+
+
+def live_pods(kubectl: Kubectl, run: Object, role: str | None = None) -> list[PodState]:
+    """At least one. The head comes first, and a role's pods are in the order of their names."""
+    status, name = run.get("status", {}), run["metadata"]["name"]
+    uid = status.get("podUid") or run["metadata"]["uid"]
+    listed = kubectl.json("get", "pods", f"--selector={names.UID_LABEL}={uid}")["items"]
+    pods = [PodState.of(pod) for pod in listed if _ray_runs(pod)]
+    pods = [pod for pod in pods if pod.role in ([role] if role else _ROLES) and not pod.ended]
+    if not pods:
+        state = f"it is {status.get('phase', 'Pending')}; see kubectl nrl status {name}"
+        if role == "rollout" and not run["spec"].get("cluster", {}).get("rollout"):
+            state = "its engines are in the trainer pods"
+        raise UserError(f"{name} has no running {f'{role} ' if role else ''}pod: {state}")
+    return sorted(pods, key=lambda pod: (_ROLES.index(pod.role), pod.name))
+
+
+def inside(pod: PodState, *command: str, flags: tuple[str, ...] = ()) -> list[str]:
+    """kubectl's arguments for a command in the pod's Ray container."""
+    return ["exec", *flags, pod.name, f"--container={RAY}", "--", *command]
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    """-P keeps the files in the working folder from hiding a library."""
+    return ["python", "-P", "-m", module, DOOR, *arguments]
+
+
+def _ray_runs(pod: Object) -> bool:
+    """It need not be ready, which may be the very reason to look inside."""
+    containers = pod.get("status", {}).get("containerStatuses", ())
+    return any(each["name"] == RAY and "running" in each.get("state", {}) for each in containers)

@@ -1,0 +1,30 @@
+from typing import Annotated
+
+import typer
+
+from kubectl_nrl import options, terminal
+from kubectl_nrl.kubectl import Kubectl
+
+
+def dashboard(
+    name: options.Run,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port here. 0 takes a free one.")] = 0,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Forward Ray's dashboard to this machine, and print a link that logs in."""
+    from kubectl_nrl.dashboard_login import login_link
+    from kubectl_nrl.forward import LOOPBACK, forwarded
+    from kubectl_nrl.live_pods import inside, live_pods
+    from nrl_operator.manifests.pods import DASHBOARD_PORT
+
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    head = live_pods(kubectl, kubectl.run(name), "head")[0]
+    token = kubectl(*inside(head, "sh", "-c", 'printf %s "$RAY_AUTH_TOKEN"')).decode(errors="replace")
+    with forwarded(kubectl, head.name, DASHBOARD_PORT, port) as forward:
+        address = f"http://{LOOPBACK}:{forward.port}/"
+        with login_link(token, address) as link:
+            terminal.note(f"Open this link, which logs in to the dashboard at {address}. Ctrl-C ends the forwarding.")
+            terminal.say(link)
+            forward.hold()
