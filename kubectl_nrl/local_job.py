@@ -13,7 +13,7 @@ from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from kubectl_nrl import terminal
+from kubectl_nrl import pdb_session, terminal
 from kubectl_nrl.progress import ProgressView
 from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment
 from nrl_api.channel import Channel
@@ -59,6 +59,7 @@ class LocalJob:
             while process.poll() is None:
                 time.sleep(0.2)
                 view.advance(self.summary().progress, quietly=True)
+                pdb_session.attach_here(Path(self._assignment.door), self._channel, view.hidden)
             _kill_group(process)
             copier.join(timeout=10)
         return process.returncode

@@ -1,6 +1,7 @@
 """Arguments that several verbs share."""
 
 import json
+import re
 from enum import StrEnum
 from typing import Annotated
 
@@ -11,6 +12,9 @@ from kubectl_nrl.kubectl import Object
 from nrl_api.names import GROUP
 
 AUTO = "auto"  # The value of a flag that is left to choose by itself.
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
 
 
 class Format(StrEnum):
@@ -40,6 +44,13 @@ Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
 Context = Annotated[str | None, typer.Option("--context", help="As for kubectl.")]
 Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="As for kubectl.")]
+
+
+def seconds_in(duration: str, flag: str) -> float | None:
+    """As kubectl reads it, to which 0 means none."""
+    if not re.fullmatch(f"0|(?:{_AMOUNT})+", duration):
+        raise typer.BadParameter(f"{flag} takes a duration such as 30s, 5m or 1h30m, and not {duration!r}")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None
 
 
 def reference(run: Object) -> str:

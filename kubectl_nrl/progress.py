@@ -31,6 +31,15 @@ class ProgressView:
         if self._live:
             self._bar.stop()
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """While the user types."""
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+
     def print(self, line: str) -> None:
         self._bar.console.out(terminal.harmless(line))
 

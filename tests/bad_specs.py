@@ -146,7 +146,7 @@ BAD_SPECS = [
     ({"framework": "nemo-rl"}, "spec.framework", "needs entrypoint"),
     (PROGRAM | {"framework": "nemorl"}, "spec.framework", "did you mean nemo-rl?"),
     (NEMO | _bucket("s3://bucket"), "spec.storage.uri", "use claimName"),
-    (NEMO | {"cluster": GPUS | {"rollout": {"gpus": 4}}}, "spec.cluster.rollout.gpus", "same number of GPUs"),
+    (NEMO | {"cluster": GPUS | {"rollout": {"gpus": 4}}}, "spec.cluster.rollout", "count them all in cluster.trainer"),
     ({"code": {"git": REPOSITORY, "path": "/opt/project"}}, "spec.code", "git or path, not both"),
     ({"code": {"git": {"revision": "main"}}}, "spec.code.git.url", "required"),
     (_git(url="git@git.example:team/project"), "spec.code.git.url", "https://"),

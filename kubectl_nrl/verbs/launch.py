@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -57,7 +58,7 @@ def launch(
         raise UserError("--new-code needs --local; on a cluster, use --replace with --from")
     changes: Object = {"debug": True} if debug else {}
     if keep:
-        changes["keepClusterSeconds"] = terminal.seconds(keep, "--keep-cluster")
+        changes["keepClusterSeconds"] = math.ceil(options.seconds_in(keep, "--keep-cluster") or 0)
     manifests = [_changed(manifest, changes) for manifest in load_all(file, settings, name)]
     if source:
         spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])

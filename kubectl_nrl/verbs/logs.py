@@ -1,4 +1,3 @@
-import re
 from typing import Annotated, Literal
 
 import typer
@@ -6,16 +5,6 @@ import typer
 from kubectl_nrl import options
 from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl, phase
 from nrl_api.errors import UserError
-
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
-
-
-def seconds_in(duration: str) -> float | None:
-    """As kubectl reads it, to which 0 means no limit."""
-    if not re.fullmatch(f"0|(?:{_AMOUNT})+", duration):
-        raise typer.BadParameter(f"--since takes a duration such as 30s, 5m or 1h30m, and not {duration!r}")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None
 
 
 def logs(
@@ -36,7 +25,7 @@ def logs(
     from nrl_api.status import Status
     from nrl_operator.questions import FindLines, Window
 
-    seconds, count = seconds_in(since), None if tail < 0 else tail
+    seconds, count = options.seconds_in(since, "--since"), None if tail < 0 else tail
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
     if role not in (None, "head") and "entrypoint" in run["spec"]:

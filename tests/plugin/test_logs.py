@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubectl_nrl.log_reader import LogReader
-from kubectl_nrl.verbs.logs import seconds_in
+from kubectl_nrl.options import seconds_in
 from nrl_api import places
 from nrl_api.run_directory import RunDirectory
 from nrl_operator import log_index
@@ -83,7 +83,7 @@ def test_since_goes_by_when_the_log_grew_also_over_a_restart(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("text", "seconds"), [("5s", 5), ("1h30m", 5400), ("1.5m", 90), ("500ms", 0.5), ("0", None)])
 def test_durations_are_kubectls(text, seconds):
-    assert seconds_in(text) == seconds
+    assert seconds_in(text, "--since") == seconds
 
 
 @pytest.mark.parametrize(

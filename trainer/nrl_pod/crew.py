@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from nrl_pod.debugger.markers import Pause
 from nrl_pod.plan import Role
 from nrl_pod.sentinel import Health, Sentinel
 
@@ -30,6 +31,8 @@ class Post:
     delivery: Any  # Of the code, until it has arrived.
     leaving: bool = False
     lost: bool = False
+    pauses: list[Pause] = field(default_factory=list)
+    asked_for_pauses: Any = None
 
 
 class Crew:
@@ -98,6 +101,24 @@ class Crew:
             f"==> The {post.role} pod at {post.address} did not answer\n\n" if text is None else text
             for post, text in answers
         )
+
+    def pauses(self) -> list[tuple[str, Pause]]:
+        """With the addresses of their pods, as those last answered. Never waits."""
+        posts = [post for post in list(self._posts.values()) if not post.lost]
+        for post in posts:
+            if post.asked_for_pauses and not ray.wait([post.asked_for_pauses], timeout=0)[0]:
+                continue
+            try:
+                post.pauses = ray.get(post.asked_for_pauses) if post.asked_for_pauses else []
+            except RayError:
+                post.pauses = []
+            post.asked_for_pauses = post.sentinel.pauses.remote()
+        return [(post.address, pause) for post in posts for pause in post.pauses]
+
+    def release_pauses(self) -> None:
+        for post in list(self._posts.values()):
+            if post.pauses and not post.lost:
+                post.sentinel.release_pauses.remote()
 
     def health(self, ranks_on: set[str]) -> list[tuple[Post, Health | None]]:
         """Of the pods with ranks, where None means that one is gone, and of the rollout pods that are there."""

@@ -12,6 +12,7 @@ from typing import Any
 from nrl_api.code_folder import CodeFolder
 from nrl_api.door import Door
 from nrl_pod import stacks
+from nrl_pod.debugger import markers
 from nrl_pod.xids import Xids
 
 _MEMORY_EVENTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
@@ -49,6 +50,12 @@ class Sentinel:
 
     def stacks(self) -> str:
         return stacks.collect(self._door.folder)
+
+    def pauses(self) -> list[markers.Pause]:
+        return markers.pauses(self._door.folder)
+
+    def release_pauses(self) -> None:
+        markers.release(self._door.folder)
 
     def health(self) -> Health:
         return Health(_oom_kills() - self._kills, self._xids.faults() if self._xids else [])

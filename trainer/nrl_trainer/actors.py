@@ -10,7 +10,7 @@ from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.spec import Model
-from nrl_pod import stacks
+from nrl_trainer import debugging
 from nrl_trainer.preflight import worker
 from nrl_trainer.samples import Reply, Request, Sample
 
@@ -28,6 +28,7 @@ with worker.importing():
     from nrl_trainer.weights.sender import Sender
 
 
+@debugging.examined
 class Worker:
     def whereabouts(self) -> tuple[str, list[str]]:
         """Its pod, and the GPUs that Ray gave it."""
@@ -35,7 +36,7 @@ class Worker:
 
     def prepare(self, title: str, folder: Path, model: Model | None, commit: str | None) -> None:
         """`model` is one that this pod must fetch for itself."""
-        stacks.enlist(folder, title)
+        debugging.enlist(folder, title)
         if model:
             with worker.importing():
                 from nrl_trainer.pretrained import fetch
@@ -46,6 +47,7 @@ class Worker:
                 raise PassingError(str(error), Cause.STORAGE) from None
 
 
+@debugging.examined
 class Rank(Worker):
     backend: Backend
 
@@ -128,6 +130,7 @@ class Rank(Worker):
         checkpoint.load(self.backend, folder, step)
 
 
+@debugging.examined
 class Replica(Worker):
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.

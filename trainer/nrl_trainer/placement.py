@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.names import ray_resource
 from nrl_api.pods import Cluster, Workers
+from nrl_trainer import debugging
 from nrl_trainer.calls import gather
 
 _variables: dict[str, str] = {}  # Of the one connection that a process can have.
@@ -48,7 +49,8 @@ def connected(assignment: TrainingAssignment, variables: dict[str, str]) -> Iter
         options = _local_options(assignment.spec.cluster) | {"_temp_dir": f"{assignment.channel}/ray"}
     # Ray puts the working folder first on its actors' path, where a user's file could hide a library.
     with chdir("/"):
-        ray.init(logging_level=logging.WARNING, **options)
+        environment = {"env_vars": debugging.variables(), "worker_process_setup_hook": debugging.SETUP_HOOK}
+        ray.init(logging_level=logging.WARNING, runtime_env=environment, **options)
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ from nrl_trainer.backends.objective import Objective
 from nrl_trainer.backends.packed_model import PackedModel
 from nrl_trainer.backends.protocol import BackendConfig, Losses, Memory, Part
 from nrl_trainer.backends.tokens import Tokens
-from nrl_trainer.devices import DTYPES, device
+from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights.pieces import Piece
 from nrl_trainer.weights.stored import stored_weights, tensors_of
@@ -32,7 +32,7 @@ class FsdpBackend:
         self._model = PackedModel(config.model_path, config.temperature)
         self._stored = stored_weights(self._model.lm)
         self._context = config.training.parallelism.context
-        self._sharing = dist.new_subgroups(self._context)[0] if self._context > 1 else None
+        self._sharing = dist.new_subgroups(self._context, timeout=COLLECTIVE_TIMEOUT)[0] if self._context > 1 else None
         self.share = dist.get_rank() // self._context
 
         if config.training.recompute_activations:

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rollout import Rollout
+from nrl_trainer import debugging
 from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines.protocol import EngineConfig, Waking
@@ -51,6 +52,7 @@ class VllmEngine:
             "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
             "weight_transfer_config": {"backend": BACKEND},
             "use_tqdm_on_load": False,
+            **debugging.vllm_options(),
         }
         try:
             self._llm = LLM(config.model_path, **options | (config.rollout.engine_args or {}))

@@ -13,6 +13,7 @@ from pathlib import Path
 from nrl_api import signatures
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import SetupError, UserError, one_line
+from nrl_trainer import debugging
 from nrl_trainer.preflight import apart
 
 IMPORTS = "its imports"
@@ -78,7 +79,7 @@ def check_ranks(gpu: bool) -> None:
             thread = ThreadPoolExecutor(1)  # NCCL's own time-out does not cover its connecting.
             result = thread.submit(trials.collective, devices.device(gpu))
             thread.shutdown(wait=False)
-            if not wait([result], _SECONDS).done:
+            if not wait([result], debugging.patience(_SECONDS)).done:
                 raise TimeoutError(f"NCCL did not answer in {_SECONDS} s")
             result.result()
 
