@@ -131,6 +131,10 @@ class Storage:
         reason, refused, _ = str(error).partition(f" command terminated with exit code {REFUSED}")
         if refused or "forbidden" in reason.lower():
             raise KubectlError(reason) from None
+        if "Traceback (most recent call last)" in reason:
+            raise KubectlError(
+                f"nrl failed in the run's pod; is the operator as new as this plugin? ({reason})"
+            ) from None
         gateway.failed()
         if self._failing_since is None:  # Most often the pod has just ended, so the first time is no news.
             self._failing_since = time.monotonic()

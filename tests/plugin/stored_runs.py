@@ -11,7 +11,7 @@ from kubectl_nrl import kubectl, storage
 from nrl_api import places
 from nrl_api.run_directory import RunDirectory
 from nrl_api.stored import Manifest, RunRecord, StoredFile
-from tests.support import manifest
+from tests.support import CHECKOUT, manifest
 
 THEN = "2026-01-01T00:00:00Z"
 
@@ -36,6 +36,7 @@ class StandIn:
         monkeypatch.chdir(self.out)
         monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.setenv("STAND_IN_HOME", str(folder))
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(CHECKOUT / part) for part in ("crds", "operator")))
         for module in (kubectl, storage):
             monkeypatch.setattr(module, "POLL_SECONDS", 0)
 

@@ -149,6 +149,15 @@ def test_a_refusal_is_not_tried_again(cluster, nrl):
     assert sum(call.startswith("exec") for call in cluster["calls"]) == 1
 
 
+def test_an_image_that_lacks_a_verb_is_not_tried_again(cluster, nrl, tmp_path, monkeypatch):
+    cluster.run()
+    for name, text in {"__init__.py": b"", "transfer.py": b"{}['ask']"}.items():
+        places.replace(tmp_path / "older/nrl_operator" / name, text)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "older"))
+    assert "is the operator as new as this plugin?" in nrl("download", "demo")[2]
+    assert sum(call.startswith("exec") for call in cluster["calls"]) == 1
+
+
 @pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def test_every_verb_reads_both_kinds_of_storage(store, request, tmp_path, monkeypatch, nrl):
     cluster = StandIn(tmp_path, monkeypatch, request.getfixturevalue("s3").bucket if store == "s3" else None)
@@ -169,4 +178,5 @@ def test_every_verb_reads_both_kinds_of_storage(store, request, tmp_path, monkey
     assert nrl("logs", "demo", "--tail=2")[1] == "two\n\ufffdthree\n"
     assert nrl("logs", "demo", "--since=1h")[1] == "\ufffdthree\n"
     assert "20.0 MB" in nrl("prune", directory.path.name, "--yes")[1]
-    assert places.sizes(directory.path) == {}
+    assert not any(places.sizes(directory.path).values())  # SeaweedFS lists the emptied folder for a while.
+    assert "No run directories" in nrl("prune", "--dry-run")[2]
