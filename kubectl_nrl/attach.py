@@ -10,10 +10,10 @@ from kubectl_nrl import pdb_session, terminal
 from kubectl_nrl.forward import LOOPBACK, forwarded
 from kubectl_nrl.kubectl import Kubectl, Object, phase
 from kubectl_nrl.live_pods import DOOR, inside, live_pods, python
+from nrl_api.code_folder import LIBRARIES, PROJECT
 from nrl_api.errors import UserError
 from nrl_api.status import Pause
 from nrl_operator.pod_state import PodState
-from nrl_pod import layout
 
 _LEAVE_SECONDS = 5
 
@@ -41,8 +41,8 @@ def configuration(run: Object, port: int, folder: Path) -> Object:
     code, unpacked = run["spec"].get("code", {}), f"{DOOR}/code"
     frozen = code.get("libraries", ()) if "snapshot" in code else ()
     libraries = [(folder / Path(library).expanduser()).resolve() for library in frozen]
-    roots = [(path, f"{unpacked}/{layout.LIBRARIES}/{index}/{path.name}") for index, path in enumerate(libraries)]
-    roots.append((folder.resolve(), code.get("path") or f"{unpacked}/{layout.PROJECT}"))
+    roots = [(path, f"{unpacked}/{LIBRARIES}/{index}/{path.name}") for index, path in enumerate(libraries)]
+    roots.append((folder.resolve(), code.get("path") or f"{unpacked}/{PROJECT}"))
     return {
         "name": f"nrl: {run['metadata']['name']}",
         "type": "debugpy",

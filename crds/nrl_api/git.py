@@ -56,14 +56,14 @@ def _fetch(source: Git, repository: Any) -> Any:
     return peel_sha(repository.object_store, wanted)[1]
 
 
-def _resolve(source: Git, refs: dict[bytes, bytes]) -> bytes:
+def _resolve(source: Git, refs: dict[bytes, bytes]) -> Any:
     revision = source.revision or "HEAD"
     for prefix in ("", "refs/tags/", "refs/heads/"):
         if found := refs.get(f"{prefix}{revision}".encode()):
             return found
     if re.fullmatch(r"[0-9a-fA-F]{40}", revision):
         return revision.lower().encode()
-    known = [found[1] for ref in refs if (found := re.fullmatch(r"refs/(?:heads|tags)/([^^]+)", os.fsdecode(ref)))]
+    known = [name[1] for ref in refs if (name := re.fullmatch(r"refs/(?:heads|tags)/([^^]+)", os.fsdecode(ref)))]
     hint = suggestion(revision, known) if known else "it is empty"
     if re.fullmatch(r"[0-9a-f]{6,39}", revision):
         hint = "a commit needs all 40 digits"

@@ -110,7 +110,8 @@ def _on_cluster(
     from kubectl_nrl.submit import submit
     from nrl_api.status import Phase
 
-    created, failures = [], []
+    created = []
+    failures: list[str] = []
     for run in submit(_for(kubectl, manifests[0]), manifests, replacing=replacing):
         created.append(run)
         if not form:
