@@ -13,6 +13,7 @@ from nrl_api.causes import Cause
 from nrl_api.events import Ended
 from nrl_api.status import Phase, RetriesUsed, Status
 from nrl_operator.decide import decide
+from nrl_operator.manifests.inputs import Owner
 from nrl_operator.observed import Action
 from tests.operator.situations import NEW
 from tests.operator.world import GRACE, World
@@ -27,7 +28,7 @@ REACHED = Counter()
 
 
 @cache
-def spec_of(gpus, limit, infrastructure, application, replicas=1, suspend=False, seed=0):
+def spec_of(gpus, limit, infrastructure, application, replicas=1, suspend=False, seed=0, keep=None):
     return spec(
         cluster={"trainer": {"replicas": 2, "gpus": gpus}, "rollout": {"replicas": replicas, "gpus": gpus}},
         retries={"infrastructure": infrastructure, "application": application},
@@ -35,6 +36,7 @@ def spec_of(gpus, limit, infrastructure, application, replicas=1, suspend=False,
         checkpoints={"gracePeriodSeconds": GRACE.seconds},
         training={"seed": seed},
         suspend=suspend,
+        keepClusterSeconds=keep,
     )
 
 
@@ -44,13 +46,14 @@ class Run(RuleBasedStateMachine):
     @initialize(
         gpus=st.sampled_from([0, 1]),
         limit=st.sampled_from([None, None, None, 300]),
+        keep=st.sampled_from([None, 100]),
         infrastructure=BUDGETS,
         application=BUDGETS,
         ticks=st.sampled_from([9, 9, 5, 3, 2, 1, 0]),
     )
     def launch(self, ticks, **fields):
         self.world, self.fields, self.generation = World(fields["gpus"]), fields, 1
-        self.status, self.save_request = Status(), None
+        self.status, self.save_request, self.handing_over, self.uid = Status(), None, False, "run-1"
         self.harms = 0  # Each excuses one retry.
         self.fresh_starts = 0
         self.pass_time(["works"] * ticks)
@@ -61,6 +64,8 @@ class Run(RuleBasedStateMachine):
         world = self.world
         observed = replace(
             NEW,
+            owner=Owner("ns", "run", self.uid, self.status.pod_uid),
+            handing_over=self.handing_over,
             generation=self.generation,
             spec=spec_of(**self.fields),
             status=self.status,
@@ -70,7 +75,8 @@ class Run(RuleBasedStateMachine):
             preflights=tuple(pod.shown for pod in world.of_role("preflight")),
             save_request=self.save_request,
         )
-        observed = world.ask_head(observed)
+        # The reconciler finds pods by their label, and that is still the last run's.
+        observed = replace(observed, pods=(), preflights=()) if observed.offered else world.ask_head(observed)
         decision = decide(observed)
         if operator == "cannot write" and decision.status != self.status:
             return
@@ -94,7 +100,8 @@ class Run(RuleBasedStateMachine):
         assert self.status == new
         assert new.message
         if old.phase and old.phase.ended:
-            assert new == old.model_copy(update={"observed_generation": self.generation})
+            idling = {"kept_cluster": new.kept_cluster, "usage": new.usage} if old.kept_cluster else {}
+            assert new == old.model_copy(update={"observed_generation": self.generation} | idling)
         if new.phase is Phase.SUCCEEDED:
             assert self.world.finished
         if new.phase is Phase.SUSPENDED:
@@ -229,6 +236,18 @@ class Run(RuleBasedStateMachine):
     def the_user_stops_edits_and_resumes(self, seed, stopped, ticks):
         self.edit(stopped, suspend=True)
         self.edit(ticks, suspend=False, seed=seed)
+
+    @rule(waiting=st.integers(0, 6), ticks=TICKS)
+    def the_user_replaces_the_run_or_gives_up_halfway(self, waiting, ticks):
+        self.handing_over = True
+        self.edit(["works"] * waiting, suspend=True)
+        kept = self.status.kept_cluster
+        if kept and kept.released and self.world.cluster:
+            self.world.begin_another_run()
+            self.status, self.handing_over, self.uid = Status(), False, f"{self.uid}+"
+            self.harms, self.fresh_starts = self.harms + 1, 0  # The pods may have been harmed while idle.
+            self.edit(["works"], suspend=False)
+        self.pass_time(ticks)
 
     @rule(replicas=st.integers(1, 3), ticks=TICKS)
     def the_user_scales(self, replicas, ticks):

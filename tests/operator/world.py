@@ -80,6 +80,13 @@ class World:
             self._kubelet(pod)
         self._kuberay()
 
+    def begin_another_run(self):
+        """Its jobs have other ids, and its run directory is empty."""
+        self.saved_step, self.finished = 0, False
+        for pod in self.pods:
+            assert not pod.arriving, "a job of the last run could yet start"
+            pod.jobs, pod.summaries, pod.stops = {}, {}, set()
+
     def delete(self, pod):
         if not pod.shown.deleting:
             pod.show(deleting=True, ready=False, grace_ends=self.now + GRACE, exit=None)
@@ -199,9 +206,16 @@ class World:
             case Action.CREATE_CLUSTER:
                 assert not self.cluster
                 uid, replicas = f"cluster-{next(self._serial)}", observed.spec.cluster.rollout.replicas
-                self.cluster = ClusterState(uid, observed.owner.uid, str(attempt.cluster), rollout_replicas=replicas)
+                self.cluster = ClusterState(
+                    uid, observed.owner.pod_uid, str(attempt.cluster), rollout_replicas=replicas
+                )
             case Action.DELETE_CLUSTER:
                 self.cluster = None
+            case Action.RELEASE_CLUSTER:
+                assert not self.drivers(), "the next run would share its pods with a live job"
+                self.cluster = replace(self.cluster, released_at=self.now)
+            case Action.ADOPT_CLUSTER:
+                self.cluster = replace(self.cluster, released_at=None)
             case Action.SCALE:
                 self.cluster = replace(self.cluster, rollout_replicas=observed.spec.cluster.rollout.replicas)
             case Action.CREATE_PREFLIGHT:
