@@ -1,25 +1,23 @@
 """The driver's view of the worker pods, through a sentinel in each. A local run has none."""
 
-import tarfile
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from nrl_pod import cargo
 from nrl_pod.debugger.markers import Pause
 from nrl_pod.plan import Role
 from nrl_pod.sentinel import Health, Sentinel
 
 _ANSWER_SECONDS = 10
 _COUNT_SECONDS = 1
-_CHUNK_BYTES = 2**25
 
 
 @dataclass
@@ -36,10 +34,10 @@ class Post:
 
 
 class Crew:
-    def __init__(self, door: Path, roles: Sequence[Role], cargo: Sequence[Path] = ()) -> None:
-        """`cargo` are the parts of the code folder that each pod gets, also one that joins later."""
+    def __init__(self, door: Path, roles: Sequence[Role], packed: IO[bytes] | None = None) -> None:
+        """`packed` is the cargo that each pod gets, also one that joins later."""
         self._folder, self._roles = door, roles
-        self._cargo = cargo if roles else ()
+        self._cargo = packed
         self._chunks: list[Any] = []
         self._posts: dict[str, Post] = {}  # By Ray's node.
         self._lock = threading.Lock()
@@ -139,7 +137,7 @@ class Crew:
         kind = ray.remote(Sentinel).options(num_cpus=0, scheduling_strategy=there)
         sentinel = kind.remote(self._folder, bool(role.gpus))
         if self._cargo and not self._chunks:
-            self._chunks = _packed(self._cargo)
+            self._chunks = [ray.put(chunk) for chunk in cargo.chunks(self._cargo)]
         delivery = sentinel.unpack.remote(self._chunks) if self._cargo else None
         return Post(role.name, address, sentinel, sentinel.leaving.remote(), delivery)
 
@@ -155,13 +153,3 @@ class Crew:
                 return None
 
         return [(post, answer(question)) for post, question in zip(posts, questions, strict=True)]
-
-
-def _packed(folders: Sequence[Path]) -> list[Any]:
-    """A tar archive in Ray's object store, in pieces that fit a small one."""
-    with tempfile.TemporaryFile(dir=folders[0].parent) as file:
-        with tarfile.open(fileobj=file, mode="w") as archive:
-            for folder in folders:
-                archive.add(folder, folder.name)
-        file.seek(0)
-        return [ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]

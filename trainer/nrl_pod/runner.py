@@ -2,18 +2,19 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from nrl_api.code_folder import CodeFolder, search_path
 from nrl_api.door import Door
 from nrl_api.errors import UserError
-from nrl_pod import packages
+from nrl_pod import cargo, nrl_gate, packages
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_pod.plan import Plan
 
@@ -29,6 +30,7 @@ class Runner:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._door, self._code = plan, Door(Path(plan.door)), CodeFolder.behind(plan.door)
         self._environment = dict(os.environ) | plan.environment
+        self._gate = Path(plan.events).with_name("gate")
         self._door.hold()
 
     def run(self) -> Event:
@@ -37,11 +39,12 @@ class Runner:
         if plan.packages and not self._code.packages.is_dir():
             self._say(f"Installing {', '.join(plan.packages)}")
             packages.install(plan.packages, self._code)
-        if paths := [*self._code.import_paths(plan.libraries), *map(str, filter(None, [project]))]:
-            self._import_first(paths)
-        # Joining Ray takes seconds, which only a program that needs its files on the workers has to wait for.
-        cargo = [entry for entry in self._code.path.iterdir() if entry.is_dir()]
-        crew = self._join(cargo) if cargo or plan.local else None
+        paths = [*self._code.import_paths(plan.libraries), *map(str, filter(None, [project]))]
+        has_files = not plan.local and any(map(Path.is_dir, self._code.path.iterdir()))
+        if paths:
+            self._import_first([*paths, self._close_gate()] if has_files else paths)
+        packed = cargo.pack([entry for entry in self._code.path.iterdir() if entry.is_dir() and has_files])
+        crew = self._start_ray() if plan.local else None
         if self._must_stop(crew):
             return _ended("Stopped", "Stopped before the program began")
         try:
@@ -50,7 +53,7 @@ class Runner:
             raise UserError(f"spec.entrypoint: cannot run {plan.command[0]}: {error.strerror}") from None
         self.send({"kind": "doing", "message": "The program is running", "running": True})
         try:
-            return self._supervise(program, crew or self._join([]))
+            return self._supervise(program, crew or self._join_ray(packed))
         finally:
             program.kill()
             _clear_ray()
@@ -74,30 +77,45 @@ class Runner:
         environment["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job | {"runtime_env": {"env_vars": variables}})
         environment["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
 
-    def _join(self, cargo: list[Path]) -> "Crew":
+    def _close_gate(self) -> str:
+        """Returns the folder to import it from."""
+        (folder := self._code.path / "gate").mkdir()
+        shutil.copy(nrl_gate.__file__, folder)
+        self._gate.touch()
+        self._environment |= {
+            nrl_gate.NEXT_HOOK: self._environment.get(nrl_gate.HOOK, ""),
+            nrl_gate.HOOK: "nrl_gate.wait",
+            nrl_gate.CLOSED: str(self._gate),
+        }
+        return str(folder)
+
+    def _start_ray(self) -> "Crew":
         import ray
 
         from nrl_pod.crew import Crew
 
-        plan = self._plan
-        if plan.local:
-            started = ray.init(
-                "local",
-                num_gpus=sum(role.replicas * role.gpus for role in plan.roles),
-                resources={role.resource: role.replicas * (role.gpus or 1) for role in plan.roles},
-                include_dashboard=False,
-                logging_level="WARNING",
-                _temp_dir=f"{plan.door}/ray",
-            )
-            self._environment["RAY_ADDRESS"] = started["gcs_address"]
-            return Crew(self._door.folder, [])
+        roles = self._plan.roles
+        started = ray.init(
+            "local",
+            num_gpus=sum(role.replicas * role.gpus for role in roles),
+            resources={role.resource: role.replicas * (role.gpus or 1) for role in roles},
+            include_dashboard=False,
+            logging_level="WARNING",
+            _temp_dir=f"{self._plan.door}/ray",
+        )
+        self._environment["RAY_ADDRESS"] = started["gcs_address"]
+        return Crew(self._door.folder, [])
+
+    def _join_ray(self, packed: IO[bytes] | None) -> "Crew":
+        """It takes seconds, which the program need not wait for."""
+        import ray
+
+        from nrl_pod.crew import Crew
+
         ray.init("auto", log_to_driver=False, logging_level="WARNING")
         for package in ("nrl_api", "nrl_pod"):  # The workers' image need not have them.
             ray.cloudpickle.register_pickle_by_value(sys.modules[package])
-        crew = Crew(self._door.folder, plan.roles, cargo)
-        while not crew.is_supplied() and not self._must_stop(crew):
-            time.sleep(_LOOK_SECONDS / 5)
-        return crew
+        return Crew(self._door.folder, self._plan.roles, packed)
 
     def _must_stop(self, crew: "Crew | None") -> bool:
         Path(self._plan.pulse).touch()
@@ -109,6 +127,8 @@ class Runner:
     def _supervise(self, program: "subprocess.Popen[bytes]", crew: "Crew") -> Event:
         plan, progress = self._plan, Path(self._plan.progress)
         while program.poll() is None:
+            if crew.is_supplied():
+                self._gate.unlink(missing_ok=True)
             if self._must_stop(crew):
                 self._end(program, plan.grace_seconds)
                 return _ended("Stopped", f"Stopped; the program {_how(program.returncode)}")
@@ -183,7 +203,10 @@ def main() -> int:
         ending = _ended("Failed", str(error), "BadInput")
     print(ending["message"], flush=True)
     runner.send(ending)
-    return int(ending["outcome"] == "Failed")
+    code = int(ending["outcome"] == "Failed")
+    if not plan.local:
+        os._exit(code)  # Leaving Ray in order would only hold up the next job.
+    return code
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """A small actor in each worker pod. It keeps the pod while the run needs it, and answers when the ranks cannot."""
 
 import re
-import shutil
-import tarfile
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +8,7 @@ from typing import Any
 
 from nrl_api.code_folder import CodeFolder
 from nrl_api.door import Door
-from nrl_pod import stacks
+from nrl_pod import cargo, stacks
 from nrl_pod.debugger import markers
 from nrl_pod.xids import Xids
 
@@ -36,14 +33,7 @@ class Sentinel:
         """Makes this pod's code folder like the head's."""
         import ray
 
-        folder = CodeFolder.behind(str(self._door.folder)).path
-        shutil.rmtree(folder, ignore_errors=True)
-        with tempfile.TemporaryFile(dir=self._door.folder) as file:
-            for chunk in chunks:
-                file.write(ray.get(chunk))
-            file.seek(0)
-            with tarfile.open(fileobj=file) as archive:
-                archive.extractall(folder, filter="data")
+        cargo.unpack(map(ray.get, chunks), CodeFolder.behind(str(self._door.folder)).path)
 
     def leaving(self) -> bool:
         return self._door.knocking

@@ -14,6 +14,7 @@ from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory, Superseded
 from nrl_api.stored import RunRecord
+from nrl_pod import cargo
 from nrl_pod.crew import Crew
 from nrl_pod.plan import roles_of
 from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
@@ -43,7 +44,8 @@ def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inpu
     with _using(directory):
         record = resume.claim(directory, assignment, inputs.fingerprints)
     variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if frozen.import_paths else {}
-    crew = Crew(Path(assignment.door), [] if assignment.local else roles_of(spec.cluster.workers), frozen.cargo)
+    door = Path(assignment.door)
+    crew = Crew(door, []) if assignment.local else Crew(door, roles_of(spec.cluster.workers), cargo.pack(frozen.cargo))
     inquest, run = Inquest(crew), None
     with placement.connected(assignment, variables), watch.over(inquest):
         try:
