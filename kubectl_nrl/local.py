@@ -4,8 +4,8 @@ import fcntl
 import os
 import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,23 +28,39 @@ _CLUSTER_PARTS = {
 _POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
 
 
-class Stopped(UserError):
+class _Stopped(UserError):
     """By the user."""
 
 
-def launch(manifest: Manifest, output: Path, purpose: Purpose = "training", *, new_code: bool = False) -> None:
-    name, spec = manifest.run.metadata.name, manifest.run.spec
-    if obstacles := _local_obstacles(spec, purpose):
-        raise UserError(*obstacles)
-    if purpose == "training" and (unused := _cluster_only(spec)):
+def launch(
+    manifests: Sequence[Manifest], output: Path, purpose: Purpose = "training", *, new_code: bool = False
+) -> None:
+    """The runs of a sweep are all frozen first, and then take turns. Only a stop ends the sweep early."""
+    specs, sweep = [manifest.run.spec for manifest in manifests], len(manifests) > 1
+    if obstacles := [each for spec in specs for each in _local_obstacles(spec, purpose)]:
+        raise UserError(*dict.fromkeys(obstacles))
+    if purpose == "training" and (unused := _cluster_only(specs[0])):
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
-    directory = RunDirectory(output.absolute())
-    with _exclusive(directory.path):
-        directory.require_owner(name, None)
-        local_code.freeze(manifest, directory, anew=new_code)
-        while _attempt(manifest, directory, purpose) is Cause.YIELDED:
-            terminal.note("Starting it again from its checkpoint")
+    names, failures = [manifest.run.metadata.name for manifest in manifests], []
+    directories = [RunDirectory(output.absolute() / (name if sweep else "")) for name in names]
+    with ExitStack() as locks:
+        for name, manifest, directory in zip(names, manifests, directories, strict=True):
+            locks.enter_context(_exclusive(directory.path))
+            directory.require_owner(name, None)
+            local_code.freeze(manifest, directory, anew=new_code)
+        for name, manifest, directory in zip(names, manifests, directories, strict=True):
+            if sweep:
+                terminal.say(f"==> {name}")
+            try:
+                while _attempt(manifest, directory, purpose) is Cause.YIELDED:
+                    terminal.note("Starting it again from its checkpoint")
+            except UserError as error:
+                if not sweep or isinstance(error, _Stopped):
+                    raise
+                failures.append(f"{name}: {error}")
+    if failures:
+        raise UserError(*failures)
 
 
 def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
@@ -65,13 +81,13 @@ def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> C
     again = "; the same command resumes the run" if purpose == "training" else ""
     if not ended:
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        kind = Stopped if job.interrupted else UserError
+        kind = _Stopped if job.interrupted else UserError
         raise kind(f"the trainer {how}" + (f"; its log is {job.log}{again}" if again else ""))
     if ended.outcome == "Failed":
         signature = signatures.by_name(ended.signature)
         raise UserError(*(ended.problems or [ended.message]), *([signature.remedy] if signature else []))
     if ended.outcome == "Stopped" and ended.cause is not Cause.YIELDED:
-        raise Stopped(f"{ended.message}{again}")
+        raise _Stopped(f"{ended.message}{again}")
     return ended.cause
 
 

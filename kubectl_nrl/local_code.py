@@ -9,9 +9,11 @@ from pathlib import Path
 from kubectl_nrl import terminal
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.needs import Needs, here
+from kubectl_nrl.project import LISTING
 from kubectl_nrl.snapshot import code_files
 from nrl_api import places
 from nrl_api.code_folder import LIBRARIES
+from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 
 _CODE = (".py", ".sh")
@@ -25,6 +27,9 @@ def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
     spec, record = manifest.run.spec, directory.record()
     named = [spec.model and spec.model.name, spec.data and spec.data.train.path]
     in_place = [directory.path, *(found for path in named if path and (found := here(manifest, path)))]
+    listing = directory.code / LISTING
+    if places.names(directory.code) and not listing.exists():
+        raise UserError(f"{directory.code} holds files that no run wrote; choose an empty or a new folder")
     same = record and all(record.spec.get(field) == spec.document().get(field) for field in _CHOOSING)
     keeps = same and not anew and _has_saved(directory)
     files = code_files(manifest, Needs.of(manifest), without=in_place, counts=_is_copied)
@@ -32,11 +37,10 @@ def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
         _note_edits(files, directory.code)
         return
     # Only what we put there: a program runs in this folder, and may have written to it.
-    listing = directory.code / "frozen.json"
     for name in [*(json.loads(listing.read_bytes()) if listing.exists() else ()), *files]:
         (directory.code / name).unlink(missing_ok=True)
     places.remove(directory.code / LIBRARIES)
-    if files or listing.exists():
+    if files or spec.code or listing.exists():
         places.replace(listing, json.dumps(list(files)).encode())
     for name, path in files.items():
         (copy := directory.code / name).parent.mkdir(parents=True, exist_ok=True)

@@ -83,6 +83,8 @@ def _as_sweep(runs: list[RLRun], points: list[sweep.Point]) -> list[RLRun]:
             raise UserError(f"--set: {sweep.describe(first)} and {sweep.describe(point)} make the same run; drop one")
     if len(bases := {run.metadata.name for run in runs}) > 1:
         raise UserError("--set metadata.name: a sweep names its runs after one name; give one")
+    if len({run.metadata.namespace for run in runs}) > 1:
+        raise UserError("--set metadata.namespace: a sweep runs in one namespace; give one")
     (base,) = bases
     named = []
     for run, name in zip(runs, sweep.names(base, points), strict=True):

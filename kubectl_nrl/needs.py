@@ -58,3 +58,18 @@ def _library(manifest: Manifest, path: str) -> Path | None:
     if not any(modules):
         raise UserError(f"spec.code.libraries: {folder} holds no Python package; name a package or its checkout")
     return folder
+
+
+def cluster_obstacles(manifest: Manifest) -> list[str]:
+    """The pods would look in vain for weights beside the manifest."""
+    spec = manifest.run.spec
+    paths = {
+        "spec.model.name": spec.model and spec.model.name,
+        "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,
+    }
+    return spec.cluster_obstacles() + [
+        f"{name}: {path} is on this machine, and launch uploads no weights; use --local, "
+        "or copy it to the storage and name it by its path under /workspace"
+        for name, path in paths.items()
+        if isinstance(path, str) and not os.path.isabs(path) and here(manifest, path)  # noqa: PTH117 - this never raises
+    ]

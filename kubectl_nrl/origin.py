@@ -1,12 +1,13 @@
 """Turns `launch --from RUN[@STEP]` into `spec.resumeFrom.path`."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from kubectl_nrl.kubectl import Kubectl
 from nrl_api.errors import UserError, one_line
-from nrl_api.recovery import Storage
-from nrl_api.status import MAX_CHECKPOINTS, Status
+from nrl_api.recovery import Checkpoints, Storage
+from nrl_api.status import MAX_CHECKPOINTS, Phase, Status
 
 
 def on_this_machine(source: str) -> str:
@@ -17,8 +18,11 @@ def on_this_machine(source: str) -> str:
     return str(Path(folder).absolute()) + (f"/checkpoints/step-{step}" if step else "")
 
 
-def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None) -> str:
-    """Without a step it is the run directory, so that a checkpoint which is saved meanwhile counts."""
+def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced: Collection[str] = ()) -> str:
+    """Without a step it is the run directory, so that a checkpoint which is saved meanwhile counts.
+
+    The runs that are to be `replaced` will be stopped first.
+    """
     name, step = _split(source)
     run = kubectl.run(name)
     status, theirs = Status.model_validate(run.get("status", {})), run["spec"].get("storage", {})
@@ -33,11 +37,20 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None) -> str:
         raise UserError(f"--from: the checkpoints of {name} are on the claim {claim}; use the same storage")
     if not step:
         return status.run_directory
-    for each in status.checkpoints:
+    will_save = name in replaced and status.phase not in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED)
+    keep = Checkpoints.model_validate(run["spec"].get("checkpoints", {})).keep
+    for place, each in enumerate(status.checkpoints, 1):
         if step == str(each.step) or (step == "best" and each.best):
+            if will_save and place >= keep and not each.best:
+                raise UserError(
+                    f"--from: {name} saves as it is replaced, and would then remove step {each.step}, since it keeps "
+                    f"{keep}; launch under another --name, and stop {name} once that has begun"
+                )
             return each.path
     if step == "best":
-        raise UserError(f"--from: {name} has no best checkpoint, since it has no spec.checkpoints.best")
+        raise UserError(
+            f"--from: {name} has no spec.checkpoints.best; choose a step from kubectl nrl checkpoints {name}"
+        )
     if len(status.checkpoints) == MAX_CHECKPOINTS:  # The status lists only the newest.
         return f"{status.run_directory}/checkpoints/step-{step}"
     steps = ", ".join(str(each.step) for each in status.checkpoints)

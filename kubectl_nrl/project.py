@@ -12,6 +12,7 @@ from nrl_api import text
 from nrl_api.errors import UserError
 
 MAX_FILES = 100_000
+LISTING = "frozen.json"  # In a local run's `code`: the names of what was frozen there.
 _NEVER = GitIgnoreSpec.from_lines([".git", ".hg", "__pycache__/", ".*_cache/", ".ipynb_checkpoints/", ".DS_Store"])
 _SECRET_NAMES = GitIgnoreSpec.from_lines(
     [
@@ -95,7 +96,7 @@ def _matches(rules: Rules, path: Path, is_folder: bool) -> bool:
 
 def _is_generated(folder: Path) -> bool:
     """A Python environment, or a run directory. A manifest may be named run.yaml too."""
-    if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir() or (folder / "logs/attempt-1.log").exists():
+    if any((folder / sign).exists() for sign in ("pyvenv.cfg", "conda-meta", "logs/attempt-1.log", f"code/{LISTING}")):
         return True
     record = folder / "run.yaml"
     return record.is_file() and record.read_bytes().startswith(b"formatVersion:")

@@ -24,7 +24,7 @@ _PATTERNS = [
         r"(://)(?:[^\s/]{1,512}|[^\s/:@]{0,256}:[^\s@]{1,256})(?=@)",
         r"(?i)([?&](?:sig|key|[-\w]{0,30}signature)=)[^\s&]+",
         rf"""(?i)({_NAME}\\?["']?[ \t]*[=:][ \t]*){_VALUE}""",
-        rf"""(?i)(--[-\w.]{{0,60}}?(?:{_NAME}|(?<=--)key|(?<=--)pass)(?:["'],)?[ \t]+)(?!--){_VALUE}""",
+        rf"""(?i)(--[-\w.]{{0,60}}?(?:{_NAME}|(?<=--)key|(?<=--)pass)(?:["'],[ \t]*|[ \t]+))(?!--){_VALUE}""",
         r"(?i)(\bbearer +)[-\w.~+/=]{8,}",
         r"()\b(?:hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}|gh[pousr]_[A-Za-z0-9]{30,}|AIza[-\w]{35})",
         r"()\b(?:github_pat_|glpat-|sk-|xox[a-z]-|nvapi-|wandb_v1_)[-\w]{20,}",
@@ -32,6 +32,7 @@ _PATTERNS = [
     )
 ]
 _COMMANDS = ("entrypoint", "command", "args")
+_LINES = ("tail", "lastLines")
 _SHORTEST = 4  # Of a secret that is looked for everywhere. Shorter text stands in every line.
 _SHORTEST_UNNAMED = 8
 
@@ -54,9 +55,13 @@ class Redactor:
         if isinstance(value, dict):
             hidden = {"value": MARK} if "name" in value and "value" in value else {}
             return {k: self.document(v, str(k)) for k, v in value.items() if k != "managedFields"} | hidden
+        if isinstance(value, list) and key in _LINES:  # A private key spans several.
+            return self.text("\n".join(map(str, value))).splitlines()
         if isinstance(value, list):
             starts = dict(_secret_arguments(value)) if key in _COMMANDS else {}
-            return [each[: starts[at]] + MARK if at in starts else self.document(each) for at, each in enumerate(value)]
+            return [
+                each[: starts[at]] + MARK if at in starts else self.document(each, key) for at, each in enumerate(value)
+            ]
         if not isinstance(value, str):
             return value
         if _SECRET_NAME.search(key):

@@ -1,6 +1,5 @@
 """Creates runs on the cluster, with the code and the data that they need from this machine."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from kubectl_nrl import hand_over
 from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.manifest import Manifest
-from kubectl_nrl.needs import Needs, here
+from kubectl_nrl.needs import Needs, cluster_obstacles
 from kubectl_nrl.snapshot import Snapshot, freeze
 from kubectl_nrl.storage import Storage
 from nrl_api.code import archive_path
@@ -23,7 +22,7 @@ _OPERATOR_SECONDS = 30
 
 def submit(kubectl: Kubectl, manifests: Sequence[Manifest], *, replacing: bool = False) -> Iterator[Object]:
     """All are frozen and checked before the first is created, or any is replaced."""
-    if obstacles := [each for manifest in manifests for each in _obstacles(manifest)]:
+    if obstacles := [each for manifest in manifests for each in cluster_obstacles(manifest)]:
         raise UserError(*dict.fromkeys(obstacles))
     with tempfile.TemporaryDirectory(prefix="nrl-") as scratch:
         launch = _Launch(kubectl, Path(scratch))
@@ -114,18 +113,3 @@ class _Launch:
 
 class _Exists(UserError):
     pass
-
-
-def _obstacles(manifest: Manifest) -> list[str]:
-    """The pods would look in vain for weights beside the manifest."""
-    spec = manifest.run.spec
-    paths = {
-        "spec.model.name": spec.model and spec.model.name,
-        "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,
-    }
-    return spec.cluster_obstacles() + [
-        f"{name}: {path} is on this machine, and launch uploads no weights; use --local, "
-        "or copy it to the storage and name it by its path under /workspace"
-        for name, path in paths.items()
-        if isinstance(path, str) and not os.path.isabs(path) and here(manifest, path)  # noqa: PTH117 - this never raises
-    ]

@@ -84,6 +84,7 @@ class Reader(Record):
     image_pull_secrets: list[str] = Field(
         default_factory=list, max_length=64, description="The Secrets needed to pull it."
     )
+    service_account_name: str | None = Field(default=None, description="The one that the chart gives to runs.")
 
 
 class Logs(Record):

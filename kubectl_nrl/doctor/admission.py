@@ -20,7 +20,6 @@ _NO_UID = "00000000-0000-0000-0000-000000000000"
 
 def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
     name = run.metadata.name
-    yield from map(Check.MANIFEST.problem, run.spec.cluster_obstacles())
     if names.API_VERSION not in cluster.apis or not cluster.may("create", names.RESOURCE):
         yield Check.MANIFEST.unknown(f"{name} is valid, but the API server was not asked: you cannot create runs here")
         return

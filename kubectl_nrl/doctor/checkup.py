@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from kubectl_nrl.doctor import admission, hardware, installation, probe, quota, references, rights, volumes
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.kubectl import Kubectl, KubectlError
 from kubectl_nrl.manifest import load
+from kubectl_nrl.needs import cluster_obstacles
 from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun
 from nrl_operator.manifests.inputs import Site
@@ -16,7 +18,9 @@ from nrl_operator.manifests.inputs import Site
 def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, seconds: int | None) -> list[Finding]:
     run, mistakes = None, []
     try:
-        run = None if file is None else load(file, settings).run
+        if file is not None:
+            manifest = load(file, settings)
+            run, mistakes = manifest.run, list(map(Check.MANIFEST.problem, cluster_obstacles(manifest)))
         kubectl = in_namespace_of(run, kubectl)
     except UserError as error:
         run, mistakes = None, [Check.MANIFEST.problem(problem) for problem in error.problems]
@@ -32,7 +36,7 @@ def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, 
         Check.RIGHTS: rights.rights(cluster),
         Check.STORAGE: volumes.storage(cluster),
         Check.GPUS: hardware.gpus(cluster),
-        Check.MANIFEST: admission.run_accepted(cluster, run) if run else mistakes,
+        Check.MANIFEST: chain(mistakes, admission.run_accepted(cluster, run) if run else ()),
         Check.PODS: _pods(cluster, run) if run else (),
     }
     return list(_all(checks))

@@ -62,10 +62,13 @@ def launch(
     manifests = [_changed(manifest, changes) for manifest in load_all(file, settings, name)]
     if source:
         spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])
-        path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage)
+        replaced = [manifest.run.metadata.name for manifest in manifests if replacing]
+        path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage, replaced)
         manifests = [_changed(manifest, {"resumeFrom": {"path": path}}) for manifest in manifests]
     if local and output:
-        _here(manifests, Path(output), new_code)
+        from kubectl_nrl import local as here
+
+        here.launch(manifests, Path(output), new_code=new_code)
     else:
         _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing)
 
@@ -81,26 +84,6 @@ def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
 
 def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:
     return replace(kubectl, namespace=kubectl.namespace or manifest.run.metadata.namespace)
-
-
-def _here(manifests: list["Manifest"], output: Path, new_code: bool) -> None:
-    """The runs of a sweep take turns, each in a folder of its own. Only a stop ends the sweep early."""
-    from kubectl_nrl import local
-
-    if len(manifests) == 1:
-        local.launch(manifests[0], output, new_code=new_code)
-        return
-    failures = []
-    for manifest in manifests:
-        terminal.say(f"==> {(name := manifest.run.metadata.name)}")
-        try:
-            local.launch(manifest, output / name, new_code=new_code)
-        except local.Stopped:
-            raise
-        except UserError as error:
-            failures.append(f"{name}: {error}")
-    if failures:
-        raise UserError(*failures)
 
 
 def _on_cluster(

@@ -11,4 +11,4 @@ def rehearse(file: options.File, settings: options.Settings = None) -> None:
 
     manifest = load(file, settings, None)
     with tempfile.TemporaryDirectory(prefix="nrl-rehearsal-") as output:
-        local.launch(manifest, Path(output), "rehearsal")
+        local.launch([manifest], Path(output), "rehearsal")

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +19,12 @@ from nrl_operator import log_index
 
 Answer = TypeVar("Answer", bound=Record)
 _RUN_DIRECTORY = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
+_OURS = re.compile(r"attempt|logs/attempt-\d+\.log|code/(git|packages)-[0-9a-f]{16}\.tar\.gz")
 
 
 class Question(Record, Generic[Answer]):
-    def answer(self, location: Path) -> Answer:
-        raise NotImplementedError
+    @abstractmethod
+    def answer(self, location: Path) -> Answer: ...
 
 
 class Size(Record):
@@ -158,12 +160,13 @@ class Folders(Record):
 
 
 class ListRuns(Question[Folders]):
-    """Only folders that are named as the operator names them."""
+    """Only folders that are named as the operator names them, and hold what it writes. A date looks like a UID."""
 
     def answer(self, location: Path) -> Folders:
         found = []
         for name in sorted(filter(_RUN_DIRECTORY.fullmatch, places.names(location))):
-            if not (location / name).is_symlink() and (files := list(_walk(location / name))):
+            files = [] if (location / name).is_symlink() else list(_walk(location / name))
+            if any(_OURS.fullmatch(file) for file, _, _ in files):
                 idle = time.time() - max(written for _, _, written in files)
                 found.append(Folder(name=name, size=sum(size for _, size, _ in files), idle_seconds=idle))
         return Folders(folders=found)

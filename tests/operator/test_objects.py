@@ -295,3 +295,10 @@ def test_only_the_head_gets_the_keys_to_a_repository():
 def test_nemo_rl_finds_two_of_rays_cpus_for_each_gpu(cpu, offered):
     trainer = groups(**PROGRAM, framework="nemo-rl", cluster={"trainer": {"gpus": 8, "cpu": cpu}})["trainer"]
     assert trainer["rayStartParams"].get("num-cpus") == offered
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, "site"), ({"serviceAccountName": "own"}, "own")])
+def test_the_reader_has_the_heads_cloud_identity(own, expected):
+    site = Site(podTemplate={"spec": {"serviceAccountName": "site"}})
+    run = spec(cluster={"head": {"podTemplate": {"spec": own}}}).document()
+    assert objects.reader_pod(OWNER, run, site.reader)["spec"]["serviceAccountName"] == expected

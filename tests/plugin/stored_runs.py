@@ -58,6 +58,7 @@ class StandIn:
         self.set(rlrun=[*self["rlrun"], run])
         found = RunDirectory(directory)
         found.write_record(RunRecord(format_version=1, name=name, uid=uid, spec={}, versions={}, fingerprints={}))
+        found.take_over(1)
         return found
 
     def head(self, uid, **fields):

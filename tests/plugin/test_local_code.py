@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kubectl_nrl import local_code, origin
+from kubectl_nrl import local, local_code, origin
 from kubectl_nrl.manifest import load
 from nrl_api.assignment import Assignment
 from nrl_api.errors import UserError
@@ -53,12 +53,33 @@ def test_what_a_program_wrote_beside_its_code_outlasts_new_code(tmp_path):
     assert {path.name for path in project.iterdir()} == {"graders.py", "run.yaml", "results"}
 
 
+def test_a_folder_of_the_users_own_code_is_no_run_directory(tmp_path):
+    fill(tmp_path, {"graders.py": "", "out/code/libraries/mine.py": ""})
+    with pytest.raises(UserError, match="holds files that no run wrote"):
+        freeze(tmp_path)
+    assert (tmp_path / "out/code/libraries/mine.py").exists()
+
+
+def test_a_sweep_is_frozen_before_its_first_run_and_outlasts_a_failure(tmp_path, nrl, monkeypatch):
+    def attempt(manifest, directory, _):
+        fill(tmp_path, {"graders.py": "edited"})
+        raise UserError((directory.code / "project/graders.py").read_text())
+
+    monkeypatch.setattr(local, "_attempt", attempt)
+    file = write_manifest(fill(tmp_path, {"graders.py": "first"}) / "run.yaml", tiny_run(storage=None))
+    code, _, errors = nrl("launch", "-f", file, "--local", "-o", tmp_path / "out", "--set=training.seed=0,1")
+    assert (code, errors.splitlines()) == (1, ["error: tiny-seed-0: first", "error: tiny-seed-1: first"])
+    assert not (tmp_path / "out/tiny-seed-1/code/project/out").exists()
+
+
 class OneRun:
     """In place of kubectl."""
 
     def run(self, name):
         checkpoints = [{"step": 8, "path": "/d/8"}, {"step": 4, "path": "/d/4", "best": True}] * (name == "old")
         status = {"phase": "Failed", "runDirectory": "/d", "checkpoints": checkpoints}
+        if name == "live":
+            status |= {"phase": "Running", "checkpoints": [{"step": step, "path": f"/d/{step}"} for step in (3, 2, 1)]}
         origin = {"resumeFrom": {"path": "/first", "state": "full"}} if name == "typo" else {}
         return {"spec": {"storage": {"claimName": "a"}} | origin, "status": status}
 
@@ -82,6 +103,15 @@ def test_from_names_a_checkpoint(source, path):
 def test_from_says_what_is_wrong(source, claim, words):
     with pytest.raises(UserError, match=words):
         origin.on_cluster(OneRun(), source, Storage(claimName=claim))
+
+
+def test_replacing_a_live_run_does_not_cost_the_checkpoint_to_go_back_to():
+    assert [origin.on_cluster(OneRun(), *each) for each in (["live@1", None], ["live@2", None, ["live"]])] == [
+        "/d/1",
+        "/d/2",
+    ]
+    with pytest.raises(UserError, match="would then remove step 1"):
+        origin.on_cluster(OneRun(), "live@1", None, ["live"])
 
 
 def test_from_takes_a_folder_with_local(tmp_path, monkeypatch):

@@ -9,7 +9,8 @@ import pytest
 
 from kubectl_nrl.pruning import Census
 from nrl_api import places
-from nrl_operator.questions import Folder
+from nrl_operator.questions import Folder, ListRuns
+from tests.code_sources import fill
 from tests.plugin.stored_runs import StandIn
 
 PATH = "/workspace/runs/old-0123abcd"
@@ -47,7 +48,7 @@ def test_what_stays(runs, complete, idle, reason):
 def cluster(tmp_path, monkeypatch):
     cluster = StandIn(tmp_path, monkeypatch)
     for name in ("gone-0123abcd", "notes"):
-        places.replace(file := Path(cluster.root, "runs", name, "file"), bytes(2500))
+        places.replace(file := Path(cluster.root, "runs", name, "logs/attempt-1.log"), bytes(2500))
         os.utime(file, (0, 0))
     return cluster
 
@@ -96,3 +97,8 @@ def test_another_claim_is_not_reached_through_a_head_that_lacks_it(cluster, nrl)
     (pod,) = cluster["created"]
     assert pod["spec"]["volumes"][0]["persistentVolumeClaim"] == {"claimName": "old"}
     assert "gone" in left(cluster)
+
+
+def test_another_tools_folder_is_not_listed(tmp_path):
+    fill(tmp_path, {"sft-20260114/run.yaml": "", "sft-20260114/logs/a.log": "", "old-0123abcd/logs/attempt-1.log": ""})
+    assert [folder.name for folder in ListRuns().answer(tmp_path).folders] == ["old-0123abcd"]

@@ -85,3 +85,9 @@ def test_a_report_has_every_part_and_no_secret(tmp_path, monkeypatch, nrl):
     assert nrl("report", "demo", "-o", "less.zip")[0] == 0
     with zipfile.ZipFile("less.zip") as archive:
         assert len(archive.read("gaps.txt").splitlines()) == 4
+
+
+def test_a_secret_goes_from_a_list_too():
+    key = ["-----BEGIN PRIVATE " + "KEY-----", "hunter2", "-----END PRIVATE " + "KEY-----"]
+    document = {"tail": key, "api_key": ["hunter2"], "message": 'run ["--token","hunter2"]'}
+    assert "hunter2" not in str(Redactor({}).document(document))

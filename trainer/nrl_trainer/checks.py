@@ -161,7 +161,7 @@ def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
         findings.check("spec.checkpoints.best", lambda: _require_metric(spec))
     if image.has(TORCH, RAY):
         findings.check("spec.rollout.weightSync", lambda: _require_sync(spec))
-    if image.has(TORCH, TRANSFORMERS, VLLM):
+    if image.has(TORCH, TRANSFORMERS, VLLM) and VLLM not in image.deferred:
         for name in spec.rollout.engine_args or ():
             findings.check("spec.rollout.engineArgs", partial(_require_argument, spec, name))
 

@@ -1637,6 +1637,9 @@ spec:
                       type: string
                     maxItems: 64
                     description: The Secrets needed to pull it.
+                  serviceAccountName:
+                    type: string
+                    description: The one that the chart gives to runs.
                 required:
                 - image
                 description: What the plugin starts to reach the storage.

@@ -22,7 +22,10 @@ class Site(Strict):
 
     @property
     def reader(self) -> Reader:
-        return Reader(image=self.operator_image, image_pull_secrets=self.image_pull_secrets)
+        account = self.pod_template.get("spec", {}).get("serviceAccountName")
+        return Reader(
+            image=self.operator_image, image_pull_secrets=self.image_pull_secrets, service_account_name=account
+        )
 
 
 @dataclass(frozen=True)

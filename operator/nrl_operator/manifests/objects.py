@@ -129,7 +129,7 @@ def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int, purpose: P
 def reader_pod(owner: Owner, spec: Json, reader: Reader, *, writing: bool = False) -> Json:
     """A pod that only holds the storage open, where the head could run."""
     head, storage = spec.get("cluster", {}).get("head", {}), Storage.model_validate(spec["storage"])
-    template = head.get("podTemplate", {}).get("spec", {})
+    template = reader.document() | head.get("podTemplate", {}).get("spec", {})
     container = {
         "name": pods.REPORTER,
         "image": reader.image,

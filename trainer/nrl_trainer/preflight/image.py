@@ -34,6 +34,7 @@ class Image:
         self._needed, self._pins = libraries.needed(spec), libraries.pins()
         self._engine_has_gpus = bool((spec.cluster.rollout or spec.cluster.trainer).gpus)
         self.broken: set[Library] = set()
+        self.deferred: set[Library] = set()
         for library in self._needed:
             if library.folder():
                 self._compare(library)
@@ -132,6 +133,7 @@ class Image:
             return
         if self._spec.cluster.gpus and any(words in failure.reason for words in _NEEDS_A_DRIVER):
             log.info("%s cannot be imported without a GPU, so the workers will check it", library.name)
+            self.deferred.add(library)
         else:
             log.error("%s", failure.output)
             self._refuse(library, self._unimportable(library, failure.reason))

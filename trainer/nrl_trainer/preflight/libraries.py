@@ -1,11 +1,13 @@
 """The libraries that a run needs, and the versions of them that nrl was made for."""
 
 import re
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from nrl_api.code_folder import PACKAGES
 from nrl_api.spec import BUILTIN, JSONL_SUFFIXES, Spec
 
 _PIN = re.compile(r"([\w.-]+)(?:\[[\w,]+\])?(==|>=)([\w.]+)\s*;.*extra == .trainer.")
@@ -38,6 +40,9 @@ class Library:
     def is_chosen(self, spec: Spec) -> bool:
         packages = (spec.code.packages if spec.code else None) or ()
         names = (re.split(r"[^\w.-]", package.strip())[0] for package in packages)
+        folder = self.folder()  # A URL does not say what it installs.
+        if folder and f"/{PACKAGES}/{sys.implementation.cache_tag}/" in str(folder):
+            return True
         return self.is_fork(spec) or self.name in (re.sub(r"[-_.]+", "-", name).lower() for name in names)
 
 
