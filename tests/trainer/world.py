@@ -11,7 +11,8 @@ import torch
 
 from nrl_api.assignment import TRAINER_ENVIRONMENT
 from nrl_api.formats import in_bytes
-from nrl_api.pods import Workers, ray_resource
+from nrl_api.names import ray_resource
+from nrl_api.pods import Workers
 from nrl_operator.manifests.merge import merge
 from nrl_trainer import placement, workers
 from nrl_trainer.actors import Rank, Replica
