@@ -8,8 +8,9 @@ from pathlib import Path
 
 from kubectl_nrl.draft import Draft, Place
 from nrl_api.errors import UserError, one_line
+from nrl_api.experiment import BUILTIN, JSONL_SUFFIXES
 from nrl_api.schema import dotted
-from nrl_api.spec import BUILTIN, JSONL_SUFFIXES, Spec
+from nrl_api.spec import Spec
 
 _MAY_BE_ON_THE_HUB: tuple[Place, ...] = (("spec", "model", "name"), ("spec", "data", "train", "path"))
 _LIBRARIES = ("spec", "code", "libraries")

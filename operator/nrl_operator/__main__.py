@@ -14,6 +14,7 @@ from nrl_api.base import Strict
 from nrl_api.status import Phase
 from nrl_operator import metrics
 from nrl_operator.cache import Cache
+from nrl_operator.executor import Executor
 from nrl_operator.kube import Kube
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.reconciler import Reconciler
@@ -61,7 +62,7 @@ async def _operate(settings: Settings) -> None:
         while not await kube.serves_ray_clusters():
             logging.getLogger("nrl_operator").error("This cluster has no RayCluster resource; install KubeRay")
             await asyncio.sleep(10)
-        queue = WorkQueue(Reconciler(kube, session, cache, tokens, settings.site))
+        queue = WorkQueue(Reconciler(kube, cache, Executor(kube, session, tokens, settings.site)))
         await watch(cache, queue, settings.watch_namespaces, ready)
 
 

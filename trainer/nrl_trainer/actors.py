@@ -9,7 +9,7 @@ from typing import Any
 from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
-from nrl_api.spec import Model
+from nrl_api.experiment import Model
 from nrl_trainer import debugging
 from nrl_trainer.preflight import worker
 from nrl_trainer.samples import Reply, Request, Sample

@@ -13,7 +13,8 @@ from huggingface_hub.errors import RevisionNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec import Model, TrainingSpec
+from nrl_api.experiment import Model
+from nrl_api.spec import TrainingSpec
 from nrl_trainer import hub
 from nrl_trainer.backends.megatron.families import FAMILIES
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS

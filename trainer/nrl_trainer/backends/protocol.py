@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nrl_api.spec import Training
+from nrl_api.experiment import Training
 from nrl_api.stored import StoredFile
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Sample

@@ -1,0 +1,101 @@
+"""Carries out what was decided. Every action is safe to repeat."""
+
+from dataclasses import dataclass
+
+import aiohttp
+
+from nrl_api.assignment import Purpose
+from nrl_api.spec import Spec
+from nrl_operator.head import HeadClient
+from nrl_operator.kube import CLUSTERS, PODS, RUNS, SECRETS, ApiError, Kube
+from nrl_operator.manifests import jobs, objects
+from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.observed import Action, ClusterState, Observed, Refusal
+from nrl_operator.tokens import Tokens
+
+_INVALID = (400, 413, 422)
+
+
+@dataclass
+class Executor:
+    kube: Kube
+    session: aiohttp.ClientSession
+    tokens: Tokens
+    site: Site
+
+    def head(self, observed: Observed) -> HeadClient | None:
+        head = observed.head
+        if not head or not head.ip or head.node_lost or not observed.watched:
+            return None
+        job = jobs.job_id(observed.owner, observed.watched.number)
+        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner), job)
+
+    async def act(self, observed: Observed, action: Action | None) -> Refusal | None:
+        owner, attempt, head = observed.owner, observed.watched, self.head(observed)
+        match action:
+            case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
+                return await self._create(observed, observed.spec, attempt.cluster)
+            case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
+                return await self._create_preflight(observed, observed.spec, attempt.number)
+            case Action.SUBMIT if attempt and head and isinstance(observed.spec, Spec):
+                return await head.submit(jobs.assignment(owner, observed.spec, attempt.number))
+            case Action.REQUEST_STOP if head:
+                await head.request_stop()
+            case Action.REQUEST_SAVE if head and observed.save_request:
+                await head.request_save(observed.save_request)
+            case Action.STOP_JOB if head:
+                await head.stop_job()
+            case Action.SCALE if observed.cluster and isinstance(observed.spec, Spec):
+                await self._scale(observed, observed.cluster, observed.spec.cluster.workers["rollout"].replicas)
+            case Action.REMOVE_STRANDED:
+                for pod in observed.stranded:
+                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid, force=True)
+            case Action.DELETE_RUN:
+                await self.kube.delete(RUNS, owner.namespace, owner.name, owner.uid)
+            case Action.DELETE_CLUSTER if observed.cluster:
+                await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
+            case Action.RELEASE_CLUSTER if observed.cluster:
+                patch = objects.release_patch(observed.cluster.uid, observed.now)
+                await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
+            case Action.ADOPT_CLUSTER if observed.cluster:
+                return await self._adopt(owner, observed.cluster)
+            case Action.DELETE_PREFLIGHTS:
+                for pod in observed.preflights:
+                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
+        return None
+
+    async def _scale(self, observed: Observed, cluster: ClusterState, replicas: int) -> None:
+        pods = sorted(
+            (pod for pod in observed.pods if pod.role == "rollout"), key=lambda pod: (pod.gone, not pod.ready)
+        )
+        patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
+        await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
+
+    async def _adopt(self, owner: Owner, cluster: ClusterState) -> Refusal | None:
+        try:
+            await self.kube.create(SECRETS, objects.token_secret(owner, self.tokens.of(owner)))
+            await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
+        except ApiError as error:
+            return Refusal(f"Cannot take over the last run's pods: {error}", permanent=False)
+        return None
+
+    async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
+        purpose: Purpose = "image" if observed.checks_image else "preflight"
+        try:
+            await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, self.site, attempt, purpose))
+        except ApiError as error:
+            return Refusal(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
+        return None
+
+    async def _create(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
+        owner, token = observed.owner, self.tokens.of(observed.owner)
+        try:
+            await self.kube.create(SECRETS, objects.token_secret(owner, token))
+            cluster = objects.ray_cluster(owner, spec, self.site, attempt, token, observed.status.avoided_nodes)
+            if await self.kube.create(CLUSTERS, cluster):
+                return None
+        except ApiError as error:
+            if error.code == 404:
+                return Refusal("This cluster has no RayCluster resource; install KubeRay", permanent=False)
+            return Refusal(f"Cannot create the Ray cluster: {error}", permanent=error.code in _INVALID)
+        return Refusal(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
