@@ -5,7 +5,8 @@ import json
 import ray
 from ray.cluster_utils import Cluster
 
-from nrl_api.pods import Workers, ray_resource
+from nrl_api.names import ray_resource
+from nrl_api.pods import Workers
 from nrl_trainer import placement
 
 
