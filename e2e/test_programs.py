@@ -12,9 +12,8 @@ from e2e.cluster.shell import WORKSPACE, until
 from e2e.runs import PROJECT, everything
 from e2e.victims import causes
 from tests.code_sources import fill, wheel
-from tests.support import AWKWARD, CHECKOUT, PROGRAM
+from tests.support import AS_PROGRAM, AWKWARD, CHECKOUT
 
-TRAINER_FIELDS = dict.fromkeys(("algorithm", "training", "rollout", "checkpoints"))
 STAMPED = """
 import time
 print(f"first line at {time.time()}")
@@ -44,11 +43,12 @@ for role in ("trainer", "rollout"):
 @pytest.fixture
 def program(victim):
     def make(name, *command, **changes):
-        return victim(name, **TRAINER_FIELDS | PROGRAM | {"entrypoint": list(command)} | changes)
+        return victim(name, **AS_PROGRAM | {"entrypoint": list(command)} | changes)
 
     return make
 
 
+@pytest.mark.slow
 def test_replace_runs_new_code_on_the_same_pods_in_under_a_third_of_the_time(program, tmp_path):
     before, run = everything(), program("replace", "python", "stamped.py", *AWKWARD)
 

@@ -48,6 +48,7 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     assert "there is no run" in run.nrl("status", run.name, code=1)
 
 
+@pytest.mark.slow
 def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
     training = {"backend": "megatron", "parallelism": {"pipeline": 2}, "steps": 8, "learningRate": 0.0002}
     run = new_run("megatron", training=training, rollout={"engine": "vllm", "maxStaleness": 1}, cluster=TWO_NODES)
@@ -108,6 +109,7 @@ def test_stop_resume_and_a_killed_operator(new_run):
     assert (log.count("Step 1/"), log.count(f"Resuming from the checkpoint of step {stopped_at}")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_failing_reward_from_a_mounted_config_map(new_run):
     kubectl("delete", "configmap/test-graders", "secret/test-reason", "--ignore-not-found")
     source = f"from {PROJECT}.graders import broken"

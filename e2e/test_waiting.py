@@ -8,12 +8,13 @@ from e2e.cluster import addons
 from e2e.cluster.shell import WORKSPACE, kubectl, until
 from e2e.runs import PROJECT
 from nrl_operator.manifests.merge import merge
-from tests.support import tiny_model
+from tests.support import AS_PROGRAM, tiny_model
 
 NO_IMAGE = "localhost/absent:1"
 NEVER_PULL = {"podTemplate": {"spec": {"containers": [{"name": "ray", "imagePullPolicy": "Never"}]}}}
 # Nothing is pulled, so that no test reaches for a registry.
 UNSTARTABLE = {"image": NO_IMAGE, "cluster": {"head": NEVER_PULL, "trainer": NEVER_PULL}}
+UNSTARTABLE_PROGRAM = UNSTARTABLE | AS_PROGRAM  # It has no preflight, so its Ray pods are made.
 
 
 @pytest.fixture
@@ -48,10 +49,11 @@ def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
     assert placed == [("head", a100), ("rollout", a100), ("rollout", a100), ("trainer", h100), ("trainer", h100)]
 
     for name, product, words in (("full", "H100", "Insufficient nvidia.com/gpu"), ("other", "B200", "node affinity")):
-        waiting = new_run(name, cluster={"trainer": workers | {"gpuType": product}}).apply()
+        waiting = new_run(name, cluster={"trainer": workers | {"gpuType": product}}, **AS_PROGRAM).apply()
         assert waiting.wait_for_message(words)["phase"] == "Pending"
 
 
+@pytest.mark.slow
 def test_a_family_that_megatron_lacks_is_refused_before_any_gpu_is_asked_for(new_run):
     folder = tiny_model(WORKSPACE / PROJECT / "gpt2", "gpt2")
     changes = {"model": {"name": str(folder.relative_to(WORKSPACE))}, "training": {"backend": "megatron"}}
@@ -70,7 +72,7 @@ def test_a_family_that_megatron_lacks_is_refused_before_any_gpu_is_asked_for(new
         ({"storage": {"claimName": "absent"}}, 'persistentvolumeclaim "absent" not found'),
         ({"cluster": {"head": {"cpu": 999}, "trainer": {"cpu": 999}}}, "Insufficient cpu"),
         (merge(UNSTARTABLE, {"cluster": {"trainer": {"gpus": 1}}}), "Waiting for the preflight pod"),
-        (UNSTARTABLE, f'ErrImageNeverPull: Container image "{NO_IMAGE}" is not present'),
+        (UNSTARTABLE_PROGRAM, f'ErrImageNeverPull: Container image "{NO_IMAGE}" is not present'),
         ({"mounts": [{"mountPath": "/a", "secret": {"secretName": "absent"}}]}, 'secret "absent" not found'),
         ({"envFrom": [{"configMapRef": {"name": "absent"}}]}, 'configmap "absent" not found'),
     ],
@@ -85,7 +87,7 @@ def test_a_run_that_waits_says_why(new_run, request, changes, words):
 @pytest.mark.parametrize("resource", ["pods", "secrets"])
 def test_a_quota_is_named_and_the_run_goes_on_once_it_is_lifted(new_run, resource):
     addons.namespace_for_runs("test-quota")
-    run = new_run(f"quota-{resource}", "test-quota", **UNSTARTABLE)
+    run = new_run(f"quota-{resource}", "test-quota", **UNSTARTABLE_PROGRAM)
     run.kubectl("delete", "quota", "--all")
     run.kubectl("create", "quota", "none", f"--hard={resource}=0")
     until("the quota to count", lambda: run.kubectl("get", "quota/none", "--output=jsonpath={.status.used}"))
@@ -98,7 +100,7 @@ def test_a_quota_is_named_and_the_run_goes_on_once_it_is_lifted(new_run, resourc
     ("changes", "words"),
     [
         ({"storage": None}, "spec.storage.claimName"),
-        ({"cluster": {"trainer": {"podTemplate": {"spec": {"hostNetwrk": True}}}}}, "hostNetwrk"),
+        ({"cluster": {"trainer": {"podTemplate": {"spec": {"hostNetwrk": True}}}}} | AS_PROGRAM, "hostNetwrk"),
     ],
     ids=["no-storage", "template"],
 )

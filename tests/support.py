@@ -19,6 +19,7 @@ SPEC = {
     "storage": {"claimName": "nrl-workspace"},
 }
 PROGRAM = {"entrypoint": ["python", "train.py"], "model": None, "data": None, "rewards": None}
+AS_PROGRAM = PROGRAM | dict.fromkeys(("algorithm", "training", "rollout", "checkpoints"))  # For a `tiny_run`.
 AWKWARD = ["a b", "$HOME", "$(id)", "`id`", "", "'\"", "é\n*", "--flag=;"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"

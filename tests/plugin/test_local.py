@@ -82,6 +82,7 @@ def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, fi
     assert (history[1].changes, history[2].changes["spec.checkpoints.everySteps"]) == ({}, (100, 2))
 
 
+@pytest.mark.slow
 def test_two_ranks_and_two_engines_of_their_own_go_on_from_the_checkpoint_of_one(folder, finished, tmp_path):
     output = shutil.copytree(finished, tmp_path / "run")
     for newer in ("model", "checkpoints/step-12"):

@@ -66,12 +66,14 @@ def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
     assert outcome(directory) == outcome(undisturbed(setup))
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_stays_beside_the_newest(undisturbed):
     directory = undisturbed("fsdp")
     worst = min((row for row in directory.metrics() if row["step"] % 2 == 0), key=lambda row: row["reward"])
     assert [each.step for each in directory.checkpoints.whole()] == [12, 10, 8, worst["step"]]
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_are_passed_over(folder, calm, undisturbed, tmp_path):
     whole = undisturbed("fsdp")
     directory = RunDirectory(shutil.copytree(whole.path, tmp_path / "run"))
