@@ -56,6 +56,7 @@ def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
 @pytest.mark.slow
 def test_a_family_that_megatron_lacks_is_refused_before_any_gpu_is_asked_for(new_run):
     folder = tiny_model(WORKSPACE / PROJECT / "gpt2", "gpt2")
+    (folder / "model.safetensors").chmod(0o644)
     changes = {"model": {"name": str(folder.relative_to(WORKSPACE))}, "training": {"backend": "megatron"}}
     run = new_run("family", cluster={"trainer": {"gpus": 2}}, **changes).apply()
     status = run.wait_for_phase("Failed")
