@@ -53,6 +53,7 @@ def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
     training = {"backend": "megatron", "parallelism": {"pipeline": 2}, "steps": 8, "learningRate": 0.0002}
     run = new_run("megatron", training=training, rollout={"engine": "vllm", "maxStaleness": 1}, cluster=TWO_NODES)
     run.apply().wait_for_phase("Starting")
+    until("the preflight pod to go", lambda: len(run.objects("pods")) == 4)
     placed = {(pod["metadata"]["labels"]["nrl.dev/role"], pod["spec"]["nodeName"]) for pod in run.objects("pods")}
     assert sorted(role for role, _ in placed) == ["head", "rollout", "trainer", "trainer"]
     run.wait_for_phase("Succeeded")

@@ -42,7 +42,7 @@ def describe(run: Object) -> str:
         summary.append(["Step:", f"{progress.step}{total}{left}"])
     if (usage := state.usage) and usage.held_seconds:
         held = f"{usage.gpu_hours:.2f} GPU-hours in {terminal.duration(usage.held_seconds)}"
-        summary.append(["Usage:", f"{held}, goodput {usage.goodput or 0:.0%}"])
+        summary.append(["Usage:", held if usage.goodput is None else f"{held}, goodput {usage.goodput:.0%}"])
     if used := state.retries:
         allowed = spec.get("retries", {})
         summary.append(["Retries:", ", ".join(f"{count} of {allowed.get(kind)} {kind}" for kind, count in used)])

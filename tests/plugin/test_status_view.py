@@ -43,3 +43,9 @@ def test_a_program_that_is_paused_and_has_no_total(tmp_path, monkeypatch, nrl, c
     with ProgressView() as view:
         view.advance(Progress(step=7))
     assert capsys.readouterr().out == "step 7\n"
+
+
+def test_a_goodput_that_is_not_known_is_not_shown_as_zero(tmp_path, monkeypatch, nrl):
+    usage = {"heldSeconds": 60, "countedAt": "2026-01-01T00:00:00Z"}
+    StandIn(tmp_path, monkeypatch).run("line", spec=PROGRAM, usage=usage)
+    assert "GPU-hours in 1m0s\n" in nrl("status", "line")[1]
