@@ -7,8 +7,8 @@ from os.path import exists, isfile
 from pathlib import Path
 
 from kubectl_nrl.draft import Draft, Place
+from nrl_api.data import BUILTIN, JSONL_SUFFIXES
 from nrl_api.errors import UserError, one_line
-from nrl_api.experiment import BUILTIN, JSONL_SUFFIXES
 from nrl_api.schema import dotted
 from nrl_api.spec import Spec
 

@@ -30,7 +30,7 @@ BAD_SPECS = [
     ({"training": {"steps": "3"}}, "spec.training.steps", "whole number"),
     ({"training": {"steps": True}}, "spec.training.steps", "whole number"),
     ({"training": {"maxGradNorm": 0}}, "spec.training.maxGradNorm", "greater than 0"),
-    ({"algorithm": {"groupSize": 1}}, "spec.algorithm.groupSize", "greater than or equal to 2"),
+    ({"algorithm": {"groupSize": 1}}, "spec.algorithm.groupSize", "2 or more"),
     ({"rollout": {"engine": "vlm"}}, "spec.rollout.engine", "did you mean vllm?"),
     ({"rollout": {"temperature": 0}}, "spec.rollout.temperature", "0.01"),
     ({"rewards": []}, "spec.rewards", "at least 1"),

@@ -6,7 +6,17 @@ from pydantic import Field, TypeAdapter
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
-from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Concern, Outcome, Pause, Progress, SaveAnswer
+from nrl_api.status import (
+    MAX_CHECKPOINTS,
+    MAX_EVALUATIONS,
+    Checkpoint,
+    Concern,
+    Evaluated,
+    Outcome,
+    Pause,
+    Progress,
+    SaveAnswer,
+)
 
 
 class Doing(Record):
@@ -25,6 +35,11 @@ class Advanced(Record):
 class Saved(Record):
     kind: Literal["saved"] = "saved"
     checkpoints: list[Checkpoint]
+
+
+class Measured(Record):
+    kind: Literal["measured"] = "measured"
+    evaluations: list[Evaluated]
 
 
 class Answered(Record):
@@ -63,7 +78,7 @@ class Ended(Record):
     signature: str | None = None
 
 
-Event = Doing | Advanced | Saved | Answered | Warned | Paused | Pinned | Ended
+Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinned | Ended
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
@@ -71,6 +86,7 @@ class Summary(Record):
     message: str | None = None
     progress: Progress | None = None
     checkpoints: list[Checkpoint] | None = None
+    evaluations: list[Evaluated] | None = None
     save_answer: SaveAnswer | None = None
     concerns: dict[str, str] = Field(default_factory=dict)
     paused: list[Pause] = Field(default_factory=list)
@@ -90,6 +106,8 @@ class Summary(Record):
                 return self.model_copy(update={"progress": progress, "message": message})
             case Saved():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
+            case Measured():
+                return self.model_copy(update={"evaluations": event.evaluations[:MAX_EVALUATIONS]})
             case Answered():
                 return self.model_copy(update={"save_answer": event.answer})
             case Warned():

@@ -1,18 +1,27 @@
-"""The parts of the spec that say what our trainer learns, from what, and how."""
+"""The parts of the spec that say which model learns, for how long, and how fast."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from nrl_api.base import NO_CRD_DEFAULT, FieldError, Rule, Strict
-from nrl_api.errors import suggestion
-from nrl_api.formats import RewardName, Text, Word
+from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
+from nrl_api.formats import Text, Word
 from nrl_api.parallelism import Parallelism
 
-BUILTIN = "builtin:"
-TASKS = [f"{BUILTIN}counting"]
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MEGATRON_ONLY = ("tensor", "pipeline", "expert")
+_NEEDS_DECAY = "needs decay: linear or cosine"
+_ONE_LENGTH = "give steps or epochs, not both"
+
+
+class Lora(Strict):
+    rank: int = Field(default=16, ge=1, le=1024, description="The rank of each adapter.")
+    alpha: float = Field(default=32.0, gt=0, le=10**6, description="An adapter counts alpha / rank times.")
+    targets: list[Word] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=64,
+        description="The linear layers to adapt, such as `q_proj`. Unset: all of the language model's but the output.",
+    )
 
 
 class Model(Strict):
@@ -23,93 +32,31 @@ class Model(Strict):
         description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights. "
         "`auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
     )
+    lora: Lora | None = Field(default=None, description="Trains adapters, and leaves the model's own weights alone.")
 
 
-class Algorithm(Strict):
-    name: Literal["grpo"] = Field(default="grpo", description="The algorithm.")
-    group_size: int = Field(
-        default=8,
-        ge=2,
-        le=1024,
-        json_schema_extra=NO_CRD_DEFAULT,
-        description="Replies sampled for each prompt. A reply's advantage is its reward measured against its group.",
-    )
-    importance_cap: float | None = Field(
-        default=None,
-        ge=1,
-        description="Weighs each token by its probability under the trainer over that under the engine, up to this. "
-        "Unset: 2 if `rollout.maxStaleness` is above 0, and otherwise no weighing.",
+class WarmUp(Strict):
+    steps: int = Field(ge=1, le=10**9, description="Steps of SFT on `data.warmUp`, before those of `training`.")
+    batch_size: int | None = Field(default=None, ge=1, le=2**16, description="Unset: that of `training`.")
+    learning_rate: float | None = Field(
+        default=None, ge=0, le=1, description="It stays constant. Unset: that of `training`."
     )
 
 
-class Columns(Strict):
-    prompt: Text | None = Field(
-        default=None,
-        description="The column of prompts, as text or chat messages. "
-        "Unset: the one named prompt, question, problem, query, instruction or messages.",
+class Schedule(Strict):
+    decay: Literal["none", "linear", "cosine"] = Field(
+        default="none", description="How the rate falls from the end of the ramp to the last step."
     )
-    answer: Text | None = Field(
-        default=None,
-        description="The column that rewards get as `answer`. "
-        "Unset: the first there is of answer, final_answer, ground_truth, solution and target.",
-    )
+    warm_up_steps: int = Field(default=0, ge=0, le=10**9, description="The first steps, in which it rises evenly.")
+    final_share: float = Field(default=0.0, ge=0, le=1, description="Of `learningRate`, what the decay falls to.")
 
-
-class DataSet(Strict):
-    path: Text = Field(
-        description="A Hugging Face data set id or folder, a JSONL file, or the generated task `builtin:counting`."
-    )
-    subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
-    split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
-    columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
-
-    rules = (
-        Rule(
-            f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
-        ),
-        *(
-            Rule(
-                f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
-                f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
-                "only a Hugging Face data set has one",
-                field,
-            )
-            for field in ("subset", "split")
-        ),
-    )
+    rules = (Rule("self.decay != 'none' || self.finalShare == 0.0", _NEEDS_DECAY, "finalShare"),)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.path.startswith(BUILTIN) and self.path not in TASKS:
-            raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
-        if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
-            for field in ("subset", "split"):
-                if getattr(self, field):
-                    raise FieldError(field, "only a Hugging Face data set has one; remove it")
+        if self.decay == "none" and self.final_share:
+            raise FieldError("finalShare", _NEEDS_DECAY)
         return self
-
-
-class Data(Strict):
-    train: DataSet = Field(description="The prompts to train on, shuffled anew for each pass.")
-    system_prompt: str | None = Field(
-        default=None,
-        min_length=1,
-        max_length=32768,
-        description="A system message for each prompt that has none of its own.",
-    )
-    max_prompt_tokens: int = Field(
-        default=1024, ge=1, le=2**20, description="Longer prompts are dropped and counted, never cut."
-    )
-
-
-class Reward(Strict):
-    name: RewardName = Field(
-        description="`math`, or `module:function` for your own, called as `f(completions, **columns) -> list[float]`."
-    )
-    weight: float = Field(default=1.0, description="Its factor in the sum of rewards.")
-
-
-Rewards = Annotated[list[Reward], Field(min_length=1, max_length=16)]
 
 
 class Training(Strict):
@@ -117,9 +64,13 @@ class Training(Strict):
         default="fsdp",
         description="What trains the model: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
     )
-    steps: int = Field(default=100, ge=1, le=10**9, description="Optimizer steps to take.")
-    batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts in a step.")
-    learning_rate: float = Field(default=1e-6, ge=0, le=1, description="Adam's learning rate, which stays constant.")
+    steps: int = Field(default=100, ge=1, le=10**9, json_schema_extra=NO_CRD_DEFAULT, description="Batches to take.")
+    epochs: float | None = Field(
+        default=None, gt=0, le=10**6, description="Or passes over the data, rounded up to whole steps."
+    )
+    batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts or rows in a step.")
+    learning_rate: float = Field(default=1e-6, ge=0, le=1, description="Adam's learning rate.")
+    schedule: Schedule | None = Field(default=None, description="How that changes. Unset: it stays constant.")
     max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
     seed: int = Field(default=0, ge=0, le=2**32 - 1, description="Fixes the order of the data and the sampling.")
     max_tokens_per_device: int = Field(
@@ -131,21 +82,35 @@ class Training(Strict):
     recompute_activations: bool = Field(
         default=False, description="Keeps only each layer's input for the backward pass: less memory, more time."
     )
+    offload: bool = Field(
+        default=False,
+        description="Adam's state, and a model that is not computing, wait in the host's memory: less GPU memory, "
+        "more time.",
+    )
     parallelism: Parallelism = Field(
         default_factory=Parallelism, description="How ranks split the work. Those left over split the batch."
     )
 
-    rules = tuple(
-        Rule(
-            f"self.backend == 'megatron' || self.parallelism.{kind} == 1",
-            "needs backend: megatron",
-            f"parallelism.{kind}",
-        )
-        for kind in _MEGATRON_ONLY
+    rules = (
+        Rule("!(has(self.steps) && has(self.epochs))", _ONE_LENGTH, "epochs"),
+        *(
+            Rule(
+                f"self.backend == 'megatron' || self.parallelism.{kind} == 1",
+                "needs backend: megatron",
+                f"parallelism.{kind}",
+            )
+            for kind in _MEGATRON_ONLY
+        ),
     )
+
+    @model_serializer(mode="wrap")
+    def _one_length(self, dump: SerializerFunctionWrapHandler) -> Json:
+        return {key: value for key, value in dump(self).items() if key != "steps" or not self.epochs}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise FieldError("epochs", _ONE_LENGTH)
         for kind in _MEGATRON_ONLY:
             if self.backend != "megatron" and getattr(self.parallelism, kind) > 1:
                 raise FieldError(f"parallelism.{kind}", "needs backend: megatron; fsdp shards over all ranks by itself")

@@ -1,7 +1,7 @@
 """Kinds of text, each with one pattern for pydantic and the API server, and with words for its error."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
@@ -18,7 +18,8 @@ _DIGEST = r"^[0-9a-f]{64}$"
 _BUCKET = r"s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?"
 _BUCKET_URI = rf"^{_BUCKET}$"
 _LOCATION = rf"^({_BUCKET}|[^:]+)$"
-_REWARD = r"^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$"
+_FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*"
+_CURVE_NAME = r"^[A-Za-z0-9][-A-Za-z0-9_.]*$"
 _GIT_URL = r"^https?://[^\s/@?#]+/[^\s?#]+$"
 _INNER_PATH = r"^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$"
 _REQUIREMENT = r"^[A-Za-z0-9][ -~]*$"  # So never one of pip's options.
@@ -28,6 +29,7 @@ _CORES = rf"^{_POSITIVE}m?$"
 _BYTES = rf"^{_POSITIVE}([MGT]i?)$"
 _LABEL_KEY = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
 
+_OWN = "module:function for a function of your own"
 EXPECTED = {
     RUN_NAME: "lower-case letters, digits and '-', starting with a letter and not ending in '-', as KubeRay demands",
     _OBJECT_NAME: "a Kubernetes name: lower-case letters, digits, '-' and '.'",
@@ -43,8 +45,15 @@ EXPECTED = {
     _INNER_PATH: "a relative path without . or .. in it",
     _REQUIREMENT: "a package as pip takes it, such as emoji==2.14",
     _ARGUMENT: "text without a NUL character",
-    _REWARD: "math, or module:function for a function of your own",
+    _CURVE_NAME: "letters, digits, '-', '_' and '.'",
 }
+
+
+def part(*built_in: str) -> Any:
+    """To annotate text that names one of `built_in`, or a function of the user's."""
+    pattern = f"^({'|'.join([*built_in, _FUNCTION])})$"
+    EXPECTED[pattern] = "".join(f"{name}, " for name in built_in) + "or " * bool(built_in) + _OWN
+    return Field(pattern=pattern, max_length=200)
 
 
 def _cores(value: object) -> int | str:
@@ -86,12 +95,13 @@ Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
 Digest = Annotated[str, Field(pattern=_DIGEST, max_length=64)]
 BucketUri = Annotated[str, Field(pattern=_BUCKET_URI, max_length=512)]
 Location = Annotated[str, Field(pattern=_LOCATION, max_length=1024)]
-RewardName = Annotated[str, Field(pattern=_REWARD, max_length=200)]
+CurveName = Annotated[str, Field(pattern=_CURVE_NAME, max_length=63)]
 GitUrl = Annotated[str, Field(pattern=_GIT_URL, max_length=512)]
 InnerPath = Annotated[str, Field(pattern=_INNER_PATH, max_length=512)]
 Requirement = Annotated[str, Field(pattern=_REQUIREMENT, max_length=512)]
 Argument = Annotated[str, Field(pattern=_ARGUMENT, max_length=32768)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Passage = Annotated[str, Field(min_length=1, max_length=32768)]
 Labels = Annotated[dict[str, LabelValue], AfterValidator(_label_keys)]
 Cores = Annotated[
     int | str,

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.base import FieldError, Rule, Strict
 from nrl_api.errors import divisors, either
-from nrl_api.formats import Size
+from nrl_api.formats import Size, Text
 from nrl_api.pods import Cluster
 
 # Arguments of vLLM that are not the user's to set, and why.
@@ -14,7 +14,7 @@ _RESERVED = {
     ("model", "tokenizer", "hf_config_path", "hf_overrides"): "the engine must run the trainer's model; set spec.model",
     ("revision",): "set spec.model.revision",
     ("dtype",): "set spec.model.dtype",
-    ("max_model_len",): "it is spec.data.maxPromptTokens plus spec.rollout.maxNewTokens",
+    ("max_model_len",): "it follows from the limits in spec.data and spec.rollout.maxNewTokens",
     ("tensor_parallel_size",): "set spec.rollout.tensorParallel",
     ("pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"): "nrl places the engines",
     ("logprobs_mode", "generation_config", "override_generation_config", "speculative_config"): (
@@ -50,6 +50,12 @@ class Rollout(Strict):
     max_new_tokens: int = Field(default=512, ge=1, le=2**20, description="The longest reply.")
     # vLLM raises a lower temperature to 0.01, and would then sample from another distribution than the trainer's.
     temperature: float = Field(default=1.0, ge=0.01, le=10, description="The sampling temperature.")
+    stop: list[Text] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=16,
+        description="A reply ends with the token that ends one of these.",
+    )
     max_staleness: int = Field(
         default=0,
         ge=0,

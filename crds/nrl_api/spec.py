@@ -7,25 +7,35 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from nrl_api import combinations, entrypoint
+from nrl_api.algorithm import Algorithm
 from nrl_api.base import FieldError, Json, Rule, Strict
+from nrl_api.buffer import Buffer
 from nrl_api.code import Code
-from nrl_api.entrypoint import ENTRYPOINT_RULES, NEMO_CHECKPOINTS, default_rules, overrides, require_fit
-from nrl_api.experiment import Algorithm, Data, Model, Rewards, Training
-from nrl_api.formats import Argument, Word
+from nrl_api.conditions import refuse, rules_of
+from nrl_api.data import Data, EvalSet, Source
+from nrl_api.entrypoint import COMMAND_RULE, NEMO_CHECKPOINTS, overrides, require_command
+from nrl_api.experiment import Model, Training, WarmUp
+from nrl_api.formats import Argument, LabelValue, Word
+from nrl_api.modes import Evaluation, Mode
+from nrl_api.monitors import Monitors
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES
 from nrl_api.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Workers
 from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
+from nrl_api.rewards import Reward, Rewards
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
+from nrl_api.workflow import Workflow
 
 
 def _unchanged(field: str) -> str:
     return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
 
 
-_FIXED = ("model", "data", "algorithm.name", "storage", "resumeFrom")
+_FIXED = ("mode", "model", "data", "algorithm.name", "storage", "resumeFrom")
 _FIXED_WHILE_LIVE = (
     *("algorithm", "rewards", "training", "rollout", "cluster.head", "cluster.trainer", "checkpoints", "deadlines"),
     *("env", "envFrom", "mounts", "image", "code", "entrypoint", "framework", "debug"),
+    *("warmUp", "workflow", "evaluation", "buffer", "monitors", "project"),
 )
 _ROLLOUT_PODS_UNCHANGED = " && ".join(
     _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
@@ -36,19 +46,37 @@ LIVE_FIELDS: Json = {
     "cluster": {"rollout": {"replicas"}},
 }
 _TRAINER_DEFAULTS = {
-    **{part.__name__.lower(): part().document() for part in (Algorithm, Training, Rollout, Checkpoints)},
+    "mode": "train",
     "debug": False,
+    **{
+        part.__name__.lower(): part().document()
+        for part in (Algorithm, Training, Rollout, Checkpoints, Evaluation, Buffer)
+    },
 }
+_REFUSALS = (*entrypoint.refusals(_TRAINER_DEFAULTS), *combinations.refusals(_TRAINER_DEFAULTS))
 _UNIQUE = {"rewards": "name", "env": "name", "mounts": "mountPath"}
 
 
 class Spec(Strict):
+    mode: Mode = Field(
+        default="train",
+        description="`evaluate` only measures `data.eval`. `generate` only fills the buffer, and `learn` only trains "
+        "from it.",
+    )
     model: Model | None = Field(default=None, description="The model to train. Required without `entrypoint`.")
-    algorithm: Algorithm = Field(default_factory=Algorithm, description="How rewards become updates.")
+    algorithm: Algorithm = Field(default_factory=Algorithm, description="How rows and rewards become updates.")
     data: Data | None = Field(default=None, description="What to train on. Required without `entrypoint`.")
     rewards: Rewards | None = Field(
-        default=None, description="A reply's reward is their weighted sum. Required without `entrypoint`."
+        default=None, description="A reply's reward is their weighted sum. Required for RL."
     )
+    workflow: Workflow | None = Field(default=None, description="A program of several turns, in place of one reply.")
+    warm_up: WarmUp | None = Field(default=None, description="SFT before the algorithm, in the same run.")
+    evaluation: Evaluation = Field(default_factory=Evaluation, description="When `data.eval` is measured.")
+    buffer: Buffer = Field(default_factory=Buffer, description="Where scored replies go.")
+    project: LabelValue | None = Field(
+        default=None, min_length=1, description="Groups runs in the monitors, and in `kubectl nrl list --project`."
+    )
+    monitors: Monitors | None = Field(default=None, description="Where the curves go besides the run directory.")
     entrypoint: list[Argument] | None = Field(
         default=None,
         min_length=1,
@@ -92,8 +120,8 @@ class Spec(Strict):
     rules = (
         *PARALLELISM_RULES,
         *ROLLOUT_RULES,
-        *ENTRYPOINT_RULES,
-        *default_rules(_TRAINER_DEFAULTS),
+        COMMAND_RULE,
+        *rules_of(_REFUSALS),
         *(
             Rule(
                 f"!has(self.{field}) || self.{field}.all(a, self.{field}.exists_one(b, a.{key} == b.{key}))",
@@ -130,9 +158,27 @@ class Spec(Strict):
         return self
 
     @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        require_fit(self.document(), self.model_dump(by_alias=True, exclude_defaults=True))
+    def _goes_together(self) -> Self:
+        require_command(self.entrypoint)
+        document = self.document()
+        refuse(_REFUSALS, document if "data" in self.model_fields_set else document | {"data": None})
         return self
+
+    @property
+    def reward_lists(self) -> dict[str, list[Reward]]:
+        """By their fields under `spec`: `rewards`, and those of sources and evaluation sets that have their own."""
+        sets = self.data.sets.items() if self.data else ()
+        lists = {f"data.{field}.rewards": each.rewards for field, each in sets if isinstance(each, Source | EvalSet)}
+        return {field: some for field, some in ({"rewards": self.rewards} | lists).items() if some}
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """Each `module:function` that it names, by its field under `spec`."""
+        lists = self.reward_lists.items()
+        named = {f"{field}[{at}].name": each.name for field, some in lists for at, each in enumerate(some)}
+        named |= {f"algorithm.{field}": name for field, name in self.algorithm.functions.items()}
+        named |= {"workflow.name": self.workflow.name} if self.workflow else {}
+        return {field: name for field, name in named.items() if ":" in name}
 
     def cluster_obstacles(self) -> list[str]:
         """Why a valid spec still cannot start on a cluster."""
@@ -150,8 +196,7 @@ class TrainingSpec(Spec):
     """Of a run of our trainer."""
 
     model: Model
-    data: Data
-    rewards: Rewards
+    data: Data = Field(default_factory=Data)
 
     @model_validator(mode="after")
     def _fits_the_hardware(self) -> Self:
@@ -160,14 +205,29 @@ class TrainingSpec(Spec):
         if splits_samples and (not self.cluster.trainer.gpus or self.model.dtype == "float32"):
             raise FieldError("training.parallelism.context", CONTEXT_NEEDS)
         self.rollout.require_fit(self.cluster)
-        ranks, size = self.data_ranks, self.algorithm.group_size
+        ranks, size = self.data_ranks, self.algorithm.samples_a_row
         if self.training.batch_size * size < ranks:
             raise FieldError(
                 "training.batchSize",
                 f"{self.training.batch_size} prompts × {size} replies cannot be split among {ranks} data-parallel "
                 f"ranks; batchSize may be {math.ceil(ranks / size)} or more",
             )
+        if self.algorithm.updates.mini_batches > (samples := self.training.batch_size * size):
+            raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} replies of a step")
         return self
+
+    @property
+    def learns(self) -> bool:
+        return self.mode in ("train", "learn")
+
+    @property
+    def has_engines(self) -> bool:
+        return self.algorithm.is_online and (self.mode != "learn" or bool(self.data.eval))
+
+    @property
+    def has_ranks(self) -> bool:
+        """Only they read checkpoints."""
+        return self.learns or not self.algorithm.is_online or bool(self.resume_from or self.evaluation.run)
 
     @property
     def data_ranks(self) -> int:

@@ -11,6 +11,7 @@ from nrl_api.causes import Cause
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
+MAX_EVALUATIONS = 10
 MAX_TAIL_LINES = 20
 MAX_LAST_LINES = 8
 MAX_AVOIDED_NODES = 32
@@ -62,8 +63,14 @@ class Progress(Record):
         max_length=MAX_CURVE_POINTS,
         description="The reward so far, as the means of equal stretches of steps.",
     )
+    curve_of: str | None = Field(default=None, description="`loss`, if the curve is of that, as for SFT and DPO.")
     seconds_left: int | None = Field(default=None, description="An estimate, from the last ten steps.")
     trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
+
+
+class Evaluated(Record):
+    step: int = Field(description="The step whose weights were measured.")
+    metrics: dict[str, float] = Field(description="That line of `evaluations.jsonl`, rounded.")
 
 
 class Checkpoint(Record):
@@ -176,6 +183,9 @@ class Status(Record):
     observed_generation: int | None = Field(default=None, description="The generation that this status answers.")
     conditions: list[Condition] = Field(default_factory=list, max_length=16, description="For `kubectl wait`.")
     progress: Progress | None = Field(default=None, description="How far training has come.")
+    evaluations: list[Evaluated] = Field(
+        default_factory=list, max_length=MAX_EVALUATIONS, description="The first one and the latest, oldest first."
+    )
     run_directory: str | None = Field(default=None, description="The run directory, as the run's pods see it.")
     checkpoints: list[Checkpoint] = Field(
         default_factory=list, max_length=MAX_CHECKPOINTS, description="Whole checkpoints, newest first."

@@ -2,8 +2,9 @@ import sys
 
 import pytest
 
+from nrl_api.data import Columns
 from nrl_api.errors import UserError
-from nrl_api.experiment import Columns, Reward
+from nrl_api.rewards import Reward
 from nrl_trainer.data import columns, sources
 from nrl_trainer.data.prompts import Prompt
 from nrl_trainer.rewards import maths

@@ -33,7 +33,10 @@ class Rollouts:
         self.replicas, self._replaceable = replicas, replaceable
         self.failures: dict[int, Ended] = {}  # Of dropped replicas, by their ids.
         self._shares: list[_Share] = []
-        self._tickets = count()
+        self._tickets, self._batches = count(), count(1)
+
+    def new_batch(self) -> int:
+        return next(self._batches)
 
     def submit(self, batch: int, groups: Sequence[Group]) -> None:
         self._shares.append(_Share(batch, dict(enumerate(groups))))

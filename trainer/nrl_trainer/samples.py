@@ -1,7 +1,10 @@
-"""What passes between engines, rewards and backends. Token ids only: text is never tokenized twice."""
+"""What passes between engines and backends. Token ids only: text is never tokenized twice."""
 
 import hashlib
 from dataclasses import dataclass
+from itertools import compress
+
+Images = tuple[bytes, ...]  # Image files, in the order of their places in the prompt.
 
 
 @dataclass(frozen=True)
@@ -9,21 +12,37 @@ class Request:
     prompt: list[int]
     seed: int
     group: int = 0  # Tells apart two rows of a batch with the same prompt.
+    temperature: float | None = None  # None is the rollout's, and 0 takes the likeliest token.
+    max_tokens: int | None = None  # None is the rollout's.
+    stop: tuple[str, ...] = ()  # Besides the rollout's.
+    images: Images = ()
 
 
 @dataclass(frozen=True)
 class Reply:
     tokens: list[int]
-    logprobs: list[float]
-    cut_off: bool
-    weight_version: int
+    logprobs: list[float]  # The engine's, one for each token. Empty for a demonstration.
+    cut_off: bool = False
+    weight_version: int = 0
+    temperature: float = 1.0
+    own: list[bool] | None = None  # Which tokens are the assistant's, and not a tool's or a user's. None is all.
+
+    @property
+    def own_count(self) -> int:
+        return len(self.tokens) if self.own is None else sum(self.own)
+
+    @property
+    def own_logprobs(self) -> list[float]:
+        return self.logprobs if self.own is None else list(compress(self.logprobs, self.own))
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One sequence for a backend. Only the reply's own tokens are learned."""
+
     prompt: list[int]
     reply: Reply
-    advantage: float
+    images: Images = ()
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.reply.tokens)

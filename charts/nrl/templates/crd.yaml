@@ -63,6 +63,16 @@ spec:
           spec:
             type: object
             properties:
+              mode:
+                enum:
+                - train
+                - evaluate
+                - generate
+                - learn
+                type: string
+                default: train
+                description: '`evaluate` only measures `data.eval`. `generate` only fills the buffer, and `learn` only trains
+                  from it.'
               model:
                 type: object
                 properties:
@@ -85,6 +95,33 @@ spec:
                     default: auto
                     description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights.
                       `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
+                  lora:
+                    type: object
+                    properties:
+                      rank:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 16
+                        description: The rank of each adapter.
+                      alpha:
+                        type: number
+                        maximum: 1000000
+                        exclusiveMinimum: true
+                        default: 32.0
+                        description: An adapter counts alpha / rank times.
+                        minimum: 0
+                      targets:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 512
+                          pattern: ^\S+$
+                        minItems: 1
+                        maxItems: 64
+                        description: 'The linear layers to adapt, such as `q_proj`. Unset: all of the language model''s but
+                          the output.'
+                    description: Trains adapters, and leaves the model's own weights alone.
                 required:
                 - name
                 description: The model to train. Required without `entrypoint`.
@@ -92,22 +129,292 @@ spec:
                 type: object
                 properties:
                   name:
-                    type: string
-                    default: grpo
-                    description: The algorithm.
                     enum:
                     - grpo
+                    - dapo
+                    - gspo
+                    - dr-grpo
+                    - cispo
+                    - rloo
+                    - reinforce++
+                    - ppo
+                    - sft
+                    - dpo
+                    type: string
+                    default: grpo
+                    description: The preset. The defaults below are those of `grpo`.
                   groupSize:
                     type: integer
                     maximum: 1024
-                    minimum: 2
-                    description: Replies sampled for each prompt. A reply's advantage is its reward measured against its group.
+                    minimum: 1
+                    description: Replies sampled for each prompt.
+                  advantage:
+                    type: string
+                    maxLength: 200
+                    pattern: ^(group-normalized|group-centered|leave-one-out|batch-normalized|gae|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: '`group-normalized`, `group-centered`, `leave-one-out`, `batch-normalized`, `gae`, or `module:function`.'
+                  loss:
+                    type: string
+                    maxLength: 200
+                    pattern: ^(clipped|sequence-clipped|cispo|reinforce|likelihood|sigmoid|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: '`clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and `sigmoid`
+                      for dpo; or `module:function`.'
+                  aggregation:
+                    type: string
+                    maxLength: 200
+                    pattern: ^(token-mean|sequence-mean|sequence-sum|constant|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: 'How the tokens'' losses add up: `token-mean`, `sequence-mean`, `sequence-sum`, `constant`,
+                      or `module:function`.'
+                  clip:
+                    type: object
+                    properties:
+                      low:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: The ratio to the old policy counts down to 1 − this.
+                      high:
+                        type: number
+                        maximum: 1000
+                        minimum: 0
+                        description: And up to 1 + this.
+                    description: The bounds of the loss's ratio, which differs from 1 only with several `updates`.
+                  kl:
+                    type: object
+                    properties:
+                      coefficient:
+                        type: number
+                        maximum: 1000
+                        minimum: 0
+                        description: Its factor. With 0 there is no reference model.
+                      estimator:
+                        type: string
+                        maxLength: 200
+                        pattern: ^(k1|k2|k3|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                        description: '`k1`, `k2`, `k3`, or `module:function`.'
+                      inReward:
+                        type: boolean
+                        description: True takes it from each token's reward. False adds it to the loss.
+                    description: A penalty for straying from the model that RL began with.
+                  entropyBonus:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: The factor of each token's entropy, which is taken from the loss.
+                  updates:
+                    type: object
+                    properties:
+                      passes:
+                        type: integer
+                        maximum: 64
+                        minimum: 1
+                        description: Times that a step goes through its batch.
+                      miniBatches:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        description: Updates in each pass, each on its share of the batch.
+                    description: Several optimizer updates for each step.
+                  sampling:
+                    type: string
+                    maxLength: 200
+                    pattern: ^(all|dynamic|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: 'Which groups fill a batch: `all`, `dynamic` (those whose rewards differ), or `module:function`.'
+                  maxRounds:
+                    type: integer
+                    maximum: 100
+                    minimum: 1
+                    description: Batches that `sampling` may draw for a step, before it makes do.
+                  overlongPenalty:
+                    type: object
+                    properties:
+                      share:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: It grows over this last share of `rollout.maxNewTokens`. 0 is none.
+                      factor:
+                        type: number
+                        maximum: 1000
+                        minimum: 0
+                        description: What the longest reply loses of its reward.
+                    description: Lowers the reward of a reply near the limit.
+                  maskCutOff:
+                    type: boolean
+                    description: A reply that ran into the limit is scored, but not learned from.
+                  expert:
+                    type: object
+                    properties:
+                      share:
+                        type: number
+                        maximum: 0.9
+                        exclusiveMinimum: true
+                        description: Rows of `data.expert` join each batch, to be this share of it.
+                        minimum: 0
+                      weight:
+                        type: number
+                        maximum: 1
+                        exclusiveMinimum: true
+                        description: 'Their SFT loss''s share of the whole loss. Unset: `share`.'
+                        minimum: 0
+                    required:
+                    - share
+                    description: Mixes demonstrations into each batch.
                   importanceCap:
                     type: number
                     minimum: 1
                     description: 'Weighs each token by its probability under the trainer over that under the engine, up to
-                      this. Unset: 2 if `rollout.maxStaleness` is above 0, and otherwise no weighing.'
-                description: How rewards become updates.
+                      this. Unset: 2 if `rollout.maxStaleness` is above 0 or the mode is `learn`, and otherwise no weighing.'
+                  discount:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: Of later tokens' rewards, for ppo and reinforce++.
+                  gaeLambda:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: GAE's trade of bias for variance, for ppo.
+                  critic:
+                    type: object
+                    properties:
+                      model:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'A hub id or a folder, with the policy''s tokenizer. Unset: `spec.model.name`.'
+                      revision:
+                        type: string
+                        maxLength: 512
+                        pattern: ^\S+$
+                        description: A branch, tag or commit of that model.
+                      learningRate:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: Its learning rate, which stays constant.
+                      valueClip:
+                        type: number
+                        maximum: 1000000
+                        exclusiveMinimum: true
+                        description: How far a step's updates may move a value.
+                        minimum: 0
+                      warmUpSteps:
+                        type: integer
+                        maximum: 1000000000
+                        minimum: 0
+                        description: The first steps of RL, in which only the critic learns.
+                    description: The value model of ppo.
+                  beta:
+                    type: number
+                    maximum: 1000
+                    exclusiveMinimum: true
+                    description: 'For dpo: higher keeps the model closer to the one that it began as.'
+                    minimum: 0
+                  labelSmoothing:
+                    type: number
+                    maximum: 0.5
+                    minimum: 0
+                    description: 'For dpo: the share of pairs taken to be the wrong way round.'
+                x-kubernetes-validations:
+                - rule: '!((has(self.groupSize)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .groupSize
+                - rule: '!((has(self.advantage)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .advantage
+                - rule: '!((has(self.clip)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .clip
+                - rule: '!((has(self.kl)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .kl
+                - rule: '!((has(self.entropyBonus)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .entropyBonus
+                - rule: '!((has(self.updates)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .updates
+                - rule: '!((has(self.sampling)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .sampling
+                - rule: '!((has(self.maxRounds)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .maxRounds
+                - rule: '!((has(self.overlongPenalty)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .overlongPenalty
+                - rule: '!((has(self.maskCutOff)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .maskCutOff
+                - rule: '!((has(self.expert)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .expert
+                - rule: '!((has(self.importanceCap)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .importanceCap
+                - rule: '!((has(self.aggregation)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo", "sft"]))'
+                  message: is only for grpo, dapo, gspo, dr-grpo, cispo, rloo, reinforce++, ppo or sft
+                  fieldPath: .aggregation
+                - rule: '!((has(self.discount)) && !(has(self.name) && self.name in ["ppo", "reinforce++"]))'
+                  message: is only for ppo or reinforce++
+                  fieldPath: .discount
+                - rule: '!((has(self.gaeLambda)) && !(has(self.name) && self.name in ["ppo"]))'
+                  message: is only for ppo
+                  fieldPath: .gaeLambda
+                - rule: '!((has(self.critic)) && !(has(self.name) && self.name in ["ppo"]))'
+                  message: is only for ppo
+                  fieldPath: .critic
+                - rule: '!((has(self.beta)) && !(has(self.name) && self.name in ["dpo"]))'
+                  message: is only for dpo
+                  fieldPath: .beta
+                - rule: '!((has(self.labelSmoothing)) && !(has(self.name) && self.name in ["dpo"]))'
+                  message: is only for dpo
+                  fieldPath: .labelSmoothing
+                - rule: '!((has(self.loss) && self.loss in ["clipped", "sequence-clipped", "cispo", "reinforce"]) && (has(self.name)
+                    && self.name in ["sft", "dpo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .loss
+                - rule: '!((has(self.loss) && self.loss in ["likelihood"]) && (has(self.name) && self.name != "sft"))'
+                  message: likelihood is only for sft
+                  fieldPath: .loss
+                - rule: '!((has(self.loss) && self.loss in ["sigmoid"]) && (has(self.name) && self.name != "dpo"))'
+                  message: sigmoid is only for dpo
+                  fieldPath: .loss
+                - rule: '!((has(self.advantage) && self.advantage in ["gae"]) && (has(self.name) && self.name != "ppo"))'
+                  message: 'gae needs the critic of name: ppo'
+                  fieldPath: .advantage
+                - rule: '!((has(self.name) && self.name in ["ppo"]) && (has(self.advantage) && self.advantage in ["group-normalized",
+                    "group-centered", "leave-one-out", "batch-normalized"]))'
+                  message: would leave the critic unused; use gae, or another algorithm
+                  fieldPath: .advantage
+                - rule: '!(((has(self.groupSize) && self.groupSize in [1]) || (!(has(self.groupSize)) && (has(self.name) &&
+                    self.name in ["ppo", "reinforce++"]))) && ((has(self.advantage) && self.advantage in ["group-normalized",
+                    "group-centered", "leave-one-out"]) || (!(has(self.advantage)) && (has(self.name) && self.name in ["grpo",
+                    "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
+                  message: must be 2 or more, since this advantage compares a prompt's replies
+                  fieldPath: .groupSize
+                - rule: '!(((has(self.groupSize) && self.groupSize in [1]) || (!(has(self.groupSize)) && (has(self.name) &&
+                    self.name in ["ppo", "reinforce++"]))) && (has(self.sampling) && self.sampling in ["dynamic"]))'
+                  message: must be 2 or more for dynamic sampling
+                  fieldPath: .groupSize
+                - rule: '!((has(self.critic) && has(self.critic.revision)) && !(has(self.critic) && has(self.critic.model)))'
+                  message: needs critic.model
+                  fieldPath: .critic.revision
+                description: How rows and rewards become updates.
                 default:
                   name: grpo
               data:
@@ -120,7 +427,7 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: A Hugging Face data set id or folder, a JSONL file, or the generated task `builtin:counting`.
+                        description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
                       subset:
                         type: string
                         minLength: 1
@@ -139,13 +446,34 @@ spec:
                             minLength: 1
                             maxLength: 1024
                             description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
-                              problem, query, instruction or messages.'
+                              problem, query, instruction, messages or conversations.'
                           answer:
                             type: string
                             minLength: 1
                             maxLength: 1024
                             description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
                               ground_truth, solution and target.'
+                          reply:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
+                              or the first there is of completion, response, output, answer and chosen.'
+                          chosen:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                          rejected:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'And that of worse ones. Unset: rejected.'
+                          images:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For a vision-language model, the column of images. Unset: images or image.'
                         description: Which columns hold what.
                         default: {}
                     required:
@@ -162,20 +490,432 @@ spec:
                         self.path.endsWith(suffix)))'
                       message: only a Hugging Face data set has one
                       fieldPath: .split
-                    description: The prompts to train on, shuffled anew for each pass.
+                    description: The rows to train on, shuffled anew for each pass.
+                  mixture:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                        subset:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The configuration of a Hugging Face data set.
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'The split of a Hugging Face data set. Unset: `train`.'
+                        columns:
+                          type: object
+                          properties:
+                            prompt:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'The column of prompts, as text or chat messages. Unset: the one named prompt,
+                                question, problem, query, instruction, messages or conversations.'
+                            answer:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'The column that rewards get as `answer`. Unset: the first there is of answer,
+                                final_answer, ground_truth, solution and target.'
+                            reply:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
+                                or the first there is of completion, response, output, answer and chosen.'
+                            chosen:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                            rejected:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'And that of worse ones. Unset: rejected.'
+                            images:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For a vision-language model, the column of images. Unset: images or image.'
+                          description: Which columns hold what.
+                          default: {}
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          description: Names its curve.
+                        weight:
+                          type: number
+                          maximum: 1000000000
+                          exclusiveMinimum: true
+                          default: 1.0
+                          description: Its share of the rows, whatever its size.
+                          minimum: 0
+                        rewards:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                                maxLength: 200
+                                pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: '`math`, or `module:function` for your own, called as `f(completions, **columns)
+                                  -> list[float]`.'
+                              weight:
+                                type: number
+                                default: 1.0
+                                description: Its factor in the sum of rewards.
+                            required:
+                            - name
+                          minItems: 1
+                          maxItems: 16
+                          description: For its rows, in place of `spec.rewards`.
+                      required:
+                      - path
+                      - name
+                      x-kubernetes-validations:
+                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                        message: the tasks are builtin:counting
+                        fieldPath: .path
+                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .subset
+                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .split
+                    minItems: 1
+                    maxItems: 16
+                    description: Or several sources, mixed by weight.
+                  eval:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                        subset:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The configuration of a Hugging Face data set.
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'The split of a Hugging Face data set. Unset: `train`.'
+                        columns:
+                          type: object
+                          properties:
+                            prompt:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'The column of prompts, as text or chat messages. Unset: the one named prompt,
+                                question, problem, query, instruction, messages or conversations.'
+                            answer:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'The column that rewards get as `answer`. Unset: the first there is of answer,
+                                final_answer, ground_truth, solution and target.'
+                            reply:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
+                                or the first there is of completion, response, output, answer and chosen.'
+                            chosen:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                            rejected:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'And that of worse ones. Unset: rejected.'
+                            images:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For a vision-language model, the column of images. Unset: images or image.'
+                          description: Which columns hold what.
+                          default: {}
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          default: test
+                          description: Names its results, as in `eval/test/reward`.
+                        rewards:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                                maxLength: 200
+                                pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: '`math`, or `module:function` for your own, called as `f(completions, **columns)
+                                  -> list[float]`.'
+                              weight:
+                                type: number
+                                default: 1.0
+                                description: Its factor in the sum of rewards.
+                            required:
+                            - name
+                          minItems: 1
+                          maxItems: 16
+                          description: For its rows, in place of `spec.rewards`.
+                        maxRows:
+                          type: integer
+                          maximum: 1000000
+                          minimum: 1
+                          description: 'Takes only the first rows. Unset: all.'
+                        samples:
+                          type: integer
+                          maximum: 1024
+                          minimum: 1
+                          description: 'Replies to each row. Unset: 1.'
+                        temperature:
+                          type: number
+                          maximum: 10
+                          minimum: 0
+                          description: '0 takes the likeliest token. Unset: `rollout.temperature`.'
+                        passAt:
+                          type: array
+                          items:
+                            type: integer
+                            maximum: 1024
+                            minimum: 1
+                          minItems: 1
+                          maxItems: 8
+                          description: 'Each k of pass@k. Unset: 1, and `samples`.'
+                        passReward:
+                          type: number
+                          description: 'A reply with at least this reward passes. Unset: 1.'
+                      required:
+                      - path
+                      x-kubernetes-validations:
+                      - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                        message: the tasks are builtin:counting
+                        fieldPath: .path
+                      - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .subset
+                      - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                          self.path.endsWith(suffix)))'
+                        message: only a Hugging Face data set has one
+                        fieldPath: .split
+                      - rule: '!has(self.passAt) || self.passAt.all(k, k <= (has(self.samples) ? self.samples : 1))'
+                        message: may be at most samples
+                        fieldPath: .passAt
+                    minItems: 1
+                    maxItems: 8
+                    description: Held-out sets.
+                  warmUp:
+                    type: object
+                    properties:
+                      path:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                      subset:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The configuration of a Hugging Face data set.
+                      split:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                      columns:
+                        type: object
+                        properties:
+                          prompt:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
+                              problem, query, instruction, messages or conversations.'
+                          answer:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
+                              ground_truth, solution and target.'
+                          reply:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
+                              or the first there is of completion, response, output, answer and chosen.'
+                          chosen:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                          rejected:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'And that of worse ones. Unset: rejected.'
+                          images:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For a vision-language model, the column of images. Unset: images or image.'
+                        description: Which columns hold what.
+                        default: {}
+                    required:
+                    - path
+                    x-kubernetes-validations:
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                      message: the tasks are builtin:counting
+                      fieldPath: .path
+                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .subset
+                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .split
+                    description: The demonstrations for `spec.warmUp`.
+                  expert:
+                    type: object
+                    properties:
+                      path:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`.
+                      subset:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The configuration of a Hugging Face data set.
+                      split:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                      columns:
+                        type: object
+                        properties:
+                          prompt:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
+                              problem, query, instruction, messages or conversations.'
+                          answer:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
+                              ground_truth, solution and target.'
+                          reply:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
+                              or the first there is of completion, response, output, answer and chosen.'
+                          chosen:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                          rejected:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'And that of worse ones. Unset: rejected.'
+                          images:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For a vision-language model, the column of images. Unset: images or image.'
+                        description: Which columns hold what.
+                        default: {}
+                    required:
+                    - path
+                    x-kubernetes-validations:
+                    - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
+                      message: the tasks are builtin:counting
+                      fieldPath: .path
+                    - rule: '!has(self.subset) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .subset
+                    - rule: '!has(self.split) || !(self.path.startsWith(''builtin:'') || [''.jsonl'', ''.ndjson'', ''.json''].exists(suffix,
+                        self.path.endsWith(suffix)))'
+                      message: only a Hugging Face data set has one
+                      fieldPath: .split
+                    description: The demonstrations for `spec.algorithm.expert`.
                   systemPrompt:
                     type: string
                     minLength: 1
                     maxLength: 32768
                     description: A system message for each prompt that has none of its own.
+                  templateArgs:
+                    type: object
+                    description: 'Arguments for the chat template, such as `enable_thinking: false`.'
+                    x-kubernetes-preserve-unknown-fields: true
+                  replyPrefix:
+                    type: string
+                    minLength: 1
+                    maxLength: 32768
+                    description: Text that each sampled reply goes on from. Rewards see it, and it is not learned.
                   maxPromptTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 1
                     default: 1024
-                    description: Longer prompts are dropped and counted, never cut.
-                required:
-                - train
+                    description: The longest prompt.
+                  maxTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 2
+                    default: 4096
+                    description: 'The longest whole conversation: a demonstration, a side of a pair, or a workflow''s episode.'
+                  overlong:
+                    enum:
+                    - drop
+                    - truncate
+                    - fail
+                    type: string
+                    default: drop
+                    description: What becomes of a row over either limit; the log counts them. `truncate` cuts the end of
+                      a demonstration or a pair, and still drops a row whose prompt is too long.
+                x-kubernetes-validations:
+                - rule: '!(has(self.train) && has(self.mixture))'
+                  message: give exactly one of train, mixture
+                - rule: '!(has(self.mixture) && self.mixture.exists(a, !self.mixture.exists_one(b, a.name == b.name)))'
+                  message: give each its own name
+                  fieldPath: .mixture
+                - rule: '!(has(self.eval) && self.eval.exists(a, !self.eval.exists_one(b, a.name == b.name)))'
+                  message: give each its own name
+                  fieldPath: .eval
                 description: What to train on. Required without `entrypoint`.
               rewards:
                 type: array
@@ -195,7 +935,107 @@ spec:
                   - name
                 minItems: 1
                 maxItems: 16
-                description: A reply's reward is their weighted sum. Required without `entrypoint`.
+                description: A reply's reward is their weighted sum. Required for RL.
+              workflow:
+                type: object
+                properties:
+                  name:
+                    type: string
+                    maxLength: 200
+                    pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                    description: '`module:function`, plain or async.'
+                  args:
+                    type: object
+                    description: More keyword arguments for it.
+                    x-kubernetes-preserve-unknown-fields: true
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 600
+                    description: For one try at an episode.
+                  retries:
+                    type: integer
+                    maximum: 10
+                    minimum: 0
+                    default: 1
+                    description: More tries after an error or a time-out.
+                  concurrency:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 256
+                    description: Episodes under way at a time.
+                required:
+                - name
+                description: A program of several turns, in place of one reply.
+              warmUp:
+                type: object
+                properties:
+                  steps:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    description: Steps of SFT on `data.warmUp`, before those of `training`.
+                  batchSize:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    description: 'Unset: that of `training`.'
+                  learningRate:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: 'It stays constant. Unset: that of `training`.'
+                required:
+                - steps
+                description: SFT before the algorithm, in the same run.
+              evaluation:
+                type: object
+                properties:
+                  everySteps:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    default: 25
+                    description: Steps between evaluations. Step 0 and the last step also have one.
+                  run:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^(s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
+                    description: 'For the mode `evaluate`: a run directory, each of whose checkpoints is evaluated.'
+                description: When `data.eval` is measured.
+                default:
+                  everySteps: 25
+              buffer:
+                type: object
+                properties:
+                  kind:
+                    enum:
+                    - memory
+                    - files
+                    - sql
+                    type: string
+                    default: memory
+                    description: '`memory` is a queue within the run. The others keep every step''s replies.'
+                  path:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^(s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
+                    description: 'The folder of the files, or the SQLite file. Unset: in the run directory.'
+                description: Where scored replies go.
+                default:
+                  kind: memory
+              project:
+                type: string
+                minLength: 1
+                maxLength: 63
+                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                description: Groups runs in the monitors, and in `kubectl nrl list --project`.
+              monitors:
+                type: object
+                properties: {}
+                description: Where the curves go besides the run directory.
               entrypoint:
                 type: array
                 items:
@@ -285,20 +1125,53 @@ spec:
                     type: integer
                     maximum: 1000000000
                     minimum: 1
-                    default: 100
-                    description: Optimizer steps to take.
+                    description: Batches to take.
+                  epochs:
+                    type: number
+                    maximum: 1000000
+                    exclusiveMinimum: true
+                    description: Or passes over the data, rounded up to whole steps.
+                    minimum: 0
                   batchSize:
                     type: integer
                     maximum: 65536
                     minimum: 1
                     default: 16
-                    description: Prompts in a step.
+                    description: Prompts or rows in a step.
                   learningRate:
                     type: number
                     maximum: 1
                     minimum: 0
                     default: 1.0e-06
-                    description: Adam's learning rate, which stays constant.
+                    description: Adam's learning rate.
+                  schedule:
+                    type: object
+                    properties:
+                      decay:
+                        enum:
+                        - none
+                        - linear
+                        - cosine
+                        type: string
+                        default: none
+                        description: How the rate falls from the end of the ramp to the last step.
+                      warmUpSteps:
+                        type: integer
+                        maximum: 1000000000
+                        minimum: 0
+                        default: 0
+                        description: The first steps, in which it rises evenly.
+                      finalShare:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        default: 0.0
+                        description: Of `learningRate`, what the decay falls to.
+                    x-kubernetes-validations:
+                    - rule: self.decay != 'none' || self.finalShare == 0.0
+                      message: 'needs decay: linear or cosine'
+                      fieldPath: .finalShare
+                    description: 'How that changes. Unset: it stays constant.'
                   maxGradNorm:
                     type: number
                     exclusiveMinimum: true
@@ -321,6 +1194,11 @@ spec:
                     type: boolean
                     default: false
                     description: 'Keeps only each layer''s input for the backward pass: less memory, more time.'
+                  offload:
+                    type: boolean
+                    default: false
+                    description: 'Adam''s state, and a model that is not computing, wait in the host''s memory: less GPU memory,
+                      more time.'
                   parallelism:
                     type: object
                     properties:
@@ -356,6 +1234,9 @@ spec:
                       context: 1
                       expert: 1
                 x-kubernetes-validations:
+                - rule: '!(has(self.steps) && has(self.epochs))'
+                  message: give steps or epochs, not both
+                  fieldPath: .epochs
                 - rule: self.backend == 'megatron' || self.parallelism.tensor == 1
                   message: 'needs backend: megatron'
                   fieldPath: .parallelism.tensor
@@ -368,13 +1249,13 @@ spec:
                 description: The optimizer and the length of the run.
                 default:
                   backend: fsdp
-                  steps: 100
                   batchSize: 16
                   learningRate: 1.0e-06
                   maxGradNorm: 1.0
                   seed: 0
                   maxTokensPerDevice: 4096
                   recomputeActivations: false
+                  offload: false
                   parallelism:
                     tensor: 1
                     pipeline: 1
@@ -402,6 +1283,15 @@ spec:
                     minimum: 0.01
                     default: 1.0
                     description: The sampling temperature.
+                  stop:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                    minItems: 1
+                    maxItems: 16
+                    description: A reply ends with the token that ends one of these.
                   maxStaleness:
                     type: integer
                     maximum: 64
@@ -1192,141 +2082,457 @@ spec:
                 && self.cluster.rollout.gpus > 0)
               message: broadcast needs GPUs of their own on both sides, or none at all
               fieldPath: .rollout.weightSync.method
-            - rule: has(self.entrypoint) || has(self.model)
-              message: required without entrypoint
-              fieldPath: .model
-            - rule: has(self.entrypoint) || has(self.data)
-              message: required without entrypoint
-              fieldPath: .data
-            - rule: has(self.entrypoint) || has(self.rewards)
-              message: required without entrypoint
-              fieldPath: .rewards
-            - rule: '!has(self.entrypoint) || !has(self.model)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .model
-            - rule: '!has(self.entrypoint) || !has(self.data)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .data
-            - rule: '!has(self.entrypoint) || !has(self.rewards)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .rewards
-            - rule: '!has(self.entrypoint) || !has(self.resumeFrom)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .resumeFrom
-            - rule: '!has(self.entrypoint) || !has(self.algorithm.importanceCap)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .algorithm.importanceCap
-            - rule: '!has(self.entrypoint) || !has(self.checkpoints.best)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .checkpoints.best
-            - rule: '!has(self.entrypoint) || !has(self.rollout.engineArgs)'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .rollout.engineArgs
             - rule: '!has(self.entrypoint) || self.entrypoint[0] != '''''
               message: must begin with a command
               fieldPath: .entrypoint
-            - rule: has(self.entrypoint) || !has(self.framework)
+            - rule: '!(!(has(self.entrypoint)) && !(has(self.model)))'
+              message: required without entrypoint
+              fieldPath: .model
+            - rule: '!((has(self.entrypoint)) && (has(self.model)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .model
+            - rule: '!((has(self.entrypoint)) && (has(self.data)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .data
+            - rule: '!((has(self.entrypoint)) && (has(self.rewards)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rewards
+            - rule: '!((has(self.entrypoint)) && (has(self.workflow)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .workflow
+            - rule: '!((has(self.entrypoint)) && (has(self.warmUp)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .warmUp
+            - rule: '!((has(self.entrypoint)) && (has(self.monitors)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .monitors
+            - rule: '!((has(self.entrypoint)) && (has(self.resumeFrom)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .resumeFrom
+            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.best)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.best
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.path)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.path
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.importanceCap)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.importanceCap
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.expert)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.expert
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.epochs)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.epochs
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.schedule)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.schedule
+            - rule: '!((has(self.entrypoint)) && (has(self.evaluation) && has(self.evaluation.run)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.run
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.engineArgs)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.stop)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.stop
+            - rule: '!((has(self.entrypoint)) && (has(self.mode) && self.mode != "train"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .mode
+            - rule: '!((has(self.entrypoint)) && (has(self.debug) && self.debug != false))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .debug
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name !=
+                "grpo"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.name
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.groupSize) && self.algorithm.groupSize
+                != 8))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.groupSize
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.advantage) && self.algorithm.advantage
+                != "group-normalized"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.advantage
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.loss) && self.algorithm.loss !=
+                "clipped"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.loss
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.aggregation) && self.algorithm.aggregation
+                != "token-mean"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.aggregation
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.low)
+                && self.algorithm.clip.low != 0.2))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.clip.low
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.high)
+                && self.algorithm.clip.high != 0.2))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.clip.high
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.coefficient)
+                && self.algorithm.kl.coefficient != 0.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.kl.coefficient
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.estimator)
+                && self.algorithm.kl.estimator != "k3"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.kl.estimator
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.inReward)
+                && self.algorithm.kl.inReward != false))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.kl.inReward
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.entropyBonus) && self.algorithm.entropyBonus
+                != 0.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.entropyBonus
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.passes)
+                && self.algorithm.updates.passes != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.updates.passes
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.miniBatches)
+                && self.algorithm.updates.miniBatches != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.updates.miniBatches
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling
+                != "all"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.sampling
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.maxRounds) && self.algorithm.maxRounds
+                != 8))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.maxRounds
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.share)
+                && self.algorithm.overlongPenalty.share != 0.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.overlongPenalty.share
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.factor)
+                && self.algorithm.overlongPenalty.factor != 1.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.overlongPenalty.factor
+            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.maskCutOff) && self.algorithm.maskCutOff
+                != false))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.maskCutOff
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.backend) && self.training.backend
+                != "fsdp"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.backend
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.steps) && self.training.steps !=
+                100))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.steps
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.batchSize) && self.training.batchSize
+                != 16))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.batchSize
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.learningRate) && self.training.learningRate
+                != 1e-06))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.learningRate
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.maxGradNorm) && self.training.maxGradNorm
+                != 1.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.maxGradNorm
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.seed) && self.training.seed != 0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.seed
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.maxTokensPerDevice) && self.training.maxTokensPerDevice
+                != 4096))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.maxTokensPerDevice
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.recomputeActivations) && self.training.recomputeActivations
+                != false))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.recomputeActivations
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.offload) && self.training.offload
+                != false))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.offload
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.tensor)
+                && self.training.parallelism.tensor != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.parallelism.tensor
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.pipeline)
+                && self.training.parallelism.pipeline != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.parallelism.pipeline
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.context)
+                && self.training.parallelism.context != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.parallelism.context
+            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.expert)
+                && self.training.parallelism.expert != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.parallelism.expert
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.engine) && self.rollout.engine !=
+                "vllm"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.engine
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens
+                != 512))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.maxNewTokens
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature
+                != 1.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.temperature
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness
+                != 0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.maxStaleness
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel
+                != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.tensorParallel
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method)
+                && self.rollout.weightSync.method != "auto"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.weightSync.method
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps)
+                && self.rollout.weightSync.everySteps != 1))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.weightSync.everySteps
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize)
+                && self.rollout.weightSync.bucketSize != "256Mi"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.weightSync.bucketSize
+            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds)
+                && self.rollout.weightSync.timeoutSeconds != 600))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.weightSync.timeoutSeconds
+            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.everySteps) && self.checkpoints.everySteps
+                != 25))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.everySteps
+            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.everyMinutes) && self.checkpoints.everyMinutes
+                != 30.0))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.everyMinutes
+            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.keep) && self.checkpoints.keep
+                != 3))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.keep
+            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.background) && self.checkpoints.background
+                != true))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.background
+            - rule: '!((has(self.entrypoint)) && (has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps
+                != 25))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.everySteps
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind != "memory"))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.kind
+            - rule: '!((has(self.framework)) && !(has(self.entrypoint)))'
               message: needs entrypoint
               fieldPath: .framework
-            - rule: '!has(self.framework) || !has(self.storage) || !has(self.storage.uri)'
+            - rule: '!((has(self.framework)) && (has(self.storage) && has(self.storage.uri)))'
               message: nemo-rl writes to a file system; use claimName
               fieldPath: .storage.uri
-            - rule: '!has(self.framework) || !has(self.cluster.rollout)'
+            - rule: '!((has(self.framework)) && (has(self.cluster) && has(self.cluster.rollout)))'
               message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
               fieldPath: .cluster.rollout
-            - rule: '!has(self.entrypoint) || !has(self.algorithm.name) || self.algorithm.name == "grpo"'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .algorithm.name
-            - rule: '!has(self.entrypoint) || !has(self.algorithm.groupSize) || self.algorithm.groupSize == 8'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .algorithm.groupSize
-            - rule: '!has(self.entrypoint) || !has(self.training.backend) || self.training.backend == "fsdp"'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.backend
-            - rule: '!has(self.entrypoint) || !has(self.training.steps) || self.training.steps == 100'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.steps
-            - rule: '!has(self.entrypoint) || !has(self.training.batchSize) || self.training.batchSize == 16'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.batchSize
-            - rule: '!has(self.entrypoint) || !has(self.training.learningRate) || self.training.learningRate == 1e-06'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.learningRate
-            - rule: '!has(self.entrypoint) || !has(self.training.maxGradNorm) || self.training.maxGradNorm == 1.0'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.maxGradNorm
-            - rule: '!has(self.entrypoint) || !has(self.training.seed) || self.training.seed == 0'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.seed
-            - rule: '!has(self.entrypoint) || !has(self.training.maxTokensPerDevice) || self.training.maxTokensPerDevice ==
-                4096'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.maxTokensPerDevice
-            - rule: '!has(self.entrypoint) || !has(self.training.recomputeActivations) || self.training.recomputeActivations
-                == false'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.recomputeActivations
-            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.tensor) || self.training.parallelism.tensor ==
-                1'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.parallelism.tensor
-            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.pipeline) || self.training.parallelism.pipeline
-                == 1'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.parallelism.pipeline
-            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.context) || self.training.parallelism.context
-                == 1'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.parallelism.context
-            - rule: '!has(self.entrypoint) || !has(self.training.parallelism.expert) || self.training.parallelism.expert ==
-                1'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .training.parallelism.expert
-            - rule: '!has(self.entrypoint) || !has(self.rollout.engine) || self.rollout.engine == "vllm"'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && ((has(self.mode)
+                && self.mode in ["generate"]) || (has(self.mode) && self.mode in ["learn"])))'
+              message: generate and learn need an RL algorithm
+              fieldPath: .mode
+            - rule: '!(((!(has(self.entrypoint)) && (has(self.data))) && (has(self.mode) && self.mode in ["train", "generate"]))
+                && !((has(self.data) && has(self.data.train)) || (has(self.data) && has(self.data.mixture))))'
+              message: required, or else data.mixture
+              fieldPath: .data.train
+            - rule: '!((!(has(self.entrypoint)) && !(has(self.data))) && !(has(self.mode) && self.mode in ["learn"]))'
+              message: required without entrypoint
+              fieldPath: .data
+            - rule: '!((has(self.mode) && self.mode in ["learn"]) && ((has(self.data) && has(self.data.train)) || (has(self.data)
+                && has(self.data.mixture))))'
+              message: the mode learn takes its rows from the buffer; remove train or mixture
+              fieldPath: .data
+            - rule: '!((has(self.mode) && self.mode in ["evaluate"]) && !(has(self.data) && has(self.data.eval)))'
+              message: required in the mode evaluate
+              fieldPath: .data.eval
+            - rule: '!((has(self.mode) && self.mode in ["generate"]) && (has(self.data) && has(self.data.eval)))'
+              message: the mode generate changes no weights; use evaluate
+              fieldPath: .data.eval
+            - rule: '!((((!(has(self.entrypoint)) && !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                in ["sft", "dpo"])) && !((has(self.rewards)) || (has(self.workflow)))) && (has(self.mode) && self.mode in
+                ["train", "generate"])) && !(has(self.data) && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))))'
+              message: required for RL, unless a workflow or each source gives its own
+              fieldPath: .rewards
+            - rule: '!(((!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && !((has(self.rewards))
+                || (has(self.workflow)))) && (has(self.data) && has(self.data.eval))) && !(has(self.data) && has(self.data.eval)
+                && self.data.eval.all(item, has(item.rewards))))'
+              message: required for data.eval, unless a workflow or each set gives its own
+              fieldPath: .rewards
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rewards)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .rewards
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.workflow)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .workflow
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.cluster)
+                && has(self.cluster.rollout)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .cluster.rollout
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.engineArgs)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.stop)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .rollout.stop
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.replyPrefix)))'
+              message: sft and dpo sample no replies; remove it
+              fieldPath: .data.replyPrefix
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.engine) && self.rollout.engine != "vllm"))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.engine
-            - rule: '!has(self.entrypoint) || !has(self.rollout.maxNewTokens) || self.rollout.maxNewTokens == 512'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!has(self.entrypoint) || !has(self.rollout.temperature) || self.rollout.temperature == 1.0'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.temperature) && self.rollout.temperature != 1.0))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.temperature
-            - rule: '!has(self.entrypoint) || !has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!has(self.entrypoint) || !has(self.rollout.tensorParallel) || self.rollout.tensorParallel == 1'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.method) || self.rollout.weightSync.method == "auto"'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method !=
+                "auto"))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.everySteps) || self.rollout.weightSync.everySteps
-                == 1'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
+                != 1))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.bucketSize) || self.rollout.weightSync.bucketSize
-                == "256Mi"'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
+                != "256Mi"))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!has(self.entrypoint) || !has(self.rollout.weightSync.timeoutSeconds) || self.rollout.weightSync.timeoutSeconds
-                == 600'
-              message: only our trainer reads this, and entrypoint takes its place
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
+                && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) && self.rollout.weightSync.timeoutSeconds
+                != 600))'
+              message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!has(self.entrypoint) || !has(self.checkpoints.everySteps) || self.checkpoints.everySteps == 25'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .checkpoints.everySteps
-            - rule: '!has(self.entrypoint) || !has(self.checkpoints.everyMinutes) || self.checkpoints.everyMinutes == 30.0'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .checkpoints.everyMinutes
-            - rule: '!has(self.entrypoint) || !has(self.checkpoints.keep) || self.checkpoints.keep == 3'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .checkpoints.keep
-            - rule: '!has(self.entrypoint) || !has(self.checkpoints.background) || self.checkpoints.background == true'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .checkpoints.background
-            - rule: '!has(self.entrypoint) || !has(self.debug) || self.debug == false'
-              message: only our trainer reads this, and entrypoint takes its place
-              fieldPath: .debug
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.mixture) && self.data.mixture.exists(item, has(item.rewards))))'
+              message: has rewards, but sft and dpo sample no replies; remove it
+              fieldPath: .data.mixture
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.eval) && self.data.eval.exists(item, has(item.rewards))))'
+              message: has rewards, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.eval) && self.data.eval.exists(item, has(item.samples))))'
+              message: has samples, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.eval) && self.data.eval.exists(item, has(item.temperature))))'
+              message: has temperature, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.eval) && self.data.eval.exists(item, has(item.passAt))))'
+              message: has passAt, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
+                && has(self.data.eval) && self.data.eval.exists(item, has(item.passReward))))'
+              message: has passReward, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rewards)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rewards
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.workflow)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .workflow
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.cluster) && has(self.cluster.rollout)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .cluster.rollout
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.engineArgs)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.stop)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.stop
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.data) && has(self.data.replyPrefix)))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .data.replyPrefix
+            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.warmUp)))'
+              message: needs the mode train or learn
+              fieldPath: .warmUp
+            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.algorithm) && has(self.algorithm.expert)))'
+              message: needs the mode train or learn
+              fieldPath: .algorithm.expert
+            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.checkpoints) && has(self.checkpoints.best)))'
+              message: needs the mode train or learn
+              fieldPath: .checkpoints.best
+            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.training) && has(self.training.schedule)))'
+              message: needs the mode train or learn
+              fieldPath: .training.schedule
+            - rule: '!((has(self.warmUp)) && !(has(self.data) && has(self.data.warmUp)))'
+              message: needs data.warmUp
+              fieldPath: .warmUp
+            - rule: '!((has(self.data) && has(self.data.warmUp)) && !(has(self.warmUp)))'
+              message: needs warmUp
+              fieldPath: .data.warmUp
+            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && !(has(self.data) && has(self.data.expert)))'
+              message: needs data.expert
+              fieldPath: .algorithm.expert
+            - rule: '!((has(self.data) && has(self.data.expert)) && !(has(self.algorithm) && has(self.algorithm.expert)))'
+              message: needs algorithm.expert
+              fieldPath: .data.expert
+            - rule: '!((has(self.warmUp)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft"]))'
+              message: is SFT itself; remove it
+              fieldPath: .warmUp
+            - rule: '!(((has(self.training) && has(self.training.epochs)) && (has(self.mode) && self.mode in ["train", "generate"]))
+                && ((has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling != "all") || ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["dapo"]) && !(has(self.algorithm) && has(self.algorithm.sampling)))))'
+              message: algorithm.sampling takes more rows in some steps than in others; give steps
+              fieldPath: .training.epochs
+            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && !(has(self.mode) && self.mode in ["evaluate"]))'
+              message: needs the mode evaluate
+              fieldPath: .evaluation.run
+            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && (has(self.resumeFrom)))'
+              message: give it or resumeFrom, not both
+              fieldPath: .evaluation.run
+            - rule: '!((has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps != 25) && !((has(self.data)
+                && has(self.data.eval)) && (has(self.mode) && self.mode in ["train", "learn"])))'
+              message: needs data.eval, and the mode train or learn
+              fieldPath: .evaluation.everySteps
+            - rule: '!(((has(self.mode) && self.mode in ["generate"]) || (has(self.mode) && self.mode in ["learn"])) && !(has(self.buffer)
+                && has(self.buffer.kind) && self.buffer.kind in ["files", "sql"]))'
+              message: must be files or sql in the modes generate and learn
+              fieldPath: .buffer.kind
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || (has(self.mode)
+                && self.mode in ["evaluate"])) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["files",
+                "sql"]))'
+              message: only RL's training replies go to a buffer; remove it
+              fieldPath: .buffer.kind
+            - rule: '!((has(self.model) && has(self.model.lora)) && (has(self.training) && has(self.training.backend) && self.training.backend
+                in ["megatron"]))'
+              message: 'needs backend: fsdp'
+              fieldPath: .model.lora
+            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness > 0) && (has(self.mode)
+                && self.mode != "train"))'
+              message: needs the mode train, in which generating overlaps learning
+              fieldPath: .rollout.maxStaleness
             - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .rewards
@@ -1336,6 +2542,9 @@ spec:
             - rule: '!has(self.mounts) || self.mounts.all(a, self.mounts.exists_one(b, a.mountPath == b.mountPath))'
               message: each mountPath may be given once
               fieldPath: .mounts
+            - rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode == oldSelf.mode)
+              message: cannot change; launch a new run
+              fieldPath: .mode
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
               message: cannot change; launch a new run
               fieldPath: .model
@@ -1411,6 +2620,28 @@ spec:
             - rule: oldSelf.suspend || has(self.debug) == has(oldSelf.debug) && (!has(self.debug) || self.debug == oldSelf.debug)
               message: can change only while the run is stopped
               fieldPath: .debug
+            - rule: oldSelf.suspend || has(self.warmUp) == has(oldSelf.warmUp) && (!has(self.warmUp) || self.warmUp == oldSelf.warmUp)
+              message: can change only while the run is stopped
+              fieldPath: .warmUp
+            - rule: oldSelf.suspend || has(self.workflow) == has(oldSelf.workflow) && (!has(self.workflow) || self.workflow
+                == oldSelf.workflow)
+              message: can change only while the run is stopped
+              fieldPath: .workflow
+            - rule: oldSelf.suspend || has(self.evaluation) == has(oldSelf.evaluation) && (!has(self.evaluation) || self.evaluation
+                == oldSelf.evaluation)
+              message: can change only while the run is stopped
+              fieldPath: .evaluation
+            - rule: oldSelf.suspend || has(self.buffer) == has(oldSelf.buffer) && (!has(self.buffer) || self.buffer == oldSelf.buffer)
+              message: can change only while the run is stopped
+              fieldPath: .buffer
+            - rule: oldSelf.suspend || has(self.monitors) == has(oldSelf.monitors) && (!has(self.monitors) || self.monitors
+                == oldSelf.monitors)
+              message: can change only while the run is stopped
+              fieldPath: .monitors
+            - rule: oldSelf.suspend || has(self.project) == has(oldSelf.project) && (!has(self.project) || self.project ==
+                oldSelf.project)
+              message: can change only while the run is stopped
+              fieldPath: .project
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
@@ -1558,6 +2789,9 @@ spec:
                       type: number
                     maxItems: 60
                     description: The reward so far, as the means of equal stretches of steps.
+                  curveOf:
+                    type: string
+                    description: '`loss`, if the curve is of that, as for SFT and DPO.'
                   secondsLeft:
                     type: integer
                     description: An estimate, from the last ten steps.
@@ -1568,6 +2802,24 @@ spec:
                 required:
                 - step
                 description: How far training has come.
+              evaluations:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    step:
+                      type: integer
+                      description: The step whose weights were measured.
+                    metrics:
+                      type: object
+                      description: That line of `evaluations.jsonl`, rounded.
+                      additionalProperties:
+                        type: number
+                  required:
+                  - step
+                  - metrics
+                maxItems: 10
+                description: The first one and the latest, oldest first.
               runDirectory:
                 type: string
                 description: The run directory, as the run's pods see it.

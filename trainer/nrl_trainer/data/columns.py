@@ -1,7 +1,7 @@
 """Finds the columns of prompts and answers."""
 
+from nrl_api.data import Columns
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.experiment import Columns
 
 _PROMPTS = ("prompt", "question", "problem", "query", "instruction", "messages")
 _ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "target")

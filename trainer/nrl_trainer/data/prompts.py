@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from nrl_api.data import Data
 from nrl_api.errors import UserError, one_line
-from nrl_api.experiment import Data
 from nrl_trainer.data import columns
 from nrl_trainer.data.sources import Row, Table
 from nrl_trainer.samples import derive_seed

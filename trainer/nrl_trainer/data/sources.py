@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nrl_api import text
+from nrl_api.data import BUILTIN, JSONL_SUFFIXES, DataSet
 from nrl_api.errors import UserError, one_line
-from nrl_api.experiment import BUILTIN, JSONL_SUFFIXES, DataSet
 from nrl_trainer import hub
 from nrl_trainer.diagnosis import is_outage
 

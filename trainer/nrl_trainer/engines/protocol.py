@@ -6,11 +6,22 @@ from typing import Literal, Protocol
 
 from nrl_api.rollout import Rollout
 from nrl_trainer.devices import Precision
-from nrl_trainer.samples import Reply, Request
+from nrl_trainer.samples import Images, Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.receiver import Delivery
 
 Waking = Literal["weights", "kv_cache"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A request, with the rollout's settings where it has none."""
+
+    prompt: list[int]
+    images: Images
+    temperature: float
+    max_tokens: int
+    stop: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,13 @@ class EngineConfig:
     stop_tokens: list[int]
     requests_per_step: int
     group_by_group: bool  # So that no number depends on which other prompts an engine was given.
+
+    def settled(self, request: Request) -> Sampling:
+        temperature = self.rollout.temperature if request.temperature is None else request.temperature
+        longest = min(request.max_tokens or self.rollout.max_new_tokens, self.max_length - len(request.prompt))
+        return Sampling(
+            request.prompt, request.images, temperature, longest, (*(self.rollout.stop or ()), *request.stop)
+        )
 
 
 class Engine(Protocol):

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device
-from nrl_trainer.engines.protocol import EngineConfig, Waking
+from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
 from nrl_trainer.parking import Parking
 from nrl_trainer.samples import Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
@@ -33,8 +36,8 @@ class TransformersEngine:
         self._groups: deque[Iterator[dict[str, Reply]]] = deque()
 
     def submit(self, requests: Mapping[str, Request]) -> None:
-        for (_, prompt), group in groupby(requests.items(), key=lambda item: (item[1].group, item[1].prompt)):
-            self._groups.append(self._continue(prompt, {key: request.seed for key, request in group}))
+        for alike, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
+            self._groups.append(self._continue(self._config.settled(alike), {key: each.seed for key, each in group}))
 
     def advance(self) -> dict[str, Reply]:
         if replies := next(self._groups[0]):
@@ -42,9 +45,9 @@ class TransformersEngine:
         return replies
 
     @torch.inference_mode()
-    def _continue(self, prompt: list[int], seeds: dict[str, int]) -> Iterator[dict[str, Reply]]:
+    def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Reply]]:
         """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
-        rollout, stops, version = self._config.rollout, self._config.stop_tokens, self._version
+        prompt, temperature, version = sampling.prompt, sampling.temperature, self._version
         streams = {key: torch.Generator(self._device).manual_seed(seed) for key, seed in seeds.items()}
         tokens: dict[str, list[int]] = {key: [] for key in seeds}
         logprobs: dict[str, list[float]] = {key: [] for key in seeds}
@@ -52,15 +55,16 @@ class TransformersEngine:
         output = self._model(torch.tensor([prompt], device=self._device), use_cache=True, logits_to_keep=1)
         live, rows = list(seeds), [0] * len(seeds)  # Each unfinished reply, and its row of `output`.
         while True:
-            distributions = (output.logits[rows, -1].float() / rollout.temperature).log_softmax(dim=-1)
+            distributions = (output.logits[rows, -1].float() / (temperature or 1)).log_softmax(dim=-1)
             for reply, distribution in zip(live, distributions, strict=True):
-                token = int(torch.multinomial(distribution.exp(), 1, generator=streams[reply]))
+                drawn = torch.multinomial(distribution.exp(), 1, generator=streams[reply]) if temperature else None
+                token = int(distribution.argmax() if drawn is None else drawn)
                 tokens[reply].append(token)
                 logprobs[reply].append(float(distribution[token]))
             going = [
                 (reply, row)
                 for reply, row in zip(live, rows, strict=True)
-                if tokens[reply][-1] not in stops and len(tokens[reply]) < rollout.max_new_tokens
+                if not self._has_ended(tokens[reply], sampling) and len(tokens[reply]) < sampling.max_tokens
             ]
             if not going:
                 break
@@ -70,7 +74,21 @@ class TransformersEngine:
             cache.reorder_cache(torch.tensor([row for _, row in going], device=self._device))
             last = torch.tensor([tokens[reply][-1:] for reply in live], device=self._device)
             output = self._model(last, past_key_values=cache, use_cache=True)
-        yield {key: Reply(ids, logprobs[key], ids[-1] not in stops, version) for key, ids in tokens.items()}
+        yield {
+            key: Reply(ids, logprobs[key], not self._has_ended(ids, sampling), version, temperature or 1)
+            for key, ids in tokens.items()
+        }
+
+    def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
+        if tokens[-1] in self._config.stop_tokens or not sampling.stop:
+            return tokens[-1] in self._config.stop_tokens
+        # A token is a byte at least, and the first one decoded may lose a space.
+        tail = self._tokenizer.decode(tokens[-1 - max(len(each.encode()) for each in sampling.stop) :])
+        return any(each in tail for each in sampling.stop)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._config.model_path)
 
     def connect(self, meeting: Meeting, first_member: int) -> None:
         self._receiver.connect(meeting, first_member)

@@ -30,7 +30,7 @@ class VllmEngine:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._version = 0
-        self._began_at: dict[str, int] = {}
+        self._began_at: dict[str, tuple[int, float]] = {}  # The version, and the temperature.
         self._waiting: deque[dict[str, Request]] = deque()
         # vLLM reads these as it is imported.
         os.environ.update(
@@ -72,19 +72,23 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind
 
         for key, request in requests.items():
+            sampling = self._config.settled(request)
             parameters = SamplingParams(
-                max_tokens=self._config.rollout.max_new_tokens,
-                temperature=self._config.rollout.temperature,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
                 seed=request.seed,
                 stop_token_ids=self._config.stop_tokens,
                 logprobs=0,
-                detokenize=False,
+                stop=list(sampling.stop),
+                detokenize=bool(sampling.stop),
+                skip_special_tokens=False,
+                spaces_between_special_tokens=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             # A prefix cache for each version. Resetting the one cache would restart every reply under way.
             prompt = tokens_input(request.prompt, cache_salt=f"version {self._version}{cache}")
             self._llm.llm_engine.add_request(key, prompt, parameters)
-            self._began_at[key] = self._version
+            self._began_at[key] = self._version, sampling.temperature or 1
 
     def advance(self) -> dict[str, Reply]:
         if self._waiting and not self._began_at:
@@ -98,9 +102,8 @@ class VllmEngine:
             raise RuntimeError(f"vLLM ended a reply with the reason {output.finish_reason}")
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-        return Reply(
-            tokens, logprobs, tokens[-1] not in self._config.stop_tokens, self._began_at.pop(result.request_id)
-        )
+        cut_off = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
+        return Reply(tokens, logprobs, cut_off, *self._began_at.pop(result.request_id))
 
     def connect(self, meeting: Meeting, first_member: int) -> None:
         self._llm.init_weight_transfer_engine({"init_info": {"meeting": meeting, "first_member": first_member}})

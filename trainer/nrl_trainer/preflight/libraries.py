@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nrl_api.code_folder import PACKAGES
-from nrl_api.experiment import BUILTIN, JSONL_SUFFIXES
+from nrl_api.data import BUILTIN, JSONL_SUFFIXES
 from nrl_api.spec import Spec
 
 _PIN = re.compile(r"([\w.-]+)(?:\[[\w,]+\])?(==|>=)([\w.]+)\s*;.*extra == .trainer.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.experiment import Reward
+from nrl_api.rewards import Reward
 from nrl_trainer.data.sources import Table
 from nrl_trainer.rewards import modules
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from nrl_api.causes import PassingError
 from nrl_api.errors import UserError, one_line
-from nrl_api.experiment import Reward
+from nrl_api.rewards import Reward
 from nrl_trainer.data.prompts import Prompt
 from nrl_trainer.rewards.functions import RewardFunction
 from nrl_trainer.samples import Reply

@@ -1,0 +1,94 @@
+"""Which parts of a spec go together."""
+
+from nrl_api.base import Json
+from nrl_api.conditions import Refusal, When, above, all_have, among, differs, given, leaves, some_has
+from nrl_api.presets import OFFLINE
+
+_OURS = ~given("entrypoint")
+_OFFLINE = among("algorithm.name", *OFFLINE)
+_ROWS = given("data.train", "data.mixture")
+_LEARNS, _SAMPLES_ROWS = among("mode", "train", "learn"), among("mode", "train", "generate")
+_EVALUATES, _GENERATES, _FROM_BUFFER = (among("mode", mode) for mode in ("evaluate", "generate", "learn"))
+_SCORED = given("rewards", "workflow")
+_FILTERS = differs("algorithm.sampling", "all") | (among("algorithm.name", "dapo") & ~given("algorithm.sampling"))
+_NO_REPLIES = "sft and dpo sample no replies; remove it"
+_NO_ENGINES = _OFFLINE | (_FROM_BUFFER & ~given("data.eval"))
+_FOR_REPLIES = ("rewards", "workflow", "cluster.rollout", "rollout.engineArgs", "rollout.stop", "data.replyPrefix")
+_FOR_LEARNING = ("warmUp", "algorithm.expert", "checkpoints.best", "training.schedule")
+
+
+def _both(one: str, other: str) -> tuple[Refusal, Refusal]:
+    return (
+        Refusal(one, given(one) & ~given(other), f"needs {other}"),
+        Refusal(other, given(other) & ~given(one), f"needs {one}"),
+    )
+
+
+def _changed(defaults: Json, *parts: str) -> dict[str, When]:
+    return {field: differs(field, value) for field, value in leaves({name: defaults[name] for name in parts}).items()}
+
+
+def refusals(defaults: Json) -> tuple[Refusal, ...]:
+    """The API server fills in `defaults`, so such a field is refused only with another value."""
+    for_replies = {field: given(field) for field in _FOR_REPLIES} | _changed(defaults, "rollout")
+    for_sets = ("rewards", "samples", "temperature", "passAt", "passReward")
+    return (
+        Refusal("mode", _OFFLINE & (_GENERATES | _FROM_BUFFER), "generate and learn need an RL algorithm"),
+        Refusal("data.train", _OURS & given("data") & _SAMPLES_ROWS & ~_ROWS, "required, or else data.mixture"),
+        Refusal("data", _OURS & ~given("data") & ~_FROM_BUFFER, "required without entrypoint"),
+        Refusal("data", _FROM_BUFFER & _ROWS, "the mode learn takes its rows from the buffer; remove train or mixture"),
+        Refusal("data.eval", _EVALUATES & ~given("data.eval"), "required in the mode evaluate"),
+        Refusal("data.eval", _GENERATES & given("data.eval"), "the mode generate changes no weights; use evaluate"),
+        Refusal(
+            "rewards",
+            _OURS & ~_OFFLINE & ~_SCORED & _SAMPLES_ROWS & ~all_have("data.mixture", "rewards"),
+            "required for RL, unless a workflow or each source gives its own",
+        ),
+        Refusal(
+            "rewards",
+            ~_OFFLINE & ~_SCORED & given("data.eval") & ~all_have("data.eval", "rewards"),
+            "required for data.eval, unless a workflow or each set gives its own",
+        ),
+        *(Refusal(field, _OFFLINE & when, _NO_REPLIES) for field, when in for_replies.items()),
+        Refusal("data.mixture", _OFFLINE & some_has("data.mixture", "rewards"), f"has rewards, but {_NO_REPLIES}"),
+        *(
+            Refusal("data.eval", _OFFLINE & some_has("data.eval", key), f"has {key}, but {_NO_REPLIES}")
+            for key in for_sets
+        ),
+        *(
+            Refusal(field, _NO_ENGINES & given(field), "the mode learn samples only for data.eval; remove it")
+            for field in _FOR_REPLIES
+        ),
+        *(Refusal(field, ~_LEARNS & given(field), "needs the mode train or learn") for field in _FOR_LEARNING),
+        *_both("warmUp", "data.warmUp"),
+        *_both("algorithm.expert", "data.expert"),
+        Refusal("warmUp", given("warmUp") & among("algorithm.name", "sft"), "is SFT itself; remove it"),
+        Refusal(
+            "training.epochs",
+            given("training.epochs") & _SAMPLES_ROWS & _FILTERS,
+            "algorithm.sampling takes more rows in some steps than in others; give steps",
+        ),
+        Refusal("evaluation.run", given("evaluation.run") & ~_EVALUATES, "needs the mode evaluate"),
+        Refusal("evaluation.run", given("evaluation.run") & given("resumeFrom"), "give it or resumeFrom, not both"),
+        Refusal(
+            "evaluation.everySteps",
+            _changed(defaults, "evaluation")["evaluation.everySteps"] & ~(given("data.eval") & _LEARNS),
+            "needs data.eval, and the mode train or learn",
+        ),
+        Refusal(
+            "buffer.kind",
+            (_GENERATES | _FROM_BUFFER) & ~among("buffer.kind", "files", "sql"),
+            "must be files or sql in the modes generate and learn",
+        ),
+        Refusal(
+            "buffer.kind",
+            (_OFFLINE | _EVALUATES) & among("buffer.kind", "files", "sql"),
+            "only RL's training replies go to a buffer; remove it",
+        ),
+        Refusal("model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"),
+        Refusal(
+            "rollout.maxStaleness",
+            above("rollout.maxStaleness", 0) & differs("mode", "train"),
+            "needs the mode train, in which generating overlaps learning",
+        ),
+    )

@@ -1,0 +1,159 @@
+"""The rows that a run learns from and is measured on, and how they reach the model."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from nrl_api.base import FieldError, Rule, Strict, one_of
+from nrl_api.conditions import Refusal, refuse, repeats, rules_of
+from nrl_api.errors import suggestion
+from nrl_api.formats import CurveName, Passage, Text
+from nrl_api.rewards import Rewards
+
+BUILTIN = "builtin:"
+TASKS = [f"{BUILTIN}counting"]
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+class Columns(Strict):
+    prompt: Text | None = Field(
+        default=None,
+        description="The column of prompts, as text or chat messages. "
+        "Unset: the one named prompt, question, problem, query, instruction, messages or conversations.",
+    )
+    answer: Text | None = Field(
+        default=None,
+        description="The column that rewards get as `answer`. "
+        "Unset: the first there is of answer, final_answer, ground_truth, solution and target.",
+    )
+    reply: Text | None = Field(
+        default=None,
+        description="For SFT, the column of replies to learn. Unset: the prompt's own assistant turns, or the first "
+        "there is of completion, response, output, answer and chosen.",
+    )
+    chosen: Text | None = Field(default=None, description="For DPO, the column of better replies. Unset: chosen.")
+    rejected: Text | None = Field(default=None, description="And that of worse ones. Unset: rejected.")
+    images: Text | None = Field(
+        default=None, description="For a vision-language model, the column of images. Unset: images or image."
+    )
+
+
+class DataSet(Strict):
+    path: Text = Field(
+        description="A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`."
+    )
+    subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
+    split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
+    columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
+
+    rules = (
+        Rule(
+            f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
+        ),
+        *(
+            Rule(
+                f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
+                f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
+                "only a Hugging Face data set has one",
+                field,
+            )
+            for field in ("subset", "split")
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path.startswith(BUILTIN) and self.path not in TASKS:
+            raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
+        if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
+            for field in ("subset", "split"):
+                if getattr(self, field):
+                    raise FieldError(field, "only a Hugging Face data set has one; remove it")
+        return self
+
+
+class Source(DataSet):
+    name: CurveName = Field(description="Names its curve.")
+    weight: float = Field(default=1.0, gt=0, le=10**9, description="Its share of the rows, whatever its size.")
+    rewards: Rewards | None = Field(default=None, description="For its rows, in place of `spec.rewards`.")
+
+
+class EvalSet(DataSet):
+    name: CurveName = Field(default="test", description="Names its results, as in `eval/test/reward`.")
+    rewards: Rewards | None = Field(default=None, description="For its rows, in place of `spec.rewards`.")
+    max_rows: int | None = Field(default=None, ge=1, le=10**6, description="Takes only the first rows. Unset: all.")
+    samples: int | None = Field(default=None, ge=1, le=1024, description="Replies to each row. Unset: 1.")
+    temperature: float | None = Field(
+        default=None, ge=0, le=10, description="0 takes the likeliest token. Unset: `rollout.temperature`."
+    )
+    pass_at: list[Annotated[int, Field(ge=1, le=1024)]] | None = Field(
+        default=None, min_length=1, max_length=8, description="Each k of pass@k. Unset: 1, and `samples`."
+    )
+    pass_reward: float | None = Field(default=None, description="A reply with at least this reward passes. Unset: 1.")
+
+    rules = (
+        *DataSet.rules,
+        Rule(
+            "!has(self.passAt) || self.passAt.all(k, k <= (has(self.samples) ? self.samples : 1))",
+            "may be at most samples",
+            "passAt",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check_k(self) -> Self:
+        if (most := max(self.pass_at or [1])) > (self.samples or 1):
+            raise FieldError("passAt", f"pass@{most} needs samples: {most} or more")
+        return self
+
+
+_REFUSALS = tuple(Refusal(field, repeats(field, "name"), "give each its own name") for field in ("mixture", "eval"))
+
+
+class Data(Strict):
+    train: DataSet | None = Field(default=None, description="The rows to train on, shuffled anew for each pass.")
+    mixture: list[Source] | None = Field(
+        default=None, min_length=1, max_length=16, description="Or several sources, mixed by weight."
+    )
+    eval: list[EvalSet] | None = Field(default=None, min_length=1, max_length=8, description="Held-out sets.")
+    warm_up: DataSet | None = Field(default=None, description="The demonstrations for `spec.warmUp`.")
+    expert: DataSet | None = Field(default=None, description="The demonstrations for `spec.algorithm.expert`.")
+    system_prompt: Passage | None = Field(
+        default=None, description="A system message for each prompt that has none of its own."
+    )
+    template_args: dict[str, JsonValue] | None = Field(
+        default=None, description="Arguments for the chat template, such as `enable_thinking: false`."
+    )
+    reply_prefix: Passage | None = Field(
+        default=None, description="Text that each sampled reply goes on from. Rewards see it, and it is not learned."
+    )
+    max_prompt_tokens: int = Field(default=1024, ge=1, le=2**20, description="The longest prompt.")
+    max_tokens: int = Field(
+        default=4096,
+        ge=2,
+        le=2**20,
+        description="The longest whole conversation: a demonstration, a side of a pair, or a workflow's episode.",
+    )
+    overlong: Literal["drop", "truncate", "fail"] = Field(
+        default="drop",
+        description="What becomes of a row over either limit; the log counts them. `truncate` cuts the end of a "
+        "demonstration or a pair, and still drops a row whose prompt is too long.",
+    )
+
+    rules = (Rule("!(has(self.train) && has(self.mixture))", one_of("train", "mixture").message), *rules_of(_REFUSALS))
+
+    @property
+    def sets(self) -> dict[str, DataSet]:
+        """All of them, by their fields under `spec.data`, such as `train` and `eval[0]`."""
+        single = {"train": self.train, "warmUp": self.warm_up, "expert": self.expert}
+        listed = {"mixture": self.mixture or (), "eval": self.eval or ()}
+        return {field: each for field, each in single.items() if each} | {
+            f"{field}[{at}]": each for field, some in listed.items() for at, each in enumerate(some)
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.train and self.mixture:
+            self.require_one_of("train", "mixture")
+        refuse(_REFUSALS, self.document())
+        return self

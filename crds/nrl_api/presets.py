@@ -1,0 +1,24 @@
+"""How each algorithm differs from GRPO. docs/algorithms.md names their papers."""
+
+from typing import Literal, get_args
+
+from nrl_api.base import Json
+
+Name = Literal["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "sft", "dpo"]
+OFFLINE: tuple[str, ...] = ("sft", "dpo")
+ONLINE: tuple[str, ...] = tuple(name for name in get_args(Name) if name not in OFFLINE)
+
+_KL_IN_REWARD: Json = {"estimator": "k1", "inReward": True}
+DEFAULT: Json = {"advantage": "group-normalized"}
+PRESETS: dict[str, Json] = {
+    "grpo": {},
+    "dapo": {"clip": {"high": 0.28}, "sampling": "dynamic", "overlongPenalty": {"share": 0.2}},
+    "gspo": {"loss": "sequence-clipped", "clip": {"low": 3e-4, "high": 4e-4}, "aggregation": "sequence-mean"},
+    "dr-grpo": {"advantage": "group-centered", "aggregation": "constant"},
+    "cispo": {"loss": "cispo", "clip": {"low": 1.0, "high": 4.0}},
+    "rloo": {"advantage": "leave-one-out", "loss": "reinforce", "aggregation": "sequence-sum", "kl": _KL_IN_REWARD},
+    "reinforce++": {"groupSize": 1, "advantage": "batch-normalized", "kl": _KL_IN_REWARD | {"coefficient": 0.001}},
+    "ppo": {"groupSize": 1, "advantage": "gae", "kl": _KL_IN_REWARD | {"coefficient": 0.001}},
+    "sft": {"loss": "likelihood"},
+    "dpo": {"loss": "sigmoid"},
+}

@@ -1,0 +1,52 @@
+"""From prompts to episodes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.rollouts import Rollouts
+from nrl_trainer.samples import Reply, Request, Sample, derive_seed
+
+
+@dataclass(frozen=True)
+class Order:
+    prompts: Sequence[Prompt]
+    size: int  # Episodes for each prompt.
+    seed: tuple[object, ...]  # With the row and the episode, it fixes all that is random.
+    temperature: float | None = None
+
+
+class Sampler(Protocol):
+    def submit(self, order: Order) -> int:
+        """Returns at once, with a ticket. Several orders may be under way."""
+
+    def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
+        """A group for each prompt, without the episodes that failed. `meanwhile` is as for `Rollouts.collect`."""
+
+
+class OneTurn:
+    def __init__(self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None) -> None:
+        self._rollouts, self._tokenizer, self._prefix = rollouts, tokenizer, reply_prefix or ""
+        self._orders: dict[int, Order] = {}
+
+    def submit(self, order: Order) -> int:
+        groups = [
+            [
+                Request(each.tokens, derive_seed(*order.seed, row, at), row, order.temperature, images=each.images)
+                for at in range(order.size)
+            ]
+            for row, each in enumerate(order.prompts)
+        ]
+        ticket = self._rollouts.new_batch()
+        self._orders[ticket] = order
+        self._rollouts.submit(ticket, groups)
+        return ticket
+
+    def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
+        batch = zip(self._orders.pop(ticket).prompts, self._rollouts.collect(ticket, meanwhile), strict=True)
+        return [Group(prompt, [self._episode(prompt, reply) for reply in replies]) for prompt, replies in batch]
+
+    def _episode(self, prompt: Prompt, reply: Reply) -> Episode:
+        text = self._tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        return Episode((Sample(prompt.tokens, reply, prompt.images),), self._prefix + text)
