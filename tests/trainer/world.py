@@ -44,7 +44,12 @@ def label(value):
 @contextmanager
 def local_ray(gpus=GPUS):
     exact = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
-    with mock.patch.dict(os.environ, TRAINER_ENVIRONMENT | exact | {"PYTHONPATH": str(CHECKOUT)}):
+    with mock.patch.dict(
+        os.environ,
+        TRAINER_ENVIRONMENT
+        | exact
+        | {"PYTHONPATH": os.pathsep.join(str(CHECKOUT / part) for part in ("", "crds", "trainer"))},
+    ):
         resources = {ray_resource(role): 64 for role in ("trainer", "rollout")}
         ray.init("local", num_gpus=gpus, resources=resources, include_dashboard=False, object_store_memory=2**28)
         try:
