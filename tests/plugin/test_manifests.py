@@ -56,7 +56,11 @@ def only_error(result):
 
 def test_defaults_are_filled_in(validated):
     spec = validated()["spec"]
-    assert (spec["algorithm"], spec["training"]["learningRate"]) == ({"name": "grpo", "groupSize": 8}, 2e-6)
+    assert (spec["algorithm"]["name"], spec["algorithm"]["groupSize"], spec["training"]["learningRate"]) == (
+        "grpo",
+        8,
+        2e-6,
+    )
 
 
 @pytest.mark.parametrize(

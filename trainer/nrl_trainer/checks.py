@@ -27,8 +27,8 @@ from nrl_trainer.preflight.image import Image
 from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, VLLM
 from nrl_trainer.preflight.model import ModelParts
 from nrl_trainer.rewards.functions import RewardFunction
-from nrl_trainer.rewards.modules import Unimportable
 from nrl_trainer.rewards.scoring import Scorer
+from nrl_trainer.user_code import Unimportable
 
 if TYPE_CHECKING:
     from nrl_trainer.pretrained import Pretrained

@@ -1,12 +1,15 @@
-"""Imports a reward's module from the user's project."""
+"""Finds the functions that a manifest names as `module:function`, and calls them with what they ask for."""
 
 import importlib
+import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from nrl_api.errors import UserError, nearest, one_line
+from nrl_api.errors import UserError, nearest, one_line, suggestion
 
 _OURS = "nrl_trainer."
 _INSTALL = "add its package to spec.code.packages"
@@ -16,7 +19,40 @@ class Unimportable(UserError):
     """Which a package that could not be installed may explain."""
 
 
-def load(name: str, project: Path, field: str) -> ModuleType:
+def load(name: str, project: Path, field: str) -> Callable[..., Any]:
+    """`field` begins the line of an error."""
+    module_name, _, attribute = name.partition(":")
+    module = _module(module_name, project, field)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        hint = f"; {suggestion(attribute, known)}" if known else ""
+        where = getattr(module, "__file__", None) or module
+        raise UserError(one_line(f"{field}: {where} has no function {attribute}{hint}"))
+    return function
+
+
+def source_of(function: Callable[..., Any]) -> bytes:
+    """The file that defines it."""
+    path = getattr(inspect.getmodule(function), "__file__", None)
+    return Path(path).read_bytes() if path and Path(path).is_file() else b""
+
+
+def wanted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that it names, or all if it takes `**`."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def required_by(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return [each for each in named if each.default is each.empty]
+
+
+def _module(name: str, project: Path, field: str) -> ModuleType:
     """The folder comes first for this import and last afterwards, so that no file in it hides a library from us."""
     folder = str(project)
     if not name.startswith(_OURS):

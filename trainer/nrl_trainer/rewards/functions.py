@@ -9,8 +9,8 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rewards import Reward
+from nrl_trainer import user_code
 from nrl_trainer.data.sources import Table
-from nrl_trainer.rewards import modules
 
 _BUILT_IN = {"math": "nrl_trainer.rewards.maths:reward"}
 _ALWAYS_OFFERED = ("prompts", "completions", "completion_ids")
@@ -24,16 +24,8 @@ class RewardFunction:
 
     @classmethod
     def load(cls, reward: Reward, project: Path) -> "RewardFunction":
-        module_name, _, attribute = _BUILT_IN.get(reward.name, reward.name).partition(":")
         field = f"spec.rewards: {reward.name}"
-        module = modules.load(module_name, project, field)
-        function = getattr(module, attribute, None)
-        if not callable(function):
-            known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-            hint = f"; {suggestion(attribute, known)}" if known else ""
-            raise UserError(
-                one_line(f"{field}: {getattr(module, '__file__', None) or module} has no function {attribute}{hint}")
-            )
+        function = user_code.load(_BUILT_IN.get(reward.name, reward.name), project, field)
         if inspect.iscoroutinefunction(function):
             raise UserError(f"{field}: must be a plain function, not an async one")
         return cls(reward.name, reward.weight, function)
