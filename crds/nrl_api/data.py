@@ -24,12 +24,17 @@ class Columns(Strict):
     answer: Text | None = Field(
         default=None,
         description="The column that rewards get as `answer`. "
-        "Unset: the first there is of answer, final_answer, ground_truth, solution and target.",
+        "Unset: verl's `reward_model.ground_truth`; or the first there is of answer, final_answer, ground_truth, "
+        "solution, target, completion, response and output; or the assistant's turn that ends the prompt.",
     )
     reply: Text | None = Field(
         default=None,
         description="For SFT, the column of replies to learn. Unset: the prompt's own assistant turns, or the first "
         "there is of completion, response, output, answer and chosen.",
+    )
+    text: Text | None = Field(
+        default=None,
+        description="For SFT, a column of plain text to learn whole. Unset: text, if there is no column of prompts.",
     )
     chosen: Text | None = Field(default=None, description="For DPO, the column of better replies. Unset: chosen.")
     rejected: Text | None = Field(default=None, description="And that of worse ones. Unset: rejected.")

@@ -1,1 +1,1 @@
-"""From a data set's rows to the prompts of a step."""
+"""From a data set's files to what the model sees."""

@@ -1,0 +1,181 @@
+"""Turns rows into tokens, and holds them to the limits on length."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.data.chat import Chat, Span
+from nrl_trainer.data.layout import Layout, Use
+from nrl_trainer.data.shapes import EQUAL_SIDES, NO_REPLY, Conversation, Passage, Shape, shape_of
+from nrl_trainer.data.sources import Row, Table
+from nrl_trainer.data.turns import Turns
+from nrl_trainer.samples import Reply, Sample
+
+LONG_PROMPT, LONG_WHOLE = "prompt too long", "conversation too long"
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 2**19
+
+
+@dataclass(frozen=True)
+class Limit:
+    tokens: int
+    field: str  # That sets it.
+
+
+@dataclass(frozen=True)
+class Limits:
+    prompt: Limit
+    whole: Limit
+    overlong: str
+
+    @classmethod
+    def of(cls, spec: TrainingSpec, use: Use, context: int | None) -> "Limits":
+        data = spec.data
+        prompts = [Limit(data.max_prompt_tokens, "spec.data.maxPromptTokens")]
+        wholes = [Limit(data.max_tokens, "spec.data.maxTokens")]
+        if use == "prompts" and spec.workflow:
+            prompts.append(Limit(data.max_tokens - 1, "spec.data.maxTokens"))
+        if context:
+            wholes.append(Limit(context, "spec.model.name"))
+            if use == "prompts":
+                prompts.append(Limit(context - spec.rollout.max_new_tokens, "spec.rollout.maxNewTokens"))
+        prompt, whole = (min(limits, key=lambda limit: limit.tokens) for limits in (prompts, wholes))
+        return cls(prompt, whole, data.overlong)
+
+
+@dataclass(frozen=True)
+class Side:
+    text: str
+    tokens: list[int]
+    places: list[Span]  # Of the tokens in the text. A prompt has neither these nor the next.
+    own: list[bool]
+
+    @property
+    def prompt_length(self) -> int:
+        return self.own.index(True) if True in self.own else len(self.tokens)
+
+    def sample(self) -> Sample:
+        start = self.prompt_length
+        return Sample(self.tokens[:start], Reply(self.tokens[start:], [], own=self.own[start:]))
+
+    def cut(self, length: int) -> "Side":
+        text = self.text[: self.places[length - 1][1]] if length < len(self.tokens) else self.text
+        return Side(text, self.tokens[:length], self.places[:length], self.own[:length])
+
+
+@dataclass(frozen=True)
+class Encoded:
+    index: int
+    row: Row
+    shape: Shape
+    sides: tuple[Side, ...]
+    dropped: str | None = None  # The reason.
+    truncated: bool = False
+
+
+@contextmanager
+def blaming(table: Table, index: int) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, UnicodeEncodeError) as error:
+        raise UserError(one_line(f"{table.locate(index)}: {error}")) from None
+
+
+class Encoder:
+    def __init__(self, table: Table, layout: Layout, field: str, chat: Chat, limits: Limits, prefix: str) -> None:
+        self.table, self.layout, self.field, self.chat, self.limits = table, layout, field, chat, limits
+        self.prefix, self._learns, self._turns = prefix, layout.use != "prompts", Turns(chat)
+        if self._learns and not chat.tokenizer.is_fast:
+            raise UserError("spec.model.name: its tokenizer cannot tell where a turn is; add a tokenizer.json")
+
+    def encode(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Encoded]:
+        """In batches, which the tokenizer spreads over the cores."""
+        for batch in _batches(self._render(index, row) for index, row in rows):
+            texts = [text for each in batch for text, _ in each.texts]
+            no_template = not self.chat.has_template
+            plain = [no_template or isinstance(side, Passage) for each in batch for side in each.shape.sides]
+            tokens = iter(self.chat.encode_all(texts, plain=plain, places=self._learns))
+            for each in batch:
+                found = zip(each.texts, islice(tokens, len(each.texts)), strict=True)
+                sides = tuple(Side(text, ids, places, _mask(places, spans)) for (text, spans), (ids, places) in found)
+                yield self._judged(each, sides)
+
+    def _render(self, index: int, row: Row) -> "_Rendered":
+        with blaming(self.table, index):
+            shape = shape_of(row, self.layout, self.field, has_template=self.chat.has_template)
+            texts = [self._text(side) for side in shape.sides]
+            for text, _ in texts:
+                text.encode()  # Names the fault of a lone surrogate, which the tokenizer would not.
+        return _Rendered(index, row, shape, texts)
+
+    def _text(self, side: Conversation | Passage) -> tuple[str, list[Span]]:
+        if isinstance(side, Passage):
+            opened = self.chat.opened(side.text)
+            text = self.chat.closed(opened)
+            return text, [(len(opened) - len(side.text) + side.start, len(text))]
+        if self._learns:
+            text, spans = self._turns.find(side.messages, side.tools, side.learned)
+        else:
+            text, spans = self.chat.render(side.messages, generate=True, tools=side.tools) + self.prefix, []
+        if side.tools and str((side.tools[0].get("function") or side.tools[0]).get("name", "")) not in text:
+            raise UserError("the model's chat template leaves the tools out; choose another model, or remove them")
+        return text, spans
+
+    def _judged(self, row: "_Rendered", sides: tuple[Side, ...]) -> Encoded:
+        limits, dropped, truncated = self.limits, row.shape.dropped, False
+        if not dropped and self._learns and not all(True in side.own for side in sides):
+            dropped = NO_REPLY
+        if not dropped:
+            prompt, whole = max(side.prompt_length for side in sides), max(len(side.tokens) for side in sides)
+            if prompt > limits.prompt.tokens:
+                dropped = self._overlong(row, LONG_PROMPT, prompt, limits.prompt)
+            elif self._learns and whole > limits.whole.tokens:
+                if truncated := limits.overlong == "truncate" and prompt < limits.whole.tokens:
+                    sides = tuple(side.cut(limits.whole.tokens) for side in sides)
+                else:
+                    dropped = self._overlong(row, LONG_WHOLE, whole, limits.whole)
+        if (
+            not dropped and len(sides) == 2 and sides[0].tokens == sides[1].tokens
+        ):  # As they may be once cut or trimmed.
+            dropped = EQUAL_SIDES
+        return Encoded(row.index, row.row, row.shape, sides, dropped, truncated and not dropped)
+
+    def _overlong(self, row: "_Rendered", reason: str, length: int, limit: Limit) -> str:
+        if self.limits.overlong == "fail":
+            raise UserError(
+                f"{self.table.locate(row.index)}: {reason}: it has {length} tokens, and {limit.field} allows "
+                f"{limit.tokens}; change that, or set spec.data.overlong to drop"
+            )
+        return reason
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    index: int
+    row: Row
+    shape: Shape
+    texts: list[tuple[str, list[Span]]]  # Each side's, with what is learned of it.
+
+
+def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(text) for text, _ in row.texts)
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _mask(places: list[Span], spans: list[Span]) -> list[bool]:
+    """A token is learned if any of it lies in a span. The first never is, since nothing comes before it."""
+    own = [False] * len(places)
+    for start, end in spans:
+        first = max(1, bisect_right(places, start, key=lambda place: place[1]))
+        last = bisect_left(places, end, key=lambda place: place[0])
+        own[first:last] = [True] * (last - first)
+    return own

@@ -1,0 +1,70 @@
+"""A table's rows with the names and the answers that a clean file would have."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from nrl_api.errors import UserError
+from nrl_trainer.data.layout import VERL, Layout, folded
+from nrl_trainer.data.messages import as_text, content_of, parsed
+from nrl_trainer.data.sources import Row, Table
+
+ANSWER = "answer"
+
+
+def viewed(table: Table, answer: str | None, layout: Layout | None) -> Table:
+    """Every row has every column, also under its name in lower case, and its answer as `answer`."""
+    rows = _Rows(table, answer, layout)
+    return replace(table, rows=rows, columns=[*dict.fromkeys([*rows.names, *[ANSWER] * rows.has_answers])])
+
+
+class _Rows(Sequence[Row]):
+    def __init__(self, table: Table, answer: str | None, layout: Layout | None) -> None:
+        self._rows, self._answer = table.rows, answer
+        self._aliases = [(name, folded(name)) for name in table.columns if name != folded(name)]
+        self.names = list(dict.fromkeys([*table.columns, *(alias for _, alias in self._aliases)]))
+        self._is_verl, self._conversation = VERL in self.names, None
+        self.has_answers = bool(answer)
+        if not answer and layout and layout.use == "prompts":
+            self._conversation = layout.prompt
+            self.has_answers = self[0].get(ANSWER) is not None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self._row, self._rows)
+
+    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
+        return self._row(self._rows[index])
+
+    def _row(self, written: Row) -> Row:
+        row = dict.fromkeys(self.names) | written
+        for name, alias in self._aliases:
+            if row[alias] is None:
+                row[alias] = row[name]
+        if self._is_verl:
+            for name in {VERL, "extra_info"} & row.keys():
+                row[name] = _object(row[name])
+        if self._answer == VERL and isinstance(row[VERL], dict):
+            row[ANSWER] = row[VERL].get("ground_truth")
+        elif self._answer:
+            row[ANSWER] = row[self._answer] = as_text(row[self._answer])
+            row |= {name: as_text(row[name]) for name, alias in self._aliases if alias == self._answer}
+        elif self._conversation:
+            row[ANSWER] = _last_reply(row[self._conversation])
+        return row
+
+
+def _object(value: Any) -> Any:
+    with suppress(UserError):
+        return parsed(value, "") if isinstance(value, str) and value.startswith("{") else value
+    return value
+
+
+def _last_reply(value: Any) -> str | None:
+    with suppress(UserError):  # It shows, with its line, when the prompt is read.
+        content = content_of(value, "")
+        return content[-1]["content"] if isinstance(content, list) and content[-1]["role"] == "assistant" else None
+    return None

@@ -1,0 +1,113 @@
+"""Reads as much of a run's data as can be read, and checks each set by itself."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nrl_api.data import DataSet, EvalSet
+from nrl_api.errors import UserError
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.data import sources
+from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.encoding import Encoder, Limits, blaming
+from nrl_trainer.data.layout import Layout, Use, answer_of
+from nrl_trainer.data.sets import DataSets, Kept, Mixture, Rows, as_example, as_prompt
+from nrl_trainer.data.shapes import shape_of
+from nrl_trainer.data.sources import Table
+from nrl_trainer.data.survey import survey
+from nrl_trainer.data.view import ANSWER, viewed
+from nrl_trainer.frozen import Frozen
+from nrl_trainer.preflight.findings import Findings
+
+log = logging.getLogger(__name__)
+
+
+class DataParts:
+    """Sets go by their fields under `spec.data`. One that cannot be read is left out."""
+
+    def __init__(self, spec: TrainingSpec, frozen: Frozen, findings: Findings, cache: Path | None) -> None:
+        self._spec, self._frozen, self._findings, self._cache = spec, frozen, findings, cache
+        self._layouts: dict[str, Layout] = {}
+        self.tables: dict[str, Table] = {}  # With the columns that rewards get.
+        self.answer_columns: dict[str, str | None] = {}  # In those tables. None also where it is mistyped.
+
+    def read(self, doing: Callable[[str], None], only: str | None = None) -> None:
+        for field, source in self._spec.data.sets.items():
+            if only in (None, field):
+                doing(f"Reading the data {source.path}")
+                self._findings.check(f"spec.data.{field}", partial(self._read, field, source))
+
+    def render(self, tokenizer: Any, context: int | None) -> DataSets | None:
+        """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
+        data, check = self._spec.data, self._findings.check
+        chat = None if tokenizer is None else check("spec.data", lambda: Chat(data, tokenizer))
+        kept: dict[str, Rows[Any]] = {}
+        for field in self._layouts:
+            if chat and (rows := check(f"spec.data.{field}", partial(self._kept, field, chat, context))):
+                kept[field] = rows
+            else:
+                check(f"spec.data.{field}", partial(self._require_shapes, field))
+        if not chat or len(kept) < len(data.sets):
+            return None
+        main = kept.get("train")
+        if data.mixture:
+            mixed = [kept[f"mixture[{at}]"] for at in range(len(data.mixture))]
+            main = Mixture(mixed, [source.weight for source in data.mixture])
+        held_out = {each.name: kept[f"eval[{at}]"] for at, each in enumerate(data.eval or ())}
+        online = self._spec.algorithm.is_online
+        learned = [field for field, source in data.sets.items() if not isinstance(source, EvalSet)]
+        digest = hashlib.sha256(repr([(field, self.tables[field].fingerprint) for field in learned]).encode())
+        return DataSets(
+            chat=chat,
+            prompts=main if online else None,
+            examples=None if online else main,
+            warm_up=kept.get("warmUp"),
+            expert=kept.get("expert"),
+            eval_prompts=held_out if online else {},
+            eval_examples={} if online else held_out,
+            fingerprint=digest.hexdigest(),
+        )
+
+    def encoder(self, field: str, chat: Chat, context: int | None) -> Encoder:
+        layout = self._layouts[field]
+        prefix = self._spec.data.reply_prefix if layout.use == "prompts" else None
+        return Encoder(
+            self.tables[field], layout, field, chat, Limits.of(self._spec, layout.use, context), prefix or ""
+        )
+
+    def _read(self, field: str, source: DataSet) -> None:
+        table = sources.read(source, field, self._frozen.copy_of(source), self._cache)
+        if not len(table.rows):
+            raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
+        use, check = self._use(field), partial(self._findings.check, f"spec.data.{field}")
+        layout: Layout | None = check(lambda: Layout.find(use, source.columns, table.columns, field))
+        answer = check(lambda: answer_of(source.columns, table.columns, field)) if use == "prompts" else None
+        self.tables[field] = table = viewed(table, answer, layout)
+        found = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
+        self.answer_columns[field] = ANSWER if found else None
+        if layout:
+            self._layouts[field] = layout
+
+    def _use(self, field: str) -> Use:
+        algorithm = self._spec.algorithm
+        if field in ("warmUp", "expert") or algorithm.name == "sft":
+            return "demonstrations"
+        return "prompts" if algorithm.is_online else "pairs"
+
+    def _kept(self, field: str, chat: Chat, context: int | None) -> Rows[Any]:
+        source, encoder = self._spec.data.sets[field], self.encoder(field, chat, context)
+        most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
+        found = survey(encoder, most, self._cache)
+        log.info("data.%s: %s", field, found)
+        return Kept(encoder, found, as_prompt if encoder.layout.use == "prompts" else as_example, seed)
+
+    def _require_shapes(self, field: str) -> None:
+        """What can be said of the rows without a tokenizer."""
+        table, source = self.tables[field], self._spec.data.sets[field]
+        most = source.max_rows if isinstance(source, EvalSet) else None
+        for index, row in zip(range(most or len(table.rows)), table.rows, strict=False):
+            with blaming(table, index):
+                shape_of(row, self._layouts[field], field, has_template=True)
