@@ -37,6 +37,7 @@ class Layout:
     tools: str | None = None
     replies: tuple[str, ...] = ()  # A demonstration's, or the chosen and the rejected.
     text: str | None = None
+    named_reply: bool = False  # Then it takes the place of a conversation's own last reply.
 
     @classmethod
     def find(cls, use: Use, wanted: Columns, columns: list[str], field: str) -> "Layout":
@@ -58,7 +59,8 @@ class Layout:
             replies = (names.given("reply") or names.first(*(_REPLIES[:3] if whole else _REPLIES), but=prompt),)
         extra = names.first("input") if prompt == "instruction" else None
         system = names.first("system", "system_prompt")
-        return cls(use, prompt, extra, system, names.first("tools"), tuple(filter(None, replies)))
+        found = tuple(filter(None, replies))
+        return cls(use, prompt, extra, system, names.first("tools"), found, named_reply=bool(wanted.reply))
 
     @property
     def rendered(self) -> set[str]:

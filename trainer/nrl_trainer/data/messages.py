@@ -51,6 +51,11 @@ def tools_of(value: Any, column: str) -> list[dict[str, Any]] | None:
     return value if isinstance(value, list) and value and all(isinstance(each, dict) for each in value) else None
 
 
+def shared_start(one: str, other: str) -> str:
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differing, len(other))]
+
+
 def transcript(text: str) -> Messages | None:
     """The turns of text in hh-rlhf's form."""
     before, *parts = _SPEAKER.split(text)

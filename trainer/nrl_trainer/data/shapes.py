@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_trainer.data.layout import CONVERSATIONS, Layout
-from nrl_trainer.data.messages import as_text, content_of, not_content, parsed, tools_of, transcript
+from nrl_trainer.data.messages import as_text, content_of, not_content, parsed, shared_start, tools_of, transcript
 from nrl_trainer.data.sources import Row
 from nrl_trainer.experience import Messages
 
@@ -76,6 +75,8 @@ def _prompt(row: Row, layout: Layout) -> str | Messages:
 
 def _demonstration(messages: Messages, row: Row, layout: Layout, tools: list[Any] | None) -> Shape:
     reply = _messages(_reply(row, layout.replies[0]) if layout.replies else "", "assistant")
+    if layout.named_reply and messages[-1]["role"] == "assistant" and len(messages) > 1:
+        messages = messages[:-1]
     # A conversation that ends with the assistant's turn is whole, also beside a column that repeats or sums it up.
     whole = messages[-1]["role"] == "assistant" or not layout.replies
     side = _conversation(messages, tools, 0) if whole else _continued(messages, reply, tools)
@@ -98,7 +99,7 @@ def _pair(row: Row, layout: Layout, tools: list[Any] | None, field: str, *, has_
     if isinstance(chosen, str) and isinstance(rejected, str):
         sides = [turns for text in (chosen, rejected) if has_template and (turns := transcript(text))]
         if len(sides) < 2:
-            shared = commonprefix([chosen, rejected])
+            shared = shared_start(chosen, rejected)
             if not (words := re.match(r"(?s)(.*\S)\s", shared) or re.match(r"(?s)(.*[^\x00-\x7f])", shared)):
                 raise no_prompt
             return Shape((Passage(chosen, words.end(1)), Passage(rejected, words.end(1))))

@@ -6,11 +6,11 @@ with a mark in one message, and what follows the mark is measured from the end.
 """
 
 import re
-from os.path import commonprefix
 from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_trainer.data.chat import Chat, Span
+from nrl_trainer.data.messages import shared_start
 from nrl_trainer.experience import Messages
 
 _MARK = "Xq7nrl0MARK9zW"
@@ -43,7 +43,7 @@ class Turns:
         marked = _marked(messages, at - 1)
         header = self._chat.render(marked[:at], generate=True, tools=tools).rpartition(_MARK)[2]
         rest = self._after_mark(marked, tools, at - 1, text)
-        shared = commonprefix([header, rest])
+        shared = shared_start(header, rest)
         # The header may open a thought that the turn lacks, and `<think>` begins as `</think>` and `<b>` do.
         whole_tags = shared if shared == header else re.sub(r"<[^<>]*$", "", shared)
         return len(text) - len(rest) + len(whole_tags)
@@ -55,7 +55,7 @@ class Turns:
             return len(text) - len(rest) + token.end()
         # No token of its own ends a turn here, but text, such as a blank line.
         closing = self._chat.render(_marked(messages[: at + 1], at), generate=False, tools=tools).rpartition(_MARK)[2]
-        shared = commonprefix([closing, rest])
+        shared = shared_start(closing, rest)
         token = self._added_token.search(shared)
         return len(text) - len(rest) + (token.end() if token else len(shared) or blank)
 
