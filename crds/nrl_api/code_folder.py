@@ -1,5 +1,6 @@
 """The folder in each pod that holds a run's code. A snapshot has the same layout. Any Python from 3.10 runs this."""
 
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from pathlib import Path
 from nrl_api.errors import UserError
 
 PROJECT = "project"  # The manifest's folder, or the repository.
-DATA = "data"  # Holds the one file or folder that `data.train.path` names.
+DATA = "data"  # Holds the data sets.
+COPIES = f"{DATA}/copies.json"  # Where in this folder each is, by its path in the manifest.
 LIBRARIES = "libraries"  # Holds a folder for each of `code.libraries`, by its index, and in that the library's own.
 PACKAGES = "packages"  # Holds a folder for each version of Python.
 COMMIT = "commit"  # A file.
@@ -27,8 +29,9 @@ class CodeFolder:
         return self.path / PACKAGES / sys.implementation.cache_tag
 
     @property
-    def data(self) -> Path | None:
-        return next(self.path.glob(f"{DATA}/*"), None)
+    def copies(self) -> dict[str, Path]:
+        listed = json.loads((self.path / COPIES).read_bytes()) if (self.path / COPIES).exists() else {}
+        return {named: self.path / place for named, place in listed.items()}
 
     @property
     def commit(self) -> str | None:

@@ -3,9 +3,9 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nrl_api import staging
@@ -13,6 +13,7 @@ from nrl_api.assignment import TrainingAssignment
 from nrl_api.causes import PassingError
 from nrl_api.code import Code
 from nrl_api.code_folder import LIBRARIES, PACKAGES, CodeFolder, search_path
+from nrl_api.data import DataSet
 from nrl_api.errors import UserError
 from nrl_pod import packages
 
@@ -23,8 +24,8 @@ _AGAIN = "--staged"
 @dataclass(frozen=True)
 class Frozen:
     project: Path | None = None  # Rewards are imported from here.
-    data: Path | None = None
     workdir: Path | None = None  # And run here.
+    copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets, by their paths in the manifest.
     commit: str | None = None
     import_paths: tuple[str, ...] = ()
     cargo: tuple[Path, ...] = ()  # The folders that the worker pods need too.
@@ -53,13 +54,17 @@ class Frozen:
             os.execv(sys.executable, [*sys.orig_argv, _AGAIN])
         return cls(
             project=project,
-            data=folder.data,
+            copies=folder.copies,
             workdir=Path.cwd() if assignment.local and not (code.git or code.path) else project,
             commit=folder.commit,
             import_paths=tuple(paths),
             cargo=tuple(path for part in (LIBRARIES, PACKAGES) if (path := folder.path / part).is_dir()),
             problems=tuple(problems),
         )
+
+    def copy_of(self, source: DataSet) -> Path | None:
+        """Its file, its folder or the folder in which its glob starts, if `launch` has frozen it."""
+        return self.copies.get(source.path)
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,42 +10,32 @@ from nrl_api import text
 from nrl_api.data import BUILTIN, JSONL_SUFFIXES, DataSet
 from nrl_api.errors import UserError, one_line
 from nrl_trainer import hub
+from nrl_trainer.data.table import Row, Table
 from nrl_trainer.diagnosis import is_outage
 
-Row = dict[str, Any]
+__all__ = ["Row", "Table", "read"]
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: Sequence[Row]
-    columns: list[str]
-    locate: Callable[[int], str]  # Where the user finds a row.
-
-
-def read(source: DataSet, copy: Path | None = None) -> Table:
-    """A `copy` is read in place of the path. Messages keep the name that the user knows."""
+def read(source: DataSet, field: str, copy: Path | None, cache: Path | None) -> Table:
+    """`field` is as in `Data.sets`. A `copy` is read in place of the path. `cache` outlives the attempt."""
     path = source.path
     if path.startswith(BUILTIN):
         task = importlib.import_module(f"nrl_trainer.tasks.{path.removeprefix(BUILTIN)}")
-        return _table(task.rows(), lambda index: f"{path}, row {index + 1}")
+        return Table.of(task.rows(), path)
     if path.endswith(JSONL_SUFFIXES) or (copy or Path(path)).is_file():
         if source.subset or source.split:
             raise UserError(
-                f"spec.data.train: {path} is a file, and only a Hugging Face data set has subsets and splits"
+                f"spec.data.{field}: {path} is a file, and only a Hugging Face data set has subsets and splits"
             )
-        return read_jsonl(path, copy)
-    return _from_hub(source, copy)
+        return _from_file(path, field, copy)
+    return _from_hub(source, field, copy)
 
 
-def _table(rows: list[Row], locate: Callable[[int], str]) -> Table:
-    return Table(rows, list(dict.fromkeys(column for row in rows for column in row)), locate)
-
-
-def read_jsonl(path: str, copy: Path | None = None) -> Table:
+def _from_file(path: str, field: str, copy: Path | None) -> Table:
     try:
         content = text.decode((copy or Path(path)).read_bytes(), path)
     except OSError as error:
-        message = f"spec.data.train.path: cannot read {path}: {error.strerror}{hub.or_nearby(path)}"
+        message = f"spec.data.{field}.path: cannot read {path}: {error.strerror}{hub.or_nearby(path)}"
         raise UserError(message) from (error if is_outage(error) else None)
     rows, numbers = [], []
     # Not `splitlines`, which also splits at characters that JSON allows in a string.
@@ -55,7 +44,8 @@ def read_jsonl(path: str, copy: Path | None = None) -> Table:
         if line := line.removeprefix("\ufeff").strip():
             rows.append(_row(line, f"{path}:{number}"))
             numbers.append(number)
-    return _table(rows, lambda index: f"{path}:{numbers[index]}")
+    folder = (copy or Path(path)).parent
+    return replace(Table.of(rows, path), locate=lambda index: f"{path}:{numbers[index]}", folder_of=lambda _: folder)
 
 
 def _row(line: str, where: str) -> Row:
@@ -78,16 +68,16 @@ def _row(line: str, where: str) -> Row:
     return row
 
 
-def _from_hub(source: DataSet, copy: Path | None) -> Table:
+def _from_hub(source: DataSet, field: str, copy: Path | None) -> Table:
     import datasets  # Takes seconds, which a run on a file need not pay.
 
     if source.path.startswith(("/", ".", "~")) and not (copy or Path(source.path)).exists():
-        raise UserError(f"spec.data.train.path: there is no file or folder {source.path}{hub.or_nearby(source.path)}")
+        raise UserError(f"spec.data.{field}.path: there is no file or folder {source.path}{hub.or_nearby(source.path)}")
     datasets.disable_progress_bars()
     try:
         rows = datasets.load_dataset(str(copy or source.path), source.subset, split=source.split or "train")
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         if refusal := hub.refusal(error, source.path):
-            raise UserError(f"spec.data.train.path: {refusal}") from None
-        raise UserError(one_line(f"spec.data.train: cannot load {source.path}: {error}", 400)) from error
-    return Table(rows, rows.column_names, lambda index: f"{source.path}, row {index + 1}")
+            raise UserError(f"spec.data.{field}.path: {refusal}") from None
+        raise UserError(one_line(f"spec.data.{field}: cannot load {source.path}: {error}", 400)) from error
+    return Table.of(rows.to_list(), source.path)
