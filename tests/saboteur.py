@@ -34,7 +34,7 @@ def _in_last_rank(act):
 
 
 def _instead_of_backward(act):
-    _in_last_rank(lambda rank: setattr(rank.backend, "backward", lambda *_: act()))
+    _in_last_rank(lambda rank: setattr(rank.trainee.policy, "run", lambda *_, **__: act()))
 
 
 def kill_driver():
@@ -87,7 +87,7 @@ def break_gpu():
 
 
 def poison_weights():
-    _in_last_rank(lambda rank: [piece.tensor.fill_(float("nan")).shape for piece in rank.backend.pieces()])
+    _in_last_rank(lambda rank: [piece.tensor.fill_(float("nan")).shape for piece in rank.trainee.policy.pieces()])
 
 
 def slow_disk():

@@ -27,6 +27,10 @@ class Stored:
         """Reads them in full. A file that cannot be read just now is an error, and no damage."""
         return [name for name in names if places.sha256(self.folder / name) != self.manifest.files[name].sha256]
 
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        manifest = self.manifest.model_copy(update={"metrics": self.manifest.metrics | metrics})
+        places.replace(self.folder / _MANIFEST, json.dumps(manifest.document()).encode())
+
     def mark_damaged(self, reason: str) -> None:
         """Its files stay, for whoever wants to look into it."""
         places.replace(self.folder / _DAMAGED, f"{reason}\n".encode())

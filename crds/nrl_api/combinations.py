@@ -65,7 +65,7 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
         Refusal("warmUp", given("warmUp") & among("algorithm.name", "sft"), "is SFT itself; remove it"),
         Refusal(
             "training.epochs",
-            given("training.epochs") & _SAMPLES_ROWS & _FILTERS,
+            given("training.epochs") & _FILTERS,
             "algorithm.sampling takes more rows in some steps than in others; give steps",
         ),
         Refusal("evaluation.run", given("evaluation.run") & ~_EVALUATES, "needs the mode evaluate"),
@@ -84,6 +84,11 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
             "buffer.kind",
             (_OFFLINE | _EVALUATES) & among("buffer.kind", "files", "sql"),
             "only RL's training replies go to a buffer; remove it",
+        ),
+        Refusal(
+            "cluster.rollout",
+            given("cluster.rollout") & ~_LEARNS & ~given("resumeFrom", "evaluation.run"),
+            "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
         ),
         Refusal("model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"),
         Refusal(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.stored import RunRecord, require_known_format
 
 Row = dict[str, float]
-_BEFORE_THE_RECORD = {"logs", "code", "attempt", f"attempt{places.UNFINISHED}", f"run.yaml{places.UNFINISHED}"}
+_BEFORE_THE_RECORD = {"logs", "code", "cache", "attempt", f"attempt{places.UNFINISHED}", f"run.yaml{places.UNFINISHED}"}
 
 
 def log_path(directory: str, attempt: int) -> str:
@@ -36,6 +36,8 @@ class RunDirectory:
         self.code = self.path / "code"
         self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
         self.checkpoints = Shelf(self.path / "checkpoints")
+        self.evaluations_file = self.path / "evaluations.jsonl"
+        self.cache = self.path / "cache"  # What a pass over the data found; no part of the stored format.
         self._record = self.path / "run.yaml"
         self._writer = self.path / "attempt"
         self._metrics = self.path / "metrics.jsonl"
@@ -87,18 +89,17 @@ class RunDirectory:
         return max([self._newest_writer(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
 
     def metrics(self) -> list[Row]:
-        """Every finished step. A last line that a crash cut short is no step."""
-        try:
-            lines = places.read(self._metrics).split(b"\n")[:-1]
-        except FileNotFoundError:
-            return []
-        rows = []
-        for number, line in enumerate(lines, 1):
-            try:
-                rows.append(json.loads(line))
-            except ValueError:
-                raise UserError(f"{self._metrics}:{number}: not valid JSON; mend or remove the line") from None
-        return rows
+        """Every finished step."""
+        return _rows(self._metrics)
+
+    def evaluations(self) -> list[Row]:
+        return _rows(self.evaluations_file)
+
+    def write_evaluations(self, rows: Sequence[Row]) -> None:
+        if rows:
+            places.replace(self.evaluations_file, _lines(rows))
+        else:
+            places.remove(self.evaluations_file)
 
     def add_metrics(self, *rows: Row) -> None:
         places.append(self._metrics, _lines(rows))
@@ -116,6 +117,7 @@ class RunDirectory:
         """Forgets what came after `step`, since those steps will be taken again. Returns the metrics that stay."""
         kept = [row for row in self.metrics() if row["step"] <= step]
         self.write_metrics(kept)
+        self.write_evaluations([row for row in self.evaluations() if row["step"] <= step])
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
                 places.remove(path)
@@ -152,6 +154,21 @@ class RunDirectory:
     def _note_export(self, step: int | None) -> None:
         if record := self.record():
             self.write_record(record.model_copy(update={"exported_step": step}))
+
+
+def _rows(file: Path) -> list[Row]:
+    """A last line that a crash cut short is no row."""
+    try:
+        lines = places.read(file).split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{file}:{number}: not valid JSON; mend or remove the line") from None
+    return rows
 
 
 def _numbered(folder: Path, pattern: str) -> dict[int, Path]:

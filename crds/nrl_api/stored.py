@@ -1,6 +1,7 @@
 """The records in a run directory. Each carries the version of the format."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, JsonValue
 
@@ -42,7 +43,13 @@ class Manifest(Record):
 
     format_version: int = FORMAT_VERSION
     step: int
-    cursor: int = Field(description="Prompts taken from the data so far.")
+    cursor: int = Field(description="Rows taken from the data so far. It starts again after the warm-up.")
+    expert_cursor: int = Field(default=0, description="Those taken from the expert's.")
+    updates: int = Field(default=0, description="Adam's count.")
+    critic_updates: int | None = Field(default=None, description="That of the critic's Adam, if it holds a critic.")
+    reference: Literal["pretrained", "stored"] | None = Field(
+        default=None, description="The reference is the model's own weights, or is held here, or was not kept."
+    )
     trained_seconds: float = Field(default=0, description="The time that this run put into the steps so far.")
     metrics: dict[str, float] = Field(default_factory=dict, description="Of the step.")
     identity: Json = Field(default_factory=dict, description="What must not change, by the name that an error gives.")

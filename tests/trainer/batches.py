@@ -2,7 +2,8 @@
 
 import random
 
-from nrl_trainer.algorithms import grpo
+from nrl_trainer.algorithms.advantages import group_normalized
+from nrl_trainer.algorithms.objectives import Lesson
 from nrl_trainer.samples import Reply, Sample
 
 TEMPERATURE = 0.7
@@ -20,9 +21,15 @@ def groups(seed=0, vocabulary=40):
 
 
 def samples(batch, sampled=0.0):
-    """`sampled` is the engine's log-prob of every token."""
+    """GRPO's lessons, without those that teach nothing. `sampled` is the engine's log-prob of every token."""
+    count = sum(len(reply) for _, replies, _ in batch for reply in replies)
     return [
-        Sample(prompt, Reply(reply, [sampled] * len(reply), False, 0), advantage)
+        lesson(prompt, Reply(reply, [sampled] * len(reply), temperature=TEMPERATURE), advantage, 1 / count)
         for prompt, replies, rewards in batch
-        for reply, advantage in zip(replies, grpo.advantages(rewards), strict=True)
+        for reply, advantage in zip(replies, *group_normalized([rewards]), strict=True)
+        if advantage
     ]
+
+
+def lesson(prompt, reply, advantage, weight=0.01):
+    return Lesson(Sample(prompt, reply), weight, [advantage] * reply.own_count)

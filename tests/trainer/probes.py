@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nrl_trainer.backends import checkpoint
+from nrl_trainer.backends.trainee import accumulate
 
 
 def _array(tensor):
@@ -24,7 +25,7 @@ def _array(tensor):
 
 def forget_backend(rank):
     """Each gloo group keeps threads that poll, and Megatron makes dozens of groups."""
-    rank.backend = rank._sender = rank._writer = None
+    rank.trainee = rank._sender = rank._writer = None
     if megatron := sys.modules.get("megatron.core.parallel_state"):
         megatron.destroy_model_parallel()
     for group in list(dist.distributed_c10d._world.pg_map):
@@ -33,11 +34,11 @@ def forget_backend(rank):
     gc.collect()
 
 
-def backward(rank, shares, reply_tokens):
-    return rank.backend.backward(shares[rank.backend.share], reply_tokens)
+def backward(rank, shares, objective):
+    return accumulate(rank.trainee.policy, shares[rank.trainee.policy.share], objective)
 
 
-def backward_with_logits(rank, shares, reply_tokens):
+def backward_with_logits(rank, shares, objective):
     """Also returns the rank's share, and the logits that it gave Megatron's cross-entropy."""
     from megatron.core import tensor_parallel
 
@@ -49,15 +50,15 @@ def backward_with_logits(rank, shares, reply_tokens):
         return real(logits, targets)
 
     with mock.patch.object(tensor_parallel, "vocab_parallel_cross_entropy", spy):
-        return backward(rank, shares, reply_tokens), rank.backend.share, seen
+        return backward(rank, shares, objective), rank.trainee.policy.share, seen
 
 
-def backward_in_slices(rank, shares, reply_tokens):
-    with mock.patch("nrl_trainer.backends.objective._LOGITS_AT_ONCE", 300):
-        return backward(rank, shares, reply_tokens)
+def backward_in_slices(rank, shares, objective):
+    with mock.patch("nrl_trainer.backends.outputs._LOGITS_AT_ONCE", 300):
+        return backward(rank, shares, objective)
 
 
-def bytes_kept_for_backward(rank, shares):
+def bytes_kept_for_backward(rank, shares, objective):
     """Of activations, by the forward pass."""
     sizes = []
 
@@ -67,16 +68,17 @@ def bytes_kept_for_backward(rank, shares):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        backward(rank, shares, 50)
+        backward(rank, shares, objective)
     return sum(sizes)
 
 
 def step(rank):
-    return rank.backend.step()
+    return rank.trainee.policy.step(1e-3)
 
 
-def pieces(rank, part):
-    return [replace(piece, tensor=_array(piece.tensor)) for piece in rank.backend.pieces(part)]
+def pieces(rank, part, which="policy"):
+    backend = rank.trainee._models[which].backend
+    return [replace(piece, tensor=_array(piece.tensor)) for piece in backend.pieces(part)]
 
 
 def hold_the_writer(rank):
@@ -91,8 +93,8 @@ def free_the_writer(rank):
 
 def park(rank, weights):
     """As on a GPU. Returns the bytes that are left of each kind of memory."""
-    memory = rank.backend.memory()
-    rank._parking.offload(memory, weights=weights)
+    memory = rank.trainee.policy.memory()
+    rank.trainee.make_way(weights=weights)
     return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
 
 

@@ -1,9 +1,12 @@
 """What holds for both backends, and between them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from nrl_trainer.calls import gather
+from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.policy import Update
 from tests.trainer import naive, probes
 from tests.trainer.batches import TEMPERATURE, groups, samples
 from tests.trainer.world import label
@@ -13,8 +16,8 @@ both = pytest.mark.parametrize("backend", ["fsdp", "megatron"])
 
 
 def learn(trainer, seeds):
-    updates = [trainer.policy.learn(samples(groups(seed))) for seed in seeds]
-    return torch.tensor([[update.losses.loss, update.grad_norm, update.losses.logprob_gap] for update in updates])
+    updates = [trainer.learn(samples(groups(seed))) for seed in seeds]
+    return torch.tensor([[update.loss, update.grad_norm, update.means["logprobGap"]] for update in updates])
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
@@ -38,9 +41,8 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
     for seed in range(3):
         adam.zero_grad()
         (loss := naive.loss(stock, groups(seed), TEMPERATURE)).backward()
-        replies = [(prompt, reply) for prompt, replies, _ in groups(seed)[::2] for reply in replies]
-        advantages = [sample.advantage for sample in samples(groups(seed)[::2])]
-        learned = [naive.logprobs(stock, *pair, TEMPERATURE) for pair, a in zip(replies, advantages, strict=True) if a]
+        taught = [each.sample for each in samples(groups(seed))]
+        learned = [naive.logprobs(stock, each.prompt, each.reply.tokens, TEMPERATURE) for each in taught]
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item()
         expected.append([loss.item(), norm, -torch.cat(learned).mean().item()])
         adam.step()
@@ -65,12 +67,12 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
 def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name, first, second):
     trainer = world.trainer(model(name), *first)
     learn(trainer, range(2))
-    trainer.save(tmp_path)
+    trainer.save(tmp_path, Contents(updates=2))
     saved = {part: trainer.whole(part) for part in ("weight", "exp_avg", "exp_avg_sq")}
     undisturbed = learn(trainer, range(2, 5))
 
     trainer = world.trainer(model(name), *second)
-    trainer.policy.load(tmp_path, step=2)
+    trainer.policy.load(tmp_path, Contents(updates=2))
     torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
     torch.testing.assert_close(learn(trainer, range(2, 5)), undisturbed, rtol=1e-4, atol=1e-6)
 
@@ -85,14 +87,14 @@ def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(w
     learn(trainer, [0])
     saved = trainer.whole()
     trainer.each(probes.hold_the_writer)
-    trainer.policy.save(tmp_path, len, copy=True)
+    trainer.policy.save(tmp_path, Contents(updates=1), len, copy=True)
     learn(trainer, [1])
     assert trainer.policy.written(wait=False) is None
     trainer.each(probes.free_the_writer)
     assert (trainer.policy.written(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
     for rate, expected in ((0.01, trainer.whole()), (0, saved)):
         trainer = start(rate)
-        trainer.policy.load(tmp_path, step=1)
+        trainer.policy.load(tmp_path, Contents(updates=1))
         learn(trainer, [1])
         torch.testing.assert_close(trainer.whole(), expected, rtol=0, atol=0)
 
@@ -120,7 +122,7 @@ def test_recomputing_keeps_less_and_changes_no_gradient(world, model, backend, l
     kept, gradients = [], []
     for recompute in (False, True):
         trainer = world.trainer(model("qwen3_moe"), 2, backend, layout, training={"recomputeActivations": recompute})
-        kept.append(trainer.each(probes.bytes_kept_for_backward, trainer.policy.split(samples(groups())))[0])
+        kept.append(trainer.backward(samples(groups()), probes.bytes_kept_for_backward)[0])
         gradients.append(trainer.whole("grad"))
     assert 0 < kept[1] < kept[0] / 2
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6)
@@ -129,9 +131,9 @@ def test_recomputing_keeps_less_and_changes_no_gradient(world, model, backend, l
 @both
 def test_importance_weights_match_the_naive_reference(world, model, backend):
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"importanceCap": 1.5})
-    losses, _ = trainer.backward(samples(groups(), sampled=-6.0))
+    losses = Update.of(trainer.backward(samples(groups(), sampled=-6.0)))
     loss, gradients = naive.loss_and_gradients(model("llama"), groups(), TEMPERATURE, sampled=-6.0, cap=1.5)
-    assert 0.1 < losses.capped_share < 0.9
+    assert 0.1 < losses.means["cappedShare"] < 0.9
     assert losses.loss == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
 
@@ -139,9 +141,8 @@ def test_importance_weights_match_the_naive_reference(world, model, backend):
 @both
 def test_a_gradient_that_is_not_finite_changes_no_weight(world, model, backend):
     trainer = world.trainer(model("llama"), 1, backend)
-    (packs,) = trainer.policy.split(samples(groups()))
     with pytest.raises(FloatingPointError, match="not updated"):
-        gather([trainer.policy.ranks[0].learn.remote(packs, reply_tokens=0)])
+        trainer.learn([replace(each, weight=float("inf")) for each in samples(groups())])
     torch.testing.assert_close(trainer.whole(), naive.stored(model("llama")), rtol=0, atol=0)
 
 

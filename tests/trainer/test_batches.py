@@ -2,31 +2,31 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_trainer.algorithms import grpo
+from nrl_trainer.algorithms import advantages
 from nrl_trainer.backends.packing import pack
-from nrl_trainer.samples import Reply, Sample
 
 REWARDS = st.floats(-1e6, 1e6)
 
 
 @given(REWARDS, st.integers(2, 64))
 def test_equal_rewards_have_exactly_no_advantage(reward, count):
-    assert grpo.advantages([reward] * count) == [0] * count
+    for estimator in (advantages.group_normalized, advantages.group_centered, advantages.leave_one_out):
+        assert estimator([[reward] * count]) == [[0] * count]
+    assert advantages.batch_normalized([[[0.0, reward]] * count], discount=1) == [[[0, 0]] * count]
 
 
 @given(st.lists(REWARDS, min_size=2, max_size=16))
 def test_advantages_are_centred_and_bounded(rewards):
-    advantages = grpo.advantages(rewards)
-    assert sum(advantages) == pytest.approx(0, abs=1e-4)
-    assert max(map(abs, advantages)) <= len(rewards) ** 0.5
+    (found,) = advantages.group_normalized([rewards])
+    assert sum(found) == pytest.approx(0, abs=1e-4)
+    assert max(map(abs, found)) <= len(rewards) ** 0.5
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 8), st.integers(1, 120))
 def test_packing_places_each_sample_once_within_the_budget(lengths, ranks, budget):
-    samples = [Sample([0] * length, Reply([0], [0.0], False, 0), index) for index, length in enumerate(lengths)]
-    shares = pack(samples, ranks, budget)
+    shares = pack(lengths, ranks, budget)
     packs = [each for share in shares for each in share]
     assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
-    assert sorted(sample.advantage for each in packs for sample in each) == list(range(len(lengths)))
-    assert all(len(each) <= 1 or sum(map(len, each)) <= budget for each in packs)
-    assert all(any(share) for share in shares) or len(samples) < ranks
+    assert sorted(index for each in packs for index in each) == list(range(len(lengths)))
+    assert all(len(each) <= 1 or sum(lengths[index] for index in each) <= budget for each in packs)
+    assert all(any(share) for share in shares) or len(lengths) < ranks

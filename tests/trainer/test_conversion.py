@@ -27,7 +27,7 @@ from tests.trainer.batches import groups, samples
 )
 def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatch, nrl, name, backend, layout, axes):
     trainer = world.trainer(model(name), 2, backend, layout)
-    trainer.policy.learn(samples(groups()))
+    trainer.learn(samples(groups()))
     (written := tmp_path / "written").mkdir()
     trainer.save(written)
     files, expected = contents(written), trainer.whole()

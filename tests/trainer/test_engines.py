@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,9 @@ import torch
 
 from nrl_trainer.calls import gather
 from nrl_trainer.engines.vllm_cpu import kernels
-from nrl_trainer.samples import Request, Sample
+from nrl_trainer.samples import Request
 from tests.trainer import naive, probes
-from tests.trainer.batches import TEMPERATURE, groups, samples
+from tests.trainer.batches import TEMPERATURE, groups, lesson, samples
 from tests.trainer.world import GPUS, STOPS, label, pods
 
 pytestmark = pytest.mark.parity
@@ -60,8 +61,8 @@ def seen(request, world, model, tmp_path_factory):
     seen = SimpleNamespace(path=path, spec=trainer.spec)
 
     def gap(replies):
-        batch = [Sample(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
-        return trainer.policy.learn(batch).losses.logprob_gap
+        batch = [lesson(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
+        return trainer.learn(batch).means["logprobGap"]
 
     with trainer.engines(folder / "sync") as (rollouts, weights):
 
@@ -72,8 +73,13 @@ def seen(request, world, model, tmp_path_factory):
         weights.to_engines(rollouts.replicas, version=0)
         seen.before = generate(GROUPS)
         weights.to_trainer(rollouts.replicas)
-        trainer.policy.learn(samples(groups()))
+        trainer.learn(samples(groups()))
         weights.to_engines(rollouts.replicas, version=1)
+        seen.greedy = generate([[replace(each, temperature=0, max_tokens=5) for each in GROUPS[1][:2]]])
+        whole = max(generate(GROUPS[1:]), key=lambda reply: len(set(reply.tokens) & set(range(3, 29))))
+        seen.ending = next(at + 1 for at, token in enumerate(whole.tokens) if 3 <= token < 29)
+        stop = (chr(ord("a") + whole.tokens[seen.ending - 1] - 3),)
+        seen.whole, seen.stopped = whole, generate([[replace(each, stop=stop) for each in GROUPS[1]]])
         seen.after, (seen.alone,) = generate(GROUPS), generate([GROUPS[0][3:4]])
         weights.to_trainer(rollouts.replicas)
         seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
@@ -117,6 +123,16 @@ def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
     assert seen.alone.tokens == seen.after[3].tokens
     assert len({tuple(reply.tokens) for reply in seen.after}) > 12
+
+
+def test_a_request_can_be_greedy_and_short(seen):
+    one, other = seen.greedy
+    assert (one.tokens, one.temperature) == (other.tokens, 1)
+    assert len(one.tokens) <= 5
+
+
+def test_a_stop_string_ends_a_reply_and_stays_in_it(seen):
+    assert (seen.whole.tokens[: seen.ending], False) in [(reply.tokens, reply.cut_off) for reply in seen.stopped]
 
 
 def test_engine_arguments_reach_vllm(seen):

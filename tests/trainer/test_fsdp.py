@@ -43,21 +43,21 @@ def test_loss_and_gradients_match_the_naive_reference(world, tmp_path, family, r
     seen = trainer.backward(samples(groups()), probes.backward_in_slices)
     loss, gradients = naive.loss_and_gradients(path, groups(), TEMPERATURE)
     assert abs(loss) > 0.01
-    assert [losses.loss for losses in seen] == pytest.approx([loss] * ranks, abs=1e-6)
+    assert sum(tally.loss for tally in seen) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=2e-6)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("hyperclovax", {"logits_scaling": 4.0}), ("nemotron", {})])
 def test_a_family_whose_packed_logprobs_would_be_wrong_is_refused(tmp_path, family, settings):
     with pytest.raises(UserError, match=f"{family} cannot be trained on packed samples"):
-        PackedModel(tiny_model(tmp_path, family, **settings), TEMPERATURE)
+        PackedModel(tiny_model(tmp_path, family, **settings))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "phimoe", "gpt2"])
 def test_transformers_loads_the_export(world, tmp_path, family):
     path = tiny_model(tmp_path / "model", family, **FAMILIES[family])
     trainer = world.trainer(path, 2)
-    trainer.policy.learn(samples(groups()))
+    trainer.learn(samples(groups()))
     (path / "model.safetensors").unlink()
     trainer.policy.export(path)
     assert len(list(path.glob("*.safetensors"))) > 1

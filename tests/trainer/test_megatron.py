@@ -42,21 +42,22 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
         shards = [torch.tensor(numpy.concatenate(logits)) for _, at, logits in seen if at == share and logits]
         assert len(shards) == layout.get("tensor", 1)
         ours = torch.cat(shards, dim=1) * TEMPERATURE
-        theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for pack in packs for each in pack])
+        taught = [each.sample for pack in packs for each in pack]
+        theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for each in taught])
         torch.testing.assert_close(ours[:, :vocabulary], theirs, rtol=0, atol=3e-5)
         assert ours.shape[1] <= 256
         assert (ours[:, vocabulary:] == -torch.inf).all()
 
     loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
     assert abs(loss) > 0.01
-    assert [losses.loss for losses, *_ in seen] == pytest.approx([loss] * ranks, abs=1e-6)
+    assert sum(tally.loss for tally, *_ in seen) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
     assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * ranks, rel=1e-5)
 
 
 def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
     trainer = world.trainer(model("qwen2"), 2, "megatron")
-    trainer.policy.learn(samples(groups()))
+    trainer.learn(samples(groups()))
     held = [sum(piece.tensor.size for piece in pieces) for pieces in trainer.each(probes.pieces, "exp_avg")]
     total = sum(weight.numel() for weight in naive.stored(model("qwen2")).values())
     assert sum(held) == total

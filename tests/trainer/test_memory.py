@@ -114,9 +114,9 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
     """But for the padding of Megatron's vocabulary and buffers."""
 
     def held(rank):
-        for optimizer in rank.backend.optimizers:
+        for optimizer in rank.trainee.policy.optimizers:
             adam.allocate(optimizer)
-        kept = rank.backend.memory()
+        kept = rank.trainee.policy.memory()
         storages = [tensor.untyped_storage() for tensor in (*kept.weights, *kept.state, *kept.scratch)]
         gradient = 0 if kept.scratch else sum(weight.nbytes for weight in kept.weights)  # FSDP's comes with each step.
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + gradient

@@ -10,11 +10,11 @@ import torch
 from nrl_api.errors import UserError
 from nrl_trainer.calls import gather
 from nrl_trainer.generators import Generators
-from nrl_trainer.samples import Request, Sample
+from nrl_trainer.samples import Request
 from nrl_trainer.sync import method_for
 from tests.support import spec, tiny_model
 from tests.trainer import naive, probes
-from tests.trainer.batches import TEMPERATURE, groups, samples
+from tests.trainer.batches import TEMPERATURE, groups, lesson, samples
 from tests.trainer.world import pods
 
 MIB = 2**20
@@ -63,8 +63,8 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
             rollouts.submit(version, [[Request([3, 4], seed) for seed in range(8)]])
             (replies,) = rollouts.collect(version)
             weights.to_trainer(rollouts.replicas)
-            batch = [Sample([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
-            assert trainer.policy.learn(batch).losses.logprob_gap < 0.05
+            batch = [lesson([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
+            assert trainer.learn(batch).means["logprobGap"] < 0.05
 
 
 def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
@@ -82,7 +82,7 @@ def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
 def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(world, model, tmp_path, engine):
     rollout = {"engine": engine, "maxStaleness": 1, "maxNewTokens": 100}
     trainer = world.trainer(model("llama"), rollout=rollout, cluster=APART, training={"learningRate": 0.01})
-    trainer.policy.learn(samples(groups()))
+    trainer.learn(samples(groups()))
     requests, stock = [Request([3, 4], seed) for seed in range(8)], naive.load(model("llama"))
     with trainer.engines(tmp_path) as (rollouts, weights):
         gather([rollouts.replicas[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])

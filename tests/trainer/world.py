@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from unittest import mock
 
@@ -13,10 +14,14 @@ from nrl_api.assignment import TRAINER_ENVIRONMENT
 from nrl_api.formats import in_bytes
 from nrl_api.names import ray_resource
 from nrl_api.pods import Workers
+from nrl_api.presets import OFFLINE
 from nrl_operator.manifests.merge import merge
 from nrl_trainer import placement, workers
 from nrl_trainer.actors import Rank, Replica
+from nrl_trainer.algorithms.lessons import Limit
+from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.calls import gather
+from nrl_trainer.learner import Learner
 from nrl_trainer.policy import Policy
 from nrl_trainer.pretrained import Pretrained
 from nrl_trainer.rollouts import Rollouts
@@ -97,31 +102,40 @@ class World:
             "rollout": {"temperature": TEMPERATURE, "maxNewTokens": 12, "weightSync": {"bucketSize": "0.125Mi"}},
             "cluster": {"trainer": pods(ranks)},
         }
-        return Trainer(self.ranks(ranks), spec(**merge(base, changes)), Pretrained(str(path), None, STOPS, 128))
+        if (changes.get("algorithm") or {}).get("name") in OFFLINE:
+            base |= {"rollout": None, "rewards": None}
+        found = spec(**merge(base, changes))
+        return Trainer(self.ranks(ranks), found, Pretrained(str(path), None, STOPS, 128, found.model))
 
 
 class Trainer:
     def __init__(self, placed, spec, model):
         self.placed, self.spec, self.model = placed, spec, model
-        config, ranks = workers.backend_config(spec, model, spec.model.dtype), [each.actor for each in placed]
+        critic = replace(model, path=spec.algorithm.critic.model or model.path) if spec.algorithm.has_critic else None
+        config, ranks = workers.backend_config(spec, model, spec.model.dtype, critic), [each.actor for each in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
         self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+        limit = Limit(spec.rollout.max_new_tokens)
+        self.learner = Learner(spec, Parts.load(spec.algorithm), self.policy, limit, spec.training.steps)
+
+    def learn(self, lessons):
+        return self.policy.learn(lessons, self.learner.reinforcement(), self.spec.training.learning_rate)
 
     def each(self, probe, *arguments):
         return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.policy.ranks)
 
-    def backward(self, samples, probe=probes.backward):
+    def backward(self, lessons, probe=probes.backward):
         """Leaves the gradient unapplied. Returns what the probe does on each rank."""
-        return self.each(probe, self.policy.split(samples), sum(len(sample.reply.tokens) for sample in samples))
+        return self.each(probe, self.policy.split(lessons), self.learner.reinforcement())
 
-    def save(self, folder):
-        self.policy.save(folder, len, copy=False)
+    def save(self, folder, contents):
+        self.policy.save(folder, contents, len, copy=False)
         assert self.policy.written(wait=True).error is None
 
-    def whole(self, part="weight"):
+    def whole(self, part="weight", which="policy"):
         """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
-        pieces = [piece for held in self.each(probes.pieces, part) for piece in held]
+        pieces = [piece for held in self.each(probes.pieces, part, which) for piece in held]
         found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
         for piece in sorted(pieces, key=lambda piece: piece.duplicate):
             place = found[piece.name][piece.place]

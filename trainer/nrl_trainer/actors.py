@@ -12,7 +12,7 @@ from nrl_api.errors import UserError
 from nrl_api.experiment import Model
 from nrl_trainer import debugging
 from nrl_trainer.preflight import worker
-from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.samples import Reply, Request
 
 with worker.importing():
     import ray
@@ -21,10 +21,12 @@ with worker.importing():
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     from nrl_trainer import devices
-    from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Update, Written
+    from nrl_trainer.algorithms.lessons import Which
+    from nrl_trainer.algorithms.objectives import Objective
+    from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Contents, Tally, Written
+    from nrl_trainer.backends.trainee import Packs, Trainee
     from nrl_trainer.engines.background import Background
     from nrl_trainer.engines.protocol import Engine, EngineConfig
-    from nrl_trainer.parking import Parking
     from nrl_trainer.weights.sender import Sender
 
 
@@ -34,10 +36,10 @@ class Worker:
         """Its pod, and the GPUs that Ray gave it."""
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
-    def prepare(self, title: str, folder: Path, model: Model | None, commit: str | None) -> None:
-        """`model` is one that this pod must fetch for itself."""
+    def prepare(self, title: str, folder: Path, models: Sequence[tuple[Model, str | None]]) -> None:
+        """`models`, each with its commit, are those that this pod must fetch for itself."""
         debugging.enlist(folder, title)
-        if model:
+        for model, commit in models:
             with worker.importing():
                 from nrl_trainer.pretrained import fetch
 
@@ -46,17 +48,17 @@ class Worker:
             except UserError as error:  # The head has just fetched the same.
                 raise PassingError(str(error), Cause.STORAGE) from None
 
-
-@debugging.examined
-class Rank(Worker):
-    backend: Backend
-
-    def __init__(self) -> None:
-        self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
-
     def best_precision(self, gpu: bool) -> devices.Precision:
         worker.check_devices(gpu, 1)
         return devices.best_precision(gpu)
+
+
+@debugging.examined
+class Rank(Worker):
+    trainee: Trainee
+
+    def __init__(self) -> None:
+        self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
 
     def open_store(self) -> tuple[str, int]:
         """On the first rank: where a group's members meet. Port 0 lets the system choose one that is free."""
@@ -90,15 +92,23 @@ class Rank(Worker):
 
             kind = _backend(config)
         worker.check_ranks(config.gpu)
-        self.backend, self._gpu, self._parking = kind(config), config.gpu, Parking()
+        self.trainee, self._gpu = Trainee(kind, config), config.gpu
         dtype = devices.DTYPES[config.precision]
-        self._sender = Sender(self.backend.pieces, devices.device(config.gpu), dtype, bucket_bytes)
-        self._writer = Writer(self.backend)
-        return self.backend.share
+        self._sender = Sender(self.trainee.published, devices.device(config.gpu), dtype, bucket_bytes)
+        self._writer = Writer(self.trainee)
+        return self.trainee.policy.share
 
-    def learn(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Update:
-        self._parking.restore()
-        return Update(self.backend.backward(packs, reply_tokens), self.backend.step())
+    def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | None:
+        return self.trainee.read(packs, which)
+
+    def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally:
+        return self.trainee.learn(packs, which, objective, rate)
+
+    def become_the_reference(self) -> None:
+        self.trainee.become_the_reference()
+
+    def start_afresh(self) -> None:
+        self.trainee.start_afresh()
 
     def sender(self, method: str, *arguments: object) -> Any:
         return getattr(self._sender, method)(*arguments)
@@ -109,14 +119,14 @@ class Rank(Worker):
     def offload(self, weights: bool) -> None:
         """Until the next step. On a CPU there is nowhere else to go."""
         if self._gpu:
-            self._parking.offload(self.backend.memory(), weights=weights)
+            self.trainee.make_way(weights=weights)
 
     def export(self, folder: Path) -> None:
+        self.offload(weights=False)  # The engines of the last evaluation may have displaced them.
         self._sender.export(folder)
 
-    def save(self, folder: Path, commit: Commit, copy: bool) -> None:
-        self._parking.restore()
-        self._writer.begin(folder, commit, copy=copy)
+    def save(self, folder: Path, contents: Contents, commit: Commit, copy: bool) -> None:
+        self._writer.begin(folder, contents, commit, copy=copy)
 
     def written(self, seconds: float) -> Written | None:
         return self._writer.written(seconds)
@@ -124,10 +134,10 @@ class Rank(Worker):
     def damaged_files(self, stored: Stored, names: list[str]) -> list[str]:
         return stored.damaged_files(names)
 
-    def load(self, folder: Path, step: int | None) -> None:
+    def load(self, folder: Path, contents: Contents) -> None:
         from nrl_trainer.backends import checkpoint
 
-        checkpoint.load(self.backend, folder, step)
+        checkpoint.load(self.trainee, folder, contents)
 
 
 @debugging.examined

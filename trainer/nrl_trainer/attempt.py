@@ -1,10 +1,9 @@
-"""Sets an attempt up, runs it, and saves what can be saved when it is cut short."""
+"""Runs an attempt to its end, and saves what can be saved when it is cut short."""
 
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from nrl_api.assignment import TrainingAssignment
@@ -13,18 +12,15 @@ from nrl_api.channel import Channel
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.run_directory import RunDirectory, Superseded
-from nrl_api.stored import RunRecord
 from nrl_pod import cargo
 from nrl_pod.crew import Crew
 from nrl_pod.plan import roles_of
-from nrl_trainer import diagnosis, loop, placement, rehearsal, resume, workers
+from nrl_trainer import beginning, diagnosis, loop, placement, rehearsal, resume
 from nrl_trainer.checks import Inputs
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.inquest import Inquest
-from nrl_trainer.journal import Journal
 from nrl_trainer.report import Report
 from nrl_trainer.run import Run
-from nrl_trainer.saving import Saver
 from nrl_trainer.watch import Interrupted, Watch
 
 log = logging.getLogger(__name__)
@@ -32,16 +28,23 @@ _RETRY_SECONDS = 5
 
 
 def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inputs: Inputs, frozen: Frozen) -> Ended:
-    spec, directory = assignment.spec, RunDirectory(assignment.run_directory)
-    report = Report(channel, directory, spec)
-    steps, newest = spec.training.steps, next(iter(directory.checkpoints.whole()), None)
-    finished = Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
-    report.checkpoints()
-    if newest and newest.step == steps == directory.exported_step():
-        report.position(steps, directory.metrics(), newest.manifest.trained_seconds)
-        return finished
+    report = Report(assignment, channel, inputs.steps)
+    ending = _attempt(assignment, channel, watch, inputs, frozen, report)
+    report.end(ending.outcome)
+    return ending
 
-    with _using(directory):
+
+def _attempt(
+    assignment: TrainingAssignment, channel: Channel, watch: Watch, inputs: Inputs, frozen: Frozen, report: Report
+) -> Ended:
+    spec, directory = assignment.spec, RunDirectory(assignment.run_directory)
+    newest = next(iter(directory.checkpoints.whole()), None)
+    report.checkpoints()
+    if spec.learns and newest and newest.step == inputs.steps == directory.exported_step():
+        report.begin(newest.step, directory.metrics(), directory.evaluations(), newest.manifest.trained_seconds)
+        return _trained(inputs.steps, directory)
+
+    with beginning.using(directory):
         record = resume.claim(directory, assignment, inputs.fingerprints)
     variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if frozen.import_paths else {}
     door = Path(assignment.door)
@@ -49,10 +52,13 @@ def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inpu
     inquest, run = Inquest(crew), None
     with placement.connected(assignment, variables), watch.over(inquest):
         try:
-            run = _start(assignment, channel, watch, report, inputs, record, inquest)
-            loop.train(run)
-            _finish(run)
-            return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else finished
+            run = beginning.begin(assignment, channel, watch, report, inputs, record, inquest)
+            with closing(run):
+                if spec.mode == "evaluate":
+                    return _evaluate(run)
+                loop.train(run)
+                ending = _finish(run)
+                return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else ending
         except Interrupted:
             assert run, "before training, the watch ends the process itself"
             _save_and_halt(run)
@@ -69,79 +75,70 @@ def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inpu
             return ending
 
 
-@contextmanager
-def _using(directory: RunDirectory) -> Iterator[None]:
-    """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot use the run directory {directory.path}: {error}") from error
+def _evaluate(run: Run) -> Ended:
+    """What an earlier attempt has measured stays."""
+    spec, directory = run.spec, run.directory
+    if not (spec.evaluation.run and run.learner):
+        origin = next(resume.origins(directory, spec), None)
+        if not run.journal.evaluation(step := origin.stored.step if origin else 0):
+            run.evaluate(step)
+    else:
+        for stored in reversed(resume.whole_of(spec.evaluation.run, "spec.evaluation.run")):
+            run.watch.check()
+            run.watch.advance(f"loading step {stored.step}")
+            if run.journal.evaluation(stored.step):
+                continue
+            try:
+                damaged = run.learner.policy.damaged_files(stored)
+            except FileNotFoundError:
+                log.warning("The checkpoint of step %d has been pruned meanwhile", stored.step)
+                continue
+            if damaged:
+                run.report.warn("CheckpointDamaged", f"Passed over step {stored.step}: {damaged[0]} is damaged")
+            else:
+                beginning.load_weights(spec, run.learner.policy, stored)
+                run.evaluate(stored.step)
+    run.journal.flush()
+    if not (count := len(run.journal.evaluations)):
+        raise UserError(f"spec.evaluation.run: no checkpoint of {spec.evaluation.run} could be read")
+    what = f"{count} checkpoint{'s' * (count > 1)}" if spec.evaluation.run else "the model"
+    return Ended(outcome="Succeeded", message=f"Evaluated {what}; the results are in {directory.evaluations_file}")
 
 
-def _start(
-    assignment: TrainingAssignment,
-    channel: Channel,
-    watch: Watch,
-    report: Report,
-    inputs: Inputs,
-    record: RunRecord,
-    inquest: Inquest,
-) -> Run:
-    spec, number, directory = assignment.spec, assignment.attempt, RunDirectory(assignment.run_directory)
-    report.doing("Loading the model into the trainer and the engines")
-    while not inquest.crew.is_supplied():
-        time.sleep(0.1)
-    inquest.ranks = workers.place_ranks(spec)
-    policy, engines = workers.start(assignment, inputs.model, inquest.ranks, inquest.crew, report.doing)
-    log.info(
-        "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
-        *(spec.training.backend, policy.config.precision, spec.rollout.engine, engines.weights.method),
-        max(bucket.size for bucket in engines.weights.buckets) / 2**20,
-    )
-    origin = resume.first_intact(directory, spec, policy.damaged_files)
-    step, cursor, seconds = (origin.step, origin.cursor, origin.trained_seconds) if origin else (0, 0, 0.0)
-    report.warn("CheckpointDamaged", resume.damage_warning(directory, step))
-    report.checkpoints()
-    if origin:
-        resume.require_fit(origin, inputs.identity, spec.training.steps)
-        where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {step}"
-        report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
-        policy.load(origin.stored.folder, None if origin.weights_only else step)
-    journal = Journal(directory, number, resume.begin(directory, record, number, origin))
-    borrowed = bool(origin and origin.foreign)
-    saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, None if borrowed else step)
-    run = Run(spec, directory, report, journal, watch, inputs, policy, engines, saver, step, cursor, seconds)
-    with _using(directory):
-        run.write_model_files(directory.model_files)
-    watch.advance()
-    report.position(step, journal.rows, seconds)
-    if borrowed:
-        run.save(wait=False)  # The other run may prune its own.
-    return run
-
-
-def _finish(run: Run) -> None:
+def _finish(run: Run) -> Ended:
     """To give up would lose every step since the last checkpoint, so this waits for full storage to be mended."""
     deadline = time.monotonic() + run.spec.deadlines.stall_seconds
     run.save(wait=True)
-    while run.saver.saved_step != run.step:
+    while run.saver and run.saver.saved_step != run.step:
         if time.monotonic() > deadline:
             raise PassingError(f"cannot save the last step: {run.saver.error}", Cause.STORAGE)
         run.report.doing(f"Cannot save the last step, and will keep trying: {run.saver.error}")
         time.sleep(_RETRY_SECONDS)
         run.watch.check()
         run.save(wait=True)
+    if run.inputs.buffer and run.spec.mode != "learn":
+        run.inputs.buffer.finish()
+    if not run.saver:
+        return Ended(outcome="Succeeded", message=f"Put {run.step} steps of replies into the buffer")
     run.export()
+    return _trained(run.step, run.directory)
+
+
+def _trained(steps: int, directory: RunDirectory) -> Ended:
+    return Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
 
 
 def _save_and_halt(run: Run) -> None:
-    run.engines.halt()
+    if run.explorer:
+        run.explorer.engines.halt()
     run.save(wait=True)
 
 
 def _stopped(run: Run) -> Ended:
-    message = f"Stopped after step {run.step} of {run.spec.training.steps}"
-    if run.saver.saved_step != run.step:
+    if run.spec.mode == "evaluate":
+        return Ended(outcome="Stopped", message=f"Stopped after {len(run.journal.evaluations)} evaluations")
+    message = f"Stopped after step {run.step} of {run.inputs.steps}"
+    if run.saver and run.saver.saved_step != run.step:
         message += f", without a new checkpoint: {run.saver.error}"
     return Ended(outcome="Stopped", message=message)
 
@@ -151,7 +148,7 @@ def _rescue(run: Run) -> None:
     try:
         if run.can_save:
             _save_and_halt(run)
-        else:
+        elif run.saver:
             run.saver.settle(wait=True, deadline=time.monotonic() + run.spec.checkpoints.grace_period_seconds)
     except Exception as error:  # noqa: BLE001 - it must not hide the failure that came first
         log.warning("Could not save step %d: %s", run.step, diagnosis.describe(error).message)

@@ -4,45 +4,53 @@ A check is left out only when what it needs has failed. Libraries are imported w
 may be what is wrong.
 """
 
+import hashlib
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sized
 from contextlib import chdir
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nrl_api import places
 from nrl_api.base import Json
-from nrl_api.errors import UserError, suggestion
+from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import resume
-from nrl_trainer.data import columns, sources
-from nrl_trainer.data.prompts import Prompts, require_contents, require_rows, require_template
-from nrl_trainer.data.sources import Table
+from nrl_trainer import buffers, monitors, resume, user_code, workflows
+from nrl_trainer.algorithms.parts import Parts
+from nrl_trainer.buffers import Buffer
+from nrl_trainer.data.sets import DataSets
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight import storage
+from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.image import Image
 from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, VLLM
 from nrl_trainer.preflight.model import ModelParts
-from nrl_trainer.rewards.functions import RewardFunction
+from nrl_trainer.preflight.rewards import RewardParts
 from nrl_trainer.rewards.scoring import Scorer
-from nrl_trainer.user_code import Unimportable
 
 if TYPE_CHECKING:
     from nrl_trainer.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
-_DATA = "spec.data.train"
 
 
 @dataclass(frozen=True)
 class Inputs:
+    spec: TrainingSpec
+    project: Path
     model: "Pretrained"
-    prompts: Prompts
+    critic: "Pretrained | None"
+    data: DataSets
     scorer: Scorer
-    identity: Json
+    workflow: workflows.Program | None
+    parts: Parts
+    buffer: Buffer | None
+    steps: int  # With the warm-up's.
     fingerprints: dict[str, str]
 
     @classmethod
@@ -59,107 +67,115 @@ class Inputs:
         thorough: bool = False,
     ) -> "Inputs":
         """A run without a `uid` is local. Without `weights` none are downloaded, and the result cannot be trained."""
-        findings, local = Findings(), uid is None
+        findings, local, project = Findings(), uid is None, (frozen.project or Path()).absolute()
+        check = findings.check
         if frozen.problems:
             findings.add(UserError(*frozen.problems))
         image = Image(spec, findings, local=local)
-        functions = _rewards(spec, frozen, image, findings)
-        usable = findings.check("the run directory", lambda: storage.usable(directory, name, uid))
-        origin = findings.check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
+        rewards = RewardParts(spec, frozen, image, findings)
+        workflow = check("spec.workflow", lambda: _workflow(spec, project, frozen))
+        usable = check("the run directory", lambda: storage.usable(directory, name, uid))
+        origin = check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
 
-        doing(f"Reading the data {spec.data.train.path}")
-        table = None if DATASETS in image.broken else findings.check(_DATA, lambda: _table(spec, frozen))
-        column = _columns(spec, table, functions, findings) if table else None
+        tables = DataParts(spec, frozen, findings, usable.cache if usable and places.on_disk(usable.path) else None)
+        if DATASETS not in image.broken:
+            tables.read(doing)
+        for field, table in tables.tables.items():
+            if spec.algorithm.is_online and field not in ("warmUp", "expert"):
+                rewards.require_fit(field, table, tables.answer_columns[field])
+                if workflow:
+                    check("spec.workflow", partial(workflow.require_fit, table.columns))
 
         doing("Checking the libraries")
         image.try_out(thorough=thorough)
         _settings(spec, image, findings)
-        parts = ModelParts(spec, findings)
+        parts = check("spec.algorithm", lambda: _parts(spec, project, frozen)) if image.has(TORCH) else None
+        model, critic = ModelParts(spec, findings), ModelParts.of_the_critic(spec, findings)
         if image.has(TORCH, TRANSFORMERS):
             doing(f"Checking the model {spec.model.name}")
-            parts.read(resume.model_commit(origin, spec))
+            model.read(resume.model_commit(origin, spec))
+            if critic:
+                critic.read(None)
+                critic.require_the_tokens_of(model)
+            rewards.check_models(doing, weights=False)
         if image.has(TORCH) and spec.cluster.gpus:
-            parts.estimate_memory(local=local)
-        prompts = _prompts(spec, table, column, parts, findings)
-        if origin:
-            rows = prompts.fingerprint if prompts else None
-            findings.check("resuming", lambda: storage.require_fit(origin, spec, parts.fingerprint, rows))
+            model.estimate_memory(local=local)
+        data = tables.render(model.tokenizer, model.context)
+        buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
+        steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
+        rows = data.fingerprint if data else None
+        check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps))
         findings.conclude()
-        assert parts.model, "or a check has failed"
-        assert prompts
+        assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018
         log.info("%s", image.versions())
 
-        if weights and not parts.fingerprint:
+        if weights and not model.fingerprint:
             doing(f"Fetching the model {spec.model.name}")
-            parts.download()
-            if origin:
-                storage.require_fit(origin, spec, parts.fingerprint, prompts.fingerprint)
-        scorer, commit = Scorer(spec.rewards, frozen.project, frozen.workdir), parts.model.commit
-        found = {"data": prompts.fingerprint, "code": scorer.fingerprint, "model": parts.fingerprint or ""}
-        identity = resume.identity(spec, found["model"], found["data"])
-        return cls(parts.model, prompts, scorer, identity, found | ({"modelCommit": commit} if commit else {}))
+            model.download()
+            storage.require_fit(origin, spec, model.fingerprint, rows, steps)
+        if weights:
+            if critic and not critic.fingerprint:
+                critic.download()
+            rewards.check_models(doing, weights=True)
+            findings.conclude()
+        scorer, commit = rewards.scorer(), model.model.commit
+        sources = [user_code.source_of(part.function) for part in parts.of_the_user]
+        code = hashlib.sha256(b"".join([scorer.fingerprint.encode(), workflow.source if workflow else b"", *sources]))
+        found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
+        valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
+        fingerprints = found | ({"modelCommit": commit} if commit else {})
+        return cls(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints)
+
+    def identity(self) -> Json:
+        """Asked for afresh, since the buffer may come to be only after the run has begun."""
+        buffer = self.buffer.identity() if self.buffer and self.spec.mode == "learn" else None
+        return resume.identity(self.spec, self.fingerprints["model"], self.fingerprints["data"], buffer)
 
 
-def _rewards(spec: TrainingSpec, frozen: Frozen, image: Image, findings: Findings) -> list[RewardFunction]:
-    """Those that can be imported. One that fails for a fault that is known already is no further problem."""
-    project, functions = (frozen.project or Path()).absolute(), []
-    missing = {library.module for library in image.broken}
-    for reward in spec.rewards:
-        try:
-            with chdir(frozen.workdir or project):
-                functions.append(RewardFunction.load(reward, project))
-        except (UserError, OSError) as error:
-            echo = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name in missing
-            if not echo and not (frozen.problems and isinstance(error, Unimportable | OSError)):
-                findings.add(error, "spec.rewards")
-    return functions
+def _workflow(spec: TrainingSpec, project: Path, frozen: Frozen) -> workflows.Program | None:
+    return workflows.load(spec.workflow, project, frozen.workdir or project) if spec.workflow else None
 
 
-def _table(spec: TrainingSpec, frozen: Frozen) -> Table:
-    table = sources.read(spec.data.train, frozen.data)
-    require_rows(table, spec.data)
-    return table
+def _parts(spec: TrainingSpec, project: Path, frozen: Frozen) -> Parts:
+    from nrl_trainer.algorithms import trial
+
+    with chdir(frozen.workdir or project):
+        parts = Parts.load(spec.algorithm, project)
+        if parts.of_the_user:
+            trial.try_out(spec.algorithm, parts)
+    return parts
 
 
-def _columns(spec: TrainingSpec, table: Table, functions: list[RewardFunction], findings: Findings) -> str | None:
-    """Returns that of the prompts."""
-    wanted = spec.data.train.columns
-    prompt = findings.check(_DATA, lambda: columns.prompt_column(wanted, table.columns))
-    answer = findings.check(_DATA, lambda: columns.answer_column(wanted, table.columns))
-    for function in functions:
-        # A mistyped column of answers is one problem, and not another for each reward that takes it.
-        if answer or not wanted.answer or function.name != "math":
-            findings.check(
-                f"spec.rewards: {function.name}", partial(function.require_fit, table, wanted.answer or answer)
-            )
-    return prompt
+def _buffer(
+    spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None, model: ModelParts
+) -> Buffer | None:
+    buffer = buffers.open(spec, directory, name, uid)
+    if buffer and model.model:
+        buffer.check(model.model.vocabulary, writing=spec.mode != "learn")
+        if spec.mode == "learn" and not buffer.exists():
+            log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
+    return buffer
 
 
-def _prompts(
-    spec: TrainingSpec, table: Table | None, column: str | None, parts: ModelParts, findings: Findings
-) -> Prompts | None:
-    data, tokenizer, prompts = spec.data, parts.tokenizer, None
-    if tokenizer is not None:
-        findings.check("spec.data.systemPrompt", lambda: require_template(spec.data, tokenizer))
-    if not table or not column:
-        return None
-    if data.train.columns.answer not in (None, *table.columns):  # That is reported, and the prompts do not need it.
-        only_prompts = data.train.columns.model_copy(update={"answer": None})
-        data = data.model_copy(update={"train": data.train.model_copy(update={"columns": only_prompts})})
-    limit = parts.length - spec.rollout.max_new_tokens if parts.length else data.max_prompt_tokens
-    if tokenizer is not None:
-        prompts = findings.check(_DATA, lambda: Prompts(table, data, tokenizer, limit, spec.training.seed))
-    if prompts:
-        log.info("%d prompts; %d more were dropped for having over %d tokens", len(prompts), prompts.dropped, limit)
-    else:
-        findings.check(_DATA, lambda: require_contents(table, column))
-    return prompts
+def _steps(spec: TrainingSpec, data: DataSets | None, buffer: Buffer | None) -> int | None:
+    """None if it depends on what could not be read."""
+    training, warm_up = spec.training, spec.warm_up.steps if spec.warm_up else 0
+    if spec.mode == "evaluate":
+        return 0
+    if not training.epochs:
+        return warm_up + training.steps
+    rows: Sized | None = data and (data.prompts or data.examples)
+    count = len(rows) if rows else None
+    if spec.mode == "learn" and buffer and (count := buffer.size()) is None:
+        raise UserError("spec.training.epochs: the buffer's size is known only once its writer has ended; give steps")
+    return warm_up + math.ceil(round(training.epochs * count / training.batch_size, 9)) if count else None
 
 
 def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
+    findings.check("spec.monitors", lambda: monitors.require_libraries(spec))
     if image.has(TORCH):
         findings.check("spec.checkpoints.best", lambda: _require_metric(spec))
-    if image.has(TORCH, RAY):
+    if image.has(TORCH, RAY) and spec.has_engines:
         findings.check("spec.rollout.weightSync", lambda: _require_sync(spec))
     if image.has(TORCH, TRANSFORMERS, VLLM) and VLLM not in image.deferred:
         for name in spec.rollout.engine_args or ():
@@ -167,10 +183,10 @@ def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
 
 
 def _require_metric(spec: TrainingSpec) -> None:
-    from nrl_trainer.report import METRICS
+    from nrl_trainer import metrics
 
-    if (best := spec.checkpoints.best) and best.metric not in METRICS:
-        raise UserError(f"spec.checkpoints.best.metric: no such metric; {suggestion(best.metric, METRICS)}")
+    if best := spec.checkpoints.best:
+        metrics.require_known(best.metric, spec)
 
 
 def _require_sync(spec: TrainingSpec) -> None:

@@ -19,12 +19,13 @@ _NOTICE_SECONDS = 90  # For Ray to give up on a pod that has stopped answering.
 
 class Generators:
     def __init__(
-        self, rollouts: Rollouts, weights: WeightSync, fleet: Fleet | None, say: Callable[[str], None], gpu: bool
+        self, rollouts: Rollouts, weights: WeightSync | None, fleet: Fleet | None, say: Callable[[str], None], gpu: bool
     ) -> None:
-        """Without a fleet, the engines are beside the ranks, and stay for as long as those do."""
+        """Without a fleet, the engines are in the trainer's pods. Without `weights`, they keep the pretrained ones."""
         self.rollouts, self.weights, self._fleet, self._say = rollouts, weights, fleet, say
-        self.version = -1
-        self.hold_the_devices = gpu and weights.in_turns  # While they generate, the ranks cannot even save.
+        self.version, self._in_turns = -1, bool(weights and weights.in_turns)
+        self._asleep = self._in_turns
+        self.hold_the_devices = gpu and self._in_turns  # While they generate, the ranks cannot even save.
         self.syncing = False  # Stays true after a sync that failed.
         self._waiting = False
 
@@ -32,7 +33,12 @@ class Generators:
         """Before a step. An engine that has loaded meanwhile joins now."""
         if self._fleet:
             self._fleet.tend()
-        if (self._fleet and self._fleet.admit()) or due or self.version < 0:
+        if (
+            (self._fleet and self._fleet.admit())
+            or (due and version != self.version)
+            or self.version < 0
+            or self._asleep
+        ):
             self._sync(version)
 
     def replenish(self, version: int) -> None:
@@ -51,7 +57,9 @@ class Generators:
 
     def make_way(self) -> None:
         """For the ranks, on devices that both use."""
-        self.weights.to_trainer(self.rollouts.replicas)
+        if self.weights and self._in_turns and not self._asleep:
+            self.weights.to_trainer(self.rollouts.replicas)
+            self._asleep = True
 
     def halt(self) -> None:
         """For good, in the middle of any replies."""
@@ -62,8 +70,8 @@ class Generators:
                 self.make_way()
 
     def _sync(self, version: int) -> None:
-        self.version, self.syncing = version, True
-        while replicas := self.rollouts.replicas:
+        self.version, self.syncing, self._asleep = version, True, False
+        while self.weights and (replicas := self.rollouts.replicas):
             try:
                 self.weights.to_engines(replicas, version)
                 break

@@ -10,12 +10,12 @@ from nrl_trainer.backends.megatron import families
 _LAYOUT = "spec.training.parallelism"
 
 
-def model_problems(spec: TrainingSpec, config: Any) -> list[str]:
+def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True) -> list[str]:
     """Each names the values that would fit both the model and the hardware."""
     if spec.training.backend == "megatron" and (reason := families.unsupported(config)):
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
     trainer = _megatron(spec, config) if spec.training.backend == "megatron" else _fsdp(spec, config)
-    return [*trainer, *_engine(spec, config)]
+    return [*trainer, *(_engine(spec, config) if with_engines and spec.has_engines else ())]
 
 
 def _megatron(spec: TrainingSpec, config: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Finds the model's files, and refuses a model that we would train wrongly."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,16 +33,22 @@ class Pretrained:
     tokenizer: Any
     stop_tokens: list[int]
     max_length: int
+    source: Model
 
     @classmethod
     def of(cls, spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
-        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), longest_sample(spec, config))
+        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), longest_sample(spec, config), spec.model)
 
     @property
     def commit(self) -> str | None:
         """Of a model in the hub's cache."""
         folder = Path(self.path)
         return folder.name if folder.parent.name == "snapshots" else None
+
+    @property
+    def vocabulary(self) -> str:
+        """A digest of what each token id means."""
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     def fingerprint(self) -> str:
         """Of the config, the tokenizer and the weights. Both ends of a weight file tell it from any other model's."""
@@ -89,17 +96,21 @@ def read_tokenizer(model: Model, path: str) -> Any:
     return tokenizer
 
 
-def longest_sample(spec: TrainingSpec, config: Any) -> int:
-    wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens
-    context: int = getattr(config, "max_position_embeddings", wanted)
-    # Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample.
+def context_of(config: Any) -> int | None:
+    """Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        context = rope["original_max_position_embeddings"]
-    if spec.rollout.max_new_tokens >= context:
-        raise UserError(
-            f"spec.rollout.maxNewTokens: leaves no room for a prompt in the model's {context} tokens; lower it"
-        )
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None)
+
+
+def longest_sample(spec: TrainingSpec, config: Any) -> int:
+    one_turn = spec.algorithm.is_online and not spec.workflow
+    wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens if one_turn else spec.data.max_tokens
+    context = context_of(config) or wanted
+    if spec.has_engines and spec.rollout.max_new_tokens >= min(wanted, context):
+        limit = f"the model's {context} tokens" if context <= wanted else f"spec.data.maxTokens, {wanted}"
+        raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in {limit}; lower it")
     return min(wanted, context)
 
 
@@ -139,7 +150,7 @@ def skeleton(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config)
 
 
-def require_weights(spec: TrainingSpec, config: Any, folder: Path) -> None:
+def require_weights(spec: TrainingSpec, config: Any, folder: Path, *, with_head: bool = True) -> None:
     """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
     with torch.device("meta"):
         wanted = stored_weights(skeleton(config))
@@ -147,7 +158,9 @@ def require_weights(spec: TrainingSpec, config: Any, folder: Path) -> None:
     with files.opened(folder) as weights:
         if config.model_type not in FAMILIES:
             return
-        if config.tie_word_embeddings and head in weights:
+        if not with_head:
+            wanted = [each for each in wanted if each.name != head]
+        elif config.tie_word_embeddings and head in weights:
             if spec.training.backend == "megatron" and not (embedding in weights and weights.equal(embedding, head)):
                 raise UserError(
                     f"spec.model.name: its config.json ties {head} to {embedding}, but its files do not; "

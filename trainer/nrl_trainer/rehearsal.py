@@ -3,19 +3,23 @@
 import logging
 import math
 import shutil
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import pretrained
 from nrl_trainer.backends.megatron import families
 from nrl_trainer.run import Run
-from nrl_trainer.samples import Request, Sample
+from nrl_trainer.sampler import Order
+from nrl_trainer.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
@@ -25,6 +29,8 @@ _WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM
 
 def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     """Checks the layout against the real model's config, and leaves a miniature with random weights in `folder`."""
+    if spec.mode != "train":
+        raise UserError(f"spec.mode: rehearse takes the mode train, not {spec.mode}")
     source = pretrained.fetch(spec.model, weights=False)
     config = pretrained.checked_config(spec, source)
     if config.model_type not in families.FAMILIES:
@@ -39,16 +45,19 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
 
 def verdict(run: Run) -> Ended:
     """By one more batch from the newest weights. With staleness, no step has had one since the weights changed."""
-    run.engines.refresh(run.step, due=True)
-    prompts = run.inputs.prompts.take(0, run.spec.training.batch_size)
-    run.engines.rollouts.submit(0, [[Request(prompt.tokens, seed=0)] for prompt in prompts])
-    replies = zip(prompts, run.engines.rollouts.collect(0), strict=True)
-    run.engines.make_way()
-    gap = run.policy.learn([Sample(prompt.tokens, reply, 1) for prompt, (reply,) in replies]).losses.logprob_gap
+    done = f"The rehearsal passed: {run.step} steps, a checkpoint and an export"
+    if not (run.explorer and run.learner and (rows := run.inputs.data.prompts)):
+        return Ended(outcome="Succeeded", message=done)
+    order = Order(rows.take(0, run.spec.training.batch_size), 1, seed=())
+    groups = run.explorer.measure(order, run.step, Stopwatch(run.watch, "the verdict"))
+    run.explorer.engines.make_way()
+    samples = [sample for group in groups for episode in group.episodes for sample in episode.samples]
+    ours = chain.from_iterable(run.learner.policy.read(samples, "policy"))
+    theirs = chain.from_iterable(sample.reply.own_logprobs for sample in samples)
+    gap = fmean(abs(one - other) for one, other in zip(ours, theirs, strict=True))
     if gap > _TOLERATED_GAP:
         raise UserError(f"in the rehearsal, the engine's log-probs differ from the trainer's by {gap:.2g}")
-    message = f"The rehearsal passed: {run.step} steps, a checkpoint and an export, with a log-prob gap of {gap:.1g}"
-    return Ended(outcome="Succeeded", message=message)
+    return Ended(outcome="Succeeded", message=f"{done}, with a log-prob gap of {gap:.1g}")
 
 
 def noise(completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -64,25 +73,38 @@ def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     ranks = math.lcm(layout.ranks_per_sample, layout.expert * layout.pipeline)
     ranks = max(ranks, min(2, spec.cluster.trainer.ranks))
     apart = bool(spec.cluster.rollout)
-    if not apart and ranks * (1 + rollout.tensor_parallel) > _MAX_PROCESSES:
+    if spec.has_engines and not apart and ranks * (1 + rollout.tensor_parallel) > _MAX_PROCESSES:
         log.warning("An engine beside each rank would be too many, so the rehearsal has one engine apart")
         apart, document["rollout"]["weightSync"]["method"] = True, "auto"
-    if (processes := ranks + rollout.tensor_parallel * (1 if apart else ranks)) > _MAX_PROCESSES:
+    if (processes := ranks + spec.has_engines * rollout.tensor_parallel * (1 if apart else ranks)) > _MAX_PROCESSES:
         raise UserError(
             f"the layout fits the model, but to rehearse it would take {processes} processes, and the limit is "
             f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
         )
     log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in layout))
-    document["model"] = {"name": str(folder), "dtype": "float32"}
+    document["model"] |= {"name": str(folder), "revision": None, "dtype": "float32"}
     document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if apart else {})
-    document["rewards"] = [*document["rewards"][:15], {"name": f"{__name__}:noise"}]
-    document["resumeFrom"] = None
-    document["algorithm"]["groupSize"] = 4
+    document |= dict.fromkeys(("resumeFrom", "buffer", "monitors"))  # It must leave no trace outside its folder.
     steps = 1 + rollout.weight_sync.every_steps + min(rollout.max_staleness, 2)
-    document["training"] |= {"steps": steps, "batchSize": max(2, ranks), "learningRate": 1e-3}
+    document["training"] |= {"steps": steps, "epochs": None, "batchSize": max(2, ranks), "learningRate": 1e-3}
     document["training"]["parallelism"] = layout.document()
-    document["rollout"] |= {"maxNewTokens": min(8, rollout.max_new_tokens), "engineArgs": None}
+    for held_out in document["data"].get("eval", ()):
+        held_out["maxRows"] = 2
+    if spec.warm_up:
+        document["warmUp"] = {"steps": 1}
+    if spec.has_engines:
+        _shrink_the_replies(spec, document)
     return TrainingSpec.model_validate(document)
+
+
+def _shrink_the_replies(spec: TrainingSpec, document: Json) -> None:
+    algorithm = document["algorithm"]
+    for holder in (document, *(source for source in document["data"].get("mixture", ()) if "rewards" in source)):
+        holder["rewards"] = [*holder.get("rewards", [])[:15], {"name": f"{__name__}:noise"}]
+    algorithm["groupSize"], algorithm["updates"]["miniBatches"] = 4, min(2, spec.algorithm.updates.mini_batches)
+    if spec.algorithm.has_critic:
+        algorithm["critic"] |= {"model": None, "revision": None, "warmUpSteps": 0}
+    document["rollout"] |= {"maxNewTokens": min(8, spec.rollout.max_new_tokens), "engineArgs": None}
 
 
 def _save_miniature(config: Any, spec: TrainingSpec, folder: Path) -> None:

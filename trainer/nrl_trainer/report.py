@@ -1,68 +1,42 @@
 """Tells the log, the run directory and the watcher what happens."""
 
 import logging
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 from nrl_api import checkpoints
-from nrl_api.base import Json
+from nrl_api.assignment import TrainingAssignment
 from nrl_api.channel import Channel
-from nrl_api.events import Advanced, Doing, Saved, Warned
-from nrl_api.progress import progress_of
+from nrl_api.events import Advanced, Doing, Measured, Saved, Warned
+from nrl_api.progress import evaluations_of, progress_of
 from nrl_api.run_directory import Row, RunDirectory
-from nrl_api.spec import TrainingSpec
-from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern
-from nrl_trainer.backends.protocol import Update
-from nrl_trainer.rewards.scoring import Group, Scored
+from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
+from nrl_trainer.monitors import Monitors
 
 log = logging.getLogger(__name__)
-
-METRICS = (
-    *("loss", "reward", "rewardStd", "rewardErrors", "gradNorm", "logprobGap", "staleness", "cappedShare"),
-    *("replyTokens", "cutOffShare", *(f"{part}Seconds" for part in ("step", "sync", "generate", "score", "learn"))),
-)
-_SAMPLES_KEPT = 4
-
-
-@dataclass(frozen=True)
-class StepResult:
-    step: int
-    groups: Sequence[Group]
-    scored: Sequence[Scored]
-    update: Update
-    seconds: dict[str, float]
-
-    def metrics(self) -> dict[str, float]:
-        replies = [reply for item in self.scored for reply in item.group.replies]
-        return {
-            "loss": self.update.losses.loss,
-            "reward": statistics.fmean(reward for item in self.scored for reward in item.rewards),
-            "rewardStd": statistics.fmean(statistics.stdev(item.rewards) for item in self.scored),
-            "rewardErrors": sum(len(group.replies) for group in self.groups) - len(replies),
-            "gradNorm": self.update.grad_norm,
-            "logprobGap": self.update.losses.logprob_gap,
-            "staleness": self.step - 1 - min(reply.weight_version for reply in replies),
-            "cappedShare": self.update.losses.capped_share,
-            "replyTokens": statistics.fmean(len(reply.tokens) for reply in replies),
-            "cutOffShare": statistics.fmean(reply.cut_off for reply in replies),
-            "stepSeconds": sum(self.seconds.values()),
-        } | {f"{phase}Seconds": seconds for phase, seconds in self.seconds.items()}
-
-    def samples(self) -> list[Json]:
-        return [
-            {"prompt": item.group.prompt.content, "completion": text, "reward": reward}
-            | {"answer": item.group.prompt.columns.get("answer")}
-            for item in self.scored[:2]
-            for text, reward in zip(item.group.texts[:_SAMPLES_KEPT], item.rewards, strict=False)
-        ]
+_LOGGED = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:.4f}",
+    "gradNorm": "gradient norm {:.3f}",
+    "stepSeconds": "{:.1f} s",
+}
 
 
 class Report:
-    def __init__(self, channel: Channel, directory: RunDirectory, spec: TrainingSpec) -> None:
-        self._channel, self._directory = channel, directory
-        self._total_steps, self._best = spec.training.steps, spec.checkpoints.best
+    def __init__(self, assignment: TrainingAssignment, channel: Channel, steps: int) -> None:
+        self._channel, self._directory = channel, RunDirectory(assignment.run_directory)
+        self._total_steps, self._best = steps, assignment.spec.checkpoints.best
         self._concerns: dict[Concern, str] = {}
+        self._monitors = Monitors(assignment, partial(self.warn, "MonitorDown"))
+        self._advanced: Advanced | None = None
+
+    def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row], trained_seconds: float) -> None:
+        self._monitors.begin(step, rows, evaluations)
+        self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        self._position(step, rows, trained_seconds)
+
+    def end(self, outcome: Outcome) -> None:
+        self._monitors.close(outcome)
 
     def doing(self, message: str) -> None:
         log.info(message)
@@ -78,21 +52,28 @@ class Report:
 
     def step(self, rows: Sequence[Row], trained_seconds: float) -> None:
         """Of the last of `rows`."""
-        step, gap = int(rows[-1]["step"]), rows[-1]["logprobGap"]
-        log.info(
-            "Step %d/%d: reward %.3f, loss %.4f, gradient norm %.3f, %.1f s",
-            *(step, self._total_steps),
-            *(rows[-1][name] for name in ("reward", "loss", "gradNorm", "stepSeconds")),
-        )
+        row, step, gap = rows[-1], int(rows[-1]["step"]), rows[-1].get("logprobGap", 0)
+        shown = (form.format(row[name]) for name, form in _LOGGED.items() if name in row)
+        log.info("Step %d/%d: %s", step, self._total_steps, ", ".join(shown))
+        self._monitors.log(step, _values(row))
         biased = (
             f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
             "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
         )
         self.warn("LogprobGapHigh", biased if gap > LARGE_LOGPROB_GAP else None)
-        self.position(step, rows, trained_seconds)
+        self._position(step, rows, trained_seconds)
 
-    def position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
-        self._channel.send(Advanced(progress=progress_of(step, self._total_steps, rows, trained_seconds)))
+    def evaluating(self, step: int) -> None:
+        self.doing(f"Evaluating step {step}")
+
+    def evaluation(self, step: int, evaluations: Sequence[Row]) -> None:
+        """Of the last of `evaluations`."""
+        values = _values(evaluations[-1])
+        log.info("Evaluation of step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
+        self._monitors.log(step, values)
+        self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        if self._advanced:  # So that the message is of training again.
+            self._channel.send(self._advanced)
 
     def checkpoints(self) -> None:
         whole = self._directory.checkpoints.whole()
@@ -110,3 +91,11 @@ class Report:
             for each in shown
         ]
         self._channel.send(Saved(checkpoints=listed))
+
+    def _position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
+        self._advanced = Advanced(progress=progress_of(step, self._total_steps or None, rows, trained_seconds))
+        self._channel.send(self._advanced)
+
+
+def _values(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name != "step"}

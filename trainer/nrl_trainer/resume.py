@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
-from pydantic import JsonValue
-
 from nrl_api import checkpoints, places
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.base import Json
 from nrl_api.checkpoints import Stored
+from nrl_api.conditions import leaves
 from nrl_api.errors import UserError
-from nrl_api.run_directory import Row, RunDirectory
+from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Beginning, RunRecord
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
-_MODEL, _MODEL_FILES = "spec.model", "the files of spec.model"
+_MODEL, _MODEL_FILES, _LORA = "spec.model", "the files of spec.model", "spec.model.lora"
 
 
 @dataclass(frozen=True)
@@ -31,28 +30,28 @@ class Origin:
     def step(self) -> int:
         return 0 if self.weights_only else self.stored.step
 
-    @property
-    def cursor(self) -> int:
-        return 0 if self.weights_only else self.stored.manifest.cursor
-
-    @property
-    def trained_seconds(self) -> float:
-        return 0 if self.foreign else self.stored.manifest.trained_seconds
-
 
 def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[Origin]:
     """The best first. `resumeFrom` is not looked at while the run has a checkpoint of its own."""
     yield from map(Origin, directory.checkpoints.whole())
     if source := spec.resume_from:
-        yield Origin(_foreign(source.path), foreign=True, weights_only=source.state == "weights")
+        yield Origin(_foreign(source.path), foreign=True, weights_only=source.state == "weights" or not spec.learns)
+
+
+def whole_of(location: str, field: str) -> list[Stored]:
+    """Another run's checkpoints, newest first."""
+    other = RunDirectory(places.place(location).absolute())
+    if not other.record():
+        raise UserError(f"{field}: {location} is no run directory, since it has no run.yaml")
+    if not (whole := other.checkpoints.whole()):
+        raise UserError(f"{field}: the run in {location} has no whole checkpoint")
+    return whole
 
 
 def _foreign(location: str) -> Stored:
     other = RunDirectory(places.place(location).absolute())
     if other.record():
-        if whole := other.checkpoints.whole():
-            return whole[0]
-        raise UserError(f"spec.resumeFrom.path: the run in {location} has no whole checkpoint")
+        return whole_of(location, "spec.resumeFrom.path")[0]
     found = checkpoints.read(other.path)
     if isinstance(found, Stored):
         return found
@@ -70,28 +69,37 @@ def model_commit(origin: Origin | None, spec: TrainingSpec) -> str | None:
     return origin.stored.manifest.model_commit if origin and same else None
 
 
-def identity(spec: TrainingSpec, model_files: str, rows: str) -> Json:
-    """The data counts by its rows, so that a file may move."""
-    data = spec.data.document()
+def identity(spec: TrainingSpec, model_files: str, rows: str, buffer: str | None) -> Json:
+    """The data counts by its rows, so that a file may move. What is only measured does not count."""
+    data = {key: value for key, value in leaves(spec.data.document()).items() if key != "eval"}
+    data["mixture"] = [each.model_dump(exclude={"path", "rewards"}) for each in spec.data.mixture or ()]
     return {
-        _MODEL: spec.model.document(),
+        _MODEL: spec.model.model_dump(by_alias=True, exclude_none=True, exclude={"lora"}),
         _MODEL_FILES: model_files,
+        _LORA: spec.model.lora and spec.model.lora.document(),
         "spec.algorithm.name": spec.algorithm.name,
-        "spec.data": data | {"train": {key: value for key, value in data["train"].items() if key != "path"}},
-        "the rows of spec.data.train": rows,
-    }
+        "spec.algorithm.critic.model": spec.algorithm.critic.model,
+        "spec.warmUp.steps": spec.warm_up and spec.warm_up.steps,
+        "spec.data": {key: value for key, value in data.items() if not key.endswith(".path")},
+        "the rows of spec.data": rows,
+    } | ({"the buffer that it learns from": buffer} if buffer else {})
 
 
-def require_fit(origin: Origin, now: Json, steps: int) -> None:
-    then, folder = origin.stored.manifest.identity, origin.stored.folder
-    names = [_MODEL_FILES] if origin.weights_only else [name for name in now if not (origin.foreign and name == _MODEL)]
-    if changed := [name for name in names if now[name] != then.get(name)]:
+def require_fit(origin: Origin, now: Json, steps: int | None) -> None:
+    then, folder, weights = origin.stored.manifest.identity, origin.stored.folder, (_MODEL_FILES, _LORA)
+    names = weights if origin.weights_only else [name for name in now if not (origin.foreign and name == _MODEL)]
+    if changed := [name for name in names if now[name] != then.get(name, now[name])]:
         way_out = "change it back to resume, or use a new run directory"
         if origin.foreign:
-            way_out = "name the same model" if _MODEL_FILES in changed else "set spec.resumeFrom.state: weights"
+            way_out = "name the same model" if set(weights) & set(changed) else "set spec.resumeFrom.state: weights"
         raise UserError(f"{' and '.join(changed)} changed since {folder} was trained; {way_out}")
-    if steps < origin.step:
-        raise UserError(f"spec.training.steps: the run is at step {origin.step} already; ask for at least that many")
+    if steps is not None:
+        require_steps(steps, origin.step)
+
+
+def require_steps(steps: int, done: int) -> None:
+    if steps < done:
+        raise UserError(f"spec.training.steps: the run is at step {done} already; ask for at least that many")
 
 
 def first_intact(directory: RunDirectory, spec: TrainingSpec, check: Callable[[Stored], list[str]]) -> Origin | None:
@@ -125,25 +133,24 @@ def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints:
     return record
 
 
-def begin(directory: RunDirectory, record: RunRecord, attempt: int, origin: Origin | None) -> list[Row]:
-    """Records what has changed, and forgets the steps after `origin`. Returns the metrics of those before."""
-    before, step = directory.record() or record, origin.step if origin else 0
-    then, now = _leaves(_comparable(before)), _leaves(_comparable(record))
+def begin(directory: RunDirectory, record: RunRecord, attempt: int, step: int, origin: Origin | None) -> None:
+    """Records what has changed."""
+    before = directory.record() or record
+    then, now = leaves(_comparable(before)), leaves(_comparable(record))
     changes = {name: (then.get(name), now.get(name)) for name in then | now if then.get(name) != now.get(name)}
     source = str(origin.stored.folder) if origin and origin.foreign else None
     history = [*before.history, Beginning(attempt=attempt, step=step, source=source, changes=changes)]
     directory.write_record(record.model_copy(update={"history": history, "exported_step": before.exported_step}))
-    if origin and origin.foreign:
-        directory.write_metrics(RunDirectory(origin.stored.folder.parent.parent).metrics() if step else [])
-    return directory.rewind(step)
+
+
+def rewind(directory: RunDirectory, step: int, origin: Origin | None) -> None:
+    """Leaves the metrics of the steps up to `step`, which may be another run's."""
+    if origin and origin.foreign and step:
+        other = RunDirectory(origin.stored.folder.parent.parent)
+        directory.write_metrics(other.metrics())
+        directory.write_evaluations(other.evaluations())
+    directory.rewind(step)
 
 
 def _comparable(record: RunRecord) -> Json:
     return {"spec": record.spec, "versions": record.versions, "fingerprints": record.fingerprints}
-
-
-def _leaves(document: Json, prefix: str = "") -> dict[str, JsonValue]:
-    found: dict[str, JsonValue] = {}
-    for key, value in document.items():
-        found |= _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return found

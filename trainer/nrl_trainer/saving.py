@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from nrl_api import checkpoints
 from nrl_api.channel import Channel
+from nrl_api.checkpoints import Stored
 from nrl_api.errors import one_line
 from nrl_api.events import Answered
 from nrl_api.recovery import Checkpoints
@@ -17,6 +19,7 @@ from nrl_api.stored import Manifest, StoredFile
 from nrl_trainer.backends.protocol import Written
 from nrl_trainer.journal import Journal
 from nrl_trainer.policy import Policy
+from nrl_trainer.position import Position
 from nrl_trainer.report import Report
 
 log = logging.getLogger(__name__)
@@ -68,6 +71,15 @@ class Saver:
                 self._begin(manifest, copy=self.rules.background and not wait)
         self.settle(wait=wait or not self.rules.background)
 
+    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """To a checkpoint that a stop or a request had saved before its step's evaluation ended."""
+        self.settle(wait=bool(self._under_way and self._under_way.step == step))
+        if self.saved_step == step:
+            with suppress(OSError):  # It then only cannot be the best.
+                if isinstance(stored := checkpoints.read(self.directory.checkpoints.folder(step)), Stored):
+                    stored.add_metrics(metrics)
+                    self.report.checkpoints()
+
     def settle(self, *, wait: bool = False, deadline: float | None = None) -> None:
         """Reports the save under way, if it has ended."""
         if (save := self._under_way) and (written := self.policy.written(wait=wait, deadline=deadline)):
@@ -84,7 +96,8 @@ class Saver:
         except OSError as error:
             self._conclude(save, Written(0, str(error)))
             return
-        self.policy.save(draft, partial(_commit, self.directory, self.attempt, self.rules, draft, manifest), copy=copy)
+        commit = partial(_commit, self.directory, self.attempt, self.rules, draft, manifest)
+        self.policy.save(draft, Position.of(manifest).contents, commit, copy=copy)
         self._under_way = save
 
     def _conclude(self, save: _Save, written: Written) -> None:

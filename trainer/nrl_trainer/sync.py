@@ -33,7 +33,7 @@ def method_for(spec: TrainingSpec) -> str:
 
 
 def takes_turns(spec: TrainingSpec) -> bool:
-    return not spec.cluster.rollout and not spec.rollout.max_staleness
+    return spec.has_ranks and not spec.cluster.rollout and not spec.rollout.max_staleness
 
 
 class WeightSync:

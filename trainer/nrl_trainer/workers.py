@@ -9,7 +9,6 @@ from nrl_api.assignment import TrainingAssignment
 from nrl_api.formats import in_bytes
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_pod.crew import Crew
 from nrl_trainer import placement
 from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.backends.protocol import BackendConfig
@@ -18,6 +17,7 @@ from nrl_trainer.devices import Precision
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.fleet import Fleet
 from nrl_trainer.generators import Generators
+from nrl_trainer.inquest import Inquest
 from nrl_trainer.placement import Placed
 from nrl_trainer.policy import Policy
 from nrl_trainer.pretrained import Pretrained
@@ -25,32 +25,40 @@ from nrl_trainer.rollouts import Rollouts
 from nrl_trainer.sync import WeightSync, takes_turns
 
 log = logging.getLogger(__name__)
-_IMPORTANCE_CAP = 2.0
-
-
-def place_ranks(spec: TrainingSpec) -> list[Placed]:
-    return placement.place(Rank, "trainer", spec.cluster.trainer, gpus_each=1)
 
 
 def start(
-    assignment: TrainingAssignment, model: Pretrained, placed: list[Placed], crew: Crew, say: Callable[[str], None]
-) -> tuple[Policy, Generators]:
+    assignment: TrainingAssignment,
+    model: Pretrained,
+    critic: Pretrained | None,
+    inquest: Inquest,
+    say: Callable[[str], None],
+) -> tuple[Policy | None, Generators | None]:
     """Leaves shared devices with the trainer."""
-    spec, ranks = assignment.spec, [each.actor for each in placed]
-    width, apart = spec.rollout.tensor_parallel, spec.cluster.rollout
-    own_copy = spec.model if spec.storage and spec.storage.uri and not assignment.local else None
+    spec, width, apart = assignment.spec, assignment.spec.rollout.tensor_parallel, assignment.spec.cluster.rollout
+    fetching = spec.storage and spec.storage.uri and not assignment.local
+    own_copies = [(each.source, each.commit) for each in (model, critic) if each and fetching]
 
     def prepare(actor: Any, title: str) -> Any:
-        return actor.prepare.remote(title, Path(assignment.door), own_copy, model.commit)
+        return actor.prepare.remote(title, Path(assignment.door), own_copies)
 
     def load(each: Placed) -> Any:
         return each.actor.start.remote(engine, each.gpus, each.threads, prepare(each.actor, "An engine"))
 
-    beside = [] if apart else placement.beside(Replica, placed, gpus_each=width)
+    if not spec.has_ranks:
+        alone = placement.place(Replica, "trainer", spec.cluster.trainer, gpus_each=width)
+        engine = engine_config(spec, model, _precision(spec, [each.actor for each in alone]))
+        gather(map(load, alone))
+        log.info("%s generates in %s", spec.rollout.engine, engine.precision)
+        return None, Generators(Rollouts([each.actor for each in alone]), None, None, say, engine.gpu)
+
+    inquest.ranks = placed = placement.place(Rank, "trainer", spec.cluster.trainer, gpus_each=1)
+    ranks = [each.actor for each in placed]
+    beside = placement.beside(Replica, placed, gpus_each=width) if spec.has_engines and not apart else []
     preparing = [prepare(rank, f"Rank {number}") for number, rank in enumerate(ranks)]
     precision = _precision(spec, ranks)
-    backend, engine = backend_config(spec, model, precision), engine_config(spec, model, precision)
-    fleet = Fleet(apart, width, Replica, load, crew) if apart else None
+    backend, engine = backend_config(spec, model, precision, critic), engine_config(spec, model, precision)
+    fleet = Fleet(apart, width, Replica, load, inquest.crew) if apart else None
     if fleet:
         fleet.tend()
     starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.takes_turns)]
@@ -59,15 +67,23 @@ def start(
     gather(preparing)
     joining = join(placed)
     loading = [rank.start.remote(backend, in_bytes(spec.rollout.weight_sync.bucket_size)) for rank in ranks]
-    shares = gather([*loading, *joining, *starting])[: len(ranks)]
+    policy = Policy(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)])
+    if not spec.has_engines:
+        log.info("%s computes in %s", spec.training.backend, precision)
+        return policy, None
     if fleet:
         fleet.muster()
 
     rollouts = fleet.rollouts if fleet else Rollouts([each.actor for each in beside])
-    if (count := len(rollouts.replicas)) > spec.training.batch_size:
+    if (count := len(rollouts.replicas)) > spec.training.batch_size and spec.data.train:
         log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, count)
     weights = WeightSync(spec, ranks, RunDirectory(assignment.run_directory).sync)
-    return Policy(backend, ranks, shares), Generators(rollouts, weights, fleet, say, engine.gpu)
+    log.info(
+        "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
+        *(spec.training.backend, precision, spec.rollout.engine, weights.method),
+        max(bucket.size for bucket in weights.buckets) / 2**20,
+    )
+    return policy, Generators(rollouts, weights, fleet, say, engine.gpu)
 
 
 def join(ranks: list[Placed]) -> list[Any]:
@@ -78,14 +94,17 @@ def join(ranks: list[Placed]) -> list[Any]:
     ]
 
 
-def backend_config(spec: TrainingSpec, model: Pretrained, precision: Precision) -> BackendConfig:
+def backend_config(
+    spec: TrainingSpec, model: Pretrained, precision: Precision, critic: Pretrained | None = None
+) -> BackendConfig:
     return BackendConfig(
         model_path=model.path,
         precision=precision,
         gpu=bool(spec.cluster.trainer.gpus),
         training=spec.training,
-        temperature=spec.rollout.temperature,
-        importance_cap=spec.algorithm.importance_cap or (_IMPORTANCE_CAP if spec.rollout.max_staleness else None),
+        lora=spec.model.lora,
+        has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
+        critic_path=critic.path if critic else None,
     )
 
 
@@ -105,8 +124,8 @@ def engine_config(spec: TrainingSpec, model: Pretrained, precision: Precision) -
     )
 
 
-def _precision(spec: TrainingSpec, ranks: list[Any]) -> Precision:
+def _precision(spec: TrainingSpec, actors: list[Any]) -> Precision:
     if spec.model.dtype != "auto":
         return spec.model.dtype
-    best = gather(rank.best_precision.remote(bool(spec.cluster.trainer.gpus)) for rank in ranks)
+    best = gather(actor.best_precision.remote(bool(spec.cluster.trainer.gpus)) for actor in actors)
     return "float32" if "float32" in best else "bfloat16"

@@ -54,6 +54,18 @@ def set_steps(optimizer: Optimizer, steps: int) -> None:
             group["step"] = steps
 
 
+def reset(optimizer: Optimizer) -> None:
+    for moment in moments([optimizer]):
+        moment.zero_()
+    set_steps(optimizer, 0)
+
+
+def set_rate(optimizers: Iterable[Optimizer], learning_rate: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+
+
 def clip(optimizers: Iterable[Optimizer], norm: float, limit: float) -> None:
     if not math.isfinite(norm):
         raise FloatingPointError(f"the gradient's norm is {norm}; the weights were not updated")

@@ -1,4 +1,4 @@
-"""Weights and Adam's moments in `torch.distributed.checkpoint`'s format, under their names in the model's files.
+"""Weights and Adam's moments in `torch.distributed.checkpoint`'s format, under their names in the models' files.
 
 Each rank writes and reads only its own pieces, and the files know nothing of the layout or the backend.
 """
@@ -35,32 +35,32 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from nrl_api.run_directory import Superseded
 from nrl_api.stored import StoredFile
-from nrl_trainer.backends import adam
 from nrl_trainer.backends.checkpoint_files import Files
-from nrl_trainer.backends.protocol import Backend, Commit, Part, Written
+from nrl_trainer.backends.protocol import Commit, Contents, Written
+from nrl_trainer.backends.trainee import Trainee
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
 from nrl_trainer.weights.pieces import Piece
 
 _Pieces = dict[MetadataIndex, Piece]
-_STATE: tuple[Part, ...] = ("weight", *adam.MOMENTS)
 _FILE_BYTES = 2**30
 
 
 class Writer:
     """Saves in a thread. All ranks make one together, and begin each save together."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._thread = backend, ThreadPoolExecutor(1, "checkpoint")
+    def __init__(self, trainee: Trainee) -> None:
+        self._trainee, self._thread = trainee, ThreadPoolExecutor(1, "checkpoint")
         # Of its own, or its messages would cross with those of training.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writing: Future[Written] | None = None
 
-    def begin(self, folder: Path, commit: Commit, *, copy: bool) -> None:
+    def begin(self, folder: Path, contents: Contents, commit: Commit, *, copy: bool) -> None:
         """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
         started = time.monotonic()
-        own = {index: piece for index, piece in _pieces(self._backend, _STATE).items() if not piece.duplicate}
+        own = {index: piece for index, piece in _pieces(self._trainee, contents).items() if not piece.duplicate}
         if copy:
             own = {index: replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for index, piece in own.items()}
+            self._trainee.settle()
         self._writing = self._thread.submit(self._write, own, folder, commit, started)
 
     def written(self, seconds: float) -> Written | None:
@@ -88,18 +88,15 @@ class Writer:
 
 
 @torch.no_grad()
-def load(backend: Backend, folder: Path, step: int | None) -> None:
-    """Without a `step` it takes only the weights, and Adam starts afresh."""
+def load(trainee: Trainee, folder: Path, contents: Contents) -> None:
     reader = FileSystemReader(".")
     reader.fs = Files(folder)
     try:
-        planner = _Loading(_pieces(backend, _STATE[:1] if step is None else _STATE))
+        planner = _Loading(_pieces(trainee, contents))
         state_dict_loader.load({}, storage_reader=reader, planner=planner)
     except CheckpointException as failure:  # It is no Exception, and would end the process.
         raise _first(failure) from None
-    backend.adopt_weights()
-    for optimizer in backend.optimizers:
-        adam.set_steps(optimizer, step or 0)
+    trainee.adopt(contents)
 
 
 def _first(failure: CheckpointException) -> BaseException:
@@ -107,10 +104,8 @@ def _first(failure: CheckpointException) -> BaseException:
     return error
 
 
-def _pieces(backend: Backend, parts: tuple[Part, ...]) -> _Pieces:
-    for optimizer in backend.optimizers:
-        adam.allocate(optimizer)
-    return {MetadataIndex(f"{part}/{each.name}", each.corner): each for part in parts for each in backend.pieces(part)}
+def _pieces(trainee: Trainee, contents: Contents) -> _Pieces:
+    return {MetadataIndex(each.name, each.corner): each for each in trainee.state(contents)}
 
 
 def _chunk(piece: Piece) -> ChunkStorageMetadata:

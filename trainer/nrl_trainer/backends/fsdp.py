@@ -9,15 +9,15 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends import adam
-from nrl_trainer.backends.objective import Objective
+from nrl_trainer.backends.outputs import of_whole_pack
 from nrl_trainer.backends.packed_model import PackedModel
-from nrl_trainer.backends.protocol import BackendConfig, Losses, Memory, Part
+from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, Term
 from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
 from nrl_trainer.samples import Sample
@@ -29,11 +29,12 @@ class FsdpBackend:
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
         self._device = device(config.gpu)
-        self._model = PackedModel(config.model_path, config.temperature)
+        self._model = PackedModel(config.model_path, critic=config.is_critic)
         self._stored = stored_weights(self._model.lm)
         self._context = config.training.parallelism.context
         self._sharing = dist.new_subgroups(self._context, timeout=COLLECTIVE_TIMEOUT)[0] if self._context > 1 else None
         self.share = dist.get_rank() // self._context
+        self.speaks = dist.get_rank() % self._context == 0
 
         if config.training.recompute_activations:
             for block in self._model.blocks():
@@ -53,16 +54,20 @@ class FsdpBackend:
         )
         self.optimizers: list[Optimizer] = [self._optimizer]
 
-    def backward(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Losses:
-        objective = Objective(reply_tokens, self._config.importance_cap, self._device)
-        for pack in packs:
+    def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
+        for at, pack in enumerate(packs):
             whole = Tokens.of(pack, self._device, total=self._context)
             tokens = whole.stretch(dist.get_rank() % self._context, self._context)
-            term = objective.term(self._model(tokens, self._sharing), tokens)
-            (term * dist.get_world_size()).backward()  # FSDP averages over ranks, where we need their sum.
-        return objective.total()
+            with torch.set_grad_enabled(backward):
+                loss = term(at, of_whole_pack(self._model(tokens, self._sharing, entropy), tokens, self._sharing))
+            if backward:
+                (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, where we need their sum.
+        for module in self._model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # Without a backward pass, some would keep what they have gathered.
 
-    def step(self) -> float:
+    def step(self, learning_rate: float) -> float:
+        adam.set_rate(self.optimizers, learning_rate)
         gradients = [parameter.grad for parameter in self._model.parameters() if parameter.grad is not None]
         norm: float = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor().item()
         adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)

@@ -1,13 +1,13 @@
 """What the loop needs of a training backend."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nrl_api.experiment import Training
+from nrl_api.experiment import Lora, Training
 from nrl_api.stored import StoredFile
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Sample
@@ -15,6 +15,8 @@ from nrl_trainer.weights.pieces import Piece
 
 # What there is of each weight, all in float32. The last two are Adam's.
 Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
+# A pack's term of the loss, from its index and a row for each own token: the log-prob and the entropy, or the value.
+Term = Callable[[int, Tensor], Tensor]
 # Makes a checkpoint whole, given its files.
 Commit = Callable[[dict[str, StoredFile]], None]
 
@@ -25,23 +27,28 @@ class BackendConfig:
     precision: Precision
     gpu: bool
     training: Training
-    temperature: float
-    importance_cap: float | None
+    lora: Lora | None = None
+    has_reference: bool = False
+    critic_path: str | None = None
+    is_critic: bool = False  # It gives values in place of log-probs.
 
 
 @dataclass(frozen=True)
-class Losses:
-    """Over the whole step, and the same on every rank."""
+class Tally:
+    """A rank's share of an update. Those of all ranks add up, but for the norm, which each has whole."""
 
-    loss: float
-    logprob_gap: float  # The mean distance between the engine's log-probs and ours.
-    capped_share: float
+    loss: float = 0.0
+    totals: dict[str, tuple[float, int]] = field(default_factory=dict)  # Each metric's sum and count.
+    grad_norm: float = 0.0
 
 
 @dataclass(frozen=True)
-class Update:
-    losses: Losses
-    grad_norm: float
+class Contents:
+    """What to save or load besides the policy's weights. A count of updates stands for Adam's state too."""
+
+    updates: int | None = None
+    critic_updates: int | None = None
+    reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,11 +73,15 @@ class Backend(Protocol):
 
     optimizers: list[Optimizer]
     share: int  # Which share of a batch this rank works on.
+    speaks: bool  # True on one rank of each share, among those that see its outputs.
 
-    def backward(self, packs: Sequence[Sequence[Sample]], reply_tokens: int) -> Losses:
-        """Leaves the gradient. Each share has as many packs as the others; `reply_tokens` counts the whole step."""
+    def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
+        """With `backward` it leaves the gradient of the terms' sum, by way of the entropies too with `entropy`.
 
-    def step(self) -> float:
+        Each share has as many packs as the others.
+        """
+
+    def step(self, learning_rate: float) -> float:
         """Applies the gradient, and returns its norm before clipping. Refuses one that is not finite."""
 
     def pieces(self, part: Part = "weight") -> list[Piece]:

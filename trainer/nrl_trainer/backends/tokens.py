@@ -14,12 +14,13 @@ class Tokens:
     """The tensors have an entry for each input."""
 
     lengths: list[int]  # Of the samples, always for the whole pack.
+    learned_count: int  # Likewise.
     inputs: Tensor
     positions: Tensor
-    learned: Tensor  # Whether the input is followed by a token of the reply. Only then do the next three count.
+    learned: Tensor  # Whether one of the reply's own tokens follows. Only then do the next three count.
     targets: Tensor
-    advantages: Tensor
-    sampled: Tensor  # The engine's log-prob.
+    temperatures: Tensor
+    places: Tensor  # Among the learned tokens of the whole pack.
 
     @classmethod
     def of(cls, pack: Sequence[Sample], device: torch.device, each: int = 1, total: int = 1) -> "Tokens":
@@ -28,22 +29,21 @@ class Tokens:
         if rest := -sum(lengths) % total if pack else total:
             lengths.append(rest)
         inputs, targets = torch.zeros(2, sum(lengths), dtype=torch.long)
-        advantages, sampled = torch.zeros(2, sum(lengths))
+        temperatures = torch.ones(sum(lengths))
         learned, start = torch.zeros(sum(lengths), dtype=torch.bool), 0
         for sample, length in zip(pack, lengths, strict=False):
             end, reply = start + len(sample) - 1, sample.reply
             inputs[start:end] = torch.tensor(sample.prompt + reply.tokens[:-1])
             span = slice(end - len(reply.tokens), end)
-            learned[span], advantages[span] = True, sample.advantage
-            targets[span], sampled[span] = torch.tensor(reply.tokens), torch.tensor(reply.logprobs)
+            learned[span] = True if reply.own is None else torch.tensor(reply.own)
+            targets[span], temperatures[span] = torch.tensor(reply.tokens), reply.temperature
             start += length
         positions = torch.cat([torch.arange(length) for length in lengths])
-        return cls(
-            lengths, *(tensor.to(device) for tensor in (inputs, positions, learned, targets, advantages, sampled))
-        )
+        tensors = (inputs, positions, learned, targets, temperatures, learned.cumsum(0) - 1)
+        return cls(lengths, int(learned.sum()), *(tensor.to(device) for tensor in tensors))
 
     def __getitem__(self, index: slice | Tensor) -> "Tokens":
-        return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[1:]})
+        return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[2:]})
 
     def stretch(self, rank: int, ranks: int) -> "Tokens":
         """One of `ranks` equal stretches."""

@@ -66,7 +66,11 @@ class Need:
 
 def trainer(spec: TrainingSpec, shape: Shape) -> Need:
     state, passing = _megatron(spec, shape) if spec.training.backend == "megatron" else _fsdp(spec, shape)
-    return Need(state, state + passing + _activations(spec, shape) + _OVERHEAD)
+    # A critic is taken to be of the policy's size. Offloaded, the two take turns, as do Adam's moments and activations.
+    offload, passing = spec.training.offload, passing + _activations(spec, shape)
+    state *= 2 if spec.algorithm.has_critic and not offload else 1
+    moments = 8 * shape.parameters / spec.cluster.trainer.ranks if offload else 0
+    return Need(state, state + max(0, passing - moments) + _OVERHEAD)
 
 
 def engine(spec: TrainingSpec, shape: Shape) -> Need:
@@ -123,7 +127,9 @@ def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
 def _activations(spec: TrainingSpec, shape: Shape) -> float:
     """Stages save nothing here: the first has as many passes under way as there are stages."""
     training, layout = spec.training, spec.training.parallelism
-    samples = math.ceil(training.batch_size * spec.algorithm.group_size / spec.data_ranks)
+    samples = math.ceil(
+        training.batch_size * (2 if spec.algorithm.name == "dpo" else spec.algorithm.samples_a_row) / spec.data_ranks
+    )
     pack = min(max(training.max_tokens_per_device * layout.context, shape.length), samples * shape.length)
     layer = 8 * shape.hidden + 2 * shape.queries + 2 * shape.key_heads * shape.head + 4 * shape.units
     kept = len(shape.dense) * shape.hidden + layer if training.recompute_activations else len(shape.dense) * layer

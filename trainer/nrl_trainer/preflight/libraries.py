@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nrl_api.code_folder import PACKAGES
 from nrl_api.data import BUILTIN, JSONL_SUFFIXES
-from nrl_api.spec import Spec
+from nrl_api.spec import Spec, TrainingSpec
 
 _PIN = re.compile(r"([\w.-]+)(?:\[[\w,]+\])?(==|>=)([\w.]+)\s*;.*extra == .trainer.")
 
@@ -79,13 +79,13 @@ TRANSFORMER_ENGINE = Library(
 
 
 def needed(spec: Spec) -> list[Library]:
-    if not spec.data:
+    if not isinstance(spec, TrainingSpec):
         return [RAY]
-    path, megatron = spec.data.train.path, spec.training.backend == "megatron"
+    paths, megatron = [each.path for each in spec.data.sets.values()], spec.training.backend == "megatron"
     some = {
-        DATASETS: not (path.startswith(BUILTIN) or path.endswith(JSONL_SUFFIXES) or Path(path).is_file()),
-        MATH_VERIFY: any(reward.name == "math" for reward in spec.rewards or ()),
-        VLLM: spec.rollout.engine == "vllm",
+        DATASETS: not all(p.startswith(BUILTIN) or p.endswith(JSONL_SUFFIXES) or Path(p).is_file() for p in paths),
+        MATH_VERIFY: any(reward.name == "math" for rewards in spec.reward_lists.values() for reward in rewards),
+        VLLM: spec.rollout.engine == "vllm" and spec.has_engines,
         MEGATRON: megatron,
         TRANSFORMER_ENGINE: megatron and spec.training.parallelism.context > 1,
     }

@@ -55,11 +55,11 @@ def require_fit(spec: TrainingSpec, config: Any, shape: Shape, gpus: Mapping[str
 
 def _uses(spec: TrainingSpec) -> Iterator[_Use]:
     trainer, apart = spec.cluster.trainer, spec.cluster.rollout
-    if trainer.gpus:
+    if trainer.gpus and spec.learns:
         yield _Use("trainer", "the trainer", footprint.trainer, _for_the_trainer)
-    if (apart or trainer).gpus:
+    if (apart or trainer).gpus and spec.has_engines:
         yield _Use("rollout" if apart else "trainer", "an engine", footprint.engine, _for_an_engine)
-    if trainer.gpus and not apart:
+    if trainer.gpus and not apart and spec.has_engines and spec.has_ranks:
         yield _Use("trainer", "the weight sync", footprint.sync, _for_the_sync)
 
 

@@ -1,7 +1,8 @@
 """Reads as much of a model as can be read, and checks each part by itself."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nrl_api.errors import UserError
 from nrl_api.spec import TrainingSpec
@@ -13,49 +14,69 @@ from nrl_trainer.preflight.footprint import Shape
 if TYPE_CHECKING:
     from nrl_trainer.pretrained import Pretrained
 
-_NAME = "spec.model.name"
+_NAME, _CRITIC = "spec.model.name", "spec.algorithm.critic.model"
+T = TypeVar("T")
 
 
 class ModelParts:
     """A part is None until it has passed."""
 
-    def __init__(self, spec: TrainingSpec, findings: Findings) -> None:
-        self._spec, self._findings = spec, findings
+    def __init__(self, spec: TrainingSpec, findings: Findings, field: str = _NAME) -> None:
+        self._spec, self._findings, self._field = spec, findings, field
         self._config: Any = None
         self._splits = False  # Whether the layout fits the model.
         self.tokenizer: Any = None
+        self.context: int | None = None
         self.length: int | None = None
         self.model: Pretrained | None = None
         self.fingerprint: str | None = None  # Needs the weights.
+
+    @classmethod
+    def of_the_critic(cls, spec: TrainingSpec, findings: Findings) -> "ModelParts | None":
+        """If it is another model than the policy."""
+        if not (spec.learns and (name := spec.algorithm.critic.model)):
+            return None
+        model = spec.model.model_copy(update={"name": name, "revision": spec.algorithm.critic.revision, "lora": None})
+        return cls(spec.model_copy(update={"model": model}), findings, _CRITIC)
 
     def read(self, commit: str | None) -> None:
         """Downloads no weights, which can take an hour to come. Those of a folder are there to be checked."""
         from nrl_trainer import pretrained
 
-        spec, check = self._spec, self._findings.check
-        if not (path := check(_NAME, lambda: pretrained.fetch(spec.model, commit, weights=False))):
+        spec, check = self._spec, self._check
+        if not (path := check(lambda: pretrained.fetch(spec.model, commit, weights=False))):
             return
-        self._config = config = check(_NAME, lambda: pretrained.read_config(spec.model, path))
+        self._config = config = check(lambda: pretrained.read_config(spec.model, path))
         if not Path(path, "config.json").is_file():
             return  # It is no model at all.
-        self.tokenizer = check(_NAME, lambda: pretrained.read_tokenizer(spec.model, path))
+        self.tokenizer = check(lambda: pretrained.read_tokenizer(spec.model, path))
         if config is None:
             return
-        if problems := layout.model_problems(spec, config):
+        if problems := layout.model_problems(spec, config, with_engines=self._field == _NAME):
             self._findings.add(UserError(*problems))
-        self._splits = not problems
-        self.length = check(_NAME, lambda: pretrained.longest_sample(spec, config))
+        self._splits, self.context = not problems, pretrained.context_of(config)
+        self.length = check(lambda: pretrained.longest_sample(spec, config))
         if self.length and self.tokenizer is not None:
-            self.model = check(_NAME, lambda: pretrained.Pretrained.of(spec, path, config, self.tokenizer))
+            self.model = check(lambda: pretrained.Pretrained.of(spec, path, config, self.tokenizer))
         if Path(spec.model.name).is_dir():
-            check(_NAME, lambda: self._check_weights(path))
+            check(lambda: self._check_weights(path))
+
+    def require_the_tokens_of(self, policy: "ModelParts") -> None:
+        if not (self.model and policy.model):
+            return
+        if self.model.vocabulary != policy.model.vocabulary:
+            self._findings.add(UserError(f"{self._field}: its tokenizer is not the policy's; name one of that family"))
+        elif self.model.max_length < policy.model.max_length:
+            self._findings.add(UserError(f"{self._field}: its {self.context} tokens of context are too few"))
 
     def download(self) -> None:
         """The commit whose config was checked, also if the branch has moved since."""
         from nrl_trainer import pretrained
 
         assert self.model, "the other parts come first"
-        self._check_weights(pretrained.fetch(self._spec.model, self.model.commit, weights=True))
+        commit = self.model.commit
+        self._check(lambda: self._check_weights(pretrained.fetch(self._spec.model, commit, weights=True)))
+        self._findings.conclude()
 
     def estimate_memory(self, *, local: bool) -> None:
         cluster, check = self._spec.cluster, self._findings.check
@@ -66,6 +87,21 @@ class ModelParts:
                 "the estimate of GPU memory", lambda: memory.require_fit(self._spec, self._config, self._shape(), sizes)
             )
 
+    def _check(self, run: Callable[[], T]) -> T | None:
+        def under_its_own_name() -> T:
+            try:
+                return run()
+            except UserError as error:
+                if self._field == _NAME:
+                    raise
+                lines = (
+                    line.replace(_NAME, _CRITIC).replace("spec.model.", "spec.algorithm.critic.")
+                    for line in error.problems
+                )
+                raise UserError(*lines) from error.__cause__
+
+        return self._findings.check(self._field, under_its_own_name)
+
     def _shape(self) -> Shape:
         from nrl_trainer import pretrained
 
@@ -74,5 +110,5 @@ class ModelParts:
     def _check_weights(self, path: str) -> None:
         from nrl_trainer import pretrained
 
-        pretrained.require_weights(self._spec, self._config, Path(path))
+        pretrained.require_weights(self._spec, self._config, Path(path), with_head=self._field == _NAME)
         self.fingerprint = self.model.fingerprint() if self.model else None

@@ -30,13 +30,20 @@ def usable(directory: RunDirectory, name: str, uid: str | None) -> RunDirectory:
 
 
 def origin(directory: RunDirectory | None, spec: TrainingSpec) -> Origin | None:
-    """Without a run directory, `resumeFrom` can still be looked at."""
+    """Without a run directory, `resumeFrom` can still be looked at. Of a run to evaluate, its newest stands for all."""
+    if spec.evaluation.run:
+        return Origin(resume.whole_of(spec.evaluation.run, "spec.evaluation.run")[0], foreign=True, weights_only=True)
     with tempfile.TemporaryDirectory() as empty:
         return next(resume.origins(directory or RunDirectory(empty), spec), None)
 
 
-def require_fit(origin: Origin, spec: TrainingSpec, model_files: str | None, rows: str | None) -> None:
-    """A fingerprint that is not known counts as unchanged."""
-    then, now = origin.stored.manifest.identity, resume.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN)
-    known = {name: then.get(name) if value == _UNKNOWN else value for name, value in now.items()}
-    resume.require_fit(origin, known, spec.training.steps)
+def require_fit(
+    origin: Origin | None, spec: TrainingSpec, model_files: str | None, rows: str | None, steps: int | None
+) -> None:
+    """What is not known counts as unchanged."""
+    if origin:
+        then = origin.stored.manifest.identity
+        now = resume.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN, buffer=None)
+        resume.require_fit(
+            origin, {name: then.get(name) if new == _UNKNOWN else new for name, new in now.items()}, steps
+        )

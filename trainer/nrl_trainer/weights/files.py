@@ -24,8 +24,11 @@ class Files:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    def holds(self, name: str, shape: Shape) -> bool:
+        return name in self and tuple(self._slices(name).get_shape()) == shape
+
     def require(self, name: str, shape: Shape) -> None:
-        if name not in self or tuple(self._slices(name).get_shape()) != shape:
+        if not self.holds(name, shape):
             raise UserError(
                 f"spec.model.name: its files lack {name} in the shape {list(shape)}, which its config.json calls for"
             )

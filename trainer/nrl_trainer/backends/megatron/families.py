@@ -37,6 +37,7 @@ def _expert(ours: str, split: Split, *theirs: str) -> Rule:
 _LLAMA = (
     Rule("embedding.word_embeddings.weight", ("model.embed_tokens.weight",), Split.VOCABULARY),
     Rule("output_layer.weight", ("{head}.weight",), Split.VOCABULARY),
+    Rule("score.weight", ("score.weight",), Split.NONE),  # A critic's.
     Rule("decoder.final_norm.weight", ("model.norm.weight",), Split.NONE),
     _layer("input_layernorm.weight|self_attention.linear_qkv.layer_norm_weight", Split.NONE, "input_layernorm.weight"),
     _layer("self_attention.linear_qkv.weight", Split.HEADS, *(f"self_attn.{part}_proj.weight" for part in "qkv")),

@@ -52,6 +52,8 @@ def build(model: Any, config: BackendConfig) -> Any:
     built.rotary_pos_emb = rope = layers.Rope(model, device(config.gpu))
     for layer in built.decoder.layers[::2]:
         layer.self_attention._yarn_concentration_factor = rope.scale
+    if config.is_critic and parallel_state.is_pipeline_last_stage():
+        built.score = torch.nn.Linear(model.hidden_size, 1, bias=False)
     for parameter in built.parameters():
         parameter.data = parameter.data.to(device(config.gpu), DTYPES[config.precision]).zero_()
     return built

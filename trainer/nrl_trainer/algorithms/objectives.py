@@ -1,0 +1,169 @@
+"""What the ranks minimise. Each turns a pack's outputs into its term of the update's loss, and into tallies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nrl_api.algorithm import Algorithm
+from nrl_trainer.algorithms import losses
+from nrl_trainer.algorithms.parts import Part
+from nrl_trainer.samples import Sample
+
+# By a metric's name, the values whose mean over the whole update it is.
+Tallies = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A sample and what is known of it. The lists have an entry for each of the reply's own tokens."""
+
+    sample: Sample
+    weight: float = 0.0  # Of each token's loss, or of a pair's.
+    advantages: list[float] | None = None  # A demonstration has none.
+    old: list[float] | None = None  # What the model gave before the step's first update. None is what it gives now.
+    reference: list[float] | None = None
+    returns: list[float] | None = None
+    source: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+
+class Objective(Protocol):
+    @property
+    def learns_entropy(self) -> bool: ...
+
+    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        """`outputs` has a row for each own token: its log-prob and entropy, or the critic's value."""
+
+
+@dataclass(frozen=True)
+class Imitation:
+    loss: Part = Part("likelihood", losses.likelihood)  # noqa: RUF009 - frozen
+    learns_entropy = False
+
+    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        logprobs, entropies = outputs.unbind(1)
+        each = _shaped(self.loss, logprobs, logprobs=logprobs, lengths=_lengths(pack))
+        tallies = {"entropy": entropies} | _by_source(pack, each.split(_lengths(pack)))
+        return _weighted(each, pack), tallies
+
+
+@dataclass(frozen=True)
+class Preference:
+    """A chosen side is followed by its rejected one."""
+
+    algorithm: Algorithm
+    loss: Part
+    learns_entropy = False
+
+    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.reference)).split(_lengths(pack))
+        chosen, rejected = torch.stack([side.sum() for side in ratios]).view(-1, 2).unbind(1)
+        beta, smoothing = self.algorithm.beta, self.algorithm.label_smoothing
+        each = _shaped(self.loss, chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing)
+        # A tie counts half, so that a model which equals its reference is at chance.
+        tallies = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
+        weights = each.new_tensor([lesson.weight for lesson in pack[::2]])
+        return (each * weights).sum(), tallies | _by_source(pack[::2], each.split(1))
+
+
+@dataclass(frozen=True)
+class Reinforcement:
+    """An expert's demonstrations may be among the replies."""
+
+    algorithm: Algorithm
+    loss: Part
+    kl: Part
+    importance_cap: float | None
+
+    @property
+    def learns_entropy(self) -> bool:
+        return self.algorithm.entropy_bonus > 0
+
+    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        sampled = _column(outputs, pack, lambda lesson: lesson.advantages is not None).bool()
+        total, tallies = outputs.new_zeros(()), {}
+        if replies := [lesson for lesson in pack if lesson.advantages is not None]:
+            total, tallies = self._of_replies(outputs[sampled], replies)
+        if shown := [lesson for lesson in pack if lesson.advantages is None]:
+            tallies["expertLoss"] = each = losses.likelihood(outputs[~sampled, 0])
+            total = total + _weighted(each, shown)
+        return total, tallies
+
+    def _of_replies(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        (logprobs, entropies), algorithm, clip = outputs.unbind(1), self.algorithm, self.algorithm.clip
+        old = logprobs.detach() if pack[0].old is None else _column(outputs, pack, lambda lesson: lesson.old)
+        each = _shaped(
+            self.loss,
+            logprobs,
+            logprobs=logprobs,
+            old_logprobs=old,
+            advantages=_column(outputs, pack, lambda lesson: lesson.advantages),
+            lengths=_lengths(pack),
+            clip_low=clip.low,
+            clip_high=clip.high,
+        )
+        drift = old - _column(outputs, pack, lambda lesson: lesson.sample.reply.own_logprobs)
+        ratios = (logprobs - old).exp()
+        tallies = {"entropy": entropies, "logprobGap": drift.abs(), "cappedShare": torch.zeros_like(drift)}
+        tallies["clipShare"] = (ratios < 1 - clip.low) | (ratios > 1 + clip.high)
+        if self.importance_cap:
+            weights = losses.truncated_weights(drift, self.importance_cap)
+            each, tallies["cappedShare"] = each * weights, weights == self.importance_cap
+        if algorithm.kl.coefficient and not algorithm.kl.in_reward:
+            reference = _column(outputs, pack, lambda lesson: lesson.reference)
+            tallies["kl"] = _shaped(self.kl, logprobs, logprobs=logprobs, reference_logprobs=reference)
+            each = each + algorithm.kl.coefficient * tallies["kl"]
+        if algorithm.entropy_bonus:
+            each = each - algorithm.entropy_bonus * entropies
+        return _weighted(each, pack), tallies
+
+
+@dataclass(frozen=True)
+class Valuation:
+    clip: float
+    learns_entropy = False
+
+    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+        old, returns = _column(outputs, pack, lambda each: each.old), _column(outputs, pack, lambda each: each.returns)
+        return _weighted(losses.clipped_value(outputs[:, 0], old, returns, self.clip), pack), {"value": outputs[:, 0]}
+
+
+def _lengths(pack: Sequence[Lesson]) -> list[int]:
+    return [lesson.sample.reply.own_count for lesson in pack]
+
+
+def _column(like: Tensor, pack: Sequence[Lesson], of: Callable[[Lesson], list[float] | float | None]) -> Tensor:
+    """A lesson's one number stands for each of its tokens."""
+    lists = (
+        found if isinstance(found, list) else [found] * length
+        for found, length in zip(map(of, pack), _lengths(pack), strict=True)
+    )
+    return like.new_tensor(list(chain.from_iterable(lists)))
+
+
+def _weighted(each: Tensor, pack: Sequence[Lesson]) -> Tensor:
+    return (each * _column(each, pack, lambda lesson: lesson.weight)).sum()
+
+
+def _shaped(part: Part, like: Tensor, **offered: object) -> Tensor:
+    """A loss of another shape would broadcast, and one without a gradient would train nothing, both in silence."""
+    result = part(**offered)
+    if not isinstance(result, Tensor) or result.shape != like.shape:
+        raise part.wrong(f"a tensor of the shape {list(like.shape)}", result)
+    if like.requires_grad and not result.requires_grad:
+        raise part.wrong("a tensor that has a gradient", result)
+    return result
+
+
+def _by_source(pack: Sequence[Lesson], each: Sequence[Tensor]) -> Tallies:
+    found: dict[str, list[Tensor]] = {}
+    for lesson, values in zip(pack, each, strict=True):
+        if lesson.source:
+            found.setdefault(f"source/{lesson.source}/loss", []).append(values)
+    return {name: torch.cat(values) for name, values in found.items()}

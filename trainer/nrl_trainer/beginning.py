@@ -1,0 +1,157 @@
+"""Starts an attempt's workers, and brings them to where the run stands."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ray import cloudpickle
+
+from nrl_api.assignment import TrainingAssignment
+from nrl_api.channel import Channel
+from nrl_api.checkpoints import Stored
+from nrl_api.errors import UserError
+from nrl_api.run_directory import RunDirectory
+from nrl_api.spec import TrainingSpec
+from nrl_api.stored import RunRecord
+from nrl_trainer import resume, workers
+from nrl_trainer.algorithms.lessons import Limit
+from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.checks import Inputs
+from nrl_trainer.explorer import Explorer
+from nrl_trainer.generators import Generators
+from nrl_trainer.inquest import Inquest
+from nrl_trainer.journal import Journal
+from nrl_trainer.learner import Learner
+from nrl_trainer.policy import Policy
+from nrl_trainer.position import Position
+from nrl_trainer.report import Report
+from nrl_trainer.resume import Origin
+from nrl_trainer.rewards import services
+from nrl_trainer.run import Run
+from nrl_trainer.sampler import OneTurn, Sampler
+from nrl_trainer.saving import Saver
+from nrl_trainer.watch import Watch
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def using(directory: RunDirectory) -> Iterator[None]:
+    """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot use the run directory {directory.path}: {error}") from error
+
+
+def begin(
+    assignment: TrainingAssignment,
+    channel: Channel,
+    watch: Watch,
+    report: Report,
+    inputs: Inputs,
+    record: RunRecord,
+    inquest: Inquest,
+) -> Run:
+    spec, number, directory = assignment.spec, assignment.attempt, RunDirectory(assignment.run_directory)
+    loaded = [name for name, has in (("the trainer", spec.has_ranks), ("the engines", spec.has_engines)) if has]
+    report.doing(f"Loading the model into {' and '.join(loaded)}")
+    while not inquest.crew.is_supplied():
+        time.sleep(0.1)
+    policy, engines = workers.start(assignment, inputs.model, inputs.critic, inquest, report.doing)
+    explorer = _explorer(assignment, inputs, engines, inquest, watch, report) if engines else None
+    learner = _learner(spec, inputs, policy) if policy else None
+
+    origin = resume.first_intact(directory, spec, policy.damaged_files) if policy else None
+    position = _restore(spec, inputs, policy, origin, report) if policy else Position()
+    if spec.mode == "generate" and (rows := directory.metrics()):
+        seconds = sum(row["stepSeconds"] for row in rows)
+        position = Position(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
+        resume.require_steps(inputs.steps, position.step)
+    report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
+    report.checkpoints()
+    resume.begin(directory, record, number, position.step, origin)
+    if spec.learns:
+        resume.rewind(directory, position.step, origin)
+    elif spec.mode == "generate":
+        directory.rewind(position.step)
+    journal = Journal(directory, number, directory.metrics(), directory.evaluations())
+    if inputs.buffer and spec.mode != "learn":
+        inputs.buffer.begin(inputs.model.vocabulary, position.step)
+
+    borrowed, saver = bool(origin and origin.foreign), None
+    if policy and spec.learns:
+        saved = None if borrowed else position.step
+        saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, saved)
+    run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver)
+    if saver:
+        with using(directory):
+            run.write_model_files(directory.model_files)
+    watch.advance()
+    report.begin(position.step, journal.rows, journal.evaluations, position.trained_seconds)
+    if saver and borrowed:
+        run.save(wait=False)  # The other run may prune its own.
+    return run
+
+
+def load_weights(spec: TrainingSpec, policy: Policy, stored: Stored) -> None:
+    """To measure them, against the reference that they were trained with."""
+    policy.load(
+        stored.folder, Contents(reference=spec.algorithm.has_reference and stored.manifest.reference == "stored")
+    )
+
+
+def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin | None, report: Report) -> Position:
+    algorithm, fresh = spec.algorithm, Position(critic_updates=0 if spec.algorithm.has_critic else None)
+    if not origin:
+        return fresh
+    resume.require_fit(origin, inputs.identity(), inputs.steps)
+    where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {origin.step}"
+    report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
+    if not spec.learns:
+        load_weights(spec, policy, origin.stored)
+        return fresh
+    position = replace(fresh, reference=None) if origin.weights_only else Position.of(origin.stored.manifest)
+    if origin.foreign:
+        position.trained_seconds = 0
+    if position.reference == "stored" and not algorithm.has_reference:
+        position.reference = None
+    policy.load(origin.stored.folder, Contents() if origin.weights_only else position.contents)
+    if algorithm.has_reference and not position.reference:
+        log.info("The weights that this attempt begins with are the reference")
+        policy.become_the_reference()
+        position.reference = "stored"
+    return position
+
+
+def _explorer(
+    assignment: TrainingAssignment, inputs: Inputs, engines: Generators, inquest: Inquest, watch: Watch, report: Report
+) -> Explorer:
+    spec = assignment.spec
+    services.start(assignment, inputs.scorer, inquest.crew, report.doing)
+    sampler: Sampler = OneTurn(engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix)
+    if inputs.workflow:
+        from nrl_trainer.workflows import Episodes
+
+        sampler = Episodes(inputs.workflow, spec, engines.rollouts, inputs.data.chat, inputs.model.max_length)
+    return Explorer(spec, engines, sampler, inputs.scorer, watch)
+
+
+def _learner(spec: TrainingSpec, inputs: Inputs, policy: Policy) -> Learner:
+    if spec.algorithm.functions:
+        _send_by_value(inputs.project)
+    whole = bool(spec.workflow) or not spec.algorithm.is_online
+    limit = Limit(inputs.model.max_length if whole else spec.rollout.max_new_tokens, whole)
+    return Learner(spec, inputs.parts, policy, limit, inputs.steps)
+
+
+def _send_by_value(project: Path) -> None:
+    """The trainer's pods do not have the project, so a loss travels with all that it uses from there."""
+    for name, module in list(sys.modules.items()):
+        top, file = project / name.partition(".")[0], Path(vars(module).get("__file__") or "/")
+        if file.is_relative_to(top) or file == top.with_suffix(".py"):
+            cloudpickle.register_pickle_by_value(module)

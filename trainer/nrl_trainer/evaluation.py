@@ -1,0 +1,68 @@
+"""Measures the weights on the held-out sets."""
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean
+
+from nrl_api.data import EvalSet
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import metrics
+from nrl_trainer.data.sets import DataSets
+from nrl_trainer.explorer import Explorer
+from nrl_trainer.learner import Learner
+from nrl_trainer.sampler import Order
+from nrl_trainer.stopwatch import Stopwatch
+from nrl_trainer.watch import Watch
+
+_AT_ONCE = 1024  # Replies or rows. Between two such parts the run can stop, and memory stays bounded.
+
+
+@dataclass
+class Evaluator:
+    spec: TrainingSpec
+    data: DataSets
+    explorer: Explorer | None
+    learner: Learner | None
+    watch: Watch
+    busy: bool = False  # While the ranks work for it. Stays true after a failure.
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for held_out in self.spec.data.eval or ():
+            clock = Stopwatch(self.watch, f"the evaluation of step {step} on {held_out.name}")
+            results = self._sampled(held_out, step, clock) if self.explorer else self._studied(held_out, clock)
+            found |= {f"eval/{held_out.name}/{name}": value for name, value in results.items()}
+        if self.explorer:
+            self.explorer.engines.make_way()
+        return found
+
+    def _sampled(self, held_out: EvalSet, step: int, clock: Stopwatch) -> dict[str, float]:
+        """Each evaluation has the same seeds, so that less of a change is luck."""
+        assert self.explorer
+        rows, samples, groups = self.data.eval_prompts[held_out.name], held_out.samples or 1, []
+        for start in range(0, len(rows), size := max(1, _AT_ONCE // samples)):
+            prompts, seed = rows.take(start, min(size, len(rows) - start)), (self.spec.training.seed, "eval", start)
+            groups += self.explorer.measure(Order(prompts, samples, seed, held_out.temperature), step, clock)
+        bar = 1 if held_out.pass_reward is None else held_out.pass_reward
+        counts = [(len(group.rewards), sum(reward >= bar for reward in group.rewards)) for group in groups]
+        return (
+            metrics.of_groups(groups, self.spec)
+            | {f"pass@{k}": fmean(metrics.pass_at(k, *count) for count in counts) for k in metrics.ks_of(held_out)}
+            | {"rewardErrors": len(rows) * samples - sum(count for count, _ in counts)}
+        )
+
+    def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
+        assert self.learner
+        rows, sums, total = self.data.eval_examples[held_out.name], Counter[str](), 0
+        by_token = self.spec.algorithm.name == "sft" and self.spec.algorithm.aggregation == "token-mean"
+        for start in range(0, len(rows), size := min(_AT_ONCE, 4 * self.spec.training.batch_size)):
+            self.watch.check()
+            examples = rows.take(start, min(size, len(rows) - start))
+            with clock.phase("score"):
+                self.busy = True
+                update = self.learner.study(examples, rate=None)
+                self.busy = False
+            weight = sum(each.samples[0].reply.own_count for each in examples) if by_token else len(examples)
+            sums.update({name: weight * value for name, value in ({"loss": update.loss} | update.means).items()})
+            total += weight
+        return {name: value / total for name, value in sums.items()}

@@ -1,0 +1,121 @@
+"""Applies the algorithm to a batch."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import metrics
+from nrl_trainer.algorithms import aggregation, lessons, schedule
+from nrl_trainer.algorithms.lessons import Limit, Unit
+from nrl_trainer.algorithms.objectives import Imitation, Lesson, Preference, Reinforcement, Valuation
+from nrl_trainer.algorithms.parts import Part, Parts
+from nrl_trainer.experience import Example, Group
+from nrl_trainer.policy import Policy, Update
+from nrl_trainer.position import Position
+from nrl_trainer.samples import derive_seed
+
+_IMPORTANCE_CAP = 2.0
+_TOKEN_MEAN = Part("token-mean", aggregation.token_mean)
+
+
+@dataclass(frozen=True)
+class Learner:
+    spec: TrainingSpec
+    parts: Parts
+    policy: Policy
+    limit: Limit
+    steps: int  # With the warm-up's.
+
+    def learn(self, groups: Sequence[Group], examples: Sequence[Example], position: Position) -> dict[str, float]:
+        """Takes the step after `position`, and counts its updates there."""
+        warm_up, training = self.spec.warm_up, self.spec.training
+        before = warm_up.steps if warm_up else 0
+        step = position.step + 1 - before
+        rate = schedule.learning_rate(training, step, self.steps - before)
+        if warm_up and step <= 0:
+            rate = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
+            update = self.policy.learn(self._weighed(self._units(examples), _TOKEN_MEAN), Imitation(), rate)
+        elif not groups:
+            update = self.study(examples, rate)
+        else:
+            return self._reinforce(groups, examples, position, step, rate)
+        position.updates += 1
+        return _summary([update], rate)
+
+    def study(self, examples: Sequence[Example], rate: float | None) -> Update:
+        """SFT or DPO. Without a `rate` it only measures."""
+        units = self._units(examples)
+        if self.spec.algorithm.name == "sft":
+            return self.policy.learn(self._weighed(units, self.parts.aggregation), Imitation(self.parts.loss), rate)
+        sides = [lesson for unit in units for lesson in unit]
+        reference = self.policy.read([side.sample for side in sides], "reference", together=2)
+        pairs = [replace(side, weight=1 / len(units), reference=r) for side, r in zip(sides, reference, strict=True)]
+        return self.policy.learn(pairs, Preference(self.spec.algorithm, self.parts.loss), rate, together=2)
+
+    def _reinforce(
+        self, groups: Sequence[Group], examples: Sequence[Example], position: Position, step: int, rate: float
+    ) -> dict[str, float]:
+        algorithm, shown = self.spec.algorithm, self._units(examples)
+        course = lessons.course(groups, algorithm, self.parts, self.limit, self.policy.read)
+        expert = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
+        waiting = step <= algorithm.critic.warm_up_steps
+        # Where nothing else is left, one lesson still runs, so that the log-prob gap is measured.
+        idle = Lesson(sample := groups[0].episodes[0].samples[0], advantages=[0.0] * sample.reply.own_count)
+        updates, valuations = [], []
+        for chosen, share in self._mini_batches(len(course.policy), position.step):
+            if critic := [course.critic[at] for at in chosen if course.critic]:
+                taught, valuation = (
+                    self._weighed(critic, self.parts.aggregation),
+                    Valuation(algorithm.critic.value_clip),
+                )
+                valuations.append(self.policy.learn(taught, valuation, algorithm.critic.learning_rate, which="critic"))
+            taught = self._weighed([course.policy[at] for at in chosen], self.parts.aggregation, 1 - expert)
+            taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, reference=idle.advantages)]
+            taught += self._weighed(shown[share], _TOKEN_MEAN, expert)
+            updates.append(self.policy.learn(taught, self.reinforcement(), None if waiting else rate))
+        position.updates += 0 if waiting else len(updates)
+        found = _summary(updates, 0 if waiting else rate) | course.metrics
+        if valuations:
+            position.critic_updates = (position.critic_updates or 0) + len(valuations)
+            critic_found = _summary(valuations, 0)
+            found |= {"value": critic_found["value"], "valueLoss": critic_found["loss"]}
+            found["valueGradNorm"] = critic_found["gradNorm"]
+        return found
+
+    def reinforcement(self) -> Reinforcement:
+        off_policy = self.spec.rollout.max_staleness or self.spec.mode == "learn"
+        cap = self.spec.algorithm.importance_cap or (_IMPORTANCE_CAP if off_policy else None)
+        return Reinforcement(self.spec.algorithm, self.parts.loss, self.parts.kl, cap)
+
+    def _teaches(self, lesson: Lesson) -> bool:
+        """Without an advantage a reply adds only to the counts, unless some term does not depend on that."""
+        algorithm = self.spec.algorithm
+        others = algorithm.entropy_bonus or (algorithm.kl.coefficient and not algorithm.kl.in_reward)
+        return bool(others or "loss" in algorithm.functions or any(lesson.advantages or ()))
+
+    def _mini_batches(self, count: int, step: int) -> Iterator[tuple[list[int], slice]]:
+        """The episodes of each update, and its share of the expert's rows."""
+        updates = self.spec.algorithm.updates
+        parts = max(1, min(updates.mini_batches, count))
+        for turn in range(updates.passes):
+            order = random.Random(derive_seed(self.spec.training.seed, "updates", step, turn)).sample(
+                range(count), count
+            )
+            yield from ((sorted(order[part::parts]), slice(part, None, parts)) for part in range(parts))
+
+    def _units(self, examples: Sequence[Example]) -> list[Unit]:
+        return [
+            tuple(Lesson(sample, source=metrics.source_of(example.field, self.spec)) for sample in example.samples)
+            for example in examples
+        ]
+
+    def _weighed(self, units: Sequence[Unit], by: Part, share: float = 1) -> list[Lesson]:
+        return lessons.weighed(units, by, self.limit.tokens, share)
+
+
+def _summary(updates: Sequence[Update], rate: float) -> dict[str, float]:
+    rows = [{"loss": each.loss, "gradNorm": each.grad_norm, "learningRate": rate} | each.means for each in updates]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: fmean(row[name] for row in rows if name in row) for name in names}

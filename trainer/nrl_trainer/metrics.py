@@ -1,0 +1,77 @@
+"""The names of the metrics, and those that scored groups give."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from nrl_api.base import Json
+from nrl_api.data import EvalSet
+from nrl_api.errors import UserError, suggestion
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import stopwatch
+from nrl_trainer.experience import Group
+
+_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", *stopwatch.METRICS)
+_OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
+_OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "replyTokens", "cutOffShare")
+_ONLINE = (
+    *(*_OF_GROUPS, "staleness", "keptShare", "entropy", "logprobGap", "cappedShare", "clipShare", "kl"),
+    *("overlongPenalty", "expertLoss", "value", "valueLoss", "valueGradNorm"),
+)
+_SAMPLES_KEPT = 4
+
+
+def of_groups(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    curves: dict[str, list[float]] = {}
+    for group in groups:
+        if source := source_of(group.prompt.field, spec):
+            curves.setdefault(f"source/{source}/reward", []).extend(group.rewards)
+        for name, value in (part for episode in group.episodes for part in episode.parts.items()):
+            curves.setdefault(f"reward/{name}", []).append(value)
+    return {
+        "reward": fmean(reward for group in groups for reward in group.rewards),
+        "rewardStd": fmean(stdev(group.rewards) if len(group.rewards) > 1 else 0 for group in groups),
+        "replyTokens": fmean(episode.own_count for episode in episodes),
+        "cutOffShare": fmean(episode.cut_off for episode in episodes),
+    } | {name: fmean(values) for name, values in sorted(curves.items())}
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The unbiased estimate (Chen et al., 2021) that one of `k` replies passes. Errors may have left fewer."""
+    k = min(k, samples)
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def ks_of(held_out: EvalSet) -> list[int]:
+    return sorted(set(held_out.pass_at or (1, held_out.samples or 1)))
+
+
+def source_of(field: str, spec: TrainingSpec) -> str | None:
+    return next((each.name for at, each in enumerate(spec.data.mixture or ()) if field == f"mixture[{at}]"), None)
+
+
+def samples(groups: Sequence[Group], spec: TrainingSpec) -> list[Json]:
+    """A few, for people to read."""
+    found = []
+    for group in groups[:2]:
+        prompt = group.prompt
+        for each in group.episodes[:_SAMPLES_KEPT]:
+            more = {"parts": each.parts, "messages": each.messages, "source": source_of(prompt.field, spec)}
+            usual = {"prompt": prompt.content, "completion": each.text, "reward": each.reward}
+            found.append(usual | {"answer": prompt.columns.get("answer")} | {k: v for k, v in more.items() if v})
+    return found
+
+
+def require_known(metric: str, spec: TrainingSpec) -> None:
+    """A reward's parts may have any name, since a function can return its own."""
+    online, offline = spec.algorithm.is_online, _OFFLINE.get(spec.algorithm.name, ())
+    known = [*_ALWAYS, *(_ONLINE if online else offline)]
+    known += [f"source/{each.name}/{'reward' if online else 'loss'}" for each in spec.data.mixture or ()]
+    scored = [""]
+    for each in spec.data.eval or ():
+        names = (*_OF_GROUPS, *(f"pass@{k}" for k in ks_of(each))) if online else ("loss", *offline)
+        known += [f"eval/{each.name}/{name}" for name in names]
+        scored.append(f"eval/{each.name}/")
+    if metric not in known and not (online and metric.startswith(tuple(f"{each}reward/" for each in scored))):
+        raise UserError(f"spec.checkpoints.best.metric: no such metric; {suggestion(metric, known)}")
