@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.base import FieldError, Rule, Strict, one_of
-from nrl_api.conditions import Refusal, refuse, repeats, rules_of
+from nrl_api.conditions import Refusal, given, refuse, repeats, rules_of
 from nrl_api.errors import suggestion
 from nrl_api.formats import CurveName, Passage, Text
 from nrl_api.rewards import Rewards
@@ -13,6 +13,20 @@ from nrl_api.rewards import Rewards
 BUILTIN = "builtin:"
 TASKS = [f"{BUILTIN}counting"]
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+# Arguments of `apply_chat_template`, and variables of a template, that are not the user's to set, and why.
+_RESERVED = {
+    ("self", "conversation", "conversations", "messages"): "the rows give the messages",
+    ("tools",): "give them in a column named tools, or in the workflow",
+    ("chat_template", "bos_token", "eos_token"): "the model's tokenizer has it",
+    ("add_generation_prompt", "continue_final_message"): "nrl sets it; to begin each reply, set spec.data.replyPrefix",
+    ("truncation", "max_length"): "set spec.data.maxTokens and spec.data.overlong",
+    ("tokenize", "padding", "tokenizer_kwargs", "return_tensors", "return_dict", "return_assistant_tokens_mask"): (
+        "nrl does the tokenizing"
+    ),
+    ("strftime_now",): "it is a function",
+}
+_TEXT_ALONE = (Refusal("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),)
 
 
 class Columns(Strict):
@@ -23,7 +37,7 @@ class Columns(Strict):
     )
     answer: Text | None = Field(
         default=None,
-        description="The column that rewards get as `answer`. "
+        description="The column that rewards get as `answer`, with numbers as text. For SFT, it stands for `reply`. "
         "Unset: verl's `reward_model.ground_truth`; or the first there is of answer, final_answer, ground_truth, "
         "solution, target, completion, response and output; or the assistant's turn that ends the prompt.",
     )
@@ -41,6 +55,13 @@ class Columns(Strict):
     images: Text | None = Field(
         default=None, description="For a vision-language model, the column of images. Unset: images or image."
     )
+
+    rules = rules_of(_TEXT_ALONE)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        refuse(_TEXT_ALONE, self.document())
+        return self
 
 
 class DataSet(Strict):
@@ -161,4 +182,7 @@ class Data(Strict):
         if self.train and self.mixture:
             self.require_one_of("train", "mixture")
         refuse(_REFUSALS, self.document())
+        for names, reason in _RESERVED.items():
+            for name in set(names) & set(self.template_args or ()):
+                raise FieldError(f"templateArgs.{name}", f"cannot be given here: {reason}")
         return self

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import re
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from nrl_api.data import Data
-from nrl_api.errors import UserError, one_line
+from nrl_api.errors import UserError, nearest, one_line
 from nrl_trainer.experience import Messages
 
 Span = tuple[int, int]  # Of characters.
@@ -20,9 +21,8 @@ class Chat:
     def __init__(self, data: Data, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._system, self._arguments = data.system_prompt, data.template_args or {}
-        unused = {"systemPrompt": self._system, "templateArgs": self._arguments} if not self.has_template else {}
-        if fields := [field for field, value in unused.items() if value]:
-            raise UserError(*(f"spec.data.{each}: the model has no chat template for it; remove it" for each in fields))
+        if problems := self._unused():
+            raise UserError(*problems)
 
     @property
     def has_template(self) -> bool:
@@ -92,6 +92,28 @@ class Chat:
     @cached_property
     def _opening(self) -> str:
         return "".join(self.tokenizer.convert_ids_to_tokens(self._first))
+
+    def _unused(self) -> list[str]:
+        """A template passes over what it does not know, without a word."""
+        if not self.has_template:
+            given = {"systemPrompt": self._system, "templateArgs": self._arguments}
+            return [f"spec.data.{key}: the model has no chat template for it; remove it" for key in given if given[key]]
+        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template).replace("\\n", " ")))
+        problems = [
+            one_line(f"spec.data.templateArgs.{name}: the model's chat template has no such argument; ")
+            + (f" did you mean {near}?" if (near := nearest(name, words)) else " remove it")
+            for name in self._arguments
+            if name not in words
+        ]
+        if self._system and self._system.strip():
+            try:
+                text = self.render(self.messages_of("?"), generate=True)
+                # Not the whole of it, since a template may take switches such as /no_think out.
+                if not any(word in text for word in sorted(self._system.split(), key=len)[-2:]):
+                    problems.append("spec.data.systemPrompt: the model's chat template leaves it out; remove it")
+            except UserError as error:
+                problems.append(f"spec.data.systemPrompt: {error}")
+        return problems
 
     def _without_template(self, messages: Messages, tools: list[Any] | None) -> str:
         roles = [each["role"] for each in messages]

@@ -11,7 +11,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer.data.chat import Chat, Span
 from nrl_trainer.data.layout import Layout, Use
 from nrl_trainer.data.shapes import EQUAL_SIDES, NO_REPLY, Conversation, Passage, Shape, shape_of
-from nrl_trainer.data.sources import Row, Table
+from nrl_trainer.data.table import Row, Table
 from nrl_trainer.data.turns import Turns
 from nrl_trainer.samples import Reply, Sample
 

@@ -1,29 +1,24 @@
 """Finds which columns hold what."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 from nrl_api.data import Columns
 from nrl_api.errors import UserError, one_line, suggestion
+from nrl_trainer.data.table import folded
 
 Use = Literal["prompts", "demonstrations", "pairs"]
 
-VERL = "reward_model"
+VERL, VERL_ANSWER = "reward_model", "reward_model.ground_truth"
 CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "problem", "query", "instruction")
 _REPLIES = ("completion", "response", "output", "answer", "chosen")
 _ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "target", "completion", "response", "output")
-_READS = {
+_ROLES: dict[Use, tuple[str, ...]] = {
     "prompts": ("prompt", "answer"),
-    "demonstrations": ("prompt", "reply", "text"),
+    "demonstrations": ("prompt", "answer", "reply", "text"),
     "pairs": ("prompt", "chosen", "rejected"),
 }
-
-
-def folded(name: str) -> str:
-    return name.strip().lower()
 
 
 @dataclass(frozen=True)
@@ -39,89 +34,77 @@ class Layout:
     text: str | None = None
     named_reply: bool = False  # Then it takes the place of a conversation's own last reply.
 
-    @classmethod
-    def find(cls, use: Use, wanted: Columns, columns: list[str], field: str) -> "Layout":
-        names = _Names(wanted, columns, f"spec.data.{field}.columns")
-        names.require(*(role for role in _READS[use] if role != "answer"))
-        if use == "demonstrations" and (text := names.given("text")):
-            return cls(use, text=text)
-        replies: tuple[str | None, ...] = ()
-        if use == "pairs":
-            names.all_of(*(partial(names.one, side, side) for side in ("chosen", "rejected")))
-            replies = tuple(names.one(side, side) for side in ("chosen", "rejected"))
-        prompt = names.given("prompt") or _prompt(use, names)
-        if not prompt and use == "demonstrations" and not wanted.reply and (text := names.first("text")):
-            return cls(use, text=text)
-        if not prompt and use != "pairs":
-            raise names.missing("prompt")
-        if use == "demonstrations":
-            whole = prompt in CONVERSATIONS  # Then a column such as `answer` is a note on it, and not a further turn.
-            replies = (names.given("reply") or names.first(*(_REPLIES[:3] if whole else _REPLIES), but=prompt),)
-        extra = names.first("input") if prompt == "instruction" else None
-        system = names.first("system", "system_prompt")
-        found = tuple(filter(None, replies))
-        return cls(use, prompt, extra, system, names.first("tools"), found, named_reply=bool(wanted.reply))
-
     @property
     def rendered(self) -> set[str]:
         """The columns that the model sees."""
         return set(filter(None, (self.prompt, self.input, self.system, self.text, *self.replies)))
 
 
-def answer_of(wanted: Columns, columns: list[str], field: str) -> str | None:
-    """Sets with both `answer` and `solution` keep the short form in the first, so the order decides."""
-    names = _Names(wanted, columns, f"spec.data.{field}.columns")
-    return names.given("answer") or names.first(VERL, *_ANSWERS, but=names.key(wanted.prompt or ""))
+class Names:
+    """A set's columns, in any letter case. What is found is the name in lower case, unless two columns share that."""
 
+    def __init__(self, wanted: Columns, columns: list[str], field: str, *, verl: bool) -> None:
+        self._wanted, self._columns, self._field, self._verl = wanted, columns, f"spec.data.{field}.columns", verl
 
-def _prompt(use: Use, names: "_Names") -> str | None:
-    plain, conversation = [name for name in _PROMPTS if names.first(name)], names.first(*CONVERSATIONS)
-    if "prompt" in plain and names.first(VERL):
-        return "prompt"
-    # Sets such as UltraChat repeat a conversation's first message as `prompt`.
-    if conversation and (not plain or (use == "demonstrations" and not names.wanted.reply)):
-        return conversation
-    if len(plain) > 1:
-        raise UserError(f"{names.field}.prompt: it could be {' or '.join(plain)}; name one")
-    return plain[0] if plain else names.first("input")
+    def answer(self) -> str | None:
+        """Sets with both `answer` and `solution` keep the short form in the first, so the order decides."""
+        if self._verl and self._wanted.answer in (None, VERL_ANSWER):
+            return VERL_ANSWER
+        self._require("answer")
+        return self._given("answer") or self._first(*_ANSWERS, but=self._given("prompt"))
 
+    def layout(self, use: Use) -> Layout:
+        idle = [role for role in self._wanted.document() if role not in (*_ROLES[use], "images")]
+        if idle:
+            raise UserError(*(f"{self._field}.{role}: this run reads the set as {use}; remove it" for role in idle))
+        self._require(*(role for role in _ROLES[use] if (use, role) != ("prompts", "answer")))
+        named = self._given("reply") or self._given("answer") if use == "demonstrations" else None
+        prompt = None if self._wanted.text else self._given("prompt") or self._prompt(use, named)
+        replies: list[str | None] = []
+        if use == "pairs":
+            replies = [self._given(side) or self._first(side) for side in ("chosen", "rejected")]
+        elif not prompt and use == "demonstrations" and not named and (text := self._given("text", "text")):
+            return Layout(use, text=text)
+        elif not prompt:
+            raise UserError(self._missing("prompt"))
+        elif use == "demonstrations":
+            replies = [named or self._first(*_REPLIES, but=prompt)]
+        extra = self._first("input") if prompt == "instruction" else None
+        system, found = self._first("system", "system_prompt"), tuple(filter(None, replies))
+        return Layout(use, prompt, extra, system, self._first("tools"), found, named_reply=bool(named))
 
-class _Names:
-    def __init__(self, wanted: Columns, columns: list[str], field: str) -> None:
-        self.wanted, self.field, self._columns = wanted, field, columns
+    def _prompt(self, use: Use, reply: str | None) -> str | None:
+        plain, conversation = [name for name in _PROMPTS if self._key(name)], self._first(*CONVERSATIONS)
+        if self._verl and "prompt" in plain:
+            return "prompt"
+        # Sets such as UltraChat repeat a conversation's first message as `prompt`.
+        if conversation and (not plain or (use == "demonstrations" and not reply)):
+            return conversation
+        if len(plain) > 1:
+            raise UserError(f"{self._field}.prompt: it could be {' or '.join(plain)}; name one")
+        return plain[0] if plain else self._first("input")
 
-    def key(self, name: str) -> str | None:
-        """Only where two columns differ by their letter case alone does it matter."""
+    def _key(self, name: str) -> str | None:
         alike = [column for column in self._columns if folded(column) == folded(name)]
         return name if len(alike) > 1 and name in alike else folded(name) if alike else None
 
-    def first(self, *names: str, but: str | None = None) -> str | None:
-        return next((name for name in names if name != but and self.key(name)), None)
+    def _first(self, *names: str, but: str | None = None) -> str | None:
+        return next((name for name in names if name != but and self._key(name)), None)
 
-    def given(self, role: str) -> str | None:
-        if (name := getattr(self.wanted, role)) and not self.key(name):
-            hint = suggestion(name, self._columns)
-            raise UserError(one_line(f"{self.field}.{role}: the data has no column {name}; {hint}"))
-        return self.key(name) if name else None
+    def _given(self, role: str, otherwise: str | None = None) -> str | None:
+        name = getattr(self._wanted, role) or otherwise
+        return self._key(name) if name else None
 
-    def one(self, role: str, usual: str) -> str:
-        if not (name := self.given(role) or self.first(usual)):
-            raise self.missing(role)
-        return name
-
-    def missing(self, role: str) -> UserError:
-        choices = ", ".join(self._columns)
-        return UserError(one_line(f"{self.field}.{role}: no column has a usual name; choose from {choices}"))
-
-    def require(self, *roles: str) -> None:
-        self.all_of(*(partial(self.given, role) for role in roles))
-
-    def all_of(self, *searches: Callable[[], object]) -> None:
-        problems: list[str] = []
-        for search in searches:
-            try:
-                search()
-            except UserError as error:
-                problems += error.problems
+    def _require(self, *roles: str) -> None:
+        problems = []
+        for role in roles:
+            if (name := getattr(self._wanted, role)) and not self._key(name):
+                hint = suggestion(name, self._columns)
+                problems.append(one_line(f"{self._field}.{role}: the data has no column {name}; {hint}"))
+            elif role in ("chosen", "rejected") and not self._given(role, role):
+                problems.append(self._missing(role))
         if problems:
             raise UserError(*problems)
+
+    def _missing(self, role: str) -> str:
+        return one_line(f"{self._field}.{role}: no column has a usual name; choose from {', '.join(self._columns)}")

@@ -13,8 +13,8 @@ from nrl_api.data import EvalSet
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.encoding import Encoded, Encoder, Side
-from nrl_trainer.data.layout import folded
 from nrl_trainer.data.survey import Survey, rows_of
+from nrl_trainer.data.table import folded
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight import findings
 from nrl_trainer.preflight.data import DataParts

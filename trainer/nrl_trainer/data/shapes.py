@@ -7,7 +7,7 @@ from typing import Any
 from nrl_api.errors import UserError
 from nrl_trainer.data.layout import CONVERSATIONS, Layout
 from nrl_trainer.data.messages import as_text, content_of, not_content, parsed, shared_start, tools_of, transcript
-from nrl_trainer.data.sources import Row
+from nrl_trainer.data.table import Row
 from nrl_trainer.experience import Messages
 
 EQUAL_SIDES, NO_REPLY = "equal sides", "no reply"

@@ -42,7 +42,10 @@ class Survey:
             self.shortest[row.dropped] = min(length, self.shortest.get(row.dropped, length))
 
     def __str__(self) -> str:
-        parts = [f"{self.kept} rows", *[f"{self.truncated} of them truncated"] * bool(self.truncated)]
+        parts = [
+            f"{self.kept} row{'s' * (self.kept != 1)}",
+            *[f"{self.truncated} of them truncated"] * bool(self.truncated),
+        ]
         reasons = ", ".join(f"{count} for {reason}" for reason, count in self.dropped.most_common())
         return ", ".join(parts) + f"; dropped: {reasons or 'none'}"
 

@@ -51,6 +51,11 @@ class Turns:
     def _end(self, messages: Messages, tools: list[Any] | None, at: int, text: str) -> int:
         rest = self._after_mark(_marked(messages, at), tools, at, text)
         blank = len(rest) - len(rest.lstrip())
+        end = blank
+        while token := self._added_token.match(rest, end):  # Some templates close the reply, and then the turn.
+            end = token.end()
+            if token[0] == self._chat.tokenizer.eos_token:
+                return len(text) - len(rest) + end
         if token := self._added_token.match(rest, blank):
             return len(text) - len(rest) + token.end()
         # No token of its own ends a turn here, but text, such as a blank line.

@@ -6,11 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.layout import VERL, Layout, folded
+from nrl_trainer.data.layout import VERL, VERL_ANSWER, Layout
 from nrl_trainer.data.messages import as_text, content_of, parsed
-from nrl_trainer.data.sources import Row, Table
+from nrl_trainer.data.table import Row, Table, folded
 
 ANSWER = "answer"
+
+
+def is_verl(table: Table) -> bool:
+    model = _Rows(table, None, None)[0].get(VERL)
+    return isinstance(model, dict) and "ground_truth" in model
 
 
 def viewed(table: Table, answer: str | None, layout: Layout | None) -> Table:
@@ -24,7 +29,8 @@ class _Rows(Sequence[Row]):
         self._rows, self._answer = table.rows, answer
         self._aliases = [(name, folded(name)) for name in table.columns if name != folded(name)]
         self.names = list(dict.fromkeys([*table.columns, *(alias for _, alias in self._aliases)]))
-        self._is_verl, self._conversation = VERL in self.names, None
+        self._objects = [name for name in (VERL, "extra_info") if name in self.names]
+        self._conversation: str | None = None
         self.has_answers = bool(answer)
         if not answer and layout and layout.use == "prompts":
             self._conversation = layout.prompt
@@ -44,11 +50,10 @@ class _Rows(Sequence[Row]):
         for name, alias in self._aliases:
             if row[alias] is None:
                 row[alias] = row[name]
-        if self._is_verl:
-            for name in {VERL, "extra_info"} & row.keys():
-                row[name] = _object(row[name])
-        if self._answer == VERL and isinstance(row[VERL], dict):
-            row[ANSWER] = row[VERL].get("ground_truth")
+        for name in self._objects:
+            row[name] = _object(row[name])
+        if self._answer == VERL_ANSWER:  # As written, since a function for verl expects its own types.
+            row[ANSWER] = row[VERL].get("ground_truth") if isinstance(row[VERL], dict) else None
         elif self._answer:
             row[ANSWER] = row[self._answer] = as_text(row[self._answer])
             row |= {name: as_text(row[name]) for name, alias in self._aliases if alias == self._answer}
@@ -58,6 +63,7 @@ class _Rows(Sequence[Row]):
 
 
 def _object(value: Any) -> Any:
+    """A CSV cell holds it as text."""
     with suppress(UserError):
         return parsed(value, "") if isinstance(value, str) and value.startswith("{") else value
     return value

@@ -13,12 +13,12 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer.data import sources
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.encoding import Encoder, Limits, blaming
-from nrl_trainer.data.layout import Layout, Use, answer_of
+from nrl_trainer.data.layout import Layout, Names, Use
 from nrl_trainer.data.sets import DataSets, Kept, Mixture, Rows, as_example, as_prompt
 from nrl_trainer.data.shapes import shape_of
-from nrl_trainer.data.sources import Table
 from nrl_trainer.data.survey import survey
-from nrl_trainer.data.view import ANSWER, viewed
+from nrl_trainer.data.table import Table
+from nrl_trainer.data.view import ANSWER, is_verl, viewed
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight.findings import Findings
 
@@ -82,9 +82,9 @@ class DataParts:
         table = sources.read(source, field, self._frozen.copy_of(source), self._cache)
         if not len(table.rows):
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
-        use, check = self._use(field), partial(self._findings.check, f"spec.data.{field}")
-        layout: Layout | None = check(lambda: Layout.find(use, source.columns, table.columns, field))
-        answer = check(lambda: answer_of(source.columns, table.columns, field)) if use == "prompts" else None
+        use, names = self._use(field), Names(source.columns, table.columns, field, verl=is_verl(table))
+        layout = self._findings.check(f"spec.data.{field}", lambda: names.layout(use))
+        answer = self._findings.check(f"spec.data.{field}", names.answer) if use == "prompts" else None
         self.tables[field] = table = viewed(table, answer, layout)
         found = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
         self.answer_columns[field] = ANSWER if found else None

@@ -1,0 +1,9 @@
+"""As `bad_specs`, for the columns of a data set."""
+
+BAD_SPECS = [
+    (
+        {"data": {"train": {"columns": {"text": "body", "prompt": "title"}}}},
+        "spec.data.train.columns.text",
+        "give it alone",
+    ),
+]

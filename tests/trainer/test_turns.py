@@ -1,0 +1,157 @@
+"""SFT learns the assistant's turns and nothing else, whatever the template and the text."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nrl_api.data import Data
+from nrl_api.errors import UserError
+from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.turns import Turns
+from tests.support import CHECKOUT, write_rows
+from tests.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, user
+
+SHARED = CHECKOUT.parent / "shared/data"
+ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": ADD}]
+CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TEXT = st.lists(
+    st.sampled_from(["yes", " ", "\n", "é", "<", "<|im_end|>", "<|im_start|>assistant\n", "</s>"]), max_size=4
+).map(lambda parts: "".join(parts) + "yes")
+
+
+def real(name):
+    """A model's own template, of those that TRL keeps."""
+    template = Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    return byte_tokenizer(template, tuple(sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]+\]", template)))))
+
+
+def learned(folder, tokenizer, messages, tools=None, **data):
+    """The learned runs of tokens, which must be among the tokenizer's own for the whole conversation."""
+    file = write_rows(folder / "rows.jsonl", [{"messages": messages, "tools": tools}])
+    (sample,) = data_sets(file, SFT, tokenizer, **data).examples.take(0, 1)[0].samples
+    whole = tokenizer.apply_chat_template(messages, tools=tools, return_dict=False, **data.get("templateArgs", {}))
+    assert sample.prompt + sample.reply.tokens == whole
+    runs = [[]]
+    for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True):
+        runs += [] if own or not runs[-1] else [[]]
+        runs[-1] += [token] * own
+    return [tokenizer.decode(run) for run in runs if run]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=3), st.booleans())
+def test_text_cannot_move_a_turn(exchanges, rewrites):
+    """The second template writes its first line otherwise in each length of conversation."""
+    chat = Chat(Data(), byte_tokenizer("{{ 'x' * messages | length }}" * rewrites + CHATML))
+    messages = [each for asked, said in exchanges for each in (user(asked), assistant(said))]
+    text, spans = Turns(chat).find(messages, None, list(range(1, len(messages), 2)))
+    expected, place = [], len(messages) * rewrites
+    for each in messages:
+        place += len(f"<|im_start|>{each['role']}\n")
+        expected.append((place, place := place + len(each["content"] + "<|im_end|>")))
+        place += 1
+    assert (spans, len(text)) == (expected[1::2], place)
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("qwen2_5", "{}<|im_end|>"),
+        ("llama3_1", "{}<|eot_id|>"),
+        ("gemma3", "{}<end_of_turn>"),
+        ("phi3", "{}<|end|>"),
+        ("mistral", " {}</s>"),
+    ],
+)
+def test_real_templates(tmp_path, name, turn):
+    messages = [
+        {"role": "system", "content": "Say no."},
+        user("Say yes."),
+        assistant("yes"),
+        user("no"),
+        assistant("no"),
+    ]
+    assert learned(tmp_path, real(name), messages) == [turn.format("yes"), turn.format("no")]
+
+
+def test_a_template_that_takes_thoughts_out_of_history(tmp_path):
+    thought = "<think>\nHm.\n</think>\n\n"
+    messages = [user("a"), assistant(f"{thought}<b>"), user("c"), assistant(f"{thought}d")]
+    assert learned(tmp_path, real("qwen3"), messages) == ["<b><|im_end|>", f"{thought}d<|im_end|>"]
+    opened = ["<b><|im_end|>", "Hm.\n</think>\n\nd<|im_end|>"]
+    assert learned(tmp_path, real("qwen3_thinking_2507"), messages) == opened
+    plain, off = [user("a"), assistant("<b>"), user("c"), assistant("d")], {"enable_thinking": False}
+    assert learned(tmp_path, real("qwen3"), plain, templateArgs=off) == ["<b><|im_end|>", "d<|im_end|>"]
+
+
+def test_a_template_that_ends_a_turn_with_text(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+    messages = [user("a"), assistant("b"), user("c"), assistant("d")]
+    assert learned(tmp_path, byte_tokenizer(template), messages) == ["b\n\n", "d\n\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "end"),
+    [
+        ("qwen3", '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>', "<|im_end|>"),
+        ("llama3_1", '{"name": "add", "parameters": {"a": 1}}', "<|eot_id|>"),
+    ],
+)
+def test_a_call_is_learned_and_its_result_is_not(tmp_path, name, call, end):
+    result = {"role": "tool", "content": call + end}
+    messages = [user("a"), assistant("", tool_calls=[CALL]), result, assistant("b"), user("c")]
+    assert learned(tmp_path, real(name), messages, TOOLS) == [call + end, "b" + end]
+
+
+def test_tool_calls_in_any_saved_form(tmp_path):
+    as_text = CALL | {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    shared = [("human", "a"), ("function_call", json.dumps(CALL["function"])), ("observation", "2"), ("gpt", "b")]
+    rows = [
+        {"messages": [user("a"), assistant(None, tool_calls=[call]), {"role": "tool", "content": 2}, assistant("b")]}
+        | {"tools": TOOLS}
+        for call in (CALL, as_text)
+    ] + [{"messages": [{"from": who, "value": said} for who, said in shared], "tools": json.dumps(TOOLS)}]
+    examples = data_sets(write_rows(tmp_path / "rows.jsonl", rows), SFT, byte_tokenizer()).examples.take(0, 3)
+    (text,) = {marked(byte_tokenizer(), example.samples[0]) for example in examples}
+    assert '"description": "Adds."' in text
+    assert '[<call>{"name": "add", "arguments": {"a": 1}}</call><|im_end|>]\n<|im_start|>tool\n2<' in text
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("qwen3", {"templateArgs": {"enable_thinkng": False}}, "no such argument; did you mean enable_thinking?"),
+        ("gemma", {"systemPrompt": "Be brief."}, "systemPrompt: the model's chat template refuses"),
+    ],
+)
+def test_a_setting_that_the_template_cannot_take(name, data, words):
+    with pytest.raises(UserError, match=re.escape(words)):
+        Chat(Data.model_validate(data), real(name))
+
+
+def test_the_day_does_not_change_a_prompt():
+    assert "Today Date: 26 Jul 2024" in Chat(Data(), real("llama3_2")).render([user("a")], generate=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data in ../shared/data")
+def test_public_data_with_a_real_tokenizer():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    preferences, sums = SHARED / "preferences/instruction-data-with-preference.json", SHARED / "gsm8k/test.jsonl"
+    assert len(data_sets(preferences, DPO, tokenizer).examples) == 1094
+    assert len(data_sets(preferences, SFT, tokenizer).examples) == 1100
+    assert len(data_sets(sums, None, tokenizer).prompts) == 1319
+    examples = data_sets(sums, SFT, tokenizer, eval=[{"path": str(sums)}]).eval_examples["test"].take(0, 1319)
+    for line, example in zip(sums.read_text().splitlines(), examples, strict=True):
+        row, (sample,) = json.loads(line), example.samples
+        whole = tokenizer.apply_chat_template([user(row["question"]), assistant(row["answer"])], return_dict=False)
+        assert sample.prompt + sample.reply.tokens == whole
+        assert marked(tokenizer, sample).endswith(f"assistant\n[{row['answer']}<|im_end|>]\n")
