@@ -2,7 +2,6 @@
 
 from functools import cache
 
-from nrl_operator.manifests.merge import merge
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
@@ -40,7 +39,7 @@ def assistant(content, **more):
 
 def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=None, cache=None, seed=0, **data):
     train = {"path": str(path), "columns": columns} if path else None
-    changes = merge({"data": {"train": train, **data}, "training": {"seed": seed}}, kind or {})
+    changes = {"data": {"train": train, **data}, "training": {"seed": seed}} | (kind or {})
     findings = Findings()
     parts = DataParts(spec(**changes), Frozen(), findings, cache)
     parts.read(lambda _: None)

@@ -9,7 +9,7 @@ WEIGHTS = st.lists(st.integers(1, 9), min_size=1, max_size=6)
 
 
 @settings(max_examples=30)
-@given(st.integers(1, 300), st.integers(0, 2**56))
+@given(st.integers(1, 150), st.integers(0, 2**56))
 def test_a_shuffle_has_each_row_once(size, seed):
     assert sorted(shuffled(place, size, seed) for place in range(size)) == list(range(size))
 

@@ -91,7 +91,8 @@ def test_a_template_that_takes_thoughts_out_of_history(tmp_path):
 
 
 def test_a_template_that_ends_a_turn_with_text(tmp_path):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    template += "{{ 'assistant: ' * add_generation_prompt }}"
     messages = [user("a"), assistant("b"), user("c"), assistant("d")]
     assert learned(tmp_path, byte_tokenizer(template), messages) == ["b\n\n", "d\n\n"]
 
