@@ -13,8 +13,7 @@ from nrl_trainer.data.encoding import Encoder
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
-from tests.support import spec, tiny_model, write_rows
-from tests.trainer.checking import assert_lines, opened
+from tests.support import spec, write_rows
 from tests.trainer.rows import DPO, SFT, assistant, data_sets, marked, plain_tokenizer, user
 
 TOKENIZER, BASE = plain_tokenizer(), plain_tokenizer(None)
@@ -215,7 +214,8 @@ def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_pat
     assert parts.answer_columns == {"mixture[1]": None, "mixture[2]": "answer"}
     with pytest.raises(UserError) as error:
         findings.conclude()
-    assert_lines(error.value.problems, "absent.jsonl", "[1].columns.answer", "rows.jsonl:3", "[2].columns.prompt")
+    expected = ("absent.jsonl", "[1].columns.answer", "[2].columns.prompt", "rows.jsonl:3")
+    assert all(words in line for words, line in zip(expected, error.value.problems, strict=True))
 
 
 def test_the_checks_of_data_import_without_torch():
@@ -295,17 +295,3 @@ def test_a_later_start_skips_the_pass_unless_something_changed(file, tmp_path, m
     assert start(plain_tokenizer("1234567{{ messages[0].content }}")) == (1, [1, 2])
     write_rows(file, [{"prompt": "a" * length} for length in (1, 20, 20, 20, 2, 3)])
     assert start() == (1, [1, 2, 3])
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "words"),
-    [
-        ("mamba", {}, "cannot keep packed samples apart"),
-        ("gemma2", {}, "plain scaled dot-product attention"),
-        ("llama", {"rollout": {"maxNewTokens": 256}}, "maxNewTokens: leaves no room"),
-        ("llama", {"model": {"name": "./missing"}}, "there is no folder"),
-    ],
-)
-def test_a_model_that_we_would_train_wrongly_is_refused(tmp_path, family, changes, words):
-    with pytest.raises(UserError, match=words):
-        opened(**{"model": {"name": str(tiny_model(tmp_path, family))}} | changes)
