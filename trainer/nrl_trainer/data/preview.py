@@ -106,7 +106,7 @@ def _model(spec: TrainingSpec) -> tuple[Any, int | None]:
 
     path = pretrained.fetch(spec.model, weights=False)
     config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
-    return pretrained.read_tokenizer(spec.model, path), config and pretrained.longest_sample(spec, config)
+    return pretrained.read_tokenizer(spec.model, path), pretrained.context_of(config) if config else None
 
 
 def _start(side: Side) -> int:
