@@ -1,0 +1,1 @@
+"""From files as people save them to rows. The content decides the format, and never the suffix."""

@@ -1,0 +1,90 @@
+"""CSV and TSV. Every value is text, as written."""
+
+import csv
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import TextIO
+
+from nrl_api import text
+from nrl_api.errors import UserError, one_line
+from nrl_trainer.data.formats import layout
+from nrl_trainer.data.table import Row, folded
+
+log = logging.getLogger(__name__)
+_SAMPLED_LINES = 500
+_LONGEST_CELL = 2**27  # Bounds what a quote that is never closed can take.
+_QUOTED_IN_PART = re.compile(r'"(?:[^"]|"")*+".')
+_QUOTING = 'put such a value in quotes, and write a quote within it as ""'
+
+
+def rows(stream: TextIO, shown: str, names: Collection[str]) -> Iterator[tuple[int, Row]]:
+    """Each with the line on which it begins."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    lines = _lines(stream, shown)
+    sample = list(islice(lines, _SAMPLED_LINES))
+    if not (found := layout.find([line for _, line in sample], names, shown)):
+        if any(line.strip(",;|\t\n ") for _, line in lines):
+            raise UserError(f"{shown}:1: there is no header in the first {_SAMPLED_LINES} lines; remove the blank ones")
+        return
+    if found.above:
+        log.info("%s: the header is on line %d", shown, found.above + 1)
+    records = _records(chain(sample[found.above :], lines), found, shown)
+    if not (first := next(records, None)):
+        return
+    header = _header(first[1], f"{shown}:{first[0]}")
+    again, whole = [folded(name) for name in header], all(header)
+    for line, cells in records:
+        if len(header) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:
+            continue  # Where files were joined.
+        if not (whole and len(cells) == len(header)):
+            _require_fit(cells, header, f"{shown}:{line}", found.separator)
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _lines(stream: TextIO, shown: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(stream, 1):
+        text.require_decoded(line, stream.encoding, shown, number)
+        yield number, line.removeprefix("\ufeff")
+
+
+def _records(lines: Iterator[tuple[int, str]], found: layout.Layout, shown: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank."""
+    for number, line in lines:
+        cells = line.removesuffix("\n").split(found.separator)
+        # Many who write tabs know no quoting, and then a value may begin with a quotation.
+        if found.spaced or ('"' in line and not (found.separator == "\t" and any(map(_QUOTED_IN_PART.match, cells)))):
+            rest = chain([line], (each for _, each in lines))
+            try:
+                cells = next(csv.reader(rest, delimiter=found.separator, skipinitialspace=found.spaced, strict=True))
+            except csv.Error as error:
+                fault = "is followed by more text" if "expected after" in str(error) else "is never closed"
+                raise UserError(f"{shown}:{number}: a quoted value {fault}; {_QUOTING}") from None
+        if any(map(str.strip, cells)):
+            yield number, cells
+
+
+def _header(cells: list[str], where: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    name, count = Counter(folded(name) for name in names if name).most_common(1)[0]
+    if count > 1:
+        raise UserError(one_line(f"{where}: the header has the column {name} {count} times; rename all but one", 400))
+    return names
+
+
+def _require_fit(cells: list[str], header: list[str], where: str, separator: str) -> None:
+    width = max(at for at, name in enumerate(header, 1) if name)
+    if len(cells) < width:
+        raise UserError(
+            f"{where}: this row has {len(cells)} of the header's {width} values; add the others, "
+            f"or if a value has a line break, {_QUOTING}"
+        )
+    for at, cell in enumerate(cells):
+        is_row_number = at == 0 and cell.isdigit()  # As pandas and R write them.
+        if cell.strip() and not (at < width and (header[at] or is_row_number)):
+            raise UserError(
+                f"{where}: column {at + 1} has a value, but no name in the header; name it, "
+                f"or if a value has {separator!r} in it, {_QUOTING}"
+            )

@@ -1,0 +1,70 @@
+"""Finds the separator and the header of a table, from its first lines."""
+
+import csv
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nrl_api.errors import UserError
+from nrl_trainer.data.table import folded
+
+_SEPARATORS = (",", "\t", ";", "|")
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # As Excel reads it.
+_TITLE_ROWS = 20
+_USUAL = {
+    *("prompt", "question", "problem", "query", "instruction", "input", "messages", "conversations", "text"),
+    *("answer", "final_answer", "ground_truth", "solution", "target", "completion", "response", "output"),
+    *("chosen", "rejected", "image", "images"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    above: int  # Lines before the header.
+    spaced: bool  # Whether a space follows every separator, as in a table that was typed.
+    merit: tuple[bool, bool, float]  # A known name in the header, several columns, and the share of rows that fit.
+
+
+def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
+    """`names` are columns that the manifest expects. None if there is nothing but blank rows."""
+    known = _USUAL | {folded(name) for name in names}
+    if lines and (declared := _DECLARED.fullmatch(lines[0])):
+        return _with(declared[1], ["\n", *lines[1:]], known)
+    layouts = [_with(separator, lines, known) for separator in _SEPARATORS]
+    if not all(layouts):
+        return None
+    best, second, *_ = sorted(filter(None, layouts), key=lambda each: each.merit, reverse=True)
+    if not best.merit[1]:
+        return layouts[1]  # In a single column, commas are text.
+    if best.merit == second.merit:
+        raise UserError(
+            f"{shown}:{best.above + 1}: the separator could be {best.separator!r} or {second.separator!r}; "
+            f"say which in a first line such as sep={best.separator}"
+        )
+    return best
+
+
+def _with(separator: str, lines: list[str], known: set[str]) -> Layout | None:
+    records, reader, above = {}, csv.reader(lines, delimiter=separator), 0
+    with suppress(csv.Error):  # Reading the rows will name it.
+        for cells in reader:
+            if _filled(cells):
+                records[above] = cells
+            above = reader.line_num
+    if not records:
+        return None
+    first = list(records)[:_TITLE_ROWS]
+    named = [at for at in first if any(folded(cell).strip('"') in known for cell in records[at])]
+    # A title has one cell, or else no known name where a later row has one.
+    header = next((at for at in named or first if _filled(records[at]) > 1), (named or first)[0])
+    table = [cells for at, cells in records.items() if at >= header]
+    width = len(table[0])
+    fitting = sum(len(cells) == width for cells in table) / len(table)
+    spaced = width > 1 and all(cell.startswith(" ") for cells in table for cell in cells[1:width] if cell)
+    return Layout(separator, header, spaced, (bool(named), width > 1, fitting))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)

@@ -1,0 +1,32 @@
+"""Tells a file's format from its first bytes, and reads it."""
+
+import re
+from collections.abc import Collection, Generator
+
+from nrl_api import text
+from nrl_api.errors import UserError
+from nrl_trainer.data.formats import arrow_rows, csv_rows, json_rows
+from nrl_trainer.data.formats.parts import HEAD, Part, require_readable
+from nrl_trainer.data.table import Row
+
+# A title such as "[Draft] sums" is none. Nor is what comes before JSON in the third form, but that is its fault to name.
+_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([\[\]{"]|$)|[^\t\n]*\n\s*\{"\w)')
+_CONTROL = re.compile(r"[\x00-\x08]")
+
+
+def rows(part: Part, names: Collection[str]) -> Generator[tuple[int, Row]]:
+    """Each with its line, or where there are no lines its negated number. `names` help to find a header."""
+    with part.open() as stream:
+        head = stream.peek(HEAD)
+        require_readable(head, part.shown)
+        if head.startswith(arrow_rows.MARKS):
+            yield from arrow_rows.rows(stream, part)
+            return
+        decoded = text.reader(stream, head)
+        start = head.decode(decoded.encoding, "replace")
+        if _JSON.match(start):
+            yield from json_rows.rows(decoded, part.shown)
+        elif _CONTROL.search(start.partition("\n")[0]):
+            raise UserError(f"{part.shown}:1: this is neither text nor Parquet; save it as JSONL or CSV, in UTF-8")
+        else:
+            yield from csv_rows.rows(decoded, part.shown, names)
