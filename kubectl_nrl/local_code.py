@@ -8,13 +8,15 @@ from pathlib import Path
 
 from kubectl_nrl import terminal
 from kubectl_nrl.manifest import Manifest
-from kubectl_nrl.needs import Needs, here
+from kubectl_nrl.needs import Needs, here, weights_and_buffers
 from kubectl_nrl.project import LISTING
 from kubectl_nrl.snapshot import code_files
 from nrl_api import places
+from nrl_api.base import Json
 from nrl_api.code_folder import LIBRARIES
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
+from nrl_api.spec import Spec
 
 _CODE = (".py", ".sh")
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2")
@@ -25,14 +27,17 @@ _CHOOSING = ("rewards", "code", "entrypoint")
 def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
     """A run that resumes keeps its code, unless its manifest now names other code."""
     spec, record = manifest.run.spec, directory.record()
-    named = [spec.model and spec.model.name, spec.data and spec.data.train.path]
-    in_place = [directory.path, *(found for path in named if path and (found := here(manifest, path)))]
+    needs = Needs.of(manifest)
+    in_place = [
+        directory.path,
+        *(found for path in weights_and_buffers(spec).values() if (found := here(manifest, path))),
+        *(path for data in needs.data.values() for path in (data.files().values() if data.pattern else [data.base])),
+    ]
     listing = directory.code / LISTING
     if places.names(directory.code) and not listing.exists():
         raise UserError(f"{directory.code} holds files that no run wrote; choose an empty or a new folder")
-    same = record and all(record.spec.get(field) == spec.document().get(field) for field in _CHOOSING)
-    keeps = same and not anew and _has_saved(directory)
-    files = code_files(manifest, Needs.of(manifest), without=in_place, counts=_is_copied)
+    keeps = record and _names_the_same_code(spec, record.spec) and not anew and _has_saved(directory)
+    files = code_files(manifest, needs, without=_besides_code(in_place, needs), counts=_is_copied)
     if keeps:
         _note_edits(files, directory.code)
         return
@@ -50,6 +55,17 @@ def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
             shutil.copy(path, copy)
         else:
             copy.symlink_to(path)
+
+
+def _names_the_same_code(spec: Spec, recorded: Json) -> bool:
+    document, written = spec.document(), json.dumps(recorded)
+    same = all(recorded.get(field) == document.get(field) for field in _CHOOSING)
+    return same and all(json.dumps(name) in written for name in spec.functions.values())
+
+
+def _besides_code(paths: list[Path], needs: Needs) -> list[Path]:
+    """A folder of data may hold its rewards too."""
+    return [path for path in paths if not any(each.resolve().is_relative_to(path.resolve()) for each in needs.modules)]
 
 
 def _has_saved(directory: RunDirectory) -> bool:

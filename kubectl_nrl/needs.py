@@ -5,23 +5,46 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from kubectl_nrl.manifest import Manifest
+from nrl_api import data_paths
 from nrl_api.code import Code
 from nrl_api.code_folder import import_root
 from nrl_api.errors import UserError
 from nrl_api.pods import STORAGE_PATH
+from nrl_api.spec import Spec
+
+_BUFFER = "spec.buffer.path"
+
+
+@dataclass(frozen=True)
+class LocalData:
+    field: str
+    base: Path  # The file, the folder, or where a glob starts.
+    pattern: str
+
+    def files(self) -> dict[str, Path]:
+        """By their names from `base`."""
+        try:
+            files = {name: self.base / name for name in data_paths.named(self.base, self.pattern)}
+            for file in files.values():
+                file.stat()  # A link may lead nowhere.
+        except OSError as error:
+            raise UserError(f"{self.field}: cannot read {error.filename}: {error.strerror}") from None
+        if not files or not all(file.is_file() for file in files.values()):
+            raise UserError(f"{self.field}: {self.base / self.pattern} is no file, and holds none")
+        return files
 
 
 @dataclass(frozen=True)
 class Needs:
     project: bool  # Whether the run's code is in the manifest's folder.
     modules: list[Path]  # The files there without which it cannot start.
-    data: Path | None
+    data: dict[str, LocalData]  # By their paths in the manifest.
     libraries: dict[int, Path]  # By their places in `code.libraries`.
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Needs":
         spec, code = manifest.run.spec, manifest.run.spec.code or Code()
-        names = [reward.name.partition(":")[0] for reward in spec.rewards or () if ":" in reward.name]
+        names = dict.fromkeys(name.partition(":")[0] for name in spec.functions.values())
         paths = [name.replace(".", "/") + end for name in names for end in (".py", "/__init__.py")]
         paths += [word for word in spec.entrypoint or () if word.endswith((".py", ".sh")) and _is_below(word)]
         elsewhere = bool(code.git or code.path)
@@ -30,7 +53,7 @@ class Needs:
         return cls(
             project=bool(modules or (spec.entrypoint and not elsewhere)),
             modules=modules,
-            data=here(manifest, spec.data.train.path) if spec.data else None,
+            data=_local_data(manifest),
             libraries={index: folder for index, folder in libraries.items() if folder},
         )
 
@@ -41,6 +64,28 @@ def here(manifest: Manifest, path: str) -> Path | None:
     if any(PurePosixPath(path).is_relative_to(volume) for volume in volumes):
         return None
     return manifest.folder / path if os.path.exists(manifest.folder / path) else None  # noqa: PTH110 - this never raises
+
+
+def weights_and_buffers(spec: Spec) -> dict[str, str]:
+    """The paths, or hub ids, of what is never frozen, by their fields."""
+    paths = {
+        "spec.model.name": spec.model and spec.model.name,
+        "spec.algorithm.critic.model": spec.algorithm.critic and spec.algorithm.critic.model,
+        "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,
+        "spec.evaluation.run": spec.evaluation.run,
+        _BUFFER: spec.buffer.path,
+    }
+    return {field: path for field, path in paths.items() if isinstance(path, str)}
+
+
+def _local_data(manifest: Manifest) -> dict[str, LocalData]:
+    data = manifest.run.spec.data
+    found: dict[str, LocalData] = {}
+    for field, source in data.sets.items() if data else ():
+        start, pattern = data_paths.split(source.path)
+        if (base := here(manifest, start)) and (not pattern or data_paths.exists(base, pattern)):
+            found.setdefault(source.path, LocalData(f"spec.data.{field}.path", base, pattern))
+    return found
 
 
 def _is_below(path: str) -> bool:
@@ -61,15 +106,20 @@ def _library(manifest: Manifest, path: str) -> Path | None:
 
 
 def cluster_obstacles(manifest: Manifest) -> list[str]:
-    """The pods would look in vain for weights beside the manifest."""
+    """The pods would look in vain for weights beside the manifest, and no run here would find what they write."""
     spec = manifest.run.spec
-    paths = {
-        "spec.model.name": spec.model and spec.model.name,
-        "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,
-    }
-    return spec.cluster_obstacles() + [
-        f"{name}: {path} is on this machine, and launch uploads no weights; use --local, "
-        "or copy it to the storage and name it by its path under /workspace"
-        for name, path in paths.items()
-        if isinstance(path, str) and not os.path.isabs(path) and here(manifest, path)  # noqa: PTH117 - this never raises
-    ]
+    found = spec.cluster_obstacles()
+    for field, path in weights_and_buffers(spec).items():
+        if PurePosixPath(path).is_absolute() or "://" in path:
+            continue
+        if field == _BUFFER:
+            found.append(
+                f"{field}: {path} means a place beside the manifest, which no pod can reach; use --local, "
+                f"or name one under {STORAGE_PATH}"
+            )
+        elif here(manifest, path):
+            found.append(
+                f"{field}: {path} is on this machine, and launch uploads no weights; use --local, "
+                f"or copy it to the storage and name it by its path under {STORAGE_PATH}"
+            )
+    return found

@@ -2,6 +2,8 @@
 
 import gzip
 import hashlib
+import io
+import json
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kubectl_nrl import terminal
+from kubectl_nrl.data_files import DataFiles
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.needs import Needs
 from kubectl_nrl.project import Project
 from nrl_api.code import MAX_BYTES
-from nrl_api.code_folder import DATA, LIBRARIES, PROJECT
+from nrl_api.code_folder import COPIES, LIBRARIES, PROJECT
 from nrl_api.errors import UserError
 
 _LISTED = 5
@@ -30,8 +33,10 @@ def freeze(manifest: Manifest, file: Path) -> Snapshot | None:
     needs = Needs.of(manifest)
     if not (needs.project or needs.data or needs.libraries):
         return None
-    data = _data_files(needs.data) if needs.data else {}
-    files = code_files(manifest, needs, besides=data.values()) | data
+    data = DataFiles.of(needs.data, manifest.folder)
+    _require_small(set(data.files.values()))
+    data.add_images(manifest.folder)
+    files = code_files(manifest, needs, besides=data.files.values()) | data.files
     with (
         file.open("wb") as raw,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) as packed,
@@ -41,6 +46,10 @@ def freeze(manifest: Manifest, file: Path) -> Snapshot | None:
         for name, path in files.items():
             _add(archive, name, path, same_as=first.get(path))
             first.setdefault(path, name)
+        if data.copies:
+            entry, listed = tarfile.TarInfo(COPIES), json.dumps(data.copies).encode()
+            entry.size = len(listed)
+            archive.addfile(entry, io.BytesIO(listed))
     with file.open("rb") as written:
         return Snapshot(file, hashlib.file_digest(written, "sha256").hexdigest())
 
@@ -74,15 +83,6 @@ def code_files(
         for top, project in projects.items()
         for path in project.files
     }
-
-
-def _data_files(path: Path) -> dict[str, Path]:
-    """By their names in the archive. The manifest names them, so no rule leaves them out, and links are followed."""
-    top = f"{DATA}/{Path(os.path.normpath(path)).name}"
-    if path.is_file():
-        return {top: path.resolve()}
-    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-    return {f"{top}/{file.relative_to(path).as_posix()}": file.resolve() for file in sorted(visible) if file.is_file()}
 
 
 def _require_small(files: set[Path]) -> None:

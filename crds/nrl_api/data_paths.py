@@ -1,6 +1,6 @@
 """Which files the path of a data set names. The plugin freezes the same ones that the trainer reads."""
 
-# ruff: noqa: PTH110, PTH113, PTH207 - unlike the methods of Path, these never raise, and skip hidden files
+# ruff: noqa: PTH110, PTH112, PTH113, PTH207 - unlike the methods of Path, these never raise, and skip hidden files
 import glob
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _WILDCARD = re.compile(r"[*?[]")
+_ESCAPED = re.compile(r"\[([*?[])\]")
 _ID = re.compile(r"\w[-.\w]*(/[-.\w]+)?")
 _FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xlsx?|gz|bz2|xz|zstd?|zip)$", re.IGNORECASE)
 _NOT_DATA = ("pyvenv.cfg", "logs/attempt-1.log")  # A Python environment, or a run directory.
@@ -16,8 +17,8 @@ _NOT_DATA = ("pyvenv.cfg", "logs/attempt-1.log")  # A Python environment, or a r
 def split(path: str) -> tuple[str, str]:
     """The folder in which a glob starts, and its pattern from there. Any other path has no pattern."""
     parts = PurePosixPath(path).parts
-    at = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), None)
-    return (path, "") if at is None else (str(PurePosixPath(*parts[:at])), "/".join(parts[at:]))
+    at = next((at for at, part in enumerate(parts) if _WILDCARD.search(_ESCAPED.sub("", part))), None)
+    return (path, "") if at is None else (_ESCAPED.sub(r"\1", str(PurePosixPath(*parts[:at]))), "/".join(parts[at:]))
 
 
 def may_be_an_id(path: str) -> bool:
@@ -28,9 +29,13 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def exists(base: Path, pattern: str) -> bool:
+    return os.path.exists(base / pattern) or bool(pattern and matches(base, pattern))
+
+
 def named(base: Path, pattern: str) -> list[str]:
     """What is below `base`, which `split` gave. A name such as `rows[1].csv` means that file, if there is one."""
-    if os.path.isdir(base / pattern):  # noqa: PTH112
+    if os.path.isdir(base / pattern):
         return [str(PurePosixPath(pattern, name)) for name in files_in(base / pattern)]
     return [pattern] if os.path.exists(base / pattern) else matches(base, pattern)
 
@@ -58,7 +63,9 @@ def files_in(folder: Path) -> list[str]:
                 seen.add(real)
         folders.sort()
         paths = (Path(parent, name) for name in files if not name.startswith("."))
-        found += [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path) or not os.path.exists(path)]
+        found += [
+            path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path) or not os.path.exists(path)
+        ]
     return sorted(found, key=natural)
 
 

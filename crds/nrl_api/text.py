@@ -14,7 +14,7 @@ codecs.register_error("nrl-mark", lambda error: (_UNDECODED, error.end))  # type
 def decode(data: bytes, source: str) -> str:
     stream = reader(io.BytesIO(data), data)
     require_decoded(content := stream.read(), stream.encoding, source, 1)
-    return content
+    return content.removeprefix("\ufeff")
 
 
 def reader(stream: IO[bytes], head: bytes) -> TextIO:

@@ -57,13 +57,14 @@ def test_data_comes_from_wherever_it_is(home, path):
         home, {".gitignore": "ignored", **dict.fromkeys(("../rows.jsonl", "rows.jsonl", "ignored/rows.jsonl"), "rows")}
     )
     (home / "link.jsonl").symlink_to("../rows.jsonl")
-    assert thaw(snapshot(home, path.format(home.parent))).data.read_text() == "rows"
-    assert thaw(snapshot(home, path.format(home.parent), "math")).project(None) is None
+    path = path.format(home.parent)
+    assert thaw(snapshot(home, path)).copies[path].read_text() == "rows"
+    assert thaw(snapshot(home, path, "math")).project(None) is None
 
 
 def test_a_data_set_is_taken_as_a_folder(home):
     fill(home.parent / "set", {"README.md": "", "main/train.parquet": "", ".git/HEAD": ""})
-    data = thaw(snapshot(home, "../set/")).data
+    data = thaw(snapshot(home, "../set/")).copies["../set/"]
     assert (data.name, listing(data)) == ("set", {"README.md", "main/train.parquet"})
 
 
@@ -71,7 +72,8 @@ def test_a_program_takes_its_folder_unless_its_code_is_elsewhere(home):
     assert "graders.py" in listing(thaw(snapshot(home, **PROGRAM)).project(None))
     assert snapshot(home, **PROGRAM, code={"path": "/opt/app"}) is None
     fill(home, {"rows.jsonl": "rows"})
-    assert listing(thaw(snapshot(home, "rows.jsonl", code={"git": {"url": "https://a/b"}})).path) == {"data/rows.jsonl"}
+    folder = thaw(snapshot(home, "rows.jsonl", code={"git": {"url": "https://a/b"}}))
+    assert listing(folder.path) == {"data/copies.json", "data/project/rows.jsonl"}
 
 
 @pytest.mark.parametrize(("inside", "named"), [("lib", "fork"), ("src/lib", "fork"), ("lib", "fork/lib")])

@@ -1,7 +1,7 @@
 """Reads the rows of a data set, as they were written."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nrl_api.data import BUILTIN, DataSet
@@ -27,9 +27,18 @@ def read(source: DataSet, field: str, copy: Path | None, cache: Path | None) -> 
         raise UserError(message) from (error if is_outage(error) else None)
     if parts is None:
         return _from_hub(source, field, cache)
-    names = listing.expected_columns(source)
-    key = kept.key_of(kept.contents(parts, cache), [part.member for part in parts], names)
-    rows = kept.rows(key, lambda: ((part.shown, reading.rows(part, names)) for part in parts), cache)
+    names, stamps = listing.expected_columns(source), kept.stamps_of(parts)
+    key = kept.key_of(kept.contents(parts, stamps, cache), [part.member for part in parts], names)
+
+    def files() -> Iterator[tuple[str, store.Numbered]]:
+        yield from ((part.shown, reading.rows(part, names)) for part in parts)
+        # Or other rows would be kept under this key.
+        if [each[:2] for each in kept.stamps_of(parts).values()] != [each[:2] for each in stamps.values()]:
+            raise UserError(
+                f"spec.data.{field}.path: {source.path} changed while it was read; wait until it is written"
+            )
+
+    rows = kept.rows(key, files, cache)
     return _table(rows, key, [part.shown for part in parts], [part.file.parent for part in parts])
 
 

@@ -24,18 +24,25 @@ _FORMAT = 1  # Goes up when the same bytes give other rows, or are stored otherw
 _SETTLED_NS = 3 * 10**9  # A file that is younger could change again without its times showing it.
 _ABANDONED_SECONDS = 86400
 
+Stamps = dict[str, tuple[int, int, int]]  # The size and the times of each file.
+
 
 def key_of(*identity: object) -> str:
     return hashlib.sha256(json.dumps([_FORMAT, __version__, sys.version_info[:2], *identity]).encode()).hexdigest()
 
 
-def contents(parts: list[Part], cache: Path | None) -> str:
-    """A digest of their bytes. It is remembered for as long as the files have the same places, sizes and times."""
-    files, stamps = {part.file: part for part in parts}, {}
-    for file, part in files.items():
+def stamps_of(parts: list[Part]) -> Stamps:
+    stamps = {}
+    for part in parts:
         with part.reading():
-            status = file.stat()
-        stamps[str(file)] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            status = part.file.stat()
+        stamps[str(part.file)] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
+
+
+def contents(parts: list[Part], stamps: Stamps, cache: Path | None) -> str:
+    """A digest of their bytes. It is remembered for as long as the files have the same places, sizes and times."""
+    files = {part.file: part for part in parts}
     settled = all(time.time_ns() - changed > _SETTLED_NS for _, _, changed in stamps.values())
     note = cache and cache / f"{key_of(stamps)}.digest"
     digest = hashlib.sha256()
@@ -53,10 +60,13 @@ def contents(parts: list[Part], cache: Path | None) -> str:
 
 def rows(key: str, files: Callable[[], Iterable[tuple[str, Numbered]]], cache: Path | None) -> StoredRows:
     if cache:
-        with suppress(OSError, ValueError), (cache / f"{key}.rows").open("rb") as kept:
-            return StoredRows.load(kept)
+        path = cache / f"{key}.rows"
+        with suppress(OSError), path.open("rb") as kept:
+            if (whole := StoredRows.load(kept)) is not None:
+                return whole
+            path.unlink()
         try:
-            with _written(cache / f"{key}.rows") as out:
+            with _written(path) as out:
                 return store.write(files(), out)
         except OSError as error:
             log.warning("Cannot keep the rows in %s (%s), so each attempt reads them anew", cache, error.strerror)
@@ -83,7 +93,8 @@ def _written(path: Path) -> Iterator[IO[bytes]]:
             yield out
             out.flush()
             os.fsync(out.fileno())
-        draft.replace(path)
+        if not path.exists():  # On NFS, a reader would lose the file that is replaced.
+            draft.replace(path)
     finally:
         with suppress(OSError):
             draft.unlink()

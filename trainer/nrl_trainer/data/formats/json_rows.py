@@ -49,7 +49,7 @@ def _require_unwrapped(only: Row, shown: str) -> None:
 
 
 class _Cursor:
-    """Around the standard decoder, which unlike the streaming ones tells where it is and takes all that Python writes."""
+    """Around the standard decoder: streaming ones know no lines, and refuse some of what Python writes."""
 
     def __init__(self, stream: TextIO, shown: str) -> None:
         self._stream, self._shown, self._text = stream, shown, ""

@@ -24,7 +24,7 @@ class Layout:
     separator: str
     above: int  # Lines before the header.
     spaced: bool  # Whether a space follows every separator, as in a table that was typed.
-    merit: tuple[bool, bool, float]  # A known name in the header, several columns, and the share of rows that fit.
+    merit: tuple[bool, bool, float, int]  # A known name, several columns, the share of rows that fit, a short title.
 
 
 def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
@@ -63,7 +63,7 @@ def _with(separator: str, lines: list[str], known: set[str]) -> Layout | None:
     width = len(table[0])
     fitting = sum(len(cells) == width for cells in table) / len(table)
     spaced = width > 1 and all(cell.startswith(" ") for cells in table for cell in cells[1:width] if cell)
-    return Layout(separator, header, spaced, (bool(named), width > 1, fitting))
+    return Layout(separator, header, spaced, (bool(named), width > 1, fitting, -header))
 
 
 def _filled(cells: list[str]) -> int:

@@ -9,12 +9,12 @@ from nrl_trainer.data.formats import arrow_rows, csv_rows, json_rows
 from nrl_trainer.data.formats.parts import HEAD, Part, require_readable
 from nrl_trainer.data.table import Row
 
-# A title such as "[Draft] sums" is none. Nor is what comes before JSON in the third form, but that is its fault to name.
+# Not a title such as "[Draft] sums". The last form is JSON under a stray line, which its reader will name.
 _JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([\[\]{"]|$)|[^\t\n]*\n\s*\{"\w)')
 _CONTROL = re.compile(r"[\x00-\x08]")
 
 
-def rows(part: Part, names: Collection[str]) -> Generator[tuple[int, Row]]:
+def rows(part: Part, names: Collection[str]) -> Generator[tuple[int, Row], None, None]:
     """Each with its line, or where there are no lines its negated number. `names` help to find a header."""
     with part.open() as stream:
         head = stream.peek(HEAD)

@@ -13,6 +13,7 @@ import struct
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any, overload
 
@@ -45,15 +46,16 @@ class StoredRows(Sequence[Row]):
         weakref.finalize(self, os.close, self._descriptor)
 
     @classmethod
-    def load(cls, file: IO[bytes]) -> "StoredRows":
-        """Raises ValueError or OSError unless the file is whole."""
-        end = file.seek(-_LENGTH.size, os.SEEK_END)
-        (length,) = _LENGTH.unpack(file.read())
-        start = file.seek(max(0, end - length))
-        summary = Summary(**json.loads(file.read(end - start))) if start or length == end else None
-        if not summary or summary.size + summary.rows * _PLACE.size != start:
-            raise ValueError("the file is not whole")
-        return cls(file, summary)
+    def load(cls, file: IO[bytes]) -> "StoredRows | None":
+        """None unless the file is whole."""
+        with suppress(OSError, ValueError, TypeError):
+            end = file.seek(-_LENGTH.size, os.SEEK_END)
+            (length,) = _LENGTH.unpack(file.read())
+            start = file.seek(end - length)
+            summary = Summary(**json.loads(file.read(length)))
+            if summary.size + summary.rows * _PLACE.size == start:
+                return cls(file, summary)
+        return None
 
     def __len__(self) -> int:
         return self.summary.rows
