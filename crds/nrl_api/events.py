@@ -6,9 +6,9 @@ from pydantic import Field, TypeAdapter
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
+from nrl_api.progress import first_and_latest
 from nrl_api.status import (
     MAX_CHECKPOINTS,
-    MAX_EVALUATIONS,
     Checkpoint,
     Concern,
     Evaluated,
@@ -17,6 +17,8 @@ from nrl_api.status import (
     Progress,
     SaveAnswer,
 )
+
+Activity = Literal["Training", "Generating", "Evaluating"]
 
 
 class Doing(Record):
@@ -30,6 +32,14 @@ class Advanced(Record):
 
     kind: Literal["advanced"] = "advanced"
     progress: Progress
+    activity: Activity = "Training"
+
+    @property
+    def message(self) -> str:
+        step, total = self.progress.step, self.progress.total_steps
+        if self.activity == "Evaluating":
+            return f"Evaluating the weights of step {step}" if step else "Evaluating the model"
+        return f"{self.activity}: {step}{f' of {total}' if total else ''} steps done"
 
 
 class Saved(Record):
@@ -101,13 +111,11 @@ class Summary(Record):
             case Doing():
                 return self.model_copy(update={"message": event.message, "running": event.running})
             case Advanced(progress=progress):
-                total = f" of {progress.total_steps}" if progress.total_steps else ""
-                message = f"Training: {progress.step}{total} steps done"
-                return self.model_copy(update={"progress": progress, "message": message})
+                return self.model_copy(update={"progress": progress, "message": event.message})
             case Saved():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
             case Measured():
-                return self.model_copy(update={"evaluations": event.evaluations[:MAX_EVALUATIONS]})
+                return self.model_copy(update={"evaluations": first_and_latest(event.evaluations)})
             case Answered():
                 return self.model_copy(update={"save_answer": event.answer})
             case Warned():

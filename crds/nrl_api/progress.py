@@ -1,28 +1,49 @@
 """From the metrics of the steps so far to what the status says of them."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
-from nrl_api.status import MAX_CURVE_POINTS, Progress
+from nrl_api.status import MAX_CURVE_POINTS, MAX_EVALUATIONS, Evaluated, Progress
+
+_Item = TypeVar("_Item")
 
 
 def progress_of(step: int, total: int | None, rows: Sequence[Mapping[str, float]], trained_seconds: float) -> Progress:
     paces = [row["stepSeconds"] for row in rows[-10:] if "stepSeconds" in row]
+    # So the curve is of the loss during a warm-up, and of the reward from the switch on.
+    subject = "reward" if not rows or any("reward" in row for row in rows) else "loss"
+    values = [row[subject] for row in rows if math.isfinite(row.get(subject, math.nan))]
     return Progress(
         step=step,
         total_steps=total,
-        metrics={name: _rounded(value) for row in rows[-1:] for name, value in row.items() if name != "step"},
-        curve=curve([row["reward"] for row in rows if "reward" in row]),
+        metrics=_shown(rows[-1]) if rows else {},
+        curve=curve(values),
+        curve_of="loss" if values and subject == "loss" else None,
         seconds_left=round(statistics.fmean(paces) * max(0, total - step)) if paces and total else None,
         trained_seconds=round(trained_seconds),
     )
+
+
+def evaluations_of(rows: Sequence[Mapping[str, float]]) -> list[Evaluated]:
+    return [Evaluated(step=int(row["step"]), metrics=_shown(row)) for row in first_and_latest(rows)]
+
+
+def first_and_latest(evaluations: Sequence[_Item]) -> list[_Item]:
+    """The first is what the others are compared with."""
+    return [*evaluations[:1], *evaluations[1:][1 - MAX_EVALUATIONS :]]
 
 
 def curve(values: Sequence[float]) -> list[float]:
     points = min(len(values), MAX_CURVE_POINTS)
     edges = [len(values) * point // points for point in range(points + 1)] if points else []
     return [_rounded(statistics.fmean(values[start:end])) for start, end in pairwise(edges)]
+
+
+def _shown(row: Mapping[str, float]) -> dict[str, float]:
+    return {name: _rounded(value) for name, value in row.items() if name != "step" and math.isfinite(value)}
 
 
 def _rounded(value: float) -> float:

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
@@ -12,6 +12,8 @@ from nrl_api.causes import Cause
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
 MAX_EVALUATIONS = 10
+MAX_METRICS = 100
+MAX_METRIC_NAME = 160
 MAX_TAIL_LINES = 20
 MAX_LAST_LINES = 8
 MAX_AVOIDED_NODES = 32
@@ -37,7 +39,9 @@ class Phase(StrEnum):
 
 
 # Conditions that the trainer raises and clears.
-Concern = Literal["LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort", "ProgressUnreadable"]
+Concern = Literal[
+    "LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort", "ProgressUnreadable", "MonitorDown"
+]
 CONCERNS: tuple[Concern, ...] = get_args(Concern)
 
 
@@ -46,7 +50,8 @@ class Condition(Record):
         description="`Complete`, `Failed`, `Suspended`, or a warning: "
         f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
         "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it), "
-        "`ProgressUnreadable` (an entrypoint reported a line that makes no sense)."
+        "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
+        "`MonitorDown` (one of `spec.monitors` gets no metrics)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
@@ -54,23 +59,37 @@ class Condition(Record):
     last_transition_time: datetime = Field(description="When it last changed.")
 
 
+def _few(metrics: dict[str, float]) -> dict[str, float]:
+    """Users name metrics, and a status has a size limit. Parts, as in `reward/format`, give way to wholes."""
+    names = sorted((name for name in metrics if len(name) <= MAX_METRIC_NAME), key=lambda name: name.count("/"))
+    kept = set(names[:MAX_METRICS])
+    return {name: value for name, value in metrics.items() if name in kept}
+
+
+Metrics = Annotated[dict[str, float], AfterValidator(_few)]
+
+
 class Progress(Record):
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(default=None, description="The step at which the run ends, if that is known.")
-    metrics: dict[str, float] = Field(default_factory=dict, description="That step's line of `metrics.jsonl`, rounded.")
+    metrics: Metrics = Field(
+        default_factory=dict, description=f"Up to {MAX_METRICS} of that step's line of `metrics.jsonl`, rounded."
+    )
     curve: list[float] = Field(
         default_factory=list,
         max_length=MAX_CURVE_POINTS,
-        description="The reward so far, as the means of equal stretches of steps.",
+        description="The reward or the loss so far, as the means of equal stretches of steps.",
     )
-    curve_of: str | None = Field(default=None, description="`loss`, if the curve is of that, as for SFT and DPO.")
+    curve_of: str | None = Field(
+        default=None, description="`loss`, if the curve is of that, as for SFT, DPO and a warm-up."
+    )
     seconds_left: int | None = Field(default=None, description="An estimate, from the last ten steps.")
     trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
 
 
 class Evaluated(Record):
     step: int = Field(description="The step whose weights were measured.")
-    metrics: dict[str, float] = Field(description="That line of `evaluations.jsonl`, rounded.")
+    metrics: Metrics = Field(description=f"Up to {MAX_METRICS} of that line of `evaluations.jsonl`, rounded.")
 
 
 class Checkpoint(Record):

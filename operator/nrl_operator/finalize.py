@@ -55,6 +55,7 @@ def finalize(
         observed_generation=observed.generation,
         conditions=_conditions(observed, phase, message, cause),
         progress=progress,
+        evaluations=summary.evaluations if summary and summary.evaluations is not None else old.evaluations,
         run_directory=directory if logs else None,
         checkpoints=checkpoints,
         save_answer=answer,

@@ -55,12 +55,19 @@ def application(attempts: Attempts, token: str) -> web.Application:
 
     async def figures(_: web.Request) -> web.Response:
         registry = CollectorRegistry()
-        if progress := attempts.newest().progress:
+        newest = attempts.newest()
+        if progress := newest.progress:
             Gauge("nrl_run_step", "The last finished step.", registry=registry).set(progress.step)
             if total := progress.total_steps:
                 Gauge("nrl_run_total_steps", "The step at which the run ends.", registry=registry).set(total)
             by_name = Gauge("nrl_run_metric", "The last step's metrics.", ["name"], registry=registry)
             for name, value in progress.metrics.items():
+                by_name.labels(name).set(value)
+        if newest.evaluations:
+            latest = newest.evaluations[-1]
+            Gauge("nrl_run_evaluated_step", "The step of the last evaluation.", registry=registry).set(latest.step)
+            by_name = Gauge("nrl_run_evaluation", "The last evaluation's results.", ["name"], registry=registry)
+            for name, value in latest.metrics.items():
                 by_name.labels(name).set(value)
         return metrics.page(registry)
 
