@@ -1,0 +1,65 @@
+"""`python -m nrl_trainer.monitors NAME SCRATCH` serves one monitor. It answers a line with null or an error."""
+
+import json
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from nrl_api.base import Json
+from nrl_api.errors import UserError, one_line
+from nrl_trainer.monitors.protocol import Monitor, Point, Subject
+from nrl_trainer.monitors.subject import without_secrets
+
+
+def _open(name: str, subject: Subject, scratch: Path) -> Monitor:
+    if name == "tensorboard":
+        from nrl_trainer.monitors.tensorboard_monitor import TensorBoardMonitor
+
+        return TensorBoardMonitor(subject)
+    if name == "wandb":
+        from nrl_trainer.monitors.wandb_monitor import WandbMonitor
+
+        return WandbMonitor(subject, scratch)
+    from nrl_trainer.monitors.mlflow_monitor import MLflowMonitor
+
+    return MLflowMonitor(subject)
+
+
+def _listen(requests: "queue.SimpleQueue[Json]", scratch: Path) -> None:
+    """In a thread, so that this process ends with the trainer even while a library hangs."""
+    try:
+        for line in sys.stdin.buffer:
+            requests.put(json.loads(line))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(name: str, scratch: Path) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The libraries print.
+    requests: queue.SimpleQueue[Json] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, scratch), daemon=True).start()
+    monitor: Monitor
+    while True:
+        trouble = None
+        try:
+            match requests.get():
+                case {"open": subject}:
+                    monitor = _open(name, Subject(**subject), scratch)
+                case {"send": points}:
+                    monitor.send([Point(**point) for point in points])
+                case {"close": outcome}:
+                    monitor.close(outcome)
+        except Exception as error:  # noqa: BLE001 - whatever a library raises becomes the run's warning
+            text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            trouble = one_line(without_secrets(text), 300)
+        print(json.dumps(trouble), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,44 @@
+"""What a monitor is told, and what it must do."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from nrl_api.base import Json
+from nrl_api.status import Outcome
+
+DEFAULT_PROJECT = "nrl"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The run, as a monitor knows it."""
+
+    id: str
+    name: str
+    project: str | None
+    spec: Json  # Without secrets.
+    directory: str
+    attempt: int
+    step: int  # The attempt goes on after it.
+
+
+@dataclass(frozen=True)
+class Point:
+    """The metrics of a step, or of an evaluation."""
+
+    step: int
+    metrics: dict[str, float]
+    time: float
+
+    @property
+    def is_evaluation(self) -> bool:
+        return any(name.startswith("eval/") for name in self.metrics)
+
+
+class Monitor(Protocol):
+    """Each has a process of its own, which is replaced after any error. So a method may raise, or hang."""
+
+    def send(self, points: list[Point]) -> None:
+        """A new process gets the whole history again, and passes over what has arrived before."""
+
+    def close(self, outcome: Outcome) -> None: ...

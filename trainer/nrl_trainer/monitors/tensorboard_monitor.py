@@ -1,0 +1,84 @@
+"""TensorBoard: one event file in the run directory, which each attempt writes anew without the steps that it lost."""
+
+import io
+import struct
+import time
+from collections.abc import Iterable, Iterator
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from nrl_api import places, yaml_text
+from nrl_api.run_directory import RunDirectory
+from nrl_api.status import Outcome
+from nrl_trainer.monitors.protocol import Point, Subject
+
+_PREFIX = "events.out.tfevents."
+_HEADER = struct.Struct("<QI")  # A record's length, and a checksum of that. Another follows its data.
+
+
+class TensorBoardMonitor:
+    def __init__(self, subject: Subject) -> None:
+        self._directory, self._attempt = RunDirectory(subject.directory), subject.attempt
+        root = self._directory.path / "tensorboard"
+        # TensorBoard names a run by its folder. A running one reads on only in files whose names sort later.
+        self._file = root / (subject.project or "") / f"{_PREFIX}{time.time():.6f}.{subject.name}"
+        old = [root / name for name in sorted(places.sizes(root)) if _PREFIX in name]
+        # The history has the values, but not the times at which they came.
+        self._times = {(e.step, tag): e.wall_time for file in old for e, tag in _first_tags(places.read(file))}
+        self._kept_until = subject.step
+        self._directory.require_turn(self._attempt)
+        places.replace(self._file, _records(_beginning(subject)))
+        for file in old:
+            places.remove(file)
+
+    def send(self, points: list[Point]) -> None:
+        self._directory.require_turn(self._attempt)
+        places.append(self._file, _records(self._event(point) for point in points if point.metrics))
+
+    def close(self, outcome: Outcome) -> None:
+        places.flush(self._file)
+
+    def _event(self, point: Point) -> Event:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in point.metrics.items()]
+        first_time = self._times.get((point.step, values[0].tag)) if point.step <= self._kept_until else None
+        return Event(step=point.step, wall_time=first_time or point.time, summary=Summary(value=values))
+
+
+def _beginning(subject: Subject) -> list[Event]:
+    """The start makes a running TensorBoard forget what it read in the last file."""
+    code_block = "".join(f"    {line}\n" for line in yaml_text.dump(subject.spec).splitlines())
+    spec = Summary.Value(
+        tag="spec",
+        metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text")),
+        tensor=TensorProto(dtype="DT_STRING", string_val=[code_block.encode()]),
+    )
+    return [
+        Event(wall_time=time.time(), file_version="brain.Event:2"),
+        Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)),
+        Event(wall_time=time.time(), summary=Summary(value=[spec])),
+    ]
+
+
+def _records(events: Iterable[Event]) -> bytes:
+    stream = io.BytesIO()
+    for event in events:
+        RecordWriter(stream).write(event.SerializeToString())
+    return stream.getvalue()
+
+
+def _first_tags(data: bytes) -> Iterator[tuple[Event, str]]:
+    """Up to a record that a crash cut short. TensorBoard's own readers take only its own kinds of path."""
+    at = 0
+    while at + _HEADER.size <= len(data):
+        start = at + _HEADER.size
+        end = start + _HEADER.unpack_from(data, at)[0]
+        try:
+            event = Event.FromString(data[start:end])
+        except DecodeError:
+            return
+        yield from ((event, value.tag) for value in event.summary.value[:1])
+        at = end + 4

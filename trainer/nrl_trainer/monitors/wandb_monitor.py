@@ -1,0 +1,85 @@
+"""Weights & Biases: the run has our id there, and its summary says how far it has come."""
+
+import os
+import ssl
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from nrl_api import places
+from nrl_api.errors import UserError
+from nrl_api.status import Outcome
+from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
+
+_SILENT = {"WANDB_ERROR_REPORTING": "false"}
+_PRIVATE = {
+    "console": "off",
+    "save_code": False,
+    "x_save_requirements": False,
+    **dict.fromkeys(("disable_code", "disable_git", "disable_job_creation", "sagemaker_disable"), True),
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+}
+# W&B's own step counts rows, and takes no second row for an evaluation. So charts get an axis of ours.
+_STEP, _EVALUATED = "step", "evaluatedStep"
+_PATIENCE_SECONDS = 30
+
+
+class WandbMonitor:
+    def __init__(self, subject: Subject, scratch: Path) -> None:
+        wanted = subject.spec["monitors"]["wandb"]
+        address = {"WANDB_BASE_URL": wanted["url"]} if "url" in wanted else {}
+        os.environ.update(_SILENT | address | {"WANDB_CACHE_DIR": str(scratch), "WANDB_DATA_DIR": str(scratch)})
+        os.chdir(scratch)  # It would send a config-defaults.yaml from the user's folder.
+        import wandb
+
+        site = wandb.setup(wandb.Settings(**_PRIVATE, silent=True, init_timeout=_PATIENCE_SECONDS)).settings
+        self._server = None if site.mode in ("offline", "dryrun", "disabled") else site.base_url
+        self._require_server()
+        self._run = wandb.init(
+            id=subject.id,
+            name=subject.name,
+            project=subject.project or DEFAULT_PROJECT,
+            entity=wanted.get("entity"),
+            config=subject.spec,
+            resume="allow",
+            dir=scratch if self._server else _offline_folder(subject),
+        )
+        self._run.define_metric("*", step_metric=_STEP)
+        for axis in (_STEP, _EVALUATED):
+            self._run.define_metric(axis, hidden=True)
+        summary = dict(self._run.summary)
+        self._last_step, self._last_evaluated = summary.get(_STEP, -1), summary.get(_EVALUATED, -1)
+
+    def send(self, points: list[Point]) -> None:
+        """W&B cannot take a row back, so a step that is taken again keeps its first one."""
+        self._require_server()
+        for point in points:
+            if point.step > (self._last_evaluated if point.is_evaluation else self._last_step):
+                axes = (_STEP, _EVALUATED) if point.is_evaluation else (_STEP,)
+                self._run.log(point.metrics | dict.fromkeys(axes, point.step))
+
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=int(outcome == "Failed"))
+
+    def _require_server(self) -> None:
+        """The client would queue rows in silence for days."""
+        if not self._server:
+            return
+        try:
+            urllib.request.urlopen(f"{self._server}/graphql", timeout=_PATIENCE_SECONDS).close()
+        except urllib.error.HTTPError as error:
+            if error.code in (502, 503, 504):
+                raise UserError(f"{self._server} answers {error.code} {error.reason}") from None
+        except OSError as error:
+            reason = getattr(error, "reason", error)
+            if not isinstance(reason, ssl.SSLError):  # The client has its own settings for certificates.
+                raise UserError(f"cannot reach {self._server}: {reason}") from None
+
+
+def _offline_folder(subject: Subject) -> Path:
+    """The whole history is written anew, so that there is one folder to sync."""
+    directory = places.place(subject.directory)
+    if not places.on_disk(directory):
+        raise UserError("WANDB_MODE=offline needs a run directory on a file system; use storage.claimName")
+    places.remove(directory / "wandb")
+    return directory
