@@ -120,7 +120,7 @@ class Encoder:
             text, spans = self._turns.find(side.messages, side.tools, side.learned)
         else:
             text, spans = self.chat.render(side.messages, generate=True, tools=side.tools) + self.prefix, []
-        if side.tools and str((side.tools[0].get("function") or side.tools[0]).get("name", "")) not in text:
+        if side.tools and _name(side.tools[0]) not in text:
             raise UserError("the model's chat template leaves the tools out; choose another model, or remove them")
         return text, spans
 
@@ -169,6 +169,11 @@ def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
             yield batch
             batch, size = [], 0
     yield batch
+
+
+def _name(tool: Row) -> str:
+    function = tool.get("function")
+    return str((function if isinstance(function, dict) else tool).get("name", ""))
 
 
 def _mask(places: list[Span], spans: list[Span]) -> list[bool]:

@@ -70,7 +70,7 @@ class Preview:
 
     def columns(self, row: Encoded) -> Json:
         """Those that are not in the text. Of the two names that rewards get a column under, one is shown."""
-        found = {}
+        found: Json = {}
         for alias, names in self._names.items():
             shown = next((name for name in names if not _plain_case(name)), alias)
             others = {name: row.row[name] for name in names if row.row[name] not in (None, row.row[alias])}

@@ -68,8 +68,7 @@ class Turns:
         """Calls are written after the content, so a mark in the next message bounds them."""
         limit = len(text)
         if at + 1 < len(messages):
-            limit -= len(self._after_mark(_marked(messages, at + 1), tools, at + 1, text))
-            limit -= len(messages[at + 1]["content"].strip())
+            limit -= len(self._after_mark(_marked(messages, at + 1, first=True), tools, at + 1, text))
         if not all(call["function"]["name"] in text[start:limit] for call in messages[at]["tool_calls"]):
             raise UserError("the model's chat template leaves this row's tool calls out; choose a model that has tools")
         ending = self._chat.render(messages[: at + 1], generate=False, tools=tools).rstrip()[-_CALL_ENDING:]
@@ -84,8 +83,11 @@ class Turns:
         return rest
 
 
-def _marked(messages: Messages, at: int) -> Messages:
-    return [*messages[:at], messages[at] | {"content": messages[at]["content"] + _MARK}, *messages[at + 1 :]]
+def _marked(messages: Messages, at: int, *, first: bool = False) -> Messages:
+    """At the end of a message, or else where its text begins. A template may trim the space before that."""
+    content = messages[at]["content"]
+    cut = len(content) - len(content.lstrip()) * first
+    return [*messages[:at], messages[at] | {"content": content[:cut] + _MARK + content[cut:]}, *messages[at + 1 :]]
 
 
 def _lost(at: int) -> UserError:

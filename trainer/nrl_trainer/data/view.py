@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from nrl_api.errors import UserError
@@ -11,6 +12,7 @@ from nrl_trainer.data.messages import as_text, content_of, parsed
 from nrl_trainer.data.table import Row, Table, folded
 
 ANSWER = "answer"
+_GLANCE = 100  # Rows that tell whether a set's conversations end with their answers.
 
 
 def is_verl(table: Table) -> bool:
@@ -32,9 +34,9 @@ class _Rows(Sequence[Row]):
         self._objects = [name for name in (VERL, "extra_info") if name in self.names]
         self._conversation: str | None = None
         self.has_answers = bool(answer)
-        if not answer and layout and layout.use == "prompts":
+        if not answer and layout and layout.use == "prompts" and ANSWER not in self.names:
             self._conversation = layout.prompt
-            self.has_answers = self[0].get(ANSWER) is not None
+            self.has_answers = any(row[ANSWER] is not None for row in islice(self, _GLANCE))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -46,7 +48,7 @@ class _Rows(Sequence[Row]):
         return self._row(self._rows[index])
 
     def _row(self, written: Row) -> Row:
-        row = dict.fromkeys(self.names) | written
+        row: Row = dict.fromkeys(self.names) | written
         for name, alias in self._aliases:
             if row[alias] is None:
                 row[alias] = row[name]
