@@ -1,0 +1,48 @@
+"""Keeps the groups of each step, for another run to learn from."""
+
+from pathlib import Path
+
+from nrl_api import places
+from nrl_api.errors import UserError
+from nrl_api.run_directory import RunDirectory
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.buffers.buffer import Buffer, Writer
+from nrl_trainer.buffers.files import Files
+from nrl_trainer.buffers.store import Store
+
+__all__ = ["Buffer", "open"]
+
+
+def open(spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None) -> Buffer | None:
+    """None for the kind `memory`. Touches nothing yet."""
+    wanted = spec.buffer
+    if wanted.kind == "memory":
+        return None
+    # A buffer in the run directory moves with it, so its path cannot say whose it is.
+    elsewhere = wanted.path or wanted.url or wanted.url_variable
+    key = uid or (str(directory.path.resolve()) if elsewhere else ".")
+    return Buffer(_store(spec, directory), Writer(name, key, directory))
+
+
+def _store(spec: TrainingSpec, directory: RunDirectory) -> Store:
+    wanted = spec.buffer
+    if wanted.kind == "files":
+        return Files(_path(wanted.path, directory.path / "buffer"))
+    from nrl_trainer.buffers import databases, sql
+
+    database: databases.Database
+    if wanted.url or wanted.url_variable:
+        database = databases.Server(wanted)
+    elif places.on_disk(file := _path(wanted.path, directory.path / "buffer.sqlite")):
+        database = databases.Sqlite(file)
+    else:
+        raise UserError(
+            f"spec.buffer.path: SQLite cannot be in the object store at {directory.path}; "
+            "use kind: files, a url, or a path on a volume"
+        )
+    return sql.Tables(database, wanted.name or "default")
+
+
+def _path(given: str | None, default: Path) -> Path:
+    path = places.place(given) if given else default
+    return path.absolute() if places.on_disk(path) else path

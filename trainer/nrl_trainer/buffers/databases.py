@@ -1,0 +1,162 @@
+"""Connections to SQLite and to database servers, and what their errors mean. No password leaves this module."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
+
+from nrl_api.buffer import Buffer
+from nrl_api.errors import UserError, one_line
+from nrl_trainer.buffers.store import Away, require_writable_folder
+from nrl_trainer.diagnosis import is_outage
+
+LOCK_SECONDS = 10.0
+_SQLITE_AWAY = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_IOERR", "SQLITE_FULL", "SQLITE_PROTOCOL")
+# Without these, a server that vanishes holds the run for as long as TCP likes.
+_LIBPQ = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000", "client_encoding": "utf8"}
+# A refused login has no code, and is of the same class as a server that is down.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied|not permitted"
+    r"|access denied|unknown database|certificate|does not support SSL|invalid .* value",
+    re.IGNORECASE,
+)
+_MAY_CREATE = "SELECT coalesce(has_schema_privilege(current_schema(), 'CREATE'), false)"
+_MAY_INSERT = "SELECT has_table_privilege(to_regclass(%(table)s), 'INSERT'), current_setting('transaction_read_only')"
+
+
+class Database(Protocol):
+    where: str
+
+    def exists(self) -> bool: ...
+
+    def create(self) -> None: ...
+
+    def require_writable(self, table: str) -> None: ...
+
+    def transaction(self) -> AbstractContextManager[Connection]:
+        """On a connection of its own, so that none is ever stale, or left to close."""
+
+
+class Sqlite:
+    """With its default journal. WAL needs memory that writer and readers share, which pods on two nodes lack."""
+
+    def __init__(self, file: Path) -> None:
+        self.where, self._file = str(file), file
+        self._engine = create_engine(
+            "sqlite://",
+            creator=lambda: sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=LOCK_SECONDS),
+            poolclass=NullPool,
+        )
+
+    def exists(self) -> bool:
+        with self._translated():
+            if self._file.is_dir():
+                raise UserError(f"spec.buffer.path: {self._file} is a folder; name the SQLite file, or use kind: files")
+            return self._file.exists()
+
+    def create(self) -> None:
+        with self._translated():
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.touch()
+
+    def require_writable(self, table: str) -> None:
+        require_writable_folder(self._file.parent)  # For the journal too.
+        if self.exists() and not os.access(self._file, os.W_OK):
+            raise UserError(f"spec.buffer.path: the run's user may not write to {self._file}; choose another file")
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        with self._translated(), self._engine.begin() as connection:
+            yield connection
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, exc.DBAPIError) as error:
+            inner = error.orig if isinstance(error, exc.DBAPIError) else error
+            if is_outage(error) or getattr(inner, "sqlite_errorname", "").startswith(_SQLITE_AWAY):
+                raise Away(str(inner)) from None
+            way_out = "name a SQLite file that the run's user may use, or a new one"
+            raise UserError(one_line(f"spec.buffer.path: cannot use {self._file}: {inner}; {way_out}")) from None
+
+
+class Server:
+    def __init__(self, spec: Buffer) -> None:
+        self._field = "spec.buffer.url" if spec.url else "spec.buffer.urlVariable"
+        url = _parse(spec.url or _variable(spec.url_variable or ""), self._field)
+        self.where = URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database).render_as_string()
+        hidden = (values for key, values in url.normalized_query.items() if re.search("(?i)pass|pwd|secret|token", key))
+        secrets = [url.password, os.environ.get("PGPASSWORD"), *(value for values in hidden for value in values)]
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            url = url.set(drivername="postgresql+psycopg", query={**_LIBPQ, **url.query})
+        try:
+            self._engine = create_engine(url, poolclass=NullPool)
+        except (ImportError, exc.SQLAlchemyError, ValueError) as error:
+            way_out = "correct the URL, or add its driver to spec.code.packages"
+            raise UserError(f"{self._field}: cannot use {self.where}: {self._said(error)}; {way_out}") from None
+
+    def exists(self) -> bool:
+        return True
+
+    def create(self) -> None:
+        """That is for its owner to do."""
+
+    def require_writable(self, table: str) -> None:
+        """Other databases have no way to ask, and say so at the first write."""
+        if self._engine.dialect.name != "postgresql":
+            return
+        with self.transaction() as connection:
+            may, read_only = connection.exec_driver_sql(_MAY_INSERT, {"table": table}).one()
+            if may is None:
+                may = connection.exec_driver_sql(_MAY_CREATE).scalar()
+        if not may or read_only == "on":
+            raise UserError(f"{self._field}: its user may not create or fill {table} in {self.where}; grant that")
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except exc.DBAPIError as error:
+            said = self._said(error.orig)
+            broken = error.connection_invalidated or isinstance(error, exc.OperationalError | exc.InterfaceError)
+            if broken and not _REFUSED.search(str(error.orig)):
+                raise Away(said) from None
+            way_out = "check the URL, the password and the user's rights"
+            raise UserError(f"{self._field}: cannot use {self.where}: {said}; {way_out}") from None
+
+    def _said(self, error: BaseException | None) -> str:
+        text = str(error)
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return one_line(text, 400)
+
+
+def _variable(name: str) -> str:
+    if not (text := os.environ.get(name, "").strip()):  # A Secret made from a file ends in a line feed.
+        raise UserError(
+            f"spec.buffer.urlVariable: {name} is not set; fill it from a Secret in spec.env, or with --local export it"
+        )
+    return text
+
+
+def _parse(text: str, field: str) -> URL:
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    # After a bare @ in a password, the rest of it would be shown as the host.
+    if not url or (url.password is not None and "@" in text.partition("://")[2].partition(":")[2].partition("@")[2]):
+        raise UserError(
+            f"{field}: that is no URL like postgresql://user@host:5432/database; in a password, write @ as %40"
+        )
+    if url.get_backend_name() == "sqlite":
+        raise UserError(f"{field}: for SQLite, give its file as spec.buffer.path")
+    return url

@@ -1,0 +1,144 @@
+"""A buffer as a folder: a header, a JSONL file for each step, and an index from positions to steps."""
+
+import errno
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
+
+from nrl_api import places
+from nrl_api.errors import UserError, one_line
+from nrl_trainer.buffers.rows import Row
+from nrl_trainer.buffers.store import Away, Header, Missing, parse_header, require_writable_folder
+from nrl_trainer.diagnosis import is_outage
+
+PAGE = 1024  # Positions in a file of the index. Part of the format.
+_HEADER = "buffer.json"
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self.where = str(folder)
+        self._folder, self._header = folder, folder / _HEADER
+
+    def header(self) -> Header | None:
+        with self._translated():
+            try:
+                return parse_header(json.loads(places.read(self._header)), str(self._header))
+            except ValueError:
+                return parse_header(None, str(self._header))
+            except FileNotFoundError:
+                self._require_no_stranger()
+        return None
+
+    def require_writable(self) -> None:
+        with self._translated():
+            if places.on_disk(self._folder):
+                require_writable_folder(self._folder)
+            else:
+                places.replace(probe := self._draft(), b"\n")
+                places.remove(probe)
+
+    def create(self, header: Header) -> None:
+        with self._translated(), suppress(FileExistsError):
+            if not places.on_disk(self._folder):
+                cast(Any, self._header).fs.pipe_file(str(self._header), _dump(header), mode="create")
+                return
+            places.replace(draft := self._draft(), _dump(header))
+            try:
+                self._header.hardlink_to(draft)  # Unlike a rename, it fails if another run came first.
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
+                if not self._header.exists():
+                    draft.rename(self._header)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
+        with self._translated():
+            if rows:
+                _write(self._step(new.last_step), "".join(json.dumps(row) + "\n" for row in rows).encode())
+                for page in _pages(range(old.size, new.size)):
+                    # A crash may have left more in it than the header counts.
+                    steps = self._steps_in(page, old.size - page * PAGE) if page * PAGE < old.size else []
+                    steps += [new.last_step] * (min(PAGE, new.size - page * PAGE) - len(steps))
+                    _write(self._page(page), json.dumps(steps).encode())
+            _write(self._header, _dump(new))
+
+    def read(self, positions: range) -> dict[int, str]:
+        steps: set[int] = set()
+        with self._translated():
+            for page in _pages(positions):
+                start, stop = (min(max(at - page * PAGE, 0), PAGE) for at in (positions.start, positions.stop))
+                steps.update(self._steps_in(page, stop)[start:])
+            return {position: data for step in steps for position, data in self._groups_of(step).items()}
+
+    def _groups_of(self, step: int) -> dict[int, str]:
+        with _counted(self._step(step)) as content:
+            rows = map(json.loads, content.splitlines())
+            return {row["position"]: row["data"] for row in rows if row["episode"] == 0}
+
+    def _steps_in(self, page: int, count: int) -> list[int]:
+        """The step of each of its first `count` positions."""
+        with _counted(self._page(page)) as content:
+            steps = [int(step) for step in json.loads(content)[:count]]
+        if len(steps) < count:
+            raise Missing(f"the end of {self._page(page)}")
+        return steps
+
+    def _require_no_stranger(self) -> None:
+        """Or a reader would wait in vain, and a writer would write among a user's files."""
+        names = {name for name in places.names(self._folder) if not name.startswith(".")} - {"lost+found"}
+        if names and _HEADER not in names:
+            way_out = f"did you mean {self._folder / 'buffer'}?" if "run.yaml" in names else "choose another folder"
+            raise UserError(f"spec.buffer.path: {self._folder} holds files but no {_HEADER}; {way_out}")
+
+    def _step(self, step: int) -> Path:
+        return self._folder / "steps" / f"step-{step}.jsonl"
+
+    def _page(self, page: int) -> Path:
+        return self._folder / "index" / f"{page}.json"
+
+    def _draft(self) -> Path:
+        return self._folder / f".{uuid.uuid4().hex}"
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            with places.as_os_errors(self._folder):
+                yield
+        except OSError as error:
+            if is_outage(error):
+                raise Away(str(error)) from None
+            way_out = "name a folder that the run's user may use"
+            if not places.on_disk(self._folder):
+                way_out = "check the bucket, and the address and the keys in the AWS_ variables"
+            raise UserError(one_line(f"spec.buffer.path: cannot use {self._folder}: {error}; {way_out}")) from None
+
+
+@contextmanager
+def _counted(file: Path) -> Iterator[bytes]:
+    """A file that the header says is there."""
+    try:
+        yield places.read(file)
+    except FileNotFoundError:
+        raise Missing(str(file)) from None
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"spec.buffer: {file} is damaged; restore it, or generate a new buffer") from None
+
+
+def _pages(positions: range) -> range:
+    return range(positions.start // PAGE, (positions.stop - 1) // PAGE + 1)
+
+
+def _dump(header: Header) -> bytes:
+    return json.dumps(header.model_dump(), indent=2).encode() + b"\n"
+
+
+def _write(file: Path, data: bytes) -> None:
+    places.replace(file, data)
+    places.flush(file.parent)  # So that the header does not outlast, in a power cut, what it counts.

@@ -1,0 +1,99 @@
+"""The stored form of a group: a row for each episode. Plain columns are for people, and `data` is exact."""
+
+import json
+import math
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from nrl_api.base import Json
+from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.samples import Images, Reply, Sample
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")  # PostgreSQL takes no NUL, and UTF-8 has no surrogates.
+
+
+class Row(TypedDict):
+    step: int
+    position: int
+    episode: int
+    prompt: str
+    text: str | None
+    reward: float | None
+    data: str | None  # The whole group, in its first row.
+
+
+def rows_of(group: Group, step: int, position: int) -> list[Row]:
+    content = group.prompt.content
+    prompt = _legible(content if isinstance(content, str) else json.dumps(_plain(content), ensure_ascii=False))
+    shown: list[tuple[str | None, float | None]] = [(_legible(e.text), _finite(e.reward)) for e in group.episodes]
+    return [
+        Row(
+            step=step,
+            position=position,
+            episode=at,
+            prompt=prompt,
+            text=text,
+            reward=reward,
+            data=None if at else encode(group),
+        )
+        for at, (text, reward) in enumerate(shown or [(None, None)])
+    ]
+
+
+def encode(group: Group) -> str:
+    """ASCII. Python writes each float with the digits that give its bits back."""
+    prompt = group.prompt
+    images: dict[bytes, int] = {}
+
+    def numbers(some: Images) -> list[int]:
+        return [images.setdefault(image, len(images)) for image in some]
+
+    def sample(each: Sample) -> Json:
+        tokens = None if each.prompt == prompt.tokens else each.prompt
+        return vars(each) | {"prompt": tokens, "reply": vars(each.reply), "images": numbers(each.images)}
+
+    def episode(each: Episode) -> Json:
+        return vars(each) | {"samples": list(map(sample, each.samples)), "messages": _plain(each.messages)}
+
+    row = {"content": _plain(prompt.content), "columns": _plain(prompt.columns), "images": numbers(prompt.images)}
+    document = {"prompt": vars(prompt) | row, "episodes": list(map(episode, group.episodes)), "images": list(images)}
+    return json.dumps(document, separators=(",", ":"), default=_plain)
+
+
+def decode(data: str) -> Group:
+    document = json.loads(data)
+    images = [b64decode(each, validate=True) for each in document["images"]]
+
+    def with_images(fields: Json) -> Json:
+        return fields | {"images": tuple(images[number] for number in fields["images"])}
+
+    def sample(fields: Json) -> Sample:
+        tokens = prompt.tokens if fields["prompt"] is None else fields["prompt"]
+        return Sample(**with_images(fields) | {"prompt": tokens, "reply": Reply(**fields["reply"])})
+
+    prompt = Prompt(**with_images(document["prompt"]))
+    episodes = [Episode(**each | {"samples": tuple(map(sample, each["samples"]))}) for each in document["episodes"]]
+    return Group(prompt, episodes)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no form for becomes text."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)  # NumPy's numbers and arrays have it.
+
+
+def _legible(text: str) -> str:
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def _finite(reward: float | None) -> float | None:
+    return float(reward) if reward is not None and math.isfinite(reward) else None

@@ -1,0 +1,90 @@
+"""Buffers as two tables, which any number of them share by name."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.mysql import LONGTEXT
+
+from nrl_api.errors import UserError
+from nrl_trainer.buffers.databases import Database
+from nrl_trainer.buffers.rows import Row
+from nrl_trainer.buffers.store import Away, Header, parse_header
+
+_TEXT = sa.Text().with_variant(LONGTEXT(), "mysql", "mariadb")  # Their TEXT ends at 64 KB.
+_SCHEMA = sa.MetaData()
+_BUFFERS = sa.Table(
+    "nrl_buffers",
+    _SCHEMA,
+    sa.Column("name", sa.String(63), primary_key=True),
+    sa.Column("format_version", sa.Integer, nullable=False),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("id", "vocabulary", "writer", "writer_name")),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("last_step", "size")),
+    sa.Column("finished", sa.Boolean, nullable=False),
+)
+_EPISODES = sa.Table(
+    "nrl_episodes",
+    _SCHEMA,
+    sa.Column("buffer", sa.String(63), primary_key=True),
+    sa.Column("step", sa.BigInteger, nullable=False),
+    sa.Column("position", sa.BigInteger, primary_key=True),
+    sa.Column("episode", sa.Integer, primary_key=True),
+    sa.Column("prompt", _TEXT, nullable=False),
+    sa.Column("text", _TEXT),
+    sa.Column("reward", sa.Double),
+    sa.Column("data", _TEXT),
+)
+
+
+class Tables:
+    def __init__(self, database: Database, name: str) -> None:
+        self.where = f"the buffer {name} in {database.where}"
+        self._database, self._name = database, name
+
+    def header(self) -> Header | None:
+        if not self._database.exists():
+            return None
+        # By "*", so that a later format with other columns still shows its version.
+        query = sa.select(sa.text("*")).select_from(_BUFFERS).where(_BUFFERS.c.name == self._name)
+        with self._database.transaction() as connection:
+            there = sa.inspect(connection).has_table(_BUFFERS.name)
+            row = connection.execute(query).mappings().first() if there else None
+        return parse_header(dict(row), self.where) if row else None
+
+    def require_writable(self) -> None:
+        self._database.require_writable(_EPISODES.name)
+
+    def create(self, header: Header) -> None:
+        """Runs that start together all try each part, and all but one fail."""
+        self._database.create()
+        for table in (_EPISODES, _BUFFERS):
+            try:
+                with self._database.transaction() as connection:
+                    table.create(connection, checkfirst=True)
+            except UserError:
+                with self._database.transaction() as connection:
+                    if not sa.inspect(connection).has_table(table.name):
+                        raise
+        try:
+            with self._database.transaction() as connection:
+                connection.execute(_BUFFERS.insert().values(name=self._name, **header.model_dump()))
+                # Left by someone who removed only the buffer's own row.
+                if connection.execute(sa.select(_EPISODES.c.step).filter_by(buffer=self._name).limit(1)).first():
+                    raise UserError(f"spec.buffer.name: {self.where} has old rows in nrl_episodes; delete them too")
+        except UserError:
+            if not self.header():
+                raise
+
+    def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
+        unchanged = _BUFFERS.update().filter_by(name=self._name, id=old.id, last_step=old.last_step)
+        with self._database.transaction() as connection:
+            if not connection.execute(unchanged.values(new.model_dump())).rowcount:
+                raise Away("another process is writing to it")
+            if rows:
+                connection.execute(_EPISODES.insert(), [{"buffer": self._name, **row} for row in rows])
+
+    def read(self, positions: range) -> dict[int, str]:
+        position = _EPISODES.c.position
+        query = sa.select(position, _EPISODES.c.data).filter_by(buffer=self._name, episode=0)
+        with self._database.transaction() as connection:
+            found = connection.execute(query.where(position.between(positions.start, positions.stop - 1)))
+            return {row.position: row.data for row in found}
