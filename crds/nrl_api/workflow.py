@@ -11,6 +11,9 @@ from nrl_api.formats import part
 class Workflow(Strict):
     name: Annotated[str, part()] = Field(description="`module:function`, plain or async.")
     args: dict[str, JsonValue] | None = Field(default=None, description="More keyword arguments for it.")
-    timeout_seconds: int = Field(default=600, ge=1, le=86400, description="For one try at an episode.")
+    timeout_seconds: int = Field(
+        default=600, ge=1, le=86400, description="For one try at an episode. Waiting for the model does not count."
+    )
+    max_turns: int = Field(default=32, ge=1, le=4096, description="Replies in an episode, after which it is cut off.")
     retries: int = Field(default=1, ge=0, le=10, description="More tries after an error or a time-out.")
     concurrency: int = Field(default=256, ge=1, le=4096, description="Episodes under way at a time.")

@@ -1,7 +1,8 @@
 """All engines as one source of replies. What an engine owed when it left goes to the others."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -14,6 +15,7 @@ from nrl_trainer import diagnosis
 from nrl_trainer.samples import Reply, Request
 
 _WAIT_SECONDS = 0.25
+_EXCHANGE_SECONDS = 0.02  # A replica takes one call at a time, so a new request may wait this long.
 Group = Sequence[Request]
 
 
@@ -21,10 +23,20 @@ Group = Sequence[Request]
 class _Share:
     batch: int
     groups: dict[int, Group]  # By their places in the batch.
+    turn: int
     replica: Any = None
     ticket: Any = None
     question: Any = None
     finished: int = 0
+
+
+@dataclass(eq=False)
+class _Channel:
+    """To a replica, for requests that belong to no batch."""
+
+    replica: Any
+    owed: dict[int, Request] = field(default_factory=dict)
+    questions: list[Any] = field(default_factory=list)
 
 
 class Rollouts:
@@ -33,13 +45,16 @@ class Rollouts:
         self.replicas, self._replaceable = replicas, replaceable
         self.failures: dict[int, Ended] = {}  # Of dropped replicas, by their ids.
         self._shares: list[_Share] = []
+        self._channels: dict[int, _Channel] = {}  # By the ids of their replicas.
+        self._unsent: dict[int, Request] = {}
         self._tickets, self._batches = count(), count(1)
 
     def new_batch(self) -> int:
         return next(self._batches)
 
-    def submit(self, batch: int, groups: Sequence[Group]) -> None:
-        self._shares.append(_Share(batch, dict(enumerate(groups))))
+    def submit(self, batch: int, groups: Sequence[Group], turn: int = 0) -> None:
+        """`turn` is as for `spread`. A batch's number would not do, since it begins anew after a resume."""
+        self._shares.append(_Share(batch, dict(enumerate(groups)), turn))
         self._deal()
 
     def collect(self, batch: int, meanwhile: Callable[[bool], None] = lambda _: None) -> list[list[Reply]]:
@@ -57,20 +72,62 @@ class Rollouts:
                 self._deal()
         return [replies[place] for place in sorted(replies)]
 
+    def send(self, request: Request) -> int:
+        """Outside any batch. A `group` always goes to one engine, whose cache has its earlier turns."""
+        key = next(self._tickets)
+        self._unsent[key] = request
+        return key
+
+    def flush(self, *, eagerly: bool = True) -> None:
+        """Passes on what was sent. Unless `eagerly`, it gathers for a replica that has yet to answer."""
+        for home, replica in enumerate(self.replicas):
+            channel = self._channels.setdefault(id(replica), _Channel(replica))
+            new = {key: each for key, each in self._unsent.items() if each.group % len(self.replicas) == home}
+            if (new and eagerly) or ((new or channel.owed) and not channel.questions):
+                channel.owed |= {key: self._unsent.pop(key) for key in new}
+                channel.questions.append(replica.__ray_call__.remote(_exchange, new))
+
+    def receive(self) -> dict[int, Reply]:
+        """Waits a moment, and gives the replies that have ended, by the keys that `send` gave."""
+        self.flush(eagerly=False)
+        asked = {question: channel for channel in self._channels.values() for question in channel.questions}
+        if not asked:
+            time.sleep(_EXCHANGE_SECONDS)
+            return {}
+        ray.wait(list(asked), timeout=_WAIT_SECONDS)
+        replies: dict[int, Reply] = {}
+        for question in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0]:
+            if (channel := asked[question]) in self._channels.values():
+                channel.questions.remove(question)
+                for key, reply in (self._answer(channel.replica, question) or {}).items():
+                    del channel.owed[key]
+                    replies[key] = reply
+        return replies
+
     def drop(self, replica: Any) -> None:
         self.replicas = [each for each in self.replicas if each is not replica]
-        self._shares = [_Share(each.batch, each.groups) if each.replica is replica else each for each in self._shares]
+        self._shares = [
+            _Share(each.batch, each.groups, each.turn) if each.replica is replica else each for each in self._shares
+        ]
+        if channel := self._channels.pop(id(replica), None):
+            self._unsent |= channel.owed
 
-    def _hear(self, share: _Share, replies: dict[int, list[Reply]]) -> bool:
-        question, share.question = share.question, None
+    def _answer(self, replica: Any, question: Any) -> Any:
+        """None if the replica is lost."""
         try:
-            answer: list[Reply] | int = ray.get(question)
+            return ray.get(question)
         except RayError as error:
             failure = diagnosis.describe(error)
             if not self._replaceable or failure.cause is Cause.GPU_FAULT:  # Another engine would get the same GPU.
                 raise
-            self.failures[id(share.replica)] = failure
-            self.drop(share.replica)
+            self.failures[id(replica)] = failure
+            self.drop(replica)
+            return None
+
+    def _hear(self, share: _Share, replies: dict[int, list[Reply]]) -> bool:
+        question, share.question = share.question, None
+        answer: list[Reply] | int | None = self._answer(share.replica, question)
+        if answer is None:
             return False
         if isinstance(answer, int):
             before, share.finished = share.finished, answer
@@ -84,7 +141,7 @@ class Rollouts:
         homeless = [share for share in self._shares if not share.replica] if self.replicas else []
         for old in homeless:
             self._shares.remove(old)
-            homes = spread([len(group[0].prompt) for group in old.groups.values()], len(self.replicas), old.batch)
+            homes = spread([len(group[0].prompt) for group in old.groups.values()], len(self.replicas), old.turn)
             for home, replica in enumerate(self.replicas):
                 if groups := {
                     at: group for (at, group), to in zip(old.groups.items(), homes, strict=True) if to == home
@@ -92,7 +149,12 @@ class Rollouts:
                     requests = [request for group in groups.values() for request in group]
                     # By way of its result, an error in the call comes to whoever collects.
                     ticket = replica.submit.remote(next(self._tickets), requests)
-                    self._shares.append(_Share(old.batch, groups, replica, ticket))
+                    self._shares.append(_Share(old.batch, groups, old.turn, replica, ticket))
+
+
+def _exchange(replica: Any, requests: dict[int, Request]) -> Any:
+    """Runs in the replica."""
+    return replica._background.exchange(requests, _EXCHANGE_SECONDS)
 
 
 def spread(lengths: Sequence[int], replicas: int, turn: int) -> list[int]:

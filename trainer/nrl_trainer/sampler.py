@@ -16,6 +16,11 @@ class Order:
     seed: tuple[object, ...]  # With the row and the episode, it fixes all that is random.
     temperature: float | None = None
 
+    @property
+    def turn(self) -> int:
+        """For `Rollouts.submit`."""
+        return derive_seed(*self.seed)
+
 
 class Sampler(Protocol):
     def submit(self, order: Order) -> int:
@@ -23,6 +28,9 @@ class Sampler(Protocol):
 
     def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
         """A group for each prompt, without the episodes that failed. `meanwhile` is as for `Rollouts.collect`."""
+
+    def close(self) -> None:
+        """Gives up all orders, without waiting."""
 
 
 class OneTurn:
@@ -40,12 +48,15 @@ class OneTurn:
         ]
         ticket = self._rollouts.new_batch()
         self._orders[ticket] = order
-        self._rollouts.submit(ticket, groups)
+        self._rollouts.submit(ticket, groups, order.turn)
         return ticket
 
     def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
         batch = zip(self._orders.pop(ticket).prompts, self._rollouts.collect(ticket, meanwhile), strict=True)
         return [Group(prompt, [self._episode(prompt, reply) for reply in replies]) for prompt, replies in batch]
+
+    def close(self) -> None:
+        self._orders.clear()
 
     def _episode(self, prompt: Prompt, reply: Reply) -> Episode:
         text = self._tokenizer.decode(reply.tokens, skip_special_tokens=True)

@@ -1,7 +1,7 @@
 """Keeps an engine generating between calls."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from nrl_trainer.engines.protocol import Engine
@@ -15,6 +15,7 @@ class Background:
         self._thread = ThreadPoolExecutor(1)
         self.engine = self._thread.submit(make).result()
         self._batches: dict[int, list[Future[Reply]]] = {}
+        self._singles: dict[int, Future[Reply]] = {}
         self._open: dict[str, Future[Reply]] = {}
         self._queued = self._paused = False
 
@@ -22,12 +23,21 @@ class Background:
         return self._thread.submit(function, *arguments).result()
 
     def submit(self, batch: int, requests: Sequence[Request]) -> None:
-        self.call(self._accept, batch, requests)
+        keyed = {f"{batch}-{index}": request for index, request in enumerate(requests)}
+        self._batches[batch] = self.call(self._accept, keyed)
 
     def collect(self, batch: int, seconds: float | None = None) -> list[Reply] | int:
         """The replies, or else how many of them have ended."""
         done, pending = wait(self._batches[batch], seconds)
         return len(done) if pending else [future.result() for future in self._batches.pop(batch)]
+
+    def exchange(self, requests: Mapping[int, Request], seconds: float) -> dict[int, Reply]:
+        """Takes requests that belong to no batch, and gives the replies to any such that have ended."""
+        if requests:
+            futures = self.call(self._accept, {f"single-{key}": request for key, request in requests.items()})
+            self._singles.update(zip(requests, futures, strict=True))
+        done = wait(self._singles.values(), seconds, FIRST_COMPLETED).done
+        return {key: self._singles.pop(key).result() for key, future in list(self._singles.items()) if future in done}
 
     def pause(self) -> None:
         self._paused = True
@@ -41,12 +51,11 @@ class Background:
         self._paused = False
         self.call(self._queue)
 
-    def _accept(self, batch: int, requests: Sequence[Request]) -> None:
-        keyed = {f"{batch}-{index}": request for index, request in enumerate(requests)}
+    def _accept(self, keyed: dict[str, Request]) -> list[Future[Reply]]:
         self.engine.submit(keyed)
         self._open |= {key: Future() for key in keyed}
-        self._batches[batch] = [self._open[key] for key in keyed]
         self._queue()
+        return [self._open[key] for key in keyed]
 
     def _queue(self) -> None:
         if self._open and not self._queued:
