@@ -8,7 +8,7 @@ NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 _OPTIONAL = (
     *("model", "data", "rewards", "workflow", "warmUp", "monitors", "resumeFrom", "checkpoints.best", "buffer.path"),
     *("algorithm.importanceCap", "algorithm.expert", "training.epochs", "training.schedule", "evaluation.run"),
-    *("rollout.engineArgs", "rollout.stop"),
+    *("rollout.engineArgs", "rollout.stop", "auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
 )
 _SHARED = "checkpoints.gracePeriodSeconds"
 _UNUSED = "only our trainer reads this, and entrypoint takes its place; remove it"

@@ -170,9 +170,18 @@ class Pods(Strict):
         description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
     )
 
+    @property
+    def cores(self) -> float:
+        """1 if `cpu` is unset."""
+        cpu = str(self.cpu or 1)
+        return float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
 
-class Workers(Pods):
+
+class Replicas(Pods):
     replicas: int = Field(default=1, ge=1, le=1024, description="The number of pods.")
+
+
+class Workers(Replicas):
     gpus: int = Field(default=0, ge=0, le=64, description="GPUs in each pod. With none, a pod is one rank, on CPUs.")
     gpu_type: LabelValue | None = Field(
         default=None, min_length=1, description="Use only nodes whose `nvidia.com/gpu.product` label has this value."
@@ -205,15 +214,25 @@ class Workers(Pods):
 
 
 class Cluster(Strict):
-    head: Pods = Field(default_factory=Pods, description="The pod of Ray's head, the loop and the rewards. No GPUs.")
+    head: Pods = Field(default_factory=Pods, description="The pod of Ray's head and the loop. No GPUs.")
     trainer: Workers = Field(default_factory=Workers, description="The pods that learn.")
     rollout: Workers | None = Field(
         default=None, description="The pods that generate. Unset, the engines share the trainer's devices."
     )
+    rewards: Replicas | None = Field(
+        default=None,
+        description="The pods that score, with a process for each whole core. No GPUs. Unset, the head pod scores.",
+    )
+    auxiliary: Workers | None = Field(
+        default=None, description="The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does."
+    )
 
     @property
     def workers(self) -> dict[str, Workers]:
-        return {"trainer": self.trainer} | ({"rollout": self.rollout} if self.rollout else {})
+        """By their roles."""
+        rewards = Workers.model_validate(self.rewards.document()) if self.rewards else None
+        groups = {"trainer": self.trainer, "rollout": self.rollout, "rewards": rewards, "auxiliary": self.auxiliary}
+        return {role: group for role, group in groups.items() if group}
 
     @property
     def gpus(self) -> int:

@@ -7,8 +7,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from nrl_api import combinations, entrypoint
+from nrl_api import auxiliary, combinations, entrypoint
 from nrl_api.algorithm import Algorithm
+from nrl_api.auxiliary import AuxiliaryModel
 from nrl_api.base import FieldError, Json, Rule, Strict
 from nrl_api.buffer import Buffer
 from nrl_api.code import Code
@@ -36,6 +37,7 @@ _FIXED_WHILE_LIVE = (
     *("algorithm", "rewards", "training", "rollout", "cluster.head", "cluster.trainer", "checkpoints", "deadlines"),
     *("env", "envFrom", "mounts", "image", "code", "entrypoint", "framework", "debug"),
     *("warmUp", "workflow", "evaluation", "buffer", "monitors", "project"),
+    *("auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
 )
 _ROLLOUT_PODS_UNCHANGED = " && ".join(
     _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
@@ -53,8 +55,8 @@ _TRAINER_DEFAULTS = {
         for part in (Algorithm, Training, Rollout, Checkpoints, Evaluation, Buffer)
     },
 }
-_REFUSALS = (*entrypoint.refusals(_TRAINER_DEFAULTS), *combinations.refusals(_TRAINER_DEFAULTS))
-_UNIQUE = {"rewards": "name", "env": "name", "mounts": "mountPath"}
+_REFUSALS = (*entrypoint.refusals(_TRAINER_DEFAULTS), *combinations.refusals(_TRAINER_DEFAULTS), *auxiliary.REFUSALS)
+_UNIQUE = {"env": "name", "mounts": "mountPath"}
 
 
 class Spec(Strict):
@@ -68,6 +70,9 @@ class Spec(Strict):
     data: Data | None = Field(default=None, description="What to train on. Required without `entrypoint`.")
     rewards: Rewards | None = Field(
         default=None, description="A reply's reward is their weighted sum. Required for RL."
+    )
+    auxiliary_models: list[AuxiliaryModel] | None = Field(
+        default=None, min_length=1, max_length=8, description="Frozen models that a judge or your rewards ask."
     )
     workflow: Workflow | None = Field(default=None, description="A program of several turns, in place of one reply.")
     warm_up: WarmUp | None = Field(default=None, description="SFT before the algorithm, in the same run.")

@@ -1,96 +1,163 @@
-"""Finds reward functions, and calls them as TRL does."""
+"""The user's reward functions."""
 
+import asyncio
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import numbers
+import random
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rewards import Reward
-from nrl_trainer import user_code
-from nrl_trainer.data.sources import Table
+from nrl_trainer import debugging, user_code
+from nrl_trainer.rewards.asking import Model
+from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.signatures import signature_of
+from nrl_trainer.rewards.time_limit import overdue, time_limit
 
-_BUILT_IN = {"math": "nrl_trainer.rewards.maths:reward"}
-_ALWAYS_OFFERED = ("prompts", "completions", "completion_ids")
+_MODELS = "auxiliary_models"
+_AT_ONCE = 128  # Calls of an async function.
 
 
-@dataclass(frozen=True)
-class RewardFunction:
-    name: str
-    weight: float
-    function: Callable[..., Any]
+class Function:
+    def __init__(self, reward: Reward, function: Callable[..., Any], field: str) -> None:
+        self.function, self._reward, self._args = function, reward, reward.args or {}
+        self._signature, self._named = signature_of(function), list(inspect.signature(function).parameters)
+        self.asks_models = _MODELS in self._named
+        for name in sorted(self._args.keys() - user_code.wanted_by(function, self._args).keys()):
+            raise UserError(one_line(f"{field}: does not take the argument {name}; {suggestion(name, self._named)}"))
+        for name in sorted(self._args.keys() & {*self._signature.names, _MODELS}):
+            raise UserError(f"{field}: nrl gives it {name}; remove that from args")
 
-    @classmethod
-    def load(cls, reward: Reward, project: Path) -> "RewardFunction":
-        field = f"spec.rewards: {reward.name}"
-        function = user_code.load(_BUILT_IN.get(reward.name, reward.name), project, field)
-        if inspect.iscoroutinefunction(function):
-            raise UserError(f"{field}: must be a plain function, not an async one")
-        return cls(reward.name, reward.weight, function)
-
-    def source(self) -> bytes:
-        """The file that defines it."""
-        path = getattr(inspect.getmodule(self.function), "__file__", None)
-        return Path(path).read_bytes() if path and Path(path).is_file() else b""
-
-    def require_fit(self, table: Table, answer_column: str | None) -> None:
-        """Whether the data has all that it takes."""
-        if self.name == "math":
-            _require_answers(table, answer_column)
-            return
-        columns = [*(name for name in table.columns if name != "prompt"), *(["answer"] if answer_column else [])]
-        offered, problems = [*columns, *_ALWAYS_OFFERED], []
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if variadic or parameter.default is not parameter.empty:
-                continue
-            if name not in offered:
-                way_out = (
-                    "name its column in spec.data.train.columns.answer"
-                    if name == "answer"
-                    else suggestion(name, offered)
-                )
-                problems.append(f"{name}, which the data does not have; {way_out}")
+    def problems(self, columns: Sequence[str], field: str) -> list[str]:
+        ours = [name for name in self._signature.names if name != self._signature.answer or "answer" in columns]
+        offered, found = [*(name for name in columns if name != "prompt"), *ours, *self._args, _MODELS], []
+        for parameter in user_code.required_by(self.function):
+            if (name := parameter.name) not in offered:
+                way_out = no_answers(columns, field) if name == self._signature.answer else suggestion(name, offered)
+                found.append(f"takes {name}, which the data does not have; {way_out}")
             elif parameter.kind is parameter.POSITIONAL_ONLY:
-                problems.append(f"{name} only by position, and is called with names; remove the /")
-        if problems:
-            raise UserError(*(one_line(f"spec.rewards: {self.name} takes {problem}") for problem in problems))
+                found.append(f"takes {name} only by position, and is called with names; remove the /")
+        return found
 
-    def __call__(self, arguments: dict[str, list[Any]]) -> list[float | None]:
-        """None is TRL's way to say that this reward does not apply to a reply."""
-        expected = len(arguments["completions"])
-        parameters = inspect.signature(self.function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: values for name, values in arguments.items() if name in parameters}
+    def __call__(self, entries: Sequence[Entry], models: Models) -> list[Outcome]:
+        """A call for many replies that fails is made for each group and then for each reply, to find those at fault."""
+        found: dict[int, Outcome] = {}
+        parts = [list(entries)] if self._signature.batched else [[each] for each in entries]
+        while parts:
+            tried, parts = zip(parts, self._try_all(parts, models), strict=True), []
+            for part, result in tried:
+                if not isinstance(result, Failure):
+                    found.update(zip(map(id, part), result, strict=True))
+                elif len(part) == 1:
+                    found[id(part[0])] = result
+                else:
+                    groups = [list(group) for _, group in groupby(part, lambda each: each.group)]
+                    parts += groups if len(groups) > 1 else [[each] for each in part]
+        return [found[id(each)] for each in entries]
+
+    def _try_all(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
+        if inspect.iscoroutinefunction(self.function):
+            return _run(self._try_together(parts, models))  # type: ignore[no-any-return]
+        return [self._try(part, models) for part in parts]
+
+    def _try(self, part: list[Entry], models: Models) -> list[Outcome] | Failure:
+        seconds, failures = self._reward.timeout_seconds, list[Failure]()
+        arguments = self._begin(part, models)
+        with _noting(failures):
+            with time_limit(debugging.patience(seconds)) if seconds else nullcontext():
+                result = self.function(**arguments)
+                result = _run(result) if inspect.isawaitable(result) else result  # Of a plain decorator's wrapper.
+            return self._read(result, len(part))
+        return failures[0]
+
+    async def _try_together(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
+        room, seconds = asyncio.Semaphore(_AT_ONCE), self._reward.timeout_seconds
+
+        async def one(part: list[Entry]) -> list[Outcome] | Failure:
+            failures: list[Failure] = []
+            async with room:
+                arguments = self._begin(part, models)
+                with _noting(failures):
+                    async with asyncio.timeout(seconds and debugging.patience(seconds)) as limit:
+                        result = await self.function(**arguments)
+                    if not limit.expired():  # Or it has swallowed the cancellation.
+                        return self._read(result, len(part))
+            return Failure.of(overdue(seconds)) if seconds and limit.expired() else failures[0]
+
+        return await asyncio.gather(*map(one, parts))
+
+    def _begin(self, part: list[Entry], models: Models) -> dict[str, Any]:
+        """A function that draws random numbers gets the same ones in any process, and after a resume."""
+        import numpy
+        import torch
+
+        seed = part[0].seed % 2**32
+        random.seed(seed)
+        numpy.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        arguments = self._signature.arguments(part, self._named) | self._reward.document().get("args", {})
+        asked = {_MODELS: {name: Model(each, seed) for name, each in models.items()}} if self.asks_models else {}
+        return user_code.wanted_by(self.function, arguments) | asked
+
+    def _read(self, result: Any, count: int) -> list[Outcome]:
+        batched = self._signature.batched
         try:
-            result = self.function(**arguments)
-        except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
-            raise RuntimeError(f"it raised {error!r}") from error
-        try:
-            values = [None if value is None else float(value) for value in result]
-        except (TypeError, ValueError):
-            values = []
-        if isinstance(result, str | dict) or len(values) != expected:
-            raise UserError(
-                one_line(
-                    f"the reward {self.name} must return a list of {expected} numbers, but returned {result!r}", 400
-                )
+            read = [_numbers(each) for each in (result if batched else [result])]
+        except (TypeError, ValueError, KeyError):
+            read = []
+        if len(read) != count or (batched and isinstance(result, str | dict)):
+            wanted = f"a list of {count} numbers" if batched else "a number, or a dict with one under score"
+            raise _Misshapen(
+                one_line(f"the reward {self._reward.name} must return {wanted}, but returned {result!r}", 400)
             )
-        if bad := [value for value in values if value is not None and not math.isfinite(value)]:
-            raise ValueError(f"it returned {bad[0]}")
-        return values
+        return [Score(*each) if each else None for each in read]
 
 
-def _require_answers(table: Table, column: str | None) -> None:
-    if not column:
-        raise UserError(
-            one_line(
-                "spec.data.train.columns.answer: the reward math needs a column of answers; "
-                f"choose from {', '.join(table.columns)}"
-            )
-        )
-    for index, row in enumerate(table.rows):
-        if row.get(column) in (None, ""):
-            raise UserError(f"{table.locate(index)}: the reward math needs an answer, and this row has none")
+class _Misshapen(UserError):
+    """It would be no different for other replies."""
+
+
+def _numbers(result: Any) -> tuple[float, dict[str, float]] | None:
+    import numpy
+
+    score, others = (result["score"], result) if isinstance(result, Mapping) else (result, {})
+    extras = {
+        re.sub(r"[^-\w.]", "_", str(key), flags=re.ASCII)[:63]: float(value)
+        for key, value in others.items()
+        if key != "score" and isinstance(value, numbers.Real | numpy.bool_) and math.isfinite(value)
+    }
+    return None if score is None else (float(score), extras)
+
+
+@contextmanager
+def _noting(failures: list[Failure]) -> Iterator[None]:
+    try:
+        yield
+    except _Misshapen as error:
+        raise UserError(*error.problems) from None
+    except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
+        failure = RuntimeError(f"it raised {error!r}")
+        failure.__cause__ = error
+        failures.append(Failure.of(failure))
+    except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
+        failures.append(Failure.of(error))
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for good, since a client that a module keeps is bound to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
+def _run(work: Awaitable[Any]) -> Any:
+    task = asyncio.ensure_future(work, loop=_loop())
+    try:
+        return _loop().run_until_complete(task)
+    finally:
+        task.cancel()

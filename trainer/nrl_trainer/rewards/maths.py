@@ -7,20 +7,18 @@ from typing import Any
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
 
-from nrl_trainer.data.prompts import Messages
 
-
-def reward(completions: list[str | Messages], answer: list[object], **_: object) -> list[float]:
-    texts = [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+def is_right(text: str, answer: object, seconds: int) -> bool:
     try:
-        return [float(_equal(_expected(_as_text(right)), text)) for text, right in zip(texts, answer, strict=True)]
+        return _equal(_expected(_as_text(answer)), text, seconds)
     except TimeoutException as error:  # A BaseException, which would end the run where it should count as an error.
         raise TimeoutError("math-verify ran out of time") from error
 
 
-def _equal(expected: Any, text: str) -> bool:
+def _equal(expected: Any, text: str, seconds: int) -> bool:
     try:
-        return bool(verify(expected, parse(text, raise_on_error=True), raise_on_error=True))
+        given = parse(text, parsing_timeout=seconds, raise_on_error=True)
+        return bool(verify(expected, given, timeout_seconds=seconds, raise_on_error=True))
     except (ValueError, TypeError, ArithmeticError, AttributeError):
         return False  # sympy can make nothing of this reply, so it is not the answer.
 

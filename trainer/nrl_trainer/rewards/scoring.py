@@ -1,107 +1,99 @@
-"""Scores a step's replies. A reward that fails is an error, never a reward of zero."""
+"""Scores a step's episodes. A reward that fails is an error, never a reward of zero."""
 
-import copy
-import hashlib
 import logging
-from collections.abc import Sequence
-from contextlib import chdir
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import TYPE_CHECKING
 
 from nrl_api.causes import PassingError
 from nrl_api.errors import UserError, one_line
 from nrl_api.rewards import Reward
-from nrl_trainer.data.prompts import Prompt
-from nrl_trainer.rewards.functions import RewardFunction
-from nrl_trainer.samples import Reply
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.experience import Episode, Group
+from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score
+from nrl_trainer.rewards.panel import Grades, Job, Panel, list_for
+from nrl_trainer.samples import derive_seed
+
+if TYPE_CHECKING:
+    from nrl_trainer.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
-Value = float | Exception | None
-
-
-@dataclass(frozen=True)
-class Group:
-    prompt: Prompt
-    replies: list[Reply]
-    texts: list[str]
-
-    def only(self, indices: Sequence[int]) -> "Group":
-        return Group(self.prompt, [self.replies[index] for index in indices], [self.texts[index] for index in indices])
-
-
-@dataclass(frozen=True)
-class Scored:
-    group: Group
-    rewards: list[float]
+_Marks = list[tuple[Reward, Outcome]]  # Of one episode.
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], project: Path | None = None, workdir: Path | None = None) -> None:
-        """The rewards are imported from `project`, and run in `workdir` or else there."""
-        project = (project or Path()).absolute()
-        self._folder = (workdir or project).absolute()
-        with chdir(self._folder):
-            self._functions = [RewardFunction.load(reward, project) for reward in rewards]
-        self.fingerprint = hashlib.sha256(b"".join(function.source() for function in self._functions)).hexdigest()
+    def __init__(
+        self, spec: TrainingSpec, panel: Panel, fingerprint: str = "", files: Mapping[str, "Pretrained"] | None = None
+    ) -> None:
+        """`files` are the auxiliary models', by name."""
+        self._spec, self.panel, self.fingerprint, self.files = spec, panel, fingerprint, files or {}
+        self._grade: Callable[[Sequence[Job]], list[Grades]]
+        self.serve_here({})
 
-    def score(self, groups: Sequence[Group]) -> list[Scored]:
-        """Leaves out each reply that a reward failed on or that none applied to. Fails if that is most of them."""
-        with chdir(self._folder):
-            by_function = [_call(function, list(groups)) for function in self._functions]
-        by_reply = zip(*by_function, strict=True)
-        scored = []
-        for group in groups:
-            totals = [self._total(next(by_reply)) for _ in group.replies]
-            rewards = {index: total for index, total in enumerate(totals) if total is not None}
-            if len(rewards) > 1:  # An advantage needs something to compare with.
-                scored.append(Scored(group.only(list(rewards)), list(rewards.values())))
-        self._report(groups, by_function, sum(len(item.rewards) for item in scored))
+    def serve_here(self, models: Models) -> None:
+        self._grade = lambda jobs: [self.panel.grade(job, models) for job in jobs]
+
+    def serve_elsewhere(self, grade: Callable[[Sequence[Job]], list[Grades]]) -> None:
+        self._grade = grade
+
+    def score(self, groups: Sequence[Group], *, at_least: int, seed: int) -> list[Group]:
+        """Leaves out each episode that a reward failed on or that none applied to. Fails if that is most of them."""
+        wanted = {at: group for at, group in enumerate(groups) if len(group.episodes) >= max(at_least, 1)}
+        marks, scored = self._marks(wanted, seed), []
+        for at, group in wanted.items():
+            episodes = [each for each in map(_scored, group.episodes, marks[at]) if each]
+            if len(episodes) >= max(at_least, 1):
+                scored.append(replace(group, episodes=episodes))
+        rows = [(group.prompt.where, each) for at, group in wanted.items() for each in marks[at]]
+        _report(rows, sum(len(group.episodes) for group in scored))
         return scored
 
-    def _total(self, values: Sequence[Value]) -> float | None:
-        terms = [f.weight * value for f, value in zip(self._functions, values, strict=True) if isinstance(value, float)]
-        return sum(terms) if terms and not any(isinstance(value, Exception) for value in values) else None
+    def _marks(self, groups: dict[int, Group], seed: int) -> dict[int, list[_Marks]]:
+        lists, by_set = self._spec.reward_lists, dict[str, list[Entry]]()
+        for at, group in groups.items():
+            by_set.setdefault(group.prompt.field, []).extend(self._entries(at, group, seed))
+        jobs = [Job(list_for(self._spec, field), entries) for field, entries in by_set.items()]
+        jobs, marks = [job for job in jobs if job.field in lists], dict[int, list[_Marks]]()
+        for job, grades in zip(jobs, self._grade(jobs), strict=True):
+            for entry, outcomes in zip(job.entries, zip(*grades, strict=True), strict=True):
+                marks.setdefault(entry.group, []).append(list(zip(lists[job.field], outcomes, strict=True)))
+        return {at: marks.get(at) or [[] for _ in group.episodes] for at, group in groups.items()}
 
-    def _report(self, groups: Sequence[Group], by_function: list[list[Value]], kept: int) -> None:
-        rows = [group.prompt.where for group in groups for _ in group.replies]
-        too_few = kept < (1 - _TOLERATED_SHARE) * len(rows)
-        for function, values in zip(self._functions, by_function, strict=True):
-            if errors := [
-                (row, value) for row, value in zip(rows, values, strict=True) if isinstance(value, Exception)
-            ]:
-                row, error = errors[0]
-                summary = f"the reward {function.name} failed on {len(errors)} of {len(rows)} replies"
-                if too_few:
-                    raise PassingError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
-                log.warning("This step goes on although %s; the first is to %s", summary, row, exc_info=error)
+    def _entries(self, at: int, group: Group, seed: int) -> Iterator[Entry]:
+        prompt = group.prompt
+        source = self._spec.data.sets[prompt.field].path
+        for place, episode in enumerate(group.episodes):
+            tokens: list[int] = []
+            for reply in (sample.reply for sample in episode.samples):
+                tokens += reply.tokens if reply.own is None else compress(reply.tokens, reply.own)
+            own_seed = derive_seed(seed, at, place)
+            yield Entry(at, own_seed, source, prompt.content, prompt.columns, episode.text, episode.messages, tokens)
+
+
+def _scored(episode: Episode, marks: _Marks) -> Episode | None:
+    scores = [(reward, outcome) for reward, outcome in marks if isinstance(outcome, Score)]
+    if any(isinstance(outcome, Failure) for _, outcome in marks) or (not scores and episode.reward is None):
+        return None
+    parts = dict(episode.parts)
+    for reward, score in scores:
+        parts |= {reward.curve: score.value} | {f"{reward.curve}.{key}": each for key, each in score.extras.items()}
+    total = (episode.reward or 0.0) + sum(reward.weight * score.value for reward, score in scores)
+    return replace(episode, reward=total, parts=parts)
+
+
+def _report(rows: list[tuple[str, _Marks]], kept: int) -> None:
+    failed: dict[str, list[tuple[str, Failure]]] = {}
+    for where, marks in rows:
+        for reward, outcome in marks:
+            if isinstance(outcome, Failure):
+                failed.setdefault(reward.curve, []).append((where, outcome))
+    too_few = kept < (1 - _TOLERATED_SHARE) * len(rows)
+    for curve, failures in sorted(failed.items(), key=lambda item: -len(item[1])):
+        (where, first), summary = failures[0], f"the reward {curve} failed on {len(failures)} of {len(rows)} replies"
         if too_few:
-            raise UserError(f"only {kept} of {len(rows)} replies can be compared; all rewards gave None for the others")
-
-
-def _call(function: RewardFunction, groups: list[Group]) -> list[Value]:
-    """One call for all replies. If it fails, one for each group and then for each reply, to find those at fault."""
-    try:
-        return list(function(_arguments(groups)))
-    except UserError:
-        raise
-    except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
-        parts = groups if len(groups) > 1 else [groups[0].only([index]) for index in range(len(groups[0].replies))]
-        if len(parts) == 1:
-            return [error]
-    return [value for part in parts for value in _call(function, [part])]
-
-
-def _arguments(groups: Sequence[Group]) -> dict[str, list[Any]]:
-    """A list for each argument, with an entry for each reply. They are copies, which a reward is free to change."""
-    replies = [(g.prompt, reply, text) for g in groups for reply, text in zip(g.replies, g.texts, strict=True)]
-    columns = {name: [prompt.columns[name] for prompt, _, _ in replies] for name in groups[0].prompt.columns}
-    return copy.deepcopy(columns) | {
-        "prompts": [copy.deepcopy(prompt.content) for prompt, _, _ in replies],
-        "completions": [
-            text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-            for prompt, _, text in replies
-        ],
-        "completion_ids": [list(reply.tokens) for _, reply, _ in replies],
-    }
+            raise PassingError(one_line(f"{summary}: {first.summary}")) from first.error
+        log.warning("This step goes on although %s; the first is to %s", summary, where, exc_info=first.error)
+    if too_few:
+        raise UserError(f"only {kept} of {len(rows)} replies can be compared; all rewards gave None for the others")

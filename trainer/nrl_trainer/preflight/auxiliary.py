@@ -1,0 +1,80 @@
+"""Reads an auxiliary model. It is only served, so it may be of a kind that we could not train."""
+
+from pathlib import Path
+from typing import Any
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.preflight import gpus
+from nrl_trainer.preflight.libraries import VLLM
+from nrl_trainer.rewards.auxiliary import Auxiliary, Files
+
+_ROOM_FOR_A_TEMPLATE = 2048
+
+
+def read(spec: TrainingSpec, auxiliary: Auxiliary, commit: str | None, *, weights: bool) -> Files:
+    from transformers import AutoConfig
+
+    from nrl_trainer import pretrained
+    from nrl_trainer.weights import files
+
+    model = auxiliary.model
+    if model.engine == "vllm" and not VLLM.folder():
+        raise UserError(f"{auxiliary.field}.engine: vllm is not installed here; use transformers")
+    with auxiliary.blamed():
+        path = Path(pretrained.fetch(auxiliary.source, commit, weights=weights))
+        try:
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                one_line(f"spec.model.name: cannot read the config of {model.model}: {error}", 400)
+            ) from None
+        tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
+        auxiliary.chat(tokenizer)
+        if weights or Path(model.model).is_dir():
+            with files.opened(path):
+                pass
+    text = config.get_text_config()
+    if (heads := getattr(text, "num_attention_heads", 0)) % model.tensor_parallel:
+        raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
+    _require_room(spec, auxiliary, config)
+    stop_tokens = pretrained._stop_tokens(str(path), text, tokenizer)
+    commit = path.name if path.parent.name == "snapshots" else None
+    return Files(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text))
+
+
+def require_known_arguments(auxiliary: Auxiliary) -> None:
+    from nrl_trainer.engines import vllm_engine
+
+    with auxiliary.blamed():
+        vllm_engine.require_known_arguments(auxiliary.rollout)
+
+
+def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> int:
+    model, data = auxiliary.model, spec.data
+    episode = data.max_tokens if spec.workflow else data.max_prompt_tokens + spec.rollout.max_new_tokens
+    wanted = model.max_prompt_tokens or episode + _ROOM_FOR_A_TEMPLATE
+    context: int = getattr(config, "max_position_embeddings", wanted + model.max_new_tokens)
+    if (room := context - model.max_new_tokens) < (model.max_prompt_tokens or 1):
+        field = "maxPromptTokens" if room > 0 else "maxNewTokens"
+        raise UserError(f"{auxiliary.field}.{field}: a question and its answer must fit in {context} tokens; lower it")
+    return min(wanted, room)
+
+
+def _require_room(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> None:
+    """For the weights alone, where their size and that of the GPUs are known."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    from nrl_trainer import pretrained
+
+    model, pods = auxiliary.model, spec.cluster.auxiliary
+    quantized = getattr(config, "quantization_config", None) or "quantization" in (model.engine_args or ())
+    gpu = gpus.of_pods(pods) if pods and pods.gpus else None
+    if not gpu or quantized or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return
+    size = pretrained.skeleton(config).num_parameters() * (4 if model.dtype == "float32" else 2) / model.tensor_parallel
+    if size > gpu.bytes:
+        raise UserError(
+            f"{auxiliary.field}: its weights take {size / gpus.GIB:.1f} GiB of each GPU, but {gpu.name} has "
+            f"{gpu.bytes / gpus.GIB:.1f} GiB; raise its tensorParallel, or use a smaller model"
+        )

@@ -1,0 +1,104 @@
+"""Loads the rewards, and checks them against the data and their auxiliary models."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import user_code
+from nrl_trainer.data.table import Table
+from nrl_trainer.frozen import Frozen
+from nrl_trainer.preflight import auxiliary
+from nrl_trainer.preflight.findings import Findings
+from nrl_trainer.preflight.image import Image
+from nrl_trainer.preflight.libraries import VLLM
+from nrl_trainer.rewards import panel
+from nrl_trainer.rewards.built_in import NEED_ANSWERS
+from nrl_trainer.rewards.functions import Function
+from nrl_trainer.rewards.grading import Grader
+from nrl_trainer.rewards.judge import Judge
+from nrl_trainer.rewards.panel import Folders, Panel
+from nrl_trainer.rewards.scoring import Scorer
+from nrl_trainer.user_code import Unimportable
+
+if TYPE_CHECKING:
+    from nrl_trainer.pretrained import Pretrained
+
+_ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer is a counted error of its step.
+
+
+class RewardParts:
+    def __init__(self, spec: TrainingSpec, frozen: Frozen, image: Image, findings: Findings) -> None:
+        """A reward that fails for a fault that is known already is no further problem."""
+        project, missing = (frozen.project or Path()).absolute(), {library.module for library in image.broken}
+        self._spec, self._image, self._findings = spec, image, findings
+        self._folders = Folders(project, (frozen.workdir or project).absolute())
+        self._loaded: dict[str, dict[int, Grader]] = {field: {} for field in spec.reward_lists}
+        self._files: dict[str, Pretrained] = {}
+        for field, rewards in spec.reward_lists.items():
+            for at, reward in enumerate(rewards):
+                try:
+                    self._loaded[field][at] = panel.load(reward, field, spec, self._folders)
+                except Exception as error:  # noqa: BLE001 - a broken library can raise anything
+                    cause = error.__cause__ or error
+                    echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
+                    if not echo and not (frozen.problems and isinstance(error, Unimportable | OSError)):
+                        findings.add(error, f"spec.{field}")
+        if len(self._graders) == sum(map(len, spec.reward_lists.values())):
+            self._require_askers()
+
+    def require_fit(self, field: str, table: Table, answer_column: str | None) -> None:
+        """Whether the data set `field` has all that its rewards take."""
+        listed = panel.list_for(self._spec, field)
+        # A mistyped column of answers is one problem, and not another for each reward that takes it.
+        named = answer_column or self._spec.data.sets[field].columns.answer
+        columns = list(dict.fromkeys([*table.columns, *["answer"] * bool(named)]))
+        for at, grader in self._loaded.get(listed, {}).items():
+            reward = self._spec.reward_lists[listed][at]
+            for problem in grader.problems(columns, field):
+                self._findings.add(UserError(one_line(f"spec.{listed}: {reward.curve} {problem}")))
+            if answer_column and reward.name in NEED_ANSWERS:
+                self._findings.check(f"spec.data.{field}", partial(_require_answers, reward.name, table, answer_column))
+
+    def check_models(self, doing: Callable[[str], None], *, weights: bool) -> None:
+        """Needs torch and transformers. The weights are those of the commit that was checked without them."""
+        for at, model in enumerate(self._spec.auxiliary_models or ()):
+            field, before = f"spec.auxiliaryModels[{at}]", self._files.get(model.name)
+            doing(f"{'Fetching' if weights else 'Checking'} the auxiliary model {model.model}")
+            read = partial(auxiliary.read, self._spec, at, before.commit if before else None, weights=weights)
+            if files := self._findings.check(field, read):
+                self._files[model.name] = files
+            if model.engine_args and not weights and self._image.has(VLLM) and VLLM not in self._image.deferred:
+                self._findings.check(field, partial(auxiliary.require_known_arguments, self._spec, at))
+
+    def scorer(self) -> Scorer:
+        """Once the findings are concluded."""
+        sources = [user_code.source_of(each.function) for each in self._graders if isinstance(each, Function)]
+        commits = [(files.commit or "").encode() for files in self._files.values()]
+        graders = {field: list(loaded.values()) for field, loaded in self._loaded.items()}
+        fingerprint = hashlib.sha256(b"".join([*sources, *commits])).hexdigest()
+        return Scorer(self._spec, Panel(self._folders, graders), fingerprint, self._files)
+
+    @property
+    def _graders(self) -> list[Grader]:
+        return [grader for loaded in self._loaded.values() for grader in loaded.values()]
+
+    def _require_askers(self) -> None:
+        if any(isinstance(each, Function) and each.asks_models for each in self._graders):
+            return
+        asked = {each.model for each in self._graders if isinstance(each, Judge)}
+        for at, model in enumerate(self._spec.auxiliary_models or ()):
+            if model.name not in asked:
+                way_out = "name it as a judge's model, take auxiliary_models in a function, or remove it"
+                self._findings.add(UserError(f"spec.auxiliaryModels[{at}]: no reward asks {model.name}; {way_out}"))
+
+
+def _require_answers(name: str, table: Table, column: str) -> None:
+    key = "answer" if "answer" in table.columns else column
+    for index, row in enumerate(islice(table.rows, _ROWS_READ)):
+        if row.get(key) in (None, ""):
+            raise UserError(f"{table.locate(index)}: the reward {name} needs an answer, and this row has none")

@@ -1,0 +1,68 @@
+"""The process that serves an auxiliary model."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from nrl_trainer import debugging, devices
+from nrl_trainer.actors import Replica
+from nrl_trainer.engines.protocol import EngineConfig
+from nrl_trainer.preflight import worker
+from nrl_trainer.rewards.asking import Answer, Question
+from nrl_trainer.rewards.auxiliary import Auxiliary, Files, tokens_of
+from nrl_trainer.samples import Request
+
+_REQUESTS_AT_ONCE = 64  # Sizes the cache on CPUs.
+
+
+@debugging.examined
+class Oracle(Replica):
+    """It takes and gives text, so that those who ask need no tokenizer."""
+
+    def serve(self, auxiliary: Auxiliary, files: Files, door: Path, fetch: bool, gpu: bool, threads: int) -> None:
+        """`fetch` is for a pod that does not share the head's storage."""
+        model = auxiliary.model
+        self.prepare(f"The auxiliary model {model.name}", door, auxiliary.source if fetch else None, files.commit)
+        worker.check_devices(gpu, model.tensor_parallel)
+        config = EngineConfig(
+            model_path=files.path,
+            precision=devices.best_precision(gpu) if model.dtype == "auto" else model.dtype,
+            gpu=gpu,
+            takes_turns=False,
+            rollout=auxiliary.rollout,
+            max_length=files.longest_question + model.max_new_tokens,
+            stop_tokens=files.stop_tokens,
+            requests_per_step=_REQUESTS_AT_ONCE,
+            group_by_group=not gpu,
+        )
+        with auxiliary.blamed():
+            self.start(config, [], threads)
+            from nrl_trainer.pretrained import read_tokenizer
+
+            self._chat = auxiliary.chat(read_tokenizer(auxiliary.source, files.path))
+        self._auxiliary, self._longest, self._tickets = auxiliary, files.longest_question, count()
+        self._refusals: dict[int, list[str | None]] = {}
+
+    def ask(self, questions: Sequence[Question]) -> int:
+        ticket, requests = next(self._tickets), [self._request(each) for each in questions]
+        self._refusals[ticket] = [each if isinstance(each, str) else None for each in requests]
+        return self.submit(ticket, [each for each in requests if isinstance(each, Request)])
+
+    def answers(self, ticket: int) -> list[Answer] | None:
+        """Never waits, since others ask too."""
+        if isinstance(replies := self.collect(ticket, 0), int):
+            return None
+        decode = self._chat.tokenizer.decode
+        given = (Answer(decode(each.tokens, skip_special_tokens=True), each.cut_off) for each in replies)
+        return [Answer(refusal=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)]
+
+    def _request(self, question: Question) -> Request | str:
+        """Or else why there is none."""
+        try:
+            tokens = tokens_of(self._chat, question.messages)
+        except Exception as error:  # noqa: BLE001 - one question must not cost the engine
+            return f"{self._auxiliary.model.name} cannot be asked this: {error}"
+        if not 0 < len(tokens) <= self._longest:
+            field = f"{self._auxiliary.field}.maxPromptTokens"
+            return f"the question has {len(tokens)} tokens, and may have 1 to {self._longest}; see {field}"
+        return Request(tokens, question.seed, question.group)

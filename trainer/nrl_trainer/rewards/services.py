@@ -1,0 +1,75 @@
+"""Starts the processes that rewards need besides the driver."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nrl_api.assignment import TrainingAssignment
+from nrl_api.code_folder import PROJECT, CodeFolder
+from nrl_pod.crew import Crew
+from nrl_trainer import placement
+from nrl_trainer.calls import gather
+from nrl_trainer.frozen import Frozen
+from nrl_trainer.placement import Seat
+from nrl_trainer.rewards.auxiliary import Auxiliary
+from nrl_trainer.rewards.engines import Engines
+from nrl_trainer.rewards.pool import Pool, seats_of
+from nrl_trainer.rewards.scoring import Scorer
+
+
+def cargo(assignment: TrainingAssignment, frozen: Frozen) -> tuple[Path, ...]:
+    """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
+    project = CodeFolder.behind(assignment.door).path / PROJECT
+    return (*frozen.cargo, project) if assignment.spec.cluster.rewards and project.is_dir() else frozen.cargo
+
+
+def start(assignment: TrainingAssignment, scorer: Scorer, crew: Crew, say: Callable[[str], None]) -> None:
+    spec, models, loading = assignment.spec, dict[str, Engines](), list[Any]()
+    if spec.auxiliary_models:
+        say("Loading the auxiliary models")
+        models, loading = _serve(assignment, scorer, crew)
+    scorer.serve_here(models)
+    if spec.cluster.rewards:
+
+        def load(actor: Any) -> Any:
+            return actor.load.remote(spec, scorer.panel.folders, models, Path(assignment.door))
+
+        say("Loading the rewards into their pods")
+        pool = Pool(partial(seats_of, spec, local=assignment.local), load, crew)
+        pool.muster()
+        scorer.serve_elsewhere(pool.grade)
+    gather(loading)
+
+
+def _serve(assignment: TrainingAssignment, scorer: Scorer, crew: Crew) -> tuple[dict[str, Engines], list[Any]]:
+    """Returns what to wait for, too."""
+    from nrl_trainer.rewards.oracle import Oracle
+
+    spec, models, loading = assignment.spec, {}, []
+    fetch = bool(spec.storage and spec.storage.uri and not assignment.local)
+    seats = _seats(assignment, crew)
+    for auxiliary in Auxiliary.all_of(spec):
+        name, width = auxiliary.model.name, auxiliary.model.tensor_parallel
+        actors = [placement.seat(Oracle, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]
+        for actor, seat in zip(actors, seats, strict=True):
+            threads = max(1, seat.threads * width // (seat.gpus or width))
+            files = scorer.files[name]
+            loading.append(actor.serve.remote(auxiliary, files, Path(assignment.door), fetch, bool(seat.gpus), threads))
+        models[name] = Engines(actors)
+    return models, loading
+
+
+def _seats(assignment: TrainingAssignment, crew: Crew) -> list[Seat]:
+    """Each has room for an engine of every model. The deadline for starting bounds the wait."""
+    cluster, models = assignment.spec.cluster, assignment.spec.auxiliary_models or ()
+    role, width = "auxiliary" if cluster.auxiliary else "trainer", sum(each.tensor_parallel for each in models)
+    pods = cluster.workers[role]
+    wanted = pods.ranks // (width if pods.gpus else 1) if cluster.auxiliary else 1
+    while True:
+        there = (seat for seat in placement.seats(role, pods, width) if not crew.is_leaving(seat.node))
+        if len(seats := [seat for seat in there if crew.is_supplied(seat.node)]) >= wanted:
+            return seats[:wanted]
+        time.sleep(0.1)
