@@ -8,7 +8,11 @@ from nrl_operator.manifests.pods import RAY
 from nrl_operator.pod_state import PodState
 
 DOOR = f"{CONTROL_PATH}/door"
-_ROLES = ("head", "trainer", "rollout")
+_WITHOUT_PODS = {
+    "rollout": "its engines are in the trainer pods",
+    "rewards": "its rewards run in the head pod",
+    "auxiliary": "its auxiliary models, if it has any, are in a trainer pod",
+}
 
 
 def live_pods(kubectl: Kubectl, run: Object, role: str | None = None) -> list[PodState]:
@@ -17,13 +21,13 @@ def live_pods(kubectl: Kubectl, run: Object, role: str | None = None) -> list[Po
     uid = status.get("podUid") or run["metadata"]["uid"]
     listed = kubectl.json("get", "pods", f"--selector={names.UID_LABEL}={uid}")["items"]
     pods = [PodState.of(pod) for pod in listed if _ray_runs(pod)]
-    pods = [pod for pod in pods if pod.role in ([role] if role else _ROLES) and not pod.ended]
+    pods = [pod for pod in pods if pod.role in ([role] if role else names.ROLES) and not pod.ended]
     if not pods:
         state = f"it is {status.get('phase', 'Pending')}; see kubectl nrl status {name}"
-        if role == "rollout" and not run["spec"].get("cluster", {}).get("rollout"):
-            state = "its engines are in the trainer pods"
+        if role in _WITHOUT_PODS and not run["spec"].get("cluster", {}).get(role):
+            state = _WITHOUT_PODS[role]
         raise UserError(f"{name} has no running {f'{role} ' if role else ''}pod: {state}")
-    return sorted(pods, key=lambda pod: (_ROLES.index(pod.role), pod.name))
+    return sorted(pods, key=lambda pod: (names.ROLES.index(pod.role), pod.name))
 
 
 def inside(pod: PodState, *command: str, flags: tuple[str, ...] = ()) -> list[str]:

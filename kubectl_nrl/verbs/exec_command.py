@@ -16,6 +16,8 @@ class Role(StrEnum):
     HEAD = "head"
     TRAINER = "trainer"
     ROLLOUT = "rollout"
+    REWARDS = "rewards"
+    AUXILIARY = "auxiliary"
 
 
 def exec_command(

@@ -11,7 +11,10 @@ def logs(
     name: options.Run,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends or is stopped.")] = False,
     attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt's log.")] = None,
-    role: Annotated[Literal["head", "trainer", "rollout"] | None, typer.Option(help="Only this role's lines.")] = None,
+    role: Annotated[
+        Literal["head", "trainer", "rollout", "rewards", "auxiliary"] | None,
+        typer.Option(help="Only this role's lines."),
+    ] = None,
     tail: Annotated[int, typer.Option(min=-1, help="Begin with the last so many lines. -1: all.")] = -1,
     since: Annotated[str, typer.Option(metavar="DURATION", help="Only lines newer than this, such as 5m.")] = "0",
     namespace: options.Namespace = None,

@@ -6,6 +6,7 @@ from datetime import timedelta
 from nrl_api import signatures
 from nrl_api.causes import Cause
 from nrl_api.events import Ended
+from nrl_api.names import NEEDED_ROLES
 from nrl_api.spec import Spec
 from nrl_api.status import MAX_LAST_LINES, Attempt
 from nrl_operator import usage
@@ -15,14 +16,13 @@ from nrl_operator.pod_state import Exit, PodState
 STOP_GRACE = timedelta(minutes=30)
 # For the reporter to answer, and for Kubernetes to notice a dead node, which takes it about a minute.
 SILENCE_GRACE = timedelta(minutes=2)
-_NEEDED = ("head", "trainer")  # The run goes on without a rollout pod.
 
 
 def stop_reason(observed: Observed) -> Ending | None:
     """Other than the user's wish."""
     if overdue := usage.past_deadline(observed):
         return Ending("Failed", Cause.DEADLINE, overdue)
-    if pod := next((pod for pod in observed.pods if pod.role in _NEEDED and pod.leaving), None):
+    if pod := next((pod for pod in observed.pods if pod.role in NEEDED_ROLES and pod.leaving), None):
         why = f"was told to leave ({pod.problem})" if pod.problem else "was deleted"
         return Ending("Stopped", Cause.PREEMPTED, f"The {pod.role} pod {pod.name} {why}", pod.node)
     return None
@@ -73,7 +73,7 @@ def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
 def _loss(observed: Observed, attempt: Attempt) -> Ending | None:
     head = observed.head
     for pod in observed.pods:
-        if pod.role in _NEEDED and pod.node_lost:
+        if pod.role in NEEDED_ROLES and pod.node_lost:
             return _failed(Cause.NODE_LOST, f"The node {pod.node} of the {pod.role} pod {pod.name} was lost", pod)
     # KubeRay replaces a lost head with an empty one, which knows nothing of the job.
     if not head or head.ended:
@@ -94,7 +94,7 @@ def _restarted(observed: Observed, attempt: Attempt) -> Ending | None:
     """Ray only says that an actor died; its pod says why."""
     since = attempt.training_at or attempt.started_at  # Workers also restart to join a new head.
     for pod in observed.pods:
-        if pod.role == "trainer" and pod.crash and pod.crashed_at and pod.crashed_at >= since:
+        if pod.role in ("trainer", "auxiliary") and pod.crash and pod.crashed_at and pod.crashed_at >= since:
             return _crash(pod)
     return None
 

@@ -12,11 +12,11 @@ GRAIN_SECONDS = 5  # An entry of the index stands for all that came in this time
 _BLOCK_BYTES = 2**20
 _PREFIX_BYTES = 256
 _PREFIX = re.compile(rb"(?:\x1b\[[0-9;]*m)*\((?:(\w+)[^\n]{0,100}? )?pid=\d+[,)]")
-_ROLES = {b"Rank": "trainer", b"Replica": "rollout"}
+_ROLES = {b"Rank": "trainer", b"Replica": "rollout", b"RewardWorker": "rewards", b"Oracle": "auxiliary"}
 
 
 def role_of(line: bytes) -> str | None:
-    """By the prefix that Ray gives a worker's lines. None for a worker that is neither a rank nor an engine."""
+    """By the prefix that Ray gives a worker's lines. None for a worker of another kind."""
     return _ROLES.get(found[1]) if (found := _PREFIX.match(line[:_PREFIX_BYTES])) else "head"
 
 

@@ -1,5 +1,6 @@
 """Whether a run's pods are ready, and if not, why."""
 
+from nrl_api.names import REPLACEABLE_ROLES
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Phase
 from nrl_operator.observed import Observed
@@ -8,11 +9,11 @@ from nrl_operator.observed import Observed
 def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
     needed = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
     wanted = sum(needed.values())
-    if attempt.restart and "rollout" in needed:
-        needed["rollout"] = 1  # The others join when they come.
+    if attempt.restart:
+        needed |= {role: 1 for role in REPLACEABLE_ROLES if role in needed}  # The others join when they come.
     pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda p: (p.scheduled, p.role, p.name))
     ready = sum(pod.ready for pod in pods)
-    settled = not any(pod.gone and pod.role != "rollout" for pod in observed.pods)
+    settled = not any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
     if settled and all(sum(pod.ready and pod.role == role for pod in pods) >= needed[role] for role in needed):
         return None
 

@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from nrl_api.names import NEEDED_ROLES
 from nrl_pod import cargo
 from nrl_pod.debugger.markers import Pause
 from nrl_pod.plan import Role
@@ -44,7 +45,7 @@ class Crew:
         self._counted_at = -float("inf")
 
     def look(self) -> bool:
-        """Whether a trainer pod is leaving. Never waits."""
+        """Whether a pod that the attempt needs is leaving. Never waits."""
         with self._lock:
             if self._roles and time.monotonic() - self._counted_at > _COUNT_SECONDS:
                 self._count()
@@ -55,7 +56,10 @@ class Crew:
                     post.leaving, post.question = ray.get(answer), post.sentinel.leaving.remote()
                 except RayError:
                     post.lost = True
-            return any(post.leaving and post.role == "trainer" for post in self._posts.values())
+            for node, post in self._posts.items():
+                if post.role == "rewards" and post.leaving and not post.lost:  # Others redo what it has begun.
+                    self.release(node)
+            return any(post.leaving and post.role in NEEDED_ROLES for post in self._posts.values())
 
     def is_supplied(self, node: str | None = None) -> bool:
         """Whether the code has reached that pod, or else as many trainer pods as there must be and all others."""
@@ -119,7 +123,7 @@ class Crew:
                 post.sentinel.release_pauses.remote()
 
     def health(self, ranks_on: set[str]) -> list[tuple[Post, Health | None]]:
-        """Of the pods with ranks, where None means that one is gone, and of the rollout pods that are there."""
+        """Of the pods with ranks, where None means that one is gone, and of the others that are there."""
         posts = list(self._posts.items())
         wanted = [post for node, post in posts if node in ranks_on or not post.lost]
         needed = [post for node, post in posts if node in ranks_on]

@@ -5,6 +5,7 @@ from typing import Any
 
 from nrl_api.causes import Cause
 from nrl_api.events import Ended
+from nrl_api.names import NEEDED_ROLES
 from nrl_pod.crew import Crew
 from nrl_pod.debugger.markers import Pause
 from nrl_trainer.calls import dead
@@ -40,8 +41,8 @@ class Inquest:
         died = [actors.index(actor) for actor in dead(actors, _ANSWER_SECONDS)]
         pods = self.crew.health({rank.node for rank in self.ranks})
         self.ranks_live = not died and all(health for _, health in pods)
-        # The run may have long outlived what happened in another rollout pod.
-        pods = [(pod, health) for pod, health in pods if pod.role == "trainer" or pod.address == ending.address]
+        # The run may have long outlived what happened in another rollout or reward pod.
+        pods = [(pod, health) for pod, health in pods if pod.role in NEEDED_ROLES or pod.address == ending.address]
 
         def found(cause: Cause, message: str, address: str | None) -> Ended:
             signature = _SIGNATURES.get(cause)
@@ -56,6 +57,6 @@ class Inquest:
             if not health:
                 return found(Cause.POD_LOST, f"The trainer pod at {pod.address} no longer answers", pod.address)
             if health.oom_kills and (died or ending.cause is Cause.CRASHED):
-                message = f"A {pod.role} pod ran out of memory; raise spec.cluster.{pod.role}.memory"
+                message = f"{'An' if pod.role == 'auxiliary' else 'A'} {pod.role} pod ran out of memory; raise spec.cluster.{pod.role}.memory"
                 return found(Cause.HOST_MEMORY, message, pod.address)
         return found(Cause.CRASHED, f"The process of rank {died[0]} died", ending.address) if died else ending

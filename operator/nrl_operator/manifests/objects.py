@@ -51,9 +51,7 @@ def _object_store(group: Pods) -> dict[str, str]:
 
 def _cpus_for_nemo_rl(workers: Workers) -> dict[str, str]:
     """It reserves two of Ray's CPUs for each GPU, and would wait for them in vain."""
-    cpu = str(workers.cpu or 1)
-    cores = float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
-    return {"num-cpus": str(2 * workers.gpus)} if cores < 2 * workers.gpus else {}
+    return {"num-cpus": str(2 * workers.gpus)} if workers.cores < 2 * workers.gpus else {}
 
 
 def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, avoided: Sequence[str] = ()) -> Json:
@@ -66,8 +64,9 @@ def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, 
 def shape(spec: Spec, site: Site) -> str:
     """The same for two runs if one can use the other's pods."""
     groups = _groups(pods.Templates(Owner("", "", ""), spec, site, attempt=0, secret=""))
-    for scalable in groups["workerGroupSpecs"][1:]:
-        scalable |= dict.fromkeys(_SIZES)
+    for group in groups["workerGroupSpecs"]:
+        if group["groupName"] == "rollout":  # It is scaled in place.
+            group |= dict.fromkeys(_SIZES)
     return hashlib.sha256(json.dumps(groups, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import TrainingSpec
@@ -17,6 +16,7 @@ from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.image import Image
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards import panel
+from nrl_trainer.rewards.auxiliary import Auxiliary, Files
 from nrl_trainer.rewards.built_in import NEED_ANSWERS
 from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.grading import Grader
@@ -24,9 +24,6 @@ from nrl_trainer.rewards.judge import Judge
 from nrl_trainer.rewards.panel import Folders, Panel
 from nrl_trainer.rewards.scoring import Scorer
 from nrl_trainer.user_code import Unimportable
-
-if TYPE_CHECKING:
-    from nrl_trainer.pretrained import Pretrained
 
 _ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer is a counted error of its step.
 
@@ -38,7 +35,7 @@ class RewardParts:
         self._spec, self._image, self._findings = spec, image, findings
         self._folders = Folders(project, (frozen.workdir or project).absolute())
         self._loaded: dict[str, dict[int, Grader]] = {field: {} for field in spec.reward_lists}
-        self._files: dict[str, Pretrained] = {}
+        self._files: dict[str, Files] = {}
         for field, rewards in spec.reward_lists.items():
             for at, reward in enumerate(rewards):
                 try:
@@ -66,14 +63,15 @@ class RewardParts:
 
     def check_models(self, doing: Callable[[str], None], *, weights: bool) -> None:
         """Needs torch and transformers. The weights are those of the commit that was checked without them."""
-        for at, model in enumerate(self._spec.auxiliary_models or ()):
-            field, before = f"spec.auxiliaryModels[{at}]", self._files.get(model.name)
+        doubtful = self._image.broken | self._image.deferred
+        for each in Auxiliary.all_of(self._spec):
+            field, model, before = each.field, each.model, self._files.get(each.model.name)
             doing(f"{'Fetching' if weights else 'Checking'} the auxiliary model {model.model}")
-            read = partial(auxiliary.read, self._spec, at, before.commit if before else None, weights=weights)
+            read = partial(auxiliary.read, self._spec, each, before.commit if before else None, weights=weights)
             if files := self._findings.check(field, read):
                 self._files[model.name] = files
-            if model.engine_args and not weights and self._image.has(VLLM) and VLLM not in self._image.deferred:
-                self._findings.check(field, partial(auxiliary.require_known_arguments, self._spec, at))
+            if model.engine_args and not weights and VLLM.folder() and VLLM not in doubtful:
+                self._findings.check(field, partial(auxiliary.require_known_arguments, each))
 
     def scorer(self) -> Scorer:
         """Once the findings are concluded."""
@@ -91,10 +89,10 @@ class RewardParts:
         if any(isinstance(each, Function) and each.asks_models for each in self._graders):
             return
         asked = {each.model for each in self._graders if isinstance(each, Judge)}
-        for at, model in enumerate(self._spec.auxiliary_models or ()):
-            if model.name not in asked:
+        for each in Auxiliary.all_of(self._spec):
+            if each.model.name not in asked:
                 way_out = "name it as a judge's model, take auxiliary_models in a function, or remove it"
-                self._findings.add(UserError(f"spec.auxiliaryModels[{at}]: no reward asks {model.name}; {way_out}"))
+                self._findings.add(UserError(f"{each.field}: no reward asks {each.model.name}; {way_out}"))
 
 
 def _require_answers(name: str, table: Table, column: str) -> None:

@@ -1,6 +1,7 @@
 """The user's reward functions."""
 
 import asyncio
+import copy
 import inspect
 import math
 import numbers
@@ -101,7 +102,7 @@ class Function:
         random.seed(seed)
         numpy.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        arguments = self._signature.arguments(part, self._named) | self._reward.document().get("args", {})
+        arguments = self._signature.arguments(part, self._named) | copy.deepcopy(self._args)
         asked = {_MODELS: {name: Model(each, seed) for name, each in models.items()}} if self.asks_models else {}
         return user_code.wanted_by(self.function, arguments) | asked
 

@@ -9,7 +9,7 @@ from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
 from nrl_api.rewards import BUILT_IN, Reward
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import user_code
+from nrl_trainer import diagnosis, user_code
 from nrl_trainer.rewards.asking import Unanswered
 from nrl_trainer.rewards.built_in import BuiltIn
 from nrl_trainer.rewards.functions import Function
@@ -46,7 +46,10 @@ class Panel:
             with chdir(self.folders.workdir):
                 return [grader(job.entries, models) for grader in self.graders[job.field]]
         except Unanswered as lost:
-            raise lost.__cause__ or PassingError("an auxiliary model does not answer", Cause.CRASHED) from None
+            how = diagnosis.describe(lost.__cause__ or lost)
+            cause = how.cause if how.cause and how.cause.budget else Cause.CRASHED
+            message = f"an engine of spec.auxiliaryModels failed: {how.message}"
+            raise PassingError(message, cause, how.address) from lost.__cause__
 
 
 def load(reward: Reward, field: str, spec: TrainingSpec, folders: Folders) -> Grader:

@@ -100,8 +100,6 @@ class Pool:
         try:
             grades = ray.get(worker.call)
         except LOSS as error:
-            if isinstance(error, ray.exceptions.RayTaskError):  # It lives, and passes on the loss of an engine.
-                raise
             self._bury(seat, worker.piece, error)
             return
         if worker.piece is not None:
@@ -111,7 +109,7 @@ class Pool:
 
     def _bury(self, seat: Seat, piece: int | None, error: Exception) -> None:
         self._retire(seat, "died")
-        if self._crew.is_leaving(seat.node):
+        if self._crew.is_leaving(seat.node) or seat not in self._seats():  # Then the work was not the cause.
             return
         if piece is None:
             self._false_starts[seat] += 1

@@ -4,19 +4,16 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import TYPE_CHECKING
 
 from nrl_api.causes import PassingError
 from nrl_api.errors import UserError, one_line
 from nrl_api.rewards import Reward
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.experience import Episode, Group
+from nrl_trainer.rewards.auxiliary import Files
 from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score
 from nrl_trainer.rewards.panel import Grades, Job, Panel, list_for
 from nrl_trainer.samples import derive_seed
-
-if TYPE_CHECKING:
-    from nrl_trainer.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
@@ -25,7 +22,7 @@ _Marks = list[tuple[Reward, Outcome]]  # Of one episode.
 
 class Scorer:
     def __init__(
-        self, spec: TrainingSpec, panel: Panel, fingerprint: str = "", files: Mapping[str, "Pretrained"] | None = None
+        self, spec: TrainingSpec, panel: Panel, fingerprint: str = "", files: Mapping[str, Files] | None = None
     ) -> None:
         """`files` are the auxiliary models', by name."""
         self._spec, self.panel, self.fingerprint, self.files = spec, panel, fingerprint, files or {}
