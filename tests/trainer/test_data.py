@@ -65,6 +65,7 @@ def test_a_prompt_has_its_special_tokens_once(file, row, tokenizer, data, expect
         {"messages": repr([user("hi"), assistant("yo")])},
         {"messages": [user([{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]), assistant("yo")]},
         {"conversations": SHAREGPT},
+        {"Messages": [{"Role": " User", "Content": "hi"}, assistant("yo")]},
     ],
 )
 def test_every_shape_gives_the_same_demonstration(file, row):

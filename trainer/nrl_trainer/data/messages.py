@@ -16,7 +16,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_KEYS = ("role", "content", "from", "value")
+_LIKE_MESSAGES = re.compile(rf"""\s*\[\s*{{\s*["']({"|".join(_KEYS)})["']\s*:""", re.IGNORECASE)
 _LIKE_TOOLS = re.compile(r"""\s*\[\s*(\]\s*$|\{\s*["'])""")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
@@ -41,7 +42,8 @@ def content_of(value: Any, column: str) -> str | Messages:
 
 
 def not_content(value: Any, column: str) -> UserError:
-    return UserError(one_line(f"{column} must be text or a list of messages, but is {value!r}", 300))
+    found = "missing" if value is None else repr(value)
+    return UserError(one_line(f"{column} must be text or a list of messages, but is {found}", 300))
 
 
 def tools_of(value: Any, column: str) -> list[dict[str, Any]] | None:
@@ -65,9 +67,10 @@ def transcript(text: str) -> Messages | None:
 
 
 def _message(written: dict[str, Any], place: str) -> dict[str, Any]:
-    message = {key: value for key, value in written.items() if value is not None}  # Parquet fills in absent keys.
+    # Parquet fills in absent keys with nulls.
+    message = {key.lower() if key.lower() in _KEYS else key: each for key, each in written.items() if each is not None}
     speaker = message.pop("role" if "role" in message else "from", None)
-    if not isinstance(speaker, str) or (speaker := speaker.lower()) not in _ROLES:
+    if not isinstance(speaker, str) or (speaker := speaker.strip().lower()) not in _ROLES:
         raise UserError(one_line(f"{place} has the role {speaker!r}; use system, user, assistant or tool", 300))
     content = as_text(message.pop("content" if "content" in message else "value", None))
     if speaker == "function_call":
