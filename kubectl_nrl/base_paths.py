@@ -23,7 +23,7 @@ _DATA_SETS: tuple[Place, ...] = (
 _MODELS: tuple[Place, ...] = (
     ("model", "name"),
     ("algorithm", "critic", "model"),
-    ("auxiliaryModels", _EACH, "model", "name"),
+    ("auxiliaryModels", _EACH, "model"),
 )
 _BUFFER: Place = ("buffer", "path")
 _FOLDERS: tuple[Place, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _EACH))

@@ -71,6 +71,7 @@ def weights_and_buffers(spec: Spec) -> dict[str, str]:
     paths = {
         "spec.model.name": spec.model and spec.model.name,
         "spec.algorithm.critic.model": spec.algorithm.critic and spec.algorithm.critic.model,
+        **{f"spec.auxiliaryModels[{at}].model": each.model for at, each in enumerate(spec.auxiliary_models or ())},
         "spec.resumeFrom.path": spec.resume_from and spec.resume_from.path,
         "spec.evaluation.run": spec.evaluation.run,
         _BUFFER: spec.buffer.path,

@@ -124,6 +124,7 @@ def child(home):
         ({"algorithm": {"name": "ppo", "critic": {"model": "kept"}}}, "algorithm.critic.model"),
         (EVALUATE | {"evaluation": {"run": "kept"}}, "evaluation.run"),
         (FILES, "buffer.path"),
+        ({"auxiliaryModels": [{"name": "judge", "model": "kept"}]}, "auxiliaryModels[0].model"),
     ],
 )
 def test_what_is_never_frozen_stays_where_its_manifest_means_it(home, changes, field):

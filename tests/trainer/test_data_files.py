@@ -163,6 +163,8 @@ LONG = as_jsonl({"question": str(number**9)} for number in range(300)).encode()
         (JSONL + "{'question': 1}", ":4: not valid JSON at column 2"),
         (JSONL + '{"question": "a', ":4: .*may be cut off"),
         (JSONL + '["a"]', ":4: not a JSON object"),
+        ("// Sums\n" + TEXTS["indented-array"], ":1: not a JSON object"),
+        (f"```csv\n{CSV}```", ": this is a Markdown code block"),
         ("# Sums\n" + JSONL, ":1: not a JSON object"),
         (JSONL + '{"question": "a", "question": "b"}', ":4: the key question is given twice"),
         ('{"a":' * 10**5, ":1: .*nesting too deep"),

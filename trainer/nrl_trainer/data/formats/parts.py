@@ -107,6 +107,7 @@ _OTHERS = {
     rb".{257}ustar[\x00 ]": "a tar archive; unpack it, and name the folder",
     rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "packed with 7z, rar or lz4; unpack it first",
     rb"SQLite format 3\x00": "an SQLite database; export the table as CSV or JSONL",
+    rb"```": "a Markdown code block; remove the lines of ``` around the rows",
     rb"%PDF-|\x89PNG|\xff\xd8\xff": "a document or an image, and not a file of rows",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|\?xml)": "a web page or XML; download the raw file of rows",
 }
