@@ -4,7 +4,7 @@ import errno
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from nrl_trainer.diagnosis import is_outage
 
 PAGE = 1024  # Positions in a file of the index. Part of the format.
 _HEADER = "buffer.json"
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class Files:
@@ -43,20 +43,16 @@ class Files:
                 places.remove(probe)
 
     def create(self, header: Header) -> None:
-        with self._translated(), suppress(FileExistsError):
-            if not places.on_disk(self._folder):
-                cast(Any, self._header).fs.pipe_file(str(self._header), _dump(header), mode="create")
-                return
-            places.replace(draft := self._draft(), _dump(header))
+        with self._translated():
             try:
-                self._header.hardlink_to(draft)  # Unlike a rename, it fails if another run came first.
+                self._create_exclusively(_dump(header))
             except OSError as error:
-                if error.errno not in _NO_LINKS:
+                # Object stores differ in how they say that another run came first.
+                if places.size(self._header) is not None:
+                    return
+                if error.errno not in _UNSUPPORTED:
                     raise
-                if not self._header.exists():
-                    draft.rename(self._header)
-            finally:
-                draft.unlink(missing_ok=True)
+                places.replace(self._header, _dump(header))
 
     def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
         with self._translated():
@@ -76,6 +72,16 @@ class Files:
                 start, stop = (min(max(at - page * PAGE, 0), PAGE) for at in (positions.start, positions.stop))
                 steps.update(self._steps_in(page, stop)[start:])
             return {position: data for step in steps for position, data in self._groups_of(step).items()}
+
+    def _create_exclusively(self, data: bytes) -> None:
+        if not places.on_disk(self._folder):
+            cast(Any, self._header).fs.pipe_file(str(self._header), data, mode="create")
+            return
+        places.replace(draft := self._draft(), data)
+        try:
+            self._header.hardlink_to(draft)  # Unlike a rename, it replaces nothing.
+        finally:
+            draft.unlink()
 
     def _groups_of(self, step: int) -> dict[int, str]:
         with _counted(self._step(step)) as content:

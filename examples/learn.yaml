@@ -1,0 +1,11 @@
+# Only learns, from the buffer that generate.yaml fills, after that run or beside it. It starts no engines.
+apiVersion: nrl.dev/v1alpha1
+kind: RLRun
+metadata: {name: learn}
+spec:
+  mode: learn
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+  algorithm: {name: grpo, groupSize: 8}
+  training: {steps: 20, batchSize: 4, learningRate: 1e-5}
+  buffer: {kind: files, path: /workspace/buffers/counting}
+  storage: {claimName: nrl-workspace}
