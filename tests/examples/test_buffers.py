@@ -1,0 +1,95 @@
+"""The examples that generate, learn and keep replies in PostgreSQL, on a tiny model."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pandas as pd
+import pytest
+
+from e2e.cluster.shell import until
+from nrl_api.run_directory import RunDirectory
+from tests.postgres import postgres_server
+from tests.support import CHECKOUT, PLUGIN
+
+pytestmark = pytest.mark.slow
+TINY = ("model.name=./model", "model.dtype=float32", "training.steps=2")
+SAMPLING = ("rollout.engine=transformers", "rewards[0].name=graders:vowels")
+SHARED = "buffer.path=experience"
+
+
+@pytest.fixture(scope="module")
+def folder(project, tmp_path_factory):
+    return shutil.copytree(project, tmp_path_factory.mktemp("buffers") / "project")
+
+
+@contextmanager
+def running(folder, example, *settings, **variables):
+    """Gives the process and the file of its output, and then waits for its success."""
+    file, output = shutil.copy(CHECKOUT / "examples" / f"{example}.yaml", folder), folder / f"{example}.out"
+    command = [PLUGIN, "launch", "-f", file, "--local", "--output", folder / example]
+    command += [f"--set={each}" for each in (*TINY, *settings)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
+    with output.open("w") as stream:
+        process = subprocess.Popen(command, cwd="/", env=environment, stdout=stream, stderr=stream)
+    try:
+        yield process, output
+        assert process.wait() == 0, output.read_text()
+    finally:
+        process.kill()
+        process.wait()
+
+
+def launch(folder, example, *settings, **variables):
+    with running(folder, example, *settings, **variables):
+        return RunDirectory(folder / example)
+
+
+@pytest.fixture(scope="module")
+def apart(folder):
+    """The run that learns starts first, and takes a step more than is generated."""
+    with running(folder, "learn", SHARED, "training.steps=3") as (learner, output):
+        until("it to wait", lambda: learner.poll() is not None or "Waiting for the buffer" in output.read_text(), 600)
+        assert learner.poll() is None, output.read_text()
+        generated = launch(folder, "generate", SHARED, *SAMPLING)
+    return generated, RunDirectory(folder / "learn")
+
+
+@pytest.fixture(scope="module")
+def ordinary(folder):
+    with postgres_server() as server:
+        directory = launch(folder, "postgres", *SAMPLING, DATABASE_URL=server.url("postgres"))
+        query = "SELECT step, text, reward FROM nrl_episodes WHERE buffer = 'counting' ORDER BY position, episode"
+        return directory, pd.DataFrame(server.execute(query), columns=["step", "text", "reward"]), server.password
+
+
+def test_generate_only_fills_the_buffer(folder, apart):
+    generated, _ = apart
+    assert (generated.checkpoints.whole(), generated.exported_step(), len(generated.metrics())) == ([], None, 2)
+    for row in generated.metrics():
+        episodes = pd.read_json(folder / f"experience/steps/step-{row['step']}.jsonl", lines=True)
+        assert (len(episodes), episodes.position.nunique()) == (32, 4)
+        assert episodes.prompt.str.contains("How many?", regex=False).all()
+        assert episodes.reward.mean() == pytest.approx(row["reward"])
+
+
+def test_learn_takes_the_steps_in_order_and_then_begins_again(apart):
+    first, second = (row["reward"] for row in apart[0].metrics())
+    assert first != second
+    assert [row["reward"] for row in apart[1].metrics()] == [first, second, first]
+    assert apart[1].exported_step() == 3
+
+
+def test_the_first_learned_step_is_that_of_an_ordinary_run(apart, ordinary):
+    learned, usual = apart[1].metrics()[0], ordinary[0].metrics()[0]
+    assert usual["gradNorm"] > 0
+    assert (learned["loss"], learned["gradNorm"]) == (usual["loss"], usual["gradNorm"])
+
+
+def test_training_keeps_its_replies_in_postgres_and_the_password_nowhere(folder, ordinary):
+    directory, episodes, password = ordinary
+    assert episodes.groupby("step").size().to_dict() == {1: 32, 2: 32}
+    rewards = [row["reward"] for row in directory.metrics()]
+    assert episodes.groupby("step").reward.mean().tolist() == pytest.approx(rewards)
+    assert [file for file in folder.rglob("*") if file.is_file() and password.encode() in file.read_bytes()] == []
