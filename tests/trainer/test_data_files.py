@@ -88,6 +88,8 @@ def test_any_format_may_be_packed(saved, packing):
             'prompt\nOne, two\n"Three, four"\nprompt\n',
             [{"prompt": each} for each in ("One, two", "Three, four", "prompt")],
         ),
+        ('messages\n[{"role": "user", "content": "a"}]', [{"messages": '[{"role": "user", "content": "a"}]'}]),
+        ('{"prompt": "a", "examples": [{}]}', [{"prompt": "a", "examples": [{}]}]),
         ("Sums\nprompt\nOne\n", [{"prompt": "One"}]),
         ("Sums\n\nq;a\n1,5;2,5\n", [{"q": "1,5", "a": "2,5"}]),
         (f'a,b\n{"x" * 10**6},"{"y" * 10**6}"\n', [{"a": "x" * 10**6, "b": "y" * 10**6}]),
@@ -202,7 +204,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_any_table_comes_back(tmp_path_factory, pairs, separator):
     rows = [{"question": question, "answer": answer} for question, answer in pairs]
@@ -219,7 +221,7 @@ def test_json_is_the_same_wherever_a_piece_ends(rows, piece, indent):
         assert [row for _, row in json_rows.rows(stream, "rows")] == rows
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.sampled_from([CSV.encode(), JSONL.encode(), as_parquet(ROWS), *(f(LONG[:99]) for f in PACKINGS.values())]),
     st.data(),

@@ -8,7 +8,8 @@ from typing import Any, TextIO
 
 from nrl_api import text
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.data.table import Row
+from nrl_trainer.data.formats.layout import USUAL_NAMES
+from nrl_trainer.data.table import Row, folded
 
 _PIECE = 2**18
 _LONGEST_TOKEN = 12  # A fault this near the end of a piece may be a word or an escape that goes on in the next.
@@ -43,6 +44,8 @@ def rows(stream: TextIO, shown: str) -> Iterator[tuple[int, Row]]:
 
 
 def _require_unwrapped(only: Row, shown: str) -> None:
+    if any(folded(key) in USUAL_NAMES for key in only):
+        return
     for key in _WRAPPERS:
         if isinstance(inner := only.get(key), list) and inner and isinstance(inner[0], dict | list):
             raise UserError(f"{shown}:1: the rows are within the key {key}; save that array alone, as by jq .{key}")

@@ -12,7 +12,7 @@ from nrl_trainer.data.table import folded
 _SEPARATORS = (",", "\t", ";", "|")
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # As Excel reads it.
 _TITLE_ROWS = 20
-_USUAL = {
+USUAL_NAMES = {
     *("prompt", "question", "problem", "query", "instruction", "input", "messages", "conversations", "text"),
     *("answer", "final_answer", "ground_truth", "solution", "target", "completion", "response", "output"),
     *("chosen", "rejected", "image", "images"),
@@ -29,7 +29,7 @@ class Layout:
 
 def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
     """`names` are columns that the manifest expects. None if there is nothing but blank rows."""
-    known = _USUAL | {folded(name) for name in names}
+    known = USUAL_NAMES | {folded(name) for name in names}
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         return _with(declared[1], ["\n", *lines[1:]], known)
     layouts = [_with(separator, lines, known) for separator in _SEPARATORS]

@@ -10,7 +10,7 @@ from nrl_trainer.data.formats.parts import HEAD, Part, require_readable
 from nrl_trainer.data.table import Row
 
 # Not a title such as "[Draft] sums". The last form is JSON under a stray line, which its reader will name.
-_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([\[\]{"]|$)|[^\t\n]*\n[\s\[]*\{\s*"\w)')
+_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([\[\]{"]|$)|[^\t\n]*\n\s*(\{"\w|\[\n\s*\{))')
 _CONTROL = re.compile(r"[\x00-\x08]")
 
 
