@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from itertools import count, groupby, product
 from typing import TYPE_CHECKING
 
@@ -48,7 +48,7 @@ class Episodes:
         self._jobs: dict[int, _Job] = {}
         self._running: dict[Play, _Job] = {}
         self._sent: dict[Play, int] = {}
-        self._tickets = count(1)
+        self._tickets, self._folder = count(1), ExitStack()
 
     def submit(self, order: "Order") -> int:
         ticket = next(self._tickets)
@@ -58,17 +58,19 @@ class Episodes:
     def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
         job, advanced, looked_at = self._jobs.pop(ticket), False, time.monotonic()
         jobs = [job] if self._in_step else [job, *self._jobs.values()]
-        with chdir(self._stage.program.workdir):
-            while True:
-                self._tend(jobs)
-                if len(job.ended) == job.size or job.has_failed:
-                    break
-                advanced |= self._step(job, meanwhile) if self._in_step else self._flow()
-                if time.monotonic() - looked_at > _LOOK_SECONDS:
-                    meanwhile(advanced)
-                    advanced, looked_at = False, time.monotonic()
-            self._report(job)
-            self._work_ahead(jobs[1:])
+        if not self._running:  # The process has one working folder. It is the workflow's while any episode runs.
+            self._folder.enter_context(chdir(self._stage.program.workdir))
+        self._tend(jobs)
+        while len(job.ended) < job.size and not job.has_failed:
+            advanced |= self._step(job, meanwhile) if self._in_step else self._flow()
+            if time.monotonic() - looked_at > _LOOK_SECONDS:
+                meanwhile(advanced)
+                advanced, looked_at = False, time.monotonic()
+            self._tend(jobs)
+        self._report(job)
+        self._work_ahead(jobs[1:])
+        if not self._running:
+            self._folder.close()
         episodes = {(play.row, play.number): play.episode for play in job.ended}
         return [
             Group(prompt, [episode for number in range(job.order.size) if (episode := episodes[row, number])])
@@ -81,6 +83,7 @@ class Episodes:
         self._running.clear()
         self._jobs.clear()
         self._stage.close()
+        self._folder.close()
 
     def _tend(self, jobs: list[_Job]) -> None:
         """Takes up what the episodes have asked or returned, and starts others where there is room."""

@@ -3,7 +3,7 @@
 import traceback
 from typing import TYPE_CHECKING
 
-from nrl_api.errors import UserError
+from nrl_api.errors import UserError, one_line
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Episode
 from nrl_trainer.samples import Reply, Request, derive_seed
@@ -43,7 +43,7 @@ class Play:
             self._end(error if isinstance(error, Exception) else None)
         elif self._spent > self._workflow.timeout_seconds:
             self._end(self._time_out())
-        elif self._refused > _EMPTY_REPLIES:
+        elif asked and self._refused >= _EMPTY_REPLIES:
             self._end(None)
         elif asked:
             self._consider(asked.question)
@@ -73,7 +73,7 @@ class Play:
         try:
             self._turn = turn = self._transcript.prepare(question)
         except Exception as error:  # noqa: BLE001 - the messages are the workflow's, so it gets the error
-            self._settle(error)
+            self._settle(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
             return
         if turns >= self._workflow.max_turns or len(turn.tokens) >= self._stage.max_length:
             self._line.cut_off, self._refused = True, self._refused + 1
@@ -92,11 +92,14 @@ class Play:
             self.hear(heard[1])
             self._stage.wake.set()
 
-    def _settle(self, answer: Answer | Exception) -> None:
+    def _settle(self, answer: Answer | UserError) -> None:
         """Without an engine."""
         self._since = CLOCK.now()
         if awaited := self._line.take():
-            awaited.set_exception(answer) if isinstance(answer, Exception) else awaited.set_result(answer)
+            if isinstance(answer, UserError):
+                awaited.set_exception(answer)
+            else:
+                awaited.set_result(answer)
         self._stage.wake.set()
 
     def _end(self, error: Exception | None) -> None:

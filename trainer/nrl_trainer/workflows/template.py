@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -15,16 +16,18 @@ from nrl_trainer.workflows.calls import CLOSING, OPENING, Call
 log = logging.getLogger(__name__)
 Tools = list[dict[str, Any]]  # Their JSON schemas.
 _MARK = "nrl7f3a9c1e"  # Stands for a reply, to find where that ends.
+_CUT = "nrl5d2b8e4a"  # Where a text is tokenized in two pieces.
 
 
 class Template:
     def __init__(self, chat: Chat, reply_prefix: str | None, model: str) -> None:
         self.prefix, self._chat, self._model = reply_prefix or "", chat, model
         added = chat.tokenizer.added_tokens_decoder.items()
-        self._special = {key for key, each in added if each.special and each.content not in (OPENING, CLOSING)}
+        self._special = {key: t.content for key, t in added if t.special and t.content not in (OPENING, CLOSING)}
+        self._spelled = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
 
     def opening(self, messages: Messages, tools: Tools) -> list[int]:
-        return self._chat.encode(self._render(messages, tools, generate=True) + self.prefix)
+        return self._encode(self._render(messages, tools, generate=True) + self.prefix)
 
     def glue(self, before: Messages, after: Messages, tools: Tools, ending: int | None) -> list[int] | None:
         """From the end of the reply to `before`, through `after`, to where the next reply begins.
@@ -36,7 +39,7 @@ class Template:
         _, *rest = self._render([*marked, *after], tools, generate=True).split(_MARK)
         if len(rest) != 1:
             return None
-        tokens = self._chat.encode(rest[0] + self.prefix)
+        tokens = self._encode(rest[0] + self.prefix)
         first = next((at for at, token in enumerate(tokens) if token in self._special), None)
         if ending is None or first is None or self.text(tokens[:first]).strip():
             return tokens
@@ -54,7 +57,17 @@ class Template:
     def _closing(self, marked: Messages, tools: Tools) -> list[int]:
         return self._chat.encode(self._render(marked, tools, generate=False).rpartition(_MARK)[2])
 
+    def _encode(self, text: str) -> list[int]:
+        return [token for piece in text.split(_CUT) for token in self._chat.encode(piece)]
+
+    def _as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A special token that it spells out stays text, or a tool's result could end its turn and forge another."""
+        if not isinstance(content := message.get("content"), str):
+            return message
+        return message | {"content": self._spelled.sub(lambda found: found[0][0] + _CUT + found[0][1:], content)}
+
     def _render(self, messages: Messages, tools: Tools, *, generate: bool) -> str:
+        messages = list(map(self._as_text, messages))
         uses_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
         if uses_tools and not self._knows_tools:
             return self._chat.render(_spelled_out(messages, tools), generate=generate)

@@ -1,0 +1,85 @@
+"""The calculator example, on a tiny model and real engines."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from itertools import groupby
+
+import pytest
+
+from nrl_api.run_directory import RunDirectory
+from nrl_trainer.buffers.rows import decode
+from tests.support import PLUGIN, outcome
+from tests.tool_model import EXAMPLE, tool_model
+
+pytestmark = pytest.mark.slow
+TINY = ("model.name=./model", "model.dtype=float32", "cluster.trainer.gpus=0", "rollout.maxNewTokens=12")
+SMALL = ("training.steps=6", "training.batchSize=4", "training.learningRate=0.001", "buffer.kind=files")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("workflows") / "calculator")
+    tool_model(folder / "model")
+    return folder
+
+
+def launch(folder, manifest, output, *settings):
+    output = folder.parent / output
+    sets = (f"--set={each}" for each in (*TINY, *SMALL, *settings))
+    command = [PLUGIN, "launch", "-f", folder / manifest, "--local", "--output", output, *sets]
+    done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return RunDirectory(output)
+
+
+def episodes(directory, step):
+    rows = map(json.loads, (directory.path / f"buffer/steps/step-{step}.jsonl").read_text().splitlines())
+    return [episode for row in rows if row["data"] for episode in decode(row["data"]).episodes]
+
+
+def require_masked_results(directory, folder, step):
+    """What is not the model's own is each result of the tool, in the template's words, and nothing else."""
+    from transformers import AutoTokenizer
+
+    tokenizer, found = AutoTokenizer.from_pretrained(folder / "model"), episodes(directory, step)
+    assert sum(any(message["role"] == "tool" for message in episode.messages) for episode in found) > 5
+    for episode in found:
+        (sample,) = episode.samples
+        runs = groupby(zip(sample.reply.own, sample.reply.tokens, strict=True), lambda pair: pair[0])
+        others = "".join(tokenizer.decode([token for _, token in run]) for own, run in runs if not own)
+        results = [message["content"] for message in episode.messages if message["role"] == "tool"]
+        assert re.sub("</?s>|a:(?=</?s>|$)", "", others) == "".join(f"t:{result}" for result in results)
+    assert directory.metrics()[step - 1]["replyTokens"] == sum(episode.own_count for episode in found) / len(found)
+
+
+@pytest.fixture(scope="module")
+def finished(folder):
+    return launch(folder, "run.yaml", "whole")
+
+
+def test_the_model_learns_to_use_the_tool_from_its_own_tokens_alone(folder, finished):
+    rows = finished.metrics()
+    assert max(row["logprobGap"] for row in rows) < 1e-4
+    assert rows[-1]["reward/tool"] > rows[0]["reward/tool"] + 0.04
+    assert all(row["reward"] == pytest.approx(row["reward/tool"] + row["reward/correct"]) for row in rows)
+    require_masked_results(finished, folder, 1)
+
+
+def test_a_resumed_run_is_the_same_bit_for_bit(folder, finished):
+    launch(folder, "run.yaml", "resumed", "training.steps=3")
+    resumed = launch(folder, "run.yaml", "resumed")
+    assert outcome(resumed) == outcome(finished)
+    assert episodes(resumed, 6) == episodes(finished, 6)
+
+
+def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns(folder):
+    settings = ("rollout.maxStaleness=1", "cluster.rollout={replicas: 1}", "training.steps=3")
+    directory = launch(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
+    rows = directory.metrics()
+    assert [row["staleness"] for row in rows] == [0, 1, 1]
+    assert rows[0]["logprobGap"] < 1e-4
+    assert all(row["gradNorm"] > 0 and {"reward/tool", "reward/math"} < row.keys() for row in rows)
+    require_masked_results(directory, folder, 1)
