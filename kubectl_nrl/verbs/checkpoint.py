@@ -23,6 +23,8 @@ def checkpoint(
     run = kubectl.run(name)
     if "entrypoint" in run["spec"]:
         raise UserError(f"{name} runs an entrypoint, which saves when it chooses to")
+    if (mode := run["spec"].get("mode")) in ("evaluate", "generate"):
+        raise UserError(f"{name} is in the mode {mode}, which changes no weights")
     if (phase := run.get("status", {}).get("phase", "Pending")) != "Running":
         raise UserError(f"{name} is {phase}, and only a Running run has anything new to save")
     kubectl("annotate", "--overwrite", RESOURCE, name, f"{SAVE_ANNOTATION}={request}")

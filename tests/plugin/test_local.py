@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e.cluster.shell import until
 from nrl_api.run_directory import RunDirectory
-from nrl_trainer.report import METRICS
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import metrics
 from tests.plugin.launching import STEPS, launch, start
 
 
@@ -46,7 +47,8 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
     assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [12, 10]
     assert directory.record().spec["training"]["maxGradNorm"] == 1
-    assert tuple(directory.metrics()[0]) == ("step", *METRICS)
+    for name in directory.metrics()[0].keys() - {"step"}:
+        metrics.require_known(name, TrainingSpec.model_validate(directory.record().spec))
     assert f"Step {STEPS}/{STEPS}" in directory.log(1).read_text()
     assert len(list((finished / "samples").iterdir())) == STEPS
 

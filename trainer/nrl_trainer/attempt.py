@@ -20,6 +20,7 @@ from nrl_trainer.checks import Inputs
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.inquest import Inquest
 from nrl_trainer.report import Report
+from nrl_trainer.rewards import services
 from nrl_trainer.run import Run
 from nrl_trainer.watch import Interrupted, Watch
 
@@ -48,7 +49,9 @@ def _attempt(
         record = resume.claim(directory, assignment, inputs.fingerprints)
     variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if frozen.import_paths else {}
     door = Path(assignment.door)
-    crew = Crew(door, []) if assignment.local else Crew(door, roles_of(spec.cluster.workers), cargo.pack(frozen.cargo))
+    crew = Crew(door, [])
+    if not assignment.local:
+        crew = Crew(door, roles_of(spec.cluster.workers), cargo.pack(services.cargo(assignment, frozen)))
     inquest, run = Inquest(crew), None
     with placement.connected(assignment, variables), watch.over(inquest):
         try:

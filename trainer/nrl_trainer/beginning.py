@@ -109,7 +109,7 @@ def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin 
     algorithm, fresh = spec.algorithm, Position(critic_updates=0 if spec.algorithm.has_critic else None)
     if not origin:
         return fresh
-    resume.require_fit(origin, inputs.identity(), inputs.steps)
+    resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.steps)
     where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {origin.step}"
     report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
     if not spec.learns:

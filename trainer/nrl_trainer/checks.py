@@ -126,9 +126,9 @@ class Inputs:
         fingerprints = found | ({"modelCommit": commit} if commit else {})
         return cls(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints)
 
-    def identity(self) -> Json:
+    def identity(self, cursor: int) -> Json:
         """Asked for afresh, since the buffer may come to be only after the run has begun."""
-        buffer = self.buffer.identity() if self.buffer and self.spec.mode == "learn" else None
+        buffer = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
         return resume.identity(self.spec, self.fingerprints["model"], self.fingerprints["data"], buffer)
 
 

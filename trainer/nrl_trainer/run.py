@@ -114,7 +114,7 @@ class Run:
             **asdict(self.position),
             metrics={name: value for name, value in last.items() if name != "step"}
             | self.journal.evaluation(self.step),
-            identity=self.inputs.identity(),
+            identity=self.inputs.identity(self.position.cursor),
             model_commit=self.inputs.model.commit,
         )
         self.saver.save(manifest, wait=wait)
