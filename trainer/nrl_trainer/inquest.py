@@ -57,6 +57,6 @@ class Inquest:
             if not health:
                 return found(Cause.POD_LOST, f"The trainer pod at {pod.address} no longer answers", pod.address)
             if health.oom_kills and (died or ending.cause is Cause.CRASHED):
-                message = f"{'An' if pod.role == 'auxiliary' else 'A'} {pod.role} pod ran out of memory; raise spec.cluster.{pod.role}.memory"
+                message = f"One of the {pod.role} pods ran out of memory; raise spec.cluster.{pod.role}.memory"
                 return found(Cause.HOST_MEMORY, message, pod.address)
         return found(Cause.CRASHED, f"The process of rank {died[0]} died", ending.address) if died else ending
