@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray.exceptions import ActorDiedError
 from transformers import AutoConfig
 
 from nrl_api.causes import Cause, PassingError
@@ -127,9 +128,9 @@ def test_a_function_can_ask_too(asking):
 @pytest.mark.parametrize("reward", [JUDGE, "asking:asks", "asking:asks_later"])
 def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
     def die(_):
-        raise Unanswered from RuntimeError("The actor died unexpectedly before finishing this task")
+        raise Unanswered from ActorDiedError()
 
-    with pytest.raises(PassingError, match="an engine of spec.auxiliaryModels failed") as error:
+    with pytest.raises(PassingError, match=r"an engine of spec\.auxiliaryModels failed") as error:
         score(taught(die, reward)[0], group("a"))
     assert error.value.kind is Cause.CRASHED
 
@@ -157,6 +158,6 @@ def test_weights_that_exceed_the_gpus_are_refused(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
     cluster, model = {"auxiliary": {"gpus": 2, "gpuType": "Tesla-T4"}}, TEACHER | {"model": str(tmp_path)}
-    with pytest.raises(UserError, match="30.9 GiB of each GPU, but Tesla-T4 has 16.0"):
+    with pytest.raises(UserError, match=r"30\.9 GiB of each GPU, but Tesla-T4 has 16\.0"):
         scorer(JUDGE, auxiliaryModels=[model], cluster=cluster, models=True)
     assert scorer(JUDGE, auxiliaryModels=[model | {"tensorParallel": 2}], cluster=cluster, models=True).files

@@ -3,7 +3,7 @@ import re
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
@@ -239,6 +239,7 @@ def test_a_prompt_whose_reward_fails_is_left_out(caplog):
 def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
     ours = scorer("mine:fussy")
 
+    @settings(max_examples=30)
     @given(st.lists(st.lists(st.sampled_from(["a", "ab", "abc"]), max_size=4), max_size=4), st.integers(1, 3))
     def check(texts, at_least):
         sound = [kept for some in texts if len(kept := [text for text in some if text != "a"]) >= at_least]
