@@ -6,7 +6,7 @@ from kubectl_nrl import terminal
 from kubectl_nrl.kubectl import Kubectl, Object, phase
 from kubectl_nrl.progress import ProgressView
 from nrl_api.errors import UserError
-from nrl_api.status import Phase, Status
+from nrl_api.status import CONCERNS, Phase, Status
 
 _OPERATOR_SECONDS = 20
 
@@ -14,8 +14,9 @@ _OPERATOR_SECONDS = 20
 def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
     """Returns once the run has reached `goal`, or succeeded. Any other end is an error."""
     name, started = run["metadata"]["name"], time.monotonic()
+    warned: set[str] = set()
     try:
-        with ProgressView() as view:
+        with ProgressView(has_steps=run["spec"].get("mode") != "evaluate") as view:
             for current in kubectl.watch(run):
                 if not phase(current):
                     if time.monotonic() - started > _OPERATOR_SECONDS:
@@ -24,6 +25,13 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
                 started = time.monotonic()
                 status = Status.model_validate(current["status"])
                 view.advance(status.progress)
+                view.measured(status.evaluations)
+                warnings = {c.type: c.message for c in status.conditions if c.type in CONCERNS and c.status == "True"}
+                for concern in sorted(warnings.keys() - warned):
+                    view.print(f"Warning: {warnings[concern]}")
+                warned = set(warnings)
+                if status.phase is Phase.SUCCEEDED:
+                    view.sum_up(status.progress, status.evaluations)
                 if status.phase is Phase.FAILED:
                     raise UserError(*_failure(name, status))
                 if status.phase is Phase.SUSPENDED and goal is not Phase.SUSPENDED:

@@ -51,7 +51,7 @@ class LocalJob:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             ) as process,
-            ProgressView() as view,
+            ProgressView(has_steps=self._assignment.spec.mode != "evaluate") as view,
             self._stopping_on_signal(process),
         ):
             copier = threading.Thread(target=self._copy, args=(process.stdout, view), daemon=True)
@@ -62,6 +62,10 @@ class LocalJob:
                 pdb_session.attach_here(Path(self._assignment.door), self._channel, view.hidden)
             _kill_group(process)
             copier.join(timeout=10)
+            if self._assignment.purpose == "training":  # A rehearsal's numbers are of a miniature.
+                with suppress(OSError, SystemExit):
+                    view.advance((summary := self.summary()).progress, quietly=True)
+                    view.sum_up(summary.progress, summary.evaluations or ())
         return process.returncode
 
     def summary(self) -> Summary:

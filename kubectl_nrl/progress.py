@@ -1,6 +1,6 @@
 """Shows a run's progress: a bar on a terminal, and a line for each change elsewhere."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Self
@@ -8,12 +8,12 @@ from typing import Self
 import rich.progress
 from rich.console import Console
 
-from kubectl_nrl import terminal
-from nrl_api.status import Progress
+from kubectl_nrl import results, terminal
+from nrl_api.status import Evaluated, Progress
 
 
 class ProgressView:
-    def __init__(self) -> None:
+    def __init__(self, *, has_steps: bool = True) -> None:
         console = Console(markup=False, highlight=False, emoji=False)
         columns = (rich.progress.BarColumn(30), rich.progress.TextColumn("{task.description}", markup=False))
         self._bar = rich.progress.Progress(*columns, console=console, refresh_per_second=2)
@@ -21,6 +21,8 @@ class ProgressView:
         self._live = console.is_interactive
         self._message: str | None = None
         self._step: int | None = None
+        self._has_steps = has_steps
+        self._evaluations: Sequence[Evaluated] = ()
 
     def __enter__(self) -> Self:
         if self._live:
@@ -45,22 +47,37 @@ class ProgressView:
 
     def say(self, message: str | None) -> None:
         """Prints each new message once, except those that only repeat the bar."""
-        if message and message != self._message and not message.startswith("Training: "):
+        if message and message != self._message and not message.startswith(("Training: ", "Generating: ")):
             self.print(message)
         self._message = message
 
     def advance(self, progress: Progress | None, *, quietly: bool = False) -> None:
-        if not progress or progress.step == self._step:
+        if not progress or progress.step == self._step or not self._has_steps:
             return
         self._step = progress.step
         parts = [f"step {progress.step}" + (f"/{progress.total_steps}" if progress.total_steps else "")]
-        if "reward" in progress.metrics:
-            parts.append(f"reward {progress.metrics['reward']:.3f}")
+        if headline := results.headline(progress):
+            parts.append(terminal.harmless(headline))
         if progress.seconds_left:
             parts.append(f"{terminal.duration(progress.seconds_left)} left")
         self._bar.update(self._task, completed=progress.step, total=progress.total_steps, description="  ".join(parts))
         if not self._live and not quietly:
             self.print("  ".join(parts))
+
+    def measured(self, evaluations: Sequence[Evaluated]) -> None:
+        """Prints each new one once."""
+        for line in (
+            line for new in evaluations if new not in self._evaluations for line in results.evaluation_lines(new)
+        ):
+            self.print(line)
+        self._evaluations = evaluations
+
+    def sum_up(self, progress: Progress | None, evaluations: Sequence[Evaluated]) -> None:
+        parts = results.reward_parts(progress)
+        if progress and len(parts) > 1:
+            self.print(f"Reward parts at step {progress.step}\n{terminal.table(list(parts.items()), '  ')}")
+        if table := results.evaluation_table(evaluations):
+            self.print(f"Evaluations\n{terminal.indented(table)}")
 
 
 @contextmanager

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -7,11 +6,12 @@ from kubectl_nrl import options, terminal
 from kubectl_nrl.kubectl import Kubectl, Object
 from nrl_api.names import RESOURCE
 
-_HEADINGS = ["NAMESPACE", "NAME", "PHASE", "STEP", "REWARD", "CHECKPOINT", "AGE", "MESSAGE"]
+_IF_ANY = ("PROJECT", "LOSS")  # Columns that are left out when they would be empty.
 
 
 def list_runs(
     everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")] = False,
+    project: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs with this spec.project.")] = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
@@ -19,25 +19,33 @@ def list_runs(
 ) -> None:
     """List runs."""
     runs = Kubectl(namespace, context, kubeconfig).json("get", RESOURCE, f"--all-namespaces={everywhere}")
+    if project is not None:
+        runs["items"] = [run for run in runs["items"] if run["spec"].get("project", "") == project]
     if output:
         options.show(runs, output)
     elif runs["items"]:
-        rows: list[Sequence[object]] = [_HEADINGS, *map(_row, runs["items"])]
-        terminal.say(terminal.table(rows if everywhere else [row[1:] for row in rows]))
+        rows = [_row(run) for run in runs["items"]]
+        empty = [heading for heading in _IF_ANY if all(row[heading] is None for row in rows)]
+        headings = [heading for heading in rows[0] if heading not in empty and (everywhere or heading != "NAMESPACE")]
+        terminal.say(terminal.table([headings, *([row[heading] for heading in headings] for row in rows)]))
     else:
-        terminal.note("No runs found." if everywhere else "No runs in this namespace.")
+        which = f"No runs of the project {project}" if project else "No runs"
+        terminal.note(f"{which} {'found' if everywhere else 'in this namespace'}.")
 
 
-def _row(run: Object) -> list[object]:
-    metadata, status = run["metadata"], run.get("status", {})
-    progress = status.get("progress")
-    return [
-        metadata["namespace"],
-        metadata["name"],
-        status.get("phase"),
-        "/".join(str(progress[key]) for key in ("step", "totalSteps") if key in progress) if progress else None,
-        (progress or {}).get("metrics", {}).get("reward"),
-        next((checkpoint["step"] for checkpoint in status.get("checkpoints", ())), None),
-        terminal.age(metadata["creationTimestamp"]),
-        status.get("message"),
-    ]
+def _row(run: Object) -> dict[str, object]:
+    metadata, spec, status = run["metadata"], run["spec"], run.get("status", {})
+    progress = {} if spec.get("mode") == "evaluate" else status.get("progress", {})
+    metrics = progress.get("metrics", {})
+    return {
+        "NAMESPACE": metadata["namespace"],
+        "NAME": metadata["name"],
+        "PROJECT": spec.get("project"),
+        "PHASE": status.get("phase"),
+        "STEP": "/".join(str(progress[key]) for key in ("step", "totalSteps") if key in progress) or None,
+        "REWARD": metrics.get("reward"),
+        "LOSS": None if "reward" in metrics else metrics.get("loss"),  # That of RL says nothing of how it goes.
+        "CHECKPOINT": next((checkpoint["step"] for checkpoint in status.get("checkpoints", ())), None),
+        "AGE": terminal.age(metadata["creationTimestamp"]),
+        "MESSAGE": status.get("message"),
+    }

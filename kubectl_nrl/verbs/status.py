@@ -13,7 +13,7 @@ def status(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Show a run's progress, reward curve, problems, checkpoints, attempts and last log lines."""
+    """Show a run's progress, curve, evaluations, problems, checkpoints, attempts and last log lines."""
     run = Kubectl(namespace, context, kubeconfig).run(name)
     if output:
         options.show(run, output)
@@ -22,7 +22,8 @@ def status(
 
 
 def describe(run: Object) -> str:
-    from nrl_api.status import CONCERNS, Status
+    from kubectl_nrl import results
+    from nrl_api.status import CONCERNS, MAX_EVALUATIONS, Status
 
     state, now = Status.model_validate(run.get("status", {})), datetime.now(UTC)
     name, spec = run["metadata"]["name"], run["spec"]
@@ -34,15 +35,21 @@ def describe(run: Object) -> str:
         ["Age:", terminal.age(run["metadata"]["creationTimestamp"])],
         ["Directory:", state.run_directory],
     ]
+    if (mode := spec.get("mode", "train")) != "train":
+        summary.insert(2, ["Mode:", mode])
+    if "project" in spec:
+        summary.insert(1, ["Project:", spec["project"]])
     if state.commit:
         summary.append(["Commit:", state.commit])
-    if progress := state.progress:
+    if progress := None if mode == "evaluate" else state.progress:
         left = f", about {terminal.duration(progress.seconds_left)} left" if progress.seconds_left else ""
         total = f" of {progress.total_steps}" if progress.total_steps else ""
         summary.append(["Step:", f"{progress.step}{total}{left}"])
     if (usage := state.usage) and usage.held_seconds:
         held = f"{usage.gpu_hours:.2f} GPU-hours in {terminal.duration(usage.held_seconds)}"
-        summary.append(["Usage:", held if usage.goodput is None else f"{held}, goodput {usage.goodput:.0%}"])
+        summary.append(
+            ["Usage:", held if usage.goodput is None or mode == "evaluate" else f"{held}, goodput {usage.goodput:.0%}"]
+        )
     if used := state.retries:
         allowed = spec.get("retries", {})
         summary.append(["Retries:", ", ".join(f"{count} of {allowed.get(kind)} {kind}" for kind, count in used)])
@@ -68,13 +75,18 @@ def describe(run: Object) -> str:
     diagnosis = [["Cause:", state.diagnosis.cause], ["Remedy:", state.diagnosis.remedy]] if state.diagnosis else []
     paused = [[p.who, p.where, p.exception or "breakpoint", "attached" if p.attached else ""] for p in state.paused]
     curve = progress.curve if progress else []
+    subject = (progress and progress.curve_of) or "reward"
+    metrics = [each for each in progress.metrics.items() if not each[0].startswith("reward/")] if progress else []
+    some = ", the first and the latest" if len(state.evaluations) == MAX_EVALUATIONS else ""
     failed = next((a for a in reversed(state.attempts) if a.last_lines), None)
     sections = {
         "Problems": "\n".join(f"- {' '.join(problem.split())}" for problem in state.problems),
         "Diagnosis": terminal.table(diagnosis),
         "Paused": f"{terminal.table(paused)}\nAttach with: kubectl nrl debug {name}" if paused else "",
-        f"Reward, up to step {progress and progress.step}": terminal.chart(curve) if curve else "",
-        "Metrics": terminal.table(list(progress.metrics.items()) if progress else []),
+        f"{subject.capitalize()}, up to step {progress and progress.step}": terminal.chart(curve) if curve else "",
+        "Reward parts": terminal.table(list(results.reward_parts(progress).items())),
+        f"Evaluations{some}": results.evaluation_table(state.evaluations),
+        "Metrics": terminal.table(metrics),
         "Checkpoints": terminal.table(
             [[f"step {c.step}{' (best)' if c.best else ''}", c.path] for c in state.checkpoints]
         ),

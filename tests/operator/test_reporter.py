@@ -10,8 +10,8 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
-from nrl_api.events import Advanced, Ended, Summary
-from nrl_api.status import Progress
+from nrl_api.events import Advanced, Ended, Measured, Summary
+from nrl_api.status import Evaluated, Progress
 from nrl_operator import head
 from nrl_operator.observed import JobPhase
 from nrl_operator.reporter.attempts import Attempts
@@ -91,6 +91,7 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
     for number, reward in [(9, 0.25), (10, 0.5)]:
         channel = begin(attempts, tmp_path, number)
         channel.send(Advanced(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
+        channel.send(Measured(evaluations=[Evaluated(step=n, metrics={"eval/test/pass@4": n / 8}) for n in (0, 2)]))
 
     async def scenario():
         async with TestClient(TestServer(application(attempts, "right"))) as client:
@@ -99,7 +100,11 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
                     path = f"/jobs/{job(10)}{verb}"
                     assert (await client.request(method, path, headers=headers, json={"request": "a"})).status == 401
             assert (await client.get("/healthz")).status == 200
-            assert 'nrl_run_metric{name="reward"} 0.5' in await (await client.get("/metrics")).text()
+            assert set((await (await client.get("/metrics")).text()).splitlines()) >= {
+                'nrl_run_metric{name="reward"} 0.5',
+                'nrl_run_evaluation{name="eval/test/pass@4"} 0.25',
+                "nrl_run_evaluated_step 2.0",
+            }
 
     asyncio.run(scenario())
     assert (channel.stop_requested, channel.save_request) == (False, None)

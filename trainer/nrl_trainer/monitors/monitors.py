@@ -1,6 +1,7 @@
 """The trainer's side of all monitors."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -77,4 +78,7 @@ class Monitors:
 
 
 def _point(step: int, metrics: Mapping[str, float]) -> Point:
-    return Point(step, {name: float(value) for name, value in metrics.items() if name != "step"}, time.time())
+    """One name that is not valid Unicode would have a monitor refuse every step from there on."""
+    values = {sys.intern(name.encode(errors="replace").decode()): float(value) for name, value in metrics.items()}
+    values.pop("step", None)
+    return Point(step, values, time.time())

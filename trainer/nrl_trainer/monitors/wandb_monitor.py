@@ -35,15 +35,20 @@ class WandbMonitor:
         site = wandb.setup(wandb.Settings(**_PRIVATE, silent=True, init_timeout=_PATIENCE_SECONDS)).settings
         self._server = None if site.mode in ("offline", "dryrun", "disabled") else site.base_url
         self._require_server()
-        self._run = wandb.init(
-            id=subject.id,
-            name=subject.name,
-            project=subject.project or DEFAULT_PROJECT,
-            entity=wanted.get("entity"),
-            config=subject.spec,
-            resume="allow",
-            dir=scratch if self._server else _offline_folder(subject),
-        )
+        try:
+            self._run = wandb.init(
+                id=subject.id,
+                name=subject.name,
+                project=subject.project or DEFAULT_PROJECT,
+                entity=wanted.get("entity"),
+                config=subject.spec,
+                resume="allow",
+                dir=scratch if self._server else _offline_folder(subject),
+            )
+        except wandb.errors.UsageError as error:
+            if "No API key" in str(error):  # Its own advice is to log in at a prompt.
+                raise UserError("it has no key; put WANDB_API_KEY in spec.env") from None
+            raise
         self._run.define_metric("*", step_metric=_STEP)
         for axis in (_STEP, _EVALUATED):
             self._run.define_metric(axis, hidden=True)
