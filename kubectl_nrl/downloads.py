@@ -80,9 +80,12 @@ class Downloads:
                 raise UserError(f"{entry.path} changed while it was read; try again")
 
     def _converted(self, entry: Entry, target: Path) -> None:
-        model_files = f"{run_directory(self.run)}/model-files"
-        if "config.json" not in (small := self._sizes(model_files)):
-            raise UserError(f"{model_files} lacks the model's config.json; a run writes it each time that it starts")
+        adapter = self.run["spec"].get("model", {}).get("lora") is not None
+        model_files = f"{run_directory(self.run)}/model-files{'/adapter' * adapter}"
+        if (config := "adapter_config.json" if adapter else "config.json") not in (small := self._sizes(model_files)):
+            raise UserError(f"{model_files} lacks the model's {config}; a run writes it each time that it starts")
+        if adapter:
+            terminal.note("A checkpoint of a LoRA run holds only the adapter, which PEFT loads onto the base model")
         weights = self._weights(entry)
         chunks = [(weight, chunk) for weight in weights for chunk in weight.chunks]
         chunks.sort(key=lambda pair: (pair[1].file, pair[1].offset))
@@ -90,7 +93,8 @@ class Downloads:
         room = sum(weight.size for weight in weights) + max((part.size for part in parts), default=0)
         with draft_of(target, room + sum(small.values())) as draft:
             self._copy(model_files, small, draft)
-            files, blocks = WeightFiles(draft, weights), self.storage.stream(self.run, entry.path, parts)
+            files = WeightFiles(draft, weights, adapter=adapter)
+            blocks = self.storage.stream(self.run, entry.path, parts)
             with bytes_bar(sum(part.size for part in parts)) as advance:
                 for weight, chunk in chunks:
                     with tempfile.TemporaryFile(dir=draft) as saved:  # The usual folder may be in memory.

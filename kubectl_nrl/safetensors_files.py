@@ -17,12 +17,12 @@ _UNSIGNED: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: 
 
 
 class WeightFiles:
-    def __init__(self, folder: Path, weights: Sequence[Weight]) -> None:
-        """Makes the files, with room for the numbers."""
+    def __init__(self, folder: Path, weights: Sequence[Weight], *, adapter: bool = False) -> None:
+        """Makes the files, with room for the numbers. PEFT reads an `adapter` from one file only."""
         self._homes: dict[str, tuple[Path, int]] = {}
-        groups = _grouped(weights)
+        groups = [list(weights)] if adapter else _grouped(weights)
         if len(groups) == 1:
-            self._lay_out(folder / "model.safetensors", groups[0])
+            self._lay_out(folder / f"{'adapter_' * adapter}model.safetensors", groups[0])
             return
         for number, group in enumerate(groups, 1):
             self._lay_out(folder / f"model-{number:05}-of-{len(groups):05}.safetensors", group)

@@ -23,6 +23,7 @@ with worker.importing():
     from nrl_trainer import devices
     from nrl_trainer.algorithms.lessons import Which
     from nrl_trainer.algorithms.objectives import Objective
+    from nrl_trainer.backends.adapters import Adaptable
     from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Contents, Tally, Written
     from nrl_trainer.backends.trainee import Packs, Trainee
     from nrl_trainer.engines.background import Background
@@ -124,6 +125,8 @@ class Rank(Worker):
     def export(self, folder: Path) -> None:
         self.offload(weights=False)  # The engines of the last evaluation may have displaced them.
         self._sender.export(folder)
+        if isinstance(policy := self.trainee.policy, Adaptable) and policy.adapters:
+            self._sender.export_adapter(policy.pieces, folder / "adapter")
 
     def save(self, folder: Path, contents: Contents, commit: Commit, copy: bool) -> None:
         self._writer.begin(folder, contents, commit, copy=copy)

@@ -5,6 +5,7 @@ from typing import Any
 
 from nrl_api.errors import divisors, either
 from nrl_api.spec import TrainingSpec
+from nrl_trainer import vision
 from nrl_trainer.backends.megatron import families
 
 _LAYOUT = "spec.training.parallelism"
@@ -14,6 +15,11 @@ def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True
     """Each names the values that would fit both the model and the hardware."""
     if spec.training.backend == "megatron" and (reason := families.unsupported(config)):
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
+    if config.model_type in vision.FAMILIES and spec.algorithm.critic.model:
+        return [
+            f"spec.algorithm.critic.model: {spec.model.name} takes images, and can only be its own critic; remove it"
+        ]
+    config = config.get_text_config()
     trainer = _megatron(spec, config) if spec.training.backend == "megatron" else _fsdp(spec, config)
     return [*trainer, *(_engine(spec, config) if with_engines and spec.has_engines else ())]
 

@@ -11,19 +11,28 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import RevisionNotFoundError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
-from nrl_api.errors import UserError, one_line
+from nrl_api.errors import UserError, either, one_line
 from nrl_api.experiment import Model
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import hub
+from nrl_trainer import hub, lora, vision
 from nrl_trainer.backends.megatron.families import FAMILIES
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
 from nrl_trainer.weights import files
 from nrl_trainer.weights.stored import stored_weights
 
-_DEFINING = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "model*.safetensors")
+_DEFINING = (
+    *("config.json", "generation_config.json", "*processor_config.json"),
+    *("tokenizer*", "chat_template.*", "model*.safetensors"),
+)
 _SAMPLE_BYTES = 2**22
 
 
@@ -65,7 +74,11 @@ class Pretrained:
         config = AutoConfig.from_pretrained(self.path)
         config.dtype = dtype
         config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        (vision.processor_of(self.path) or self.tokenizer).save_pretrained(folder)
+        if wanted := self.source.lora:
+            lora.peft_config(wanted, skeleton(config), self.source.name, self.commit).save_pretrained(
+                folder / "adapter"
+            )
         if (generation := Path(self.path, "generation_config.json")).exists():
             (folder / generation.name).write_bytes(generation.read_bytes())
 
@@ -84,12 +97,18 @@ def read_config(model: Model, path: str) -> Any:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     if reason := _unsupported(config):
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
+    if model.lora:
+        lora.require_targets(model.lora, skeleton(config))
     return config
 
 
 def read_tokenizer(model: Model, path: str) -> Any:
+    with _reading(model, "processor"):
+        processor = vision.processor_of(path)
     with _reading(model, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = processor.tokenizer if processor else AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    if processor:  # Only its template is sure to know of images.
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     # Where the files are missing, transformers makes some families a tokenizer that knows no text.
     if not set(tokenizer.encode("a 1", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise UserError(f"spec.model.name: {model.name} has no tokenizer; save one beside its config.json")
@@ -98,6 +117,7 @@ def read_tokenizer(model: Model, path: str) -> Any:
 
 def context_of(config: Any) -> int | None:
     """Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample."""
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
@@ -147,7 +167,7 @@ def fetch(model: Model, commit: str | None = None, *, weights: bool) -> str:
 def skeleton(config: Any) -> Any:
     """The model, with shapes but no numbers."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        return vision.model_class(config).from_config(config)
 
 
 def require_weights(spec: TrainingSpec, config: Any, folder: Path, *, with_head: bool = True) -> None:
@@ -173,13 +193,17 @@ def require_weights(spec: TrainingSpec, config: Any, folder: Path, *, with_head:
 
 def _unsupported(config: Any) -> str | None:
     """Samples are packed into one sequence, and only attention that we supply keeps them apart."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
-        return f"{config.model_type} is not a text-only causal language model"
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    text = config.get_text_config()
+    if config.model_type in vision.FAMILIES:
+        architecture = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and text is config:
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    else:
+        return f"{config.model_type} is not a text-only causal language model, nor {either(vision.FAMILIES)}"
+    layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if layers or architecture._is_stateful or not architecture._supports_attention_backend:
         return f"the layers of {config.model_type} cannot keep packed samples apart"
-    if not architecture._supports_sdpa or getattr(config, "attn_logit_softcapping", None):
+    if not architecture._supports_sdpa or getattr(text, "attn_logit_softcapping", None):
         return f"{config.model_type} does not use plain scaled dot-product attention"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
@@ -187,8 +211,8 @@ def _unsupported(config: Any) -> str | None:
 
 
 def _stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:
-    """Chat models often name the end of a turn in just one of these three places."""
-    sources = [config, tokenizer]
+    """Chat models often name the end of a turn in just one of these places."""
+    sources = [config, config.get_text_config(), tokenizer]
     if Path(path, "generation_config.json").exists():
         sources.append(GenerationConfig.from_pretrained(path))
     found: set[int] = set()

@@ -1,8 +1,6 @@
-"""FSDP2: float32 weights and Adam state, sharded over all ranks."""
+"""FSDP2: float32 weights and Adam state, sharded over all ranks. Under LoRA, those are the adapters'."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -15,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends import adam
-from nrl_trainer.backends.outputs import of_whole_pack
+from nrl_trainer.backends.adapters import Adapters, held
 from nrl_trainer.backends.packed_model import PackedModel
 from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, Term
 from nrl_trainer.backends.tokens import Tokens
@@ -30,36 +28,40 @@ class FsdpBackend:
         self._config = config
         self._device = device(config.gpu)
         self._model = PackedModel(config.model_path, critic=config.is_critic)
-        self._stored = stored_weights(self._model.lm)
+        lm, training = self._model.lm, config.training
+        self._stored = stored_weights(lm)
+        self.adapters = Adapters(lm, self._stored, config.lora, training.seed) if config.lora else None
         self._context = config.training.parallelism.context
         self._sharing = dist.new_subgroups(self._context, timeout=COLLECTIVE_TIMEOUT)[0] if self._context > 1 else None
         self.share = dist.get_rank() // self._context
         self.speaks = dist.get_rank() % self._context == 0
 
-        if config.training.recompute_activations:
-            for block in self._model.blocks():
+        if training.recompute_activations:
+            for block in [*self._model.blocks(), *self._model.vision_blocks()]:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
-        precision = MixedPrecisionPolicy(param_dtype=DTYPES[config.precision], reduce_dtype=torch.float32)
+        dtype = DTYPES[config.precision]
+        # A lone rank saves time by keeping what it has gathered, but that would be the frozen weights twice over.
+        reshard = None if mesh.size() > 1 or self.adapters else False
         # Widened a block at a time, so that no rank holds the whole model in float32.
         for module in [*self._model.blocks(), self._model]:
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.float()
-            fully_shard(
-                module, mesh=mesh, mp_policy=precision, reshard_after_forward=None if mesh.size() > 1 else False
-            )
-        self._optimizer = torch.optim.AdamW(
-            self._model.parameters(), lr=config.training.learning_rate, weight_decay=0.0, fused=True
-        )
+                    parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+            # Among the inputs of the whole model are the temperatures, which must not be rounded.
+            precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=module is not self._model)
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
+        # The vision tower is gathered with the embeddings. A rank that had no image for it contributes zeros.
+        cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=False)
+        learned = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.AdamW(learned, lr=training.learning_rate, weight_decay=0.0, fused=True)
         self.optimizers: list[Optimizer] = [self._optimizer]
 
     def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
         for at, pack in enumerate(packs):
             whole = Tokens.of(pack, self._device, total=self._context)
-            tokens = whole.stretch(dist.get_rank() % self._context, self._context)
             with torch.set_grad_enabled(backward):
-                loss = term(at, of_whole_pack(self._model(tokens, self._sharing, entropy), tokens, self._sharing))
+                loss = term(at, self._model(whole, [sample.images for sample in pack], self._sharing, entropy))
             if backward:
                 (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, where we need their sum.
         for module in self._model.modules():
@@ -76,14 +78,11 @@ class FsdpBackend:
         return norm
 
     def pieces(self, part: Part = "weight") -> list[Piece]:
-        tensors, rank, found = tensors_of(self._model.lm), dist.get_rank(), []
-        shards = {name: adam.part_of(self._optimizer, tensor, part) for name, tensor in tensors.items()}
-        for stored in self._stored:
-            tensor, shard = tensors[stored.source], shards[stored.source]
-            sharded = isinstance(tensor, DTensor)  # Buffers are not.
-            first_row = rank * math.ceil(len(tensor) / dist.get_world_size()) if sharded else 0
-            if shard is not None and (piece := stored.piece(shard, first_row)):
-                found.append(replace(piece, duplicate=rank > 0 and not sharded))
+        tensors, found = tensors_of(self._model.lm), []
+        for stored in self.adapters.stored if self.adapters else self._stored:
+            shard = adam.part_of(self._optimizer, tensors[stored.source], part)
+            if shard is not None and (piece := held(stored, tensors[stored.source], shard)):
+                found.append(piece)
         return found
 
     def adopt_weights(self) -> None:

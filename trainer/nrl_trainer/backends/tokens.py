@@ -45,10 +45,10 @@ class Tokens:
     def __getitem__(self, index: slice | Tensor) -> "Tokens":
         return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[2:]})
 
-    def stretch(self, rank: int, ranks: int) -> "Tokens":
+    def stretch(self, rank: int, ranks: int) -> slice:
         """One of `ranks` equal stretches."""
         size = len(self.inputs) // ranks
-        return self[rank * size : (rank + 1) * size]
+        return slice(rank * size, (rank + 1) * size)
 
     def zigzag(self, rank: int, ranks: int) -> "Tokens":
         """An early and a late stretch of each sample, which evens out the cost of causal attention."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from nrl_trainer.algorithms.lessons import Which
 from nrl_trainer.algorithms.objectives import Lesson, Objective
 from nrl_trainer.backends import adam
+from nrl_trainer.backends.adapters import Adaptable
 from nrl_trainer.backends.protocol import Backend, BackendConfig, Contents, Part, Tally
 from nrl_trainer.parking import Parking
 from nrl_trainer.weights.pieces import Piece
@@ -111,7 +112,8 @@ class Trainee:
 
     def published(self) -> list[Piece]:
         """What the engines and the exported model get."""
-        return self.policy.pieces()
+        adapters = self.policy.adapters if isinstance(self.policy, Adaptable) else None
+        return adapters.merged() if adapters else self.policy.pieces()
 
     def make_way(self, *, weights: bool) -> None:
         """For an engine, until the next call. Without `weights`, those that it needs stay."""

@@ -9,6 +9,8 @@ from typing import Any
 
 from nrl_api.data import Data
 from nrl_api.errors import UserError, nearest, one_line
+from nrl_trainer import vision
+from nrl_trainer.data.messages import as_parts
 from nrl_trainer.experience import Messages
 
 Span = tuple[int, int]  # Of characters.
@@ -19,7 +21,7 @@ _DATE = datetime(2024, 7, 26)
 
 class Chat:
     def __init__(self, data: Data, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.processor = tokenizer, vision.processor_of(tokenizer.name_or_path)
         self._system, self._arguments = data.system_prompt, data.template_args or {}
         if problems := self._unused():
             raise UserError(*problems)
@@ -37,6 +39,8 @@ class Chat:
             return self._without_template(messages, tools)
         if self._system and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self._system}, *messages]
+        if self.processor:
+            messages = list(map(as_parts, messages))
         try:
             arguments = {"strftime_now": _DATE.strftime, **self._arguments}
             text: str = self.tokenizer.apply_chat_template(
@@ -82,6 +86,7 @@ class Chat:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         parts = [rules, tokenizer.special_tokens_map, tokenizer.chat_template, self._system, self._arguments]
+        parts += [self.processor.to_json_string()] if self.processor else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @cached_property

@@ -3,17 +3,18 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.data.chat import Chat, Span
+from nrl_trainer.data.images import Image, ImageReader
 from nrl_trainer.data.layout import Layout, Use
 from nrl_trainer.data.shapes import EQUAL_SIDES, NO_REPLY, Conversation, Passage, Shape, shape_of
 from nrl_trainer.data.table import Row, Table
 from nrl_trainer.data.turns import Turns
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Images, Reply, Sample
 
 LONG_PROMPT, LONG_WHOLE = "prompt too long", "conversation too long"
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 2**19
@@ -52,6 +53,8 @@ class Side:
     tokens: list[int]
     places: list[Span]  # Of the tokens in the text. A prompt has neither these nor the next.
     own: list[bool]
+    images: Images = ()
+    images_end: int = 0  # It cannot be cut before this token.
 
     @property
     def prompt_length(self) -> int:
@@ -59,11 +62,27 @@ class Side:
 
     def sample(self) -> Sample:
         start = self.prompt_length
-        return Sample(self.tokens[:start], Reply(self.tokens[start:], [], own=self.own[start:]))
+        return Sample(self.tokens[:start], Reply(self.tokens[start:], [], own=self.own[start:]), self.images)
 
     def cut(self, length: int) -> "Side":
         text = self.text[: self.places[length - 1][1]] if length < len(self.tokens) else self.text
-        return Side(text, self.tokens[:length], self.places[:length], self.own[:length])
+        return replace(self, text=text, tokens=self.tokens[:length], places=self.places[:length], own=self.own[:length])
+
+    def showing(self, images: list[Image], placeholder: int) -> "Side":
+        """With each image's tokens in place of its placeholder."""
+        found = [at for at, token in enumerate(self.tokens) if token == placeholder]
+        if len(found) != len(images):
+            raise UserError(
+                f"the rendered row has {len(found)} image tokens for {len(images)} images; the model's chat template "
+                "must write one for each image, and the text may hold none"
+            )
+        tokens, places, own = list(self.tokens), list(self.places), list(self.own)
+        for at, image in zip(reversed(found), reversed(images), strict=True):
+            tokens[at : at + 1] = image.tokens
+            places[at : at + 1] = places[at : at + 1] * len(image.tokens)
+            own[at : at + 1] = own[at : at + 1] * len(image.tokens)
+        end = found[-1] + len(tokens) - len(self.tokens) + 1 if found else 0
+        return Side(self.text, tokens, places, own, tuple(image.file for image in images), end)
 
 
 @dataclass(frozen=True)
@@ -81,13 +100,14 @@ def blaming(table: Table, index: int) -> Iterator[None]:
     try:
         yield
     except (UserError, UnicodeEncodeError) as error:
-        raise UserError(one_line(f"{table.locate(index)}: {error}")) from None
+        raise UserError(one_line(f"{table.locate(index)}: {error}")) from error.__cause__
 
 
 class Encoder:
     def __init__(self, table: Table, layout: Layout, field: str, chat: Chat, limits: Limits, prefix: str) -> None:
         self.table, self.layout, self.field, self.chat, self.limits = table, layout, field, chat, limits
         self.prefix, self._learns, self._turns = prefix, layout.use != "prompts", Turns(chat)
+        self._images = ImageReader(chat.processor, layout)
         if self._learns and not chat.tokenizer.is_fast:
             raise UserError("spec.model.name: its tokenizer cannot tell where a turn is; add a tokenizer.json")
 
@@ -101,15 +121,20 @@ class Encoder:
             for each in batch:
                 found = zip(each.texts, islice(tokens, len(each.texts)), strict=True)
                 sides = tuple(Side(text, ids, places, _mask(places, spans)) for (text, spans), (ids, places) in found)
+                if processor := self.chat.processor:
+                    with blaming(self.table, each.index):
+                        shown = zip(sides, each.images, strict=True)
+                        sides = tuple(side.showing(images, processor.image_token_id) for side, images in shown)
                 yield self._judged(each, sides)
 
     def _render(self, index: int, row: Row) -> "_Rendered":
         with blaming(self.table, index):
             shape = shape_of(row, self.layout, self.field, has_template=self.chat.has_template)
+            shape, images = self._images.placed(shape, row, self.table.folder_of(index))
             texts = [self._text(side) for side in shape.sides]
             for text, _ in texts:
                 text.encode()  # Names the fault of a lone surrogate, which the tokenizer would not.
-        return _Rendered(index, row, shape, texts)
+        return _Rendered(index, row, shape, texts, images)
 
     def _text(self, side: Conversation | Passage) -> tuple[str, list[Span]]:
         if isinstance(side, Passage):
@@ -133,7 +158,8 @@ class Encoder:
             if prompt > limits.prompt.tokens:
                 dropped = self._overlong(row, LONG_PROMPT, prompt, limits.prompt)
             elif self._learns and whole > limits.whole.tokens:
-                if truncated := limits.overlong == "truncate" and prompt < limits.whole.tokens:
+                kept = max(prompt, *(side.images_end for side in sides))
+                if truncated := limits.overlong == "truncate" and kept < limits.whole.tokens:
                     sides = tuple(side.cut(limits.whole.tokens) for side in sides)
                 else:
                     dropped = self._overlong(row, LONG_WHOLE, whole, limits.whole)
@@ -158,13 +184,14 @@ class _Rendered:
     row: Row
     shape: Shape
     texts: list[tuple[str, list[Span]]]  # Each side's, with what is learned of it.
+    images: list[list[Image]]
 
 
 def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
-        size += sum(len(text) for text, _ in row.texts)
+        size += sum(len(text) for text, _ in row.texts) + sum(len(each.file) for some in row.images for each in some)
         if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

@@ -33,6 +33,8 @@ class Layout:
     replies: tuple[str, ...] = ()  # A demonstration's, or the chosen and the rejected.
     text: str | None = None
     named_reply: bool = False  # Then it takes the place of a conversation's own last reply.
+    images: str | None = None
+    named_images: bool = False
 
     @property
     def rendered(self) -> set[str]:
@@ -57,21 +59,22 @@ class Names:
         idle = [role for role in self._wanted.document() if role not in (*_ROLES[use], "images")]
         if idle:
             raise UserError(*(f"{self._field}.{role}: this run reads the set as {use}; remove it" for role in idle))
-        self._require(*(role for role in _ROLES[use] if (use, role) != ("prompts", "answer")))
+        self._require("images", *(role for role in _ROLES[use] if (use, role) != ("prompts", "answer")))
+        images, named_images = self._given("images") or self._first("images", "image"), bool(self._wanted.images)
         named = self._given("reply") or self._given("answer") if use == "demonstrations" else None
         prompt = None if self._wanted.text else self._given("prompt") or self._prompt(use, named)
         replies: list[str | None] = []
         if use == "pairs":
             replies = [self._given(side) or self._first(side) for side in ("chosen", "rejected")]
         elif not prompt and use == "demonstrations" and not named and (text := self._given("text", "text")):
-            return Layout(use, text=text)
+            return Layout(use, text=text, images=images, named_images=named_images)
         elif not prompt:
             raise UserError(self._missing("prompt"))
         elif use == "demonstrations":
             replies = [named or self._first(*_REPLIES, but=prompt)]
         extra = self._first("input") if prompt == "instruction" else None
         system, found = self._first("system", "system_prompt"), tuple(filter(None, replies))
-        return Layout(use, prompt, extra, system, self._first("tools"), found, named_reply=bool(named))
+        return Layout(use, prompt, extra, system, self._first("tools"), found, None, bool(named), images, named_images)
 
     def _prompt(self, use: Use, reply: str | None) -> str | None:
         plain, conversation = [name for name in _PROMPTS if self._key(name)], self._first(*CONVERSATIONS)

@@ -10,6 +10,8 @@ from typing import Any
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.experience import Messages
 
+IMAGE = "<image>"  # Marks an image's place in a message's text.
+SHOWN = "shown_images"  # In a message with such marks: for each, its content part, or None.
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -80,10 +82,29 @@ def _message(written: dict[str, Any], place: str) -> dict[str, Any]:
         message["tool_calls"] = [_call(each, place) for each in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
     if isinstance(content, list):
-        content = "".join(_part(each, place) for each in content)
+        texts = [IMAGE if _is_image(each) else _part(each, place) for each in content]
+        if any(map(_is_image, content)):
+            parts = zip(content, texts, strict=True)
+            message[SHOWN] = [
+                each if _is_image(each) else None for each, text in parts for _ in range(text.count(IMAGE))
+            ]
+        content = "".join(texts)
     if not isinstance(content, str):
         raise UserError(one_line(f"{place} must have text as its content, but has {content!r}", 300))
     return {"role": _ROLES[speaker], "content": content, **message}
+
+
+def as_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """The one form that the templates of all vision-language models take."""
+    first, *others = message["content"].split(IMAGE) if SHOWN in message else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not others else []
+    for text in others:
+        parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
+    return message | {"content": parts}
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
 
 
 def _part(part: Any, place: str) -> str:

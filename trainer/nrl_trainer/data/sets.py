@@ -79,7 +79,8 @@ class Mixture(Generic[T]):
 
 def as_prompt(encoder: Encoder, row: Encoded) -> Prompt:
     columns = {name: row.row.get(name) for name in encoder.table.columns if name != "prompt"}
-    return Prompt(encoder.table.locate(row.index), row.shape.content, row.sides[0].tokens, columns, encoder.field)
+    where, (side,) = encoder.table.locate(row.index), row.sides
+    return Prompt(where, row.shape.content, side.tokens, columns, encoder.field, side.images)
 
 
 def as_example(encoder: Encoder, row: Encoded) -> Example:

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from nrl_api.errors import UserError
+from nrl_trainer import vision
 from nrl_trainer.data.encoding import LONG_PROMPT, LONG_WHOLE, Encoded, Encoder
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,9 @@ def survey(encoder: Encoder, most: int | None, cache: Path | None) -> Survey:
 
 def _key(encoder: Encoder, most: int | None) -> str:
     """Our own code is a part of it, since another version may drop other rows."""
-    code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))] + [
+        Path(vision.__file__).read_bytes()
+    ]
     settings = (encoder.layout, encoder.limits, encoder.prefix, most, encoder.chat.fingerprint)
     return hashlib.sha256(repr((encoder.table.quick_key, settings, code, version("transformers"))).encode()).hexdigest()
 

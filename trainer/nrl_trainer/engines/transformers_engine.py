@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from nrl_trainer import vision
+from nrl_trainer.backends.sight import Sight
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
 from nrl_trainer.parking import Parking
@@ -26,8 +28,11 @@ class TransformersEngine:
         self._device = device(config.gpu)
         self._version = 0
         avoid_cudnn_attention()
-        model = AutoModelForCausalLM.from_pretrained(config.model_path, dtype=DTYPES[config.precision])
+        kind = vision.model_class(AutoConfig.from_pretrained(config.model_path))
+        model = kind.from_pretrained(config.model_path, dtype=DTYPES[config.precision])
         self._model = model.to(self._device).eval()
+        processor = vision.processor_of(config.model_path)
+        self._sight = Sight(model, processor) if processor else None
         tensors = tensors_of(model)
         pieces = (stored.piece(tensors[stored.source]) for stored in stored_weights(model))
         self._weights = {piece.name: piece.tensor for piece in pieces if piece}
@@ -47,15 +52,19 @@ class TransformersEngine:
     @torch.inference_mode()
     def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Reply]]:
         """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
-        prompt, temperature, version = sampling.prompt, sampling.temperature, self._version
+        temperature, version = sampling.temperature, self._version
         streams = {key: torch.Generator(self._device).manual_seed(seed) for key, seed in seeds.items()}
         tokens: dict[str, list[int]] = {key: [] for key in seeds}
         logprobs: dict[str, list[float]] = {key: [] for key in seeds}
 
-        output = self._model(torch.tensor([prompt], device=self._device), use_cache=True, logits_to_keep=1)
-        live, rows = list(seeds), [0] * len(seeds)  # Each unfinished reply, and its row of `output`.
+        prompt = torch.tensor([sampling.prompt], device=self._device)
+        inputs = self._sight.inputs(prompt[0], [prompt.shape[1]], [sampling.images]) if self._sight else {}
+        # An image may take fewer positions than tokens.
+        position = inputs["position_ids"].max() if inputs else None
+        logits, cache = self._forward(inputs or {"input_ids": prompt})
+        live, rows = list(seeds), [0] * len(seeds)  # Each unfinished reply, and its row of `logits`.
         while True:
-            distributions = (output.logits[rows, -1].float() / (temperature or 1)).log_softmax(dim=-1)
+            distributions = (logits[rows, -1].float() / (temperature or 1)).log_softmax(dim=-1)
             for reply, distribution in zip(live, distributions, strict=True):
                 drawn = torch.multinomial(distribution.exp(), 1, generator=streams[reply]) if temperature else None
                 token = int(distribution.argmax() if drawn is None else drawn)
@@ -70,14 +79,23 @@ class TransformersEngine:
                 break
             yield {}
             live, rows = [reply for reply, _ in going], list(range(len(going)))
-            cache = output.past_key_values
             cache.reorder_cache(torch.tensor([row for _, row in going], device=self._device))
-            last = torch.tensor([tokens[reply][-1:] for reply in live], device=self._device)
-            output = self._model(last, past_key_values=cache, use_cache=True)
+            inputs = {"input_ids": torch.tensor([tokens[reply][-1:] for reply in live], device=self._device)}
+            if position is not None:
+                inputs["position_ids"] = (position + len(tokens[live[0]])).expand(len(live), 1)
+            logits, cache = self._forward(inputs | {"past_key_values": cache})
         yield {
             key: Reply(ids, logprobs[key], not self._has_ended(ids, sampling), version, temperature or 1)
             for key, ids in tokens.items()
         }
+
+    def _forward(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """The last token's logits, and the cache."""
+        if self._sight:
+            output = self._model.get_decoder()(**inputs, use_cache=True)
+            return self._model.get_output_embeddings()(output.last_hidden_state[:, -1:]), output.past_key_values
+        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        return output.logits, output.past_key_values
 
     def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
         if tokens[-1] in self._config.stop_tokens or not sampling.stop:

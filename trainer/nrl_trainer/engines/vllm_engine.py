@@ -12,9 +12,10 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rollout import Rollout
-from nrl_trainer import debugging
+from nrl_trainer import debugging, vision
 from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.devices import DTYPES
+from nrl_trainer.engines import vllm_images
 from nrl_trainer.engines.protocol import EngineConfig, Waking
 from nrl_trainer.samples import Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
@@ -54,11 +55,15 @@ class VllmEngine:
             "use_tqdm_on_load": False,
             **debugging.vllm_options(),
         }
+        model = AutoConfig.from_pretrained(config.model_path)
+        if sees := model.model_type in vision.FAMILIES:
+            options |= vllm_images.OPTIONS | {"skip_mm_profiling": not config.gpu}
         try:
             self._llm = LLM(config.model_path, **options | (config.rollout.engine_args or {}))
         except (TypeError, ValueError) as error:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
+        self._images = vllm_images.ImagePrompts(self._llm, model.image_token_id) if sees else None
 
     def submit(self, requests: Mapping[str, Request]) -> None:
         if self._config.group_by_group:
@@ -86,7 +91,11 @@ class VllmEngine:
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             # A prefix cache for each version. Resetting the one cache would restart every reply under way.
-            prompt = tokens_input(request.prompt, cache_salt=f"version {self._version}{cache}")
+            salt = f"version {self._version}{cache}"
+            if self._images and request.images:
+                prompt = self._images.prompt(request.prompt, request.images, salt)
+            else:
+                prompt = tokens_input(request.prompt, cache_salt=salt)
             self._llm.llm_engine.add_request(key, prompt, parameters)
             self._began_at[key] = self._version, sampling.temperature or 1
 
@@ -161,7 +170,7 @@ def _cpu_options(config: EngineConfig) -> dict[str, object]:
 
 def _cpu_cache_bytes(config: EngineConfig) -> int:
     """Room for a whole step if that is under the cap, and always for the longest sequence."""
-    model = AutoConfig.from_pretrained(config.model_path)
+    model = AutoConfig.from_pretrained(config.model_path).get_text_config()
     heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
     token = 2 * model.num_hidden_layers * heads * head_size(model) * DTYPES[config.precision].itemsize
     sequence: int = token * (config.max_length + 3 * _CPU_BLOCK)

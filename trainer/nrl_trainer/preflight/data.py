@@ -13,6 +13,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer.data import sources
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.encoding import Encoder, Limits, blaming
+from nrl_trainer.data.images import with_image_files
 from nrl_trainer.data.layout import Layout, Names, Use
 from nrl_trainer.data.sets import DataSets, Kept, Mixture, Rows, as_example, as_prompt
 from nrl_trainer.data.shapes import shape_of
@@ -98,6 +99,8 @@ class DataParts:
         return "prompts" if algorithm.is_online else "pairs"
 
     def _kept(self, field: str, chat: Chat, context: int | None) -> Rows[Any]:
+        if chat.processor:
+            self.tables[field] = with_image_files(self.tables[field], self._layouts[field], field)
         source, encoder = self._spec.data.sets[field], self.encoder(field, chat, context)
         most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
         found = survey(encoder, most, self._cache)

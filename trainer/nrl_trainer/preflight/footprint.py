@@ -8,6 +8,7 @@ from typing import Any
 
 from nrl_api.formats import in_bytes
 from nrl_api.spec import TrainingSpec
+from nrl_trainer import lora
 from nrl_trainer.backends.megatron.families import head_size
 
 _OVERHEAD = 2 * 2**30  # CUDA's context, NCCL's buffers and a slice of logits.
@@ -19,7 +20,7 @@ class Shape:
 
     dense: list[int]  # Of each layer.
     experts: list[int]
-    outer: int  # Outside the layers. A tied head counts once.
+    outer: int  # Outside the layers, as a vision tower is. A tied head counts once.
     embedding: int
     hidden: int
     queries: int
@@ -27,12 +28,14 @@ class Shape:
     head: int
     units: int  # Of the MLP, or of all experts that a token goes to.
     length: int  # Of the longest sample.
+    linears: dict[str, int]  # The inputs and the outputs together, of each layer that LoRA can adapt.
 
     @classmethod
     def of(cls, model: Any, length: int) -> "Shape":
-        config, dense, experts, outer = model.config, Counter[int](), Counter[int](), 0
+        config, dense, experts, outer = model.config.get_text_config(), Counter[int](), Counter[int](), 0
+        of_language = set(model.get_decoder().parameters())
         for name, parameter in model.named_parameters():
-            if layer := re.search(r"\.(\d+)\.", name):
+            if parameter in of_language and (layer := re.search(r"\.(\d+)\.", name)):
                 (experts if ".experts." in name else dense)[int(layer[1])] += parameter.numel()
             else:
                 outer += parameter.numel()
@@ -50,6 +53,7 @@ class Shape:
             head=head_size(config),
             units=units,
             length=length,
+            linears={name: sum(layer.weight.shape) for name, layer in lora.adaptable(model).items()},
         )
 
     @property
@@ -65,11 +69,14 @@ class Need:
 
 
 def trainer(spec: TrainingSpec, shape: Shape) -> Need:
-    state, passing = _megatron(spec, shape) if spec.training.backend == "megatron" else _fsdp(spec, shape)
+    adapters, offload, whole = _adapters(spec, shape), spec.training.offload, shape.parameters
+    full = _megatron(spec, shape) if spec.training.backend == "megatron" else _fsdp(spec, shape)
+    state, passing = _lora(spec, shape) if adapters else full
     # A critic is taken to be of the policy's size. Offloaded, the two take turns, as do Adam's moments and activations.
-    offload, passing = spec.training.offload, passing + _activations(spec, shape)
-    state *= 2 if spec.algorithm.has_critic and not offload else 1
-    moments = 8 * shape.parameters / spec.cluster.trainer.ranks if offload else 0
+    if spec.algorithm.has_critic:
+        state, passing, adapters = full[0] + (0 if offload else state), full[1], 0
+    passing += _activations(spec, shape)
+    moments = 8 * (adapters or whole) / spec.cluster.trainer.ranks if offload else 0
     return Need(state, state + max(0, passing - moments) + _OVERHEAD)
 
 
@@ -91,10 +98,12 @@ def engine(spec: TrainingSpec, shape: Shape) -> Need:
 
 
 def sync(spec: TrainingSpec, shape: Shape) -> Need:
-    """On a shared GPU, the trainer's float32 weights are there together with the engine's."""
-    weights = 4 * shape.parameters / spec.cluster.trainer.ranks + engine(spec, shape).least
+    """On a shared GPU, the trainer's weights are there together with the engine's. Adapters are gathered whole."""
+    adapters = _adapters(spec, shape)
+    own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
+    weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
     bucket = max(in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding)
-    return Need(weights, weights + bucket + 2 * _OVERHEAD)
+    return Need(weights, weights + 4 * adapters + bucket + 2 * _OVERHEAD)
 
 
 def _width(spec: TrainingSpec) -> int:
@@ -108,6 +117,18 @@ def _fsdp(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
     gathered = shape.parameters if ranks == 1 else shape.outer + 2 * layer
     unreduced = (_width(spec) + 4) * max(shape.outer, layer)
     return 16 * shape.parameters / ranks, _width(spec) * gathered + unreduced
+
+
+def _adapters(spec: TrainingSpec, shape: Shape) -> int:
+    wanted = spec.model.lora
+    return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears)) if wanted else 0
+
+
+def _lora(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
+    """As `_fsdp`. Frozen weights are in the precision of the computation, and have nothing beside them."""
+    layer = max(map(sum, zip(shape.dense, shape.experts, strict=True)))
+    state = _width(spec) * shape.parameters + 16 * _adapters(spec, shape)
+    return state / spec.cluster.trainer.ranks, _width(spec) * (shape.outer + 2 * layer)
 
 
 def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """What a rank holds of a weight. Loading, saving, export and the sync are all copies to or from pieces."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,6 +17,10 @@ class Piece:
     corner: Shape
     tensor: Tensor  # A view of the rank's own memory.
     duplicate: bool = False  # Another rank holds the same numbers, and speaks for them.
+    compute: Callable[[], Tensor] | None = None  # Its numbers, where `tensor` has only a part of their sum.
+
+    def numbers(self) -> Tensor:
+        return self.compute() if self.compute else self.tensor
 
     @property
     def place(self) -> tuple[slice, ...]:

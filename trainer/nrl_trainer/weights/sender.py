@@ -2,6 +2,7 @@
 
 import errno
 import json
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -85,13 +86,20 @@ class Sender:
             homes = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
             (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
+    def export_adapter(self, pieces: Callable[[], list[Piece]], folder: Path) -> None:
+        """Writes those as PEFT reads them: in one file, and in float32."""
+        whole = Sender(pieces, self._device, torch.float32, sys.maxsize)
+        whole.begin()
+        whole.write(0, folder / "adapter_model.safetensors")
+        whole.end()
+
     @torch.no_grad()
     def _assemble(self, bucket: Bucket, *, everywhere: bool) -> Tensor:
         """Each rank writes its pieces among zeros. Summed as integers, that gives every bit, under any layout."""
         filled = self._buffer[: bucket.size].zero_()
         for name, weight in bucket.weights(filled).items():
             for piece in self._pieces.get(name, ()):
-                weight[piece.place].copy_(piece.tensor)
+                weight[piece.place].copy_(piece.numbers())
         if everywhere:
             dist.all_reduce(filled.view(torch.int32))
         else:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
 
 from nrl_api.errors import UserError
 from nrl_trainer.weights.pieces import Piece
@@ -50,6 +49,8 @@ def tensors_of(model: Any) -> dict[str, Tensor]:
 
 def stored_weights(model: Any) -> list[Stored]:
     """Has transformers convert stand-ins as it would for saving, and sees which views of them come out."""
+    from transformers.core_model_loading import revert_weight_conversion
+
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors_of(model).items()}
     sources = {id(tensor): name for name, tensor in stand_ins.items()}
     with _WithoutCopies():
