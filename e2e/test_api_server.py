@@ -8,7 +8,7 @@ import yaml
 from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, run, succeeds
 from nrl_api.rlrun import RLRun
 from tests.bad_specs import BAD_NAMES, BAD_SPECS
-from tests.support import CHECKOUT, PLUGIN, manifest
+from tests.support import EXAMPLES, PLUGIN, manifest
 
 
 def dry_run(document):
@@ -30,11 +30,10 @@ def test_it_refuses_a_name_that_kuberay_would(name):
 
 def test_its_defaults_are_the_models():
     stored, ours = dry_run(manifest())["spec"], RLRun.model_validate(manifest()).spec.document()
-    assert ours["algorithm"].pop("groupSize") == 8
-    assert stored == ours
+    assert stored == ours | {"algorithm": {"name": "grpo"}}  # The rest depends on the preset.
 
 
-@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_it_takes_each_example_and_what_that_renders_to(example):
     kubectl("create", "--dry-run=server", "--filename=-", data=example.read_text().replace("{name: ", "{name: a", 1))
     rendered = run(PLUGIN, "render", "-f", example, "--name=rendered")

@@ -6,9 +6,10 @@ from nrl_api.conditions import Refusal, differs, given, leaves
 NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 # What only our trainer reads, and has no default.
 _OPTIONAL = (
-    *("model", "data", "rewards", "workflow", "warmUp", "monitors", "resumeFrom", "checkpoints.best", "buffer.path"),
+    *("model", "data", "rewards", "workflow", "warmUp", "monitors", "resumeFrom", "checkpoints.best"),
     *("algorithm.importanceCap", "algorithm.expert", "training.epochs", "training.schedule", "evaluation.run"),
     *("rollout.engineArgs", "rollout.stop", "auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
+    *("buffer.path", "buffer.url", "buffer.urlVariable", "buffer.name"),
 )
 _SHARED = "checkpoints.gracePeriodSeconds"
 _UNUSED = "only our trainer reads this, and entrypoint takes its place; remove it"

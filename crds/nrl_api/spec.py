@@ -11,7 +11,7 @@ from nrl_api import auxiliary, combinations, entrypoint
 from nrl_api.algorithm import Algorithm
 from nrl_api.auxiliary import AuxiliaryModel
 from nrl_api.base import FieldError, Json, Rule, Strict
-from nrl_api.buffer import Buffer
+from nrl_api.buffer import BUFFER_REFUSALS, Buffer
 from nrl_api.code import Code
 from nrl_api.conditions import refuse, rules_of
 from nrl_api.data import Data, EvalSet, Source
@@ -55,7 +55,12 @@ _TRAINER_DEFAULTS = {
         for part in (Algorithm, Training, Rollout, Checkpoints, Evaluation, Buffer)
     },
 }
-_REFUSALS = (*entrypoint.refusals(_TRAINER_DEFAULTS), *combinations.refusals(_TRAINER_DEFAULTS), *auxiliary.REFUSALS)
+_REFUSALS = (
+    *entrypoint.refusals(_TRAINER_DEFAULTS),
+    *combinations.refusals(_TRAINER_DEFAULTS),
+    *auxiliary.REFUSALS,
+    *BUFFER_REFUSALS,
+)
 _UNIQUE = {"env": "name", "mounts": "mountPath"}
 
 
@@ -194,7 +199,8 @@ class Spec(Strict):
             return [
                 f"spec.entrypoint: {NEMO_CHECKPOINTS} must be under {STORAGE_PATH}, where it is tracked, or left out"
             ]
-        return []
+        claims = [each.mount_path for each in self.mounts or () if each.persistent_volume_claim]
+        return self.buffer.cluster_obstacles([*claims, STORAGE_PATH] if self.storage.claim_name else claims)
 
 
 class TrainingSpec(Spec):

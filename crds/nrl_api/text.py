@@ -8,7 +8,7 @@ from typing import IO, TextIO
 from nrl_api.errors import UserError
 
 _UNDECODED = "\udcff"  # No valid text has it. It stands in for bad bytes, so that their line can be counted.
-codecs.register_error("nrl-mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("nrl-mark", lambda error: (_UNDECODED, error.end))
 
 
 def decode(data: bytes, source: str) -> str:

@@ -67,7 +67,9 @@ def test_sft_sees_the_images(images, tmp_path):
     file, model = images / "sft.yaml", vision_models.build(tmp_path, "idefics3")
     losses = [row["loss"] for row in finished(file, model, tmp_path / "one", "training.learningRate=0.002").metrics()]
     assert losses[0] > losses[1] > losses[2]
-    assert vision_models.Stock(tmp_path / "one/model").prompt([vision_models.picture(0)]).count(vision_models.PLACEHOLDER)
+    assert (
+        vision_models.Stock(tmp_path / "one/model").prompt([vision_models.picture(0)]).count(vision_models.PLACEHOLDER)
+    )
 
     shutil.copy(images / "blue-triangle.png", images / "red-circle.png")
     (other,) = finished(file, model, tmp_path / "other", "training.steps=1").metrics()

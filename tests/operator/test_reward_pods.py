@@ -7,7 +7,7 @@ import pytest
 from nrl_operator.log_index import role_of
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
-from tests.bad_specs_rewards import JUDGE, TEACHER
+from tests.bad_specs.rewards import JUDGE, TEACHER
 from tests.operator.situations import (
     CLUSTER,
     HEAD,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nrl_api.events import Summary
-from nrl_api.status import CONCERNS, Checkpoint, Evaluated, Progress, SaveAnswer
+from nrl_api.status import CONCERNS, Checkpoint, Progress, SaveAnswer
 from nrl_operator.observed import Action
 from tests.operator.situations import (
     ACTIVE,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nrl_api import yaml_text
 from nrl_api.errors import UserError
 from tests.bad_specs import BAD_NAMES, BAD_SPECS
-from tests.support import CHECKOUT, PLUGIN, manifest, write_manifest
+from tests.support import EXAMPLES, PLUGIN, manifest, write_manifest
 
 CLEAN = """\
 apiVersion: nrl.dev/v1alpha1
@@ -179,7 +179,7 @@ def test_no_text_makes_the_parser_crash(text):
     assert isinstance(outcome, list) or outcome.startswith("f:")
 
 
-@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_examples_render(nrl, example):
     code, out, err = nrl("render", "-f", example, "-n", "team")
     assert (code, err) == (0, "")

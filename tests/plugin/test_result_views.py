@@ -37,7 +37,12 @@ def lines(text):
 
 def test_status_shows_what_each_kind_of_run_has(cluster, nrl):
     rl, sft, measure = ("\n".join(lines(nrl("status", name)[1])) for name in ("rl", "sft", "measure"))
-    for piece in ("Project: sums", "Warning: no answer", "Reward parts\nmath 0.5\n\\x1b[2J form 0.25", "\n".join(TABLE)):
+    for piece in (
+        "Project: sums",
+        "Warning: no answer",
+        "Reward parts\nmath 0.5\n\\x1b[2J form 0.25",
+        "\n".join(TABLE),
+    ):
         assert piece in rl
     assert "Loss, up to step 3" in sft
     assert "Reward" not in sft

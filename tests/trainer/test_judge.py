@@ -12,7 +12,7 @@ from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError
 from nrl_trainer.rewards.asking import Answer, Unanswered
 from nrl_trainer.rewards.auxiliary import Auxiliary, tokens_of
-from tests.bad_specs_rewards import JUDGE, TEACHER
+from tests.bad_specs.rewards import JUDGE, TEACHER
 from tests.support import spec, tiny_tokenizer
 from tests.trainer.scoring import episode, group, score, scorer
 

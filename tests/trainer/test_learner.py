@@ -128,8 +128,12 @@ def test_gspo_with_two_passes_kl_entropy_and_an_expert(world, model, ranks, back
             rows.append([*plain.update(loss), torch.cat(entropies).mean().item()])
         expected.append(torch.tensor(rows).mean(0).tolist())
     algorithm = {
-        "name": "gspo", "clip": {"low": 0.1, "high": 0.1}, "updates": {"passes": 2}, "entropyBonus": 0.2,
-        "kl": {"coefficient": 0.5}, "expert": {"share": 0.25},
+        "name": "gspo",
+        "clip": {"low": 0.1, "high": 0.1},
+        "updates": {"passes": 2},
+        "entropyBonus": 0.2,
+        "kl": {"coefficient": 0.5},
+        "expert": {"share": 0.25},
     }
     changes = {"algorithm": algorithm, "data": {"expert": {"path": "a"}}, "training": SMALL_PACKS}
     trainer = world.trainer(model("llama"), ranks, backend, layout, **changes)
@@ -163,7 +167,11 @@ def reward_model(tmp_path_factory):
 
 def ppo(critic):
     return {
-        "name": "ppo", "groupSize": 3, "discount": 0.9, "gaeLambda": 0.8, "kl": {"coefficient": 0.1},
+        "name": "ppo",
+        "groupSize": 3,
+        "discount": 0.9,
+        "gaeLambda": 0.8,
+        "kl": {"coefficient": 0.1},
         "critic": {"model": str(critic), "learningRate": 0.002, "warmUpSteps": 1},
     }
 

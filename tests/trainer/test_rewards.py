@@ -13,8 +13,7 @@ from nrl_trainer.rewards import maths
 from nrl_trainer.rewards.grading import Failure
 from nrl_trainer.rewards.time_limit import time_limit
 from nrl_trainer.samples import Reply, Sample
-from tests.bad_specs_rewards import BAD_SPECS, JUDGE, TEACHER
-from tests.support import manifest, write_manifest
+from tests.bad_specs.rewards import JUDGE, TEACHER
 from tests.trainer.scoring import episode, group, score, scorer
 
 CODE = """
@@ -83,12 +82,6 @@ def seen():
 
 def levels(*values):
     return [group("a", "bcd", where=f"row {at}", level=value) for at, value in enumerate(values)]
-
-
-@pytest.mark.parametrize(("changes", "field", "words"), BAD_SPECS)
-def test_a_bad_spec_names_its_field(nrl, tmp_path, changes, field, words):
-    code, _, error = nrl("validate", "-f", write_manifest(tmp_path / "run.yaml", manifest(**changes)))
-    assert (code, f" {field}: " in error, words in error) == (1, True, True), error
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Requests outside any batch, on real engines."""
 
-
 import pytest
 
 from nrl_trainer.calls import gather

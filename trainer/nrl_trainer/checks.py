@@ -7,7 +7,7 @@ may be what is wrong.
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass
 from functools import partial
@@ -164,7 +164,7 @@ def _steps(spec: TrainingSpec, data: DataSets | None, buffer: Buffer | None) -> 
         return 0
     if not training.epochs:
         return warm_up + training.steps
-    rows: Sized | None = data and (data.prompts or data.examples)
+    rows = (data.prompts or data.examples) if data else None
     count = len(rows) if rows else None
     if spec.mode == "learn" and buffer and (count := buffer.size()) is None:
         raise UserError("spec.training.epochs: the buffer's size is known only once its writer has ended; give steps")

@@ -39,7 +39,7 @@ class Policy:
 
     def read(self, samples: Sequence[Sample], which: Which, *, together: int = 1) -> list[list[float]]:
         """For each sample, the log-probs or values of its own tokens."""
-        lessons, found = [Lesson(sample) for sample in samples], {}
+        lessons, found = [Lesson(sample) for sample in samples], dict[int, list[float]]()
         shares = self.split(lessons, together)
         answers = gather(rank.read.remote(shares[at], which) for rank, at in zip(self.ranks, self.shares, strict=True))
         for share, answer in zip(self.shares, answers, strict=True):

@@ -58,7 +58,7 @@ def processed(processor: Any, picture: Any, **settings: bool) -> tuple[list[int]
 
 def decoded(file: bytes) -> Any:
     """As a viewer shows it: upright, in 8-bit colour, and on white."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = UserError(f"has more than {_MOST_PIXELS:,} pixels; scale it down")
     try:
@@ -73,7 +73,7 @@ def decoded(file: bytes) -> Any:
             return picture.convert("RGB")
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UserError(one_line(f"is damaged: {error}", 200)) from None

@@ -32,12 +32,19 @@ spec:
     - name: Reward
       type: number
       jsonPath: .status.progress.metrics.reward
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.metrics.loss
     - name: Checkpoint
       type: integer
       jsonPath: .status.checkpoints[0].step
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Project
+      type: string
+      jsonPath: .spec.project
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -451,14 +458,22 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
-                              ground_truth, solution and target.'
+                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
+                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
+                              ends the prompt.'
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
                             description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
                               or the first there is of completion, response, output, answer and chosen.'
+                          text:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
+                              of prompts.'
                           chosen:
                             type: string
                             minLength: 1
@@ -474,6 +489,10 @@ spec:
                             minLength: 1
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
+                        x-kubernetes-validations:
+                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                          message: is learned whole; give it alone
+                          fieldPath: .text
                         description: Which columns hold what.
                         default: {}
                     required:
@@ -524,14 +543,22 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column that rewards get as `answer`. Unset: the first there is of answer,
-                                final_answer, ground_truth, solution and target.'
+                              description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                                for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
+                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
+                                turn that ends the prompt.'
                             reply:
                               type: string
                               minLength: 1
                               maxLength: 1024
                               description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
                                 or the first there is of completion, response, output, answer and chosen.'
+                            text:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
+                                of prompts.'
                             chosen:
                               type: string
                               minLength: 1
@@ -547,6 +574,10 @@ spec:
                               minLength: 1
                               maxLength: 1024
                               description: 'For a vision-language model, the column of images. Unset: images or image.'
+                          x-kubernetes-validations:
+                          - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                            message: is learned whole; give it alone
+                            fieldPath: .text
                           description: Which columns hold what.
                           default: {}
                         name:
@@ -569,17 +600,116 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: '`math`, or `module:function` for your own, called as `f(completions, **columns)
-                                  -> list[float]`.'
+                                pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
+                                  for your own, plain or async, written for TRL or for verl.'
+                              label:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'Names its curve. Unset: `name`.'
                               weight:
                                 type: number
                                 default: 1.0
                                 description: Its factor in the sum of rewards.
+                              args:
+                                type: object
+                                description: More keyword arguments for your function.
+                                x-kubernetes-preserve-unknown-fields: true
+                              timeoutSeconds:
+                                type: integer
+                                maximum: 86400
+                                minimum: 1
+                                description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`,
+                                  and no limit for your function.'
+                              pattern:
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                                description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds
+                                  the answer in the reply, and for `judge` the score in the verdict: the first group of its
+                                  last match.'
+                              ignoreCase:
+                                type: boolean
+                                description: 'For `regex` and `exact`. Unset: false.'
+                              thinkTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'For `format`, the tag around the thinking. Unset: think.'
+                              answerTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'And the tag around the answer. Unset: the answer needs none.'
+                              targetTokens:
+                                type: integer
+                                maximum: 1048576
+                                minimum: 0
+                                description: 'For `length`, the best length of a reply. Unset: 0.'
+                              model:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                              prompt:
+                                type: string
+                                minLength: 1
+                                maxLength: 32768
+                                description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                              maxScore:
+                                type: number
+                                maximum: 1000000
+                                exclusiveMinimum: true
+                                description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                                minimum: 0
                             required:
                             - name
+                            x-kubernetes-validations:
+                            - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format",
+                                "length", "judge"]))'
+                              message: only for module:function; remove it
+                              fieldPath: .args
+                            - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length",
+                                "judge"]))'
+                              message: only for math, regex or module:function; remove it
+                              fieldPath: .timeoutSeconds
+                            - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                              message: only for regex, exact or judge; remove it
+                              fieldPath: .pattern
+                            - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                              message: only for regex or exact; remove it
+                              fieldPath: .ignoreCase
+                            - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .thinkTag
+                            - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .answerTag
+                            - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                              message: only for length; remove it
+                              fieldPath: .targetTokens
+                            - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .model
+                            - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .prompt
+                            - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .maxScore
+                            - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                              message: required for regex
+                              fieldPath: .pattern
+                            - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                              message: required for judge
+                              fieldPath: .prompt
                           minItems: 1
                           maxItems: 16
+                          x-kubernetes-validations:
+                          - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
+                              : b.name)))'
+                            message: each name may be given once; give each its own label
                           description: For its rows, in place of `spec.rewards`.
                       required:
                       - path
@@ -632,14 +762,22 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column that rewards get as `answer`. Unset: the first there is of answer,
-                                final_answer, ground_truth, solution and target.'
+                              description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                                for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
+                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
+                                turn that ends the prompt.'
                             reply:
                               type: string
                               minLength: 1
                               maxLength: 1024
                               description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
                                 or the first there is of completion, response, output, answer and chosen.'
+                            text:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
+                                of prompts.'
                             chosen:
                               type: string
                               minLength: 1
@@ -655,6 +793,10 @@ spec:
                               minLength: 1
                               maxLength: 1024
                               description: 'For a vision-language model, the column of images. Unset: images or image.'
+                          x-kubernetes-validations:
+                          - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                            message: is learned whole; give it alone
+                            fieldPath: .text
                           description: Which columns hold what.
                           default: {}
                         name:
@@ -671,17 +813,116 @@ spec:
                               name:
                                 type: string
                                 maxLength: 200
-                                pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: '`math`, or `module:function` for your own, called as `f(completions, **columns)
-                                  -> list[float]`.'
+                                pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                                description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
+                                  for your own, plain or async, written for TRL or for verl.'
+                              label:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'Names its curve. Unset: `name`.'
                               weight:
                                 type: number
                                 default: 1.0
                                 description: Its factor in the sum of rewards.
+                              args:
+                                type: object
+                                description: More keyword arguments for your function.
+                                x-kubernetes-preserve-unknown-fields: true
+                              timeoutSeconds:
+                                type: integer
+                                maximum: 86400
+                                minimum: 1
+                                description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`,
+                                  and no limit for your function.'
+                              pattern:
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                                description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds
+                                  the answer in the reply, and for `judge` the score in the verdict: the first group of its
+                                  last match.'
+                              ignoreCase:
+                                type: boolean
+                                description: 'For `regex` and `exact`. Unset: false.'
+                              thinkTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'For `format`, the tag around the thinking. Unset: think.'
+                              answerTag:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'And the tag around the answer. Unset: the answer needs none.'
+                              targetTokens:
+                                type: integer
+                                maximum: 1048576
+                                minimum: 0
+                                description: 'For `length`, the best length of a reply. Unset: 0.'
+                              model:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                              prompt:
+                                type: string
+                                minLength: 1
+                                maxLength: 32768
+                                description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                              maxScore:
+                                type: number
+                                maximum: 1000000
+                                exclusiveMinimum: true
+                                description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                                minimum: 0
                             required:
                             - name
+                            x-kubernetes-validations:
+                            - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format",
+                                "length", "judge"]))'
+                              message: only for module:function; remove it
+                              fieldPath: .args
+                            - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length",
+                                "judge"]))'
+                              message: only for math, regex or module:function; remove it
+                              fieldPath: .timeoutSeconds
+                            - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                              message: only for regex, exact or judge; remove it
+                              fieldPath: .pattern
+                            - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                              message: only for regex or exact; remove it
+                              fieldPath: .ignoreCase
+                            - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .thinkTag
+                            - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                              message: only for format; remove it
+                              fieldPath: .answerTag
+                            - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                              message: only for length; remove it
+                              fieldPath: .targetTokens
+                            - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .model
+                            - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .prompt
+                            - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                              message: only for judge; remove it
+                              fieldPath: .maxScore
+                            - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                              message: required for regex
+                              fieldPath: .pattern
+                            - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                              message: required for judge
+                              fieldPath: .prompt
                           minItems: 1
                           maxItems: 16
+                          x-kubernetes-validations:
+                          - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
+                              : b.name)))'
+                            message: each name may be given once; give each its own label
                           description: For its rows, in place of `spec.rewards`.
                         maxRows:
                           type: integer
@@ -761,14 +1002,22 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
-                              ground_truth, solution and target.'
+                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
+                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
+                              ends the prompt.'
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
                             description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
                               or the first there is of completion, response, output, answer and chosen.'
+                          text:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
+                              of prompts.'
                           chosen:
                             type: string
                             minLength: 1
@@ -784,6 +1033,10 @@ spec:
                             minLength: 1
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
+                        x-kubernetes-validations:
+                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                          message: is learned whole; give it alone
+                          fieldPath: .text
                         description: Which columns hold what.
                         default: {}
                     required:
@@ -832,14 +1085,22 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`. Unset: the first there is of answer, final_answer,
-                              ground_truth, solution and target.'
+                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
+                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
+                              ends the prompt.'
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
                             description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
                               or the first there is of completion, response, output, answer and chosen.'
+                          text:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
+                              of prompts.'
                           chosen:
                             type: string
                             minLength: 1
@@ -855,6 +1116,10 @@ spec:
                             minLength: 1
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
+                        x-kubernetes-validations:
+                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                          message: is learned whole; give it alone
+                          fieldPath: .text
                         description: Which columns hold what.
                         default: {}
                     required:
@@ -925,17 +1190,195 @@ spec:
                     name:
                       type: string
                       maxLength: 200
-                      pattern: ^(math|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                      description: '`math`, or `module:function` for your own, called as `f(completions, **columns) -> list[float]`.'
+                      pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
+                      description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function` for your own,
+                        plain or async, written for TRL or for verl.'
+                    label:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                      description: 'Names its curve. Unset: `name`.'
                     weight:
                       type: number
                       default: 1.0
                       description: Its factor in the sum of rewards.
+                    args:
+                      type: object
+                      description: More keyword arguments for your function.
+                      x-kubernetes-preserve-unknown-fields: true
+                    timeoutSeconds:
+                      type: integer
+                      maximum: 86400
+                      minimum: 1
+                      description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`, and no
+                        limit for your function.'
+                    pattern:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds the answer
+                        in the reply, and for `judge` the score in the verdict: the first group of its last match.'
+                    ignoreCase:
+                      type: boolean
+                      description: 'For `regex` and `exact`. Unset: false.'
+                    thinkTag:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                      description: 'For `format`, the tag around the thinking. Unset: think.'
+                    answerTag:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                      description: 'And the tag around the answer. Unset: the answer needs none.'
+                    targetTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 0
+                      description: 'For `length`, the best length of a reply. Unset: 0.'
+                    model:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                      description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                    prompt:
+                      type: string
+                      minLength: 1
+                      maxLength: 32768
+                      description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                    maxScore:
+                      type: number
+                      maximum: 1000000
+                      exclusiveMinimum: true
+                      description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                      minimum: 0
                   required:
                   - name
+                  x-kubernetes-validations:
+                  - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format", "length",
+                      "judge"]))'
+                    message: only for module:function; remove it
+                    fieldPath: .args
+                  - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length", "judge"]))'
+                    message: only for math, regex or module:function; remove it
+                    fieldPath: .timeoutSeconds
+                  - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                    message: only for regex, exact or judge; remove it
+                    fieldPath: .pattern
+                  - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                    message: only for regex or exact; remove it
+                    fieldPath: .ignoreCase
+                  - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                    message: only for format; remove it
+                    fieldPath: .thinkTag
+                  - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                    message: only for format; remove it
+                    fieldPath: .answerTag
+                  - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                    message: only for length; remove it
+                    fieldPath: .targetTokens
+                  - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                    message: only for judge; remove it
+                    fieldPath: .model
+                  - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                    message: only for judge; remove it
+                    fieldPath: .prompt
+                  - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                    message: only for judge; remove it
+                    fieldPath: .maxScore
+                  - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                    message: required for regex
+                    fieldPath: .pattern
+                  - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                    message: required for judge
+                    fieldPath: .prompt
                 minItems: 1
                 maxItems: 16
+                x-kubernetes-validations:
+                - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label : b.name)))'
+                  message: each name may be given once; give each its own label
                 description: A reply's reward is their weighted sum. Required for RL.
+              auxiliaryModels:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                      description: What rewards call it.
+                    model:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: A Hugging Face model id, or the path of a model folder.
+                    revision:
+                      type: string
+                      maxLength: 512
+                      pattern: ^\S+$
+                      description: 'A branch, tag or commit of a hub model. Unset: `main`.'
+                    dtype:
+                      enum:
+                      - auto
+                      - bfloat16
+                      - float32
+                      type: string
+                      default: auto
+                      description: The precision to compute in. `auto` is bfloat16 where the hardware has it.
+                    engine:
+                      enum:
+                      - vllm
+                      - transformers
+                      type: string
+                      default: vllm
+                      description: What serves it.
+                    maxNewTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 1
+                      default: 256
+                      description: Its longest answer.
+                    maxPromptTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 1
+                      description: 'Its longest question; a longer one is an error. Unset: 2048 more than the policy''s prompt
+                        and reply, if the model''s context holds that.'
+                    temperature:
+                      type: number
+                      maximum: 10
+                      minimum: 0
+                      default: 0.0
+                      description: 0 takes the likeliest token.
+                    templateArgs:
+                      type: object
+                      description: 'Arguments for its chat template, such as `enable_thinking: false`.'
+                      x-kubernetes-preserve-unknown-fields: true
+                    tensorParallel:
+                      type: integer
+                      maximum: 64
+                      minimum: 1
+                      default: 1
+                      description: GPUs of one pod that make up an engine. Without GPUs, its processes.
+                    engineArgs:
+                      type: object
+                      description: More arguments for `vllm.LLM`.
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+                  - model
+                  x-kubernetes-validations:
+                  - rule: '!((has(self.engine) && self.engine != "vllm") && (has(self.tensorParallel) && self.tensorParallel
+                      > 1))'
+                    message: 'needs engine: vllm'
+                    fieldPath: .tensorParallel
+                  - rule: '!((has(self.engine) && self.engine != "vllm") && (has(self.engineArgs)))'
+                    message: 'needs engine: vllm'
+                    fieldPath: .engineArgs
+                minItems: 1
+                maxItems: 8
+                description: Frozen models that a judge or your rewards ask.
               workflow:
                 type: object
                 properties:
@@ -953,7 +1396,13 @@ spec:
                     maximum: 86400
                     minimum: 1
                     default: 600
-                    description: For one try at an episode.
+                    description: For one try at an episode. Waiting for the model does not count.
+                  maxTurns:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 32
+                    description: Replies in an episode, after which it is cut off.
                   retries:
                     type: integer
                     maximum: 10
@@ -1022,7 +1471,58 @@ spec:
                     type: string
                     maxLength: 1024
                     pattern: ^(s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
-                    description: 'The folder of the files, or the SQLite file. Unset: in the run directory.'
+                    description: 'The folder of the files, on a volume or at `s3://`, or the SQLite file. Unset: `buffer`
+                      or `buffer.sqlite` in the run directory.'
+                  url:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'For `sql`: a database in place of SQLite, as `postgresql://user@host/database`, with no
+                      password. PostgreSQL''s is read from the variable `PGPASSWORD`.'
+                  urlVariable:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: Or the variable that holds the whole URL, which `env` fills from a Secret.
+                  name:
+                    type: string
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    description: 'For `sql`: tells apart the buffers of one database. Unset: `default`.'
+                x-kubernetes-validations:
+                - rule: '!(has(self.url) && self.url.matches("(?i)://[^:]*:.*@|(password|passwd|pwd|secret|token)(=|%3d)"))'
+                  message: may hold no password; set PGPASSWORD from a Secret in spec.env, or use urlVariable
+                  fieldPath: .url
+                - rule: '!(has(self.url) && self.url.matches("^sqlite"))'
+                  message: for SQLite, give its file as path
+                  fieldPath: .url
+                - rule: '!((has(self.url)) && !(has(self.url) && self.url.matches("^[a-z][a-z0-9_+]*://[!-~]*$")))'
+                  message: must be a database's URL, such as postgresql://user@host/database
+                  fieldPath: .url
+                - rule: '!((has(self.urlVariable)) && !(has(self.urlVariable) && self.urlVariable.matches("^[A-Za-z_][A-Za-z0-9_]*$")))'
+                  message: must be the name of a variable, such as DATABASE_URL
+                  fieldPath: .urlVariable
+                - rule: '!((has(self.path)) && !(has(self.kind) && self.kind in ["files", "sql"]))'
+                  message: 'needs kind: files or sql'
+                  fieldPath: .path
+                - rule: '!((has(self.url)) && !(has(self.kind) && self.kind in ["sql"]))'
+                  message: 'needs kind: sql'
+                  fieldPath: .url
+                - rule: '!((has(self.urlVariable)) && !(has(self.kind) && self.kind in ["sql"]))'
+                  message: 'needs kind: sql'
+                  fieldPath: .urlVariable
+                - rule: '!((has(self.name)) && !(has(self.kind) && self.kind in ["sql"]))'
+                  message: 'needs kind: sql'
+                  fieldPath: .name
+                - rule: '!((has(self.path)) && ((has(self.url)) || (has(self.urlVariable))))'
+                  message: give one of path, url and urlVariable
+                  fieldPath: .path
+                - rule: '!((has(self.url)) && (has(self.urlVariable)))'
+                  message: give one of path, url and urlVariable
+                  fieldPath: .url
+                - rule: '!((has(self.kind) && self.kind in ["sql"]) && (has(self.path) && self.path.matches("^s3://")))'
+                  message: 'SQLite needs a file system; use kind: files, or a url'
+                  fieldPath: .path
                 description: Where scored replies go.
                 default:
                   kind: memory
@@ -1034,7 +1534,34 @@ spec:
                 description: Groups runs in the monitors, and in `kubectl nrl list --project`.
               monitors:
                 type: object
-                properties: {}
+                properties:
+                  tensorboard:
+                    type: object
+                    properties: {}
+                    description: '`{}` writes event files to `tensorboard/` in the run directory.'
+                  wandb:
+                    type: object
+                    properties:
+                      entity:
+                        type: string
+                        maxLength: 63
+                        pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                        description: 'The team or user. Unset: the key''s default.'
+                      url:
+                        type: string
+                        maxLength: 512
+                        pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                        description: 'A server of your own. Unset: `WANDB_BASE_URL`, or W&B''s.'
+                    description: Weights & Biases. Put `WANDB_API_KEY` in `spec.env`.
+                  mlflow:
+                    type: object
+                    properties:
+                      url:
+                        type: string
+                        maxLength: 512
+                        pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                        description: 'The tracking server. Unset: `MLFLOW_TRACKING_URI`.'
+                    description: MLflow. Put its token or password in `spec.env`.
                 description: Where the curves go besides the run directory.
               entrypoint:
                 type: array
@@ -1446,7 +1973,7 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                    description: The pod of Ray's head, the loop and the rewards. No GPUs.
+                    description: The pod of Ray's head and the loop. No GPUs.
                     default: {}
                   trainer:
                     type: object
@@ -1649,6 +2176,185 @@ spec:
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
                     description: The pods that generate. Unset, the engines share the trainer's devices.
+                  rewards:
+                    type: object
+                    properties:
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
+                      nodeSelector:
+                        type: object
+                        maxLength: 32
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Unset, with `Exists`, it matches all.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How to match. Unset means `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Unset means all.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long to stay under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
+                        maxItems: 32
+                        description: Taints to tolerate.
+                      podTemplate:
+                        type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      replicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                    description: The pods that score, with a process for each whole core. No GPUs. Unset, the head pod scores.
+                  auxiliary:
+                    type: object
+                    properties:
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
+                      nodeSelector:
+                        type: object
+                        maxLength: 32
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The taint's key. Unset, with `Exists`, it matches all.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How to match. Unset means `Equal`.
+                            value:
+                              type: string
+                              maxLength: 63
+                              pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                              description: The taint's value, for `Equal`.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: The effect to tolerate. Unset means all.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long to stay under a `NoExecute` taint.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                              : has(self.key)'
+                            message: 'give a key, or operator: Exists; and with Exists, give no value'
+                        maxItems: 32
+                        description: Taints to tolerate.
+                      podTemplate:
+                        type: object
+                        properties:
+                          metadata:
+                            type: object
+                            description: Labels and annotations for the pods.
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            type: object
+                            description: Any fields of a pod's spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                        description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      replicas:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                      gpus:
+                        type: integer
+                        maximum: 64
+                        minimum: 0
+                        default: 0
+                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                      gpuType:
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                        description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.gpuType) || self.gpus > 0'
+                      message: needs gpus of 1 or more
+                      fieldPath: .gpuType
+                    - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
+                      message: nodeSelector sets nvidia.com/gpu.product too
+                      fieldPath: .gpuType
+                    description: The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does.
                 description: The hardware.
                 default:
                   head: {}
@@ -2112,9 +2818,6 @@ spec:
             - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.best)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.best
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.path)))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.path
             - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.importanceCap)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
@@ -2136,6 +2839,27 @@ spec:
             - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.stop)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.stop
+            - rule: '!((has(self.entrypoint)) && (has(self.auxiliaryModels)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .auxiliaryModels
+            - rule: '!((has(self.entrypoint)) && (has(self.cluster) && has(self.cluster.rewards)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.rewards
+            - rule: '!((has(self.entrypoint)) && (has(self.cluster) && has(self.cluster.auxiliary)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.auxiliary
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.path)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.path
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.url)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.url
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.urlVariable)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.urlVariable
+            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.name)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.name
             - rule: '!((has(self.entrypoint)) && (has(self.mode) && self.mode != "train"))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
@@ -2501,9 +3225,9 @@ spec:
             - rule: '!((has(self.warmUp)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft"]))'
               message: is SFT itself; remove it
               fieldPath: .warmUp
-            - rule: '!(((has(self.training) && has(self.training.epochs)) && (has(self.mode) && self.mode in ["train", "generate"]))
-                && ((has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling != "all") || ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["dapo"]) && !(has(self.algorithm) && has(self.algorithm.sampling)))))'
+            - rule: '!((has(self.training) && has(self.training.epochs)) && ((has(self.algorithm) && has(self.algorithm.sampling)
+                && self.algorithm.sampling != "all") || ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                in ["dapo"]) && !(has(self.algorithm) && has(self.algorithm.sampling)))))'
               message: algorithm.sampling takes more rows in some steps than in others; give steps
               fieldPath: .training.epochs
             - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && !(has(self.mode) && self.mode in ["evaluate"]))'
@@ -2525,6 +3249,10 @@ spec:
                 "sql"]))'
               message: only RL's training replies go to a buffer; remove it
               fieldPath: .buffer.kind
+            - rule: '!(((has(self.cluster) && has(self.cluster.rollout)) && !(has(self.mode) && self.mode in ["train", "learn"]))
+                && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run))))'
+              message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
+              fieldPath: .cluster.rollout
             - rule: '!((has(self.model) && has(self.model.lora)) && (has(self.training) && has(self.training.backend) && self.training.backend
                 in ["megatron"]))'
               message: 'needs backend: fsdp'
@@ -2533,9 +3261,61 @@ spec:
                 && self.mode != "train"))'
               message: needs the mode train, in which generating overlaps learning
               fieldPath: .rollout.maxStaleness
-            - rule: '!has(self.rewards) || self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))'
-              message: each name may be given once
+            - rule: '!(has(self.auxiliaryModels) && self.auxiliaryModels.exists(a, !self.auxiliaryModels.exists_one(b, a.name
+                == b.name)))'
+              message: give each its own name
+              fieldPath: .auxiliaryModels
+            - rule: '!((has(self.auxiliaryModels)) && !(((has(self.rewards)) || (has(self.data) && has(self.data.mixture)
+                && self.data.mixture.exists(item, has(item.rewards)))) || (has(self.data) && has(self.data.eval) && self.data.eval.exists(item,
+                has(item.rewards)))))'
+              message: only rewards ask them, and there are none; remove it
+              fieldPath: .auxiliaryModels
+            - rule: '!((has(self.cluster) && has(self.cluster.rewards)) && !(((has(self.rewards)) || (has(self.data) && has(self.data.mixture)
+                && self.data.mixture.exists(item, has(item.rewards)))) || (has(self.data) && has(self.data.eval) && self.data.eval.exists(item,
+                has(item.rewards)))))'
+              message: there are no rewards to run there; remove it
+              fieldPath: .cluster.rewards
+            - rule: '!((has(self.cluster) && has(self.cluster.auxiliary)) && !(has(self.auxiliaryModels)))'
+              message: needs auxiliaryModels
+              fieldPath: .cluster.auxiliary
+            - rule: '!(((has(self.auxiliaryModels)) && !(has(self.cluster) && has(self.cluster.auxiliary))) && ((has(self.cluster)
+                && has(self.cluster.trainer) && has(self.cluster.trainer.gpus) && self.cluster.trainer.gpus > 0) || (has(self.cluster)
+                && has(self.cluster.rollout) && has(self.cluster.rollout.gpus) && self.cluster.rollout.gpus > 0)))'
+              message: required for auxiliaryModels in a run with GPUs, which the policy fills
+              fieldPath: .cluster.auxiliary
+            - rule: '!(((has(self.auxiliaryModels)) && (has(self.cluster) && has(self.cluster.auxiliary))) && (self.cluster.auxiliary.gpus
+                % self.auxiliaryModels.map(m, m.tensorParallel).sum() != 0))'
+              message: each pod serves every model, so this must be a multiple of the sum of their tensorParallel
+              fieldPath: .cluster.auxiliary.gpus
+            - rule: '!((has(self.rewards)) && self.rewards.exists(r, r.name == ''judge'' && !(has(self.auxiliaryModels) &&
+                (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))))'
+              message: has a judge whose model is not named in auxiliaryModels
               fieldPath: .rewards
+            - rule: '!((has(self.data) && has(self.data.mixture)) && self.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r,
+                r.name == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name
+                == r.model))))))'
+              message: has a judge whose model is not named in auxiliaryModels
+              fieldPath: .data.mixture
+            - rule: '!((has(self.data) && has(self.data.eval)) && self.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r,
+                r.name == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name
+                == r.model))))))'
+              message: has a judge whose model is not named in auxiliaryModels
+              fieldPath: .data.eval
+            - rule: '!(((has(self.mode) && self.mode in ["learn"]) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind
+                in ["files", "sql"])) && !(((has(self.buffer) && has(self.buffer.path)) || (has(self.buffer) && has(self.buffer.url)))
+                || (has(self.buffer) && has(self.buffer.urlVariable))))'
+              message: the mode learn needs path, url or urlVariable, to find what another run wrote
+              fieldPath: .buffer
+            - rule: '!(((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["sql"]) && (has(self.storage) &&
+                has(self.storage.uri))) && !(((has(self.buffer) && has(self.buffer.path)) || (has(self.buffer) && has(self.buffer.url)))
+                || (has(self.buffer) && has(self.buffer.urlVariable))))'
+              message: 'SQLite cannot be in the object store of storage.uri; use kind: files, a url, or a path on a volume'
+              fieldPath: .buffer.path
+            - rule: '!(((has(self.buffer) && has(self.buffer.url)) || (has(self.buffer) && has(self.buffer.urlVariable)))
+                && (has(self.env) && self.env.exists(item, has(item.value) && (item.name == ''PGPASSWORD'' || (has(self.buffer.urlVariable)
+                && item.name == self.buffer.urlVariable)))))'
+              message: PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them
+              fieldPath: .env
             - rule: '!has(self.env) || self.env.all(a, self.env.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .env
@@ -2642,6 +3422,18 @@ spec:
                 oldSelf.project)
               message: can change only while the run is stopped
               fieldPath: .project
+            - rule: oldSelf.suspend || has(self.auxiliaryModels) == has(oldSelf.auxiliaryModels) && (!has(self.auxiliaryModels)
+                || self.auxiliaryModels == oldSelf.auxiliaryModels)
+              message: can change only while the run is stopped
+              fieldPath: .auxiliaryModels
+            - rule: oldSelf.suspend || has(self.cluster.rewards) == has(oldSelf.cluster.rewards) && (!has(self.cluster.rewards)
+                || self.cluster.rewards == oldSelf.cluster.rewards)
+              message: can change only while the run is stopped
+              fieldPath: .cluster.rewards
+            - rule: oldSelf.suspend || has(self.cluster.auxiliary) == has(oldSelf.cluster.auxiliary) && (!has(self.cluster.auxiliary)
+                || self.cluster.auxiliary == oldSelf.cluster.auxiliary)
+              message: can change only while the run is stopped
+              fieldPath: .cluster.auxiliary
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
@@ -2744,7 +3536,7 @@ spec:
                       description: '`Complete`, `Failed`, `Suspended`, or a warning: `LogprobGapHigh` (that metric is over
                         0.2), `SaveFailed` (the last save did), `CheckpointDamaged` (one was passed over), `GracePeriodShort`
                         (learning and saving take over half of it), `ProgressUnreadable` (an entrypoint reported a line that
-                        makes no sense).'
+                        makes no sense), `MonitorDown` (one of `spec.monitors` gets no metrics).'
                     status:
                       enum:
                       - 'True'
@@ -2780,7 +3572,7 @@ spec:
                     description: The step at which the run ends, if that is known.
                   metrics:
                     type: object
-                    description: That step's line of `metrics.jsonl`, rounded.
+                    description: Up to 100 of that step's line of `metrics.jsonl`, rounded.
                     additionalProperties:
                       type: number
                   curve:
@@ -2788,10 +3580,10 @@ spec:
                     items:
                       type: number
                     maxItems: 60
-                    description: The reward so far, as the means of equal stretches of steps.
+                    description: The reward or the loss so far, as the means of equal stretches of steps.
                   curveOf:
                     type: string
-                    description: '`loss`, if the curve is of that, as for SFT and DPO.'
+                    description: '`loss`, if the curve is of that, as for SFT, DPO and a warm-up.'
                   secondsLeft:
                     type: integer
                     description: An estimate, from the last ten steps.
@@ -2812,7 +3604,7 @@ spec:
                       description: The step whose weights were measured.
                     metrics:
                       type: object
-                      description: That line of `evaluations.jsonl`, rounded.
+                      description: Up to 100 of that line of `evaluations.jsonl`, rounded.
                       additionalProperties:
                         type: number
                   required:

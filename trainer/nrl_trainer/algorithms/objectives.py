@@ -87,7 +87,7 @@ class Reinforcement:
 
     def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
         sampled = _column(outputs, pack, lambda lesson: lesson.advantages is not None).bool()
-        total, tallies = outputs.new_zeros(()), {}
+        total, tallies = outputs.new_zeros(()), Tallies()
         if replies := [lesson for lesson in pack if lesson.advantages is not None]:
             total, tallies = self._of_replies(outputs[sampled], replies)
         if shown := [lesson for lesson in pack if lesson.advantages is None]:

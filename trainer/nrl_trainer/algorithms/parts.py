@@ -49,7 +49,8 @@ class Parts:
     @classmethod
     def load(cls, algorithm: Algorithm, project: Path = Path()) -> "Parts":
         names = (algorithm.advantage, algorithm.loss, algorithm.kl.estimator, algorithm.aggregation, algorithm.sampling)
-        parts, problems = [], []
+        parts = []
+        problems: list[str] = []
         for field, name in zip(_HOMES, names, strict=True):
             try:
                 parts.append(_part(algorithm, field, name, project))

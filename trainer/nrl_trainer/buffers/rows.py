@@ -71,7 +71,7 @@ def decode(data: str) -> Group:
 
     def sample(fields: Json) -> Sample:
         tokens = prompt.tokens if fields["prompt"] is None else fields["prompt"]
-        return Sample(**with_images(fields) | {"prompt": tokens, "reply": Reply(**fields["reply"])})
+        return Sample(**with_images(fields | {"prompt": tokens, "reply": Reply(**fields["reply"])}))
 
     prompt = Prompt(**with_images(document["prompt"]))
     episodes = [Episode(**each | {"samples": tuple(map(sample, each["samples"]))}) for each in document["episodes"]]

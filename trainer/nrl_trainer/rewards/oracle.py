@@ -22,7 +22,7 @@ class Oracle(Replica):
     def serve(self, auxiliary: Auxiliary, files: Files, door: Path, fetch: bool, gpu: bool, threads: int) -> None:
         """`fetch` is for a pod that does not share the head's storage."""
         model = auxiliary.model
-        self.prepare(f"The auxiliary model {model.name}", door, auxiliary.source if fetch else None, files.commit)
+        self.prepare(f"The auxiliary model {model.name}", door, [(auxiliary.source, files.commit)] if fetch else [])
         worker.check_devices(gpu, model.tensor_parallel)
         config = EngineConfig(
             model_path=files.path,

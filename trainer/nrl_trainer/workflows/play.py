@@ -9,6 +9,7 @@ from nrl_trainer.experience import Episode
 from nrl_trainer.samples import Reply, Request, derive_seed
 from nrl_trainer.workflows.line import Answer, Line, Question
 from nrl_trainer.workflows.stage import Stage
+from nrl_trainer.workflows.threads import Running
 from nrl_trainer.workflows.transcript import Transcript, Turn
 
 if TYPE_CHECKING:
@@ -19,6 +20,10 @@ _EMPTY_REPLIES = 100  # A workflow that is cut off gets these, so that it can st
 
 class Play:
     """It asks one thing at a time, and does not end while an engine owes it a reply."""
+
+    _running: Running
+    _spent: float  # The workflow's own seconds in this try, up to `_since`.
+    _since: float
 
     def __init__(self, stage: Stage, order: "Order", row: int, number: int) -> None:
         self.row, self.number, self.prompt = row, number, order.prompts[row]

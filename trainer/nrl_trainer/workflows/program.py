@@ -94,8 +94,8 @@ def load(workflow: Workflow, project: Path, workdir: Path) -> Program:
         raise UserError(f"{field}: takes {by_position[0]} only by position, and is called with names; remove the /")
     args = workflow.args or {}
     taken = user_code.wanted_by(function, args).keys() - {first.name}
-    way_out = partial(suggestion, known=[each.name for each in others]) if others else lambda _: "remove it"
-    if unknown := [key for key in args if key not in taken]:
-        lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way_out(key)}" for key in unknown)
+    known = [each.name for each in others]
+    if unknown := {key: suggestion(key, known) if known else "remove it" for key in args if key not in taken}:
+        lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way}" for key, way in unknown.items())
         raise UserError(*map(one_line, lines))
     return Program(workflow, function, workdir, user_code.source_of(function))

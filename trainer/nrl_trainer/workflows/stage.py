@@ -42,8 +42,9 @@ class Stage:
                 self._endpoint.dismiss(line)
 
     def close(self) -> None:
-        for part in filter(None, (self._loop, self._endpoint)):
-            part.close()
+        for part in (self._loop, self._endpoint):
+            if part:
+                part.close()
         self._loop = self._endpoint = None
 
     def _admit(self, line: Line) -> tuple[str, str]:

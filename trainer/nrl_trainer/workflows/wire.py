@@ -13,8 +13,10 @@ from nrl_trainer.workflows.line import Answer, Question
 
 # Clients send these unasked, so refusing them would shut most out. Obeying them would have the model sample from
 # another distribution than the one that the trainer learns.
-IGNORED = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias")
-IGNORED += ("frequency_penalty", "presence_penalty", "repetition_penalty")
+IGNORED = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 # An answer would not be what these ask for, with any other value.
 _ONLY: dict[str, tuple[object, ...]] = {
     "n": (1,),

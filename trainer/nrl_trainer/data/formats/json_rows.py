@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from nrl_api import text
 from nrl_api.errors import UserError, one_line
@@ -71,7 +71,6 @@ class _Cursor:
     def take(self) -> Row:
         while True:
             try:
-                row: Row
                 row, end = self._decode(self._text, self.at)
             except json.JSONDecodeError as error:
                 ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_TOKEN
@@ -83,7 +82,7 @@ class _Cursor:
                 raise UserError(f"{self._where}: a number is too long, or the nesting too deep") from None
             else:
                 self.move(end)
-                return row
+                return cast(Row, row)
 
     def move(self, to: int) -> None:
         self.line += self._text.count("\n", self.at, to)

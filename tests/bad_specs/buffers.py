@@ -1,4 +1,4 @@
-"""Buffers that `validate` and the API server must both refuse, in the form of `bad_specs`."""
+"""Of the buffer."""
 
 URL = "postgresql://nrl@127.0.0.1/runs"
 PASSWORD = "hunter2"
@@ -9,7 +9,7 @@ def _sql(**fields):
     return {"buffer": {"kind": "sql", **fields}}
 
 
-BAD_BUFFERS = [
+BAD_SPECS = [
     ({"buffer": {"path": "/workspace/a"}}, "spec.buffer.path", "needs kind: files or sql"),
     ({"buffer": {"kind": "files", "url": URL}}, "spec.buffer.url", "needs kind: sql"),
     ({"buffer": {"kind": "files", "name": "a"}}, "spec.buffer.name", "needs kind: sql"),
@@ -23,8 +23,6 @@ BAD_BUFFERS = [
     (_sql(url=WITH_PASSWORD), "spec.buffer.url", "may hold no password"),
     (_sql(url=f"{URL}?Password={PASSWORD}"), "spec.buffer.url", "may hold no password"),
     (_sql(urlVariable=WITH_PASSWORD), "spec.buffer.urlVariable", "must be the name of a variable"),
-]
-BAD_BUFFER_COMBINATIONS = [
     (_sql() | {"mode": "learn", "data": None, "rewards": None}, "spec.buffer", "needs path, url or urlVariable"),
     (_sql() | {"storage": {"claimName": None, "uri": "s3://bucket"}}, "spec.buffer.path", "SQLite cannot be"),
     (_sql(url=URL) | {"env": [{"name": "PGPASSWORD", "value": PASSWORD}]}, "spec.env", "use valueFrom"),

@@ -1,4 +1,4 @@
-"""Monitors and projects that `validate` and the API server must both refuse."""
+"""Of monitors and projects."""
 
 from tests.support import PROGRAM
 

@@ -1,4 +1,4 @@
-"""Specs that `validate` and the API server must both refuse: the changes, the field to blame, and words of ours."""
+"""Of the hardware, the storage, the code and programs."""
 
 from tests.support import PROGRAM
 
@@ -165,4 +165,3 @@ BAD_SPECS = [
     ({"keepClusterSeconds": 86401}, "spec.keepClusterSeconds", "86400"),
     ({"keepClusterSeconds": "10m"}, "spec.keepClusterSeconds", "whole number"),
 ]
-BAD_NAMES = ["Upper", "1st", "a.b", "under_score", "a" * 54]

@@ -1,4 +1,4 @@
-"""As `bad_specs`, for the columns of a data set."""
+"""Of data sets and their columns."""
 
 BAD_SPECS = [
     (

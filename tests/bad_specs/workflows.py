@@ -1,4 +1,4 @@
-"""As `bad_specs`, for a workflow."""
+"""Of a workflow."""
 
 BAD_SPECS = [
     ({"workflow": {"name": "solve"}}, "spec.workflow.name", "module:function"),

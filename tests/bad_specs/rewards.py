@@ -1,4 +1,4 @@
-"""As `bad_specs`, for rewards, auxiliary models and their pods."""
+"""Of rewards, auxiliary models and their pods."""
 
 from tests.support import PROGRAM
 

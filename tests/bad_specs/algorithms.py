@@ -1,0 +1,56 @@
+"""Of algorithms, modes and evaluation."""
+
+SFT = {"algorithm": {"name": "sft"}, "rewards": None}
+SET = {"path": "org/data"}
+FILES = {"buffer": {"kind": "files", "path": "/workspace/buffer"}}
+EVALUATE = {"mode": "evaluate", "data": {"eval": [SET]}}
+LEARN = FILES | {"mode": "learn", "data": None, "rewards": None}
+NO_REPLIES = "sft and dpo sample no replies"
+
+
+def _algorithm(field, words, **fields):
+    return {"algorithm": fields}, f"spec.algorithm.{field}", words
+
+
+BAD_SPECS = [
+    _algorithm("name", "did you mean grpo?", name="grop"),
+    _algorithm("loss", "clipped", loss="cliped"),
+    _algorithm("beta", "only for dpo", beta=0.2),
+    _algorithm("critic", "only for ppo", critic={"learningRate": 1e-4}),
+    _algorithm("discount", "only for ppo or reinforce++", discount=0.9),
+    _algorithm("kl", "only for an RL algorithm", name="dpo", kl={"coefficient": 0.1}),
+    _algorithm("aggregation", "is only for", name="dpo", aggregation="token-mean"),
+    _algorithm("loss", "only for an RL algorithm", name="sft", loss="cispo"),
+    _algorithm("loss", "only for sft", loss="likelihood"),
+    _algorithm("loss", "only for dpo", name="sft", loss="sigmoid"),
+    _algorithm("advantage", "needs the critic", advantage="gae"),
+    _algorithm("advantage", "leave the critic unused", name="ppo", advantage="batch-normalized"),
+    _algorithm("groupSize", "compares a prompt's replies", name="rloo", groupSize=1),
+    _algorithm("groupSize", "compares a prompt's replies", name="reinforce++", advantage="leave-one-out"),
+    _algorithm("groupSize", "dynamic sampling", name="ppo", sampling="dynamic"),
+    _algorithm("critic.revision", "needs critic.model", name="ppo", critic={"revision": "main"}),
+    _algorithm("expert", "needs data.expert", expert={"share": 0.5}),
+    ({"data": {"expert": SET}}, "spec.data.expert", "needs algorithm.expert"),
+    ({"warmUp": {"steps": 2}}, "spec.warmUp", "needs data.warmUp"),
+    ({"data": {"warmUp": SET}}, "spec.data.warmUp", "needs warmUp"),
+    (SFT | {"warmUp": {"steps": 2}, "data": {"warmUp": SET}}, "spec.warmUp", "is SFT itself"),
+    ({"algorithm": {"name": "dpo"}}, "spec.rewards", NO_REPLIES),
+    (SFT | {"rollout": {"temperature": 0.5}}, "spec.rollout.temperature", NO_REPLIES),
+    (SFT | {"cluster": {"rollout": {"replicas": 1}}}, "spec.cluster.rollout", NO_REPLIES),
+    (SFT | {"data": {"eval": [SET | {"samples": 4}]}}, "spec.data.eval", NO_REPLIES),
+    (SFT | FILES | {"mode": "generate"}, "spec.mode", "need an RL algorithm"),
+    (SFT | FILES, "spec.buffer.kind", "only RL's training replies"),
+    ({"algorithm": {"name": "dapo"}, "training": {"epochs": 2}}, "spec.training.epochs", "give steps"),
+    ({"model": {"lora": {}}, "training": {"backend": "megatron"}}, "spec.model.lora", "needs backend: fsdp"),
+    ({"mode": "evaluate"}, "spec.data.eval", "required in the mode evaluate"),
+    ({"mode": "generate"}, "spec.buffer.kind", "must be files or sql"),
+    (FILES | {"mode": "generate", "data": {"eval": [SET]}}, "spec.data.eval", "changes no weights"),
+    (FILES | {"mode": "learn", "rewards": None}, "spec.data", "takes its rows from the buffer"),
+    (LEARN | {"rewards": [{"name": "math"}]}, "spec.rewards", "samples only for data.eval"),
+    (EVALUATE | {"checkpoints": {"best": {}}}, "spec.checkpoints.best", "needs the mode train or learn"),
+    (EVALUATE | {"cluster": {"rollout": {"replicas": 1}}}, "spec.cluster.rollout", "without a trainer"),
+    ({"evaluation": {"run": "/workspace/run"}}, "spec.evaluation.run", "needs the mode evaluate"),
+    ({"evaluation": {"everySteps": 3}}, "spec.evaluation.everySteps", "needs data.eval"),
+    ({"data": {"eval": [SET, SET]}}, "spec.data.eval", "its own name"),
+    ({"data": {"eval": [SET | {"passAt": [4]}]}}, "spec.data.eval[0].passAt", "needs samples: 4"),
+]
