@@ -45,8 +45,8 @@ cluster-down: install ## Remove the local cluster; run directories stay in .clus
 images: install ## Build the operator's and the CPU trainer's image, and train the quickstart in them
 	$(PYTHON) -m e2e.cluster images
 
-bench: install ## Time a GRPO step of ours beside TRL's
-	$(PYTHON) -m bench
+bench: install ## A GRPO step beside TRL's, and each RL preset's curve; BENCH=step or curves takes one
+	$(PYTHON) -m bench $(BENCH)
 
 generate: install ## Rewrite the CRD and the RLRun reference from the models
 	$(PYTHON) -m nrl_api.generate

@@ -1,1 +1,1 @@
-"""Benchmarks, each beside its peer: `make bench`."""
+"""Benchmarks: `make bench`."""

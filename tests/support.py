@@ -12,6 +12,7 @@ from nrl_operator.manifests.merge import merge
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 EXAMPLES = {str(path.relative_to(CHECKOUT / "examples")): path for path in sorted(CHECKOUT.glob("examples/**/*.yaml"))}
+SHARED_DATA = CHECKOUT.parent / "shared/data"
 PLUGIN = Path(sys.executable).with_name("kubectl-nrl")
 SPEC = {
     "model": {"name": "org/model"},

@@ -1,8 +1,6 @@
 """The examples that generate, learn and keep replies in PostgreSQL, on a tiny model."""
 
-import os
 import shutil
-import subprocess
 from contextlib import contextmanager
 
 import pandas as pd
@@ -10,12 +8,11 @@ import pytest
 
 from e2e.cluster.shell import until
 from nrl_api.run_directory import RunDirectory
+from tests.examples.launching import VOWELS, start
 from tests.postgres import postgres_server
-from tests.support import CHECKOUT, PLUGIN
+from tests.support import CHECKOUT
 
 pytestmark = pytest.mark.slow
-TINY = ("model.name=./model", "model.dtype=float32", "training.steps=2")
-SAMPLING = ("rollout.engine=transformers", "rewards[0].name=graders:vowels")
 SHARED = "buffer.path=experience"
 
 
@@ -28,11 +25,9 @@ def folder(project, tmp_path_factory):
 def running(folder, example, *settings, **variables):
     """Gives the process and the file of its output, and then waits for its success."""
     file, output = shutil.copy(CHECKOUT / "examples" / f"{example}.yaml", folder), folder / f"{example}.out"
-    command = [PLUGIN, "launch", "-f", file, "--local", "--output", folder / example]
-    command += [f"--set={each}" for each in (*TINY, *settings)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
     with output.open("w") as stream:
-        process = subprocess.Popen(command, cwd="/", env=environment, stdout=stream, stderr=stream)
+        arguments, settings = ("launch", "--local", "--output", folder / example), ("training.steps=2", *settings)
+        process = start(file, *arguments, settings=settings, output=stream, **variables)
     try:
         yield process, output
         assert process.wait() == 0, output.read_text()
@@ -52,14 +47,14 @@ def apart(folder):
     with running(folder, "learn", SHARED, "training.steps=3") as (learner, output):
         until("it to wait", lambda: learner.poll() is not None or "Waiting for the buffer" in output.read_text(), 600)
         assert learner.poll() is None, output.read_text()
-        generated = launch(folder, "generate", SHARED, *SAMPLING)
+        generated = launch(folder, "generate", SHARED, *VOWELS)
     return generated, RunDirectory(folder / "learn")
 
 
 @pytest.fixture(scope="module")
 def ordinary(folder):
     with postgres_server() as server:
-        directory = launch(folder, "postgres", *SAMPLING, DATABASE_URL=server.url("postgres"))
+        directory = launch(folder, "postgres", *VOWELS, DATABASE_URL=server.url("postgres"))
         query = "SELECT step, text, reward FROM nrl_episodes WHERE buffer = 'counting' ORDER BY position, episode"
         return directory, pd.DataFrame(server.execute(query), columns=["step", "text", "reward"]), server.password
 

@@ -1,14 +1,9 @@
 """The example of a folder of files as people save them, on a tiny model."""
 
-import json
-import os
-import shutil
-import subprocess
-
 import pytest
 
-from nrl_api.run_directory import RunDirectory
-from tests.support import CHECKOUT, PLUGIN, write_rows
+from tests.examples.launching import copy, launch
+from tests.support import write_rows
 
 pytestmark = pytest.mark.slow
 CLEAN = {
@@ -24,21 +19,13 @@ CLEAN = {
 
 
 def test_a_folder_as_it_was_left_trains_as_a_clean_file_does(project, tmp_path):
-    folder = shutil.copytree(CHECKOUT / "examples/data-files", tmp_path / "example")
+    folder = copy("data-files", project, tmp_path / "example")
     write_rows(folder / "clean.jsonl", [{"question": question, "answer": answer} for question, answer in CLEAN.items()])
-
-    def launch(output, *settings):
-        settings = (f"model.name={project / 'model'}", "model.dtype=float32", *settings)
-        command = [PLUGIN, "launch", "-f", folder / "run.yaml", "--local", "--output", tmp_path / output]
-        command += [f"--set={each}" for each in settings]
-        done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return RunDirectory(tmp_path / output)
-
-    left, clean = launch("left"), launch("clean", "data.train.path=clean.jsonl")
+    left = launch(folder / "run.yaml", tmp_path / "left")
+    clean = launch(folder / "run.yaml", tmp_path / "clean", "data.train.path=clean.jsonl")
     losses = [[row["loss"] for row in each.metrics()] for each in (left, clean)]
     assert losses[0] == losses[1]
     assert len(set(losses[0])) == 4
     assert left.record().fingerprints["data"] == clean.record().fingerprints["data"]
-    assert "eval/test/loss" in json.dumps(left.metrics())
+    assert [row["eval/test/loss"] > 0 for row in left.evaluations()] == [True, True]
     assert len(list(left.cache.rglob("*.rows"))) == 2

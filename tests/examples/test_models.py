@@ -1,30 +1,15 @@
 """The examples of LoRA and of images, on tiny models."""
 
 import json
-import os
 import shutil
-import subprocess
 
 import pytest
 
-from nrl_api.run_directory import RunDirectory
-from tests.support import CHECKOUT, PLUGIN
+from tests.examples.launching import VOWELS, copy, launch, said
 
 pytestmark = pytest.mark.slow
-TINY = ("model.dtype=float32", "cluster.trainer.gpus=0", "training.steps=3", "training.learningRate=0.02")
-REPLIES = ("rollout.engine=transformers", "rollout.maxNewTokens=8", "rewards[0].name=graders:vowels")
-
-
-def launch(file, model, output, *settings):
-    settings = (f"--set={each}" for each in (f"model.name={model}", *TINY, *settings))
-    command = [PLUGIN, "launch", "-f", file, "--local", "--output", output, *settings]
-    return subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-
-
-def finished(file, model, output, *settings):
-    done = launch(file, model, output, *settings)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return RunDirectory(output)
+SHORT = ("training.steps=3", "training.learningRate=0.02")
+REPLIES = (*SHORT, *VOWELS, "rollout.maxNewTokens=8")
 
 
 def assert_the_engine_followed(directory):
@@ -38,10 +23,9 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     from kubectl_nrl import torch_files
     from tests.trainer import naive
 
-    folder = shutil.copytree(project, tmp_path / "project")
-    file, base = shutil.copy(CHECKOUT / "examples/lora.yaml", folder), folder / "model"
+    file, base = copy("lora.yaml", project, tmp_path / "project"), tmp_path / "project/model"
     local = ("data.train.path=sums.jsonl", "data.train.subset=null", "training.batchSize=3")
-    directory = finished(file, base, tmp_path / "out", *REPLIES, *local)
+    directory = launch(file, tmp_path / "out", *REPLIES, *local)
     assert_the_engine_followed(directory)
 
     before, after = naive.stored(base), naive.stored(directory.model)
@@ -56,31 +40,28 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
 
 @pytest.fixture
 def images(project, tmp_path):
-    folder = shutil.copytree(CHECKOUT / "examples/images", tmp_path / "images")
-    shutil.copy(project / "graders.py", folder)
-    return folder
+    return copy("images", project, tmp_path / "images")
 
 
 def test_sft_sees_the_images(images, tmp_path):
     from tests.trainer import vision_models
 
-    file, model = images / "sft.yaml", vision_models.build(tmp_path, "idefics3")
-    losses = [row["loss"] for row in finished(file, model, tmp_path / "one", "training.learningRate=0.002").metrics()]
+    file, model = images / "sft.yaml", f"model.name={vision_models.build(tmp_path, 'idefics3')}"
+    settings = (model, *SHORT, "training.learningRate=0.002")
+    losses = [row["loss"] for row in launch(file, tmp_path / "one", *settings).metrics()]
     assert losses[0] > losses[1] > losses[2]
     assert (
         vision_models.Stock(tmp_path / "one/model").prompt([vision_models.picture(0)]).count(vision_models.PLACEHOLDER)
     )
 
     shutil.copy(images / "blue-triangle.png", images / "red-circle.png")
-    (other,) = finished(file, model, tmp_path / "other", "training.steps=1").metrics()
+    (other,) = launch(file, tmp_path / "other", *settings, "training.steps=1").metrics()
     assert other["loss"] != pytest.approx(losses[0], abs=1e-4)
-    resumed = launch(file, model, tmp_path / "one", "training.steps=4")
-    assert resumed.returncode
-    assert "spec.data" in resumed.stdout + resumed.stderr
+    assert "spec.data" in said(file, tmp_path / "one", *settings, "training.steps=4", code=1)
 
 
 def test_grpo_samples_and_learns_from_the_same_images(images, tmp_path):
     from tests.trainer import vision_models
 
     model = vision_models.build(tmp_path, "qwen3_vl")
-    assert_the_engine_followed(finished(images / "grpo.yaml", model, tmp_path / "out", *REPLIES))
+    assert_the_engine_followed(launch(images / "grpo.yaml", tmp_path / "out", f"model.name={model}", *REPLIES))

@@ -1,44 +1,32 @@
 """The examples of several rewards and of a judge, on tiny models."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
 import zlib
 
 import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from nrl_api.run_directory import RunDirectory
+from tests.examples.launching import copy, launch
+from tests.examples.launching import samples as samples_of
 from tests.judging import PROBES, tiny_judge, verdict
-from tests.support import CHECKOUT, PLUGIN, outcome
+from tests.support import outcome
 
 pytestmark = pytest.mark.slow
-TINY = (
-    *("model.name=./model", "model.dtype=float32", "rollout.engine=transformers", "cluster.trainer.gpus=0"),
-    *("training.steps=2", "training.batchSize=3", "algorithm.groupSize=4", "rollout.maxNewTokens=16"),
+SMALL = (
+    *("rollout.engine=transformers", "rollout.maxNewTokens=16"),
+    *("training.steps=2", "training.batchSize=3", "algorithm.groupSize=4"),
 )
 
 
-def copy(example, project, tmp_path):
-    folder = shutil.copytree(CHECKOUT / "examples" / example, tmp_path / example)
-    shutil.copytree(project / "model", folder / "model")
-    return folder
-
-
-def launch(folder, output, *settings):
-    command = [PLUGIN, "launch", "--local", "-f", folder / "run.yaml", "--output", output]
-    command += [f"--set={each}" for each in (*TINY, *settings)]
-    done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    lines = [line for file in sorted((output / "samples").iterdir()) for line in file.read_text().splitlines()]
-    return RunDirectory(output), [json.loads(line) for line in lines]
+def scored(folder, output, *settings):
+    directory = launch(folder / "run.yaml", output, *SMALL, *settings)
+    return directory, samples_of(directory)
 
 
 def test_each_reward_has_its_curve_and_its_weight(project, tmp_path):
-    directory, samples = launch(copy("rewards", project, tmp_path), tmp_path / "out")
+    directory, samples = scored(copy("rewards", project, tmp_path / "project"), tmp_path / "out")
     weights = {"exact": 1, "format": 0.5, "digits": 0.1, "apology": -1, "length": 0.2, "near": 1, "variety": 0.3}
     for row in directory.metrics():
         assert row["reward"] == pytest.approx(sum(weight * row[f"reward/{name}"] for name, weight in weights.items()))
@@ -52,7 +40,7 @@ def test_each_reward_has_its_curve_and_its_weight(project, tmp_path):
 
 
 def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(project, tmp_path):
-    folder, mark = copy("judge", project, tmp_path), tmp_path / "mark"
+    folder, mark = copy("judge", project, tmp_path / "project"), tmp_path / "mark"
     judge = AutoModelForCausalLM.from_pretrained(tiny_judge(folder / "teacher"))
     (folder / "probes.py").write_text(PROBES)
     rewards = yaml.safe_load((folder / "run.yaml").read_text())["spec"]["rewards"]
@@ -67,7 +55,7 @@ def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(proj
         *("cluster.auxiliary.gpus=0", f"rewards={json.dumps([*rewards, *probes])}"),
     )
     mark.touch()
-    apart, samples = launch(folder, tmp_path / "apart", *settings)
+    apart, samples = scored(folder, tmp_path / "apart", *settings)
     assert "A reward process at 127.0.0.1 died" in apart.log(1).read_text()
     assert len({sample["parts"]["lucky.process"] for sample in samples}) > 1
     assert [row["rewardErrors"] for row in apart.metrics()] == [0, 0]
@@ -81,6 +69,6 @@ def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(proj
     assert len({sample["parts"]["judge"] for sample in samples}) > 1
 
     alone = ("cluster.rewards=null", "cluster.auxiliary=null", "auxiliaryModels[0].engine=transformers")
-    together, samples = launch(folder, tmp_path / "together", *settings[:3], settings[-1], *alone)
+    together, samples = scored(folder, tmp_path / "together", *settings[:3], settings[-1], *alone)
     assert len({sample["parts"]["lucky.process"] for sample in samples}) == 1
     assert outcome(together) == outcome(apart)

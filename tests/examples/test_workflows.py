@@ -1,22 +1,22 @@
 """The calculator example, on a tiny model and real engines."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 from itertools import groupby
 
 import pytest
 
-from nrl_api.run_directory import RunDirectory
 from nrl_trainer.buffers.rows import decode
-from tests.support import PLUGIN, outcome
+from tests.examples.launching import launch
+from tests.support import outcome
 from tests.tool_model import EXAMPLE, tool_model
 
 pytestmark = pytest.mark.slow
-TINY = ("model.name=./model", "model.dtype=float32", "cluster.trainer.gpus=0", "rollout.maxNewTokens=12")
-SMALL = ("training.steps=6", "training.batchSize=4", "training.learningRate=0.001", "buffer.kind=files")
+SMALL = (
+    *("rollout.maxNewTokens=12", "buffer.kind=files"),
+    *("training.steps=6", "training.batchSize=4", "training.learningRate=0.001"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +26,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def launch(folder, manifest, output, *settings):
-    output = folder.parent / output
-    sets = (f"--set={each}" for each in (*TINY, *SMALL, *settings))
-    command = [PLUGIN, "launch", "-f", folder / manifest, "--local", "--output", output, *sets]
-    done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return RunDirectory(output)
+def play(folder, manifest, output, *settings):
+    return launch(folder / manifest, folder.parent / output, *SMALL, *settings)
 
 
 def episodes(directory, step):
@@ -57,7 +52,7 @@ def require_masked_results(directory, folder, step):
 
 @pytest.fixture(scope="module")
 def finished(folder):
-    return launch(folder, "run.yaml", "whole")
+    return play(folder, "run.yaml", "whole")
 
 
 def test_the_model_learns_to_use_the_tool_from_its_own_tokens_alone(folder, finished):
@@ -69,15 +64,15 @@ def test_the_model_learns_to_use_the_tool_from_its_own_tokens_alone(folder, fini
 
 
 def test_a_resumed_run_is_the_same_bit_for_bit(folder, finished):
-    launch(folder, "run.yaml", "resumed", "training.steps=3")
-    resumed = launch(folder, "run.yaml", "resumed")
+    play(folder, "run.yaml", "resumed", "training.steps=3")
+    resumed = play(folder, "run.yaml", "resumed")
     assert outcome(resumed) == outcome(finished)
     assert episodes(resumed, 6) == episodes(finished, 6)
 
 
 def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns(folder):
     settings = ("rollout.maxStaleness=1", "cluster.rollout={replicas: 1}", "training.steps=3")
-    directory = launch(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
+    directory = play(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
     rows = directory.metrics()
     assert [row["staleness"] for row in rows] == [0, 1, 1]
     assert rows[0]["logprobGap"] < 1e-4

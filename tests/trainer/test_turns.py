@@ -13,10 +13,9 @@ from nrl_api.data import Data
 from nrl_api.errors import UserError
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.turns import Turns
-from tests.support import CHECKOUT, write_rows
+from tests.support import SHARED_DATA, write_rows
 from tests.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, user
 
-SHARED = CHECKOUT.parent / "shared/data"
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": ADD}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
@@ -141,12 +140,15 @@ def test_the_day_does_not_change_a_prompt():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data in ../shared/data")
+@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs the public data in ../shared/data")
 def test_public_data_with_a_real_tokenizer():
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    preferences, sums = SHARED / "preferences/instruction-data-with-preference.json", SHARED / "gsm8k/test.jsonl"
+    preferences, sums = (
+        SHARED_DATA / "preferences/instruction-data-with-preference.json",
+        SHARED_DATA / "gsm8k/test.jsonl",
+    )
     assert len(data_sets(preferences, DPO, tokenizer).examples) == 1094
     assert len(data_sets(preferences, SFT, tokenizer).examples) == 1100
     assert len(data_sets(sums, None, tokenizer).prompts) == 1319

@@ -1,0 +1,17 @@
+# DAPO: only groups whose rewards differ fill a batch, and a reply near the limit loses reward.
+apiVersion: nrl.dev/v1alpha1
+kind: RLRun
+metadata: {name: dapo}
+spec:
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+  algorithm:
+    name: dapo
+    maxRounds: 3
+    overlongPenalty: {factor: 0.2}
+  data:
+    train: {path: "builtin:counting"}
+    systemPrompt: Be brief.
+  rewards: [{name: "nrl_trainer.tasks.counting:reward"}]
+  training: {steps: 15, batchSize: 4, learningRate: 3e-5}
+  rollout: {maxNewTokens: 8}
+  storage: {claimName: nrl-workspace}

@@ -1,0 +1,48 @@
+"""The examples that evaluate while they train, and afterwards."""
+
+import pytest
+
+from tests.examples.launching import VOWELS, copy, launch
+
+pytestmark = pytest.mark.slow
+GREEDY = "eval/greedy/reward"
+
+
+@pytest.fixture(scope="module")
+def trained(project, tmp_path_factory):
+    file = copy("evaluation.yaml", project, tmp_path_factory.mktemp("project"))
+    schedule = ("training.steps=7", "training.learningRate=0.003", "evaluation.everySteps=2", "checkpoints.keep=2")
+    more = ("data.eval[1].passReward=0.25", "checkpoints.best.mode=min")
+    return launch(file, tmp_path_factory.mktemp("run"), *VOWELS, *schedule, *more)
+
+
+def test_each_set_is_measured_at_the_start_on_the_interval_and_at_the_end(trained):
+    first, *_, last = rows = trained.evaluations()
+    assert [row["step"] for row in rows] == [0, 2, 4, 6, 7]
+    assert 0 < first["eval/sampled/pass@1"] < first["eval/sampled/pass@4"] <= 1
+    assert last["eval/sampled/reward"] > first["eval/sampled/reward"]
+
+
+def test_an_evaluation_chooses_the_best_checkpoint(trained):
+    lowest = min(trained.evaluations()[1:], key=lambda row: row[GREEDY])["step"]
+    assert lowest < 6
+    assert [each.step for each in trained.checkpoints.whole()] == [7, 6, lowest]
+
+
+def test_evaluating_changes_nothing_of_the_training(project, trained, tmp_path):
+    without = ("data.eval=null", "evaluation=null", "checkpoints=null", "training.learningRate=0.003")
+    file = copy("evaluation.yaml", project, tmp_path / "project")
+    plain = launch(file, tmp_path / "run", *VOWELS, *without, "training.steps=7")
+    assert len({(each.model / "model.safetensors").read_bytes() for each in (plain, trained)}) == 1
+
+
+def test_evaluating_later_gives_the_same_for_each_checkpoint_and_for_the_model(project, trained, tmp_path):
+    file = copy("evaluate.yaml", project, tmp_path / "project")
+    during = {row["step"]: row[GREEDY] for row in trained.evaluations()}
+    later = launch(file, tmp_path / "each", *VOWELS, f"evaluation.run={trained.path}")
+    steps = sorted(each.step for each in trained.checkpoints.whole())
+    assert [(row["step"], row[GREEDY]) for row in later.evaluations()] == [(step, during[step]) for step in steps]
+    assert (later.metrics(), later.checkpoints.whole()) == ([], [])
+
+    (alone,) = launch(file, tmp_path / "alone", *VOWELS, "evaluation=null").evaluations()
+    assert alone[GREEDY] == during[0] != during[7]
