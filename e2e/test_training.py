@@ -24,8 +24,8 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [4, 2]
     assert [row["logprobGap"] < 1e-4 and row["gradNorm"] > 0 for row in directory.metrics()] == [True] * 4
     heading, row = (line.split() for line in run.kubectl("get", "rlrun", run.name).splitlines())
-    assert heading == ["NAME", "PHASE", "STEP", "REWARD", "CHECKPOINT", "AGE"]
-    assert row[1:5] == ["Succeeded", "4", f"{directory.metrics()[-1]['reward']:.4g}", "4"]
+    assert heading == ["NAME", "PHASE", "STEP", "REWARD", "LOSS", "CHECKPOINT", "AGE"]
+    assert row[1:6] == ["Succeeded", "4", *(f"{directory.metrics()[-1][name]:.4g}" for name in ("reward", "loss")), "4"]
     assert "4/4" in run.nrl("list")
     assert "Finished 4 steps" in run.nrl("status", run.name).partition("\nLog\n")[2]
     uid = json.loads(run.nrl("status", run.name, "-o", "json"))["metadata"]["uid"]

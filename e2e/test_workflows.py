@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import pytest
+
 from e2e.cluster.shell import WORKSPACE
 from e2e.runs import PROJECT
 from tests.tool_model import EXAMPLE, tool_model
 
 
+@pytest.mark.slow
 def test_the_calculator_example_learns_from_several_turns(new_run, tmp_path):
     model = tool_model(WORKSPACE / PROJECT / "tool-model")
     for path in [model, *model.iterdir()]:
