@@ -5,7 +5,7 @@ metadata: {name: learn}
 spec:
   mode: learn
   model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
-  algorithm: {name: grpo, groupSize: 8}
+  algorithm: {name: grpo}
   training: {steps: 20, batchSize: 4, learningRate: 1e-5}
   buffer: {kind: files, path: /workspace/buffers/counting}
   storage: {claimName: nrl-workspace}

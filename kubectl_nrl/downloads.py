@@ -54,10 +54,10 @@ class Downloads:
         with draft_of(target, sum(sizes.values())) as draft:
             self._copy(folder, sizes, draft)
 
-    def metrics(self, target: Path) -> None:
-        data = self.storage.contents(self.run, f"{run_directory(self.run)}/metrics.jsonl")
+    def rows(self, file: str, target: Path) -> None:
+        data = self.storage.contents(self.run, f"{run_directory(self.run)}/{file}")
         if not (data := data[: data.rfind(b"\n") + 1]):
-            raise UserError(f"{self._name} has no metrics, since it has finished no step")
+            raise UserError(f"{self._name} has no {Path(file).stem} so far")
         with draft_of(target, len(data)) as draft:
             draft.write_bytes(data)
 

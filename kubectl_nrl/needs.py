@@ -107,18 +107,12 @@ def _library(manifest: Manifest, path: str) -> Path | None:
 
 
 def cluster_obstacles(manifest: Manifest) -> list[str]:
-    """The pods would look in vain for weights beside the manifest, and no run here would find what they write."""
+    """The pods would look in vain for weights beside the manifest."""
     spec = manifest.run.spec
     found = spec.cluster_obstacles()
     for field, path in weights_and_buffers(spec).items():
-        if PurePosixPath(path).is_absolute() or "://" in path:
-            continue
-        if field == _BUFFER:
-            found.append(
-                f"{field}: {path} means a place beside the manifest, which no pod can reach; use --local, "
-                f"or name one under {STORAGE_PATH}"
-            )
-        elif here(manifest, path):
+        relative = not (PurePosixPath(path).is_absolute() or "://" in path)
+        if relative and field != _BUFFER and here(manifest, path):  # The spec has refused such a buffer.
             found.append(
                 f"{field}: {path} is on this machine, and launch uploads no weights; use --local, "
                 f"or copy it to the storage and name it by its path under {STORAGE_PATH}"

@@ -7,13 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from kubectl_nrl import terminal
+from nrl_api.secret_names import NAME, SECRET_NAME
 
 MARK = "[redacted]"
-_NAME = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie"
-    r"|(?:[-_.]|api|access|secret|private)key)"
-)
-_SECRET_NAME = re.compile(rf"(?i){_NAME}$")
 _QUOTED = r"""\\?"[^"\n]*"|'[^'\n]*'"""
 _VALUE = rf"(?:{_QUOTED}|(?:(?:bearer|basic|token) +)?\S+)"
 # Each keeps its first group.
@@ -23,8 +19,8 @@ _PATTERNS = [
         r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----(?:.{0,20000}?-----END [A-Z ]*PRIVATE KEY-----|[\w+/=\s]*)",
         r"(://)(?:[^\s/]{1,512}|[^\s/:@]{0,256}:[^\s@]{1,256})(?=@)",
         r"(?i)([?&](?:sig|key|[-\w]{0,30}signature)=)[^\s&]+",
-        rf"""(?i)({_NAME}\\?["']?[ \t]*[=:][ \t]*){_VALUE}""",
-        rf"""(?i)(--[-\w.]{{0,60}}?(?:{_NAME}|(?<=--)key|(?<=--)pass)(?:["'],[ \t]*|[ \t]+))(?!--){_VALUE}""",
+        rf"""(?i)({NAME}\\?["']?[ \t]*[=:][ \t]*){_VALUE}""",
+        rf"""(?i)(--[-\w.]{{0,60}}?(?:{NAME}|(?<=--)key|(?<=--)pass)(?:["'],[ \t]*|[ \t]+))(?!--){_VALUE}""",
         r"(?i)(\bbearer +)[-\w.~+/=]{8,}",
         r"()\b(?:hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}|gh[pousr]_[A-Za-z0-9]{30,}|AIza[-\w]{35})",
         r"()\b(?:github_pat_|glpat-|sk-|xox[a-z]-|nvapi-|wandb_v1_)[-\w]{20,}",
@@ -64,7 +60,7 @@ class Redactor:
             ]
         if not isinstance(value, str):
             return value
-        if _SECRET_NAME.search(key):
+        if SECRET_NAME.search(key):
             return MARK
         if value.lstrip().startswith(("{", "[")):  # Annotations hold whole specs.
             with suppress(ValueError):
@@ -78,9 +74,9 @@ def _secret_arguments(command: list[Any]) -> Iterator[tuple[int, int]]:
         if not isinstance(before, str) or not isinstance(argument, str):
             continue
         name, equals, _ = argument.partition("=")
-        if re.fullmatch(r"-[-\w.]+", before) and _SECRET_NAME.search(before) and not argument.startswith("--"):
+        if re.fullmatch(r"-[-\w.]+", before) and SECRET_NAME.search(before) and not argument.startswith("--"):
             yield at, 0
-        elif equals and re.fullmatch(r"[-+\w.]+", name) and _SECRET_NAME.search(f"-{name}"):
+        elif equals and re.fullmatch(r"[-+\w.]+", name) and SECRET_NAME.search(f"-{name}"):
             yield at, len(name) + 1
 
 
@@ -88,12 +84,12 @@ def _secrets(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         name, given = value.get("name"), value.get("value")
         if isinstance(name, str) and isinstance(given, str):
-            yield from [given] if len(given) >= _SHORTEST_UNNAMED or _SECRET_NAME.search(f"-{name}") else []
+            yield from [given] if len(given) >= _SHORTEST_UNNAMED or SECRET_NAME.search(f"-{name}") else []
         for field, each in value.items():
             yield from _secrets(each, field)
     elif isinstance(value, list):
         yield from (value[at][start:] for at, start in _secret_arguments(value) if key in _COMMANDS)
         for each in value:
             yield from _secrets(each)
-    elif isinstance(value, str) and _SECRET_NAME.search(key):
+    elif isinstance(value, str) and SECRET_NAME.search(key):
         yield value

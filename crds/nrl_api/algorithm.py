@@ -6,7 +6,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from pydantic.alias_generators import to_camel, to_snake
 
 from nrl_api.base import NO_CRD_DEFAULT, Json, Strict
-from nrl_api.conditions import Refusal, among, differs, given, refuse, rules_of
+from nrl_api.conditions import Refusal, When, among, differs, given, refuse, rules_of
 from nrl_api.errors import either
 from nrl_api.formats import Text, Word, part
 from nrl_api.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
@@ -63,27 +63,44 @@ class Critic(Strict):
     warm_up_steps: int = _preset(0, "The first steps of RL, in which only the critic learns.", ge=0, le=10**9)
 
 
-_APPLIES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("groupSize", "advantage", "clip", "kl", "entropyBonus", "updates", "sampling"), ONLINE),
-    **dict.fromkeys(("maxRounds", "overlongPenalty", "maskCutOff", "expert", "importanceCap"), ONLINE),
-    "aggregation": (*ONLINE, "sft"),
-    "discount": ("ppo", "reinforce++"),
-    **dict.fromkeys(("gaeLambda", "critic"), ("ppo",)),
-    **dict.fromkeys(("beta", "labelSmoothing"), ("dpo",)),
-}
+def _is(field: str, *values: str) -> When:
+    """As it is given, or else as the preset has it."""
+    presets = [name for name in ONLINE if (DEFAULT | PRESETS[name])[field] in values]
+    return among(field, *values) | (~given(field) & among("name", *presets))
 
 
-def _for_only(names: tuple[str, ...]) -> str:
-    return "is only for an RL algorithm" if names == ONLINE else f"is only for {either(names)}"
+def _only_for(*names: str) -> tuple[When, str]:
+    return ~among("name", *names), f"is only for {'an RL algorithm' if names == ONLINE else either(names)}"
 
 
-_OWN_ADVANTAGE = {name: (DEFAULT | PRESETS[name])["advantage"] for name in ONLINE}
-_COMPARES = among("advantage", *_BY_GROUP) | (
-    ~given("advantage") & among("name", *(name for name, own in _OWN_ADVANTAGE.items() if own in _BY_GROUP))
+_COMPARES = _is("advantage", *_BY_GROUP)
+_FOR_RL = (
+    *("groupSize", "advantage", "clip", "kl", "entropyBonus", "updates", "sampling", "maxRounds", "discount"),
+    *("overlongPenalty", "maskCutOff", "expert", "importanceCap"),
+)
+# Each field, when it would do nothing, and what to say then.
+_IDLE: tuple[tuple[str, When, str], ...] = (
+    *((field, *_only_for(*ONLINE)) for field in _FOR_RL),
+    ("aggregation", *_only_for(*ONLINE, "sft")),
+    *((field, *_only_for("ppo")) for field in ("gaeLambda", "critic")),
+    *((field, *_only_for("dpo")) for field in ("beta", "labelSmoothing")),
+    ("clip", _is("loss", "reinforce"), "the loss reinforce has no ratio to clip"),
+    ("maxRounds", _is("sampling", "all"), "needs a sampling that leaves groups out"),
+    ("discount", _COMPARES, "needs an advantage for each token, such as batch-normalized or gae"),
 )
 _ALONE = among("groupSize", 1) | (~given("groupSize") & among("name", "ppo", "reinforce++"))
 _REFUSALS = (
-    *(Refusal(field, given(field) & ~among("name", *names), _for_only(names)) for field, names in _APPLIES.items()),
+    *(Refusal(field, given(field) & when, message) for field, when, message in _IDLE),
+    Refusal(
+        "kl",
+        given("kl.estimator", "kl.inReward") & ~given("kl.coefficient") & ~among("name", "ppo", "reinforce++"),
+        "needs a coefficient, which is 0 in this preset",
+    ),
+    Refusal(
+        "overlongPenalty",
+        given("overlongPenalty.factor") & ~given("overlongPenalty.share") & differs("name", "dapo"),
+        "needs a share, which is 0 in this preset",
+    ),
     Refusal("loss", among("loss", *_POLICY_LOSSES) & among("name", *OFFLINE), "is only for an RL algorithm"),
     Refusal("loss", among("loss", "likelihood") & differs("name", "sft"), "likelihood is only for sft"),
     Refusal("loss", among("loss", "sigmoid") & differs("name", "dpo"), "sigmoid is only for dpo"),
@@ -107,7 +124,7 @@ class Algorithm(Strict):
         "`group-normalized`, `group-centered`, `leave-one-out`, `batch-normalized`, `gae`, or `module:function`.",
     )
     loss: Loss = _preset(
-        "clipped",
+        DEFAULT["loss"],
         "`clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and `sigmoid` for dpo; "
         "or `module:function`.",
     )
@@ -121,7 +138,7 @@ class Algorithm(Strict):
     entropy_bonus: float = _preset(0.0, "The factor of each token's entropy, which is taken from the loss.", ge=0, le=1)
     updates: Updates = _preset(Updates(), "Several optimizer updates for each step.")
     sampling: Sampling = _preset(
-        "all",
+        DEFAULT["sampling"],
         "Which groups fill a batch: `all`, `dynamic` (those whose rewards differ), or `module:function`.",
     )
     max_rounds: int = _preset(8, "Batches that `sampling` may draw for a step, before it makes do.", ge=1, le=100)
@@ -134,7 +151,7 @@ class Algorithm(Strict):
         description="Weighs each token by its probability under the trainer over that under the engine, up to this. "
         "Unset: 2 if `rollout.maxStaleness` is above 0 or the mode is `learn`, and otherwise no weighing.",
     )
-    discount: float = _preset(1.0, "Of later tokens' rewards, for ppo and reinforce++.", ge=0, le=1)
+    discount: float = _preset(1.0, "Of later tokens' rewards, for `batch-normalized` and `gae`.", ge=0, le=1)
     gae_lambda: float = _preset(0.95, "GAE's trade of bias for variance, for ppo.", ge=0, le=1)
     critic: Critic = _preset(Critic(), "The value model of ppo.")
     beta: float = _preset(0.1, "For dpo: higher keeps the model closer to the one that it began as.", gt=0, le=1000)
@@ -172,13 +189,19 @@ class Algorithm(Strict):
     @model_validator(mode="after")
     def _check_and_fill(self) -> Self:
         stated = {to_camel(name): getattr(self, name) for name in self.model_fields_set | {"name"}}
-        refuse(_REFUSALS, {key: each.document() if isinstance(each, Strict) else each for key, each in stated.items()})
+        refuse(_REFUSALS, {key: _as_written(each) for key, each in stated.items()})
         _fill(self, PRESETS[self.name])
         return self
 
     @model_serializer(mode="wrap")
     def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> Json:
-        return {key: value for key, value in dump(self).items() if self.name in _APPLIES.get(key, (self.name,))}
+        parts = {name: getattr(self, name) for name in ("name", *DEFAULT)}
+        idle = {field for field, when, _ in _IDLE if when.holds(parts)}
+        return {key: value for key, value in dump(self).items() if key not in idle}
+
+
+def _as_written(value: object) -> object:
+    return value.model_dump(by_alias=True, exclude_unset=True) if isinstance(value, Strict) else value
 
 
 def _fill(model: Strict, preset: Json) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from nrl_api import __version__
 from nrl_api.base import Record
+from nrl_api.secret_names import recordable
 from nrl_api.spec import Spec, TrainingSpec
 from nrl_api.stored import FORMAT_VERSION, RunRecord
 
@@ -42,16 +43,11 @@ class Assignment(Record):
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
     def record(self, versions: dict[str, str], fingerprints: dict[str, str]) -> RunRecord:
-        spec = self.spec.document()
-        # Others can read the run directory, and people do put tokens in plain values.
-        for variable in spec.get("env", []):
-            if "value" in variable:
-                variable["value"] = "(not recorded)"
         return RunRecord(
             format_version=FORMAT_VERSION,
             name=self.name,
             uid=self.uid,
-            spec=spec,
+            spec=recordable(self.spec.document()),
             versions={"nrl": __version__} | versions,
             fingerprints=fingerprints,
         )

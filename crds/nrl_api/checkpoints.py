@@ -119,8 +119,7 @@ def best(newest_first: list[Stored], by: Best | None) -> Stored | None:
     if not by:
         return None
     measured = (each for each in newest_first if by.metric in each.manifest.metrics)
-    sign = 1 if by.mode == "max" else -1
-    return max(measured, key=lambda each: sign * each.manifest.metrics[by.metric], default=None)
+    return max(measured, key=lambda each: by.sign * each.manifest.metrics[by.metric], default=None)
 
 
 def _unfinished(folder: Path) -> bool:

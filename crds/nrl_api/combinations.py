@@ -49,6 +49,14 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
             ~_OFFLINE & ~_SCORED & given("data.eval") & ~all_have("data.eval", "rewards"),
             "required for data.eval, unless a workflow or each set gives its own",
         ),
+        Refusal(
+            "rewards",
+            given("rewards")
+            & ~(_SAMPLES_ROWS & ~all_have("data.mixture", "rewards"))
+            & ~(given("data.eval") & ~all_have("data.eval", "rewards"))
+            & (all_have("data.mixture", "rewards") | all_have("data.eval", "rewards")),
+            "would score nothing, since each set has its own in their place; add them to those lists",
+        ),
         *(Refusal(field, _OFFLINE & when, _NO_REPLIES) for field, when in for_replies.items()),
         Refusal("data.mixture", _OFFLINE & some_has("data.mixture", "rewards"), f"has rewards, but {_NO_REPLIES}"),
         *(
@@ -56,8 +64,18 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
             for key in for_sets
         ),
         *(
-            Refusal(field, _NO_ENGINES & given(field), "the mode learn samples only for data.eval; remove it")
-            for field in _FOR_REPLIES
+            Refusal(field, _NO_ENGINES & when, "the mode learn samples only for data.eval; remove it")
+            for field, when in for_replies.items()
+        ),
+        Refusal(
+            "algorithm.groupSize",
+            _FROM_BUFFER & given("algorithm.groupSize"),
+            "the buffer's writer chose it; remove it",
+        ),
+        Refusal(
+            "mode",
+            _EVALUATES & among("algorithm.name", "dpo") & ~given("resumeFrom", "evaluation.run"),
+            "dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run",
         ),
         *(Refusal(field, ~_LEARNS & given(field), "needs the mode train or learn") for field in _FOR_LEARNING),
         *_both("warmUp", "data.warmUp"),

@@ -1,15 +1,14 @@
 """How each algorithm differs from GRPO. docs/algorithms.md names their papers."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from nrl_api.base import Json
-
+Json = dict[str, Any]  # That of `base` would have the plugin import pydantic as it starts.
 Name = Literal["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "sft", "dpo"]
 OFFLINE: tuple[str, ...] = ("sft", "dpo")
 ONLINE: tuple[str, ...] = tuple(name for name in get_args(Name) if name not in OFFLINE)
 
 _KL_IN_REWARD: Json = {"estimator": "k1", "inReward": True}
-DEFAULT: Json = {"advantage": "group-normalized"}
+DEFAULT: Json = {"advantage": "group-normalized", "loss": "clipped", "sampling": "all"}
 PRESETS: dict[str, Json] = {
     "grpo": {},
     "dapo": {"clip": {"high": 0.28}, "sampling": "dynamic", "overlongPenalty": {"share": 0.2}},

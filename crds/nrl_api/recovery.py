@@ -43,8 +43,17 @@ class Storage(Strict):
 
 
 class Best(Strict):
-    metric: Word = Field(default="reward", description="A name in `metrics.jsonl`. Its value at the saved step counts.")
-    mode: Literal["max", "min"] = Field(default="max", description="Whether more or less is better.")
+    metric: Word = Field(
+        default="reward", description="A step's or an evaluation's metric. Its value at the saved step counts."
+    )
+    mode: Literal["max", "min"] | None = Field(
+        default=None, description="Whether more or less is better. Unset: `min` for a loss, and otherwise `max`."
+    )
+
+    @property
+    def sign(self) -> int:
+        usual = "min" if self.metric.endswith(("loss", "Loss")) and "reward/" not in self.metric else "max"
+        return 1 if (self.mode or usual) == "max" else -1
 
 
 class Checkpoints(Strict):

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 from pydantic.alias_generators import to_camel
 
 from nrl_api import auxiliary, combinations, entrypoint
@@ -157,6 +157,13 @@ class Spec(Strict):
             "cluster.rollout",
         ),
     )
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> Json:
+        document: Json = dump(self)
+        if self.mode == "learn" and "group_size" not in self.algorithm.model_fields_set:
+            document.get("algorithm", {}).pop("groupSize", None)
+        return document
 
     @model_validator(mode="after")
     def _no_repeats(self) -> Self:

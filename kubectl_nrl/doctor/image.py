@@ -20,7 +20,7 @@ from nrl_api.validation import validate
 _SECONDS = 600  # A first pull of the CUDA image takes minutes.
 _PULL_SECONDS = 30  # For a pull that has failed. The kubelet tries again meanwhile.
 _TTL_SECONDS = 300  # In case this process is killed.
-_LEFT_OUT = ("code", "storage", "resumeFrom", "suspend", "debug", "keepClusterSeconds")
+_LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds")
 
 
 def image_checkup(

@@ -15,6 +15,7 @@ def download(
     ] = None,
     logs: Annotated[bool, typer.Option("--logs", help="The log of every attempt.")] = False,
     metrics: Annotated[bool, typer.Option("--metrics", help="The metrics of every step, as JSON lines.")] = False,
+    evaluations: Annotated[bool, typer.Option("--evaluations", help="Every evaluation, as JSON lines.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="The folder or file to make.")
     ] = None,
@@ -23,8 +24,8 @@ def download(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
-    if (checkpoint is not None) + logs + metrics > 1:
-        raise typer.BadParameter("give only one of --checkpoint, --logs and --metrics")
+    if (checkpoint is not None) + logs + metrics + evaluations > 1:
+        raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics and --evaluations")
     if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
         raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
     from kubectl_nrl import drafts, shelf
@@ -33,7 +34,7 @@ def download(
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
-    kind = "logs" if logs else "metrics.jsonl" if metrics else "model"
+    kind = "logs" if logs else "metrics.jsonl" if metrics else "evaluations.jsonl" if evaluations else "model"
     target = output.expanduser() if output else Path(f"{name}-{kind}")
     if output or not checkpoint:
         drafts.require_free(target)
@@ -43,6 +44,8 @@ def download(
             entry = shelf.choose(shelf.entries(storage, run), checkpoint, name)
             target = target if output else Path(f"{name}-step-{entry.step}")
             downloads.checkpoint(entry, target)
+        elif metrics or evaluations:
+            downloads.rows(kind, target)
         else:
-            (downloads.logs if logs else downloads.metrics if metrics else downloads.model)(target)
+            (downloads.logs if logs else downloads.model)(target)
     terminal.say(str(target))

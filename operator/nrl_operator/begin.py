@@ -58,14 +58,14 @@ def recovering(observed: Observed, spec: Spec, last: Attempt) -> Decision:
 
 
 def new_attempt(observed: Observed, spec: Spec) -> Attempt:
-    last, checkpoints = observed.last_attempt, observed.status.checkpoints
+    last = observed.last_attempt
     number = last.number + 1 if last else 1
     return Attempt(
         number=number,
         cluster=number,
         spec_hash=spec_hash(spec),
         started_at=observed.now,
-        resumed_from=checkpoints[0].step if checkpoints else None,
+        resumed_from=observed.kept_step,
     )
 
 

@@ -83,7 +83,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
     if spec.suspend:
         message = last.message if last else None
         return Decision(finalize(observed, Phase.SUSPENDED, message or "Created with spec.suspend"))
-    if failed or (obstacles and status.checkpoints):
+    if failed or (obstacles and observed.kept_step is not None):
         message = f"Could not resume: {failed or obstacles}. Stop the run, mend it, and resume it"
         return Decision(finalize(observed, Phase.SUSPENDED, message))
     if obstacles:

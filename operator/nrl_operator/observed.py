@@ -145,6 +145,13 @@ class Observed:
         return next((attempt for attempt in self.status.attempts if not attempt.outcome), None)
 
     @property
+    def kept_step(self) -> int | None:
+        """That a new attempt would go on from. A run that only generates keeps each step, in its buffer."""
+        if isinstance(self.spec, Spec) and self.spec.mode == "generate":
+            return (self.status.progress and self.status.progress.step) or None
+        return self.status.checkpoints[0].step if self.status.checkpoints else None
+
+    @property
     def last_attempt(self) -> Attempt | None:
         return self.status.attempts[-1] if self.status.attempts else None
 

@@ -125,6 +125,12 @@ def test_the_best_is_the_newest_of_those_with_the_best_figure(shelf):
     assert (best(whole, Best(metric="other")), best(whole, None)) == (None, None)
 
 
+def test_less_is_better_only_of_a_loss():
+    names = ("eval/test/loss", "valueLoss", "reward", "reward/no-loss", "eval/test/accuracy")
+    assert [Best(metric=name).sign for name in names] == [-1, -1, 1, 1, 1]
+    assert Best(metric="loss", mode="max").sign == 1
+
+
 def test_pruning_leaves_the_newest_whole_ones_and_the_best(new_directory):
     fates = st.tuples(st.integers(0, 3), st.sampled_from([None, None, None, *DAMAGE]))
 

@@ -34,7 +34,7 @@ BAD_SPECS = [
     ({"rollout": {"engine": "vlm"}}, "spec.rollout.engine", "did you mean vllm?"),
     ({"rollout": {"temperature": 0}}, "spec.rollout.temperature", "0.01"),
     ({"rewards": []}, "spec.rewards", "at least 1"),
-    ({"rewards": [{"name": "maths"}]}, "spec.rewards[0].name", "math, or module:function"),
+    ({"rewards": [{"name": "maths"}]}, "spec.rewards[0].name", "judge, or module:function"),
     ({"rewards": [{"name": "math"}, {"name": "math"}]}, "spec.rewards", "2 times"),
     ({"data": {"train": {"path": "a.jsonl", "split": "test"}}}, "spec.data.train.split", "only a Hugging Face"),
     ({"training": {"parallelism": {"tensor": 2}}, "cluster": GPUS}, "spec.training.parallelism.tensor", "megatron"),

@@ -202,3 +202,16 @@ def test_a_lost_or_damaged_step_is_named(place, impatient):
             place.reader().take(cursor, 1)
         assert caught.type is UserError
     assert place.reader().take(2, 1) == groups(3)
+
+
+def test_a_reader_can_name_what_it_has_read_while_the_store_is_away(place, impatient, monkeypatch):
+    """Or it could save no checkpoint."""
+
+    def away():
+        raise Away("down")
+
+    writer, reader = place.writer(), place.reader()
+    writer.put(1, groups(0, 1))
+    assert reader.take(0, 2) == groups(0, 1)
+    monkeypatch.setattr(reader._store, "header", away)
+    assert reader.identity(2) == writer.identity()

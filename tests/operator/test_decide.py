@@ -189,3 +189,10 @@ def test_what_holds_whatever_happens(observed, worlds):
             assert observed.cluster.run_uid == "run-1"
         assert sum(not attempt.outcome for attempt in decision.status.attempts) <= 1
         observed = after(observed)
+
+
+def test_a_slip_does_not_strand_a_run_that_only_generates():
+    """It has no checkpoints, and no other run may write to its buffer."""
+    generating = spec(mode="generate", buffer={"kind": "files"})
+    stopped = replace(STOPPED, spec=generating, status=STOPPED.status.model_copy(update={"checkpoints": []}))
+    assert after(stopped).attempt.resumed_from == stopped.status.progress.step > 0

@@ -41,6 +41,16 @@ def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, family,
     assert "The rehearsal passed: 3 steps" in result.stdout
 
 
+@pytest.mark.slow
+def test_an_auxiliary_model_is_not_fetched(project, tmp_path):
+    judged = (
+        *('rewards=[{name: judge, prompt: "{reply}"}]', "cluster.auxiliary={gpus: 4}"),
+        "auxiliaryModels=[{name: teacher, model: ./absent, tensorParallel: 4, engineArgs: {quantization: fp8}}]",
+    )
+    result = rehearse(project, tmp_path, *judged)
+    assert "The rehearsal passed" in result.stdout, result.stdout + result.stderr
+
+
 def test_a_layout_that_does_not_fit_the_real_model_is_refused(project, tmp_path):
     result = rehearse(project, tmp_path, "training.parallelism.tensor=8")
     words = "spec.training.parallelism.tensor: 8 does not divide the model's 4 key-value heads; it may be 1, 2 or 4"

@@ -65,7 +65,8 @@ def test_list_filters_by_project_and_has_the_columns_that_say_something(cluster,
 
 
 def followed(capsys, spec, *statuses):
-    runs = [{"metadata": {"name": "demo"}, "spec": spec, "status": {"phase": "Running"} | each} for each in statuses]
+    base, seen = {"metadata": {"name": "demo", "generation": 1}, "spec": spec}, {"observedGeneration": 1}
+    runs = [base | {"status": seen | {"phase": "Running"} | each} for each in statuses]
     follow(SimpleNamespace(watch=lambda _: runs), runs[0], Phase.SUCCEEDED)
     return lines(capsys.readouterr().out)
 

@@ -169,10 +169,13 @@ def test_every_verb_reads_both_kinds_of_storage(store, request, tmp_path, monkey
     logs = {"attempt-1.log": b"one\ntwo\n", "attempt-2.log": b"\xffthree\n"}
     for name, data in (logs | {"attempt-1.times": b"5.0 0\n"}).items():
         places.replace(directory.path / "logs" / name, data)
-    for what in ([], ["--logs"], ["--metrics"]):
+    assert "has no evaluations so far" in nrl("download", "demo", "--evaluations")[2]
+    directory.write_evaluations([{"step": 0}])
+    for what in ([], ["--logs"], ["--metrics"], ["--evaluations"]):
         assert nrl("download", "demo", *what)[::2] == (0, "")
     assert (contents("demo-model"), contents("demo-logs")) == (MODEL, logs)
     assert Path("demo-metrics.jsonl").read_text() == '{"step": 1}\n'
+    assert Path("demo-evaluations.jsonl").read_text() == '{"step": 0}\n'
     assert "0.5      best   whole" in nrl("checkpoints", "demo")[1]
     assert "│ c" in nrl("samples", "demo")[1]
     assert nrl("logs", "demo", "--tail=2")[1] == "two\n\ufffdthree\n"

@@ -48,11 +48,11 @@ def data(**columns):
 GOOD = {"model": {"name": "model"}, "data": data(), "rewards": rewards("marks:length")}
 
 
-def test_a_good_run_passes_and_leaves_nothing_in_its_directory(folder, tmp_path):
+def test_a_good_run_passes_and_leaves_only_its_rows_in_its_directory(folder, tmp_path):
     inputs = opened(tmp_path / "run", **GOOD)
-    assert (len(inputs.prompts), inputs.model.path) == (10, str(folder / "model"))
+    assert (len(inputs.data.prompts), inputs.model.path) == (10, str(folder / "model"))
     assert inputs.fingerprints["model"] == inputs.model.fingerprint()
-    assert list((tmp_path / "run").iterdir()) == []
+    assert [each.name for each in (tmp_path / "run").iterdir()] == ["cache"]
 
 
 def test_every_mistake_has_its_line_and_its_fix(tmp_path):
@@ -83,7 +83,7 @@ def test_every_mistake_has_its_line_and_its_fix(tmp_path):
 def test_the_parts_of_a_model_are_checked_one_by_one(folder):
     for file in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         (folder / "model" / file).unlink()
-    write_rows(folder / "sums.jsonl", [{"question": "a", "answer": "1"}, {"question": 5, "answer": "1"}])
+    write_rows(folder / "sums.jsonl", [{"question": "a", "answer": "1"}, {"question": {"a": 5}, "answer": "1"}])
     changes = {
         "training": {"parallelism": {"context": 3}},
         "cluster": {"trainer": {"replicas": 3}},
@@ -140,7 +140,7 @@ def test_a_model_too_large_for_the_gpus_is_refused_from_its_config(folder):
 
 
 def test_what_forbids_resuming_comes_with_the_rest(tmp_path, monkeypatch):
-    manifest = Manifest.model_construct(step=7, identity=opened(**GOOD).identity, model_commit=None)
+    manifest = Manifest.model_construct(step=7, identity=opened(**GOOD).identity(0), model_commit=None)
     stored = resume.Stored(tmp_path / "step-7", manifest)
     monkeypatch.setattr(RunDirectory(tmp_path).checkpoints.__class__, "whole", lambda _: [stored])
     broken = GOOD | {"rewards": rewards("marks:no")}
@@ -213,3 +213,9 @@ def test_a_broken_torch_comes_with_all_that_needs_no_torch_and_after_the_rewards
 def test_each_mistyped_engine_argument_has_its_line():
     rollout = {"engine": "vllm", "engineArgs": {"max_num_seq": 4, "enforce_eagre": True, "seed": 1}}
     assert_lines(refused(**GOOD, rollout=rollout).problems, "mean max_num_seqs?", "mean enforce_eager?")
+
+
+def test_a_metric_or_a_step_that_the_algorithm_would_never_have_is_refused():
+    changes = {"algorithm": {"name": "ppo", "critic": {"warmUpSteps": 4}}, "training": {"steps": 4}}
+    ended = refused(**GOOD | changes, checkpoints={"best": {"metric": "keptShare"}})
+    assert_lines(ended.problems, "leaves the policy no step", "this run has no such metric")

@@ -17,6 +17,7 @@ from kubectl_nrl import safetensors_files, torch_files
 from kubectl_nrl.torch_files import Chunk, Weight
 from nrl_api import places
 from nrl_api.errors import UserError
+from nrl_trainer.backends.protocol import Contents
 from tests.plugin.stored_runs import StandIn, contents, shelve
 from tests.trainer.batches import groups, samples
 
@@ -29,7 +30,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     trainer = world.trainer(model(name), 2, backend, layout)
     trainer.learn(samples(groups()))
     (written := tmp_path / "written").mkdir()
-    trainer.save(written)
+    trainer.save(written, Contents(updates=1))
     files, expected = contents(written), trainer.whole()
     corners = [chunk.corner for weight in torch_files.weights(files[".metadata"]) for chunk in weight.chunks]
     assert {axis for corner in corners for axis, at in enumerate(corner) if at} == axes

@@ -132,7 +132,7 @@ def test_a_pairs_prompt_is_given_or_implied(file, row, tokenizer, lead):
 def test_rewards_get_every_column_and_the_answer_as_text(file):
     rows = [{"Problem": "a", "solution": "long", "Final_Answer": answer} for answer in (18, "18", 1e-7, "007", [1])]
     prompts = data_sets(eval=[{"path": str(write_rows(file, rows))}], path=file).eval_prompts["test"].take(0, 5)
-    assert [prompt.columns["answer"] for prompt in prompts] == ["18", "18", "0.0000001", "007", [1]]
+    assert [prompt.columns["answer"] for prompt in prompts] == ["18", "18", "1e-07", "007", [1]]
     named = {"Problem": "a", "problem": "a", "solution": "long", "Final_Answer": "18", "final_answer": "18"}
     assert prompts[0].columns == prompts[1].columns == named | {"answer": "18"}
 
@@ -156,7 +156,7 @@ def test_verls_layout(file, saved):
     [
         ({"answer": "1"}, None, "question must be text"),
         ({"question": " "}, None, "question must be text"),
-        ({"question": 5}, None, "question must be text"),
+        ({"question": {"a": 5}}, None, "question must be text"),
         ({"question": "\ud800"}, None, "surrogates"),
         ({"question": [assistant("2")]}, None, "only the assistant's"),
         ({"question": [{"role": "usr", "content": "a"}]}, None, "message 1 of question has the role 'usr'"),
@@ -205,7 +205,7 @@ def test_our_own_arguments_cannot_be_overridden(name):
 def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_path):
     sets = [
         {"name": "a", "path": str(tmp_path / "absent.jsonl")},
-        {"name": "b", "path": str(write_rows(file, [*ROWS, {"question": 5}])), "columns": {"answer": "anser"}},
+        {"name": "b", "path": str(write_rows(file, [*ROWS, {"question": {"a": 5}}])), "columns": {"answer": "anser"}},
         {"name": "c", "path": str(file), "columns": {"prompt": "questoin"}},
     ]
     findings = Findings()

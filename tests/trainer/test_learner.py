@@ -223,6 +223,16 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, bac
     assert steps(trainer, batches[2:], names, position).equal(undisturbed)
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
     assert trainer.each(_bytes_on_the_device) == [{"moments": 0, "critic": 0}] * 2
+    assert trainer.each(_who_is_on_the_device_in_a_save, contents) == [[["policy"], ["critic"]]] * 2
+
+
+def _who_is_on_the_device_in_a_save(rank, contents):
+    def there(model):
+        return any(each.untyped_storage().nbytes() for each in model.backend.memory().weights)
+
+    return [
+        [name for name, model in rank.trainee._models.items() if there(model)] for _ in rank.trainee.state(contents)
+    ]
 
 
 def _bytes_on_the_device(rank):

@@ -63,7 +63,7 @@ def test_gradients_are_pefts(world, model, name, ranks, layout, targets):
         naive.load(model(name)), LoraConfig(r=3, lora_alpha=5, target_modules=targets or "all-linear")
     )
     assert not set_peft_model_state_dict(plain, trainer.whole()).unexpected_keys
-    tallies, loss = trainer.backward(samples(groups())), naive.loss(plain, groups(), TEMPERATURE, 0.0, cap=2.0)
+    tallies, loss = trainer.backward(samples(groups())), naive.loss(plain, groups(), TEMPERATURE)
     loss.backward()
     expected = {key.replace(".default", ""): each.grad for key, each in plain.named_parameters() if each.requires_grad}
     assert sum(each.loss for each in tallies) == pytest.approx(loss.item(), abs=1e-6)

@@ -1,6 +1,7 @@
 """The arithmetic is held against the tensors of our real backends. What a GPU adds to them has not been measured."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -125,3 +126,11 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
     trainer = world.trainer(path, 2, backend, layout, model={"dtype": dtype})
     least = footprint.trainer(trainer.spec, Shape.of(skeleton(AutoConfig.from_pretrained(path)), 128)).least
     assert least <= max(trainer.each(held)) < 1.06 * least
+
+
+def test_a_critic_counts_by_its_own_size():
+    small = replace(SHAPE, dense=SHAPE.dense[:2], experts=SHAPE.experts[:2], outer=0)
+    policy = {"model": {"lora": {}}} | on(1)
+    alone = footprint.trainer(spec(**policy), SHAPE).least
+    with_critic = footprint.trainer(spec(**policy, algorithm={"name": "ppo"}), replace(SHAPE, critic=small)).least
+    assert with_critic == alone + 16 * small.parameters

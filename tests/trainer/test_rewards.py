@@ -95,7 +95,10 @@ def levels(*values):
         (r"$\boxed{2\sqrt{2}}$", r"So it is $\boxed{\sqrt{8}}$.", 1),
         ("It is 7", 7, 1),
         ("It is 0.00001", 1e-5, 1),
+        ("It is 0.00001", "1e-05", 1),
         ("It is 0", 0, 1),
+        ("It is 4", ["3", 4], 1),
+        ("It is 5", ["3", 4], 0),
         ("no idea", "7", 0),
         ("", "7", 0),
         (r"$\boxed{\frac{1}{}$", "7", 0),
@@ -320,3 +323,8 @@ def test_a_reward_comes_from_the_frozen_copy_and_runs_in_the_working_folder(tmp_
     frozen = scorer("mine:f", frozen=Frozen(project=copy, workdir=tmp_path / "marking"))
     (tmp_path / "marking/bonus").write_text("4")
     assert score(frozen, *levels(1))[0].rewards == [3, 4]
+
+
+def test_groups_that_errors_have_left_too_small_are_named_as_the_cause():
+    with pytest.raises(PassingError, match="no prompt with 2 replies to compare"):
+        score(scorer("length"), group("a"), group("b"), at_least=2)

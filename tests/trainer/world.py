@@ -18,9 +18,9 @@ from nrl_api.presets import OFFLINE
 from nrl_operator.manifests.merge import merge
 from nrl_trainer import placement, workers
 from nrl_trainer.actors import Rank, Replica
-from nrl_trainer.algorithms.lessons import Limit
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.calls import gather
+from nrl_trainer.experience import Limit
 from nrl_trainer.learner import Learner
 from nrl_trainer.policy import Policy
 from nrl_trainer.pretrained import Pretrained

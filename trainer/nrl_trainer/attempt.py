@@ -82,8 +82,7 @@ def _evaluate(run: Run) -> Ended:
     """What an earlier attempt has measured stays."""
     spec, directory = run.spec, run.directory
     if not (spec.evaluation.run and run.learner):
-        origin = next(resume.origins(directory, spec), None)
-        if not run.journal.evaluation(step := origin.stored.step if origin else 0):
+        if not run.journal.evaluation(step := run.origin.stored.step if run.origin else 0):
             run.evaluate(step)
     else:
         for stored in reversed(resume.whole_of(spec.evaluation.run, "spec.evaluation.run")):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import metrics
+from nrl_trainer import buffers, metrics
 from nrl_trainer.checks import Inputs
 from nrl_trainer.experience import Example, Group
 from nrl_trainer.explorer import Explorer
@@ -62,7 +62,8 @@ class Batches:
             found["keptShare"] = len(kept) / len(drawn)
             if len(kept) < size:
                 log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(kept), rounds)
-        return Batch(position.cursor + rounds * size, (kept or drawn)[:size], self._expert(position), found)
+        chosen = (kept or drawn)[:size]
+        return Batch(position.cursor + rounds * size, chosen, self._expert(position, chosen), found)
 
     def _draw(self, cursor: int, step: int, clock: Stopwatch) -> list[Group]:
         if self.explorer and (prompts := self.inputs.data.prompts):
@@ -72,11 +73,12 @@ class Batches:
             while (groups := self.inputs.buffer.take(cursor, self.spec.training.batch_size)) is None:
                 self.while_starved()
                 time.sleep(_POLL_SECONDS)
-            return groups
+        buffers.require_comparable(groups, self.spec.algorithm)
+        return groups
 
-    def _expert(self, position: Position) -> list[Example]:
+    def _expert(self, position: Position, groups: list[Group]) -> list[Example]:
         expert, rows = self.spec.algorithm.expert, self.inputs.data.expert
         if not expert or not rows:
             return []
-        replies = self.spec.training.batch_size * self.spec.algorithm.group_size
+        replies = sum(len(group.episodes) for group in groups)
         return rows.take(position.expert_cursor, max(1, round(replies * expert.share / (1 - expert.share))))

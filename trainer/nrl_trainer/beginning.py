@@ -18,7 +18,6 @@ from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import RunRecord
 from nrl_trainer import resume, workers
-from nrl_trainer.algorithms.lessons import Limit
 from nrl_trainer.backends.protocol import Contents
 from nrl_trainer.checks import Inputs
 from nrl_trainer.explorer import Explorer
@@ -87,7 +86,7 @@ def begin(
     if policy and spec.learns:
         saved = None if borrowed else position.step
         saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, saved)
-    run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver)
+    run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver, origin)
     if saver:
         with using(directory):
             run.write_model_files(directory.model_files)
@@ -144,9 +143,7 @@ def _explorer(
 def _learner(spec: TrainingSpec, inputs: Inputs, policy: Policy) -> Learner:
     if spec.algorithm.functions:
         _send_by_value(inputs.project)
-    whole = bool(spec.workflow) or not spec.algorithm.is_online
-    limit = Limit(inputs.model.max_length if whole else spec.rollout.max_new_tokens, whole)
-    return Learner(spec, inputs.parts, policy, limit, inputs.steps)
+    return Learner(spec, inputs.parts, policy, inputs.limit, inputs.steps)
 
 
 def _send_by_value(project: Path) -> None:

@@ -23,6 +23,7 @@ from nrl_trainer import buffers, monitors, resume, user_code, workflows
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.buffers import Buffer
 from nrl_trainer.data.sets import DataSets
+from nrl_trainer.experience import Limit
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight import storage
 from nrl_trainer.preflight.data import DataParts
@@ -99,10 +100,11 @@ class Inputs:
                 critic.require_the_tokens_of(model)
             rewards.check_models(doing, weights=False)
         if image.has(TORCH) and spec.cluster.gpus:
-            model.estimate_memory(local=local)
+            model.estimate_memory(critic, local=local)
         data = tables.render(model.tokenizer, model.context)
         buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
         steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
+        check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
         rows = data.fingerprint if data else None
         check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps))
         findings.conclude()
@@ -124,7 +126,14 @@ class Inputs:
         found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
         valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
         fingerprints = found | ({"modelCommit": commit} if commit else {})
+        fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
+        resume.require_same_work(directory, spec, fingerprints)
         return cls(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints)
+
+    @property
+    def limit(self) -> Limit:
+        whole = bool(self.spec.workflow) or not self.spec.algorithm.is_online
+        return Limit(self.model.max_length if whole else self.spec.rollout.max_new_tokens, whole)
 
     def identity(self, cursor: int) -> Json:
         """Asked for afresh, since the buffer may come to be only after the run has begun."""
@@ -154,6 +163,8 @@ def _buffer(
         buffer.check(model.model.vocabulary, writing=spec.mode != "learn")
         if spec.mode == "learn" and not buffer.exists():
             log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
+        elif spec.mode == "learn":
+            buffers.require_comparable(buffer.take(0, 1) or (), spec.algorithm)
     return buffer
 
 
@@ -169,6 +180,12 @@ def _steps(spec: TrainingSpec, data: DataSets | None, buffer: Buffer | None) -> 
     if spec.mode == "learn" and buffer and (count := buffer.size()) is None:
         raise UserError("spec.training.epochs: the buffer's size is known only once its writer has ended; give steps")
     return warm_up + math.ceil(round(training.epochs * count / training.batch_size, 9)) if count else None
+
+
+def _require_learning(spec: TrainingSpec, steps: int | None) -> None:
+    idle = spec.algorithm.critic.warm_up_steps
+    if spec.learns and steps and idle >= steps - (spec.warm_up.steps if spec.warm_up else 0):
+        raise UserError(f"spec.algorithm.critic.warmUpSteps: {idle} leaves the policy no step; ask for more steps")
 
 
 def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:

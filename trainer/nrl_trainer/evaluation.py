@@ -1,7 +1,10 @@
 """Measures the weights on the held-out sets."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 from nrl_api.data import EvalSet
@@ -15,6 +18,12 @@ from nrl_trainer.stopwatch import Stopwatch
 from nrl_trainer.watch import Watch
 
 _AT_ONCE = 1024  # Replies or rows. Between two such parts the run can stop, and memory stays bounded.
+
+
+def even_parts(count: int, most: int) -> Iterator[tuple[int, int]]:
+    """A small last part would fail the run on one bad row, since errors are tolerated as a share of each."""
+    parts = math.ceil(count / most)
+    return pairwise(count * at // parts for at in range(parts + 1))
 
 
 @dataclass
@@ -40,8 +49,8 @@ class Evaluator:
         """Each evaluation has the same seeds, so that less of a change is luck."""
         assert self.explorer
         rows, samples, groups = self.data.eval_prompts[held_out.name], held_out.samples or 1, []
-        for start in range(0, len(rows), size := max(1, _AT_ONCE // samples)):
-            prompts, seed = rows.take(start, min(size, len(rows) - start)), (self.spec.training.seed, "eval", start)
+        for start, end in even_parts(len(rows), max(1, _AT_ONCE // samples)):
+            prompts, seed = rows.take(start, end - start), (self.spec.training.seed, "eval", start)
             groups += self.explorer.measure(Order(prompts, samples, seed, held_out.temperature), step, clock)
         bar = 1 if held_out.pass_reward is None else held_out.pass_reward
         counts = [(len(group.rewards), sum(reward >= bar for reward in group.rewards)) for group in groups]

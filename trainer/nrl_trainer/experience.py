@@ -49,9 +49,21 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """On an episode's length: of the reply, or in a workflow of the `whole` conversation."""
+
+    tokens: int
+    whole: bool = False
+
+    def length(self, episode: Episode) -> int:
+        return max(map(len, episode.samples)) if self.whole else episode.own_count
+
+
+@dataclass(frozen=True)
 class Group:
     prompt: Prompt
     episodes: list[Episode]
+    limit: Limit | None = None  # In a buffer, that of the run which sampled it.
 
     @property
     def rewards(self) -> list[float]:

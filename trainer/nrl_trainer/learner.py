@@ -8,10 +8,10 @@ from statistics import fmean
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import metrics
 from nrl_trainer.algorithms import aggregation, lessons, schedule
-from nrl_trainer.algorithms.lessons import Limit, Unit
+from nrl_trainer.algorithms.lessons import Unit
 from nrl_trainer.algorithms.objectives import Imitation, Lesson, Preference, Reinforcement, Valuation
 from nrl_trainer.algorithms.parts import Part, Parts
-from nrl_trainer.experience import Example, Group
+from nrl_trainer.experience import Example, Group, Limit
 from nrl_trainer.policy import Policy, Update
 from nrl_trainer.position import Position
 from nrl_trainer.samples import derive_seed
@@ -33,14 +33,15 @@ class Learner:
         warm_up, training = self.spec.warm_up, self.spec.training
         before = warm_up.steps if warm_up else 0
         step = position.step + 1 - before
-        rate = schedule.learning_rate(training, step, self.steps - before)
+        idle = self.spec.algorithm.critic.warm_up_steps  # The policy's schedule begins with its first update.
+        rate = schedule.learning_rate(training, step - idle, self.steps - before - idle)
         if warm_up and step <= 0:
             rate = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
             update = self.policy.learn(self._weighed(self._units(examples), _TOKEN_MEAN), Imitation(), rate)
         elif not groups:
             update = self.study(examples, rate)
         else:
-            return self._reinforce(groups, examples, position, step, rate)
+            return replace(self, limit=groups[0].limit or self.limit)._reinforce(groups, examples, position, step, rate)
         position.updates += 1
         return _summary([update], rate)
 

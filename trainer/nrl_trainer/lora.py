@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from torch import nn
-
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.experiment import Lora
 
@@ -13,6 +11,7 @@ _FIELD = "spec.model.lora.targets"
 
 def adaptable(model: Any) -> dict[str, Any]:
     """The language model's linear layers, by name. A subclass, such as a router, computes something else."""
+    from torch import nn
     from transformers.pytorch_utils import Conv1D
 
     inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
@@ -43,6 +42,7 @@ def require_targets(lora: Lora, model: Any) -> None:
 def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str | None = None) -> Any:
     """It names each layer in full. By a short name, PEFT would also take experts and the vision tower."""
     from peft import LoraConfig
+    from torch import nn
 
     layers = adaptable(model)
     names = chosen(lora, layers)

@@ -14,10 +14,7 @@ from nrl_trainer.experience import Group
 _ALWAYS = ("loss", "gradNorm", "learningRate", "rows", *stopwatch.METRICS)
 _OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
 _OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "replyTokens", "cutOffShare")
-_ONLINE = (
-    *(*_OF_GROUPS, "staleness", "keptShare", "entropy", "logprobGap", "cappedShare", "clipShare", "kl"),
-    *("overlongPenalty", "expertLoss", "value", "valueLoss", "valueGradNorm"),
-)
+_ONLINE = (*_OF_GROUPS, "entropy", "logprobGap", "cappedShare", "clipShare")
 _SAMPLES_KEPT = 4
 
 
@@ -63,10 +60,22 @@ def samples(groups: Sequence[Group], spec: TrainingSpec) -> list[Json]:
     return found
 
 
+def _of_the_parts(spec: TrainingSpec) -> list[str]:
+    algorithm = spec.algorithm
+    optional = {
+        "staleness": spec.mode == "train",
+        "keptShare": algorithm.sampling != "all",
+        "kl": algorithm.kl.coefficient,
+        "overlongPenalty": algorithm.overlong_penalty.share,
+        "expertLoss": algorithm.expert,
+    } | dict.fromkeys(("value", "valueLoss", "valueGradNorm"), algorithm.has_critic)
+    return [*_ONLINE, *(name for name, there in optional.items() if there)]
+
+
 def require_known(metric: str, spec: TrainingSpec) -> None:
     """A reward's parts may have any name, since a function can return its own."""
     online, offline = spec.algorithm.is_online, _OFFLINE.get(spec.algorithm.name, ())
-    known = [*_ALWAYS, *(_ONLINE if online else offline)]
+    known = [*_ALWAYS, *(_of_the_parts(spec) if online else offline)]
     known += [f"source/{each.name}/{'reward' if online else 'loss'}" for each in spec.data.mixture or ()]
     scored = [""]
     for each in spec.data.eval or ():
@@ -74,4 +83,4 @@ def require_known(metric: str, spec: TrainingSpec) -> None:
         known += [f"eval/{each.name}/{name}" for name in names]
         scored.append(f"eval/{each.name}/")
     if metric not in known and not (online and metric.startswith(tuple(f"{each}reward/" for each in scored))):
-        raise UserError(f"spec.checkpoints.best.metric: no such metric; {suggestion(metric, known)}")
+        raise UserError(f"spec.checkpoints.best.metric: this run has no such metric; {suggestion(metric, known)}")

@@ -99,8 +99,15 @@ def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
 
 def _shrink_the_replies(spec: TrainingSpec, document: Json) -> None:
     algorithm = document["algorithm"]
-    for holder in (document, *(source for source in document["data"].get("mixture", ()) if "rewards" in source)):
-        holder["rewards"] = [*holder.get("rewards", [])[:15], {"name": f"{__name__}:noise"}]
+    data, noisy = document["data"], {"name": f"{__name__}:noise"}
+    holders = [document, *data.get("mixture", ()), *data.get("eval", ())]
+    for holder in (each for each in holders if "rewards" in each or (each is document and spec.workflow)):
+        # A miniature's verdicts would hold no score.
+        holder["rewards"] = [*[each for each in holder.get("rewards", ()) if each["name"] != "judge"][:15], noisy]
+    for each in document.get("auxiliaryModels", ()):
+        log.warning("The miniature stands in for the auxiliary model %s, and no judge is asked", each["name"])
+        each |= {"model": document["model"]["name"], "engine": "transformers", "dtype": "float32", "maxNewTokens": 8}
+        each |= {"tensorParallel": 1} | dict.fromkeys(("revision", "engineArgs", "templateArgs"))
     algorithm["groupSize"], algorithm["updates"]["miniBatches"] = 4, min(2, spec.algorithm.updates.mini_batches)
     if spec.algorithm.has_critic:
         algorithm["critic"] |= {"model": None, "revision": None, "warmUpSteps": 0}

@@ -11,11 +11,27 @@ from nrl_api.checkpoints import Stored
 from nrl_api.conditions import leaves
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
+from nrl_api.secret_names import recordable
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Beginning, RunRecord
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
 _MODEL, _MODEL_FILES, _LORA = "spec.model", "the files of spec.model", "spec.model.lora"
+_SAID = {
+    "fingerprints.model": _MODEL_FILES,
+    "fingerprints.data": "the rows of spec.data",
+    "fingerprints.evalData": "the rows of spec.data.eval",
+    "fingerprints.code": "the code of a reward or a workflow",
+}
+_SOURCES = (_MODEL, "spec.resumeFrom", "spec.data", "fingerprints.model")
+_MUST_STAY = {
+    "generate": (*_SOURCES, "fingerprints.data"),
+    "evaluate": (
+        *(*_SOURCES, "fingerprints.evalData", "fingerprints.code", "spec.evaluation.run", "spec.algorithm"),
+        *("spec.rewards", "spec.auxiliaryModels", "spec.workflow", "spec.training.seed"),
+        *("spec.rollout.temperature", "spec.rollout.maxNewTokens", "spec.rollout.stop"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,15 @@ def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[Origin]:
     """The best first. `resumeFrom` is not looked at while the run has a checkpoint of its own."""
     yield from map(Origin, directory.checkpoints.whole())
     if source := spec.resume_from:
-        yield Origin(_foreign(source.path), foreign=True, weights_only=source.state == "weights" or not spec.learns)
+        # A run without checkpoints keeps to the one that its results came from, while the other run goes on saving.
+        record = None if spec.learns else _with_results(directory)
+        path = (record and record.history and record.history[-1].source) or source.path
+        yield Origin(_foreign(path), foreign=True, weights_only=source.state == "weights" or not spec.learns)
+
+
+def _with_results(directory: RunDirectory) -> RunRecord | None:
+    record = directory.record()
+    return record if record and (directory.metrics() or directory.evaluations()) else None
 
 
 def whole_of(location: str, field: str) -> list[Stored]:
@@ -95,6 +119,23 @@ def require_fit(origin: Origin, now: Json, steps: int | None) -> None:
         raise UserError(f"{' and '.join(changed)} changed since {folder} was trained; {way_out}")
     if steps is not None:
         require_steps(steps, origin.step)
+
+
+def require_same_work(directory: RunDirectory, spec: TrainingSpec, fingerprints: dict[str, str]) -> None:
+    """For the modes that have no checkpoint to say what their results came from."""
+    if not (record := directory.record()) or (spec.learns and record.spec.get("mode") == spec.mode):
+        return
+    names = ("spec.mode", *_MUST_STAY.get(spec.mode, ()))
+    then = leaves({"spec": record.spec, "fingerprints": record.fingerprints})
+    now = leaves({"spec": recordable(spec.document()), "fingerprints": fingerprints})
+    # A fingerprint is empty while the weights have not been fetched.
+    differing = [key for key in then | now if then.get(key) != now.get(key) and "" not in (then.get(key), now.get(key))]
+    changed = [_SAID.get(name, name) for name in names if any(f"{key}.".startswith(f"{name}.") for key in differing)]
+    if changed and _with_results(directory):
+        raise UserError(
+            f"{' and '.join(changed)} changed since the results in {directory.path} were made; "
+            "change it back to resume, or use a new run directory"
+        )
 
 
 def require_steps(steps: int, done: int) -> None:

@@ -1,7 +1,7 @@
 """One attempt's parts, and the verbs that the loop applies to them."""
 
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from nrl_api import places
@@ -17,6 +17,7 @@ from nrl_trainer.journal import Journal
 from nrl_trainer.learner import Learner
 from nrl_trainer.position import Position
 from nrl_trainer.report import Report
+from nrl_trainer.resume import Origin
 from nrl_trainer.saving import Saver
 from nrl_trainer.stopwatch import Stopwatch
 from nrl_trainer.watch import Watch
@@ -34,6 +35,7 @@ class Run:
     explorer: Explorer | None  # Without it, the run has no engines.
     learner: Learner | None  # No ranks.
     saver: Saver | None  # Weights that do not change.
+    origin: Origin | None  # What the ranks have loaded.
     busy: bool = False  # From when the ranks begin until the step is recorded. Stays true after a failure.
 
     def __post_init__(self) -> None:
@@ -55,7 +57,7 @@ class Run:
     def keep(self, batch: Batch, clock: Stopwatch) -> None:
         if self.inputs.buffer and self.spec.mode != "learn" and batch.groups:
             with clock.phase("buffer"):
-                self.inputs.buffer.put(self.step + 1, batch.groups)
+                self.inputs.buffer.put(self.step + 1, [replace(each, limit=self.inputs.limit) for each in batch.groups])
 
     def learn(self, batch: Batch, clock: Stopwatch) -> dict[str, float]:
         if not (self.learner and self.spec.learns):

@@ -276,7 +276,7 @@ spec:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: Of later tokens' rewards, for ppo and reinforce++.
+                    description: Of later tokens' rewards, for `batch-normalized` and `gae`.
                   gaeLambda:
                     type: number
                     maximum: 1
@@ -356,6 +356,10 @@ spec:
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .maxRounds
+                - rule: '!((has(self.discount)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                    "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .discount
                 - rule: '!((has(self.overlongPenalty)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
@@ -376,9 +380,6 @@ spec:
                     "cispo", "rloo", "reinforce++", "ppo", "sft"]))'
                   message: is only for grpo, dapo, gspo, dr-grpo, cispo, rloo, reinforce++, ppo or sft
                   fieldPath: .aggregation
-                - rule: '!((has(self.discount)) && !(has(self.name) && self.name in ["ppo", "reinforce++"]))'
-                  message: is only for ppo or reinforce++
-                  fieldPath: .discount
                 - rule: '!((has(self.gaeLambda)) && !(has(self.name) && self.name in ["ppo"]))'
                   message: is only for ppo
                   fieldPath: .gaeLambda
@@ -391,6 +392,27 @@ spec:
                 - rule: '!((has(self.labelSmoothing)) && !(has(self.name) && self.name in ["dpo"]))'
                   message: is only for dpo
                   fieldPath: .labelSmoothing
+                - rule: '!((has(self.clip)) && ((has(self.loss) && self.loss in ["reinforce"]) || (!(has(self.loss)) && (has(self.name)
+                    && self.name in ["rloo"]))))'
+                  message: the loss reinforce has no ratio to clip
+                  fieldPath: .clip
+                - rule: '!((has(self.maxRounds)) && ((has(self.sampling) && self.sampling in ["all"]) || (!(has(self.sampling))
+                    && (has(self.name) && self.name in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo"]))))'
+                  message: needs a sampling that leaves groups out
+                  fieldPath: .maxRounds
+                - rule: '!((has(self.discount)) && ((has(self.advantage) && self.advantage in ["group-normalized", "group-centered",
+                    "leave-one-out"]) || (!(has(self.advantage)) && (has(self.name) && self.name in ["grpo", "dapo", "gspo",
+                    "dr-grpo", "cispo", "rloo"]))))'
+                  message: needs an advantage for each token, such as batch-normalized or gae
+                  fieldPath: .discount
+                - rule: '!((((has(self.kl) && has(self.kl.estimator)) || (has(self.kl) && has(self.kl.inReward))) && !(has(self.kl)
+                    && has(self.kl.coefficient))) && !(has(self.name) && self.name in ["ppo", "reinforce++"]))'
+                  message: needs a coefficient, which is 0 in this preset
+                  fieldPath: .kl
+                - rule: '!(((has(self.overlongPenalty) && has(self.overlongPenalty.factor)) && !(has(self.overlongPenalty)
+                    && has(self.overlongPenalty.share))) && (has(self.name) && self.name != "dapo"))'
+                  message: needs a share, which is 0 in this preset
+                  fieldPath: .overlongPenalty
                 - rule: '!((has(self.loss) && self.loss in ["clipped", "sequence-clipped", "cispo", "reinforce"]) && (has(self.name)
                     && self.name in ["sft", "dpo"]))'
                   message: is only for an RL algorithm
@@ -2390,14 +2412,13 @@ spec:
                         maxLength: 512
                         pattern: ^\S+$
                         default: reward
-                        description: A name in `metrics.jsonl`. Its value at the saved step counts.
+                        description: A step's or an evaluation's metric. Its value at the saved step counts.
                       mode:
                         enum:
                         - max
                         - min
                         type: string
-                        default: max
-                        description: Whether more or less is better.
+                        description: 'Whether more or less is better. Unset: `min` for a loss, and otherwise `max`.'
                     description: Also keeps the best checkpoint by a metric.
                   background:
                     type: boolean
@@ -2922,10 +2943,6 @@ spec:
                 != "all"))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.sampling
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.maxRounds) && self.algorithm.maxRounds
-                != 8))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.maxRounds
             - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.share)
                 && self.algorithm.overlongPenalty.share != 0.0))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
@@ -3088,6 +3105,13 @@ spec:
                 && self.data.eval.all(item, has(item.rewards))))'
               message: required for data.eval, unless a workflow or each set gives its own
               fieldPath: .rewards
+            - rule: '!((((has(self.rewards)) && !((has(self.mode) && self.mode in ["train", "generate"]) && !(has(self.data)
+                && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))))) && !((has(self.data) && has(self.data.eval))
+                && !(has(self.data) && has(self.data.eval) && self.data.eval.all(item, has(item.rewards))))) && ((has(self.data)
+                && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))) || (has(self.data) && has(self.data.eval)
+                && self.data.eval.all(item, has(item.rewards)))))'
+              message: would score nothing, since each set has its own in their place; add them to those lists
+              fieldPath: .rewards
             - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rewards)))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rewards
@@ -3198,6 +3222,58 @@ spec:
                 && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.data) && has(self.data.replyPrefix)))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .data.replyPrefix
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.engine)
+                && self.rollout.engine != "vllm"))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.engine
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.maxNewTokens)
+                && self.rollout.maxNewTokens != 512))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.maxNewTokens
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.temperature)
+                && self.rollout.temperature != 1.0))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.temperature
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.maxStaleness)
+                && self.rollout.maxStaleness != 0))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.maxStaleness
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.tensorParallel)
+                && self.rollout.tensorParallel != 1))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.tensorParallel
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
+                && has(self.rollout.weightSync.method) && self.rollout.weightSync.method != "auto"))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.weightSync.method
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
+                && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps != 1))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.weightSync.everySteps
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
+                && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize != "256Mi"))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.weightSync.bucketSize
+            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
+                && has(self.rollout.weightSync.timeoutSeconds) && self.rollout.weightSync.timeoutSeconds != 600))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.weightSync.timeoutSeconds
+            - rule: '!((has(self.mode) && self.mode in ["learn"]) && (has(self.algorithm) && has(self.algorithm.groupSize)))'
+              message: the buffer's writer chose it; remove it
+              fieldPath: .algorithm.groupSize
+            - rule: '!(((has(self.mode) && self.mode in ["evaluate"]) && (has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["dpo"])) && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run))))'
+              message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
+              fieldPath: .mode
             - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.warmUp)))'
               message: needs the mode train or learn
               fieldPath: .warmUp

@@ -13,23 +13,12 @@ from nrl_api.algorithm import Algorithm
 from nrl_trainer.algorithms import advantages, sampling
 from nrl_trainer.algorithms.objectives import Lesson
 from nrl_trainer.algorithms.parts import Part, Parts
-from nrl_trainer.experience import Episode, Group
+from nrl_trainer.experience import Episode, Group, Limit
 from nrl_trainer.samples import Sample
 
 Which = Literal["policy", "reference", "critic"]
 Reader = Callable[[Sequence[Sample], Which], list[list[float]]]
 Unit = tuple[Lesson, ...]  # An episode's, a demonstration's or a pair's.
-
-
-@dataclass(frozen=True)
-class Limit:
-    """On an episode's length: of the reply, or in a workflow of the `whole` conversation."""
-
-    tokens: int
-    whole: bool = False
-
-    def length(self, episode: Episode) -> int:
-        return max(map(len, episode.samples)) if self.whole else episode.own_count
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from nrl_api.algorithm import Algorithm
 from nrl_trainer.algorithms import lessons
 from nrl_trainer.algorithms.objectives import Imitation, Lesson, Objective, Preference, Reinforcement
 from nrl_trainer.algorithms.parts import Parts
-from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.experience import Episode, Group, Limit, Prompt
 from nrl_trainer.samples import Reply, Sample
 
 
@@ -26,7 +26,7 @@ def try_out(algorithm: Algorithm, parts: Parts) -> None:
         groups = [Group(Prompt("a made-up row", "a", [0], {}), episodes)] * 2
         parts.sampling(rewards=groups[0].rewards, completions=[each.text for each in episodes])
         course = lessons.course(
-            groups, algorithm, parts, lessons.Limit(100), lambda asked, _: [each.reply.logprobs for each in asked]
+            groups, algorithm, parts, Limit(100), lambda asked, _: [each.reply.logprobs for each in asked]
         )
         taught = lessons.weighed(course.policy, parts.aggregation, 4)
         objective = Reinforcement(algorithm, parts.loss, parts.kl, None)

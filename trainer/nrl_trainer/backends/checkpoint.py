@@ -4,6 +4,7 @@ Each rank writes and reads only its own pieces, and the files know nothing of th
 """
 
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
@@ -57,9 +58,12 @@ class Writer:
     def begin(self, folder: Path, contents: Contents, commit: Commit, *, copy: bool) -> None:
         """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
         started = time.monotonic()
-        own = {index: piece for index, piece in _pieces(self._trainee, contents).items() if not piece.duplicate}
+        own: _Pieces = {}
+        copy = copy or self._trainee.takes_turns
+        for pieces in self._trainee.state(contents):
+            kept = (each for each in pieces if not each.duplicate)
+            own |= _indexed(replace(each, tensor=each.tensor.to("cpu", copy=True)) if copy else each for each in kept)
         if copy:
-            own = {index: replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for index, piece in own.items()}
             self._trainee.settle()
         self._writing = self._thread.submit(self._write, own, folder, commit, started)
 
@@ -89,14 +93,14 @@ class Writer:
 
 @torch.no_grad()
 def load(trainee: Trainee, folder: Path, contents: Contents) -> None:
-    reader = FileSystemReader(".")
-    reader.fs = Files(folder)
-    try:
-        planner = _Loading(_pieces(trainee, contents))
-        state_dict_loader.load({}, storage_reader=reader, planner=planner)
-    except CheckpointException as failure:  # It is no Exception, and would end the process.
-        raise _first(failure) from None
-    trainee.adopt(contents)
+    for pieces in trainee.state(contents, adopt=True):
+        reader = FileSystemReader(".")
+        reader.fs = Files(folder)
+        try:
+            state_dict_loader.load({}, storage_reader=reader, planner=_Loading(_indexed(pieces)))
+        except CheckpointException as failure:  # It is no Exception, and would end the process.
+            raise _first(failure) from None
+    trainee.settle()
 
 
 def _first(failure: CheckpointException) -> BaseException:
@@ -104,8 +108,8 @@ def _first(failure: CheckpointException) -> BaseException:
     return error
 
 
-def _pieces(trainee: Trainee, contents: Contents) -> _Pieces:
-    return {MetadataIndex(each.name, each.corner): each for each in trainee.state(contents)}
+def _indexed(pieces: Iterable[Piece]) -> _Pieces:
+    return {MetadataIndex(each.name, each.corner): each for each in pieces}
 
 
 def _chunk(piece: Piece) -> ChunkStorageMetadata:

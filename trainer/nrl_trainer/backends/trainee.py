@@ -82,26 +82,32 @@ class Trainee:
             self.become_the_reference()
         self.settle()
 
-    def state(self, contents: Contents) -> list[Piece]:
-        """Under their names in a checkpoint. They stay valid until `settle`."""
+    @property
+    def takes_turns(self) -> bool:
+        """The device has room for only one model's state."""
+        return self._offload and "critic" in self._models
+
+    def state(self, contents: Contents, *, adopt: bool = False) -> Iterator[list[Piece]]:
+        """Of one model after the other, under the names in a checkpoint. With `adopt`, the caller writes to them.
+
+        They stay valid until `settle`, or if the models take turns, until the next are asked for.
+        """
         found = [replace(each, name=f"reference/{each.name}") for each in self._reference if contents.reference]
         for prefix, model, updates in self._saved(contents):
-            model.body.restore()
+            self._bring(model)
             model.moments.restore()
             parts: tuple[Part, ...] = ("weight",) if updates is None else ("weight", *adam.MOMENTS)
             for optimizer in model.backend.optimizers if updates is not None else ():
                 adam.allocate(optimizer)
             for part in parts:
                 found += [replace(each, name=f"{prefix}{part}/{each.name}") for each in model.backend.pieces(part)]
-        return found
-
-    def adopt(self, contents: Contents) -> None:
-        """Call after writing to the state."""
-        for _, model, updates in self._saved(contents):
-            model.backend.adopt_weights()
-            for optimizer in model.backend.optimizers:
-                adam.set_steps(optimizer, updates or 0)
-        self.settle()
+            yield found
+            found = []
+            if adopt:
+                model.backend.adopt_weights()
+                for optimizer in model.backend.optimizers:
+                    adam.set_steps(optimizer, updates or 0)
+        self._bring(self._models["policy"])
 
     def settle(self) -> None:
         """With `offload`, only the policy's weights stay on the device."""
@@ -127,13 +133,17 @@ class Trainee:
         if contents.critic_updates is not None:
             yield "critic/", self._models["critic"], contents.critic_updates
 
+    def _bring(self, model: _Model) -> None:
+        for other in self._models.values():
+            if self._offload and other is not model:
+                other.park(weights=True)
+        model.body.restore()
+
     @contextmanager
     def _using(self, which: Which) -> Iterator[_Model]:
         policy, model = self._models["policy"], self._models["critic" if which == "critic" else "policy"]
         self.settle()
-        if self._offload and model is not policy:
-            policy.park(weights=True)
-        model.body.restore()
+        self._bring(model)
         own = _on_the_host(self.policy.pieces()) if which == "reference" else None
         if own is not None:
             self._wear(self._reference)

@@ -1,16 +1,27 @@
 """Keeps the groups of each step, for another run to learn from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nrl_api import places
+from nrl_api.algorithm import Algorithm
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.buffers.buffer import Buffer, Writer
 from nrl_trainer.buffers.files import Files
 from nrl_trainer.buffers.store import Store
+from nrl_trainer.experience import Group
 
 __all__ = ["Buffer", "open"]
+
+
+def require_comparable(groups: Sequence[Group], algorithm: Algorithm) -> None:
+    if any(len(group.episodes) < algorithm.smallest_group for group in groups):
+        raise UserError(
+            f"spec.algorithm: the advantage {algorithm.advantage} compares a prompt's replies, but the buffer has only "
+            "one to each; use reinforce++ or ppo, or generate with a groupSize of 2 or more"
+        )
 
 
 def open(spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None) -> Buffer | None:

@@ -56,7 +56,7 @@ class Buffer:
         self.where = store.where
         self._store, self._writer = store, writer
         self._vocabulary: str | None = None
-        self._id: str | None = None
+        self._seen: Header | None = None
         self._lap: int | None = None  # The size at which this reader began again.
 
     @_patient
@@ -146,7 +146,9 @@ class Buffer:
     @_patient
     def identity(self, cursor: int = 0) -> str | None:
         """Of the groups before `cursor`. Past the end they depend on where the end is, which a writer may move."""
-        if not (header := self._header()):
+        # Without asking the store, if possible: a reader must be able to save while that is away.
+        enough = self._seen and (self._lap or cursor <= self._seen.size)
+        if not (header := self._seen if enough else self._header()):
             return None
         size = self._lap or header.size
         return f"{header.id}, repeated after {size} groups" if cursor > size else header.id
@@ -167,14 +169,14 @@ class Buffer:
 
     def _header(self) -> Header | None:
         header = self._store.header()
-        if self._id and (not header or header.id != self._id):
+        if self._seen and (not header or header.id != self._seen.id):
             raise UserError(f"spec.buffer: {self.where} was removed or replaced during the run; launch a new run")
         if header and self._vocabulary not in (None, header.vocabulary):
             raise UserError(
                 f"spec.buffer: {self.where} holds the tokens of another tokenizer; "
                 f"name a model with that of the run {header.writer_name}, or another buffer"
             )
-        self._id = header.id if header else None
+        self._seen = header
         return header
 
     def _ours(self) -> Header:

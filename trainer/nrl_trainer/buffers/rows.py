@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from nrl_api.base import Json
-from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.experience import Episode, Group, Limit, Prompt
 from nrl_trainer.samples import Images, Reply, Sample
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")  # PostgreSQL takes no NUL, and UTF-8 has no surrogates.
@@ -58,7 +58,12 @@ def encode(group: Group) -> str:
         return vars(each) | {"samples": list(map(sample, each.samples)), "messages": _plain(each.messages)}
 
     row = {"content": _plain(prompt.content), "columns": _plain(prompt.columns), "images": numbers(prompt.images)}
-    document = {"prompt": vars(prompt) | row, "episodes": list(map(episode, group.episodes)), "images": list(images)}
+    document: Json = {
+        "prompt": vars(prompt) | row,
+        "episodes": list(map(episode, group.episodes)),
+        "images": list(images),
+    }
+    document["limit"] = group.limit and vars(group.limit)
     return json.dumps(document, separators=(",", ":"), default=_plain)
 
 
@@ -75,7 +80,7 @@ def decode(data: str) -> Group:
 
     prompt = Prompt(**with_images(document["prompt"]))
     episodes = [Episode(**each | {"samples": tuple(map(sample, each["samples"]))}) for each in document["episodes"]]
-    return Group(prompt, episodes)
+    return Group(prompt, episodes, document["limit"] and Limit(**document["limit"]))
 
 
 def _plain(value: Any) -> Any:

@@ -34,6 +34,7 @@ class DataSets:
     eval_prompts: dict[str, Rows[Prompt]]  # By their names.
     eval_examples: dict[str, Rows[Example]]
     fingerprint: str  # Of all sets but those of `eval`.
+    eval_fingerprint: str
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,6 @@ class DataParts:
         held_out = {each.name: kept[f"eval[{at}]"] for at, each in enumerate(data.eval or ())}
         online = self._spec.algorithm.is_online
         learned = [field for field, source in data.sets.items() if not isinstance(source, EvalSet)]
-        digest = hashlib.sha256(repr([(field, self.tables[field].fingerprint) for field in learned]).encode())
         return DataSets(
             chat=chat,
             prompts=main if online else None,
@@ -69,8 +68,12 @@ class DataParts:
             expert=kept.get("expert"),
             eval_prompts=held_out if online else {},
             eval_examples={} if online else held_out,
-            fingerprint=digest.hexdigest(),
+            fingerprint=self._fingerprint(learned),
+            eval_fingerprint=self._fingerprint([field for field in data.sets if field not in learned]),
         )
+
+    def _fingerprint(self, fields: list[str]) -> str:
+        return hashlib.sha256(repr([(field, self.tables[field].fingerprint) for field in fields]).encode()).hexdigest()
 
     def encoder(self, field: str, chat: Chat, context: int | None) -> Encoder:
         layout = self._layouts[field]

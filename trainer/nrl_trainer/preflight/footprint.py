@@ -29,6 +29,7 @@ class Shape:
     units: int  # Of the MLP, or of all experts that a token goes to.
     length: int  # Of the longest sample.
     linears: dict[str, int]  # The inputs and the outputs together, of each layer that LoRA can adapt.
+    critic: "Shape | None" = None  # If it is another model.
 
     @classmethod
     def of(cls, model: Any, length: int) -> "Shape":
@@ -69,15 +70,19 @@ class Need:
 
 
 def trainer(spec: TrainingSpec, shape: Shape) -> Need:
-    adapters, offload, whole = _adapters(spec, shape), spec.training.offload, shape.parameters
-    full = _megatron(spec, shape) if spec.training.backend == "megatron" else _fsdp(spec, shape)
-    state, passing = _lora(spec, shape) if adapters else full
-    # A critic is taken to be of the policy's size. Offloaded, the two take turns, as do Adam's moments and activations.
-    if spec.algorithm.has_critic:
-        state, passing, adapters = full[0] + (0 if offload else state), full[1], 0
-    passing += _activations(spec, shape)
-    moments = 8 * (adapters or whole) / spec.cluster.trainer.ranks if offload else 0
-    return Need(state, state + max(0, passing - moments) + _OVERHEAD)
+    """Offloaded, a policy and a critic take turns, as do Adam's moments and the activations."""
+    offload, models = spec.training.offload, [(shape, _adapters(spec, shape))]
+    models += [(shape.critic or shape, 0)] if spec.algorithm.has_critic else []
+    states, extras = [], []
+    for each, adapters in models:
+        state, passing = (_lora if adapters else _megatron if spec.training.backend == "megatron" else _fsdp)(
+            spec, each
+        )
+        moments = 8 * (adapters or each.parameters) / spec.cluster.trainer.ranks if offload else 0
+        states.append(state)
+        extras.append(max(0, passing + _activations(spec, each) - moments))
+    least = max(states) if offload else sum(states)
+    return Need(least, least + max(extras) + _OVERHEAD)
 
 
 def engine(spec: TrainingSpec, shape: Shape) -> Need:
@@ -148,10 +153,9 @@ def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
 def _activations(spec: TrainingSpec, shape: Shape) -> float:
     """Stages save nothing here: the first has as many passes under way as there are stages."""
     training, layout = spec.training, spec.training.parallelism
-    samples = math.ceil(
-        training.batch_size * (2 if spec.algorithm.name == "dpo" else spec.algorithm.samples_a_row) / spec.data_ranks
-    )
-    pack = min(max(training.max_tokens_per_device * layout.context, shape.length), samples * shape.length)
+    together = 2 if spec.algorithm.name == "dpo" else 1  # A pair is never split.
+    samples = together * math.ceil(training.batch_size * spec.algorithm.samples_a_row / spec.data_ranks)
+    pack = min(max(training.max_tokens_per_device * layout.context, together * shape.length), samples * shape.length)
     layer = 8 * shape.hidden + 2 * shape.queries + 2 * shape.key_heads * shape.head + 4 * shape.units
     kept = len(shape.dense) * shape.hidden + layer if training.recompute_activations else len(shape.dense) * layer
     return _width(spec) * kept * pack / (layout.context * layout.tensor)

@@ -1,6 +1,7 @@
 """Reads as much of a model as can be read, and checks each part by itself."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -78,14 +79,17 @@ class ModelParts:
         self._check(lambda: self._check_weights(pretrained.fetch(self._spec.model, commit, weights=True)))
         self._findings.conclude()
 
-    def estimate_memory(self, *, local: bool) -> None:
+    def estimate_memory(self, critic: "ModelParts | None", *, local: bool) -> None:
         cluster, check = self._spec.cluster, self._findings.check
         here = check("spec.cluster", lambda: gpus.of_this_machine(cluster)) if local else None
         sizes = {role: here if local else gpus.of_pods(pods) for role, pods in cluster.workers.items()}
-        if self._splits:
-            check(
-                "the estimate of GPU memory", lambda: memory.require_fit(self._spec, self._config, self._shape(), sizes)
-            )
+
+        def estimate() -> None:
+            shape = replace(self._shape(), critic=critic._shape() if critic else None)
+            memory.require_fit(self._spec, self._config, shape, sizes)
+
+        if self._splits and (not critic or critic._splits):
+            check("the estimate of GPU memory", estimate)
 
     def _check(self, run: Callable[[], T]) -> T | None:
         def under_its_own_name() -> T:

@@ -98,5 +98,5 @@ class RewardParts:
 def _require_answers(name: str, table: Table, column: str) -> None:
     key = "answer" if "answer" in table.columns else column
     for index, row in enumerate(islice(table.rows, _ROWS_READ)):
-        if row.get(key) in (None, ""):
+        if row.get(key) in (None, "", []):
             raise UserError(f"{table.locate(index)}: the reward {name} needs an answer, and this row has none")

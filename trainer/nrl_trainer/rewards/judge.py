@@ -15,7 +15,7 @@ from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, 
 _PLACE = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")  # A name in doubled braces stands for itself in single ones.
 _OURS = ("reply", "transcript", "prompt")
 # A number with the scale that may follow it, as in "7/10", which is then no number of its own.
-_SCORE = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?|\.\d+)(?:[ *]{0,4}(?:/|out of)[ *]{0,4}(\d+))?", re.IGNORECASE)
+_SCORE = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?|\.\d+)(?:[ *]{0,4}(?:/|(?:out )?of)[ *]{0,4}(\d+))?", re.IGNORECASE)
 _MAX_SCORE = 10
 
 
@@ -23,6 +23,8 @@ class Judge:
     def __init__(self, reward: Reward, field: str, model: str) -> None:
         self.model, self._template, self._most = model, reward.prompt or "", reward.max_score or _MAX_SCORE
         self._pattern = Pattern(reward, field) if reward.pattern else None
+        # A verdict may repeat the scale after its score.
+        self._range = re.compile(rf"(?<![\w.])[01] ?(?:to|and|[-\u2013]) ?{re.escape(f'{self._most:g}')}(?!\.?\d)")
         self._names = [name for _, name in _PLACE.findall(self._template) if name.isidentifier()]
         if not {"reply", "transcript"} & set(self._names):
             raise UserError(f"{field}: its prompt would not show the reply; put {{reply}} in it")
@@ -65,7 +67,7 @@ class Judge:
         # A number in the middle of its reasoning is not its score.
         if verdict.cut_off and ("<think>" in text or not (self._pattern or _SCORE.fullmatch(text.strip()))):
             raise ValueError(f"the verdict was cut off at {shown}; raise the maxNewTokens of {self.model}")
-        found = (self._pattern.last(text) or "") if self._pattern else text
+        found = (self._pattern.last(text) or "") if self._pattern else self._range.sub(" ", text)
         number, scale = (_SCORE.findall(found) or [("", "")])[-1]
         if not number or not 0 <= float(number) <= self._most or (scale and float(scale) != self._most):
             raise ValueError(f"the verdict has no score from 0 to {self._most:g}: {shown}")

@@ -1,5 +1,6 @@
 """The reward `math`: 1 when math-verify finds the reply's answer equal to the row's."""
 
+import re
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
 
+_WITH_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+
 
 def is_right(text: str, answer: object, seconds: int) -> bool:
     try:
-        return _equal(_expected(_as_text(answer)), text, seconds)
+        answers = answer if isinstance(answer, list) else [answer]
+        return any(_equal(_expected(_as_text(each)), text, seconds) for each in answers)
     except TimeoutException as error:  # A BaseException, which would end the run where it should count as an error.
         raise TimeoutError("math-verify ran out of time") from error
 
@@ -24,7 +28,9 @@ def _equal(expected: Any, text: str, seconds: int) -> bool:
 
 
 def _as_text(answer: object) -> str:
-    return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
+    """math-verify would take the e of 1e-05 for Euler's number."""
+    text = str(answer).strip()
+    return format(Decimal(text), "f") if _WITH_EXPONENT.fullmatch(text) else text
 
 
 @lru_cache(maxsize=4096)

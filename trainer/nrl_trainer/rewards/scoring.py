@@ -45,6 +45,8 @@ class Scorer:
                 scored.append(replace(group, episodes=episodes))
         rows = [(group.prompt.where, each) for at, group in wanted.items() for each in marks[at]]
         _report(rows, sum(len(group.episodes) for group in scored))
+        if not scored:
+            raise PassingError(f"errors have left no prompt with {at_least} replies to compare; the log has them")
         return scored
 
     def _marks(self, groups: dict[int, Group], seed: int) -> dict[int, list[_Marks]]:

@@ -1,0 +1,21 @@
+"""Knows a secret by what it is called, since people do put them in plain values."""
+
+import re
+from typing import Any
+
+NAME = (
+    r"(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie"
+    r"|(?:[-_.]|api|access|secret|private)key)"
+)
+SECRET_NAME = re.compile(rf"(?i){NAME}$")
+_HIDDEN = "(not recorded)"
+
+
+def recordable(node: Any, key: str = "") -> Any:
+    """A spec for others to read: without the values of variables, or of arguments such as `api_key`."""
+    if isinstance(node, dict):
+        hidden = {"value": _HIDDEN} if key == "env" and "value" in node else {}
+        return {name: recordable(value, name) for name, value in node.items()} | hidden
+    if isinstance(node, list):
+        return [recordable(each, key) for each in node]
+    return _HIDDEN if isinstance(node, str) and SECRET_NAME.search(key) else node
