@@ -44,8 +44,8 @@ def manifest(name="demo", **changes):
     return {"apiVersion": "nrl.dev/v1alpha1", "kind": "RLRun", "metadata": {"name": name}, "spec": merge(SPEC, changes)}
 
 
-def spec(**changes):
-    document = merge(SPEC, changes)
+def spec(base=None, /, **changes):
+    document = merge(merge(SPEC, base or {}), changes)
     return kind_of(document).model_validate(document)
 
 

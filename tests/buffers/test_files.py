@@ -19,7 +19,7 @@ from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_trainer import buffers
 from nrl_trainer.buffers import files, rows
-from nrl_trainer.experience import Episode, Group
+from nrl_trainer.experience import Episode, Group, Limit
 from nrl_trainer.samples import Reply, Sample
 from tests.buffers.places import WORDS, group, groups
 from tests.support import spec
@@ -39,14 +39,14 @@ FORMAT_1 = """{
     }],
     "text": "a", "messages": null, "reward": 1.0, "parts": {}
   }],
-  "images": ["UE5H"]
+  "images": ["UE5H"], "limit": {"tokens": 9, "whole": false}
 }"""
 
 
 def test_the_format_is_the_documented_one():
     """A new field of these classes changes what is stored, which needs a new version and its words in the manual."""
     episode = Episode((Sample([7], Reply([1], [-0.5]), (b"PNG",)),), "a", reward=1.0)
-    written = Group(replace(group(7).prompt, images=(b"PNG",)), [episode])
+    written = Group(replace(group(7).prompt, images=(b"PNG",)), [episode], Limit(9))
     assert json.loads(rows.encode(written)) == json.loads(FORMAT_1)
     assert rows.decode(FORMAT_1) == written
 

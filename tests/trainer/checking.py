@@ -6,7 +6,6 @@ import pytest
 
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
-from nrl_operator.manifests.merge import merge
 from nrl_trainer import diagnosis
 from nrl_trainer.checks import Inputs
 from nrl_trainer.frozen import Frozen
@@ -22,7 +21,7 @@ PLAIN = {
 def opened(directory=None, frozen=None, *, uid="u1", weights=True, **changes):
     with tempfile.TemporaryDirectory() as empty:
         where, frozen = RunDirectory(directory or empty), frozen or Frozen()
-        return Inputs.open(spec(**merge(PLAIN, changes)), where, frozen, print, name="demo", uid=uid, weights=weights)
+        return Inputs.open(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, weights=weights)
 
 
 def refused(*arguments, **changes):

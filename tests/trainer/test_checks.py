@@ -83,7 +83,7 @@ def test_every_mistake_has_its_line_and_its_fix(tmp_path):
 def test_the_parts_of_a_model_are_checked_one_by_one(folder):
     for file in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         (folder / "model" / file).unlink()
-    write_rows(folder / "sums.jsonl", [{"question": "a", "answer": "1"}, {"question": {"a": 5}, "answer": "1"}])
+    write_rows(folder / "sums.jsonl", [{"question": "a", "answer": "1"}, {"question": [5], "answer": "1"}])
     changes = {
         "training": {"parallelism": {"context": 3}},
         "cluster": {"trainer": {"replicas": 3}},

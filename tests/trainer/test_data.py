@@ -156,7 +156,7 @@ def test_verls_layout(file, saved):
     [
         ({"answer": "1"}, None, "question must be text"),
         ({"question": " "}, None, "question must be text"),
-        ({"question": {"a": 5}}, None, "question must be text"),
+        ({"question": [5]}, None, "question must be text"),
         ({"question": "\ud800"}, None, "surrogates"),
         ({"question": [assistant("2")]}, None, "only the assistant's"),
         ({"question": [{"role": "usr", "content": "a"}]}, None, "message 1 of question has the role 'usr'"),
@@ -205,7 +205,7 @@ def test_our_own_arguments_cannot_be_overridden(name):
 def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_path):
     sets = [
         {"name": "a", "path": str(tmp_path / "absent.jsonl")},
-        {"name": "b", "path": str(write_rows(file, [*ROWS, {"question": {"a": 5}}])), "columns": {"answer": "anser"}},
+        {"name": "b", "path": str(write_rows(file, [*ROWS, {"question": [5]}])), "columns": {"answer": "anser"}},
         {"name": "c", "path": str(file), "columns": {"prompt": "questoin"}},
     ]
     findings = Findings()

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nrl_api.causes import PassingError
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Episode
 from nrl_trainer.frozen import Frozen
@@ -243,6 +244,9 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
         if 2 * sum(map(len, sound)) < sum(len(some) for some in texts if len(some) >= at_least):
             with pytest.raises(UserError, match="ZeroDivisionError"):
                 score(ours, *groups, at_least=at_least)
+        elif not sound:
+            with pytest.raises(PassingError, match=f"no prompt with {at_least} replies to compare"):
+                score(ours, *groups, at_least=at_least)
         else:
             found = [each.rewards for each in score(ours, *groups, at_least=at_least)]
             assert found == [[1 / (len(text) - 1) for text in some] for some in sound]
@@ -323,8 +327,3 @@ def test_a_reward_comes_from_the_frozen_copy_and_runs_in_the_working_folder(tmp_
     frozen = scorer("mine:f", frozen=Frozen(project=copy, workdir=tmp_path / "marking"))
     (tmp_path / "marking/bonus").write_text("4")
     assert score(frozen, *levels(1))[0].rewards == [3, 4]
-
-
-def test_groups_that_errors_have_left_too_small_are_named_as_the_cause():
-    with pytest.raises(PassingError, match="no prompt with 2 replies to compare"):
-        score(scorer("length"), group("a"), group("b"), at_least=2)

@@ -102,9 +102,8 @@ class World:
             "rollout": {"temperature": TEMPERATURE, "maxNewTokens": 12, "weightSync": {"bucketSize": "0.125Mi"}},
             "cluster": {"trainer": pods(ranks)},
         }
-        if (changes.get("algorithm") or {}).get("name") in OFFLINE:
-            base |= {"rollout": None, "rewards": None}
-        found = spec(**merge(base, changes))
+        offline = {"rollout": None, "rewards": None} if changes.get("algorithm", {}).get("name") in OFFLINE else {}
+        found = spec(**merge(base, changes) | offline)
         return Trainer(self.ranks(ranks), found, Pretrained(str(path), None, STOPS, 128, found.model))
 
 
