@@ -187,10 +187,10 @@ def test_pods_ask_autoscalers_to_leave_them_unless_the_user_says_otherwise():
 @pytest.mark.parametrize(
     ("own", "seconds"),
     [
-        ({"key": "pool", "operator": "Exists"}, 10),
-        ({"operator": "Exists"}, 10),
+        ({"key": "pool", "operator": "Exists"}, 20),
+        ({"operator": "Exists"}, 20),
         ({"key": DEAD_NODE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 120}, 120),
-        ({"key": DEAD_NODE, "operator": "Exists", "effect": "NoSchedule"}, 10),
+        ({"key": DEAD_NODE, "operator": "Exists", "effect": "NoSchedule"}, 20),
     ],
 )
 def test_a_pod_leaves_a_dead_node_soon_unless_the_user_names_the_taint(place, own, seconds):

@@ -8,7 +8,8 @@ from nrl_operator.manifests.merge import merge
 KEEP_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 # And not `not-ready`, which a spot node also is while it shuts down and its pods save.
 _DEAD_NODE = "node.kubernetes.io/unreachable"
-_DEAD_NODE_SECONDS = 10  # Instead of Kubernetes' 300.
+# Instead of Kubernetes' 300. After an outage of the API server, a healthy node can take 15 s to be rid of the taint.
+_DEAD_NODE_SECONDS = 20
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
