@@ -26,11 +26,11 @@ def reward(completions, **_):
 
 
 def _run():
-    return next(each for each in gc.get_objects() if type(each).__name__ == "Run" and hasattr(each, "policy"))
+    return next(each for each in gc.get_objects() if type(each).__name__ == "Run" and hasattr(each, "learner"))
 
 
 def _in_last_rank(act):
-    _run().policy.ranks[-1].__ray_call__.remote(act)
+    _run().learner.policy.ranks[-1].__ray_call__.remote(act)
 
 
 def _instead_of_backward(act):
@@ -113,7 +113,7 @@ def endless_generation():
     def slow_down(replica):
         replica._background.engine.advance = lambda: time.sleep(0.1) or {}
 
-    for replica in _run().engines.rollouts.replicas:
+    for replica in _run().explorer.engines.rollouts.replicas:
         replica.__ray_call__.remote(slow_down)
 
 
@@ -121,11 +121,11 @@ def kill_engine_in_a_sync():
     def arm(replica):
         replica._background.engine.update = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
-    _run().engines.rollouts.replicas[-1].__ray_call__.remote(arm)
+    _run().explorer.engines.rollouts.replicas[-1].__ray_call__.remote(arm)
 
 
 def kill_engine_while_it_generates():
     def arm(replica):
         replica._background.engine.advance = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
-    _run().engines.rollouts.replicas[0].__ray_call__.remote(arm)
+    _run().explorer.engines.rollouts.replicas[0].__ray_call__.remote(arm)

@@ -79,7 +79,8 @@ def test_learn_takes_the_steps_in_order_and_then_begins_again(apart):
 def test_the_first_learned_step_is_that_of_an_ordinary_run(apart, ordinary):
     learned, usual = apart[1].metrics()[0], ordinary[0].metrics()[0]
     assert usual["gradNorm"] > 0
-    assert (learned["loss"], learned["gradNorm"]) == (usual["loss"], usual["gradNorm"])
+    # The reader weighs each token by the trainer's probability over the engine's, which is 1 but for rounding.
+    assert [learned["loss"], learned["gradNorm"]] == pytest.approx([usual["loss"], usual["gradNorm"]], rel=1e-5)
 
 
 def test_training_keeps_its_replies_in_postgres_and_the_password_nowhere(folder, ordinary):

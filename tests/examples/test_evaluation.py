@@ -6,13 +6,14 @@ from tests.examples.launching import VOWELS, copy, launch
 
 pytestmark = pytest.mark.slow
 GREEDY = "eval/greedy/reward"
+WARM = "data.eval[0].temperature=1"  # Or the tiny model would have the same result from step 2 on.
 
 
 @pytest.fixture(scope="module")
 def trained(project, tmp_path_factory):
     file = copy("evaluation.yaml", project, tmp_path_factory.mktemp("project"))
     schedule = ("training.steps=7", "training.learningRate=0.003", "evaluation.everySteps=2", "checkpoints.keep=2")
-    more = ("data.eval[1].passReward=0.25", "checkpoints.best.mode=min")
+    more = (WARM, "data.eval[1].passReward=0.25", "checkpoints.best.mode=min")
     return launch(file, tmp_path_factory.mktemp("run"), *VOWELS, *schedule, *more)
 
 
@@ -39,10 +40,11 @@ def test_evaluating_changes_nothing_of_the_training(project, trained, tmp_path):
 def test_evaluating_later_gives_the_same_for_each_checkpoint_and_for_the_model(project, trained, tmp_path):
     file = copy("evaluate.yaml", project, tmp_path / "project")
     during = {row["step"]: row[GREEDY] for row in trained.evaluations()}
-    later = launch(file, tmp_path / "each", *VOWELS, f"evaluation.run={trained.path}")
+    later = launch(file, tmp_path / "each", *VOWELS, WARM, f"evaluation.run={trained.path}")
     steps = sorted(each.step for each in trained.checkpoints.whole())
     assert [(row["step"], row[GREEDY]) for row in later.evaluations()] == [(step, during[step]) for step in steps]
+    assert len({during[step] for step in steps}) == 3
     assert (later.metrics(), later.checkpoints.whole()) == ([], [])
 
-    (alone,) = launch(file, tmp_path / "alone", *VOWELS, "evaluation=null").evaluations()
+    (alone,) = launch(file, tmp_path / "alone", *VOWELS, WARM, "evaluation=null").evaluations()
     assert alone[GREEDY] == during[0] != during[7]

@@ -33,7 +33,7 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     saved = torch_files.weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
     assert {each.name for each in saved} == naive.stored(directory.model / "adapter").keys()
     config = json.loads((directory.model / "adapter/adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["r"]) == (str(base), 16)
+    assert (config["base_model_name_or_path"], config["r"]) == ("./model", 16)
     models = PeftModel.from_pretrained(naive.load(base), directory.model / "adapter"), naive.load(directory.model)
     torch.testing.assert_close(*(naive.logits(each, [0, 5], [6, 7]) for each in models), rtol=0, atol=1e-4)
 

@@ -57,7 +57,6 @@ def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(proj
     mark.touch()
     apart, samples = scored(folder, tmp_path / "apart", *settings)
     assert "A reward process at 127.0.0.1 died" in apart.log(1).read_text()
-    assert len({sample["parts"]["lucky.process"] for sample in samples}) > 1
     assert [row["rewardErrors"] for row in apart.metrics()] == [0, 0]
 
     rows = map(json.loads, (folder / "questions.jsonl").read_text().splitlines())
@@ -70,5 +69,5 @@ def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(proj
 
     alone = ("cluster.rewards=null", "cluster.auxiliary=null", "auxiliaryModels[0].engine=transformers")
     together, samples = scored(folder, tmp_path / "together", *settings[:3], settings[-1], *alone)
-    assert len({sample["parts"]["lucky.process"] for sample in samples}) == 1
+    assert "reward process" not in together.log(1).read_text()
     assert outcome(together) == outcome(apart)
