@@ -25,6 +25,9 @@ PREFLIGHT = "preflight"
 DASHBOARD_PORT = 8265
 REPORTER_PORT = 8790
 GPU = "nvidia.com/gpu"
+# A dead node resets no connection, and by Ray's defaults a worker would cling to its head for four minutes.
+# Waiting gains nothing: a head gives up on a worker that it has not reached for half a minute.
+_LEAVING_A_DEAD_HEAD = {"RAY_grpc_client_keepalive_timeout_ms": "30000", "RAY_gcs_rpc_server_reconnect_timeout_s": "30"}
 POD_SECURITY = {
     "runAsNonRoot": True,
     "runAsUser": 1000,
@@ -124,7 +127,8 @@ class Templates:
         return template
 
     def _common(self, resources: Json) -> Json:
-        variables = TRAINER_ENVIRONMENT | {"HF_HOME": f"{STORAGE_PATH}/cache/huggingface", "RAY_AUTH_MODE": "token"}
+        variables = TRAINER_ENVIRONMENT | _LEAVING_A_DEAD_HEAD
+        variables |= {"HF_HOME": f"{STORAGE_PATH}/cache/huggingface", "RAY_AUTH_MODE": "token"}
         ray = {
             "name": RAY,
             "image": self.spec.image or (self.site.cuda_image if self.spec.cluster.gpus else self.site.cpu_image),
