@@ -43,7 +43,7 @@ def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(victim)
     assert status["checkpoints"][0]["step"] == len(run.directory.metrics())
     assert "in break_reward" in run.nrl("status", run.name).partition("The exception of attempt 3")[2]
     run.wait_until_pods_are_gone()
-    assert f"--set resumeFrom.path={status['checkpoints'][0]['path']}" in run.nrl("resume", run.name, code=1)
+    assert f"--from {run.name}" in run.nrl("resume", run.name, code=1)
 
 
 def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
