@@ -44,6 +44,10 @@ spec:
       type: string
       jsonPath: .spec.project
       priority: 1
+    - name: Queue
+      type: string
+      jsonPath: .status.queue
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -1924,19 +1928,6 @@ spec:
                   head:
                     type: object
                     properties:
-                      cpu:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
-                        maxLength: 32
-                        minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
-                      memory:
-                        type: string
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
-                        maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
                         maxLength: 32
@@ -1994,24 +1985,24 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
                     description: The pod of Ray's head and the loop. No GPUs.
                     default: {}
                   trainer:
                     type: object
                     properties:
-                      cpu:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
-                        maxLength: 32
-                        minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
-                      memory:
-                        type: string
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
-                        maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
                         maxLength: 32
@@ -2069,6 +2060,19 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2087,6 +2091,14 @@ spec:
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                         description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                      resourceClaims:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        maxItems: 8
+                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2101,19 +2113,6 @@ spec:
                   rollout:
                     type: object
                     properties:
-                      cpu:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
-                        maxLength: 32
-                        minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
-                      memory:
-                        type: string
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
-                        maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
                         maxLength: 32
@@ -2171,6 +2170,19 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2189,6 +2201,14 @@ spec:
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                         description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                      resourceClaims:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        maxItems: 8
+                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2200,19 +2220,6 @@ spec:
                   rewards:
                     type: object
                     properties:
-                      cpu:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
-                        maxLength: 32
-                        minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
-                      memory:
-                        type: string
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
-                        maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
                         maxLength: 32
@@ -2270,6 +2277,19 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2280,19 +2300,6 @@ spec:
                   auxiliary:
                     type: object
                     properties:
-                      cpu:
-                        x-kubernetes-int-or-string: true
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
-                        maxLength: 32
-                        minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
-                      memory:
-                        type: string
-                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
-                        maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
                       nodeSelector:
                         type: object
                         maxLength: 32
@@ -2350,6 +2357,19 @@ spec:
                             description: Any fields of a pod's spec.
                             x-kubernetes-preserve-unknown-fields: true
                         description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                      cpu:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                        maxLength: 32
+                        minimum: 1
+                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
+                          1 without GPUs, and 250m for the head.'
+                      memory:
+                        type: string
+                        pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                        maxLength: 32
+                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
+                          GPUs, and 2Gi for the head, with no limit.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2368,6 +2388,14 @@ spec:
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                         description: Use only nodes whose `nvidia.com/gpu.product` label has this value.
+                      resourceClaims:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        maxItems: 8
+                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2376,6 +2404,33 @@ spec:
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
                     description: The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does.
+                  topology:
+                    type: object
+                    properties:
+                      key:
+                        type: string
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        description: 'The node label that names a rack or an NVLink domain. Unset: the profile''s.'
+                      segment:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        description: 'Each run of so many trainer pods, in the order of their ranks, stays in one. Unset:
+                          all trainer, rollout and auxiliary pods do.'
+                    description: Keeps workers close to each other.
+                  computeDomain:
+                    type: boolean
+                    description: Joins the pods with GPUs in a ComputeDomain, for NVLink between nodes.
+                x-kubernetes-validations:
+                - rule: '!has(self.topology) || !has(self.topology.segment) || self.trainer.replicas % self.topology.segment
+                    == 0'
+                  message: must divide the trainer's replicas
+                  fieldPath: .topology.segment
+                - rule: '!has(self.computeDomain) || !self.computeDomain || self.trainer.gpus > 0 || (has(self.rollout) &&
+                    self.rollout.gpus > 0) || (has(self.auxiliary) && self.auxiliary.gpus > 0)'
+                  message: needs pods with GPUs
+                  fieldPath: .computeDomain
                 description: The hardware.
                 default:
                   head: {}
@@ -2465,7 +2520,7 @@ spec:
                 - rule: '!has(self.secretName) || has(self.uri)'
                   message: needs uri
                   fieldPath: .secretName
-                description: Where the run directory is. A cluster run needs it.
+                description: 'Where the run directory is. Unset: the profile''s.'
               resumeFrom:
                 type: object
                 properties:
@@ -2521,7 +2576,15 @@ spec:
                     maximum: 31622400
                     minimum: 1
                     default: 3600
-                    description: 'From an attempt''s start until it trains: the preflight, scheduling, images and loading.'
+                    description: 'From an attempt''s start until it trains: the preflight, scheduling, images and loading.
+                      The time in a queue does not count.'
+                  gangSeconds:
+                    type: integer
+                    maximum: 31622400
+                    minimum: 5
+                    default: 600
+                    description: A run with only some of its pods on nodes gives them back after this long, or up to half
+                      as long again, and then tries anew.
                   stallSeconds:
                     type: integer
                     maximum: 31622400
@@ -2533,10 +2596,11 @@ spec:
                     type: integer
                     maximum: 31622400
                     minimum: 1
-                    description: For all attempts together, without the time spent stopped. Then the run saves, and fails.
+                    description: For all attempts together, except while stopped or queued. Then the run saves, and fails.
                 description: How long things may take.
                 default:
                   startSeconds: 3600
+                  gangSeconds: 600
                   stallSeconds: 1800
               ttlSecondsAfterFinished:
                 type: integer
@@ -2769,6 +2833,222 @@ spec:
                 maxLength: 512
                 pattern: ^\S+$
                 description: 'The trainer''s image. Unset: the chart''s, CUDA or CPU as the run needs.'
+              profile:
+                type: string
+                maxLength: 53
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                description: 'The site''s RLProfile. Unset: `default`, if it exists.'
+              queue:
+                type: string
+                minLength: 1
+                maxLength: 63
+                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                description: 'Kueue''s LocalQueue, or a queue of Volcano, KAI or YuniKorn. Unset: the profile''s.'
+              priority:
+                type: string
+                minLength: 1
+                maxLength: 63
+                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                description: 'A WorkloadPriorityClass in a queue of Kueue, and otherwise a PriorityClass. Unset: the profile''s.'
+              services:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    nodeSelector:
+                      type: object
+                      maxLength: 32
+                      description: Labels that the node must have.
+                      additionalProperties:
+                        type: string
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                    tolerations:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          key:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: The taint's key. Unset, with `Exists`, it matches all.
+                          operator:
+                            enum:
+                            - Equal
+                            - Exists
+                            type: string
+                            description: How to match. Unset means `Equal`.
+                          value:
+                            type: string
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                            description: The taint's value, for `Equal`.
+                          effect:
+                            enum:
+                            - NoSchedule
+                            - PreferNoSchedule
+                            - NoExecute
+                            type: string
+                            description: The effect to tolerate. Unset means all.
+                          tolerationSeconds:
+                            type: integer
+                            description: How long to stay under a `NoExecute` taint.
+                        x-kubernetes-validations:
+                        - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                            : has(self.key)'
+                          message: 'give a key, or operator: Exists; and with Exists, give no value'
+                      maxItems: 32
+                      description: Taints to tolerate.
+                    podTemplate:
+                      type: object
+                      properties:
+                        metadata:
+                          type: object
+                          description: Labels and annotations for the pods.
+                          x-kubernetes-preserve-unknown-fields: true
+                        spec:
+                          type: object
+                          description: Any fields of a pod's spec.
+                          x-kubernetes-preserve-unknown-fields: true
+                      description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                    name:
+                      type: string
+                      maxLength: 20
+                      pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                      description: The run finds `sandbox` at the address in `NRL_SANDBOX_URL`.
+                    image:
+                      type: string
+                      maxLength: 512
+                      pattern: ^\S+$
+                      description: Its image, which must run as a user other than root.
+                    command:
+                      type: array
+                      items:
+                        type: string
+                        maxLength: 32768
+                        pattern: ^[^\x00]*$
+                      minItems: 1
+                      maxItems: 64
+                      description: 'With no shell. Unset: the image''s.'
+                    port:
+                      type: integer
+                      maximum: 65535
+                      minimum: 1
+                      description: Where it listens.
+                    readyPath:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^/[^:]+$
+                      description: 'It is ready once this answers over HTTP. Unset: once the port is open.'
+                    replicas:
+                      type: integer
+                      maximum: 64
+                      minimum: 1
+                      default: 1
+                      description: Pods behind that address.
+                    cpu:
+                      x-kubernetes-int-or-string: true
+                      pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
+                      maxLength: 32
+                      minimum: 1
+                      description: 'Cores requested for each pod. Unset: 250m.'
+                    memory:
+                      type: string
+                      pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                      maxLength: 32
+                      default: 1Gi
+                      description: Memory requested for each pod, and its limit.
+                    env:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                            description: The variable's name.
+                          value:
+                            type: string
+                            maxLength: 32768
+                            description: Its value.
+                          valueFrom:
+                            type: object
+                            properties:
+                              secretKeyRef:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                    description: Its name, in the run's namespace.
+                                  optional:
+                                    type: boolean
+                                    description: Start even if it is missing.
+                                  key:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: The key to read.
+                                required:
+                                - name
+                                - key
+                                description: A key of a Secret.
+                              configMapKeyRef:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                    description: Its name, in the run's namespace.
+                                  optional:
+                                    type: boolean
+                                    description: Start even if it is missing.
+                                  key:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: The key to read.
+                                required:
+                                - name
+                                - key
+                                description: A key of a ConfigMap.
+                              fieldRef:
+                                type: object
+                                properties:
+                                  fieldPath:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 1024
+                                    description: A field of the pod, such as `spec.nodeName`.
+                                required:
+                                - fieldPath
+                                description: A field of the pod.
+                            x-kubernetes-validations:
+                            - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
+                                given)'
+                              message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                            description: Where to read its value instead.
+                        required:
+                        - name
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.value) && has(self.valueFrom))'
+                          message: give value or valueFrom, not both
+                        - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                          message: the operator sets this variable
+                          fieldPath: .name
+                      maxItems: 32
+                      description: It gets none of the run's variables.
+                  required:
+                  - name
+                  - image
+                  - port
+                minItems: 1
+                maxItems: 8
+                description: Servers that are ready before the job, and go with it.
               suspend:
                 type: boolean
                 default: false
@@ -3397,6 +3677,9 @@ spec:
             - rule: '!has(self.mounts) || self.mounts.all(a, self.mounts.exists_one(b, a.mountPath == b.mountPath))'
               message: each mountPath may be given once
               fieldPath: .mounts
+            - rule: '!has(self.services) || self.services.all(a, self.services.exists_one(b, a.name == b.name))'
+              message: each name may be given once
+              fieldPath: .services
             - rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode == oldSelf.mode)
               message: cannot change; launch a new run
               fieldPath: .mode
@@ -3509,21 +3792,45 @@ spec:
                 || self.cluster.auxiliary == oldSelf.cluster.auxiliary)
               message: can change only while the run is stopped
               fieldPath: .cluster.auxiliary
+            - rule: oldSelf.suspend || has(self.profile) == has(oldSelf.profile) && (!has(self.profile) || self.profile ==
+                oldSelf.profile)
+              message: can change only while the run is stopped
+              fieldPath: .profile
+            - rule: oldSelf.suspend || has(self.queue) == has(oldSelf.queue) && (!has(self.queue) || self.queue == oldSelf.queue)
+              message: can change only while the run is stopped
+              fieldPath: .queue
+            - rule: oldSelf.suspend || has(self.priority) == has(oldSelf.priority) && (!has(self.priority) || self.priority
+                == oldSelf.priority)
+              message: can change only while the run is stopped
+              fieldPath: .priority
+            - rule: oldSelf.suspend || has(self.services) == has(oldSelf.services) && (!has(self.services) || self.services
+                == oldSelf.services)
+              message: can change only while the run is stopped
+              fieldPath: .services
+            - rule: oldSelf.suspend || has(self.cluster.topology) == has(oldSelf.cluster.topology) && (!has(self.cluster.topology)
+                || self.cluster.topology == oldSelf.cluster.topology)
+              message: can change only while the run is stopped
+              fieldPath: .cluster.topology
+            - rule: oldSelf.suspend || has(self.cluster.computeDomain) == has(oldSelf.cluster.computeDomain) && (!has(self.cluster.computeDomain)
+                || self.cluster.computeDomain == oldSelf.cluster.computeDomain)
+              message: can change only while the run is stopped
+              fieldPath: .cluster.computeDomain
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
-            - rule: oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || (has(self.cluster.rollout.cpu)
-                == has(oldSelf.cluster.rollout.cpu) && (!has(self.cluster.rollout.cpu) || self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu)
-                && has(self.cluster.rollout.memory) == has(oldSelf.cluster.rollout.memory) && (!has(self.cluster.rollout.memory)
-                || self.cluster.rollout.memory == oldSelf.cluster.rollout.memory) && has(self.cluster.rollout.nodeSelector)
+            - rule: oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || (has(self.cluster.rollout.nodeSelector)
                 == has(oldSelf.cluster.rollout.nodeSelector) && (!has(self.cluster.rollout.nodeSelector) || self.cluster.rollout.nodeSelector
                 == oldSelf.cluster.rollout.nodeSelector) && has(self.cluster.rollout.tolerations) == has(oldSelf.cluster.rollout.tolerations)
                 && (!has(self.cluster.rollout.tolerations) || self.cluster.rollout.tolerations == oldSelf.cluster.rollout.tolerations)
                 && has(self.cluster.rollout.podTemplate) == has(oldSelf.cluster.rollout.podTemplate) && (!has(self.cluster.rollout.podTemplate)
-                || self.cluster.rollout.podTemplate == oldSelf.cluster.rollout.podTemplate) && has(self.cluster.rollout.gpus)
-                == has(oldSelf.cluster.rollout.gpus) && (!has(self.cluster.rollout.gpus) || self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus)
-                && has(self.cluster.rollout.gpuType) == has(oldSelf.cluster.rollout.gpuType) && (!has(self.cluster.rollout.gpuType)
-                || self.cluster.rollout.gpuType == oldSelf.cluster.rollout.gpuType))
+                || self.cluster.rollout.podTemplate == oldSelf.cluster.rollout.podTemplate) && has(self.cluster.rollout.cpu)
+                == has(oldSelf.cluster.rollout.cpu) && (!has(self.cluster.rollout.cpu) || self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu)
+                && has(self.cluster.rollout.memory) == has(oldSelf.cluster.rollout.memory) && (!has(self.cluster.rollout.memory)
+                || self.cluster.rollout.memory == oldSelf.cluster.rollout.memory) && has(self.cluster.rollout.gpus) == has(oldSelf.cluster.rollout.gpus)
+                && (!has(self.cluster.rollout.gpus) || self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus) && has(self.cluster.rollout.gpuType)
+                == has(oldSelf.cluster.rollout.gpuType) && (!has(self.cluster.rollout.gpuType) || self.cluster.rollout.gpuType
+                == oldSelf.cluster.rollout.gpuType) && has(self.cluster.rollout.resourceClaims) == has(oldSelf.cluster.rollout.resourceClaims)
+                && (!has(self.cluster.rollout.resourceClaims) || self.cluster.rollout.resourceClaims == oldSelf.cluster.rollout.resourceClaims))
               message: all but replicas can change only while the run is stopped
               fieldPath: .cluster.rollout
             description: The experiment and the hardware.
@@ -3533,6 +3840,7 @@ spec:
               phase:
                 enum:
                 - Pending
+                - Queued
                 - Starting
                 - Running
                 - Recovering
@@ -3608,10 +3916,11 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: '`Complete`, `Failed`, `Suspended`, or a warning: `LogprobGapHigh` (that metric is over
-                        0.2), `SaveFailed` (the last save did), `CheckpointDamaged` (one was passed over), `GracePeriodShort`
-                        (learning and saving take over half of it), `ProgressUnreadable` (an entrypoint reported a line that
-                        makes no sense), `MonitorDown` (one of `spec.monitors` gets no metrics).'
+                      description: '`Complete`, `Failed`, `Suspended`; kstatus''s `Ready`, `Reconciling` and `Stalled`; or
+                        a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
+                        (one was passed over), `GracePeriodShort` (learning and saving take over half of it), `ProgressUnreadable`
+                        (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
+                        metrics).'
                     status:
                       enum:
                       - 'True'
@@ -3744,6 +4053,23 @@ spec:
                 required:
                 - path
                 description: The log.
+              profile:
+                type: object
+                properties:
+                  name:
+                    type: string
+                    description: The RLProfile.
+                  spec:
+                    type: object
+                    description: Its spec when the run was last launched or resumed.
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - name
+                - spec
+                description: The profile that the run keeps to.
+              queue:
+                type: string
+                description: Its own queue, or its profile's.
               reader:
                 type: object
                 properties:
@@ -3759,6 +4085,10 @@ spec:
                   serviceAccountName:
                     type: string
                     description: The one that the chart gives to runs.
+                  pod:
+                    type: object
+                    description: What the profile adds to its pod's spec.
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - image
                 description: What the plugin starts to reach the storage.
@@ -3791,6 +4121,21 @@ spec:
                       type: boolean
                       default: false
                       description: Whether it needs no preflight pod, or that has passed.
+                    queuedAt:
+                      type: string
+                      format: date-time
+                      description: Since when it waits in a queue, if it does.
+                    queuedSeconds:
+                      type: integer
+                      description: How long it has waited there before.
+                    partialSince:
+                      type: string
+                      format: date-time
+                      description: Since when only some of its pods are on nodes.
+                    restsUntil:
+                      type: string
+                      format: date-time
+                      description: When it asks again for the pods it gave back.
                     head:
                       type: object
                       properties:
@@ -3952,3 +4297,11 @@ spec:
                 - countedAt
                 description: What the run has cost, over all attempts.
             description: What the run is doing, and what it has made.
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: '!(has(oldSelf.spec.queue) || (has(oldSelf.status) && has(oldSelf.status.queue))) || oldSelf.spec.suspend
+            || !has(self.spec.cluster.rollout) || !has(oldSelf.spec.cluster.rollout) || self.spec.cluster.rollout.replicas
+            == oldSelf.spec.cluster.rollout.replicas'
+          message: a run with a queue was admitted at its size; stop it, scale it, and resume it
+          fieldPath: .spec.cluster.rollout.replicas

@@ -8,7 +8,8 @@ import yaml
 from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, run, succeeds
 from nrl_api.rlrun import RLRun
 from tests.bad_specs import BAD_NAMES, BAD_SPECS
-from tests.support import EXAMPLES, PLUGIN, manifest
+from tests.bad_specs.sites import BAD_PROFILES, SANDBOX, profile
+from tests.support import EXAMPLES, PLUGIN, PROFILES, manifest, write_manifest
 
 
 def dry_run(document):
@@ -43,6 +44,35 @@ def test_it_takes_each_example_and_what_that_renders_to(example):
     )
 
 
+@pytest.mark.parametrize(("spec", "field"), [case[:2] for case in BAD_PROFILES])
+def test_it_refuses_the_profiles_that_render_refuses(spec, field):
+    with pytest.raises(CommandFailed) as refusal:
+        dry_run(profile(**spec))
+    assert field in str(refusal.value)
+
+
+@pytest.mark.parametrize("site", PROFILES.values(), ids=PROFILES)
+def test_it_takes_each_profile_and_the_pods_under_it_at_the_level_that_it_states(site, tmp_path):
+    level = dry_run(yaml.safe_load(site.read_text()))["spec"]["podSecurity"]
+    workers = {"replicas": 4, "gpus": 4, "resourceClaims": ["nic"]}
+    changes = {"cluster": {"trainer": workers, "topology": {"key": "rack", "segment": 2}}, "services": [SANDBOX]}
+    file = write_manifest(tmp_path / "run.yaml", manifest(**changes))
+    objects = list(yaml.safe_load_all(run(PLUGIN, "render", "-f", file, "--profile", site)))
+    (cluster,) = (each["spec"] for each in objects if each["kind"] == "RayCluster")
+    for each in objects:
+        if each["kind"] not in ("ComputeDomain", "Pod"):
+            dry_run(each)
+    pods = [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+    refusals = []
+    for pod in [*pods, *(each for each in objects if each["kind"] == "Pod")]:
+        pod["spec"].pop("serviceAccountName", None)  # It would have to exist.
+        try:
+            dry_run({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": pod["spec"]})
+        except CommandFailed as refusal:
+            refusals.append(str(refusal))
+    assert ["IPC_LOCK" in each for each in refusals] == ([] if level == "restricted" else [True, True])
+
+
 def test_what_may_change(new_run):
     def patch(**spec):
         return stopped.kubectl("patch", "rlrun", stopped.name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
@@ -65,6 +95,8 @@ def test_what_may_change(new_run):
         {"env": [{"name": "A"}]},
         {"deadlines": {"runSeconds": 9}},
         other_template,
+        {"queue": "a"},
+        {"services": [SANDBOX]},
     ):
         with pytest.raises(CommandFailed, match="only while the run is stopped"):
             patch(**live)
@@ -81,6 +113,8 @@ def test_what_may_change(new_run):
         ("create", "pods", True),
         ("patch", "pods", False),
         ("update", "rlruns.nrl.dev", False),
+        ("update", "rlprofiles.nrl.dev", False),
+        ("patch", "networkpolicies", False),
     ],
 )
 def test_the_operators_rights(verb, resource, allowed):

@@ -20,7 +20,7 @@ VALUE = "not-to-be-shown"
 def as_user(tmp_path_factory):
     addons.namespace_for_runs(NAMESPACE)
     for command in (
-        ("rolebinding", "ada", "--clusterrole=edit", "--user=ada"),
+        ("rolebinding", "ada", "--clusterrole=nrl-editor", "--user=ada"),
         ("secret", "generic", "hugging-face", f"--from-literal=token={VALUE}"),
         ("quota", "team", "--hard=requests.nvidia.com/gpu=4"),
     ):

@@ -124,15 +124,16 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
         envFrom=[{"secretRef": {"name": "test-reason"}}],
         retries={"application": 1},
     )
-    words = "the reward mounted:broken failed on 12 of 12 replies: RuntimeError: the grader is down: out of coffee"
+    words = "the reward mounted:broken failed on 12 of 12 replies: RuntimeError: the grader is down: *************"
     assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
     status = run.status
     assert (status["phase"], status["message"]) == ("Failed", f"{words} (1 of 1 application retries used)")
     assert [(attempt["cause"], attempt["cluster"]) for attempt in status["attempts"]] == [("Exception", 1)] * 2
-    assert status["attempts"][0]["lastLines"][-1] == "RuntimeError: the grader is down: out of coffee"
+    assert status["attempts"][0]["lastLines"][-1] == "RuntimeError: the grader is down: *************"
     run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")
     run.wait_until_pods_are_gone()
-    assert 'graders.py", line' in run.nrl("logs", run.name)
+    log = run.nrl("logs", run.name)
+    assert ('graders.py", line' in log, "out of coffee" in log + json.dumps(status)) == (True, False)
 
 
 @pytest.mark.slow

@@ -70,7 +70,9 @@ class BugReport:
     def _events(self) -> None:
         """Also of pods that are gone, which only their names tie to the run."""
         name = re.escape(self._run["metadata"]["name"])
-        ours = re.compile(rf"{name}(-(head|(trainer|rollout|rewards|auxiliary)-worker|preflight|reader)-[-a-z0-9]+)?")
+        ours = re.compile(
+            rf"{name}(-(head|(trainer(-\d+)?|rollout|rewards|auxiliary)-worker|preflight|reader)-[-a-z0-9]+)?"
+        )
         events = [
             event
             for event in self._kubectl.json("get", "events")["items"]

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from kubectl_nrl import terminal, torch_files
 from kubectl_nrl.drafts import below, draft_of
-from kubectl_nrl.kubectl import Object
+from kubectl_nrl.kubectl import Object, storage_of
 from kubectl_nrl.progress import bytes_bar
 from kubectl_nrl.safetensors_files import WeightFiles
 from kubectl_nrl.shelf import Entry
@@ -68,7 +68,7 @@ class Downloads:
             self._converted(entry, target)
 
     def _as_it_is(self, entry: Entry, target: Path) -> None:
-        root = recovery.Storage.model_validate(self.run["spec"]["storage"]).root
+        root = recovery.Storage.model_validate(storage_of(self.run)).root
         if not posixpath.normpath(entry.path).startswith(posixpath.normpath(root) + "/"):
             raise UserError(f"step {entry.step} is in {entry.path}, and download reaches only what is under {root}")
         if not (sizes := self._sizes(entry.path)):

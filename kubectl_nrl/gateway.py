@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.kubectl import Kubectl, KubectlError, Object, storage_of
 from nrl_api import names
 from nrl_api.errors import UserError
 from nrl_api.status import Reader
@@ -58,7 +58,8 @@ class Gateway:
                 raise UserError(f"the run {owner.name} was deleted")
         if not (reader := self._run.get("status", {}).get("reader")):
             raise UserError(f"nrl's operator has not seen {owner.name} yet; is it running?")
-        wanted = objects.reader_pod(owner, self._run["spec"], Reader.model_validate(reader), writing=self._writing)
+        spec = self._run["spec"] | {"storage": storage_of(self._run)}
+        wanted = objects.reader_pod(owner, spec, Reader.model_validate(reader), writing=self._writing)
         self._own = str(self._kubectl.json("create", "--filename=-", body=wanted)["metadata"]["name"])
         return self._once_ready(self._own)
 

@@ -4,7 +4,7 @@ import json
 import time
 
 from kubectl_nrl import terminal
-from kubectl_nrl.kubectl import Kubectl, Object, phase
+from kubectl_nrl.kubectl import Kubectl, Object, phase, storage_of
 from nrl_api.errors import UserError
 from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE
 from nrl_api.spec import Spec, kind_of
@@ -45,9 +45,10 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
 
 def _fits(old: Object, new: Spec) -> bool:
     try:
-        return objects.shape(validate(kind_of(old["spec"]), old["spec"]), Site()) == objects.shape(new, Site())
+        spec = validate(kind_of(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
     except UserError:
         return False
+    return spec.profile == new.profile and objects.shape(spec, Site()) == objects.shape(new, Site())
 
 
 def _has_let_go(run: Object, fits: bool) -> bool:

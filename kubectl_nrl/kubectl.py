@@ -92,10 +92,17 @@ def phase(run: Object) -> str | None:
     return status.get("phase") if status.get("observedGeneration") == run["metadata"]["generation"] else None
 
 
+def storage_of(run: Object) -> Object:
+    """Its own, or its profile's. Empty if it has none."""
+    return dict(
+        run["spec"].get("storage") or run.get("status", {}).get("profile", {}).get("spec", {}).get("storage", {})
+    )
+
+
 def _explain(stderr: str) -> str:
     # Lines such as "E1225 10:00:00.000 …" are kubectl's log of its own retries.
     text = one_line(" ".join(line for line in stderr.splitlines() if not re.match(r"[EWI]\d{4} ", line)))
-    if re.search(r'resource type "rlruns|no matches for kind "RLRun"', text):
+    if re.search(r'resource type "rl(runs|profiles)|no matches for kind "RLRun"', text):
         return "this cluster has no RLRun resource; install nrl's Helm chart, or choose a cluster with --context"
     if re.search(r"connection to the server|Unable to connect|connection refused", text):
         return f"cannot reach the cluster; check --context and --kubeconfig ({text})"

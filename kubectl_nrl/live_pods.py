@@ -1,10 +1,11 @@
 """The pods of a run that a command can enter."""
 
+from kubectl_nrl.gateway import pods_selector
 from kubectl_nrl.kubectl import Kubectl, Object
 from nrl_api import names
 from nrl_api.errors import UserError
 from nrl_api.pods import CONTROL_PATH
-from nrl_operator.manifests.pods import RAY
+from nrl_operator.manifests.containers import RAY
 from nrl_operator.pod_state import PodState
 
 DOOR = f"{CONTROL_PATH}/door"
@@ -18,8 +19,7 @@ _WITHOUT_PODS = {
 def live_pods(kubectl: Kubectl, run: Object, role: str | None = None) -> list[PodState]:
     """At least one. The head comes first, and a role's pods are in the order of their names."""
     status, name = run.get("status", {}), run["metadata"]["name"]
-    uid = status.get("podUid") or run["metadata"]["uid"]
-    listed = kubectl.json("get", "pods", f"--selector={names.UID_LABEL}={uid}")["items"]
+    listed = kubectl.json("get", "pods", pods_selector(run))["items"]
     pods = [PodState.of(pod) for pod in listed if _ray_runs(pod)]
     pods = [pod for pod in pods if pod.role in ([role] if role else names.ROLES) and not pod.ended]
     if not pods:

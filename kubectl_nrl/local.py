@@ -16,16 +16,21 @@ from nrl_api import signatures
 from nrl_api.assignment import Assignment, Purpose
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
+from nrl_api.names import ROLES
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
 
-_CLUSTER_FIELDS = ("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished", "keepClusterSeconds")
+_CLUSTER_FIELDS = (
+    *("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished", "keepClusterSeconds"),
+    *("profile", "queue", "priority"),
+)
 _CLUSTER_PARTS = {
-    "deadlines": ("startSeconds", "runSeconds"),
+    "deadlines": ("startSeconds", "gangSeconds", "runSeconds"),
+    "cluster": ("topology", "computeDomain"),
     "checkpoints": ("gracePeriodSeconds",),
     "code": ("snapshot",),
 }
-_POD_FIELDS = ("cpu", "memory", "gpuType", "nodeSelector", "tolerations", "podTemplate")
+_POD_FIELDS = ("cpu", "memory", "gpuType", "resourceClaims", "nodeSelector", "tolerations", "podTemplate")
 
 
 class _Stopped(UserError):
@@ -98,6 +103,9 @@ def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
         found.append(f"{asked} needs the trainer; install nrl again with its extra, as nrl[trainer]")
     if spec.suspend and purpose == "training":
         found.append("spec.suspend: a local run cannot wait; remove it, and stop the run with Ctrl-C")
+    for service in spec.services or ():
+        if service.variable not in {*os.environ, *(variable.name for variable in spec.env or ())}:
+            found.append(f"spec.services: no pod starts here; run {service.name} yourself, and set {service.variable}")
     if spec.entrypoint and purpose == "rehearsal":
         found.append("spec.entrypoint: only a run of our trainer can be rehearsed; try it with launch --local")
     return found
@@ -118,7 +126,7 @@ def _cluster_only(spec: Spec) -> list[str]:
             f"spec.cluster.{role}.{field}"
             for role, pods in written.get("cluster", {}).items()
             for field in _POD_FIELDS
-            if field in pods
+            if role in ROLES and field in (pods or ())
         ),
     ]
 

@@ -20,11 +20,11 @@ _PASSING_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", name
 _BARE_KEY = re.compile(r"[^#]*:\s*(#.*)?")
 
 
-def read(file: Path | None) -> Draft:
+def read(file: Path | None, kind: str = names.KIND) -> Draft:
     """None is standard input."""
     source = os.path.normpath(file) if file else "standard input"
     content = text.decode(_bytes(file, source), source)
-    parsed = _the_run(yaml_text.parse(content, source), source)
+    parsed = _the_one(yaml_text.parse(content, source), source, kind)
     document: Any = parsed.value
     document.pop("status", None)
     if isinstance(metadata := document.get("metadata"), dict):
@@ -59,14 +59,14 @@ def _bytes(file: Path | None, source: str) -> bytes:
     return data
 
 
-def _the_run(documents: list[yaml_text.Parsed], source: str) -> yaml_text.Parsed:
+def _the_one(documents: list[yaml_text.Parsed], source: str, wanted: str) -> yaml_text.Parsed:
     if not documents:
-        raise UserError(f"{source}: is empty, but must hold an RLRun")
+        raise UserError(f"{source}: is empty, but must hold an {wanted}")
     if len(documents) > 1:
-        raise UserError(f"{source}:{documents[1].line(())}: a second document; the file must hold one RLRun only")
+        raise UserError(f"{source}:{documents[1].line(())}: a second document; the file must hold one {wanted} only")
     (only,) = documents
     if not isinstance(only.value, dict):
         raise UserError(f"{source}:{only.line(())}: must be a mapping with apiVersion, kind, metadata and spec")
-    if (kind := only.value.get("kind", names.KIND)) != names.KIND:
-        raise UserError(one_line(f"{source}:{only.line(['kind'])}: kind: must be {names.KIND}; got {kind}", 300))
+    if (kind := only.value.get("kind", wanted)) != wanted:
+        raise UserError(one_line(f"{source}:{only.line(['kind'])}: kind: must be {wanted}; got {kind}", 300))
     return only

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.kubectl import Kubectl, storage_of
 from nrl_api.errors import UserError, one_line
 from nrl_api.recovery import Checkpoints, Storage
 from nrl_api.status import MAX_CHECKPOINTS, Phase, Status
@@ -25,7 +25,7 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced:
     """
     name, step = _split(source)
     run = kubectl.run(name)
-    status, theirs = Status.model_validate(run.get("status", {})), run["spec"].get("storage", {})
+    status, theirs = Status.model_validate(run.get("status", {})), storage_of(run)
     if "entrypoint" in run["spec"]:
         raise UserError(f"--from: {name} runs an entrypoint, and only our trainer's checkpoints can be resumed")
     origin = run["spec"].get("resumeFrom", {})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from kubectl_nrl import terminal
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.kubectl import Kubectl, KubectlError, Object, storage_of
 from kubectl_nrl.storage import Storage
 from nrl_api import names, recovery
 from nrl_api.errors import UserError, either
@@ -126,7 +126,7 @@ def _needs(run: Object) -> Object:
 def _storage_of(run: Object) -> recovery.Storage | None:
     if names.CHECK_IMAGE_ANNOTATION not in run["metadata"].get("annotations", {}):
         with suppress(ValidationError):
-            return recovery.Storage.model_validate(run["spec"].get("storage"))
+            return recovery.Storage.model_validate(storage_of(run))
     return None
 
 

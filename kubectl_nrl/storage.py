@@ -12,7 +12,7 @@ from kubectl_nrl import frames, terminal
 from kubectl_nrl.gateway import Gateway
 from kubectl_nrl.kubectl import POLL_SECONDS, Kubectl, KubectlError, Object
 from nrl_api.errors import UserError
-from nrl_operator.manifests.pods import REPORTER
+from nrl_operator.manifests.containers import REPORTER
 from nrl_operator.questions import Answer, FindSize, Question, wording
 from nrl_operator.transfer import REFUSED
 

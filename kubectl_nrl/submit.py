@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubectl_nrl import hand_over
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.kubectl import Kubectl, KubectlError, Object, storage_of
 from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.needs import Needs, cluster_obstacles
 from kubectl_nrl.snapshot import Snapshot, freeze
@@ -64,7 +64,7 @@ class _Launch:
             return
         if seconds := old["spec"].get("keepClusterSeconds"):
             document["spec"].setdefault("keepClusterSeconds", seconds)
-        same_storage = spec.storage and old["spec"].get("storage") == spec.storage.document()
+        same_storage = spec.storage and storage_of(old) == spec.storage.document()
         if snapshot and same_storage and "reader" in old.get("status", {}):
             self._upload(old, manifest, snapshot)
         hand_over.retire(self.kubectl, old, spec)

@@ -11,7 +11,9 @@ from nrl_api.spec import kind_of
 from nrl_operator.manifests.merge import merge
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-EXAMPLES = {str(path.relative_to(CHECKOUT / "examples")): path for path in sorted(CHECKOUT.glob("examples/**/*.yaml"))}
+PROFILES = {path.stem: path for path in sorted(CHECKOUT.glob("examples/site/*.yaml"))}
+_RUNS = (path for path in sorted(CHECKOUT.glob("examples/**/*.yaml")) if path not in PROFILES.values())
+EXAMPLES = {str(path.relative_to(CHECKOUT / "examples")): path for path in _RUNS}
 SHARED_DATA = CHECKOUT.parent / "shared/data"
 PLUGIN = Path(sys.executable).with_name("kubectl-nrl")
 SPEC = {

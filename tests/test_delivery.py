@@ -1,7 +1,8 @@
 """The chart and the pins."""
 
-import json
+import os
 import re
+import sys
 import tomllib
 
 import pytest
@@ -10,18 +11,12 @@ from packaging.requirements import Requirement
 
 from e2e.cluster import tools
 from e2e.cluster.shell import CommandFailed, run
+from kubectl_nrl.doctor.rights import NEEDS
 from nrl_api import __version__
 from nrl_operator.__main__ import Settings
 from nrl_operator.manifests.inputs import Site
-from tests.support import CHECKOUT
-
-CHART = CHECKOUT / "charts/nrl"
-
-
-def template(**values):
-    tools.clients()
-    text = run("helm", "template", "nrl", CHART, "--namespace=system", "--values=-", data=json.dumps(values))
-    return list(filter(None, yaml.safe_load_all(text)))
+from tests.chart import CHART, of_kind, template
+from tests.support import CHECKOUT, PLUGIN
 
 
 def settings(**values):
@@ -44,10 +39,17 @@ def test_image_values():
     )
 
 
-def test_watching_some_namespaces_grants_nothing_cluster_wide():
+def test_watching_some_namespaces_grants_nothing_cluster_wide_but_to_read_profiles():
     objects = template(watchNamespaces=["a", "b"], crds={"install": False})
-    assert not {"ClusterRoleBinding", "CustomResourceDefinition"} & {each["kind"] for each in objects}
-    assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "RoleBinding"} == {"a", "b", "system"}
+    assert not of_kind("CustomResourceDefinition", objects)
+    (binding,) = of_kind("ClusterRoleBinding", objects).values()
+    (rule,) = of_kind("ClusterRole", objects)[binding["roleRef"]["name"]]["rules"]
+    assert (rule["resources"], rule["verbs"]) == (["rlprofiles"], ["get", "list", "watch"])
+    assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "RoleBinding"} == {
+        "a",
+        "b",
+        "nrl-system",
+    }
 
 
 def test_a_mistyped_value_is_refused():
@@ -69,3 +71,46 @@ def test_the_pins_satisfy_pyproject_and_hold_no_address(file):
     for wanted in map(Requirement, [*project["dependencies"], *named]):
         assert pins[wanted.name] in wanted.specifier, "run `make pins`"
     assert "://" not in text
+
+
+def test_the_editor_role_has_what_every_verb_needs_and_nobody_gets_it_unasked():
+    editor = of_kind("ClusterRole", template())["nrl-editor"]
+    granted = {
+        (verb, ".".join(filter(None, [resource, *rule["apiGroups"]])))
+        for rule in editor["rules"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }
+    assert {right for needs in NEEDS.values() for right in needs} <= granted
+    assert not any("secrets" in resource for _, resource in granted)
+    assert "aggregate" not in str(editor["metadata"])
+    assert "aggregate-to-edit" in str(of_kind("ClusterRole", template(rbac={"aggregate": True}))["nrl-editor"])
+
+
+def test_the_manual_lists_what_every_verb_needs():
+    page = (CHECKOUT / "docs/isolation.md").read_text()
+    rows = re.findall(r"^\| (`.+`) \| (.+) \|$", page.partition("## What each verb needs")[2], re.MULTILINE)
+    listed = {
+        verb: {(word, part.split()[0]) for part in rights.split("; ") for word in part.partition(": ")[2].split(", ")}
+        for verbs, rights in rows
+        for verb in re.findall("`(.+?)`", verbs)
+    }
+    short = {
+        verb: {(word, f"{kind.removesuffix('.nrl.dev')}:") for word, kind in needs} for verb, needs in NEEDS.items()
+    }
+    assert listed == short
+
+
+def test_only_several_replicas_use_a_lease():
+    assert (settings().lease, settings(operator={"replicas": 2}).lease) == (None, "nrl-operator")
+
+
+def test_a_release_is_checked_and_packaged(tmp_path):
+    assert run(CHECKOUT / "scripts/version.sh", f"v{__version__}") == f"number={__version__}\n"
+    with pytest.raises(CommandFailed, match="the tag is v99"):
+        run(CHECKOUT / "scripts/version.sh", "v99")
+    tools.clients()
+    path = {"PATH": f"{PLUGIN.parent}:{os.environ['PATH']}", "UV_NO_BUILD_ISOLATION": "1", "UV_PYTHON": sys.executable}
+    run(CHECKOUT / "scripts/package.sh", "r.example/x", tmp_path, env=path)
+    assert settings(chart=tmp_path / f"nrl-{__version__}.tgz").site.cpu_image.startswith("r.example/x/nrl-trainer:")
+    assert (tmp_path / f"nrl-{__version__}-py3-none-any.whl").is_file()

@@ -3,6 +3,7 @@ name: test
 on:
   push: {branches: [main]}
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read

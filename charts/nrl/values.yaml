@@ -1,5 +1,5 @@
 images:
-  # Where you pushed the images built from images/. None are published.
+  # Where the images built from images/ have been pushed.
   registry: localhost
   # Empty means the chart's appVersion. The trainer's tags end in -cuda and -cpu.
   tag: ""
@@ -11,17 +11,46 @@ images:
   pullSecrets: []
 
 crds:
-  # `helm uninstall` leaves the CRD, and with it all RLRuns.
+  # `helm uninstall` leaves the CRDs, and with them all RLRuns and RLProfiles.
   install: true
 
-# Empty means all namespaces. With a list, the operator gets rights in those alone.
+# Empty means all namespaces. With a list, the operator gets rights in those alone, and to read RLProfiles.
 watchNamespaces: []
 
 runs:
-  # A pod template for every pod of every run, under the run's own settings. The Ray container is named `ray`.
+  # A pod template for every run's Ray pods and preflight, under its profile and its own settings.
+  # The Ray container is named `ray`.
   podTemplate: {}
 
+rbac:
+  # Gives the rights of nrl-editor to the roles admin and edit, and those of nrl-viewer to view.
+  aggregate: false
+  # Groups that may read RLProfiles, as launch and doctor do. Each run's status shows its profile anyway.
+  profileReaders: [system:authenticated]
+
+networkPolicy:
+  # Each run gets one, which lets in only its own pods, the operator and Prometheus.
+  enabled: true
+  # Who may reach a run's metrics, in the form of a NetworkPolicy's `from`.
+  prometheus:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+
+monitoring:
+  # A PodMonitor for the operator and one for the runs. These and the alerts need the Prometheus Operator.
+  monitors: false
+  alerts: false
+  # Labels by which your Prometheus selects them.
+  labels: {}
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+
+# text or json: of the operator, and of the run's log as the reporter container prints it.
+logFormat: text
+
 operator:
+  # With more than one, the holder of a Lease acts and the others stand by. Runs go on while none does.
+  replicas: 1
   logLevel: INFO
   resources:
     requests: {cpu: 50m, memory: 128Mi}

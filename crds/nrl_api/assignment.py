@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from pydantic import field_serializer
+
 from nrl_api import __version__
-from nrl_api.base import Record
+from nrl_api.base import Json, Record
 from nrl_api.secret_names import recordable
 from nrl_api.spec import Spec, TrainingSpec
 from nrl_api.stored import FORMAT_VERSION, RunRecord
@@ -38,6 +40,11 @@ class Assignment(Record):
     door: str  # A folder of each pod's own.
     local: bool = False
     purpose: Purpose = "training"
+
+    @field_serializer("spec")
+    def _lean(self, spec: Spec) -> Json:
+        """After an upgrade of the operator, the pods of a live run are older than it."""
+        return spec.without_defaults()
 
     def dumps(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)

@@ -37,6 +37,22 @@ class Document(BaseModel):
     def document(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
+    def without_defaults(self) -> Json:
+        """Means the same, also to an older version that lacks some fields. What a preset may supply stays."""
+        document = self.document()
+        for name, field in type(self).model_fields.items():
+            key, value = field.alias or name, getattr(self, name)
+            if key not in document:
+                continue
+            if isinstance(value, Document):
+                document[key] = {k: v for k, v in value.without_defaults().items() if k in document[key]}
+            elif isinstance(value, list) and all(isinstance(each, Document) for each in value):
+                document[key] = [each.without_defaults() for each in value]
+            usual = document[key] == {} if field.default_factory else value == field.default
+            if usual and field.json_schema_extra != NO_CRD_DEFAULT:
+                del document[key]
+        return document
+
 
 class Record(Document):
     """Written by nrl. Unknown fields are passed over, so that what a newer version wrote still opens."""

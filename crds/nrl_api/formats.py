@@ -21,6 +21,7 @@ _LOCATION = rf"^({_BUCKET}|[^:]+)$"
 _FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*"
 _CURVE_NAME = r"^[A-Za-z0-9][-A-Za-z0-9_.]*$"
 _GIT_URL = r"^https?://[^\s/@?#]+/[^\s?#]+$"
+_SERVER = r"^https?://[^\s/@?#]+(/[^\s?#]*)?$"
 _INNER_PATH = r"^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$"
 _REQUIREMENT = r"^[A-Za-z0-9][ -~]*$"  # So never one of pip's options.
 _ARGUMENT = r"^[^\x00]*$"
@@ -42,6 +43,8 @@ EXPECTED = {
     _BUCKET_URI: "s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits and '-_.=+@'",
     _LOCATION: "a path without ':', or s3://BUCKET/PREFIX",
     _GIT_URL: "an https:// address with no user or password in it, which go in secretName",
+    _SERVER: "an http:// or https:// address with no user or password in it, which go in spec.env",
+    _LABEL_KEY: "a label's key, such as pool or example.com/pool",
     _INNER_PATH: "a relative path without . or .. in it",
     _REQUIREMENT: "a package as pip takes it, such as emoji==2.14",
     _ARGUMENT: "text without a NUL character",
@@ -89,6 +92,8 @@ RunName = Annotated[str, Field(pattern=RUN_NAME, max_length=RUN_NAME_LENGTH)]
 ObjectName = Annotated[str, Field(pattern=_OBJECT_NAME, max_length=253)]
 ShortName = Annotated[str, Field(pattern=_SHORT_NAME, max_length=50)]
 LabelValue = Annotated[str, Field(pattern=_LABEL_VALUE, max_length=63)]
+LabelName = Annotated[str, Field(pattern=_LABEL_VALUE, min_length=1, max_length=63)]
+LabelKey = Annotated[str, Field(pattern=_LABEL_KEY, max_length=317)]
 EnvName = Annotated[str, Field(pattern=_ENV_NAME, max_length=253)]
 AbsolutePath = Annotated[str, Field(pattern=_ABSOLUTE_PATH, max_length=1024)]
 Word = Annotated[str, Field(pattern=_WORD, max_length=512)]
@@ -97,6 +102,7 @@ BucketUri = Annotated[str, Field(pattern=_BUCKET_URI, max_length=512)]
 Location = Annotated[str, Field(pattern=_LOCATION, max_length=1024)]
 CurveName = Annotated[str, Field(pattern=_CURVE_NAME, max_length=63)]
 GitUrl = Annotated[str, Field(pattern=_GIT_URL, max_length=512)]
+Server = Annotated[str, Field(pattern=_SERVER, max_length=512)]
 InnerPath = Annotated[str, Field(pattern=_INNER_PATH, max_length=512)]
 Requirement = Annotated[str, Field(pattern=_REQUIREMENT, max_length=512)]
 Argument = Annotated[str, Field(pattern=_ARGUMENT, max_length=32768)]

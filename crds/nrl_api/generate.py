@@ -1,11 +1,12 @@
-"""Writes the CRD and the RLRun reference from the models, and the troubleshooting page: `make generate`."""
+"""Writes the CRDs and their references from the models, and the troubleshooting page: `make generate`."""
 
 import json
 from pathlib import Path
 
 from nrl_api import names, schema, yaml_text
-from nrl_api.base import Json
+from nrl_api.base import Document, Json
 from nrl_api.formats import RUN_NAME, RUN_NAME_LENGTH
+from nrl_api.profile import RLProfile
 from nrl_api.rlrun import RLRun
 from nrl_api.signatures import SIGNATURES, Signature
 from nrl_api.status import Status
@@ -19,50 +20,66 @@ _COLUMNS: list[Json] = [
     {"name": "Checkpoint", "type": "integer", "jsonPath": ".status.checkpoints[0].step"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
     {"name": "Project", "type": "string", "jsonPath": ".spec.project", "priority": 1},
+    {"name": "Queue", "type": "string", "jsonPath": ".status.queue", "priority": 1},
     {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
 ]
+_PROFILE_COLUMNS: list[Json] = [
+    {"name": "Queue", "type": "string", "jsonPath": ".spec.queue"},
+    {"name": "Pod-Security", "type": "string", "jsonPath": ".spec.podSecurity"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+]
+# At the root, since the queue may be the profile's, which only the status shows.
+_NO_SCALING_IN_A_QUEUE = {
+    "rule": "!(has(oldSelf.spec.queue) || (has(oldSelf.status) && has(oldSelf.status.queue))) || oldSelf.spec.suspend"
+    " || !has(self.spec.cluster.rollout) || !has(oldSelf.spec.cluster.rollout)"
+    " || self.spec.cluster.rollout.replicas == oldSelf.spec.cluster.rollout.replicas",
+    "message": "a run with a queue was admitted at its size; stop it, scale it, and resume it",
+    "fieldPath": ".spec.cluster.rollout.replicas",
+}
 
 
 def crd() -> Json:
-    root = {
-        "type": "object",
-        "description": "A reinforcement-learning run that post-trains a language model.",
-        "required": ["spec"],
-        "properties": {
-            "apiVersion": {"type": "string"},
-            "kind": {"type": "string"},
-            "metadata": {
-                "type": "object",
-                "properties": {"name": {"type": "string", "pattern": RUN_NAME, "maxLength": RUN_NAME_LENGTH}},
-            },
-            "spec": schema.for_api_server(schema.schema_of(RLRun)["properties"]["spec"]),
-            "status": schema.schema_of(Status) | {"description": "What the run is doing, and what it has made."},
-        },
-    }
+    root = _root("A reinforcement-learning run that post-trains a language model.", RLRun)
+    about: Json = {"description": "What the run is doing, and what it has made."}
+    about |= {"default": {"observedGeneration": -1}}  # Or kstatus would take a run that nobody has seen for healthy.
+    root["properties"]["status"] = schema.schema_of(Status) | about
+    scale = {"specReplicasPath": ".spec.cluster.rollout.replicas", "statusReplicasPath": ".status.rolloutPods"}
     version = {
-        "name": names.VERSION,
-        "served": True,
-        "storage": True,
-        "subresources": {
-            "status": {},
-            "scale": {
-                "specReplicasPath": ".spec.cluster.rollout.replicas",
-                "statusReplicasPath": ".status.rolloutPods",
-            },
-        },
+        "subresources": {"status": {}, "scale": scale},
         "additionalPrinterColumns": _COLUMNS,
-        "schema": {"openAPIV3Schema": root},
+        "schema": {"openAPIV3Schema": root | {"x-kubernetes-validations": [_NO_SCALING_IN_A_QUEUE]}},
     }
+    return _definition(names.KIND, names.PLURAL, "Namespaced", version)
+
+
+def profile_crd() -> Json:
+    root = _root("What is true of a site, for all RLRuns that name it.", RLProfile)
+    version = {"additionalPrinterColumns": _PROFILE_COLUMNS, "schema": {"openAPIV3Schema": root}}
+    return _definition(names.PROFILE_KIND, names.PROFILE_PLURAL, "Cluster", version)
+
+
+def _root(description: str, model: type[Document]) -> Json:
+    name = {"type": "string", "pattern": RUN_NAME, "maxLength": RUN_NAME_LENGTH}
+    properties = {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {"type": "object", "properties": {"name": name}},
+        "spec": schema.for_api_server(schema.schema_of(model)["properties"]["spec"]),
+    }
+    return {"type": "object", "description": description, "required": ["spec"], "properties": properties}
+
+
+def _definition(kind: str, plural: str, scope: str, version: Json) -> Json:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Removing the CRD would delete every run, so `helm uninstall` leaves it.
-        "metadata": {"name": names.RESOURCE, "annotations": {"helm.sh/resource-policy": "keep"}},
+        # Removing a CRD would delete all of its objects, so `helm uninstall` leaves it.
+        "metadata": {"name": f"{plural}.{names.GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": names.GROUP,
-            "names": {"kind": names.KIND, "plural": names.PLURAL, "singular": names.KIND.lower()},
-            "scope": "Namespaced",
-            "versions": [version],
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower()},
+            "scope": scope,
+            "versions": [{"name": names.VERSION, "served": True, "storage": True} | version],
         },
     }
 
@@ -95,7 +112,7 @@ def reference() -> str:
 
 A run's name has at most {RUN_NAME_LENGTH} lower-case letters, digits and dashes, and starts with a letter.
 On a live run only `suspend`, `retries`, `ttlSecondsAfterFinished`, `keepClusterSeconds` and
-`cluster.rollout.replicas` may change.
+`cluster.rollout.replicas` may change, the last only without a queue.
 On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` and `resumeFrom`.
 
 ## spec
@@ -106,6 +123,15 @@ On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` 
 ## status
 
 {_table(schema.schema_of(Status), defaults=False)}"""
+
+
+def profile_reference() -> str:
+    return f"""<!-- {_NOTICE} -->
+# RLProfile reference
+
+`apiVersion: {names.API_VERSION}`, `kind: {names.PROFILE_KIND}`. [Profiles](profiles.md) says how runs use one.
+
+{_table(schema.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
 
 
 def _section(signature: Signature) -> str:
@@ -139,12 +165,16 @@ other ways in which an attempt ends.
 
 
 def files() -> dict[Path, str]:
-    """By path in the repository. The chart has the CRD as a template, since Helm never upgrades its crds/ folder."""
-    text = f"# {_NOTICE}\n{yaml_text.dump(crd())}"
+    """By path in the repository. The chart has the CRDs as a template, since Helm never upgrades its crds/ folder."""
+    runs, profiles = (f"# {_NOTICE}\n{yaml_text.dump(each)}" for each in (crd(), profile_crd()))
     return {
-        Path(f"crds/{names.RESOURCE}.yaml"): text,
-        Path("charts/nrl/templates/crd.yaml"): f"{{{{- if .Values.crds.install }}}}\n{text}{{{{- end }}}}\n",
+        Path(f"crds/{names.RESOURCE}.yaml"): runs,
+        Path(f"crds/{names.PROFILE_RESOURCE}.yaml"): profiles,
+        Path(
+            "charts/nrl/templates/crd.yaml"
+        ): f"{{{{- if .Values.crds.install }}}}\n{runs}---\n{profiles}{{{{- end }}}}\n",
         Path("docs/rlrun.md"): reference(),
+        Path("docs/rlprofile.md"): profile_reference(),
         Path("docs/troubleshooting.md"): troubleshooting(),
     }
 

@@ -1,15 +1,9 @@
 """Where the curves go besides the run directory."""
 
-from typing import Annotated
-
 from pydantic import Field
 
 from nrl_api.base import Strict
-from nrl_api.formats import EXPECTED, CurveName
-
-_SERVER = r"^https?://[^\s/@?#]+(/[^\s?#]*)?$"
-EXPECTED[_SERVER] = "an http:// or https:// address with no user or password in it, which go in spec.env"
-Server = Annotated[str, Field(pattern=_SERVER, max_length=512)]
+from nrl_api.formats import CurveName, Server
 
 
 class TensorBoard(Strict):

@@ -6,10 +6,16 @@ KIND = "RLRun"
 PLURAL = "rlruns"
 API_VERSION = f"{GROUP}/{VERSION}"
 RESOURCE = f"{PLURAL}.{GROUP}"
+PROFILE_KIND = "RLProfile"
+PROFILE_PLURAL = "rlprofiles"
+PROFILE_RESOURCE = f"{PROFILE_PLURAL}.{GROUP}"
+NO_UID = "00000000-0000-0000-0000-000000000000"  # Of a run that has not been created.
 
 RUN_LABEL = f"{GROUP}/run"
 UID_LABEL = f"{GROUP}/uid"  # Of the run, or else its `status.podUid`.
 ROLE_LABEL = f"{GROUP}/role"
+SEGMENT_LABEL = f"{GROUP}/segment"
+SERVICE_LABEL = f"{GROUP}/service"
 ATTEMPT_LABEL = f"{GROUP}/attempt"  # The one that the object was made for. Later ones may go on with it.
 SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.
 HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
@@ -18,6 +24,8 @@ CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image
 ROLES = ("head", "trainer", "rollout", "rewards", "auxiliary")
 REPLACEABLE_ROLES = ("rollout", "rewards")  # An attempt goes on when such a pod leaves or is lost.
 NEEDED_ROLES = tuple(role for role in ROLES if role not in REPLACEABLE_ROLES)
+SERVICE_ROLE = "service"  # Its pods are not Ray's.
+SEGMENT_RESOURCE = "nrl-segment"  # Of Ray. Its amount on a trainer pod is the segment's number, from 1.
 
 
 def ray_resource(role: str) -> str:

@@ -6,7 +6,19 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.base import FieldError, Rule, Strict, one_of
-from nrl_api.formats import AbsolutePath, Cores, EnvName, Labels, LabelValue, ObjectName, ShortName, Size, Text
+from nrl_api.errors import divisors, either
+from nrl_api.formats import (
+    AbsolutePath,
+    Cores,
+    EnvName,
+    LabelKey,
+    Labels,
+    LabelValue,
+    ObjectName,
+    ShortName,
+    Size,
+    Text,
+)
 
 STORAGE_PATH = "/workspace"
 CONTROL_PATH = "/nrl"
@@ -145,14 +157,23 @@ class PodTemplate(Strict):
         for container in containers if isinstance(containers, list) else ():
             if (
                 isinstance(container, dict)
-                and container.get("name") not in ("ray", "reporter")
+                and container.get("name") not in ("ray", "reporter", "service")
                 and "image" not in container
             ):
                 raise FieldError("spec.containers", "a new container needs an image; the Ray container is named ray")
         return self
 
 
-class Pods(Strict):
+class Placement(Strict):
+    node_selector: Labels | None = Field(default=None, max_length=32, description="Labels that the node must have.")
+    tolerations: list[Toleration] | None = Field(default=None, max_length=32, description="Taints to tolerate.")
+    pod_template: PodTemplate | None = Field(
+        default=None,
+        description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
+    )
+
+
+class Pods(Placement):
     cpu: Cores | None = Field(
         default=None,
         description="Cores requested for each pod, and the threads that it computes with. "
@@ -162,12 +183,6 @@ class Pods(Strict):
         default=None,
         description="Memory requested for each pod, and its limit. "
         "Unset: a request of 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head, with no limit.",
-    )
-    node_selector: Labels | None = Field(default=None, max_length=32, description="Labels that the node must have.")
-    tolerations: list[Toleration] | None = Field(default=None, max_length=32, description="Taints to tolerate.")
-    pod_template: PodTemplate | None = Field(
-        default=None,
-        description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
     )
 
     @property
@@ -185,6 +200,9 @@ class Workers(Replicas):
     gpus: int = Field(default=0, ge=0, le=64, description="GPUs in each pod. With none, a pod is one rank, on CPUs.")
     gpu_type: LabelValue | None = Field(
         default=None, min_length=1, description="Use only nodes whose `nvidia.com/gpu.product` label has this value."
+    )
+    resource_claims: list[ObjectName] | None = Field(
+        default=None, max_length=8, description="ResourceClaimTemplates. Each pod gets a claim of its own from each."
     )
 
     rules = (
@@ -213,6 +231,19 @@ class Workers(Replicas):
         return self
 
 
+class Topology(Strict):
+    key: LabelKey | None = Field(
+        default=None, description="The node label that names a rack or an NVLink domain. Unset: the profile's."
+    )
+    segment: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Each run of so many trainer pods, in the order of their ranks, stays in one. "
+        "Unset: all trainer, rollout and auxiliary pods do.",
+    )
+
+
 class Cluster(Strict):
     head: Pods = Field(default_factory=Pods, description="The pod of Ray's head and the loop. No GPUs.")
     trainer: Workers = Field(default_factory=Workers, description="The pods that learn.")
@@ -226,6 +257,37 @@ class Cluster(Strict):
     auxiliary: Workers | None = Field(
         default=None, description="The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does."
     )
+    topology: Topology | None = Field(default=None, description="Keeps workers close to each other.")
+    compute_domain: bool | None = Field(
+        default=None, description="Joins the pods with GPUs in a ComputeDomain, for NVLink between nodes."
+    )
+
+    rules = (
+        Rule(
+            "!has(self.topology) || !has(self.topology.segment) || self.trainer.replicas % self.topology.segment == 0",
+            "must divide the trainer's replicas",
+            "topology.segment",
+        ),
+        Rule(
+            "!has(self.computeDomain) || !self.computeDomain || self.trainer.gpus > 0"
+            " || (has(self.rollout) && self.rollout.gpus > 0) || (has(self.auxiliary) && self.auxiliary.gpus > 0)",
+            "needs pods with GPUs",
+            "computeDomain",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.topology and self.topology.segment and (replicas := self.trainer.replicas) % self.topology.segment:
+            problem = f"must divide the trainer's {replicas} replicas; it may be {either(divisors(replicas))}"
+            raise FieldError("topology.segment", problem)
+        if self.compute_domain and not self.gpus:
+            raise FieldError("computeDomain", "needs pods with GPUs")
+        return self
+
+    @property
+    def segments(self) -> int:
+        return self.trainer.replicas // self.topology.segment if self.topology and self.topology.segment else 1
 
     @property
     def workers(self) -> dict[str, Workers]:

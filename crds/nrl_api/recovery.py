@@ -115,7 +115,15 @@ class Deadlines(Strict):
         default=3600,
         ge=1,
         le=_YEAR,
-        description="From an attempt's start until it trains: the preflight, scheduling, images and loading.",
+        description="From an attempt's start until it trains: the preflight, scheduling, images and loading. "
+        "The time in a queue does not count.",
+    )
+    gang_seconds: int = Field(
+        default=600,
+        ge=5,
+        le=_YEAR,
+        description="A run with only some of its pods on nodes gives them back after this long, or up to half as "
+        "long again, and then tries anew.",
     )
     stall_seconds: int = Field(
         default=1800,
@@ -128,5 +136,5 @@ class Deadlines(Strict):
         default=None,
         ge=1,
         le=_YEAR,
-        description="For all attempts together, without the time spent stopped. Then the run saves, and fails.",
+        description="For all attempts together, except while stopped or queued. Then the run saves, and fails.",
     )

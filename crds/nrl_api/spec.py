@@ -1,5 +1,6 @@
 """What a user asks for: the experiment and the hardware."""
 
+import json
 import math
 from collections import Counter
 from typing import Literal, Self
@@ -17,7 +18,7 @@ from nrl_api.conditions import refuse, rules_of
 from nrl_api.data import Data, EvalSet, Source
 from nrl_api.entrypoint import COMMAND_RULE, NEMO_CHECKPOINTS, overrides, require_command
 from nrl_api.experiment import Model, Training, WarmUp
-from nrl_api.formats import Argument, LabelValue, Word
+from nrl_api.formats import Argument, LabelName, LabelValue, RunName, Word
 from nrl_api.modes import Evaluation, Mode
 from nrl_api.monitors import Monitors
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES
@@ -25,6 +26,7 @@ from nrl_api.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Workers
 from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
 from nrl_api.rewards import Reward, Rewards
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
+from nrl_api.services import Service
 from nrl_api.workflow import Workflow
 
 
@@ -38,6 +40,7 @@ _FIXED_WHILE_LIVE = (
     *("env", "envFrom", "mounts", "image", "code", "entrypoint", "framework", "debug"),
     *("warmUp", "workflow", "evaluation", "buffer", "monitors", "project"),
     *("auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
+    *("profile", "queue", "priority", "services", "cluster.topology", "cluster.computeDomain"),
 )
 _ROLLOUT_PODS_UNCHANGED = " && ".join(
     _unchanged(f"cluster.rollout.{to_camel(name)}") for name in Workers.model_fields if name != "replicas"
@@ -61,7 +64,8 @@ _REFUSALS = (
     *auxiliary.REFUSALS,
     *BUFFER_REFUSALS,
 )
-_UNIQUE = {"env": "name", "mounts": "mountPath"}
+_UNIQUE = {"env": "name", "mounts": "mountPath", "services": "name"}
+MAX_BYTES = 200_000  # The preflight pod gets the spec in an annotation, and those hold 256 KiB.
 
 
 class Spec(Strict):
@@ -101,7 +105,7 @@ class Spec(Strict):
     rollout: Rollout = Field(default_factory=Rollout, description="How replies are sampled.")
     cluster: Cluster = Field(default_factory=Cluster, description="The hardware.")
     checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="When to save.")
-    storage: Storage | None = Field(default=None, description="Where the run directory is. A cluster run needs it.")
+    storage: Storage | None = Field(default=None, description="Where the run directory is. Unset: the profile's.")
     resume_from: ResumeFrom | None = Field(default=None, description="Begins with a checkpoint of another run.")
     retries: Retries = Field(default_factory=Retries, description="How often the run restarts after a failure.")
     deadlines: Deadlines = Field(default_factory=Deadlines, description="How long things may take.")
@@ -124,6 +128,17 @@ class Spec(Strict):
     mounts: list[Mount] | None = Field(default=None, max_length=16, description="More volumes for every pod.")
     image: Word | None = Field(
         default=None, description="The trainer's image. Unset: the chart's, CUDA or CPU as the run needs."
+    )
+    profile: RunName | None = Field(default=None, description="The site's RLProfile. Unset: `default`, if it exists.")
+    queue: LabelName | None = Field(
+        default=None, description="Kueue's LocalQueue, or a queue of Volcano, KAI or YuniKorn. Unset: the profile's."
+    )
+    priority: LabelName | None = Field(
+        default=None,
+        description="A WorkloadPriorityClass in a queue of Kueue, and otherwise a PriorityClass. Unset: the profile's.",
+    )
+    services: list[Service] | None = Field(
+        default=None, min_length=1, max_length=8, description="Servers that are ready before the job, and go with it."
     )
     suspend: bool = Field(default=False, description="True saves a checkpoint and frees the pods; false resumes.")
 
@@ -206,6 +221,10 @@ class Spec(Strict):
             return [
                 f"spec.entrypoint: {NEMO_CHECKPOINTS} must be under {STORAGE_PATH}, where it is tracked, or left out"
             ]
+        if self.cluster.topology and not self.cluster.topology.key:
+            return ["spec.cluster.topology.key: required, since the run's profile has no topologyKey"]
+        if (size := len(json.dumps(self.document()))) > MAX_BYTES:
+            return [f"spec: may have {MAX_BYTES} bytes, but has {size}; put long texts in files"]
         claims = [each.mount_path for each in self.mounts or () if each.persistent_volume_claim]
         return self.buffer.cluster_obstacles([*claims, STORAGE_PATH] if self.storage.claim_name else claims)
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, JsonValue
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
@@ -25,6 +25,7 @@ LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
 
 class Phase(StrEnum):
     PENDING = "Pending"
+    QUEUED = "Queued"
     STARTING = "Starting"
     RUNNING = "Running"
     RECOVERING = "Recovering"
@@ -47,7 +48,7 @@ CONCERNS: tuple[Concern, ...] = get_args(Concern)
 
 class Condition(Record):
     type: str = Field(
-        description="`Complete`, `Failed`, `Suspended`, or a warning: "
+        description="`Complete`, `Failed`, `Suspended`; kstatus's `Ready`, `Reconciling` and `Stalled`; or a warning: "
         f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
         "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it), "
         "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
@@ -111,6 +112,12 @@ class Reader(Record):
         default_factory=list, max_length=64, description="The Secrets needed to pull it."
     )
     service_account_name: str | None = Field(default=None, description="The one that the chart gives to runs.")
+    pod: dict[str, JsonValue] | None = Field(default=None, description="What the profile adds to its pod's spec.")
+
+
+class FrozenProfile(Record):
+    name: str = Field(description="The RLProfile.")
+    spec: dict[str, JsonValue] = Field(description="Its spec when the run was last launched or resumed.")
 
 
 class Logs(Record):
@@ -154,6 +161,10 @@ class Attempt(Record):
     cluster: int = Field(description="The attempt that its RayCluster was made for.")
     resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at its start.")
     checked: bool = Field(default=False, description="Whether it needs no preflight pod, or that has passed.")
+    queued_at: datetime | None = Field(default=None, description="Since when it waits in a queue, if it does.")
+    queued_seconds: int | None = Field(default=None, description="How long it has waited there before.")
+    partial_since: datetime | None = Field(default=None, description="Since when only some of its pods are on nodes.")
+    rests_until: datetime | None = Field(default=None, description="When it asks again for the pods it gave back.")
     head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
     trainers: str | None = Field(default=None, description="Identifies the trainer pods at that time.")
     submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
@@ -211,6 +222,8 @@ class Status(Record):
     )
     save_answer: SaveAnswer | None = Field(default=None, description="The answer to `kubectl nrl checkpoint`.")
     logs: Logs | None = Field(default=None, description="The log.")
+    profile: FrozenProfile | None = Field(default=None, description="The profile that the run keeps to.")
+    queue: str | None = Field(default=None, description="Its own queue, or its profile's.")
     reader: Reader | None = Field(default=None, description="What the plugin starts to reach the storage.")
     attempts: list[Attempt] = Field(
         default_factory=list, max_length=MAX_ATTEMPTS, description="The latest attempts, oldest first."

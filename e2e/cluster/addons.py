@@ -2,11 +2,14 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, WORKSPACE, kubectl, run, until
 from nrl_api.base import Json
 from nrl_operator.manifests.disruption import leaving_dead_nodes
+from nrl_operator.manifests.merge import merge
 
 OPERATOR_NAMESPACE = "nrl-system"
 CLAIM = "nrl-workspace"
@@ -80,11 +83,26 @@ def chart(operator_image: str, trainer_image: str, *, offline: bool, mounted: bo
         "runs": {"podTemplate": {"spec": pod}},
     }
     apply(namespace(OPERATOR_NAMESPACE))
-    run(
-        *("helm", f"--kubeconfig={KUBECONFIG}", "upgrade", "--install", "nrl", CHECKOUT / "charts/nrl"),
-        *(f"--namespace={OPERATOR_NAMESPACE}", "--values=-", "--wait", "--timeout=3m"),
-        data=json.dumps(values),
-    )
+    _upgrade(values)
+
+
+@contextmanager
+def other_values(**changes: object) -> Iterator[None]:
+    values = json.loads(helm("get", "values", "nrl", "--output=json"))
+    try:
+        _upgrade(merge(values, changes))
+        yield
+    finally:
+        _upgrade(values)
+
+
+def helm(*arguments: str | Path, data: str | None = None) -> str:
+    return run("helm", f"--kubeconfig={KUBECONFIG}", f"--namespace={OPERATOR_NAMESPACE}", *arguments, data=data)
+
+
+def _upgrade(values: Json) -> None:
+    flags = ("--install", "--values=-", "--wait", "--timeout=3m")
+    helm("upgrade", "nrl", CHECKOUT / "charts/nrl", *flags, data=json.dumps(values))
 
 
 def namespace_for_runs(name: str) -> None:

@@ -41,5 +41,5 @@ def thin() -> Image:
     return Image.of("nrl-thin", _HERE / "thin.Dockerfile", _HERE)
 
 
-def kuberay(folder: Path) -> Image:
-    return Image.of(folder.name, _HERE / "kuberay.Dockerfile", folder)
+def controller(folder: Path) -> Image:
+    return Image.of(folder.name, _HERE / "manager.Dockerfile", folder)

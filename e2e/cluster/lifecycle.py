@@ -30,12 +30,12 @@ def up() -> None:
         for image in (operator, trainer):
             provider.load(image)
         kuberay, _ = building.result(), downloading.result()
-    provider.load(images.kuberay(kuberay))
+    provider.load(images.controller(kuberay))
     until("two nodes", lambda: len(kubectl("get", "nodes", "--output=name").split()) == 2)
     kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=3m")
 
     announce("Installing KubeRay and the chart")
-    addons.kuberay(kuberay, images.kuberay(kuberay).reference)
+    addons.kuberay(kuberay, images.controller(kuberay).reference)
     addons.namespace_for_runs("default")
     addons.chart(operator.reference, trainer.reference, offline=isinstance(provider, providers.Namespaces))
 

@@ -1,11 +1,8 @@
 """A real S3 server for tests: SeaweedFS, with keys of its own and one empty bucket."""
 
 import json
-import os
 import secrets
-import signal
 import socket
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -16,7 +13,7 @@ from pathlib import Path
 
 from e2e.cluster import tools
 from e2e.cluster.control_plane import ADDRESS, CONTROL
-from e2e.cluster.shell import Unavailable, run, until
+from e2e.cluster.shell import Unavailable, background, run, until
 
 _BUCKET = "nrl"
 _LOOPBACK = "127.0.0.1"
@@ -77,7 +74,7 @@ def _seaweed(home: Path, access: str, secret: str) -> Iterator[int]:
             stack.callback(
                 Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink, missing_ok=True
             )
-        stack.enter_context(_running(home, *command))
+        stack.enter_context(background(home, *command))
         try:
             until(
                 "SeaweedFS to ask for keys", lambda: _status(ports["s3.port"], "GET", "/") == HTTPStatus.FORBIDDEN, 60
@@ -97,24 +94,12 @@ def door(home: Path, port: int) -> Iterator[None]:
     inside = CONTROL.enter("net")
     listen = f"TCP-LISTEN:{port},bind={ADDRESS},reuseaddr,fork,nodelay,backlog=128"
     with (
-        _running(home, "socat", "UNIX-LISTEN:door.sock,fork,backlog=128", f"TCP:{_LOOPBACK}:{port},nodelay"),
-        _running(home, *inside, "socat", listen, "UNIX-CONNECT:door.sock"),
+        background(home, "socat", "UNIX-LISTEN:door.sock,fork,backlog=128", f"TCP:{_LOOPBACK}:{port},nodelay"),
+        background(home, *inside, "socat", listen, "UNIX-CONNECT:door.sock"),
     ):
         ask = (*inside, "socat", "-", f"TCP:{ADDRESS}:{port},shut-none")
         until("the server's door", lambda: run(*ask, data="GET / HTTP/1.0\r\n\r\n"), 10)
         yield
-
-
-@contextmanager
-def _running(home: Path, *command: str) -> Iterator[None]:
-    """In a process group of its own, so that what it forks ends with it."""
-    with (home / "log").open("a") as log:
-        process = subprocess.Popen(command, cwd=home, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
-    try:
-        yield
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _status(port: int, method: str, path: str) -> int | None:

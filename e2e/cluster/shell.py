@@ -2,9 +2,11 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +43,18 @@ def succeeds(*command: str | Path) -> bool:
     except (CommandFailed, FileNotFoundError):
         return False
     return True
+
+
+@contextmanager
+def background(home: Path, *command: str) -> Iterator[None]:
+    """In a process group of its own, so that what it forks ends with it."""
+    with (home / "log").open("a") as log:
+        process = subprocess.Popen(command, cwd=home, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+    try:
+        yield
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def kubectl(*arguments: str | Path, data: str | None = None) -> str:

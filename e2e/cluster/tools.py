@@ -11,6 +11,7 @@ from e2e.cluster.shell import TOOLS, WORKSPACE, Unavailable, announce, run
 
 KUBERNETES = "1.34.3"
 KUBERAY = "v1.5.0"
+KUEUE = "v0.17.0"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4.2.0")
 
@@ -48,21 +49,27 @@ def from_apt(packages: dict[str, str]) -> None:
 
 
 def kuberay() -> Path:
-    """A folder with KubeRay's operator, built for Linux, and with its `config`."""
-    folder = TOOLS / f"kuberay-{KUBERAY}"
+    return _controller("kuberay", "github.com/ray-project/kuberay/ray-operator", KUBERAY, ".", "config")
+
+
+def kueue() -> Path:
+    return _controller("kueue", "sigs.k8s.io/kueue", KUEUE, "./cmd/kueue", "charts/kueue")
+
+
+def _controller(name: str, module: str, version: str, package: str, manifests: str) -> Path:
+    """A folder with a Go module's program, built for Linux as `manager`, and with its folder of manifests."""
+    folder = TOOLS / f"{name}-{version}"
     if (folder / "manager").exists():
         return folder
     if not shutil.which("go"):
-        from_conda("go", ["go-nocgo>=1.24"])
-    announce(f"Building KubeRay {KUBERAY}, which takes a few minutes once")
-    module = f"github.com/ray-project/kuberay/ray-operator@{KUBERAY}"
-    source = Path(json.loads(run("go", "mod", "download", "-json", module))["Dir"])
-    shutil.copytree(source / "config", folder / "config", dirs_exist_ok=True, copy_function=shutil.copyfile)
-    for path in (folder / "config").rglob("*"):  # Go's cache is read-only.
+        from_conda("go", ["go-nocgo>=1.25"])
+    announce(f"Building {name} {version}, which takes a few minutes once")
+    source = Path(json.loads(run("go", "mod", "download", "-json", f"{module}@{version}"))["Dir"])
+    shutil.copytree(source / manifests, folder / manifests, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for path in (folder / manifests, *(folder / manifests).rglob("*")):  # Go's cache is read-only.
         path.chmod(path.stat().st_mode | stat.S_IWUSR)
-    run(
-        "go", "build", "-C", source, "-ldflags=-s -w", "-o", folder / "draft", env={"CGO_ENABLED": "0", "GOOS": "linux"}
-    )
+    build = ("go", "build", "-C", source, "-mod=readonly", "-ldflags=-s -w", "-o", folder / "draft", package)
+    run(*build, env={"CGO_ENABLED": "0", "GOOS": "linux"})
     (folder / "draft").rename(folder / "manager")
     return folder
 

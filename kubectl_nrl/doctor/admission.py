@@ -12,10 +12,8 @@ from kubectl_nrl.kubectl import KubectlError, Object
 from nrl_api import names, schema
 from nrl_api.recovery import Storage
 from nrl_api.rlrun import RLRun
-from nrl_operator.manifests import objects
+from nrl_operator.manifests import objects, services
 from nrl_operator.manifests.inputs import Owner, Site
-
-_NO_UID = "00000000-0000-0000-0000-000000000000"
 
 
 def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
@@ -34,34 +32,41 @@ def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
         yield Check.MANIFEST.ok(f"the API server accepts {name}")
 
 
-def pods_accepted(cluster: Cluster, run: RLRun, site: Site | None) -> tuple[list[Group], list[Finding]]:
+def pods_accepted(cluster: Cluster, run: RLRun, site: Site, *, site_known: bool) -> tuple[list[Group], list[Finding]]:
     """Also gives the pods as admitted, with what LimitRanges, runtime classes and webhooks add."""
     groups, findings = [], []
-    for role, replicas, template in _templates(Owner(cluster.namespace, run.metadata.name, _NO_UID), run, site):
-        metadata = template["metadata"] | {"generateName": f"{run.metadata.name}-{role}-"}
+    for role, replicas, template in _templates(Owner(cluster.namespace, run.metadata.name, names.NO_UID), run, site):
+        metadata = template["metadata"] | {"generateName": f"{run.metadata.name}-{role.split()[0]}-"}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
         try:
             pod, finding = cluster.dry_run(pod), Check.PODS.ok(f"the API server admits a {role} pod")
         except KubectlError as error:
-            finding = _refusal(role, error, site_known=site is not None)
+            finding = _refusal(role, error, site_known=site_known)
         try:
             groups.append(Group(role, replicas, PodSpec.model_validate(pod["spec"])))
         except ValidationError as error:
             fault = error.errors()[0]
-            field = f"spec.cluster.{role}.podTemplate.spec.{schema.dotted(fault['loc'])}"
+            field = f"{_field(role)}.podTemplate.spec.{schema.dotted(fault['loc'])}"
             finding = Check.PODS.problem(f"{field}: {fault['msg']}", "see kubectl explain pod.spec")
         findings.append(finding)
     return groups, findings
 
 
-def _templates(owner: Owner, run: RLRun, site: Site | None) -> Iterator[tuple[str, int, Object]]:
+def _templates(owner: Owner, run: RLRun, site: Site) -> Iterator[tuple[str, int, Object]]:
     spec = run.spec
     if not spec.storage:  # That is reported already, and the rest can still be checked.
         spec = spec.model_copy(update={"storage": Storage.model_validate({"uri": "s3://none"})})
-    ray = objects.ray_cluster(owner, spec, site or Site(), 1, "token")["spec"]
+    ray = objects.ray_cluster(owner, spec, site, 1, "token")["spec"]
     yield "head", 1, ray["headGroupSpec"]["template"]
     for group in ray["workerGroupSpecs"]:
-        yield group["groupName"], group["replicas"], group["template"]
+        if workers := spec.cluster.workers.get(group["groupName"]):  # The first segment stands for all.
+            yield group["groupName"], workers.replicas, group["template"]
+    for service in spec.services or ():
+        yield f"{service.name} service", service.replicas, services.template(owner, spec, site, service)
+
+
+def _field(role: str) -> str:
+    return f"spec.cluster.{role}" if role in names.ROLES else "spec.services"
 
 
 def _refusal(role: str, error: KubectlError, *, site_known: bool) -> Finding:
@@ -74,5 +79,5 @@ def _refusal(role: str, error: KubectlError, *, site_known: bool) -> Finding:
     return Check.PODS.finding(
         Verdict.WARNING if unsure else Verdict.PROBLEM,
         f"the API server refuses a {role} pod: {error}",
-        f"change spec.cluster.{role}" + (", unless the chart's values see to it" if unsure else ""),
+        f"change {_field(role)}" + (", unless the chart's values see to it" if unsure else ""),
     )

@@ -4,30 +4,40 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from kubectl_nrl.doctor import admission, hardware, installation, probe, quota, references, rights, volumes
+from kubectl_nrl import profiles
+from kubectl_nrl.doctor import admission, hardware, installation, probe, queues, quota, references, rights, volumes
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.kubectl import Kubectl, KubectlError
 from kubectl_nrl.manifest import load
 from kubectl_nrl.needs import cluster_obstacles
 from nrl_api.errors import UserError
+from nrl_api.names import API_VERSION
+from nrl_api.profile import DEFAULT, ProfileSpec
 from nrl_api.rlrun import RLRun
 from nrl_operator.manifests.inputs import Site
 
+_ENFORCE = "pod-security.kubernetes.io/enforce"
+_LEVELS = ("restricted", "baseline", "privileged")
+
 
 def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, seconds: int | None) -> list[Finding]:
-    run, mistakes = None, []
+    manifest, mistakes = None, []
     try:
-        if file is not None:
-            manifest = load(file, settings)
-            run, mistakes = manifest.run, list(map(Check.MANIFEST.problem, cluster_obstacles(manifest)))
-        kubectl = in_namespace_of(run, kubectl)
+        manifest = None if file is None else load(file, settings)
+        kubectl = in_namespace_of(manifest.run if manifest else None, kubectl)
     except UserError as error:
-        run, mistakes = None, [Check.MANIFEST.problem(problem) for problem in error.problems]
+        manifest, mistakes = None, [Check.MANIFEST.problem(problem) for problem in error.problems]
     try:
         cluster = Cluster(kubectl)
     except UserError as error:
-        return [Check.CLUSTER.problem(str(error)), *mistakes]
+        obstacles = map(Check.MANIFEST.problem, cluster_obstacles(manifest) if manifest else ())
+        return [Check.CLUSTER.problem(str(error)), *mistakes, *obstacles]
+    run = filled = manifest.run if manifest else None
+    profile, of_profile = _profile(cluster, run.spec.profile if run else None)
+    if manifest and run:
+        filled = run.model_copy(update={"spec": profile.fill(run.spec)})
+        mistakes += map(Check.MANIFEST.problem, cluster_obstacles(replace(manifest, run=filled)))
     checks: dict[Check, Iterable[Finding]] = {
         Check.CLUSTER: installation.server(cluster),
         Check.CRD: installation.crd(cluster),
@@ -36,8 +46,11 @@ def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, 
         Check.RIGHTS: rights.rights(cluster),
         Check.STORAGE: volumes.storage(cluster),
         Check.GPUS: hardware.gpus(cluster),
+        Check.PROFILE: of_profile,
         Check.MANIFEST: chain(mistakes, admission.run_accepted(cluster, run) if run else ()),
-        Check.PODS: _pods(cluster, run) if run else (),
+        Check.PODS: _pods(cluster, filled, profile) if filled else (),
+        Check.QUEUE: queues.queue(cluster, filled.spec, profile.scheduler) if filled else (),
+        Check.DEVICES: queues.devices(cluster, filled.spec) if filled else (),
     }
     return list(_all(checks))
 
@@ -52,13 +65,33 @@ def in_namespace_of(run: RLRun | None, kubectl: Kubectl) -> Kubectl:
     return replace(kubectl, namespace=run.metadata.namespace)
 
 
-def _pods(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
+def _profile(cluster: Cluster, name: str | None) -> tuple[ProfileSpec, list[Finding]]:
+    """An empty one, if there is none to go by."""
+    try:
+        profile = profiles.from_cluster(cluster.kubectl, name) if API_VERSION in cluster.apis else ProfileSpec()
+    except UserError as error:
+        return ProfileSpec(), list(map(Check.PROFILE.problem, error.problems))
+    title = f"the profile {name or DEFAULT}"
+    if not profile:
+        return ProfileSpec(), [Check.PROFILE.unknown(f"what {title} adds: you may not read it")]
+    if not profile.model_fields_set:
+        return profile, []
+    labels = (cluster.get("namespaces", cluster.namespace) or {}).get("metadata", {}).get("labels", {})
+    enforced, needed = labels.get(_ENFORCE), profile.pod_security
+    if enforced in _LEVELS and _LEVELS.index(enforced) < _LEVELS.index(needed):
+        message = f"{title} needs the Pod Security level {needed}, but {cluster.namespace} enforces {enforced}"
+        return profile, [Check.PROFILE.problem(message, f"choose another profile, or ask for the label {_ENFORCE}")]
+    return profile, [Check.PROFILE.ok(f"{title} applies")]
+
+
+def _pods(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> Iterator[Finding]:
     operator = installation.find_operator(cluster)
     if not (site := operator.site if operator else None):
         yield Check.PODS.unknown("what the chart's values add to pods; the checks below assume its defaults")
-    groups, findings = admission.pods_accepted(cluster, run, site)
+    known, site = site is not None, (site or Site()).under(profile)
+    groups, findings = admission.pods_accepted(cluster, run, site, site_known=known)
     yield from findings
-    named, whole = references.named_by(run.spec, site or Site()), len(groups) == len(findings)
+    named, whole = references.named_by(run.spec, site), len(groups) == len(findings)
     broken = "a pod's template must be mended first"
     checks: dict[Check, Iterable[Finding]] = {
         Check.FIT: hardware.fit(cluster, groups) if whole else [Check.FIT.unknown(broken)],

@@ -7,7 +7,7 @@ from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, counted
 from kubectl_nrl.doctor.models import Group, Node
 from nrl_api.pods import GPU_TYPE_LABEL
-from nrl_operator.manifests.pods import GPU
+from nrl_operator.manifests.containers import GPU
 
 
 def gpus(cluster: Cluster) -> Iterator[Finding]:

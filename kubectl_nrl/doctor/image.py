@@ -20,7 +20,7 @@ from nrl_api.validation import validate
 _SECONDS = 600  # A first pull of the CUDA image takes minutes.
 _PULL_SECONDS = 30  # For a pull that has failed. The kubelet tries again meanwhile.
 _TTL_SECONDS = 300  # In case this process is killed.
-_LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds")
+_LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds", "services")
 
 
 def image_checkup(
@@ -32,9 +32,9 @@ def image_checkup(
     if names.API_VERSION not in cluster.apis:
         return list(installation.crd(cluster))
     if lacking := [verb for verb in probe.RIGHTS if not cluster.may(verb, names.RESOURCE)]:
-        raise UserError(f"--image needs the right to {' and '.join(lacking)} runs; ask for the role edit")
+        raise UserError(f"--image needs the right to {' and '.join(lacking)} runs; ask for the role nrl-editor")
     gpus = run and run.spec.cluster.gpus
-    subject = document["spec"].get("image") or f"the chart's {'CUDA' if gpus else 'CPU'} image"
+    subject = document["spec"].get("image") or f"the site's {'CUDA' if gpus else 'CPU'} image"
     terminal.note(f"Checking {subject} in a pod in {cluster.namespace}")
     with probe.created(cluster.kubectl, document) as runs:
         return _verdict(cluster, runs, subject, seconds)

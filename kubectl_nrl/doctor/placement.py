@@ -7,7 +7,7 @@ from kubectl_nrl.doctor import quantity
 from kubectl_nrl.doctor.finding import nearest
 from kubectl_nrl.doctor.models import Group, Node, PodSpec
 from nrl_api.pods import GPU_TYPE_LABEL
-from nrl_operator.manifests.pods import GPU
+from nrl_operator.manifests.containers import GPU
 
 _FIELDS = {GPU: "gpus", "cpu": "cpu", "memory": "memory"}
 Counts = tuple[int, ...]

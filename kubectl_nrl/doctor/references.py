@@ -37,11 +37,19 @@ def named_by(spec: Spec, site: Site) -> list[Reference]:
     if git and git.secret_name:
         found.append(Reference("spec.code.git.secretName", "Secret", git.secret_name, ("username", "password")))
     document = spec.document()
-    for field in ("env", "envFrom", "mounts", "cluster"):
+    for field in ("env", "envFrom", "mounts", "cluster", "services"):
         found += _within(document.get(field), f"spec.{field}")
     found += _within(site.pod_template, "the chart's runs.podTemplate")
-    pull = "the chart's images.pullSecrets"
-    return found + [Reference(pull, "Secret", name, optional=True) for name in site.image_pull_secrets]
+    profile = site.profile
+    for field in ("env", "podTemplate", *(["gpuPods"] if spec.cluster.gpus else [])):
+        found += _within(profile.document().get(field), f"the profile's {field}")
+    if cache := profile.model_cache:
+        found.append(Reference("the profile's modelCache", "claim", cache.claim_name))
+    if bundle := profile.ca_bundle:
+        found.append(Reference("the profile's caBundle", "ConfigMap", bundle.config_map, (bundle.key,)))
+    pulls = {"the chart's images.pullSecrets": site.image_pull_secrets}
+    pulls["the profile's imagePullSecrets"] = profile.image_pull_secrets or []
+    return found + [Reference(field, "Secret", name, optional=True) for field in pulls for name in pulls[field]]
 
 
 def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:

@@ -39,7 +39,7 @@ def rights(cluster: Cluster) -> Iterator[Finding]:
         yield Check.RIGHTS.finding(
             Verdict.PROBLEM if "launch" in verbs else Verdict.WARNING,
             f"you may not {' or '.join(missing)} (for {', '.join(verbs)})",
-            f"ask for the role edit in {cluster.namespace}",
+            f"ask for the role nrl-editor in {cluster.namespace}",
         )
     if not lacking:
         yield Check.RIGHTS.ok(f"you have what every verb needs in {cluster.namespace}")

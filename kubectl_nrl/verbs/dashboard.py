@@ -17,7 +17,7 @@ def dashboard(
     from kubectl_nrl.dashboard_login import login_link
     from kubectl_nrl.forward import LOOPBACK, forwarded
     from kubectl_nrl.live_pods import inside, live_pods
-    from nrl_operator.manifests.pods import DASHBOARD_PORT
+    from nrl_operator.manifests.containers import DASHBOARD_PORT
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     head = live_pods(kubectl, kubectl.run(name), "head")[0]

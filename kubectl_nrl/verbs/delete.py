@@ -1,5 +1,5 @@
 from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.kubectl import Kubectl, storage_of
 from nrl_api.names import RESOURCE
 
 
@@ -15,5 +15,5 @@ def delete(
     kubectl("delete", RESOURCE, name)
     terminal.say(f"{options.reference(run)} deleted")
     if directory := run.get("status", {}).get("runDirectory"):
-        claim = run["spec"]["storage"].get("claimName")
+        claim = storage_of(run).get("claimName")
         terminal.say(f"Its files stay in {directory}" + (f", on the claim {claim}" if claim else ""))

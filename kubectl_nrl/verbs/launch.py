@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,6 +61,8 @@ def launch(
     if keep:
         changes["keepClusterSeconds"] = math.ceil(options.seconds_in(keep, "--keep-cluster") or 0)
     manifests = [_changed(manifest, changes) for manifest in load_all(file, settings, name)]
+    if not local:
+        manifests = _with_profiles(_for(kubectl, manifests[0]), manifests)
     if source:
         spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])
         replaced = [manifest.run.metadata.name for manifest in manifests if replacing]
@@ -80,6 +83,29 @@ def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
 
     document = merge(manifest.run.as_written(), {"spec": changes})
     return replace(manifest, run=validate(model_for(document), document)) if changes else manifest
+
+
+def _with_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manifest"]:
+    """Writes into each run what the plugin itself must know of its profile. The rest is the operator's to add."""
+    from kubectl_nrl import profiles
+
+    read, filled = cache(partial(profiles.from_cluster, kubectl)), []
+    for manifest in manifests:
+        spec, changes = manifest.run.spec, {}
+        lacks_key = spec.cluster.topology and not spec.cluster.topology.key
+        try:
+            profile = read(spec.profile) if spec.profile or not spec.storage or lacks_key else None
+        except UserError as error:
+            if spec.profile:
+                raise
+            raise UserError(f"{spec.cluster_obstacles()[0]}; and the default profile cannot be read: {error}") from None
+        if profile:
+            if profile.storage and not spec.storage:
+                changes["storage"] = profile.storage.document()
+            if profile.topology_key and lacks_key:
+                changes["cluster"] = {"topology": {"key": profile.topology_key}}
+        filled.append(_changed(manifest, changes))
+    return filled
 
 
 def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:

@@ -1,13 +1,16 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from kubectl_nrl import options, terminal
 from kubectl_nrl.kubectl import Object
 from nrl_api.errors import UserError
+from nrl_api.names import NO_UID
 
 if TYPE_CHECKING:
     from nrl_api.rlrun import RLRun
+    from nrl_operator.manifests.inputs import Site
 
-_NO_UID = "00000000-0000-0000-0000-000000000000"
 _NO_CLAIM = "your-claim"
 
 
@@ -15,33 +18,50 @@ def render(
     file: options.File,
     settings: options.Settings = None,
     name: options.Name = None,
+    profile: Annotated[str | None, typer.Option(metavar="FILE", help="An RLProfile to put under the run.")] = None,
     namespace: options.Namespace = None,
 ) -> None:
     """Print, offline, the objects that the operator would create under the chart's default values."""
+    from kubectl_nrl import profiles
     from kubectl_nrl.manifest import load_all
     from nrl_api import yaml_text
+    from nrl_operator.manifests.inputs import Site
 
+    if profile == file == "-":
+        raise UserError("--profile: standard input holds the run; put the profile in a file")
     runs = [manifest.run for manifest in load_all(file, settings, name)]
-    documents = [document for run in runs for document in _objects(run, namespace)]
-    for obstacle in dict.fromkeys(obstacle for run in runs for obstacle in run.spec.cluster_obstacles()):
-        terminal.note(f"note: {obstacle}")
+    given = None if profile is None else profiles.from_file(profile)
+    site = Site().under(given.spec) if given else Site()
+    runs = [run.model_copy(update={"spec": site.profile.fill(run.spec)}) for run in runs]
+    documents = [document for run in runs for document in _objects(run, site, namespace)]
+    notes = [obstacle for run in runs for obstacle in run.spec.cluster_obstacles()]
+    for named in filter(None, (run.spec.profile for run in runs)):
+        if not given:
+            notes.append(f"spec.profile: this leaves out what {named} adds; give its file with --profile")
+        elif named != given.metadata.name:
+            notes.append(f"spec.profile: the run names {named}, but this shows it under {given.metadata.name}")
+    for note in dict.fromkeys(notes):
+        terminal.note(f"note: {note}")
     print(yaml_text.dump(*documents), end="")
 
 
-def _objects(run: "RLRun", namespace: str | None) -> list[Object]:
+def _objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
     from nrl_api.recovery import Storage
     from nrl_operator import preflight
-    from nrl_operator.manifests import objects
-    from nrl_operator.manifests.inputs import Owner, Site
+    from nrl_operator.manifests import objects, services
+    from nrl_operator.manifests.inputs import Owner
 
     if namespace and run.metadata.namespace not in (None, namespace):
         raise UserError(f"metadata.namespace is {run.metadata.namespace}, but -n says {namespace}; leave one out")
     spec = run.spec
     if not spec.storage:
         spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _NO_CLAIM})})
-    owner = Owner(namespace or run.metadata.namespace or "default", run.metadata.name, _NO_UID)
+    owner = Owner(namespace or run.metadata.namespace or "default", run.metadata.name, NO_UID)
     token = "(made by the operator)"
-    documents = [objects.token_secret(owner, token), objects.ray_cluster(owner, spec, Site(), 1, token)]
-    if preflight.needed(spec):
-        documents.append(objects.preflight_pod(owner, spec, Site(), 1))
-    return documents
+    return [
+        *objects.companions(owner, spec, site, token),
+        objects.ray_cluster(owner, spec, site, 1, token),
+        *(services.address(owner, each, NO_UID) for each in spec.services or ()),
+        *(services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)),
+        *([objects.preflight_pod(owner, spec, site, 1)] if preflight.needed(spec) else []),
+    ]

@@ -39,6 +39,10 @@ def describe(run: Object) -> str:
         summary.insert(2, ["Mode:", mode])
     if "project" in spec:
         summary.insert(1, ["Project:", spec["project"]])
+    if state.profile:
+        summary.append(["Profile:", state.profile.name])
+    if state.queue:
+        summary.append(["Queue:", state.queue])
     if state.commit:
         summary.append(["Commit:", state.commit])
     if progress := None if mode == "evaluate" else state.progress:

@@ -3,7 +3,11 @@
 import asyncio
 import logging
 import os
-from typing import Literal
+import signal
+import socket
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, Literal
 
 import aiohttp
 from aiohttp import web
@@ -11,64 +15,115 @@ from prometheus_client import REGISTRY
 from pydantic import Field
 
 from nrl_api.base import Strict
-from nrl_api.status import Phase
-from nrl_operator import metrics
-from nrl_operator.cache import Cache
+from nrl_operator import logs, metrics
+from nrl_operator.cache import Cache, Key
 from nrl_operator.executor import Executor
-from nrl_operator.kube import Kube
+from nrl_operator.kube import ApiError, Kube
+from nrl_operator.lease import Lease
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.reconciler import Reconciler
 from nrl_operator.tokens import Tokens
 from nrl_operator.watches import watch
-from nrl_operator.work_queue import WorkQueue
+from nrl_operator.work_queue import Slots, WorkQueue
+
+log = logging.getLogger("nrl_operator")
 
 
 class Settings(Strict):
     namespace: str
     key_secret: str
+    lease: str | None = None  # A single replica needs none, and so starts sooner.
     port: int
     watch_namespaces: list[str] = Field(default_factory=list)
     log_level: Literal["DEBUG", "INFO", "WARNING"] = "INFO"
     site: Site = Field(default_factory=Site)
 
 
-def _application(cache: Cache, ready: asyncio.Event) -> web.Application:
+def _application(ready: asyncio.Event) -> web.Application:
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    async def watching(_: web.Request) -> web.Response:
+    async def working(_: web.Request) -> web.Response:
         return web.Response(text="ok") if ready.is_set() else web.Response(status=503, text="starting")
 
     async def figures(_: web.Request) -> web.Response:
-        counts = cache.phases()
-        for phase in Phase:
-            metrics.RUNS.labels(phase).set(counts[phase])
         return metrics.page(REGISTRY)
 
     application = web.Application()
-    application.add_routes([web.get("/healthz", alive), web.get("/readyz", watching), web.get("/metrics", figures)])
+    application.add_routes([web.get("/healthz", alive), web.get("/readyz", working), web.get("/metrics", figures)])
     return application
 
 
 async def _operate(settings: Settings) -> None:
-    cache, ready = Cache(), asyncio.Event()
-    server = web.AppRunner(_application(cache, ready), access_log=None)
+    ready, stop = asyncio.Event(), asyncio.Event()
+    server = web.AppRunner(_application(ready), access_log=None)
     await server.setup()
     await web.TCPSite(server, port=settings.port).start()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         kube = Kube(session)
-        tokens = await Tokens.load(kube, settings.namespace, settings.key_secret)
-        # kopf picks the kinds to watch as it starts, so it must not start before KubeRay's is there.
-        while not await kube.serves_ray_clusters():
-            logging.getLogger("nrl_operator").error("This cluster has no RayCluster resource; install KubeRay")
-            await asyncio.sleep(10)
-        queue = WorkQueue(Reconciler(kube, cache, Executor(kube, session, tokens, settings.site)))
-        await watch(cache, queue, settings.watch_namespaces, ready)
+        executor = Executor(kube, session, await Tokens.load(kube, settings.namespace, settings.key_secret))
+        if not settings.lease:
+            await _lead(settings, executor, None, ready, stop)
+            return
+        lease = Lease(kube, settings.namespace, settings.lease, socket.gethostname())
+        keeping = _then_stop(lease.keep(), "Another replica has taken the Lease", stop)
+        ready.set()  # To stand by is this replica's work.
+        waits = [asyncio.create_task(each) for each in (lease.taken(), stop.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        try:
+            if not stop.is_set():
+                await _lead(settings, executor, lease, ready, stop)
+        finally:
+            keeping.cancel()
+            await lease.release()
+
+
+async def _lead(
+    settings: Settings, executor: Executor, lease: Lease | None, ready: asyncio.Event, stop: asyncio.Event
+) -> None:
+    cache, slots = Cache(), Slots()
+    reconciler = Reconciler(executor.kube, cache, executor, settings.site, slots)
+
+    async def reconcile(key: Key) -> float | None:
+        return 1 if stop.is_set() or (lease and not lease.held) else await reconciler(key)
+
+    log.info("This replica acts")
+    REGISTRY.register(metrics.Runs(cache.runs))
+    metrics.LEADER.set_function(lambda: not lease or lease.held)
+    # kopf picks the kinds to watch as it starts. Until then, each run says what is missing.
+    installed = await executor.kube.serves_ray_clusters()
+    waiting = None if installed else _then_stop(_kuberay(executor.kube), "KubeRay has been installed", stop)
+    await watch(cache, WorkQueue(reconcile, slots), settings.watch_namespaces, ready, stop)
+    if waiting:
+        waiting.cancel()
+
+
+async def _kuberay(kube: Kube) -> None:
+    log.error("This cluster has no RayCluster resource, so no run can start; install KubeRay")
+    while True:
+        await asyncio.sleep(5)
+        with suppress(ApiError, aiohttp.ClientError, TimeoutError):
+            if await kube.serves_ray_clusters():
+                return
+
+
+def _then_stop(work: Coroutine[Any, Any, None], news: str, stop: asyncio.Event) -> asyncio.Task[None]:
+    """The kubelet starts the process again."""
+
+    async def run() -> None:
+        try:
+            await work
+            log.warning("%s; restarting", news)
+        finally:
+            stop.set()
+
+    return asyncio.create_task(run())
 
 
 def main() -> None:
     settings = Settings.model_validate_json(os.environ["NRL_SETTINGS"])
-    logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.configure(settings.log_level, settings.site.log_format)
     logging.getLogger("kopf").setLevel(logging.WARNING)  # It reports every event that it hands over.
     asyncio.run(_operate(settings))
 

@@ -82,6 +82,8 @@ def take_over(observed: Observed, spec: Spec) -> Decision | None:
     cluster = observed.offered
     if not cluster or observed.status.attempts or observed.checks_image or cluster.shape != observed.shape:
         return None
+    if spec.cluster.compute_domain:  # Theirs has gone with their run.
+        return None
     if not (cluster.run_uid and cluster.attempt and cluster.attempt.isdecimal()):
         return None
     attempt = new_attempt(observed, spec).model_copy(update={"cluster": int(cluster.attempt), "checked": True})

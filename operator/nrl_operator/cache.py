@@ -1,6 +1,5 @@
 """What the watches have shown, by run. It may lag, so nothing that matters is done on its word alone."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from nrl_api import names
@@ -72,9 +71,8 @@ class Cache:
             ),
         )
 
-    def phases(self) -> Counter[str]:
-        runs = (snapshot.run for snapshot in self._snapshots.values() if snapshot.run)
-        return Counter(run.get("status", {}).get("phase", "Pending") for run in runs)
+    def runs(self) -> list[Json]:
+        return [snapshot.run for snapshot in self._snapshots.values() if snapshot.run]
 
     def _store(self, key: Key, snapshot: Snapshot) -> Key | None:
         changed = snapshot != self[key]

@@ -5,13 +5,12 @@ from dataclasses import replace
 from nrl_api.causes import Cause
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Head, Phase
-from nrl_operator import keeping, preflight, usage
+from nrl_operator import admission, keeping, preflight, side_services, usage
 from nrl_operator.begin import begin, new_attempt, recovering, spec_hash, take_over
 from nrl_operator.conclude import conclude
 from nrl_operator.ending import ending, stop_reason
 from nrl_operator.finalize import finalize
 from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Ending, JobPhase, Observed
-from nrl_operator.waiting import waiting_for
 
 
 def decide(observed: Observed) -> Decision:
@@ -23,8 +22,12 @@ def decide(observed: Observed) -> Decision:
     if not decision.action and preflight.has_leftovers(observed, decision.status):
         return replace(decision, action=Action.DELETE_PREFLIGHTS, requeue_seconds=POLL_SECONDS)
     # A save is asked for until it is done, which may take the very replicas that are wanted.
-    if decision.action in (None, Action.REQUEST_SAVE) and _needs_scaling(replace(observed, status=decision.status)):
-        return replace(decision, action=Action.SCALE)
+    if decision.action in (None, Action.REQUEST_SAVE):
+        decided = replace(observed, status=decision.status)
+        if _needs_scaling(decided):
+            return replace(decision, action=Action.SCALE)
+        if not decision.action and (side_services.missing(decided) or side_services.surplus(decided)):
+            return replace(decision, action=Action.SYNC_SERVICES)
     return decision
 
 
@@ -83,6 +86,8 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
     if spec.suspend:
         message = last.message if last else None
         return Decision(finalize(observed, Phase.SUSPENDED, message or "Created with spec.suspend"))
+    if observed.profile_problem and not failed:
+        return Decision(finalize(observed, Phase.PENDING, observed.profile_problem), None, WAIT_SECONDS)
     if failed or (obstacles and observed.kept_step is not None):
         message = f"Could not resume: {failed or obstacles}. Stop the run, mend it, and resume it"
         return Decision(finalize(observed, Phase.SUSPENDED, message))
@@ -117,6 +122,8 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         return _refused(observed, refusal.message)
     if overdue := usage.past_deadline(observed):
         return conclude(observed, attempt, Ending("Failed", Cause.DEADLINE, overdue))
+    if paused := admission.resting(observed, attempt) or admission.queued(observed, attempt):
+        return paused
     if late := ending(observed, attempt):
         return conclude(observed, attempt, late)
     if preflight.needed(spec) and not attempt.checked:
@@ -129,10 +136,10 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     if cluster.released_at:
         message = refusal.message if refusal else observed.status.message or ""
         return Decision(finalize(observed, Phase.STARTING, message), Action.ADOPT_CLUSTER, POLL_SECONDS)
-    if waiting := waiting_for(observed, spec, attempt):
-        return Decision(finalize(observed, *waiting), None, WAIT_SECONDS)
+    if waiting := admission.waiting(observed, spec, attempt):
+        return waiting
     head = next(pod for pod in observed.pods if pod.role == "head" and pod.ready)
-    facts = {"head": Head(uid=head.uid, restarts=head.restarts), "trainers": observed.trainers}
+    facts = {"head": Head(uid=head.uid, restarts=head.restarts), "trainers": observed.trainers, "partial_since": None}
     status = finalize(observed, Phase.STARTING, "Submitting the job", attempt.model_copy(update=facts))
     return Decision(status, Action.SUBMIT, POLL_SECONDS)
 
@@ -163,7 +170,7 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
         )
         message = ". ".join(filter(None, [attempt.message, doing]))
         action = Action.REQUEST_STOP
-    elif job.phase is JobPhase.MISSING or observed.refusal:
+    elif job.phase is JobPhase.MISSING or (observed.refusal and not attempt.submitted):
         message, action = observed.refusal.message if observed.refusal else message, Action.SUBMIT
     elif job.phase is JobPhase.ENDED:
         message = "The trainer has ended; waiting for its pods to show why"
@@ -171,6 +178,8 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
         message = f"Waiting for the head pod to answer the operator: {job.message}"
     elif summary and summary.message:
         phase, message = Phase.RUNNING if began else Phase.STARTING, summary.message
+        if side_services.missing(observed):  # The message stays, or each try would wipe out why the last one failed.
+            message = observed.refusal.message if observed.refusal else status.message or message
         if pause := next(iter(summary.paused), None):
             message = f"{pause.who} is paused at {pause.where}; attach with kubectl nrl debug {observed.owner.name}"
         action = Action.REQUEST_SAVE if summary.progress and _wants_a_save(observed) else None
@@ -192,8 +201,8 @@ def _wants_a_save(observed: Observed) -> bool:
 
 def _needs_scaling(observed: Observed) -> bool:
     spec, attempt, cluster = observed.spec, observed.attempt, observed.own_cluster
-    if not (attempt and cluster and isinstance(spec, Spec) and spec.cluster.rollout):
-        return False
+    if not (attempt and cluster and isinstance(spec, Spec) and spec.cluster.rollout) or observed.queue:
+        return False  # Kueue would delete all pods of a cluster that changes its size.
     current = not cluster.deleting and not _told_to_stop(observed, attempt)
     return current and cluster.rollout_replicas not in (None, spec.cluster.rollout.replicas)
 

@@ -119,7 +119,7 @@ def with_signature(ending: Ending, end: Exit | None) -> Ending:
 
 def _cannot_start(observed: Observed) -> Ending | None:
     """Kubernetes would start a broken Ray again and again, until the deadline."""
-    for pod in observed.pods:
+    for pod in observed.ray_pods:
         if pod.crash and not pod.ready and not pod.gone:
             message = f"Ray does not start in the {pod.role} pod {pod.name}: {pod.crash.last_line}"
             if (found := with_signature(_failed(Cause.CRASHED, message, pod), pod.crash)).cause is Cause.BAD_SETUP:
@@ -139,7 +139,8 @@ def _out_of_time(observed: Observed, attempt: Attempt) -> Ending | None:
         message = f"The trainer did not stop in {grace.total_seconds() // 60:.0f} minutes"
         return _failed(Cause.STALLED, message) if observed.now - stopping > grace else None
     may_pause = attempt.submitted and isinstance(observed.spec, Spec) and observed.spec.debug
-    late = not attempt.training_at and (observed.now - attempt.started_at).total_seconds() > limits.start_seconds
+    since = attempt.started_at + timedelta(seconds=attempt.queued_seconds or 0)
+    late = not attempt.training_at and (observed.now - since).total_seconds() > limits.start_seconds
     if late and not may_pause:
         message = f"Training did not begin within spec.deadlines.startSeconds ({limits.start_seconds} s)"
         return _failed(Cause.START_TIMEOUT, f"{message}: {observed.status.message}")

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import aiohttp
 
 from nrl_api.assignment import Purpose
+from nrl_api.base import Json
 from nrl_api.spec import Spec
+from nrl_operator import side_services
 from nrl_operator.head import HeadClient
-from nrl_operator.kube import CLUSTERS, PODS, RUNS, SECRETS, ApiError, Kube
-from nrl_operator.manifests import jobs, objects
-from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.kube import BY_NAME, CLUSTERS, PODS, RUNS, ApiError, Kube
+from nrl_operator.manifests import isolation, jobs, objects, services
 from nrl_operator.observed import Action, ClusterState, Observed, Refusal
 from nrl_operator.tokens import Tokens
 
 _INVALID = (400, 413, 422)
+_PROVIDERS = {"RayCluster": "KubeRay", "ComputeDomain": "NVIDIA's DRA driver, or unset spec.cluster.computeDomain"}
 
 
 @dataclass
@@ -21,7 +23,6 @@ class Executor:
     kube: Kube
     session: aiohttp.ClientSession
     tokens: Tokens
-    site: Site
 
     def head(self, observed: Observed) -> HeadClient | None:
         head = observed.head
@@ -55,10 +56,11 @@ class Executor:
             case Action.DELETE_CLUSTER if observed.cluster:
                 await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
             case Action.RELEASE_CLUSTER if observed.cluster:
-                patch = objects.release_patch(observed.cluster.uid, observed.now)
-                await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
-            case Action.ADOPT_CLUSTER if observed.cluster:
-                return await self._adopt(owner, observed.cluster)
+                await self._release(observed, observed.cluster)
+            case Action.ADOPT_CLUSTER if observed.cluster and isinstance(observed.spec, Spec):
+                return await self._adopt(observed, observed.spec, observed.cluster)
+            case Action.SYNC_SERVICES if observed.cluster and isinstance(observed.spec, Spec):
+                return await self._sync_services(observed, observed.spec, observed.cluster)
             case Action.DELETE_PREFLIGHTS:
                 for pod in observed.preflights:
                     await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
@@ -71,9 +73,26 @@ class Executor:
         patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
         await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
 
-    async def _adopt(self, owner: Owner, cluster: ClusterState) -> Refusal | None:
+    async def _sync_services(self, observed: Observed, spec: Spec, cluster: ClusterState) -> Refusal | None:
+        owner, missing = observed.owner, side_services.missing(observed)
+        for pod in side_services.surplus(observed):
+            await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
+        addresses = [services.address(owner, each, cluster.uid) for each in spec.services or () if missing]
+        pods = [services.pod(owner, spec, observed.site, name, cluster.uid) for name in missing]
+        return await self._create_all([*addresses, *pods])
+
+    async def _release(self, observed: Observed, cluster: ClusterState) -> None:
+        owner = observed.owner
+        if observed.site.network_policy:  # The run's own goes with it, before the next has made one.
+            metadata = owner.metadata_under(cluster.uid, name=f"{owner.name}-kept-{cluster.uid[:8]}")
+            await self._create_all([isolation.network_policy(owner, observed.site.peers) | {"metadata": metadata}])
+        await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.release_patch(cluster.uid, observed.now))
+
+    async def _adopt(self, observed: Observed, spec: Spec, cluster: ClusterState) -> Refusal | None:
+        owner = observed.owner
+        if refusal := await self._create_all(objects.companions(owner, spec, observed.site, self.tokens.of(owner))):
+            return refusal
         try:
-            await self.kube.create(SECRETS, objects.token_secret(owner, self.tokens.of(owner)))
             await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
         except ApiError as error:
             return Refusal(f"Cannot take over the last run's pods: {error}", permanent=False)
@@ -82,20 +101,35 @@ class Executor:
     async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
         purpose: Purpose = "image" if observed.checks_image else "preflight"
         try:
-            await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, self.site, attempt, purpose))
+            await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, observed.site, attempt, purpose))
         except ApiError as error:
             return Refusal(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
         return None
 
     async def _create(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
         owner, token = observed.owner, self.tokens.of(observed.owner)
+        if refusal := await self._create_all(objects.companions(owner, spec, observed.site, token)):
+            return refusal
+        cluster = objects.ray_cluster(owner, spec, observed.site, attempt, token, observed.status.avoided_nodes)
         try:
-            await self.kube.create(SECRETS, objects.token_secret(owner, token))
-            cluster = objects.ray_cluster(owner, spec, self.site, attempt, token, observed.status.avoided_nodes)
             if await self.kube.create(CLUSTERS, cluster):
                 return None
         except ApiError as error:
-            if error.code == 404:
-                return Refusal("This cluster has no RayCluster resource; install KubeRay", permanent=False)
-            return Refusal(f"Cannot create the Ray cluster: {error}", permanent=error.code in _INVALID)
+            return _refusal(cluster, error)
         return Refusal(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
+
+    async def _create_all(self, documents: list[Json]) -> Refusal | None:
+        for document in documents:
+            try:
+                await self.kube.create(BY_NAME[document["kind"]], document)
+            except ApiError as error:
+                return _refusal(document, error)
+        return None
+
+
+def _refusal(document: Json, error: ApiError) -> Refusal:
+    kind = document["kind"]
+    if error.code == 404 and kind in _PROVIDERS:
+        return Refusal(f"This cluster has no {kind} resource; install {_PROVIDERS[kind]}", permanent=False)
+    what = "Ray cluster" if kind == "RayCluster" else f"{kind} {document['metadata']['name']}"
+    return Refusal(f"Cannot create the {what}: {error}", permanent=error.code in _INVALID)

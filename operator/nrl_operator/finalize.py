@@ -3,6 +3,7 @@
 from nrl_api import signatures
 from nrl_api.causes import Cause
 from nrl_api.errors import one_line
+from nrl_api.progress import first_and_latest
 from nrl_api.run_directory import log_path
 from nrl_api.spec import Spec
 from nrl_api.status import (
@@ -21,7 +22,15 @@ from nrl_api.status import (
 from nrl_operator import keeping, usage
 from nrl_operator.observed import Observed
 
-_CONDITIONS = {"Complete": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Suspended": Phase.SUSPENDED}
+_CONDITIONS = {
+    "Complete": {Phase.SUCCEEDED},
+    "Failed": {Phase.FAILED},
+    "Suspended": {Phase.SUSPENDED},
+    # kstatus's. As with a Job, a run that trains is healthy, and so is one that was told to stop.
+    "Ready": {Phase.RUNNING, Phase.SUCCEEDED, Phase.SUSPENDED},
+    "Reconciling": {Phase.PENDING, Phase.QUEUED, Phase.STARTING, Phase.RECOVERING, Phase.SUSPENDING},
+    "Stalled": {Phase.FAILED},
+}
 
 
 def finalize(
@@ -45,6 +54,7 @@ def finalize(
         checkpoints = checkpoints if summary.checkpoints is None else summary.checkpoints[:MAX_CHECKPOINTS]
     if progress and phase is not Phase.RUNNING:
         progress = progress.model_copy(update={"seconds_left": None})
+    evaluations = summary.evaluations if summary else None
     has_rollout_pods = isinstance(observed.spec, Spec) and observed.spec.cluster.rollout and not phase.ended
     status = Status(
         phase=phase,
@@ -55,12 +65,14 @@ def finalize(
         observed_generation=observed.generation,
         conditions=_conditions(observed, phase, message, cause),
         progress=progress,
-        evaluations=summary.evaluations if summary and summary.evaluations is not None else old.evaluations,
+        evaluations=first_and_latest(old.evaluations if evaluations is None else evaluations),
         run_directory=directory if logs else None,
         checkpoints=checkpoints,
         save_answer=answer,
         logs=logs,
-        reader=observed.reader,
+        profile=observed.profile,
+        queue=observed.queue,
+        reader=observed.site.reader,
         attempts=attempts[-MAX_ATTEMPTS:],
         retries=old.retries,
         avoided_nodes=[] if phase is Phase.SUSPENDED else old.avoided_nodes,
@@ -82,8 +94,11 @@ def _conditions(observed: Observed, phase: Phase, message: str, cause: Cause | N
     concerns = {old.type: old.message for old in observed.status.conditions}
     concerns |= observed.summary.concerns if observed.summary else {}
     reason = cause if cause and phase is Phase.FAILED else phase
+    holds = {kind: phase in phases for kind, phases in _CONDITIONS.items()}
+    if phase is Phase.SUSPENDED and not (isinstance(observed.spec, Spec) and observed.spec.suspend):
+        holds |= {"Ready": False, "Stalled": True}  # It could not resume.
     return [
-        *(_condition(observed, kind, phase is at, reason.value, message) for kind, at in _CONDITIONS.items()),
+        *(_condition(observed, kind, true, reason.value, message) for kind, true in holds.items()),
         *(_condition(observed, kind, bool(concerns.get(kind)), kind, concerns.get(kind, "")) for kind in CONCERNS),
     ]
 

@@ -6,14 +6,13 @@ import shlex
 from datetime import UTC, datetime
 
 import aiohttp
-from pydantic import ValidationError
 
 from nrl_api.assignment import TRAINER_COMMAND, Assignment
 from nrl_api.base import Json
 from nrl_api.errors import one_line
 from nrl_api.events import Summary
+from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.manifests.jobs import ASSIGNMENT
-from nrl_operator.manifests.pods import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.observed import Job, JobPhase, Refusal
 from nrl_operator.programs.program import runner_arguments
 
@@ -21,10 +20,26 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 3
 _SUBMIT_SECONDS = 30
 _MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
+_MAX_TEXT = 2000
+_MAX_NUMBER = 2**53
 
 
 def _trouble(code: int, port: int = DASHBOARD_PORT) -> str:
     return f"it answers {code}" if code else f"no answer on port {port}; does a network policy block it?"
+
+
+def _clipped(value: object) -> object:
+    """To what a status can hold. The API server would refuse more, and the run could then not even end."""
+    match value:
+        case dict():
+            return {_clipped(key): _clipped(each) for key, each in value.items()}
+        case list():
+            return list(map(_clipped, value))
+        case str():
+            return value[:_MAX_TEXT].encode(errors="replace").decode()
+        case int() if abs(value) > _MAX_NUMBER:
+            return _MAX_NUMBER if value > 0 else -_MAX_NUMBER
+    return value
 
 
 class HeadClient:
@@ -47,10 +62,10 @@ class HeadClient:
             if job["status"] in ("PENDING", "RUNNING"):
                 return Job(JobPhase.ACTIVE)
             # Ray appends the end of the log to its message, and the status has that already.
-            message = str(job["message"]).partition(", last available logs")[0]
+            message = str(_clipped(job["message"])).partition(", last available logs")[0]
             ended_at = datetime.fromtimestamp(job["end_time"] / 1000, UTC) if job.get("end_time") else None
             return Job(JobPhase.ENDED, one_line(message, 500), ended_at)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):
             return Job(message="its answer is not a job")
 
     async def submit(self, assignment: Assignment) -> Refusal | None:
@@ -73,8 +88,8 @@ class HeadClient:
     async def summary(self) -> Summary | None:
         code, body = await self._call("GET", REPORTER_PORT, f"/jobs/{self._job}/summary")
         try:
-            return Summary.model_validate_json(body) if code == 200 else None
-        except ValidationError:
+            return Summary.model_validate(_clipped(json.loads(body))) if code == 200 else None
+        except (ValueError, RecursionError):
             return None
 
     async def request_stop(self) -> None:

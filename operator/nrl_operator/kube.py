@@ -31,7 +31,8 @@ class Kind:
     plural: str
 
     def path(self, namespace: str, name: str = "") -> str:
-        return f"{self.api}/namespaces/{namespace}/{self.plural}/{name}".rstrip("/")
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{self.api}{scope}/{self.plural}/{name}".rstrip("/")
 
 
 RUNS = Kind(f"/apis/{names.API_VERSION}", names.PLURAL)
@@ -39,6 +40,16 @@ CLUSTERS = Kind("/apis/ray.io/v1", "rayclusters")
 PODS = Kind("/api/v1", "pods")
 SECRETS = Kind("/api/v1", "secrets")
 EVENTS = Kind("/api/v1", "events")
+PROFILES = Kind(f"/apis/{names.API_VERSION}", names.PROFILE_PLURAL)
+LEASES = Kind("/apis/coordination.k8s.io/v1", "leases")
+WORKLOADS = [Kind(f"/apis/kueue.x-k8s.io/{version}", "workloads") for version in ("v1beta2", "v1beta1")]
+BY_NAME = {
+    "Secret": SECRETS,
+    "Pod": PODS,
+    "Service": Kind("/api/v1", "services"),
+    "NetworkPolicy": Kind("/apis/networking.k8s.io/v1", "networkpolicies"),
+    "ComputeDomain": Kind("/apis/resource.nvidia.com/v1beta1", "computedomains"),
+}
 
 
 class Kube:
@@ -90,6 +101,10 @@ class Kube:
 
     async def patch(self, kind: Kind, namespace: str, name: str, operations: list[Json]) -> None:
         await self._request("PATCH", kind.path(namespace, name), operations)
+
+    async def replace(self, kind: Kind, body: Json) -> None:
+        """Fails with 409 if the object has changed since it was read."""
+        await self._request("PUT", kind.path(body["metadata"]["namespace"], body["metadata"]["name"]), body)
 
     async def replace_status(self, run: Json, status: Json) -> Json:
         """Fails with 409 if the run has changed since it was read."""

@@ -12,9 +12,10 @@ from nrl_api.causes import Cause
 from nrl_api.events import Ended, Summary
 from nrl_api.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec import Spec
-from nrl_api.status import Attempt, Outcome, Reader, Status
-from nrl_operator.manifests.inputs import Owner
+from nrl_api.status import Attempt, FrozenProfile, Outcome, Status
+from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SHAPE_ANNOTATION
+from nrl_operator.manifests.scheduling import KUEUE_LABEL
 from nrl_operator.pod_state import PodState
 
 POLL_SECONDS = 2.0
@@ -33,6 +34,8 @@ class ClusterState:
     rollout_replicas: int | None = None
     shape: str | None = None
     released_at: datetime | None = None  # By a run that has ended, for the next.
+    suspended: bool = False  # By Kueue.
+    queue: str | None = None  # Kueue may have given it the namespace's default.
 
     @classmethod
     def of(cls, cluster: Json) -> "ClusterState":
@@ -55,6 +58,8 @@ class ClusterState:
             rollout_replicas=next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None),
             shape=annotations.get(SHAPE_ANNOTATION),
             released_at=released_at,
+            suspended=bool(cluster["spec"].get("suspend")),
+            queue=metadata.get("labels", {}).get(KUEUE_LABEL),
         )
 
 
@@ -117,6 +122,7 @@ class Action(Enum):
     DELETE_RUN = auto()
     RELEASE_CLUSTER = auto()
     ADOPT_CLUSTER = auto()
+    SYNC_SERVICES = auto()
 
 
 @dataclass(frozen=True)
@@ -125,10 +131,10 @@ class Observed:
     generation: int
     spec: Spec | str  # Or why it cannot be read.
     status: Status
-    reader: Reader
+    site: Site  # Under the run's profile, which has also filled in the spec.
     now: datetime
     cluster: ClusterState | None = None
-    pods: tuple[PodState, ...] = ()  # Ray's.
+    pods: tuple[PodState, ...] = ()  # Ray's, and those of services.
     preflights: tuple[PodState, ...] = ()
     job: Job = Job()  # Of `watched`, as is the summary.
     summary: Summary | None = None
@@ -138,6 +144,9 @@ class Observed:
     handing_over: bool = False
     checks_image: bool = False  # And does nothing else.
     shape: str | None = None  # Of the pods that the spec needs, if there are any on offer.
+    profile: FrozenProfile | None = None
+    profile_problem: str | None = None
+    queue_reason: str | None = None  # Kueue's.
 
     @property
     def attempt(self) -> Attempt | None:
@@ -170,6 +179,22 @@ class Observed:
     def stranded(self) -> list[PodState]:
         """Pods that no kubelet will ever finish deleting."""
         return [pod for pod in self.pods + self.preflights if pod.stranded(self.now)]
+
+    @property
+    def ray_pods(self) -> list[PodState]:
+        return [pod for pod in self.pods if pod.role != names.SERVICE_ROLE]
+
+    @property
+    def queue(self) -> str | None:
+        asked = self.spec.queue if isinstance(self.spec, Spec) else None
+        return asked or (self.own_cluster.queue if self.own_cluster else None)
+
+    @property
+    def in_a_queue(self) -> bool:
+        """Kueue suspends the cluster. A gang scheduler holds all of its pods back."""
+        cluster, pods = self.own_cluster, self.ray_pods
+        held_back = self.queue and pods and all(pod.own_scheduler and not pod.scheduled for pod in pods)
+        return bool(cluster and not cluster.deleting and (cluster.suspended or held_back))
 
     @property
     def trainers(self) -> str:

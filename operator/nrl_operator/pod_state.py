@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from nrl_api import names
 from nrl_api.base import Json
 from nrl_api.events import Summary
-from nrl_operator.manifests.pods import GPU, RAY
+from nrl_operator.manifests.containers import GPU, RAY
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _OVERDUE = timedelta(seconds=30)
@@ -55,6 +55,7 @@ class PodState:
     grace_ends: datetime | None = None  # Unless it was deleted by force.
     crash: Exit | None = None  # The last end of its Ray container.
     crashed_at: datetime | None = None
+    own_scheduler: bool = False  # Other than Kubernetes'.
 
     @property
     def gone(self) -> bool:
@@ -106,6 +107,7 @@ class PodState:
             grace_ends=datetime.fromisoformat(metadata["deletionTimestamp"]) if graceful else None,
             crash=Exit(crash["exitCode"], crash.get("reason", ""), crash.get("message", "")) if crash else None,
             crashed_at=datetime.fromisoformat(crash["finishedAt"]) if crash and crash.get("finishedAt") else None,
+            own_scheduler=pod["spec"].get("schedulerName", "default-scheduler") != "default-scheduler",
         )
 
 

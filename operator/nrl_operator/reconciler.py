@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -12,19 +13,21 @@ from nrl_api.errors import UserError
 from nrl_api.spec import Spec, kind_of
 from nrl_api.status import Attempt, Phase, Status
 from nrl_api.validation import validate
-from nrl_operator import keeping, metrics
+from nrl_operator import keeping, logs, metrics, profiles
 from nrl_operator.cache import Cache, Key, Snapshot, pod_key
 from nrl_operator.decide import decide
 from nrl_operator.executor import Executor
-from nrl_operator.kube import CLUSTERS, EVENTS, PODS, RUNS, ApiError, Kube
+from nrl_operator.kube import CLUSTERS, EVENTS, PODS, RUNS, WORKLOADS, ApiError, Kube
 from nrl_operator.manifests import objects
-from nrl_operator.manifests.inputs import Owner
+from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.pods import PREFLIGHT
 from nrl_operator.observed import WAIT_SECONDS, Action, ClusterState, Decision, Observed
 from nrl_operator.pod_state import PodState
+from nrl_operator.work_queue import Slots
 
 log = logging.getLogger(__name__)
 _TRUST_CACHE_SECONDS = 30
+_ON_THE_HEAD = (Action.SUBMIT, Action.REQUEST_STOP, Action.REQUEST_SAVE, Action.STOP_JOB)
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Reconciler:
     kube: Kube
     cache: Cache
     executor: Executor
+    site: Site
+    slots: Slots
     _confirmed_at: dict[Key, float] = field(default_factory=dict)
 
     async def __call__(self, key: Key) -> float | None:
@@ -49,7 +54,9 @@ class Reconciler:
         try:
             run = await self._write(snapshot.run, observed, decision.status)
             observed = replace(observed, status=decision.status)
-            if refusal := await self.executor.act(observed, decision.action):
+            async with self.slots.lent() if decision.action in _ON_THE_HEAD else nullcontext():
+                refusal = await self.executor.act(observed, decision.action)
+            if refusal:
                 decision = decide(replace(observed, refusal=refusal))
                 await self._write(run, observed, decision.status)
         except ApiError as error:
@@ -86,12 +93,17 @@ class Reconciler:
             return None
         owner = Owner.of(run)
         pods, annotations = snapshot.own_pods(owner.pod_uid), run["metadata"].get("annotations", {})
+        spec, status = _spec(run), Status.model_validate(run.get("status", {}))
+        choice = await profiles.choose(self.kube, run["spec"], status)
+        site = self.site.under(choice.spec)
         observed = Observed(
             owner=owner,
             generation=run["metadata"]["generation"],
-            spec=_spec(run),
-            status=Status.model_validate(run.get("status", {})),
-            reader=self.executor.site.reader,
+            spec=site.profile.fill(spec) if isinstance(spec, Spec) else spec,
+            status=status,
+            site=site,
+            profile=choice.frozen,
+            profile_problem=choice.problem,
             now=datetime.now(UTC).replace(microsecond=0),
             cluster=snapshot.cluster,
             pods=tuple(pod for pod in pods if pod.role != PREFLIGHT),
@@ -101,14 +113,27 @@ class Reconciler:
             checks_image=annotations.get(names.CHECK_IMAGE_ANNOTATION) == "true" and "entrypoint" not in run["spec"],
         )
         if observed.offered and isinstance(observed.spec, Spec):
-            observed = replace(observed, shape=objects.shape(observed.spec, self.executor.site))
+            observed = replace(observed, shape=objects.shape(observed.spec, site))
         if not (attempt := observed.watched):
             return observed
         if head := self.executor.head(observed):
-            # In this order: once the job has ended, the summary that follows is its last.
-            job = await head.job()
-            return replace(observed, job=job, summary=await head.summary())
+            async with self.slots.lent():
+                # In this order: once the job has ended, the summary that follows is its last.
+                job = await head.job()
+                return replace(observed, job=job, summary=await head.summary())
+        if (cluster := observed.own_cluster) and cluster.suspended:
+            return replace(observed, queue_reason=await self._queue_reason(owner, cluster))
         return observed if attempt.head else replace(observed, warning=await self._warning(observed))
+
+    async def _queue_reason(self, owner: Owner, cluster: ClusterState) -> str | None:
+        selector = f"kueue.x-k8s.io/job-uid={cluster.uid}"
+        for kind in WORKLOADS:
+            try:
+                return _why_queued(await self.kube.items(kind, owner.namespace, labelSelector=selector))
+            except ApiError as error:
+                if error.code != 404:
+                    raise
+        return None
 
     async def _warning(self, observed: Observed) -> str | None:
         """A volume that cannot be mounted, or a cluster that KubeRay refuses, shows only in an Event."""
@@ -128,14 +153,21 @@ class Reconciler:
             return run
         run = await self.kube.replace_status(run, status.document())
         self.cache.see_run(run)
+        metrics.count(observed.owner.namespace, observed.status, status)
         if status.phase and status.phase is not observed.status.phase:
             await self._announce(observed, status.phase, status.message or "")
         return run
 
     async def _announce(self, observed: Observed, phase: Phase, message: str) -> None:
         owner, now = observed.owner, observed.now.isoformat()
-        log.info("%s/%s is %s: %s", owner.namespace, owner.name, phase, message)
-        metrics.TRANSITIONS.labels(phase).inc()
+        log.info(
+            "%s/%s is %s: %s",
+            owner.namespace,
+            owner.name,
+            phase,
+            message,
+            extra=logs.about(owner.namespace, owner.name),
+        )
         event = {
             "metadata": {"namespace": owner.namespace, "generateName": f"{owner.name}-"},
             "involvedObject": owner.reference | {"namespace": owner.namespace},
@@ -158,6 +190,14 @@ def _spec(run: Json) -> Spec | str:
         return validate(kind_of(run["spec"]), run["spec"], lambda _: "spec.")
     except UserError as error:
         return str(error)
+
+
+def _why_queued(workloads: list[Json]) -> str | None:
+    """Kueue says it in these conditions: first while it looks for quota, and then while admission checks run."""
+    statuses = [workload.get("status", {}) for workload in workloads]
+    unmet = {c["type"]: c.get("message") for s in statuses for c in s.get("conditions", ()) if c["status"] == "False"}
+    checks = (c.get("message") for s in statuses for c in s.get("admissionChecks", ()) if c.get("state") != "Ready")
+    return next(filter(None, [unmet.get("QuotaReserved"), *checks, unmet.get("Admitted")]), None)
 
 
 def _matters(observed: Observed, decision: Decision) -> bool:

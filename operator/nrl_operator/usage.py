@@ -10,7 +10,7 @@ _REFRESH_SECONDS = 300
 def account(observed: Observed, status: Status) -> Usage | None:
     """For `status`, which is about to be written. The passing of time alone seldom causes a write."""
     old = observed.status.usage
-    workers = [pod for pod in observed.pods if pod.role != "head" and pod.scheduled and not pod.ended]
+    workers = [pod for pod in observed.ray_pods if pod.role != "head" and pod.scheduled and not pod.ended]
     over = bool(status.phase and status.phase.ended and not status.kept_cluster)
     gpus = sum(pod.gpus for pod in workers) if workers and not over else None
     if not old:
@@ -47,7 +47,7 @@ def _kept_seconds(status: Status) -> int:
 
 
 def _active_seconds(observed: Observed) -> int:
-    old, stopped = observed.status.usage, observed.status.phase is Phase.SUSPENDED
+    old, stopped = observed.status.usage, observed.status.phase in (Phase.SUSPENDED, Phase.QUEUED)
     return old.active_seconds + (0 if stopped else _uncounted_seconds(observed)) if old else 0
 
 

@@ -1,16 +1,22 @@
 """Whether a run's pods are ready, and if not, why."""
 
-from nrl_api.names import REPLACEABLE_ROLES
+from nrl_api.names import REPLACEABLE_ROLES, SERVICE_ROLE
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Phase
 from nrl_operator.observed import Observed
 
 
-def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
+def needed_pods(spec: Spec, attempt: Attempt | None = None) -> dict[str, int]:
+    """By role, for the attempt to begin. Without one, all that the run has."""
     needed = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
-    wanted = sum(needed.values())
-    if attempt.restart:
+    needed |= {SERVICE_ROLE: sum(each.replicas for each in spec.services)} if spec.services else {}
+    if attempt and attempt.restart:
         needed |= {role: 1 for role in REPLACEABLE_ROLES if role in needed}  # The others join when they come.
+    return needed
+
+
+def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
+    needed, wanted = needed_pods(spec, attempt), sum(needed_pods(spec).values())
     pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda p: (p.scheduled, p.role, p.name))
     ready = sum(pod.ready for pod in pods)
     settled = not any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
@@ -18,6 +24,8 @@ def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase
         return None
 
     phase = Phase.STARTING if sum(pod.scheduled for pod in pods) >= wanted else Phase.PENDING
+    if observed.refusal:
+        return phase, observed.refusal.message
     if troubled := next((pod for pod in [*pods, *observed.pods] if pod.problem), None):
         return phase, f"Waiting for the {troubled.role} pod {troubled.name}: {troubled.problem}"
     if len(pods) < wanted and observed.cluster and observed.cluster.refusal:

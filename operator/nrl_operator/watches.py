@@ -16,8 +16,10 @@ from nrl_operator.work_queue import WorkQueue
 _TOKEN_LIFE = timedelta(minutes=10)
 
 
-async def watch(cache: Cache, queue: WorkQueue, namespaces: list[str], ready: asyncio.Event) -> None:
-    """Returns on SIGTERM, and raises if a watch fails for good."""
+async def watch(
+    cache: Cache, queue: WorkQueue, namespaces: list[str], ready: asyncio.Event, stop: asyncio.Event
+) -> None:
+    """Returns on SIGTERM or `stop`, and raises if a watch fails for good."""
     registry = kopf.OperatorRegistry()
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -51,4 +53,5 @@ async def watch(cache: Cache, queue: WorkQueue, namespaces: list[str], ready: as
         clusterwide=not namespaces,
         namespaces=namespaces,
         ready_flag=ready,
+        stop_flag=stop,
     )

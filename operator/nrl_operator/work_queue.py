@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
-from nrl_operator import metrics
+from nrl_operator import logs, metrics
 from nrl_operator.cache import Key
 from nrl_operator.kube import is_outage
 
@@ -14,12 +14,42 @@ _AT_ONCE = 64
 _LONGEST_BACKOFF_SECONDS = 30.0
 
 
+class Slots:
+    """Bounds the reconciles that work at once, for the API server's sake."""
+
+    def __init__(self, count: int = _AT_ONCE) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        await self._take()
+        try:
+            yield
+        finally:
+            self._free.release()
+
+    @asynccontextmanager
+    async def lent(self) -> AsyncIterator[None]:
+        """While waiting for a run's own pods, so that those which hang hold up no other run."""
+        self._free.release()
+        try:
+            yield
+        finally:
+            await self._take()
+
+    async def _take(self) -> None:
+        with metrics.QUEUE_DEPTH.track_inprogress():
+            await self._free.acquire()
+
+
 class WorkQueue:
-    def __init__(self, reconcile: Callable[[Key], Awaitable[float | None]], first_backoff: float = 0.5) -> None:
+    def __init__(
+        self, reconcile: Callable[[Key], Awaitable[float | None]], slots: Slots, first_backoff: float = 0.5
+    ) -> None:
         """`reconcile` returns the seconds until it wants to run again, if it does."""
         self._reconcile = reconcile
         self._first_backoff = first_backoff
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots = slots
         self._active: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
 
     def add(self, key: Key | None) -> None:
@@ -33,14 +63,14 @@ class WorkQueue:
     async def _serve(self, key: Key, wanted: asyncio.Event) -> None:
         backoff = self._first_backoff
         while True:
-            async with self._slots:
+            async with self._slots.held():
                 wanted.clear()
                 try:
                     with metrics.RECONCILE_SECONDS.time():
                         delay, backoff = await self._reconcile(key), self._first_backoff
                 except Exception as error:  # One run's trouble must not stop the others.
                     message = "Could not reconcile %s/%s (%r); trying again in %.1f s"
-                    log.error(message, *key, error, backoff, exc_info=not is_outage(error))
+                    log.error(message, *key, error, backoff, exc_info=not is_outage(error), extra=logs.about(*key))
                     metrics.RECONCILE_ERRORS.inc()
                     delay, backoff = backoff, min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
             if delay is None and not wanted.is_set():

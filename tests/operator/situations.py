@@ -52,7 +52,9 @@ def expect(base, changes, phase, action, words):
     assert (decision.status.phase, decision.action) == (phase, action)
     assert words in decision.status.message
     holding = {condition.type for condition in decision.status.conditions if condition.status == "True"}
-    assert holding == {"Complete" if phase == "Succeeded" else phase} & {"Complete", "Failed", "Suspended"}
+    health = holding & {"Ready", "Reconciling", "Stalled"}
+    assert holding - health == {"Complete" if phase == "Succeeded" else phase} & {"Complete", "Failed", "Suspended"}
+    assert len(health) == 1
 
 
 def condition(status, kind):
@@ -106,7 +108,7 @@ def run_up(observed, summary=TRAINING, **world):
     return after(after(ready, job=ACTIVE, summary=summary))
 
 
-NEW = Observed(Owner("ns", "run", "run-1"), 1, spec(), Status(), Site().reader, NOW)
+NEW = Observed(Owner("ns", "run", "run-1"), 1, spec(), Status(), Site(), NOW)
 CREATING = passed(after(NEW))
 READY = replace(CREATING, cluster=CLUSTER, pods=(HEAD, WORKER))
 SUBMITTING = after(READY)

@@ -221,9 +221,13 @@ def test_with_a_bucket_every_container_gets_the_keys_and_no_pod_a_claim(own):
     preflight = objects.preflight_pod(OWNER, spec(**changes), Site(), 3)
     reader = objects.reader_pod(OWNER, spec(**changes).document(), Site().reader)
     assert assignment(preflight).run_directory == "s3://bucket/team/runs/run-uid-1234"
-    assert preflight["spec"]["containers"][0]["envFrom"][:-1] == (own or [])
+
+    def sources(container):
+        return [each for each in container["envFrom"] if not each.get("prefix", "").startswith("NRL_MASK_")]
+
+    assert sources(preflight["spec"]["containers"][0])[:-1] == (own or [])
     for pod in [*pods(**changes).values(), preflight["spec"], reader["spec"]]:
-        assert all(container["envFrom"][-1] == {"secretRef": {"name": "keys"}} for container in pod["containers"])
+        assert all(sources(container)[-1] == {"secretRef": {"name": "keys"}} for container in pod["containers"])
         assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
 
 

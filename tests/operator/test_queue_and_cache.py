@@ -1,7 +1,7 @@
 import asyncio
 
 from nrl_operator.cache import Cache, Snapshot
-from nrl_operator.work_queue import WorkQueue
+from nrl_operator.work_queue import Slots, WorkQueue
 
 KEY = ("ns", "run")
 
@@ -62,10 +62,29 @@ def test_requests_during_a_reconcile_become_one_more_and_errors_are_retried():
                 done.set()
             return None
 
-        queue = WorkQueue(reconcile, first_backoff=0.01)
+        queue = WorkQueue(reconcile, Slots(), first_backoff=0.01)
         queue.add(KEY)
         await asyncio.wait_for(done.wait(), 5)
         await asyncio.sleep(0.1)
         return calls
 
     assert asyncio.run(scenario()) == [KEY] * 4
+
+
+def test_runs_whose_pods_hang_hold_up_no_other():
+    async def scenario():
+        slots, done = Slots(2), asyncio.Event()
+
+        async def reconcile(key):
+            if key == KEY:
+                done.set()
+                return
+            async with slots.lent():
+                await asyncio.Event().wait()
+
+        queue = WorkQueue(reconcile, slots)
+        for key in [*(("ns", str(number)) for number in range(10)), KEY]:
+            queue.add(key)
+        return await asyncio.wait_for(done.wait(), 5)
+
+    assert asyncio.run(scenario())

@@ -11,8 +11,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Ended, Measured, Summary
+from nrl_api.masking import Mask
 from nrl_api.status import Evaluated, Progress
 from nrl_operator import head
+from nrl_operator.logs import Echo
 from nrl_operator.observed import JobPhase
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.log_copy import LogCopy
@@ -27,10 +29,10 @@ def append(path, data):
 
 def test_a_restart_neither_loses_nor_repeats_a_byte(tmp_path):
     source, target, echo = tmp_path / "source", tmp_path / "logs/target", io.BytesIO()
-    LogCopy(source, target, echo).catch_up()
+    LogCopy(source, target, Echo(echo), Mask()).catch_up()
     for piece in (b"one\ntw", b"o \xff\n\x1b[31mthree\n"):
         append(source, piece)
-        copy = LogCopy(source, target, echo)
+        copy = LogCopy(source, target, Echo(echo), Mask())
         copy.catch_up()
     assert target.read_bytes() == echo.getvalue() == source.read_bytes()
     assert copy.tail() == ["one", "two \ufffd", "three"]
@@ -40,7 +42,7 @@ def test_the_log_is_saved_once_the_storage_works_again(tmp_path):
     source, blocker, echo = tmp_path / "source", tmp_path / "logs", io.BytesIO()
     blocker.touch()
     append(source, b"line\n")
-    copy = LogCopy(source, blocker / "target", echo)
+    copy = LogCopy(source, blocker / "target", Echo(echo), Mask())
     copy.catch_up()
     blocker.unlink()
     copy.catch_up(now=True)

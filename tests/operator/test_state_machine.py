@@ -15,11 +15,12 @@ from nrl_api.status import Phase, RetriesUsed, Status
 from nrl_operator.decide import decide
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.observed import Action
+from tests.bad_specs.sites import SANDBOX
 from tests.operator.situations import NEW
 from tests.operator.world import GRACE, World
 from tests.support import spec
 
-ROLES = st.sampled_from(["trainer", "head", "rollout", "preflight"])
+ROLES = st.sampled_from(["trainer", "head", "rollout", "preflight", "service"])
 BUDGETS = st.sampled_from([9, 9, 9, 2, 1, 0])
 # What the operator does in each of the ticks that follow.
 TICKS = st.lists(st.sampled_from(["works"] * 5 + ["dies before acting", "cannot write", "is away"]), max_size=5)
@@ -28,14 +29,16 @@ REACHED = Counter()
 
 
 @cache
-def spec_of(gpus, limit, infrastructure, application, replicas=1, suspend=False, seed=0, keep=None):
+def spec_of(gpus, limit, infrastructure, application, queue, services, replicas=1, suspend=False, seed=0, keep=None):
     return spec(
         cluster={"trainer": {"replicas": 2, "gpus": gpus}, "rollout": {"replicas": replicas, "gpus": gpus}},
         retries={"infrastructure": infrastructure, "application": application},
-        deadlines={"startSeconds": 600, "stallSeconds": 60, "runSeconds": limit},
+        deadlines={"startSeconds": 600, "gangSeconds": 30, "stallSeconds": 60, "runSeconds": limit},
         checkpoints={"gracePeriodSeconds": GRACE.seconds},
         training={"seed": seed},
         suspend=suspend,
+        queue=queue,
+        services=[SANDBOX] if services else None,
         keepClusterSeconds=keep,
     )
 
@@ -47,6 +50,8 @@ class Run(RuleBasedStateMachine):
         gpus=st.sampled_from([0, 1]),
         limit=st.sampled_from([None, None, None, 300]),
         keep=st.sampled_from([None, 100]),
+        queue=st.sampled_from([None, None, "team"]),
+        services=st.sampled_from([False, False, True]),
         infrastructure=BUDGETS,
         application=BUDGETS,
         ticks=st.sampled_from([9, 9, 5, 3, 2, 1, 0]),
@@ -71,7 +76,7 @@ class Run(RuleBasedStateMachine):
             status=self.status,
             now=world.now,
             cluster=world.cluster,
-            pods=tuple(pod.shown for pod in world.of_role("head", "trainer", "rollout")),
+            pods=tuple(pod.shown for pod in world.of_role("head", "trainer", "rollout", "service")),
             preflights=tuple(pod.shown for pod in world.of_role("preflight")),
             save_request=self.save_request,
         )
@@ -105,13 +110,14 @@ class Run(RuleBasedStateMachine):
         if new.phase is Phase.SUCCEEDED:
             assert self.world.finished
         if new.phase is Phase.SUSPENDED:
-            assert not self.world.of_role("head", "trainer", "rollout")
+            assert not self.world.of_role("head", "trainer", "rollout", "service")
         if old.usage:
             for figure in ("gpu_hours", "held_seconds", "active_seconds", "counted_at"):
                 assert getattr(new.usage, figure) >= getattr(old.usage, figure)
             assert 0 <= (new.usage.goodput or 0) <= 1
         self.check_budgets(old, new)
         REACHED[new.phase] += 1
+        REACHED["gave back"] += any(attempt.rests_until for attempt in new.attempts)
 
     def check_budgets(self, old, new):
         before = {attempt.number: attempt for attempt in old.attempts}
@@ -200,6 +206,19 @@ class Run(RuleBasedStateMachine):
         self.look("works" if seen else "is away")
         self.pass_time(ticks)
 
+    @rule(seconds=st.sampled_from([0, 30, 900]), ticks=TICKS)
+    def kueue_preempts(self, seconds, ticks):
+        if self.fields["queue"] and self.world.cluster:
+            REACHED["requeued"] += bool(self.world.drivers())
+            self.world.preempt(seconds)
+            self.look()
+        self.pass_time(ticks)
+
+    @rule(seconds=st.sampled_from([60, 200]), ticks=TICKS)
+    def the_nodes_are_full(self, seconds, ticks):
+        self.world.room_at = self.world.now + timedelta(seconds=seconds)
+        self.pass_time(ticks)
+
     @rule(ticks=TICKS)
     def the_cluster_is_deleted(self, ticks):
         self.world.cluster = None
@@ -251,7 +270,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(replicas=st.integers(1, 3), ticks=TICKS)
     def the_user_scales(self, replicas, ticks):
-        self.edit(ticks, replicas=replicas)
+        self.edit(ticks, **{} if self.fields["queue"] else {"replicas": replicas})
 
     @rule(infrastructure=BUDGETS, application=BUDGETS)
     def the_user_edits_the_retries(self, infrastructure, application):
@@ -287,5 +306,5 @@ def test_what_holds_through_any_faults():
     # Or a change to the simulation could leave it checking nothing.
     wanted = [*Phase, *(set(Action) - {Action.DELETE_RUN}), "same cluster", "new cluster", "back-off", "fifth attempt"]
     wanted += ["Preempted", "NodeLost", "PodLost", "Crashed", "GpuFault", "Stalled", "StartTimeout", "OutOfHostMemory"]
-    wanted += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended"]
+    wanted += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended", "gave back", "requeued"]
     assert [each for each in wanted if not REACHED[each]] == []

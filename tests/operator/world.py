@@ -1,4 +1,4 @@
-"""A small Kubernetes with KubeRay, Ray and the trainer, for one run. Time passes in ticks."""
+"""A small Kubernetes with Kueue, KubeRay, Ray and the trainer, for one run. Time passes in ticks."""
 
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -6,6 +6,7 @@ from itertools import count
 
 from nrl_api.events import Advanced, Answered, Doing, Ended, Saved, Summary
 from nrl_api.status import Checkpoint, Progress, SaveAnswer
+from nrl_operator import side_services
 from nrl_operator.observed import Action, ClusterState, Job, JobPhase, Refusal
 from nrl_operator.pod_state import Exit, PodState
 from tests.operator.situations import NOW
@@ -64,6 +65,7 @@ class World:
         self.finished = False
         self.silent = set()  # Of "ray" and "reporter".
         self.next_submit = "lands"
+        self.admits_at = self.room_at = NOW  # Kueue the cluster, and the scheduler new rollout pods.
 
     def of_role(self, *roles):
         return [pod for pod in self.pods if pod.shown.role in roles]
@@ -78,6 +80,12 @@ class World:
             self._drive(driver)
         for pod in list(self.pods):
             self._kubelet(pod)
+        if self.cluster and self.now >= self.admits_at and not self.of_role("head", "trainer", "rollout"):
+            self.cluster = replace(self.cluster, suspended=False)
+        self._kuberay()
+
+    def preempt(self, seconds):
+        self.cluster, self.admits_at = replace(self.cluster, suspended=True), self.now + timedelta(seconds=seconds)
         self._kuberay()
 
     def begin_another_run(self):
@@ -115,7 +123,7 @@ class World:
                 pod.show(ended=True, ready=False, problem="Terminated")
         elif shown.role == "preflight":
             pod.show(scheduled=True, ended=True, exit=Exit(0, "Completed", ""))
-        else:
+        elif shown.scheduled or shown.role != "rollout" or self.now >= self.room_at:
             pod.show(scheduled=True, started=True, ready=not shown.ended, restarts=pod.restarts)
             while pod.arriving:
                 self._start(pod, pod.arriving.pop())
@@ -123,9 +131,10 @@ class World:
     def _kuberay(self):
         cluster = self.cluster
         for pod in self.pods:
-            if pod.cluster and (pod.shown.ended or pod.cluster != (cluster and cluster.uid)):
+            unwanted = pod.shown.role != "service" and (pod.shown.ended or (cluster and cluster.suspended))
+            if pod.cluster and (unwanted or pod.cluster != (cluster and cluster.uid)):
                 self.delete(pod)
-        if not cluster:
+        if not cluster or cluster.suspended:
             return
         for role, wanted in {"head": 1, "trainer": 2, "rollout": cluster.rollout_replicas}.items():
             there = [pod for pod in self.of_role(role) if pod.cluster == cluster.uid]
@@ -206,9 +215,17 @@ class World:
             case Action.CREATE_CLUSTER:
                 assert not self.cluster
                 uid, replicas = f"cluster-{next(self._serial)}", observed.spec.cluster.rollout.replicas
-                self.cluster = ClusterState(
-                    uid, observed.owner.pod_uid, str(attempt.cluster), rollout_replicas=replicas
-                )
+                size = {"rollout_replicas": replicas, "suspended": bool(observed.spec.queue)}
+                self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), **size)
+                self.admits_at = self.now + 2 * TICK
+            case Action.SYNC_SERVICES:
+                for pod in self.of_role("service"):
+                    if pod.shown in side_services.surplus(observed):
+                        self.delete(pod)
+                for name in side_services.missing(observed):
+                    assert not self.cluster.suspended, "a queued run holds nothing"
+                    self._create("service", self.cluster.uid, None)
+                    self.pods[-1].show(name=name)
             case Action.DELETE_CLUSTER:
                 self.cluster = None
             case Action.RELEASE_CLUSTER:

@@ -100,3 +100,9 @@ class World:
     def leftovers(self):
         deleted = {call["words"][1] for call in self.calls if call["verb"] == "delete"}
         return {each["metadata"]["name"] for each in self.created} - deleted
+
+
+def holds(lines, *parts):
+    assert len(lines) == len(parts), lines
+    for line, part in zip(lines, parts, strict=True):
+        assert part in line

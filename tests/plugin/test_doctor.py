@@ -1,52 +1,20 @@
 """`doctor`, against a stand-in for kubectl. e2e/test_doctor.py has the real cluster."""
 
-import json
 import signal
 import subprocess
 
 import pytest
 
 from e2e.cluster.shell import until
-from kubectl_nrl import kubectl
 from kubectl_nrl.doctor import image
 from kubectl_nrl.doctor.rights import NEEDS
 from kubectl_nrl.main import app, normalized
 from nrl_api.names import CHECK_IMAGE_ANNOTATION, RESOURCE
-from tests.plugin.doctor_world import GPU, OUTSIDE_THE_NAMESPACE, SECRET, World, apis, claim, named, node, operators
+from tests.plugin.doctor_world import GPU, OUTSIDE_THE_NAMESPACE, apis, claim, holds, named, node, operators
 from tests.support import PLUGIN, PROGRAM, manifest, write_manifest
 
 TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token"}}}
 H100 = {"gpus": 8, "gpuType": "NVIDIA-H100"}
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    monkeypatch.setattr(kubectl, "POLL_SECONDS", 0.01)
-    return World(tmp_path, monkeypatch)
-
-
-@pytest.fixture
-def doctor(world, nrl, tmp_path):
-    """Gives the lines of each verdict. Keywords are changes to a run, which is then checked too."""
-
-    def run(*arguments, **changes):
-        file = ("-f", write_manifest(tmp_path / "run.yaml", manifest(**changes))) if changes else ()
-        code, out, err = nrl("doctor", *arguments, *file, "-o", "json")
-        report, lines = json.loads(out), {"ok": [], "warning": [], "problem": [], "cannot tell": [], "notes": err}
-        for each in report["findings"]:
-            lines[each["verdict"]].append(f"{each['check']}: {each['message']}; {each.get('fix', '')}".rstrip("; "))
-        assert (code, report["ok"]) == ((1, False) if lines["problem"] else (0, True))
-        assert not world.leftovers
-        assert SECRET not in out + err
-        return lines
-
-    return run
-
-
-def holds(lines, *parts):
-    assert len(lines) == len(parts), lines
-    for line, part in zip(lines, parts, strict=True):
-        assert part in line
 
 
 def test_a_healthy_cluster_and_run(doctor, world):
@@ -210,7 +178,7 @@ def test_an_image_passes_after_a_failed_pull(doctor, world):
     waiting = {"phase": "Pending", "message": "ErrImagePull: try again"}
     world.change(statuses=[waiting, waiting, {"phase": "Succeeded", "message": "torch 2.13"}])
     found = doctor("--image")
-    assert found["ok"] == ["image: the chart's CPU image: torch 2.13"]
+    assert found["ok"] == ["image: the site's CPU image: torch 2.13"]
     assert found["notes"].count("ErrImagePull") == 1
     (probe,) = world.created
     assert probe["metadata"]["annotations"] == {CHECK_IMAGE_ANNOTATION: "true"}

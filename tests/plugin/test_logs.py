@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 from kubectl_nrl.log_reader import LogReader
 from kubectl_nrl.options import seconds_in
 from nrl_api import places
+from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
 from nrl_operator import log_index
+from nrl_operator.logs import Echo
 from nrl_operator.questions import FindLines
 from nrl_operator.reporter.log_copy import LogCopy
 from tests.plugin.stored_runs import StandIn, attempt
@@ -69,7 +71,7 @@ def test_since_goes_by_when_the_log_grew_also_over_a_restart(tmp_path, monkeypat
         places.append(source, data)
         copy.catch_up()
 
-    first, second = (LogCopy(source, log, io.BytesIO()) for _ in range(2))
+    first, second = (LogCopy(source, log, Echo(io.BytesIO()), Mask()) for _ in range(2))
     for moment, data in {1000: b"a\n", 1002: b"b\nc", 1100: b"c\nd\n"}.items():
         at(moment, data, first)
     at(1200, b"e\n", second)

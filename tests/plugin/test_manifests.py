@@ -183,7 +183,7 @@ def test_no_text_makes_the_parser_crash(text):
 def test_examples_render(nrl, example):
     code, out, err = nrl("render", "-f", example, "-n", "team")
     assert (code, err) == (0, "")
-    kinds = ["Secret", "RayCluster", *([] if "entrypoint" in example.read_text() else ["Pod"])]
+    kinds = ["Secret", "NetworkPolicy", "RayCluster", *([] if "entrypoint" in example.read_text() else ["Pod"])]
     assert [(o["kind"], o["metadata"]["namespace"]) for o in yaml.safe_load_all(out)] == [(k, "team") for k in kinds]
 
 

@@ -5,7 +5,7 @@ import json
 import ray
 from ray.cluster_utils import Cluster
 
-from nrl_api.names import ray_resource
+from nrl_api.names import SEGMENT_RESOURCE, ray_resource
 from nrl_api.pods import Workers
 from nrl_trainer import placement
 
@@ -21,9 +21,18 @@ if __name__ == "__main__":
     small = {"object_store_memory": 2**27, "node_ip_address": "127.0.0.1", "include_dashboard": False}
     cluster = Cluster()
     try:
-        for role in ("trainer", "trainer", "rollout"):
+        nodes = [
             cluster.add_node(num_cpus=0, num_gpus=4, resources={ray_resource(role): 4}, **small)
+            for role in ("trainer", "trainer", "rollout")
+        ]
         ray.init(cluster.address)
+        # Ray picks the ids, so the segments are numbered afterwards: against the order of the ids.
+        segments = sorted((node.node_id for node in nodes[:2]), reverse=True)
+        listed = ray.nodes()
+        for node in listed:
+            if node["NodeID"] in segments:
+                node["Resources"][SEGMENT_RESOURCE] = segments.index(node["NodeID"]) + 1
+        ray.nodes = lambda: listed
         ranks = placement.place(Light, "trainer", Workers(replicas=2, gpus=4), gpus_each=1)
         found = {
             "ranks": ranks,

@@ -11,6 +11,7 @@ from typing import NoReturn
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.channel import Channel
 from nrl_api.events import Doing, Ended, Pinned
+from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_trainer import diagnosis, verdict
@@ -21,6 +22,15 @@ from nrl_trainer.watch import Watch
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
+
+
+class _Masking(logging.Formatter):
+    """A preflight pod has no reporter to do this."""
+
+    _mask = Mask.of_this_container()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self._mask.text(super().format(record))
 
 
 def _doing(channel: Channel, message: str) -> None:
@@ -58,7 +68,7 @@ def main() -> int:
     assignment = TrainingAssignment.model_validate_json(Path(sys.argv[1]).read_bytes())
     channel = Channel(Path(assignment.channel), assignment.attempt)
     handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_Masking("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import buffers, metrics
 from nrl_trainer.checks import Inputs
-from nrl_trainer.experience import Example, Group
+from nrl_trainer.experience import Episode, Example, Group
 from nrl_trainer.explorer import Explorer
 from nrl_trainer.position import Position
 from nrl_trainer.stopwatch import Stopwatch
@@ -23,6 +23,12 @@ class Batch:
     groups: list[Group] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)  # Beside groups, they are the expert's.
     metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        """Of prompts and replies."""
+        rows: list[Episode | Example] = [*(each for group in self.groups for each in group.episodes), *self.examples]
+        return sum(len(sample) for row in rows for sample in row.samples)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer import stopwatch
 from nrl_trainer.experience import Group
 
-_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", *stopwatch.METRICS)
+_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", "tokens", *stopwatch.METRICS)
 _OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
 _OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "replyTokens", "cutOffShare")
 _ONLINE = (*_OF_GROUPS, "entropy", "logprobGap", "cappedShare", "clipShare")

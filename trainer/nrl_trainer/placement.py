@@ -11,7 +11,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from nrl_api.assignment import TrainingAssignment
-from nrl_api.names import ray_resource
+from nrl_api.names import SEGMENT_RESOURCE, ray_resource
 from nrl_api.pods import Cluster, Workers
 from nrl_trainer import debugging
 from nrl_trainer.calls import gather
@@ -70,7 +70,7 @@ def _local_options(cluster: Cluster) -> dict[str, Any]:
 def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Placed]:
     """Fills the role's pods with actors. Without GPUs, a pod has one.
 
-    They come pod by pod, so neighbours in the list, such as a tensor-parallel group, share a node.
+    They come by segment and pod, so neighbours in the list, such as a tensor-parallel group, share a node or a rack.
     """
     resource, size = ray_resource(role), gpus_each if workers.gpus else 1
     gpus, count = size if workers.gpus else 0, workers.ranks // size
@@ -82,7 +82,8 @@ def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Place
     actors = [_start(kind, bundle, gpus) for bundle in bundles]
     found = zip(actors, gather(actor.whereabouts.remote() for actor in actors), bundles, strict=True)
     placed = [Placed(actor, node, ids, threads, bundle) for actor, (node, ids), bundle in found]
-    return sorted(placed, key=lambda each: (each.node, [gpu.zfill(3) for gpu in each.gpus]))
+    segments = {node["NodeID"]: node["Resources"].get(SEGMENT_RESOURCE, 0) for node in ray.nodes()}
+    return sorted(placed, key=lambda each: (segments[each.node], each.node, [gpu.zfill(3) for gpu in each.gpus]))
 
 
 def seats(role: str, workers: Workers, gpus_each: int) -> list[Seat]:

@@ -77,7 +77,7 @@ class Run:
             self.learner.policy.start_afresh()
             position.cursor = position.updates = 0
             position.reference = "stored" if self.spec.algorithm.has_reference else None
-        row = batch.metrics | found | {"rows": batch.cursor}
+        row = batch.metrics | found | {"rows": batch.cursor, "tokens": batch.tokens}
         self.journal.add(self.step, row, metrics.samples(batch.groups, self.spec))
         self.report.step(self.journal.rows, position.trained_seconds)
         self.busy = False

@@ -8,6 +8,7 @@ from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.errors import one_line
 from nrl_api.events import Ended, Summary
+from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
 from nrl_api.status import MAX_PROBLEMS
 
@@ -15,12 +16,15 @@ _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 
 
 def leave(assignment: Assignment, channel: Channel, ending: Ended, error: BaseException | None) -> None:
+    mask = Mask.of_this_container()
+    ending = mask.ending(ending)
     channel.verdict.write_bytes(compact(ending, channel.summary().commit))
     if ending.outcome == "Failed" and assignment.purpose == "preflight":
         lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
         with suppress(OSError):  # The storage may be the very thing that is wrong.
             file = RunDirectory(assignment.run_directory).log(assignment.attempt)
-            places.replace(file, "".join([*lines, *(traceback.format_exception(error) if error else [])]).encode())
+            text = "".join([*lines, *(traceback.format_exception(error) if error else [])])
+            places.replace(file, mask.text(text).encode())
 
 
 def compact(ending: Ended, commit: str | None) -> bytes:

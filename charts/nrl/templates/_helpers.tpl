@@ -4,7 +4,7 @@
 
 {{- define "nrl.selector" -}}
 app.kubernetes.io/name: nrl
-app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "nrl.labels" -}}
@@ -22,6 +22,14 @@ cudaImage: {{ $images.trainerCuda | default (printf "%s/nrl-trainer:%s-cuda" $im
 cpuImage: {{ $images.trainerCpu | default (printf "%s/nrl-trainer:%s-cpu" $images.registry $tag) | quote }}
 imagePullSecrets: {{ toJson $images.pullSecrets }}
 podTemplate: {{ toJson .Values.runs.podTemplate }}
+networkPolicy: {{ .Values.networkPolicy.enabled }}
+peers:
+  operator:
+    namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}}
+    podSelector:
+      matchLabels: {{- include "nrl.selector" . | nindent 8 }}
+  prometheus: {{ toJson .Values.networkPolicy.prometheus }}
+logFormat: {{ .Values.logFormat }}
 {{- end }}
 
 {{- define "nrl.subject" -}}

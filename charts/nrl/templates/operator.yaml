@@ -3,6 +3,8 @@
 {{- $settings := dict "namespace" .Release.Namespace "keySecret" (print $name "-key") "port" 8080 "site" $site }}
 {{- $_ := set $settings "watchNamespaces" .Values.watchNamespaces }}
 {{- $_ := set $settings "logLevel" .Values.operator.logLevel }}
+{{- $several := gt (int .Values.operator.replicas) 1 }}
+{{- if $several }}{{ $_ := set $settings "lease" $name }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -10,8 +12,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "nrl.labels" . | nindent 4 }}
 spec:
-  # Runs go on while the operator is away, so one is enough.
-  replicas: 1
+  replicas: {{ .Values.operator.replicas }}
+  # Runs go on meanwhile, and two versions never write one status.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "nrl.selector" . | nindent 6 }}
@@ -28,6 +30,14 @@ spec:
         {{- end }}
       {{- end }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "nrl.selector" . | nindent 20 }}
       # Runs on a dead node wait for the operator, so it must not wait out Kubernetes' five minutes there itself.
       tolerations:
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
@@ -70,3 +80,17 @@ spec:
   selector: {{- include "nrl.selector" . | nindent 4 }}
   ports:
     - {name: metrics, port: 8080, targetPort: http}
+{{- if $several }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "nrl.selector" . | nindent 6 }}
+{{- end }}

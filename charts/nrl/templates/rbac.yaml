@@ -6,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "nrl.labels" . | nindent 4 }}
 ---
-# It cannot read Secrets or change a run's spec. It creates preflight pods, and deletes those and pods on dead nodes.
+# It cannot read Secrets or change a run's spec. Its pods are preflights and services; it also deletes those on dead nodes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -17,8 +17,13 @@ rules:
   - {apiGroups: [nrl.dev], resources: [rlruns/status, rlruns/finalizers], verbs: [update]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
-  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets, services], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
+  - {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [create]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  {{- if .Values.networkPolicy.enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  {{- end }}
 {{- range .Values.watchNamespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,7 +38,26 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 {{ include "nrl.subject" $ }}
 {{- end }}
 ---
-# The key from which the runs' tokens are derived.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-profiles
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [nrl.dev], resources: [rlprofiles], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-profiles
+  labels: {{- include "nrl.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-profiles}
+{{ include "nrl.subject" . }}
+  {{- range .Values.rbac.profileReaders }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ . | quote }}}
+  {{- end }}
+---
+# The key from which the runs' tokens are derived, and the Lease.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -43,6 +67,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-key], verbs: [get]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,30 +1,67 @@
 """What the builders need besides the spec."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import Field
 
 from nrl_api import __version__, names
 from nrl_api.base import Json, Strict
 from nrl_api.pods import STORAGE_PATH
+from nrl_api.profile import ProfileSpec
 from nrl_api.recovery import Storage
+from nrl_api.spec import Spec
 from nrl_api.status import Reader
+from nrl_operator.manifests.profile import for_reader
+
+
+class Peers(Strict):
+    """Who may reach a run, as a NetworkPolicy names them."""
+
+    operator: Json = Field(default_factory=lambda: _pods("nrl-system", name="nrl", instance="nrl"))
+    prometheus: list[Json] = Field(default_factory=lambda: [_pods("monitoring", name="prometheus")])
+
+
+def _pods(namespace: str, **labels: str) -> Json:
+    return {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "podSelector": {"matchLabels": {f"app.kubernetes.io/{key}": value for key, value in labels.items()}},
+    }
 
 
 class Site(Strict):
-    """What the chart says of all runs. The defaults are the chart's."""
+    """What the chart says of all runs, and the profile of one. The defaults are the chart's."""
 
     operator_image: str = f"localhost/nrl-operator:{__version__}"
     cuda_image: str = f"localhost/nrl-trainer:{__version__}-cuda"
     cpu_image: str = f"localhost/nrl-trainer:{__version__}-cpu"
     image_pull_secrets: list[str] = Field(default_factory=list)
     pod_template: Json = Field(default_factory=dict)
+    network_policy: bool = True
+    peers: Peers = Field(default_factory=Peers)
+    log_format: Literal["text", "json"] = "text"
+    profile: ProfileSpec = Field(default_factory=ProfileSpec)
+
+    def under(self, profile: ProfileSpec) -> "Site":
+        return self.model_copy(update={"profile": profile})
+
+    def image(self, spec: Spec) -> str:
+        profile, gpus = self.profile, spec.cluster.gpus
+        chosen = spec.image or (None if gpus else profile.cpu_image) or profile.image
+        return chosen or (self.cuda_image if gpus else self.cpu_image)
+
+    @property
+    def pull_secrets(self) -> list[str]:
+        return list(dict.fromkeys([*self.image_pull_secrets, *(self.profile.image_pull_secrets or ())]))
 
     @property
     def reader(self) -> Reader:
         account = self.pod_template.get("spec", {}).get("serviceAccountName")
         return Reader(
-            image=self.operator_image, image_pull_secrets=self.image_pull_secrets, service_account_name=account
+            image=self.operator_image,
+            image_pull_secrets=self.pull_secrets,
+            service_account_name=account,
+            pod=for_reader(self.profile) or None,
         )
 
 
@@ -43,11 +80,16 @@ class Owner:
         return cls(metadata["namespace"], metadata["name"], metadata["uid"], run.get("status", {}).get("podUid"))
 
     def run_directory(self, storage: Storage | None) -> str:
-        return f"{storage.root if storage else STORAGE_PATH}/runs/{self.name}-{self.uid[:8]}"
+        return f"{storage.root if storage else STORAGE_PATH}/runs/{self.own_name}"
 
     @property
     def pod_uid(self) -> str:
         return self.inherited or self.uid
+
+    @property
+    def own_name(self) -> str:
+        """For an object that no other can have made, so that "already exists" means "is ours"."""
+        return f"{self.name}-{self.uid[:8]}"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -61,3 +103,8 @@ class Owner:
         """For an object that goes when the run does."""
         owners = [self.reference | {"controller": True}]
         return fields | {"namespace": self.namespace, "labels": self.labels, "ownerReferences": owners}
+
+    def metadata_under(self, cluster_uid: str, **fields: str) -> Json:
+        """For an object that goes when the run's RayCluster does."""
+        cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": self.name, "uid": cluster_uid}
+        return self.metadata(**fields) | {"ownerReferences": [cluster]}

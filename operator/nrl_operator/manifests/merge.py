@@ -35,6 +35,13 @@ def merge(base: Json, patch: Json) -> Json:
     return merged
 
 
+def layer(base: Json, template: Json) -> Json:
+    """As `merge`, but the tolerations of both count."""
+    lists = [each.get("spec", {}).get("tolerations") for each in (base, template)]
+    both = {"spec": {"tolerations": [*lists[0], *lists[1]]}} if all(isinstance(each, list) for each in lists) else {}
+    return merge(merge(base, template), both)
+
+
 def _keyed(items: Any, key: str) -> bool:
     """A list that is not is passed on as it is, for the API server to refuse by name."""
     return isinstance(items, list) and all(isinstance(i, dict) and isinstance(i.get(key), str | int) for i in items)

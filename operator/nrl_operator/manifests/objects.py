@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from functools import reduce
 
 from nrl_api import names
 from nrl_api.assignment import Purpose
@@ -14,9 +15,10 @@ from nrl_api.pods import STORAGE_PATH, Pods, Workers
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_api.status import Reader
-from nrl_operator.manifests import pods
+from nrl_operator.manifests import isolation, pods, scheduling, services
+from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY, REPORTER, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.merge import merge
+from nrl_operator.manifests.merge import layer, merge
 
 SHAPE_ANNOTATION = f"{names.GROUP}/shape"
 RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
@@ -54,36 +56,53 @@ def _cpus_for_nemo_rl(workers: Workers) -> dict[str, str]:
     return {"num-cpus": str(2 * workers.gpus)} if workers.cores < 2 * workers.gpus else {}
 
 
+def companions(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
+    """What must be there before the RayCluster."""
+    policy = [isolation.network_policy(owner, site.peers)] if site.network_policy else []
+    domain = [scheduling.compute_domain(owner)] if spec.cluster.compute_domain else []
+    return [token_secret(owner, token), *policy, *domain]
+
+
 def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, avoided: Sequence[str] = ()) -> Json:
     metadata = owner.metadata(name=owner.name) | {"annotations": {SHAPE_ANNOTATION: shape(spec, site)}}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
+    metadata["labels"] |= scheduling.queue_labels(owner, spec, site.profile.scheduler, attempt)
     templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
     return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _groups(templates)}
 
 
 def shape(spec: Spec, site: Site) -> str:
     """The same for two runs if one can use the other's pods."""
-    groups = _groups(pods.Templates(Owner("", "", ""), spec, site, attempt=0, secret=""))
+    nobody = Owner("", "", "")
+    groups = _groups(pods.Templates(nobody, spec, site, attempt=0, secret=""))
     for group in groups["workerGroupSpecs"]:
-        if group["groupName"] == "rollout":  # It is scaled in place.
+        if group["groupName"] == "rollout" and not spec.queue:  # It is scaled in place.
             group |= dict.fromkeys(_SIZES)
-    return hashlib.sha256(json.dumps(groups, sort_keys=True).encode()).hexdigest()[:16]
+    sides = [(each.replicas, services.template(nobody, spec, site, each)) for each in spec.services or ()]
+    whole = [groups, scheduling.queue_labels(nobody, spec, site.profile.scheduler, 0), sides]
+    return hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _group(templates: pods.Templates, role: str, workers: Workers, segment: int) -> Json:
+    spec = templates.spec
+    segments = spec.cluster.segments if role == "trainer" else 1
+    resources = {names.ray_resource(role): workers.ranks_per_pod}
+    resources |= {names.SEGMENT_RESOURCE: segment} if segments > 1 else {}
+    return {
+        "groupName": role if segment == 1 else f"{role}-{segment}",
+        **dict.fromkeys(_SIZES, workers.replicas // segments),
+        "rayStartParams": _object_store(workers)
+        | {"resources": shlex.quote(json.dumps(resources))}  # KubeRay pastes this into a shell command as it is.
+        | (_cpus_for_nemo_rl(workers) if spec.framework else {}),
+        "template": templates.worker(role, workers, segment),
+    }
 
 
 def _groups(templates: pods.Templates) -> Json:
     spec = templates.spec
-    groups = [
-        {
-            "groupName": role,
-            **dict.fromkeys(_SIZES, workers.replicas),
-            "rayStartParams": _object_store(workers)
-            # KubeRay pastes this into a shell command as it is.
-            | {"resources": shlex.quote(json.dumps({names.ray_resource(role): workers.ranks_per_pod}))}
-            | (_cpus_for_nemo_rl(workers) if spec.framework else {}),
-            "template": templates.worker(role, workers),
-        }
-        for role, workers in spec.cluster.workers.items()
-    ]
+    groups = [_group(templates, role, workers, 1) for role, workers in spec.cluster.workers.items()]
+    # After the others, since `scale_patch` counts on the place of the rollout pods.
+    groups += [_group(templates, "trainer", spec.cluster.trainer, at) for at in range(2, spec.cluster.segments + 1)]
     head = {
         "rayStartParams": _object_store(spec.cluster.head) | {"num-cpus": "0", "num-gpus": "0"},
         "template": templates.head(),
@@ -126,32 +145,34 @@ def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int, purpose: P
 
 
 def reader_pod(owner: Owner, spec: Json, reader: Reader, *, writing: bool = False) -> Json:
-    """A pod that only holds the storage open, where the head could run."""
+    """A pod that only holds the storage open, where the head could run. `spec` has the profile's storage filled in."""
     head, storage = spec.get("cluster", {}).get("head", {}), Storage.model_validate(spec["storage"])
-    template = reader.document() | head.get("podTemplate", {}).get("spec", {})
     container = {
-        "name": pods.REPORTER,
+        "name": REPORTER,
         "image": reader.image,
         "command": ["sleep", str(_READER_SECONDS)],
         "resources": pods.SMALL,
-        "securityContext": pods.CONTAINER_SECURITY,
+        "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [{"name": "storage", "mountPath": STORAGE_PATH, "readOnly": not writing}],
         **pods.storage_keys(storage),
     }
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        # Without the run's labels, or the operator would wait for it as for one of the run's own.
-        "metadata": owner.metadata(generateName=f"{owner.name}-reader-") | {"labels": {names.ROLE_LABEL: "reader"}},
-        "spec": {
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": 0,
-            "automountServiceAccountToken": False,
-            "securityContext": pods.POD_SECURITY | (pods.VOLUME_OWNER if writing else {}),
-            "containers": [container],
-            "volumes": [{"name": "storage"} | pods.storage_volume(storage)],
-            **{field: template[field] for field in ("serviceAccountName",) if field in template},
-            **{field: head[field] for field in ("nodeSelector", "tolerations") if field in head},
-            **pods.pull_secrets(reader.image_pull_secrets),
-        },
+    own = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 0,
+        "automountServiceAccountToken": False,
+        "serviceAccountName": reader.service_account_name,
+        "securityContext": POD_SECURITY,
+        "containers": [container],
+        "volumes": [{"name": "storage"} | pods.storage_volume(storage)],
+        **pull_secrets(reader.image_pull_secrets),
     }
+    template = head.get("podTemplate", {}).get("spec", {})
+    users = {field: template[field] for field in ("serviceAccountName",) if field in template}
+    users |= {field: head[field] for field in ("nodeSelector", "tolerations") if field in head}
+    pod = reduce(layer, ({"spec": each} for each in (own, reader.pod or {}, users)), dict[str, Json]())
+    if writing:
+        group = {"fsGroup": pod["spec"]["securityContext"]["runAsGroup"]}
+        pod = merge(pod, {"spec": {"securityContext": pods.VOLUME_OWNER | group}})
+    # Without the run's labels, or the operator would wait for it as for one of the run's own.
+    metadata = owner.metadata(generateName=f"{owner.name}-reader-") | {"labels": {names.ROLE_LABEL: "reader"}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, **pod}

@@ -14,32 +14,31 @@ from nrl_api.door import Door
 from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
-from nrl_operator.manifests import disruption
+from nrl_operator.logs import FORMAT_VARIABLE
+from nrl_operator.manifests import disruption, isolation, profile, scheduling, services
+from nrl_operator.manifests.containers import (
+    CONTAINER_SECURITY,
+    DASHBOARD_PORT,
+    GPU,
+    POD_SECURITY,
+    RAY,
+    REPORTER,
+    REPORTER_PORT,
+    pull_secrets,
+)
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.jobs import ASSIGNMENT, CHANNELS, DOOR, assignment
-from nrl_operator.manifests.merge import merge
+from nrl_operator.manifests.merge import layer, merge
 
-RAY = "ray"
-REPORTER = "reporter"
 PREFLIGHT = "preflight"
-DASHBOARD_PORT = 8265
-REPORTER_PORT = 8790
-GPU = "nvidia.com/gpu"
 # A dead node resets no connection, and by Ray's defaults a worker would cling to its head for four minutes.
 # Waiting gains nothing: a head gives up on a worker that it has not reached for half a minute.
 _LEAVING_A_DEAD_HEAD = {"RAY_grpc_client_keepalive_timeout_ms": "30000", "RAY_gcs_rpc_server_reconnect_timeout_s": "30"}
-POD_SECURITY = {
-    "runAsNonRoot": True,
-    "runAsUser": 1000,
-    "runAsGroup": 1000,
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 VOLUME_OWNER = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
-CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 SMALL = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
 
-_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _AGENT_PORT = 52365
+_MODEL_CACHE = "nrl-models"
 _ASSIGNMENT_ANNOTATION = f"{names.GROUP}/assignment"
 
 
@@ -53,6 +52,9 @@ class Templates:
     avoided_nodes: Sequence[str] = ()
 
     def head(self) -> Json:
+        return isolation.with_masks(self._head(), REPORTER)
+
+    def _head(self) -> Json:
         shared = [_at("nrl-ray", RAY_PATH), _at("nrl-channel", CHANNELS)]
         ray = {"name": RAY, "volumeMounts": shared, **_probes("/api/gcs_healthz", DASHBOARD_PORT)}
         containers = [ray | {"env": self._git_keys()}, self._reporter(shared)]
@@ -62,7 +64,7 @@ class Templates:
 
     def preflight(self, purpose: Purpose) -> Json:
         """The head's, so that it sees what the trainer will. It has no Ray, and no sidecar that would never end."""
-        template, folder = self.head(), f"{CONTROL_PATH}/assignment"
+        template, folder = self._head(), f"{CONTROL_PATH}/assignment"
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
             "command": ["python", *TRAINER_COMMAND, f"{folder}/{ASSIGNMENT}"],
@@ -82,9 +84,10 @@ class Templates:
             "terminationGracePeriodSeconds": 1,
         }
         metadata = {"labels": {names.ROLE_LABEL: PREFLIGHT}, "annotations": annotations}
-        return {"metadata": merge(template["metadata"], metadata), "spec": template["spec"] | pod}
+        template = {"metadata": merge(template["metadata"], metadata), "spec": template["spec"] | pod}
+        return isolation.with_masks(template, RAY)
 
-    def worker(self, role: str, workers: Workers) -> Json:
+    def worker(self, role: str, workers: Workers, segment: int = 1) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
         pod: Json = {"containers": [ray]}
         if workers.gpus:
@@ -92,30 +95,56 @@ class Templates:
             pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
         if workers.gpu_type:
             pod["nodeSelector"] = {GPU_TYPE_LABEL: workers.gpu_type}
-        template = self._template(role, workers, {"spec": pod}, cpu=str(workers.ranks_per_pod))
+        own = merge({"spec": pod}, scheduling.claims(self.owner, self.spec, workers))
+        template = self._template(role, workers, own, cpu=str(workers.ranks_per_pod), gpus=workers.gpus)
+        template = scheduling.close_together(template, self.owner, self.spec, role, segment)
         return disruption.avoiding(template, self.avoided_nodes)
 
-    def _template(self, role: str, pods: Pods, own: Json, *, cpu: str) -> Json:
+    def _template(self, role: str, pods: Pods, own: Json, *, cpu: str, gpus: int = 0) -> Json:
         resources = {"requests": {"cpu": pods.cpu or cpu, "memory": memory_request(pods)}}
         if pods.memory:
             resources["limits"] = {"memory": pods.memory}
-        base = merge(self._common(resources), self.site.pod_template)
-        # Unlike in a patch, the tolerations of the site, of the role and of the user all count.
-        tolerations = [
-            *base["spec"].get("tolerations", ()),
-            *own["spec"].get("tolerations", ()),
-            *(toleration.document() for toleration in pods.tolerations or ()),
-        ]
-        placement = {"nodeSelector": pods.node_selector or {}, "tolerations": tolerations}
         labels = self.owner.labels | {names.ROLE_LABEL: role, names.ATTEMPT_LABEL: str(self.attempt)}
+        base = profile.placed(layer(self._of_the_site(resources, gpus), own), pods)
         layers = [
-            own,
-            {"spec": {field: value for field, value in placement.items() if value}},
+            self._own_values(pods),
             self._users_additions(),
-            pods.pod_template.document() if pods.pod_template else {},
+            profile.pod_template(pods),
             {"metadata": {"labels": labels}},  # The operator finds its pods by these.
         ]
         return disruption.leaving_dead_nodes(self._with_storage_keys(reduce(merge, layers, base)))
+
+    def _of_the_site(self, resources: Json, gpus: int) -> Json:
+        """The chart's template, and over that the profile."""
+        chosen, claim = self.site.profile, self.site.profile.model_cache and self.site.profile.model_cache.claim_name
+        volume = self._claims.get(claim) if claim else None
+        cache = [{"name": volume, "persistentVolumeClaim": {"claimName": claim}}] if volume == _MODEL_CACHE else []
+        layers = [
+            {"spec": {"volumes": cache}},
+            profile.for_ray(chosen, gpus, volume),
+            profile.pod_template(chosen),
+            profile.pod_template(chosen.gpu_pods if gpus else None),
+        ]
+        return reduce(layer, layers, merge(self._common(resources), self.site.pod_template))
+
+    def _own_values(self, pods: Pods) -> Json:
+        """Once more, since they win over the site's templates."""
+        resources: Json = {"requests": {"cpu": pods.cpu, "memory": pods.memory}, "limits": {"memory": pods.memory}}
+        given = {kind: {key: value for key, value in each.items() if value} for kind, each in resources.items()}
+        ray = {"name": RAY, "image": self.spec.image, "resources": {kind: each for kind, each in given.items() if each}}
+        pod = {
+            "containers": [{field: value for field, value in ray.items() if value}],
+            "terminationGracePeriodSeconds": self.spec.checkpoints.grace_period_seconds,
+            "priorityClassName": scheduling.pod_priority(self.spec, self.site.profile.scheduler),
+        }
+        return {"spec": {field: value for field, value in pod.items() if value}}
+
+    @property
+    def _claims(self) -> dict[str, str]:
+        """The volume of each. A pod that names one claim in two volumes never starts."""
+        cache, storage = self.site.profile.model_cache, self.spec.storage
+        own = {storage.claim_name: "nrl-storage"} if storage and storage.claim_name else {}
+        return ({cache.claim_name: _MODEL_CACHE} if cache else {}) | own
 
     def _with_storage_keys(self, template: Json) -> Json:
         """Last, since any layer's `envFrom` replaces the list."""
@@ -131,7 +160,7 @@ class Templates:
         variables |= {"HF_HOME": f"{STORAGE_PATH}/cache/huggingface", "RAY_AUTH_MODE": "token"}
         ray = {
             "name": RAY,
-            "image": self.spec.image or (self.site.cuda_image if self.spec.cluster.gpus else self.site.cpu_image),
+            "image": self.site.image(self.spec),
             "workingDir": STORAGE_PATH,
             "env": [*({"name": name, "value": value} for name, value in variables.items()), self._token()],
             "resources": resources,
@@ -155,16 +184,15 @@ class Templates:
         }
         return {
             "metadata": {"annotations": disruption.KEEP_NODE},
-            "spec": pod | pull_secrets(self.site.image_pull_secrets),
+            "spec": pod | pull_secrets(self.site.pull_secrets),
         }
 
     def _users_additions(self) -> Json:
-        ray: Json = {"name": RAY, "env": [variable.document() for variable in self.spec.env or ()], "volumeMounts": []}
+        env = [*services.variables(self.owner, self.spec), *(variable.document() for variable in self.spec.env or ())]
+        ray: Json = {"name": RAY, "env": env, "volumeMounts": []}
         if self.spec.env_from:
             ray["envFrom"] = [source.document() for source in self.spec.env_from]
-        # A pod that names one claim in two volumes never starts.
-        claims = {self.spec.storage.claim_name: "nrl-storage"} if self.spec.storage else {}
-        mounts, volumes = self.spec.mounts or (), []
+        claims, mounts, volumes = self._claims, self.spec.mounts or (), []
         written = {
             m.persistent_volume_claim.claim_name for m in mounts if m.persistent_volume_claim and not m.read_only
         }
@@ -182,12 +210,14 @@ class Templates:
         return {"spec": {"containers": [ray], "volumes": volumes}}
 
     def _reporter(self, shared: list[Json]) -> Json:
-        proxies = [each.document() for each in self.spec.env or () if each.name.upper() in _PROXY_VARIABLES]
-        return {
+        proxies = [each.document() for each in self.spec.env or () if each.name.upper() in profile.PROXY_VARIABLES]
+        form = [{"name": FORMAT_VARIABLE, "value": "json"}] if self.site.log_format == "json" else []
+        (site,) = profile.for_storage(self.site.profile, REPORTER)["spec"].get("containers", [{}])
+        own = {
             "name": REPORTER,
             "image": self.site.operator_image,
             "command": ["python", "-m", "nrl_operator.reporter"],
-            "env": [self._token(), *self._git_keys(), *proxies],
+            "env": [self._token(), *self._git_keys(), *proxies, *form],
             "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
             "resources": SMALL,
             "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},
@@ -195,6 +225,7 @@ class Templates:
             **storage_keys(self.spec.storage),
             **_probes("/healthz", REPORTER_PORT),
         }
+        return merge(site, own)
 
     def _git_keys(self) -> list[Json]:
         secret = self.spec.code.git.secret_name if self.spec.code and self.spec.code.git else None
@@ -218,10 +249,6 @@ def storage_volume(storage: Storage | None) -> Json:
 
 def storage_keys(storage: Storage | None) -> Json:
     return {"envFrom": [{"secretRef": {"name": storage.secret_name}}]} if storage and storage.secret_name else {}
-
-
-def pull_secrets(secrets: list[str]) -> Json:
-    return {"imagePullSecrets": [{"name": name} for name in secrets]} if secrets else {}
 
 
 def _at(volume: str, path: str) -> Json:

@@ -11,8 +11,9 @@ from aiohttp import web
 
 from nrl_api.door import Door
 from nrl_api.pods import RAY_PATH
+from nrl_operator import logs
+from nrl_operator.manifests.containers import REPORTER_PORT
 from nrl_operator.manifests.jobs import CHANNELS, DOOR
-from nrl_operator.manifests.pods import REPORTER_PORT
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.server import application
 
@@ -20,7 +21,8 @@ _LINGER_SECONDS = 30
 
 
 async def _serve() -> None:
-    attempts = Attempts(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer)
+    logs.configure("WARNING", form := os.environ.get(logs.FORMAT_VARIABLE, "text"))
+    attempts = Attempts(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer, as_json=form == "json")
     server = web.AppRunner(application(attempts, os.environ["RAY_AUTH_TOKEN"]), access_log=None, shutdown_timeout=2)
     await server.setup()
     await web.TCPSite(server, port=REPORTER_PORT).start()

@@ -8,7 +8,9 @@ from nrl_api import places
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
 from nrl_api.events import Summary
+from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
+from nrl_operator.logs import Echo
 from nrl_operator.manifests.jobs import ASSIGNMENT, attempt_of
 from nrl_operator.programs.program import Program
 from nrl_operator.reporter.log_copy import LogCopy
@@ -24,8 +26,9 @@ class _Job:
 
 
 class Attempts:
-    def __init__(self, channels: Path, ray: Path, echo: BinaryIO) -> None:
-        self._folder, self._ray, self._echo = channels, ray, echo
+    def __init__(self, channels: Path, ray: Path, echo: BinaryIO, *, as_json: bool = False) -> None:
+        self._folder, self._ray, self._echo, self._as_json = channels, ray, echo, as_json
+        self._mask = Mask.of_this_container()
         self._channels: dict[str, Channel] = {}
         self._jobs: dict[str, _Job] = {}  # Oldest first.
         self._copying = threading.Lock()
@@ -54,7 +57,8 @@ class Attempts:
                 # Ray starts a new session when its container restarts.
                 if not job.log and (found := next(self._ray.glob(f"session_[0-9]*/logs/job-driver-{name}.log"), None)):
                     target = RunDirectory(job.assignment.run_directory).log(job.assignment.attempt)
-                    job.output, job.log = found, LogCopy(found, target, self._echo)
+                    fields = {"run": job.assignment.name, "attempt": job.assignment.attempt} if self._as_json else None
+                    job.output, job.log = found, LogCopy(found, target, Echo(self._echo, fields), self._mask)
                 if job.program and not job.told and name == next(reversed(self._jobs)):
                     job.program.catch_up(job.output)
                 if job.log:
@@ -64,7 +68,7 @@ class Attempts:
         job, channel = self._jobs.get(name), self.channel(name)
         tail = job.log.tail() if job and job.log else []
         summary = job.program.summary(tail) if job and job.program else channel.summary()
-        return summary.model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
+        return self._mask.summary(summary).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
 
     def tell(self, name: str, *, with_ending: bool) -> Summary | None:
         """For the operator. It may hear of an ending only once the log is saved, and a program's reports are read."""

@@ -5,11 +5,12 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from nrl_api import places
+from nrl_api.masking import Mask
 from nrl_api.status import MAX_TAIL_LINES
 from nrl_operator import log_index
+from nrl_operator.logs import Echo
 
 log = logging.getLogger(__name__)
 _CHUNK = 2**23
@@ -19,8 +20,9 @@ _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 class LogCopy:
-    def __init__(self, source: Path, target: Path, echo: BinaryIO) -> None:
-        self._source, self._target, self._echo = source, target, echo
+    def __init__(self, source: Path, target: Path, echo: Echo, mask: Mask) -> None:
+        self._source, self._target, self._echo, self._mask = source, target, echo, mask
+        self._ended = False
         self._echoed: int | None = None
         self._saved = 0
         self._failing = False
@@ -31,13 +33,12 @@ class LogCopy:
 
     def catch_up(self, *, now: bool = False) -> None:
         """The target's size says how far the copy has come, so a restart loses nothing and repeats nothing."""
-        size = places.size(self._source) or 0
+        size, self._ended = places.size(self._source) or 0, now
         self._note_growth(size)
         if (size > self._saved or self._unindexed) and (now or time.monotonic() > self._pause_until):
             self._save()
         while data := self._read(self._echoed or 0, _CHUNK):
             self._echo.write(data)
-            self._echo.flush()
             self._echoed = (self._echoed or 0) + len(data)
 
     def tail(self) -> list[str]:
@@ -78,9 +79,13 @@ class LogCopy:
             self._pause_until = time.monotonic() + _PAUSE_SECONDS
 
     def _read(self, offset: int, size: int) -> bytes:
+        """Masked, and without an end that the next write could make a secret of."""
+        before = min(offset, self._mask.reach)
         try:
             with self._source.open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
+                file.seek(offset - before)
+                data = file.read(before + size + self._mask.reach)
         except FileNotFoundError:
             return b""
+        sure = len(data) - (0 if self._ended else self._mask.undecided(data))
+        return self._mask.data(data)[before : min(sure, before + size)]

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, Gauge
 
 from nrl_api.assignment import Assignment
 from nrl_operator import metrics
 from nrl_operator.reporter.attempts import Attempts
+from nrl_operator.reporter.figures import figures_of
 
 _OPEN_PATHS = ("/healthz", "/metrics")
 _COPY_SECONDS = 0.5
@@ -54,22 +54,7 @@ def application(attempts: Attempts, token: str) -> web.Application:
         return web.Response(status=202)
 
     async def figures(_: web.Request) -> web.Response:
-        registry = CollectorRegistry()
-        newest = attempts.newest()
-        if progress := newest.progress:
-            Gauge("nrl_run_step", "The last finished step.", registry=registry).set(progress.step)
-            if total := progress.total_steps:
-                Gauge("nrl_run_total_steps", "The step at which the run ends.", registry=registry).set(total)
-            by_name = Gauge("nrl_run_metric", "The last step's metrics.", ["name"], registry=registry)
-            for name, value in progress.metrics.items():
-                by_name.labels(name).set(value)
-        if newest.evaluations:
-            latest = newest.evaluations[-1]
-            Gauge("nrl_run_evaluated_step", "The step of the last evaluation.", registry=registry).set(latest.step)
-            by_name = Gauge("nrl_run_evaluation", "The last evaluation's results.", ["name"], registry=registry)
-            for name, value in latest.metrics.items():
-                by_name.labels(name).set(value)
-        return metrics.page(registry)
+        return metrics.page(figures_of(attempts.newest()))
 
     async def copying(_: web.Application) -> AsyncIterator[None]:
         async def keep_up() -> None:

@@ -1,0 +1,76 @@
+"""Blanks out the values of a run's Secrets. The operator shows them to a container under these names."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from nrl_api.events import Ended, Summary
+from nrl_api.pods import CONTROL_PATH
+
+PREFIX = "NRL_MASK_"
+FOLDER = f"{CONTROL_PATH}/mask"
+SHORTEST = 8  # Shorter values, such as "true" or "admin", stand in ordinary lines too.
+_LONGEST = 2**14
+_CUT = "…".encode()
+
+
+class Mask:
+    """Keeps lengths, so a position in a masked log is the same as in the plain one."""
+
+    def __init__(self, values: Iterable[bytes] = ()) -> None:
+        lines = {line.strip()[:_LONGEST] for value in values for line in value.splitlines()}
+        quoted = {json.dumps(line.decode(errors="replace"))[1:-1].encode() for line in lines}
+        self._values = sorted((each for each in lines | quoted if len(each) >= SHORTEST), key=len, reverse=True)
+        self.reach = len(self._values[0]) if self._values else 0
+
+    @classmethod
+    def of_this_container(cls, folder: Path = Path(FOLDER)) -> Self:
+        values = [value for name, value in os.environb.items() if name.startswith(PREFIX.encode())]
+        for file in folder.rglob("*"):
+            with suppress(OSError):  # A folder, or a file that is not ours to read.
+                values.append(file.read_bytes())
+        return cls(values)
+
+    def data(self, data: bytes) -> bytes:
+        masked = bytearray(data)
+        for value in self._values:  # Each is looked for in the original, since two may overlap.
+            at = data.find(value)
+            while at >= 0:
+                masked[at : at + len(value)] = b"*" * len(value)
+                at = data.find(value, at + 1)
+        return bytes(masked)
+
+    def undecided(self, data: bytes) -> int:
+        """How many of the last bytes could yet turn out to begin a value."""
+        last = data[max(data.rfind(b"\n") + 1, len(data) - self.reach) :]
+        ends = (last[start:] for start in range(len(last)))
+        return next((len(end) for end in ends if any(v.startswith(end) and v != end for v in self._values)), 0)
+
+    def text(self, text: str) -> str:
+        """It may have been cut short within a value."""
+        pieces = []
+        for piece in self.data(text.encode(errors="replace")).split(_CUT):
+            begun = self.undecided(piece)
+            pieces.append(piece[:-begun] + b"*" * begun if begun >= SHORTEST else piece)
+        return _CUT.join(pieces).decode(errors="replace")
+
+    def ending(self, ended: Ended) -> Ended:
+        lists = {field: list(map(self.text, getattr(ended, field))) for field in ("last_lines", "problems")}
+        return ended.model_copy(update=lists | {"message": self.text(ended.message)})
+
+    def summary(self, summary: Summary) -> Summary:
+        """Only its prose. A path must stay as it is, even if a Secret names the bucket."""
+        answer = summary.save_answer
+        changes = {
+            "message": summary.message and self.text(summary.message),
+            "concerns": {kind: self.text(text) for kind, text in summary.concerns.items()},
+            "paused": [
+                p.model_copy(update={"exception": p.exception and self.text(p.exception)}) for p in summary.paused
+            ],
+            "save_answer": answer and answer.model_copy(update={"error": answer.error and self.text(answer.error)}),
+            "ended": summary.ended and self.ending(summary.ended),
+        }
+        return summary.model_copy(update=changes)

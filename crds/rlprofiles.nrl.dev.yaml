@@ -1,0 +1,431 @@
+# Generated from crds/nrl_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rlprofiles.nrl.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: nrl.dev
+  names:
+    kind: RLProfile
+    plural: rlprofiles
+    singular: rlprofile
+  scope: Cluster
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Queue
+      type: string
+      jsonPath: .spec.queue
+    - name: Pod-Security
+      type: string
+      jsonPath: .spec.podSecurity
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: What is true of a site, for all RLRuns that name it.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                maxLength: 53
+          spec:
+            type: object
+            properties:
+              nodeSelector:
+                type: object
+                maxLength: 32
+                description: Labels that the node must have.
+                additionalProperties:
+                  type: string
+                  maxLength: 63
+                  pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+              tolerations:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    key:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: The taint's key. Unset, with `Exists`, it matches all.
+                    operator:
+                      enum:
+                      - Equal
+                      - Exists
+                      type: string
+                      description: How to match. Unset means `Equal`.
+                    value:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      description: The taint's value, for `Equal`.
+                    effect:
+                      enum:
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                      description: The effect to tolerate. Unset means all.
+                    tolerationSeconds:
+                      type: integer
+                      description: How long to stay under a `NoExecute` taint.
+                  x-kubernetes-validations:
+                  - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == '''' : has(self.key)'
+                    message: 'give a key, or operator: Exists; and with Exists, give no value'
+                maxItems: 32
+                description: Taints to tolerate.
+              podTemplate:
+                type: object
+                properties:
+                  metadata:
+                    type: object
+                    description: Labels and annotations for the pods.
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    type: object
+                    description: Any fields of a pod's spec.
+                    x-kubernetes-preserve-unknown-fields: true
+                description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+              image:
+                type: string
+                maxLength: 512
+                pattern: ^\S+$
+                description: 'The trainer''s image. Unset: the chart''s.'
+              cpuImage:
+                type: string
+                maxLength: 512
+                pattern: ^\S+$
+                description: 'For runs without GPUs. Unset: `image`.'
+              imagePullSecrets:
+                type: array
+                items:
+                  type: string
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                maxItems: 16
+                description: Names of Secrets in each namespace with runs, beside the chart's.
+              gpuPods:
+                type: object
+                properties:
+                  nodeSelector:
+                    type: object
+                    maxLength: 32
+                    description: Labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: The taint's key. Unset, with `Exists`, it matches all.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: How to match. Unset means `Equal`.
+                        value:
+                          type: string
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          description: The taint's value, for `Equal`.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The effect to tolerate. Unset means all.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long to stay under a `NoExecute` taint.
+                      x-kubernetes-validations:
+                      - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
+                          : has(self.key)'
+                        message: 'give a key, or operator: Exists; and with Exists, give no value'
+                    maxItems: 32
+                    description: Taints to tolerate.
+                  podTemplate:
+                    type: object
+                    properties:
+                      metadata:
+                        type: object
+                        description: Labels and annotations for the pods.
+                        x-kubernetes-preserve-unknown-fields: true
+                      spec:
+                        type: object
+                        description: Any fields of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
+                    description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
+                description: More for the pods with GPUs.
+              rdma:
+                type: object
+                properties:
+                  resources:
+                    type: object
+                    maxProperties: 16
+                    description: Devices for each pod with GPUs.
+                    additionalProperties:
+                      type: integer
+                      maximum: 1024
+                      minimum: 1
+                  resourcesPerGpu:
+                    type: object
+                    maxProperties: 16
+                    description: Devices for each GPU.
+                    additionalProperties:
+                      type: integer
+                      maximum: 1024
+                      minimum: 1
+                  ipcLock:
+                    type: boolean
+                    default: false
+                    description: Adds the capability `IPC_LOCK` to pods with GPUs.
+                description: InfiniBand, RoCE or EFA, for the pods with GPUs.
+              podSecurity:
+                enum:
+                - restricted
+                - baseline
+                - privileged
+                type: string
+                default: restricted
+                description: The Pod Security level that a namespace must allow for this profile.
+              env:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                      description: The variable's name.
+                    value:
+                      type: string
+                      maxLength: 32768
+                      description: Its value.
+                    valueFrom:
+                      type: object
+                      properties:
+                        secretKeyRef:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              description: Its name, in the run's namespace.
+                            optional:
+                              type: boolean
+                              description: Start even if it is missing.
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The key to read.
+                          required:
+                          - name
+                          - key
+                          description: A key of a Secret.
+                        configMapKeyRef:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              description: Its name, in the run's namespace.
+                            optional:
+                              type: boolean
+                              description: Start even if it is missing.
+                            key:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The key to read.
+                          required:
+                          - name
+                          - key
+                          description: A key of a ConfigMap.
+                        fieldRef:
+                          type: object
+                          properties:
+                            fieldPath:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: A field of the pod, such as `spec.nodeName`.
+                          required:
+                          - fieldPath
+                          description: A field of the pod.
+                      x-kubernetes-validations:
+                      - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given, given)'
+                        message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
+                      description: Where to read its value instead.
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: '!(has(self.value) && has(self.valueFrom))'
+                    message: give value or valueFrom, not both
+                  - rule: '!(self.name in [''RAY_AUTH_MODE'', ''RAY_AUTH_TOKEN''])'
+                    message: the operator sets this variable
+                    fieldPath: .name
+                maxItems: 64
+                description: Variables, such as NCCL's settings.
+              modelCache:
+                type: object
+                properties:
+                  claimName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: A claim of this name in each namespace with runs.
+                  subPath:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$
+                    description: The folder in it.
+                required:
+                - claimName
+                description: 'Where downloads from the hub are kept. Unset: the run''s storage.'
+              mirrors:
+                type: object
+                properties:
+                  huggingFace:
+                    type: string
+                    maxLength: 512
+                    pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                    description: For models and data sets.
+                  python:
+                    type: string
+                    maxLength: 512
+                    pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                    description: A package index, for `spec.code.packages`.
+                description: Servers to download from.
+              caBundle:
+                type: object
+                properties:
+                  configMap:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: A ConfigMap of this name in each namespace with runs.
+                  key:
+                    type: string
+                    maxLength: 512
+                    pattern: ^\S+$
+                    default: ca.crt
+                    description: Its key with the certificates, in PEM.
+                required:
+                - configMap
+                description: All certificates to trust, in place of the image's.
+              user:
+                type: object
+                properties:
+                  uid:
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    description: The user that the pods run as.
+                  gid:
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                    description: Their group, which also owns their volumes.
+                required:
+                - uid
+                - gid
+                description: 'Unset: user and group 1000.'
+              serviceAccountName:
+                type: string
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                description: For cloud storage. The pods still get no token for Kubernetes.
+              storage:
+                type: object
+                properties:
+                  claimName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: A PersistentVolumeClaim for the run directory and the model cache, at `/workspace` in every
+                      pod. It needs ReadWriteMany if the pods are on several nodes.
+                  uri:
+                    type: string
+                    maxLength: 512
+                    pattern: ^s3://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?$
+                    description: Or `s3://BUCKET/PREFIX`, in any store with S3's API. Each pod then fetches the model for
+                      itself.
+                  secretName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    description: 'For `uri`: a Secret with `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and, outside AWS,
+                      `AWS_ENDPOINT_URL`. Unset: the pods'' own cloud identity.'
+                x-kubernetes-validations:
+                - rule: '[has(self.claimName), has(self.uri)].exists_one(given, given)'
+                  message: give exactly one of claimName, uri
+                - rule: '!has(self.secretName) || has(self.uri)'
+                  message: needs uri
+                  fieldPath: .secretName
+                description: For runs that name none.
+              queue:
+                type: string
+                minLength: 1
+                maxLength: 63
+                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                description: For runs that name none.
+              priority:
+                type: string
+                minLength: 1
+                maxLength: 63
+                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                description: For runs that name none.
+              scheduler:
+                enum:
+                - kueue
+                - volcano
+                - kai
+                - yunikorn
+                type: string
+                description: 'Whose queues these are. Unset: the labels of all four are set.'
+              topologyKey:
+                type: string
+                maxLength: 317
+                pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                description: For a `cluster.topology` without a `key`.
+              computeDomain:
+                type: boolean
+                description: For runs with GPUs that do not say.
+            x-kubernetes-validations:
+            - rule: '!has(self.rdma) || !self.rdma.ipcLock || self.podSecurity == ''privileged'''
+              message: 'IPC_LOCK is beyond the restricted and baseline levels; set podSecurity: privileged'
+              fieldPath: .rdma.ipcLock
+            - rule: '!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches(''(?i)(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie|(?:[-_.]|api|access|secret|private)key)$''))'
+              message: whoever sees a run sees its profile, so a secret needs valueFrom
+              fieldPath: .env
+            description: What every run with this profile gets.

@@ -1,0 +1,71 @@
+"""A run's side services. They belong to its RayCluster, and so go whenever that does."""
+
+from functools import reduce
+
+from nrl_api import names
+from nrl_api.base import Json
+from nrl_api.services import Service
+from nrl_api.spec import Spec
+from nrl_operator.manifests import disruption, profile, scheduling
+from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY, pull_secrets
+from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.manifests.merge import layer, merge
+
+
+def host(owner: Owner, service: Service) -> str:
+    return f"{owner.name[:30]}-{service.name}-{owner.pod_uid[:8]}"
+
+
+def variables(owner: Owner, spec: Spec) -> list[Json]:
+    return [{"name": s.variable, "value": f"http://{host(owner, s)}:{s.port}"} for s in spec.services or ()]
+
+
+def pod_names(owner: Owner, spec: Spec) -> dict[str, Service]:
+    return {f"{host(owner, each)}-{index}": each for each in spec.services or () for index in range(each.replicas)}
+
+
+def address(owner: Owner, service: Service, cluster_uid: str) -> Json:
+    selector = {names.UID_LABEL: owner.pod_uid, names.SERVICE_LABEL: service.name}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": owner.metadata_under(cluster_uid, name=host(owner, service)),
+        "spec": {"selector": selector, "ports": [{"port": service.port}]},
+    }
+
+
+def pod(owner: Owner, spec: Spec, site: Site, name: str, cluster_uid: str) -> Json:
+    metadata = owner.metadata_under(cluster_uid, name=name)
+    own = template(owner, spec, site, pod_names(owner, spec)[name])
+    return {"apiVersion": "v1", "kind": "Pod", **merge(own, {"metadata": metadata})}
+
+
+def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
+    """It may run what a model wrote, so it gets none of the run's volumes, variables or identity."""
+    port = {"port": service.port}
+    check = {"httpGet": port | {"path": service.ready_path}} if service.ready_path else {"tcpSocket": port}
+    container = {
+        "name": names.SERVICE_ROLE,
+        "image": service.image,
+        # The kubelet would expand $(NAME), but turns $$ back into $.
+        "command": service.command and [word.replace("$", "$$") for word in service.command],
+        "env": [variable.document() for variable in service.env or ()],
+        "ports": [{"containerPort": service.port}],
+        "readinessProbe": check | {"periodSeconds": 2, "timeoutSeconds": 10, "failureThreshold": 5},
+        "resources": {"requests": {"cpu": service.cpu or "250m"}, "limits": {"memory": service.memory}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": CONTAINER_SECURITY,
+    }
+    own = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 5,
+        "priorityClassName": scheduling.pod_priority(spec, site.profile.scheduler),
+        "securityContext": POD_SECURITY,
+        "containers": [merge({}, container)],
+    }
+    base = {"metadata": {"annotations": disruption.KEEP_NODE}, "spec": own | pull_secrets(site.pull_secrets)}
+    base = profile.placed(layer(merge({}, base), profile.for_any_pod(site.profile)), service)
+    labels = owner.labels | {names.ROLE_LABEL: names.SERVICE_ROLE, names.SERVICE_LABEL: service.name}
+    layers = [profile.pod_template(service), {"metadata": {"labels": labels}}]
+    return disruption.leaving_dead_nodes(reduce(merge, layers, base))

@@ -1,0 +1,47 @@
+"""Which profile a run has: the one in its status, or, until it starts or resumes, the cluster's."""
+
+from dataclasses import dataclass
+
+from nrl_api import profile
+from nrl_api.base import Json
+from nrl_api.errors import UserError
+from nrl_api.profile import ProfileSpec
+from nrl_api.status import FrozenProfile, Status
+from nrl_api.validation import validate
+from nrl_operator.kube import PROFILES, Kube
+
+
+@dataclass(frozen=True)
+class Choice:
+    frozen: FrozenProfile | None
+    problem: str | None = None  # Why the run cannot start.
+
+    @property
+    def spec(self) -> ProfileSpec:
+        return ProfileSpec.model_validate(self.frozen.spec if self.frozen else {})
+
+
+async def choose(kube: Kube, spec: Json, status: Status) -> Choice:
+    if is_settled(spec, status):
+        return Choice(status.profile)
+    return afresh(spec, status, await kube.get(PROFILES, "", spec.get("profile", profile.DEFAULT)))
+
+
+def is_settled(spec: Json, status: Status) -> bool:
+    last = status.attempts[-1] if status.attempts else None
+    goes_on = last and (not last.outcome or last.retry_at or spec.get("suspend"))
+    return bool(goes_on or (status.phase and status.phase.ended))
+
+
+def afresh(spec: Json, status: Status, found: Json | None) -> Choice:
+    """A run's storage cannot change, also if it came from a profile."""
+    name = spec.get("profile", profile.DEFAULT)
+    if not found and "profile" in spec:
+        return Choice(status.profile, f"Waiting for the RLProfile {name} to exist; see kubectl get rlprofiles")
+    try:
+        document = validate(ProfileSpec, found["spec"] if found else {}, lambda _: "spec.").without_defaults()
+    except UserError as error:
+        return Choice(status.profile, f"Waiting for the RLProfile {name} to be mended: {error}")
+    if status.profile and (storage := status.profile.spec.get("storage")):
+        document["storage"] = storage
+    return Choice(FrozenProfile(name=name, spec=document) if found or document else None)

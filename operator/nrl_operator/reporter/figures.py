@@ -1,0 +1,40 @@
+"""A run's own Prometheus metrics. They go with its head pod."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Gauge
+
+from nrl_api.events import Summary
+
+
+def figures_of(summary: Summary) -> CollectorRegistry:
+    registry = CollectorRegistry()
+
+    def gauge(name: str, text: str, value: float | None) -> None:
+        if value is not None:
+            Gauge(f"nrl_run_{name}", text, registry=registry).set(value)
+
+    def gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> None:
+        family = Gauge(f"nrl_run_{name}", text, [label], registry=registry)
+        for key, value in values.items():
+            family.labels(key).set(value)
+
+    if progress := summary.progress:
+        last = progress.metrics
+        seconds, tokens = last.get("stepSeconds"), last.get("tokens")
+        phases = {key.removesuffix("Seconds"): last[key] for key in last if key.endswith("Seconds")}
+        phases.pop("step", None)
+        gauge("step", "The last finished step.", progress.step)
+        gauge("total_steps", "The step at which the run ends.", progress.total_steps)
+        gauge("reward", "That step's mean reward.", last.get("reward"))
+        gauge("step_seconds", "Its time.", seconds)
+        gauge(
+            "tokens_per_second", "Its tokens, of prompts and replies, by that.", tokens and seconds and tokens / seconds
+        )
+        gauges("phase_seconds", "Where its time went.", "phase", phases)
+        gauges("metric", "All of its metrics.", "name", last)
+    if summary.evaluations:
+        latest = summary.evaluations[-1]
+        gauge("evaluated_step", "The step of the last evaluation.", latest.step)
+        gauges("evaluation", "The last evaluation's results.", "name", latest.metrics)
+    return registry

@@ -1,0 +1,168 @@
+from dataclasses import replace
+
+import pytest
+
+from nrl_api.profile import ProfileSpec
+from nrl_api.status import FrozenProfile, Status
+from nrl_operator import profiles
+from nrl_operator.decide import decide
+from nrl_operator.manifests import objects
+from nrl_operator.manifests.inputs import Owner, Site
+from tests.operator import situations
+from tests.support import spec
+
+OWNER = Owner("ns", "run", "uid-12345678")
+GPUS = {"trainer": {"gpus": 4}}
+WHOLE = {
+    "image": "site",
+    "imagePullSecrets": ["pull"],
+    "nodeSelector": {"pool": "ml", "zone": "a"},
+    "tolerations": [{"key": "ml", "operator": "Exists"}],
+    "gpuPods": {"nodeSelector": {"fabric": "ib"}, "podTemplate": {"metadata": {"annotations": {"networks": "ib"}}}},
+    "rdma": {"resources": {"rdma/ib": 1}, "resourcesPerGpu": {"example.com/efa": 4}, "ipcLock": True},
+    "podSecurity": "privileged",
+    "env": [
+        {"name": "NCCL_DEBUG", "value": "WARN"},
+        {"name": "https_proxy", "value": "proxy"},
+        {"name": "AWS_REGION", "value": "a"},
+    ],
+    "modelCache": {"claimName": "models", "subPath": "hub"},
+    "mirrors": {"huggingFace": "https://hub.example", "python": "https://index.example/simple"},
+    "caBundle": {"configMap": "trust"},
+    "user": {"uid": 5, "gid": 6},
+    "serviceAccountName": "runs",
+    "storage": {"claimName": "shared"},
+    "queue": "team",
+    "priority": "low",
+    "topologyKey": "rack",
+    "computeDomain": True,
+}
+
+
+def templates(profile=WHOLE, **changes):
+    site = Site().under(ProfileSpec.model_validate(profile))
+    cluster = objects.ray_cluster(OWNER, site.profile.fill(spec(**changes)), site, 1, "token")["spec"]
+    return cluster["headGroupSpec"]["template"]["spec"], cluster["workerGroupSpecs"][0]["template"]["spec"]
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def claims(pod):
+    return [each["persistentVolumeClaim"]["claimName"] for each in pod["volumes"] if "persistentVolumeClaim" in each]
+
+
+def test_every_pod_gets_the_site_and_only_those_with_gpus_the_fabric():
+    head, trainer = templates(cluster=GPUS, storage=None)
+    for pod in (head, trainer):
+        ray, security = pod["containers"][0], pod["securityContext"]
+        assert (ray["image"], pod["serviceAccountName"], pod["imagePullSecrets"]) == (
+            "site",
+            "runs",
+            [{"name": "pull"}],
+        )
+        assert [security[key] for key in ("runAsUser", "runAsGroup", "fsGroup", "runAsNonRoot")] == [5, 6, 6, True]
+        assert (claims(pod), pod["automountServiceAccountToken"]) == (["shared", "models"], False)
+        found, mounts = variables(ray), {each["mountPath"]: each for each in ray["volumeMounts"]}
+        assert (found["NCCL_DEBUG"], found["HF_ENDPOINT"]) == ("WARN", "https://hub.example")
+        assert found["HOME"] == "/tmp"
+        assert mounts[found["HF_HUB_CACHE"]]["subPath"] == "hub"
+        assert found["SSL_CERT_FILE"].removesuffix("/ca.crt") in mounts
+    assert (head["nodeSelector"], trainer["nodeSelector"]) == (
+        WHOLE["nodeSelector"],
+        WHOLE["nodeSelector"] | {"fabric": "ib"},
+    )
+    assert [each["key"] for each in trainer["tolerations"]][1:] == ["ml", "nvidia.com/gpu"]
+    assert trainer["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/ib": 1, "example.com/efa": 16}
+    assert trainer["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert head["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert variables(head["containers"][1]).keys() >= {"https_proxy", "AWS_REGION", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO"}
+
+
+def test_the_runs_own_values_win():
+    own = {"image": "mine", "queue": "other", "env": [{"name": "NCCL_DEBUG", "value": "INFO"}]}
+    cluster = {
+        "trainer": {"gpus": 1, "nodeSelector": {"zone": "b"}},
+        "computeDomain": False,
+        "topology": {"key": "row"},
+    }
+    _, trainer = templates(cluster=cluster, **own)
+    ray = trainer["containers"][0]
+    assert (ray["image"], variables(ray)["NCCL_DEBUG"], trainer["nodeSelector"]["zone"]) == ("mine", "INFO", "b")
+    filled = ProfileSpec.model_validate(WHOLE).fill(spec(cluster=cluster, **own))
+    assert (filled.queue, filled.priority, filled.storage.claim_name) == ("other", "low", "nrl-workspace")
+    assert (filled.cluster.compute_domain, filled.cluster.topology.key) == (False, "row")
+
+
+def test_they_also_win_over_the_profiles_template():
+    ray = {"name": "ray", "image": "site", "resources": {"requests": {"memory": "64Gi", "cpu": "9"}}}
+    profile = {"podTemplate": {"spec": {"containers": [ray], "terminationGracePeriodSeconds": 5}}}
+    _, trainer = templates(profile, image="mine", cluster={"trainer": {"memory": "16Gi"}})
+    (ray,) = trainer["containers"]
+    assert (ray["image"], ray["resources"]["requests"]) == ("mine", {"cpu": "9", "memory": "16Gi"})
+    assert trainer["terminationGracePeriodSeconds"] == 600
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"env": [{"name": "HTTPS_PROXY", "value": "http://me:hunter2@proxy"}]},
+        {"podTemplate": {"spec": {"containers": [{"name": "ray", "env": [{"name": "HF_TOKEN", "value": "hunter2"}]}]}}},
+    ],
+)
+def test_a_secret_in_a_profile_never_reaches_a_status(given):
+    choice = profiles.afresh({}, Status(), {"spec": given})
+    assert (choice.frozen, "needs valueFrom" in choice.problem, "hunter2" in choice.problem) == (None, True, False)
+
+
+def test_a_run_without_gpus_gets_the_cpu_image_and_no_compute_domain():
+    _, trainer = templates(WHOLE | {"cpuImage": "small"})
+    assert (trainer["containers"][0]["image"], trainer.get("resourceClaims")) == ("small", None)
+
+
+def test_one_claim_is_one_volume_whoever_names_it():
+    mount = {"mountPath": "/models", "persistentVolumeClaim": {"claimName": "models"}}
+    assert claims(templates(mounts=[mount])[1]) == ["nrl-workspace", "models"]
+    assert claims(templates(storage={"claimName": "models"})[1]) == ["models"]
+
+
+def test_the_reader_reaches_the_storage_as_the_run_does():
+    reader = Site().under(ProfileSpec.model_validate(WHOLE)).reader
+    pod = objects.reader_pod(OWNER, spec().document(), reader, writing=True)["spec"]
+    assert (pod["serviceAccountName"], pod["nodeSelector"]) == ("runs", WHOLE["nodeSelector"])
+    assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["fsGroup"]) == (5, 6)
+    (container,) = pod["containers"]
+    assert "AWS_CA_BUNDLE" in variables(container)
+    assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
+
+
+@pytest.mark.parametrize(
+    ("moment", "settled"),
+    [("NEW", False), ("CHECKING", True), ("RUNNING", True), ("RECOVERING", True), ("STOPPED", True), ("HELD", False)],
+)
+def test_a_profile_is_read_only_before_a_launch_or_a_resume(moment, settled):
+    observed = getattr(situations, moment)
+    assert profiles.is_settled(observed.spec.document(), observed.status) == settled
+
+
+def test_a_resumed_run_takes_the_edited_profile_but_keeps_its_storage():
+    assert not profiles.is_settled(spec().document(), situations.STOPPED.status)
+    status = Status(profile=FrozenProfile(name="default", spec={"storage": {"claimName": "old"}, "queue": "old"}))
+    edited = profiles.afresh({}, status, {"spec": {"storage": {"claimName": "new"}, "queue": "new"}}).spec
+    assert (edited.storage.claim_name, edited.queue) == ("old", "new")
+    assert profiles.afresh({}, status, None).spec.document()["storage"] == {"claimName": "old"}
+
+
+def test_a_named_profile_is_waited_for_and_the_default_is_not():
+    assert profiles.afresh({}, Status(), None) == profiles.Choice(None)
+    problem = profiles.afresh({"profile": "h100"}, Status(), None).problem
+    decision = decide(replace(situations.NEW, spec=spec(storage=None), profile_problem=problem))
+    assert (decision.status.phase, decision.action, decision.status.attempts) == ("Pending", None, [])
+    assert "Waiting for the RLProfile h100" in decision.status.message
+    assert decision.requeue_seconds
+
+
+def test_a_profile_past_its_size_is_named():
+    large = {"spec": {"env": [{"name": name, "value": "x" * 20_000} for name in "AB"]}}
+    assert "may have 32768 bytes" in profiles.afresh({}, Status(), large).problem
