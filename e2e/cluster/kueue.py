@@ -1,0 +1,80 @@
+"""The real Kueue, for the tests that need it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import yaml
+
+from e2e.cluster import addons, images, providers, tools
+from e2e.cluster.shell import kubectl, run, until
+from nrl_api.base import Json
+
+API = "kueue.x-k8s.io/v1beta2"
+_HOME = "kueue-system"
+_OURS = "localqueues,clusterqueues,resourceflavors,workloadpriorityclasses"
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    folder, provider = tools.kueue(), providers.current()
+    assert provider
+    provider.load(image := images.controller(folder))
+    config = {
+        "apiVersion": "config.kueue.x-k8s.io/v1beta2",
+        "kind": "Configuration",
+        "health": {"healthProbeBindAddress": ":8081"},
+        "leaderElection": {"leaderElect": False},
+        "integrations": {"frameworks": ["ray.io/raycluster"]},
+    }
+    manager = {
+        "image": {"repository": f"localhost/{image.name}", "tag": image.tag, "pullPolicy": "Never"},
+        "resources": {"requests": {"cpu": "10m"}},
+    }
+    values = {
+        "controllerManager": {
+            "featureGates": [{"name": "VisibilityOnDemand", "enabled": False}],
+            "manager": manager,
+            "livenessProbe": {"timeoutSeconds": 20},
+            "readinessProbe": {"timeoutSeconds": 20, "periodSeconds": 2, "failureThreshold": 30},
+        },
+        "managerConfig": {"controllerManagerConfigYaml": json.dumps(config)},
+    }
+    helm = ("helm", "template", "kueue", folder / "charts/kueue", f"--namespace={_HOME}", "--values=-")
+    rendered = filter(None, yaml.safe_load_all(run(*helm, data=json.dumps(values))))
+    # The namespace cluster has no aggregation layer.
+    objects = yaml.safe_dump_all(each for each in rendered if each["kind"] != "APIService")
+    addons.apply(addons.namespace(_HOME))
+    try:
+        kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", data=objects)
+        kubectl("rollout", "status", f"--namespace={_HOME}", "deployment/kueue-controller-manager", "--timeout=5m")
+        yield
+        kubectl("delete", _OURS, "--all", "--timeout=2m")  # While it is there to lift its finalizers.
+    finally:
+        kubectl("delete", "--ignore-not-found", "--wait=false", "--filename=-", data=objects)
+
+
+def queue(name: str, quota: dict[str, str]) -> None:
+    """In the namespace `default`, with the priorities `low` and `high`."""
+
+    def thing(kind: str, name: str, **fields: object) -> Json:
+        return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, **fields}
+
+    flavor = {"name": name, "resources": [{"name": key, "nominalQuota": value} for key, value in quota.items()]}
+    spec = {
+        "namespaceSelector": {},
+        "preemption": {"withinClusterQueue": "LowerPriority"},
+        "resourceGroups": [{"coveredResources": list(quota), "flavors": [flavor]}],
+    }
+
+    def applied() -> bool:
+        addons.apply(
+            thing("ResourceFlavor", name),
+            thing("ClusterQueue", name, spec=spec),
+            thing("LocalQueue", name, spec={"clusterQueue": name}),
+            thing("WorkloadPriorityClass", "low", value=1),
+            thing("WorkloadPriorityClass", "high", value=2),
+        )
+        return True
+
+    until("Kueue's webhook", applied, every=2)

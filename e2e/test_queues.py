@@ -1,0 +1,101 @@
+"""The real Kueue, and two runs without any gang scheduler."""
+
+import json
+
+import pytest
+
+from e2e.cluster import addons, kueue
+from e2e.cluster.shell import CommandFailed, kubectl, until
+from e2e.victims import causes
+from tests.bad_specs.sites import profile
+from tests.support import AS_PROGRAM
+
+pytestmark = pytest.mark.slow
+SMALL = {"cpu": "100m"}
+
+
+@pytest.fixture
+def queue():
+    """With room for one run."""
+    with kueue.installed():
+        kueue.queue("team", {"cpu": "300m", "memory": "100Gi"})
+        addons.apply(profile("queued", queue="team", priority="low"))
+        yield "team"
+        kubectl("delete", "rlprofile", "queued")
+
+
+def admitted(queue):
+    return json.loads(kubectl("get", "clusterqueue", queue, "--output=json"))["status"]["admittedWorkloads"]
+
+
+@pytest.mark.timeout(1800)
+def test_a_run_waits_for_quota_and_one_that_is_preempted_repeats_no_step(queue, victim):
+    first = victim("first", profile="queued", retries={"infrastructure": 0}, training={"steps": 250}).apply()
+    first.wait_for_training()
+
+    program = AS_PROGRAM | {"entrypoint": ["true"]}
+    second = victim("second", **program, profile="queued", cluster={"rollout": SMALL}).apply()
+    status = second.wait_for_message("insufficient unused quota for cpu")
+    assert (status["phase"], status["queue"], second.objects("pods")) == ("Queued", queue, [])
+    with pytest.raises(CommandFailed, match=r"spec\.cluster\.rollout\.replicas.*a run with a queue"):
+        second.kubectl("scale", "rlrun", second.name, "--replicas=2")
+    second.nrl("stop", second.name)
+
+    urgent = victim("urgent", **program, queue=queue, priority="high").apply()
+    status = first.wait_for_phase("Queued")
+    assert status["checkpoints"][0]["step"] == status["progress"]["step"] < 250
+    urgent.wait_for_phase("Succeeded")
+    first.wait_for_training(attempt=2)
+    second.kubectl("patch", "rlrun", second.name, "--type=merge", '--patch={"spec": {"suspend": false}}')
+    second.wait_for_phase("Queued")
+    status = first.finish()
+    assert (causes(status), first.repeated_steps(), sum(status["retries"].values())) == (["Preempted", None], [], 0)
+    second.wait_for_phase("Succeeded")
+    until("the quota to return", lambda: admitted(queue) == 0)
+
+
+@pytest.fixture
+def two_seats():
+    """A made-up device, one on each node."""
+
+    def offer(count):
+        for node in kubectl("get", "nodes", "--output=name").split():
+            patch = {"status": {"capacity": {"example.com/seat": count}, "allocatable": {"example.com/seat": count}}}
+            kubectl("patch", node, "--subresource=status", "--type=merge", f"--patch={json.dumps(patch)}")
+
+    offer("1")
+    yield {"name": "ray", "resources": {"limits": {"example.com/seat": 1}}}
+    offer(None)
+
+
+@pytest.mark.timeout(1200)
+def test_two_runs_that_each_hold_half_both_finish(victim, two_seats):
+    """Each needs both nodes, and each gets one first: its other pod is gated until both have theirs."""
+    runs, nodes = [], [name.removeprefix("node/") for name in kubectl("get", "nodes", "--output=name").split()]
+    for name, (own, other) in {"left": nodes, "right": nodes[::-1]}.items():
+
+        def on(node, **more):
+            pod = {"containers": [two_seats], **more}
+            return SMALL | {"nodeSelector": {"kubernetes.io/hostname": node}, "podTemplate": {"spec": pod}}
+
+        cluster = {"trainer": on(own), "rollout": on(other, schedulingGates=[{"name": "example.com/test"}])}
+        changes = {"entrypoint": ["true"], "cluster": cluster, "deadlines": {"gangSeconds": 60}}
+        runs.append(victim(name, **AS_PROGRAM | changes).apply())
+    until(
+        "each to hold a seat",
+        lambda: all(p["spec"].get("nodeName") for r in runs for p in r.pods("trainer").values() or [{"spec": {}}]),
+    )
+    messages = set()
+
+    def both_succeed():
+        for run in runs:
+            for name, pod in run.pods("rollout").items():
+                if pod["spec"].get("schedulingGates"):
+                    run.kubectl("patch", "pod", name, "--type=merge", '--patch={"spec": {"schedulingGates": null}}')
+        statuses = [run.status for run in runs]
+        messages.update(status["message"] for status in statuses)
+        return all(status["phase"] == "Succeeded" for status in statuses)
+
+    until("both to succeed", both_succeed, 900, every=1)
+    assert any("Gave back its pods" in text and "Insufficient example.com/seat" in text for text in messages)
+    assert [causes(run.status) for run in runs] == [[None], [None]]

@@ -1,0 +1,70 @@
+"""What a platform team does to the operator while runs go on."""
+
+import shutil
+import time
+
+import pytest
+
+from e2e.cluster import addons, lifecycle
+from e2e.cluster.faults import destroy_pod
+from e2e.cluster.shell import kubectl, until
+from e2e.runs import OPERATOR
+from e2e.victims import causes
+from tests.chart import CHART
+from tests.support import AS_PROGRAM
+
+pytestmark = pytest.mark.slow
+
+
+def leader():
+    return kubectl("get", "lease/nrl-operator", OPERATOR[0], "--output=jsonpath={.spec.holderIdentity}")
+
+
+def containers(run):
+    pods = run.pods().values()
+    return {each["containerID"] for pod in pods for each in pod["status"]["containerStatuses"]}
+
+
+@pytest.mark.timeout(1200)
+def test_an_upgrade_and_a_leaders_death_restart_no_pod(victim, tmp_path):
+    older = shutil.copytree(CHART, tmp_path / "older")
+    (older / "templates/crd.yaml").write_text(
+        (CHART / "templates/crd.yaml").read_text().replace("name: Phase", "name: Old")
+    )
+    addons.helm("upgrade", "nrl", older, "--reuse-values", "--wait")
+    run = victim("upgraded", training={"steps": 400}).apply()
+    run.wait_for_training()
+    before = containers(run)
+    with addons.other_values(
+        operator={"replicas": 2}, watchNamespaces=["default"], images={"trainerCpu": "localhost/newer:1"}
+    ):
+        assert "Phase" in kubectl("get", "crd/rlruns.nrl.dev", "--output=jsonpath={..additionalPrinterColumns}")
+        run.wait_for_more_steps()
+        first, died = leader(), time.monotonic()
+        destroy_pod(addons.OPERATOR_NAMESPACE, first)
+        until("another leader", lambda: leader() != first)
+        print(f"Another replica had the Lease after {time.monotonic() - died:.0f} s")
+        run.wait_for_more_steps()
+        assert containers(run) == before
+        run.nrl("checkpoint", run.name)
+        assert causes(run.finish()) == [None]
+
+
+@pytest.mark.timeout(1200)
+def test_without_kuberay_runs_say_so_and_without_the_operator_they_stay_and_can_go(new_run):
+    program = AS_PROGRAM | {"entrypoint": ["true"]}
+    addons.apply(addons.namespace("test-doomed"))
+    doomed = new_run("doomed", namespace="test-doomed", suspend=True, **program).apply()
+    doomed.wait_for_phase("Suspended")
+    try:
+        kubectl("delete", "crd/rayclusters.ray.io")
+        kubectl("rollout", "restart", OPERATOR[0], "deployment/nrl-operator")
+        kubectl("rollout", "status", OPERATOR[0], "deployment/nrl-operator")
+        waiting = new_run("waiting", **program).apply()
+        waiting.wait_for_message("install KubeRay")
+        addons.helm("uninstall", "nrl", "--wait")
+        assert (doomed.status["phase"], waiting.status["phase"]) == ("Suspended", "Pending")
+        kubectl("delete", "namespace", "test-doomed", "--timeout=2m")
+    finally:
+        lifecycle.up()
+    waiting.wait_for_phase("Succeeded")
