@@ -12,6 +12,7 @@ from kubectl_nrl.kubectl import Kubectl, Object, phase
 from kubectl_nrl.live_pods import DOOR, inside, live_pods, python
 from nrl_api.code_folder import LIBRARIES, PROJECT
 from nrl_api.errors import UserError
+from nrl_api.names import RESTING_PHASES
 from nrl_api.status import Pause
 from nrl_operator.pod_state import PodState
 
@@ -58,7 +59,7 @@ def _candidates(
 ) -> Iterator[tuple[PodState, Pause, str]]:
     name, told = run["metadata"]["name"], False
     for current in kubectl.watch(run):
-        if (resting := phase(current)) in ("Succeeded", "Failed", "Suspended"):
+        if (resting := phase(current)) in RESTING_PHASES:
             raise UserError(f"{name} is {resting}, so nothing in it is paused")
         pauses = [Pause.model_validate(pause) for pause in current.get("status", {}).get("paused", ())]
         chosen = [pause for pause in pauses if not process or _is_meant(pause, process)]

@@ -6,7 +6,7 @@ import time
 from kubectl_nrl import terminal
 from kubectl_nrl.kubectl import Kubectl, Object, phase, storage_of
 from nrl_api.errors import UserError
-from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE
+from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, RESTING_PHASES
 from nrl_api.spec import Spec, kind_of
 from nrl_api.validation import validate
 from nrl_operator.manifests import objects
@@ -14,7 +14,6 @@ from nrl_operator.manifests.inputs import Site
 
 _OPERATOR_SECONDS = 30
 _POLL_SECONDS = 0.1
-_AT_REST = ("Succeeded", "Failed", "Suspended")
 
 
 def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
@@ -22,7 +21,7 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
     name, fits = old["metadata"]["name"], _fits(old, new)
     patch = {"metadata": {"annotations": {HAND_OVER_ANNOTATION: "true" if fits else None}}, "spec": {"suspend": True}}
     run = kubectl.json("patch", RESOURCE, name, "--type=merge", f"--patch={json.dumps(patch)}")
-    if run.get("status", {}).get("phase") not in _AT_REST:
+    if run.get("status", {}).get("phase") not in RESTING_PHASES:
         terminal.note(f"Stopping the last {name}")
     started = time.monotonic()
     while not _has_let_go(run, fits):
@@ -53,4 +52,4 @@ def _fits(old: Object, new: Spec) -> bool:
 
 def _has_let_go(run: Object, fits: bool) -> bool:
     kept = run.get("status", {}).get("keptCluster")
-    return bool(phase(run)) and (kept["released"] if kept and fits else phase(run) in _AT_REST)
+    return bool(phase(run)) and (kept["released"] if kept and fits else phase(run) in RESTING_PHASES)

@@ -14,6 +14,7 @@ from kubectl_nrl.kubectl import Kubectl, KubectlError, Object, storage_of
 from kubectl_nrl.storage import Storage
 from nrl_api import names, recovery
 from nrl_api.errors import UserError, either
+from nrl_api.names import ENDED_PHASES
 from nrl_operator.questions import Folder
 
 # A deleted run's pods still save, and a run of another cluster shows only by what it writes.
@@ -114,7 +115,7 @@ def _folder_name(run: Object) -> str:
 
 
 def _ended(run: Object) -> bool:
-    return run.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    return run.get("status", {}).get("phase") in ENDED_PHASES
 
 
 def _needs(run: Object) -> Object:

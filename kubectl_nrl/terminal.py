@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+from nrl_api.colour import colourless
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def harmless(text: str) -> str:
-    plain = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    plain = colourless(text).replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], plain)
 
 

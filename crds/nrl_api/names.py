@@ -21,6 +21,9 @@ SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a che
 HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
 CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.
 
+ENDED_PHASES = ("Succeeded", "Failed")
+RESTING_PHASES = (*ENDED_PHASES, "Suspended")
+
 ROLES = ("head", "trainer", "rollout", "rewards", "auxiliary")
 REPLACEABLE_ROLES = ("rollout", "rewards")  # An attempt goes on when such a pod leaves or is lost.
 NEEDED_ROLES = tuple(role for role in ROLES if role not in REPLACEABLE_ROLES)

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from nrl_api.causes import Cause
+from nrl_api.colour import colourless
 from nrl_api.status import Diagnosis
 
 # Libraries tell in passing of all that they could not import.
 _PASSING_REMARK = re.compile(r"^.{0,120}?(?:\bWARNING\b|\bINFO\b|Warning: ).*", re.MULTILINE)
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}m")
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ SIGNATURES = (
 
 def find(text: str) -> Signature | None:
     """`text` keeps its line breaks. A warning is no evidence for a fault that is never tried again."""
-    text = _COLOUR.sub("", text)
+    text = colourless(text)
     errors = _PASSING_REMARK.sub("", text)
     for signature in SIGNATURES:
         if re.search(signature.pattern, text if signature.cause.budget else errors, re.MULTILINE):

@@ -6,9 +6,7 @@ import typer
 from kubectl_nrl import options, terminal
 from kubectl_nrl.kubectl import Kubectl
 from nrl_api.errors import UserError
-from nrl_api.names import RESOURCE, SAVE_ANNOTATION
-
-_AT_REST = ("Succeeded", "Failed", "Suspended")
+from nrl_api.names import RESOURCE, RESTING_PHASES, SAVE_ANNOTATION
 
 
 def checkpoint(
@@ -38,5 +36,5 @@ def checkpoint(
                 raise UserError(f"{name} could not save: {answer['error']}")
             terminal.say(f"Saved step {answer['step']} in {status['runDirectory']}/checkpoints/step-{answer['step']}")
             return
-        if status["phase"] in _AT_REST:
+        if status["phase"] in RESTING_PHASES:
             raise UserError(f"{name} is {status['phase']} now; see its checkpoints with kubectl nrl status {name}")

@@ -5,6 +5,7 @@ import typer
 from kubectl_nrl import options
 from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl, phase
 from nrl_api.errors import UserError
+from nrl_api.names import RESTING_PHASES
 
 
 def logs(
@@ -43,7 +44,7 @@ def logs(
             directory, newest = status.run_directory or "", status.logs.path if status.logs else None
             started = [a.number for a in status.attempts if a.head or log_path(directory, a.number) == newest]
             over = attempt and not any(a.number == attempt and not a.outcome for a in status.attempts)
-            last_look = not follow or phase(current) in ("Succeeded", "Failed", "Suspended") or (over and started)
+            last_look = not follow or phase(current) in RESTING_PHASES or (over and started)
             if not started or not directory:
                 if last_look:
                     reason = status.message or "no status"

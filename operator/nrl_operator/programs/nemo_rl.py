@@ -6,13 +6,13 @@ from pathlib import Path
 
 from nrl_api import places
 from nrl_api.causes import Cause
+from nrl_api.colour import colourless
 from nrl_api.entrypoint import NEMO_CHECKPOINTS, overrides
 from nrl_api.errors import UserError
 from nrl_api.events import Ended
 from nrl_api.spec import Spec
 from nrl_operator.programs.reports import Report
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _BANNER = re.compile(r"={25} (Epoch|Step) (\d{1,9})/(\d{1,9}) ={25}")
 _FIGURE = re.compile(r"\s*[•-] ([\w /()]{1,40}): (-?[\d.]+)s?\s*")
 _METRICS = {
@@ -59,7 +59,7 @@ class Output:
         self._timed_out = self._crashed = False
 
     def read(self, line: str) -> Report | None:
-        line = _COLOUR.sub("", line).rstrip()
+        line = colourless(line).rstrip()
         self._timed_out |= line.startswith("Timeout has been reached")
         self._crashed |= line.startswith("❌ Error in async loop")
         if banner := _BANNER.fullmatch(line):
