@@ -68,6 +68,7 @@ ip address add {ADDRESS}/24 dev {BRIDGE}
             f"--kubelet-client-key={PKI}/apiserver-kubelet-client.key",
             *(f"--service-account-key-file={PKI}/sa.pub", f"--service-account-signing-key-file={PKI}/sa.key"),
             "--service-account-issuer=https://kubernetes.default.svc",
+            "--enable-aggregator-routing",  # No kube-proxy runs here, so webhooks are called at their pods.
         ],
         "controllers": [
             *("kube-controller-manager", *client, f"--root-ca-file={PKI}/ca.crt"),
