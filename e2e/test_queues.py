@@ -16,9 +16,9 @@ SMALL = {"cpu": "100m"}
 
 @pytest.fixture
 def queue():
-    """With room for one run."""
+    """With room for one run: each asks for 220m or 320m, with the reporter."""
     with kueue.installed():
-        kueue.queue("team", {"cpu": "300m", "memory": "100Gi"})
+        kueue.queue("team", {"cpu": "400m", "memory": "100Gi"})
         addons.apply(profile("queued", queue="team", priority="low"))
         yield "team"
         kubectl("delete", "rlprofile", "queued")
