@@ -98,6 +98,9 @@ class HeadClient:
     async def request_save(self, request: str) -> None:
         await self._call("POST", REPORTER_PORT, f"/jobs/{self._job}/save", {"request": request})
 
+    async def confirm_ending(self) -> None:
+        await self._call("POST", REPORTER_PORT, f"/jobs/{self._job}/recorded")
+
     async def _call(
         self, method: str, port: int, path: str, body: Json | None = None, seconds: float = _POLL_SECONDS
     ) -> tuple[int, bytes]:

@@ -170,6 +170,11 @@ class Observed:
         last = self.last_attempt
         return last if last and (not last.outcome or last.retry_at) else None
 
+    def ending_is_in(self, status: Status) -> bool:
+        """Whether that status makes the reporter's last words needless, so that a leaving head may go."""
+        number = self.watched.number if self.watched and self.summary and self.summary.ended else None
+        return any(attempt.number == number and attempt.outcome for attempt in status.attempts)
+
     @property
     def tear_down(self) -> Action | None:
         cluster = self.own_cluster

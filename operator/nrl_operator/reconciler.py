@@ -53,6 +53,9 @@ class Reconciler:
         decision = decide(observed)
         try:
             run = await self._write(snapshot.run, observed, decision.status)
+            if observed.ending_is_in(decision.status) and (head := self.executor.head(observed)):
+                async with self.slots.lent():
+                    await head.confirm_ending()
             observed = replace(observed, status=decision.status)
             async with self.slots.lent() if decision.action in _ON_THE_HEAD else nullcontext():
                 refusal = await self.executor.act(observed, decision.action)

@@ -158,3 +158,18 @@ def test_the_end_of_a_traceback_is_kept_within_bounds():
     lines = [f"{number} {'x' * 500}" for number in range(30)]
     kept = after(replace(RUNNING, **ended("Failed", last_lines=lines))).last_attempt.last_lines
     assert kept == [line[:200] for line in lines[-MAX_LAST_LINES:]]
+
+
+@pytest.mark.parametrize(
+    ("seen", "may_go"),
+    [
+        ({"pods": (leaving(HEAD), WORKER)}, False),
+        (ended("Stopped") | {"pods": (leaving(HEAD), WORKER), "job": ACTIVE}, True),
+        (ended("Succeeded"), True),
+        (ended("Succeeded") | {"job": ACTIVE}, False),
+        (ACTOR_DIED, False),
+    ],
+)
+def test_the_reporter_may_go_only_once_its_ending_has_closed_the_attempt(seen, may_go):
+    observed = replace(RUNNING, **seen)
+    assert observed.ending_is_in(look(observed).status) is may_go

@@ -98,7 +98,13 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
     async def scenario():
         async with TestClient(TestServer(application(attempts, "right"))) as client:
             for headers in ({}, {"Authorization": "Bearer wrong"}):
-                for method, verb in [("GET", "/summary"), ("POST", "/stop"), ("POST", "/save"), ("PUT", "")]:
+                for method, verb in [
+                    ("GET", "/summary"),
+                    ("POST", "/stop"),
+                    ("POST", "/save"),
+                    ("POST", "/recorded"),
+                    ("PUT", ""),
+                ]:
                     path = f"/jobs/{job(10)}{verb}"
                     assert (await client.request(method, path, headers=headers, json={"request": "a"})).status == 401
             assert (await client.get("/healthz")).status == 200
@@ -146,16 +152,23 @@ def test_the_summary_says_for_how_long_the_driver_has_been_silent(tmp_path, atte
     assert 100 <= attempts.summary(job(1)).silent_seconds < 160
 
 
-def test_an_ending_is_unread_until_the_operator_has_fetched_it(tmp_path, attempts):
-    for number in (1, 2):
-        channel = begin(attempts, tmp_path, number)
-        attempts.tell(job(number), with_ending=True)
-        assert not attempts.has_unread_ending()
-        channel.send(Ended(outcome="Stopped", message="saved"))
-        assert not attempts.tell(job(number), with_ending=False).ended
-        assert attempts.has_unread_ending()
-        assert attempts.tell(job(number), with_ending=True).ended
-        assert not attempts.has_unread_ending()
+def test_the_reporter_stays_until_its_ending_is_in_the_status(tmp_path, attempts, with_client):
+    """The operator reads twice before it ends an attempt, and again if its write is refused."""
+
+    async def scenario(client):
+        for number in (1, 2):
+            channel = begin(attempts, tmp_path, number)
+            await client(number).confirm_ending()
+            assert not attempts.has_unrecorded_ending()
+            channel.send(Ended(outcome="Stopped", message="saved"))
+            assert not attempts.tell(job(number), with_ending=False).ended
+            for _ in range(2):
+                assert (await client(number).summary()).ended
+                assert attempts.has_unrecorded_ending()
+            await client(number).confirm_ending()
+            assert not attempts.has_unrecorded_ending()
+
+    with_client(scenario)
 
 
 def test_each_attempt_of_each_run_has_its_own_log_also_after_restarts(tmp_path, attempts):

@@ -32,7 +32,7 @@ async def _serve() -> None:
 
     # The driver may be saving. Then its last words must reach the operator, which may be moving too.
     door, deadline = Door(Path(DOOR)), time.monotonic()
-    while door.held or (attempts.has_unread_ending() and time.monotonic() < deadline):
+    while door.held or (attempts.has_unrecorded_ending() and time.monotonic() < deadline):
         deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline
         await asyncio.sleep(0.2)
     await server.cleanup()

@@ -23,6 +23,7 @@ class _Job:
         self.output: Path | None = None
         self.log: LogCopy | None = None
         self.told = False  # Whether the operator has fetched its ending.
+        self.recorded = False  # And has it in the status. Until then it may ask again.
 
 
 class Attempts:
@@ -79,8 +80,13 @@ class Attempts:
             self._jobs[name].told = True
         return summary if summary.ended else None
 
-    def has_unread_ending(self) -> bool:
-        return any(not job.told and self.channel(name).summary().ended for name, job in list(self._jobs.items())[-1:])
+    def mark_recorded(self, name: str) -> None:
+        if job := self._jobs.get(name):
+            job.recorded = job.told
+
+    def has_unrecorded_ending(self) -> bool:
+        newest = list(self._jobs.items())[-1:]
+        return any(not job.recorded and self.channel(name).summary().ended for name, job in newest)
 
     def _follow(self, name: str, assignment: Assignment) -> None:
         job = _Job(assignment)

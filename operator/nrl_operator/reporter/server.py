@@ -33,9 +33,8 @@ def application(attempts: Attempts, token: str) -> web.Application:
 
     async def summary(request: web.Request) -> web.Response:
         job = request.match_info["job"]
-        if (
-            ended := attempts.channel(job).summary().ended
-        ):  # The operator may delete the pod on this answer, so the log is saved first.
+        # The operator may delete the pod on this answer, so the log is saved first.
+        if ended := attempts.channel(job).summary().ended:
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, now=True), _PATIENCE_SECONDS)
         found = attempts.tell(job, with_ending=bool(ended))
@@ -51,6 +50,10 @@ def application(attempts: Attempts, token: str) -> web.Application:
 
     async def save(request: web.Request) -> web.Response:
         attempts.channel(request.match_info["job"]).request_save((await request.json())["request"])
+        return web.Response(status=202)
+
+    async def recorded(request: web.Request) -> web.Response:
+        attempts.mark_recorded(request.match_info["job"])
         return web.Response(status=202)
 
     async def figures(_: web.Request) -> web.Response:
@@ -77,6 +80,7 @@ def application(attempts: Attempts, token: str) -> web.Application:
             web.get(f"{_JOB}/summary", summary),
             web.post(f"{_JOB}/stop", stop),
             web.post(f"{_JOB}/save", save),
+            web.post(f"{_JOB}/recorded", recorded),
         ]
     )
     return app
