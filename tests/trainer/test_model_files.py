@@ -1,10 +1,15 @@
 """Weight files as the hub has them, and as accidents leave them."""
 
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from nrl_api.errors import UserError
+from nrl_trainer.weights import files
 from tests.support import tiny_model
 from tests.trainer import naive
 from tests.trainer.checking import opened
@@ -63,3 +68,18 @@ def test_a_download_that_was_cut_short_is_named(tmp_path):
     file.rename(tmp_path / "model-00001-of-00002.safetensors")
     with pytest.raises(UserError, match=r"neither model\.safetensors nor"):
         check(tmp_path)
+
+
+def test_weights_that_only_their_owner_may_read_are_not_called_missing():
+    me = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:  # Unlike tmp_path, it has parents that another user may enter.
+        file = Path(name, "model.safetensors")
+        save_file({HEAD: torch.ones(1)}, file)
+        file.chmod(0)
+        file.parent.chmod(0o755)
+        os.seteuid(me or 65534)
+        try:
+            with pytest.raises(UserError, match=f"user {me or 65534} may not read {file}"), files.opened(file.parent):
+                pass
+        finally:
+            os.seteuid(me)

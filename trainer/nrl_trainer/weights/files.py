@@ -1,6 +1,7 @@
 """A model's weight files."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -53,10 +54,19 @@ class Files:
 def opened(folder: Path) -> Iterator[Files]:
     with ExitStack() as stack:
         try:
-            files = [stack.enter_context(safe_open(path, "pt")) for path in _paths(folder)]
+            files = [stack.enter_context(_open(path)) for path in _paths(folder)]
+        except PermissionError as error:
+            raise UserError(
+                f"spec.model.name: user {os.geteuid()} may not read {error.filename}; allow it with chmod a+r"
+            ) from None
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise UserError(f"spec.model.name: a weight file of {folder} is missing or damaged: {error}") from None
         yield Files({name: file for file in files for name in file.keys()})  # noqa: SIM118 - not a dict
+
+
+def _open(path: Path) -> Any:
+    path.open("rb").close()  # safetensors calls any file that it cannot open missing.
+    return safe_open(path, "pt")
 
 
 def _paths(folder: Path) -> list[Path]:
