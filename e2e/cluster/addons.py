@@ -123,3 +123,4 @@ def namespace_for_runs(name: str) -> None:
         ]
     apply(*objects)
     until("the namespace's service account", lambda: kubectl("get", f"--namespace={name}", "serviceaccount/default"))
+    kubectl("wait", f"--namespace={name}", "pvc", *_VOLUMES, "--for=jsonpath={.status.phase}=Bound", "--timeout=120s")
