@@ -6,6 +6,7 @@ import pytest
 
 from e2e.cluster.shell import until
 from e2e.victims import causes
+from tests.support import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +57,8 @@ def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
 
 
 def test_pods_that_never_fit_are_given_up_and_free_the_others(victim):
-    run = victim("never", cluster={"rollout": {"cpu": 999}}, deadlines={"startSeconds": 10}).apply()
+    program = AS_PROGRAM | {"entrypoint": ["true"]}  # It has no preflight, which alone outlasts this deadline.
+    run = victim("never", cluster={"rollout": {"cpu": 999}}, deadlines={"startSeconds": 10}, **program).apply()
     status = run.wait_for_phase("Failed")
     assert (causes(status), "Insufficient cpu" in status["message"]) == (["StartTimeout"], True)
     # The trainer's pod is still in KubeRay's init container, and must not sit out its grace period of ten minutes.
