@@ -51,6 +51,14 @@ def test_an_auxiliary_model_is_not_fetched(project, tmp_path):
     assert "The rehearsal passed" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
+def test_an_auxiliary_model_that_no_reward_asks_is_refused_as_in_the_real_run(project, tmp_path):
+    result = rehearse(
+        project, tmp_path, "cluster.auxiliary={gpus: 1}", "auxiliaryModels=[{name: idle, model: ./absent}]"
+    )
+    assert (result.returncode, "no reward asks idle" in result.stderr) == (1, True), result.stdout + result.stderr
+
+
 def test_a_layout_that_does_not_fit_the_real_model_is_refused(project, tmp_path):
     result = rehearse(project, tmp_path, "training.parallelism.tensor=8")
     words = "spec.training.parallelism.tensor: 8 does not divide the model's 4 key-value heads; it may be 1, 2 or 4"

@@ -65,6 +65,12 @@ def noise(completion_ids: list[list[int]], **_: object) -> list[float]:
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
+def noise_for_judges(completion_ids: list[list[int]], auxiliary_models: object) -> list[float]:
+    """Takes the models of the judges that it replaces, as a model that no reward takes is refused."""
+    del auxiliary_models
+    return noise(completion_ids)
+
+
 def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     layout, rollout, document = spec.training.parallelism, spec.rollout, spec.document()
     if spec.training.backend == "megatron" and layout.context > 1:
@@ -98,12 +104,13 @@ def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
 
 
 def _shrink_the_replies(spec: TrainingSpec, document: Json) -> None:
-    algorithm = document["algorithm"]
-    data, noisy = document["data"], {"name": f"{__name__}:noise"}
+    algorithm, data = document["algorithm"], document["data"]
     holders = [document, *data.get("mixture", ()), *data.get("eval", ())]
     for holder in (each for each in holders if "rewards" in each or (each is document and spec.workflow)):
-        # A miniature's verdicts would hold no score.
-        holder["rewards"] = [*[each for each in holder.get("rewards", ()) if each["name"] != "judge"][:15], noisy]
+        rewards = holder.get("rewards", [])
+        kept = [each for each in rewards if each["name"] != "judge"]  # A miniature's verdicts would hold no score.
+        noisy = noise if kept == rewards else noise_for_judges
+        holder["rewards"] = [*kept[:15], {"name": f"{__name__}:{noisy.__name__}"}]
     for each in document.get("auxiliaryModels", ()):
         log.warning("The miniature stands in for the auxiliary model %s, and no judge is asked", each["name"])
         each |= {"model": document["model"]["name"], "engine": "transformers", "dtype": "float32", "maxNewTokens": 8}
