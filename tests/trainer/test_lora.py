@@ -129,7 +129,8 @@ def test_the_engines_logprobs_follow_the_adapter(world, model, tmp_path, engine)
 
 @pytest.mark.slow
 def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_whole_critic(world, model, tmp_path):
-    lora, algorithm = {"dtype": "bfloat16", "lora": LORA}, ppo(model("llama"))
+    lora = {"dtype": "bfloat16", "lora": LORA}
+    algorithm = ppo(model("llama")) | {"updates": {"passes": 2}}  # Whitened advantages make a first pass's loss zero.
     start = partial(world.trainer, model("llama"), 2, model=lora, algorithm=algorithm)
     batches, names = [(experience(seed), []) for seed in range(4)], ("loss", "gradNorm", "valueLoss", "kl")
     trainer, position = start(), Position()

@@ -119,8 +119,10 @@ def batch_of(stock, name, image):
 def test_another_image_changes_the_loss(world, vlm, name):
     """In the second step, since DPO's first loss is always log 2, and a critic's first values are zero."""
     stock, losses = Stock(vlm("qwen2_5_vl")), []
+    # In a batch's first update every ratio is 1, and the policy's loss is of the advantages alone.
+    algorithm = {"name": name} | ({"updates": {"passes": 2}} if name == "grpo" else {})
     for image in (A, A, B):
-        trainer, position = world.trainer(vlm("qwen2_5_vl"), 2, algorithm={"name": name}), Position()
+        trainer, position = world.trainer(vlm("qwen2_5_vl"), 2, algorithm=algorithm), Position()
         trainer.learner.learn(*batch_of(stock, name, A), position)
         position.step += 1
         found = trainer.learner.learn(*batch_of(stock, name, image), position)
