@@ -151,7 +151,8 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
 def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, family, engine):
     path, stock = vlm(family), Stock(vlm(family))
     trainer = world.trainer(path, 1, rollout={"engine": engine}, training={"learningRate": 0.01})
-    groups = [[Request(stock.prompt(some), seed, images=some) for seed in range(12)] for some in [*SHOWN[:3], (B,)]]
+    seeds = range(48)  # Enough that some reply has an image's placeholder in it.
+    groups = [[Request(stock.prompt(some), seed, images=some) for seed in seeds] for some in [*SHOWN[:3], (B,)]]
     requests, rounds = [request for group in groups for request in group], []
     with trainer.engines(tmp_path / "sync") as (rollouts, weights):
         for version in range(2):

@@ -53,6 +53,8 @@ def install() -> None:
         "prepack_moe_weight": lambda weight, packed, _instruction_set: packed.copy_(weight),
         "fused_gumbel_argmax": kernels.sample,
         "greedy_argmax": lambda logits: logits.argmax(dim=-1),
+        # vLLM looks these up as it builds a layer, and then uses its own PyTorch versions.
+        **dict.fromkeys(("gelu_fast", "gelu_new", "gelu_quick")),
     }
     for name, kernel in native.items():
         setattr(torch.ops._C, name, kernel)
