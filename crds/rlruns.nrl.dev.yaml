@@ -1394,11 +1394,11 @@ spec:
                   - name
                   - model
                   x-kubernetes-validations:
-                  - rule: '!((has(self.engine) && self.engine != "vllm") && (has(self.tensorParallel) && self.tensorParallel
-                      > 1))'
+                  - rule: '!((has(self.tensorParallel) && self.tensorParallel > 1) && (has(self.engine) && self.engine !=
+                      "vllm"))'
                     message: 'needs engine: vllm'
                     fieldPath: .tensorParallel
-                  - rule: '!((has(self.engine) && self.engine != "vllm") && (has(self.engineArgs)))'
+                  - rule: '!((has(self.engineArgs)) && (has(self.engine) && self.engine != "vllm"))'
                     message: 'needs engine: vllm'
                     fieldPath: .engineArgs
                 minItems: 1
@@ -3094,254 +3094,236 @@ spec:
             - rule: '!(!(has(self.entrypoint)) && !(has(self.model)))'
               message: required without entrypoint
               fieldPath: .model
-            - rule: '!((has(self.entrypoint)) && (has(self.model)))'
+            - rule: '!((has(self.model)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .model
-            - rule: '!((has(self.entrypoint)) && (has(self.data)))'
+            - rule: '!((has(self.data)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .data
-            - rule: '!((has(self.entrypoint)) && (has(self.rewards)))'
+            - rule: '!((has(self.rewards)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rewards
-            - rule: '!((has(self.entrypoint)) && (has(self.workflow)))'
+            - rule: '!((has(self.workflow)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .workflow
-            - rule: '!((has(self.entrypoint)) && (has(self.warmUp)))'
+            - rule: '!((has(self.warmUp)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .warmUp
-            - rule: '!((has(self.entrypoint)) && (has(self.monitors)))'
+            - rule: '!((has(self.monitors)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .monitors
-            - rule: '!((has(self.entrypoint)) && (has(self.resumeFrom)))'
+            - rule: '!((has(self.resumeFrom)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .resumeFrom
-            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.best)))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.best)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.best
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.importanceCap)))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.importanceCap)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.expert)))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.expert
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.epochs)))'
+            - rule: '!((has(self.training) && has(self.training.epochs)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.epochs
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.schedule)))'
+            - rule: '!((has(self.training) && has(self.training.schedule)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.schedule
-            - rule: '!((has(self.entrypoint)) && (has(self.evaluation) && has(self.evaluation.run)))'
+            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .evaluation.run
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.engineArgs)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.stop)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.stop
-            - rule: '!((has(self.entrypoint)) && (has(self.auxiliaryModels)))'
+            - rule: '!((has(self.auxiliaryModels)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .auxiliaryModels
-            - rule: '!((has(self.entrypoint)) && (has(self.cluster) && has(self.cluster.rewards)))'
+            - rule: '!((has(self.cluster) && has(self.cluster.rewards)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rewards
-            - rule: '!((has(self.entrypoint)) && (has(self.cluster) && has(self.cluster.auxiliary)))'
+            - rule: '!((has(self.cluster) && has(self.cluster.auxiliary)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.auxiliary
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.path)))'
+            - rule: '!((has(self.buffer) && has(self.buffer.path)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.path
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.url)))'
+            - rule: '!((has(self.buffer) && has(self.buffer.url)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.url
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.urlVariable)))'
+            - rule: '!((has(self.buffer) && has(self.buffer.urlVariable)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.urlVariable
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.name)))'
+            - rule: '!((has(self.buffer) && has(self.buffer.name)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.name
-            - rule: '!((has(self.entrypoint)) && (has(self.mode) && self.mode != "train"))'
+            - rule: '!((has(self.mode) && self.mode != "train") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
-            - rule: '!((has(self.entrypoint)) && (has(self.debug) && self.debug != false))'
+            - rule: '!((has(self.debug) && self.debug != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .debug
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name !=
-                "grpo"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name != "grpo") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.name
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.groupSize) && self.algorithm.groupSize
-                != 8))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.groupSize) && self.algorithm.groupSize != 8) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.groupSize
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.advantage) && self.algorithm.advantage
-                != "group-normalized"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.advantage) && self.algorithm.advantage != "group-normalized")
+                && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.advantage
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.loss) && self.algorithm.loss !=
-                "clipped"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.loss) && self.algorithm.loss != "clipped") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.loss
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.aggregation) && self.algorithm.aggregation
-                != "token-mean"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.aggregation) && self.algorithm.aggregation != "token-mean")
+                && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.aggregation
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.low)
-                && self.algorithm.clip.low != 0.2))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.low) && self.algorithm.clip.low
+                != 0.2) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.clip.low
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.high)
-                && self.algorithm.clip.high != 0.2))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.high) && self.algorithm.clip.high
+                != 0.2) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.clip.high
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.coefficient)
-                && self.algorithm.kl.coefficient != 0.0))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.coefficient) && self.algorithm.kl.coefficient
+                != 0.0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.coefficient
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.estimator)
-                && self.algorithm.kl.estimator != "k3"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.estimator) && self.algorithm.kl.estimator
+                != "k3") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.estimator
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.inReward)
-                && self.algorithm.kl.inReward != false))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.inReward) && self.algorithm.kl.inReward
+                != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.inReward
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.entropyBonus) && self.algorithm.entropyBonus
-                != 0.0))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.entropyBonus) && self.algorithm.entropyBonus != 0.0) &&
+                (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.entropyBonus
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.passes)
-                && self.algorithm.updates.passes != 1))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.passes) && self.algorithm.updates.passes
+                != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.updates.passes
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.miniBatches)
-                && self.algorithm.updates.miniBatches != 1))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.miniBatches) && self.algorithm.updates.miniBatches
+                != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.updates.miniBatches
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling
-                != "all"))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling != "all") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.sampling
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.share)
-                && self.algorithm.overlongPenalty.share != 0.0))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.share)
+                && self.algorithm.overlongPenalty.share != 0.0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.overlongPenalty.share
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.factor)
-                && self.algorithm.overlongPenalty.factor != 1.0))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.factor)
+                && self.algorithm.overlongPenalty.factor != 1.0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.overlongPenalty.factor
-            - rule: '!((has(self.entrypoint)) && (has(self.algorithm) && has(self.algorithm.maskCutOff) && self.algorithm.maskCutOff
-                != false))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.maskCutOff) && self.algorithm.maskCutOff != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.maskCutOff
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.backend) && self.training.backend
-                != "fsdp"))'
+            - rule: '!((has(self.training) && has(self.training.backend) && self.training.backend != "fsdp") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.backend
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.steps) && self.training.steps !=
-                100))'
+            - rule: '!((has(self.training) && has(self.training.steps) && self.training.steps != 100) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.steps
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.batchSize) && self.training.batchSize
-                != 16))'
+            - rule: '!((has(self.training) && has(self.training.batchSize) && self.training.batchSize != 16) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.batchSize
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.learningRate) && self.training.learningRate
-                != 1e-06))'
+            - rule: '!((has(self.training) && has(self.training.learningRate) && self.training.learningRate != 1e-06) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.learningRate
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.maxGradNorm) && self.training.maxGradNorm
-                != 1.0))'
+            - rule: '!((has(self.training) && has(self.training.maxGradNorm) && self.training.maxGradNorm != 1.0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.maxGradNorm
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.seed) && self.training.seed != 0))'
+            - rule: '!((has(self.training) && has(self.training.seed) && self.training.seed != 0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.seed
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.maxTokensPerDevice) && self.training.maxTokensPerDevice
-                != 4096))'
+            - rule: '!((has(self.training) && has(self.training.maxTokensPerDevice) && self.training.maxTokensPerDevice !=
+                4096) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.maxTokensPerDevice
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.recomputeActivations) && self.training.recomputeActivations
-                != false))'
+            - rule: '!((has(self.training) && has(self.training.recomputeActivations) && self.training.recomputeActivations
+                != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.recomputeActivations
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.offload) && self.training.offload
-                != false))'
+            - rule: '!((has(self.training) && has(self.training.offload) && self.training.offload != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.offload
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.tensor)
-                && self.training.parallelism.tensor != 1))'
+            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.tensor) && self.training.parallelism.tensor
+                != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.tensor
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.pipeline)
-                && self.training.parallelism.pipeline != 1))'
+            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.pipeline) &&
+                self.training.parallelism.pipeline != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.pipeline
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.context)
-                && self.training.parallelism.context != 1))'
+            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.context) &&
+                self.training.parallelism.context != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.context
-            - rule: '!((has(self.entrypoint)) && (has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.expert)
-                && self.training.parallelism.expert != 1))'
+            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.expert) && self.training.parallelism.expert
+                != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.expert
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.engine) && self.rollout.engine !=
-                "vllm"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engine
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens
-                != 512))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature
-                != 1.0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness
-                != 0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel
-                != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method)
-                && self.rollout.weightSync.method != "auto"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
+                != "auto") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps)
-                && self.rollout.weightSync.everySteps != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
+                != 1) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize)
-                && self.rollout.weightSync.bucketSize != "256Mi"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
+                != "256Mi") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((has(self.entrypoint)) && (has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds)
-                && self.rollout.weightSync.timeoutSeconds != 600))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
+                self.rollout.weightSync.timeoutSeconds != 600) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.everySteps) && self.checkpoints.everySteps
-                != 25))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.everySteps) && self.checkpoints.everySteps != 25) &&
+                (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.everySteps
-            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.everyMinutes) && self.checkpoints.everyMinutes
-                != 30.0))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.everyMinutes) && self.checkpoints.everyMinutes != 30.0)
+                && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.everyMinutes
-            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.keep) && self.checkpoints.keep
-                != 3))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.keep) && self.checkpoints.keep != 3) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.keep
-            - rule: '!((has(self.entrypoint)) && (has(self.checkpoints) && has(self.checkpoints.background) && self.checkpoints.background
-                != true))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.background) && self.checkpoints.background != true)
+                && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.background
-            - rule: '!((has(self.entrypoint)) && (has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps
-                != 25))'
+            - rule: '!((has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps != 25) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .evaluation.everySteps
-            - rule: '!((has(self.entrypoint)) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind != "memory"))'
+            - rule: '!((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind != "memory") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.kind
             - rule: '!((has(self.framework)) && !(has(self.entrypoint)))'
@@ -3350,7 +3332,7 @@ spec:
             - rule: '!((has(self.framework)) && (has(self.storage) && has(self.storage.uri)))'
               message: nemo-rl writes to a file system; use claimName
               fieldPath: .storage.uri
-            - rule: '!((has(self.framework)) && (has(self.cluster) && has(self.cluster.rollout)))'
+            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (has(self.framework)))'
               message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
               fieldPath: .cluster.rollout
             - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && ((has(self.mode)
@@ -3371,7 +3353,7 @@ spec:
             - rule: '!((has(self.mode) && self.mode in ["evaluate"]) && !(has(self.data) && has(self.data.eval)))'
               message: required in the mode evaluate
               fieldPath: .data.eval
-            - rule: '!((has(self.mode) && self.mode in ["generate"]) && (has(self.data) && has(self.data.eval)))'
+            - rule: '!((has(self.data) && has(self.data.eval)) && (has(self.mode) && self.mode in ["generate"]))'
               message: the mode generate changes no weights; use evaluate
               fieldPath: .data.eval
             - rule: '!((((!(has(self.entrypoint)) && !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
@@ -3391,66 +3373,65 @@ spec:
                 && self.data.eval.all(item, has(item.rewards)))))'
               message: would score nothing, since each set has its own in their place; add them to those lists
               fieldPath: .rewards
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rewards)))'
+            - rule: '!((has(self.rewards)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft",
+                "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rewards
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.workflow)))'
+            - rule: '!((has(self.workflow)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
+                ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .workflow
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.cluster)
-                && has(self.cluster.rollout)))'
+            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.engineArgs)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && (has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.stop)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && (has(self.algorithm) && has(self.algorithm.name) &&
+                self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.stop
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.replyPrefix)))'
+            - rule: '!((has(self.data) && has(self.data.replyPrefix)) && (has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.engine) && self.rollout.engine != "vllm"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && (has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.engine
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && (has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.temperature) && self.rollout.temperature != 1.0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && (has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && (has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && (has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method !=
-                "auto"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
+                != "auto") && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
-                != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
+                != 1) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
-                != "256Mi"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
+                != "256Mi") && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.rollout)
-                && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) && self.rollout.weightSync.timeoutSeconds
-                != 600))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
+                self.rollout.weightSync.timeoutSeconds != 600) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
             - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
@@ -3477,92 +3458,97 @@ spec:
                 && has(self.data.eval) && self.data.eval.exists(item, has(item.passReward))))'
               message: has passReward, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rewards)))'
+            - rule: '!((has(self.rewards)) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
+                ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rewards
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.workflow)))'
+            - rule: '!((has(self.workflow)) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
+                ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.cluster) && has(self.cluster.rollout)))'
+            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && ((has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
+                && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .cluster.rollout
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.engineArgs)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && ((has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
+                && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.stop)))'
+            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && ((has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
+                && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.stop
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.data) && has(self.data.replyPrefix)))'
+            - rule: '!((has(self.data) && has(self.data.replyPrefix)) && ((has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
+                && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.engine)
-                && self.rollout.engine != "vllm"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
+                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engine
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.maxNewTokens)
-                && self.rollout.maxNewTokens != 512))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
+                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.temperature)
-                && self.rollout.temperature != 1.0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
+                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.temperature
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.maxStaleness)
-                && self.rollout.maxStaleness != 0))'
+            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
+                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.tensorParallel)
-                && self.rollout.tensorParallel != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
+                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
-                && has(self.rollout.weightSync.method) && self.rollout.weightSync.method != "auto"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
+                != "auto") && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"])
+                || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
-                && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps != 1))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
+                != 1) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
+                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
-                && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize != "256Mi"))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
+                != "256Mi") && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"])
+                || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))) && (has(self.rollout) && has(self.rollout.weightSync)
-                && has(self.rollout.weightSync.timeoutSeconds) && self.rollout.weightSync.timeoutSeconds != 600))'
+            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
+                self.rollout.weightSync.timeoutSeconds != 600) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((has(self.mode) && self.mode in ["learn"]) && (has(self.algorithm) && has(self.algorithm.groupSize)))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.groupSize)) && (has(self.mode) && self.mode in ["learn"]))'
               message: the buffer's writer chose it; remove it
               fieldPath: .algorithm.groupSize
             - rule: '!(((has(self.mode) && self.mode in ["evaluate"]) && (has(self.algorithm) && has(self.algorithm.name)
                 && self.algorithm.name in ["dpo"])) && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run))))'
               message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
               fieldPath: .mode
-            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.warmUp)))'
+            - rule: '!((has(self.warmUp)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .warmUp
-            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.algorithm) && has(self.algorithm.expert)))'
+            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .algorithm.expert
-            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.checkpoints) && has(self.checkpoints.best)))'
+            - rule: '!((has(self.checkpoints) && has(self.checkpoints.best)) && !(has(self.mode) && self.mode in ["train",
+                "learn"]))'
               message: needs the mode train or learn
               fieldPath: .checkpoints.best
-            - rule: '!(!(has(self.mode) && self.mode in ["train", "learn"]) && (has(self.training) && has(self.training.schedule)))'
+            - rule: '!((has(self.training) && has(self.training.schedule)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .training.schedule
             - rule: '!((has(self.warmUp)) && !(has(self.data) && has(self.data.warmUp)))'
@@ -3599,13 +3585,12 @@ spec:
                 && has(self.buffer.kind) && self.buffer.kind in ["files", "sql"]))'
               message: must be files or sql in the modes generate and learn
               fieldPath: .buffer.kind
-            - rule: '!(((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || (has(self.mode)
-                && self.mode in ["evaluate"])) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["files",
-                "sql"]))'
+            - rule: '!((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["files", "sql"]) && ((has(self.algorithm)
+                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || (has(self.mode) && self.mode in ["evaluate"])))'
               message: only RL's training replies go to a buffer; remove it
               fieldPath: .buffer.kind
-            - rule: '!(((has(self.cluster) && has(self.cluster.rollout)) && !(has(self.mode) && self.mode in ["train", "learn"]))
-                && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run))))'
+            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (!(has(self.mode) && self.mode in ["train", "learn"])
+                && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run)))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
             - rule: '!((has(self.model) && has(self.model.lora)) && (has(self.training) && has(self.training.backend) && self.training.backend

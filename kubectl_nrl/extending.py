@@ -19,11 +19,12 @@ _KEYED_LISTS: dict[Place, str] = {("spec", "env"): "name", ("spec", "mounts"): "
 _NULL = object()
 
 
-def read(file: Path | None) -> tuple[Draft, list[Path]]:
-    """The whole manifest, and the files of its bases, the nearest first."""
-    files, layers = [file], []
+def read(file: Path | None, data: bytes | None = None) -> tuple[Draft, list[Path]]:
+    """The whole manifest, and the files of its bases, the nearest first. `data` stands for the file's contents."""
+    files = [file]
+    layers: list[Draft] = []
     while True:
-        layer = manifest_file.read(files[-1])
+        layer = manifest_file.read(files[-1], data=None if layers else data)
         _refuse_near_misses(layer)
         layers.append(replace(layer, value={key: item for key, item in layer.value.items() if key != _KEY}))
         if layer.at(_KEY).value is None:
@@ -46,7 +47,7 @@ def _base(named: Draft, files: list[Path | None]) -> Path:
     base = (files[-1].parent if files[-1] else Path()) / os.path.expanduser(named.value)  # noqa: PTH111 - this never raises
     if not os.path.isfile(base):  # noqa: PTH113 - this never raises
         raise UserError(one_line(f"{where}: there is no file {base}; the path starts at the folder of this file"))
-    if any(file and base.samefile(file) for file in files):
+    if any(file and file.exists() and base.samefile(file) for file in files):
         circle = " extends ".join(os.path.normpath(file) for file in (*files, base) if file)
         raise UserError(one_line(f"{where}: goes in a circle: {circle}"))
     if len(files) > MAX_BASES:

@@ -10,12 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kubectl_nrl import local_code, terminal
+from kubectl_nrl.local_attempts import LocalAttempt
 from kubectl_nrl.local_job import LocalJob
 from kubectl_nrl.manifest import Manifest
 from nrl_api import signatures
 from nrl_api.assignment import Assignment, Purpose
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
+from nrl_api.events import Ended
 from nrl_api.names import ROLES
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import Spec
@@ -82,10 +84,14 @@ def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> C
             purpose=purpose,
         )
         job = LocalJob(assignment, directory.log(assignment.attempt))
-        code, ended = job.run(manifest.folder), job.summary().ended
+        (note := LocalAttempt(number=assignment.attempt, channel=scratch)).save(directory)
+        code, summary = job.run(manifest.folder), job.summary()
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        silent = Ended(outcome="Stopped" if job.interrupted else "Failed", message=f"The trainer {how}")
+        ended = summary.ended
+        note.end(summary.model_copy(update={"ended": ended or silent, "tail": []})).save(directory)
     again = "; the same command resumes the run" if purpose == "training" else ""
     if not ended:
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         kind = _Stopped if job.interrupted else UserError
         raise kind(f"the trainer {how}" + (f"; its log is {job.log}{again}" if again else ""))
     if ended.outcome == "Failed":

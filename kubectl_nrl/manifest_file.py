@@ -16,14 +16,20 @@ _SERVER_METADATA = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
     *("deletionTimestamp", "deletionGracePeriodSeconds", "finalizers", "ownerReferences"),
 )
-_PASSING_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", names.HAND_OVER_ANNOTATION)
+_PASSING_ANNOTATIONS = (
+    "kubectl.kubernetes.io/last-applied-configuration",
+    names.HAND_OVER_ANNOTATION,
+    names.SAVE_ANNOTATION,
+)
 _BARE_KEY = re.compile(r"[^#]*:\s*(#.*)?")
 
 
-def read(file: Path | None, kind: str = names.KIND) -> Draft:
-    """None is standard input."""
+def read(file: Path | None, kind: str = names.KIND, data: bytes | None = None) -> Draft:
+    """None is standard input. `data` stands for the contents of the file, which need not exist then."""
     source = os.path.normpath(file) if file else "standard input"
-    content = text.decode(_bytes(file, source), source)
+    if len(data := _bytes(file, source) if data is None else data) > MAX_BYTES:
+        raise UserError(f"{source}: larger than 1 MiB, so it is no manifest; data goes in a file of its own")
+    content = text.decode(data, source)
     parsed = _the_one(yaml_text.parse(content, source), source, kind)
     document: Any = parsed.value
     document.pop("status", None)
@@ -51,12 +57,9 @@ def folder_of(file: Path | None) -> Path:
 def _bytes(file: Path | None, source: str) -> bytes:
     try:
         with file.open("rb") if file else sys.stdin.buffer as stream:
-            data = stream.read(MAX_BYTES + 1)
+            return stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(one_line(f"cannot read {source}: {error.strerror}")) from None
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{source}: larger than 1 MiB, so it is no manifest; data goes in a file of its own")
-    return data
 
 
 def _the_one(documents: list[yaml_text.Parsed], source: str, wanted: str) -> yaml_text.Parsed:

@@ -1,11 +1,13 @@
 """A run's numbers, as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from kubectl_nrl import terminal
 from nrl_api.errors import one_line
 from nrl_api.status import Evaluated, Progress
 
+_T = TypeVar("_T")
 _PART = "reward/"
 _PARTS_IN_A_LINE = 3
 
@@ -28,30 +30,30 @@ def evaluation_lines(evaluation: Evaluated) -> list[str]:
     """One for each set, with its main results."""
     return [
         f"Evaluation of step {evaluation.step} on {name}: "
-        + ", ".join(f"{metric} {value:g}" for metric, value in results.items() if _is_main(metric))
-        for name, results in _by_set(evaluation).items()
+        + ", ".join(f"{metric} {value:g}" for metric, value in results.items() if is_main(metric))
+        for name, results in by_set(evaluation.metrics).items()
     ]
 
 
 def evaluation_table(evaluations: Sequence[Evaluated]) -> str:
     """Steps go across, since there are few of them and any number of metrics."""
-    columns = [_by_set(each) for each in evaluations]
+    columns = [by_set(each.metrics) for each in evaluations]
     rows: list[Sequence[object]] = []
     for name in dict.fromkeys(name for column in columns for name in column):
         results = [column.get(name, {}) for column in columns]
-        metrics = sorted(dict.fromkeys(metric for each in results for metric in each), key=lambda m: not _is_main(m))
+        metrics = sorted(dict.fromkeys(metric for each in results for metric in each), key=lambda m: not is_main(m))
         for metric in metrics:
             rows.append([name, metric, *(f"{each[metric]:g}" if metric in each else None for each in results)])
     return terminal.table([["SET", "METRIC", *(f"STEP {each.step}" for each in evaluations)], *rows]) if rows else ""
 
 
-def _is_main(metric: str) -> bool:
+def is_main(metric: str) -> bool:
     return metric in ("reward", "loss", "accuracy") or metric.startswith("pass@")
 
 
-def _by_set(evaluation: Evaluated) -> dict[str, dict[str, float]]:
-    sets: dict[str, dict[str, float]] = {}
-    for name, value in evaluation.metrics.items():
+def by_set(metrics: Mapping[str, _T]) -> dict[str, dict[str, _T]]:
+    sets: dict[str, dict[str, _T]] = {}
+    for name, value in metrics.items():
         match name.split("/", 2):
             case ["eval", held_out, metric]:
                 sets.setdefault(held_out, {})[metric] = value

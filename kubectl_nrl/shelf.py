@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from kubectl_nrl.kubectl import Object
-from kubectl_nrl.storage import Storage
+from kubectl_nrl.storage import Storage, run_directory
 from nrl_api.errors import UserError, either
 from nrl_api.recovery import Best
 from nrl_api.status import Status
-from nrl_operator.questions import ListCheckpoints
+from nrl_operator.questions import ListCheckpoints, Shelf
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,29 @@ class Entry:
 
 
 def entries(storage: Storage, run: Object) -> list[Entry]:
-    """Newest first. Without `spec.checkpoints.best`, the best is that with the highest reward."""
     status = Status.model_validate(run.get("status", {}))
-    if "entrypoint" in run["spec"] or not status.run_directory:
+    asked = question(run["spec"], status)
+    return listed(status, storage.ask(run, run_directory(run), asked) if asked else None)
+
+
+def question(spec: Object, status: Status) -> ListCheckpoints | None:
+    """None if the status knows all. Without `spec.checkpoints.best`, the best is that with the highest reward."""
+    if "entrypoint" in spec or not status.run_directory:
+        return None
+    return ListCheckpoints(best=Best.model_validate(spec.get("checkpoints", {}).get("best", {})))
+
+
+def listed(status: Status, stored: Shelf | None) -> list[Entry]:
+    """Newest first."""
+    if not stored:
         return [Entry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
-    best = Best.model_validate(run["spec"].get("checkpoints", {}).get("best", {}))
     return [
         Entry(
             **dict(each),
             path=f"{status.run_directory}/checkpoints/step-{each.step}",
             state="whole" if each.damage is None else "damaged",
         )
-        for each in storage.ask(run, status.run_directory, ListCheckpoints(best=best)).checkpoints
+        for each in stored.checkpoints
     ]
 
 

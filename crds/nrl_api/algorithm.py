@@ -6,7 +6,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from pydantic.alias_generators import to_camel, to_snake
 
 from nrl_api.base import NO_CRD_DEFAULT, Json, Strict
-from nrl_api.conditions import Refusal, When, among, differs, given, refuse, rules_of
+from nrl_api.conditions import Refusal, When, among, differs, given, refuse, rules_of, unused
 from nrl_api.errors import either
 from nrl_api.formats import Text, Word, part
 from nrl_api.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
@@ -90,7 +90,7 @@ _IDLE: tuple[tuple[str, When, str], ...] = (
 )
 _ALONE = among("groupSize", 1) | (~given("groupSize") & among("name", "ppo", "reinforce++"))
 _REFUSALS = (
-    *(Refusal(field, given(field) & when, message) for field, when, message in _IDLE),
+    *(unused(field, when, message) for field, when, message in _IDLE),
     Refusal(
         "kl",
         given("kl.estimator", "kl.inReward") & ~given("kl.coefficient") & ~among("name", "ppo", "reinforce++"),
@@ -112,7 +112,7 @@ _REFUSALS = (
     ),
     Refusal("groupSize", _ALONE & _COMPARES, "must be 2 or more, since this advantage compares a prompt's replies"),
     Refusal("groupSize", _ALONE & among("sampling", "dynamic"), "must be 2 or more for dynamic sampling"),
-    Refusal("critic.revision", given("critic.revision") & ~given("critic.model"), "needs critic.model"),
+    unused("critic.revision", ~given("critic.model"), "needs critic.model"),
 )
 
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.base import FieldError, Json, Strict
-from nrl_api.conditions import Refusal, When, above, differs, given, refuse, repeats, rules_of, some_has
+from nrl_api.conditions import Refusal, When, above, differs, given, refuse, repeats, rules_of, some_has, unused
 from nrl_api.formats import CurveName, Text, Word
 
 # Arguments of vLLM that are not the user's to set, and why.
@@ -21,8 +21,8 @@ _RESERVED = {
 }
 _OTHER_ENGINE = differs("engine", "vllm")
 _VLLM_ONLY = (
-    Refusal("tensorParallel", _OTHER_ENGINE & above("tensorParallel", 1), "needs engine: vllm"),
-    Refusal("engineArgs", _OTHER_ENGINE & given("engineArgs"), "needs engine: vllm"),
+    unused("tensorParallel", _OTHER_ENGINE, "needs engine: vllm", above("tensorParallel", 1)),
+    unused("engineArgs", _OTHER_ENGINE, "needs engine: vllm"),
 )
 
 
@@ -92,9 +92,9 @@ _UNEVEN = When(
 # On the spec.
 REFUSALS = (
     Refusal("auxiliaryModels", repeats("auxiliaryModels", "name"), "give each its own name"),
-    Refusal("auxiliaryModels", _MODELS & ~_SCORED, "only rewards ask them, and there are none; remove it"),
-    Refusal("cluster.rewards", given("cluster.rewards") & ~_SCORED, "there are no rewards to run there; remove it"),
-    Refusal("cluster.auxiliary", _PODS & ~_MODELS, "needs auxiliaryModels"),
+    unused("auxiliaryModels", ~_SCORED, "only rewards ask them, and there are none; remove it"),
+    unused("cluster.rewards", ~_SCORED, "there are no rewards to run there; remove it"),
+    unused("cluster.auxiliary", ~_MODELS, "needs auxiliaryModels"),
     Refusal(
         "cluster.auxiliary",
         _MODELS & ~_PODS & (above("cluster.trainer.gpus", 0) | above("cluster.rollout.gpus", 0)),

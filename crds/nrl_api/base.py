@@ -1,5 +1,6 @@
 """The bases of all models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,12 +15,21 @@ NO_CRD_DEFAULT: Json = {"x-no-crd-default": True}
 
 
 @dataclass(frozen=True)
+class Idle:
+    """When fields would do nothing, whatever their values. A form leaves them out then."""
+
+    fields: tuple[str, ...]  # From the model that has the rule, with `[]` for every item of a list.
+    holds: Callable[[Json], bool]
+
+
+@dataclass(frozen=True)
 class Rule:
     """A CEL rule for the API server. The model's own validator makes the same check offline."""
 
     cel: str
     message: str
     field: str = ""
+    idle: Idle | None = None
 
 
 class FieldError(ValueError):

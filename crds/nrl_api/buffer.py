@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from nrl_api.base import Json, Strict
-from nrl_api.conditions import Refusal, When, among, given, refuse, rules_of
+from nrl_api.conditions import Refusal, When, among, given, refuse, rules_of, unused
 from nrl_api.formats import CurveName, Location, Text
 
 
@@ -45,8 +45,8 @@ _REFUSALS = (
         given("urlVariable") & ~_matches("urlVariable", "^[A-Za-z_][A-Za-z0-9_]*$"),
         "must be the name of a variable, such as DATABASE_URL",
     ),
-    Refusal("path", given("path") & ~among("kind", "files", "sql"), "needs kind: files or sql"),
-    *(Refusal(field, given(field) & ~_SQL, "needs kind: sql") for field in ("url", "urlVariable", "name")),
+    unused("path", ~among("kind", "files", "sql"), "needs kind: files or sql"),
+    *(unused(field, ~_SQL, "needs kind: sql") for field in ("url", "urlVariable", "name")),
     Refusal("path", given("path") & given("url", "urlVariable"), "give one of path, url and urlVariable"),
     Refusal("url", given("url") & given("urlVariable"), "give one of path, url and urlVariable"),
     Refusal("path", _SQL & _matches("path", "^s3://"), "SQLite needs a file system; use kind: files, or a url"),

@@ -1,7 +1,7 @@
 """Which parts of a spec go together."""
 
-from nrl_api.base import Json
-from nrl_api.conditions import Refusal, When, above, all_have, among, differs, given, leaves, some_has
+from nrl_api.base import Idle, Json
+from nrl_api.conditions import Refusal, When, above, all_have, among, differs, given, leaves, some_has, unused
 from nrl_api.presets import OFFLINE
 
 _OURS = ~given("entrypoint")
@@ -20,8 +20,13 @@ _FOR_LEARNING = ("warmUp", "algorithm.expert", "checkpoints.best", "training.sch
 def _both(one: str, other: str) -> tuple[Refusal, Refusal]:
     return (
         Refusal(one, given(one) & ~given(other), f"needs {other}"),
-        Refusal(other, given(other) & ~given(one), f"needs {one}"),
+        unused(other, ~given(one), f"needs {one}"),
     )
+
+
+def _in_sets(field: str, key: str) -> Refusal:
+    idle = Idle((f"{field}[].{key}",), _OFFLINE.holds)
+    return Refusal(field, _OFFLINE & some_has(field, key), f"has {key}, but {_NO_REPLIES}", idle)
 
 
 def _changed(defaults: Json, *parts: str) -> dict[str, When]:
@@ -36,9 +41,14 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
         Refusal("mode", _OFFLINE & (_GENERATES | _FROM_BUFFER), "generate and learn need an RL algorithm"),
         Refusal("data.train", _OURS & given("data") & _SAMPLES_ROWS & ~_ROWS, "required, or else data.mixture"),
         Refusal("data", _OURS & ~given("data") & ~_FROM_BUFFER, "required without entrypoint"),
-        Refusal("data", _FROM_BUFFER & _ROWS, "the mode learn takes its rows from the buffer; remove train or mixture"),
+        Refusal(
+            "data",
+            _FROM_BUFFER & _ROWS,
+            "the mode learn takes its rows from the buffer; remove train or mixture",
+            Idle(("data.train", "data.mixture"), _FROM_BUFFER.holds),
+        ),
         Refusal("data.eval", _EVALUATES & ~given("data.eval"), "required in the mode evaluate"),
-        Refusal("data.eval", _GENERATES & given("data.eval"), "the mode generate changes no weights; use evaluate"),
+        unused("data.eval", _GENERATES, "the mode generate changes no weights; use evaluate"),
         Refusal(
             "rewards",
             _OURS & ~_OFFLINE & ~_SCORED & _SAMPLES_ROWS & ~all_have("data.mixture", "rewards"),
@@ -57,61 +67,57 @@ def refusals(defaults: Json) -> tuple[Refusal, ...]:
             & (all_have("data.mixture", "rewards") | all_have("data.eval", "rewards")),
             "would score nothing, since each set has its own in their place; add them to those lists",
         ),
-        *(Refusal(field, _OFFLINE & when, _NO_REPLIES) for field, when in for_replies.items()),
-        Refusal("data.mixture", _OFFLINE & some_has("data.mixture", "rewards"), f"has rewards, but {_NO_REPLIES}"),
+        *(unused(field, _OFFLINE, _NO_REPLIES, stated) for field, stated in for_replies.items()),
+        _in_sets("data.mixture", "rewards"),
+        *(_in_sets("data.eval", key) for key in for_sets),
         *(
-            Refusal("data.eval", _OFFLINE & some_has("data.eval", key), f"has {key}, but {_NO_REPLIES}")
-            for key in for_sets
+            unused(field, _NO_ENGINES, "the mode learn samples only for data.eval; remove it", stated)
+            for field, stated in for_replies.items()
         ),
-        *(
-            Refusal(field, _NO_ENGINES & when, "the mode learn samples only for data.eval; remove it")
-            for field, when in for_replies.items()
-        ),
-        Refusal(
-            "algorithm.groupSize",
-            _FROM_BUFFER & given("algorithm.groupSize"),
-            "the buffer's writer chose it; remove it",
-        ),
+        unused("algorithm.groupSize", _FROM_BUFFER, "the buffer's writer chose it; remove it"),
         Refusal(
             "mode",
             _EVALUATES & among("algorithm.name", "dpo") & ~given("resumeFrom", "evaluation.run"),
             "dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run",
         ),
-        *(Refusal(field, ~_LEARNS & given(field), "needs the mode train or learn") for field in _FOR_LEARNING),
+        *(unused(field, ~_LEARNS, "needs the mode train or learn") for field in _FOR_LEARNING),
         *_both("warmUp", "data.warmUp"),
         *_both("algorithm.expert", "data.expert"),
-        Refusal("warmUp", given("warmUp") & among("algorithm.name", "sft"), "is SFT itself; remove it"),
+        unused("warmUp", among("algorithm.name", "sft"), "is SFT itself; remove it"),
         Refusal(
             "training.epochs",
             given("training.epochs") & _FILTERS,
             "algorithm.sampling takes more rows in some steps than in others; give steps",
         ),
-        Refusal("evaluation.run", given("evaluation.run") & ~_EVALUATES, "needs the mode evaluate"),
+        unused("evaluation.run", ~_EVALUATES, "needs the mode evaluate"),
         Refusal("evaluation.run", given("evaluation.run") & given("resumeFrom"), "give it or resumeFrom, not both"),
-        Refusal(
+        unused(
             "evaluation.everySteps",
-            _changed(defaults, "evaluation")["evaluation.everySteps"] & ~(given("data.eval") & _LEARNS),
+            ~(given("data.eval") & _LEARNS),
             "needs data.eval, and the mode train or learn",
+            _changed(defaults, "evaluation")["evaluation.everySteps"],
         ),
         Refusal(
             "buffer.kind",
             (_GENERATES | _FROM_BUFFER) & ~among("buffer.kind", "files", "sql"),
             "must be files or sql in the modes generate and learn",
         ),
-        Refusal(
+        unused(
             "buffer.kind",
-            (_OFFLINE | _EVALUATES) & among("buffer.kind", "files", "sql"),
+            _OFFLINE | _EVALUATES,
             "only RL's training replies go to a buffer; remove it",
+            among("buffer.kind", "files", "sql"),
         ),
-        Refusal(
+        unused(
             "cluster.rollout",
-            given("cluster.rollout") & ~_LEARNS & ~given("resumeFrom", "evaluation.run"),
+            ~_LEARNS & ~given("resumeFrom", "evaluation.run"),
             "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
         ),
         Refusal("model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"),
-        Refusal(
+        unused(
             "rollout.maxStaleness",
-            above("rollout.maxStaleness", 0) & differs("mode", "train"),
+            differs("mode", "train"),
             "needs the mode train, in which generating overlaps learning",
+            above("rollout.maxStaleness", 0),
         ),
     )

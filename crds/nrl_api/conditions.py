@@ -8,7 +8,7 @@ from itertools import accumulate
 from operator import or_
 from typing import Any
 
-from nrl_api.base import FieldError, Json, Rule
+from nrl_api.base import FieldError, Idle, Json, Rule
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,16 @@ class Refusal:
     field: str
     when: When
     message: str
+    idle: Idle | None = None
+
+
+def unused(field: str, when: When, message: str, stated: When | None = None) -> Refusal:
+    """Of a field that would do nothing. `stated` tells whether a field with a default has been given."""
+    return Refusal(field, (stated or given(field)) & when, message, Idle((field,), when.holds))
 
 
 def rules_of(refusals: Iterable[Refusal]) -> tuple[Rule, ...]:
-    return tuple(Rule((~each.when).cel, each.message, each.field) for each in refusals)
+    return tuple(Rule((~each.when).cel, each.message, each.field, each.idle) for each in refusals)
 
 
 def refuse(refusals: Iterable[Refusal], document: Json) -> None:

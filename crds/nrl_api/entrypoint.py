@@ -1,7 +1,7 @@
 """A run is our trainer's or a program of the user's own. This keeps the fields of the two apart."""
 
 from nrl_api.base import FieldError, Json, Rule
-from nrl_api.conditions import Refusal, differs, given, leaves
+from nrl_api.conditions import Refusal, differs, given, leaves, unused
 
 NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 # What only our trainer reads, and has no default.
@@ -32,16 +32,16 @@ def overrides(arguments: list[str]) -> dict[str, str]:
 
 def refusals(defaults: Json) -> tuple[Refusal, ...]:
     """The API server fills in `defaults`, so such a field is refused only with another value."""
-    unused = {field: value for field, value in leaves(defaults).items() if field != _SHARED}
+    defaulted = {field: value for field, value in leaves(defaults).items() if field != _SHARED}
     return (
         Refusal("model", ~_PROGRAM & ~given("model"), "required without entrypoint"),
-        *(Refusal(field, _PROGRAM & given(field), _UNUSED) for field in _OPTIONAL),
-        *(Refusal(field, _PROGRAM & differs(field, value), _UNUSED) for field, value in unused.items()),
-        Refusal("framework", _FRAMEWORK & ~_PROGRAM, "needs entrypoint"),
+        *(unused(field, _PROGRAM, _UNUSED) for field in _OPTIONAL),
+        *(unused(field, _PROGRAM, _UNUSED, differs(field, value)) for field, value in defaulted.items()),
+        unused("framework", ~_PROGRAM, "needs entrypoint"),
         Refusal("storage.uri", _FRAMEWORK & given("storage.uri"), "nemo-rl writes to a file system; use claimName"),
-        Refusal(
+        unused(
             "cluster.rollout",
-            _FRAMEWORK & given("cluster.rollout"),
+            _FRAMEWORK,
             "nemo-rl shares out its nodes by itself; count them all in cluster.trainer",
         ),
     )

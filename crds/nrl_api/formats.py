@@ -52,10 +52,14 @@ EXPECTED = {
 }
 
 
+BUILT_IN_PARTS: dict[str, tuple[str, ...]] = {}  # By their pattern.
+
+
 def part(*built_in: str) -> Any:
     """To annotate text that names one of `built_in`, or a function of the user's."""
     pattern = f"^({'|'.join([*built_in, _FUNCTION])})$"
     EXPECTED[pattern] = "".join(f"{name}, " for name in built_in) + "or " * bool(built_in) + _OWN
+    BUILT_IN_PARTS[pattern] = built_in
     return Field(pattern=pattern, max_length=200)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from nrl_api.base import Strict
-from nrl_api.conditions import Refusal, among, given, refuse, rules_of
+from nrl_api.conditions import Refusal, among, given, refuse, rules_of, unused
 from nrl_api.errors import either
 from nrl_api.formats import CurveName, Passage, Text, part
 
@@ -30,7 +30,7 @@ def _only_for(field: str, kinds: tuple[str, ...]) -> Refusal:
     other = (
         among("name", *(kind for kind in BUILT_IN if kind not in kinds)) if _OWN in kinds else ~among("name", *kinds)
     )
-    return Refusal(field, given(field) & other, f"only for {either(kinds)}; remove it")
+    return unused(field, other, f"only for {either(kinds)}; remove it")
 
 
 _REFUSALS = (

@@ -10,10 +10,10 @@ from nrl_api.spec import Spec, TrainingSpec, kind_of
 
 
 class Metadata(Strict):
-    name: RunName
-    namespace: ObjectName | None = None
-    labels: Labels | None = None
-    annotations: dict[str, str] | None = None
+    name: RunName = Field(description="Lower-case letters, digits and dashes. It names the pods too.")
+    namespace: ObjectName | None = Field(default=None, description="Unset: that of `-n`, or of your context.")
+    labels: Labels | None = Field(default=None, description="Labels on the RLRun.")
+    annotations: dict[str, str] | None = Field(default=None, description="Annotations on the RLRun.")
 
 
 class RLRun(Strict):

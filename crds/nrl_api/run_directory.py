@@ -40,7 +40,7 @@ class RunDirectory:
         self.cache = self.path / "cache"  # What a pass over the data found; no part of the stored format.
         self._record = self.path / "run.yaml"
         self._writer = self.path / "attempt"
-        self._metrics = self.path / "metrics.jsonl"
+        self.metrics_file = self.path / "metrics.jsonl"
         self._samples = self.path / "samples"
 
     def record(self) -> RunRecord | None:
@@ -90,7 +90,7 @@ class RunDirectory:
 
     def metrics(self) -> list[Row]:
         """Every finished step."""
-        return _rows(self._metrics)
+        return _rows(self.metrics_file)
 
     def evaluations(self) -> list[Row]:
         return _rows(self.evaluations_file)
@@ -102,11 +102,11 @@ class RunDirectory:
             places.remove(self.evaluations_file)
 
     def add_metrics(self, *rows: Row) -> None:
-        places.append(self._metrics, _lines(rows))
-        places.flush(self._metrics)
+        places.append(self.metrics_file, _lines(rows))
+        places.flush(self.metrics_file)
 
     def write_metrics(self, rows: Iterable[Row]) -> None:
-        places.replace(self._metrics, _lines(rows))
+        places.replace(self.metrics_file, _lines(rows))
 
     def write_samples(self, step: int, samples: Iterable[Json]) -> None:
         places.make_folder(self._samples)

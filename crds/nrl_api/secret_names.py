@@ -8,14 +8,14 @@ NAME = (
     r"|(?:[-_.]|api|access|secret|private)key)"
 )
 SECRET_NAME = re.compile(rf"(?i){NAME}$")
-_HIDDEN = "(not recorded)"
+HIDDEN = "(not recorded)"
 
 
 def recordable(node: Any, key: str = "") -> Any:
     """A spec for others to read: without the values of variables, or of arguments such as `api_key`."""
     if isinstance(node, dict):
-        hidden = {"value": _HIDDEN} if key == "env" and "value" in node else {}
+        hidden = {"value": HIDDEN} if key == "env" and "value" in node else {}
         return {name: recordable(value, name) for name, value in node.items()} | hidden
     if isinstance(node, list):
         return [recordable(each, key) for each in node]
-    return _HIDDEN if isinstance(node, str) and SECRET_NAME.search(key) else node
+    return HIDDEN if isinstance(node, str) and SECRET_NAME.search(key) else node

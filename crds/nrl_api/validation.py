@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable
 from functools import reduce
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -30,23 +30,33 @@ _TYPES = {
 }
 
 
+class Fault(NamedTuple):
+    place: tuple[str | int, ...]
+    reason: str
+    misshapen: bool = False  # An unknown field, or a value of the wrong type.
+
+    def __str__(self) -> str:
+        return f"{schema.dotted(self.place)}: {self.reason}"
+
+
 def validate(model: type[M], document: object, locate: Callable[[Location], str] = lambda _: "") -> M:
     """`locate` gives the words to put before a field's path, such as its file and line."""
     try:
         return model.model_validate(document)
     except ValidationError as failure:
-        errors = failure.errors(include_url=False)
-    root = schema.schema_of(model)
+        raise UserError(*(one_line(f"{locate(each.place)}{each}") for each in faults_in(failure, model))) from None
+
+
+def faults_in(failure: ValidationError, model: type[Strict]) -> list[Fault]:
+    errors, root = failure.errors(include_url=False), schema.schema_of(model)
     worded = [(error, _location(error), _reason(error, root)) for error in errors]
     # A mistyped key is one fault, although it also leaves the right key missing.
     meant = {(place[:-1], reason) for error, place, reason in worded if error["type"] == "extra_forbidden"}
-    raise UserError(
-        *(
-            one_line(f"{locate(place)}{schema.dotted(place)}: {reason}")
-            for error, place, reason in worded
-            if error["type"] != "missing" or (place[:-1], f"unknown field; did you mean {place[-1]}?") not in meant
-        )
-    )
+    return [
+        Fault(place, reason, error["type"] in (*_TYPES, "extra_forbidden"))
+        for error, place, reason in worded
+        if error["type"] != "missing" or (place[:-1], f"unknown field; did you mean {place[-1]}?") not in meant
+    ]
 
 
 def _location(error: ErrorDetails) -> tuple[str | int, ...]:

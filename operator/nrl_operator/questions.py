@@ -15,7 +15,8 @@ from nrl_api import checkpoints, places
 from nrl_api.base import Record
 from nrl_api.recovery import Best
 from nrl_api.run_directory import RunDirectory
-from nrl_operator import log_index
+from nrl_operator import curves, log_index
+from nrl_operator.transfer import read_range
 
 Answer = TypeVar("Answer", bound=Record)
 _RUN_DIRECTORY = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
@@ -149,6 +150,38 @@ class FindLines(Question[Window]):
         return Window(attempt=self.last, offset=unfinished, end=end, empty=True)
 
 
+class Tail(Record):
+    text: str
+    whole: bool
+
+
+class ReadTail(Question[Tail]):
+    """The last whole lines of an attempt's log, within `size` bytes."""
+
+    attempt: int
+    size: int
+
+    def answer(self, location: Path) -> Tail:
+        log = RunDirectory(location).log(self.attempt)
+        end = places.size(log) or 0
+        start = max(0, end - self.size)
+        data = read_range(log, start, end - start) if end else b""
+        return Tail(text=((start and data.partition(b"\n")[2]) or data).decode(errors="replace"), whole=not start)
+
+
+class Measures(Record):
+    metrics: curves.Curves
+    evaluations: curves.Curves
+
+
+class ReadCurves(Question[Measures]):
+    def answer(self, location: Path) -> Measures:
+        directory = RunDirectory(location)
+        return Measures(
+            metrics=curves.read(directory.metrics_file), evaluations=curves.read(directory.evaluations_file)
+        )
+
+
 class Folder(Record):
     name: str
     size: int
@@ -172,7 +205,10 @@ class ListRuns(Question[Folders]):
         return Folders(folders=found)
 
 
-_KINDS: list[type[Question[Any]]] = [FindSize, ListFiles, FindModel, ListCheckpoints, ReadSamples, FindLines, ListRuns]
+_KINDS: list[type[Question[Any]]] = [
+    *(FindSize, ListFiles, FindModel, ListCheckpoints, ReadSamples),
+    *(FindLines, ReadTail, ReadCurves, ListRuns),
+]
 
 
 def wording(question: Question[Any]) -> str:

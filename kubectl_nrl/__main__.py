@@ -1,0 +1,3 @@
+from kubectl_nrl.main import main
+
+main()

@@ -1,0 +1,150 @@
+"""A field of the manifest: what it is called, what it takes, and how its value reads as text."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property, reduce
+from typing import Any
+
+from kubectl_nrl.draft import Place, schema_at
+from nrl_api import schema, yaml_text
+from nrl_api.base import Json
+from nrl_api.errors import UserError
+from nrl_api.formats import BUILT_IN_PARTS
+from nrl_api.rlrun import TrainingRun
+
+_CAPITALS = {word.lower(): word for word in ("GPU", "GPUs", "CPU", "KL", "GAE", "URL", "URI", "TTL", "LoRA", "MLflow")}
+_CAPITALS |= {"tensorboard": "TensorBoard", "wandb": "W&B"}
+_LINE_LENGTH = 1024  # A field that may be longer takes prose.
+
+
+class Kind(Enum):
+    SECTION = auto()
+    LIST = auto()  # Of sections.
+    SWITCH = auto()
+    CHOICE = auto()
+    LINE = auto()
+    PROSE = auto()
+    YAML = auto()  # A mapping with keys of the user's own, or a list of plain values.
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """What was typed for a field of YAML. It stays in the form until it is mended."""
+
+    text: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Field:
+    place: Place
+
+    @cached_property
+    def node(self) -> Json:
+        return schema_at(self.place)
+
+    @property
+    def path(self) -> str:
+        return schema.dotted(self.place)
+
+    @property
+    def pattern(self) -> str:
+        """Its path, with `[]` for each index."""
+        return re.sub(r"\[\d+\]", "[]", self.path)
+
+    @property
+    def label(self) -> str:
+        words = [_CAPITALS.get(word.lower(), word.lower()) for word in re.split("(?=[A-Z])", str(self.place[-1]))]
+        return " ".join([words[0][0].upper() + words[0][1:], *words[1:]])
+
+    @property
+    def description(self) -> str:
+        return str(self.node.get("description", ""))
+
+    @property
+    def kind(self) -> Kind:
+        node = self.node
+        if "properties" in node:
+            return Kind.SECTION
+        if "properties" in node.get("items", {}):
+            return Kind.LIST
+        if node.get("type") in ("object", "array"):
+            return Kind.YAML
+        if node.get("type") == "boolean":
+            return Kind.SWITCH if "default" in node else Kind.CHOICE  # Unset may differ from false.
+        if "enum" in node:
+            return Kind.CHOICE
+        return Kind.PROSE if node.get("maxLength", 0) > _LINE_LENGTH else Kind.LINE
+
+    @property
+    def choices(self) -> list[str]:
+        """All that it takes, if it is a choice. A line may have some to suggest."""
+        if self.node.get("type") == "boolean":
+            return ["true", "false"]
+        return list(self.node.get("enum") or BUILT_IN_PARTS.get(self.node.get("pattern", ""), ()))
+
+    @cached_property
+    def optional(self) -> bool:
+        """Whether a section may be absent. To be there, even empty, then means something."""
+        parent = reduce(schema.child, self.place[:-1], schema.schema_of(TrainingRun))
+        if isinstance(key := self.place[-1], int):
+            return False
+        return key not in parent.get("required", ()) and "default" not in schema.child(parent, key)
+
+    @property
+    def children(self) -> list["Field"]:
+        return [self / key for key in self.node.get("properties", ())]
+
+    def __truediv__(self, key: str | int) -> "Field":
+        return Field((*self.place, key))
+
+    def holds(self, place: Place) -> bool:
+        return place[: len(self.place)] == self.place
+
+    def parse(self, text: str) -> Any:
+        """None for a blank. Text that is no number stays text, for the model to refuse in its own words."""
+        if not text.strip():
+            return None
+        if self.kind is Kind.YAML:
+            return _yaml(text)
+        if self.kind is Kind.PROSE or self.place[-1] == "pattern":
+            return text
+        if self.node.get("type") == "boolean":
+            return text == "true"
+        with suppress(ValueError):
+            if self.node.get("type") == "number":
+                return float(text)
+            if self.node.get("type") == "integer" or "x-kubernetes-int-or-string" in self.node:
+                return int(text)
+        return text.strip()
+
+    def text(self, value: Any) -> str:
+        if isinstance(value, Unreadable):
+            return value.text
+        if isinstance(value, bool):
+            return json.dumps(value)
+        if value is None or self.kind is not Kind.YAML:
+            return "" if value is None else str(value)
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else yaml_text.dump(value).rstrip("\n")
+
+
+ROOT = Field(())
+SPEC = ROOT / "spec"
+
+
+def at(path: str) -> Field:
+    """By a path without indexes."""
+    return Field(tuple(path.split(".")))
+
+
+def _yaml(text: str) -> Any:
+    try:
+        documents = yaml_text.parse(text, "line")
+    except UserError as error:
+        return Unreadable(text, str(error).replace(":", " ", 1))
+    if len(documents) > 1:
+        return Unreadable(text, "holds several documents; remove the ---")
+    return documents[0].value if documents else None

@@ -1,0 +1,31 @@
+"""Brings a manifest or a run into the form."""
+
+import json
+from pathlib import Path
+
+from kubectl_nrl import base_paths, extending, manifest_file
+from kubectl_nrl.form.sheet import Sheet, check
+from nrl_api import names
+from nrl_api.base import Json
+from nrl_api.errors import UserError, one_line
+
+
+def from_file(file: Path, data: bytes | None = None) -> Sheet:
+    """A wrong value comes along, to be mended in the form. What has no place there is refused, and not dropped."""
+    folder = manifest_file.folder_of(file)
+    draft, bases = extending.read(file, data)
+    draft = base_paths.rebase(draft, folder) if bases else draft
+    document = draft.plain()
+    run, faults = check(document)
+    if refused := [each for each in faults if each.misshapen or each.place in (("apiVersion",), ("kind",))]:
+        raise UserError(*(one_line(f"{draft.at(*each.place).origin.where}: {each}") for each in refused))
+    if run and bases and (problems := base_paths.stranded_code(draft, run.spec, folder, bases)):
+        raise UserError(*problems)
+    return Sheet(document, folder)
+
+
+def from_run(run: Json, folder: Path) -> Sheet:
+    """The copy of a stopped run is meant to start."""
+    document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": run["metadata"]}
+    document["spec"] = run["spec"] | {"suspend": None}
+    return from_file(folder / run["metadata"]["name"], json.dumps(document).encode())

@@ -1,0 +1,64 @@
+"""Which fields would do nothing in a manifest. The models' own rules say so."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from kubectl_nrl.form.fields import ROOT, Field, Kind
+from nrl_api import schema
+from nrl_api.base import NO_CRD_DEFAULT, Document, Json
+from nrl_api.rlrun import RLRun
+
+
+class Relevance:
+    def __init__(self, document: Json) -> None:
+        self._idle: set[tuple[Field, str]] = set()  # A section, and the pattern of a field below it.
+        # To leave out one field may idle another, as rewards do their judge.
+        while found := set(_idle(RLRun, ROOT, _as_stored(ROOT, self.only(document)))) - self._idle:
+            self._idle |= found
+
+    def applies(self, field: Field) -> bool:
+        if self._is_idle(field):
+            return False
+        return not field.children or any(map(self.applies, field.children))
+
+    def only(self, value: Any, field: Field = ROOT) -> Any:
+        """A copy without what is idle."""
+        if field.kind is Kind.LIST:
+            return [self.only(item, field / index) for index, item in enumerate(value)]
+        if field.kind is Kind.SECTION:
+            return {key: self.only(item, field / key) for key, item in value.items() if not self._is_idle(field / key)}
+        return value
+
+    def _is_idle(self, field: Field) -> bool:
+        pattern = field.pattern
+        return any((Field(field.place[:depth]), pattern) in self._idle for depth in range(len(field.place)))
+
+
+def _as_stored(field: Field, value: Any) -> Any:
+    """With the defaults that the API server fills in, as the rules expect it."""
+    if field.kind is Kind.LIST:
+        return [_as_stored(field / index, item) for index, item in enumerate(value)]
+    if field.kind is not Kind.SECTION:
+        return value
+    nodes = field.node["properties"].items()
+    defaults = {key: node["default"] for key, node in nodes if "default" in node and not NO_CRD_DEFAULT.keys() & node}
+    return {key: _as_stored(field / key, item) for key, item in (defaults | value).items()}
+
+
+def _idle(model: type[Document], field: Field, value: Json) -> Iterator[tuple[Field, str]]:
+    for rule in model.rules:
+        if rule.idle and rule.idle.holds(value):
+            yield from ((field, schema.dotted([field.pattern, path])) for path in rule.idle.fields)
+    for name, info in model.model_fields.items():
+        below, key = _model_in(info.annotation), info.alias or name
+        if below and isinstance(found := value.get(key, {}), list):
+            for index, item in enumerate(found):
+                yield from _idle(below, field / key / index, item)
+        elif below:
+            yield from _idle(below, field / key, found)
+
+
+def _model_in(annotation: Any) -> type[Document] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Document):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

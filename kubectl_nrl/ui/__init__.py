@@ -1,0 +1,1 @@
+"""The pages of `kubectl nrl ui`. Only `pages`, `app` and `server` use Streamlit."""

@@ -1,0 +1,89 @@
+"""All that the pages work with. One serves every browser tab."""
+
+import json
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+
+from kubectl_nrl.doctor.checkup import placing
+from kubectl_nrl.doctor.finding import Finding
+from kubectl_nrl.form.offers import Offers
+from kubectl_nrl.form.sheet import Sheet
+from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.manifest import Manifest
+from kubectl_nrl.needs import weights_and_buffers
+from kubectl_nrl.ui.background import Background, Latest, every
+from kubectl_nrl.ui.cluster_runs import ClusterRuns
+from kubectl_nrl.ui.command import Command
+from kubectl_nrl.ui.local_runs import LocalRuns
+from kubectl_nrl.ui.watched import Watched
+from nrl_operator.questions import Answer, Question
+
+LOOK_SECONDS = 2
+_SHAPES_PODS = {"cluster", "storage", "profile", "queue", "priority", "services", "mounts", "env", "env_from", "image"}
+
+
+class Desk:
+    def __init__(self, kubectl: Kubectl, first: Sheet, home: Path) -> None:
+        config = kubectl.kubeconfig and str(Path(kubectl.kubeconfig).absolute())  # A launch works in another folder.
+        self._kubectl = replace(kubectl, kubeconfig=config)
+        self.first = first  # Each tab's form begins as a copy of it.
+        self.local, self._cluster = LocalRuns(home), ClusterRuns(self._kubectl)
+        self._background = Background()
+        self._changes = 0
+        self._preview: Command | None = None
+
+    def offers(self, namespace: str | None = None) -> Latest[Offers]:
+        """Its error says why there is no cluster."""
+        kubectl = replace(self._kubectl, namespace=self._kubectl.namespace or namespace)
+        return self._background.get(kubectl, lambda: Offers.of(kubectl), every(60), wait=0)
+
+    def fit(self, manifest: Manifest) -> Latest[list[Finding]]:
+        spec = manifest.run.spec
+        pods = spec.model_dump_json(include=_SHAPES_PODS | {"code", "buffer"})
+        key = (pods, manifest.run.metadata.namespace, *weights_and_buffers(spec).values())
+        return self._background.get(key, lambda: placing(self._kubectl, manifest), every(60), wait=0)
+
+    def cluster_runs(self) -> Latest[list[Watched]]:
+        return self._background.get("cluster", self._cluster.all, self._now())
+
+    def local_runs(self) -> Latest[list[Watched]]:
+        return self._background.get("local", self.local.all, self._now())
+
+    def run(self, key: str) -> Latest[Watched]:
+        runs = self.local if key.startswith("/") else self._cluster
+        return self._background.get(("run", key), lambda: runs.one(key), self._now())
+
+    def ask(self, run: Watched, question: Question[Answer], version: Hashable = None) -> Latest[Answer]:
+        if not run.has_files:
+            return Latest()
+        key = (run.key, run.metadata.get("uid"), repr(question))
+        return self._background.get(key, lambda: run.ask(question), (run.version, version), wait=1.5)
+
+    def changed(self) -> None:
+        """So that the next look is a fresh one."""
+        self._changes += 1
+
+    def launch(self, manifest: str, folder: Path) -> tuple[str, list[str]]:
+        """The new run's key, and what `launch` had to remark."""
+        command = Command("launch", "--output=json", *self._kubectl.command()[1:], manifest=manifest, folder=folder)
+        metadata = json.loads(command.finish())["metadata"]
+        return f"{metadata['namespace']}/{metadata['name']}", command.notes
+
+    def preview(self, manifest: str, folder: Path) -> Command:
+        """It reads every row, so only one goes on at a time."""
+        self._end_preview()
+        self._preview = Command("data", manifest=manifest, folder=folder)
+        return self._preview
+
+    def close(self) -> None:
+        self._end_preview()
+        self._cluster.close()
+        self.local.close()
+
+    def _end_preview(self) -> None:
+        if self._preview:
+            self._preview.process.terminate()
+
+    def _now(self) -> Hashable:
+        return every(LOOK_SECONDS / 2), self._changes

@@ -1,0 +1,206 @@
+"""The tabs of a run's page. Only the open one reads anything."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from datetime import UTC, datetime
+from statistics import fmean
+
+import streamlit as st
+
+from kubectl_nrl import replies, results, shelf, terminal
+from kubectl_nrl.ui.background import every
+from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
+from kubectl_nrl.ui.pages import charts, plain
+from kubectl_nrl.ui.watched import Watched
+from nrl_api import yaml_text
+from nrl_api.errors import UserError
+from nrl_api.secret_names import recordable
+from nrl_operator.curves import Curve
+from nrl_operator.questions import Measures, ReadCurves, ReadSamples, ReadTail
+
+_LOG_BYTES = 2**16
+_PART, _SECONDS = "reward/", "Seconds"
+
+
+def draw(desk: Desk, run: Watched) -> None:
+    for tab, fill in zip(st.tabs(list(_TABS), key="view", on_change="rerun"), _TABS.values(), strict=True):
+        if tab.open:
+            with tab:
+                fill(desk, run)
+
+
+def _waiting(run: Watched) -> str:
+    return "Reading the run's storage…" if run.has_files else "The run has not begun yet."
+
+
+def _measures(desk: Desk, run: Watched) -> Measures | None:
+    with st.container():
+        found = plain.value_of(desk.ask(run, ReadCurves()), _waiting(run))
+        if found and not (found.metrics.by_name or found.evaluations.by_name):
+            plain.line("No step has finished.", "quiet")
+            return None
+    return found
+
+
+def _curves(desk: Desk, run: Watched) -> None:
+    if not (found := _measures(desk, run)):
+        return
+    metrics, evaluations = found.metrics.by_name, found.evaluations.by_name
+    main = {title: {title: metrics[name]} for name, title in charts.MAIN.items() if name in metrics}
+    parts = {name.removeprefix(_PART): curve for name, curve in metrics.items() if name.startswith(_PART)}
+    drawn = {"Reward": main.get("Reward", {}), "Reward's parts": parts} | main
+    for held_out, curves in results.by_set(evaluations).items():
+        drawn[f"Evaluation on {held_out}"] = {name: curve for name, curve in curves.items() if results.is_main(name)}
+    place, everything = st.container(), metrics | evaluations
+    others = sorted(name for name in everything if name not in charts.MAIN)
+    chosen = st.multiselect("More metrics", others, key="more", placeholder="Choose", persist_state="session")
+    with place:
+        charts.panels(drawn | {name: {name: everything[name]} for name in chosen if name in everything})
+    charts.caveats(found.metrics)
+
+
+def _time(desk: Desk, run: Watched) -> None:
+    if not (found := _measures(desk, run)):
+        return
+    timed = {
+        name.removesuffix(_SECONDS): curve
+        for name, curve in found.metrics.by_name.items()
+        if name.endswith(_SECONDS) and "/" not in name
+    }
+    whole = timed.pop("step", None)
+    if not whole or not timed:
+        plain.line("This run does not say where the time of a step goes.", "quiet")
+        return
+    phases = {name: _at_the_steps_of(whole, curve) for name, curve in timed.items()}
+    means = {name: fmean(curve.means) for name, curve in phases.items()}
+    total = sum(means.values()) or 1
+    chart, table = st.columns([2, 1])
+    with chart:
+        charts.stack(phases)
+    with table:
+        rows = [{"Phase": name, "Seconds": mean, "Share": mean / total} for name, mean in means.items()]
+        columns = {
+            "Seconds": st.column_config.NumberColumn(format="%.2f"),
+            "Share": st.column_config.ProgressColumn(min_value=0, max_value=1, format="percent"),
+        }
+        plain.table(sorted(rows, key=lambda row: -means[str(row["Phase"])]), column_config=columns)
+        st.caption("The mean of all steps.")
+
+
+def _at_the_steps_of(whole: Curve, part: Curve) -> Curve:
+    """To be stacked. A phase that only some steps have, as after a warm-up, takes no time in the others."""
+    means = [
+        part.means[min(bisect_left(part.steps, step), len(part.steps) - 1)]
+        if part.first <= step <= part.steps[-1]
+        else 0
+        for step in whole.steps
+    ]
+    return Curve(first=whole.first, steps=whole.steps, means=means, lows=means, highs=means)
+
+
+def _attempts(_: Desk, run: Watched) -> None:
+    attempts, now = run.status.attempts[::-1], datetime.now(UTC)
+    if not attempts:
+        plain.line("There has been no attempt.", "quiet")
+        return
+    rows = []
+    for each in attempts:
+        end = each.ended_at or (now if run.phase and each is attempts[0] and not run.at_rest else None)
+        rows.append(
+            {
+                "Attempt": each.number,
+                "Outcome": each.outcome or ("Open" if end else None),
+                "Cause": each.cause and each.cause.value,
+                "Began": f"{each.started_at.astimezone():%Y-%m-%d %H:%M:%S}" if end else None,
+                "Took": end and terminal.duration((end - each.started_at).total_seconds()),
+                "From step": each.resumed_from or 0,
+                "Node": each.node,
+                "Message": each.message,
+            }
+        )
+    plain.table(rows, column_config={"Message": st.column_config.TextColumn(width="large")})
+    if failed := next((each for each in attempts if each.last_lines), None):
+        plain.line(f"The exception of attempt {failed.number}", "heading")
+        plain.block("\n".join(failed.last_lines or ()))
+
+
+def _checkpoints(desk: Desk, run: Watched) -> None:
+    question = shelf.question(run.spec, run.status)
+    stored = plain.value_of(desk.ask(run, question), _waiting(run)) if question else None
+    if question and not stored:
+        return
+    rows = [
+        {
+            "Step": each.step,
+            "Size": None if each.size is None else terminal.size(each.size),
+            "Reward": each.reward,
+            "Best": each.best,
+            "State": ": ".join(filter(None, [each.state, each.damage])),
+            "Path": each.path,
+        }
+        for each in shelf.listed(run.status, stored)
+    ]
+    if rows:
+        plain.table(rows, column_config={"Reward": st.column_config.NumberColumn(format="%.3f")})
+    else:
+        plain.line("There are no checkpoints.", "quiet")
+
+
+def _samples(desk: Desk, run: Watched) -> None:
+    try:
+        replies.require_samples(run.name, run.spec)
+    except UserError as error:
+        plain.line(str(error), "quiet")
+        return
+    step = st.number_input("Step", 1, 10**9, None, key="step", placeholder="The newest", width=200)
+    if not (found := plain.value_of(desk.ask(run, ReadSamples(step=step)), _waiting(run))):
+        return
+    if not found.lines:
+        span = (
+            "Choose a step from {} to {}.".format(*found.span) if found.span else "No step with replies has finished."
+        )
+        plain.line(span, "quiet")
+        return
+    try:
+        groups = replies.by_prompt(run.name, found)
+    except UserError as error:
+        plain.line(str(error).replace("--step", "step"), "problem")
+        return
+    plain.line(f"Step {found.step}", "heading")
+    with st.grid(2, min_column_width=400):
+        for pieces in groups:
+            with st.container(border=True, gap="xxsmall"):
+                for title, text in pieces:
+                    plain.line(title, "quiet")
+                    plain.line(text or " ", "passage")
+
+
+def _logs(desk: Desk, run: Watched) -> None:
+    numbers = [each.number for each in reversed(run.status.attempts)]
+    chosen = st.selectbox("Attempt", numbers, None, key="attempt", placeholder="The newest", width=200)
+    question = ReadTail(attempt=chosen or next(iter(numbers), 1), size=_LOG_BYTES)
+    tail = plain.value_of(desk.ask(run, question, None if run.at_rest else every(2 * LOOK_SECONDS)))
+    reported = run.status.logs.tail if run.status.logs and not chosen else []
+    if not (text := tail.text if tail and tail.text else "\n".join(reported)):
+        plain.line("The log is empty." if tail else _waiting(run), "quiet")
+        return
+    with st.container(height=460, autoscroll=True, border=False):
+        plain.block(text)
+    if not (tail and tail.whole):
+        whole = f"{run.key}/logs" if run.key.startswith("/") else f"kubectl nrl logs {run.name}"
+        plain.line(f"This is the end of the log. For all of it, see {whole}", "quiet")
+
+
+def _spec(_: Desk, run: Watched) -> None:
+    plain.block(yaml_text.dump(recordable(run.spec)), "yaml")
+
+
+_TABS: dict[str, Callable[[Desk, Watched], None]] = {
+    "Curves": _curves,
+    "Time": _time,
+    "Attempts": _attempts,
+    "Checkpoints": _checkpoints,
+    "Samples": _samples,
+    "Logs": _logs,
+    "Spec": _spec,
+}

@@ -1,0 +1,61 @@
+"""Serves the pages on loopback."""
+
+import importlib
+import os
+import secrets
+import signal
+import socket
+import threading
+from contextlib import closing, suppress
+
+import streamlit as st
+import uvicorn
+from streamlit.web import bootstrap
+
+from kubectl_nrl import terminal
+from kubectl_nrl.ui import app
+from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.ui.guard import Guard
+from nrl_api.errors import UserError
+
+# These win over the user's config.toml and environment.
+_OPTIONS = {
+    "browser.gatherUsageStats": False,
+    "server.headless": True,
+    "server.enableAgentApi": False,
+    "server.enableStaticServing": False,
+    "server.fileWatcherType": "none",
+    "server.maxUploadSize": 1,
+    "server.disconnectedSessionTTL": 86400,  # A form outlasts a laptop's sleep.
+    "client.toolbarMode": "viewer",
+    "client.showErrorDetails": "type",  # An exception's words may be Markdown. The terminal gets them.
+    "client.showErrorLinks": False,
+    "logger.level": "warning",
+    "runner.fastReruns": False,  # Or two threads would work on one form.
+    "runner.postScriptGC": False,
+    "theme.baseFontSize": 15,
+    "theme.light.primaryColor": "#1a66c2",
+    "theme.dark.primaryColor": "#3f88de",
+}
+
+
+def serve(desk: Desk, port: int) -> None:
+    token = secrets.token_hex(16)
+
+    def page() -> None:
+        app.draw(desk)
+
+    pages = st.App(page)
+    bootstrap.load_config_options(_OPTIONS | {"server.baseUrlPath": token})
+    config = uvicorn.Config(Guard(pages, token), log_level="error", proxy_headers=False, timeout_graceful_shutdown=2)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UserError(f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}; leave it out") from None
+    terminal.say(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
+    terminal.note("Open that address. Whoever has it can act as you, so keep it to yourself. Ctrl-C ends the page.")
+    threading.Thread(target=importlib.import_module, args=["pandas"]).start()  # Or the first chart waits for it.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    with listener, closing(desk), suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
