@@ -9,7 +9,7 @@ from kubectl_nrl.doctor import admission, hardware, installation, probe, queues,
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.kubectl import Kubectl, KubectlError
-from kubectl_nrl.manifest import Manifest, load
+from kubectl_nrl.manifest import load
 from kubectl_nrl.needs import cluster_obstacles
 from nrl_api.errors import UserError
 from nrl_api.names import API_VERSION
@@ -53,13 +53,12 @@ def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, 
     return list(_all(checks))
 
 
-def placing(kubectl: Kubectl, manifest: Manifest) -> list[Finding]:
+def placing(kubectl: Kubectl, run: RLRun) -> list[Finding]:
     """Only whether a run's pods can start: their fit, the quotas, and all that they name."""
-    cluster = Cluster(in_namespace_of(manifest.run, kubectl))
-    profile, of_profile = _profile(cluster, manifest.run.spec.profile)
-    filled = manifest.run.model_copy(update={"spec": profile.fill(manifest.run.spec)})
-    obstacles = map(Check.MANIFEST.problem, cluster_obstacles(replace(manifest, run=filled)))
-    return [*of_profile, *obstacles, *_all(_of_run(cluster, filled, profile))]
+    cluster = Cluster(in_namespace_of(run, kubectl))
+    profile, of_profile = _profile(cluster, run.spec.profile)
+    filled = run.model_copy(update={"spec": profile.fill(run.spec)})
+    return [*of_profile, *_all(_of_run(cluster, filled, profile))]
 
 
 def _of_run(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> dict[Check, Iterable[Finding]]:

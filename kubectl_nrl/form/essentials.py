@@ -16,7 +16,7 @@ CLAIM, URI = at("spec.storage.claimName"), at("spec.storage.uri")
 GROUPS: dict[str, dict[Field, str]] = {
     "Run": {NAME: "Name", ALGORITHM: "Algorithm", MODEL: "Model"},
     "Data": {DATA: "Data set or file", SUBSET: "Subset"},
-    "Reward": {REWARDS: "Reward"},
+    "Reward": {REWARDS: "Rewards"},
     "Hardware": {GPUS: "GPUs in each pod", PODS: "Pods", GPU_TYPE: "GPU type"},
     "Storage": {CLAIM: "Claim", URI: "Or a bucket"},
 }

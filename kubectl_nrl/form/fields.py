@@ -128,7 +128,10 @@ class Field:
             return json.dumps(value)
         if value is None or self.kind is not Kind.YAML:
             return "" if value is None else str(value)
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else yaml_text.dump(value).rstrip("\n")
+        if not isinstance(value, list):
+            return yaml_text.dump(value).removesuffix("\n").removesuffix("\n...")
+        line = json.dumps(value, ensure_ascii=False)
+        return line if line.isprintable() else json.dumps(value)
 
 
 ROOT = Field(())

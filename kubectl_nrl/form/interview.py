@@ -31,6 +31,7 @@ QUESTIONS: dict[str, Field] = {
     "uri": essentials.URI,
 }
 _LABELS = {field: label for labels in essentials.GROUPS.values() for field, label in labels.items()}
+_LABELS[QUESTIONS["reward"]] = "Reward"
 
 
 def fill(sheet: Sheet, given: dict[str, str], *, asking: bool) -> None:
@@ -100,7 +101,7 @@ def _ask(sheet: Sheet, field: Field, offers: Offers | None) -> None:
     if known := suggestions(field, offers):
         terminal.note(f"  {', '.join(known)}")
     while True:
-        text = typer.prompt(_LABELS[_asked_as(field)], default=usual, show_default=bool(usual), err=True)
+        text = typer.prompt(_LABELS[field], default=usual, show_default=bool(usual), err=True)
         _answer(sheet, field, "" if text.strip() == _NONE else text)
         if not (faults := [each for each in sheet.result().faults if _concerns(each, field)]):
             return

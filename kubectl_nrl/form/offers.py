@@ -1,12 +1,21 @@
 """What the cluster has, for a form to offer."""
 
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pydantic import ValidationError
 
 from kubectl_nrl.doctor.cluster import Cluster, by_name
 from kubectl_nrl.form.fields import Field
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.kubectl import Kubectl, Object
+from kubectl_nrl.manifest import Manifest
+from kubectl_nrl.needs import cluster_obstacles
 from nrl_api import names
+from nrl_api.errors import UserError
 from nrl_api.pods import GPU_TYPE_LABEL
+from nrl_api.profile import DEFAULT, ProfileSpec
+from nrl_api.validation import Fault
 
 _KUEUE = "kueue.x-k8s.io"
 
@@ -15,24 +24,39 @@ _KUEUE = "kueue.x-k8s.io"
 class Offers:
     namespace: str
     by_key: dict[str, list[str]]  # By the last part of a field's path. Empty where the user may not look.
+    profiles: dict[str, Object] | None  # Their specs.
 
     @classmethod
     def of(cls, kubectl: Kubectl) -> "Offers":
         cluster = Cluster(kubectl)
-
-        def named(resource: str, group: str) -> list[str]:
-            served = any(api.startswith(f"{group}/") for api in cluster.apis)
-            return sorted(by_name(cluster.items(resource)) or ()) if served else []
-
+        if names.API_VERSION not in cluster.apis:
+            raise UserError("this cluster has no RLRun resource; install nrl's Helm chart, or choose a --context")
+        has_kueue = any(api.startswith(f"{_KUEUE}/") for api in cluster.apis)
         types = {node.labels[GPU_TYPE_LABEL] for node in cluster.nodes or () if GPU_TYPE_LABEL in node.labels}
+        profiles = by_name(cluster.items(names.PROFILE_RESOURCE))
         by_key = {
             "gpuType": sorted(types),
             "claimName": sorted(cluster.claims or ()),
-            "queue": named(f"localqueues.{_KUEUE}", _KUEUE),
-            "profile": named(names.PROFILE_RESOURCE, names.GROUP),
+            "queue": sorted(by_name(cluster.items(f"localqueues.{_KUEUE}")) or ()) if has_kueue else [],
+            "profile": sorted(profiles or ()),
         }
-        return cls(cluster.namespace, by_key)
+        return cls(cluster.namespace, by_key, profiles and {name: each["spec"] for name, each in profiles.items()})
+
+    def obstacles(self, manifest: Manifest) -> list[Fault]:
+        """Why `launch` would refuse a valid run here. None are known if its profile cannot be read."""
+        run = manifest.run
+        with suppress(ValidationError):  # A newer nrl may have written the profile.
+            if self.profiles is not None:
+                profile = ProfileSpec.model_validate(self.profiles.get(run.spec.profile or DEFAULT, {}))
+                filled = run.model_copy(update={"spec": profile.fill(run.spec)})
+                return list(map(_fault, cluster_obstacles(replace(manifest, run=filled))))
+        return []
 
 
 def suggestions(field: Field, offers: Offers | None) -> list[str]:
     return field.choices or (offers.by_key.get(str(field.place[-1]), []) if offers else [])
+
+
+def _fault(obstacle: str) -> Fault:
+    path, _, reason = obstacle.partition(": ")
+    return Fault(tuple(int(key) if key.isdecimal() else key for key in re.findall(r"\w+", path)), reason)

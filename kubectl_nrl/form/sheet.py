@@ -24,7 +24,7 @@ _ALGORITHM = SPEC / "algorithm"
 @dataclass(frozen=True)
 class Result:
     document: Json  # Only what applies, and differs from the defaults.
-    run: RLRun | None  # None if there are faults.
+    run: RLRun | None  # None if it is not valid.
     faults: list[Fault]
     relevance: Relevance
 

@@ -10,17 +10,19 @@ from kubectl_nrl.doctor.finding import Finding
 from kubectl_nrl.form.offers import Offers
 from kubectl_nrl.form.sheet import Sheet
 from kubectl_nrl.kubectl import Kubectl
-from kubectl_nrl.manifest import Manifest
-from kubectl_nrl.needs import weights_and_buffers
 from kubectl_nrl.ui.background import Background, Latest, every
 from kubectl_nrl.ui.cluster_runs import ClusterRuns
 from kubectl_nrl.ui.command import Command
 from kubectl_nrl.ui.local_runs import LocalRuns
 from kubectl_nrl.ui.watched import Watched
+from nrl_api.rlrun import RLRun
 from nrl_operator.questions import Answer, Question
 
 LOOK_SECONDS = 2
-_SHAPES_PODS = {"cluster", "storage", "profile", "queue", "priority", "services", "mounts", "env", "env_from", "image"}
+_SHAPES_PODS = {
+    *("cluster", "profile", "queue", "priority", "services"),
+    *("storage", "mounts", "env", "env_from", "image", "code"),
+}
 
 
 class Desk:
@@ -38,11 +40,10 @@ class Desk:
         kubectl = replace(self._kubectl, namespace=self._kubectl.namespace or namespace)
         return self._background.get(kubectl, lambda: Offers.of(kubectl), every(60), wait=0)
 
-    def fit(self, manifest: Manifest) -> Latest[list[Finding]]:
-        spec = manifest.run.spec
-        pods = spec.model_dump_json(include=_SHAPES_PODS | {"code", "buffer"})
-        key = (pods, manifest.run.metadata.namespace, *weights_and_buffers(spec).values())
-        return self._background.get(key, lambda: placing(self._kubectl, manifest), every(60), wait=0)
+    def fit(self, run: RLRun) -> Latest[list[Finding]]:
+        """It lists all pods of the cluster, so it is not done for every edit, nor often."""
+        key = (run.spec.model_dump_json(include=_SHAPES_PODS), run.metadata.namespace)
+        return self._background.get(key, lambda: placing(self._kubectl, run), every(300), wait=0)
 
     def cluster_runs(self) -> Latest[list[Watched]]:
         return self._background.get("cluster", self._cluster.all, self._now())

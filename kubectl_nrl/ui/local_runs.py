@@ -169,7 +169,7 @@ def _at_rest(directory: RunDirectory, record: RunRecord | None, note: LocalAttem
     summary = _with_progress(directory, note.summary if note else Summary())
     if summary.ended:
         return _status(summary, _PHASES[summary.ended.outcome])
-    if record and summary.progress and record.exported_step == summary.progress.step:
+    if not note and record and summary.progress and record.exported_step == summary.progress.step:
         phase, message = Phase.SUCCEEDED, f"The model of step {record.exported_step} is in {directory.model}"
     else:
         phase, message = None, "It has noted no end: it was killed, or it ran elsewhere"

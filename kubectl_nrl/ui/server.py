@@ -40,6 +40,10 @@ _OPTIONS = {
 
 
 def serve(desk: Desk, port: int) -> None:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UserError(f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}; leave it out") from None
     token = secrets.token_hex(16)
 
     def page() -> None:
@@ -48,10 +52,6 @@ def serve(desk: Desk, port: int) -> None:
     pages = st.App(page)
     bootstrap.load_config_options(_OPTIONS | {"server.baseUrlPath": token})
     config = uvicorn.Config(Guard(pages, token), log_level="error", proxy_headers=False, timeout_graceful_shutdown=2)
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise UserError(f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}; leave it out") from None
     terminal.say(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
     terminal.note("Open that address. Whoever has it can act as you, so keep it to yourself. Ctrl-C ends the page.")
     threading.Thread(target=importlib.import_module, args=["pandas"]).start()  # Or the first chart waits for it.

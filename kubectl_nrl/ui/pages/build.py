@@ -1,5 +1,6 @@
 """The form, beside the manifest that it makes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import streamlit as st
@@ -7,6 +8,7 @@ import streamlit as st
 from kubectl_nrl.form import essentials, loading
 from kubectl_nrl.form.fields import ROOT, SPEC, Field, at
 from kubectl_nrl.form.sheet import Sheet
+from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.ui.desk import Desk
 from kubectl_nrl.ui.pages import inputs, launch_panel, plain
 from kubectl_nrl.ui.pages.inputs import Inputs
@@ -42,6 +44,8 @@ def page(desk: Desk, routes: Routes) -> None:
         None if any(each.place[0] == "metadata" for each in result.faults) else sheet.get(at("metadata.namespace"))
     )
     offers = desk.offers(namespace)
+    if result.run and offers.value:
+        result = replace(result, faults=offers.value.obstacles(Manifest(result.run, sheet.folder)))
     form, side = st.columns([2, 1], gap="medium")
     with form:
         with st.container(horizontal=True, horizontal_alignment="distribute"):
@@ -55,10 +59,12 @@ def page(desk: Desk, routes: Routes) -> None:
                 persist_state="session",
             )
             _loader(sheet)
-        plain.lines(st.session_state.pop("unloadable", ()), "problem")
-        fields = Inputs(sheet, result, offers.value, brief=mode == _MODES[0])
-        (_beginner if mode == _MODES[0] else _expert)(fields)
-        if result.document["spec"].get("data"):
+        with st.container():
+            plain.lines(st.session_state.pop("unloadable", ()), "problem")
+        with st.container():
+            fields = Inputs(sheet, result, offers.value, brief=mode == _MODES[0])
+            (_beginner if mode == _MODES[0] else _expert)(fields)
+        if result.document.get("spec", {}).get("data"):
             launch_panel.data_preview(desk, sheet, result)
     with side, st.container(key="manifest", gap="xsmall"):
         launch_panel.draw(desk, routes, sheet, result, namespace, offers)

@@ -16,7 +16,7 @@ MAIN = {
     "entropy": "Entropy",
     "replyTokens": "Response length, in tokens",
 }
-_HEIGHT = 190
+_HEIGHT = 200
 _DOTS = 40  # Up to so many points are marked, or one alone would not show.
 _COLOURS = ["#2f7ed8", "#f28e2b", "#2ca25f", "#e15759", "#9c6ade", "#17becf", "#c9a100", "#e377c2", "#8c8c8c"]
 _STEP = {
@@ -80,13 +80,26 @@ def _lines(curves: Panel, names: list[str], *, legend: bool) -> None:
             "encoding": {"y": value | {"field": "value"}, "tooltip": _TOOLTIP},
         },
     ]
-    chart = {"layer": layers, "encoding": {"x": _STEP, "color": _colour(names, legend=legend)}}
-    st.vega_lite_chart(_points(curves), chart, height=_HEIGHT + 30 * legend)
+    chart = {
+        "padding": {"top": 10, "bottom": 1, "left": 1, "right": 4},
+        "layer": layers,
+        "encoding": {"x": _STEP, "color": _colour(names, legend=legend)},
+    }
+    st.vega_lite_chart(_points(curves), chart, height=_HEIGHT)
 
 
 def _colour(names: list[str], *, legend: bool) -> dict[str, Any]:
     scale = {"domain": list(map(harmless, names)), "range": _COLOURS}
-    key = {"orient": "bottom", "title": None, "columns": 3, "labelLimit": 110, "symbolOpacity": 1, "offset": 4}
+    key = {
+        "orient": "bottom",
+        "title": None,
+        "columns": 3,
+        "labelLimit": 110,
+        "symbolOpacity": 1,
+        "symbolSize": 60,
+        "offset": 2,
+        "padding": 0,
+    }
     return {"field": "name", "type": "nominal", "scale": scale, "legend": key if legend else None}
 
 

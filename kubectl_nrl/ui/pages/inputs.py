@@ -50,8 +50,7 @@ class Inputs:
 
     def draw(self, fields: Iterable[Field], labels: dict[Field, str] | None = None) -> None:
         """Short fields go side by side, and sections come last."""
-        ordered = sorted(self.applying(fields), key=lambda field: (field.kind in _NESTED, field.kind in _WIDE))
-        for (nested, wide), some in groupby(ordered, lambda field: (field.kind in _NESTED, field.kind in _WIDE)):
+        for (nested, wide, _), some in groupby(sorted(self.applying(fields), key=_row), _row):
             with st.container() if nested else st.grid(2 if wide else 3, min_column_width=170):
                 for field in some:
                     label = (labels or {}).get(field, field.label)
@@ -135,8 +134,13 @@ class Inputs:
         **settings: object,
     ) -> None:
         key = self._key(field, look)
+
+        def changed() -> None:
+            if key == self._key(field, look):  # Or an item has gone meanwhile, and another has its place.
+                write(st.session_state[key])
+
         st.session_state.setdefault(key, value)
-        kind(label, key=key, help=_help(field), on_change=lambda: write(st.session_state[key]), **settings)
+        kind(label, key=key, help=_help(field), on_change=changed, **settings)
 
     def _key(self, field: Field, look: str = "") -> str:
         return f"{field.path}@{st.session_state[_EDITION]}{look}"
@@ -155,6 +159,10 @@ class Inputs:
             within = schema.dotted(fault.place[len(leaf.place) :]) if leaf else ""
             plain.line(f"{within}: {fault.reason}" if within else fault.reason, "fault")
             self._faults.remove(fault)
+
+
+def _row(field: Field) -> tuple[bool, bool, bool]:
+    return field.kind in _NESTED, field.kind in _WIDE, field.kind is Kind.SWITCH
 
 
 def _help(field: Field) -> str:

@@ -8,7 +8,6 @@ import streamlit as st
 from kubectl_nrl.doctor.finding import Finding, Verdict, counted
 from kubectl_nrl.form.offers import Offers
 from kubectl_nrl.form.sheet import Result, Sheet
-from kubectl_nrl.manifest import Manifest
 from kubectl_nrl.ui.background import Latest
 from kubectl_nrl.ui.command import Command
 from kubectl_nrl.ui.desk import Desk
@@ -19,25 +18,28 @@ from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun
 
 REMARKS = "remarks"  # In the session: a run's key, and what its launch had to say.
-_TONES: dict[Verdict, plain.Tone] = {Verdict.PROBLEM: "problem", Verdict.WARNING: "warning", Verdict.UNKNOWN: "quiet"}
+_TONES: dict[Verdict, plain.Tone] = {Verdict.PROBLEM: "fault", Verdict.WARNING: "warning", Verdict.UNKNOWN: "quiet"}
 
 
 def draw(
     desk: Desk, routes: Routes, sheet: Sheet, result: Result, namespace: str | None, offers: Latest[Offers]
 ) -> None:
     run, name = result.run, result.run.metadata.name if result.run else "run"
+    ready = offers.value and not result.faults
     with st.container(horizontal=True, gap="xsmall"):
-        on_cluster = st.button("Launch", type="primary", disabled=not (run and offers.value))
+        on_cluster = st.button("Launch", type="primary", disabled=not ready)
         here = st.button("Launch locally", disabled=not run)
         st.download_button("Download", result.yaml, f"{name}.yaml", "application/yaml", on_click="ignore")
-    if run and on_cluster:
-        _launch(routes, partial(desk.launch, result.yaml, sheet.folder))
-    if run and here:
-        _launch(routes, partial(desk.local.launch, name, result.yaml, sheet.folder))
-    plain.lines(map(str, result.faults), "fault")
-    if run:
-        plain.line(_size(run), "heading")
-    _cluster(desk, Manifest(run, sheet.folder) if run else None, namespace, offers)
+    # A fragment must keep its place. If it moved, its timer would go on drawing over what is there now.
+    with st.container(gap="xsmall"):
+        if ready and on_cluster:
+            _launch(routes, partial(desk.launch, result.yaml, sheet.folder))
+        if run and here:
+            _launch(routes, partial(desk.local.launch, name, result.yaml, sheet.folder))
+        plain.lines(map(str, result.faults), "fault")
+        if run:
+            plain.line(_size(run), "heading")
+    _cluster(desk, run, namespace, offers)
     plain.block(result.yaml, "yaml")
     plain.line(f"Relative paths and your own code start from {sheet.folder}", "quiet")
     if run and is_run(desk.local.home / name):
@@ -61,14 +63,15 @@ def _size(run: RLRun) -> str:
 
 
 @st.fragment(run_every=1)
-def _cluster(desk: Desk, manifest: Manifest | None, namespace: str | None, shown: Latest[Offers]) -> None:
+def _cluster(desk: Desk, run: RLRun | None, namespace: str | None, shown: Latest[Offers]) -> None:
     if (offers := desk.offers(namespace)).value != shown.value:
         st.rerun()  # For the form to offer them.
     if not offers.value:
         why = f"No cluster, but you can download the run or launch it locally: {offers.error}"
         plain.line(why if offers.error else "Looking for a cluster…", "quiet")
-    elif manifest and (findings := plain.value_of(desk.fit(manifest), "Checking whether it fits…")) is not None:
-        _fit(findings, offers.value.namespace)
+    elif run and (findings := plain.value_of(desk.fit(run), "Checking whether it fits…")) is not None:
+        with st.container(gap="xxsmall"):
+            _fit(findings, offers.value.namespace)
 
 
 def _fit(findings: list[Finding], namespace: str) -> None:
@@ -93,6 +96,7 @@ def data_preview(desk: Desk, sheet: Sheet, result: Result) -> None:
             st.session_state["preview"] = subject, desk.preview(result.yaml, sheet.folder)
         except UserError as error:
             plain.lines(error.problems, "problem")
+            return
     then, command = st.session_state.get("preview", (None, None))
     if then == subject:
         st.fragment(_rows, run_every=1 if command.running else None)(command, command.running)

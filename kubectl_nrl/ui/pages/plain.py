@@ -12,6 +12,7 @@ from kubectl_nrl.ui.background import Latest
 
 _T = TypeVar("_T")
 Tone = Literal["", "title", "heading", "quiet", "good", "warning", "problem", "fault", "passage"]
+PERCENT = st.column_config.ProgressColumn(min_value=0, max_value=100, format="%.0f%%")
 
 
 def style() -> None:

@@ -41,8 +41,10 @@ def _live(desk: Desk, routes: Routes, key: str) -> None:
     with st.container(gap="xsmall"):  # However many lines it has, the tabs keep their place, and so their state.
         if run := plain.value_of(desk.run(key), "Looking for the run…"):
             _heading(desk, routes, run)
-            _news(run)
-            _figures(run)
+            with st.container(horizontal=True, gap="large"):
+                with st.container(gap="xxsmall"):
+                    _news(run)
+                _figures(run)
     if run:
         run_tabs.draw(desk, run)
 
@@ -122,7 +124,6 @@ def _figures(run: Watched) -> None:
         "GPU-hours": usage and usage.gpu_hours and f"{usage.gpu_hours:.2f}",
         "Goodput": usage and usage.goodput and f"{usage.goodput:.0%}",
     }
-    with st.container(horizontal=True, gap="large"):
-        for label, figure in figures.items():
-            if figure:
-                st.metric(label, figure, width="content")
+    for label, figure in figures.items():
+        if figure:
+            st.metric(label, figure, width="content")

@@ -44,6 +44,7 @@ def _measures(desk: Desk, run: Watched) -> Measures | None:
 
 def _curves(desk: Desk, run: Watched) -> None:
     if not (found := _measures(desk, run)):
+        _from_the_status(run)
         return
     metrics, evaluations = found.metrics.by_name, found.evaluations.by_name
     main = {title: {title: metrics[name]} for name, title in charts.MAIN.items() if name in metrics}
@@ -57,6 +58,14 @@ def _curves(desk: Desk, run: Watched) -> None:
     with place:
         charts.panels(drawn | {name: {name: everything[name]} for name in chosen if name in everything})
     charts.caveats(found.metrics)
+
+
+def _from_the_status(run: Watched) -> None:
+    """Until the storage answers, and for a user who may not read it."""
+    if (progress := run.status.progress) and (values := progress.curve):
+        steps = [progress.step * (at + 1) // len(values) for at in range(len(values))]
+        title = charts.MAIN.get(progress.curve_of or "reward", "Reward")
+        charts.panels({title: {title: Curve(first=1, steps=steps, means=values, lows=values, highs=values)}})
 
 
 def _time(desk: Desk, run: Watched) -> None:
@@ -78,10 +87,10 @@ def _time(desk: Desk, run: Watched) -> None:
     with chart:
         charts.stack(phases)
     with table:
-        rows = [{"Phase": name, "Seconds": mean, "Share": mean / total} for name, mean in means.items()]
+        rows = [{"Phase": name, "Seconds": mean, "Share": 100 * mean / total} for name, mean in means.items()]
         columns = {
             "Seconds": st.column_config.NumberColumn(format="%.2f"),
-            "Share": st.column_config.ProgressColumn(min_value=0, max_value=1, format="percent"),
+            "Share": plain.PERCENT,
         }
         plain.table(sorted(rows, key=lambda row: -means[str(row["Phase"])]), column_config=columns)
         st.caption("The mean of all steps.")

@@ -13,7 +13,7 @@ from kubectl_nrl.ui.watched import Watched
 from nrl_api.errors import UserError
 
 _COLUMNS = {
-    "Progress": st.column_config.ProgressColumn(min_value=0, max_value=1, format="percent"),
+    "Progress": plain.PERCENT,
     "Reward": st.column_config.NumberColumn(format="%.3f"),
     "Loss": st.column_config.NumberColumn(format="%.3f"),
     "Curve": st.column_config.LineChartColumn(width="small"),
@@ -76,7 +76,7 @@ def _row(run: Watched) -> dict[str, object]:
         "Phase": run.phase and run.phase.value,
         "Step": progress
         and " / ".join(f"{each:,}" for each in (progress.step, progress.total_steps) if each is not None),
-        "Progress": progress.step / progress.total_steps if progress and progress.total_steps else None,
+        "Progress": 100 * progress.step / progress.total_steps if progress and progress.total_steps else None,
         "Reward": metrics.get("reward"),
         "Loss": None if "reward" in metrics else metrics.get("loss"),  # That of RL says nothing of how it goes.
         "Curve": progress.curve if progress and len(progress.curve) > 1 else None,

@@ -1,0 +1,57 @@
+"""The page, in Chromium, against the cluster."""
+
+import pytest
+from playwright.sync_api import expect
+
+from e2e.cluster.shell import KUBECONFIG, WORKSPACE, until
+from e2e.runs import PROJECT
+from tests.support import REWARDS, tiny_model, write_rows
+from tests.ui.browser import button, chromium, field, fill, points, served
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path):
+    run, folder = new_run("ui"), tmp_path / "project"
+    folder.mkdir()
+    model = tiny_model(WORKSPACE / PROJECT / "roomy-model", max_position_embeddings=2048)  # For the default lengths.
+    for path in [model, *model.iterdir()]:
+        path.chmod(0o755)
+    (folder / "mine.py").write_text(REWARDS)
+    write_rows(folder / "rows.jsonl", [{"question": f"{n}+1?"} for n in range(32)])
+    with served(folder, KUBECONFIG=str(KUBECONFIG)) as address, chromium(address) as page:
+        page.goto(address)
+        expect(page.get_by_text("It would not start")).to_be_visible()  # The cluster has no GPU.
+        expect(button(page, "Launch")).to_be_disabled()
+        fill(page, "metadata.name", run.name)
+        fill(page, "spec.model.name", f"{PROJECT}/roomy-model")
+        fill(page, "spec.data.train.path", "rows.jsonl")
+        fill(page, "spec.rewards[0].name", "mine:vowels")
+        fill(page, "spec.cluster.trainer.gpus", "0", shown="mine:vowels")
+        field(page, "spec.storage.claimName").click()
+        page.get_by_role("option", name="nrl-workspace").click()
+        expect(page.get_by_text("It should fit")).to_be_visible()
+        expect(page.locator(".st-key-manifest code")).to_contain_text("claimName: nrl-workspace")
+        button(page, "Launch").click()
+
+        expect(page.locator(".title")).to_have_text(run.name)
+        first = until("the reward curve", lambda: points(page), 400)
+        until("the curve to grow", lambda: points(page) >= first + 2, 200)
+        expect(page.locator(".heading").first).to_have_text("Reward")
+        button(page, "Checkpoint").click()
+        expect(page.get_by_text("Saved step")).to_be_visible()
+
+        button(page, "Stop").click()
+        expect(page.get_by_text("Suspended", exact=True)).to_be_visible(timeout=180_000)
+        step = run.status["progress"]["step"]
+        assert (run.status["phase"], run.status["checkpoints"][0]["step"]) == ("Suspended", step)
+        until("every step to be drawn", lambda: points(page) == step)
+        page.get_by_role("tab", name="Samples").click()
+        expect(page.locator(".heading")).to_have_text(f"Step {step}")
+
+        button(page, "Resume").click()
+        run.wait("a second attempt", lambda status: len(status["attempts"]) == 2)
+    until(
+        "the page's pods to go",
+        lambda: not run.kubectl("get", "pods", "--selector=nrl.dev/role=reader", "--output=name"),
+    )
