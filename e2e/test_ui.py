@@ -47,7 +47,7 @@ def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path)
         assert (run.status["phase"], run.status["checkpoints"][0]["step"]) == ("Suspended", step)
         until("every step to be drawn", lambda: points(page) == step)
         page.get_by_role("tab", name="Samples").click()
-        expect(page.locator(".heading")).to_have_text(f"Step {step}")
+        expect(page.get_by_text(f"Step {step}", exact=True)).to_be_visible()
 
         button(page, "Resume").click()
         run.wait("a second attempt", lambda status: len(status["attempts"]) == 2)

@@ -36,7 +36,13 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_passage = "\n" in text.strip() and text.replace("\n", "").isprintable()
+        # PyYAML would write other line breaks as they are, and read them back as line feeds.
+        return self.represent_scalar(f"{_TAG}str", text, "|" if is_passage else None if text.isprintable() else '"')
 
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 # So that text which Kubernetes would read as a number or a truth value is quoted.
 _Dumper.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
 _Dumper.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0o?[0-9_]+$"), list("-+0"))

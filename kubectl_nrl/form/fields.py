@@ -129,7 +129,8 @@ class Field:
         if value is None or self.kind is not Kind.YAML:
             return "" if value is None else str(value)
         if not isinstance(value, list):
-            return yaml_text.dump(value).removesuffix("\n").removesuffix("\n...")
+            text = yaml_text.dump(value)
+            return short if _yaml(short := text.removesuffix("...\n").rstrip("\n")) == value else text
         line = json.dumps(value, ensure_ascii=False)
         return line if line.isprintable() else json.dumps(value)
 

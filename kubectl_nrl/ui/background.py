@@ -50,6 +50,9 @@ class Background:
         worker.join(wait)
         return slot.latest
 
+    def has(self, key: Hashable) -> bool:
+        return (slot := self._slots.get(key)) is not None and slot.latest.value is not None
+
 
 def every(seconds: float) -> int:
     """A version that changes so often."""

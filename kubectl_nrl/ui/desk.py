@@ -58,8 +58,10 @@ class Desk:
     def ask(self, run: Watched, question: Question[Answer], version: Hashable = None) -> Latest[Answer]:
         if not run.has_files:
             return Latest()
-        key = (run.key, run.metadata.get("uid"), repr(question))
-        return self._background.get(key, lambda: run.ask(question), (run.version, version), wait=1.5)
+        return self._background.get(_key(run, question), lambda: run.ask(question), (run.version, version), wait=1.5)
+
+    def knows(self, run: Watched, question: Question[Answer]) -> bool:
+        return self._background.has(_key(run, question))
 
     def changed(self) -> None:
         """So that the next look is a fresh one."""
@@ -88,3 +90,7 @@ class Desk:
 
     def _now(self) -> Hashable:
         return every(LOOK_SECONDS / 2), self._changes
+
+
+def _key(run: Watched, question: Question[Answer]) -> Hashable:
+    return run.key, run.metadata.get("uid"), repr(question)

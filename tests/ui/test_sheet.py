@@ -94,9 +94,10 @@ def test_a_section_that_is_switched_off_comes_back_whole(tmp_path):
 
 
 @given(st.lists(st.sampled_from(AWKWARD) | st.text(st.characters(exclude_categories=["Cs"])), min_size=1, max_size=4))
-def test_a_list_of_any_words_survives_being_text(words):
-    field = at("spec.entrypoint")
-    assert field.parse(field.text(words)) == words
+def test_any_words_survive_being_yaml(words):
+    values = {"spec.entrypoint": words, "spec.workflow.args": {"a": words[0], "b": "\n".join([*words, ""])}}
+    for path, value in values.items():
+        assert at(path).parse(at(path).text(value)) == value
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_the_table_has_the_clusters_runs_and_the_local_ones(pages, tmp_path, mon
     StandIn(tmp_path, monkeypatch).run("there", "Running", progress=progress)
     finished_run(tmp_path / "runs/sweep/here")
     here, there = table(pages("runs"))
-    assert (here["Name"], here["Where"], here["Step"]) == ("here", "local", "20")
+    assert (here["Name"], here["Where"], here["Step"]) == ("here", str(tmp_path / "runs/sweep/here"), "20")
     assert [there[key] for key in ("Name", "Phase", "Step", "Progress", "Reward")] == [
         "there",
         "Running",
@@ -81,7 +81,7 @@ def test_a_finished_run_is_read_through_one_pod_which_then_goes(pages, tmp_path,
     stand_in.run(attempts=attempts).write_metrics([{"step": 1, "loss": 2}])
     page = pages("run", run="default/demo")
     assert (page.lines("heading"), enabled(page)) == (["Loss"], [])
-    assert [table(page.draw(view="Attempts"))[1][key] for key in ("Cause", "Message")] == ["Preempted", MARKUP]
+    assert (table(page.draw(view="Attempts"))[1]["Cause"], page.lines("")[-1]) == ("Preempted", f"Attempt 1: {MARKUP}")
     monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
     assert page.draw(view="Logs").lines("quiet") == ["The log is empty."]
     assert len(stand_in["created"]) == 1

@@ -64,7 +64,7 @@ def page(desk: Desk, routes: Routes) -> None:
         with st.container():
             fields = Inputs(sheet, result, offers.value, brief=mode == _MODES[0])
             (_beginner if mode == _MODES[0] else _expert)(fields)
-        if result.document.get("spec", {}).get("data"):
+        if result.document.get("spec", {}).get("data") and (mode == _MODES[0] or st.session_state["tab"] == "Data"):
             launch_panel.data_preview(desk, sheet, result)
     with side, st.container(key="manifest", gap="xsmall"):
         launch_panel.draw(desk, routes, sheet, result, namespace, offers)

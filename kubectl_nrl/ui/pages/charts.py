@@ -54,7 +54,7 @@ def caveats(curves: Curves, run: str = "") -> None:
 
 def stack(curves: Panel) -> None:
     value = {"field": "value", "type": "quantitative", "title": "seconds", "stack": "zero"}
-    encoding = {"x": _STEP, "y": value, "color": _colour(list(curves), legend=True), "tooltip": _TOOLTIP}
+    encoding = {"x": _STEP, "y": value, "color": _colour(list(curves), columns=8), "tooltip": _TOOLTIP}
     mark = {"type": "area" if max(len(each.steps) for each in curves.values()) > 1 else "bar", "opacity": 0.85}
     st.vega_lite_chart(_points(curves), {"mark": mark, "encoding": encoding}, height=300, alt="Seconds of each step")
 
@@ -83,24 +83,25 @@ def _lines(curves: Panel, names: list[str], *, legend: bool) -> None:
     chart = {
         "padding": {"top": 10, "bottom": 1, "left": 1, "right": 4},
         "layer": layers,
-        "encoding": {"x": _STEP, "color": _colour(names, legend=legend)},
+        "encoding": {"x": _STEP, "color": _colour(names, columns=3 * legend)},
     }
     st.vega_lite_chart(_points(curves), chart, height=_HEIGHT)
 
 
-def _colour(names: list[str], *, legend: bool) -> dict[str, Any]:
+def _colour(names: list[str], *, columns: int) -> dict[str, Any]:
+    """With no `columns`, there is no legend."""
     scale = {"domain": list(map(harmless, names)), "range": _COLOURS}
     key = {
         "orient": "bottom",
         "title": None,
-        "columns": 3,
+        "columns": columns,
         "labelLimit": 110,
         "symbolOpacity": 1,
         "symbolSize": 60,
         "offset": 2,
         "padding": 0,
     }
-    return {"field": "name", "type": "nominal", "scale": scale, "legend": key if legend else None}
+    return {"field": "name", "type": "nominal", "scale": scale, "legend": key if columns else None}
 
 
 def _points(curves: Panel) -> dict[str, list[Any]]:

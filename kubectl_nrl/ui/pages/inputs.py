@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import streamlit as st
@@ -49,8 +49,10 @@ class Inputs:
         return list(filter(self._relevance.applies, fields))
 
     def draw(self, fields: Iterable[Field], labels: dict[Field, str] | None = None) -> None:
-        """Short fields go side by side, and sections come last."""
-        for (nested, wide, _), some in groupby(sorted(self.applying(fields), key=_row), _row):
+        """Short fields go side by side. Sections come last, but for those with which the model begins."""
+        shown = self.applying(fields)
+        leading = list(takewhile(lambda field: field.kind in _NESTED, shown))
+        for (nested, wide, _), some in groupby([*leading, *sorted(shown[len(leading) :], key=_row)], _row):
             with st.container() if nested else st.grid(2 if wide else 3, min_column_width=170):
                 for field in some:
                     label = (labels or {}).get(field, field.label)

@@ -43,9 +43,13 @@ def _measures(desk: Desk, run: Watched) -> Measures | None:
 
 
 def _curves(desk: Desk, run: Watched) -> None:
+    meanwhile = st.empty()
+    if not desk.knows(run, ReadCurves()):
+        with meanwhile.container():
+            _from_the_status(run)
     if not (found := _measures(desk, run)):
-        _from_the_status(run)
         return
+    meanwhile.empty()
     metrics, evaluations = found.metrics.by_name, found.evaluations.by_name
     main = {title: {title: metrics[name]} for name, title in charts.MAIN.items() if name in metrics}
     parts = {name.removeprefix(_PART): curve for name, curve in metrics.items() if name.startswith(_PART)}
@@ -124,10 +128,10 @@ def _attempts(_: Desk, run: Watched) -> None:
                 "Took": end and terminal.duration((end - each.started_at).total_seconds()),
                 "From step": each.resumed_from or 0,
                 "Node": each.node,
-                "Message": each.message,
             }
         )
-    plain.table(rows, column_config={"Message": st.column_config.TextColumn(width="large")})
+    plain.table(rows)
+    plain.lines(f"Attempt {each.number}: {each.message}" for each in attempts if each.message)
     if failed := next((each for each in attempts if each.last_lines), None):
         plain.line(f"The exception of attempt {failed.number}", "heading")
         plain.block("\n".join(failed.last_lines or ()))

@@ -1,6 +1,8 @@
 """The table of runs."""
 
+import os
 from datetime import UTC, datetime
+from pathlib import Path
 
 import streamlit as st
 
@@ -66,12 +68,18 @@ def _table(desk: Desk, routes: Routes) -> None:
         st.caption(f"Click a name to open that run, or tick up to {compare.MOST} to compare them.")
 
 
+def _where(run: Watched) -> str:
+    if not run.key.startswith("/"):
+        return str(run.metadata["namespace"])
+    return os.path.relpath(run.key) if Path(run.key).is_relative_to(Path.cwd()) else run.key
+
+
 def _row(run: Watched) -> dict[str, object]:
     progress = None if run.spec.get("mode") == "evaluate" else run.status.progress
     metrics = progress.metrics if progress else {}
     return {
         "Name": run.name,
-        "Where": "local" if run.key.startswith("/") else run.metadata["namespace"],
+        "Where": _where(run),
         "Project": run.spec.get("project"),
         "Phase": run.phase and run.phase.value,
         "Step": progress
