@@ -32,6 +32,7 @@ QUESTIONS: dict[str, Field] = {
 }
 _LABELS = {field: label for labels in essentials.GROUPS.values() for field, label in labels.items()}
 _LABELS[QUESTIONS["reward"]] = "Reward"
+_SAMPLES = {essentials.SUBSET: "main", essentials.GPU_TYPE: "any", essentials.CLAIM: "any", essentials.URI: "s3://any"}
 
 
 def fill(sheet: Sheet, given: dict[str, str], *, asking: bool) -> None:
@@ -87,7 +88,7 @@ def _is_worth_asking(sheet: Sheet, field: Field) -> bool:
     """Not if it does nothing, or if the answers so far rule out any value."""
     if not sheet.result().relevance.applies(_asked_as(field)):
         return False
-    if sample := {essentials.SUBSET: "main", essentials.GPU_TYPE: "any", essentials.URI: "s3://any"}.get(field):
+    if sample := _SAMPLES.get(field):
         _answer(sheet, field, sample)
         refused = any(_concerns(fault, field) for fault in sheet.result().faults)
         _answer(sheet, field, "")

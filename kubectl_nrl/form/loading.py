@@ -25,7 +25,8 @@ def from_file(file: Path, data: bytes | None = None) -> Sheet:
 
 
 def from_run(run: Json, folder: Path) -> Sheet:
-    """The copy of a stopped run is meant to start."""
+    """The copy of a stopped run is meant to start. Defaults are left out, or they would override another preset."""
     document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": run["metadata"]}
     document["spec"] = run["spec"] | {"suspend": None}
-    return from_file(folder / run["metadata"]["name"], json.dumps(document).encode())
+    whole = from_file(folder / run["metadata"]["name"], json.dumps(document).encode())
+    return Sheet(whole.result().document, whole.folder)

@@ -12,9 +12,11 @@ from nrl_api.rlrun import RLRun
 class Relevance:
     def __init__(self, document: Json) -> None:
         self._idle: set[tuple[Field, str]] = set()  # A section, and the pattern of a field below it.
-        # To leave out one field may idle another, as rewards do their judge.
-        while found := set(_idle(RLRun, ROOT, _as_stored(ROOT, self.only(document)))) - self._idle:
-            self._idle |= found
+        # To leave out one field may idle another, as rewards do their judge, or bring back one that it had idled.
+        tried = [self._idle]
+        while (found := set(_idle(RLRun, ROOT, _as_stored(ROOT, self.only(document))))) not in tried:
+            tried.append(found)
+            self._idle = found
 
     def applies(self, field: Field) -> bool:
         if self._is_idle(field):

@@ -83,7 +83,7 @@ class Sheet:
     def remove(self, item: Field) -> None:
         items = Field(item.place[:-1])
         self.put(items, [each for at, each in enumerate(self.get(items)) if at != item.place[-1]] or None)
-        self._parked = {place: value for place, value in self._parked.items() if not items.holds(place)}
+        self._parked = {_moved_up(place, item): each for place, each in self._parked.items() if not item.holds(place)}
 
     def result(self) -> Result:
         relevance = Relevance(self._document)
@@ -121,6 +121,15 @@ def check(document: Json) -> tuple[RLRun | None, list[Fault]]:
 def _meaning(document: Json) -> Json | None:
     run, _ = check(document)
     return run.document() if run else None
+
+
+def _moved_up(place: Place, removed: Field) -> Place:
+    """Where it is once that item has left its list."""
+    items = Field(removed.place[:-1])
+    if not items.holds(place):
+        return place
+    index, *below = place[len(items.place) :]
+    return (*items.place, int(index) - (int(index) > int(removed.place[-1])), *below)
 
 
 def _find(value: Any, place: Place) -> Any:

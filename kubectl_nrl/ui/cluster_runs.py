@@ -48,6 +48,7 @@ class _Reader:
     def release(self) -> None:
         with self.lock:
             self.held.close()
+            self.storage = None
 
 
 class ClusterRuns:

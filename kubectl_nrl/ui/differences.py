@@ -8,16 +8,22 @@ from pydantic import ValidationError
 
 from nrl_api import schema
 from nrl_api.base import Json
-from nrl_api.secret_names import recordable
+from nrl_api.secret_names import HIDDEN, recordable
 from nrl_api.spec import kind_of
 
 
 def between(specs: Sequence[Json]) -> dict[str, list[str | None]]:
     """Each one's value by the field's path, or None where it has no such field."""
-    flat = [dict(_flat(recordable(_filled(spec) | {"suspend": False}), ())) for spec in specs]
+    filled = [_filled(spec) | {"suspend": False} for spec in specs]
+    shown = _by_path([recordable(spec) for spec in filled])
+    known = {path: {each for each in some if HIDDEN not in str(each)} for path, some in _by_path(filled).items()}
+    return {path: some for path, some in shown.items() if len(set(some)) > 1 or len(known.get(path, ())) > 1}
+
+
+def _by_path(specs: Sequence[Json]) -> dict[str, list[str | None]]:
+    flat = [dict(_flat(spec, ())) for spec in specs]
     paths = dict.fromkeys(path for each in flat for path in each)
-    values = {path: [each.get(path) for each in flat] for path in paths}
-    return {path: some for path, some in values.items() if len(set(some)) > 1}
+    return {path: [each.get(path) for each in flat] for path in paths}
 
 
 def _filled(spec: Json) -> Json:

@@ -67,6 +67,12 @@ def test_it_does_not_ask_what_cannot_apply(nrl, typing, world, tmp_path):
     assert not (tmp_path / "a/reward.py").exists()
 
 
+def test_it_asks_for_no_claim_beside_a_bucket(nrl, typing, world):
+    typing(*[""] * 10)
+    code, _, err = nrl("init", "a", "--uri=s3://bucket")
+    assert (code, "Claim" in err) == (0, False)
+
+
 def test_an_interview_that_is_cut_off_writes_nothing(nrl, typing, world, tmp_path):
     typing("name")
     assert nrl("init", "a")[0] == 130

@@ -96,6 +96,12 @@ def test_fields_follow_the_algorithm_and_the_reward(pages, no_cluster):
     assert not page.button("Launch locally").disabled
 
 
+def test_a_box_that_is_ticked_and_cleared_again_follows_the_next_preset(pages, no_cluster):
+    page = pages().draw(mode="Expert", tab="Algorithm")
+    page.set("spec.algorithm.kl.inReward", True).set("spec.algorithm.kl.inReward", False)
+    assert page.set("spec.algorithm.name", "ppo").manifest["spec"]["algorithm"] == {"name": "ppo"}
+
+
 def test_items_are_added_and_removed(pages, no_cluster):
     page = pages().click("spec.rewards").set("spec.rewards[1].name", "length").click("spec.rewards[0]")
     assert page.manifest["spec"]["rewards"] == [{"name": "length"}]

@@ -85,6 +85,31 @@ def test_a_program_takes_the_place_of_the_trainers_fields(tmp_path):
     assert spec_of(sheet) == manifest(**PROGRAM)["spec"]
 
 
+def test_a_field_that_is_hidden_hides_no_other(tmp_path):
+    cluster = {"rollout": {"gpus": 1}}
+    sheet = Sheet(manifest(algorithm={"name": "dpo"}, cluster=cluster), tmp_path)
+    sheet.put(at("spec.entrypoint"), PROGRAM["entrypoint"])
+    assert spec_of(sheet) == manifest(**PROGRAM, cluster=cluster)["spec"]
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_copy_of_a_run_takes_another_algorithms_preset(name, tmp_path):
+    sheet = loading.from_run(check(manifest())[0].document(), tmp_path)
+    sheet.put(essentials.ALGORITHM, name)
+    assert spec_of(sheet).get("algorithm", {"name": "grpo"}) == {"name": name}
+
+
+def test_removing_an_item_keeps_what_is_switched_off_in_the_others(tmp_path):
+    sources = [{"secretRef": {"name": name}} for name in "abc"]
+    sheet, items = Sheet(manifest(envFrom=sources), tmp_path), at("spec.envFrom")
+    for index in range(3):
+        sheet.switch(items / index / "secretRef", False)
+    sheet.remove(items / 1)
+    for index in range(2):
+        sheet.switch(items / index / "secretRef", True)
+    assert spec_of(sheet)["envFrom"] == sources[::2]
+
+
 def test_a_section_that_is_switched_off_comes_back_whole(tmp_path):
     sheet, lora = Sheet(manifest(model={"lora": {"rank": 4}}), tmp_path), at("spec.model.lora")
     sheet.switch(lora, False)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from e2e.cluster.shell import until
+from kubectl_nrl.kubectl import Kubectl
 from kubectl_nrl.local_attempts import LocalAttempt
 from kubectl_nrl.ui import cluster_runs, differences
 from kubectl_nrl.ui.background import Background
@@ -14,7 +15,9 @@ from nrl_api.channel import Channel
 from nrl_api.errors import UserError
 from nrl_api.events import Advanced, Ended, Summary
 from nrl_api.run_directory import RunDirectory
+from nrl_api.secret_names import HIDDEN, recordable
 from nrl_api.status import Progress
+from nrl_operator.questions import ReadCurves
 from tests.plugin.stored_runs import StandIn, attempt, shelve
 from tests.support import manifest, spec, tiny_run, write_manifest
 from tests.ui.folders import MARKUP, finished_run
@@ -88,6 +91,17 @@ def test_a_finished_run_is_read_through_one_pod_which_then_goes(pages, tmp_path,
     until("the reader to go", lambda: not stand_in["pod"], 10, every=0.05)
 
 
+def test_a_pod_that_reads_after_a_pause_goes_too(pages, tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path, monkeypatch)
+    stand_in.run(attempts=[attempt(1, "Succeeded")])
+    monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
+    run = cluster_runs.ClusterRuns(Kubectl()).one("default/demo")
+    for pods in (1, 2):
+        run.ask(ReadCurves())
+        run.reader.timer.join()
+        assert (len(stand_in["created"]), bool(stand_in["pod"])) == (pods, False)
+
+
 def test_without_the_right_to_read_the_storage_the_status_gives_the_curve(pages, tmp_path, monkeypatch):
     stand_in = StandIn(tmp_path, monkeypatch)
     stand_in.run(phase="Running", progress={"step": 3, "curve": [0, 0.5, 1]})
@@ -112,6 +126,12 @@ def test_a_default_that_is_spelled_out_is_no_difference_and_a_preset_is():
     assert differences.between([bare, bare | {"algorithm": {"name": "dapo"}}])["algorithm.clip.high"] == ["0.2", "0.28"]
 
 
+def test_hidden_values_that_differ_are_a_difference_unless_they_are_unknown():
+    one, other = (manifest(env=[{"name": "LEVEL", "value": value}])["spec"] for value in "12")
+    assert differences.between([one, other]) == {"env[0].value": [HIDDEN, HIDDEN]}
+    assert differences.between([one, one, recordable(one)]) == {}
+
+
 def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_cluster, tmp_path):
     directory, channel = finished_run(tmp_path / "runs/a"), Channel(tmp_path / "channel", 2)
     (tmp_path / "channel").mkdir()
@@ -124,9 +144,9 @@ def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_clu
 
     shutil.rmtree(tmp_path / "channel")
     assert "killed" in LocalRuns(tmp_path).one(str(directory.path)).status.message
-    note.end(Summary(ended=Ended(outcome="Failed", cause="OutOfMemory", message="No room"))).save(directory)
+    note.end(Summary(ended=Ended(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(directory)
     page.desk.changed()
-    assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfMemory"]
+    assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfGpuMemory"]
 
 
 def test_the_last_answer_stays_while_the_next_one_fails():

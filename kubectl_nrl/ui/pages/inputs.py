@@ -107,7 +107,7 @@ class Inputs:
         choices = suggestions(field, self._offers)
         if field.kind is Kind.SWITCH:
             shown = default if value is None else value
-            self._widget(st.checkbox, field, label, shown, partial(self._sheet.put, field), look=f"{default}")
+            self._widget(st.checkbox, field, label, shown, partial(self._tick, field), look=f"{default}")
         elif choices:
             free = field.kind is not Kind.CHOICE
             options = list(dict.fromkeys(filter(None, [*choices, text])))
@@ -151,6 +151,10 @@ class Inputs:
         self._sheet.put(field, field.parse(text or ""))
         if self._brief:
             self._sheet.tidy(field)
+
+    def _tick(self, field: Field, on: bool) -> None:
+        """A box cannot be left blank, so its default stands for unset."""
+        self._sheet.put(field, None if on == self._sheet.default(field) else on)
 
     def _remove(self, item: Field) -> None:
         self._sheet.remove(item)
