@@ -1,24 +1,44 @@
-"""Runs the benchmarks that are named, or all, and adds their figures to bench/results.json."""
+"""Runs the benchmarks that are named, or all, and puts their figures into bench/results.json."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
 
-from bench import curves, step
+from bench import plot
 
-BENCHMARKS = {"step": step.measure, "curves": curves.measure}
-_RESULTS = Path(__file__).with_name("results.json")
+RESULTS = Path(__file__).with_name("results.json")
+# Each is imported only if it runs, so that this process takes no memory or time from the others.
+BENCHMARKS = {
+    "step": "training:step",
+    "gsm8k": "training:gsm8k",
+    "learning": "training:learning",
+    "sft": "training:sft",
+    "dpo": "training:dpo",
+    "device": "device:measure",
+    "traffic": "traffic:measure",
+    "launch": "launch:measure",
+    "plugin": "plugin:measure",
+    "crowd": "crowd:measure",
+    "curves": "curves:measure",
+}
 
 
 def main(names: list[str]) -> None:
     if unknown := set(names) - BENCHMARKS.keys():
         sys.exit(f"error: there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
-    results = json.loads(_RESULTS.read_text()) if names and _RESULTS.exists() else {}
+    results, missed = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}, 0
     for name in names or BENCHMARKS:
-        results[name] = BENCHMARKS[name]()
-        _RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    if "curves" in (names or BENCHMARKS) and (short := curves.short_of_the_target(results["curves"])):
-        sys.exit(f"error: the reward rose by less than {curves.TARGET} with {', '.join(short)}")
+        module, _, function = BENCHMARKS[name].partition(":")
+        results[name] = []
+        for figure in getattr(importlib.import_module(f"bench.{module}"), function)():
+            print(figure, flush=True)
+            results[name].append(figure.document())
+            missed += figure.met is False
+        RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+    RESULTS.with_suffix(".svg").write_text(plot.svg([each for some in results.values() for each in some]), "utf-8")
+    if missed:
+        sys.exit(f"error: figures that miss their targets: {missed}")
 
 
 if __name__ == "__main__":

@@ -3,39 +3,29 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from bench.figures import Figure
+from bench.trainers import PLUGIN
 from nrl_api.presets import ONLINE
 from nrl_api.run_directory import RunDirectory
 
-TARGET = 0.3
 _EXAMPLES = Path(__file__).parents[1] / "examples/algorithms"
 _ENDS = 3  # Steps whose mean stands for each end of a curve.
 
 
-def measure() -> dict[str, list[float]]:
-    print(f"The mean reward of the first and of the last {_ENDS} steps")
-    curves = {}
+def measure() -> Iterator[Figure]:
     for preset in ONLINE:
-        curves[preset] = curve = _train(_EXAMPLES / f"{preset.replace('+', '-plus')}.yaml")
-        print("{:12} {:.2f} to {:.2f}".format(preset, *_ends(curve)), flush=True)
-    return curves
-
-
-def short_of_the_target(curves: dict[str, list[float]]) -> list[str]:
-    ends = {preset: _ends(curve) for preset, curve in curves.items()}
-    return [preset for preset, (first, last) in ends.items() if last - first < TARGET]
-
-
-def _ends(curve: list[float]) -> tuple[float, float]:
-    return fmean(curve[:_ENDS]), fmean(curve[-_ENDS:])
+        curve = _train(_EXAMPLES / f"{preset.replace('+', '-plus')}.yaml")
+        first, last = fmean(curve[:_ENDS]), fmean(curve[-_ENDS:])
+        yield Figure(f"{preset}: the reward's rise from {first:.2f}", "", [last - first], at_least=0.3)
 
 
 def _train(example: Path) -> list[float]:
     with tempfile.TemporaryDirectory() as output:
-        plugin = Path(sys.executable).with_name("kubectl-nrl")
-        command: list[str | Path] = [plugin, "launch", "-f", example, "--local", "--output", output]
+        command: list[str | Path] = [PLUGIN, "launch", "-f", example, "--local", "--output", output]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
         if done.returncode:
             sys.exit(f"{done.stdout[-3000:]}\nerror: {example.name} failed")

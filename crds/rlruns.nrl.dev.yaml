@@ -1742,6 +1742,11 @@ spec:
                     minimum: 1
                     default: 4096
                     description: Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.
+                  sharePrompts:
+                    type: boolean
+                    default: true
+                    description: Samples of one prompt compute it once, for the same gradient. Not so for a vision-language
+                      model, nor under Megatron's `context`.
                   recomputeActivations:
                     type: boolean
                     default: false
@@ -1751,6 +1756,15 @@ spec:
                     default: false
                     description: 'Adam''s state, and a model that is not computing, wait in the host''s memory: less GPU memory,
                       more time.'
+                  traceSteps:
+                    type: array
+                    items:
+                      type: integer
+                      maximum: 1000000000
+                      minimum: 1
+                    minItems: 1
+                    maxItems: 16
+                    description: Steps of which PyTorch's profiler writes traces into the run directory.
                   parallelism:
                     type: object
                     properties:
@@ -1806,6 +1820,7 @@ spec:
                   maxGradNorm: 1.0
                   seed: 0
                   maxTokensPerDevice: 4096
+                  sharePrompts: true
                   recomputeActivations: false
                   offload: false
                   parallelism:
@@ -3160,6 +3175,9 @@ spec:
             - rule: '!((has(self.buffer) && has(self.buffer.name)) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.name
+            - rule: '!((has(self.training) && has(self.training.traceSteps)) && (has(self.entrypoint)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.traceSteps
             - rule: '!((has(self.mode) && self.mode != "train") && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
@@ -3251,6 +3269,9 @@ spec:
                 4096) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.maxTokensPerDevice
+            - rule: '!((has(self.training) && has(self.training.sharePrompts) && self.training.sharePrompts != true) && (has(self.entrypoint)))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.sharePrompts
             - rule: '!((has(self.training) && has(self.training.recomputeActivations) && self.training.recomputeActivations
                 != false) && (has(self.entrypoint)))'
               message: only our trainer reads this, and entrypoint takes its place; remove it

@@ -47,10 +47,10 @@ class Downloads:
             if self.storage.ask(self.run, directory, FindModel()) != export:
                 raise UserError(f"the model of {self._name} changed while it was read; try again")
 
-    def logs(self, target: Path) -> None:
-        folder = f"{run_directory(self.run)}/logs"
+    def folder(self, kind: str, target: Path) -> None:
+        folder = f"{run_directory(self.run)}/{kind}"
         if not (sizes := {name: size for name, size in self._sizes(folder).items() if not name.endswith(".times")}):
-            raise UserError(f"{self._name} has no logs in {folder}")
+            raise UserError(f"{self._name} has no {kind} in {folder}")
         with draft_of(target, sum(sizes.values())) as draft:
             self._copy(folder, sizes, draft)
 

@@ -1,5 +1,6 @@
 """A run's numbers, as text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -15,6 +16,20 @@ _PARTS_IN_A_LINE = 3
 def reward_parts(progress: Progress | None) -> dict[str, float]:
     metrics = progress.metrics if progress else {}
     return {name.removeprefix(_PART): value for name, value in metrics.items() if name.startswith(_PART)}
+
+
+def phases(progress: Progress | None) -> dict[str, float]:
+    """Their seconds in the last step, the longest first."""
+    metrics = progress.metrics if progress else {}
+    timed = {
+        name.removesuffix("Seconds"): value for name, value in metrics.items() if re.fullmatch("[a-z]+Seconds", name)
+    }
+    return {name: timed[name] for name in sorted(timed, key=timed.__getitem__, reverse=True) if name != "step"}
+
+
+def time_table(seconds: dict[str, float]) -> str:
+    total = sum(seconds.values()) or 1
+    return terminal.table([[name, f"{each:.2f} s", f"{each / total:.0%}"] for name, each in seconds.items()])
 
 
 def headline(progress: Progress) -> str | None:

@@ -9,7 +9,7 @@ _OPTIONAL = (
     *("model", "data", "rewards", "workflow", "warmUp", "monitors", "resumeFrom", "checkpoints.best"),
     *("algorithm.importanceCap", "algorithm.expert", "training.epochs", "training.schedule", "evaluation.run"),
     *("rollout.engineArgs", "rollout.stop", "auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
-    *("buffer.path", "buffer.url", "buffer.urlVariable", "buffer.name"),
+    *("buffer.path", "buffer.url", "buffer.urlVariable", "buffer.name", "training.traceSteps"),
 )
 _SHARED = "checkpoints.gracePeriodSeconds"
 _UNUSED = "only our trainer reads this, and entrypoint takes its place; remove it"

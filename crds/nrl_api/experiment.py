@@ -1,6 +1,6 @@
 """The parts of the spec that say which model learns, for how long, and how fast."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -79,6 +79,11 @@ class Training(Strict):
         le=2**24,
         description="Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.",
     )
+    share_prompts: bool = Field(
+        default=True,
+        description="Samples of one prompt compute it once, for the same gradient. Not so for a vision-language model, "
+        "nor under Megatron's `context`.",
+    )
     recompute_activations: bool = Field(
         default=False, description="Keeps only each layer's input for the backward pass: less memory, more time."
     )
@@ -86,6 +91,12 @@ class Training(Strict):
         default=False,
         description="Adam's state, and a model that is not computing, wait in the host's memory: less GPU memory, "
         "more time.",
+    )
+    trace_steps: list[Annotated[int, Field(ge=1, le=10**9)]] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=16,
+        description="Steps of which PyTorch's profiler writes traces into the run directory.",
     )
     parallelism: Parallelism = Field(
         default_factory=Parallelism, description="How ranks split the work. Those left over split the batch."

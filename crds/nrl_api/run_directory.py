@@ -85,6 +85,9 @@ class RunDirectory:
     def stacks(self, attempt: int) -> Path:
         return self.path / "logs" / f"attempt-{attempt}-stacks.txt"
 
+    def traces(self, step: int) -> Path:
+        return self.path / "traces" / f"step-{step}"
+
     def next_attempt(self) -> int:
         return max([self._newest_writer(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
 

@@ -16,6 +16,7 @@ def download(
     logs: Annotated[bool, typer.Option("--logs", help="The log of every attempt.")] = False,
     metrics: Annotated[bool, typer.Option("--metrics", help="The metrics of every step, as JSON lines.")] = False,
     evaluations: Annotated[bool, typer.Option("--evaluations", help="Every evaluation, as JSON lines.")] = False,
+    traces: Annotated[bool, typer.Option("--traces", help="The profiler's traces of training.traceSteps.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="The folder or file to make.")
     ] = None,
@@ -24,8 +25,8 @@ def download(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
-    if (checkpoint is not None) + logs + metrics + evaluations > 1:
-        raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics and --evaluations")
+    if (checkpoint is not None) + logs + metrics + evaluations + traces > 1:
+        raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics, --evaluations and --traces")
     if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
         raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
     from kubectl_nrl import drafts, shelf
@@ -34,7 +35,8 @@ def download(
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
-    kind = "logs" if logs else "metrics.jsonl" if metrics else "evaluations.jsonl" if evaluations else "model"
+    kinds = {"logs": logs, "traces": traces, "metrics.jsonl": metrics, "evaluations.jsonl": evaluations}
+    kind = next(filter(kinds.get, kinds), "model")
     target = output.expanduser() if output else Path(f"{name}-{kind}")
     if output or not checkpoint:
         drafts.require_free(target)
@@ -46,6 +48,8 @@ def download(
             downloads.checkpoint(entry, target)
         elif metrics or evaluations:
             downloads.rows(kind, target)
+        elif logs or traces:
+            downloads.folder(kind, target)
         else:
-            (downloads.logs if logs else downloads.model)(target)
+            downloads.model(target)
     terminal.say(str(target))

@@ -80,7 +80,9 @@ def describe(run: Object) -> str:
     paused = [[p.who, p.where, p.exception or "breakpoint", "attached" if p.attached else ""] for p in state.paused]
     curve = progress.curve if progress else []
     subject = (progress and progress.curve_of) or "reward"
-    metrics = [each for each in progress.metrics.items() if not each[0].startswith("reward/")] if progress else []
+    phases = results.phases(progress)
+    shown_apart = ("reward/", *(f"{phase}Seconds" for phase in phases))
+    metrics = [each for each in progress.metrics.items() if not each[0].startswith(shown_apart)] if progress else []
     some = ", the first and the latest" if len(state.evaluations) == MAX_EVALUATIONS else ""
     failed = next((a for a in reversed(state.attempts) if a.last_lines), None)
     sections = {
@@ -90,6 +92,7 @@ def describe(run: Object) -> str:
         f"{subject.capitalize()}, up to step {progress and progress.step}": terminal.chart(curve) if curve else "",
         "Reward parts": terminal.table(list(results.reward_parts(progress).items())),
         f"Evaluations{some}": results.evaluation_table(state.evaluations),
+        f"Time, from the step before to step {progress and progress.step}": results.time_table(phases),
         "Metrics": terminal.table(metrics),
         "Checkpoints": terminal.table(
             [[f"step {c.step}{' (best)' if c.best else ''}", c.path] for c in state.checkpoints]

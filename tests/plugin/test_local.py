@@ -1,5 +1,7 @@
 """`launch --local`, with real Ray processes and a tiny model."""
 
+import gzip
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -36,8 +38,21 @@ def weights(path):
 @pytest.fixture(scope="module")
 def finished(folder, tmp_path_factory):
     output = tmp_path_factory.mktemp("finished")
-    launch(folder, output)
+    launch(folder, output, "training.traceSteps=[2]")
     return output
+
+
+def test_it_says_where_the_time_goes_and_traces_the_chosen_step(finished):
+    directory = RunDirectory(finished)
+    rows = directory.metrics()
+    parts = [sum(row[f"{name}Seconds"] for name in ("sync", "generate", "score", "learn")) for row in rows]
+    assert parts == pytest.approx([row["stepSeconds"] for row in rows])
+    assert rows[0]["saveSeconds"] == 0 < rows[2]["saveSeconds"]  # The first save follows step 2.
+    assert rows[1]["idleSeconds"] > 10 * min(row["idleSeconds"] for row in rows)  # Its traces were written.
+    assert list((finished / "traces").iterdir()) == [directory.traces(2)]
+    for name, operation in (("rank-0", "_Scores"), ("engine", "aten::multinomial")):
+        events = json.loads(gzip.decompress((directory.traces(2) / f"{name}.json.gz").read_bytes()))["traceEvents"]
+        assert operation in {event.get("name") for event in events}
 
 
 def test_it_learns_and_writes_the_run_directory(finished, project):

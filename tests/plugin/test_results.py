@@ -171,8 +171,11 @@ def test_every_verb_reads_both_kinds_of_storage(store, request, tmp_path, monkey
         places.replace(directory.path / "logs" / name, data)
     assert "has no evaluations so far" in nrl("download", "demo", "--evaluations")[2]
     directory.write_evaluations([{"step": 0}])
-    for what in ([], ["--logs"], ["--metrics"], ["--evaluations"]):
+    assert "has no traces" in nrl("download", "demo", "--traces")[2]
+    places.replace(directory.traces(2) / "rank-0.json.gz", b"trace")
+    for what in ([], ["--logs"], ["--metrics"], ["--evaluations"], ["--traces"]):
         assert nrl("download", "demo", *what)[::2] == (0, "")
+    assert contents("demo-traces") == {"step-2/rank-0.json.gz": b"trace"}
     assert (contents("demo-model"), contents("demo-logs")) == (MODEL, logs)
     assert Path("demo-metrics.jsonl").read_text() == '{"step": 1}\n'
     assert Path("demo-evaluations.jsonl").read_text() == '{"step": 0}\n'

@@ -49,3 +49,10 @@ def test_a_goodput_that_is_not_known_is_not_shown_as_zero(tmp_path, monkeypatch,
     usage = {"heldSeconds": 60, "countedAt": "2026-01-01T00:00:00Z"}
     StandIn(tmp_path, monkeypatch).run("line", spec=PROGRAM, usage=usage)
     assert "GPU-hours in 1m0s\n" in nrl("status", "line")[1]
+
+
+def test_the_time_of_a_step_is_shown_by_phase(tmp_path, monkeypatch, nrl):
+    metrics = {"stepSeconds": 9, "generateSeconds": 3, "learnSeconds": 6, "saveSeconds": 1, "loss": 2}
+    StandIn(tmp_path, monkeypatch).run(progress={"step": 7, "metrics": metrics})
+    shown = " ".join(nrl("status", "demo")[1].split())
+    assert "to step 7 learn 6.00 s 60% generate 3.00 s 30% save 1.00 s 10% Metrics stepSeconds 9.0 loss 2.0" in shown

@@ -54,7 +54,7 @@ def backward_with_logits(rank, shares, objective):
 
 
 def backward_in_slices(rank, shares, objective):
-    with mock.patch("nrl_trainer.backends.outputs._LOGITS_AT_ONCE", 300):
+    with mock.patch("nrl_trainer.backends.outputs.LOGITS_AT_ONCE", 300):
         return backward(rank, shares, objective)
 
 

@@ -28,6 +28,7 @@ with worker.importing():
     from nrl_trainer.backends.trainee import Packs, Trainee
     from nrl_trainer.engines.background import Background
     from nrl_trainer.engines.protocol import Engine, EngineConfig
+    from nrl_trainer.tracing import Trace
     from nrl_trainer.weights.sender import Sender
 
 
@@ -76,6 +77,8 @@ class Rank(Worker):
         if gpu:
             torch.cuda.set_device(devices.device(gpu))
             devices.avoid_cudnn_attention()
+        else:
+            devices.keep_freed_memory()
         with worker.checking(worker.COLLECTIVE):
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if gpu else "gloo",
@@ -104,6 +107,12 @@ class Rank(Worker):
 
     def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally:
         return self.trainee.learn(packs, which, objective, rate)
+
+    def begin_trace(self) -> None:
+        self._trace = Trace()
+
+    def end_trace(self, file: Path) -> None:
+        self._trace.write(file)
 
     def become_the_reference(self) -> None:
         self.trainee.become_the_reference()
@@ -148,6 +157,8 @@ class Replica(Worker):
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if not config.gpu:
+            devices.keep_freed_memory()
         width = config.rollout.tensor_parallel
         worker.check_devices(config.gpu, width)
         # An engine imports its library itself, once it has set the variables that vLLM reads at that moment.
@@ -160,6 +171,12 @@ class Replica(Worker):
 
     def collect(self, ticket: int, seconds: float | None = None) -> list[Reply] | int:
         return self._background.collect(ticket, seconds)
+
+    def begin_trace(self) -> None:
+        self._trace = self._background.call(Trace)
+
+    def end_trace(self, file: Path) -> None:
+        self._background.call(self._trace.write, file)
 
     def halt(self) -> None:
         self._background.pause()

@@ -1,6 +1,8 @@
 """The device of this process."""
 
+import ctypes
 import os
+import platform
 from datetime import timedelta
 from typing import Literal
 
@@ -11,6 +13,8 @@ from nrl_trainer import debugging
 Precision = Literal["bfloat16", "float32"]
 DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.patience(30 * 60))
+# M_TRIM_THRESHOLD: never; M_TOP_PAD: so large that a thread's heaps stay too; M_MMAP_MAX: none.
+_MALLOC = {-1: -1, -2: 2**26, -4: 0}
 
 
 def device(gpu: bool) -> torch.device:
@@ -30,6 +34,15 @@ def best_precision(gpu: bool) -> Precision:
     else:
         native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return "bfloat16" if native else "float32"
+
+
+def keep_freed_memory() -> None:
+    """For a process that computes on a CPU. glibc would give large tensors back, and fault their pages in again in the
+    next pass, which in a virtual machine can take as long as the arithmetic. The user's own setting stands.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        for option, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_threads(count: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from nrl_api.checkpoints import Stored
 from nrl_trainer.algorithms.lessons import Which
 from nrl_trainer.algorithms.objectives import Lesson, Objective
-from nrl_trainer.backends.packing import pack
+from nrl_trainer.backends.packing import Item, pack, pack_sharing
 from nrl_trainer.backends.protocol import BackendConfig, Commit, Contents, Tally, Written
 from nrl_trainer.calls import gather
 from nrl_trainer.samples import Sample
@@ -64,7 +64,10 @@ class Policy:
         """The packs of each share. Each run of `together` lessons stays in one pack."""
         runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
         budget = self.config.training.max_tokens_per_device * self.config.training.parallelism.context
-        shares = pack([sum(map(len, run)) for run in runs], max(self.shares) + 1, budget)
+        if self.config.shares_prompts:
+            shares = pack_sharing(list(map(_item, runs)), max(self.shares) + 1, budget)
+        else:
+            shares = pack([sum(map(len, run)) for run in runs], max(self.shares) + 1, budget)
         return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in shares]
 
     def become_the_reference(self) -> None:
@@ -97,3 +100,10 @@ class Policy:
 
     def load(self, folder: Path, contents: Contents) -> None:
         gather(rank.load.remote(folder, contents) for rank in self.ranks)
+
+
+def _item(run: Sequence[Lesson]) -> Item:
+    prompt, tokens = run[0].sample.prompt, sum(map(len, run))
+    if any(lesson.sample.prompt != prompt for lesson in run):
+        return Item(id(run), 0, tokens, len(run))
+    return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))

@@ -1,6 +1,7 @@
 """One attempt's parts, and the verbs that the loop applies to them."""
 
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from nrl_api import places
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Manifest
-from nrl_trainer import metrics
+from nrl_trainer import metrics, tracing
 from nrl_trainer.batches import Batch, Batches
 from nrl_trainer.checks import Inputs
 from nrl_trainer.evaluation import Evaluator
@@ -54,6 +55,16 @@ class Run:
         """Not if some ranks may be in the middle of a call that all make together."""
         return not (self.busy or self._evaluator.busy or (self.explorer and self.explorer.engines.syncing))
 
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.watch, f"step {self.step + 1}")
+
+    def traced_if_due(self) -> AbstractContextManager[None]:
+        if self.step + 1 not in (self.spec.training.trace_steps or ()):
+            return nullcontext()
+        ranks = self.learner.policy.ranks if self.learner else []
+        engines = self.explorer.engines.rollouts.replicas if self.explorer else []
+        return tracing.traced(ranks, engines, self.directory.traces(self.step + 1))
+
     def keep(self, batch: Batch, clock: Stopwatch) -> None:
         if self.inputs.buffer and self.spec.mode != "learn" and batch.groups:
             with clock.phase("buffer"):
@@ -82,12 +93,13 @@ class Run:
         self.report.step(self.journal.rows, position.trained_seconds)
         self.busy = False
 
-    def evaluate_if_due(self) -> None:
+    def evaluate_if_due(self, clock: Stopwatch) -> None:
         """The ends of the warm-up and of the run count too. One that a stop cut short is due again on resuming."""
         ends = (self.inputs.steps, self.spec.warm_up and self.spec.warm_up.steps)
         due = self.step % self.spec.evaluation.every_steps == 0 or self.step in ends
         if self.spec.data.eval and due and not self.journal.evaluation(self.step):
-            self.evaluate(self.step)
+            with clock.before("evaluate"):
+                self.evaluate(self.step)
             if self.saver and self.step:
                 self.saver.add_metrics(self.step, self.journal.evaluation(self.step))
 
@@ -97,14 +109,15 @@ class Run:
         self.journal.add_evaluation(step, found)
         self.report.evaluation(step, self.journal.evaluations)
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, clock: Stopwatch) -> None:
         if not self.saver:
             return
-        self.saver.settle()
-        best = self.spec.checkpoints.best
-        contends = best and best.metric in self.journal.evaluation(self.step)
-        if self.saver.is_asked_for(self.step) or self.saver.is_due(self.step) or contends:
-            self.save(wait=self.step == self.inputs.steps)
+        with clock.before("save"):
+            self.saver.settle()
+            best = self.spec.checkpoints.best
+            contends = best and best.metric in self.journal.evaluation(self.step)
+            if self.saver.is_asked_for(self.step) or self.saver.is_due(self.step) or contends:
+                self.save(wait=self.step == self.inputs.steps)
 
     def save(self, *, wait: bool) -> None:
         if not self.saver:

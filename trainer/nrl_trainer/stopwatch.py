@@ -14,7 +14,7 @@ _DOING = {
     "buffer": "writing to the buffer",
     "learn": "learning",
 }
-METRICS = tuple(f"{phase}Seconds" for phase in ("step", *_DOING))
+METRICS = tuple(f"{phase}Seconds" for phase in ("step", *_DOING, "save", "evaluate", "idle"))
 
 
 class Stopwatch:
@@ -22,6 +22,8 @@ class Stopwatch:
         """`purpose` is as in "step 3"."""
         self._watch, self._purpose = watch, purpose
         self._seconds: dict[str, float] = {}
+        self._before: dict[str, float] = {}
+        self._made_at = time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -30,6 +32,14 @@ class Stopwatch:
         yield
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
 
+    @contextmanager
+    def before(self, name: str) -> Iterator[None]:
+        """What holds the step up, but is no part of it."""
+        started = time.perf_counter()
+        yield
+        self._before[name] = time.perf_counter() - started
+
     def metrics(self) -> dict[str, float]:
-        phases = {f"{phase}Seconds": seconds for phase, seconds in self._seconds.items()}
-        return {"stepSeconds": sum(self._seconds.values())} | phases
+        known = self._seconds | {"save": 0} | self._before
+        known["idle"] = max(0, time.perf_counter() - self._made_at - sum(known.values()))
+        return {"stepSeconds": sum(self._seconds.values())} | {f"{name}Seconds": each for name, each in known.items()}

@@ -9,7 +9,7 @@ from nrl_api.assignment import TrainingAssignment
 from nrl_api.formats import in_bytes
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import placement
+from nrl_trainer import placement, vision
 from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.calls import gather
@@ -105,6 +105,17 @@ def backend_config(
         lora=spec.model.lora,
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
+        shares_prompts=_shares_prompts(spec)
+        and not any(vision.processor_of(each.path) for each in (model, critic) if each),
+    )
+
+
+def _shares_prompts(spec: TrainingSpec) -> bool:
+    """Transformer Engine's attention cannot, so it gives way only where there is something to share."""
+    training, algorithm = spec.training, spec.algorithm
+    alone = algorithm.name != "dpo" and algorithm.samples_a_row == 1
+    return training.share_prompts and not (
+        training.backend == "megatron" and (alone or training.parallelism.context > 1)
     )
 
 

@@ -27,7 +27,7 @@ class FsdpBackend:
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
         self._device = device(config.gpu)
-        self._model = PackedModel(config.model_path, critic=config.is_critic)
+        self._model = PackedModel(config.model_path, critic=config.is_critic, shares_prompts=config.shares_prompts)
         lm, training = self._model.lm, config.training
         self._stored = stored_weights(lm)
         self.adapters = Adapters(lm, self._stored, config.lora, training.seed) if config.lora else None
@@ -59,7 +59,7 @@ class FsdpBackend:
 
     def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
         for at, pack in enumerate(packs):
-            whole = Tokens.of(pack, self._device, total=self._context)
+            whole = Tokens.of(pack, self._device, total=self._context, share=self._config.shares_prompts)
             with torch.set_grad_enabled(backward):
                 loss = term(at, self._model(whole, [sample.images for sample in pack], self._sharing, entropy))
             if backward:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from nrl_trainer.backends.tokens import Tokens
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
-_LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 2**25
 
 
 def token_outputs(
@@ -21,7 +21,7 @@ def token_outputs(
 
     The logits outweigh all other activations, so they exist a slice at a time and are made again for backward.
     """
-    rows = max(1, _LOGITS_AT_ONCE // width)
+    rows = max(1, LOGITS_AT_ONCE // width)
     parts = (each[tokens.learned].split(rows) for each in (hidden, tokens.targets, tokens.temperatures))
     return torch.cat([checkpoint(head, *slices, use_reentrant=False) for slices in zip(*parts, strict=True)])
 

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AutoConfig, GradientCheckpointingLa
 from nrl_api.errors import UserError
 from nrl_trainer import vision
 from nrl_trainer.backends import attention
+from nrl_trainer.backends.head import scores
 from nrl_trainer.backends.outputs import VALUE_HEAD, of_whole_pack, token_outputs, values
 from nrl_trainer.backends.sight import Sight
 from nrl_trainer.backends.tokens import Tokens
@@ -40,6 +41,7 @@ def _attend_within_samples(
     attention_mask: None,
     *,
     sample_lengths: list[int],
+    stems: list[int | None] | None = None,
     sharing: ProcessGroup | None = None,
     scaling: float | None = None,
     **options: Any,
@@ -47,7 +49,7 @@ def _attend_within_samples(
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
     if sharing:
         query, key, value = (attention.to_whole_sequence(part, sharing) for part in (query, key, value))
-    output = attention.attend(query, key, value, sample_lengths, scaling, window)
+    output = attention.attend(query, key, value, sample_lengths, stems, scaling, window)
     if sharing:
         output = attention.to_own_tokens(output, sharing)
     return output.transpose(1, 2).contiguous(), None
@@ -64,14 +66,16 @@ def _test_card() -> bytes:
 
 
 class PackedModel(nn.Module):
-    def __init__(self, path: str, *, critic: bool = False) -> None:
+    def __init__(self, path: str, *, critic: bool = False, shares_prompts: bool = False) -> None:
         super().__init__()
         processor, kind = vision.processor_of(path), vision.model_class(AutoConfig.from_pretrained(path))
         attending = {"text_config": _ATTENTION, "vision_config": "sdpa"} if processor else _ATTENTION
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
         self.lm: Any = kind.from_pretrained(path, dtype="auto", attn_implementation=attending).eval()
         self._critic, self._sight = False, Sight(self.lm, processor, frugal=True) if processor else None
-        self._require_faithful()
+        self._require_faithful(share=False)
+        if shares_prompts:
+            self._require_faithful(share=True)
         self._sight = self._sight and replace(self._sight, frugal=False)
         if critic:
             self._become_a_critic(Path(path))
@@ -88,10 +92,12 @@ class PackedModel(nn.Module):
                 weights.fill([Piece(VALUE_HEAD, tuple(head.shape), (0, 0), head)])
 
     @torch.no_grad()
-    def _require_faithful(self) -> None:
+    def _require_faithful(self, *, share: bool) -> None:
         """A sample packed behind another must get the log-probs that the model's own forward pass gives it alone."""
         first, second = (Sample([start], Reply(list(range(start + 1, start + 8)), [])) for start in (3, 20))
         pixels: dict[str, Tensor] = {}
+        if share:
+            first, second = (replace(each, prompt=[11, 12, 13, 14]) for each in (first, second))
         if self._sight:
             run, pixels = self._sight.processed(picture := _test_card())
             first, second = (
@@ -101,8 +107,9 @@ class PackedModel(nn.Module):
         if "image_grid_thw" in pixels:
             pixels["mm_token_type_ids"] = (tokens == self.lm.config.image_token_id).int()
         refusal = f"spec.model.name: {self.lm.config.model_type} cannot be trained on packed samples"
+        refusal += " that share a prompt, so set spec.training.sharePrompts: false" * share
         try:
-            ours = self(Tokens.of([first, second], self.lm.device), [first.images, second.images])
+            ours = self(Tokens.of([first, second], self.lm.device, share=share), [first.images, second.images])
         except TypeError as error:
             raise UserError(f"{refusal}: {error}") from error
         count = len(second.reply.tokens)
@@ -136,21 +143,31 @@ class PackedModel(nn.Module):
         else:
             inputs = {"input_ids": tokens.inputs[None], "position_ids": tokens.positions[None]}
         body = self._body()
-        hidden = body(**inputs, sample_lengths=tokens.lengths, sharing=sharing, use_cache=False).last_hidden_state[0]
+        inputs |= {"sample_lengths": tokens.lengths, "stems": tokens.stems, "sharing": sharing}
+        hidden = body(**inputs, use_cache=False).last_hidden_state[0]
         if self._critic:
             outputs = values(hidden, tokens, self.lm.score.weight)
+        elif self._has_a_plain_head():
+            own, weight = tokens[tokens.learned], self.lm.get_output_embeddings().weight
+            outputs = scores(hidden[tokens.learned], weight, own.targets, self._scale() / own.temperatures, entropy)
         else:
             outputs = token_outputs(partial(self._head, entropy), hidden, tokens, body.config.vocab_size)
         return of_whole_pack(outputs, tokens, sharing)
 
-    def _head(self, entropy: bool, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    def _has_a_plain_head(self) -> bool:
+        head, capped = self.lm.get_output_embeddings(), getattr(self.lm.config, "final_logit_softcapping", None)
+        return type(head) is nn.Linear and head.bias is None and not capped
+
+    def _scale(self) -> float:
+        """What some families do between the head and the softmax."""
         config = self.lm.config
+        return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+
+    def _head(self, entropy: bool, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
         logits: Tensor = self.lm.get_output_embeddings()(hidden).float()
-        # What some families do between the head and the softmax.
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        if cap := getattr(config, "final_logit_softcapping", None):
+        if cap := getattr(self.lm.config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
-        every = (logits * (scale / temperatures[:, None])).log_softmax(-1)
+        every = (logits * (self._scale() / temperatures[:, None])).log_softmax(-1)
         logprobs = every.gather(1, targets[:, None])
         every = every if entropy else every.detach()
         return torch.cat([logprobs, -(every.exp() * every).sum(-1, keepdim=True)], 1)

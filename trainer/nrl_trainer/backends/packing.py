@@ -1,6 +1,53 @@
 """Shares a step's samples among ranks and forward passes."""
 
-from collections.abc import Sequence
+import heapq
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+# Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
+_COPY = 1 / 16
+
+
+class Item(NamedTuple):
+    """Samples that must stay in one pack."""
+
+    prompt: Hashable  # Items with the same one may compute it once.
+    stem: int  # The tokens that they would share.
+    rest: int  # All others, of all its samples.
+    samples: int = 1
+
+
+def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> list[list[list[int]]]:
+    """As `pack`. The items of a prompt stay together, as far as that leaves no pass too large and no rank idle."""
+    families: dict[Hashable, list[int]] = {}
+    for index, item in enumerate(items):
+        families.setdefault(item.prompt, []).append(index)
+
+    def size(some: Sequence[int]) -> int:
+        stem, copies = items[some[0]].stem, sum(items[at].samples for at in some) - 1
+        return stem + sum(items[at].rest for at in some) + int(copies * stem * _COPY)
+
+    def cut(family: list[int], limit: float) -> Iterator[list[int]]:
+        """Into the fewest even parts that fit."""
+        for count in range(min(len(family), math.ceil(size(family) / limit)), len(family) + 1):
+            parts = [family[at::count] for at in range(count)]
+            if count == len(family) or all(len(part) == 1 or size(part) <= limit for part in parts):
+                yield from parts
+                return
+
+    def plan(limit: float) -> tuple[int, list[list[list[int]]]]:
+        """With the time that it takes: each pass lasts as long as its largest pack."""
+        parts = [part for family in families.values() for part in cut(family, limit)]
+        sizes = list(map(size, parts))
+        shares = pack(sizes, ranks, budget)
+        time = sum(max(sum(sizes[at] for at in each) for each in turn) for turn in zip(*shares, strict=True))
+        return time, [[[index for at in each for index in parts[at]] for each in share] for share in shares]
+
+    # Smaller parts repeat their stems, but even out the ranks.
+    even = sum(map(size, families.values())) / ranks
+    limits = {min(budget, max(1, even * share)) for share in ((2, 1.5, 1, 0.5) if ranks > 1 else (1,))}
+    return min(map(plan, sorted(limits, reverse=True)), key=lambda each: each[0])[1]
 
 
 def pack(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
@@ -9,13 +56,13 @@ def pack(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]
     Sharded ranks run each pass together, so all get the same number of packs, some of which may be empty.
     """
     packs: list[list[int]] = []
-    sizes: list[int] = []
+    sizes: list[tuple[int, int]] = []  # A heap, with each pack's place.
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        emptiest = min(range(len(packs)), key=sizes.__getitem__, default=None)
-        if emptiest is None or (sizes[emptiest] and sizes[emptiest] + lengths[index] > budget):
-            emptiest = len(packs)
-            packs += [[] for _ in range(ranks)]
-            sizes += [0] * ranks
+        if not sizes or (sizes[0][0] and sizes[0][0] + lengths[index] > budget):
+            for _ in range(ranks):
+                heapq.heappush(sizes, (0, len(packs)))
+                packs.append([])
+        size, emptiest = sizes[0]
         packs[emptiest].append(index)
-        sizes[emptiest] += lengths[index]
+        heapq.heapreplace(sizes, (size + lengths[index], emptiest))
     return [packs[rank::ranks] for rank in range(ranks)]

@@ -30,6 +30,7 @@ class BackendConfig:
     lora: Lora | None = None
     has_reference: bool = False
     critic_path: str | None = None
+    shares_prompts: bool = False
     is_critic: bool = False  # It gives values in place of log-probs.
 
 

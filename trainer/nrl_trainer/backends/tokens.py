@@ -1,20 +1,27 @@
 """A pack as one sequence, with no padding but what a layout needs in order to divide it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nrl_trainer.samples import Sample
+from nrl_trainer.samples import Reply, Sample
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The tensors have an entry for each input."""
+    """The tensors have an entry for each input.
 
-    lengths: list[int]  # Of the samples, always for the whole pack.
-    learned_count: int  # Likewise.
+    A segment is a sample; or the stem that samples of one prompt share, or the rest of one of those. A stem lacks the
+    prompt's last token, so that each input has one target.
+    """
+
+    lengths: list[int]  # Of the segments, always for the whole pack.
+    stems: list[int | None]  # For each segment, the one that it continues.
+    learned_count: int  # Also of the whole pack.
     inputs: Tensor
     positions: Tensor
     learned: Tensor  # Whether one of the reply's own tokens follows. Only then do the next three count.
@@ -23,27 +30,35 @@ class Tokens:
     places: Tensor  # Among the learned tokens of the whole pack.
 
     @classmethod
-    def of(cls, pack: Sequence[Sample], device: torch.device, each: int = 1, total: int = 1) -> "Tokens":
-        """Each sample is padded to a multiple of `each`, and the pack to one of `total`, which `each` divides."""
-        lengths = [len(sample) - 1 + -(len(sample) - 1) % each for sample in pack]
+    def of(
+        cls, pack: Sequence[Sample], device: torch.device, each: int = 1, total: int = 1, *, share: bool = False
+    ) -> "Tokens":
+        """Each segment is padded to a multiple of `each`, and the pack to one of `total`, which `each` divides."""
+        assert each == 1 or not share, "a stem cannot be padded"
+        segments = list(_segments(pack, share))
+        lengths = [len(segment.inputs) + -len(segment.inputs) % each for segment in segments]
+        stems = [segment.stem for segment in segments]
         if rest := -sum(lengths) % total if pack else total:
             lengths.append(rest)
+            stems.append(None)
         inputs, targets = torch.zeros(2, sum(lengths), dtype=torch.long)
         temperatures = torch.ones(sum(lengths))
         learned, start = torch.zeros(sum(lengths), dtype=torch.bool), 0
-        for sample, length in zip(pack, lengths, strict=False):
-            end, reply = start + len(sample) - 1, sample.reply
-            inputs[start:end] = torch.tensor(sample.prompt + reply.tokens[:-1])
-            span = slice(end - len(reply.tokens), end)
-            learned[span] = True if reply.own is None else torch.tensor(reply.own)
-            targets[span], temperatures[span] = torch.tensor(reply.tokens), reply.temperature
+        for (tokens, reply, _), length in zip(segments, lengths, strict=False):
+            end = start + len(tokens)
+            inputs[start:end] = torch.tensor(tokens)
+            if reply:
+                span = slice(end - len(reply.tokens), end)
+                learned[span] = True if reply.own is None else torch.tensor(reply.own)
+                targets[span], temperatures[span] = torch.tensor(reply.tokens), reply.temperature
             start += length
-        positions = torch.cat([torch.arange(length) for length in lengths])
+        firsts = [0 if stem is None else lengths[stem] for stem in stems]
+        positions = torch.cat([torch.arange(length) + first for length, first in zip(lengths, firsts, strict=True)])
         tensors = (inputs, positions, learned, targets, temperatures, learned.cumsum(0) - 1)
-        return cls(lengths, int(learned.sum()), *(tensor.to(device) for tensor in tensors))
+        return cls(lengths, stems, int(learned.sum()), *(tensor.to(device) for tensor in tensors))
 
     def __getitem__(self, index: slice | Tensor) -> "Tokens":
-        return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[2:]})
+        return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[3:]})
 
     def stretch(self, rank: int, ranks: int) -> slice:
         """One of `ranks` equal stretches."""
@@ -56,3 +71,22 @@ class Tokens:
             return self
         samples = torch.arange(len(self.inputs), device=self.inputs.device).split(self.lengths)
         return self[torch.cat([sample.view(2 * ranks, -1)[at] for sample in samples for at in (rank, -1 - rank)])]
+
+
+class _Segment(NamedTuple):
+    inputs: list[int]
+    reply: Reply | None = None
+    stem: int | None = None
+
+
+def _segments(pack: Sequence[Sample], share: bool) -> Iterator[_Segment]:
+    count = 0
+    for prompt, some in groupby(pack, lambda sample: sample.prompt):
+        replies = [sample.reply for sample in some]
+        shared = len(prompt) - 1 if share and len(replies) > 1 else 0
+        if shared:
+            yield _Segment(prompt[:shared])
+        yield from (
+            _Segment(prompt[shared:] + reply.tokens[:-1], reply, count if shared else None) for reply in replies
+        )
+        count += bool(shared) + len(replies)

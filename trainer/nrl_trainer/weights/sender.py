@@ -29,6 +29,9 @@ class Sender:
         self._pieces: dict[str, list[Piece]] = {}
         self._buffer = torch.empty(0)
         self._shared: SharedBuffer | None = None
+        self._spare: SharedBuffer | None = (
+            None  # On a CPU it is kept: to fault its pages in again takes most of a sync.
+        )
         self._broadcast: Broadcast | None = None
 
     def connect(self, meeting: Meeting) -> None:
@@ -40,7 +43,7 @@ class Sender:
     def begin(self, shared: bool = False) -> None:
         """The one buffer is all the memory that a sync takes."""
         size = max(bucket.size for bucket in self.buckets)
-        self._shared = SharedBuffer(size, self._device) if shared else None
+        self._shared = (self._spare or SharedBuffer(size, self._device)) if shared else None
         self._buffer = (
             self._shared.tensor if self._shared else torch.empty(size, dtype=torch.uint8, device=self._device)
         )
@@ -68,8 +71,8 @@ class Sender:
                 file.parent.rmdir()
 
     def end(self) -> None:
-        if self._shared:
-            self._shared.close()
+        if self._device.type == "cpu":
+            self._spare = self._shared or self._spare
         self._pieces, self._buffer, self._shared = {}, torch.empty(0), None
         if self._device.type == "cuda":
             torch.cuda.ipc_collect()

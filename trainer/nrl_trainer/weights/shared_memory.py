@@ -56,7 +56,3 @@ class SharedBuffer:
         torch.cuda.synchronize()
         names = inspect.signature(rebuild_cuda_tensor).parameters
         return GpuHandle(dict(zip(names, reduce_tensor(self.tensor)[1], strict=True)))
-
-    def close(self) -> None:
-        if not self.tensor.is_cuda:
-            self._file.close()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,7 +17,7 @@ from transformers import AutoConfig
 
 from nrl_api.parallelism import Parallelism
 from nrl_trainer.backends import adam
-from nrl_trainer.backends.megatron import mapping, model
+from nrl_trainer.backends.megatron import layers, mapping, model
 from nrl_trainer.backends.outputs import VALUE_HEAD, of_whole_pack, token_outputs, values
 from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, Term
 from nrl_trainer.backends.tokens import Tokens
@@ -119,12 +117,10 @@ class MegatronBackend:
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, None]]]:
         each = 2 * self._layout.context if self._layout.context > 1 else 1
         at, pack = next(packs)
-        whole = Tokens.of(pack, self._device, each, total=each * self._layout.tensor)
+        whole = Tokens.of(pack, self._device, each, total=each * self._layout.tensor, share=self._config.shares_prompts)
         tokens = whole.zigzag(parallel_state.get_context_parallel_rank(), self._layout.context)
-        ends = torch.tensor([0, *accumulate(whole.lengths)], dtype=torch.int32, device=self._device)
-        packing = PackedSeqParams("thd", ends, ends, ends, ends, max(whole.lengths), max(whole.lengths))
         head = partial(self._values, tokens) if self._config.is_critic else partial(self._logprobs, tokens, entropy)
-        output = module(tokens.inputs[None], None, None, packed_seq_params=packing, output_processor=head)
+        output = module(tokens.inputs[None], None, None, packed_seq_params=layers.Packing(whole), output_processor=head)
         sharing = parallel_state.get_context_parallel_group() if self._layout.context > 1 else None
         return output, lambda own: (term(at, of_whole_pack(own, tokens, sharing)), tokens.learned.sum().int(), None)
 
@@ -156,11 +152,11 @@ class MegatronBackend:
         return token_outputs(head, hidden[:, 0], tokens, len(weight))
 
     def _position(self) -> mapping.Position:
-        layers, experts = self._source.num_hidden_layers, getattr(self._source, "num_experts", 0)
+        depth, experts = self._source.num_hidden_layers, getattr(self._source, "num_experts", 0)
         return mapping.Position(
             tensor=(parallel_state.get_tensor_model_parallel_rank(), self._layout.tensor),
             expert_tensor=(parallel_state.get_expert_tensor_parallel_rank(), model.expert_tensor(self._layout)),
-            first_layer=parallel_state.get_pipeline_model_parallel_rank() * layers // self._layout.pipeline,
+            first_layer=parallel_state.get_pipeline_model_parallel_rank() * depth // self._layout.pipeline,
             first_expert=parallel_state.get_expert_model_parallel_rank() * experts // self._layout.expert,
         )
 

@@ -1,13 +1,25 @@
 """The few layers that we give Megatron."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
+from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nrl_trainer.backends.attention import attend
 from nrl_trainer.backends.megatron.families import head_size
+from nrl_trainer.backends.tokens import Tokens
+
+
+class Packing(PackedSeqParams):  # type: ignore[misc]
+    """Megatron passes it to the two layers below, which need more of a pack than it does."""
+
+    def __init__(self, whole: Tokens) -> None:
+        ends = torch.tensor([0, *accumulate(whole.lengths)], dtype=torch.int32, device=whole.inputs.device)
+        super().__init__("thd", ends, ends, ends, ends, max(whole.lengths), max(whole.lengths))
+        self.whole = whole
 
 
 class Rope(nn.Module):
@@ -22,11 +34,14 @@ class Rope(nn.Module):
             frequencies, self.scale = ROPE_INIT_FUNCTIONS[kind](config)
         self._frequencies: Tensor = frequencies.to(device)  # Not a buffer, which would be rounded to bfloat16.
 
-    def get_rotary_seq_len(self, *arguments: Any) -> int:
-        return int(arguments[-1].max_seqlen_q)
+    def get_rotary_seq_len(self, *arguments: Any) -> Tokens:
+        """Megatron only hands the result to `forward`."""
+        packing: Packing = arguments[-1]
+        return packing.whole
 
-    def forward(self, length: int, **_: object) -> Tensor:
-        angles = torch.arange(length, device=self._frequencies.device)[:, None] * self._frequencies
+    def forward(self, whole: Tokens, **_: object) -> Tensor:
+        """For each token of the pack, which Megatron tells by their number from angles for each position."""
+        angles = whole.positions[:, None] * self._frequencies
         return angles.repeat(1, 2)[:, None, None]
 
 
@@ -42,14 +57,15 @@ class RmsNorm(nn.RMSNorm):
 
 
 class PackedAttention(nn.Module):
-    """Megatron's own takes no packed samples, and Transformer Engine's takes them only in half precision."""
+    """Megatron's own takes no packed samples, and Transformer Engine's only in half precision, with no stems."""
 
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: object, packed_seq_params: Any, **__: object
+        self, query: Tensor, key: Tensor, value: Tensor, *_: object, packed_seq_params: Packing, **__: object
     ) -> Tensor:
         """Each is [token, head, dimension]."""
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-        return attend(query, key, value, packed_seq_params.cu_seqlens_q.diff().tolist())[0].transpose(0, 1).contiguous()
+        whole = packed_seq_params.whole
+        return attend(query, key, value, whole.lengths, whole.stems)[0].transpose(0, 1).contiguous()

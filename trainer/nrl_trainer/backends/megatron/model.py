@@ -136,7 +136,7 @@ def _usual_layer(model: Any, config: BackendConfig, experts: int | None) -> Any:
         layer.input_layernorm = layer.pre_mlp_layernorm = layers.RmsNorm
         if qk_norm:
             layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = layers.RmsNorm
-    if not HAVE_TE or config.precision == "float32":
+    if not HAVE_TE or config.precision == "float32" or config.shares_prompts:
         if config.training.parallelism.context > 1:
             raise UserError("spec.training.parallelism.context: with megatron it needs GPUs with bfloat16; use fsdp")
         layer.self_attention.submodules.core_attention = layers.PackedAttention

@@ -1,6 +1,6 @@
 """The kernels. Their signatures are those of vLLM's calls; a cache is [block, head, offset in block, dimension]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -29,10 +29,10 @@ def map_slots(
 
 
 def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
-    real = slots >= 0  # Padding has the slot -1.
+    real = slice(len(slots)) if slots.min() >= 0 else torch.where(slots >= 0)[0]  # Padding has the slot -1.
     block, offset = slots[real] // keys.shape[2], slots[real] % keys.shape[2]
-    keys[block, :, offset] = key[: len(slots)][real]
-    values[block, :, offset] = value[: len(slots)][real]
+    keys[block, :, offset] = key[real]
+    values[block, :, offset] = value[real]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,17 @@ class _Batch:
     requests: Tensor
     tokens: Tensor  # [request, new token]: its row in the query.
     longest: int
-    visible: Tensor  # [request, 1, new token, cached token]
+    places: Tensor  # [request, new token]: the place of each in its sequence.
+    window: int
+    _biases: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+
+    def bias(self, kv_heads: int, group: int, width: int, dtype: torch.dtype) -> Tensor:
+        """[request × head, head of the group × new token, cached token]. The same for every layer."""
+        if (key := (kv_heads, group, width)) not in self._biases:
+            age = self.places.repeat(1, group).repeat_interleave(kv_heads, 0)[:, :, None] - torch.arange(width)
+            hidden = (age < 0) | (age >= self.window)
+            self._biases[key] = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._biases[key]
 
 
 def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object) -> list[_Batch]:
@@ -53,9 +63,9 @@ def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_
         (requests,) = torch.where(new == count)
         lengths, steps = seq_lens[requests].long(), torch.arange(count)
         longest = int(lengths.max())
-        age = (lengths[:, None] - count + steps)[:, None, :, None] - torch.arange(longest)
-        visible = (age >= 0) & (age < (sliding_window_size if sliding_window_size > 0 else longest))
-        batches.append(_Batch(requests, query_start_loc[requests, None].long() + steps, longest, visible))
+        window = sliding_window_size if sliding_window_size > 0 else longest
+        tokens = query_start_loc[requests, None].long() + steps
+        batches.append(_Batch(requests, tokens, longest, lengths[:, None] - count + steps, window))
     return batches
 
 
@@ -81,14 +91,19 @@ def attend(
     for batch in scheduler_metadata:
         requests, count = batch.tokens.shape
         blocks = block_table[batch.requests, : (batch.longest - 1) // block_size + 1].long()
-        # Indexed by head as well, the gather itself lays the blocks out as [request, head, token, dimension].
-        where = (blocks[:, None, :], torch.arange(kv_heads)[None, :, None])
-        keys = key_cache[where].flatten(2, 3)[:, :, : batch.longest]
-        values = value_cache[where].flatten(2, 3)[:, :, : batch.longest]
+        # A head's part of a block is one row, and to copy rows is several times as quick as to index by two tensors.
+        rows = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
+        keys, values = (
+            cache.view(-1, block_size * dimension).index_select(0, rows).view(requests * kv_heads, -1, dimension)
+            for cache in (key_cache, value_cache)
+        )
         # The heads that share keys are stacked as rows of one query, so the keys need no copies.
-        stacked = query[batch.tokens].transpose(1, 2).reshape(requests, kv_heads, group * count, dimension)
-        visible = batch.visible if count == 1 else batch.visible.repeat(1, 1, group, 1)
-        mixed = scaled_dot_product_attention(stacked, keys, values, visible, scale=scale)
+        stacked = query[batch.tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
+        bias = batch.bias(kv_heads, group, keys.shape[1], query.dtype)
+        if count == 1:  # Too small for the fused kernel to pay.
+            mixed = torch.bmm(torch.baddbmm(bias, stacked, keys.mT, alpha=scale).softmax(-1), values)
+        else:
+            mixed = scaled_dot_product_attention(stacked[None], keys[None], values[None], bias[None], scale=scale)
         output[batch.tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
 
 

@@ -1,0 +1,83 @@
+"""What a training benchmark gives to both trainers."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nrl_trainer.tasks import counting
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(os.environ.get("BENCH_DATA") or Path(__file__).parents[2] / "shared/data")
+PROMPTS, SAMPLES = 4, 8
+EPOCH = 4  # Steps of SFT and DPO.
+_ROWS = 16  # In each of those.
+
+_STORY = (
+    "A ferry leaves the harbour at dawn with {} passengers, a dozen bicycles and two crates of oranges. The fog is so "
+    "thick that the captain cannot see the lighthouse, and the engine has begun to make a noise that nobody on board "
+    "has heard before. Continue this story in several long paragraphs, and describe everything in detail."
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    algorithm: str
+    rows: list[dict[str, Any]]
+    steps: int
+    batch_size: int = PROMPTS
+    new_tokens: int = 0
+    reward: str = "bench.work:alternating"
+    learning_rate: float = 1e-6
+    seed: int = 0
+    until_reward: float | None = None  # The trainer is ended at the first step that has it.
+    # Memory is read from the end of this step on, since to read it slows a trainer. Neither gives any back before.
+    weighed_after: int | None = None
+
+
+def alternating(completions: list[object], **_: object) -> list[float]:
+    """Gives every reply an advantage, so that none can be skipped."""
+    return [float(index % 2) for index in range(len(completions))]
+
+
+def counted(completions: list[list[dict[str, str]]], answer: list[str], **_: object) -> list[float]:
+    return counting.reward([messages[0]["content"] for messages in completions], answer)
+
+
+def stories(steps: int) -> Work:
+    """Prompts of about 100 tokens, with the chat template. One more step follows, to read the memory in."""
+    rows = [{"prompt": _said(_STORY.format(10 + at))} for at in range(PROMPTS * (steps + 1))]
+    return Work("grpo", rows, steps + 1, new_tokens=32, weighed_after=steps)
+
+
+def gsm8k(steps: int) -> Work:
+    lines = _read("gsm8k/train.jsonl").splitlines()[: PROMPTS * steps]
+    return Work("grpo", [{"prompt": _said(json.loads(line)["question"])} for line in lines], steps, new_tokens=128)
+
+
+def quickstart(seed: int) -> Work:
+    rows = [row | {"prompt": _said(str(row["prompt"]))} for row in counting.rows()]
+    return Work(
+        "grpo", rows, 60, new_tokens=8, reward="bench.work:counted", learning_rate=3e-5, seed=seed, until_reward=0.9
+    )
+
+
+def preferences(algorithm: str, epochs: int) -> Work:
+    sides = {"completion": "chosen"} if algorithm == "sft" else {"chosen": "chosen", "rejected": "rejected"}
+    rows = [
+        {"prompt": _said(f"{row['instruction']}\n\n{row['input']}".strip())}
+        | {column: _said(row[source], "assistant") for column, source in sides.items()}
+        for row in json.loads(_read("preferences/instruction-data-with-preference.json"))[: _ROWS * EPOCH]
+    ]
+    return Work(algorithm, rows, epochs * EPOCH, _ROWS)
+
+
+def _said(text: str, role: str = "user") -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
+def _read(name: str) -> str:
+    if not (DATA / name).is_file():
+        raise SystemExit(f"error: {DATA / name} is missing; set BENCH_DATA, as docs/performance.md says")
+    return (DATA / name).read_text(encoding="utf-8")
