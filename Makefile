@@ -45,7 +45,7 @@ cluster-down: install ## Remove the local cluster; run directories stay in .clus
 images: install ## Build the operator's and the CPU trainer's image, and train the quickstart in them
 	$(PYTHON) -m e2e.cluster images
 
-bench: install ## A GRPO step beside TRL's, and each RL preset's curve; BENCH=step or curves takes one
+bench: install ## The benchmarks of docs/performance.md; BENCH names some
 	$(PYTHON) -m bench $(BENCH)
 
 generate: install ## Rewrite the CRD and the RLRun reference from the models

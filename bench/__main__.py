@@ -17,9 +17,7 @@ BENCHMARKS = {
     "dpo": "training:dpo",
     "device": "device:measure",
     "traffic": "traffic:measure",
-    "launch": "launch:measure",
     "plugin": "plugin:measure",
-    "crowd": "crowd:measure",
     "curves": "curves:measure",
 }
 

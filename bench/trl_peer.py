@@ -25,7 +25,7 @@ class _Steps(TrainerCallback):  # type: ignore[misc]
 
 def _trainer(work: Work, folder: Path) -> Any:
     samples = work.batch_size * (SAMPLES if work.algorithm == "grpo" else 1)
-    micro = MICRO_BATCH or {"grpo": 8, "sft": 16, "dpo": 8}[work.algorithm]
+    micro = MICRO_BATCH or {"grpo": 8, "sft": 16, "dpo": 4}[work.algorithm]
     settings = {
         "output_dir": str(folder / "trl"),
         "use_cpu": True,
