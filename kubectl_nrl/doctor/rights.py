@@ -21,6 +21,7 @@ NEEDS = {
     "delete": [*_READ, ("delete", RESOURCE)],
     **dict.fromkeys(("logs", "samples", "checkpoints", "download"), _STORAGE),
     "prune": [*_STORAGE, ("list", RESOURCE)],
+    "ui": [*_STORAGE, *_CHANGE, ("list", RESOURCE)],
     "report": [*_STORAGE, ("list", "events"), ("get", "pods/log")],
     **dict.fromkeys(("exec", "stacks", "debug"), _EXEC),
     **dict.fromkeys(("debug --ide", "dashboard"), _FORWARD),

@@ -72,7 +72,7 @@ def test_transformer_engines_attention_and_context_parallelism(world, model, nam
     if not GPUS:
         pytest.skip("transformer_engine needs a GPU")
     batch = [*groups(vocabulary=VOCABULARY)[:1], ([3, 4], [[5, 6, 7], [8]], [0.0, 1.0])]
-    changes = {"model": {"dtype": "bfloat16"}, "training": {"maxTokensPerDevice": 1}}
+    changes = {"model": {"dtype": "bfloat16"}, "training": {"maxTokensPerDevice": 1, "sharePrompts": False}}
     trainer = world.trainer(model(name), ranks, "megatron", layout, **changes)
     assert all(trainer.each(probes.has_imported, "transformer_engine.pytorch"))
     trainer.backward(samples(batch))
