@@ -44,6 +44,7 @@ def _as_stored(field: Field, value: Any) -> Any:
         return value
     nodes = field.node["properties"].items()
     defaults = {key: node["default"] for key, node in nodes if "default" in node and not NO_CRD_DEFAULT.keys() & node}
+    defaults |= {"spec": {}} if field == ROOT else {}  # A file that is loaded may not have one yet.
     return {key: _as_stored(field / key, item) for key, item in (defaults | value).items()}
 
 
