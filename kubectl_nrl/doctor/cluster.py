@@ -31,6 +31,9 @@ class Cluster:
     def raw(self, path: str) -> Object:
         return dict(json.loads(self.kubectl("get", f"--raw={path}", seconds=SECONDS)))
 
+    def serves(self, group: str) -> bool:
+        return any(api.startswith(f"{group}/") for api in self.apis)
+
     def get(self, kind: str, name: str, *flags: str) -> Object | None:
         """Empty if there is none."""
         return self._look("--ignore-not-found", *flags, "--", kind, name)
@@ -96,7 +99,7 @@ class Cluster:
     @cached_property
     def grows(self) -> bool:
         """Whether Karpenter or Cluster Autoscaler is seen, which may add nodes of kinds that are not there now."""
-        karpenter = any(api.startswith("karpenter.sh/") for api in self.apis)
+        karpenter = self.serves("karpenter.sh")
         return karpenter or bool(self.get("configmaps", "cluster-autoscaler-status", "--namespace=kube-system"))
 
 

@@ -17,7 +17,7 @@ def queue(cluster: Cluster, spec: Spec, scheduler: Scheduler | None) -> Iterator
         return
     if scheduler not in (None, "kueue"):
         yield Check.QUEUE.unknown(f"whether {scheduler} has a queue {spec.queue}")
-    elif not _serves(cluster, _KUEUE):
+    elif not cluster.serves(_KUEUE):
         message = f"Kueue is not installed, so the queue {spec.queue} counts only if KubeRay has a batch scheduler"
         yield Check.QUEUE.warning(message, "name that as the profile's scheduler")
     else:
@@ -31,7 +31,7 @@ def queue(cluster: Cluster, spec: Spec, scheduler: Scheduler | None) -> Iterator
 
 
 def devices(cluster: Cluster, spec: Spec) -> Iterator[Finding]:
-    if spec.cluster.compute_domain and not _serves(cluster, "resource.nvidia.com"):
+    if spec.cluster.compute_domain and not cluster.serves("resource.nvidia.com"):
         yield Check.DEVICES.problem("the cluster has no ComputeDomain resource", "install NVIDIA's DRA driver")
     for role, workers in spec.cluster.workers.items():
         for name in workers.resource_claims or ():
@@ -42,10 +42,6 @@ def devices(cluster: Cluster, spec: Spec) -> Iterator[Finding]:
         if topology.key not in keys:
             report = Check.DEVICES.warning if cluster.grows else Check.DEVICES.problem
             yield report(f"no node has the label {topology.key}", nearest(topology.key, keys, "label them"))
-
-
-def _serves(cluster: Cluster, group: str) -> bool:
-    return any(api.startswith(f"{group}/") for api in cluster.apis)
 
 
 def _exists(cluster: Cluster, check: Check, field: str, kind: str, resource: str, name: str) -> Finding:

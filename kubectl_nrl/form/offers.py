@@ -31,7 +31,7 @@ class Offers:
         cluster = Cluster(kubectl)
         if names.API_VERSION not in cluster.apis:
             raise UserError("this cluster has no RLRun resource; install nrl's Helm chart, or choose a --context")
-        has_kueue = any(api.startswith(f"{_KUEUE}/") for api in cluster.apis)
+        has_kueue = cluster.serves(_KUEUE)
         types = {node.labels[GPU_TYPE_LABEL] for node in cluster.nodes or () if GPU_TYPE_LABEL in node.labels}
         profiles = by_name(cluster.items(names.PROFILE_RESOURCE))
         by_key = {

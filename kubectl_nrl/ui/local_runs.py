@@ -19,7 +19,7 @@ from nrl_api.errors import UserError
 from nrl_api.events import Summary
 from nrl_api.progress import progress_of
 from nrl_api.run_directory import RunDirectory
-from nrl_api.status import MAX_ATTEMPTS, MAX_LAST_LINES, MAX_PROBLEMS, Attempt, Diagnosis, Phase, Status
+from nrl_api.status import MAX_ATTEMPTS, MAX_LAST_LINES, MAX_PROBLEMS, Attempt, Phase, Status
 from nrl_api.stored import RunRecord
 from nrl_operator import curves
 from nrl_operator.questions import Answer, Question
@@ -152,7 +152,7 @@ def _status(summary: Summary, phase: Phase | None) -> Status:
         problems=summary.ended.problems[:MAX_PROBLEMS]
         if summary.ended
         else list(filter(None, summary.concerns.values())),
-        diagnosis=Diagnosis(signature=known.name, cause=known.wrong, remedy=known.remedy) if known else None,
+        diagnosis=known.diagnosis if known else None,
         progress=summary.progress,
         checkpoints=summary.checkpoints or [],
         save_answer=summary.save_answer,

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Literal
 
 from nrl_api.base import Json
+from nrl_api.names import RESTING_PHASES
 from nrl_api.status import Phase, Status
 from nrl_operator.questions import Answer, Question
 
@@ -31,7 +32,7 @@ class Watched(ABC):
 
     @property
     def at_rest(self) -> bool:
-        return bool(self.phase and (self.phase.ended or self.phase is Phase.SUSPENDED))
+        return self.phase in RESTING_PHASES
 
     @property
     def version(self) -> Hashable:

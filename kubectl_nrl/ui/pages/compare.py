@@ -13,12 +13,8 @@ from nrl_operator.questions import ReadCurves
 MOST = 8
 
 
-def page(desk: Desk) -> None:
-    _live(desk)
-
-
 @st.fragment(run_every=2 * LOOK_SECONDS)
-def _live(desk: Desk) -> None:
+def page(desk: Desk) -> None:
     known = {run.key: run for each in (desk.cluster_runs(), desk.local_runs()) for run in each.value or ()}
     wanted = st.session_state.setdefault("compared", list(dict.fromkeys(st.query_params.get_all(RUN)))[:MOST])
     options = list(dict.fromkeys([*wanted, *known]))
