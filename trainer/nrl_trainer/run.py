@@ -97,11 +97,13 @@ class Run:
         """The ends of the warm-up and of the run count too. One that a stop cut short is due again on resuming."""
         ends = (self.inputs.steps, self.spec.warm_up and self.spec.warm_up.steps)
         due = self.step % self.spec.evaluation.every_steps == 0 or self.step in ends
-        if self.spec.data.eval and due and not self.journal.evaluation(self.step):
-            with clock.before("evaluate"):
+        if not self.spec.data.eval:
+            return
+        with clock.before("evaluate"):  # In every step, or a mean would be of the others alone.
+            if due and not self.journal.evaluation(self.step):
                 self.evaluate(self.step)
-            if self.saver and self.step:
-                self.saver.add_metrics(self.step, self.journal.evaluation(self.step))
+                if self.saver and self.step:
+                    self.saver.add_metrics(self.step, self.journal.evaluation(self.step))
 
     def evaluate(self, step: int) -> None:
         self.report.evaluating(step)
