@@ -1,10 +1,13 @@
-"""Refusals that are written once, and checked both by the API server, in CEL, and offline."""
+"""Refusals that are written once, and checked both by the API server, in CEL, and offline.
+
+The API server evaluates every rule at each write of the status too, and copies an object's schema whenever a rule reads
+one of its fields. So a test walks its path once.
+"""
 
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from itertools import accumulate
 from operator import or_
 from typing import Any
 
@@ -51,32 +54,34 @@ def refuse(refusals: Iterable[Refusal], document: Json) -> None:
 
 def given(*paths: str) -> When:
     """Any of them."""
-    return reduce(or_, (_test(path, "", lambda _: True) for path in paths))
+    return reduce(or_, (_test(path, f"{_maybe(path)}.hasValue()", lambda _: True) for path in paths))
 
 
-def among(path: str, *values: object) -> When:
-    return _test(path, f"self.{path} in {json.dumps(values)}", lambda found: found in values)
+def among(path: str, *values: str | int) -> When:
+    blank = json.dumps(type(values[0])())
+    return _test(path, f"{_maybe(path)}.orValue({blank}) in {json.dumps(values)}", lambda found: found in values)
 
 
 def differs(path: str, default: object) -> When:
-    return _test(path, f"self.{path} != {json.dumps(default)}", lambda found: bool(found != default))
+    cel = f"{_maybe(path)}.orValue({json.dumps(default)}) != {json.dumps(default)}"
+    return _test(path, cel, lambda found: bool(found != default))
 
 
 def above(path: str, limit: float) -> When:
-    return _test(path, f"self.{path} > {json.dumps(limit)}", lambda found: bool(found > limit))
+    return _test(path, f"{_maybe(path)}.orValue({limit}) > {limit}", lambda found: bool(found > limit))
 
 
 def some_has(path: str, key: str) -> When:
-    return _test(path, f"self.{path}.exists(item, has(item.{key}))", lambda items: any(key in each for each in items))
+    return _of_list(path, f"exists(item, has(item.{key}))", lambda items: any(key in each for each in items))
 
 
 def all_have(path: str, key: str) -> When:
-    return _test(path, f"self.{path}.all(item, has(item.{key}))", lambda items: all(key in each for each in items))
+    return _of_list(path, f"all(item, has(item.{key}))", lambda items: all(key in each for each in items))
 
 
 def repeats(path: str, key: str) -> When:
-    cel = f"self.{path}.exists(a, !self.{path}.exists_one(b, a.{key} == b.{key}))"
-    return _test(path, cel, lambda items: len({each[key] for each in items}) < len(items))
+    macro = f"exists(a, !self.{path}.exists_one(b, a.{key} == b.{key}))"
+    return _of_list(path, macro, lambda items: len({each[key] for each in items}) < len(items))
 
 
 def leaves(document: Json, prefix: str = "") -> Json:
@@ -87,16 +92,22 @@ def leaves(document: Json, prefix: str = "") -> Json:
     return found
 
 
+def _maybe(path: str) -> str:
+    return f"self.?{path.replace('.', '.?')}"
+
+
+def _of_list(path: str, macro: str, test: Callable[[Any], bool]) -> When:
+    return _test(path, f"{_maybe(path)}.hasValue() && self.{path}.{macro}", test)
+
+
 def _test(path: str, cel: str, test: Callable[[Any], bool]) -> When:
     """False where the field is unset."""
-    keys = path.split(".")
-    there = [f"has(self.{above})" for above in accumulate(keys, lambda above, key: f"{above}.{key}")]
 
     def holds(document: Json) -> bool:
         found: Any = document
-        for key in keys:
+        for key in path.split("."):
             if (found := found.get(key)) is None:
                 return False
         return test(found)
 
-    return When(f"({' && '.join(filter(None, [*there, cel]))})", holds)
+    return When(f"({cel})", holds)

@@ -31,7 +31,7 @@ from nrl_api.workflow import Workflow
 
 
 def _unchanged(field: str) -> str:
-    return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+    return f"(has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field}))"
 
 
 _FIXED = ("mode", "model", "data", "algorithm.name", "storage", "resumeFrom")
@@ -157,7 +157,7 @@ class Spec(Strict):
         ),
         *(Rule(_unchanged(field), "cannot change; launch a new run", field) for field in _FIXED),
         *(
-            Rule(f"oldSelf.suspend || {_unchanged(field)}", "can change only while the run is stopped", field)
+            Rule(f"{_unchanged(field)} || oldSelf.suspend", "can change only while the run is stopped", field)
             for field in _FIXED_WHILE_LIVE
         ),
         Rule(

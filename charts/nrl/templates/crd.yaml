@@ -328,123 +328,123 @@ spec:
                     minimum: 0
                     description: 'For dpo: the share of pairs taken to be the wrong way round.'
                 x-kubernetes-validations:
-                - rule: '!((has(self.groupSize)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                - rule: '!((self.?groupSize.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .groupSize
-                - rule: '!((has(self.advantage)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                - rule: '!((self.?advantage.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .advantage
-                - rule: '!((has(self.clip)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                - rule: '!((self.?clip.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .clip
-                - rule: '!((has(self.kl)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                - rule: '!((self.?kl.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .kl
-                - rule: '!((has(self.entropyBonus)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                - rule: '!((self.?entropyBonus.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .entropyBonus
-                - rule: '!((has(self.updates)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                - rule: '!((self.?updates.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .updates
-                - rule: '!((has(self.sampling)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                - rule: '!((self.?sampling.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .sampling
-                - rule: '!((has(self.maxRounds)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                - rule: '!((self.?maxRounds.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .maxRounds
-                - rule: '!((has(self.discount)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
-                    "rloo", "reinforce++", "ppo"]))'
+                - rule: '!((self.?discount.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .discount
-                - rule: '!((has(self.overlongPenalty)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                - rule: '!((self.?overlongPenalty.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .overlongPenalty
-                - rule: '!((has(self.maskCutOff)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                - rule: '!((self.?maskCutOff.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .maskCutOff
-                - rule: '!((has(self.expert)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
+                - rule: '!((self.?expert.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo", "cispo",
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .expert
-                - rule: '!((has(self.importanceCap)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                - rule: '!((self.?importanceCap.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .importanceCap
-                - rule: '!((has(self.aggregation)) && !(has(self.name) && self.name in ["grpo", "dapo", "gspo", "dr-grpo",
+                - rule: '!((self.?aggregation.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo", "sft"]))'
                   message: is only for grpo, dapo, gspo, dr-grpo, cispo, rloo, reinforce++, ppo or sft
                   fieldPath: .aggregation
-                - rule: '!((has(self.gaeLambda)) && !(has(self.name) && self.name in ["ppo"]))'
+                - rule: '!((self.?gaeLambda.hasValue()) && !(self.?name.orValue("") in ["ppo"]))'
                   message: is only for ppo
                   fieldPath: .gaeLambda
-                - rule: '!((has(self.critic)) && !(has(self.name) && self.name in ["ppo"]))'
+                - rule: '!((self.?critic.hasValue()) && !(self.?name.orValue("") in ["ppo"]))'
                   message: is only for ppo
                   fieldPath: .critic
-                - rule: '!((has(self.beta)) && !(has(self.name) && self.name in ["dpo"]))'
+                - rule: '!((self.?beta.hasValue()) && !(self.?name.orValue("") in ["dpo"]))'
                   message: is only for dpo
                   fieldPath: .beta
-                - rule: '!((has(self.labelSmoothing)) && !(has(self.name) && self.name in ["dpo"]))'
+                - rule: '!((self.?labelSmoothing.hasValue()) && !(self.?name.orValue("") in ["dpo"]))'
                   message: is only for dpo
                   fieldPath: .labelSmoothing
-                - rule: '!((has(self.clip)) && ((has(self.loss) && self.loss in ["reinforce"]) || (!(has(self.loss)) && (has(self.name)
-                    && self.name in ["rloo"]))))'
+                - rule: '!((self.?clip.hasValue()) && ((self.?loss.orValue("") in ["reinforce"]) || (!(self.?loss.hasValue())
+                    && (self.?name.orValue("") in ["rloo"]))))'
                   message: the loss reinforce has no ratio to clip
                   fieldPath: .clip
-                - rule: '!((has(self.maxRounds)) && ((has(self.sampling) && self.sampling in ["all"]) || (!(has(self.sampling))
-                    && (has(self.name) && self.name in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo"]))))'
+                - rule: '!((self.?maxRounds.hasValue()) && ((self.?sampling.orValue("") in ["all"]) || (!(self.?sampling.hasValue())
+                    && (self.?name.orValue("") in ["grpo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo"]))))'
                   message: needs a sampling that leaves groups out
                   fieldPath: .maxRounds
-                - rule: '!((has(self.discount)) && ((has(self.advantage) && self.advantage in ["group-normalized", "group-centered",
-                    "leave-one-out"]) || (!(has(self.advantage)) && (has(self.name) && self.name in ["grpo", "dapo", "gspo",
+                - rule: '!((self.?discount.hasValue()) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
+                    "leave-one-out"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("") in ["grpo", "dapo", "gspo",
                     "dr-grpo", "cispo", "rloo"]))))'
                   message: needs an advantage for each token, such as batch-normalized or gae
                   fieldPath: .discount
-                - rule: '!((((has(self.kl) && has(self.kl.estimator)) || (has(self.kl) && has(self.kl.inReward))) && !(has(self.kl)
-                    && has(self.kl.coefficient))) && !(has(self.name) && self.name in ["ppo", "reinforce++"]))'
+                - rule: '!((((self.?kl.?estimator.hasValue()) || (self.?kl.?inReward.hasValue())) && !(self.?kl.?coefficient.hasValue()))
+                    && !(self.?name.orValue("") in ["ppo", "reinforce++"]))'
                   message: needs a coefficient, which is 0 in this preset
                   fieldPath: .kl
-                - rule: '!(((has(self.overlongPenalty) && has(self.overlongPenalty.factor)) && !(has(self.overlongPenalty)
-                    && has(self.overlongPenalty.share))) && (has(self.name) && self.name != "dapo"))'
+                - rule: '!(((self.?overlongPenalty.?factor.hasValue()) && !(self.?overlongPenalty.?share.hasValue())) && (self.?name.orValue("dapo")
+                    != "dapo"))'
                   message: needs a share, which is 0 in this preset
                   fieldPath: .overlongPenalty
-                - rule: '!((has(self.loss) && self.loss in ["clipped", "sequence-clipped", "cispo", "reinforce"]) && (has(self.name)
-                    && self.name in ["sft", "dpo"]))'
+                - rule: '!((self.?loss.orValue("") in ["clipped", "sequence-clipped", "cispo", "reinforce"]) && (self.?name.orValue("")
+                    in ["sft", "dpo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .loss
-                - rule: '!((has(self.loss) && self.loss in ["likelihood"]) && (has(self.name) && self.name != "sft"))'
+                - rule: '!((self.?loss.orValue("") in ["likelihood"]) && (self.?name.orValue("sft") != "sft"))'
                   message: likelihood is only for sft
                   fieldPath: .loss
-                - rule: '!((has(self.loss) && self.loss in ["sigmoid"]) && (has(self.name) && self.name != "dpo"))'
+                - rule: '!((self.?loss.orValue("") in ["sigmoid"]) && (self.?name.orValue("dpo") != "dpo"))'
                   message: sigmoid is only for dpo
                   fieldPath: .loss
-                - rule: '!((has(self.advantage) && self.advantage in ["gae"]) && (has(self.name) && self.name != "ppo"))'
+                - rule: '!((self.?advantage.orValue("") in ["gae"]) && (self.?name.orValue("ppo") != "ppo"))'
                   message: 'gae needs the critic of name: ppo'
                   fieldPath: .advantage
-                - rule: '!((has(self.name) && self.name in ["ppo"]) && (has(self.advantage) && self.advantage in ["group-normalized",
-                    "group-centered", "leave-one-out", "batch-normalized"]))'
+                - rule: '!((self.?name.orValue("") in ["ppo"]) && (self.?advantage.orValue("") in ["group-normalized", "group-centered",
+                    "leave-one-out", "batch-normalized"]))'
                   message: would leave the critic unused; use gae, or another algorithm
                   fieldPath: .advantage
-                - rule: '!(((has(self.groupSize) && self.groupSize in [1]) || (!(has(self.groupSize)) && (has(self.name) &&
-                    self.name in ["ppo", "reinforce++"]))) && ((has(self.advantage) && self.advantage in ["group-normalized",
-                    "group-centered", "leave-one-out"]) || (!(has(self.advantage)) && (has(self.name) && self.name in ["grpo",
-                    "dapo", "gspo", "dr-grpo", "cispo", "rloo"]))))'
+                - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
+                    in ["ppo", "reinforce++"]))) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
+                    "leave-one-out"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("") in ["grpo", "dapo", "gspo",
+                    "dr-grpo", "cispo", "rloo"]))))'
                   message: must be 2 or more, since this advantage compares a prompt's replies
                   fieldPath: .groupSize
-                - rule: '!(((has(self.groupSize) && self.groupSize in [1]) || (!(has(self.groupSize)) && (has(self.name) &&
-                    self.name in ["ppo", "reinforce++"]))) && (has(self.sampling) && self.sampling in ["dynamic"]))'
+                - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
+                    in ["ppo", "reinforce++"]))) && (self.?sampling.orValue("") in ["dynamic"]))'
                   message: must be 2 or more for dynamic sampling
                   fieldPath: .groupSize
-                - rule: '!((has(self.critic) && has(self.critic.revision)) && !(has(self.critic) && has(self.critic.model)))'
+                - rule: '!((self.?critic.?revision.hasValue()) && !(self.?critic.?model.hasValue()))'
                   message: needs critic.model
                   fieldPath: .critic.revision
                 description: How rows and rewards become updates.
@@ -516,7 +516,8 @@ spec:
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
                         x-kubernetes-validations:
-                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                        - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                            (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
                         description: Which columns hold what.
@@ -601,7 +602,8 @@ spec:
                               maxLength: 1024
                               description: 'For a vision-language model, the column of images. Unset: images or image.'
                           x-kubernetes-validations:
-                          - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                          - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                              (self.?answer.hasValue())))'
                             message: is learned whole; give it alone
                             fieldPath: .text
                           description: Which columns hold what.
@@ -692,42 +694,42 @@ spec:
                             required:
                             - name
                             x-kubernetes-validations:
-                            - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format",
+                            - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
                                 "length", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
-                            - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length",
-                                "judge"]))'
+                            - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
+                                "length", "judge"]))'
                               message: only for math, regex or module:function; remove it
                               fieldPath: .timeoutSeconds
-                            - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                            - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                               message: only for regex, exact or judge; remove it
                               fieldPath: .pattern
-                            - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                            - rule: '!((self.?ignoreCase.hasValue()) && !(self.?name.orValue("") in ["regex", "exact"]))'
                               message: only for regex or exact; remove it
                               fieldPath: .ignoreCase
-                            - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                            - rule: '!((self.?thinkTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                               message: only for format; remove it
                               fieldPath: .thinkTag
-                            - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                            - rule: '!((self.?answerTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                               message: only for format; remove it
                               fieldPath: .answerTag
-                            - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                            - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                               message: only for length; remove it
                               fieldPath: .targetTokens
-                            - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .model
-                            - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .prompt
-                            - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?maxScore.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .maxScore
-                            - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                            - rule: '!((self.?name.orValue("") in ["regex"]) && !(self.?pattern.hasValue()))'
                               message: required for regex
                               fieldPath: .pattern
-                            - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                            - rule: '!((self.?name.orValue("") in ["judge"]) && !(self.?prompt.hasValue()))'
                               message: required for judge
                               fieldPath: .prompt
                           minItems: 1
@@ -820,7 +822,8 @@ spec:
                               maxLength: 1024
                               description: 'For a vision-language model, the column of images. Unset: images or image.'
                           x-kubernetes-validations:
-                          - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                          - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                              (self.?answer.hasValue())))'
                             message: is learned whole; give it alone
                             fieldPath: .text
                           description: Which columns hold what.
@@ -905,42 +908,42 @@ spec:
                             required:
                             - name
                             x-kubernetes-validations:
-                            - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format",
+                            - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format",
                                 "length", "judge"]))'
                               message: only for module:function; remove it
                               fieldPath: .args
-                            - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length",
-                                "judge"]))'
+                            - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format",
+                                "length", "judge"]))'
                               message: only for math, regex or module:function; remove it
                               fieldPath: .timeoutSeconds
-                            - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                            - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                               message: only for regex, exact or judge; remove it
                               fieldPath: .pattern
-                            - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                            - rule: '!((self.?ignoreCase.hasValue()) && !(self.?name.orValue("") in ["regex", "exact"]))'
                               message: only for regex or exact; remove it
                               fieldPath: .ignoreCase
-                            - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                            - rule: '!((self.?thinkTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                               message: only for format; remove it
                               fieldPath: .thinkTag
-                            - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                            - rule: '!((self.?answerTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                               message: only for format; remove it
                               fieldPath: .answerTag
-                            - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                            - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                               message: only for length; remove it
                               fieldPath: .targetTokens
-                            - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .model
-                            - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .prompt
-                            - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                            - rule: '!((self.?maxScore.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                               message: only for judge; remove it
                               fieldPath: .maxScore
-                            - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                            - rule: '!((self.?name.orValue("") in ["regex"]) && !(self.?pattern.hasValue()))'
                               message: required for regex
                               fieldPath: .pattern
-                            - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                            - rule: '!((self.?name.orValue("") in ["judge"]) && !(self.?prompt.hasValue()))'
                               message: required for judge
                               fieldPath: .prompt
                           minItems: 1
@@ -1060,7 +1063,8 @@ spec:
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
                         x-kubernetes-validations:
-                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                        - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                            (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
                         description: Which columns hold what.
@@ -1143,7 +1147,8 @@ spec:
                             maxLength: 1024
                             description: 'For a vision-language model, the column of images. Unset: images or image.'
                         x-kubernetes-validations:
-                        - rule: '!((has(self.text)) && (((has(self.prompt)) || (has(self.reply))) || (has(self.answer))))'
+                        - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
+                            (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
                         description: Which columns hold what.
@@ -1201,10 +1206,10 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.train) && has(self.mixture))'
                   message: give exactly one of train, mixture
-                - rule: '!(has(self.mixture) && self.mixture.exists(a, !self.mixture.exists_one(b, a.name == b.name)))'
+                - rule: '!(self.?mixture.hasValue() && self.mixture.exists(a, !self.mixture.exists_one(b, a.name == b.name)))'
                   message: give each its own name
                   fieldPath: .mixture
-                - rule: '!(has(self.eval) && self.eval.exists(a, !self.eval.exists_one(b, a.name == b.name)))'
+                - rule: '!(self.?eval.hasValue() && self.eval.exists(a, !self.eval.exists_one(b, a.name == b.name)))'
                   message: give each its own name
                   fieldPath: .eval
                 description: What to train on. Required without `entrypoint`.
@@ -1281,41 +1286,42 @@ spec:
                   required:
                   - name
                   x-kubernetes-validations:
-                  - rule: '!((has(self.args)) && (has(self.name) && self.name in ["math", "exact", "regex", "format", "length",
+                  - rule: '!((self.?args.hasValue()) && (self.?name.orValue("") in ["math", "exact", "regex", "format", "length",
                       "judge"]))'
                     message: only for module:function; remove it
                     fieldPath: .args
-                  - rule: '!((has(self.timeoutSeconds)) && (has(self.name) && self.name in ["exact", "format", "length", "judge"]))'
+                  - rule: '!((self.?timeoutSeconds.hasValue()) && (self.?name.orValue("") in ["exact", "format", "length",
+                      "judge"]))'
                     message: only for math, regex or module:function; remove it
                     fieldPath: .timeoutSeconds
-                  - rule: '!((has(self.pattern)) && !(has(self.name) && self.name in ["regex", "exact", "judge"]))'
+                  - rule: '!((self.?pattern.hasValue()) && !(self.?name.orValue("") in ["regex", "exact", "judge"]))'
                     message: only for regex, exact or judge; remove it
                     fieldPath: .pattern
-                  - rule: '!((has(self.ignoreCase)) && !(has(self.name) && self.name in ["regex", "exact"]))'
+                  - rule: '!((self.?ignoreCase.hasValue()) && !(self.?name.orValue("") in ["regex", "exact"]))'
                     message: only for regex or exact; remove it
                     fieldPath: .ignoreCase
-                  - rule: '!((has(self.thinkTag)) && !(has(self.name) && self.name in ["format"]))'
+                  - rule: '!((self.?thinkTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                     message: only for format; remove it
                     fieldPath: .thinkTag
-                  - rule: '!((has(self.answerTag)) && !(has(self.name) && self.name in ["format"]))'
+                  - rule: '!((self.?answerTag.hasValue()) && !(self.?name.orValue("") in ["format"]))'
                     message: only for format; remove it
                     fieldPath: .answerTag
-                  - rule: '!((has(self.targetTokens)) && !(has(self.name) && self.name in ["length"]))'
+                  - rule: '!((self.?targetTokens.hasValue()) && !(self.?name.orValue("") in ["length"]))'
                     message: only for length; remove it
                     fieldPath: .targetTokens
-                  - rule: '!((has(self.model)) && !(has(self.name) && self.name in ["judge"]))'
+                  - rule: '!((self.?model.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                     message: only for judge; remove it
                     fieldPath: .model
-                  - rule: '!((has(self.prompt)) && !(has(self.name) && self.name in ["judge"]))'
+                  - rule: '!((self.?prompt.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                     message: only for judge; remove it
                     fieldPath: .prompt
-                  - rule: '!((has(self.maxScore)) && !(has(self.name) && self.name in ["judge"]))'
+                  - rule: '!((self.?maxScore.hasValue()) && !(self.?name.orValue("") in ["judge"]))'
                     message: only for judge; remove it
                     fieldPath: .maxScore
-                  - rule: '!((has(self.name) && self.name in ["regex"]) && !(has(self.pattern)))'
+                  - rule: '!((self.?name.orValue("") in ["regex"]) && !(self.?pattern.hasValue()))'
                     message: required for regex
                     fieldPath: .pattern
-                  - rule: '!((has(self.name) && self.name in ["judge"]) && !(has(self.prompt)))'
+                  - rule: '!((self.?name.orValue("") in ["judge"]) && !(self.?prompt.hasValue()))'
                     message: required for judge
                     fieldPath: .prompt
                 minItems: 1
@@ -1395,11 +1401,10 @@ spec:
                   - name
                   - model
                   x-kubernetes-validations:
-                  - rule: '!((has(self.tensorParallel) && self.tensorParallel > 1) && (has(self.engine) && self.engine !=
-                      "vllm"))'
+                  - rule: '!((self.?tensorParallel.orValue(1) > 1) && (self.?engine.orValue("vllm") != "vllm"))'
                     message: 'needs engine: vllm'
                     fieldPath: .tensorParallel
-                  - rule: '!((has(self.engineArgs)) && (has(self.engine) && self.engine != "vllm"))'
+                  - rule: '!((self.?engineArgs.hasValue()) && (self.?engine.orValue("vllm") != "vllm"))'
                     message: 'needs engine: vllm'
                     fieldPath: .engineArgs
                 minItems: 1
@@ -1522,31 +1527,31 @@ spec:
                 - rule: '!(has(self.url) && self.url.matches("^sqlite"))'
                   message: for SQLite, give its file as path
                   fieldPath: .url
-                - rule: '!((has(self.url)) && !(has(self.url) && self.url.matches("^[a-z][a-z0-9_+]*://[!-~]*$")))'
+                - rule: '!((self.?url.hasValue()) && !(has(self.url) && self.url.matches("^[a-z][a-z0-9_+]*://[!-~]*$")))'
                   message: must be a database's URL, such as postgresql://user@host/database
                   fieldPath: .url
-                - rule: '!((has(self.urlVariable)) && !(has(self.urlVariable) && self.urlVariable.matches("^[A-Za-z_][A-Za-z0-9_]*$")))'
+                - rule: '!((self.?urlVariable.hasValue()) && !(has(self.urlVariable) && self.urlVariable.matches("^[A-Za-z_][A-Za-z0-9_]*$")))'
                   message: must be the name of a variable, such as DATABASE_URL
                   fieldPath: .urlVariable
-                - rule: '!((has(self.path)) && !(has(self.kind) && self.kind in ["files", "sql"]))'
+                - rule: '!((self.?path.hasValue()) && !(self.?kind.orValue("") in ["files", "sql"]))'
                   message: 'needs kind: files or sql'
                   fieldPath: .path
-                - rule: '!((has(self.url)) && !(has(self.kind) && self.kind in ["sql"]))'
+                - rule: '!((self.?url.hasValue()) && !(self.?kind.orValue("") in ["sql"]))'
                   message: 'needs kind: sql'
                   fieldPath: .url
-                - rule: '!((has(self.urlVariable)) && !(has(self.kind) && self.kind in ["sql"]))'
+                - rule: '!((self.?urlVariable.hasValue()) && !(self.?kind.orValue("") in ["sql"]))'
                   message: 'needs kind: sql'
                   fieldPath: .urlVariable
-                - rule: '!((has(self.name)) && !(has(self.kind) && self.kind in ["sql"]))'
+                - rule: '!((self.?name.hasValue()) && !(self.?kind.orValue("") in ["sql"]))'
                   message: 'needs kind: sql'
                   fieldPath: .name
-                - rule: '!((has(self.path)) && ((has(self.url)) || (has(self.urlVariable))))'
+                - rule: '!((self.?path.hasValue()) && ((self.?url.hasValue()) || (self.?urlVariable.hasValue())))'
                   message: give one of path, url and urlVariable
                   fieldPath: .path
-                - rule: '!((has(self.url)) && (has(self.urlVariable)))'
+                - rule: '!((self.?url.hasValue()) && (self.?urlVariable.hasValue()))'
                   message: give one of path, url and urlVariable
                   fieldPath: .url
-                - rule: '!((has(self.kind) && self.kind in ["sql"]) && (has(self.path) && self.path.matches("^s3://")))'
+                - rule: '!((self.?kind.orValue("") in ["sql"]) && (has(self.path) && self.path.matches("^s3://")))'
                   message: 'SQLite needs a file system; use kind: files, or a url'
                   fieldPath: .path
                 description: Where scored replies go.
@@ -3107,575 +3112,516 @@ spec:
             - rule: '!has(self.entrypoint) || self.entrypoint[0] != '''''
               message: must begin with a command
               fieldPath: .entrypoint
-            - rule: '!(!(has(self.entrypoint)) && !(has(self.model)))'
+            - rule: '!(!(self.?entrypoint.hasValue()) && !(self.?model.hasValue()))'
               message: required without entrypoint
               fieldPath: .model
-            - rule: '!((has(self.model)) && (has(self.entrypoint)))'
+            - rule: '!((self.?model.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .model
-            - rule: '!((has(self.data)) && (has(self.entrypoint)))'
+            - rule: '!((self.?data.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .data
-            - rule: '!((has(self.rewards)) && (has(self.entrypoint)))'
+            - rule: '!((self.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rewards
-            - rule: '!((has(self.workflow)) && (has(self.entrypoint)))'
+            - rule: '!((self.?workflow.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .workflow
-            - rule: '!((has(self.warmUp)) && (has(self.entrypoint)))'
+            - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .warmUp
-            - rule: '!((has(self.monitors)) && (has(self.entrypoint)))'
+            - rule: '!((self.?monitors.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .monitors
-            - rule: '!((has(self.resumeFrom)) && (has(self.entrypoint)))'
+            - rule: '!((self.?resumeFrom.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .resumeFrom
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.best)) && (has(self.entrypoint)))'
+            - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.best
-            - rule: '!((has(self.algorithm) && has(self.algorithm.importanceCap)) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?importanceCap.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
-            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?expert.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.expert
-            - rule: '!((has(self.training) && has(self.training.epochs)) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?epochs.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.epochs
-            - rule: '!((has(self.training) && has(self.training.schedule)) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?schedule.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.schedule
-            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && (has(self.entrypoint)))'
+            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .evaluation.run
-            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.stop
-            - rule: '!((has(self.auxiliaryModels)) && (has(self.entrypoint)))'
+            - rule: '!((self.?auxiliaryModels.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .auxiliaryModels
-            - rule: '!((has(self.cluster) && has(self.cluster.rewards)) && (has(self.entrypoint)))'
+            - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.rewards
-            - rule: '!((has(self.cluster) && has(self.cluster.auxiliary)) && (has(self.entrypoint)))'
+            - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .cluster.auxiliary
-            - rule: '!((has(self.buffer) && has(self.buffer.path)) && (has(self.entrypoint)))'
+            - rule: '!((self.?buffer.?path.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.path
-            - rule: '!((has(self.buffer) && has(self.buffer.url)) && (has(self.entrypoint)))'
+            - rule: '!((self.?buffer.?url.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.url
-            - rule: '!((has(self.buffer) && has(self.buffer.urlVariable)) && (has(self.entrypoint)))'
+            - rule: '!((self.?buffer.?urlVariable.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.urlVariable
-            - rule: '!((has(self.buffer) && has(self.buffer.name)) && (has(self.entrypoint)))'
+            - rule: '!((self.?buffer.?name.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.name
-            - rule: '!((has(self.training) && has(self.training.traceSteps)) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?traceSteps.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.traceSteps
-            - rule: '!((has(self.mode) && self.mode != "train") && (has(self.entrypoint)))'
+            - rule: '!((self.?mode.orValue("train") != "train") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
-            - rule: '!((has(self.debug) && self.debug != false) && (has(self.entrypoint)))'
+            - rule: '!((self.?debug.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .debug
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name != "grpo") && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?name.orValue("grpo") != "grpo") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.name
-            - rule: '!((has(self.algorithm) && has(self.algorithm.groupSize) && self.algorithm.groupSize != 8) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?groupSize.orValue(8) != 8) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.groupSize
-            - rule: '!((has(self.algorithm) && has(self.algorithm.advantage) && self.algorithm.advantage != "group-normalized")
-                && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?advantage.orValue("group-normalized") != "group-normalized") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.advantage
-            - rule: '!((has(self.algorithm) && has(self.algorithm.loss) && self.algorithm.loss != "clipped") && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?loss.orValue("clipped") != "clipped") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.loss
-            - rule: '!((has(self.algorithm) && has(self.algorithm.aggregation) && self.algorithm.aggregation != "token-mean")
-                && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?aggregation.orValue("token-mean") != "token-mean") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.aggregation
-            - rule: '!((has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.low) && self.algorithm.clip.low
-                != 0.2) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?clip.?low.orValue(0.2) != 0.2) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.clip.low
-            - rule: '!((has(self.algorithm) && has(self.algorithm.clip) && has(self.algorithm.clip.high) && self.algorithm.clip.high
-                != 0.2) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?clip.?high.orValue(0.2) != 0.2) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.clip.high
-            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.coefficient) && self.algorithm.kl.coefficient
-                != 0.0) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?kl.?coefficient.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.coefficient
-            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.estimator) && self.algorithm.kl.estimator
-                != "k3") && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?kl.?estimator.orValue("k3") != "k3") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.estimator
-            - rule: '!((has(self.algorithm) && has(self.algorithm.kl) && has(self.algorithm.kl.inReward) && self.algorithm.kl.inReward
-                != false) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?kl.?inReward.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.kl.inReward
-            - rule: '!((has(self.algorithm) && has(self.algorithm.entropyBonus) && self.algorithm.entropyBonus != 0.0) &&
-                (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?entropyBonus.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.entropyBonus
-            - rule: '!((has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.passes) && self.algorithm.updates.passes
-                != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?updates.?passes.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.updates.passes
-            - rule: '!((has(self.algorithm) && has(self.algorithm.updates) && has(self.algorithm.updates.miniBatches) && self.algorithm.updates.miniBatches
-                != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?updates.?miniBatches.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.updates.miniBatches
-            - rule: '!((has(self.algorithm) && has(self.algorithm.sampling) && self.algorithm.sampling != "all") && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?sampling.orValue("all") != "all") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.sampling
-            - rule: '!((has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.share)
-                && self.algorithm.overlongPenalty.share != 0.0) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?overlongPenalty.?share.orValue(0.0) != 0.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.overlongPenalty.share
-            - rule: '!((has(self.algorithm) && has(self.algorithm.overlongPenalty) && has(self.algorithm.overlongPenalty.factor)
-                && self.algorithm.overlongPenalty.factor != 1.0) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?overlongPenalty.?factor.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.overlongPenalty.factor
-            - rule: '!((has(self.algorithm) && has(self.algorithm.maskCutOff) && self.algorithm.maskCutOff != false) && (has(self.entrypoint)))'
+            - rule: '!((self.?algorithm.?maskCutOff.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.maskCutOff
-            - rule: '!((has(self.training) && has(self.training.backend) && self.training.backend != "fsdp") && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?backend.orValue("fsdp") != "fsdp") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.backend
-            - rule: '!((has(self.training) && has(self.training.steps) && self.training.steps != 100) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?steps.orValue(100) != 100) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.steps
-            - rule: '!((has(self.training) && has(self.training.batchSize) && self.training.batchSize != 16) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?batchSize.orValue(16) != 16) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.batchSize
-            - rule: '!((has(self.training) && has(self.training.learningRate) && self.training.learningRate != 1e-06) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?learningRate.orValue(1e-06) != 1e-06) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.learningRate
-            - rule: '!((has(self.training) && has(self.training.maxGradNorm) && self.training.maxGradNorm != 1.0) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?maxGradNorm.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.maxGradNorm
-            - rule: '!((has(self.training) && has(self.training.seed) && self.training.seed != 0) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?seed.orValue(0) != 0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.seed
-            - rule: '!((has(self.training) && has(self.training.maxTokensPerDevice) && self.training.maxTokensPerDevice !=
-                4096) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?maxTokensPerDevice.orValue(4096) != 4096) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.maxTokensPerDevice
-            - rule: '!((has(self.training) && has(self.training.sharePrompts) && self.training.sharePrompts != true) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?sharePrompts.orValue(true) != true) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.sharePrompts
-            - rule: '!((has(self.training) && has(self.training.recomputeActivations) && self.training.recomputeActivations
-                != false) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?recomputeActivations.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.recomputeActivations
-            - rule: '!((has(self.training) && has(self.training.offload) && self.training.offload != false) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?offload.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.offload
-            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.tensor) && self.training.parallelism.tensor
-                != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?parallelism.?tensor.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.tensor
-            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.pipeline) &&
-                self.training.parallelism.pipeline != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?parallelism.?pipeline.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.pipeline
-            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.context) &&
-                self.training.parallelism.context != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?parallelism.?context.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.context
-            - rule: '!((has(self.training) && has(self.training.parallelism) && has(self.training.parallelism.expert) && self.training.parallelism.expert
-                != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?training.?parallelism.?expert.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.expert
-            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.engine
-            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
-                != "auto") && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
-                != 1) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
-                != "256Mi") && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
-                self.rollout.weightSync.timeoutSeconds != 600) && (has(self.entrypoint)))'
+            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.everySteps) && self.checkpoints.everySteps != 25) &&
-                (has(self.entrypoint)))'
+            - rule: '!((self.?checkpoints.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.everySteps
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.everyMinutes) && self.checkpoints.everyMinutes != 30.0)
-                && (has(self.entrypoint)))'
+            - rule: '!((self.?checkpoints.?everyMinutes.orValue(30.0) != 30.0) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.everyMinutes
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.keep) && self.checkpoints.keep != 3) && (has(self.entrypoint)))'
+            - rule: '!((self.?checkpoints.?keep.orValue(3) != 3) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.keep
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.background) && self.checkpoints.background != true)
-                && (has(self.entrypoint)))'
+            - rule: '!((self.?checkpoints.?background.orValue(true) != true) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.background
-            - rule: '!((has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps != 25) && (has(self.entrypoint)))'
+            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .evaluation.everySteps
-            - rule: '!((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind != "memory") && (has(self.entrypoint)))'
+            - rule: '!((self.?buffer.?kind.orValue("memory") != "memory") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.kind
-            - rule: '!((has(self.framework)) && !(has(self.entrypoint)))'
+            - rule: '!((self.?framework.hasValue()) && !(self.?entrypoint.hasValue()))'
               message: needs entrypoint
               fieldPath: .framework
-            - rule: '!((has(self.framework)) && (has(self.storage) && has(self.storage.uri)))'
+            - rule: '!((self.?framework.hasValue()) && (self.?storage.?uri.hasValue()))'
               message: nemo-rl writes to a file system; use claimName
               fieldPath: .storage.uri
-            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (has(self.framework)))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?framework.hasValue()))'
               message: nemo-rl shares out its nodes by itself; count them all in cluster.trainer
               fieldPath: .cluster.rollout
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && ((has(self.mode)
-                && self.mode in ["generate"]) || (has(self.mode) && self.mode in ["learn"])))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && ((self.?mode.orValue("") in ["generate"])
+                || (self.?mode.orValue("") in ["learn"])))'
               message: generate and learn need an RL algorithm
               fieldPath: .mode
-            - rule: '!(((!(has(self.entrypoint)) && (has(self.data))) && (has(self.mode) && self.mode in ["train", "generate"]))
-                && !((has(self.data) && has(self.data.train)) || (has(self.data) && has(self.data.mixture))))'
+            - rule: '!(((!(self.?entrypoint.hasValue()) && (self.?data.hasValue())) && (self.?mode.orValue("") in ["train",
+                "generate"])) && !((self.?data.?train.hasValue()) || (self.?data.?mixture.hasValue())))'
               message: required, or else data.mixture
               fieldPath: .data.train
-            - rule: '!((!(has(self.entrypoint)) && !(has(self.data))) && !(has(self.mode) && self.mode in ["learn"]))'
+            - rule: '!((!(self.?entrypoint.hasValue()) && !(self.?data.hasValue())) && !(self.?mode.orValue("") in ["learn"]))'
               message: required without entrypoint
               fieldPath: .data
-            - rule: '!((has(self.mode) && self.mode in ["learn"]) && ((has(self.data) && has(self.data.train)) || (has(self.data)
-                && has(self.data.mixture))))'
+            - rule: '!((self.?mode.orValue("") in ["learn"]) && ((self.?data.?train.hasValue()) || (self.?data.?mixture.hasValue())))'
               message: the mode learn takes its rows from the buffer; remove train or mixture
               fieldPath: .data
-            - rule: '!((has(self.mode) && self.mode in ["evaluate"]) && !(has(self.data) && has(self.data.eval)))'
+            - rule: '!((self.?mode.orValue("") in ["evaluate"]) && !(self.?data.?eval.hasValue()))'
               message: required in the mode evaluate
               fieldPath: .data.eval
-            - rule: '!((has(self.data) && has(self.data.eval)) && (has(self.mode) && self.mode in ["generate"]))'
+            - rule: '!((self.?data.?eval.hasValue()) && (self.?mode.orValue("") in ["generate"]))'
               message: the mode generate changes no weights; use evaluate
               fieldPath: .data.eval
-            - rule: '!((((!(has(self.entrypoint)) && !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
-                in ["sft", "dpo"])) && !((has(self.rewards)) || (has(self.workflow)))) && (has(self.mode) && self.mode in
-                ["train", "generate"])) && !(has(self.data) && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))))'
+            - rule: '!((((!(self.?entrypoint.hasValue()) && !(self.?algorithm.?name.orValue("") in ["sft", "dpo"])) && !((self.?rewards.hasValue())
+                || (self.?workflow.hasValue()))) && (self.?mode.orValue("") in ["train", "generate"])) && !(self.?data.?mixture.hasValue()
+                && self.data.mixture.all(item, has(item.rewards))))'
               message: required for RL, unless a workflow or each source gives its own
               fieldPath: .rewards
-            - rule: '!(((!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && !((has(self.rewards))
-                || (has(self.workflow)))) && (has(self.data) && has(self.data.eval))) && !(has(self.data) && has(self.data.eval)
-                && self.data.eval.all(item, has(item.rewards))))'
+            - rule: '!(((!(self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && !((self.?rewards.hasValue()) || (self.?workflow.hasValue())))
+                && (self.?data.?eval.hasValue())) && !(self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards))))'
               message: required for data.eval, unless a workflow or each set gives its own
               fieldPath: .rewards
-            - rule: '!((((has(self.rewards)) && !((has(self.mode) && self.mode in ["train", "generate"]) && !(has(self.data)
-                && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))))) && !((has(self.data) && has(self.data.eval))
-                && !(has(self.data) && has(self.data.eval) && self.data.eval.all(item, has(item.rewards))))) && ((has(self.data)
-                && has(self.data.mixture) && self.data.mixture.all(item, has(item.rewards))) || (has(self.data) && has(self.data.eval)
-                && self.data.eval.all(item, has(item.rewards)))))'
+            - rule: '!((((self.?rewards.hasValue()) && !((self.?mode.orValue("") in ["train", "generate"]) && !(self.?data.?mixture.hasValue()
+                && self.data.mixture.all(item, has(item.rewards))))) && !((self.?data.?eval.hasValue()) && !(self.?data.?eval.hasValue()
+                && self.data.eval.all(item, has(item.rewards))))) && ((self.?data.?mixture.hasValue() && self.data.mixture.all(item,
+                has(item.rewards))) || (self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards)))))'
               message: would score nothing, since each set has its own in their place; add them to those lists
               fieldPath: .rewards
-            - rule: '!((has(self.rewards)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft",
-                "dpo"]))'
+            - rule: '!((self.?rewards.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rewards
-            - rule: '!((has(self.workflow)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
-                ["sft", "dpo"]))'
+            - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .workflow
-            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && (has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && (has(self.algorithm) && has(self.algorithm.name) &&
-                self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.stop
-            - rule: '!((has(self.data) && has(self.data.replyPrefix)) && (has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && (has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.engine
-            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && (has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && (has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && (has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && (has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
-                != "auto") && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?algorithm.?name.orValue("")
+                in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
-                != 1) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
-                != "256Mi") && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]))'
+            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?algorithm.?name.orValue("")
+                in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
-                self.rollout.weightSync.timeoutSeconds != 600) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?algorithm.?name.orValue("")
                 in ["sft", "dpo"]))'
               message: sft and dpo sample no replies; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.mixture) && self.data.mixture.exists(item, has(item.rewards))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
+                has(item.rewards))))'
               message: has rewards, but sft and dpo sample no replies; remove it
               fieldPath: .data.mixture
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.eval) && self.data.eval.exists(item, has(item.rewards))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.rewards))))'
               message: has rewards, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.eval) && self.data.eval.exists(item, has(item.samples))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.samples))))'
               message: has samples, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.eval) && self.data.eval.exists(item, has(item.temperature))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.temperature))))'
               message: has temperature, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.eval) && self.data.eval.exists(item, has(item.passAt))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.passAt))))'
               message: has passAt, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) && (has(self.data)
-                && has(self.data.eval) && self.data.eval.exists(item, has(item.passReward))))'
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.passReward))))'
               message: has passReward, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
-            - rule: '!((has(self.rewards)) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
-                ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rewards.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rewards
-            - rule: '!((has(self.workflow)) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in
-                ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?workflow.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
-            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && ((has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
-                && has(self.data.eval)))))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((has(self.rollout) && has(self.rollout.engineArgs)) && ((has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
-                && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) ||
+                ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engineArgs
-            - rule: '!((has(self.rollout) && has(self.rollout.stop)) && ((has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
-                && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.stop
-            - rule: '!((has(self.data) && has(self.data.replyPrefix)) && ((has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data)
-                && has(self.data.eval)))))'
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .data.replyPrefix
-            - rule: '!((has(self.rollout) && has(self.rollout.engine) && self.rollout.engine != "vllm") && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
-                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.engine
-            - rule: '!((has(self.rollout) && has(self.rollout.maxNewTokens) && self.rollout.maxNewTokens != 512) && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
-                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxNewTokens
-            - rule: '!((has(self.rollout) && has(self.rollout.temperature) && self.rollout.temperature != 1.0) && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
-                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.temperature
-            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness != 0) && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
-                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.maxStaleness
-            - rule: '!((has(self.rollout) && has(self.rollout.tensorParallel) && self.rollout.tensorParallel != 1) && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode) && self.mode in
-                ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"])
+                || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.tensorParallel
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.method) && self.rollout.weightSync.method
-                != "auto") && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"])
-                || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && ((self.?algorithm.?name.orValue("")
+                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.method
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.everySteps) && self.rollout.weightSync.everySteps
-                != 1) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || ((has(self.mode)
-                && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.everySteps
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.bucketSize) && self.rollout.weightSync.bucketSize
-                != "256Mi") && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"])
-                || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && ((self.?algorithm.?name.orValue("")
+                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.bucketSize
-            - rule: '!((has(self.rollout) && has(self.rollout.weightSync) && has(self.rollout.weightSync.timeoutSeconds) &&
-                self.rollout.weightSync.timeoutSeconds != 600) && ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
-                in ["sft", "dpo"]) || ((has(self.mode) && self.mode in ["learn"]) && !(has(self.data) && has(self.data.eval)))))'
+            - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && ((self.?algorithm.?name.orValue("")
+                in ["sft", "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
-            - rule: '!((has(self.algorithm) && has(self.algorithm.groupSize)) && (has(self.mode) && self.mode in ["learn"]))'
+            - rule: '!((self.?algorithm.?groupSize.hasValue()) && (self.?mode.orValue("") in ["learn"]))'
               message: the buffer's writer chose it; remove it
               fieldPath: .algorithm.groupSize
-            - rule: '!(((has(self.mode) && self.mode in ["evaluate"]) && (has(self.algorithm) && has(self.algorithm.name)
-                && self.algorithm.name in ["dpo"])) && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run))))'
+            - rule: '!(((self.?mode.orValue("") in ["evaluate"]) && (self.?algorithm.?name.orValue("") in ["dpo"])) && !((self.?resumeFrom.hasValue())
+                || (self.?evaluation.?run.hasValue())))'
               message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
               fieldPath: .mode
-            - rule: '!((has(self.warmUp)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
+            - rule: '!((self.?warmUp.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .warmUp
-            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
+            - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .algorithm.expert
-            - rule: '!((has(self.checkpoints) && has(self.checkpoints.best)) && !(has(self.mode) && self.mode in ["train",
-                "learn"]))'
+            - rule: '!((self.?checkpoints.?best.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .checkpoints.best
-            - rule: '!((has(self.training) && has(self.training.schedule)) && !(has(self.mode) && self.mode in ["train", "learn"]))'
+            - rule: '!((self.?training.?schedule.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .training.schedule
-            - rule: '!((has(self.warmUp)) && !(has(self.data) && has(self.data.warmUp)))'
+            - rule: '!((self.?warmUp.hasValue()) && !(self.?data.?warmUp.hasValue()))'
               message: needs data.warmUp
               fieldPath: .warmUp
-            - rule: '!((has(self.data) && has(self.data.warmUp)) && !(has(self.warmUp)))'
+            - rule: '!((self.?data.?warmUp.hasValue()) && !(self.?warmUp.hasValue()))'
               message: needs warmUp
               fieldPath: .data.warmUp
-            - rule: '!((has(self.algorithm) && has(self.algorithm.expert)) && !(has(self.data) && has(self.data.expert)))'
+            - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?data.?expert.hasValue()))'
               message: needs data.expert
               fieldPath: .algorithm.expert
-            - rule: '!((has(self.data) && has(self.data.expert)) && !(has(self.algorithm) && has(self.algorithm.expert)))'
+            - rule: '!((self.?data.?expert.hasValue()) && !(self.?algorithm.?expert.hasValue()))'
               message: needs algorithm.expert
               fieldPath: .data.expert
-            - rule: '!((has(self.warmUp)) && (has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["sft"]))'
+            - rule: '!((self.?warmUp.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft"]))'
               message: is SFT itself; remove it
               fieldPath: .warmUp
-            - rule: '!((has(self.training) && has(self.training.epochs)) && ((has(self.algorithm) && has(self.algorithm.sampling)
-                && self.algorithm.sampling != "all") || ((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
-                in ["dapo"]) && !(has(self.algorithm) && has(self.algorithm.sampling)))))'
+            - rule: '!((self.?training.?epochs.hasValue()) && ((self.?algorithm.?sampling.orValue("all") != "all") || ((self.?algorithm.?name.orValue("")
+                in ["dapo"]) && !(self.?algorithm.?sampling.hasValue()))))'
               message: algorithm.sampling takes more rows in some steps than in others; give steps
               fieldPath: .training.epochs
-            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && !(has(self.mode) && self.mode in ["evaluate"]))'
+            - rule: '!((self.?evaluation.?run.hasValue()) && !(self.?mode.orValue("") in ["evaluate"]))'
               message: needs the mode evaluate
               fieldPath: .evaluation.run
-            - rule: '!((has(self.evaluation) && has(self.evaluation.run)) && (has(self.resumeFrom)))'
+            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?resumeFrom.hasValue()))'
               message: give it or resumeFrom, not both
               fieldPath: .evaluation.run
-            - rule: '!((has(self.evaluation) && has(self.evaluation.everySteps) && self.evaluation.everySteps != 25) && !((has(self.data)
-                && has(self.data.eval)) && (has(self.mode) && self.mode in ["train", "learn"])))'
+            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && !((self.?data.?eval.hasValue()) && (self.?mode.orValue("")
+                in ["train", "learn"])))'
               message: needs data.eval, and the mode train or learn
               fieldPath: .evaluation.everySteps
-            - rule: '!(((has(self.mode) && self.mode in ["generate"]) || (has(self.mode) && self.mode in ["learn"])) && !(has(self.buffer)
-                && has(self.buffer.kind) && self.buffer.kind in ["files", "sql"]))'
+            - rule: '!(((self.?mode.orValue("") in ["generate"]) || (self.?mode.orValue("") in ["learn"])) && !(self.?buffer.?kind.orValue("")
+                in ["files", "sql"]))'
               message: must be files or sql in the modes generate and learn
               fieldPath: .buffer.kind
-            - rule: '!((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["files", "sql"]) && ((has(self.algorithm)
-                && has(self.algorithm.name) && self.algorithm.name in ["sft", "dpo"]) || (has(self.mode) && self.mode in ["evaluate"])))'
+            - rule: '!((self.?buffer.?kind.orValue("") in ["files", "sql"]) && ((self.?algorithm.?name.orValue("") in ["sft",
+                "dpo"]) || (self.?mode.orValue("") in ["evaluate"])))'
               message: only RL's training replies go to a buffer; remove it
               fieldPath: .buffer.kind
-            - rule: '!((has(self.cluster) && has(self.cluster.rollout)) && (!(has(self.mode) && self.mode in ["train", "learn"])
-                && !((has(self.resumeFrom)) || (has(self.evaluation) && has(self.evaluation.run)))))'
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !((self.?resumeFrom.hasValue())
+                || (self.?evaluation.?run.hasValue()))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((has(self.model) && has(self.model.lora)) && (has(self.training) && has(self.training.backend) && self.training.backend
-                in ["megatron"]))'
+            - rule: '!((self.?model.?lora.hasValue()) && (self.?training.?backend.orValue("") in ["megatron"]))'
               message: 'needs backend: fsdp'
               fieldPath: .model.lora
-            - rule: '!((has(self.rollout) && has(self.rollout.maxStaleness) && self.rollout.maxStaleness > 0) && (has(self.mode)
-                && self.mode != "train"))'
+            - rule: '!((self.?rollout.?maxStaleness.orValue(0) > 0) && (self.?mode.orValue("train") != "train"))'
               message: needs the mode train, in which generating overlaps learning
               fieldPath: .rollout.maxStaleness
-            - rule: '!(has(self.auxiliaryModels) && self.auxiliaryModels.exists(a, !self.auxiliaryModels.exists_one(b, a.name
-                == b.name)))'
+            - rule: '!(self.?auxiliaryModels.hasValue() && self.auxiliaryModels.exists(a, !self.auxiliaryModels.exists_one(b,
+                a.name == b.name)))'
               message: give each its own name
               fieldPath: .auxiliaryModels
-            - rule: '!((has(self.auxiliaryModels)) && !(((has(self.rewards)) || (has(self.data) && has(self.data.mixture)
-                && self.data.mixture.exists(item, has(item.rewards)))) || (has(self.data) && has(self.data.eval) && self.data.eval.exists(item,
+            - rule: '!((self.?auxiliaryModels.hasValue()) && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.rewards)))))'
               message: only rewards ask them, and there are none; remove it
               fieldPath: .auxiliaryModels
-            - rule: '!((has(self.cluster) && has(self.cluster.rewards)) && !(((has(self.rewards)) || (has(self.data) && has(self.data.mixture)
-                && self.data.mixture.exists(item, has(item.rewards)))) || (has(self.data) && has(self.data.eval) && self.data.eval.exists(item,
+            - rule: '!((self.?cluster.?rewards.hasValue()) && !(((self.?rewards.hasValue()) || (self.?data.?mixture.hasValue()
+                && self.data.mixture.exists(item, has(item.rewards)))) || (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.rewards)))))'
               message: there are no rewards to run there; remove it
               fieldPath: .cluster.rewards
-            - rule: '!((has(self.cluster) && has(self.cluster.auxiliary)) && !(has(self.auxiliaryModels)))'
+            - rule: '!((self.?cluster.?auxiliary.hasValue()) && !(self.?auxiliaryModels.hasValue()))'
               message: needs auxiliaryModels
               fieldPath: .cluster.auxiliary
-            - rule: '!(((has(self.auxiliaryModels)) && !(has(self.cluster) && has(self.cluster.auxiliary))) && ((has(self.cluster)
-                && has(self.cluster.trainer) && has(self.cluster.trainer.gpus) && self.cluster.trainer.gpus > 0) || (has(self.cluster)
-                && has(self.cluster.rollout) && has(self.cluster.rollout.gpus) && self.cluster.rollout.gpus > 0)))'
+            - rule: '!(((self.?auxiliaryModels.hasValue()) && !(self.?cluster.?auxiliary.hasValue())) && ((self.?cluster.?trainer.?gpus.orValue(0)
+                > 0) || (self.?cluster.?rollout.?gpus.orValue(0) > 0)))'
               message: required for auxiliaryModels in a run with GPUs, which the policy fills
               fieldPath: .cluster.auxiliary
-            - rule: '!(((has(self.auxiliaryModels)) && (has(self.cluster) && has(self.cluster.auxiliary))) && (self.cluster.auxiliary.gpus
+            - rule: '!(((self.?auxiliaryModels.hasValue()) && (self.?cluster.?auxiliary.hasValue())) && (self.cluster.auxiliary.gpus
                 % self.auxiliaryModels.map(m, m.tensorParallel).sum() != 0))'
               message: each pod serves every model, so this must be a multiple of the sum of their tensorParallel
               fieldPath: .cluster.auxiliary.gpus
-            - rule: '!((has(self.rewards)) && self.rewards.exists(r, r.name == ''judge'' && !(has(self.auxiliaryModels) &&
-                (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))))'
+            - rule: '!((self.?rewards.hasValue()) && self.rewards.exists(r, r.name == ''judge'' && !(has(self.auxiliaryModels)
+                && (!has(r.model) || self.auxiliaryModels.exists(m, m.name == r.model)))))'
               message: has a judge whose model is not named in auxiliaryModels
               fieldPath: .rewards
-            - rule: '!((has(self.data) && has(self.data.mixture)) && self.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r,
+            - rule: '!((self.?data.?mixture.hasValue()) && self.data.mixture.exists(s, has(s.rewards) && s.rewards.exists(r,
                 r.name == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name
                 == r.model))))))'
               message: has a judge whose model is not named in auxiliaryModels
               fieldPath: .data.mixture
-            - rule: '!((has(self.data) && has(self.data.eval)) && self.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r,
-                r.name == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name
-                == r.model))))))'
+            - rule: '!((self.?data.?eval.hasValue()) && self.data.eval.exists(s, has(s.rewards) && s.rewards.exists(r, r.name
+                == ''judge'' && !(has(self.auxiliaryModels) && (!has(r.model) || self.auxiliaryModels.exists(m, m.name ==
+                r.model))))))'
               message: has a judge whose model is not named in auxiliaryModels
               fieldPath: .data.eval
-            - rule: '!(((has(self.mode) && self.mode in ["learn"]) && (has(self.buffer) && has(self.buffer.kind) && self.buffer.kind
-                in ["files", "sql"])) && !(((has(self.buffer) && has(self.buffer.path)) || (has(self.buffer) && has(self.buffer.url)))
-                || (has(self.buffer) && has(self.buffer.urlVariable))))'
+            - rule: '!(((self.?mode.orValue("") in ["learn"]) && (self.?buffer.?kind.orValue("") in ["files", "sql"])) &&
+                !(((self.?buffer.?path.hasValue()) || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
               message: the mode learn needs path, url or urlVariable, to find what another run wrote
               fieldPath: .buffer
-            - rule: '!(((has(self.buffer) && has(self.buffer.kind) && self.buffer.kind in ["sql"]) && (has(self.storage) &&
-                has(self.storage.uri))) && !(((has(self.buffer) && has(self.buffer.path)) || (has(self.buffer) && has(self.buffer.url)))
-                || (has(self.buffer) && has(self.buffer.urlVariable))))'
+            - rule: '!(((self.?buffer.?kind.orValue("") in ["sql"]) && (self.?storage.?uri.hasValue())) && !(((self.?buffer.?path.hasValue())
+                || (self.?buffer.?url.hasValue())) || (self.?buffer.?urlVariable.hasValue())))'
               message: 'SQLite cannot be in the object store of storage.uri; use kind: files, a url, or a path on a volume'
               fieldPath: .buffer.path
-            - rule: '!(((has(self.buffer) && has(self.buffer.url)) || (has(self.buffer) && has(self.buffer.urlVariable)))
-                && (has(self.env) && self.env.exists(item, has(item.value) && (item.name == ''PGPASSWORD'' || (has(self.buffer.urlVariable)
-                && item.name == self.buffer.urlVariable)))))'
+            - rule: '!(((self.?buffer.?url.hasValue()) || (self.?buffer.?urlVariable.hasValue())) && (has(self.env) && self.env.exists(item,
+                has(item.value) && (item.name == ''PGPASSWORD'' || (has(self.buffer.urlVariable) && item.name == self.buffer.urlVariable)))))'
               message: PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them
               fieldPath: .env
             - rule: '!has(self.env) || self.env.all(a, self.env.exists_one(b, a.name == b.name))'
@@ -3687,157 +3633,158 @@ spec:
             - rule: '!has(self.services) || self.services.all(a, self.services.exists_one(b, a.name == b.name))'
               message: each name may be given once
               fieldPath: .services
-            - rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode == oldSelf.mode)
+            - rule: '(has(self.mode) ? has(oldSelf.mode) && self.mode == oldSelf.mode : !has(oldSelf.mode))'
               message: cannot change; launch a new run
               fieldPath: .mode
-            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
+            - rule: '(has(self.model) ? has(oldSelf.model) && self.model == oldSelf.model : !has(oldSelf.model))'
               message: cannot change; launch a new run
               fieldPath: .model
-            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
+            - rule: '(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !has(oldSelf.data))'
               message: cannot change; launch a new run
               fieldPath: .data
-            - rule: has(self.algorithm.name) == has(oldSelf.algorithm.name) && (!has(self.algorithm.name) || self.algorithm.name
-                == oldSelf.algorithm.name)
+            - rule: '(has(self.algorithm.name) ? has(oldSelf.algorithm.name) && self.algorithm.name == oldSelf.algorithm.name
+                : !has(oldSelf.algorithm.name))'
               message: cannot change; launch a new run
               fieldPath: .algorithm.name
-            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+            - rule: '(has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !has(oldSelf.storage))'
               message: cannot change; launch a new run
               fieldPath: .storage
-            - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
+            - rule: '(has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !has(oldSelf.resumeFrom))'
               message: cannot change; launch a new run
               fieldPath: .resumeFrom
-            - rule: oldSelf.suspend || has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm
-                == oldSelf.algorithm)
+            - rule: '(has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !has(oldSelf.algorithm))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .algorithm
-            - rule: oldSelf.suspend || has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards ==
-                oldSelf.rewards)
+            - rule: '(has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !has(oldSelf.rewards))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .rewards
-            - rule: oldSelf.suspend || has(self.training) == has(oldSelf.training) && (!has(self.training) || self.training
-                == oldSelf.training)
+            - rule: '(has(self.training) ? has(oldSelf.training) && self.training == oldSelf.training : !has(oldSelf.training))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .training
-            - rule: oldSelf.suspend || has(self.rollout) == has(oldSelf.rollout) && (!has(self.rollout) || self.rollout ==
-                oldSelf.rollout)
+            - rule: '(has(self.rollout) ? has(oldSelf.rollout) && self.rollout == oldSelf.rollout : !has(oldSelf.rollout))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .rollout
-            - rule: oldSelf.suspend || has(self.cluster.head) == has(oldSelf.cluster.head) && (!has(self.cluster.head) ||
-                self.cluster.head == oldSelf.cluster.head)
+            - rule: '(has(self.cluster.head) ? has(oldSelf.cluster.head) && self.cluster.head == oldSelf.cluster.head : !has(oldSelf.cluster.head))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.head
-            - rule: oldSelf.suspend || has(self.cluster.trainer) == has(oldSelf.cluster.trainer) && (!has(self.cluster.trainer)
-                || self.cluster.trainer == oldSelf.cluster.trainer)
+            - rule: '(has(self.cluster.trainer) ? has(oldSelf.cluster.trainer) && self.cluster.trainer == oldSelf.cluster.trainer
+                : !has(oldSelf.cluster.trainer)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.trainer
-            - rule: oldSelf.suspend || has(self.checkpoints) == has(oldSelf.checkpoints) && (!has(self.checkpoints) || self.checkpoints
-                == oldSelf.checkpoints)
+            - rule: '(has(self.checkpoints) ? has(oldSelf.checkpoints) && self.checkpoints == oldSelf.checkpoints : !has(oldSelf.checkpoints))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .checkpoints
-            - rule: oldSelf.suspend || has(self.deadlines) == has(oldSelf.deadlines) && (!has(self.deadlines) || self.deadlines
-                == oldSelf.deadlines)
+            - rule: '(has(self.deadlines) ? has(oldSelf.deadlines) && self.deadlines == oldSelf.deadlines : !has(oldSelf.deadlines))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .deadlines
-            - rule: oldSelf.suspend || has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env)
+            - rule: '(has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .env
-            - rule: oldSelf.suspend || has(self.envFrom) == has(oldSelf.envFrom) && (!has(self.envFrom) || self.envFrom ==
-                oldSelf.envFrom)
+            - rule: '(has(self.envFrom) ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom : !has(oldSelf.envFrom))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .envFrom
-            - rule: oldSelf.suspend || has(self.mounts) == has(oldSelf.mounts) && (!has(self.mounts) || self.mounts == oldSelf.mounts)
+            - rule: '(has(self.mounts) ? has(oldSelf.mounts) && self.mounts == oldSelf.mounts : !has(oldSelf.mounts)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .mounts
-            - rule: oldSelf.suspend || has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
+            - rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .image
-            - rule: oldSelf.suspend || has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+            - rule: '(has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .code
-            - rule: oldSelf.suspend || has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint
-                == oldSelf.entrypoint)
+            - rule: '(has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint : !has(oldSelf.entrypoint))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .entrypoint
-            - rule: oldSelf.suspend || has(self.framework) == has(oldSelf.framework) && (!has(self.framework) || self.framework
-                == oldSelf.framework)
+            - rule: '(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .framework
-            - rule: oldSelf.suspend || has(self.debug) == has(oldSelf.debug) && (!has(self.debug) || self.debug == oldSelf.debug)
+            - rule: '(has(self.debug) ? has(oldSelf.debug) && self.debug == oldSelf.debug : !has(oldSelf.debug)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .debug
-            - rule: oldSelf.suspend || has(self.warmUp) == has(oldSelf.warmUp) && (!has(self.warmUp) || self.warmUp == oldSelf.warmUp)
+            - rule: '(has(self.warmUp) ? has(oldSelf.warmUp) && self.warmUp == oldSelf.warmUp : !has(oldSelf.warmUp)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .warmUp
-            - rule: oldSelf.suspend || has(self.workflow) == has(oldSelf.workflow) && (!has(self.workflow) || self.workflow
-                == oldSelf.workflow)
+            - rule: '(has(self.workflow) ? has(oldSelf.workflow) && self.workflow == oldSelf.workflow : !has(oldSelf.workflow))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .workflow
-            - rule: oldSelf.suspend || has(self.evaluation) == has(oldSelf.evaluation) && (!has(self.evaluation) || self.evaluation
-                == oldSelf.evaluation)
+            - rule: '(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !has(oldSelf.evaluation))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .evaluation
-            - rule: oldSelf.suspend || has(self.buffer) == has(oldSelf.buffer) && (!has(self.buffer) || self.buffer == oldSelf.buffer)
+            - rule: '(has(self.buffer) ? has(oldSelf.buffer) && self.buffer == oldSelf.buffer : !has(oldSelf.buffer)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .buffer
-            - rule: oldSelf.suspend || has(self.monitors) == has(oldSelf.monitors) && (!has(self.monitors) || self.monitors
-                == oldSelf.monitors)
+            - rule: '(has(self.monitors) ? has(oldSelf.monitors) && self.monitors == oldSelf.monitors : !has(oldSelf.monitors))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .monitors
-            - rule: oldSelf.suspend || has(self.project) == has(oldSelf.project) && (!has(self.project) || self.project ==
-                oldSelf.project)
+            - rule: '(has(self.project) ? has(oldSelf.project) && self.project == oldSelf.project : !has(oldSelf.project))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .project
-            - rule: oldSelf.suspend || has(self.auxiliaryModels) == has(oldSelf.auxiliaryModels) && (!has(self.auxiliaryModels)
-                || self.auxiliaryModels == oldSelf.auxiliaryModels)
+            - rule: '(has(self.auxiliaryModels) ? has(oldSelf.auxiliaryModels) && self.auxiliaryModels == oldSelf.auxiliaryModels
+                : !has(oldSelf.auxiliaryModels)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .auxiliaryModels
-            - rule: oldSelf.suspend || has(self.cluster.rewards) == has(oldSelf.cluster.rewards) && (!has(self.cluster.rewards)
-                || self.cluster.rewards == oldSelf.cluster.rewards)
+            - rule: '(has(self.cluster.rewards) ? has(oldSelf.cluster.rewards) && self.cluster.rewards == oldSelf.cluster.rewards
+                : !has(oldSelf.cluster.rewards)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.rewards
-            - rule: oldSelf.suspend || has(self.cluster.auxiliary) == has(oldSelf.cluster.auxiliary) && (!has(self.cluster.auxiliary)
-                || self.cluster.auxiliary == oldSelf.cluster.auxiliary)
+            - rule: '(has(self.cluster.auxiliary) ? has(oldSelf.cluster.auxiliary) && self.cluster.auxiliary == oldSelf.cluster.auxiliary
+                : !has(oldSelf.cluster.auxiliary)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.auxiliary
-            - rule: oldSelf.suspend || has(self.profile) == has(oldSelf.profile) && (!has(self.profile) || self.profile ==
-                oldSelf.profile)
+            - rule: '(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .profile
-            - rule: oldSelf.suspend || has(self.queue) == has(oldSelf.queue) && (!has(self.queue) || self.queue == oldSelf.queue)
+            - rule: '(has(self.queue) ? has(oldSelf.queue) && self.queue == oldSelf.queue : !has(oldSelf.queue)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .queue
-            - rule: oldSelf.suspend || has(self.priority) == has(oldSelf.priority) && (!has(self.priority) || self.priority
-                == oldSelf.priority)
+            - rule: '(has(self.priority) ? has(oldSelf.priority) && self.priority == oldSelf.priority : !has(oldSelf.priority))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .priority
-            - rule: oldSelf.suspend || has(self.services) == has(oldSelf.services) && (!has(self.services) || self.services
-                == oldSelf.services)
+            - rule: '(has(self.services) ? has(oldSelf.services) && self.services == oldSelf.services : !has(oldSelf.services))
+                || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .services
-            - rule: oldSelf.suspend || has(self.cluster.topology) == has(oldSelf.cluster.topology) && (!has(self.cluster.topology)
-                || self.cluster.topology == oldSelf.cluster.topology)
+            - rule: '(has(self.cluster.topology) ? has(oldSelf.cluster.topology) && self.cluster.topology == oldSelf.cluster.topology
+                : !has(oldSelf.cluster.topology)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.topology
-            - rule: oldSelf.suspend || has(self.cluster.computeDomain) == has(oldSelf.cluster.computeDomain) && (!has(self.cluster.computeDomain)
-                || self.cluster.computeDomain == oldSelf.cluster.computeDomain)
+            - rule: '(has(self.cluster.computeDomain) ? has(oldSelf.cluster.computeDomain) && self.cluster.computeDomain ==
+                oldSelf.cluster.computeDomain : !has(oldSelf.cluster.computeDomain)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.computeDomain
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
-            - rule: oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || (has(self.cluster.rollout.nodeSelector)
-                == has(oldSelf.cluster.rollout.nodeSelector) && (!has(self.cluster.rollout.nodeSelector) || self.cluster.rollout.nodeSelector
-                == oldSelf.cluster.rollout.nodeSelector) && has(self.cluster.rollout.tolerations) == has(oldSelf.cluster.rollout.tolerations)
-                && (!has(self.cluster.rollout.tolerations) || self.cluster.rollout.tolerations == oldSelf.cluster.rollout.tolerations)
-                && has(self.cluster.rollout.podTemplate) == has(oldSelf.cluster.rollout.podTemplate) && (!has(self.cluster.rollout.podTemplate)
-                || self.cluster.rollout.podTemplate == oldSelf.cluster.rollout.podTemplate) && has(self.cluster.rollout.cpu)
-                == has(oldSelf.cluster.rollout.cpu) && (!has(self.cluster.rollout.cpu) || self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu)
-                && has(self.cluster.rollout.memory) == has(oldSelf.cluster.rollout.memory) && (!has(self.cluster.rollout.memory)
-                || self.cluster.rollout.memory == oldSelf.cluster.rollout.memory) && has(self.cluster.rollout.gpus) == has(oldSelf.cluster.rollout.gpus)
-                && (!has(self.cluster.rollout.gpus) || self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus) && has(self.cluster.rollout.gpuType)
-                == has(oldSelf.cluster.rollout.gpuType) && (!has(self.cluster.rollout.gpuType) || self.cluster.rollout.gpuType
-                == oldSelf.cluster.rollout.gpuType) && has(self.cluster.rollout.resourceClaims) == has(oldSelf.cluster.rollout.resourceClaims)
-                && (!has(self.cluster.rollout.resourceClaims) || self.cluster.rollout.resourceClaims == oldSelf.cluster.rollout.resourceClaims))
+            - rule: 'oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout) || ((has(self.cluster.rollout.nodeSelector)
+                ? has(oldSelf.cluster.rollout.nodeSelector) && self.cluster.rollout.nodeSelector == oldSelf.cluster.rollout.nodeSelector
+                : !has(oldSelf.cluster.rollout.nodeSelector)) && (has(self.cluster.rollout.tolerations) ? has(oldSelf.cluster.rollout.tolerations)
+                && self.cluster.rollout.tolerations == oldSelf.cluster.rollout.tolerations : !has(oldSelf.cluster.rollout.tolerations))
+                && (has(self.cluster.rollout.podTemplate) ? has(oldSelf.cluster.rollout.podTemplate) && self.cluster.rollout.podTemplate
+                == oldSelf.cluster.rollout.podTemplate : !has(oldSelf.cluster.rollout.podTemplate)) && (has(self.cluster.rollout.cpu)
+                ? has(oldSelf.cluster.rollout.cpu) && self.cluster.rollout.cpu == oldSelf.cluster.rollout.cpu : !has(oldSelf.cluster.rollout.cpu))
+                && (has(self.cluster.rollout.memory) ? has(oldSelf.cluster.rollout.memory) && self.cluster.rollout.memory
+                == oldSelf.cluster.rollout.memory : !has(oldSelf.cluster.rollout.memory)) && (has(self.cluster.rollout.gpus)
+                ? has(oldSelf.cluster.rollout.gpus) && self.cluster.rollout.gpus == oldSelf.cluster.rollout.gpus : !has(oldSelf.cluster.rollout.gpus))
+                && (has(self.cluster.rollout.gpuType) ? has(oldSelf.cluster.rollout.gpuType) && self.cluster.rollout.gpuType
+                == oldSelf.cluster.rollout.gpuType : !has(oldSelf.cluster.rollout.gpuType)) && (has(self.cluster.rollout.resourceClaims)
+                ? has(oldSelf.cluster.rollout.resourceClaims) && self.cluster.rollout.resourceClaims == oldSelf.cluster.rollout.resourceClaims
+                : !has(oldSelf.cluster.rollout.resourceClaims)))'
               message: all but replicas can change only while the run is stopped
               fieldPath: .cluster.rollout
             description: The experiment and the hardware.
