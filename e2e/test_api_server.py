@@ -80,6 +80,15 @@ def test_what_may_change(new_run):
     template = {"spec": {"nodeSelector": {"no": "node"}}}
     stopped = new_run("changes", suspend=True, cluster={"head": {"podTemplate": template}, "trainer": {"cpu": 999}})
     stopped.apply().wait_for_phase("Suspended")
+    owners = json.loads(
+        stopped.kubectl(
+            "get", "rlrun", stopped.name, "--show-managed-fields", "--output=jsonpath={.metadata.managedFields}"
+        )
+    )
+    assert sorted(("f:spec" in each["fieldsV1"], "f:status" in each["fieldsV1"]) for each in owners) == [
+        (False, True),
+        (True, False),
+    ]
     patch(training={"steps": 50}, algorithm={"groupSize": 2})
     inputs = ({"model": {"name": "other"}}, {"data": {"systemPrompt": "a"}}, {"resumeFrom": {"path": "a"}})
     for fixed in (*inputs, {"storage": None}):

@@ -21,6 +21,9 @@ runs:
   # A pod template for every run's Ray pods and preflight, under its profile and its own settings.
   # The Ray container is named `ray`.
   podTemplate: {}
+  # Cuts KubeRay's init container short, by a Bash function in each worker's variables. It needs Kubernetes 1.32,
+  # and is left out on an older one. Turn it off if a policy refuses the variable BASH_FUNC_ray%%.
+  quickStart: true
 
 rbac:
   # Gives the rights of nrl-editor to the roles admin and edit, and those of nrl-viewer to view.

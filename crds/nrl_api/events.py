@@ -92,6 +92,11 @@ Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinne
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
+class News(Record):
+    mark: str = Field(pattern="^[0-9a-f]{1,64}$")  # It changes when the summary does.
+    over: bool  # Whether the driver has ended, or is about to.
+
+
 class Summary(Record):
     message: str | None = None
     progress: Progress | None = None

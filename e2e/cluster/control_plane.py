@@ -60,6 +60,7 @@ ip address add {ADDRESS}/24 dev {BRIDGE}
     programs = {
         "etcd": ["etcd", "--data-dir=etcd", f"--listen-client-urls={_ETCD}", f"--advertise-client-urls={_ETCD}"],
         "apiserver": [
+            *("env", "GOGC=400"),  # It shares a few cores with everything, and would spend a third on garbage.
             *("kube-apiserver", f"--etcd-servers={_ETCD}", f"--advertise-address={ADDRESS}"),
             *("--authorization-mode=RBAC", f"--service-cluster-ip-range={_SERVICES}"),
             *(f"--client-ca-file={PKI}/ca.crt", "--kubelet-preferred-address-types=InternalIP"),

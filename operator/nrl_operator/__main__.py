@@ -1,8 +1,10 @@
 """`python -m nrl_operator`. The chart passes its settings as JSON in NRL_SETTINGS."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import Coroutine
@@ -20,9 +22,12 @@ from nrl_operator.cache import Cache, Key
 from nrl_operator.executor import Executor
 from nrl_operator.kube import ApiError, Kube
 from nrl_operator.lease import Lease
+from nrl_operator.listeners import Listeners
+from nrl_operator.manifests import quick_start
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.reconciler import Reconciler
 from nrl_operator.tokens import Tokens
+from nrl_operator.warning_events import Warnings
 from nrl_operator.watches import watch
 from nrl_operator.work_queue import Slots, WorkQueue
 
@@ -60,7 +65,7 @@ async def _operate(settings: Settings) -> None:
     await server.setup()
     await web.TCPSite(server, port=settings.port).start()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60)) as session:
         kube = Kube(session)
         executor = Executor(kube, session, await Tokens.load(kube, settings.namespace, settings.key_secret))
         if not settings.lease:
@@ -83,18 +88,23 @@ async def _lead(
     settings: Settings, executor: Executor, lease: Lease | None, ready: asyncio.Event, stop: asyncio.Event
 ) -> None:
     cache, slots = Cache(), Slots()
-    reconciler = Reconciler(executor.kube, cache, executor, settings.site, slots)
+    site = settings.site
+    if await executor.kube.version() < quick_start.SINCE_KUBERNETES:
+        site = site.model_copy(update={"quick_start": False})
 
     async def reconcile(key: Key) -> float | None:
         return 1 if stop.is_set() or (lease and not lease.held) else await reconciler(key)
 
+    queue = WorkQueue(reconcile, slots)
+    listeners = Listeners(queue.add, queue.crowding)
+    reconciler = Reconciler(executor.kube, cache, executor, site, slots, listeners, Warnings(executor.kube))
     log.info("This replica acts")
     REGISTRY.register(metrics.Runs(cache.runs))
     metrics.LEADER.set_function(lambda: not lease or lease.held)
     # kopf picks the kinds to watch as it starts. Until then, each run says what is missing.
     installed = await executor.kube.serves_ray_clusters()
     waiting = None if installed else _then_stop(_kuberay(executor.kube), "KubeRay has been installed", stop)
-    await watch(cache, WorkQueue(reconcile, slots), settings.watch_namespaces, ready, stop)
+    await watch(cache, queue, settings.watch_namespaces, ready, stop)
     if waiting:
         waiting.cancel()
 
@@ -125,6 +135,12 @@ def main() -> None:
     settings = Settings.model_validate_json(os.environ["NRL_SETTINGS"])
     logs.configure(settings.log_level, settings.site.log_format)
     logging.getLogger("kopf").setLevel(logging.WARNING)  # It reports every event that it hands over.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (most, most)
+    )  # Each live run takes three, and containerd 2 allows 1,024.
+    gc.freeze()
+    gc.set_threshold(50_000)  # By default, every few objects from the API server would start a collection.
     asyncio.run(_operate(settings))
 
 

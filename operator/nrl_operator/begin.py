@@ -11,6 +11,7 @@ from nrl_api.status import Attempt, Phase
 from nrl_operator import preflight, usage
 from nrl_operator.finalize import finalize
 from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Observed
+from nrl_operator.waiting import NO_PODS_YET
 
 JOB_STOP_GRACE = timedelta(minutes=2)
 
@@ -73,7 +74,7 @@ def begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     if preflight.needed(spec) and not attempt.checked:
         status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
         return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
-    status = finalize(observed, Phase.PENDING, "Creating the Ray cluster", attempt)
+    status = finalize(observed, Phase.PENDING, NO_PODS_YET, attempt)  # As it will say next, which saves a write.
     return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
 
 

@@ -29,6 +29,7 @@ class Cache:
 
     def __init__(self) -> None:
         self._snapshots: dict[Key, Snapshot] = {}
+        self.pods_version = 0  # The newest that any pod has been seen at.
 
     def __getitem__(self, key: Key) -> Snapshot:
         return self._snapshots.get(key, Snapshot())
@@ -53,6 +54,7 @@ class Cache:
 
     def see_pod(self, pod: Json, deleted: bool = False) -> Key | None:
         key = pod["metadata"]["namespace"], pod["metadata"]["labels"][names.RUN_LABEL]
+        self.pods_version = max(self.pods_version, int(pod["metadata"]["resourceVersion"]))
         pods = self[key].pods | {pod_key(pod): PodState.of(pod)}
         if deleted:
             del pods[pod_key(pod)]

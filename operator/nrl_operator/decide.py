@@ -10,7 +10,16 @@ from nrl_operator.begin import begin, new_attempt, recovering, spec_hash, take_o
 from nrl_operator.conclude import conclude
 from nrl_operator.ending import ending, stop_reason
 from nrl_operator.finalize import finalize
-from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Ending, JobPhase, Observed
+from nrl_operator.observed import (
+    POLL_SECONDS,
+    QUIET_SECONDS,
+    WAIT_SECONDS,
+    Action,
+    Decision,
+    Ending,
+    JobPhase,
+    Observed,
+)
 
 
 def decide(observed: Observed) -> Decision:
@@ -183,9 +192,9 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
         if pause := next(iter(summary.paused), None):
             message = f"{pause.who} is paused at {pause.where}; attach with kubectl nrl debug {observed.owner.name}"
         action = Action.REQUEST_SAVE if summary.progress and _wants_a_save(observed) else None
-    return Decision(
-        finalize(observed, phase, message, attempt), action, POLL_SECONDS / (4 if observed.handing_over else 1)
-    )
+    quiet = phase is Phase.RUNNING and job.phase is JobPhase.ACTIVE and not action
+    seconds = POLL_SECONDS / 4 if observed.handing_over else QUIET_SECONDS if quiet else POLL_SECONDS
+    return Decision(finalize(observed, phase, message, attempt), action, seconds)
 
 
 def _is_program(observed: Observed) -> bool:

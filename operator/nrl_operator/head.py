@@ -6,17 +6,19 @@ import shlex
 from datetime import UTC, datetime
 
 import aiohttp
+from pydantic import ValidationError
 
 from nrl_api.assignment import TRAINER_COMMAND, Assignment
 from nrl_api.base import Json
 from nrl_api.errors import one_line
-from nrl_api.events import Summary
+from nrl_api.events import News, Summary
 from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.manifests.jobs import ASSIGNMENT
 from nrl_operator.observed import Job, JobPhase, Refusal
 from nrl_operator.programs.program import runner_arguments
 
 log = logging.getLogger(__name__)
+NEWS_SECONDS = 50  # The longest that the reporter holds a question back. Proxies give up after a minute.
 _POLL_SECONDS = 3
 _SUBMIT_SECONDS = 30
 _MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
@@ -48,6 +50,10 @@ class HeadClient:
     def __init__(self, session: aiohttp.ClientSession, ip: str, token: str, job: str) -> None:
         self._session, self._token, self._job = session, token, job
         self._host = f"[{ip}]" if ":" in ip else ip
+
+    @property
+    def name(self) -> str:
+        return f"{self._job} at {self._host}"
 
     async def job(self) -> Job:
         code, body = await self._call("GET", DASHBOARD_PORT, f"/api/jobs/{self._job}")
@@ -90,6 +96,15 @@ class HeadClient:
         try:
             return Summary.model_validate(_clipped(json.loads(body))) if code == 200 else None
         except (ValueError, RecursionError):
+            return None
+
+    async def news(self, since: str, pause: float) -> News | None:
+        """Waits for it. Only an ending comes sooner than `pause`."""
+        path = f"/jobs/{self._job}/news?since={since}&pause={pause:.1f}"
+        code, body = await self._call("GET", REPORTER_PORT, path, seconds=NEWS_SECONDS + _POLL_SECONDS)
+        try:
+            return News.model_validate_json(body) if code == 200 else None
+        except ValidationError:
             return None
 
     async def request_stop(self) -> None:

@@ -72,6 +72,10 @@ class Kube:
                 return None
             raise
 
+    async def version(self) -> tuple[int, ...]:
+        """Major and minor."""
+        return tuple(map(int, (await self._request("GET", "/version"))["gitVersion"].lstrip("v").split(".")[:2]))
+
     async def serves_ray_clusters(self) -> bool:
         return any(group["name"] == "ray.io" for group in (await self._request("GET", "/apis"))["groups"])
 
@@ -109,7 +113,9 @@ class Kube:
     async def replace_status(self, run: Json, status: Json) -> Json:
         """Fails with 409 if the run has changed since it was read."""
         path = RUNS.path(run["metadata"]["namespace"], run["metadata"]["name"])
-        return await self._request("PUT", f"{path}/status", run | {"status": status})
+        # The API server keeps the stored spec anyway, but would first decode this one and fill in its defaults.
+        body = {key: value for key, value in run.items() if key != "spec"} | {"status": status}
+        return await self._request("PUT", f"{path}/status", body)
 
     async def _request(self, method: str, path: str, body: object = None, query: Json | None = None) -> Json:
         # Asked for each time, since this is where the client picks up a rotated token.

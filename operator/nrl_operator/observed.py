@@ -20,6 +20,7 @@ from nrl_operator.pod_state import PodState
 
 POLL_SECONDS = 2.0
 WAIT_SECONDS = 5.0
+QUIET_SECONDS = 10.0  # For a run that trains, since its head tells of any news.
 
 
 @dataclass(frozen=True)

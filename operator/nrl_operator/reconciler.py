@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from nrl_api import names
 from nrl_api.base import Json
@@ -18,16 +20,24 @@ from nrl_operator.cache import Cache, Key, Snapshot, pod_key
 from nrl_operator.decide import decide
 from nrl_operator.executor import Executor
 from nrl_operator.kube import CLUSTERS, EVENTS, PODS, RUNS, WORKLOADS, ApiError, Kube
+from nrl_operator.listeners import Listeners
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.pods import PREFLIGHT
-from nrl_operator.observed import WAIT_SECONDS, Action, ClusterState, Decision, Observed
+from nrl_operator.observed import POLL_SECONDS, QUIET_SECONDS, WAIT_SECONDS, Action, ClusterState, Decision, Observed
 from nrl_operator.pod_state import PodState
+from nrl_operator.warning_events import Warnings
 from nrl_operator.work_queue import Slots
 
 log = logging.getLogger(__name__)
 _TRUST_CACHE_SECONDS = 30
 _ON_THE_HEAD = (Action.SUBMIT, Action.REQUEST_STOP, Action.REQUEST_SAVE, Action.STOP_JOB)
+
+
+class _Look(NamedTuple):
+    run: Json
+    observed: Observed
+    decision: Decision
 
 
 @dataclass
@@ -37,22 +47,22 @@ class Reconciler:
     executor: Executor
     site: Site
     slots: Slots
+    listeners: Listeners
+    warnings: Warnings
     _confirmed_at: dict[Key, float] = field(default_factory=dict)
+    _specs: dict[Key, tuple[Json, Spec | str]] = field(default_factory=dict)  # Of live runs; checking one takes 2 ms.
 
     async def __call__(self, key: Key) -> float | None:
-        snapshot = self.cache[key]
-        observed = await self._observe(snapshot)
-        overdue = time.monotonic() - self._confirmed_at.setdefault(key, time.monotonic()) > _TRUST_CACHE_SECONDS
-        if observed and (overdue or _matters(observed, decide(observed))):
-            snapshot = await self._read_live(key)
-            observed = await self._observe(snapshot)
-        if not observed or not snapshot.run:
+        look = await self._careful_look(key)
+        self.listeners.follow(key, self.executor.head(look.observed) if look else None)
+        if not look:
             self._confirmed_at.pop(key, None)
+            self._specs.pop(key, None)
             return await self._remove_unclaimed(key)
 
-        decision = decide(observed)
+        run, observed, decision = look
         try:
-            run = await self._write(snapshot.run, observed, decision.status)
+            run = await self._write(run, observed, decision.status)
             if observed.ending_is_in(decision.status) and (head := self.executor.head(observed)):
                 async with self.slots.lent():
                     await head.confirm_ending()
@@ -65,9 +75,28 @@ class Reconciler:
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
-            self._confirmed_at[key] = -_TRUST_CACHE_SECONDS  # Someone changed the run meanwhile: read it afresh.
+            self._confirmed_at[key] = -math.inf  # Someone changed the run meanwhile: read it afresh.
             return 0.1
-        return decision.requeue_seconds
+        if (seconds := decision.requeue_seconds) is None:
+            del self._specs[key]
+        return (
+            seconds * self.listeners.crowding() if seconds in (POLL_SECONDS, WAIT_SECONDS, QUIET_SECONDS) else seconds
+        )
+
+    async def _careful_look(self, key: Key) -> _Look | None:
+        """The more harm a decision could do, the fresher is what it rests on."""
+        unconfirmed = time.monotonic() - self._confirmed_at.setdefault(key, time.monotonic())
+        trusted = unconfirmed < _TRUST_CACHE_SECONDS * self.listeners.crowding() ** 2
+        look = await self._look(self.cache[key]) if trusted else None
+        if not trusted or (look and _matters(look) and not _ends_an_attempt(look)):
+            look = await self._look(await self._read_live(key, self.cache.pods_version))
+        return await self._look(await self._read_live(key)) if look and _ends_an_attempt(look) else look
+
+    async def _look(self, snapshot: Snapshot) -> _Look | None:
+        if not snapshot.run or "deletionTimestamp" in snapshot.run["metadata"]:
+            return None
+        observed = await self._observe(snapshot.run, snapshot)
+        return _Look(snapshot.run, observed, decide(observed))
 
     async def _remove_unclaimed(self, key: Key) -> float | None:
         left = keeping.seconds_left_unclaimed(self.cache[key].cluster, datetime.now(UTC))
@@ -78,25 +107,25 @@ class Reconciler:
             await self.kube.delete(CLUSTERS, *key, live.cluster.uid)
         return WAIT_SECONDS
 
-    async def _read_live(self, key: Key) -> Snapshot:
-        before = self.cache[key]
+    async def _read_live(self, key: Key, pods_since: int | None = None) -> Snapshot:
+        """With `pods_since`, the API server's own cache answers. Otherwise it may decode every pod of the namespace."""
+        before, query = self.cache[key], {"labelSelector": f"{names.RUN_LABEL}={key[1]}"}
+        if pods_since is not None:
+            query |= {"resourceVersion": str(pods_since), "resourceVersionMatch": "NotOlderThan"}
         run, cluster, pods = await asyncio.gather(
             self.kube.get(RUNS, *key),
             self.kube.get(CLUSTERS, *key),
-            self.kube.items(PODS, key[0], labelSelector=f"{names.RUN_LABEL}={key[1]}"),
+            self.kube.items(PODS, key[0], **query),
         )
         live = Snapshot(run, ClusterState.of(cluster) if cluster else None, {pod_key(p): PodState.of(p) for p in pods})
         self.cache.forget_missing(key, before, live)
         self._confirmed_at[key] = time.monotonic()
         return live
 
-    async def _observe(self, snapshot: Snapshot) -> Observed | None:
-        run = snapshot.run
-        if not run or "deletionTimestamp" in run["metadata"]:
-            return None
+    async def _observe(self, run: Json, snapshot: Snapshot) -> Observed:
         owner = Owner.of(run)
         pods, annotations = snapshot.own_pods(owner.pod_uid), run["metadata"].get("annotations", {})
-        spec, status = _spec(run), Status.model_validate(run.get("status", {}))
+        spec, status = self._spec(owner, run), Status.model_validate(run.get("status", {}))
         choice = await profiles.choose(self.kube, run["spec"], status)
         site = self.site.under(choice.spec)
         observed = Observed(
@@ -126,7 +155,13 @@ class Reconciler:
                 return replace(observed, job=job, summary=await head.summary())
         if (cluster := observed.own_cluster) and cluster.suspended:
             return replace(observed, queue_reason=await self._queue_reason(owner, cluster))
-        return observed if attempt.head else replace(observed, warning=await self._warning(observed))
+        return observed if attempt.head else replace(observed, warning=await self.warnings.of(observed))
+
+    def _spec(self, owner: Owner, run: Json) -> Spec | str:
+        key = owner.namespace, owner.name
+        if key not in self._specs or self._specs[key][0] != run["spec"]:
+            self._specs[key] = run["spec"], _checked(run["spec"])
+        return self._specs[key][1]
 
     async def _queue_reason(self, owner: Owner, cluster: ClusterState) -> str | None:
         selector = f"kueue.x-k8s.io/job-uid={cluster.uid}"
@@ -137,19 +172,6 @@ class Reconciler:
                 if error.code != 404:
                     raise
         return None
-
-    async def _warning(self, observed: Observed) -> str | None:
-        """A volume that cannot be mounted, or a cluster that KubeRay refuses, shows only in an Event."""
-        pods = observed.pods + observed.preflights
-        stuck = [pod.uid for pod in pods if pod.scheduled and not pod.started and not pod.problem]
-        if not observed.pods and observed.own_cluster:
-            stuck = [observed.own_cluster.uid]
-        if not stuck:
-            return None
-        selector = f"type=Warning,reason!=FailedScheduling,involvedObject.uid={min(stuck)}"
-        events = await self.kube.items(EVENTS, observed.owner.namespace, fieldSelector=selector)
-        newest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
-        return f"{newest['involvedObject']['name']}: {newest.get('message', '')}" if newest else None
 
     async def _write(self, run: Json, observed: Observed, status: Status) -> Json:
         if status == observed.status:
@@ -188,9 +210,9 @@ class Reconciler:
             log.warning("Could not post an Event for %s/%s: %s", owner.namespace, owner.name, error)
 
 
-def _spec(run: Json) -> Spec | str:
+def _checked(spec: Json) -> Spec | str:
     try:
-        return validate(kind_of(run["spec"]), run["spec"], lambda _: "spec.")
+        return validate(kind_of(spec), spec, lambda _: "spec.")
     except UserError as error:
         return str(error)
 
@@ -203,9 +225,17 @@ def _why_queued(workloads: list[Json]) -> str | None:
     return next(filter(None, [unmet.get("QuotaReserved"), *checks, unmet.get("Admitted")]), None)
 
 
-def _matters(observed: Observed, decision: Decision) -> bool:
+def _ends_an_attempt(look: _Look) -> bool:
+    was_open = look.observed.attempt
+    return any(was_open and each.number == was_open.number and each.outcome for each in look.decision.status.attempts)
+
+
+def _matters(look: _Look) -> bool:
     """Whether the decision could do harm, were the cache behind."""
+    _, observed, decision = look
     old, new = observed.status, decision.status
+    if not (old.phase or observed.cluster):
+        return False  # A new run: its first write fails if it has changed, and a name that is taken is noticed.
     changed = _course(new) != _course(old) or new.phase is not old.phase
     return changed or decision.action not in (None, Action.REQUEST_STOP, Action.REQUEST_SAVE, Action.STOP_JOB)
 

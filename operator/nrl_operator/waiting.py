@@ -5,6 +5,8 @@ from nrl_api.spec import Spec
 from nrl_api.status import Attempt, Phase
 from nrl_operator.observed import Observed
 
+NO_PODS_YET = "Waiting for KubeRay to create the pods"
+
 
 def needed_pods(spec: Spec, attempt: Attempt | None = None) -> dict[str, int]:
     """By role, for the attempt to begin. Without one, all that the run has."""
@@ -33,5 +35,5 @@ def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase
     if observed.warning:
         return phase, f"Waiting for pods: {observed.warning}"
     if not pods:
-        return phase, "Waiting for KubeRay to create the pods"
+        return phase, NO_PODS_YET
     return phase, f"Waiting for pods: {ready} of {wanted} are ready"

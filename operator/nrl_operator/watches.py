@@ -16,25 +16,62 @@ from nrl_operator.work_queue import WorkQueue
 _TOKEN_LIFE = timedelta(minutes=10)
 
 
+class Listing:
+    """Holds looks back while lists come in. A run whose pods are not in the cache yet would need a live read."""
+
+    def __init__(self, look: Callable[[Key], None], calm_seconds: float = 1) -> None:
+        self._look, self._calm_seconds = look, calm_seconds
+        self._keys: set[Key] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, key: Key | None) -> None:
+        if key:
+            self._keys.add(key)
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(self._calm_seconds, self._release)
+
+    def _release(self) -> None:
+        while self._keys:
+            self._look(self._keys.pop())
+
+
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf would copy each object of each event, to tell changes to handlers that we do not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 async def watch(
     cache: Cache, queue: WorkQueue, namespaces: list[str], ready: asyncio.Event, stop: asyncio.Event
 ) -> None:
     """Returns on SIGTERM or `stop`, and raises if a watch fails for good."""
-    registry = kopf.OperatorRegistry()
+    registry, listing = kopf.OperatorRegistry(), Listing(queue.add)
     settings = kopf.OperatorSettings()
+    settings.persistence.diffbase_storage = _NoDiffs()
+    settings.queueing.idle_timeout = 0.5  # For so long it holds on to an object's last event.
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It would need the right to watch all namespaces and CRDs.
     # A connection that died silently is given up after a few minutes.
     settings.watching.server_timeout = 240
     settings.watching.client_timeout = 300
     settings.watching.connect_timeout = 30
+    settings.watching.chunk_size = 100  # A thousand RayClusters in one list would double the memory.
     settings.watching.label_selectors["ray.io", "rayclusters"] = names.RUN_LABEL
     settings.watching.label_selectors["", "pods"] = names.RUN_LABEL
 
     def forward(group: str, version: str, plural: str, see: Callable[[Json, bool], Key | None]) -> None:
         @kopf.on.event(group, version, plural, id=plural, registry=registry)
         async def handle(event: Any, **_: Any) -> None:
-            queue.add(see(event["object"], event["type"] == "DELETED"))
+            key = see(event["object"], event["type"] == "DELETED")
+            (queue.add if event["type"] else listing.add)(key)
 
     forward(names.GROUP, names.VERSION, names.PLURAL, cache.see_run)
     forward("ray.io", "v1", "rayclusters", cache.see_cluster)

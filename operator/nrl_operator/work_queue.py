@@ -11,6 +11,7 @@ from nrl_operator.kube import is_outage
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64
+_CROWD = 250  # Runs that may all be looked at as often as one alone.
 _LONGEST_BACKOFF_SECONDS = 30.0
 
 
@@ -59,6 +60,10 @@ class WorkQueue:
             wanted = asyncio.Event()
             self._active[key] = wanted, asyncio.create_task(self._serve(key, wanted))
         self._active[key][0].set()
+
+    def crowding(self) -> float:
+        """How many times as long a routine wait should be, for the load not to grow with the number of live runs."""
+        return max(1, len(self._active) / _CROWD)
 
     async def _serve(self, key: Key, wanted: asyncio.Event) -> None:
         backoff = self._first_backoff

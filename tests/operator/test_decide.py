@@ -54,7 +54,7 @@ STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
 
 CASES = {
     "new": (NEW, {}, "Pending", CHECK, "Checking"),
-    "a new program": (NEW, {"spec": spec(**PROGRAM)}, "Pending", CREATE, "Creating"),
+    "a new program": (NEW, {"spec": spec(**PROGRAM)}, "Pending", CREATE, "for KubeRay"),
     "new and suspended": (NEW, {"spec": SUSPENDED}, "Suspended", None, "spec.suspend"),
     "no storage": (NEW, {"spec": spec(storage=None)}, "Failed", None, "spec.storage.claimName"),
     "new with GPUs": (NEW, {"spec": spec(cluster=GPUS)}, "Pending", CHECK, "before taking its pods"),
@@ -83,7 +83,7 @@ CASES = {
     "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
     "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
     "preflight over its limit": (CHECKING, checker(None, "Evicted", "disk"), "Failed", CLEAR, "(Evicted): disk"),
-    "preflight passed": (CHECKING, checker(0, "Completed", ""), "Pending", CREATE, "Creating"),
+    "preflight passed": (CHECKING, checker(0, "Completed", ""), "Pending", CREATE, "for KubeRay"),
     "an older attempt's preflight": (CHECKING, checker(0, "Completed", "", attempt="0"), "Pending", CHECK, ""),
     "killed after the preflight": (CHECKED, {"preflights": ()}, "Pending", CREATE, ""),
     "preflight left over": (CHECKED, {"cluster": CLUSTER}, "Pending", CLEAR, "KubeRay"),

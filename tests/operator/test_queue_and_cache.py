@@ -13,7 +13,10 @@ def run(version, generation=1, uid="a"):
 
 def pod(uid):
     labels = {"nrl.dev/run": "run", "nrl.dev/uid": "a"}
-    return {"metadata": {"namespace": "ns", "name": uid, "uid": uid, "labels": labels}, "spec": {}}
+    return {
+        "metadata": {"namespace": "ns", "name": uid, "uid": uid, "labels": labels, "resourceVersion": "1"},
+        "spec": {},
+    }
 
 
 def test_only_a_new_spec_or_a_new_run_asks_for_a_look():

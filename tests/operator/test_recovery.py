@@ -60,7 +60,7 @@ CASES = {
     "a GPU failed": (BROKEN_GPU, {}, "Recovering", DELETE, "old pods"),
     "the cluster is going": (RECOVERING, {"cluster": replace(CLUSTER, deleting=True)}, "Recovering", None, "old pods"),
     "its pods are still there": (RECOVERING, {"cluster": None}, "Recovering", None, "old pods"),
-    "all is gone": (RECOVERING, GONE, "Recovering", CREATE, "Creating"),
+    "all is gone": (RECOVERING, GONE, "Recovering", CREATE, "for KubeRay"),
     "stopped": (RECOVERING, {"spec": SUSPENDED}, "Suspending", DELETE, "old pods"),
     "edited unseen": (RECOVERING, {"spec": spec(image="other")}, "Suspending", DELETE, "old pods"),
     "the pods are healthy": (WARM, {}, "Recovering", SUBMIT, "Submitting"),
@@ -88,7 +88,7 @@ def test_a_restart_that_was_called_off_does_not_hold_up_the_resume():
 
 def test_the_preflight_is_not_repeated():
     running = run_up(replace(CHECKED, preflights=()))
-    expect(after(replace(running, **GONE)), {}, "Recovering", CREATE, "Creating")
+    expect(after(replace(running, **GONE)), {}, "Recovering", CREATE, "for KubeRay")
 
 
 def test_a_node_whose_gpu_failed_is_avoided_until_the_run_is_stopped():

@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
+from nrl_api.door import Door
 from nrl_api.events import Advanced, Ended, Measured, Summary
 from nrl_api.masking import Mask
 from nrl_api.status import Evaluated, Progress
@@ -89,6 +90,28 @@ def with_client(attempts, monkeypatch):
     return run
 
 
+def test_news_of_a_step_waits_for_the_pause_and_that_of_a_dead_driver_does_not(tmp_path, attempts, with_client):
+    channel, door = begin(attempts, tmp_path, 1), Door(tmp_path / "door")
+    door.folder.mkdir()
+
+    async def scenario(client):
+        first = await client(1).news("", 30)
+        door.hold()
+        asking = asyncio.create_task(client(1).news(first.mark, 0))
+        assert not (await asyncio.wait([asking], timeout=0.7))[0]
+        channel.send(Advanced(progress=Progress(step=1)))
+        second = await asyncio.wait_for(asking, 5)
+        assert (first.over, second.over, second.mark == first.mark) == (False, False, False)
+
+        asking = asyncio.create_task(client(1).news(second.mark, 30))
+        channel.send(Advanced(progress=Progress(step=2)))
+        assert not (await asyncio.wait([asking], timeout=0.7))[0]
+        door._hold.close()
+        assert (await asyncio.wait_for(asking, 5)).over
+
+    with_client(scenario)
+
+
 def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
     for number, reward in [(9, 0.25), (10, 0.5)]:
         channel = begin(attempts, tmp_path, number)
@@ -100,6 +123,7 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
             for headers in ({}, {"Authorization": "Bearer wrong"}):
                 for method, verb in [
                     ("GET", "/summary"),
+                    ("GET", "/news"),
                     ("POST", "/stop"),
                     ("POST", "/save"),
                     ("POST", "/recorded"),

@@ -22,6 +22,7 @@ cudaImage: {{ $images.trainerCuda | default (printf "%s/nrl-trainer:%s-cuda" $im
 cpuImage: {{ $images.trainerCpu | default (printf "%s/nrl-trainer:%s-cpu" $images.registry $tag) | quote }}
 imagePullSecrets: {{ toJson $images.pullSecrets }}
 podTemplate: {{ toJson .Values.runs.podTemplate }}
+quickStart: {{ .Values.runs.quickStart }}
 networkPolicy: {{ .Values.networkPolicy.enabled }}
 peers:
   operator:

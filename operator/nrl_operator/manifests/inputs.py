@@ -37,6 +37,7 @@ class Site(Strict):
     cpu_image: str = f"localhost/nrl-trainer:{__version__}-cpu"
     image_pull_secrets: list[str] = Field(default_factory=list)
     pod_template: Json = Field(default_factory=dict)
+    quick_start: bool = True
     network_policy: bool = True
     peers: Peers = Field(default_factory=Peers)
     log_format: Literal["text", "json"] = "text"

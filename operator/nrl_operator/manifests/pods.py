@@ -15,7 +15,7 @@ from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, M
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_operator.logs import FORMAT_VARIABLE
-from nrl_operator.manifests import disruption, isolation, profile, scheduling, services
+from nrl_operator.manifests import disruption, isolation, profile, quick_start, scheduling, services
 from nrl_operator.manifests.containers import (
     CONTAINER_SECURITY,
     DASHBOARD_PORT,
@@ -90,6 +90,8 @@ class Templates:
     def worker(self, role: str, workers: Workers, segment: int = 1) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
         pod: Json = {"containers": [ray]}
+        if self.site.quick_start:
+            ray["env"] = [quick_start.VARIABLE]
         if workers.gpus:
             ray["resources"] = {"limits": {GPU: workers.gpus}}
             pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]

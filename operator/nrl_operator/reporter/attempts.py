@@ -1,5 +1,6 @@
 """The attempts that have run on this head, each with its channel and its log. They may be of several runs."""
 
+import hashlib
 import threading
 from pathlib import Path
 from typing import BinaryIO
@@ -7,6 +8,7 @@ from typing import BinaryIO
 from nrl_api import places
 from nrl_api.assignment import Assignment
 from nrl_api.channel import Channel
+from nrl_api.door import Door
 from nrl_api.events import Summary
 from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
@@ -70,6 +72,15 @@ class Attempts:
         tail = job.log.tail() if job and job.log else []
         summary = job.program.summary(tail) if job and job.program else channel.summary()
         return self._mask.summary(summary).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
+
+    def mark(self, name: str) -> str:
+        return hashlib.sha256(repr(self.summary(name).model_dump(exclude={"silent_seconds"})).encode()).hexdigest()[:16]
+
+    def is_over(self, name: str) -> bool:
+        """A driver that is killed says nothing, but lets go of the door."""
+        job, summary = self._jobs.get(name), self.channel(name).summary()
+        began = summary.running or summary.progress
+        return bool(summary.ended or (job and began and not Door(Path(job.assignment.door)).held))
 
     def tell(self, name: str, *, with_ending: bool) -> Summary | None:
         """For the operator. It may hear of an ending only once the log is saved, and a program's reports are read."""

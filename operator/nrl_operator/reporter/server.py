@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -9,12 +10,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from nrl_api.assignment import Assignment
+from nrl_api.events import News
 from nrl_operator import metrics
+from nrl_operator.head import NEWS_SECONDS
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.reporter.figures import figures_of
 
 _OPEN_PATHS = ("/healthz", "/metrics")
 _COPY_SECONDS = 0.5
+_LOOK_SECONDS = 0.1
 _PATIENCE_SECONDS = 2  # Storage that hangs must not hide the summary, which may say just that.
 _JOB = r"/jobs/{job:[-0-9a-z]{1,8}-attempt-\d{1,9}}"
 _MAX_BYTES = 2**22  # An assignment holds a spec, and Kubernetes bounds that.
@@ -39,6 +43,17 @@ def application(attempts: Attempts, token: str) -> web.Application:
                 await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, now=True), _PATIENCE_SECONDS)
         found = attempts.tell(job, with_ending=bool(ended))
         return web.json_response(found.document()) if found else web.Response(status=503)
+
+    async def news(request: web.Request) -> web.Response:
+        job, since, now = request.match_info["job"], request.query["since"], time.monotonic()
+        due, deadline = now + float(request.query["pause"]) if since else now, now + NEWS_SECONDS
+        while not (over := attempts.is_over(job)) and (now := time.monotonic()) < deadline:
+            if now >= due:
+                if attempts.mark(job) != since:
+                    break
+                due = now + _COPY_SECONDS
+            await asyncio.sleep(_LOOK_SECONDS)
+        return web.json_response(News(mark=attempts.mark(job), over=over).document())
 
     async def assign(request: web.Request) -> web.Response:
         attempts.assign(request.match_info["job"], Assignment.model_validate_json(await request.read()))
@@ -78,6 +93,7 @@ def application(attempts: Attempts, token: str) -> web.Application:
             web.get("/metrics", figures),
             web.put(_JOB, assign),
             web.get(f"{_JOB}/summary", summary),
+            web.get(f"{_JOB}/news", news),
             web.post(f"{_JOB}/stop", stop),
             web.post(f"{_JOB}/save", save),
             web.post(f"{_JOB}/recorded", recorded),

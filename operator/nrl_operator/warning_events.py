@@ -1,0 +1,37 @@
+"""A volume that cannot be mounted, or a cluster that KubeRay refuses, shows only in an Event."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from nrl_operator.kube import EVENTS, Kube
+from nrl_operator.observed import WAIT_SECONDS, Observed
+
+
+@dataclass
+class Warnings:
+    """The API server reads all of a namespace's Events for any question, so its runs share one answer."""
+
+    kube: Kube
+    fresh_seconds: float = WAIT_SECONDS - 1
+    _answers: dict[str, asyncio.Task[dict[str, str]]] = field(default_factory=dict)
+
+    async def of(self, observed: Observed) -> str | None:
+        pods = observed.pods + observed.preflights
+        stuck = [pod.uid for pod in pods if pod.scheduled and not pod.started and not pod.problem]
+        if not observed.pods and observed.own_cluster:
+            stuck = [observed.own_cluster.uid]
+        if not stuck:
+            return None
+        if (namespace := observed.owner.namespace) not in self._answers:
+            self._answers[namespace] = asyncio.create_task(self._newest(namespace))
+        return (await self._answers[namespace]).get(min(stuck))
+
+    async def _newest(self, namespace: str) -> dict[str, str]:
+        """By the UID of what it is about."""
+        try:
+            events = await self.kube.items(EVENTS, namespace, fieldSelector="type=Warning,reason!=FailedScheduling")
+        finally:
+            asyncio.get_running_loop().call_later(self.fresh_seconds, self._answers.pop, namespace)
+        events.sort(key=lambda event: event.get("lastTimestamp") or "")
+        about = ((event["involvedObject"], event.get("message", "")) for event in events)
+        return {subject.get("uid", ""): f"{subject.get('name')}: {message}" for subject, message in about}
