@@ -10,6 +10,7 @@ from bench import plot
 RESULTS = Path(__file__).with_name("results.json")
 # Each is imported only if it runs, so that this process takes no memory or time from the others.
 BENCHMARKS = {
+    "crowd": "crowd:measure",
     "step": "training:step",
     "gsm8k": "training:gsm8k",
     "learning": "training:learning",
@@ -17,6 +18,8 @@ BENCHMARKS = {
     "dpo": "training:dpo",
     "device": "device:measure",
     "traffic": "traffic:measure",
+    "launch": "launch:measure",
+    "preflight": "launch:preflight",
     "plugin": "plugin:measure",
     "curves": "curves:measure",
 }

@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Iterator
 
+from bench import cluster
 from bench.figures import Figure
 from bench.trainers import PLUGIN
-from e2e.cluster import lifecycle
 from e2e.cluster.shell import KUBECONFIG, run
 
 _TURNS = 15
@@ -14,15 +14,9 @@ _PEER = "kubectl get rlruns"
 
 
 def measure() -> Iterator[Figure]:
-    was_up = lifecycle.running()
-    try:
-        if not was_up:
-            lifecycle.up()
+    with cluster.up():
         commands = ("kubectl nrl list", "kubectl nrl --help", _PEER)
         *ours, theirs = zip(*([_milliseconds(each) for each in commands] for _ in range(_TURNS)), strict=True)
-    finally:
-        if not was_up:
-            lifecycle.down()
     for command, times in zip(commands, ours, strict=False):
         yield Figure(command, "ms", list(times), _PEER, list(theirs), at_most=6)
 

@@ -1,0 +1,39 @@
+"""What the benchmarks on the local cluster share."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from e2e.cluster import addons, lifecycle
+from e2e.cluster.shell import kubectl
+from nrl_api import names
+from nrl_api.base import Json
+
+OPERATOR = (f"--namespace={addons.OPERATOR_NAMESPACE}", "deployment/nrl-operator")
+
+
+@contextmanager
+def up() -> Iterator[None]:
+    """With the checkout's operator. It stays up afterwards only if it was up before."""
+    was_up = lifecycle.running()
+    try:
+        lifecycle.up()
+        yield
+    finally:
+        if not was_up:
+            lifecycle.down()
+
+
+def program(name: str, command: list[str], namespace: str = "default") -> Json:
+    """An RLRun with a head and one worker."""
+    spec = {"entrypoint": command, "cluster": {"trainer": {"gpus": 0}}, "storage": {"claimName": addons.CLAIM}}
+    metadata = {"name": name, "namespace": namespace}
+    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
+
+
+def send(objects: Iterable[Json], *command: str) -> None:
+    kubectl(*command, "--filename=-", data=json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)}))
+
+
+def get(*arguments: str) -> Json:
+    return dict(json.loads(kubectl("get", *arguments, "--output=json")))

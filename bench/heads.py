@@ -1,0 +1,72 @@
+"""Plays the head pods of many runs, whose steps follow the clock. It runs in the network of the control plane."""
+
+import asyncio
+import sys
+import time
+import zlib
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from nrl_api.status import MAX_CURVE_POINTS, MAX_TAIL_LINES
+from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
+
+STEP_SECONDS = 30
+_METRICS = ("reward", "loss", "kl", "entropy", "gradNorm", "responseLength", "stepSeconds", "learnSeconds")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The runs' steps are spread evenly."""
+
+    epoch: float
+
+    def time_of(self, job: str, step: int) -> float:
+        return self.epoch + STEP_SECONDS * (step - 1 + zlib.crc32(job.encode()) / 2**32)
+
+    def step(self, job: str) -> int:
+        return int((time.time() - self.time_of(job, 0)) // STEP_SECONDS)
+
+
+def application(clock: Clock) -> web.Application:
+    submitted = set()
+
+    async def submit(request: web.Request) -> web.Response:
+        submitted.add((await request.json())["submission_id"])
+        return web.Response()
+
+    async def job(request: web.Request) -> web.Response:
+        return web.json_response({"status": "RUNNING"}, status=200 if request.match_info["job"] in submitted else 404)
+
+    async def assign(_: web.Request) -> web.Response:
+        return web.Response(status=202)
+
+    async def summary(request: web.Request) -> web.Response:
+        step = clock.step(request.match_info["job"])
+        figure = round(1 / (step + 2), 4)
+        progress = {"step": step, "metrics": dict.fromkeys(_METRICS, figure), "curve": [figure] * MAX_CURVE_POINTS}
+        tail = [f"Step {step}: {'.' * 80}"] * MAX_TAIL_LINES
+        return web.json_response({"message": f"{step} steps done", "progress": progress, "tail": tail})
+
+    async def news(request: web.Request) -> web.Response:
+        name = request.match_info["job"]
+        if request.query["since"] == str(step := clock.step(name)):
+            await asyncio.sleep(clock.time_of(name, step + 1) - time.time() + 0.01)
+        return web.json_response({"mark": str(clock.step(name)), "over": False})
+
+    app = web.Application()
+    app.add_routes([web.post("/api/jobs/", submit), web.get("/api/jobs/{job}", job), web.put("/jobs/{job}", assign)])
+    app.add_routes([web.get("/jobs/{job}/summary", summary), web.get("/jobs/{job}/news", news)])
+    return app
+
+
+async def _serve(clock: Clock) -> None:
+    server = web.AppRunner(application(clock), access_log=None)
+    await server.setup()
+    for port in (DASHBOARD_PORT, REPORTER_PORT):
+        await web.TCPSite(server, port=port, backlog=4096).start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(Clock(float(sys.argv[1]))))
