@@ -50,7 +50,7 @@ def preflight() -> Iterator[Figure]:
     run = yaml.safe_load((CHECKOUT / "examples/quickstart.yaml").read_text()) | {"metadata": _RUN["metadata"]}
     seconds = []
     with cluster.up():
-        for _ in range(_TURNS):
+        for _ in range(3):
             with _applied(run) as since:
                 kubectl("wait", "--for=create", "raycluster/bench", "--timeout=5m")
                 seconds.append(time.time() - since)

@@ -64,8 +64,14 @@ def _local_options(cluster: Cluster) -> dict[str, Any]:
         "resources": {ray_resource(role): workers.ranks for role, workers in cluster.workers.items()},
         "include_dashboard": False,
         "object_store_memory": 2**31,
-        # Our actors have environments of their own, so a worker for each core would only idle.
-        "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+        "_system_config": {
+            # Our actors have environments of their own, so a worker for each core would only idle.
+            "enable_worker_prestart": False,
+            "prestart_worker_first_driver": False,
+            # No dashboard shows these, and each report holds up a rank's threads.
+            "enable_metrics_collection": False,
+            "task_events_report_interval_ms": 0,
+        },
     }
 
 

@@ -53,8 +53,8 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None,
     (_, heads, new, size), (_, key_heads, seen, _) = query.shape, key.shape
     stacked = query.reshape(key_heads, -1, size)  # The heads that share keys, as rows of one query.
     bias = _bias(new, seen, window, heads // key_heads)
-    scores = torch.baddbmm(bias, stacked, key[0].transpose(1, 2), alpha=scale or size**-0.5)
-    return torch.bmm(scores.softmax(-1), value[0]).view(1, heads, new, -1)
+    scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or size**-0.5)
+    return torch.bmm(scores.softmax(-1), value.squeeze(0)).view(1, heads, new, -1)
 
 
 @lru_cache(64)

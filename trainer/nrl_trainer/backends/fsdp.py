@@ -43,13 +43,14 @@ class FsdpBackend:
         dtype = DTYPES[config.precision]
         # A lone rank saves time by keeping what it has gathered, but that would be the frozen weights twice over.
         reshard = None if mesh.size() > 1 or self.adapters else False
+        summed_in = torch.float32 if mesh.size() > 1 else dtype  # Alone, it has nothing to add, and widens afterwards.
         # Widened a block at a time, so that no rank holds the whole model in float32.
         for module in [*self._model.blocks(), self._model]:
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
             # Among the inputs of the whole model are the temperatures, which must not be rounded.
-            precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=module is not self._model)
+            precision = MixedPrecisionPolicy(dtype, summed_in, cast_forward_inputs=module is not self._model)
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
         # The vision tower is gathered with the embeddings. A rank that had no image for it contributes zeros.
         cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=False)

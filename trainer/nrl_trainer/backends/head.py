@@ -28,10 +28,11 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor, entropy: bool) -> Tensor:
         found = hidden.new_empty(len(hidden), 2, dtype=torch.float32)
-        for rows in _slices(len(hidden), len(weight), outputs.LOGITS_AT_ONCE):
-            logits = hidden[rows] @ weight.T
+        context.kept = None  # The logits that are made last, with which the backward pass begins.
+        for rows in reversed([*_slices(len(hidden), len(weight), outputs.LOGITS_AT_ONCE)]):
+            context.kept = logits = hidden[rows] @ weight.T
             for block in _blocks(logits):
-                every = logits[block].float().mul_(scales[rows][block, None]).log_softmax(-1)
+                every = logits[block].to(torch.float32, copy=True).mul_(scales[rows][block, None]).log_softmax(-1)
                 found[rows][block, :1] = every.gather(1, targets[rows][block, None])
                 found[rows][block, 1] = -every.exp().mul_(every).sum(-1)
         context.save_for_backward(hidden, weight, targets, scales, found)
@@ -44,7 +45,7 @@ class _Scores(torch.autograd.Function):
         of_hidden, gradient = torch.empty_like(hidden), gradient * scales[:, None]
         of_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
         for rows in _slices(len(hidden), len(weight), outputs.LOGITS_AT_ONCE):
-            logits = hidden[rows] @ weight.T
+            logits, context.kept = hidden[rows] @ weight.T if context.kept is None else context.kept, None
             for block in _blocks(logits):
                 by_logprob, by_entropy = gradient[rows][block].split(1, dim=1)
                 scaled = logits[block].float().mul_(scales[rows][block, None])

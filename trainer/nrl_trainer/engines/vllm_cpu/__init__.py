@@ -11,7 +11,7 @@ from importlib.metadata import version
 import torch
 
 from nrl_api.errors import UserError
-from nrl_trainer.engines.vllm_cpu import kernels
+from nrl_trainer.engines.vllm_cpu import kernels, layers
 
 _WRITTEN_FOR = "0.32.0"
 
@@ -36,11 +36,14 @@ def install() -> None:
 
     from vllm import _custom_ops
     from vllm.model_executor.layers import utils as linear
+    from vllm.model_executor.layers.layernorm import RMSNorm
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import current_platform
 
     current_platform.register_triton_kernel_overrides()
-    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    layers.replace(RotaryEmbedding, layers.rotate)
+    layers.replace(RMSNorm, layers.norm)
+    linear.cpu_unquantized_gemm = layers.linear
     _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
     _custom_ops.cpu_attn_reshape_and_cache = kernels.store
     _custom_ops.cpu_attention_with_kv_cache = kernels.attend

@@ -29,10 +29,12 @@ def map_slots(
 
 
 def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
-    real = slice(len(slots)) if slots.min() >= 0 else torch.where(slots >= 0)[0]  # Padding has the slot -1.
-    block, offset = slots[real] // keys.shape[2], slots[real] % keys.shape[2]
-    keys[block, :, offset] = key[real]
-    values[block, :, offset] = value[real]
+    if key.shape[0] != slots.shape[0] or slots.min().item() < 0:  # Padding has the slot -1.
+        (real,) = torch.where(slots >= 0)
+        key, value, slots = key[real], value[real], slots[real]
+    block, offset = torch.floor_divide(slots, keys.shape[2]), torch.remainder(slots, keys.shape[2])
+    keys[block, :, offset] = key
+    values[block, :, offset] = value
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class _Batch:
     places: Tensor  # [request, new token]: the place of each in its sequence.
     window: int
     _biases: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+    _rows: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+
+    def rows(self, block_table: Tensor, kv_heads: int, block_size: int) -> Tensor:
+        """Of a cache whose rows are a head's part of a block. Rows are copied much sooner than indexed twice."""
+        if (key := (block_table.data_ptr(), kv_heads, block_size)) not in self._rows:
+            blocks = block_table[self.requests, : (self.longest - 1) // block_size + 1].long()
+            self._rows[key] = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
+        return self._rows[key]
 
     def bias(self, kv_heads: int, group: int, width: int, dtype: torch.dtype) -> Tensor:
         """[request × head, head of the group × new token, cached token]. The same for every layer."""
@@ -90,21 +100,21 @@ def attend(
     group = query.shape[1] // kv_heads
     for batch in scheduler_metadata:
         requests, count = batch.tokens.shape
-        blocks = block_table[batch.requests, : (batch.longest - 1) // block_size + 1].long()
-        # A head's part of a block is one row, and to copy rows is several times as quick as to index by two tensors.
-        rows = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
+        rows = batch.rows(block_table, kv_heads, block_size)
+        # Where all of them decode, a request's token is in its own row.
+        tokens = (slice(None), None) if count == 1 and requests == query.shape[0] else batch.tokens
         keys, values = (
             cache.view(-1, block_size * dimension).index_select(0, rows).view(requests * kv_heads, -1, dimension)
             for cache in (key_cache, value_cache)
         )
         # The heads that share keys are stacked as rows of one query, so the keys need no copies.
-        stacked = query[batch.tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
+        stacked = query[tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
         bias = batch.bias(kv_heads, group, keys.shape[1], query.dtype)
         if count == 1:  # Too small for the fused kernel to pay.
             mixed = torch.bmm(torch.baddbmm(bias, stacked, keys.mT, alpha=scale).softmax(-1), values)
         else:
             mixed = scaled_dot_product_attention(stacked[None], keys[None], values[None], bias[None], scale=scale)
-        output[batch.tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
+        output[tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
 
 
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:
