@@ -32,7 +32,8 @@ def program(name: str, command: list[str], namespace: str = "default") -> Json:
 
 
 def send(objects: Iterable[Json], *command: str) -> None:
-    kubectl(*command, "--filename=-", data=json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)}))
+    """Not as a List, for which kubectl would first fetch and read every schema of the cluster."""
+    kubectl(*command, "--filename=-", data="\n".join(map(json.dumps, objects)))
 
 
 def get(*arguments: str) -> Json:

@@ -1,13 +1,12 @@
 """How soon an entrypoint runs, and runs again after a fault, as an RLRun and as a RayJob."""
 
+import json
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import yaml
 
 from bench import cluster, ray_job
 from bench.figures import Figure
@@ -47,12 +46,12 @@ def measure() -> Iterator[Figure]:
 
 def preflight() -> Iterator[Figure]:
     """From applying the quickstart to its RayCluster, which a run without a preflight gets at once."""
-    run = yaml.safe_load((CHECKOUT / "examples/quickstart.yaml").read_text()) | {"metadata": _RUN["metadata"]}
-    seconds = []
+    seconds, file = [], CHECKOUT / "examples/quickstart.yaml"
     with cluster.up():
+        run = json.loads(kubectl("create", "--dry-run=client", "--output=json", "--filename", file))
         for _ in range(3):
             with _applied(run) as since:
-                kubectl("wait", "--for=create", "raycluster/bench", "--timeout=5m")
+                kubectl("wait", "--for=create", "raycluster/quickstart", "--timeout=5m")
                 seconds.append(time.time() - since)
     yield Figure("What the preflight adds to the quickstart's launch", "s", seconds)
 
