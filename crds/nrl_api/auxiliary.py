@@ -84,8 +84,13 @@ def _lost_in_sets(key: str) -> Refusal:
 
 _MODELS, _PODS = given("auxiliaryModels"), given("cluster.auxiliary")
 _SCORED = given("rewards") | some_has("data.mixture", "rewards") | some_has("data.eval", "rewards")
+MOST_MODELS = 8
+# Written out, since Kubernetes 1.29 takes the result of `map` to be endless, and would refuse the CRD for its cost.
+_TERMS = (
+    f"(size(self.auxiliaryModels) > {i} ? self.auxiliaryModels[{i}].tensorParallel : 0)" for i in range(MOST_MODELS)
+)
 _UNEVEN = When(
-    "(self.cluster.auxiliary.gpus % self.auxiliaryModels.map(m, m.tensorParallel).sum() != 0)",
+    f"(self.cluster.auxiliary.gpus % ({' + '.join(_TERMS)}) != 0)",
     lambda spec: bool(spec["cluster"]["auxiliary"]["gpus"] % sum(m["tensorParallel"] for m in spec["auxiliaryModels"])),
 )
 

@@ -81,7 +81,10 @@ class Spec(Strict):
         default=None, description="A reply's reward is their weighted sum. Required for RL."
     )
     auxiliary_models: list[AuxiliaryModel] | None = Field(
-        default=None, min_length=1, max_length=8, description="Frozen models that a judge or your rewards ask."
+        default=None,
+        min_length=1,
+        max_length=auxiliary.MOST_MODELS,
+        description="Frozen models that a judge or your rewards ask.",
     )
     workflow: Workflow | None = Field(default=None, description="A program of several turns, in place of one reply.")
     warm_up: WarmUp | None = Field(default=None, description="SFT before the algorithm, in the same run.")

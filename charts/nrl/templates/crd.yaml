@@ -3595,7 +3595,12 @@ spec:
               message: required for auxiliaryModels in a run with GPUs, which the policy fills
               fieldPath: .cluster.auxiliary
             - rule: '!(((self.?auxiliaryModels.hasValue()) && (self.?cluster.?auxiliary.hasValue())) && (self.cluster.auxiliary.gpus
-                % self.auxiliaryModels.map(m, m.tensorParallel).sum() != 0))'
+                % ((size(self.auxiliaryModels) > 0 ? self.auxiliaryModels[0].tensorParallel : 0) + (size(self.auxiliaryModels)
+                > 1 ? self.auxiliaryModels[1].tensorParallel : 0) + (size(self.auxiliaryModels) > 2 ? self.auxiliaryModels[2].tensorParallel
+                : 0) + (size(self.auxiliaryModels) > 3 ? self.auxiliaryModels[3].tensorParallel : 0) + (size(self.auxiliaryModels)
+                > 4 ? self.auxiliaryModels[4].tensorParallel : 0) + (size(self.auxiliaryModels) > 5 ? self.auxiliaryModels[5].tensorParallel
+                : 0) + (size(self.auxiliaryModels) > 6 ? self.auxiliaryModels[6].tensorParallel : 0) + (size(self.auxiliaryModels)
+                > 7 ? self.auxiliaryModels[7].tensorParallel : 0)) != 0))'
               message: each pod serves every model, so this must be a multiple of the sum of their tensorParallel
               fieldPath: .cluster.auxiliary.gpus
             - rule: '!((self.?rewards.hasValue()) && self.rewards.exists(r, r.name == ''judge'' && !(has(self.auxiliaryModels)
