@@ -39,6 +39,10 @@ def test_image_values():
     )
 
 
+def test_the_quick_start_can_be_turned_off():
+    assert (settings().site.quick_start, settings(runs={"quickStart": False}).site.quick_start) == (True, False)
+
+
 def test_watching_some_namespaces_grants_nothing_cluster_wide_but_to_read_profiles():
     objects = template(watchNamespaces=["a", "b"], crds={"install": False})
     assert not of_kind("CustomResourceDefinition", objects)

@@ -102,7 +102,7 @@ def _pods(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> Iterator[Findin
     operator = installation.find_operator(cluster)
     if not (site := operator.site if operator else None):
         yield Check.PODS.unknown("what the chart's values add to pods; the checks below assume its defaults")
-    known, site = site is not None, (site or Site()).under(profile)
+    known, site = site is not None, (site or Site()).under(profile).on(cluster.raw("/version")["gitVersion"])
     groups, findings = admission.pods_accepted(cluster, run, site, site_known=known)
     yield from findings
     named, whole = references.named_by(run.spec, site), len(groups) == len(findings)

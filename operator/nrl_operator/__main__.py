@@ -23,7 +23,6 @@ from nrl_operator.executor import Executor
 from nrl_operator.kube import ApiError, Kube
 from nrl_operator.lease import Lease
 from nrl_operator.listeners import Listeners
-from nrl_operator.manifests import quick_start
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.reconciler import Reconciler
 from nrl_operator.tokens import Tokens
@@ -88,9 +87,7 @@ async def _lead(
     settings: Settings, executor: Executor, lease: Lease | None, ready: asyncio.Event, stop: asyncio.Event
 ) -> None:
     cache, slots = Cache(), Slots()
-    site = settings.site
-    if await executor.kube.version() < quick_start.SINCE_KUBERNETES:
-        site = site.model_copy(update={"quick_start": False})
+    site = settings.site.on(await executor.kube.version())
 
     async def reconcile(key: Key) -> float | None:
         return 1 if stop.is_set() or (lease and not lease.held) else await reconciler(key)

@@ -72,9 +72,8 @@ class Kube:
                 return None
             raise
 
-    async def version(self) -> tuple[int, ...]:
-        """Major and minor."""
-        return tuple(map(int, (await self._request("GET", "/version"))["gitVersion"].lstrip("v").split(".")[:2]))
+    async def version(self) -> str:
+        return str((await self._request("GET", "/version"))["gitVersion"])
 
     async def serves_ray_clusters(self) -> bool:
         return any(group["name"] == "ray.io" for group in (await self._request("GET", "/apis"))["groups"])

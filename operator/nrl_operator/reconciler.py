@@ -31,6 +31,7 @@ from nrl_operator.work_queue import Slots
 
 log = logging.getLogger(__name__)
 _TRUST_CACHE_SECONDS = 30
+_ROUTINE_WAITS = (POLL_SECONDS, WAIT_SECONDS, QUIET_SECONDS)
 _ON_THE_HEAD = (Action.SUBMIT, Action.REQUEST_STOP, Action.REQUEST_SAVE, Action.STOP_JOB)
 
 
@@ -79,9 +80,7 @@ class Reconciler:
             return 0.1
         if (seconds := decision.requeue_seconds) is None:
             del self._specs[key]
-        return (
-            seconds * self.listeners.crowding() if seconds in (POLL_SECONDS, WAIT_SECONDS, QUIET_SECONDS) else seconds
-        )
+        return seconds * self.listeners.crowding() if seconds in _ROUTINE_WAITS else seconds
 
     async def _careful_look(self, key: Key) -> _Look | None:
         """The more harm a decision could do, the fresher is what it rests on."""

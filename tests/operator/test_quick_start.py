@@ -50,8 +50,16 @@ def test_the_kubelet_finds_nothing_in_it_to_expand():
     assert not any(mark in quick_start.VARIABLE["value"] for mark in ("$(", "$$"))
 
 
-@pytest.mark.parametrize("wanted", [True, False])
-def test_only_workers_get_it_and_only_if_the_site_wants(wanted):
-    groups = objects.ray_cluster(Owner("a", "b", "c"), spec(), Site(quickStart=wanted), 1, "token")["spec"]
+@pytest.mark.parametrize(
+    ("wanted", "version", "given"),
+    [
+        (True, "v1.32.0", True),
+        (True, "v1.31.14-eks-3", False),
+        (True, "v1.100.1+k3s1", True),
+        (False, "v1.34.3", False),
+    ],
+)
+def test_only_workers_get_it_and_only_where_it_is_wanted_and_works(wanted, version, given):
+    groups = objects.ray_cluster(Owner("a", "b", "c"), spec(), Site(quickStart=wanted).on(version), 1, "token")["spec"]
     pods = [group["template"]["spec"] for group in (groups["headGroupSpec"], *groups["workerGroupSpecs"])]
-    assert [quick_start.VARIABLE in pod["containers"][0]["env"] for pod in pods] == [False, wanted]
+    assert [quick_start.VARIABLE in pod["containers"][0]["env"] for pod in pods] == [False, given]

@@ -12,6 +12,7 @@ from nrl_api.profile import ProfileSpec
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_api.status import Reader
+from nrl_operator.manifests import quick_start
 from nrl_operator.manifests.profile import for_reader
 
 
@@ -45,6 +46,10 @@ class Site(Strict):
 
     def under(self, profile: ProfileSpec) -> "Site":
         return self.model_copy(update={"profile": profile})
+
+    def on(self, kubernetes: str) -> "Site":
+        """Without what that version would refuse."""
+        return self.model_copy(update={"quick_start": self.quick_start and quick_start.works_on(kubernetes)})
 
     def image(self, spec: Spec) -> str:
         profile, gpus = self.profile, spec.cluster.gpus

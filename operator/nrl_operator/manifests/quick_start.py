@@ -5,10 +5,9 @@ between tries. It inherits the Ray container's variables, and Bash takes a funct
 waits for the head's port. Any other call is Ray's own, and so is that one once the head is two minutes late.
 """
 
-from nrl_api.base import Json
+import re
 
-# Before that, a variable's name may not have a % in it.
-SINCE_KUBERNETES = (1, 32)
+from nrl_api.base import Json
 
 # Only the Ray container has RAY_PORT. To connect to a dead node takes minutes, so `read` limits it.
 _RAY = """() {
@@ -21,3 +20,8 @@ _RAY = """() {
   command ray "$@"
 }"""
 VARIABLE: Json = {"name": "BASH_FUNC_ray%%", "value": _RAY}
+
+
+def works_on(kubernetes: str) -> bool:
+    """Before 1.32, a variable's name may not have a % in it."""
+    return tuple(map(int, re.findall(r"\d+", kubernetes)[:2])) >= (1, 32)
