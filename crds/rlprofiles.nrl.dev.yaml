@@ -201,10 +201,6 @@ spec:
                       type: integer
                       maximum: 1024
                       minimum: 1
-                  ipcLock:
-                    type: boolean
-                    default: false
-                    description: Adds the capability `IPC_LOCK` to pods with GPUs.
                 description: InfiniBand, RoCE or EFA, for the pods with GPUs.
               podSecurity:
                 enum:
@@ -422,9 +418,6 @@ spec:
                 type: boolean
                 description: For runs with GPUs that do not say.
             x-kubernetes-validations:
-            - rule: '!has(self.rdma) || !self.rdma.ipcLock || self.podSecurity == ''privileged'''
-              message: 'IPC_LOCK is beyond the restricted and baseline levels; set podSecurity: privileged'
-              fieldPath: .rdma.ipcLock
             - rule: '!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches(''(?i)(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie|(?:[-_.]|api|access|secret|private)key)$''))'
               message: whoever sees a run sees its profile, so a secret needs valueFrom
               fieldPath: .env

@@ -53,7 +53,7 @@ def test_it_refuses_the_profiles_that_render_refuses(spec, field):
 
 @pytest.mark.parametrize("site", PROFILES.values(), ids=PROFILES)
 def test_it_takes_each_profile_and_the_pods_under_it_at_the_level_that_it_states(site, tmp_path):
-    level = dry_run(yaml.safe_load(site.read_text()))["spec"]["podSecurity"]
+    assert dry_run(yaml.safe_load(site.read_text()))["spec"]["podSecurity"] == "restricted"
     workers = {"replicas": 4, "gpus": 4, "resourceClaims": ["nic"]}
     changes = {"cluster": {"trainer": workers, "topology": {"key": "rack", "segment": 2}}, "services": [SANDBOX]}
     file = write_manifest(tmp_path / "run.yaml", manifest(**changes))
@@ -63,14 +63,9 @@ def test_it_takes_each_profile_and_the_pods_under_it_at_the_level_that_it_states
         if each["kind"] not in ("ComputeDomain", "Pod"):
             dry_run(each)
     pods = [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
-    refusals = []
     for pod in [*pods, *(each for each in objects if each["kind"] == "Pod")]:
         pod["spec"].pop("serviceAccountName", None)  # It would have to exist.
-        try:
-            dry_run({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": pod["spec"]})
-        except CommandFailed as refusal:
-            refusals.append(str(refusal))
-    assert ["IPC_LOCK" in each for each in refusals] == ([] if level == "restricted" else [True, True])
+        dry_run({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": pod["spec"]})
 
 
 def test_what_may_change(new_run):

@@ -6,7 +6,7 @@ from kubectl_nrl import manifest_file
 from kubectl_nrl.kubectl import Kubectl, KubectlError
 from nrl_api import names
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.profile import DEFAULT, ProfileSpec, RLProfile
+from nrl_api.profile import DEFAULT, ProfileSpec, RLProfile, without_removed_fields
 from nrl_api.validation import validate
 
 _SECONDS = 60
@@ -29,4 +29,5 @@ def from_cluster(kubectl: Kubectl, name: str | None) -> ProfileSpec | None:
         if error.lacks_right:
             return None
         raise
-    return validate(ProfileSpec, found.get("spec", {}), lambda _: f"the RLProfile {name or DEFAULT}: spec.")
+    stored = without_removed_fields(found.get("spec", {}))
+    return validate(ProfileSpec, stored, lambda _: f"the RLProfile {name or DEFAULT}: spec.")

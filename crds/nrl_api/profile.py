@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nrl_api.base import FieldError, Rule, Strict
+from nrl_api.base import FieldError, Json, Rule, Strict
 from nrl_api.formats import InnerPath, LabelKey, LabelName, ObjectName, Server, Word
 from nrl_api.pods import EnvVar, Placement
 from nrl_api.recovery import Storage
@@ -19,7 +19,7 @@ MAX_BYTES = 2**15  # Each run's status has a copy.
 Scheduler = Literal["kueue", "volcano", "kai", "yunikorn"]
 _Counts = dict[str, Annotated[int, Field(ge=1, le=1024)]]
 _PASSWORD = re.compile(r"://[^/\s]*@")
-_IPC_LOCK = "IPC_LOCK is beyond the restricted and baseline levels; set podSecurity: privileged"
+_IPC_LOCK = "is gone, since only root gains from that capability; remove it, and set LimitMEMLOCK=infinity on the nodes"
 _PLAIN_SECRET = "whoever sees a run sees its profile, so a secret needs valueFrom"
 
 
@@ -32,10 +32,23 @@ def _plain_secrets(node: object) -> Iterator[str]:
             yield from _plain_secrets(each)
 
 
+def without_removed_fields(stored: Json) -> Json:
+    """A profile's spec as an earlier version stored it, in the form that this one reads."""
+    if not isinstance(rdma := stored.get("rdma"), dict):
+        return stored
+    return stored | {"rdma": {field: value for field, value in rdma.items() if field != "ipcLock"}}
+
+
 class Rdma(Strict):
     resources: _Counts | None = Field(default=None, max_length=16, description="Devices for each pod with GPUs.")
     resources_per_gpu: _Counts | None = Field(default=None, max_length=16, description="Devices for each GPU.")
-    ipc_lock: bool = Field(default=False, description="Adds the capability `IPC_LOCK` to pods with GPUs.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_ipc_lock(cls, data: object) -> object:
+        if isinstance(data, dict) and "ipcLock" in data:
+            raise FieldError("ipcLock", _IPC_LOCK)
+        return data
 
 
 class ModelCache(Strict):
@@ -89,7 +102,6 @@ class ProfileSpec(Placement):
     compute_domain: bool | None = Field(default=None, description="For runs with GPUs that do not say.")
 
     rules = (
-        Rule("!has(self.rdma) || !self.rdma.ipcLock || self.podSecurity == 'privileged'", _IPC_LOCK, "rdma.ipcLock"),
         Rule(
             f"!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches('{SECRET_NAME.pattern}'))",
             _PLAIN_SECRET,
@@ -99,8 +111,6 @@ class ProfileSpec(Placement):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.rdma and self.rdma.ipc_lock and self.pod_security != "privileged":
-            raise FieldError("rdma.ipcLock", _IPC_LOCK)
         for field, value in self.document().items():
             if name := next(_plain_secrets(value), None):
                 raise FieldError(field, f"{name}: {_PLAIN_SECRET}")

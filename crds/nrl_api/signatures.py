@@ -9,6 +9,10 @@ from nrl_api.status import Diagnosis
 
 # Libraries tell in passing of all that they could not import.
 _PASSING_REMARK = re.compile(r"^.{0,120}?(?:\bWARNING\b|\bINFO\b|Warning: ).*", re.MULTILINE)
+LOCKED_MEMORY_REMEDY = (
+    "Have the nodes' administrator set `LimitMEMLOCK=infinity` in the systemd unit of containerd or CRI-O, and restart "
+    "it. Until then, `NCCL_NET=Socket` in `spec.env` makes NCCL use TCP, which is slower."
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,15 @@ SIGNATURES = (
         "Raise the role's `memory` in `spec.cluster`, by which KubeRay sizes it, "
         "or mount a larger `emptyDir` with `medium: Memory` there in the `podTemplate`.",
         "Error while creating shared memory segment /dev/shm/nccl-Vx3k9a (size 9637888)",
+    ),
+    Signature(
+        "Too little lockable memory",
+        r"ibv_(?:reg_mr|reg_mr_iova2|create_cq|create_qp) failed with error Cannot allocate memory"
+        r"|but may lock only \d{1,12} KiB of memory",
+        Cause.BAD_SETUP,
+        "InfiniBand needs locked memory, and the container's limit, `ulimit -l`, is too low.",
+        LOCKED_MEMORY_REMEDY,
+        "Call to ibv_reg_mr failed with error Cannot allocate memory",
     ),
     Signature(
         "CUDA out of memory",

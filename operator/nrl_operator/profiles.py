@@ -18,7 +18,7 @@ class Choice:
 
     @property
     def spec(self) -> ProfileSpec:
-        return ProfileSpec.model_validate(self.frozen.spec if self.frozen else {})
+        return ProfileSpec.model_validate(profile.without_removed_fields(self.frozen.spec) if self.frozen else {})
 
 
 async def choose(kube: Kube, spec: Json, status: Status) -> Choice:
@@ -38,8 +38,9 @@ def afresh(spec: Json, status: Status, found: Json | None) -> Choice:
     name = spec.get("profile", profile.DEFAULT)
     if not found and "profile" in spec:
         return Choice(status.profile, f"Waiting for the RLProfile {name} to exist; see kubectl get rlprofiles")
+    stored = profile.without_removed_fields(found["spec"]) if found else {}
     try:
-        document = validate(ProfileSpec, found["spec"] if found else {}, lambda _: "spec.").without_defaults()
+        document = validate(ProfileSpec, stored, lambda _: "spec.").without_defaults()
     except UserError as error:
         return Choice(status.profile, f"Waiting for the RLProfile {name} to be mended: {error}")
     if status.profile and (storage := status.profile.spec.get("storage")):

@@ -50,6 +50,11 @@ WORDINGS = {
         "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).",
         "ValueError: The configured object store size (20.0 GB) exceeds /dev/shm size (0.06 GB).",
     ],
+    "Too little lockable memory": [
+        "DistBackendError: NCCL error in: NCCLUtils.cpp:94, unhandled system error (run with NCCL_DEBUG=INFO for"
+        " details)\nLast error:\nCall to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+        "misc/ibvwrap.cc:278 NCCL WARN Call to ibv_create_cq failed with error Cannot allocate memory",
+    ],
     "Broken Ray install": [
         "/bin/sh: 1: ray: not found",
         "ModuleNotFoundError: No module named 'ray._raylet'",

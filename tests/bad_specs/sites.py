@@ -17,7 +17,7 @@ BAD_SPECS = [
     ({"services": [SANDBOX | {"name": "a" * 21}]}, "spec.services[0].name", "at most 20"),
 ]
 BAD_PROFILES = [
-    ({"rdma": {"ipcLock": True}}, "spec.rdma.ipcLock", "set podSecurity: privileged"),
+    ({"rdma": {"ipcLock": True}}, "spec.rdma.ipcLock", "set LimitMEMLOCK=infinity"),
     ({"env": [{"name": "HF_TOKEN", "value": "x"}]}, "spec.env", "needs valueFrom"),
     ({"mirrors": {"python": "https://me:word@index.example/simple"}}, "spec.mirrors.python", "no user or password"),
     ({"user": {"uid": 0, "gid": 0}}, "spec.user.uid", "greater than or equal to 1"),

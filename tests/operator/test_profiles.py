@@ -19,7 +19,7 @@ WHOLE = {
     "nodeSelector": {"pool": "ml", "zone": "a"},
     "tolerations": [{"key": "ml", "operator": "Exists"}],
     "gpuPods": {"nodeSelector": {"fabric": "ib"}, "podTemplate": {"metadata": {"annotations": {"networks": "ib"}}}},
-    "rdma": {"resources": {"rdma/ib": 1}, "resourcesPerGpu": {"example.com/efa": 4}, "ipcLock": True},
+    "rdma": {"resources": {"rdma/ib": 1}, "resourcesPerGpu": {"example.com/efa": 4}},
     "podSecurity": "privileged",
     "env": [
         {"name": "NCCL_DEBUG", "value": "WARN"},
@@ -75,7 +75,7 @@ def test_every_pod_gets_the_site_and_only_those_with_gpus_the_fabric():
     )
     assert [each["key"] for each in trainer["tolerations"]][1:] == ["ml", "nvidia.com/gpu"]
     assert trainer["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/ib": 1, "example.com/efa": 16}
-    assert trainer["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert trainer["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert head["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert variables(head["containers"][1]).keys() >= {"https_proxy", "AWS_REGION", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO"}
 
@@ -152,6 +152,13 @@ def test_a_resumed_run_takes_the_edited_profile_but_keeps_its_storage():
     edited = profiles.afresh({}, status, {"spec": {"storage": {"claimName": "new"}, "queue": "new"}}).spec
     assert (edited.storage.claim_name, edited.queue) == ("old", "new")
     assert profiles.afresh({}, status, None).spec.document()["storage"] == {"claimName": "old"}
+
+
+def test_a_profile_that_was_stored_with_ipc_lock_still_opens():
+    stored = {"rdma": {"resources": {"rdma/ib": 1}, "ipcLock": True}, "podSecurity": "privileged"}
+    frozen = profiles.Choice(FrozenProfile(name="default", spec=stored))
+    assert frozen.spec.rdma.resources == {"rdma/ib": 1}
+    assert profiles.afresh({}, Status(), {"spec": stored}).spec == frozen.spec
 
 
 def test_a_named_profile_is_waited_for_and_the_default_is_not():

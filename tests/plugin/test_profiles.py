@@ -20,7 +20,11 @@ def run_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("h100-infiniband", "IPC_LOCK"), ("aws-efa", "vpc.amazonaws.com/efa: 16"), ("gb200", "kind: ComputeDomain")],
+    [
+        ("h100-infiniband", "shared_device_a: 1"),
+        ("aws-efa", "vpc.amazonaws.com/efa: 16"),
+        ("gb200", "kind: ComputeDomain"),
+    ],
 )
 def test_render_under_each_example(nrl, run_file, name, words):
     code, out, err = nrl("render", "-f", run_file, "--profile", PROFILES[name])

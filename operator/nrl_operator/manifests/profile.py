@@ -79,5 +79,4 @@ def _rdma(profile: ProfileSpec, gpus: int) -> Json:
     if not (rdma := profile.rdma):
         return {}
     devices = Counter(rdma.resources) + Counter({name: n * gpus for name, n in (rdma.resources_per_gpu or {}).items()})
-    lock = {"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}} if rdma.ipc_lock else {}
-    return {"resources": {"limits": dict(devices)}} | lock
+    return {"resources": {"limits": dict(devices)}}
