@@ -18,6 +18,11 @@ RUN nvidia=$(python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
     && CPATH=$nvidia/cudnn/include:$nvidia/nccl/include NVTE_PYTORCH_FORCE_BUILD=TRUE \
     python -m pip install --no-deps --no-build-isolation --constraint /tmp/cuda.txt transformer-engine-torch
 
+# The kernels that each engine would otherwise download or compile as it starts. They come from FlashInfer's own server.
+# `vllm download-kernels` runs the same command, but fails on a machine without a GPU.
+ARG DOWNLOAD_KERNELS=true
+RUN if [ "${DOWNLOAD_KERNELS}" != false ]; then python -m flashinfer download-kernels; fi
+
 COPY . /tmp/nrl
 RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
 
