@@ -1,0 +1,1 @@
+"""The bundle for a bare GPU machine: `pack` makes it, and `python -m bench.gpu` is its command."""

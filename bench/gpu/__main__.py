@@ -1,0 +1,55 @@
+"""The bundle's command. It checks and measures the trainer on this machine's first GPU."""
+
+import argparse
+import math
+import signal
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from bench.gpu.runner import Part, Runner
+
+_SECONDS = 465  # Leaves time to clear up within eight minutes.
+_TINY_SECONDS_A_PART = 1800  # A simulated GPU is slow.
+_BENCHMARKS = ("mfu", "against_transformers", "long_context", "offload", "profile")
+MACHINE = Part("machine", "bench.gpu.machine", 120)
+PARTS = [
+    *(
+        Part(f"{backend}-{dtype}", "bench.gpu.backend_checks", 180, options={"backend": backend, "dtype": dtype})
+        for backend in ("fsdp", "megatron")
+        for dtype in ("float32", "bfloat16")
+    ),
+    Part("grpo", "bench.gpu.grpo", 180),
+    Part("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
+    Part("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),
+    *(Part(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
+    Part("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
+]
+
+
+def main() -> int:
+    by_name = {part.name: part for part in PARTS}
+    parser = argparse.ArgumentParser("run", description=__doc__)
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("parts", nargs="*", default=[], help=f"some of {', '.join(by_name)}; all by default")
+    parser.add_argument("--tiny", action="store_true", help="shrink every part, for a simulated GPU")
+    parser.add_argument("--seconds", type=float, help=f"the limit for all parts together; {_SECONDS} unless --tiny")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.parts if name not in by_name]:
+        parser.error(f"there is no part {unknown[0]}; there are {', '.join(by_name)}")
+    if not arguments.output.parent.is_dir():
+        parser.error(f"there is no folder {arguments.output.parent} for the output; make it first")
+
+    parts = [MACHINE, *(by_name[name] for name in dict.fromkeys(arguments.parts or by_name))]
+    if arguments.tiny:
+        parts = [replace(part, seconds=_TINY_SECONDS_A_PART) for part in parts]
+    seconds = arguments.seconds or (math.inf if arguments.tiny else _SECONDS)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the parts end with this process.
+    with tempfile.TemporaryDirectory(prefix="nrl-gpu-", ignore_cleanup_errors=True) as folder:
+        passed = Runner(arguments.output, Path(folder), tiny=arguments.tiny, seconds=seconds).run(parts)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,243 @@
+"""A rank's whole life on one backend, held against float32 transformers on the CPU.
+
+It builds, reads log-probs, trains, offloads, fills the sync's buckets, saves, loads and exports. Each figure is a gap.
+"""
+
+import tempfile
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.gpu.errors import CheckFailedError
+from nrl_trainer.algorithms.objectives import Valuation
+from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.calls import gather
+from nrl_trainer.devices import DTYPES, Precision
+from tests.trainer import batches, models, naive
+from tests.trainer.world import World, local_ray
+
+Gaps = Iterator[tuple[str, float]]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str  # One of the tests' tiny models.
+    lora: bool = False
+    critic: bool = False
+    recompute: bool = False
+    offload: bool = False
+
+
+CASES = {
+    "dense": Case("qwen2"),
+    "tied-recomputed": Case("qwen3", recompute=True),
+    "moe": Case("qwen3_moe"),
+    "critic": Case("llama", critic=True),
+    "critic-offloaded": Case("llama", critic=True, offload=True),
+    "sliding-window": Case("mistral"),
+    "lora": Case("qwen3", lora=True),
+}
+_FSDP_ONLY = ("sliding-window", "lora")
+_LR = 1e-3
+# The largest gap that passes, in float32 and in bfloat16. Those of log-probs and values are means over tokens.
+_LIMITS = {
+    "logprobs": (1e-4, 0.05),
+    "gradient": (1e-3, 0.05),  # Its distance from the CPU's, as a share of that one's norm.
+    "gradNorm": (1e-3, 0.05),
+    "reference": (1e-4, 0.05),
+    "values": (1e-4, 0.02),
+    "offload": (1e-6, 1e-6),
+    "export": (1e-4, 0.05),
+    "buckets": (0, 0),
+    "load": (0, 0),
+    "resumedStep": (1e-4, 1e-2),  # A GPU's backward pass adds in no fixed order.
+}
+_MOE_GRADIENT_LIMIT = 0.25  # In bfloat16, rounding can send a token to another expert.
+_MIN_UPDATE = 0.1  # How far training must move the log-probs, or stale weights would pass the checks.
+
+
+def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision) -> dict[str, Any]:
+    """The models are tiny in any case. A case that fails does not stop the others."""
+    cases: dict[str, dict[str, Any]] = {}
+    problems = []
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, local_ray():
+        world = World()
+        for name, case in CASES.items():
+            if backend != "fsdp" and name in _FSDP_ONLY:
+                continue
+            cases[name] = gaps = {}
+            try:
+                for figure, gap in _Life(world, Path(scratch, name), case, backend, dtype).gaps():
+                    gaps[figure] = gap
+                    problems += [f"{name}: {problem}" for problem in _problems(figure, gap, name, dtype)]
+            except Exception as error:  # noqa: BLE001 - it is the case's outcome
+                gaps["traceback"] = traceback.format_exc()
+                problems.append(f"{name}: {type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}")
+                world.release()  # After an error of CUDA, its process is of no more use.
+            print(name, gaps)
+    if problems:
+        raise CheckFailedError(problems, {"cases": cases})
+    worst = {figure: max(gaps.get(figure, 0.0) for gaps in cases.values()) for figure in ("logprobs", "gradient")}
+    return worst | {"cases": cases}
+
+
+def _problems(figure: str, gap: float, case: str, dtype: Precision) -> list[str]:
+    if figure in ("update", "criticUpdate"):
+        return [] if gap >= _MIN_UPDATE else [f"{figure} is {gap:.3g}, under {_MIN_UPDATE}"]
+    limit = _LIMITS[figure][dtype == "bfloat16"]
+    if (case, figure, dtype) == ("moe", "gradient", "bfloat16"):
+        limit = _MOE_GRADIENT_LIMIT
+    return [] if gap <= limit else [f"{figure} is {gap:.3g}, over {limit}"]
+
+
+class _Life:
+    def __init__(self, world: Any, folder: Path, case: Case, backend: str, dtype: Precision) -> None:
+        self._world, self._folder, self._case, self._backend, self._dtype = world, folder, case, backend, dtype
+        self._model = models.build(folder, case.model)
+        self._groups = batches.groups()
+        self._batch = batches.samples(self._groups)
+        self._trainer = self._start()
+
+    def gaps(self) -> Gaps:
+        initial = self._cpu_logprobs(self._model)
+        yield "logprobs", _mean_gap(self._read("policy"), initial)
+        yield from self._train()
+        yield "reference", _mean_gap(self._read("reference"), initial)
+        trained = self._read("policy")
+        yield "update", _mean_gap(trained, initial)
+        if self._case.critic:
+            yield from self._train_critic()
+        self._offload(weights=True)
+        yield "offload", _mean_gap(self._read("policy"), trained)
+        yield from self._publish(trained)
+        yield from self._resume()
+
+    def _start(self) -> Any:
+        case = self._case
+        return self._world.trainer(
+            self._model,
+            backend=self._backend,
+            model={"dtype": self._dtype, "lora": {"rank": 4} if case.lora else None},
+            algorithm={"name": "ppo" if case.critic else "grpo", "kl": {"coefficient": 0.01}},
+            training={
+                "learningRate": 10 * _LR if case.lora else _LR,
+                "recomputeActivations": case.recompute,
+                "offload": case.offload,
+                "maxTokensPerDevice": 64,  # Several micro-batches.
+            },
+        )
+
+    def _train(self) -> Gaps:
+        """The reference is the policy as yet, so the KL term adds no gradient."""
+        if not self._case.lora:  # The CPU's model has no adapter.
+            _, expected = naive.loss_and_gradients(self._model, self._groups, batches.TEMPERATURE)
+            self._trainer.backward(self._with_reference())
+            gradients = self._trainer.whole("grad")
+            difference = {name: gradients[name] - expected[name] for name in expected}
+            yield "gradient", naive.norm(difference) / naive.norm(expected)
+            self._trainer = self._start()
+            yield "gradNorm", abs(self._step() / naive.norm(expected) - 1)
+        for _ in range(3):
+            self._offload(weights=True)
+            self._step()
+
+    def _train_critic(self) -> Gaps:
+        before = self._read("critic")
+        values = self._trainer.policy.read([lesson.sample for lesson in self._batch], "critic")
+        batch = [
+            replace(lesson, old=old, returns=[1.0] * len(old)) for lesson, old in zip(self._batch, values, strict=True)
+        ]
+        for _ in range(3):
+            self._trainer.policy.learn(batch, Valuation(clip=10), 3 * _LR, which="critic")
+        after = self._read("critic")
+        yield "criticUpdate", _mean_gap(after, before)
+        if not self._case.offload:  # Or its weights are not where the ranks report them.
+            yield "values", _mean_gap(after, self._cpu_values())
+
+    def _publish(self, trained: torch.Tensor) -> Gaps:
+        """The export must give the trained log-probs on the CPU, and the buckets must hold the export's weights."""
+        exported, buckets = self._folder / "export", self._folder / "buckets"
+        exported.mkdir()
+        self._offload(weights=True)
+        self._trainer.policy.export(exported)
+        (exported / "config.json").write_bytes((self._model / "config.json").read_bytes())
+        yield "export", _mean_gap(self._cpu_logprobs(exported), trained)
+
+        (rank,) = self._trainer.policy.ranks
+        self._offload(weights=False)
+        (plan,) = gather([rank.buckets.remote()])
+        gather([rank.sender.remote("begin", False)])
+        gather(rank.sender.remote("write", index, buckets / f"{index}.safetensors") for index in range(len(plan)))
+        gather([rank.sender.remote("end")])
+        expected = {name: weight.to(DTYPES[self._dtype]) for name, weight in naive.stored(exported).items()}
+        yield "buckets", _largest_gap(naive.stored(buckets), expected)
+
+    def _resume(self) -> Gaps:
+        updates = 3 if self._case.lora else 4
+        contents = Contents(updates=updates, critic_updates=3 if self._case.critic else None, reference=True)
+        checkpoint = self._folder / "checkpoint"
+        checkpoint.mkdir()
+        saved = self._state()
+        self._offload(weights=True)
+        self._trainer.policy.save(checkpoint, contents, len, copy=True)
+        self._step()  # While it is written.
+        if error := self._trainer.policy.written(wait=True).error:
+            raise OSError(f"the checkpoint was not written: {error}")
+        uninterrupted = self._read("policy")
+
+        self._trainer = self._start()
+        self._trainer.policy.load(checkpoint, contents)
+        yield "load", _largest_gap(self._state(), saved)
+        self._step()
+        yield "resumedStep", _mean_gap(self._read("policy"), uninterrupted)
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        self._offload(weights=False)
+        weights: dict[str, torch.Tensor] = self._trainer.whole()
+        return weights | ({"values": self._read("critic")} if self._case.critic else {})
+
+    def _with_reference(self) -> list[Any]:
+        references = self._trainer.policy.read([lesson.sample for lesson in self._batch], "reference")
+        return [replace(lesson, reference=logprobs) for lesson, logprobs in zip(self._batch, references, strict=True)]
+
+    def _step(self) -> float:
+        """Returns the gradient's norm."""
+        return float(self._trainer.learn(self._with_reference()).grad_norm)
+
+    def _offload(self, *, weights: bool) -> None:
+        gather(rank.offload.remote(weights=weights) for rank in self._trainer.policy.ranks)
+
+    def _read(self, which: str) -> torch.Tensor:
+        return torch.tensor(list(chain(*self._trainer.policy.read([lesson.sample for lesson in self._batch], which))))
+
+    @torch.no_grad()
+    def _cpu_logprobs(self, folder: Path) -> torch.Tensor:
+        model, samples = naive.load(folder), [lesson.sample for lesson in self._batch]
+        return torch.cat([naive.logprobs(model, s.prompt, s.reply.tokens, batches.TEMPERATURE) for s in samples])
+
+    @torch.no_grad()
+    def _cpu_values(self) -> torch.Tensor:
+        """Of the critic's weights as they are now. A token's value comes from the position before it."""
+        weights, model = self._trainer.whole(which="critic"), naive.load(self._model)
+        head = weights.pop("score.weight")
+        model.load_state_dict(weights, strict=False)  # A critic has no output layer.
+        values = []
+        for lesson in self._batch:
+            prompt, completion = lesson.sample.prompt, lesson.sample.reply.tokens
+            hidden = model.model(torch.tensor([prompt + completion])).last_hidden_state
+            values.append(hidden[0, len(prompt) - 1 : -1] @ head[0])
+        return torch.cat(values)
+
+
+def _mean_gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    return (ours - theirs).abs().mean().item()
+
+
+def _largest_gap(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> float:
+    gaps = [(ours[name].float() - theirs[name].float()).abs().max() for name in ours | theirs]
+    return torch.stack(gaps).max().item()

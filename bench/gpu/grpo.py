@@ -1,0 +1,149 @@
+"""GRPO through `python -m nrl_trainer`, with the transformers engine beside the rank and weights sent by CUDA IPC.
+
+A tiny model trains until its reward has risen. A model of a real shape takes two steps, for its memory and its times.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from bench.gpu.host_memory import HostPeaks
+from bench.gpu.errors import CheckFailedError
+from bench.gpu.stand_in.ray.actor import PEAKS_VARIABLE
+from nrl_api.assignment import TRAINER_COMMAND, TrainingAssignment
+from nrl_api.channel import Channel
+from nrl_api.run_directory import RunDirectory
+from nrl_api.spec import TrainingSpec
+from tests.support import tiny_model, tiny_tokenizer
+
+MIN_REWARD_RISE = 0.3  # From the mean of the first three steps to that of the last three.
+MAX_LOGPROB_GAP = 0.05  # Between the engine and the trainer. An engine that missed an update would be further off.
+_LEARNING_STEPS = 12
+_SAMPLE_SECONDS = 0.5
+
+
+def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """The share of tokens whose id is a multiple of four, so a random model earns about 0.25."""
+    return [fmean(token % 4 == 0 for token in tokens) for tokens in completion_ids]
+
+
+def measure(folder: Path, *, tiny: bool, backend: str = "fsdp", shape: str | None = None) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=folder) as name:  # A large model's checkpoints must not stay.
+        scratch = Path(name)
+        model = scratch / "model"
+        if shape:
+            _link_random_model(folder, "tiny" if tiny else shape, model)
+            spec = _spec(model, backend, steps=2, prompts=2, tokens=8 if tiny else 96, lr=1e-6)
+        else:
+            tiny_model(model, "qwen3", tie_word_embeddings=True)
+            spec = _spec(model, backend, steps=_LEARNING_STEPS, prompts=2, tokens=8, lr=3e-3)
+        directory = RunDirectory(str(scratch / "run"))
+        failure, memory = _train(spec, directory, scratch)
+        rows = directory.metrics()
+        figures = memory | {"steps": rows, "spec": spec.without_defaults()}
+        if failure:
+            raise CheckFailedError([f"the trainer failed: {failure}"], figures)
+        problems = _stored_problems(directory, model, spec.training.steps)
+
+    summary = {"logprobGap": max(row["logprobGap"] for row in rows)}
+    if not summary["logprobGap"] <= MAX_LOGPROB_GAP:
+        problems.append(f"logprobGap reached {summary['logprobGap']:.3g}, over {MAX_LOGPROB_GAP}")
+    if shape:
+        summary |= {name: rows[-1][name] for name in ("syncSeconds", "learnSeconds", "mfu") if name in rows[-1]}
+    else:
+        rewards = [row["reward"] for row in rows]
+        summary |= {"firstReward": fmean(rewards[:3]), "lastReward": fmean(rewards[-3:])}
+        if (rise := summary["lastReward"] - summary["firstReward"]) < MIN_REWARD_RISE:
+            problems.append(f"the reward rose by {rise:.2f}, less than {MIN_REWARD_RISE}")
+    if problems:
+        raise CheckFailedError(problems, summary | figures)
+    return summary | figures
+
+
+def _link_random_model(folder: Path, shape: str, model: Path) -> None:
+    """The benchmarks share its files, and need no tokenizer."""
+    from bench.gpu.benchmarks.shapes import random_model
+
+    shutil.copytree(random_model(folder, shape), model, copy_function=os.link)
+    tiny_tokenizer().save_pretrained(model)
+    torch.cuda.empty_cache()
+
+
+def _spec(model: Path, backend: str, *, steps: int, prompts: int, tokens: int, lr: float) -> TrainingSpec:
+    """The first of its two checkpoints is written in the background."""
+    return TrainingSpec.model_validate(
+        {
+            "model": {"name": str(model), "dtype": "bfloat16"},
+            "algorithm": {"name": "grpo", "groupSize": 16},
+            "data": {"train": {"path": "builtin:counting"}, "maxPromptTokens": 64},
+            "rewards": [{"name": f"{__name__}:{reward.__name__}"}],
+            "training": {"backend": backend, "steps": steps, "batchSize": prompts, "learningRate": lr},
+            "rollout": {"engine": "transformers", "maxNewTokens": tokens},
+            "cluster": {"trainer": {"gpus": min(1, torch.cuda.device_count())}},
+            "checkpoints": {"everySteps": steps // 2, "keep": 1},
+        }
+    )
+
+
+def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[str | None, dict[str, Any]]:
+    """Why the trainer failed, if it did, and the peak memory of its processes."""
+    channel, door, gpu_peaks = scratch / "channel", scratch / "door", scratch / "gpu-peaks"
+    for folder in (channel, door, gpu_peaks):
+        folder.mkdir()
+    assignment = TrainingAssignment(
+        name="grpo",
+        attempt=1,
+        spec=spec,
+        run_directory=str(directory.path),
+        channel=str(channel),
+        door=str(door),
+        local=True,
+    )
+    file = scratch / "assignment.json"
+    file.write_text(assignment.dumps())
+    # A local trainer ends its process group when its standard input closes, so it cannot outlive this process.
+    with subprocess.Popen(
+        [sys.executable, *TRAINER_COMMAND, str(file)],
+        cwd=scratch,
+        env=os.environ | {PEAKS_VARIABLE: str(gpu_peaks)},
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    ) as trainer:
+        host = HostPeaks(trainer.pid)
+        while trainer.poll() is None:
+            host.sample()
+            time.sleep(_SAMPLE_SECONDS)
+    gpu = {
+        peak.stem: {kind: round(size / 2**30, 3) for kind, size in json.loads(peak.read_text()).items()}
+        for peak in gpu_peaks.iterdir()
+    }
+    ending = Channel(channel, assignment.attempt).summary().ended
+    reason = ending.message if ending else f"its process ended with code {trainer.returncode}"
+    return reason if trainer.returncode else None, {"peakHostGiB": host.gib(), "peakGpuGiB": gpu}
+
+
+def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[str]:
+    problems = []
+    if [stored.step for stored in directory.checkpoints.whole()] != [steps]:
+        problems.append(f"the checkpoint of step {steps} is not the one that was kept")
+    if _shapes(directory.model) != _shapes(model):
+        problems.append("the exported model has other tensors than the one that was loaded")
+    return problems
+
+
+def _shapes(model: Path) -> dict[str, list[int]]:
+    shapes = {}
+    for file in model.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118 - no dict
+    return shapes

@@ -1,0 +1,55 @@
+"""`python -m bench.gpu.pack ARCHIVE` packs the working tree, and the libraries that a bare GPU machine lacks."""
+
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+MAX_BYTES = 50 * 2**20
+_TOP = "gpu-bundle"
+_SOURCES = ("LICENSE", "pyproject.toml", "bench", "crds", "examples", "kubectl_nrl", "operator", "tests", "trainer")
+# The machine has typing-extensions, but perhaps an older one than pydantic needs.
+_LIBRARIES = ("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions", "megatron-core")
+_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
+
+
+def pack(archive: Path) -> None:
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        site = Path(scratch, "site")
+        _install_libraries(site)
+        with tarfile.open(archive, "w:gz", compresslevel=6) as tar:
+            for name in _source_files():
+                tar.add(CHECKOUT / name, f"{_TOP}/{name}")
+            tar.add(site, f"{_TOP}/site")
+            tar.add(Path(__file__).with_name("run"), f"{_TOP}/run")
+    size = archive.stat().st_size
+    if size > MAX_BYTES:
+        archive.unlink()
+        sys.exit(f"error: the bundle takes {size / 2**20:.0f} MiB, over its 50; have git ignore large untracked files")
+    print(f"Wrote {archive} ({size / 2**20:.1f} MiB)")
+
+
+def _source_files() -> list[str]:
+    """Untracked files count too, unless git ignores them."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *_SOURCES]
+    names = subprocess.run(command, cwd=CHECKOUT, check=True, stdout=subprocess.PIPE, text=True).stdout.split("\0")
+    return sorted(name for name in set(names) if (CHECKOUT / name).is_file())
+
+
+def _install_libraries(site: Path) -> None:
+    """For the GPU machine's Python and processor, whatever this machine has."""
+    versions = dict(re.findall(r"^([\w-]+)==(\S+)", (CHECKOUT / "requirements/trainer.txt").read_text(), re.MULTILINE))
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"--target={site}"]
+    command += ["--root-user-action=ignore", "--no-deps", "--no-compile", "--only-binary=:all:"]
+    command += ["--python-version=3.12", "--implementation=cp", *(f"--platform={name}" for name in _PLATFORMS)]
+    subprocess.run([*command, *(f"{name}=={versions[name]}" for name in _LIBRARIES)], check=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python -m bench.gpu.pack ARCHIVE")
+    pack(Path(sys.argv[1]))

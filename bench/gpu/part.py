@@ -1,0 +1,31 @@
+"""`python -m bench.gpu.part FILE` is a part's process. FILE says what to call, and the outcome is written beside it."""
+
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from bench.gpu.errors import CheckFailedError
+
+
+def outcome_file(order_file: Path) -> Path:
+    return order_file.with_suffix(".outcome.json")
+
+
+def _measure(order: dict[str, Any]) -> str:
+    try:
+        measure = importlib.import_module(order["module"]).measure
+        return json.dumps({"figures": measure(Path(order["folder"]), tiny=order["tiny"], **order["options"])})
+    except CheckFailedError as failure:
+        return json.dumps({"figures": failure.figures, "error": str(failure)})
+    except Exception as error:  # noqa: BLE001 - it is the part's outcome
+        return json.dumps({"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    order_file = Path(sys.argv[1])
+    outcome_file(order_file).write_text(_measure(json.loads(order_file.read_text())))
+    os._exit(0)  # Taking down CUDA and NCCL in order costs seconds, and can hang after a failure.

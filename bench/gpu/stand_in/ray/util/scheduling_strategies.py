@@ -1,0 +1,16 @@
+"""Where an actor is asked to run."""
+
+from dataclasses import dataclass
+
+from .placement_group import PlacementGroup
+
+
+@dataclass(frozen=True)
+class PlacementGroupSchedulingStrategy:
+    placement_group: PlacementGroup
+    bundle_index: int
+
+
+class NodeAffinitySchedulingStrategy:
+    def __init__(self, node: str, soft: bool) -> None:
+        raise NotImplementedError("the stand-in for Ray has no pods; leave out spec.cluster.rollout and rewards")
