@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from bench.gpu.host_memory import HostPeaks
 from bench.gpu.errors import CheckFailedError
+from bench.gpu.host_memory import HostPeaks
 from bench.gpu.stand_in.ray.actor import PEAKS_VARIABLE
 from nrl_api.assignment import TRAINER_COMMAND, TrainingAssignment
 from nrl_api.channel import Channel
