@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full soak gpu-check lint cluster-up cluster-down images bench generate pins krew
+.PHONY: help install demo test test-full soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -29,6 +29,9 @@ soak: install ## Throw random faults at one run; SOAK_SEED and SOAK_FAULTS choos
 gpu-check: $(if $(filter .venv/%,$(PYTHON)),install) ## The parity tests, on the GPUs of this machine
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'
 	$(PYTHON) -m pytest -m parity --verbose tests/trainer
+
+gpu-bundle: install ## Write dist/gpu-bundle.tar.gz, the checks and benchmarks for a bare GPU machine
+	$(PYTHON) -m bench.gpu.pack dist/gpu-bundle.tar.gz
 
 lint: install ## ruff, mypy and import-linter
 	$(PYTHON) -m ruff check .
