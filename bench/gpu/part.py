@@ -1,8 +1,10 @@
 """`python -m bench.gpu.part FILE` is a part's process. FILE says what to call, and the outcome is written beside it."""
 
+import faulthandler
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -26,6 +28,7 @@ def _measure(order: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
     order_file = Path(sys.argv[1])
     outcome_file(order_file).write_text(_measure(json.loads(order_file.read_text())))
     os._exit(0)  # Taking down CUDA and NCCL in order costs seconds, and can hang after a failure.

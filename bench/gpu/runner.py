@@ -21,7 +21,8 @@ from bench.gpu.part import outcome_file
 from nrl_api.assignment import TRAINER_ENVIRONMENT
 
 _CORES_A_PART = 2
-_LOG_LINES = 60
+_LOG_LINES = 150
+_STACKS_SECONDS = 0.5
 _ENVIRONMENT = TRAINER_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -115,7 +116,11 @@ class Runner:
         try:
             while process.poll() is None and time.monotonic() < deadline and not self._interrupted.is_set():
                 time.sleep(0.05)
-            return process.poll()
+            code = process.poll()
+            if code is None:
+                os.killpg(process.pid, signal.SIGUSR1)  # The part and its actors write their stacks to the log.
+                time.sleep(_STACKS_SECONDS)
+            return code
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

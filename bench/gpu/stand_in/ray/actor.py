@@ -1,9 +1,11 @@
 """`python -m ray.actor MODULE CLASS DESCRIPTOR` is an actor's process. It answers calls until the driver ends it."""
 
+import faulthandler
 import importlib
 import json
 import os
 import pickle
+import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -57,6 +59,8 @@ def _record_gpu_peak(name: str) -> None:
 
 if __name__ == "__main__":
     module, name, descriptor = sys.argv[1:]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(int(descriptor), False)
     serve(getattr(importlib.import_module(module), name)(), Connection(int(descriptor)))
     _record_gpu_peak(name)
