@@ -39,22 +39,21 @@ def backward(rank, shares, objective):
 
 
 def backward_with_logits(rank, shares, objective):
-    """Also returns the rank's share, and the logits that it gave Megatron's cross-entropy."""
-    from megatron.core import tensor_parallel
+    """Also returns the rank's share, and the logits of its part of the vocabulary."""
+    from nrl_trainer.backends.megatron import backend
 
-    seen, real = [], tensor_parallel.vocab_parallel_cross_entropy
+    seen, real = [], backend.scores
 
-    def spy(logits, targets):
-        if torch._C._current_graph_task_id() < 0:  # Not as they are made again for backward.
-            seen.append(_array(logits))
-        return real(logits, targets)
+    def spy(hidden, weight, targets, scales, *rest):
+        seen.append(_array((hidden @ weight.T).float() * scales[:, None]))
+        return real(hidden, weight, targets, scales, *rest)
 
-    with mock.patch.object(tensor_parallel, "vocab_parallel_cross_entropy", spy):
+    with mock.patch.object(backend, "scores", spy):
         return backward(rank, shares, objective), rank.trainee.policy.share, seen
 
 
 def backward_in_slices(rank, shares, objective):
-    with mock.patch("nrl_trainer.backends.outputs.LOGITS_AT_ONCE", 300):
+    with mock.patch.dict("nrl_trainer.backends.outputs.LOGITS_AT_ONCE", cpu=300, cuda=300):
         return backward(rank, shares, objective)
 
 

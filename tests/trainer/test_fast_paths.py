@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 from nrl_trainer.backends import attention, head, outputs
+from nrl_trainer.backends.attention import Segments
 from nrl_trainer.backends.packing import Item, pack_sharing
 from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.samples import Reply, Sample
@@ -62,13 +63,13 @@ def test_each_learned_token_follows_the_same_tokens_with_a_stem_as_without(seed,
             ]
         return found
 
-    shared, plain = (Tokens.of(pack, torch.device("cpu"), total=total, share=share) for share in (True, False))
+    shared, plain = (Tokens.of(pack, total=total, share=share) for share in (True, False))
     assert (histories(shared), len(shared.inputs) % total) == (histories(plain), 0)
 
 
 def test_the_benchmarks_step_is_left_with_a_third_of_its_tokens():
     pack = [Sample([group] * 104, Reply([at] * 32, [])) for group in range(4) for at in range(8)]
-    assert [len(Tokens.of(pack, torch.device("cpu"), share=share).inputs) for share in (False, True)] == [4320, 1436]
+    assert [len(Tokens.of(pack, share=share).inputs) for share in (False, True)] == [4320, 1436]
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -90,7 +91,7 @@ def test_attention_equals_one_mask_over_the_whole_pack(dtype, bound, window):
         output = attend(*leaves)
         return [each.float() for each in (output, *torch.autograd.grad(output, leaves, slope.to(kind)))]
 
-    ours = results(lambda *each: attention.attend(*each, lengths, stems, 0.2, window), dtype)
+    ours = results(lambda *each: attention.attend(*each, Segments.of(lengths, stems, DEVICE), 0.2, window), dtype)
     plain = results(
         lambda *each: scaled_dot_product_attention(*each, mask.to(DEVICE), scale=0.2, enable_gqa=True), torch.float32
     )
@@ -100,9 +101,9 @@ def test_attention_equals_one_mask_over_the_whole_pack(dtype, bound, window):
 def test_attention_costs_in_proportion_to_the_length_of_the_pack():
     def flops(families):
         stems = [None if at % 3 == 0 else at - at % 3 for at in range(3 * families)]
-        heads = torch.ones(1, 2, 48 * families, 16, device=DEVICE, dtype=torch.bfloat16)
+        heads = torch.ones(1, 2, 48 * families, 16, dtype=torch.bfloat16)
         with FlopCounterMode(display=False) as counter:
-            attention.attend(heads, heads, heads, [32, 8, 8] * families, stems)
+            attention.attend(heads, heads, heads, Segments.of([32, 8, 8] * families, stems, heads.device))
         return counter.get_total_flops()
 
     assert flops(16) == 16 * flops(1) > 0
@@ -111,7 +112,7 @@ def test_attention_costs_in_proportion_to_the_length_of_the_pack():
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("rows", [0, 23])
 def test_the_heads_own_gradient_is_autograds(entropy, rows, monkeypatch):
-    monkeypatch.setattr(outputs, "LOGITS_AT_ONCE", 500)
+    monkeypatch.setitem(outputs.LOGITS_AT_ONCE, DEVICE.type, 500)
     monkeypatch.setattr(head, "_IN_A_CPU_CACHE", 150)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(count, 8, device=DEVICE, requires_grad=True) for count in (rows, 50))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from nrl_api.errors import UserError
-from nrl_trainer.backends.packed_model import PackedModel
 from tests.support import tiny_model
 from tests.trainer import naive, probes
 from tests.trainer.batches import TEMPERATURE, groups, samples
@@ -48,9 +47,9 @@ def test_loss_and_gradients_match_the_naive_reference(world, tmp_path, family, r
 
 
 @pytest.mark.parametrize(("family", "settings"), [("hyperclovax", {"logits_scaling": 4.0}), ("nemotron", {})])
-def test_a_family_whose_packed_logprobs_would_be_wrong_is_refused(tmp_path, family, settings):
+def test_a_family_whose_packed_logprobs_would_be_wrong_is_refused(world, tmp_path, family, settings):
     with pytest.raises(UserError, match=f"{family} cannot be trained on packed samples"):
-        PackedModel(tiny_model(tmp_path, family, **settings))
+        world.trainer(tiny_model(tmp_path, family, **settings))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "phimoe", "gpt2"])

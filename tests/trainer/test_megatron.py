@@ -44,9 +44,7 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
         ours = torch.cat(shards, dim=1) * TEMPERATURE
         taught = [each.sample for pack in packs for each in pack]
         theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for each in taught])
-        torch.testing.assert_close(ours[:, :vocabulary], theirs, rtol=0, atol=3e-5)
-        assert ours.shape[1] <= 256
-        assert (ours[:, vocabulary:] == -torch.inf).all()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-5)
 
     loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
     assert abs(loss) > 0.01

@@ -47,7 +47,7 @@ def test_however_the_optimizer_cuts_a_parameter_the_pieces_cover_its_block(first
 def test_context_parallel_ranks_get_the_tokens_that_megatrons_rope_assumes(seed, ranks):
     """Of each sample's 2 × ranks stretches, rank r has stretch r and the r-th from the end."""
     pack = [lesson.sample for lesson in samples(groups(seed))]
-    whole = Tokens.of(pack, torch.device("cpu"), each=2 * ranks, total=4 * ranks)
+    whole = Tokens.of(pack, each=2 * ranks, total=4 * ranks)
     parts = [whole.zigzag(rank, ranks) for rank in range(ranks)]
     for rank, part in enumerate(parts):
         stretches = ((length // (2 * ranks), at) for length in whole.lengths for at in (rank, 2 * ranks - 1 - rank))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,8 @@ import torch
 from nrl_api.errors import UserError
 from nrl_trainer import pretrained
 from nrl_trainer.algorithms.objectives import Lesson
-from nrl_trainer.backends.packed_model import PackedModel
 from nrl_trainer.backends.protocol import Contents
 from nrl_trainer.backends.sight import Sight
-from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.experience import Episode, Example, Group, Prompt
 from nrl_trainer.position import Position
 from nrl_trainer.samples import Reply, Request, Sample
@@ -49,17 +48,23 @@ def said(stock, each):
 
 
 @pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
-def test_packed_logprobs_are_the_stock_models(vlm, family):
+def test_packed_logprobs_are_the_stock_models(world, vlm, family):
     stock = Stock(vlm(family))
     pack = [each.sample for each in lessons(stock)]
-    ours = PackedModel(str(vlm(family)))(Tokens.of(pack, torch.device("cpu")), [each.images for each in pack])
-    torch.testing.assert_close(ours[:, 0], torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
+    ours = torch.tensor([value for row in world.trainer(vlm(family)).policy.read(pack, "policy") for value in row])
+    torch.testing.assert_close(ours, torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
 
 
-def test_a_model_whose_images_would_be_misplaced_is_refused(vlm, monkeypatch):
-    monkeypatch.setattr(Sight, "_positions", lambda _, tokens, *__: torch.arange(len(tokens)).expand(3, 1, -1))
+def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
+    def check_with_plain_positions(rank):
+        def plain(_, tokens, *__):
+            return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
+
+        with mock.patch.object(Sight, "_positions", plain):
+            rank.trainee.policy._model.require_faithful()
+
     with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
-        PackedModel(str(vlm("qwen3_vl")))
+        world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,34 @@ DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": t
 COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.patience(30 * 60))
 # M_TRIM_THRESHOLD: never; M_TOP_PAD: so large that a thread's heaps stay too; M_MMAP_MAX: none.
 _MALLOC = {-1: -1, -2: 2**26, -4: 0}
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def device(gpu: bool) -> torch.device:
     """A rank, or an engine of one worker, is shown one GPU at most."""
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
+
+
+def prepare_for_training(gpu: bool) -> None:
+    """Sets up a rank's process, before it has computed anything."""
+    if gpu:
+        use_expandable_segments()
+        torch.cuda.set_device(device(gpu))
+        avoid_cudnn_attention()
+    else:
+        keep_freed_memory()
+
+
+def upload(tensor: torch.Tensor, to: torch.device) -> torch.Tensor:
+    """Copies a host tensor to the device. From pinned memory, the host need not wait for the GPU's earlier work."""
+    return tensor.pin_memory().to(to, non_blocking=True) if to.type == "cuda" else tensor
+
+
+def use_expandable_segments(enabled: bool = True) -> None:
+    """Micro-batches vary in size, which would fragment fixed segments. The user's own setting of False stands."""
+    settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES).replace(" ", "")
+    if "expandable_segments:False" not in settings:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{enabled}")
 
 
 def avoid_cudnn_attention() -> None:

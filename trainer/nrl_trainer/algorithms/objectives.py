@@ -11,6 +11,7 @@ from torch import Tensor
 from nrl_api.algorithm import Algorithm
 from nrl_trainer.algorithms import losses
 from nrl_trainer.algorithms.parts import Part
+from nrl_trainer.devices import upload
 from nrl_trainer.samples import Sample
 
 # By a metric's name, the values whose mean over the whole update it is.
@@ -68,7 +69,7 @@ class Preference:
         each = _shaped(self.loss, chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing)
         # A tie counts half, so that a model which equals its reference is at chance.
         tallies = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
-        weights = each.new_tensor([lesson.weight for lesson in pack[::2]])
+        weights = _like(each, [lesson.weight for lesson in pack[::2]])
         return (each * weights).sum(), tallies | _by_source(pack[::2], each.split(1))
 
 
@@ -86,14 +87,16 @@ class Reinforcement:
         return self.algorithm.entropy_bonus > 0
 
     def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
-        sampled = _column(outputs, pack, lambda lesson: lesson.advantages is not None).bool()
-        total, tallies = outputs.new_zeros(()), Tallies()
-        if replies := [lesson for lesson in pack if lesson.advantages is not None]:
-            total, tallies = self._of_replies(outputs[sampled], replies)
-        if shown := [lesson for lesson in pack if lesson.advantages is None]:
-            tallies["expertLoss"] = each = losses.likelihood(outputs[~sampled, 0])
-            total = total + _weighted(each, shown)
-        return total, tallies
+        replies = [lesson for lesson in pack if lesson.advantages is not None]
+        shown = [lesson for lesson in pack if lesson.advantages is None]
+        if not shown:
+            return self._of_replies(outputs, replies)
+        rows = list(zip(pack, outputs.split(_lengths(pack)), strict=True))
+        of_replies = [own for lesson, own in rows if lesson.advantages is not None]
+        of_shown = [own for lesson, own in rows if lesson.advantages is None]
+        total, tallies = self._of_replies(torch.cat(of_replies), replies) if replies else (outputs.new_zeros(()), {})
+        tallies["expertLoss"] = losses.likelihood(torch.cat(of_shown)[:, 0])
+        return total + _weighted(tallies["expertLoss"], shown), tallies
 
     def _of_replies(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
         (logprobs, entropies), algorithm, clip = outputs.unbind(1), self.algorithm, self.algorithm.clip
@@ -144,7 +147,11 @@ def _column(like: Tensor, pack: Sequence[Lesson], of: Callable[[Lesson], list[fl
         found if isinstance(found, list) else [found] * length
         for found, length in zip(map(of, pack), _lengths(pack), strict=True)
     )
-    return like.new_tensor(list(chain.from_iterable(lists)))
+    return _like(like, list(chain.from_iterable(lists)))
+
+
+def _like(other: Tensor, numbers: Sequence[float | None]) -> Tensor:
+    return upload(torch.tensor(numbers, dtype=other.dtype), other.device)
 
 
 def _weighted(each: Tensor, pack: Sequence[Lesson]) -> Tensor:

@@ -1,100 +1,186 @@
-"""Causal attention that stays within each sample of a pack. Tensors are [1, head, token, dimension]."""
+"""Causal attention that stays within each sample of a micro-batch. Tensors are [1, head, token, dimension].
 
-import math
-from collections.abc import Callable
+There is no mask of the whole micro-batch, so the cost grows with the square of a sample's length only. A GPU takes one
+variable-length kernel call for all samples. A CPU has no such kernel, and takes them one after the other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from nrl_trainer.devices import upload
 
 _SHORT = 2**18  # Queries × keys.
+_HEAD_SIZE_MULTIPLE = 8  # Both GPU kernels require it.
+_FLASH_MAX_HEAD_SIZE = 256
+_CAUSAL_FROM_BOTTOM_RIGHT = 2  # The memory-efficient kernel's number for that mask.
+
+
+@dataclass(frozen=True)
+class Segments:
+    """How a micro-batch divides into segments, worked out once for all layers.
+
+    A segment may continue a shared prefix. Its keys are then the prefix's followed by its own, so it has more keys than
+    queries, and the causal mask is aligned with the last of each.
+    """
+
+    lengths: list[int]
+    prefixes: list[int | None]  # For each segment, the one that it continues.
+    query_offsets: Tensor
+    key_offsets: Tensor
+    key_rows: Tensor | None  # For each key, the token that it comes from. None where nothing is shared.
+    max_queries: int
+    max_keys: int
+
+    @classmethod
+    def of(cls, lengths: list[int], prefixes: list[int | None] | None, device: torch.device) -> "Segments":
+        """With `prefixes`, even if all are None, keys are gathered. So a compiled layer meets only one case."""
+        rows = torch.arange(sum(lengths)).split(lengths)
+        continued: list[int | None] = prefixes or [None] * len(lengths)
+        seen = [
+            own if prefix is None else torch.cat([rows[prefix], own])
+            for own, prefix in zip(rows, continued, strict=True)
+        ]
+        key_lengths = [len(keys) for keys in seen]
+        return cls(
+            lengths=lengths,
+            prefixes=continued,
+            query_offsets=_offsets(lengths, device),
+            key_offsets=_offsets(key_lengths, device),
+            key_rows=_of_any_length(torch.cat(seen), device) if prefixes else None,
+            max_queries=DynamicInt(max(lengths)),
+            max_keys=DynamicInt(max(key_lengths)),
+        )
+
+
+def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return _of_any_length(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+
+
+def _of_any_length(vector: Tensor, device: torch.device) -> Tensor:
+    """Uploads it. A compiled layer will not take its length for a constant, nor a `DynamicInt`."""
+    vector = upload(vector, device)
+    torch._dynamo.maybe_mark_dynamic(vector, 0)
+    return vector
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    lengths: list[int],
-    stems: list[int | None] | None = None,
-    scale: float | None = None,
-    window: int | None = None,
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None = None, window: int | None = None
 ) -> Tensor:
-    """A segment also sees its stem, which so gets the gradients of all that continue it.
+    """A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too."""
+    if not query.is_cuda:
+        return _one_by_one(query, key, value, segments, scale, window)
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    return _in_one_call(query, key, value, segments, scale, window).transpose(0, 1)[None]
 
-    There is no mask of the whole pack, so the cost grows with the square of a sample's length and not of the pack's.
-    """
-    queries, keys, values = (part.split(lengths, dim=2) for part in (query, key, value))
+
+def _in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
+    """Tensors are [token, head, dimension] here."""
+    if segments.key_rows is not None:
+        # By way of float32, in which the gradients of a prefix's copies are then added up.
+        key = key.float().index_select(0, segments.key_rows).to(query.dtype)
+        value = value.float().index_select(0, segments.key_rows).to(query.dtype)
+    scale = scale or query.shape[-1] ** -0.5
+    value_size = value.shape[-1]
+    head_size = max(query.shape[-1], value_size)
+    head_size += -head_size % _HEAD_SIZE_MULTIPLE
+    query, key, value = (_padded(part, head_size) for part in (query, key, value))
+    kernel = _flash if query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE else _memory_efficient
+    return kernel(query, key, value, segments, scale, window)[..., :value_size]
+
+
+def _padded(heads: Tensor, head_size: int) -> Tensor:
+    missing = head_size - heads.shape[-1]
+    return pad(heads, (0, missing)) if missing else heads
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
+    """The operator beneath `varlen_attn`, which takes no grouped keys in PyTorch 2.11."""
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        segments.query_offsets,
+        segments.key_offsets,
+        segments.max_queries,
+        segments.max_keys,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1 if window else None,
+        window_size_right=0 if window else None,
+    )[0]
+    return output
+
+
+def _memory_efficient(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+) -> Tensor:
+    """It takes float32 and heads of any size, but no grouped keys."""
+    copies = query.shape[1] // key.shape[1]
+    output: Tensor = torch.ops.aten._efficient_attention_forward(
+        query[None],
+        key.repeat_interleave(copies, dim=1)[None],
+        value.repeat_interleave(copies, dim=1)[None],
+        None,
+        segments.query_offsets,
+        segments.key_offsets,
+        segments.max_queries,
+        segments.max_keys,
+        dropout_p=0.0,
+        custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT,
+        compute_log_sumexp=True,
+        scale=scale,
+        window_size=window,
+    )[0]
+    return output[0]
+
+
+def _one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
+    queries, keys, values = (part.split(segments.lengths, dim=2) for part in (query, key, value))
     outputs = []
-    for q, k, v, stem in zip(queries, keys, values, stems or [None] * len(lengths), strict=True):
-        if stem is not None:
-            k, v = torch.cat([keys[stem], k], dim=2), torch.cat([values[stem], v], dim=2)
-        # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
-        plainly = not q.is_cuda and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
+    for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
+        if prefix is not None:
+            k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
+        # The fused kernel's backward pass in bfloat16 takes several times as long as plain products.
+        plainly = q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
         outputs.append((_by_products if plainly else _fused)(q, k, v, scale, window))
     return torch.cat(outputs, dim=2)
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     new, seen = query.shape[2], key.shape[2]
-    mask: Tensor | None = None
-    if (window and seen > window) or (new < seen and not query.is_cuda):
-        mask = _visible(new, seen, window, query.device)
-    elif new < seen:
-        mask = causal_lower_right(new, seen)  # No tensor: flash attention has it built in.
+    mask = _visible(new, seen, window, query.device) if new < seen or (window and seen > window) else None
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     (_, heads, new, size), (_, key_heads, seen, _) = query.shape, key.shape
     stacked = query.reshape(key_heads, -1, size)  # The heads that share keys, as rows of one query.
-    bias = _bias(new, seen, window, heads // key_heads)
+    bias = _bias(new, seen, window, heads // key_heads, query.device)
     scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or size**-0.5)
     return torch.bmm(scores.softmax(-1), value.squeeze(0)).view(1, heads, new, -1)
 
 
 @lru_cache(64)
-def _bias(new: int, seen: int, window: int | None, copies: int) -> Tensor:
-    hidden = ~_visible(new, seen, window, torch.device("cpu"))
-    return torch.zeros(copies, new, seen, dtype=torch.bfloat16).masked_fill_(hidden, -torch.inf).flatten(0, 1)
+def _bias(new: int, seen: int, window: int | None, copies: int, device: torch.device) -> Tensor:
+    hidden = ~_visible(new, seen, window, device)
+    zeros = torch.zeros(copies, new, seen, dtype=torch.bfloat16, device=device)
+    return zeros.masked_fill_(hidden, -torch.inf).flatten(0, 1)
 
 
 def _visible(new: int, seen: int, window: int | None, device: torch.device) -> Tensor:
     """For the last `new` of `seen` tokens."""
     causal = torch.ones(new, seen, dtype=torch.bool, device=device).tril_(seen - new)
     return causal.triu_(seen - new + 1 - window) if window else causal
-
-
-def to_whole_sequence(heads: Tensor, group: ProcessGroup) -> Tensor:
-    """Ulysses (Jacobs et al., 2023): a rank trades all heads of its tokens for some heads of all tokens."""
-    if (copies := group.size() // math.gcd(heads.shape[1], group.size())) > 1:
-        heads = heads.repeat_interleave(copies, dim=1)  # Too few key heads to go round.
-    return _trade(heads, group, split=1, join=2)
-
-
-def to_own_tokens(heads: Tensor, group: ProcessGroup) -> Tensor:
-    return _trade(heads, group, split=2, join=1)
-
-
-def _trade(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
-    return torch.cat(_all_to_all(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, parts: Tensor, group: ProcessGroup) -> Tensor:
-        context.group = group
-        received = torch.empty_like(parts, memory_format=torch.contiguous_format)
-        dist.all_to_all_single(received, parts.contiguous(), group=group)
-        return received
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(gradient, context.group), None
-
-
-_all_to_all: Callable[[Tensor, ProcessGroup], Tensor] = _AllToAll.apply

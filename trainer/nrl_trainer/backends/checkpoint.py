@@ -38,8 +38,9 @@ from nrl_api.run_directory import Superseded
 from nrl_api.stored import StoredFile
 from nrl_trainer.backends.checkpoint_files import Files
 from nrl_trainer.backends.protocol import Commit, Contents, Written
-from nrl_trainer.backends.trainee import Trainee
+from nrl_trainer.backends.trainee import REFERENCE, Trainee
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
+from nrl_trainer.host_buffer import storages_of
 from nrl_trainer.weights.pieces import Piece
 
 _Pieces = dict[MetadataIndex, Piece]
@@ -61,11 +62,20 @@ class Writer:
         own: _Pieces = {}
         copy = copy or self._trainee.takes_turns
         for pieces in self._trainee.state(contents):
-            kept = (each for each in pieces if not each.duplicate)
-            own |= _indexed(replace(each, tensor=each.tensor.to("cpu", copy=True)) if copy else each for each in kept)
+            kept = [each for each in pieces if not each.duplicate]
+            own |= _indexed(self._copies(kept) if copy else kept)
         if copy:
             self._trainee.settle()
         self._writing = self._thread.submit(self._write, own, folder, commit, started)
+        self._trainee.host_buffer.hold_for(self._writing)
+
+    def _copies(self, pieces: list[Piece]) -> list[Piece]:
+        """Within the host buffer. The reference needs none if it is on the host, as it never changes during a save."""
+        buffer = self._trainee.host_buffer
+        ready = [each for each in pieces if each.name.startswith(REFERENCE) and each.tensor.is_cpu]
+        copied = [each for each in pieces if not (each.name.startswith(REFERENCE) and each.tensor.is_cpu)]
+        buffer.store(storages_of(each.tensor for each in copied))
+        return [*ready, *(replace(each, tensor=buffer.copy_of(each.tensor)) for each in copied)]
 
     def written(self, seconds: float) -> Written | None:
         assert self._writing, "begin comes first"

@@ -8,39 +8,46 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
-from nrl_trainer.backends.tokens import Tokens
+from nrl_trainer.backends.tokens import Targets
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
-LOGITS_AT_ONCE = 2**25
+# Each slice of logits reads the whole output layer, which a GPU does no faster than it multiplies a few hundred rows.
+LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
+_ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.
+_AUTOGRAD_COPIES = 8  # Float32 tensors of the logits' size, where autograd works out the gradient.
+
+
+def rows_at_once(width: int, device: torch.device) -> int:
+    """How many tokens make up a slice, if each has `width` logits."""
+    rows = max(1, LOGITS_AT_ONCE[device.type] // max(1, width))
+    return rows - rows % _ROW_MULTIPLE if device.type == "cuda" and rows > _ROW_MULTIPLE else rows
 
 
 def token_outputs(
-    head: Callable[[Tensor, Tensor, Tensor], Tensor], hidden: Tensor, tokens: Tokens, width: int
+    head: Callable[[Tensor, Tensor, Tensor], Tensor], hidden: Tensor, targets: Targets, width: int
 ) -> Tensor:
     """`head` turns hidden states, targets and temperatures into log-probs and entropies, by way of `width` logits each.
 
     The logits outweigh all other activations, so they exist a slice at a time and are made again for backward.
     """
-    rows = max(1, LOGITS_AT_ONCE // width)
-    parts = (each[tokens.learned].split(rows) for each in (hidden, tokens.targets, tokens.temperatures))
+    rows = rows_at_once(width * _AUTOGRAD_COPIES if hidden.is_cuda else width, hidden.device)
+    parts = (each.split(rows) for each in (hidden.index_select(0, targets.rows), targets.tokens, targets.temperatures))
     return torch.cat([checkpoint(head, *slices, use_reentrant=False) for slices in zip(*parts, strict=True)])
 
 
-def values(hidden: Tensor, tokens: Tokens, weight: Tensor) -> Tensor:
+def values(hidden: Tensor, targets: Targets, weight: Tensor) -> Tensor:
     """Of the state before each own token."""
-    return torch.nn.functional.linear(hidden[tokens.learned].float(), weight.float())
+    return torch.nn.functional.linear(hidden.index_select(0, targets.rows).float(), weight.float())
 
 
-def of_whole_pack(outputs: Tensor, tokens: Tokens, sharing: ProcessGroup | None) -> Tensor:
+def of_whole_pack(outputs: Tensor, targets: Targets, sharing: ProcessGroup | None) -> Tensor:
     """Where ranks split the samples, each gets all outputs, and the gradient reaches only its own.
 
     So a loss may look at whole replies, and the sum over the ranks is still its gradient.
     """
     if not sharing:
         return outputs
-    own = outputs.new_zeros(tokens.learned_count, outputs.shape[1]).index_copy(
-        0, tokens.places[tokens.learned], outputs
-    )
+    own = outputs.new_zeros(targets.total, outputs.shape[1]).index_copy(0, targets.places, outputs)
     whole = own.detach().clone()
     dist.all_reduce(whole, group=sharing)
     return whole + (own - own.detach())

@@ -5,6 +5,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from nrl_trainer.algorithms.objectives import Lesson
+from nrl_trainer.backends.protocol import BackendConfig
+
 # Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
 _COPY = 1 / 16
 
@@ -16,6 +19,24 @@ class Item(NamedTuple):
     stem: int  # The tokens that they would share.
     rest: int  # All others, of all its samples.
     samples: int = 1
+
+
+def split(lessons: Sequence[Lesson], config: BackendConfig, shares: int, together: int = 1) -> list[list[list[Lesson]]]:
+    """The packs of each share of a batch. Each run of `together` lessons stays in one pack."""
+    runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
+    budget = config.training.max_tokens_per_device * config.training.parallelism.context
+    if config.shares_prompts:
+        packs = pack_sharing(list(map(_item, runs)), shares, budget)
+    else:
+        packs = pack([sum(map(len, run)) for run in runs], shares, budget)
+    return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in packs]
+
+
+def _item(run: Sequence[Lesson]) -> Item:
+    prompt, tokens = run[0].sample.prompt, sum(map(len, run))
+    if any(lesson.sample.prompt != prompt for lesson in run):
+        return Item(id(run), 0, tokens, len(run))
+    return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))
 
 
 def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> list[list[list[int]]]:

@@ -19,6 +19,26 @@ Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
 Term = Callable[[int, Tensor], Tensor]
 # Makes a checkpoint whole, given its files.
 Commit = Callable[[dict[str, StoredFile]], None]
+# Asked before each micro-batch whether to go on. Its n-th answer is the same on all ranks.
+Proceed = Callable[[], bool]
+
+
+def always() -> bool:
+    return True
+
+
+class Abandoned(Exception):
+    """A pass was given up between two micro-batches. It left no gradient, and changed no weight."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What a rank spends spare memory on. No choice changes a result by more than rounding."""
+
+    replicas: int = 1  # Under FSDP, the copies of the model that the ranks hold, each sharded over neighbours.
+    keeps_gathered: bool = False  # Under FSDP, the weights are gathered once for all micro-batches.
+    keeps_gradient: bool = False  # Under FSDP, the gradient is reduced once, after the last micro-batch.
+    reference_on_device: bool = False  # Otherwise the reference model waits in the host's memory.
 
 
 @dataclass(frozen=True)
@@ -32,6 +52,7 @@ class BackendConfig:
     critic_path: str | None = None
     shares_prompts: bool = False
     is_critic: bool = False  # It gives values in place of log-probs.
+    plan: MemoryPlan = field(default_factory=MemoryPlan)
 
 
 @dataclass(frozen=True)
@@ -65,8 +86,8 @@ class Memory:
     """A rank's large tensors."""
 
     weights: list[Tensor]  # Those that its pieces are views of.
-    state: list[Tensor]
-    scratch: list[Tensor]  # Overwritten by the next step.
+    state: list[Tensor]  # Adam's moments.
+    scratch: list[Tensor]  # Overwritten by the next step, or by `adopt_weights`.
 
 
 class Backend(Protocol):
@@ -76,10 +97,18 @@ class Backend(Protocol):
     share: int  # Which share of a batch this rank works on.
     speaks: bool  # True on one rank of each share, among those that see its outputs.
 
-    def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
+    def run(
+        self,
+        packs: Sequence[Sequence[Sample]],
+        term: Term,
+        *,
+        backward: bool,
+        entropy: bool = False,
+        proceed: Proceed = always,
+    ) -> None:
         """With `backward` it leaves the gradient of the terms' sum, by way of the entropies too with `entropy`.
 
-        Each share has as many packs as the others.
+        Each share has as many packs as the others. Raises `Abandoned` once `proceed` has said no.
         """
 
     def step(self, learning_rate: float) -> float:

@@ -1,4 +1,7 @@
-"""A pack as one sequence, with no padding but what a layout needs in order to divide it."""
+"""A pack as one sequence, with no padding but what a layout needs in order to divide it.
+
+All indexing is worked out here, on the host. A boolean mask on a GPU would make the host wait for it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -8,12 +11,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nrl_trainer.devices import upload
 from nrl_trainer.samples import Reply, Sample
 
 
 @dataclass(frozen=True)
+class Targets:
+    """The tokens that a rank computes a loss for. The tensors are on its device, with an entry for each token."""
+
+    rows: Tensor  # Of the rank's inputs, the one that predicts it.
+    tokens: Tensor
+    temperatures: Tensor
+    places: Tensor  # Among the targets of the whole micro-batch.
+    total: int  # The targets of the whole micro-batch.
+
+
+@dataclass(frozen=True)
 class Tokens:
-    """The tensors have an entry for each input.
+    """The tensors are on the host, and have an entry for each input.
 
     A segment is a sample; or the stem that samples of one prompt share, or the rest of one of those. A stem lacks the
     prompt's last token, so that each input has one target.
@@ -30,9 +45,7 @@ class Tokens:
     places: Tensor  # Among the learned tokens of the whole pack.
 
     @classmethod
-    def of(
-        cls, pack: Sequence[Sample], device: torch.device, each: int = 1, total: int = 1, *, share: bool = False
-    ) -> "Tokens":
+    def of(cls, pack: Sequence[Sample], each: int = 1, total: int = 1, *, share: bool = False) -> "Tokens":
         """Each segment is padded to a multiple of `each`, and the pack to one of `total`, which `each` divides."""
         assert each == 1 or not share, "a stem cannot be padded"
         segments = list(_segments(pack, share))
@@ -54,11 +67,21 @@ class Tokens:
             start += length
         firsts = [0 if stem is None else lengths[stem] for stem in stems]
         positions = torch.cat([torch.arange(length) + first for length, first in zip(lengths, firsts, strict=True)])
-        tensors = (inputs, positions, learned, targets, temperatures, learned.cumsum(0) - 1)
-        return cls(lengths, stems, int(learned.sum()), *(tensor.to(device) for tensor in tensors))
+        places = learned.cumsum(0) - 1
+        return cls(lengths, stems, int(learned.sum()), inputs, positions, learned, targets, temperatures, places)
 
     def __getitem__(self, index: slice | Tensor) -> "Tokens":
         return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[3:]})
+
+    def targets_on(self, device: torch.device) -> Targets:
+        rows = self.learned.nonzero()[:, 0]
+        return Targets(
+            rows=upload(rows, device),
+            tokens=upload(self.targets[rows], device),
+            temperatures=upload(self.temperatures[rows], device),
+            places=upload(self.places[rows], device),
+            total=self.learned_count,
+        )
 
     def stretch(self, rank: int, ranks: int) -> slice:
         """One of `ranks` equal stretches."""
@@ -69,7 +92,7 @@ class Tokens:
         """An early and a late stretch of each sample, which evens out the cost of causal attention."""
         if ranks == 1:
             return self
-        samples = torch.arange(len(self.inputs), device=self.inputs.device).split(self.lengths)
+        samples = torch.arange(len(self.inputs)).split(self.lengths)
         return self[torch.cat([sample.view(2 * ranks, -1)[at] for sample in samples for at in (rank, -1 - rank)])]
 
 

@@ -1,8 +1,8 @@
 """A rank's part of the models: the policy, and as the algorithm needs them, its reference and a critic."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,73 +11,75 @@ from nrl_trainer.algorithms.lessons import Which
 from nrl_trainer.algorithms.objectives import Lesson, Objective
 from nrl_trainer.backends import adam
 from nrl_trainer.backends.adapters import Adaptable
-from nrl_trainer.backends.protocol import Backend, BackendConfig, Contents, Part, Tally
-from nrl_trainer.parking import Parking
+from nrl_trainer.backends.protocol import Abandoned, Backend, BackendConfig, Contents, Part, Proceed, Tally, always
+from nrl_trainer.backends.reference import Reference
+from nrl_trainer.backends.residence import Residence, State
+from nrl_trainer.host_buffer import HostBuffer
 from nrl_trainer.weights.pieces import Piece
 
 Packs = Sequence[Sequence[Lesson]]
-
-
-@dataclass
-class _Model:
-    backend: Backend
-    body: Parking = field(default_factory=Parking)
-    moments: Parking = field(default_factory=Parking)
-
-    def park_moments(self) -> None:
-        self.moments.park(adam.moments(self.backend.optimizers))
-
-    def park(self, *, weights: bool) -> None:
-        self.park_moments()
-        self.body.offload(self.backend.memory(), weights=weights)
+REFERENCE = "reference/"  # Before its weights' names in a checkpoint.
 
 
 class Trainee:
     """All ranks make each call together."""
 
-    def __init__(self, kind: Callable[[BackendConfig], Backend], config: BackendConfig) -> None:
-        self.policy = kind(config)
-        self._offload, self._models = config.training.offload, {"policy": _Model(self.policy)}
+    def __init__(
+        self, kind: Callable[[BackendConfig], Backend], config: BackendConfig, proceed: Proceed = always
+    ) -> None:
+        self.policy, self.host_buffer = kind(config), HostBuffer()
+        self._config, self._proceed = config, proceed
+        self._models = {"policy": Residence(self.policy, self.host_buffer)}
         if config.critic_path:
             critic = replace(config, model_path=config.critic_path, lora=None, is_critic=True)
-            self._models["critic"] = _Model(kind(critic))
-        # Only numbers, on the host. They take the policy's place for a pass, so no second model is built.
-        self._reference: list[Piece] = []
+            self._models["critic"] = Residence(kind(critic), self.host_buffer)
+        self._reference: Reference | None = None
         if config.has_reference:
             self.become_the_reference()
         self.settle()
 
     def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | None:
         """For each lesson of each pack, its log-probs or values. None unless this rank speaks for its share."""
-        found: list[list[list[float]]] = []
+        columns: list[Tensor] = []
 
-        def note(at: int, outputs: Tensor) -> Tensor:
-            lengths = [lesson.sample.reply.own_count for lesson in packs[at]]
-            found.append([each.tolist() for each in outputs[:, 0].cpu().split(lengths)] if lengths else [])
+        def note(_: int, outputs: Tensor) -> Tensor:
+            columns.append(outputs[:, 0])
             return outputs.sum()
 
+        samples = [[lesson.sample for lesson in pack] for pack in packs]
         with self._using(which) as model:
-            model.backend.run([[lesson.sample for lesson in pack] for pack in packs], note, backward=False)
-        return found if model.backend.speaks else None
+            model.backend.run(samples, note, backward=False, proceed=self._proceed)
+        if not model.backend.speaks:
+            return None
+        lengths = [sample.reply.own_count for pack in samples for sample in pack]
+        found = iter(torch.cat(columns).cpu().split(lengths) if lengths else ())
+        return [[next(found).tolist() for _ in pack] for pack in samples]
 
     def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally:
         """Without a `rate` it only measures."""
         with self._using(which) as model:
-            tally = accumulate(model.backend, packs, objective, backward=rate is not None)
+            tally = accumulate(model.backend, packs, objective, backward=rate is not None, proceed=self._proceed)
             if rate is None:
                 return tally
-            model.moments.restore()
-            return replace(tally, grad_norm=model.backend.step(rate))
+            model.restore(State.MOMENTS)
+            grad_norm = model.backend.step(rate)
+            model.note_change()
+            return replace(tally, grad_norm=grad_norm)
 
     def become_the_reference(self) -> None:
-        self._models["policy"].body.restore()
-        self._reference = _on_the_host(self.policy.pieces())
+        self._models["policy"].restore(State.WEIGHTS)
+        if self._reference:
+            self._reference.take_the_policys_weights()
+        else:
+            on_host = self._config.gpu and not self._config.plan.reference_on_device
+            self._reference = Reference(self.policy, self.host_buffer, on_host=on_host)
 
     def start_afresh(self) -> None:
         """As if the run had begun with these weights."""
-        self._models["policy"].moments.restore()
+        self._models["policy"].restore(State.WEIGHTS | State.MOMENTS)
         for optimizer in self.policy.optimizers:
             adam.reset(optimizer)
+        self._models["policy"].note_change()
         if self._reference:
             self.become_the_reference()
         self.settle()
@@ -85,17 +87,20 @@ class Trainee:
     @property
     def takes_turns(self) -> bool:
         """The device has room for only one model's state."""
-        return self._offload and "critic" in self._models
+        return self._config.training.offload and "critic" in self._models
 
     def state(self, contents: Contents, *, adopt: bool = False) -> Iterator[list[Piece]]:
         """Of one model after the other, under the names in a checkpoint. With `adopt`, the caller writes to them.
 
         They stay valid until `settle`, or if the models take turns, until the next are asked for.
         """
-        found = [replace(each, name=f"reference/{each.name}") for each in self._reference if contents.reference]
+        found: list[Piece] = []
+        if self._reference and contents.reference:
+            found = [replace(each, name=f"{REFERENCE}{each.name}") for each in self._reference.pieces]
+            if adopt:
+                self._reference.note_change()
         for prefix, model, updates in self._saved(contents):
-            self._bring(model)
-            model.moments.restore()
+            self._bring(model, State.ALL)
             parts: tuple[Part, ...] = ("weight",) if updates is None else ("weight", *adam.MOMENTS)
             for optimizer in model.backend.optimizers if updates is not None else ():
                 adam.allocate(optimizer)
@@ -104,83 +109,84 @@ class Trainee:
             yield found
             found = []
             if adopt:
+                model.note_change()
                 model.backend.adopt_weights()
                 for optimizer in model.backend.optimizers:
                     adam.set_steps(optimizer, updates or 0)
-        self._bring(self._models["policy"])
+        self._bring(self._models["policy"], State.FOR_A_PASS)
 
     def settle(self) -> None:
         """With `offload`, only the policy's weights stay on the device."""
-        if self._offload:
-            self._models["policy"].park_moments()
+        if self._config.training.offload:
+            self._models["policy"].offload(State.MOMENTS)
             if critic := self._models.get("critic"):
-                critic.park(weights=True)
+                critic.offload(State.ALL)
 
     def published(self) -> list[Piece]:
         """What the engines and the exported model get."""
+        self._models["policy"].restore(State.WEIGHTS)
         adapters = self.policy.adapters if isinstance(self.policy, Adaptable) else None
         return adapters.merged() if adapters else self.policy.pieces()
 
     def make_way(self, *, weights: bool) -> None:
         """For an engine, until the next call. Without `weights`, those that it needs stay."""
-        if not weights:
-            self._models["policy"].body.restore()
         for name, model in self._models.items():
-            model.park(weights=weights or name != "policy")
+            model.offload(State.ALL if weights or name != "policy" else ~State.WEIGHTS)
+        if not weights:
+            self._models["policy"].restore(State.WEIGHTS)
 
-    def _saved(self, contents: Contents) -> Iterator[tuple[str, _Model, int | None]]:
+    def _saved(self, contents: Contents) -> Iterator[tuple[str, Residence, int | None]]:
         yield "", self._models["policy"], contents.updates
         if contents.critic_updates is not None:
             yield "critic/", self._models["critic"], contents.critic_updates
 
-    def _bring(self, model: _Model) -> None:
+    def _bring(self, model: Residence, state: State) -> None:
         for other in self._models.values():
-            if self._offload and other is not model:
-                other.park(weights=True)
-        model.body.restore()
+            if self._config.training.offload and other is not model:
+                other.offload(State.ALL)
+        model.restore(state)
 
     @contextmanager
-    def _using(self, which: Which) -> Iterator[_Model]:
-        policy, model = self._models["policy"], self._models["critic" if which == "critic" else "policy"]
+    def _using(self, which: Which) -> Iterator[Residence]:
+        model = self._models["critic" if which == "critic" else "policy"]
         self.settle()
-        self._bring(model)
-        own = _on_the_host(self.policy.pieces()) if which == "reference" else None
-        if own is not None:
-            self._wear(self._reference)
-        yield model
-        if own is not None:
-            self._wear(own)
+        self._bring(model, State.FOR_A_PASS)
+        swap = self._reference.in_the_policys_place() if self._reference and which == "reference" else nullcontext()
+        try:
+            with swap:
+                yield model
+        except Abandoned:  # Unlike another error, it comes on all ranks, so they can still work together.
+            model.backend.adopt_weights()
+            self._after_a_pass()
+            raise
+        self._after_a_pass()
+
+    def _after_a_pass(self) -> None:
         self.settle()
-        policy.body.restore()
-
-    @torch.no_grad()
-    def _wear(self, weights: list[Piece]) -> None:
-        for piece, other in zip(self.policy.pieces(), weights, strict=True):
-            piece.tensor.copy_(other.tensor)
-        self.policy.adopt_weights()
+        self._models["policy"].restore(State.FOR_A_PASS)
 
 
-def accumulate(backend: Backend, packs: Packs, objective: Objective, *, backward: bool = True) -> Tally:
-    """Leaves the gradient."""
+def accumulate(
+    backend: Backend, packs: Packs, objective: Objective, *, backward: bool = True, proceed: Proceed = always
+) -> Tally:
+    """Leaves the gradient. The host waits for the device only once, for all sums together."""
     losses: list[Tensor] = []
-    sums: dict[str, list[tuple[Tensor, int]]] = {}
+    metrics: dict[str, list[Tensor]] = {}
 
     def term(at: int, outputs: Tensor) -> Tensor:
         if not packs[at]:
             return outputs.sum()
         loss, tallies = objective(outputs, packs[at])
-        losses.append(loss.detach())
+        losses.append(loss.detach().reshape(1))
         for name, values in tallies.items():
-            sums.setdefault(name, []).append((values.detach().sum(), len(values)))
+            metrics.setdefault(name, []).append(values.detach())
         return loss
 
     samples = [[lesson.sample for lesson in pack] for pack in packs]
-    backend.run(samples, term, backward=backward, entropy=objective.learns_entropy)
-    if not backend.speaks:
+    backend.run(samples, term, backward=backward, entropy=objective.learns_entropy, proceed=proceed)
+    if not (backend.speaks and losses):
         return Tally()
-    totals = {name: (sum(float(each) for each, _ in some), sum(n for _, n in some)) for name, some in sums.items()}
-    return Tally(sum(map(float, losses)), totals)
-
-
-def _on_the_host(pieces: list[Piece]) -> list[Piece]:
-    return [replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for piece in pieces]
+    columns = [torch.cat(parts) for parts in (losses, *metrics.values())]
+    loss, *sums = torch.stack([column.sum(dtype=torch.float64) for column in columns]).tolist()
+    counts = [len(column) for column in columns[1:]]
+    return Tally(loss, dict(zip(metrics, zip(sums, counts, strict=True), strict=True)))

@@ -15,7 +15,8 @@ from nrl_trainer import vision
 from nrl_trainer.backends.sight import Sight
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
-from nrl_trainer.parking import Parking
+from nrl_trainer.host_buffer import storages_of
+from nrl_trainer.offloading import Offloader
 from nrl_trainer.samples import Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.receiver import Delivery, Receiver
@@ -37,7 +38,7 @@ class TransformersEngine:
         pieces = (stored.piece(tensors[stored.source]) for stored in stored_weights(model))
         self._weights = {piece.name: piece.tensor for piece in pieces if piece}
         self._receiver = Receiver(self._device, self._load)
-        self._parking = Parking()
+        self._offloader = Offloader()
         self._groups: deque[Iterator[dict[str, Reply]]] = deque()
 
     def submit(self, requests: Mapping[str, Request]) -> None:
@@ -123,10 +124,10 @@ class TransformersEngine:
 
     def sleep(self) -> None:
         if self._config.gpu:
-            self._parking.park(self._model.parameters(), keep=False)
+            self._offloader.offload(storages_of(self._model.parameters()))
 
     def wake(self, part: Waking) -> None:
-        self._parking.restore()
+        self._offloader.restore(storages_of(self._model.parameters()))
 
     def _load(self, weights: dict[str, Tensor]) -> list[str]:
         known = [name for name in weights if name in self._weights]

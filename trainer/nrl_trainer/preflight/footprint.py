@@ -1,17 +1,21 @@
-"""The bytes that a run keeps on each GPU, by arithmetic on the model's shapes. None of it has been measured."""
+"""The bytes that a run keeps on each GPU, by arithmetic on the model's shapes."""
 
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nrl_api.formats import in_bytes
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import lora
+from nrl_trainer import lora, vision
 from nrl_trainer.backends.megatron.families import head_size
 
-_OVERHEAD = 2 * 2**30  # CUDA's context, NCCL's buffers and a slice of logits.
+if TYPE_CHECKING:
+    from nrl_trainer.backends.protocol import MemoryPlan
+
+OVERHEAD = 2 * 2**30  # CUDA's context, NCCL's buffers and a slice of logits.
+_VLLM_SCRATCH = 6 * 2**30  # Its activations, the logits of a full batch, and its CUDA graphs.
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Shape:
     units: int  # Of the MLP, or of all experts that a token goes to.
     length: int  # Of the longest sample.
     linears: dict[str, int]  # The inputs and the outputs together, of each layer that LoRA can adapt.
+    experts_per_token: int = 0
+    has_vision_tower: bool = False
     critic: "Shape | None" = None  # If it is another model.
 
     @classmethod
@@ -41,8 +47,9 @@ class Shape:
             else:
                 outer += parameter.numel()
         units = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        experts_per_token = getattr(config, "num_experts_per_tok", 1) if experts else 0
         if experts:
-            units = getattr(config, "num_experts_per_tok", 1) * getattr(config, "moe_intermediate_size", units)
+            units = experts_per_token * getattr(config, "moe_intermediate_size", units)
         return cls(
             dense=[dense[layer] for layer in sorted(dense)],
             experts=[experts[layer] for layer in sorted(dense)],
@@ -55,6 +62,8 @@ class Shape:
             units=units,
             length=length,
             linears={name: sum(layer.weight.shape) for name, layer in lora.adaptable(model).items()},
+            experts_per_token=experts_per_token,
+            has_vision_tower=model.config.model_type in vision.FAMILIES,
         )
 
     @property
@@ -69,20 +78,29 @@ class Need:
     share: float = 1  # Of the GPU, that it may use.
 
 
-def trainer(spec: TrainingSpec, shape: Shape) -> Need:
-    """Offloaded, a policy and a critic take turns, as do Adam's moments and the activations."""
+def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) -> Need:
+    """Without a `plan`, that of the least memory.
+
+    Offloaded, a policy and a critic take turns, as do Adam's moments and the activations.
+    """
     offload, models = spec.training.offload, [(shape, _adapters(spec, shape))]
     models += [(shape.critic or shape, 0)] if spec.algorithm.has_critic else []
+    shards = spec.cluster.trainer.ranks // (plan.replicas if plan else 1)
     states, extras = [], []
     for each, adapters in models:
-        state, passing = (_lora if adapters else _megatron if spec.training.backend == "megatron" else _fsdp)(
-            spec, each
-        )
-        moments = 8 * (adapters or each.parameters) / spec.cluster.trainer.ranks if offload else 0
+        if spec.training.backend == "megatron":
+            state, passing = _megatron(spec, each), 0.0
+        else:
+            state, passing = _fsdp_state(spec, each, adapters) / shards, _fsdp_pass(spec, each, adapters, shards, plan)
+        moments = 8 * (adapters or each.parameters) / shards if offload else 0
         states.append(state)
         extras.append(max(0, passing + _activations(spec, each) - moments))
     least = max(states) if offload else sum(states)
-    return Need(least, least + max(extras) + _OVERHEAD)
+    if plan and plan.reference_on_device:
+        reference = 4 * (models[0][1] or shape.parameters) / shards
+        least += reference
+        extras.append(reference)  # The policy's weights wait beside it during its pass.
+    return Need(least, least + max(extras) + OVERHEAD)
 
 
 def engine(spec: TrainingSpec, shape: Shape) -> Need:
@@ -90,16 +108,35 @@ def engine(spec: TrainingSpec, shape: Shape) -> Need:
     from nrl_trainer.engines.vllm_engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
 
     rollout, arguments = spec.rollout, spec.rollout.engine_args or {}
-    weights = _width(spec) * shape.parameters / rollout.tensor_parallel
-    heads = math.ceil(shape.key_heads / rollout.tensor_parallel)
-    cache = 2 * len(shape.dense) * heads * shape.head * _width(spec) * shape.length
+    weights, cache = _engine_weights(spec, shape), _cache(spec, shape)
     if rollout.engine != "vllm":
-        return Need(weights, weights + cache * spec.algorithm.group_size + _OVERHEAD)
+        return Need(weights, weights + cache * spec.algorithm.group_size + OVERHEAD)
     share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_IN_TURNS)
     # With a cache of a stated size, vLLM does not keep to its share.
     share = share if isinstance(share, int | float) and share > 0 and "kv_cache_memory_bytes" not in arguments else 1
     offloads = any("offload" in name for name in arguments)
-    return Need(0 if offloads else weights, weights + cache + _OVERHEAD, share)
+    return Need(0 if offloads else weights, weights + cache + OVERHEAD, share)
+
+
+def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
+    """What a colocated engine must be left with for it to stay on the GPU while the trainer learns.
+
+    That includes a cache for all of its samples of a step at full length, or else half the cache that it would have if
+    the trainer were offloaded. With less, it would lose more time than offloading takes.
+    """
+    from nrl_trainer.engines.vllm_engine import GPU_SHARE_IN_TURNS
+
+    if spec.rollout.engine != "vllm":
+        return engine(spec, shape).likely
+    arguments, fixed = spec.rollout.engine_args or {}, _engine_weights(spec, shape) + _VLLM_SCRATCH
+    if isinstance(cache_bytes := arguments.get("kv_cache_memory_bytes"), int | float):
+        return fixed + cache_bytes + OVERHEAD
+    if isinstance(share := arguments.get("gpu_memory_utilization"), int | float):
+        return share * gpu_bytes + OVERHEAD
+    engines = spec.cluster.trainer.ranks // spec.rollout.tensor_parallel
+    samples = math.ceil(spec.training.batch_size / engines) * spec.algorithm.group_size
+    cache = min(samples * _cache(spec, shape), (GPU_SHARE_IN_TURNS * gpu_bytes - fixed) / 2)
+    return fixed + max(cache, _cache(spec, shape)) + OVERHEAD
 
 
 def sync(spec: TrainingSpec, shape: Shape) -> Need:
@@ -108,20 +145,37 @@ def sync(spec: TrainingSpec, shape: Shape) -> Need:
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
     weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
     bucket = max(in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding)
-    return Need(weights, weights + 4 * adapters + bucket + 2 * _OVERHEAD)
+    return Need(weights, weights + 4 * adapters + bucket + 2 * OVERHEAD)
 
 
 def _width(spec: TrainingSpec) -> int:
     return 4 if spec.model.dtype == "float32" else 2
 
 
-def _fsdp(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
-    """Shards of the weights, the gradient and Adam's two moments, all float32; and what a pass gathers."""
-    ranks, layer = spec.cluster.trainer.ranks, max(map(sum, zip(shape.dense, shape.experts, strict=True)))
-    # A lone rank never lets go of what it has gathered. Otherwise the next layer comes while one computes.
-    gathered = shape.parameters if ranks == 1 else shape.outer + 2 * layer
-    unreduced = (_width(spec) + 4) * max(shape.outer, layer)
-    return 16 * shape.parameters / ranks, _width(spec) * gathered + unreduced
+def _engine_weights(spec: TrainingSpec, shape: Shape) -> float:
+    return _width(spec) * shape.parameters / spec.rollout.tensor_parallel
+
+
+def _cache(spec: TrainingSpec, shape: Shape) -> float:
+    """An engine's keys and values for one sample of full length."""
+    heads = math.ceil(shape.key_heads / spec.rollout.tensor_parallel)
+    return 2 * len(shape.dense) * heads * shape.head * _width(spec) * shape.length
+
+
+def _fsdp_state(spec: TrainingSpec, shape: Shape, adapters: int) -> float:
+    """Of one replica: what is trained, its gradient and Adam's two moments, all float32; and what is frozen."""
+    return _width(spec) * shape.parameters + 16 * adapters if adapters else 16 * shape.parameters
+
+
+def _fsdp_pass(spec: TrainingSpec, shape: Shape, adapters: int, shards: int, plan: "MemoryPlan | None") -> float:
+    """The weights that a pass has gathered, and the gradient that it has not yet reduced."""
+    layer = max(map(sum, zip(shape.dense, shape.experts, strict=True)))
+    # Unless all are kept, the next layer comes while one computes.
+    gathered = shape.parameters if plan and plan.keeps_gathered else shape.outer + 2 * layer
+    unreduced: float = 0 if adapters else (_width(spec) + 4) * max(shape.outer, layer)
+    if plan and plan.keeps_gradient:
+        unreduced += 4 * (adapters or shape.parameters) * (1 - 1 / shards)
+    return _width(spec) * gathered + unreduced
 
 
 def _adapters(spec: TrainingSpec, shape: Shape) -> int:
@@ -129,14 +183,7 @@ def _adapters(spec: TrainingSpec, shape: Shape) -> int:
     return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears)) if wanted else 0
 
 
-def _lora(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
-    """As `_fsdp`. Frozen weights are in the precision of the computation, and have nothing beside them."""
-    layer = max(map(sum, zip(shape.dense, shape.experts, strict=True)))
-    state = _width(spec) * shape.parameters + 16 * _adapters(spec, shape)
-    return state / spec.cluster.trainer.ranks, _width(spec) * (shape.outer + 2 * layer)
-
-
-def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
+def _megatron(spec: TrainingSpec, shape: Shape) -> float:
     """Of the fullest stage. A rank has its part's weights and float32 gradient whole, and a shard of Adam's state."""
     layout, stages = spec.training.parallelism, []
     depth, ranks = len(shape.dense) // layout.pipeline, spec.cluster.trainer.ranks // layout.pipeline
@@ -147,7 +194,7 @@ def _megatron(spec: TrainingSpec, shape: Shape) -> tuple[float, float]:
         experts = sum(shape.experts[own])
         held = dense / layout.tensor + experts / (layout.expert if layout.expert > 1 else layout.tensor)
         stages.append((_width(spec) + 4) * held + adam * (dense + experts) / ranks)
-    return max(stages), 0
+    return max(stages)
 
 
 def _activations(spec: TrainingSpec, shape: Shape) -> float:
@@ -157,5 +204,6 @@ def _activations(spec: TrainingSpec, shape: Shape) -> float:
     samples = together * math.ceil(training.batch_size * spec.algorithm.samples_a_row / spec.data_ranks)
     pack = min(max(training.max_tokens_per_device * layout.context, together * shape.length), samples * shape.length)
     layer = 8 * shape.hidden + 2 * shape.queries + 2 * shape.key_heads * shape.head + 4 * shape.units
+    layer += 3 * shape.experts_per_token * shape.hidden  # Each expert's input, its output, and that output weighted.
     kept = len(shape.dense) * shape.hidden + layer if training.recompute_activations else len(shape.dense) * layer
     return _width(spec) * kept * pack / (layout.context * layout.tensor)

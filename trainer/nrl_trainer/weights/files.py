@@ -25,6 +25,9 @@ class Files:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(self._slices(name).get_shape()) for name in self._homes}
+
     def holds(self, name: str, shape: Shape) -> bool:
         return name in self and tuple(self._slices(name).get_shape()) == shape
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from nrl_trainer import devices
+
 _CLOSE_ON_EXEC = 1
 
 
@@ -43,7 +45,10 @@ def _memory_file() -> int:
 class SharedBuffer:
     def __init__(self, size: int, device: torch.device) -> None:
         if device.type == "cuda":
+            # To share an expandable segment takes `pidfd_getfd`, which a restricted pod may not call.
+            devices.use_expandable_segments(False)
             self.tensor = torch.empty(size, dtype=torch.uint8, device=device)
+            devices.use_expandable_segments()
         else:
             self._file = os.fdopen(_memory_file(), "rb")
             self._handle = CpuHandle(f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size)

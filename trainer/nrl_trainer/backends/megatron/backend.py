@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -17,14 +16,18 @@ from transformers import AutoConfig
 
 from nrl_api.parallelism import Parallelism
 from nrl_trainer.backends import adam
+from nrl_trainer.backends.head import scores
 from nrl_trainer.backends.megatron import layers, mapping, model
-from nrl_trainer.backends.outputs import VALUE_HEAD, of_whole_pack, token_outputs, values
-from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, Term
-from nrl_trainer.backends.tokens import Tokens
-from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
+from nrl_trainer.backends.megatron.sharing import Sharing
+from nrl_trainer.backends.outputs import VALUE_HEAD, of_whole_pack, values
+from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
+from nrl_trainer.backends.tokens import Targets, Tokens
+from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights import files
 from nrl_trainer.weights.pieces import Piece
+
+_MicroBatch = tuple[Sequence[Sample], Callable[[Tensor], Tensor]]  # With its term of the loss.
 
 
 class MegatronBackend:
@@ -40,15 +43,26 @@ class MegatronBackend:
             parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
         )
 
+        self._sharing = Sharing(self._source, config, alternative=model.has_fused_attention(config))
         self._model = model.build(self._source, config)
         # Without the count of tokens, by which it would divide: our terms are divided already.
         self._model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, **rest)
-        sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        # Overlapping waits for each parameter's turn, and a critic's last stage has an output layer that it never uses.
+        overlaps = not (config.is_critic and self._layout.pipeline > 1)
+        overlaps = overlaps and parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+        sharding = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=overlaps,
+            overlap_param_gather=overlaps,
+        )
         self._replicated = DistributedDataParallel(self._model.config, sharding, self._model)
+        self._model.config.no_sync_func = self._replicated.no_sync  # Or each micro-batch would be reduced.
         settings = OptimizerConfig(
             lr=config.training.learning_rate,
             weight_decay=0.0,
             use_distributed_optimizer=True,
+            overlap_param_gather=overlaps,
             bf16=config.precision == "bfloat16",
             params_dtype=DTYPES[config.precision],
         )
@@ -66,20 +80,39 @@ class MegatronBackend:
             )
         self.adopt_weights()
 
-    def run(self, packs: Sequence[Sequence[Sample]], term: Term, *, backward: bool, entropy: bool = False) -> None:
+    def run(
+        self,
+        packs: Sequence[Sequence[Sample]],
+        term: Term,
+        *,
+        backward: bool,
+        entropy: bool = False,
+        proceed: Proceed = always,
+    ) -> None:
+        abandoned = False
+
+        def micro_batches() -> Iterator[_MicroBatch]:
+            """A pipeline's schedule cannot be cut short, so once given up it runs to its end on empty ones."""
+            nonlocal abandoned
+            for at, pack in enumerate(packs):
+                abandoned = abandoned or not proceed()
+                yield ([], Tensor.sum) if abandoned else (pack, partial(term, at))
+
         if backward:
             self._replicated.zero_grad_buffer()
             self._optimizer.zero_grad()
         with torch.set_grad_enabled(backward):
             get_forward_backward_func()(
-                forward_step_func=partial(self._forward, term, entropy),
-                data_iterator=enumerate(packs),
+                forward_step_func=partial(self._forward, entropy),
+                data_iterator=micro_batches(),
                 model=[self._replicated],
                 num_microbatches=len(packs),
                 seq_length=1,  # Not used: the stages tell each other every pack's length.
                 micro_batch_size=1,
                 forward_only=not backward,
             )
+        if abandoned:
+            raise Abandoned  # The next pass zeroes the gradient.
         if backward:
             self._optimizer.prepare_grads()
 
@@ -108,48 +141,49 @@ class MegatronBackend:
         buffers = [*self._replicated.buffers, *self._replicated.expert_parallel_buffers]
         return Memory(
             weights=adam.parameters(self.optimizers),
-            state=[*adam.moments(self.optimizers), *(buffer.param_data for buffer in buffers)],
-            scratch=[buffer.grad_data for buffer in buffers],
+            state=adam.moments(self.optimizers),
+            scratch=[tensor for buffer in buffers for tensor in (buffer.grad_data, buffer.param_data)],
         )
 
     def _forward(
-        self, term: Term, entropy: bool, packs: Iterator[tuple[int, Sequence[Sample]]], module: Any
+        self, entropy: bool, micro_batches: Iterator[_MicroBatch], module: Any
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, None]]]:
         each = 2 * self._layout.context if self._layout.context > 1 else 1
-        at, pack = next(packs)
-        whole = Tokens.of(pack, self._device, each, total=each * self._layout.tensor, share=self._config.shares_prompts)
+        pack, term = next(micro_batches)
+        shares = self._sharing.pays(pack)
+        whole = Tokens.of(pack, each, total=each * self._layout.tensor, share=shares)
         tokens = whole.zigzag(parallel_state.get_context_parallel_rank(), self._layout.context)
-        head = partial(self._values, tokens) if self._config.is_critic else partial(self._logprobs, tokens, entropy)
-        output = module(tokens.inputs[None], None, None, packed_seq_params=layers.Packing(whole), output_processor=head)
+        targets = tokens.targets_on(self._device)
+        head = partial(self._values, targets) if self._config.is_critic else partial(self._logprobs, targets, entropy)
+        inputs, packing = upload(tokens.inputs[None], self._device), layers.Packing(whole, shares, self._device)
+        output = module(inputs, None, None, packed_seq_params=packing, output_processor=head)
         sharing = parallel_state.get_context_parallel_group() if self._layout.context > 1 else None
-        return output, lambda own: (term(at, of_whole_pack(own, tokens, sharing)), tokens.learned.sum().int(), None)
+        count = torch.tensor(len(targets.rows), dtype=torch.int32)
+        return output, lambda own: (term(of_whole_pack(own, targets, sharing)), count, None)
 
-    def _values(self, tokens: Tokens, hidden_states: Tensor, **_: object) -> Tensor:
+    def _values(self, targets: Targets, hidden_states: Tensor, **_: object) -> Tensor:
         """Each rank has the whole head, and so the whole gradient."""
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
-        return values(hidden[:, 0], tokens, self._model.score.weight)
+        return values(hidden[:, 0], targets, _gathered_weight(self._model.score))
 
     def _logprobs(
         self,
-        tokens: Tokens,
+        targets: Targets,
         entropy: bool,
         hidden_states: Tensor,
         output_layer: Any,
         output_weight: Tensor | None,
         **_: object,
     ) -> Tensor:
-        """Each rank has the logits of its share of the vocabulary, and they are never gathered."""
-        weight = output_layer.weight if output_weight is None else output_weight
-        real = max(0, self._source.vocab_size - parallel_state.get_tensor_model_parallel_rank() * len(weight))
-
-        def head(hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
-            logits = torch.nn.functional.linear(hidden, weight).float() / temperatures[:, None]
-            logits[:, real:] = -torch.inf
-            entropies = _entropies(logits if entropy else logits.detach(), real)  # The next line overwrites them.
-            return torch.stack([-tensor_parallel.vocab_parallel_cross_entropy(logits, targets), entropies], 1)
-
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
-        return token_outputs(head, hidden[:, 0], tokens, len(weight))
+        """Each rank has the logits of its share of the vocabulary, less the padding."""
+        own_weight = _gathered_weight(output_layer)
+        weight = own_weight if output_weight is None else output_weight
+        first_token = parallel_state.get_tensor_model_parallel_rank() * len(weight)
+        if first_token + len(weight) > self._source.vocab_size:
+            weight = weight[: max(0, self._source.vocab_size - first_token)]
+        group = parallel_state.get_tensor_model_parallel_group() if self._layout.tensor > 1 else None
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)[:, 0].index_select(0, targets.rows)
+        return scores(hidden, weight, targets.tokens - first_token, 1 / targets.temperatures, entropy, group)
 
     def _position(self) -> mapping.Position:
         depth, experts = self._source.num_hidden_layers, getattr(self._source, "num_experts", 0)
@@ -174,12 +208,9 @@ def _make_groups(layout: Parallelism) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
 
 
-def _entropies(logits: Tensor, real: int) -> Tensor:
-    """Of a vocabulary that the ranks split. Only the first `real` logits here are of tokens."""
-    largest = logits.detach().amax(-1, keepdim=True)
-    dist.all_reduce(largest, dist.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group())
-    shifted = logits[:, :real] - largest
-    sums = torch.stack([(weights := shifted.exp()).sum(-1), (weights * shifted).sum(-1)])
-    total, weighted = tensor_parallel.reduce_from_tensor_model_parallel_region(sums)
-    entropies: Tensor = total.log() - weighted / total
-    return entropies
+def _gathered_weight(layer: Any) -> Tensor:
+    """We use a head's weight without calling the head, whose hook is what waits for an overlapped all-gather."""
+    for hook in layer._forward_pre_hooks.values():
+        hook(layer, ())
+    weight: Tensor = layer.weight
+    return weight

@@ -1,6 +1,5 @@
 """The few layers that we give Megatron."""
 
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,18 +7,20 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from nrl_trainer.backends.attention import attend
+from nrl_trainer.backends.attention import Segments, attend
 from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.backends.tokens import Tokens
+from nrl_trainer.devices import upload
 
 
 class Packing(PackedSeqParams):  # type: ignore[misc]
     """Megatron passes it to the two layers below, which need more of a pack than it does."""
 
-    def __init__(self, whole: Tokens) -> None:
-        ends = torch.tensor([0, *accumulate(whole.lengths)], dtype=torch.int32, device=whole.inputs.device)
-        super().__init__("thd", ends, ends, ends, ends, max(whole.lengths), max(whole.lengths))
-        self.whole = whole
+    def __init__(self, whole: Tokens, shares_prompts: bool, device: torch.device) -> None:
+        self.segments = Segments.of(whole.lengths, whole.stems if shares_prompts else None, device)
+        self.positions = upload(whole.positions, device)
+        ends, longest = self.segments.query_offsets, max(whole.lengths)
+        super().__init__("thd", ends, ends, ends, ends, longest, longest)
 
 
 class Rope(nn.Module):
@@ -34,14 +35,14 @@ class Rope(nn.Module):
             frequencies, self.scale = ROPE_INIT_FUNCTIONS[kind](config)
         self._frequencies: Tensor = frequencies.to(device)  # Not a buffer, which would be rounded to bfloat16.
 
-    def get_rotary_seq_len(self, *arguments: Any) -> Tokens:
+    def get_rotary_seq_len(self, *arguments: Any) -> Tensor:
         """Megatron only hands the result to `forward`."""
         packing: Packing = arguments[-1]
-        return packing.whole
+        return packing.positions
 
-    def forward(self, whole: Tokens, **_: object) -> Tensor:
+    def forward(self, positions: Tensor, **_: object) -> Tensor:
         """For each token of the pack, which Megatron tells by their number from angles for each position."""
-        angles = whole.positions[:, None] * self._frequencies
+        angles = positions[:, None] * self._frequencies
         return angles.repeat(1, 2)[:, None, None]
 
 
@@ -65,7 +66,24 @@ class PackedAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: object, packed_seq_params: Packing, **__: object
     ) -> Tensor:
-        """Each is [token, head, dimension]."""
-        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-        whole = packed_seq_params.whole
-        return attend(query, key, value, whole.lengths, whole.stems)[0].transpose(0, 1).contiguous()
+        return _attend(query, key, value, packed_seq_params)
+
+
+def with_shared_prompts(fused: type[nn.Module]) -> type[nn.Module]:
+    """Returns Transformer Engine's attention, which gives way to ours for a micro-batch that shares prompts."""
+
+    class Attention(fused):  # type: ignore[valid-type,misc]
+        def forward(
+            self, query: Tensor, key: Tensor, value: Tensor, *rest: object, packed_seq_params: Packing, **more: object
+        ) -> Any:
+            if packed_seq_params.segments.key_rows is not None:
+                return _attend(query, key, value, packed_seq_params)
+            return super().forward(query, key, value, *rest, packed_seq_params=packed_seq_params, **more)
+
+    return Attention
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing) -> Tensor:
+    """Each tensor is [token, head, dimension]."""
+    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+    return attend(query, key, value, packing.segments)[0].transpose(0, 1).contiguous()

@@ -10,6 +10,7 @@ from megatron.core.models.backends import get_backend
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.tensor_parallel import layers as parallel_layers
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import (
@@ -33,11 +34,18 @@ def expert_tensor(layout: Parallelism) -> int:
     return 1 if layout.expert > 1 else layout.tensor
 
 
+def has_fused_attention(config: BackendConfig) -> bool:
+    """Whether Transformer Engine's attention can run, which takes only half precision."""
+    return bool(HAVE_TE) and config.precision == "bfloat16"
+
+
 def build(model: Any, config: BackendConfig) -> Any:
     layout = config.training.parallelism
     kinds = ["*E" if sparse else "*-" for sparse in expert_layers(model)]  # Attention, and then experts or an MLP.
     depth = len(kinds) // layout.pipeline
     multiple = _VOCABULARY_MULTIPLE * layout.tensor
+    # The output layer refuses fused gradient accumulation without Apex, but we never call that layer.
+    parallel_layers._grad_accum_fusion_available = True
     built = HybridModel(
         _transformer_config(model, config),
         ModuleSpec(HybridStack, submodules=_stack(model, config)),
@@ -72,6 +80,7 @@ def _transformer_config(model: Any, config: BackendConfig) -> Any:
             "moe_router_load_balancing_type": "none",
             "moe_grouped_gemm": HAVE_TE,
             "moe_permute_fusion": HAVE_TE,
+            "moe_router_fusion": HAVE_TE,
         }
     if config.training.recompute_activations:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
@@ -97,6 +106,9 @@ def _transformer_config(model: Any, config: BackendConfig) -> Any:
         perform_initialization=False,
         use_cpu_initialization=not config.gpu,
         transformer_impl="transformer_engine" if HAVE_TE else "local",
+        bias_activation_fusion=config.gpu,
+        apply_rope_fusion=HAVE_TE and layout.context == 1,  # It cannot split our angles, which are for each token.
+        gradient_accumulation_fusion=HAVE_TE,
         tensor_model_parallel_size=layout.tensor,
         sequence_parallel=layout.tensor > 1,
         pipeline_model_parallel_size=layout.pipeline,
@@ -136,8 +148,11 @@ def _usual_layer(model: Any, config: BackendConfig, experts: int | None) -> Any:
         layer.input_layernorm = layer.pre_mlp_layernorm = layers.RmsNorm
         if qk_norm:
             layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = layers.RmsNorm
-    if not HAVE_TE or config.precision == "float32" or config.shares_prompts:
-        if config.training.parallelism.context > 1:
-            raise UserError("spec.training.parallelism.context: with megatron it needs GPUs with bfloat16; use fsdp")
-        layer.self_attention.submodules.core_attention = layers.PackedAttention
+    attention = layer.self_attention.submodules
+    if has_fused_attention(config):
+        attention.core_attention = layers.with_shared_prompts(attention.core_attention)
+    elif config.training.parallelism.context > 1:
+        raise UserError("spec.training.parallelism.context: with megatron it needs GPUs with bfloat16; use fsdp")
+    else:
+        attention.core_attention = layers.PackedAttention
     return layer

@@ -1,0 +1,49 @@
+"""Which parts of a model's state are on the device, and which wait in the host's memory."""
+
+from enum import Flag, auto
+
+from torch import UntypedStorage
+
+from nrl_trainer.backends.protocol import Backend
+from nrl_trainer.host_buffer import HostBuffer, storages_of
+from nrl_trainer.offloading import Offloader
+
+
+class State(Flag):
+    """The kinds of tensors in a backend's `Memory`."""
+
+    NOTHING = 0
+    WEIGHTS = auto()
+    MOMENTS = auto()
+    SCRATCH = auto()
+    FOR_A_PASS = WEIGHTS | SCRATCH
+    ALL = WEIGHTS | MOMENTS | SCRATCH
+
+
+class Residence:
+    """All ranks make each call together."""
+
+    def __init__(self, backend: Backend, buffer: HostBuffer) -> None:
+        self.backend, self._buffer = backend, buffer
+        self._kept, self._dropped = Offloader(buffer), Offloader()
+
+    def offload(self, state: State) -> None:
+        self._dropped.offload(self._storages(state & State.SCRATCH))
+        self._kept.offload(self._storages(state & ~State.SCRATCH))
+
+    def restore(self, state: State) -> None:
+        self._kept.restore(self._storages(state & ~State.SCRATCH))
+        if State.SCRATCH in state and self._dropped.restore(self._storages(State.SCRATCH)):
+            self.backend.adopt_weights()
+
+    def note_change(self) -> None:
+        """Call after writing to the weights or the moments, which must all be on the device."""
+        self._buffer.invalidate(self._storages(State.WEIGHTS | State.MOMENTS))
+
+    def _storages(self, state: State) -> list[UntypedStorage]:
+        memory = self.backend.memory()
+        weights = storages_of(memory.weights)
+        # In float32, Megatron's weights lie within the buffer that is otherwise only a copy of them.
+        scratch = [storage for storage in storages_of(memory.scratch) if storage not in weights]
+        kinds = {State.WEIGHTS: weights, State.MOMENTS: storages_of(memory.state), State.SCRATCH: scratch}
+        return [storage for kind, storages in kinds.items() if kind in state for storage in storages]

@@ -1,0 +1,90 @@
+"""The host's copy of a rank's large tensors, which offloading and the checkpoint's writer share."""
+
+import mmap
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_ALIGNMENT = 4096
+
+
+class HostBuffer:
+    """A storage gets its place when it is first copied, and keeps it: to fault in and pin memory takes many times as
+    long as to fill it. A copy stays current until `invalidate`, so nothing is copied twice.
+    """
+
+    def __init__(self) -> None:
+        self._places: dict[UntypedStorage, Tensor] = {}
+        self._current: set[UntypedStorage] = set()
+        self._reader: Future[Any] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(place.nbytes for place in self._places.values())
+
+    def store(self, storages: Iterable[UntypedStorage]) -> None:
+        """Copies those that have changed, and waits once for all of them."""
+        changed = [storage for storage in dict.fromkeys(storages) if storage not in self._current]
+        if not changed:
+            return
+        self.wait_for_reader()
+        if new := [storage for storage in changed if storage not in self._places]:
+            places = allocate([storage.nbytes() for storage in new], pinned=new[0].device.type == "cuda")
+            self._places.update(zip(new, places, strict=True))
+        for storage in changed:
+            self._places[storage].copy_(_bytes_of(storage), non_blocking=True)
+        if changed[0].device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        self._current.update(changed)
+
+    def load(self, storages: Iterable[UntypedStorage]) -> None:
+        """Copies back what `store` took. The host does not wait, since the GPU does its work in order."""
+        for storage in storages:
+            _bytes_of(storage).copy_(self._places[storage], non_blocking=True)
+
+    def invalidate(self, storages: Iterable[UntypedStorage]) -> None:
+        """Call when their contents change."""
+        self._current.difference_update(storages)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """Returns the view of the buffer that corresponds to a view of a stored storage."""
+        place = self._places[tensor.untyped_storage()].view(tensor.dtype)
+        return place.as_strided(tensor.shape, tensor.stride(), place.storage_offset() + tensor.storage_offset())
+
+    def hold_for(self, reader: Future[Any]) -> None:
+        """Nothing is overwritten until `reader`, another thread's work, has ended."""
+        self._reader = reader
+
+    def wait_for_reader(self) -> None:
+        if self._reader:
+            wait([self._reader])
+
+
+def allocate(sizes: list[int], *, pinned: bool) -> list[Tensor]:
+    """Returns a tensor of bytes for each size, all within one block of the host's memory.
+
+    PyTorch's own pinned allocator would round the block up to a power of two, and never give it back.
+    """
+    rooms = [size + -size % _ALIGNMENT for size in sizes]
+    memory = mmap.mmap(-1, max(sum(rooms), _ALIGNMENT), flags=mmap.MAP_PRIVATE)
+    block = torch.frombuffer(memory, dtype=torch.uint8)
+    if pinned:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0))
+        weakref.finalize(memory, runtime.cudaHostUnregister, block.data_ptr()).atexit = False
+    starts = accumulate(rooms, initial=0)
+    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    """Each comes once. That of a tensor without elements is left out."""
+    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors if tensor.numel()))
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
