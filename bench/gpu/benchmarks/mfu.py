@@ -1,0 +1,14 @@
+"""The MFU of a step of the README's manifest, whose model has 1.5B parameters."""
+
+from pathlib import Path
+from typing import Any
+
+from bench.gpu.benchmarks import workloads
+from bench.gpu.benchmarks.nrl_step import NrlStep
+
+_TARGET = 0.4
+
+
+def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
+    figures = NrlStep(workloads.readme_step(folder, tiny=tiny)).figures()
+    return figures | {"target": _TARGET, "met": (figures["mfu"] or 0) >= _TARGET}

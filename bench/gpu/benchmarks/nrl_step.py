@@ -1,0 +1,98 @@
+"""nrl's training step on one device, with neither Ray nor an engine: forward, backward, clipping and Adam."""
+
+import os
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import HashStore  # type: ignore[attr-defined]
+
+from bench.gpu.benchmarks import timing
+from bench.gpu.benchmarks.workloads import Workload
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import devices, memory_plan, pretrained
+from nrl_trainer.algorithms.objectives import Reinforcement
+from nrl_trainer.algorithms.parts import Parts
+from nrl_trainer.backends import packing
+from nrl_trainer.backends.fsdp import FsdpBackend
+from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.trainee import Trainee
+from nrl_trainer.flops import ModelFlops, peak_flops
+from nrl_trainer.preflight import footprint
+
+GIB = 2**30
+
+
+class NrlStep:
+    """It has a manifest's defaults but for `training`, and the memory plan that such a run would get."""
+
+    def __init__(self, workload: Workload, **training: object) -> None:
+        gpu = torch.cuda.is_available()
+        self._workload, self._spec = workload, _spec(workload, gpu, training)
+        self._shape = footprint.Shape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
+        _join(gpu)
+        plan = memory_plan.frugal(self._spec)
+        if gpu:
+            plan = memory_plan.for_gpus(self._spec, self._shape, torch.cuda.get_device_properties(0).total_memory)
+        self._config = BackendConfig(
+            str(workload.path),
+            devices.best_precision(gpu),
+            gpu,
+            self._spec.training,
+            shares_prompts=self._spec.training.share_prompts,
+            plan=plan.trainer,
+        )
+        self.trainee = Trainee(FsdpBackend, self._config)
+        (self.micro_batches,) = packing.split(workload.samples, self._config, shares=1)
+        parts = Parts.load(self._spec.algorithm)
+        self._objective = Reinforcement(self._spec.algorithm, parts.loss, parts.kl, None)
+
+    def __call__(self) -> None:
+        self.trainee.learn(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)
+
+    @property
+    def flops(self) -> float:
+        """Those that the step cannot do without, so that to share a prompt does not raise the MFU."""
+        model, shares = ModelFlops.of(self._workload.config), self._config.shares_prompts
+        samples = ([each.sample for each in micro_batch] for micro_batch in self.micro_batches)
+        return sum(model.forward_and_backward(each, shares_prompts=shares) for each in samples)
+
+    def figures(self) -> dict[str, Any]:
+        """Times the step on a GPU."""
+        first_seconds = timing.seconds(self)
+        torch.cuda.reset_peak_memory_stats()
+        seconds = timing.repeated(self)
+        peak = peak_flops(torch.cuda.get_device_name(), self._config.precision)
+        return {
+            "tokensPerSecond": self._workload.tokens / median(seconds),
+            "mfu": peak and self.flops / median(seconds) / peak,
+            "seconds": seconds,
+            "firstStepSeconds": first_seconds,
+            "tokens": self._workload.tokens,
+            "microBatches": len(self.micro_batches),
+            "peakReservedGiB": torch.cuda.max_memory_reserved() / GIB,
+            "estimatedGiB": footprint.trainer(self._spec, self._shape, self._config.plan).likely / GIB,
+            "plan": asdict(self._config.plan),
+        }
+
+
+def _spec(workload: Workload, gpu: bool, training: dict[str, object]) -> TrainingSpec:
+    return TrainingSpec.model_validate(
+        {
+            "model": {"name": str(workload.path)},
+            "data": {"train": {"path": "unused.jsonl"}},
+            "rewards": [{"name": "math"}],
+            "training": training,
+            "cluster": {"trainer": {"gpus": int(gpu)}},
+        }
+    )
+
+
+def _join(gpu: bool) -> None:
+    """Sets the process up as a run's only rank."""
+    devices.prepare_for_training(gpu)
+    if not dist.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", store=HashStore(), rank=0, world_size=1)
