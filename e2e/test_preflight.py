@@ -37,3 +37,18 @@ def test_four_mistakes_are_reported_at_once_and_no_worker_is_made(new_run):
 
     shown = " ".join(run.nrl("status", run.name).split())
     assert [fix for fix in fixes if fix not in shown] == []
+
+
+@pytest.mark.slow
+def test_a_pod_that_is_too_small_is_refused_and_one_without_memory_requests_the_estimate(new_run):
+    small = new_run("small-pod", cluster={"trainer": {"memory": "64Mi"}}).apply()
+    message = small.wait_for_phase("Failed")["message"]
+    assert message.startswith("spec.cluster.trainer.memory: each trainer pod needs at least")
+    assert small.objects("rayclusters") == []
+
+    run = new_run("estimated").apply()
+    estimate = run.wait_for_phase("Starting")["memoryEstimate"]["trainer"]
+    assert message.endswith(f"set cluster.trainer.memory={estimate}")
+    (cluster,) = run.objects("rayclusters")
+    (ray,) = cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    assert ray["resources"]["requests"]["memory"] == estimate

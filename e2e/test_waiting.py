@@ -39,7 +39,7 @@ def gpu_nodes():
 
 def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
     idle = {"spec": {"containers": [{"name": "ray", "image": NO_IMAGE, "imagePullPolicy": "Never"}]}}
-    workers = {"replicas": 2, "gpus": 4, "cpu": "10m", "memory": "64Mi", "podTemplate": idle}
+    workers = {"replicas": 2, "gpus": 4, "cpu": "10m", "memory": "4Gi", "podTemplate": idle}
     cluster = {"trainer": workers | {"gpuType": "H100"}, "rollout": workers | {"gpuType": "A100"}}
     run = new_run("gpus", cluster=cluster).apply()
     assert run.wait_for_phase("Starting")["attempts"][0]["checked"]

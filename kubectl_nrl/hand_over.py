@@ -9,7 +9,7 @@ from nrl_api.errors import UserError
 from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, RESTING_PHASES
 from nrl_api.spec import Spec, kind_of
 from nrl_api.validation import validate
-from nrl_operator.manifests import objects
+from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Site
 
 _OPERATOR_SECONDS = 30
@@ -33,7 +33,8 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
     status = run["status"]
     if not fits:
         terminal.note(
-            "note: the new spec needs other pods (image, env, mounts, storage or hardware), so it waits for new ones"
+            "note: the new spec needs other pods (image, env, mounts, storage, hardware or the models' memory), "
+            "so it waits for new ones"
         )
     elif "keptCluster" not in status:
         terminal.note(f"note: the last {name} has no pods left, so this waits for new ones; --keep-cluster keeps them")
@@ -46,6 +47,8 @@ def _fits(old: Object, new: Spec) -> bool:
     try:
         spec = validate(kind_of(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
     except UserError:
+        return False
+    if memory.sizing(new) not in (None, memory.sizing(spec)):
         return False
     return spec.profile == new.profile and objects.shape(spec, Site()) == objects.shape(new, Site())
 

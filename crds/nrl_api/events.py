@@ -12,6 +12,7 @@ from nrl_api.status import (
     Checkpoint,
     Concern,
     Evaluated,
+    MemoryEstimate,
     Outcome,
     Pause,
     Progress,
@@ -77,6 +78,11 @@ class Pinned(Record):
     commit: str
 
 
+class Estimated(Record):
+    kind: Literal["estimated"] = "estimated"
+    memory: MemoryEstimate
+
+
 class Ended(Record):
     kind: Literal["ended"] = "ended"
     outcome: Outcome
@@ -88,7 +94,7 @@ class Ended(Record):
     signature: str | None = None
 
 
-Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinned | Ended
+Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinned | Estimated | Ended
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
@@ -106,6 +112,7 @@ class Summary(Record):
     concerns: dict[str, str] = Field(default_factory=dict)
     paused: list[Pause] = Field(default_factory=list)
     commit: str | None = None
+    memory_estimate: MemoryEstimate | None = None
     running: bool = False  # Whether a user's program has begun. It need not report progress.
     ended: Ended | None = None
     tail: list[str] = Field(default_factory=list)
@@ -129,5 +136,7 @@ class Summary(Record):
                 return self.model_copy(update={"paused": event.pauses})
             case Pinned():
                 return self.model_copy(update={"commit": event.commit})
+            case Estimated():
+                return self.model_copy(update={"memory_estimate": event.memory})
             case Ended():
                 return self.model_copy(update={"ended": event, "message": event.message})

@@ -182,7 +182,8 @@ class Pods(Placement):
     memory: Size | None = Field(
         default=None,
         description="Memory requested for each pod, and its limit. "
-        "Unset: a request of 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head, with no limit.",
+        "Unset: no limit, and a request of `status.memoryEstimate`. Where that has no figure, "
+        "8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.",
     )
 
     @property

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, JsonValue
 
 from nrl_api.base import Record
 from nrl_api.causes import Cause
+from nrl_api.formats import Size
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
@@ -120,6 +121,13 @@ class FrozenProfile(Record):
     spec: dict[str, JsonValue] = Field(description="Its spec when the run was last launched or resumed.")
 
 
+class MemoryEstimate(Record):
+    head: Size | None = Field(default=None, description="For the head pod.")
+    trainer: Size | None = Field(default=None, description="For each trainer pod.")
+    rollout: Size | None = Field(default=None, description="For each rollout pod.")
+    auxiliary: Size | None = Field(default=None, description="For each auxiliary pod.")
+
+
 class Logs(Record):
     path: str = Field(description="The newest attempt's log file, as the run's pods see it.")
     tail: list[str] = Field(default_factory=list, max_length=MAX_TAIL_LINES, description="Its last lines.")
@@ -223,6 +231,9 @@ class Status(Record):
     save_answer: SaveAnswer | None = Field(default=None, description="The answer to `kubectl nrl checkpoint`.")
     logs: Logs | None = Field(default=None, description="The log.")
     profile: FrozenProfile | None = Field(default=None, description="The profile that the run keeps to.")
+    memory_estimate: MemoryEstimate | None = Field(
+        default=None, description="The host memory that the preflight advises. Pods without `memory` request it."
+    )
     queue: str | None = Field(default=None, description="Its own queue, or its profile's.")
     reader: Reader | None = Field(default=None, description="What the plugin starts to reach the storage.")
     attempts: list[Attempt] = Field(

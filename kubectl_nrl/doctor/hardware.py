@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from kubectl_nrl.doctor import placement, quantity
+from kubectl_nrl.doctor import placement
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, counted
 from kubectl_nrl.doctor.models import Group, Node
+from nrl_api import quantity
 from nrl_api.pods import GPU_TYPE_LABEL
 from nrl_operator.manifests.containers import GPU
 

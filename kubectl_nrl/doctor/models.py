@@ -9,8 +9,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from kubectl_nrl.doctor import quantity
 from kubectl_nrl.kubectl import Object
+from nrl_api import quantity
 from nrl_api.base import Record
 
 Amounts = dict[str, Annotated[int, BeforeValidator(quantity.parse)]]

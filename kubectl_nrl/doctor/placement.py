@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kubectl_nrl.doctor import quantity
 from kubectl_nrl.doctor.finding import nearest
 from kubectl_nrl.doctor.models import Group, Node, PodSpec
+from nrl_api import quantity
 from nrl_api.pods import GPU_TYPE_LABEL
 from nrl_operator.manifests.containers import GPU
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kubectl_nrl.doctor import quantity
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.doctor.models import Group, PodSpec, Requirement
 from kubectl_nrl.kubectl import Object
+from nrl_api import quantity
 from nrl_api.names import RESOURCE
 
 # A run has one of each: its token, the head's Service, itself and its cluster.

@@ -10,6 +10,7 @@ from nrl_api.spec import LIVE_FIELDS, Spec
 from nrl_api.status import Attempt, Phase
 from nrl_operator import preflight, usage
 from nrl_operator.finalize import finalize
+from nrl_operator.manifests import memory
 from nrl_operator.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Observed
 from nrl_operator.waiting import NO_PODS_YET
 
@@ -82,6 +83,8 @@ def take_over(observed: Observed, spec: Spec) -> Decision | None:
     """Begins on the pods of an earlier run. Those are held already, so the driver's checks serve as the preflight."""
     cluster = observed.offered
     if not cluster or observed.status.attempts or observed.checks_image or cluster.shape != observed.shape:
+        return None
+    if memory.sizing(spec) not in (None, cluster.sizing):  # A pod's request cannot change.
         return None
     if spec.cluster.compute_domain:  # Theirs has gone with their run.
         return None

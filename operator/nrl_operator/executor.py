@@ -110,7 +110,8 @@ class Executor:
         owner, token = observed.owner, self.tokens.of(observed.owner)
         if refusal := await self._create_all(objects.companions(owner, spec, observed.site, token)):
             return refusal
-        cluster = objects.ray_cluster(owner, spec, observed.site, attempt, token, observed.status.avoided_nodes)
+        avoided, estimate = observed.status.avoided_nodes, observed.status.memory_estimate
+        cluster = objects.ray_cluster(owner, spec, observed.site, attempt, token, avoided, estimate)
         try:
             if await self.kube.create(CLUSTERS, cluster):
                 return None

@@ -54,6 +54,8 @@ def finalize(
         checkpoints = checkpoints if summary.checkpoints is None else summary.checkpoints[:MAX_CHECKPOINTS]
     if progress and phase is not Phase.RUNNING:
         progress = progress.model_copy(update={"seconds_left": None})
+    # Each preflight replaces the estimate. The driver's serves a run that took over its pods, and so had none.
+    estimate = verdict.memory_estimate if verdict else old.memory_estimate or (summary and summary.memory_estimate)
     evaluations = summary.evaluations if summary else None
     has_rollout_pods = isinstance(observed.spec, Spec) and observed.spec.cluster.rollout and not phase.ended
     status = Status(
@@ -71,6 +73,7 @@ def finalize(
         save_answer=answer,
         logs=logs,
         profile=observed.profile,
+        memory_estimate=estimate,
         queue=observed.queue,
         reader=observed.site.reader,
         attempts=attempts[-MAX_ATTEMPTS:],

@@ -14,7 +14,7 @@ from nrl_api.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec import Spec
 from nrl_api.status import Attempt, FrozenProfile, Outcome, Status
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SHAPE_ANNOTATION
+from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SHAPE_ANNOTATION, SIZING_ANNOTATION
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 from nrl_operator.pod_state import PodState
 
@@ -34,6 +34,7 @@ class ClusterState:
     refusal: str | None = None  # Why KubeRay could not create a pod.
     rollout_replicas: int | None = None
     shape: str | None = None
+    sizing: str | None = None  # Identifies the models that its pods' memory requests are for.
     released_at: datetime | None = None  # By a run that has ended, for the next.
     suspended: bool = False  # By Kueue.
     queue: str | None = None  # Kueue may have given it the namespace's default.
@@ -58,6 +59,7 @@ class ClusterState:
             refusal=next(failures, None),
             rollout_replicas=next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None),
             shape=annotations.get(SHAPE_ANNOTATION),
+            sizing=annotations.get(SIZING_ANNOTATION),
             released_at=released_at,
             suspended=bool(cluster["spec"].get("suspend")),
             queue=metadata.get("labels", {}).get(KUEUE_LABEL),

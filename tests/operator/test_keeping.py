@@ -6,7 +6,7 @@ import pytest
 
 from nrl_operator import keeping
 from nrl_operator.decide import decide
-from nrl_operator.manifests import objects
+from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.observed import Action, Job
 from nrl_operator.tokens import Tokens
@@ -41,7 +41,7 @@ KEPT = after(replace(LIVE, **ended("Succeeded")), **SILENT)
 HANDING_OVER = {"spec": SUSPENDED, "handing_over": True}
 STOPPING = after(replace(RUNNING, **HANDING_OVER))
 STOPPED = after(replace(STOPPING, **ended("Stopped")), **SILENT)
-RELEASED = replace(CLUSTER, released_at=NOW, shape="same", attempt="3")
+RELEASED = replace(CLUSTER, released_at=NOW, shape="same", sizing=memory.sizing(spec()), attempt="3")
 NEXT = replace(NEW, owner=Owner("ns", "run", "run-2"), cluster=RELEASED, shape="same")
 HEIR = after(NEXT, owner=Owner("ns", "run", "run-2", "run-1"), pods=(HEAD, WORKER))
 
@@ -71,6 +71,8 @@ CASES = {
     "the plugin never came back": (STOPPED, {"cluster": RELEASED, "now": at(120)}, "Suspending", DELETE, False),
     "resumed instead": (STOPPED, {"cluster": RELEASED, "spec": spec()}, "Pending", DELETE, False),
     "other pods are needed": (NEXT, {"shape": "other"}, "Pending", DELETE, False),
+    "they were sized for another model": (NEXT, {"spec": spec(model={"name": "org/other"})}, "Pending", DELETE, False),
+    "a program takes them at any size": (NEXT, {"spec": spec(**PROGRAM)}, "Starting", None, False),
     "the next run is stopped": (NEXT, {"spec": SUSPENDED}, "Suspended", DELETE, False),
     "nothing was released": (NEXT, {"cluster": replace(RELEASED, released_at=None)}, "Pending", CHECK, False),
     "adopting": (HEIR, {}, "Starting", ADOPT, False),

@@ -7,6 +7,7 @@ from itertools import count
 from nrl_api.events import Advanced, Answered, Doing, Ended, Saved, Summary
 from nrl_api.status import Checkpoint, Progress, SaveAnswer
 from nrl_operator import side_services
+from nrl_operator.manifests import memory
 from nrl_operator.observed import Action, ClusterState, Job, JobPhase, Refusal
 from nrl_operator.pod_state import Exit, PodState
 from tests.operator.situations import NOW
@@ -216,7 +217,8 @@ class World:
                 assert not self.cluster
                 uid, replicas = f"cluster-{next(self._serial)}", observed.spec.cluster.rollout.replicas
                 size = {"rollout_replicas": replicas, "suspended": bool(observed.spec.queue)}
-                self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), **size)
+                sizing = memory.sizing(observed.spec)
+                self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), sizing=sizing, **size)
                 self.admits_at = self.now + 2 * TICK
             case Action.SYNC_SERVICES:
                 for pod in self.of_role("service"):

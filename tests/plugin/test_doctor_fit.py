@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubectl_nrl.doctor import placement, quantity
+from kubectl_nrl.doctor import placement
 from kubectl_nrl.doctor.models import Group, Node, PodSpec
 from kubectl_nrl.doctor.quota import excesses
+from nrl_api import quantity
 from tests.plugin.doctor_world import GPU, PRODUCT, named, node
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.channel import Channel
-from nrl_api.events import Doing, Ended, Pinned
+from nrl_api.events import Doing, Ended, Estimated, Pinned
 from nrl_api.masking import Mask
 from nrl_api.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
@@ -57,6 +57,8 @@ def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -
         weights=not (only_checks and spec.storage and spec.storage.uri),  # There, no other pod would find them.
         thorough=(only_checks or assignment.local) and spec.cluster.gpus > 0,
     )
+    if inputs.memory_estimate:
+        channel.send(Estimated(memory=inputs.memory_estimate))
     if only_checks:
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
     from nrl_trainer.attempt import attempt

@@ -19,6 +19,7 @@ from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
+from nrl_api.status import MemoryEstimate
 from nrl_trainer import buffers, monitors, resume, user_code, workflows
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.buffers import Buffer
@@ -53,6 +54,7 @@ class Inputs:
     buffer: Buffer | None
     steps: int  # With the warm-up's.
     fingerprints: dict[str, str]
+    memory_estimate: MemoryEstimate | None = None
 
     @classmethod
     def open(
@@ -101,6 +103,7 @@ class Inputs:
             rewards.check_models(doing, weights=False)
         if image.has(TORCH) and spec.cluster.gpus:
             model.estimate_memory(critic, local=local)
+        estimate = model.estimate_host_memory(critic, rewards.parameters, local=local)
         data = tables.render(model.tokenizer, model.context)
         buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
         steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
@@ -128,7 +131,9 @@ class Inputs:
         fingerprints = found | ({"modelCommit": commit} if commit else {})
         fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
         resume.require_same_work(directory, spec, fingerprints)
-        return cls(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints)
+        return cls(
+            spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints, estimate
+        )
 
     @property
     def limit(self) -> Limit:

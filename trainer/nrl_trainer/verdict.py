@@ -18,7 +18,7 @@ _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 def leave(assignment: Assignment, channel: Channel, ending: Ended, error: BaseException | None) -> None:
     mask = Mask.of_this_container()
     ending = mask.ending(ending)
-    channel.verdict.write_bytes(compact(ending, channel.summary().commit))
+    channel.verdict.write_bytes(compact(ending, channel.summary()))
     if ending.outcome == "Failed" and assignment.purpose == "preflight":
         lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
         with suppress(OSError):  # The storage may be the very thing that is wrong.
@@ -27,7 +27,7 @@ def leave(assignment: Assignment, channel: Channel, ending: Ended, error: BaseEx
             places.replace(file, mask.text(text).encode())
 
 
-def compact(ending: Ended, commit: str | None) -> bytes:
+def compact(ending: Ended, known: Summary) -> bytes:
     """Cuts the longest texts until all fit. The log has them whole."""
     limit = 1000
     while True:
@@ -36,7 +36,9 @@ def compact(ending: Ended, commit: str | None) -> bytes:
             "problems": [one_line(problem, limit) for problem in ending.problems[:MAX_PROBLEMS]],
             "last_lines": [] if ending.problems else [line[: limit // 5] for line in ending.last_lines],
         }
-        summary = Summary(ended=ending.model_copy(update=changes), commit=commit)
+        summary = Summary(
+            ended=ending.model_copy(update=changes), commit=known.commit, memory_estimate=known.memory_estimate
+        )
         data = summary.model_dump_json(by_alias=True, exclude_defaults=True).encode()
         if len(data) <= _MAX_BYTES:
             return data

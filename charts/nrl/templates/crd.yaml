@@ -2017,8 +2017,8 @@ spec:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
+                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
+                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
                     description: The pod of Ray's head and the loop. No GPUs.
                     default: {}
                   trainer:
@@ -2092,8 +2092,8 @@ spec:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
+                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
+                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2202,8 +2202,8 @@ spec:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
+                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
+                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2309,8 +2309,8 @@ spec:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
+                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
+                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2389,8 +2389,8 @@ spec:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: a request of 8Gi a GPU, 4Gi without
-                          GPUs, and 2Gi for the head, with no limit.'
+                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
+                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
                       replicas:
                         type: integer
                         maximum: 1024
@@ -4026,6 +4026,30 @@ spec:
                 - name
                 - spec
                 description: The profile that the run keeps to.
+              memoryEstimate:
+                type: object
+                properties:
+                  head:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: For the head pod.
+                  trainer:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: For each trainer pod.
+                  rollout:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: For each rollout pod.
+                  auxiliary:
+                    type: string
+                    pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
+                    maxLength: 32
+                    description: For each auxiliary pod.
+                description: The host memory that the preflight advises. Pods without `memory` request it.
               queue:
                 type: string
                 description: Its own queue, or its profile's.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import reduce
 
@@ -11,16 +12,17 @@ from nrl_api import names
 from nrl_api.assignment import Purpose
 from nrl_api.base import Json
 from nrl_api.formats import in_bytes
-from nrl_api.pods import STORAGE_PATH, Pods, Workers
+from nrl_api.pods import STORAGE_PATH, Workers
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
-from nrl_api.status import Reader
-from nrl_operator.manifests import isolation, pods, scheduling, services
+from nrl_api.status import MemoryEstimate, Reader
+from nrl_operator.manifests import isolation, memory, pods, scheduling, services
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY, REPORTER, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import layer, merge
 
 SHAPE_ANNOTATION = f"{names.GROUP}/shape"
+SIZING_ANNOTATION = f"{names.GROUP}/sizing"
 RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
 _RELEASED_PATH = f"/metadata/annotations/{RELEASED_ANNOTATION.replace('/', '~1')}"
 _READER_SECONDS = 900
@@ -45,9 +47,9 @@ def token_secret(owner: Owner, token: str) -> Json:
     }
 
 
-def _object_store(group: Pods) -> dict[str, str]:
+def _object_store(memory_request: str) -> dict[str, str]:
     """Ray would size it by the node. KubeRay sizes /dev/shm by the pod, and a store that does not fit goes to disk."""
-    size = min(8 * 2**30, max(2**27, in_bytes(pods.memory_request(group)) * 2 // 5))
+    size = min(8 * 2**30, max(2**27, in_bytes(memory_request) * 2 // 5))
     return {"object-store-memory": str(size)}
 
 
@@ -63,16 +65,29 @@ def companions(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
     return [token_secret(owner, token), *policy, *domain]
 
 
-def ray_cluster(owner: Owner, spec: Spec, site: Site, attempt: int, token: str, avoided: Sequence[str] = ()) -> Json:
-    metadata = owner.metadata(name=owner.name) | {"annotations": {SHAPE_ANNOTATION: shape(spec, site)}}
+def ray_cluster(
+    owner: Owner,
+    spec: Spec,
+    site: Site,
+    attempt: int,
+    token: str,
+    avoided: Sequence[str] = (),
+    estimate: MemoryEstimate | None = None,
+) -> Json:
+    annotations = {SHAPE_ANNOTATION: shape(spec, site)}
+    if sizing := memory.sizing(spec):
+        annotations[SIZING_ANNOTATION] = sizing
+    metadata = owner.metadata(name=owner.name) | {"annotations": annotations}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
     metadata["labels"] |= scheduling.queue_labels(owner, spec, site.profile.scheduler, attempt)
     templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
+    if estimate:
+        templates = replace(templates, estimates=memory.within_limits(estimate, templates.memory_limits()))
     return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _groups(templates)}
 
 
 def shape(spec: Spec, site: Site) -> str:
-    """The same for two runs if one can use the other's pods."""
+    """The same for two runs if one can use the other's pods, provided that those were sized for its models."""
     nobody = Owner("", "", "")
     groups = _groups(pods.Templates(nobody, spec, site, attempt=0, secret=""))
     for group in groups["workerGroupSpecs"]:
@@ -91,7 +106,7 @@ def _group(templates: pods.Templates, role: str, workers: Workers, segment: int)
     return {
         "groupName": role if segment == 1 else f"{role}-{segment}",
         **dict.fromkeys(_SIZES, workers.replicas // segments),
-        "rayStartParams": _object_store(workers)
+        "rayStartParams": _object_store(templates.memory_request(role, workers))
         | {"resources": shlex.quote(json.dumps(resources))}  # KubeRay pastes this into a shell command as it is.
         | (_cpus_for_nemo_rl(workers) if spec.framework else {}),
         "template": templates.worker(role, workers, segment),
@@ -103,8 +118,9 @@ def _groups(templates: pods.Templates) -> Json:
     groups = [_group(templates, role, workers, 1) for role, workers in spec.cluster.workers.items()]
     # After the others, since `scale_patch` counts on the place of the rollout pods.
     groups += [_group(templates, "trainer", spec.cluster.trainer, at) for at in range(2, spec.cluster.segments + 1)]
+    store = _object_store(templates.memory_request("head", spec.cluster.head))
     head = {
-        "rayStartParams": _object_store(spec.cluster.head) | {"num-cpus": "0", "num-gpus": "0"},
+        "rayStartParams": store | {"num-cpus": "0", "num-gpus": "0"},
         "template": templates.head(),
     }
     return {"headGroupSpec": head, "workerGroupSpecs": groups}

@@ -1,7 +1,7 @@
 """The pod templates of a run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from nrl_api.pods import CONTROL_PATH, GPU_TYPE_LABEL, RAY_PATH, STORAGE_PATH, M
 from nrl_api.recovery import Storage
 from nrl_api.spec import Spec
 from nrl_operator.logs import FORMAT_VARIABLE
-from nrl_operator.manifests import disruption, isolation, profile, quick_start, scheduling, services
+from nrl_operator.manifests import disruption, isolation, memory, profile, quick_start, scheduling, services
 from nrl_operator.manifests.containers import (
     CONTAINER_SECURITY,
     DASHBOARD_PORT,
@@ -50,6 +50,16 @@ class Templates:
     attempt: int
     secret: str
     avoided_nodes: Sequence[str] = ()
+    estimates: Mapping[str, str] = field(default_factory=dict)  # Of host memory, by role.
+
+    def memory_request(self, role: str, pods: Pods) -> str:
+        return pods.memory or self.estimates.get(role) or memory.default_request(pods)
+
+    def memory_limits(self) -> dict[str, str]:
+        """The limit of each role that has one, from its `memory` or from any template."""
+        workers = {role: self.worker(role, pods) for role, pods in self.spec.cluster.workers.items()}
+        templates = {"head": self._head(), **workers}
+        return {role: limit for role, template in templates.items() if (limit := memory.limit_in(template))}
 
     def head(self) -> Json:
         return isolation.with_masks(self._head(), REPORTER)
@@ -74,8 +84,9 @@ class Templates:
         unused = ("args", "lifecycle", "startupProbe", "readinessProbe", "livenessProbe")
         container = merge(ray, changes | dict.fromkeys(unused))
         container["env"] = [variable for variable in ray["env"] if variable != self._token()]
+        spec = memory.with_limits(self.spec, self.memory_limits())
         # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
-        annotations = {_ASSIGNMENT_ANNOTATION: assignment(self.owner, self.spec, self.attempt, purpose).dumps()}
+        annotations = {_ASSIGNMENT_ANNOTATION: assignment(self.owner, spec, self.attempt, purpose).dumps()}
         item = {"path": ASSIGNMENT, "fieldRef": {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}}
         pod = {
             "containers": [container],
@@ -103,7 +114,7 @@ class Templates:
         return disruption.avoiding(template, self.avoided_nodes)
 
     def _template(self, role: str, pods: Pods, own: Json, *, cpu: str, gpus: int = 0) -> Json:
-        resources = {"requests": {"cpu": pods.cpu or cpu, "memory": memory_request(pods)}}
+        resources = {"requests": {"cpu": pods.cpu or cpu, "memory": self.memory_request(role, pods)}}
         if pods.memory:
             resources["limits"] = {"memory": pods.memory}
         labels = self.owner.labels | {names.ROLE_LABEL: role, names.ATTEMPT_LABEL: str(self.attempt)}
@@ -135,11 +146,11 @@ class Templates:
         given = {kind: {key: value for key, value in each.items() if value} for kind, each in resources.items()}
         ray = {"name": RAY, "image": self.spec.image, "resources": {kind: each for kind, each in given.items() if each}}
         pod = {
-            "containers": [{field: value for field, value in ray.items() if value}],
+            "containers": [{key: value for key, value in ray.items() if value}],
             "terminationGracePeriodSeconds": self.spec.checkpoints.grace_period_seconds,
             "priorityClassName": scheduling.pod_priority(self.spec, self.site.profile.scheduler),
         }
-        return {"spec": {field: value for field, value in pod.items() if value}}
+        return {"spec": {key: value for key, value in pod.items() if value}}
 
     @property
     def _claims(self) -> dict[str, str]:
@@ -238,10 +249,6 @@ class Templates:
 
     def _token(self) -> Json:
         return {"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
-
-
-def memory_request(pods: Pods) -> str:
-    return pods.memory or (f"{8 * pods.gpus or 4}Gi" if isinstance(pods, Workers) else "2Gi")
 
 
 def storage_volume(storage: Storage | None) -> Json:

@@ -37,10 +37,11 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, commit: str | None, *, weight
     text = config.get_text_config()
     if (heads := getattr(text, "num_attention_heads", 0)) % model.tensor_parallel:
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
-    _require_room(spec, auxiliary, config)
+    parameters = _count_parameters(auxiliary, config)
+    _require_room(spec, auxiliary, parameters)
     stop_tokens = pretrained._stop_tokens(str(path), text, tokenizer)
     commit = path.name if path.parent.name == "snapshots" else None
-    return Files(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text))
+    return Files(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
 
 
 def require_known_arguments(auxiliary: Auxiliary) -> None:
@@ -61,18 +62,25 @@ def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> 
     return min(wanted, room)
 
 
-def _require_room(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> None:
-    """For the weights alone, where their size and that of the GPUs are known."""
+def _count_parameters(auxiliary: Auxiliary, config: Any) -> int:
+    """0 where the count would not tell the weights' size."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     from nrl_trainer import pretrained
 
+    quantized = getattr(config, "quantization_config", None) or "quantization" in (auxiliary.model.engine_args or ())
+    if quantized or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return 0
+    return int(pretrained.skeleton(config).num_parameters())
+
+
+def _require_room(spec: TrainingSpec, auxiliary: Auxiliary, parameters: int) -> None:
+    """For the weights alone, where their size and that of the GPUs are known."""
     model, pods = auxiliary.model, spec.cluster.auxiliary
-    quantized = getattr(config, "quantization_config", None) or "quantization" in (model.engine_args or ())
     gpu = gpus.of_pods(pods) if pods and pods.gpus else None
-    if not gpu or quantized or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not gpu:
         return
-    size = pretrained.skeleton(config).num_parameters() * (4 if model.dtype == "float32" else 2) / model.tensor_parallel
+    size = parameters * (4 if model.dtype == "float32" else 2) / model.tensor_parallel
     if size > gpu.bytes:
         raise UserError(
             f"{auxiliary.field}: its weights take {size / gpus.GIB:.1f} GiB of each GPU, but {gpu.name} has "

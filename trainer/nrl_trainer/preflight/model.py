@@ -1,14 +1,15 @@
 """Reads as much of a model as can be read, and checks each part by itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nrl_api.errors import UserError
 from nrl_api.spec import TrainingSpec
+from nrl_api.status import MemoryEstimate
 from nrl_trainer import layout
-from nrl_trainer.preflight import gpus, memory
+from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.footprint import Shape
 
@@ -90,6 +91,24 @@ class ModelParts:
 
         if self._splits and (not critic or critic._splits):
             check("the estimate of GPU memory", estimate)
+
+    def estimate_host_memory(
+        self, critic: "ModelParts | None", auxiliary_parameters: Mapping[str, int], *, local: bool
+    ) -> MemoryEstimate | None:
+        """None if the models could not be read, or a pod is too small."""
+
+        def estimate() -> MemoryEstimate:
+            shape = replace(self._shape(), critic=critic._shape() if critic else None)
+            needs = host_footprint.pods(self._spec, shape, auxiliary_parameters)
+            if local:
+                host_memory.compare_with_this_machine(self._spec, needs)
+            else:
+                host_memory.require_fit(self._spec, needs)
+            return host_memory.requests(needs)
+
+        if not (self.model and self._splits and (not critic or (critic.model and critic._splits))):
+            return None
+        return self._findings.check("the estimate of host memory", estimate)
 
     def _check(self, run: Callable[[], T]) -> T | None:
         def under_its_own_name() -> T:

@@ -82,6 +82,11 @@ class RewardParts:
         return Scorer(self._spec, Panel(self._folders, graders), fingerprint, self._files)
 
     @property
+    def parameters(self) -> dict[str, int]:
+        """The size of each auxiliary model that could be read, by its name."""
+        return {name: files.parameters for name, files in self._files.items()}
+
+    @property
     def _graders(self) -> list[Grader]:
         return [grader for loaded in self._loaded.values() for grader in loaded.values()]
 

@@ -28,6 +28,7 @@ class Files:
     commit: str | None
     stop_tokens: list[int]
     longest_question: int
+    parameters: int = 0  # Unknown for a quantized model, or one of a kind that transformers cannot build.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,65 @@
+"""Holds the host footprint against the pods' `memory`, and says what they should request."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+
+from nrl_api.errors import UserError
+from nrl_api.formats import in_bytes
+from nrl_api.spec import TrainingSpec
+from nrl_api.status import MemoryEstimate
+from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.host_footprint import HostNeed
+
+log = logging.getLogger(__name__)
+_MARGIN = 1.1
+
+
+def requests(needs: Mapping[str, HostNeed]) -> MemoryEstimate:
+    return MemoryEstimate.model_validate({role: _request(need) for role, need in needs.items()})
+
+
+def require_fit(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
+    """Refuses a pod whose limit cannot hold the run, and warns of one that probably cannot."""
+    problems = []
+    for role, need in needs.items():
+        limit = getattr(spec.cluster, role).memory
+        estimate = f"each {role} pod needs {_describe(need)}"
+        if not limit or need.likely <= in_bytes(limit):
+            log.info("By estimate, %s", estimate)
+            continue
+        line = (
+            f"spec.cluster.{role}.memory: {estimate}, but its limit is {_gib(in_bytes(limit))}; "
+            f"set cluster.{role}.memory={_request(need)}"
+        )
+        if need.least > in_bytes(limit):
+            problems.append(line)
+        else:
+            log.warning("A pod's memory may run out. %s", line)
+    if problems:
+        raise UserError(*problems)
+
+
+def compare_with_this_machine(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
+    """Only warns. A local run has no limits, and the machine may swap."""
+    replicas = {role: pods.replicas for role, pods in spec.cluster.workers.items()}
+    total = sum((need * replicas.get(role, 1) for role, need in needs.items()), HostNeed())
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    estimate = f"the run needs {_describe(total)}; this machine has {_gib(installed)}"
+    if total.likely <= installed:
+        log.info("By estimate, %s", estimate)
+    else:
+        log.warning("The memory may run out: %s. Use a smaller model, or model.lora", estimate)
+
+
+def _request(need: HostNeed) -> str:
+    return f"{math.ceil(_MARGIN * need.likely / GIB)}Gi"
+
+
+def _describe(need: HostNeed) -> str:
+    return f"at least {_gib(need.least)} of host memory, and probably {_gib(need.likely)}"
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
