@@ -1,4 +1,4 @@
-"""Compiles cuda/*.c into one library, which goes by the names of NVIDIA's three."""
+"""What the simulation needs on disk: cuda/*.c as one library with NVIDIA's three names, and Transformer Engine."""
 
 import hashlib
 import os
@@ -43,6 +43,18 @@ def libraries():
     sources = [Path(__file__), *sorted((HERE / "cuda").iterdir())]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     return made_once(f"cuda-{digest[:16]}", _compile)
+
+
+def transformer_engine():
+    """The folder that holds Transformer Engine's Python, at the version that the CUDA image has."""
+    pins = (HERE.parents[1] / "requirements/cuda.txt").read_text().split()
+    (pin,) = (pin for pin in pins if pin.startswith("transformer-engine=="))
+
+    def install(folder):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+        subprocess.run([*pip, "--root-user-action=ignore", "--target", folder, pin], check=True)
+
+    return made_once(pin.replace("==", "-"), install)
 
 
 def _compile(folder):

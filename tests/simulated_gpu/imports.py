@@ -7,6 +7,8 @@ from importlib.util import find_spec
 # After the module on the left has run, `install()` of ours on the right is called.
 ADAPTERS = {
     "torch": ["dispatcher", "collectives"],
+    "transformer_engine.common": ["te"],
+    "triton.runtime.interpreter": ["triton_interpreter"],
     "vllm": ["vllm_adapter"],
 }
 

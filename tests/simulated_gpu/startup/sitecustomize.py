@@ -9,4 +9,6 @@ _package = os.path.join(os.environ["SIMULATED_GPU_STARTUP"], os.pardir, "__init_
 _spec = spec_from_file_location("tests.simulated_gpu", os.path.normpath(_package))
 sys.modules[_spec.name] = module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules[_spec.name])
+if packages := os.environ.get("SIMULATED_GPU_PACKAGES"):
+    sys.path.append(packages)
 import_module("tests.simulated_gpu.imports").install()
