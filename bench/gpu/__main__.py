@@ -20,6 +20,7 @@ PARTS = [
         for backend in ("fsdp", "megatron")
         for dtype in ("float32", "bfloat16")
     ),
+    Part("attention", "bench.gpu.attention_checks", 180),
     Part("grpo", "bench.gpu.grpo", 180),
     Part("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
     Part("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nrl_trainer.backends import checkpoint
+from nrl_trainer.backends.residence import State
 from nrl_trainer.backends.trainee import accumulate
 
 
@@ -35,6 +36,7 @@ def forget_backend(rank):
 
 
 def backward(rank, shares, objective):
+    rank.trainee._models["policy"].restore(State.FOR_A_PASS)
     return accumulate(rank.trainee.policy, shares[rank.trainee.policy.share], objective)
 
 

@@ -61,7 +61,7 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
             return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
 
         with mock.patch.object(Sight, "_positions", plain):
-            rank.trainee.policy._model.require_faithful()
+            rank.trainee.policy._model.require_faithful(False)
 
     with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
         world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)

@@ -162,7 +162,7 @@ class Trainer:
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts, weights = (
                 Rollouts(list(replicas), replaceable=bool(apart)),
-                WeightSync(self.spec, self.policy.ranks, folder),
+                WeightSync(self.spec, self.policy.ranks, folder, in_turns=config.takes_turns),
             )
             weights.to_trainer(replicas)
             yield rollouts, weights

@@ -54,6 +54,10 @@ class Worker:
         worker.check_devices(gpu, 1)
         return devices.best_precision(gpu)
 
+    def gpu_bytes(self) -> int:
+        worker.check_devices(True, 1)
+        return int(torch.cuda.get_device_properties(devices.device(gpu=True)).total_memory)
+
 
 @debugging.examined
 class Rank(Worker):
@@ -74,11 +78,7 @@ class Rank(Worker):
         worker.check_devices(gpu, 1)
         if store[0].startswith("127."):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-        if gpu:
-            torch.cuda.set_device(devices.device(gpu))
-            devices.avoid_cudnn_attention()
-        else:
-            devices.keep_freed_memory()
+        devices.prepare_for_training(gpu)
         with worker.checking(worker.COLLECTIVE):
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if gpu else "gloo",
@@ -132,7 +132,6 @@ class Rank(Worker):
             self.trainee.make_way(weights=weights)
 
     def export(self, folder: Path) -> None:
-        self.offload(weights=False)  # The engines of the last evaluation may have displaced them.
         self._sender.export(folder)
         if isinstance(policy := self.trainee.policy, Adaptable) and policy.adapters:
             self._sender.export_adapter(policy.pieces, folder / "adapter")

@@ -32,14 +32,12 @@ def method_for(spec: TrainingSpec) -> str:
     return "ipc" if can_share else "broadcast" if can_broadcast(cluster) else "checkpoint"
 
 
-def takes_turns(spec: TrainingSpec) -> bool:
-    return spec.has_ranks and not spec.cluster.rollout and not spec.rollout.max_staleness
-
-
 class WeightSync:
-    def __init__(self, spec: TrainingSpec, ranks: list[Any], folder: Path) -> None:
-        """`folder` is for the method `checkpoint`, and all pods must see it."""
-        self.method, self.in_turns = method_for(spec), takes_turns(spec)
+    def __init__(self, spec: TrainingSpec, ranks: list[Any], folder: Path, *, in_turns: bool) -> None:
+        """`folder` is for the method `checkpoint`, and all pods must see it. `in_turns`, each side is offloaded while
+        the other works.
+        """
+        self.method, self.in_turns = method_for(spec), in_turns
         self._rollout: Rollout = spec.rollout
         self._ranks, self._folder = ranks, folder
         self._replicas: list[Any] = []

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from transformers import AutoConfig
 
 from nrl_api.assignment import TrainingAssignment
 from nrl_api.formats import in_bytes
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import placement, vision
+from nrl_trainer import memory_plan, placement, vision
 from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.calls import gather
@@ -18,11 +21,13 @@ from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.fleet import Fleet
 from nrl_trainer.generators import Generators
 from nrl_trainer.inquest import Inquest
+from nrl_trainer.memory_plan import DevicePlan
 from nrl_trainer.placement import Placed
 from nrl_trainer.policy import Policy
-from nrl_trainer.pretrained import Pretrained
+from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.pretrained import Pretrained, skeleton
 from nrl_trainer.rollouts import Rollouts
-from nrl_trainer.sync import WeightSync, takes_turns
+from nrl_trainer.sync import WeightSync
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +62,14 @@ def start(
     beside = placement.beside(Replica, placed, gpus_each=width) if spec.has_engines and not apart else []
     preparing = [prepare(rank, f"Rank {number}") for number, rank in enumerate(ranks)]
     precision = _precision(spec, ranks)
-    backend, engine = backend_config(spec, model, precision, critic), engine_config(spec, model, precision)
+    plan = _plan(spec, model, critic, precision, ranks)
+    backend = backend_config(spec, model, precision, critic, plan)
+    engine = engine_config(spec, model, precision, plan)
     fleet = Fleet(apart, width, Replica, load, inquest.crew) if apart else None
     if fleet:
         fleet.tend()
     starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.takes_turns)]
-    if engine.takes_turns and engine.gpu:
+    if beside and engine.gpu:
         gather(starting)  # vLLM sizes its cache by the memory that it finds free.
     gather(preparing)
     joining = join(placed)
@@ -77,7 +84,7 @@ def start(
     rollouts = fleet.rollouts if fleet else Rollouts([each.actor for each in beside])
     if (count := len(rollouts.replicas)) > spec.training.batch_size and spec.data.train:
         log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, count)
-    weights = WeightSync(spec, ranks, RunDirectory(assignment.run_directory).sync)
+    weights = WeightSync(spec, ranks, RunDirectory(assignment.run_directory).sync, in_turns=plan.offloads)
     log.info(
         "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
         *(spec.training.backend, precision, spec.rollout.engine, weights.method),
@@ -95,7 +102,11 @@ def join(ranks: list[Placed]) -> list[Any]:
 
 
 def backend_config(
-    spec: TrainingSpec, model: Pretrained, precision: Precision, critic: Pretrained | None = None
+    spec: TrainingSpec,
+    model: Pretrained,
+    precision: Precision,
+    critic: Pretrained | None = None,
+    plan: DevicePlan | None = None,
 ) -> BackendConfig:
     return BackendConfig(
         model_path=model.path,
@@ -107,11 +118,12 @@ def backend_config(
         critic_path=critic.path if critic else None,
         shares_prompts=_shares_prompts(spec)
         and not any(vision.processor_of(each.path) for each in (model, critic) if each),
+        plan=(plan or memory_plan.frugal(spec)).trainer,
     )
 
 
 def _shares_prompts(spec: TrainingSpec) -> bool:
-    """Transformer Engine's attention cannot, so it gives way only where there is something to share."""
+    """Megatron's context parallelism needs Transformer Engine's attention, which cannot."""
     training, algorithm = spec.training, spec.algorithm
     alone = algorithm.name != "dpo" and algorithm.samples_a_row == 1
     return training.share_prompts and not (
@@ -119,20 +131,46 @@ def _shares_prompts(spec: TrainingSpec) -> bool:
     )
 
 
-def engine_config(spec: TrainingSpec, model: Pretrained, precision: Precision) -> EngineConfig:
-    apart = spec.cluster.rollout
+def engine_config(
+    spec: TrainingSpec, model: Pretrained, precision: Precision, plan: DevicePlan | None = None
+) -> EngineConfig:
+    apart, plan = spec.cluster.rollout, plan or memory_plan.frugal(spec)
     return EngineConfig(
         model_path=model.path,
         precision=precision,
         gpu=bool((apart or spec.cluster.trainer).gpus),
-        takes_turns=takes_turns(spec),
+        takes_turns=plan.offloads,
         rollout=spec.rollout,
         max_length=model.max_length,
         stop_tokens=model.stop_tokens,
         requests_per_step=spec.training.batch_size * spec.algorithm.group_size,
         # Only where engines come and go, and the numbers can be exact at all.
         group_by_group=bool(apart and not apart.gpus and not spec.rollout.max_staleness),
+        gpu_share=plan.engine_share,
     )
+
+
+def _plan(
+    spec: TrainingSpec, model: Pretrained, critic: Pretrained | None, precision: Precision, ranks: list[Any]
+) -> DevicePlan:
+    """For the smallest of the trainer's GPUs."""
+    if not spec.cluster.trainer.gpus:
+        return memory_plan.frugal(spec)
+    shape = replace(_shape(model), critic=_shape(critic) if critic else None)
+    settled = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": precision})})
+    plan = memory_plan.for_gpus(settled, shape, min(gather(rank.gpu_bytes.remote() for rank in ranks)))
+    if plan.offloads:
+        log.info("The trainer is offloaded to host memory while the engines generate")
+    elif plan.engine_share:
+        log.info(
+            "The trainer stays on the GPUs, and leaves the engines %.0f%% of each",
+            100 * plan.engine_share,
+        )
+    return plan
+
+
+def _shape(model: Pretrained) -> Shape:
+    return Shape.of(skeleton(AutoConfig.from_pretrained(model.path)), model.max_length)
 
 
 def _precision(spec: TrainingSpec, actors: list[Any]) -> Precision:

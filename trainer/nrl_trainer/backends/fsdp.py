@@ -45,7 +45,7 @@ class FsdpBackend:
             self._load(weights)
         self._root = cast(FSDPModule, self._model)
         register_fsdp_forward_method(self._model, "require_faithful")
-        self._model.require_faithful()
+        self._model.require_faithful(config.shares_prompts)
         self._reshard()
 
         if config.gpu:

@@ -97,12 +97,12 @@ class PackedModel(nn.Module):
             self.lm.score = nn.Linear(source.get_text_config().hidden_size, 1, bias=False, device="meta")
 
     @torch.no_grad()
-    def require_faithful(self) -> None:
+    def require_faithful(self, shares_prompts: bool) -> None:
         """A sample packed behind another must get the outputs that the model's own forward pass gives it alone."""
         sight = self._sight and replace(self._sight, frugal=True)
         refusal = f"spec.model.name: {self.lm.config.model_type} cannot be trained on packed samples"
         self._compare_with_stock(sight, refusal, share=False)
-        if self._config.shares_prompts:
+        if shares_prompts:
             refusal += " that share a prompt, so set spec.training.sharePrompts: false"
             self._compare_with_stock(sight, refusal, share=True)
 

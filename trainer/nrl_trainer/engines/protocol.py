@@ -35,6 +35,7 @@ class EngineConfig:
     stop_tokens: list[int]
     requests_per_step: int
     group_by_group: bool  # So that no number depends on which other prompts an engine was given.
+    gpu_share: float | None = None  # What the trainer leaves it, where both stay on one GPU.
 
     def settled(self, request: Request) -> Sampling:
         temperature = self.rollout.temperature if request.temperature is None else request.temperature

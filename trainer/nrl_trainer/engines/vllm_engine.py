@@ -22,7 +22,7 @@ from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.receiver import Delivery
 
 GPU_SHARE_ALONE = 0.85
-GPU_SHARE_IN_TURNS = 0.75  # A parked trainer keeps its CUDA context and NCCL's buffers.
+GPU_SHARE_IN_TURNS = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
 _CPU_CACHE_BYTES = 2**30
 _CPU_BLOCK = 32
 
@@ -146,10 +146,11 @@ def require_known_arguments(rollout: Rollout) -> None:
 
 
 def _gpu_options(config: EngineConfig) -> dict[str, object]:
+    share = GPU_SHARE_IN_TURNS if config.takes_turns else GPU_SHARE_ALONE
     return {
         "worker_extension_cls": "nrl_trainer.engines.vllm_transfer.Extension",
         "enable_sleep_mode": config.takes_turns,
-        "gpu_memory_utilization": GPU_SHARE_IN_TURNS if config.takes_turns else GPU_SHARE_ALONE,
+        "gpu_memory_utilization": min(share, config.gpu_share or share),
         # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
         "moe_backend": "triton",
     }
