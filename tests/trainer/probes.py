@@ -40,6 +40,12 @@ def backward(rank, shares, objective):
     return accumulate(rank.trainee.policy, shares[rank.trainee.policy.share], objective)
 
 
+def backward_of_two_micro_batches(rank, shares, objective):
+    """Gives the pass up before the third."""
+    policy, answers = rank.trainee.policy, iter([True, True, False])
+    return accumulate(policy, shares[policy.share], objective, proceed=answers.__next__)
+
+
 def backward_with_logits(rank, shares, objective):
     """Also returns the rank's share, and the logits of its part of the vocabulary."""
     from nrl_trainer.backends.megatron import backend

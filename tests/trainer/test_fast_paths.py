@@ -9,10 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
 
+from bench.gpu.benchmarks.shapes import SHAPES
+from nrl_api.experiment import Training
 from nrl_trainer.backends import attention, head, outputs
 from nrl_trainer.backends.attention import Segments
+from nrl_trainer.backends.megatron.sharing import Sharing
 from nrl_trainer.backends.packing import Item, pack_sharing
+from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.backends.tokens import Tokens
 from nrl_trainer.samples import Reply, Sample
 from tests.trainer import probes
@@ -147,3 +152,29 @@ def test_packing_with_stems_places_each_item_once_within_the_budget(families, ra
 def test_groups_are_cut_only_to_give_every_rank_work(ranks, sizes):
     shares = pack_sharing([Item(prompt, 100, 32) for prompt in range(4) for _ in range(8)], ranks, 4096)
     assert [len(each) for share in shares for each in share] == sizes
+
+
+def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeypatch):
+    monkeypatch.setitem(outputs.LOGITS_AT_ONCE, DEVICE.type, 4 * 50)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(count, 8, device=DEVICE).bfloat16() / 4 for count in (1024, 50))
+    targets, scales = torch.randint(50, (1024,), device=DEVICE), torch.ones(1024, device=DEVICE)
+
+    def gradient(dtype):
+        leaf = weight.to(dtype, copy=True).requires_grad_()
+        head.scores(hidden.to(dtype), leaf, targets, scales, False)[:, 0].sum().backward()
+        return leaf.grad.float()
+
+    exact = gradient(torch.float32)
+    assert (gradient(torch.bfloat16) - exact).norm() / exact.norm() < 0.005  # Summed in bfloat16, it is over 0.01.
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "count", "budget", "shares"),
+    [(110, 300, 8, 4096, True), (100, 8000, 2, 32768, False), (100, 8000, 2, 16150, True), (110, 300, 1, 4096, False)],
+    ids=["short completions", "long completions", "packed for sharing", "nothing to share"],
+)
+def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, completion, count, budget, shares):
+    config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
+    sharing = Sharing(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
+    assert sharing.pays([Sample([1] * prompt, Reply([2] * completion, []))] * count) == shares

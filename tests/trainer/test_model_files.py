@@ -12,6 +12,7 @@ from nrl_api.errors import UserError
 from nrl_trainer.weights import files
 from tests.support import tiny_model
 from tests.trainer import naive
+from tests.trainer.batches import TEMPERATURE, groups, samples
 from tests.trainer.checking import opened
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -83,3 +84,28 @@ def test_weights_that_only_their_owner_may_read_are_not_called_missing():
                 pass
         finally:
             os.seteuid(me)
+
+
+def without_prefix(weights):
+    return dict.fromkeys(weights) | {name.removeprefix("model."): weight for name, weight in weights.items()}
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    ("change", "tied"),
+    [
+        (lambda weights: {HEAD: weights[EMBEDDING].clone()}, True),
+        (lambda weights: {HEAD: weights[EMBEDDING].flip(0)}, False),
+        (lambda weights: {HEAD: weights[EMBEDDING], EMBEDDING: None}, True),
+        (without_prefix, True),
+    ],
+    ids=["head twice", "another head", "head alone", "a base model's names"],
+)
+def test_fsdp_reads_its_shards_from_any_files_that_transformers_reads(world, tmp_path, change, tied):
+    path = rewritten(tmp_path, change)
+    trainer, batch = world.trainer(path, 2), [each.sample for each in samples(groups())]
+    ours = torch.tensor([value for row in trainer.policy.read(batch, "policy") for value in row])
+    stock = naive.load(path)
+    theirs = torch.cat([naive.logprobs(stock, each.prompt, each.reply.tokens, TEMPERATURE) for each in batch])
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    assert (HEAD not in trainer.whole()) == tied

@@ -41,9 +41,8 @@ class Residence:
         self._buffer.invalidate(self._storages(State.WEIGHTS | State.MOMENTS))
 
     def _storages(self, state: State) -> list[UntypedStorage]:
+        if not state:
+            return []
         memory = self.backend.memory()
-        weights = storages_of(memory.weights)
-        # In float32, Megatron's weights lie within the buffer that is otherwise only a copy of them.
-        scratch = [storage for storage in storages_of(memory.scratch) if storage not in weights]
-        kinds = {State.WEIGHTS: weights, State.MOMENTS: storages_of(memory.state), State.SCRATCH: scratch}
-        return [storage for kind, storages in kinds.items() if kind in state for storage in storages]
+        kinds = {State.WEIGHTS: memory.weights, State.MOMENTS: memory.state, State.SCRATCH: memory.scratch}
+        return storages_of(tensor for kind, tensors in kinds.items() if kind in state for tensor in tensors)

@@ -139,10 +139,12 @@ class MegatronBackend:
 
     def memory(self) -> Memory:
         buffers = [*self._replicated.buffers, *self._replicated.expert_parallel_buffers]
+        # In float32 the optimizer's weights lie within the model's. Otherwise the model's are only a rounded copy.
+        copies = [] if self._config.precision == "float32" else [buffer.param_data for buffer in buffers]
         return Memory(
             weights=adam.parameters(self.optimizers),
             state=adam.moments(self.optimizers),
-            scratch=[tensor for buffer in buffers for tensor in (buffer.grad_data, buffer.param_data)],
+            scratch=[*(buffer.grad_data for buffer in buffers), *copies],
         )
 
     def _forward(
