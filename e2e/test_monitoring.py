@@ -25,6 +25,8 @@ def test_prometheus_scrapes_both_and_every_panel_has_data(victim):
     dashboard = json.loads(of_kind("ConfigMap", objects)["nrl-dashboard"]["data"]["nrl.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries = [text.replace("$namespace", "default").replace("$run", "test-watched") for text in queries]
+    (mfu_query,) = [text for text in queries if "nrl_run_mfu" in text]
+    queries.remove(mfu_query)  # A CPU has no known peak.
     monitors = list(of_kind("PodMonitor", objects).values())
     with addons.other_values(logFormat="json"), prometheus.server(monitors, CHART / "files/alerts.yaml") as query:
 
@@ -38,6 +40,7 @@ def test_prometheus_scrapes_both_and_every_panel_has_data(victim):
         until("every panel to have data", lambda: all(map(values, queries)), every=3)
         assert values('nrl_restarts_total{cause="Crashed"}') == values("nrl_leader") == [1]
         assert values('nrl_run_tokens_per_second{namespace="default", run="test-watched"}')[0] > 0
+        assert query(mfu_query) == []
         assert not query('ALERTS{alertstate="firing"}')
 
         lines = watched.kubectl("logs", watched.pod("head"), "--container=reporter").splitlines()

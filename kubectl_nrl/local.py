@@ -29,7 +29,6 @@ _CLUSTER_FIELDS = (
 _CLUSTER_PARTS = {
     "deadlines": ("startSeconds", "gangSeconds", "runSeconds"),
     "cluster": ("topology", "computeDomain"),
-    "checkpoints": ("gracePeriodSeconds",),
     "code": ("snapshot",),
 }
 _POD_FIELDS = ("cpu", "memory", "gpuType", "resourceClaims", "nodeSelector", "tolerations", "podTemplate")

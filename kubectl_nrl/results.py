@@ -10,6 +10,7 @@ from nrl_api.status import Evaluated, Progress
 
 _T = TypeVar("_T")
 _PART = "reward/"
+_SPEEDS = {"tokensPerSecondPerGpu": "{:,.0f} tokens a second per GPU", "mfu": "MFU {:.1%}"}
 _PARTS_IN_A_LINE = 3
 
 
@@ -25,6 +26,12 @@ def phases(progress: Progress | None) -> dict[str, float]:
         name.removesuffix("Seconds"): value for name, value in metrics.items() if re.fullmatch("[a-z]+Seconds", name)
     }
     return {name: timed[name] for name in sorted(timed, key=timed.__getitem__, reverse=True) if name != "step"}
+
+
+def speed(progress: Progress) -> str:
+    """Of the last step. Empty if the run reports neither figure."""
+    shown = (form.format(progress.metrics[name]) for name, form in _SPEEDS.items() if name in progress.metrics)
+    return ", ".join(shown)
 
 
 def time_table(seconds: dict[str, float]) -> str:

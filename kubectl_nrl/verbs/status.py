@@ -49,6 +49,8 @@ def describe(run: Object) -> str:
         left = f", about {terminal.duration(progress.seconds_left)} left" if progress.seconds_left else ""
         total = f" of {progress.total_steps}" if progress.total_steps else ""
         summary.append(["Step:", f"{progress.step}{total}{left}"])
+        if speed := results.speed(progress):
+            summary.append(["Speed:", speed])
     if (usage := state.usage) and usage.held_seconds:
         held = f"{usage.gpu_hours:.2f} GPU-hours in {terminal.duration(usage.held_seconds)}"
         summary.append(

@@ -55,7 +55,7 @@ def curve(rows, name):
 
 
 def bits(directory):
-    rows = [{name: value for name, value in row.items() if "Seconds" not in name} for row in directory.metrics()]
+    rows = [{name: value for name, value in row.items() if "Second" not in name} for row in directory.metrics()]
     return rows, directory.evaluations(), hashlib.sha256((directory.model / "model.safetensors").read_bytes()).digest()
 
 

@@ -50,6 +50,16 @@ def test_a_runs_own_figures():
     assert [value("nrl_run_phase_seconds", {"phase": phase}) for phase in ("learn", "step")] == [2, None]
 
 
+def test_a_runs_speed_has_series_of_its_own_where_it_is_known():
+    def series(**last):
+        return figures_of(training(progress=Progress(step=7, metrics=last))).get_sample_value
+
+    on_gpus = series(mfu=0.41, tokensPerSecondPerGpu=24000)
+    assert on_gpus("nrl_run_mfu") == 0.41
+    assert on_gpus("nrl_run_tokens_per_second_per_gpu") == 24000
+    assert series(tokensPerSecondPerGpu=300)("nrl_run_mfu") is None
+
+
 def test_json_logs_have_one_object_a_line(capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(logging, "captureWarnings", lambda capture: None)

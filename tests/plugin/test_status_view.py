@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from kubectl_nrl import terminal
 from kubectl_nrl.progress import ProgressView
-from nrl_api.status import Progress
+from nrl_api.status import MAX_METRICS, Progress
 from tests.plugin.stored_runs import StandIn
 from tests.support import PROGRAM
 
@@ -56,3 +56,10 @@ def test_the_time_of_a_step_is_shown_by_phase(tmp_path, monkeypatch, nrl):
     StandIn(tmp_path, monkeypatch).run(progress={"step": 7, "metrics": metrics})
     shown = " ".join(nrl("status", "demo")[1].split())
     assert "to step 7 learn 6.00 s 60% generate 3.00 s 30% save 1.00 s 10% Metrics stepSeconds 9.0 loss 2.0" in shown
+
+
+def test_the_speed_is_shown_however_many_parts_the_reward_has(tmp_path, monkeypatch, nrl):
+    parts = {f"reward/part-{number}": 1 for number in range(2 * MAX_METRICS)}
+    metrics = parts | {"mfu": 0.4123, "tokensPerSecondPerGpu": 24120}
+    StandIn(tmp_path, monkeypatch).run(progress={"step": 7, "metrics": metrics})
+    assert "Speed: 24,120 tokens a second per GPU, MFU 41.2%" in " ".join(nrl("status", "demo")[1].split())

@@ -4,14 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nrl_api.causes import Cause, PassingError
 from nrl_api.checkpoints import Stored
 from nrl_api.errors import UserError
 from nrl_api.experiment import Model
 from nrl_trainer import debugging
-from nrl_trainer.preflight import worker
+from nrl_trainer.preflight import infiniband, worker
 from nrl_trainer.samples import Reply, Request
 
 with worker.importing():
@@ -24,12 +24,15 @@ with worker.importing():
     from nrl_trainer.algorithms.lessons import Which
     from nrl_trainer.algorithms.objectives import Objective
     from nrl_trainer.backends.adapters import Adaptable
-    from nrl_trainer.backends.protocol import Backend, BackendConfig, Commit, Contents, Tally, Written
+    from nrl_trainer.backends.protocol import Abandoned, Backend, BackendConfig, Commit, Contents, Tally, Written
     from nrl_trainer.backends.trainee import Packs, Trainee
     from nrl_trainer.engines.background import Background
     from nrl_trainer.engines.protocol import Engine, EngineConfig
+    from nrl_trainer.heartbeat import Address, HeartbeatClient
     from nrl_trainer.tracing import Trace
     from nrl_trainer.weights.sender import Sender
+
+Result = TypeVar("Result")
 
 
 @debugging.examined
@@ -38,9 +41,13 @@ class Worker:
         """Its pod, and the GPUs that Ray gave it."""
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
-    def prepare(self, title: str, folder: Path, models: Sequence[tuple[Model, str | None]]) -> None:
+    def prepare(
+        self, title: str, folder: Path, models: Sequence[tuple[Model, str | None]], nccl_crosses_pods: bool = False
+    ) -> None:
         """`models`, each with its commit, are those that this pod must fetch for itself."""
         debugging.enlist(folder, title)
+        if nccl_crosses_pods:
+            infiniband.require_lockable_memory()
         for model, commit in models:
             with worker.importing():
                 from nrl_trainer.pretrained import fetch
@@ -88,7 +95,7 @@ class Rank(Worker):
                 timeout=devices.COLLECTIVE_TIMEOUT,
             )
 
-    def start(self, config: BackendConfig, bucket_bytes: int) -> int:
+    def start(self, config: BackendConfig, bucket_bytes: int, heartbeat: Address | None = None) -> int:
         """Returns the share of each batch that it works on."""
         worker.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
         with worker.importing():
@@ -96,17 +103,29 @@ class Rank(Worker):
 
             kind = _backend(config)
         worker.check_ranks(config.gpu)
-        self.trainee, self._gpu = Trainee(kind, config), config.gpu
+        self._heartbeat = HeartbeatClient(heartbeat)
+        self.trainee, self._gpu = Trainee(kind, config, proceed=self._heartbeat.proceed), config.gpu
         dtype = devices.DTYPES[config.precision]
         self._sender = Sender(self.trainee.published, devices.device(config.gpu), dtype, bucket_bytes)
         self._writer = Writer(self.trainee)
         return self.trainee.policy.share
 
-    def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | None:
-        return self.trainee.read(packs, which)
+    def gpu_name(self) -> str:
+        return torch.cuda.get_device_name(devices.device(gpu=True))
 
-    def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally:
-        return self.trainee.learn(packs, which, objective, rate)
+    def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | Abandoned | None:
+        return self._run_pass(lambda: self.trainee.read(packs, which))
+
+    def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally | Abandoned:
+        return self._run_pass(lambda: self.trainee.learn(packs, which, objective, rate))
+
+    def _run_pass(self, run: Callable[[], Result]) -> Result | Abandoned:
+        """Returns `Abandoned`. Raised, it would pause the debugger, and the driver would not wait for all ranks."""
+        self._heartbeat.reset()
+        try:
+            return run()
+        except Abandoned:
+            return Abandoned()
 
     def begin_trace(self) -> None:
         self._trace = Trace()

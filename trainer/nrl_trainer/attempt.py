@@ -133,7 +133,10 @@ def _trained(steps: int, directory: RunDirectory) -> Ended:
 def _save_and_halt(run: Run) -> None:
     if run.explorer:
         run.explorer.engines.halt()
-    run.save(wait=True)
+    if not run.busy:
+        run.save(wait=True)
+    elif run.saver:  # A step was given up after some of its updates, so only the save that began before it is sound.
+        run.saver.settle(wait=True)
 
 
 def _stopped(run: Run) -> Ended:

@@ -1,13 +1,14 @@
 """Calls to several actors at once."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError
 
 LOSS = (RayActorError, ActorUnschedulableError, OutOfMemoryError)  # The process or its pod is gone.
+_POLL_SECONDS = 0.25
 
 
 def gather(references: Iterable[Any], deadline: float | None = None) -> list[Any]:
@@ -21,6 +22,18 @@ def gather(references: Iterable[Any], deadline: float | None = None) -> list[Any
         if not done:
             raise TimeoutError(f"{len(pending)} of {len(everything)} processes did not answer")
         ray.get(done)
+    return list(ray.get(everything))
+
+
+def gather_polling(references: Iterable[Any], poll: Callable[[], None]) -> list[Any]:
+    """As `gather`, and calls `poll` several times a second meanwhile."""
+    pending = everything = list(references)
+    while pending:
+        done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+        if done:
+            ray.get(done)
+        else:
+            poll()
     return list(ray.get(everything))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -10,11 +10,15 @@ from statistics import fmean
 from nrl_api.data import EvalSet
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import metrics
+from nrl_trainer.backends.protocol import Abandoned
 from nrl_trainer.data.sets import DataSets
+from nrl_trainer.experience import Example
 from nrl_trainer.explorer import Explorer
 from nrl_trainer.learner import Learner
+from nrl_trainer.policy import Update
 from nrl_trainer.sampler import Order
 from nrl_trainer.stopwatch import Stopwatch
+from nrl_trainer.supervisor import Supervisor
 from nrl_trainer.watch import Watch
 
 _AT_ONCE = 1024  # Replies or rows. Between two such parts the run can stop, and memory stays bounded.
@@ -61,17 +65,26 @@ class Evaluator:
         )
 
     def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
-        assert self.learner
         rows, sums, total = self.data.eval_examples[held_out.name], Counter[str](), 0
         by_token = self.spec.algorithm.name == "sft" and self.spec.algorithm.aggregation == "token-mean"
         for start in range(0, len(rows), size := min(_AT_ONCE, 4 * self.spec.training.batch_size)):
             self.watch.check()
             examples = rows.take(start, min(size, len(rows) - start))
             with clock.phase("score"):
-                self.busy = True
-                update = self.learner.study(examples, rate=None)
-                self.busy = False
+                update = self._measure(examples)
             weight = sum(each.samples[0].reply.own_count for each in examples) if by_token else len(examples)
             sums.update({name: weight * value for name, value in ({"loss": update.loss} | update.means).items()})
             total += weight
         return {name: value / total for name, value in sums.items()}
+
+    def _measure(self, examples: Sequence[Example]) -> Update:
+        """A stop gives it up at the next micro-batch, since it is due again on resuming."""
+        assert self.learner
+        self.busy = True
+        try:
+            update = self.learner.observed_by(Supervisor(self.watch)).study(examples, rate=None)
+        except Abandoned:
+            self.busy = False
+            self.watch.interrupt()
+        self.busy = False
+        return update

@@ -12,7 +12,7 @@ from nrl_trainer.algorithms.lessons import Unit
 from nrl_trainer.algorithms.objectives import Imitation, Lesson, Preference, Reinforcement, Valuation
 from nrl_trainer.algorithms.parts import Part, Parts
 from nrl_trainer.experience import Example, Group, Limit
-from nrl_trainer.policy import Policy, Update
+from nrl_trainer.policy import Observer, Policy, Update
 from nrl_trainer.position import Position
 from nrl_trainer.samples import derive_seed
 
@@ -28,8 +28,11 @@ class Learner:
     limit: Limit
     steps: int  # With the warm-up's.
 
+    def observed_by(self, observer: Observer) -> "Learner":
+        return replace(self, policy=replace(self.policy, observer=observer))
+
     def learn(self, groups: Sequence[Group], examples: Sequence[Example], position: Position) -> dict[str, float]:
-        """Takes the step after `position`, and counts its updates there."""
+        """Takes the step after `position`, and counts its updates there once all have been applied."""
         warm_up, training = self.spec.warm_up, self.spec.training
         before = warm_up.steps if warm_up else 0
         step = position.step + 1 - before

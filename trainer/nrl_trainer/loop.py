@@ -4,7 +4,7 @@ from nrl_trainer.run import Run
 
 
 def train(run: Run) -> None:
-    """Goes on until the last step. A stop interrupts the waits for replies and rewards, and never the learning."""
+    """Goes on until the last step. A stop interrupts the waits for replies and rewards, and learning that is long."""
     clock = run.stopwatch()
     run.evaluate_if_due(clock)
     while run.step < run.inputs.steps:
@@ -15,5 +15,6 @@ def train(run: Run) -> None:
             metrics = run.learn(batch, clock)
         run.record(batch, metrics | clock.metrics())
         clock = run.stopwatch()
+        run.wait_for_save_before_offloading(clock)
         run.evaluate_if_due(clock)
         run.save_if_due(clock)

@@ -11,7 +11,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer import stopwatch
 from nrl_trainer.experience import Group
 
-_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", "tokens", *stopwatch.METRICS)
+_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
 _OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
 _OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "replyTokens", "cutOffShare")
 _ONLINE = (*_OF_GROUPS, "entropy", "logprobGap", "cappedShare", "clipShare")
@@ -76,6 +76,7 @@ def require_known(metric: str, spec: TrainingSpec) -> None:
     """A reward's parts may have any name, since a function can return its own."""
     online, offline = spec.algorithm.is_online, _OFFLINE.get(spec.algorithm.name, ())
     known = [*_ALWAYS, *(_of_the_parts(spec) if online else offline)]
+    known += ["mfu"] if spec.cluster.trainer.gpus else []
     known += [f"source/{each.name}/{'reward' if online else 'loss'}" for each in spec.data.mixture or ()]
     scored = [""]
     for each in spec.data.eval or ():

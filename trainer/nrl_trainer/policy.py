@@ -1,18 +1,22 @@
 """All ranks as one policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nrl_api.checkpoints import Stored
 from nrl_trainer.algorithms.lessons import Which
 from nrl_trainer.algorithms.objectives import Lesson, Objective
-from nrl_trainer.backends.packing import Item, pack, pack_sharing
-from nrl_trainer.backends.protocol import BackendConfig, Commit, Contents, Tally, Written
-from nrl_trainer.calls import gather
+from nrl_trainer.backends import packing
+from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Commit, Contents, Tally, Written
+from nrl_trainer.calls import gather, gather_polling
+from nrl_trainer.debugging import CLOCK
+from nrl_trainer.heartbeat import HeartbeatServer
 from nrl_trainer.samples import Sample
+
+Share = list[list[Lesson]]  # The micro-batches of one data-parallel rank.
 
 
 @dataclass(frozen=True)
@@ -32,16 +36,44 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Pass:
+    """A run of one model over some samples, on all ranks."""
+
+    which: Which
+    shares: list[Share]
+    updates: bool  # Whether it went backward too, and ended with an optimizer step.
+    seconds: float
+
+    @property
+    def micro_batch_seconds(self) -> float:
+        return self.seconds / max(1, len(self.shares[0]))
+
+
+class Observer(Protocol):
+    """Follows the ranks' passes from the driver."""
+
+    def advanced(self) -> None:
+        """A rank has begun another micro-batch."""
+
+    def ended(self, finished: Pass) -> None: ...
+
+    def should_abandon(self, seconds_left: float) -> bool:
+        """Asked before a pass and during it. `seconds_left` is a low estimate of what the pass still needs."""
+
+
+@dataclass(frozen=True)
 class Policy:
     config: BackendConfig
     ranks: list[Any]
     shares: list[int]  # For each rank, the share of a batch that it works on.
+    heartbeat: HeartbeatServer | None = None  # The one that the ranks were started with.
+    observer: Observer | None = None  # If it says so, `read` and `learn` raise `Abandoned`.
 
     def read(self, samples: Sequence[Sample], which: Which, *, together: int = 1) -> list[list[float]]:
         """For each sample, the log-probs or values of its own tokens."""
         lessons, found = [Lesson(sample) for sample in samples], dict[int, list[float]]()
         shares = self.split(lessons, together)
-        answers = gather(rank.read.remote(shares[at], which) for rank, at in zip(self.ranks, self.shares, strict=True))
+        answers = self._run_pass(lambda rank, share: rank.read.remote(share, which), shares, which, updates=False)
         for share, answer in zip(self.shares, answers, strict=True):
             if answer is not None:
                 found |= dict(zip(map(id, chain(*shares[share])), chain(*answer), strict=True))
@@ -57,18 +89,48 @@ class Policy:
         together: int = 1,
     ) -> Update:
         """One update. Without a `rate` it only measures."""
-        shares, ranks = self.split(lessons, together), zip(self.ranks, self.shares, strict=True)
-        return Update.of(gather(rank.learn.remote(shares[share], which, objective, rate) for rank, share in ranks))
 
-    def split(self, lessons: Sequence[Lesson], together: int = 1) -> list[list[list[Lesson]]]:
+        def call(rank: Any, share: Share) -> Any:
+            return rank.learn.remote(share, which, objective, rate)
+
+        return Update.of(self._run_pass(call, self.split(lessons, together), which, updates=rate is not None))
+
+    def _run_pass(
+        self, call: Callable[[Any, Share], Any], shares: list[Share], which: Which, *, updates: bool
+    ) -> list[Any]:
+        """Returns each rank's answer."""
+        if self.observer and self.observer.should_abandon(seconds_left=0):
+            raise Abandoned
+        if self.heartbeat:
+            self.heartbeat.reset()
+        started, reported = CLOCK.now(), 0
+
+        def poll() -> None:
+            nonlocal reported
+            if not (self.heartbeat and self.observer):
+                return
+            begun = self.heartbeat.begun()
+            if begun > reported:
+                reported = begun
+                self.observer.advanced()
+            pace = (CLOCK.now() - started) / begun if begun else 0
+            if self.observer.should_abandon(seconds_left=pace * (len(shares[0]) - begun)):
+                self.heartbeat.close()
+
+        calls = [call(rank, shares[share]) for rank, share in zip(self.ranks, self.shares, strict=True)]
+        answers = gather_polling(calls, poll)
+        if any(isinstance(answer, Abandoned) for answer in answers):
+            raise Abandoned
+        if self.observer:
+            self.observer.ended(Pass(which, shares, updates, CLOCK.now() - started))
+        return answers
+
+    def split(self, lessons: Sequence[Lesson], together: int = 1) -> list[Share]:
         """The packs of each share. Each run of `together` lessons stays in one pack."""
-        runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
-        budget = self.config.training.max_tokens_per_device * self.config.training.parallelism.context
-        if self.config.shares_prompts:
-            shares = pack_sharing(list(map(_item, runs)), max(self.shares) + 1, budget)
-        else:
-            shares = pack([sum(map(len, run)) for run in runs], max(self.shares) + 1, budget)
-        return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in shares]
+        return packing.split(lessons, self.config, max(self.shares) + 1, together)
+
+    def gpu_names(self) -> list[str]:
+        return gather(rank.gpu_name.remote() for rank in self.ranks)
 
     def become_the_reference(self) -> None:
         gather(rank.become_the_reference.remote() for rank in self.ranks)
@@ -100,10 +162,3 @@ class Policy:
 
     def load(self, folder: Path, contents: Contents) -> None:
         gather(rank.load.remote(folder, contents) for rank in self.ranks)
-
-
-def _item(run: Sequence[Lesson]) -> Item:
-    prompt, tokens = run[0].sample.prompt, sum(map(len, run))
-    if any(lesson.sample.prompt != prompt for lesson in run):
-        return Item(id(run), 0, tokens, len(run))
-    return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))

@@ -19,6 +19,7 @@ _LOGGED = {
     "loss": "loss {:.4f}",
     "gradNorm": "gradient norm {:.3f}",
     "stepSeconds": "{:.1f} s",
+    "mfu": "MFU {:.1%}",
 }
 
 

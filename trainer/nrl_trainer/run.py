@@ -1,5 +1,6 @@
 """One attempt's parts, and the verbs that the loop applies to them."""
 
+import logging
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +10,8 @@ from nrl_api import places
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Manifest
-from nrl_trainer import metrics, tracing
+from nrl_trainer import metrics, throughput, tracing
+from nrl_trainer.backends.protocol import Abandoned
 from nrl_trainer.batches import Batch, Batches
 from nrl_trainer.checks import Inputs
 from nrl_trainer.evaluation import Evaluator
@@ -21,7 +23,10 @@ from nrl_trainer.report import Report
 from nrl_trainer.resume import Origin
 from nrl_trainer.saving import Saver
 from nrl_trainer.stopwatch import Stopwatch
+from nrl_trainer.supervisor import Supervisor, seconds_to_finish
 from nrl_trainer.watch import Watch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,12 +42,16 @@ class Run:
     learner: Learner | None  # No ranks.
     saver: Saver | None  # Weights that do not change.
     origin: Origin | None  # What the ranks have loaded.
-    busy: bool = False  # From when the ranks begin until the step is recorded. Stays true after a failure.
+    # From when the ranks begin until the step is recorded. Stays true after a failure, and after a step that was given
+    # up with some of its updates applied.
+    busy: bool = False
 
     def __post_init__(self) -> None:
         self.batches = Batches(self.spec, self.inputs, self.explorer, self._while_starved)
         self._evaluator = Evaluator(self.spec, self.inputs.data, self.explorer, self.learner, self.watch)
         self._starved_at: int | None = None
+        self._mfu_meter = throughput.MfuMeter.of(self.learner.policy) if self.learner and self.spec.learns else None
+        self._micro_batch_seconds = 0.0  # Of the last step's slowest pass.
         if self.explorer:
             self.explorer.meanwhile = self._while_waiting
 
@@ -71,13 +80,23 @@ class Run:
                 self.inputs.buffer.put(self.step + 1, [replace(each, limit=self.inputs.limit) for each in batch.groups])
 
     def learn(self, batch: Batch, clock: Stopwatch) -> dict[str, float]:
-        if not (self.learner and self.spec.learns):
+        if not (self.learner and self.saver):
             return {}
+        supervisor = Supervisor(self.watch, seconds_to_finish(self.spec.checkpoints), self.saver.holds(self.step))
         with clock.phase("learn"):
             if self.explorer:
                 self.explorer.engines.make_way()
             self.busy = True
-            return self.learner.learn(batch.groups, batch.examples, self.position)
+            try:
+                found = self.learner.observed_by(supervisor).learn(batch.groups, batch.examples, self.position)
+            except Abandoned:
+                log.info("Gave up step %d, whose learning would not have ended in time", self.step + 1)
+                self.busy = supervisor.has_updated
+                self.watch.interrupt()
+        self._micro_batch_seconds = max(finished.micro_batch_seconds for finished in supervisor.passes)
+        if self._mfu_meter:
+            found["mfu"] = self._mfu_meter.mfu(supervisor.passes, clock.seconds("learn"))
+        return found
 
     def record(self, batch: Batch, found: dict[str, float]) -> None:
         position = self.position
@@ -89,9 +108,18 @@ class Run:
             position.cursor = position.updates = 0
             position.reference = "stored" if self.spec.algorithm.has_reference else None
         row = batch.metrics | found | {"rows": batch.cursor, "tokens": batch.tokens}
+        engines = len(self.explorer.engines.rollouts.replicas) if self.explorer else 0
+        row["tokensPerSecondPerGpu"] = row["tokens"] / row["stepSeconds"] / throughput.gpu_count(self.spec, engines)
         self.journal.add(self.step, row, metrics.samples(batch.groups, self.spec))
         self.report.step(self.journal.rows, position.trained_seconds)
         self.busy = False
+
+    def wait_for_save_before_offloading(self, clock: Stopwatch) -> None:
+        """A save reads the host buffer that the new weights go to. Within the sync, the wait could time it out."""
+        if self.saver and self.explorer and self.explorer.engines.hold_the_devices:
+            self.watch.advance("waiting for the save under way")
+            with clock.before("save"):
+                self.saver.settle(wait=True)
 
     def evaluate_if_due(self, clock: Stopwatch) -> None:
         """The ends of the warm-up and of the run count too. One that a stop cut short is due again on resuming."""
@@ -118,7 +146,8 @@ class Run:
             self.saver.settle()
             best = self.spec.checkpoints.best
             contends = best and best.metric in self.journal.evaluation(self.step)
-            if self.saver.is_asked_for(self.step) or self.saver.is_due(self.step) or contends:
+            is_due = self.saver.is_due(self.step) or contends or self._next_step_needs_a_checkpoint()
+            if self.saver.is_asked_for(self.step) or is_due:
                 self.save(wait=self.step == self.inputs.steps)
 
     def save(self, *, wait: bool) -> None:
@@ -134,7 +163,8 @@ class Run:
             identity=self.inputs.identity(self.position.cursor),
             model_commit=self.inputs.model.commit,
         )
-        self.saver.save(manifest, wait=wait)
+        stages = self.spec.training.parallelism.pipeline  # A stop waits for a micro-batch to go through them all.
+        self.saver.save(manifest, stages * self._micro_batch_seconds, wait=wait)
 
     def export(self) -> None:
         assert self.saver
@@ -154,6 +184,16 @@ class Run:
     def close(self) -> None:
         if self.explorer:
             self.explorer.sampler.close()
+
+    def _next_step_needs_a_checkpoint(self) -> bool:
+        """After the first of several updates, a stop can give up a long step only if the step before is saved."""
+        algorithm, warm_up_steps = self.spec.algorithm, self.spec.warm_up.steps if self.spec.warm_up else 0
+        has_several_updates = algorithm.has_critic or algorithm.updates.passes * algorithm.updates.mini_batches > 1
+        if not has_several_updates or self.step < warm_up_steps:
+            return False
+        if self.step == warm_up_steps:
+            return True  # The warm-up does not tell how long the steps after it take.
+        return self.journal.rows[-1]["learnSeconds"] > seconds_to_finish(self.spec.checkpoints)
 
     def _while_waiting(self) -> None:
         if self.saver:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Save:
     step: int
-    learn_seconds: float
+    micro_batch_seconds: float
 
 
 @dataclass
@@ -53,6 +53,10 @@ class Saver:
         old = time.monotonic() - self._began_at >= 60 * self.rules.every_minutes and not self._under_way
         return step % self.rules.every_steps == 0 or old
 
+    def holds(self, step: int) -> bool:
+        """Whether a checkpoint of `step` is whole, or is being written."""
+        return step == self.saved_step or bool(self._under_way and self._under_way.step == step)
+
     def is_asked_for(self, step: int) -> bool:
         """Takes up a user's request. True if that calls for a save of `step`."""
         request = self.channel.save_request
@@ -63,12 +67,12 @@ class Saver:
             self._answer(step, None if step else "no step has finished yet")
         return self._request is not None
 
-    def save(self, manifest: Manifest, *, wait: bool = False) -> None:
+    def save(self, manifest: Manifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
         """One at a time. Without `wait`, it returns once the ranks have made their copies."""
         if not self._under_way or self._under_way.step != manifest.step:
             self.settle(wait=True)
             if manifest.step != self.saved_step:
-                self._begin(manifest, copy=self.rules.background and not wait)
+                self._begin(manifest, micro_batch_seconds, copy=self.rules.background and not wait)
         self.settle(wait=wait or not self.rules.background)
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
@@ -86,9 +90,9 @@ class Saver:
             self._under_way = None
             self._conclude(save, written)
 
-    def _begin(self, manifest: Manifest, *, copy: bool) -> None:
+    def _begin(self, manifest: Manifest, micro_batch_seconds: float, *, copy: bool) -> None:
         self._began_at = time.monotonic()
-        save = _Save(manifest.step, manifest.metrics.get("learnSeconds", 0))
+        save = _Save(manifest.step, micro_batch_seconds)
         try:
             self.journal.flush()  # A checkpoint without its steps' metrics would leave a gap.
             self.directory.require_turn(self.attempt)
@@ -111,20 +115,20 @@ class Saver:
             self.saved_step = save.step
             log.info("Saved the checkpoint of step %d in %.1f s", save.step, written.seconds)
             self.report.warn("SaveFailed", None)
-            self.report.warn("GracePeriodShort", self._grace_warning(written.seconds, save.learn_seconds))
+            self.report.warn("GracePeriodShort", self._grace_warning(written.seconds, save.micro_batch_seconds))
             with suppress(OSError):  # The next save lists them again.
                 self.report.checkpoints()
         if self._request and save.step >= self._request[1]:
             self._answer(save.step, written.error)
 
-    def _grace_warning(self, save_seconds: float, learn_seconds: float) -> str | None:
+    def _grace_warning(self, save_seconds: float, micro_batch_seconds: float) -> str | None:
         """At worst an eviction finds one save under way, and must wait for it before the next."""
         grace = self.rules.grace_period_seconds
-        if save_seconds + learn_seconds <= grace / 2:
+        if save_seconds + micro_batch_seconds <= grace / 2:
             return None
         return (
-            f"Learning takes {learn_seconds:.0f} s and saving {save_seconds:.0f} s, so an evicted pod may be gone "
-            f"before the save ends; raise spec.checkpoints.gracePeriodSeconds from {grace}"
+            f"A micro-batch takes {micro_batch_seconds:.0f} s and saving {save_seconds:.0f} s, so an evicted pod may "
+            f"be gone before the save ends; raise spec.checkpoints.gracePeriodSeconds from {grace}"
         )
 
     def _answer(self, step: int, error: str | None) -> None:

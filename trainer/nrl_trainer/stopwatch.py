@@ -37,7 +37,10 @@ class Stopwatch:
         """What holds the step up, but is no part of it."""
         started = time.perf_counter()
         yield
-        self._before[name] = time.perf_counter() - started
+        self._before[name] = self._before.get(name, 0) + time.perf_counter() - started
+
+    def seconds(self, phase: str) -> float:
+        return self._seconds[phase]
 
     def metrics(self) -> dict[str, float]:
         known = self._seconds | {"save": 0} | self._before

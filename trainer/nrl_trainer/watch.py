@@ -44,7 +44,7 @@ class Lookout(Pods, Protocol):
 class Watch:
     def __init__(self, assignment: TrainingAssignment, channel: Channel, end_now: Callable[[Ended], NoReturn]) -> None:
         """Made in the main thread."""
-        self.stopping = False
+        self.stop_time: float | None = None  # When the run was told to stop, on the debugger's clock.
         self.stall: Ended | None = None
         self._assignment, self._channel, self._end_now = assignment, channel, end_now
         self._door, self._limit = Door(Path(assignment.door)), assignment.spec.deadlines.stall_seconds
@@ -59,6 +59,10 @@ class Watch:
         debugging.enlist(self._door.folder, "The driver")
         signal.signal(signal.SIGUSR1, lambda *_: self.check() if self._interruptible else None)
         start_unstoppable(self._keep, "watch")
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop_time is not None
 
     @contextmanager
     def over(self, lookout: Lookout) -> Iterator[None]:
@@ -85,9 +89,13 @@ class Watch:
 
     def check(self) -> None:
         if self.stopping or self.stall:
-            self._interruptible = False
-            self._gave_way.set()
-            raise Interrupted
+            self.interrupt()
+
+    def interrupt(self) -> NoReturn:
+        """In the main thread, to leave the loop after a stop or a stall."""
+        self._interruptible = False
+        self._gave_way.set()
+        raise Interrupted
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -115,7 +123,7 @@ class Watch:
     def _look(self) -> None:
         if not self.stopping and (why := self._reason_to_stop()):
             log.info(why)
-            self.stopping = True
+            self.stop_time = debugging.CLOCK.now()
         self._channel.pulse()
         if hook.enabled():
             self._pauses.look(self._lookout)
@@ -133,7 +141,7 @@ class Watch:
         doing, since = self._doing
         if debugging.CLOCK.now() - since > self._limit:
             self._on_stall(doing)
-        self._interrupt()
+        self._signal_main_thread()
 
     def _reason_to_stop(self) -> str | None:
         if self._door.knocking:
@@ -142,7 +150,7 @@ class Watch:
             return "Asked to stop"
         return "A trainer pod must leave" if self._lookout and self._lookout.look() else None
 
-    def _interrupt(self) -> None:
+    def _signal_main_thread(self) -> None:
         if self._interruptible and (self.stopping or self.stall):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
@@ -169,7 +177,7 @@ class Watch:
         ending = Ended(outcome="Failed", cause=Cause.STALLED, message=message)
         self._gave_way.clear()
         self.stall = self._lookout.explain(ending) if self._lookout else ending
-        self._interrupt()
+        self._signal_main_thread()
         if not self._gave_way.wait(_REACT_SECONDS):
             self._end_now(self.stall)
         self.advance()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ray
 from transformers import AutoConfig
 
 from nrl_api.assignment import TrainingAssignment
@@ -20,10 +21,12 @@ from nrl_trainer.devices import Precision
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.fleet import Fleet
 from nrl_trainer.generators import Generators
+from nrl_trainer.heartbeat import HeartbeatServer
 from nrl_trainer.inquest import Inquest
 from nrl_trainer.memory_plan import DevicePlan
 from nrl_trainer.placement import Placed
 from nrl_trainer.policy import Policy
+from nrl_trainer.preflight import infiniband
 from nrl_trainer.preflight.footprint import Shape
 from nrl_trainer.pretrained import Pretrained, skeleton
 from nrl_trainer.rollouts import Rollouts
@@ -43,9 +46,10 @@ def start(
     spec, width, apart = assignment.spec, assignment.spec.rollout.tensor_parallel, assignment.spec.cluster.rollout
     fetching = spec.storage and spec.storage.uri and not assignment.local
     own_copies = [(each.source, each.commit) for each in (model, critic) if each and fetching]
+    crosses_pods = not assignment.local and infiniband.nccl_crosses_pods(spec)
 
     def prepare(actor: Any, title: str) -> Any:
-        return actor.prepare.remote(title, Path(assignment.door), own_copies)
+        return actor.prepare.remote(title, Path(assignment.door), own_copies, crosses_pods)
 
     def load(each: Placed) -> Any:
         return each.actor.start.remote(engine, each.gpus, each.threads, prepare(each.actor, "An engine"))
@@ -73,8 +77,10 @@ def start(
         gather(starting)  # vLLM sizes its cache by the memory that it finds free.
     gather(preparing)
     joining = join(placed)
-    loading = [rank.start.remote(backend, in_bytes(spec.rollout.weight_sync.bucket_size)) for rank in ranks]
-    policy = Policy(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)])
+    heartbeat = HeartbeatServer(ray.util.get_node_ip_address())
+    bucket_bytes = in_bytes(spec.rollout.weight_sync.bucket_size)
+    loading = [rank.start.remote(backend, bucket_bytes, heartbeat.address) for rank in ranks]
+    policy = Policy(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)], heartbeat)
     if not spec.has_engines:
         log.info("%s computes in %s", spec.training.backend, precision)
         return policy, None

@@ -48,10 +48,28 @@ panels:
       - refId: A
         expr: max by (namespace, run) (nrl_run_tokens_per_second{namespace=~"$namespace", run=~"$run"})
         legendFormat: "{{namespace}}/{{run}}"
+  - title: Tokens a second per GPU
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 8, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        expr: max by (namespace, run) (nrl_run_tokens_per_second_per_gpu{namespace=~"$namespace", run=~"$run"})
+        legendFormat: "{{namespace}}/{{run}}"
+  - title: MFU of learning
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 12, "y": 8, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: percentunit}}
+    targets:
+      - refId: A
+        expr: max by (namespace, run) (nrl_run_mfu{namespace=~"$namespace", run=~"$run"})
+        legendFormat: "{{namespace}}/{{run}}"
   - title: Time of a step, by phase
     type: timeseries
     datasource: *source
-    gridPos: {x: 0, "y": 8, w: 8, h: 8}
+    gridPos: {x: 0, "y": 16, w: 8, h: 8}
     fieldConfig: {defaults: {unit: s}}
     targets:
       - refId: A
@@ -60,7 +78,7 @@ panels:
   - title: Goodput
     type: timeseries
     datasource: *source
-    gridPos: {x: 8, "y": 8, w: 8, h: 8}
+    gridPos: {x: 8, "y": 16, w: 8, h: 8}
     fieldConfig: {defaults: {unit: percentunit}}
     targets:
       - refId: A
@@ -69,7 +87,7 @@ panels:
   - title: Attempts
     type: timeseries
     datasource: *source
-    gridPos: {x: 16, "y": 8, w: 8, h: 8}
+    gridPos: {x: 16, "y": 16, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A
@@ -78,7 +96,7 @@ panels:
   - title: Runs by phase
     type: timeseries
     datasource: *source
-    gridPos: {x: 0, "y": 16, w: 8, h: 8}
+    gridPos: {x: 0, "y": 24, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A
@@ -87,7 +105,7 @@ panels:
   - title: GPUs held
     type: timeseries
     datasource: *source
-    gridPos: {x: 8, "y": 16, w: 8, h: 8}
+    gridPos: {x: 8, "y": 24, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A
@@ -96,7 +114,7 @@ panels:
   - title: GPU-hours in the last day
     type: timeseries
     datasource: *source
-    gridPos: {x: 16, "y": 16, w: 8, h: 8}
+    gridPos: {x: 16, "y": 24, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A
@@ -105,7 +123,7 @@ panels:
   - title: Restarts in the last hour
     type: timeseries
     datasource: *source
-    gridPos: {x: 0, "y": 24, w: 8, h: 8}
+    gridPos: {x: 0, "y": 32, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A
@@ -114,7 +132,7 @@ panels:
   - title: Reconcile time, 99th percentile
     type: timeseries
     datasource: *source
-    gridPos: {x: 8, "y": 24, w: 8, h: 8}
+    gridPos: {x: 8, "y": 32, w: 8, h: 8}
     fieldConfig: {defaults: {unit: s}}
     targets:
       - refId: A
@@ -123,7 +141,7 @@ panels:
   - title: Reconciles that wait
     type: timeseries
     datasource: *source
-    gridPos: {x: 16, "y": 24, w: 8, h: 8}
+    gridPos: {x: 16, "y": 32, w: 8, h: 8}
     fieldConfig: {defaults: {unit: none}}
     targets:
       - refId: A

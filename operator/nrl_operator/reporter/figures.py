@@ -31,6 +31,8 @@ def figures_of(summary: Summary) -> CollectorRegistry:
         gauge(
             "tokens_per_second", "Its tokens, of prompts and replies, by that.", tokens and seconds and tokens / seconds
         )
+        gauge("tokens_per_second_per_gpu", "The same for each of the run's GPUs.", last.get("tokensPerSecondPerGpu"))
+        gauge("mfu", "The share of the trainer GPUs' peak FLOP/s that its learning used.", last.get("mfu"))
         gauges("phase_seconds", "Where its time went.", "phase", phases)
         gauges("metric", "All of its metrics.", "name", last)
     if summary.evaluations:
