@@ -130,12 +130,14 @@ def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
 
 def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """What a GPU would otherwise hold."""
+    from nrl_trainer import memory_plan
+
     if not spec.learns:
         return _probable(4 * shape.parameters / spec.cluster.trainer.ranks)
     resident = spec.model_copy(update={"training": spec.training.model_copy(update={"offload": False})})
     dtype = "float32" if _cpu_width(spec.model.dtype) == 4 else "bfloat16"
     widest = resident.model_copy(update={"model": spec.model.model_copy(update={"dtype": dtype})})
-    likely = footprint.trainer(widest, shape).likely - 2 * GIB
+    likely = footprint.trainer(widest, shape, memory_plan.frugal(spec).trainer).likely - footprint.OVERHEAD
     return HostNeed(footprint.trainer(resident, shape).least, likely)
 
 
