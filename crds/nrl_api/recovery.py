@@ -74,7 +74,8 @@ class Checkpoints(Strict):
         default=600,
         ge=10,
         le=86400,
-        description="How long an evicted or deleted pod may stay, to finish learning and to save. It goes once saved.",
+        description="How long an evicted or deleted pod may stay. It goes once saved. After a stop or an eviction, "
+        "learning that would take over a quarter of this is given up, and the step before is saved.",
     )
 
 
@@ -129,7 +130,7 @@ class Deadlines(Strict):
         default=1800,
         ge=5,
         le=_YEAR,
-        description="The longest time in which no reply, no phase of a step and no save ends. "
+        description="The longest time in which no reply, no micro-batch, no phase of a step and no save ends. "
         "Then every process's stack is recorded, and the run restarts.",
     )
     run_seconds: int | None = Field(

@@ -51,7 +51,8 @@ class Condition(Record):
     type: str = Field(
         description="`Complete`, `Failed`, `Suspended`; kstatus's `Ready`, `Reconciling` and `Stalled`; or a warning: "
         f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
-        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` (learning and saving take over half of it), "
+        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` "
+        "(a micro-batch and a save take over half of it), "
         "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
         "`MonitorDown` (one of `spec.monitors` gets no metrics)."
     )

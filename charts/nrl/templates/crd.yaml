@@ -2505,8 +2505,8 @@ spec:
                     maximum: 86400
                     minimum: 10
                     default: 600
-                    description: How long an evicted or deleted pod may stay, to finish learning and to save. It goes once
-                      saved.
+                    description: How long an evicted or deleted pod may stay. It goes once saved. After a stop or an eviction,
+                      learning that would take over a quarter of this is given up, and the step before is saved.
                 description: When to save.
                 default:
                   everySteps: 25
@@ -2611,8 +2611,8 @@ spec:
                     maximum: 31622400
                     minimum: 5
                     default: 1800
-                    description: The longest time in which no reply, no phase of a step and no save ends. Then every process's
-                      stack is recorded, and the run restarts.
+                    description: The longest time in which no reply, no micro-batch, no phase of a step and no save ends.
+                      Then every process's stack is recorded, and the run restarts.
                   runSeconds:
                     type: integer
                     maximum: 31622400
@@ -3877,7 +3877,7 @@ spec:
                       type: string
                       description: '`Complete`, `Failed`, `Suspended`; kstatus''s `Ready`, `Reconciling` and `Stalled`; or
                         a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
-                        (one was passed over), `GracePeriodShort` (learning and saving take over half of it), `ProgressUnreadable`
+                        (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
                         (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
                         metrics).'
                     status:
