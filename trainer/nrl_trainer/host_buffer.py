@@ -82,8 +82,8 @@ def allocate(sizes: list[int], *, pinned: bool) -> list[Tensor]:
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    """Each comes once. That of a tensor without elements is left out."""
-    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors if tensor.numel()))
+    """Each comes once."""
+    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors))
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:

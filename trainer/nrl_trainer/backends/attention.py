@@ -1,7 +1,8 @@
 """Causal attention that stays within each sample of a micro-batch. Tensors are [1, head, token, dimension].
 
-There is no mask of the whole micro-batch, so the cost grows with the square of a sample's length only. A GPU takes one
-variable-length kernel call for all samples. A CPU has no such kernel, and takes them one after the other.
+There is no mask of the whole micro-batch, so the cost grows with the square of a sample's length only. FlashAttention
+takes all samples in one variable-length call. Where it cannot run, as on a CPU or in float32, they go one after the
+other: the memory-efficient kernel has such a call too, but its backward pass gets a sliding window wrong.
 """
 
 from collections.abc import Sequence
@@ -17,9 +18,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from nrl_trainer.devices import upload
 
 _SHORT = 2**18  # Queries × keys.
-_HEAD_SIZE_MULTIPLE = 8  # Both GPU kernels require it.
+_HEAD_SIZE_MULTIPLE = 8  # FlashAttention requires it.
 _FLASH_MAX_HEAD_SIZE = 256
-_CAUSAL_FROM_BOTTOM_RIGHT = 2  # The memory-efficient kernel's number for that mask.
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,12 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None = None, window: int | None = None
 ) -> Tensor:
     """A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too."""
-    if not query.is_cuda:
-        return _one_by_one(query, key, value, segments, scale, window)
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    return _in_one_call(query, key, value, segments, scale, window).transpose(0, 1)[None]
+    head_size = max(query.shape[-1], value.shape[-1])
+    if query.is_cuda and query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE:
+        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+        return _in_one_call(query, key, value, segments, scale, window).transpose(0, 1)[None]
+    output: Tensor = _one_by_one(query, key, value, segments, scale, window)
+    return output
 
 
 def _in_one_call(
@@ -88,26 +90,13 @@ def _in_one_call(
         # By way of float32, in which the gradients of a prefix's copies are then added up.
         key = key.float().index_select(0, segments.key_rows).to(query.dtype)
         value = value.float().index_select(0, segments.key_rows).to(query.dtype)
-    scale = scale or query.shape[-1] ** -0.5
-    value_size = value.shape[-1]
-    head_size = max(query.shape[-1], value_size)
+    head_size = max(query.shape[-1], value.shape[-1])
     head_size += -head_size % _HEAD_SIZE_MULTIPLE
-    query, key, value = (_padded(part, head_size) for part in (query, key, value))
-    kernel = _flash if query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE else _memory_efficient
-    return kernel(query, key, value, segments, scale, window)[..., :value_size]
-
-
-def _padded(heads: Tensor, head_size: int) -> Tensor:
-    missing = head_size - heads.shape[-1]
-    return pad(heads, (0, missing)) if missing else heads
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
-    """The operator beneath `varlen_attn`, which takes no grouped keys in PyTorch 2.11."""
+    # The operator beneath `varlen_attn`, which takes no grouped keys in PyTorch 2.11.
     output: Tensor = torch.ops.aten._flash_attention_forward(
-        query,
-        key,
-        value,
+        _padded(query, head_size),
+        _padded(key, head_size),
+        _padded(value, head_size),
         segments.query_offsets,
         segments.key_offsets,
         segments.max_queries,
@@ -115,36 +104,19 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,
-        scale=scale,
+        scale=scale or query.shape[-1] ** -0.5,
         window_size_left=window - 1 if window else None,
         window_size_right=0 if window else None,
     )[0]
-    return output
+    return output[..., : value.shape[-1]]
 
 
-def _memory_efficient(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
-) -> Tensor:
-    """It takes float32 and heads of any size, but no grouped keys."""
-    copies = query.shape[1] // key.shape[1]
-    output: Tensor = torch.ops.aten._efficient_attention_forward(
-        query[None],
-        key.repeat_interleave(copies, dim=1)[None],
-        value.repeat_interleave(copies, dim=1)[None],
-        None,
-        segments.query_offsets,
-        segments.key_offsets,
-        segments.max_queries,
-        segments.max_keys,
-        dropout_p=0.0,
-        custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT,
-        compute_log_sumexp=True,
-        scale=scale,
-        window_size=window,
-    )[0]
-    return output[0]
+def _padded(heads: Tensor, head_size: int) -> Tensor:
+    missing = head_size - heads.shape[-1]
+    return pad(heads, (0, missing)) if missing else heads
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.
 def _one_by_one(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
@@ -153,8 +125,8 @@ def _one_by_one(
     for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
         if prefix is not None:
             k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-        # The fused kernel's backward pass in bfloat16 takes several times as long as plain products.
-        plainly = q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
+        # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
+        plainly = q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
         outputs.append((_by_products if plainly else _fused)(q, k, v, scale, window))
     return torch.cat(outputs, dim=2)
 
@@ -162,6 +134,8 @@ def _one_by_one(
 def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     new, seen = query.shape[2], key.shape[2]
     mask = _visible(new, seen, window, query.device) if new < seen or (window and seen > window) else None
+    if query.is_cuda:  # With grouped keys it would take the math kernel, which keeps heads × length² numbers.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
 
 
