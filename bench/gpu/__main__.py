@@ -14,14 +14,19 @@ _SECONDS = 465  # Leaves time to clear up within eight minutes.
 _TINY_SECONDS_A_PART = 1800  # A simulated GPU is slow.
 _BENCHMARKS = ("mfu", "against_transformers", "long_context", "offload", "profile")
 MACHINE = Part("machine", "bench.gpu.machine", 120)
+_CHECKS = "bench.gpu.backend_checks"
+_FSDP_BFLOAT16 = {"backend": "fsdp", "dtype": "bfloat16"}
 PARTS = [
     *(
-        Part(f"{backend}-{dtype}", "bench.gpu.backend_checks", 180, options={"backend": backend, "dtype": dtype})
+        Part(f"{backend}-{dtype}", _CHECKS, 180, options={"backend": backend, "dtype": dtype}, compiles=False)
         for backend in ("fsdp", "megatron")
         for dtype in ("float32", "bfloat16")
     ),
+    Part("compiled-dense", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "tied-recomputed"}),
+    Part("compiled-moe", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "moe"}),
     Part("attention", "bench.gpu.attention_checks", 180),
     Part("grpo", "bench.gpu.grpo", 180),
+    Part("grpo-offloaded", "bench.gpu.grpo", 180, options={"offload": True}),
     Part("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
     Part("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),
     *(Part(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),

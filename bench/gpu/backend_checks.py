@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from bench.gpu.errors import CheckFailedError
+from nrl_trainer import diagnosis
 from nrl_trainer.algorithms.objectives import Valuation
 from nrl_trainer.backends.protocol import Contents
 from nrl_trainer.calls import gather
@@ -61,14 +62,14 @@ _MOE_GRADIENT_LIMIT = 0.25  # In bfloat16, rounding can send a token to another 
 _MIN_UPDATE = 0.1  # How far training must move the log-probs, or stale weights would pass the checks.
 
 
-def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision) -> dict[str, Any]:
-    """The models are tiny in any case. A case that fails does not stop the others."""
+def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: str | None = None) -> dict[str, Any]:
+    """Of all cases, or `only` that one. A case that fails does not stop the others. The models are always tiny."""
     cases: dict[str, dict[str, Any]] = {}
     problems = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch, local_ray():
         world = World()
         for name, case in CASES.items():
-            if backend != "fsdp" and name in _FSDP_ONLY:
+            if only not in (None, name) or (backend != "fsdp" and name in _FSDP_ONLY):
                 continue
             cases[name] = gaps = {}
             try:
@@ -77,7 +78,7 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision) -> dict
                     problems += [f"{name}: {problem}" for problem in _problems(figure, gap, name, dtype)]
             except Exception as error:  # noqa: BLE001 - it is the case's outcome
                 gaps["traceback"] = traceback.format_exc()
-                problems.append(f"{name}: {type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}")
+                problems.append(f"{name}: {diagnosis.describe(error).message}")
                 world.release()  # After an error of CUDA, its process is of no more use.
             print(name, gaps)
     if problems:

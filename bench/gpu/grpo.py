@@ -37,16 +37,19 @@ def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
     return [fmean(token % 4 == 0 for token in tokens) for tokens in completion_ids]
 
 
-def measure(folder: Path, *, tiny: bool, backend: str = "fsdp", shape: str | None = None) -> dict[str, Any]:
+def measure(
+    folder: Path, *, tiny: bool, backend: str = "fsdp", offload: bool = False, shape: str | None = None
+) -> dict[str, Any]:
+    training = {"backend": backend, "offload": offload}
     with tempfile.TemporaryDirectory(dir=folder) as name:  # A large model's checkpoints must not stay.
         scratch = Path(name)
         model = scratch / "model"
         if shape:
             _link_random_model(folder, "tiny" if tiny else shape, model)
-            spec = _spec(model, backend, steps=2, prompts=2, tokens=8 if tiny else 96, lr=1e-6)
+            spec = _spec(model, training, steps=2, prompts=2, tokens=8 if tiny else 96, lr=1e-6)
         else:
             tiny_model(model, "qwen3", tie_word_embeddings=True)
-            spec = _spec(model, backend, steps=_LEARNING_STEPS, prompts=2, tokens=8, lr=3e-3)
+            spec = _spec(model, training, steps=_LEARNING_STEPS, prompts=2, tokens=8, lr=3e-3)
         directory = RunDirectory(str(scratch / "run"))
         failure, memory = _train(spec, directory, scratch)
         rows = directory.metrics()
@@ -79,7 +82,7 @@ def _link_random_model(folder: Path, shape: str, model: Path) -> None:
     torch.cuda.empty_cache()
 
 
-def _spec(model: Path, backend: str, *, steps: int, prompts: int, tokens: int, lr: float) -> TrainingSpec:
+def _spec(model: Path, training: dict[str, Any], *, steps: int, prompts: int, tokens: int, lr: float) -> TrainingSpec:
     """The first of its two checkpoints is written in the background."""
     return TrainingSpec.model_validate(
         {
@@ -87,7 +90,7 @@ def _spec(model: Path, backend: str, *, steps: int, prompts: int, tokens: int, l
             "algorithm": {"name": "grpo", "groupSize": 16},
             "data": {"train": {"path": "builtin:counting"}, "maxPromptTokens": 64},
             "rewards": [{"name": f"{__name__}:{reward.__name__}"}],
-            "training": {"backend": backend, "steps": steps, "batchSize": prompts, "learningRate": lr},
+            "training": training | {"steps": steps, "batchSize": prompts, "learningRate": lr},
             "rollout": {"engine": "transformers", "maxNewTokens": tokens},
             "cluster": {"trainer": {"gpus": min(1, torch.cuda.device_count())}},
             "checkpoints": {"everySteps": steps // 2, "keep": 1},

@@ -20,7 +20,6 @@ from typing import Any
 from bench.gpu.part import outcome_file
 from nrl_api.assignment import TRAINER_ENVIRONMENT
 
-_CORES_A_PART = 2
 _LOG_LINES = 150
 _STACKS_SECONDS = 0.5
 _ENVIRONMENT = TRAINER_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -33,6 +32,7 @@ class Part:
     seconds: float  # Its time limit.
     timed: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    compiles: bool = True  # Whether `torch.compile` is left on. It takes many seconds for each kind of model.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Runner:
         self._write(parts)
         cores = len(os.sched_getaffinity(0))
         untimed = [part for part in parts if not part.timed]
-        at_once = max(1, min(len(untimed), cores // _CORES_A_PART))
+        at_once = max(1, min(len(untimed), cores * 3 // 4))
         threads = {"OMP_NUM_THREADS": str(cores // at_once)}
 
         def run_and_record(part: Part) -> None:
@@ -88,6 +88,8 @@ class Runner:
         order_file, log_file = self._folder / f"{part.name}.part", self._folder / f"{part.name}.log"
         order = {"module": part.module, "folder": str(self._folder), "tiny": self._tiny, "options": part.options}
         order_file.write_text(json.dumps(order))
+        if not part.compiles:
+            variables = variables | {"TORCHDYNAMO_DISABLE": "1"}
         code = self._execute(order_file, log_file, variables, started + limit)
 
         seconds = round(time.monotonic() - started, 1)
