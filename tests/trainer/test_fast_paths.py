@@ -178,3 +178,9 @@ def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, 
     config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
     sharing = Sharing(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
     assert sharing.pays([Sample([1] * prompt, Reply([2] * completion, []))] * count) == shares
+
+
+def test_groups_that_would_half_fill_a_pack_each_are_parted_to_save_passes():
+    items = [Item(prompt, 110, 300) for prompt in range(16) for _ in range(8)]
+    (packs,) = pack_sharing(items, 1, 4096)
+    assert len(packs) == 11

@@ -10,5 +10,11 @@ _TARGET = 0.4
 
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    figures = NrlStep(workloads.readme_step(folder, tiny=tiny)).figures()
-    return figures | {"target": _TARGET, "met": (figures["mfu"] or 0) >= _TARGET}
+    """The target is for the defaults. Larger micro-batches show what more memory would buy."""
+    step = NrlStep(workloads.readme_step(folder, tiny=tiny))
+    figures = step.figures()
+    figures |= {"target": _TARGET, "met": (figures["mfu"] or 0) >= _TARGET}
+    for max_tokens in (8192, 16384):
+        step.set_max_tokens(max_tokens)
+        figures[f"maxTokensPerDevice={max_tokens}"] = step.figures()
+    return figures

@@ -1,7 +1,7 @@
 """nrl's training step on one device, with neither Ray nor an engine: forward, backward, clipping and Adam."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 from typing import Any
 
@@ -45,9 +45,15 @@ class NrlStep:
             plan=plan.trainer,
         )
         self.trainee = Trainee(FsdpBackend, self._config)
-        (self.micro_batches,) = packing.split(workload.samples, self._config, shares=1)
+        self.set_max_tokens(self._spec.training.max_tokens_per_device)
         parts = Parts.load(self._spec.algorithm)
         self._objective = Reinforcement(self._spec.algorithm, parts.loss, parts.kl, None)
+
+    def set_max_tokens(self, max_tokens_per_device: int) -> None:
+        """Splits the batch anew."""
+        training = self._spec.training.model_copy(update={"max_tokens_per_device": max_tokens_per_device})
+        self._spec = self._spec.model_copy(update={"training": training})
+        (self.micro_batches,) = packing.split(self._workload.samples, replace(self._config, training=training), 1)
 
     def __call__(self) -> None:
         self.trainee.learn(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)

@@ -45,7 +45,8 @@ class FsdpBackend:
             self._load(weights)
         self._root = cast(FSDPModule, self._model)
         register_fsdp_forward_method(self._model, "require_faithful")
-        self._model.require_faithful(config.shares_prompts)
+        with torch.compiler.set_stance("force_eager"):  # Or kernels would be tuned for its few tokens.
+            self._model.require_faithful(config.shares_prompts)
         self._reshard()
 
         if config.gpu:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from nrl_trainer.backends.protocol import BackendConfig
 
 # Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
 _COPY = 1 / 16
+# Whatever its size, a pass reads all weights and adds to all gradients. That takes about as long as this many tokens.
+_PASS_COST = 512
+Shares = list[list[list[int]]]  # For each rank, its packs, as indices.
 
 
 class Item(NamedTuple):
@@ -39,15 +43,15 @@ def _item(run: Sequence[Lesson]) -> Item:
     return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))
 
 
-def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> list[list[list[int]]]:
-    """As `pack`. The items of a prompt stay together, as far as that leaves no pass too large and no rank idle."""
-    families: dict[Hashable, list[int]] = {}
+def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> Shares:
+    """As `pack`. The items of a prompt stay together, unless to part them makes the passes fewer or more even."""
+    by_prompt: dict[Hashable, list[int]] = {}
     for index, item in enumerate(items):
-        families.setdefault(item.prompt, []).append(index)
+        by_prompt.setdefault(item.prompt, []).append(index)
+    families = list(by_prompt.values())
 
     def size(some: Sequence[int]) -> int:
-        stem, copies = items[some[0]].stem, sum(items[at].samples for at in some) - 1
-        return stem + sum(items[at].rest for at in some) + int(copies * stem * _COPY)
+        return _size([items[at] for at in some])
 
     def cut(family: list[int], limit: float) -> Iterator[list[int]]:
         """Into the fewest even parts that fit."""
@@ -57,21 +61,55 @@ def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> list[list[li
                 yield from parts
                 return
 
-    def plan(limit: float) -> tuple[int, list[list[list[int]]]]:
-        """With the time that it takes: each pass lasts as long as its largest pack."""
-        parts = [part for family in families.values() for part in cut(family, limit)]
-        sizes = list(map(size, parts))
-        shares = pack(sizes, ranks, budget)
-        time = sum(max(sum(sizes[at] for at in each) for each in turn) for turn in zip(*shares, strict=True))
-        return time, [[[index for at in each for index in parts[at]] for each in share] for share in shares]
+    def of_parts(limit: float) -> Shares:
+        parts = [part for family in families for part in cut(family, limit)]
+        shares = pack(list(map(size, parts)), ranks, budget)
+        return [[[index for at in each for index in parts[at]] for each in share] for share in shares]
+
+    def time(shares: Shares) -> int:
+        """In tokens. Each pass lasts as long as its largest pack."""
+        return sum(_PASS_COST + max(map(size, turn)) for turn in zip(*shares, strict=True))
 
     # Smaller parts repeat their stems, but even out the ranks.
-    even = sum(map(size, families.values())) / ranks
+    even = sum(map(size, families)) / ranks
     limits = {min(budget, max(1, even * share)) for share in ((2, 1.5, 1, 0.5) if ranks > 1 else (1,))}
-    return min(map(plan, sorted(limits, reverse=True)), key=lambda each: each[0])[1]
+    in_order = [index for family in families for index in family]
+    return min([*map(of_parts, sorted(limits, reverse=True)), _fill(items, in_order, ranks, budget)], key=time)
 
 
-def pack(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
+def _fill(items: Sequence[Item], order: list[int], ranks: int, budget: int) -> Shares:
+    """Fills one pack after the other, and parts a prompt's items wherever a pack is full."""
+
+    def packs_within(limit: int) -> list[list[int]]:
+        packs: list[list[int]] = []
+        size = 0.0
+        for index in order:
+            size += _added_size(items[index], items[packs[-1][-1]] if packs else None)
+            if not packs or size > limit:
+                packs.append([])
+                size = _added_size(items[index], None)
+            packs[-1].append(index)
+        return packs
+
+    count = math.ceil(len(packs_within(budget)) / ranks) * ranks
+    # The lowest limit that takes no more passes gives the most even packs.
+    packs = packs_within(bisect_left(range(budget), True, key=lambda limit: len(packs_within(limit)) <= count))
+    packs += [[] for _ in range(count - len(packs))]
+    return [packs[rank::ranks] for rank in range(ranks)]
+
+
+def _size(items: Sequence[Item]) -> int:
+    """Of a pack, in tokens."""
+    return int(sum(map(_added_size, items, [None, *items])))
+
+
+def _added_size(item: Item, previous: Item | None) -> float:
+    if previous and previous.prompt == item.prompt:
+        return item.rest + item.samples * item.stem * _COPY
+    return item.stem + item.rest + (item.samples - 1) * item.stem * _COPY
+
+
+def pack(lengths: Sequence[int], ranks: int, budget: int) -> Shares:
     """For each rank, its packs of at most `budget` tokens, as indices into `lengths`. A longer one goes alone.
 
     Sharded ranks run each pass together, so all get the same number of packs, some of which may be empty.
