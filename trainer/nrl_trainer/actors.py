@@ -73,6 +73,10 @@ class Rank(Worker):
     def __init__(self) -> None:
         self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
 
+    def launch_kernels_in_order(self) -> None:
+        """Call before CUDA starts. Megatron relies on it to begin a collective before the product that hides it."""
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
     def open_store(self) -> tuple[str, int]:
         """On the first rank: where a group's members meet. Port 0 lets the system choose one that is free."""
         host = ray.util.get_node_ip_address()

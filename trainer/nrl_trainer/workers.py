@@ -65,6 +65,8 @@ def start(
     ranks = [each.actor for each in placed]
     beside = placement.beside(Replica, placed, gpus_each=width) if spec.has_engines and not apart else []
     preparing = [prepare(rank, f"Rank {number}") for number, rank in enumerate(ranks)]
+    if spec.training.parallelism.tensor > 1:
+        preparing += [rank.launch_kernels_in_order.remote() for rank in ranks]
     precision = _precision(spec, ranks)
     plan = _plan(spec, model, critic, precision, ranks)
     backend = backend_config(spec, model, precision, critic, plan)
