@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 Function = TypeVar("Function", bound=Callable[..., Any])
 # A layer is compiled with and without gradients, for each kind of attention, and for the policy and the critic.
 _MAX_VARIANTS = 32
+_MAX_COMPILERS = 4  # Each rank would start a process for each of the node's cores, within the pod's memory.
 
 
 def for_device(function: Function, device: torch.device) -> Function:
@@ -37,7 +38,10 @@ def _has_experts(module: nn.Module) -> bool:
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles once for any number of tokens. The model's own sizes stay constants, which makes for faster kernels."""
+    from torch._inductor import config as inductor
+
     torch._dynamo.config.recompile_limit = _MAX_VARIANTS
+    inductor.compile_threads = min(inductor.compile_threads or _MAX_COMPILERS, _MAX_COMPILERS)
     compiled = torch.compile(function)
 
     def call(*arguments: Any, **options: Any) -> Any:
