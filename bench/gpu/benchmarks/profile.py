@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from torch import profiler
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 from bench.gpu.benchmarks import timing, workloads
 from bench.gpu.benchmarks.nrl_step import NrlStep

@@ -4,7 +4,7 @@ Autograd would make a dozen float32 tensors of the logits' size. Here the logits
 weights' precision, and are made again for the backward pass. Ranks may split the vocabulary, and never gather logits.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,8 +30,8 @@ def scores(
     `scales` multiply each row's logits. With a `vocabulary_group`, `weight` has this rank's share of the vocabulary,
     `targets` count from its first row, and the gradient of `hidden` is this rank's term of a sum.
     """
-    found: Tensor = _Scores.apply(hidden, weight, targets, scales, entropy, vocabulary_group)
-    return found
+    apply: Callable[..., Tensor] = _Scores.apply
+    return apply(hidden, weight, targets, scales, entropy, vocabulary_group)
 
 
 class _Scores(torch.autograd.Function):
@@ -82,8 +82,13 @@ class _Scores(torch.autograd.Function):
             logits = hidden[rows] @ weight.T if context.kept is None else context.kept
             context.kept = None
             for block in _blocks(logits):
-                terms = (each[rows][block, None] for each in (scales, normalizers, constant))
-                to_slopes(logits[block], *terms, linear[rows][block, None] if context.entropy else None)
+                to_slopes(
+                    logits[block],
+                    scales[rows][block, None],
+                    normalizers[rows][block, None],
+                    constant[rows][block, None],
+                    linear[rows][block, None] if context.entropy else None,
+                )
             columns, is_here = _columns(targets[rows], weight)
             at_targets = torch.where(is_here, target_slopes[rows], logits.gather(1, columns)[:, 0])
             logits.scatter_(1, columns, at_targets[:, None].to(logits.dtype))
