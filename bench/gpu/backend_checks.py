@@ -19,7 +19,7 @@ from nrl_trainer.algorithms.objectives import Valuation
 from nrl_trainer.backends.protocol import Contents
 from nrl_trainer.calls import gather
 from nrl_trainer.devices import DTYPES, Precision
-from tests.trainer import batches, models, naive
+from tests.trainer import batches, models, naive, probes
 from tests.trainer.world import World, local_ray
 
 Gaps = Iterator[tuple[str, float]]
@@ -137,7 +137,7 @@ class _Life:
         """The reference is the policy as yet, so the KL term adds no gradient."""
         if not self._case.lora:  # The CPU's model has no adapter.
             _, expected = naive.loss_and_gradients(self._model, self._groups, batches.TEMPERATURE)
-            self._trainer.backward(self._with_reference())
+            self._trainer.backward(self._with_reference(), probes.backward_in_slices)
             gradients = self._trainer.whole("grad")
             difference = {name: gradients[name] - expected[name] for name in expected}
             yield "gradient", naive.norm(difference) / naive.norm(expected)

@@ -72,13 +72,19 @@ def allocate(sizes: list[int], *, pinned: bool) -> list[Tensor]:
     """
     rooms = [size + -size % _ALIGNMENT for size in sizes]
     memory = mmap.mmap(-1, max(sum(rooms), _ALIGNMENT), flags=mmap.MAP_PRIVATE)
-    block = torch.frombuffer(memory, dtype=torch.uint8)
+    view = memoryview(memory)  # It lives as long as any tensor of the block does.
+    block = torch.frombuffer(view, dtype=torch.uint8)
     if pinned:
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0))
-        weakref.finalize(memory, runtime.cudaHostUnregister, block.data_ptr()).atexit = False
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), block.nbytes, 0))
+        weakref.finalize(view, _unpin, block.data_ptr(), memory).atexit = False
     starts = accumulate(rooms, initial=0)
     return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _unpin(address: int, _memory: mmap.mmap) -> None:
+    """The reference to the memory keeps it mapped until this has returned."""
+    torch.cuda.synchronize()  # A copy from it may still be under way.
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:

@@ -16,24 +16,30 @@ _MICRO_BATCH_SIZES = (8, 16, 24)  # The last takes most of an H100's memory.
 
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    """transformers gets the best of several micro-batch sizes, and nrl its defaults."""
+    """nrl has its defaults. transformers gets the best of several micro-batch sizes, and then compiled layers too."""
     workload = workloads.readme_step(folder, tiny=tiny)
     ours = median(timing.repeated(NrlStep(workload)))
     gc.collect()
     torch.cuda.empty_cache()
+    torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which nrl has changed.
 
-    step, theirs = TransformersStep(workload, _MICRO_BATCH_SIZES[0]), {}
+    step, eager = TransformersStep(workload, _MICRO_BATCH_SIZES[0]), {}
     for size in _MICRO_BATCH_SIZES:
         step.split(size)
         try:
-            theirs[size] = median(timing.repeated(step))
+            eager[size] = median(timing.repeated(step))
         except torch.OutOfMemoryError:
             break
-    ratio = min(theirs.values()) / ours
+    step.split(min(eager, key=eager.__getitem__))
+    step.compile_layers()
+    compiled = median(timing.repeated(step))
+    ratio = min(compiled, *eager.values()) / ours
     return {
         "ratio": ratio,
+        "ratioToEager": min(eager.values()) / ours,
         "tokensPerSecond": workload.tokens / ours,
-        "transformersTokensPerSecond": {str(size): workload.tokens / seconds for size, seconds in theirs.items()},
+        "eagerTokensPerSecond": {str(size): workload.tokens / seconds for size, seconds in eager.items()},
+        "compiledTokensPerSecond": workload.tokens / compiled,
         "target": _TARGET,
         "met": ratio >= _TARGET,
     }

@@ -30,8 +30,8 @@ class TransformersStep:
     def __init__(self, workload: Workload, micro_batch_size: int) -> None:
         gpu = torch.cuda.is_available()
         self._workload, self._device, self._precision = workload, devices.device(gpu), devices.best_precision(gpu)
-        self.model = AutoModelForCausalLM.from_pretrained(workload.path, dtype=torch.float32, device_map=self._device)
-        self._adam = torch.optim.AdamW(self.model.parameters(), lr=1e-6, weight_decay=0, fused=True)
+        self._model = AutoModelForCausalLM.from_pretrained(workload.path, dtype=torch.float32, device_map=self._device)
+        self._adam = torch.optim.AdamW(self._model.parameters(), lr=1e-6, weight_decay=0, fused=True)
         self.split(micro_batch_size)
 
     def split(self, size: int) -> None:
@@ -39,13 +39,17 @@ class TransformersStep:
         samples = sorted(self._workload.samples, key=len, reverse=True)
         self._micro_batches = [self._collate(samples[at : at + size]) for at in range(0, len(samples), size)]
 
+    def compile_layers(self) -> None:
+        for layer in self._model.base_model.layers:
+            layer.compile()
+
     def __call__(self) -> None:
         for inputs, rows, targets, weights in self._micro_batches:
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._precision == "bfloat16"):
-                hidden = self.model.base_model(inputs, use_cache=False).last_hidden_state
-                logits = self.model.get_output_embeddings()(hidden.flatten(0, 1).index_select(0, rows))
+                hidden = self._model.base_model(inputs, use_cache=False).last_hidden_state
+                logits = self._model.get_output_embeddings()(hidden.flatten(0, 1).index_select(0, rows))
             (cross_entropy(logits.float(), targets, reduction="none") * weights).sum().backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1)
         self._adam.step()
         self._adam.zero_grad()
 

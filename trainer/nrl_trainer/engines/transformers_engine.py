@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from nrl_trainer import vision
 from nrl_trainer.backends.sight import Sight
-from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device
+from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
 from nrl_trainer.host_buffer import storages_of
 from nrl_trainer.offloading import Offloader
@@ -29,6 +29,8 @@ class TransformersEngine:
         self._device = device(config.gpu)
         self._version = 0
         avoid_cudnn_attention()
+        if config.gpu:
+            use_expandable_segments()  # The cache is made anew, a little larger, for each token.
         kind = vision.model_class(AutoConfig.from_pretrained(config.model_path))
         model = kind.from_pretrained(config.model_path, dtype=DTYPES[config.precision])
         self._model = model.to(self._device).eval()
@@ -48,6 +50,8 @@ class TransformersEngine:
     def advance(self) -> dict[str, Reply]:
         if replies := next(self._groups[0]):
             self._groups.popleft()
+            if self._config.gpu and not self._groups:
+                torch.cuda.empty_cache()  # For a trainer that stays on the same GPU.
         return replies
 
     @torch.inference_mode()

@@ -174,7 +174,8 @@ def _fsdp_pass(spec: TrainingSpec, shape: Shape, adapters: int, shards: int, pla
     gathered = shape.parameters if plan and plan.keeps_gathered else shape.outer + 2 * layer
     unreduced: float = 0 if adapters else (_width(spec) + 4) * max(shape.outer, layer)
     if plan and plan.keeps_gradient:
-        unreduced += 4 * (adapters or shape.parameters) * (1 - 1 / shards)
+        # Beside the shards, which come from another stream's pool of memory.
+        unreduced += 4 * (adapters or shape.parameters)
     return _width(spec) * gathered + unreduced
 
 
