@@ -171,7 +171,7 @@ def _plan(
         log.info("The trainer is offloaded to host memory while the engines generate")
     elif plan.engine_share:
         log.info(
-            "The trainer stays on the GPUs, and leaves the engines %.0f%% of each",
+            "The trainer stays on the GPUs, and leaves %.0f%% of each free for the engines",
             100 * plan.engine_share,
         )
     return plan
