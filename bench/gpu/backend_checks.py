@@ -71,7 +71,7 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: s
         for name, case in CASES.items():
             if only not in (None, name) or (backend != "fsdp" and name in _FSDP_ONLY):
                 continue
-            cases[name] = gaps = {}
+            gaps = cases.setdefault(name, {})
             try:
                 for figure, gap in _Life(world, Path(scratch, name), case, backend, dtype).gaps():
                     gaps[figure] = gap

@@ -145,7 +145,7 @@ def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[s
 
 
 def _shapes(model: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in model.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118 - no dict
