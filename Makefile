@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
+.PHONY: help install demo test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,6 +22,9 @@ test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 
 test-full: lint ## Those and the slow ones
 	$(PYTHON) -m pytest
+
+test-gpu-sim: install ## The tests of the GPU path, on simulated GPUs; TESTS names some
+	$(PYTHON) -m tests.simulated_gpu --gpus 4 --transformer-engine $(PYTHON) -m pytest $(or $(TESTS),tests/gpu)
 
 soak: install ## Throw random faults at one run; SOAK_SEED and SOAK_FAULTS choose them
 	$(PYTHON) -m pytest --capture=no e2e/soak.py

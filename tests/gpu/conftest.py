@@ -1,3 +1,15 @@
+"""These tests run only on the simulated GPU. In any other run, tests/test_gpu_simulation.py starts one for them."""
+
+import pytest
+
 from tests import simulated_gpu
+from tests.trainer.conftest import model, world  # noqa: F401
 
 collect_ignore_glob = [] if simulated_gpu.is_active() else ["test_*.py"]
+
+
+def pytest_pycollect_makemodule(module_path):
+    if not simulated_gpu.is_active():
+        raise pytest.UsageError(
+            f"{module_path.name} needs the simulated GPU; run `make test-gpu-sim TESTS={module_path}`"
+        )

@@ -34,6 +34,14 @@ def test_any_thread_computes_and_differentiates():
     torch.testing.assert_close(on_gpu.cpu(), gradient("cpu"))
 
 
+def test_a_number_can_be_an_operand():
+    def results(device):
+        values = torch.arange(1, 6, device=device)
+        return [values % 3, 7 % values, values.fmod(3), values & 1, torch.xlogy(values, 2.0), values.bfloat16() * 0.1]
+
+    torch.testing.assert_close(results("cuda"), results("cpu"), check_device=False)
+
+
 def test_mixing_devices_raises():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda") + torch.ones(2)
@@ -156,8 +164,7 @@ def test_each_attention_kernel_that_torch_chooses_matches_the_cpu(kernel, dtype,
     assert counts.attention == {kernel: 1}
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_packed_attention_is_causal_from_the_bottom_right_within_a_window(dtype):
+def test_packed_attention_is_causal_from_the_bottom_right_within_a_window():
     """Two sequences: 3 queries on 3 keys, and 2 queries on 5 keys. A query sees its own key and the two before."""
     seen = torch.zeros(5, 8, dtype=torch.bool)
     for row, (first, last) in enumerate([(0, 0), (0, 1), (0, 2), (4, 6), (5, 7)]):
@@ -167,32 +174,11 @@ def test_packed_attention_is_causal_from_the_bottom_right_within_a_window(dtype)
     def flash(query, key, value):
         return varlen_attn(query, key, value, cu_q, cu_k, 3, 5, window_size=(2, 0), enable_gqa=True)
 
-    class Efficient(torch.autograd.Function):
-        """torch's own derivative leaves the window out."""
-
-        @staticmethod
-        def forward(ctx, *tensors):
-            forward = torch.ops.aten._efficient_attention_forward
-            output, *ctx.state = forward(*tensors, None, cu_q, cu_k, 3, 5, 0.0, 2, True, window_size=3)
-            ctx.save_for_backward(*tensors, output)
-            return output
-
-        @staticmethod
-        def backward(ctx, grad):
-            *tensors, output = ctx.saved_tensors
-            logsumexp, seed, offset, *longest = ctx.state
-            arguments = None, output, cu_q, cu_k, *longest, logsumexp, 0.0, seed, offset, 2, False
-            return torch.ops.aten._efficient_attention_backward(grad, *tensors, *arguments, window_size=3)[:3]
-
-    def efficient(query, key, value):
-        return Efficient.apply(query[None], key.repeat_interleave(2, 1)[None], value.repeat_interleave(2, 1)[None])[0]
-
     def masked(*tensors):
         by_head = [tensor.transpose(0, 1) for tensor in tensors]
         return functional.scaled_dot_product_attention(*by_head, seen, enable_gqa=True).transpose(0, 1)
 
-    attend = flash if dtype == torch.bfloat16 else efficient
-    assert_matches_the_cpu(attend, masked, [(5, 4, 16), (8, 2, 16), (8, 2, 16)], dtype)
+    assert_matches_the_cpu(flash, masked, [(5, 4, 16), (8, 2, 16), (8, 2, 16)], torch.bfloat16)
 
 
 def test_the_fused_norm_matches_the_cpu():

@@ -202,6 +202,7 @@ def efficient_forward(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout
 def efficient_backward(grad, query, key, value, bias, output, cu_q, cu_k, max_q, max_k, logsumexp, *rest, **options):
     dropout, _seed, _offset, mask, bias_requires_grad = rest
     require(logsumexp.shape[2], "the forward pass did not compute the log-sum-exp")
+    require(not options.get("window_size"), "the real kernel aligns a window with the first key in this pass")
     require(not bias_requires_grad, "the simulated GPU gives no gradient for an attention bias")
     attention = _efficient(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout, mask, options)
     logsumexp = _by_token(logsumexp, attention.query_spans)

@@ -1,6 +1,7 @@
 """gloo stands in for NCCL, and works directly on the device's memory."""
 
 import inspect
+import threading
 
 import torch
 import torch.distributed as dist
@@ -30,12 +31,30 @@ def _collective(name):
         args = call.to_host(args)
         call.require_one_device(name)
         result = operator(name)(*args, **kwargs)
+        if name in _POINT_TO_POINT:
+            return _awaited_in_background(result)
         work = result[-1] if isinstance(result, tuple) else result
-        if work is not None and name not in _POINT_TO_POINT:
+        if work is not None:
             dist.Work.unbox(work).wait()
         return call.to_device(result)
 
     return kernel
+
+
+def _awaited_in_background(work):
+    """NCCL's work can be waited for twice, as Transformer Engine does. gloo's would wait for a second message."""
+    done = torch.futures.Future()
+
+    def wait():
+        try:
+            dist.Work.unbox(work).wait()
+        except RuntimeError as error:
+            done.set_exception(error)
+        else:
+            done.set_result([])
+
+    threading.Thread(target=wait, daemon=True).start()
+    return torch._C._distributed_c10d._create_work_from_future(done).boxed()
 
 
 def _with_gloo(make_group):

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tests.simulated_gpu.memory import runtime
+from tests.simulated_gpu.runtime import runtime
 
 _synchronizations = ctypes.c_long.in_dll(runtime, "synchronizations")
 _open = []

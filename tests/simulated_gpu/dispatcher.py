@@ -6,12 +6,14 @@ kernel. An operator runs its entry in `kernels.KERNELS` if it has one, and its C
 
 import warnings
 from functools import cache
+from numbers import Number
 
 import torch
 
 from tests.simulated_gpu import attention, counters, kernels, waits  # noqa: F401 (attention adds to the kernels)
 from tests.simulated_gpu.launch import launch
-from tests.simulated_gpu.memory import host_view, is_pinned, runtime
+from tests.simulated_gpu.memory import host_view, is_pinned
+from tests.simulated_gpu.runtime import runtime
 
 # These launch nothing themselves: they make views, manage memory, or choose and call another operator.
 _NATIVE = {
@@ -70,7 +72,7 @@ def _kernel(name, function):
 
     def kernel(*args, **kwargs):
         waits.note(short_name, args, kwargs)
-        run = function or operator(name)
+        run = function or _cpu_operator(name, args)
         if _is_random(name):
             run = _seeded(run, kwargs.pop("generator", None))
         if short_name in _INDEXING and not args[0].is_cuda:
@@ -78,6 +80,21 @@ def _kernel(name, function):
         return launch(short_name, run, args, kwargs, mixes_devices=short_name in _INDEXING)
 
     return kernel
+
+
+def _cpu_operator(name, args):
+    """A number that torch had wrapped as a tensor arrives here as a number, which most overloads refuse."""
+    overload = operator(name)
+    has_number = any(isinstance(args[index], Number) for index in _strict_tensor_positions(name) if index < len(args))
+    return overload.overloadpacket if has_number else overload
+
+
+@cache
+def _strict_tensor_positions(name):
+    overload = operator(name)
+    if torch._C._should_allow_numbers_as_tensors(overload.overloadpacket.__name__):
+        return []
+    return [index for index, argument in enumerate(overload._schema.arguments) if str(argument.type) == "Tensor"]
 
 
 @cache

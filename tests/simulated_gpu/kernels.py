@@ -103,9 +103,3 @@ def rms_norm_backward(grad, values, shape, inverse_rms, weight, wanted):
     values_grad = inverse_rms * (scaled - normalized * (scaled * normalized).mean(dims, keepdim=True))
     weight_grad = (grad * normalized).reshape(-1, *shape).sum(0).to(weight.dtype) if wanted[1] else None
     return values_grad.to(values.dtype) if wanted[0] else None, weight_grad
-
-
-@kernel("remainder.Tensor")
-def remainder(dividend, divisor):
-    """In `tensor % 3` the divisor arrives as a number, which the operator itself would refuse from Python."""
-    return torch.remainder(dividend, divisor)

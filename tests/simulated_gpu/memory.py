@@ -1,20 +1,10 @@
 """Device memory is host memory, so a CUDA tensor and a CPU tensor can be two names for the same bytes."""
 
-import ctypes
-
 import torch
 
-from tests.simulated_gpu.build import RUNTIME
+from tests.simulated_gpu.runtime import runtime
 
 CPU = torch.device("cpu")
-
-runtime = ctypes.CDLL(RUNTIME)
-runtime.poison.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-runtime.queue_copy.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-runtime.note_copy_to_host.argtypes = [ctypes.c_size_t]
-runtime.machine_bytes_to_host.restype = ctypes.c_size_t
-runtime.is_pinned.argtypes = [ctypes.c_void_p]
-runtime.is_pinned.restype = ctypes.c_bool
 
 _allocate = torch.library.get_kernel("aten::empty_strided", "CUDA")
 _CUDA_KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)

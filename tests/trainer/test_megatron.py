@@ -66,16 +66,17 @@ def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
 @pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"context": 2}), (4, {"context": 2})], ids=label)
 def test_transformer_engines_attention_and_context_parallelism(world, model, name, ranks, layout):
     """Five samples, each alone, leave one of two data-parallel groups an empty pack."""
-    needs("transformer_engine")
     if not GPUS:
-        pytest.skip("transformer_engine needs a GPU")
+        pytest.skip("needs a GPU; tests/gpu runs it on simulated ones")
+    needs("transformer_engine")
     batch = [*groups(vocabulary=VOCABULARY)[:1], ([3, 4], [[5, 6, 7], [8]], [0.0, 1.0])]
     changes = {"model": {"dtype": "bfloat16"}, "training": {"maxTokensPerDevice": 1, "sharePrompts": False}}
     trainer = world.trainer(model(name), ranks, "megatron", layout, **changes)
     assert all(trainer.each(probes.has_imported, "transformer_engine.pytorch"))
     trainer.backward(samples(batch))
     ours, (_, theirs) = trainer.whole("grad"), naive.loss_and_gradients(model(name), batch, TEMPERATURE)
-    assert naive.norm({key: ours[key] - theirs[key] for key in theirs}) < 0.25 * naive.norm(theirs)
+    bound = 0.25 if name == "qwen3_moe" else 0.05  # Rounding can send a token to another expert.
+    assert naive.norm({key: ours[key] - theirs[key] for key in theirs}) < bound * naive.norm(theirs)
 
 
 def test_only_a_cpu_imports_the_stand_ins(world, model):

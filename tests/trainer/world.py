@@ -16,7 +16,7 @@ from nrl_api.names import ray_resource
 from nrl_api.pods import Workers
 from nrl_api.presets import OFFLINE
 from nrl_operator.manifests.merge import merge
-from nrl_trainer import placement, workers
+from nrl_trainer import memory_plan, placement, workers
 from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.calls import gather
@@ -74,6 +74,20 @@ def release(placed):
     ray.util.remove_placement_group(placed[0].bundle.placement_group)
 
 
+def assemble(pieces):
+    """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
+    pieces = list(pieces)
+    found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
+    for piece in sorted(pieces, key=lambda piece: piece.duplicate):
+        place = found[piece.name][piece.place]
+        if piece.duplicate:
+            torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
+        else:
+            assert place.isnan().all()
+            place.copy_(torch.tensor(piece.tensor))
+    return found
+
+
 class World:
     def __init__(self):
         self._groups = {}
@@ -92,8 +106,8 @@ class World:
         while self._groups:
             release(self._groups.popitem()[1])
 
-    def trainer(self, path, ranks=1, backend="fsdp", layout=None, **changes):
-        """Takes the place of the last one with as many ranks."""
+    def trainer(self, path, ranks=1, backend="fsdp", layout=None, gpu_bytes=None, **changes):
+        """Takes the place of the last one with as many ranks. `gpu_bytes` plans memory for GPUs of that size."""
         if backend == "megatron":
             needs("megatron")
         base = {
@@ -104,14 +118,17 @@ class World:
         }
         offline = {"rollout": None, "rewards": None} if changes.get("algorithm", {}).get("name") in OFFLINE else {}
         found = spec(**merge(base, changes) | offline)
-        return Trainer(self.ranks(ranks), found, Pretrained(str(path), None, STOPS, 128, found.model))
+        model = Pretrained(str(path), None, STOPS, 128, found.model)
+        plan = memory_plan.for_gpus(found, workers._shape(model), gpu_bytes) if gpu_bytes else memory_plan.frugal(found)
+        return Trainer(self.ranks(ranks), found, model, plan)
 
 
 class Trainer:
-    def __init__(self, placed, spec, model):
-        self.placed, self.spec, self.model = placed, spec, model
+    def __init__(self, placed, spec, model, plan=None):
+        self.placed, self.spec, self.model, self.plan = placed, spec, model, plan
         critic = replace(model, path=spec.algorithm.critic.model or model.path) if spec.algorithm.has_critic else None
-        config, ranks = workers.backend_config(spec, model, spec.model.dtype, critic), [each.actor for each in placed]
+        config = workers.backend_config(spec, model, spec.model.dtype, critic, plan)
+        ranks = [each.actor for each in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
         self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
@@ -133,17 +150,7 @@ class Trainer:
         assert self.policy.written(wait=True).error is None
 
     def whole(self, part="weight", which="policy"):
-        """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
-        pieces = [piece for held in self.each(probes.pieces, part, which) for piece in held]
-        found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
-        for piece in sorted(pieces, key=lambda piece: piece.duplicate):
-            place = found[piece.name][piece.place]
-            if piece.duplicate:
-                torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
-            else:
-                assert place.isnan().all()
-                place.copy_(torch.tensor(piece.tensor))
-        return found
+        return assemble(piece for held in self.each(probes.pieces, part, which) for piece in held)
 
     @contextmanager
     def engines(self, folder):
@@ -158,7 +165,7 @@ class Trainer:
             placed = placement.beside(Replica, self.placed, rollout.tensor_parallel)
         replicas = [each.actor for each in placed]
         try:
-            config = workers.engine_config(self.spec, self.model, self.spec.model.dtype)
+            config = workers.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts, weights = (
                 Rollouts(list(replicas), replaceable=bool(apart)),

@@ -1,0 +1,33 @@
+"""What these tests run inside a rank. The first argument is the actor."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from tests.simulated_gpu.counters import counting
+
+
+def state(rank, contents):
+    """The pieces that a checkpoint would hold, as arrays."""
+    pieces = [
+        replace(piece, tensor=piece.tensor.detach().to("cpu", copy=True).numpy())
+        for pieces in rank.trainee.state(contents)
+        for piece in pieces
+    ]
+    rank.trainee.settle()
+    return pieces
+
+
+def bytes_on_device(_rank):
+    return torch.cuda.memory_allocated()
+
+
+def start_counting(rank):
+    rank.counting = ExitStack()
+    rank.counts = rank.counting.enter_context(counting())
+
+
+def stop_counting(rank):
+    rank.counting.close()
+    return rank.counts
