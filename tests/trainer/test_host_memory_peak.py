@@ -13,6 +13,7 @@ import psutil
 import pytest
 from transformers import AutoConfig
 
+from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.preflight import host_footprint
 from nrl_trainer.preflight.footprint import Shape
@@ -22,10 +23,10 @@ from tests.support import PLUGIN, tiny_model, tiny_project, tiny_run, write_mani
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 TITLES = {"ray::Rank": "rank", "ray::Replica": "engine"}
-HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 8192}
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 SIZES = {
-    "33M": HEADS | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6},
-    "135M": HEADS | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8},
+    "23M": HEADS | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6},
+    "111M": HEADS | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8},
 }
 
 
@@ -58,6 +59,8 @@ def peaks_of_a_run(folder, manifest):
             peaks |= sample(run)
             time.sleep(0.2)
     assert run.returncode == 0, log.read_text()
+    # Without a gradient, the steps would have skipped their samples.
+    assert any(step["gradNorm"] for step in RunDirectory(folder / "output").metrics())
     return peaks
 
 

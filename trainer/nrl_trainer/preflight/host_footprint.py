@@ -37,16 +37,18 @@ def _probable(size: float) -> HostNeed:
     return HostNeed(0, size)
 
 
-# What a process takes before it has any model. With a GPU, that includes CUDA's context, its libraries and NCCL.
+# What a process takes before it has any model. With a GPU, that includes CUDA's context, its libraries and NCCL,
+# and has not been measured.
 _TORCH = 0.25 * GIB
 _CPU_RANK = HostNeed(_TORCH, 0.5 * GIB)
 _GPU_RANK = HostNeed(_TORCH, 3 * GIB)
-_CPU_ENGINE = {"vllm": HostNeed(_TORCH, 1 * GIB), "transformers": HostNeed(_TORCH, 0.4 * GIB)}
+_CPU_ENGINE = {"vllm": HostNeed(_TORCH, 1 * GIB), "transformers": HostNeed(_TORCH, 0.5 * GIB)}
 _GPU_ENGINE = {"vllm": HostNeed(_TORCH, 4 * GIB), "transformers": HostNeed(_TORCH, 2 * GIB)}
 _DRIVER = HostNeed(_TORCH, 0.6 * GIB)
 _RAY_HEAD = _probable(0.8 * GIB)
 _RAY_NODE = _probable(0.3 * GIB)
 _CPU_VLLM_CACHE = GIB  # The most that it gets.
+_CHECKPOINT_FILE = GIB  # The writer keeps a copy of what goes into a file until it closes that.
 _TOKEN_BYTES = 130  # As Python objects, and pickled in Ray's object store.
 
 
@@ -80,6 +82,8 @@ def rank(spec: TrainingSpec, shape: Shape) -> HostNeed:
     pods = spec.cluster.trainer
     samples = _probable(_TOKEN_BYTES * _tokens(spec, shape) / spec.data_ranks)
     need = samples + _host_buffer(spec, shape) + _probable(_bucket(spec, shape))
+    if spec.learns:
+        need += _probable(min(_state(spec, shape), _CHECKPOINT_FILE))
     if spec.algorithm.has_reference:
         reference = 4 * _trained(spec, shape) / pods.ranks
         # With a GPU it stays there if there is room. On a CPU the policy's weights wait beside it during its pass.
@@ -113,9 +117,7 @@ def _auxiliary_engine(model: AuxiliaryModel, parameters: int, *, gpu: bool) -> H
 def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """The one copy of a rank's state, which offloading and the background checkpoints share."""
     pods, training, checkpoints = spec.cluster.trainer, spec.training, spec.checkpoints
-    critic = (shape.critic or shape).parameters if spec.algorithm.has_critic and spec.learns else 0
-    # The weights, and Adam's two moments, in float32.
-    state = (12 if spec.learns else 4) * (_trained(spec, shape) + critic) / pods.ranks
+    state = _state(spec, shape)
     colocated = bool(pods.gpus) and spec.has_engines and not spec.cluster.rollout
     width = 4 if spec.model.dtype == "float32" else 2
     frozen = _probable(width * shape.parameters / pods.ranks if colocated and spec.model.lora else 0)
@@ -128,9 +130,15 @@ def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
     return HostNeed()
 
 
+def _state(spec: TrainingSpec, shape: Shape) -> float:
+    """A rank's share of the trained weights and of Adam's two moments, all in float32."""
+    critic = (shape.critic or shape).parameters if spec.algorithm.has_critic and spec.learns else 0
+    return (12 if spec.learns else 4) * (_trained(spec, shape) + critic) / spec.cluster.trainer.ranks
+
+
 def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """What a GPU would otherwise hold."""
-    from nrl_trainer import memory_plan
+    from nrl_trainer import memory_plan  # It imports torch, which may be what the preflight finds broken.
 
     if not spec.learns:
         return _probable(4 * shape.parameters / spec.cluster.trainer.ranks)
