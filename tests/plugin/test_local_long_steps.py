@@ -36,8 +36,10 @@ def policy_loss(logprobs, advantages):
 '''
 SETTINGS = (
     *("training.steps=3", "training.maxTokensPerDevice=1", "checkpoints.everySteps=100"),
-    *(f"deadlines.stallSeconds={STALL_SECONDS}", f"checkpoints.gracePeriodSeconds={GRACE_SECONDS}"),
+    f"checkpoints.gracePeriodSeconds={GRACE_SECONDS}",
 )
+# Only where a stall is the subject, since on a busy machine an engine's first completions can take as long.
+STALLS_SOON = f"deadlines.stallSeconds={STALL_SECONDS}"
 GRPO = ("algorithm.loss=sleepy:policy_loss",)
 TWO_UPDATES = (*GRPO, "algorithm.updates.miniBatches=2")
 SFT = (
@@ -109,7 +111,7 @@ def ranks(request):
 @pytest.fixture(scope="module")
 def stopped(folder, ranks, tmp_path_factory):
     """In the second of two steps that each take three times `stallSeconds`."""
-    run = Attempts(folder, tmp_path_factory.mktemp("stopped"), on_ranks(ranks))
+    run = Attempts(folder, tmp_path_factory.mktemp("stopped"), (*on_ranks(ranks), STALLS_SOON))
     run.stop_in(MICRO_BATCHES + 1, sleeps=[3 * STALL_SECONDS / MICRO_BATCHES] * 2 * MICRO_BATCHES)
     return run
 
@@ -154,22 +156,24 @@ def test_a_stop_after_one_of_two_updates_keeps_the_checkpoint_made_before_them(f
 
 @pytest.mark.slow
 def test_without_such_a_checkpoint_the_step_is_finished(folder, tmp_path):
-    run, half = Attempts(folder, tmp_path, TWO_UPDATES), MICRO_BATCHES // 2
-    run.stop_in(2 * MICRO_BATCHES - half, sleeps=[0] * (MICRO_BATCHES + half) + [1] * half)
+    """The first step is well within a quarter of the grace period, and the second step's last update is not."""
+    run = Attempts(folder, tmp_path, (*TWO_UPDATES, "checkpoints.gracePeriodSeconds=60"))
+    half = MICRO_BATCHES // 2
+    run.stop_in(MICRO_BATCHES + half, sleeps=[0] * (MICRO_BATCHES + half) + [4] * half)
     assert run.checkpoints == [2]
     assert "Gave up" not in run.directory.log(1).read_text()
 
 
 @pytest.mark.slow
 def test_a_rank_that_hangs_in_a_micro_batch_is_a_stall(folder, tmp_path, ranks):
-    run = Attempts(folder, tmp_path, on_ranks(ranks))
+    run = Attempts(folder, tmp_path, (*on_ranks(ranks), STALLS_SOON))
     assert f"No progress for {STALL_SECONDS} s while learning for step 1" in run.finish([0, 0, 3600], code=1)
     assert "in loss" in run.directory.stacks(1).read_text()
 
 
 @pytest.mark.slow
 def test_a_long_evaluation_is_no_stall_and_a_stop_gives_it_up(folder, tmp_path):
-    run = Attempts(folder, tmp_path, SFT)
+    run = Attempts(folder, tmp_path, (*SFT, STALLS_SOON))
     run.stop_in(3 * STALL_SECONDS, sleeps=[1] * 40)
     assert run.micro_batches < 3 * STALL_SECONDS + GRACE_SECONDS / 2
     assert run.directory.evaluations() == []
@@ -177,5 +181,5 @@ def test_a_long_evaluation_is_no_stall_and_a_stop_gives_it_up(folder, tmp_path):
 
 @pytest.mark.slow
 def test_a_micro_batch_of_over_half_the_grace_period_is_warned_of(folder, tmp_path):
-    run = Attempts(folder, tmp_path, (*GRPO, "training.maxTokensPerDevice=4096", "deadlines.stallSeconds=60"))
+    run = Attempts(folder, tmp_path, (*GRPO, "training.maxTokensPerDevice=4096"))
     assert WARNING in run.finish([0, 0, 6])
