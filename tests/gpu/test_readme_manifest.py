@@ -32,7 +32,6 @@ CHANGES = [
 ]
 # The driver calls a reward once a step, which makes it the place to read the machine's counter.
 REWARD = """
-import torch  # Importing it starts the simulation, which the counters are part of.
 from tests.simulated_gpu.counters import machine_bytes_to_host
 
 def share_of_letters(completions, **_):
