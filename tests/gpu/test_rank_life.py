@@ -57,8 +57,8 @@ RECOMPUTE = {"recomputeActivations": True}
 CASES = [
     case("fsdp-dense", "fsdp", "qwen2", gpu_bytes=LARGE_GPU, slow=False),
     case("fsdp-moe", "fsdp", "qwen3_moe", slow=False),
-    case("fsdp-lora", "fsdp", "qwen3", lora=True, training=RECOMPUTE, slow=False),
-    case("fsdp-critic", "fsdp", "mistral", critic=True, training={"offload": True}, slow=False),
+    case("fsdp-lora", "fsdp", "qwen3", lora=True, training=RECOMPUTE),
+    case("fsdp-critic", "fsdp", "mistral", critic=True, training={"offload": True}),
     case("fsdp-float32", "fsdp", "mistral", "float32"),
     case("megatron-dense", "megatron", "qwen3", gpu_bytes=LARGE_GPU, slow=False),
     case("megatron-unshared", "megatron", "qwen2", training={"sharePrompts": False} | RECOMPUTE),
