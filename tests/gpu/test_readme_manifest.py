@@ -123,6 +123,14 @@ def test_the_engine_samples_with_the_trainers_weights(resumed):
     assert max(column(resumed, "logprobGap")) < 0.02
 
 
+def test_each_step_reports_its_speed(first, pretrained):
+    """The MFU is about that of 6 FLOPs for each parameter and token. Prompts are shared, and attention adds some."""
+    for row in first.metrics:
+        assert row["tokensPerSecondPerGpu"] == pytest.approx(row["tokens"] / row["stepSeconds"])
+        roughly = 6 * pretrained.num_parameters() * row["tokens"] / row["learnSeconds"] / 989e12
+        assert roughly / 10 < row["mfu"] < 3 * roughly
+
+
 def test_on_an_h100_nothing_is_offloaded(first, pretrained):
     assert "The trainer stays on the GPUs" in first.log
     assert first.sleeps == 0

@@ -78,7 +78,7 @@ def test_a_shared_prompt_counts_once(family):
 def test_it_counts_the_inputs_that_the_backends_compute(share):
     apart = [*MICRO_BATCH, MICRO_BATCH[0]]  # Only neighbours share a prompt.
     one_weight = ModelFlops(layer_weights=1, output_weights=0, adapter_weights=0, attention_width=0, windows={})
-    inputs = Tokens.of(apart, torch.device("cpu"), share=share).inputs
+    inputs = Tokens.of(apart, share=share).inputs
     assert one_weight.forward(apart, shares_prompts=share) == 2 * len(inputs)
 
 
