@@ -15,7 +15,9 @@ verb, *words = (each for each in arguments if not each.startswith("-"))
 
 
 def save():
-    (HOME / "state.json").write_text(json.dumps(state))
+    draft = HOME / f"state-{os.getpid()}.draft"  # A test may read the file at any moment.
+    draft.write_text(json.dumps(state))
+    draft.replace(HOME / "state.json")
 
 
 def of_kind(word):
