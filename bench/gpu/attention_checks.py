@@ -35,22 +35,22 @@ def _worst_error(segments: Segments, dtype: torch.dtype, head_size: int, window:
     torch.manual_seed(0)
     shapes = ((1, heads, sum(segments.lengths), head_size) for heads in (6, 2, 2, 6))
     *inputs, slope = (torch.randn(shape).to("cuda", dtype) for shape in shapes)
-    query, key, value = (each.requires_grad_() for each in inputs)
+    query, key, value = (tensor.requires_grad_() for tensor in inputs)
     ours = attend(query, key, value, segments, window=window)
 
     scores = query.double() @ key.double().repeat_interleave(3, 1).mT * head_size**-0.5
     weights = scores.masked_fill(~_mask(segments, window).cuda(), -torch.inf).softmax(-1)
     exact = weights @ value.double().repeat_interleave(3, 1)
-    found = [ours, *torch.autograd.grad(ours, inputs, slope)]
+    actual = [ours, *torch.autograd.grad(ours, inputs, slope)]
     expected = [exact, *torch.autograd.grad(exact, inputs, slope.double())]
-    errors = [(one - other).norm() / other.norm() for one, other in zip(found, expected, strict=True)]
+    errors = [(one - other).norm() / other.norm() for one, other in zip(actual, expected, strict=True)]
     return torch.stack([error.double() for error in errors]).max().item()
 
 
 def _mask(segments: Segments, window: int | None) -> Tensor:
     lengths, pairs = torch.tensor(segments.lengths), zip(segments.lengths, segments.prefixes, strict=True)
     segment = torch.arange(len(lengths)).repeat_interleave(lengths)
-    prefix = torch.tensor([-1 if each is None else each for each in segments.prefixes])[segment]
+    prefix = torch.tensor([-1 if index is None else index for index in segments.prefixes])[segment]
     position = torch.cat([torch.arange(count) + (0 if at is None else lengths[at]) for count, at in pairs])
     age = position[:, None] - position
     related = (segment[:, None] == segment) | (prefix[:, None] == segment)

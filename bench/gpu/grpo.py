@@ -15,7 +15,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from bench.gpu.errors import CheckFailedError
 from bench.gpu.host_memory import HostPeaks
@@ -24,6 +23,8 @@ from nrl_api.assignment import TRAINER_COMMAND, TrainingAssignment
 from nrl_api.channel import Channel
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
+from nrl_trainer.weights import files
+from nrl_trainer.weights.pieces import Shape
 from tests.support import tiny_model, tiny_tokenizer
 
 MIN_REWARD_RISE = 0.3  # From the mean of the first three steps to that of the last three.
@@ -144,9 +145,6 @@ def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[s
     return problems
 
 
-def _shapes(model: Path) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
-    for file in model.glob("*.safetensors"):
-        with safe_open(file, "pt") as tensors:
-            shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118 - no dict
-    return shapes
+def _shapes(model: Path) -> dict[str, Shape]:
+    with files.opened(model) as weights:
+        return weights.shapes()

@@ -14,7 +14,8 @@ import torch
 
 from nrl_api.experiment import Lora
 from nrl_trainer import lora as lora_targets
-from nrl_trainer import vision
+from nrl_trainer.backends.megatron.families import head_size
+from nrl_trainer.pretrained import skeleton
 from nrl_trainer.samples import Sample
 
 # The makers' dense TFLOP/s, in bfloat16 and in float32. Torch does not use TF32 unless it is told to.
@@ -78,8 +79,7 @@ class ModelFlops:
     @classmethod
     def of(cls, config: Any, *, lora: Lora | None = None, is_critic: bool = False) -> "ModelFlops":
         """From a transformers config. The model is built without numbers, since families name their sizes at will."""
-        with torch.device("meta"):
-            model = vision.model_class(config).from_config(config)
+        model = skeleton(config)
         text = config.get_text_config()
         output_layer = model.get_output_embeddings().weight
         linears = lora_targets.adaptable(model)
@@ -142,9 +142,8 @@ def _active_weights(model: Any, config: Any) -> int:
 
 
 def _attention_width(config: Any) -> int:
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    query_size = getattr(config, "qk_head_dim", None) or head_size
-    value_size = getattr(config, "v_head_dim", None) or head_size
+    query_size = getattr(config, "qk_head_dim", None) or head_size(config)
+    value_size = getattr(config, "v_head_dim", None) or head_size(config)
     return int(config.num_attention_heads * (query_size + value_size))
 
 

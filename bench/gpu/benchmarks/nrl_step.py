@@ -21,16 +21,15 @@ from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.backends.trainee import Trainee
 from nrl_trainer.flops import ModelFlops, peak_flops
 from nrl_trainer.preflight import footprint
-
-GIB = 2**30
+from nrl_trainer.preflight.gpus import GIB
 
 
 class NrlStep:
-    """It has a manifest's defaults but for `training`, and the memory plan that such a run would get."""
+    """It has a manifest's defaults, and the memory plan that such a run would get."""
 
-    def __init__(self, workload: Workload, **training: object) -> None:
+    def __init__(self, workload: Workload) -> None:
         gpu = torch.cuda.is_available()
-        self._workload, self._spec = workload, _spec(workload, gpu, training)
+        self._workload, self._spec = workload, _spec(workload, gpu)
         self._shape = footprint.Shape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
         _join(gpu)
         plan = memory_plan.frugal(self._spec)
@@ -62,8 +61,8 @@ class NrlStep:
     def flops(self) -> float:
         """Those that the step cannot do without, so that to share a prompt does not raise the MFU."""
         model, shares = ModelFlops.of(self._workload.config), self._config.shares_prompts
-        samples = ([each.sample for each in micro_batch] for micro_batch in self.micro_batches)
-        return sum(model.forward_and_backward(each, shares_prompts=shares) for each in samples)
+        micro_batches = ([weighted.sample for weighted in micro_batch] for micro_batch in self.micro_batches)
+        return sum(model.forward_and_backward(samples, shares_prompts=shares) for samples in micro_batches)
 
     def figures(self) -> dict[str, Any]:
         """Times the step on a GPU."""
@@ -84,13 +83,12 @@ class NrlStep:
         }
 
 
-def _spec(workload: Workload, gpu: bool, training: dict[str, object]) -> TrainingSpec:
+def _spec(workload: Workload, gpu: bool) -> TrainingSpec:
     return TrainingSpec.model_validate(
         {
             "model": {"name": str(workload.path)},
             "data": {"train": {"path": "unused.jsonl"}},
             "rewards": [{"name": "math"}],
-            "training": training,
             "cluster": {"trainer": {"gpus": int(gpu)}},
         }
     )

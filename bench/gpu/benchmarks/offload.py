@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from bench.gpu.benchmarks import timing, workloads
-from bench.gpu.benchmarks.nrl_step import GIB, NrlStep
+from bench.gpu.benchmarks.nrl_step import NrlStep
 from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.preflight.gpus import GIB
 
 _ROUNDS = 4
 

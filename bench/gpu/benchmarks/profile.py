@@ -1,6 +1,5 @@
 """Where the GPU's time goes in a step of the README's manifest."""
 
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,11 +15,8 @@ _NAME_LENGTH = 140
 
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    return profile_of(NrlStep(workloads.readme_step(folder, tiny=tiny)))
-
-
-def profile_of(step: Callable[[], object]) -> dict[str, Any]:
     """The step's time is taken without the profiler, which slows the host down."""
+    step = NrlStep(workloads.readme_step(folder, tiny=tiny))
     step_seconds = median(timing.repeated(step))
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
         timing.seconds(step)

@@ -53,16 +53,17 @@ class TransformersStep:
         self._adam.step()
         self._adam.zero_grad()
 
-    def _collate(self, some: list[Lesson]) -> _MicroBatch:
-        samples = [each.sample for each in some]
-        inputs = pad_sequence([torch.tensor(each.prompt + each.reply.tokens[:-1]) for each in samples], True)
+    def _collate(self, micro_batch: list[Lesson]) -> _MicroBatch:
+        samples = [weighted.sample for weighted in micro_batch]
+        unpadded = [torch.tensor(sample.prompt + sample.reply.tokens[:-1]) for sample in samples]
+        inputs = pad_sequence(unpadded, batch_first=True)
         starts = range(0, inputs.numel(), inputs.shape[1])
         rows = [
             start + offset
-            for start, each in zip(starts, samples, strict=True)
-            for offset in range(len(each.prompt) - 1, len(each) - 1)
+            for start, sample in zip(starts, samples, strict=True)
+            for offset in range(len(sample.prompt) - 1, len(sample) - 1)
         ]
-        targets = [token for each in samples for token in each.reply.tokens]
-        weights = [each.weight * advantage for each in some for advantage in each.advantages or ()]
+        targets = [token for sample in samples for token in sample.reply.tokens]
+        weights = [weighted.weight * advantage for weighted in micro_batch for advantage in weighted.advantages or ()]
         columns = (inputs, torch.tensor(rows), torch.tensor(targets), torch.tensor(weights))
         return _MicroBatch(*(column.to(self._device) for column in columns))

@@ -142,15 +142,15 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, windo
 def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     (_, heads, new, size), (_, key_heads, seen, _) = query.shape, key.shape
     stacked = query.reshape(key_heads, -1, size)  # The heads that share keys, as rows of one query.
-    bias = _bias(new, seen, window, heads // key_heads, query.device)
+    bias = _bias(new, seen, window, heads // key_heads)
     scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or size**-0.5)
     return torch.bmm(scores.softmax(-1), value.squeeze(0)).view(1, heads, new, -1)
 
 
 @lru_cache(64)
-def _bias(new: int, seen: int, window: int | None, copies: int, device: torch.device) -> Tensor:
-    hidden = ~_visible(new, seen, window, device)
-    zeros = torch.zeros(copies, new, seen, dtype=torch.bfloat16, device=device)
+def _bias(new: int, seen: int, window: int | None, copies: int) -> Tensor:
+    hidden = ~_visible(new, seen, window, torch.device("cpu"))
+    zeros = torch.zeros(copies, new, seen, dtype=torch.bfloat16)
     return zeros.masked_fill_(hidden, -torch.inf).flatten(0, 1)
 
 

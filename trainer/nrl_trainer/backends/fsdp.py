@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends import adam, compiling, meta_model
 from nrl_trainer.backends.adapters import Adapters
-from nrl_trainer.backends.outputs import VALUE_HEAD
+from nrl_trainer.backends.outputs import to_load
 from nrl_trainer.backends.packed_model import PackedModel
 from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
 from nrl_trainer.backends.shards import held
@@ -90,9 +90,7 @@ class FsdpBackend:
             torch.utils.swap_tensors(parameter, nn.Parameter(shard, parameter.requires_grad))
         self._model.to(self._device)  # Moves nothing, and has FSDP take note of the new shards.
         pieces = self.adapters.frozen() if self.adapters else self.pieces()
-        # A critic's values begin at zero, unless its files are a reward model's.
-        wanted = [piece for piece in pieces if piece.name != VALUE_HEAD or weights.holds(piece.name, piece.whole)]
-        meta_model.fill(self._model.lm, weights, wanted)
+        meta_model.fill(self._model.lm, weights, to_load(pieces, weights))
         if self.adapters:
             self.adapters.initialize(self._config.training.seed)
 

@@ -1,6 +1,6 @@
 """From hidden states to what an objective takes, in the same way for every backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,19 @@ from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends.tokens import Targets
+from nrl_trainer.weights.files import Files
+from nrl_trainer.weights.pieces import Piece
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
 # Each slice of logits reads the whole output layer, which a GPU does no faster than it multiplies a few hundred rows.
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 _ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.
 _AUTOGRAD_COPIES = 8  # Float32 tensors of the logits' size, where autograd works out the gradient.
+
+
+def to_load(pieces: Iterable[Piece], files: Files) -> list[Piece]:
+    """Those that come from the files. A critic's values begin at zero, unless its files are a reward model's."""
+    return [piece for piece in pieces if piece.name != VALUE_HEAD or files.holds(piece.name, piece.whole)]
 
 
 def rows_at_once(width: int, device: torch.device) -> int:

@@ -11,7 +11,7 @@ from nrl_trainer.backends.protocol import BackendConfig
 
 # Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
 _COPY = 1 / 16
-# Whatever its size, a pass reads all weights and adds to all gradients. That takes about as long as this many tokens.
+# Whatever its size, a pass reads all weights and adds to all gradients. By estimate, as long as this many tokens take.
 _PASS_COST = 512
 Shares = list[list[list[int]]]  # For each rank, its packs, as indices.
 

@@ -12,7 +12,6 @@ from nrl_trainer.offloading import Offloader
 class State(Flag):
     """The kinds of tensors in a backend's `Memory`."""
 
-    NOTHING = 0
     WEIGHTS = auto()
     MOMENTS = auto()
     SCRATCH = auto()

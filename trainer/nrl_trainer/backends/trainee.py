@@ -151,6 +151,7 @@ class Trainee:
         model = self._models["critic" if which == "critic" else "policy"]
         self.settle()
         self._bring(model, State.FOR_A_PASS)
+        assert self._reference or which != "reference", "this run has no reference model"
         swap = self._reference.in_the_policys_place() if self._reference and which == "reference" else nullcontext()
         try:
             with swap:

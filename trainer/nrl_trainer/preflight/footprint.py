@@ -83,7 +83,7 @@ def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) 
 
     Offloaded, a policy and a critic take turns, as do Adam's moments and the activations.
     """
-    offload, models = spec.training.offload, [(shape, _adapters(spec, shape))]
+    offload, models = spec.training.offload, [(shape, adapter_parameters(spec, shape))]
     models += [(shape.critic or shape, 0)] if spec.algorithm.has_critic else []
     shards = spec.cluster.trainer.ranks // (plan.replicas if plan else 1)
     states, extras = [], []
@@ -141,7 +141,7 @@ def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
 
 def sync(spec: TrainingSpec, shape: Shape) -> Need:
     """On a shared GPU, the trainer's weights are there together with the engine's. Adapters are gathered whole."""
-    adapters = _adapters(spec, shape)
+    adapters = adapter_parameters(spec, shape)
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
     weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
     bucket = max(in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding)
@@ -179,7 +179,8 @@ def _fsdp_pass(spec: TrainingSpec, shape: Shape, adapters: int, shards: int, pla
     return _width(spec) * gathered + unreduced
 
 
-def _adapters(spec: TrainingSpec, shape: Shape) -> int:
+def adapter_parameters(spec: TrainingSpec, shape: Shape) -> int:
+    """The parameters that LoRA trains, or 0 without it."""
     wanted = spec.model.lora
     return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears)) if wanted else 0
 

@@ -18,6 +18,10 @@ class Gpu:
     bytes: int
 
 
+def in_gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
 def labelled(label: str) -> Gpu | None:
     """A MIG slice's size comes last, as in NVIDIA-A100-SXM4-40GB-MIG-1g.5gb."""
     stated = re.findall(r"(?<![A-Z\d])(\d+)GB(?![A-Z\d])", label.upper())

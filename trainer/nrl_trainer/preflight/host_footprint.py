@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from nrl_api.auxiliary import AuxiliaryModel
 from nrl_api.formats import in_bytes
 from nrl_api.spec import TrainingSpec
-from nrl_trainer import lora
 from nrl_trainer.preflight import footprint
 from nrl_trainer.preflight.footprint import Shape
 from nrl_trainer.preflight.gpus import GIB
@@ -151,9 +150,7 @@ def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
 
 def _trained(spec: TrainingSpec, shape: Shape) -> int:
     """The policy's parameters that are trained."""
-    if not (wanted := spec.model.lora):
-        return shape.parameters
-    return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears))
+    return footprint.adapter_parameters(spec, shape) if spec.model.lora else shape.parameters
 
 
 def _bucket(spec: TrainingSpec, shape: Shape) -> float:

@@ -9,7 +9,7 @@ from nrl_api.errors import UserError
 from nrl_api.formats import in_bytes
 from nrl_api.spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
-from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.gpus import GIB, in_gib
 from nrl_trainer.preflight.host_footprint import HostNeed
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def require_fit(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
             log.info("By estimate, %s", estimate)
             continue
         line = (
-            f"spec.cluster.{role}.memory: {estimate}, but its limit is {_gib(in_bytes(limit))}; "
+            f"spec.cluster.{role}.memory: {estimate}, but its limit is {in_gib(in_bytes(limit))}; "
             f"set cluster.{role}.memory={_request(need)}"
         )
         if need.least > in_bytes(limit):
@@ -46,7 +46,7 @@ def compare_with_this_machine(spec: TrainingSpec, needs: Mapping[str, HostNeed])
     replicas = {role: pods.replicas for role, pods in spec.cluster.workers.items()}
     total = sum((need * replicas.get(role, 1) for role, need in needs.items()), HostNeed())
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    estimate = f"the run needs {_describe(total)}; this machine has {_gib(installed)}"
+    estimate = f"the run needs {_describe(total)}; this machine has {in_gib(installed)}"
     if total.likely <= installed:
         log.info("By estimate, %s", estimate)
     else:
@@ -58,8 +58,4 @@ def _request(need: HostNeed) -> str:
 
 
 def _describe(need: HostNeed) -> str:
-    return f"at least {_gib(need.least)} of host memory, and probably {_gib(need.likely)}"
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"
+    return f"at least {in_gib(need.least)} of host memory, and probably {in_gib(need.likely)}"

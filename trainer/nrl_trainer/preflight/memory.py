@@ -13,7 +13,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer import layout
 from nrl_trainer.preflight import footprint
 from nrl_trainer.preflight.footprint import Need, Shape
-from nrl_trainer.preflight.gpus import GIB, Gpu
+from nrl_trainer.preflight.gpus import Gpu, in_gib
 
 log = logging.getLogger(__name__)
 Change = dict[str, object]  # By the path of a field.
@@ -35,12 +35,14 @@ def require_fit(spec: TrainingSpec, config: Any, shape: Shape, gpus: Mapping[str
     problems = []
     for use in _uses(spec):
         need, gpu = use.need(spec, shape), gpus[use.role]
-        estimate = f"{use.what} needs at least {_gib(need.least)} of each GPU, and probably {_gib(need.likely)}"
+        estimate = f"{use.what} needs at least {in_gib(need.least)} of each GPU, and probably {in_gib(need.likely)}"
         if not gpu:
             log.info("By estimate, %s; the size of the %s pods' GPUs is not known", estimate, use.role)
             continue
         room = need.share * gpu.bytes
-        limit = f"{gpu.name} has {_gib(gpu.bytes)}" + (f", of which it may use {_gib(room)}" if need.share < 1 else "")
+        limit = f"{gpu.name} has {in_gib(gpu.bytes)}"
+        if need.share < 1:
+            limit += f", of which it may use {in_gib(room)}"
         if need.likely <= room:
             log.info("By estimate, %s; %s", estimate, limit)
             continue
@@ -72,7 +74,7 @@ def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: Shape, gpu: Gpu) 
             need = use.need(other, shape) if other and not layout.model_problems(other, config) else None
             if need and need.likely <= need.share * gpu.bytes:
                 settings = " ".join(f"{path}={str(value).lower()}" for path, value in change.items())
-                found.append(f"{settings} ({_gib(need.likely)})")
+                found.append(f"{settings} ({in_gib(need.likely)})")
                 break
         if len(found) == _WAYS_NAMED:
             break
@@ -130,7 +132,3 @@ def _changed(spec: TrainingSpec, change: Change) -> TrainingSpec | None:
         return TrainingSpec.model_validate(document)
     except ValidationError:
         return None
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -86,7 +87,7 @@ class ModelParts:
         sizes = {role: here if local else gpus.of_pods(pods) for role, pods in cluster.workers.items()}
 
         def estimate() -> None:
-            shape = replace(self._shape(), critic=critic._shape() if critic else None)
+            shape = replace(self._shape, critic=critic._shape if critic else None)
             memory.require_fit(self._spec, self._config, shape, sizes)
 
         if self._splits and (not critic or critic._splits):
@@ -98,7 +99,7 @@ class ModelParts:
         """None if the models could not be read, or a pod is too small."""
 
         def estimate() -> MemoryEstimate:
-            shape = replace(self._shape(), critic=critic._shape() if critic else None)
+            shape = replace(self._shape, critic=critic._shape if critic else None)
             needs = host_footprint.pods(self._spec, shape, auxiliary_parameters)
             if local:
                 host_memory.compare_with_this_machine(self._spec, needs)
@@ -125,6 +126,7 @@ class ModelParts:
 
         return self._findings.check(self._field, under_its_own_name)
 
+    @cached_property
     def _shape(self) -> Shape:
         from nrl_trainer import pretrained
 

@@ -19,7 +19,7 @@ from nrl_trainer.backends import adam
 from nrl_trainer.backends.head import scores
 from nrl_trainer.backends.megatron import layers, mapping, model
 from nrl_trainer.backends.megatron.sharing import Sharing
-from nrl_trainer.backends.outputs import VALUE_HEAD, of_whole_pack, values
+from nrl_trainer.backends.outputs import of_whole_pack, to_load, values
 from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
 from nrl_trainer.backends.tokens import Targets, Tokens
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
@@ -74,10 +74,7 @@ class MegatronBackend:
             for name, parameter in self._model.named_parameters()
         }
         with files.opened(Path(config.model_path)) as weights:
-            # A critic's values begin at zero, unless its files are a reward model's.
-            weights.fill(
-                each for each in self.pieces() if each.name != VALUE_HEAD or weights.holds(each.name, each.whole)
-            )
+            weights.fill(to_load(self.pieces(), weights))
         self.adopt_weights()
 
     def run(

@@ -8,7 +8,7 @@ from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.flops import ModelFlops
 from nrl_trainer.samples import Sample
 
-# On an H100, FlashAttention-2 takes about twice as long for a FLOP as cuDNN's attention or a linear layer does.
+# An estimate, not measured: FlashAttention-2's time for a FLOP on an H100, over that of cuDNN or a linear layer.
 _ATTENTION_SLOWDOWN = 2
 
 
