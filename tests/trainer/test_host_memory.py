@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
 
+from kubectl_nrl.manifest import load
 from nrl_api.assignment import TRAINER_COMMAND, Assignment
 from nrl_api.errors import UserError
 from nrl_api.events import Summary
@@ -68,6 +70,17 @@ def test_an_auxiliary_model_on_a_cpu_adds_its_weights():
     judged = {"auxiliaryModels": [{"name": "judge", "model": "org/judge", "dtype": "bfloat16"}]}
     added = pods(judged, judge=10**9)["trainer"].likely - pods(judged)["trainer"].likely
     assert added == pytest.approx(2 * 10**9)
+
+
+def test_the_quickstart_fits_a_machine_of_16_gb():
+    quickstart = load(str(Path(__file__).parents[2] / "examples/quickstart.yaml")).run.spec
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    smollm2 = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes, **heads)
+    needs = host_footprint.pods(quickstart, Shape.of(skeleton(smollm2), 72), {})
+    requests = host_memory.requests(needs)
+    assert requests.trainer == "10Gi"
+    assert requests.head == "2Gi"
 
 
 def test_the_head_grows_with_the_batch():

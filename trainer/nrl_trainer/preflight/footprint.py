@@ -205,7 +205,17 @@ def _activations(spec: TrainingSpec, shape: Shape) -> float:
     together = 2 if spec.algorithm.name == "dpo" else 1  # A pair is never split.
     samples = together * math.ceil(training.batch_size * spec.algorithm.samples_a_row / spec.data_ranks)
     pack = min(max(training.max_tokens_per_device * layout.context, together * shape.length), samples * shape.length)
+    if _groups_share_prompts(spec, shape):
+        group = shape.length + (spec.algorithm.group_size - 1) * spec.rollout.max_new_tokens
+        pack = min(pack, training.batch_size * group)
     layer = 8 * shape.hidden + 2 * shape.queries + 2 * shape.key_heads * shape.head + 4 * shape.units
     layer += 3 * shape.experts_per_token * shape.hidden  # Each expert's input, its output, and that output weighted.
     kept = len(shape.dense) * shape.hidden + layer if training.recompute_activations else len(shape.dense) * layer
     return _width(spec) * kept * pack / (layout.context * layout.tensor)
+
+
+def _groups_share_prompts(spec: TrainingSpec, shape: Shape) -> bool:
+    """Whether every sample is one completion to its group's prompt, and that prompt is certain to be computed once."""
+    only_completions = spec.has_engines and not (spec.workflow or spec.warm_up or spec.algorithm.expert)
+    shares = spec.training.share_prompts and spec.training.backend == "fsdp" and not shape.has_vision_tower
+    return only_completions and shares
