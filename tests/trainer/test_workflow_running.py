@@ -52,12 +52,19 @@ def test_it_gets_its_own_copy_of_the_row_and_runs_in_its_folder():
     assert (groups[1].episodes[0].parts, Path.cwd()) == ({"row": 1, "level": 0.5}, before)
 
 
+def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
+    episode = Bench(lambda episode: {"score": False, "turns": 2, "last": episode.chat()}).episode()
+    assert episode.reward == 0
+    assert episode.parts == {"score": 0, "turns": 2}
+
+
 @pytest.mark.parametrize(
     ("solve", "kind", "words"),
     [
         (lambda episode: episode.chat(), UserError, "must return None, a number or a dict of numbers, but gave 'fine'"),
         (lambda episode: {"a b": len(episode.chat())}, UserError, "names a reward 'a b'"),
         (lambda episode: episode.chat() and float("nan"), PassingError, "it returned nan"),
+        (lambda episode: {"score": episode.chat()}, UserError, "but gave 'fine'"),
         (lambda episode: 1, UserError, "got no reply from the model"),
         (lambda episode: episode.chat(tools=[lambda x: x]), UserError, "the tool <lambda> cannot be described"),
         (lambda episode: episode.chat(["hi"]), UserError, "a list of messages"),

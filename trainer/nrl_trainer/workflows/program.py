@@ -17,6 +17,7 @@ from nrl_api.formats import CurveName
 from nrl_api.workflow import Workflow
 from nrl_trainer import user_code
 from nrl_trainer.experience import Prompt
+from nrl_trainer.rewards.results import SCORE, curves_of
 
 _NAMES = TypeAdapter(list[CurveName])
 _Parameter = inspect.Parameter
@@ -59,9 +60,14 @@ class Program:
         return partial(self.function, session, **copy.deepcopy(user_code.wanted_by(self.function, offered)))
 
     def reward_of(self, result: object) -> tuple[float | None, dict[str, float]]:
-        """With its parts."""
+        """With its curves. A dict's `score` is the reward, and one without that key holds the reward's parts."""
         if result is None:
             return None, {}
+        if isinstance(result, Mapping) and SCORE in result:
+            if isinstance(result[SCORE], Mapping):
+                raise UserError(one_line(f"its {SCORE} must be a number, but it gave {result!r}", 400))
+            reward, _ = self.reward_of(result[SCORE])
+            return reward, curves_of({**result, SCORE: reward})
         named = result if isinstance(result, Mapping) else {}
         values = list(named.values()) or [result]
         try:
