@@ -663,7 +663,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `format`, the tag around the thinking. Unset: think.'
+                                description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset:
+                                  think.'
                               answerTag:
                                 type: string
                                 maxLength: 63
@@ -877,7 +878,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `format`, the tag around the thinking. Unset: think.'
+                                description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset:
+                                  think.'
                               answerTag:
                                 type: string
                                 maxLength: 63
@@ -976,9 +978,16 @@ spec:
                           minItems: 1
                           maxItems: 8
                           description: 'Each k of pass@k. Unset: 1, and `samples`.'
+                        passLabel:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'The reward that pass@k tests, as its curve `reward/LABEL` is named. Unset: the one
+                            that says right or wrong, which is `math` or `exact`, or else the workflow''s `score`, or else
+                            a function or judge.'
                         passReward:
                           type: number
-                          description: 'A reply with at least this reward passes. Unset: 1.'
+                          description: 'A reply passes if that reward, before its weight, is at least this. Unset: 1.'
                       required:
                       - path
                       x-kubernetes-validations:
@@ -1255,7 +1264,7 @@ spec:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: 'For `format`, the tag around the thinking. Unset: think.'
+                      description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset: think.'
                     answerTag:
                       type: string
                       maxLength: 63
@@ -3443,6 +3452,10 @@ spec:
               message: has passAt, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
+                has(item.passLabel))))'
+              message: has passLabel, but sft and dpo sample no replies; remove it
+              fieldPath: .data.eval
+            - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.passReward))))'
               message: has passReward, but sft and dpo sample no replies; remove it
               fieldPath: .data.eval
@@ -3878,7 +3891,7 @@ spec:
                         a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
                         (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
                         (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
-                        metrics).'
+                        metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored).'
                     status:
                       enum:
                       - 'True'

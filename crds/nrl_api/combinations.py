@@ -36,7 +36,7 @@ def _changed(defaults: Json, *parts: str) -> dict[str, When]:
 def refusals(defaults: Json) -> tuple[Refusal, ...]:
     """The API server fills in `defaults`, so such a field is refused only with another value."""
     for_replies = {field: given(field) for field in _FOR_REPLIES} | _changed(defaults, "rollout")
-    for_sets = ("rewards", "samples", "temperature", "passAt", "passReward")
+    for_sets = ("rewards", "samples", "temperature", "passAt", "passLabel", "passReward")
     return (
         Refusal("mode", _OFFLINE & (_GENERATES | _FROM_BUFFER), "generate and learn need an RL algorithm"),
         Refusal("data.train", _OURS & given("data") & _SAMPLES_ROWS & ~_ROWS, "required, or else data.mixture"),

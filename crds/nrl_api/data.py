@@ -115,7 +115,14 @@ class EvalSet(DataSet):
     pass_at: list[Annotated[int, Field(ge=1, le=1024)]] | None = Field(
         default=None, min_length=1, max_length=8, description="Each k of pass@k. Unset: 1, and `samples`."
     )
-    pass_reward: float | None = Field(default=None, description="A reply with at least this reward passes. Unset: 1.")
+    pass_label: Text | None = Field(
+        default=None,
+        description="The reward that pass@k tests, as its curve `reward/LABEL` is named. Unset: the one that says "
+        "right or wrong, which is `math` or `exact`, or else the workflow's `score`, or else a function or judge.",
+    )
+    pass_reward: float | None = Field(
+        default=None, description="A reply passes if that reward, before its weight, is at least this. Unset: 1."
+    )
 
     rules = (
         *DataSet.rules,

@@ -62,7 +62,8 @@ class Reward(Strict):
     )
     ignore_case: bool | None = Field(default=None, description="For `regex` and `exact`. Unset: false.")
     think_tag: CurveName | None = Field(
-        default=None, description="For `format`, the tag around the thinking. Unset: think."
+        default=None,
+        description="For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset: think.",
     )
     answer_tag: CurveName | None = Field(
         default=None, description="And the tag around the answer. Unset: the answer needs none."

@@ -21,6 +21,7 @@ MAX_AVOIDED_NODES = 32
 MAX_PROBLEMS = 16
 MAX_PAUSES = 16
 MAX_CURVE_POINTS = 60
+LARGE_REWARD_ERROR_SHARE = 0.1
 LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
 
 
@@ -42,7 +43,13 @@ class Phase(StrEnum):
 
 # Conditions that the trainer raises and clears.
 Concern = Literal[
-    "LogprobGapHigh", "SaveFailed", "CheckpointDamaged", "GracePeriodShort", "ProgressUnreadable", "MonitorDown"
+    "LogprobGapHigh",
+    "SaveFailed",
+    "CheckpointDamaged",
+    "GracePeriodShort",
+    "ProgressUnreadable",
+    "MonitorDown",
+    "RewardErrorsHigh",
 ]
 CONCERNS: tuple[Concern, ...] = get_args(Concern)
 
@@ -54,7 +61,8 @@ class Condition(Record):
         "`CheckpointDamaged` (one was passed over), `GracePeriodShort` "
         "(a micro-batch and a save take over half of it), "
         "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
-        "`MonitorDown` (one of `spec.monitors` gets no metrics)."
+        "`MonitorDown` (one of `spec.monitors` gets no metrics), "
+        f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could not be scored)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")

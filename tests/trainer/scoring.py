@@ -7,6 +7,7 @@ from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.rewards import RewardParts
+from nrl_trainer.rewards.grading import TrainerState
 from nrl_trainer.samples import Reply, Sample
 from tests.support import spec
 
@@ -36,5 +37,5 @@ def group(*episodes, content="q", field="train", where="row", **columns):
     return Group(Prompt(where, content, [0], columns, field), listed)
 
 
-def score(scorer, *groups, at_least=1, seed=0):
-    return scorer.score(groups, at_least=at_least, seed=seed)
+def score(scorer, *groups, at_least=1, seed=0, state=None):
+    return scorer.score(groups, at_least=at_least, seed=seed, state=state or TrainerState())

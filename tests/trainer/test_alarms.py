@@ -36,6 +36,24 @@ def test_a_wide_gap_between_engine_and_trainer_raises_a_condition_until_it_close
     assert (before, "by 0.50" in raised, after) == ("", True, "")
 
 
+def test_many_reward_errors_raise_a_condition_and_an_evaluations_last_until_the_next(tmp_path):
+    events = []
+    report = Report(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=9)
+
+    def condition():
+        return [e.message for e in events if isinstance(e, Warned) and e.concern == "RewardErrorsHigh"][-1]
+
+    report.step([{"step": 1, "rewardErrorShare": 0.3}], 1)
+    assert "rewardErrorShare is 30%" in condition()
+    report.step([{"step": 2, "rewardErrorShare": 0.1}], 2)
+    assert condition() == ""
+    report.evaluation(2, [{"step": 2, "eval/test/rewardErrorShare": 0.28}])
+    report.step([{"step": 3, "rewardErrorShare": 0}], 3)
+    assert "eval/test/rewardErrorShare is 28%" in condition()
+    report.evaluation(3, [{"step": 3, "eval/test/rewardErrorShare": 0}])
+    assert condition() == ""
+
+
 def test_a_reply_from_older_weights_than_allowed_is_never_used():
     """The engines are a stand-in, which has missed the sync after step 4."""
     old = group(Episode((Sample([0], Reply([1], [0.0], weight_version=3)),), "a"))

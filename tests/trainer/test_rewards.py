@@ -10,8 +10,7 @@ from nrl_api.causes import PassingError
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Episode
 from nrl_trainer.frozen import Frozen
-from nrl_trainer.rewards import maths
-from nrl_trainer.rewards.grading import Failure
+from nrl_trainer.rewards.grading import Failure, TrainerState
 from nrl_trainer.rewards.time_limit import time_limit
 from nrl_trainer.samples import Reply, Sample
 from tests.bad_specs.rewards import JUDGE, TEACHER
@@ -37,6 +36,14 @@ def placed(completions, /): ...
 def asks(completions, auxiliary_models): ...
 def scaled(completions, factor, seen): seen.append(1); return [len(text) * factor * len(seen) for text in completions]
 async def later(completions): SEEN.append(asyncio.get_running_loop()); return [len(text) for text in completions]
+def ramp(completions, trainer_state, **_):
+    return [trainer_state.global_step / trainer_state.max_steps for _ in completions]
+def chatty(completions, log_metric, log_extra):
+    log_metric("parse/rate", 1)
+    log_metric("parse/rate", numpy.float32(0))
+    log_extra("size", numpy.array([len(text) for text in completions]))
+    return [1 / (len(text) - 1) for text in completions]
+def lopsided(completions, log_extra): log_extra("size", [1]); return [0] * len(completions)
 def wrapped(completions): return later(completions)
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, **others):
@@ -83,30 +90,6 @@ def seen():
 
 def levels(*values):
     return [group("a", "bcd", where=f"row {at}", level=value) for at, value in enumerate(values)]
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
-    [
-        ("So she sold 72 clips.", "48/2 = <<48/2=24>>24 clips\n#### 72", 1),
-        ("So she sold 24 clips.", "48/2 = <<48/2=24>>24 clips\n#### 72", 0),
-        ("The answer is 1080", "#### 1,080", 1),
-        ("The answer is -3", "#### -3", 1),
-        (r"$\boxed{0.5}$", r"\frac{1}{2}", 1),
-        (r"$\boxed{2\sqrt{2}}$", r"So it is $\boxed{\sqrt{8}}$.", 1),
-        ("It is 7", 7, 1),
-        ("It is 0.00001", 1e-5, 1),
-        ("It is 0.00001", "1e-05", 1),
-        ("It is 0", 0, 1),
-        ("It is 4", ["3", 4], 1),
-        ("It is 5", ["3", 4], 0),
-        ("no idea", "7", 0),
-        ("", "7", 0),
-        (r"$\boxed{\frac{1}{}$", "7", 0),
-    ],
-)
-def test_math(reply, answer, expected):
-    assert maths.is_right(reply, answer, seconds=60) == expected
 
 
 @pytest.mark.parametrize(
@@ -180,7 +163,7 @@ def test_a_workflows_reward_and_messages_count():
     played = Episode((sample, sample), "c", messages, reward=0.5, parts={"calls": 2})
     workflow = {"workflow": {"name": "flow:play"}, "data": {"maxTokens": 16}}
     ((scored,),) = (each.episodes for each in score(scorer("length", "mine:spy", **workflow), group(played)))
-    assert (scored.reward, scored.parts) == (0.25, {"calls": 2, "length": -0.25, "mine:spy": 0})
+    assert (scored.reward, scored.parts) == (0.25, {"calls": 2, "score": 0.5, "length": -0.25, "mine:spy": 0})
     assert (seen()[0]["completions"], seen()[0]["completion_ids"]) == ([messages], [[1, 3, 1, 3]])
     assert score(scorer(**workflow), group(played, episode("no reward")))[0].episodes == [played]
 
@@ -189,9 +172,25 @@ def test_a_function_is_called_once_as_trl_calls_it():
     chat = [{"role": "user", "content": "qq"}]
     score(scorer("mine:spy"), group("a", content=chat, level=1), group("b", level=2))
     completions = [[{"role": "assistant", "content": "a"}], "b"]
+    (arguments,) = seen()
+    assert callable(arguments.pop("log_metric"))
+    assert callable(arguments.pop("log_extra"))
+    assert arguments.pop("trainer_state") == TrainerState()
     assert seen() == [
         {"level": [1, 2], "prompts": [chat, "q"], "completions": completions, "completion_ids": [[97], [98]]}
     ]
+
+
+def test_a_function_for_trl_gets_the_trainers_state():
+    ours = scorer("mine:ramp", rows=[{"prompt": "a"}])
+    assert score(ours, group("a"), state=TrainerState(global_step=5, max_steps=20))[0].rewards == [0.25]
+
+
+def test_what_a_function_logs_stays_with_its_completions_and_a_failed_call_leaves_nothing():
+    ours = scorer({"name": "mine:chatty", "label": "c"}, rows=[{"prompt": "a"}])
+    episodes = score(ours, group("ab", "a", "abc"))[0].episodes
+    assert [episode.extra for episode in episodes] == [{"size": 2}, {"size": 3}]
+    assert episodes[1].parts == {"c": 0.5, "c.parse_rate": 0.5}
 
 
 def test_args_reach_each_call_unchanged():
@@ -259,6 +258,7 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
     [
         ("picky", "failed on 4 of 6 replies: ZeroDivisionError"),
         ("short", "must return a list of 6 numbers"),
+        ("lopsided", "must give log_extra 6 values for size, but gave 1"),
         ("nan", "returned nan"),
         ("scalar", "but returned 1.0"),
         ("unscored", "a dict with one under score"),

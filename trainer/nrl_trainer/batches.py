@@ -61,7 +61,7 @@ class Batches:
             drawn, rounds = drawn + groups, rounds + 1
         found = metrics.of_groups(drawn, self.spec)
         if self.spec.mode != "learn":
-            found["rewardErrors"] = rounds * size * algorithm.group_size - sum(len(each.episodes) for each in drawn)
+            found |= metrics.of_errors(drawn, rounds * size * algorithm.group_size)
         if self.spec.mode == "train":
             found["staleness"] = position.step - min(each.weight_version for g in drawn for each in g.episodes)
         if algorithm.sampling != "all":

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
 
 from nrl_api.data import EvalSet
 from nrl_api.spec import TrainingSpec
@@ -56,13 +55,7 @@ class Evaluator:
         for start, end in even_parts(len(rows), max(1, _AT_ONCE // samples)):
             prompts, seed = rows.take(start, end - start), (self.spec.training.seed, "eval", start)
             groups += self.explorer.measure(Order(prompts, samples, seed, held_out.temperature), step, clock)
-        bar = 1 if held_out.pass_reward is None else held_out.pass_reward
-        counts = [(len(group.rewards), sum(reward >= bar for reward in group.rewards)) for group in groups]
-        return (
-            metrics.of_groups(groups, self.spec)
-            | {f"pass@{k}": fmean(metrics.pass_at(k, *count) for count in counts) for k in metrics.ks_of(held_out)}
-            | {"rewardErrors": len(rows) * samples - sum(count for count, _ in counts)}
-        )
+        return metrics.of_evaluation(groups, len(rows), held_out, self.spec)
 
     def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
         rows, sums, total = self.data.eval_examples[held_out.name], Counter[str](), 0

@@ -34,6 +34,8 @@ class Episode:
     messages: Messages | None = None  # All that a workflow added to the prompt.
     reward: float | None = None  # Until it is scored, None or a workflow's own.
     parts: dict[str, float] = field(default_factory=dict)  # Of the reward, by name and before their weights.
+    starts_in_thinking: bool = False  # Whether the chat template opened the thinking with which `text` begins.
+    extra: dict[str, Any] = field(default_factory=dict)  # What reward functions gave to `log_extra`.
 
     @property
     def own_count(self) -> int:

@@ -7,6 +7,7 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer.data.sets import Rows
 from nrl_trainer.experience import Group, Prompt
 from nrl_trainer.generators import Generators
+from nrl_trainer.rewards.grading import TrainerState
 from nrl_trainer.rewards.scoring import Scorer
 from nrl_trainer.sampler import Order, Sampler
 from nrl_trainer.samples import derive_seed
@@ -22,6 +23,7 @@ class Explorer:
     scorer: Scorer
     watch: Watch
     meanwhile: Callable[[], None] = lambda: None  # Called now and then while replies are awaited.
+    trainer_state: Callable[[int], TrainerState] = TrainerState  # For the weights after that many steps.
     _queue: dict[int, tuple[Order, int]] = field(default_factory=dict)  # With their tickets, by their cursors.
 
     def draw(self, prompts: Rows[Prompt], cursor: int, version: int, last_step: int, clock: Stopwatch) -> list[Group]:
@@ -40,7 +42,7 @@ class Explorer:
             order, ticket = self._queue.pop(cursor)
             groups = self._collect(ticket, version, rollout.max_staleness)
         with clock.phase("score"):
-            return self._score(order, groups, self.spec.algorithm.smallest_group)
+            return self._score(order, groups, version, self.spec.algorithm.smallest_group)
 
     def measure(self, order: Order, version: int, clock: Stopwatch) -> list[Group]:
         """With the newest weights."""
@@ -49,7 +51,7 @@ class Explorer:
         with clock.phase("generate"):
             groups = self._collect(self.sampler.submit(order), version, staleness=0)
         with clock.phase("score"):
-            return self._score(order, groups, at_least=1)
+            return self._score(order, groups, version, at_least=1)
 
     def _collect(self, ticket: int, version: int, staleness: int) -> list[Group]:
         def wait(advanced: bool) -> None:
@@ -65,7 +67,8 @@ class Explorer:
             raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest}")
         return groups
 
-    def _score(self, order: Order, groups: list[Group], at_least: int) -> list[Group]:
+    def _score(self, order: Order, groups: list[Group], version: int, at_least: int) -> list[Group]:
         """A reward that draws random numbers gets the same ones after a resume."""
+        seed = derive_seed(*order.seed, "rewards") % 2**32
         with self.watch.interruptible():
-            return self.scorer.score(groups, at_least=at_least, seed=derive_seed(*order.seed, "rewards") % 2**32)
+            return self.scorer.score(groups, at_least=at_least, seed=seed, state=self.trainer_state(version))

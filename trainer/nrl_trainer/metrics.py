@@ -10,10 +10,11 @@ from nrl_api.errors import UserError, suggestion
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import stopwatch
 from nrl_trainer.experience import Group
+from nrl_trainer.rewards.passing import PassTest
 
 _ALWAYS = ("loss", "gradNorm", "learningRate", "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
 _OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
-_OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "replyTokens", "cutOffShare")
+_OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "rewardErrorShare", "replyTokens", "cutOffShare")
 _ONLINE = (*_OF_GROUPS, "entropy", "logprobGap", "cappedShare", "clipShare")
 _SAMPLES_KEPT = 4
 
@@ -34,9 +35,27 @@ def of_groups(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
     } | {name: fmean(values) for name, values in sorted(curves.items())}
 
 
+def of_errors(groups: Sequence[Group], sampled: int) -> dict[str, float]:
+    """Of the `sampled` completions, those that are not in the scored `groups`."""
+    errors = sampled - sum(len(group.episodes) for group in groups)
+    return {"rewardErrors": errors, "rewardErrorShare": errors / sampled}
+
+
+def of_evaluation(groups: Sequence[Group], rows: int, held_out: EvalSet, spec: TrainingSpec) -> dict[str, float]:
+    """A completion that could not be scored does not pass and earns the least, or errors would raise the results."""
+    samples, test = held_out.samples or 1, PassTest.of(held_out, spec)
+    passed = [sum(map(test.passes, group.episodes)) for group in groups]
+    pass_rates = {
+        f"pass@{k}": math.fsum(pass_at(k, samples, count) for count in passed) / rows for k in ks_of(held_out)
+    }
+    errors = of_errors(groups, rows * samples)
+    rewards = [reward for group in groups for reward in group.rewards]
+    rewards += [min(0, *rewards)] * int(errors["rewardErrors"])
+    return of_groups(groups, spec) | {"reward": fmean(rewards)} | pass_rates | errors
+
+
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The unbiased estimate (Chen et al., 2021) that one of `k` replies passes. Errors may have left fewer."""
-    k = min(k, samples)
+    """The unbiased estimate (Chen et al., 2021) that one of `k` replies passes."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -55,6 +74,7 @@ def samples(groups: Sequence[Group], spec: TrainingSpec) -> list[Json]:
         prompt = group.prompt
         for each in group.episodes[:_SAMPLES_KEPT]:
             more = {"parts": each.parts, "messages": each.messages, "source": source_of(prompt.field, spec)}
+            more["extra"] = each.extra
             usual = {"prompt": prompt.content, "completion": each.text, "reward": each.reward}
             found.append(usual | {"answer": prompt.columns.get("answer")} | {k: v for k, v in more.items() if v})
     return found

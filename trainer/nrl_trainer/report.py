@@ -10,7 +10,7 @@ from nrl_api.channel import Channel
 from nrl_api.events import Advanced, Doing, Measured, Saved, Warned
 from nrl_api.progress import evaluations_of, progress_of
 from nrl_api.run_directory import Row, RunDirectory
-from nrl_api.status import LARGE_LOGPROB_GAP, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
+from nrl_api.status import LARGE_LOGPROB_GAP, LARGE_REWARD_ERROR_SHARE, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
 from nrl_trainer.monitors import Monitors
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,13 @@ class Report:
         self._concerns: dict[Concern, str] = {}
         self._monitors = Monitors(assignment, partial(self.warn, "MonitorDown"))
         self._advanced: Advanced | None = None
+        self._last_step: Row = {}
+        self._last_evaluation: Row = {}
 
     def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row], trained_seconds: float) -> None:
         self._monitors.begin(step, rows, evaluations)
         self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        self._last_evaluation = evaluations[-1] if evaluations else {}
         self._position(step, rows, trained_seconds)
 
     def end(self, outcome: Outcome) -> None:
@@ -62,6 +65,8 @@ class Report:
             "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
         )
         self.warn("LogprobGapHigh", biased if gap > LARGE_LOGPROB_GAP else None)
+        self._last_step = row
+        self._warn_of_reward_errors()
         self._position(step, rows, trained_seconds)
 
     def evaluating(self, step: int) -> None:
@@ -73,6 +78,8 @@ class Report:
         log.info("Evaluation of step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
         self._monitors.log(step, values)
         self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        self._last_evaluation = evaluations[-1]
+        self._warn_of_reward_errors()
         if self._advanced:  # So that the message is of training again.
             self._channel.send(self._advanced)
 
@@ -92,6 +99,23 @@ class Report:
             for each in shown
         ]
         self._channel.send(Saved(checkpoints=listed))
+
+    def _warn_of_reward_errors(self) -> None:
+        """An evaluation's errors count until the next evaluation."""
+        shares = {
+            name: share
+            for name, share in (self._last_step | self._last_evaluation).items()
+            if name.rpartition("/")[2] == "rewardErrorShare" and share > LARGE_REWARD_ERROR_SHARE
+        }
+        message = ""
+        if shares:
+            figures = ", ".join(f"{name} is {share:.0%}" for name, share in shares.items())
+            message = (
+                f"Many completions could not be scored: {figures}. Training leaves them out, and an evaluation counts "
+                "them as wrong; mend the reward or the workflow, whose errors are in the log"
+            )
+        if message != self._concerns.get("RewardErrorsHigh"):
+            self.warn("RewardErrorsHigh", message)
 
     def _position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
         self._advanced = Advanced(progress=progress_of(step, self._total_steps or None, rows, trained_seconds))

@@ -21,6 +21,7 @@ from nrl_trainer.learner import Learner
 from nrl_trainer.position import Position
 from nrl_trainer.report import Report
 from nrl_trainer.resume import Origin
+from nrl_trainer.rewards.grading import TrainerState
 from nrl_trainer.saving import Saver
 from nrl_trainer.stopwatch import Stopwatch
 from nrl_trainer.supervisor import Supervisor, seconds_to_finish
@@ -54,6 +55,7 @@ class Run:
         self._micro_batch_seconds = 0.0  # Of the last step's slowest pass.
         if self.explorer:
             self.explorer.meanwhile = self._while_waiting
+            self.explorer.trainer_state = self._trainer_state
 
     @property
     def step(self) -> int:
@@ -184,6 +186,12 @@ class Run:
     def close(self) -> None:
         if self.explorer:
             self.explorer.sampler.close()
+
+    def _trainer_state(self, step: int) -> TrainerState:
+        prompts = self.inputs.data.prompts
+        is_warming_up = self.spec.warm_up and step < self.spec.warm_up.steps  # The cursor is then in other rows.
+        epoch = self.position.cursor / len(prompts) if prompts and not is_warming_up else 0.0
+        return TrainerState(global_step=step, max_steps=self.inputs.steps, epoch=epoch)
 
     def _next_step_needs_a_checkpoint(self) -> bool:
         """After the first of several updates, a stop can give up a long step only if the step before is saved."""

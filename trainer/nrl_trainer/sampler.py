@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from nrl_trainer import thinking
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rollouts import Rollouts
 from nrl_trainer.samples import Reply, Request, Sample, derive_seed
@@ -37,6 +38,9 @@ class OneTurn:
     def __init__(self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None) -> None:
         self._rollouts, self._tokenizer, self._prefix = rollouts, tokenizer, reply_prefix or ""
         self._orders: dict[int, Order] = {}
+        # Rewards must see where the thinking ends, also where its marks are special tokens.
+        added = tokenizer.added_tokens_decoder.items()
+        self._hidden = {key for key, token in added if token.special and not thinking.is_mark(token.content)}
 
     def submit(self, order: Order) -> int:
         groups = [
@@ -53,11 +57,15 @@ class OneTurn:
 
     def collect(self, ticket: int, meanwhile: Callable[[bool], None]) -> list[Group]:
         batch = zip(self._orders.pop(ticket).prompts, self._rollouts.collect(ticket, meanwhile), strict=True)
-        return [Group(prompt, [self._episode(prompt, reply) for reply in replies]) for prompt, replies in batch]
+        return [self._group(prompt, replies) for prompt, replies in batch]
 
     def close(self) -> None:
         self._orders.clear()
 
-    def _episode(self, prompt: Prompt, reply: Reply) -> Episode:
-        text = self._tokenizer.decode(reply.tokens, skip_special_tokens=True)
-        return Episode((Sample(prompt.tokens, reply, prompt.images),), self._prefix + text)
+    def _group(self, prompt: Prompt, replies: Sequence[Reply]) -> Group:
+        opened = thinking.opened_by_prompt(self._tokenizer, prompt.tokens, self._prefix)
+        episodes = []
+        for reply in replies:
+            text = self._prefix + self._tokenizer.decode([token for token in reply.tokens if token not in self._hidden])
+            episodes.append(Episode((Sample(prompt.tokens, reply, prompt.images),), text, starts_in_thinking=opened))
+        return Group(prompt, episodes)

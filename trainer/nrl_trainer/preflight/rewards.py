@@ -22,6 +22,7 @@ from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.grading import Grader
 from nrl_trainer.rewards.judge import Judge
 from nrl_trainer.rewards.panel import Folders, Panel
+from nrl_trainer.rewards.passing import PassTest
 from nrl_trainer.rewards.scoring import Scorer
 from nrl_trainer.user_code import Unimportable
 
@@ -45,6 +46,8 @@ class RewardParts:
                     echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
                     if not echo and not (frozen.problems and isinstance(error, Unimportable | OSError)):
                         findings.add(error, f"spec.{field}")
+        for held_out in spec.data.eval or ():
+            findings.check("spec.data.eval", partial(PassTest.of, held_out, spec))
         if len(self._graders) == sum(map(len, spec.reward_lists.values())):
             self._require_askers()
 

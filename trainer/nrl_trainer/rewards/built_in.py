@@ -6,7 +6,9 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.rewards import Reward
+from nrl_trainer import thinking
 from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.marked_answer import UnclosedError, marked_answer
 
 NEED_ANSWERS = ("math", "exact")
 _SECONDS = 5
@@ -27,11 +29,17 @@ class Pattern:
     def is_in(self, text: str) -> bool:
         return bool(self._compiled.search(text, timeout=self._seconds))
 
-    def last(self, text: str) -> str | None:
-        """The first group that took part in the last match, or all of the match if there is no group."""
-        matches = list(self._compiled.finditer(text, timeout=self._seconds))
-        groups = (matches[-1].groups() or [matches[-1][0]]) if matches else ()
-        return next((group for group in groups if group is not None), None)
+    def last(self, text: str, start: int = 0) -> str | None:
+        """The first group that took part in the last match, or all of the match if there is no group.
+
+        It must lie at `start` or later, while the rest of the pattern may match before that.
+        """
+        for searched, first_index in ((text[start:], 0), (text, start)):
+            matches = list(self._compiled.finditer(searched, timeout=self._seconds))
+            for group in range(1, self._compiled.groups + 1) or [0]:
+                if matches and matches[-1].start(group) >= first_index:
+                    return str(matches[-1][group])
+        return None
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,11 @@ class BuiltIn:
     needs_answers: bool
 
     @classmethod
-    def of(cls, reward: Reward, field: str, longest_reply: int) -> "BuiltIn":
-        return cls(_grade(reward, field, longest_reply), reward.name in NEED_ANSWERS)
+    def of(cls, reward: Reward, field: str, longest_reply: int, beside: Sequence[Reward]) -> "BuiltIn":
+        """`beside` are the rewards of its list, whose `format` says which tags the completions have."""
+        if reward.name in NEED_ANSWERS:
+            return cls(_AnswerGrader(reward, field, beside), needs_answers=True)
+        return cls(_grade(reward, field, longest_reply), needs_answers=False)
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         return (
@@ -58,27 +69,54 @@ class BuiltIn:
             return Failure.of(error)
 
 
+class _AnswerGrader:
+    """`math` and `exact`. A completion that is truncated, or whose thinking never closes, has no answer."""
+
+    def __init__(self, reward: Reward, field: str, beside: Sequence[Reward]) -> None:
+        self._reward = reward
+        self._pattern = Pattern(reward, field) if reward.pattern else None
+        self._marks = [thinking.Marks.of_tag(other.think_tag) for other in beside if other.think_tag]
+        self._answer_tags = [other.answer_tag for other in beside if other.answer_tag]
+        if reward.name == "math":
+            from nrl_trainer.rewards import maths  # It takes a second, which a run without it need not pay.
+
+            self._is_right = maths.is_right
+
+    def __call__(self, entry: Entry) -> bool:
+        answer = entry.answer
+        start = thinking.answer_start(entry.text, starts_in_thinking=entry.starts_in_thinking, own_marks=self._marks)
+        if entry.truncated or start is None:
+            return False
+        if self._reward.name == "math":
+            seconds = self._reward.timeout_seconds or _SECONDS
+            return self._is_right(entry.text[start:], answer, seconds, self._answer_tags)
+        return any(self._is_exact(given, answer) for given in self._readings(entry.text, start))
+
+    def _readings(self, text: str, start: int) -> list[str]:
+        """For `exact`: what the pattern finds, or else all after the thinking and what is marked in that."""
+        if self._pattern:
+            matched = self._pattern.last(text, start)
+            return [] if matched is None else [matched]
+        try:
+            marked = marked_answer(text[start:], self._answer_tags)
+        except UnclosedError:
+            marked = None
+        return [text[start:], marked.text] if marked else [text[start:]]
+
+    def _is_exact(self, given: str, answer: Any) -> bool:
+        fold = str.casefold if self._reward.ignore_case else str
+        accepted = answer if isinstance(answer, list) else [answer]
+        return any(fold(given.strip()) == fold(str(one).strip()) for one in accepted)
+
+
 def _grade(reward: Reward, field: str, longest_reply: int) -> Callable[[Entry], float]:
-    pattern = Pattern(reward, field) if reward.pattern else None
-    match reward.name:
-        case "math":
-            from nrl_trainer.rewards import maths
-
-            return lambda entry: maths.is_right(entry.text, entry.answer, reward.timeout_seconds or _SECONDS)
-        case "exact":
-            fold = str.casefold if reward.ignore_case else str
-            return lambda entry: _is_exact(pattern.last(entry.text) if pattern else entry.text, entry.answer, fold)
-        case "regex":
-            assert pattern, "the API requires one"
-            return lambda entry: pattern.is_in(entry.text)
-        case "format":
-            return lambda entry: _is_in_form(entry.text, reward.think_tag or "think", reward.answer_tag)
+    if reward.name == "regex":
+        pattern = Pattern(reward, field)
+        return lambda entry: pattern.is_in(entry.text)
+    if reward.name == "format":
+        think = reward.think_tag or "think"
+        return lambda entry: _is_in_form(f"<{think}>" * entry.starts_in_thinking + entry.text, think, reward.answer_tag)
     return lambda entry: -abs(len(entry.tokens) - (reward.target_tokens or 0)) / longest_reply
-
-
-def _is_exact(given: str | None, answer: Any, fold: Callable[[str], str]) -> bool:
-    right = answer if isinstance(answer, list) else [answer]
-    return given is not None and any(fold(given.strip()) == fold(str(each).strip()) for each in right)
 
 
 def _is_in_form(text: str, think: str, answer: str | None) -> bool:

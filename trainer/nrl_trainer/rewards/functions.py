@@ -3,10 +3,7 @@
 import asyncio
 import copy
 import inspect
-import math
-import numbers
 import random
-import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -17,7 +14,9 @@ from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rewards import Reward
 from nrl_trainer import debugging, user_code
 from nrl_trainer.rewards.asking import Model
+from nrl_trainer.rewards.call_log import CallLog
 from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.results import SCORE, curves_of
 from nrl_trainer.rewards.signatures import signature_of
 from nrl_trainer.rewards.time_limit import overdue, time_limit
 
@@ -32,11 +31,16 @@ class Function:
         self.asks_models = _MODELS in self._named
         for name in sorted(self._args.keys() - user_code.wanted_by(function, self._args).keys()):
             raise UserError(one_line(f"{field}: does not take the argument {name}; {suggestion(name, self._named)}"))
-        for name in sorted(self._args.keys() & {*self._signature.names, _MODELS}):
+        for name in sorted(self._args.keys() & {*self._signature.names, *self._signature.for_the_call, _MODELS}):
             raise UserError(f"{field}: nrl gives it {name}; remove that from args")
+
+    def takes(self, name: str) -> bool:
+        """Whether it has a parameter of that name."""
+        return name in self._named
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         ours = [name for name in self._signature.names if name != self._signature.answer or "answer" in columns]
+        ours += self._signature.for_the_call
         offered, found = [*(name for name in columns if name != "prompt"), *ours, *self._args, _MODELS], []
         for parameter in user_code.required_by(self.function):
             if (name := parameter.name) not in offered:
@@ -69,12 +73,12 @@ class Function:
 
     def _try(self, part: list[Entry], models: Models) -> list[Outcome] | Failure:
         seconds, failures = self._reward.timeout_seconds, list[Failure]()
-        arguments = self._begin(part, models)
+        arguments = self._begin(part, models, call_log := CallLog())
         with _noting(failures):
             with time_limit(debugging.patience(seconds)) if seconds else nullcontext():
                 result = self.function(**arguments)
                 result = _run(result) if inspect.isawaitable(result) else result  # Of a plain decorator's wrapper.
-            return self._read(result, len(part))
+            return self._read(result, len(part), call_log)
         return failures[0]
 
     async def _try_together(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
@@ -83,17 +87,17 @@ class Function:
         async def one(part: list[Entry]) -> list[Outcome] | Failure:
             failures: list[Failure] = []
             async with room:
-                arguments = self._begin(part, models)
+                arguments = self._begin(part, models, call_log := CallLog())
                 with _noting(failures):
                     async with asyncio.timeout(seconds and debugging.patience(seconds)) as limit:
                         result = await self.function(**arguments)
                     if not limit.expired():  # Or it has swallowed the cancellation.
-                        return self._read(result, len(part))
+                        return self._read(result, len(part), call_log)
             return Failure.of(overdue(seconds)) if seconds and limit.expired() else failures[0]
 
         return await asyncio.gather(*map(one, parts))
 
-    def _begin(self, part: list[Entry], models: Models) -> dict[str, Any]:
+    def _begin(self, part: list[Entry], models: Models, call_log: CallLog) -> dict[str, Any]:
         """A function that draws random numbers gets the same ones in any process, and after a resume."""
         import numpy
         import torch
@@ -103,10 +107,12 @@ class Function:
         numpy.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         arguments = self._signature.arguments(part, self._named) | copy.deepcopy(self._args)
+        values = (part[0].trainer_state, call_log.log_metric, call_log.log_extra)
+        arguments |= zip(self._signature.for_the_call, values, strict=False)
         asked = {_MODELS: {name: Model(each, seed) for name, each in models.items()}} if self.asks_models else {}
         return user_code.wanted_by(self.function, arguments) | asked
 
-    def _read(self, result: Any, count: int) -> list[Outcome]:
+    def _read(self, result: Any, count: int, call_log: CallLog) -> list[Outcome]:
         batched = self._signature.batched
         try:
             read = [_numbers(each) for each in (result if batched else [result])]
@@ -117,23 +123,26 @@ class Function:
             raise _Misshapen(
                 one_line(f"the reward {self._reward.name} must return {wanted}, but returned {result!r}", 400)
             )
-        return [Score(*each) if each else None for each in read]
+        for column, values in call_log.columns.items():
+            if len(values) != count:
+                problem = f"must give log_extra {count} values for {column}, but gave {len(values)}"
+                raise _Misshapen(one_line(f"the reward {self._reward.name} {problem}"))
+        outcomes: list[Outcome] = []
+        for index, (value, curves) in enumerate(read):
+            logged = {column: values[index] for column, values in call_log.columns.items()}
+            outcomes.append(None if value is None else Score(value, call_log.curves | curves, logged))
+        return outcomes
 
 
 class _Misshapen(UserError):
     """It would be no different for other replies."""
 
 
-def _numbers(result: Any) -> tuple[float, dict[str, float]] | None:
-    import numpy
-
-    score, others = (result["score"], result) if isinstance(result, Mapping) else (result, {})
-    extras = {
-        re.sub(r"[^-\w.]", "_", str(key), flags=re.ASCII)[:63]: float(value)
-        for key, value in others.items()
-        if key != "score" and isinstance(value, numbers.Real | numpy.bool_) and math.isfinite(value)
-    }
-    return None if score is None else (float(score), extras)
+def _numbers(result: Any) -> tuple[float | None, dict[str, float]]:
+    """The reward, and the numbers that are only for curves."""
+    values = dict(result) if isinstance(result, Mapping) else {SCORE: result}
+    score = values.pop(SCORE)
+    return None if score is None else float(score), curves_of(values)
 
 
 @contextmanager

@@ -12,6 +12,15 @@ from nrl_trainer.rewards.asking import Served
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """Where the run stands, under the names of transformers' class of this name."""
+
+    global_step: int = 0  # The steps that are done.
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+@dataclass(frozen=True)
 class Entry:
     """An episode, as rewards see it."""
 
@@ -23,6 +32,9 @@ class Entry:
     text: str
     messages: Messages | None
     tokens: list[int]  # The model's own.
+    truncated: bool
+    starts_in_thinking: bool
+    trainer_state: TrainerState
 
     @property
     def answer(self) -> Any:
@@ -35,6 +47,7 @@ class Entry:
 class Score:
     value: float
     extras: dict[str, float] = field(default_factory=dict)  # For curves only.
+    logged: dict[str, Any] = field(default_factory=dict)  # By `log_extra`.
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.value):

@@ -7,6 +7,7 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.rewards import Reward
+from nrl_trainer import thinking
 from nrl_trainer.experience import Messages
 from nrl_trainer.rewards.asking import Answer, Question, answers
 from nrl_trainer.rewards.built_in import Pattern
@@ -62,11 +63,14 @@ class Judge:
     def _read(self, verdict: Answer) -> float:
         if verdict.refusal:
             raise ValueError(verdict.refusal)
-        text = verdict.text.rpartition("</think>")[2]
+        start = thinking.answer_start(verdict.text)
+        text = verdict.text[start:]
         shown = repr(one_line(text[-200:]))
         # A number in the middle of its reasoning is not its score.
-        if verdict.cut_off and ("<think>" in text or not (self._pattern or _SCORE.fullmatch(text.strip()))):
+        if verdict.cut_off and (start is None or not (self._pattern or _SCORE.fullmatch(text.strip()))):
             raise ValueError(f"the verdict was cut off at {shown}; raise the maxNewTokens of {self.model}")
+        if start is None:
+            raise ValueError(f"the verdict's thinking never closes: {shown}")
         found = (self._pattern.last(text) or "") if self._pattern else self._range.sub(" ", text)
         number, scale = (_SCORE.findall(found) or [("", "")])[-1]
         if not number or not 0 <= float(number) <= self._most or (scale and float(scale) != self._most):

@@ -1,6 +1,7 @@
-"""The reward `math`: 1 when math-verify finds the reply's answer equal to the row's."""
+"""The reward `math`: whether math-verify finds a final answer equal to the row's."""
 
 import re
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -8,37 +9,139 @@ from typing import Any
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
 
-_WITH_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}")
+from nrl_trainer.rewards.marked_answer import Marked, UnclosedError, marked_answer
+from nrl_trainer.rewards.time_limit import time_limit
+
+Parsed = list[Any]  # Readings of one answer, as sympy's expressions or as text.
+
+_DIGITS = 6  # The decimals that must agree. Below 1, zeros after the point do not count among them.
+_WORKING_DIGITS = 15
+_PLAIN_SIGNS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺\N{MINUS SIGN}", "0123456789-+-")
+_SUPERSCRIPT = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_MANTISSA = r"(?<![\w.^/])(?P<mantissa>(?:\d{1,3}(?:,\d{3})+|\d++)(?:\.\d*+)?|\.\d++)"
+_EXPONENT = r"(?P<exponent>[-+]?\d{1,3})"
+_SPACE = r"(?:[ ~]|\\[,;! ])*+"
+_TIMES = r"(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}])"
+_E_NOTATION = re.compile(rf"{_MANTISSA}[eE]{_EXPONENT}(?!\w|\.\d)")
+_POWER_OF_TEN = re.compile(
+    rf"{_MANTISSA}{_SPACE}{_TIMES}{_SPACE}10(?:\^|\*\*)(?P<bracket>[{{(] *)?{_EXPONENT}(?(bracket) *[}})]|(?!\d|\.\d))"
+)
+_MAY_BE_EULERS = re.compile(r"(?<![\w.])\d+e[-+]\d\b")  # `2e-1` is 0.2, or twice Euler's number less 1.
+_LATEX_WORD = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end|operatorname)\s*\{[^{}]*\}|\\[a-zA-Z]+|\\\$")
+_PROSE = re.compile(r"[a-zA-Z]{3}|\b(?:is|so|it|of)\b|\$|\\[(\[]|\n")
+_STATES_THE_ANSWER = re.compile(r"\banswer\b[^.,\n]{0,40}?(?:\bis\b|\bbe\b|[:=])", re.IGNORECASE)
+_STATEMENTS_TRIED = 3
+_ROW_SECONDS = 5  # For reading a row's answer.
 
 
-def is_right(text: str, answer: object, seconds: int) -> bool:
+def is_right(text: str, answer: object, seconds: int, tags: Sequence[str] = ()) -> bool:
+    """`text` is what follows the thinking. `answer` may be a list of answers, of which one is enough."""
     try:
-        answers = answer if isinstance(answer, list) else [answer]
-        return any(_equal(_expected(_as_text(each)), text, seconds) for each in answers)
+        expected = [_expected(str(one).strip()) for one in (answer if isinstance(answer, list) else [answer])]
+        return _is_among(text, expected, seconds, tags)
     except TimeoutException as error:  # A BaseException, which would end the run where it should count as an error.
         raise TimeoutError("math-verify ran out of time") from error
 
 
-def _equal(expected: Any, text: str, seconds: int) -> bool:
+def _is_among(text: str, expected: list[Parsed], seconds: int, tags: Sequence[str]) -> bool:
     try:
-        given = parse(text, parsing_timeout=seconds, raise_on_error=True)
-        return bool(verify(expected, given, timeout_seconds=seconds, raise_on_error=True))
-    except (ValueError, TypeError, ArithmeticError, AttributeError):
-        return False  # sympy can make nothing of this reply, so it is not the answer.
-
-
-def _as_text(answer: object) -> str:
-    """math-verify would take the e of 1e-05 for Euler's number."""
-    text = str(answer).strip()
-    return format(Decimal(text), "f") if _WITH_EXPONENT.fullmatch(text) else text
+        given = _read(text, seconds, tags)
+        return any(_equal(one, given, seconds) for one in expected)
+    except (UnclosedError, ValueError, TypeError, ArithmeticError, AttributeError):
+        return False  # The text has no answer that sympy can make anything of.
 
 
 @lru_cache(maxsize=4096)
-def _expected(answer: str) -> Any:
-    """Takes GSM8K's `#### 72`, a solution with a boxed result, or the bare result."""
-    result = answer.rpartition("####")[2].strip()
-    delimited = "\\boxed" in result or "$" in result.replace("\\$", "")
-    parsed = (None if delimited else parse(f"\\boxed{{{result}}}")) or parse(result)
+def _expected(answer: str) -> Parsed:
+    """Takes a solution with a marked result, or the bare result."""
+    try:
+        parsed = _read_marked(marked_answer(answer) or Marked(answer, boxed=False), _ROW_SECONDS)
+    except UnclosedError:
+        parsed = []
     if not parsed:
-        raise ValueError(f"the row's answer holds no mathematics: {result[:80]!r}")
+        raise ValueError(f"the row's answer holds no mathematics: {answer[-80:]!r}")
     return parsed
+
+
+def _read(text: str, seconds: int, tags: Sequence[str]) -> Parsed:
+    if marked := marked_answer(text, tags):
+        return _read_marked(marked, seconds)
+    if "\\" in text and not _is_prose(text):
+        return _read_latex(text, seconds)
+    return _read_prose(text, seconds)
+
+
+def _read_marked(marked: Marked, seconds: int) -> Parsed:
+    if marked.boxed or not _is_prose(marked.text):
+        return _read_latex(marked.text, seconds)
+    return _read_prose(marked.text, seconds) or _read_latex(marked.text, seconds)
+
+
+def _is_prose(text: str) -> bool:
+    """Whether it has words, or formulas within delimiters, and so is not itself one formula."""
+    return bool(_PROSE.search(_LATEX_WORD.sub(" ", text.strip())))
+
+
+def _read_latex(formula: str, seconds: int) -> Parsed:
+    formula = formula.strip().strip("*").removesuffix(".")
+    spellings = [_with_plain_numbers(formula)]
+    if _MAY_BE_EULERS.search(formula):
+        spellings.append(formula.replace("e-", "e -").replace("e+", "e +"))
+    return [reading for spelling in spellings for reading in _parse(f"\\boxed{{{spelling}}}", seconds)]
+
+
+def _read_prose(text: str, seconds: int) -> Parsed:
+    """The last stated answer, or else the last formula. math-verify alone would take "to answer this, add 3" for 3."""
+    text = _with_plain_numbers(text)
+    statements = list(_STATES_THE_ANSWER.finditer(text))[-_STATEMENTS_TRIED:]
+    for statement in reversed(statements):
+        if parsed := _parse(f"The answer is {_without_anchors(text[statement.end() :])}", seconds):
+            return parsed
+    return _parse(_without_anchors(text), seconds)
+
+
+def _without_anchors(text: str) -> str:
+    return re.sub("answer", "result", text, flags=re.IGNORECASE)
+
+
+def _parse(text: str, seconds: int) -> Parsed:
+    parsed: Parsed = parse(text, parsing_timeout=seconds, raise_on_error=True)
+    return parsed
+
+
+def _with_plain_numbers(text: str) -> str:
+    """Writes scientific notation out. math-verify would read only the mantissa, or take `e` for Euler's number."""
+
+    def written_out(number: re.Match[str]) -> str:
+        return format(Decimal(f"{number['mantissa'].replace(',', '')}e{number['exponent']}"), "f")
+
+    text = _SUPERSCRIPT.sub(r"^{\g<0>}", text).translate(_PLAIN_SIGNS)
+    return _POWER_OF_TEN.sub(written_out, _E_NOTATION.sub(written_out, text))
+
+
+def _equal(expected: Parsed, given: Parsed, seconds: int) -> bool:
+    """math-verify rounds to a number of decimals, so what passes is tried again with enough for the smallest number."""
+    if not verify(expected, given, float_rounding=_DIGITS, timeout_seconds=seconds, raise_on_error=True):
+        return False
+    with time_limit(seconds):
+        zeros = max((_leading_zeros(number) for side in (*expected, *given) for number in _numbers(side)), default=0)
+    if not zeros:
+        return True
+    precision = {"float_rounding": _DIGITS + zeros, "numeric_precision": _WORKING_DIGITS + zeros}
+    return bool(verify(expected, given, **precision, timeout_seconds=seconds, raise_on_error=True))
+
+
+def _numbers(expression: Any) -> Iterator[Any]:
+    """Its largest parts that have no variable."""
+    if getattr(expression, "is_number", False):
+        yield expression
+        return
+    is_matrix = hasattr(expression, "flat")
+    for part in expression.flat() if is_matrix else getattr(expression, "args", ()):
+        yield from _numbers(part)
+
+
+def _leading_zeros(number: Any) -> int:
+    """Those between the point and its first other digit."""
+    size = abs(number.doit().evalf())
+    return max(0, -Decimal(str(size)).adjusted() - 1) if size.is_Float and size else 0

@@ -58,7 +58,8 @@ def load(reward: Reward, field: str, spec: TrainingSpec, folders: Folders) -> Gr
     if reward.name == "judge":
         return Judge(reward, subject, reward.model or models[0].name)
     if reward.name in BUILT_IN:
-        return BuiltIn.of(reward, subject, spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens)
+        longest = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
+        return BuiltIn.of(reward, subject, longest, spec.reward_lists[field])
     with chdir(folders.workdir):
         function = Function(reward, user_code.load(reward.name, folders.project, subject), subject)
     if function.asks_models and not models:

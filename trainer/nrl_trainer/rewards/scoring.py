@@ -11,13 +11,14 @@ from nrl_api.rewards import Reward
 from nrl_api.spec import TrainingSpec
 from nrl_trainer.experience import Episode, Group
 from nrl_trainer.rewards.auxiliary import Files
-from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score
+from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, TrainerState
 from nrl_trainer.rewards.panel import Grades, Job, Panel, list_for
+from nrl_trainer.rewards.results import SCORE
 from nrl_trainer.samples import derive_seed
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
-_Marks = list[tuple[Reward, Outcome]]  # Of one episode.
+Marks = list[tuple[Reward, Outcome]]  # Of one episode.
 
 
 class Scorer:
@@ -35,12 +36,12 @@ class Scorer:
     def serve_elsewhere(self, grade: Callable[[Sequence[Job]], list[Grades]]) -> None:
         self._grade = grade
 
-    def score(self, groups: Sequence[Group], *, at_least: int, seed: int) -> list[Group]:
+    def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrainerState) -> list[Group]:
         """Leaves out each episode that a reward failed on or that none applied to. Fails if that is most of them."""
         wanted = {at: group for at, group in enumerate(groups) if len(group.episodes) >= max(at_least, 1)}
-        marks, scored = self._marks(wanted, seed), []
+        marks, scored = self.marks(wanted, seed, state), []
         for at, group in wanted.items():
-            episodes = [each for each in map(_scored, group.episodes, marks[at]) if each]
+            episodes = [each for each in map(with_reward, group.episodes, marks[at]) if each]
             if len(episodes) >= max(at_least, 1):
                 scored.append(replace(group, episodes=episodes))
         rows = [(group.prompt.where, each) for at, group in wanted.items() for each in marks[at]]
@@ -49,40 +50,56 @@ class Scorer:
             raise PassingError(f"errors have left no prompt with {at_least} replies to compare; the log has them")
         return scored
 
-    def _marks(self, groups: dict[int, Group], seed: int) -> dict[int, list[_Marks]]:
+    def marks(self, groups: dict[int, Group], seed: int, state: TrainerState) -> dict[int, list[Marks]]:
+        """What each reward made of each episode, for groups by their places in the batch."""
         lists, by_set = self._spec.reward_lists, dict[str, list[Entry]]()
         for at, group in groups.items():
-            by_set.setdefault(group.prompt.field, []).extend(self._entries(at, group, seed))
+            by_set.setdefault(group.prompt.field, []).extend(self._entries(at, group, seed, state))
         jobs = [Job(list_for(self._spec, field), entries) for field, entries in by_set.items()]
-        jobs, marks = [job for job in jobs if job.field in lists], dict[int, list[_Marks]]()
+        jobs, marks = [job for job in jobs if job.field in lists], dict[int, list[Marks]]()
         for job, grades in zip(jobs, self._grade(jobs), strict=True):
             for entry, outcomes in zip(job.entries, zip(*grades, strict=True), strict=True):
                 marks.setdefault(entry.group, []).append(list(zip(lists[job.field], outcomes, strict=True)))
         return {at: marks.get(at) or [[] for _ in group.episodes] for at, group in groups.items()}
 
-    def _entries(self, at: int, group: Group, seed: int) -> Iterator[Entry]:
+    def _entries(self, at: int, group: Group, seed: int, state: TrainerState) -> Iterator[Entry]:
         prompt = group.prompt
-        source = self._spec.data.sets[prompt.field].path
+        data_set = self._spec.data.sets.get(prompt.field)  # A run that learns from a buffer names none.
         for place, episode in enumerate(group.episodes):
             tokens: list[int] = []
             for reply in (sample.reply for sample in episode.samples):
                 tokens += reply.tokens if reply.own is None else compress(reply.tokens, reply.own)
-            own_seed = derive_seed(seed, at, place)
-            yield Entry(at, own_seed, source, prompt.content, prompt.columns, episode.text, episode.messages, tokens)
+            yield Entry(
+                group=at,
+                seed=derive_seed(seed, at, place),
+                source=data_set.path if data_set else "",
+                prompt=prompt.content,
+                columns=prompt.columns,
+                text=episode.text,
+                messages=episode.messages,
+                tokens=tokens,
+                truncated=episode.cut_off,
+                starts_in_thinking=episode.starts_in_thinking,
+                trainer_state=state,
+            )
 
 
-def _scored(episode: Episode, marks: _Marks) -> Episode | None:
+def with_reward(episode: Episode, marks: Marks) -> Episode | None:
+    """None if a reward failed on it, or if none applies."""
     scores = [(reward, outcome) for reward, outcome in marks if isinstance(outcome, Score)]
     if any(isinstance(outcome, Failure) for _, outcome in marks) or (not scores and episode.reward is None):
         return None
     parts = dict(episode.parts)
+    if marks and episode.reward is not None:
+        parts[SCORE] = episode.reward  # The workflow's own, which the sum would hide.
     for reward, score in scores:
         parts |= {reward.curve: score.value} | {f"{reward.curve}.{key}": each for key, each in score.extras.items()}
     total = (episode.reward or 0.0) + sum(reward.weight * score.value for reward, score in scores)
-    return replace(episode, reward=total, parts=parts)
+    extra = {column: value for _, score in scores for column, value in score.logged.items()}
+    return replace(episode, reward=total, parts=parts, extra=extra)
 
 
-def _report(rows: list[tuple[str, _Marks]], kept: int) -> None:
+def _report(rows: list[tuple[str, Marks]], kept: int) -> None:
     failed: dict[str, list[tuple[str, Failure]]] = {}
     for where, marks in rows:
         for reward, outcome in marks:

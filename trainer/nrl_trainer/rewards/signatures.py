@@ -18,6 +18,7 @@ class Signature:
     answer: str  # The argument that the column of answers fills.
     batched: bool  # Whether each argument is a list with an entry for each reply.
     all_columns: bool  # Whether `**` takes them.
+    for_the_call: tuple[str, ...] = ()  # What it is given once, and not for each reply.
 
     def arguments(self, entries: Sequence[Entry], named: Sequence[str]) -> Arguments:
         """They are copies, which a reward is free to change."""
@@ -47,7 +48,14 @@ def _as_verl(entry: Entry) -> tuple[Any, ...]:
     return columns.get("data_source") or entry.source, entry.text, columns.get("answer"), extra
 
 
-_TRL = Signature(("prompts", "completions", "completion_ids"), _as_trl, "answer", batched=True, all_columns=True)
+_TRL = Signature(
+    ("prompts", "completions", "completion_ids"),
+    _as_trl,
+    "answer",
+    batched=True,
+    all_columns=True,
+    for_the_call=("trainer_state", "log_metric", "log_extra"),
+)
 _VERL = Signature(("data_source", "solution_str", "ground_truth", "extra_info"), _as_verl, "ground_truth", False, False)
 _VERL_BATCH = Signature(tuple(f"{name}s" for name in _VERL.names), _as_verl, "ground_truths", True, False)
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError
+from nrl_trainer import thinking
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Messages
 from nrl_trainer.workflows import calls
@@ -48,8 +49,12 @@ class Template:
         return tokens[first + 1 :] if closes else tokens
 
     def text(self, tokens: list[int]) -> str:
-        text: str = self._chat.tokenizer.decode([token for token in tokens if token not in self._special])
+        shown = [token for token in tokens if token not in self._special or thinking.is_mark(self._special[token])]
+        text: str = self._chat.tokenizer.decode(shown)
         return text
+
+    def opens_thinking(self, prompt: list[int]) -> bool:
+        return thinking.opened_by_prompt(self._chat.tokenizer, prompt, self.prefix)
 
     def is_special(self, token: int) -> bool:
         return token in self._special

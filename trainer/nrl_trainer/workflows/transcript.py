@@ -36,6 +36,7 @@ class Transcript:
         self._conversations: list[_Conversation] = []
         self._added: Messages = []
         self._text = ""
+        self._starts_in_thinking = False
 
     def prepare(self, question: Question) -> Turn:
         messages, tools = question.messages, question.tools
@@ -55,6 +56,7 @@ class Transcript:
         question, said = turn.question, self._template.text(reply.tokens)
         said = said[: min((said.index(stop) for stop in question.stop if stop in said), default=None)]
         self._text = self._template.prefix + said
+        self._starts_in_thinking = self._template.opens_thinking(turn.tokens)
         content, found = calls.parse(self._text) if question.tools else (self._text, [])
         numbered = tuple(replace(call, id=f"call_{self.turns}_{at}") for at, call in enumerate(found))
         answer = Answer(content, numbered, reply.cut_off, len(turn.tokens), len(reply.tokens))
@@ -75,7 +77,7 @@ class Transcript:
     def episode(self, reward: float | None, parts: dict[str, float], *, cut_off: bool) -> Episode:
         *samples, last = (each.sample for each in self._conversations)
         last = replace(last, reply=replace(last.reply, cut_off=True)) if cut_off else last
-        return Episode((*samples, last), self._text, self._added, reward, parts)
+        return Episode((*samples, last), self._text, self._added, reward, parts, self._starts_in_thinking)
 
 
 def _extended(sample: Sample, read: list[int], reply: Reply) -> Sample:

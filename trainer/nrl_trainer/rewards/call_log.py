@@ -1,0 +1,36 @@
+"""TRL's `log_metric` and `log_extra`, for one call of a reward function."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any, SupportsFloat
+
+from pydantic_core import to_jsonable_python
+
+from nrl_trainer.rewards.results import curves_of
+
+
+class CallLog:
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self.columns: dict[str, list[Any]] = defaultdict(list)  # With a value for each completion of the call.
+
+    def log_metric(self, name: str, value: SupportsFloat) -> None:
+        self._metrics[name].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.columns[str(column)] += map(_as_json, values)
+
+    @property
+    def curves(self) -> dict[str, float]:
+        """The mean of what was logged under each name."""
+        return curves_of({name: fmean(values) for name, values in self._metrics.items()})
+
+
+def _as_json(value: Any) -> Any:
+    """Arrays and tensors become lists or numbers, and any other object its text."""
+
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    return to_jsonable_python(value, bytes_mode="base64", fallback=plain)

@@ -1,0 +1,123 @@
+"""Scores completions from a file, for `kubectl nrl score`, which gets the results as plain values."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from nrl_api.base import Json
+from nrl_api.data import Columns, DataSet
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.rewards import Reward
+from nrl_api.spec import TrainingSpec
+from nrl_trainer import user_code
+from nrl_trainer.data import sources
+from nrl_trainer.data.layout import Layout, Names
+from nrl_trainer.data.messages import as_text
+from nrl_trainer.data.shapes import shape_of
+from nrl_trainer.data.table import Row, Table, folded
+from nrl_trainer.data.view import is_verl, viewed
+from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.rewards import panel
+from nrl_trainer.rewards.functions import Function
+from nrl_trainer.rewards.grading import Failure, Grader, TrainerState
+from nrl_trainer.rewards.judge import Judge
+from nrl_trainer.rewards.scoring import Scorer, with_reward
+from nrl_trainer.samples import Reply, Sample
+
+_COMPLETION, _TOKENS = "completion", "completion_ids"
+
+
+def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Iterator[tuple[str, Json]]:
+    """Each row's place in the file, and its result by the rewards of the data set `field`."""
+    listed = panel.list_for(spec, field)
+    if listed not in spec.reward_lists:
+        raise UserError("spec.rewards: this run has no rewards to score with; a workflow's own needs its episodes")
+    rewards, folders = spec.reward_lists[listed], panel.Folders(project, Path.cwd())
+    graders = [panel.load(reward, listed, spec, folders) for reward in rewards]
+    table, layout = _read(file, spec, field)
+    _require_fit(dict(zip((reward.curve for reward in rewards), graders, strict=True)), table, layout, field)
+    needs_tokens = any(map(_needs_tokens, rewards, graders)) and _TOKENS not in table.columns
+    tokenizer = _tokenizer(spec) if needs_tokens else None
+
+    rows = [_scorable(table, index, layout, field, tokenizer) for index in range(len(table.rows))]
+    by_prompt = [list(run) for _, run in groupby(rows, lambda row: (row[0].content, row[0].columns))]
+    groups = {at: Group(run[0][0], [episode for _, episode in run]) for at, run in enumerate(by_prompt)}
+    scorer = Scorer(spec, panel.Panel(folders, {listed: graders}))
+    marks = scorer.marks(groups, spec.training.seed, TrainerState(max_steps=spec.training.steps))
+    for at, run in enumerate(by_prompt):
+        for (prompt, episode), outcomes in zip(run, marks[at], strict=True):
+            errors = {reward.curve: outcome.summary for reward, outcome in outcomes if isinstance(outcome, Failure)}
+            scored = with_reward(episode, outcomes) or episode
+            optional = {"extra": scored.extra, "errors": errors}
+            result: Json = {"reward": scored.reward, "parts": scored.parts}
+            yield prompt.where, result | {key: value for key, value in optional.items() if value}
+
+
+def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Layout | None]:
+    """The rows with the names that rewards get. There is no layout if the file has no prompts."""
+    table = sources.read(DataSet(path=str(file)), field, None, None)
+    if not len(table.rows):
+        raise UserError(f"--completions: {file} has no rows")
+    present = set(map(folded, table.columns))
+    if _COMPLETION not in present:
+        raise UserError(one_line(f"{file}: has no column {_COMPLETION}; {suggestion(_COMPLETION, table.columns)}"))
+    # A run's own samples have the usual names, whatever the data set calls its columns.
+    named = spec.data.sets[field].columns.document() if field in spec.data.sets else {}
+    wanted = Columns.model_validate({role: name for role, name in named.items() if folded(name) in present})
+    names = Names(wanted, [name for name in table.columns if folded(name) != _COMPLETION], field, verl=is_verl(table))
+    layout = None
+    with suppress(UserError):
+        layout = names.layout("prompts")
+    return viewed(table, names.answer(), layout), layout
+
+
+def _require_fit(graders: dict[str, Grader], table: Table, layout: Layout | None, field: str) -> None:
+    problems = []
+    for label, grader in graders.items():
+        if isinstance(grader, Judge) or (isinstance(grader, Function) and grader.asks_models):
+            problems.append(f"{label} asks an auxiliary model, and score loads none; leave it out of the rewards")
+        elif not layout and isinstance(grader, Function) and grader.takes("prompts"):
+            problems.append(f"{label} takes prompts; give each completion its prompt in a column prompt")
+        else:
+            problems += [f"{label} {problem}" for problem in grader.problems(table.columns, field)]
+    if problems:
+        raise UserError(*(one_line(f"--completions: the reward {problem}") for problem in problems))
+
+
+def _needs_tokens(reward: Reward, grader: Grader) -> bool:
+    """A function may also take them out of its `**`."""
+    if isinstance(grader, Function):
+        return _TOKENS.encode() in user_code.source_of(grader.function)
+    return reward.name == "length"
+
+
+def _tokenizer(spec: TrainingSpec) -> Any:
+    from nrl_trainer import pretrained
+
+    return pretrained.read_tokenizer(spec.model, pretrained.fetch(spec.model, weights=False))
+
+
+def _scorable(table: Table, index: int, layout: Layout | None, field: str, tokenizer: Any) -> tuple[Prompt, Episode]:
+    row, where = table.rows[index], table.locate(index)
+    try:
+        episode = _episode(row, tokenizer)
+        content = shape_of(row, layout, field, has_template=True).content if layout else ""
+    except UserError as error:
+        raise UserError(one_line(f"{where}: {error}")) from None
+    columns = {name: value for name, value in row.items() if folded(name) not in (_COMPLETION, _TOKENS, "prompt")}
+    return Prompt(where, content, [], columns, field), episode
+
+
+def _episode(row: Row, tokenizer: Any) -> Episode:
+    """A completion is text, or messages of which the last is the assistant's."""
+    completion = as_text(row[_COMPLETION]) or ""
+    messages = completion if isinstance(completion, list) else None
+    text = messages[-1].get("content") if messages and isinstance(messages[-1], dict) else completion
+    if not isinstance(text, str):
+        raise UserError(f"{_COMPLETION} must be text, or messages that end with text")
+    tokens = tokenizer.encode(text, add_special_tokens=False) if tokenizer else row.get(_TOKENS) or []
+    if not isinstance(tokens, list):
+        raise UserError(f"{_TOKENS} must be a list of token ids")
+    return Episode((Sample([], Reply(tokens, [])),), text, messages)
