@@ -1,10 +1,11 @@
-"""Turns `launch --from RUN[@STEP]` into `spec.resumeFrom.path`."""
+"""Turns `launch --from RUN[@STEP]` into `spec.resumeFrom.path`, and says how the two runs differ."""
 
 import re
 from collections.abc import Collection
 from pathlib import Path
 
-from kubectl_nrl.kubectl import Kubectl, storage_of
+from kubectl_nrl import differences
+from kubectl_nrl.kubectl import Kubectl, Object, storage_of
 from nrl_api.errors import UserError, one_line
 from nrl_api.recovery import Checkpoints, Storage
 from nrl_api.status import MAX_CHECKPOINTS, Phase, Status
@@ -55,6 +56,23 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced:
         return f"{status.run_directory}/checkpoints/step-{step}"
     steps = ", ".join(str(each.step) for each in status.checkpoints)
     raise UserError(f"--from: {name} has no checkpoint of step {step}; it has {steps}")
+
+
+def name_in(source: str) -> str:
+    return _split(source)[0]
+
+
+def describe_changes(source_run: Object, run: Object) -> str:
+    """A line for each field that differs. The frozen code and data count as one."""
+    lines = []
+    for path, values in differences.between([source_run["spec"], run["spec"]]).items():
+        before, after = ("unset" if value is None else one_line(value, 80) for value in values)
+        if path == "code.snapshot":
+            lines.append("  the project's code or local data")
+        elif not path.startswith("resumeFrom"):
+            lines.append(f"  {path}: {before} -> {after}")
+    name = source_run["metadata"]["name"]
+    return "\n".join([f"Changed from {name}:", *lines]) if lines else f"The spec is the same as that of {name}"
 
 
 def _split(source: str) -> tuple[str, str | None]:

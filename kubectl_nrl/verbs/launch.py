@@ -60,20 +60,28 @@ def launch(
     changes: Object = {"debug": True} if debug else {}
     if keep:
         changes["keepClusterSeconds"] = math.ceil(options.seconds_in(keep, "--keep-cluster") or 0)
-    manifests = [_changed(manifest, changes) for manifest in load_all(file, settings, name)]
+    # The source's path is looked up with the manifest's namespace, so until then another one makes it valid.
+    all_settings = [*(settings or ()), *(["resumeFrom.path=/source"] if source else ())]
+    manifests = [_changed(manifest, changes) for manifest in load_all(file, all_settings, name)]
     if not local:
         manifests = _with_profiles(_for(kubectl, manifests[0]), manifests)
+    source_run = None
     if source:
         spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])
         replaced = [manifest.run.metadata.name for manifest in manifests if replacing]
         path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage, replaced)
-        manifests = [_changed(manifest, {"resumeFrom": {"path": path}}) for manifest in manifests]
+        resume_from = {"path": path}
+        # The manifest's `state` was for the run that this one first began from, and would now take it back to step 1.
+        if origin.name_in(source) in replaced and not any("resumeFrom" in setting for setting in settings or ()):
+            resume_from["state"] = "full"
+        manifests = [_changed(manifest, {"resumeFrom": resume_from}) for manifest in manifests]
+        source_run = None if local else kubectl.run(origin.name_in(source))
     if local and output:
         from kubectl_nrl import local as here
 
         here.launch(manifests, Path(output), new_code=new_code)
     else:
-        _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing)
+        _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing, source_run)
 
 
 def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
@@ -113,8 +121,14 @@ def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:
 
 
 def _on_cluster(
-    kubectl: Kubectl, manifests: list["Manifest"], form: options.Format | None, following: bool, replacing: bool
+    kubectl: Kubectl,
+    manifests: list["Manifest"],
+    form: options.Format | None,
+    following: bool,
+    replacing: bool,
+    source_run: Object | None,
 ) -> None:
+    from kubectl_nrl import origin
     from kubectl_nrl.follow import follow
     from kubectl_nrl.submit import submit
     from nrl_api.status import Phase
@@ -125,6 +139,8 @@ def _on_cluster(
         created.append(run)
         if not form:
             terminal.say(f"{options.reference(run)} created")
+        if source_run:
+            terminal.note(origin.describe_changes(source_run, run))
     if form:
         options.show(created[0] if len(created) == 1 else {"apiVersion": "v1", "kind": "List", "items": created}, form)
     for run in created if following else ():

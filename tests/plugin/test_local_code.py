@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from kubectl_nrl import local, local_code, origin
+from kubectl_nrl import local, local_code, main, origin, submit
+from kubectl_nrl.kubectl import Kubectl
 from kubectl_nrl.manifest import load
 from nrl_api.assignment import Assignment
 from nrl_api.errors import UserError
@@ -117,3 +118,49 @@ def test_replacing_a_live_run_does_not_cost_the_checkpoint_to_go_back_to():
 def test_from_takes_a_folder_with_local(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert origin.on_this_machine("out@20") == f"{tmp_path}/out/checkpoints/step-20"
+
+
+@pytest.fixture
+def launched_from(tmp_path, monkeypatch, capsys):
+    """The cluster is a stand-in, with a run whose rate was patched. Gives the new run's `resumeFrom` and the notes."""
+    created = []
+
+    def run(_, name):
+        source = tiny_run(name, training={"learningRate": 0.0002}, code={"snapshot": "a" * 64})
+        return source | {"status": {"runDirectory": "/d", "checkpoints": [{"step": 8, "path": "/d/8"}]}}
+
+    def create(_, manifests, replacing):
+        created[:] = [manifest.run.as_written() for manifest in manifests]
+        return created
+
+    def launch(*arguments, **changes):
+        file = write_manifest(tmp_path / "run.yaml", tiny_run(**changes))
+        assert main.run(["launch", "-f", str(file), *arguments]) == 0, capsys.readouterr().err
+        return created[0]["spec"]["resumeFrom"], capsys.readouterr().err
+
+    monkeypatch.setattr(Kubectl, "run", run)
+    monkeypatch.setattr(submit, "submit", create)
+    return launch
+
+
+def test_from_takes_a_state_on_the_command_line_and_says_what_differs(launched_from):
+    resume_from, notes = launched_from("--from", "sft", "--set", "resumeFrom.state=weights")
+    assert resume_from == {"path": "/d", "state": "weights"}
+    assert set(notes.splitlines()) == {
+        "Changed from sft:",
+        "  training.learningRate: 0.0002 -> 0.003",
+        "  the project's code or local data",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "state"),
+    [
+        (["--from", "sft"], "weights"),
+        (["--replace", "--from", "tiny"], "full"),
+        (["--replace", "--from", "tiny", "--set", "resumeFrom.state=weights"], "weights"),
+    ],
+)
+def test_a_run_that_began_with_weights_alone_goes_on_in_full_when_it_is_replaced(launched_from, arguments, state):
+    resume_from, _ = launched_from(*arguments, resumeFrom={"path": "/sft", "state": "weights"})
+    assert resume_from["state"] == state

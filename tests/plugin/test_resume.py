@@ -103,9 +103,12 @@ def test_another_run_goes_on_with_the_full_state(folder, calm, undisturbed, tmp_
 @pytest.mark.slow
 def test_another_run_begins_with_the_weights_alone(folder, calm, undisturbed, tmp_path):
     whole, directory = undisturbed("fsdp"), RunDirectory(tmp_path / "run")
-    heir = (*calm, f"resumeFrom.path={whole.path}", "data.systemPrompt=hi")
-    assert "set spec.resumeFrom.state: weights" in launch(folder, directory.path, *heir, code=1)
-    launch(folder, directory.path, *heir, "resumeFrom.state=weights", "training.steps=2", "training.learningRate=0")
+    heir, source = (*calm, "data.systemPrompt=hi"), [f"--from={whole.path}"]
+    assert "set spec.resumeFrom.state: weights" in launch(folder, directory.path, *heir, flags=source, code=1)
+    changes = ("resumeFrom.state=weights", "training.steps=2", "training.learningRate=0")
+    log = launch(folder, directory.path, *heir, *changes, flags=source)
+    assert "Changed from tiny: spec.training.learningRate: 0.003 -> 0" in log
+    assert directory.record().history[0].changes["spec.data.systemPrompt"] == (None, "hi")
     rows, weights = outcome(directory)
     assert ([row[0] for row in rows], weights) == ([1, 2], outcome(whole)[1])
 

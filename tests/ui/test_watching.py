@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from e2e.cluster.shell import until
+from kubectl_nrl import differences
 from kubectl_nrl.kubectl import Kubectl
 from kubectl_nrl.local_attempts import LocalAttempt
-from kubectl_nrl.ui import cluster_runs, differences
+from kubectl_nrl.ui import cluster_runs
 from kubectl_nrl.ui.background import Background
 from kubectl_nrl.ui.local_runs import LocalRuns
 from nrl_api.channel import Channel

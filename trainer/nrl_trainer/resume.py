@@ -1,5 +1,6 @@
 """Decides where an attempt begins, and refuses to go on from another experiment's weights."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -9,12 +10,13 @@ from nrl_api.assignment import TrainingAssignment
 from nrl_api.base import Json
 from nrl_api.checkpoints import Stored
 from nrl_api.conditions import leaves
-from nrl_api.errors import UserError
+from nrl_api.errors import UserError, one_line
 from nrl_api.run_directory import RunDirectory
 from nrl_api.secret_names import recordable
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Beginning, RunRecord
 
+log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
 _MODEL, _MODEL_FILES, _LORA = "spec.model", "the files of spec.model", "spec.model.lora"
 _SAID = {
@@ -175,11 +177,17 @@ def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints:
 
 
 def begin(directory: RunDirectory, record: RunRecord, attempt: int, step: int, origin: Origin | None) -> None:
-    """Records what has changed."""
+    """Logs and records what has changed since the last attempt, or since the other run that it begins from."""
     before = directory.record() or record
-    then, now = leaves(_comparable(before)), leaves(_comparable(record))
-    changes = {name: (then.get(name), now.get(name)) for name in then | now if then.get(name) != now.get(name)}
     source = str(origin.stored.folder) if origin and origin.foreign else None
+    source_record = _run_of(origin).record() if origin and origin.foreign and not before.history else None
+    then, now = leaves(_comparable(source_record or before)), leaves(_comparable(record))
+    changes = {name: (then.get(name), now.get(name)) for name in then | now if then.get(name) != now.get(name)}
+    if source_record:
+        changes = {name: values for name, values in changes.items() if not name.startswith("spec.resumeFrom.")}
+    for name, (old, new) in changes.items():
+        change = _SAID.get(name) or f"{name}: {one_line(repr(old), 80)} -> {one_line(repr(new), 80)}"
+        log.info("Changed from %s: %s", source_record.name if source_record else "the last attempt", change)
     history = [*before.history, Beginning(attempt=attempt, step=step, source=source, changes=changes)]
     directory.write_record(record.model_copy(update={"history": history, "exported_step": before.exported_step}))
 
@@ -187,10 +195,15 @@ def begin(directory: RunDirectory, record: RunRecord, attempt: int, step: int, o
 def rewind(directory: RunDirectory, step: int, origin: Origin | None) -> None:
     """Leaves the metrics of the steps up to `step`, which may be another run's."""
     if origin and origin.foreign and step:
-        other = RunDirectory(origin.stored.folder.parent.parent)
+        other = _run_of(origin)
         directory.write_metrics(other.metrics())
         directory.write_evaluations(other.evaluations())
     directory.rewind(step)
+
+
+def _run_of(origin: Origin) -> RunDirectory:
+    """It is empty if the checkpoint has been copied out of its run directory."""
+    return RunDirectory(origin.stored.folder.parent.parent)
 
 
 def _comparable(record: RunRecord) -> Json:

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from kubectl_nrl.ui import differences
+from kubectl_nrl import differences
 from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import charts, plain
 from kubectl_nrl.ui.pages.routes import RUN
