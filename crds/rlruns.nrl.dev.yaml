@@ -105,6 +105,12 @@ spec:
                     default: auto
                     description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights.
                       `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
+                  chatTemplate:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'A Jinja file to use as the chat template, which the exported model then has too; or `none`,
+                      for text that goes through no template. Unset: the model''s own.'
                   lora:
                     type: object
                     properties:
@@ -486,7 +492,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -503,12 +509,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -521,9 +528,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -572,7 +588,7 @@ spec:
                               description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                                 for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
                                 final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt.'
+                                turn that ends the prompt; or label.'
                             reply:
                               type: string
                               minLength: 1
@@ -589,12 +605,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
+                                ms-swift''s layout, messages or response.'
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected.'
+                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                             images:
                               type: string
                               minLength: 1
@@ -607,6 +624,12 @@ spec:
                             fieldPath: .text
                           description: Which columns hold what.
                           default: {}
+                        promptTemplate:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Unset: the prompt is one column.'
                         name:
                           type: string
                           maxLength: 63
@@ -742,6 +765,9 @@ spec:
                       - path
                       - name
                       x-kubernetes-validations:
+                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                        message: takes the place of columns.prompt and columns.text; give only one of them
+                        fieldPath: .promptTemplate
                       - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                         message: the tasks are builtin:counting
                         fieldPath: .path
@@ -792,7 +818,7 @@ spec:
                               description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                                 for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
                                 final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt.'
+                                turn that ends the prompt; or label.'
                             reply:
                               type: string
                               minLength: 1
@@ -809,12 +835,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
+                                ms-swift''s layout, messages or response.'
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected.'
+                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                             images:
                               type: string
                               minLength: 1
@@ -827,6 +854,12 @@ spec:
                             fieldPath: .text
                           description: Which columns hold what.
                           default: {}
+                        promptTemplate:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Unset: the prompt is one column.'
                         name:
                           type: string
                           maxLength: 63
@@ -982,6 +1015,9 @@ spec:
                       required:
                       - path
                       x-kubernetes-validations:
+                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                        message: takes the place of columns.prompt and columns.text; give only one of them
+                        fieldPath: .promptTemplate
                       - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                         message: the tasks are builtin:counting
                         fieldPath: .path
@@ -1033,7 +1069,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -1050,12 +1086,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -1068,9 +1105,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -1117,7 +1163,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -1134,12 +1180,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -1152,9 +1199,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -1192,7 +1248,8 @@ spec:
                     maximum: 1048576
                     minimum: 2
                     default: 4096
-                    description: 'The longest whole conversation: a demonstration, a side of a pair, or a workflow''s episode.'
+                    description: 'The longest whole conversation: a demonstration, a side of a pair, a workflow''s episode,
+                      or a prompt with its sampled reply. At its default, the last is left to `maxPromptTokens` and `maxNewTokens`.'
                   overlong:
                     enum:
                     - drop

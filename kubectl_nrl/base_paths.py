@@ -12,6 +12,7 @@ from kubectl_nrl.draft import Draft, Place
 from nrl_api import data_paths
 from nrl_api.data import BUILTIN
 from nrl_api.errors import UserError, one_line
+from nrl_api.experiment import NO_TEMPLATE
 from nrl_api.schema import dotted
 from nrl_api.spec import Spec
 
@@ -25,18 +26,21 @@ _MODELS: tuple[Place, ...] = (
     ("algorithm", "critic", "model"),
     ("auxiliaryModels", _EACH, "model"),
 )
+_CHAT_TEMPLATE: Place = ("model", "chatTemplate")
 _BUFFER: Place = ("buffer", "path")
 _FOLDERS: tuple[Place, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _EACH))
 
 
 def rebase(draft: Draft, folder: Path) -> Draft:
     """Rewrites the relative paths of bases to start from `folder`."""
-    kinds = (*_DATA_SETS, *_MODELS, *_FOLDERS, _BUFFER)
+    kinds = (*_DATA_SETS, *_MODELS, *_FOLDERS, _CHAT_TEMPLATE, _BUFFER)
     places = [(kind, place) for kind in kinds for place in _places(draft, ("spec", *kind))]
     for kind, place in places:
         found = draft.at(*place)
         path, home = found.value, found.origin.folder
         if not home or home.samefile(folder) or not _is_relative(path):
+            continue
+        if kind == _CHAT_TEMPLATE and path == NO_TEMPLATE:
             continue
         start, pattern = data_paths.split(path) if kind in _DATA_SETS else (path, "")
         # A buffer is made where it is not yet.

@@ -38,7 +38,7 @@ class LocalData:
 class Needs:
     project: bool  # Whether the run's code is in the manifest's folder.
     modules: list[Path]  # The files there without which it cannot start.
-    data: dict[str, LocalData]  # By their paths in the manifest.
+    data: dict[str, LocalData]  # The data sets and the chat template, by their paths in the manifest.
     libraries: dict[int, Path]  # By their places in `code.libraries`.
 
     @classmethod
@@ -86,6 +86,9 @@ def _local_data(manifest: Manifest) -> dict[str, LocalData]:
         start, pattern = data_paths.split(source.path)
         if (base := here(manifest, start)) and (not pattern or data_paths.exists(base, pattern)):
             found.setdefault(source.path, LocalData(f"spec.data.{field}.path", base, pattern))
+    model = manifest.run.spec.model
+    if model and (template := model.chat_template_file) and (file := here(manifest, template)):
+        found.setdefault(template, LocalData("spec.model.chatTemplate", file, ""))
     return found
 
 

@@ -27,6 +27,19 @@ _RESERVED = {
     ("strftime_now",): "it is a function",
 }
 _TEXT_ALONE = (Refusal("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),)
+_ONE_PROMPT = (
+    Refusal(
+        "promptTemplate",
+        given("promptTemplate") & given("columns.prompt", "columns.text"),
+        "takes the place of columns.prompt and columns.text; give only one of them",
+    ),
+)
+DEFAULT_MAX_TOKENS = 4096
+
+
+def reserved_argument(name: str) -> str | None:
+    """Why a user may not give the chat template this argument, if that is so."""
+    return next((reason for names, reason in _RESERVED.items() if name in names), None)
 
 
 class Columns(Strict):
@@ -39,7 +52,7 @@ class Columns(Strict):
         default=None,
         description="The column that rewards get as `answer`, with numbers as text. For SFT, it stands for `reply`. "
         "Unset: verl's `reward_model.ground_truth`; or the first there is of answer, final_answer, ground_truth, "
-        "solution, target, completion, response and output; or the assistant's turn that ends the prompt.",
+        "solution, target, completion, response and output; or the assistant's turn that ends the prompt; or label.",
     )
     reply: Text | None = Field(
         default=None,
@@ -50,8 +63,14 @@ class Columns(Strict):
         default=None,
         description="For SFT, a column of plain text to learn whole. Unset: text, if there is no column of prompts.",
     )
-    chosen: Text | None = Field(default=None, description="For DPO, the column of better replies. Unset: chosen.")
-    rejected: Text | None = Field(default=None, description="And that of worse ones. Unset: rejected.")
+    chosen: Text | None = Field(
+        default=None,
+        description="For DPO, the column of better replies. "
+        "Unset: chosen or chosen_messages; or in ms-swift's layout, messages or response.",
+    )
+    rejected: Text | None = Field(
+        default=None, description="And that of worse ones. Unset: rejected, rejected_messages or rejected_response."
+    )
     images: Text | None = Field(
         default=None, description="For a vision-language model, the column of images. Unset: images or image."
     )
@@ -71,8 +90,14 @@ class DataSet(Strict):
     subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
     split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
     columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
+    prompt_template: Passage | None = Field(
+        default=None,
+        description="Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`. "
+        "Unset: the prompt is one column.",
+    )
 
     rules = (
+        *rules_of(_ONE_PROMPT),
         Rule(
             f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
         ),
@@ -89,6 +114,7 @@ class DataSet(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        refuse(_ONE_PROMPT, self.document())
         if self.path.startswith(BUILTIN) and self.path not in TASKS:
             raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
         if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
@@ -155,10 +181,11 @@ class Data(Strict):
     )
     max_prompt_tokens: int = Field(default=1024, ge=1, le=2**20, description="The longest prompt.")
     max_tokens: int = Field(
-        default=4096,
+        default=DEFAULT_MAX_TOKENS,
         ge=2,
         le=2**20,
-        description="The longest whole conversation: a demonstration, a side of a pair, or a workflow's episode.",
+        description="The longest whole conversation: a demonstration, a side of a pair, a workflow's episode, or a "
+        "prompt with its sampled reply. At its default, the last is left to `maxPromptTokens` and `maxNewTokens`.",
     )
     overlong: Literal["drop", "truncate", "fail"] = Field(
         default="drop",
@@ -182,7 +209,7 @@ class Data(Strict):
         if self.train and self.mixture:
             self.require_one_of("train", "mixture")
         refuse(_REFUSALS, self.document())
-        for names, reason in _RESERVED.items():
-            for name in set(names) & set(self.template_args or ()):
+        for name in self.template_args or ():
+            if reason := reserved_argument(name):
                 raise FieldError(f"templateArgs.{name}", f"cannot be given here: {reason}")
         return self

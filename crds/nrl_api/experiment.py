@@ -8,6 +8,7 @@ from nrl_api.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
 from nrl_api.formats import Text, Word
 from nrl_api.parallelism import Parallelism
 
+NO_TEMPLATE = "none"
 _MEGATRON_ONLY = ("tensor", "pipeline", "expert")
 _NEEDS_DECAY = "needs decay: linear or cosine"
 _ONE_LENGTH = "give steps or epochs, not both"
@@ -32,7 +33,16 @@ class Model(Strict):
         description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights. "
         "`auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
     )
+    chat_template: Text | None = Field(
+        default=None,
+        description="A Jinja file to use as the chat template, which the exported model then has too; or `none`, for "
+        "text that goes through no template. Unset: the model's own.",
+    )
     lora: Lora | None = Field(default=None, description="Trains adapters, and leaves the model's own weights alone.")
+
+    @property
+    def chat_template_file(self) -> str | None:
+        return None if self.chat_template == NO_TEMPLATE else self.chat_template
 
 
 class WarmUp(Strict):

@@ -15,7 +15,7 @@ from nrl_api.base import FieldError, Json, Rule, Strict
 from nrl_api.buffer import BUFFER_REFUSALS, Buffer
 from nrl_api.code import Code
 from nrl_api.conditions import refuse, rules_of
-from nrl_api.data import Data, EvalSet, Source
+from nrl_api.data import DEFAULT_MAX_TOKENS, Data, EvalSet, Source
 from nrl_api.entrypoint import COMMAND_RULE, NEMO_CHECKPOINTS, overrides, require_command
 from nrl_api.experiment import Model, Training, WarmUp
 from nrl_api.formats import Argument, LabelName, LabelValue, RunName, Word
@@ -268,6 +268,15 @@ class TrainingSpec(Spec):
     def has_ranks(self) -> bool:
         """Only they read checkpoints."""
         return self.learns or not self.algorithm.is_online or bool(self.resume_from or self.evaluation.run)
+
+    @property
+    def max_episode_tokens(self) -> int:
+        """The most tokens of a prompt together with all that is sampled or given after it."""
+        if self.workflow or not self.algorithm.is_online:
+            return self.data.max_tokens
+        one_turn = self.data.max_prompt_tokens + self.rollout.max_new_tokens
+        # The API server fills in the default, which must not cut short a `maxNewTokens` that the user did give.
+        return one_turn if self.data.max_tokens == DEFAULT_MAX_TOKENS else min(one_turn, self.data.max_tokens)
 
     @property
     def data_ranks(self) -> int:

@@ -50,6 +50,8 @@ def data(
             else:
                 terminal.say(f"{'' if field == fields[0] else chr(10)}data.{field}: {spec.data.sets[field].path}")
                 _describe(preview, _SHOWN if rows is None else rows)
+            for warning in preview.warnings():
+                terminal.note(f"warning: {warning}")
             if not output or rows is None:
                 preview.require_rows()
 

@@ -6,4 +6,9 @@ BAD_SPECS = [
         "spec.data.train.columns.text",
         "give it alone",
     ),
+    (
+        {"data": {"train": {"promptTemplate": "{title} {body}", "columns": {"prompt": "title"}}}},
+        "spec.data.train.promptTemplate",
+        "give only one of them",
+    ),
 ]

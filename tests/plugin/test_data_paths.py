@@ -43,6 +43,16 @@ def thawed(run):
     return CodeFolder(folder)
 
 
+def test_a_chat_template_is_frozen_and_a_bases_is_found_from_another_folder(home):
+    fill(home, {"chat.jinja": "{{ messages }}", "none": "", ".gitignore": "*.jinja"})
+    run = loaded(home, model={"name": "org/model", "chatTemplate": "chat.jinja"})
+    assert thawed(run).copies["chat.jinja"].read_text() == "{{ messages }}"
+    child = write_manifest(home.parent / "child.yaml", {"extends": f"{home.name}/run.yaml"})
+    assert load(str(child)).run.spec.model.chat_template == f"./{home.name}/chat.jinja"
+    assert not Needs.of(loaded(home, model={"name": "org/model", "chatTemplate": "none"})).data
+    assert load(str(child)).run.spec.model.chat_template == "none"
+
+
 def test_a_pod_reads_the_rows_that_this_machine_does(home, monkeypatch):
     names = ["a/rows.jsonl", "a/p-1.jsonl", "a/in/p-2.jsonl", "b/train.jsonl", "b/test.jsonl", "c[1].jsonl"]
     names += ["../far/rows.jsonl", "../far/p-3.jsonl", "../farther/rows.jsonl"]

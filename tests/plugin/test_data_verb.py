@@ -79,6 +79,16 @@ def test_the_preview_marks_what_is_learned_and_counts(data):
     assert "dropped: none" in held
 
 
+def test_a_column_that_the_model_never_sees_is_named_until_the_prompt_has_it(data, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"Body": "a box has 9 jars in it.", "Question": "so?", "Answer": 9}])
+    code, out, err = data("-o", "json")
+    assert (code, json.loads(out)["prompt"]) == (0, "<s>u:so?</s>a:")
+    assert err.startswith("warning: rows.jsonl:1: the model never sees the text in the column Body")
+    settings = ('data.train.promptTemplate="{Body} {Question}"', "model.chatTemplate=none")
+    (record,) = records(data("-o", "json", *(word for setting in settings for word in ("--set", setting))))
+    assert record["prompt"] == "<s>a box has 9 jars in it. so?"
+
+
 def test_a_rows_text_cannot_steer_the_terminal(data, models, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"question": "\x1b[2J\rforged", "note\x07": "\x9b"}])
     for form in ((), ("-o", "json")):

@@ -98,12 +98,14 @@ class Bench:
         program = Program(self.spec.workflow, function, Path(__file__).parent, b"")
         self.sampler = Episodes(program, self.spec, self.engines, self.chat, max_length)
 
-    def order(self, rows=1, size=1, seed=(0, 1), temperature=None):
+    def order(self, rows=1, size=1, seed=(0, 1), temperature=None, columns=None):
         prompts = []
         for row in range(rows):
             text = self.chat.render(self.chat.messages_of(f"question {row}"), generate=True)
             tokens = self.chat.encode(text + (self.spec.data.reply_prefix or ""))
-            prompts.append(Prompt(f"row {row}", f"question {row}", tokens, {"row": row, "notes": []}))
+            prompts.append(
+                Prompt(f"row {row}", f"question {row}", tokens, {"row": row, "notes": [], **(columns or {})})
+            )
         return Order(prompts, size, seed, temperature)
 
     def groups(self, meanwhile=lambda _: None, **order):

@@ -1,6 +1,9 @@
 """A run's data, as the checks make it."""
 
+import re
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight.data import DataParts
@@ -27,6 +30,13 @@ def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>")):
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(list(special))
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def real(name):
+    """A model's own template, of those that TRL keeps."""
+    template = Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    marks = re.findall(r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<\w+_of_turn>|\[/?[A-Z_]+\]", template)
+    return byte_tokenizer(template, tuple(sorted(set(marks))))
 
 
 def user(content):

@@ -103,6 +103,22 @@ def test_smaller_cases(saved, content, expected):
     assert list(saved(content).rows) == expected
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["The harbour opens at dawn, and closes at dusk.", "Boats wait outside.", "A bell rings, then another."],
+        ["Dear Ann, hello", "I write from Bree; it rains."],
+        ['"Stop," he said; she went on, and on.', "\tIt was late, too late."],
+        ["One", "Two", "Three", "Four", "Answer", "Six"],
+    ],
+)
+def test_a_txt_file_of_prose_has_a_row_for_each_line(saved, tmp_path, lines):
+    for content in ("\n".join(lines).encode(), "\r\n\r\n".join(lines).encode("utf-16")):
+        table = saved(content)
+        assert list(table.rows) == [{"text": line} for line in lines]
+    assert table.locate(1) == f"{tmp_path}/rows.txt:3"
+
+
 def test_the_manifests_columns_find_a_header_of_unusual_names(saved):
     assert saved("Sums, week 3\nFrage,Antwort\n1+1,2\n", columns={"prompt": "frage"}).columns == ["Frage", "Antwort"]
 

@@ -106,6 +106,12 @@ def test_no_file_of_a_folder_is_lost_or_taken_in_silence():
         read("set")
 
 
+def test_notes_beside_rows_of_text_are_not_more_of_them():
+    fill(Path("set"), {"a.jsonl": '{"text": "a"}', "notes.txt": "To do, soon: more sums."})
+    assert list(read("set").rows) == [{"text": "a"}]
+    assert list(read("set/*.txt").rows) == [{"text": "To do, soon: more sums."}]
+
+
 def test_an_archive_has_splits_as_a_folder_does():
     Path("all.zip").write_bytes(zipped({f"sums/{split}.csv": f"question\n{split}" for split in ("test", "train")}))
     assert (questions("all.zip"), questions("all.zip", split="test")) == (["train"], ["test"])

@@ -11,7 +11,8 @@ from pyarrow import parquet
 
 from nrl_api.errors import UserError
 from nrl_trainer import pretrained, vision
-from nrl_trainer.data import image_files
+from nrl_trainer.data import chat_template, image_files
+from nrl_trainer.frozen import Frozen
 from tests.support import spec, write_rows
 from tests.trainer import vision_models
 from tests.trainer.rows import DPO, SFT, assistant, data_sets, user
@@ -42,6 +43,18 @@ def read(tokenizer, tmp_path):
     (tmp_path / "a.png").write_bytes(A)
     (tmp_path / "tall").write_bytes(TALL)
     return lambda rows, kind=None, **more: data_sets(write_rows(tmp_path / "rows.jsonl", rows), kind, tokenizer, **more)
+
+
+def test_a_template_of_your_own_is_exported_with_the_processor(path, tokenizer, tmp_path):
+    from transformers import AutoProcessor
+
+    shipped = tokenizer.chat_template
+    (file := tmp_path / "own.jinja").write_text(f"a{shipped}")
+    model = spec(model={"chatTemplate": str(file)}).model
+    own = chat_template.applied(tokenizer, model, Frozen())
+    pretrained.Pretrained(str(path), own, [], 128, model).save_all_but_weights(tmp_path / "export", "float32")
+    assert AutoProcessor.from_pretrained(tmp_path / "export").chat_template == f"a{shipped}"
+    assert pretrained.read_tokenizer(spec().model, str(path)).chat_template == shipped
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import json
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +12,7 @@ from nrl_api.errors import UserError
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.turns import Turns
 from tests.support import SHARED_DATA, write_rows
-from tests.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, user
+from tests.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
 
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": ADD}]
@@ -24,18 +22,14 @@ TEXT = st.lists(
 ).map(lambda parts: "".join(parts) + "yes")
 
 
-def real(name):
-    """A model's own template, of those that TRL keeps."""
-    template = Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
-    return byte_tokenizer(template, tuple(sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]+\]", template)))))
-
-
-def learned(folder, tokenizer, messages, tools=None, **data):
-    """The learned runs of tokens, which must be among the tokenizer's own for the whole conversation."""
+def learned(folder, tokenizer, messages, tools=None, whole=None, **data):
+    """The learned runs of tokens. They must be among those of `whole`, by default the template's own text."""
     file = write_rows(folder / "rows.jsonl", [{"messages": messages, "tools": tools}])
     (sample,) = data_sets(file, SFT, tokenizer, **data).examples.take(0, 1)[0].samples
-    whole = tokenizer.apply_chat_template(messages, tools=tools, return_dict=False, **data.get("templateArgs", {}))
-    assert sample.prompt + sample.reply.tokens == whole
+    whole = whole or tokenizer.apply_chat_template(
+        messages, tools=tools, tokenize=False, **data.get("templateArgs", {})
+    )
+    assert sample.prompt + sample.reply.tokens == tokenizer.encode(whole, add_special_tokens=False)
     runs = [[]]
     for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True):
         runs += [] if own or not runs[-1] else [[]]
@@ -82,9 +76,13 @@ def test_real_templates(tmp_path, name, turn):
 def test_a_template_that_takes_thoughts_out_of_history(tmp_path):
     thought = "<think>\nHm.\n</think>\n\n"
     messages = [user("a"), assistant(f"{thought}<b>"), user("c"), assistant(f"{thought}d")]
-    assert learned(tmp_path, real("qwen3"), messages) == ["<b><|im_end|>", f"{thought}d<|im_end|>"]
-    opened = ["<b><|im_end|>", "Hm.\n</think>\n\nd<|im_end|>"]
-    assert learned(tmp_path, real("qwen3_thinking_2507"), messages) == opened
+    whole = "".join(f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages)
+    turns = [f"{thought}<b><|im_end|>", f"{thought}d<|im_end|>"]
+    assert learned(tmp_path, real("qwen3"), messages, whole=whole) == turns
+    opened = [turn.removeprefix("<think>\n") for turn in turns]
+    assert learned(tmp_path, real("qwen3_thinking_2507"), messages, whole=whole) == opened
+    messages[1]["weight"] = 0  # A turn that is not learned stays as the template writes it.
+    assert learned(tmp_path, real("qwen3"), messages) == turns[1:]
     plain, off = [user("a"), assistant("<b>"), user("c"), assistant("d")], {"enable_thinking": False}
     assert learned(tmp_path, real("qwen3"), plain, templateArgs=off) == ["<b><|im_end|>", "d<|im_end|>"]
 
@@ -93,7 +91,15 @@ def test_a_template_that_ends_a_turn_with_text(tmp_path):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     template += "{{ 'assistant: ' * add_generation_prompt }}"
     messages = [user("a"), assistant("b"), user("c"), assistant("d")]
-    assert learned(tmp_path, byte_tokenizer(template), messages) == ["b\n\n", "d\n\n"]
+    whole = "user: a\n\nassistant: b</s>\n\nuser: c\n\nassistant: d</s>\n\n"
+    assert learned(tmp_path, byte_tokenizer(template), messages, whole=whole) == ["b</s>", "d</s>"]
+
+
+@pytest.mark.parametrize("reply", [assistant("b", thinking="Hm."), assistant("<think>\nHm.\n</think>\n\nb")])
+def test_a_template_that_cuts_every_thought_and_opens_one_to_ask(tmp_path, reply):
+    tokenizer, turn = real("deepseek_r1_distill"), "Hm.\n</think>\n\nb<\uff5cend\u2581of\u2581sentence\uff5c>"
+    asked = tokenizer.apply_chat_template([user("a")], add_generation_prompt=True, tokenize=False)
+    assert learned(tmp_path, tokenizer, [user("a"), reply], whole=asked + turn) == [turn]
 
 
 @pytest.mark.parametrize(

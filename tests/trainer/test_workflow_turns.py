@@ -9,7 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
+from nrl_trainer.experience import Prompt
 from nrl_trainer.workflows.calls import Call, parse
+from nrl_trainer.workflows.line import Question
+from nrl_trainer.workflows.template import Template
+from nrl_trainer.workflows.transcript import Transcript
 from tests.tool_model import EXAMPLE
 from tests.trainer.playing import END, Bench, add, call
 
@@ -75,6 +79,13 @@ def test_a_template_that_would_drop_earlier_thoughts_does_not():
     assert list(map(bench.marked, bench.episode().samples)) == [
         f"[<think>hm</think>one{END}]{USER}more{ASSISTANT}[two{END}]"
     ]
+
+
+def test_a_rows_template_arguments_reach_every_turn():
+    bench = Bench(two_turns, [f"one{END}", f"two{END}"], "qwen3")
+    (group,) = bench.groups(columns={"chat_template_kwargs": {"enable_thinking": False}})
+    (sample,) = group.episodes[0].samples
+    assert bench.marked(sample) == f"[one{END}]{USER}more{ASSISTANT}<think>\n\n</think>\n\n[two{END}]"
 
 
 def test_another_token_that_ends_a_turn_stands_for_the_templates():
@@ -237,3 +248,13 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
     for text in ("print(1)", "9 ** 9 ** 9", "'a' * 3", "True + 1", "1+" * 200 + "1"):
         with pytest.raises(ValueError, match=r"only numbers|200 characters"):
             calculate(text)
+
+
+def test_a_prompt_with_the_templates_marks_is_not_wrapped_again_to_add_tools():
+    chat = Bench(with_a_tool).chat
+    templated = chat.render(chat.messages_of("a"), generate=True)
+    messages = chat.messages_of(templated)
+    transcript = Transcript(Template(chat, None, "model"), Prompt("", templated, chat.encode(templated), {}), messages)
+    assert transcript.prepare(Question(messages)).tokens == chat.encode(templated)
+    with pytest.raises(UserError, match="has the chat template's marks already"):
+        transcript.prepare(Question(messages, [{"type": "function", "function": {"name": "add"}}]))

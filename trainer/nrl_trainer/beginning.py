@@ -132,7 +132,9 @@ def _explorer(
 ) -> Explorer:
     spec = assignment.spec
     services.start(assignment, inputs.scorer, inquest.crew, report.doing)
-    sampler: Sampler = OneTurn(engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix)
+    sampler: Sampler = OneTurn(
+        engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix, inputs.model.stop_tokens
+    )
     if inputs.workflow:
         from nrl_trainer.workflows import Episodes
 

@@ -23,6 +23,7 @@ from nrl_api.status import MemoryEstimate
 from nrl_trainer import buffers, monitors, resume, user_code, workflows
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.buffers import Buffer
+from nrl_trainer.data import chat_template
 from nrl_trainer.data.sets import DataSets
 from nrl_trainer.experience import Limit
 from nrl_trainer.frozen import Frozen
@@ -96,20 +97,21 @@ class Inputs:
         model, critic = ModelParts(spec, findings), ModelParts.of_the_critic(spec, findings)
         if image.has(TORCH, TRANSFORMERS):
             doing(f"Checking the model {spec.model.name}")
-            model.read(resume.model_commit(origin, spec))
+            model.read(resume.model_commit(origin, spec), frozen)
             if critic:
-                critic.read(None)
+                critic.read(None, frozen)
                 critic.require_the_tokens_of(model)
             rewards.check_models(doing, weights=False)
         if image.has(TORCH) and spec.cluster.gpus:
             model.estimate_memory(critic, local=local)
         estimate = model.estimate_host_memory(critic, rewards.parameters, local=local)
-        data = tables.render(model.tokenizer, model.context)
+        data = tables.render(model.tokenizer, model.context, model.declared_stop_tokens)
         buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
         steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
         check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
         rows = data.fingerprint if data else None
-        check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps))
+        template = chat_template.fingerprint(model.tokenizer, spec.model)
+        check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps, template))
         findings.conclude()
         assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018
         log.info("%s", image.versions())
@@ -117,7 +119,7 @@ class Inputs:
         if weights and not model.fingerprint:
             doing(f"Fetching the model {spec.model.name}")
             model.download()
-            storage.require_fit(origin, spec, model.fingerprint, rows, steps)
+            storage.require_fit(origin, spec, model.fingerprint, rows, steps, template)
         if weights:
             if critic and not critic.fingerprint:
                 critic.download()
@@ -130,6 +132,7 @@ class Inputs:
         valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
         fingerprints = found | ({"modelCommit": commit} if commit else {})
         fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
+        fingerprints |= {"chatTemplate": template} if template else {}
         resume.require_same_work(directory, spec, fingerprints)
         return cls(
             spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints, estimate
@@ -143,7 +146,8 @@ class Inputs:
     def identity(self, cursor: int) -> Json:
         """Asked for afresh, since the buffer may come to be only after the run has begun."""
         buffer = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
-        return resume.identity(self.spec, self.fingerprints["model"], self.fingerprints["data"], buffer)
+        digests = self.fingerprints
+        return resume.identity(self.spec, digests["model"], digests["data"], buffer, digests.get("chatTemplate"))
 
 
 def _workflow(spec: TrainingSpec, project: Path, frozen: Frozen) -> workflows.Program | None:

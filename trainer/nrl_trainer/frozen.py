@@ -25,7 +25,7 @@ _AGAIN = "--staged"
 class Frozen:
     project: Path | None = None  # Rewards are imported from here.
     workdir: Path | None = None  # And run here.
-    copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets, by their paths in the manifest.
+    copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets and the chat template, by their paths.
     commit: str | None = None
     import_paths: tuple[str, ...] = ()
     cargo: tuple[Path, ...] = ()  # The folders that the worker pods need too.

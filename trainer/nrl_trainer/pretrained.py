@@ -1,5 +1,6 @@
 """Finds the model's files, and refuses a model that we would train wrongly."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from nrl_api.experiment import Model
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import hub, lora, vision
 from nrl_trainer.backends.megatron.families import FAMILIES
+from nrl_trainer.data.chat import Chat
 from nrl_trainer.hub_files import PATTERNS, WITHOUT_WEIGHTS
 from nrl_trainer.layout import model_problems
 from nrl_trainer.weights import files
@@ -33,6 +35,7 @@ _DEFINING = (
     *("config.json", "generation_config.json", "*processor_config.json"),
     *("tokenizer*", "chat_template.*", "model*.safetensors"),
 )
+_GENERATION_CONFIG = "generation_config.json"
 _SAMPLE_BYTES = 2**22
 
 
@@ -46,7 +49,8 @@ class Pretrained:
 
     @classmethod
     def of(cls, spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
-        return cls(path, tokenizer, _stop_tokens(path, config, tokenizer), longest_sample(spec, config), spec.model)
+        chat = Chat(spec.data, tokenizer, declared_stop_tokens(path, config, tokenizer))
+        return cls(path, tokenizer, chat.endings.stop_ids, longest_sample(spec, config), spec.model)
 
     @property
     def commit(self) -> str | None:
@@ -74,13 +78,34 @@ class Pretrained:
         config = AutoConfig.from_pretrained(self.path)
         config.dtype = dtype
         config.save_pretrained(folder)
-        (vision.processor_of(self.path) or self.tokenizer).save_pretrained(folder)
+        self._save_tokenizer(folder)
         if wanted := self.source.lora:
             lora.peft_config(wanted, skeleton(config), self.source.name, self.commit).save_pretrained(
                 folder / "adapter"
             )
-        if (generation := Path(self.path, "generation_config.json")).exists():
-            (folder / generation.name).write_bytes(generation.read_bytes())
+        self._save_generation_config(folder, config)
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        """With the chat template that the run used."""
+        processor = vision.processor_of(self.path)
+        if processor and self.source.chat_template:
+            processor = copy.copy(processor)
+            processor.tokenizer, processor.chat_template = self.tokenizer, self.tokenizer.chat_template
+        (processor or self.tokenizer).save_pretrained(folder)
+
+    def _save_generation_config(self, folder: Path, config: Any) -> None:
+        """The model's own, with every token that the run stopped at as an end token."""
+        file = Path(self.path, _GENERATION_CONFIG)
+        if file.exists():
+            settings = json.loads(file.read_bytes())
+        else:
+            settings = GenerationConfig.from_model_config(config).to_diff_dict()
+        # With this mark, transformers may take the end token from config.json instead.
+        settings.pop("_from_model_config", None)
+        own = _listed(settings.get("eos_token_id"))
+        if added := [token for token in self.stop_tokens if token not in own]:
+            settings["eos_token_id"] = [*own, *added]
+        (folder / _GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def checked_config(spec: TrainingSpec, path: str) -> Any:
@@ -125,13 +150,14 @@ def context_of(config: Any) -> int | None:
 
 
 def longest_sample(spec: TrainingSpec, config: Any) -> int:
-    one_turn = spec.algorithm.is_online and not spec.workflow
-    wanted = spec.data.max_prompt_tokens + spec.rollout.max_new_tokens if one_turn else spec.data.max_tokens
-    context = context_of(config) or wanted
-    if spec.has_engines and spec.rollout.max_new_tokens >= min(wanted, context):
-        limit = f"the model's {context} tokens" if context <= wanted else f"spec.data.maxTokens, {wanted}"
-        raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in {limit}; lower it")
-    return min(wanted, context)
+    wanted, context = spec.max_episode_tokens, context_of(config)
+    limits = {f"the model's {context} tokens": context} if context else {}
+    if spec.workflow:
+        limits[f"spec.data.maxTokens, {wanted}"] = wanted
+    for limit, tokens in limits.items():
+        if spec.has_engines and spec.rollout.max_new_tokens >= tokens:
+            raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in {limit}; lower it")
+    return min(wanted, context or wanted)
 
 
 @contextmanager
@@ -210,13 +236,13 @@ def _unsupported(config: Any) -> str | None:
     return None
 
 
-def _stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:
-    """Chat models often name the end of a turn in just one of these places."""
-    sources = [config, config.get_text_config(), tokenizer]
-    if Path(path, "generation_config.json").exists():
+def declared_stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:
+    """The end tokens that the model's files name. Chat models often name the end of a turn in just one of them."""
+    sources = [tokenizer] if config is None else [tokenizer, config, config.get_text_config()]
+    if Path(path, _GENERATION_CONFIG).exists():
         sources.append(GenerationConfig.from_pretrained(path))
-    found: set[int] = set()
-    for source in sources:
-        if (ids := getattr(source, "eos_token_id", None)) is not None:
-            found.update([ids] if isinstance(ids, int) else ids)
-    return sorted(found)
+    return sorted({token for source in sources for token in _listed(getattr(source, "eos_token_id", None))})
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())

@@ -9,6 +9,7 @@ from nrl_api.assignment import TrainingAssignment
 from nrl_api.base import Json
 from nrl_api.checkpoints import Stored
 from nrl_api.conditions import leaves
+from nrl_api.data import Source
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
 from nrl_api.secret_names import recordable
@@ -17,13 +18,15 @@ from nrl_api.stored import Beginning, RunRecord
 
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
 _MODEL, _MODEL_FILES, _LORA = "spec.model", "the files of spec.model", "spec.model.lora"
+_CHAT_TEMPLATE = "the file of spec.model.chatTemplate"
 _SAID = {
+    "fingerprints.chatTemplate": _CHAT_TEMPLATE,
     "fingerprints.model": _MODEL_FILES,
     "fingerprints.data": "the rows of spec.data",
     "fingerprints.evalData": "the rows of spec.data.eval",
     "fingerprints.code": "the code of a reward or a workflow",
 }
-_SOURCES = (_MODEL, "spec.resumeFrom", "spec.data", "fingerprints.model")
+_SOURCES = (_MODEL, "spec.resumeFrom", "spec.data", "fingerprints.model", "fingerprints.chatTemplate")
 _MUST_STAY = {
     "generate": (*_SOURCES, "fingerprints.data"),
     "evaluate": (
@@ -93,10 +96,13 @@ def model_commit(origin: Origin | None, spec: TrainingSpec) -> str | None:
     return origin.stored.manifest.model_commit if origin and same else None
 
 
-def identity(spec: TrainingSpec, model_files: str, rows: str, buffer: str | None) -> Json:
+def identity(
+    spec: TrainingSpec, model_files: str, rows: str, buffer: str | None, chat_template: str | None = None
+) -> Json:
     """The data counts by its rows, so that a file may move. What is only measured does not count."""
     data = {key: value for key, value in leaves(spec.data.document()).items() if key != "eval"}
-    data["mixture"] = [each.model_dump(exclude={"path", "rewards"}) for each in spec.data.mixture or ()]
+    data["mixture"] = [_source_identity(source) for source in spec.data.mixture or ()]
+    optional = {"the buffer that it learns from": buffer, _CHAT_TEMPLATE: chat_template}
     return {
         _MODEL: spec.model.model_dump(by_alias=True, exclude_none=True, exclude={"lora"}),
         _MODEL_FILES: model_files,
@@ -106,7 +112,13 @@ def identity(spec: TrainingSpec, model_files: str, rows: str, buffer: str | None
         "spec.warmUp.steps": spec.warm_up and spec.warm_up.steps,
         "spec.data": {key: value for key, value in data.items() if not key.endswith(".path")},
         "the rows of spec.data": rows,
-    } | ({"the buffer that it learns from": buffer} if buffer else {})
+    } | {name: digest for name, digest in optional.items() if digest}
+
+
+def _source_identity(source: Source) -> Json:
+    """Stored checkpoints have no key for a prompt template unless the source has one."""
+    unset = set() if source.prompt_template else {"prompt_template"}
+    return source.model_dump(exclude={"path", "rewards", *unset})
 
 
 def require_fit(origin: Origin, now: Json, steps: int | None) -> None:

@@ -1,6 +1,6 @@
 """From prompts to episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,7 +34,10 @@ class Sampler(Protocol):
 
 
 class OneTurn:
-    def __init__(self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None) -> None:
+    def __init__(
+        self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None, stop_tokens: Collection[int]
+    ) -> None:
+        self._stop_tokens = stop_tokens
         self._rollouts, self._tokenizer, self._prefix = rollouts, tokenizer, reply_prefix or ""
         self._orders: dict[int, Order] = {}
 
@@ -59,5 +62,7 @@ class OneTurn:
         self._orders.clear()
 
     def _episode(self, prompt: Prompt, reply: Reply) -> Episode:
-        text = self._tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        # A token that ends a turn need not be marked as special.
+        said = [token for token in reply.tokens if token not in self._stop_tokens]
+        text = self._tokenizer.decode(said, skip_special_tokens=True)
         return Episode((Sample(prompt.tokens, reply, prompt.images),), self._prefix + text)

@@ -106,6 +106,12 @@ spec:
                     default: auto
                     description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights.
                       `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
+                  chatTemplate:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'A Jinja file to use as the chat template, which the exported model then has too; or `none`,
+                      for text that goes through no template. Unset: the model''s own.'
                   lora:
                     type: object
                     properties:
@@ -487,7 +493,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -504,12 +510,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -522,9 +529,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -573,7 +589,7 @@ spec:
                               description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                                 for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
                                 final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt.'
+                                turn that ends the prompt; or label.'
                             reply:
                               type: string
                               minLength: 1
@@ -590,12 +606,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
+                                ms-swift''s layout, messages or response.'
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected.'
+                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                             images:
                               type: string
                               minLength: 1
@@ -608,6 +625,12 @@ spec:
                             fieldPath: .text
                           description: Which columns hold what.
                           default: {}
+                        promptTemplate:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Unset: the prompt is one column.'
                         name:
                           type: string
                           maxLength: 63
@@ -743,6 +766,9 @@ spec:
                       - path
                       - name
                       x-kubernetes-validations:
+                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                        message: takes the place of columns.prompt and columns.text; give only one of them
+                        fieldPath: .promptTemplate
                       - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                         message: the tasks are builtin:counting
                         fieldPath: .path
@@ -793,7 +819,7 @@ spec:
                               description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                                 for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
                                 final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt.'
+                                turn that ends the prompt; or label.'
                             reply:
                               type: string
                               minLength: 1
@@ -810,12 +836,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen.'
+                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
+                                ms-swift''s layout, messages or response.'
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected.'
+                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                             images:
                               type: string
                               minLength: 1
@@ -828,6 +855,12 @@ spec:
                             fieldPath: .text
                           description: Which columns hold what.
                           default: {}
+                        promptTemplate:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Unset: the prompt is one column.'
                         name:
                           type: string
                           maxLength: 63
@@ -983,6 +1016,9 @@ spec:
                       required:
                       - path
                       x-kubernetes-validations:
+                      - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                        message: takes the place of columns.prompt and columns.text; give only one of them
+                        fieldPath: .promptTemplate
                       - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                         message: the tasks are builtin:counting
                         fieldPath: .path
@@ -1034,7 +1070,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -1051,12 +1087,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -1069,9 +1106,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -1118,7 +1164,7 @@ spec:
                             description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
                               for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
                               ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt.'
+                              ends the prompt; or label.'
                           reply:
                             type: string
                             minLength: 1
@@ -1135,12 +1181,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen.'
+                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
+                              layout, messages or response.'
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected.'
+                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
                           images:
                             type: string
                             minLength: 1
@@ -1153,9 +1200,18 @@ spec:
                           fieldPath: .text
                         description: Which columns hold what.
                         default: {}
+                      promptTemplate:
+                        type: string
+                        minLength: 1
+                        maxLength: 32768
+                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Unset: the prompt is one column.'
                     required:
                     - path
                     x-kubernetes-validations:
+                    - rule: '!((self.?promptTemplate.hasValue()) && ((self.?columns.?prompt.hasValue()) || (self.?columns.?text.hasValue())))'
+                      message: takes the place of columns.prompt and columns.text; give only one of them
+                      fieldPath: .promptTemplate
                     - rule: '!self.path.startsWith(''builtin:'') || self.path in [''builtin:counting'']'
                       message: the tasks are builtin:counting
                       fieldPath: .path
@@ -1193,7 +1249,8 @@ spec:
                     maximum: 1048576
                     minimum: 2
                     default: 4096
-                    description: 'The longest whole conversation: a demonstration, a side of a pair, or a workflow''s episode.'
+                    description: 'The longest whole conversation: a demonstration, a side of a pair, a workflow''s episode,
+                      or a prompt with its sampled reply. At its default, the last is left to `maxPromptTokens` and `maxNewTokens`.'
                   overlong:
                     enum:
                     - drop

@@ -1,8 +1,10 @@
 """The model's chat template and tokenizer, with the run's settings."""
 
+import copy
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -10,25 +12,54 @@ from typing import Any
 from nrl_api.data import Data
 from nrl_api.errors import UserError, nearest, one_line
 from nrl_trainer import vision
-from nrl_trainer.data.messages import as_parts
+from nrl_trainer.data import probes, reasoning
+from nrl_trainer.data.content_parts import as_parts
+from nrl_trainer.data.endings import Endings
+from nrl_trainer.data.reasoning import REASONING
 from nrl_trainer.experience import Messages
 
 Span = tuple[int, int]  # Of characters.
 
 # Some templates write the day's date, which would give a resumed run other tokens. This is Llama 3's own stand-in.
 _DATE = datetime(2024, 7, 26)
+_MOST_VARIANTS = 64  # Rows may all have arguments of their own.
 
 
 class Chat:
-    def __init__(self, data: Data, tokenizer: Any) -> None:
+    def __init__(self, data: Data, tokenizer: Any, declared_stop_tokens: Collection[int] = ()) -> None:
+        """`declared_stop_tokens` are those that the model's files name."""
         self.tokenizer, self.processor = tokenizer, vision.processor_of(tokenizer.name_or_path)
-        self._system, self._arguments = data.system_prompt, data.template_args or {}
+        self.system_prompt, self._arguments = data.system_prompt, data.template_args or {}
+        self._variants: dict[str, Chat] = {}
         if problems := self._unused():
             raise UserError(*problems)
+        self.endings = Endings(tokenizer, declared_stop_tokens, self.render if self.has_template else None)
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        """The key of a message from which the template takes reasoning, if it has one."""
+        return probes.reasoning_key(self.apply_template)
+
+    def has_argument(self, name: str) -> bool:
+        return name in self._words
+
+    def with_arguments(self, arguments: dict[str, Any]) -> "Chat":
+        """The chat for a row whose own template arguments go before the run's."""
+        if not arguments:
+            return self
+        key = repr(arguments)
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            variant = copy.copy(self)
+            variant._arguments, variant._variants = self._arguments | arguments, {}
+            vars(variant).pop("reasoning_key", None)  # An argument may turn reasoning on or off.
+            self._variants[key] = variant
+        return self._variants[key]
 
     def messages_of(self, content: str | Messages) -> Messages:
         return [{"role": "user", "content": content}] if isinstance(content, str) else [dict(each) for each in content]
@@ -37,8 +68,12 @@ class Chat:
         """`generate` adds what asks for the assistant's turn."""
         if not self.has_template:
             return self._without_template(messages, tools)
-        if self._system and messages[0]["role"] not in ("system", "developer"):
-            messages = [{"role": "system", "content": self._system}, *messages]
+        if self.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        return self.apply_template(list(map(self._in_the_templates_form, messages)), generate=generate, tools=tools)
+
+    def apply_template(self, messages: Messages, *, generate: bool, tools: list[Any] | None = None) -> str:
+        """Renders the messages just as they are."""
         if self.processor:
             messages = list(map(as_parts, messages))
         try:
@@ -55,8 +90,8 @@ class Chat:
         return text if text.startswith(self._opening) else self._opening + text
 
     def closed(self, text: str) -> str:
-        end = self.tokenizer.eos_token or ""
-        return text if text.endswith(end) else text + end
+        """Plain text that ends with a stop token."""
+        return text if self.endings.final(text) else text + self.endings.for_text()
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens, since rendering has written them."""
@@ -85,7 +120,8 @@ class Chat:
         """Of all that decides a text's tokens."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        parts = [rules, tokenizer.special_tokens_map, tokenizer.chat_template, self._system, self._arguments]
+        parts = [rules, tokenizer.special_tokens_map, tokenizer.chat_template, self.system_prompt, self._arguments]
+        parts += [self.endings.stop_ids]
         parts += [self.processor.to_json_string()] if self.processor else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -98,23 +134,35 @@ class Chat:
     def _opening(self) -> str:
         return "".join(self.tokenizer.convert_ids_to_tokens(self._first))
 
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", str(self.tokenizer.chat_template or "").replace("\\n", " ")))
+
+    @cached_property
+    def _call_form(self) -> probes.CallForm:
+        return probes.call_form(self.apply_template)
+
+    def _in_the_templates_form(self, message: dict[str, Any]) -> dict[str, Any]:
+        if REASONING in message and self.reasoning_key:
+            message = {self.reasoning_key if key == REASONING else key: value for key, value in message.items()}
+        return self._call_form.applied(message) if message.get("tool_calls") else message
+
     def _unused(self) -> list[str]:
         """A template passes over what it does not know, without a word."""
         if not self.has_template:
-            given = {"systemPrompt": self._system, "templateArgs": self._arguments}
+            given = {"systemPrompt": self.system_prompt, "templateArgs": self._arguments}
             return [f"spec.data.{key}: the model has no chat template for it; remove it" for key in given if given[key]]
-        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template).replace("\\n", " ")))
         problems = [
             one_line(f"spec.data.templateArgs.{name}: the model's chat template has no such argument; ")
-            + (f" did you mean {near}?" if (near := nearest(name, words)) else " remove it")
+            + (f" did you mean {near}?" if (near := nearest(name, self._words)) else " remove it")
             for name in self._arguments
-            if name not in words
+            if not self.has_argument(name)
         ]
-        if self._system and self._system.strip():
+        if self.system_prompt and self.system_prompt.strip():
             try:
                 text = self.render(self.messages_of("?"), generate=True)
                 # Not the whole of it, since a template may take switches such as /no_think out.
-                if not any(word in text for word in sorted(self._system.split(), key=len)[-2:]):
+                if not any(word in text for word in sorted(self.system_prompt.split(), key=len)[-2:]):
                     problems.append("spec.data.systemPrompt: the model's chat template leaves it out; remove it")
             except UserError as error:
                 problems.append(f"spec.data.systemPrompt: {error}")
@@ -125,7 +173,7 @@ class Chat:
         if roles not in (["user"], ["user", "assistant"]) or tools or messages[-1].get("tool_calls"):
             raise UserError(
                 "the model has no chat template, so it takes only a prompt and a reply, with no system message, "
-                "further turns or tools; choose a chat model"
+                "further turns or tools; give one in spec.model.chatTemplate"
             )
-        text = self.opened("".join(each["content"] for each in messages))
-        return self.closed(text) if "assistant" in roles else text
+        prompt = self.opened(messages[0]["content"])
+        return self.closed(prompt + reasoning.completion(messages[1], prompt)) if "assistant" in roles else prompt

@@ -11,9 +11,12 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer.data.chat import Chat, Span
 from nrl_trainer.data.images import Image, ImageReader
 from nrl_trainer.data.layout import Layout, Use
-from nrl_trainer.data.shapes import EQUAL_SIDES, NO_REPLY, Conversation, Passage, Shape, shape_of
+from nrl_trainer.data.shapes import EQUAL_SIDES, NO_REPLY, Conversation, Passage, Shape, consumed_columns, shape_of
 from nrl_trainer.data.table import Row, Table
+from nrl_trainer.data.templated import Templated
+from nrl_trainer.data.tools import name_of
 from nrl_trainer.data.turns import Turns
+from nrl_trainer.data.unseen import UnseenColumns, left_out_by_template
 from nrl_trainer.samples import Images, Reply, Sample
 
 LONG_PROMPT, LONG_WHOLE = "prompt too long", "conversation too long"
@@ -37,8 +40,8 @@ class Limits:
         data = spec.data
         prompts = [Limit(data.max_prompt_tokens, "spec.data.maxPromptTokens")]
         wholes = [Limit(data.max_tokens, "spec.data.maxTokens")]
-        if use == "prompts" and spec.workflow:
-            prompts.append(Limit(data.max_tokens - 1, "spec.data.maxTokens"))
+        if use == "prompts":
+            prompts.append(Limit(spec.max_episode_tokens - 1, "spec.data.maxTokens"))
         if context:
             wholes.append(Limit(context, "spec.model.name"))
             if use == "prompts":
@@ -93,6 +96,7 @@ class Encoded:
     sides: tuple[Side, ...]
     dropped: str | None = None  # The reason.
     truncated: bool = False
+    warnings: tuple[str, ...] = ()  # What the row has and the model does not get.
 
 
 @contextmanager
@@ -106,7 +110,8 @@ def blaming(table: Table, index: int) -> Iterator[None]:
 class Encoder:
     def __init__(self, table: Table, layout: Layout, field: str, chat: Chat, limits: Limits, prefix: str) -> None:
         self.table, self.layout, self.field, self.chat, self.limits = table, layout, field, chat, limits
-        self.prefix, self._learns, self._turns = prefix, layout.use != "prompts", Turns(chat)
+        self.prefix, self._learns = prefix, layout.use != "prompts"
+        self._templated, self._unseen = Templated(chat), UnseenColumns(table.columns, layout, field)
         self._images = ImageReader(chat.processor, layout)
         if self._learns and not chat.tokenizer.is_fast:
             raise UserError("spec.model.name: its tokenizer cannot tell where a turn is; add a tokenizer.json")
@@ -140,14 +145,17 @@ class Encoder:
         if isinstance(side, Passage):
             opened = self.chat.opened(side.text)
             text = self.chat.closed(opened)
-            return text, [(len(opened) - len(side.text) + side.start, len(text))]
-        if self._learns:
-            text, spans = self._turns.find(side.messages, side.tools, side.learned)
+            return text, [(len(opened) - len(side.text) + side.start, len(text.rstrip()))]
+        chat = self.chat.with_arguments(side.template_arguments)
+        if templated := self._templated.rendered(side):
+            text, spans = templated
+        elif self._learns:
+            text, spans = Turns(chat).find(side.messages, side.tools, side.learned)
         else:
-            text, spans = self.chat.render(side.messages, generate=True, tools=side.tools) + self.prefix, []
-        if side.tools and _name(side.tools[0]) not in text:
+            text, spans = chat.render(side.messages, generate=True, tools=side.tools), []
+        if side.tools and name_of(side.tools[0]) not in text:
             raise UserError("the model's chat template leaves the tools out; choose another model, or remove them")
-        return text, spans
+        return text + self.prefix, spans
 
     def _judged(self, row: "_Rendered", sides: tuple[Side, ...]) -> Encoded:
         limits, dropped, truncated = self.limits, row.shape.dropped, False
@@ -167,7 +175,17 @@ class Encoder:
             not dropped and len(sides) == 2 and sides[0].tokens == sides[1].tokens
         ):  # As they may be once cut or trimmed.
             dropped = EQUAL_SIDES
-        return Encoded(row.index, row.row, row.shape, sides, dropped, truncated and not dropped)
+        return Encoded(row.index, row.row, row.shape, sides, dropped, truncated and not dropped, self._warnings(row))
+
+    def _warnings(self, row: "_Rendered") -> tuple[str, ...]:
+        if row.shape.dropped:
+            return ()
+        texts = [text for text, _ in row.texts]
+        lines = [*row.shape.warnings, *self._unseen.warnings(row.row, texts, consumed_columns(row.row))]
+        for side, text in zip(row.shape.sides, texts, strict=True):
+            if isinstance(side, Conversation):
+                lines += left_out_by_template(self.chat, side, text)
+        return tuple(lines)
 
     def _overlong(self, row: "_Rendered", reason: str, length: int, limit: Limit) -> str:
         if self.limits.overlong == "fail":
@@ -196,11 +214,6 @@ def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _name(tool: Row) -> str:
-    function = tool.get("function")
-    return str((function if isinstance(function, dict) else tool).get("name", ""))
 
 
 def _mask(places: list[Span], spans: list[Span]) -> list[bool]:

@@ -10,7 +10,14 @@ from nrl_api.errors import UserError, one_line
 from nrl_trainer.diagnosis import is_outage
 
 _MOST_BYTES = 32 * 2**20
-_HOLDERS = ("bytes", "image", "image_url", "url", "path")  # A hub's Image may have a path that was its maker's.
+_HOLDERS = (
+    "bytes",
+    "image",
+    "image_url",
+    "url",
+    "path",
+    "value",
+)  # A hub's Image may have a path that was its maker's.
 _DATA = "data:"
 
 

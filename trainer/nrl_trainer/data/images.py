@@ -9,10 +9,11 @@ from typing import Any
 from nrl_api.errors import UserError, one_line
 from nrl_trainer import vision
 from nrl_trainer.data import image_files
+from nrl_trainer.data.content_parts import IMAGE, SHOWN
 from nrl_trainer.data.layout import Layout
-from nrl_trainer.data.messages import IMAGE, SHOWN, parsed
 from nrl_trainer.data.shapes import Conversation, Passage, Shape, shape_of
 from nrl_trainer.data.table import Row, Table
+from nrl_trainer.data.values import parsed
 from nrl_trainer.experience import Messages
 
 _WAY_OUT = "remove them, or choose a vision-language model"

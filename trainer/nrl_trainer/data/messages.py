@@ -1,34 +1,27 @@
 """Brings the ways in which people save conversations into the one that chat templates take."""
 
-import ast
 import json
 import re
-import warnings
-from decimal import Decimal
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
+from nrl_trainer.data import content_parts
+from nrl_trainer.data.reasoning import CLOSE_TAG, REASONING, REASONING_KEYS
+from nrl_trainer.data.tools import calls_of
+from nrl_trainer.data.values import as_written, for_the_model, nested, parsed
 from nrl_trainer.experience import Messages
 
-IMAGE = "<image>"  # Marks an image's place in a message's text.
-SHOWN = "shown_images"  # In a message with such marks: for each, its content part, or None.
+_CALLERS = ("function_call", "tool_call")  # Roles whose content is a call.
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _KEYS = ("role", "content", "from", "value")
-_LIKE_MESSAGES = re.compile(rf"""\s*\[\s*{{\s*["']({"|".join(_KEYS)})["']\s*:""", re.IGNORECASE)
-_LIKE_TOOLS = re.compile(r"""\s*\[\s*(\]\s*$|\{\s*["'])""")
+_LIKE_MESSAGES = re.compile(rf"""\s*\[\s*{{\s*["']({"|".join(_KEYS)}|human)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
-
-
-def as_text(value: Any) -> Any:
-    """A number as a CSV file would have it. Anything else stays as it is."""
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        return value
-    return format(number, "f") if (number := Decimal(str(value))).is_finite() else None
+_THOUGHT_BEFORE_CALL = re.compile(rf"\s*<think>.*?{CLOSE_TAG}\s*", re.DOTALL)
 
 
 def content_of(value: Any, column: str) -> str | Messages:
@@ -37,22 +30,37 @@ def content_of(value: Any, column: str) -> str | Messages:
         if not _LIKE_MESSAGES.match(value):
             return value
         value = parsed(value, column)
-    listed = [value] if isinstance(value, dict) else value
-    if not isinstance(listed, list) or not listed or not all(isinstance(each, dict) for each in listed):
+    listed = _transposed(value) if isinstance(value, dict) else value
+    if not isinstance(listed, list) or not listed or not all(isinstance(item, dict) for item in listed):
         raise not_content(value, column)
-    return [_message(each, f"message {number} of {column}") for number, each in enumerate(listed, 1)]
+    messages: Messages = []
+    for number, item in enumerate(listed, 1):
+        for written in _messages_in(item):
+            speaker, message = _message(written, f"message {number} of {column}")
+            if messages and _is_one_turn(messages[-1], message, speaker):
+                message = _merged(messages.pop(), message)
+            messages.append(message)
+    return messages
+
+
+def history_of(value: Any, column: str) -> Messages | None:
+    """Earlier turns, as messages or as pairs of a prompt and its reply. None if the cell holds something else."""
+    turns = nested(value)
+    if not isinstance(turns, list):
+        return None
+    if all(_is_pair(turn) for turn in turns):
+        roles = ("user", "assistant")
+        return [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+    if not all(isinstance(turn, dict) and turn.keys() & {"role", "from", "human"} for turn in turns):
+        return None
+    messages = content_of(turns, column)
+    assert isinstance(messages, list), "it was given a list"
+    return messages
 
 
 def not_content(value: Any, column: str) -> UserError:
     found = "missing" if value is None else repr(value)
     return UserError(one_line(f"{column} must be text or a list of messages, but is {found}", 300))
-
-
-def tools_of(value: Any, column: str) -> list[dict[str, Any]] | None:
-    """None also where a column of that name holds something other than schemas."""
-    if isinstance(value, str) and _LIKE_TOOLS.match(value):
-        value = parsed(value, column)
-    return value if isinstance(value, list) and value and all(isinstance(each, dict) for each in value) else None
 
 
 def shared_start(one: str, other: str) -> str:
@@ -68,73 +76,76 @@ def transcript(text: str) -> Messages | None:
     return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def _message(written: dict[str, Any], place: str) -> dict[str, Any]:
+def _is_pair(turn: Any) -> bool:
+    return isinstance(turn, list) and len(turn) == 2 and all(isinstance(text, str) for text in turn)
+
+
+def _transposed(value: dict[str, Any]) -> list[dict[str, Any]]:
+    """One message, or those that a `Sequence` of the datasets library saves as an object of lists."""
+    speakers = value.get("role", value.get("from"))
+    if not isinstance(speakers, list):
+        return [value]
+    lists = {key: items for key, items in value.items() if isinstance(items, list) and len(items) == len(speakers)}
+    return [{key: items[at] for key, items in lists.items()} for at in range(len(speakers))]
+
+
+def _messages_in(item: dict[str, Any]) -> Messages:
+    """An item of a conversation is one message, or in ms-swift's form of ShareGPT a prompt with its reply."""
     # Parquet fills in absent keys with nulls.
-    message = {key.lower() if key.lower() in _KEYS else key: each for key, each in written.items() if each is not None}
-    speaker = message.pop("role" if "role" in message else "from", None)
+    written = {key.lower() if key.lower() in _KEYS else key: value for key, value in item.items() if value is not None}
+    if "human" in written and not written.keys() & {"role", "from"}:
+        return [{"role": role, "content": written[role]} for role in ("human", "assistant") if role in written]
+    return content_parts.with_results_apart(written)
+
+
+def _message(written: dict[str, Any], place: str) -> tuple[str, dict[str, Any]]:
+    """The role as it was written, and the message."""
+    others = {key: value for key, value in written.items() if value is not None}
+    speaker = others.pop("role" if "role" in others else "from", None)
     if not isinstance(speaker, str) or (speaker := speaker.strip().lower()) not in _ROLES:
         raise UserError(one_line(f"{place} has the role {speaker!r}; use system, user, assistant or tool", 300))
-    content = as_text(message.pop("content" if "content" in message else "value", None))
-    if speaker == "function_call":
-        content, message["tool_calls"] = "", content
-    if calls := message.pop("tool_calls", None):
-        calls = parsed(calls, place) if isinstance(calls, str) else calls
-        message["tool_calls"] = [_call(each, place) for each in (calls if isinstance(calls, list) else [calls])]
-        content = content or ""
+    role = _ROLES[speaker]
+    content = for_the_model(others.pop("content" if "content" in others else "value", None))
+    calls = others.pop("tool_calls", None) or others.pop("function_call", None)
+    if speaker in _CALLERS:
+        content, calls = _thought_and_calls(content)
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(as_written(content), ensure_ascii=False, default=str)
+
+    message: dict[str, Any] = {"role": role, "content": content}
     if isinstance(content, list):
-        texts = [IMAGE if _is_image(each) else _part(each, place) for each in content]
-        if any(map(_is_image, content)):
-            parts = zip(content, texts, strict=True)
-            message[SHOWN] = [
-                each if _is_image(each) else None for each, text in parts for _ in range(text.count(IMAGE))
-            ]
-        content = "".join(texts)
-    if not isinstance(content, str):
+        message |= content_parts.joined(content, place)
+    if calls:
+        message["tool_calls"] = [*message.get("tool_calls", ()), *calls_of(calls, place)]
+    if role == "assistant" and (thought := _pop_reasoning(others)):
+        message.setdefault(REASONING, thought)
+    if content is None and (calls or REASONING in message):
+        message["content"] = ""
+    if not isinstance(message["content"], str):
         raise UserError(one_line(f"{place} must have text as its content, but has {content!r}", 300))
-    return {"role": _ROLES[speaker], "content": content, **message}
+    return speaker, message | others
 
 
-def as_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """The one form that the templates of all vision-language models take."""
-    first, *others = message["content"].split(IMAGE) if SHOWN in message else [message["content"]]
-    parts = [{"type": "text", "text": first}] if first or not others else []
-    for text in others:
-        parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
-    return message | {"content": parts}
+def _pop_reasoning(message: dict[str, Any]) -> str:
+    texts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
+    return next((text for text in texts if text.strip()), "")
 
 
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+def _thought_and_calls(content: Any) -> tuple[str, Any]:
+    """LLaMA-Factory lets a thought stand before the JSON of a call."""
+    thought = _THOUGHT_BEFORE_CALL.match(content) if isinstance(content, str) else None
+    return (thought[0], content[thought.end() :]) if thought else ("", content)
 
 
-def _part(part: Any, place: str) -> str:
-    text = part.get("text") if isinstance(part, dict) and part.get("type") in ("text", None) else part
-    if not isinstance(text, str):
-        raise UserError(one_line(f"{place} has a part that is not text: {part!r}", 300))
-    return text
+def _is_one_turn(earlier: dict[str, Any], later: dict[str, Any], later_speaker: str) -> bool:
+    """ms-swift saves each call of a turn as a message, and may save the thought as one too."""
+    if not earlier["role"] == later["role"] == "assistant":
+        return False
+    is_only_a_thought = earlier["content"].rstrip().endswith(CLOSE_TAG) and not earlier.get("tool_calls")
+    return later_speaker in _CALLERS or is_only_a_thought
 
 
-def _call(call: Any, place: str) -> dict[str, Any]:
-    """OpenAI's form has the arguments as JSON text, which a template would quote once more."""
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError(one_line(f"{place} has a tool call without a name: {call!r}", 300))
-    arguments = function.get("arguments") or {}
-    arguments = parsed(arguments, f"a tool call in {place}") if isinstance(arguments, str) else arguments
-    named = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def parsed(text: str, place: str) -> Any:
-    """JSON, or Python's own spelling, which is what pandas writes into a CSV cell."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(text.strip())
-            if isinstance(value, list | dict):
-                return value
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            pass
-        raise UserError(one_line(f"{place} is not valid JSON: {error}", 300)) from None
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    merged = earlier | later | {"content": earlier["content"] + later["content"]}
+    calls = [*earlier.get("tool_calls", ()), *later.get("tool_calls", ())]
+    return merged | {"tool_calls": calls} if calls else merged

@@ -11,10 +11,12 @@ from typing import Any
 from nrl_api.base import Json
 from nrl_api.data import EvalSet
 from nrl_api.spec import TrainingSpec
+from nrl_trainer.data import chat_template
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.encoding import Encoded, Encoder, Side
 from nrl_trainer.data.survey import Survey, rows_of
 from nrl_trainer.data.table import folded
+from nrl_trainer.data.values import as_written
 from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight import findings
 from nrl_trainer.preflight.data import DataParts
@@ -47,6 +49,9 @@ class Preview:
     def require_rows(self) -> None:
         self.survey.require_rows(self._encoder)
 
+    def warnings(self) -> list[str]:
+        return self.survey.warning_lines(self._encoder)
+
     def where(self, row: Encoded) -> str:
         return self._encoder.table.locate(row.index)
 
@@ -75,7 +80,8 @@ class Preview:
             shown = next((name for name in names if not _plain_case(name)), alias)
             others = {name: row.row[name] for name in names if row.row[name] not in (None, row.row[alias])}
             found |= ({} if alias in self._encoder.layout.rendered else {shown: row.row[alias]}) | others
-        return {name: _plain(value) for name, value in sorted(found.items())}
+        nested = {name: as_written(value) for name, value in found.items() if isinstance(value, dict | list)}
+        return {name: _plain(value) for name, value in sorted((found | nested).items())}
 
     def _lengths(self, row: Encoded) -> dict[str, int]:
         sides = zip(_SIDES[self._encoder.layout.use], row.sides, strict=False)
@@ -95,18 +101,20 @@ def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, Preview]:
     model = found.check("spec.model.name", lambda: _model(spec))
     found.conclude()
     assert model, "or a check has failed"
-    chat, sets = Chat(spec.data, model[0]), spec.data.sets
+    (chat, context), sets = model, spec.data.sets
     most = {field: each.max_rows for field, each in sets.items() if isinstance(each, EvalSet)}
-    return {field: Preview(parts.encoder(field, chat, model[1]), most.get(field)) for field in fields}
+    return {field: Preview(parts.encoder(field, chat, context), most.get(field)) for field in fields}
 
 
-def _model(spec: TrainingSpec) -> tuple[Any, int | None]:
-    """Its tokenizer and its context."""
+def _model(spec: TrainingSpec) -> tuple[Chat, int | None]:
+    """Its chat template and its context."""
     from nrl_trainer import pretrained
 
     path = pretrained.fetch(spec.model, weights=False)
     config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
-    return pretrained.read_tokenizer(spec.model, path), pretrained.context_of(config) if config else None
+    tokenizer = chat_template.applied(pretrained.read_tokenizer(spec.model, path), spec.model, Frozen())
+    chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
+    return chat, pretrained.context_of(config) if config else None
 
 
 def _start(side: Side) -> int:

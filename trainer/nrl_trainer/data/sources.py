@@ -28,7 +28,7 @@ def read(source: DataSet, field: str, copy: Path | None, cache: Path | None) -> 
     if parts is None:
         return _from_hub(source, field, cache)
     names, stamps = listing.expected_columns(source), kept.stamps_of(parts)
-    key = kept.key_of(kept.contents(parts, stamps, cache), [part.member for part in parts], names)
+    key = kept.key_of(kept.contents(parts, stamps, cache), [(part.member, part.is_txt) for part in parts], names)
 
     def files() -> Iterator[tuple[str, store.Numbered]]:
         yield from ((part.shown, reading.rows(part, names)) for part in parts)

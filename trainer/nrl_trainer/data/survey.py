@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from nrl_api.errors import UserError
+from nrl_api.errors import UserError, one_line
 from nrl_trainer import vision
 from nrl_trainer.data.encoding import LONG_PROMPT, LONG_WHOLE, Encoded, Encoder
 
 log = logging.getLogger(__name__)
+_MOST_WARNINGS = 20
 
 
 @dataclass
@@ -26,12 +27,19 @@ class Survey:
     dropped: Counter[str] = field(default_factory=Counter)  # By reason.
     shortest: dict[str, int] = field(default_factory=dict)  # Of those dropped for each reason.
     gaps: "array[int]" = field(default_factory=lambda: array("I"))  # For each dropped row, the kept rows before it.
+    warnings: dict[str, int] = field(default_factory=dict)  # Each with the index of the first row that it is about.
 
     def index_of(self, place: int) -> int:
         """In the table, of the kept row at `place`."""
         return place + bisect_right(self.gaps, place)
 
+    def warning_lines(self, encoder: Encoder) -> list[str]:
+        return [one_line(f"{encoder.table.locate(index)}: {warning}") for warning, index in self.warnings.items()]
+
     def add(self, row: Encoded) -> None:
+        for warning in row.warnings:
+            if len(self.warnings) < _MOST_WARNINGS:
+                self.warnings.setdefault(warning, row.index)
         if not row.dropped:
             self.kept += 1
             self.truncated += row.truncated
@@ -104,13 +112,14 @@ def _load(file: Path) -> Survey | None:
     with suppress(OSError, ValueError):
         digest, header, gaps = file.read_bytes().split(b"\n", 2)
         if digest == _digest(header, gaps):
-            kept, truncated, dropped = json.loads(header)
-            return Survey(kept, truncated, Counter(dropped), gaps=array("I", gaps))
+            kept, truncated, dropped, warnings = json.loads(header)
+            return Survey(kept, truncated, Counter(dropped), gaps=array("I", gaps), warnings=warnings)
     return None
 
 
 def _save(found: Survey, file: Path) -> None:
-    header, gaps = json.dumps([found.kept, found.truncated, found.dropped]).encode(), found.gaps.tobytes()
+    header = json.dumps([found.kept, found.truncated, found.dropped, found.warnings]).encode()
+    gaps = found.gaps.tobytes()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(b"\n".join([_digest(header, gaps), header, gaps]))  # Half written, it fails its digest.

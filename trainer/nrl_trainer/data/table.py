@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nrl_trainer.data.values import without_nulls
+
 Row = dict[str, Any]
 
 
@@ -52,7 +54,7 @@ def essence(row: Row) -> bytes:
         if value is not None and value != ""
     }
     written = _encode(cells)
-    return (_encode(_without_nulls(cells)) if ":null" in written else written).encode()
+    return (_encode(without_nulls(cells)) if ":null" in written else written).encode()
 
 
 def _digest_of_bytes(value: bytes) -> Row:
@@ -60,9 +62,3 @@ def _digest_of_bytes(value: bytes) -> Row:
 
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False, default=_digest_of_bytes).encode
-
-
-def _without_nulls(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

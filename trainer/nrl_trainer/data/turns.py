@@ -1,97 +1,120 @@
-"""Finds the assistant's turns in a rendered conversation.
+"""Renders a conversation so that each turn to learn is whole: it has its reasoning, and it ends with a stop token.
 
-Nothing is searched for that a row could hold too. A template may also write a turn otherwise once another follows it,
-so the start of a conversation need not render as the start of the whole. The conversation is therefore rendered again
-with a mark in one message, and what follows the mark is measured from the end.
+The text is the template's own, but for two repairs to those turns. Reasoning that the template cuts is put back, and a
+stop token is added where the template writes none.
 """
 
 import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nrl_api.errors import UserError
+from nrl_trainer.data import reasoning
 from nrl_trainer.data.chat import Chat, Span
-from nrl_trainer.data.messages import shared_start
+from nrl_trainer.data.positions import Rendering
+from nrl_trainer.data.reasoning import CLOSE_TAG, OPEN_TAG, REASONING
 from nrl_trainer.experience import Messages
 
-_MARK = "Xq7nrl0MARK9zW"
-_CALL_ENDING = 24  # Characters that are enough to know the end of a tool call by.
+_THOUGHT = "Xq7nrl0THOUGHT9zW"  # Takes the place of tagged reasoning, which a template might cut.
+# Some templates begin a turn that seems to have no reasoning with an empty thought.
+_EMPTY_THOUGHT = re.compile(rf"({OPEN_TAG}\s*)?({CLOSE_TAG}\s*)?")
+_ENDS_WITH_EMPTY_THOUGHT = re.compile(rf"{_EMPTY_THOUGHT.pattern}\Z")
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """`header` and `learned` take the place of the template's text from `start` to `end`."""
+
+    start: int
+    end: int
+    learned: str
+    header: str = ""
 
 
 class Turns:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        added = sorted(chat.tokenizer.get_added_vocab(), key=len, reverse=True)
-        self._added_token = re.compile("|".join(re.escape(token) for token in added if token.strip()) or "(?!)")
 
     def find(self, messages: Messages, tools: list[Any] | None, wanted: list[int]) -> tuple[str, list[Span]]:
-        """The whole text, and each `wanted` turn: from after its header, through the token that ends it."""
-        text = self._chat.render(messages, generate=False, tools=tools)
+        """The whole text, and each `wanted` turn: from after its header, through the token that stops it."""
         if not self._chat.has_template:
-            return text, [(len(self._chat.render(messages[:1], generate=True)), len(text))]
-        spans = []
+            text = self._chat.render(messages, generate=False, tools=tools)
+            return text, [(len(self._chat.render(messages[:1], generate=True)), len(text.rstrip()))]
+        prepared = [self._prepared(message) if at in wanted else message for at, message in enumerate(messages)]
+        whole = Rendering(self._chat, prepared, tools)
+        text, spans, copied = "", [], 0
         for at in wanted:
-            start = self._start(messages, tools, at, text)
-            calls = messages[at].get("tool_calls")
-            end = self._end_of_call(messages, tools, at, text, start) if calls else self._end(messages, tools, at, text)
-            spans.append((start, end))
-        return text, spans
+            turn = self._turn(whole, at, messages[at], prepared[at])
+            text += whole.text[copied : turn.start] + turn.header
+            spans.append((len(text), len(text) + len(turn.learned)))
+            text += turn.learned
+            copied = turn.end
+        return text + whole.text[copied:], spans
 
-    def _start(self, messages: Messages, tools: list[Any] | None, at: int, text: str) -> int:
-        asked = self._chat.render(messages[:at], generate=True, tools=tools)
-        if text.startswith(asked):
-            return len(asked)
-        marked = _marked(messages, at - 1)
-        header = self._chat.render(marked[:at], generate=True, tools=tools).rpartition(_MARK)[2]
-        rest = self._after_mark(marked, tools, at - 1, text)
-        shared = shared_start(header, rest)
-        # The header may open a thought that the turn lacks, and `<think>` begins as `</think>` and `<b>` do.
-        whole_tags = shared if shared == header else re.sub(r"<[^<>]*$", "", shared)
-        return len(text) - len(rest) + len(whole_tags)
+    def _prepared(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The message with its reasoning where the template takes it, and with no stop token of its own at the end."""
+        if stop := self._chat.endings.final(message["content"]):
+            message = message | {"content": message["content"].rstrip().removesuffix(stop)}
+        if self._chat.reasoning_key:
+            return reasoning.under_key(message)
+        thought, answer = reasoning.tagged(message, "")
+        if not thought:
+            return message
+        # Many templates leave out the content of a message with calls, or write it after them.
+        has_only_calls = message.get("tool_calls") and not answer.strip()
+        return reasoning.with_content(message, "" if has_only_calls else _THOUGHT + answer)
 
-    def _end(self, messages: Messages, tools: list[Any] | None, at: int, text: str) -> int:
-        rest = self._after_mark(_marked(messages, at), tools, at, text)
-        blank = len(rest) - len(rest.lstrip())
-        end = blank
-        while token := self._added_token.match(rest, end):  # Some templates close the reply, and then the turn.
-            end = token.end()
-            if token[0] == self._chat.tokenizer.eos_token:
-                return len(text) - len(rest) + end
-        if token := self._added_token.match(rest, blank):
-            return len(text) - len(rest) + token.end()
-        # No token of its own ends a turn here, but text, such as a blank line.
-        closing = self._chat.render(_marked(messages[: at + 1], at), generate=False, tools=tools).rpartition(_MARK)[2]
-        shared = shared_start(closing, rest)
-        token = self._added_token.search(shared)
-        return len(text) - len(rest) + (token.end() if token else len(shared) or blank)
+    def _turn(self, whole: Rendering, at: int, message: dict[str, Any], prepared: dict[str, Any]) -> _Turn:
+        start, missing_header = whole.start(at)
+        body_end = whole.body_end(at, start)
+        turn = _Turn(start, body_end, whole.text[start:body_end])
+        if REASONING in prepared and not whole.shows_reasoning(at):
+            turn = _as_the_last_turn(turn, whole.until(at), at, missing_header)
+        elif not self._chat.reasoning_key and reasoning.tagged(message, "")[0]:
+            turn = _with_thought(turn, whole, at, message, is_marked=bool(prepared["content"]))
 
-    def _end_of_call(self, messages: Messages, tools: list[Any] | None, at: int, text: str, start: int) -> int:
-        """Calls are written after the content, so a mark in the next message bounds them."""
-        limit = len(text)
-        if at + 1 < len(messages):
-            limit -= len(self._after_mark(_marked(messages, at + 1, first=True), tools, at + 1, text))
-        if not all(call["function"]["name"] in text[start:limit] for call in messages[at]["tool_calls"]):
-            raise UserError("the model's chat template leaves this row's tool calls out; choose a model that has tools")
-        ending = self._chat.render(messages[: at + 1], generate=False, tools=tools).rstrip()[-_CALL_ENDING:]
-        if (found := text.rfind(ending, start, limit)) < 0:
-            raise _lost(at)
-        return found + len(ending)
-
-    def _after_mark(self, marked: Messages, tools: list[Any] | None, at: int, text: str) -> str:
-        _, mark, rest = self._chat.render(marked, generate=False, tools=tools).rpartition(_MARK)
-        if not mark or not text.endswith(rest):
-            raise _lost(at)
-        return rest
+        endings, has_calls = self._chat.endings, bool(message.get("tool_calls"))
+        if has_calls and endings.final(turn.learned):
+            return turn
+        end = whole.stop_end(at, body_end)
+        if end is None:
+            return replace(turn, learned=turn.learned + endings.for_turn(has_calls=has_calls))
+        return replace(turn, end=end, learned=turn.learned + whole.text[body_end:end])
 
 
-def _marked(messages: Messages, at: int, *, first: bool = False) -> Messages:
-    """At the end of a message, or else where its text begins. A template may trim the space before that."""
-    content = messages[at]["content"]
-    cut = len(content) - len(content.lstrip()) * first
-    return [*messages[:at], messages[at] | {"content": content[:cut] + _MARK + content[cut:]}, *messages[at + 1 :]]
+def _as_the_last_turn(turn: _Turn, shortened: Rendering, at: int, missing_header: str) -> _Turn:
+    """The turn as the template writes it while nothing follows, which is when it keeps the reasoning."""
+    if not shortened.shows_reasoning(at):
+        raise _reasoning_lost(at)
+    start, still_missing = shortened.start(at)
+    learned = shortened.text[start : shortened.body_end(at, start)]
+    gained = len(missing_header) - len(still_missing)
+    return _Turn(turn.start + min(gained, 0), turn.end, learned, missing_header[: max(gained, 0)])
 
 
-def _lost(at: int) -> UserError:
+def _with_thought(turn: _Turn, whole: Rendering, at: int, message: dict[str, Any], *, is_marked: bool) -> _Turn:
+    """The turn with its tagged reasoning in place of `_THOUGHT`, or else at its start."""
+    if is_marked:
+        before, mark, rest = turn.learned.partition(_THOUGHT)
+        if not mark:
+            raise _reasoning_lost(at)
+    else:
+        empty = _EMPTY_THOUGHT.match(turn.learned)
+        assert empty, "it matches the empty text"
+        before, rest = empty[0], turn.learned[empty.end() :]
+    # An empty thought gives way to the real one. It may begin within the header.
+    empty = _ENDS_WITH_EMPTY_THOUGHT.search(whole.text, 0, turn.start + len(before))
+    assert empty, "it matches the empty text"
+    prompt = whole.prompt(at)
+    thought, _ = reasoning.tagged(message, prompt)
+    if opening := reasoning.opening(prompt):
+        return _Turn(empty.start(), turn.end, reasoning.after(prompt, thought) + rest, opening)
+    start = min(turn.start, empty.start())
+    return _Turn(start, turn.end, whole.text[start : empty.start()] + thought + rest)
+
+
+def _reasoning_lost(at: int) -> UserError:
     return UserError(
-        f"the model's chat template leaves message {at + 1} out or rewrites it, so the turns to learn cannot be "
-        "told apart; remove the message, or choose another model"
+        f"the model's chat template leaves out the reasoning of message {at + 1}; remove the reasoning, or give "
+        "another template in spec.model.chatTemplate"
     )

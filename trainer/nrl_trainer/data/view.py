@@ -8,8 +8,9 @@ from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_trainer.data.layout import VERL, VERL_ANSWER, Layout
-from nrl_trainer.data.messages import as_text, content_of, parsed
+from nrl_trainer.data.messages import content_of
 from nrl_trainer.data.table import Row, Table, folded
+from nrl_trainer.data.values import as_flag, as_text, nested
 
 ANSWER = "answer"
 _GLANCE = 100  # Rows that tell whether a set's conversations end with their answers.
@@ -33,9 +34,10 @@ class _Rows(Sequence[Row]):
         self.names = list(dict.fromkeys([*table.columns, *(alias for _, alias in self._aliases)]))
         self._objects = [name for name in (VERL, "extra_info") if name in self.names]
         self._conversation: str | None = None
+        self._finds_answers = False  # Whether each row is searched for one, since no column has them.
         self.has_answers = bool(answer)
         if not answer and layout and layout.use == "prompts" and ANSWER not in self.names:
-            self._conversation = layout.prompt
+            self._conversation, self._finds_answers = layout.prompt, True
             self.has_answers = any(row[ANSWER] is not None for row in islice(self, _GLANCE))
 
     def __len__(self) -> int:
@@ -53,22 +55,21 @@ class _Rows(Sequence[Row]):
             if row[alias] is None:
                 row[alias] = row[name]
         for name in self._objects:
-            row[name] = _object(row[name])
+            row[name] = nested(row[name])
         if self._answer == VERL_ANSWER:  # As written, since a function for verl expects its own types.
             row[ANSWER] = row[VERL].get("ground_truth") if isinstance(row[VERL], dict) else None
         elif self._answer:
             row[ANSWER] = row[self._answer] = as_text(row[self._answer])
             row |= {name: as_text(row[name]) for name, alias in self._aliases if alias == self._answer}
-        elif self._conversation:
-            row[ANSWER] = _last_reply(row[self._conversation])
+        elif self._finds_answers:
+            row[ANSWER] = _last_reply(row[self._conversation] if self._conversation else None) or _label(row)
         return row
 
 
-def _object(value: Any) -> Any:
-    """A CSV cell holds it as text."""
-    with suppress(UserError):
-        return parsed(value, "") if isinstance(value, str) and value.startswith("{") else value
-    return value
+def _label(row: Row) -> Any:
+    """slime's data has the answer as `label`. One that is true or false is KTO's, and says nothing of the answer."""
+    label = row.get("label")
+    return None if isinstance(as_flag(label), bool) else as_text(label)
 
 
 def _last_reply(value: Any) -> str | None:

@@ -30,7 +30,7 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, commit: str | None, *, weight
                 one_line(f"spec.model.name: cannot read the config of {model.model}: {error}", 400)
             ) from None
         tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
-        auxiliary.chat(tokenizer)
+        chat = auxiliary.chat(tokenizer)
         if weights or Path(model.model).is_dir():
             with files.opened(path):
                 pass
@@ -39,7 +39,7 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, commit: str | None, *, weight
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
     parameters = _count_parameters(auxiliary, config)
     _require_room(spec, auxiliary, parameters)
-    stop_tokens = pretrained._stop_tokens(str(path), text, tokenizer)
+    stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text, tokenizer), *chat.endings.stop_ids})
     commit = path.name if path.parent.name == "snapshots" else None
     return Files(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
 
@@ -52,9 +52,8 @@ def require_known_arguments(auxiliary: Auxiliary) -> None:
 
 
 def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> int:
-    model, data = auxiliary.model, spec.data
-    episode = data.max_tokens if spec.workflow else data.max_prompt_tokens + spec.rollout.max_new_tokens
-    wanted = model.max_prompt_tokens or episode + _ROOM_FOR_A_TEMPLATE
+    model = auxiliary.model
+    wanted = model.max_prompt_tokens or spec.max_episode_tokens + _ROOM_FOR_A_TEMPLATE
     context: int = getattr(config, "max_position_embeddings", wanted + model.max_new_tokens)
     if (room := context - model.max_new_tokens) < (model.max_prompt_tokens or 1):
         field = "maxPromptTokens" if room > 0 else "maxNewTokens"

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ class DataParts:
                 doing(f"Reading the data {source.path}")
                 self._findings.check(f"spec.data.{field}", partial(self._read, field, source))
 
-    def render(self, tokenizer: Any, context: int | None) -> DataSets | None:
+    def render(
+        self, tokenizer: Any, context: int | None, declared_stop_tokens: Collection[int] = ()
+    ) -> DataSets | None:
         """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
         data, check = self._spec.data, self._findings.check
-        chat = None if tokenizer is None else check("spec.data", lambda: Chat(data, tokenizer))
+        chat = None if tokenizer is None else check("spec.data", lambda: Chat(data, tokenizer, declared_stop_tokens))
         kept: dict[str, Rows[Any]] = {}
         for field in self._layouts:
             if chat and (rows := check(f"spec.data.{field}", partial(self._kept, field, chat, context))):
@@ -86,14 +89,16 @@ class DataParts:
         table = sources.read(source, field, self._frozen.copy_of(source), self._cache)
         if not len(table.rows):
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
-        use, names = self._use(field), Names(source.columns, table.columns, field, verl=is_verl(table))
+        use, names = self._use(field), Names(source, table.columns, field, verl=is_verl(table))
         layout = self._findings.check(f"spec.data.{field}", lambda: names.layout(use))
         answer = self._findings.check(f"spec.data.{field}", names.answer) if use == "prompts" else None
         self.tables[field] = table = viewed(table, answer, layout)
         found = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
         self.answer_columns[field] = ANSWER if found else None
+        if layout and layout.prompt_template:
+            layout.prompt_template.require_keys(table, f"spec.data.{field}.promptTemplate")
         if layout:
-            self._layouts[field] = layout
+            self._layouts[field] = replace(layout, answer=answer)
 
     def _use(self, field: str) -> Use:
         algorithm = self._spec.algorithm
@@ -108,6 +113,8 @@ class DataParts:
         most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
         found = survey(encoder, most, self._cache)
         log.info("data.%s: %s", field, found)
+        for warning in found.warning_lines(encoder):
+            log.warning("data.%s: %s", field, warning)
         return Kept(encoder, found, as_prompt if encoder.layout.use == "prompts" else as_example, seed)
 
     def _require_shapes(self, field: str) -> None:

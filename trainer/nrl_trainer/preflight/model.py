@@ -10,6 +10,8 @@ from nrl_api.errors import UserError
 from nrl_api.spec import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer import layout
+from nrl_trainer.data import chat_template
+from nrl_trainer.frozen import Frozen
 from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.footprint import Shape
@@ -29,6 +31,7 @@ class ModelParts:
         self._config: Any = None
         self._splits = False  # Whether the layout fits the model.
         self.tokenizer: Any = None
+        self.declared_stop_tokens: list[int] = []
         self.context: int | None = None
         self.length: int | None = None
         self.model: Pretrained | None = None
@@ -39,10 +42,14 @@ class ModelParts:
         """If it is another model than the policy."""
         if not (spec.learns and (name := spec.algorithm.critic.model)):
             return None
-        model = spec.model.model_copy(update={"name": name, "revision": spec.algorithm.critic.revision, "lora": None})
-        return cls(spec.model_copy(update={"model": model}), findings, _CRITIC)
+        changes = {"name": name, "revision": spec.algorithm.critic.revision, "lora": None, "chat_template": None}
+        # The critic reads the policy's tokens, so its own chat template need not take the run's settings.
+        data = spec.data.model_copy(update={"system_prompt": None, "template_args": None})
+        return cls(
+            spec.model_copy(update={"model": spec.model.model_copy(update=changes), "data": data}), findings, _CRITIC
+        )
 
-    def read(self, commit: str | None) -> None:
+    def read(self, commit: str | None, frozen: Frozen) -> None:
         """Downloads no weights, which can take an hour to come. Those of a folder are there to be checked."""
         from nrl_trainer import pretrained
 
@@ -52,7 +59,9 @@ class ModelParts:
         self._config = config = check(lambda: pretrained.read_config(spec.model, path))
         if not Path(path, "config.json").is_file():
             return  # It is no model at all.
-        self.tokenizer = check(lambda: pretrained.read_tokenizer(spec.model, path))
+        if (tokenizer := check(lambda: pretrained.read_tokenizer(spec.model, path))) is not None:
+            self.tokenizer = check(lambda: chat_template.applied(tokenizer, spec.model, frozen))
+            self.declared_stop_tokens = check(lambda: pretrained.declared_stop_tokens(path, config, tokenizer)) or []
         if config is None:
             return
         if problems := layout.model_problems(spec, config, with_engines=self._field == _NAME):

@@ -38,12 +38,17 @@ def origin(directory: RunDirectory | None, spec: TrainingSpec) -> Origin | None:
 
 
 def require_fit(
-    origin: Origin | None, spec: TrainingSpec, model_files: str | None, rows: str | None, steps: int | None
+    origin: Origin | None,
+    spec: TrainingSpec,
+    model_files: str | None,
+    rows: str | None,
+    steps: int | None,
+    chat_template: str | None,
 ) -> None:
     """What is not known counts as unchanged."""
     if origin:
         then = origin.stored.manifest.identity
-        now = resume.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN, buffer=None)
+        now = resume.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN, None, chat_template)
         resume.require_fit(
             origin, {name: then.get(name) if new == _UNKNOWN else new for name, new in now.items()}, steps
         )

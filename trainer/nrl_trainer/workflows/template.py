@@ -1,14 +1,17 @@
 """A conversation's tokens: all of them at its start, and later only those that the template puts between turns."""
 
+import copy
 import json
 import logging
 import re
-from functools import cached_property
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.template_arguments import arguments_of
+from nrl_trainer.data.templated import Templated
 from nrl_trainer.experience import Messages
 from nrl_trainer.workflows import calls
 from nrl_trainer.workflows.calls import CLOSING, OPENING, Call
@@ -23,8 +26,26 @@ class Template:
     def __init__(self, chat: Chat, reply_prefix: str | None, model: str) -> None:
         self.prefix, self._chat, self._model = reply_prefix or "", chat, model
         added = chat.tokenizer.added_tokens_decoder.items()
-        self._special = {key: t.content for key, t in added if t.special and t.content not in (OPENING, CLOSING)}
+        self._special = {
+            token_id: token.content
+            for token_id, token in added
+            if token_id in chat.endings.stop_ids or (token.special and token.content not in (OPENING, CLOSING))
+        }
+        self._templated = Templated(chat)
+        self._knows_tools = cache(self._probe_tools)  # Its copies share this, so that it warns once.
         self._spelled = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
+
+    def for_row(self, columns: dict[str, Any]) -> "Template":
+        """The template with the row's own arguments, if it has any."""
+        if not (arguments := arguments_of(columns)):
+            return self
+        variant = copy.copy(self)
+        variant._chat = self._chat.with_arguments(arguments)
+        return variant
+
+    def has_marks(self, messages: Messages) -> bool:
+        """Whether a row's prompt has been through the chat template already."""
+        return len(messages) == 1 and self._templated.prompt(messages[0]["content"]) is not None
 
     def opening(self, messages: Messages, tools: Tools) -> list[int]:
         return self._encode(self._render(messages, tools, generate=True) + self.prefix)
@@ -69,12 +90,11 @@ class Template:
     def _render(self, messages: Messages, tools: Tools, *, generate: bool) -> str:
         messages = list(map(self._as_text, messages))
         uses_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
-        if uses_tools and not self._knows_tools:
+        if uses_tools and not self._knows_tools():
             return self._chat.render(_spelled_out(messages, tools), generate=generate)
         return self._chat.render(messages, generate=generate, tools=tools)
 
-    @cached_property
-    def _knows_tools(self) -> bool:
+    def _probe_tools(self) -> bool:
         if lack := self._lack():
             log.warning(
                 "The chat template of %s %s, so tools are described in the first user message and called with %s",

@@ -32,7 +32,7 @@ class Transcript:
     def __init__(self, template: Template, prompt: Prompt, messages: Messages) -> None:
         """`messages` are the prompt's."""
         self.turns = 0
-        self._template, self._prompt, self._given = template, prompt, messages
+        self._template, self._prompt, self._given = template.for_row(prompt.columns), prompt, messages
         self._conversations: list[_Conversation] = []
         self._added: Messages = []
         self._text = ""
@@ -49,6 +49,11 @@ class Transcript:
             return Turn(question, self._prompt.tokens, self._prompt.images)
         if self._prompt.images:
             raise UserError("a row with images can only be continued as it is, without tools or changed messages")
+        if self._given[0] in messages and self._template.has_marks(self._given):
+            raise UserError(
+                "a prompt that has the chat template's marks already can only be continued as it is, without tools "
+                "or changed messages"
+            )
         return Turn(question, self._template.opening(messages, tools))
 
     def record(self, turn: Turn, reply: Reply) -> Answer:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
+from nrl_trainer.data.formats.nested import TypedRow
 from nrl_trainer.data.formats.parts import Part
 from nrl_trainer.data.table import Row
 
@@ -38,6 +39,7 @@ def of_batches(batches: Iterable[Any], shown: str) -> Iterator[tuple[int, Row]]:
             if count > 1:
                 raise UserError(one_line(f"{shown}: it has the column {name} {count} times; rename all but one"))
         kept = batch.select([name for name in batch.column_names if not _ROW_NUMBERS.fullmatch(name)])
+        types = dict(zip(kept.schema.names, kept.schema.types, strict=True))
         for start in range(0, len(kept), BATCH):
             try:
                 some = kept.slice(start, BATCH).to_pylist()
@@ -45,7 +47,7 @@ def of_batches(batches: Iterable[Any], shown: str) -> Iterator[tuple[int, Row]]:
                 raise UserError(one_line(f"{shown}: cannot read a value after row {number}: {error}", 400)) from None
             for row in some:
                 number += 1
-                yield -number, _plain(row)
+                yield -number, TypedRow(_plain(row), types)
 
 
 def _batches(stream: io.BufferedReader) -> Iterator[Any]:

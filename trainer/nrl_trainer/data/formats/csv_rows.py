@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from nrl_api import text
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.data.formats import layout
+from nrl_trainer.data.formats import layout, text_rows
 from nrl_trainer.data.table import Row, folded
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ _QUOTING = 'put such a value in quotes, and write a quote within it as ""'
 def rows(stream: TextIO, shown: str, names: Collection[str]) -> Iterator[tuple[int, Row]]:
     """Each with the line on which it begins."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    lines = _lines(stream, shown)
+    lines = text_rows.lines(stream, shown)
     sample = list(islice(lines, _SAMPLED_LINES))
     if not (found := layout.find([line for _, line in sample], names, shown)):
         if any(line.strip(",;|\t\n ") for _, line in lines):
@@ -42,12 +41,6 @@ def rows(stream: TextIO, shown: str, names: Collection[str]) -> Iterator[tuple[i
         if not (whole and len(cells) == len(header)):
             _require_fit(cells, header, f"{shown}:{line}", found.separator)
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _lines(stream: TextIO, shown: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(stream, 1):
-        text.require_decoded(line, stream.encoding, shown, number)
-        yield number, line.removeprefix("\ufeff")
 
 
 def _records(lines: Iterator[tuple[int, str]], found: layout.Layout, shown: str) -> Iterator[tuple[int, list[str]]]:

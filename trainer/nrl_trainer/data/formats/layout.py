@@ -12,6 +12,7 @@ from nrl_trainer.data.table import folded
 _SEPARATORS = (",", "\t", ";", "|")
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # As Excel reads it.
 _TITLE_ROWS = 20
+_TITLE_LINES_OF_ONE_COLUMN = 3
 USUAL_NAMES = {
     *("prompt", "question", "problem", "query", "instruction", "input", "messages", "conversations", "text"),
     *("answer", "final_answer", "ground_truth", "solution", "target", "completion", "response", "output"),
@@ -25,6 +26,7 @@ class Layout:
     above: int  # Lines before the header.
     spaced: bool  # Whether a space follows every separator, as in a table that was typed.
     merit: tuple[bool, bool, float, int]  # A known name, several columns, the share of rows that fit, a short title.
+    table: list[list[str]]  # The cells of the first lines, from the header on.
 
 
 def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
@@ -46,6 +48,27 @@ def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
     return best
 
 
+def has_header(lines: list[str], names: Collection[str]) -> bool:
+    """Whether the lines are a table, and not prose that has commas in it."""
+    known = USUAL_NAMES | {folded(name) for name in names}
+    if lines and _DECLARED.fullmatch(lines[0]):
+        return True
+    layouts = (_with(separator, lines, known) for separator in _SEPARATORS)
+    return any(layout is None or _is_table(layout) for layout in layouts)  # A table may have only blank rows.
+
+
+def _is_table(layout: Layout) -> bool:
+    has_known_name, has_several_columns, fitting_share, _ = layout.merit
+    if not has_several_columns:
+        return has_known_name and layout.above <= _TITLE_LINES_OF_ONE_COLUMN
+    header = layout.table[0]
+    are_names = all(len(cell.split()) <= 3 and not cell.rstrip().endswith((".", "!", "?")) for cell in header)
+    if has_known_name:
+        return are_names or fitting_share == 1
+    has_spaces = any(cell.startswith(" ") for cell in header[1:])  # As prose has after a comma.
+    return are_names and (not has_spaces or all(len(cells) >= len(header) for cells in layout.table))
+
+
 def _with(separator: str, lines: list[str], known: set[str]) -> Layout | None:
     records, reader, above = {}, csv.reader(lines, delimiter=separator), 0
     with suppress(csv.Error):  # Reading the rows will name it.
@@ -63,7 +86,7 @@ def _with(separator: str, lines: list[str], known: set[str]) -> Layout | None:
     width = len(table[0])
     fitting = sum(len(cells) == width for cells in table) / len(table)
     spaced = width > 1 and all(cell.startswith(" ") for cells in table for cell in cells[1:width] if cell)
-    return Layout(separator, header, spaced, (bool(named), width > 1, fitting, -header))
+    return Layout(separator, header, spaced, (bool(named), width > 1, fitting, -header), table)
 
 
 def _filled(cells: list[str]) -> int:

@@ -11,6 +11,7 @@ from nrl_api import data_paths
 from nrl_api.data import DataSet
 from nrl_api.errors import UserError
 from nrl_trainer import hub
+from nrl_trainer.data import prompt_template
 from nrl_trainer.data.formats import reading, splits
 from nrl_trainer.data.formats.parts import Part
 from nrl_trainer.data.table import folded
@@ -49,7 +50,8 @@ def parts_of(source: DataSet, field: str, copy: Path | None) -> list[Part] | Non
 
 
 def expected_columns(source: DataSet) -> list[str]:
-    return sorted(filter(None, source.columns.model_dump().values()))
+    in_template = prompt_template.names_in(source.prompt_template or "")
+    return sorted(filter(None, [*source.columns.model_dump().values(), *in_template]))
 
 
 def _parts(root: Path, base: str, names: list[str]) -> list[Part]:
@@ -97,7 +99,8 @@ def _may_be_rows(name: str) -> bool:
 
 def _goes_with(part: Part, columns: set[str], names: Collection[str]) -> bool:
     with suppress(UserError):
-        return bool(_columns(part, names) & columns)
+        # Notes that lie beside rows with a column `text` are not more of them.
+        return not reading.is_prose(part, names) and bool(_columns(part, names) & columns)
     return False
 
 

@@ -19,6 +19,7 @@ from nrl_trainer.diagnosis import is_outage
 HEAD = 2**16  # The bytes by which a format is known.
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _LAYERS = 3
+_TXT = re.compile(r"\.txt(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
 _WORKBOOK = "a spreadsheet or an office document; save the sheet as CSV UTF-8"
 
 
@@ -30,6 +31,10 @@ class Part:
     shown: str  # As the user knows it.
     name: str  # Within the data set.
     member: str | None = None
+
+    @property
+    def is_txt(self) -> bool:
+        return bool(_TXT.search(self.name))
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:

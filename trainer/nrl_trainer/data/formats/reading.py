@@ -1,11 +1,12 @@
 """Tells a file's format from its first bytes, and reads it."""
 
+import io
 import re
 from collections.abc import Collection, Generator
 
 from nrl_api import text
 from nrl_api.errors import UserError
-from nrl_trainer.data.formats import arrow_rows, csv_rows, json_rows
+from nrl_trainer.data.formats import arrow_rows, csv_rows, json_rows, layout, text_rows
 from nrl_trainer.data.formats.parts import HEAD, Part, require_readable
 from nrl_trainer.data.table import Row
 
@@ -28,5 +29,20 @@ def rows(part: Part, names: Collection[str]) -> Generator[tuple[int, Row], None,
             yield from json_rows.rows(decoded, part.shown)
         elif _CONTROL.search(start.partition("\n")[0]):
             raise UserError(f"{part.shown}:1: this is neither text nor Parquet; save it as JSONL or CSV, in UTF-8")
+        elif _is_prose(part, start, names):
+            yield from text_rows.rows(decoded, part.shown)
         else:
             yield from csv_rows.rows(decoded, part.shown, names)
+
+
+def is_prose(part: Part, names: Collection[str]) -> bool:
+    with part.open() as stream:
+        head = stream.peek(HEAD)
+        start = head.decode(text.reader(stream, head).encoding, "replace")
+    return not head.startswith(arrow_rows.MARKS) and not _JSON.match(start) and _is_prose(part, start, names)
+
+
+def _is_prose(part: Part, start: str, names: Collection[str]) -> bool:
+    """A table has no mark of its own, so here the suffix counts too."""
+    lines = io.StringIO(start.removeprefix("\ufeff"), newline=None).readlines()
+    return part.is_txt and not layout.has_header(lines, names)

@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, field
 from typing import IO, Any, overload
 
 from nrl_api.errors import UserError
+from nrl_trainer.data.formats.nested import Normalizer
 from nrl_trainer.data.formats.tally import Tally
 from nrl_trainer.data.table import Row, essence, fingerprint, is_number
 
@@ -101,6 +102,7 @@ class StoredRows(Sequence[Row]):
 def write(files: Iterable[tuple[str, Numbered]], out: IO[bytes]) -> StoredRows:
     """`files` are the rows of each, with the name to show."""
     summary, columns, digest = Summary(), Tally(), hashlib.sha256()
+    normalizer = Normalizer()
     with tempfile.TemporaryFile() as places:
         for shown, rows in files:
             summary.starts.append(summary.rows)
@@ -110,8 +112,10 @@ def write(files: Iterable[tuple[str, Numbered]], out: IO[bytes]) -> StoredRows:
                 if summary.rows and summary.rows == summary.starts[-1]:
                     columns.require_related(written, shown)
                 try:
-                    row, record = columns.take(written)
-                    digest.update(essence(row))
+                    record = columns.take(normalizer.normalized(written))
+                    digest.update(essence(written))  # As the file has it, so that checkpoints outlast changes to ours.
+                except json.JSONDecodeError as error:
+                    raise UserError(f"{where(shown, line)}: a value of the type JSON is not valid: {error}") from None
                 except (ValueError, RecursionError):
                     raise UserError(f"{where(shown, line)}: the nesting is too deep") from None
                 places.write(_PLACE.pack(summary.size, len(record), line))

@@ -20,8 +20,8 @@ class Tally:
         self._first: dict[str, str] = {}  # The first spelling of a name is the one that stays.
         self._shapes: dict[tuple[str, ...], tuple[str, ...]] = {}
 
-    def take(self, row: Row) -> tuple[Row, bytes]:
-        """The row under the settled names, and as it is stored."""
+    def take(self, row: Row) -> bytes:
+        """The row under the settled names, as it is stored."""
         keys = tuple(row)
         if (names := self._shapes.get(keys) or self._settle(keys)) != keys:
             row = dict(zip(names, row.values(), strict=True))
@@ -34,12 +34,11 @@ class Tally:
                 if value != value:
                     self.with_nan.add(name)
         try:
-            return row, marshal.dumps(row)
+            return marshal.dumps(row)
         except ValueError:
             spelled = {name: (float(each), each.spelling) for name, each in row.items() if isinstance(each, Spelled)}
             self.spelled.update(spelled)
-            row = _unspelled(row)
-            return row, marshal.dumps(row | spelled)
+            return marshal.dumps(_unspelled(row) | spelled)
 
     def require_related(self, row: Row, shown: str) -> None:
         if not any(folded(key) in self._first for key in row):
