@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubectl_nrl import base_paths, extending, manifest_file, sweep
+from kubectl_nrl import base_paths, extending, manifest_file, sweep, terminal
 from kubectl_nrl.draft import Draft, Origin, Place
 from kubectl_nrl.overrides import Override
+from nrl_api import no_effect
 from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun, model_for
 from nrl_api.validation import validate
@@ -32,6 +33,11 @@ def load(file: str, settings: Sequence[str] | None = None, name: str | None = No
 def load_all(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> list[Manifest]:
     """One run, or those of a sweep, if all are valid."""
     return _load(file, sweep.read(settings or ()), name)
+
+
+def warn_of_fields_without_effect(manifests: list[Manifest]) -> None:
+    for line in dict.fromkeys(line for manifest in manifests for line in no_effect.warnings(manifest.run.spec)):
+        terminal.note(f"warning: {line}")
 
 
 def _load(file: str, given: list[Override], name: str | None) -> list[Manifest]:

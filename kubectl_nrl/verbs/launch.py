@@ -46,7 +46,7 @@ def launch(
 ) -> None:
     """Start a run or a sweep, on the cluster or on this machine."""
     from kubectl_nrl import origin
-    from kubectl_nrl.manifest import load_all
+    from kubectl_nrl.manifest import load_all, warn_of_fields_without_effect
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     if local and not output:
@@ -73,6 +73,7 @@ def launch(
 
         here.launch(manifests, Path(output), new_code=new_code)
     else:
+        warn_of_fields_without_effect(manifests)  # A local run shows its own log, which has them.
         _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing)
 
 

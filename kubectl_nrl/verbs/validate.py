@@ -8,10 +8,12 @@ def validate(
     output: options.Output = options.Format.YAML,
 ) -> None:
     """Check a manifest, offline, and print its run, or each run of a sweep, with the defaults filled in."""
-    from kubectl_nrl.manifest import load_all
+    from kubectl_nrl.manifest import load_all, warn_of_fields_without_effect
     from nrl_api import yaml_text
 
-    runs = [manifest.run.document() for manifest in load_all(file, settings, name)]
+    manifests = load_all(file, settings, name)
+    warn_of_fields_without_effect(manifests)
+    runs = [manifest.run.document() for manifest in manifests]
     if output in (options.Format.JSON, options.Format.NAME):
         options.show(runs[0] if len(runs) == 1 else {"apiVersion": "v1", "kind": "List", "items": runs}, output)
     else:

@@ -183,5 +183,10 @@ def test_max_tokens_bounds_a_prompt_with_its_sampled_reply(folder, data, prompts
     assert inputs.model.max_length == longest
 
 
+def test_the_log_names_a_field_without_effect(folder, caplog):
+    opened(**RUN | {"data": RUN["data"] | {"overlong": "truncate"}})
+    assert "spec.data.overlong: has no effect" in caplog.text
+
+
 def test_the_default_of_max_tokens_does_not_cut_a_longer_reply():
     assert spec(rollout={"maxNewTokens": 8192}).max_episode_tokens == 1024 + 8192

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nrl_api import places
+from nrl_api import no_effect, places
 from nrl_api.base import Json
 from nrl_api.errors import UserError
 from nrl_api.run_directory import RunDirectory
@@ -198,6 +198,8 @@ def _require_learning(spec: TrainingSpec, steps: int | None) -> None:
 
 
 def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
+    for warning in no_effect.warnings(spec):
+        log.warning(warning)
     findings.check("spec.monitors", lambda: monitors.require_libraries(spec))
     if image.has(TORCH):
         findings.check("spec.checkpoints.best", lambda: _require_metric(spec))
