@@ -82,6 +82,7 @@ def test_any_format_may_be_packed(saved, packing):
     ("content", "expected"),
     [
         ('a, b\n1, "2, 3"\n', [{"a": "1", "b": "2, 3"}]),
+        ('a, b, c\n1, 2,"3, 4"\n', [{"a": "1", "b": "2", "c": "3, 4"}]),
         ("a,b\n1, 2\n", [{"a": "1", "b": " 2"}]),
         ('a\tb\n"Hi" he said\t5"\n', [{"a": '"Hi" he said', "b": '5"'}]),
         (
@@ -113,7 +114,7 @@ def test_smaller_cases(saved, content, expected):
     ],
 )
 def test_a_txt_file_of_prose_has_a_row_for_each_line(saved, tmp_path, lines):
-    for content in ("\n".join(lines).encode(), "\r\n\r\n".join(lines).encode("utf-16")):
+    for content in ("\n".join(lines).encode(), " \r\n\r\n".join(lines).encode("utf-16")):
         table = saved(content)
         assert list(table.rows) == [{"text": line} for line in lines]
     assert table.locate(1) == f"{tmp_path}/rows.txt:3"

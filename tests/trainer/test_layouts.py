@@ -244,6 +244,7 @@ def test_a_prompt_template_that_does_not_fit(file, template, words):
     ("more", "words"),
     [
         ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs cannot give tokenize"),
+        ({"prompt": [user("a"), assistant("", tool_calls=[{"name": "a\tb"}])]}, "give a name of printable text"),
         ({"chat_template_kwargs": "off"}, "chat_template_kwargs must be an object"),
         ({"prompt": [user([{"type": "text", "txt": "a"}])]}, "without text under the key text or value"),
     ],

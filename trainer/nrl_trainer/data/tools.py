@@ -72,6 +72,10 @@ def _call(call: Any, place: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(one_line(f"{place} has a tool call without a name: {call!r}", 300))
+    if not function["name"].strip() or not function["name"].isprintable():
+        raise UserError(
+            one_line(f"{place} calls a tool named {function['name']!r}; give a name of printable text", 300)
+        )
     arguments = function.get("arguments") or function.get("input") or function.get("parameters") or {}
     arguments = parsed(arguments, f"a tool call in {place}") if isinstance(arguments, str) else arguments
     named = {"id": call["id"]} if call.get("id") is not None else {}

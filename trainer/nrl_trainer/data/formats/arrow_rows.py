@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.data.formats.nested import TypedRow
+from nrl_trainer.data.formats.normalizer import TypedRow
 from nrl_trainer.data.formats.parts import Part
 from nrl_trainer.data.table import Row
 

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.data.formats import layout, text_rows
+from nrl_trainer.data.formats.normalizer import SpacedRow
 from nrl_trainer.data.table import Row, folded
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,13 @@ def rows(stream: TextIO, shown: str, names: Collection[str]) -> Iterator[tuple[i
         return
     header = _header(first[1], f"{shown}:{first[0]}")
     again, whole = [folded(name) for name in header], all(header)
+    row_type = SpacedRow if found.spaced_but_for_quotes else dict
     for line, cells in records:
         if len(header) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:
             continue  # Where files were joined.
         if not (whole and len(cells) == len(header)):
             _require_fit(cells, header, f"{shown}:{line}", found.separator)
-        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield line, row_type({name: cell for name, cell in zip(header, cells, strict=False) if name})
 
 
 def _records(lines: Iterator[tuple[int, str]], found: layout.Layout, shown: str) -> Iterator[tuple[int, list[str]]]:

@@ -28,6 +28,13 @@ class Layout:
     merit: tuple[bool, bool, float, int]  # A known name, several columns, the share of rows that fit, a short title.
     table: list[list[str]]  # The cells of the first lines, from the header on.
 
+    @property
+    def spaced_but_for_quotes(self) -> bool:
+        """Whether a space follows every separator, except before some cells that are in quotes."""
+        cells = [cell for row in self.table for cell in row[1:] if cell]
+        unquoted = [cell for cell in cells if not set(cell) & {self.separator, '"', "\n"}]
+        return not self.spaced and bool(unquoted) and all(cell.startswith(" ") for cell in unquoted)
+
 
 def find(lines: list[str], names: Collection[str], shown: str) -> Layout | None:
     """`names` are columns that the manifest expects. None if there is nothing but blank rows."""

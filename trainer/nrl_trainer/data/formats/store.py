@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass, field
 from typing import IO, Any, overload
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.formats.nested import Normalizer
+from nrl_trainer.data.formats.normalizer import Normalizer
 from nrl_trainer.data.formats.tally import Tally
 from nrl_trainer.data.table import Row, essence, fingerprint, is_number
 

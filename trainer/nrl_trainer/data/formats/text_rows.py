@@ -10,7 +10,7 @@ from nrl_trainer.data.table import Row
 def rows(stream: TextIO, shown: str) -> Iterator[tuple[int, Row]]:
     for number, line in lines(stream, shown):
         if line.strip():
-            yield number, {"text": line.removesuffix("\n")}
+            yield number, {"text": line.rstrip()}
 
 
 def lines(stream: TextIO, shown: str) -> Iterator[tuple[int, str]]:

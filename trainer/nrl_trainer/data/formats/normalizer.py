@@ -1,4 +1,4 @@
-"""Gives nested values one form in every file format, so that a template writes the same text for them.
+"""Gives values one form in every file format, so that a template writes the same text for them.
 
 Parquet and Arrow have one type for all objects at the same place in a column. Each object then has the keys of all the
 others, with nulls, in the order in which the keys first appear. Of the objects that a template writes out whole, which
@@ -23,6 +23,10 @@ class TypedRow(dict[str, Any]):
         self.types = types
 
 
+class SpacedRow(dict[str, Any]):
+    """A row of a table whose cells still begin with the space that was typed after each separator."""
+
+
 class _Place:
     """The keys that objects at one place in the rows have had so far, each with its rank and the place below it."""
 
@@ -37,6 +41,8 @@ class Normalizer:
         self._root, self._key_count = _Place(), 0
 
     def normalized(self, row: Row) -> Row:
+        if isinstance(row, SpacedRow):
+            return {column: cell.lstrip(" ") for column, cell in row.items()}
         normal = dict(row)
         for column, value in row.items():
             is_verbatim = folded(column) in _VERBATIM_COLUMNS
