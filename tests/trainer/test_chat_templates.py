@@ -1,5 +1,6 @@
 """A template of the user's own, text that has been through one already, and where a model stops."""
 
+import copy
 import json
 import re
 import shutil
@@ -11,10 +12,13 @@ from nrl_api.errors import UserError
 from nrl_api.stored import Manifest
 from nrl_trainer import resume
 from nrl_trainer.data.chat import Chat
+from nrl_trainer.experience import Prompt
 from nrl_trainer.frozen import Frozen
+from nrl_trainer.sampler import OneTurn, Order
 from tests.support import spec, write_rows
 from tests.trainer.checking import assert_lines, opened, refused
-from tests.trainer.rows import DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
+from tests.trainer.playing import ScriptedRollouts
+from tests.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
 from tests.trainer.templates import KINDS
 
 OWN = "{% for m in messages %}{{ m.content }}{{ '?' if m.role == 'user' else '</s>' }}{% endfor %}"
@@ -117,6 +121,15 @@ def test_a_base_model_and_its_export_stop_where_the_template_ends_a_turn(folder,
 def test_the_stop_tokens_of_real_templates(name, tokens):
     tokenizer = real(name)
     assert set(tokenizer.convert_ids_to_tokens(Chat(Data(), tokenizer).endings.stop_ids)) == {"</s>", *tokens}
+
+
+def test_rewards_do_not_see_a_stop_token_that_is_not_marked_as_special():
+    tokenizer = copy.deepcopy(byte_tokenizer(CHATML, ()))
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"])
+    engines = ScriptedRollouts(tokenizer, lambda _: "7<|im_end|>")
+    sampler = OneTurn(engines, tokenizer, None, Chat(Data(), tokenizer).endings.stop_ids)
+    (group,) = sampler.collect(sampler.submit(Order([Prompt("", "a", [0], {})], 1, ())), lambda _: None)
+    assert group.episodes[0].text == "7"
 
 
 def test_a_call_without_a_result_ends_with_the_mark_of_one(tmp_path):

@@ -183,6 +183,12 @@ def test_reasoning_as_a_part_a_message_or_a_column(file, row):
     assert text.endswith("assistant\n[<think>\nhm\n</think>\n\nb<|im_end|>]\n")
 
 
+def test_a_column_of_functions_gives_tools_only_if_they_are_schemas(file):
+    write_rows(file, [{"prompt": "a", "functions": functions} for functions in ([ADD], [{"name": "main", "line": 3}])])
+    texts = [byte_tokenizer().decode(prompt.tokens) for prompt in prompts(file, byte_tokenizer())]
+    assert [text.startswith("<|im_start|>tools") for text in texts] == [True, False]
+
+
 def test_slimes_label_is_the_answer_and_keeps_its_type_for_rewards(file):
     (prompt,) = prompts(write_rows(file, [{"prompt": [user("a")], "label": 34}]))
     assert prompt.columns == {"label": 34, "answer": "34"}

@@ -96,7 +96,7 @@ class Names:
             prompt=prompt,
             input=self._input(replies) if prompt == "instruction" else None,
             system=self._first("system", "system_prompt"),
-            tools=self._first("tools", "functions"),
+            tools=self._first("tools"),
             replies=tuple(filter(None, replies)),
             named_reply=bool(named),
             images=images,

@@ -12,8 +12,8 @@ from nrl_trainer.data.messages import content_of, history_of, not_content, share
 from nrl_trainer.data.reasoning import CLOSE_TAG, REASONING, REASONING_KEYS
 from nrl_trainer.data.table import Row
 from nrl_trainer.data.template_arguments import COLUMN, arguments_of
-from nrl_trainer.data.tools import Tools, tools_of, without_foreign_nulls
-from nrl_trainer.data.values import for_the_model, nested, parsed
+from nrl_trainer.data.tools import Tools, tools_elsewhere, tools_of, without_foreign_nulls
+from nrl_trainer.data.values import for_the_model, parsed
 from nrl_trainer.experience import Messages
 
 EQUAL_SIDES, NO_REPLY, MASKED = "equal sides", "no reply", "loss flag"
@@ -201,10 +201,9 @@ def _with_settings(side: Conversation | Passage, row: Row, layout: Layout) -> Co
     """The side with the row's tools and template arguments."""
     if isinstance(side, Passage):
         return side
-    tools = tools_of(row[layout.tools], layout.tools) if layout.tools else None
-    if not tools and isinstance(metadata := nested(row.get("metadata")), dict):  # slime keeps them there.
-        tools = tools_of(metadata.get("tools"), "metadata.tools")
-    tools = tools or [tool for message in side.messages for tool in message.get(OFFERED_TOOLS, ())] or None
+    in_column = tools_of(row[layout.tools], layout.tools) if layout.tools else None
+    in_messages = [tool for message in side.messages for tool in message.get(OFFERED_TOOLS, ())]
+    tools = in_column or in_messages or tools_elsewhere(row)
     return Conversation(without_foreign_nulls(side.messages, tools), side.learned, tools, arguments_of(row))
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
+from nrl_trainer.data.table import Row
 from nrl_trainer.data.values import as_written, nested, parsed, with_integers
 from nrl_trainer.experience import Messages
 
@@ -21,6 +22,19 @@ def tools_of(value: Any, column: str) -> Tools | None:
     if not schemas or not all(isinstance(schema, dict) for schema in schemas):
         return None
     return [_as_function(as_written(schema)) for schema in schemas]
+
+
+def tools_elsewhere(row: Row) -> Tools | None:
+    """Those in slime's `metadata.tools`, or in OpenAI's older `functions`.
+
+    Columns of these names may hold anything, so only schemas with parameters count.
+    """
+    metadata = nested(row.get("metadata"))
+    for value in (metadata.get("tools") if isinstance(metadata, dict) else None, row.get("functions")):
+        tools = tools_of(nested(value), "") if isinstance(nested(value), list) else None
+        if tools and any("parameters" in _function_of(tool) for tool in tools):
+            return tools
+    return None
 
 
 def name_of(tool: dict[str, Any]) -> str:
