@@ -158,7 +158,7 @@ def test_thinking_that_the_template_opens_must_close(special, prefix):
     tokenizer.add_tokens([AddedToken(mark, special=special) for mark in ("<think>", "</think>")], special)
     texts = ("it is 7", "it is 5</think>7", "it is 7</think>5")
     replies = [Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []) for text in texts]
-    sampler = OneTurn(Mock(collect=lambda *_: [replies]), tokenizer, prefix)
+    sampler = OneTurn(Mock(collect=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
 
     def parts(prompt):
         row = Prompt("row", "q", tokenizer.encode(prompt + prefix), {"answer": "7"})

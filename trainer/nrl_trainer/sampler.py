@@ -1,6 +1,6 @@
 """From prompts to episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,12 +35,15 @@ class Sampler(Protocol):
 
 
 class OneTurn:
-    def __init__(self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None) -> None:
+    def __init__(
+        self, rollouts: Rollouts, tokenizer: Any, reply_prefix: str | None, stop_tokens: Collection[int]
+    ) -> None:
         self._rollouts, self._tokenizer, self._prefix = rollouts, tokenizer, reply_prefix or ""
         self._orders: dict[int, Order] = {}
         # Rewards must see where the thinking ends, also where its marks are special tokens.
         added = tokenizer.added_tokens_decoder.items()
         self._hidden = {key for key, token in added if token.special and not thinking.is_mark(token.content)}
+        self._hidden.update(stop_tokens)  # A token that ends a turn need not be marked as special.
 
     def submit(self, order: Order) -> int:
         groups = [
