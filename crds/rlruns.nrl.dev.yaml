@@ -276,11 +276,33 @@ spec:
                     required:
                     - share
                     description: Mixes demonstrations into each batch.
+                  importanceSampling:
+                    enum:
+                    - truncated
+                    - icepop
+                    - dppo
+                    - none
+                    type: string
+                    description: 'Weighs each token by its probability under the trainer over that under the engine. `icepop`
+                      and `dppo` also mask the tokens that are far off. Unset: `truncated` if vLLM samples in low precision,
+                      `rollout.maxStaleness` is above 0, the mode is `learn` or `importanceCap` is given, and otherwise `none`.'
                   importanceCap:
                     type: number
                     minimum: 1
-                    description: 'Weighs each token by its probability under the trainer over that under the engine, up to
-                      this. Unset: 2 if `rollout.maxStaleness` is above 0 or the mode is `learn`, and otherwise no weighing.'
+                    description: 'The largest such weight. Unset: 2. `icepop` masks a token above it, and its default is 5.'
+                  importanceFloor:
+                    type: number
+                    exclusiveMaximum: 1
+                    exclusiveMinimum: true
+                    description: '`icepop` masks a token whose weight is below it. Unset: 0.5.'
+                    minimum: 0
+                  dppoThreshold:
+                    type: number
+                    exclusiveMaximum: 1
+                    exclusiveMinimum: true
+                    description: '`dppo` masks a token whose probability has moved this far from the engine''s, the way that
+                      its advantage pushes it. Unset: 0.2.'
+                    minimum: 0
                   discount:
                     type: number
                     maximum: 1
@@ -381,6 +403,10 @@ spec:
                     "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
                   fieldPath: .expert
+                - rule: '!((self.?importanceSampling.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
+                    "cispo", "rloo", "reinforce++", "ppo"]))'
+                  message: is only for an RL algorithm
+                  fieldPath: .importanceSampling
                 - rule: '!((self.?importanceCap.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
                   message: is only for an RL algorithm
@@ -449,6 +475,15 @@ spec:
                     in ["ppo", "reinforce++"]))) && (self.?sampling.orValue("") in ["dynamic"]))'
                   message: must be 2 or more for dynamic sampling
                   fieldPath: .groupSize
+                - rule: '!((self.?importanceCap.hasValue()) && (self.?importanceSampling.orValue("") in ["none"]))'
+                  message: 'importanceSampling: none has no weights to cap'
+                  fieldPath: .importanceCap
+                - rule: '!((self.?importanceFloor.hasValue()) && !(self.?importanceSampling.orValue("") in ["icepop"]))'
+                  message: 'needs importanceSampling: icepop'
+                  fieldPath: .importanceFloor
+                - rule: '!((self.?dppoThreshold.hasValue()) && !(self.?importanceSampling.orValue("") in ["dppo"]))'
+                  message: 'needs importanceSampling: dppo'
+                  fieldPath: .dppoThreshold
                 - rule: '!((self.?critic.?revision.hasValue()) && !(self.?critic.?model.hasValue()))'
                   message: needs critic.model
                   fieldPath: .critic.revision
@@ -2544,6 +2579,10 @@ spec:
                     minimum: 1
                     default: 3
                     description: How many of the newest checkpoints stay.
+                  keepBest:
+                    type: boolean
+                    default: true
+                    description: The best checkpoint stays too, to go back to after a collapse.
                   best:
                     type: object
                     properties:
@@ -2559,7 +2598,8 @@ spec:
                         - min
                         type: string
                         description: 'Whether more or less is better. Unset: `min` for a loss, and otherwise `max`.'
-                    description: Also keeps the best checkpoint by a metric.
+                    description: 'What makes a checkpoint the best. Unset: the step''s `reward`, or its `loss` for sft and
+                      its `accuracy` for dpo.'
                   background:
                     type: boolean
                     default: true
@@ -2577,6 +2617,7 @@ spec:
                   everySteps: 25
                   everyMinutes: 30.0
                   keep: 3
+                  keepBest: true
                   background: true
                   gracePeriodSeconds: 600
               storage:
@@ -2641,7 +2682,7 @@ spec:
                     maximum: 10000
                     minimum: 0
                     default: 2
-                    description: Restarts in the run's life after an exception, a non-finite loss or running out of memory.
+                    description: Restarts in the run's life after an exception, non-finite gradients or running out of memory.
                   backoffSeconds:
                     type: integer
                     maximum: 3600
@@ -3204,6 +3245,9 @@ spec:
             - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.best
+            - rule: '!((self.?algorithm.?importanceSampling.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .algorithm.importanceSampling
             - rule: '!((self.?algorithm.?importanceCap.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
@@ -3384,6 +3428,9 @@ spec:
             - rule: '!((self.?checkpoints.?keep.orValue(3) != 3) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.keep
+            - rule: '!((self.?checkpoints.?keepBest.orValue(true) != true) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.keepBest
             - rule: '!((self.?checkpoints.?background.orValue(true) != true) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.background
@@ -3948,7 +3995,8 @@ spec:
                         a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
                         (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
                         (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
-                        metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored).'
+                        metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored), `LearningSignalMissing`
+                        (the last 5 steps taught nothing), `Collapsed` (the reward or the loss is far worse than it was).'
                     status:
                       enum:
                       - 'True'

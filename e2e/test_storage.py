@@ -76,15 +76,16 @@ def test_a_run_in_an_object_store_survives_and_another_goes_on_from_it(victim, s
     run.evict(run.pod("head"))
     status = run.finish()
     assert causes(status) == ["Crashed", "Preempted", None]
-    assert [each["path"] for each in status["checkpoints"]] == [
+    assert [each["path"] for each in status["checkpoints"][:3]] == [
         f"{status['runDirectory']}/checkpoints/step-{step}" for step in (40, 35, 30)
     ]
+    assert [each.get("best") for each in status["checkpoints"][3:]] in ([], [True])
     directory = RunDirectory(status["runDirectory"])
     log = run.nrl("logs", run.name)
     assert log == run.whole_log()
     assert "Finished 40 steps" in log
 
-    heir = in_s3("heir", resumeFrom={"path": status["checkpoints"][-1]["path"]})
+    heir = in_s3("heir", resumeFrom={"path": status["checkpoints"][2]["path"]})
     assert outcome(RunDirectory(heir.finish()["runDirectory"])) == outcome(directory)
 
     status = in_s3("keys", "test-wrong-keys").wait_for_phase("Failed")

@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from kubectl_nrl import differences
+from kubectl_nrl import differences, shelf
 from kubectl_nrl.kubectl import Kubectl, Object, storage_of
+from nrl_api import checkpoints
 from nrl_api.errors import UserError, one_line
 from nrl_api.recovery import Checkpoints, Storage
+from nrl_api.run_directory import RunDirectory
 from nrl_api.status import MAX_CHECKPOINTS, Phase, Status
 
 
@@ -15,7 +17,11 @@ def on_this_machine(source: str) -> str:
     """RUN is a run directory. The trainer says what is wrong with it."""
     folder, step = _split(source)
     if step == "best":
-        raise UserError("--from: with --local, name the step by its number")
+        directory = RunDirectory(Path(folder).absolute())
+        record = directory.record()
+        if not record or not (best := checkpoints.best(directory.checkpoints.whole(), shelf.best_rule(record.spec))):
+            raise UserError(f"--from: {folder} has no best checkpoint")
+        return str(best.folder)
     return str(Path(folder).absolute()) + (f"/checkpoints/step-{step}" if step else "")
 
 
@@ -39,19 +45,17 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced:
     if not step:
         return status.run_directory
     will_save = name in replaced and status.phase not in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED)
-    keep = Checkpoints.model_validate(run["spec"].get("checkpoints", {})).keep
+    rules = Checkpoints.model_validate(run["spec"].get("checkpoints", {}))
     for place, each in enumerate(status.checkpoints, 1):
         if step == str(each.step) or (step == "best" and each.best):
-            if will_save and place >= keep and not each.best:
+            if will_save and place >= rules.keep and not (each.best and rules.keep_best):
                 raise UserError(
                     f"--from: {name} saves as it is replaced, and would then remove step {each.step}, since it keeps "
-                    f"{keep}; launch under another --name, and stop {name} once that has begun"
+                    f"{rules.keep}; launch under another --name, and stop {name} once that has begun"
                 )
             return each.path
     if step == "best":
-        raise UserError(
-            f"--from: {name} has no spec.checkpoints.best; choose a step from kubectl nrl checkpoints {name}"
-        )
+        raise UserError(f"--from: {name} reports no best checkpoint; choose a step from kubectl nrl checkpoints {name}")
     if len(status.checkpoints) == MAX_CHECKPOINTS:  # The status lists only the newest.
         return f"{status.run_directory}/checkpoints/step-{step}"
     steps = ", ".join(str(each.step) for each in status.checkpoints)

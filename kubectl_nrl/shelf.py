@@ -28,10 +28,17 @@ def entries(storage: Storage, run: Object) -> list[Entry]:
 
 
 def question(spec: Object, status: Status) -> ListCheckpoints | None:
-    """None if the status knows all. Without `spec.checkpoints.best`, the best is that with the highest reward."""
+    """None if the status knows all."""
     if "entrypoint" in spec or not status.run_directory:
         return None
-    return ListCheckpoints(best=Best.model_validate(spec.get("checkpoints", {}).get("best", {})))
+    return ListCheckpoints(best=best_rule(spec))
+
+
+def best_rule(spec: Object) -> Best:
+    """What makes a checkpoint the best, in a spec as the cluster or a run directory holds it."""
+    if (given := spec.get("checkpoints", {}).get("best")) is not None:
+        return Best.model_validate(given)
+    return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
 
 
 def listed(status: Status, stored: Shelf | None) -> list[Entry]:

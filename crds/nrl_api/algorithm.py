@@ -1,6 +1,6 @@
 """An algorithm is a preset of parts, each of which a manifest may override."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 from pydantic.alias_generators import to_camel, to_snake
@@ -11,6 +11,10 @@ from nrl_api.errors import either
 from nrl_api.formats import Text, Word, part
 from nrl_api.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
 
+DEFAULT_CAP = 2.0
+ICEPOP_FLOOR = 0.5
+ICEPOP_CAP = 5.0
+DPPO_THRESHOLD = 0.2
 _BY_GROUP = ("group-normalized", "group-centered", "leave-one-out")
 _POLICY_LOSSES = ("clipped", "sequence-clipped", "cispo", "reinforce")
 Advantage = Annotated[str, part(*_BY_GROUP, "batch-normalized", "gae")]
@@ -76,7 +80,7 @@ def _only_for(*names: str) -> tuple[When, str]:
 _COMPARES = _is("advantage", *_BY_GROUP)
 _FOR_RL = (
     *("groupSize", "advantage", "clip", "kl", "entropyBonus", "updates", "sampling", "maxRounds", "discount"),
-    *("overlongPenalty", "maskCutOff", "expert", "importanceCap"),
+    *("overlongPenalty", "maskCutOff", "expert", "importanceSampling", "importanceCap"),
 )
 # Each field, when it would do nothing, and what to say then.
 _IDLE: tuple[tuple[str, When, str], ...] = (
@@ -112,6 +116,9 @@ _REFUSALS = (
     ),
     Refusal("groupSize", _ALONE & _COMPARES, "must be 2 or more, since this advantage compares a prompt's replies"),
     Refusal("groupSize", _ALONE & among("sampling", "dynamic"), "must be 2 or more for dynamic sampling"),
+    unused("importanceCap", among("importanceSampling", "none"), "importanceSampling: none has no weights to cap"),
+    unused("importanceFloor", ~among("importanceSampling", "icepop"), "needs importanceSampling: icepop"),
+    unused("dppoThreshold", ~among("importanceSampling", "dppo"), "needs importanceSampling: dppo"),
     unused("critic.revision", ~given("critic.model"), "needs critic.model"),
 )
 
@@ -145,11 +152,27 @@ class Algorithm(Strict):
     overlong_penalty: OverlongPenalty = _preset(OverlongPenalty(), "Lowers the reward of a reply near the limit.")
     mask_cut_off: bool = _preset(False, "A reply that ran into the limit is scored, but not learned from.")
     expert: Expert | None = Field(default=None, description="Mixes demonstrations into each batch.")
+    importance_sampling: Literal["truncated", "icepop", "dppo", "none"] | None = Field(
+        default=None,
+        description="Weighs each token by its probability under the trainer over that under the engine. `icepop` and "
+        "`dppo` also mask the tokens that are far off. Unset: `truncated` if vLLM samples in low precision, "
+        "`rollout.maxStaleness` is above 0, the mode is `learn` or `importanceCap` is given, and otherwise `none`.",
+    )
     importance_cap: float | None = Field(
         default=None,
         ge=1,
-        description="Weighs each token by its probability under the trainer over that under the engine, up to this. "
-        "Unset: 2 if `rollout.maxStaleness` is above 0 or the mode is `learn`, and otherwise no weighing.",
+        description=f"The largest such weight. Unset: {DEFAULT_CAP:g}. `icepop` masks a token above it, and its "
+        f"default is {ICEPOP_CAP:g}.",
+    )
+    importance_floor: float | None = Field(
+        default=None, gt=0, lt=1, description=f"`icepop` masks a token whose weight is below it. Unset: {ICEPOP_FLOOR}."
+    )
+    dppo_threshold: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="`dppo` masks a token whose probability has moved this far from the engine's, the way that its "
+        f"advantage pushes it. Unset: {DPPO_THRESHOLD}.",
     )
     discount: float = _preset(1.0, "Of later tokens' rewards, for `batch-normalized` and `gae`.", ge=0, le=1)
     gae_lambda: float = _preset(0.95, "GAE's trade of bias for variance, for ppo.", ge=0, le=1)
@@ -176,15 +199,24 @@ class Algorithm(Strict):
         return self.group_size if self.is_online else 1
 
     @property
+    def compares_within_groups(self) -> bool:
+        return self.advantage in _BY_GROUP
+
+    @property
     def smallest_group(self) -> int:
         """That has an advantage."""
-        return 2 if self.advantage in _BY_GROUP else 1
+        return 2 if self.compares_within_groups else 1
 
     @property
     def functions(self) -> dict[str, str]:
         """The parts that are the user's own, by their fields."""
         parts = {name: getattr(self, name) for name in ("advantage", "loss", "aggregation", "sampling")}
         return {name: value for name, value in (parts | {"kl.estimator": self.kl.estimator}).items() if ":" in value}
+
+    def limit_mini_batches(self, completions: int) -> None:
+        """Lowers a preset's count to the completions of a step. A count that the manifest gives stays."""
+        if "mini_batches" not in self.updates.model_fields_set and self.updates.mini_batches > completions:
+            _fill(self, {"updates": {"miniBatches": completions}})
 
     @model_validator(mode="after")
     def _check_and_fill(self) -> Self:

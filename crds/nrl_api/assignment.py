@@ -8,7 +8,7 @@ from nrl_api import __version__
 from nrl_api.base import Json, Record
 from nrl_api.secret_names import recordable
 from nrl_api.spec import Spec, TrainingSpec
-from nrl_api.stored import FORMAT_VERSION, RunRecord
+from nrl_api.stored import DEFAULTS_VERSION, FORMAT_VERSION, RunRecord
 
 # Arguments to Python. -P keeps the working folder, which holds the user's files, from hiding a library.
 TRAINER_COMMAND = ("-u", "-P", "-Xutf8", "-m", "nrl_trainer")
@@ -52,6 +52,7 @@ class Assignment(Record):
     def record(self, versions: dict[str, str], fingerprints: dict[str, str]) -> RunRecord:
         return RunRecord(
             format_version=FORMAT_VERSION,
+            defaults_version=DEFAULTS_VERSION,
             name=self.name,
             uid=self.uid,
             spec=recordable(self.spec.document()),

@@ -92,7 +92,7 @@ class Shelf:
     def prune(self, policy: Checkpoints) -> None:
         """Only whole ones count, so a damaged one never pushes out the last that is good."""
         whole = self.whole()
-        favourite = best(whole, policy.best)
+        favourite = best(whole, policy.best) if policy.keep_best else None
         for each in whole[policy.keep :]:
             if each is not favourite:
                 self._discard(each.folder)

@@ -7,7 +7,8 @@ NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 # What only our trainer reads, and has no default.
 _OPTIONAL = (
     *("model", "data", "rewards", "workflow", "warmUp", "monitors", "resumeFrom", "checkpoints.best"),
-    *("algorithm.importanceCap", "algorithm.expert", "training.epochs", "training.schedule", "evaluation.run"),
+    *("algorithm.importanceSampling", "algorithm.importanceCap"),
+    *("algorithm.expert", "training.epochs", "training.schedule", "evaluation.run"),
     *("rollout.engineArgs", "rollout.stop", "auxiliaryModels", "cluster.rewards", "cluster.auxiliary"),
     *("buffer.path", "buffer.url", "buffer.urlVariable", "buffer.name", "training.traceSteps"),
 )

@@ -15,11 +15,18 @@ from nrl_api.spec import Spec, TrainingSpec
 
 _FOR_UPDATES = (
     *("training.learningRate", "training.maxGradNorm", "training.recomputeActivations", "resumeFrom.state"),
-    *("checkpoints.everySteps", "checkpoints.everyMinutes", "checkpoints.keep", "checkpoints.background"),
+    *("checkpoints.everySteps", "checkpoints.everyMinutes", "checkpoints.keep", "checkpoints.keepBest"),
+    "checkpoints.background",
 )
 _FOR_RL_UPDATES = (
     *("algorithm.loss", "algorithm.aggregation", "algorithm.clip", "algorithm.kl", "algorithm.entropyBonus"),
-    *("algorithm.updates", "algorithm.overlongPenalty", "algorithm.maskCutOff", "algorithm.importanceCap"),
+    *("algorithm.updates", "algorithm.overlongPenalty", "algorithm.maskCutOff"),
+    *(
+        "algorithm.importanceSampling",
+        "algorithm.importanceCap",
+        "algorithm.importanceFloor",
+        "algorithm.dppoThreshold",
+    ),
     *("algorithm.discount", "algorithm.gaeLambda", "algorithm.critic"),
 )
 _FOR_STEPS = (
@@ -68,8 +75,10 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
 
 def _changed_fields(spec: TrainingSpec) -> list[str]:
     """The API server fills in defaults, so a field that has its default counts as not given."""
+    preset = Algorithm(name=spec.algorithm.name)
+    preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_a_row)
     sections = {
-        "algorithm": Algorithm(name=spec.algorithm.name),
+        "algorithm": preset,
         "data": Data(),
         "training": Training(),
         "rollout": Rollout(),

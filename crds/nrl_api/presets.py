@@ -8,13 +8,20 @@ OFFLINE: tuple[str, ...] = ("sft", "dpo")
 ONLINE: tuple[str, ...] = tuple(name for name in get_args(Name) if name not in OFFLINE)
 
 _KL_IN_REWARD: Json = {"estimator": "k1", "inReward": True}
+# These three differ from GRPO in how they bound the ratio to the old policy, which is 1 in a step's first update.
+_MINI_BATCHES: Json = {"updates": {"miniBatches": 4}}
 DEFAULT: Json = {"advantage": "group-normalized", "loss": "clipped", "sampling": "all"}
 PRESETS: dict[str, Json] = {
     "grpo": {},
-    "dapo": {"clip": {"high": 0.28}, "sampling": "dynamic", "overlongPenalty": {"share": 0.2}},
-    "gspo": {"loss": "sequence-clipped", "clip": {"low": 3e-4, "high": 4e-4}, "aggregation": "sequence-mean"},
+    "dapo": {"clip": {"high": 0.28}, "sampling": "dynamic", "overlongPenalty": {"share": 0.2}, **_MINI_BATCHES},
+    "gspo": {
+        "loss": "sequence-clipped",
+        "clip": {"low": 3e-4, "high": 4e-4},
+        "aggregation": "sequence-mean",
+        **_MINI_BATCHES,
+    },
     "dr-grpo": {"advantage": "group-centered", "aggregation": "constant"},
-    "cispo": {"loss": "cispo", "clip": {"low": 1.0, "high": 4.0}},
+    "cispo": {"loss": "cispo", "clip": {"low": 1.0, "high": 4.0}, **_MINI_BATCHES},
     "rloo": {"advantage": "leave-one-out", "loss": "reinforce", "aggregation": "sequence-sum", "kl": _KL_IN_REWARD},
     "reinforce++": {"groupSize": 1, "advantage": "batch-normalized", "kl": _KL_IN_REWARD | {"coefficient": 0.001}},
     "ppo": {"groupSize": 1, "advantage": "gae", "kl": _KL_IN_REWARD | {"coefficient": 0.001}},

@@ -50,6 +50,11 @@ class Best(Strict):
         default=None, description="Whether more or less is better. Unset: `min` for a loss, and otherwise `max`."
     )
 
+    @classmethod
+    def for_algorithm(cls, name: str) -> Self:
+        """The default. DPO goes by its accuracy, since the loss of a warm-up would compete with its own."""
+        return cls(metric={"sft": "loss", "dpo": "accuracy"}.get(name, "reward"))
+
     @property
     def sign(self) -> int:
         usual = "min" if self.metric.endswith(("loss", "Loss")) and "reward/" not in self.metric else "max"
@@ -64,7 +69,12 @@ class Checkpoints(Strict):
         default=30.0, gt=0, description="A step also saves one if the last is at least this old."
     )
     keep: int = Field(default=3, ge=1, le=10**6, description="How many of the newest checkpoints stay.")
-    best: Best | None = Field(default=None, description="Also keeps the best checkpoint by a metric.")
+    keep_best: bool = Field(default=True, description="The best checkpoint stays too, to go back to after a collapse.")
+    best: Best | None = Field(
+        default=None,
+        description="What makes a checkpoint the best. Unset: the step's `reward`, or its `loss` for sft and its "
+        "`accuracy` for dpo.",
+    )
     background: bool = Field(
         default=True,
         description="Training goes on while a checkpoint is written, from a copy in the trainer pods' memory of "
@@ -100,7 +110,7 @@ class Retries(Strict):
         default=2,
         ge=0,
         le=10**4,
-        description="Restarts in the run's life after an exception, a non-finite loss or running out of memory.",
+        description="Restarts in the run's life after an exception, non-finite gradients or running out of memory.",
     )
     backoff_seconds: int = Field(
         default=10,

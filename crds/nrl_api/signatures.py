@@ -142,9 +142,9 @@ SIGNATURES = (
         "Non-finite gradient",
         r"^FloatingPointError",
         Cause.NON_FINITE,
-        "A number in the training became infinite or NaN.",
+        "Numbers in the training are infinite or NaN, and skipping updates did not help.",
         "Lower the learning rate, or train in float32.",
-        "FloatingPointError: the gradient's norm is nan; the weights were not updated",
+        "FloatingPointError: no gradient of the policy was finite in 3 steps in a row",
     ),
     Signature(
         "NCCL time-out",

@@ -23,7 +23,7 @@ from nrl_api.modes import Evaluation, Mode
 from nrl_api.monitors import Monitors
 from nrl_api.parallelism import CONTEXT_NEEDS, PARALLELISM_RULES
 from nrl_api.pods import STORAGE_PATH, Cluster, EnvFrom, EnvVar, Mount, Workers
-from nrl_api.recovery import Checkpoints, Deadlines, ResumeFrom, Retries, Storage
+from nrl_api.recovery import Best, Checkpoints, Deadlines, ResumeFrom, Retries, Storage
 from nrl_api.rewards import Reward, Rewards
 from nrl_api.rollout import ROLLOUT_RULES, Rollout
 from nrl_api.services import Service
@@ -252,13 +252,20 @@ class TrainingSpec(Spec):
                 f"{self.training.batch_size} prompts × {size} replies cannot be split among {ranks} data-parallel "
                 f"ranks; batchSize may be {math.ceil(ranks / size)} or more",
             )
-        if self.algorithm.updates.mini_batches > (samples := self.training.batch_size * size):
+        samples = self.training.batch_size * size
+        self.algorithm.limit_mini_batches(samples)
+        if self.algorithm.updates.mini_batches > samples:
             raise FieldError("algorithm.updates.miniBatches", f"may be at most the {samples} replies of a step")
         return self
 
     @property
     def learns(self) -> bool:
         return self.mode in ("train", "learn")
+
+    @property
+    def best_checkpoint(self) -> Best:
+        """What makes a checkpoint the best."""
+        return self.checkpoints.best or Best.for_algorithm(self.algorithm.name)
 
     @property
     def has_engines(self) -> bool:

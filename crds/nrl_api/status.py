@@ -21,6 +21,7 @@ MAX_AVOIDED_NODES = 32
 MAX_PROBLEMS = 16
 MAX_PAUSES = 16
 MAX_CURVE_POINTS = 60
+HEALTH_WINDOW = 5  # The steps by which a run is judged to learn nothing, or to have collapsed.
 LARGE_REWARD_ERROR_SHARE = 0.1
 LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
 
@@ -50,6 +51,8 @@ Concern = Literal[
     "ProgressUnreadable",
     "MonitorDown",
     "RewardErrorsHigh",
+    "LearningSignalMissing",
+    "Collapsed",
 ]
 CONCERNS: tuple[Concern, ...] = get_args(Concern)
 
@@ -62,7 +65,9 @@ class Condition(Record):
         "(a micro-batch and a save take over half of it), "
         "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
         "`MonitorDown` (one of `spec.monitors` gets no metrics), "
-        f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could not be scored)."
+        f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could not be scored), "
+        f"`LearningSignalMissing` (the last {HEALTH_WINDOW} steps taught nothing), "
+        "`Collapsed` (the reward or the loss is far worse than it was)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")

@@ -9,6 +9,7 @@ from nrl_api.base import Json, Record
 from nrl_api.errors import UserError
 
 FORMAT_VERSION = 1
+DEFAULTS_VERSION = 2  # Rises with each release that changes what the same spec trains.
 
 
 class Beginning(Record):
@@ -18,12 +19,14 @@ class Beginning(Record):
     step: int
     source: str | None = Field(default=None, description="The checkpoint of another run that it began with.")
     changes: dict[str, tuple[JsonValue, JsonValue]] = Field(default_factory=dict, description="From what, to what.")
+    changed_defaults: list[str] | None = Field(default=None, description="What an upgrade of nrl changed for the run.")
 
 
 class RunRecord(Record):
     """`run.yaml`."""
 
     format_version: int
+    defaults_version: int = 1
     name: str
     uid: str | None = None
     spec: Json

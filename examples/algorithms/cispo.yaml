@@ -4,9 +4,7 @@ kind: RLRun
 metadata: {name: cispo}
 spec:
   model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
-  algorithm:
-    name: cispo
-    updates: {miniBatches: 2}
+  algorithm: {name: cispo}
   data:
     train: {path: "builtin:counting"}
     systemPrompt: Be brief.

@@ -1,12 +1,10 @@
-# GSPO clips the ratio of a whole reply. It differs from 1 from a step's second update on.
+# GSPO clips the ratio of a whole completion, in each of a step's four updates.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: gspo}
 spec:
   model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
-  algorithm:
-    name: gspo
-    updates: {miniBatches: 2}
+  algorithm: {name: gspo}
   data:
     train: {path: "builtin:counting"}
     systemPrompt: Be brief.

@@ -106,6 +106,14 @@ def test_pruning_keeps_the_newest(shelf):
     assert holding_files(shelf) == ["step-2", "step-3"]
 
 
+@pytest.mark.parametrize(("keep_best", "kept"), [(True, [3, 1]), (False, [3])])
+def test_the_best_stays_unless_it_is_not_wanted(shelf, keep_best, kept):
+    save(shelf, 1, reward=1)
+    save(shelf, 2, 3, reward=0)
+    shelf.prune(Checkpoints(keep=1, best=Best(), keepBest=keep_best))
+    assert saved(shelf) == kept
+
+
 def test_a_removal_that_was_cut_short_is_finished_later(shelf, monkeypatch):
     save(shelf, 1, 2)
     with monkeypatch.context() as patch:

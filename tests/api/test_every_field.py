@@ -44,7 +44,8 @@ USED_BY = {
     "updates": "checkpoints training.learningRate training.schedule training.maxGradNorm training.recomputeActivations "
     "resumeFrom.state warmUp data.warmUp evaluation.everySteps",
     "updates rl": "algorithm.kl algorithm.entropyBonus algorithm.updates algorithm.overlongPenalty "
-    "algorithm.maskCutOff algorithm.importanceCap algorithm.discount algorithm.expert data.expert algorithm.clip",
+    "algorithm.importanceSampling algorithm.importanceCap algorithm.importanceFloor algorithm.dppoThreshold "
+    "algorithm.maskCutOff algorithm.discount algorithm.expert data.expert algorithm.clip",
     "updates critic": "algorithm.gaeLambda algorithm.critic",
     "measuring": "evaluation.run",
 }
@@ -83,6 +84,8 @@ COMPANIONS = {
     "data.expert": {"data": {"expert": SET}, "algorithm": {"expert": {"share": 0.5}}},
     "algorithm.expert": {"data": {"expert": SET}, "algorithm": {"expert": {"share": 0.5}}},
     "algorithm.clip": {"algorithm": {"updates": {"passes": 2}}},
+    "algorithm.importanceFloor": {"algorithm": {"importanceSampling": "icepop"}},
+    "algorithm.dppoThreshold": {"algorithm": {"importanceSampling": "dppo"}},
     "algorithm.kl": {"algorithm": {"kl": {"coefficient": 0.5}}},
     "algorithm.maxRounds": {"algorithm": {"sampling": "dynamic"}},
     "algorithm.overlongPenalty": {"algorithm": {"overlongPenalty": {"share": 0.5}}},

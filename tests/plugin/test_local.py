@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e.cluster.shell import until
+from kubectl_nrl import origin
 from nrl_api.run_directory import RunDirectory
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import metrics
@@ -60,7 +61,9 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     rewards = [row["reward"] for row in directory.metrics()]
     assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
     assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
-    assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [12, 10]
+    best = max(range(12, 0, -2), key=lambda step: rewards[step - 1])
+    assert {checkpoint.step for checkpoint in directory.checkpoints.whole()} == {12, 10, best}
+    assert origin.on_this_machine(f"{finished}@best") == str(directory.checkpoints.folder(best))
     assert directory.record().spec["training"]["maxGradNorm"] == 1
     for name in directory.metrics()[0].keys() - {"step"}:
         metrics.require_known(name, TrainingSpec.model_validate(directory.record().spec))

@@ -118,3 +118,10 @@ def test_what_cannot_be_scored_is_refused(score, rows, reward, words):
     code, out, errors = score(rows, [reward], **changes)
     assert (code, out) == (1, "")
     assert words in errors
+
+
+def test_a_prompt_template_makes_the_prompt_that_rewards_get(score):
+    data = {"train": {"path": "org/data", "promptTemplate": "{body} {question}"}}
+    rows = [{"completion": "A", "body": "two jars", "question": "how many?"}]
+    _, results, _ = score(rows, [{"name": "grading:shouts", "label": "loud"}], "-o", "json", data=data)
+    assert results[0]["parts"]["loud.asked"] == len("two jars how many?")

@@ -139,11 +139,29 @@ def test_importance_weights_match_the_naive_reference(world, model, backend):
 
 
 @both
-def test_a_gradient_that_is_not_finite_changes_no_weight(world, model, backend):
+def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, backend):
+    """Only one sample is bad, so only one of the two ranks meets it."""
+    trainer = world.trainer(model("llama"), 2, backend)
+    undisturbed = learn(trainer, range(3))
+    weights = trainer.whole()
+
+    trainer = world.trainer(model("llama"), 2, backend)
+    first, *others = samples(groups())
+    disturbed = []
+    for seed in range(3):
+        assert trainer.learn([replace(first, weight=float("inf")), *others]).skipped
+        disturbed.append(learn(trainer, [seed]))
+    assert torch.cat(disturbed).equal(undisturbed)
+    torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
+
+
+@both
+def test_weights_that_are_not_finite_fail_at_once(world, model, backend):
     trainer = world.trainer(model("llama"), 1, backend)
-    with pytest.raises(FloatingPointError, match="not updated"):
-        trainer.learn([replace(each, weight=float("inf")) for each in samples(groups())])
-    torch.testing.assert_close(trainer.whole(), naive.stored(model("llama")), rtol=0, atol=0)
+    trainer.each(lambda rank: rank.trainee.policy.pieces()[0].tensor.fill_(float("nan")).shape)
+    trainer.each(lambda rank: rank.trainee.policy.adopt_weights())
+    with pytest.raises(FloatingPointError, match="weights of the policy are not finite"):
+        trainer.learn(samples(groups()))
 
 
 @both

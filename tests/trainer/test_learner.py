@@ -1,6 +1,7 @@
 """Whole steps of each kind of algorithm on real ranks, beside plain transformers with a sample at a time."""
 
 import copy
+import math
 import random
 from dataclasses import replace
 
@@ -130,7 +131,7 @@ def test_gspo_with_two_passes_kl_entropy_and_an_expert(world, model, ranks, back
     algorithm = {
         "name": "gspo",
         "clip": {"low": 0.1, "high": 0.1},
-        "updates": {"passes": 2},
+        "updates": {"passes": 2, "miniBatches": 1},
         "entropyBonus": 0.2,
         "kl": {"coefficient": 0.5},
         "expert": {"share": 0.25},
@@ -264,3 +265,33 @@ def test_after_the_warm_up_it_is_as_if_the_run_began_with_the_warmed_model(world
     assert_close(steps(trainer, [([], examples(seed, 1)) for seed in range(2)], position=position), warming)
     trainer.policy.start_afresh()
     assert_close(steps(trainer, [([], examples(3, 2))] * 3, position=position), expected)
+
+
+@pytest.mark.parametrize("preset", ["dapo", "gspo", "cispo"])
+def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, model, preset):
+    def train(**changes):
+        algorithm = {"name": preset} | changes
+        trainer = world.trainer(model("llama"), algorithm=algorithm, training={"learningRate": 0.03})
+        found = trainer.learner.learn(experience(0), [], position := Position())
+        return found, position.updates
+
+    bounded, updates = train()
+    unbounded, _ = train(clip={"low": 1, "high": 1000})
+    assert updates == 4
+    assert bounded["clipShare"] > 0
+    assert bounded["gradNorm"] != pytest.approx(unbounded["gradNorm"], rel=1e-3)
+
+
+def test_skipped_updates_are_counted_and_only_three_such_steps_in_a_row_fail(world, model):
+    trainer, position = world.trainer(model("llama"), algorithm={"importanceCap": 2}), Position()
+    bad = experience(0)
+    for episode in bad[0].episodes:
+        episode.samples[0].reply.logprobs[0] = float("nan")
+
+    rows = [trainer.learner.learn(batch, [], position) for batch in (bad, bad, experience(1), bad, bad)]
+    assert [row["skippedUpdates"] for row in rows] == [1, 1, 0, 1, 1]
+    assert ["gradNorm" in row for row in rows] == [False, False, True, False, False]
+    assert all(math.isfinite(value) for row in rows for value in row.values())
+    assert position.updates == 1
+    with pytest.raises(FloatingPointError, match="no gradient of the policy was finite in 3 steps in a row"):
+        trainer.learner.learn(bad, [], position)

@@ -14,6 +14,7 @@ from nrl_trainer.algorithms.objectives import Reinforcement
 from nrl_trainer.algorithms.parts import Parts
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.samples import Reply, Sample
+from tests.support import spec
 
 REWARDS = [[1.0, 0.0, 0.0, 0.0], [2.0, 4.0]]
 
@@ -197,3 +198,21 @@ def test_each_preset_as_a_whole(algorithm, loss, slopes):
 
 def test_a_masked_reply_still_sets_the_others_advantage():
     assert loss_of({"maskCutOff": True}, cut_off=True) == (approx(-A, abs=2e-4), approx([-A], abs=2e-4))
+
+
+@pytest.mark.parametrize(("name", "share"), [("grpo", 2 / 3), ("reinforce++", 0)])
+def test_equal_rewards_count_among_the_completions_that_the_advantage_compares(name, share):
+    algorithm = Algorithm.model_validate({"name": name, "groupSize": 2, "kl": {"coefficient": 0.0}})
+    sample = Sample([0], Reply([1], [-1.0]))
+    groups = [
+        Group(Prompt("", "", [0], {}), [Episode((sample,), "", reward=reward) for reward in rewards])
+        for rewards in ([0.0, 0.0], [1.0, 1.0], [0.0, 1.0])
+    ]
+    course = lessons.course(groups, algorithm, Parts.load(algorithm), lessons.Limit(4), read=None)
+    assert course.metrics["equalRewardShare"] == approx(share)
+
+
+def test_a_presets_mini_batches_shrink_to_a_small_step():
+    small = spec(algorithm={"name": "gspo", "groupSize": 2}, training={"batchSize": 1})
+    assert small.algorithm.updates.mini_batches == 2
+    assert type(small).model_validate(small.document()) == small

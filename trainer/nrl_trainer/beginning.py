@@ -73,7 +73,7 @@ def begin(
         resume.require_steps(inputs.steps, position.step)
     report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
     report.checkpoints()
-    resume.begin(directory, record, number, position.step, origin)
+    resume.begin(directory, record, assignment, position.step, origin)
     if spec.learns:
         resume.rewind(directory, position.step, origin)
     elif spec.mode == "generate":
@@ -85,7 +85,8 @@ def begin(
     borrowed, saver = bool(origin and origin.foreign), None
     if policy and spec.learns:
         saved = None if borrowed else position.step
-        saver = Saver(spec.checkpoints, number, directory, journal, policy, report, channel, saved)
+        rules = spec.checkpoints.model_copy(update={"best": spec.best_checkpoint})
+        saver = Saver(rules, number, directory, journal, policy, report, channel, saved)
     run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver, origin)
     if saver:
         with using(directory):

@@ -1,14 +1,17 @@
 """Applies the algorithm to a batch."""
 
+import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import metrics
 from nrl_trainer.algorithms import aggregation, lessons, schedule
-from nrl_trainer.algorithms.lessons import Unit
+from nrl_trainer.algorithms.importance import ImportanceSampling
+from nrl_trainer.algorithms.lessons import Unit, Which
 from nrl_trainer.algorithms.objectives import Imitation, Lesson, Preference, Reinforcement, Valuation
 from nrl_trainer.algorithms.parts import Part, Parts
 from nrl_trainer.experience import Example, Group, Limit
@@ -16,7 +19,7 @@ from nrl_trainer.policy import Observer, Policy, Update
 from nrl_trainer.position import Position
 from nrl_trainer.samples import derive_seed
 
-_IMPORTANCE_CAP = 2.0
+_MAX_SKIPPED_STEPS = 3
 _TOKEN_MEAN = Part("token-mean", aggregation.token_mean)
 
 
@@ -27,6 +30,8 @@ class Learner:
     policy: Policy
     limit: Limit
     steps: int  # With the warm-up's.
+    # For each model, the last steps in a row of which every update was skipped. Copies of this learner share it.
+    skipped_steps: Counter[Which] = field(default_factory=Counter)
 
     def observed_by(self, observer: Observer) -> "Learner":
         return replace(self, policy=replace(self.policy, observer=observer))
@@ -45,7 +50,7 @@ class Learner:
             update = self.study(examples, rate)
         else:
             return replace(self, limit=groups[0].limit or self.limit)._reinforce(groups, examples, position, step, rate)
-        position.updates += 1
+        position.updates += self._count_applied([update], "policy")
         return _summary([update], rate)
 
     def study(self, examples: Sequence[Example], rate: float | None) -> Update:
@@ -79,19 +84,27 @@ class Learner:
             taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, reference=idle.advantages)]
             taught += self._weighed(shown[share], _TOKEN_MEAN, expert)
             updates.append(self.policy.learn(taught, self.reinforcement(), None if waiting else rate))
-        position.updates += 0 if waiting else len(updates)
+        position.updates += 0 if waiting else self._count_applied(updates, "policy")
         found = _summary(updates, 0 if waiting else rate) | course.metrics
         if valuations:
-            position.critic_updates = (position.critic_updates or 0) + len(valuations)
+            position.critic_updates = (position.critic_updates or 0) + self._count_applied(valuations, "critic")
             critic_found = _summary(valuations, 0)
-            found |= {"value": critic_found["value"], "valueLoss": critic_found["loss"]}
-            found["valueGradNorm"] = critic_found["gradNorm"]
+            found["skippedUpdates"] += critic_found["skippedUpdates"]
+            renamed = {"value": "value", "loss": "valueLoss", "gradNorm": "valueGradNorm"}
+            found |= {renamed[name]: value for name, value in critic_found.items() if name in renamed}
         return found
 
     def reinforcement(self) -> Reinforcement:
-        off_policy = self.spec.rollout.max_staleness or self.spec.mode == "learn"
-        cap = self.spec.algorithm.importance_cap or (_IMPORTANCE_CAP if off_policy else None)
-        return Reinforcement(self.spec.algorithm, self.parts.loss, self.parts.kl, cap)
+        importance_sampling = ImportanceSampling.of(self.spec, self.policy.config.precision)
+        return Reinforcement(self.spec.algorithm, self.parts.loss, self.parts.kl, importance_sampling)
+
+    def _count_applied(self, updates: Sequence[Update], which: Which) -> int:
+        """How many of a step's updates changed the model. One bad batch passes, but several in a row are a fault."""
+        applied = sum(not update.skipped for update in updates)
+        self.skipped_steps[which] = 0 if applied else self.skipped_steps[which] + 1
+        if self.skipped_steps[which] >= _MAX_SKIPPED_STEPS:
+            raise FloatingPointError(f"no gradient of the {which} was finite in {_MAX_SKIPPED_STEPS} steps in a row")
+        return applied
 
     def _teaches(self, lesson: Lesson) -> bool:
         """Without an advantage a reply adds only to the counts, unless some term does not depend on that."""
@@ -120,6 +133,11 @@ class Learner:
 
 
 def _summary(updates: Sequence[Update], rate: float) -> dict[str, float]:
-    rows = [{"loss": each.loss, "gradNorm": each.grad_norm, "learningRate": rate} | each.means for each in updates]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: fmean(row[name] for row in rows if name in row) for name in names}
+    """Each metric's mean over the updates in which it is finite."""
+    columns: dict[str, list[float]] = {}
+    for update in updates:
+        for name, value in ({"loss": update.loss, "gradNorm": update.grad_norm} | update.means).items():
+            if math.isfinite(value):
+                columns.setdefault(name, []).append(value)
+    means = {name: fmean(values) for name, values in columns.items()}
+    return means | {"learningRate": rate, "skippedUpdates": sum(update.skipped for update in updates)}

@@ -12,10 +12,11 @@ from nrl_trainer import stopwatch
 from nrl_trainer.experience import Group
 from nrl_trainer.rewards.passing import PassTest
 
-_ALWAYS = ("loss", "gradNorm", "learningRate", "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
+_OF_UPDATES = ("loss", "gradNorm", "learningRate", "skippedUpdates")
+_ALWAYS = (*_OF_UPDATES, "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
 _OFFLINE = {"sft": ("entropy",), "dpo": ("accuracy", "margin")}
 _OF_GROUPS = ("reward", "rewardStd", "rewardErrors", "rewardErrorShare", "replyTokens", "cutOffShare")
-_ONLINE = (*_OF_GROUPS, "entropy", "logprobGap", "cappedShare", "clipShare")
+_ONLINE = (*_OF_GROUPS, "equalRewardShare", "entropy", "logprobGap", "cappedShare", "clipShare")
 _SAMPLES_KEPT = 4
 
 
@@ -85,6 +86,7 @@ def _of_the_parts(spec: TrainingSpec) -> list[str]:
     optional = {
         "staleness": spec.mode == "train",
         "keptShare": algorithm.sampling != "all",
+        "maskedShare": algorithm.importance_sampling in ("icepop", "dppo"),
         "kl": algorithm.kl.coefficient,
         "overlongPenalty": algorithm.overlong_penalty.share,
         "expertLoss": algorithm.expert,

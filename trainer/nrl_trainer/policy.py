@@ -1,5 +1,6 @@
 """All ranks as one policy."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -24,6 +25,11 @@ class Update:
     loss: float
     means: dict[str, float]
     grad_norm: float
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the gradient was not finite, so that the ranks left the weights and Adam's state as they were."""
+        return not math.isfinite(self.grad_norm)
 
     @classmethod
     def of(cls, tallies: Sequence[Tally]) -> "Update":

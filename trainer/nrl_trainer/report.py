@@ -11,6 +11,7 @@ from nrl_api.events import Advanced, Doing, Measured, Saved, Warned
 from nrl_api.progress import evaluations_of, progress_of
 from nrl_api.run_directory import Row, RunDirectory
 from nrl_api.status import LARGE_LOGPROB_GAP, LARGE_REWARD_ERROR_SHARE, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
+from nrl_trainer.health import Health
 from nrl_trainer.monitors import Monitors
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ _LOGGED = {
 class Report:
     def __init__(self, assignment: TrainingAssignment, channel: Channel, steps: int) -> None:
         self._channel, self._directory = channel, RunDirectory(assignment.run_directory)
-        self._total_steps, self._best = steps, assignment.spec.checkpoints.best
+        self._total_steps, self._best = steps, assignment.spec.best_checkpoint
+        self._health = Health(assignment.spec, steps)
         self._concerns: dict[Concern, str] = {}
         self._monitors = Monitors(assignment, partial(self.warn, "MonitorDown"))
         self._advanced: Advanced | None = None
@@ -37,6 +39,7 @@ class Report:
         self._monitors.begin(step, rows, evaluations)
         self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
         self._last_evaluation = evaluations[-1] if evaluations else {}
+        self._warn_of_health(rows)
         self._position(step, rows, trained_seconds)
 
     def end(self, outcome: Outcome) -> None:
@@ -65,6 +68,9 @@ class Report:
             "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
         )
         self.warn("LogprobGapHigh", biased if gap > LARGE_LOGPROB_GAP else None)
+        if skipped := row.get("skippedUpdates"):
+            log.warning("Step %d skipped %d of its updates, whose gradient was not finite", step, skipped)
+        self._warn_of_health(rows)
         self._last_step = row
         self._warn_of_reward_errors()
         self._position(step, rows, trained_seconds)
@@ -99,6 +105,10 @@ class Report:
             for each in shown
         ]
         self._channel.send(Saved(checkpoints=listed))
+
+    def _warn_of_health(self, rows: Sequence[Row]) -> None:
+        self.warn("LearningSignalMissing", self._health.missing_signal(rows))
+        self.warn("Collapsed", self._health.collapse(rows))
 
     def _warn_of_reward_errors(self) -> None:
         """An evaluation's errors count until the next evaluation."""

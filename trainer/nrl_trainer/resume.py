@@ -16,6 +16,7 @@ from nrl_api.run_directory import RunDirectory
 from nrl_api.secret_names import recordable
 from nrl_api.spec import TrainingSpec
 from nrl_api.stored import Beginning, RunRecord
+from nrl_trainer import upgrades
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "ray", "vllm", "megatron-core", "transformer-engine")
@@ -188,7 +189,9 @@ def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints:
     return record
 
 
-def begin(directory: RunDirectory, record: RunRecord, attempt: int, step: int, origin: Origin | None) -> None:
+def begin(
+    directory: RunDirectory, record: RunRecord, assignment: TrainingAssignment, step: int, origin: Origin | None
+) -> None:
     """Logs and records what has changed since the last attempt, or since the other run that it begins from."""
     before = directory.record() or record
     source = str(origin.stored.folder) if origin and origin.foreign else None
@@ -200,7 +203,13 @@ def begin(directory: RunDirectory, record: RunRecord, attempt: int, step: int, o
     for name, (old, new) in changes.items():
         change = _SAID.get(name) or f"{name}: {one_line(repr(old), 80)} -> {one_line(repr(new), 80)}"
         log.info("Changed from %s: %s", source_record.name if source_record else "the last attempt", change)
-    history = [*before.history, Beginning(attempt=attempt, step=step, source=source, changes=changes)]
+    changed_defaults = upgrades.changed_defaults(source_record or before, assignment.spec)
+    for sentence in changed_defaults:
+        log.warning("An earlier nrl began this run. From now on, %s; see CHANGELOG.md", sentence)
+    beginning = Beginning(
+        attempt=assignment.attempt, step=step, source=source, changes=changes, changed_defaults=changed_defaults or None
+    )
+    history = [*before.history, beginning]
     directory.write_record(record.model_copy(update={"history": history, "exported_step": before.exported_step}))
 
 

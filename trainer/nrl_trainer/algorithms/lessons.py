@@ -43,7 +43,9 @@ def course(groups: Sequence[Group], algorithm: Algorithm, parts: Parts, limit: L
     values = said("critic", algorithm.has_critic)
 
     penalties = [sampling.overlong_penalty(limit.length(e), limit.tokens, algorithm.overlong_penalty) for e in episodes]
-    metrics = {"overlongPenalty": statistics.fmean(penalties)} if algorithm.overlong_penalty.share else {}
+    metrics = {"equalRewardShare": _equal_reward_share(groups, algorithm)}
+    if algorithm.overlong_penalty.share:
+        metrics["overlongPenalty"] = statistics.fmean(penalties)
     rewards = [[0.0] * episode.own_count for episode in episodes]
     if taxed and old and reference:
         estimates = [_estimate(parts.kl, *pair) for pair in zip(old, reference, strict=True)]
@@ -75,6 +77,14 @@ def weighed(units: Sequence[Unit], aggregation: Part, max_length: int, share: fl
     return [
         replace(lesson, weight=share * weight) for unit, weight in zip(units, weights, strict=True) for lesson in unit
     ]
+
+
+def _equal_reward_share(groups: Sequence[Group], algorithm: Algorithm) -> float:
+    """The share of groups whose rewards are all equal. An advantage that compares across groups has only one."""
+    compared = [list(group.rewards) for group in groups]
+    if not algorithm.compares_within_groups:
+        compared = [list(chain.from_iterable(compared))]
+    return statistics.fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in compared)
 
 
 def _estimate(estimator: Part, old: list[float], reference: list[float]) -> list[float]:

@@ -17,8 +17,7 @@ def sequence_clipped(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: list[int], clip_low: float, clip_high: float
 ) -> Tensor:
     """GSPO (Zheng et al., 2025): each token has its reply's geometric mean of ratios, and its own gradient."""
-    drifts = (logprobs.detach() - old_logprobs).split(lengths)
-    shared = torch.cat([drift.mean().expand_as(drift) for drift in drifts])
+    shared = sequence_means(logprobs.detach() - old_logprobs, lengths)
     return clipped(logprobs - logprobs.detach(), -shared, advantages, clip_low, clip_high)
 
 
@@ -48,9 +47,9 @@ def clipped_value(values: Tensor, old_values: Tensor, returns: Tensor, clip: flo
     return torch.maximum((values - returns).square(), (held - returns).square()) / 2
 
 
-def truncated_weights(log_ratios: Tensor, cap: float) -> Tensor:
-    """Each token's probability under the trainer over that under the engine. The cap trades bias for variance."""
-    return log_ratios.exp().clamp(max=cap)
+def sequence_means(values: Tensor, lengths: list[int]) -> Tensor:
+    """For each token, the mean of the values of its completion."""
+    return torch.cat([part.mean().expand_as(part) for part in values.split(lengths)])
 
 
 # Schulman, "Approximating KL divergence", 2020.

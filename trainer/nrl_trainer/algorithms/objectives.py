@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nrl_api.algorithm import Algorithm
 from nrl_trainer.algorithms import losses
+from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.parts import Part
 from nrl_trainer.devices import upload
 from nrl_trainer.samples import Sample
@@ -80,7 +81,7 @@ class Reinforcement:
     algorithm: Algorithm
     loss: Part
     kl: Part
-    importance_cap: float | None
+    importance_sampling: ImportanceSampling | None
 
     @property
     def learns_entropy(self) -> bool:
@@ -101,23 +102,29 @@ class Reinforcement:
     def _of_replies(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
         (logprobs, entropies), algorithm, clip = outputs.unbind(1), self.algorithm, self.algorithm.clip
         old = logprobs.detach() if pack[0].old is None else _column(outputs, pack, lambda lesson: lesson.old)
+        advantages = _column(outputs, pack, lambda lesson: lesson.advantages)
         each = _shaped(
             self.loss,
             logprobs,
             logprobs=logprobs,
             old_logprobs=old,
-            advantages=_column(outputs, pack, lambda lesson: lesson.advantages),
+            advantages=advantages,
             lengths=_lengths(pack),
             clip_low=clip.low,
             clip_high=clip.high,
         )
-        drift = old - _column(outputs, pack, lambda lesson: lesson.sample.reply.own_logprobs)
-        ratios = (logprobs - old).exp()
-        tallies = {"entropy": entropies, "logprobGap": drift.abs(), "cappedShare": torch.zeros_like(drift)}
+        engine_logprobs = _column(outputs, pack, lambda lesson: lesson.sample.reply.own_logprobs)
+        log_ratios = logprobs.detach() - old
+        if algorithm.loss == "sequence-clipped":
+            log_ratios = losses.sequence_means(log_ratios, _lengths(pack))
+        ratios = log_ratios.exp()
+        gap = (old - engine_logprobs).abs()
+        tallies = {"entropy": entropies, "logprobGap": gap, "cappedShare": torch.zeros_like(gap)}
         tallies["clipShare"] = (ratios < 1 - clip.low) | (ratios > 1 + clip.high)
-        if self.importance_cap:
-            weights = losses.truncated_weights(drift, self.importance_cap)
-            each, tallies["cappedShare"] = each * weights, weights == self.importance_cap
+        if self.importance_sampling:
+            weights, shares = self.importance_sampling.weigh(logprobs, old, engine_logprobs, advantages)
+            each = each * weights
+            tallies |= shares
         if algorithm.kl.coefficient and not algorithm.kl.in_reward:
             reference = _column(outputs, pack, lambda lesson: lesson.reference)
             tallies["kl"] = _shaped(self.kl, logprobs, logprobs=logprobs, reference_logprobs=reference)

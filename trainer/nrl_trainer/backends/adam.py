@@ -1,6 +1,5 @@
 """The state of Adam, be it PyTorch's or Transformer Engine's, and sharded by FSDP2 or by Megatron."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -67,7 +66,5 @@ def set_rate(optimizers: Iterable[Optimizer], learning_rate: float) -> None:
 
 
 def clip(optimizers: Iterable[Optimizer], norm: float, limit: float) -> None:
-    if not math.isfinite(norm):
-        raise FloatingPointError(f"the gradient's norm is {norm}; the weights were not updated")
     if norm > limit and (found := [local(each.grad) for each in parameters(optimizers) if each.grad is not None]):
         torch._foreach_mul_(found, limit / (norm + 1e-6))

@@ -1,5 +1,6 @@
 """FSDP2: float32 weights and Adam state, sharded over the ranks. Under LoRA, those are the adapters'."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -143,8 +144,9 @@ class FsdpBackend:
         adam.set_rate(self.optimizers, learning_rate)
         gradients = [parameter.grad for parameter in self._model.parameters() if parameter.grad is not None]
         norm: float = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor().item()
-        adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
-        self._optimizer.step()
+        if math.isfinite(norm):
+            adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
+            self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
 

@@ -112,7 +112,7 @@ class Backend(Protocol):
         """
 
     def step(self, learning_rate: float) -> float:
-        """Applies the gradient, and returns its norm before clipping. Refuses one that is not finite."""
+        """Applies the gradient, and returns its norm before clipping. One that is not finite changes nothing."""
 
     def pieces(self, part: Part = "weight") -> list[Piece]:
         """Over all ranks, those that are not duplicates cover each weight once."""

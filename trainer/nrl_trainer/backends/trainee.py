@@ -1,5 +1,6 @@
 """A rank's part of the models: the policy, and as the algorithm needs them, its reference and a critic."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -64,6 +65,8 @@ class Trainee:
             model.restore(State.MOMENTS)
             grad_norm = model.backend.step(rate)
             model.note_change()
+            if not math.isfinite(grad_norm):
+                _require_finite_weights(model.backend, which)
             return replace(tally, grad_norm=grad_norm)
 
     def become_the_reference(self) -> None:
@@ -165,6 +168,12 @@ class Trainee:
     def _after_a_pass(self) -> None:
         self.settle()
         self._models["policy"].restore(State.FOR_A_PASS)
+
+
+def _require_finite_weights(backend: Backend, which: Which) -> None:
+    """Skipping updates cannot mend such weights, and they must reach no engine and no checkpoint."""
+    if not all(piece.tensor.isfinite().all() for piece in backend.pieces()):
+        raise FloatingPointError(f"some weights of the {which} are not finite")
 
 
 def accumulate(

@@ -14,9 +14,9 @@ from nrl_api.spec import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.data import sources
 from nrl_trainer.data.layout import Layout, Names
-from nrl_trainer.data.messages import as_text
 from nrl_trainer.data.shapes import shape_of
 from nrl_trainer.data.table import Row, Table, folded
+from nrl_trainer.data.values import as_text
 from nrl_trainer.data.view import is_verl, viewed
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards import panel
@@ -66,7 +66,12 @@ def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Layout | N
     # A run's own samples have the usual names, whatever the data set calls its columns.
     named = spec.data.sets[field].columns.document() if field in spec.data.sets else {}
     wanted = Columns.model_validate({role: name for role, name in named.items() if folded(name) in present})
-    names = Names(wanted, [name for name in table.columns if folded(name) != _COMPLETION], field, verl=is_verl(table))
+    source = DataSet(path=str(file), columns=wanted)
+    others = [name for name in table.columns if folded(name) != _COMPLETION]
+    # A run's own samples have the prompt that the template made, and not its columns.
+    if field in spec.data.sets and "prompt" not in present:
+        source = source.model_copy(update={"prompt_template": spec.data.sets[field].prompt_template})
+    names = Names(source, others, field, verl=is_verl(table))
     layout = None
     with suppress(UserError):
         layout = names.layout("prompts")

@@ -1,5 +1,6 @@
 """Megatron-Core: a HybridModel under its pipeline schedules, with the distributed optimizer."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -116,8 +117,9 @@ class MegatronBackend:
     def step(self, learning_rate: float) -> float:
         adam.set_rate(self.optimizers, learning_rate)
         norm = float(self._optimizer.get_grad_norm())
-        adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
-        self._optimizer.step_with_ready_grads()
+        if math.isfinite(norm):  # Otherwise the next pass zeroes the gradient.
+            adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
+            self._optimizer.step_with_ready_grads()
         return norm
 
     def pieces(self, part: Part = "weight") -> list[Piece]:

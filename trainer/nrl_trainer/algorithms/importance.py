@@ -1,0 +1,61 @@
+"""Importance sampling: the weights that correct for the gap between the engine's policy and the trainer's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nrl_api.algorithm import DEFAULT_CAP, DPPO_THRESHOLD, ICEPOP_CAP, ICEPOP_FLOOR
+from nrl_api.spec import TrainingSpec
+from nrl_trainer.devices import Precision
+
+
+@dataclass(frozen=True)
+class ImportanceSampling:
+    """A token's ratio is its probability under the trainer, before the step's first update, over the engine's."""
+
+    kind: Literal["truncated", "icepop", "dppo"]
+    cap: float
+    floor: float = ICEPOP_FLOOR
+    threshold: float = DPPO_THRESHOLD
+
+    @classmethod
+    def of(cls, spec: TrainingSpec, precision: Precision) -> "ImportanceSampling | None":
+        """What the spec asks for, or else truncation wherever the engine is known to differ from the trainer."""
+        algorithm = spec.algorithm
+        kind = algorithm.importance_sampling
+        if kind is None and (algorithm.importance_cap or _has_gap(spec, precision)):
+            kind = "truncated"
+        if kind is None or kind == "none":
+            return None
+        return cls(
+            kind,
+            cap=algorithm.importance_cap or (ICEPOP_CAP if kind == "icepop" else DEFAULT_CAP),
+            floor=algorithm.importance_floor or ICEPOP_FLOOR,
+            threshold=algorithm.dppo_threshold or DPPO_THRESHOLD,
+        )
+
+    def weigh(
+        self, logprobs: Tensor, old_logprobs: Tensor, engine_logprobs: Tensor, advantages: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each token's weight, which has no gradient, and by a metric's name the tokens that count towards it."""
+        ratios = (old_logprobs - engine_logprobs).exp()
+        weights = ratios.clamp(max=self.cap)
+        tallies = {"cappedShare": ratios >= self.cap}
+        if self.kind == "truncated":
+            return weights, tallies
+        if self.kind == "icepop":
+            masked = (ratios < self.floor) | (ratios > self.cap)
+        else:
+            shift = logprobs.detach().exp() - engine_logprobs.exp()
+            masked = shift * torch.sign(advantages) > self.threshold
+        return weights.masked_fill(masked, 0), tallies | {"maskedShare": masked}
+
+
+def _has_gap(spec: TrainingSpec, precision: Precision) -> bool:
+    """Whether samples come from older weights, or from vLLM's kernels in low precision, which round otherwise."""
+    if spec.rollout.max_staleness or spec.mode == "learn":
+        return True
+    has_quantized_cache = (spec.rollout.engine_args or {}).get("kv_cache_dtype", "auto") != "auto"
+    return spec.rollout.engine == "vllm" and (precision != "float32" or has_quantized_cache)
