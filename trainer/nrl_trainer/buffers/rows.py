@@ -55,7 +55,14 @@ def encode(group: Group) -> str:
         return vars(each) | {"prompt": tokens, "reply": vars(each.reply), "images": numbers(each.images)}
 
     def episode(each: Episode) -> Json:
-        return vars(each) | {"samples": list(map(sample, each.samples)), "messages": _plain(each.messages)}
+        """It has been scored, so what only its rewards read or logged is left out."""
+        return {
+            "samples": list(map(sample, each.samples)),
+            "text": each.text,
+            "messages": _plain(each.messages),
+            "reward": each.reward,
+            "parts": each.parts,
+        }
 
     row = {"content": _plain(prompt.content), "columns": _plain(prompt.columns), "images": numbers(prompt.images)}
     document: Json = {
