@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from nrl_operator.manifests.merge import merge
 from nrl_trainer.samples import Reply
 from nrl_trainer.sync import WeightSync
 from tests.gpu import probes
@@ -47,6 +48,7 @@ def batch(prompts, completions):
 
 
 def start(world, path, backend, dtype="bfloat16", gpu_bytes=LARGE_GPU, **changes):
+    changes = merge({"algorithm": {"importanceSampling": "truncated"}}, changes)  # As in a run on GPUs.
     return world.trainer(path, 1, backend, gpu_bytes=gpu_bytes, model={"dtype": dtype}, **changes)
 
 

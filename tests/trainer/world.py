@@ -116,7 +116,10 @@ class World:
             "rollout": {"temperature": TEMPERATURE, "maxNewTokens": 12, "weightSync": {"bucketSize": "0.125Mi"}},
             "cluster": {"trainer": pods(ranks)},
         }
-        offline = {"rollout": None, "rewards": None} if changes.get("algorithm", {}).get("name") in OFFLINE else {}
+        algorithm = changes.get("algorithm", {})
+        offline = {"rollout": None, "rewards": None} if algorithm.get("name") in OFFLINE else {}
+        if not offline and "importanceCap" not in algorithm:
+            base["algorithm"] = {"importanceSampling": "none"}  # The samples' log-probs are made up, and no engine's.
         found = spec(**merge(base, changes) | offline)
         model = Pretrained(str(path), None, STOPS, 128, found.model)
         plan = memory_plan.for_gpus(found, workers._shape(model), gpu_bytes) if gpu_bytes else memory_plan.frugal(found)

@@ -37,6 +37,8 @@ def test_every_field_of_the_spec_can_be_reached(pages, no_cluster, tmp_path):
     for changes in (
         everything["spec"] | {"algorithm": ppo, "buffer": {"kind": "sql"}},
         {"algorithm": {"name": "dpo"}, "mode": "evaluate"},
+        {"algorithm": {"importanceSampling": "icepop"}},
+        {"algorithm": {"importanceSampling": "dppo"}},
         {"entrypoint": ["a"]},
     ):
         page.app.session_state["sheet"] = Sheet(everything | {"spec": changes}, tmp_path)
