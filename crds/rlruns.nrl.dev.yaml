@@ -292,13 +292,13 @@ spec:
                     description: 'The largest such weight. Unset: 2. `icepop` masks a token above it, and its default is 5.'
                   importanceFloor:
                     type: number
-                    exclusiveMaximum: 1
+                    maximum: 1
                     exclusiveMinimum: true
                     description: '`icepop` masks a token whose weight is below it. Unset: 0.5.'
                     minimum: 0
                   dppoThreshold:
                     type: number
-                    exclusiveMaximum: 1
+                    maximum: 1
                     exclusiveMinimum: true
                     description: '`dppo` masks a token whose probability has moved this far from the engine''s, the way that
                       its advantage pushes it. Unset: 0.2.'

@@ -165,12 +165,12 @@ class Algorithm(Strict):
         f"default is {ICEPOP_CAP:g}.",
     )
     importance_floor: float | None = Field(
-        default=None, gt=0, lt=1, description=f"`icepop` masks a token whose weight is below it. Unset: {ICEPOP_FLOOR}."
+        default=None, gt=0, le=1, description=f"`icepop` masks a token whose weight is below it. Unset: {ICEPOP_FLOOR}."
     )
     dppo_threshold: float | None = Field(
         default=None,
         gt=0,
-        lt=1,
+        le=1,
         description="`dppo` masks a token whose probability has moved this far from the engine's, the way that its "
         f"advantage pushes it. Unset: {DPPO_THRESHOLD}.",
     )
