@@ -32,6 +32,7 @@ def test_it_refuses_a_name_that_kuberay_would(name):
 def test_its_defaults_are_the_models():
     stored, ours = dry_run(manifest())["spec"], RLRun.model_validate(manifest()).spec.document()
     assert ours["training"].pop("steps") == 100  # It would clash with epochs.
+    assert ours["training"].pop("learningRate") == 1e-6  # It depends on model.lora.
     assert stored == ours | {"algorithm": {"name": "grpo"}}  # The rest depends on the preset.
 
 

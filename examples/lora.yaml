@@ -10,7 +10,7 @@ spec:
   data:
     train: {path: openai/gsm8k, subset: main}
   rewards: [{name: math}]
-  training: {steps: 100, batchSize: 16, learningRate: 1e-5, recomputeActivations: true}
+  training: {steps: 100, batchSize: 16, recomputeActivations: true}
   cluster:
     trainer: {gpus: 1}
   storage: {claimName: nrl-workspace}

@@ -9,6 +9,7 @@ from nrl_api.formats import Text, Word
 from nrl_api.parallelism import Parallelism
 
 NO_TEMPLATE = "none"
+LORA_LEARNING_RATE = 1e-5
 _MEGATRON_ONLY = ("tensor", "pipeline", "expert")
 _NEEDS_DECAY = "needs decay: linear or cosine"
 _ONE_LENGTH = "give steps or epochs, not both"
@@ -30,8 +31,8 @@ class Model(Strict):
     revision: Word | None = Field(default=None, description="A branch, tag or commit of a hub model. Unset: `main`.")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         default="auto",
-        description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights. "
-        "`auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
+        description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights, as "
+        "does the export with `lora`. `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.",
     )
     chat_template: Text | None = Field(
         default=None,
@@ -79,7 +80,13 @@ class Training(Strict):
         default=None, gt=0, le=10**6, description="Or passes over the data, rounded up to whole steps."
     )
     batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts or rows in a step.")
-    learning_rate: float = Field(default=1e-6, ge=0, le=1, description="Adam's learning rate.")
+    learning_rate: float = Field(
+        default=1e-6,
+        ge=0,
+        le=1,
+        json_schema_extra=NO_CRD_DEFAULT,
+        description="Adam's learning rate. With `model.lora`, the default is 1e-5.",
+    )
     schedule: Schedule | None = Field(default=None, description="How that changes. Unset: it stays constant.")
     max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
     seed: int = Field(default=0, ge=0, le=2**32 - 1, description="Fixes the order of the data and the sampling.")
@@ -123,6 +130,14 @@ class Training(Strict):
             for kind in _MEGATRON_ONLY
         ),
     )
+
+    def with_defaults_for(self, model: Model | None) -> Self:
+        """They do not count as set, since a manifest goes to the cluster as it was written."""
+        if not (model and model.lora) or "learning_rate" in self.model_fields_set:
+            return self
+        filled = self.model_copy()
+        vars(filled)["learning_rate"] = LORA_LEARNING_RATE
+        return filled
 
     @model_serializer(mode="wrap")
     def _one_length(self, dump: SerializerFunctionWrapHandler) -> Json:

@@ -71,7 +71,7 @@ def _changed_fields(spec: TrainingSpec) -> list[str]:
     sections = {
         "algorithm": Algorithm(name=spec.algorithm.name),
         "data": Data(),
-        "training": Training(),
+        "training": Training().with_defaults_for(spec.model),
         "rollout": Rollout(),
         "checkpoints": Checkpoints(),
         "resumeFrom": ResumeFrom(path="any"),

@@ -184,6 +184,11 @@ class Spec(Strict):
         return document
 
     @model_validator(mode="after")
+    def _fill_training_defaults(self) -> Self:
+        vars(self)["training"] = self.training.with_defaults_for(self.model)
+        return self
+
+    @model_validator(mode="after")
     def _no_repeats(self) -> Self:
         document = self.document()
         for field, key in _UNIQUE.items():

@@ -13,12 +13,15 @@ from kubectl_nrl.form.fields import ROOT, SPEC, Field, Kind, Unreadable
 from kubectl_nrl.form.relevance import Relevance
 from nrl_api import yaml_text
 from nrl_api.base import Json
+from nrl_api.experiment import LORA_LEARNING_RATE
 from nrl_api.presets import PRESETS
 from nrl_api.rlrun import RLRun, model_for
 from nrl_api.secret_names import HIDDEN
 from nrl_api.validation import Fault, faults_in
 
 _ALGORITHM = SPEC / "algorithm"
+_LORA = SPEC / "model" / "lora"
+_LEARNING_RATE = SPEC / "training" / "learningRate"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Sheet:
             preset = PRESETS.get(str(self.get(_ALGORITHM / "name")), {})
             if (value := _find(preset, field.place[len(_ALGORITHM.place) :])) is not None:
                 return value
+        if field == _LEARNING_RATE and self.get(_LORA) is not None:
+            return LORA_LEARNING_RATE
         return field.node.get("default")
 
     def put(self, field: Field, value: Any) -> None:

@@ -52,6 +52,12 @@ def test_only_what_differs_from_the_preset_is_written(written, minimal, tmp_path
     assert spec_of(Sheet(manifest(algorithm=written), tmp_path)).get("algorithm") == minimal
 
 
+def test_with_lora_the_form_knows_its_default_rate_and_keeps_the_other(tmp_path):
+    sheet = Sheet(manifest(model={"lora": {}}, training={"learningRate": 1e-6}), tmp_path)
+    assert sheet.default(at("spec.training.learningRate")) == 1e-5
+    assert spec_of(sheet)["training"] == {"learningRate": 1e-6}
+
+
 def test_an_empty_section_a_false_and_a_null_that_mean_something_stay(tmp_path):
     document = manifest(model={"lora": {}}, monitors={"tensorboard": {}}, cluster={"computeDomain": False})
     document["spec"]["cluster"]["head"] = {"podTemplate": {"spec": {"securityContext": None}}}

@@ -104,8 +104,9 @@ spec:
                     - float32
                     type: string
                     default: auto
-                    description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights.
-                      `auto` is bfloat16 where the trainer's hardware has it, and float32 elsewhere.
+                    description: The precision to compute and export in. The optimizer and checkpoints keep float32 weights,
+                      as does the export with `lora`. `auto` is bfloat16 where the trainer's hardware has it, and float32
+                      elsewhere.
                   chatTemplate:
                     type: string
                     minLength: 1
@@ -1766,8 +1767,7 @@ spec:
                     type: number
                     maximum: 1
                     minimum: 0
-                    default: 1.0e-06
-                    description: Adam's learning rate.
+                    description: Adam's learning rate. With `model.lora`, the default is 1e-5.
                   schedule:
                     type: object
                     properties:
@@ -1888,7 +1888,6 @@ spec:
                 default:
                   backend: fsdp
                   batchSize: 16
-                  learningRate: 1.0e-06
                   maxGradNorm: 1.0
                   seed: 0
                   maxTokensPerDevice: 4096
