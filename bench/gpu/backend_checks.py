@@ -161,7 +161,7 @@ class _Life:
             yield "values", _mean_gap(after, self._cpu_values())
 
     def _publish(self, trained: torch.Tensor) -> Gaps:
-        """The export must give the trained log-probs on the CPU, and the buckets must hold the export's weights."""
+        """The export must give the trained log-probs on the CPU, and the buckets must hold its weights or adapter."""
         exported, buckets = self._folder / "export", self._folder / "buckets"
         exported.mkdir()
         self._offload(weights=True)
@@ -175,7 +175,8 @@ class _Life:
         gather([rank.sender.remote("begin", False)])
         gather(rank.sender.remote("write", index, buckets / f"{index}.safetensors") for index in range(len(plan)))
         gather([rank.sender.remote("end")])
-        expected = {name: weight.to(DTYPES[self._dtype]) for name, weight in naive.stored(exported).items()}
+        sent = exported / "adapter" if self._trainer.policy.config.sends_adapter else exported
+        expected = {name: weight.to(DTYPES[self._dtype]) for name, weight in naive.stored(sent).items()}
         yield "buckets", _largest_gap(naive.stored(buckets), expected)
 
     def _resume(self) -> Gaps:

@@ -16,6 +16,26 @@ def assert_the_engine_followed(directory):
     assert [(row["gradNorm"] > 0, row["logprobGap"] < 1e-4) for row in directory.metrics()] == [(True, True)] * 3
 
 
+def test_lora_in_bfloat16_resumes_exports_float32_and_has_its_checkpoints_evaluated(project, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    file, output = copy("lora.yaml", project, tmp_path / "project"), tmp_path / "out"
+    common = (
+        *(*VOWELS, "model.dtype=bfloat16", "rollout.maxNewTokens=8", "training.batchSize=3"),
+        *("data.train={path: sums.jsonl, subset: null}", "data.eval=[{name: sums, path: sums.jsonl, temperature: 1}]"),
+    )
+    assert launch(file, output, *common, "training.steps=1").metrics()[0]["learningRate"] == 1e-5
+    trained = launch(file, output, *common, "training.steps=3", "training.learningRate=0.02")
+    assert max(row["logprobGap"] for row in trained.metrics()) < 0.03
+    assert AutoModelForCausalLM.from_pretrained(trained.model).dtype == torch.float32
+
+    later = launch(file, tmp_path / "later", *common, "mode=evaluate", f"evaluation.run={output}")
+    during, after = ({row["step"]: row["eval/sums/reward"] for row in run.evaluations()} for run in (trained, later))
+    assert after[3] == during[3]
+    assert after[3] != during[0]
+
+
 def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path):
     import torch
     from peft import PeftModel

@@ -156,17 +156,8 @@ class Life:
 
         self.published = received[0]
         torch.testing.assert_close(received[-1], self.published, rtol=0, atol=0)
-        if self.case.lora:
-            merged = self.cpu_adapted(weights).merge_and_unload().state_dict()
-            expected = {name: merged[name] for name in naive.stored(self.path)}
-            published = {name: weight.float() for name, weight in self.published.items()}
-            # The frozen weight is rounded to bfloat16, and then the sum.
-            torch.testing.assert_close(published, expected, rtol=2**-7, atol=1e-5)
-            stored = naive.stored(self.path)
-            assert any(not torch.equal(self.published[name], stored[name].bfloat16()) for name in stored)
-        else:
-            expected = {name: weight.to(DTYPES[self.case.dtype]) for name, weight in weights.items()}
-            torch.testing.assert_close(self.published, expected, rtol=0, atol=0)
+        expected = {name: weight.to(DTYPES[self.case.dtype]) for name, weight in weights.items()}
+        torch.testing.assert_close(self.published, expected, rtol=0, atol=0)
 
     def check_the_offload(self):
         """The weights and both of Adam's moments leave the device, and come back with every bit."""
@@ -182,11 +173,14 @@ class Life:
         torch.testing.assert_close(self.state(Contents(updates=1)), state, rtol=0, atol=0)
 
     def check_the_updated_policy(self, folder):
-        """The export is what the engines got, and the policy computes with those weights."""
+        """The export is what the engines got, with any adapter merged, and the policy computes with those weights."""
         self.offload()
         folder.mkdir()
         self.trainer.policy.export(folder)
-        torch.testing.assert_close(naive.stored(folder), self.published, rtol=0, atol=0)
+        if self.case.lora:
+            torch.testing.assert_close(naive.stored(folder), self.cpu_merged(), rtol=0, atol=1e-7)
+        else:
+            torch.testing.assert_close(naive.stored(folder), self.published, rtol=0, atol=0)
         shutil.copy(self.path / "config.json", folder)
         stock = self.cpu_adapted(part(self.state(Contents()), "weight/")) if self.case.lora else naive.load(folder)
         self.offload()
@@ -236,6 +230,15 @@ class Life:
         adapted = get_peft_model(naive.load(self.path), config)
         assert not set_peft_model_state_dict(adapted, adapters).unexpected_keys
         return adapted
+
+    def cpu_merged(self):
+        """The frozen weights are rounded to the precision that the rank computes in, and the sums are not."""
+        adapted = self.cpu_adapted(part(self.state(Contents()), "weight/"))
+        for weight in adapted.parameters():
+            if not weight.requires_grad:
+                weight.copy_(weight.to(DTYPES[self.case.dtype]))
+        merged = adapted.merge_and_unload().state_dict()
+        return {name: merged[name] for name in naive.stored(self.path)}
 
     def cpu_gradients(self, weights):
         if not self.case.lora:

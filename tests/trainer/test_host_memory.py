@@ -60,6 +60,14 @@ def test_the_bytes_that_a_parameter_adds_to_a_trainer_pod(base, changes, expecte
     assert added / 10**9 == pytest.approx(expected)
 
 
+def test_each_worker_of_vllm_keeps_two_adapters_and_no_base_weights():
+    lora, rollout = {"rank": 16, "targets": ["o_proj"]}, {"tensorParallel": 2}
+    without, with_lora = (spec(NODE, model={"lora": each}, rollout=rollout) for each in (None, lora))
+    added = host_footprint.engine(with_lora, SHAPE).likely - host_footprint.engine(without, SHAPE).likely
+    adapter_bytes = 2 * 36 * 16 * (4096 + 4096)
+    assert added == 2 * 2 * adapter_bytes
+
+
 def test_engines_count_in_the_pods_that_have_them():
     engines = 8 * host_footprint.engine(spec(NODE), SHAPE).likely
     assert pods(NODE)["trainer"].likely - pods(APART)["trainer"].likely == pytest.approx(engines)

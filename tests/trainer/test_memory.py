@@ -128,6 +128,17 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
     assert least <= max(trainer.each(held)) < 1.06 * least
 
 
+@pytest.mark.parametrize(
+    ("rank", "engine", "room"), [(16, "vllm", 16), (20, "vllm", 32), (20, "transformers", 20), (600, "vllm", 0)]
+)
+def test_an_engine_holds_the_adapter_beside_the_base_weights(rank, engine, room):
+    """vLLM pads the rank, and gets the largest adapters merged."""
+    lora = {"rank": rank, "targets": ["o_proj"]}
+    without, with_lora = (spec(on(1), model={"lora": each}, rollout={"engine": engine}) for each in (None, lora))
+    added = footprint.engine(with_lora, SHAPE).least - footprint.engine(without, SHAPE).least
+    assert added == 2 * 36 * room * (4096 + 4096)
+
+
 def test_a_critic_counts_by_its_own_size():
     small = replace(SHAPE, dense=SHAPE.dense[:2], experts=SHAPE.experts[:2], outer=0)
     policy = {"model": {"lora": {}}} | on(1)

@@ -1,11 +1,13 @@
 """Vision-language models on real ranks and engines, beside transformers with a sample at a time."""
 
+import shutil
 from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from nrl_api.errors import UserError
 from nrl_trainer import pretrained
@@ -53,6 +55,16 @@ def test_packed_logprobs_are_the_stock_models(world, vlm, family):
     pack = [each.sample for each in lessons(stock)]
     ours = torch.tensor([value for row in world.trainer(vlm(family)).policy.read(pack, "policy") for value in row])
     torch.testing.assert_close(ours, torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
+
+
+def test_a_float32_export_of_a_bfloat16_model_loads_in_float32(vlm, tmp_path):
+    """The language model and the tower each have a `dtype` of their own in the config."""
+    base = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "base")
+    AutoModelForImageTextToText.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    export = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "export")
+    pretrained.Pretrained(str(base), None, [1], 128, spec().model).save_all_but_weights(export, "float32")
+    loaded = AutoModelForImageTextToText.from_pretrained(export)
+    assert {weight.dtype for weight in loaded.parameters()} == {torch.float32}
 
 
 def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
@@ -153,9 +165,10 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, family, engine):
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
+def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, family, engine):
     path, stock = vlm(family), Stock(vlm(family))
-    trainer = world.trainer(path, 1, rollout={"engine": engine}, training={"learningRate": 0.01})
+    trainer = world.trainer(path, 1, model={"lora": lora}, rollout={"engine": engine}, training={"learningRate": 0.01})
     seeds = range(48)  # Enough that some reply has an image's placeholder in it.
     groups = [[Request(stock.prompt(some), seed, images=some) for seed in seeds] for some in [*SHOWN[:3], (B,)]]
     requests, rounds = [request for group in groups for request in group], []

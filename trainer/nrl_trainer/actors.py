@@ -111,6 +111,7 @@ class Rank(Worker):
         self.trainee, self._gpu = Trainee(kind, config, proceed=self._heartbeat.proceed), config.gpu
         dtype = devices.DTYPES[config.precision]
         self._sender = Sender(self.trainee.published, devices.device(config.gpu), dtype, bucket_bytes)
+        self._export_dtype, self._bucket_bytes = devices.DTYPES[config.export_precision], bucket_bytes
         self._writer = Writer(self.trainee)
         return self.trainee.policy.share
 
@@ -155,9 +156,10 @@ class Rank(Worker):
             self.trainee.make_way(weights=weights)
 
     def export(self, folder: Path) -> None:
-        self._sender.export(folder)
+        exporter = Sender(self.trainee.exported, devices.device(self._gpu), self._export_dtype, self._bucket_bytes)
+        exporter.export(folder)
         if isinstance(policy := self.trainee.policy, Adaptable) and policy.adapters:
-            self._sender.export_adapter(policy.pieces, folder / "adapter")
+            exporter.export_adapter(policy.pieces, folder / "adapter")
 
     def save(self, folder: Path, contents: Contents, commit: Commit, copy: bool) -> None:
         self._writer.begin(folder, contents, commit, copy=copy)

@@ -1,11 +1,15 @@
-"""Which layers `spec.model.lora` adapts, and PEFT's description of that. A model without numbers will do."""
+"""Which layers `spec.model.lora` adapts, and PEFT's adapters for them. A model without numbers will do."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.experiment import Lora
 
+if TYPE_CHECKING:
+    from nrl_trainer.weights.stored import Stored
+
+ADAPTER_NAME = "default"
 _FIELD = "spec.model.lora.targets"
 
 
@@ -55,6 +59,23 @@ def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str |
         target_modules=names,
         fan_in_fan_out=not isinstance(layers[names[0]], nn.Linear),
     )
+
+
+def inject(lora: Lora, model: Any) -> list["Stored"]:
+    """Adds adapters to `model`, and freezes its own weights. Returns theirs, under the names in PEFT's files."""
+    import torch
+    from peft import inject_adapter_in_model
+
+    from nrl_trainer.weights.stored import Stored
+
+    names = chosen(lora, adaptable(model))
+    inject_adapter_in_model(peft_config(lora, model), model, ADAPTER_NAME).eval()
+    weights = []
+    for factor in (f"{name}.lora_{side}" for name in names for side in "AB"):
+        source = f"{factor}.{ADAPTER_NAME}.weight"
+        view = torch.empty(model.get_parameter(source).shape, device="meta")
+        weights.append(Stored(f"base_model.model.{factor}.weight", source, view))
+    return weights
 
 
 def _matches(name: str, target: str) -> bool:

@@ -179,7 +179,7 @@ class Run:
     def write_model_files(self, folder: Path) -> None:
         assert self.saver
         with tempfile.TemporaryDirectory() as small:
-            self.inputs.model.save_all_but_weights(Path(small), self.saver.policy.config.precision)
+            self.inputs.model.save_all_but_weights(Path(small), self.saver.policy.config.export_precision)
             for file in filter(Path.is_file, Path(small).rglob("*")):
                 places.replace(folder / str(file.relative_to(small)), file.read_bytes())
 

@@ -18,6 +18,7 @@ from nrl_trainer.actors import Rank, Replica
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.calls import gather
 from nrl_trainer.devices import Precision
+from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.fleet import Fleet
 from nrl_trainer.generators import Generators
@@ -98,6 +99,9 @@ def start(
         *(spec.training.backend, precision, spec.rollout.engine, weights.method),
         max(bucket.size for bucket in weights.buckets) / 2**20,
     )
+    if spec.model.lora:
+        reason = lora_support.why_merged(spec, _model_type(model), precision)
+        log.info("The engines get %s", f"the merged weights, since {reason}" if reason else "only the adapter")
     return policy, Generators(rollouts, weights, fleet, say, engine.gpu)
 
 
@@ -122,6 +126,7 @@ def backend_config(
         gpu=bool(spec.cluster.trainer.gpus),
         training=spec.training,
         lora=spec.model.lora,
+        sends_adapter=lora_support.takes_adapter(spec, _model_type(model), precision),
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
         shares_prompts=_shares_prompts(spec)
@@ -155,6 +160,7 @@ def engine_config(
         # Only where engines come and go, and the numbers can be exact at all.
         group_by_group=bool(apart and not apart.gpus and not spec.rollout.max_staleness),
         gpu_share=plan.engine_share,
+        lora=spec.model.lora if lora_support.takes_adapter(spec, _model_type(model), precision) else None,
     )
 
 
@@ -175,6 +181,10 @@ def _plan(
             100 * plan.engine_share,
         )
     return plan
+
+
+def _model_type(model: Pretrained) -> str:
+    return str(AutoConfig.from_pretrained(model.path).model_type)
 
 
 def _shape(model: Pretrained) -> Shape:

@@ -13,11 +13,10 @@ from nrl_api.experiment import Lora
 from nrl_trainer import lora as targets
 from nrl_trainer.backends import adam
 from nrl_trainer.backends.shards import first_row, held
+from nrl_trainer.lora import ADAPTER_NAME
 from nrl_trainer.samples import derive_seed
 from nrl_trainer.weights.pieces import Piece
 from nrl_trainer.weights.stored import Stored, tensors_of
-
-_NAME = "default"
 
 
 @runtime_checkable
@@ -30,22 +29,16 @@ class Adaptable(Protocol):
 class Adapters:
     def __init__(self, model: Any, frozen: list[Stored], lora: Lora) -> None:
         """Adds them to a model on `meta` that is not sharded yet, and freezes the weights that it has."""
-        from peft import inject_adapter_in_model
-
         self._model, self._frozen, self._scale = model, frozen, lora.alpha / lora.rank
         self._names = targets.chosen(lora, targets.adaptable(model))
-        inject_adapter_in_model(targets.peft_config(lora, model), model, _NAME).eval()
+        self.stored = targets.inject(lora, model)
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in self._names}
-        self.stored: list[Stored] = []  # Under their names in PEFT's files.
-        for part in (f"{name}.lora_{side}" for name in self._names for side in "AB"):
-            view = torch.empty(model.get_submodule(f"{part}.{_NAME}").weight.shape, device="meta")
-            self.stored.append(Stored(f"base_model.model.{part}.weight", f"{part}.{_NAME}.weight", view))
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
         """Draws each A from PEFT's own distribution, by a stream that is the same on every rank. Each B stays zero."""
         for name in self._names:
-            down = self._model.get_submodule(f"{name}.lora_A.{_NAME}").weight
+            down = self._model.get_submodule(f"{name}.lora_A.{ADAPTER_NAME}").weight
             stream = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
             drawn = torch.nn.init.kaiming_uniform_(torch.empty(down.shape), a=math.sqrt(5), generator=stream)
             shard, first = adam.local(down), first_row(down)
@@ -85,7 +78,7 @@ class Adapters:
 
 def _factors(layer: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Their product has this rank's rows of `weight`."""
-    down, up = (each[_NAME].weight.full_tensor() for each in (layer.lora_A, layer.lora_B))
+    down, up = (each[ADAPTER_NAME].weight.full_tensor() for each in (layer.lora_A, layer.lora_B))
     left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
     first = first_row(weight)
     return left[first : first + len(adam.local(weight))].clone(), right

@@ -48,11 +48,17 @@ class BackendConfig:
     gpu: bool
     training: Training
     lora: Lora | None = None
+    sends_adapter: bool = False  # The engines get the adapter alone, and not the merged weights.
     has_reference: bool = False
     critic_path: str | None = None
     shares_prompts: bool = False
     is_critic: bool = False  # It gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
+
+    @property
+    def export_precision(self) -> Precision:
+        """An adapter's change to a weight is often less than bfloat16 can add to it."""
+        return "float32" if self.lora else self.precision
 
 
 @dataclass(frozen=True)

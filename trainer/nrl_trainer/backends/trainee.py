@@ -16,6 +16,7 @@ from nrl_trainer.backends.reference import Reference
 from nrl_trainer.backends.residence import Residence, State
 from nrl_trainer.host_buffer import HostBuffer
 from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights.rounding import stochastically_rounded
 
 Packs = Sequence[Sequence[Lesson]]
 REFERENCE = "reference/"  # Before its weights' names in a checkpoint.
@@ -123,7 +124,17 @@ class Trainee:
                 critic.offload(State.ALL)
 
     def published(self) -> list[Piece]:
-        """What the engines and the exported model get."""
+        """What the engines get."""
+        if self._config.sends_adapter:
+            self._models["policy"].restore(State.WEIGHTS)
+            return self.policy.pieces()
+        pieces = self.exported()
+        if self._config.lora and self._config.precision == "bfloat16":
+            return [stochastically_rounded(piece) if piece.compute else piece for piece in pieces]
+        return pieces
+
+    def exported(self) -> list[Piece]:
+        """The whole policy, with any adapter merged into it."""
         self._models["policy"].restore(State.WEIGHTS)
         adapters = self.policy.adapters if isinstance(self.policy, Adaptable) else None
         return adapters.merged() if adapters else self.policy.pieces()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from nrl_api.experiment import Lora
 from nrl_api.rollout import Rollout
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Images, Reply, Request
@@ -36,6 +37,7 @@ class EngineConfig:
     requests_per_step: int
     group_by_group: bool  # So that no number depends on which other prompts an engine was given.
     gpu_share: float | None = None  # What the trainer leaves it, where both stay on one GPU.
+    lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
 
     def settled(self, request: Request) -> Sampling:
         temperature = self.rollout.temperature if request.temperature is None else request.temperature
@@ -74,4 +76,5 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Frees the device. The weights are lost, so an update must come between waking them and the cache."""
 
-    def wake(self, part: Waking) -> None: ...
+    def wake(self, part: Waking) -> None:
+        """An engine with an adapter reads the pretrained weights from their files again, since no update has them."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from nrl_trainer import vision
+from nrl_trainer import lora, vision
 from nrl_trainer.backends.sight import Sight
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
@@ -31,13 +31,13 @@ class TransformersEngine:
         avoid_cudnn_attention()
         if config.gpu:
             use_expandable_segments()  # The cache is made anew, a little larger, for each token.
-        kind = vision.model_class(AutoConfig.from_pretrained(config.model_path))
-        model = kind.from_pretrained(config.model_path, dtype=DTYPES[config.precision])
-        self._model = model.to(self._device).eval()
+        self._model = model = self._read_pretrained().to(self._device).eval()
         processor = vision.processor_of(config.model_path)
         self._sight = Sight(model, processor) if processor else None
+        self._pretrained = tensors_of(model)
+        updated = lora.inject(config.lora, model) if config.lora else stored_weights(model)
         tensors = tensors_of(model)
-        pieces = (stored.piece(tensors[stored.source]) for stored in stored_weights(model))
+        pieces = (stored.piece(tensors[stored.source]) for stored in updated)
         self._weights = {piece.name: piece.tensor for piece in pieces if piece}
         self._receiver = Receiver(self._device, self._load)
         self._offloader = Offloader()
@@ -131,7 +131,15 @@ class TransformersEngine:
             self._offloader.offload(storages_of(self._model.parameters()))
 
     def wake(self, part: Waking) -> None:
-        self._offloader.restore(storages_of(self._model.parameters()))
+        was_asleep = self._offloader.restore(storages_of(self._model.parameters()))
+        if was_asleep and self._config.lora:
+            for name, tensor in tensors_of(self._read_pretrained()).items():
+                self._pretrained[name].detach().copy_(tensor.detach())
+
+    def _read_pretrained(self) -> Any:
+        path = self._config.model_path
+        kind = vision.model_class(AutoConfig.from_pretrained(path))
+        return kind.from_pretrained(path, dtype=DTYPES[self._config.precision])
 
     def _load(self, weights: dict[str, Tensor]) -> list[str]:
         known = [name for name in weights if name in self._weights]

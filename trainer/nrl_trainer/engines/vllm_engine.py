@@ -11,12 +11,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.experiment import Lora
 from nrl_api.rollout import Rollout
-from nrl_trainer import debugging, vision
+from nrl_trainer import debugging, lora, vision
 from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.devices import DTYPES
-from nrl_trainer.engines import vllm_images
+from nrl_trainer.engines import lora_support, vllm_images
 from nrl_trainer.engines.protocol import EngineConfig, Waking
+from nrl_trainer.pretrained import skeleton
 from nrl_trainer.samples import Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
 from nrl_trainer.weights.receiver import Delivery
@@ -41,6 +43,7 @@ class VllmEngine:
         options = _gpu_options(config) if config.gpu else _cpu_options(config)
         from vllm import LLM
 
+        from nrl_trainer.engines import vllm_lora
         from nrl_trainer.engines.vllm_transfer import BACKEND
 
         options |= {
@@ -58,12 +61,21 @@ class VllmEngine:
         model = AutoConfig.from_pretrained(config.model_path)
         if sees := model.model_type in vision.FAMILIES:
             options |= vllm_images.OPTIONS | {"skip_mm_profiling": not config.gpu}
+        options |= config.rollout.engine_args or {}
+        if config.lora:
+            # Before vLLM starts, which may change the model's class in transformers.
+            adapter_weights = lora.inject(config.lora, skeleton(model))
+            options |= _lora_options(config.lora, model)
         try:
-            self._llm = LLM(config.model_path, **options | (config.rollout.engine_args or {}))
+            self._llm = LLM(config.model_path, **options)
         except (TypeError, ValueError) as error:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
         self._images = vllm_images.ImagePrompts(self._llm, model.image_token_id) if sees else None
+        self._lora_request = vllm_lora.REQUEST if config.lora else None
+        if config.lora:
+            shapes = {weight.name: tuple(weight.view.shape) for weight in adapter_weights}
+            self._llm.collective_rpc("create_adapter", args=(config.lora, shapes))
 
     def submit(self, requests: Mapping[str, Request]) -> None:
         if self._config.group_by_group:
@@ -96,7 +108,7 @@ class VllmEngine:
                 prompt = self._images.prompt(request.prompt, request.images, salt)
             else:
                 prompt = tokens_input(request.prompt, cache_salt=salt)
-            self._llm.llm_engine.add_request(key, prompt, parameters)
+            self._llm.llm_engine.add_request(key, prompt, parameters, lora_request=self._lora_request)
             self._began_at[key] = self._version, sampling.temperature or 1
 
     def advance(self) -> dict[str, Reply]:
@@ -126,6 +138,8 @@ class VllmEngine:
 
     def finish_update(self, version: int) -> None:
         self._llm.finish_weight_update(str(version))
+        if self._config.lora:
+            self._llm.collective_rpc("activate_adapter")
         self._version = version
 
     def sleep(self) -> None:
@@ -133,6 +147,10 @@ class VllmEngine:
 
     def wake(self, part: Waking) -> None:
         self._llm.wake_up([part] if part == "weights" else None)
+        # Sleep at level 1 would keep them, in a copy for each engine that a pod may have no room for. The kernel's
+        # cache of the files is shared, and gives way. On a CPU, sleep frees nothing.
+        if part == "weights" and self._config.lora and self._config.gpu:
+            self._llm.collective_rpc("reload_weights")
 
 
 def require_known_arguments(rollout: Rollout) -> None:
@@ -143,6 +161,19 @@ def require_known_arguments(rollout: Rollout) -> None:
         advice = suggestion(name.replace("-", "_"), sorted(known))
         ending = f"; {advice}" if advice.endswith("?") else ""
         raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{ending}")
+
+
+def _lora_options(wanted: Lora, model_config: Any) -> dict[str, object]:
+    """They follow from the adapter, so they override `engineArgs`."""
+    layers = lora.chosen(wanted, lora.adaptable(skeleton(model_config)))
+    return {
+        "enable_lora": True,
+        "max_loras": 1,
+        "max_lora_rank": lora_support.vllm_rank(wanted.rank),
+        "lora_dtype": "auto",
+        # Otherwise the embeddings and every expert would get a slot too, and kernels that add its zeros.
+        "lora_target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+    }
 
 
 def _gpu_options(config: EngineConfig) -> dict[str, object]:

@@ -3,12 +3,17 @@
 vLLM's own backends need CUDA. This one is the same on a CPU, and loads in place, with no second copy of a layer.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 
+from nrl_api.experiment import Lora
+from nrl_trainer.engines.vllm_lora import WorkerAdapter, keep_the_usual_kernels_for_experts
 from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.pieces import Shape
 from nrl_trainer.weights.receiver import Delivery, Receiver
 
 BACKEND = "nrl"
@@ -25,7 +30,8 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._receiver = Receiver(self.device, lambda weights: self.model.load_weights(weights.items()))
+        self.adapter: WorkerAdapter | None = None  # If there is one, updates are for it alone.
+        self._receiver = Receiver(self.device, self._load)
 
     def init_transfer_engine(self, invitation: _Invitation) -> None:
         self._receiver.connect(invitation.meeting, invitation.first_member + self.parallel_config.rank)
@@ -37,14 +43,29 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
         self._receiver.receive(delivery)
 
     def finish_weight_update(self) -> None:
-        self._receiver.finish(name for name, _ in self.model.named_parameters())
+        self._receiver.finish(self.adapter.names if self.adapter else dict(self.model.named_parameters()))
 
     def shutdown(self) -> None:
         """The broadcast ends with the process."""
 
+    def _load(self, weights: dict[str, Tensor]) -> Iterable[str]:
+        return self.adapter.receive(weights) if self.adapter else self.model.load_weights(weights.items())
+
 
 class Extension:
     """Named to vLLM so that each worker imports this module. Its methods become the worker's."""
+
+    weight_transfer_engine: _Transfer
+
+    def create_adapter(self, lora: Lora, shapes: dict[str, Shape]) -> None:
+        transfer = self.weight_transfer_engine
+        transfer.adapter = WorkerAdapter(transfer.model, lora, shapes)
+
+    def activate_adapter(self) -> None:
+        """It is no part of the update, at whose end vLLM removes all adapters."""
+        adapter = self.weight_transfer_engine.adapter
+        assert adapter, "create_adapter comes first"
+        adapter.activate()
 
     def forget_weight_update(self) -> None:
         """vLLM has no way to give up an update, and would refuse to start the next."""
@@ -52,3 +73,4 @@ class Extension:
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, _Transfer)
+keep_the_usual_kernels_for_experts()

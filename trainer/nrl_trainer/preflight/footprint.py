@@ -10,6 +10,7 @@ from nrl_api.formats import in_bytes
 from nrl_api.spec import TrainingSpec
 from nrl_trainer import lora, vision
 from nrl_trainer.backends.megatron.families import head_size
+from nrl_trainer.engines import lora_support
 
 if TYPE_CHECKING:
     from nrl_trainer.backends.protocol import MemoryPlan
@@ -33,6 +34,7 @@ class Shape:
     units: int  # Of the MLP, or of all experts that a token goes to.
     length: int  # Of the longest sample.
     linears: dict[str, int]  # The inputs and the outputs together, of each layer that LoRA can adapt.
+    model_type: str
     experts_per_token: int = 0
     has_vision_tower: bool = False
     critic: "Shape | None" = None  # If it is another model.
@@ -62,6 +64,7 @@ class Shape:
             units=units,
             length=length,
             linears={name: sum(layer.weight.shape) for name, layer in lora.adaptable(model).items()},
+            model_type=model.config.model_type,
             experts_per_token=experts_per_token,
             has_vision_tower=model.config.model_type in vision.FAMILIES,
         )
@@ -140,12 +143,31 @@ def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
 
 
 def sync(spec: TrainingSpec, shape: Shape) -> Need:
-    """On a shared GPU, the trainer's weights are there together with the engine's. Adapters are gathered whole."""
+    """On a shared GPU, the trainer's weights are there together with the engine's."""
     adapters = adapter_parameters(spec, shape)
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
     weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
-    bucket = max(in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding)
-    return Need(weights, weights + 4 * adapters + bucket + 2 * OVERHEAD)
+    bucket_size, largest = in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding
+    if sends_adapter(spec, shape):
+        # An engine that wakes reads its base weights again, each into a copy first.
+        passing = max(min(bucket_size, _width(spec) * adapters), largest)
+    else:
+        passing = max(bucket_size, largest) + 4 * adapters  # To be merged, adapters are gathered whole.
+    return Need(weights, weights + passing + 2 * OVERHEAD)
+
+
+def sends_adapter(spec: TrainingSpec, shape: Shape) -> bool:
+    """Whether the engines hold an adapter beside the base weights."""
+    return lora_support.takes_adapter(spec, shape.model_type, spec.model.dtype)
+
+
+def engine_adapter_parameters(spec: TrainingSpec, shape: Shape) -> int:
+    """The room that an engine has for an adapter. vLLM pads its rank."""
+    wanted = spec.model.lora
+    if not (wanted and sends_adapter(spec, shape)):
+        return 0
+    rank = lora_support.vllm_rank(wanted.rank) if spec.rollout.engine == "vllm" else wanted.rank
+    return adapter_parameters(spec, shape) // wanted.rank * rank
 
 
 def _width(spec: TrainingSpec) -> int:
@@ -153,7 +175,8 @@ def _width(spec: TrainingSpec) -> int:
 
 
 def _engine_weights(spec: TrainingSpec, shape: Shape) -> float:
-    return _width(spec) * shape.parameters / spec.rollout.tensor_parallel
+    parameters = shape.parameters + engine_adapter_parameters(spec, shape)
+    return _width(spec) * parameters / spec.rollout.tensor_parallel
 
 
 def _cache(spec: TrainingSpec, shape: Shape) -> float:

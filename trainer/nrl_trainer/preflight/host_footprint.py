@@ -92,17 +92,27 @@ def rank(spec: TrainingSpec, shape: Shape) -> HostNeed:
 
 def engine(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """One engine, with the processes of its tensor parallelism. Asleep, it keeps no copy of its weights."""
-    rollout = spec.rollout
+    rollout, adapter = spec.rollout, _received_adapter(spec, shape)
     if (spec.cluster.rollout or spec.cluster.trainer).gpus:
         offloaded = (rollout.engine_args or {}).get("cpu_offload_gb")
         weights = _probable(offloaded * GIB * rollout.tensor_parallel if isinstance(offloaded, int | float) else 0)
-        return _GPU_ENGINE[rollout.engine] * _processes(rollout.tensor_parallel) + weights
+        return _GPU_ENGINE[rollout.engine] * _processes(rollout.tensor_parallel) + weights + adapter
     sample = 2 * len(shape.dense) * shape.key_heads * shape.head * _cpu_width(spec.model.dtype) * shape.length
     cache = sample * spec.algorithm.group_size
     if rollout.engine == "vllm":
         cache = max(sample, min(cache * spec.training.batch_size, _CPU_VLLM_CACHE))
     baseline = _CPU_ENGINE[rollout.engine] * _processes(rollout.tensor_parallel)
-    return baseline + _cpu_weights(spec.model.dtype, shape.parameters) + _probable(cache)
+    parameters = shape.parameters + footprint.engine_adapter_parameters(spec, shape)
+    return baseline + _cpu_weights(spec.model.dtype, parameters) + adapter + _probable(cache)
+
+
+def _received_adapter(spec: TrainingSpec, shape: Shape) -> HostNeed:
+    """Each of vLLM's workers keeps the whole adapter, and during a sync the next one too."""
+    if spec.rollout.engine != "vllm" or not footprint.sends_adapter(spec, shape):
+        return HostNeed()
+    gpu = (spec.cluster.rollout or spec.cluster.trainer).gpus
+    width = 2 if gpu else _cpu_width(spec.model.dtype)
+    return _probable(2 * width * footprint.adapter_parameters(spec, shape) * spec.rollout.tensor_parallel)
 
 
 def _auxiliary_engine(model: AuxiliaryModel, parameters: int, *, gpu: bool) -> HostNeed:
@@ -154,8 +164,8 @@ def _trained(spec: TrainingSpec, shape: Shape) -> int:
 
 
 def _bucket(spec: TrainingSpec, shape: Shape) -> float:
-    """The weights that a sync or the export holds at a time."""
-    width = _cpu_width(spec.model.dtype)
+    """The weights that a sync or the export holds at a time. With LoRA, the export is in float32."""
+    width = 4 if spec.model.lora else _cpu_width(spec.model.dtype)
     return min(width * shape.parameters, max(in_bytes(spec.rollout.weight_sync.bucket_size), width * shape.embedding))
 
 

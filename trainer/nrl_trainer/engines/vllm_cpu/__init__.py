@@ -35,6 +35,7 @@ def install() -> None:
     cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.map_slots
 
     from vllm import _custom_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.model_executor.layers import utils as linear
     from vllm.model_executor.layers.layernorm import RMSNorm
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
@@ -44,6 +45,7 @@ def install() -> None:
     layers.replace(RotaryEmbedding, layers.rotate)
     layers.replace(RMSNorm, layers.norm)
     linear.cpu_unquantized_gemm = layers.linear
+    PunicaWrapperCPU.add_lora_linear = layers.add_adapter
     _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
     _custom_ops.cpu_attn_reshape_and_cache = kernels.store
     _custom_ops.cpu_attention_with_kv_cache = kernels.attend

@@ -1,6 +1,6 @@
 """Layers for which vLLM's own PyTorch versions are slow. In decoding, each operation costs more than its arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,21 @@ def linear(_layer: object, x: Tensor, weight: Tensor, bias: Tensor | None = None
         return functional.linear(x, weight.data, bias)
     product = torch.mm(weight.data, x.T).T[None].contiguous()[0]  # With two dimensions, the copy is not vectorized.
     return product if bias is None else product.add_(bias)
+
+
+def add_adapter(
+    _wrapper: object,
+    output: Tensor,
+    x: Tensor,
+    downs: Sequence[Tensor],
+    ups: Sequence[Tensor],
+    scale: float,
+    widths: Sequence[int],
+) -> Tensor:
+    """vLLM's version copies the adapter for each token. Here all tokens have the one in the first slot."""
+    for columns, down, up in zip(output.split(list(widths), dim=-1), downs, ups, strict=True):
+        columns.addmm_(functional.linear(x, down[0, 0]), up[0, 0].T, alpha=scale)
+    return output
 
 
 def norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:

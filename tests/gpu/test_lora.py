@@ -1,0 +1,47 @@
+"""An engine with an adapter alternates with the trainer on one GPU. Its sleep loses all of its weights."""
+
+import pytest
+import torch
+
+from nrl_trainer.samples import Request, Sample
+from tests.trainer.batches import groups, samples
+
+BFLOAT16_ERROR = 0.04  # bfloat16 has steps of 0.016 among these models' largest logits, before the temperature.
+PROMPT = [3 + position % 40 for position in range(20)]
+
+
+def mean_gap(trainer, completions):
+    trainers = trainer.policy.read([Sample(PROMPT, each) for each in completions], "policy")
+    gaps = [torch.tensor(ours) - torch.tensor(each.logprobs) for ours, each in zip(trainers, completions, strict=True)]
+    return torch.cat(gaps).abs().mean().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "rollout", "sends_adapter"),
+    [
+        pytest.param("llama", {"engine": "transformers"}, True, id="transformers"),
+        pytest.param("llama", {}, True, id="vllm"),
+        pytest.param("qwen3_moe", {}, True, id="vllm-moe"),
+        pytest.param("llama", {"engineArgs": {"enable_lora": False}}, False, id="vllm-merged"),
+    ],
+)
+def test_after_each_wake_it_samples_from_the_trainers_policy(world, model, tmp_path, name, rollout, sends_adapter):
+    trainer = world.trainer(
+        model(name),
+        model={"dtype": "bfloat16", "lora": {"rank": 4}},
+        training={"learningRate": 0.01},
+        rollout=rollout | {"maxNewTokens": 4},
+    )
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        assert weights.in_turns
+        assert {"lora_" in weight for bucket in weights.buckets for weight in bucket.shapes} == {sends_adapter}
+        for version in (1, 2):
+            trainer.learn(samples(groups(version)))
+            weights.to_engines(rollouts.replicas, version)
+            rollouts.submit(version, [[Request(PROMPT, seed) for seed in range(3)]])
+            (completions,) = rollouts.collect(version)
+            weights.to_trainer(rollouts.replicas)
+            assert mean_gap(trainer, completions) < BFLOAT16_ERROR
+    trainer.learn(samples(groups()))
+    assert mean_gap(trainer, completions) > 3 * BFLOAT16_ERROR  # So a missed update would have shown.
