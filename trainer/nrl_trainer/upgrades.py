@@ -33,6 +33,12 @@ def _since_version_1(spec: TrainingSpec) -> list[str]:
         f"{algorithm.name} makes 4 updates a step, unless algorithm.updates.miniBatches is given": (
             reinforces and algorithm.name in ("dapo", "gspo", "cispo")
         ),
+        "the engines apply LoRA's adapter unmerged, so they sample from all that the run has learned": (
+            spec.model.lora and spec.has_engines
+        ),
+        "a model with LoRA is exported in float32, and its learning rate is 1e-5 unless the spec has one": (
+            spec.model.lora and spec.learns
+        ),
         "an update whose gradient is not finite is skipped": spec.learns,
         "the best checkpoint stays beside the newest ones": (
             spec.learns and spec.checkpoints.keep_best and not spec.checkpoints.best
