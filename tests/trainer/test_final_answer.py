@@ -144,6 +144,27 @@ def test_exact_reads_what_follows_the_thinking(completion, pattern, expected):
     assert reward("exact", completion, "Paris", pattern=pattern) == expected
 
 
+@pytest.mark.parametrize(
+    ("written", "right", "wrong"),
+    [
+        ("\uff11\uff12\uff0e\uff15", "12.5", "125"),
+        ("1 250", "1250", "251"),
+        ("1\N{NARROW NO-BREAK SPACE}250\N{NARROW NO-BREAK SPACE}000", "1250000", "251"),
+        (r"12\,500", "12500", "512"),
+        ("0,5", "0.5", "5"),
+        ("-0,125", "-0.125", "0.125"),
+        ("1.250,75", "1250.75", "1.25"),
+        ("1 250,75", "1250.75", "1250"),
+        ("1,250", "1250", "1.25"),
+        ("2,3", "3, 2", "23"),
+    ],
+)
+def test_numbers_as_other_countries_write_them(written, right, wrong):
+    assert reward("math", rf"\boxed{{{right}}}", written) == 1
+    assert reward("math", rf"\boxed{{{written}}}", right) == 1
+    assert reward("math", rf"\boxed{{{wrong}}}", written) == 0
+
+
 def test_the_tags_of_format_hold_for_the_answer_too():
     form = {"name": "format", "thinkTag": "work", "answerTag": "result"}
     assert reward("math", r"<work>\boxed{5}</work><result>7</result> 5", "7", form) == 1

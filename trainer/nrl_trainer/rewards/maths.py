@@ -1,6 +1,7 @@
 """The reward `math`: whether math-verify finds a final answer equal to the row's."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -17,6 +18,7 @@ Parsed = list[Any]  # Readings of one answer, as sympy's expressions or as text.
 _DIGITS = 6  # The decimals that must agree. Below 1, zeros after the point do not count among them.
 _WORKING_DIGITS = 15
 _PLAIN_SIGNS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺\N{MINUS SIGN}", "0123456789-+-")
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]+")  # The forms of ASCII that Chinese and Japanese keyboards give.
 _SUPERSCRIPT = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _MANTISSA = r"(?<![\w.^/])(?P<mantissa>(?:\d{1,3}(?:,\d{3})+|\d++)(?:\.\d*+)?|\.\d++)"
 _EXPONENT = r"(?P<exponent>[-+]?\d{1,3})"
@@ -27,6 +29,10 @@ _POWER_OF_TEN = re.compile(
     rf"{_MANTISSA}{_SPACE}{_TIMES}{_SPACE}10(?:\^|\*\*)(?P<bracket>[{{(] *)?{_EXPONENT}(?(bracket) *[}})]|(?!\d|\.\d))"
 )
 _MAY_BE_EULERS = re.compile(r"(?<![\w.])\d+e[-+]\d\b")  # `2e-1` is 0.2, or twice Euler's number less 1.
+_THOUSANDS_SPACE = r"(?:\s|\\[, ])"
+_SPACED_THOUSANDS = re.compile(rf"-?[1-9]\d{{0,2}}(?:{_THOUSANDS_SPACE}\d{{3}})+(?:[.,]\d+)?")
+# `1,5` is 1.5, or a list of two numbers. `1,500` is neither.
+_MAY_HAVE_DECIMAL_COMMA = re.compile(r"(?!-?[1-9]\d{0,2},\d{3}$)-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+),\d+")
 _LATEX_WORD = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end|operatorname)\s*\{[^{}]*\}|\\[a-zA-Z]+|\\\$")
 _PROSE = re.compile(r"[a-zA-Z]{3}|\b(?:is|so|it|of)\b|\$|\\[(\[]|\n")
 _STATES_THE_ANSWER = re.compile(r"\banswer\b[^.,\n]{0,40}?(?:\bis\b|\bbe\b|[:=])", re.IGNORECASE)
@@ -84,7 +90,11 @@ def _is_prose(text: str) -> bool:
 
 def _read_latex(formula: str, seconds: int) -> Parsed:
     formula = formula.strip().strip("*").removesuffix(".")
+    if _SPACED_THOUSANDS.fullmatch(formula):
+        formula = re.sub(_THOUSANDS_SPACE, "", formula)
     spellings = [_with_plain_numbers(formula)]
+    if _MAY_HAVE_DECIMAL_COMMA.fullmatch(formula):
+        spellings.append(formula.replace(".", "").replace(",", "."))
     if _MAY_BE_EULERS.search(formula):
         spellings.append(formula.replace("e-", "e -").replace("e+", "e +"))
     return [reading for spelling in spellings for reading in _parse(f"\\boxed{{{spelling}}}", seconds)]
@@ -115,6 +125,7 @@ def _with_plain_numbers(text: str) -> str:
     def written_out(number: re.Match[str]) -> str:
         return format(Decimal(f"{number['mantissa'].replace(',', '')}e{number['exponent']}"), "f")
 
+    text = _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", text).translate(_PLAIN_SIGNS)
     return _POWER_OF_TEN.sub(written_out, _E_NOTATION.sub(written_out, text))
 
