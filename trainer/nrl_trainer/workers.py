@@ -126,7 +126,7 @@ def backend_config(
         gpu=bool(spec.cluster.trainer.gpus),
         training=spec.training,
         lora=spec.model.lora,
-        sends_adapter=lora_support.takes_adapter(spec, _model_type(model), precision),
+        sends_adapter=_engines_take_adapter(spec, model, precision),
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
         shares_prompts=_shares_prompts(spec)
@@ -160,7 +160,7 @@ def engine_config(
         # Only where engines come and go, and the numbers can be exact at all.
         group_by_group=bool(apart and not apart.gpus and not spec.rollout.max_staleness),
         gpu_share=plan.engine_share,
-        lora=spec.model.lora if lora_support.takes_adapter(spec, _model_type(model), precision) else None,
+        lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
     )
 
 
@@ -181,6 +181,11 @@ def _plan(
             100 * plan.engine_share,
         )
     return plan
+
+
+def _engines_take_adapter(spec: TrainingSpec, model: Pretrained, precision: Precision) -> bool:
+    """Only a run with LoRA reads the model's config for it."""
+    return bool(spec.model.lora) and lora_support.takes_adapter(spec, _model_type(model), precision)
 
 
 def _model_type(model: Pretrained) -> str:
