@@ -3995,7 +3995,7 @@ spec:
                         (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
                         (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
                         metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored), `LearningSignalMissing`
-                        (the last 5 steps taught nothing), `Collapsed` (the reward or the loss is far worse than it was).'
+                        (the last 5 steps had none), `Collapsed` (the reward or the loss is far worse than it was).'
                     status:
                       enum:
                       - 'True'

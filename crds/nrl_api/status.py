@@ -66,7 +66,7 @@ class Condition(Record):
         "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
         "`MonitorDown` (one of `spec.monitors` gets no metrics), "
         f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could not be scored), "
-        f"`LearningSignalMissing` (the last {HEALTH_WINDOW} steps taught nothing), "
+        f"`LearningSignalMissing` (the last {HEALTH_WINDOW} steps had none), "
         "`Collapsed` (the reward or the loss is far worse than it was)."
     )
     status: Literal["True", "False"] = Field(description="Whether it holds.")

@@ -37,10 +37,10 @@ class Health:
     total_steps: int
 
     def missing_signal(self, rows: Sequence[Row]) -> str | None:
-        """Whether the last steps have taught nothing. A run of fewer steps is judged at its end."""
+        """Whether the last steps had no learning signal. A run of fewer steps is judged at its end."""
         recent = self._of_this_objective(rows)[-HEALTH_WINDOW:]
         has_enough = recent and (len(recent) == HEALTH_WINDOW or recent[-1]["step"] == self.total_steps)
-        if not has_enough or not all(map(_taught_nothing, recent)):
+        if not has_enough or not all(map(_lacks_signal, recent)):
             return None
         window = _Window(recent)
         return f"Nothing was learned in {window}: {self._why_nothing(window)}"
@@ -100,7 +100,7 @@ def _noise(values: Sequence[float]) -> float:
     return math.hypot(*changes) / math.sqrt(len(changes))
 
 
-def _taught_nothing(row: Row) -> bool:
+def _lacks_signal(row: Row) -> bool:
     if row.get("skippedUpdates") and "gradNorm" not in row:
         return True
     if not row.get("learningRate"):  # No update was meant, as in a critic's warm-up or the mode generate.

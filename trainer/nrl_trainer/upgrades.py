@@ -11,8 +11,7 @@ def changed_defaults(before: RunRecord, spec: TrainingSpec) -> list[str]:
 
 def _since_version_1(spec: TrainingSpec) -> list[str]:
     algorithm = spec.algorithm
-    reward_lists = [spec.rewards, *(each.rewards for each in (*(spec.data.mixture or ()), *(spec.data.eval or ())))]
-    rewards = {reward.name for reward_list in reward_lists for reward in reward_list or ()}
+    rewards = {reward.name for reward_list in spec.reward_lists.values() for reward in reward_list}
     reinforces = spec.learns and algorithm.is_online
     chose_weights = algorithm.importance_sampling or algorithm.importance_cap or spec.rollout.max_staleness
     may_round = spec.rollout.engine == "vllm" and spec.model.dtype != "float32"

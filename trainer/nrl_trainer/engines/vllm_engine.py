@@ -64,8 +64,9 @@ class VllmEngine:
         options |= config.rollout.engine_args or {}
         if config.lora:
             # Before vLLM starts, which may change the model's class in transformers.
-            adapter_weights = lora.inject(config.lora, skeleton(model))
-            options |= _lora_options(config.lora, model)
+            meta_model = skeleton(model)
+            options |= _lora_options(config.lora, meta_model)
+            adapter_weights = lora.inject(config.lora, meta_model)
         try:
             self._llm = LLM(config.model_path, **options)
         except (TypeError, ValueError) as error:
@@ -163,9 +164,9 @@ def require_known_arguments(rollout: Rollout) -> None:
         raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{ending}")
 
 
-def _lora_options(wanted: Lora, model_config: Any) -> dict[str, object]:
+def _lora_options(wanted: Lora, meta_model: Any) -> dict[str, object]:
     """They follow from the adapter, so they override `engineArgs`."""
-    layers = lora.chosen(wanted, lora.adaptable(skeleton(model_config)))
+    layers = lora.chosen(wanted, lora.adaptable(meta_model))
     return {
         "enable_lora": True,
         "max_loras": 1,

@@ -127,10 +127,11 @@ class Function:
             if len(values) != count:
                 problem = f"must give log_extra {count} values for {column}, but gave {len(values)}"
                 raise _Misshapen(one_line(f"the reward {self._reward.name} {problem}"))
+        logged_curves = call_log.curves
         outcomes: list[Outcome] = []
         for index, (value, curves) in enumerate(read):
             logged = {column: values[index] for column, values in call_log.columns.items()}
-            outcomes.append(None if value is None else Score(value, call_log.curves | curves, logged))
+            outcomes.append(None if value is None else Score(value, logged_curves | curves, logged))
         return outcomes
 
 

@@ -41,7 +41,7 @@ class Scorer:
         wanted = {at: group for at, group in enumerate(groups) if len(group.episodes) >= max(at_least, 1)}
         marks, scored = self.marks(wanted, seed, state), []
         for at, group in wanted.items():
-            episodes = [each for each in map(with_reward, group.episodes, marks[at]) if each]
+            episodes = [episode for episode in map(with_reward, group.episodes, marks[at]) if episode]
             if len(episodes) >= max(at_least, 1):
                 scored.append(replace(group, episodes=episodes))
         rows = [(group.prompt.where, each) for at, group in wanted.items() for each in marks[at]]
