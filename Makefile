@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
+.PHONY: help install demo test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench record generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -31,7 +31,7 @@ soak: install ## Throw random faults at one run; SOAK_SEED and SOAK_FAULTS choos
 
 gpu-check: $(if $(filter .venv/%,$(PYTHON)),install) ## The parity tests, on the GPUs of this machine
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch finds no GPU here")'
-	$(PYTHON) -m pytest -m parity --verbose tests/trainer
+	$(PYTHON) -m pytest -m parity --verbose tests/integration/trainer
 
 gpu-bundle: install ## Write dist/gpu-bundle.tar.gz, the checks and benchmarks for a bare GPU machine
 	$(PYTHON) -m bench.gpu.pack dist/gpu-bundle.tar.gz
@@ -53,6 +53,9 @@ images: install ## Build the operator's and the CPU trainer's image, and train t
 
 bench: install ## The benchmarks of docs/performance.md; BENCH names some
 	$(PYTHON) -m bench $(BENCH)
+
+record: install ## Record the runs of tests/recorded anew, after a deliberate change of the numerics
+	$(PYTHON) -m tests.recorded.runs
 
 generate: install ## Rewrite the CRD and the RLRun reference from the models
 	$(PYTHON) -m nrl_api.generate

@@ -29,7 +29,8 @@ BENCHMARKS = {
 def main(names: list[str]) -> None:
     if unknown := set(names) - BENCHMARKS.keys():
         sys.exit(f"error: there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
-    results, missed = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}, 0
+    results = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}
+    missed = 0
     for name in names or BENCHMARKS:
         module, _, function = BENCHMARKS[name].partition(":")
         results[name] = []

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from e2e.cluster import addons, lifecycle
 from e2e.cluster.shell import kubectl
 from nrl_api import names
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 OPERATOR = (f"--namespace={addons.OPERATOR_NAMESPACE}", "deployment/nrl-operator")
 

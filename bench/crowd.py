@@ -17,19 +17,21 @@ from e2e.cluster import addons, lifecycle
 from e2e.cluster.control_plane import CONTROL
 from e2e.cluster.shell import KUBECONFIG, background, kubectl, run, until
 from nrl_api import names
-from nrl_api.base import Json
-from nrl_operator import kube
+from nrl_api.schema.base import Json
+from nrl_operator.kube import client
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY, RAY
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.manifests.jobs import job_id
 
-_FEW, _MANY = 100, 1000
+_FEW = 100
+_MANY = 1000
 _CLIENTS = 4
-_REST_SECONDS, _WATCH_SECONDS = 60, 120
+_REST_SECONDS = 60
+_WATCH_SECONDS = 120
 _NAMESPACE = "bench-crowd"
 _HERE = f"--namespace={_NAMESPACE}"
 _ADDRESSES = ip_network("172.30.0.0/16")  # Of the heads. The control plane answers at all of them.
-_WRITTEN = (kube.RUNS, kube.CLUSTERS, kube.SECRETS, kube.BY_NAME["NetworkPolicy"], kube.PODS, kube.EVENTS)
+_WRITTEN = (client.RUNS, client.CLUSTERS, client.SECRETS, client.BY_NAME["NetworkPolicy"], client.PODS, client.EVENTS)
 
 
 def measure() -> Iterator[Figure]:
@@ -69,18 +71,19 @@ def _in_parallel(objects: list[Json], *command: str) -> None:
         list(pool.map(lambda at: cluster.send(objects[at::_CLIENTS], *command), range(_CLIENTS)))
 
 
-def _count(kind: kube.Kind) -> int:
+def _count(kind: client.Kind) -> int:
     page = json.loads(kubectl("get", f"--raw={kind.path(_NAMESPACE)}?limit=1"))
     return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
 
 
 def _apply(count: int) -> float:
-    runs, since = [cluster.program(f"run-{at}", ["echo", str(at)], _NAMESPACE) for at in range(count)], time.monotonic()
+    runs = [cluster.program(f"run-{at}", ["echo", str(at)], _NAMESPACE) for at in range(count)]
+    since = time.monotonic()
     _in_parallel(runs, "apply")
-    until("the RayClusters", lambda: _count(kube.CLUSTERS) == count, 600, 0.5)  # A run's is the last of the three.
+    until("the RayClusters", lambda: _count(client.CLUSTERS) == count, 600, 0.5)  # A run's is the last of the three.
     seconds = time.monotonic() - since
     phases = kubectl("get", _HERE, names.PLURAL, "--output=jsonpath={.items[*].status.phase}").split()
-    if phases != ["Pending"] * count or _count(kube.SECRETS) != count:
+    if phases != ["Pending"] * count or _count(client.SECRETS) != count:
         raise RuntimeError("not every run has its Secret and its status")
     return seconds
 
@@ -99,7 +102,8 @@ def _writes_at_rest() -> float:
     """As the API server counts them, so also those that it refuses or that change nothing."""
 
     def writes() -> float:
-        kinds, reads = {kind.plural for kind in _WRITTEN}, ("GET", "LIST", "WATCH", "CONNECT")
+        kinds = {kind.plural for kind in _WRITTEN}
+        reads = ("GET", "LIST", "WATCH", "CONNECT")
         requests = (
             (labels, value) for name, labels, value in _samples("/metrics") if name == "apiserver_request_total"
         )
@@ -140,7 +144,8 @@ def _pod(owner: Owner, role: str, address: str) -> Json:
 
 
 def _running() -> Iterator[Figure]:
-    owners, clock = [Owner.of(each) for each in cluster.get(_HERE, names.PLURAL)["items"]], heads.Clock(time.time())
+    owners = [Owner.of(each) for each in cluster.get(_HERE, names.PLURAL)["items"]]
+    clock = heads.Clock(time.time())
     addresses = map(str, _ADDRESSES.hosts())
     pods = [_pod(owner, role, next(addresses)) for owner in owners for role in ("head", "trainer")]
     run(*CONTROL.enter("net"), "ip", "route", "replace", "local", str(_ADDRESSES), "dev", "lo")
@@ -150,7 +155,8 @@ def _running() -> Iterator[Figure]:
         phases = ("get", _HERE, names.PLURAL, "--output=jsonpath={.items[*].status.phase}")
         until("every run to run", lambda: kubectl(*phases).split() == ["Running"] * _MANY, 600, 10)
         time.sleep(heads.STEP_SECONDS)
-        before, since = _operator_metrics()["process_cpu_seconds_total"], time.monotonic()
+        before = _operator_metrics()["process_cpu_seconds_total"]
+        since = time.monotonic()
         delays = _delays(clock, {owner.name: job_id(owner, 1) for owner in owners})
         cores = (_operator_metrics()["process_cpu_seconds_total"] - before) / (time.monotonic() - since)
     yield Figure("A step shows in the status, at the 99th percentile", "s", [quantiles(delays, n=100)[-1]], at_most=10)
@@ -160,9 +166,10 @@ def _running() -> Iterator[Figure]:
 
 def _delays(clock: heads.Clock, jobs: dict[str, str]) -> list[float]:
     """Of every step that falls into the watch, short of its last 30 s. One that never shows counts until the end."""
-    since, until_then = time.time(), time.time() + _WATCH_SECONDS
+    since = time.time()
+    until_then = time.time() + _WATCH_SECONDS
     shown: dict[str, list[tuple[int, float]]] = {name: [] for name in jobs}
-    path = f"{kube.RUNS.path(_NAMESPACE)}?watch=1&timeoutSeconds={_WATCH_SECONDS}"
+    path = f"{client.RUNS.path(_NAMESPACE)}?watch=1&timeoutSeconds={_WATCH_SECONDS}"
     with subprocess.Popen(
         ["kubectl", f"--kubeconfig={KUBECONFIG}", "get", f"--raw={path}"], stdout=subprocess.PIPE
     ) as watch:

@@ -9,8 +9,8 @@ from statistics import fmean
 
 from bench.figures import Figure
 from bench.trainers import PLUGIN
-from nrl_api.presets import ONLINE
-from nrl_api.run_directory import RunDirectory
+from nrl_api.spec.presets import ONLINE
+from nrl_api.storage.run_directory import RunDirectory
 
 _EXAMPLES = Path(__file__).parents[1] / "examples/algorithms"
 _ENDS = 3  # Steps whose mean stands for each end of a curve.
@@ -19,7 +19,8 @@ _ENDS = 3  # Steps whose mean stands for each end of a curve.
 def measure() -> Iterator[Figure]:
     for preset in ONLINE:
         curve = _train(_EXAMPLES / f"{preset.replace('+', '-plus')}.yaml")
-        first, last = fmean(curve[:_ENDS]), fmean(curve[-_ENDS:])
+        first = fmean(curve[:_ENDS])
+        last = fmean(curve[-_ENDS:])
         yield Figure(f"{preset}: the reward's rise from {first:.2f}", "", [last - first], at_least=0.3)
 
 

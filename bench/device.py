@@ -12,9 +12,10 @@ from bench.gpu.benchmarks import timing
 from bench.gpu.benchmarks.nrl_step import NrlStep
 from bench.gpu.benchmarks.transformers_step import TransformersStep
 from bench.gpu.benchmarks.workloads import Workload
-from nrl_api.experiment import Model
-from nrl_trainer import devices, pretrained
-from nrl_trainer.flops import ModelFlops
+from nrl_api.spec.training import Model
+from nrl_trainer import devices
+from nrl_trainer.models import pretrained
+from nrl_trainer.models.flops import ModelFlops
 
 _GPU = torch.cuda.is_available()
 _PROMPT, _COMPLETION = map(int, os.environ.get("BENCH_TOKENS", "100,32").split(","))

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from statistics import median
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 
 @dataclass(frozen=True)

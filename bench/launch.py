@@ -13,8 +13,8 @@ from bench.figures import Figure
 from e2e.cluster import addons, faults
 from e2e.cluster.shell import CHECKOUT, WORKSPACE, kubectl, until
 from nrl_api import names
-from nrl_api.base import Json
-from nrl_api.pods import STORAGE_PATH
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import STORAGE_PATH
 
 _TURNS = 5
 _SETTLE_SECONDS = 3
@@ -46,7 +46,8 @@ def measure() -> Iterator[Figure]:
 
 def preflight() -> Iterator[Figure]:
     """From applying the quickstart to its RayCluster, which a run without a preflight gets at once."""
-    seconds, file = [], CHECKOUT / "examples/quickstart.yaml"
+    seconds = []
+    file = CHECKOUT / "examples/quickstart.yaml"
     with cluster.up():
         run = json.loads(kubectl("create", "--dry-run=client", "--output=json", "--filename", file))
         for _ in range(3):

@@ -3,20 +3,25 @@
 from html import escape
 from statistics import median
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
-_ROW, _LEFT, _LONGEST = 44, 330, 300
+_ROW = 44
+_LEFT = 330
+_LONGEST = 300
 
 
 def svg(figures: list[Json]) -> str:
     """Each pair of bars has its own scale."""
-    compared, shapes = [each for each in figures if each["theirs"]], []
+    compared = [each for each in figures if each["theirs"]]
+    shapes = []
     for row, figure in enumerate(compared):
-        top, sides = 8 + row * _ROW, (("nrl", figure["ours"], "#2f7ed8"), (figure["peer"], figure["theirs"], "#a0a0a0"))
+        top = 8 + row * _ROW
+        sides = (("nrl", figure["ours"], "#2f7ed8"), (figure["peer"], figure["theirs"], "#a0a0a0"))
         scale = _LONGEST / max(median(values) for _, values, _ in sides)
         shapes.append(f'<text x="{_LEFT - 10}" y="{top + 21}" text-anchor="end">{escape(figure["what"])}</text>')
         for at, (name, values, colour) in enumerate(sides):
-            y, width = top + 17 * at, median(values) * scale
+            y = top + 17 * at
+            width = median(values) * scale
             label = escape(f"{median(values):.3g} {figure['unit']}, {name}")
             shapes.append(f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="15" fill="{colour}"/>')
             shapes.append(f'<text x="{_LEFT + width + 6:.0f}" y="{y + 12}">{label}</text>')

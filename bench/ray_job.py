@@ -7,9 +7,9 @@ import shutil
 from bench import cluster
 from e2e.cluster import tools
 from e2e.cluster.shell import TOOLS, WORKSPACE
-from nrl_api.base import Json
-from nrl_api.pods import STORAGE_PATH
-from nrl_api.spec import Spec
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import STORAGE_PATH
+from nrl_api.spec.root import Spec
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge

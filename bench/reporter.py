@@ -12,14 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.figures import Figure
-from nrl_api.assignment import Assignment
-from nrl_api.channel import Channel
-from nrl_api.events import Advanced
-from nrl_api.progress import progress_of
-from nrl_api.spec import Spec
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Advanced
+from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.progress import progress_of
+from nrl_api.spec.root import Spec
 from nrl_operator.reporter.attempts import Attempts
 
-_SHORT, _LONG = 1000, 100_000
+_SHORT = 1000
+_LONG = 100_000
 _PROGRAM = {"entrypoint": ["true"]}
 _TRAINER = {"model": {"name": "a/b"}, "data": {"train": {"path": "a.jsonl"}}, "rewards": [{"name": "math"}]}
 _CASES = {
@@ -58,7 +59,8 @@ def _follow(folder: Path, kind: str, attempt: int, steps: int) -> tuple[float, f
             else:
                 Channel(channel, attempt).send(Advanced(progress=progress.model_copy(update={"step": step})))
 
-    began, attempts = time.process_time(), Attempts(channel.parent, folder / "ray", io.BytesIO())
+    began = time.process_time()
+    attempts = Attempts(channel.parent, folder / "ray", io.BytesIO())
     attempts.assign(job, Assignment.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
     while not (seen := attempts.summary(job).progress) or seen.step < steps:
         attempts.catch_up()

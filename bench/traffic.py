@@ -6,20 +6,26 @@ import time
 from collections.abc import Iterator
 
 from bench.figures import Figure
-from nrl_api.algorithm import Algorithm
-from nrl_api.experiment import Training
-from nrl_trainer.algorithms import lessons
-from nrl_trainer.algorithms.parts import Parts
+from nrl_api.spec.algorithm import Algorithm
+from nrl_api.spec.training import Training
+from nrl_trainer.actors.train_group import Policy
+from nrl_trainer.algorithms import training_batch
+from nrl_trainer.algorithms.registry import Parts
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.experience import Episode, Group, Limit, Prompt
-from nrl_trainer.policy import Policy
 from nrl_trainer.samples import Reply, Request, Sample
 
-_PROMPTS, _SAMPLES, _PROMPT, _REPLY, _VOCABULARY, _RANKS = 64, 16, 512, 2048, 150_000, 64
+_PROMPTS = 64
+_SAMPLES = 16
+_PROMPT = 512
+_REPLY = 2048
+_VOCABULARY = 150_000
+_RANKS = 64
 
 
 def measure() -> Iterator[Figure]:
-    chance, algorithm = random.Random(0), Algorithm()
+    chance = random.Random(0)
+    algorithm = Algorithm()
     prompts = [chance.choices(range(_VOCABULARY), k=_PROMPT) for _ in range(_PROMPTS)]
     requests = pickle.dumps([Request(prompt, chance.getrandbits(56)) for prompt in prompts for _ in range(_SAMPLES)])
     replies = pickle.dumps(
@@ -29,9 +35,12 @@ def measure() -> Iterator[Figure]:
         ]
     )
     policy = Policy(BackendConfig("", "bfloat16", True, Training(), shares_prompts=True), [], list(range(_RANKS)))
-    parts, seconds, tokens = Parts.load(algorithm), [], _PROMPTS * _SAMPLES * _REPLY
+    parts = Parts.load(algorithm)
+    seconds = []
+    tokens = _PROMPTS * _SAMPLES * _REPLY
     for _ in range(3):
-        started, stream = time.process_time(), iter(pickle.loads(replies))
+        started = time.process_time()
+        stream = iter(pickle.loads(replies))
         groups = [
             Group(
                 Prompt("", "", prompt, {}),
@@ -39,10 +48,10 @@ def measure() -> Iterator[Figure]:
             )
             for prompt in prompts
         ]
-        course = lessons.course(groups, algorithm, parts, Limit(_REPLY), lambda *_: [])
+        course = training_batch.course(groups, algorithm, parts, Limit(_REPLY), lambda *_: [])
         packs = sum(
             len(pickle.dumps(share))
-            for share in policy.split(lessons.weighed(course.policy, parts.aggregation, _REPLY))
+            for share in policy.split(training_batch.weighed(course.policy, parts.aggregation, _REPLY))
         )
         seconds.append(1e6 * (time.process_time() - started) / tokens)
     yield Figure("To and from the engines, for each reply token", "B", [(len(requests) + len(replies)) / tokens])

@@ -17,8 +17,8 @@ import psutil
 
 from bench.work import MODEL, SAMPLES, Work
 from nrl_api import names
-from nrl_api.base import Json
-from nrl_api.run_directory import Row, RunDirectory
+from nrl_api.schema.base import Json
+from nrl_api.storage.run_directory import Row, RunDirectory
 
 PLUGIN = Path(sys.executable).with_name("kubectl-nrl")
 _STEP = re.compile(r"\bStep \d+/\d+: (?:reward (\S+?),?\s)?")
@@ -73,7 +73,9 @@ def _manifest(work: Work) -> Json:
 
 def _watch(command: list[str | Path], variables: dict[str, str], work: Work) -> Seen:
     variables = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[1]), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    seen, log, started = Seen(), [], time.monotonic()
+    seen = Seen()
+    log = []
+    started = time.monotonic()
     with subprocess.Popen(
         command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:

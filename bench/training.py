@@ -14,7 +14,8 @@ _PHASES = ("sync", "generate", "score", "learn", "idle")
 
 def step() -> Iterator[Figure]:
     stories = work.stories(_WARM_UP + 4)
-    ours, theirs = trainers.ours(stories), trainers.trl(stories)
+    ours = trainers.ours(stories)
+    theirs = trainers.trl(stories)
     yield from _steps("GRPO, 32 new tokens", ours, theirs, stories, faster=3)
     yield Figure("GRPO, 32 new tokens: peak memory", "GiB", [ours.peak_gib], "TRL", [theirs.peak_gib], at_most=1.5)
 
@@ -61,7 +62,8 @@ def _steps(what: str, ours: Seen, theirs: Seen, done: work.Work, faster: float) 
 def _supervised(algorithm: str) -> Figure:
     """By whole passes over the rows, which have the same tokens in any order. The first warms up."""
     rows = work.preferences(algorithm, epochs=4)
-    ours, theirs = trainers.ours(rows), trainers.trl(rows)
+    ours = trainers.ours(rows)
+    theirs = trainers.trl(rows)
     tokens = sum(row["tokens"] for row in ours.metrics[: work.EPOCH])
     paces = [
         [tokens / (end - start) for start, end in pairwise(each.ends[work.EPOCH - 1 :: work.EPOCH])]

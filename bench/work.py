@@ -10,7 +10,8 @@ from nrl_trainer.tasks import counting
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("BENCH_DATA") or Path(__file__).parents[2] / "shared/data")
-PROMPTS, SAMPLES = 4, 8
+PROMPTS = 4
+SAMPLES = 8
 EPOCH = 4  # Steps of SFT and DPO.
 _ROWS = 16  # In each of those.
 

@@ -9,7 +9,7 @@ from e2e.cluster import lifecycle, providers
 from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl
 from e2e.runs import PROJECT, Run
 from e2e.victims import Victim
-from tests.support import tiny_project, tiny_run
+from tests.support.common import tiny_project, tiny_run
 
 
 @pytest.fixture(scope="session", autouse=True)

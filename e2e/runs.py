@@ -6,9 +6,9 @@ import subprocess
 
 from e2e.cluster.demo import on_host
 from e2e.cluster.shell import KUBECONFIG, kubectl, until
-from nrl_api.run_directory import RunDirectory
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.manifests.merge import merge
-from tests.support import PLUGIN, write_manifest
+from tests.support.common import PLUGIN, write_manifest
 
 PROJECT = "test_project"
 OPERATOR = ("--namespace=nrl-system", "--selector=app.kubernetes.io/name=nrl")
@@ -32,7 +32,8 @@ def everything(namespace="default"):
 
 class Run:
     def __init__(self, folder, namespace, document, changes):
-        self.name, self.namespace = document["metadata"]["name"], namespace
+        self.name = document["metadata"]["name"]
+        self.namespace = namespace
         self.file = write_manifest(folder / f"{self.name}.yaml", merge(document, {"spec": changes}))
 
     def kubectl(self, *arguments):

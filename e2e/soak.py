@@ -10,9 +10,10 @@ import pytest
 from e2e.cluster.faults import kill_node, paused_api_server, revive_node
 from e2e.cluster.shell import kubectl, until
 from e2e.runs import OPERATOR, everything
-from tests.support import outcome
+from tests.support.common import outcome
 
-SEED, COUNT = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_FAULTS", 20))
+SEED = int(os.environ.get("SOAK_SEED", 0))
+COUNT = int(os.environ.get("SOAK_FAULTS", 20))
 ROLES = ("head", "trainer", "rollout")
 
 
@@ -67,14 +68,17 @@ FAULTS = {
 
 @pytest.mark.timeout(0)
 def test_soak(victim):
-    chance, before = random.Random(SEED), everything()
+    chance = random.Random(SEED)
+    before = everything()
     changes = {
         "training": {"steps": 30 * COUNT},
         "checkpoints": {"everySteps": 3},
         "cluster": {"trainer": {"replicas": 2}, "rollout": {"cpu": "100m", "replicas": 2}},
         "retries": {"infrastructure": 2 * COUNT, "application": 0, "backoffSeconds": 2},
     }
-    run, started, ended = victim("soak", **changes).apply(), time.monotonic(), {}
+    run = victim("soak", **changes).apply()
+    started = time.monotonic()
+    ended = {}
     run.wait_for_training()
     # Each kind once, and then any.
     names = [*FAULTS, *chance.choices(list(FAULTS), k=COUNT)][:COUNT]
@@ -91,7 +95,8 @@ def test_soak(victim):
             run.wait("new steps", lambda status, steps=steps: status["progress"]["step"] > steps + 1, 600)
     run.orders.hurry()
     run.wait("the end", lambda status: status["phase"] == "Succeeded", 1800)
-    status, directory = run.finish(), run.directory
+    status = run.finish()
+    directory = run.directory
     ended |= {attempt["number"]: attempt.get("cause") for attempt in status["attempts"]}
     print(f"{COUNT} faults, {len(ended)} attempts: {dict(Counter(ended.values()))}; {status['usage']}")
     print(f"{len(run.repeated_steps())} of {status['progress']['step']} steps were taken more than once")

@@ -7,9 +7,9 @@ import yaml
 
 from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, run, succeeds
 from nrl_api.rlrun import RLRun
-from tests.bad_specs import BAD_NAMES, BAD_SPECS
-from tests.bad_specs.sites import BAD_PROFILES, SANDBOX, profile
-from tests.support import EXAMPLES, PLUGIN, PROFILES, manifest, write_manifest
+from tests.support.bad_specs import BAD_NAMES, BAD_SPECS
+from tests.support.bad_specs.sites import BAD_PROFILES, SANDBOX, profile
+from tests.support.common import EXAMPLES, PLUGIN, PROFILES, manifest, write_manifest
 
 
 def dry_run(document):
@@ -30,7 +30,8 @@ def test_it_refuses_a_name_that_kuberay_would(name):
 
 
 def test_its_defaults_are_the_models():
-    stored, ours = dry_run(manifest())["spec"], RLRun.model_validate(manifest()).spec.document()
+    stored = dry_run(manifest())["spec"]
+    ours = RLRun.model_validate(manifest()).spec.document()
     assert ours["training"].pop("steps") == 100  # It would clash with epochs.
     assert ours["training"].pop("learningRate") == 1e-6  # It depends on model.lora.
     assert stored == ours | {"algorithm": {"name": "grpo"}}  # The rest depends on the preset.

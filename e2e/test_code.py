@@ -10,8 +10,8 @@ from e2e.cluster.control_plane import ADDRESS
 from e2e.cluster.object_store import door
 from e2e.cluster.shell import WORKSPACE
 from e2e.runs import PROJECT
-from tests.code_sources import commit, git_server, wheel
-from tests.support import CHECKOUT, REWARDS, write_rows
+from tests.support.code_sources import commit, git_server, wheel
+from tests.support.common import CHECKOUT, REWARDS, write_rows
 
 GRADERS = """
 import time
@@ -44,7 +44,8 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
     }
     run = new_run("frozen-code", suspend=True, **changes)
     notes = run.start_nrl("launch", "-f", run.file).communicate()[1]
-    assert ("left out .env" in notes, "Uploading" in notes) == (True, True), notes
+    assert "left out .env" in notes, notes
+    assert "Uploading" in notes, notes
     twin = new_run("twin", suspend=True, **changes)
     twin.file.unlink()
     assert "Uploading" not in run.start_nrl("launch", "-f", run.file, "--name", twin.name).communicate()[1]
@@ -96,7 +97,9 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         run.wait_for_log("has joined", times=2)
         newer = commit(tmp_path / "served/repo", {"app/graders.py": REWARDS})
         assert run.status["commit"] == pinned
-        old, pods, started = run.directory, set(run.pods()), time.monotonic()
+        old = run.directory
+        pods = set(run.pods())
+        started = time.monotonic()
         run.nrl("launch", "-f", run.file, "--replace", "--from", run.name)
         last = old.checkpoints.whole()[0].step
         status = run.wait_for_step(last + 1)

@@ -24,7 +24,8 @@ assert found
 def test_a_frozen_dashboard_reporter_or_api_server_fails_nothing(victim):
     run = victim("frozen", training={"steps": 200}).apply()
     run.wait_for_training()
-    pods, follower = set(run.pods()), run.start_nrl("logs", run.name, "-f")
+    pods = set(run.pods())
+    follower = run.start_nrl("logs", run.name, "-f")
     for words in ("ray/dashboard/dashboard.py", "nrl_operator.reporter"):
         run.kubectl("exec", run.pod("head"), "--container=ray", "--", "python", "-c", _FREEZE.format(words=words))
         run.wait_for_more_steps()

@@ -12,9 +12,9 @@ import pytest
 
 from e2e.cluster.shell import KUBECONFIG
 from e2e.runs import TWO_NODES
-from tests.dap import Ide, printed_configuration
-from tests.forks import fork_trainer
-from tests.support import PLUGIN
+from tests.support.common import PLUGIN
+from tests.support.dap import Ide, printed_configuration
+from tests.support.forks import fork_trainer
 
 LIMIT_SECONDS = 30
 # In the weight sync, where the other rank then waits in a collective.
@@ -80,7 +80,8 @@ def test_pdb_and_an_ide_reach_one_rank_while_the_other_waits(new_run, tmp_path):
         rollout={"weightSync": {"timeoutSeconds": LIMIT_SECONDS}},
     )
     run.nrl("launch", "-f", run.file, "--debug")
-    pause, paused_at = wait_for_pause(run, step=0), time.monotonic()
+    pause = wait_for_pause(run, step=0)
+    paused_at = time.monotonic()
     assert (pause["who"], pause["where"].endswith("in _assemble")) == ("Rank 1", True)
     assert pause["where"] in run.nrl("status", run.name)
 

@@ -10,7 +10,7 @@ from e2e.cluster import addons
 from e2e.cluster.shell import KUBECONFIG, kubectl, run, until
 from e2e.runs import everything
 from e2e.test_waiting import NEVER_PULL, NO_IMAGE, gpu_nodes  # noqa: F401 - the last is a fixture
-from tests.support import PLUGIN
+from tests.support.common import PLUGIN
 
 NAMESPACE = "test-doctor"
 VALUE = "not-to-be-shown"
@@ -52,7 +52,8 @@ def checks(lines):
 
 
 def test_a_good_run_passes_and_nothing_is_left(as_user, new_run):
-    good, before = new_run("good", NAMESPACE), everything(NAMESPACE)
+    good = new_run("good", NAMESPACE)
+    before = everything(NAMESPACE)
     found = doctor(good, "-f", good.file)
     assert found["problem"] + found["cannot tell"] == []
     assert {"crd", "operator", "kuberay", "rights", "manifest", "pods", "fit", "quota"} <= set(checks(found["ok"]))

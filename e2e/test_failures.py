@@ -9,7 +9,7 @@ from e2e.cluster.shell import until
 from e2e.runs import operator_image
 from e2e.victims import causes
 from nrl_operator.manifests.containers import CONTAINER_SECURITY
-from tests.support import AS_PROGRAM
+from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,8 @@ def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(victim)
 def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
     run = victim("bad-data", data={"train": {"columns": {"prompt": "absent"}}}, ttlSecondsAfterFinished=15).apply()
     status = run.wait_for_phase("Failed")
-    assert (causes(status), "absent" in status["message"]) == (["BadInput"], True)
+    assert causes(status) == ["BadInput"]
+    assert "absent" in status["message"]
     log = run.directory.log(1)
     until("the run to go", lambda: not run.kubectl("get", "rlrun", run.name, "--ignore-not-found"), 60)
     assert "absent" in log.read_text()
@@ -86,6 +87,7 @@ def test_a_failing_init_container_is_quoted_in_the_status_and_by_logs(victim):
 def test_a_run_saves_at_its_deadline(victim):
     run = victim("deadline", checkpoints={"everySteps": 1000}, deadlines={"runSeconds": 120}).apply()
     status = run.wait_for_phase("Failed")
-    assert (causes(status), 120 <= status["usage"]["activeSeconds"] < 150) == (["DeadlineExceeded"], True)
+    assert causes(status) == ["DeadlineExceeded"]
+    assert 120 <= status["usage"]["activeSeconds"] < 150
     assert status["checkpoints"][0]["step"] == len(run.directory.metrics()) > 0
     run.wait_until_pods_are_gone()

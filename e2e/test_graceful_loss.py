@@ -23,17 +23,20 @@ def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim
     assert run.repeated_steps() == []
 
     assert "Saved step " in run.nrl("checkpoint", run.name)
-    saved, pods = run.status["checkpoints"][0]["step"], set(run.pods())
+    saved = run.status["checkpoints"][0]["step"]
+    pods = set(run.pods())
     run.wait_for_more_steps()
     run.orders.give("kill_rank")
     run.wait_for_training(attempt=3)
-    assert (set(run.pods()), head in pods) == (pods, True)
+    assert set(run.pods()) == pods
+    assert head in pods
 
     status = run.finish()
     assert causes(status) == ["Preempted", "Crashed", None]
     assert "EvictionByEvictionAPI" in status["attempts"][0]["message"]
     assert (status["retries"], run.repeated_steps()[0]) == ({"infrastructure": 1, "application": 0}, saved + 1)
-    usage, trained = status["usage"], sum(row["stepSeconds"] for row in run.directory.metrics())
+    usage = status["usage"]
+    trained = sum(row["stepSeconds"] for row in run.directory.metrics())
     assert usage["goodput"] == pytest.approx(trained / usage["heldSeconds"], abs=0.02)
     assert "1 of 1 infrastructure" in run.nrl("status", run.name)
     assert run.nrl("logs", run.name) == run.whole_log()
@@ -49,12 +52,11 @@ def test_a_drain_waits_for_a_save_of_45_seconds(victim):
     until("the disk to be slow", lambda: run.orders.carried_out)
 
     # Training goes on through a save.
-    request, before = run.start_nrl("checkpoint", run.name), run.status["progress"]["step"]
+    request = run.start_nrl("checkpoint", run.name)
+    before = run.status["progress"]["step"]
     assert "raise spec.checkpoints.gracePeriodSeconds from 80" in run.wait_for_condition("GracePeriodShort")
-    assert ("Saved step" in request.communicate(timeout=30)[0], run.status["progress"]["step"] > before + 15) == (
-        True,
-        True,
-    )
+    assert "Saved step" in request.communicate(timeout=30)[0]
+    assert run.status["progress"]["step"] > before + 15
 
     started = time.monotonic()
     try:
@@ -87,9 +89,11 @@ def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
         kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=1")
     run.wait_for_training(attempt=2)
 
-    step, started = stick_in_generation(), time.monotonic()
+    step = stick_in_generation()
+    started = time.monotonic()
     run.nrl("stop", run.name)
-    assert (run.status["checkpoints"][0]["step"], time.monotonic() - started < 40) == (step, True)
+    assert run.status["checkpoints"][0]["step"] == step
+    assert time.monotonic() - started < 40
     run.nrl("resume", run.name)
     run.wait_for_training(attempt=3)
 

@@ -10,10 +10,11 @@ from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, succeeds
 from e2e.runs import PROJECT, operator_image
 from kubectl_nrl.doctor.rights import NEEDS
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY
-from tests.bad_specs.sites import profile
+from tests.support.bad_specs.sites import profile
 
 pytestmark = pytest.mark.slow
-TEAM, WORD = "test-team", "s3cr3t-of-the-team"
+TEAM = "test-team"
+WORD = "s3cr3t-of-the-team"
 LEAKY = f"""
 import os, urllib.request
 from {PROJECT}.saboteur import reward as slowly

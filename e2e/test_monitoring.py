@@ -7,8 +7,8 @@ import pytest
 from e2e.cluster import addons, prometheus, tools
 from e2e.cluster.shell import CHECKOUT, kubectl, run, until
 from e2e.runs import OPERATOR
-from tests.chart import CHART, of_kind, template
-from tests.operator import situations
+from tests.support.chart import CHART, of_kind, template
+from tests.support.operator import situations
 
 pytestmark = pytest.mark.slow
 

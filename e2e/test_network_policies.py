@@ -5,7 +5,7 @@ import pytest
 from e2e.cluster.faults import outside_server
 from e2e.cluster.shell import until
 from e2e.runs import operator_image
-from tests.support import AS_PROGRAM
+from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 CONNECT = """

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import AS_PROGRAM
+from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 WRITTEN = "cost $(PLAIN) and $$5 and $$(PLAIN) $HOME"

@@ -11,8 +11,8 @@ import yaml
 from e2e.cluster.shell import WORKSPACE, until
 from e2e.runs import PROJECT, everything
 from e2e.victims import causes
-from tests.code_sources import fill, wheel
-from tests.support import AS_PROGRAM, AWKWARD, CHECKOUT
+from tests.support.code_sources import fill, wheel
+from tests.support.common import AS_PROGRAM, AWKWARD, CHECKOUT
 
 STAMPED = """
 import time
@@ -79,7 +79,8 @@ def program(victim):
 
 @pytest.mark.slow
 def test_replace_runs_new_code_on_the_same_pods_in_under_a_third_of_the_time(program, tmp_path):
-    before, run = everything(), program("replace", "python", "stamped.py", *AWKWARD)
+    before = everything()
+    run = program("replace", "python", "stamped.py", *AWKWARD)
 
     def launch(mark, *flags):
         fill(tmp_path, {"stamped.py": STAMPED, "mark.py": f"MARK = {mark}"})
@@ -125,7 +126,8 @@ def test_a_program_saves_on_an_eviction_and_is_retried_after_a_crash(program, tm
     )
     assert str(old.metrics()[-1]["step"]) in json.loads(old.reported_checkpoints.read_text()), "it saved first"
     status = run.wait_for_phase("Failed")
-    assert (causes(status), "invalid literal" in status["message"]) == (["Exception"] * 2, True)
+    assert causes(status) == ["Exception"] * 2
+    assert "invalid literal" in status["message"]
     assert (bool(status["podUid"]), len(run.pods())) == (True, 2)
     run.wait_until_pods_are_gone()
 
@@ -143,7 +145,7 @@ def test_a_second_attempt_finds_the_programs_files_and_none_of_its_processes(pro
 
 @pytest.mark.slow
 def test_nemo_rls_stand_in_is_tracked_through_its_time_outs(program, tmp_path):
-    shutil.copy(CHECKOUT / "tests/nemo_stand_in.py", tmp_path)
+    shutil.copy(CHECKOUT / "tests/support/nemo_stand_in.py", tmp_path)
     command = ["python", "nemo_stand_in.py", "--config", "recipe.yaml", "+stand_in.steps_a_slot=3"]
     no_retries = {"infrastructure": 0, "application": 0}
     run = program("nemo", *command, framework="nemo-rl", retries=no_retries, cluster={"trainer": {"replicas": 2}})

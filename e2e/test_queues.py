@@ -8,8 +8,8 @@ from e2e.cluster import addons, kueue
 from e2e.cluster.shell import CommandFailed, kubectl, until
 from e2e.runs import operator_image
 from e2e.victims import causes
-from tests.bad_specs.sites import profile
-from tests.support import AS_PROGRAM
+from tests.support.bad_specs.sites import profile
+from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 SMALL = {"cpu": "100m"}
@@ -90,7 +90,8 @@ def two_seats():
 @pytest.mark.timeout(1200)
 def test_two_runs_that_each_hold_half_both_finish(victim, two_seats):
     """Each needs both nodes, and each gets one first: its other pod is gated until both have theirs."""
-    runs, nodes = [], [name.removeprefix("node/") for name in kubectl("get", "nodes", "--output=name").split()]
+    runs = []
+    nodes = [name.removeprefix("node/") for name in kubectl("get", "nodes", "--output=name").split()]
     for name, (own, other) in {"left": nodes, "right": nodes[::-1]}.items():
 
         def on(node, **more):

@@ -18,7 +18,8 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
     run = victim("results", training={"steps": 40}, cluster={"trainer": {"replicas": 2}})
     run.nrl("launch", "-f", run.file, "--set", f"env[1]={json.dumps(secret)}")
     run.wait_for_training(steps=6)
-    directory, name = run.directory, run.directory.path.name
+    directory = run.directory
+    name = run.directory.path.name
 
     def report(file):
         run.nrl("report", run.name, "-o", tmp_path / file)
@@ -29,7 +30,8 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
 
     files = report("live.zip")
     assert all(secret["name"] in files[name] for name in ("rlrun.yaml", "pods.yaml", "raycluster.yaml"))
-    assert (files["gaps.txt"], "Scheduled" in files["events.yaml"]) == ("", True)
+    assert files["gaps.txt"] == ""
+    assert "Scheduled" in files["events.yaml"]
     assert "no model yet" in run.nrl("download", run.name, "-o", tmp_path / "early", code=1)
     assert "its run is live" in run.nrl("prune", "--claim=nrl-workspace", name, "--yes", code=1)
     run.nrl("stop", run.name)
@@ -43,7 +45,8 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
     assert run.nrl("logs", run.name, "--tail=3").splitlines() == log[-3:]
     assert run.nrl("logs", run.name, "--since=1h").splitlines() == log
     second = run.nrl("logs", run.name, "--attempt=2")
-    assert ("Step 1/40" in second, "Step 40/40" in second) == (False, True)
+    assert "Step 1/40" not in second
+    assert "Step 40/40" in second
     until("the last line to age", lambda: not run.nrl("logs", run.name, "--since=1s"), 60)
 
     assert "Reward, up to step 40" in run.nrl("status", run.name)

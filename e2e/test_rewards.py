@@ -7,7 +7,7 @@ import pytest
 from e2e.cluster.shell import WORKSPACE
 from e2e.runs import PROJECT
 from e2e.victims import causes
-from tests.judging import PROBES, tiny_judge
+from tests.support.judging import PROBES, tiny_judge
 
 SMALL = {"cpu": "100m"}
 
@@ -33,7 +33,8 @@ def test_reward_pods_come_and_go_and_a_judge_is_evicted_for_free(victim, tmp_pat
     assert run.nrl("exec", run.name, "--role=auxiliary", "--", "uname", "-n").strip() == run.pod("auxiliary")
 
     # Only new pods can take the next steps, and neither old one waits out its grace period.
-    old, started = list(run.pods("rewards")), time.monotonic()
+    old = list(run.pods("rewards"))
+    started = time.monotonic()
     for pod in old:
         run.evict(pod)
     run.kubectl("wait", "pod", *old, "--for=delete", "--timeout=60s")

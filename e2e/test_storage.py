@@ -11,8 +11,8 @@ from e2e.cluster.object_store import s3_server
 from e2e.cluster.shell import WORKSPACE, kubectl
 from e2e.runs import PROJECT
 from e2e.victims import causes
-from nrl_api.run_directory import RunDirectory
-from tests.support import outcome
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.common import outcome
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,8 @@ def test_a_full_disk_fails_the_save_and_nothing_else(victim):
 def s3():
     with s3_server(in_cluster=True) as server, mock.patch.dict(os.environ, server.environment):
         kubectl("delete", "secret", "test-s3", "test-wrong-keys", "test-away", "--ignore-not-found")
-        wrong, away = {"AWS_SECRET_ACCESS_KEY": "wrong"}, {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+        wrong = {"AWS_SECRET_ACCESS_KEY": "wrong"}
+        away = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
         for name, changes in {"test-s3": {}, "test-wrong-keys": wrong, "test-away": away}.items():
             keys = (f"--from-literal={key}={value}" for key, value in (server.pod_environment | changes).items())
             kubectl("create", "secret", "generic", name, *keys)
@@ -89,5 +90,6 @@ def test_a_run_in_an_object_store_survives_and_another_goes_on_from_it(victim, s
     assert outcome(RunDirectory(heir.finish()["runDirectory"])) == outcome(directory)
 
     status = in_s3("keys", "test-wrong-keys").wait_for_phase("Failed")
-    assert (causes(status), "cannot use the run directory s3://" in status["message"]) == (["BadInput"], True)
+    assert causes(status) == ["BadInput"]
+    assert "cannot use the run directory s3://" in status["message"]
     assert causes(in_s3("away", "test-away", retries={"infrastructure": 0}).wait_for_phase("Failed")) == ["Storage"]

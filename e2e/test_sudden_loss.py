@@ -7,7 +7,7 @@ import pytest
 from e2e.cluster.faults import kill_node, revive_node
 from e2e.cluster.shell import CommandFailed, until
 from e2e.victims import causes, preferring
-from tests.support import flip_a_bit, outcome
+from tests.support.common import flip_a_bit, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,8 @@ def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(
     for _ in range(2):
         run.nrl("checkpoint", run.name)
         run.wait_for_more_steps()
-    pods, (damaged, good) = set(run.pods()), run.directory.checkpoints.whole()
+    pods = set(run.pods())
+    (damaged, good) = run.directory.checkpoints.whole()
     flip_a_bit(damaged.folder)
     run.orders.give("kill_driver")
     assert run.wait_for_condition("CheckpointDamaged").endswith(f"checksum), and went back to step {good.step}")
@@ -59,7 +60,8 @@ def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(
     assert set(run.pods()) == pods
 
     for attempt, role in ((3, "trainer"), (4, "head")):
-        pods, started = set(run.pods()), time.monotonic()
+        pods = set(run.pods())
+        started = time.monotonic()
         run.destroy(lost := run.pod(role))
         run.wait_for_training(attempt)
         print(f"From a lost {role} pod to two new steps: {time.monotonic() - started:.0f} s")
@@ -75,13 +77,17 @@ def test_a_dead_node_is_left_long_before_five_minutes(victim, role):
     cluster = {"head": preferring("node1"), "trainer": preferring("node1")} | {role: preferring("node2")}
     run = victim(f"node-{role}", cluster=cluster).apply()
     run.wait_for_training(steps=7)
-    pods, lost, started = set(run.pods()), run.pod(role), time.monotonic()
+    pods = set(run.pods())
+    lost = run.pod(role)
+    started = time.monotonic()
     kill_node("node2")
     try:
         first = run.wait_for_training(attempt=2)["attempts"][0]
         seconds = time.monotonic() - started
         print(f"From the death of the {role}'s node to two new steps: {seconds:.0f} s")
-        assert (first["cause"], first["node"], seconds < 240) == ("NodeLost", "node2", True)
+        assert first["cause"] == "NodeLost"
+        assert first["node"] == "node2"
+        assert seconds < 240
         assert pods - {pod["metadata"]["name"] for pod in run.objects("pods")} == {lost}
         assert causes(run.finish()) == ["NodeLost", None]
     finally:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.support import write_rows
+from tests.support.common import write_rows
 
 pytestmark = pytest.mark.slow
 PAIRS = [{"prompt": f"{n}+{n}?", "chosen": f"it is {2 * n}", "rejected": "no idea"} for n in range(12)]

@@ -20,7 +20,8 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     run.wait_for_phase("Starting")
     run.kubectl("wait", "--for=condition=Complete", f"rlrun/{run.name}", "--timeout=400s")
 
-    status, directory = run.status, run.directory
+    status = run.status
+    directory = run.directory
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [4, 2]
     assert [row["logprobGap"] < 1e-4 and row["gradNorm"] > 0 for row in directory.metrics()] == [True] * 4
     heading, row = (line.split() for line in run.kubectl("get", "rlrun", run.name).splitlines())
@@ -83,7 +84,8 @@ def test_stop_resume_and_a_killed_operator(new_run):
     assert {pod["metadata"]["uid"] for pod in run.objects("pods")} == pods
 
     run.nrl("stop", run.name)
-    status, stopped_at = run.status, len(directory.metrics())
+    status = run.status
+    stopped_at = len(directory.metrics())
     assert (status["phase"], status["progress"]["step"], run.objects("pods,rayclusters")) == (
         "Suspended",
         stopped_at,
@@ -133,7 +135,8 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
     run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")
     run.wait_until_pods_are_gone()
     log = run.nrl("logs", run.name)
-    assert ('graders.py", line' in log, "out of coffee" in log + json.dumps(status)) == (True, False)
+    assert 'graders.py", line' in log
+    assert "out of coffee" not in log + json.dumps(status)
 
 
 @pytest.mark.slow

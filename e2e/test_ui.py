@@ -5,14 +5,15 @@ from playwright.sync_api import expect
 
 from e2e.cluster.shell import KUBECONFIG, WORKSPACE, until
 from e2e.runs import PROJECT
-from tests.support import REWARDS, tiny_model, write_rows
-from tests.ui.browser import button, chromium, field, points, served, shown_manifest, suggest
+from tests.support.common import REWARDS, tiny_model, write_rows
+from tests.support.ui.browser import button, chromium, field, points, served, shown_manifest, suggest
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path):
-    run, folder = new_run("ui"), tmp_path / "project"
+    run = new_run("ui")
+    folder = tmp_path / "project"
     folder.mkdir()
     model = tiny_model(WORKSPACE / PROJECT / "roomy-model", max_position_embeddings=2048)  # For the default lengths.
     for path in [model, *model.iterdir()]:

@@ -10,8 +10,8 @@ from e2e.cluster.faults import destroy_pod
 from e2e.cluster.shell import kubectl, until
 from e2e.runs import OPERATOR
 from e2e.victims import causes
-from tests.chart import CHART
-from tests.support import AS_PROGRAM
+from tests.support.chart import CHART
+from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,8 @@ def test_an_upgrade_and_a_leaders_death_restart_no_pod(victim, tmp_path):
     ):
         assert "Phase" in kubectl("get", "crd/rlruns.nrl.dev", "--output=jsonpath={..additionalPrinterColumns}")
         run.wait_for_more_steps()
-        first, died = leader(), time.monotonic()
+        first = leader()
+        died = time.monotonic()
         destroy_pod(addons.OPERATOR_NAMESPACE, first)
         until("another leader", lambda: leader() != first)
         print(f"Another replica had the Lease after {time.monotonic() - died:.0f} s")

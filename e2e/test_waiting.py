@@ -8,7 +8,7 @@ from e2e.cluster import addons
 from e2e.cluster.shell import WORKSPACE, kubectl, until
 from e2e.runs import PROJECT
 from nrl_operator.manifests.merge import merge
-from tests.support import AS_PROGRAM, tiny_model
+from tests.support.common import AS_PROGRAM, tiny_model
 
 NO_IMAGE = "localhost/absent:1"
 NEVER_PULL = {"podTemplate": {"spec": {"containers": [{"name": "ray", "imagePullPolicy": "Never"}]}}}

@@ -7,7 +7,7 @@ import pytest
 
 from e2e.cluster.shell import WORKSPACE
 from e2e.runs import PROJECT
-from tests.tool_model import EXAMPLE, tool_model
+from tests.support.tool_model import EXAMPLE, tool_model
 
 
 @pytest.mark.slow

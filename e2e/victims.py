@@ -6,10 +6,10 @@ from collections import Counter
 from e2e.cluster.faults import destroy_pod, evict
 from e2e.cluster.shell import WORKSPACE, until
 from e2e.runs import PROJECT, Run
-from kubectl_nrl.terminal import harmless
-from nrl_api.pods import STORAGE_PATH
+from kubectl_nrl.output.terminal import harmless
+from nrl_api.spec.pods import STORAGE_PATH
 from nrl_operator.manifests.merge import merge
-from tests.support import Orders
+from tests.support.common import Orders
 
 STEPS = 150
 

@@ -16,7 +16,8 @@ _HERE = Path(__file__).resolve().parent
 
 def build(folder: Path, url: str | None) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    archive, checkout = folder.resolve() / f"nrl-{__version__}-krew.tar.gz", _HERE.parent
+    archive = folder.resolve() / f"nrl-{__version__}-krew.tar.gz"
+    checkout = _HERE.parent
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive, "w:gz") as tar:
         (wheel,) = map(Path, WheelBuilder(str(checkout)).build(directory=scratch, versions=["standard"]))
         for file in (_HERE / "kubectl-nrl", checkout / "LICENSE", wheel):

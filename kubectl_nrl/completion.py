@@ -12,9 +12,9 @@ from enum import IntEnum
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
-from kubectl_nrl import terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.main import BARE_VALUES, app, normalized
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line
 from nrl_api.names import RESOURCE
 
@@ -76,7 +76,8 @@ def _kubectl_flags(verb: TyperCommand) -> dict[str, TyperOption]:
 def _parse(words: list[str], flags: dict[str, TyperOption]) -> tuple[dict[str, str], list[str], TyperOption | None]:
     """The flags' values, the verb and its arguments, and the flag whose value comes next."""
     given: dict[str, str] = {}
-    arguments, awaited = [], None
+    arguments = []
+    awaited = None
     for word in words:
         if word.startswith("-") and word != "-":
             flag, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:].lstrip("="))
@@ -85,14 +86,17 @@ def _parse(words: list[str], flags: dict[str, TyperOption]) -> tuple[dict[str, s
             if option:
                 given[option.opts[0]] = value
         elif awaited:
-            given[awaited.opts[0]], awaited = word, None
+            given[awaited.opts[0]] = word
+            awaited = None
         else:
             arguments.append(word)
     return given, arguments, awaited
 
 
 def _values(parameter: TyperOption | TyperArgument, word: str, kubectl: Kubectl) -> Answer:
-    kind, metavar, flag = parameter.type_descriptor, parameter.metavar or "", parameter.opts[0]
+    kind = parameter.type_descriptor
+    metavar = parameter.metavar or ""
+    flag = parameter.opts[0]
     if kind.choices:
         return _matching(word, {str(getattr(choice, "value", choice)): "" for choice in kind.choices})
     if re.match(r"\[?RUN\b", metavar):

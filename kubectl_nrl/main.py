@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal, verbs
+from kubectl_nrl import options, verbs
+from kubectl_nrl.output import terminal
 from nrl_api import __version__
 from nrl_api.errors import UserError, one_line
 

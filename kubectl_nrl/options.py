@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import terminal
-from kubectl_nrl.kubectl import Object
+from kubectl_nrl.cluster.kubectl import Object
+from kubectl_nrl.output import terminal
 from nrl_api.names import GROUP
 
 AUTO = "auto"  # The value of a flag that is left to choose by itself.
@@ -65,6 +65,6 @@ def show(document: Object, form: Format) -> None:
     elif form is Format.JSON:
         print(json.dumps(document, indent=2))
     else:
-        from nrl_api import yaml_text
+        from nrl_api.schema import yaml_text
 
         print(yaml_text.dump(document), end="")

@@ -3,10 +3,13 @@ import os
 import pytest
 from hypothesis import settings
 
-from kubectl_nrl import local_job, main
-from tests.support import tiny_project
+from kubectl_nrl import main
+from kubectl_nrl.local import job
+from tests.support.common import tiny_project
 
-os.environ.update(local_job.private_ray())  # Ray reads these as it is imported.
+pytest_plugins = [f"tests.support.fixtures.{name}" for name in ("doctor", "models", "stores", "ui")]
+
+os.environ.update(job.private_ray())  # Ray reads these as it is imported.
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 

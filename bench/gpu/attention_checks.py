@@ -18,7 +18,8 @@ _HEAD_SIZES = (128, 20, 320)  # The usual one, one that needs padding, and one t
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     lengths = [9, 14, 1, 6, 11, 2] if tiny else [150, 700, 1, 333, 1100, 65]
     layouts: dict[str, list[int | None] | None] = {"shared": [None, 0, 0, 0, None, 4], "plain": None}
-    errors, failures = {}, []
+    errors = {}
+    failures = []
     for dtype, head_size, window, layout in product(_BOUNDS, _HEAD_SIZES, (None, lengths[0] + 3), layouts):
         case = f"{dtype} head={head_size} window={window} {layout}"
         segments = Segments.of(lengths, layouts[layout], torch.device("cuda"))
@@ -48,7 +49,8 @@ def _worst_error(segments: Segments, dtype: torch.dtype, head_size: int, window:
 
 
 def _mask(segments: Segments, window: int | None) -> Tensor:
-    lengths, pairs = torch.tensor(segments.lengths), zip(segments.lengths, segments.prefixes, strict=True)
+    lengths = torch.tensor(segments.lengths)
+    pairs = zip(segments.lengths, segments.prefixes, strict=True)
     segment = torch.arange(len(lengths)).repeat_interleave(lengths)
     prefix = torch.tensor([-1 if index is None else index for index in segments.prefixes])[segment]
     position = torch.cat([torch.arange(count) + (0 if at is None else lengths[at]) for count, at in pairs])

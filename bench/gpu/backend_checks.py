@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from bench.gpu.errors import CheckFailedError
-from nrl_trainer import diagnosis
+from nrl_trainer import failures
+from nrl_trainer.actors.calls import gather
 from nrl_trainer.algorithms.objectives import Valuation
 from nrl_trainer.backends.protocol import Contents
-from nrl_trainer.calls import gather
 from nrl_trainer.devices import DTYPES, Precision
-from tests.trainer import batches, models, naive, probes
-from tests.trainer.world import World, local_ray
+from tests.support.trainer import batches, models, naive, probes
+from tests.support.trainer.world import World, local_ray
 
 Gaps = Iterator[tuple[str, float]]
 
@@ -78,7 +78,7 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: s
                     problems += [f"{name}: {problem}" for problem in _problems(figure, gap, name, dtype)]
             except Exception as error:  # noqa: BLE001 - it is the case's outcome
                 gaps["traceback"] = traceback.format_exc()
-                problems.append(f"{name}: {diagnosis.describe(error).message}")
+                problems.append(f"{name}: {failures.describe(error).message}")
                 world.release()  # After an error of CUDA, its process is of no more use.
             print(name, gaps)
     if problems:
@@ -98,7 +98,11 @@ def _problems(figure: str, gap: float, case: str, dtype: Precision) -> list[str]
 
 class _Life:
     def __init__(self, world: Any, folder: Path, case: Case, backend: str, dtype: Precision) -> None:
-        self._world, self._folder, self._case, self._backend, self._dtype = world, folder, case, backend, dtype
+        self._world = world
+        self._folder = folder
+        self._case = case
+        self._backend = backend
+        self._dtype = dtype
         self._model = models.build(folder, case.model)
         self._groups = batches.groups()
         self._batch = batches.samples(self._groups)
@@ -162,7 +166,8 @@ class _Life:
 
     def _publish(self, trained: torch.Tensor) -> Gaps:
         """The export must give the trained log-probs on the CPU, and the buckets must hold its weights or adapter."""
-        exported, buckets = self._folder / "export", self._folder / "buckets"
+        exported = self._folder / "export"
+        buckets = self._folder / "buckets"
         exported.mkdir()
         self._offload(weights=True)
         self._trainer.policy.export(exported)
@@ -219,18 +224,21 @@ class _Life:
 
     @torch.no_grad()
     def _cpu_logprobs(self, folder: Path) -> torch.Tensor:
-        model, samples = naive.load(folder), [lesson.sample for lesson in self._batch]
+        model = naive.load(folder)
+        samples = [lesson.sample for lesson in self._batch]
         return torch.cat([naive.logprobs(model, s.prompt, s.reply.tokens, batches.TEMPERATURE) for s in samples])
 
     @torch.no_grad()
     def _cpu_values(self) -> torch.Tensor:
         """Of the critic's weights as they are now. A token's value comes from the position before it."""
-        weights, model = self._trainer.whole(which="critic"), naive.load(self._model)
+        weights = self._trainer.whole(which="critic")
+        model = naive.load(self._model)
         head = weights.pop("score.weight")
         model.load_state_dict(weights, strict=False)  # A critic has no output layer.
         values = []
         for lesson in self._batch:
-            prompt, completion = lesson.sample.prompt, lesson.sample.reply.tokens
+            prompt = lesson.sample.prompt
+            completion = lesson.sample.reply.tokens
             hidden = model.model(torch.tensor([prompt + completion])).last_hidden_state
             values.append(hidden[0, len(prompt) - 1 : -1] @ head[0])
         return torch.cat(values)

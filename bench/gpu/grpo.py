@@ -19,13 +19,13 @@ import torch
 from bench.gpu.errors import CheckFailedError
 from bench.gpu.host_memory import HostPeaks
 from bench.gpu.stand_in.ray.actor import PEAKS_VARIABLE
-from nrl_api.assignment import TRAINER_COMMAND, TrainingAssignment
-from nrl_api.channel import Channel
-from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import TrainingSpec
-from nrl_trainer.weights import files
-from nrl_trainer.weights.pieces import Shape
-from tests.support import tiny_model, tiny_tokenizer
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingAssignment
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_trainer.weights import hf_files
+from nrl_trainer.weights.shards import Shape
+from tests.support.common import tiny_model, tiny_tokenizer
 
 MIN_REWARD_RISE = 0.3  # From the mean of the first three steps to that of the last three.
 MAX_LOGPROB_GAP = 0.05  # Between the engine and the trainer. An engine that missed an update would be further off.
@@ -101,7 +101,9 @@ def _spec(model: Path, training: dict[str, Any], *, steps: int, prompts: int, to
 
 def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[str | None, dict[str, Any]]:
     """Why the trainer failed, if it did, and the peak memory of its processes."""
-    channel, door, gpu_peaks = scratch / "channel", scratch / "door", scratch / "gpu-peaks"
+    channel = scratch / "channel"
+    door = scratch / "door"
+    gpu_peaks = scratch / "gpu-peaks"
     for folder in (channel, door, gpu_peaks):
         folder.mkdir()
     assignment = TrainingAssignment(
@@ -146,5 +148,5 @@ def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[s
 
 
 def _shapes(model: Path) -> dict[str, Shape]:
-    with files.opened(model) as weights:
+    with hf_files.opened(model) as weights:
         return weights.shapes()

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.gpu.part import outcome_file
-from nrl_api.assignment import TRAINER_ENVIRONMENT
+from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT
 
 _LOG_LINES = 150
 _STACKS_SECONDS = 0.5
@@ -47,7 +47,9 @@ class Outcome:
 class Runner:
     def __init__(self, output: Path, folder: Path, *, tiny: bool, seconds: float) -> None:
         """`folder` is scratch space that the parts share. All of them together may take `seconds`."""
-        self._output, self._folder, self._tiny = output, folder, tiny
+        self._output = output
+        self._folder = folder
+        self._tiny = tiny
         self._started = time.monotonic()
         self._deadline = self._started + seconds
         self._outcomes: dict[str, Outcome] = {}
@@ -85,7 +87,8 @@ class Runner:
         limit = min(part.seconds, self._deadline - started)
         if limit <= 0:
             return Outcome(0, error="no time was left for it; name it in another command, or raise --seconds")
-        order_file, log_file = self._folder / f"{part.name}.part", self._folder / f"{part.name}.log"
+        order_file = self._folder / f"{part.name}.part"
+        log_file = self._folder / f"{part.name}.log"
         order = {"module": part.module, "folder": str(self._folder), "tiny": self._tiny, "options": part.options}
         order_file.write_text(json.dumps(order))
         if not part.compiles:

@@ -47,4 +47,5 @@ class PassingError(UserError):
     def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION, address: str | None = None) -> None:
         """`address` is that of the pod where it happened."""
         super().__init__(problem)
-        self.kind, self.address = kind, address
+        self.kind = kind
+        self.address = address

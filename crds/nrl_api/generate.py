@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
-from nrl_api import names, schema, yaml_text
-from nrl_api.base import Document, Json
-from nrl_api.formats import RUN_NAME, RUN_NAME_LENGTH
-from nrl_api.profile import RLProfile
+from nrl_api import names
+from nrl_api.protocol.known_faults import SIGNATURES, Signature
+from nrl_api.rlprofile import RLProfile
 from nrl_api.rlrun import RLRun
-from nrl_api.signatures import SIGNATURES, Signature
+from nrl_api.schema import openapi, yaml_text
+from nrl_api.schema.base import Document, Json
+from nrl_api.schema.string_types import RUN_NAME, RUN_NAME_LENGTH
 from nrl_api.status import Status
 
 _NOTICE = "Generated from crds/nrl_api by `make generate`. Do not edit."
@@ -42,7 +43,7 @@ def crd() -> Json:
     root = _root("A reinforcement-learning run that post-trains a language model.", RLRun)
     about: Json = {"description": "What the run is doing, and what it has made."}
     about |= {"default": {"observedGeneration": -1}}  # Or kstatus would take a run that nobody has seen for healthy.
-    root["properties"]["status"] = schema.schema_of(Status) | about
+    root["properties"]["status"] = openapi.schema_of(Status) | about
     scale = {"specReplicasPath": ".spec.cluster.rollout.replicas", "statusReplicasPath": ".status.rolloutPods"}
     version = {
         "subresources": {"status": {}, "scale": scale},
@@ -64,7 +65,7 @@ def _root(description: str, model: type[Document]) -> Json:
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object", "properties": {"name": name}},
-        "spec": schema.for_api_server(schema.schema_of(model)["properties"]["spec"]),
+        "spec": openapi.for_api_server(openapi.schema_of(model)["properties"]["spec"]),
     }
     return {"type": "object", "description": description, "required": ["spec"], "properties": properties}
 
@@ -96,7 +97,7 @@ def _kind(node: Json) -> str:
 
 def _table(node: Json, *, defaults: bool) -> str:
     rows = [["Field", "Type", "Default", "Meaning"], ["---"] * 4]
-    for path, field, required in schema.fields(node):
+    for path, field, required in openapi.fields(node):
         # The rollout pods have the same fields as the trainer's.
         if not path.startswith("cluster.rollout."):
             default = "" if field.get("default", {}) == {} else f"`{json.dumps(field['default'])}`"
@@ -119,10 +120,10 @@ On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` 
 
 `cluster.rollout` has the fields of `cluster.trainer`.
 
-{_table(schema.schema_of(RLRun)["properties"]["spec"], defaults=True)}
+{_table(openapi.schema_of(RLRun)["properties"]["spec"], defaults=True)}
 ## status
 
-{_table(schema.schema_of(Status), defaults=False)}"""
+{_table(openapi.schema_of(Status), defaults=False)}"""
 
 
 def profile_reference() -> str:
@@ -131,7 +132,7 @@ def profile_reference() -> str:
 
 `apiVersion: {names.API_VERSION}`, `kind: {names.PROFILE_KIND}`. [Profiles](profiles.md) says how runs use one.
 
-{_table(schema.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
+{_table(openapi.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
 
 
 def _section(signature: Signature) -> str:

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from nrl_api.base import Json, Strict
-from nrl_api.formats import Labels, ObjectName, RunName
-from nrl_api.spec import Spec, TrainingSpec, kind_of
+from nrl_api.schema.base import Json, Strict
+from nrl_api.schema.string_types import Labels, ObjectName, RunName
+from nrl_api.spec.root import Spec, TrainingSpec, kind_of
 
 
 class Metadata(Strict):

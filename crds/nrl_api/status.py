@@ -6,9 +6,9 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from nrl_api.base import Record
 from nrl_api.causes import Cause
-from nrl_api.formats import Size
+from nrl_api.schema.base import Record
+from nrl_api.schema.string_types import Size
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, WORKSPACE, kubectl, run, until
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_operator.manifests.disruption import leaving_dead_nodes
 from nrl_operator.manifests.merge import merge
 
@@ -31,7 +31,8 @@ def namespace(name: str) -> Json:
 
 def kuberay(folder: Path, image: str) -> None:
     """With KubeRay's own CRDs, RBAC and defaults. It leaves a dead node early, as docs/install.md advises."""
-    home, name = "kuberay-system", "kuberay-operator"
+    home = "kuberay-system"
+    name = "kuberay-operator"
     apply(namespace(home))
     kubectl("apply", "--server-side", f"--filename={folder / 'config/crd/bases'}")
     rbac = folder / "config/rbac"
@@ -109,7 +110,8 @@ def namespace_for_runs(name: str) -> None:
     """All nodes see the same disk, so a host path serves as ReadWriteMany storage."""
     objects = [namespace(name)]
     for claim, path in _VOLUMES.items():
-        volume, size = f"{name}-{claim}", {"storage": "100Gi"}
+        volume = f"{name}-{claim}"
+        size = {"storage": "100Gi"}
         both = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         reserved = {"claimRef": {"namespace": name, "name": claim}, "hostPath": {"path": str(path)}, "capacity": size}
         objects += [

@@ -5,9 +5,10 @@ import socket
 from e2e.cluster.machines import HOME, Machine
 from e2e.cluster.shell import KUBECONFIG, kubectl, run, until
 from e2e.cluster.tools import KUBERNETES
-from nrl_api import yaml_text
+from nrl_api.schema import yaml_text
 
-CONTROL, DOOR = Machine("control"), Machine("door")
+CONTROL = Machine("control")
+DOOR = Machine("door")
 ADDRESS = "172.29.0.1"
 BRIDGE = "lan"
 _MAC = "02:00:00:00:00:01"  # Left alone, a bridge borrows a port's, and changes it when that node dies.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from e2e.cluster import lifecycle
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, STATE, WORKSPACE, Unavailable, announce, kubectl
-from nrl_api.pods import STORAGE_PATH
-from nrl_api.run_directory import RunDirectory
+from nrl_api.spec.pods import STORAGE_PATH
+from nrl_api.storage.run_directory import RunDirectory
 
 REQUIRED_GAIN = 0.4
 _MANIFEST = CHECKOUT / "examples" / "quickstart.yaml"
@@ -58,7 +58,8 @@ def _train_locally() -> Path:
 
 def judge(folder: Path) -> None:
     rewards = [row["reward"] for row in RunDirectory(folder).metrics()]
-    first, last = statistics.fmean(rewards[:3]), statistics.fmean(rewards[-3:])
+    first = statistics.fmean(rewards[:3])
+    last = statistics.fmean(rewards[-3:])
     print(f"Mean reward: {first:.2f} in the first three steps, {last:.2f} in the last three. The run is in {folder}")
     if last - first < REQUIRED_GAIN:
         sys.exit(f"error: the reward rose by less than {REQUIRED_GAIN}")

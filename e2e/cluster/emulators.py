@@ -24,7 +24,8 @@ _ACCOUNT = "nrltest"
 @contextmanager
 def gcs_server() -> Iterator[StoreServer]:
     """Runs fake-gcs-server, which asks for no credentials and keeps its objects in memory."""
-    program, port = _install_fake_gcs_server(), _free_port()
+    program = _install_fake_gcs_server()
+    port = _free_port()
     address = f"http://{LOOPBACK}:{port}"
     with tempfile.TemporaryDirectory(prefix="nrl-gcs-") as home:
         Path(home, "buckets", BUCKET).mkdir(parents=True)
@@ -39,7 +40,8 @@ def azure_server() -> Iterator[StoreServer]:
     """Runs Azurite's blob service, with an account and a key of its own."""
     from azure.storage.blob import BlobServiceClient
 
-    program, port = _install_azurite(), _free_port()
+    program = _install_azurite()
+    port = _free_port()
     key = base64.b64encode(secrets.token_bytes(32)).decode()
     connection = (
         f"DefaultEndpointsProtocol=http;AccountName={_ACCOUNT};AccountKey={key};"

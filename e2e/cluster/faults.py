@@ -21,8 +21,11 @@ from e2e.cluster.shell import WORKSPACE, CommandFailed, Unavailable, background,
 
 _OUTSIDE_PORT = 8099
 # From Linux's headers. mount(8) cannot carry a mount into another namespace, and Python does not wrap these calls.
-_OPEN_TREE, _MOVE_MOUNT = 428, 429
-_AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
+_OPEN_TREE = 428
+_MOVE_MOUNT = 429
+_AT_FDCWD = -100
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH = 4
 
 
 def kill_node(name: str) -> None:

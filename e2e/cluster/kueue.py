@@ -8,7 +8,7 @@ import yaml
 
 from e2e.cluster import addons, images, providers, tools
 from e2e.cluster.shell import kubectl, run, until
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 API = "kueue.x-k8s.io/v1beta2"
 _HOME = "kueue-system"
@@ -17,7 +17,8 @@ _OURS = "localqueues,clusterqueues,resourceflavors,workloadpriorityclasses"
 
 @contextmanager
 def installed() -> Iterator[None]:
-    folder, provider = tools.kueue(), providers.current()
+    folder = tools.kueue()
+    provider = providers.current()
     assert provider
     provider.load(image := images.controller(folder))
     defaults = yaml.safe_load((folder / "charts/kueue/values.yaml").read_text())

@@ -22,14 +22,16 @@ def up() -> None:
     operator = images.released("operator")
     trainer = images.thin() if addons.MOUNTS_CHECKOUT else images.released("trainer-cpu")
     with ThreadPoolExecutor() as pool:
-        building, downloading = pool.submit(tools.kuberay), pool.submit(tools.workspace)
+        building = pool.submit(tools.kuberay)
+        downloading = pool.submit(tools.workspace)
         provider.prepare()
         if fresh:
             announce(f"Starting two nodes ({provider.name})")
             provider.start()
         for image in (operator, trainer):
             provider.load(image)
-        kuberay, _ = building.result(), downloading.result()
+        kuberay = building.result()
+        _ = downloading.result()
     provider.load(images.controller(kuberay))
     until("two nodes", lambda: len(kubectl("get", "nodes", "--output=name").split()) == 2)
     kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=3m")

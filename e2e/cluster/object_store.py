@@ -42,7 +42,8 @@ def s3_server(*, in_cluster: bool = False) -> Iterator[StoreServer]:
     if in_cluster and not CONTROL.pid():
         raise Unavailable("pods reach the S3 server only in the namespace cluster, which is not up")
     tools.from_conda("seaweedfs", ["seaweedfs=4.18"])
-    access, secret = secrets.token_hex(10), secrets.token_hex(20)
+    access = secrets.token_hex(10)
+    secret = secrets.token_hex(20)
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nrl-s3-")))
         port = stack.enter_context(_seaweed(home, access, secret))

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from e2e.cluster.control_plane import CONTROL
 from e2e.cluster.shell import TOOLS, Unavailable, announce, background, kubectl, run, until
-from nrl_api import places
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
+from nrl_api.storage import fs
 
 _ADDRESS = "127.0.0.1:9090"  # In the control plane's own network namespace.
 _POD = "__meta_kubernetes_pod"
@@ -42,7 +42,8 @@ def _labels(labels: dict[str, str]) -> dict[str, str]:
 
 def _targets() -> Iterator[Json]:
     for pod in json.loads(kubectl("get", "pods", "--all-namespaces", "--output=json"))["items"]:
-        metadata, address = pod["metadata"], pod["status"].get("podIP")
+        metadata = pod["metadata"]
+        address = pod["status"].get("podIP")
         labels = {"namespace": metadata["namespace"], "pod": metadata["name"]} | _labels(metadata.get("labels", {}))
         for port in (port for each in pod["spec"]["containers"] for port in each.get("ports", ()) if address):
             named = {f"{_POD}_container_port_name": port.get("name", "")}
@@ -81,7 +82,7 @@ def server(monitors: list[Json], rules: Path) -> Iterator[Callable[[str], list[J
     with tempfile.TemporaryDirectory() as folder:
 
         def query(text: str) -> list[Json]:
-            places.replace(Path(folder, "targets.json"), json.dumps(list(_targets())).encode())
+            fs.replace(Path(folder, "targets.json"), json.dumps(list(_targets())).encode())
             ask = (program("promtool"), "query", "instant", "--format=json", f"http://{_ADDRESS}", text)
             return list(json.loads(run(*inside, *ask)))
 

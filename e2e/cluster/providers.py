@@ -13,7 +13,7 @@ from e2e.cluster import buildah, control_plane, machines, tools
 from e2e.cluster.images import Image
 from e2e.cluster.nodes import NODES
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, STATE, Unavailable, announce, run, succeeds
-from nrl_api import yaml_text
+from nrl_api.schema import yaml_text
 
 
 class Provider(Protocol):

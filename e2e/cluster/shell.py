@@ -63,7 +63,8 @@ def kubectl(*arguments: str | Path, data: str | None = None) -> str:
 
 def until(what: str, check: Callable[[], T | None], seconds: float = 120, every: float = 0.3) -> T:
     """The first true result of `check`. A command that fails means "not yet"."""
-    deadline, last = time.monotonic() + seconds, ""
+    deadline = time.monotonic() + seconds
+    last = ""
     while time.monotonic() < deadline:
         try:
             if result := check():

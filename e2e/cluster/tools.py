@@ -20,7 +20,8 @@ CLIENTS = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4.2.0")
 def from_conda(name: str, packages: Sequence[str]) -> None:
     """Also puts them on this process's PATH."""
     prefix = TOOLS / name
-    stamp, wanted = prefix / "installed", " ".join(packages)
+    stamp = prefix / "installed"
+    wanted = " ".join(packages)
     if not stamp.exists() or stamp.read_text() != wanted:
         conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
         if not conda:
@@ -85,7 +86,7 @@ def workspace() -> None:
     """The folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
     from huggingface_hub import snapshot_download, utils
 
-    from nrl_trainer.hub_files import PATTERNS
+    from nrl_trainer.hub.file_patterns import PATTERNS
 
     cache = WORKSPACE / "cache" / "huggingface" / "hub"
     if not any(cache.glob("*/snapshots/*/model.safetensors")):

@@ -9,7 +9,8 @@ from e2e.cluster.shell import announce, kubectl
 def build_and_train() -> None:
     was_up = lifecycle.running()
     lifecycle.up()
-    provider, trainer = providers.current(), images.released("trainer-cpu")
+    provider = providers.current()
+    trainer = images.released("trainer-cpu")
     assert provider, "the cluster is up"
     node = kubectl("get", "nodes", "--output=name").split()[0].removeprefix("node/")
     try:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
+from kubectl_nrl.cluster.kubectl import KubectlError, Object
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict
 from kubectl_nrl.doctor.models import Group, PodSpec
-from kubectl_nrl.kubectl import KubectlError, Object
-from nrl_api import names, schema
-from nrl_api.recovery import Storage
+from nrl_api import names
 from nrl_api.rlrun import RLRun
+from nrl_api.schema import openapi
+from nrl_api.spec.recovery import Storage
 from nrl_operator.manifests import objects, services
 from nrl_operator.manifests.inputs import Owner, Site
 
@@ -34,19 +35,21 @@ def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
 
 def pods_accepted(cluster: Cluster, run: RLRun, site: Site, *, site_known: bool) -> tuple[list[Group], list[Finding]]:
     """Also gives the pods as admitted, with what LimitRanges, runtime classes and webhooks add."""
-    groups, findings = [], []
+    groups = []
+    findings = []
     for role, replicas, template in _templates(Owner(cluster.namespace, run.metadata.name, names.NO_UID), run, site):
         metadata = template["metadata"] | {"generateName": f"{run.metadata.name}-{role.split()[0]}-"}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
         try:
-            pod, finding = cluster.dry_run(pod), Check.PODS.ok(f"the API server admits a {role} pod")
+            pod = cluster.dry_run(pod)
+            finding = Check.PODS.ok(f"the API server admits a {role} pod")
         except KubectlError as error:
             finding = _refusal(role, error, site_known=site_known)
         try:
             groups.append(Group(role, replicas, PodSpec.model_validate(pod["spec"])))
         except ValidationError as error:
             fault = error.errors()[0]
-            field = f"{_field(role)}.podTemplate.spec.{schema.dotted(fault['loc'])}"
+            field = f"{_field(role)}.podTemplate.spec.{openapi.dotted(fault['loc'])}"
             finding = Check.PODS.problem(f"{field}: {fault['msg']}", "see kubectl explain pod.spec")
         findings.append(finding)
     return groups, findings

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from kubectl_nrl import profiles
+from kubectl_nrl.cluster import profiles
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.doctor import (
     admission,
     hardware,
@@ -19,12 +20,11 @@ from kubectl_nrl.doctor import (
 )
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.kubectl import Kubectl, KubectlError
-from kubectl_nrl.manifest import load
-from kubectl_nrl.needs import cluster_obstacles
+from kubectl_nrl.launch.local_paths import cluster_obstacles
+from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.names import API_VERSION
-from nrl_api.profile import DEFAULT, ProfileSpec
+from nrl_api.rlprofile import DEFAULT, ProfileSpec
 from nrl_api.rlrun import RLRun
 from nrl_operator.manifests.inputs import Site
 
@@ -33,12 +33,14 @@ _LEVELS = ("restricted", "baseline", "privileged")
 
 
 def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, seconds: int | None) -> list[Finding]:
-    manifest, mistakes = None, []
+    manifest = None
+    mistakes = []
     try:
         manifest = None if file is None else load(file, settings)
         kubectl = in_namespace_of(manifest.run if manifest else None, kubectl)
     except UserError as error:
-        manifest, mistakes = None, [Check.MANIFEST.problem(problem) for problem in error.problems]
+        manifest = None
+        mistakes = [Check.MANIFEST.problem(problem) for problem in error.problems]
     try:
         cluster = Cluster(kubectl)
     except UserError as error:
@@ -103,7 +105,8 @@ def _profile(cluster: Cluster, name: str | None) -> tuple[ProfileSpec, list[Find
     if not profile.model_fields_set:
         return profile, []
     labels = (cluster.get("namespaces", cluster.namespace) or {}).get("metadata", {}).get("labels", {})
-    enforced, needed = labels.get(_ENFORCE), profile.pod_security
+    enforced = labels.get(_ENFORCE)
+    needed = profile.pod_security
     if enforced in _LEVELS and _LEVELS.index(enforced) < _LEVELS.index(needed):
         message = f"{title} needs the Pod Security level {needed}, but {cluster.namespace} enforces {enforced}"
         return profile, [Check.PROFILE.problem(message, f"choose another profile, or ask for the label {_ENFORCE}")]
@@ -114,10 +117,12 @@ def _pods(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> Iterator[Findin
     operator = installation.find_operator(cluster)
     if not (site := operator.site if operator else None):
         yield Check.PODS.unknown("what the chart's values add to pods; the checks below assume its defaults")
-    known, site = site is not None, (site or Site()).under(profile).on(cluster.raw("/version")["gitVersion"])
+    known = site is not None
+    site = (site or Site()).under(profile).on(cluster.raw("/version")["gitVersion"])
     groups, findings = admission.pods_accepted(cluster, run, site, site_known=known)
     yield from findings
-    named, whole = references.named_by(run.spec, site), len(groups) == len(findings)
+    named = references.named_by(run.spec, site)
+    whole = len(groups) == len(findings)
     broken = "a pod's template must be mended first"
     checks: dict[Check, Iterable[Finding]] = {
         Check.FIT: hardware.fit(cluster, groups) if whole else [Check.FIT.unknown(broken)],

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import cached_property
 
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.doctor.models import Node, PodSpec
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
 from nrl_api import names
-from nrl_api.pods import GPU_TYPE_LABEL
-from nrl_api.profile import DEFAULT
+from nrl_api.rlprofile import DEFAULT
+from nrl_api.spec.pods import GPU_TYPE_LABEL
 
 SECONDS = 60
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
-from kubectl_nrl import terminal
-from nrl_api.base import Record
+from kubectl_nrl.output import terminal
 from nrl_api.errors import one_line, suggestion
+from nrl_api.schema.base import Record
 
 
 class Verdict(StrEnum):

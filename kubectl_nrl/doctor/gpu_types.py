@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict
 from kubectl_nrl.doctor.models import Group, Node
-from kubectl_nrl.kubectl import Object
-from nrl_api.pods import GPU_TYPE_LABEL
+from nrl_api.spec.pods import GPU_TYPE_LABEL
 
 
 def type_of(node: Node, cluster: Cluster) -> str:

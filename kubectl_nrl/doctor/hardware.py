@@ -6,7 +6,7 @@ from kubectl_nrl.doctor import gpu_types, placement
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, counted
 from kubectl_nrl.doctor.models import Group, Node
-from nrl_api import quantity
+from nrl_api.schema import quantity
 from nrl_operator.manifests.containers import GPU
 
 

@@ -4,18 +4,18 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from kubectl_nrl import terminal
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, phase
 from kubectl_nrl.doctor import installation, probe
 from kubectl_nrl.doctor.checkup import in_namespace_of
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.kubectl import Kubectl, Object, phase
-from kubectl_nrl.manifest import load
+from kubectl_nrl.manifest.loading import load
+from kubectl_nrl.output import terminal
 from nrl_api import names
 from nrl_api.errors import UserError, one_line
 from nrl_api.rlrun import RLRun, TrainingRun
+from nrl_api.schema.validation import validate
 from nrl_api.status import Phase, Status
-from nrl_api.validation import validate
 
 _SECONDS = 600  # A first pull of the CUDA image takes minutes.
 _PULL_SECONDS = 30  # For a pull that has failed. The kubelet tries again meanwhile.
@@ -26,7 +26,8 @@ _LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds", "servi
 def image_checkup(
     kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, image: str | None, seconds: int | None
 ) -> list[Finding]:
-    run, seconds = None if file is None else load(file, settings).run, seconds or _SECONDS
+    run = None if file is None else load(file, settings).run
+    seconds = seconds or _SECONDS
     document = _probe(run, image, seconds)
     cluster = Cluster(in_namespace_of(run, kubectl))
     if names.API_VERSION not in cluster.apis:
@@ -54,9 +55,12 @@ def _probe(run: RLRun | None, image: str | None, seconds: int) -> Object:
 
 
 def _verdict(cluster: Cluster, runs: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
-    started, told, first_failed_pull = time.monotonic(), set(), None
+    started = time.monotonic()
+    told = set()
+    first_failed_pull = None
     while True:
-        run, now = next(runs), time.monotonic()
+        run = next(runs)
+        now = time.monotonic()
         if not phase(run):
             if now - started > (patience := min(seconds, probe.OPERATOR_SECONDS)):
                 return [Check.OPERATOR.problem(f"it did not answer in {patience} s", installation.why_silent(cluster))]

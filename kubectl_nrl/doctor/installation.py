@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from kubectl_nrl.cluster.kubectl import KubectlError, Object, phase
 from kubectl_nrl.doctor import probe
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.kubectl import KubectlError, Object, phase
-from nrl_api import names, schema
+from nrl_api import names
 from nrl_api.rlrun import RLRun
+from nrl_api.schema import openapi
 from nrl_operator.manifests.inputs import Site
 
 INSTALL = "install nrl's Helm chart, or choose a cluster with --context"
@@ -46,8 +47,8 @@ def crd(cluster: Cluster) -> Iterator[Finding]:
         return
     published = cluster.raw(f"/openapi/v3/apis/{names.API_VERSION}")["components"]["schemas"]
     theirs: Object = next((each for name, each in published.items() if name.endswith(f".{names.KIND}")), {})
-    known = {path for path, _, _ in schema.fields(theirs)}
-    ours = schema.fields(schema.schema_of(RLRun)["properties"]["spec"], "spec")
+    known = {path for path, _, _ in openapi.fields(theirs)}
+    ours = openapi.fields(openapi.schema_of(RLRun)["properties"]["spec"], "spec")
     missing = [path for path, _, _ in ours if path not in known and path.rpartition(".")[0] in known]
     if missing:
         message = f"the cluster's RLRun is older than this plugin, and lacks {', '.join(missing)}"

@@ -9,9 +9,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from kubectl_nrl.kubectl import Object
-from nrl_api import quantity
-from nrl_api.base import Record
+from kubectl_nrl.cluster.kubectl import Object
+from nrl_api.schema import quantity
+from nrl_api.schema.base import Record
 
 Amounts = dict[str, Annotated[int, BeforeValidator(quantity.parse)]]
 # Of a node that is out of service for now. The other taints say whom a node is for.
@@ -64,7 +64,8 @@ class Requirement(Record):
             if len(pair) != 2 or not all(re.fullmatch(r"[-+]?\d{1,19}", each) for each in pair):
                 return False
             return int(pair[0]) > int(pair[1]) if self.operator == "Gt" else int(pair[0]) < int(pair[1])
-        listed, there = value in self.values, value is not None
+        listed = value in self.values
+        there = value is not None
         return {"In": listed, "NotIn": not listed, "Exists": there, "DoesNotExist": not there}.get(self.operator, False)
 
 
@@ -117,7 +118,8 @@ class PodSpec(Record):
 
     def total(self, kind: Literal["requests", "limits"]) -> Counter[str]:
         """Init containers run one at a time, each beside the sidecars that began before it."""
-        lasting, peak = Counter[str](), Counter[str]()
+        lasting = Counter[str]()
+        peak = Counter[str]()
         for container in self.init_containers:
             if container.restart_policy == "Always":
                 lasting += container.resources.of(kind)
@@ -159,7 +161,8 @@ class Node:
 
     @classmethod
     def of(cls, node: Object) -> Self:
-        spec, status = node.get("spec", {}), node.get("status", {})
+        spec = node.get("spec", {})
+        status = node.get("status", {})
         taints = [Taint.model_validate(each) for each in spec.get("taints", ()) if each["effect"] != "PreferNoSchedule"]
         lasting = [taint for taint in taints if not taint.key.startswith(_PASSING_TAINTS)]
         ready = any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ()))

@@ -7,15 +7,15 @@ to a stopped probe run, and go with it.
 import time
 from collections.abc import Iterator
 
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.doctor import installation, probe
 from kubectl_nrl.doctor.cluster import SECONDS as REQUEST_SECONDS
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
 from nrl_api import names
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, NON_ROOT, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.pod_state import PodState
+from nrl_operator.policy.pod_state import PodState
 
 SECONDS = 60
 _SETTLE_SECONDS = 15  # A network plugin may learn of a pod some time after it has started.
@@ -56,7 +56,8 @@ def _probe(kubectl: Kubectl, site: Site, seconds: int) -> Finding:
     try:
         with probe.created(kubectl, probe.document(probe.SPEC | {"suspend": True})) as runs:
             owner = Owner.of(next(runs))
-            shut_name, open_name = f"{owner.name}-shut", f"{owner.name}-open"
+            shut_name = f"{owner.name}-shut"
+            open_name = f"{owner.name}-open"
             for document in (_policy(owner, shut_name), _pod(owner, site, shut_name), _pod(owner, site, open_name)):
                 kubectl("create", "--filename=-", body=document, seconds=REQUEST_SECONDS)
             return _verdict(kubectl, shut_name, open_name, seconds)

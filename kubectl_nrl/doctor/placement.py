@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from kubectl_nrl.doctor.finding import nearest
 from kubectl_nrl.doctor.models import Group, Node, PodSpec
-from nrl_api import quantity
-from nrl_api.pods import GPU_TYPE_LABEL
+from nrl_api.schema import quantity
+from nrl_api.spec.pods import GPU_TYPE_LABEL
 from nrl_operator.manifests.containers import GPU
 
 _FIELDS = {GPU: "gpus", "cpu": "cpu", "memory": "memory"}
@@ -22,7 +22,8 @@ def obstacles(
     group: Group, nodes: Sequence[Node], gpu_type_labels: Sequence[str] = (GPU_TYPE_LABEL,)
 ) -> Iterator[tuple[str, str]]:
     """Why a pod fits no node, with the fixes. A demand that leaves no node is set aside, so that the next shows too."""
-    pod, field = group.pod, f"spec.cluster.{group.role}"
+    pod = group.pod
+    field = f"spec.cluster.{group.role}"
     everything = len(nodes)
 
     def narrow(kept: list[Node]) -> bool:
@@ -76,7 +77,8 @@ def fit_together(groups: Sequence[Group], nodes: Sequence[Node]) -> bool:
     kinds = Counter(tuple(_fillings([*others, largest], node, node.allocatable)) for node in nodes)
     for fillings, alike in kinds.items():
         for _ in range(alike):
-            before, best = best, {}
+            before = best
+            best = {}
             for placed, count in before.items():
                 for filling in fillings:
                     total = tuple(map(min, map(int.__add__, placed, filling), goal))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from kubectl_nrl import terminal
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.doctor.cluster import SECONDS
-from kubectl_nrl.kubectl import Kubectl, KubectlError, Object
+from kubectl_nrl.output import terminal
 from nrl_api import names
 
 OPERATOR_SECONDS = 20

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kubectl_nrl.doctor.cluster import Cluster, by_name
 from kubectl_nrl.doctor.finding import Check, Finding, nearest
-from nrl_api.profile import Scheduler
-from nrl_api.spec import Spec
+from nrl_api.rlprofile import Scheduler
+from nrl_api.spec.root import Spec
 from nrl_operator.manifests.scheduling import pod_priority
 
 _KUEUE = "kueue.x-k8s.io"
@@ -39,7 +39,8 @@ def devices(cluster: Cluster, spec: Spec) -> Iterator[Finding]:
         yield Check.DEVICES.problem("the cluster has no ComputeDomain resource", "install NVIDIA's DRA driver")
     for role, workers in spec.cluster.workers.items():
         for name in workers.resource_claims or ():
-            field, resource = f"spec.cluster.{role}.resourceClaims", "resourceclaimtemplates.resource.k8s.io"
+            field = f"spec.cluster.{role}.resourceClaims"
+            resource = "resourceclaimtemplates.resource.k8s.io"
             yield _exists(cluster, Check.DEVICES, field, "ResourceClaimTemplate", resource, name)
     if (topology := spec.cluster.topology) and topology.key and cluster.nodes is not None:
         keys = {key for node in cluster.nodes for key in node.labels}

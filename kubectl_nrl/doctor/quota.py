@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.doctor.models import Group, PodSpec, Requirement
-from kubectl_nrl.kubectl import Object
-from nrl_api import quantity
 from nrl_api.names import RESOURCE
+from nrl_api.schema import quantity
 
 # A run has one of each: its token, the head's Service, itself and its cluster.
 _OBJECTS = ("secrets", "count/secrets", "services", "count/services", f"count/{RESOURCE}", "count/rayclusters.ray.io")
@@ -24,7 +24,8 @@ def quotas(cluster: Cluster, groups: Sequence[Group]) -> Iterator[Finding]:
 
 
 def excesses(quota: Object, groups: Sequence[Group]) -> Iterator[Finding]:
-    name, spec = quota["metadata"]["name"], quota.get("spec", {})
+    name = quota["metadata"]["name"]
+    spec = quota.get("spec", {})
     scopes = [Requirement(key=scope, operator="Exists") for scope in spec.get("scopes", ())] + [
         Requirement(key=each["scopeName"], operator=each["operator"], values=each.get("values", []))
         for each in spec.get("scopeSelector", {}).get("matchExpressions", ())
@@ -53,7 +54,8 @@ def _scopes(pod: PodSpec) -> dict[str, str]:
 
 def _charged(pod: PodSpec) -> dict[str, int]:
     """A quota counts an extended resource, such as a GPU, only as `requests.NAME`."""
-    requests, limits = pod.total("requests"), pod.total("limits")
+    requests = pod.total("requests")
+    limits = pod.total("limits")
     return {
         **dict.fromkeys(("pods", "count/pods"), quantity.ONE),
         **{f"requests.{name}": amount for name, amount in requests.items()},

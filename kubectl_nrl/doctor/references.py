@@ -6,8 +6,8 @@ from typing import Literal
 
 from kubectl_nrl.doctor.cluster import Cluster, by_name
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, nearest
-from nrl_api import object_stores
-from nrl_api.spec import Spec
+from nrl_api.schema import object_stores
+from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Site
 
 Kind = Literal["claim", "Secret", "ConfigMap"]
@@ -30,7 +30,9 @@ class Reference:
 
 
 def named_by(spec: Spec, site: Site) -> list[Reference]:
-    found, storage, git = [], spec.storage, spec.code and spec.code.git
+    found = []
+    storage = spec.storage
+    git = spec.code and spec.code.git
     if storage and storage.claim_name:
         found.append(Reference("spec.storage.claimName", "claim", storage.claim_name))
     if storage and storage.uri and storage.secret_name:
@@ -61,7 +63,8 @@ def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:
         for index, item in enumerate(value):
             yield from _within(item, f"{path}[{index}]", field)
     elif isinstance(value, dict) and field in _SOURCES:
-        name, items = value.get("name") or value.get("secretName") or value.get("claimName"), value.get("items")
+        name = value.get("name") or value.get("secretName") or value.get("claimName")
+        items = value.get("items")
         holders = [value, *(items if isinstance(items, list) else ())]
         keys = tuple(str(each["key"]) for each in holders if isinstance(each, dict) and "key" in each)
         if isinstance(name, str):
@@ -75,7 +78,8 @@ def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:
 def config(cluster: Cluster, references: Sequence[Reference]) -> Iterator[Finding]:
     for kind, name in dict.fromkeys((each.kind, each.name) for each in references if each.kind != "claim"):
         uses = [each for each in references if (each.kind, each.name) == (kind, name)]
-        resource, fields = f"{kind.lower()}s", ", ".join(use.field for use in uses)
+        resource = f"{kind.lower()}s"
+        fields = ", ".join(use.field for use in uses)
         found = cluster.get(resource, name)
         if found is None:
             yield Check.CONFIG.unknown(f"{fields}: whether there is a {kind} {name}: you may not read it")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.doctor import placement
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, nearest
 from kubectl_nrl.doctor.models import Group
 from kubectl_nrl.doctor.references import Reference
-from kubectl_nrl.kubectl import Object
 
 _SHARED = "ReadWriteMany"
 _SHOWN = 10
@@ -54,7 +54,8 @@ def _modes(claim: Object) -> list[str]:
 
 
 def _describe(claim: Object) -> str:
-    spec, status = claim["spec"], claim.get("status", {})
+    spec = claim["spec"]
+    status = claim.get("status", {})
     facts = [status.get("phase", "Pending"), status.get("capacity", {}).get("storage"), *_modes(claim)]
     facts.append(spec.get("storageClassName") and f"class {spec['storageClassName']}")
     return f"claim {claim['metadata']['name']} ({', '.join(filter(None, facts))})"
@@ -67,7 +68,8 @@ def _describe_class(storage_class: Object) -> str:
 
 
 def _unready(cluster: Cluster, claim: Object, check: Check, subject: str) -> Finding | None:
-    phase, wanted = claim.get("status", {}).get("phase"), claim["spec"].get("storageClassName")
+    phase = claim.get("status", {}).get("phase")
+    wanted = claim["spec"].get("storageClassName")
     see = f"see kubectl describe -n {cluster.namespace} pvc/{claim['metadata']['name']}"
     if "deletionTimestamp" in claim["metadata"]:
         return check.problem(f"{subject} is being deleted", "use another")
@@ -87,14 +89,16 @@ def _unready(cluster: Cluster, claim: Object, check: Check, subject: str) -> Fin
 
 
 def _unshared(cluster: Cluster, claim: Object, subject: str, groups: Sequence[Group]) -> Finding | None:
-    name, modes = claim["metadata"]["name"], _modes(claim)
+    name = claim["metadata"]["name"]
+    modes = _modes(claim)
     uses = {
         group.role: volume.persistent_volume_claim
         for group in groups
         for volume in group.pod.volumes
         if volume.persistent_volume_claim and volume.persistent_volume_claim.claim_name == name
     }
-    users, fix = [group for group in groups if group.role in uses], f"use a {_SHARED} claim"
+    users = [group for group in groups if group.role in uses]
+    fix = f"use a {_SHARED} claim"
     pods = sum(group.replicas for group in users)
     if _SHARED in modes or ("ReadOnlyMany" in modes and all(use.read_only for use in uses.values())):
         return None
@@ -104,11 +108,13 @@ def _unshared(cluster: Cluster, claim: Object, subject: str, groups: Sequence[Gr
         return None
     if "ReadWriteOncePod" in modes:
         return Check.CLAIMS.problem(f"{subject} serves one pod, but {pods} mount it", fix)
-    verdict, how = Verdict.WARNING, "may land on several"
+    verdict = Verdict.WARNING
+    how = "may land on several"
     if cluster.nodes is not None:
         homes = [node for node in cluster.nodes if any(placement.fits(group.pod, node) for group in users)]
         if len(homes) < 2 and not cluster.grows:
             return None
         if placement.fit_together(users, homes) and not any(placement.fit_together(users, [each]) for each in homes):
-            verdict, how = Verdict.PROBLEM, "need several"
+            verdict = Verdict.PROBLEM
+            how = "need several"
     return Check.CLAIMS.finding(verdict, f"{subject} serves one node, but its {pods} pods {how}", fix)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Literal
 
-from kubectl_nrl.draft import Place
 from kubectl_nrl.form.fields import Field
-from kubectl_nrl.form.sheet import Sheet
+from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.manifest.document import Place
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,19 @@
 from pathlib import Path
 
 from kubectl_nrl.form.fields import Field, at
-from kubectl_nrl.form.sheet import Sheet
+from kubectl_nrl.form.state import Sheet
 from nrl_api import names
-from nrl_api.data import TASKS
+from nrl_api.spec.data import TASKS
 
-NAME, MODEL, DATA = at("metadata.name"), at("spec.model.name"), at("spec.data.train.path")
-SUBSET, ALGORITHM, REWARDS = at("spec.data.train.subset"), at("spec.algorithm.name"), at("spec.rewards")
+NAME = at("metadata.name")
+MODEL = at("spec.model.name")
+DATA = at("spec.data.train.path")
+SUBSET = at("spec.data.train.subset")
+ALGORITHM = at("spec.algorithm.name")
+REWARDS = at("spec.rewards")
 GPUS, PODS, GPU_TYPE = (at(f"spec.cluster.trainer.{key}") for key in ("gpus", "replicas", "gpuType"))
-CLAIM, URI = at("spec.storage.claimName"), at("spec.storage.uri")
+CLAIM = at("spec.storage.claimName")
+URI = at("spec.storage.uri")
 
 # Each group's fields, with labels that can stand without the sections around them.
 GROUPS: dict[str, dict[Field, str]] = {

@@ -8,12 +8,12 @@ from enum import Enum, auto
 from functools import cached_property, reduce
 from typing import Any
 
-from kubectl_nrl.draft import Place, schema_at
-from nrl_api import schema, yaml_text
-from nrl_api.base import Json
+from kubectl_nrl.manifest.document import Place, schema_at
 from nrl_api.errors import UserError
-from nrl_api.formats import BUILT_IN_PARTS
 from nrl_api.rlrun import TrainingRun
+from nrl_api.schema import openapi, yaml_text
+from nrl_api.schema.base import Json
+from nrl_api.schema.string_types import BUILT_IN_PARTS
 
 _CAPITALS = {
     word.lower(): word for word in ("GPU", "GPUs", "CPU", "FS", "KL", "GAE", "URL", "URI", "TTL", "LoRA", "MLflow")
@@ -50,7 +50,7 @@ class Field:
 
     @property
     def path(self) -> str:
-        return schema.dotted(self.place)
+        return openapi.dotted(self.place)
 
     @property
     def pattern(self) -> str:
@@ -91,10 +91,10 @@ class Field:
     @cached_property
     def optional(self) -> bool:
         """Whether a section may be absent. To be there, even empty, then means something."""
-        parent = reduce(schema.child, self.place[:-1], schema.schema_of(TrainingRun))
+        parent = reduce(openapi.child, self.place[:-1], openapi.schema_of(TrainingRun))
         if isinstance(key := self.place[-1], int):
             return False
-        return key not in parent.get("required", ()) and "default" not in schema.child(parent, key)
+        return key not in parent.get("required", ()) and "default" not in openapi.child(parent, key)
 
     @property
     def children(self) -> list["Field"]:

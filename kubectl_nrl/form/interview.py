@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import typer
 
-from kubectl_nrl import terminal
+from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.form import essentials
+from kubectl_nrl.form.cluster_options import Offers, suggestions
 from kubectl_nrl.form.fields import Field
-from kubectl_nrl.form.offers import Offers, suggestions
-from kubectl_nrl.form.sheet import Sheet
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line
-from nrl_api.validation import Fault
+from nrl_api.schema.validation import Fault
 
 _CLUSTER_SECONDS = 3
 _NONE = "-"
@@ -56,7 +56,8 @@ def _answer(sheet: Sheet, field: Field, text: str) -> None:
 
 def _require_sound(sheet: Sheet, given: dict[str, str], *, only_given: bool) -> None:
     """Until the questions are over, a flag may be at odds with an answer that is yet to come."""
-    result, problems = sheet.result(), []
+    result = sheet.result()
+    problems = []
     for flag in given:
         if not result.relevance.applies(_asked_as(QUESTIONS[flag])):
             problems.append(f"--{flag}: {sheet.get(essentials.ALGORITHM)} has no use for it; leave it out")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
 
-from kubectl_nrl.draft import Place
 from kubectl_nrl.form import essentials
+from kubectl_nrl.form.cluster_options import Offers, suggestions
 from kubectl_nrl.form.edits import EditedSheet
 from kubectl_nrl.form.fields import ROOT, SPEC, Field, Kind
-from kubectl_nrl.form.offers import Offers, suggestions
-from kubectl_nrl.form.sheet import Result
-from nrl_api import schema
+from kubectl_nrl.form.state import Result
+from kubectl_nrl.manifest.document import Place
+from nrl_api.schema import openapi
 
 _TABS = {
     "Run": ("mode", "project", "model"),
@@ -122,7 +122,8 @@ class _Layout:
             # The beginner's mode has no sections, so their faults show at the first field in them.
             return field.holds(place) or (self._beginner and len(place) > 1 and Field(place).holds(field.place))
 
-        value, default = self._sheet.get(field), self._sheet.default(field)
+        value = self._sheet.get(field)
+        default = self._sheet.default(field)
         widget = replace(self._widget("line", field, label), faults=self._take_faults(shows_here, field))
         if field.kind is Kind.SWITCH:
             return replace(widget, kind="checkbox", checked=bool(default if value is None else value))
@@ -141,7 +142,7 @@ class _Layout:
         """Each fault shows once. One within the YAML of `field` says where."""
         reasons = []
         for fault in [fault for fault in self._unplaced_faults if shows_here(fault.place)]:
-            within = schema.dotted(fault.place[len(field.place) :]) if field else ""
+            within = openapi.dotted(fault.place[len(field.place) :]) if field else ""
             reasons.append(f"{within}: {fault.reason}" if within else fault.reason)
             self._unplaced_faults.remove(fault)
         return reasons

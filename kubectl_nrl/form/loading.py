@@ -3,17 +3,17 @@
 import json
 from pathlib import Path
 
-from kubectl_nrl import base_paths, extending, manifest_file
-from kubectl_nrl.form.sheet import Sheet, check
+from kubectl_nrl.form.state import Sheet, check
+from kubectl_nrl.manifest import base_paths, extends, reading
 from nrl_api import names
-from nrl_api.base import Json
 from nrl_api.errors import UserError, one_line
+from nrl_api.schema.base import Json
 
 
 def from_file(file: Path, data: bytes | None = None) -> Sheet:
     """A wrong value comes along, to be mended in the form. What has no place there is refused, and not dropped."""
-    folder = manifest_file.folder_of(file)
-    draft, bases = extending.read(file, data)
+    folder = reading.folder_of(file)
+    draft, bases = extends.read(file, data)
     draft = base_paths.rebase(draft, folder) if bases else draft
     document = draft.plain()
     run, faults = check(document)

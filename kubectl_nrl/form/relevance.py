@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from kubectl_nrl.form.fields import ROOT, Field, Kind
-from nrl_api import schema
-from nrl_api.base import NO_CRD_DEFAULT, Document, Json
 from nrl_api.rlrun import RLRun
+from nrl_api.schema import openapi
+from nrl_api.schema.base import NO_CRD_DEFAULT, Document, Json
 
 
 class Relevance:
@@ -51,9 +51,10 @@ def _as_stored(field: Field, value: Any) -> Any:
 def _idle(model: type[Document], field: Field, value: Json) -> Iterator[tuple[Field, str]]:
     for rule in model.rules:
         if rule.idle and rule.idle.holds(value):
-            yield from ((field, schema.dotted([field.pattern, path])) for path in rule.idle.fields)
+            yield from ((field, openapi.dotted([field.pattern, path])) for path in rule.idle.fields)
     for name, info in model.model_fields.items():
-        below, key = _model_in(info.annotation), info.alias or name
+        below = _model_in(info.annotation)
+        key = info.alias or name
         if below and isinstance(found := value.get(key, {}), list):
             for index, item in enumerate(found):
                 yield from _idle(below, field / key / index, item)

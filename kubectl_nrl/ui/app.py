@@ -5,7 +5,7 @@ from functools import partial
 import streamlit as st
 
 from kubectl_nrl.ui.background import unexpected
-from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.ui.context import Desk
 from kubectl_nrl.ui.pages import build, compare, plain, run, runs
 from kubectl_nrl.ui.pages.routes import Routes
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 
-from kubectl_nrl.kubectl import Kubectl, Object
-from kubectl_nrl.storage import Storage, run_directory
-from kubectl_nrl.ui.watched import Action, Watched
+from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.storage.client import Storage, run_directory
+from kubectl_nrl.ui.run_view import Action, Watched
 from kubectl_nrl.verbs.checkpoint import checkpoint
 from kubectl_nrl.verbs.resume import resume
 from kubectl_nrl.verbs.stop import stop
 from nrl_api.names import RESOURCE
 from nrl_api.status import Phase, Status
-from nrl_operator.questions import Answer, Question
+from nrl_operator.transfer.queries import Answer, Question
 
 IDLE_SECONDS = 20
 _SECONDS = 30
@@ -37,7 +37,8 @@ class _Reader:
                 self.timer.cancel()
             if not self.storage or purpose != self.purpose:
                 self.held.close()
-                self.storage, self.purpose = self.held.enter_context(Storage(kubectl)), purpose
+                self.storage = self.held.enter_context(Storage(kubectl))
+                self.purpose = purpose
             try:
                 yield self.storage
             finally:
@@ -97,7 +98,8 @@ class ClusterRun(Watched):
             return storage.ask(self.whole, run_directory(self.whole), question)
 
     def actions(self) -> dict[Action, Callable[[], object]]:
-        flags, asked_to_stop = vars(self.kubectl), self.spec.get("suspend")
+        flags = vars(self.kubectl)
+        asked_to_stop = self.spec.get("suspend")
         found: dict[Action, Callable[[], object]] = {}
         if not (self.at_rest or asked_to_stop) or (self.status.kept_cluster and self.spec.get("keepClusterSeconds")):
             found["Stop"] = partial(stop, self.name, wait=False, **flags)

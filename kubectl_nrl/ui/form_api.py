@@ -30,12 +30,12 @@ from starlette.staticfiles import StaticFiles
 from kubectl_nrl.form import layout, loading
 from kubectl_nrl.form.edits import Edit, EditedSheet
 from kubectl_nrl.form.fields import at
-from kubectl_nrl.form.sheet import Result
-from kubectl_nrl.manifest import Manifest
-from kubectl_nrl.terminal import harmless
+from kubectl_nrl.form.state import Result
+from kubectl_nrl.manifest.loading import Manifest
+from kubectl_nrl.output.terminal import harmless
 from kubectl_nrl.ui import form_summary
 from kubectl_nrl.ui.background import unexpected
-from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.ui.context import Desk
 from kubectl_nrl.ui.form_summary import Line, Preview
 from kubectl_nrl.ui.typed_path import typed_path
 from nrl_api.errors import UserError

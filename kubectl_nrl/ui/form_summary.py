@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from kubectl_nrl.doctor.finding import Finding, Verdict, counted
-from kubectl_nrl.form.offers import Offers
-from kubectl_nrl.form.sheet import Result, Sheet
-from kubectl_nrl.terminal import harmless
+from kubectl_nrl.form.cluster_options import Offers
+from kubectl_nrl.form.state import Result, Sheet
+from kubectl_nrl.output.terminal import harmless
 from kubectl_nrl.ui.background import Latest
 from kubectl_nrl.ui.command import Command
-from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.ui.context import Desk
 from kubectl_nrl.ui.local_runs import is_run
 from kubectl_nrl.ui.pages.plain import Tone
 from nrl_api.rlrun import RLRun

@@ -17,7 +17,8 @@ _REFUSAL = "Open the whole address that kubectl nrl ui printed. It has a new tok
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_sealed(message: Message) -> None:
@@ -33,7 +34,8 @@ class Guard:
 
     def _admits(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)
-        host, first = headers.get("host", ""), scope["path"].removeprefix("/").partition("/")[0]
+        host = headers.get("host", "")
+        first = scope["path"].removeprefix("/").partition("/")[0]
         # Streamlit would ask a server on the internet for this machine's address before it refused another origin.
         ours = _HOST.fullmatch(host) and headers.get("origin") in (None, f"http://{host}")
         return bool(ours) and secrets.compare_digest(first.encode(errors="replace"), self._token.encode())

@@ -8,21 +8,23 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from kubectl_nrl import local_attempts, terminal
-from kubectl_nrl.local_attempts import LocalAttempt
+from kubectl_nrl.local import attempts as local_attempts
+from kubectl_nrl.local.attempts import LocalAttempt
+from kubectl_nrl.output import terminal
 from kubectl_nrl.ui.command import Command
-from kubectl_nrl.ui.watched import Action, Watched
-from nrl_api import places, signatures
-from nrl_api.base import Json
-from nrl_api.channel import Channel
+from kubectl_nrl.ui.run_view import Action, Watched
 from nrl_api.errors import UserError
-from nrl_api.events import Summary
-from nrl_api.progress import progress_of
-from nrl_api.run_directory import RunDirectory
+from nrl_api.protocol import known_faults
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Summary
+from nrl_api.protocol.progress import progress_of
+from nrl_api.schema.base import Json
 from nrl_api.status import MAX_ATTEMPTS, MAX_LAST_LINES, MAX_PROBLEMS, Attempt, Phase, Status
-from nrl_api.stored import RunRecord
-from nrl_operator import curves
-from nrl_operator.questions import Answer, Question
+from nrl_api.storage import fs
+from nrl_api.storage.records import RunRecord
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_operator.transfer import curves
+from nrl_operator.transfer.queries import Answer, Question
 
 _DEPTH = 2  # A sweep has its runs one deeper.
 _PHASES = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped": Phase.SUSPENDED}
@@ -47,7 +49,8 @@ class LocalRuns:
         directory = RunDirectory(Path(key))
         if not is_run(directory.path):
             raise UserError(f"{key} is no run directory; choose the folder that holds logs/ and metrics.jsonl")
-        record, notes = directory.record(), local_attempts.noted(directory)
+        record = directory.record()
+        notes = local_attempts.noted(directory)
         attempts = _attempts(directory, record, notes)
         note = notes.get(attempts[-1].number) if attempts else None
         if channel := note.live_channel() if note else None:
@@ -96,8 +99,8 @@ class LocalRun(Watched):
     @property
     def version(self) -> Hashable:
         directory = RunDirectory(Path(self.key))
-        sizes = map(places.size, (directory.metrics_file, directory.evaluations_file))
-        return super().version, *sizes, *places.names(directory.path / "checkpoints")
+        sizes = map(fs.size, (directory.metrics_file, directory.evaluations_file))
+        return super().version, *sizes, *fs.names(directory.path / "checkpoints")
 
     def ask(self, question: Question[Answer]) -> Answer:
         return question.answer(Path(self.key))
@@ -116,12 +119,12 @@ class LocalRun(Watched):
 def is_run(folder: Path) -> bool:
     """A project's manifest may be named run.yaml too."""
     signs = ("logs/attempt-1.json", "logs/attempt-1.log", "metrics.jsonl", "evaluations.jsonl")
-    return any(places.size(folder / sign) is not None for sign in signs)
+    return any(fs.size(folder / sign) is not None for sign in signs)
 
 
 def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
     try:
-        below = [] if (found := is_run(folder)) or not depth else sorted(places.names(folder))
+        below = [] if (found := is_run(folder)) or not depth else sorted(fs.names(folder))
     except OSError:  # Such as lost+found.
         return
     if found:
@@ -145,7 +148,7 @@ def _attempts(directory: RunDirectory, record: RunRecord | None, notes: dict[int
 
 
 def _status(summary: Summary, phase: Phase | None) -> Status:
-    known = signatures.by_name(summary.ended.signature if summary.ended else None)
+    known = known_faults.by_name(summary.ended.signature if summary.ended else None)
     return Status(
         phase=phase,
         message=summary.ended.message if summary.ended else summary.message,
@@ -170,9 +173,11 @@ def _at_rest(directory: RunDirectory, record: RunRecord | None, note: LocalAttem
     if summary.ended:
         return _status(summary, _PHASES[summary.ended.outcome])
     if not note and record and summary.progress and record.exported_step == summary.progress.step:
-        phase, message = Phase.SUCCEEDED, f"The model of step {record.exported_step} is in {directory.model}"
+        phase = Phase.SUCCEEDED
+        message = f"The model of step {record.exported_step} is in {directory.model}"
     else:
-        phase, message = None, "It has noted no end: it was killed, or it ran elsewhere"
+        phase = None
+        message = "It has noted no end: it was killed, or it ran elsewhere"
     return _status(summary.model_copy(update={"message": message}), phase)
 
 

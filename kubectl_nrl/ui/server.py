@@ -12,9 +12,9 @@ import streamlit as st
 import uvicorn
 from streamlit.web import bootstrap
 
-from kubectl_nrl import terminal
+from kubectl_nrl.output import terminal
 from kubectl_nrl.ui import app, form_api
-from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.ui.context import Desk
 from kubectl_nrl.ui.guard import Guard
 from kubectl_nrl.ui.index_page import IndexPage
 from nrl_api.errors import UserError

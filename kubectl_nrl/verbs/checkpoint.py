@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 from nrl_api.names import RESOURCE, RESTING_PHASES, SAVE_ANNOTATION
 
@@ -17,7 +18,8 @@ def checkpoint(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Save a checkpoint of the last finished step, while the run goes on."""
-    kubectl, request = Kubectl(namespace, context, kubeconfig), secrets.token_hex(8)
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    request = secrets.token_hex(8)
     run = kubectl.run(name)
     if "entrypoint" in run["spec"]:
         raise UserError(f"{name} runs an entrypoint, which saves when it chooses to")

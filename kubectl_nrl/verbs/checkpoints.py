@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 
 
 def checkpoints(
@@ -16,8 +17,8 @@ def checkpoints(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """List a run's checkpoints, newest first, also once its pods are gone."""
-    from kubectl_nrl import shelf
-    from kubectl_nrl.storage import Storage
+    from kubectl_nrl.storage import checkpoints as shelf
+    from kubectl_nrl.storage.client import Storage
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     with Storage(kubectl) as storage:

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 
 
 def dashboard(
@@ -14,9 +15,9 @@ def dashboard(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Forward Ray's dashboard to this machine, and print a link that logs in."""
-    from kubectl_nrl.dashboard_login import login_link
-    from kubectl_nrl.forward import LOOPBACK, forwarded
-    from kubectl_nrl.live_pods import inside, live_pods
+    from kubectl_nrl.cluster.dashboard_login import login_link
+    from kubectl_nrl.cluster.live_pods import inside, live_pods
+    from kubectl_nrl.cluster.port_forward import LOOPBACK, forwarded
     from nrl_operator.manifests.containers import DASHBOARD_PORT
 
     kubectl = Kubectl(namespace, context, kubeconfig)

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from kubectl_nrl import options, terminal
+from kubectl_nrl import options
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
 
 if TYPE_CHECKING:
-    from nrl_api.data import Data
+    from nrl_api.spec.data import Data
 
 _SHOWN = 3
-_OPEN, _CLOSE = "⟦", "⟧"
+_OPEN = "⟦"
+_CLOSE = "⟧"
 
 
 def data(
@@ -31,7 +33,7 @@ def data(
     output: Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print an object a row.")] = None,
 ) -> None:
     """Show a run's rows as the model will see them, with their lengths and what is dropped. Needs no cluster."""
-    from kubectl_nrl.manifest import load
+    from kubectl_nrl.manifest.loading import load
 
     manifest = load(file, settings, None)
     spec = manifest.run.spec
@@ -42,7 +44,7 @@ def data(
     fields = _chosen(spec.data, only, one_kind=bool(output))
     with chdir(manifest.folder):
         # By name, and so untyped: what a bare install has may not import what the trainer's extra brings.
-        for field, preview in importlib.import_module("nrl_trainer.data.preview").previews(spec, fields).items():
+        for field, preview in importlib.import_module("nrl_trainer.preflight.preview").previews(spec, fields).items():
             if output:
                 source = {"set": _name(spec.data, field)} if len(fields) > 1 else {}
                 for row in islice(preview, rows):

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 
 _IDE_PORT = 5678
@@ -30,7 +31,7 @@ def debug(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Attach pdb or an IDE to a paused process of a run that was launched with --debug."""
-    from kubectl_nrl import attach
+    from kubectl_nrl.debug import attach
 
     if not ide and (port is not None or project):
         raise UserError("--port and --project need --ide")

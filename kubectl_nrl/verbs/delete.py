@@ -1,5 +1,6 @@
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, storage_of
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, storage_of
+from kubectl_nrl.output import terminal
 from nrl_api.names import RESOURCE
 
 

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import PATIENCE_SECONDS, Kubectl
+from kubectl_nrl.output import terminal
 
 
 def download(
@@ -29,9 +30,9 @@ def download(
         raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics, --evaluations and --traces")
     if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
         raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
-    from kubectl_nrl import drafts, shelf
-    from kubectl_nrl.downloads import Downloads
-    from kubectl_nrl.storage import Storage
+    from kubectl_nrl.storage import atomic_write, checkpoints
+    from kubectl_nrl.storage.client import Storage
+    from kubectl_nrl.storage.downloads import Downloads
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
@@ -39,11 +40,11 @@ def download(
     kind = next(filter(kinds.get, kinds), "model")
     target = output.expanduser() if output else Path(f"{name}-{kind}")
     if output or not checkpoint:
-        drafts.require_free(target)
+        atomic_write.require_free(target)
     with Storage(kubectl, patience=PATIENCE_SECONDS) as storage:
         downloads = Downloads(storage, run)
         if checkpoint:
-            entry = shelf.hold(storage, run, checkpoint)
+            entry = checkpoints.hold(storage, run, checkpoint)
             target = target if output else Path(f"{name}-step-{entry.step}")
             downloads.checkpoint(entry, target)
         elif metrics or evaluations:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.cluster.kubectl import Kubectl
 from nrl_api.errors import UserError
 
 _SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi"]
@@ -30,7 +30,7 @@ def exec_command(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Run a command or a shell in one of a run's pods, and exit with its code."""
-    from kubectl_nrl.live_pods import inside, live_pods
+    from kubectl_nrl.cluster.live_pods import inside, live_pods
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     pods = live_pods(kubectl, kubectl.run(name), role)

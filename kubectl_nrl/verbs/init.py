@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import terminal
+from kubectl_nrl.output import terminal
 
 
 def init(
@@ -26,8 +26,7 @@ def init(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing, as when there is no terminal.")] = False,
 ) -> None:
     """Write a project folder with a manifest and an example reward. Asks for what no flag gives."""
-    from kubectl_nrl import scaffold
-    from kubectl_nrl.form import interview
+    from kubectl_nrl.form import interview, scaffold
 
     flags = {"name": name, "algorithm": algorithm, "model": model, "data": data, "subset": subset, "reward": reward}
     flags |= {"gpus": gpus, "pods": pods, "gpu-type": gpu_type, "claim": claim, "uri": uri}

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, Object
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 
 if TYPE_CHECKING:
-    from kubectl_nrl.manifest import Manifest
+    from kubectl_nrl.manifest.loading import Manifest
 
 
 def launch(
@@ -45,8 +46,8 @@ def launch(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Start a run or a sweep, on the cluster or on this machine."""
-    from kubectl_nrl import origin
-    from kubectl_nrl.manifest import load_all, warn_of_fields_without_effect
+    from kubectl_nrl.launch import resume_from as origin
+    from kubectl_nrl.manifest.loading import load_all, warn_of_fields_without_effect
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     if local and not output:
@@ -67,7 +68,8 @@ def launch(
         manifests = _with_profiles(_for(kubectl, manifests[0]), manifests)
     source_run = None
     if source:
-        spec, kubectl = manifests[0].run.spec, _for(kubectl, manifests[0])
+        spec = manifests[0].run.spec
+        kubectl = _for(kubectl, manifests[0])
         replaced = [manifest.run.metadata.name for manifest in manifests if replacing]
         path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage, replaced)
         resume_from = {"path": path}
@@ -77,7 +79,7 @@ def launch(
         manifests = [_changed(manifest, {"resumeFrom": resume_from}) for manifest in manifests]
         source_run = None if local else kubectl.run(origin.name_in(source))
     if local and output:
-        from kubectl_nrl import local as here
+        from kubectl_nrl.local import launch as here
 
         here.launch(manifests, Path(output), new_code=new_code)
     else:
@@ -87,7 +89,7 @@ def launch(
 
 def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
     from nrl_api.rlrun import model_for
-    from nrl_api.validation import validate
+    from nrl_api.schema.validation import validate
     from nrl_operator.manifests.merge import merge
 
     document = merge(manifest.run.as_written(), {"spec": changes})
@@ -96,12 +98,14 @@ def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
 
 def _with_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manifest"]:
     """Writes into each run what the plugin itself must know of its profile. The rest is the operator's to add."""
-    from kubectl_nrl import profiles
+    from kubectl_nrl.cluster import profiles
 
-    read, filled = cache(partial(profiles.from_cluster, kubectl)), []
+    read = cache(partial(profiles.from_cluster, kubectl))
+    filled = []
     namespace = cache(kubectl.current_namespace)
     for manifest in manifests:
-        spec, changes = manifest.run.spec, {}
+        spec = manifest.run.spec
+        changes = {}
         lacks_key = spec.cluster.topology and not spec.cluster.topology.key
         try:
             profile = read(spec.profile) if spec.profile or not spec.storage or lacks_key else None
@@ -132,9 +136,9 @@ def _on_cluster(
     replacing: bool,
     source_run: Object | None,
 ) -> None:
-    from kubectl_nrl import origin
-    from kubectl_nrl.follow import follow
-    from kubectl_nrl.submit import submit
+    from kubectl_nrl.launch import resume_from as origin
+    from kubectl_nrl.launch.follow import follow
+    from kubectl_nrl.launch.submit import submit
     from nrl_api.status import Phase
 
     created = []

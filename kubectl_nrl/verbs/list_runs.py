@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, Object
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.output import terminal
 from nrl_api.names import RESOURCE
 
 _IF_ANY = ("PROJECT", "LOSS")  # Columns that are left out when they would be empty.
@@ -34,7 +35,9 @@ def list_runs(
 
 
 def _row(run: Object) -> dict[str, object]:
-    metadata, spec, status = run["metadata"], run["spec"], run.get("status", {})
+    metadata = run["metadata"]
+    spec = run["spec"]
+    status = run.get("status", {})
     progress = {} if spec.get("mode") == "evaluate" else status.get("progress", {})
     metrics = progress.get("metrics", {})
     return {

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.kubectl import PATIENCE_SECONDS, Kubectl, phase
+from kubectl_nrl.cluster.kubectl import PATIENCE_SECONDS, Kubectl, phase
 from nrl_api.errors import UserError
 from nrl_api.names import RESTING_PHASES
 
@@ -23,13 +23,14 @@ def logs(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Print a run's log, attempt after attempt, also once its pods are gone."""
-    from kubectl_nrl.log_reader import LogReader
-    from kubectl_nrl.storage import Storage
-    from nrl_api.run_directory import log_path
+    from kubectl_nrl.storage.client import Storage
+    from kubectl_nrl.storage.log_reader import LogReader
     from nrl_api.status import Status
-    from nrl_operator.questions import FindLines, Window
+    from nrl_api.storage.run_directory import log_path
+    from nrl_operator.transfer.queries import FindLines, Window
 
-    seconds, count = options.seconds_in(since, "--since"), None if tail < 0 else tail
+    seconds = options.seconds_in(since, "--since")
+    count = None if tail < 0 else tail
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
     if role not in (None, "head") and "entrypoint" in run["spec"]:
@@ -41,7 +42,8 @@ def logs(
     with Storage(kubectl, patience=PATIENCE_SECONDS) if follow else Storage(kubectl) as storage:
         for current in kubectl.watch(run):
             status = Status.model_validate(current.get("status", {}))
-            directory, newest = status.run_directory or "", status.logs.path if status.logs else None
+            directory = status.run_directory or ""
+            newest = status.logs.path if status.logs else None
             started = [a.number for a in status.attempts if a.head or log_path(directory, a.number) == newest]
             over = attempt and not any(a.number == attempt and not a.outcome for a in status.attempts)
             last_look = not follow or phase(current) in RESTING_PHASES or (over and started)
@@ -50,7 +52,8 @@ def logs(
                     reason = status.message or "no status"
                     raise UserError(f"{name} has no log, since its trainer has not started: {reason}")
                 continue
-            last, end = attempt or started[-1], None
+            last = attempt or started[-1]
+            end = None
             if not reader:
                 window = Window(attempt=1, offset=0, end=0)
                 if attempt or seconds or count is not None:

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.names import RESOURCE
 
@@ -28,8 +29,8 @@ def prune(
     """List run directories with their sizes, and delete those that you confirm. Never a live or stopped run's."""
     if yes and not directories:
         raise typer.BadParameter("--yes needs the names of the directories, which --dry-run lists")
-    from kubectl_nrl import pruning
-    from nrl_operator.questions import ListRuns
+    from kubectl_nrl.storage import pruning
+    from nrl_operator.transfer.queries import ListRuns
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     here = kubectl.json("get", RESOURCE)["items"]

@@ -2,8 +2,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Object
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Object
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 from nrl_api.names import NO_UID
 
@@ -22,9 +23,9 @@ def render(
     namespace: options.Namespace = None,
 ) -> None:
     """Print, offline, the objects that the operator would create under the chart's default values."""
-    from kubectl_nrl import profiles
-    from kubectl_nrl.manifest import load_all
-    from nrl_api import yaml_text
+    from kubectl_nrl.cluster import profiles
+    from kubectl_nrl.manifest.loading import load_all
+    from nrl_api.schema import yaml_text
     from nrl_operator.manifests.inputs import Site
 
     if profile == file == "-":
@@ -57,10 +58,10 @@ def _under_profile(run: "RLRun", site: "Site", namespace: str | None) -> "RLRun"
 
 
 def _objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
-    from nrl_api.recovery import Storage
-    from nrl_operator import preflight
+    from nrl_api.spec.recovery import Storage
     from nrl_operator.manifests import objects, services
     from nrl_operator.manifests.inputs import Owner
+    from nrl_operator.policy import preflight
 
     spec = run.spec
     if not spec.storage:

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 
 
 def report(
@@ -17,11 +18,12 @@ def report(
     """Write a zip for a bug report: the run, its pods, events, logs and versions, with secrets redacted."""
     import zipfile
 
-    from kubectl_nrl.bug_report import BugReport
-    from kubectl_nrl.drafts import draft_of
+    from kubectl_nrl.debug.bug_report import BugReport
+    from kubectl_nrl.storage.atomic_write import draft_of
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run, target = kubectl.run(name), output.expanduser() if output else Path(f"{name}-report.zip")
+    run = kubectl.run(name)
+    target = output.expanduser() if output else Path(f"{name}-report.zip")
     with draft_of(target) as draft, zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
         bug_report = BugReport(kubectl, run, archive)
         bug_report.write()

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, Object
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 
 
@@ -15,7 +16,7 @@ def resume(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Continue a stopped run from its newest checkpoint."""
-    from kubectl_nrl.follow import follow
+    from kubectl_nrl.launch.follow import follow
     from nrl_api.status import Phase
 
     kubectl = Kubectl(namespace, context, kubeconfig)

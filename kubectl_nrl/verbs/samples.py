@@ -3,8 +3,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from kubectl_nrl import options, replies, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import completions, terminal
 from nrl_api.errors import UserError
 
 
@@ -17,12 +18,12 @@ def samples(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Show a few scored replies of a step, also once the run's pods are gone."""
-    from kubectl_nrl.storage import Storage, run_directory
-    from nrl_operator.questions import ReadSamples
+    from kubectl_nrl.storage.client import Storage, run_directory
+    from nrl_operator.transfer.queries import ReadSamples
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
-    replies.require_samples(name, run["spec"])
+    completions.require_samples(name, run["spec"])
     with Storage(kubectl) as storage:
         found = storage.ask(run, run_directory(run), ReadSamples(step=step))
     if not found.lines:
@@ -30,13 +31,13 @@ def samples(
             "choose a --step from {} to {}".format(*found.span) if found.span else "no step with replies has finished"
         )
         raise UserError(f"{name} has no samples{f' of step {step}' if step else ''}; {others}")
-    groups = replies.by_prompt(name, found)
+    groups = completions.by_prompt(name, found)
     if output:
         print(json.dumps([{"step": found.step, **json.loads(line)} for line in found.lines], indent=2))
     else:
         terminal.say("\n\n".join([f"Step {found.step}", *map(_described, groups)]))
 
 
-def _described(pieces: list[replies.Piece]) -> str:
+def _described(pieces: list[completions.Piece]) -> str:
     """Titles hold users' names, and are one line each so that none can pass for two."""
     return "\n".join(f"{terminal.table([[title]])}\n{terminal.indented(text, '  │ ')}" for title, text in pieces)

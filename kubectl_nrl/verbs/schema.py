@@ -1,5 +1,5 @@
 def schema() -> None:
     """Print the JSON Schema of a manifest, for an editor's completion. Needs no cluster."""
-    from nrl_api import editor_schema
+    from kubectl_nrl.manifest import editor_schema
 
     print(editor_schema.text(), end="")

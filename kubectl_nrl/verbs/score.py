@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from kubectl_nrl import options, terminal
+from kubectl_nrl import options
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
 
 if TYPE_CHECKING:
-    from nrl_api.base import Json
-    from nrl_api.data import Data
+    from nrl_api.schema.base import Json
+    from nrl_api.spec.data import Data
 
 
 def score(
@@ -29,8 +30,8 @@ def score(
     output: Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print an object a row.")] = None,
 ) -> None:
     """Run a manifest's rewards on completions from a file. Needs no model and no cluster."""
-    from kubectl_nrl.manifest import load
-    from nrl_api.spec import TrainingSpec
+    from kubectl_nrl.manifest.loading import load
+    from nrl_api.spec.root import TrainingSpec
 
     manifest = load(file, settings, None)
     spec = manifest.run.spec
@@ -40,7 +41,8 @@ def score(
         raise UserError("score needs the trainer; install nrl again with its extra, as nrl[trainer]")
     if not completions.is_file():
         raise UserError(f"--completions: there is no file {completions}")
-    path, field = completions.absolute(), _chosen_set(spec.data, only)
+    path = completions.absolute()
+    field = _chosen_set(spec.data, only)
     # By name, and so untyped: what a bare install has may not import what the trainer's extra brings.
     standalone = importlib.import_module("nrl_trainer.rewards.standalone")
     with chdir(manifest.folder), redirect_stdout(sys.stderr):  # A reward's prints must not get among the results.

@@ -1,5 +1,6 @@
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, KubectlError
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 
 _AT_ONCE = 64
@@ -14,13 +15,15 @@ def stacks(
     """Print the Python stacks of the driver, of every rank and of every engine, while the run goes on."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from kubectl_nrl.live_pods import inside, live_pods, python
+    from kubectl_nrl.cluster.live_pods import inside, live_pods, python
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.run(name)
     if run["spec"].get("entrypoint"):
         raise UserError(f"{name} runs spec.entrypoint, and only our trainer gives stacks; see kubectl nrl exec --help")
-    pods, problems, found = live_pods(kubectl, run), [], False
+    pods = live_pods(kubectl, run)
+    problems = []
+    found = False
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         answers = [pool.submit(kubectl, *inside(pod, *python("nrl_pod.stacks"))) for pod in pods]
         for pod, answer in zip(pods, answers, strict=True):

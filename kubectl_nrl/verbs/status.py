@@ -2,8 +2,9 @@ import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl, Object
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.output import terminal
 
 
 def status(
@@ -22,11 +23,13 @@ def status(
 
 
 def describe(run: Object) -> str:
-    from kubectl_nrl import results
+    from kubectl_nrl.output import results
     from nrl_api.status import CONCERNS, MAX_EVALUATIONS, Status
 
-    state, now = Status.model_validate(run.get("status", {})), datetime.now(UTC)
-    name, spec = run["metadata"]["name"], run["spec"]
+    state = Status.model_validate(run.get("status", {}))
+    now = datetime.now(UTC)
+    name = run["metadata"]["name"]
+    spec = run["spec"]
     summary: list[Sequence[object]] = [
         ["Run:", f"{run['metadata']['namespace']}/{name}"],
         ["Model:", spec["model"]["name"]] if "model" in spec else ["Command:", shlex.join(spec["entrypoint"])],

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from kubectl_nrl import options, terminal
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl import options
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 from nrl_api.names import RESOURCE
 
@@ -16,7 +17,7 @@ def stop(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Save a checkpoint of the last finished step, and free the run's pods."""
-    from kubectl_nrl.follow import follow
+    from kubectl_nrl.launch.follow import follow
     from nrl_api.status import Phase
 
     kubectl = Kubectl(namespace, context, kubeconfig)

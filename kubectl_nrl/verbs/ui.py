@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.kubectl import Kubectl
+from kubectl_nrl.cluster.kubectl import Kubectl
 from nrl_api.errors import UserError
 
 
@@ -29,7 +29,7 @@ def ui(
     sheet = loading.from_file(file) if file else essentials.starter(Path.cwd())
     if runs.exists() and not runs.is_dir():
         raise UserError(f"--runs: {runs} is no folder")
-    from kubectl_nrl.ui.desk import Desk
+    from kubectl_nrl.ui.context import Desk
     from kubectl_nrl.ui.server import serve
 
     serve(Desk(Kubectl(namespace, context, kubeconfig), sheet, runs.absolute()), port)

@@ -9,8 +9,8 @@ def validate(
     output: options.Output = options.Format.YAML,
 ) -> None:
     """Check a manifest, offline, and print its run, or each run of a sweep, with the defaults filled in."""
-    from kubectl_nrl.manifest import load_all, warn_of_fields_without_effect
-    from nrl_api import yaml_text
+    from kubectl_nrl.manifest.loading import load_all, warn_of_fields_without_effect
+    from nrl_api.schema import yaml_text
 
     manifests = load_all(file, settings, name)
     if too_large := [problem for manifest in manifests for problem in manifest.run.spec.oversized_pods()]:

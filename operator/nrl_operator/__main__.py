@@ -16,20 +16,20 @@ from aiohttp import web
 from prometheus_client import REGISTRY
 from pydantic import Field
 
-from nrl_api.base import Strict
+from nrl_api.schema.base import Strict
 from nrl_operator import logs, metrics
-from nrl_operator.cache import Cache, Key
-from nrl_operator.executor import Executor
-from nrl_operator.kube import ApiError, Kube
-from nrl_operator.lease import Lease
-from nrl_operator.listeners import Listeners
+from nrl_operator.controller.cache import Cache, Key
+from nrl_operator.controller.executor import Executor
+from nrl_operator.controller.head_listeners import Listeners
+from nrl_operator.controller.reconciler import Reconciler
+from nrl_operator.controller.tokens import Tokens
+from nrl_operator.controller.warning_events import Warnings
+from nrl_operator.controller.watches import watch
+from nrl_operator.kube.client import ApiError, Kube
+from nrl_operator.kube.leader_election import Lease
+from nrl_operator.kube.work_queue import Slots, WorkQueue
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.manifests.network import POD_IP_VARIABLE
-from nrl_operator.reconciler import Reconciler
-from nrl_operator.tokens import Tokens
-from nrl_operator.warning_events import Warnings
-from nrl_operator.watches import watch
-from nrl_operator.work_queue import Slots, WorkQueue
 
 log = logging.getLogger("nrl_operator")
 
@@ -60,7 +60,8 @@ def _application(ready: asyncio.Event) -> web.Application:
 
 
 async def _operate(settings: Settings) -> None:
-    ready, stop = asyncio.Event(), asyncio.Event()
+    ready = asyncio.Event()
+    stop = asyncio.Event()
     server = web.AppRunner(_application(ready), access_log=None)
     await server.setup()
     await web.TCPSite(server, port=settings.port).start()
@@ -87,7 +88,8 @@ async def _operate(settings: Settings) -> None:
 async def _lead(
     settings: Settings, executor: Executor, lease: Lease | None, ready: asyncio.Event, stop: asyncio.Event
 ) -> None:
-    cache, slots = Cache(), Slots()
+    cache = Cache()
+    slots = Slots()
     site = settings.site.on(await executor.kube.version())
     site = site.model_copy(update={"ipv6": ":" in os.environ.get(POD_IP_VARIABLE, "")})
 

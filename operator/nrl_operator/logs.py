@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import BinaryIO
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 FORMAT_VARIABLE = "NRL_LOG_FORMAT"
 _LONGEST_LINE = 2**16
@@ -38,13 +38,16 @@ class Echo:
 
     def __init__(self, target: BinaryIO, fields: Json | None = None) -> None:
         """With `fields`, each line becomes an object that has them too."""
-        self._target, self._fields, self._held = target, fields, b""
+        self._target = target
+        self._fields = fields
+        self._held = b""
 
     def write(self, data: bytes) -> None:
         if self._fields is not None:
             *lines, self._held = (self._held + data).split(b"\n")
             if len(self._held) > _LONGEST_LINE:  # A progress bar ends none.
-                lines, self._held = [*lines, self._held], b""
+                lines = [*lines, self._held]
+                self._held = b""
             objects = (self._fields | {"message": line.decode(errors="replace")} for line in lines)
             data = "".join(f"{_line(each)}\n" for each in objects).encode()
         self._target.write(data)

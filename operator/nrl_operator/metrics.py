@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from nrl_api.base import Json
 from nrl_api.causes import Cause
+from nrl_api.schema.base import Json
 from nrl_api.status import Phase, Status
 
 TRANSITIONS = Counter("nrl_phase_transitions", "Changes of phase, by the new phase.", ["phase"])
@@ -52,11 +52,13 @@ class Runs(Collector):
         self._runs = runs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels, phases = ["namespace", "run"], Tally[str]()
+        labels = ["namespace", "run"]
+        phases = Tally[str]()
         current = GaugeMetricFamily("nrl_run_phase", "1 for the phase of each run.", labels=[*labels, "phase"])
         gauges = {key: GaugeMetricFamily(f"nrl_run_{key}", text, labels=labels) for key, (text, _) in _OF_A_RUN.items()}
         for run in self._runs():
-            status, which = run.get("status", {}), [run["metadata"]["namespace"], run["metadata"]["name"]]
+            status = run.get("status", {})
+            which = [run["metadata"]["namespace"], run["metadata"]["name"]]
             phases[phase := status.get("phase", Phase.PENDING)] += 1
             if phase not in (Phase.SUCCEEDED, Phase.FAILED):
                 current.add_metric([*which, phase], 1)

@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from nrl_api.run_directory import RunDirectory
-from tests.examples.launching import VOWELS, copy, launch, said, samples
-from tests.support import write_rows
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.common import write_rows
+from tests.support.example_launching import VOWELS, copy, launch, said, samples
 
 SHORT = ("training.learningRate=0.003", "checkpoints={everySteps: 1, keep: 9}")
 RL = (*VOWELS, "training.steps=4")
@@ -31,7 +31,8 @@ slow = pytest.mark.slow
 def manifest(project, tmp_path_factory):
     @cache
     def prepare(name):
-        (example, settings), folder = RUNS[name], tmp_path_factory.mktemp("project")
+        (example, settings) = RUNS[name]
+        folder = tmp_path_factory.mktemp("project")
         found = copy(example, project, folder)
         pairs = [{"prompt": f"{n}+{n}?", "chosen": f"it is {2 * n}", "rejected": "no idea"} for n in range(10)]
         write_rows(folder / "pairs.jsonl", pairs)
@@ -69,7 +70,8 @@ def bits(directory):
 )
 def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, step):
     """As if killed while it saved the next step. Step 2 is the warm-up's last."""
-    whole, (file, settings) = finished(name), manifest(name)
+    whole = finished(name)
+    (file, settings) = manifest(name)
     cut = RunDirectory(shutil.copytree(whole.path, tmp_path / "cut"))
     for folder in (cut.model, *(each.folder for each in cut.checkpoints.whole() if each.step > step)):
         shutil.rmtree(folder)
@@ -80,7 +82,9 @@ def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, ste
 
 def test_after_the_warm_up_the_reference_is_the_warmed_model(finished):
     first, second, third, fourth = finished("warm-up").metrics()
-    assert ("reward" in second, second["loss"] < first["loss"], second["learningRate"]) == (False, True, 0.01)
+    assert "reward" not in second
+    assert second["loss"] < first["loss"]
+    assert second["learningRate"] == 0.01
     assert (third["kl"], third["learningRate"], third["rows"]) == (pytest.approx(0, abs=1e-9), 0.003, 4)
     assert fourth["kl"] > 1e-4
     assert max(third["logprobGap"], fourth["logprobGap"]) < 1e-4
@@ -99,7 +103,8 @@ def test_sft_follows_its_schedule_for_its_epochs_and_starts_no_engine(finished):
 def test_dpo_begins_at_chance_and_comes_to_prefer_the_chosen(finished):
     before, after = finished("dpo").evaluations()
     assert (before["eval/test/loss"], before["eval/test/accuracy"]) == (pytest.approx(math.log(2)), 0.5)
-    assert (after["eval/test/loss"] < 0.5, after["eval/test/accuracy"]) == (True, 1)
+    assert after["eval/test/loss"] < 0.5
+    assert after["eval/test/accuracy"] == 1
 
 
 @slow

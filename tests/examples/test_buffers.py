@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 from e2e.cluster.shell import until
-from nrl_api.run_directory import RunDirectory
-from tests.examples.launching import VOWELS, start
-from tests.postgres import postgres_server
-from tests.support import CHECKOUT
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.common import CHECKOUT
+from tests.support.example_launching import VOWELS, start
+from tests.support.postgres import postgres_server
 
 pytestmark = pytest.mark.slow
 SHARED = "buffer.path=experience"
@@ -24,9 +24,11 @@ def folder(project, tmp_path_factory):
 @contextmanager
 def running(folder, example, *settings, **variables):
     """Gives the process and the file of its output, and then waits for its success."""
-    file, output = shutil.copy(CHECKOUT / "examples" / f"{example}.yaml", folder), folder / f"{example}.out"
+    file = shutil.copy(CHECKOUT / "examples" / f"{example}.yaml", folder)
+    output = folder / f"{example}.out"
     with output.open("w") as stream:
-        arguments, settings = ("launch", "--local", "--output", folder / example), ("training.steps=2", *settings)
+        arguments = ("launch", "--local", "--output", folder / example)
+        settings = ("training.steps=2", *settings)
         process = start(file, *arguments, settings=settings, output=stream, **variables)
     try:
         yield process, output
@@ -77,7 +79,8 @@ def test_learn_takes_the_steps_in_order_and_then_begins_again(apart):
 
 
 def test_the_first_learned_step_is_that_of_an_ordinary_run(apart, ordinary):
-    learned, usual = apart[1].metrics()[0], ordinary[0].metrics()[0]
+    learned = apart[1].metrics()[0]
+    usual = ordinary[0].metrics()[0]
     assert usual["gradNorm"] > 0
     # The reader weighs each token by the trainer's probability over the engine's, which is 1 but for rounding.
     assert [learned["loss"], learned["gradNorm"]] == pytest.approx([usual["loss"], usual["gradNorm"]], rel=1e-5)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.examples.launching import VOWELS, copy, launch
+from tests.support.example_launching import VOWELS, copy, launch
 
 pytestmark = pytest.mark.slow
 GREEDY = "eval/greedy/reward"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.examples.launching import copy, launch
-from tests.support import write_rows
+from tests.support.common import write_rows
+from tests.support.example_launching import copy, launch
 
 pytestmark = pytest.mark.slow
 CLEAN = {

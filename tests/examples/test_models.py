@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.examples.launching import VOWELS, copy, launch, said
+from tests.support.example_launching import VOWELS, copy, launch, said
 
 pytestmark = pytest.mark.slow
 SHORT = ("training.steps=3", "training.learningRate=0.02")
@@ -20,7 +20,8 @@ def test_lora_in_bfloat16_resumes_exports_float32_and_has_its_checkpoints_evalua
     import torch
     from transformers import AutoModelForCausalLM
 
-    file, output = copy("lora.yaml", project, tmp_path / "project"), tmp_path / "out"
+    file = copy("lora.yaml", project, tmp_path / "project")
+    output = tmp_path / "out"
     common = (
         *(*VOWELS, "model.dtype=bfloat16", "rollout.maxNewTokens=8", "training.batchSize=3"),
         *("data.train={path: sums.jsonl, subset: null}", "data.eval=[{name: sums, path: sums.jsonl, temperature: 1}]"),
@@ -40,17 +41,19 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     import torch
     from peft import PeftModel
 
-    from kubectl_nrl import torch_files
-    from tests.trainer import naive
+    from kubectl_nrl.storage import dcp_reader
+    from tests.support.trainer import naive
 
-    file, base = copy("lora.yaml", project, tmp_path / "project"), tmp_path / "project/model"
+    file = copy("lora.yaml", project, tmp_path / "project")
+    base = tmp_path / "project/model"
     local = ("data.train.path=sums.jsonl", "data.train.subset=null", "training.batchSize=3")
     directory = launch(file, tmp_path / "out", *REPLIES, *local)
     assert_the_engine_followed(directory)
 
-    before, after = naive.stored(base), naive.stored(directory.model)
+    before = naive.stored(base)
+    after = naive.stored(directory.model)
     assert all(before[name].equal(after[name]) != name.endswith("_proj.weight") for name in before)
-    saved = torch_files.weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
+    saved = dcp_reader.weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
     assert {each.name for each in saved} == naive.stored(directory.model / "adapter").keys()
     config = json.loads((directory.model / "adapter/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["r"]) == ("./model", 16)
@@ -64,9 +67,10 @@ def images(project, tmp_path):
 
 
 def test_sft_sees_the_images(images, tmp_path):
-    from tests.trainer import vision_models
+    from tests.support.trainer import vision_models
 
-    file, model = images / "sft.yaml", f"model.name={vision_models.build(tmp_path, 'idefics3')}"
+    file = images / "sft.yaml"
+    model = f"model.name={vision_models.build(tmp_path, 'idefics3')}"
     settings = (model, *SHORT, "training.learningRate=0.002")
     losses = [row["loss"] for row in launch(file, tmp_path / "one", *settings).metrics()]
     assert losses[0] > losses[1] > losses[2]
@@ -81,7 +85,7 @@ def test_sft_sees_the_images(images, tmp_path):
 
 
 def test_grpo_samples_and_learns_from_the_same_images(images, tmp_path):
-    from tests.trainer import vision_models
+    from tests.support.trainer import vision_models
 
     model = vision_models.build(tmp_path, "qwen3_vl")
     assert_the_engine_followed(launch(images / "grpo.yaml", tmp_path / "out", f"model.name={model}", *REPLIES))

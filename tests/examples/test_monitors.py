@@ -2,9 +2,9 @@
 
 import pytest
 
-from nrl_api.run_directory import RunDirectory
-from tests.examples.launching import VOWELS, copy, said
-from tests.monitors.servers import WANDB_KEY, mlflow_server, tensorboard_curve, wandb_server
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.example_launching import VOWELS, copy, said
+from tests.support.monitors.servers import WANDB_KEY, mlflow_server, tensorboard_curve, wandb_server
 
 pytestmark = pytest.mark.slow
 SMALL = (*VOWELS, "algorithm.groupSize=4", "data.eval[0].maxRows=2", "evaluation.everySteps=2")
@@ -12,7 +12,8 @@ SMALL = (*VOWELS, "algorithm.groupSize=4", "data.eval[0].maxRows=2", "evaluation
 
 @pytest.mark.timeout(1800)
 def test_each_monitor_has_the_run_directorys_curves_after_a_resume(project, tmp_path):
-    file, output = copy("monitors.yaml", project, tmp_path / "project"), tmp_path / "out"
+    file = copy("monitors.yaml", project, tmp_path / "project")
+    output = tmp_path / "out"
     with mlflow_server(tmp_path) as mlflow, wandb_server() as wandb:
         for steps in (2, 4):
             urls = (f"monitors.mlflow.url={mlflow.url}", f"monitors.wandb.url={wandb.url}")
@@ -21,7 +22,8 @@ def test_each_monitor_has_the_run_directorys_curves_after_a_resume(project, tmp_
             )
 
         directory = RunDirectory(output)
-        (in_mlflow,), (in_wandb,) = mlflow.runs("counting"), wandb.runs.values()
+        (in_mlflow,) = mlflow.runs("counting")
+        (in_wandb,) = wandb.runs.values()
         curves = {"reward": directory.metrics(), "eval/test/pass@4": directory.evaluations()}
         assert [[row["step"] for row in rows] for rows in curves.values()] == [[1, 2, 3, 4], [0, 2, 4]]
         for name, rows in curves.items():

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.examples.launching import copy, launch
-from tests.support import SHARED_DATA, write_rows
+from tests.support.common import SHARED_DATA, write_rows
+from tests.support.example_launching import copy, launch
 
 SOURCE = SHARED_DATA / "preferences/instruction-data-with-preference.json"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE.is_file(), reason="needs the data in ../shared/data")]
@@ -14,7 +14,8 @@ SPLIT = ("data.train.path=train.jsonl", "data.eval=[{path: test.jsonl}]", "train
 
 
 def before_and_after(name, metric, project, folder, *settings):
-    file, rows = copy(f"algorithms/{name}.yaml", project, folder / "project"), json.loads(SOURCE.read_text())
+    file = copy(f"algorithms/{name}.yaml", project, folder / "project")
+    rows = json.loads(SOURCE.read_text())
     write_rows(file.with_name("train.jsonl"), rows[:96])
     write_rows(file.with_name("test.jsonl"), rows[-64:])
     directory = launch(file, folder / "run", *REAL, *SPLIT, *settings, HF_HUB_OFFLINE="0")
@@ -30,4 +31,5 @@ def test_sft_lowers_the_held_out_loss(project, tmp_path):
 
 def test_dpo_raises_the_held_out_accuracy(project, tmp_path):
     before, after = before_and_after("dpo", "accuracy", project, tmp_path, "training.steps=12")
-    assert (before, after > 0.7) == (pytest.approx(0.5, abs=0.1), True)
+    assert before == pytest.approx(0.5, abs=0.1)
+    assert after > 0.7

@@ -8,10 +8,10 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from tests.examples.launching import copy, launch
-from tests.examples.launching import samples as samples_of
-from tests.judging import PROBES, tiny_judge, verdict
-from tests.support import outcome
+from tests.support.common import outcome
+from tests.support.example_launching import copy, launch
+from tests.support.example_launching import samples as samples_of
+from tests.support.judging import PROBES, tiny_judge, verdict
 
 pytestmark = pytest.mark.slow
 SMALL = (
@@ -32,7 +32,8 @@ def test_each_reward_has_its_curve_and_its_weight(project, tmp_path):
         assert row["reward"] == pytest.approx(sum(weight * row[f"reward/{name}"] for name, weight in weights.items()))
         assert (row["rewardErrors"], row["reward/length"]) == (0, pytest.approx((row["replyTokens"] - 24) / 16))
     for sample in samples:
-        text, parts = sample["completion"], sample["parts"]
+        text = sample["completion"]
+        parts = sample["parts"]
         numbers = re.findall(r"\d{1,9}", text)
         assert (parts["near.numbers"], parts["digits"]) == (len(numbers), bool(numbers))
         assert parts["variety"] == len(zlib.compress(text.encode())) / (len(text) + 16)
@@ -40,7 +41,8 @@ def test_each_reward_has_its_curve_and_its_weight(project, tmp_path):
 
 
 def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(project, tmp_path):
-    folder, mark = copy("judge", project, tmp_path / "project"), tmp_path / "mark"
+    folder = copy("judge", project, tmp_path / "project")
+    mark = tmp_path / "mark"
     judge = AutoModelForCausalLM.from_pretrained(tiny_judge(folder / "teacher"))
     (folder / "probes.py").write_text(PROBES)
     rewards = yaml.safe_load((folder / "run.yaml").read_text())["spec"]["rewards"]
@@ -62,7 +64,9 @@ def test_a_judge_scores_the_same_from_reward_pods_that_die_as_from_the_head(proj
     rows = map(json.loads, (folder / "questions.jsonl").read_text().splitlines())
     points = {row["question"]: row["point"] for row in rows}
     for sample in samples:
-        prompt, reply, parts = sample["prompt"], sample["completion"], sample["parts"]
+        prompt = sample["prompt"]
+        reply = sample["completion"]
+        parts = sample["parts"]
         question = rewards[0]["prompt"].format(prompt=prompt, point=points[prompt], reply=reply)
         assert (parts["judge"], parts["asks"]) == (verdict(judge, question) / 10, verdict(judge, reply))
     assert len({sample["parts"]["judge"] for sample in samples}) > 1

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.examples.launching import VOWELS, copy, launch, samples, start
-from tests.support import CHAT_TEMPLATE, tiny_tokenizer
+from tests.support.common import CHAT_TEMPLATE, tiny_tokenizer
+from tests.support.example_launching import VOWELS, copy, launch, samples, start
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,8 @@ def test_a_mixture_has_its_shares_and_a_curve_for_each_source(project, tmp_path)
     directory = launch(file, tmp_path / "out", "rollout.engine=transformers", *local, vowels, *sizes)
     assert len(directory.metrics()) == 3
     for row in directory.metrics():
-        maths, counting = row["source/maths/reward"], row["source/counting/reward"]
+        maths = row["source/maths/reward"]
+        counting = row["source/counting/reward"]
         assert row["reward"] == pytest.approx((3 * maths + counting) / 4)
         assert (maths, counting) == pytest.approx((row["reward/math"], row["reward/graders:vowels"]))
         assert counting != maths
@@ -42,7 +43,8 @@ def test_chat_settings_shape_the_prompt_and_the_reply(project, tmp_path):
     assert any(reply.endswith(".") for reply in replies)
 
     other = launch(file, tmp_path / "unmasked", *settings, "algorithm.maskCutOff=false")
-    masked, unmasked = directory.metrics()[0], other.metrics()[0]
+    masked = directory.metrics()[0]
+    unmasked = other.metrics()[0]
     assert 0 < masked["cutOffShare"] < 1
     assert masked["reward"] == unmasked["reward"]
     assert masked["gradNorm"] != pytest.approx(unmasked["gradNorm"], rel=1e-3)

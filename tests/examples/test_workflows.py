@@ -8,9 +8,9 @@ from itertools import groupby
 import pytest
 
 from nrl_trainer.buffers.rows import decode
-from tests.examples.launching import launch
-from tests.support import outcome
-from tests.tool_model import EXAMPLE, tool_model
+from tests.support.common import outcome
+from tests.support.example_launching import launch
+from tests.support.tool_model import EXAMPLE, tool_model
 
 pytestmark = pytest.mark.slow
 SMALL = (
@@ -39,7 +39,8 @@ def require_masked_results(directory, folder, step):
     """What is not the model's own is each result of the tool, in the template's words, and nothing else."""
     from transformers import AutoTokenizer
 
-    tokenizer, found = AutoTokenizer.from_pretrained(folder / "model"), episodes(directory, step)
+    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
+    found = episodes(directory, step)
     assert sum(any(message["role"] == "tool" for message in episode.messages) for episode in found) > 5
     for episode in found:
         (sample,) = episode.samples

@@ -11,24 +11,25 @@ import torch.distributed as dist
 import triton.language
 from torch._inductor.runtime.triton_compat import libdevice
 
-from nrl_api.algorithm import Algorithm
-from nrl_api.experiment import Lora, Training
+from nrl_api.spec.algorithm import Algorithm
+from nrl_api.spec.training import Lora, Training
 from nrl_trainer import devices
 from nrl_trainer.algorithms.objectives import Reinforcement
-from nrl_trainer.algorithms.parts import Parts
+from nrl_trainer.algorithms.registry import Parts
 from nrl_trainer.backends import packing
-from nrl_trainer.backends.fsdp import FsdpBackend
+from nrl_trainer.backends.fsdp.backend import FsdpBackend
+from nrl_trainer.backends.model_state import accumulate
 from nrl_trainer.backends.protocol import BackendConfig
-from nrl_trainer.backends.trainee import accumulate
 from tests.simulated_gpu.counters import counting
-from tests.trainer.batches import groups, samples
+from tests.support.trainer.batches import groups, samples
 
 
 def compare(path, options):
     training = Training(maxTokensPerDevice=64, recomputeActivations="recompute" in options)
     lora = Lora(rank=4) if "lora" in options else None
     config = BackendConfig(path, "bfloat16", True, training, lora, shares_prompts=True)
-    backend, parts = FsdpBackend(config), Parts.load(Algorithm())
+    backend = FsdpBackend(config)
+    parts = Parts.load(Algorithm())
     objective = Reinforcement(Algorithm(), parts.loss, parts.kl, None)
 
     def gradient_and_launches(seed):

@@ -1,9 +1,9 @@
-"""These tests run only on the simulated GPU. In any other run, tests/test_gpu_simulation.py starts one for them."""
+"""These tests run only on the simulated GPU. In any other run, test_gpu_simulation.py starts a process for them."""
 
 import pytest
 
 from tests import simulated_gpu
-from tests.trainer.conftest import model, world  # noqa: F401
+from tests.integration.trainer.conftest import world  # noqa: F401
 
 collect_ignore_glob = [] if simulated_gpu.is_active() else ["test_*.py"]
 

@@ -7,12 +7,12 @@ from functools import cache
 import pytest
 
 from nrl_operator.manifests.merge import merge
+from nrl_trainer.actors.weight_sync import WeightSync
 from nrl_trainer.samples import Reply
-from nrl_trainer.sync import WeightSync
 from tests.gpu import probes
-from tests.support import tiny_model
-from tests.trainer import naive
-from tests.trainer.batches import TEMPERATURE, lesson
+from tests.support.common import tiny_model
+from tests.support.trainer import naive
+from tests.support.trainer.batches import TEMPERATURE, lesson
 
 LAYERS = 2
 LARGE_GPU = 80 * 2**30
@@ -80,7 +80,8 @@ def test_a_layer_makes_one_fused_attention_call_however_many_samples(
     world, grouped_model, backend, family, shares_prompts, kernel
 ):
     trainer = start(world, grouped_model(family), backend, training={"sharePrompts": shares_prompts})
-    few, many = update_counts(trainer, batch(2, 2)), update_counts(trainer, batch(3, 6))
+    few = update_counts(trainer, batch(2, 2))
+    many = update_counts(trainer, batch(3, 6))
     assert many.attention == {kernel: LAYERS}
     assert many.launches == few.launches
 
@@ -124,7 +125,8 @@ def step_counts(trainer, folder):
 
 WITH_REFERENCE = {"kl": {"coefficient": 0.1}}
 # A step's 54 completion tokens come back as a float each. Its 100 or so tokens go out twice, with their indices.
-RESULT_BYTES, INPUT_BYTES = 2**9, 2**14
+RESULT_BYTES = 2**9
+INPUT_BYTES = 2**14
 
 
 @both_backends

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.support import CHECKOUT
-from tests.trainer import models
+from tests.support.common import CHECKOUT
+from tests.support.trainer import models
 
 pytestmark = pytest.mark.slow
 HEAD_GRAPHS = 2  # Forward and backward.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nrl_trainer.samples import Request, Sample
-from tests.trainer.batches import groups, samples
+from tests.support.trainer.batches import groups, samples
 
 BFLOAT16_ERROR = 0.04  # bfloat16 has steps of 0.016 among these models' largest logits, before the temperature.
 PROMPT = [3 + position % 40 for position in range(20)]

@@ -8,14 +8,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
+from nrl_trainer.actors.calls import gather
 from nrl_trainer.algorithms.objectives import Valuation
 from nrl_trainer.backends.protocol import Contents
-from nrl_trainer.calls import gather
 from nrl_trainer.devices import DTYPES
 from tests.gpu import probes
-from tests.trainer import naive
-from tests.trainer.batches import TEMPERATURE, groups, samples
-from tests.trainer.world import assemble
+from tests.support.trainer import naive
+from tests.support.trainer.batches import TEMPERATURE, groups, samples
+from tests.support.trainer.world import assemble
 
 LR = 1e-3
 LORA = {"rank": 4, "alpha": 32}
@@ -91,7 +91,9 @@ def test_a_ranks_whole_life(world, model, tmp_path, case):
 
 class Life:
     def __init__(self, world, path, case):
-        self.world, self.path, self.case = world, path, case
+        self.world = world
+        self.path = path
+        self.case = case
         self.contents = Contents(updates=1, critic_updates=1 if case.critic else None, reference=True)
         self.trainer = self.start()
 
@@ -144,7 +146,8 @@ class Life:
 
     def check_the_weight_sync(self):
         """This process takes the engines' place, and reads each rank's buckets by CUDA IPC."""
-        weights, ranks = part(self.state(Contents()), "weight/"), self.trainer.policy.ranks
+        weights = part(self.state(Contents()), "weight/")
+        ranks = self.trainer.policy.ranks
         gather(rank.offload.remote(weights=False) for rank in ranks)
         gather(rank.sender.remote("begin", True) for rank in ranks)
         received = [{} for _ in ranks]

@@ -10,15 +10,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from nrl_api.run_directory import RunDirectory
+from nrl_api.storage.run_directory import RunDirectory
 from tests import simulated_gpu
-from tests.support import CHECKOUT, PLUGIN, SHARED_DATA, tiny_model
-from tests.trainer import naive
+from tests.support.common import CHECKOUT, PLUGIN, SHARED_DATA, tiny_model
+from tests.support.trainer import naive
 
 GSM8K = SHARED_DATA / "gsm8k"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the data in ../shared/data")]
 
-STEPS, STEPS_AFTER_RESUMING = 3, 5
+STEPS = 3
+STEPS_AFTER_RESUMING = 5
 SMALL_GPU_MIB = 8192  # Too small for the fixed costs that the plan counts for a trainer and an engine together.
 CHANGES = [
     "model.name=./model",

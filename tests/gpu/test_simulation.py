@@ -81,7 +81,8 @@ def test_registered_memory_is_pinned():
 def test_random_numbers_follow_the_devices_generator():
     host_state = torch.get_rng_state()
     torch.cuda.manual_seed(1)
-    first, second = torch.randn(4, device="cuda"), torch.randn(4, device="cuda")
+    first = torch.randn(4, device="cuda")
+    second = torch.randn(4, device="cuda")
     torch.cuda.manual_seed(1)
     assert torch.equal(torch.randn(4, device="cuda"), first)
     assert not torch.equal(first, second)

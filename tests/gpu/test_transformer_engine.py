@@ -2,6 +2,6 @@
 
 import pytest
 
-from tests.trainer.test_megatron import test_transformer_engines_attention_and_context_parallelism  # noqa: F401
+from tests.integration.trainer.test_megatron import test_transformer_engines_attention_and_context_parallelism  # noqa: F401
 
 pytestmark = pytest.mark.slow

@@ -13,14 +13,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nrl_api.rollout import Rollout
+from nrl_api.spec.rollout import Rollout
 from nrl_trainer.engines.protocol import EngineConfig
-from nrl_trainer.engines.vllm_engine import VllmEngine
+from nrl_trainer.engines.vllm.engine import VllmEngine
 from nrl_trainer.samples import Request
 from nrl_trainer.weights import buckets
 from nrl_trainer.weights.receiver import Delivery
 from nrl_trainer.weights.shared_memory import SharedBuffer
-from tests.trainer import models, naive
+from tests.support.trainer import models, naive
 
 # Mistral is there for its sliding window.
 MODELS = ["qwen2", pytest.param("qwen3_moe", marks=pytest.mark.slow), pytest.param("mistral", marks=pytest.mark.slow)]

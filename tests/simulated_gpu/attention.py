@@ -129,7 +129,8 @@ def _flash(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, options
         require(options.get(name) is None, f"the simulated GPU's flash attention has no {name}")
     windows = options.get("window_size_left"), options.get("window_size_right")
     left, right = (None if size is None or size < 0 else size for size in windows)
-    query_spans, key_spans = spans(query, cu_q, max_q), spans(key, cu_k, max_k)
+    query_spans = spans(query, cu_q, max_q)
+    key_spans = spans(key, cu_k, max_k)
     return Attention(query_spans, key_spans, options.get("scale"), left, 0 if causal else right)
 
 
@@ -168,8 +169,10 @@ def _efficient(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout, mask_
     require(options.get("seqlen_k") is None, "the simulated GPU's memory-efficient attention has no seqlen_k")
     window = options.get("window_size")  # It counts the query's own key.
     # With packed sequences the forward kernel ignores the keys' longest length.
-    query_spans, key_spans = spans(query, cu_q, max_q), spans(key, cu_k, max_k or key.shape[1])
-    left, right = window - 1 if window else None, 0 if mask_type else None
+    query_spans = spans(query, cu_q, max_q)
+    key_spans = spans(key, cu_k, max_k or key.shape[1])
+    left = window - 1 if window else None
+    right = 0 if mask_type else None
     bottom_right = mask_type == _CAUSAL_FROM_BOTTOM_RIGHT
     return Attention(query_spans, key_spans, options.get("scale"), left, right, bottom_right, bias)
 
@@ -191,9 +194,11 @@ def efficient_forward(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout
     attention = _efficient(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout, mask, options)
     output, logsumexp = attention.forward(*map(_packed, (query, key, value)))
     if cu_q is None:
-        max_q, max_k = query.shape[1], key.shape[1]
+        max_q = query.shape[1]
+        max_k = key.shape[1]
     logsumexp = _by_sequence(logsumexp, attention.query_spans, -(-max_q // 32) * 32)
-    seed, offset = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
+    seed = torch.zeros((), dtype=torch.int64)
+    offset = torch.zeros((), dtype=torch.int64)
     output = output.unflatten(0, query.shape[:2])
     return output, logsumexp if keep_lse else logsumexp[..., :0], seed, offset, max_q, max_k or key.shape[1]
 
@@ -215,7 +220,8 @@ def efficient_backward(grad, query, key, value, bias, output, cu_q, cu_k, max_q,
 
 def _cudnn(query, key, value, bias, dropout, causal, scale):
     _require_common(query, key, value, dropout)
-    query_spans, key_spans = spans(query.transpose(1, 2)), spans(key.transpose(1, 2))
+    query_spans = spans(query.transpose(1, 2))
+    key_spans = spans(key.transpose(1, 2))
     return Attention(query_spans, key_spans, scale, right=0 if causal else None, bottom_right=False, bias=bias)
 
 

@@ -25,7 +25,8 @@ class Counts:
 @contextmanager
 def counting():
     """Yields counts that are complete once the block ends."""
-    counts, before = Counts(), _synchronizations.value
+    counts = Counts()
+    before = _synchronizations.value
     _open.append(counts)
     try:
         yield counts

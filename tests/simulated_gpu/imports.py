@@ -17,7 +17,8 @@ class _AfterImport:
     """A finder that finds nothing itself, and adds a step to the loader that the other finders choose."""
 
     def __init__(self, name, callback):
-        self._name, self._callback = name, callback
+        self._name = name
+        self._callback = callback
         self._searching = False
 
     def find_spec(self, name, path=None, target=None):

@@ -15,7 +15,9 @@ def host_view(tensor):
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     storage = tensor.untyped_storage()
-    shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+    shape = tensor.shape
+    strides = tensor.stride()
+    offset = tensor.storage_offset()
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (last + 1) * tensor.element_size() > storage.nbytes():
         raise RuntimeError(

@@ -40,8 +40,11 @@ def _patch_language_once(interpreter):
 
 def _compute_bfloat16(interpreter):
     """NumPy has no bfloat16. The interpreter holds its bits as integers, multiplies those, and truncates to round."""
-    builder, language = interpreter.InterpreterBuilder, interpreter.tl
-    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    builder = interpreter.InterpreterBuilder
+    language = interpreter.tl
+    cast = builder.cast_impl
+    dot = builder.create_dot
+    binary = builder.binary_op
 
     def widened(handle):
         if handle.dtype.scalar != language.bfloat16:
@@ -62,6 +65,7 @@ def _compute_bfloat16(interpreter):
         is_bfloat16 = left.dtype.scalar == language.bfloat16 and result.data.dtype != np.bool_
         return rounded(result) if is_bfloat16 else result
 
-    builder.cast_impl, builder.binary_op = cast_impl, binary_op
+    builder.cast_impl = cast_impl
+    builder.binary_op = binary_op
     builder.create_dot = lambda self, left, right, *rest: dot(self, widened(left), widened(right), *rest)
     builder.get_bf16 = lambda self, number: rounded(self.get_fp32(number))

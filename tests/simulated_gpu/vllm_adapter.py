@@ -14,7 +14,8 @@ from tests.simulated_gpu.dispatcher import operator, stand_in
 from tests.simulated_gpu.imports import after_import
 
 # As it starts, vLLM runs a batch of the largest size. An H100's 1,024 sequences would take the interpreter 10 seconds.
-MAX_BATCH_TOKENS, MAX_BATCH_SEQUENCES = 512, 32
+MAX_BATCH_TOKENS = 512
+MAX_BATCH_SEQUENCES = 32
 MAX_CACHE_BYTES = 16 * 2**20
 
 

@@ -41,7 +41,8 @@ def reshape_and_cache_flash(*, key, value, key_cache, value_cache, slot_mapping,
     """A cache is [block, offset in the block, head, dimension]. Padding has the slot -1."""
     _refuse(quantized_cache=kv_cache_dtype.startswith("fp8"))
     (tokens,) = torch.where(slot_mapping >= 0)
-    slots, block_size = slot_mapping[tokens], key_cache.shape[1]
+    slots = slot_mapping[tokens]
+    block_size = key_cache.shape[1]
     key_cache[slots // block_size, slots % block_size] = key[tokens]
     value_cache[slots // block_size, slots % block_size] = value[tokens]
 
@@ -55,7 +56,8 @@ def paged_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, page_table, softma
     """FlashAttention 3 over a paged cache. It reads no slot past a sequence's end, where the memory may be poisoned."""
     _refuse(**{name: options[name] for name in ("k_new", "q_v", "cu_seqlens_k", "softcap", "s_aux")})
     _refuse(bidirectional=not options["is_causal"])
-    window, block_size = options["window_size_left"], k.shape[1]
+    window = options["window_size_left"]
+    block_size = k.shape[1]
     group_size = q.shape[1] // k.shape[2]
     log_sum_exp = torch.zeros(q.shape[1], q.shape[0])
     starts = cu_seqlens_q.tolist()

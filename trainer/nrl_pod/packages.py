@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nrl_api.code_folder import PACKAGES, CodeFolder
 from nrl_api.errors import UserError, one_line
+from nrl_api.storage.code_folder import PACKAGES, CodeFolder
 
 _FIELD = "spec.code.packages"
 
@@ -40,7 +40,8 @@ def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
 
 
 def _pinned(item: dict[str, Any]) -> str:
-    name, source = item["metadata"]["name"], item["download_info"]
+    name = item["metadata"]["name"]
+    source = item["download_info"]
     if not item["is_direct"]:
         return f"{name}=={item['metadata']['version']}"
     vcs = source.get("vcs_info")

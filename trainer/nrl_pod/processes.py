@@ -44,7 +44,9 @@ def _descendants_of(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, stat in _read_for_each_process("stat"):
         fields = stat.rpartition(b")")[2].split()  # Those after the name, which may hold anything.
-        state, parent, threads = fields[0], fields[1], fields[17]
+        state = fields[0]
+        parent = fields[1]
+        threads = fields[17]
         if state != b"Z" or int(threads) > 1:  # A process shows as a zombie once its first thread has ended.
             children.setdefault(int(parent), []).append(pid)
     descendants = children.pop(ancestor, [])

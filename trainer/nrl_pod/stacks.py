@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from nrl_api.door import is_locked
+from nrl_api.protocol.prestop import is_locked
 
 _WRITE_SECONDS = 1
 _open_files: list[TextIO] = []

@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nrl_api.assignment import TrainingAssignment
-from nrl_api.channel import Channel
-from nrl_api.events import Doing, Ended, Estimated, Pinned
-from nrl_api.masking import Mask
-from nrl_api.run_directory import RunDirectory
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Doing, Ended, Estimated, Pinned
+from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.redaction.masking import Mask
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
-from nrl_trainer import diagnosis, start_deadline, verdict
-from nrl_trainer.checks import Inputs
-from nrl_trainer.downloads import DownloadReport, pods_fetch_models
-from nrl_trainer.frozen import Frozen
-from nrl_trainer.preflight import image
-from nrl_trainer.watch import Watch
+from nrl_trainer import failures
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
+from nrl_trainer.preflight import image, start_deadline, verdict
+from nrl_trainer.preflight.checks import Inputs
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
@@ -47,10 +47,11 @@ def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -
     if frozen.commit:
         channel.send(Pinned(commit=frozen.commit))
     if assignment.purpose == "rehearsal":
-        from nrl_trainer.rehearsal import shrink
+        from nrl_trainer.preflight.rehearsal import shrink
 
         assignment = assignment.model_copy(update={"spec": shrink(assignment.spec, Path(assignment.channel, "model"))})
-    spec, only_checks = assignment.spec, assignment.purpose == "preflight"
+    spec = assignment.spec
+    only_checks = assignment.purpose == "preflight"
     inputs = Inputs.open(
         *(spec, RunDirectory(assignment.run_directory), frozen, partial(_doing, channel)),
         name=assignment.name,
@@ -63,7 +64,7 @@ def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -
         channel.send(Estimated(memory=inputs.memory_estimate, disk=inputs.disk_estimate))
     if only_checks:
         return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
-    from nrl_trainer.attempt import attempt
+    from nrl_trainer.driver.attempt import attempt
 
     return attempt(assignment, channel, watch, inputs, frozen)
 
@@ -104,11 +105,13 @@ def main() -> int:
     channel.send(Doing(message="Starting the trainer"))
     if assignment.purpose == "preflight" and not assignment.local:
         start_deadline.keep(assignment.spec.deadlines.start_seconds, channel, give_up)
-    watch, traced = Watch(assignment, channel, end_now), None
+    watch = Watch(assignment, channel, end_now)
+    traced = None
     try:
         ending = _carry_out(assignment, channel, watch)
     except Exception as error:
-        ending, traced = diagnosis.describe(error), diagnosis.traced(error)
+        ending = failures.describe(error)
+        traced = failures.traced(error)
         if traced:
             log.error(ending.message, exc_info=traced)
         watch.post_mortem(error)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nrl_api.assignment import Assignment
 from nrl_api.causes import Cause
-from nrl_api.run_directory import Superseded
+from nrl_api.protocol.job_config import Assignment
+from nrl_api.storage.run_directory import Superseded
 from nrl_pod import stacks
 from nrl_pod.debugger import hook
-from nrl_trainer import diagnosis
+from nrl_trainer import failures
 
 Kind = TypeVar("Kind", bound=type)
 SETUP_HOOK = f"{hook.__name__}.{hook.install.__name__}"  # Ray runs it in each worker before it imports the actor.
@@ -72,7 +72,7 @@ def enlist(folder: Path, title: str) -> None:
 
 
 def post_mortem(error: Exception) -> None:
-    if hook.enabled() and (traced := diagnosis.traced(error)) and not _is_echo(error):
+    if hook.enabled() and (traced := failures.traced(error)) and not _is_echo(error):
         hook.post_mortem(traced)
 
 
@@ -100,4 +100,4 @@ def _is_echo(error: Exception) -> bool:
     """Of what happened in another process. Ray is known by name, since its import may be what failed."""
     through_ray = any(kind.__module__ == "ray.exceptions" for kind in type(error).__mro__)
     given_up = isinstance(error, ConnectionAbortedError | Superseded)
-    return through_ray or given_up or diagnosis.describe(error).cause in (Cause.CRASHED, Cause.STALLED)
+    return through_ray or given_up or failures.describe(error).cause in (Cause.CRASHED, Cause.STALLED)

@@ -1,6 +1,6 @@
 """The loop, for every algorithm. A mode leaves out the verbs that it has no part for."""
 
-from nrl_trainer.run import Run
+from nrl_trainer.driver.run import Run
 
 
 def train(run: Run) -> None:

@@ -23,7 +23,8 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     torch.cuda.empty_cache()
     torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which nrl has changed.
 
-    step, eager = TransformersStep(workload, _MICRO_BATCH_SIZES[0]), {}
+    step = TransformersStep(workload, _MICRO_BATCH_SIZES[0])
+    eager = {}
     for size in _MICRO_BATCH_SIZES:
         step.split(size)
         try:

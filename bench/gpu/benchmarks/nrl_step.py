@@ -11,16 +11,17 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from bench.gpu.benchmarks import timing
 from bench.gpu.benchmarks.workloads import Workload
-from nrl_api.spec import TrainingSpec
-from nrl_trainer import devices, memory_plan, pretrained
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer import devices
 from nrl_trainer.algorithms.objectives import Reinforcement
-from nrl_trainer.algorithms.parts import Parts
+from nrl_trainer.algorithms.registry import Parts
 from nrl_trainer.backends import packing
-from nrl_trainer.backends.fsdp import FsdpBackend
+from nrl_trainer.backends.fsdp.backend import FsdpBackend
+from nrl_trainer.backends.model_state import Trainee
 from nrl_trainer.backends.protocol import BackendConfig
-from nrl_trainer.backends.trainee import Trainee
-from nrl_trainer.flops import ModelFlops, peak_flops
-from nrl_trainer.preflight import footprint
+from nrl_trainer.models import pretrained
+from nrl_trainer.models.flops import ModelFlops, peak_flops
+from nrl_trainer.preflight import footprint, memory_plan
 from nrl_trainer.preflight.gpus import GIB
 
 
@@ -29,7 +30,8 @@ class NrlStep:
 
     def __init__(self, workload: Workload) -> None:
         gpu = torch.cuda.is_available()
-        self._workload, self._spec = workload, _spec(workload, gpu)
+        self._workload = workload
+        self._spec = _spec(workload, gpu)
         self._shape = footprint.Shape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
         _join(gpu)
         plan = memory_plan.frugal(self._spec)
@@ -60,7 +62,8 @@ class NrlStep:
     @property
     def flops(self) -> float:
         """Those that the step cannot do without, so that to share a prompt does not raise the MFU."""
-        model, shares = ModelFlops.of(self._workload.config), self._config.shares_prompts
+        model = ModelFlops.of(self._workload.config)
+        shares = self._config.shares_prompts
         micro_batches = ([weighted.sample for weighted in micro_batch] for micro_batch in self.micro_batches)
         return sum(model.forward_and_backward(samples, shares_prompts=shares) for samples in micro_batches)
 

@@ -17,7 +17,9 @@ _ROUNDS = 4
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     """The first offload also pins the buffer."""
     step = NrlStep(workloads.readme_step(folder, tiny=tiny))
-    trainee, out, back = step.trainee, [], []
+    trainee = step.trainee
+    out = []
+    back = []
     for _ in range(_ROUNDS):
         step()  # Or the host's copy would still be current, and nothing would move.
         out.append(timing.seconds(lambda: trainee.make_way(weights=True)))

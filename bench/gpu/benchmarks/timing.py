@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-_WARM_UP, _REPEATS = 2, 3
+_WARM_UP = 2
+_REPEATS = 3
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -29,7 +29,9 @@ class _MicroBatch(NamedTuple):
 class TransformersStep:
     def __init__(self, workload: Workload, micro_batch_size: int) -> None:
         gpu = torch.cuda.is_available()
-        self._workload, self._device, self._precision = workload, devices.device(gpu), devices.best_precision(gpu)
+        self._workload = workload
+        self._device = devices.device(gpu)
+        self._precision = devices.best_precision(gpu)
         self._model = AutoModelForCausalLM.from_pretrained(workload.path, dtype=torch.float32, device_map=self._device)
         self._adam = torch.optim.AdamW(self._model.parameters(), lr=1e-6, weight_decay=0, fused=True)
         self.split(micro_batch_size)

@@ -23,7 +23,8 @@ class Workload:
         cls, path: Path, *, prompts: int, group_size: int, prompt_tokens: range, completion_tokens: range
     ) -> "Workload":
         """Lengths are drawn evenly from the ranges, and every completion has an advantage."""
-        config, chance = AutoConfig.from_pretrained(path), random.Random(0)
+        config = AutoConfig.from_pretrained(path)
+        chance = random.Random(0)
 
         def tokens(lengths: range) -> list[int]:
             return chance.choices(range(config.vocab_size), k=chance.choice(lengths))

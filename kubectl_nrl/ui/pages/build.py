@@ -3,8 +3,8 @@
 import streamlit as st
 
 from kubectl_nrl.form import layout
-from kubectl_nrl.manifest_file import MAX_BYTES
-from kubectl_nrl.ui.desk import Desk
+from kubectl_nrl.manifest.reading import MAX_BYTES
+from kubectl_nrl.ui.context import Desk
 from kubectl_nrl.ui.form_api import STATIC
 from kubectl_nrl.ui.pages.routes import Routes
 

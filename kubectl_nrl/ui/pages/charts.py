@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import streamlit as st
 
-from kubectl_nrl.terminal import harmless
+from kubectl_nrl.output.terminal import harmless
 from kubectl_nrl.ui.pages import plain
-from nrl_operator.curves import Curve, Curves
+from nrl_operator.transfer.curves import Curve, Curves
 
 MAIN = {
     "reward": "Reward",

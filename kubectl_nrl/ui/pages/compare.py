@@ -2,13 +2,13 @@
 
 import streamlit as st
 
-from kubectl_nrl import differences
-from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
+from kubectl_nrl.manifest import differences
+from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import charts, plain
 from kubectl_nrl.ui.pages.routes import RUN
-from kubectl_nrl.ui.watched import Watched
-from nrl_operator.curves import Curve
-from nrl_operator.questions import ReadCurves
+from kubectl_nrl.ui.run_view import Watched
+from nrl_operator.transfer.curves import Curve
+from nrl_operator.transfer.queries import ReadCurves
 
 MOST = 8
 

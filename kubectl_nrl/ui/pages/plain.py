@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import streamlit as st
 
-from kubectl_nrl.terminal import harmless
+from kubectl_nrl.output.terminal import harmless
 from kubectl_nrl.ui.background import Latest
 
 _T = TypeVar("_T")

@@ -4,13 +4,13 @@ from typing import Any, get_args
 
 import streamlit as st
 
-from kubectl_nrl import terminal
 from kubectl_nrl.form import loading
-from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
+from kubectl_nrl.output import terminal
+from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import plain, run_tabs
 from kubectl_nrl.ui.pages.build import COPIED, REMARKS
 from kubectl_nrl.ui.pages.routes import RUN, Routes
-from kubectl_nrl.ui.watched import Action, Watched
+from kubectl_nrl.ui.run_view import Action, Watched
 from nrl_api.errors import UserError
 from nrl_api.status import CONCERNS, Phase
 
@@ -77,7 +77,8 @@ def _act(desk: Desk, run: Watched, action: Action) -> None:
         if act := run.actions().get(action):
             act()
     except (UserError, OSError) as error:
-        st.session_state[_REFUSED], st.session_state[_ASKED] = (run.key, [str(error)]), (None, None)
+        st.session_state[_REFUSED] = (run.key, [str(error)])
+        st.session_state[_ASKED] = (None, None)
     desk.changed()
 
 
@@ -115,7 +116,8 @@ def _noted(kind: str, run: Watched) -> Any:
 def _figures(run: Watched) -> None:
     if not (progress := run.status.progress) or run.spec.get("mode") == "evaluate":
         return
-    metrics, usage = progress.metrics, run.status.usage
+    metrics = progress.metrics
+    usage = run.status.usage
     main = "reward" if "reward" in metrics else "loss"
     figures = {
         "Step": f"{progress.step:,}" + (f" of {progress.total_steps:,}" if progress.total_steps else ""),

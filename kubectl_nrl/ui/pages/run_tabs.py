@@ -7,19 +7,21 @@ from statistics import fmean
 
 import streamlit as st
 
-from kubectl_nrl import replies, results, shelf, terminal
+from kubectl_nrl.output import completions, results, terminal
+from kubectl_nrl.storage import checkpoints
 from kubectl_nrl.ui.background import every
-from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
+from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import charts, plain
-from kubectl_nrl.ui.watched import Watched
-from nrl_api import yaml_text
+from kubectl_nrl.ui.run_view import Watched
 from nrl_api.errors import UserError
-from nrl_api.secret_names import recordable
-from nrl_operator.curves import Curve
-from nrl_operator.questions import Measures, ReadCurves, ReadSamples, ReadTail
+from nrl_api.redaction.secret_names import recordable
+from nrl_api.schema import yaml_text
+from nrl_operator.transfer.curves import Curve
+from nrl_operator.transfer.queries import Measures, ReadCurves, ReadSamples, ReadTail
 
 _LOG_BYTES = 2**16
-_PART, _SECONDS = "reward/", "Seconds"
+_PART = "reward/"
+_SECONDS = "Seconds"
 
 
 def draw(desk: Desk, run: Watched) -> None:
@@ -50,13 +52,15 @@ def _curves(desk: Desk, run: Watched) -> None:
     if not (found := _measures(desk, run)):
         return
     meanwhile.empty()
-    metrics, evaluations = found.metrics.by_name, found.evaluations.by_name
+    metrics = found.metrics.by_name
+    evaluations = found.evaluations.by_name
     main = {title: {title: metrics[name]} for name, title in charts.MAIN.items() if name in metrics}
     parts = {name.removeprefix(_PART): curve for name, curve in metrics.items() if name.startswith(_PART)}
     drawn = {"Reward": main.get("Reward", {}), "Reward's parts": parts} | main
     for held_out, curves in results.by_set(evaluations).items():
         drawn[f"Evaluation on {held_out}"] = {name: curve for name, curve in curves.items() if results.is_main(name)}
-    place, everything = st.container(), metrics | evaluations
+    place = st.container()
+    everything = metrics | evaluations
     others = sorted(name for name in everything if name not in charts.MAIN)
     chosen = st.multiselect("More metrics", others, key="more", placeholder="Choose", persist_state="session")
     with place:
@@ -112,7 +116,8 @@ def _at_the_steps_of(whole: Curve, part: Curve) -> Curve:
 
 
 def _attempts(_: Desk, run: Watched) -> None:
-    attempts, now = run.status.attempts[::-1], datetime.now(UTC)
+    attempts = run.status.attempts[::-1]
+    now = datetime.now(UTC)
     if not attempts:
         plain.line("There has been no attempt.", "quiet")
         return
@@ -138,7 +143,7 @@ def _attempts(_: Desk, run: Watched) -> None:
 
 
 def _checkpoints(desk: Desk, run: Watched) -> None:
-    question = shelf.question(run.spec, run.status)
+    question = checkpoints.question(run.spec, run.status)
     stored = plain.value_of(desk.ask(run, question), _waiting(run)) if question else None
     if question and not stored:
         return
@@ -151,7 +156,7 @@ def _checkpoints(desk: Desk, run: Watched) -> None:
             "State": ": ".join(filter(None, [each.state, each.damage])),
             "Path": each.path,
         }
-        for each in shelf.listed(run.status, stored)
+        for each in checkpoints.listed(run.status, stored)
     ]
     if rows:
         plain.table(rows, column_config={"Reward": st.column_config.NumberColumn(format="%.3f")})
@@ -161,7 +166,7 @@ def _checkpoints(desk: Desk, run: Watched) -> None:
 
 def _samples(desk: Desk, run: Watched) -> None:
     try:
-        replies.require_samples(run.name, run.spec)
+        completions.require_samples(run.name, run.spec)
     except UserError as error:
         plain.line(str(error), "quiet")
         return
@@ -175,7 +180,7 @@ def _samples(desk: Desk, run: Watched) -> None:
         plain.line(span, "quiet")
         return
     try:
-        groups = replies.by_prompt(run.name, found)
+        groups = completions.by_prompt(run.name, found)
     except UserError as error:
         plain.line(str(error).replace("--step", "step"), "problem")
         return

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import streamlit as st
 
-from kubectl_nrl import terminal
-from kubectl_nrl.ui.desk import LOOK_SECONDS, Desk
+from kubectl_nrl.output import terminal
+from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import compare, plain
 from kubectl_nrl.ui.pages.routes import Routes
+from kubectl_nrl.ui.run_view import Watched
 from kubectl_nrl.ui.typed_path import typed_path
-from kubectl_nrl.ui.watched import Watched
 from nrl_api.errors import UserError
 
 _COLUMNS = {
@@ -36,7 +36,8 @@ def page(desk: Desk, routes: Routes) -> None:
 @st.fragment(run_every=LOOK_SECONDS)
 def _table(desk: Desk, routes: Routes) -> None:
     with st.container():
-        on_cluster, here = desk.cluster_runs(), desk.local_runs()
+        on_cluster = desk.cluster_runs()
+        here = desk.local_runs()
         runs = [*(plain.value_of(on_cluster, "Asking the cluster…") or ()), *(plain.value_of(here) or ())]
     if not runs:
         plain.line(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 RAY = "ray"
 REPORTER = "reporter"

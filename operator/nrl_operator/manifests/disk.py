@@ -1,8 +1,8 @@
 """How much disk a pod requests. With an object store, each pod downloads its models to its node."""
 
-from nrl_api.base import Json
-from nrl_api.profile import ProfileSpec
-from nrl_api.spec import Spec
+from nrl_api.rlprofile import ProfileSpec
+from nrl_api.schema.base import Json
+from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate
 from nrl_operator.manifests.containers import RAY, container_named, object_in
 from nrl_operator.manifests.merge import merge

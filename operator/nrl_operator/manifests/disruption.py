@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_operator.manifests.merge import merge
 
 KEEP_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}

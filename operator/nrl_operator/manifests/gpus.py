@@ -7,7 +7,7 @@ read this variable.
 
 import re
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import list_in, map_containers, object_in
 from nrl_operator.manifests.merge import merge
 

@@ -1,9 +1,9 @@
 """Who a pod runs as, on its node and towards a cloud."""
 
-from nrl_api import object_stores
-from nrl_api.base import Json
-from nrl_api.profile import ProfileSpec
-from nrl_api.recovery import Storage
+from nrl_api.rlprofile import ProfileSpec
+from nrl_api.schema import object_stores
+from nrl_api.schema.base import Json
+from nrl_api.spec.recovery import Storage
 from nrl_operator.manifests.containers import NON_ROOT, POD_SECURITY
 
 # It applies only with an fsGroup, which a user may ask for and OpenShift adds. It spares later pods the walk.

@@ -6,13 +6,13 @@ from typing import Literal
 from pydantic import Field
 
 from nrl_api import __version__, names
-from nrl_api.base import Json, Strict
-from nrl_api.pods import STORAGE_PATH
-from nrl_api.profile import ProfileSpec
-from nrl_api.recovery import Storage
-from nrl_api.spec import Spec
+from nrl_api.rlprofile import ProfileSpec
+from nrl_api.schema.base import Json, Strict
+from nrl_api.spec.pods import STORAGE_PATH
+from nrl_api.spec.recovery import Storage
+from nrl_api.spec.root import Spec
 from nrl_api.status import Reader
-from nrl_operator.manifests import quick_start, reader_template
+from nrl_operator.manifests import init_container, reader_template
 
 
 class Peers(Strict):
@@ -49,10 +49,11 @@ class Site(Strict):
 
     def on(self, kubernetes: str) -> "Site":
         """Without what that version would refuse."""
-        return self.model_copy(update={"quick_start": self.quick_start and quick_start.works_on(kubernetes)})
+        return self.model_copy(update={"quick_start": self.quick_start and init_container.works_on(kubernetes)})
 
     def image(self, spec: Spec) -> str:
-        profile, gpus = self.profile, spec.cluster.gpus
+        profile = self.profile
+        gpus = spec.cluster.gpus
         chosen = spec.image or (None if gpus else profile.cpu_image) or profile.image
         return chosen or (self.cuda_image if gpus else self.cpu_image)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from nrl_api import names
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.manifests.inputs import Owner, Peers
 

@@ -1,8 +1,8 @@
 """An attempt as a job on a head. Nothing of it is in the pods' templates, so the next run can use the same pods."""
 
-from nrl_api.assignment import Assignment, Purpose
-from nrl_api.pods import CONTROL_PATH
-from nrl_api.spec import Spec
+from nrl_api.protocol.job_config import Assignment, Purpose
+from nrl_api.spec.pods import CONTROL_PATH
+from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
 
 CHANNELS = f"{CONTROL_PATH}/channel"

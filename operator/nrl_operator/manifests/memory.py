@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from nrl_api import quantity
-from nrl_api.base import Json
-from nrl_api.formats import in_bytes
-from nrl_api.pods import Pods, Workers
-from nrl_api.spec import Spec
+from nrl_api.schema import quantity
+from nrl_api.schema.base import Json
+from nrl_api.schema.string_types import in_bytes
+from nrl_api.spec.pods import Pods, Workers
+from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate
 from nrl_operator.manifests.containers import RAY
 

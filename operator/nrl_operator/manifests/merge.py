@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 # The lists whose items are merged, each with the field that identifies an item. Any other list is replaced.
 _KEYS = {

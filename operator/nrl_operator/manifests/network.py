@@ -1,6 +1,6 @@
 """What pods need in a cluster with a service mesh, or with IPv6 addresses."""
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 
 # The operator, Ray and NCCL connect to pods' own addresses, which a mesh with strict mTLS refuses.
 OUTSIDE_THE_MESH: Json = {

@@ -7,10 +7,10 @@ from dataclasses import replace
 from datetime import datetime
 
 from nrl_api import names
-from nrl_api.assignment import Purpose
-from nrl_api.base import Json
-from nrl_api.pods import Workers
-from nrl_api.spec import Spec
+from nrl_api.protocol.job_config import Purpose
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import Workers
+from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate, Reader
 from nrl_operator.manifests import disk, isolation, memory, pods, ray_start, reader_pods, scheduling, services
 from nrl_operator.manifests.inputs import Owner, Site
@@ -99,7 +99,8 @@ def _group(templates: pods.Templates, role: str, workers: Workers, segment: int)
     segments = spec.cluster.segments if role == "trainer" else 1
     resources = {names.ray_resource(role): workers.ranks_per_pod}
     resources |= {names.SEGMENT_RESOURCE: segment} if segments > 1 else {}
-    template, memory_request = templates.worker(role, workers, segment), templates.memory_request(role, workers)
+    template = templates.worker(role, workers, segment)
+    memory_request = templates.memory_request(role, workers)
     parameters = ray_start.worker_parameters(template, memory_request, resources, ipv6=templates.site.ipv6)
     if spec.framework:
         parameters |= ray_start.nemo_rl_parameters(workers)

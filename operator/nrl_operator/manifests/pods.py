@@ -6,27 +6,27 @@ from functools import reduce
 from pathlib import Path
 
 from nrl_api import names
-from nrl_api.assignment import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Purpose
-from nrl_api.base import Json
-from nrl_api.channel import Channel
-from nrl_api.code import GIT_VARIABLES
-from nrl_api.door import Door
-from nrl_api.pods import CONTROL_PATH, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
-from nrl_api.recovery import Storage
-from nrl_api.spec import Spec
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Purpose
+from nrl_api.protocol.prestop import Door
+from nrl_api.schema.base import Json
+from nrl_api.spec.code import GIT_VARIABLES
+from nrl_api.spec.pods import CONTROL_PATH, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
+from nrl_api.spec.recovery import Storage
+from nrl_api.spec.root import Spec
 from nrl_operator.logs import FORMAT_VARIABLE
 from nrl_operator.manifests import (
     disk,
     disruption,
     gpus,
     identity,
-    masks,
+    init_container,
     memory,
     network,
     profile,
-    quick_start,
     ray_start,
     scheduling,
+    secret_masking,
     services,
 )
 from nrl_operator.manifests.containers import (
@@ -76,7 +76,7 @@ class Templates:
 
     def head(self) -> Json:
         workers = [self.worker(role, pods) for role, pods in self.spec.cluster.workers.items()]
-        return masks.with_masks(ray_start.without_client_server(self._head()), REPORTER, workers)
+        return secret_masking.with_masks(ray_start.without_client_server(self._head()), REPORTER, workers)
 
     def _head(self) -> Json:
         shared = [_at("nrl-ray", RAY_PATH), _at("nrl-channel", CHANNELS)]
@@ -88,7 +88,8 @@ class Templates:
 
     def preflight(self, purpose: Purpose) -> Json:
         """The head's, so that it sees what the trainer will. It has no Ray, and no sidecar that would never end."""
-        template, folder = self._head(), f"{CONTROL_PATH}/assignment"
+        template = self._head()
+        folder = f"{CONTROL_PATH}/assignment"
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
             "command": ["python", *TRAINER_COMMAND, f"{folder}/{ASSIGNMENT}"],
@@ -110,13 +111,13 @@ class Templates:
         }
         metadata = {"labels": {names.ROLE_LABEL: PREFLIGHT}, "annotations": annotations}
         template = {"metadata": merge(template["metadata"], metadata), "spec": template["spec"] | pod}
-        return masks.with_masks(template, RAY)
+        return secret_masking.with_masks(template, RAY)
 
     def worker(self, role: str, workers: Workers, segment: int = 1) -> Json:
         ray = {"name": RAY, **_probes("/api/local_raylet_healthz", _AGENT_PORT)}
         pod: Json = {"containers": [ray]}
         if self.site.quick_start:
-            ray["env"] = [quick_start.VARIABLE]
+            ray["env"] = [init_container.VARIABLE]
         if workers.gpus:
             ray["resources"] = {"limits": {GPU: workers.gpus}}
             pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
@@ -142,11 +143,12 @@ class Templates:
         template = self._with_storage_keys(reduce(merge, layers, base))
         template = disk.with_request(template, self.disk_requests.get(role))
         template = gpus.hidden_unless_requested(template)
-        return disruption.leaving_dead_nodes(masks.with_termination_messages(template))
+        return disruption.leaving_dead_nodes(secret_masking.with_termination_messages(template))
 
     def _of_the_site(self, resources: Json, gpu_count: int) -> Json:
         """The chart's template, and over that the profile."""
-        chosen, cache = self.site.profile, self.site.profile.model_cache
+        chosen = self.site.profile
+        cache = self.site.profile.model_cache
         volume = self._claims[cache.claim_name] if cache else None
         volumes = [{"name": volume} | self._claim_source(cache.claim_name)] if cache and volume == _MODEL_CACHE else []
         layers = [
@@ -173,7 +175,8 @@ class Templates:
     @property
     def _claims(self) -> dict[str, str]:
         """The volume of each. A pod that names one claim in two volumes never starts."""
-        cache, storage = self.site.profile.model_cache, self.spec.storage
+        cache = self.site.profile.model_cache
+        storage = self.spec.storage
         own = {storage.claim_name: STORAGE_VOLUME} if storage and storage.claim_name else {}
         return ({cache.claim_name: _MODEL_CACHE} if cache else {}) | own
 
@@ -188,7 +191,8 @@ class Templates:
 
     def _with_storage_keys(self, template: Json) -> Json:
         """Last, since any layer's `envFrom` replaces the list."""
-        containers, keys = template["spec"].get("containers"), storage_keys(self.spec.storage)
+        containers = template["spec"].get("containers")
+        keys = storage_keys(self.spec.storage)
         for container in containers if keys and isinstance(containers, list) else ():
             if isinstance(container, dict) and container.get("name") == RAY:
                 ray = {"name": RAY, "envFrom": [*container.get("envFrom", ()), *keys["envFrom"]]}
@@ -237,7 +241,9 @@ class Templates:
         ray: Json = {"name": RAY, "env": env, "volumeMounts": []}
         if self.spec.env_from:
             ray["envFrom"] = [source.document() for source in self.spec.env_from]
-        claims, mounts, volumes = self._claims, self.spec.mounts or (), []
+        claims = self._claims
+        mounts = self.spec.mounts or ()
+        volumes = []
         for index, mount in enumerate(mounts):
             name = volume = f"mount-{index}" + (f"-{mount.name}" if mount.name else "")
             place, source = _split(mount)

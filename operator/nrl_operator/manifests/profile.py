@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
 
-from nrl_api import object_stores
-from nrl_api.base import Json
-from nrl_api.pods import CONTROL_PATH, READ_ONLY_CACHE_VARIABLE, EnvVar, Placement, escape_for_kubelet
-from nrl_api.profile import ProfileSpec
+from nrl_api.rlprofile import ProfileSpec
+from nrl_api.schema import object_stores
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import CONTROL_PATH, READ_ONLY_CACHE_VARIABLE, EnvVar, Placement, escape_for_kubelet
 from nrl_operator.manifests.containers import RAY
 from nrl_operator.manifests.merge import layer, merge
 
@@ -47,7 +47,8 @@ def for_any_pod(profile: ProfileSpec) -> Json:
 def for_storage(profile: ProfileSpec, container: str) -> Json:
     """For a pod whose `container` reads the storage, or downloads."""
     pod: Json = {"serviceAccountName": profile.service_account_name} if profile.service_account_name else {}
-    env, mounts = [], []
+    env = []
+    mounts = []
     if bundle := profile.ca_bundle:
         source = {"name": bundle.config_map, "items": [{"key": bundle.key, "path": "ca.crt"}]}
         pod["volumes"] = [{"name": "nrl-certificates", "configMap": source}]

@@ -3,9 +3,9 @@
 import json
 import shlex
 
-from nrl_api.base import Json
-from nrl_api.formats import in_bytes
-from nrl_api.pods import Workers
+from nrl_api.schema.base import Json
+from nrl_api.schema.string_types import in_bytes
+from nrl_api.spec.pods import Workers
 from nrl_operator.manifests import gpus, network
 from nrl_operator.manifests.containers import RAY, container_named
 from nrl_operator.manifests.merge import merge

@@ -2,9 +2,9 @@
 
 from functools import reduce
 
-from nrl_api.base import Json
-from nrl_api.pods import STORAGE_PATH, EnvVar
-from nrl_api.recovery import Storage
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import STORAGE_PATH, EnvVar
+from nrl_api.spec.recovery import Storage
 from nrl_api.status import Reader
 from nrl_operator.manifests import gpus, identity, pods, profile, reader_template
 from nrl_operator.manifests.containers import (

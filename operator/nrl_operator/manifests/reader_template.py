@@ -2,8 +2,8 @@
 
 from functools import reduce
 
-from nrl_api.base import Json
-from nrl_api.profile import ProfileSpec, plain_secrets
+from nrl_api.rlprofile import ProfileSpec, plain_secrets
+from nrl_api.schema.base import Json
 from nrl_operator.manifests import identity, network
 from nrl_operator.manifests.containers import REPORTER, STORAGE_VOLUME, container_named, list_in, object_in
 from nrl_operator.manifests.merge import layer

@@ -1,10 +1,10 @@
 """What queues, gang schedulers, topology and DRA read from a run's objects."""
 
 from nrl_api import names
-from nrl_api.base import Json
-from nrl_api.pods import Workers
-from nrl_api.profile import Scheduler
-from nrl_api.spec import Spec
+from nrl_api.rlprofile import Scheduler
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import Workers
+from nrl_api.spec.root import Spec
 from nrl_operator.manifests.containers import RAY
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.manifests.merge import merge

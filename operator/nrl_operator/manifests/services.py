@@ -3,15 +3,15 @@
 from functools import reduce
 
 from nrl_api import names
-from nrl_api.base import Json
-from nrl_api.pods import escape_for_kubelet
-from nrl_api.services import Service
-from nrl_api.spec import Spec
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import escape_for_kubelet
+from nrl_api.spec.root import Spec
+from nrl_api.spec.services import Service
 from nrl_operator.manifests import disruption, gpus, identity, network, profile, scheduling
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.masks import with_termination_messages
 from nrl_operator.manifests.merge import layer, merge
+from nrl_operator.manifests.secret_masking import with_termination_messages
 
 
 def host(owner: Owner, service: Service) -> str:

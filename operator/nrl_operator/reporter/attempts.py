@@ -8,17 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from nrl_api import places
-from nrl_api.assignment import Assignment
-from nrl_api.channel import Channel
-from nrl_api.door import Door
-from nrl_api.events import Summary
-from nrl_api.masking import Mask
-from nrl_api.run_directory import RunDirectory, Superseded
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Summary
+from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.prestop import Door
+from nrl_api.redaction.masking import Mask
+from nrl_api.storage import fs
+from nrl_api.storage.run_directory import RunDirectory, Superseded
 from nrl_operator.logs import Echo
 from nrl_operator.manifests.jobs import ASSIGNMENT, attempt_of
-from nrl_operator.programs.program import Program
 from nrl_operator.reporter.log_copy import LogCopy
+from nrl_operator.reporter.programs.program import Program
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
@@ -36,7 +36,10 @@ class _Job:
 
 class Attempts:
     def __init__(self, channels: Path, ray: Path, echo: BinaryIO, *, as_json: bool = False) -> None:
-        self._folder, self._ray, self._echo, self._as_json = channels, ray, echo, as_json
+        self._folder = channels
+        self._ray = ray
+        self._echo = echo
+        self._as_json = as_json
         self._mask = Mask.of_this_container()
         self._channels: dict[str, Channel] = {}
         self._jobs: dict[str, _Job] = {}  # Oldest first.
@@ -54,7 +57,7 @@ class Attempts:
         """Before the job is submitted, and again each time that is tried."""
         if job not in self._jobs:
             self.channel(job)
-            places.replace(self._folder / job / ASSIGNMENT, assignment.dumps().encode())
+            fs.replace(self._folder / job / ASSIGNMENT, assignment.dumps().encode())
             self._follow(job, assignment)
 
     def newest(self) -> Summary:
@@ -67,7 +70,8 @@ class Attempts:
                 if not job.log and (found := next(self._ray.glob(f"session_[0-9]*/logs/job-driver-{name}.log"), None)):
                     target = RunDirectory(job.assignment.run_directory).log(job.assignment.attempt)
                     fields = {"run": job.assignment.name, "attempt": job.assignment.attempt} if self._as_json else None
-                    job.output, job.log = found, LogCopy(found, target, Echo(self._echo, fields), self._mask)
+                    job.output = found
+                    job.log = LogCopy(found, target, Echo(self._echo, fields), self._mask)
                 if job.program and (job.program.is_behind or not job.told) and name == next(reversed(self._jobs)):
                     job.program.catch_up(job.output)
                 if job.log:
@@ -83,7 +87,8 @@ class Attempts:
                 directory.publish_rows(self._folder / name)
 
     def summary(self, name: str) -> Summary:
-        job, channel = self._jobs.get(name), self.channel(name)
+        job = self._jobs.get(name)
+        channel = self.channel(name)
         tail = job.log.tail() if job and job.log else []
         summary = job.program.summary(tail) if job and job.program else channel.summary()
         return self._mask.summary(summary).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
@@ -93,7 +98,8 @@ class Attempts:
 
     def is_over(self, name: str) -> bool:
         """A driver that is killed says nothing, but lets go of the door."""
-        job, summary = self._jobs.get(name), self.channel(name).summary()
+        job = self._jobs.get(name)
+        summary = self.channel(name).summary()
         began = summary.running or summary.progress
         return bool(summary.ended or (job and began and not Door(Path(job.assignment.door)).held))
 

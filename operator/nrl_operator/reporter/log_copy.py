@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from nrl_api import places
-from nrl_api.growing import GrowingFile
-from nrl_api.masking import Mask
+from nrl_api.redaction.masking import Mask
 from nrl_api.status import MAX_TAIL_LINES
-from nrl_operator import log_index
+from nrl_api.storage import fs
+from nrl_api.storage.appendable_file import GrowingFile
 from nrl_operator.logs import Echo
+from nrl_operator.transfer import log_index
 
 log = logging.getLogger(__name__)
 _CHUNK = 2**23
@@ -23,15 +23,19 @@ _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 class LogCopy:
     def __init__(self, source: Path, target: Path, echo: Echo, mask: Mask) -> None:
-        self._source, self._echo, self._mask = source, echo, mask
-        self._target, self._index = GrowingFile(target), GrowingFile(log_index.index_of(target))
+        self._source = source
+        self._echo = echo
+        self._mask = mask
+        self._target = GrowingFile(target)
+        self._index = GrowingFile(log_index.index_of(target))
         self._published = 0
         self._ended = False
         self._echoed: int | None = None
         self._saved = 0
         self._failing = False
         self._pause_until = 0.0
-        self._seen, self._seen_at = 0, 0.0
+        self._seen = 0
+        self._seen_at = 0.0
         self._inherited: int | None = None  # What a reporter before this one has saved, and so is not new.
         self._unindexed: list[tuple[float, int]] = []
 
@@ -40,7 +44,8 @@ class LogCopy:
 
         `now` is for the end of an attempt. `scratch` is a folder with room for a copy of the log.
         """
-        size, self._ended = places.size(self._source) or 0, now
+        size = fs.size(self._source) or 0
+        self._ended = now
         self._note_growth(size)
         if (size > self._saved or self._unindexed) and (now or time.monotonic() > self._pause_until):
             self._save()
@@ -54,7 +59,7 @@ class LogCopy:
                 self._published = self._saved
 
     def tail(self) -> list[str]:
-        start = max(0, (places.size(self._source) or 0) - _TAIL_BYTES)
+        start = max(0, (fs.size(self._source) or 0) - _TAIL_BYTES)
         lines = self._read(start, _TAIL_BYTES).decode(errors="replace").splitlines()
         whole = lines[1:] if start and len(lines) > 1 else lines
         return [_UNPRINTABLE.sub("", line) for line in whole if line.strip()][-MAX_TAIL_LINES:]
@@ -90,7 +95,7 @@ class LogCopy:
             if not self._failing:
                 log.warning("Cannot save the log, and will keep trying: %s", error)
             self._failing = True
-        if self._failing or not places.on_disk(self._target.path):
+        if self._failing or not fs.on_disk(self._target.path):
             self._pause_until = time.monotonic() + _PAUSE_SECONDS
 
     def _read(self, offset: int, size: int) -> bytes:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from nrl_api.assignment import Assignment
-from nrl_api.events import News
+from nrl_api.protocol.events import News
+from nrl_api.protocol.job_config import Assignment
 from nrl_operator import metrics
-from nrl_operator.head import NEWS_SECONDS
+from nrl_operator.controller.head_client import NEWS_SECONDS
 from nrl_operator.reporter.attempts import Attempts
-from nrl_operator.reporter.figures import figures_of
+from nrl_operator.reporter.metrics import figures_of
 
 log = logging.getLogger(__name__)
 _OPEN_PATHS = ("/healthz", "/metrics")
@@ -47,8 +47,11 @@ def application(attempts: Attempts, token: str) -> web.Application:
         return web.json_response(found.document()) if found else web.Response(status=503)
 
     async def news(request: web.Request) -> web.Response:
-        job, since, now = request.match_info["job"], request.query["since"], time.monotonic()
-        due, deadline = now + float(request.query["pause"]) if since else now, now + NEWS_SECONDS
+        job = request.match_info["job"]
+        since = request.query["since"]
+        now = time.monotonic()
+        due = now + float(request.query["pause"]) if since else now
+        deadline = now + NEWS_SECONDS
         while not (over := attempts.is_over(job)) and (now := time.monotonic()) < deadline:
             if now >= due:
                 if attempts.mark(job) != since:

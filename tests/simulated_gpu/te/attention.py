@@ -52,7 +52,8 @@ def fused_attn_fwd(
     cu_q_padded, cu_k_padded, *_rest,
 ):  # fmt: skip
     counters.count("attention", "cudnn")
-    query_spans, key_spans = _spans(cu_q, cu_q_padded, max_q), _spans(cu_k, cu_k_padded, max_k)
+    query_spans = _spans(cu_q, cu_q_padded, max_q)
+    key_spans = _spans(cu_k, cu_k_padded, max_k)
     attention = _attention(query_spans, key_spans, scale, dropout, layout, bias_type, mask_type, window)
     output, logsumexp = attention.forward(query, key, value)
     rng_state = torch.zeros(2, dtype=torch.int64)
@@ -65,7 +66,8 @@ def fused_attn_bwd(
     grad_scale_format, bias_type, mask_type, softmax_type, window, bottom_right, deterministic, cu_q, cu_k,
     query, key, value, output, grad, dtype, saved, cu_q_padded, cu_k_padded, *_rest,
 ):  # fmt: skip
-    query_spans, key_spans = _spans(cu_q, cu_q_padded, max_q), _spans(cu_k, cu_k_padded, max_k)
+    query_spans = _spans(cu_q, cu_q_padded, max_q)
+    key_spans = _spans(cu_k, cu_k_padded, max_k)
     attention = _attention(query_spans, key_spans, scale, dropout, layout, bias_type, mask_type, window)
     grads = attention.backward(grad, query, key, value, output, saved[0][..., 0].T)
     return [*map(_zero_padding, grads, (query_spans, key_spans, key_spans)), None, None]

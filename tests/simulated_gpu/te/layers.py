@@ -15,7 +15,8 @@ def _require_contiguous(*tensors):
 def _product(a, transpose_a, b, transpose_b):
     """In float32. cuBLAS is column-major, so in torch's terms this is b times a."""
     require(a.dtype == b.dtype, f"cuBLAS has no product of {a.dtype} and {b.dtype}")
-    right, left = a.flatten(0, -2).float(), b.flatten(0, -2).float()
+    right = a.flatten(0, -2).float()
+    left = b.flatten(0, -2).float()
     result = (left.T if transpose_b else left) @ (right.T if transpose_a else right)
     return result if transpose_b else result.unflatten(0, b.shape[:-1])
 

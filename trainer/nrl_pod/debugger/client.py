@@ -13,7 +13,8 @@ _REQUEST_SECONDS = 2
 
 class Client:
     def __init__(self, connection: socket.socket) -> None:
-        self._socket, self._lines = connection, connection.makefile("rb")
+        self._socket = connection
+        self._lines = connection.makefile("rb")
         self._ended = False
         connection.settimeout(_REQUEST_SECONDS)
         self.request = self._lines.readline().decode(errors="replace").strip()

@@ -7,7 +7,7 @@ from typing import IO, Any, cast
 
 from nrl_pod.debugger.client import Client
 from nrl_pod.debugger.ide import Ide
-from nrl_pod.debugger.station import Station
+from nrl_pod.debugger.server import Station
 
 
 def place(frame: FrameType, line: int | None = None) -> str:
@@ -23,7 +23,9 @@ class Console(pdb.Pdb):
         """`origin` is the place where the pause began."""
         super().__init__(skip=[f"{__package__}.*"], nosigint=True, readrc=False)
         self.use_rawinput = False
-        self._station, self._who, self._origin = station, who, origin
+        self._station = station
+        self._who = who
+        self._origin = origin
         self._left = self._continued = False
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nrl_pod.debugger.station import Station
+    from nrl_pod.debugger.server import Station
 
 log = logging.getLogger(__name__)
 DOOR_VARIABLE = "NRL_DEBUG_DOOR"  # Empty unless the run is being debugged.
@@ -48,7 +48,8 @@ def pause(*_: object, **__: object) -> None:
     from nrl_pod.debugger.console import Console, place
     from nrl_pod.debugger.ide import Ide
 
-    station, where = _station(), place(frame)
+    station = _station()
+    where = place(frame)
     # Code that is called from the prompt may have a breakpoint too.
     if station.released or where in station.skipped or station.paused_thread == threading.get_ident():
         return
@@ -76,7 +77,7 @@ def post_mortem(error: BaseException) -> None:
 
 
 def _station() -> "Station":
-    from nrl_pod.debugger.station import Station
+    from nrl_pod.debugger.server import Station
 
     with _process.opening:
         _process.station = _process.station or Station(Path(os.environ[DOOR_VARIABLE]))

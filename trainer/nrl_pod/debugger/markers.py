@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from nrl_api.door import is_locked
+from nrl_api.protocol.prestop import is_locked
 
 Request = Literal["pdb", "ide", "release"]
 Pause = dict[str, Any]  # The fields of `nrl_api.status.Pause` but for the address. That model needs pydantic.

@@ -7,7 +7,8 @@ import numpy
 
 Groups = Sequence[Sequence[float]]
 TokenGroups = Sequence[Sequence[Sequence[float]]]
-_GROUP_EPSILON, _BATCH_EPSILON = 1e-4, 1e-8
+_GROUP_EPSILON = 1e-4
+_BATCH_EPSILON = 1e-8
 
 
 def group_centered(rewards: Groups) -> list[list[float]]:
@@ -50,7 +51,8 @@ def _gae(rewards: Sequence[float], values: Sequence[float], discount: float, gae
 
 
 def _to_go(terms: Sequence[float], factor: float) -> list[float]:
-    sums, running = [], 0.0
+    sums = []
+    running = 0.0
     for term in reversed(terms):
         sums.append(running := term + factor * running)
     return sums[::-1]

@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nrl_api.algorithm import Algorithm
+from nrl_api.spec.algorithm import Algorithm
 from nrl_trainer.algorithms import losses
 from nrl_trainer.algorithms.importance import ImportanceSampling
-from nrl_trainer.algorithms.parts import Part
+from nrl_trainer.algorithms.registry import Part
 from nrl_trainer.devices import upload
 from nrl_trainer.samples import Sample
 
@@ -66,7 +66,8 @@ class Preference:
     def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
         ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.reference)).split(_lengths(pack))
         chosen, rejected = torch.stack([side.sum() for side in ratios]).view(-1, 2).unbind(1)
-        beta, smoothing = self.algorithm.beta, self.algorithm.label_smoothing
+        beta = self.algorithm.beta
+        smoothing = self.algorithm.label_smoothing
         each = _shaped(self.loss, chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing)
         # A tie counts half, so that a model which equals its reference is at chance.
         tallies = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
@@ -100,7 +101,9 @@ class Reinforcement:
         return total + _weighted(tallies["expertLoss"], shown), tallies
 
     def _of_replies(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
-        (logprobs, entropies), algorithm, clip = outputs.unbind(1), self.algorithm, self.algorithm.clip
+        (logprobs, entropies) = outputs.unbind(1)
+        algorithm = self.algorithm
+        clip = self.algorithm.clip
         old = logprobs.detach() if pack[0].old is None else _column(outputs, pack, lambda lesson: lesson.old)
         advantages = _column(outputs, pack, lambda lesson: lesson.advantages)
         each = _shaped(
@@ -140,7 +143,8 @@ class Valuation:
     learns_entropy = False
 
     def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
-        old, returns = _column(outputs, pack, lambda each: each.old), _column(outputs, pack, lambda each: each.returns)
+        old = _column(outputs, pack, lambda each: each.old)
+        returns = _column(outputs, pack, lambda each: each.returns)
         return _weighted(losses.clipped_value(outputs[:, 0], old, returns, self.clip), pack), {"value": outputs[:, 0]}
 
 

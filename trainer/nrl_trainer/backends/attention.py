@@ -124,7 +124,8 @@ def _one_by_one(
     outputs = []
     for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
         if prefix is not None:
-            k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
+            k = torch.cat([keys[prefix], k], dim=2)
+            v = torch.cat([values[prefix], v], dim=2)
         # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
         plainly = q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
         outputs.append((_by_products if plainly else _fused)(q, k, v, scale, window))
@@ -132,7 +133,8 @@ def _one_by_one(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    new, seen = query.shape[2], key.shape[2]
+    new = query.shape[2]
+    seen = key.shape[2]
     mask = _visible(new, seen, window, query.device) if new < seen or (window and seen > window) else None
     if query.is_cuda:  # With grouped keys it would take the math kernel, which keeps heads × length² numbers.
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
@@ -140,7 +142,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, windo
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    (_, heads, new, size), (_, key_heads, seen, _) = query.shape, key.shape
+    (_, heads, new, size) = query.shape
+    (_, key_heads, seen, _) = key.shape
     stacked = query.reshape(key_heads, -1, size)  # The heads that share keys, as rows of one query.
     bias = _bias(new, seen, window, heads // key_heads)
     scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or size**-0.5)

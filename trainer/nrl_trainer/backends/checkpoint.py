@@ -30,14 +30,14 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from nrl_api.run_directory import Superseded
-from nrl_api.stored import StoredFile
+from nrl_api.storage.records import StoredFile
+from nrl_api.storage.run_directory import Superseded
 from nrl_trainer.backends.checkpoint_files import Checksums, FolderReader, FolderWriter
+from nrl_trainer.backends.host_buffer import storages_of
+from nrl_trainer.backends.model_state import REFERENCE, Trainee
 from nrl_trainer.backends.protocol import Commit, Contents, Written
-from nrl_trainer.backends.trainee import REFERENCE, Trainee
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
-from nrl_trainer.host_buffer import storages_of
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights.shards import Piece
 
 _Pieces = dict[MetadataIndex, Piece]
 
@@ -46,7 +46,8 @@ class Writer:
     """Saves in a thread. All ranks make one together, and begin each save together."""
 
     def __init__(self, trainee: Trainee) -> None:
-        self._trainee, self._thread = trainee, ThreadPoolExecutor(1, "checkpoint")
+        self._trainee = trainee
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
         # Of its own, or its messages would cross with those of training.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writing: Future[Written] | None = None
@@ -77,7 +78,8 @@ class Writer:
         return self._writing.result() if wait([self._writing], seconds).done else None
 
     def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> Written:
-        writer, error = FolderWriter(folder), None
+        writer = FolderWriter(folder)
+        error = None
         try:
             state_dict_saver.save({}, storage_writer=writer, planner=_Saving(pieces), process_group=self._group)
         except CheckpointException as failure:  # On every rank, whichever had the error.

@@ -29,9 +29,9 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from nrl_api import places
-from nrl_api.checkpoints import CHECKSUMS, METADATA, Damaged
-from nrl_api.stored import StoredFile
+from nrl_api.storage import fs
+from nrl_api.storage.checkpoints import CHECKSUMS, METADATA, Damaged
+from nrl_api.storage.records import StoredFile
 
 FILE_BYTES = 2**30
 _REQUEST_BYTES = 2**26  # Small tensors that lie next to each other are fetched together, up to this size.
@@ -50,7 +50,7 @@ class FolderWriter(FileSystemWriter):
         self.checksums: Checksums = {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        places.make_folder(self._folder)
+        fs.make_folder(self._folder)
         return plan
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -60,7 +60,8 @@ class FolderWriter(FileSystemWriter):
             checksums = self.checksums[name] = {}
             with self._writing(name) as stream:
                 for item in items:
-                    offset, stream.crc = stream.tell(), 0
+                    offset = stream.tell()
+                    stream.crc = 0
                     torch.save(_compact_on_host(planner.resolve_data(item)), stream)  # type: ignore[arg-type]
                     length = stream.tell() - offset
                     checksums[str(offset)] = stream.crc
@@ -81,7 +82,7 @@ class FolderWriter(FileSystemWriter):
 
     @contextmanager
     def _writing(self, name: str) -> Iterator["_Hashing"]:
-        with places.writing(self._folder / name) as stream:
+        with fs.writing(self._folder / name) as stream:
             hashing = _Hashing(stream)
             try:
                 yield hashing
@@ -114,8 +115,9 @@ class FolderReader(FileSystemReader):
         return _done(None)
 
     def _fetch(self, name: str, spans: list[_Span]) -> dict[_Span, Tensor]:
-        start, end = spans[0][0], sum(spans[-1])
-        fetched = places.read_range(self._folder / name, start, end - start)
+        start = spans[0][0]
+        end = sum(spans[-1])
+        fetched = fs.read_range(self._folder / name, start, end - start)
         tensors = {}
         for offset, length in spans:
             data = fetched[offset - start : offset - start + length]
@@ -126,14 +128,14 @@ class FolderReader(FileSystemReader):
 
     @cached_property
     def _metadata(self) -> Metadata:
-        metadata: Metadata = pickle.loads(places.read(self._folder / METADATA))
+        metadata: Metadata = pickle.loads(fs.read(self._folder / METADATA))
         return metadata
 
     @cached_property
     def _checksums(self) -> Checksums | None:
         """A checkpoint without them has had its whole files checked before the load."""
         try:
-            checksums: Checksums = json.loads(places.read(self._folder / CHECKSUMS))
+            checksums: Checksums = json.loads(fs.read(self._folder / CHECKSUMS))
         except FileNotFoundError:
             return None
         return checksums
@@ -141,8 +143,10 @@ class FolderReader(FileSystemReader):
 
 class _Hashing(io.RawIOBase):
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._size = stream, 0
-        self.sha256, self.crc = hashlib.sha256(), 0
+        self._stream = stream
+        self._size = 0
+        self.sha256 = hashlib.sha256()
+        self.crc = 0
         self.error: Exception | None = None
 
     def writable(self) -> bool:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
-from nrl_trainer.backends.tokens import Targets
-from nrl_trainer.weights.files import Files
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.backends.packed_batch import Targets
+from nrl_trainer.weights.hf_files import Files
+from nrl_trainer.weights.shards import Piece
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
 # Each slice of logits reads the whole output layer, which a GPU does no faster than it multiplies a few hundred rows.

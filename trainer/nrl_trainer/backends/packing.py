@@ -37,7 +37,8 @@ def split(lessons: Sequence[Lesson], config: BackendConfig, shares: int, togethe
 
 
 def _item(run: Sequence[Lesson]) -> Item:
-    prompt, tokens = run[0].sample.prompt, sum(map(len, run))
+    prompt = run[0].sample.prompt
+    tokens = sum(map(len, run))
     if any(lesson.sample.prompt != prompt for lesson in run):
         return Item(id(run), 0, tokens, len(run))
     return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))

@@ -7,12 +7,12 @@ from typing import Literal, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nrl_api.experiment import Lora, Training
-from nrl_api.stored import StoredFile
+from nrl_api.spec.training import Lora, Training
+from nrl_api.storage.records import StoredFile
 from nrl_trainer.devices import Precision
-from nrl_trainer.diagnosis import is_outage
+from nrl_trainer.failures import is_outage
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights.shards import Piece
 
 # What there is of each weight, all in float32. The last two are Adam's.
 Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]

@@ -7,15 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nrl_trainer.backends.host_buffer import HostBuffer, allocate, storages_of
 from nrl_trainer.backends.protocol import Backend
-from nrl_trainer.host_buffer import HostBuffer, allocate, storages_of
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights.shards import Piece
 
 
 class Reference:
     def __init__(self, policy: Backend, buffer: HostBuffer, *, on_host: bool) -> None:
         """It begins as the policy. With `on_host` it waits in pinned memory, and otherwise beside the policy."""
-        self._policy, self._buffer, self._on_host = policy, buffer, on_host
+        self._policy = policy
+        self._buffer = buffer
+        self._on_host = on_host
         own = policy.pieces()
         if on_host:
             places = allocate([piece.tensor.nbytes for piece in own], pinned=True)

@@ -4,9 +4,9 @@ from enum import Flag, auto
 
 from torch import UntypedStorage
 
+from nrl_trainer.backends.host_buffer import HostBuffer, storages_of
+from nrl_trainer.backends.offloading import Offloader
 from nrl_trainer.backends.protocol import Backend
-from nrl_trainer.host_buffer import HostBuffer, storages_of
-from nrl_trainer.offloading import Offloader
 
 
 class State(Flag):
@@ -23,8 +23,10 @@ class Residence:
     """All ranks make each call together."""
 
     def __init__(self, backend: Backend, buffer: HostBuffer) -> None:
-        self.backend, self._buffer = backend, buffer
-        self._kept, self._dropped = Offloader(buffer), Offloader()
+        self.backend = backend
+        self._buffer = buffer
+        self._kept = Offloader(buffer)
+        self._dropped = Offloader()
 
     def offload(self, state: State) -> None:
         self._dropped.offload(self._storages(state & State.SCRATCH))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nrl_api import places
-from nrl_api.algorithm import Algorithm
 from nrl_api.errors import UserError
-from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.algorithm import Algorithm
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.storage import fs
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.buffer import Buffer, Writer
 from nrl_trainer.buffers.files import Files
 from nrl_trainer.buffers.store import Store
@@ -44,7 +44,7 @@ def _store(spec: TrainingSpec, directory: RunDirectory) -> Store:
     database: databases.Database
     if wanted.url or wanted.url_variable:
         database = databases.Server(wanted)
-    elif places.on_disk(file := _path(wanted.path, directory.path / "buffer.sqlite")):
+    elif fs.on_disk(file := _path(wanted.path, directory.path / "buffer.sqlite")):
         database = databases.Sqlite(file)
     else:
         raise UserError(
@@ -55,5 +55,5 @@ def _store(spec: TrainingSpec, directory: RunDirectory) -> Store:
 
 
 def _path(given: str | None, default: Path) -> Path:
-    path = places.place(given) if given else default
-    return path.absolute() if places.on_disk(path) else path
+    path = fs.place(given) if given else default
+    return path.absolute() if fs.on_disk(path) else path

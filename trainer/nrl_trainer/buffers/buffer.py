@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import UserError, one_line
-from nrl_api.run_directory import RunDirectory
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers import rows
 from nrl_trainer.buffers.store import Away, Header, Missing, Store
 from nrl_trainer.experience import Group
@@ -32,7 +32,8 @@ def _patient(method: Callable[Concatenate["Buffer", P], T]) -> Callable[Concaten
 
     @wraps(method)
     def retrying(self: "Buffer", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        pause = 0.1
         while True:
             try:
                 return method(self, *args, **kwargs)
@@ -54,7 +55,8 @@ def _given_up(error: Away, where: str) -> UserError:
 class Buffer:
     def __init__(self, store: Store, writer: Writer) -> None:
         self.where = store.where
-        self._store, self._writer = store, writer
+        self._store = store
+        self._writer = writer
         self._vocabulary: str | None = None
         self._seen: Header | None = None
         self._lap: int | None = None  # The size at which this reader began again.
@@ -121,7 +123,8 @@ class Buffer:
 
         From then on this reader keeps to that end, also if the writer goes on.
         """
-        header, end = self._header(), cursor + count
+        header = self._header()
+        end = cursor + count
         if not header:
             return None
         if self._lap is None and end > header.size:
@@ -154,7 +157,8 @@ class Buffer:
         return f"{header.id}, repeated after {size} groups" if cursor > size else header.id
 
     def _read(self, positions: range) -> list[Group]:
-        found, groups = self._store.read(positions), []
+        found = self._store.read(positions)
+        groups = []
         for position in positions:
             if position not in found:
                 raise Missing(f"the group at position {position}")

@@ -10,10 +10,10 @@ from typing import Protocol
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
 
-from nrl_api.buffer import Buffer
 from nrl_api.errors import UserError, one_line
+from nrl_api.spec.buffer import Buffer
 from nrl_trainer.buffers.store import Away, require_writable_folder
-from nrl_trainer.diagnosis import is_outage
+from nrl_trainer.failures import is_outage
 
 LOCK_SECONDS = 10.0
 _SQLITE_AWAY = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_IOERR", "SQLITE_FULL", "SQLITE_PROTOCOL")
@@ -46,7 +46,8 @@ class Sqlite:
     """With its default journal. WAL needs memory that writer and readers share, which pods on two nodes lack."""
 
     def __init__(self, file: Path) -> None:
-        self.where, self._file = str(file), file
+        self.where = str(file)
+        self._file = file
         self._engine = create_engine(
             "sqlite://",
             creator=lambda: sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=LOCK_SECONDS),

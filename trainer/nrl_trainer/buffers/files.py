@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nrl_api import places
 from nrl_api.errors import UserError, one_line
-from nrl_api.ownership import NotOurs
+from nrl_api.storage import fs
+from nrl_api.storage.ownership import NotOurs
 from nrl_trainer.buffers.rows import Row
 from nrl_trainer.buffers.store import Away, Header, Missing, parse_header, require_writable_folder
-from nrl_trainer.diagnosis import is_outage
+from nrl_trainer.failures import is_outage
 
 PAGE = 1024  # Positions in a file of the index. Part of the format.
 _HEADER = "buffer.json"
@@ -25,12 +25,13 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 class Files:
     def __init__(self, folder: Path) -> None:
         self.where = str(folder)
-        self._folder, self._header = folder, folder / _HEADER
+        self._folder = folder
+        self._header = folder / _HEADER
 
     def header(self) -> Header | None:
         with self._translated():
             try:
-                return parse_header(json.loads(places.read(self._header)), str(self._header))
+                return parse_header(json.loads(fs.read(self._header)), str(self._header))
             except ValueError:
                 return parse_header(None, str(self._header))
             except FileNotFoundError:
@@ -39,11 +40,11 @@ class Files:
 
     def require_writable(self) -> None:
         with self._translated():
-            if places.on_disk(self._folder):
+            if fs.on_disk(self._folder):
                 require_writable_folder(self._folder)
             else:
-                places.replace(probe := self._draft(), b"\n")
-                places.remove(probe)
+                fs.replace(probe := self._draft(), b"\n")
+                fs.remove(probe)
 
     def create(self, header: Header) -> None:
         with self._translated():
@@ -51,11 +52,11 @@ class Files:
                 self._create_exclusively(_dump(header))
             except OSError as error:
                 # Object stores differ in how they say that another run came first.
-                if places.size(self._header) is not None:
+                if fs.size(self._header) is not None:
                     return
                 if error.errno not in _UNSUPPORTED:
                     raise
-                places.replace(self._header, _dump(header))
+                fs.replace(self._header, _dump(header))
 
     def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
         with self._translated():
@@ -79,10 +80,10 @@ class Files:
             return {position: data for step in steps for position, data in self._groups_of(step).items()}
 
     def _create_exclusively(self, data: bytes) -> None:
-        if not places.on_disk(self._folder):
-            places.create_object(self._header, data)
+        if not fs.on_disk(self._folder):
+            fs.create_object(self._header, data)
             return
-        places.replace(draft := self._draft(), data)
+        fs.replace(draft := self._draft(), data)
         try:
             self._header.hardlink_to(draft)  # Unlike a rename, it replaces nothing.
         finally:
@@ -103,7 +104,7 @@ class Files:
 
     def _require_no_stranger(self) -> None:
         """Or a reader would wait in vain, and a writer would write among a user's files."""
-        names = {name for name in places.names(self._folder) if not name.startswith(".")} - {"lost+found"}
+        names = {name for name in fs.names(self._folder) if not name.startswith(".")} - {"lost+found"}
         if names and _HEADER not in names:
             way_out = f"did you mean {self._folder / 'buffer'}?" if "run.yaml" in names else "choose another folder"
             raise UserError(f"spec.buffer.path: {self._folder} holds files but no {_HEADER}; {way_out}")
@@ -120,7 +121,7 @@ class Files:
     @contextmanager
     def _translated(self) -> Iterator[None]:
         try:
-            with places.as_os_errors(self._folder):
+            with fs.as_os_errors(self._folder):
                 yield
         except NotOurs as error:
             raise UserError(f"spec.buffer.path: {error}") from None
@@ -128,7 +129,7 @@ class Files:
             if is_outage(error):
                 raise Away(str(error)) from None
             way_out = "name a folder that the run's user may use"
-            if not places.on_disk(self._folder):
+            if not fs.on_disk(self._folder):
                 way_out = "check the bucket, and the address and the keys in the store's variables"
             raise UserError(one_line(f"spec.buffer.path: cannot use {self._folder}: {error}; {way_out}")) from None
 
@@ -137,7 +138,7 @@ class Files:
 def _counted(file: Path) -> Iterator[bytes]:
     """A file that the header says is there."""
     try:
-        yield places.read(file)
+        yield fs.read(file)
     except FileNotFoundError:
         raise Missing(str(file)) from None
     except (ValueError, LookupError, TypeError):
@@ -155,10 +156,10 @@ def _dump(header: Header) -> bytes:
 def _require_ours(file: Path, start: re.Pattern[bytes]) -> None:
     """A file that a crash or a rewind has left may be overwritten. It is known by how it begins."""
     with suppress(FileNotFoundError):
-        if not start.match(places.read_range(file, 0, 100)):
+        if not start.match(fs.read_range(file, 0, 100)):
             raise NotOurs(file)
 
 
 def _write(file: Path, data: bytes) -> None:
-    places.replace(file, data)
-    places.flush(file.parent)  # So that the header does not outlast, in a power cut, what it counts.
+    fs.replace(file, data)
+    fs.flush(file.parent)  # So that the header does not outlast, in a power cut, what it counts.

@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_trainer.experience import Episode, Group, Limit, Prompt
 from nrl_trainer.samples import Images, Reply, Sample
 

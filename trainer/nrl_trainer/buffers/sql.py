@@ -38,7 +38,8 @@ _EPISODES = sa.Table(
 class Tables:
     def __init__(self, database: Database, name: str) -> None:
         self.where = f"the buffer {name} in {database.where}"
-        self._database, self._name = database, name
+        self._database = database
+        self._name = name
 
     def header(self) -> Header | None:
         if not self._database.exists():

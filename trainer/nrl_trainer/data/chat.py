@@ -9,14 +9,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from nrl_api.data import Data
 from nrl_api.errors import UserError, nearest, one_line
-from nrl_trainer import vision
-from nrl_trainer.data import probes, reasoning
+from nrl_api.spec.data import Data
+from nrl_trainer.data import reasoning, template_probes
 from nrl_trainer.data.content_parts import as_parts
-from nrl_trainer.data.endings import Endings
 from nrl_trainer.data.reasoning import REASONING
+from nrl_trainer.data.stop_tokens import Endings
 from nrl_trainer.experience import Messages
+from nrl_trainer.models import vision
 
 Span = tuple[int, int]  # Of characters.
 
@@ -30,8 +30,10 @@ _MOST_VARIANTS = 64  # Rows may all have arguments of their own.
 class Chat:
     def __init__(self, data: Data, tokenizer: Any, declared_stop_tokens: Collection[int] = ()) -> None:
         """`declared_stop_tokens` are those that the model's files name."""
-        self.tokenizer, self.processor = tokenizer, vision.processor_of(tokenizer.name_or_path)
-        self.system_prompt, self._arguments = data.system_prompt, data.template_args or {}
+        self.tokenizer = tokenizer
+        self.processor = vision.processor_of(tokenizer.name_or_path)
+        self.system_prompt = data.system_prompt
+        self._arguments = data.template_args or {}
         self._variants: dict[str, Chat] = {}
         if problems := self._unused():
             raise UserError(*problems)
@@ -44,7 +46,7 @@ class Chat:
     @cached_property
     def reasoning_key(self) -> str | None:
         """The key of a message from which the template takes reasoning, if it has one."""
-        return probes.reasoning_key(self.apply_template)
+        return template_probes.reasoning_key(self.apply_template)
 
     def has_argument(self, name: str) -> bool:
         return name in self._words
@@ -58,7 +60,8 @@ class Chat:
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
             variant = copy.copy(self)
-            variant._arguments, variant._variants = self._arguments | arguments, {}
+            variant._arguments = self._arguments | arguments
+            variant._variants = {}
             vars(variant).pop("reasoning_key", None)  # An argument may turn reasoning on or off.
             self._variants[key] = variant
         return self._variants[key]
@@ -154,8 +157,8 @@ class Chat:
         return set(re.findall(r"\w+", str(self.tokenizer.chat_template or "").replace("\\n", " ")))
 
     @cached_property
-    def _call_form(self) -> probes.CallForm:
-        return probes.call_form(self.apply_template)
+    def _call_form(self) -> template_probes.CallForm:
+        return template_probes.call_form(self.apply_template)
 
     def _in_the_templates_form(self, message: dict[str, Any]) -> dict[str, Any]:
         if REASONING in message and self.reasoning_key:

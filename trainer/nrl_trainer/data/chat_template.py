@@ -7,9 +7,9 @@ from typing import Any
 
 from nrl_api import text
 from nrl_api.errors import UserError, one_line
-from nrl_api.experiment import Model
-from nrl_trainer.data.probes import QUESTION
-from nrl_trainer.frozen import Frozen
+from nrl_api.spec.training import Model
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.data.template_probes import QUESTION
 
 _FIELD = "spec.model.chatTemplate"
 

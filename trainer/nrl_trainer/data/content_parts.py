@@ -15,7 +15,10 @@ _IMAGE_TYPES = ("image", "image_url", "input_image")
 
 def joined(parts: list[Any], place: str) -> dict[str, Any]:
     """The keys of a message that its parts make: always `content`, and others if a part is no text."""
-    texts, thoughts, calls, tools = [], [], [], []
+    texts = []
+    thoughts = []
+    calls = []
+    tools = []
     shown: list[Any] = []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nrl_api.data import DataSet
 from nrl_api.errors import UserError, one_line
-from nrl_trainer import hub
-from nrl_trainer.hub_client import COMMIT, HubClient, HubOutage, Repository
+from nrl_api.spec.data import DataSet
+from nrl_trainer.hub import errors
+from nrl_trainer.hub.client import COMMIT, HubClient, HubOutage, Repository
 
 
 def load(source: DataSet, field: str, client: HubClient) -> Any:
@@ -15,15 +15,16 @@ def load(source: DataSet, field: str, client: HubClient) -> Any:
 
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call a host other than the hub or its mirror.
-    repository, where = Repository("dataset", source.path, source.revision), f"spec.data.{field}"
+    repository = Repository("dataset", source.path, source.revision)
+    where = f"spec.data.{field}"
     try:
         return client.request(repository, lambda: _load(source, repository, client))
     except HubOutage as error:
         raise UserError(f"{where}: cannot load {source.path}: {error}") from error
     except (OSError, ValueError, RevisionResolutionError, datasets.exceptions.DatasetsError) as error:
-        if problem := hub.missing_revision(error, repository, client.commit_of(repository)):
+        if problem := errors.missing_revision(error, repository, client.commit_of(repository)):
             raise UserError(f"{where}.revision: {problem}") from None
-        if refusal := hub.refusal(error, source.path):
+        if refusal := errors.refusal(error, source.path):
             raise UserError(f"{where}.path: {refusal}") from None
         raise UserError(one_line(f"{where}: cannot load {source.path}: {error}", 400)) from error
 

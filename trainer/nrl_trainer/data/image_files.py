@@ -5,9 +5,9 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from nrl_api.data_paths import is_image
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.diagnosis import is_outage
+from nrl_api.storage.data_paths import is_image
+from nrl_trainer.failures import is_outage
 
 _MOST_BYTES = 32 * 2**20
 _HOLDERS = (

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
-from nrl_trainer import vision
 from nrl_trainer.data import image_files
+from nrl_trainer.data.columns import Layout
 from nrl_trainer.data.content_parts import IMAGE, SHOWN
-from nrl_trainer.data.layout import Layout
-from nrl_trainer.data.shapes import Conversation, Passage, Shape, shape_of
+from nrl_trainer.data.conversations import Conversation, Passage, Shape, shape_of
 from nrl_trainer.data.table import Row, Table
 from nrl_trainer.data.values import parsed
 from nrl_trainer.experience import Messages
+from nrl_trainer.models import vision
 
 _WAY_OUT = "remove them, or choose a vision-language model"
 
@@ -28,7 +28,8 @@ class Image:
 class ImageReader:
     def __init__(self, processor: Any, layout: Layout) -> None:
         """Without a `processor`, it refuses the rows that have images."""
-        self._processor, self._layout = processor, layout
+        self._processor = processor
+        self._layout = layout
         self._tokens: dict[object, list[int]] = {}  # By the number of patches.
 
     def placed(self, shape: Shape, row: Row, folder: Path | None) -> tuple[Shape, list[list[Image]]]:
@@ -61,7 +62,8 @@ class ImageReader:
 
     def _require_none(self, shape: Shape, row: Row) -> None:
         """A column that merely has the usual name may hold anything else."""
-        name, column = self._layout.images, []
+        name = self._layout.images
+        column = []
         with suppress(UserError):
             column = _column(row, self._layout)
         if any(map(image_files.is_surely_an_image, column)) or (column and self._layout.named_images):

@@ -14,7 +14,8 @@ def shuffled(place: int, size: int, seed: int) -> int:
     bits = max(3, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
-        left, right = place >> bits, place & mask
+        left = place >> bits
+        right = place & mask
         for turn in range(_ROUNDS):
             noise = hashlib.blake2b(b"%d %d %d" % (seed, turn, right), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(noise)) & mask

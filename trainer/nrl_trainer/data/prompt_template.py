@@ -39,7 +39,8 @@ class PromptTemplate:
     @classmethod
     def of(cls, text: str, columns: list[str], field: str) -> "PromptTemplate":
         """Braces around anything but a name are text, as those of JSON and of `\\boxed{}` are."""
-        paths, problems = {}, []
+        paths = {}
+        problems = []
         for name in names_in(text):
             if path := _path(name, columns):
                 paths[name] = path
@@ -79,9 +80,11 @@ def names_in(text: str) -> list[str]:
 
 def _path(name: str, columns: list[str]) -> _Path | None:
     """A column whose own name has a dot goes before a nested key."""
-    first, steps = name, ""
+    first = name
+    steps = ""
     if _column(name, columns) is None and (step := _STEP.search(name)):
-        first, steps = name[: step.start()], name[step.start() :]
+        first = name[: step.start()]
+        steps = name[step.start() :]
     column = _column(first, columns)
     if column is None or _STEP.sub("", steps):
         return None

@@ -5,7 +5,8 @@ from typing import Any
 
 REASONING = "reasoning_content"  # The key that a message has once it is read.
 REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
-OPEN_TAG, CLOSE_TAG = "<think>", "</think>"
+OPEN_TAG = "<think>"
+CLOSE_TAG = "</think>"
 _OPENED = re.compile(rf"{OPEN_TAG}(\s*)\Z")
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nrl_api.data import BUILTIN, DataSet
 from nrl_api.errors import UserError
+from nrl_api.spec.data import BUILTIN, DataSet
 from nrl_trainer.data import hub_rows
-from nrl_trainer.data.formats import arrow_rows, listing, reading, store
-from nrl_trainer.data.formats import cache as kept
+from nrl_trainer.data.readers import arrow_rows, listing, reading, row_store
+from nrl_trainer.data.readers import cache as kept
 from nrl_trainer.data.table import Row, Table
-from nrl_trainer.diagnosis import is_outage
-from nrl_trainer.hub_client import HubClient
+from nrl_trainer.failures import is_outage
+from nrl_trainer.hub.client import HubClient
 
 __all__ = ["Row", "Table", "read"]
 
@@ -31,10 +31,11 @@ def read(source: DataSet, field: str, copy: Path | None, cache: Path | None, cli
         return _from_hub(source, field, cache, client or HubClient())
     if source.revision:
         raise UserError(f"spec.data.{field}.revision: {source.path} is not on the hub, so it has none; remove it")
-    names, stamps = listing.expected_columns(source), kept.stamps_of(parts)
+    names = listing.expected_columns(source)
+    stamps = kept.stamps_of(parts)
     key = kept.key_of(kept.contents(parts, stamps, cache), [(part.member, part.is_txt) for part in parts], names)
 
-    def files() -> Iterator[tuple[str, store.Numbered]]:
+    def files() -> Iterator[tuple[str, row_store.Numbered]]:
         yield from ((part.shown, reading.rows(part, names)) for part in parts)
         # Or other rows would be kept under this key.
         if [each[:2] for each in kept.stamps_of(parts).values()] != [each[:2] for each in stamps.values()]:
@@ -49,7 +50,8 @@ def read(source: DataSet, field: str, copy: Path | None, cache: Path | None, cli
 def _from_hub(source: DataSet, field: str, cache: Path | None, client: HubClient) -> Table:
     loaded = hub_rows.load(source, field, client)
     # Its files are named for the commit. As Arrow, images stay the bytes that they are.
-    key, undecoded = kept.key_of(loaded.cache_files, loaded._fingerprint), loaded.with_format("arrow")
+    key = kept.key_of(loaded.cache_files, loaded._fingerprint)
+    undecoded = loaded.with_format("arrow")
     rows = kept.rows(
         key, lambda: [(source.path, arrow_rows.of_batches(undecoded.iter(arrow_rows.BATCH), source.path))], cache
     )
@@ -58,11 +60,11 @@ def _from_hub(source: DataSet, field: str, cache: Path | None, client: HubClient
     return replace(table, disk_bytes=table.disk_bytes + cached_bytes)
 
 
-def _table(rows: store.StoredRows, key: str, shown: Sequence[str], folders: Sequence[Path | None]) -> Table:
+def _table(rows: row_store.StoredRows, key: str, shown: Sequence[str], folders: Sequence[Path | None]) -> Table:
     return Table(
         rows=rows,
         columns=rows.summary.columns,
-        locate=lambda index: store.where(shown[rows.file_of(index)], rows.line_of(index)),
+        locate=lambda index: row_store.where(shown[rows.file_of(index)], rows.line_of(index)),
         folder_of=lambda index: folders[rows.file_of(index)],
         fingerprint=rows.summary.fingerprint,
         quick_key=key,

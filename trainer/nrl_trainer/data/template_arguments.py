@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nrl_api.data import reserved_argument
 from nrl_api.errors import UserError, one_line
+from nrl_api.spec.data import reserved_argument
 from nrl_trainer.data.table import Row
 from nrl_trainer.data.values import as_flag, as_written, nested
 

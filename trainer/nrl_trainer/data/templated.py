@@ -7,9 +7,9 @@ from nrl_api.errors import UserError
 from nrl_trainer.data import reasoning
 from nrl_trainer.data.chat import Chat, Span
 from nrl_trainer.data.content_parts import SHOWN
+from nrl_trainer.data.conversations import Conversation
 from nrl_trainer.data.messages import shared_start
-from nrl_trainer.data.probes import MARK, rendered
-from nrl_trainer.data.shapes import Conversation
+from nrl_trainer.data.template_probes import MARK, rendered
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,16 @@ class Templated:
             )
         if not side.learned:
             return prompt, []
-        endings, completion = self._chat.endings, reasoning.completion(messages[1], prompt)
+        endings = self._chat.endings
+        completion = reasoning.completion(messages[1], prompt)
         text = prompt + (completion if endings.final(completion) else completion + endings.for_turn())
         return text, [(len(prompt), len(text.rstrip()))]
 
 
 def _marks_of(chat: Chat) -> _Marks | None:
     """None for a template that writes nothing between a prompt and its reply."""
-    asking, replying = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
+    asking = {"role": "user", "content": MARK}
+    replying = {"role": "assistant", "content": MARK}
     asked = rendered(chat.apply_template, [asking], generate=True).split(MARK)
     answered = rendered(chat.apply_template, [asking, replying]).split(MARK)
     if len(asked) != 2 or len(answered) != 3:

@@ -54,7 +54,8 @@ def without_foreign_nulls(messages: Messages, tools: Tools | None) -> Messages:
     parameters = {name_of(tool): _function_of(tool).get("parameters") for tool in tools}
 
     def cleaned(call: dict[str, Any]) -> dict[str, Any]:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         schema = parameters.get(name)
         if not (isinstance(schema, dict) and isinstance(arguments, dict)):
             return call

@@ -11,8 +11,8 @@ from typing import Any
 from nrl_api.errors import UserError
 from nrl_trainer.data import reasoning
 from nrl_trainer.data.chat import Chat, Span
-from nrl_trainer.data.positions import Rendering
 from nrl_trainer.data.reasoning import CLOSE_TAG, OPEN_TAG, REASONING
+from nrl_trainer.data.turn_positions import Rendering
 from nrl_trainer.experience import Messages
 
 _THOUGHT = "Xq7nrl0THOUGHT9zW"  # Takes the place of tagged reasoning, which a template might cut.
@@ -42,7 +42,9 @@ class Turns:
             return text, [(len(self._chat.render(messages[:1], generate=True)), len(text.rstrip()))]
         prepared = [self._prepared(message) if at in wanted else message for at, message in enumerate(messages)]
         whole = Rendering(self._chat, prepared, tools)
-        text, spans, copied = "", [], 0
+        text = ""
+        spans = []
+        copied = 0
         for at in wanted:
             turn = self._turn(whole, at, messages[at], prepared[at])
             text += whole.text[copied : turn.start] + turn.header
@@ -73,7 +75,8 @@ class Turns:
         elif not self._chat.reasoning_key and reasoning.tagged(message, "")[0]:
             turn = _with_thought(turn, whole, at, message, is_marked=bool(prepared["content"]))
 
-        endings, has_calls = self._chat.endings, bool(message.get("tool_calls"))
+        endings = self._chat.endings
+        has_calls = bool(message.get("tool_calls"))
         if has_calls and endings.final(turn.learned):
             return turn
         end = whole.stop_end(at, body_end)
@@ -101,7 +104,8 @@ def _with_thought(turn: _Turn, whole: Rendering, at: int, message: dict[str, Any
     else:
         empty = _EMPTY_THOUGHT.match(turn.learned)
         assert empty, "it matches the empty text"
-        before, rest = empty[0], turn.learned[empty.end() :]
+        before = empty[0]
+        rest = turn.learned[empty.end() :]
     # An empty thought gives way to the real one. It may begin within the header.
     empty = _ENDS_WITH_EMPTY_THOUGHT.search(whole.text, 0, turn.start + len(before))
     assert empty, "it matches the empty text"

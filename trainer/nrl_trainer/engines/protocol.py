@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nrl_api.experiment import Lora
-from nrl_api.rollout import Rollout
+from nrl_api.spec.rollout import Rollout
+from nrl_api.spec.training import Lora
 from nrl_trainer.devices import Precision
 from nrl_trainer.samples import Images, Reply, Request
 from nrl_trainer.weights.broadcast import Meeting

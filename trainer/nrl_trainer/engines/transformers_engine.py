@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from nrl_trainer import lora, vision
-from nrl_trainer.backends.sight import Sight
+from nrl_trainer.backends.fsdp.vision_inputs import Sight
+from nrl_trainer.backends.host_buffer import storages_of
+from nrl_trainer.backends.offloading import Offloader
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
-from nrl_trainer.host_buffer import storages_of
-from nrl_trainer.offloading import Offloader
+from nrl_trainer.models import lora, vision
 from nrl_trainer.samples import Reply, Request
 from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.weights.receiver import Delivery, Receiver
-from nrl_trainer.weights.stored import stored_weights, tensors_of
 
 
 class TransformersEngine:
@@ -57,7 +57,8 @@ class TransformersEngine:
     @torch.inference_mode()
     def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Reply]]:
         """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
-        temperature, version = sampling.temperature, self._version
+        temperature = sampling.temperature
+        version = self._version
         streams = {key: torch.Generator(self._device).manual_seed(seed) for key, seed in seeds.items()}
         tokens: dict[str, list[int]] = {key: [] for key in seeds}
         logprobs: dict[str, list[float]] = {key: [] for key in seeds}
@@ -67,7 +68,9 @@ class TransformersEngine:
         # An image may take fewer positions than tokens.
         position = inputs["position_ids"].max() if inputs else None
         logits, cache = self._forward(inputs or {"input_ids": prompt})
-        live, rows = list(seeds), [0] * len(seeds)  # Each unfinished reply, and its row of `logits`.
+        # Each unfinished reply, and its row of `logits`.
+        live = list(seeds)
+        rows = [0] * len(seeds)
         while True:
             distributions = (logits[rows, -1].float() / (temperature or 1)).log_softmax(dim=-1)
             for reply, distribution in zip(live, distributions, strict=True):
@@ -83,7 +86,8 @@ class TransformersEngine:
             if not going:
                 break
             yield {}
-            live, rows = [reply for reply, _ in going], list(range(len(going)))
+            live = [reply for reply, _ in going]
+            rows = list(range(len(going)))
             cache.reorder_cache(torch.tensor([row for _, row in going], device=self._device))
             inputs = {"input_ids": torch.tensor([tokens[reply][-1:] for reply in live], device=self._device)}
             if position is not None:

@@ -9,10 +9,10 @@ import sys
 import threading
 from pathlib import Path
 
-from nrl_api.base import Json
 from nrl_api.errors import UserError, one_line
+from nrl_api.schema.base import Json
 from nrl_trainer.monitors.protocol import Monitor, Point, Subject
-from nrl_trainer.monitors.subject import without_secrets
+from nrl_trainer.monitors.run_identity import without_secrets
 
 
 def _open(name: str, subject: Subject, scratch: Path) -> Monitor:

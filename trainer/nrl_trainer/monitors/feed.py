@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_api.status import Outcome
 from nrl_trainer.monitors.protocol import Point, Subject
 
@@ -30,11 +30,17 @@ class Feed:
     def __init__(
         self, name: str, subject: Subject, history: list[Point], note: Callable[[str, str | None], None]
     ) -> None:
-        self.name, self._subject, self._history, self._note = name, subject, history, note
-        self._news, self._finishing = threading.Event(), threading.Event()
+        self.name = name
+        self._subject = subject
+        self._history = history
+        self._note = note
+        self._news = threading.Event()
+        self._finishing = threading.Event()
         self._outcome: Outcome | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._failures, self._delivered, self._abandoned = 0, False, False
+        self._failures = 0
+        self._delivered = False
+        self._abandoned = False
         self._thread = threading.Thread(target=self._run, name=f"monitor-{name}", daemon=True)
         self._thread.start()
 
@@ -102,7 +108,8 @@ class Feed:
 
     def _ask(self, request: Json) -> None:
         assert self._process
-        requests, answers = self._process.stdin, self._process.stdout
+        requests = self._process.stdin
+        answers = self._process.stdout
         assert requests
         assert answers
         requests.write(json.dumps(request).encode() + b"\n")

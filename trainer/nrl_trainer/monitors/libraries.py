@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from nrl_api.errors import SetupError
-from nrl_api.spec import Spec
+from nrl_api.spec.root import Spec
 
 _DISTRIBUTIONS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny"}
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nrl_api.conditions import leaves
 from nrl_api.errors import UserError
+from nrl_api.schema.cel import leaves
 from nrl_api.status import Outcome
 from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
 
@@ -16,8 +16,10 @@ _SILENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ENABLE_ASYNC_LOGGING": "f
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _STATES: dict[Outcome, str] = {"Succeeded": "FINISHED", "Failed": "FAILED", "Stopped": "KILLED"}
 _ID_TAG = "nrl_id"
-_LONGEST_NAME, _LONGEST_VALUE = 250, 5000
-_METRICS_A_REQUEST, _PARAMS_A_REQUEST = 1000, 100
+_LONGEST_NAME = 250
+_LONGEST_VALUE = 5000
+_METRICS_A_REQUEST = 1000
+_PARAMS_A_REQUEST = 100
 
 
 def allowed_name(name: str) -> str:
@@ -34,7 +36,8 @@ class MLflowMonitor:
         os.environ.update(_IMPATIENT | dict(os.environ) | _SILENT)
         from mlflow import MlflowClient
 
-        self._client, self._kept_until = MlflowClient(url), subject.step
+        self._client = MlflowClient(url)
+        self._kept_until = subject.step
         run = self._find_or_create(subject)
         self._id = run.info.run_id
         self._client.update_run(self._id, status="RUNNING")

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from nrl_api.assignment import TrainingAssignment
-from nrl_api.run_directory import Row
+from nrl_api.protocol.job_config import TrainingAssignment
 from nrl_api.status import Outcome
+from nrl_api.storage.run_directory import Row
 from nrl_trainer.monitors.feed import Feed
 from nrl_trainer.monitors.protocol import Point
-from nrl_trainer.monitors.subject import subject_of
+from nrl_trainer.monitors.run_identity import subject_of
 
 log = logging.getLogger(__name__)
 CLOSE_SECONDS = 10.0
@@ -22,7 +22,8 @@ class Monitors:
     """No method raises, and only `close` waits. `warn` may be called from other threads, one at a time."""
 
     def __init__(self, assignment: TrainingAssignment, warn: Callable[[str | None], None]) -> None:
-        self._assignment, self._warn = assignment, warn
+        self._assignment = assignment
+        self._warn = warn
         wanted = assignment.spec.monitors if assignment.purpose == "training" else None
         self._names = wanted.names if wanted else []
         self._history: list[Point] = []  # Each feed has a place in it, so an outage fills no queue.
@@ -51,7 +52,8 @@ class Monitors:
             feed.wake()
 
     def close(self, outcome: Outcome) -> None:
-        feeds, self._feeds = self._feeds, []
+        feeds = self._feeds
+        self._feeds = []
         seconds = self._patience(outcome)
         deadline = time.monotonic() + seconds
         for feed in feeds:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from nrl_api.base import Json
+from nrl_api.schema.base import Json
 from nrl_api.status import Outcome
 
 DEFAULT_PROJECT = "nrl"

@@ -16,10 +16,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nrl_api import places, yaml_text
-from nrl_api.ownership import Owned
-from nrl_api.run_directory import RunDirectory
+from nrl_api.schema import yaml_text
 from nrl_api.status import Outcome
+from nrl_api.storage import fs
+from nrl_api.storage.ownership import Owned
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.monitors.protocol import Point, Subject
 
 _PREFIX = "events.out.tfevents."
@@ -29,38 +30,41 @@ _HEADER = struct.Struct("<QI")  # A record's length, and a checksum of that. Ano
 
 class TensorBoardMonitor:
     def __init__(self, subject: Subject) -> None:
-        self._directory, self._attempt = RunDirectory(subject.directory), subject.attempt
+        self._directory = RunDirectory(subject.directory)
+        self._attempt = subject.attempt
         self._directory.require_turn(self._attempt)
-        root, owned = self._directory.path / "tensorboard", Owned(self._directory.path)
+        root = self._directory.path / "tensorboard"
+        owned = Owned(self._directory.path)
         pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{subject.name}"  # Users' own writers name their files otherwise.
         owned.claim(root, [pattern])
         old = [root / name for name in owned.files(root) if fnmatchcase(name, pattern)]
         # The history has the values, but not the times at which they came.
-        self._times = {(e.step, tag): e.wall_time for file in old for e, tag in _first_tags(places.read(file))}
+        self._times = {(e.step, tag): e.wall_time for file in old for e, tag in _first_tags(fs.read(file))}
         self._kept_until = subject.step
-        self._folder, self._name = (
-            root / (subject.project or ""),
-            subject.name,
-        )  # TensorBoard names a run by its folder.
-        self._file, self._contents = self._new_file(), _records(_beginning(subject))
+        # TensorBoard names a run by its folder.
+        self._folder = root / (subject.project or "")
+        self._name = subject.name
+        self._file = self._new_file()
+        self._contents = _records(_beginning(subject))
         self._directory.require_turn(self._attempt)
-        places.replace(self._file, self._contents)
+        fs.replace(self._file, self._contents)
         for file in old:
-            places.remove(file)
+            fs.remove(file)
 
     def send(self, points: list[Point]) -> None:
         self._directory.require_turn(self._attempt)
         records = _records(self._event(point) for point in points if point.metrics)
-        if places.on_disk(self._file):
-            places.append(self._file, records)
+        if fs.on_disk(self._file):
+            fs.append(self._file, records)
             return
         if len(self._contents) >= _SEGMENT_BYTES:
-            self._file, self._contents = self._new_file(), b""
+            self._file = self._new_file()
+            self._contents = b""
         self._contents += records
-        places.replace(self._file, self._contents)
+        fs.replace(self._file, self._contents)
 
     def close(self, outcome: Outcome) -> None:
-        places.flush(self._file)
+        fs.flush(self._file)
 
     def _new_file(self) -> Path:
         """A running TensorBoard reads on only in files whose names sort later."""

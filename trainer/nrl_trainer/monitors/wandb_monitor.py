@@ -7,11 +7,11 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from nrl_api import places
 from nrl_api.errors import UserError
-from nrl_api.ownership import Owned
-from nrl_api.run_directory import RunDirectory
 from nrl_api.status import Outcome
+from nrl_api.storage import fs
+from nrl_api.storage.ownership import Owned
+from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
 
 _SILENT = {"WANDB_ERROR_REPORTING": "false"}
@@ -23,7 +23,9 @@ _PRIVATE = {
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
 }
 # W&B's own step counts rows, and takes no second row for an evaluation. So charts get an axis of ours.
-_STEP, _EVALUATED, _ATTEMPT = "step", "evaluatedStep", "attempt"
+_STEP = "step"
+_EVALUATED = "evaluatedStep"
+_ATTEMPT = "attempt"
 _PATIENCE_SECONDS = 30
 
 
@@ -103,8 +105,8 @@ def _valid_until(subject: Subject, last_heard: int | None) -> float:
 
 def _offline_folder(subject: Subject) -> Path:
     """The whole history is written anew, so that there is one folder to sync."""
-    directory = places.place(subject.directory)
-    if not places.on_disk(directory):
+    directory = fs.place(subject.directory)
+    if not fs.on_disk(directory):
         raise UserError("WANDB_MODE=offline needs a run directory on a file system; use storage.claimName")
     owned = Owned(directory)
     owned.remove_folder(directory / "wandb")

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec import TrainingSpec
-from nrl_trainer.hub_client import HubClient
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards.auxiliary import Auxiliary, Files
@@ -17,8 +17,8 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
     """Downloads no weights. Those of a folder are there to be checked."""
     from transformers import AutoConfig
 
-    from nrl_trainer import pretrained
-    from nrl_trainer.weights import files
+    from nrl_trainer.models import pretrained
+    from nrl_trainer.weights import hf_files
 
     model = auxiliary.model
     if model.engine == "vllm" and not VLLM.folder():
@@ -34,7 +34,7 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
         tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():
-            files.headers(path)
+            hf_files.headers(path)
     text = config.get_text_config()
     if (heads := getattr(text, "num_attention_heads", 0)) % model.tensor_parallel:
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
@@ -47,21 +47,22 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
 
 def check_weights(auxiliary: Auxiliary, client: HubClient, *, download: bool) -> int:
     """Returns the bytes of those weight files that are left to download."""
-    from nrl_trainer import hub_weights, pretrained
-    from nrl_trainer.weights import files
+    from nrl_trainer.hub import remote_weights
+    from nrl_trainer.models import pretrained
+    from nrl_trainer.weights import hf_files
 
     with auxiliary.blamed():
         folder = Path(pretrained.fetch(auxiliary.source, client, weights=download))
-        remote = hub_weights.not_downloaded(auxiliary.source, client, folder)
-        files.headers(folder, remote)
+        remote = remote_weights.not_downloaded(auxiliary.source, client, folder)
+        hf_files.headers(folder, remote)
     return sum(file.size for file in remote.values())
 
 
 def require_known_arguments(auxiliary: Auxiliary) -> None:
-    from nrl_trainer.engines import vllm_engine
+    from nrl_trainer.engines.vllm import engine
 
     with auxiliary.blamed():
-        vllm_engine.require_known_arguments(auxiliary.rollout)
+        engine.require_known_arguments(auxiliary.rollout)
 
 
 def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> int:
@@ -78,7 +79,7 @@ def _count_parameters(auxiliary: Auxiliary, config: Any) -> int:
     """0 where the count would not tell the weights' size."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    from nrl_trainer import pretrained
+    from nrl_trainer.models import pretrained
 
     quantized = getattr(config, "quantization_config", None) or "quantization" in (auxiliary.model.engine_args or ())
     if quantized or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -88,7 +89,8 @@ def _count_parameters(auxiliary: Auxiliary, config: Any) -> int:
 
 def _require_room(spec: TrainingSpec, auxiliary: Auxiliary, parameters: int) -> None:
     """For the weights alone, where their size and that of the GPUs are known."""
-    model, pods = auxiliary.model, spec.cluster.auxiliary
+    model = auxiliary.model
+    pods = spec.cluster.auxiliary
     gpu = gpus.of_pods(pods) if pods and pods.gpus else None
     if not gpu:
         return

@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nrl_api.data import DataSet, EvalSet
 from nrl_api.errors import UserError
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.data import DataSet, EvalSet
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.code_snapshot import Frozen
 from nrl_trainer.data import sources
 from nrl_trainer.data.chat import Chat
-from nrl_trainer.data.encoding import Encoder, Limits, blaming
+from nrl_trainer.data.columns import Layout, Names, Use
+from nrl_trainer.data.conversations import shape_of
+from nrl_trainer.data.dataset import DataSets, Kept, Mixture, Rows, as_example, as_prompt
 from nrl_trainer.data.images import with_image_files
-from nrl_trainer.data.layout import Layout, Names, Use
-from nrl_trainer.data.sets import DataSets, Kept, Mixture, Rows, as_example, as_prompt
-from nrl_trainer.data.shapes import shape_of
-from nrl_trainer.data.survey import survey
+from nrl_trainer.data.row_view import ANSWER, is_verl, viewed
 from nrl_trainer.data.table import Table
-from nrl_trainer.data.view import ANSWER, is_verl, viewed
-from nrl_trainer.frozen import Frozen
-from nrl_trainer.hub_client import HubClient
+from nrl_trainer.data.tokenization import Encoder, Limits, blaming
+from nrl_trainer.data.validation import survey
+from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,10 @@ class DataParts:
         client: HubClient | None = None,
     ) -> None:
         self._client = client
-        self._spec, self._frozen, self._findings, self._cache = spec, frozen, findings, cache
+        self._spec = spec
+        self._frozen = frozen
+        self._findings = findings
+        self._cache = cache
         self._layouts: dict[str, Layout] = {}
         self.tables: dict[str, Table] = {}  # With the columns that rewards get.
         self.answer_columns: dict[str, str | None] = {}  # In those tables. None also where it is mistyped.
@@ -56,7 +59,8 @@ class DataParts:
         self, tokenizer: Any, context: int | None, declared_stop_tokens: Collection[int] = ()
     ) -> DataSets | None:
         """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
-        data, check = self._spec.data, self._findings.check
+        data = self._spec.data
+        check = self._findings.check
         chat = None if tokenizer is None else check("spec.data", lambda: Chat(data, tokenizer, declared_stop_tokens))
         kept: dict[str, Rows[Any]] = {}
         for field in self._layouts:
@@ -100,7 +104,8 @@ class DataParts:
         if not len(table.rows):
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
         self.disk_bytes += table.disk_bytes
-        use, names = self._use(field), Names(source, table.columns, field, verl=is_verl(table))
+        use = self._use(field)
+        names = Names(source, table.columns, field, verl=is_verl(table))
         layout = self._findings.check(f"spec.data.{field}", lambda: names.layout(use))
         answer = self._findings.check(f"spec.data.{field}", names.answer) if use == "prompts" else None
         self.tables[field] = table = viewed(table, answer, layout)
@@ -120,7 +125,8 @@ class DataParts:
     def _kept(self, field: str, chat: Chat, context: int | None) -> Rows[Any]:
         if chat.processor:
             self.tables[field] = with_image_files(self.tables[field], self._layouts[field], field)
-        source, encoder = self._spec.data.sets[field], self.encoder(field, chat, context)
+        source = self._spec.data.sets[field]
+        encoder = self.encoder(field, chat, context)
         most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
         found = survey(encoder, most, self._cache)
         log.info("data.%s: %s", field, found)
@@ -130,7 +136,8 @@ class DataParts:
 
     def _require_shapes(self, field: str) -> None:
         """What can be said of the rows without a tokenizer."""
-        table, source = self.tables[field], self._spec.data.sets[field]
+        table = self.tables[field]
+        source = self._spec.data.sets[field]
         most = source.max_rows if isinstance(source, EvalSet) else None
         for index, row in zip(range(most or len(table.rows)), table.rows, strict=False):
             with blaming(table, index):

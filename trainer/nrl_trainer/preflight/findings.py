@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from nrl_api.errors import SetupError, UserError, one_line
-from nrl_trainer import diagnosis
+from nrl_trainer import failures
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,8 +39,8 @@ class Findings:
             return
         if len(self._errors) == 1:
             raise self._errors[0]
-        if all(map(diagnosis.is_outage, self._errors)):
+        if all(map(failures.is_outage, self._errors)):
             raise UserError(*self._lines) from self._errors[0]
         kind = SetupError if any(isinstance(error, SetupError) for error in self._errors) else UserError
-        traced = [cause for cause in map(diagnosis.traced, self._errors) if cause]
+        traced = [cause for cause in map(failures.traced, self._errors) if cause]
         raise kind(*self._lines) from (BaseExceptionGroup("what the checks ran into", traced) if traced else None)

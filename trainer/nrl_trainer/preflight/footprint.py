@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nrl_api.formats import in_bytes
-from nrl_api.spec import TrainingSpec
-from nrl_trainer import lora, vision
+from nrl_api.schema.string_types import in_bytes
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.engines import lora_support
+from nrl_trainer.models import lora, vision
 
 if TYPE_CHECKING:
     from nrl_trainer.backends.protocol import MemoryPlan
@@ -41,7 +41,10 @@ class Shape:
 
     @classmethod
     def of(cls, model: Any, length: int) -> "Shape":
-        config, dense, experts, outer = model.config.get_text_config(), Counter[int](), Counter[int](), 0
+        config = model.config.get_text_config()
+        dense = Counter[int]()
+        experts = Counter[int]()
+        outer = 0
         of_language = set(model.get_decoder().parameters())
         for name, parameter in model.named_parameters():
             if parameter in of_language and (layer := re.search(r"\.(\d+)\.", name)):
@@ -86,15 +89,19 @@ def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) 
 
     Offloaded, a policy and a critic take turns, as do Adam's moments and the activations.
     """
-    offload, models = spec.training.offload, [(shape, adapter_parameters(spec, shape))]
+    offload = spec.training.offload
+    models = [(shape, adapter_parameters(spec, shape))]
     models += [(shape.critic or shape, 0)] if spec.algorithm.has_critic else []
     shards = spec.cluster.trainer.ranks // (plan.replicas if plan else 1)
-    states, extras = [], []
+    states = []
+    extras = []
     for each, adapters in models:
         if spec.training.backend == "megatron":
-            state, passing = _megatron(spec, each), 0.0
+            state = _megatron(spec, each)
+            passing = 0.0
         else:
-            state, passing = _fsdp_state(spec, each, adapters) / shards, _fsdp_pass(spec, each, adapters, shards, plan)
+            state = _fsdp_state(spec, each, adapters) / shards
+            passing = _fsdp_pass(spec, each, adapters, shards, plan)
         moments = 8 * (adapters or each.parameters) / shards if offload else 0
         states.append(state)
         extras.append(max(0, passing + _activations(spec, each) - moments))
@@ -108,10 +115,12 @@ def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) 
 
 def engine(spec: TrainingSpec, shape: Shape) -> Need:
     """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
-    from nrl_trainer.engines.vllm_engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
+    from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
 
-    rollout, arguments = spec.rollout, spec.rollout.engine_args or {}
-    weights, cache = _engine_weights(spec, shape), _cache(spec, shape)
+    rollout = spec.rollout
+    arguments = spec.rollout.engine_args or {}
+    weights = _engine_weights(spec, shape)
+    cache = _cache(spec, shape)
     if rollout.engine != "vllm":
         return Need(weights, weights + cache * spec.algorithm.group_size + OVERHEAD)
     share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_IN_TURNS)
@@ -127,11 +136,12 @@ def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
     That includes a cache for all of its samples of a step at full length, or else half the cache that it would have if
     the trainer were offloaded. With less, it would lose more time than offloading takes.
     """
-    from nrl_trainer.engines.vllm_engine import GPU_SHARE_IN_TURNS
+    from nrl_trainer.engines.vllm.engine import GPU_SHARE_IN_TURNS
 
     if spec.rollout.engine != "vllm":
         return engine(spec, shape).likely
-    arguments, fixed = spec.rollout.engine_args or {}, _engine_weights(spec, shape) + _VLLM_SCRATCH
+    arguments = spec.rollout.engine_args or {}
+    fixed = _engine_weights(spec, shape) + _VLLM_SCRATCH
     if isinstance(cache_bytes := arguments.get("kv_cache_memory_bytes"), int | float):
         return fixed + cache_bytes + OVERHEAD
     if isinstance(share := arguments.get("gpu_memory_utilization"), int | float):
@@ -147,7 +157,8 @@ def sync(spec: TrainingSpec, shape: Shape) -> Need:
     adapters = adapter_parameters(spec, shape)
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
     weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
-    bucket_size, largest = in_bytes(spec.rollout.weight_sync.bucket_size), _width(spec) * shape.embedding
+    bucket_size = in_bytes(spec.rollout.weight_sync.bucket_size)
+    largest = _width(spec) * shape.embedding
     if sends_adapter(spec, shape):
         # An engine that wakes reads its base weights again, each into a copy first.
         passing = max(min(bucket_size, _width(spec) * adapters), largest)
@@ -210,11 +221,14 @@ def adapter_parameters(spec: TrainingSpec, shape: Shape) -> int:
 
 def _megatron(spec: TrainingSpec, shape: Shape) -> float:
     """Of the fullest stage. A rank has its part's weights and float32 gradient whole, and a shard of Adam's state."""
-    layout, stages = spec.training.parallelism, []
-    depth, ranks = len(shape.dense) // layout.pipeline, spec.cluster.trainer.ranks // layout.pipeline
+    layout = spec.training.parallelism
+    stages = []
+    depth = len(shape.dense) // layout.pipeline
+    ranks = spec.cluster.trainer.ranks // layout.pipeline
     adam = 8 if _width(spec) == 4 else 12  # With bfloat16 it has float32 weights of its own.
     for stage in range(layout.pipeline):
-        own, at_an_end = slice(stage * depth, (stage + 1) * depth), stage in (0, layout.pipeline - 1)
+        own = slice(stage * depth, (stage + 1) * depth)
+        at_an_end = stage in (0, layout.pipeline - 1)
         dense = sum(shape.dense[own]) + (shape.outer if layout.pipeline == 1 else shape.embedding * at_an_end)
         experts = sum(shape.experts[own])
         held = dense / layout.tensor + experts / (layout.expert if layout.expert > 1 else layout.tensor)
@@ -224,7 +238,8 @@ def _megatron(spec: TrainingSpec, shape: Shape) -> float:
 
 def _activations(spec: TrainingSpec, shape: Shape) -> float:
     """Stages save nothing here: the first has as many passes under way as there are stages."""
-    training, layout = spec.training, spec.training.parallelism
+    training = spec.training
+    layout = spec.training.parallelism
     together = 2 if spec.algorithm.name == "dpo" else 1  # A pair is never split.
     samples = together * math.ceil(training.batch_size * spec.algorithm.samples_a_row / spec.data_ranks)
     pack = min(max(training.max_tokens_per_device * layout.context, together * shape.length), samples * shape.length)

@@ -6,9 +6,9 @@ Pages that the kernel can read again from a file, such as those of libraries and
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nrl_api.auxiliary import AuxiliaryModel
-from nrl_api.formats import in_bytes
-from nrl_api.spec import TrainingSpec
+from nrl_api.schema.string_types import in_bytes
+from nrl_api.spec.auxiliary_models import AuxiliaryModel
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import footprint
 from nrl_trainer.preflight.footprint import Shape
 from nrl_trainer.preflight.gpus import GIB
@@ -92,7 +92,8 @@ def rank(spec: TrainingSpec, shape: Shape) -> HostNeed:
 
 def engine(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """One engine, with the processes of its tensor parallelism. Asleep, it keeps no copy of its weights."""
-    rollout, adapter = spec.rollout, _received_adapter(spec, shape)
+    rollout = spec.rollout
+    adapter = _received_adapter(spec, shape)
     if (spec.cluster.rollout or spec.cluster.trainer).gpus:
         offloaded = (rollout.engine_args or {}).get("cpu_offload_gb")
         weights = _probable(offloaded * GIB * rollout.tensor_parallel if isinstance(offloaded, int | float) else 0)
@@ -125,7 +126,9 @@ def _auxiliary_engine(model: AuxiliaryModel, parameters: int, *, gpu: bool) -> H
 
 def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """The one copy of a rank's state, which offloading and the background checkpoints share."""
-    pods, training, checkpoints = spec.cluster.trainer, spec.training, spec.checkpoints
+    pods = spec.cluster.trainer
+    training = spec.training
+    checkpoints = spec.checkpoints
     state = _state(spec, shape)
     colocated = bool(pods.gpus) and spec.has_engines and not spec.cluster.rollout
     width = 4 if spec.model.dtype == "float32" else 2
@@ -147,7 +150,7 @@ def _state(spec: TrainingSpec, shape: Shape) -> float:
 
 def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
     """What a GPU would otherwise hold."""
-    from nrl_trainer import memory_plan  # It imports torch, which may be what the preflight finds broken.
+    from nrl_trainer.preflight import memory_plan  # It imports torch, which may be what the preflight finds broken.
 
     if not spec.learns:
         return _probable(4 * shape.parameters / spec.cluster.trainer.ranks)

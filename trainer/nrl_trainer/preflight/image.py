@@ -8,8 +8,8 @@ import sys
 
 from nrl_api import __version__
 from nrl_api.errors import SetupError, one_line
-from nrl_api.spec import Spec
-from nrl_trainer.preflight import apart, libraries
+from nrl_api.spec.root import Spec
+from nrl_trainer.preflight import libraries, subprocesses
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.libraries import DATASETS, MATH_VERIFY, MEGATRON, RAY, TORCH, TRANSFORMERS, VLLM, Library
 
@@ -30,8 +30,11 @@ def check(spec: Spec, *, local: bool = False, thorough: bool = False) -> str:
 class Image:
     def __init__(self, spec: Spec, findings: Findings, *, local: bool) -> None:
         """Looks at what is installed, which takes no time."""
-        self._spec, self._findings, self._local = spec, findings, local
-        self._needed, self._pins = libraries.needed(spec), libraries.pins()
+        self._spec = spec
+        self._findings = findings
+        self._local = local
+        self._needed = libraries.needed(spec)
+        self._pins = libraries.pins()
         self._engine_has_gpus = bool((spec.cluster.rollout or spec.cluster.trainer).gpus)
         self.broken: set[Library] = set()
         self.deferred: set[Library] = set()
@@ -51,7 +54,7 @@ class Image:
         if self.has(TORCH) and self._imports(TORCH, "torch") and self._spec.cluster.gpus:
             self._try_cuda()
         if self.has(TORCH, TRANSFORMERS):
-            self._imports(TRANSFORMERS, "nrl_trainer.pretrained")  # transformers loads its parts only on use.
+            self._imports(TRANSFORMERS, "nrl_trainer.models.pretrained")  # transformers loads its parts only on use.
         for library, code in self._workers_imports().items() if thorough else ():
             if self.has(TORCH, TRANSFORMERS, library):
                 self._imports_apart(library, code)
@@ -66,7 +69,8 @@ class Image:
         return ", ".join([f"nrl {__version__}", f"Python {platform.python_version()}", *found])
 
     def _compare(self, library: Library) -> None:
-        pin, version = self._pins.get(library.name), library.version()
+        pin = self._pins.get(library.name)
+        version = library.version()
         if not pin or not version or pin.admits(version):
             return
         found = f"{library.name} is {version}, and nrl was made for {library.name}{pin.relation}{pin.version}"
@@ -84,7 +88,7 @@ class Image:
             return
         if not (command := shutil.which("ray")):
             self._report("Ray is not usable, since the command ray is not on PATH; add its folder to the image's PATH")
-        elif thorough and (failure := apart.run([[command, "--version"]], _IMPORT_SECONDS)):
+        elif thorough and (failure := subprocesses.run([[command, "--version"]], _IMPORT_SECONDS)):
             log.error("%s", failure.output)
             self._report(f"Ray is not usable, since the command ray fails: {failure.reason}; {self._install(RAY)}")
         try:
@@ -107,9 +111,9 @@ class Image:
             self._report(f"torch cannot use cuDNN: {_text(error)}; install the cuDNN that torch requires", error)
 
     def _workers_imports(self) -> dict[Library, str]:
-        vllm = "from vllm import LLM; import nrl_trainer.engines.vllm_transfer"
+        vllm = "from vllm import LLM; import nrl_trainer.engines.vllm.weight_transfer"
         if not self._engine_has_gpus:
-            vllm = f"from nrl_trainer.engines import vllm_cpu; vllm_cpu.install(); {vllm}"
+            vllm = f"from nrl_trainer.engines.vllm import cpu; cpu.install(); {vllm}"
         # Transformer Engine cannot be imported without a driver, so it is left to the ranks.
         before = "import sys; sys.modules['transformer_engine'] = None"
         if not self._spec.cluster.trainer.gpus:
@@ -129,7 +133,7 @@ class Image:
         return self.has(library)
 
     def _imports_apart(self, library: Library, code: str) -> None:
-        if not (failure := apart.run([[*apart.PYTHON, "-c", code]], _IMPORT_SECONDS)):
+        if not (failure := subprocesses.run([[*subprocesses.PYTHON, "-c", code]], _IMPORT_SECONDS)):
             return
         if self._spec.cluster.gpus and any(words in failure.reason for words in _NEEDS_A_DRIVER):
             log.info("%s cannot be imported without a GPU, so the workers will check it", library.name)
@@ -145,7 +149,8 @@ class Image:
         return f"{what} cannot be imported: {reason}; {self._install(library)}"
 
     def _install(self, library: Library) -> str:
-        pin, name = self._pins.get(library.name), "ray[default]" if library is RAY else library.name
+        pin = self._pins.get(library.name)
+        name = "ray[default]" if library is RAY else library.name
         return f"install {name}{pin.relation + pin.version if pin else ''}{'' if self._local else ' into the image'}"
 
     def _refuse(self, library: Library, problem: str, cause: Exception | None = None) -> None:

@@ -5,9 +5,9 @@ import re
 import resource
 from pathlib import Path
 
-from nrl_api import signatures
 from nrl_api.errors import SetupError
-from nrl_api.spec import TrainingSpec
+from nrl_api.protocol import known_faults
+from nrl_api.spec.root import TrainingSpec
 
 DEVICES = Path("/dev/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")
@@ -21,7 +21,8 @@ def nccl_crosses_pods(spec: TrainingSpec) -> bool:
 
     Within one pod NCCL uses NVLink or shared memory, and registers nothing.
     """
-    trainer, rollout = spec.cluster.trainer, spec.cluster.rollout
+    trainer = spec.cluster.trainer
+    rollout = spec.cluster.rollout
     if not (trainer.gpus and spec.has_ranks):
         return False
     broadcasts = bool(rollout and rollout.gpus) and spec.rollout.weight_sync.method in ("auto", "broadcast")
@@ -38,7 +39,7 @@ def require_lockable_memory() -> None:
         return
     raise SetupError(
         f"The pod {os.uname().nodename} has {DEVICES}, but may lock only {limit // 1024} KiB of memory, "
-        f"which is too little for NCCL between pods. {signatures.LOCKED_MEMORY_REMEDY}"
+        f"which is too little for NCCL between pods. {known_faults.LOCKED_MEMORY_REMEDY}"
     )
 
 

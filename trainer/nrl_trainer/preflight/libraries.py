@@ -7,9 +7,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from nrl_api.code_folder import PACKAGES
-from nrl_api.data import BUILTIN, JSONL_SUFFIXES
-from nrl_api.spec import Spec, TrainingSpec
+from nrl_api.spec.data import BUILTIN, JSONL_SUFFIXES
+from nrl_api.spec.root import Spec, TrainingSpec
+from nrl_api.storage.code_folder import PACKAGES
 
 _PIN = re.compile(r"([\w.-]+)(?:\[[\w,]+\])?(==|>=)([\w.]+)\s*;.*extra == .trainer.")
 
@@ -34,7 +34,8 @@ class Library:
 
     def is_fork(self, spec: Spec) -> bool:
         """A frozen copy keeps its folder's name."""
-        folder, forks = self.folder(), (spec.code.libraries if spec.code else None) or ()
+        folder = self.folder()
+        forks = (spec.code.libraries if spec.code else None) or ()
         parts = set(folder.parts if folder else ())
         return not parts & {"site-packages", "dist-packages"} and any(Path(f).resolve().name in parts for f in forks)
 
@@ -54,7 +55,8 @@ class Pin:
 
     def admits(self, version: str) -> bool:
         """A build's own mark, as in 2.13.0+cu130, makes no other version."""
-        found, wanted = _release(version), _release(self.version)
+        found = _release(version)
+        wanted = _release(self.version)
         return found == wanted if self.relation == "==" else found >= wanted
 
 
@@ -81,7 +83,8 @@ TRANSFORMER_ENGINE = Library(
 def needed(spec: Spec) -> list[Library]:
     if not isinstance(spec, TrainingSpec):
         return [RAY]
-    paths, megatron = [each.path for each in spec.data.sets.values()], spec.training.backend == "megatron"
+    paths = [each.path for each in spec.data.sets.values()]
+    megatron = spec.training.backend == "megatron"
     some = {
         DATASETS: not all(p.startswith(BUILTIN) or p.endswith(JSONL_SUFFIXES) or Path(p).is_file() for p in paths),
         MATH_VERIFY: any(reward.name == "math" for rewards in spec.reward_lists.values() for reward in rewards),

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError
-from nrl_api.spec import TrainingSpec
-from nrl_trainer import layout
-from nrl_trainer.preflight import footprint
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.preflight import footprint, parallelism
 from nrl_trainer.preflight.footprint import Need, Shape
 from nrl_trainer.preflight.gpus import Gpu, in_gib
 
@@ -34,7 +33,8 @@ def require_fit(spec: TrainingSpec, config: Any, shape: Shape, gpus: Mapping[str
     """`gpus` has each role's, if that is known."""
     problems = []
     for use in _uses(spec):
-        need, gpu = use.need(spec, shape), gpus[use.role]
+        need = use.need(spec, shape)
+        gpu = gpus[use.role]
         estimate = f"{use.what} needs at least {in_gib(need.least)} of each GPU, and probably {in_gib(need.likely)}"
         if not gpu:
             log.info("By estimate, %s; the size of the %s pods' GPUs is not known", estimate, use.role)
@@ -56,7 +56,8 @@ def require_fit(spec: TrainingSpec, config: Any, shape: Shape, gpus: Mapping[str
 
 
 def _uses(spec: TrainingSpec) -> Iterator[_Use]:
-    trainer, apart = spec.cluster.trainer, spec.cluster.rollout
+    trainer = spec.cluster.trainer
+    apart = spec.cluster.rollout
     if trainer.gpus and spec.learns:
         yield _Use("trainer", "the trainer", footprint.trainer, _for_the_trainer)
     if (apart or trainer).gpus and spec.has_engines:
@@ -71,7 +72,7 @@ def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: Shape, gpu: Gpu) 
     for series in use.ways_out(spec):
         for change in series:
             other = _changed(spec, change)
-            need = use.need(other, shape) if other and not layout.model_problems(other, config) else None
+            need = use.need(other, shape) if other and not parallelism.model_problems(other, config) else None
             if need and need.likely <= need.share * gpu.bytes:
                 settings = " ".join(f"{path}={str(value).lower()}" for path, value in change.items())
                 found.append(f"{settings} ({in_gib(need.likely)})")

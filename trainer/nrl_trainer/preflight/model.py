@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nrl_api.errors import UserError
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
-from nrl_trainer import layout
+from nrl_trainer.code_snapshot import Frozen
 from nrl_trainer.data import chat_template
-from nrl_trainer.frozen import Frozen
-from nrl_trainer.hub_client import HubClient
-from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory
+from nrl_trainer.hub.client import HubClient
+from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory, parallelism
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.footprint import Shape
 
 if TYPE_CHECKING:
-    from nrl_trainer.pretrained import Pretrained
+    from nrl_trainer.models.pretrained import Pretrained
 
-_NAME, _CRITIC = "spec.model.name", "spec.algorithm.critic.model"
+_NAME = "spec.model.name"
+_CRITIC = "spec.algorithm.critic.model"
 T = TypeVar("T")
 
 
@@ -29,7 +29,10 @@ class ModelParts:
     """A part is None until it has passed."""
 
     def __init__(self, spec: TrainingSpec, findings: Findings, client: HubClient, field: str = _NAME) -> None:
-        self._spec, self._findings, self._client, self._field = spec, findings, client, field
+        self._spec = spec
+        self._findings = findings
+        self._client = client
+        self._field = field
         self._config: Any = None
         self._splits = False  # Whether the layout fits the model.
         self.tokenizer: Any = None
@@ -53,9 +56,10 @@ class ModelParts:
 
     def read(self, frozen: Frozen) -> None:
         """Downloads no weights, which can take an hour to come. Those of a folder are there to be checked."""
-        from nrl_trainer import pretrained
+        from nrl_trainer.models import pretrained
 
-        spec, check = self._spec, self._check
+        spec = self._spec
+        check = self._check
         if not (path := check(lambda: pretrained.fetch(spec.model, self._client, weights=False))):
             return
         self._config = config = check(lambda: pretrained.read_config(spec.model, path))
@@ -66,9 +70,10 @@ class ModelParts:
             self.declared_stop_tokens = check(lambda: pretrained.declared_stop_tokens(path, config, tokenizer)) or []
         if config is None:
             return
-        if problems := layout.model_problems(spec, config, with_engines=self._field == _NAME):
+        if problems := parallelism.model_problems(spec, config, with_engines=self._field == _NAME):
             self._findings.add(UserError(*problems))
-        self._splits, self.context = not problems, pretrained.context_of(config)
+        self._splits = not problems
+        self.context = pretrained.context_of(config)
         self.length = check(lambda: pretrained.longest_sample(spec, config))
         if self.length and self.tokenizer is not None:
             self.model = check(lambda: pretrained.Pretrained.of(spec, path, config, self.tokenizer))
@@ -85,13 +90,14 @@ class ModelParts:
 
     def check_hub_weights(self, *, download: bool) -> None:
         """Without a `download`, the hub is asked for just the parts of the files that the checks read."""
-        from nrl_trainer import pretrained
+        from nrl_trainer.models import pretrained
 
         self._check(lambda: self._check_weights(pretrained.fetch(self._spec.model, self._client, weights=download)))
         self._findings.conclude()
 
     def estimate_memory(self, critic: "ModelParts | None", *, local: bool) -> None:
-        cluster, check = self._spec.cluster, self._findings.check
+        cluster = self._spec.cluster
+        check = self._findings.check
         here = check("spec.cluster", lambda: gpus.of_this_machine(cluster)) if local else None
         sizes = {role: here if local else gpus.of_pods(pods) for role, pods in cluster.workers.items()}
 
@@ -137,17 +143,18 @@ class ModelParts:
 
     @cached_property
     def _shape(self) -> Shape:
-        from nrl_trainer import pretrained
+        from nrl_trainer.models import pretrained
 
         return Shape.of(pretrained.skeleton(self._config), self.length or self._spec.data.max_prompt_tokens)
 
     def _check_weights(self, path: str) -> None:
-        from nrl_trainer import hub_weights, pretrained
-        from nrl_trainer.weights import files
+        from nrl_trainer.hub import remote_weights
+        from nrl_trainer.models import pretrained
+        from nrl_trainer.weights import hf_files
 
         folder = Path(path)
-        remote = hub_weights.not_downloaded(self._spec.model, self._client, folder)
-        with nullcontext(files.headers(folder, remote)) if remote else files.opened(folder) as weights:
+        remote = remote_weights.not_downloaded(self._spec.model, self._client, folder)
+        with nullcontext(hf_files.headers(folder, remote)) if remote else hf_files.opened(folder) as weights:
             pretrained.require_weights(self._spec, self._config, weights, with_head=self._field == _NAME)
         self.fingerprint = self.model.fingerprint(remote) if self.model else None
         self.remote_bytes = sum(file.size for file in remote.values())

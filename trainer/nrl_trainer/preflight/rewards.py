@@ -7,24 +7,24 @@ from itertools import islice
 from pathlib import Path
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import user_code
+from nrl_trainer.code_snapshot import Frozen
 from nrl_trainer.data.table import Table
-from nrl_trainer.frozen import Frozen
-from nrl_trainer.hub_client import HubClient
+from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import auxiliary
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.image import Image
 from nrl_trainer.preflight.libraries import VLLM
-from nrl_trainer.rewards import panel
+from nrl_trainer.rewards import reward_set
 from nrl_trainer.rewards.auxiliary import Auxiliary, Files
 from nrl_trainer.rewards.built_in import NEED_ANSWERS
 from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.grading import Grader
 from nrl_trainer.rewards.judge import Judge
-from nrl_trainer.rewards.panel import Folders, Panel
 from nrl_trainer.rewards.passing import PassTest
-from nrl_trainer.rewards.scoring import Scorer
+from nrl_trainer.rewards.protocol import Grader
+from nrl_trainer.rewards.reward_set import Folders, Panel
+from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.user_code import Unimportable
 
 _ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer is a counted error of its step.
@@ -33,15 +33,18 @@ _ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer i
 class RewardParts:
     def __init__(self, spec: TrainingSpec, frozen: Frozen, image: Image, findings: Findings) -> None:
         """A reward that fails for a fault that is known already is no further problem."""
-        project, missing = (frozen.project or Path()).absolute(), {library.module for library in image.broken}
-        self._spec, self._image, self._findings = spec, image, findings
+        project = (frozen.project or Path()).absolute()
+        missing = {library.module for library in image.broken}
+        self._spec = spec
+        self._image = image
+        self._findings = findings
         self._folders = Folders(project, (frozen.workdir or project).absolute())
         self._loaded: dict[str, dict[int, Grader]] = {field: {} for field in spec.reward_lists}
         self._files: dict[str, Files] = {}
         for field, rewards in spec.reward_lists.items():
             for at, reward in enumerate(rewards):
                 try:
-                    self._loaded[field][at] = panel.load(reward, field, spec, self._folders)
+                    self._loaded[field][at] = reward_set.load(reward, field, spec, self._folders)
                 except Exception as error:  # noqa: BLE001 - a broken library can raise anything
                     cause = error.__cause__ or error
                     echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
@@ -54,7 +57,7 @@ class RewardParts:
 
     def require_fit(self, field: str, table: Table, answer_column: str | None) -> None:
         """Whether the data set `field` has all that its rewards take."""
-        listed = panel.list_for(self._spec, field)
+        listed = reward_set.list_for(self._spec, field)
         # A mistyped column of answers is one problem, and not another for each reward that takes it.
         named = answer_column or self._spec.data.sets[field].columns.answer
         columns = list(dict.fromkeys([*table.columns, *["answer"] * bool(named)]))

@@ -4,14 +4,14 @@ import errno
 import tempfile
 from pathlib import Path
 
-from nrl_api import places
 from nrl_api.errors import UserError, one_line
-from nrl_api.pods import UNWRITABLE_VOLUME_HINT
-from nrl_api.run_directory import RunDirectory
-from nrl_api.spec import TrainingSpec
-from nrl_trainer import resume
-from nrl_trainer.preflight.storage_trial import TrialFailed, run_trial
-from nrl_trainer.resume import Origin
+from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.storage import fs
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_trainer.checkpointing import resume
+from nrl_trainer.checkpointing.resume import Origin
+from nrl_trainer.preflight.storage_probe import TrialFailed, run_trial
 
 _UNKNOWN = "(not known yet)"
 
@@ -29,7 +29,7 @@ def usable(directory: RunDirectory, name: str, uid: str | None) -> RunDirectory:
 
 
 def _way_out(path: Path, error: OSError) -> str:
-    if not places.on_disk(path):
+    if not fs.on_disk(path):
         return (
             "check the bucket, the address and the keys in spec.storage.secretName, "
             "and the rights to list, read, write and delete"

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from nrl_api import signatures
 from nrl_api.causes import Cause, PassingError
 from nrl_api.errors import SetupError, UserError, one_line
+from nrl_api.protocol import known_faults
 from nrl_trainer import debugging
-from nrl_trainer.preflight import apart
+from nrl_trainer.preflight import subprocesses
 
 IMPORTS = "its imports"
 CPU_KERNEL = "a CPU kernel"
@@ -71,13 +71,13 @@ def check_devices(gpu: bool, count: int) -> None:
 def check_ranks(gpu: bool) -> None:
     """A collective among all ranks. gloo goes first and waits for the slowest, so that NCCL can have a short limit."""
     from nrl_trainer import devices
-    from nrl_trainer.preflight import trials
+    from nrl_trainer.preflight import device_checks
 
     with checking(COLLECTIVE):
-        trials.collective(devices.device(gpu=False))
+        device_checks.collective(devices.device(gpu=False))
         if gpu:
             thread = ThreadPoolExecutor(1)  # NCCL's own time-out does not cover its connecting.
-            result = thread.submit(trials.collective, devices.device(gpu))
+            result = thread.submit(device_checks.collective, devices.device(gpu))
             thread.shutdown(wait=False)
             if not wait([result], debugging.patience(_SECONDS)).done:
                 raise TimeoutError(f"NCCL did not answer in {_SECONDS} s")
@@ -85,18 +85,20 @@ def check_ranks(gpu: bool) -> None:
 
 
 def _try_here(meeting: Path) -> None:
-    from nrl_trainer.preflight import trials
+    from nrl_trainer.preflight import device_checks
 
     begun: list[str] = []
     try:
-        trials.run(False, 0, 1, meeting, begun.append)
+        device_checks.run(False, 0, 1, meeting, begun.append)
     except Exception as error:
         raise _failure(begun[-1], f"{type(error).__name__}: {error}") from error
 
 
 def _try_apart(gpu: bool, count: int, meeting: Path) -> None:
-    program = [*apart.PYTHON, "-m", f"{__package__}.trials", "cuda" if gpu else "cpu"]
-    if not (failure := apart.run([[*program, str(at), str(count), str(meeting)] for at in range(count)], _SECONDS)):
+    program = [*subprocesses.PYTHON, "-m", f"{__package__}.trials", "cuda" if gpu else "cpu"]
+    if not (
+        failure := subprocesses.run([[*program, str(at), str(count), str(meeting)] for at in range(count)], _SECONDS)
+    ):
         return
     print(failure.output, file=sys.stderr)
     begun = [check for check in _CAUSES if f"{BEGINS}{check}\n" in failure.output]
@@ -110,6 +112,6 @@ def _try_apart(gpu: bool, count: int, meeting: Path) -> None:
 
 def _failure(check: str, reason: str, otherwise: Cause | None = None) -> UserError:
     message = one_line(f"The pod {os.uname().nodename} failed its check of {check}: {reason}", 700)
-    known = signatures.find(reason)
+    known = known_faults.find(reason)
     cause = known.cause if known else otherwise or _CAUSES[check]
     return SetupError(message) if cause is Cause.BAD_SETUP else PassingError(message, cause)

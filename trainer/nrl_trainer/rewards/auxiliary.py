@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_api.auxiliary import AuxiliaryModel
 from nrl_api.causes import PassingError
-from nrl_api.data import Data
 from nrl_api.errors import UserError
-from nrl_api.experiment import Model
-from nrl_api.rollout import Rollout
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.auxiliary_models import AuxiliaryModel
+from nrl_api.spec.data import Data
+from nrl_api.spec.rollout import Rollout
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training import Model
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Messages
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.rewards import Reward
-from nrl_trainer import thinking
-from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_api.spec.rewards import Reward
+from nrl_trainer.models import thinking
 from nrl_trainer.rewards.marked_answer import UnclosedError, marked_answer
+from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
 
 NEED_ANSWERS = ("math", "exact")
 _SECONDS = 5

@@ -11,11 +11,11 @@ from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.rewards import Reward
+from nrl_api.spec.rewards import Reward
 from nrl_trainer import debugging, user_code
-from nrl_trainer.rewards.asking import Model
+from nrl_trainer.rewards.auxiliary_client import Model
 from nrl_trainer.rewards.call_log import CallLog
-from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
 from nrl_trainer.rewards.results import SCORE, curves_of
 from nrl_trainer.rewards.signatures import signature_of
 from nrl_trainer.rewards.time_limit import overdue, time_limit
@@ -26,8 +26,11 @@ _AT_ONCE = 128  # Calls of an async function.
 
 class Function:
     def __init__(self, reward: Reward, function: Callable[..., Any], field: str) -> None:
-        self.function, self._reward, self._args = function, reward, reward.args or {}
-        self._signature, self._named = signature_of(function), list(inspect.signature(function).parameters)
+        self.function = function
+        self._reward = reward
+        self._args = reward.args or {}
+        self._signature = signature_of(function)
+        self._named = list(inspect.signature(function).parameters)
         self.asks_models = _MODELS in self._named
         for name in sorted(self._args.keys() - user_code.wanted_by(function, self._args).keys()):
             raise UserError(one_line(f"{field}: does not take the argument {name}; {suggestion(name, self._named)}"))
@@ -41,7 +44,8 @@ class Function:
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         ours = [name for name in self._signature.names if name != self._signature.answer or "answer" in columns]
         ours += self._signature.for_the_call
-        offered, found = [*(name for name in columns if name != "prompt"), *ours, *self._args, _MODELS], []
+        offered = [*(name for name in columns if name != "prompt"), *ours, *self._args, _MODELS]
+        found = []
         for parameter in user_code.required_by(self.function):
             if (name := parameter.name) not in offered:
                 way_out = no_answers(columns, field) if name == self._signature.answer else suggestion(name, offered)
@@ -55,7 +59,8 @@ class Function:
         found: dict[int, Outcome] = {}
         parts = [list(entries)] if self._signature.batched else [[each] for each in entries]
         while parts:
-            tried, parts = zip(parts, self._try_all(parts, models), strict=True), []
+            tried = zip(parts, self._try_all(parts, models), strict=True)
+            parts = []
             for part, result in tried:
                 if not isinstance(result, Failure):
                     found.update(zip(map(id, part), result, strict=True))
@@ -72,7 +77,8 @@ class Function:
         return [self._try(part, models) for part in parts]
 
     def _try(self, part: list[Entry], models: Models) -> list[Outcome] | Failure:
-        seconds, failures = self._reward.timeout_seconds, list[Failure]()
+        seconds = self._reward.timeout_seconds
+        failures = list[Failure]()
         arguments = self._begin(part, models, call_log := CallLog())
         with _noting(failures):
             with time_limit(debugging.patience(seconds)) if seconds else nullcontext():
@@ -82,7 +88,8 @@ class Function:
         return failures[0]
 
     async def _try_together(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
-        room, seconds = asyncio.Semaphore(_AT_ONCE), self._reward.timeout_seconds
+        room = asyncio.Semaphore(_AT_ONCE)
+        seconds = self._reward.timeout_seconds
 
         async def one(part: list[Entry]) -> list[Outcome] | Failure:
             failures: list[Failure] = []

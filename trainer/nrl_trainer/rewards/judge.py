@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.rewards import Reward
-from nrl_trainer import thinking
+from nrl_api.spec.rewards import Reward
 from nrl_trainer.experience import Messages
-from nrl_trainer.rewards.asking import Answer, Question, answers
+from nrl_trainer.models import thinking
+from nrl_trainer.rewards.auxiliary_client import Answer, Question, answers
 from nrl_trainer.rewards.built_in import Pattern
-from nrl_trainer.rewards.grading import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
 
 _PLACE = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")  # A name in doubled braces stands for itself in single ones.
 _OURS = ("reply", "transcript", "prompt")
@@ -22,7 +22,9 @@ _MAX_SCORE = 10
 
 class Judge:
     def __init__(self, reward: Reward, field: str, model: str) -> None:
-        self.model, self._template, self._most = model, reward.prompt or "", reward.max_score or _MAX_SCORE
+        self.model = model
+        self._template = reward.prompt or ""
+        self._most = reward.max_score or _MAX_SCORE
         self._pattern = Pattern(reward, field) if reward.pattern else None
         # A verdict may repeat the scale after its score.
         self._range = re.compile(rf"(?<![\w.])[01] ?(?:to|and|[-\u2013]) ?{re.escape(f'{self._most:g}')}(?!\.?\d)")

@@ -68,7 +68,8 @@ def _boxes(text: str) -> list[_Box]:
 
 def _closing_braces(text: str) -> dict[int, int]:
     """For the index of each opening brace, that of the brace which closes it."""
-    closing_of, still_open = {}, []
+    closing_of = {}
+    still_open = []
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
             still_open.append(brace.start())

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from nrl_api.data import EvalSet
 from nrl_api.errors import UserError, suggestion
-from nrl_api.rewards import BUILT_IN, Reward
-from nrl_api.spec import TrainingSpec
+from nrl_api.spec.data import EvalSet
+from nrl_api.spec.rewards import BUILT_IN, Reward
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.experience import Episode
 from nrl_trainer.rewards.built_in import NEED_ANSWERS
 from nrl_trainer.rewards.results import SCORE
@@ -55,7 +55,8 @@ def _only_shapes(reward: Reward) -> bool:
 
 def _require_known(held_out: EvalSet, rewards: list[Reward], spec: TrainingSpec) -> None:
     """The keys that a function or a workflow returns are not known before it runs."""
-    label, known = held_out.pass_label or "", [reward.curve for reward in rewards]
+    label = held_out.pass_label or ""
+    known = [reward.curve for reward in rewards]
     of_functions = tuple(f"{reward.curve}." for reward in rewards if reward.name not in BUILT_IN)
     if not (label in known or label.startswith(of_functions) or spec.workflow):
         problem = f"spec.data.eval: the passLabel of {held_out.name} is none of its rewards"

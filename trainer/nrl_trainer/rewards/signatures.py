@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_trainer.rewards.grading import Entry
+from nrl_trainer.rewards.protocol import Entry
 
 Arguments = dict[str, Any]
 

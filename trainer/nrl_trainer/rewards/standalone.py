@@ -6,36 +6,38 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from nrl_api.base import Json
-from nrl_api.data import Columns, DataSet
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.rewards import Reward
-from nrl_api.spec import TrainingSpec
+from nrl_api.schema.base import Json
+from nrl_api.spec.data import Columns, DataSet
+from nrl_api.spec.rewards import Reward
+from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import user_code
 from nrl_trainer.data import sources
-from nrl_trainer.data.layout import Layout, Names
-from nrl_trainer.data.shapes import shape_of
+from nrl_trainer.data.columns import Layout, Names
+from nrl_trainer.data.conversations import shape_of
+from nrl_trainer.data.row_view import is_verl, viewed
 from nrl_trainer.data.table import Row, Table, folded
 from nrl_trainer.data.values import as_text
-from nrl_trainer.data.view import is_verl, viewed
 from nrl_trainer.experience import Episode, Group, Prompt
-from nrl_trainer.rewards import panel
+from nrl_trainer.rewards import reward_set
 from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.grading import Failure, Grader, TrainerState
 from nrl_trainer.rewards.judge import Judge
-from nrl_trainer.rewards.scoring import Scorer, with_reward
+from nrl_trainer.rewards.protocol import Failure, Grader, TrainerState
+from nrl_trainer.rewards.scorer import Scorer, with_reward
 from nrl_trainer.samples import Reply, Sample
 
-_COMPLETION, _TOKENS = "completion", "completion_ids"
+_COMPLETION = "completion"
+_TOKENS = "completion_ids"
 
 
 def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Iterator[tuple[str, Json]]:
     """Each row's place in the file, and its result by the rewards of the data set `field`."""
-    listed = panel.list_for(spec, field)
+    listed = reward_set.list_for(spec, field)
     if listed not in spec.reward_lists:
         raise UserError("spec.rewards: this run has no rewards to score with; a workflow's own needs its episodes")
-    rewards, folders = spec.reward_lists[listed], panel.Folders(project, Path.cwd())
-    graders = [panel.load(reward, listed, spec, folders) for reward in rewards]
+    rewards = spec.reward_lists[listed]
+    folders = reward_set.Folders(project, Path.cwd())
+    graders = [reward_set.load(reward, listed, spec, folders) for reward in rewards]
     table, layout = _read(file, spec, field)
     _require_fit(dict(zip((reward.curve for reward in rewards), graders, strict=True)), table, layout, field)
     needs_tokens = any(map(_needs_tokens, rewards, graders)) and _TOKENS not in table.columns
@@ -44,7 +46,7 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
     rows = [_scorable(table, index, layout, field, tokenizer) for index in range(len(table.rows))]
     by_prompt = [list(run) for _, run in groupby(rows, lambda row: (row[0].content, row[0].columns))]
     groups = {at: Group(run[0][0], [episode for _, episode in run]) for at, run in enumerate(by_prompt)}
-    scorer = Scorer(spec, panel.Panel(folders, {listed: graders}))
+    scorer = Scorer(spec, reward_set.Panel(folders, {listed: graders}))
     marks = scorer.marks(groups, spec.training.seed, TrainerState(max_steps=spec.training.steps))
     for at, run in enumerate(by_prompt):
         for (prompt, episode), outcomes in zip(run, marks[at], strict=True):
@@ -99,13 +101,14 @@ def _needs_tokens(reward: Reward, grader: Grader) -> bool:
 
 
 def _tokenizer(spec: TrainingSpec) -> Any:
-    from nrl_trainer import pretrained
+    from nrl_trainer.models import pretrained
 
     return pretrained.read_tokenizer(spec.model, pretrained.fetch(spec.model, weights=False))
 
 
 def _scorable(table: Table, index: int, layout: Layout | None, field: str, tokenizer: Any) -> tuple[Prompt, Episode]:
-    row, where = table.rows[index], table.locate(index)
+    row = table.rows[index]
+    where = table.locate(index)
     try:
         episode = _episode(row, tokenizer)
         content = shape_of(row, layout, field, has_template=True).content if layout else ""

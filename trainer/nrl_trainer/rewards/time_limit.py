@@ -22,7 +22,9 @@ def overdue(seconds: float) -> TimeoutError:
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
     """In the main thread. Also a block that swallows the interruption ends with a TimeoutError."""
-    deadline, over, late = time.monotonic() + seconds, threading.Event(), False
+    deadline = time.monotonic() + seconds
+    over = threading.Event()
+    late = False
 
     def interrupt(*_: object) -> None:
         nonlocal late

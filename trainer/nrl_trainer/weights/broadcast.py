@@ -50,7 +50,8 @@ class Broadcast:
             options = kind._Options()
             options._devices = [kind.create_device(hostname=_own_address(meeting))]
         options._timeout = timeout
-        self._timeout, self._cuda = timeout, device.type == "cuda"
+        self._timeout = timeout
+        self._cuda = device.type == "cuda"
         with _surviving_errors():
             self._group = kind(store, member, meeting.members, options)
         self(torch.zeros(1, device=device))  # NCCL connects on first use.
@@ -88,7 +89,8 @@ class Broadcast:
 def _surviving_errors() -> Iterator[None]:
     """By default, an NCCL group that loses a member ends the process. It reads this as it is made."""
     name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before, os.environ[name] = os.environ.get(name), "2"
+    before = os.environ.get(name)
+    os.environ[name] = "2"
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load, load_file
 from torch import Tensor
 
-from nrl_api import places
+from nrl_api.storage import fs
 from nrl_trainer.weights.broadcast import Broadcast, Meeting
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
@@ -25,24 +25,28 @@ class Delivery:
 class Receiver:
     def __init__(self, device: torch.device, load: Callable[[dict[str, Tensor]], Iterable[str]]) -> None:
         """`load` copies weights into the model, and names the parameters that it wrote to."""
-        self._device, self._load = device, load
+        self._device = device
+        self._load = load
         self._updated: set[str] = set()
         self._broadcast: Broadcast | None = None
         self._buffer = torch.empty(0)
 
     def connect(self, meeting: Meeting, member: int) -> None:
-        self._updated, self._buffer = set(), torch.empty(0)  # The old group may still write to the old one.
+        # The old group may still write to the old one.
+        self._updated = set()
+        self._buffer = torch.empty(0)
         if self._broadcast:
             self._broadcast.close()
         self._broadcast = Broadcast(meeting, member, self._device)
 
     @torch.no_grad()
     def receive(self, delivery: Delivery) -> None:
-        bucket, source = delivery.bucket, delivery.source
+        bucket = delivery.bucket
+        source = delivery.source
         if isinstance(source, GpuHandle | CpuHandle):
             weights = bucket.weights(source.open(self._device))
         elif source:
-            weights = load_file(source) if places.on_disk(source) else load(places.read(source))
+            weights = load_file(source) if fs.on_disk(source) else load(fs.read(source))
         else:
             if len(self._buffer) < bucket.size:
                 del self._buffer  # Before the larger one is made.
@@ -57,4 +61,5 @@ class Receiver:
     def finish(self, parameters: Iterable[str]) -> None:
         if stale := sorted(set(parameters) - self._updated):
             raise RuntimeError(f"the weight update missed {len(stale)} of the engine's parameters, such as {stale[0]}")
-        self._updated, self._buffer = set(), torch.empty(0)
+        self._updated = set()
+        self._buffer = torch.empty(0)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nrl_trainer.samples import derive_seed
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights.shards import Piece
 
 _DROPPED = 2**16  # bfloat16 is the upper half of float32's bits.
 

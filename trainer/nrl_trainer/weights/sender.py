@@ -13,16 +13,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save, save_file
 from torch import Tensor
 
-from nrl_api import places
+from nrl_api.storage import fs
 from nrl_trainer.weights.broadcast import Broadcast, Meeting
 from nrl_trainer.weights.buckets import Bucket, plan
-from nrl_trainer.weights.pieces import Piece, Shape, by_name
+from nrl_trainer.weights.shards import Piece, Shape, by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
 
 
 class Sender:
     def __init__(self, pieces: Callable[[], list[Piece]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
-        self._source, self._device, self._first = pieces, device, dist.get_rank() == 0
+        self._source = pieces
+        self._device = device
+        self._first = dist.get_rank() == 0
         known: list[dict[str, Shape]] = [{}] * dist.get_world_size()
         dist.all_gather_object(known, {piece.name: piece.whole for piece in pieces()})
         self.buckets = plan({name: shape for shapes in known for name, shape in shapes.items()}, dtype, limit)
@@ -65,15 +67,17 @@ class Sender:
             _write(self.buckets[index].weights(filled.cpu()), file)
 
     def discard(self, file: Path) -> None:
-        places.remove(file)
-        if places.on_disk(file):
+        fs.remove(file)
+        if fs.on_disk(file):
             with suppress(OSError):  # NFS keeps a file that a reader still has mapped.
                 file.parent.rmdir()
 
     def end(self) -> None:
         if self._device.type == "cpu":
             self._spare = self._shared or self._spare
-        self._pieces, self._buffer, self._shared = {}, torch.empty(0), None
+        self._pieces = {}
+        self._buffer = torch.empty(0)
+        self._shared = None
         if self._device.type == "cuda":
             torch.cuda.ipc_collect()
 
@@ -87,7 +91,7 @@ class Sender:
         self.end()
         if self._first and count > 1:
             homes = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
-            with places.writing(folder / "model.safetensors.index.json") as index_file:
+            with fs.writing(folder / "model.safetensors.index.json") as index_file:
                 index_file.write(json.dumps({"metadata": {}, "weight_map": homes}).encode())
 
     def export_adapter(self, pieces: Callable[[], list[Piece]], folder: Path) -> None:
@@ -112,8 +116,8 @@ class Sender:
 
 
 def _write(weights: dict[str, Tensor], file: Path) -> None:
-    if not places.on_disk(file):
-        places.replace(file, save(weights, {"format": "pt"}))
+    if not fs.on_disk(file):
+        fs.replace(file, save(weights, {"format": "pt"}))
         return
     file.parent.mkdir(exist_ok=True)
     try:

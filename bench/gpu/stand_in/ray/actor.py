@@ -51,7 +51,8 @@ def _portable(error: Exception) -> Exception:
 
 
 def _record_gpu_peak(name: str) -> None:
-    folder, torch = os.environ.get(PEAKS_VARIABLE), sys.modules.get("torch")
+    folder = os.environ.get(PEAKS_VARIABLE)
+    torch = sys.modules.get("torch")
     if folder and torch and torch.cuda.is_initialized():
         peak = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
         Path(folder, f"{name}.json").write_text(json.dumps(peak))

@@ -15,25 +15,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import AutoConfig
 
-from nrl_api.parallelism import Parallelism
-from nrl_trainer.backends import adam
-from nrl_trainer.backends.head import scores
+from nrl_api.spec.parallelism import Parallelism
+from nrl_trainer.backends import optimizer_state
+from nrl_trainer.backends.fused_logprobs import scores
 from nrl_trainer.backends.megatron import layers, mapping, model
-from nrl_trainer.backends.megatron.sharing import Sharing
+from nrl_trainer.backends.megatron.prefix_sharing import Sharing
 from nrl_trainer.backends.outputs import of_whole_pack, to_load, values
+from nrl_trainer.backends.packed_batch import Targets, Tokens
 from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
-from nrl_trainer.backends.tokens import Targets, Tokens
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights import files
-from nrl_trainer.weights.pieces import Piece
+from nrl_trainer.weights import hf_files
+from nrl_trainer.weights.shards import Piece
 
 _MicroBatch = tuple[Sequence[Sample], Callable[[Tensor], Tensor]]  # With its term of the loss.
 
 
 class MegatronBackend:
     def __init__(self, config: BackendConfig) -> None:
-        self._config, self._layout, self._device = config, config.training.parallelism, device(config.gpu)
+        self._config = config
+        self._layout = config.training.parallelism
+        self._device = device(config.gpu)
         self._source = AutoConfig.from_pretrained(config.model_path)
         if config.is_critic:  # It joins the policy's groups, and has no use for an output layer of its own.
             self._source.tie_word_embeddings = True
@@ -74,7 +76,7 @@ class MegatronBackend:
             parameter: mapping.blocks(self._source, self._position(), name, tuple(parameter.shape))
             for name, parameter in self._model.named_parameters()
         }
-        with files.opened(Path(config.model_path)) as weights:
+        with hf_files.opened(Path(config.model_path)) as weights:
             if self._source.tie_word_embeddings and not config.is_critic:
                 weights.require_tied_head()  # The head may have seen only the files' headers.
             weights.fill(to_load(self.pieces(), weights))
@@ -117,10 +119,10 @@ class MegatronBackend:
             self._optimizer.prepare_grads()
 
     def step(self, learning_rate: float) -> float:
-        adam.set_rate(self.optimizers, learning_rate)
+        optimizer_state.set_rate(self.optimizers, learning_rate)
         norm = float(self._optimizer.get_grad_norm())
         if math.isfinite(norm):  # Otherwise the next pass zeroes the gradient.
-            adam.clip(self.optimizers, norm, self._config.training.max_grad_norm)
+            optimizer_state.clip(self.optimizers, norm, self._config.training.max_grad_norm)
             self._optimizer.step_with_ready_grads()
         return norm
 
@@ -129,7 +131,9 @@ class MegatronBackend:
         found: list[Piece] = []
         for each in self._parts:
             for parameter, (group, order) in each.model_param_group_index_map.items():
-                shard = adam.part_of(each.optimizer, each.optimizer.param_groups[group]["params"][order], part)
+                shard = optimizer_state.part_of(
+                    each.optimizer, each.optimizer.param_groups[group]["params"][order], part
+                )
                 start = each._get_model_param_range_map(parameter)["param"].start
                 if shard is not None:
                     found += [piece for block in self._blocks[parameter] for piece in block.pieces(shard, start)]
@@ -143,8 +147,8 @@ class MegatronBackend:
         # In float32 the optimizer's weights lie within the model's. Otherwise the model's are only a rounded copy.
         copies = [] if self._config.precision == "float32" else [buffer.param_data for buffer in buffers]
         return Memory(
-            weights=adam.parameters(self.optimizers),
-            state=adam.moments(self.optimizers),
+            weights=optimizer_state.parameters(self.optimizers),
+            state=optimizer_state.moments(self.optimizers),
             scratch=[*(buffer.grad_data for buffer in buffers), *copies],
         )
 
@@ -158,7 +162,8 @@ class MegatronBackend:
         tokens = whole.zigzag(parallel_state.get_context_parallel_rank(), self._layout.context)
         targets = tokens.targets_on(self._device)
         head = partial(self._values, targets) if self._config.is_critic else partial(self._logprobs, targets, entropy)
-        inputs, packing = upload(tokens.inputs[None], self._device), layers.Packing(whole, shares, self._device)
+        inputs = upload(tokens.inputs[None], self._device)
+        packing = layers.Packing(whole, shares, self._device)
         output = module(inputs, None, None, packed_seq_params=packing, output_processor=head)
         sharing = parallel_state.get_context_parallel_group() if self._layout.context > 1 else None
         count = torch.tensor(len(targets.rows), dtype=torch.int32)
@@ -189,7 +194,8 @@ class MegatronBackend:
         return scores(hidden, weight, targets.tokens - first_token, 1 / targets.temperatures, entropy, group)
 
     def _position(self) -> mapping.Position:
-        depth, experts = self._source.num_hidden_layers, getattr(self._source, "num_experts", 0)
+        depth = self._source.num_hidden_layers
+        experts = getattr(self._source, "num_experts", 0)
         return mapping.Position(
             tensor=(parallel_state.get_tensor_model_parallel_rank(), self._layout.tensor),
             expert_tensor=(parallel_state.get_expert_tensor_parallel_rank(), model.expert_tensor(self._layout)),

@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nrl_trainer.backends.attention import Segments, attend
 from nrl_trainer.backends.megatron.families import head_size
-from nrl_trainer.backends.tokens import Tokens
+from nrl_trainer.backends.packed_batch import Tokens
 from nrl_trainer.devices import upload
 
 
@@ -19,7 +19,8 @@ class Packing(PackedSeqParams):  # type: ignore[misc]
     def __init__(self, whole: Tokens, shares_prompts: bool, device: torch.device) -> None:
         self.segments = Segments.of(whole.lengths, whole.stems if shares_prompts else None, device)
         self.positions = upload(whole.positions, device)
-        ends, longest = self.segments.query_offsets, max(whole.lengths)
+        ends = self.segments.query_offsets
+        longest = max(whole.lengths)
         super().__init__("thd", ends, ends, ends, ends, longest, longest)
 
 
@@ -30,7 +31,8 @@ class Rope(nn.Module):
         super().__init__()
         if (kind := config.rope_parameters["rope_type"]) == "default":
             size = head_size(config)
-            frequencies, self.scale = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+            frequencies = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size)
+            self.scale = 1.0
         else:
             frequencies, self.scale = ROPE_INIT_FUNCTIONS[kind](config)
         self._frequencies: Tensor = frequencies.to(device)  # Not a buffer, which would be rounded to bfloat16.

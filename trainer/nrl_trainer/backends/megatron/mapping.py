@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nrl_trainer.backends.megatron.families import FAMILIES, Split, head_size
-from nrl_trainer.weights.pieces import Piece, Shape
+from nrl_trainer.weights.shards import Piece, Shape
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Block:
     def pieces(self, shard: Tensor, start: int) -> Iterator[Piece]:
         """The distributed optimizer gives a rank the flat numbers from `start` on, which may begin or end mid-row."""
         origin = self.rows.start * self.width
-        at, end = max(start, origin), min(start + len(shard), self.rows.stop * self.width)
+        at = max(start, origin)
+        end = min(start + len(shard), self.rows.stop * self.width)
         while at < end:
             row, column = divmod(at - origin, self.width)
             rows = 0 if column else (end - at) // self.width
@@ -64,7 +65,9 @@ def blocks(config: Any, position: Position, parameter: str, shape: Shape) -> lis
         )
         for name in rule.theirs
     ]
-    height, rest, width = shape[0], shape[1:], math.prod(shape[1:])
+    height = shape[0]
+    rest = shape[1:]
+    width = math.prod(shape[1:])
     left = (0,) * len(rest)
 
     match rule.split:
@@ -77,11 +80,14 @@ def blocks(config: Any, position: Position, parameter: str, shape: Shape) -> lis
             copy = tied and parameter.startswith("output_layer")  # The last stage's, of the first one's embedding.
             return [Block(names[0], (config.vocab_size, *rest), (rank * height, *left), rows, width, copy)]
         case Split.ROWS:
-            groups, sizes = 1, [height // len(names)] * len(names)
+            groups = 1
+            sizes = [height // len(names)] * len(names)
         case Split.HEADS:
             queries = config.num_attention_heads // config.num_key_value_heads
-            groups, sizes = config.num_key_value_heads // ranks, [head_size(config) * n for n in (queries, 1, 1)]
-    found, row = [], 0
+            groups = config.num_key_value_heads // ranks
+            sizes = [head_size(config) * n for n in (queries, 1, 1)]
+    found = []
+    row = 0
     for group in range(rank * groups, (rank + 1) * groups):
         for name, size in zip(names, sizes, strict=True):
             whole = (size * groups * ranks, *rest)

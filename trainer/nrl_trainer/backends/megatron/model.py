@@ -20,7 +20,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from nrl_api.errors import UserError
-from nrl_api.parallelism import Parallelism
+from nrl_api.spec.parallelism import Parallelism
 from nrl_trainer.backends.megatron import layers
 from nrl_trainer.backends.megatron.families import FAMILIES, expert_layers, head_size
 from nrl_trainer.backends.protocol import BackendConfig
@@ -68,7 +68,9 @@ def build(model: Any, config: BackendConfig) -> Any:
 
 
 def _transformer_config(model: Any, config: BackendConfig) -> Any:
-    family, layout, dtype = FAMILIES[model.model_type], config.training.parallelism, DTYPES[config.precision]
+    family = FAMILIES[model.model_type]
+    layout = config.training.parallelism
+    dtype = DTYPES[config.precision]
     options: dict[str, object] = {}
     if any(expert_layers(model)):
         options |= {
@@ -124,7 +126,8 @@ def _transformer_config(model: Any, config: BackendConfig) -> Any:
 
 def _stack(model: Any, config: BackendConfig) -> Any:
     """Megatron's usual layer, cut in two as HybridModel wants it."""
-    dense, sparse = _usual_layer(model, config, None), _usual_layer(model, config, getattr(model, "num_experts", None))
+    dense = _usual_layer(model, config, None)
+    sparse = _usual_layer(model, config, getattr(model, "num_experts", None))
 
     def half(kind: type, usual: Any, *names: str) -> Any:
         return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**{name: getattr(usual, name) for name in names}))

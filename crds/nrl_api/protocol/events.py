@@ -1,0 +1,159 @@
+"""What the trainer tells whoever watches it, and the summary that those events add up to."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from nrl_api.causes import Cause
+from nrl_api.protocol.progress import first_and_latest
+from nrl_api.schema.base import Record
+from nrl_api.status import (
+    MAX_CHECKPOINTS,
+    Checkpoint,
+    Concern,
+    Evaluated,
+    MemoryEstimate,
+    Outcome,
+    Pause,
+    Progress,
+    SaveAnswer,
+)
+
+Activity = Literal["Training", "Generating", "Evaluating"]
+
+
+class Doing(Record):
+    kind: Literal["doing"] = "doing"
+    message: str
+    running: bool = False
+
+
+class Advanced(Record):
+    """Sent when training begins, and after each step."""
+
+    kind: Literal["advanced"] = "advanced"
+    progress: Progress
+    activity: Activity = "Training"
+
+    @property
+    def message(self) -> str:
+        step = self.progress.step
+        total = self.progress.total_steps
+        if self.activity == "Evaluating":
+            return f"Evaluating the weights of step {step}" if step else "Evaluating the model"
+        return f"{self.activity}: {step}{f' of {total}' if total else ''} steps done"
+
+
+class Saved(Record):
+    kind: Literal["saved"] = "saved"
+    checkpoints: list[Checkpoint]
+
+
+class Measured(Record):
+    kind: Literal["measured"] = "measured"
+    evaluations: list[Evaluated]
+
+
+class Answered(Record):
+    kind: Literal["answered"] = "answered"
+    answer: SaveAnswer
+
+
+class Warned(Record):
+    """Without a message, the concern is over."""
+
+    kind: Literal["warned"] = "warned"
+    concern: Concern
+    message: str = ""
+
+
+class Paused(Record):
+    """All that are paused just now."""
+
+    kind: Literal["paused"] = "paused"
+    pauses: list[Pause]
+
+
+class Pinned(Record):
+    kind: Literal["pinned"] = "pinned"
+    commit: str
+
+
+class Estimated(Record):
+    kind: Literal["estimated"] = "estimated"
+    memory: MemoryEstimate
+    disk: MemoryEstimate | None = None  # What each role's pods download, where they share no cache.
+
+
+class Downloaded(Record):
+    """Bytes from the hub have arrived in one of the attempt's pods."""
+
+    kind: Literal["downloaded"] = "downloaded"
+    at: datetime
+    message: str
+
+
+class Ended(Record):
+    kind: Literal["ended"] = "ended"
+    outcome: Outcome
+    message: str
+    cause: Cause | None = None
+    address: str | None = None  # Of the pod where it happened.
+    last_lines: list[str] = Field(default_factory=list)
+    problems: list[str] = Field(default_factory=list)  # That the checks found.
+    signature: str | None = None
+
+
+Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinned | Estimated | Downloaded | Ended
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+class News(Record):
+    mark: str = Field(pattern="^[0-9a-f]{1,64}$")  # It changes when the summary does.
+    over: bool  # Whether the driver has ended, or is about to.
+
+
+class Summary(Record):
+    message: str | None = None
+    progress: Progress | None = None
+    checkpoints: list[Checkpoint] | None = None
+    evaluations: list[Evaluated] | None = None
+    save_answer: SaveAnswer | None = None
+    concerns: dict[str, str] = Field(default_factory=dict)
+    paused: list[Pause] = Field(default_factory=list)
+    commit: str | None = None
+    memory_estimate: MemoryEstimate | None = None
+    disk_estimate: MemoryEstimate | None = None
+    downloaded_at: datetime | None = None  # When bytes from the hub last arrived.
+    running: bool = False  # Whether a user's program has begun. It need not report progress.
+    ended: Ended | None = None
+    tail: list[str] = Field(default_factory=list)
+    silent_seconds: int = 0
+
+    def after(self, event: Event) -> "Summary":
+        match event:
+            case Doing():
+                return self.model_copy(update={"message": event.message, "running": event.running})
+            case Advanced(progress=progress):
+                return self.model_copy(update={"progress": progress, "message": event.message})
+            case Saved():
+                return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
+            case Measured():
+                return self.model_copy(update={"evaluations": first_and_latest(event.evaluations)})
+            case Answered():
+                return self.model_copy(update={"save_answer": event.answer})
+            case Warned():
+                return self.model_copy(update={"concerns": self.concerns | {event.concern: event.message}})
+            case Paused():
+                return self.model_copy(update={"paused": event.pauses})
+            case Pinned():
+                return self.model_copy(update={"commit": event.commit})
+            case Estimated():
+                return self.model_copy(update={"memory_estimate": event.memory, "disk_estimate": event.disk})
+            case Downloaded():
+                # An engine that joins a run may download while the others train.
+                message = self.message if self.progress else event.message
+                return self.model_copy(update={"downloaded_at": event.at, "message": message})
+            case Ended():
+                return self.model_copy(update={"ended": event, "message": event.message})

@@ -1,0 +1,87 @@
+"""Blanks out the values of a run's Secrets, which the operator shows to a container, and tokens of known forms."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from nrl_api.protocol.events import Ended, Summary
+from nrl_api.redaction import token_patterns
+from nrl_api.spec.pods import CONTROL_PATH
+
+PREFIX = "NRL_MASK_"
+FOLDER = f"{CONTROL_PATH}/mask"
+SHORTEST = 8  # Shorter values, such as "true" or "admin", stand in ordinary lines too.
+_LONGEST = 2**14
+_MAX_FILE_BYTES = 2**20  # The most that a Secret holds.
+_CUT = "…".encode()
+
+
+class Mask:
+    """Keeps lengths, so a position in a masked log is the same as in the plain one."""
+
+    def __init__(self, values: Iterable[bytes] = ()) -> None:
+        lines = {line.strip()[:_LONGEST] for value in values for line in value.splitlines()}
+        quoted = {json.dumps(line.decode(errors="replace"))[1:-1].encode() for line in lines}
+        self._values = sorted((each for each in lines | quoted if len(each) >= SHORTEST), key=len, reverse=True)
+        self.reach = max(token_patterns.MAX_LENGTH, len(self._values[0]) if self._values else 0)
+
+    @classmethod
+    def of_this_container(cls, folder: Path = Path(FOLDER)) -> Self:
+        values = [value for name, value in os.environb.items() if name.startswith(PREFIX.encode())]
+        for file in folder.rglob("*"):
+            with suppress(OSError):  # It may not be ours to read.
+                if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES:
+                    values.append(file.read_bytes())
+        return cls(values)
+
+    def data(self, data: bytes) -> bytes:
+        masked = bytearray(data)
+        for value in self._values:  # Each is looked for in the original, since two may overlap.
+            at = data.find(value)
+            while at >= 0:
+                masked[at : at + len(value)] = b"*" * len(value)
+                at = data.find(value, at + 1)
+        for start, end in token_patterns.secret_spans(data):
+            masked[start:end] = re.sub(rb"\S", b"*", masked[start:end])  # A private key keeps its lines.
+        return bytes(masked)
+
+    def undecided(self, data: bytes) -> int:
+        """Returns how many of the last bytes could yet turn out to be part of a secret."""
+        return max(self._begun_value(data), token_patterns.undecided(data))
+
+    def _begun_value(self, data: bytes) -> int:
+        """Returns how many of the last bytes are the beginning of a known value."""
+        longest = len(self._values[0]) if self._values else 0
+        last = data[max(data.rfind(b"\n") + 1, len(data) - longest) :]
+        ends = (last[start:] for start in range(len(last)))
+        return next((len(end) for end in ends if any(v.startswith(end) and v != end for v in self._values)), 0)
+
+    def text(self, text: str) -> str:
+        """It may have been cut short within a value."""
+        pieces = []
+        for piece in self.data(text.encode(errors="replace")).split(_CUT):
+            begun = self._begun_value(piece)
+            pieces.append(piece[:-begun] + b"*" * begun if begun >= SHORTEST else piece)
+        return _CUT.join(pieces).decode(errors="replace")
+
+    def ending(self, ended: Ended) -> Ended:
+        lists = {field: list(map(self.text, getattr(ended, field))) for field in ("last_lines", "problems")}
+        return ended.model_copy(update=lists | {"message": self.text(ended.message)})
+
+    def summary(self, summary: Summary) -> Summary:
+        """Only its prose. A path must stay as it is, even if a Secret names the bucket."""
+        answer = summary.save_answer
+        changes = {
+            "message": summary.message and self.text(summary.message),
+            "concerns": {kind: self.text(text) for kind, text in summary.concerns.items()},
+            "paused": [
+                p.model_copy(update={"exception": p.exception and self.text(p.exception)}) for p in summary.paused
+            ],
+            "save_answer": answer and answer.model_copy(update={"error": answer.error and self.text(answer.error)}),
+            "ended": summary.ended and self.ending(summary.ended),
+        }
+        return summary.model_copy(update=changes)

@@ -1,0 +1,96 @@
+"""The bases of all models."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic.alias_generators import to_camel
+
+# A Kubernetes object or a piece of one, as its API takes and gives it.
+Json = dict[str, Any]
+
+# For `json_schema_extra`: the API server must not fill this default in, or a preset's value would look like the user's.
+NO_CRD_DEFAULT: Json = {"x-no-crd-default": True}
+
+
+@dataclass(frozen=True)
+class Idle:
+    """When fields would do nothing, whatever their values. A form leaves them out then."""
+
+    fields: tuple[str, ...]  # From the model that has the rule, with `[]` for every item of a list.
+    holds: Callable[[Json], bool]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A CEL rule for the API server. The model's own validator makes the same check offline."""
+
+    cel: str
+    message: str
+    field: str = ""
+    idle: Idle | None = None
+
+
+class FieldError(ValueError):
+    """Raised by a model's validator to blame a field below the model."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True, allow_inf_nan=False)
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    def document(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def without_defaults(self) -> Json:
+        """Means the same, also to an older version that lacks some fields. What a preset may supply stays."""
+        document = self.document()
+        for name, field in type(self).model_fields.items():
+            key = field.alias or name
+            value = getattr(self, name)
+            if key not in document:
+                continue
+            if isinstance(value, Document):
+                document[key] = {k: v for k, v in value.without_defaults().items() if k in document[key]}
+            elif isinstance(value, list) and all(isinstance(each, Document) for each in value):
+                document[key] = [each.without_defaults() for each in value]
+            usual = document[key] == {} if field.default_factory else value == field.default
+            if usual and field.json_schema_extra != NO_CRD_DEFAULT:
+                del document[key]
+        return document
+
+
+class Record(Document):
+    """Written by nrl. Unknown fields are passed over, so that what a newer version wrote still opens."""
+
+    model_config = ConfigDict(validate_by_name=True)
+
+
+class Strict(Document):
+    """Written by users: no unknown key, and no value changed to fit a type."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, data: object) -> object:
+        """As it does to the API server."""
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+    def require_one_of(self, *fields: str) -> None:
+        if sum(getattr(self, field) is not None for field in fields) != 1:
+            raise ValueError(one_of(*fields).message)
+
+
+def one_of(*fields: str) -> Rule:
+    keys = [to_camel(field) for field in fields]
+    given = ", ".join(f"has(self.{key})" for key in keys)
+    return Rule(f"[{given}].exists_one(given, given)", f"give exactly one of {', '.join(keys)}")

@@ -1,0 +1,113 @@
+"""Validates a document, and words each fault as one line that names its field."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.schema import openapi
+from nrl_api.schema.base import FieldError, Json, Strict
+from nrl_api.schema.openapi import Location
+from nrl_api.schema.string_types import EXPECTED
+
+M = TypeVar("M", bound=Strict)
+
+_TYPES = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+}
+
+
+class Fault(NamedTuple):
+    place: tuple[str | int, ...]
+    reason: str
+    misshapen: bool = False  # An unknown field, or a value of the wrong type.
+
+    def __str__(self) -> str:
+        return f"{openapi.dotted(self.place)}: {self.reason}"
+
+
+def validate(model: type[M], document: object, locate: Callable[[Location], str] = lambda _: "") -> M:
+    """`locate` gives the words to put before a field's path, such as its file and line."""
+    try:
+        return model.model_validate(document)
+    except ValidationError as failure:
+        raise UserError(*(one_line(f"{locate(each.place)}{each}") for each in faults_in(failure, model))) from None
+
+
+def faults_in(failure: ValidationError, model: type[Strict]) -> list[Fault]:
+    errors = failure.errors(include_url=False)
+    root = openapi.schema_of(model)
+    worded = [(error, _location(error), _reason(error, root)) for error in errors]
+    # A mistyped key is one fault, although it also leaves the right key missing.
+    meant = {(place[:-1], reason) for error, place, reason in worded if error["type"] == "extra_forbidden"}
+    return [
+        Fault(place, reason, error["type"] in (*_TYPES, "extra_forbidden"))
+        for error, place, reason in worded
+        if error["type"] != "missing" or (place[:-1], f"unknown field; did you mean {place[-1]}?") not in meant
+    ]
+
+
+def _location(error: ErrorDetails) -> tuple[str | int, ...]:
+    cause = error.get("ctx", {}).get("error")
+    return (*error["loc"], *cause.field.split(".")) if isinstance(cause, FieldError) else error["loc"]
+
+
+def _reason(error: ErrorDetails, root: Json) -> str:
+    kind = error["type"]
+    context = error.get("ctx", {})
+    value = error["input"]
+    shown = one_line(json.dumps(value, ensure_ascii=False, default=str), 80)
+    match kind:
+        case "missing":
+            return "required, but missing"
+        case "extra_forbidden":
+            return f"unknown field; {_instead(error['loc'], root)}"
+        case "value_error":
+            return str(context["error"])
+        case "literal_error":
+            known = reduce(openapi.child, error["loc"], root)["enum"]
+            return f"{shown} is not known; {suggestion(str(value), known)}"
+        case "string_pattern_mismatch":
+            return f"must be {EXPECTED[context['pattern']]}; got {shown}"
+        case "string_too_long":
+            return f"may have at most {context['max_length']} characters, but has {len(value)}"
+        case "string_type" if isinstance(value, bool | int | float):
+            return f"must be text, but YAML reads it as {shown}; put it in quotes"
+        case "list_type" if error["loc"][-1] == "entrypoint" and isinstance(value, str):
+            return f"must be a list, since no shell reads it; write {_as_list(value)}"
+        case _ if kind in _TYPES:
+            return f"must be {_TYPES[kind]}; got {shown}"
+    return f"{error['msg'].replace('Input should', 'must').lower()}; got {shown}"
+
+
+def _as_list(command: str) -> str:
+    """Its words, unless it needs a shell after all."""
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = []
+    if words and (re.search(r"[|&;<>$`*\n]", command.strip()) or "=" in words[0]):
+        words = ["sh", "-c", command]
+    return json.dumps(words or ["python", "train.py"], ensure_ascii=False)
+
+
+def _instead(location: Location, root: Json) -> str:
+    key = str(location[-1])
+    near = suggestion(key, reduce(openapi.child, location[:-1], root)["properties"])
+    elsewhere = [path for path, _, _ in openapi.fields(root) if path.rpartition(".")[2] == key]
+    if near.startswith("choose") and len(elsewhere) == 1:
+        return f"did you mean {elsewhere[0]}?"
+    return near

@@ -1,0 +1,90 @@
+"""How the trainer's ranks split the work."""
+
+from pydantic import Field
+
+from nrl_api.errors import divisors, either
+from nrl_api.schema.base import FieldError, Rule, Strict
+from nrl_api.spec.pods import Workers
+
+_FIELD = "training.parallelism"
+CONTEXT_NEEDS = "with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp"
+
+
+class Parallelism(Strict):
+    tensor: int = Field(
+        default=1, ge=1, le=1024, description="Ranks of one pod that split each layer, with sequence parallelism."
+    )
+    pipeline: int = Field(default=1, ge=1, le=1024, description="Stages that split the stack of layers.")
+    context: int = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="Ranks that split each sample: Ulysses sequence parallelism with `fsdp`, and context parallelism "
+        "with `megatron`, where it needs Transformer Engine and bfloat16.",
+    )
+    expert: int = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="Ranks of a stage that share out the experts. Above 1, `tensor` leaves each expert whole.",
+    )
+
+    @property
+    def ranks_per_sample(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+    def require_fit(self, trainer: Workers) -> None:
+        if misfit := self._misfit(trainer):
+            kind, problem = misfit
+            if fits := self._sizes(kind, trainer):
+                raise FieldError(_FIELD, f"{problem}; {kind} may be {either(fits)}")
+            alone = either(Parallelism()._sizes(kind, trainer))
+            raise FieldError(_FIELD, f"{problem}; with the other sizes at 1, {kind} may be {alone}")
+
+    def _sizes(self, kind: str, trainer: Workers) -> list[int]:
+        return [size for size in divisors(trainer.ranks) if not self.model_copy(update={kind: size})._misfit(trainer)]
+
+    def _misfit(self, trainer: Workers) -> tuple[str, str] | None:
+        """Blames the first size that does not divide what those before it leave."""
+        ranks = f"the {trainer.ranks} trainer {'GPUs' if trainer.gpus else 'pods'}"
+        stage = trainer.ranks // self.pipeline
+        if trainer.ranks % self.ranks_per_sample:
+            kind = "pipeline" if trainer.ranks % self.pipeline else "tensor" if stage % self.tensor else "context"
+            context = f" × context ({self.context})" if self.context > 1 else ""
+            return kind, f"tensor ({self.tensor}) × pipeline ({self.pipeline}){context} does not divide {ranks}"
+        if trainer.gpus % self.tensor:
+            spans = "so a layer would span nodes"
+            return "tensor", f"tensor ({self.tensor}) does not divide a pod's {trainer.gpus} GPUs, {spans}"
+        if stage % self.expert:
+            return "expert", f"expert ({self.expert}) × pipeline ({self.pipeline}) does not divide {ranks}"
+        return None
+
+
+def _product(*kinds: str) -> str:
+    return f"({' * '.join(f'self.{_FIELD}.{kind}' for kind in kinds)})"
+
+
+_GPUS = "self.cluster.trainer.gpus"
+_RANKS = f"self.cluster.trainer.replicas * ({_GPUS} > 0 ? {_GPUS} : 1)"
+_PER_SAMPLE = _product("tensor", "pipeline", "context")
+
+# On the spec.
+PARALLELISM_RULES = (
+    Rule(
+        f"self.training.backend != 'megatron' || self.{_FIELD}.context == 1"
+        f" || ({_GPUS} > 0 && self.model.dtype != 'float32')",
+        CONTEXT_NEEDS,
+        f"{_FIELD}.context",
+    ),
+    Rule(f"{_RANKS} % {_PER_SAMPLE} == 0", "tensor × pipeline × context must divide the trainer's GPUs", _FIELD),
+    Rule(f"{_GPUS} % {_product('tensor')} == 0", "tensor must divide the GPUs of a trainer pod", _FIELD),
+    Rule(
+        f"{_RANKS} % {_product('expert', 'pipeline')} == 0", "expert × pipeline must divide the trainer's GPUs", _FIELD
+    ),
+    Rule(
+        "has(self.entrypoint) || !has(self.algorithm.groupSize)"
+        f" || self.training.batchSize * self.algorithm.groupSize * {_PER_SAMPLE} >= {_RANKS}",
+        "batchSize × groupSize must be at least the number of data-parallel ranks",
+        "training.batchSize",
+    ),
+)

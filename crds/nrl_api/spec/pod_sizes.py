@@ -1,0 +1,37 @@
+"""Bounds the size of all of a run's pods together. The operator and KubeRay hold them in memory, for all tenants."""
+
+import json
+from collections.abc import Sequence
+
+from nrl_api.schema.base import Json
+from nrl_api.spec.pods import Cluster, EnvFrom, EnvVar, Mount
+from nrl_api.spec.services import Service
+
+MAX_BYTES = 32 * 2**20
+
+
+def obstacles(
+    cluster: Cluster, services: Sequence[Service], env: Sequence[EnvVar], volumes: Sequence[EnvFrom | Mount]
+) -> list[str]:
+    """Refuses a spec that adds more than `MAX_BYTES` to its pods, and names the group of pods that has the most."""
+    shared = _bytes([variable.for_container() for variable in env]) + _bytes([item.document() for item in volumes])
+    # KubeRay copies a worker's variables and mounts into its init container, so they count twice.
+    groups = {
+        f"cluster.{role}": (workers.replicas, 2 * (shared + _bytes(workers.document())))
+        for role, workers in cluster.workers.items()
+    }
+    for index, service in enumerate(services):
+        groups[f"services[{index}]"] = (service.replicas, _bytes(service.document()))
+    totals = {field: replicas * size for field, (replicas, size) in groups.items()}
+    if sum(totals.values()) <= MAX_BYTES:
+        return []
+    largest = max(totals, key=totals.__getitem__)
+    replicas, size = groups[largest]
+    return [
+        f"spec.{largest}.replicas: {replicas} pods × {size} bytes of env, mounts and podTemplate bring the run's pods "
+        f"to {sum(totals.values())} bytes, and they may have {MAX_BYTES}; move long values to a ConfigMap or a file"
+    ]
+
+
+def _bytes(document: Json | list[Json]) -> int:
+    return len(json.dumps(document))

@@ -1,0 +1,90 @@
+"""Fields that are valid, and that a run of this kind never reads.
+
+They are warned of and not refused, since one manifest may serve several modes through `--set mode=…`.
+"""
+
+from collections.abc import Iterator
+
+from nrl_api.schema.cel import leaves
+from nrl_api.spec.algorithm import Algorithm
+from nrl_api.spec.data import Data
+from nrl_api.spec.recovery import Checkpoints, ResumeFrom
+from nrl_api.spec.rollout import Rollout
+from nrl_api.spec.root import Spec, TrainingSpec
+from nrl_api.spec.training import Training
+
+_FOR_UPDATES = (
+    *("training.learningRate", "training.maxGradNorm", "training.recomputeActivations", "resumeFrom.state"),
+    *("checkpoints.everySteps", "checkpoints.everyMinutes", "checkpoints.keep", "checkpoints.keepBest"),
+    "checkpoints.background",
+)
+_FOR_RL_UPDATES = (
+    *("algorithm.loss", "algorithm.aggregation", "algorithm.clip", "algorithm.kl", "algorithm.entropyBonus"),
+    *("algorithm.updates", "algorithm.overlongPenalty", "algorithm.maskCutOff"),
+    *(
+        "algorithm.importanceSampling",
+        "algorithm.importanceCap",
+        "algorithm.importanceFloor",
+        "algorithm.dppoThreshold",
+    ),
+    *("algorithm.discount", "algorithm.gaeLambda", "algorithm.critic"),
+)
+_FOR_STEPS = (
+    *("data.train", "data.mixture", "training.steps", "training.epochs", "training.traceSteps"),
+    *("algorithm.groupSize", "algorithm.advantage", "algorithm.sampling", "algorithm.maxRounds"),
+)
+_FOR_THE_TRAINER = (
+    *("model.lora", "training.backend", "training.maxTokensPerDevice", "training.sharePrompts", "training.offload"),
+    *("training.parallelism", "rollout.weightSync"),
+)
+_FOR_ROWS = ("data.systemPrompt", "data.templateArgs", "data.overlong")
+
+
+def warnings(spec: Spec) -> list[str]:
+    """A line for each field that has another value than its default, and no effect."""
+    if not isinstance(spec, TrainingSpec):
+        return []  # A program's spec is refused if it has any of the trainer's fields.
+    changed = _changed_fields(spec)
+    reasons: dict[str, str] = {}
+    for fields, reason in _unread(spec):
+        for field in fields:
+            if any(f"{path}.".startswith(f"{field}.") for path in changed):
+                reasons.setdefault(field, reason)
+    return [f"spec.{field}: has no effect, since {reason}" for field, reason in reasons.items()]
+
+
+def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Groups of fields that this run does not read, each with the reason."""
+    algorithm = spec.algorithm
+    mode = f"the mode {spec.mode}"
+    if not spec.learns:
+        yield _FOR_UPDATES + _FOR_RL_UPDATES * algorithm.is_online, f"{mode} changes no weights"
+    if spec.mode == "evaluate":
+        yield _FOR_STEPS, f"{mode} takes no steps, and measures only data.eval"
+    if spec.mode == "evaluate" and algorithm.is_online:
+        yield ("training.batchSize",), f"{mode} takes no steps, and measures only data.eval"
+    if not spec.has_ranks:
+        yield _FOR_THE_TRAINER, f"{mode} starts only engines, unless it has a checkpoint to load"
+    if not spec.data.sets:
+        yield _FOR_ROWS, "the run has no data set, and the buffer's rows are tokens already"
+    if spec.data.overlong == "truncate" and algorithm.is_online and not (spec.data.warm_up or spec.data.expert):
+        yield ("data.overlong",), "only demonstrations and pairs are truncated, and a long prompt is dropped"
+    has_one_update = algorithm.updates.passes * algorithm.updates.mini_batches == 1
+    if has_one_update and "loss" not in algorithm.functions:
+        yield ("algorithm.clip",), "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
+
+
+def _changed_fields(spec: TrainingSpec) -> list[str]:
+    """The API server fills in defaults, so a field that has its default counts as not given."""
+    preset = Algorithm(name=spec.algorithm.name)
+    preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_a_row)
+    sections = {
+        "algorithm": preset,
+        "data": Data(),
+        "training": Training().with_defaults_for(spec.model),
+        "rollout": Rollout(),
+        "checkpoints": Checkpoints(),
+        "resumeFrom": ResumeFrom(path="any"),
+    }
+    defaults = leaves({name: section.model_dump(mode="json", by_alias=True) for name, section in sections.items()})
+    return [path for path, value in leaves(spec.document()).items() if value != defaults.get(path)]

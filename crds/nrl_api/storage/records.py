@@ -1,0 +1,69 @@
+"""The records in a run directory. Each carries the version of the format."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from nrl_api.errors import UserError
+from nrl_api.schema.base import Json, Record
+
+FORMAT_VERSION = 1
+DEFAULTS_VERSION = 2  # Rises with each release that changes what the same spec trains.
+
+
+class Beginning(Record):
+    """Where an attempt began, and how it differed from the one before."""
+
+    attempt: int
+    step: int
+    source: str | None = Field(default=None, description="The checkpoint of another run that it began with.")
+    changes: dict[str, tuple[JsonValue, JsonValue]] = Field(default_factory=dict, description="From what, to what.")
+    changed_defaults: list[str] | None = Field(default=None, description="What an upgrade of nrl changed for the run.")
+
+
+class RunRecord(Record):
+    """`run.yaml`."""
+
+    format_version: int
+    defaults_version: int = 1
+    name: str
+    uid: str | None = None
+    cluster_id: str | None = Field(default=None, description="The UID of its cluster's namespace kube-system.")
+    spec: Json
+    versions: dict[str, str]
+    fingerprints: dict[str, str]
+    hub_commits: dict[str, str] | None = Field(default=None, description="Of each model and data set from the hub.")
+    history: list[Beginning] = Field(default_factory=list)
+    exported_step: int | None = None
+
+
+class StoredFile(Record):
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    """A checkpoint's `manifest.json`. It holds all that a run needs to go on from there, also another run."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    cursor: int = Field(description="Rows taken from the data so far. It starts again after the warm-up.")
+    expert_cursor: int = Field(default=0, description="Those taken from the expert's.")
+    updates: int = Field(default=0, description="Adam's count.")
+    critic_updates: int | None = Field(default=None, description="That of the critic's Adam, if it holds a critic.")
+    reference: Literal["pretrained", "stored"] | None = Field(
+        default=None, description="The reference is the model's own weights, or is held here, or was not kept."
+    )
+    trained_seconds: float = Field(default=0, description="The time that this run put into the steps so far.")
+    metrics: dict[str, float] = Field(default_factory=dict, description="Of the step.")
+    identity: Json = Field(default_factory=dict, description="What must not change, by the name that an error gives.")
+    model_commit: str | None = None
+    hub_commits: dict[str, str] | None = Field(default=None, description="Of each model and data set from the hub.")
+    files: dict[str, StoredFile] = Field(default_factory=dict, description="Every other file.")
+
+
+def require_known_format(document: object, path: Path) -> None:
+    version = document.get("formatVersion") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl")

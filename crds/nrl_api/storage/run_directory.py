@@ -1,0 +1,284 @@
+"""The one way into a run directory, which is the stored format of a run."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from nrl_api.errors import UserError
+from nrl_api.schema import yaml_text
+from nrl_api.schema.base import Json
+from nrl_api.storage import fs, receipt_migration
+from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.checkpoints import Shelf
+from nrl_api.storage.model_export import ModelFolder
+from nrl_api.storage.ownership import PRIVATE, NotOurs, Owned
+from nrl_api.storage.records import RunRecord, require_known_format
+
+Row = dict[str, float]
+# What an attempt may have left before it wrote `run.yaml`.
+_BEFORE_THE_RECORD = {
+    *(PRIVATE, "logs", "code", "cache", "attempt"),
+    *(f"attempt{fs.UNFINISHED}", f"run.yaml{fs.UNFINISHED}"),
+}
+_ROWS_AN_APPEND = 2000
+_MOST_ROW_BYTES = 2**20
+
+
+def log_path(directory: str, attempt: int) -> str:
+    return f"{directory}/logs/attempt-{attempt}.log"
+
+
+class Superseded(Exception):
+    """This process was given up for lost, and lives on."""
+
+
+class RunDirectory:
+    def __init__(self, path: Path | str) -> None:
+        self.path = fs.place(path) if isinstance(path, str) else path
+        self.owned = Owned(self.path)
+        self.model = self.path / "model"
+        self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
+        self.reported_checkpoints = self.path / "checkpoints.json"  # An entrypoint's, which may be anywhere.
+        self.code = self.path / "code"
+        self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
+        self.checkpoints = Shelf(self.path / "checkpoints")
+        self.evaluations_file = self.path / "evaluations.jsonl"
+        self.cache = self.path / "cache"  # What a pass over the data found; no part of the stored format.
+        self._record = self.path / "run.yaml"
+        self._writer = self.path / "attempt"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self._samples = self.path / "samples"
+
+    def record(self) -> RunRecord | None:
+        try:
+            record = self._parse_record(self._read(self._record))
+            return self._restored_record(record) or record
+        except FileNotFoundError:
+            return None
+
+    def _parse_record(self, data: bytes) -> RunRecord:
+        try:
+            document = yaml.safe_load(data)
+            require_known_format(document, self._record)
+            return RunRecord.model_validate(document)
+        except (yaml.YAMLError, ValidationError):
+            raise UserError(f"{self._record} is damaged, or was not written by nrl") from None
+
+    def _restored_record(self, private: RunRecord) -> RunRecord | None:
+        """The visible record, if it is of the same run and came from a backup or from a release without receipts."""
+        if private.spec.get("entrypoint") or self.owned.owns(self._record):
+            return None
+        with suppress(UserError, FileNotFoundError, IsADirectoryError):
+            visible = self._parse_record(fs.read(self._record))
+            if (visible.name, visible.uid) == (private.name, private.uid):
+                return visible
+        return None
+
+    def require_owner(self, name: str, uid: str | None) -> None:
+        """Refuses a folder that holds another run, or files that no run wrote."""
+        if record := self.record():
+            if (record.name, record.uid) != (name, uid):
+                owner = f"{record.name} (UID {record.uid})" if record.uid else record.name
+                raise UserError(f"{self.path} belongs to the run {owner}; choose another folder")
+        elif set(fs.names(self.path)) - _BEFORE_THE_RECORD:
+            raise UserError(f"{self.path} holds files but no run.yaml; choose an empty or a new folder")
+
+    def write_record(self, record: RunRecord) -> None:
+        if self._restored_record(record):  # It was edited during the attempt, and would count over the new one.
+            self.owned.adopt_file(self._record)
+        self._write(self._record, yaml_text.dump(record.document()).encode())
+
+    def take_over(self, attempt: int) -> None:
+        """From now on no earlier attempt writes here, not even one on a node that was only cut off."""
+        self.require_turn(attempt)
+        self.forget_stale_copies()
+        self.require_turn(attempt)  # Now by the visible file, if its copy was stale.
+        if (record := self.record()) and fs.size(self._private_copy(self._record)) is None:
+            receipt_migration.adopt(self.path, record)
+            self._write(self._record, fs.read(self._record))  # Its private copy says that this is done.
+        if not self.owned.is_untouched(self._writer):  # Only nrl writes that file, so the directory was copied.
+            self.owned.renew_times(self.model)
+        self._write(self._writer, f"{attempt}\n".encode())
+
+    def forget_stale_copies(self) -> None:
+        """`rm -r *` and `cp -r *` pass over hidden names, so `.nrl/` may be of another run or of another time."""
+        private_record = self._private_copy(self._record)
+        if fs.size(private_record) is None:
+            return
+        if fs.size(self._record) is None:
+            fs.remove(self.path / PRIVATE)
+        elif self._restored_record(self._parse_record(fs.read(private_record))):
+            for file in (self.metrics_file, self.evaluations_file):
+                if not self.owned.owns(file) and _begins_with_a_row(file):
+                    GrowingFile(file).drop_copy()
+            fs.remove(self._private_copy(self._writer))
+            fs.remove(private_record)  # Last, since without it the directory is adopted again.
+
+    def require_turn(self, attempt: int) -> None:
+        if (newest := self._newest_writer()) > attempt:
+            raise Superseded(f"attempt {newest} has taken over {self.path}")
+
+    def _newest_writer(self) -> int:
+        with suppress(FileNotFoundError, ValueError):
+            return int(self._read(self._writer))
+        return 0
+
+    def log(self, attempt: int) -> Path:
+        return fs.place(log_path(str(self.path), attempt))
+
+    def stacks(self, attempt: int) -> Path:
+        return self.path / "logs" / f"attempt-{attempt}-stacks.txt"
+
+    def write_beside_log(self, file: Path, data: bytes) -> None:
+        """For a file of `logs/`, which keeps its receipts in that folder."""
+        Owned(file.parent).write(file, data)
+
+    def traces(self, step: int) -> Path:
+        return self.path / "traces" / f"step-{step}"
+
+    def next_attempt(self) -> int:
+        return max([self._newest_writer(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
+
+    def metrics(self) -> list[Row]:
+        """Every finished step."""
+        return [row for _, row in rows_of(GrowingFile(self.metrics_file))]
+
+    def evaluations(self) -> list[Row]:
+        return [row for _, row in rows_of(GrowingFile(self.evaluations_file))]
+
+    def add_metrics(self, *rows: Row) -> None:
+        append_rows(GrowingFile(self.metrics_file), rows)
+
+    def write_metrics(self, rows: Iterable[Row]) -> None:
+        _write_anew(GrowingFile(self.metrics_file), rows)
+
+    def write_evaluations(self, rows: Iterable[Row]) -> None:
+        _write_anew(GrowingFile(self.evaluations_file), rows)
+
+    def publish_rows(self, scratch: Path | None = None) -> None:
+        """At the end of an attempt. In an object store, it makes one object of each file of rows."""
+        for file in (self.metrics_file, self.evaluations_file):
+            GrowingFile(file).publish(scratch)
+
+    def write_samples(self, step: int, samples: Iterable[Json]) -> None:
+        self.owned.write(self._samples / f"step-{step}.jsonl", as_lines(samples))
+
+    def checkpoint_paths(self) -> dict[int, str]:
+        """What a program has reported, by step."""
+        with suppress(FileNotFoundError):
+            if self.owned.owns(self.reported_checkpoints) or fs.size(self._private_copy(self.reported_checkpoints)):
+                return {int(step): path for step, path in json.loads(self._read(self.reported_checkpoints)).items()}
+        return {}
+
+    def write_checkpoint_paths(self, paths: Mapping[int, str]) -> None:
+        self._write(self.reported_checkpoints, json.dumps(paths).encode())
+
+    def accept_repairs(self) -> None:
+        """For our trainer. No program shares its directory, so changed rows are a crash's, or a user's repair."""
+        for path in (self.metrics_file, self.evaluations_file):
+            if fs.on_disk(path) and not GrowingFile(path).has_copy() and self.owned.fingerprints(path):
+                self.owned.adopt_file(path)
+
+    def rewind(self, step: int) -> None:
+        """Forgets what our trainer recorded after `step`, since those steps will be taken again."""
+        self.accept_repairs()
+        for path in (self.metrics_file, self.evaluations_file):
+            file = GrowingFile(path)
+            file.take()
+            file.truncate(max((end for end, row in rows_of(file) if row["step"] <= step), default=0))
+        for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
+            if number > step:
+                self.owned.remove_file(path)
+
+    def clear_unfinished(self) -> None:
+        self.checkpoints.clear_unfinished()
+        ModelFolder(self.model).clear_unfinished()
+        self.owned.remove_folder(self.sync)
+
+    @contextmanager
+    def new_model(self, step: int, attempt: int, small_files: list[str]) -> Iterator[Path]:
+        """Gives a folder to fill with weights and with `small_files`. It counts once `run.yaml` names its step."""
+
+        def withdraw_old_model() -> None:
+            self.require_turn(attempt)
+            self._note_export(None)
+
+        with ModelFolder(self.model).filling(attempt, small_files, withdraw_old_model) as folder:
+            yield folder
+        self._note_export(step)
+
+    def exported_step(self) -> int | None:
+        record = self.record()
+        return record.exported_step if record and fs.names(self.model) else None
+
+    def _note_export(self, step: int | None) -> None:
+        if record := self.record():
+            self.write_record(record.model_copy(update={"exported_step": step}))
+
+    def _write(self, file: Path, data: bytes) -> None:
+        """A program may take a record's name, so nrl goes by a copy of its own, and the name is for other readers."""
+        fs.replace(self._private_copy(file), data)
+        with suppress(NotOurs):
+            self.owned.write(file, data)
+            self.owned.confirm(file, data)
+
+    def _read(self, file: Path) -> bytes:
+        """A record that was removed is gone, whatever became of the copy."""
+        if fs.size(file) is not None:
+            with suppress(FileNotFoundError):
+                return fs.read(self._private_copy(file))
+        return fs.read(file)
+
+    def _private_copy(self, file: Path) -> Path:
+        return self.path / PRIVATE / file.name
+
+
+def rows_of(file: GrowingFile, offset: int = 0) -> Iterator[tuple[int, Row]]:
+    """Each row from `offset` on, after the offset at which its line ends."""
+    for number, line in enumerate(file.lines(offset), 1):
+        offset += len(line)
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if not isinstance(row, dict):
+            raise UserError(f"{file.path}:{number}: not a JSON object; mend or remove the line")
+        yield offset, {sys.intern(name): value for name, value in row.items()}  # Or the names take most of the memory.
+
+
+def _begins_with_a_row(file: Path) -> bool:
+    with suppress(FileNotFoundError, IsADirectoryError, ValueError):
+        row = json.loads(fs.read_range(file, 0, min(fs.size(file) or 0, _MOST_ROW_BYTES)).partition(b"\n")[0])
+        return isinstance(row, dict) and "step" in row
+    return False
+
+
+def append_rows(file: GrowingFile, rows: Iterable[Row]) -> int:
+    """Returns how many bytes that has added."""
+    added = 0
+    remaining = iter(rows)
+    while data := as_lines(islice(remaining, _ROWS_AN_APPEND)):
+        file.append(data)
+        file.flush()
+        added += len(data)
+    return added
+
+
+def _write_anew(file: GrowingFile, rows: Iterable[Row]) -> None:
+    file.truncate(0)
+    append_rows(file, rows)
+
+
+def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
+    return {int(match[1]): folder / name for name in fs.names(folder) if (match := re.fullmatch(pattern, name))}
+
+
+def as_lines(rows: Iterable[Mapping[str, object]]) -> bytes:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()

@@ -1,0 +1,81 @@
+"""A run's checkpoints, as users name them."""
+
+from dataclasses import dataclass
+
+from kubectl_nrl.cluster.kubectl import Object
+from kubectl_nrl.storage.client import Storage, run_directory
+from nrl_api.errors import UserError, either
+from nrl_api.spec.recovery import Best
+from nrl_api.status import Status
+from nrl_operator.transfer.queries import ListCheckpoints, Shelf
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: int
+    path: str
+    best: bool
+    size: int | None = None
+    reward: float | None = None
+    state: str = "reported"  # Or whole, or damaged. Of a program's own checkpoint we know only what it has said.
+    damage: str | None = None
+
+
+def entries(storage: Storage, run: Object) -> list[Entry]:
+    status = Status.model_validate(run.get("status", {}))
+    asked = question(run["spec"], status)
+    return listed(status, storage.ask(run, run_directory(run), asked) if asked else None)
+
+
+def hold(storage: Storage, run: Object, wanted: str) -> Entry:
+    """Chooses a checkpoint, and has a live run's pruning spare it for `checkpoints.HOLD_SECONDS`."""
+    status = Status.model_validate(run.get("status", {}))
+    asked = question(run["spec"], status)
+    stored = storage.ask(run, run_directory(run), asked.model_copy(update={"hold": wanted})) if asked else None
+    if stored and stored.held is not None:
+        wanted = str(stored.held)
+    return choose(listed(status, stored), wanted, run["metadata"]["name"])
+
+
+def question(spec: Object, status: Status) -> ListCheckpoints | None:
+    """None if the status knows all."""
+    if "entrypoint" in spec or not status.run_directory:
+        return None
+    return ListCheckpoints(best=best_rule(spec))
+
+
+def best_rule(spec: Object) -> Best:
+    """What makes a checkpoint the best, in a spec as the cluster or a run directory holds it."""
+    if (given := spec.get("checkpoints", {}).get("best")) is not None:
+        return Best.model_validate(given)
+    return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
+
+
+def listed(status: Status, stored: Shelf | None) -> list[Entry]:
+    """Newest first."""
+    if not stored:
+        return [Entry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
+    return [
+        Entry(
+            **dict(each),
+            path=f"{status.run_directory}/checkpoints/step-{each.step}",
+            state="whole" if each.damage is None else "damaged",
+        )
+        for each in stored.checkpoints
+    ]
+
+
+def choose(found: list[Entry], wanted: str, name: str) -> Entry:
+    """`wanted` is a step, `latest` or `best`."""
+    whole = [each for each in found if each.damage is None]
+    if wanted.isdecimal():
+        chosen = [each for each in found if each.step == int(wanted)]
+    else:
+        chosen = [each for each in whole if wanted == "latest" or each.best]
+    if chosen and chosen[0].damage is None:
+        return chosen[0]
+    steps = f"choose step {either(each.step for each in whole[:20])}" if whole else "it has no whole one"
+    if chosen:
+        raise UserError(f"step {wanted} of {name} is damaged: {chosen[0].damage}; {steps}")
+    which = f"checkpoint of step {wanted}" if wanted.isdecimal() else f"{wanted} checkpoint"
+    raise UserError(f"{name} has no {which}; {steps}")

@@ -1,0 +1,26 @@
+"""Each run's Ray token is derived from one key, so the operator needs no right to read Secrets in users' namespaces."""
+
+import base64
+import hmac
+import secrets
+
+from nrl_operator.kube.client import SECRETS, Kube
+from nrl_operator.manifests.inputs import Owner
+
+
+class Tokens:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    @classmethod
+    async def load(cls, kube: Kube, namespace: str, name: str) -> "Tokens":
+        """Makes the key on first use. Helm does not own it, so that runs outlive a reinstall."""
+        while not (secret := await kube.get(SECRETS, namespace, name)):
+            metadata = {"namespace": namespace, "name": name}
+            body = {"metadata": metadata, "immutable": True, "stringData": {"key": secrets.token_hex(32)}}
+            await kube.create(SECRETS, body)
+        return cls(base64.b64decode(secret["data"]["key"]))
+
+    def of(self, owner: Owner) -> str:
+        """`pod_uid` can come from a label, so the namespace is needed to keep others' tokens out of reach."""
+        return hmac.new(self._key, f"{owner.namespace}/{owner.name}/{owner.pod_uid}".encode(), "sha256").hexdigest()

@@ -1,0 +1,101 @@
+"""A program's steps, in its run directory's `metrics.jsonl`. To take the same reports again changes nothing."""
+
+from nrl_api.protocol.progress import curve, progress_of
+from nrl_api.status import Progress
+from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.run_directory import Row, RunDirectory, as_lines, rows_of
+from nrl_operator.reporter.programs.history import History, Stretch, means_along, seconds_until
+from nrl_operator.reporter.programs.reports import Report
+
+_MOST_UNWRITTEN = 1000
+_RECENT_STEPS = 10
+
+
+class Ledger:
+    def __init__(self, directory: RunDirectory) -> None:
+        self._file = GrowingFile(directory.metrics_file)
+        self._written: History | None = None  # Until the file has been read.
+        self._unwritten: list[Row] = []
+        self._keep_until: int | None = None  # The file's steps after this one are void.
+        self._last: Report | None = None
+        self._total: int | None = None
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it must write before it takes more reports."""
+        return len(self._unwritten) >= _MOST_UNWRITTEN
+
+    @property
+    def step(self) -> int:
+        return self._last.step if self._last else 0
+
+    def add(self, report: Report) -> None:
+        self._total = report.total_steps or self._total
+        if report.checkpoint and report.metrics is None:  # It may be written in the background, of an earlier step.
+            return
+        step_before = max(0, report.step - 1)
+        self._keep_until = step_before if self._keep_until is None else min(step_before, self._keep_until)
+        while self._unwritten and self._unwritten[-1]["step"] > step_before:
+            self._unwritten.pop()
+        if report.step:
+            self._unwritten.append({**(report.metrics or {}), "step": report.step})
+        self._last = report
+
+    def load(self) -> History:
+        """Reads the steps of earlier attempts, unless it has them already."""
+        if self._written is None:
+            self._file.take()
+            history = History()
+            self._read_into(history)
+            self._written = history
+        return self._written
+
+    def write(self) -> None:
+        """What fails is still owed."""
+        if self._keep_until is None:
+            return
+        self._file.take()
+        size = self._file.size()
+        if self._written and size < self._written.size:  # The program has overwritten or removed the file.
+            self._written = None
+        # If the next read fails, it lacks steps and must be loaded anew.
+        written = self.load()
+        self._written = None
+        if written.drop_after(self._keep_until):
+            self._read_into(written, self._keep_until)
+        self._written = written
+        if size > written.size:
+            self._file.truncate(written.size)
+        if lines := [as_lines([row]) for row in self._unwritten]:
+            self._file.append(b"".join(lines))
+            self._file.flush()
+        for row, line in zip(self._unwritten, lines, strict=True):
+            written.add(row, len(line))
+        self._unwritten = []
+        self._keep_until = None
+
+    def progress(self) -> Progress | None:
+        if not (last := self._last):
+            return None
+        stretches = self._stretches()
+        recent = [stretch.means() for stretch in stretches[-_RECENT_STEPS:-1]]
+        rows = [*recent, last.metrics or {}] if last.step else []
+        progress = progress_of(last.step, self._total, rows, seconds_until(stretches, last.step))
+        rewards = means_along(stretches, "reward")
+        losses = [] if rewards else means_along(stretches, "loss")
+        return progress.model_copy(update={"curve": curve(rewards or losses), "curve_of": "loss" if losses else None})
+
+    def seconds_until(self, step: int) -> float:
+        return seconds_until(self._stretches(), step)
+
+    def _stretches(self) -> list[Stretch]:
+        written = self._written.stretches if self._written else []
+        if self._keep_until is not None:
+            written = [stretch for stretch in written if stretch.last_step <= self._keep_until]
+        return [*written, *(Stretch.of(row, 0) for row in self._unwritten)]
+
+    def _read_into(self, history: History, last_step: float = float("inf")) -> None:
+        for end, row in rows_of(self._file, history.size):
+            if row["step"] > last_step:
+                break
+            history.add(row, end - history.size)

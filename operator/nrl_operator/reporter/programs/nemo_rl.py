@@ -1,0 +1,133 @@
+"""NeMo-RL as an entrypoint: the overrides that it gets, and what its output and its folders say."""
+
+import math
+import re
+from pathlib import Path
+
+from nrl_api.causes import Cause
+from nrl_api.errors import UserError
+from nrl_api.protocol.events import Ended
+from nrl_api.redaction.ansi import colourless
+from nrl_api.spec.entrypoint import NEMO_CHECKPOINTS, overrides
+from nrl_api.spec.root import Spec
+from nrl_api.storage import fs
+from nrl_operator.reporter.programs.reports import Report
+
+_BANNER = re.compile(r"={25} (Epoch|Step) (\d{1,9})/(\d{1,9}) ={25}")
+_FIGURE = re.compile(r"\s*[•-] ([\w /()]{1,40}): (-?[\d.]+)s?(?: \(per-MB-mean: .*\))?\s*")
+# The single controller runs in an actor, whose lines Ray passes on with a prefix. It prints no banner and no results.
+_CONTROLLER_PREFIX = re.compile(r"\A\(SingleControllerActor pid=\d+(, ip=[^)]+)?\) ?")
+_CONTROLLER_STEP = re.compile(r"train step \d{1,9}/(\d{1,9}) .*")
+_CONTROLLER_FIGURE = re.compile(r"'(loss|reward)': (-?\d{1,30}\.\d+(?:e-\d+)?)[,}]")
+_METRICS = {
+    **dict.fromkeys(("Loss", "loss"), "loss"),
+    **dict.fromkeys(("Avg Reward", "Avg Total Reward"), "reward"),
+    "Mean Generation Length": "replyTokens",
+    "Total step time": "stepSeconds",
+    "E2E (Tokens/sec/gpu)": "tokensPerSecondPerGpu",
+}
+
+
+def command(spec: Spec, run_directory: str) -> list[str]:
+    """What the user has set stays."""
+    assert spec.entrypoint
+    ours = {
+        "cluster.num_nodes": spec.cluster.trainer.replicas,
+        "cluster.gpus_per_node": spec.cluster.trainer.gpus,
+        "checkpointing.enabled": "true",
+        NEMO_CHECKPOINTS: _for_hydra(f"{run_directory}/checkpoints"),
+        "logger.log_dir": _for_hydra(f"{run_directory}/logs/nemo-rl"),
+    }
+    given = overrides(spec.entrypoint)
+    return [*spec.entrypoint, *(f"{key}={value}" for key, value in ours.items() if key not in given)]
+
+
+def checkpoint_folder(arguments: list[str]) -> Path:
+    folder = Path(overrides(arguments)[NEMO_CHECKPOINTS])
+    if not folder.is_absolute():
+        raise UserError(f"spec.entrypoint: give {NEMO_CHECKPOINTS} an absolute path, or leave it out")
+    return folder
+
+
+def checkpoints(arguments: list[str]) -> dict[int, str]:
+    """One is whole only under exactly this name."""
+    folder = checkpoint_folder(arguments)
+    names = fs.names(folder)
+    return {int(found[1]): str(folder / name) for name in names if (found := re.fullmatch(r"step_(\d{1,9})", name))}
+
+
+class Output:
+    """Its banners count within an epoch, so we count finished steps from the checkpoint that it resumes."""
+
+    def __init__(self, arguments: list[str], first_step: int) -> None:
+        limits = [value for key, value in overrides(arguments).items() if key.endswith(".max_num_steps")]
+        self._limit = min([int(value) for value in limits if value.isdecimal()] + [10**9])
+        self._first_step = self._step = first_step
+        self._epochs = 1
+        self._total = 0
+        self._metrics: dict[str, float] = {}
+        self._has_results = False  # Whether a step has been counted since the last banner.
+        self._timed_out = self._crashed = False
+
+    def read(self, line: str) -> Report | None:
+        """A step may be reported several times, with more metrics each time."""
+        line = _CONTROLLER_PREFIX.sub("", colourless(line)).rstrip()
+        self._timed_out |= line.startswith(("Timeout has been reached", "Timeout reached"))
+        self._crashed |= line.startswith("❌ Error in async loop")
+        if banner := _BANNER.fullmatch(line):
+            self._metrics = {}
+            self._has_results = False
+            if banner[1] == "Epoch":
+                self._epochs = int(banner[3])
+            else:
+                self._total = min(self._epochs * int(banner[3]), self._limit)
+        elif line == "📊 Training Results:":
+            self._step += 1
+            self._metrics = {}
+            self._has_results = True
+        elif (figure := _FIGURE.fullmatch(line)) and figure[1] in _METRICS:
+            return self._take(_METRICS[figure[1]], _number(figure[2]))
+        elif line.startswith("📊 Efficiency Summary") and self._has_results and "stepSeconds" not in self._metrics:
+            return self._report()  # Asynchronous PPO prints no step time.
+        elif line.startswith("step_metrics={") and self._has_results:
+            self._metrics |= {name: float(value) for name, value in _CONTROLLER_FIGURE.findall(line)}
+        elif (position := _CONTROLLER_STEP.fullmatch(line)) and self._has_results:
+            self._total = min(int(position[1]), self._limit)
+            return self._report()
+        return None
+
+    def _take(self, name: str, value: float) -> Report | None:
+        if name == "stepSeconds" and name in self._metrics:  # A new step, of an entry point that prints no banner.
+            self._metrics = {}
+            self._has_results = False
+        if name == "stepSeconds" and not self._has_results:
+            self._step += 1
+            self._has_results = True
+        if math.isfinite(value):
+            self._metrics.setdefault(name, value)
+        return self._report() if "stepSeconds" in self._metrics else None
+
+    def _report(self) -> Report:
+        total = max(self._total, self._step) if self._total else None
+        return Report.model_validate({"step": self._step, "totalSteps": total, "metrics": dict(self._metrics)})
+
+    def verdict(self, ended: Ended, newest_checkpoint: int) -> Ended:
+        """It exits with 0 in both of these cases."""
+        if ended.outcome != "Succeeded":
+            return ended
+        if self._crashed:
+            return Ended(outcome="Failed", cause=Cause.EXCEPTION, message="NeMo-RL's asynchronous loop crashed")
+        if not self._timed_out or self._step >= self._total > 0:
+            return ended
+        message = f"NeMo-RL reached checkpoint_must_save_by after step {self._step}"
+        if newest_checkpoint <= self._first_step:
+            return Ended(outcome="Failed", cause=Cause.EXCEPTION, message=f"{message}, and saved nothing new")
+        return Ended(outcome="Stopped", cause=Cause.YIELDED, message=message)
+
+
+def _for_hydra(path: str) -> str:
+    return path if re.fullmatch(r"[-\w./]+", path, re.ASCII) else f'"{path}"'
+
+
+def _number(text: str) -> float:
+    return float(text) if re.fullmatch(r"-?\d{1,30}(\.\d+)?", text) else math.nan

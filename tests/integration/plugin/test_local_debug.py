@@ -1,0 +1,103 @@
+"""`launch --local` with `spec.debug`: pdb comes up in the same terminal, for whichever process pauses."""
+
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from nrl_api.storage.run_directory import RunDirectory
+from tests.support.common import PLUGIN, tiny_run, write_manifest
+from tests.support.forks import fork_trainer
+
+pytestmark = pytest.mark.slow
+LIMIT_SECONDS = 20
+REWARD = """
+def curious(completions, **_):
+    count = len(completions)
+    breakpoint()
+    return [float(len(str(text)) % 3 + at % 2) for at, text in enumerate(completions)]
+
+def broken(completions, **_):
+    grades = {"known": 1}
+    return [grades["unknown"]]
+"""
+
+
+@pytest.fixture
+def launch(project, tmp_path):
+    folder = shutil.copytree(project, tmp_path / "project")
+    started = []
+    (folder / "nosy.py").write_text(REWARD)
+
+    def start(reward, **changes):
+        document = tiny_run(debug=True, storage=None, rewards=[{"name": f"nosy:{reward}"}], **changes)
+        file = write_manifest(folder / "run.yaml", document)
+        paths = ":".join(filter(None, [str(tmp_path / "forks"), os.environ.get("PYTHONPATH")]))
+        process = subprocess.Popen(
+            [PLUGIN, "launch", "-f", file, "--local", "--output", tmp_path / "out"],
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": paths},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def until_the_prompt(process, typed=None):
+    if typed:
+        print(typed, file=process.stdin, flush=True)
+    said = ""
+    while not said.endswith("(Pdb) "):
+        said += process.stdout.read(1) or pytest.fail(said)
+    return said
+
+
+def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an_exception(launch, tmp_path):
+    fork_trainer(
+        tmp_path / "forks",
+        ("weights/sender.py", "self._pieces = by_name(", "if dist.get_rank() == 1: breakpoint()"),
+        ("engines/transformers_engine.py", "if replies := next(", "breakpoint()"),
+        ("backends/fsdp.py", "adam.clip(", "assert dist.get_rank() == 0, 'the fork is at fault'"),
+    )
+    run = launch(
+        "curious",
+        cluster={"trainer": {"replicas": 2}, "rollout": {}},
+        deadlines={"stallSeconds": LIMIT_SECONDS},
+        rollout={"weightSync": {"timeoutSeconds": LIMIT_SECONDS}},
+    )
+    assert "Rank 1 (process" in until_the_prompt(run)
+    time.sleep(LIMIT_SECONDS + 3)
+    assert "An engine (process" in until_the_prompt(run, "skip")
+    assert "The driver (process" in until_the_prompt(run, "skip")
+    assert "12\n" in until_the_prompt(run, "p count")
+    assert "in step after AssertionError: the fork is at fault" in until_the_prompt(run, "c")
+    assert "True\n" in until_the_prompt(run, "p norm > 0")
+    said = run.communicate("c\n")[0]
+    assert (run.returncode, said.splitlines()[-1]) == (1, "error: AssertionError: the fork is at fault")
+
+
+def test_leaving_the_debugger_stops_the_run_with_a_checkpoint(launch, tmp_path):
+    run = launch("curious")
+    said = run.communicate("c\nq\n")[0]
+    (saved,) = RunDirectory(tmp_path / "out").checkpoints.whole()
+    assert saved.step in (1, 2)  # The reward that is let go may end before it is interrupted.
+    assert run.returncode == 1
+    assert f"error: Stopped after step {saved.step} of 4;" in said
+
+
+def test_the_error_of_a_reward_that_fails_the_run_pauses_in_the_reward(launch):
+    run = launch("broken")
+    said = run.communicate("p grades\nc\n")[0]
+    assert said.count("(process") == 1
+    assert "in broken after KeyError" in said
+    assert "{'known': 1}" in said
+    assert run.returncode == 1
+    assert "the reward nosy:broken failed" in said.splitlines()[-1]

@@ -1,0 +1,54 @@
+"""Memory and start-up do not grow with the rows. Run with -s for the figures."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.common import CHECKOUT
+
+# Processor time, which a busy machine does not change. Linux hands a parent's peak on to its child's ru_maxrss.
+START = """
+import json, re, sys, time
+from pathlib import Path
+from tests.support.trainer.rows import data_sets, plain_tokenizer
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+plain_tokenizer()
+folder, before, began = Path(sys.argv[1]), peak(), time.process_time()
+rows = data_sets(folder / "rows.jsonl", cache=folder / "cache", maxPromptTokens=24).prompts
+batch = [prompt.content for prompt in rows.take(10**7, 64)]
+print(json.dumps({"seconds": time.process_time() - began, "MiB": peak() - before, "rows": len(rows), "batch": batch}))
+"""
+
+
+def start(folder):
+    return json.loads(subprocess.check_output([sys.executable, "-c", START, folder], cwd=CHECKOUT))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_from_a_hundred_thousand_rows_to_a_million(tmp_path):
+    found = []
+    for count in (10**5, 10**6):
+        (folder := tmp_path / str(count)).mkdir()
+        with (folder / "rows.jsonl").open("w") as file:
+            for at in range(count):
+                print(
+                    json.dumps({"question": f"{at:06}+1?" + " and so on" * (at % 10 == 0), "answer": at + 1}), file=file
+                )
+        first = start(folder)
+        later = start(folder)
+        assert first["rows"] == later["rows"] == 0.9 * count
+        assert first["batch"] == later["batch"]
+        print(count, *(f"{each['seconds']:.2f} s, {each['MiB']:.0f} MiB;" for each in (first, later)))
+        found.append((first, later))
+    (small, small_later), (large, large_later) = found
+    assert large["seconds"] < 15 * small["seconds"]
+    assert large_later["seconds"] < small_later["seconds"] + 1
+    assert large["MiB"] < small["MiB"] + 32
+    assert large_later["MiB"] < small_later["MiB"] + 32

@@ -1,0 +1,153 @@
+"""Real engines, brought up to date from a sharded trainer."""
+
+import json
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nrl_trainer.actors.calls import gather
+from nrl_trainer.engines.vllm.cpu import kernels
+from nrl_trainer.samples import Request
+from tests.support.trainer import naive, probes
+from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
+from tests.support.trainer.world import GPUS, STOPS, label, pods
+
+pytestmark = pytest.mark.parity
+
+# Longer than two of vLLM's blocks, so that the prefix cache is in use.
+PROMPTS = [[3 + at % 40 for at in range(length)] for length in (70, 5)]
+GROUPS = [[Request(prompt, seed) for seed in range(12)] for prompt in PROMPTS]
+REQUESTS = [request for group in GROUPS for request in group]
+
+
+def case(name, ranks, backend, layout, engine, width, method, *, slow=True):
+    """Engines share the trainer's devices for `ipc`, and otherwise there is one of them."""
+    changes = {"rollout": {"engine": engine, "tensorParallel": width, "weightSync": {"method": method}}}
+    if engine == "vllm":
+        changes["rollout"]["engineArgs"] = {"max_num_seqs": 20}
+    if method != "ipc":
+        changes["cluster"] = {"rollout": {"gpus": width} if GPUS else pods(1)}
+    words = f"{name}-{backend}{ranks}-{label(layout)}-{engine}{width}-{method}"
+    return pytest.param((name, ranks, backend, layout, changes), id=words, marks=[pytest.mark.slow] * slow)
+
+
+CASES = [
+    case("llama", 2, "megatron", {"tensor": 2}, "vllm", 1, "broadcast", slow=False),
+    case("qwen3_moe", 2, "megatron", {"expert": 2}, "vllm", 2, "broadcast"),
+    case("qwen3_moe", 2, "fsdp", {}, "transformers", 1, "ipc", slow=False),
+    case("llama", 1, "fsdp", {}, "vllm", 1, "ipc"),
+    case("qwen3_moe", 1, "megatron", {}, "vllm", 1, "ipc"),
+    case("qwen2", 2, "megatron", {"pipeline": 2}, "vllm", 2, "ipc"),
+    case("qwen3", 2, "megatron", {}, "vllm", 1, "checkpoint"),
+    case("llama-yarn", 4, "megatron", {"tensor": 2, "pipeline": 2}, "vllm", 1, "broadcast"),
+    case("one-key-head", 2, "megatron", {"pipeline": 2}, "vllm", 2, "checkpoint"),
+    case("mistral", 2, "fsdp", {"context": 2}, "vllm", 1, "broadcast"),
+    case("llama", 2, "megatron", {"pipeline": 2}, "transformers", 1, "broadcast"),
+    case("mistral", 1, "fsdp", {}, "transformers", 1, "checkpoint"),
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def seen(request, world, model, tmp_path_factory):
+    name, ranks, backend, layout, changes = request.param
+    folder = tmp_path_factory.mktemp("engine")
+    path = shutil.copytree(model(name), folder / "model")
+    # Sampling settings that a model ships must not narrow the distribution.
+    (path / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2, "repetition_penalty": 2.0}))
+    trainer = world.trainer(path, ranks, backend, layout, training={"learningRate": 0.01}, **changes)
+    seen = SimpleNamespace(path=path, spec=trainer.spec)
+
+    def gap(replies):
+        batch = [lesson(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
+        return trainer.learn(batch).means["logprobGap"]
+
+    with trainer.engines(folder / "sync") as (rollouts, weights):
+
+        def generate(batch):
+            rollouts.submit(0, batch)
+            return [reply for replies in rollouts.collect(0) for reply in replies]
+
+        weights.to_engines(rollouts.replicas, version=0)
+        seen.before = generate(GROUPS)
+        weights.to_trainer(rollouts.replicas)
+        trainer.learn(samples(groups()))
+        weights.to_engines(rollouts.replicas, version=1)
+        seen.greedy = generate([[replace(each, temperature=0, max_tokens=5) for each in GROUPS[1][:2]]])
+        whole = max(generate(GROUPS[1:]), key=lambda reply: len(set(reply.tokens) & set(range(3, 29))))
+        seen.ending = next(at + 1 for at, token in enumerate(whole.tokens) if 3 <= token < 29)
+        stop = (chr(ord("a") + whole.tokens[seen.ending - 1] - 3),)
+        seen.whole = whole
+        seen.stopped = generate([[replace(each, stop=stop) for each in GROUPS[1]]])
+        seen.after = generate(GROUPS)
+        (seen.alone,) = generate([GROUPS[0][3:4]])
+        weights.to_trainer(rollouts.replicas)
+        seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
+        seen.vllm_limit = gather([rollouts.replicas[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
+        seen.left = list(folder.glob("sync/*"))
+        (seen.stand_ins,) = gather([rollouts.replicas[0].__ray_call__.remote(probes.has_imported, kernels.__name__)])
+
+        weights.buckets = weights.buckets[:-1]
+        with pytest.raises(Exception) as refusal:  # noqa: PT011 - vLLM's workers raise their own kind
+            weights.to_engines(rollouts.replicas, version=2)
+        seen.refusal = str(refusal.value)
+    return seen
+
+
+def test_logprobs_match_transformers(seen):
+    stock = naive.load(seen.path)
+    for request, reply in zip(REQUESTS, seen.before, strict=True):
+        expected = naive.logprobs(stock, request.prompt, reply.tokens, TEMPERATURE)
+        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=1e-4)
+
+
+def test_logprobs_match_the_trainers_after_a_sync(seen):
+    assert seen.gap < 1e-5
+    assert seen.stale_gap > 0.1
+    assert [{reply.weight_version for reply in replies} for replies in (seen.before, seen.after)] == [{0}, {1}]
+    assert seen.buckets > 2
+    assert seen.left == []
+
+
+def test_an_update_that_misses_weights_is_refused(seen):
+    assert "the weight update missed" in seen.refusal
+
+
+def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
+    replies = seen.before + seen.after
+    assert {reply.cut_off for reply in replies} == {True, False}
+    for reply in replies:
+        assert not set(reply.tokens[:-1]) & set(STOPS)
+        assert len(reply.tokens) == 12 if reply.cut_off else reply.tokens[-1] in STOPS
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
+    assert seen.alone.tokens == seen.after[3].tokens
+    assert len({tuple(reply.tokens) for reply in seen.after}) > 12
+
+
+def test_a_request_can_be_greedy_and_short(seen):
+    one, other = seen.greedy
+    assert (one.tokens, one.temperature) == (other.tokens, 1)
+    assert len(one.tokens) <= 5
+
+
+def test_a_stop_string_ends_a_reply_and_stays_in_it(seen):
+    assert (seen.whole.tokens[: seen.ending], False) in [(reply.tokens, reply.cut_off) for reply in seen.stopped]
+
+
+def test_engine_arguments_reach_vllm(seen):
+    assert seen.vllm_limit == (20 if seen.spec.rollout.engine == "vllm" else None)
+
+
+def test_only_vllm_on_a_cpu_imports_the_stand_ins(seen):
+    assert seen.stand_ins == (seen.spec.rollout.engine == "vllm" and not GPUS)
+
+
+def test_the_sampling_stand_in_follows_the_distribution():
+    chances = torch.tensor([0.0, 0.6, 0.0, 0.3, 0.1, 0.0])
+    drawn = kernels.sample(chances.log().expand(5000, -1), torch.arange(5000))
+    shares = drawn.bincount(minlength=6) / 5000
+    torch.testing.assert_close(shares, chances, rtol=0.12, atol=0)

@@ -1,0 +1,86 @@
+"""Megatron beside transformers, in float32."""
+
+import numpy
+import pytest
+import torch
+
+from tests.support.trainer import naive, probes
+from tests.support.trainer.batches import TEMPERATURE, groups, samples
+from tests.support.trainer.models import FAMILIES, MODELS, VOCABULARY
+from tests.support.trainer.world import GPUS, label, needs
+
+pytestmark = pytest.mark.parity
+
+CASES = [
+    *((family, 1, {}) for family in FAMILIES),
+    *((family, 2, layout) for family in FAMILIES for layout in ({"tensor": 2}, {"pipeline": 2}, {})),
+    *((name, 2, {"tensor": 2}) for name in MODELS if name.startswith(("llama-", "small-"))),
+    ("qwen3_moe", 2, {"expert": 2}),
+    ("qwen3_moe", 2, {"tensor": 2, "expert": 2}),
+    ("some-experts", 2, {"pipeline": 2}),
+    ("some-experts", 2, {"expert": 2}),
+    ("llama", 4, {"tensor": 2, "pipeline": 2}),
+    pytest.param("qwen2", 4, {"tensor": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3", 4, {"pipeline": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3_moe", 4, {"pipeline": 2, "expert": 2}, marks=pytest.mark.slow),
+    pytest.param("qwen3_moe", 4, {"tensor": 2, "expert": 2}, marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize(("name", "ranks", "layout"), CASES, ids=label)
+def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, name, ranks, layout):
+    path = model(name)
+    stock = naive.load(model(name))
+    vocabulary = stock.config.vocab_size
+    batch = groups(vocabulary=vocabulary)
+    trainer = world.trainer(path, ranks, "megatron", layout, training={"maxTokensPerDevice": 30})
+
+    trainer.policy.export(tmp_path)
+    torch.testing.assert_close(naive.stored(tmp_path), naive.stored(path), rtol=0, atol=0)
+
+    seen = trainer.backward(samples(batch), probes.backward_with_logits)
+    for share, packs in enumerate(trainer.policy.split(samples(batch))):
+        shards = [torch.tensor(numpy.concatenate(logits)) for _, at, logits in seen if at == share and logits]
+        assert len(shards) == layout.get("tensor", 1)
+        ours = torch.cat(shards, dim=1) * TEMPERATURE
+        taught = [each.sample for pack in packs for each in pack]
+        theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for each in taught])
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-5)
+
+    loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
+    assert abs(loss) > 0.01
+    assert sum(tally.loss for tally, *_ in seen) == pytest.approx(loss, abs=1e-6)
+    torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
+    assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * ranks, rel=1e-5)
+
+
+def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
+    trainer = world.trainer(model("qwen2"), 2, "megatron")
+    trainer.learn(samples(groups()))
+    held = [sum(piece.tensor.size for piece in pieces) for pieces in trainer.each(probes.pieces, "exp_avg")]
+    total = sum(weight.numel() for weight in naive.stored(model("qwen2")).values())
+    assert sum(held) == total
+    assert max(held) < 0.55 * total
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"context": 2}), (4, {"context": 2})], ids=label)
+def test_transformer_engines_attention_and_context_parallelism(world, model, name, ranks, layout):
+    """Five samples, each alone, leave one of two data-parallel groups an empty pack."""
+    if not GPUS:
+        pytest.skip("needs a GPU; tests/gpu runs it on simulated ones")
+    needs("transformer_engine")
+    batch = [*groups(vocabulary=VOCABULARY)[:1], ([3, 4], [[5, 6, 7], [8]], [0.0, 1.0])]
+    changes = {"model": {"dtype": "bfloat16"}, "training": {"maxTokensPerDevice": 1, "sharePrompts": False}}
+    trainer = world.trainer(model(name), ranks, "megatron", layout, **changes)
+    assert all(trainer.each(probes.has_imported, "transformer_engine.pytorch"))
+    trainer.backward(samples(batch))
+    ours = trainer.whole("grad")
+    (_, theirs) = naive.loss_and_gradients(model(name), batch, TEMPERATURE)
+    bound = 0.25 if name == "qwen3_moe" else 0.05  # Rounding can send a token to another expert.
+    assert naive.norm({key: ours[key] - theirs[key] for key in theirs}) < bound * naive.norm(theirs)
+
+
+def test_only_a_cpu_imports_the_stand_ins(world, model):
+    trainer = world.trainer(model("llama"), 1, "megatron")
+    assert trainer.each(probes.has_imported, "nrl_trainer.backends.megatron.cpu") == [not GPUS]

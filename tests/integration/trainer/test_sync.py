@@ -1,0 +1,124 @@
+"""What a sync costs, how it ends when a side hangs, and what it does to replies under way."""
+
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from nrl_api.errors import UserError
+from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.weight_sync import method_for
+from nrl_trainer.rollout.generators import Generators
+from nrl_trainer.samples import Request
+from tests.support.common import spec, tiny_model
+from tests.support.trainer import naive, probes
+from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
+from tests.support.trainer.world import pods
+
+MIB = 2**20
+BUCKET = 16 * MIB
+APART = {"rollout": pods(1)}
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("layers", [3, 30])
+@pytest.mark.parametrize(
+    ("backend", "layout", "engine", "method"),
+    [
+        ("megatron", {"tensor": 2}, "vllm", "broadcast"),
+        pytest.param("fsdp", {}, "vllm", "ipc", marks=pytest.mark.slow),
+        pytest.param("megatron", {}, "vllm", "checkpoint", marks=pytest.mark.slow),
+    ],
+    ids=["broadcast", "ipc", "checkpoint"],
+)
+def test_no_process_grows_by_more_than_two_buckets(world, tmp_path, layers, backend, layout, engine, method):
+    """The models have 48 and 480 MiB."""
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16}
+    path = tiny_model(tmp_path / "model", num_hidden_layers=layers, **sizes)
+    rollout = {"engine": engine, "weightSync": {"method": method, "bucketSize": "16Mi"}}
+    trainer = world.trainer(path, 2, backend, layout, rollout=rollout, cluster={} if method == "ipc" else APART)
+    with trainer.engines(tmp_path / "sync") as (rollouts, weights):
+        assert sum(bucket.size for bucket in weights.buckets) == pytest.approx(layers * BUCKET, rel=0.01)
+        actors = [*trainer.policy.ranks, *rollouts.replicas]
+        before = gather(actor.__ray_call__.remote(probes.reset_peak) for actor in actors)
+        weights.to_engines(rollouts.replicas, version=1)
+        peaks = gather(actor.__ray_call__.remote(probes.peak) for actor in actors)
+    growth = [peak - start for peak, start in zip(peaks, before, strict=True)]
+    print(f"{method}, {layers} layers: ranks and engines grew by {[round(each / MIB, 1) for each in growth]} MiB")
+    assert BUCKET / 2 < max(growth) <= 2 * BUCKET
+    world.trainer(tiny_model(tmp_path / "small"), 2)  # Frees the large one.
+    (path / "model.safetensors").unlink()
+
+
+@pytest.mark.parity
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend):
+    trainer = world.trainer(model("llama"), 1, backend, model={"dtype": "bfloat16"}, training={"learningRate": 0.01})
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        for version in range(3):
+            weights.to_engines(rollouts.replicas, version)
+            rollouts.submit(version, [[Request([3, 4], seed) for seed in range(8)]])
+            (replies,) = rollouts.collect(version)
+            weights.to_trainer(rollouts.replicas)
+            batch = [lesson([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
+            assert trainer.learn(batch).means["logprobGap"] < 0.05
+
+
+def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
+    rollout = {"engine": "transformers", "weightSync": {"timeoutSeconds": 3, "method": "checkpoint"}}
+    with world.trainer(model("llama"), rollout=rollout).engines(tmp_path) as (rollouts, weights):
+        rollouts.replicas[0].__ray_call__.remote(probes.hang)
+        started = time.monotonic()
+        with pytest.raises(UserError, match=r"the sync by checkpoint did not end in 3 s \(1 of 1 processes"):
+            weights.to_engines(rollouts.replicas, version=1)
+        assert time.monotonic() - started < 5
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.slow), "transformers"])
+def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(world, model, tmp_path, engine):
+    rollout = {"engine": engine, "maxStaleness": 1, "maxNewTokens": 100}
+    trainer = world.trainer(model("llama"), rollout=rollout, cluster=APART, training={"learningRate": 0.01})
+    trainer.learn(samples(groups()))
+    requests = [Request([3, 4], seed) for seed in range(8)]
+    stock = naive.load(model("llama"))
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        gather([rollouts.replicas[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])
+        weights.to_engines(rollouts.replicas, version=1)
+        (replies,) = gather([rollouts.replicas[0].collect.remote(0)])
+    longest = max(replies, key=lambda reply: len(reply.tokens))
+    gaps = (naive.logprobs(stock, [3, 4], longest.tokens, TEMPERATURE) - torch.tensor(longest.logprobs)).abs()
+    assert gaps[:2].max() < 1e-4
+    assert gaps[5:].mean() > 0.1
+    assert {reply.weight_version for reply in replies} == {0}
+
+
+@pytest.mark.parametrize("method", ["broadcast", pytest.param("checkpoint", marks=pytest.mark.slow)])
+def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, tmp_path, method):
+    rollout = {"engine": "transformers", "weightSync": {"method": method}}
+    trainer = world.trainer(model("llama"), rollout=rollout, cluster={"rollout": pods(3)})
+    batch = [[Request([3, 4 + row], seed, row) for seed in range(4)] for row in range(5)]
+    with trainer.engines(tmp_path) as (rollouts, weights):
+        engines = Generators(rollouts, weights, mock.Mock(**{"admit.return_value": False}), print, gpu=False)
+        engines.refresh(0, due=True)
+        rollouts.submit(0, batch)
+        expected = rollouts.collect(0)
+
+        rollouts.replicas[1].__ray_call__.remote(probes.die_in, "update")
+        engines.refresh(1, due=True)
+        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "advance")
+        rollouts.submit(1, batch)
+        assert rollouts.collect(1) == [[replace(reply, weight_version=1) for reply in group] for group in expected]
+        assert len(rollouts.replicas) == 1
+
+
+@pytest.mark.parametrize(
+    ("trainer", "rollout", "method"),
+    [(8, None, "ipc"), (0, None, "ipc"), (8, 8, "broadcast"), (0, 0, "broadcast"), (8, 0, "checkpoint")],
+)
+def test_the_automatic_method(trainer, rollout, method):
+    cluster = {"trainer": {"gpus": trainer}, "rollout": None if rollout is None else {"gpus": rollout}}
+    assert method_for(spec(cluster=cluster)) == method

@@ -1,0 +1,204 @@
+"""Vision-language models on real ranks and engines, beside transformers with a sample at a time."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from nrl_api.errors import UserError
+from nrl_trainer.algorithms.objectives import Lesson
+from nrl_trainer.backends.fsdp.vision_inputs import Sight
+from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.driver.state import Position
+from nrl_trainer.experience import Episode, Example, Group, Prompt
+from nrl_trainer.models import pretrained
+from nrl_trainer.samples import Reply, Request, Sample
+from tests.support.common import spec
+from tests.support.trainer import naive, vision_models
+from tests.support.trainer.batches import TEMPERATURE
+from tests.support.trainer.vision_models import FAMILIES, PLACEHOLDER, Stock, picture
+from tests.support.trainer.world import label
+
+pytestmark = pytest.mark.parity
+slow = partial(pytest.param, marks=pytest.mark.slow)
+A = picture(0)
+B = picture(1)
+TALL = picture(2, (16, 40))
+SHOWN = [(A,), (), (TALL, B), (A,), (), ()]
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return partial(vision_models.build, tmp_path_factory.mktemp("vision"))
+
+
+def sample(stock, images, at=0):
+    """Its reply has a placeholder that stands for no image."""
+    tokens = [7 + at, PLACEHOLDER, *range(10, 12 + at), 1]
+    return Sample(stock.prompt(images), Reply(tokens, [-3.0] * len(tokens), temperature=TEMPERATURE), images)
+
+
+def lessons(stock):
+    samples = [sample(stock, images, at) for at, images in enumerate(SHOWN)]
+    return [Lesson(each, 0.05, [at - 2.2] * len(each.reply.tokens)) for at, each in enumerate(samples)]
+
+
+def said(stock, each):
+    return stock.logprobs(each.prompt, each.reply.tokens, each.images, each.reply.temperature)
+
+
+@pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
+def test_packed_logprobs_are_the_stock_models(world, vlm, family):
+    stock = Stock(vlm(family))
+    pack = [each.sample for each in lessons(stock)]
+    ours = torch.tensor([value for row in world.trainer(vlm(family)).policy.read(pack, "policy") for value in row])
+    torch.testing.assert_close(ours, torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
+
+
+def test_a_float32_export_of_a_bfloat16_model_loads_in_float32(vlm, tmp_path):
+    """The language model and the tower each have a `dtype` of their own in the config."""
+    base = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "base")
+    AutoModelForImageTextToText.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    export = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "export")
+    pretrained.Pretrained(str(base), None, [1], 128, spec().model).save_all_but_weights(export, "float32")
+    loaded = AutoModelForImageTextToText.from_pretrained(export)
+    assert {weight.dtype for weight in loaded.parameters()} == {torch.float32}
+
+
+def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
+    def check_with_plain_positions(rank):
+        def plain(_, tokens, *__):
+            return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
+
+        with mock.patch.object(Sight, "_positions", plain):
+            rank.trainee.policy._model.require_faithful(False)
+
+    with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
+        world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"training": {"backend": "megatron"}}, "spec.training.backend: megatron cannot train .* qwen3_vl; use fsdp"),
+        ({"algorithm": {"name": "ppo", "critic": {"model": "a/b"}}}, "spec.algorithm.critic.model: .* takes images"),
+        ({"model": {"lora": {"targets": ["qkv"]}}}, "targets: qkv is not a linear layer within the language model"),
+    ],
+)
+def test_other_combinations_are_refused_by_name(vlm, changes, words):
+    with pytest.raises(UserError, match=words):
+        pretrained.checked_config(spec(**changes), str(vlm("qwen3_vl")))
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "budget"),
+    [
+        ("qwen3_vl", 2, {}, 1),  # Each sample goes alone, so one rank has images while the other has none.
+        *(slow(family, 2, {}, 1) for family in FAMILIES[1:]),
+        *(slow(family, 2, {"context": 2}, 30) for family in FAMILIES),
+        *(slow(family, 1, {}, 4096) for family in FAMILIES),
+    ],
+    ids=label,
+)
+def test_gradients_are_the_stock_models(world, vlm, tmp_path, family, ranks, layout, budget):
+    stock = Stock(vlm(family))
+    training = {"maxTokensPerDevice": budget, "recomputeActivations": bool(layout)}
+    trainer = world.trainer(vlm(family), ranks, "fsdp", layout, training=training)
+    batch = lessons(stock)
+    batch = [replace(each, sample=_as_sampled(stock, each.sample)) for each in batch]
+    tallies = trainer.backward(batch)
+    loss = 0
+    for each in batch:
+        logprobs = said(stock, each.sample)
+        loss = loss - each.weight * ((logprobs - logprobs.detach()).exp() * torch.tensor(each.advantages)).sum()
+    loss.backward()
+    for parameter in stock.model.parameters():
+        parameter.data = parameter.grad
+    stock.model.save_pretrained(tmp_path)
+    assert sum(each.loss for each in tallies) == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(trainer.whole("grad"), naive.stored(tmp_path), rtol=1e-3, atol=2e-5)
+
+
+def _as_sampled(stock, each):
+    return replace(each, reply=replace(each.reply, logprobs=said(stock, each).tolist()))
+
+
+def batch_of(stock, name, image):
+    one, other = (sample(stock, (image,), at) for at in range(2))
+    if name in ("sft", "dpo"):
+        return [], [Example("", (one, other)[: 1 + (name == "dpo")])]
+    episodes = [Episode((one,), "", reward=1), Episode((other,), "", reward=0)]
+    return [Group(Prompt("", "", one.prompt, {}, images=(image,)), episodes)], []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "ppo"])
+def test_another_image_changes_the_loss(world, vlm, name):
+    """In the second step, since DPO's first loss is always log 2, and a critic's first values are zero."""
+    stock = Stock(vlm("qwen2_5_vl"))
+    losses = []
+    # In a batch's first update every ratio is 1, and the policy's loss is of the advantages alone.
+    algorithm = {"name": name} | ({"updates": {"passes": 2}} if name == "grpo" else {})
+    for image in (A, A, B):
+        trainer = world.trainer(vlm("qwen2_5_vl"), 2, algorithm=algorithm)
+        position = Position()
+        trainer.learner.learn(*batch_of(stock, name, A), position)
+        position.step += 1
+        found = trainer.learner.learn(*batch_of(stock, name, image), position)
+        losses.append(found["valueLoss" if name == "ppo" else "loss"])
+    assert losses[0] == losses[1] != pytest.approx(losses[2], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
+def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tmp_path, lora):
+    stock = Stock(vlm("idefics3"))
+    model = {"dtype": "bfloat16", "lora": lora}
+    start = partial(world.trainer, vlm("idefics3"), 2, model=model, training={"maxTokensPerDevice": 1})
+    trainer = start()
+    trainer.learn([each for each in lessons(stock) if not each.sample.images])
+    trainer.save(tmp_path, Contents(updates=1))
+    undisturbed = trainer.learn(lessons(stock))
+    weights = trainer.whole()
+    trainer = start()
+    trainer.policy.load(tmp_path, Contents(updates=1))
+    assert trainer.learn(lessons(stock)) == undisturbed
+    torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
+def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, family, engine):
+    path = vlm(family)
+    stock = Stock(vlm(family))
+    trainer = world.trainer(path, 1, model={"lora": lora}, rollout={"engine": engine}, training={"learningRate": 0.01})
+    seeds = range(48)  # Enough that some reply has an image's placeholder in it.
+    groups = [[Request(stock.prompt(some), seed, images=some) for seed in seeds] for some in [*SHOWN[:3], (B,)]]
+    requests = [request for group in groups for request in group]
+    rounds = []
+    with trainer.engines(tmp_path / "sync") as (rollouts, weights):
+        for version in range(2):
+            if version:
+                trainer.learn(lessons(stock))
+            weights.to_engines(rollouts.replicas, version)
+            rollouts.submit(0, groups)
+            replies = [reply for some in rollouts.collect(0) for reply in some]
+            samples = [Sample(each.prompt, reply, each.images) for each, reply in zip(requests, replies, strict=True)]
+            rounds.append((samples, trainer.policy.read(samples, "policy")))
+    for samples, ours in rounds:
+        torch.testing.assert_close([each.reply.logprobs for each in samples], ours, rtol=0, atol=2e-4)
+    assert any(PLACEHOLDER in each.reply.tokens[:-1] and each.images for samples, _ in rounds for each in samples)
+
+    trainer.policy.export(tmp_path / "export")
+    trainer.model.save_all_but_weights(tmp_path / "export", "float32")
+    exported = Stock(tmp_path / "export")
+    last = rounds[-1][0][0]
+    assert exported.prompt(last.images) == last.prompt
+    assert said(exported, last).tolist() == pytest.approx(last.reply.logprobs, abs=2e-4)
+    assert said(stock, last).tolist() != pytest.approx(last.reply.logprobs, abs=0.05)

@@ -1,0 +1,186 @@
+"""The pages that show runs."""
+
+import json
+import shutil
+
+import pytest
+
+from e2e.cluster.shell import until
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.local.attempts import LocalAttempt
+from kubectl_nrl.manifest import differences
+from kubectl_nrl.ui import cluster_runs
+from kubectl_nrl.ui.background import Background
+from kubectl_nrl.ui.local_runs import LocalRuns
+from nrl_api.errors import UserError
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Advanced, Ended, Summary
+from nrl_api.redaction.secret_names import HIDDEN, recordable
+from nrl_api.status import Progress
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_operator.transfer.queries import ReadCurves
+from tests.support.common import manifest, spec, tiny_run, write_manifest
+from tests.support.plugin.stored_runs import StandIn, attempt, shelve
+from tests.support.ui.folders import MARKUP, finished_run
+
+TABS = ("Curves", "Time", "Attempts", "Checkpoints", "Samples", "Logs", "Spec")
+
+
+def table(page):
+    return page.app.dataframe[-1].value.to_dict("records")
+
+
+def enabled(page):
+    return [each.label for each in page.app.button if not each.disabled and each.label != "Copy to form"]
+
+
+def test_a_run_directory_opens_with_every_tab(pages, no_cluster, tmp_path):
+    directory = finished_run(tmp_path / "elsewhere", text=MARKUP, env=[{"name": "KEY", "value": "secret"}])
+    shelve(directory, 20, {"weights": b"123"}, reward=0.5)
+    page = pages("run", run=str(directory.path))
+    titles = ["Reward", "Reward's parts", "Loss", "KL", "Entropy", "Response length, in tokens", "Evaluation on test"]
+    assert page.lines("heading") == titles
+    assert [row["Phase"] for row in table(page.draw(view="Time"))] == ["generate", "learn", "score"]
+    assert sum(row["Share"] for row in table(page)) == pytest.approx(100)
+    assert [row["Attempt"] for row in table(page.draw(view="Attempts"))] == [1]
+    assert [(row["Step"], row["State"]) for row in table(page.draw(view="Checkpoints"))] == [(20, "whole")]
+    assert page.draw(view="Samples").lines("passage") == ["2+2?", "4", MARKUP]
+    assert page.draw(view="Logs").app.code[0].value == f"Step 1\n{MARKUP}"
+    assert "secret" not in page.draw(view="Spec").app.code[0].value
+
+
+@pytest.mark.parametrize("damage", [".nrl/run.yaml", "metrics.jsonl", "samples/step-20.jsonl", "logs/attempt-1.json"])
+def test_a_damaged_file_breaks_no_page(damage, pages, no_cluster, tmp_path):
+    directory = finished_run(tmp_path / "runs/a")
+    (directory.path / damage).write_bytes(b"[\xff{\n")
+    assert [row["Name"] for row in table(pages("runs"))] == ["a"]
+    page = pages("run", run=str(directory.path))
+    said = [line for tab in TABS for tone in ("problem", "warning") for line in page.draw(view=tab).lines(tone)]
+    assert bool(said) == (not damage.startswith("logs"))
+
+
+def test_a_folder_that_holds_no_run_is_named(pages, no_cluster, tmp_path):
+    write_manifest(tmp_path / "run.yaml", manifest())
+    assert pages("run", run=str(tmp_path)).lines("problem")[0].startswith(f"{tmp_path} is no run directory")
+
+
+def test_the_table_has_the_clusters_runs_and_the_local_ones(pages, tmp_path, monkeypatch):
+    progress = {"step": 5, "totalSteps": 20, "metrics": {"reward": 0.25}}
+    StandIn(tmp_path, monkeypatch).run("there", "Running", progress=progress)
+    finished_run(tmp_path / "runs/sweep/here")
+    here, there = table(pages("runs"))
+    assert (here["Name"], here["Where"], here["Step"]) == ("here", str(tmp_path / "runs/sweep/here"), "20")
+    assert [there[key] for key in ("Name", "Phase", "Step", "Progress", "Reward")] == [
+        "there",
+        "Running",
+        "5 / 20",
+        25,
+        0.25,
+    ]
+
+
+def test_a_finished_run_is_read_through_one_pod_which_then_goes(pages, tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path, monkeypatch)
+    attempts = [attempt(1) | {"cause": "Preempted", "message": MARKUP}, attempt(2, "Succeeded")]
+    stand_in.run(attempts=attempts).write_metrics([{"step": 1, "loss": 2}])
+    page = pages("run", run="default/demo")
+    assert (page.lines("heading"), enabled(page)) == (["Loss"], [])
+    assert (table(page.draw(view="Attempts"))[1]["Cause"], page.lines("")[-1]) == ("Preempted", f"Attempt 1: {MARKUP}")
+    monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
+    assert page.draw(view="Logs").lines("quiet") == ["The log is empty."]
+    assert len(stand_in["created"]) == 1
+    until("the reader to go", lambda: not stand_in["pod"], 10, every=0.05)
+
+
+def test_a_pod_that_reads_after_a_pause_goes_too(pages, tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path, monkeypatch)
+    stand_in.run(attempts=[attempt(1, "Succeeded")])
+    monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
+    run = cluster_runs.ClusterRuns(Kubectl()).one("default/demo")
+    for pods in (1, 2):
+        run.ask(ReadCurves())
+        run.reader.timer.join()
+        assert (len(stand_in["created"]), bool(stand_in["pod"])) == (pods, False)
+
+
+def test_without_the_right_to_read_the_storage_the_status_gives_the_curve(pages, tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path, monkeypatch)
+    stand_in.run(phase="Running", progress={"step": 3, "curve": [0, 0.5, 1]})
+    stand_in.set(forbidden=["create"])
+    page = pages("run", run="default/demo")
+    assert "forbidden" in page.lines("problem")[0].lower()
+    assert (page.lines("heading"), enabled(page)) == (["Reward"], ["Stop", "Checkpoint"])
+
+
+def test_runs_are_overlaid_with_their_differences(pages, no_cluster, tmp_path):
+    one = finished_run(tmp_path / "runs/a")
+    other = finished_run(tmp_path / "b", training={"learningRate": 0.5})
+    page = pages("compare", run=[str(one.path), str(other.path)])
+    chart = json.loads(page.app.get("vega_lite_chart")[0].proto.spec)
+    assert chart["encoding"]["color"]["scale"]["domain"] == ["a", "b"]
+    assert table(page) == [{"Field": "training.learningRate", "a": "1e-06", "b": "0.5"}]
+
+
+def test_a_default_that_is_spelled_out_is_no_difference_and_a_preset_is():
+    bare = manifest(rewards=[{"name": "math"}, {"name": "length"}])["spec"]
+    assert differences.between([manifest()["spec"], spec(suspend=True).document()]) == {}
+    assert differences.between([manifest()["spec"], bare])["rewards[1].name"] == [None, "length"]
+    assert differences.between([bare, bare | {"algorithm": {"name": "dapo"}}])["algorithm.clip.high"] == ["0.2", "0.28"]
+
+
+def test_hidden_values_that_differ_are_a_difference_unless_they_are_unknown():
+    one, other = (manifest(env=[{"name": "LEVEL", "value": value}])["spec"] for value in "12")
+    assert differences.between([one, other]) == {"env[0].value": [HIDDEN, HIDDEN]}
+    assert differences.between([one, one, recordable(one)]) == {}
+
+
+def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_cluster, tmp_path):
+    directory = finished_run(tmp_path / "runs/a")
+    channel = Channel(tmp_path / "channel", 2)
+    (tmp_path / "channel").mkdir()
+    (note := LocalAttempt(number=2, channel=str(tmp_path / "channel"))).save(directory)
+    channel.send(Advanced(progress=Progress(step=21, total_steps=50)))
+    page = pages("run", run=str(directory.path)).draw(view="Attempts")
+    assert (page.app.metric[0].value, enabled(page)) == ("21 of 50", ["Stop", "Checkpoint"])
+    assert page.click("Checkpoint").lines("quiet") == ["Asked for a checkpoint…"]
+    assert (enabled(page.click("Stop")), channel.stop_requested, bool(channel.save_request)) == ([], True, True)
+
+    shutil.rmtree(tmp_path / "channel")
+    assert "killed" in LocalRuns(tmp_path).one(str(directory.path)).status.message
+    note.end(Summary(ended=Ended(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(directory)
+    page.desk.changed()
+    assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfGpuMemory"]
+
+
+def test_the_last_answer_stays_while_the_next_one_fails():
+    def fail():
+        raise UserError("gone")
+
+    background = Background()
+    assert background.get("key", lambda: 1, version=1, wait=10).value == 1
+    assert background.get("key", fail, version=1, wait=10).error is None
+    assert vars(background.get("key", fail, version=2, wait=10)) == {"value": 1, "error": "gone"}
+
+
+@pytest.mark.slow
+def test_a_local_launch_trains_saves_stops_and_resumes(open_form, project, tmp_path):
+    changes = {"training": {"steps": 10**4}, "checkpoints": {"everySteps": 10**4}, "storage": None}
+    folder = shutil.copytree(project, tmp_path / "my project")
+    form = open_form(write_manifest(folder / "run.yaml", tiny_run(**changes)))
+    key = form.launch(local=True)
+
+    def once(what, check):
+        return until(what, lambda: check(run := form.desk.local.one(key)) and run, 120, every=0.2)
+
+    try:
+        once("a step", lambda run: run.status.progress and run.status.progress.step).actions()["Checkpoint"]()
+        once("the save", lambda run: run.status.save_answer).actions()["Stop"]()
+        stopped = once("the stop", lambda run: "Resume" in run.actions())
+        step = stopped.status.progress.step
+        assert (stopped.phase, RunDirectory(key).checkpoints.whole()[0].step) == ("Suspended", step)
+        stopped.actions()["Resume"]()
+        again = once("a later step", lambda run: run.status.progress.step > step)
+        assert [(each.outcome, each.resumed_from) for each in again.status.attempts] == [("Stopped", 0), (None, step)]
+    finally:
+        form.desk.local.one(key).actions().get("Stop", list)()
+        once("the end", lambda run: not run.channel)

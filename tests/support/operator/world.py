@@ -1,0 +1,287 @@
+"""A small Kubernetes with Kueue, KubeRay, Ray and the trainer, for one run. Time passes in ticks."""
+
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import count
+
+from nrl_api.protocol.events import Advanced, Answered, Doing, Ended, Saved, Summary
+from nrl_api.status import Checkpoint, Progress, SaveAnswer
+from nrl_operator.manifests import memory
+from nrl_operator.policy import services
+from nrl_operator.policy.observed import Action, ClusterState, Job, JobPhase, Refusal
+from nrl_operator.policy.pod_state import Exit, PodState
+from tests.support.operator.situations import NOW
+
+STEPS = 24
+TICK = timedelta(seconds=10)
+GRACE = timedelta(seconds=60)
+_NOTICE = timedelta(seconds=50)  # Until Kubernetes evicts from a dead node.
+
+
+@dataclass(eq=False)
+class Pod:
+    shown: PodState  # In the API, which lags.
+    cluster: str | None
+    restarts: int = 0
+    died_at: object = None  # With its node.
+    knocking: bool = False
+    jobs: dict = field(default_factory=dict)  # Ray forgets these when it restarts.
+    arriving: list = field(default_factory=list)  # Submissions that timed out.
+    summaries: dict = field(default_factory=dict)  # The reporter's.
+    stops: set = field(default_factory=set)
+    unread: bool = False
+
+    @property
+    def up(self):
+        return not self.died_at and not self.shown.ended
+
+    def show(self, **changes):
+        self.shown = replace(self.shown, **changes)
+
+
+@dataclass(eq=False)
+class Driver:
+    head: Pod
+    number: int
+    ranks: list = field(default_factory=list)  # Each pod, with its restarts when the rank was placed.
+    step: int | None = None
+    save_request: str | None = None
+    frozen_at: object = None
+    ended_at: object = None
+
+    @property
+    def has_spoken(self):
+        return bool(self.head.summaries[self.number].ended)
+
+    def send(self, event):
+        self.head.summaries[self.number] = self.head.summaries[self.number].after(event)
+        self.head.unread |= isinstance(event, Ended)
+
+
+class World:
+    def __init__(self, gpus):
+        self.now = NOW
+        self.gpus = gpus
+        self._serial = count(1)
+        self.cluster = None
+        self.pods = []
+        self.saved_step = 0
+        self.finished = False
+        # The nodes that the operator knows of, and which key it has.
+        self.nodes = {}
+        self.key = 1
+        self.silent = set()  # Of "ray" and "reporter".
+        self.next_submit = "lands"
+        self.admits_at = self.room_at = NOW  # Kueue the cluster, and the scheduler new rollout pods.
+
+    def of_role(self, *roles):
+        return [pod for pod in self.pods if pod.shown.role in roles]
+
+    def drivers(self):
+        """The live ones. The run directory fences off those on a dead node or in a pod that was deleted by force."""
+        return [job for pod in self.pods if pod.up for job in pod.jobs.values() if not job.ended_at]
+
+    def tick(self):
+        self.now += TICK
+        for driver in self.drivers():
+            self._drive(driver)
+        for pod in list(self.pods):
+            self._kubelet(pod)
+        if self.cluster and self.now >= self.admits_at and not self.of_role("head", "trainer", "rollout"):
+            self.cluster = replace(
+                self.cluster, suspended=False, admitted=self.cluster.admitted or self.cluster.suspended
+            )
+        self._kuberay()
+
+    def preempt(self, seconds):
+        self.cluster, self.admits_at = replace(self.cluster, suspended=True), self.now + timedelta(seconds=seconds)
+        self._kuberay()
+
+    def begin_another_run(self):
+        """Its jobs have other ids, and its run directory is empty."""
+        self.saved_step = 0
+        self.finished = False
+        for pod in self.pods:
+            assert not pod.arriving, "a job of the last run could yet start"
+            pod.jobs = {}
+            pod.summaries = {}
+            pod.stops = set()
+
+    def delete(self, pod):
+        if not pod.shown.deleting:
+            pod.show(deleting=True, ready=False, grace_ends=self.now + GRACE, exit=None)
+            pod.knocking = True
+
+    def restart(self, pod, reason):
+        pod.restarts += 1
+        pod.jobs = {}
+        pod.arriving = []
+        pod.show(crash=Exit(137, reason, ""), crashed_at=self.now)
+
+    def _kubelet(self, pod):
+        shown = pod.shown
+        if pod.died_at:
+            if self.now - pod.died_at >= _NOTICE and not shown.deleting:
+                self.delete(pod)
+                pod.show(node_lost=True)
+        elif pod.knocking:
+            held = any(pod is job.head or any(pod is rank for rank, _ in job.ranks) for job in self.drivers())
+            if held and not (shown.grace_ends and self.now >= shown.grace_ends):
+                return
+            if pod.unread:  # The reporter lingers.
+                pod.unread = False
+            elif shown.deleting:
+                self.pods.remove(pod)
+            else:
+                pod.show(ended=True, ready=False, problem="Terminated")
+        elif shown.role == "preflight":
+            pod.show(scheduled=True, ended=True, exit=Exit(0, "Completed", ""))
+        elif shown.scheduled or shown.role != "rollout" or self.now >= self.room_at:
+            pod.show(scheduled=True, started=True, ready=not shown.ended, restarts=pod.restarts)
+            while pod.arriving:
+                self._start(pod, pod.arriving.pop())
+
+    def _kuberay(self):
+        cluster = self.cluster
+        for pod in self.pods:
+            unwanted = pod.shown.role != "service" and (pod.shown.ended or (cluster and cluster.suspended))
+            if pod.cluster and (unwanted or pod.cluster != (cluster and cluster.uid)):
+                self.delete(pod)
+        if not cluster or cluster.suspended:
+            return
+        for role, wanted in {"head": 1, "trainer": 2, "rollout": cluster.rollout_replicas}.items():
+            there = [pod for pod in self.of_role(role) if pod.cluster == cluster.uid]
+            for pod in [pod for pod in there if not pod.shown.deleting][wanted:]:
+                self.delete(pod)
+            for _ in range(wanted - len(there)):
+                self._create(role, cluster.uid, cluster.attempt)
+
+    def _create(self, role, cluster, attempt):
+        name = f"{role}-{next(self._serial)}"
+        gpus = self.gpus if role in ("trainer", "rollout") else 0
+        shown = PodState(name, name, role, ip=name, attempt=attempt, node=f"node-{name}", gpus=gpus)
+        self.pods.append(Pod(shown, cluster))
+
+    def _start(self, head, number):
+        if number not in head.jobs:
+            head.jobs[number] = Driver(head, number)
+            head.summaries[number] = Summary(message="Starting the trainer")
+            assert len(self.drivers()) <= 1, "two live jobs"
+
+    def _drive(self, job):
+        if job.frozen_at:
+            return
+        if job.has_spoken:
+            job.ended_at = self.now
+        elif any(not pod.up or pod not in self.pods or pod.restarts != restarts for pod, restarts in job.ranks):
+            job.send(Ended(outcome="Failed", cause="PodLost", message="An actor died"))
+        elif job.number in job.head.stops or job.head.knocking or any(pod.knocking for pod, _ in job.ranks):
+            self._save(job)
+            job.send(Ended(outcome="Stopped", message=f"Stopped after step {job.step}"))
+        elif job.step == STEPS:
+            self._save(job)
+            self.finished = True
+            job.send(Ended(outcome="Succeeded", message="Finished"))
+        elif job.ranks:
+            self._advance(job, job.step + 1)
+        elif len(trainers := [pod for pod in self.of_role("trainer") if pod.up and pod.shown.ready]) == 2:
+            job.ranks = [(pod, pod.restarts) for pod in trainers]
+            self._advance(job, self.saved_step)
+        else:
+            job.send(Doing(message="Waiting for the ranks"))
+
+    def _advance(self, job, step):
+        job.step = step
+        job.send(Advanced(progress=Progress(step=step, total_steps=STEPS, trained_seconds=step * TICK.seconds)))
+        if step % 4 == 0 or job.save_request:
+            self._save(job)
+        if job.save_request:
+            job.send(Answered(answer=SaveAnswer(request=job.save_request, step=step)))
+            job.save_request = None
+
+    def _save(self, job):
+        if job.step:
+            self.saved_step = job.step
+            job.send(Saved(checkpoints=[Checkpoint(step=job.step, path="p", trained_seconds=job.step * TICK.seconds)]))
+
+    def _reach(self, observed, part):
+        head = next((pod for pod in self.pods if pod.shown == observed.head), None)
+        return head if head and head.up and part not in self.silent and not observed.key_was_replaced else None
+
+    def ask_head(self, observed):
+        """As the reconciler does."""
+        job = Job()
+        summary = None
+        number = observed.watched and observed.watched.number
+        if head := self._reach(observed, "ray"):
+            found = head.jobs.get(number)
+            phase = JobPhase.MISSING if not found else JobPhase.ENDED if found.ended_at else JobPhase.ACTIVE
+            job = Job(phase, ended_at=found and found.ended_at)
+        if head := self._reach(observed, "reporter"):
+            summary = head.summaries.get(number, Summary())
+            head.unread = False
+            if (found := head.jobs.get(number)) and found.frozen_at:
+                summary = summary.model_copy(
+                    update={"silent_seconds": int((self.now - found.frozen_at).total_seconds())}
+                )
+        return replace(observed, job=job, summary=summary)
+
+    def act(self, observed, action):
+        attempt = observed.watched
+        ray = self._reach(observed, "ray")
+        reporter = self._reach(observed, "reporter")
+        match action:
+            case Action.CREATE_CLUSTER:
+                assert not self.cluster
+                uid = f"cluster-{next(self._serial)}"
+                replicas = observed.spec.cluster.rollout.replicas
+                size = {"rollout_replicas": replicas, "suspended": bool(observed.spec.queue)}
+                made_for = {"sizing": memory.sizing(observed.spec), "token_secret": observed.token_secret}
+                self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), **made_for, **size)
+                self.admits_at = self.now + 2 * TICK
+            case Action.SYNC_SERVICES:
+                for pod in self.of_role("service"):
+                    if pod.shown in services.surplus(observed):
+                        self.delete(pod)
+                for name in services.missing(observed):
+                    assert not self.cluster.suspended, "a queued run holds nothing"
+                    self._create("service", self.cluster.uid, None)
+                    self.pods[-1].show(name=name)
+            case Action.DELETE_CLUSTER:
+                self.cluster = None
+            case Action.RELEASE_CLUSTER:
+                assert not self.drivers(), "the next run would share its pods with a live job"
+                self.cluster = replace(self.cluster, released_at=self.now)
+            case Action.ADOPT_CLUSTER:
+                self.cluster = replace(self.cluster, released_at=None)
+            case Action.SCALE:
+                self.cluster = replace(self.cluster, rollout_replicas=observed.spec.cluster.rollout.replicas)
+            case Action.CREATE_PREFLIGHT:
+                self._create("preflight", None, str(attempt.number))
+            case Action.DELETE_PREFLIGHTS:
+                for pod in self.of_role("preflight"):
+                    self.delete(pod)
+            case Action.VACATE_NODES:
+                for pod in self.pods:
+                    if pod.shown in observed.pods_under_notice:
+                        self.delete(pod)
+            case Action.REMOVE_STRANDED:
+                self.pods = [pod for pod in self.pods if pod.shown not in observed.stranded]
+            case Action.SUBMIT:
+                return self._submit(ray, attempt.number)
+            case Action.STOP_JOB if ray and (job := ray.jobs.get(attempt.number)):
+                job.ended_at = job.ended_at or self.now
+            case Action.REQUEST_STOP if reporter:
+                reporter.stops.add(attempt.number)
+            case Action.REQUEST_SAVE if reporter and (job := reporter.jobs.get(attempt.number)):
+                job.save_request = observed.save_request
+        return None
+
+    def _submit(self, head, number):
+        fate = self.next_submit if head else "is lost"
+        self.next_submit = "lands"
+        if fate == "lands late":
+            head.arriving.append(number)
+        elif fate != "is lost":
+            self._start(head, number)
+        return None if fate == "lands" else Refusal("Ray has not taken the job yet", permanent=False)

@@ -1,0 +1,157 @@
+"""A stand-in for the Hugging Face hub on loopback, with commits, branches, range requests and faults."""
+
+import hashlib
+import json
+import re
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import parse_qs, unquote
+
+_API = re.compile(r"/api/((?:models|datasets)/[^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_FILE = re.compile(r"/((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # By kind and name; each has the files of its commits.
+        self.branches = {}
+        self.requests = []  # The method and the path of each.
+        self.downloads = []  # The name of each file that was asked for whole.
+        self.bytes_sent = 0
+        self.fault = lambda method, path: None  # May return a status and headers to answer with.
+        self.takes_ranges = True
+        self.pause = lambda name: 0  # The seconds before each MiB of a file.
+
+    def push(self, repository, files, branch="main"):
+        """`repository` is as in `models/org/tiny`. Returns the new commit."""
+        commits = self.repositories.setdefault(repository, {})
+        commit = hashlib.sha1(f"{repository}{len(commits)}".encode()).hexdigest()
+        commits[commit] = files
+        self.branches[repository, branch] = commit
+        return commit
+
+    def push_folder(self, repository, folder, branch="main"):
+        return self.push(repository, {file.name: file.read_bytes() for file in folder.iterdir()}, branch)
+
+    def push_rows(self, name, count, branch="main"):
+        """A data set of sums, in two files."""
+        lines = [json.dumps({"question": f"{n}+{n}?", "answer": str(2 * n)}).encode() + b"\n" for n in range(count)]
+        card = b"---\nconfigs:\n- config_name: default\n  data_files: part-*.jsonl\n---\n"
+        files = {"README.md": card, "part-1.jsonl": b"".join(lines[:2]), "part-2.jsonl": b"".join(lines[2:])}
+        return self.push(f"datasets/{name}", files, branch)
+
+    def use_here(self, home, monkeypatch):
+        """Points this process's clients at this hub, with empty caches in `home`, as a new pod has them."""
+        from datasets import config
+        from huggingface_hub import HfFileSystem, constants, hf_api
+        from huggingface_hub.utils import _http
+
+        from nrl_trainer.hub import client
+
+        settings = {
+            "ENDPOINT": self.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_TOKEN_PATH": str(home / "no-token"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        for name, value in {"HF_ENDPOINT": self.address, "HF_HUB_OFFLINE": False, "HF_DATASETS_CACHE": home}.items():
+            monkeypatch.setattr(config, name, value)
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.address)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda _: None, time=time.time))
+        monkeypatch.setattr(client, "_RETRY_WAITS", (0, 0))
+        HfFileSystem.clear_instance_cache()
+
+    def environment(self, home):
+        """For a process that is to use this hub, with its caches in `home`."""
+        return {"HF_ENDPOINT": self.address, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")} | {
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+
+
+@contextmanager
+def serving():
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(self.path.partition("?")[0])
+        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        self.server.requests.append((self.command, path))
+        if fault := self.server.fault(self.command, path):
+            return self._answer(*fault)
+        api = _API.fullmatch(path)
+        file = _FILE.fullmatch(path)
+        if not (api or file):
+            return self._answer(404, {})
+        repository, revision = (api[1], api[3] or "main") if api else file.group(1, 2)
+        if file and not repository.startswith("datasets/"):
+            repository = f"models/{repository}"
+        if repository not in self.server.repositories:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        commit = self.server.branches.get((repository, revision), revision)
+        if (files := self.server.repositories[repository].get(commit)) is None:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if file:
+            return self._send_file(file[3], files, commit)
+        entries = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        if api[2] == "tree" and api[4]:  # Its repositories have no folders.
+            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        answers = {
+            "tree": entries,
+            "paths-info": [entry for entry in entries if entry["path"] in form.get("paths", ())],
+        }
+        information = {"id": repository.partition("/")[2], "sha": commit}
+        return self._answer(200, {}, json.dumps(answers.get(api[2], information)).encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def _send_file(self, name, files, commit):
+        headers = {"X-Repo-Commit": commit}
+        if name not in files:
+            return self._answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+        data = files[name]
+        headers["ETag"] = hashlib.sha1(data).hexdigest()
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not wanted and self.command == "GET":
+            self.server.downloads.append(name)
+        if not (wanted and self.server.takes_ranges):
+            return self._answer(200, headers, data, self.server.pause(name))
+        start = int(wanted[1])
+        last = min(int(wanted[2] or len(data)), len(data) - 1)
+        return self._answer(
+            206, headers | {"Content-Range": f"bytes {start}-{last}/{len(data)}"}, data[start : last + 1]
+        )
+
+    def _answer(self, status, headers, body=b"{}", pause=0):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        with suppress(ConnectionError):
+            for start in range(0, len(body) if self.command != "HEAD" else 0, 2**20):
+                time.sleep(pause)
+                self.server.bytes_sent += self.wfile.write(body[start : start + 2**20])
+
+    def log_message(self, *_):
+        pass

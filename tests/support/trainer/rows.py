@@ -1,0 +1,69 @@
+"""A run's data, as the checks make it."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.findings import Findings
+from tests.support.common import spec, tiny_tokenizer
+
+SFT, DPO = ({"algorithm": {"name": name}, "rewards": None} for name in ("sft", "dpo"))
+CHATML = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+plain_tokenizer = cache(tiny_tokenizer)
+
+
+@cache
+def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>")):
+    """It can write any text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE({byte: at for at, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(list(special))
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def real(name):
+    """A model's own template, of those that TRL keeps."""
+    template = Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    marks = re.findall(r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<\w+_of_turn>|\[/?[A-Z_]+\]", template)
+    return byte_tokenizer(template, tuple(sorted(set(marks))))
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=None, cache=None, seed=0, **data):
+    train = {"path": str(path), "columns": columns} if path else None
+    changes = {"data": {"train": train, **data}, "training": {"seed": seed}} | (kind or {})
+    findings = Findings()
+    parts = DataParts(spec(**changes), Frozen(), findings, cache)
+    parts.read(lambda _: None)
+    sets = parts.render(tokenizer or plain_tokenizer(), context)
+    findings.conclude()
+    return sets
+
+
+def marked(tokenizer, sample):
+    """Its text, with what is learned in square brackets."""
+    pieces = [(False, [*sample.prompt])]
+    for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True):
+        if own != pieces[-1][0]:
+            pieces.append((own, []))
+        pieces[-1][1].append(token)
+    return "".join(f"[{tokenizer.decode(tokens)}]" if own else tokenizer.decode(tokens) for own, tokens in pieces)

@@ -1,0 +1,42 @@
+"""Scorers and groups for the tests of rewards."""
+
+from types import SimpleNamespace
+
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.data.table import Table
+from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.hub.client import HubClient
+from nrl_trainer.preflight.findings import Findings
+from nrl_trainer.preflight.rewards import RewardParts
+from nrl_trainer.rewards.protocol import TrainerState
+from nrl_trainer.samples import Reply, Sample
+from tests.support.common import spec
+
+SOUND_IMAGE = SimpleNamespace(broken=set(), deferred=set())
+
+
+def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
+    """Checked against `rows`, if there are any. A reward may be just its name."""
+    listed = [{"name": each} if isinstance(each, str) else each for each in rewards]
+    findings = Findings()
+    parts = RewardParts(spec(rewards=listed or None, **changes), frozen or Frozen(), SOUND_IMAGE, findings)
+    if rows:
+        parts.require_fit("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
+    if models:
+        parts.check_models(HubClient(), lambda _: None)
+    findings.conclude()
+    return parts.scorer()
+
+
+def episode(text, **more):
+    """With a token for each character."""
+    return Episode((Sample([0], Reply([*map(ord, text)], [0.0] * len(text))),), text, **more)
+
+
+def group(*episodes, content="q", field="train", where="row", **columns):
+    listed = [episode(each) if isinstance(each, str) else each for each in episodes]
+    return Group(Prompt(where, content, [0], columns, field), listed)
+
+
+def score(scorer, *groups, at_least=1, seed=0, state=None):
+    return scorer.score(groups, at_least=at_least, seed=seed, state=state or TrainerState())

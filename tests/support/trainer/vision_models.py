@@ -1,0 +1,106 @@
+"""Tiny vision-language models with their processors, pictures for them, and the stock model's view of a sample."""
+
+import io
+import random
+from functools import cache
+
+import torch
+import transformers
+from PIL import Image
+
+from tests.support.common import tiny_tokenizer
+
+FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3"]
+_QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_IDEFICS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+_TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+PLACEHOLDER = len(tiny_tokenizer())
+# As some real ones, it takes only content that is in parts.
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% for part in m.content %}"
+    "{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def picture(seed, size=(24, 16), kind="PNG"):
+    noise = Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
+    noise.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+@cache
+def build(folder, family):
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.add_tokens(_IDEFICS + _TILES if family == "idefics3" else _QWEN, special_tokens=True)
+    text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 256}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.1}
+    text |= {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    processor, settings = (_idefics if family == "idefics3" else _qwen)(family, tokenizer, text)
+    config = transformers.AutoConfig.for_model(family, image_token_id=PLACEHOLDER, initializer_range=0.1, **settings)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder / family)
+    processor.save_pretrained(folder / family)
+    return folder / family
+
+
+def _qwen(family, tokenizer, text):
+    patches = {"patch_size": 4, "temporal_patch_size": 2}
+    sizes = {"merge_size": 2, "size": {"shortest_edge": 64, "longest_edge": 1024}} | patches
+    video = transformers.Qwen3VLVideoProcessor if family == "qwen3_vl" else transformers.Qwen2VLVideoProcessor
+    kind, tower = {
+        "qwen2_vl": (transformers.Qwen2VLProcessor, {"embed_dim": 32, "hidden_size": 64}),
+        "qwen2_5_vl": (transformers.Qwen2_5_VLProcessor, {"window_size": 16, "fullatt_block_indexes": [1]}),
+        "qwen3_vl": (transformers.Qwen3VLProcessor, {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}),
+    }[family]
+    template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    processor = kind(transformers.Qwen2VLImageProcessor(**sizes), tokenizer, video(**sizes), chat_template=template)
+    widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "initializer_range": 0.1}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    return processor, {
+        "text_config": text | {"rope_parameters": rope | ({"mrope_interleaved": True} if family == "qwen3_vl" else {})},
+        "vision_config": {"depth": 2, "num_heads": 2} | widths | patches | tower,
+        "tie_word_embeddings": family == "qwen3_vl",
+        **{f"{name}_token_id": PLACEHOLDER + at for at, name in enumerate(("video", "vision_start", "vision_end"), 1)},
+    }
+
+
+def _idefics(_, tokenizer, text):
+    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    processor = transformers.Idefics3Processor(images, tokenizer, 4, _TEMPLATE.replace("IMAGE", "<image>"))
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.1}
+    return processor, {"text_config": text | {"model_type": "llama"}, "vision_config": tower, "pad_token_id": None}
+
+
+class Stock:
+    """transformers' own processor and forward pass, a sample at a time. Uses none of the trainer's code."""
+
+    def __init__(self, path):
+        kind = transformers.AutoModelForImageTextToText
+        self.model = kind.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+        self.processor = transformers.AutoProcessor.from_pretrained(path)
+
+    def prompt(self, images, text="what?"):
+        content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+        rendered = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        return self.processed(rendered, images)["input_ids"][0].tolist()
+
+    def processed(self, text, images):
+        pictures = [Image.open(io.BytesIO(file)) for file in images] or None
+        return self.processor(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt")
+
+    def logprobs(self, prompt, reply, images, temperature=1.0):
+        """The reply comes in a pass of its own, as in `generate`, where a placeholder is a token like any other."""
+        made = self.processed(self.processor.image_token * len(images), images) if images else {}
+        pixels = {name: each for name, each in made.items() if name.startswith(("pixel", "image_grid"))}
+        tokens = torch.tensor([prompt])
+        self.model.model.rope_deltas = None
+        if "image_grid_thw" in pixels:
+            pixels["mm_token_type_ids"] = (tokens == PLACEHOLDER).int()
+        first = self.model(input_ids=tokens, **pixels, use_cache=True)
+        rest = self.model(input_ids=torch.tensor([reply]), past_key_values=first.past_key_values, use_cache=True)
+        logits = torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
+        return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]

@@ -1,0 +1,191 @@
+"""Real ranks and engines on a local Ray, on GPUs if there are any. Ranks are slow to start, so tests share them."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import ray
+import torch
+
+from nrl_api.names import ray_resource
+from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT
+from nrl_api.schema.string_types import in_bytes
+from nrl_api.spec.pods import Workers
+from nrl_api.spec.presets import OFFLINE
+from nrl_operator.manifests.merge import merge
+from nrl_trainer.actors import placement
+from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.train_group import Policy
+from nrl_trainer.actors.weight_sync import WeightSync
+from nrl_trainer.actors.workers import Rank, Replica
+from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.driver import start_workers
+from nrl_trainer.driver.learner import Learner
+from nrl_trainer.experience import Limit
+from nrl_trainer.models.pretrained import Pretrained
+from nrl_trainer.preflight import memory_plan
+from nrl_trainer.rollout.router import Rollouts
+from tests.support.common import CHECKOUT, spec
+from tests.support.trainer import probes
+from tests.support.trainer.batches import TEMPERATURE
+
+GPUS = torch.cuda.device_count()
+STOPS = [1, 5, 6]
+
+
+def needs(library):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+
+
+def label(value):
+    """A layout in a test's name."""
+    if isinstance(value, dict):
+        return "-".join(f"{kind}{size}" for kind, size in value.items()) or "data"
+    return None
+
+
+@contextmanager
+def local_ray(gpus=GPUS):
+    exact = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+    with mock.patch.dict(
+        os.environ,
+        TRAINER_ENVIRONMENT
+        | exact
+        | {"PYTHONPATH": os.pathsep.join(str(CHECKOUT / part) for part in ("", "crds", "trainer"))},
+    ):
+        resources = {ray_resource(role): 64 for role in ("trainer", "rollout")}
+        ray.init("local", num_gpus=gpus, resources=resources, include_dashboard=False, object_store_memory=2**28)
+        try:
+            assert ray.util.get_node_ip_address() == "127.0.0.1"
+            yield
+        finally:
+            ray.shutdown()
+
+
+def pods(count):
+    return {"gpus": count} if GPUS else {"replicas": count}
+
+
+def release(placed):
+    for each in placed:
+        ray.kill(each.actor)
+    ray.util.remove_placement_group(placed[0].bundle.placement_group)
+
+
+def assemble(pieces):
+    """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
+    pieces = list(pieces)
+    found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
+    for piece in sorted(pieces, key=lambda piece: piece.duplicate):
+        place = found[piece.name][piece.place]
+        if piece.duplicate:
+            torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
+        else:
+            assert place.isnan().all()
+            place.copy_(torch.tensor(piece.tensor))
+    return found
+
+
+class World:
+    def __init__(self):
+        self._groups = {}
+
+    def ranks(self, count):
+        if 0 < GPUS < count:
+            pytest.skip(f"needs {count} GPUs")
+        if count not in self._groups:
+            if GPUS:
+                self.release()
+            self._groups[count] = placement.place(Rank, "trainer", Workers.model_validate(pods(count)), gpus_each=1)
+            gather(start_workers.join(self._groups[count]))
+        return self._groups[count]
+
+    def release(self):
+        while self._groups:
+            release(self._groups.popitem()[1])
+
+    def trainer(self, path, ranks=1, backend="fsdp", layout=None, gpu_bytes=None, **changes):
+        """Takes the place of the last one with as many ranks. `gpu_bytes` plans memory for GPUs of that size."""
+        if backend == "megatron":
+            needs("megatron")
+        base = {
+            "model": {"dtype": "float32"},
+            "training": {"backend": backend, "learningRate": 1e-3, "parallelism": layout or {}},
+            "rollout": {"temperature": TEMPERATURE, "maxNewTokens": 12, "weightSync": {"bucketSize": "0.125Mi"}},
+            "cluster": {"trainer": pods(ranks)},
+        }
+        algorithm = changes.get("algorithm", {})
+        offline = {"rollout": None, "rewards": None} if algorithm.get("name") in OFFLINE else {}
+        if not offline and "importanceCap" not in algorithm:
+            base["algorithm"] = {"importanceSampling": "none"}  # The samples' log-probs are made up, and no engine's.
+        found = spec(**merge(base, changes) | offline)
+        model = Pretrained(str(path), None, STOPS, 128, found.model)
+        plan = (
+            memory_plan.for_gpus(found, start_workers._shape(model), gpu_bytes)
+            if gpu_bytes
+            else memory_plan.frugal(found)
+        )
+        return Trainer(self.ranks(ranks), found, model, plan)
+
+
+class Trainer:
+    def __init__(self, placed, spec, model, plan=None):
+        self.placed = placed
+        self.spec = spec
+        self.model = model
+        self.plan = plan
+        critic = replace(model, path=spec.algorithm.critic.model or model.path) if spec.algorithm.has_critic else None
+        config = start_workers.backend_config(spec, model, spec.model.dtype, critic, plan)
+        ranks = [each.actor for each in placed]
+        gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
+        bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
+        self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+        limit = Limit(spec.rollout.max_new_tokens)
+        self.learner = Learner(spec, Parts.load(spec.algorithm), self.policy, limit, spec.training.steps)
+
+    def learn(self, lessons):
+        return self.policy.learn(lessons, self.learner.reinforcement(), self.spec.training.learning_rate)
+
+    def each(self, probe, *arguments):
+        return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.policy.ranks)
+
+    def backward(self, lessons, probe=probes.backward):
+        """Leaves the gradient unapplied. Returns what the probe does on each rank."""
+        return self.each(probe, self.policy.split(lessons), self.learner.reinforcement())
+
+    def save(self, folder, contents):
+        self.policy.save(folder, contents, len, copy=False)
+        assert self.policy.written(wait=True).error is None
+
+    def whole(self, part="weight", which="policy"):
+        return assemble(piece for held in self.each(probes.pieces, part, which) for piece in held)
+
+    @contextmanager
+    def engines(self, folder):
+        """Yields them with their sync, as `workers.start` would."""
+        rollout = self.spec.rollout
+        apart = self.spec.cluster.rollout
+        needs(rollout.engine)
+        if GPUS and self.spec.cluster.gpus > GPUS:
+            pytest.skip(f"needs {self.spec.cluster.gpus} GPUs")
+        if apart:
+            placed = placement.place(Replica, "rollout", apart, rollout.tensor_parallel)
+        else:
+            placed = placement.beside(Replica, self.placed, rollout.tensor_parallel)
+        replicas = [each.actor for each in placed]
+        try:
+            config = start_workers.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
+            gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
+            rollouts = Rollouts(list(replicas), replaceable=bool(apart))
+            weights = WeightSync(self.spec, self.policy.ranks, folder, in_turns=config.takes_turns)
+            weights.to_trainer(replicas)
+            yield rollouts, weights
+        finally:
+            for replica in replicas:
+                ray.kill(replica)
+            if apart:
+                release(placed)

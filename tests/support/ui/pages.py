@@ -1,0 +1,53 @@
+"""The pages that show runs, run by Streamlit's own test harness."""
+
+import html
+import re
+
+from streamlit.testing.v1 import AppTest
+
+from kubectl_nrl.cluster.kubectl import Kubectl
+from kubectl_nrl.form import essentials
+from kubectl_nrl.ui.context import Desk
+
+
+def _script(desk, name):
+    import streamlit as st
+
+    from kubectl_nrl.ui.pages import compare, run, runs
+
+    class Routes:
+        build = "http://127.0.0.1/"
+
+        def open(self, key):
+            st.session_state["opened"] = key
+
+    if name == "compare":
+        compare.page(desk)
+    else:
+        {"runs": runs, "run": run}[name].page(desk, Routes())
+
+
+class Pages:
+    def __init__(self, folder, name, **query):
+        self.desk = Desk(Kubectl(), essentials.starter(folder), folder / "runs")
+        self.app = AppTest.from_function(_script, args=(self.desk, name), default_timeout=120)
+        self.app.query_params.update(query)
+        self._state = {}
+        self.draw()
+
+    def draw(self, **state):
+        """`state` chooses the tab."""
+        self._state |= state
+        for key, value in self._state.items():
+            self.app.session_state[key] = value
+        self.app.run()
+        assert not self.app.exception, self.app.exception[0].stack_trace
+        return self
+
+    def click(self, label):
+        next(button for button in self.app.button if button.label == label).click()
+        return self.draw()
+
+    def lines(self, tone=None):
+        found = (re.fullmatch(r'(?s)<p class="nrl (\w*)">(.*)</p>', each.proto.body) for each in self.app.get("html"))
+        return [html.unescape(each[2]) for each in found if each and tone in (None, each[1])]

@@ -1,0 +1,27 @@
+import pytest
+
+from nrl_api import generate
+from nrl_api.schema import openapi
+from tests.support.common import CHECKOUT
+
+ROOT = generate.crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+FIELDS = {path: node for path, node, _ in openapi.fields(ROOT)}
+
+
+@pytest.mark.parametrize("path", generate.files(), ids=str)
+def test_is_up_to_date(path):
+    assert (CHECKOUT / path).read_text() == generate.files()[path], "run `make generate`"
+
+
+def test_every_field_is_described():
+    own = [path for path in FIELDS if path.startswith(("spec", "status"))]
+    assert [path for path in own if not FIELDS[path].get("description")] == []
+
+
+def test_every_list_is_bounded():
+    assert [path for path, node in FIELDS.items() if node.get("type") == "array" and "maxItems" not in node] == []
+
+
+def test_what_a_preset_or_the_site_supplies_has_no_default_in_the_crd():
+    assert FIELDS["spec.algorithm"]["default"] == {"name": "grpo"}
+    assert "default" not in FIELDS["spec.algorithm.groupSize"] | FIELDS["spec.image"]

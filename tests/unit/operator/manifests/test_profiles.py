@@ -1,0 +1,223 @@
+from dataclasses import replace
+
+import pytest
+
+from nrl_api.rlprofile import ProfileSpec
+from nrl_api.spec.pods import READ_ONLY_CACHE_VARIABLE
+from nrl_api.status import FrozenProfile, Status
+from nrl_operator.controller import profiles
+from nrl_operator.manifests import objects
+from nrl_operator.manifests.inputs import Owner, Site
+from nrl_operator.policy.decide import decide
+from nrl_operator.policy.start_attempt import spec_hash
+from tests.support.bad_specs.sites import SANDBOX
+from tests.support.common import spec
+from tests.support.operator import situations
+
+OWNER = Owner("ns", "run", "uid-12345678")
+GPUS = {"trainer": {"gpus": 4}}
+WHOLE = {
+    "image": "site",
+    "imagePullSecrets": ["pull"],
+    "nodeSelector": {"pool": "ml", "zone": "a"},
+    "tolerations": [{"key": "ml", "operator": "Exists"}],
+    "gpuPods": {"nodeSelector": {"fabric": "ib"}, "podTemplate": {"metadata": {"annotations": {"networks": "ib"}}}},
+    "rdma": {"resources": {"rdma/ib": 1}, "resourcesPerGpu": {"example.com/efa": 4}},
+    "podSecurity": "privileged",
+    "env": [
+        {"name": "NCCL_DEBUG", "value": "WARN"},
+        {"name": "https_proxy", "value": "proxy"},
+        {"name": "AWS_REGION", "value": "a"},
+    ],
+    "modelCache": {"claimName": "models", "subPath": "hub"},
+    "mirrors": {"huggingFace": "https://hub.example", "python": "https://index.example/simple"},
+    "caBundle": {"configMap": "trust"},
+    "user": {"uid": 5, "gid": 6},
+    "fsGroup": 6,
+    "serviceAccountName": "runs",
+    "storage": {"claimName": "shared"},
+    "queue": "team",
+    "priority": "low",
+    "topologyKey": "rack",
+    "computeDomain": True,
+}
+
+
+def templates(profile=WHOLE, **changes):
+    site = Site().under(ProfileSpec.model_validate(profile))
+    cluster = objects.ray_cluster(OWNER, site.profile.fill(spec(**changes)), site, 1, "token")["spec"]
+    return cluster["headGroupSpec"]["template"]["spec"], cluster["workerGroupSpecs"][0]["template"]["spec"]
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def claims(pod):
+    return [each["persistentVolumeClaim"]["claimName"] for each in pod["volumes"] if "persistentVolumeClaim" in each]
+
+
+def test_every_pod_gets_the_site_and_only_those_with_gpus_the_fabric():
+    head, trainer = templates(cluster=GPUS, storage=None)
+    for pod in (head, trainer):
+        ray = pod["containers"][0]
+        security = pod["securityContext"]
+        assert (ray["image"], pod["serviceAccountName"], pod["imagePullSecrets"]) == (
+            "site",
+            "runs",
+            [{"name": "pull"}],
+        )
+        assert [security[key] for key in ("runAsUser", "runAsGroup", "fsGroup", "runAsNonRoot")] == [5, 6, 6, True]
+        assert (claims(pod), pod["automountServiceAccountToken"]) == (["shared", "models"], False)
+        found = variables(ray)
+        mounts = {each["mountPath"]: each for each in ray["volumeMounts"]}
+        assert (found["NCCL_DEBUG"], found["HF_ENDPOINT"]) == ("WARN", "https://hub.example")
+        assert found["HOME"] == "/tmp"
+        assert mounts[found["HF_HUB_CACHE"]]["subPath"] == "hub"
+        assert found["SSL_CERT_FILE"].removesuffix("/ca.crt") in mounts
+    assert (head["nodeSelector"], trainer["nodeSelector"]) == (
+        WHOLE["nodeSelector"],
+        WHOLE["nodeSelector"] | {"fabric": "ib"},
+    )
+    assert [each["key"] for each in trainer["tolerations"]][1:] == ["ml", "nvidia.com/gpu"]
+    assert trainer["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/ib": 1, "example.com/efa": 16}
+    assert trainer["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert head["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert variables(head["containers"][1]).keys() >= {"https_proxy", "AWS_REGION", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO"}
+
+
+def test_the_runs_own_values_win():
+    own = {"image": "mine", "queue": "other", "env": [{"name": "NCCL_DEBUG", "value": "INFO"}]}
+    cluster = {
+        "trainer": {"gpus": 1, "nodeSelector": {"zone": "b"}},
+        "computeDomain": False,
+        "topology": {"key": "row"},
+    }
+    _, trainer = templates(cluster=cluster, **own)
+    ray = trainer["containers"][0]
+    assert (ray["image"], variables(ray)["NCCL_DEBUG"], trainer["nodeSelector"]["zone"]) == ("mine", "INFO", "b")
+    filled = ProfileSpec.model_validate(WHOLE).fill(spec(cluster=cluster, **own))
+    assert (filled.queue, filled.priority, filled.storage.claim_name) == ("other", "low", "nrl-workspace")
+    assert (filled.cluster.compute_domain, filled.cluster.topology.key) == (False, "row")
+
+
+def test_they_also_win_over_the_profiles_template():
+    ray = {"name": "ray", "image": "site", "resources": {"requests": {"memory": "64Gi", "cpu": "9"}}}
+    profile = {"podTemplate": {"spec": {"containers": [ray], "terminationGracePeriodSeconds": 5}}}
+    _, trainer = templates(profile, image="mine", cluster={"trainer": {"memory": "16Gi"}})
+    (ray,) = trainer["containers"]
+    assert (ray["image"], ray["resources"]["requests"]) == ("mine", {"cpu": "9", "memory": "16Gi"})
+    assert trainer["terminationGracePeriodSeconds"] == 600
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"env": [{"name": "HTTPS_PROXY", "value": "http://me:hunter2@proxy"}]},
+        {"podTemplate": {"spec": {"containers": [{"name": "ray", "env": [{"name": "HF_TOKEN", "value": "hunter2"}]}]}}},
+    ],
+)
+def test_a_secret_in_a_profile_never_reaches_a_status(given):
+    choice = profiles.afresh("ns", {}, Status(), {"spec": given})
+    assert choice.frozen is None
+    assert "needs valueFrom" in choice.problem
+    assert "hunter2" not in choice.problem
+
+
+def test_a_run_without_gpus_gets_the_cpu_image_and_no_compute_domain():
+    _, trainer = templates(WHOLE | {"cpuImage": "small"})
+    assert (trainer["containers"][0]["image"], trainer.get("resourceClaims")) == ("small", None)
+
+
+def test_one_claim_is_one_volume_whoever_names_it():
+    mount = {"mountPath": "/models", "persistentVolumeClaim": {"claimName": "models"}}
+    assert claims(templates(mounts=[mount])[1]) == ["nrl-workspace", "models"]
+    assert claims(templates(storage={"claimName": "models"})[1]) == ["models"]
+
+
+def test_the_reader_reaches_the_storage_as_the_run_does():
+    reader = Site().under(ProfileSpec.model_validate(WHOLE)).reader
+    pod = objects.reader_pod(OWNER, spec().document(), reader, writing=True)["spec"]
+    assert (pod["serviceAccountName"], pod["nodeSelector"]) == ("runs", WHOLE["nodeSelector"])
+    assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["fsGroup"]) == (5, 6)
+    (container,) = pod["containers"]
+    assert "AWS_CA_BUNDLE" in variables(container)
+    assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
+
+
+@pytest.mark.parametrize(
+    ("moment", "settled"),
+    [("NEW", False), ("CHECKING", True), ("RUNNING", True), ("RECOVERING", True), ("STOPPED", True), ("HELD", False)],
+)
+def test_a_profile_is_read_only_before_a_launch_or_a_resume(moment, settled):
+    observed = getattr(situations, moment)
+    assert profiles.is_settled(observed.spec.document(), observed.status) == settled
+
+
+def test_a_resumed_run_takes_the_edited_profile_but_keeps_its_storage():
+    assert not profiles.is_settled(spec().document(), situations.STOPPED.status)
+    status = Status(profile=FrozenProfile(name="default", spec={"storage": {"claimName": "old"}, "queue": "old"}))
+    edited = profiles.afresh("ns", {}, status, {"spec": {"storage": {"claimName": "new"}, "queue": "new"}}).spec
+    assert (edited.storage.claim_name, edited.queue) == ("old", "new")
+    assert profiles.afresh("ns", {}, status, None).spec.document()["storage"] == {"claimName": "old"}
+
+
+def test_a_profile_that_was_stored_with_ipc_lock_still_opens():
+    stored = {"rdma": {"resources": {"rdma/ib": 1}, "ipcLock": True}, "podSecurity": "privileged"}
+    frozen = profiles.Choice(FrozenProfile(name="default", spec=stored))
+    assert frozen.spec.rdma.resources == {"rdma/ib": 1}
+    assert profiles.afresh("ns", {}, Status(), {"spec": stored}).spec == frozen.spec
+
+
+def test_a_named_profile_is_waited_for_and_the_default_is_not():
+    assert profiles.afresh("ns", {}, Status(), None) == profiles.Choice(None)
+    problem = profiles.afresh("ns", {"profile": "h100"}, Status(), None).problem
+    decision = decide(replace(situations.NEW, spec=spec(storage=None), profile_problem=problem))
+    assert (decision.status.phase, decision.action, decision.status.attempts) == ("Pending", None, [])
+    assert "Waiting for the RLProfile h100" in decision.status.message
+    assert decision.requeue_seconds
+
+
+def test_a_profile_past_its_size_is_named():
+    large = {"spec": {"env": [{"name": name, "value": "x" * 20_000} for name in "AB"]}}
+    assert "may have 32768 bytes" in profiles.afresh("ns", {}, Status(), large).problem
+
+
+def test_gpu_type_goes_by_the_profiles_label():
+    _, trainer = templates({"gpuTypeLabel": "example.com/gpu"}, cluster={"trainer": {"gpus": 1, "gpuType": "h100"}})
+    assert trainer["nodeSelector"] == {"example.com/gpu": "h100"}
+
+
+def test_each_namespace_gets_a_prefix_of_its_own_and_keeps_it():
+    stored = {"spec": {"storage": {"uri": "s3://bucket/nrl/", "secretName": "keys"}}}
+    first = profiles.afresh("team-a", {}, Status(), stored)
+    assert first.spec.storage.document() == {"uri": "s3://bucket/nrl/namespaces/team-a", "secretName": "keys"}
+    assert profiles.afresh("team-b", {}, Status(), stored).spec.storage.uri == "s3://bucket/nrl/namespaces/team-b"
+    assert profiles.afresh("team-a", {}, Status(profile=first.frozen), stored) == first
+
+
+def test_a_run_from_before_the_prefixes_keeps_its_directory_and_its_attempt():
+    stored = {"storage": {"uri": "s3://bucket/nrl"}, "user": {"uid": 5, "gid": 6}}
+    status = Status(profile=FrozenProfile(name="default", spec=stored))
+    live = profiles.Choice(status.profile)
+    resumed = profiles.afresh("team-a", {}, status, {"spec": stored})
+    for choice in (live, resumed):
+        filled = choice.spec.fill(spec(storage=None, services=[SANDBOX], env=[{"name": "A", "value": "$(B)"}]))
+        assert OWNER.run_directory(filled.storage) == "s3://bucket/nrl/runs/run-uid-1234"
+        assert spec_hash(filled) == "8911db27b875d1a4"  # As nrl 0.1.0 recorded it. Another would restart a live run.
+
+
+@pytest.mark.parametrize(
+    ("mounts", "attached_read_only"),
+    [(None, True), ([{"mountPath": "/models", "persistentVolumeClaim": {"claimName": "models"}}], None)],
+)
+def test_a_read_only_cache_is_read_and_downloads_go_elsewhere(mounts, attached_read_only):
+    for pod in templates({"modelCache": {"claimName": "models", "readOnly": True}}, mounts=mounts):
+        ray = pod["containers"][0]
+        environment = variables(ray)
+        assert "HF_HUB_CACHE" not in environment
+        assert {"name": "nrl-models", "mountPath": environment[READ_ONLY_CACHE_VARIABLE], "readOnly": True} in ray[
+            "volumeMounts"
+        ]
+        (volume,) = (volume for volume in pod["volumes"] if volume["name"] == "nrl-models")
+        assert volume["persistentVolumeClaim"].get("readOnly") is attached_read_only

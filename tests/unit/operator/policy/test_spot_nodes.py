@@ -1,0 +1,167 @@
+"""Nodes that are about to go, as each cloud marks them."""
+
+from dataclasses import replace
+
+import pytest
+
+from nrl_api import names
+from nrl_operator.controller.cache import Cache
+from nrl_operator.policy.decide import decide
+from nrl_operator.policy.node_state import NodeState
+from nrl_operator.policy.observed import Action
+from tests.support.operator.situations import (
+    CHECKER,
+    CHECKING,
+    ENGINE,
+    HEAD,
+    NO_RETRIES,
+    NOW,
+    RUNNING,
+    SILENT,
+    STOP,
+    WORKER,
+    after,
+    at,
+    ended,
+    leaving,
+    look,
+    on_dead_node,
+    restarted,
+)
+
+UNDER_NOTICE = NodeState(notice="has the taint karpenter.sh/disrupted", noticed_at=NOW)
+FRUGAL = replace(RUNNING, spec=NO_RETRIES)
+
+
+def node(name="b", labels=None, taint=None, condition=None, **metadata):
+    return {
+        "metadata": {"name": name, "labels": labels or {}, **metadata},
+        "spec": {"taints": [{"key": taint, "effect": "NoSchedule"}]} if taint else {},
+        "status": {"conditions": [condition] if condition else []},
+    }
+
+
+@pytest.mark.parametrize(
+    ("shown", "goes"),
+    [
+        (node(taint="karpenter.sh/disrupted"), True),
+        (node(taint="aws-node-termination-handler/spot-itn"), True),
+        (node(taint="cloud.google.com/impending-node-termination"), True),
+        (node(taint="remediator.kubernetes.azure.com/unschedulable"), True),
+        (node(condition={"type": "PreemptionScheduled", "status": "True"}), True),
+        (node(condition={"type": "Ready", "status": "False", "message": "node is shutting down"}), True),
+        (node(deletionTimestamp="2026-01-01T00:00:00Z"), True),
+        (node(), False),
+        (node(taint="node.kubernetes.io/unschedulable"), False),
+        (node(taint="aws-node-termination-handler/rebalance-recommendation"), False),
+        (node(taint="kubernetes.azure.com/scalesetpriority"), False),
+        (node(condition={"type": "PreemptionScheduled", "status": "False"}), False),
+        (node(condition={"type": "Ready", "status": "Unknown", "message": "Kubelet stopped posting"}), False),
+    ],
+)
+def test_what_is_a_notice(shown, goes):
+    assert bool(NodeState().after(shown, NOW).notice) is goes
+
+
+@pytest.mark.parametrize(
+    ("labels", "spot"),
+    [
+        ({"karpenter.sh/capacity-type": "spot"}, True),
+        ({"eks.amazonaws.com/capacityType": "SPOT"}, True),
+        ({"cloud.google.com/gke-spot": "true"}, True),
+        ({"kubernetes.azure.com/scalesetpriority": "spot"}, True),
+        ({"karpenter.sh/capacity-type": "on-demand"}, False),
+    ],
+)
+def test_what_is_a_spot_node(labels, spot):
+    assert NodeState().after(node(labels=labels), NOW).spot is spot
+
+
+def test_a_notice_wakes_the_runs_on_that_node_once_and_outlasts_the_node():
+    cache = Cache()
+    for run, place in (("here", "b"), ("there", "c")):
+        metadata = {"namespace": "ns", "name": run, "uid": run, "resourceVersion": "1"}
+        cache.see_pod({"metadata": metadata | {"labels": {names.RUN_LABEL: run}}, "spec": {"nodeName": place}})
+    assert cache.see_node(node(), NOW) == []
+    assert cache.nodes == {}
+
+    tainted = node(taint="karpenter.sh/disrupted")
+    assert cache.see_node(tainted, NOW) == [("ns", "here")]
+    assert cache.see_node(tainted, at(120), deleted=True) == []
+    assert cache.nodes["b"].noticed_at == NOW
+
+    assert cache.see_node(node("c"), at(4000), deleted=True) == [("ns", "there")]
+    assert set(cache.nodes) == {"c"}
+
+
+@pytest.mark.parametrize("pod", [HEAD, WORKER], ids=["head", "trainer"])
+def test_a_notice_makes_the_pod_leave_and_the_run_save(pod):
+    noticed = replace(FRUGAL, nodes={pod.node: UNDER_NOTICE})
+    assert decide(noticed).action is Action.VACATE_NODES
+    assert noticed.pods_under_notice == [pod]
+
+    told = after(noticed, pods=tuple(leaving(other) if other is pod else other for other in noticed.pods))
+    assert decide(told).action is STOP
+    status = look(told, **ended("Stopped", "Stopped after step 3")).status
+    assert status.attempts[-1].cause == "Preempted"
+    assert status.attempts[-1].message.endswith("has the taint karpenter.sh/disrupted. Stopped after step 3")
+    assert status.retries.infrastructure == 0
+
+
+SHUT_DOWN = replace(restarted(WORKER), ended=True, ready=False, problem="Terminated")
+
+
+@pytest.mark.parametrize(
+    ("state", "seen"),
+    [
+        (UNDER_NOTICE, {"pods": (HEAD, SHUT_DOWN)}),
+        (UNDER_NOTICE, {"pods": (HEAD, on_dead_node(WORKER))}),
+        (UNDER_NOTICE, ended("Failed", cause="GpuFault")),
+        (NodeState(spot=True), {"pods": (HEAD, on_dead_node(WORKER))}),
+        (NodeState(spot=True), SILENT | {"pods": (HEAD, on_dead_node(WORKER))}),
+    ],
+    ids=["shut down", "gone before the save", "peers fail", "no notice", "no notice and no answer"],
+)
+def test_a_reclaimed_node_takes_no_retry(state, seen):
+    status = look(FRUGAL, nodes={"b": state}, **seen).status
+    assert status.phase == "Recovering"
+    assert status.attempts[-1].cause == "Preempted"
+    assert status.retries.infrastructure == 0
+
+
+def test_a_pods_own_fault_on_a_spot_node_still_counts():
+    evicted = replace(WORKER, ended=True, ready=False, problem="Evicted: disk")
+    status = look(RUNNING, nodes={"b": NodeState(spot=True)}, pods=(HEAD, evicted)).status
+    assert status.retries.infrastructure == 1
+
+
+def test_a_rollout_pod_or_a_preflight_leaves_without_ending_the_attempt():
+    training = look(RUNNING, pods=(HEAD, WORKER, ENGINE, replace(ENGINE, node="d")), nodes={"c": UNDER_NOTICE})
+    assert training.action is Action.VACATE_NODES
+    assert training.status.phase == "Running"
+    checking = look(CHECKING, preflights=(replace(CHECKER, node="c"),), nodes={"c": UNDER_NOTICE})
+    assert checking.action is Action.VACATE_NODES
+    assert checking.status.attempts[-1].outcome is None
+
+
+def test_a_pod_that_came_after_the_notice_stays():
+    decision = look(RUNNING, pods=(HEAD, replace(WORKER, created_at=at(5))), nodes={"b": UNDER_NOTICE})
+    assert decision.action is None
+    assert decision.status.phase == "Running"
+
+
+@pytest.mark.parametrize(
+    "pods",
+    [
+        (ENGINE,),
+        (replace(ENGINE, role="rewards"), replace(ENGINE, node="d")),
+        (replace(ENGINE, role="service", name="run-a-0"), replace(ENGINE, role="service", name="run-b-0", node="d")),
+    ],
+    ids=["rollout", "rewards", "service"],
+)
+def test_a_run_saves_and_waits_for_free_when_the_last_pod_of_a_kind_is_reclaimed(pods):
+    noticed = after(replace(FRUGAL, pods=(HEAD, WORKER, *pods), nodes={"c": UNDER_NOTICE}))
+    assert noticed.attempt.stop_requested_at == NOW
+    status = look(noticed, **ended("Failed", cause="Stalled")).status
+    assert status.phase == "Recovering"
+    assert status.attempts[-1].cause == "Preempted"

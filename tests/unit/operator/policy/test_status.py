@@ -1,0 +1,128 @@
+"""Usage, conditions and requests to save."""
+
+from dataclasses import replace
+
+import pytest
+
+from nrl_api.protocol.events import Summary
+from nrl_api.status import CONCERNS, Checkpoint, Progress, SaveAnswer
+from nrl_operator.policy.observed import Action
+from tests.support.operator.situations import (
+    ACTIVE,
+    CLUSTER,
+    CREATING,
+    ENGINE,
+    GONE,
+    HEAD,
+    MISSING,
+    NOW,
+    READY,
+    RUNNING,
+    STOP,
+    STOPPED,
+    STOPPING,
+    SUBMITTING,
+    SUSPENDED,
+    TRAINING,
+    WORKER,
+    after,
+    at,
+    condition,
+    ended,
+    leaving,
+    look,
+    run_up,
+    training,
+)
+
+HOLDING = run_up(CREATING, pods=(HEAD, replace(WORKER, gpus=8)))
+HOUR = training(
+    progress=Progress(step=6, total_steps=9, trained_seconds=2700),
+    checkpoints=[Checkpoint(step=4, path="p", trained_seconds=1800)],
+)
+
+
+@pytest.mark.parametrize(
+    ("changes", "goodput", "gpus"),
+    [
+        ({"summary": HOUR}, 0.75, 8),
+        (ended("Succeeded", summary=HOUR), 0.75, None),
+        (ended("Failed", summary=HOUR), 0.5, 8),
+        (ended("Failed", summary=HOUR, cause="BadInput"), 0.5, None),
+        (ended("Failed", summary=HOUR.model_copy(update={"checkpoints": []})), 0, 8),
+    ],
+)
+def test_goodput_counts_only_the_steps_that_stay(changes, goodput, gpus):
+    usage = look(HOLDING, now=at(3600), **changes).status.usage
+    assert (usage.gpu_hours, usage.held_seconds, usage.goodput, usage.gpus) == (8, 3600, goodput, gpus)
+
+
+def test_gpus_count_for_as_long_as_they_are_held_across_attempts():
+    worker = replace(WORKER, gpus=8)
+    engine = replace(ENGINE, gpus=4)
+    timeline = [
+        (0, (HEAD, replace(worker, scheduled=False, ready=False))),
+        (900, (HEAD, worker, engine)),
+        (1800, (HEAD, leaving(worker), replace(engine, ended=True))),
+        (2700, ()),
+        (3600, (HEAD, worker)),
+        (4500, (HEAD, worker)),
+    ]
+    observed = READY
+    for seconds, pods in timeline:
+        observed = after(after(replace(observed, now=at(seconds), pods=pods, cluster=CLUSTER if pods else None)))
+    usage = observed.status.usage
+    assert len(observed.status.attempts) > 1
+    assert (usage.gpu_hours, usage.held_seconds, usage.active_seconds) == (3 + 2 + 2, 2700, 4500)
+
+
+@pytest.mark.parametrize(
+    ("base", "seconds", "written"), [(HOLDING, 299, False), (HOLDING, 300, True), (STOPPED, 9999, False)]
+)
+def test_time_alone_seldom_causes_a_write(base, seconds, written):
+    assert (look(base, now=at(seconds)).status != base.status) == written
+
+
+def test_a_clock_that_goes_back_neither_refunds_nor_charges_twice():
+    observed = HOLDING
+    for seconds in (3600, 1800, 3600):
+        observed = after(replace(observed, now=at(seconds), summary=training(message=f"at {seconds}")))
+        assert observed.status.usage.gpu_hours == 8
+
+
+@pytest.mark.parametrize("concern", CONCERNS)
+def test_a_concern_is_a_condition_until_the_trainer_clears_it(concern):
+    summaries = [TRAINING, training(concerns={concern: "a\nb"}), None, training(concerns={concern: ""})]
+    observed = RUNNING
+    seen = []
+    for seconds, summary in enumerate(summaries):
+        observed = after(replace(observed, summary=summary, now=at(seconds)))
+        found = condition(observed.status, concern)
+        seen.append((found.status, found.message, found.last_transition_time))
+    assert seen == [("False", "", NOW), ("True", "a b", at(1)), ("True", "a b", at(1)), ("False", "", at(3))]
+
+
+def test_a_refusal_is_not_blamed_on_an_earlier_preemption():
+    stopped = after(replace(SUBMITTING, spec=SUSPENDED, job=MISSING, pods=(HEAD, leaving(WORKER))), **GONE)
+    assert stopped.last_attempt.cause == "Preempted"
+    assert condition(look(stopped, spec="spec.x: bad").status, "Failed").reason == "BadInput"
+
+
+ANSWER = training(save_answer=SaveAnswer(request="a", step=3))
+ANSWERED = after(replace(RUNNING, summary=ANSWER))
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "action"),
+    [
+        (RUNNING, {}, Action.REQUEST_SAVE),
+        (RUNNING, {"summary": ANSWER}, None),
+        (ANSWERED, {"save_request": "b"}, Action.REQUEST_SAVE),
+        (run_up(after(after(replace(ANSWERED, **ended("Failed"))))), {}, None),
+        (SUBMITTING, {"job": ACTIVE, "summary": Summary(message="Loading")}, None),
+        (STOPPING, {}, STOP),
+    ],
+    ids=["asked", "answered", "asked anew", "answered by an earlier attempt", "nothing to save", "stopping"],
+)
+def test_a_save_is_asked_for_until_it_is_answered(base, changes, action):
+    assert look(base, **({"save_request": "a"} | changes)).action is action

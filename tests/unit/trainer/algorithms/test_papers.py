@@ -1,0 +1,226 @@
+"""Each loss and advantage against a value that is worked out here from its paper's formula."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx  # noqa: PT013
+
+from nrl_api.spec.algorithm import Algorithm, OverlongPenalty
+from nrl_api.spec.training import Training
+from nrl_trainer.algorithms import advantages, aggregation, filters, losses, lr_schedule, training_batch
+from nrl_trainer.algorithms.objectives import Reinforcement
+from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.metrics import definitions
+from nrl_trainer.samples import Reply, Sample
+from tests.support.common import spec
+
+REWARDS = [[1.0, 0.0, 0.0, 0.0], [2.0, 4.0]]
+
+
+def flat(nested):
+    return [leaf for each in nested for leaf in flat(each)] if isinstance(nested, list) else [nested]
+
+
+def of_ratios(loss, ratios, gains, **more):
+    """The losses, and their derivatives by the log-probs. The old policy gave each token 0.1."""
+    logprobs = (0.1 * torch.tensor(ratios)).log().requires_grad_()
+    each = loss(logprobs, torch.full_like(logprobs, math.log(0.1)), torch.tensor(gains), **more)
+    each.sum().backward()
+    return each.tolist(), logprobs.grad.tolist()
+
+
+def test_grpos_advantage():
+    """Means 0.25 and 3; deviations 0.5 and √2."""
+    expected = [1.5, -0.5, -0.5, -0.5, -0.7071, 0.7071]
+    assert flat(advantages.group_normalized(REWARDS)) == approx(expected, abs=4e-4)
+
+
+def test_dr_grpos_advantage():
+    assert advantages.group_centered(REWARDS) == [[0.75, -0.25, -0.25, -0.25], [-1, 1]]
+
+
+def test_rloos_advantage():
+    assert flat(advantages.leave_one_out(REWARDS)) == approx([1 - 0, -1 / 3, -1 / 3, -1 / 3, 2 - 4, 4 - 2])
+
+
+def test_reinforce_plus_pluss_advantage():
+    """The returns are 1, 2 and 6: a mean of 3, and a deviation of √(14/3)."""
+    found = advantages.batch_normalized([[[0.0, 2.0]], [[6.0]]], discount=0.5)
+    assert flat(found) == approx([each / math.sqrt(14 / 3) for each in (-2, -1, 3)])
+
+
+def test_gae():
+    """δ = 0.9·0.2 − 0.5, 0.9·0.4 − 0.2, 1 − 0.4 = −0.32, 0.16, 0.6. With γλ = 0.45 they sum to these."""
+    rewards = [0.0, 0.0, 1.0]
+    values = [0.5, 0.2, 0.4]
+    gains = torch.tensor([-0.1265, 0.43, 0.6])
+    assert advantages.returns(rewards, values, 0.9, 0.5) == approx([0.3735, 0.63, 1.0])
+    whitened = (gains - gains.mean()) / gains.std(correction=0)
+    assert flat(advantages.gae([[rewards]], [[values]], 0.9, 0.5)) == approx(whitened.tolist(), abs=1e-6)
+
+
+def test_ppos_loss_with_dapos_bounds():
+    found, slopes = of_ratios(
+        losses.clipped, [1.5, 1.5, 0.5, 0.5, 1.25], [2.0, -2, 2, -2, 1], clip_low=0.2, clip_high=0.28
+    )
+    assert found == approx([-1.28 * 2, 1.5 * 2, -0.5 * 2, 0.8 * 2, -1.25], rel=1e-5)
+    assert slopes == approx([0, 3, -1, 0, -1.25], rel=1e-5)
+
+
+def test_gspos_loss():
+    """The geometric means are √(4 · 0.3025) = 1.1, and √(2 · 2) = 2, which is clipped."""
+    bounds = {"lengths": [2, 2], "clip_low": 0.2, "clip_high": 0.2}
+    found, slopes = of_ratios(losses.sequence_clipped, [4, 0.3025, 2, 2], [3.0, 3, 1, 1], **bounds)
+    assert found == approx([-3.3, -3.3, -1.2, -1.2], rel=1e-5)
+    assert slopes == approx([-3.3, -3.3, 0, 0], rel=1e-5)
+
+
+def test_cispos_loss():
+    found, slopes = of_ratios(losses.cispo, [8, 0.5], [1.0, -2], clip_low=1, clip_high=4)
+    assert found == approx([-5 * math.log(0.8), math.log(0.05)], rel=1e-5)
+    assert slopes == approx([-5, 1], rel=1e-5)
+
+
+def test_reinforces_and_sfts_losses():
+    assert losses.reinforce(torch.tensor([-2.0, -1]), torch.tensor([3.0, -1])).tolist() == [6, -1]
+    assert losses.likelihood(torch.tensor([0.25]).log()).item() == approx(math.log(4))
+
+
+@pytest.mark.parametrize(
+    ("smoothing", "expected"), [(0, math.log(4 / 3)), (0.1, 0.9 * math.log(4 / 3) + 0.1 * math.log(4))]
+)
+def test_dpos_loss(smoothing, expected):
+    """β times the margin is log 3, whose sigmoid is 3/4."""
+    found = losses.sigmoid(torch.tensor([math.log(3)]), torch.tensor([-math.log(3)]), 0.5, smoothing)
+    assert found.item() == approx(expected)
+
+
+def test_the_value_loss_takes_the_worse_of_clipped_and_plain():
+    found = losses.clipped_value(torch.tensor([1.0, -1]), torch.zeros(2), torch.tensor([1.0, 1]), clip=0.2)
+    assert found.tolist() == approx([0.8**2 / 2, 2**2 / 2])
+
+
+def test_the_kl_estimates():
+    ours = torch.tensor([0.5]).log()
+    theirs = torch.tensor([0.25]).log()
+    found = [estimator(ours, theirs).item() for estimator in (losses.k1, losses.k2, losses.k3)]
+    assert found == approx([math.log(2), math.log(2) ** 2 / 2, 0.5 - 1 + math.log(2)], rel=1e-5)
+
+
+def test_a_wild_ratio_leaves_the_gradient_finite():
+    logprobs = torch.zeros(1, requires_grad=True)
+    losses.clipped(logprobs, torch.tensor([-200.0]), torch.ones(1), 0.2, 0.2).backward()
+    assert logprobs.grad.item() == 0
+
+
+def test_the_aggregations():
+    assert aggregation.token_mean([1, 3]) == [1 / 4, 1 / 4]
+    assert aggregation.sequence_mean([1, 3]) == [1 / 2, 1 / 6]
+    assert aggregation.sequence_sum([1, 3]) == [1 / 2, 1 / 2]
+    assert aggregation.constant([1, 3], max_length=10) == [1 / 20, 1 / 20]
+
+
+def test_dapos_overlong_penalty():
+    """With the paper's own limit of 20,480 tokens and margin of 4,096."""
+    rule = OverlongPenalty.model_validate({"share": 0.2})
+    assert [filters.overlong_penalty(n, 20480, rule) for n in (9, 16384, 17408, 20480)] == approx([0, 0, 0.25, 1])
+
+
+def test_pass_at_k():
+    """Of the 10 pairs among 5 replies, 3 hold neither of the 2 that pass."""
+    assert [definitions.pass_at(k, 5, 2) for k in (1, 2, 4)] == approx([0.4, 0.7, 1])
+    assert definitions.pass_at(5, 5, 0) == 0
+
+
+@pytest.mark.parametrize(
+    ("decay", "rest"), [("none", [1] * 4), ("linear", [1, 0.8, 0.6, 0.4]), ("cosine", [1, 0.88284, 0.6, 0.31716])]
+)
+def test_the_schedules(decay, rest):
+    rule = {"decay": decay, "warmUpSteps": 2, "finalShare": 0.0 if decay == "none" else 0.2}
+    training = Training.model_validate({"learningRate": 1.0, "schedule": rule})
+    assert [lr_schedule.learning_rate(training, step, 6) for step in range(1, 7)] == approx([0.5, 1, *rest], abs=1e-5)
+
+
+def loss_of(algorithm, cut_off=False):
+    """One group: a reply of one token with reward 1, and one of three with 0, in a limit of four.
+
+    The policy gives each token the log-prob −1 and the entropy 2, the reference −1.5, and the critic the value 0.
+    """
+    algorithm = Algorithm.model_validate(algorithm)
+    replies = ((Reply([1], [-1.0]), 1.0), (Reply([1] * 3, [-1.0] * 3, cut_off), 0.0))
+    group = Group(Prompt("", "", [0], {}), [Episode((Sample([0], reply),), "", reward=r) for reply, r in replies])
+    parts = Parts.load(algorithm)
+    said = {"policy": -1.0, "reference": -1.5, "critic": 0.0}
+    course = training_batch.course(
+        [group],
+        algorithm,
+        parts,
+        training_batch.Limit(4),
+        lambda asked, by: [[said[by]] * len(s.reply.tokens) for s in asked],
+    )
+    taught = training_batch.weighed(course.policy, parts.aggregation, 4)
+    outputs = torch.tensor([[-1.0, 2.0]] * sum(len(each.sample.reply.tokens) for each in taught), requires_grad=True)
+    loss, _ = Reinforcement(algorithm, parts.loss, parts.kl, None)(outputs, taught)
+    loss.backward()
+    return loss.item(), outputs.grad[:, 0].tolist()
+
+
+A = math.sqrt(0.5)  # The advantage of either reply, in deviations.
+K3 = math.exp(-0.5) - 1 + 0.5
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "loss", "slopes"),
+    [
+        ({"name": "grpo"}, (-A + 3 * A) / 4, [-A / 4] + [A / 4] * 3),
+        ({"name": "gspo"}, 0, [-A / 2] + [A / 6] * 3),
+        ({"name": "dr-grpo"}, (-0.5 + 1.5) / 8, [-0.5 / 8] + [0.5 / 8] * 3),
+        ({"name": "cispo"}, (A - 3 * A) / 4, [-A / 4] + [A / 4] * 3),
+        ({"name": "rloo"}, (1 - 3) / 2, [-0.5] + [0.5] * 3),
+        # Each token pays 0.2 × 0.5, which leaves the rewards 0.9 and −0.3.
+        ({"name": "rloo", "kl": {"coefficient": 0.2}}, (1.2 - 3.6) / 2, [-0.6] + [0.6] * 3),
+        # The longer reply is half way into the margin, so the rewards are 1 and −0.5.
+        (
+            {"name": "dapo", "advantage": "group-centered", "overlongPenalty": {"share": 0.5}},
+            (-0.75 + 2.25) / 4,
+            [-0.75 / 4] + [0.75 / 4] * 3,
+        ),
+        # The returns 1, 0, 0, 0 have the mean 1/4 and the deviation √3/4.
+        *(
+            ({"name": name, "kl": {"coefficient": 0.0}}, 0, [-math.sqrt(3) / 4] + [1 / math.sqrt(3) / 4] * 3)
+            for name in ("reinforce++", "ppo")
+        ),
+        (
+            {"kl": {"coefficient": 0.1}, "entropyBonus": 0.01},
+            A / 2 + 0.1 * K3 - 0.02,
+            [(gain + 0.1 * (1 - math.exp(-0.5))) / 4 for gain in (-A, A, A, A)],
+        ),
+    ],
+    ids=lambda value: value.get("name", "grpo") if isinstance(value, dict) else "",
+)
+def test_each_preset_as_a_whole(algorithm, loss, slopes):
+    assert loss_of(algorithm) == (approx(loss, abs=2e-4), approx(slopes, abs=2e-4))
+
+
+def test_a_masked_reply_still_sets_the_others_advantage():
+    assert loss_of({"maskCutOff": True}, cut_off=True) == (approx(-A, abs=2e-4), approx([-A], abs=2e-4))
+
+
+@pytest.mark.parametrize(("name", "share"), [("grpo", 2 / 3), ("reinforce++", 0)])
+def test_equal_rewards_count_among_the_completions_that_the_advantage_compares(name, share):
+    algorithm = Algorithm.model_validate({"name": name, "groupSize": 2, "kl": {"coefficient": 0.0}})
+    sample = Sample([0], Reply([1], [-1.0]))
+    groups = [
+        Group(Prompt("", "", [0], {}), [Episode((sample,), "", reward=reward) for reward in rewards])
+        for rewards in ([0.0, 0.0], [1.0, 1.0], [0.0, 1.0])
+    ]
+    course = training_batch.course(groups, algorithm, Parts.load(algorithm), training_batch.Limit(4), read=None)
+    assert course.metrics["equalRewardShare"] == approx(share)
+
+
+def test_a_presets_mini_batches_shrink_to_a_small_step():
+    small = spec(algorithm={"name": "gspo", "groupSize": 2}, training={"batchSize": 1})
+    assert small.algorithm.updates.mini_batches == 2
+    assert type(small).model_validate(small.document()) == small

@@ -1,0 +1,147 @@
+"""All that a run takes from the hub stays at the commits of its first attempt. The hub is a stand-in on loopback."""
+
+import pytest
+from huggingface_hub import constants
+
+from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.storage.records import Manifest
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_trainer.checkpointing import resume
+from tests.support.common import tiny_model
+from tests.support.trainer.checking import opened, refused
+
+ROWS = {"path": "org/sums"}
+EVERYTHING = {
+    "model": {"name": "org/tiny"},
+    "algorithm": {"name": "ppo", "critic": {"model": "org/critic"}},
+    "data": {"train": ROWS, "eval": [{"path": "org/held"}]},
+    "auxiliaryModels": [{"name": "judge", "model": "org/judge", "engine": "transformers", "maxNewTokens": 4}],
+    "rewards": [{"name": "judge", "prompt": "{reply}"}],
+}
+SIMPLE = {"model": {"name": "org/tiny"}, "data": {"train": ROWS}, "rewards": [{"name": "exact"}]}
+
+
+def begin(folder, **changes):
+    """Leaves the records of an attempt that has begun."""
+    inputs = opened(folder, **changes)
+    directory = RunDirectory(folder)
+    places = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
+    assignment = TrainingAssignment(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
+    record = resume.claim(directory, assignment, inputs.fingerprints)
+    resume.pin(directory, inputs.hub_commits)
+    resume.begin(directory, record, assignment, 0, None)
+    return inputs
+
+
+def with_checkpoint(monkeypatch, folder, inputs, **fields):
+    """A stand-in for a checkpoint of `inputs`, which is only its manifest."""
+    manifest = Manifest(step=1, cursor=0, identity=inputs.identity(0), model_commit=inputs.model.commit, **fields)
+    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.Origin(resume.Stored(folder, manifest))]))
+
+
+def push_everything(hub, folder, version):
+    tiny_model(folder, initializer_range=version / 10)
+    commits = {
+        f"models/org/{name}": hub.push_folder(f"models/org/{name}", folder) for name in ("tiny", "critic", "judge")
+    }
+    return commits | {f"datasets/org/{name}": hub.push_rows(f"org/{name}", 5 + version) for name in ("sums", "held")}
+
+
+def test_a_later_attempt_on_a_new_pod_gets_the_same_commits_of_everything(hub, tmp_path, monkeypatch):
+    commits = push_everything(hub, tmp_path / "model", 1)
+    first = begin(tmp_path / "run", **EVERYTHING)
+    assert RunDirectory(tmp_path / "run").record().hub_commits == commits
+
+    newer = push_everything(hub, tmp_path / "model", 2)
+    hub.use_here(tmp_path / "second-cache", monkeypatch)
+    second = begin(tmp_path / "run", **EVERYTHING)
+    assert second.hub_commits == commits
+    assert second.fingerprints == first.fingerprints
+    assert second.critic.commit == commits["models/org/critic"]
+    assert second.scorer.files["judge"].commit == commits["models/org/judge"]
+    assert RunDirectory(tmp_path / "run").record().hub_commits == commits
+    assert opened(**EVERYTHING).hub_commits == newer
+
+
+def test_revision_names_a_branch_or_a_commit(hub, tmp_path):
+    old = hub.push_rows("org/sums", 4)
+    hub.push_rows("org/sums", 5, branch="draft")
+    hub.push_rows("org/sums", 6)
+    for revision, count in ((None, 6), ("draft", 5), (old, 4)):
+        assert (
+            len(begin(tmp_path / "run", **SIMPLE | {"data": {"train": ROWS | {"revision": revision}}}).data.prompts)
+            == count
+        )
+    for revision in ("v9", "9" * 40):
+        ended = refused(**SIMPLE | {"data": {"train": ROWS | {"revision": revision}}})
+        assert ended.cause == "BadInput"
+        assert ended.message.startswith(f"spec.data.train.revision: org/sums has no revision {revision}; name one")
+
+
+def test_a_file_has_no_revision(hub, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer\na,b\n")
+    ended = refused(**SIMPLE | {"data": {"train": {"path": str(tmp_path / "rows.csv"), "revision": "v1"}}})
+    assert ended.message.endswith("rows.csv is not on the hub, so it has none; remove it")
+
+
+def test_a_pinned_commit_that_is_gone_is_named(hub, tmp_path, monkeypatch):
+    commit = hub.push_rows("org/sums", 4)
+    begin(tmp_path / "run", **SIMPLE)
+    hub.push_rows("org/sums", 4)
+    del hub.repositories["datasets/org/sums"][commit]
+    hub.use_here(tmp_path / "second-cache", monkeypatch)
+    assert f"no longer has the commit {commit}, which the run began with" in refused(tmp_path / "run", **SIMPLE).message
+
+
+def test_in_an_outage_the_cache_serves_only_the_pinned_commit(hub, tmp_path, monkeypatch):
+    hub.push_rows("org/sums", 4)
+    begin(tmp_path / "run", **SIMPLE)
+    hub.fault = lambda *_: (503, {})
+    assert len(opened(tmp_path / "run", **SIMPLE).data.prompts) == 4
+
+    hub.fault = lambda *_: None
+    hub.push_rows("org/sums", 6)
+    hub.use_here(tmp_path / "second-cache", monkeypatch)
+    assert len(opened(**SIMPLE).data.prompts) == 6
+    hub.fault = lambda *_: (503, {})
+    assert refused(tmp_path / "run", **SIMPLE).cause == "Storage"
+
+
+def test_offline_a_cached_data_set_is_pinned_too(hub, monkeypatch):
+    commit = hub.push_rows("org/sums", 4)
+    opened(**SIMPLE)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    assert opened(**SIMPLE).hub_commits["datasets/org/sums"] == commit
+
+
+def test_a_checkpoint_brings_its_commits_to_another_run(hub, tmp_path, monkeypatch):
+    hub.push_rows("org/sums", 4)
+    first = opened(**SIMPLE)
+    hub.push_rows("org/sums", 6)
+    with_checkpoint(monkeypatch, tmp_path, first, hub_commits=first.hub_commits)
+    assert opened(**SIMPLE).fingerprints == first.fingerprints
+
+
+@pytest.mark.parametrize("field", ["train", "mixture"])
+def test_a_run_from_before_the_pins_resumes_and_revision_frees_one_whose_rows_changed(
+    hub, tmp_path, monkeypatch, field
+):
+    def run(**source):
+        sets = (
+            {"train": ROWS | source}
+            if field == "train"
+            else {"train": None, "mixture": [ROWS | source | {"name": "a"}]}
+        )
+        return SIMPLE | {"data": sets}
+
+    commit = hub.push_rows("org/sums", 4)
+    first = opened(**run())
+    assert "revision" not in repr(first.identity(0)["spec.data"])
+    with_checkpoint(monkeypatch, tmp_path, first)
+    hub.push_folder("models/org/tiny", tiny_model(tmp_path / "newer"))
+    assert opened(**run()).fingerprints == first.fingerprints
+
+    hub.push_rows("org/sums", 6)
+    assert "for a hub data set, set its revision to the old commit" in refused(**run()).message
+    assert opened(**run(revision=commit)).fingerprints == first.fingerprints

@@ -1,0 +1,87 @@
+"""Starts the processes that rewards need besides the driver."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.storage.code_folder import PROJECT, CodeFolder
+from nrl_pod.node_agent.agent_group import Crew
+from nrl_trainer.actors import placement
+from nrl_trainer.actors.auxiliary_engines import Engines
+from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.heartbeat import Address
+from nrl_trainer.actors.placement import Seat
+from nrl_trainer.actors.reward_pool import Pool, seats_of
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.rewards.auxiliary import Auxiliary
+from nrl_trainer.rewards.scorer import Scorer
+
+
+def cargo(assignment: TrainingAssignment, frozen: Frozen) -> tuple[Path, ...]:
+    """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
+    project = CodeFolder.behind(assignment.door).path / PROJECT
+    return (*frozen.cargo, project) if assignment.spec.cluster.rewards and project.is_dir() else frozen.cargo
+
+
+def start(
+    assignment: TrainingAssignment, scorer: Scorer, crew: Crew, say: Callable[[str], None], relay: Address | None
+) -> None:
+    """With a `relay` to report to, each pod downloads its own weights."""
+    spec = assignment.spec
+    models = dict[str, Engines]()
+    loading = list[Any]()
+    if spec.auxiliary_models:
+        say("Loading the auxiliary models")
+        models, loading = _serve(assignment, scorer, crew, relay)
+    scorer.serve_here(models)
+    if spec.cluster.rewards:
+
+        def load(actor: Any) -> Any:
+            return actor.load.remote(spec, scorer.panel.folders, models, Path(assignment.door))
+
+        say("Loading the rewards into their pods")
+        pool = Pool(partial(seats_of, spec, local=assignment.local), load, crew)
+        pool.muster()
+        scorer.serve_elsewhere(pool.grade)
+    gather(loading)
+
+
+def _serve(
+    assignment: TrainingAssignment, scorer: Scorer, crew: Crew, relay: Address | None
+) -> tuple[dict[str, Engines], list[Any]]:
+    """Returns what to wait for, too."""
+    from nrl_trainer.actors.auxiliary_worker import Oracle
+
+    spec = assignment.spec
+    models = {}
+    loading = []
+    seats = _seats(assignment, crew)
+    for auxiliary in Auxiliary.all_of(spec):
+        name = auxiliary.model.name
+        width = auxiliary.model.tensor_parallel
+        actors = [placement.seat(Oracle, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]
+        for actor, seat in zip(actors, seats, strict=True):
+            threads = max(1, seat.threads * width // (seat.gpus or width))
+            files = scorer.files[name]
+            loading.append(actor.serve.remote(auxiliary, files, Path(assignment.door), relay, bool(seat.gpus), threads))
+        models[name] = Engines(actors)
+    return models, loading
+
+
+def _seats(assignment: TrainingAssignment, crew: Crew) -> list[Seat]:
+    """Each has room for an engine of every model. The deadline for starting bounds the wait."""
+    cluster = assignment.spec.cluster
+    models = assignment.spec.auxiliary_models or ()
+    role = "auxiliary" if cluster.auxiliary else "trainer"
+    width = sum(each.tensor_parallel for each in models)
+    pods = cluster.workers[role]
+    wanted = pods.ranks // (width if pods.gpus else 1) if cluster.auxiliary else 1
+    while True:
+        there = (seat for seat in placement.seats(role, pods, width) if not crew.is_leaving(seat.node))
+        if len(seats := [seat for seat in there if crew.is_supplied(seat.node)]) >= wanted:
+            return seats[:wanted]
+        time.sleep(0.1)

@@ -1,0 +1,76 @@
+"""A transformers model that holds no weights until it is sharded, so that each rank reads only its own shards."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from nrl_trainer.models import vision
+from nrl_trainer.weights.hf_files import Files
+from nrl_trainer.weights.hf_mapping import stored_weights
+from nrl_trainer.weights.shards import Piece
+
+
+def build(config: Any, files: Files, dtype: torch.dtype, device: torch.device, attention: str | dict[str, str]) -> Any:
+    """Returns the model with its parameters on `meta` and its buffers on `device`.
+
+    transformers loads it from empty tensors of the files' names and shapes. So it notes which of its renamings these
+    files need, and `stored_weights` gives the names that they have.
+    """
+    sees = config.model_type in vision.FAMILIES
+    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+    empty = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in files.shapes().items()}
+    model = kind.from_pretrained(
+        None, config=config, state_dict=empty, dtype=dtype, device_map="meta", attn_implementation=attention
+    )
+    _tie_if_stored_twice(model, files)
+    _compute_buffers(model, device)
+    return model
+
+
+def fill(model: Any, files: Files, pieces: Iterable[Piece]) -> None:
+    """Reads the pieces' numbers from the files."""
+    files.fill(replace(piece, name=_name_in(files, model, piece)) for piece in pieces)
+
+
+def _name_in(files: Files, model: Any, piece: Piece) -> str:
+    """A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer."""
+    names = [piece.name, piece.name.removeprefix(f"{model.base_model_prefix}.")]
+    if found := next((name for name in names if name in files), None):
+        return found
+    heads = tuple(head for head, source in model.all_tied_weights_keys.items() if _same_layer(source, piece.name))
+    return next((name for name in files.shapes() if name.endswith(heads)), piece.name)
+
+
+def _same_layer(parameter: str, stored: str) -> bool:
+    return parameter.split(".")[-2:] == stored.split(".")[-2:]
+
+
+def _tie_if_stored_twice(model: Any, files: Files) -> None:
+    """transformers ties two stored weights only if they are equal, which it cannot tell from empty tensors."""
+    untied = {
+        head: source
+        for head, source in model.all_tied_weights_keys.items()
+        if model.get_parameter(head) is not model.get_parameter(source)
+    }
+    names = {stored.source: stored.name for stored in stored_weights(model)} if untied else {}
+    for head, source in untied.items():
+        if names[head] in files and names[source] in files and files.equal(names[head], names[source]):
+            owner, _, attribute = head.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+
+
+def _compute_buffers(model: Any, device: torch.device) -> None:
+    """Files do not hold such buffers as RoPE's frequencies. transformers computes them when it initializes a module."""
+    owners = [module for module in model.modules() if any(True for _ in module.buffers(recurse=False))]
+    for module in owners:
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
+    for module in owners:
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))

@@ -1,0 +1,205 @@
+"""Starts an attempt's workers, and brings them to where the run stands."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import ray
+from ray import cloudpickle
+
+from nrl_api.errors import UserError
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.storage.checkpoints import Damaged, Stored
+from nrl_api.storage.records import RunRecord
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_trainer.actors import download_relay, reward_actors
+from nrl_trainer.actors.heartbeat import Address
+from nrl_trainer.actors.train_group import Policy
+from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.checkpointing import resume
+from nrl_trainer.checkpointing.checkpointer import Saver
+from nrl_trainer.checkpointing.resume import Origin
+from nrl_trainer.driver import start_workers
+from nrl_trainer.driver.learner import Learner
+from nrl_trainer.driver.root_cause import Inquest
+from nrl_trainer.driver.run import Run
+from nrl_trainer.driver.state import Position
+from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
+from nrl_trainer.metrics.reporter import Report
+from nrl_trainer.metrics.writer import Journal
+from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.rollout.generators import Generators
+from nrl_trainer.rollout.manager import Explorer
+from nrl_trainer.rollout.single_turn import OneTurn, Sampler
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def using(directory: RunDirectory) -> Iterator[None]:
+    """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot use the run directory {directory.path}: {error}") from error
+
+
+def begin(
+    assignment: TrainingAssignment,
+    channel: Channel,
+    watch: Watch,
+    report: Report,
+    inputs: Inputs,
+    record: RunRecord,
+    inquest: Inquest,
+) -> Run:
+    spec = assignment.spec
+    number = assignment.attempt
+    directory = RunDirectory(assignment.run_directory)
+    with using(directory):
+        resume.pin(directory, inputs.hub_commits)
+    has_begun = threading.Event()
+    relay = _relay_downloads(channel, watch, has_begun) if pods_fetch_models(assignment) else None
+    loaded = [name for name, has in (("the trainer", spec.has_ranks), ("the engines", spec.has_engines)) if has]
+    report.doing(f"Loading the model into {' and '.join(loaded)}")
+    while not inquest.crew.is_supplied():
+        time.sleep(0.1)
+    policy, engines = start_workers.start(assignment, inputs.model, inputs.critic, inquest, report.doing, relay)
+    explorer = _explorer(assignment, inputs, engines, inquest, watch, report, relay) if engines else None
+    learner = _learner(spec, inputs, policy) if policy else None
+
+    origin, position = _restore_first_intact(spec, directory, inputs, policy, report) if policy else (None, Position())
+    if spec.mode == "generate" and (rows := directory.metrics()):
+        seconds = sum(row["stepSeconds"] for row in rows)
+        position = Position(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
+        resume.require_steps(inputs.steps, position.step)
+    report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
+    report.checkpoints()
+    resume.begin(directory, record, assignment, position.step, origin)
+    if spec.learns:
+        resume.rewind(directory, position.step, origin)
+    elif spec.mode == "generate":
+        directory.rewind(position.step)
+    journal = Journal(directory, number, directory.metrics(), directory.evaluations())
+    if inputs.buffer and spec.mode != "learn":
+        inputs.buffer.begin(inputs.model.vocabulary, position.step)
+
+    borrowed = bool(origin and origin.foreign)
+    saver = None
+    if policy and spec.learns:
+        saved = None if borrowed else position.step
+        rules = spec.checkpoints.model_copy(update={"best": spec.best_checkpoint})
+        saver = Saver(rules, number, directory, journal, policy, report, channel, saved)
+    run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver, origin)
+    if saver:
+        with using(directory):
+            run.prepare_export()
+    watch.advance()
+    has_begun.set()
+    report.begin(position.step, journal.rows, journal.evaluations, position.trained_seconds)
+    if saver and borrowed:
+        run.save(wait=False)  # The other run may prune its own.
+    return run
+
+
+def load_weights(spec: TrainingSpec, policy: Policy, stored: Stored) -> None:
+    """To measure them, against the reference that they were trained with."""
+    policy.load(
+        stored.folder, Contents(reference=spec.algorithm.has_reference and stored.manifest.reference == "stored")
+    )
+
+
+def _relay_downloads(channel: Channel, watch: Watch, has_begun: threading.Event) -> Address:
+    """Returns the address to which workers report their downloads."""
+    report_download = DownloadReport(channel)
+
+    def on_download(name: str, received: int) -> None:
+        report_download(name, received)
+        if has_begun.is_set():  # The loop may be waiting for an engine in a new pod. Before, nothing counts as a stall.
+            watch.advance()
+
+    return download_relay.start(ray.util.get_node_ip_address(), on_download)
+
+
+def _restore_first_intact(
+    spec: TrainingSpec, directory: RunDirectory, inputs: Inputs, policy: Policy, report: Report
+) -> tuple[Origin | None, Position]:
+    """Most of a checkpoint is checked while it is loaded, so damage may show when the ranks hold a part of it."""
+    for origin in resume.origins(directory, spec):
+        if damaged_files := policy.damaged_files(origin.stored):
+            resume.pass_over(origin, damaged_files[0])
+            continue
+        try:
+            return origin, _restore(spec, inputs, policy, origin, report)
+        except Damaged as damage:
+            resume.pass_over(origin, damage.file_name)
+            policy.reset()
+    return None, _restore(spec, inputs, policy, None, report)
+
+
+def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin | None, report: Report) -> Position:
+    algorithm = spec.algorithm
+    fresh = Position(critic_updates=0 if spec.algorithm.has_critic else None)
+    if not origin:
+        return fresh
+    resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.steps)
+    where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {origin.step}"
+    report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
+    if not spec.learns:
+        load_weights(spec, policy, origin.stored)
+        return fresh
+    position = replace(fresh, reference=None) if origin.weights_only else Position.of(origin.stored.manifest)
+    if origin.foreign:
+        position.trained_seconds = 0
+    if position.reference == "stored" and not algorithm.has_reference:
+        position.reference = None
+    policy.load(origin.stored.folder, Contents() if origin.weights_only else position.contents)
+    if algorithm.has_reference and not position.reference:
+        log.info("The weights that this attempt begins with are the reference")
+        policy.become_the_reference()
+        position.reference = "stored"
+    return position
+
+
+def _explorer(
+    assignment: TrainingAssignment,
+    inputs: Inputs,
+    engines: Generators,
+    inquest: Inquest,
+    watch: Watch,
+    report: Report,
+    relay: Address | None,
+) -> Explorer:
+    spec = assignment.spec
+    reward_actors.start(assignment, inputs.scorer, inquest.crew, report.doing, relay)
+    sampler: Sampler = OneTurn(
+        engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix, inputs.model.stop_tokens
+    )
+    if inputs.workflow:
+        from nrl_trainer.rollout.workflows import Episodes
+
+        sampler = Episodes(inputs.workflow, spec, engines.rollouts, inputs.data.chat, inputs.model.max_length)
+    return Explorer(spec, engines, sampler, inputs.scorer, watch)
+
+
+def _learner(spec: TrainingSpec, inputs: Inputs, policy: Policy) -> Learner:
+    if spec.algorithm.functions:
+        _send_by_value(inputs.project)
+    return Learner(spec, inputs.parts, policy, inputs.limit, inputs.steps)
+
+
+def _send_by_value(project: Path) -> None:
+    """The trainer's pods do not have the project, so a loss travels with all that it uses from there."""
+    for name, module in list(sys.modules.items()):
+        top = project / name.partition(".")[0]
+        file = Path(vars(module).get("__file__") or "/")
+        if file.is_relative_to(top) or file == top.with_suffix(".py"):
+            cloudpickle.register_pickle_by_value(module)

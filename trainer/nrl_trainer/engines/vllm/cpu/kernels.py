@@ -1,0 +1,151 @@
+"""The kernels. Their signatures are those of vLLM's calls; a cache is [block, head, offset in block, dimension]."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
+
+from nrl_api.errors import UserError
+
+
+def map_slots(
+    _tokens: int,
+    _max_tokens: int,
+    query_starts: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    _stride: int,
+    slots: Tensor,
+    block_size: int,
+    *_: object,
+    **__: object,
+) -> None:
+    """Writes the place in the cache of each new token."""
+    count = int(query_starts[-1])
+    owners = torch.bucketize(torch.arange(count), query_starts[1:], right=True)
+    blocks = block_table[owners, positions[:count] // block_size]
+    slots[:count] = blocks.long() * block_size + positions[:count] % block_size
+
+
+def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
+    if key.shape[0] != slots.shape[0] or slots.min().item() < 0:  # Padding has the slot -1.
+        (real,) = torch.where(slots >= 0)
+        key = key[real]
+        value = value[real]
+        slots = slots[real]
+    block = torch.floor_divide(slots, keys.shape[2])
+    offset = torch.remainder(slots, keys.shape[2])
+    keys[block, :, offset] = key
+    values[block, :, offset] = value
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The requests that have the same number of new tokens."""
+
+    requests: Tensor
+    tokens: Tensor  # [request, new token]: its row in the query.
+    longest: int
+    places: Tensor  # [request, new token]: the place of each in its sequence.
+    window: int
+    _biases: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+    _rows: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+
+    def rows(self, block_table: Tensor, kv_heads: int, block_size: int) -> Tensor:
+        """Of a cache whose rows are a head's part of a block. Rows are copied much sooner than indexed twice."""
+        if (key := (block_table.data_ptr(), kv_heads, block_size)) not in self._rows:
+            blocks = block_table[self.requests, : (self.longest - 1) // block_size + 1].long()
+            self._rows[key] = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
+        return self._rows[key]
+
+    def bias(self, kv_heads: int, group: int, width: int, dtype: torch.dtype) -> Tensor:
+        """[request × head, head of the group × new token, cached token]. The same for every layer."""
+        if (key := (kv_heads, group, width)) not in self._biases:
+            age = self.places.repeat(1, group).repeat_interleave(kv_heads, 0)[:, :, None] - torch.arange(width)
+            hidden = (age < 0) | (age >= self.window)
+            self._biases[key] = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._biases[key]
+
+
+def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object) -> list[_Batch]:
+    """vLLM calls this once for each forward pass, and hands the result to every layer's `attend`."""
+    new = query_start_loc.diff()
+    batches = []
+    for count in new[new > 0].unique().tolist():
+        (requests,) = torch.where(new == count)
+        lengths = seq_lens[requests].long()
+        steps = torch.arange(count)
+        longest = int(lengths.max())
+        window = sliding_window_size if sliding_window_size > 0 else longest
+        tokens = query_start_loc[requests, None].long() + steps
+        batches.append(_Batch(requests, tokens, longest, lengths[:, None] - count + steps, window))
+    return batches
+
+
+def attend(
+    *,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    block_table: Tensor,
+    scale: float,
+    scheduler_metadata: list[_Batch],
+    causal: bool,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    **_: object,
+) -> None:
+    if not causal or softcap or alibi_slopes is not None or s_aux is not None:
+        raise UserError("spec.rollout.engine: vLLM cannot run this model's attention on a CPU; use transformers")
+    _blocks, kv_heads, block_size, dimension = key_cache.shape
+    group = query.shape[1] // kv_heads
+    for batch in scheduler_metadata:
+        requests, count = batch.tokens.shape
+        rows = batch.rows(block_table, kv_heads, block_size)
+        # Where all of them decode, a request's token is in its own row.
+        tokens = (slice(None), None) if count == 1 and requests == query.shape[0] else batch.tokens
+        keys, values = (
+            cache.view(-1, block_size * dimension).index_select(0, rows).view(requests * kv_heads, -1, dimension)
+            for cache in (key_cache, value_cache)
+        )
+        # The heads that share keys are stacked as rows of one query, so the keys need no copies.
+        stacked = query[tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
+        bias = batch.bias(kv_heads, group, keys.shape[1], query.dtype)
+        if count == 1:  # Too small for the fused kernel to pay.
+            mixed = torch.bmm(torch.baddbmm(bias, stacked, keys.mT, alpha=scale).softmax(-1), values)
+        else:
+            mixed = scaled_dot_product_attention(stacked[None], keys[None], values[None], bias[None], scale=scale)
+        output[tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
+
+
+def sample(logits: Tensor, seeds: Tensor) -> Tensor:
+    """Inverts each row's distribution at one random number, where the Gumbel trick draws one for every token."""
+    draws = [torch.rand(1, dtype=torch.float64, generator=torch.Generator().manual_seed(s)) for s in seeds.tolist()]
+    cumulative = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]
+
+
+def mix_experts(
+    output: Tensor,
+    hidden: Tensor,
+    gate_and_up: Tensor,
+    down: Tensor,
+    bias: Tensor | None,
+    _down_bias: Tensor | None,
+    shares: Tensor,
+    choices: Tensor,
+    weighted_already: bool,
+    activation: str,
+    _instruction_set: str,
+) -> None:
+    if activation != "silu" or bias is not None or weighted_already:
+        raise UserError("spec.rollout.engine: vLLM cannot run this model's experts on a CPU; use transformers")
+    mixed = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert in choices.unique().tolist():
+        tokens, places = torch.where(choices == expert)
+        gate, up = linear(hidden[tokens], gate_and_up[expert]).chunk(2, dim=-1)
+        mixed.index_add_(0, tokens, linear(silu(gate) * up, down[expert]) * shares[tokens, places, None].float())
+    output.copy_(mixed)

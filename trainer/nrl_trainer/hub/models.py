@@ -1,0 +1,67 @@
+"""Fetches a model from the hub, at the commit to which the run is pinned."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub.errors import RevisionResolutionError
+
+from nrl_api.errors import UserError, one_line
+from nrl_api.spec.pods import READ_ONLY_CACHE_VARIABLE
+from nrl_api.spec.training import Model
+from nrl_trainer.hub import errors
+from nrl_trainer.hub.client import HubClient, HubOutage, Repository
+from nrl_trainer.hub.file_patterns import PATTERNS, WITHOUT_WEIGHTS
+from nrl_trainer.weights import hf_files
+
+T = TypeVar("T")
+
+
+def repository_of(model: Model) -> Repository:
+    return Repository("model", model.name, model.revision)
+
+
+def fetch(model: Model, client: HubClient, *, weights: bool) -> Path:
+    """Returns the model's folder in a cache, which is named for the commit."""
+    repository = repository_of(model)
+    folder = request(repository, client, lambda: _snapshot(repository, client.commit_of(repository), weights))
+    client.pin(repository, folder.name)
+    return folder
+
+
+def request(repository: Repository, client: HubClient, call: Callable[[], T]) -> T:
+    """As `HubClient.request`, with errors that name the model's field."""
+    try:
+        return client.request(repository, call)
+    except HubOutage as error:
+        raise UserError(f"spec.model.name: cannot download {repository.name}: {error}") from error
+    except (OSError, ValueError, RevisionResolutionError) as error:
+        if problem := errors.missing_revision(error, repository, client.commit_of(repository)):
+            raise UserError(f"spec.model.revision: {problem}") from None
+        if refusal := errors.refusal(error, repository.name):
+            raise UserError(f"spec.model.name: {refusal}") from None
+        raise UserError(one_line(f"spec.model.name: cannot download {repository.name}: {error}", 400)) from error
+
+
+def _snapshot(repository: Repository, commit: str | None, weights: bool) -> Path:
+    revision = commit or repository.revision
+    if read_only_cache := os.environ.get(READ_ONLY_CACHE_VARIABLE):
+        if not huggingface_hub.constants.HF_HUB_OFFLINE:  # The cache's idea of a branch may be old.
+            revision = huggingface_hub.resolve_revision(repository.name, revision=revision).resolved
+        if folder := _whole_in(read_only_cache, repository.name, revision):
+            return folder
+    patterns = PATTERNS if weights else WITHOUT_WEIGHTS
+    return Path(huggingface_hub.snapshot_download(repository.name, revision=revision, **patterns))
+
+
+def _whole_in(cache: str, name: str, revision: str | None) -> Path | None:
+    """The model's folder in that cache, unless it lacks a file."""
+    with suppress(OSError, UserError):
+        options = {"revision": revision, "cache_dir": cache, "local_files_only": True}
+        folder = Path(huggingface_hub.snapshot_download(name, **options, **PATTERNS))
+        hf_files.headers(folder)  # A cache that an older client has filled has no list of the files.
+        return folder
+    return None

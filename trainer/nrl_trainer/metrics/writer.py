@@ -1,0 +1,81 @@
+"""The metrics of the finished steps and evaluations. They wait in memory while the storage is full or away."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from nrl_api.schema.base import Json
+from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.ownership import NotOurs
+from nrl_api.storage.run_directory import Row, RunDirectory, append_rows
+
+log = logging.getLogger(__name__)
+
+
+class _Backlog:
+    """The rows that a file still lacks."""
+
+    def __init__(self, file: GrowingFile) -> None:
+        self.rows: list[Row] = []
+        self._file = file
+        self._size: int | None = None  # Where its last whole row ends.
+
+    def write(self) -> None:
+        if not self.rows:
+            return
+        if self._size is None:
+            self._file.take()
+            self._size = sum(map(len, self._file.lines()))
+        if self._file.size() > self._size:  # A crash left half a line, or a write that failed arrived in part.
+            self._file.truncate(self._size)
+        self._size += append_rows(self._file, self.rows)
+        self.rows.clear()
+
+
+class Journal:
+    def __init__(self, directory: RunDirectory, attempt: int, rows: list[Row], evaluations: list[Row]) -> None:
+        self.rows = rows
+        self.evaluations = evaluations
+        self._directory = directory
+        self._attempt = attempt
+        self._unwritten_steps = _Backlog(GrowingFile(directory.metrics_file))
+        self._unwritten_evaluations = _Backlog(GrowingFile(directory.evaluations_file))
+        self._failing = False
+
+    def add(self, step: int, metrics: Row, samples: Sequence[Json]) -> None:
+        self.rows.append({"step": step, **metrics})
+        self._unwritten_steps.rows.append(self.rows[-1])
+        with self._warning_of_failure():
+            self.flush()
+            if samples:
+                self._directory.write_samples(step, samples)
+
+    def add_evaluation(self, step: int, metrics: Row) -> None:
+        self.evaluations.append({"step": step, **metrics})
+        self._unwritten_evaluations.rows.append(self.evaluations[-1])
+        with self._warning_of_failure():
+            self.flush()
+
+    def evaluation(self, step: int) -> Row:
+        """Empty if it has none."""
+        found = next((row for row in reversed(self.evaluations) if row["step"] == step), {})
+        return {name: value for name, value in found.items() if name != "step"}
+
+    def flush(self) -> None:
+        if self._unwritten_steps.rows or self._unwritten_evaluations.rows:
+            self._directory.require_turn(self._attempt)
+            self._unwritten_steps.write()
+            self._unwritten_evaluations.write()
+
+    @contextmanager
+    def _warning_of_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except NotOurs as error:
+            log.warning("The step's samples are not kept: %s", error)
+        except OSError as error:
+            if not self._failing:
+                log.warning("Cannot write to the run directory, and will keep trying: %s", error)
+            self._failing = True
+        else:
+            self._failing = False

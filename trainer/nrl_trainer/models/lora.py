@@ -1,0 +1,83 @@
+"""Which layers `spec.model.lora` adapts, and PEFT's adapters for them. A model without numbers will do."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.spec.training import Lora
+
+if TYPE_CHECKING:
+    from nrl_trainer.weights.hf_mapping import Stored
+
+ADAPTER_NAME = "default"
+_FIELD = "spec.model.lora.targets"
+
+
+def adaptable(model: Any) -> dict[str, Any]:
+    """The language model's linear layers, by name. A subclass, such as a router, computes something else."""
+    from torch import nn
+    from transformers.pytorch_utils import Conv1D
+
+    inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return {name: each for name, each in model.named_modules() if each in inner and type(each) in (nn.Linear, Conv1D)}
+
+
+def chosen(lora: Lora, names: Collection[str]) -> list[str]:
+    return [name for name in names if not lora.targets or any(_matches(name, target) for target in lora.targets)]
+
+
+def require_targets(lora: Lora, model: Any) -> None:
+    names = adaptable(model)
+    # The experts' matrices are parameters, and no layers.
+    others = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    endings = [name.rpartition(".")[2] for name in names]
+    problems = []
+    for target in lora.targets or ():
+        if any(_matches(name, target) for name in names):
+            continue
+        if any(_matches(name, target) for name in others):
+            reason = f"{target} is not a linear layer within the language model's blocks"
+            problems.append(f"{_FIELD}: {reason}; choose from {', '.join(dict.fromkeys(endings))}")
+        else:
+            problems.append(f"{_FIELD}: the model has no layer {target}; {suggestion(target, endings)}")
+    if problems:
+        raise UserError(*map(one_line, problems))
+
+
+def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str | None = None) -> Any:
+    """It names each layer in full. By a short name, PEFT would also take experts and the vision tower."""
+    from peft import LoraConfig
+    from torch import nn
+
+    layers = adaptable(model)
+    names = chosen(lora, layers)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        revision=revision,
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        target_modules=names,
+        fan_in_fan_out=not isinstance(layers[names[0]], nn.Linear),
+    )
+
+
+def inject(lora: Lora, model: Any) -> list["Stored"]:
+    """Adds adapters to `model`, and freezes its own weights. Returns theirs, under the names in PEFT's files."""
+    import torch
+    from peft import inject_adapter_in_model
+
+    from nrl_trainer.weights.hf_mapping import Stored
+
+    names = chosen(lora, adaptable(model))
+    inject_adapter_in_model(peft_config(lora, model), model, ADAPTER_NAME).eval()
+    weights = []
+    for factor in (f"{name}.lora_{side}" for name in names for side in "AB"):
+        source = f"{factor}.{ADAPTER_NAME}.weight"
+        view = torch.empty(model.get_parameter(source).shape, device="meta")
+        weights.append(Stored(f"base_model.model.{factor}.weight", source, view))
+    return weights
+
+
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")

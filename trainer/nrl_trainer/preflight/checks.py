@@ -1,0 +1,253 @@
+"""Everything that can be found wrong with a run before it has any worker, all at once and the cheapest checks first.
+
+A check is left out only when what it needs has failed. Libraries are imported where they are used, since any of them
+may be what is wrong.
+"""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable
+from contextlib import chdir
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nrl_api.errors import UserError
+from nrl_api.schema.base import Json
+from nrl_api.spec import unused_fields
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.status import MemoryEstimate
+from nrl_api.storage import fs
+from nrl_api.storage.run_directory import RunDirectory
+from nrl_trainer import buffers, monitors, user_code
+from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.buffers import Buffer
+from nrl_trainer.checkpointing import resume
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.data import chat_template
+from nrl_trainer.data.dataset import DataSets
+from nrl_trainer.experience import Limit
+from nrl_trainer.hub.client import HubClient
+from nrl_trainer.hub.download_progress import OnDownload
+from nrl_trainer.preflight import disk, storage
+from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.findings import Findings
+from nrl_trainer.preflight.image import Image
+from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, VLLM
+from nrl_trainer.preflight.model import ModelParts
+from nrl_trainer.preflight.rewards import RewardParts
+from nrl_trainer.rewards.scorer import Scorer
+from nrl_trainer.rollout import workflows
+
+if TYPE_CHECKING:
+    from nrl_trainer.models.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    spec: TrainingSpec
+    project: Path
+    model: "Pretrained"
+    critic: "Pretrained | None"
+    data: DataSets
+    scorer: Scorer
+    workflow: workflows.Program | None
+    parts: Parts
+    buffer: Buffer | None
+    steps: int  # With the warm-up's.
+    fingerprints: dict[str, str]
+    hub_commits: dict[str, str]  # By the key of each repository.
+    memory_estimate: MemoryEstimate | None = None
+    disk_estimate: MemoryEstimate | None = None
+
+    @classmethod
+    def open(
+        cls,
+        spec: TrainingSpec,
+        directory: RunDirectory,
+        frozen: Frozen,
+        doing: Callable[[str], None],
+        *,
+        name: str,
+        uid: str | None,
+        weights: bool,
+        thorough: bool = False,
+        on_download: OnDownload | None = None,
+    ) -> "Inputs":
+        """A run without a `uid` is local. Without `weights` none are downloaded, and each worker must fetch them."""
+        findings = Findings()
+        local = uid is None
+        project = (frozen.project or Path()).absolute()
+        check = findings.check
+        if frozen.problems:
+            findings.add(UserError(*frozen.problems))
+        image = Image(spec, findings, local=local)
+        rewards = RewardParts(spec, frozen, image, findings)
+        workflow = check("spec.workflow", lambda: _workflow(spec, project, frozen))
+        usable = check("the run directory", lambda: storage.usable(directory, name, uid))
+        origin = check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
+        client = HubClient(check("the run directory", lambda: resume.hub_commits(usable, origin)), on_download)
+
+        cache = usable.cache if usable and fs.on_disk(usable.path) else None
+        tables = DataParts(spec, frozen, findings, cache, client)
+        if DATASETS not in image.broken:
+            tables.read(doing)
+        for field, table in tables.tables.items():
+            if spec.algorithm.is_online and field not in ("warmUp", "expert"):
+                rewards.require_fit(field, table, tables.answer_columns[field])
+                if workflow:
+                    check("spec.workflow", partial(workflow.require_fit, table.columns))
+
+        doing("Checking the libraries")
+        image.try_out(thorough=thorough)
+        _settings(spec, image, findings)
+        parts = check("spec.algorithm", lambda: _parts(spec, project, frozen)) if image.has(TORCH) else None
+        model = ModelParts(spec, findings, client)
+        critic = ModelParts.of_the_critic(spec, findings, client)
+        if image.has(TORCH, TRANSFORMERS):
+            doing(f"Checking the model {spec.model.name}")
+            model.read(frozen)
+            if critic:
+                critic.read(frozen)
+                critic.require_the_tokens_of(model)
+            rewards.check_models(client, doing)
+        if image.has(TORCH) and spec.cluster.gpus:
+            model.estimate_memory(critic, local=local)
+        estimate = model.estimate_host_memory(critic, rewards.parameters, local=local)
+        data = tables.render(model.tokenizer, model.context, model.declared_stop_tokens)
+        buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
+        steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
+        check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
+        rows = data.fingerprint if data else None
+        template = chat_template.fingerprint(model.tokenizer, spec.model)
+        check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps, template))
+        findings.conclude()
+        assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018
+        log.info("%s", image.versions())
+
+        if not model.fingerprint:
+            doing(f"{'Fetching' if weights else 'Checking the weights of'} the model {spec.model.name}")
+            model.check_hub_weights(download=weights)
+            storage.require_fit(origin, spec, model.fingerprint, rows, steps, template)
+        if critic and not critic.fingerprint:
+            critic.check_hub_weights(download=weights)
+        auxiliary_bytes = rewards.check_weights(client, doing, download=weights)
+        findings.conclude()
+        disk_estimate = disk.requests(
+            spec,
+            data=tables.disk_bytes,
+            policy=model.remote_bytes,
+            critic=critic.remote_bytes if critic else 0,
+            auxiliary=auxiliary_bytes,
+        )
+        scorer = rewards.scorer()
+        commit = model.model.commit
+        sources = [user_code.source_of(part.function) for part in parts.of_the_user]
+        code = hashlib.sha256(b"".join([scorer.fingerprint.encode(), workflow.source if workflow else b"", *sources]))
+        found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
+        valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
+        fingerprints = found | ({"modelCommit": commit} if commit else {})
+        fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
+        fingerprints |= {"chatTemplate": template} if template else {}
+        resume.require_same_work(directory, spec, fingerprints)
+        return cls(
+            *(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints),
+            hub_commits=client.commits,
+            memory_estimate=estimate,
+            disk_estimate=None if weights else disk_estimate,
+        )
+
+    @property
+    def limit(self) -> Limit:
+        whole = bool(self.spec.workflow) or not self.spec.algorithm.is_online
+        return Limit(self.model.max_length if whole else self.spec.rollout.max_new_tokens, whole)
+
+    def identity(self, cursor: int) -> Json:
+        """Asked for afresh, since the buffer may come to be only after the run has begun."""
+        buffer = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
+        digests = self.fingerprints
+        return resume.identity(self.spec, digests["model"], digests["data"], buffer, digests.get("chatTemplate"))
+
+
+def _workflow(spec: TrainingSpec, project: Path, frozen: Frozen) -> workflows.Program | None:
+    return workflows.load(spec.workflow, project, frozen.workdir or project) if spec.workflow else None
+
+
+def _parts(spec: TrainingSpec, project: Path, frozen: Frozen) -> Parts:
+    from nrl_trainer.algorithms import dry_run
+
+    with chdir(frozen.workdir or project):
+        parts = Parts.load(spec.algorithm, project)
+        if parts.of_the_user:
+            dry_run.try_out(spec.algorithm, parts)
+    return parts
+
+
+def _buffer(
+    spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None, model: ModelParts
+) -> Buffer | None:
+    buffer = buffers.open(spec, directory, name, uid)
+    if buffer and model.model:
+        buffer.check(model.model.vocabulary, writing=spec.mode != "learn")
+        if spec.mode == "learn" and not buffer.exists():
+            log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
+        elif spec.mode == "learn":
+            buffers.require_comparable(buffer.take(0, 1) or (), spec.algorithm)
+    return buffer
+
+
+def _steps(spec: TrainingSpec, data: DataSets | None, buffer: Buffer | None) -> int | None:
+    """None if it depends on what could not be read."""
+    training = spec.training
+    warm_up = spec.warm_up.steps if spec.warm_up else 0
+    if spec.mode == "evaluate":
+        return 0
+    if not training.epochs:
+        return warm_up + training.steps
+    rows = (data.prompts or data.examples) if data else None
+    count = len(rows) if rows else None
+    if spec.mode == "learn" and buffer and (count := buffer.size()) is None:
+        raise UserError("spec.training.epochs: the buffer's size is known only once its writer has ended; give steps")
+    return warm_up + math.ceil(round(training.epochs * count / training.batch_size, 9)) if count else None
+
+
+def _require_learning(spec: TrainingSpec, steps: int | None) -> None:
+    idle = spec.algorithm.critic.warm_up_steps
+    if spec.learns and steps and idle >= steps - (spec.warm_up.steps if spec.warm_up else 0):
+        raise UserError(f"spec.algorithm.critic.warmUpSteps: {idle} leaves the policy no step; ask for more steps")
+
+
+def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
+    for warning in unused_fields.warnings(spec):
+        log.warning(warning)
+    findings.check("spec.monitors", lambda: monitors.require_libraries(spec))
+    if image.has(TORCH):
+        findings.check("spec.checkpoints.best", lambda: _require_metric(spec))
+    if image.has(TORCH, RAY) and spec.has_engines:
+        findings.check("spec.rollout.weightSync", lambda: _require_sync(spec))
+    if image.has(TORCH, TRANSFORMERS, VLLM) and VLLM not in image.deferred:
+        for name in spec.rollout.engine_args or ():
+            findings.check("spec.rollout.engineArgs", partial(_require_argument, spec, name))
+
+
+def _require_metric(spec: TrainingSpec) -> None:
+    from nrl_trainer.metrics import definitions
+
+    if best := spec.checkpoints.best:
+        definitions.require_known(best.metric, spec)
+
+
+def _require_sync(spec: TrainingSpec) -> None:
+    from nrl_trainer.actors import weight_sync
+
+    weight_sync.method_for(spec)
+
+
+def _require_argument(spec: TrainingSpec, name: str) -> None:
+    from nrl_trainer.engines.vllm.engine import require_known_arguments
+
+    require_known_arguments(spec.rollout.model_copy(update={"engine_args": {name: None}}))

@@ -1,0 +1,72 @@
+"""How a run divides each of the trainer's GPUs, by the preflight's estimates and the size that the GPUs really have."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.backends.protocol import MemoryPlan
+from nrl_trainer.preflight import footprint
+from nrl_trainer.preflight.footprint import Shape
+
+_MARGIN = 1.15  # On the trainer's estimate. An error in it must cost some speed, and not the run.
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    """The choices for the trainer, and for an engine that is colocated with it."""
+
+    trainer: MemoryPlan
+    offloads: bool  # The trainer and the engine alternate, since they do not fit together.
+    engine_share: float | None = None  # Of the GPU, where they do.
+
+
+def is_colocated(spec: TrainingSpec) -> bool:
+    """Whether engines generate on the trainer's devices while it waits."""
+    return spec.has_ranks and spec.has_engines and not spec.cluster.rollout and not spec.rollout.max_staleness
+
+
+def frugal(spec: TrainingSpec) -> DevicePlan:
+    """The plan that needs the least memory. On a CPU, a lone rank's weights are widened only once for an update."""
+    lone_cpu = not spec.cluster.trainer.gpus and spec.cluster.trainer.ranks == 1 and not spec.model.lora
+    return DevicePlan(MemoryPlan(keeps_gathered=lone_cpu), offloads=is_colocated(spec))
+
+
+def for_gpus(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> DevicePlan:
+    """Spends spare memory first on keeping both sides on the GPU, and then on skipping collectives."""
+    if spec.training.offload or shape.has_vision_tower:  # The estimate knows nothing of a tower's activations.
+        return frugal(spec)
+
+    def need(plan: MemoryPlan) -> float:
+        return _MARGIN * footprint.trainer(spec, shape, plan).likely
+
+    plan = MemoryPlan()
+    offloads = False
+    room: float = gpu_bytes
+    if is_colocated(spec):
+        engine = footprint.resident_engine(spec, shape, gpu_bytes)
+        offloads = need(plan) + engine > gpu_bytes
+        room -= footprint.OVERHEAD if offloads else engine
+    for change in _improvements(spec, offloads=offloads):
+        better = replace(plan, **change)  # type: ignore[arg-type]
+        # Replicas would multiply the host memory of a reference that waits there.
+        multiplies = better.replicas > 1 and spec.algorithm.has_reference and not better.reference_on_device
+        if need(better) <= room and not multiplies:
+            plan = better
+    if offloads or not is_colocated(spec):
+        return DevicePlan(plan, offloads)
+    left = (gpu_bytes - need(plan) - footprint.OVERHEAD) / gpu_bytes
+    return DevicePlan(plan, offloads=False, engine_share=round(left, 3))
+
+
+def _improvements(spec: TrainingSpec, *, offloads: bool) -> Iterator[dict[str, int]]:
+    """In the order of what they gain for a byte."""
+    # What stays on the GPU between steps would be in an engine's way, or would have to be offloaded too.
+    if spec.algorithm.has_reference and not offloads:
+        yield {"reference_on_device": True}
+    if spec.training.backend != "fsdp":
+        return
+    pods = spec.cluster.trainer
+    if pods.gpus > 1 and not offloads:
+        yield from ({"replicas": count} for count in range(2, pods.replicas + 1) if pods.replicas % count == 0)
+    yield {"keeps_gathered": True}
+    yield {"keeps_gradient": True}

@@ -1,0 +1,156 @@
+"""Rows as the model will see them, for `kubectl nrl data`, which gets them as plain values."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from nrl_api.schema.base import Json
+from nrl_api.spec.data import EvalSet
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.data import chat_template
+from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.table import folded
+from nrl_trainer.data.tokenization import Encoded, Encoder, Side
+from nrl_trainer.data.validation import Survey, rows_of
+from nrl_trainer.data.values import as_written
+from nrl_trainer.preflight import findings
+from nrl_trainer.preflight.data import DataParts
+
+_SIDES = {"prompts": (), "demonstrations": ("reply",), "pairs": ("chosen", "rejected")}
+
+
+class Preview:
+    """Of one set. Its figures cover the rows that have been gone through."""
+
+    def __init__(self, encoder: Encoder, most: int | None) -> None:
+        self._encoder = encoder
+        self._most = most
+        self._names: dict[str, list[str]] = {}  # By their forms in lower case.
+        for name in encoder.table.columns:
+            self._names.setdefault(folded(name), []).append(name)
+        self.survey = Survey()
+        self.lengths: dict[str, Counter[int]] = {}  # Of the kept rows.
+        self.first_dropped: dict[str, str] = {}  # For each reason, where.
+
+    def __iter__(self) -> Iterator[Encoded]:
+        for row in rows_of(self._encoder, self._most):
+            self.survey.add(row)
+            if not row.dropped:
+                for name, length in self._lengths(row).items():
+                    self.lengths.setdefault(name, Counter())[length] += 1
+            elif row.dropped not in self.first_dropped:
+                self.first_dropped[row.dropped] = self.where(row)
+            yield row
+
+    def require_rows(self) -> None:
+        self.survey.require_rows(self._encoder)
+
+    def warnings(self) -> list[str]:
+        return self.survey.warning_lines(self._encoder)
+
+    def where(self, row: Encoded) -> str:
+        return self._encoder.table.locate(row.index)
+
+    def pieces(self, row: Encoded) -> dict[str, list[tuple[str, bool]]]:
+        """Each side's text, in pieces that are learned or not."""
+        names = _SIDES[self._encoder.layout.use] or ("prompt",)
+        return {name: _pieces(side) for name, side in zip(names, row.sides, strict=False)}
+
+    def record(self, row: Encoded, more: Json) -> Json:
+        """It says nothing of the file, so the same rows saved in two ways give the same records."""
+        ours: Json = {"prompt": "", "length": 0}
+        sides = dict(zip(_SIDES[self._encoder.layout.use], row.sides, strict=False))
+        if row.sides:
+            ours = {"prompt": row.sides[0].text[: _start(row.sides[0])], "length": row.sides[0].prompt_length}
+        for name, side in sides.items():
+            ours[name] = side.text[_start(side) :]
+            ours[f"{name}Length"] = len(side.tokens) - side.prompt_length
+            ours[f"{name}Learned"] = [text for text, learned in _pieces(side) if learned]
+        ours |= more | {key: value for key, value in (("dropped", row.dropped), ("truncated", row.truncated)) if value}
+        taken = {*ours, "dropped", "truncated"}
+        return ours | {f"columns.{key}" if key in taken else key: value for key, value in self.columns(row).items()}
+
+    def columns(self, row: Encoded) -> Json:
+        """Those that are not in the text. Of the two names that rewards get a column under, one is shown."""
+        found: Json = {}
+        for alias, names in self._names.items():
+            shown = next((name for name in names if not _plain_case(name)), alias)
+            others = {name: row.row[name] for name in names if row.row[name] not in (None, row.row[alias])}
+            found |= ({} if alias in self._encoder.layout.rendered else {shown: row.row[alias]}) | others
+        nested = {name: as_written(value) for name, value in found.items() if isinstance(value, dict | list)}
+        return {name: _plain(value) for name, value in sorted((found | nested).items())}
+
+    def _lengths(self, row: Encoded) -> dict[str, int]:
+        sides = zip(_SIDES[self._encoder.layout.use], row.sides, strict=False)
+        found = {"prompt": row.sides[0].prompt_length}
+        for name, side in sides:
+            found |= {f"with {name}": len(side.tokens), f"learned of {name}": sum(side.own)}
+        return found
+
+
+def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, Preview]:
+    """Paths start from the current folder."""
+    logging.getLogger(findings.__name__).addHandler(logging.NullHandler())  # The plugin prints each problem itself.
+    found = findings.Findings()
+    parts = DataParts(spec, Frozen(), found, None)
+    for field in fields:
+        parts.read(lambda _: None, field)
+    found.conclude()  # At once, since transformers takes seconds to import.
+    model = found.check("spec.model.name", lambda: _model(spec))
+    found.conclude()
+    assert model, "or a check has failed"
+    (chat, context) = model
+    sets = spec.data.sets
+    most = {field: each.max_rows for field, each in sets.items() if isinstance(each, EvalSet)}
+    return {field: Preview(parts.encoder(field, chat, context), most.get(field)) for field in fields}
+
+
+def _model(spec: TrainingSpec) -> tuple[Chat, int | None]:
+    """Its chat template and its context."""
+    from nrl_trainer.models import pretrained
+
+    path = pretrained.fetch(spec.model, weights=False)
+    config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
+    tokenizer = chat_template.applied(pretrained.read_tokenizer(spec.model, path), spec.model, Frozen())
+    chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
+    return chat, pretrained.context_of(config) if config else None
+
+
+def _start(side: Side) -> int:
+    """Where the prompt ends in the text."""
+    return side.places[side.prompt_length - 1][1] if True in side.own else len(side.text)
+
+
+def _pieces(side: Side) -> list[tuple[str, bool]]:
+    pieces = []
+    start = 0
+    count = 0
+    for learned, run in groupby(side.own):
+        count += len(list(run))
+        end = side.places[count - 1][1] if count < len(side.own) else len(side.text)
+        pieces.append((side.text[start:end], learned))
+        start = end
+    return pieces or [(side.text, False)]
+
+
+def _plain_case(name: str) -> bool:
+    """`Level` and `ID` are ways to write a header, while the case of `testCases` is part of the name."""
+    return (bare := name.strip()) in (bare.lower(), bare.upper(), bare.title(), bare.capitalize())
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)

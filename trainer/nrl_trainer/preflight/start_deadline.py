@@ -1,0 +1,28 @@
+"""The deadline for starting, as a preflight keeps it. The operator cannot see whether a preflight is downloading."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from nrl_api.causes import Cause
+from nrl_api.protocol.channel import Channel
+from nrl_api.protocol.events import Ended
+
+_POLL_SECONDS = 0.5
+
+
+def keep(seconds: int, channel: Channel, on_timeout: Callable[[Ended], object]) -> None:
+    """Starts a thread that calls `on_timeout` once `seconds` have passed in which no bytes arrived from the hub."""
+
+    def wait() -> None:
+        since = time.monotonic()
+        downloaded_at = None
+        while time.monotonic() - since <= seconds:
+            time.sleep(_POLL_SECONDS)
+            if (summary := channel.summary()).downloaded_at != downloaded_at:
+                since = time.monotonic()
+                downloaded_at = summary.downloaded_at
+        message = f"Training did not begin within spec.deadlines.startSeconds ({seconds} s): {summary.message}"
+        on_timeout(Ended(outcome="Failed", cause=Cause.START_TIMEOUT, message=message))
+
+    threading.Thread(target=wait, name="start deadline", daemon=True).start()

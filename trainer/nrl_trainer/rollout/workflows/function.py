@@ -1,0 +1,112 @@
+"""The user's function: what it takes, and what it may return."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from contextlib import chdir
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from pydantic import TypeAdapter, ValidationError
+
+from nrl_api.errors import UserError, one_line, suggestion
+from nrl_api.schema.string_types import CurveName
+from nrl_api.spec.workflow import Workflow
+from nrl_trainer import user_code
+from nrl_trainer.experience import Prompt
+from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE, curves_of
+
+_NAMES = TypeAdapter(list[CurveName])
+_Parameter = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Program:
+    workflow: Workflow
+    function: Callable[..., Any]
+    workdir: Path
+    source: bytes
+
+    @property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    def require_fit(self, columns: list[str]) -> None:
+        """Whether the data and `args` have all that it takes."""
+        args = self.workflow.args or {}
+        name = self.workflow.name
+        offered = [*columns, "prompt", *args]
+        problems = [
+            f"spec.workflow.args.{key}: the data has a column of that name too; rename one of them"
+            for key in args
+            if key in (*columns, "prompt")
+        ]
+        for parameter in user_code.required_by(partial(self.function, None)):
+            if parameter.name not in offered:
+                problems.append(
+                    f"spec.workflow.name: {name} takes {parameter.name}, which is neither a column of the data nor "
+                    f"in spec.workflow.args; {suggestion(parameter.name, offered)}"
+                )
+        if problems:
+            raise UserError(*map(one_line, problems))
+
+    def bound(self, session: object, prompt: Prompt) -> Callable[[], Any]:
+        """The arguments are copies, which it is free to change."""
+        first = next(iter(inspect.signature(self.function).parameters))
+        offered = prompt.columns | {"prompt": prompt.content} | (self.workflow.args or {})
+        offered.pop(first, None)
+        return partial(self.function, session, **copy.deepcopy(user_code.wanted_by(self.function, offered)))
+
+    def reward_of(self, result: object) -> tuple[float | None, dict[str, float]]:
+        """With its curves. A dict's `score` is the reward, and one without that key holds the reward's parts."""
+        if result is None:
+            return None, {}
+        if isinstance(result, Mapping) and SCORE in result:
+            if isinstance(result[SCORE], Mapping):
+                raise UserError(one_line(f"its {SCORE} must be a number, but it gave {result!r}", 400))
+            reward, _ = self.reward_of(result[SCORE])
+            return reward, curves_of({**result, SCORE: reward})
+        named = result if isinstance(result, Mapping) else {}
+        values = list(named.values()) or [result]
+        try:
+            names = _NAMES.validate_python(list(named))
+            numbers = [float(each) for each in values if isinstance(each, SupportsFloat)]
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UserError(one_line(f"it names a reward {problem['input']!r}: {problem['msg']}", 400)) from None
+        except (TypeError, ValueError):
+            numbers = []
+        if len(numbers) != len(values):
+            raise UserError(one_line(f"it must return None, a number or a dict of numbers, but gave {result!r}", 400))
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError(f"it returned {result!r}")
+        if max(map(abs, numbers)) > MAX_MAGNITUDE:
+            raise ValueError(f"it returned {result!r}, which is past ±{MAX_MAGNITUDE:g}; scale it down")
+        return math.fsum(numbers), dict(zip(names, numbers, strict=False))
+
+
+def load(workflow: Workflow, project: Path, workdir: Path) -> Program:
+    """It is imported from `project`, and runs in `workdir`."""
+    project = project.absolute()
+    workdir = workdir.absolute()
+    field = f"spec.workflow.name: {workflow.name}"
+    with chdir(workdir):
+        function = user_code.load(workflow.name, project, field)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UserError(f"{field}: is a generator; return its reward instead of yielding")
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or parameters[0].kind not in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD):
+        raise UserError(f"{field}: must take the episode first, as in def {workflow.name.partition(':')[2]}(episode)")
+    first, *others = parameters
+    if by_position := [each.name for each in others if each.kind is _Parameter.POSITIONAL_ONLY]:
+        raise UserError(f"{field}: takes {by_position[0]} only by position, and is called with names; remove the /")
+    args = workflow.args or {}
+    taken = user_code.wanted_by(function, args).keys() - {first.name}
+    known = [each.name for each in others]
+    if unknown := {key: suggestion(key, known) if known else "remove it" for key in args if key not in taken}:
+        lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way}" for key, way in unknown.items())
+        raise UserError(*map(one_line, lines))
+    return Program(workflow, function, workdir, user_code.source_of(function))

@@ -1,0 +1,133 @@
+"""A model's weight files."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from nrl_api.errors import UserError
+from nrl_trainer.weights.shards import Piece, Shape
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+_ROWS_AT_ONCE = 1024
+_REQUESTS_AT_ONCE = 8
+
+
+class RemoteFile(Protocol):
+    """A weight file that has not been downloaded."""
+
+    def shapes(self) -> dict[str, Shape]: ...
+
+
+class Headers:
+    """The names and shapes of the tensors in a model's weight files."""
+
+    def __init__(self, shapes: dict[str, Shape]) -> None:
+        self._shapes = shapes
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shapes
+
+    def shapes(self) -> dict[str, Shape]:
+        return dict(self._shapes)
+
+    def holds(self, name: str, shape: Shape) -> bool:
+        return self._shapes.get(name) == shape
+
+    def require(self, name: str, shape: Shape) -> None:
+        if not self.holds(name, shape):
+            raise UserError(
+                f"spec.model.name: its files lack {name} in the shape {list(shape)}, which its config.json calls for"
+            )
+
+    def require_tied_head(self) -> None:
+        """For Megatron, which ties the head as the config says, whatever the files hold."""
+        if HEAD in self and not (EMBEDDING in self and self.equal(EMBEDDING, HEAD)):
+            raise UserError(
+                f"spec.model.name: its config.json ties {HEAD} to {EMBEDDING}, but its files do not; "
+                "mend tie_word_embeddings, or use fsdp"
+            )
+
+    def equal(self, name: str, other: str) -> bool:
+        """Whether two tensors are equal, as far as the headers show."""
+        return self._shapes[name] == self._shapes[other]
+
+
+class Files(Headers):
+    """Reads no more of them than it is asked for."""
+
+    def __init__(self, homes: dict[str, Any]) -> None:
+        self._homes = homes
+        super().__init__({name: tuple(self._slices(name).get_shape()) for name in homes})
+
+    @torch.no_grad()
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self.require(piece.name, piece.whole)
+            piece.tensor.copy_(self._slices(piece.name)[piece.place])
+
+    def equal(self, name: str, other: str) -> bool:
+        ours = self._slices(name)
+        theirs = self._slices(other)
+        height = ours.get_shape()[0]
+        rows = (slice(at, min(at + _ROWS_AT_ONCE, height)) for at in range(0, height, _ROWS_AT_ONCE))
+        return ours.get_shape() == theirs.get_shape() and all(ours[some].equal(theirs[some]) for some in rows)
+
+    def _slices(self, name: str) -> Any:
+        return self._homes[name].get_slice(name)
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[Files]:
+    with ExitStack() as stack:
+        with _reading(folder):
+            files = [stack.enter_context(_open(path)) for path in _paths(folder)]
+        yield Files({name: file for file in files for name in file.keys()})  # noqa: SIM118 - not a dict
+
+
+def headers(folder: Path, remote: Mapping[str, RemoteFile] | None = None) -> Headers:
+    """`remote` are the model's files that the folder lacks, by their names."""
+    remote = remote or {}
+
+    def shapes_in(path: Path) -> dict[str, Shape]:
+        if path.name in remote:
+            return remote[path.name].shapes()
+        with _open(path) as file:
+            return Files(dict.fromkeys(file.keys(), file)).shapes()
+
+    with _reading(folder), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        of_each_file = pool.map(shapes_in, _paths(folder, remote))
+        return Headers({name: shape for shapes in of_each_file for name, shape in shapes.items()})
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(
+            f"spec.model.name: user {os.geteuid()} may not read {error.filename}; allow it with chmod a+r"
+        ) from None
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"spec.model.name: a weight file of {folder} is missing or damaged: {error}") from None
+
+
+def _open(path: Path) -> Any:
+    path.open("rb").close()  # safetensors calls any file that it cannot open missing.
+    return safe_open(path, "pt")
+
+
+def _paths(folder: Path, remote: Collection[str] = ()) -> list[Path]:
+    """As transformers chooses them: a folder may also hold weights that are not the model's."""
+    if (single := folder / "model.safetensors").exists() or single.name in remote:
+        return [single]
+    if not (index := folder / "model.safetensors.index.json").exists():
+        raise UserError(f"spec.model.name: {folder} has neither {single.name} nor {index.name}")
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
