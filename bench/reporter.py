@@ -13,8 +13,8 @@ from pathlib import Path
 
 from bench.figures import Figure
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import ProgressUpdate
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.progress import progress_of
 from nrl_api.spec.root import Spec
 from nrl_operator.reporter.attempts import Attempts
@@ -57,11 +57,11 @@ def _follow(folder: Path, kind: str, attempt: int, steps: int) -> tuple[float, f
             if kind == "program":
                 reports.write(json.dumps({"step": step, "metrics": metrics}) + "\n")
             else:
-                Channel(channel, attempt).send(Advanced(progress=progress.model_copy(update={"step": step})))
+                Channel(channel, attempt).send(ProgressUpdate(progress=progress.model_copy(update={"step": step})))
 
     began = time.process_time()
     attempts = Attempts(channel.parent, folder / "ray", io.BytesIO())
-    attempts.assign(job, Assignment.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
+    attempts.assign(job, JobConfig.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
     while not (seen := attempts.summary(job).progress) or seen.step < steps:
         attempts.catch_up()
         time.sleep(0.01)

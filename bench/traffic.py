@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from bench.figures import Figure
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.training import Training
-from nrl_trainer.actors.train_group import Policy
+from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.algorithms import training_batch
-from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends.protocol import BackendConfig
-from nrl_trainer.experience import Episode, Group, Limit, Prompt
-from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
+from nrl_trainer.samples import Completion, Request, Sample
 
 _PROMPTS = 64
 _SAMPLES = 16
@@ -30,12 +30,12 @@ def measure() -> Iterator[Figure]:
     requests = pickle.dumps([Request(prompt, chance.getrandbits(56)) for prompt in prompts for _ in range(_SAMPLES)])
     replies = pickle.dumps(
         [
-            Reply(chance.choices(range(_VOCABULARY), k=_REPLY), [-chance.random() for _ in range(_REPLY)])
+            Completion(chance.choices(range(_VOCABULARY), k=_REPLY), [-chance.random() for _ in range(_REPLY)])
             for _ in range(_PROMPTS * _SAMPLES)
         ]
     )
-    policy = Policy(BackendConfig("", "bfloat16", True, Training(), shares_prompts=True), [], list(range(_RANKS)))
-    parts = Parts.load(algorithm)
+    policy = TrainGroup(BackendConfig("", "bfloat16", True, Training(), shares_prompts=True), [], list(range(_RANKS)))
+    parts = AlgorithmFns.load(algorithm)
     seconds = []
     tokens = _PROMPTS * _SAMPLES * _REPLY
     for _ in range(3):
@@ -48,7 +48,7 @@ def measure() -> Iterator[Figure]:
             )
             for prompt in prompts
         ]
-        course = training_batch.course(groups, algorithm, parts, Limit(_REPLY), lambda *_: [])
+        course = training_batch.course(groups, algorithm, parts, LengthLimit(_REPLY), lambda *_: [])
         packs = sum(
             len(pickle.dumps(share))
             for share in policy.split(training_batch.weighed(course.policy, parts.aggregation, _REPLY))

@@ -16,8 +16,8 @@ import torch
 from bench.gpu.errors import CheckFailedError
 from nrl_trainer import failures
 from nrl_trainer.actors.calls import gather
-from nrl_trainer.algorithms.objectives import Valuation
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.algorithms.objectives import ValueObjective
+from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.devices import DTYPES, Precision
 from tests.support.trainer import batches, models, naive, probes
 from tests.support.trainer.world import World, local_ray
@@ -158,7 +158,7 @@ class _Life:
             replace(lesson, old=old, returns=[1.0] * len(old)) for lesson, old in zip(self._batch, values, strict=True)
         ]
         for _ in range(3):
-            self._trainer.policy.learn(batch, Valuation(clip=10), 3 * _LR, which="critic")
+            self._trainer.policy.learn(batch, ValueObjective(clip=10), 3 * _LR, which="critic")
         after = self._read("critic")
         yield "criticUpdate", _mean_gap(after, before)
         if not self._case.offload:  # Or its weights are not where the ranks report them.
@@ -186,7 +186,7 @@ class _Life:
 
     def _resume(self) -> Gaps:
         updates = 3 if self._case.lora else 4
-        contents = Contents(updates=updates, critic_updates=3 if self._case.critic else None, reference=True)
+        contents = CheckpointContents(updates=updates, critic_updates=3 if self._case.critic else None, reference=True)
         checkpoint = self._folder / "checkpoint"
         checkpoint.mkdir()
         saved = self._state()
@@ -226,7 +226,7 @@ class _Life:
     def _cpu_logprobs(self, folder: Path) -> torch.Tensor:
         model = naive.load(folder)
         samples = [lesson.sample for lesson in self._batch]
-        return torch.cat([naive.logprobs(model, s.prompt, s.reply.tokens, batches.TEMPERATURE) for s in samples])
+        return torch.cat([naive.logprobs(model, s.prompt, s.completion.tokens, batches.TEMPERATURE) for s in samples])
 
     @torch.no_grad()
     def _cpu_values(self) -> torch.Tensor:
@@ -238,7 +238,7 @@ class _Life:
         values = []
         for lesson in self._batch:
             prompt = lesson.sample.prompt
-            completion = lesson.sample.reply.tokens
+            completion = lesson.sample.completion.tokens
             hidden = model.model(torch.tensor([prompt + completion])).last_hidden_state
             values.append(hidden[0, len(prompt) - 1 : -1] @ head[0])
         return torch.cat(values)

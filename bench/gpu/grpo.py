@@ -20,7 +20,7 @@ from bench.gpu.errors import CheckFailedError
 from bench.gpu.host_memory import HostPeaks
 from bench.gpu.stand_in.ray.actor import PEAKS_VARIABLE
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingAssignment
+from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingJobConfig
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.weights import hf_files
@@ -106,7 +106,7 @@ def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[
     gpu_peaks = scratch / "gpu-peaks"
     for folder in (channel, door, gpu_peaks):
         folder.mkdir()
-    assignment = TrainingAssignment(
+    assignment = TrainingJobConfig(
         name="grpo",
         attempt=1,
         spec=spec,

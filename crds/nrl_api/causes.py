@@ -41,7 +41,7 @@ class Cause(StrEnum):
         return "application" if self in own else "infrastructure"
 
 
-class PassingError(UserError):
+class RetryableError(UserError):
     """Shown like any other, but worth another attempt."""
 
     def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION, address: str | None = None) -> None:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nrl_api import names
-from nrl_api.protocol.known_faults import SIGNATURES, Signature
+from nrl_api.protocol.known_faults import SIGNATURES, KnownFault
 from nrl_api.rlprofile import RLProfile
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi, yaml_text
@@ -135,7 +135,7 @@ def profile_reference() -> str:
 {_table(openapi.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
 
 
-def _section(signature: Signature) -> str:
+def _section(signature: KnownFault) -> str:
     budget = signature.cause.budget
     retried = f"draws on `spec.retries.{budget}`" if budget else "is not tried again"
     return f"""

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import Field, ValidationError
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_api.schema.base import Record
 from nrl_api.storage import fs
 from nrl_api.storage.records import FORMAT_VERSION
@@ -23,14 +23,14 @@ class LocalAttempt(Record):
     pid: int = Field(default_factory=os.getpid, gt=0, lt=2**31, description="Of the launch.")
     channel: str
     ended_at: datetime | None = None
-    summary: Summary = Field(default_factory=Summary, description="As it was at the end.")
+    summary: AttemptSummary = Field(default_factory=AttemptSummary, description="As it was at the end.")
 
     def save(self, directory: RunDirectory) -> None:
         file = directory.log(self.number).with_suffix(".json")
         with suppress(OSError):  # On a full disk, the trainer's own error says more.
             directory.write_beside_log(file, self.model_dump_json(by_alias=True).encode())
 
-    def end(self, summary: Summary) -> "LocalAttempt":
+    def end(self, summary: AttemptSummary) -> "LocalAttempt":
         return self.model_copy(update={"ended_at": datetime.now(UTC), "summary": summary})
 
     def live_channel(self) -> Channel | None:

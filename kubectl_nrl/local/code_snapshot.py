@@ -17,7 +17,7 @@ from nrl_api.schema.base import Json
 from nrl_api.spec.root import Spec
 from nrl_api.storage import fs
 from nrl_api.storage.code_folder import LIBRARIES
-from nrl_api.storage.ownership import NotOurs
+from nrl_api.storage.ownership import ForeignFileError
 from nrl_api.storage.run_directory import RunDirectory
 
 _CODE = (".py", ".sh")
@@ -50,7 +50,7 @@ def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
         copy = directory.code / name
         is_in_frozen_link = any(str(parent) in frozen for parent in Path(name).parents)
         if (copy.is_symlink() or copy.is_file()) and not is_in_frozen_link:
-            raise UserError(str(NotOurs(copy)))
+            raise UserError(str(ForeignFileError(copy)))
     fs.remove_files(directory.code, frozen)
     _remove_empty_folders(directory.code / LIBRARIES)
     if files or spec.code or listing.exists():

@@ -18,8 +18,8 @@ from kubectl_nrl.local.log import LocalLog
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.progress import ProgressView
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Summary
-from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Assignment
+from nrl_api.protocol.events import AttemptSummary
+from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, JobConfig
 from nrl_api.status import MAX_TAIL_LINES
 from nrl_operator.reporter.programs.program import Program, runner_arguments
 
@@ -33,7 +33,7 @@ def private_ray() -> dict[str, str]:
 
 
 class LocalJob:
-    def __init__(self, assignment: Assignment, log: Path) -> None:
+    def __init__(self, assignment: JobConfig, log: Path) -> None:
         self.log = log
         self.interrupted = False
         self._assignment = assignment
@@ -76,7 +76,7 @@ class LocalJob:
                     view.sum_up(summary.progress, summary.evaluations or ())
         return process.returncode
 
-    def summary(self) -> Summary:
+    def summary(self) -> AttemptSummary:
         if not self._program:
             return self._channel.summary()
         self._program.catch_up(self._log.file.location())

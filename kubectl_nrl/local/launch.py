@@ -18,8 +18,8 @@ from nrl_api.causes import Cause
 from nrl_api.errors import UserError
 from nrl_api.names import ROLES
 from nrl_api.protocol import known_faults
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.job_config import Assignment, Purpose
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.job_config import JobConfig, Purpose
 from nrl_api.spec.root import Spec
 from nrl_api.storage.run_directory import RunDirectory
 
@@ -76,7 +76,7 @@ def launch(
 def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
     # In /tmp, since Ray's sockets go below it and their paths may not be long.
     with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        assignment = Assignment(
+        assignment = JobConfig(
             name=manifest.run.metadata.name,
             attempt=directory.next_attempt(),
             spec=manifest.run.spec,
@@ -91,7 +91,7 @@ def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> C
         code = job.run(manifest.folder)
         summary = job.summary()
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        silent = Ended(outcome="Stopped" if job.interrupted else "Failed", message=f"The trainer {how}")
+        silent = AttemptEnded(outcome="Stopped" if job.interrupted else "Failed", message=f"The trainer {how}")
         ended = summary.ended
         note.end(summary.model_copy(update={"ended": ended or silent, "tail": []})).save(directory)
     again = "; the same command resumes the run" if purpose == "training" else ""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 
 _SAVE_SECONDS = 0.1
 _BATCH_BYTES = 2**20
@@ -16,7 +16,7 @@ class LocalLog:
     """Output waits in memory while the disk is full. What does not fit there either is counted in the log."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self.file = GrowingFile(path)
+        self.file = AppendableFile(path)
         self._warn = warn
         self._unsaved = bytearray()
         self._dropped_bytes = 0

@@ -7,7 +7,7 @@ from kubectl_nrl.storage.client import Storage, run_directory
 from nrl_api.errors import UserError, either
 from nrl_api.spec.recovery import Best
 from nrl_api.status import Status
-from nrl_operator.transfer.queries import ListCheckpoints, Shelf
+from nrl_operator.transfer.queries import CheckpointListing, ListCheckpoints
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def best_rule(spec: Object) -> Best:
     return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
 
 
-def listed(status: Status, stored: Shelf | None) -> list[Entry]:
+def listed(status: Status, stored: CheckpointListing | None) -> list[Entry]:
     """Newest first."""
     if not stored:
         return [Entry(each.step, each.path, bool(each.best)) for each in status.checkpoints]

@@ -22,7 +22,7 @@ from kubectl_nrl.storage.safetensors_writer import WeightFiles
 from nrl_api.errors import UserError
 from nrl_api.spec import recovery
 from nrl_api.storage.checkpoints import HOLD_SECONDS, METADATA
-from nrl_api.storage.records import Manifest
+from nrl_api.storage.records import CheckpointManifest
 from nrl_operator.transfer.queries import FindModel, ListFiles
 
 
@@ -113,7 +113,9 @@ class Downloads:
 
     def _weights(self, entry: Entry) -> list[dcp_reader.Weight]:
         try:
-            files = Manifest.model_validate_json(self.storage.contents(self.run, f"{entry.path}/manifest.json")).files
+            files = CheckpointManifest.model_validate_json(
+                self.storage.contents(self.run, f"{entry.path}/manifest.json")
+            ).files
         except ValidationError:
             raise UserError(f"step {entry.step} has just been removed; try again, or raise checkpoints.keep") from None
         metadata = self.storage.contents(self.run, f"{entry.path}/{METADATA}")

@@ -16,7 +16,7 @@ from nrl_api import names
 from nrl_api.errors import UserError, either
 from nrl_api.names import ENDED_PHASES
 from nrl_api.spec import recovery
-from nrl_operator.transfer.queries import Folder
+from nrl_operator.transfer.queries import RunFolder
 
 # A deleted run's pods still save, and a run whose record names no cluster shows only by what it writes.
 QUIET_SECONDS = 1800
@@ -42,10 +42,10 @@ class Census:
             complete = False
         return cls(runs, complete, gone_cluster, _cluster_id(kubectl, runs))
 
-    def owner(self, folder: Folder) -> Object | None:
+    def owner(self, folder: RunFolder) -> Object | None:
         return next((run for run in self.runs if _folder_name(run) == folder.name), None)
 
-    def reason_to_keep(self, folder: Folder) -> str | None:
+    def reason_to_keep(self, folder: RunFolder) -> str | None:
         if owner := self.owner(folder):
             if not _ended(owner):
                 return "its run is stopped, and can resume" if owner["spec"].get("suspend") else "its run is live"

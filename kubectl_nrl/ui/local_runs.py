@@ -16,7 +16,7 @@ from kubectl_nrl.ui.run_view import Action, Watched
 from nrl_api.errors import UserError
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.progress import progress_of
 from nrl_api.schema.base import Json
 from nrl_api.status import MAX_ATTEMPTS, MAX_LAST_LINES, MAX_PROBLEMS, Attempt, Phase, Status
@@ -24,7 +24,7 @@ from nrl_api.storage import fs
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves
-from nrl_operator.transfer.queries import Answer, Question
+from nrl_operator.transfer.queries import Answer, Query
 
 _DEPTH = 2  # A sweep has its runs one deeper.
 _PHASES = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped": Phase.SUSPENDED}
@@ -102,7 +102,7 @@ class LocalRun(Watched):
         sizes = map(fs.size, (directory.metrics_file, directory.evaluations_file))
         return super().version, *sizes, *fs.names(directory.path / "checkpoints")
 
-    def ask(self, question: Question[Answer]) -> Answer:
+    def ask(self, question: Query[Answer]) -> Answer:
         return question.answer(Path(self.key))
 
     def actions(self) -> dict[Action, Callable[[], object]]:
@@ -147,7 +147,7 @@ def _attempts(directory: RunDirectory, record: RunRecord | None, notes: dict[int
     return found
 
 
-def _status(summary: Summary, phase: Phase | None) -> Status:
+def _status(summary: AttemptSummary, phase: Phase | None) -> Status:
     known = known_faults.by_name(summary.ended.signature if summary.ended else None)
     return Status(
         phase=phase,
@@ -169,7 +169,7 @@ def _live(directory: RunDirectory, channel: Channel) -> Status:
 
 
 def _at_rest(directory: RunDirectory, record: RunRecord | None, note: LocalAttempt | None) -> Status:
-    summary = _with_progress(directory, note.summary if note else Summary())
+    summary = _with_progress(directory, note.summary if note else AttemptSummary())
     if summary.ended:
         return _status(summary, _PHASES[summary.ended.outcome])
     if not note and record and summary.progress and record.exported_step == summary.progress.step:
@@ -181,7 +181,7 @@ def _at_rest(directory: RunDirectory, record: RunRecord | None, note: LocalAttem
     return _status(summary.model_copy(update={"message": message}), phase)
 
 
-def _with_progress(directory: RunDirectory, summary: Summary) -> Summary:
+def _with_progress(directory: RunDirectory, summary: AttemptSummary) -> AttemptSummary:
     """From the files, if the attempt has told of none."""
     if summary.progress or not (last := curves.last_row(directory.metrics_file)):
         return summary

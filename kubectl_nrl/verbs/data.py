@@ -94,7 +94,7 @@ def _row(preview: Any, row: Any) -> str:
     state = f"dropped: {row.dropped}" if row.dropped else "truncated" if row.truncated else ""
     lines = [f"{one_line(preview.where(row))}{f' ({state})' if state else ''}"]
     for (name, pieces), side in zip(preview.pieces(row).items(), row.sides, strict=True):
-        learned = f", of which the {sum(side.own)} in {_OPEN}{_CLOSE} are learned" if side.own else ""
+        learned = f", of which the {sum(side.loss_mask)} in {_OPEN}{_CLOSE} are learned" if side.loss_mask else ""
         text = "".join(f"{_OPEN}{piece}{_CLOSE}" if own else piece for piece, own in pieces)
         title = "conversation" if name == "reply" else name
         count = f"at least {len(side.tokens)}" if side.partial and row.dropped else len(side.tokens)

@@ -44,11 +44,13 @@ def require_masked_results(directory, folder, step):
     assert sum(any(message["role"] == "tool" for message in episode.messages) for episode in found) > 5
     for episode in found:
         (sample,) = episode.samples
-        runs = groupby(zip(sample.reply.own, sample.reply.tokens, strict=True), lambda pair: pair[0])
+        runs = groupby(zip(sample.completion.loss_mask, sample.completion.tokens, strict=True), lambda pair: pair[0])
         others = "".join(tokenizer.decode([token for _, token in run]) for own, run in runs if not own)
         results = [message["content"] for message in episode.messages if message["role"] == "tool"]
         assert re.sub("</?s>|a:(?=</?s>|$)", "", others) == "".join(f"t:{result}" for result in results)
-    assert directory.metrics()[step - 1]["replyTokens"] == sum(episode.own_count for episode in found) / len(found)
+    assert directory.metrics()[step - 1]["replyTokens"] == sum(episode.num_loss_tokens for episode in found) / len(
+        found
+    )
 
 
 @pytest.fixture(scope="module")

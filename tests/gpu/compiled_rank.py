@@ -14,8 +14,8 @@ from torch._inductor.runtime.triton_compat import libdevice
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.training import Lora, Training
 from nrl_trainer import devices
-from nrl_trainer.algorithms.objectives import Reinforcement
-from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.algorithms.objectives import PolicyGradientObjective
+from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends import packing
 from nrl_trainer.backends.fsdp.backend import FsdpBackend
 from nrl_trainer.backends.model_state import accumulate
@@ -29,8 +29,8 @@ def compare(path, options):
     lora = Lora(rank=4) if "lora" in options else None
     config = BackendConfig(path, "bfloat16", True, training, lora, shares_prompts=True)
     backend = FsdpBackend(config)
-    parts = Parts.load(Algorithm())
-    objective = Reinforcement(Algorithm(), parts.loss, parts.kl, None)
+    parts = AlgorithmFns.load(Algorithm())
+    objective = PolicyGradientObjective(Algorithm(), parts.loss, parts.kl, None)
 
     def gradient_and_launches(seed):
         (micro_batches,) = packing.split(samples(groups(seed)), config, shares=1)

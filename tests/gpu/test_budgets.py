@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 
 from nrl_operator.manifests.merge import merge
-from nrl_trainer.actors.weight_sync import WeightSync
-from nrl_trainer.samples import Reply
+from nrl_trainer.actors.weight_sync import WeightSynchronizer
+from nrl_trainer.samples import Completion
 from tests.gpu import probes
 from tests.support.common import tiny_model
 from tests.support.trainer import naive
@@ -43,7 +43,9 @@ def batch(prompts, completions):
         prompt = chance.choices(range(40), k=24)
         for _ in range(completions):
             tokens = chance.choices(range(40), k=chance.randint(4, 8))
-            found.append(lesson(prompt, Reply(tokens, [0.0] * len(tokens), temperature=TEMPERATURE), chance.gauss()))
+            found.append(
+                lesson(prompt, Completion(tokens, [0.0] * len(tokens), temperature=TEMPERATURE), chance.gauss())
+            )
     return found
 
 
@@ -112,7 +114,7 @@ def test_the_host_waits_at_most_twice_a_micro_batch(world, grouped_model, backen
 
 def step_counts(trainer, folder):
     """Of a step's weight sync, reference log-probs and update. No engine takes the weights."""
-    sync = WeightSync(trainer.spec, trainer.policy.ranks, folder, in_turns=trainer.plan.offloads)
+    sync = WeightSynchronizer(trainer.spec, trainer.policy.ranks, folder, in_turns=trainer.plan.offloads)
     samples = batch(2, 4)
 
     def step():

@@ -9,8 +9,8 @@ import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
 from nrl_trainer.actors.calls import gather
-from nrl_trainer.algorithms.objectives import Valuation
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.algorithms.objectives import ValueObjective
+from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.devices import DTYPES
 from tests.gpu import probes
 from tests.support.trainer import naive
@@ -94,7 +94,7 @@ class Life:
         self.world = world
         self.path = path
         self.case = case
-        self.contents = Contents(updates=1, critic_updates=1 if case.critic else None, reference=True)
+        self.contents = CheckpointContents(updates=1, critic_updates=1 if case.critic else None, reference=True)
         self.trainer = self.start()
 
     def start(self):
@@ -114,16 +114,16 @@ class Life:
 
     def check_the_first_update(self):
         """The policy is still the reference, so the KL term has no gradient."""
-        before = part(self.state(Contents()), "weight/")
+        before = part(self.state(CheckpointContents()), "weight/")
         loss, gradients = self.cpu_gradients(before)
         update = self.learn_policy()
         assert update.loss == pytest.approx(loss, abs=1e-6)
         assert update.grad_norm == pytest.approx(naive.norm(gradients), rel=self.case.gradient_error)
-        self.check_adams_first_step(self.state(Contents(updates=1)), "", before, gradients)
+        self.check_adams_first_step(self.state(CheckpointContents(updates=1)), "", before, gradients)
 
     def check_the_critics_first_update(self):
         """Its head begins as zero, so only that has a gradient. Each return is 1."""
-        before = part(self.state(Contents(critic_updates=0)), "critic/weight/")
+        before = part(self.state(CheckpointContents(critic_updates=0)), "critic/weight/")
         stock = naive.load(self.path).model
         with torch.no_grad():
             hidden = torch.cat([cpu_hidden(stock, each.sample) for each in SAMPLES])
@@ -146,7 +146,7 @@ class Life:
 
     def check_the_weight_sync(self):
         """This process takes the engines' place, and reads each rank's buckets by CUDA IPC."""
-        weights = part(self.state(Contents()), "weight/")
+        weights = part(self.state(CheckpointContents()), "weight/")
         ranks = self.trainer.policy.ranks
         gather(rank.offload.remote(weights=False) for rank in ranks)
         gather(rank.sender.remote("begin", True) for rank in ranks)
@@ -164,7 +164,7 @@ class Life:
 
     def check_the_offload(self):
         """The weights and both of Adam's moments leave the device, and come back with every bit."""
-        state = self.state(Contents(updates=1))
+        state = self.state(CheckpointContents(updates=1))
         self.learn_policy(lr=None)
         resident = sum(self.trainer.each(probes.bytes_on_device))
         self.offload()
@@ -173,7 +173,7 @@ class Life:
         assert freed >= sum(
             tensor.nbytes for tensor in (part(state, "weight/") if offloaded_already else state).values()
         )
-        torch.testing.assert_close(self.state(Contents(updates=1)), state, rtol=0, atol=0)
+        torch.testing.assert_close(self.state(CheckpointContents(updates=1)), state, rtol=0, atol=0)
 
     def check_the_updated_policy(self, folder):
         """The export is what the engines got, with any adapter merged, and the policy computes with those weights."""
@@ -185,7 +185,11 @@ class Life:
         else:
             torch.testing.assert_close(naive.stored(folder), self.published, rtol=0, atol=0)
         shutil.copy(self.path / "config.json", folder)
-        stock = self.cpu_adapted(part(self.state(Contents()), "weight/")) if self.case.lora else naive.load(folder)
+        stock = (
+            self.cpu_adapted(part(self.state(CheckpointContents()), "weight/"))
+            if self.case.lora
+            else naive.load(folder)
+        )
         self.offload()
         assert self.read("reference") == self.reference
         policy = self.read("policy")
@@ -220,7 +224,7 @@ class Life:
             replace(each, old=values, returns=[1.0] * len(values))
             for each, values in zip(SAMPLES, self.read("critic"), strict=True)
         ]
-        self.trainer.policy.learn(batch, Valuation(clip=0.2), LR, which="critic")
+        self.trainer.policy.learn(batch, ValueObjective(clip=0.2), LR, which="critic")
 
     def offload(self):
         gather(rank.offload.remote(weights=True) for rank in self.trainer.policy.ranks)
@@ -236,7 +240,7 @@ class Life:
 
     def cpu_merged(self):
         """The frozen weights are rounded to the precision that the rank computes in, and the sums are not."""
-        adapted = self.cpu_adapted(part(self.state(Contents()), "weight/"))
+        adapted = self.cpu_adapted(part(self.state(CheckpointContents()), "weight/"))
         for weight in adapted.parameters():
             if not weight.requires_grad:
                 weight.copy_(weight.to(DTYPES[self.case.dtype]))
@@ -260,13 +264,16 @@ def part(state, prefix):
 @torch.no_grad()
 def cpu_logprobs(stock):
     return [
-        naive.logprobs(stock, each.sample.prompt, each.sample.reply.tokens, TEMPERATURE).tolist() for each in SAMPLES
+        naive.logprobs(stock, each.sample.prompt, each.sample.completion.tokens, TEMPERATURE).tolist()
+        for each in SAMPLES
     ]
 
 
 def cpu_hidden(stock, sample):
     """The last hidden state before each token of the completion."""
-    return stock(torch.tensor([sample.prompt + sample.reply.tokens])).last_hidden_state[0, len(sample.prompt) - 1 : -1]
+    return stock(torch.tensor([sample.prompt + sample.completion.tokens])).last_hidden_state[
+        0, len(sample.prompt) - 1 : -1
+    ]
 
 
 def mean_gap(ours, theirs):

@@ -18,7 +18,7 @@ from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.engines.vllm.engine import VllmEngine
 from nrl_trainer.samples import Request
 from nrl_trainer.weights import buckets
-from nrl_trainer.weights.receiver import Delivery
+from nrl_trainer.weights.receiver import BucketSource
 from nrl_trainer.weights.shared_memory import SharedBuffer
 from tests.support.trainer import models, naive
 
@@ -85,7 +85,7 @@ def send_weights(run, path, version):
     for bucket in plan:
         for name, target in bucket.weights(buffer.tensor).items():
             target.copy_(weights[name])
-        run(call_engine, "update", [Delivery(bucket, buffer.handle())])
+        run(call_engine, "update", [BucketSource(bucket, buffer.handle())])
     run(call_engine, "finish_update", version)
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import NoReturn
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Doing, Ended, Estimated, Pinned
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.events import AttemptEnded, CommitPinned, MemoryEstimated, StatusMessage
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.redaction.masking import Mask
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_trainer import failures
-from nrl_trainer.code_snapshot import Frozen
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.code_snapshot import CodeSnapshot
+from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
 from nrl_trainer.preflight import image, start_deadline, verdict
-from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.preflight.checks import RunInputs
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
@@ -36,23 +36,23 @@ class _Masking(logging.Formatter):
 
 def _doing(channel: Channel, message: str) -> None:
     log.info(message)
-    channel.send(Doing(message=message))
+    channel.send(StatusMessage(message=message))
 
 
-def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -> Ended:
+def _carry_out(assignment: TrainingJobConfig, channel: Channel, watch: Watchdog) -> AttemptEnded:
     """Nothing heavy is imported before the checks, since a library may be what is wrong."""
     if assignment.purpose == "image":
-        return Ended(outcome="Succeeded", message=image.check(assignment.spec, thorough=True))
-    frozen = Frozen.of(assignment, partial(_doing, channel))
+        return AttemptEnded(outcome="Succeeded", message=image.check(assignment.spec, thorough=True))
+    frozen = CodeSnapshot.of(assignment, partial(_doing, channel))
     if frozen.commit:
-        channel.send(Pinned(commit=frozen.commit))
+        channel.send(CommitPinned(commit=frozen.commit))
     if assignment.purpose == "rehearsal":
         from nrl_trainer.preflight.rehearsal import shrink
 
         assignment = assignment.model_copy(update={"spec": shrink(assignment.spec, Path(assignment.channel, "model"))})
     spec = assignment.spec
     only_checks = assignment.purpose == "preflight"
-    inputs = Inputs.open(
+    inputs = RunInputs.open(
         *(spec, RunDirectory(assignment.run_directory), frozen, partial(_doing, channel)),
         name=assignment.name,
         uid=assignment.uid,
@@ -61,9 +61,9 @@ def _carry_out(assignment: TrainingAssignment, channel: Channel, watch: Watch) -
         on_download=DownloadReport(channel),
     )
     if inputs.memory_estimate:
-        channel.send(Estimated(memory=inputs.memory_estimate, disk=inputs.disk_estimate))
+        channel.send(MemoryEstimated(memory=inputs.memory_estimate, disk=inputs.disk_estimate))
     if only_checks:
-        return Ended(outcome="Succeeded", message="The preflight found nothing wrong")
+        return AttemptEnded(outcome="Succeeded", message="The preflight found nothing wrong")
     from nrl_trainer.driver.attempt import attempt
 
     return attempt(assignment, channel, watch, inputs, frozen)
@@ -76,7 +76,7 @@ def _exit_soon(code: int) -> None:
 
 
 def main() -> int:
-    assignment = TrainingAssignment.model_validate_json(Path(sys.argv[1]).read_bytes())
+    assignment = TrainingJobConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
     channel = Channel(Path(assignment.channel), assignment.attempt)
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_Masking("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
@@ -85,27 +85,27 @@ def main() -> int:
     log.propagate = False
     first_word = threading.Lock()  # The watch may end the attempt too.
 
-    def announce(ending: Ended) -> int:
+    def announce(ending: AttemptEnded) -> int:
         if first_word.acquire(blocking=False):
             channel.send(ending)  # First, since the log may block.
             log.info("Attempt %d ends: %s", assignment.attempt, ending.message)
         return int(ending.outcome == "Failed")
 
-    def end_now(ending: Ended) -> NoReturn:
+    def end_now(ending: AttemptEnded) -> NoReturn:
         _exit_soon(1)  # Also if the last words cannot be written, as when nothing reads the output.
         os._exit(announce(ending))
 
-    def give_up(ending: Ended) -> NoReturn:
+    def give_up(ending: AttemptEnded) -> NoReturn:
         _exit_soon(1)  # Storage that hangs may be the very cause, and the verdict writes a log there too.
         verdict.leave(assignment, channel, ending, None)
         end_now(ending)
 
     if assignment.local:
         exit_with_the_launcher(assignment.channel)
-    channel.send(Doing(message="Starting the trainer"))
+    channel.send(StatusMessage(message="Starting the trainer"))
     if assignment.purpose == "preflight" and not assignment.local:
         start_deadline.keep(assignment.spec.deadlines.start_seconds, channel, give_up)
-    watch = Watch(assignment, channel, end_now)
+    watch = Watchdog(assignment, channel, end_now)
     traced = None
     try:
         ending = _carry_out(assignment, channel, watch)

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.code import Code
 from nrl_api.spec.data import DataSet
 from nrl_api.storage import code_fetch
@@ -22,7 +22,7 @@ _AGAIN = "--staged"
 
 
 @dataclass(frozen=True)
-class Frozen:
+class CodeSnapshot:
     project: Path | None = None  # Rewards are imported from here.
     workdir: Path | None = None  # And run here.
     copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets and the chat template, by their paths.
@@ -32,7 +32,7 @@ class Frozen:
     problems: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, assignment: TrainingAssignment, doing: Callable[[str], None]) -> "Frozen":
+    def of(cls, assignment: TrainingJobConfig, doing: Callable[[str], None]) -> "CodeSnapshot":
         """Starts this process anew if libraries are to be overridden, since it has imported some already."""
         code = assignment.spec.code or Code()
         folder = CodeFolder.behind(assignment.door)
@@ -73,7 +73,7 @@ class Frozen:
 def _noting(problems: list[str]) -> Iterator[None]:
     try:
         yield
-    except PassingError:
+    except RetryableError:
         raise
     except UserError as error:
         problems.extend(error.problems)

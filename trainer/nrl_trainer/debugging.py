@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nrl_api.causes import Cause
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage.run_directory import Superseded
 from nrl_pod import stacks
 from nrl_pod.debugger import hook
@@ -39,7 +39,7 @@ class Clock:
 CLOCK = Clock()
 
 
-def configure(assignment: Assignment) -> None:
+def configure(assignment: JobConfig) -> None:
     """In the driver, before anything reads a time-out."""
     debugged = assignment.spec.debug and assignment.purpose == "training"
     os.environ[hook.DOOR_VARIABLE] = assignment.door if debugged else ""

@@ -38,34 +38,34 @@ class Episode:
     extra: dict[str, Any] = field(default_factory=dict)  # What reward functions gave to `log_extra`.
 
     @property
-    def own_count(self) -> int:
-        return sum(sample.reply.own_count for sample in self.samples)
+    def num_loss_tokens(self) -> int:
+        return sum(sample.completion.num_loss_tokens for sample in self.samples)
 
     @property
-    def cut_off(self) -> bool:
-        return any(sample.reply.cut_off for sample in self.samples)
+    def truncated(self) -> bool:
+        return any(sample.completion.truncated for sample in self.samples)
 
     @property
     def weight_version(self) -> int:
-        return min(sample.reply.weight_version for sample in self.samples)
+        return min(sample.completion.weight_version for sample in self.samples)
 
 
 @dataclass(frozen=True)
-class Limit:
+class LengthLimit:
     """On an episode's length: of the reply, or in a workflow of the `whole` conversation."""
 
     tokens: int
     whole: bool = False
 
     def length(self, episode: Episode) -> int:
-        return max(map(len, episode.samples)) if self.whole else episode.own_count
+        return max(map(len, episode.samples)) if self.whole else episode.num_loss_tokens
 
 
 @dataclass(frozen=True)
 class Group:
     prompt: Prompt
     episodes: list[Episode]
-    limit: Limit | None = None  # In a buffer, that of the run which sampled it.
+    limit: LengthLimit | None = None  # In a buffer, that of the run which sampled it.
 
     @property
     def rewards(self) -> list[float]:

@@ -5,11 +5,11 @@ import re
 import traceback
 from collections.abc import Iterator
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import SetupError, UserError, one_line
 from nrl_api.protocol import known_faults
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.known_faults import Signature
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.known_faults import KnownFault
 from nrl_api.status import MAX_LAST_LINES, MAX_PROBLEMS
 
 _REMOTE_IO = 121  # Linux's, which s3fs gives for an error of the server.
@@ -33,7 +33,7 @@ def traced(error: BaseException) -> BaseException | None:
     return error.__cause__ if isinstance(original(error), UserError) else error
 
 
-def describe(error: BaseException) -> Ended:
+def describe(error: BaseException) -> AttemptEnded:
     inner = original(error)
     shown = traced(error)
     text = str(inner) if isinstance(inner, UserError) else f"{type(inner).__name__}: {inner}"
@@ -46,11 +46,11 @@ def describe(error: BaseException) -> Ended:
     shown = shown.exceptions[0] if isinstance(shown, BaseExceptionGroup) else shown
     lines = re.sub(r"\x1b\[[0-9;]*m", "", "".join(traceback.format_exception(shown))).splitlines() if shown else []
     several = len(problems) > 1
-    return Ended(
+    return AttemptEnded(
         outcome="Failed",
         cause=cause,
         message=one_line(f"{len(problems)} problems: {text}" if several else text, 800),
-        address=address[1] if address else inner.address if isinstance(inner, PassingError) else None,
+        address=address[1] if address else inner.address if isinstance(inner, RetryableError) else None,
         last_lines=[line for line in lines if line.strip(" ^~")][-MAX_LAST_LINES:],
         problems=_bounded(problems) if several else [],
         signature=signature.name if signature else None,
@@ -69,8 +69,8 @@ def _bounded(problems: list[str]) -> list[str]:
     return [*problems[:kept], f"and {len(problems) - kept} more, which the log has"]
 
 
-def _cause(error: BaseException, signature: Signature | None) -> tuple[Cause, Signature | None]:
-    if isinstance(error, PassingError):
+def _cause(error: BaseException, signature: KnownFault | None) -> tuple[Cause, KnownFault | None]:
+    if isinstance(error, RetryableError):
         return error.kind, signature
     if is_outage(error):
         return Cause.STORAGE, None
@@ -82,7 +82,7 @@ def _cause(error: BaseException, signature: Signature | None) -> tuple[Cause, Si
 
 
 def _is_outage(error: BaseException) -> bool:
-    if isinstance(error, PassingError):
+    if isinstance(error, RetryableError):
         return error.kind is Cause.STORAGE
     full_or_broken = isinstance(error, OSError) and error.errno in _STORAGE_ERRORS
     status = getattr(getattr(error, "response", None), "status_code", None) or 0

@@ -19,21 +19,21 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     tokens: list[int]
     logprobs: list[float]  # The engine's, one for each token. Empty for a demonstration.
-    cut_off: bool = False
+    truncated: bool = False
     weight_version: int = 0
     temperature: float = 1.0
-    own: list[bool] | None = None  # Which tokens are the assistant's, and not a tool's or a user's. None is all.
+    loss_mask: list[bool] | None = None  # Which tokens are the assistant's, and not a tool's or a user's. None is all.
 
     @property
-    def own_count(self) -> int:
-        return len(self.tokens) if self.own is None else sum(self.own)
+    def num_loss_tokens(self) -> int:
+        return len(self.tokens) if self.loss_mask is None else sum(self.loss_mask)
 
     @property
-    def own_logprobs(self) -> list[float]:
-        return self.logprobs if self.own is None else list(compress(self.logprobs, self.own))
+    def rollout_logprobs(self) -> list[float]:
+        return self.logprobs if self.loss_mask is None else list(compress(self.logprobs, self.loss_mask))
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Sample:
     """One sequence for a backend. Only the reply's own tokens are learned."""
 
     prompt: list[int]
-    reply: Reply
+    completion: Completion
     images: Images = ()
 
     def __len__(self) -> int:
-        return len(self.prompt) + len(self.reply.tokens)
+        return len(self.prompt) + len(self.completion.tokens)
 
 
 def derive_seed(*parts: object) -> int:

@@ -13,11 +13,11 @@ from bench.gpu.benchmarks import timing
 from bench.gpu.benchmarks.workloads import Workload
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import devices
-from nrl_trainer.algorithms.objectives import Reinforcement
-from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.algorithms.objectives import PolicyGradientObjective
+from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends import packing
 from nrl_trainer.backends.fsdp.backend import FsdpBackend
-from nrl_trainer.backends.model_state import Trainee
+from nrl_trainer.backends.model_state import ModelState
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.models import pretrained
 from nrl_trainer.models.flops import ModelFlops, peak_flops
@@ -32,7 +32,7 @@ class NrlStep:
         gpu = torch.cuda.is_available()
         self._workload = workload
         self._spec = _spec(workload, gpu)
-        self._shape = footprint.Shape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
+        self._shape = footprint.ModelShape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
         _join(gpu)
         plan = memory_plan.frugal(self._spec)
         if gpu:
@@ -45,10 +45,10 @@ class NrlStep:
             shares_prompts=self._spec.training.share_prompts,
             plan=plan.trainer,
         )
-        self.trainee = Trainee(FsdpBackend, self._config)
+        self.trainee = ModelState(FsdpBackend, self._config)
         self.set_max_tokens(self._spec.training.max_tokens_per_device)
-        parts = Parts.load(self._spec.algorithm)
-        self._objective = Reinforcement(self._spec.algorithm, parts.loss, parts.kl, None)
+        parts = AlgorithmFns.load(self._spec.algorithm)
+        self._objective = PolicyGradientObjective(self._spec.algorithm, parts.loss, parts.kl, None)
 
     def set_max_tokens(self, max_tokens_per_device: int) -> None:
         """Splits the batch anew."""

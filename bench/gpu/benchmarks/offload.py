@@ -8,7 +8,7 @@ import torch
 
 from bench.gpu.benchmarks import timing, workloads
 from bench.gpu.benchmarks.nrl_step import NrlStep
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.preflight.gpus import GIB
 
 _ROUNDS = 4
@@ -24,7 +24,7 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
         step()  # Or the host's copy would still be current, and nothing would move.
         out.append(timing.seconds(lambda: trainee.make_way(weights=True)))
         left_on_the_gpu = torch.cuda.memory_reserved()
-        back.append(timing.seconds(lambda: list(trainee.state(Contents()))))
+        back.append(timing.seconds(lambda: list(trainee.state(CheckpointContents()))))
     return {
         "offloadSeconds": median(out[1:]),
         "restoreSeconds": median(back[1:]),

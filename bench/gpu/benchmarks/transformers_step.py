@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.gpu.benchmarks.workloads import Workload
 from nrl_trainer import devices
-from nrl_trainer.algorithms.objectives import Lesson
+from nrl_trainer.algorithms.objectives import TrainingSample
 
 
 class _MicroBatch(NamedTuple):
@@ -55,9 +55,9 @@ class TransformersStep:
         self._adam.step()
         self._adam.zero_grad()
 
-    def _collate(self, micro_batch: list[Lesson]) -> _MicroBatch:
+    def _collate(self, micro_batch: list[TrainingSample]) -> _MicroBatch:
         samples = [weighted.sample for weighted in micro_batch]
-        unpadded = [torch.tensor(sample.prompt + sample.reply.tokens[:-1]) for sample in samples]
+        unpadded = [torch.tensor(sample.prompt + sample.completion.tokens[:-1]) for sample in samples]
         inputs = pad_sequence(unpadded, batch_first=True)
         starts = range(0, inputs.numel(), inputs.shape[1])
         rows = [
@@ -65,7 +65,7 @@ class TransformersStep:
             for start, sample in zip(starts, samples, strict=True)
             for offset in range(len(sample.prompt) - 1, len(sample) - 1)
         ]
-        targets = [token for sample in samples for token in sample.reply.tokens]
+        targets = [token for sample in samples for token in sample.completion.tokens]
         weights = [weighted.weight * advantage for weighted in micro_batch for advantage in weighted.advantages or ()]
         columns = (inputs, torch.tensor(rows), torch.tensor(targets), torch.tensor(weights))
         return _MicroBatch(*(column.to(self._device) for column in columns))

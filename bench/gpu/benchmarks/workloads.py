@@ -8,15 +8,15 @@ from typing import Any
 from transformers import AutoConfig
 
 from bench.gpu.benchmarks.shapes import random_model
-from nrl_trainer.algorithms.objectives import Lesson
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.algorithms.objectives import TrainingSample
+from nrl_trainer.samples import Completion, Sample
 
 
 @dataclass(frozen=True)
 class Workload:
     path: Path
     config: Any  # The model's, from transformers.
-    samples: list[Lesson]
+    samples: list[TrainingSample]
 
     @classmethod
     def of(
@@ -32,9 +32,11 @@ class Workload:
         drawn = []
         for prompt in (tokens(prompt_tokens) for _ in range(prompts)):
             for completion in (tokens(completion_tokens) for _ in range(group_size)):
-                drawn.append(Sample(prompt, Reply(completion, [0.0] * len(completion))))
-        weight = 1 / sum(sample.reply.own_count for sample in drawn)
-        samples = [Lesson(sample, weight, [chance.gauss(0, 1)] * sample.reply.own_count) for sample in drawn]
+                drawn.append(Sample(prompt, Completion(completion, [0.0] * len(completion))))
+        weight = 1 / sum(sample.completion.num_loss_tokens for sample in drawn)
+        samples = [
+            TrainingSample(sample, weight, [chance.gauss(0, 1)] * sample.completion.num_loss_tokens) for sample in drawn
+        ]
         return cls(path, config, samples)
 
     @property

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from nrl_api.protocol.events import EVENT, Event, Summary, Warned
+from nrl_api.protocol.events import EVENT, AttemptSummary, Event, WarningRaised
 from nrl_api.storage import fs
 
 
@@ -24,7 +24,7 @@ class Channel:
         self.pulse_file = folder / f"pulse-{attempt}"
         self.verdict = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
         self._offset = 0
-        self._summary = Summary()
+        self._summary = AttemptSummary()
         self._reading = threading.Lock()
         self._sending = threading.RLock()
         self._unsent: dict[str, bytes] = {}  # By subject, since an event outdates those before it on the same.
@@ -32,7 +32,7 @@ class Channel:
 
     def send(self, event: Event) -> None:
         """On a full disk the event waits for the next one, or for the next pulse."""
-        subject = event.concern if isinstance(event, Warned) else event.kind
+        subject = event.concern if isinstance(event, WarningRaised) else event.kind
         with self._sending:
             self._unsent.pop(subject, None)
             self._unsent[subject] = event.model_dump_json(by_alias=True).encode() + b"\n"
@@ -43,7 +43,7 @@ class Channel:
         reader = Channel(self.events_file.parent, self._attempt)
         return any(summary.running or summary.progress for summary in reader._summaries())
 
-    def summary(self) -> Summary:
+    def summary(self) -> AttemptSummary:
         with self._reading:
             for summary in self._summaries():
                 self._summary = summary
@@ -76,7 +76,7 @@ class Channel:
         """The newest, whether answered or not."""
         return self._save.read_text(encoding="utf-8") if self._save.exists() else None
 
-    def _summaries(self) -> Iterator[Summary]:
+    def _summaries(self) -> Iterator[AttemptSummary]:
         """The summary after each event that is new."""
         if not self.events_file.exists():
             return

@@ -23,13 +23,13 @@ from nrl_api.status import (
 Activity = Literal["Training", "Generating", "Evaluating"]
 
 
-class Doing(Record):
+class StatusMessage(Record):
     kind: Literal["doing"] = "doing"
     message: str
     running: bool = False
 
 
-class Advanced(Record):
+class ProgressUpdate(Record):
     """Sent when training begins, and after each step."""
 
     kind: Literal["advanced"] = "advanced"
@@ -45,22 +45,22 @@ class Advanced(Record):
         return f"{self.activity}: {step}{f' of {total}' if total else ''} steps done"
 
 
-class Saved(Record):
+class CheckpointsUpdate(Record):
     kind: Literal["saved"] = "saved"
     checkpoints: list[Checkpoint]
 
 
-class Measured(Record):
+class EvaluationsUpdate(Record):
     kind: Literal["measured"] = "measured"
     evaluations: list[Evaluated]
 
 
-class Answered(Record):
+class SaveAnswered(Record):
     kind: Literal["answered"] = "answered"
     answer: SaveAnswer
 
 
-class Warned(Record):
+class WarningRaised(Record):
     """Without a message, the concern is over."""
 
     kind: Literal["warned"] = "warned"
@@ -68,25 +68,25 @@ class Warned(Record):
     message: str = ""
 
 
-class Paused(Record):
+class PausesUpdate(Record):
     """All that are paused just now."""
 
     kind: Literal["paused"] = "paused"
     pauses: list[Pause]
 
 
-class Pinned(Record):
+class CommitPinned(Record):
     kind: Literal["pinned"] = "pinned"
     commit: str
 
 
-class Estimated(Record):
+class MemoryEstimated(Record):
     kind: Literal["estimated"] = "estimated"
     memory: MemoryEstimate
     disk: MemoryEstimate | None = None  # What each role's pods download, where they share no cache.
 
 
-class Downloaded(Record):
+class DownloadProgress(Record):
     """Bytes from the hub have arrived in one of the attempt's pods."""
 
     kind: Literal["downloaded"] = "downloaded"
@@ -94,7 +94,7 @@ class Downloaded(Record):
     message: str
 
 
-class Ended(Record):
+class AttemptEnded(Record):
     kind: Literal["ended"] = "ended"
     outcome: Outcome
     message: str
@@ -105,16 +105,28 @@ class Ended(Record):
     signature: str | None = None
 
 
-Event = Doing | Advanced | Saved | Measured | Answered | Warned | Paused | Pinned | Estimated | Downloaded | Ended
+Event = (
+    StatusMessage
+    | ProgressUpdate
+    | CheckpointsUpdate
+    | EvaluationsUpdate
+    | SaveAnswered
+    | WarningRaised
+    | PausesUpdate
+    | CommitPinned
+    | MemoryEstimated
+    | DownloadProgress
+    | AttemptEnded
+)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 
-class News(Record):
+class LongPollResult(Record):
     mark: str = Field(pattern="^[0-9a-f]{1,64}$")  # It changes when the summary does.
     over: bool  # Whether the driver has ended, or is about to.
 
 
-class Summary(Record):
+class AttemptSummary(Record):
     message: str | None = None
     progress: Progress | None = None
     checkpoints: list[Checkpoint] | None = None
@@ -127,33 +139,33 @@ class Summary(Record):
     disk_estimate: MemoryEstimate | None = None
     downloaded_at: datetime | None = None  # When bytes from the hub last arrived.
     running: bool = False  # Whether a user's program has begun. It need not report progress.
-    ended: Ended | None = None
+    ended: AttemptEnded | None = None
     tail: list[str] = Field(default_factory=list)
     silent_seconds: int = 0
 
-    def after(self, event: Event) -> "Summary":
+    def after(self, event: Event) -> "AttemptSummary":
         match event:
-            case Doing():
+            case StatusMessage():
                 return self.model_copy(update={"message": event.message, "running": event.running})
-            case Advanced(progress=progress):
+            case ProgressUpdate(progress=progress):
                 return self.model_copy(update={"progress": progress, "message": event.message})
-            case Saved():
+            case CheckpointsUpdate():
                 return self.model_copy(update={"checkpoints": event.checkpoints[:MAX_CHECKPOINTS]})
-            case Measured():
+            case EvaluationsUpdate():
                 return self.model_copy(update={"evaluations": first_and_latest(event.evaluations)})
-            case Answered():
+            case SaveAnswered():
                 return self.model_copy(update={"save_answer": event.answer})
-            case Warned():
+            case WarningRaised():
                 return self.model_copy(update={"concerns": self.concerns | {event.concern: event.message}})
-            case Paused():
+            case PausesUpdate():
                 return self.model_copy(update={"paused": event.pauses})
-            case Pinned():
+            case CommitPinned():
                 return self.model_copy(update={"commit": event.commit})
-            case Estimated():
+            case MemoryEstimated():
                 return self.model_copy(update={"memory_estimate": event.memory, "disk_estimate": event.disk})
-            case Downloaded():
+            case DownloadProgress():
                 # An engine that joins a run may download while the others train.
                 message = self.message if self.progress else event.message
                 return self.model_copy(update={"downloaded_at": event.at, "message": message})
-            case Ended():
+            case AttemptEnded():
                 return self.model_copy(update={"ended": event, "message": event.message})

@@ -30,7 +30,7 @@ TRAINER_ENVIRONMENT = {
 Purpose = Literal["training", "preflight", "image", "rehearsal"]
 
 
-class Assignment(Record):
+class JobConfig(Record):
     name: str
     uid: str | None = None  # A local run has none.
     cluster_id: str | None = None
@@ -63,5 +63,5 @@ class Assignment(Record):
         )
 
 
-class TrainingAssignment(Assignment):
+class TrainingJobConfig(JobConfig):
     spec: TrainingSpec

@@ -16,7 +16,7 @@ LOCKED_MEMORY_REMEDY = (
 
 
 @dataclass(frozen=True)
-class Signature:
+class KnownFault:
     name: str
     pattern: str  # Without unbounded repeats, so that a search takes linear time in any program's output.
     cause: Cause
@@ -31,7 +31,7 @@ class Signature:
 
 # The first that matches counts, so a cause comes before its echoes.
 SIGNATURES = (
-    Signature(
+    KnownFault(
         "GPU fault",
         r"\bXid\b|\bECC error|uncorrectable NVLink|fallen off the bus|GPU is lost|cudaErrorECC"
         r"|CUDA-capable device\(s\) is/are busy or unavailable",
@@ -40,7 +40,7 @@ SIGNATURES = (
         "Have the cluster's administrator look at the node. The run keeps off it until it is stopped.",
         "CUDA error: uncorrectable ECC error encountered",
     ),
-    Signature(
+    KnownFault(
         "Driver too old",
         r"NVIDIA driver on your system is too old|CUDA driver version is insufficient"
         r"|PTX was compiled with an unsupported toolchain|forward compatibility was attempted on non supported HW"
@@ -51,7 +51,7 @@ SIGNATURES = (
         "or set `spec.image` to one with an older CUDA.",
         "RuntimeError: The NVIDIA driver on your system is too old (found version 12040).",
     ),
-    Signature(
+    KnownFault(
         "No driver",
         r"Found no NVIDIA driver on your system|libcuda\.so\.1: cannot open shared object file",
         Cause.BAD_SETUP,
@@ -60,7 +60,7 @@ SIGNATURES = (
         "If the cluster needs `runtimeClassName: nvidia`, set it in the `podTemplate`.",
         "RuntimeError: Found no NVIDIA driver on your system.",
     ),
-    Signature(
+    KnownFault(
         "Image not built for this GPU",
         r"no kernel image is available for execution|Torch not compiled with CUDA enabled",
         Cause.BAD_SETUP,
@@ -68,7 +68,7 @@ SIGNATURES = (
         "Set `spec.image` to one that is built for it, or choose another `gpuType`.",
         "CUDA error: no kernel image is available for execution on the device",
     ),
-    Signature(
+    KnownFault(
         "Missing cuDNN",
         r"libcudnn[\w.]{0,60}: cannot open shared object file|Unable to load any of \{libcudnn"
         r"|Cannot load symbol cudnn|cuDNN version incompatibility|torch was built without cuDNN"
@@ -79,7 +79,7 @@ SIGNATURES = (
         "and take any other cuDNN off `LD_LIBRARY_PATH`.",
         "ImportError: libcudnn.so.9: cannot open shared object file: No such file or directory",
     ),
-    Signature(
+    KnownFault(
         "Broken Ray install",
         r"""\bray: (?:command )?not found|"ray": executable file not found|/bin/ray: (?:cannot execute|/)"""
         r"|No module named '?ray(?![\w-])|Cannot include dashboard with missing packages|requires? the ray\[default\]"
@@ -91,7 +91,7 @@ SIGNATURES = (
         "`spec.code.packages` comes too late for Ray.",
         "/bin/bash: line 1: ray: command not found",
     ),
-    Signature(
+    KnownFault(
         "Missing module",
         r": No module named ",
         Cause.BAD_SETUP,
@@ -100,7 +100,7 @@ SIGNATURES = (
         "If it is your own, keep it in the project's folder, and out of `.gitignore` and `.nrlignore`.",
         "ModuleNotFoundError: No module named 'rapidfuzz'",
     ),
-    Signature(
+    KnownFault(
         "Small /dev/shm",
         r"Error while (?:creating|attaching to) shared memory segment /dev/shm|Insufficient space in /dev/shm"
         r"|exceeds /dev/shm size|insufficient shared memory \(shm\)"
@@ -111,7 +111,7 @@ SIGNATURES = (
         "or mount a larger `emptyDir` with `medium: Memory` there in the `podTemplate`.",
         "Error while creating shared memory segment /dev/shm/nccl-Vx3k9a (size 9637888)",
     ),
-    Signature(
+    KnownFault(
         "Too little lockable memory",
         r"ibv_(?:reg_mr|reg_mr_iova2|create_cq|create_qp) failed with error Cannot allocate memory"
         r"|but may lock only \d{1,12} KiB of memory",
@@ -120,7 +120,7 @@ SIGNATURES = (
         LOCKED_MEMORY_REMEDY,
         "Call to ibv_reg_mr failed with error Cannot allocate memory",
     ),
-    Signature(
+    KnownFault(
         "CUDA out of memory",
         r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure (?:2 )?'out of memory'"
         r"|No available memory for the cache blocks|larger than the available KV cache",
@@ -130,7 +130,7 @@ SIGNATURES = (
         "`spec.rollout.tensorParallel`. In a program of your own, lower the micro-batch or the sequence length.",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 GiB.",
     ),
-    Signature(
+    KnownFault(
         "Host out of memory",
         r"^MemoryError|DefaultCPUAllocator|node (?:running|was running) low on memory",
         Cause.HOST_MEMORY,
@@ -138,7 +138,7 @@ SIGNATURES = (
         "Raise the role's `memory` in `spec.cluster`.",
         "RuntimeError: DefaultCPUAllocator: can't allocate memory",
     ),
-    Signature(
+    KnownFault(
         "Non-finite gradient",
         r"^FloatingPointError",
         Cause.NON_FINITE,
@@ -146,7 +146,7 @@ SIGNATURES = (
         "Lower the learning rate, or train in float32.",
         "FloatingPointError: no gradient of the policy was finite in 3 steps in a row",
     ),
-    Signature(
+    KnownFault(
         "NCCL time-out",
         r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck"
         r"|Some NCCL operations have failed or timed out|dump signal due to a collective timeout"
@@ -157,7 +157,7 @@ SIGNATURES = (
         "other on all ports, and set `NCCL_DEBUG=INFO` in `spec.env` to see whether `NCCL_SOCKET_IFNAME` is needed.",
         "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)",
     ),
-    Signature(
+    KnownFault(
         "Lost worker",
         r"(?:^|\.)(?:ActorDied|ActorUnavailable|ActorUnschedulable|RayActor|DistBackend|DistNetwork|DistStore)Error"
         r"|gloo/transport|NCCL error",
@@ -169,7 +169,7 @@ SIGNATURES = (
 )
 
 
-def find(text: str) -> Signature | None:
+def find(text: str) -> KnownFault | None:
     """`text` keeps its line breaks. A warning is no evidence for a fault that is never tried again."""
     text = colourless(text)
     errors = _PASSING_REMARK.sub("", text)
@@ -179,6 +179,6 @@ def find(text: str) -> Signature | None:
     return None
 
 
-def by_name(name: str | None) -> Signature | None:
+def by_name(name: str | None) -> KnownFault | None:
     """A trainer of another version may know names that this table does not."""
     return next((signature for signature in SIGNATURES if signature.name == name), None)

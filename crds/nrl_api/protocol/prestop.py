@@ -12,7 +12,7 @@ _HELD = "held"
 _KNOCKING = "knocking"
 
 
-class Door:
+class PreStopLock:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._hold: BinaryIO | None = None

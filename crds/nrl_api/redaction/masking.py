@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from nrl_api.protocol.events import Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.redaction import token_patterns
 from nrl_api.spec.pods import CONTROL_PATH
 
@@ -68,11 +68,11 @@ class Mask:
             pieces.append(piece[:-begun] + b"*" * begun if begun >= SHORTEST else piece)
         return _CUT.join(pieces).decode(errors="replace")
 
-    def ending(self, ended: Ended) -> Ended:
+    def ending(self, ended: AttemptEnded) -> AttemptEnded:
         lists = {field: list(map(self.text, getattr(ended, field))) for field in ("last_lines", "problems")}
         return ended.model_copy(update=lists | {"message": self.text(ended.message)})
 
-    def summary(self, summary: Summary) -> Summary:
+    def summary(self, summary: AttemptSummary) -> AttemptSummary:
         """Only its prose. A path must stay as it is, even if a Secret names the bucket."""
         answer = summary.save_answer
         changes = {

@@ -15,7 +15,7 @@ NO_CRD_DEFAULT: Json = {"x-no-crd-default": True}
 
 
 @dataclass(frozen=True)
-class Idle:
+class Inapplicable:
     """When fields would do nothing, whatever their values. A form leaves them out then."""
 
     fields: tuple[str, ...]  # From the model that has the rule, with `[]` for every item of a list.
@@ -29,7 +29,7 @@ class Rule:
     cel: str
     message: str
     field: str = ""
-    idle: Idle | None = None
+    idle: Inapplicable | None = None
 
 
 class FieldError(ValueError):

@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel, to_snake
 
 from nrl_api.errors import either
 from nrl_api.schema.base import NO_CRD_DEFAULT, Json, Strict
-from nrl_api.schema.cel import Refusal, When, among, differs, given, refuse, rules_of, unused
+from nrl_api.schema.cel import Predicate, ValidationRule, among, differs, given, refuse, rules_of, unused
 from nrl_api.schema.string_types import Text, Word, part
 from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
 
@@ -67,13 +67,13 @@ class Critic(Strict):
     warm_up_steps: int = _preset(0, "The first steps of RL, in which only the critic learns.", ge=0, le=10**9)
 
 
-def _is(field: str, *values: str) -> When:
+def _is(field: str, *values: str) -> Predicate:
     """As it is given, or else as the preset has it."""
     presets = [name for name in ONLINE if (DEFAULT | PRESETS[name])[field] in values]
     return among(field, *values) | (~given(field) & among("name", *presets))
 
 
-def _only_for(*names: str) -> tuple[When, str]:
+def _only_for(*names: str) -> tuple[Predicate, str]:
     return ~among("name", *names), f"is only for {'an RL algorithm' if names == ONLINE else either(names)}"
 
 
@@ -83,7 +83,7 @@ _FOR_RL = (
     *("overlongPenalty", "maskCutOff", "expert", "importanceSampling", "importanceCap"),
 )
 # Each field, when it would do nothing, and what to say then.
-_IDLE: tuple[tuple[str, When, str], ...] = (
+_IDLE: tuple[tuple[str, Predicate, str], ...] = (
     *((field, *_only_for(*ONLINE)) for field in _FOR_RL),
     ("aggregation", *_only_for(*ONLINE, "sft")),
     *((field, *_only_for("ppo")) for field in ("gaeLambda", "critic")),
@@ -95,27 +95,31 @@ _IDLE: tuple[tuple[str, When, str], ...] = (
 _ALONE = among("groupSize", 1) | (~given("groupSize") & among("name", "ppo", "reinforce++"))
 _REFUSALS = (
     *(unused(field, when, message) for field, when, message in _IDLE),
-    Refusal(
+    ValidationRule(
         "kl",
         given("kl.estimator", "kl.inReward") & ~given("kl.coefficient") & ~among("name", "ppo", "reinforce++"),
         "needs a coefficient, which is 0 in this preset",
     ),
-    Refusal(
+    ValidationRule(
         "overlongPenalty",
         given("overlongPenalty.factor") & ~given("overlongPenalty.share") & differs("name", "dapo"),
         "needs a share, which is 0 in this preset",
     ),
-    Refusal("loss", among("loss", *_POLICY_LOSSES) & among("name", *OFFLINE), "is only for an RL algorithm"),
-    Refusal("loss", among("loss", "likelihood") & differs("name", "sft"), "likelihood is only for sft"),
-    Refusal("loss", among("loss", "sigmoid") & differs("name", "dpo"), "sigmoid is only for dpo"),
-    Refusal("advantage", among("advantage", "gae") & differs("name", "ppo"), "gae needs the critic of name: ppo"),
-    Refusal(
+    ValidationRule("loss", among("loss", *_POLICY_LOSSES) & among("name", *OFFLINE), "is only for an RL algorithm"),
+    ValidationRule("loss", among("loss", "likelihood") & differs("name", "sft"), "likelihood is only for sft"),
+    ValidationRule("loss", among("loss", "sigmoid") & differs("name", "dpo"), "sigmoid is only for dpo"),
+    ValidationRule(
+        "advantage", among("advantage", "gae") & differs("name", "ppo"), "gae needs the critic of name: ppo"
+    ),
+    ValidationRule(
         "advantage",
         among("name", "ppo") & among("advantage", *_BY_GROUP, "batch-normalized"),
         "would leave the critic unused; use gae, or another algorithm",
     ),
-    Refusal("groupSize", _ALONE & _COMPARES, "must be 2 or more, since this advantage compares a prompt's replies"),
-    Refusal("groupSize", _ALONE & among("sampling", "dynamic"), "must be 2 or more for dynamic sampling"),
+    ValidationRule(
+        "groupSize", _ALONE & _COMPARES, "must be 2 or more, since this advantage compares a prompt's replies"
+    ),
+    ValidationRule("groupSize", _ALONE & among("sampling", "dynamic"), "must be 2 or more for dynamic sampling"),
     unused("importanceCap", among("importanceSampling", "none"), "importanceSampling: none has no weights to cap"),
     unused("importanceFloor", ~among("importanceSampling", "icepop"), "needs importanceSampling: icepop"),
     unused("dppoThreshold", ~among("importanceSampling", "dppo"), "needs importanceSampling: dppo"),

@@ -6,7 +6,18 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.schema.base import FieldError, Json, Strict
-from nrl_api.schema.cel import Refusal, When, above, differs, given, refuse, repeats, rules_of, some_has, unused
+from nrl_api.schema.cel import (
+    Predicate,
+    ValidationRule,
+    above,
+    differs,
+    given,
+    refuse,
+    repeats,
+    rules_of,
+    some_has,
+    unused,
+)
 from nrl_api.schema.string_types import CurveName, Text, Word
 
 # Arguments of vLLM that are not the user's to set, and why.
@@ -68,16 +79,18 @@ _LOST_JUDGE = (
 )
 
 
-def _lost_judge(field: str, cel: str, lists: Callable[[Json], list[list[Json]]]) -> Refusal:
+def _lost_judge(field: str, cel: str, lists: Callable[[Json], list[list[Json]]]) -> ValidationRule:
     def holds(spec: Json) -> bool:
         names = [each["name"] for each in spec.get("auxiliaryModels", ())]
         judges = (reward for rewards in lists(spec) for reward in rewards if reward["name"] == "judge")
         return any(not names or judge.get("model", names[0]) not in names for judge in judges)
 
-    return Refusal(field, given(field) & When(cel, holds), "has a judge whose model is not named in auxiliaryModels")
+    return ValidationRule(
+        field, given(field) & Predicate(cel, holds), "has a judge whose model is not named in auxiliaryModels"
+    )
 
 
-def _lost_in_sets(key: str) -> Refusal:
+def _lost_in_sets(key: str) -> ValidationRule:
     cel = f"self.data.{key}.exists(s, has(s.rewards) && s.rewards.exists(r, {_LOST_JUDGE}))"
     return _lost_judge(f"data.{key}", cel, lambda spec: [each.get("rewards", []) for each in spec["data"][key]])
 
@@ -90,23 +103,23 @@ MOST_MODELS = 8
 _TERMS = (
     f"(size(self.auxiliaryModels) > {i} ? self.auxiliaryModels[{i}].tensorParallel : 0)" for i in range(MOST_MODELS)
 )
-_UNEVEN = When(
+_UNEVEN = Predicate(
     f"(self.cluster.auxiliary.gpus % ({' + '.join(_TERMS)}) != 0)",
     lambda spec: bool(spec["cluster"]["auxiliary"]["gpus"] % sum(m["tensorParallel"] for m in spec["auxiliaryModels"])),
 )
 
 # On the spec.
 REFUSALS = (
-    Refusal("auxiliaryModels", repeats("auxiliaryModels", "name"), "give each its own name"),
+    ValidationRule("auxiliaryModels", repeats("auxiliaryModels", "name"), "give each its own name"),
     unused("auxiliaryModels", ~_SCORED, "only rewards ask them, and there are none; remove it"),
     unused("cluster.rewards", ~_SCORED, "there are no rewards to run there; remove it"),
     unused("cluster.auxiliary", ~_MODELS, "needs auxiliaryModels"),
-    Refusal(
+    ValidationRule(
         "cluster.auxiliary",
         _MODELS & ~_PODS & (above("cluster.trainer.gpus", 0) | above("cluster.rollout.gpus", 0)),
         "required for auxiliaryModels in a run with GPUs, which the policy fills",
     ),
-    Refusal(
+    ValidationRule(
         "cluster.auxiliary.gpus",
         _MODELS & _PODS & _UNEVEN,
         "each pod serves every model, so this must be a multiple of the sum of their tensorParallel",

@@ -10,13 +10,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from nrl_api.schema.base import Json, Strict
-from nrl_api.schema.cel import Refusal, When, among, given, refuse, rules_of, unused
+from nrl_api.schema.cel import Predicate, ValidationRule, among, given, refuse, rules_of, unused
 from nrl_api.schema.string_types import CurveName, Location, Text
 
 
-def _matches(field: str, pattern: str) -> When:
+def _matches(field: str, pattern: str) -> Predicate:
     """In place of a field's own pattern, whose error would repeat the value, and with it a password."""
-    return When(
+    return Predicate(
         f"(has(self.{field}) && self.{field}.matches({json.dumps(pattern)}))",
         lambda document: field in document and bool(re.search(pattern, document[field])),
     )
@@ -29,48 +29,50 @@ def _spells_out_a_secret(spec: Json) -> bool:
 
 _SQL = among("kind", "sql")
 _REFUSALS = (
-    Refusal(
+    ValidationRule(
         "url",
         _matches("url", "(?i)://[^:]*:.*@|(password|passwd|pwd|secret|token)(=|%3d)"),
         "may hold no password; set PGPASSWORD from a Secret in spec.env, or use urlVariable",
     ),
-    Refusal("url", _matches("url", "^sqlite"), "for SQLite, give its file as path"),
-    Refusal(
+    ValidationRule("url", _matches("url", "^sqlite"), "for SQLite, give its file as path"),
+    ValidationRule(
         "url",
         given("url") & ~_matches("url", "^[a-z][a-z0-9_+]*://[!-~]*$"),
         "must be a database's URL, such as postgresql://user@host/database",
     ),
-    Refusal(
+    ValidationRule(
         "urlVariable",
         given("urlVariable") & ~_matches("urlVariable", "^[A-Za-z_][A-Za-z0-9_]*$"),
         "must be the name of a variable, such as DATABASE_URL",
     ),
     unused("path", ~among("kind", "files", "sql"), "needs kind: files or sql"),
     *(unused(field, ~_SQL, "needs kind: sql") for field in ("url", "urlVariable", "name")),
-    Refusal("path", given("path") & given("url", "urlVariable"), "give one of path, url and urlVariable"),
-    Refusal("url", given("url") & given("urlVariable"), "give one of path, url and urlVariable"),
-    Refusal("path", _SQL & _matches("path", "^(s3|gs|az)://"), "SQLite needs a file system; use kind: files, or a url"),
+    ValidationRule("path", given("path") & given("url", "urlVariable"), "give one of path, url and urlVariable"),
+    ValidationRule("url", given("url") & given("urlVariable"), "give one of path, url and urlVariable"),
+    ValidationRule(
+        "path", _SQL & _matches("path", "^(s3|gs|az)://"), "SQLite needs a file system; use kind: files, or a url"
+    ),
 )
 
 _WHERE = given("buffer.path", "buffer.url", "buffer.urlVariable")
-_SPELLED_OUT = When(
+_SPELLED_OUT = Predicate(
     "(has(self.env) && self.env.exists(item, has(item.value) && (item.name == 'PGPASSWORD'"
     " || (has(self.buffer.urlVariable) && item.name == self.buffer.urlVariable))))",
     _spells_out_a_secret,
 )
 # These are of the whole spec.
 BUFFER_REFUSALS = (
-    Refusal(
+    ValidationRule(
         "buffer",
         among("mode", "learn") & among("buffer.kind", "files", "sql") & ~_WHERE,
         "the mode learn needs path, url or urlVariable, to find what another run wrote",
     ),
-    Refusal(
+    ValidationRule(
         "buffer.path",
         among("buffer.kind", "sql") & given("storage.uri") & ~_WHERE,
         "SQLite cannot be in the object store of storage.uri; use kind: files, a url, or a path on a volume",
     ),
-    Refusal(
+    ValidationRule(
         "env",
         given("buffer.url", "buffer.urlVariable") & _SPELLED_OUT,
         "PGPASSWORD and buffer.urlVariable may have no value here; use valueFrom, or with --local export them",

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import suggestion
 from nrl_api.schema.base import FieldError, Rule, Strict, one_of
-from nrl_api.schema.cel import Refusal, given, refuse, repeats, rules_of
+from nrl_api.schema.cel import ValidationRule, given, refuse, repeats, rules_of
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.rewards import Rewards
 
@@ -27,9 +27,11 @@ _RESERVED = {
     ),
     ("strftime_now",): "it is a function",
 }
-_TEXT_ALONE = (Refusal("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),)
+_TEXT_ALONE = (
+    ValidationRule("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),
+)
 _ONE_PROMPT = (
-    Refusal(
+    ValidationRule(
         "promptTemplate",
         given("promptTemplate") & given("columns.prompt", "columns.text"),
         "takes the place of columns.prompt and columns.text; give only one of them",
@@ -172,7 +174,9 @@ class EvalSet(DataSet):
         return self
 
 
-_REFUSALS = tuple(Refusal(field, repeats(field, "name"), "give each its own name") for field in ("mixture", "eval"))
+_REFUSALS = tuple(
+    ValidationRule(field, repeats(field, "name"), "give each its own name") for field in ("mixture", "eval")
+)
 
 
 class Data(Strict):

@@ -1,7 +1,7 @@
 """A run is our trainer's or a program of the user's own. This keeps the fields of the two apart."""
 
 from nrl_api.schema.base import FieldError, Json, Rule
-from nrl_api.schema.cel import Refusal, differs, given, leaves, unused
+from nrl_api.schema.cel import ValidationRule, differs, given, leaves, unused
 
 NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
 # What only our trainer reads, and has no default.
@@ -32,15 +32,17 @@ def overrides(arguments: list[str]) -> dict[str, str]:
     return {key.lstrip("+"): value.strip("'\"") for key, equals, value in pairs if equals}
 
 
-def refusals(defaults: Json) -> tuple[Refusal, ...]:
+def refusals(defaults: Json) -> tuple[ValidationRule, ...]:
     """The API server fills in `defaults`, so such a field is refused only with another value."""
     defaulted = {field: value for field, value in leaves(defaults).items() if field != _SHARED}
     return (
-        Refusal("model", ~_PROGRAM & ~given("model"), "required without entrypoint"),
+        ValidationRule("model", ~_PROGRAM & ~given("model"), "required without entrypoint"),
         *(unused(field, _PROGRAM, _UNUSED) for field in _OPTIONAL),
         *(unused(field, _PROGRAM, _UNUSED, differs(field, value)) for field, value in defaulted.items()),
         unused("framework", ~_PROGRAM, "needs entrypoint"),
-        Refusal("storage.uri", _FRAMEWORK & given("storage.uri"), "nemo-rl writes to a file system; use claimName"),
+        ValidationRule(
+            "storage.uri", _FRAMEWORK & given("storage.uri"), "nemo-rl writes to a file system; use claimName"
+        ),
         unused(
             "cluster.rollout",
             _FRAMEWORK,

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from nrl_api.errors import either
 from nrl_api.schema.base import Strict
-from nrl_api.schema.cel import Refusal, among, given, refuse, rules_of, unused
+from nrl_api.schema.cel import ValidationRule, among, given, refuse, rules_of, unused
 from nrl_api.schema.string_types import CurveName, Passage, Text, part
 
 BUILT_IN = ("math", "exact", "regex", "format", "length", "judge")
@@ -26,7 +26,7 @@ _KINDS_BY_FIELD = {
 }
 
 
-def _only_for(field: str, kinds: tuple[str, ...]) -> Refusal:
+def _only_for(field: str, kinds: tuple[str, ...]) -> ValidationRule:
     other = (
         among("name", *(kind for kind in BUILT_IN if kind not in kinds)) if _OWN in kinds else ~among("name", *kinds)
     )
@@ -35,8 +35,8 @@ def _only_for(field: str, kinds: tuple[str, ...]) -> Refusal:
 
 _REFUSALS = (
     *(_only_for(field, kinds) for field, kinds in _KINDS_BY_FIELD.items()),
-    Refusal("pattern", among("name", "regex") & ~given("pattern"), "required for regex"),
-    Refusal("prompt", among("name", "judge") & ~given("prompt"), "required for judge"),
+    ValidationRule("pattern", among("name", "regex") & ~given("pattern"), "required for regex"),
+    ValidationRule("prompt", among("name", "judge") & ~given("prompt"), "required for judge"),
 )
 
 

@@ -17,7 +17,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import PRIVATE, TAIL_BYTES, NotOurs, Owned, ending_of, fingerprint, fingerprint_of
+from nrl_api.storage.ownership import (
+    PRIVATE,
+    TAIL_BYTES,
+    ForeignFileError,
+    OwnedFiles,
+    ending_of,
+    fingerprint,
+    fingerprint_of,
+)
 from nrl_api.storage.segments import FULL_BYTES, Segment, Segments
 
 log = logging.getLogger(__name__)
@@ -26,12 +34,12 @@ _SEGMENTS = ".segments"
 _LISTINGS = 5  # A reader lists again when a segment has just been merged into another.
 
 
-class GrowingFile:
+class AppendableFile:
     """It has one writer at a time, and any number of readers."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._owned = Owned(path.parent)
+        self._owned = OwnedFiles(path.parent)
         self._private = path.parent / PRIVATE / path.name
         self._segments = Segments(self._private.with_name(path.name + _SEGMENTS))
         self._listed: list[Segment] = []
@@ -129,11 +137,11 @@ class GrowingFile:
     def publish(self, scratch: Path | None = None) -> None:
         """In an object store, copies the segments into one object for other tools, unless someone else's is there."""
         if not fs.on_disk(self.path) and self._segments.in_order():
-            with suppress(NotOurs):
+            with suppress(ForeignFileError):
                 self._copy_to_own_name(scratch)
 
     def _copy_to_own_name(self, scratch: Path | None) -> None:
-        """Raises `NotOurs` if someone else's file is there."""
+        """Raises `ForeignFileError` if someone else's file is there."""
         size = self.size()
         start = max(0, size - TAIL_BYTES)
         wanted = fingerprint(size, self.read(start, size - start))
@@ -150,7 +158,7 @@ class GrowingFile:
     def _join_segments(self) -> None:
         """Makes one file on a disk of the segments that were copied there from an object store."""
         scratch = self._private.parent
-        with suppress(NotOurs):
+        with suppress(ForeignFileError):
             self._copy_to_own_name(scratch)
         if self._private.is_file() or not self._owned.owns(self.path):
             self._copy_to(self._private, self.size(), scratch)
@@ -188,12 +196,12 @@ class GrowingFile:
 
 
 def as_read(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
-    """From the sizes of the files below a folder to those that `GrowingFile` reads, without nrl's private files."""
+    """From the sizes of the files below a folder to those that `AppendableFile` reads, without nrl's private files."""
     shown = {name: size for name, size in sizes.items() if PRIVATE not in name.split("/")}
     private = {name.split("/")[1] for name in sizes if name.startswith(f"{PRIVATE}/")}
     for name in private:
         if name in shown or name.endswith(_SEGMENTS):
-            shown[name.removesuffix(_SEGMENTS)] = GrowingFile(folder / name.removesuffix(_SEGMENTS)).size()
+            shown[name.removesuffix(_SEGMENTS)] = AppendableFile(folder / name.removesuffix(_SEGMENTS)).size()
     return shown
 
 

@@ -16,18 +16,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 
 
-class Draft:
-    def __init__(self, owned: Owned, folder: Path, path: Path) -> None:
+class AtomicFolder:
+    def __init__(self, owned: OwnedFiles, folder: Path, path: Path) -> None:
         """`path` is where the files are written, and `folder` where they end up."""
         self._owned = owned
         self._folder = folder
         self.path = path
 
     @classmethod
-    def begin(cls, owned: Owned, folder: Path, attempt: int, patterns: Sequence[str]) -> "Draft":
+    def begin(cls, owned: OwnedFiles, folder: Path, attempt: int, patterns: Sequence[str]) -> "AtomicFolder":
         """Makes room for files whose names match the patterns. Raises `NotOurs` if someone else's are in the way."""
         path = folder.with_name(f"{folder.name}.{attempt}{fs.UNFINISHED}") if fs.on_disk(folder) else folder
         owned.remove_folder(path)

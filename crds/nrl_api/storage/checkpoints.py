@@ -11,9 +11,9 @@ from pathlib import Path
 
 from nrl_api.spec.recovery import Best, Checkpoints
 from nrl_api.storage import fs
-from nrl_api.storage.atomic_folder import Draft, is_draft_of
-from nrl_api.storage.ownership import PRIVATE, Owned
-from nrl_api.storage.records import Manifest, require_known_format
+from nrl_api.storage.atomic_folder import AtomicFolder, is_draft_of
+from nrl_api.storage.ownership import PRIVATE, OwnedFiles
+from nrl_api.storage.records import CheckpointManifest, require_known_format
 
 METADATA = ".metadata"
 CHECKSUMS = "checksums.json"
@@ -25,7 +25,7 @@ _FILE_PATTERNS = ("__*_*.distcp", METADATA, CHECKSUMS, _MANIFEST, _MANIFEST + fs
 HOLD_SECONDS = 300
 
 
-class Damaged(Exception):
+class CheckpointDamaged(Exception):
     """A file of the checkpoint that is being loaded does not match its checksum."""
 
     def __init__(self, file_name: str) -> None:
@@ -34,9 +34,9 @@ class Damaged(Exception):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredCheckpoint:
     folder: Path
-    manifest: Manifest
+    manifest: CheckpointManifest
 
     @property
     def step(self) -> int:
@@ -58,16 +58,16 @@ class Stored:
 
     def mark_damaged(self, reason: str) -> None:
         """Its files stay, for whoever wants to look into it."""
-        Owned(self.folder.parent.parent).claim(self.folder, [_DAMAGED])
+        OwnedFiles(self.folder.parent.parent).claim(self.folder, [_DAMAGED])
         fs.replace(self.folder / _DAMAGED, f"{reason}\n".encode())
 
 
-def read(folder: Path) -> Stored | str:
+def read(folder: Path) -> StoredCheckpoint | str:
     """The checkpoint, or what is wrong with it. Checks the sizes of its files, and not their contents."""
     try:
         document = json.loads(fs.read(folder / _MANIFEST))
         require_known_format(document, folder)
-        manifest = Manifest.model_validate(document)
+        manifest = CheckpointManifest.model_validate(document)
     except (FileNotFoundError, NotADirectoryError):
         return f"it has no {_MANIFEST}"
     except ValueError:
@@ -78,52 +78,54 @@ def read(folder: Path) -> Stored | str:
     for name, file in manifest.files.items():
         if (found := sizes.get(name)) != file.size:
             return f"{name} is missing" if found is None else f"{name} has {found} bytes instead of {file.size}"
-    return Stored(folder, manifest)
+    return StoredCheckpoint(folder, manifest)
 
 
 def identity_of(folder: Path) -> str | None:
     """Tells a checkpoint from any other, also if its files are damaged. It is None without a valid manifest."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        return _identity(Manifest.model_validate_json(fs.read(folder / _MANIFEST)))
+        return _identity(CheckpointManifest.model_validate_json(fs.read(folder / _MANIFEST)))
     return None
 
 
-def _identity(manifest: Manifest) -> str:
+def _identity(manifest: CheckpointManifest) -> str:
     """Only its files' checksums count, since a manifest gains metrics later."""
     return hashlib.sha256(" ".join(sorted(file.sha256 for file in manifest.files.values())).encode()).hexdigest()
 
 
-class Shelf:
+class CheckpointStore:
     """The folder `checkpoints` of a run directory. Files that others have put into it stay."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._owned = Owned(path.parent)
+        self._owned = OwnedFiles(path.parent)
         self._holds = path.parent / PRIVATE / "holds"
 
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step}"
 
-    def survey(self) -> dict[int, Stored | str]:
+    def survey(self) -> dict[int, StoredCheckpoint | str]:
         """By step, newest first: the checkpoint, or what is wrong with it."""
         found = {step: read(self.folder(step)) for step in self._steps() if not self._is_unfinished(self.folder(step))}
         return {
-            step: f"it holds step {each.step}" if isinstance(each, Stored) and each.step != step else each
+            step: f"it holds step {each.step}" if isinstance(each, StoredCheckpoint) and each.step != step else each
             for step, each in found.items()
         }
 
-    def whole(self) -> list[Stored]:
+    def whole(self) -> list[StoredCheckpoint]:
         """Newest first."""
-        return [each for each in self.survey().values() if isinstance(each, Stored)]
+        return [each for each in self.survey().values() if isinstance(each, StoredCheckpoint)]
 
     def draft(self, step: int, attempt: int) -> Path:
         """Returns a folder to write to, in which nrl has nothing yet."""
         self._disown_if_replaced(self.folder(step))
-        return Draft.begin(self._owned, self.folder(step), attempt, _FILE_PATTERNS).path
+        return AtomicFolder.begin(self._owned, self.folder(step), attempt, _FILE_PATTERNS).path
 
-    def commit(self, draft: Path, manifest: Manifest) -> None:
+    def commit(self, draft: Path, manifest: CheckpointManifest) -> None:
         fs.replace(draft / _MANIFEST, json.dumps(manifest.document()).encode())
-        Draft(self._owned, self.folder(manifest.step), draft).publish([*manifest.files, _MANIFEST], last=_MANIFEST)
+        AtomicFolder(self._owned, self.folder(manifest.step), draft).publish(
+            [*manifest.files, _MANIFEST], last=_MANIFEST
+        )
         self._owned.identify(self.folder(manifest.step), _identity(manifest))
 
     def prune(self, policy: Checkpoints) -> None:
@@ -174,7 +176,7 @@ class Shelf:
         own_files = self._owned.files(folder)
         return _SET_ASIDE in own_files or not own_files
 
-    def _discard(self, stored: Stored) -> None:
+    def _discard(self, stored: StoredCheckpoint) -> None:
         """It first stops being a checkpoint, so that a removal which is cut short does not look like damage."""
         folder = stored.folder
         self._owned.disown_if_replaced(folder, _identity(stored.manifest))
@@ -192,7 +194,7 @@ class Shelf:
         self._owned.remove_folder(folder)
 
 
-def best(newest_first: list[Stored], by: Best | None) -> Stored | None:
+def best(newest_first: list[StoredCheckpoint], by: Best | None) -> StoredCheckpoint | None:
     """Of equals, the newest."""
     if not by:
         return None

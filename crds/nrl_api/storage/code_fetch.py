@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.errors import UserError
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.spec.code import archive_path
 from nrl_api.storage import fs
 from nrl_api.storage.code_folder import LIBRARIES, PROJECT, CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
 
 
-def stage(assignment: Assignment) -> CodeFolder:
+def stage(assignment: JobConfig) -> CodeFolder:
     """Afresh for each attempt, since the code may have changed its own files."""
     code = assignment.spec.code
     storage = assignment.spec.storage
@@ -45,7 +45,7 @@ def stage(assignment: Assignment) -> CodeFolder:
     return folder
 
 
-def keep_packages(assignment: Assignment, packed: Path) -> None:
+def keep_packages(assignment: JobConfig, packed: Path) -> None:
     """So that later attempts have the same versions, and need no index."""
     fs.copy_in(packed, _packages_archive(assignment))
     packed.unlink()
@@ -58,7 +58,7 @@ def unpack_snapshot(archive: Path, digest: str, folder: Path) -> None:
         raise UserError(f"spec.code.snapshot: there is no {archive}; launch the run from its folder") from None
 
 
-def _packages_archive(assignment: Assignment) -> Path:
+def _packages_archive(assignment: JobConfig) -> Path:
     code = assignment.spec.code
     name = _name("packages", code and code.packages, assignment.spec.image)
     return RunDirectory(assignment.run_directory).code / name

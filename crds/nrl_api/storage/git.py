@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.code import GIT_VARIABLES, MAX_BYTES, Git
 from nrl_api.storage.code_folder import COMMIT, PROJECT
@@ -80,7 +80,7 @@ def _reaching(source: Git) -> Iterator[None]:
     except GitProtocolError as error:
         message = one_line(f"{_FIELD}.url: cannot fetch {source.url}: {error}", 400)
         if error.__cause__ or re.search(r"http resp (5|429)", str(error)):
-            raise PassingError(message, Cause.STORAGE) from None
+            raise RetryableError(message, Cause.STORAGE) from None
         raise UserError(f"{message}; {keys}") from None
 
 

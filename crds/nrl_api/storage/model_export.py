@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.atomic_folder import Draft, is_draft_of
-from nrl_api.storage.ownership import NotOurs, Owned
+from nrl_api.storage.atomic_folder import AtomicFolder, is_draft_of
+from nrl_api.storage.ownership import ForeignFileError, OwnedFiles
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -22,14 +22,14 @@ _SAFETENSORS_DRAFTS = (".tmp??????", "adapter/.tmp??????")  # What the library l
 class ModelFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._owned = Owned(path.parent)
+        self._owned = OwnedFiles(path.parent)
 
     def require_room(self, small_files: list[str]) -> None:
-        """Raises `NotOurs` if an export, with those files beside the weights, would overwrite someone else's."""
+        """Raises `ForeignFileError` if an export with those files would overwrite someone else's."""
         patterns = [*_WEIGHT_FILES, *map(glob.escape, small_files)]
         for name in sorted(fs.sizes(self.path).keys() - self._owned.files(self.path)):
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
-                raise NotOurs(self.path / name)
+                raise ForeignFileError(self.path / name)
 
     @contextmanager
     def filling(self, attempt: int, small_files: list[str], before_change: Callable[[], None]) -> Iterator[Path]:
@@ -38,7 +38,7 @@ class ModelFolder:
         if not fs.on_disk(self.path):
             before_change()
         patterns = [*_WEIGHT_FILES, *_SAFETENSORS_DRAFTS, *map(glob.escape, small_files)]
-        draft = Draft.begin(self._owned, self.path, attempt, patterns)
+        draft = AtomicFolder.begin(self._owned, self.path, attempt, patterns)
         try:
             yield draft.path
             before_change()

@@ -27,15 +27,15 @@ TAIL_BYTES = 2**16
 _ITSELF = "."  # The name under which a single file is on its own receipt.
 
 
-class NotOurs(FileExistsError):
+class ForeignFileError(FileExistsError):
     """A file that nrl did not write has a name that nrl needs."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(f"{file} was not written by nrl, or was changed since, so nrl leaves it; move it elsewhere")
         self._file = file
 
-    def __reduce__(self) -> tuple[type["NotOurs"], tuple[Path]]:
-        return NotOurs, (self._file,)
+    def __reduce__(self) -> tuple[type["ForeignFileError"], tuple[Path]]:
+        return ForeignFileError, (self._file,)
 
 
 class _Receipt(Record):
@@ -64,14 +64,14 @@ def fingerprint_of(file: Path) -> str | None:
     return None if size is None else fingerprint(size, ending_of(file, size))
 
 
-class Owned:
+class OwnedFiles:
     """The files below `root` that nrl wrote. The root may be on a disk or in an object store."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def write(self, file: Path, data: bytes) -> None:
-        """Creates or replaces a file in one step. Raises `NotOurs` if someone else's is there."""
+        """Creates or replaces a file in one step. Raises `ForeignFileError` if someone else's is there."""
         self.announce(file, fingerprint(len(data), data))
         if not fs.on_disk(file):
             fs.replace(file, data)
@@ -85,7 +85,7 @@ class Owned:
         """Comes before a change of the file. The old contents stay nrl's too, in case the change is never made."""
         current = fingerprint_of(file)
         if current and current not in self.fingerprints(file):
-            raise NotOurs(file)
+            raise ForeignFileError(file)
         accepted = [current, new_fingerprint] if current else [new_fingerprint]
         self._save(file, _Receipt(fingerprints={_ITSELF: accepted}))
 
@@ -112,17 +112,17 @@ class Owned:
         fs.remove(self._receipt_file(file))
 
     def claim(self, folder: Path, patterns: Iterable[str] = ("*",)) -> None:
-        """Comes before files are written into the folder by other means. Raises `NotOurs` if they could overwrite any.
+        """Claims a folder that other code writes into. Raises `ForeignFileError` if that could overwrite a file.
 
         The patterns are `fnmatch`'s, for paths from the folder. What was nrl's there stays so.
         """
         patterns = list(patterns)
         receipt = self._receipt(folder)
         if fs.on_disk(folder) and folder.is_file():
-            raise NotOurs(folder)
+            raise ForeignFileError(folder)
         names = _matching(fs.sizes(folder), patterns)
         if foreign := set(names).difference(self._ours(folder, names, receipt)):
-            raise NotOurs(folder / min(foreign))
+            raise ForeignFileError(folder / min(foreign))
         self._save(folder, receipt.model_copy(update={"patterns": sorted({*receipt.patterns, *patterns})}))
         fs.make_folder(folder)
 

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.checkpoints import identity_of
-from nrl_api.storage.ownership import TAIL_BYTES, Owned
+from nrl_api.storage.ownership import TAIL_BYTES, OwnedFiles
 from nrl_api.storage.records import RunRecord
 
 _CHECKPOINT_FOLDER = re.compile(r"step-(\d+)((\.\d+)?\.partial)?")
@@ -25,7 +25,7 @@ _MOST_SAMPLES = 1000
 
 def adopt(root: Path, record: RunRecord) -> None:
     """It can be repeated. Logs of past attempts need no receipt, since nrl never writes to them again."""
-    owned = Owned(root)
+    owned = OwnedFiles(root)
     for name in ("run.yaml", "attempt"):
         owned.adopt_file(root / name)
     if record.spec.get("entrypoint"):
@@ -34,14 +34,14 @@ def adopt(root: Path, record: RunRecord) -> None:
         _adopt_trainers_files(owned, has_exported=record.exported_step is not None)
 
 
-def _adopt_programs_records(owned: Owned) -> None:
+def _adopt_programs_records(owned: OwnedFiles) -> None:
     """A program may have taken either name, so each file must also have the form that nrl gave it."""
     checkpoints = owned.root / "checkpoints.json"
     metrics = owned.root / "metrics.jsonl"
-    paths = _parsed(GrowingFile(checkpoints).read(0, TAIL_BYTES))
+    paths = _parsed(AppendableFile(checkpoints).read(0, TAIL_BYTES))
     if paths is not None and all(step.isdecimal() and isinstance(path, str) for step, path in paths.items()):
         owned.adopt_file(checkpoints)
-    if all(map(_is_reported_step, GrowingFile(metrics).lines())):
+    if all(map(_is_reported_step, AppendableFile(metrics).lines())):
         owned.adopt_file(metrics)
 
 
@@ -58,11 +58,11 @@ def _parsed(data: bytes) -> dict[str, object] | None:
     return document if isinstance(document, dict) else None
 
 
-def _adopt_trainers_files(owned: Owned, *, has_exported: bool) -> None:
+def _adopt_trainers_files(owned: OwnedFiles, *, has_exported: bool) -> None:
     root = owned.root
     small_files = list(fs.sizes(root / "model-files"))
     for name in ("metrics.jsonl", "evaluations.jsonl"):
-        if not GrowingFile(root / name).has_copy():
+        if not AppendableFile(root / name).has_copy():
             owned.adopt_file(root / name)
     for name in small_files:
         owned.adopt_file(root / "model-files" / name)
@@ -90,8 +90,8 @@ def _adopt_trainers_files(owned: Owned, *, has_exported: bool) -> None:
     _adopt_samples(owned, after=min((int(folder[1]) for folder in folders), default=0))
 
 
-def _adopt_samples(owned: Owned, after: int) -> None:
+def _adopt_samples(owned: OwnedFiles, after: int) -> None:
     """Those of the steps that may be taken again. A step has its line of metrics before it has samples."""
-    steps = sum(1 for _ in GrowingFile(owned.root / "metrics.jsonl").lines())
+    steps = sum(1 for _ in AppendableFile(owned.root / "metrics.jsonl").lines())
     for step in range(max(after, steps - _MOST_SAMPLES) + 1, steps + 1):
         owned.adopt_file(owned.root / "samples" / f"step-{step}.jsonl")

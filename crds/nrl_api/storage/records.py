@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 DEFAULTS_VERSION = 2  # Rises with each release that changes what the same spec trains.
 
 
-class Beginning(Record):
+class AttemptStart(Record):
     """Where an attempt began, and how it differed from the one before."""
 
     attempt: int
@@ -34,7 +34,7 @@ class RunRecord(Record):
     versions: dict[str, str]
     fingerprints: dict[str, str]
     hub_commits: dict[str, str] | None = Field(default=None, description="Of each model and data set from the hub.")
-    history: list[Beginning] = Field(default_factory=list)
+    history: list[AttemptStart] = Field(default_factory=list)
     exported_step: int | None = None
 
 
@@ -43,7 +43,7 @@ class StoredFile(Record):
     sha256: str
 
 
-class Manifest(Record):
+class CheckpointManifest(Record):
     """A checkpoint's `manifest.json`. It holds all that a run needs to go on from there, also another run."""
 
     format_version: int = FORMAT_VERSION

@@ -15,10 +15,10 @@ from nrl_api.errors import UserError
 from nrl_api.schema import yaml_text
 from nrl_api.schema.base import Json
 from nrl_api.storage import fs, receipt_migration
-from nrl_api.storage.appendable_file import GrowingFile
-from nrl_api.storage.checkpoints import Shelf
+from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.checkpoints import CheckpointStore
 from nrl_api.storage.model_export import ModelFolder
-from nrl_api.storage.ownership import PRIVATE, NotOurs, Owned
+from nrl_api.storage.ownership import PRIVATE, ForeignFileError, OwnedFiles
 from nrl_api.storage.records import RunRecord, require_known_format
 
 Row = dict[str, float]
@@ -42,13 +42,13 @@ class Superseded(Exception):
 class RunDirectory:
     def __init__(self, path: Path | str) -> None:
         self.path = fs.place(path) if isinstance(path, str) else path
-        self.owned = Owned(self.path)
+        self.owned = OwnedFiles(self.path)
         self.model = self.path / "model"
         self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
         self.reported_checkpoints = self.path / "checkpoints.json"  # An entrypoint's, which may be anywhere.
         self.code = self.path / "code"
         self.sync = self.path / "sync"  # Weights on their way to the engines; no part of the stored format.
-        self.checkpoints = Shelf(self.path / "checkpoints")
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.evaluations_file = self.path / "evaluations.jsonl"
         self.cache = self.path / "cache"  # What a pass over the data found; no part of the stored format.
         self._record = self.path / "run.yaml"
@@ -117,7 +117,7 @@ class RunDirectory:
         elif self._restored_record(self._parse_record(fs.read(private_record))):
             for file in (self.metrics_file, self.evaluations_file):
                 if not self.owned.owns(file) and _begins_with_a_row(file):
-                    GrowingFile(file).drop_copy()
+                    AppendableFile(file).drop_copy()
             fs.remove(self._private_copy(self._writer))
             fs.remove(private_record)  # Last, since without it the directory is adopted again.
 
@@ -138,7 +138,7 @@ class RunDirectory:
 
     def write_beside_log(self, file: Path, data: bytes) -> None:
         """For a file of `logs/`, which keeps its receipts in that folder."""
-        Owned(file.parent).write(file, data)
+        OwnedFiles(file.parent).write(file, data)
 
     def traces(self, step: int) -> Path:
         return self.path / "traces" / f"step-{step}"
@@ -148,24 +148,24 @@ class RunDirectory:
 
     def metrics(self) -> list[Row]:
         """Every finished step."""
-        return [row for _, row in rows_of(GrowingFile(self.metrics_file))]
+        return [row for _, row in rows_of(AppendableFile(self.metrics_file))]
 
     def evaluations(self) -> list[Row]:
-        return [row for _, row in rows_of(GrowingFile(self.evaluations_file))]
+        return [row for _, row in rows_of(AppendableFile(self.evaluations_file))]
 
     def add_metrics(self, *rows: Row) -> None:
-        append_rows(GrowingFile(self.metrics_file), rows)
+        append_rows(AppendableFile(self.metrics_file), rows)
 
     def write_metrics(self, rows: Iterable[Row]) -> None:
-        _write_anew(GrowingFile(self.metrics_file), rows)
+        _write_anew(AppendableFile(self.metrics_file), rows)
 
     def write_evaluations(self, rows: Iterable[Row]) -> None:
-        _write_anew(GrowingFile(self.evaluations_file), rows)
+        _write_anew(AppendableFile(self.evaluations_file), rows)
 
     def publish_rows(self, scratch: Path | None = None) -> None:
         """At the end of an attempt. In an object store, it makes one object of each file of rows."""
         for file in (self.metrics_file, self.evaluations_file):
-            GrowingFile(file).publish(scratch)
+            AppendableFile(file).publish(scratch)
 
     def write_samples(self, step: int, samples: Iterable[Json]) -> None:
         self.owned.write(self._samples / f"step-{step}.jsonl", as_lines(samples))
@@ -183,14 +183,14 @@ class RunDirectory:
     def accept_repairs(self) -> None:
         """For our trainer. No program shares its directory, so changed rows are a crash's, or a user's repair."""
         for path in (self.metrics_file, self.evaluations_file):
-            if fs.on_disk(path) and not GrowingFile(path).has_copy() and self.owned.fingerprints(path):
+            if fs.on_disk(path) and not AppendableFile(path).has_copy() and self.owned.fingerprints(path):
                 self.owned.adopt_file(path)
 
     def rewind(self, step: int) -> None:
         """Forgets what our trainer recorded after `step`, since those steps will be taken again."""
         self.accept_repairs()
         for path in (self.metrics_file, self.evaluations_file):
-            file = GrowingFile(path)
+            file = AppendableFile(path)
             file.take()
             file.truncate(max((end for end, row in rows_of(file) if row["step"] <= step), default=0))
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
@@ -225,7 +225,7 @@ class RunDirectory:
     def _write(self, file: Path, data: bytes) -> None:
         """A program may take a record's name, so nrl goes by a copy of its own, and the name is for other readers."""
         fs.replace(self._private_copy(file), data)
-        with suppress(NotOurs):
+        with suppress(ForeignFileError):
             self.owned.write(file, data)
             self.owned.confirm(file, data)
 
@@ -240,7 +240,7 @@ class RunDirectory:
         return self.path / PRIVATE / file.name
 
 
-def rows_of(file: GrowingFile, offset: int = 0) -> Iterator[tuple[int, Row]]:
+def rows_of(file: AppendableFile, offset: int = 0) -> Iterator[tuple[int, Row]]:
     """Each row from `offset` on, after the offset at which its line ends."""
     for number, line in enumerate(file.lines(offset), 1):
         offset += len(line)
@@ -260,7 +260,7 @@ def _begins_with_a_row(file: Path) -> bool:
     return False
 
 
-def append_rows(file: GrowingFile, rows: Iterable[Row]) -> int:
+def append_rows(file: AppendableFile, rows: Iterable[Row]) -> int:
     """Returns how many bytes that has added."""
     added = 0
     remaining = iter(rows)
@@ -271,7 +271,7 @@ def append_rows(file: GrowingFile, rows: Iterable[Row]) -> int:
     return added
 
 
-def _write_anew(file: GrowingFile, rows: Iterable[Row]) -> None:
+def _write_anew(file: AppendableFile, rows: Iterable[Row]) -> None:
     file.truncate(0)
     append_rows(file, rows)
 

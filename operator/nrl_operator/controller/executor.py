@@ -13,7 +13,7 @@ from nrl_operator.kube.client import BY_NAME, CLUSTERS, PODS, RUNS, ApiError, Ku
 from nrl_operator.manifests import jobs, objects, services
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy import services as side_services
-from nrl_operator.policy.observed import Action, ClusterState, Observed, Refusal
+from nrl_operator.policy.observed import Action, ActionError, ClusterState, Observed
 
 _INVALID = (400, 413, 422)
 _PROVIDERS = {"RayCluster": "KubeRay", "ComputeDomain": "NVIDIA's DRA driver, or unset spec.cluster.computeDomain"}
@@ -36,7 +36,7 @@ class Executor:
         """The name of the run's Secret, which changes with the operator's key."""
         return str(objects.token_secret(owner, self.tokens.of(owner))["metadata"]["name"])
 
-    async def act(self, observed: Observed, action: Action | None) -> Refusal | None:
+    async def act(self, observed: Observed, action: Action | None) -> ActionError | None:
         owner = observed.owner
         attempt = observed.watched
         head = self.head(observed)
@@ -86,7 +86,7 @@ class Executor:
         patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
         await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
 
-    async def _sync_services(self, observed: Observed, spec: Spec, cluster: ClusterState) -> Refusal | None:
+    async def _sync_services(self, observed: Observed, spec: Spec, cluster: ClusterState) -> ActionError | None:
         owner = observed.owner
         missing = side_services.missing(observed)
         for pod in side_services.surplus(observed):
@@ -100,25 +100,25 @@ class Executor:
         await self._create_all(objects.kept_policies(owner, observed.site, cluster.uid))
         await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.release_patch(cluster.uid, observed.now))
 
-    async def _adopt(self, observed: Observed, spec: Spec, cluster: ClusterState) -> Refusal | None:
+    async def _adopt(self, observed: Observed, spec: Spec, cluster: ClusterState) -> ActionError | None:
         owner = observed.owner
         if refusal := await self._create_all(objects.companions(owner, spec, observed.site, self.tokens.of(owner))):
             return refusal
         try:
             await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
         except ApiError as error:
-            return Refusal(f"Cannot take over the last run's pods: {error}", permanent=False)
+            return ActionError(f"Cannot take over the last run's pods: {error}", permanent=False)
         return None
 
-    async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
+    async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> ActionError | None:
         purpose: Purpose = "image" if observed.checks_image else "preflight"
         try:
             await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, observed.site, attempt, purpose))
         except ApiError as error:
-            return Refusal(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
+            return ActionError(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
         return None
 
-    async def _create(self, observed: Observed, spec: Spec, attempt: int) -> Refusal | None:
+    async def _create(self, observed: Observed, spec: Spec, attempt: int) -> ActionError | None:
         owner = observed.owner
         token = self.tokens.of(observed.owner)
         if refusal := await self._create_all(objects.companions(owner, spec, observed.site, token)):
@@ -139,9 +139,9 @@ class Executor:
                 return None
         except ApiError as error:
             return _refusal(cluster, error)
-        return Refusal(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
+        return ActionError(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
 
-    async def _create_all(self, documents: list[Json]) -> Refusal | None:
+    async def _create_all(self, documents: list[Json]) -> ActionError | None:
         for document in documents:
             try:
                 await self.kube.create(BY_NAME[document["kind"]], document)
@@ -150,9 +150,9 @@ class Executor:
         return None
 
 
-def _refusal(document: Json, error: ApiError) -> Refusal:
+def _refusal(document: Json, error: ApiError) -> ActionError:
     kind = document["kind"]
     if error.code == 404 and kind in _PROVIDERS:
-        return Refusal(f"This cluster has no {kind} resource; install {_PROVIDERS[kind]}", permanent=False)
+        return ActionError(f"This cluster has no {kind} resource; install {_PROVIDERS[kind]}", permanent=False)
     what = "Ray cluster" if kind == "RayCluster" else f"{kind} {document['metadata']['name']}"
-    return Refusal(f"Cannot create the {what}: {error}", permanent=error.code in _INVALID)
+    return ActionError(f"Cannot create the {what}: {error}", permanent=error.code in _INVALID)

@@ -9,12 +9,12 @@ import aiohttp
 from pydantic import ValidationError
 
 from nrl_api.errors import one_line
-from nrl_api.protocol.events import News, Summary
-from nrl_api.protocol.job_config import TRAINER_COMMAND, Assignment
+from nrl_api.protocol.events import AttemptSummary, LongPollResult
+from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.manifests.jobs import ASSIGNMENT
-from nrl_operator.policy.observed import Job, JobPhase, Refusal
+from nrl_operator.policy.observed import ActionError, Job, JobPhase
 from nrl_operator.reporter.programs.program import runner_arguments
 
 log = logging.getLogger(__name__)
@@ -74,13 +74,15 @@ class HeadClient:
         except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):
             return Job(message="its answer is not a job")
 
-    async def submit(self, assignment: Assignment) -> Refusal | None:
+    async def submit(self, assignment: JobConfig) -> ActionError | None:
         """Ray refuses an id that it knows, so a repeat starts no second job. No text of the user's meets its shell."""
         if refusal := await self._unless_it_demands_the_token():
             return refusal
         code, _ = await self._call("PUT", REPORTER_PORT, f"/jobs/{self._job}", assignment.document(), _SUBMIT_SECONDS)
         if code != 202:
-            return Refusal(f"The reporter has not taken the job yet: {_trouble(code, REPORTER_PORT)}", permanent=False)
+            return ActionError(
+                f"The reporter has not taken the job yet: {_trouble(code, REPORTER_PORT)}", permanent=False
+            )
         ours = [*TRAINER_COMMAND, f"{assignment.channel}/{ASSIGNMENT}"]
         arguments = runner_arguments(assignment) if assignment.spec.entrypoint else ours
         job = {"submission_id": self._job, "entrypoint": shlex.join(["python", *arguments])}
@@ -88,33 +90,37 @@ class HeadClient:
         if code == 200:
             return None
         last_words = body.decode(errors="replace").strip().rpartition("\n")[2]
-        return Refusal(f"Ray has not taken the job yet: {one_line(last_words, 300) or _trouble(code)}", permanent=False)
+        return ActionError(
+            f"Ray has not taken the job yet: {one_line(last_words, 300) or _trouble(code)}", permanent=False
+        )
 
-    async def _unless_it_demands_the_token(self) -> Refusal | None:
+    async def _unless_it_demands_the_token(self) -> ActionError | None:
         code, _ = await self._call("GET", DASHBOARD_PORT, "/api/jobs/", with_token=False)
         if code == 200:
             message = "Ray answers without the run's token, so any pod that reaches it could run code there"
-            return Refusal(f"{message}; use an image with Ray 2.52 or later, and leave RAY_AUTH_MODE", permanent=True)
+            return ActionError(
+                f"{message}; use an image with Ray 2.52 or later, and leave RAY_AUTH_MODE", permanent=True
+            )
         if code != 401:
-            return Refusal(f"Ray has not taken the job yet: {_trouble(code)}", permanent=False)
+            return ActionError(f"Ray has not taken the job yet: {_trouble(code)}", permanent=False)
         return None
 
     async def stop_job(self) -> None:
         await self._call("POST", DASHBOARD_PORT, f"/api/jobs/{self._job}/stop")
 
-    async def summary(self) -> Summary | None:
+    async def summary(self) -> AttemptSummary | None:
         code, body = await self._call("GET", REPORTER_PORT, f"/jobs/{self._job}/summary")
         try:
-            return Summary.model_validate(_clipped(json.loads(body))) if code == 200 else None
+            return AttemptSummary.model_validate(_clipped(json.loads(body))) if code == 200 else None
         except (ValueError, RecursionError):
             return None
 
-    async def news(self, since: str, pause: float) -> News | None:
+    async def news(self, since: str, pause: float) -> LongPollResult | None:
         """Waits for it. Only an ending comes sooner than `pause`."""
         path = f"/jobs/{self._job}/news?since={since}&pause={pause:.1f}"
         code, body = await self._call("GET", REPORTER_PORT, path, seconds=NEWS_SECONDS + _POLL_SECONDS)
         try:
-            return News.model_validate_json(body) if code == 200 else None
+            return LongPollResult.model_validate_json(body) if code == 200 else None
         except ValidationError:
             return None
 

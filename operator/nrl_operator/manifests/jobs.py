@@ -1,6 +1,6 @@
 """An attempt as a job on a head. Nothing of it is in the pods' templates, so the next run can use the same pods."""
 
-from nrl_api.protocol.job_config import Assignment, Purpose
+from nrl_api.protocol.job_config import JobConfig, Purpose
 from nrl_api.spec.pods import CONTROL_PATH
 from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
@@ -18,8 +18,8 @@ def attempt_of(job: str) -> int:
     return int(job.rpartition("-")[2])
 
 
-def assignment(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> Assignment:
-    return Assignment(
+def assignment(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> JobConfig:
+    return JobConfig(
         name=owner.name,
         uid=owner.uid,
         attempt=attempt,

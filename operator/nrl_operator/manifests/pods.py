@@ -8,7 +8,7 @@ from pathlib import Path
 from nrl_api import names
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, Purpose
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.schema.base import Json
 from nrl_api.spec.code import GIT_VARIABLES
 from nrl_api.spec.pods import CONTROL_PATH, RAY_PATH, STORAGE_PATH, Mount, Pods, Workers
@@ -214,7 +214,7 @@ class Templates:
             "terminationMessagePolicy": "FallbackToLogsOnError",  # Known faults are recognised by its last output.
             "securityContext": CONTAINER_SECURITY,
             "volumeMounts": [_at(STORAGE_VOLUME, STORAGE_PATH), _at("nrl-door", DOOR)],
-            "lifecycle": {"preStop": {"exec": {"command": Door(Path(DOOR)).hook()}}},
+            "lifecycle": {"preStop": {"exec": {"command": PreStopLock(Path(DOOR)).hook()}}},
         }
         pod = {
             "automountServiceAccountToken": False,

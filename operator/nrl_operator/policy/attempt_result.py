@@ -6,12 +6,12 @@ from datetime import timedelta
 from nrl_api.causes import Cause
 from nrl_api.names import NEEDED_ROLES, SERVICE_ROLE
 from nrl_api.protocol import known_faults
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_api.redaction.masking import Mask
 from nrl_api.spec.root import Spec
 from nrl_api.status import MAX_LAST_LINES, Attempt
 from nrl_operator.policy import start_deadline, stuck_pods, usage
-from nrl_operator.policy.observed import Ending, JobPhase, Observed
+from nrl_operator.policy.observed import AttemptResult, JobPhase, Observed
 from nrl_operator.policy.pod_state import Exit, PodState
 
 STOP_GRACE = timedelta(minutes=30)
@@ -19,18 +19,18 @@ STOP_GRACE = timedelta(minutes=30)
 SILENCE_GRACE = timedelta(minutes=2)
 
 
-def stop_reason(observed: Observed) -> Ending | None:
+def stop_reason(observed: Observed) -> AttemptResult | None:
     """Other than the user's wish."""
     if overdue := usage.past_deadline(observed):
-        return Ending("Failed", Cause.DEADLINE, overdue)
+        return AttemptResult("Failed", Cause.DEADLINE, overdue)
     for pod in observed.pods:
         if (notice := _reclaim_of(observed, pod)) and not _has_a_ready_peer(observed, pod):
             message = f"The node {pod.node} of the {pod.role} pod {pod.name} {notice}"
-            return Ending("Stopped", Cause.PREEMPTED, message, pod.node)
+            return AttemptResult("Stopped", Cause.PREEMPTED, message, pod.node)
     for pod in observed.pods:
         if pod.role in NEEDED_ROLES and pod.leaving:
             why = f"was told to leave ({pod.problem})" if pod.problem else "was deleted"
-            return Ending("Stopped", Cause.PREEMPTED, f"The {pod.role} pod {pod.name} {why}", pod.node)
+            return AttemptResult("Stopped", Cause.PREEMPTED, f"The {pod.role} pod {pod.name} {why}", pod.node)
     return None
 
 
@@ -51,7 +51,7 @@ def _has_a_ready_peer(observed: Observed, pod: PodState) -> bool:
     return any(peer.ready and not _reclaim_of(observed, peer) for peer in peers)
 
 
-def ending(observed: Observed, attempt: Attempt) -> Ending | None:
+def ending(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     result = _of_job(observed, attempt) if attempt.head else _cannot_start(observed)
     result = result or _unreachable(observed, attempt) or _out_of_time(observed, attempt)
     if not result or result.outcome == "Succeeded":
@@ -61,11 +61,11 @@ def ending(observed: Observed, attempt: Attempt) -> Ending | None:
     saved = result.message if result.outcome == "Stopped" else f"Stopped without a new checkpoint. {result.message}"
     message = ". ".join(filter(None, [attempt.message, saved]))
     if attempt.cause is Cause.DEADLINE:
-        return Ending("Failed", attempt.cause, message)
-    return Ending("Stopped", attempt.cause, message, attempt.node)
+        return AttemptResult("Failed", attempt.cause, message)
+    return AttemptResult("Stopped", attempt.cause, message, attempt.node)
 
 
-def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
+def _of_job(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     job = observed.job
     summary = observed.summary
     head = observed.head
@@ -77,14 +77,14 @@ def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
     if not (job.phase is JobPhase.ENDED or loss or unasked or (head and head.gone)):
         word = None
     if word and word.outcome != "Failed":
-        return Ending.of(word)
+        return AttemptResult.of(word)
     just_ended = job.ended_at and observed.now - job.ended_at < SILENCE_GRACE
     if loss:
         # The pod may have gone only after the trainer had saved or finished, which the reporter has yet to say.
         return None if loss.cause is Cause.POD_LOST and just_ended and not summary else loss
     if not word and job.phase is not JobPhase.ENDED:
         stopped_early = attempt.stop_requested_at and job.phase is JobPhase.MISSING
-        return Ending("Stopped", None, "Stopped before training began") if stopped_early else None
+        return AttemptResult("Stopped", None, "Stopped before training began") if stopped_early else None
     if (not word or word.cause in (Cause.POD_LOST, Cause.CRASHED)) and (restarted := _restarted(observed, attempt)):
         return restarted
     unexplained = word.cause is Cause.POD_LOST if word else not summary
@@ -96,7 +96,7 @@ def _of_job(observed: Observed, attempt: Attempt) -> Ending | None:
     return with_signature(_failed(Cause.CRASHED, f"The driver died: {job.message}", head), output)
 
 
-def _loss(observed: Observed, attempt: Attempt) -> Ending | None:
+def _loss(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     head = observed.head
     for pod in observed.pods:
         if pod.role in NEEDED_ROLES and pod.node_lost:
@@ -114,20 +114,22 @@ def _loss(observed: Observed, attempt: Attempt) -> Ending | None:
     return None
 
 
-def _unreachable(observed: Observed, attempt: Attempt) -> Ending | None:
+def _unreachable(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     """For a job that the operator can neither follow nor ask to stop. Deleting its pods still makes it save."""
     if observed.key_was_replaced:
-        return Ending("Stopped", Cause.KEY_REPLACED, "The operator's key was replaced, so the run needs new pods")
+        return AttemptResult(
+            "Stopped", Cause.KEY_REPLACED, "The operator's key was replaced, so the run needs new pods"
+        )
     head = next((pod for pod in observed.pods if pod.role == "head" and not pod.gone), None)
     trouble = stuck_pods.reporter_trouble(head) if head else None
     if trouble and attempt.stop_requested_at:
-        return Ending("Stopped", None, f"{trouble}, so the run is stopped by deleting its pods")
+        return AttemptResult("Stopped", None, f"{trouble}, so the run is stopped by deleting its pods")
     if trouble and not attempt.training_at:
         return _failed(Cause.CRASHED, trouble, head)
     return None
 
 
-def _restarted(observed: Observed, attempt: Attempt) -> Ending | None:
+def _restarted(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     """Ray only says that an actor died; its pod says why."""
     since = attempt.training_at or attempt.started_at  # Workers also restart to join a new head.
     for pod in observed.pods:
@@ -136,7 +138,7 @@ def _restarted(observed: Observed, attempt: Attempt) -> Ending | None:
     return None
 
 
-def _crash(pod: PodState) -> Ending:
+def _crash(pod: PodState) -> AttemptResult:
     if pod.crash and pod.crash.reason == "OOMKilled":
         message = f"The {pod.role} pod {pod.name} ran out of memory; raise spec.cluster.{pod.role}.memory"
         return _failed(Cause.HOST_MEMORY, message, pod)
@@ -147,7 +149,7 @@ def _crash(pod: PodState) -> Ending:
     )
 
 
-def with_signature(ending: Ending, end: Exit | None) -> Ending:
+def with_signature(ending: AttemptResult, end: Exit | None) -> AttemptResult:
     """By a container's last output."""
     if end and (signature := known_faults.find(end.message)):
         lines = tuple(filter(str.strip, Mask().text(end.message).splitlines()))
@@ -155,7 +157,7 @@ def with_signature(ending: Ending, end: Exit | None) -> Ending:
     return ending
 
 
-def _cannot_start(observed: Observed) -> Ending | None:
+def _cannot_start(observed: Observed) -> AttemptResult | None:
     """Kubernetes would start a broken Ray again and again, until the deadline."""
     for pod in observed.ray_pods:
         if pod.crash and not pod.ready and not pod.gone:
@@ -165,12 +167,12 @@ def _cannot_start(observed: Observed) -> Ending | None:
     return stuck_pods.ending(observed)
 
 
-def _reported(observed: Observed, word: Ended) -> Ending:
+def _reported(observed: Observed, word: AttemptEnded) -> AttemptResult:
     pod = next((pod for pod in observed.pods if word.address and pod.ip == word.address), None)
-    return Ending.of(word, pod.node if pod else None)
+    return AttemptResult.of(word, pod.node if pod else None)
 
 
-def _out_of_time(observed: Observed, attempt: Attempt) -> Ending | None:
+def _out_of_time(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     limits = observed.deadlines
     summary = observed.summary
     if stopping := attempt.stop_requested_at:
@@ -192,5 +194,5 @@ def _lost(which: str, pod: PodState | None) -> str:
     return f"{which} was lost: {pod.problem}" if pod and pod.problem else f"{which} was lost"
 
 
-def _failed(cause: Cause, message: str, pod: PodState | None = None) -> Ending:
-    return Ending("Failed", cause, message, pod.node if pod else None)
+def _failed(cause: Cause, message: str, pod: PodState | None = None) -> AttemptResult:
+    return AttemptResult("Failed", cause, message, pod.node if pod else None)

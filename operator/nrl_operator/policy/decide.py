@@ -14,8 +14,8 @@ from nrl_operator.policy.observed import (
     QUIET_SECONDS,
     WAIT_SECONDS,
     Action,
+    AttemptResult,
     Decision,
-    Ending,
     JobPhase,
     Observed,
 )
@@ -136,11 +136,11 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
     cluster = observed.own_cluster
     refusal = observed.refusal
     if _told_to_stop(observed, attempt):
-        return conclude(observed, attempt, Ending("Stopped", None, "Stopped before training began"))
+        return conclude(observed, attempt, AttemptResult("Stopped", None, "Stopped before training began"))
     if refusal and refusal.permanent:
         return _refused(observed, refusal.message)
     if overdue := usage.past_deadline(observed):
-        return conclude(observed, attempt, Ending("Failed", Cause.DEADLINE, overdue))
+        return conclude(observed, attempt, AttemptResult("Failed", Cause.DEADLINE, overdue))
     paused = queueing.resting(observed, attempt) or queueing.queued(observed, attempt)
     if paused and not observed.key_was_replaced:
         return paused
@@ -181,7 +181,7 @@ def _running(observed: Observed, attempt: Attempt) -> Decision:
     if result := ending(observed, attempt):
         return conclude(observed, attempt, result, stopped=_told_to_stop(observed, attempt))
     if observed.refusal and observed.refusal.permanent and not attempt.submitted:
-        return conclude(observed, attempt, Ending("Failed", Cause.BAD_SETUP, observed.refusal.message))
+        return conclude(observed, attempt, AttemptResult("Failed", Cause.BAD_SETUP, observed.refusal.message))
 
     phase = status.phase or Phase.STARTING
     message = status.message or ""
@@ -270,5 +270,5 @@ def _told_to_stop(observed: Observed, attempt: Attempt) -> bool:
 
 def _refused(observed: Observed, message: str) -> Decision:
     if observed.attempt:
-        return conclude(observed, observed.attempt, Ending("Failed", Cause.BAD_INPUT, message))
+        return conclude(observed, observed.attempt, AttemptResult("Failed", Cause.BAD_INPUT, message))
     return Decision(finalize(observed, Phase.FAILED, message, cause=Cause.BAD_INPUT), observed.tear_down, POLL_SECONDS)

@@ -16,11 +16,11 @@ from nrl_api.status import (
 )
 from nrl_operator.policy import cluster_reuse
 from nrl_operator.policy.finalize import finalize
-from nrl_operator.policy.observed import POLL_SECONDS, Decision, Ending, Observed
+from nrl_operator.policy.observed import POLL_SECONDS, AttemptResult, Decision, Observed
 from nrl_operator.policy.retry import GiveUp, Restart, after_failure
 
 
-def conclude(observed: Observed, attempt: Attempt, ending: Ending, *, stopped: bool = False) -> Decision:
+def conclude(observed: Observed, attempt: Attempt, ending: AttemptResult, *, stopped: bool = False) -> Decision:
     """`stopped` says that the user has asked for a stop, so that nothing is to restart."""
     attempt = attempt.model_copy(
         update={

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from nrl_api import names
 from nrl_api.causes import Cause
-from nrl_api.protocol.events import Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.schema.base import Json
 from nrl_api.spec.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec.root import Spec
@@ -102,7 +102,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ActionError:
     """Why the action that was just taken did not work."""
 
     message: str
@@ -110,7 +110,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Ending:
+class AttemptResult:
     outcome: Outcome
     cause: Cause | None
     message: str
@@ -120,7 +120,7 @@ class Ending:
     signature: str | None = None
 
     @classmethod
-    def of(cls, word: Ended, node: str | None = None) -> "Ending":
+    def of(cls, word: AttemptEnded, node: str | None = None) -> "AttemptResult":
         """By the trainer's own word. Unless it was asked to stop, it does so only when a pod must leave."""
         cause = {"Succeeded": None, "Stopped": Cause.PREEMPTED, "Failed": Cause.EXCEPTION}[word.outcome]
         details = tuple(word.last_lines), tuple(word.problems), word.signature
@@ -158,9 +158,9 @@ class Observed:
     pods: tuple[PodState, ...] = ()  # Ray's, and those of services.
     preflights: tuple[PodState, ...] = ()
     job: Job = Job()  # Of `watched`, as is the summary.
-    summary: Summary | None = None
+    summary: AttemptSummary | None = None
     warning: str | None = None  # From an Event, for what no status shows.
-    refusal: Refusal | None = None
+    refusal: ActionError | None = None
     save_request: str | None = None
     handing_over: bool = False
     checks_image: bool = False  # And does nothing else.

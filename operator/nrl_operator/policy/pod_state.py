@@ -9,7 +9,7 @@ from itertools import takewhile
 from pydantic import ValidationError
 
 from nrl_api import names
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_api.redaction.ansi import colourless
 from nrl_api.redaction.masking import Mask
 from nrl_api.schema.base import Json
@@ -36,10 +36,10 @@ class Exit:
         return cls(terminated["exitCode"], terminated.get("reason", ""), terminated.get("message", ""))
 
     @property
-    def verdict(self) -> Summary | None:
+    def verdict(self) -> AttemptSummary | None:
         """A preflight's own word. Without it, the message is the end of the container's output."""
         with suppress(ValidationError):
-            summary = Summary.model_validate_json(self.message)
+            summary = AttemptSummary.model_validate_json(self.message)
             return summary if summary.ended else None
         return None
 

@@ -4,7 +4,7 @@ from nrl_api.causes import Cause
 from nrl_api.spec.root import Spec
 from nrl_api.status import Status
 from nrl_operator.policy.attempt_result import with_signature
-from nrl_operator.policy.observed import Ending, Observed
+from nrl_operator.policy.observed import AttemptResult, Observed
 from nrl_operator.policy.pod_state import Exit, PodState
 
 CHECKING = "Checking the run and fetching the model, before taking its pods"
@@ -20,14 +20,16 @@ def waiting(pod: PodState, warning: str | None) -> str:
     return f"Waiting for the preflight pod {warning}" if warning else CHECKING
 
 
-def ending(end: Exit) -> Ending:
+def ending(end: Exit) -> AttemptResult:
     if end.verdict and end.verdict.ended:
-        return Ending.of(end.verdict.ended)
+        return AttemptResult.of(end.verdict.ended)
     if end.reason == "OOMKilled":
-        return Ending("Failed", Cause.BAD_INPUT, "The preflight ran out of memory; raise spec.cluster.head.memory")
+        return AttemptResult(
+            "Failed", Cause.BAD_INPUT, "The preflight ran out of memory; raise spec.cluster.head.memory"
+        )
     how = f"failed ({end.reason})" if end.code is None else f"exited with code {end.code}"
     message = f"The preflight {how}: {end.cause or end.reason}"
-    return with_signature(Ending("Failed", Cause.BAD_INPUT, message), end)
+    return with_signature(AttemptResult("Failed", Cause.BAD_INPUT, message), end)
 
 
 def has_leftovers(observed: Observed, status: Status) -> bool:

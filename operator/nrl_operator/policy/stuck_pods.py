@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from nrl_api.causes import Cause
-from nrl_operator.policy.observed import Ending, Observed
+from nrl_operator.policy.observed import AttemptResult, Observed
 from nrl_operator.policy.pod_state import PodState
 
 _INIT_FAILURES = 5
@@ -12,7 +12,7 @@ _ATTACHED_ELSEWHERE = ("is already exclusively attached", "is already used by po
 _USE_A_SHARED_CLAIM = "use a ReadWriteMany claim, or spec.storage.uri"
 
 
-def ending(observed: Observed) -> Ending | None:
+def ending(observed: Observed) -> AttemptResult | None:
     pods = [pod for pod in observed.ray_pods if not pod.gone]
     others_are_coming = observed.attempt and observed.attempt.waiting_at
     for pod in pods:
@@ -20,13 +20,13 @@ def ending(observed: Observed) -> Ending | None:
         keeps_failing = pod.init_failures >= _INIT_FAILURES and pod.time_on_node(observed.now) >= _INIT_PATIENCE
         if keeps_failing and not others_are_coming:
             message = f"{subject} failed to start {pod.init_failures} times: {pod.problem}"
-            return Ending("Failed", Cause.START_TIMEOUT, message, pod.node)
+            return AttemptResult("Failed", Cause.START_TIMEOUT, message, pod.node)
         if holder := _holder_of_its_claim(observed, pod, pods):
             claims = " or ".join(sorted(pod.claims))
             message = f"{subject} cannot share the claim {claims} with the {holder.role} pod; {_USE_A_SHARED_CLAIM}"
             # A run that has trained had all its pods on one node, and a new cluster may have that again.
             has_trained = observed.status.progress or any(attempt.training_at for attempt in observed.status.attempts)
-            return Ending("Failed", Cause.START_TIMEOUT if has_trained else Cause.BAD_SETUP, message, pod.node)
+            return AttemptResult("Failed", Cause.START_TIMEOUT if has_trained else Cause.BAD_SETUP, message, pod.node)
     return None
 
 

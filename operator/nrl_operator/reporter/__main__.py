@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.spec.pods import RAY_PATH
 from nrl_operator import logs
 from nrl_operator.manifests.containers import REPORTER_PORT
@@ -31,7 +31,7 @@ async def _serve() -> None:
     await told_to_go.wait()
 
     # The driver may be saving. Then its last words must reach the operator, which may be moving too.
-    door = Door(Path(DOOR))
+    door = PreStopLock(Path(DOOR))
     deadline = time.monotonic()
     while door.held or (attempts.has_unrecorded_ending() and time.monotonic() < deadline):
         deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Summary
-from nrl_api.protocol.job_config import Assignment
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.events import AttemptSummary
+from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.redaction.masking import Mask
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory, Superseded
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 2
 
 
 class _Job:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: JobConfig) -> None:
         self.assignment = assignment
         self.program = Program(assignment) if assignment.spec.entrypoint else None
         self.output: Path | None = None
@@ -45,7 +45,7 @@ class Attempts:
         self._jobs: dict[str, _Job] = {}  # Oldest first.
         self._copying = threading.Lock()
         for file in sorted(channels.glob(f"*/{ASSIGNMENT}"), key=lambda file: file.stat().st_mtime):
-            self._follow(file.parent.name, Assignment.model_validate_json(file.read_bytes()))
+            self._follow(file.parent.name, JobConfig.model_validate_json(file.read_bytes()))
 
     def channel(self, job: str) -> Channel:
         if job not in self._channels:
@@ -53,15 +53,15 @@ class Attempts:
             self._channels[job] = Channel(self._folder / job, attempt_of(job))
         return self._channels[job]
 
-    def assign(self, job: str, assignment: Assignment) -> None:
+    def assign(self, job: str, assignment: JobConfig) -> None:
         """Before the job is submitted, and again each time that is tried."""
         if job not in self._jobs:
             self.channel(job)
             fs.replace(self._folder / job / ASSIGNMENT, assignment.dumps().encode())
             self._follow(job, assignment)
 
-    def newest(self) -> Summary:
-        return self.summary(next(reversed(self._jobs))) if self._jobs else Summary()
+    def newest(self) -> AttemptSummary:
+        return self.summary(next(reversed(self._jobs))) if self._jobs else AttemptSummary()
 
     def catch_up(self, *, now: bool = False) -> None:
         with self._copying:
@@ -86,7 +86,7 @@ class Attempts:
                 directory.require_turn(job.assignment.attempt)
                 directory.publish_rows(self._folder / name)
 
-    def summary(self, name: str) -> Summary:
+    def summary(self, name: str) -> AttemptSummary:
         job = self._jobs.get(name)
         channel = self.channel(name)
         tail = job.log.tail() if job and job.log else []
@@ -101,9 +101,9 @@ class Attempts:
         job = self._jobs.get(name)
         summary = self.channel(name).summary()
         began = summary.running or summary.progress
-        return bool(summary.ended or (job and began and not Door(Path(job.assignment.door)).held))
+        return bool(summary.ended or (job and began and not PreStopLock(Path(job.assignment.door)).held))
 
-    def tell(self, name: str, *, with_ending: bool) -> Summary | None:
+    def tell(self, name: str, *, with_ending: bool) -> AttemptSummary | None:
         """For the operator. It may hear of an ending only once the log is saved, and a program's reports are read."""
         summary = self.summary(name)
         if not with_ending:
@@ -120,7 +120,7 @@ class Attempts:
         newest = list(self._jobs.items())[-1:]
         return any(not job.recorded and self.channel(name).summary().ended for name, job in newest)
 
-    def _follow(self, name: str, assignment: Assignment) -> None:
+    def _follow(self, name: str, assignment: JobConfig) -> None:
         job = _Job(assignment)
         if job.program:
             job.program.install_runner()

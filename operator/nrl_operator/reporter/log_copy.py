@@ -9,7 +9,7 @@ from pathlib import Path
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import MAX_TAIL_LINES
 from nrl_api.storage import fs
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_operator.logs import Echo
 from nrl_operator.transfer import log_index
 
@@ -26,8 +26,8 @@ class LogCopy:
         self._source = source
         self._echo = echo
         self._mask = mask
-        self._target = GrowingFile(target)
-        self._index = GrowingFile(log_index.index_of(target))
+        self._target = AppendableFile(target)
+        self._index = AppendableFile(log_index.index_of(target))
         self._published = 0
         self._ended = False
         self._echoed: int | None = None

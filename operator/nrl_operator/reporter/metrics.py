@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 
 
-def figures_of(summary: Summary) -> CollectorRegistry:
+def figures_of(summary: AttemptSummary) -> CollectorRegistry:
     registry = CollectorRegistry()
 
     def gauge(name: str, text: str, value: float | None) -> None:

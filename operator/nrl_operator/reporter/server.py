@@ -10,8 +10,8 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from nrl_api.protocol.events import News
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import LongPollResult
+from nrl_api.protocol.job_config import JobConfig
 from nrl_operator import metrics
 from nrl_operator.controller.head_client import NEWS_SECONDS
 from nrl_operator.reporter.attempts import Attempts
@@ -58,10 +58,10 @@ def application(attempts: Attempts, token: str) -> web.Application:
                     break
                 due = now + _COPY_SECONDS
             await asyncio.sleep(_LOOK_SECONDS)
-        return web.json_response(News(mark=attempts.mark(job), over=over).document())
+        return web.json_response(LongPollResult(mark=attempts.mark(job), over=over).document())
 
     async def assign(request: web.Request) -> web.Response:
-        attempts.assign(request.match_info["job"], Assignment.model_validate_json(await request.read()))
+        attempts.assign(request.match_info["job"], JobConfig.model_validate_json(await request.read()))
         return web.Response(status=202)
 
     async def stop(request: web.Request) -> web.Response:

@@ -25,16 +25,16 @@ _PASSING = (errno.EIO, errno.ESTALE, errno.EBUSY)
 
 def read(file: Path, offset: str, size: str) -> None:
     """A missing file is empty."""
-    from nrl_api.storage.appendable_file import GrowingFile
+    from nrl_api.storage.appendable_file import AppendableFile
 
-    sys.stdout.buffer.write(GrowingFile(file).read(int(offset), int(size)))
+    sys.stdout.buffer.write(AppendableFile(file).read(int(offset), int(size)))
 
 
 def send(folder: Path) -> None:
     """The ranges that standard input lists, each as a file's name, an offset and a size."""
-    from nrl_api.storage.appendable_file import GrowingFile
+    from nrl_api.storage.appendable_file import AppendableFile
 
-    file_named = cache(lambda name: GrowingFile(folder / name))
+    file_named = cache(lambda name: AppendableFile(folder / name))
     for name, offset, size in json.load(sys.stdin):
         for at in range(offset, offset + size, BLOCK_BYTES):
             wanted = min(BLOCK_BYTES, offset + size - at)

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import Field
 
 from nrl_api.schema.base import Record
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import Row
 
 MAX_POINTS = 300
@@ -36,7 +36,7 @@ class Curves(Record):
 
 
 def read(file: Path) -> Curves:
-    lines, every = _some(GrowingFile(file).lines())
+    lines, every = _some(AppendableFile(file).lines())
     series = defaultdict[str, tuple[list[int], list[float]]](lambda: ([], []))
     rows = list(filter(None, map(_row, lines)))
     for row in rows:
@@ -50,7 +50,7 @@ def read(file: Path) -> Curves:
 
 
 def last_row(file: Path) -> Row | None:
-    rows = GrowingFile(file)
+    rows = AppendableFile(file)
     size = rows.size()
     start = max(0, size - _LAST_BYTES)
     lines = rows.read(start, size - start).split(b"\n")[:-1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 
 GRAIN_SECONDS = 5  # An entry of the index stands for all that came in this time after it.
 _BLOCK_BYTES = 2**20
@@ -29,7 +29,7 @@ def entry(time: float, offset: int) -> bytes:
 
 def offset_at(log: Path, size: int, time: float) -> int:
     """The start of a line, with nothing before it that came after `time`."""
-    index = GrowingFile(index_of(log))
+    index = AppendableFile(index_of(log))
     entries = re.findall(rb"(?m)^(\d+\.\d) (\d+)\n", index.read(0, index.size()))
     if size and not entries and _modified(log) >= time:  # The preflight's log has no index.
         return 0
@@ -39,7 +39,7 @@ def offset_at(log: Path, size: int, time: float) -> int:
 
 def lines_backwards(log: Path, end: int) -> Iterator[tuple[int, bytes]]:
     """The offset and the beginning of each. The first is what follows the last line feed, and may be empty."""
-    file = GrowingFile(log)
+    file = AppendableFile(log)
     later = b""
     while end:
         start = max(0, end - _BLOCK_BYTES)

@@ -13,7 +13,7 @@ from nrl_api.errors import UserError
 from nrl_api.schema.base import Record
 from nrl_api.spec.recovery import Best
 from nrl_api.storage import appendable_file, checkpoints, fs
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves, log_index
 
@@ -24,7 +24,7 @@ _OURS = re.compile(
 )
 
 
-class Question(Record, Generic[Answer]):
+class Query(Record, Generic[Answer]):
     @abstractmethod
     def answer(self, location: Path) -> Answer: ...
 
@@ -33,31 +33,31 @@ class Size(Record):
     size: int
 
 
-class FindSize(Question[Size]):
+class FindSize(Query[Size]):
     def answer(self, location: Path) -> Size:
-        return Size(size=GrowingFile(location).size())
+        return Size(size=AppendableFile(location).size())
 
 
-class Files(Record):
+class FileListing(Record):
     sizes: dict[str, int]
 
 
-class ListFiles(Question[Files]):
-    def answer(self, location: Path) -> Files:
-        return Files(sizes=appendable_file.as_read(location, fs.sizes(location)))
+class ListFiles(Query[FileListing]):
+    def answer(self, location: Path) -> FileListing:
+        return FileListing(sizes=appendable_file.as_read(location, fs.sizes(location)))
 
 
-class Export(Files):
+class Export(FileListing):
     step: int | None
 
 
-class FindModel(Question[Export]):
+class FindModel(Query[Export]):
     def answer(self, location: Path) -> Export:
         directory = RunDirectory(location)
         return Export(step=directory.exported_step(), sizes=ListFiles().answer(directory.model).sizes)
 
 
-class Shelved(Record):
+class ListedCheckpoint(Record):
     step: int
     size: int | None = None
     reward: float | None = None
@@ -65,24 +65,26 @@ class Shelved(Record):
     damage: str | None = None
 
 
-class Shelf(Record):
-    checkpoints: list[Shelved] = Field(description="Newest first.")
+class CheckpointListing(Record):
+    checkpoints: list[ListedCheckpoint] = Field(description="Newest first.")
     held: int | None = Field(default=None, description="The step that `hold` came to.")
 
 
-class ListCheckpoints(Question[Shelf]):
+class ListCheckpoints(Query[CheckpointListing]):
     best: Best
     hold: str | None = Field(default=None, description="A step, `latest` or `best`, which pruning then spares.")
 
-    def answer(self, location: Path) -> Shelf:
+    def answer(self, location: Path) -> CheckpointListing:
         shelf = RunDirectory(location).checkpoints
         held = shelf.hold(self.hold, self.best) if self.hold else None
         found = shelf.survey()
-        best = checkpoints.best([each for each in found.values() if isinstance(each, checkpoints.Stored)], self.best)
-        return Shelf(
+        best = checkpoints.best(
+            [each for each in found.values() if isinstance(each, checkpoints.StoredCheckpoint)], self.best
+        )
+        return CheckpointListing(
             held=held,
             checkpoints=[
-                Shelved(
+                ListedCheckpoint(
                     step=step,
                     size=sum(size for _, size, _ in fs.walk(shelf.folder(step))),
                     reward=None if isinstance(each, str) else each.manifest.metrics.get("reward"),
@@ -100,7 +102,7 @@ class Samples(Record):
     lines: list[str] = Field(default_factory=list)
 
 
-class ReadSamples(Question[Samples]):
+class ReadSamples(Query[Samples]):
     step: int | None = Field(description="None: the newest.")
 
     def answer(self, location: Path) -> Samples:
@@ -122,7 +124,7 @@ class Window(Record):
     empty: bool = Field(default=False, description="Whether no line so far is wanted.")
 
 
-class FindLines(Question[Window]):
+class FindLines(Query[Window]):
     """Where to begin reading the logs of the attempts from `first` to `last`."""
 
     first: int
@@ -135,13 +137,13 @@ class FindLines(Question[Window]):
         directory = RunDirectory(location)
         now = time.time()
         left = self.tail
-        end = GrowingFile(directory.log(self.last)).size()
+        end = AppendableFile(directory.log(self.last)).size()
         start: tuple[int, int] | None = None
         for attempt in range(self.last, self.first - 1, -1):
             if left == 0:
                 break
             log = directory.log(attempt)
-            size = end if attempt == self.last else GrowingFile(log).size()
+            size = end if attempt == self.last else AppendableFile(log).size()
             floor = 0 if self.seconds is None else log_index.offset_at(log, size, now - self.seconds)
             if left is None:
                 start = (attempt, floor) if floor < size else start
@@ -163,14 +165,14 @@ class Tail(Record):
     whole: bool
 
 
-class ReadTail(Question[Tail]):
+class ReadTail(Query[Tail]):
     """The last whole lines of an attempt's log, within `size` bytes."""
 
     attempt: int
     size: int
 
     def answer(self, location: Path) -> Tail:
-        log = GrowingFile(RunDirectory(location).log(self.attempt))
+        log = AppendableFile(RunDirectory(location).log(self.attempt))
         end = log.size()
         start = max(0, end - self.size)
         data = log.read(start, end - start)
@@ -182,7 +184,7 @@ class Measures(Record):
     evaluations: curves.Curves
 
 
-class ReadCurves(Question[Measures]):
+class ReadCurves(Query[Measures]):
     def answer(self, location: Path) -> Measures:
         directory = RunDirectory(location)
         return Measures(
@@ -190,29 +192,31 @@ class ReadCurves(Question[Measures]):
         )
 
 
-class Folder(Record):
+class RunFolder(Record):
     name: str
     size: int
     idle_seconds: float = Field(description="Since a file in it was last written.")
     cluster_id: str | None = Field(default=None, description="Of the cluster that ran it, if its record says.")
 
 
-class Folders(Record):
-    folders: list[Folder]
+class RunFolders(Record):
+    folders: list[RunFolder]
 
 
-class ListRuns(Question[Folders]):
+class ListRuns(Query[RunFolders]):
     """Only folders that are named as the operator names them, and hold what it writes. A date looks like a UID."""
 
-    def answer(self, location: Path) -> Folders:
+    def answer(self, location: Path) -> RunFolders:
         found = []
         for name in sorted(filter(_RUN_DIRECTORY.fullmatch, fs.names(location))):
             files = [] if (location / name).is_symlink() else list(fs.walk(location / name))
             if any(_OURS.fullmatch(file) for file, _, _ in files):
                 idle = time.time() - max(written for _, _, written in files)
                 size = sum(file.size for file in files)
-                found.append(Folder(name=name, size=size, idle_seconds=idle, cluster_id=_cluster_id(location / name)))
-        return Folders(folders=found)
+                found.append(
+                    RunFolder(name=name, size=size, idle_seconds=idle, cluster_id=_cluster_id(location / name))
+                )
+        return RunFolders(folders=found)
 
 
 def _cluster_id(folder: Path) -> str | None:
@@ -223,13 +227,13 @@ def _cluster_id(folder: Path) -> str | None:
     return record.cluster_id if record else None
 
 
-_KINDS: list[type[Question[Any]]] = [
+_KINDS: list[type[Query[Any]]] = [
     *(FindSize, ListFiles, FindModel, ListCheckpoints, ReadSamples),
     *(FindLines, ReadTail, ReadCurves, ListRuns),
 ]
 
 
-def wording(question: Question[Any]) -> str:
+def wording(question: Query[Any]) -> str:
     return f"{type(question).__name__} {question.model_dump_json(by_alias=True)}"
 
 

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage import code_fetch
 from nrl_pod import packages
 from tests.support.code_sources import commit, git, git_server, wheel
@@ -30,7 +30,7 @@ def repository(tmp_path):
 
 def assignment(tmp_path, directory=None, **code):
     where = str(directory.path if directory else tmp_path / "run")
-    return Assignment(name="a", attempt=1, spec=spec(code=code), run_directory=where, channel="", door=str(tmp_path))
+    return JobConfig(name="a", attempt=1, spec=spec(code=code), run_directory=where, channel="", door=str(tmp_path))
 
 
 @pytest.mark.parametrize(("revision", "found"), [(None, "new"), ("main", "new"), ("v1", "old"), ("middle", "middle")])
@@ -65,14 +65,14 @@ def test_a_mistake_is_named(tmp_path, repository, changes, words):
     source = changes | {"url": repository[1] + changes.get("url", "")}
     with pytest.raises(UserError, match=words) as caught:
         code_fetch.stage(assignment(tmp_path, git=source))
-    assert not isinstance(caught.value, PassingError)
+    assert not isinstance(caught.value, RetryableError)
 
 
 def test_wrong_keys_are_the_users_to_mend_and_an_outage_is_not(tmp_path, repository, monkeypatch):
     monkeypatch.setenv("NRL_GIT_PASSWORD", "wrong")
     with pytest.raises(UserError, match="check the Secret's username and password"):
         code_fetch.stage(assignment(tmp_path, git={"url": repository[1], "secretName": "keys"}))
-    with socket.socket() as deaf, pytest.raises(PassingError):  # noqa: PT012
+    with socket.socket() as deaf, pytest.raises(RetryableError):  # noqa: PT012
         deaf.bind(("127.0.0.1", 0))
         code_fetch.stage(assignment(tmp_path, git={"url": f"http://127.0.0.1:{deaf.getsockname()[1]}/repo"}))
 

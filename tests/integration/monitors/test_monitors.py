@@ -12,7 +12,8 @@ import pytest
 
 from e2e.cluster.shell import until
 from nrl_api.errors import UserError
-from nrl_trainer.monitors import feed, libraries, monitors, require_libraries
+from nrl_trainer.monitors import feed, libraries, monitors
+from nrl_trainer.monitors.libraries import require_libraries
 from nrl_trainer.monitors.run_identity import subject_of, without_secrets
 from tests.support.common import CHECKOUT, spec
 from tests.support.monitors.attempts import Attempt, assignment, passes, rewards

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from e2e.cluster.shell import until
-from nrl_api.storage.records import Beginning
+from nrl_api.storage.records import AttemptStart
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.monitors.attempts import Attempt, assignment, passes, rewards
 from tests.support.monitors.servers import WANDB_KEY, wandb_server
@@ -45,7 +45,7 @@ def test_steps_that_are_taken_again_get_rows_with_their_attempt(server, tmp_path
     assert Attempt(assignment(tmp_path, wanted)).train(2).train(5, shift=100).close("Failed") == []
     # The second attempt went back to step 2, and never reached W&B.
     third = assignment(tmp_path, wanted, attempt=3)
-    history = [Beginning(attempt=1, step=0), Beginning(attempt=2, step=2), Beginning(attempt=3, step=4)]
+    history = [AttemptStart(attempt=1, step=0), AttemptStart(attempt=2, step=2), AttemptStart(attempt=3, step=4)]
     RunDirectory(tmp_path).write_record(third.record({}, {}).model_copy(update={"history": history}))
     assert Attempt(third, after=4).train(5).close() == []
 

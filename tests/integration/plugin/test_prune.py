@@ -11,7 +11,7 @@ from kubectl_nrl.storage.pruning import Census
 from nrl_api.storage import fs
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_operator.transfer.queries import Folder, ListRuns
+from nrl_operator.transfer.queries import ListRuns, RunFolder
 from tests.support.code_sources import fill
 from tests.support.plugin.stored_runs import StandIn
 
@@ -42,7 +42,7 @@ def run(name, phase, spec=None, **status):
     ],
 )
 def test_what_stays(runs, complete, idle, reason):
-    found = Census(runs, complete).reason_to_keep(Folder(name="old-0123abcd", size=1, idle_seconds=idle))
+    found = Census(runs, complete).reason_to_keep(RunFolder(name="old-0123abcd", size=1, idle_seconds=idle))
     assert reason in found if reason else found is None
 
 

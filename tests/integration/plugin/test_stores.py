@@ -17,7 +17,7 @@ import pytest
 from e2e.cluster.shell import until
 from nrl_api.causes import Cause
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, TrainingAssignment
+from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, TrainingJobConfig
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.common import CHECKOUT, Orders, outcome, tiny_run
@@ -38,7 +38,7 @@ def trainer(project, orders, directory, attempt, **changes):
         "storage": None,
     }
     with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        assignment = TrainingAssignment(
+        assignment = TrainingJobConfig(
             name="tiny",
             attempt=attempt,
             spec=tiny_run(folder=project, **settings | changes)["spec"],

@@ -11,10 +11,10 @@ import pytest
 
 from kubectl_nrl.local.job import private_ray
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_operator.reporter.programs.program import Program, runner_arguments
 from nrl_pod import processes
-from nrl_pod.entrypoint.config import Plan
+from nrl_pod.entrypoint.config import RunnerConfig
 from nrl_pod.entrypoint.reaper import ReapedProgram
 from nrl_pod.entrypoint.runner import Runner
 from tests.support.common import PROGRAM, spec
@@ -96,7 +96,7 @@ def test_only_what_an_earlier_attempt_left_in_this_pod_is_ended(tmp_path):
 def assignment_in(folder, attempt=1, **changes):
     (channel := folder / f"channel-{attempt}").mkdir()
     paths = {"run_directory": str(folder / "run"), "channel": str(channel), "door": str(channel)}
-    return Assignment(name="a", attempt=attempt, spec=spec(**PROGRAM | changes), **paths)
+    return JobConfig(name="a", attempt=attempt, spec=spec(**PROGRAM | changes), **paths)
 
 
 @pytest.mark.parametrize(("stopped", "ending"), [(True, ("Stopped", None)), (False, ("Failed", "Stalled"))])
@@ -148,7 +148,7 @@ def test_a_checkpoint_is_passed_over_only_where_the_head_would_see_it(tmp_path, 
     mounts = [{"mountPath": str(tmp_path / "claim"), "persistentVolumeClaim": {"claimName": "shared"}}]
     second = Program(assignment := assignment_in(tmp_path, 2, entrypoint=command, mounts=mounts))
     second.prepare()
-    Runner(Plan.load(Path(runner_arguments(assignment)[-1]))).run()
+    Runner(RunnerConfig.load(Path(runner_arguments(assignment)[-1]))).run()
     second.catch_up(None)
     assert (tmp_path / "given").read_text() == str(paths[10 if is_gone else 20])
     assert [checkpoint.step for checkpoint in second.summary([]).checkpoints] == ([10] if is_gone else [20, 10])

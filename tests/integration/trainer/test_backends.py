@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nrl_trainer.actors.train_group import Update
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.actors.train_group import UpdateResult
+from nrl_trainer.backends.protocol import CheckpointContents
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
 from tests.support.trainer.world import label
@@ -43,7 +43,7 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
         adam.zero_grad()
         (loss := naive.loss(stock, groups(seed), TEMPERATURE)).backward()
         taught = [each.sample for each in samples(groups(seed))]
-        learned = [naive.logprobs(stock, each.prompt, each.reply.tokens, TEMPERATURE) for each in taught]
+        learned = [naive.logprobs(stock, each.prompt, each.completion.tokens, TEMPERATURE) for each in taught]
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item()
         expected.append([loss.item(), norm, -torch.cat(learned).mean().item()])
         adam.step()
@@ -68,12 +68,12 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
 def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name, first, second):
     trainer = world.trainer(model(name), *first)
     learn(trainer, range(2))
-    trainer.save(tmp_path, Contents(updates=2))
+    trainer.save(tmp_path, CheckpointContents(updates=2))
     saved = {part: trainer.whole(part) for part in ("weight", "exp_avg", "exp_avg_sq")}
     undisturbed = learn(trainer, range(2, 5))
 
     trainer = world.trainer(model(name), *second)
-    trainer.policy.load(tmp_path, Contents(updates=2))
+    trainer.policy.load(tmp_path, CheckpointContents(updates=2))
     torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
     torch.testing.assert_close(learn(trainer, range(2, 5)), undisturbed, rtol=1e-4, atol=1e-6)
 
@@ -88,14 +88,14 @@ def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(w
     learn(trainer, [0])
     saved = trainer.whole()
     trainer.each(probes.hold_the_writer)
-    trainer.policy.save(tmp_path, Contents(updates=1), len, copy=True)
+    trainer.policy.save(tmp_path, CheckpointContents(updates=1), len, copy=True)
     learn(trainer, [1])
     assert trainer.policy.written(wait=False) is None
     trainer.each(probes.free_the_writer)
     assert (trainer.policy.written(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
     for rate, expected in ((0.01, trainer.whole()), (0, saved)):
         trainer = start(rate)
-        trainer.policy.load(tmp_path, Contents(updates=1))
+        trainer.policy.load(tmp_path, CheckpointContents(updates=1))
         learn(trainer, [1])
         torch.testing.assert_close(trainer.whole(), expected, rtol=0, atol=0)
 
@@ -134,7 +134,7 @@ def test_recomputing_keeps_less_and_changes_no_gradient(world, model, backend, l
 @both
 def test_importance_weights_match_the_naive_reference(world, model, backend):
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"importanceCap": 1.5})
-    losses = Update.of(trainer.backward(samples(groups(), sampled=-6.0)))
+    losses = UpdateResult.of(trainer.backward(samples(groups(), sampled=-6.0)))
     loss, gradients = naive.loss_and_gradients(model("llama"), groups(), TEMPERATURE, sampled=-6.0, cap=1.5)
     assert 0.1 < losses.means["cappedShare"] < 0.9
     assert losses.loss == pytest.approx(loss, abs=1e-6)

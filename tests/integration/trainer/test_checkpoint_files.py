@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from nrl_api.storage.checkpoints import CHECKSUMS, Damaged
-from nrl_trainer.backends.protocol import Contents
+from nrl_api.storage.checkpoints import CHECKSUMS, CheckpointDamaged
+from nrl_trainer.backends.protocol import CheckpointContents
 from tests.support.common import flip_a_bit
 from tests.support.trainer.batches import groups, samples
 
-CONTENTS = Contents(updates=1)
+CONTENTS = CheckpointContents(updates=1)
 
 
 @pytest.mark.parametrize(("backend", "layout"), [("fsdp", {}), ("megatron", {"tensor": 2})])
@@ -21,7 +21,7 @@ def test_after_a_damaged_checkpoint_the_ranks_begin_as_if_it_had_not_been_there(
     after_one_update = trainer.whole()
     trainer.save(tmp_path, CONTENTS)
     flip_a_bit(tmp_path)
-    with pytest.raises(Damaged, match=r"__1_\d+\.distcp"):
+    with pytest.raises(CheckpointDamaged, match=r"__1_\d+\.distcp"):
         trainer.policy.load(tmp_path, CONTENTS)
     trainer.policy.reset()
     trainer.learn(samples(groups()))

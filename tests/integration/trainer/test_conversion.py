@@ -17,7 +17,7 @@ from kubectl_nrl.storage import dcp_reader, safetensors_writer
 from kubectl_nrl.storage.dcp_reader import Chunk, Weight
 from nrl_api.errors import UserError
 from nrl_api.storage import fs
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.backends.protocol import CheckpointContents
 from tests.support.plugin.stored_runs import StandIn, contents, shelve
 from tests.support.trainer.batches import groups, samples
 
@@ -30,7 +30,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     trainer = world.trainer(model(name), 2, backend, layout)
     trainer.learn(samples(groups()))
     (written := tmp_path / "written").mkdir()
-    trainer.save(written, Contents(updates=1))
+    trainer.save(written, CheckpointContents(updates=1))
     files = contents(written)
     expected = trainer.whole()
     corners = [chunk.corner for weight in dcp_reader.weights(files[".metadata"]) for chunk in weight.chunks]

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_pod.debugger import hook, markers
 from nrl_trainer import debugging
 from tests.support.common import spec
@@ -43,7 +43,7 @@ except Interrupted:
 
 def assignment(folder, **fields):
     folders = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
-    return Assignment(name="run", attempt=1, spec=spec(debug=True), **folders, **fields)
+    return JobConfig(name="run", attempt=1, spec=spec(debug=True), **folders, **fields)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 1000))))
@@ -75,7 +75,7 @@ def test_an_actor_pauses_where_a_fault_began_and_not_at_its_echo(monkeypatch):
 
     own = KeyError("own")
     cause = ValueError("the reward's")
-    wrapped = PassingError("the reward failed")
+    wrapped = RetryableError("the reward failed")
     wrapped.__cause__ = cause
     echoes = [RuntimeError("gloo/transport/tcp/pair.cc: closed by peer"), ConnectionAbortedError()]
     for error in [own, wrapped, UserError("a wrong field"), *echoes]:

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import EVENT, Advanced, Downloaded, Summary
-from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT, TrainingAssignment
+from nrl_api.protocol.events import EVENT, AttemptSummary, DownloadProgress, ProgressUpdate
+from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT, TrainingJobConfig
 from nrl_api.spec.data import DataSet
 from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
@@ -76,7 +76,7 @@ def test_a_download_during_training_leaves_the_message_to_the_steps(tmp_path):
     DownloadReport(channel)("org/tiny", 3 * 2**29)
     before = channel.summary()
     assert before.message == "Downloading org/tiny: 1.5 GiB so far"
-    channel.send(Advanced(progress=Progress(step=3)))
+    channel.send(ProgressUpdate(progress=Progress(step=3)))
     DownloadReport(channel)("org/tiny", 2**31)
     assert channel.summary().message == "Training: 3 steps done"
     assert channel.summary().downloaded_at > before.downloaded_at
@@ -100,7 +100,7 @@ def run_trainer(folder, hub, run, program=("-m", "nrl_trainer"), **fields):
     places = {name: str(folder / name) for name in ("run_directory", "channel", "door")}
     for name in places:
         (folder / name).mkdir()
-    assignment = TrainingAssignment(name="demo", attempt=1, spec=run, **places, **fields)
+    assignment = TrainingJobConfig(name="demo", attempt=1, spec=run, **places, **fields)
     (folder / "assignment.json").write_text(assignment.dumps())
     environment = os.environ | TRAINER_ENVIRONMENT | hub.environment(folder / "cache")
     command = [sys.executable, *program, folder / "assignment.json"]
@@ -119,7 +119,7 @@ def test_a_preflight_that_hangs_leaves_a_verdict(tmp_path):
     }
     with mock_hub.serving() as hub:
         channel = run_trainer(tmp_path, hub, spec(**changes), purpose="preflight", uid="u1")
-    assert Summary.model_validate_json(channel.verdict.read_bytes()).ended.cause == "StartTimeout"
+    assert AttemptSummary.model_validate_json(channel.verdict.read_bytes()).ended.cause == "StartTimeout"
 
 
 @pytest.mark.slow
@@ -143,7 +143,7 @@ def test_workers_download_the_weights_and_the_driver_tells_of_it(folder):
     assert channel.summary().ended.outcome == "Succeeded"
     events = [EVENT.validate_json(line) for line in channel.events_file.read_bytes().splitlines()]
     loading = next(at for at, event in enumerate(events) if "Loading the model" in getattr(event, "message", ""))
-    told = {event.message.partition(":")[0] for event in events[loading:] if isinstance(event, Downloaded)}
+    told = {event.message.partition(":")[0] for event in events[loading:] if isinstance(event, DownloadProgress)}
     assert told == {"Downloading org/tiny", "Downloading org/judge"}
     directory = RunDirectory(folder / "run_directory")
     assert directory.record().hub_commits == commits

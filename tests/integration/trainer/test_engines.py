@@ -117,10 +117,10 @@ def test_an_update_that_misses_weights_is_refused(seen):
 
 def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
     replies = seen.before + seen.after
-    assert {reply.cut_off for reply in replies} == {True, False}
+    assert {reply.truncated for reply in replies} == {True, False}
     for reply in replies:
         assert not set(reply.tokens[:-1]) & set(STOPS)
-        assert len(reply.tokens) == 12 if reply.cut_off else reply.tokens[-1] in STOPS
+        assert len(reply.tokens) == 12 if reply.truncated else reply.tokens[-1] in STOPS
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
@@ -135,7 +135,7 @@ def test_a_request_can_be_greedy_and_short(seen):
 
 
 def test_a_stop_string_ends_a_reply_and_stays_in_it(seen):
-    assert (seen.whole.tokens[: seen.ending], False) in [(reply.tokens, reply.cut_off) for reply in seen.stopped]
+    assert (seen.whole.tokens[: seen.ending], False) in [(reply.tokens, reply.truncated) for reply in seen.stopped]
 
 
 def test_engine_arguments_reach_vllm(seen):

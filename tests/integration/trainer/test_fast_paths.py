@@ -16,10 +16,10 @@ from nrl_api.spec.training import Training
 from nrl_trainer.backends import attention, fused_logprobs, outputs
 from nrl_trainer.backends.attention import Segments
 from nrl_trainer.backends.megatron.prefix_sharing import Sharing
-from nrl_trainer.backends.packed_batch import Tokens
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.packing import Item, pack_sharing
 from nrl_trainer.backends.protocol import BackendConfig
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.trainer import probes
 from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
 from tests.support.trainer.world import GPUS, label
@@ -33,7 +33,8 @@ def long_prompts():
     prompts = [chance.choices(range(40), k=length) for length in (60, 45, 1)]
     replies = [(prompt, chance.choices(range(40), k=chance.randint(1, 6))) for prompt in prompts for _ in range(6)]
     return [
-        lesson(p, Reply(reply, [0.0] * len(reply), temperature=TEMPERATURE), chance.gauss(0, 1)) for p, reply in replies
+        lesson(p, Completion(reply, [0.0] * len(reply), temperature=TEMPERATURE), chance.gauss(0, 1))
+        for p, reply in replies
     ]
 
 
@@ -69,13 +70,13 @@ def test_each_learned_token_follows_the_same_tokens_with_a_stem_as_without(seed,
             ]
         return found
 
-    shared, plain = (Tokens.of(pack, total=total, share=share) for share in (True, False))
+    shared, plain = (PackedBatch.of(pack, total=total, share=share) for share in (True, False))
     assert (histories(shared), len(shared.inputs) % total) == (histories(plain), 0)
 
 
 def test_the_benchmarks_step_is_left_with_a_third_of_its_tokens():
-    pack = [Sample([group] * 104, Reply([at] * 32, [])) for group in range(4) for at in range(8)]
-    assert [len(Tokens.of(pack, share=share).inputs) for share in (False, True)] == [4320, 1436]
+    pack = [Sample([group] * 104, Completion([at] * 32, [])) for group in range(4) for at in range(8)]
+    assert [len(PackedBatch.of(pack, share=share).inputs) for share in (False, True)] == [4320, 1436]
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -182,7 +183,7 @@ def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeyp
 def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, completion, count, budget, shares):
     config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
     sharing = Sharing(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
-    assert sharing.pays([Sample([1] * prompt, Reply([2] * completion, []))] * count) == shares
+    assert sharing.pays([Sample([1] * prompt, Completion([2] * completion, []))] * count) == shares
 
 
 def test_groups_that_would_half_fill_a_pack_each_are_parted_to_save_passes():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nrl_api.errors import UserError
-from nrl_trainer.backends.protocol import Abandoned, Contents, MemoryPlan
+from nrl_trainer.backends.protocol import CheckpointContents, MemoryPlan, PassAborted
 from nrl_trainer.preflight import memory_plan
 from tests.support.common import tiny_model
 from tests.support.trainer import naive, probes
@@ -91,11 +91,11 @@ def test_a_memory_plan_changes_no_gradient_and_no_checkpoint(world, model, tmp_p
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
     assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * PLANS[plan][0], rel=1e-5)
 
-    trainer.policy.save(tmp_path, Contents(updates=1), len, copy=True)
+    trainer.policy.save(tmp_path, CheckpointContents(updates=1), len, copy=True)
     assert trainer.policy.written(wait=True).error is None
     saved = {part: trainer.whole(part) for part in ("weight", "exp_avg")}
     trainer = world.trainer(model("qwen3"), 2)
-    trainer.policy.load(tmp_path, Contents(updates=1))
+    trainer.policy.load(tmp_path, CheckpointContents(updates=1))
     torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
 
 
@@ -104,7 +104,7 @@ def test_an_abandoned_pass_leaves_nothing_of_a_gradient_that_was_held_back(world
     trainer = planned(world, model("qwen3"), plan, model={"dtype": "bfloat16"})
     undisturbed = trainer.learn(samples(groups()))
     trainer = planned(world, model("qwen3"), plan, model={"dtype": "bfloat16"})
-    with pytest.raises(Abandoned):
+    with pytest.raises(PassAborted):
         trainer.backward(samples(groups(1)), probes.backward_of_two_micro_batches)
     assert trainer.learn(samples(groups())).grad_norm == pytest.approx(undisturbed.grad_norm, rel=1e-3)
 

@@ -10,12 +10,12 @@ import torch
 
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.actors.heartbeat import HeartbeatClient, HeartbeatServer
-from nrl_trainer.actors.train_group import Pass
+from nrl_trainer.actors.train_group import ModelPass
 from nrl_trainer.algorithms import losses
-from nrl_trainer.algorithms.registry import Part
-from nrl_trainer.backends.protocol import Abandoned, Contents
+from nrl_trainer.algorithms.registry import AlgorithmFn
+from nrl_trainer.backends.protocol import CheckpointContents, PassAborted
 from nrl_trainer.debugging import CLOCK
-from nrl_trainer.driver.pass_supervisor import Supervisor
+from nrl_trainer.driver.pass_supervisor import PassSupervisor
 from tests.support.trainer import probes
 from tests.support.trainer.batches import groups, samples
 from tests.support.trainer.world import label
@@ -76,8 +76,8 @@ def test_a_stop_gives_up_what_would_end_late_unless_that_loses_a_step(
     stopped_ago, seconds_left, updated, has_checkpoint, abandons
 ):
     watch = Mock(stop_time=None if stopped_ago is None else CLOCK.now() - stopped_ago)
-    supervisor = Supervisor(watch, seconds_after_stop=150, has_checkpoint=has_checkpoint)
-    supervisor.ended(Pass("critic", [[]], updates=updated, seconds=1))
+    supervisor = PassSupervisor(watch, seconds_after_stop=150, has_checkpoint=has_checkpoint)
+    supervisor.ended(ModelPass("critic", [[]], updates=updated, seconds=1))
     assert supervisor.should_abandon(seconds_left) == abandons
 
 
@@ -131,12 +131,12 @@ def test_two_ranks_give_up_an_update_and_go_on_as_if_it_had_not_begun(world, mod
 
     impatient = Impatient()
     many = lessons * 4
-    slowly = replace(trainer.learner.reinforcement(), loss=Part("slow", slow_loss))
-    with pytest.raises(Abandoned):
+    slowly = replace(trainer.learner.reinforcement(), loss=AlgorithmFn("slow", slow_loss))
+    with pytest.raises(PassAborted):
         replace(trainer.policy, observer=impatient).learn(many, slowly, 1e-3)
     assert 2 <= server.begun() < len(trainer.policy.split(many)[0])
     assert impatient.passes == []
     torch.testing.assert_close(state(trainer), after_one, rtol=0, atol=0)
-    trainer.save(tmp_path, Contents(updates=1))
+    trainer.save(tmp_path, CheckpointContents(updates=1))
     trainer.learn(lessons)
     torch.testing.assert_close(state(trainer), after_two, rtol=0, atol=0)

@@ -17,7 +17,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.models.pretrained import longest_sample, skeleton
 from nrl_trainer.preflight import host_footprint
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import PLUGIN, tiny_model, tiny_project, tiny_run, write_manifest
 
@@ -73,7 +73,7 @@ def estimated_and_measured(folder, size, **changes):
     manifest = tiny_run(**{"model": {"name": str(model)}, "storage": None} | settings | changes)
     spec = TrainingSpec.model_validate(manifest["spec"])
     config = AutoConfig.from_pretrained(model)
-    shape = Shape.of(skeleton(config), longest_sample(spec, config))
+    shape = ModelShape.of(skeleton(config), longest_sample(spec, config))
     rank = host_footprint.rank(spec, shape)
     engine = host_footprint.engine(spec, shape)
     needs = {"rank": rank, "engine": engine, "workers": rank + engine}

@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nrl_trainer.backends.protocol import Contents
-from nrl_trainer.driver.state import Position
+from nrl_trainer.backends.protocol import CheckpointContents
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group, Prompt
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import tiny_model
 from tests.support.trainer import naive
 from tests.support.trainer.batches import TEMPERATURE, groups
@@ -38,7 +38,7 @@ def sample(prompt, tokens, temperature=1.0):
     """Some of its tokens are a tool's."""
     chance = random.Random(repr(tokens))
     own = [True, *(chance.random() < 0.7 for _ in tokens[1:])]
-    return Sample(prompt, Reply(tokens, [-5.0] * len(tokens), temperature=temperature, own=own))
+    return Sample(prompt, Completion(tokens, [-5.0] * len(tokens), temperature=temperature, loss_mask=own))
 
 
 def experience(seed):
@@ -57,9 +57,9 @@ def examples(seed, sides):
 
 def said(model, each):
     """The log-probs and entropies of a sample's own tokens."""
-    every = (naive.logits(model, each.prompt, each.reply.tokens) / each.reply.temperature).log_softmax(-1)
-    own = torch.tensor(each.reply.own)
-    return every[range(len(every)), each.reply.tokens][own], -(every.exp() * every).sum(-1)[own]
+    every = (naive.logits(model, each.prompt, each.completion.tokens) / each.completion.temperature).log_softmax(-1)
+    own = torch.tensor(each.completion.loss_mask)
+    return every[range(len(every)), each.completion.tokens][own], -(every.exp() * every).sum(-1)[own]
 
 
 class Plain:
@@ -76,7 +76,7 @@ class Plain:
 
 
 def steps(trainer, batches, names=("loss", "gradNorm"), position=None):
-    position = position or Position()
+    position = position or TrainState()
     rows = []
     for taken, shown in batches:
         found = trainer.learner.learn(taken, shown, position)
@@ -156,8 +156,8 @@ class Valuer(torch.nn.Module):
         self.head = torch.nn.Parameter(load_file(path / "model.safetensors")[SCORE])
 
     def forward(self, each):
-        hidden = self.body(torch.tensor([each.prompt + each.reply.tokens])).last_hidden_state[0]
-        return (hidden[len(each.prompt) - 1 : -1] @ self.head.T)[torch.tensor(each.reply.own), 0]
+        hidden = self.body(torch.tensor([each.prompt + each.completion.tokens])).last_hidden_state[0]
+        return (hidden[len(each.prompt) - 1 : -1] @ self.head.T)[torch.tensor(each.completion.loss_mask), 0]
 
 
 SCORE = "score.weight"
@@ -226,13 +226,13 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, bac
     batches = [(experience(seed), []) for seed in range(4)]
     names = ("loss", "gradNorm", "valueLoss", "kl")
     trainer = start()
-    position = Position(reference="stored")
+    position = TrainState(reference="stored")
     assert not trainer.whole(which="critic")[SCORE].any()
     steps(trainer, batches[:2], position=position)
     trainer.policy.become_the_reference()
     steps(trainer, batches[:1], position=position)
     trainer.save(tmp_path, contents := position.contents)
-    assert contents == Contents(updates=4, critic_updates=6, reference=True)
+    assert contents == CheckpointContents(updates=4, critic_updates=6, reference=True)
     undisturbed = steps(trainer, batches[2:], names, replace(position))
     weights = trainer.whole()
 
@@ -279,7 +279,7 @@ def test_after_the_warm_up_it_is_as_if_the_run_began_with_the_warmed_model(world
         expected.append(plain.update(-torch.stack([(0.1 * (a - b)).sigmoid().log() for a, b in ratios]).mean()))
     changes = {"warmUp": {"steps": 2, "learningRate": 0.01}, "data": {"warmUp": {"path": "a"}}}
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"name": "dpo"}, **changes)
-    position = Position()
+    position = TrainState()
     assert_close(steps(trainer, [([], examples(seed, 1)) for seed in range(2)], position=position), warming)
     trainer.policy.start_afresh()
     assert_close(steps(trainer, [([], examples(3, 2))] * 3, position=position), expected)
@@ -290,7 +290,7 @@ def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, mod
     def train(**changes):
         algorithm = {"name": preset} | changes
         trainer = world.trainer(model("llama"), algorithm=algorithm, training={"learningRate": 0.03})
-        found = trainer.learner.learn(experience(0), [], position := Position())
+        found = trainer.learner.learn(experience(0), [], position := TrainState())
         return found, position.updates
 
     bounded, updates = train()
@@ -302,10 +302,10 @@ def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, mod
 
 def test_skipped_updates_are_counted_and_only_three_such_steps_in_a_row_fail(world, model):
     trainer = world.trainer(model("llama"), algorithm={"importanceCap": 2})
-    position = Position()
+    position = TrainState()
     bad = experience(0)
     for episode in bad[0].episodes:
-        episode.samples[0].reply.logprobs[0] = float("nan")
+        episode.samples[0].completion.logprobs[0] = float("nan")
 
     rows = [trainer.learner.learn(batch, [], position) for batch in (bad, bad, experience(1), bad, bad)]
     assert [row["skippedUpdates"] for row in rows] == [1, 1, 0, 1, 1]

@@ -13,8 +13,8 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError
 from nrl_trainer.backends import optimizer_state
-from nrl_trainer.backends.protocol import Contents
-from nrl_trainer.driver.state import Position
+from nrl_trainer.backends.protocol import CheckpointContents
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.models import pretrained
 from nrl_trainer.preflight import footprint
 from nrl_trainer.samples import Request, Sample
@@ -42,7 +42,7 @@ def adapted(world, path, ranks=2, layout=None, lora=LORA, **changes):
 
 
 def ours(trainer):
-    reply = replace(samples(groups())[0].sample.reply, tokens=REPLY, temperature=1)
+    reply = replace(samples(groups())[0].sample.completion, tokens=REPLY, temperature=1)
     return torch.tensor(trainer.policy.read([Sample(PROMPT, reply)], "policy")[0])
 
 
@@ -105,7 +105,7 @@ def test_the_export_is_the_merged_model_with_its_adapter(world, model, tmp_path,
 def test_download_gives_a_checkpoints_adapter(world, model, tmp_path, monkeypatch, nrl):
     trainer = adapted(world, model("llama"))
     cluster = StandIn(tmp_path, monkeypatch)
-    trainer.save(tmp_path / "written", Contents(updates=1))
+    trainer.save(tmp_path / "written", CheckpointContents(updates=1))
     directory = cluster.run(spec={"model": {"lora": LORA}})
     shelve(directory, 1, contents(tmp_path / "written"))
     replace(trainer.model, tokenizer=tiny_tokenizer()).save_all_but_weights(directory.model_files, "float32")
@@ -142,7 +142,7 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_whole_critic(world, m
     batches = [(experience(seed), []) for seed in range(4)]
     names = ("loss", "gradNorm", "valueLoss", "kl")
     trainer = start()
-    position = Position()
+    position = TrainState()
     steps(trainer, batches[:2], position=position)
     trainer.save(tmp_path, position.contents)
     undisturbed = steps(trainer, batches[2:], names, replace(position))
@@ -165,7 +165,7 @@ def test_the_estimate_is_what_a_rank_really_holds(world, model):
         return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.state)) + gradient
 
     trainer = world.trainer(model("llama"), 2, model={"dtype": "bfloat16", "lora": {"rank": 2}})
-    shape = footprint.Shape.of(pretrained.skeleton(AutoConfig.from_pretrained(model("llama"))), 128)
+    shape = footprint.ModelShape.of(pretrained.skeleton(AutoConfig.from_pretrained(model("llama"))), 128)
     assert trainer.each(held) == [footprint.trainer(trainer.spec, shape).least] * 2
     assert footprint.trainer(trainer.spec, shape).least < 3 * shape.parameters / 2
 

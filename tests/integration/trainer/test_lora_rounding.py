@@ -11,9 +11,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.samples import Completion, Request, Sample
 from nrl_trainer.weights.rounding import stochastically_rounded
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 from tests.support.common import tiny_model, tiny_tokenizer
 from tests.support.trainer import naive
 from tests.support.trainer.batches import TEMPERATURE, lesson
@@ -22,7 +22,9 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"rank": 16, "alpha": 32}
 PROMPT = [0, 9, 8, 7]
 # Every step favours the same tokens, so that small changes of the weights add up to a large one of the log-probs.
-BATCH = [lesson(PROMPT, Reply(list(range(first, 24, 2)), [0.0] * 8, temperature=TEMPERATURE), 1) for first in (8, 9)]
+BATCH = [
+    lesson(PROMPT, Completion(list(range(first, 24, 2)), [0.0] * 8, temperature=TEMPERATURE), 1) for first in (8, 9)
+]
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +115,7 @@ def test_merged_weights_reach_the_engine_with_all_of_the_change_on_average(world
 
 
 def rounded(numbers):
-    return stochastically_rounded(Piece("weight", tuple(numbers.shape), (0,), numbers)).numbers()
+    return stochastically_rounded(Shard("weight", tuple(numbers.shape), (0,), numbers)).numbers()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -44,7 +44,7 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
         assert len(shards) == layout.get("tensor", 1)
         ours = torch.cat(shards, dim=1) * TEMPERATURE
         taught = [each.sample for pack in packs for each in pack]
-        theirs = torch.cat([naive.logits(stock, each.prompt, each.reply.tokens) for each in taught])
+        theirs = torch.cat([naive.logits(stock, each.prompt, each.completion.tokens) for each in taught])
         torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-5)
 
     loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)

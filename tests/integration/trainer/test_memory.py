@@ -13,7 +13,7 @@ from nrl_operator.manifests.merge import merge
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.models.pretrained import skeleton
 from nrl_trainer.preflight import footprint, gpus, memory
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB, Gpu
 from tests.support.common import spec
 from tests.support.trainer.world import label
@@ -22,7 +22,7 @@ from tests.support.trainer.world import label
 CONFIG = AutoConfig.for_model(
     "qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, vocab_size=151936
 )
-SHAPE = Shape.of(skeleton(CONFIG), 1536)
+SHAPE = ModelShape.of(skeleton(CONFIG), 1536)
 
 
 def verdict(gib, **changes):
@@ -124,7 +124,7 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
 
     path = model("qwen3_moe")
     trainer = world.trainer(path, 2, backend, layout, model={"dtype": dtype})
-    least = footprint.trainer(trainer.spec, Shape.of(skeleton(AutoConfig.from_pretrained(path)), 128)).least
+    least = footprint.trainer(trainer.spec, ModelShape.of(skeleton(AutoConfig.from_pretrained(path)), 128)).least
     assert least <= max(trainer.each(held)) < 1.06 * least
 
 

@@ -111,6 +111,6 @@ def test_fsdp_reads_its_shards_from_any_files_that_transformers_reads(world, tmp
     batch = [each.sample for each in samples(groups())]
     ours = torch.tensor([value for row in trainer.policy.read(batch, "policy") for value in row])
     stock = naive.load(path)
-    theirs = torch.cat([naive.logprobs(stock, each.prompt, each.reply.tokens, TEMPERATURE) for each in batch])
+    theirs = torch.cat([naive.logprobs(stock, each.prompt, each.completion.tokens, TEMPERATURE) for each in batch])
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
     assert (HEAD not in trainer.whole()) == tied

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nrl_api.redaction.secret_names import recordable
-from nrl_api.storage.records import FORMAT_VERSION, Beginning, RunRecord
+from nrl_api.storage.records import FORMAT_VERSION, AttemptStart, RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import resume
 from nrl_trainer.driver.evaluation import even_parts
-from nrl_trainer.driver.state import Position
-from nrl_trainer.experience import Limit
-from nrl_trainer.metrics.writer import Journal
+from nrl_trainer.driver.state import TrainState
+from nrl_trainer.experience import LengthLimit
+from nrl_trainer.metrics.writer import MetricsWriter
 from tests.integration.trainer.test_learner import experience
 from tests.support.buffers.places import group
 from tests.support.common import spec, write_rows
@@ -70,7 +70,7 @@ def test_an_evaluation_keeps_its_other_results_when_a_user_removes_a_line(tmp_pa
     directory.write_evaluations([{"step": 1}, {"step": 2}, {"step": 3}])
     directory.evaluations_file.write_text('{"step": 1}\n{"step": 3}\n')
     resume.claim(directory, assigned, {})
-    Journal(directory, 2, [], directory.evaluations()).add_evaluation(2, {})
+    MetricsWriter(directory, 2, [], directory.evaluations()).add_evaluation(2, {})
     assert directory.evaluations() == [{"step": 1}, {"step": 3}, {"step": 2}]
     assert len(directory.evaluations_file.read_text().splitlines()) == 3
 
@@ -80,7 +80,7 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
     wanted = spec(**GENERATE, resumeFrom={"path": str(other.path)})
     for step in (1, 2):
         shelve(other, step, {"weights": b"numbers"})
-    history = [Beginning(attempt=1, step=0, source=str(other.checkpoints.folder(1)))]
+    history = [AttemptStart(attempt=1, step=0, source=str(other.checkpoints.folder(1)))]
     directories = RunDirectory(tmp_path / "new"), with_results(tmp_path / "old", wanted, {}, history=history)
     assert [next(resume.origins(each, wanted)).stored.step for each in directories] == [2, 1]
 
@@ -88,7 +88,7 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
 def test_lone_replies_are_refused_by_an_advantage_that_compares(tmp_path):
     writer = opened(tmp_path / "writer", **GENERATE)
     writer.buffer.begin(writer.model.vocabulary, 0)
-    writer.buffer.put(1, [alone := replace(group(0), episodes=group(0).episodes[:1], limit=Limit(9, whole=True))])
+    writer.buffer.put(1, [alone := replace(group(0), episodes=group(0).episodes[:1], limit=LengthLimit(9, whole=True))])
     assert "the buffer has only one to each" in refused(**LEARN, algorithm={"name": "dr-grpo"}).message
     assert opened(**LEARN, algorithm={"name": "reinforce++"}).buffer.take(0, 1) == [alone]
 
@@ -97,9 +97,11 @@ def test_a_reader_charges_for_length_by_the_writers_limit(world, model):
     learner = world.trainer(model("llama"), algorithm={"name": "dapo"}).learner
 
     def penalty(limit):
-        return learner.learn([replace(each, limit=limit) for each in experience(0)], [], Position())["overlongPenalty"]
+        return learner.learn([replace(each, limit=limit) for each in experience(0)], [], TrainState())[
+            "overlongPenalty"
+        ]
 
-    assert penalty(Limit(4096)) == 0 < penalty(Limit(2))
+    assert penalty(LengthLimit(4096)) == 0 < penalty(LengthLimit(2))
 
 
 @given(st.integers(1, 5000), st.integers(1, 1024))

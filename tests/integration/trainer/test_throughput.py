@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoConfig
 
 from nrl_api.errors import UserError
-from nrl_trainer.driver.pass_supervisor import Supervisor
-from nrl_trainer.driver.state import Position
+from nrl_trainer.driver.pass_supervisor import PassSupervisor
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.throughput import MfuMeter, gpu_count
 from nrl_trainer.models.flops import ModelFlops
@@ -26,9 +26,9 @@ def on_gpus(policy, *names):
 def test_every_pass_of_a_step_counts_once(world, model):
     algorithm = {"name": "ppo", "kl": {"coefficient": 0.1}, "updates": {"passes": 2, "miniBatches": 1}}
     trainer = world.trainer(model("qwen3"), algorithm=algorithm, training={"sharePrompts": False})
-    supervisor = Supervisor(Mock(stop_time=None))
+    supervisor = PassSupervisor(Mock(stop_time=None))
     groups = experience(seed=0)
-    trainer.learner.observed_by(supervisor).learn(groups, [], Position(critic_updates=0))
+    trainer.learner.observed_by(supervisor).learn(groups, [], TrainState(critic_updates=0))
 
     config = AutoConfig.from_pretrained(model("qwen3"))
     batch = [sample for group in groups for episode in group.episodes for sample in episode.samples]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from datasets import Dataset
 
-from nrl_trainer.driver.state import Position
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Group, Prompt
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import tiny_tokenizer, write_rows
 from tests.support.trainer.batches import TEMPERATURE
 from tests.support.trainer.rows import DPO, SFT, assistant, data_sets, user
@@ -47,7 +47,7 @@ def trl_steps(kind, path, folder, rows, more=None, **settings):
 
 
 def our_steps(trainer, batches):
-    rows = [trainer.learner.learn(*batch, Position(step)) for step, batch in enumerate(batches)]
+    rows = [trainer.learner.learn(*batch, TrainState(step)) for step, batch in enumerate(batches)]
     assert len({row["gradNorm"] for row in rows}) == STEPS
     return [[row["loss"], row["gradNorm"]] for row in rows]
 
@@ -76,7 +76,7 @@ def test_grpo(world, model, tmp_path):
         groups = {}
         for messages, tokens, score in zip(prompts, completion_ids, rewards, strict=True):
             prompt = tiny_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-            sample = Sample(prompt, Reply(tokens, [0.0] * len(tokens), temperature=TEMPERATURE))
+            sample = Sample(prompt, Completion(tokens, [0.0] * len(tokens), temperature=TEMPERATURE))
             group = groups.setdefault(tuple(prompt), Group(Prompt("", messages, prompt, {}), []))
             group.episodes.append(Episode((sample,), "", reward=score))
         batches.append((list(groups.values()), []))

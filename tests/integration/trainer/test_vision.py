@@ -10,13 +10,13 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from nrl_api.errors import UserError
-from nrl_trainer.algorithms.objectives import Lesson
-from nrl_trainer.backends.fsdp.vision_inputs import Sight
-from nrl_trainer.backends.protocol import Contents
-from nrl_trainer.driver.state import Position
+from nrl_trainer.algorithms.objectives import TrainingSample
+from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
+from nrl_trainer.backends.protocol import CheckpointContents
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group, Prompt
 from nrl_trainer.models import pretrained
-from nrl_trainer.samples import Reply, Request, Sample
+from nrl_trainer.samples import Completion, Request, Sample
 from tests.support.common import spec
 from tests.support.trainer import naive, vision_models
 from tests.support.trainer.batches import TEMPERATURE
@@ -39,16 +39,16 @@ def vlm(tmp_path_factory):
 def sample(stock, images, at=0):
     """Its reply has a placeholder that stands for no image."""
     tokens = [7 + at, PLACEHOLDER, *range(10, 12 + at), 1]
-    return Sample(stock.prompt(images), Reply(tokens, [-3.0] * len(tokens), temperature=TEMPERATURE), images)
+    return Sample(stock.prompt(images), Completion(tokens, [-3.0] * len(tokens), temperature=TEMPERATURE), images)
 
 
 def lessons(stock):
     samples = [sample(stock, images, at) for at, images in enumerate(SHOWN)]
-    return [Lesson(each, 0.05, [at - 2.2] * len(each.reply.tokens)) for at, each in enumerate(samples)]
+    return [TrainingSample(each, 0.05, [at - 2.2] * len(each.completion.tokens)) for at, each in enumerate(samples)]
 
 
 def said(stock, each):
-    return stock.logprobs(each.prompt, each.reply.tokens, each.images, each.reply.temperature)
+    return stock.logprobs(each.prompt, each.completion.tokens, each.images, each.completion.temperature)
 
 
 @pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
@@ -74,7 +74,7 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
         def plain(_, tokens, *__):
             return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
 
-        with mock.patch.object(Sight, "_positions", plain):
+        with mock.patch.object(VisionInputs, "_positions", plain):
             rank.trainee.policy._model.require_faithful(False)
 
     with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
@@ -124,7 +124,7 @@ def test_gradients_are_the_stock_models(world, vlm, tmp_path, family, ranks, lay
 
 
 def _as_sampled(stock, each):
-    return replace(each, reply=replace(each.reply, logprobs=said(stock, each).tolist()))
+    return replace(each, completion=replace(each.completion, logprobs=said(stock, each).tolist()))
 
 
 def batch_of(stock, name, image):
@@ -145,7 +145,7 @@ def test_another_image_changes_the_loss(world, vlm, name):
     algorithm = {"name": name} | ({"updates": {"passes": 2}} if name == "grpo" else {})
     for image in (A, A, B):
         trainer = world.trainer(vlm("qwen2_5_vl"), 2, algorithm=algorithm)
-        position = Position()
+        position = TrainState()
         trainer.learner.learn(*batch_of(stock, name, A), position)
         position.step += 1
         found = trainer.learner.learn(*batch_of(stock, name, image), position)
@@ -161,11 +161,11 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
     start = partial(world.trainer, vlm("idefics3"), 2, model=model, training={"maxTokensPerDevice": 1})
     trainer = start()
     trainer.learn([each for each in lessons(stock) if not each.sample.images])
-    trainer.save(tmp_path, Contents(updates=1))
+    trainer.save(tmp_path, CheckpointContents(updates=1))
     undisturbed = trainer.learn(lessons(stock))
     weights = trainer.whole()
     trainer = start()
-    trainer.policy.load(tmp_path, Contents(updates=1))
+    trainer.policy.load(tmp_path, CheckpointContents(updates=1))
     assert trainer.learn(lessons(stock)) == undisturbed
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
 
@@ -192,13 +192,13 @@ def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, f
             samples = [Sample(each.prompt, reply, each.images) for each, reply in zip(requests, replies, strict=True)]
             rounds.append((samples, trainer.policy.read(samples, "policy")))
     for samples, ours in rounds:
-        torch.testing.assert_close([each.reply.logprobs for each in samples], ours, rtol=0, atol=2e-4)
-    assert any(PLACEHOLDER in each.reply.tokens[:-1] and each.images for samples, _ in rounds for each in samples)
+        torch.testing.assert_close([each.completion.logprobs for each in samples], ours, rtol=0, atol=2e-4)
+    assert any(PLACEHOLDER in each.completion.tokens[:-1] and each.images for samples, _ in rounds for each in samples)
 
     trainer.policy.export(tmp_path / "export")
     trainer.model.save_all_but_weights(tmp_path / "export", "float32")
     exported = Stock(tmp_path / "export")
     last = rounds[-1][0][0]
     assert exported.prompt(last.images) == last.prompt
-    assert said(exported, last).tolist() == pytest.approx(last.reply.logprobs, abs=2e-4)
-    assert said(stock, last).tolist() != pytest.approx(last.reply.logprobs, abs=0.05)
+    assert said(exported, last).tolist() == pytest.approx(last.completion.logprobs, abs=2e-4)
+    assert said(stock, last).tolist() != pytest.approx(last.completion.logprobs, abs=0.05)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ray.exceptions import RayError
 
 from nrl_api.errors import UserError
-from nrl_trainer.actors.workers import Rank
+from nrl_trainer.actors.workers import TrainWorker
 from nrl_trainer.failures import describe
 from nrl_trainer.preflight import device_checks, worker
 from tests.support.trainer.world import GPUS
@@ -78,7 +78,7 @@ def test_only_what_an_import_raises_is_blamed_on_the_imports(tmp_path, monkeypat
 def test_a_rank_whose_torch_is_broken_says_so(world, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
     variables = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
-    rank = ray.remote(Rank).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
+    rank = ray.remote(TrainWorker).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
     with pytest.raises(RayError) as error:
         ray.get(rank.whereabouts.remote())
     ended = describe(error.value)

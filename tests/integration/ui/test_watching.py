@@ -14,7 +14,7 @@ from kubectl_nrl.ui.background import Background
 from kubectl_nrl.ui.local_runs import LocalRuns
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced, Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary, ProgressUpdate
 from nrl_api.redaction.secret_names import HIDDEN, recordable
 from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
@@ -139,7 +139,7 @@ def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_clu
     channel = Channel(tmp_path / "channel", 2)
     (tmp_path / "channel").mkdir()
     (note := LocalAttempt(number=2, channel=str(tmp_path / "channel"))).save(directory)
-    channel.send(Advanced(progress=Progress(step=21, total_steps=50)))
+    channel.send(ProgressUpdate(progress=Progress(step=21, total_steps=50)))
     page = pages("run", run=str(directory.path)).draw(view="Attempts")
     assert (page.app.metric[0].value, enabled(page)) == ("21 of 50", ["Stop", "Checkpoint"])
     assert page.click("Checkpoint").lines("quiet") == ["Asked for a checkpoint…"]
@@ -147,7 +147,9 @@ def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_clu
 
     shutil.rmtree(tmp_path / "channel")
     assert "killed" in LocalRuns(tmp_path).one(str(directory.path)).status.message
-    note.end(Summary(ended=Ended(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(directory)
+    note.end(AttemptSummary(ended=AttemptEnded(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(
+        directory
+    )
     page.desk.changed()
     assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfGpuMemory"]
 

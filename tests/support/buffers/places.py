@@ -8,9 +8,9 @@ from pathlib import Path
 
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer import buffers
+from nrl_trainer.buffers.opening import open_buffer
 from nrl_trainer.experience import Episode, Group, Prompt
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 from tests.support.postgres import Postgres
 
@@ -28,7 +28,7 @@ class Place:
 
     def open(self, run="writer", local=False, **changes):
         wanted = spec(buffer=self.fields | changes)
-        return buffers.open(wanted, RunDirectory(self.home / run), run, None if local else f"uid-of-{run}")
+        return open_buffer(wanted, RunDirectory(self.home / run), run, None if local else f"uid-of-{run}")
 
     def writer(self, step=0, run="writer", **changes):
         buffer = self.open(run, **changes)
@@ -60,7 +60,7 @@ class Place:
 
 def group(number):
     episodes = [
-        Episode((Sample([number], Reply([at, 1], [-0.5, -0.1])),), f"reply {at}", reward=at / 2) for at in range(2)
+        Episode((Sample([number], Completion([at, 1], [-0.5, -0.1])),), f"reply {at}", reward=at / 2) for at in range(2)
     ]
     return Group(Prompt(f"rows:{number}", f"question {number}", [number], {"answer": number}), episodes)
 

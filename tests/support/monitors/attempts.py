@@ -1,7 +1,7 @@
 """Attempts that have only monitors."""
 
-from nrl_api.protocol.job_config import TrainingAssignment
-from nrl_trainer.monitors import Monitors
+from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_trainer.monitors.monitors import MonitorGroup
 from tests.support.common import spec
 
 SECRET = {"name": "MY_SETTING", "value": "hunter2"}
@@ -10,7 +10,7 @@ SECRET = {"name": "MY_SETTING", "value": "hunter2"}
 def assignment(directory, monitors, uid=None, attempt=1, purpose="training", **changes):
     wanted = spec(**{"monitors": monitors, "project": "sums", "env": [SECRET]} | changes)
     places = {"run_directory": str(directory), "channel": "", "door": ""}
-    return TrainingAssignment(name="demo", uid=uid, attempt=attempt, spec=wanted, purpose=purpose, **places)
+    return TrainingJobConfig(name="demo", uid=uid, attempt=attempt, spec=wanted, purpose=purpose, **places)
 
 
 def row(step, shift=0):
@@ -27,7 +27,7 @@ class Attempt:
     def __init__(self, assigned, after=0):
         self.warnings = []
         self._step = after
-        self.monitors = Monitors(assigned, self.warnings.append)
+        self.monitors = MonitorGroup(assigned, self.warnings.append)
         evaluations = [evaluation(step) for step in range(0, after + 1, 2)] if after else []
         self.monitors.begin(after, [row(step) for step in range(1, after + 1)], evaluations)
         if not after:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from nrl_api.protocol.events import Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.status import Checkpoint, Progress, Status
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.policy.decide import decide
@@ -24,7 +24,7 @@ WORKER = replace(HEAD, name="w", uid="worker-1", role="trainer", ip="10.0.0.2", 
 ENGINE = replace(HEAD, name="e", uid="engine-1", role="rollout", ip="10.0.0.3", node="c")
 CHECKER = PodState("p", "preflight-1", "preflight", scheduled=True, started=True, attempt="1")
 CLUSTER = ClusterState("cluster-1", "run-1", "1")
-TRAINING = Summary(
+TRAINING = AttemptSummary(
     message="Training",
     progress=Progress(step=3, total_steps=9, seconds_left=60),
     checkpoints=[Checkpoint(step=2, path="p")],
@@ -72,7 +72,7 @@ def training(**changes):
 
 
 def ended(outcome, message="words", summary=TRAINING, **details):
-    return {"job": ENDED, "summary": summary.after(Ended(outcome=outcome, message=message, **details))}
+    return {"job": ENDED, "summary": summary.after(AttemptEnded(outcome=outcome, message=message, **details))}
 
 
 def checker(*ending, **changes):
@@ -102,7 +102,9 @@ def passed(observed):
 
 
 def verdict(outcome="Failed", commit=None, **details):
-    message = Summary(ended=Ended(outcome=outcome, **details), commit=commit).model_dump_json(by_alias=True)
+    message = AttemptSummary(ended=AttemptEnded(outcome=outcome, **details), commit=commit).model_dump_json(
+        by_alias=True
+    )
     return checker(int(outcome == "Failed"), "Error", message)
 
 
@@ -124,7 +126,7 @@ LEAVING = after(replace(STOPPING, **ended("Stopped", "Stopped after step 3")), *
 STOPPED = after(replace(LEAVING, **GONE))
 RESUMING = passed(after(replace(STOPPED, spec=spec()), cluster=replace(CLUSTER, attempt="2"), pods=(HEAD, WORKER)))
 RESUMED = after(RESUMING)
-SLIP = ended("Failed", "cannot import", Summary(), cause="BadInput")
+SLIP = ended("Failed", "cannot import", AttemptSummary(), cause="BadInput")
 HELD = after(replace(RESUMED, **SLIP), **GONE)
 RECOVERING = after(replace(RUNNING, **ended("Failed", cause="Crashed")))
 CHECKING = after(replace(NEW, spec=spec(cluster=GPUS)), preflights=(CHECKER,))

@@ -4,11 +4,18 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import count
 
-from nrl_api.protocol.events import Advanced, Answered, Doing, Ended, Saved, Summary
+from nrl_api.protocol.events import (
+    AttemptEnded,
+    AttemptSummary,
+    CheckpointsUpdate,
+    ProgressUpdate,
+    SaveAnswered,
+    StatusMessage,
+)
 from nrl_api.status import Checkpoint, Progress, SaveAnswer
 from nrl_operator.manifests import memory
 from nrl_operator.policy import services
-from nrl_operator.policy.observed import Action, ClusterState, Job, JobPhase, Refusal
+from nrl_operator.policy.observed import Action, ActionError, ClusterState, Job, JobPhase
 from nrl_operator.policy.pod_state import Exit, PodState
 from tests.support.operator.situations import NOW
 
@@ -55,7 +62,7 @@ class Driver:
 
     def send(self, event):
         self.head.summaries[self.number] = self.head.summaries[self.number].after(event)
-        self.head.unread |= isinstance(event, Ended)
+        self.head.unread |= isinstance(event, AttemptEnded)
 
 
 class World:
@@ -165,7 +172,7 @@ class World:
     def _start(self, head, number):
         if number not in head.jobs:
             head.jobs[number] = Driver(head, number)
-            head.summaries[number] = Summary(message="Starting the trainer")
+            head.summaries[number] = AttemptSummary(message="Starting the trainer")
             assert len(self.drivers()) <= 1, "two live jobs"
 
     def _drive(self, job):
@@ -174,35 +181,39 @@ class World:
         if job.has_spoken:
             job.ended_at = self.now
         elif any(not pod.up or pod not in self.pods or pod.restarts != restarts for pod, restarts in job.ranks):
-            job.send(Ended(outcome="Failed", cause="PodLost", message="An actor died"))
+            job.send(AttemptEnded(outcome="Failed", cause="PodLost", message="An actor died"))
         elif job.number in job.head.stops or job.head.knocking or any(pod.knocking for pod, _ in job.ranks):
             self._save(job)
-            job.send(Ended(outcome="Stopped", message=f"Stopped after step {job.step}"))
+            job.send(AttemptEnded(outcome="Stopped", message=f"Stopped after step {job.step}"))
         elif job.step == STEPS:
             self._save(job)
             self.finished = True
-            job.send(Ended(outcome="Succeeded", message="Finished"))
+            job.send(AttemptEnded(outcome="Succeeded", message="Finished"))
         elif job.ranks:
             self._advance(job, job.step + 1)
         elif len(trainers := [pod for pod in self.of_role("trainer") if pod.up and pod.shown.ready]) == 2:
             job.ranks = [(pod, pod.restarts) for pod in trainers]
             self._advance(job, self.saved_step)
         else:
-            job.send(Doing(message="Waiting for the ranks"))
+            job.send(StatusMessage(message="Waiting for the ranks"))
 
     def _advance(self, job, step):
         job.step = step
-        job.send(Advanced(progress=Progress(step=step, total_steps=STEPS, trained_seconds=step * TICK.seconds)))
+        job.send(ProgressUpdate(progress=Progress(step=step, total_steps=STEPS, trained_seconds=step * TICK.seconds)))
         if step % 4 == 0 or job.save_request:
             self._save(job)
         if job.save_request:
-            job.send(Answered(answer=SaveAnswer(request=job.save_request, step=step)))
+            job.send(SaveAnswered(answer=SaveAnswer(request=job.save_request, step=step)))
             job.save_request = None
 
     def _save(self, job):
         if job.step:
             self.saved_step = job.step
-            job.send(Saved(checkpoints=[Checkpoint(step=job.step, path="p", trained_seconds=job.step * TICK.seconds)]))
+            job.send(
+                CheckpointsUpdate(
+                    checkpoints=[Checkpoint(step=job.step, path="p", trained_seconds=job.step * TICK.seconds)]
+                )
+            )
 
     def _reach(self, observed, part):
         head = next((pod for pod in self.pods if pod.shown == observed.head), None)
@@ -218,7 +229,7 @@ class World:
             phase = JobPhase.MISSING if not found else JobPhase.ENDED if found.ended_at else JobPhase.ACTIVE
             job = Job(phase, ended_at=found and found.ended_at)
         if head := self._reach(observed, "reporter"):
-            summary = head.summaries.get(number, Summary())
+            summary = head.summaries.get(number, AttemptSummary())
             head.unread = False
             if (found := head.jobs.get(number)) and found.frozen_at:
                 summary = summary.model_copy(
@@ -284,4 +295,4 @@ class World:
             head.arriving.append(number)
         elif fate != "is lost":
             self._start(head, number)
-        return None if fate == "lands" else Refusal("Ray has not taken the job yet", permanent=False)
+        return None if fate == "lands" else ActionError("Ray has not taken the job yet", permanent=False)

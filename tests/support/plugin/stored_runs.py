@@ -10,7 +10,7 @@ from pathlib import Path
 from kubectl_nrl.cluster import kubectl
 from kubectl_nrl.storage import client
 from nrl_api.storage import fs
-from nrl_api.storage.records import Manifest, RunRecord, StoredFile
+from nrl_api.storage.records import CheckpointManifest, RunRecord, StoredFile
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.common import CHECKOUT, manifest
 
@@ -75,7 +75,9 @@ def shelve(directory, step, files, reward=0.0):
     for name, data in files.items():
         fs.replace(draft / name, data)
     listed = {name: StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest()) for name, data in files.items()}
-    directory.checkpoints.commit(draft, Manifest(step=step, cursor=0, metrics={"reward": reward}, files=listed))
+    directory.checkpoints.commit(
+        draft, CheckpointManifest(step=step, cursor=0, metrics={"reward": reward}, files=listed)
+    )
 
 
 def export(directory, files):

@@ -3,8 +3,8 @@
 import random
 
 from nrl_trainer.algorithms.advantages import group_normalized
-from nrl_trainer.algorithms.objectives import Lesson
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.algorithms.objectives import TrainingSample
+from nrl_trainer.samples import Completion, Sample
 
 TEMPERATURE = 0.7
 
@@ -24,7 +24,7 @@ def samples(batch, sampled=0.0):
     """GRPO's lessons, without those that teach nothing. `sampled` is the engine's log-prob of every token."""
     count = sum(len(reply) for _, replies, _ in batch for reply in replies)
     return [
-        lesson(prompt, Reply(reply, [sampled] * len(reply), temperature=TEMPERATURE), advantage, 1 / count)
+        lesson(prompt, Completion(reply, [sampled] * len(reply), temperature=TEMPERATURE), advantage, 1 / count)
         for prompt, replies, rewards in batch
         for reply, advantage in zip(replies, *group_normalized([rewards]), strict=True)
         if advantage
@@ -32,4 +32,4 @@ def samples(batch, sampled=0.0):
 
 
 def lesson(prompt, reply, advantage, weight=0.01):
-    return Lesson(Sample(prompt, reply), weight, [advantage] * reply.own_count)
+    return TrainingSample(Sample(prompt, reply), weight, [advantage] * reply.num_loss_tokens)

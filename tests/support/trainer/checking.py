@@ -7,8 +7,8 @@ import pytest
 from nrl_api.errors import UserError
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import failures
-from nrl_trainer.code_snapshot import Frozen
-from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.code_snapshot import CodeSnapshot
+from nrl_trainer.preflight.checks import RunInputs
 from tests.support.common import spec
 
 PLAIN = {
@@ -21,8 +21,8 @@ PLAIN = {
 def opened(directory=None, frozen=None, *, uid="u1", weights=True, **changes):
     with tempfile.TemporaryDirectory() as empty:
         where = RunDirectory(directory or empty)
-        frozen = frozen or Frozen()
-        return Inputs.open(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, weights=weights)
+        frozen = frozen or CodeSnapshot()
+        return RunInputs.open(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, weights=weights)
 
 
 def refused(*arguments, **changes):

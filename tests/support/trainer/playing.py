@@ -10,9 +10,10 @@ from pathlib import Path
 
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.single_turn import Order
-from nrl_trainer.rollout.workflows import Episodes, Program
-from nrl_trainer.samples import Reply
+from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.rollout.workflows.function import WorkflowFn
+from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
+from nrl_trainer.samples import Completion
 from tests.support.common import spec
 from tests.support.trainer.rows import byte_tokenizer
 
@@ -87,7 +88,7 @@ class ScriptedRollouts:
         pieces = text[: min(ends, default=None)].replace("hello", "hel\0lo").split("\0")
         tokens = [token for piece in pieces for token in self.tokenizer.encode(piece)]
         kept = tokens[: request.max_tokens]
-        return Reply(kept, [-1.0] * len(kept), kept != tokens, self.version, request.temperature or 1)
+        return Completion(kept, [-1.0] * len(kept), kept != tokens, self.version, request.temperature or 1)
 
 
 class Bench:
@@ -99,8 +100,8 @@ class Bench:
         replies = iter(script) if isinstance(script, list) else None
         scripted = script if callable(script) else lambda _: next(replies) if replies else script
         self.engines = ScriptedRollouts(self.tokenizer, scripted)
-        program = Program(self.spec.workflow, function, Path(__file__).parent, b"")
-        self.sampler = Episodes(program, self.spec, self.engines, self.chat, max_length)
+        program = WorkflowFn(self.spec.workflow, function, Path(__file__).parent, b"")
+        self.sampler = EpisodeScheduler(program, self.spec, self.engines, self.chat, max_length)
 
     def order(self, rows=1, size=1, seed=(0, 1), temperature=None, columns=None):
         prompts = []
@@ -110,7 +111,7 @@ class Bench:
             prompts.append(
                 Prompt(f"row {row}", f"question {row}", tokens, {"row": row, "notes": [], **(columns or {})})
             )
-        return Order(prompts, size, seed, temperature)
+        return RolloutRequest(prompts, size, seed, temperature)
 
     def groups(self, meanwhile=lambda _: None, **order):
         with closing(self.sampler):
@@ -122,6 +123,6 @@ class Bench:
 
     def marked(self, sample):
         """The reply's text, with the model's own in brackets."""
-        runs = groupby(zip(sample.reply.own, sample.reply.tokens, strict=True), lambda pair: pair[0])
+        runs = groupby(zip(sample.completion.loss_mask, sample.completion.tokens, strict=True), lambda pair: pair[0])
         texts = ((own, self.tokenizer.decode([token for _, token in run])) for own, run in runs)
         return "".join(f"[{text}]" if own else text for own, text in texts)

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
 from tests.support.common import spec, tiny_tokenizer
@@ -52,7 +52,7 @@ def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=Non
     train = {"path": str(path), "columns": columns} if path else None
     changes = {"data": {"train": train, **data}, "training": {"seed": seed}} | (kind or {})
     findings = Findings()
-    parts = DataParts(spec(**changes), Frozen(), findings, cache)
+    parts = DataParts(spec(**changes), CodeSnapshot(), findings, cache)
     parts.read(lambda _: None)
     sets = parts.render(tokenizer or plain_tokenizer(), context)
     findings.conclude()
@@ -62,7 +62,7 @@ def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=Non
 def marked(tokenizer, sample):
     """Its text, with what is learned in square brackets."""
     pieces = [(False, [*sample.prompt])]
-    for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True):
+    for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True):
         if own != pieces[-1][0]:
             pieces.append((own, []))
         pieces[-1][1].append(token)

@@ -2,14 +2,14 @@
 
 from types import SimpleNamespace
 
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.table import Table
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.rewards import RewardParts
 from nrl_trainer.rewards.protocol import TrainerState
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 
 SOUND_IMAGE = SimpleNamespace(broken=set(), deferred=set())
@@ -19,7 +19,7 @@ def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
     """Checked against `rows`, if there are any. A reward may be just its name."""
     listed = [{"name": each} if isinstance(each, str) else each for each in rewards]
     findings = Findings()
-    parts = RewardParts(spec(rewards=listed or None, **changes), frozen or Frozen(), SOUND_IMAGE, findings)
+    parts = RewardParts(spec(rewards=listed or None, **changes), frozen or CodeSnapshot(), SOUND_IMAGE, findings)
     if rows:
         parts.require_fit("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
     if models:
@@ -30,7 +30,7 @@ def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
 
 def episode(text, **more):
     """With a token for each character."""
-    return Episode((Sample([0], Reply([*map(ord, text)], [0.0] * len(text))),), text, **more)
+    return Episode((Sample([0], Completion([*map(ord, text)], [0.0] * len(text))),), text, **more)
 
 
 def group(*episodes, content="q", field="train", where="row", **columns):

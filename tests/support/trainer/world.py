@@ -18,16 +18,16 @@ from nrl_api.spec.presets import OFFLINE
 from nrl_operator.manifests.merge import merge
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import gather
-from nrl_trainer.actors.train_group import Policy
-from nrl_trainer.actors.weight_sync import WeightSync
-from nrl_trainer.actors.workers import Rank, Replica
-from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.actors.weight_sync import WeightSynchronizer
+from nrl_trainer.actors.workers import EngineWorker, TrainWorker
+from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.driver import start_workers
 from nrl_trainer.driver.learner import Learner
-from nrl_trainer.experience import Limit
+from nrl_trainer.experience import LengthLimit
 from nrl_trainer.models.pretrained import Pretrained
 from nrl_trainer.preflight import memory_plan
-from nrl_trainer.rollout.router import Rollouts
+from nrl_trainer.rollout.router import EngineRouter
 from tests.support.common import CHECKOUT, spec
 from tests.support.trainer import probes
 from tests.support.trainer.batches import TEMPERATURE
@@ -100,7 +100,9 @@ class World:
         if count not in self._groups:
             if GPUS:
                 self.release()
-            self._groups[count] = placement.place(Rank, "trainer", Workers.model_validate(pods(count)), gpus_each=1)
+            self._groups[count] = placement.place(
+                TrainWorker, "trainer", Workers.model_validate(pods(count)), gpus_each=1
+            )
             gather(start_workers.join(self._groups[count]))
         return self._groups[count]
 
@@ -143,9 +145,9 @@ class Trainer:
         ranks = [each.actor for each in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
-        self.policy = Policy(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
-        limit = Limit(spec.rollout.max_new_tokens)
-        self.learner = Learner(spec, Parts.load(spec.algorithm), self.policy, limit, spec.training.steps)
+        self.policy = TrainGroup(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+        limit = LengthLimit(spec.rollout.max_new_tokens)
+        self.learner = Learner(spec, AlgorithmFns.load(spec.algorithm), self.policy, limit, spec.training.steps)
 
     def learn(self, lessons):
         return self.policy.learn(lessons, self.learner.reinforcement(), self.spec.training.learning_rate)
@@ -173,15 +175,15 @@ class Trainer:
         if GPUS and self.spec.cluster.gpus > GPUS:
             pytest.skip(f"needs {self.spec.cluster.gpus} GPUs")
         if apart:
-            placed = placement.place(Replica, "rollout", apart, rollout.tensor_parallel)
+            placed = placement.place(EngineWorker, "rollout", apart, rollout.tensor_parallel)
         else:
-            placed = placement.beside(Replica, self.placed, rollout.tensor_parallel)
+            placed = placement.beside(EngineWorker, self.placed, rollout.tensor_parallel)
         replicas = [each.actor for each in placed]
         try:
             config = start_workers.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
-            rollouts = Rollouts(list(replicas), replaceable=bool(apart))
-            weights = WeightSync(self.spec, self.policy.ranks, folder, in_turns=config.takes_turns)
+            rollouts = EngineRouter(list(replicas), replaceable=bool(apart))
+            weights = WeightSynchronizer(self.spec, self.policy.ranks, folder, in_turns=config.takes_turns)
             weights.to_trainer(replicas)
             yield rollouts, weights
         finally:

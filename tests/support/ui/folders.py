@@ -3,7 +3,7 @@
 import math
 import random
 
-from nrl_api.storage.records import Beginning, RunRecord
+from nrl_api.storage.records import AttemptStart, RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.common import spec
 
@@ -33,7 +33,7 @@ def row(step, steps, chance):
 def finished_run(folder, steps=20, name=None, text="four", **changes):
     directory = RunDirectory(folder)
     chance = random.Random(steps)
-    record = {"versions": {}, "fingerprints": {}, "history": [Beginning(attempt=1, step=0)], "exported_step": steps}
+    record = {"versions": {}, "fingerprints": {}, "history": [AttemptStart(attempt=1, step=0)], "exported_step": steps}
     directory.write_record(
         RunRecord(format_version=1, name=name or folder.name, spec=spec(**changes).document(), **record)
     )

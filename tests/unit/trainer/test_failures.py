@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from ray.exceptions import ActorDiedError, RayTaskError
 from s3fs.errors import translate_boto_error
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import SetupError, UserError
 from nrl_pod.node_agent.xids import Xids
 from nrl_trainer.failures import describe
@@ -44,8 +44,8 @@ CASES = [
         "Storage",
     ),
     (OSError(errno.ENOSPC, "full"), "Storage"),
-    (caused(PassingError("the reward failed"), ConnectionError("CUDA out of memory")), "Exception"),
-    (PassingError("the sync did not end", Cause.STALLED), "Stalled"),
+    (caused(RetryableError("the reward failed"), ConnectionError("CUDA out of memory")), "Exception"),
+    (RetryableError("the sync did not end", Cause.STALLED), "Stalled"),
     (SetupError("torch is not installed"), "BadSetup"),
     (ModuleNotFoundError("No module named 'x'"), "BadSetup"),
     (UserError("cannot import it: ModuleNotFoundError: No module named 'x'"), "BadSetup"),

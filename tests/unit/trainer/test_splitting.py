@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nrl_trainer.backends.megatron.mapping import Block
-from nrl_trainer.backends.packed_batch import Tokens
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.rollout.router import spread
 from nrl_trainer.weights.buckets import plan
 from tests.support.trainer.batches import groups, samples
@@ -47,13 +47,13 @@ def test_however_the_optimizer_cuts_a_parameter_the_pieces_cover_its_block(first
 def test_context_parallel_ranks_get_the_tokens_that_megatrons_rope_assumes(seed, ranks):
     """Of each sample's 2 × ranks stretches, rank r has stretch r and the r-th from the end."""
     pack = [lesson.sample for lesson in samples(groups(seed))]
-    whole = Tokens.of(pack, each=2 * ranks, total=4 * ranks)
+    whole = PackedBatch.of(pack, each=2 * ranks, total=4 * ranks)
     parts = [whole.zigzag(rank, ranks) for rank in range(ranks)]
     for rank, part in enumerate(parts):
         stretches = ((length // (2 * ranks), at) for length in whole.lengths for at in (rank, 2 * ranks - 1 - rank))
         assert part.positions.tolist() == [at * size + offset for size, at in stretches for offset in range(size)]
     learned = sorted(token for part in parts for token in part.targets[part.learned].tolist())
-    assert learned == sorted(token for sample in pack for token in sample.reply.tokens)
+    assert learned == sorted(token for sample in pack for token in sample.completion.tokens)
 
 
 @given(st.lists(st.integers(1, 500), min_size=1), st.integers(1, 9), st.integers(0, 99))

@@ -7,7 +7,7 @@ from typing import IO, Any, cast
 
 from nrl_pod.debugger.client import Client
 from nrl_pod.debugger.ide import Ide
-from nrl_pod.debugger.server import Station
+from nrl_pod.debugger.server import DebugServer
 
 
 def place(frame: FrameType, line: int | None = None) -> str:
@@ -19,7 +19,7 @@ def printable(text: str) -> str:
 
 
 class Console(pdb.Pdb):
-    def __init__(self, station: Station, who: str, origin: str) -> None:
+    def __init__(self, station: DebugServer, who: str, origin: str) -> None:
         """`origin` is the place where the pause began."""
         super().__init__(skip=[f"{__package__}.*"], nosigint=True, readrc=False)
         self.use_rawinput = False

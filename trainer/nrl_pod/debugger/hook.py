@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nrl_pod.debugger.server import Station
+    from nrl_pod.debugger.server import DebugServer
 
 log = logging.getLogger(__name__)
 DOOR_VARIABLE = "NRL_DEBUG_DOOR"  # Empty unless the run is being debugged.
@@ -19,7 +19,7 @@ class _Process:
     def __init__(self) -> None:
         self.who = "A worker process"
         self.warned = self.examined = False
-        self.station: Station | None = None
+        self.station: DebugServer | None = None
         self.opening = threading.Lock()
 
 
@@ -76,11 +76,11 @@ def post_mortem(error: BaseException) -> None:
     Console(_station(), _process.who, where).examine(error, summary)
 
 
-def _station() -> "Station":
-    from nrl_pod.debugger.server import Station
+def _station() -> "DebugServer":
+    from nrl_pod.debugger.server import DebugServer
 
     with _process.opening:
-        _process.station = _process.station or Station(Path(os.environ[DOOR_VARIABLE]))
+        _process.station = _process.station or DebugServer(Path(os.environ[DOOR_VARIABLE]))
         return _process.station
 
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.05
 
 
-class Station:
+class DebugServer:
     def __init__(self, folder: Path) -> None:
         self.ide = Ide()
         self.released = False

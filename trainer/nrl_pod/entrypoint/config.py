@@ -15,23 +15,23 @@ UNSAVED_STEPS = "unsaved-steps"  # It is there while a framework has finished st
 
 
 @dataclass(frozen=True)
-class Role:
+class WorkerRole:
     name: str
     resource: str  # Ray's, which its pods offer.
     replicas: int
     gpus: int
 
 
-def roles_of(workers: Mapping[str, Any]) -> list[Role]:
+def roles_of(workers: Mapping[str, Any]) -> list[WorkerRole]:
     """From `spec.cluster.workers`."""
-    return [Role(name, ray_resource(name), each.replicas, each.gpus) for name, each in workers.items()]
+    return [WorkerRole(name, ray_resource(name), each.replicas, each.gpus) for name, each in workers.items()]
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunnerConfig:
     command: list[str]
     environment: dict[str, str]
-    roles: list[Role]
+    roles: list[WorkerRole]
     door: str
     events: str
     stop: str
@@ -54,6 +54,6 @@ class Plan:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def load(cls, file: Path) -> "Plan":
+    def load(cls, file: Path) -> "RunnerConfig":
         fields = json.loads(file.read_bytes())
-        return cls(**fields | {"roles": [Role(**role) for role in fields["roles"]]})
+        return cls(**fields | {"roles": [WorkerRole(**role) for role in fields["roles"]]})

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.storage.code_folder import CodeFolder
-from nrl_pod.entrypoint.config import Plan
+from nrl_pod.entrypoint.config import RunnerConfig
 
 
-def missing_checkpoints(plan: Plan, project: Path | None) -> list[str]:
+def missing_checkpoints(plan: RunnerConfig, project: Path | None) -> list[str]:
     """A relative path is from `project`, or else from the working folder."""
     files = {
         path: _real(Path(project or "", path)) for path in plan.checkpoints if "://" not in path and "\0" not in path
@@ -26,7 +26,7 @@ def missing_checkpoints(plan: Plan, project: Path | None) -> list[str]:
     return missing
 
 
-def _is_in_sight(file: Path, plan: Plan) -> bool:
+def _is_in_sight(file: Path, plan: RunnerConfig) -> bool:
     own_folders = (Path(plan.environment["NRL_RUN_DIRECTORY"]), CodeFolder.behind(plan.door).path)
     if plan.local or any(file.is_relative_to(_real(folder)) for folder in own_folders):
         return True

@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from nrl_api.errors import UserError
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.storage.code_folder import CodeFolder, search_path
 from nrl_pod import nrl_gate, packages, processes
-from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, Plan
+from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig
 from nrl_pod.entrypoint.missing_checkpoints import missing_checkpoints
 from nrl_pod.entrypoint.reaper import ReapedProgram
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_pod.node_agent import code_archive
 
 if TYPE_CHECKING:
-    from nrl_pod.node_agent.agent_group import Crew
+    from nrl_pod.node_agent.agent_group import NodeAgentGroup
 
 Event = dict[str, object]
 _LOOK_SECONDS = 0.1
@@ -32,9 +32,9 @@ _LEAVING_SECONDS = 5  # The part of the grace period that a framework has left t
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RunnerConfig) -> None:
         self._plan = plan
-        self._door = Door(Path(plan.door))
+        self._door = PreStopLock(Path(plan.door))
         self._code = CodeFolder.behind(plan.door)
         self._mark = processes.mark_of(plan.door, plan.events)
         self._environment = dict(os.environ) | plan.environment | {processes.MARK: self._mark}
@@ -141,10 +141,10 @@ class Runner:
         }
         return str(folder)
 
-    def _start_ray(self) -> "Crew":
+    def _start_ray(self) -> "NodeAgentGroup":
         import ray
 
-        from nrl_pod.node_agent.agent_group import Crew
+        from nrl_pod.node_agent.agent_group import NodeAgentGroup
 
         roles = self._plan.roles
         started = ray.init(
@@ -156,27 +156,27 @@ class Runner:
             _temp_dir=f"{self._plan.door}/ray",
         )
         self._environment["RAY_ADDRESS"] = started["gcs_address"]
-        return Crew(self._door.folder, [])
+        return NodeAgentGroup(self._door.folder, [])
 
-    def _join_ray(self, packed: IO[bytes] | None) -> "Crew":
+    def _join_ray(self, packed: IO[bytes] | None) -> "NodeAgentGroup":
         """It takes seconds, which the program need not wait for."""
         import ray
 
-        from nrl_pod.node_agent.agent_group import Crew
+        from nrl_pod.node_agent.agent_group import NodeAgentGroup
 
         ray.init("auto", log_to_driver=False, logging_level="WARNING")
         for package in ("nrl_api", "nrl_pod"):  # The workers' image need not have them.
             ray.cloudpickle.register_pickle_by_value(sys.modules[package])
-        return Crew(self._door.folder, self._plan.roles, packed, self._mark)
+        return NodeAgentGroup(self._door.folder, self._plan.roles, packed, self._mark)
 
-    def _must_stop(self, crew: "Crew | None") -> bool:
+    def _must_stop(self, crew: "NodeAgentGroup | None") -> bool:
         self._pulse()
         if crew:
             for node in crew.nodes("rollout").intersection(crew.leaving_nodes()):
                 crew.release(node)
         return self._door.knocking or Path(self._plan.stop).exists() or bool(crew and crew.look())
 
-    def _supervise(self, program: ReapedProgram, crew: "Crew") -> Event:
+    def _supervise(self, program: ReapedProgram, crew: "NodeAgentGroup") -> Event:
         plan = self._plan
         progress = Path(self._plan.progress)
         while (code := program.poll()) is None:
@@ -249,7 +249,7 @@ def _clear_ray() -> None:
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
-def _failure(code: int, crew: "Crew") -> Event:
+def _failure(code: int, crew: "NodeAgentGroup") -> Event:
     """The program's own error may be only an echo of what happened to a pod."""
     message = f"The program {_how(code)}"
     for post, health in crew.health(crew.nodes("trainer")):
@@ -274,14 +274,14 @@ def _ended(outcome: str, message: str, cause: str | None = None, address: str | 
 def main() -> int:
     """The one argument is the plan's file, which appears once the code is unpacked."""
     file = Path(sys.argv[1])
-    plan = Plan.load(file.with_name(INTERIM_PLAN))
+    plan = RunnerConfig.load(file.with_name(INTERIM_PLAN))
     if plan.local:
         exit_with_the_launcher(plan.door)
     else:
         os.umask(0o002)  # The reporter may be another user of our group.
     runner = Runner(plan)
     if not (ending := runner.wait_for(file)):
-        plan = Plan.load(file)
+        plan = RunnerConfig.load(file)
         runner = Runner(plan)
         try:
             ending = json.loads(plan.refusal) if plan.refusal else runner.run()

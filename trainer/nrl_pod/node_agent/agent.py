@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_pod import processes, stacks
 from nrl_pod.debugger import markers
@@ -17,17 +17,17 @@ _MEMORY_EVENTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/mem
 
 
 @dataclass(frozen=True)
-class Health:
+class PodHealth:
     """Since the sentinel began."""
 
     oom_kills: int
     xids: list[int]
 
 
-class Sentinel:
+class NodeAgent:
     def __init__(self, folder: Path, gpus: bool, mark: str | None = None) -> None:
         """`mark` is that of this attempt's program, if it has one."""
-        self._door = Door(folder)
+        self._door = PreStopLock(folder)
         self._kills = _oom_kills()
         self._door.hold()
         self._xids = Xids() if gpus else None
@@ -56,8 +56,8 @@ class Sentinel:
     def release_pauses(self) -> None:
         markers.release(self._door.folder)
 
-    def health(self) -> Health:
-        return Health(_oom_kills() - self._kills, self._xids.faults() if self._xids else [])
+    def health(self) -> PodHealth:
+        return PodHealth(_oom_kills() - self._kills, self._xids.faults() if self._xids else [])
 
 
 def _oom_kills() -> int:

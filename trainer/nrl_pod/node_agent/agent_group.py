@@ -13,16 +13,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nrl_api.names import NEEDED_ROLES
 from nrl_pod.debugger.markers import Pause
-from nrl_pod.entrypoint.config import Role
+from nrl_pod.entrypoint.config import WorkerRole
 from nrl_pod.node_agent import code_archive
-from nrl_pod.node_agent.agent import Health, Sentinel
+from nrl_pod.node_agent.agent import NodeAgent, PodHealth
 
 _ANSWER_SECONDS = 10
 _COUNT_SECONDS = 1
 
 
 @dataclass
-class Post:
+class NodeHandle:
     role: str
     address: str
     sentinel: Any
@@ -34,9 +34,9 @@ class Post:
     asked_for_pauses: Any = None
 
 
-class Crew:
+class NodeAgentGroup:
     def __init__(
-        self, door: Path, roles: Sequence[Role], packed: IO[bytes] | None = None, mark: str | None = None
+        self, door: Path, roles: Sequence[WorkerRole], packed: IO[bytes] | None = None, mark: str | None = None
     ) -> None:
         """`packed` is the cargo that each pod gets, also one that joins later. `mark` is a program's processes'."""
         self._mark = mark
@@ -44,7 +44,7 @@ class Crew:
         self._roles = roles
         self._cargo = packed
         self._chunks: list[Any] = []
-        self._posts: dict[str, Post] = {}  # By Ray's node.
+        self._posts: dict[str, NodeHandle] = {}  # By Ray's node.
         self._lock = threading.Lock()
         self._counted_at = -float("inf")
 
@@ -132,7 +132,7 @@ class Crew:
             if post.pauses and not post.lost:
                 post.sentinel.release_pauses.remote()
 
-    def health(self, ranks_on: set[str]) -> list[tuple[Post, Health | None]]:
+    def health(self, ranks_on: set[str]) -> list[tuple[NodeHandle, PodHealth | None]]:
         """Of the pods with ranks, where None means that one is gone, and of the others that are there."""
         posts = list(self._posts.items())
         wanted = [post for node, post in posts if node in ranks_on or not post.lost]
@@ -146,17 +146,17 @@ class Crew:
             if role and node["Alive"] and node["NodeID"] not in self._posts:
                 self._posts[node["NodeID"]] = self._post(role, node["NodeID"], node["NodeManagerAddress"])
 
-    def _post(self, role: Role, node: str, address: str) -> Post:
+    def _post(self, role: WorkerRole, node: str, address: str) -> NodeHandle:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        kind = ray.remote(Sentinel).options(num_cpus=0, scheduling_strategy=there)
+        kind = ray.remote(NodeAgent).options(num_cpus=0, scheduling_strategy=there)
         sentinel = kind.remote(self._folder, bool(role.gpus), self._mark)
         if self._cargo and not self._chunks:
             self._chunks = [ray.put(chunk) for chunk in code_archive.chunks(self._cargo)]
         delivery = sentinel.unpack.remote(self._chunks) if self._cargo else None
-        return Post(role.name, address, sentinel, sentinel.leaving.remote(), delivery)
+        return NodeHandle(role.name, address, sentinel, sentinel.leaving.remote(), delivery)
 
     @staticmethod
-    def _ask(method: str, posts: list[Post]) -> list[tuple[Post, Any]]:
+    def _ask(method: str, posts: list[NodeHandle]) -> list[tuple[NodeHandle, Any]]:
         questions = [getattr(post.sentinel, method).remote() for post in posts]
         done = ray.wait(questions, num_returns=len(questions), timeout=_ANSWER_SECONDS)[0] if posts else []
 

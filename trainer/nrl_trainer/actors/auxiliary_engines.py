@@ -8,21 +8,21 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from nrl_trainer.rewards.auxiliary_client import Answer, Exchange, Question, Unanswered
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, Exchange, Unanswered
 
 
 @dataclass(frozen=True)
-class Engines:
+class AuxiliaryEngines:
     actors: list[Any]
 
-    def exchange(self, questions: Sequence[Question]) -> Exchange:
+    def exchange(self, questions: Sequence[AuxiliaryRequest]) -> Exchange:
         """Never waits inside Ray, which would swallow what a signal's handler raises there."""
         turn = random.SystemRandom().randrange(len(self.actors))  # Spreads the work, and changes no answer.
         shares: dict[int, list[int]] = {}
         for at, question in enumerate(questions):
             shares.setdefault((question.group + turn) % len(self.actors), []).append(at)
         tickets = {to: self.actors[to].ask.remote([questions[at] for at in share]) for to, share in shares.items()}
-        found: dict[int, Answer] = {}
+        found: dict[int, AuxiliaryResponse] = {}
         for to, ticket in tickets.items():
             answers = None
             while answers is None:

@@ -7,18 +7,18 @@ from pathlib import Path
 from nrl_trainer import debugging, devices
 from nrl_trainer.actors.download_relay import Download
 from nrl_trainer.actors.heartbeat import Address
-from nrl_trainer.actors.workers import Replica
+from nrl_trainer.actors.workers import EngineWorker
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.preflight import worker
 from nrl_trainer.rewards.auxiliary import Auxiliary, Files, tokens_of
-from nrl_trainer.rewards.auxiliary_client import Answer, Question
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse
 from nrl_trainer.samples import Request
 
 _REQUESTS_AT_ONCE = 64  # Sizes the cache on CPUs.
 
 
 @debugging.examined
-class Oracle(Replica):
+class AuxiliaryModelWorker(EngineWorker):
     """It takes and gives text, so that those who ask need no tokenizer."""
 
     def serve(
@@ -50,21 +50,23 @@ class Oracle(Replica):
         self._tickets = count()
         self._refusals: dict[int, list[str | None]] = {}
 
-    def ask(self, questions: Sequence[Question]) -> int:
+    def ask(self, questions: Sequence[AuxiliaryRequest]) -> int:
         ticket = next(self._tickets)
         requests = [self._request(each) for each in questions]
         self._refusals[ticket] = [each if isinstance(each, str) else None for each in requests]
         return self.submit(ticket, [each for each in requests if isinstance(each, Request)])
 
-    def answers(self, ticket: int) -> list[Answer] | None:
+    def answers(self, ticket: int) -> list[AuxiliaryResponse] | None:
         """Never waits, since others ask too."""
         if isinstance(replies := self.collect(ticket, 0), int):
             return None
         decode = self._chat.tokenizer.decode
-        given = (Answer(decode(each.tokens, skip_special_tokens=True), each.cut_off) for each in replies)
-        return [Answer(refusal=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)]
+        given = (AuxiliaryResponse(decode(each.tokens, skip_special_tokens=True), each.truncated) for each in replies)
+        return [
+            AuxiliaryResponse(refusal=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)
+        ]
 
-    def _request(self, question: Question) -> Request | str:
+    def _request(self, question: AuxiliaryRequest) -> Request | str:
         """Or else why there is none."""
         try:
             contents = [self._chat.enough_of(message["content"], self._longest) for message in question.messages]

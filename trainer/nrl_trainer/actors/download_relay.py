@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.training import Model
 from nrl_trainer.actors.heartbeat import Address
@@ -38,7 +38,7 @@ class Download:
         try:
             pretrained.fetch(self.model, HubClient(pinned, _RelayClient(self.relay)), weights=True)
         except UserError as error:  # The head has just read from the same files.
-            raise PassingError(str(error), Cause.STORAGE) from None
+            raise RetryableError(str(error), Cause.STORAGE) from None
 
 
 def start(host: str, on_download: OnDownload) -> Address:

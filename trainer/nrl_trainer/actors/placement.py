@@ -11,7 +11,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from nrl_api.names import SEGMENT_RESOURCE, ray_resource
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.pods import Cluster, Workers
 from nrl_trainer import debugging
 from nrl_trainer.actors.calls import gather
@@ -20,7 +20,7 @@ _variables: dict[str, str] = {}  # Of the one connection that a process can have
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedActor:
     actor: Any
     node: str  # Ray's, which is a pod.
     gpus: list[str]
@@ -29,7 +29,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """Room for one engine."""
 
     node: str
@@ -40,7 +40,7 @@ class Seat:
 
 
 @contextmanager
-def connected(assignment: TrainingAssignment, variables: dict[str, str]) -> Iterator[None]:
+def connected(assignment: TrainingJobConfig, variables: dict[str, str]) -> Iterator[None]:
     """`variables` are for the ranks and the engines. Other actors start before the code that they name is there."""
     _variables.update(variables)
     options = {"address": "auto"}
@@ -75,7 +75,7 @@ def _local_options(cluster: Cluster) -> dict[str, Any]:
     }
 
 
-def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Placed]:
+def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[PlacedActor]:
     """Fills the role's pods with actors. Without GPUs, a pod has one.
 
     They come by segment and pod, so neighbours in the list, such as a tensor-parallel group, share a node or a rack.
@@ -91,12 +91,12 @@ def place(kind: type, role: str, workers: Workers, gpus_each: int) -> list[Place
     bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
     actors = [_start(kind, bundle, gpus) for bundle in bundles]
     found = zip(actors, gather(actor.whereabouts.remote() for actor in actors), bundles, strict=True)
-    placed = [Placed(actor, node, ids, threads, bundle) for actor, (node, ids), bundle in found]
+    placed = [PlacedActor(actor, node, ids, threads, bundle) for actor, (node, ids), bundle in found]
     segments = {node["NodeID"]: node["Resources"].get(SEGMENT_RESOURCE, 0) for node in ray.nodes()}
     return sorted(placed, key=lambda each: (segments[each.node], each.node, [gpu.zfill(3) for gpu in each.gpus]))
 
 
-def seats(role: str, workers: Workers, gpus_each: int) -> list[Seat]:
+def seats(role: str, workers: Workers, gpus_each: int) -> list[Slot]:
     """On the role's pods that Ray has just now."""
     resource = ray_resource(role)
     size = gpus_each if workers.gpus else 1
@@ -106,18 +106,18 @@ def seats(role: str, workers: Workers, gpus_each: int) -> list[Seat]:
             threads = max(1, int(node["Resources"].get("CPU", 1)) * size // offered)
             gpus = size if workers.gpus else 0
             found += [
-                Seat(node["NodeID"], node["NodeManagerAddress"], at, gpus, threads) for at in range(offered // size)
+                Slot(node["NodeID"], node["NodeManagerAddress"], at, gpus, threads) for at in range(offered // size)
             ]
     return found
 
 
-def seat(kind: type, place: Seat) -> Placed:
+def seat(kind: type, place: Slot) -> PlacedActor:
     """Does not wait for the actor. Ray shows it its GPUs."""
     there = NodeAffinitySchedulingStrategy(place.node, soft=False)
-    return Placed(_start(kind, there, place.gpus), place.node, [], place.threads, there)
+    return PlacedActor(_start(kind, there, place.gpus), place.node, [], place.threads, there)
 
 
-def beside(kind: type, ranks: list[Placed], gpus_each: int) -> list[Placed]:
+def beside(kind: type, ranks: list[PlacedActor], gpus_each: int) -> list[PlacedActor]:
     """Actors that share the devices of the ranks, in the same order."""
     size = gpus_each if ranks[0].gpus else 1
     return [

@@ -7,32 +7,36 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.storage.code_folder import PROJECT, CodeFolder
-from nrl_pod.node_agent.agent_group import Crew
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors import placement
-from nrl_trainer.actors.auxiliary_engines import Engines
+from nrl_trainer.actors.auxiliary_engines import AuxiliaryEngines
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.actors.heartbeat import Address
-from nrl_trainer.actors.placement import Seat
-from nrl_trainer.actors.reward_pool import Pool, seats_of
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.actors.placement import Slot
+from nrl_trainer.actors.reward_pool import RewardPool, seats_of
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.rewards.auxiliary import Auxiliary
 from nrl_trainer.rewards.scorer import Scorer
 
 
-def cargo(assignment: TrainingAssignment, frozen: Frozen) -> tuple[Path, ...]:
+def cargo(assignment: TrainingJobConfig, frozen: CodeSnapshot) -> tuple[Path, ...]:
     """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
     project = CodeFolder.behind(assignment.door).path / PROJECT
     return (*frozen.cargo, project) if assignment.spec.cluster.rewards and project.is_dir() else frozen.cargo
 
 
 def start(
-    assignment: TrainingAssignment, scorer: Scorer, crew: Crew, say: Callable[[str], None], relay: Address | None
+    assignment: TrainingJobConfig,
+    scorer: Scorer,
+    crew: NodeAgentGroup,
+    say: Callable[[str], None],
+    relay: Address | None,
 ) -> None:
     """With a `relay` to report to, each pod downloads its own weights."""
     spec = assignment.spec
-    models = dict[str, Engines]()
+    models = dict[str, AuxiliaryEngines]()
     loading = list[Any]()
     if spec.auxiliary_models:
         say("Loading the auxiliary models")
@@ -44,17 +48,17 @@ def start(
             return actor.load.remote(spec, scorer.panel.folders, models, Path(assignment.door))
 
         say("Loading the rewards into their pods")
-        pool = Pool(partial(seats_of, spec, local=assignment.local), load, crew)
+        pool = RewardPool(partial(seats_of, spec, local=assignment.local), load, crew)
         pool.muster()
         scorer.serve_elsewhere(pool.grade)
     gather(loading)
 
 
 def _serve(
-    assignment: TrainingAssignment, scorer: Scorer, crew: Crew, relay: Address | None
-) -> tuple[dict[str, Engines], list[Any]]:
+    assignment: TrainingJobConfig, scorer: Scorer, crew: NodeAgentGroup, relay: Address | None
+) -> tuple[dict[str, AuxiliaryEngines], list[Any]]:
     """Returns what to wait for, too."""
-    from nrl_trainer.actors.auxiliary_worker import Oracle
+    from nrl_trainer.actors.auxiliary_worker import AuxiliaryModelWorker
 
     spec = assignment.spec
     models = {}
@@ -63,16 +67,16 @@ def _serve(
     for auxiliary in Auxiliary.all_of(spec):
         name = auxiliary.model.name
         width = auxiliary.model.tensor_parallel
-        actors = [placement.seat(Oracle, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]
+        actors = [placement.seat(AuxiliaryModelWorker, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]
         for actor, seat in zip(actors, seats, strict=True):
             threads = max(1, seat.threads * width // (seat.gpus or width))
             files = scorer.files[name]
             loading.append(actor.serve.remote(auxiliary, files, Path(assignment.door), relay, bool(seat.gpus), threads))
-        models[name] = Engines(actors)
+        models[name] = AuxiliaryEngines(actors)
     return models, loading
 
 
-def _seats(assignment: TrainingAssignment, crew: Crew) -> list[Seat]:
+def _seats(assignment: TrainingJobConfig, crew: NodeAgentGroup) -> list[Slot]:
     """Each has room for an engine of every model. The deadline for starting bounds the wait."""
     cluster = assignment.spec.cluster
     models = assignment.spec.auxiliary_models or ()

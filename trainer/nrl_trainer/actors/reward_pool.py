@@ -12,16 +12,16 @@ from typing import Any
 
 import ray
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.spec.root import TrainingSpec
-from nrl_pod.node_agent.agent_group import Crew
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import debugging
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import LOSS
-from nrl_trainer.actors.placement import Seat
+from nrl_trainer.actors.placement import Slot
 from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.protocol import Models
-from nrl_trainer.rewards.reward_set import Folders, Grades, Job, Panel
+from nrl_trainer.rewards.reward_set import CodePaths, Grades, RewardSet, ScoringJob
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 1
@@ -31,14 +31,14 @@ _DEATHS = 3  # Of processes with the same work, or in a row as they load in one 
 
 @debugging.examined
 class RewardWorker:
-    def load(self, spec: TrainingSpec, folders: Folders, models: Models, door: Path) -> None:
+    def load(self, spec: TrainingSpec, folders: CodePaths, models: Models, door: Path) -> None:
         debugging.enlist(door, "A reward worker")
-        self._panel = Panel.load(spec, folders)
+        self._panel = RewardSet.load(spec, folders)
         self._models = models
         if any(isinstance(each, Function) for graders in self._panel.graders.values() for each in graders):
             import torch  # noqa: F401 - for its seed, and here so that no step waits for it
 
-    def grade(self, job: Job) -> Grades:
+    def grade(self, job: ScoringJob) -> Grades:
         return self._panel.grade(job, self._models)
 
 
@@ -49,14 +49,14 @@ class _Worker:
     piece: int | None = None
 
 
-class Pool:
-    def __init__(self, seats: Callable[[], list[Seat]], load: Callable[[Any], Any], crew: Crew) -> None:
+class RewardPool:
+    def __init__(self, seats: Callable[[], list[Slot]], load: Callable[[Any], Any], crew: NodeAgentGroup) -> None:
         """`seats` are those that there are just now. `load` sets an actor going, and returns what to wait for."""
         self._seats = seats
         self._load = load
         self._crew = crew
-        self._workers: dict[Seat, _Worker] = {}
-        self._false_starts: Counter[Seat] = Counter()
+        self._workers: dict[Slot, _Worker] = {}
+        self._false_starts: Counter[Slot] = Counter()
         self._looked_at = -math.inf
         self._waiting: deque[int] = deque()
         self._deaths: Counter[int] = Counter()
@@ -68,10 +68,11 @@ class Pool:
             self._tend()
             time.sleep(0.05)
 
-    def grade(self, jobs: Sequence[Job]) -> list[Grades]:
+    def grade(self, jobs: Sequence[ScoringJob]) -> list[Grades]:
         """Group by group however many pods there are, so that their number changes no result."""
         cut = [
-            [Job(job.field, list(some)) for _, some in groupby(job.entries, lambda each: each.group)] for job in jobs
+            [ScoringJob(job.field, list(some)) for _, some in groupby(job.entries, lambda each: each.group)]
+            for job in jobs
         ]
         pieces = [piece for some in cut for piece in some]
         self._waiting = deque(range(len(pieces)))
@@ -102,7 +103,7 @@ class Pool:
                 actor = placement.seat(RewardWorker, seat).actor
                 self._workers[seat] = _Worker(actor, self._load(actor))
 
-    def _hear(self, seat: Seat, worker: _Worker) -> None:
+    def _hear(self, seat: Slot, worker: _Worker) -> None:
         try:
             grades = ray.get(worker.call)
         except LOSS as error:
@@ -113,7 +114,7 @@ class Pool:
         worker.call = worker.piece = None
         del self._false_starts[seat]
 
-    def _bury(self, seat: Seat, piece: int | None, error: Exception) -> None:
+    def _bury(self, seat: Slot, piece: int | None, error: Exception) -> None:
         self._retire(seat, "died")
         if self._crew.is_leaving(seat.node) or seat not in self._seats():  # Then the work was not the cause.
             return
@@ -124,9 +125,9 @@ class Pool:
         if (self._false_starts[seat] if piece is None else self._deaths[piece]) >= _DEATHS:
             when = "as they loaded the rewards" if piece is None else "on the replies to one prompt"
             message = f"{_DEATHS} reward processes died {when}; mend the rewards, or raise spec.cluster.rewards.memory"
-            raise PassingError(message, Cause.CRASHED, seat.address) from error
+            raise RetryableError(message, Cause.CRASHED, seat.address) from error
 
-    def _retire(self, seat: Seat, why: str) -> None:
+    def _retire(self, seat: Slot, why: str) -> None:
         worker = self._workers.pop(seat)
         ray.kill(worker.actor)
         if worker.piece is not None:
@@ -134,7 +135,7 @@ class Pool:
         log.warning("A reward process at %s %s, which leaves %d", seat.address, why, len(self._workers))
 
 
-def seats_of(spec: TrainingSpec, *, local: bool) -> list[Seat]:
+def seats_of(spec: TrainingSpec, *, local: bool) -> list[Slot]:
     """One for each whole core of a pod. In a local run, a replica is one process."""
     pods = spec.cluster.workers["rewards"]
     found = placement.seats("rewards", pods, gpus_each=1)

@@ -7,21 +7,28 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-from nrl_api.storage.checkpoints import Stored
+from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_trainer.actors.calls import gather, gather_polling
 from nrl_trainer.actors.heartbeat import HeartbeatServer
-from nrl_trainer.algorithms.objectives import Lesson, Objective
-from nrl_trainer.algorithms.training_batch import Which
+from nrl_trainer.algorithms.objectives import Objective, TrainingSample
+from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import packing
-from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Commit, Contents, Tally, Written
+from nrl_trainer.backends.protocol import (
+    BackendConfig,
+    CheckpointContents,
+    Commit,
+    PassAborted,
+    RankMetrics,
+    SaveResult,
+)
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.samples import Sample
 
-Share = list[list[Lesson]]  # The micro-batches of one data-parallel rank.
+Share = list[list[TrainingSample]]  # The micro-batches of one data-parallel rank.
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateResult:
     loss: float
     means: dict[str, float]
     grad_norm: float
@@ -32,7 +39,7 @@ class Update:
         return not math.isfinite(self.grad_norm)
 
     @classmethod
-    def of(cls, tallies: Sequence[Tally]) -> "Update":
+    def of(cls, tallies: Sequence[RankMetrics]) -> "UpdateResult":
         sums: dict[str, tuple[float, int]] = {}
         for name, (total, count) in (item for tally in tallies for item in tally.totals.items()):
             before = sums.get(name, (0.0, 0))
@@ -42,10 +49,10 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ModelPass:
     """A run of one model over some samples, on all ranks."""
 
-    which: Which
+    which: ModelRole
     shares: list[Share]
     updates: bool  # Whether it went backward too, and ended with an optimizer step.
     seconds: float
@@ -55,29 +62,29 @@ class Pass:
         return self.seconds / max(1, len(self.shares[0]))
 
 
-class Observer(Protocol):
+class PassObserver(Protocol):
     """Follows the ranks' passes from the driver."""
 
     def advanced(self) -> None:
         """A rank has begun another micro-batch."""
 
-    def ended(self, finished: Pass) -> None: ...
+    def ended(self, finished: ModelPass) -> None: ...
 
     def should_abandon(self, seconds_left: float) -> bool:
         """Asked before a pass and during it. `seconds_left` is a low estimate of what the pass still needs."""
 
 
 @dataclass(frozen=True)
-class Policy:
+class TrainGroup:
     config: BackendConfig
     ranks: list[Any]
     shares: list[int]  # For each rank, the share of a batch that it works on.
     heartbeat: HeartbeatServer | None = None  # The one that the ranks were started with.
-    observer: Observer | None = None  # If it says so, `read` and `learn` raise `Abandoned`.
+    observer: PassObserver | None = None  # If it says so, `read` and `learn` raise `PassAborted`.
 
-    def read(self, samples: Sequence[Sample], which: Which, *, together: int = 1) -> list[list[float]]:
+    def read(self, samples: Sequence[Sample], which: ModelRole, *, together: int = 1) -> list[list[float]]:
         """For each sample, the log-probs or values of its own tokens."""
-        lessons = [Lesson(sample) for sample in samples]
+        lessons = [TrainingSample(sample) for sample in samples]
         found = dict[int, list[float]]()
         shares = self.split(lessons, together)
         answers = self._run_pass(lambda rank, share: rank.read.remote(share, which), shares, which, updates=False)
@@ -88,26 +95,26 @@ class Policy:
 
     def learn(
         self,
-        lessons: Sequence[Lesson],
+        lessons: Sequence[TrainingSample],
         objective: Objective,
         rate: float | None,
         *,
-        which: Which = "policy",
+        which: ModelRole = "policy",
         together: int = 1,
-    ) -> Update:
+    ) -> UpdateResult:
         """One update. Without a `rate` it only measures."""
 
         def call(rank: Any, share: Share) -> Any:
             return rank.learn.remote(share, which, objective, rate)
 
-        return Update.of(self._run_pass(call, self.split(lessons, together), which, updates=rate is not None))
+        return UpdateResult.of(self._run_pass(call, self.split(lessons, together), which, updates=rate is not None))
 
     def _run_pass(
-        self, call: Callable[[Any, Share], Any], shares: list[Share], which: Which, *, updates: bool
+        self, call: Callable[[Any, Share], Any], shares: list[Share], which: ModelRole, *, updates: bool
     ) -> list[Any]:
         """Returns each rank's answer."""
         if self.observer and self.observer.should_abandon(seconds_left=0):
-            raise Abandoned
+            raise PassAborted
         if self.heartbeat:
             self.heartbeat.reset()
         started = CLOCK.now()
@@ -127,13 +134,13 @@ class Policy:
 
         calls = [call(rank, shares[share]) for rank, share in zip(self.ranks, self.shares, strict=True)]
         answers = gather_polling(calls, poll)
-        if any(isinstance(answer, Abandoned) for answer in answers):
-            raise Abandoned
+        if any(isinstance(answer, PassAborted) for answer in answers):
+            raise PassAborted
         if self.observer:
-            self.observer.ended(Pass(which, shares, updates, CLOCK.now() - started))
+            self.observer.ended(ModelPass(which, shares, updates, CLOCK.now() - started))
         return answers
 
-    def split(self, lessons: Sequence[Lesson], together: int = 1) -> list[Share]:
+    def split(self, lessons: Sequence[TrainingSample], together: int = 1) -> list[Share]:
         """The packs of each share. Each run of `together` lessons stays in one pack."""
         return packing.split(lessons, self.config, max(self.shares) + 1, together)
 
@@ -149,27 +156,27 @@ class Policy:
     def export(self, folder: Path) -> None:
         gather(rank.export.remote(folder) for rank in self.ranks)
 
-    def save(self, folder: Path, contents: Contents, commit: Commit, *, copy: bool) -> None:
+    def save(self, folder: Path, contents: CheckpointContents, commit: Commit, *, copy: bool) -> None:
         """Only begins it."""
         gather(rank.save.remote(folder, contents, commit, copy) for rank in self.ranks)
 
-    def written(self, *, wait: bool, deadline: float | None = None) -> Written | None:
+    def written(self, *, wait: bool, deadline: float | None = None) -> SaveResult | None:
         """How the last save ended, if it has."""
         while True:
             # The others are asked only so that a dead one does not go unnoticed.
             asked = (rank.written.remote(1 if wait else 0) for rank in (self.ranks if wait else self.ranks[:1]))
-            written: Written | None = gather(asked, deadline)[0]
+            written: SaveResult | None = gather(asked, deadline)[0]
             if written or not wait:
                 return written
 
-    def damaged_files(self, stored: Stored) -> list[str]:
+    def damaged_files(self, stored: StoredCheckpoint) -> list[str]:
         """Checks the files that `load` cannot check while it reads them. Each rank reads a share."""
         names = stored.files_to_check_first
         count = len(self.ranks)
         found = gather(rank.damaged_files.remote(stored, names[at::count]) for at, rank in enumerate(self.ranks))
         return [name for some in found for name in some]
 
-    def load(self, folder: Path, contents: Contents) -> None:
+    def load(self, folder: Path, contents: CheckpointContents) -> None:
         """After `Damaged`, the ranks hold a part of the checkpoint until they load as much again or `reset`."""
         for damage in filter(None, gather(rank.load.remote(folder, contents) for rank in self.ranks)):
             raise damage

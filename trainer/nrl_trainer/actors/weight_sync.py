@@ -9,16 +9,16 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.rollout import Rollout, can_broadcast
 from nrl_api.spec.root import TrainingSpec
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_trainer import debugging
 from nrl_trainer.actors.calls import gather
-from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.buckets import Bucket
-from nrl_trainer.weights.receiver import Delivery
+from nrl_trainer.weights.receiver import BucketSource
 
 _PAUSE_SECONDS = 0.05
 _SYNC_FILES = ("step-*-bucket-*.safetensors", ".tmp??????")  # The second is the draft of safetensors.
@@ -35,7 +35,7 @@ def method_for(spec: TrainingSpec) -> str:
     return "ipc" if can_share else "broadcast" if can_broadcast(cluster) else "checkpoint"
 
 
-class WeightSync:
+class WeightSynchronizer:
     def __init__(self, spec: TrainingSpec, ranks: list[Any], folder: Path, *, in_turns: bool) -> None:
         """`folder` is for the method `checkpoint`, and all pods must see it. `in_turns`, each side is offloaded while
         the other works.
@@ -46,10 +46,10 @@ class WeightSync:
         self._ranks = ranks
         self._folder = folder
         self._replicas: list[Any] = []
-        self._meeting: Meeting | None = None  # Of `_replicas`.
+        self._meeting: Rendezvous | None = None  # Of `_replicas`.
         self._deadline = 0.0  # On the clock that stands still during a pause.
         if self.method == "checkpoint":
-            Owned(folder.parent).claim(folder, _SYNC_FILES)
+            OwnedFiles(folder.parent).claim(folder, _SYNC_FILES)
         self.buckets: list[Bucket] = gather([ranks[0].buckets.remote()])[0]
 
     def to_engines(self, replicas: list[Any], version: int) -> None:
@@ -88,7 +88,7 @@ class WeightSync:
         seconds = debugging.patience(self._rollout.weight_sync.timeout_seconds)
         with self._in_time():
             ((host, port),) = self._wait([self._ranks[0].open_store.remote()])
-            self._meeting = meeting = Meeting(host, port, 1 + workers * len(self._replicas), seconds)
+            self._meeting = meeting = Rendezvous(host, port, 1 + workers * len(self._replicas), seconds)
             joining = [
                 each.engine.remote("connect", meeting, 1 + at * workers) for at, each in enumerate(self._replicas)
             ]
@@ -111,7 +111,7 @@ class WeightSync:
             self._wait([self._ranks[0].sender.remote("discard", file)])
 
     def _deliver(self, bucket: Bucket, sources: list[Any]) -> list[Any]:
-        deliveries = [Delivery(bucket, source) for source in sources]
+        deliveries = [BucketSource(bucket, source) for source in sources]
         size = self._rollout.tensor_parallel
         return [
             replica.engine.remote("update", deliveries[at * size : (at + 1) * size])
@@ -141,7 +141,7 @@ class WeightSync:
         try:
             yield
         except TimeoutError as error:
-            raise PassingError(
+            raise RetryableError(
                 f"spec.rollout.weightSync: the sync by {self.method} did not end in {seconds} s ({error}); "
                 "raise timeoutSeconds, or try another method",
                 Cause.STALLED,

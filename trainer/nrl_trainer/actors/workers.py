@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nrl_api.storage.checkpoints import Damaged, Stored
+from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_trainer import debugging
 from nrl_trainer.preflight import infiniband, worker
-from nrl_trainer.samples import Reply, Request
+from nrl_trainer.samples import Completion, Request
 
 with worker.importing():
     import ray
@@ -23,11 +23,19 @@ with worker.importing():
     from nrl_trainer.actors.download_relay import Download
     from nrl_trainer.actors.heartbeat import Address, HeartbeatClient
     from nrl_trainer.algorithms.objectives import Objective
-    from nrl_trainer.algorithms.training_batch import Which
+    from nrl_trainer.algorithms.training_batch import ModelRole
     from nrl_trainer.backends.fsdp.lora import Adaptable
-    from nrl_trainer.backends.model_state import Packs, Trainee
-    from nrl_trainer.backends.protocol import Abandoned, Backend, BackendConfig, Commit, Contents, Tally, Written
-    from nrl_trainer.engines.engine_loop import Background
+    from nrl_trainer.backends.model_state import MicroBatches, ModelState
+    from nrl_trainer.backends.protocol import (
+        Backend,
+        BackendConfig,
+        CheckpointContents,
+        Commit,
+        PassAborted,
+        RankMetrics,
+        SaveResult,
+    )
+    from nrl_trainer.engines.engine_loop import EngineLoop
     from nrl_trainer.engines.protocol import Engine, EngineConfig
     from nrl_trainer.metrics.tracing import Trace
     from nrl_trainer.weights.sender import Sender
@@ -58,8 +66,8 @@ class Worker:
 
 
 @debugging.examined
-class Rank(Worker):
-    trainee: Trainee
+class TrainWorker(Worker):
+    trainee: ModelState
 
     def __init__(self) -> None:
         self._stores: list[TCPStore] = []  # One closes once nothing refers to it.
@@ -94,37 +102,39 @@ class Rank(Worker):
         """Returns the share of each batch that it works on."""
         worker.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
         with worker.importing():
-            from nrl_trainer.backends.checkpoint import Writer
+            from nrl_trainer.backends.checkpoint import CheckpointWriter
 
             kind = _backend(config)
         worker.check_ranks(config.gpu)
         self._start_arguments = config, bucket_bytes, heartbeat
         self._heartbeat = HeartbeatClient(heartbeat)
-        self.trainee = Trainee(kind, config, proceed=self._heartbeat.proceed)
+        self.trainee = ModelState(kind, config, proceed=self._heartbeat.proceed)
         self._gpu = config.gpu
         dtype = devices.DTYPES[config.precision]
         self._sender = Sender(self.trainee.published, devices.device(config.gpu), dtype, bucket_bytes)
         self._export_dtype = devices.DTYPES[config.export_precision]
         self._bucket_bytes = bucket_bytes
-        self._writer = Writer(self.trainee)
+        self._writer = CheckpointWriter(self.trainee)
         return self.trainee.policy.share
 
     def gpu_name(self) -> str:
         return torch.cuda.get_device_name(devices.device(gpu=True))
 
-    def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | Abandoned | None:
+    def read(self, packs: MicroBatches, which: ModelRole) -> list[list[list[float]]] | PassAborted | None:
         return self._run_pass(lambda: self.trainee.read(packs, which))
 
-    def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally | Abandoned:
+    def learn(
+        self, packs: MicroBatches, which: ModelRole, objective: Objective, rate: float | None
+    ) -> RankMetrics | PassAborted:
         return self._run_pass(lambda: self.trainee.learn(packs, which, objective, rate))
 
-    def _run_pass(self, run: Callable[[], Result]) -> Result | Abandoned:
-        """Returns `Abandoned`. Raised, it would pause the debugger, and the driver would not wait for all ranks."""
+    def _run_pass(self, run: Callable[[], Result]) -> Result | PassAborted:
+        """Returns `PassAborted`. Raised, it would pause the debugger, and the driver would not wait for all ranks."""
         self._heartbeat.reset()
         try:
             return run()
-        except Abandoned:
-            return Abandoned()
+        except PassAborted:
+            return PassAborted()
 
     def begin_trace(self) -> None:
         self._trace = Trace()
@@ -155,23 +165,23 @@ class Rank(Worker):
         if isinstance(policy := self.trainee.policy, Adaptable) and policy.adapters:
             exporter.export_adapter(policy.pieces, folder / "adapter")
 
-    def save(self, folder: Path, contents: Contents, commit: Commit, copy: bool) -> None:
+    def save(self, folder: Path, contents: CheckpointContents, commit: Commit, copy: bool) -> None:
         self._writer.begin(folder, contents, commit, copy=copy)
 
-    def written(self, seconds: float) -> Written | None:
+    def written(self, seconds: float) -> SaveResult | None:
         return self._writer.written(seconds)
 
-    def damaged_files(self, stored: Stored, names: list[str]) -> list[str]:
+    def damaged_files(self, stored: StoredCheckpoint, names: list[str]) -> list[str]:
         return stored.damaged_files(names)
 
-    def load(self, folder: Path, contents: Contents) -> Damaged | None:
-        """Returns `Damaged`. Raised, it would pause the debugger."""
+    def load(self, folder: Path, contents: CheckpointContents) -> CheckpointDamaged | None:
+        """Returns `CheckpointDamaged`. Raised, it would pause the debugger."""
         from nrl_trainer.backends import checkpoint
 
         try:
             checkpoint.load(self.trainee, folder, contents)
-        except Damaged as damage:
-            return Damaged(damage.file_name)  # Without the frames that hold the trainee.
+        except CheckpointDamaged as damage:
+            return CheckpointDamaged(damage.file_name)  # Without the frames that hold the trainee.
         return None
 
     def reset(self) -> None:
@@ -191,7 +201,7 @@ class Rank(Worker):
 
 
 @debugging.examined
-class Replica(Worker):
+class EngineWorker(Worker):
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -201,13 +211,13 @@ class Replica(Worker):
         worker.check_devices(config.gpu, width)
         # An engine imports its library itself, once it has set the variables that vLLM reads at that moment.
         with worker.importing():
-            self._background = Background(lambda: _engine(config, max(1, threads // width)))
+            self._background = EngineLoop(lambda: _engine(config, max(1, threads // width)))
 
     def submit(self, ticket: int, requests: Sequence[Request]) -> int:
         self._background.submit(ticket, requests)
         return ticket
 
-    def collect(self, ticket: int, seconds: float | None = None) -> list[Reply] | int:
+    def collect(self, ticket: int, seconds: float | None = None) -> list[Completion] | int:
         return self._background.collect(ticket, seconds)
 
     def begin_trace(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from nrl_api.spec.algorithm import Algorithm
 from nrl_trainer.algorithms import losses
 from nrl_trainer.algorithms.importance import ImportanceSampling
-from nrl_trainer.algorithms.registry import Part
+from nrl_trainer.algorithms.registry import AlgorithmFn
 from nrl_trainer.devices import upload
 from nrl_trainer.samples import Sample
 
@@ -20,7 +20,7 @@ Tallies = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSample:
     """A sample and what is known of it. The lists have an entry for each of the reply's own tokens."""
 
     sample: Sample
@@ -39,16 +39,16 @@ class Objective(Protocol):
     @property
     def learns_entropy(self) -> bool: ...
 
-    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         """`outputs` has a row for each own token: its log-prob and entropy, or the critic's value."""
 
 
 @dataclass(frozen=True)
-class Imitation:
-    loss: Part = Part("likelihood", losses.likelihood)  # noqa: RUF009 - frozen
+class SftObjective:
+    loss: AlgorithmFn = AlgorithmFn("likelihood", losses.likelihood)  # noqa: RUF009 - frozen
     learns_entropy = False
 
-    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         logprobs, entropies = outputs.unbind(1)
         each = _shaped(self.loss, logprobs, logprobs=logprobs, lengths=_lengths(pack))
         tallies = {"entropy": entropies} | _by_source(pack, each.split(_lengths(pack)))
@@ -56,14 +56,14 @@ class Imitation:
 
 
 @dataclass(frozen=True)
-class Preference:
+class DpoObjective:
     """A chosen side is followed by its rejected one."""
 
     algorithm: Algorithm
-    loss: Part
+    loss: AlgorithmFn
     learns_entropy = False
 
-    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.reference)).split(_lengths(pack))
         chosen, rejected = torch.stack([side.sum() for side in ratios]).view(-1, 2).unbind(1)
         beta = self.algorithm.beta
@@ -76,19 +76,19 @@ class Preference:
 
 
 @dataclass(frozen=True)
-class Reinforcement:
+class PolicyGradientObjective:
     """An expert's demonstrations may be among the replies."""
 
     algorithm: Algorithm
-    loss: Part
-    kl: Part
+    loss: AlgorithmFn
+    kl: AlgorithmFn
     importance_sampling: ImportanceSampling | None
 
     @property
     def learns_entropy(self) -> bool:
         return self.algorithm.entropy_bonus > 0
 
-    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         replies = [lesson for lesson in pack if lesson.advantages is not None]
         shown = [lesson for lesson in pack if lesson.advantages is None]
         if not shown:
@@ -100,7 +100,7 @@ class Reinforcement:
         tallies["expertLoss"] = losses.likelihood(torch.cat(of_shown)[:, 0])
         return total + _weighted(tallies["expertLoss"], shown), tallies
 
-    def _of_replies(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def _of_replies(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         (logprobs, entropies) = outputs.unbind(1)
         algorithm = self.algorithm
         clip = self.algorithm.clip
@@ -116,7 +116,7 @@ class Reinforcement:
             clip_low=clip.low,
             clip_high=clip.high,
         )
-        engine_logprobs = _column(outputs, pack, lambda lesson: lesson.sample.reply.own_logprobs)
+        engine_logprobs = _column(outputs, pack, lambda lesson: lesson.sample.completion.rollout_logprobs)
         log_ratios = logprobs.detach() - old
         if algorithm.loss == "sequence-clipped":
             log_ratios = losses.sequence_means(log_ratios, _lengths(pack))
@@ -138,21 +138,23 @@ class Reinforcement:
 
 
 @dataclass(frozen=True)
-class Valuation:
+class ValueObjective:
     clip: float
     learns_entropy = False
 
-    def __call__(self, outputs: Tensor, pack: Sequence[Lesson]) -> tuple[Tensor, Tallies]:
+    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
         old = _column(outputs, pack, lambda each: each.old)
         returns = _column(outputs, pack, lambda each: each.returns)
         return _weighted(losses.clipped_value(outputs[:, 0], old, returns, self.clip), pack), {"value": outputs[:, 0]}
 
 
-def _lengths(pack: Sequence[Lesson]) -> list[int]:
-    return [lesson.sample.reply.own_count for lesson in pack]
+def _lengths(pack: Sequence[TrainingSample]) -> list[int]:
+    return [lesson.sample.completion.num_loss_tokens for lesson in pack]
 
 
-def _column(like: Tensor, pack: Sequence[Lesson], of: Callable[[Lesson], list[float] | float | None]) -> Tensor:
+def _column(
+    like: Tensor, pack: Sequence[TrainingSample], of: Callable[[TrainingSample], list[float] | float | None]
+) -> Tensor:
     """A lesson's one number stands for each of its tokens."""
     lists = (
         found if isinstance(found, list) else [found] * length
@@ -165,11 +167,11 @@ def _like(other: Tensor, numbers: Sequence[float | None]) -> Tensor:
     return upload(torch.tensor(numbers, dtype=other.dtype), other.device)
 
 
-def _weighted(each: Tensor, pack: Sequence[Lesson]) -> Tensor:
+def _weighted(each: Tensor, pack: Sequence[TrainingSample]) -> Tensor:
     return (each * _column(each, pack, lambda lesson: lesson.weight)).sum()
 
 
-def _shaped(part: Part, like: Tensor, **offered: object) -> Tensor:
+def _shaped(part: AlgorithmFn, like: Tensor, **offered: object) -> Tensor:
     """A loss of another shape would broadcast, and one without a gradient would train nothing, both in silence."""
     result = part(**offered)
     if not isinstance(result, Tensor) or result.shape != like.shape:
@@ -179,7 +181,7 @@ def _shaped(part: Part, like: Tensor, **offered: object) -> Tensor:
     return result
 
 
-def _by_source(pack: Sequence[Lesson], each: Sequence[Tensor]) -> Tallies:
+def _by_source(pack: Sequence[TrainingSample], each: Sequence[Tensor]) -> Tallies:
     found: dict[str, list[Tensor]] = {}
     for lesson, values in zip(pack, each, strict=True):
         if lesson.source:

@@ -1,4 +1,4 @@
-"""Finds the functions that an algorithm's parts name, be they ours or the user's."""
+"""Finds the functions that `spec.algorithm` names, be they built in or the user's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +8,33 @@ from typing import Any
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.algorithm import Algorithm
 from nrl_trainer import user_code
+from nrl_trainer.algorithms import advantages, aggregation, filters, losses
 
-_HOMES = {
-    "advantage": "advantages",
-    "loss": "losses",
-    "kl.estimator": "losses",
-    "aggregation": "aggregation",
-    "sampling": "sampling",
+# For each field of `spec.algorithm` that names a function, the built-in ones by their names in a manifest.
+BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {
+    "advantage": {
+        "group-centered": advantages.group_centered,
+        "group-normalized": advantages.group_normalized,
+        "leave-one-out": advantages.leave_one_out,
+        "batch-normalized": advantages.batch_normalized,
+        "gae": advantages.gae,
+    },
+    "loss": {
+        "clipped": losses.clipped,
+        "sequence-clipped": losses.sequence_clipped,
+        "cispo": losses.cispo,
+        "reinforce": losses.reinforce,
+        "likelihood": losses.likelihood,
+        "sigmoid": losses.sigmoid,
+    },
+    "kl.estimator": {"k1": losses.k1, "k2": losses.k2, "k3": losses.k3},
+    "aggregation": {
+        "token-mean": aggregation.token_mean,
+        "sequence-mean": aggregation.sequence_mean,
+        "sequence-sum": aggregation.sequence_sum,
+        "constant": aggregation.constant,
+    },
+    "sampling": {"all": filters.keep_all, "dynamic": filters.dynamic},
 }
 _POLICY_LOSS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high")
 _LOSS = {"sft": ("logprobs", "lengths"), "dpo": ("chosen", "rejected", "beta", "label_smoothing")}
@@ -27,7 +47,7 @@ _OFFERED = {
 
 
 @dataclass(frozen=True)
-class Part:
+class AlgorithmFn:
     title: str
     function: Callable[..., Any]
 
@@ -39,19 +59,19 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Parts:
-    advantage: Part
-    loss: Part
-    kl: Part
-    aggregation: Part
-    sampling: Part
+class AlgorithmFns:
+    advantage: AlgorithmFn
+    loss: AlgorithmFn
+    kl: AlgorithmFn
+    aggregation: AlgorithmFn
+    sampling: AlgorithmFn
 
     @classmethod
-    def load(cls, algorithm: Algorithm, project: Path = Path()) -> "Parts":
+    def load(cls, algorithm: Algorithm, project: Path = Path()) -> "AlgorithmFns":
         names = (algorithm.advantage, algorithm.loss, algorithm.kl.estimator, algorithm.aggregation, algorithm.sampling)
         parts = []
         problems: list[str] = []
-        for field, name in zip(_HOMES, names, strict=True):
+        for field, name in zip(BUILT_IN, names, strict=True):
             try:
                 parts.append(_part(algorithm, field, name, project))
             except UserError as error:
@@ -61,14 +81,13 @@ class Parts:
         return cls(*parts)
 
     @property
-    def of_the_user(self) -> list[Part]:
+    def of_the_user(self) -> list[AlgorithmFn]:
         return [part for part in vars(self).values() if not part.function.__module__.startswith(f"{__package__}.")]
 
 
-def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> Part:
+def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> AlgorithmFn:
     title = f"spec.algorithm.{field}: {name}"
-    ours = f"{__package__}.{_HOMES[field]}:{'keep_all' if name == 'all' else name.replace('-', '_')}"
-    function = user_code.load(name if ":" in name else ours, project, title)
+    function = user_code.load(name, project, title) if ":" in name else BUILT_IN[field][name]
     offered = _LOSS.get(algorithm.name, _POLICY_LOSS) if field == "loss" else _OFFERED[field]
     if field == "advantage" and algorithm.has_critic:
         offered = (*offered, "values", "gae_lambda")
@@ -79,4 +98,4 @@ def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> Part:
             )
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise UserError(f"{title} takes {parameter.name} only by position, and is called with names; remove the /")
-    return Part(title, function)
+    return AlgorithmFn(title, function)

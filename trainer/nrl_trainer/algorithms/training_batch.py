@@ -11,28 +11,30 @@ import torch
 
 from nrl_api.spec.algorithm import Algorithm
 from nrl_trainer.algorithms import advantages, filters
-from nrl_trainer.algorithms.objectives import Lesson
-from nrl_trainer.algorithms.registry import Part, Parts
-from nrl_trainer.experience import Episode, Group, Limit
+from nrl_trainer.algorithms.objectives import TrainingSample
+from nrl_trainer.algorithms.registry import AlgorithmFn, AlgorithmFns
+from nrl_trainer.experience import Episode, Group, LengthLimit
 from nrl_trainer.samples import Sample
 
-Which = Literal["policy", "reference", "critic"]
-Reader = Callable[[Sequence[Sample], Which], list[list[float]]]
-Unit = tuple[Lesson, ...]  # An episode's, a demonstration's or a pair's.
+ModelRole = Literal["policy", "reference", "critic"]
+Reader = Callable[[Sequence[Sample], ModelRole], list[list[float]]]
+EpisodeSamples = tuple[TrainingSample, ...]  # An episode's, a demonstration's or a pair's.
 
 
 @dataclass(frozen=True)
-class Course:
-    policy: list[Unit]
-    critic: list[Unit]  # The same episodes, or none.
+class TrainingBatch:
+    policy: list[EpisodeSamples]
+    critic: list[EpisodeSamples]  # The same episodes, or none.
     metrics: dict[str, float]
 
 
-def course(groups: Sequence[Group], algorithm: Algorithm, parts: Parts, limit: Limit, read: Reader) -> Course:
+def course(
+    groups: Sequence[Group], algorithm: Algorithm, parts: AlgorithmFns, limit: LengthLimit, read: Reader
+) -> TrainingBatch:
     episodes = [episode for group in groups for episode in group.episodes]
     kl = algorithm.kl
 
-    def said(which: Which, needed: object) -> list[list[float]] | None:
+    def said(which: ModelRole, needed: object) -> list[list[float]] | None:
         """For each episode, of its tokens end to end."""
         if not needed:
             return None
@@ -49,7 +51,7 @@ def course(groups: Sequence[Group], algorithm: Algorithm, parts: Parts, limit: L
     metrics = {"equalRewardShare": _equal_reward_share(groups, algorithm)}
     if algorithm.overlong_penalty.share:
         metrics["overlongPenalty"] = statistics.fmean(penalties)
-    rewards = [[0.0] * episode.own_count for episode in episodes]
+    rewards = [[0.0] * episode.num_loss_tokens for episode in episodes]
     if taxed and old and reference:
         estimates = [_estimate(parts.kl, *pair) for pair in zip(old, reference, strict=True)]
         rewards = [[-kl.coefficient * estimate for estimate in each] for each in estimates]
@@ -62,19 +64,21 @@ def course(groups: Sequence[Group], algorithm: Algorithm, parts: Parts, limit: L
     policy = []
     critic = []
     for at, episode in enumerate(episodes):
-        if not (algorithm.mask_cut_off and episode.cut_off):
+        if not (algorithm.mask_cut_off and episode.truncated):
             known = {"advantages": gains[at], "old": old and old[at], "reference": reference and reference[at]}
             policy.append(_unit(episode, known))
             if values:
                 returns = advantages.returns(rewards[at], values[at], algorithm.discount, algorithm.gae_lambda)
                 critic.append(_unit(episode, {"old": values[at], "returns": returns}))
-    return Course(policy, critic, metrics)
+    return TrainingBatch(policy, critic, metrics)
 
 
-def weighed(units: Sequence[Unit], aggregation: Part, max_length: int, share: float = 1) -> list[Lesson]:
+def weighed(
+    units: Sequence[EpisodeSamples], aggregation: AlgorithmFn, max_length: int, share: float = 1
+) -> list[TrainingSample]:
     if not units:
         return []
-    lengths = [sum(lesson.sample.reply.own_count for lesson in unit) for unit in units]
+    lengths = [sum(lesson.sample.completion.num_loss_tokens for lesson in unit) for unit in units]
     result = aggregation(lengths=lengths, max_length=max_length)
     if (weights := _numbers(result, len(units))) is None:
         raise aggregation.wrong(f"a list of {len(units)} finite numbers", result)
@@ -91,7 +95,7 @@ def _equal_reward_share(groups: Sequence[Group], algorithm: Algorithm) -> float:
     return statistics.fmean(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in compared)
 
 
-def _estimate(estimator: Part, old: list[float], reference: list[float]) -> list[float]:
+def _estimate(estimator: AlgorithmFn, old: list[float], reference: list[float]) -> list[float]:
     result = estimator(logprobs=torch.tensor(old), reference_logprobs=torch.tensor(reference))
     if (estimates := _numbers(result, len(old))) is None:
         raise estimator.wrong("a finite number for each token", result)
@@ -99,7 +103,7 @@ def _estimate(estimator: Part, old: list[float], reference: list[float]) -> list
 
 
 def _advantages(
-    part: Part,
+    part: AlgorithmFn,
     algorithm: Algorithm,
     groups: Sequence[Group],
     rewards: list[list[float]],
@@ -131,11 +135,13 @@ def _numbers(result: Any, count: int) -> list[float] | None:
     return numbers if len(numbers) == count and all(map(math.isfinite, numbers)) else None
 
 
-def _unit(episode: Episode, known: dict[str, Any]) -> Unit:
+def _unit(episode: Episode, known: dict[str, Any]) -> EpisodeSamples:
     """Shares out lists that run over all of the episode's tokens."""
     streams = {name: iter(values) for name, values in known.items() if values}
     lessons = []
     for sample in episode.samples:
-        own: dict[str, Any] = {name: list(islice(stream, sample.reply.own_count)) for name, stream in streams.items()}
-        lessons.append(Lesson(sample, **own))
+        own: dict[str, Any] = {
+            name: list(islice(stream, sample.completion.num_loss_tokens)) for name, stream in streams.items()
+        }
+        lessons.append(TrainingSample(sample, **own))
     return tuple(lessons)

@@ -34,25 +34,25 @@ from nrl_api.storage.records import StoredFile
 from nrl_api.storage.run_directory import Superseded
 from nrl_trainer.backends.checkpoint_files import Checksums, FolderReader, FolderWriter
 from nrl_trainer.backends.host_buffer import storages_of
-from nrl_trainer.backends.model_state import REFERENCE, Trainee
-from nrl_trainer.backends.protocol import Commit, Contents, Written
+from nrl_trainer.backends.model_state import REFERENCE, ModelState
+from nrl_trainer.backends.protocol import CheckpointContents, Commit, SaveResult
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
-_Pieces = dict[MetadataIndex, Piece]
+_Pieces = dict[MetadataIndex, Shard]
 
 
-class Writer:
+class CheckpointWriter:
     """Saves in a thread. All ranks make one together, and begin each save together."""
 
-    def __init__(self, trainee: Trainee) -> None:
+    def __init__(self, trainee: ModelState) -> None:
         self._trainee = trainee
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         # Of its own, or its messages would cross with those of training.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        self._writing: Future[Written] | None = None
+        self._writing: Future[SaveResult] | None = None
 
-    def begin(self, folder: Path, contents: Contents, commit: Commit, *, copy: bool) -> None:
+    def begin(self, folder: Path, contents: CheckpointContents, commit: Commit, *, copy: bool) -> None:
         """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
         started = time.monotonic()
         own: _Pieces = {}
@@ -65,7 +65,7 @@ class Writer:
         self._writing = self._thread.submit(self._write, own, folder, commit, started)
         self._trainee.host_buffer.hold_for(self._writing)
 
-    def _copies(self, pieces: list[Piece]) -> list[Piece]:
+    def _copies(self, pieces: list[Shard]) -> list[Shard]:
         """Within the host buffer. The reference needs none if it is on the host, as it never changes during a save."""
         buffer = self._trainee.host_buffer
         ready = [each for each in pieces if each.name.startswith(REFERENCE) and each.tensor.is_cpu]
@@ -73,11 +73,11 @@ class Writer:
         buffer.store(storages_of(each.tensor for each in copied))
         return [*ready, *(replace(each, tensor=buffer.copy_of(each.tensor)) for each in copied)]
 
-    def written(self, seconds: float) -> Written | None:
+    def written(self, seconds: float) -> SaveResult | None:
         assert self._writing, "begin comes first"
         return self._writing.result() if wait([self._writing], seconds).done else None
 
-    def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> Written:
+    def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> SaveResult:
         writer = FolderWriter(folder)
         error = None
         try:
@@ -93,11 +93,11 @@ class Writer:
                 commit({name: file for of_rank, _ in reports for name, file in of_rank.items()} | writer.written)
             except (OSError, Superseded) as failure:
                 error = failure
-        return Written.after(time.monotonic() - started, error)
+        return SaveResult.after(time.monotonic() - started, error)
 
 
 @torch.no_grad()
-def load(trainee: Trainee, folder: Path, contents: Contents) -> None:
+def load(trainee: ModelState, folder: Path, contents: CheckpointContents) -> None:
     """After `Damaged`, which all ranks raise, the trainee holds a part of the checkpoint."""
     reader = FolderReader(folder)
     for pieces in trainee.state(contents, adopt=True):
@@ -113,11 +113,11 @@ def _first(failure: CheckpointException) -> BaseException:
     return error
 
 
-def _indexed(pieces: Iterable[Piece]) -> _Pieces:
+def _indexed(pieces: Iterable[Shard]) -> _Pieces:
     return {MetadataIndex(each.name, each.corner): each for each in pieces}
 
 
-def _chunk(piece: Piece) -> ChunkStorageMetadata:
+def _chunk(piece: Shard) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(Size(piece.corner), piece.tensor.shape)
 
 

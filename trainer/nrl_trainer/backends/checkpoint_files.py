@@ -30,7 +30,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from nrl_api.storage import fs
-from nrl_api.storage.checkpoints import CHECKSUMS, METADATA, Damaged
+from nrl_api.storage.checkpoints import CHECKSUMS, METADATA, CheckpointDamaged
 from nrl_api.storage.records import StoredFile
 
 FILE_BYTES = 2**30
@@ -93,7 +93,7 @@ class FolderWriter(FileSystemWriter):
 
 
 class FolderReader(FileSystemReader):
-    """Fetches each tensor that a rank needs once, by its range. Raises `Damaged` for one that fails its checksum."""
+    """Fetches each tensor that a rank needs once, by its range. Raises `CheckpointDamaged` if its checksum is wrong."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(".")
@@ -122,7 +122,7 @@ class FolderReader(FileSystemReader):
         for offset, length in spans:
             data = fetched[offset - start : offset - start + length]
             if self._checksums is not None and zlib.crc32(data) != self._checksums[name][str(offset)]:
-                raise Damaged(name)
+                raise CheckpointDamaged(name)
             tensors[offset, length] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         return tensors
 

@@ -8,22 +8,31 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nrl_trainer.algorithms.objectives import Lesson, Objective
-from nrl_trainer.algorithms.training_batch import Which
+from nrl_trainer.algorithms.objectives import Objective, TrainingSample
+from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.fsdp.lora import Adaptable
 from nrl_trainer.backends.host_buffer import HostBuffer
-from nrl_trainer.backends.protocol import Abandoned, Backend, BackendConfig, Contents, Part, Proceed, Tally, always
+from nrl_trainer.backends.protocol import (
+    Backend,
+    BackendConfig,
+    CheckpointContents,
+    Part,
+    PassAborted,
+    Proceed,
+    RankMetrics,
+    always,
+)
 from nrl_trainer.backends.reference import Reference
 from nrl_trainer.backends.residence import Residence, State
 from nrl_trainer.weights.rounding import stochastically_rounded
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
-Packs = Sequence[Sequence[Lesson]]
+MicroBatches = Sequence[Sequence[TrainingSample]]
 REFERENCE = "reference/"  # Before its weights' names in a checkpoint.
 
 
-class Trainee:
+class ModelState:
     """All ranks make each call together."""
 
     def __init__(
@@ -42,7 +51,7 @@ class Trainee:
             self.become_the_reference()
         self.settle()
 
-    def read(self, packs: Packs, which: Which) -> list[list[list[float]]] | None:
+    def read(self, packs: MicroBatches, which: ModelRole) -> list[list[list[float]]] | None:
         """For each lesson of each pack, its log-probs or values. None unless this rank speaks for its share."""
         columns: list[Tensor] = []
 
@@ -55,11 +64,11 @@ class Trainee:
             model.backend.run(samples, note, backward=False, proceed=self._proceed)
         if not model.backend.speaks:
             return None
-        lengths = [sample.reply.own_count for pack in samples for sample in pack]
+        lengths = [sample.completion.num_loss_tokens for pack in samples for sample in pack]
         found = iter(torch.cat(columns).cpu().split(lengths) if lengths else ())
         return [[next(found).tolist() for _ in pack] for pack in samples]
 
-    def learn(self, packs: Packs, which: Which, objective: Objective, rate: float | None) -> Tally:
+    def learn(self, packs: MicroBatches, which: ModelRole, objective: Objective, rate: float | None) -> RankMetrics:
         """Without a `rate` it only measures."""
         with self._using(which) as model:
             tally = accumulate(model.backend, packs, objective, backward=rate is not None, proceed=self._proceed)
@@ -95,12 +104,12 @@ class Trainee:
         """The device has room for only one model's state."""
         return self._config.training.offload and "critic" in self._models
 
-    def state(self, contents: Contents, *, adopt: bool = False) -> Iterator[list[Piece]]:
+    def state(self, contents: CheckpointContents, *, adopt: bool = False) -> Iterator[list[Shard]]:
         """Of one model after the other, under the names in a checkpoint. With `adopt`, the caller writes to them.
 
         They stay valid until `settle`, or if the models take turns, until the next are asked for.
         """
-        found: list[Piece] = []
+        found: list[Shard] = []
         if self._reference and contents.reference:
             found = [replace(each, name=f"{REFERENCE}{each.name}") for each in self._reference.pieces]
             if adopt:
@@ -128,7 +137,7 @@ class Trainee:
             if critic := self._models.get("critic"):
                 critic.offload(State.ALL)
 
-    def published(self) -> list[Piece]:
+    def published(self) -> list[Shard]:
         """What the engines get."""
         if self._config.sends_adapter:
             self._models["policy"].restore(State.WEIGHTS)
@@ -138,7 +147,7 @@ class Trainee:
             return [stochastically_rounded(piece) if piece.compute else piece for piece in pieces]
         return pieces
 
-    def exported(self) -> list[Piece]:
+    def exported(self) -> list[Shard]:
         """The whole policy, with any adapter merged into it."""
         self._models["policy"].restore(State.WEIGHTS)
         adapters = self.policy.adapters if isinstance(self.policy, Adaptable) else None
@@ -151,7 +160,7 @@ class Trainee:
         if not weights:
             self._models["policy"].restore(State.WEIGHTS)
 
-    def _saved(self, contents: Contents) -> Iterator[tuple[str, Residence, int | None]]:
+    def _saved(self, contents: CheckpointContents) -> Iterator[tuple[str, Residence, int | None]]:
         yield "", self._models["policy"], contents.updates
         if contents.critic_updates is not None:
             yield "critic/", self._models["critic"], contents.critic_updates
@@ -163,7 +172,7 @@ class Trainee:
         model.restore(state)
 
     @contextmanager
-    def _using(self, which: Which) -> Iterator[Residence]:
+    def _using(self, which: ModelRole) -> Iterator[Residence]:
         model = self._models["critic" if which == "critic" else "policy"]
         self.settle()
         self._bring(model, State.FOR_A_PASS)
@@ -172,7 +181,7 @@ class Trainee:
         try:
             with swap:
                 yield model
-        except Abandoned:  # Unlike another error, it comes on all ranks, so they can still work together.
+        except PassAborted:  # Unlike another error, it comes on all ranks, so they can still work together.
             model.backend.adopt_weights()
             self._after_a_pass()
             raise
@@ -183,15 +192,15 @@ class Trainee:
         self._models["policy"].restore(State.FOR_A_PASS)
 
 
-def _require_finite_weights(backend: Backend, which: Which) -> None:
+def _require_finite_weights(backend: Backend, which: ModelRole) -> None:
     """Skipping updates cannot mend such weights, and they must reach no engine and no checkpoint."""
     if not all(piece.tensor.isfinite().all() for piece in backend.pieces()):
         raise FloatingPointError(f"some weights of the {which} are not finite")
 
 
 def accumulate(
-    backend: Backend, packs: Packs, objective: Objective, *, backward: bool = True, proceed: Proceed = always
-) -> Tally:
+    backend: Backend, packs: MicroBatches, objective: Objective, *, backward: bool = True, proceed: Proceed = always
+) -> RankMetrics:
     """Leaves the gradient. The host waits for the device only once, for all sums together."""
     losses: list[Tensor] = []
     metrics: dict[str, list[Tensor]] = {}
@@ -208,8 +217,8 @@ def accumulate(
     samples = [[lesson.sample for lesson in pack] for pack in packs]
     backend.run(samples, term, backward=backward, entropy=objective.learns_entropy, proceed=proceed)
     if not (backend.speaks and losses):
-        return Tally()
+        return RankMetrics()
     columns = [torch.cat(parts) for parts in (losses, *metrics.values())]
     loss, *sums = torch.stack([column.sum(dtype=torch.float64) for column in columns]).tolist()
     counts = [len(column) for column in columns[1:]]
-    return Tally(loss, dict(zip(metrics, zip(sums, counts, strict=True), strict=True)))
+    return RankMetrics(loss, dict(zip(metrics, zip(sums, counts, strict=True), strict=True)))

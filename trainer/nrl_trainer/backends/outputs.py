@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends.packed_batch import Targets
 from nrl_trainer.weights.hf_files import Files
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
 # Each slice of logits reads the whole output layer, which a GPU does no faster than it multiplies a few hundred rows.
@@ -19,7 +19,7 @@ _ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.
 _AUTOGRAD_COPIES = 8  # Float32 tensors of the logits' size, where autograd works out the gradient.
 
 
-def to_load(pieces: Iterable[Piece], files: Files) -> list[Piece]:
+def to_load(pieces: Iterable[Shard], files: Files) -> list[Shard]:
     """Those that come from the files. A critic's values begin at zero, unless its files are a reward model's."""
     return [piece for piece in pieces if piece.name != VALUE_HEAD or files.holds(piece.name, piece.whole)]
 

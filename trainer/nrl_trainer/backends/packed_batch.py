@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nrl_trainer.devices import upload
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class PackedBatch:
     """The tensors are on the host, and have an entry for each input.
 
     A segment is a sample; or the stem that samples of one prompt share, or the rest of one of those. A stem lacks the
@@ -45,7 +45,7 @@ class Tokens:
     places: Tensor  # Among the learned tokens of the whole pack.
 
     @classmethod
-    def of(cls, pack: Sequence[Sample], each: int = 1, total: int = 1, *, share: bool = False) -> "Tokens":
+    def of(cls, pack: Sequence[Sample], each: int = 1, total: int = 1, *, share: bool = False) -> "PackedBatch":
         """Each segment is padded to a multiple of `each`, and the pack to one of `total`, which `each` divides."""
         assert each == 1 or not share, "a stem cannot be padded"
         segments = list(_segments(pack, share))
@@ -63,7 +63,7 @@ class Tokens:
             inputs[start:end] = torch.tensor(tokens)
             if reply:
                 span = slice(end - len(reply.tokens), end)
-                learned[span] = True if reply.own is None else torch.tensor(reply.own)
+                learned[span] = True if reply.loss_mask is None else torch.tensor(reply.loss_mask)
                 targets[span] = torch.tensor(reply.tokens)
                 temperatures[span] = reply.temperature
             start += length
@@ -72,7 +72,7 @@ class Tokens:
         places = learned.cumsum(0) - 1
         return cls(lengths, stems, int(learned.sum()), inputs, positions, learned, targets, temperatures, places)
 
-    def __getitem__(self, index: slice | Tensor) -> "Tokens":
+    def __getitem__(self, index: slice | Tensor) -> "PackedBatch":
         return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[3:]})
 
     def targets_on(self, device: torch.device) -> Targets:
@@ -90,7 +90,7 @@ class Tokens:
         size = len(self.inputs) // ranks
         return slice(rank * size, (rank + 1) * size)
 
-    def zigzag(self, rank: int, ranks: int) -> "Tokens":
+    def zigzag(self, rank: int, ranks: int) -> "PackedBatch":
         """An early and a late stretch of each sample, which evens out the cost of causal attention."""
         if ranks == 1:
             return self
@@ -100,14 +100,14 @@ class Tokens:
 
 class _Segment(NamedTuple):
     inputs: list[int]
-    reply: Reply | None = None
+    reply: Completion | None = None
     stem: int | None = None
 
 
 def _segments(pack: Sequence[Sample], share: bool) -> Iterator[_Segment]:
     count = 0
     for prompt, some in groupby(pack, lambda sample: sample.prompt):
-        replies = [sample.reply for sample in some]
+        replies = [sample.completion for sample in some]
         shared = len(prompt) - 1 if share and len(replies) > 1 else 0
         if shared:
             yield _Segment(prompt[:shared])

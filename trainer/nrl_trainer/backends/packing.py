@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from nrl_trainer.algorithms.objectives import Lesson
+from nrl_trainer.algorithms.objectives import TrainingSample
 from nrl_trainer.backends.protocol import BackendConfig
 
 # Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
@@ -25,7 +25,9 @@ class Item(NamedTuple):
     samples: int = 1
 
 
-def split(lessons: Sequence[Lesson], config: BackendConfig, shares: int, together: int = 1) -> list[list[list[Lesson]]]:
+def split(
+    lessons: Sequence[TrainingSample], config: BackendConfig, shares: int, together: int = 1
+) -> list[list[list[TrainingSample]]]:
     """The packs of each share of a batch. Each run of `together` lessons stays in one pack."""
     runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
     budget = config.training.max_tokens_per_device * config.training.parallelism.context
@@ -36,7 +38,7 @@ def split(lessons: Sequence[Lesson], config: BackendConfig, shares: int, togethe
     return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in packs]
 
 
-def _item(run: Sequence[Lesson]) -> Item:
+def _item(run: Sequence[TrainingSample]) -> Item:
     prompt = run[0].sample.prompt
     tokens = sum(map(len, run))
     if any(lesson.sample.prompt != prompt for lesson in run):

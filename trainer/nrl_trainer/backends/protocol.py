@@ -12,7 +12,7 @@ from nrl_api.storage.records import StoredFile
 from nrl_trainer.devices import Precision
 from nrl_trainer.failures import is_outage
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 # What there is of each weight, all in float32. The last two are Adam's.
 Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
@@ -28,7 +28,7 @@ def always() -> bool:
     return True
 
 
-class Abandoned(Exception):
+class PassAborted(Exception):
     """A pass was given up between two micro-batches. It left no gradient, and changed no weight."""
 
 
@@ -63,7 +63,7 @@ class BackendConfig:
 
 
 @dataclass(frozen=True)
-class Tally:
+class RankMetrics:
     """A rank's share of an update. Those of all ranks add up, but for the norm, which each has whole."""
 
     loss: float = 0.0
@@ -72,7 +72,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
     """What to save or load besides the policy's weights. A count of updates stands for Adam's state too."""
 
     updates: int | None = None
@@ -81,7 +81,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Written:
+class SaveResult:
     """How a save ended."""
 
     seconds: float
@@ -89,7 +89,7 @@ class Written:
     may_pass: bool = False  # Whether the error is a full disk or an outage, and no refusal.
 
     @classmethod
-    def after(cls, seconds: float, error: BaseException | None) -> "Written":
+    def after(cls, seconds: float, error: BaseException | None) -> "SaveResult":
         return cls(seconds, str(error) or type(error).__name__, is_outage(error)) if error else cls(seconds)
 
 
@@ -120,13 +120,13 @@ class Backend(Protocol):
     ) -> None:
         """With `backward` it leaves the gradient of the terms' sum, by way of the entropies too with `entropy`.
 
-        Each share has as many packs as the others. Raises `Abandoned` once `proceed` has said no.
+        Each share has as many packs as the others. Raises `PassAborted` once `proceed` has said no.
         """
 
     def step(self, learning_rate: float) -> float:
         """Applies the gradient, and returns its norm before clipping. One that is not finite changes nothing."""
 
-    def pieces(self, part: Part = "weight") -> list[Piece]:
+    def pieces(self, part: Part = "weight") -> list[Shard]:
         """Over all ranks, those that are not duplicates cover each weight once."""
 
     def adopt_weights(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nrl_trainer.backends.host_buffer import HostBuffer, allocate, storages_of
 from nrl_trainer.backends.protocol import Backend
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
 class Reference:
@@ -62,7 +62,7 @@ class Reference:
         self._policy.adopt_weights()
 
 
-def _tensors(pieces: list[Piece]) -> list[Tensor]:
+def _tensors(pieces: list[Shard]) -> list[Tensor]:
     return [piece.tensor for piece in pieces]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers import rows
@@ -21,17 +21,19 @@ PATIENCE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Writer:
+class BufferWriter:
     name: str
     key: str  # The UID, or for a local run its directory.
     directory: RunDirectory
 
 
-def _patient(method: Callable[Concatenate["Buffer", P], T]) -> Callable[Concatenate["Buffer", P], T]:
+def _patient(
+    method: Callable[Concatenate["ExperienceBuffer", P], T],
+) -> Callable[Concatenate["ExperienceBuffer", P], T]:
     """Each try begins at the header, since a write whose answer was lost may have counted."""
 
     @wraps(method)
-    def retrying(self: "Buffer", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def retrying(self: "ExperienceBuffer", /, *args: P.args, **kwargs: P.kwargs) -> T:
         deadline = time.monotonic() + PATIENCE_SECONDS
         pause = 0.1
         while True:
@@ -49,11 +51,11 @@ def _patient(method: Callable[Concatenate["Buffer", P], T]) -> Callable[Concaten
 def _given_up(error: Away, where: str) -> UserError:
     if isinstance(error, Missing):
         return UserError(one_line(f"spec.buffer: {where} has lost {error}; restore it, or generate a new buffer"))
-    return PassingError(one_line(f"spec.buffer: cannot use {where} for now: {error}"), Cause.STORAGE)
+    return RetryableError(one_line(f"spec.buffer: cannot use {where} for now: {error}"), Cause.STORAGE)
 
 
-class Buffer:
-    def __init__(self, store: Store, writer: Writer) -> None:
+class ExperienceBuffer:
+    def __init__(self, store: Store, writer: BufferWriter) -> None:
         self.where = store.where
         self._store = store
         self._writer = writer

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import NotOurs
+from nrl_api.storage.ownership import ForeignFileError
 from nrl_trainer.buffers.rows import Row
 from nrl_trainer.buffers.store import Away, Header, Missing, parse_header, require_writable_folder
 from nrl_trainer.failures import is_outage
@@ -123,7 +123,7 @@ class Files:
         try:
             with fs.as_os_errors(self._folder):
                 yield
-        except NotOurs as error:
+        except ForeignFileError as error:
             raise UserError(f"spec.buffer.path: {error}") from None
         except OSError as error:
             if is_outage(error):
@@ -157,7 +157,7 @@ def _require_ours(file: Path, start: re.Pattern[bytes]) -> None:
     """A file that a crash or a rewind has left may be overwritten. It is known by how it begins."""
     with suppress(FileNotFoundError):
         if not start.match(fs.read_range(file, 0, 100)):
-            raise NotOurs(file)
+            raise ForeignFileError(file)
 
 
 def _write(file: Path, data: bytes) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from nrl_api.schema.base import Json
-from nrl_trainer.experience import Episode, Group, Limit, Prompt
-from nrl_trainer.samples import Images, Reply, Sample
+from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
+from nrl_trainer.samples import Completion, Images, Sample
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")  # PostgreSQL takes no NUL, and UTF-8 has no surrogates.
 
@@ -52,7 +52,7 @@ def encode(group: Group) -> str:
 
     def sample(each: Sample) -> Json:
         tokens = None if each.prompt == prompt.tokens else each.prompt
-        return vars(each) | {"prompt": tokens, "reply": vars(each.reply), "images": numbers(each.images)}
+        return {"prompt": tokens, "reply": _encode_completion(each.completion), "images": numbers(each.images)}
 
     def episode(each: Episode) -> Json:
         """It has been scored, so what only its rewards read or logged is left out."""
@@ -83,11 +83,34 @@ def decode(data: str) -> Group:
 
     def sample(fields: Json) -> Sample:
         tokens = prompt.tokens if fields["prompt"] is None else fields["prompt"]
-        return Sample(**with_images(fields | {"prompt": tokens, "reply": Reply(**fields["reply"])}))
+        return Sample(tokens, _decode_completion(fields["reply"]), with_images(fields)["images"])
 
     prompt = Prompt(**with_images(document["prompt"]))
     episodes = [Episode(**each | {"samples": tuple(map(sample, each["samples"]))}) for each in document["episodes"]]
-    return Group(prompt, episodes, document["limit"] and Limit(**document["limit"]))
+    return Group(prompt, episodes, document["limit"] and LengthLimit(**document["limit"]))
+
+
+def _encode_completion(completion: Completion) -> Json:
+    """Returns a completion under the keys of the stored format, which do not follow the names of its fields."""
+    return {
+        "tokens": completion.tokens,
+        "logprobs": completion.logprobs,
+        "cut_off": completion.truncated,
+        "weight_version": completion.weight_version,
+        "temperature": completion.temperature,
+        "own": completion.loss_mask,
+    }
+
+
+def _decode_completion(fields: Json) -> Completion:
+    return Completion(
+        tokens=fields["tokens"],
+        logprobs=fields["logprobs"],
+        truncated=fields["cut_off"],
+        weight_version=fields["weight_version"],
+        temperature=fields["temperature"],
+        loss_mask=fields["own"],
+    )
 
 
 def _plain(value: Any) -> Any:

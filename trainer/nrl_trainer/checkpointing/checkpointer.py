@@ -11,21 +11,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import one_line
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Answered
+from nrl_api.protocol.events import SaveAnswered
 from nrl_api.spec.recovery import Checkpoints
 from nrl_api.status import SaveAnswer
 from nrl_api.storage import checkpoints
-from nrl_api.storage.checkpoints import Stored
-from nrl_api.storage.records import Manifest, StoredFile
+from nrl_api.storage.checkpoints import StoredCheckpoint
+from nrl_api.storage.records import CheckpointManifest, StoredFile
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.actors.train_group import Policy
-from nrl_trainer.backends.protocol import Written
-from nrl_trainer.driver.state import Position
-from nrl_trainer.metrics.reporter import Report
-from nrl_trainer.metrics.writer import Journal
+from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.backends.protocol import SaveResult
+from nrl_trainer.driver.state import TrainState
+from nrl_trainer.metrics.reporter import Reporter
+from nrl_trainer.metrics.writer import MetricsWriter
 
 log = logging.getLogger(__name__)
 _FIRST_SAVE_TRIES = 3
@@ -38,13 +38,13 @@ class _Save:
 
 
 @dataclass
-class Saver:
+class Checkpointer:
     rules: Checkpoints
     attempt: int
     directory: RunDirectory
-    journal: Journal
-    policy: Policy
-    report: Report
+    journal: MetricsWriter
+    policy: TrainGroup
+    report: Reporter
     channel: Channel
     saved_step: int | None  # None while only another run has the state that this one began with.
     error: str | None = None  # Of the last save.
@@ -72,7 +72,7 @@ class Saver:
         if not self.has_only_failed or self._failures < _FIRST_SAVE_TRIES:
             return
         if not self._may_pass or time.monotonic() - self._failing_since > patience_seconds:
-            raise PassingError(
+            raise RetryableError(
                 f"all {self._failures} saves have failed, so the run ends before it loses more: {self.error}; "
                 "mend the storage, and launch the run again",
                 Cause.STORAGE,
@@ -92,7 +92,7 @@ class Saver:
             self._answer(step, None if step else "no step has finished yet")
         return self._request is not None
 
-    def save(self, manifest: Manifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
+    def save(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
         """One at a time. Without `wait`, it returns once the ranks have made their copies."""
         if not self._under_way or self._under_way.step != manifest.step:
             self.settle(wait=True)
@@ -105,7 +105,7 @@ class Saver:
         self.settle(wait=bool(self._under_way and self._under_way.step == step))
         if self.saved_step == step:
             with suppress(OSError):  # It then only cannot be the best.
-                if isinstance(stored := checkpoints.read(self.directory.checkpoints.folder(step)), Stored):
+                if isinstance(stored := checkpoints.read(self.directory.checkpoints.folder(step)), StoredCheckpoint):
                     stored.add_metrics(metrics)
                     self.report.checkpoints()
 
@@ -115,7 +115,7 @@ class Saver:
             self._under_way = None
             self._conclude(save, written)
 
-    def _begin(self, manifest: Manifest, micro_batch_seconds: float, *, copy: bool) -> None:
+    def _begin(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, copy: bool) -> None:
         self._began_at = time.monotonic()
         save = _Save(manifest.step, micro_batch_seconds)
         try:
@@ -123,13 +123,13 @@ class Saver:
             self.directory.require_turn(self.attempt)
             draft = self.directory.checkpoints.draft(manifest.step, self.attempt)
         except OSError as error:
-            self._conclude(save, Written.after(0, error))
+            self._conclude(save, SaveResult.after(0, error))
             return
         commit = partial(_commit, self.directory, self.attempt, self.rules, draft, manifest)
-        self.policy.save(draft, Position.of(manifest).contents, commit, copy=copy)
+        self.policy.save(draft, TrainState.of(manifest).contents, commit, copy=copy)
         self._under_way = save
 
-    def _conclude(self, save: _Save, written: Written) -> None:
+    def _conclude(self, save: _Save, written: SaveResult) -> None:
         self.error = written.error
         self._failures = self._failures + 1 if written.error else 0
         if self._failures == 1:
@@ -165,7 +165,7 @@ class Saver:
         self._answered = self._request[0]
         self._request = None
         error = one_line(error, 500) if error else None
-        self.channel.send(Answered(answer=SaveAnswer(request=self._answered, step=step, error=error)))
+        self.channel.send(SaveAnswered(answer=SaveAnswer(request=self._answered, step=step, error=error)))
 
 
 def _commit(
@@ -173,7 +173,7 @@ def _commit(
     attempt: int,
     rules: Checkpoints,
     draft: Path,
-    manifest: Manifest,
+    manifest: CheckpointManifest,
     files: dict[str, StoredFile],
 ) -> None:
     """Runs on the first rank as soon as all have written, so that it waits for nothing that the loop does."""

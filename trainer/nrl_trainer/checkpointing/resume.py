@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from nrl_api.errors import UserError, one_line
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.redaction.secret_names import recordable
 from nrl_api.schema.base import Json
 from nrl_api.schema.cel import leaves
 from nrl_api.spec.data import Source
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import checkpoints, fs
-from nrl_api.storage.checkpoints import Stored
-from nrl_api.storage.records import Beginning, RunRecord
+from nrl_api.storage.checkpoints import StoredCheckpoint
+from nrl_api.storage.records import AttemptStart, RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import changed_defaults as upgrades
 from nrl_trainer.hub.client import Repository
@@ -49,10 +49,10 @@ _MUST_STAY = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     """A checkpoint to begin with."""
 
-    stored: Stored
+    stored: StoredCheckpoint
     foreign: bool = False
     weights_only: bool = False
 
@@ -61,14 +61,14 @@ class Origin:
         return 0 if self.weights_only else self.stored.step
 
 
-def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[Origin]:
+def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[ResumePoint]:
     """The best first. `resumeFrom` is not looked at while the run has a checkpoint of its own."""
-    yield from map(Origin, directory.checkpoints.whole())
+    yield from map(ResumePoint, directory.checkpoints.whole())
     if source := spec.resume_from:
         # A run without checkpoints keeps to the one that its results came from, while the other run goes on saving.
         record = None if spec.learns else _with_results(directory)
         path = (record and record.history and record.history[-1].source) or source.path
-        yield Origin(_foreign(path), foreign=True, weights_only=source.state == "weights" or not spec.learns)
+        yield ResumePoint(_foreign(path), foreign=True, weights_only=source.state == "weights" or not spec.learns)
 
 
 def _with_results(directory: RunDirectory) -> RunRecord | None:
@@ -76,7 +76,7 @@ def _with_results(directory: RunDirectory) -> RunRecord | None:
     return record if record and (directory.metrics() or directory.evaluations()) else None
 
 
-def whole_of(location: str, field: str) -> list[Stored]:
+def whole_of(location: str, field: str) -> list[StoredCheckpoint]:
     """Another run's checkpoints, newest first."""
     other = RunDirectory(fs.place(location).absolute())
     if not other.record():
@@ -86,21 +86,21 @@ def whole_of(location: str, field: str) -> list[Stored]:
     return whole
 
 
-def _foreign(location: str) -> Stored:
+def _foreign(location: str) -> StoredCheckpoint:
     other = RunDirectory(fs.place(location).absolute())
     if other.record():
         return whole_of(location, "spec.resumeFrom.path")[0]
     found = checkpoints.read(other.path)
-    if isinstance(found, Stored):
+    if isinstance(found, StoredCheckpoint):
         return found
     if other.path.exists():
         raise UserError(f"spec.resumeFrom.path: {location} is no whole checkpoint: {found}")
-    beside = [str(each.step) for each in checkpoints.Shelf(other.path.parent).whole()]
+    beside = [str(each.step) for each in checkpoints.CheckpointStore(other.path.parent).whole()]
     hint = f"; that run has the steps {', '.join(beside[:20])}" if beside else ""
     raise UserError(f"spec.resumeFrom.path: there is no {location}{hint}")
 
 
-def hub_commits(directory: RunDirectory | None, origin: Origin | None) -> dict[str, str]:
+def hub_commits(directory: RunDirectory | None, origin: ResumePoint | None) -> dict[str, str]:
     """The commits that the run is pinned to, by the key of each repository, since a branch may have moved."""
     record = directory.record() if directory else None
     commits: dict[str, str] = {}
@@ -152,7 +152,7 @@ def _source_identity(source: Source) -> Json:
     return source.model_dump(exclude={"path", "revision", "rewards", *unset})
 
 
-def require_fit(origin: Origin, now: Json, steps: int | None) -> None:
+def require_fit(origin: ResumePoint, now: Json, steps: int | None) -> None:
     then = origin.stored.manifest.identity
     folder = origin.stored.folder
     weights = (_MODEL_FILES, _LORA)
@@ -199,7 +199,7 @@ def require_steps(steps: int, done: int) -> None:
         raise UserError(f"spec.training.steps: the run is at step {done} already; ask for at least that many")
 
 
-def pass_over(origin: Origin, damaged_file: str) -> None:
+def pass_over(origin: ResumePoint, damaged_file: str) -> None:
     """Marks a checkpoint of this run as damaged. Another run's is refused, since the user has chosen it."""
     reason = f"{damaged_file} does not match its checksum"
     if origin.foreign:
@@ -215,7 +215,7 @@ def damage_warning(directory: RunDirectory, step: int) -> str | None:
     return f"Passed over the damaged checkpoint of {', '.join(passed[:3])}, and went back to step {step}"
 
 
-def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints: dict[str, str]) -> RunRecord:
+def claim(directory: RunDirectory, assignment: TrainingJobConfig, fingerprints: dict[str, str]) -> RunRecord:
     """Makes the directory this attempt's. Returns the record to `begin` with."""
     installed = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
     record = assignment.record(installed, fingerprints)
@@ -228,7 +228,7 @@ def claim(directory: RunDirectory, assignment: TrainingAssignment, fingerprints:
 
 
 def begin(
-    directory: RunDirectory, record: RunRecord, assignment: TrainingAssignment, step: int, origin: Origin | None
+    directory: RunDirectory, record: RunRecord, assignment: TrainingJobConfig, step: int, origin: ResumePoint | None
 ) -> None:
     """Logs and records what has changed since the last attempt, or since the other run that it begins from."""
     before = directory.record() or record
@@ -245,7 +245,7 @@ def begin(
     changed_defaults = upgrades.changed_defaults(source_record or before, assignment.spec)
     for sentence in changed_defaults:
         log.warning("An earlier nrl began this run. From now on, %s; see CHANGELOG.md", sentence)
-    beginning = Beginning(
+    beginning = AttemptStart(
         attempt=assignment.attempt, step=step, source=source, changes=changes, changed_defaults=changed_defaults or None
     )
     history = [*before.history, beginning]
@@ -253,7 +253,7 @@ def begin(
     directory.write_record(record.model_copy(update=kept))
 
 
-def rewind(directory: RunDirectory, step: int, origin: Origin | None) -> None:
+def rewind(directory: RunDirectory, step: int, origin: ResumePoint | None) -> None:
     """Leaves the metrics of the steps up to `step`, which may be another run's."""
     if origin and origin.foreign and step:
         other = _run_of(origin)
@@ -262,7 +262,7 @@ def rewind(directory: RunDirectory, step: int, origin: Origin | None) -> None:
     directory.rewind(step)
 
 
-def _run_of(origin: Origin) -> RunDirectory:
+def _run_of(origin: ResumePoint) -> RunDirectory:
     """It is empty if the checkpoint has been copied out of its run directory."""
     return RunDirectory(origin.stored.folder.parent.parent)
 

@@ -8,13 +8,13 @@ from typing import Any
 from nrl_api import text
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.training import Model
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.template_probes import QUESTION
 
 _FIELD = "spec.model.chatTemplate"
 
 
-def applied(tokenizer: Any, model: Model, frozen: Frozen) -> Any:
+def applied(tokenizer: Any, model: Model, frozen: CodeSnapshot) -> Any:
     """The tokenizer itself if the model keeps its own template, and otherwise a copy."""
     if not model.chat_template:
         return tokenizer
@@ -33,7 +33,7 @@ def fingerprint(tokenizer: Any, model: Model) -> str | None:
     return hashlib.sha256(tokenizer.chat_template.encode()).hexdigest()
 
 
-def _read(path: str, frozen: Frozen) -> str:
+def _read(path: str, frozen: CodeSnapshot) -> str:
     try:
         template = text.decode(frozen.copies.get(path, Path(path)).read_bytes(), path)
     except OSError as error:

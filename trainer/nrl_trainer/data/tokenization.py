@@ -25,7 +25,7 @@ from nrl_trainer.data.templated import Templated
 from nrl_trainer.data.tools import name_of
 from nrl_trainer.data.turns import Turns
 from nrl_trainer.data.unused_columns import UnseenColumns, left_out_by_template
-from nrl_trainer.samples import Images, Reply, Sample
+from nrl_trainer.samples import Completion, Images, Sample
 
 LONG_PROMPT = "prompt too long"
 LONG_WHOLE = "conversation too long"
@@ -65,22 +65,26 @@ class Side:
     text: str
     tokens: list[int]
     places: list[Span]  # Of the tokens in the text. A prompt has neither these nor the next.
-    own: list[bool]
+    loss_mask: list[bool]
     images: Images = ()
     images_end: int = 0  # It cannot be cut before this token.
     partial: bool = False  # Only the start of the text was tokenized, since that is past the limits already.
 
     @property
     def prompt_length(self) -> int:
-        return self.own.index(True) if True in self.own else len(self.tokens)
+        return self.loss_mask.index(True) if True in self.loss_mask else len(self.tokens)
 
     def sample(self) -> Sample:
         start = self.prompt_length
-        return Sample(self.tokens[:start], Reply(self.tokens[start:], [], own=self.own[start:]), self.images)
+        return Sample(
+            self.tokens[:start], Completion(self.tokens[start:], [], loss_mask=self.loss_mask[start:]), self.images
+        )
 
     def cut(self, length: int) -> "Side":
         text = self.text[: self.places[length - 1][1]] if length < len(self.tokens) else self.text
-        return replace(self, text=text, tokens=self.tokens[:length], places=self.places[:length], own=self.own[:length])
+        return replace(
+            self, text=text, tokens=self.tokens[:length], places=self.places[:length], loss_mask=self.loss_mask[:length]
+        )
 
     def showing(self, images: list[Image], placeholder: int) -> "Side":
         """With each image's tokens in place of its placeholder."""
@@ -95,7 +99,7 @@ class Side:
             )
         tokens = list(self.tokens)
         places = list(self.places)
-        own = list(self.own)
+        own = list(self.loss_mask)
         for at, image in zip(reversed(found), reversed(images), strict=True):
             tokens[at : at + 1] = image.tokens
             places[at : at + 1] = places[at : at + 1] * len(image.tokens)
@@ -188,7 +192,7 @@ class Encoder:
         limits = self.limits
         dropped = row.shape.dropped
         truncated = False
-        if not dropped and self._learns and not all(True in side.own or side.partial for side in sides):
+        if not dropped and self._learns and not all(True in side.loss_mask or side.partial for side in sides):
             dropped = NO_REPLY
         if not dropped:
             prompt = max(side.prompt_length for side in sides)

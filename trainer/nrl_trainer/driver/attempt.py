@@ -6,44 +6,51 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.root import TrainingSpec
-from nrl_api.storage.checkpoints import Damaged, Stored
+from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_api.storage.run_directory import RunDirectory, Superseded
 from nrl_pod.entrypoint.config import roles_of
 from nrl_pod.node_agent import code_archive
-from nrl_pod.node_agent.agent_group import Crew
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import failures, loop
 from nrl_trainer.actors import placement, reward_actors
-from nrl_trainer.actors.train_group import Policy
+from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver import setup
-from nrl_trainer.driver.root_cause import Inquest
+from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
-from nrl_trainer.driver.watchdog import Interrupted, Watch
-from nrl_trainer.metrics.reporter import Report
+from nrl_trainer.driver.watchdog import Interrupted, Watchdog
+from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.preflight import rehearsal
-from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.preflight.checks import RunInputs
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5
 
 
-def attempt(assignment: TrainingAssignment, channel: Channel, watch: Watch, inputs: Inputs, frozen: Frozen) -> Ended:
-    report = Report(assignment, channel, inputs.steps)
+def attempt(
+    assignment: TrainingJobConfig, channel: Channel, watch: Watchdog, inputs: RunInputs, frozen: CodeSnapshot
+) -> AttemptEnded:
+    report = Reporter(assignment, channel, inputs.steps)
     ending = _attempt(assignment, channel, watch, inputs, frozen, report)
     report.end(ending.outcome)
     return ending
 
 
 def _attempt(
-    assignment: TrainingAssignment, channel: Channel, watch: Watch, inputs: Inputs, frozen: Frozen, report: Report
-) -> Ended:
+    assignment: TrainingJobConfig,
+    channel: Channel,
+    watch: Watchdog,
+    inputs: RunInputs,
+    frozen: CodeSnapshot,
+    report: Reporter,
+) -> AttemptEnded:
     spec = assignment.spec
     directory = RunDirectory(assignment.run_directory)
     newest = next(iter(directory.checkpoints.whole()), None)
@@ -56,10 +63,12 @@ def _attempt(
         record = resume.claim(directory, assignment, inputs.fingerprints)
     variables = {"PYTHONPATH": os.environ["PYTHONPATH"]} if frozen.import_paths else {}
     door = Path(assignment.door)
-    crew = Crew(door, [])
+    crew = NodeAgentGroup(door, [])
     if not assignment.local:
-        crew = Crew(door, roles_of(spec.cluster.workers), code_archive.pack(reward_actors.cargo(assignment, frozen)))
-    inquest = Inquest(crew)
+        crew = NodeAgentGroup(
+            door, roles_of(spec.cluster.workers), code_archive.pack(reward_actors.cargo(assignment, frozen))
+        )
+    inquest = RootCauseFinder(crew)
     run = None
     with placement.connected(assignment, variables), watch.over(inquest):
         try:
@@ -88,7 +97,7 @@ def _attempt(
             return ending
 
 
-def _evaluate(run: Run) -> Ended:
+def _evaluate(run: Run) -> AttemptEnded:
     """What an earlier attempt has measured stays."""
     spec = run.spec
     directory = run.directory
@@ -114,28 +123,30 @@ def _evaluate(run: Run) -> Ended:
     if not (count := len(run.journal.evaluations)):
         raise UserError(f"spec.evaluation.run: no checkpoint of {spec.evaluation.run} could be read")
     what = f"{count} checkpoint{'s' * (count > 1)}" if spec.evaluation.run else "the model"
-    return Ended(outcome="Succeeded", message=f"Evaluated {what}; the results are in {directory.evaluations_file}")
+    return AttemptEnded(
+        outcome="Succeeded", message=f"Evaluated {what}; the results are in {directory.evaluations_file}"
+    )
 
 
-def _load_to_evaluate(spec: TrainingSpec, policy: Policy, stored: Stored) -> list[str]:
+def _load_to_evaluate(spec: TrainingSpec, policy: TrainGroup, stored: StoredCheckpoint) -> list[str]:
     """Returns the files that are damaged. The next checkpoint overwrites what a damaged one has left in the ranks."""
     if damaged := policy.damaged_files(stored):
         return damaged
     try:
         setup.load_weights(spec, policy, stored)
-    except Damaged as damage:
+    except CheckpointDamaged as damage:
         return [damage.file_name]
     return []
 
 
-def _finish(run: Run) -> Ended:
+def _finish(run: Run) -> AttemptEnded:
     """To give up would lose every step since the last checkpoint, so this waits for full storage to be mended."""
     deadline = time.monotonic() + run.spec.deadlines.stall_seconds
     run.save(wait=True)
     while run.saver and run.saver.saved_step != run.step:
         run.saver.give_up_if_hopeless(run.spec.deadlines.stall_seconds)
         if time.monotonic() > deadline:
-            raise PassingError(f"cannot save the last step: {run.saver.error}", Cause.STORAGE)
+            raise RetryableError(f"cannot save the last step: {run.saver.error}", Cause.STORAGE)
         run.report.doing(f"Cannot save the last step, and will keep trying: {run.saver.error}")
         time.sleep(_RETRY_SECONDS)
         run.watch.check()
@@ -143,13 +154,13 @@ def _finish(run: Run) -> Ended:
     if run.inputs.buffer and run.spec.mode != "learn":
         run.inputs.buffer.finish()
     if not run.saver:
-        return Ended(outcome="Succeeded", message=f"Put {run.step} steps of replies into the buffer")
+        return AttemptEnded(outcome="Succeeded", message=f"Put {run.step} steps of replies into the buffer")
     run.export()
     return _trained(run.step, run.directory)
 
 
-def _trained(steps: int, directory: RunDirectory) -> Ended:
-    return Ended(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
+def _trained(steps: int, directory: RunDirectory) -> AttemptEnded:
+    return AttemptEnded(outcome="Succeeded", message=f"Finished {steps} steps; the model is in {directory.model}")
 
 
 def _save_and_halt(run: Run) -> None:
@@ -161,13 +172,13 @@ def _save_and_halt(run: Run) -> None:
         run.saver.settle(wait=True)
 
 
-def _stopped(run: Run) -> Ended:
+def _stopped(run: Run) -> AttemptEnded:
     if run.spec.mode == "evaluate":
-        return Ended(outcome="Stopped", message=f"Stopped after {len(run.journal.evaluations)} evaluations")
+        return AttemptEnded(outcome="Stopped", message=f"Stopped after {len(run.journal.evaluations)} evaluations")
     message = f"Stopped after step {run.step} of {run.inputs.steps}"
     if run.saver and run.saver.saved_step != run.step:
         message += f", without a new checkpoint: {run.saver.error}"
-    return Ended(outcome="Stopped", message=message)
+    return AttemptEnded(outcome="Stopped", message=message)
 
 
 def _rescue(run: Run) -> None:

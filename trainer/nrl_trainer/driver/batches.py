@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer import buffers
-from nrl_trainer.driver.state import Position
+from nrl_trainer.buffers.opening import require_comparable
+from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group
 from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.preflight.checks import Inputs
-from nrl_trainer.rollout.manager import Explorer
+from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.rollout.manager import RolloutManager
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1
@@ -35,11 +35,11 @@ class Batch:
 @dataclass(frozen=True)
 class Batches:
     spec: TrainingSpec
-    inputs: Inputs
-    explorer: Explorer | None
+    inputs: RunInputs
+    explorer: RolloutManager | None
     while_starved: Callable[[], None]
 
-    def take(self, position: Position, clock: Stopwatch) -> Batch:
+    def take(self, position: TrainState, clock: Stopwatch) -> Batch:
         """Changes nothing that a checkpoint holds, so a stop may come at any time."""
         spec = self.spec
         data = self.inputs.data
@@ -54,7 +54,7 @@ class Batches:
         with clock.phase("read"):
             return Batch(position.cursor + size, examples=rows.take(position.cursor, size))
 
-    def _experience(self, position: Position, clock: Stopwatch) -> Batch:
+    def _experience(self, position: TrainState, clock: Stopwatch) -> Batch:
         algorithm = self.spec.algorithm
         size = self.spec.training.batch_size
         keeps = self.inputs.parts.sampling
@@ -86,10 +86,10 @@ class Batches:
             while (groups := self.inputs.buffer.take(cursor, self.spec.training.batch_size)) is None:
                 self.while_starved()
                 time.sleep(_POLL_SECONDS)
-        buffers.require_comparable(groups, self.spec.algorithm)
+        require_comparable(groups, self.spec.algorithm)
         return groups
 
-    def _expert(self, position: Position, groups: list[Group]) -> list[Example]:
+    def _expert(self, position: TrainState, groups: list[Group]) -> list[Example]:
         expert = self.spec.algorithm.expert
         rows = self.inputs.data.expert
         if not expert or not rows:

@@ -8,17 +8,17 @@ from itertools import pairwise
 
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.actors.train_group import Update
-from nrl_trainer.backends.protocol import Abandoned
+from nrl_trainer.actors.train_group import UpdateResult
+from nrl_trainer.backends.protocol import PassAborted
 from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.driver.learner import Learner
-from nrl_trainer.driver.pass_supervisor import Supervisor
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.pass_supervisor import PassSupervisor
+from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Example
 from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.rollout.manager import Explorer
-from nrl_trainer.rollout.single_turn import Order
+from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.rollout.single_turn import RolloutRequest
 
 _AT_ONCE = 1024  # Replies or rows. Between two such parts the run can stop, and memory stays bounded.
 
@@ -33,9 +33,9 @@ def even_parts(count: int, most: int) -> Iterator[tuple[int, int]]:
 class Evaluator:
     spec: TrainingSpec
     data: DataSets
-    explorer: Explorer | None
+    explorer: RolloutManager | None
     learner: Learner | None
-    watch: Watch
+    watch: Watchdog
     busy: bool = False  # While the ranks work for it. Stays true after a failure.
 
     def evaluate(self, step: int) -> dict[str, float]:
@@ -57,7 +57,7 @@ class Evaluator:
         for start, end in even_parts(len(rows), max(1, _AT_ONCE // samples)):
             prompts = rows.take(start, end - start)
             seed = (self.spec.training.seed, "eval", start)
-            groups += self.explorer.measure(Order(prompts, samples, seed, held_out.temperature), step, clock)
+            groups += self.explorer.measure(RolloutRequest(prompts, samples, seed, held_out.temperature), step, clock)
         return definitions.of_evaluation(groups, len(rows), held_out, self.spec)
 
     def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
@@ -70,18 +70,18 @@ class Evaluator:
             examples = rows.take(start, min(size, len(rows) - start))
             with clock.phase("score"):
                 update = self._measure(examples)
-            weight = sum(each.samples[0].reply.own_count for each in examples) if by_token else len(examples)
+            weight = sum(each.samples[0].completion.num_loss_tokens for each in examples) if by_token else len(examples)
             sums.update({name: weight * value for name, value in ({"loss": update.loss} | update.means).items()})
             total += weight
         return {name: value / total for name, value in sums.items()}
 
-    def _measure(self, examples: Sequence[Example]) -> Update:
+    def _measure(self, examples: Sequence[Example]) -> UpdateResult:
         """A stop gives it up at the next micro-batch, since it is due again on resuming."""
         assert self.learner
         self.busy = True
         try:
-            update = self.learner.observed_by(Supervisor(self.watch)).study(examples, rate=None)
-        except Abandoned:
+            update = self.learner.observed_by(PassSupervisor(self.watch)).study(examples, rate=None)
+        except PassAborted:
             self.busy = False
             self.watch.interrupt()
         self.busy = False

@@ -8,35 +8,41 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.actors.train_group import Observer, Policy, Update
+from nrl_trainer.actors.train_group import PassObserver, TrainGroup, UpdateResult
 from nrl_trainer.algorithms import aggregation, lr_schedule, training_batch
 from nrl_trainer.algorithms.importance import ImportanceSampling
-from nrl_trainer.algorithms.objectives import Imitation, Lesson, Preference, Reinforcement, Valuation
-from nrl_trainer.algorithms.registry import Part, Parts
-from nrl_trainer.algorithms.training_batch import Unit, Which
-from nrl_trainer.driver.state import Position
-from nrl_trainer.experience import Example, Group, Limit
+from nrl_trainer.algorithms.objectives import (
+    DpoObjective,
+    PolicyGradientObjective,
+    SftObjective,
+    TrainingSample,
+    ValueObjective,
+)
+from nrl_trainer.algorithms.registry import AlgorithmFn, AlgorithmFns
+from nrl_trainer.algorithms.training_batch import EpisodeSamples, ModelRole
+from nrl_trainer.driver.state import TrainState
+from nrl_trainer.experience import Example, Group, LengthLimit
 from nrl_trainer.metrics import definitions
 from nrl_trainer.samples import derive_seed
 
 _MAX_SKIPPED_STEPS = 3
-_TOKEN_MEAN = Part("token-mean", aggregation.token_mean)
+_TOKEN_MEAN = AlgorithmFn("token-mean", aggregation.token_mean)
 
 
 @dataclass(frozen=True)
 class Learner:
     spec: TrainingSpec
-    parts: Parts
-    policy: Policy
-    limit: Limit
+    parts: AlgorithmFns
+    policy: TrainGroup
+    limit: LengthLimit
     steps: int  # With the warm-up's.
     # For each model, the last steps in a row of which every update was skipped. Copies of this learner share it.
-    skipped_steps: Counter[Which] = field(default_factory=Counter)
+    skipped_steps: Counter[ModelRole] = field(default_factory=Counter)
 
-    def observed_by(self, observer: Observer) -> "Learner":
+    def observed_by(self, observer: PassObserver) -> "Learner":
         return replace(self, policy=replace(self.policy, observer=observer))
 
-    def learn(self, groups: Sequence[Group], examples: Sequence[Example], position: Position) -> dict[str, float]:
+    def learn(self, groups: Sequence[Group], examples: Sequence[Example], position: TrainState) -> dict[str, float]:
         """Takes the step after `position`, and counts its updates there once all have been applied."""
         warm_up = self.spec.warm_up
         training = self.spec.training
@@ -46,7 +52,7 @@ class Learner:
         rate = lr_schedule.learning_rate(training, step - idle, self.steps - before - idle)
         if warm_up and step <= 0:
             rate = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
-            update = self.policy.learn(self._weighed(self._units(examples), _TOKEN_MEAN), Imitation(), rate)
+            update = self.policy.learn(self._weighed(self._units(examples), _TOKEN_MEAN), SftObjective(), rate)
         elif not groups:
             update = self.study(examples, rate)
         else:
@@ -54,18 +60,18 @@ class Learner:
         position.updates += self._count_applied([update], "policy")
         return _summary([update], rate)
 
-    def study(self, examples: Sequence[Example], rate: float | None) -> Update:
+    def study(self, examples: Sequence[Example], rate: float | None) -> UpdateResult:
         """SFT or DPO. Without a `rate` it only measures."""
         units = self._units(examples)
         if self.spec.algorithm.name == "sft":
-            return self.policy.learn(self._weighed(units, self.parts.aggregation), Imitation(self.parts.loss), rate)
+            return self.policy.learn(self._weighed(units, self.parts.aggregation), SftObjective(self.parts.loss), rate)
         sides = [lesson for unit in units for lesson in unit]
         reference = self.policy.read([side.sample for side in sides], "reference", together=2)
         pairs = [replace(side, weight=1 / len(units), reference=r) for side, r in zip(sides, reference, strict=True)]
-        return self.policy.learn(pairs, Preference(self.spec.algorithm, self.parts.loss), rate, together=2)
+        return self.policy.learn(pairs, DpoObjective(self.spec.algorithm, self.parts.loss), rate, together=2)
 
     def _reinforce(
-        self, groups: Sequence[Group], examples: Sequence[Example], position: Position, step: int, rate: float
+        self, groups: Sequence[Group], examples: Sequence[Example], position: TrainState, step: int, rate: float
     ) -> dict[str, float]:
         algorithm = self.spec.algorithm
         shown = self._units(examples)
@@ -73,13 +79,15 @@ class Learner:
         expert = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
         waiting = step <= algorithm.critic.warm_up_steps
         # Where nothing else is left, one lesson still runs, so that the log-prob gap is measured.
-        idle = Lesson(sample := groups[0].episodes[0].samples[0], advantages=[0.0] * sample.reply.own_count)
+        idle = TrainingSample(
+            sample := groups[0].episodes[0].samples[0], advantages=[0.0] * sample.completion.num_loss_tokens
+        )
         updates = []
         valuations = []
         for chosen, share in self._mini_batches(len(course.policy), position.step):
             if critic := [course.critic[at] for at in chosen if course.critic]:
                 taught = self._weighed(critic, self.parts.aggregation)
-                valuation = Valuation(algorithm.critic.value_clip)
+                valuation = ValueObjective(algorithm.critic.value_clip)
                 valuations.append(self.policy.learn(taught, valuation, algorithm.critic.learning_rate, which="critic"))
             taught = self._weighed([course.policy[at] for at in chosen], self.parts.aggregation, 1 - expert)
             taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, reference=idle.advantages)]
@@ -95,11 +103,11 @@ class Learner:
             found |= {renamed[name]: value for name, value in critic_found.items() if name in renamed}
         return found
 
-    def reinforcement(self) -> Reinforcement:
+    def reinforcement(self) -> PolicyGradientObjective:
         importance_sampling = ImportanceSampling.of(self.spec, self.policy.config.precision)
-        return Reinforcement(self.spec.algorithm, self.parts.loss, self.parts.kl, importance_sampling)
+        return PolicyGradientObjective(self.spec.algorithm, self.parts.loss, self.parts.kl, importance_sampling)
 
-    def _count_applied(self, updates: Sequence[Update], which: Which) -> int:
+    def _count_applied(self, updates: Sequence[UpdateResult], which: ModelRole) -> int:
         """How many of a step's updates changed the model. One bad batch passes, but several in a row are a fault."""
         applied = sum(not update.skipped for update in updates)
         self.skipped_steps[which] = 0 if applied else self.skipped_steps[which] + 1
@@ -107,7 +115,7 @@ class Learner:
             raise FloatingPointError(f"no gradient of the {which} was finite in {_MAX_SKIPPED_STEPS} steps in a row")
         return applied
 
-    def _teaches(self, lesson: Lesson) -> bool:
+    def _teaches(self, lesson: TrainingSample) -> bool:
         """Without an advantage a reply adds only to the counts, unless some term does not depend on that."""
         algorithm = self.spec.algorithm
         others = algorithm.entropy_bonus or (algorithm.kl.coefficient and not algorithm.kl.in_reward)
@@ -123,17 +131,20 @@ class Learner:
             )
             yield from ((sorted(order[part::parts]), slice(part, None, parts)) for part in range(parts))
 
-    def _units(self, examples: Sequence[Example]) -> list[Unit]:
+    def _units(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
         return [
-            tuple(Lesson(sample, source=definitions.source_of(example.field, self.spec)) for sample in example.samples)
+            tuple(
+                TrainingSample(sample, source=definitions.source_of(example.field, self.spec))
+                for sample in example.samples
+            )
             for example in examples
         ]
 
-    def _weighed(self, units: Sequence[Unit], by: Part, share: float = 1) -> list[Lesson]:
+    def _weighed(self, units: Sequence[EpisodeSamples], by: AlgorithmFn, share: float = 1) -> list[TrainingSample]:
         return training_batch.weighed(units, by, self.limit.tokens, share)
 
 
-def _summary(updates: Sequence[Update], rate: float) -> dict[str, float]:
+def _summary(updates: Sequence[UpdateResult], rate: float) -> dict[str, float]:
     """Each metric's mean over the updates in which it is finite."""
     columns: dict[str, list[float]] = {}
     for update in updates:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from nrl_api.spec.recovery import Checkpoints
-from nrl_trainer.actors.train_group import Pass
+from nrl_trainer.actors.train_group import ModelPass
 from nrl_trainer.debugging import CLOCK
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.watchdog import Watchdog
 
 
 def seconds_to_finish(rules: Checkpoints) -> float:
@@ -14,11 +14,11 @@ def seconds_to_finish(rules: Checkpoints) -> float:
 
 
 @dataclass
-class Supervisor:
-    watch: Watch
+class PassSupervisor:
+    watch: Watchdog
     seconds_after_stop: float = 0  # Work that ends this soon is finished.
     has_checkpoint: bool = False  # Whether one holds the state that the ranks began with, or soon will.
-    passes: list[Pass] = field(default_factory=list)  # Those that have ended.
+    passes: list[ModelPass] = field(default_factory=list)  # Those that have ended.
 
     @property
     def has_updated(self) -> bool:
@@ -28,7 +28,7 @@ class Supervisor:
     def advanced(self) -> None:
         self.watch.advance()
 
-    def ended(self, finished: Pass) -> None:
+    def ended(self, finished: ModelPass) -> None:
         self.passes.append(finished)
         self.watch.advance()
 

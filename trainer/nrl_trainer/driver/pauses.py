@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Paused
+from nrl_api.protocol.events import PausesUpdate
 from nrl_api.status import MAX_PAUSES, Pause
 from nrl_pod.debugger import markers
 from nrl_trainer.debugging import CLOCK
@@ -32,7 +32,7 @@ class Pauses:
     def show(self, pauses: list[Pause]) -> None:
         CLOCK.stand(bool(pauses))
         if pauses[:MAX_PAUSES] != self.current[:MAX_PAUSES]:
-            self._channel.send(Paused(pauses=pauses[:MAX_PAUSES]))
+            self._channel.send(PausesUpdate(pauses=pauses[:MAX_PAUSES]))
         self.current = pauses
 
     def release(self, pods: Pods | None) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from nrl_api.causes import Cause
 from nrl_api.names import NEEDED_ROLES
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_pod.debugger.markers import Pause
-from nrl_pod.node_agent.agent_group import Crew
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors.calls import dead
-from nrl_trainer.actors.placement import Placed
+from nrl_trainer.actors.placement import PlacedActor
 
 _ECHOES = (Cause.CRASHED, Cause.STALLED, Cause.EXCEPTION, Cause.STORAGE)
 _SIGNATURES = {Cause.GPU_FAULT: "GPU fault", Cause.HOST_MEMORY: "Host out of memory"}
@@ -17,11 +17,11 @@ _ANSWER_SECONDS = 2
 
 
 @dataclass
-class Inquest:
+class RootCauseFinder:
     """The watch's lookout."""
 
-    crew: Crew
-    ranks: list[Placed] = field(default_factory=list)
+    crew: NodeAgentGroup
+    ranks: list[PlacedActor] = field(default_factory=list)
     ranks_live: bool = True  # As far as is known.
 
     def look(self) -> bool:
@@ -36,7 +36,7 @@ class Inquest:
     def release_pauses(self) -> None:
         self.crew.release_pauses()
 
-    def explain(self, ending: Ended) -> Ended:
+    def explain(self, ending: AttemptEnded) -> AttemptEnded:
         actors: list[Any] = [rank.actor for rank in self.ranks]
         died = [actors.index(actor) for actor in dead(actors, _ANSWER_SECONDS)]
         pods = self.crew.health({rank.node for rank in self.ranks})
@@ -44,9 +44,9 @@ class Inquest:
         # The run may have long outlived what happened in another rollout or reward pod.
         pods = [(pod, health) for pod, health in pods if pod.role in NEEDED_ROLES or pod.address == ending.address]
 
-        def found(cause: Cause, message: str, address: str | None) -> Ended:
+        def found(cause: Cause, message: str, address: str | None) -> AttemptEnded:
             signature = _SIGNATURES.get(cause)
-            return Ended(outcome="Failed", cause=cause, message=message, address=address, signature=signature)
+            return AttemptEnded(outcome="Failed", cause=cause, message=message, address=address, signature=signature)
 
         for pod, health in pods:
             if health and health.xids:

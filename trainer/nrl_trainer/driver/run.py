@@ -9,25 +9,25 @@ from pathlib import Path
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.model_export import ModelFolder
-from nrl_api.storage.ownership import NotOurs
-from nrl_api.storage.records import Manifest
+from nrl_api.storage.ownership import ForeignFileError
+from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.backends.protocol import Abandoned
-from nrl_trainer.checkpointing.checkpointer import Saver
-from nrl_trainer.checkpointing.resume import Origin
+from nrl_trainer.backends.protocol import PassAborted
+from nrl_trainer.checkpointing.checkpointer import Checkpointer
+from nrl_trainer.checkpointing.resume import ResumePoint
 from nrl_trainer.driver.batches import Batch, Batches
 from nrl_trainer.driver.evaluation import Evaluator
 from nrl_trainer.driver.learner import Learner
-from nrl_trainer.driver.pass_supervisor import Supervisor, seconds_to_finish
-from nrl_trainer.driver.state import Position
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.pass_supervisor import PassSupervisor, seconds_to_finish
+from nrl_trainer.driver.state import TrainState
+from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.metrics import definitions, throughput, tracing
-from nrl_trainer.metrics.reporter import Report
+from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.metrics.writer import Journal
-from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.metrics.writer import MetricsWriter
+from nrl_trainer.preflight.checks import RunInputs
 from nrl_trainer.rewards.protocol import TrainerState
-from nrl_trainer.rollout.manager import Explorer
+from nrl_trainer.rollout.manager import RolloutManager
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,15 @@ log = logging.getLogger(__name__)
 class Run:
     spec: TrainingSpec
     directory: RunDirectory
-    report: Report
-    journal: Journal
-    watch: Watch
-    inputs: Inputs
-    position: Position
-    explorer: Explorer | None  # Without it, the run has no engines.
+    report: Reporter
+    journal: MetricsWriter
+    watch: Watchdog
+    inputs: RunInputs
+    position: TrainState
+    explorer: RolloutManager | None  # Without it, the run has no engines.
     learner: Learner | None  # No ranks.
-    saver: Saver | None  # Weights that do not change.
-    origin: Origin | None  # What the ranks have loaded.
+    saver: Checkpointer | None  # Weights that do not change.
+    origin: ResumePoint | None  # What the ranks have loaded.
     # From when the ranks begin until the step is recorded. Stays true after a failure, and after a step that was given
     # up with some of its updates applied.
     busy: bool = False
@@ -86,14 +86,14 @@ class Run:
     def learn(self, batch: Batch, clock: Stopwatch) -> dict[str, float]:
         if not (self.learner and self.saver):
             return {}
-        supervisor = Supervisor(self.watch, seconds_to_finish(self.spec.checkpoints), self.saver.holds(self.step))
+        supervisor = PassSupervisor(self.watch, seconds_to_finish(self.spec.checkpoints), self.saver.holds(self.step))
         with clock.phase("learn"):
             if self.explorer:
                 self.explorer.engines.make_way()
             self.busy = True
             try:
                 found = self.learner.observed_by(supervisor).learn(batch.groups, batch.examples, self.position)
-            except Abandoned:
+            except PassAborted:
                 log.info("Gave up step %d, whose learning would not have ended in time", self.step + 1)
                 self.busy = supervisor.has_updated
                 self.watch.interrupt()
@@ -162,7 +162,7 @@ class Run:
             return
         self.watch.advance(f"saving step {self.step}")
         last = self.journal.rows[-1] if self.journal.rows else {}
-        manifest = Manifest(
+        manifest = CheckpointManifest(
             **asdict(self.position),
             metrics={name: value for name, value in last.items() if name != "step"}
             | self.journal.evaluation(self.step),
@@ -190,7 +190,7 @@ class Run:
         small_files = self._small_files()
         ModelFolder(self.directory.model).require_room(list(small_files))
         for name, data in small_files.items():
-            with suppress(NotOurs):
+            with suppress(ForeignFileError):
                 self.directory.owned.write(self.directory.model_files / name, data)
 
     def _small_files(self) -> dict[str, bytes]:

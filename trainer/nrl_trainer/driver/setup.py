@@ -14,31 +14,31 @@ from ray import cloudpickle
 
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.root import TrainingSpec
-from nrl_api.storage.checkpoints import Damaged, Stored
+from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import download_relay, reward_actors
 from nrl_trainer.actors.heartbeat import Address
-from nrl_trainer.actors.train_group import Policy
-from nrl_trainer.backends.protocol import Contents
+from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.checkpointing.checkpointer import Saver
-from nrl_trainer.checkpointing.resume import Origin
+from nrl_trainer.checkpointing.checkpointer import Checkpointer
+from nrl_trainer.checkpointing.resume import ResumePoint
 from nrl_trainer.driver import start_workers
 from nrl_trainer.driver.learner import Learner
-from nrl_trainer.driver.root_cause import Inquest
+from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
-from nrl_trainer.driver.state import Position
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.state import TrainState
+from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
-from nrl_trainer.metrics.reporter import Report
-from nrl_trainer.metrics.writer import Journal
-from nrl_trainer.preflight.checks import Inputs
+from nrl_trainer.metrics.reporter import Reporter
+from nrl_trainer.metrics.writer import MetricsWriter
+from nrl_trainer.preflight.checks import RunInputs
 from nrl_trainer.rollout.generators import Generators
-from nrl_trainer.rollout.manager import Explorer
-from nrl_trainer.rollout.single_turn import OneTurn, Sampler
+from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.rollout.single_turn import Sampler, SingleTurnSampler
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +53,13 @@ def using(directory: RunDirectory) -> Iterator[None]:
 
 
 def begin(
-    assignment: TrainingAssignment,
+    assignment: TrainingJobConfig,
     channel: Channel,
-    watch: Watch,
-    report: Report,
-    inputs: Inputs,
+    watch: Watchdog,
+    report: Reporter,
+    inputs: RunInputs,
     record: RunRecord,
-    inquest: Inquest,
+    inquest: RootCauseFinder,
 ) -> Run:
     spec = assignment.spec
     number = assignment.attempt
@@ -76,10 +76,12 @@ def begin(
     explorer = _explorer(assignment, inputs, engines, inquest, watch, report, relay) if engines else None
     learner = _learner(spec, inputs, policy) if policy else None
 
-    origin, position = _restore_first_intact(spec, directory, inputs, policy, report) if policy else (None, Position())
+    origin, position = (
+        _restore_first_intact(spec, directory, inputs, policy, report) if policy else (None, TrainState())
+    )
     if spec.mode == "generate" and (rows := directory.metrics()):
         seconds = sum(row["stepSeconds"] for row in rows)
-        position = Position(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
+        position = TrainState(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
         resume.require_steps(inputs.steps, position.step)
     report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
     report.checkpoints()
@@ -88,7 +90,7 @@ def begin(
         resume.rewind(directory, position.step, origin)
     elif spec.mode == "generate":
         directory.rewind(position.step)
-    journal = Journal(directory, number, directory.metrics(), directory.evaluations())
+    journal = MetricsWriter(directory, number, directory.metrics(), directory.evaluations())
     if inputs.buffer and spec.mode != "learn":
         inputs.buffer.begin(inputs.model.vocabulary, position.step)
 
@@ -97,7 +99,7 @@ def begin(
     if policy and spec.learns:
         saved = None if borrowed else position.step
         rules = spec.checkpoints.model_copy(update={"best": spec.best_checkpoint})
-        saver = Saver(rules, number, directory, journal, policy, report, channel, saved)
+        saver = Checkpointer(rules, number, directory, journal, policy, report, channel, saved)
     run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver, origin)
     if saver:
         with using(directory):
@@ -110,14 +112,15 @@ def begin(
     return run
 
 
-def load_weights(spec: TrainingSpec, policy: Policy, stored: Stored) -> None:
+def load_weights(spec: TrainingSpec, policy: TrainGroup, stored: StoredCheckpoint) -> None:
     """To measure them, against the reference that they were trained with."""
     policy.load(
-        stored.folder, Contents(reference=spec.algorithm.has_reference and stored.manifest.reference == "stored")
+        stored.folder,
+        CheckpointContents(reference=spec.algorithm.has_reference and stored.manifest.reference == "stored"),
     )
 
 
-def _relay_downloads(channel: Channel, watch: Watch, has_begun: threading.Event) -> Address:
+def _relay_downloads(channel: Channel, watch: Watchdog, has_begun: threading.Event) -> Address:
     """Returns the address to which workers report their downloads."""
     report_download = DownloadReport(channel)
 
@@ -130,8 +133,8 @@ def _relay_downloads(channel: Channel, watch: Watch, has_begun: threading.Event)
 
 
 def _restore_first_intact(
-    spec: TrainingSpec, directory: RunDirectory, inputs: Inputs, policy: Policy, report: Report
-) -> tuple[Origin | None, Position]:
+    spec: TrainingSpec, directory: RunDirectory, inputs: RunInputs, policy: TrainGroup, report: Reporter
+) -> tuple[ResumePoint | None, TrainState]:
     """Most of a checkpoint is checked while it is loaded, so damage may show when the ranks hold a part of it."""
     for origin in resume.origins(directory, spec):
         if damaged_files := policy.damaged_files(origin.stored):
@@ -139,15 +142,17 @@ def _restore_first_intact(
             continue
         try:
             return origin, _restore(spec, inputs, policy, origin, report)
-        except Damaged as damage:
+        except CheckpointDamaged as damage:
             resume.pass_over(origin, damage.file_name)
             policy.reset()
     return None, _restore(spec, inputs, policy, None, report)
 
 
-def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin | None, report: Report) -> Position:
+def _restore(
+    spec: TrainingSpec, inputs: RunInputs, policy: TrainGroup, origin: ResumePoint | None, report: Reporter
+) -> TrainState:
     algorithm = spec.algorithm
-    fresh = Position(critic_updates=0 if spec.algorithm.has_critic else None)
+    fresh = TrainState(critic_updates=0 if spec.algorithm.has_critic else None)
     if not origin:
         return fresh
     resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.steps)
@@ -156,12 +161,12 @@ def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin 
     if not spec.learns:
         load_weights(spec, policy, origin.stored)
         return fresh
-    position = replace(fresh, reference=None) if origin.weights_only else Position.of(origin.stored.manifest)
+    position = replace(fresh, reference=None) if origin.weights_only else TrainState.of(origin.stored.manifest)
     if origin.foreign:
         position.trained_seconds = 0
     if position.reference == "stored" and not algorithm.has_reference:
         position.reference = None
-    policy.load(origin.stored.folder, Contents() if origin.weights_only else position.contents)
+    policy.load(origin.stored.folder, CheckpointContents() if origin.weights_only else position.contents)
     if algorithm.has_reference and not position.reference:
         log.info("The weights that this attempt begins with are the reference")
         policy.become_the_reference()
@@ -170,27 +175,27 @@ def _restore(spec: TrainingSpec, inputs: Inputs, policy: Policy, origin: Origin 
 
 
 def _explorer(
-    assignment: TrainingAssignment,
-    inputs: Inputs,
+    assignment: TrainingJobConfig,
+    inputs: RunInputs,
     engines: Generators,
-    inquest: Inquest,
-    watch: Watch,
-    report: Report,
+    inquest: RootCauseFinder,
+    watch: Watchdog,
+    report: Reporter,
     relay: Address | None,
-) -> Explorer:
+) -> RolloutManager:
     spec = assignment.spec
     reward_actors.start(assignment, inputs.scorer, inquest.crew, report.doing, relay)
-    sampler: Sampler = OneTurn(
+    sampler: Sampler = SingleTurnSampler(
         engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix, inputs.model.stop_tokens
     )
     if inputs.workflow:
-        from nrl_trainer.rollout.workflows import Episodes
+        from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
 
-        sampler = Episodes(inputs.workflow, spec, engines.rollouts, inputs.data.chat, inputs.model.max_length)
-    return Explorer(spec, engines, sampler, inputs.scorer, watch)
+        sampler = EpisodeScheduler(inputs.workflow, spec, engines.rollouts, inputs.data.chat, inputs.model.max_length)
+    return RolloutManager(spec, engines, sampler, inputs.scorer, watch)
 
 
-def _learner(spec: TrainingSpec, inputs: Inputs, policy: Policy) -> Learner:
+def _learner(spec: TrainingSpec, inputs: RunInputs, policy: TrainGroup) -> Learner:
     if spec.algorithm.functions:
         _send_by_value(inputs.project)
     return Learner(spec, inputs.parts, policy, inputs.limit, inputs.steps)

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from transformers import AutoConfig
 
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.schema.string_types import in_bytes
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
@@ -17,35 +17,35 @@ from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.actors.download_relay import Download
 from nrl_trainer.actors.heartbeat import Address, HeartbeatServer
-from nrl_trainer.actors.placement import Placed
-from nrl_trainer.actors.train_group import Policy
-from nrl_trainer.actors.weight_sync import WeightSync
-from nrl_trainer.actors.workers import Rank, Replica
+from nrl_trainer.actors.placement import PlacedActor
+from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.actors.weight_sync import WeightSynchronizer
+from nrl_trainer.actors.workers import EngineWorker, TrainWorker
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.devices import Precision
-from nrl_trainer.driver.root_cause import Inquest
+from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models import vision
 from nrl_trainer.models.pretrained import Pretrained, skeleton
 from nrl_trainer.preflight import infiniband, memory_plan
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 from nrl_trainer.preflight.memory_plan import DevicePlan
-from nrl_trainer.rollout.engine_pool import Fleet
+from nrl_trainer.rollout.engine_pool import EnginePool
 from nrl_trainer.rollout.generators import Generators
-from nrl_trainer.rollout.router import Rollouts
+from nrl_trainer.rollout.router import EngineRouter
 
 log = logging.getLogger(__name__)
 
 
 def start(
-    assignment: TrainingAssignment,
+    assignment: TrainingJobConfig,
     model: Pretrained,
     critic: Pretrained | None,
-    inquest: Inquest,
+    inquest: RootCauseFinder,
     say: Callable[[str], None],
     relay: Address | None,
-) -> tuple[Policy | None, Generators | None]:
+) -> tuple[TrainGroup | None, Generators | None]:
     """Leaves shared devices with the trainer. With a `relay` to report to, each pod downloads its own weights."""
     spec = assignment.spec
     width = assignment.spec.rollout.tensor_parallel
@@ -56,19 +56,19 @@ def start(
         downloads = [Download(wanted.source, wanted.commit, relay) for wanted in needed if wanted and relay]
         return actor.prepare.remote(title, Path(assignment.door), downloads, crosses_pods)
 
-    def load(each: Placed) -> Any:
+    def load(each: PlacedActor) -> Any:
         return each.actor.start.remote(engine, each.gpus, each.threads, prepare(each.actor, "An engine", model))
 
     if not spec.has_ranks:
-        alone = placement.place(Replica, "trainer", spec.cluster.trainer, gpus_each=width)
+        alone = placement.place(EngineWorker, "trainer", spec.cluster.trainer, gpus_each=width)
         engine = engine_config(spec, model, _precision(spec, [each.actor for each in alone]))
         gather(map(load, alone))
         log.info("%s generates in %s", spec.rollout.engine, engine.precision)
-        return None, Generators(Rollouts([each.actor for each in alone]), None, None, say, engine.gpu)
+        return None, Generators(EngineRouter([each.actor for each in alone]), None, None, say, engine.gpu)
 
-    inquest.ranks = placed = placement.place(Rank, "trainer", spec.cluster.trainer, gpus_each=1)
+    inquest.ranks = placed = placement.place(TrainWorker, "trainer", spec.cluster.trainer, gpus_each=1)
     ranks = [each.actor for each in placed]
-    beside = placement.beside(Replica, placed, gpus_each=width) if spec.has_engines and not apart else []
+    beside = placement.beside(EngineWorker, placed, gpus_each=width) if spec.has_engines and not apart else []
     preparing = [prepare(rank, f"Rank {number}", model, critic) for number, rank in enumerate(ranks)]
     if spec.training.parallelism.tensor > 1:
         preparing += [rank.launch_kernels_in_order.remote() for rank in ranks]
@@ -76,7 +76,7 @@ def start(
     plan = _plan(spec, model, critic, precision, ranks)
     backend = backend_config(spec, model, precision, critic, plan)
     engine = engine_config(spec, model, precision, plan)
-    fleet = Fleet(apart, width, Replica, load, inquest.crew) if apart else None
+    fleet = EnginePool(apart, width, EngineWorker, load, inquest.crew) if apart else None
     if fleet:
         fleet.tend()
     starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.takes_turns)]
@@ -87,17 +87,17 @@ def start(
     heartbeat = HeartbeatServer(ray.util.get_node_ip_address())
     bucket_bytes = in_bytes(spec.rollout.weight_sync.bucket_size)
     loading = [rank.start.remote(backend, bucket_bytes, heartbeat.address) for rank in ranks]
-    policy = Policy(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)], heartbeat)
+    policy = TrainGroup(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)], heartbeat)
     if not spec.has_engines:
         log.info("%s computes in %s", spec.training.backend, precision)
         return policy, None
     if fleet:
         fleet.muster()
 
-    rollouts = fleet.rollouts if fleet else Rollouts([each.actor for each in beside])
+    rollouts = fleet.rollouts if fleet else EngineRouter([each.actor for each in beside])
     if (count := len(rollouts.replicas)) > spec.training.batch_size and spec.data.train:
         log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, count)
-    weights = WeightSync(spec, ranks, RunDirectory(assignment.run_directory).sync, in_turns=plan.offloads)
+    weights = WeightSynchronizer(spec, ranks, RunDirectory(assignment.run_directory).sync, in_turns=plan.offloads)
     log.info(
         "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
         *(spec.training.backend, precision, spec.rollout.engine, weights.method),
@@ -109,7 +109,7 @@ def start(
     return policy, Generators(rollouts, weights, fleet, say, engine.gpu)
 
 
-def join(ranks: list[Placed]) -> list[Any]:
+def join(ranks: list[PlacedActor]) -> list[Any]:
     store = ranks[0].actor.open_store.remote()
     return [
         each.actor.join.remote(store, rank, len(ranks), bool(each.gpus), each.threads)
@@ -198,8 +198,8 @@ def _model_type(model: Pretrained) -> str:
     return str(AutoConfig.from_pretrained(model.path).model_type)
 
 
-def _shape(model: Pretrained) -> Shape:
-    return Shape.of(skeleton(AutoConfig.from_pretrained(model.path)), model.max_length)
+def _shape(model: Pretrained) -> ModelShape:
+    return ModelShape.of(skeleton(AutoConfig.from_pretrained(model.path)), model.max_length)
 
 
 def _precision(spec: TrainingSpec, actors: list[Any]) -> Precision:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from nrl_api.storage.records import Manifest
-from nrl_trainer.backends.protocol import Contents
+from nrl_api.storage.records import CheckpointManifest
+from nrl_trainer.backends.protocol import CheckpointContents
 
 
 @dataclass
-class Position:
+class TrainState:
     """Its fields are a manifest's."""
 
     step: int = 0  # Finished steps, which is also the version of the trainer's weights.
@@ -20,9 +20,9 @@ class Position:
     trained_seconds: float = 0.0
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Position":
+    def of(cls, manifest: CheckpointManifest) -> "TrainState":
         return cls(**{field.name: getattr(manifest, field.name) for field in fields(cls)})
 
     @property
-    def contents(self) -> Contents:
-        return Contents(self.updates, self.critic_updates, self.reference == "stored")
+    def contents(self) -> CheckpointContents:
+        return CheckpointContents(self.updates, self.critic_updates, self.reference == "stored")

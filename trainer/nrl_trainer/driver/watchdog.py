@@ -12,9 +12,9 @@ from typing import NoReturn, Protocol
 
 from nrl_api.causes import Cause
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.job_config import TrainingAssignment
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_pod import stacks
 from nrl_pod.debugger import hook
@@ -32,25 +32,27 @@ class Interrupted(BaseException):
     """The step is given up. It is no Exception, so that a reward's handlers let it through."""
 
 
-class Lookout(Pods, Protocol):
+class PodMonitor(Pods, Protocol):
     def look(self) -> bool: ...
 
     def stacks(self) -> str: ...
 
-    def explain(self, ending: Ended) -> Ended: ...
+    def explain(self, ending: AttemptEnded) -> AttemptEnded: ...
 
 
-class Watch:
-    def __init__(self, assignment: TrainingAssignment, channel: Channel, end_now: Callable[[Ended], NoReturn]) -> None:
+class Watchdog:
+    def __init__(
+        self, assignment: TrainingJobConfig, channel: Channel, end_now: Callable[[AttemptEnded], NoReturn]
+    ) -> None:
         """Made in the main thread."""
         self.stop_time: float | None = None  # When the run was told to stop, on the debugger's clock.
-        self.stall: Ended | None = None
+        self.stall: AttemptEnded | None = None
         self._assignment = assignment
         self._channel = channel
         self._end_now = end_now
-        self._door = Door(Path(assignment.door))
+        self._door = PreStopLock(Path(assignment.door))
         self._limit = assignment.spec.deadlines.stall_seconds
-        self._lookout: Lookout | None = None
+        self._lookout: PodMonitor | None = None
         self._looking = threading.RLock()
         self._doing: tuple[str, float] | None = None  # Until training begins.
         self._interruptible = self._over = self._failing = False
@@ -67,7 +69,7 @@ class Watch:
         return self.stop_time is not None
 
     @contextmanager
-    def over(self, lookout: Lookout) -> Iterator[None]:
+    def over(self, lookout: PodMonitor) -> Iterator[None]:
         """For as long as Ray is there. What comes after is only the leaving."""
         self._lookout = lookout
         hook.install()  # Again, after Ray's.
@@ -131,7 +133,7 @@ class Watch:
             self._pauses.look(self._lookout)
         if not self._doing:
             if self.stopping:
-                self._end_now(Ended(outcome="Stopped", message="Stopped before training began"))
+                self._end_now(AttemptEnded(outcome="Stopped", message="Stopped before training began"))
             if self._failing:
                 self._pauses.release(self._lookout)
             return
@@ -163,7 +165,7 @@ class Watch:
             self._pauses.release(self._lookout)
         if (self.stopping or self.stall) and (stuck := self._pauses.still_there_after(_RELEASE_SECONDS)):
             message = f"Stopped without a new checkpoint. {stuck.who} did not come out of the debugger"
-            self._end_now(self.stall or Ended(outcome="Stopped", message=message))
+            self._end_now(self.stall or AttemptEnded(outcome="Stopped", message=message))
 
     def _on_stall(self, doing: str) -> None:
         """If the loop was only waiting for replies or rewards, it can still save."""
@@ -177,7 +179,7 @@ class Watch:
         writer.start()
         writer.join(_REACT_SECONDS * 10)
         message = f"No progress for {self._limit} s while {doing}; the stacks are in {file}"
-        ending = Ended(outcome="Failed", cause=Cause.STALLED, message=message)
+        ending = AttemptEnded(outcome="Failed", cause=Cause.STALLED, message=message)
         self._gave_way.clear()
         self.stall = self._lookout.explain(ending) if self._lookout else ending
         self._signal_main_thread()

@@ -5,18 +5,18 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from nrl_trainer.engines.protocol import Engine
-from nrl_trainer.samples import Reply, Request
+from nrl_trainer.samples import Completion, Request
 
 
-class Background:
+class EngineLoop:
     """One thread does all work on the engine. Advancing queues behind other calls, so they wait a token at most."""
 
     def __init__(self, make: Callable[[], Engine]) -> None:
         self._thread = ThreadPoolExecutor(1)
         self.engine = self._thread.submit(make).result()
-        self._batches: dict[int, list[Future[Reply]]] = {}
-        self._singles: dict[int, Future[Reply]] = {}
-        self._open: dict[str, Future[Reply]] = {}
+        self._batches: dict[int, list[Future[Completion]]] = {}
+        self._singles: dict[int, Future[Completion]] = {}
+        self._open: dict[str, Future[Completion]] = {}
         self._queued = self._paused = False
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -26,12 +26,12 @@ class Background:
         keyed = {f"{batch}-{index}": request for index, request in enumerate(requests)}
         self._batches[batch] = self.call(self._accept, keyed)
 
-    def collect(self, batch: int, seconds: float | None = None) -> list[Reply] | int:
+    def collect(self, batch: int, seconds: float | None = None) -> list[Completion] | int:
         """The replies, or else how many of them have ended."""
         done, pending = wait(self._batches[batch], seconds)
         return len(done) if pending else [future.result() for future in self._batches.pop(batch)]
 
-    def exchange(self, requests: Mapping[int, Request], seconds: float) -> dict[int, Reply]:
+    def exchange(self, requests: Mapping[int, Request], seconds: float) -> dict[int, Completion]:
         """Takes requests that belong to no batch, and gives the replies to any such that have ended."""
         if requests:
             futures = self.call(self._accept, {f"single-{key}": request for key, request in requests.items()})
@@ -51,7 +51,7 @@ class Background:
         self._paused = False
         self.call(self._queue)
 
-    def _accept(self, keyed: dict[str, Request]) -> list[Future[Reply]]:
+    def _accept(self, keyed: dict[str, Request]) -> list[Future[Completion]]:
         self.engine.submit(keyed)
         self._open |= {key: Future() for key in keyed}
         self._queue()

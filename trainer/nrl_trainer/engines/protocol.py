@@ -7,9 +7,9 @@ from typing import Literal, Protocol
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.training import Lora
 from nrl_trainer.devices import Precision
-from nrl_trainer.samples import Images, Reply, Request
-from nrl_trainer.weights.broadcast import Meeting
-from nrl_trainer.weights.receiver import Delivery
+from nrl_trainer.samples import Completion, Images, Request
+from nrl_trainer.weights.broadcast import Rendezvous
+from nrl_trainer.weights.receiver import BucketSource
 
 Waking = Literal["weights", "kv_cache"]
 
@@ -52,13 +52,13 @@ class Engine(Protocol):
 
     def submit(self, requests: Mapping[str, Request]) -> None: ...
 
-    def advance(self) -> dict[str, Reply]:
+    def advance(self) -> dict[str, Completion]:
         """Works for about a token's time, and returns the replies that have ended.
 
         A reply has its stop token, log-probs at the sampling temperature, and the oldest version that it owes to.
         """
 
-    def connect(self, meeting: Meeting, first_member: int) -> None:
+    def connect(self, meeting: Rendezvous, first_member: int) -> None:
         """Has the workers join a new broadcast."""
 
     def start_update(self) -> None:
@@ -67,7 +67,7 @@ class Engine(Protocol):
         An earlier update that was left unfinished is forgotten.
         """
 
-    def update(self, deliveries: Sequence[Delivery]) -> None:
+    def update(self, deliveries: Sequence[BucketSource]) -> None:
         """Overwrites some weights in place. There is a delivery for each worker."""
 
     def finish_update(self, version: int) -> None:

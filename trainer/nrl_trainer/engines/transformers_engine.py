@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from nrl_trainer.backends.fsdp.vision_inputs import Sight
+from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
 from nrl_trainer.backends.host_buffer import storages_of
 from nrl_trainer.backends.offloading import Offloader
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
 from nrl_trainer.models import lora, vision
-from nrl_trainer.samples import Reply, Request
-from nrl_trainer.weights.broadcast import Meeting
+from nrl_trainer.samples import Completion, Request
+from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.hf_mapping import stored_weights, tensors_of
-from nrl_trainer.weights.receiver import Delivery, Receiver
+from nrl_trainer.weights.receiver import BucketSource, Receiver
 
 
 class TransformersEngine:
@@ -33,7 +33,7 @@ class TransformersEngine:
             use_expandable_segments()  # The cache is made anew, a little larger, for each token.
         self._model = model = self._read_pretrained().to(self._device).eval()
         processor = vision.processor_of(config.model_path)
-        self._sight = Sight(model, processor) if processor else None
+        self._sight = VisionInputs(model, processor) if processor else None
         self._pretrained = tensors_of(model)
         updated = lora.inject(config.lora, model) if config.lora else stored_weights(model)
         tensors = tensors_of(model)
@@ -41,13 +41,13 @@ class TransformersEngine:
         self._weights = {piece.name: piece.tensor for piece in pieces if piece}
         self._receiver = Receiver(self._device, self._load)
         self._offloader = Offloader()
-        self._groups: deque[Iterator[dict[str, Reply]]] = deque()
+        self._groups: deque[Iterator[dict[str, Completion]]] = deque()
 
     def submit(self, requests: Mapping[str, Request]) -> None:
         for alike, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
             self._groups.append(self._continue(self._config.settled(alike), {key: each.seed for key, each in group}))
 
-    def advance(self) -> dict[str, Reply]:
+    def advance(self) -> dict[str, Completion]:
         if replies := next(self._groups[0]):
             self._groups.popleft()
             if self._config.gpu and not self._groups:
@@ -55,7 +55,7 @@ class TransformersEngine:
         return replies
 
     @torch.inference_mode()
-    def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Reply]]:
+    def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
         """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
         temperature = sampling.temperature
         version = self._version
@@ -94,7 +94,7 @@ class TransformersEngine:
                 inputs["position_ids"] = (position + len(tokens[live[0]])).expand(len(live), 1)
             logits, cache = self._forward(inputs | {"past_key_values": cache})
         yield {
-            key: Reply(ids, logprobs[key], not self._has_ended(ids, sampling), version, temperature or 1)
+            key: Completion(ids, logprobs[key], not self._has_ended(ids, sampling), version, temperature or 1)
             for key, ids in tokens.items()
         }
 
@@ -117,13 +117,13 @@ class TransformersEngine:
     def _tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self._config.model_path)
 
-    def connect(self, meeting: Meeting, first_member: int) -> None:
+    def connect(self, meeting: Rendezvous, first_member: int) -> None:
         self._receiver.connect(meeting, first_member)
 
     def start_update(self) -> None:
         """There is nothing to prepare."""
 
-    def update(self, deliveries: Sequence[Delivery]) -> None:
+    def update(self, deliveries: Sequence[BucketSource]) -> None:
         self._receiver.receive(*deliveries)
 
     def finish_update(self, version: int) -> None:

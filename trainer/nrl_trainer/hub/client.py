@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import one_line
 from nrl_trainer import failures
 from nrl_trainer.hub import download_progress
@@ -24,7 +24,7 @@ _RETRY_WAITS = (5, 15, 45, 90, 180)  # In seconds. Together they outlast the fiv
 _TRANSFER_FUNCTIONS = ("http_get", "xet_get")
 
 
-class HubOutage(PassingError):
+class HubOutage(RetryableError):
     """The hub could not serve a request that it may serve later."""
 
     def __init__(self, message: str) -> None:

@@ -18,8 +18,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Downloaded
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import DownloadProgress
+from nrl_api.protocol.job_config import JobConfig
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
@@ -30,7 +30,7 @@ _LOG_SECONDS = 60.0
 OnDownload = Callable[[str, int], None]
 
 
-def pods_fetch_models(assignment: Assignment) -> bool:
+def pods_fetch_models(assignment: JobConfig) -> bool:
     """Whether each worker pod downloads the weights for itself. Without a claim it would not find the head's."""
     storage = assignment.spec.storage
     return bool(storage and storage.uri and not assignment.local)
@@ -50,7 +50,7 @@ class DownloadReport:
         if now - self._sent_at >= _EVENT_SECONDS:
             self._sent_at = now
             with suppress(OSError):  # On a full disk, the download's own error says more.
-                self._channel.send(Downloaded(at=datetime.now(UTC), message=message))
+                self._channel.send(DownloadProgress(at=datetime.now(UTC), message=message))
         if now - self._logged_at >= _LOG_SECONDS:
             self._logged_at = now
             log.info(message)

@@ -31,8 +31,8 @@ def of_groups(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
     return {
         "reward": fmean(reward for group in groups for reward in group.rewards),
         "rewardStd": fmean(stdev(group.rewards) if len(group.rewards) > 1 else 0 for group in groups),
-        "replyTokens": fmean(episode.own_count for episode in episodes),
-        "cutOffShare": fmean(episode.cut_off for episode in episodes),
+        "replyTokens": fmean(episode.num_loss_tokens for episode in episodes),
+        "cutOffShare": fmean(episode.truncated for episode in episodes),
     } | {name: fmean(values) for name, values in sorted(curves.items())}
 
 

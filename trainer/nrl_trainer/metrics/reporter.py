@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced, Doing, Measured, Saved, Warned
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.events import CheckpointsUpdate, EvaluationsUpdate, ProgressUpdate, StatusMessage, WarningRaised
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.protocol.progress import evaluations_of, progress_of
 from nrl_api.status import LARGE_LOGPROB_GAP, LARGE_REWARD_ERROR_SHARE, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
 from nrl_api.storage import checkpoints
 from nrl_api.storage.run_directory import Row, RunDirectory
 from nrl_trainer.metrics.health import Health
-from nrl_trainer.monitors import Monitors
+from nrl_trainer.monitors.monitors import MonitorGroup
 
 log = logging.getLogger(__name__)
 _LOGGED = {
@@ -24,22 +24,22 @@ _LOGGED = {
 }
 
 
-class Report:
-    def __init__(self, assignment: TrainingAssignment, channel: Channel, steps: int) -> None:
+class Reporter:
+    def __init__(self, assignment: TrainingJobConfig, channel: Channel, steps: int) -> None:
         self._channel = channel
         self._directory = RunDirectory(assignment.run_directory)
         self._total_steps = steps
         self._best = assignment.spec.best_checkpoint
         self._health = Health(assignment.spec, steps)
         self._concerns: dict[Concern, str] = {}
-        self._monitors = Monitors(assignment, partial(self.warn, "MonitorDown"))
-        self._advanced: Advanced | None = None
+        self._monitors = MonitorGroup(assignment, partial(self.warn, "MonitorDown"))
+        self._advanced: ProgressUpdate | None = None
         self._last_step: Row = {}
         self._last_evaluation: Row = {}
 
     def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row], trained_seconds: float) -> None:
         self._monitors.begin(step, rows, evaluations)
-        self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
         self._last_evaluation = evaluations[-1] if evaluations else {}
         self._warn_of_health(rows)
         self._position(step, rows, trained_seconds)
@@ -53,7 +53,7 @@ class Report:
 
     def doing(self, message: str) -> None:
         log.info(message)
-        self._channel.send(Doing(message=message))
+        self._channel.send(StatusMessage(message=message))
 
     def warn(self, concern: Concern, message: str | None) -> None:
         """Raises a condition on the run, or without a message clears it."""
@@ -61,7 +61,7 @@ class Report:
             log.warning(message)
         if self._concerns.get(concern) != (message or ""):
             self._concerns[concern] = message or ""
-            self._channel.send(Warned(concern=concern, message=message or ""))
+            self._channel.send(WarningRaised(concern=concern, message=message or ""))
 
     def step(self, rows: Sequence[Row], trained_seconds: float) -> None:
         """Of the last of `rows`."""
@@ -91,7 +91,7 @@ class Report:
         values = _values(evaluations[-1])
         log.info("Evaluation of step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
         self._monitors.log(step, values)
-        self._channel.send(Measured(evaluations=evaluations_of(evaluations)))
+        self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
         self._last_evaluation = evaluations[-1]
         self._warn_of_reward_errors()
         if self._advanced:  # So that the message is of training again.
@@ -112,7 +112,7 @@ class Report:
             )
             for each in shown
         ]
-        self._channel.send(Saved(checkpoints=listed))
+        self._channel.send(CheckpointsUpdate(checkpoints=listed))
 
     def _warn_of_health(self, rows: Sequence[Row]) -> None:
         self.warn("LearningSignalMissing", self._health.missing_signal(rows))
@@ -136,7 +136,7 @@ class Report:
             self.warn("RewardErrorsHigh", message)
 
     def _position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
-        self._advanced = Advanced(progress=progress_of(step, self._total_steps or None, rows, trained_seconds))
+        self._advanced = ProgressUpdate(progress=progress_of(step, self._total_steps or None, rows, trained_seconds))
         self._channel.send(self._advanced)
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.watchdog import Watchdog
 
 _DOING = {
     "sync": "syncing weights",
@@ -18,7 +18,7 @@ METRICS = tuple(f"{phase}Seconds" for phase in ("step", *_DOING, "save", "evalua
 
 
 class Stopwatch:
-    def __init__(self, watch: Watch, purpose: str) -> None:
+    def __init__(self, watch: Watchdog, purpose: str) -> None:
         """`purpose` is as in "step 3"."""
         self._watch = watch
         self._purpose = purpose

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from transformers import AutoConfig
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.actors.train_group import Pass, Policy
+from nrl_trainer.actors.train_group import ModelPass, TrainGroup
 from nrl_trainer.models.flops import ModelFlops, peak_flops
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class MfuMeter:
     peak: float  # The FLOP/s of all trainer GPUs together.
 
     @classmethod
-    def of(cls, policy: Policy) -> "MfuMeter | None":
+    def of(cls, policy: TrainGroup) -> "MfuMeter | None":
         """None unless the peak of each rank's device is known."""
         config = policy.config
         peak = 0.0
@@ -38,10 +38,10 @@ class MfuMeter:
             critic_flops = ModelFlops.of(AutoConfig.from_pretrained(config.critic_path), is_critic=True)
         return cls(policy_flops, critic_flops, config.shares_prompts, peak)
 
-    def mfu(self, passes: Sequence[Pass], seconds: float) -> float:
+    def mfu(self, passes: Sequence[ModelPass], seconds: float) -> float:
         return sum(map(self._flops, passes)) / (seconds * self.peak)
 
-    def _flops(self, finished: Pass) -> float:
+    def _flops(self, finished: ModelPass) -> float:
         model = self.critic if self.critic and finished.which == "critic" else self.policy
         count = model.forward_and_backward if finished.updates else model.forward
         return sum(

@@ -11,7 +11,7 @@ import ray
 from torch import profiler
 
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_trainer.actors.calls import LOSS
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def traced(ranks: Sequence[Any], engines: Sequence[Any], folder: Path) -> Iterat
     workers |= {"engine": engines[0]} if engines else {}
     try:
         file_names = [f"{name}.json.gz" for name in workers]
-        Owned(folder.parent.parent).claim(folder, file_names)
+        OwnedFiles(folder.parent.parent).claim(folder, file_names)
     except OSError as error:
         log.warning("This step is not traced: %s", error)
         workers = {}

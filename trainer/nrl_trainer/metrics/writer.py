@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nrl_api.schema.base import Json
-from nrl_api.storage.appendable_file import GrowingFile
-from nrl_api.storage.ownership import NotOurs
+from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.ownership import ForeignFileError
 from nrl_api.storage.run_directory import Row, RunDirectory, append_rows
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class _Backlog:
     """The rows that a file still lacks."""
 
-    def __init__(self, file: GrowingFile) -> None:
+    def __init__(self, file: AppendableFile) -> None:
         self.rows: list[Row] = []
         self._file = file
         self._size: int | None = None  # Where its last whole row ends.
@@ -32,14 +32,14 @@ class _Backlog:
         self.rows.clear()
 
 
-class Journal:
+class MetricsWriter:
     def __init__(self, directory: RunDirectory, attempt: int, rows: list[Row], evaluations: list[Row]) -> None:
         self.rows = rows
         self.evaluations = evaluations
         self._directory = directory
         self._attempt = attempt
-        self._unwritten_steps = _Backlog(GrowingFile(directory.metrics_file))
-        self._unwritten_evaluations = _Backlog(GrowingFile(directory.evaluations_file))
+        self._unwritten_steps = _Backlog(AppendableFile(directory.metrics_file))
+        self._unwritten_evaluations = _Backlog(AppendableFile(directory.evaluations_file))
         self._failing = False
 
     def add(self, step: int, metrics: Row, samples: Sequence[Json]) -> None:
@@ -71,7 +71,7 @@ class Journal:
     def _warning_of_failure(self) -> Iterator[None]:
         try:
             yield
-        except NotOurs as error:
+        except ForeignFileError as error:
             log.warning("The step's samples are not kept: %s", error)
         except OSError as error:
             if not self._failing:

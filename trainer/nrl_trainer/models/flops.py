@@ -108,7 +108,7 @@ class ModelFlops:
             spans.append((0, shared))
             spans += [(shared, len(sample) - 1) for sample in neighbours]  # The last token is only a target.
         inputs = sum(end - start for start, end in spans)
-        trained = sum(sample.reply.own_count for sample in micro_batch)
+        trained = sum(sample.completion.num_loss_tokens for sample in micro_batch)
         pairs = sum(
             layers * (_causal_pairs(end, window) - _causal_pairs(start, window))
             for window, layers in self.windows.items()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from nrl_api.protocol.job_config import TrainingAssignment
+from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.status import Outcome
 from nrl_api.storage.run_directory import Row
 from nrl_trainer.monitors.feed import Feed
@@ -18,10 +18,10 @@ CLOSE_SECONDS = 10.0
 LAST_CLOSE_SECONDS = 300.0  # If no attempt may follow, which would send what is missing.
 
 
-class Monitors:
+class MonitorGroup:
     """No method raises, and only `close` waits. `warn` may be called from other threads, one at a time."""
 
-    def __init__(self, assignment: TrainingAssignment, warn: Callable[[str | None], None]) -> None:
+    def __init__(self, assignment: TrainingJobConfig, warn: Callable[[str | None], None]) -> None:
         self._assignment = assignment
         self._warn = warn
         wanted = assignment.spec.monitors if assignment.purpose == "training" else None

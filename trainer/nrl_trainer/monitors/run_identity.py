@@ -6,9 +6,9 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_trainer.monitors.protocol import Subject
 
 _LOGIN = re.compile(r"(?<=://)[^\s/]+@")
@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile("KEY|TOKEN|PASSWORD|SECRET")
 _SHORTEST_SECRET = 4  # Shorter values, such as 1, are switches.
 
 
-def subject_of(assignment: Assignment, step: int) -> Subject:
+def subject_of(assignment: JobConfig, step: int) -> Subject:
     return Subject(
         id=assignment.uid or _local_id(assignment.run_directory),
         name=assignment.name,
@@ -42,7 +42,7 @@ def _local_id(directory: str) -> str:
     with suppress(FileNotFoundError, ValueError):
         return str(uuid.UUID(fs.read(file).decode().strip()))
     new = str(uuid.uuid4())
-    Owned(file.parent).write(file, f"{new}\n".encode())
+    OwnedFiles(file.parent).write(file, f"{new}\n".encode())
     return new
 
 

@@ -19,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from nrl_api.schema import yaml_text
 from nrl_api.status import Outcome
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.monitors.protocol import Point, Subject
 
@@ -34,7 +34,7 @@ class TensorBoardMonitor:
         self._attempt = subject.attempt
         self._directory.require_turn(self._attempt)
         root = self._directory.path / "tensorboard"
-        owned = Owned(self._directory.path)
+        owned = OwnedFiles(self._directory.path)
         pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{subject.name}"  # Users' own writers name their files otherwise.
         owned.claim(root, [pattern])
         old = [root / name for name in owned.files(root) if fnmatchcase(name, pattern)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from nrl_api.errors import UserError
 from nrl_api.status import Outcome
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
 
@@ -108,7 +108,7 @@ def _offline_folder(subject: Subject) -> Path:
     directory = fs.place(subject.directory)
     if not fs.on_disk(directory):
         raise UserError("WANDB_MODE=offline needs a run directory on a file system; use storage.claimName")
-    owned = Owned(directory)
+    owned = OwnedFiles(directory)
     owned.remove_folder(directory / "wandb")
     owned.claim(directory / "wandb", [f"offline-run-*-{subject.id}/*"])
     return directory

@@ -21,16 +21,18 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer import buffers, monitors, user_code
-from nrl_trainer.algorithms.registry import Parts
-from nrl_trainer.buffers import Buffer
+from nrl_trainer import user_code
+from nrl_trainer.algorithms.registry import AlgorithmFns
+from nrl_trainer.buffers.buffer import ExperienceBuffer
+from nrl_trainer.buffers.opening import open_buffer, require_comparable
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template
 from nrl_trainer.data.dataset import DataSets
-from nrl_trainer.experience import Limit
+from nrl_trainer.experience import LengthLimit
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.download_progress import OnDownload
+from nrl_trainer.monitors.libraries import require_libraries
 from nrl_trainer.preflight import disk, storage
 from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
@@ -39,7 +41,7 @@ from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, 
 from nrl_trainer.preflight.model import ModelParts
 from nrl_trainer.preflight.rewards import RewardParts
 from nrl_trainer.rewards.scorer import Scorer
-from nrl_trainer.rollout import workflows
+from nrl_trainer.rollout.workflows.function import WorkflowFn, load_workflow
 
 if TYPE_CHECKING:
     from nrl_trainer.models.pretrained import Pretrained
@@ -48,16 +50,16 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     spec: TrainingSpec
     project: Path
     model: "Pretrained"
     critic: "Pretrained | None"
     data: DataSets
     scorer: Scorer
-    workflow: workflows.Program | None
-    parts: Parts
-    buffer: Buffer | None
+    workflow: WorkflowFn | None
+    parts: AlgorithmFns
+    buffer: ExperienceBuffer | None
     steps: int  # With the warm-up's.
     fingerprints: dict[str, str]
     hub_commits: dict[str, str]  # By the key of each repository.
@@ -69,7 +71,7 @@ class Inputs:
         cls,
         spec: TrainingSpec,
         directory: RunDirectory,
-        frozen: Frozen,
+        frozen: CodeSnapshot,
         doing: Callable[[str], None],
         *,
         name: str,
@@ -77,7 +79,7 @@ class Inputs:
         weights: bool,
         thorough: bool = False,
         on_download: OnDownload | None = None,
-    ) -> "Inputs":
+    ) -> "RunInputs":
         """A run without a `uid` is local. Without `weights` none are downloaded, and each worker must fetch them."""
         findings = Findings()
         local = uid is None
@@ -162,9 +164,9 @@ class Inputs:
         )
 
     @property
-    def limit(self) -> Limit:
+    def limit(self) -> LengthLimit:
         whole = bool(self.spec.workflow) or not self.spec.algorithm.is_online
-        return Limit(self.model.max_length if whole else self.spec.rollout.max_new_tokens, whole)
+        return LengthLimit(self.model.max_length if whole else self.spec.rollout.max_new_tokens, whole)
 
     def identity(self, cursor: int) -> Json:
         """Asked for afresh, since the buffer may come to be only after the run has begun."""
@@ -173,15 +175,15 @@ class Inputs:
         return resume.identity(self.spec, digests["model"], digests["data"], buffer, digests.get("chatTemplate"))
 
 
-def _workflow(spec: TrainingSpec, project: Path, frozen: Frozen) -> workflows.Program | None:
-    return workflows.load(spec.workflow, project, frozen.workdir or project) if spec.workflow else None
+def _workflow(spec: TrainingSpec, project: Path, frozen: CodeSnapshot) -> WorkflowFn | None:
+    return load_workflow(spec.workflow, project, frozen.workdir or project) if spec.workflow else None
 
 
-def _parts(spec: TrainingSpec, project: Path, frozen: Frozen) -> Parts:
+def _parts(spec: TrainingSpec, project: Path, frozen: CodeSnapshot) -> AlgorithmFns:
     from nrl_trainer.algorithms import dry_run
 
     with chdir(frozen.workdir or project):
-        parts = Parts.load(spec.algorithm, project)
+        parts = AlgorithmFns.load(spec.algorithm, project)
         if parts.of_the_user:
             dry_run.try_out(spec.algorithm, parts)
     return parts
@@ -189,18 +191,18 @@ def _parts(spec: TrainingSpec, project: Path, frozen: Frozen) -> Parts:
 
 def _buffer(
     spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None, model: ModelParts
-) -> Buffer | None:
-    buffer = buffers.open(spec, directory, name, uid)
+) -> ExperienceBuffer | None:
+    buffer = open_buffer(spec, directory, name, uid)
     if buffer and model.model:
         buffer.check(model.model.vocabulary, writing=spec.mode != "learn")
         if spec.mode == "learn" and not buffer.exists():
             log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
         elif spec.mode == "learn":
-            buffers.require_comparable(buffer.take(0, 1) or (), spec.algorithm)
+            require_comparable(buffer.take(0, 1) or (), spec.algorithm)
     return buffer
 
 
-def _steps(spec: TrainingSpec, data: DataSets | None, buffer: Buffer | None) -> int | None:
+def _steps(spec: TrainingSpec, data: DataSets | None, buffer: ExperienceBuffer | None) -> int | None:
     """None if it depends on what could not be read."""
     training = spec.training
     warm_up = spec.warm_up.steps if spec.warm_up else 0
@@ -224,7 +226,7 @@ def _require_learning(spec: TrainingSpec, steps: int | None) -> None:
 def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
     for warning in unused_fields.warnings(spec):
         log.warning(warning)
-    findings.check("spec.monitors", lambda: monitors.require_libraries(spec))
+    findings.check("spec.monitors", lambda: require_libraries(spec))
     if image.has(TORCH):
         findings.check("spec.checkpoints.best", lambda: _require_metric(spec))
     if image.has(TORCH, RAY) and spec.has_engines:

@@ -11,7 +11,7 @@ from typing import Any
 from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet, EvalSet
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import sources
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.columns import Layout, Names, Use
@@ -34,7 +34,7 @@ class DataParts:
     def __init__(
         self,
         spec: TrainingSpec,
-        frozen: Frozen,
+        frozen: CodeSnapshot,
         findings: Findings,
         cache: Path | None,
         client: HubClient | None = None,

@@ -20,7 +20,7 @@ _VLLM_SCRATCH = 6 * 2**30  # Its activations, the logits of a full batch, and it
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """Counts of parameters, and the widths that activations have."""
 
     dense: list[int]  # Of each layer.
@@ -37,10 +37,10 @@ class Shape:
     model_type: str
     experts_per_token: int = 0
     has_vision_tower: bool = False
-    critic: "Shape | None" = None  # If it is another model.
+    critic: "ModelShape | None" = None  # If it is another model.
 
     @classmethod
-    def of(cls, model: Any, length: int) -> "Shape":
+    def of(cls, model: Any, length: int) -> "ModelShape":
         config = model.config.get_text_config()
         dense = Counter[int]()
         experts = Counter[int]()
@@ -84,7 +84,7 @@ class Need:
     share: float = 1  # Of the GPU, that it may use.
 
 
-def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) -> Need:
+def trainer(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None" = None) -> Need:
     """Without a `plan`, that of the least memory.
 
     Offloaded, a policy and a critic take turns, as do Adam's moments and the activations.
@@ -113,7 +113,7 @@ def trainer(spec: TrainingSpec, shape: Shape, plan: "MemoryPlan | None" = None) 
     return Need(least, least + max(extras) + OVERHEAD)
 
 
-def engine(spec: TrainingSpec, shape: Shape) -> Need:
+def engine(spec: TrainingSpec, shape: ModelShape) -> Need:
     """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
     from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
 
@@ -130,7 +130,7 @@ def engine(spec: TrainingSpec, shape: Shape) -> Need:
     return Need(0 if offloads else weights, weights + cache + OVERHEAD, share)
 
 
-def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
+def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> float:
     """What a colocated engine must be left with for it to stay on the GPU while the trainer learns.
 
     That includes a cache for all of its samples of a step at full length, or else half the cache that it would have if
@@ -152,7 +152,7 @@ def resident_engine(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> float:
     return fixed + max(cache, _cache(spec, shape)) + OVERHEAD
 
 
-def sync(spec: TrainingSpec, shape: Shape) -> Need:
+def sync(spec: TrainingSpec, shape: ModelShape) -> Need:
     """On a shared GPU, the trainer's weights are there together with the engine's."""
     adapters = adapter_parameters(spec, shape)
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
@@ -167,12 +167,12 @@ def sync(spec: TrainingSpec, shape: Shape) -> Need:
     return Need(weights, weights + passing + 2 * OVERHEAD)
 
 
-def sends_adapter(spec: TrainingSpec, shape: Shape) -> bool:
+def sends_adapter(spec: TrainingSpec, shape: ModelShape) -> bool:
     """Whether the engines hold an adapter beside the base weights."""
     return lora_support.takes_adapter(spec, shape.model_type, spec.model.dtype)
 
 
-def engine_adapter_parameters(spec: TrainingSpec, shape: Shape) -> int:
+def engine_adapter_parameters(spec: TrainingSpec, shape: ModelShape) -> int:
     """The room that an engine has for an adapter. vLLM pads its rank."""
     wanted = spec.model.lora
     if not (wanted and sends_adapter(spec, shape)):
@@ -185,23 +185,23 @@ def _width(spec: TrainingSpec) -> int:
     return 4 if spec.model.dtype == "float32" else 2
 
 
-def _engine_weights(spec: TrainingSpec, shape: Shape) -> float:
+def _engine_weights(spec: TrainingSpec, shape: ModelShape) -> float:
     parameters = shape.parameters + engine_adapter_parameters(spec, shape)
     return _width(spec) * parameters / spec.rollout.tensor_parallel
 
 
-def _cache(spec: TrainingSpec, shape: Shape) -> float:
+def _cache(spec: TrainingSpec, shape: ModelShape) -> float:
     """An engine's keys and values for one sample of full length."""
     heads = math.ceil(shape.key_heads / spec.rollout.tensor_parallel)
     return 2 * len(shape.dense) * heads * shape.head * _width(spec) * shape.length
 
 
-def _fsdp_state(spec: TrainingSpec, shape: Shape, adapters: int) -> float:
+def _fsdp_state(spec: TrainingSpec, shape: ModelShape, adapters: int) -> float:
     """Of one replica: what is trained, its gradient and Adam's two moments, all float32; and what is frozen."""
     return _width(spec) * shape.parameters + 16 * adapters if adapters else 16 * shape.parameters
 
 
-def _fsdp_pass(spec: TrainingSpec, shape: Shape, adapters: int, shards: int, plan: "MemoryPlan | None") -> float:
+def _fsdp_pass(spec: TrainingSpec, shape: ModelShape, adapters: int, shards: int, plan: "MemoryPlan | None") -> float:
     """The weights that a pass has gathered, and the gradient that it has not yet reduced."""
     layer = max(map(sum, zip(shape.dense, shape.experts, strict=True)))
     # Unless all are kept, the next layer comes while one computes.
@@ -213,13 +213,13 @@ def _fsdp_pass(spec: TrainingSpec, shape: Shape, adapters: int, shards: int, pla
     return _width(spec) * gathered + unreduced
 
 
-def adapter_parameters(spec: TrainingSpec, shape: Shape) -> int:
+def adapter_parameters(spec: TrainingSpec, shape: ModelShape) -> int:
     """The parameters that LoRA trains, or 0 without it."""
     wanted = spec.model.lora
     return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears)) if wanted else 0
 
 
-def _megatron(spec: TrainingSpec, shape: Shape) -> float:
+def _megatron(spec: TrainingSpec, shape: ModelShape) -> float:
     """Of the fullest stage. A rank has its part's weights and float32 gradient whole, and a shard of Adam's state."""
     layout = spec.training.parallelism
     stages = []
@@ -236,7 +236,7 @@ def _megatron(spec: TrainingSpec, shape: Shape) -> float:
     return max(stages)
 
 
-def _activations(spec: TrainingSpec, shape: Shape) -> float:
+def _activations(spec: TrainingSpec, shape: ModelShape) -> float:
     """Stages save nothing here: the first has as many passes under way as there are stages."""
     training = spec.training
     layout = spec.training.parallelism
@@ -252,7 +252,7 @@ def _activations(spec: TrainingSpec, shape: Shape) -> float:
     return _width(spec) * kept * pack / (layout.context * layout.tensor)
 
 
-def _groups_share_prompts(spec: TrainingSpec, shape: Shape) -> bool:
+def _groups_share_prompts(spec: TrainingSpec, shape: ModelShape) -> bool:
     """Whether every sample is one completion to its group's prompt, and that prompt is certain to be computed once."""
     only_completions = spec.has_engines and not (spec.workflow or spec.warm_up or spec.algorithm.expert)
     shares = spec.training.share_prompts and spec.training.backend == "fsdp" and not shape.has_vision_tower

@@ -10,7 +10,7 @@ from nrl_api.schema.string_types import in_bytes
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import footprint
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 
 
@@ -51,7 +51,7 @@ _CHECKPOINT_FILE = GIB  # The writer keeps a copy of what goes into a file until
 _TOKEN_BYTES = 130  # As Python objects, and pickled in Ray's object store.
 
 
-def pods(spec: TrainingSpec, shape: Shape, auxiliary_parameters: Mapping[str, int]) -> dict[str, HostNeed]:
+def pods(spec: TrainingSpec, shape: ModelShape, auxiliary_parameters: Mapping[str, int]) -> dict[str, HostNeed]:
     """The need of one pod of each role. Reward pods have none, since they run only the user's code."""
     cluster = spec.cluster
     needs = {"head": _RAY_HEAD + driver(spec, shape)}
@@ -71,12 +71,12 @@ def pods(spec: TrainingSpec, shape: Shape, auxiliary_parameters: Mapping[str, in
     return needs
 
 
-def driver(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def driver(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """The process of the loop, with the samples of every step under way at full length."""
     return _DRIVER + _probable(_TOKEN_BYTES * _tokens(spec, shape) * (1 + spec.rollout.max_staleness))
 
 
-def rank(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def rank(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """One training process."""
     pods = spec.cluster.trainer
     samples = _probable(_TOKEN_BYTES * _tokens(spec, shape) / spec.data_ranks)
@@ -90,7 +90,7 @@ def rank(spec: TrainingSpec, shape: Shape) -> HostNeed:
     return need + (_GPU_RANK if pods.gpus else _CPU_RANK + _training_on_a_cpu(spec, shape))
 
 
-def engine(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def engine(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """One engine, with the processes of its tensor parallelism. Asleep, it keeps no copy of its weights."""
     rollout = spec.rollout
     adapter = _received_adapter(spec, shape)
@@ -107,7 +107,7 @@ def engine(spec: TrainingSpec, shape: Shape) -> HostNeed:
     return baseline + _cpu_weights(spec.model.dtype, parameters) + adapter + _probable(cache)
 
 
-def _received_adapter(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def _received_adapter(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """Each of vLLM's workers keeps the whole adapter, and during a sync the next one too."""
     if spec.rollout.engine != "vllm" or not footprint.sends_adapter(spec, shape):
         return HostNeed()
@@ -124,7 +124,7 @@ def _auxiliary_engine(model: AuxiliaryModel, parameters: int, *, gpu: bool) -> H
     return _CPU_ENGINE[model.engine] * processes + _cpu_weights(model.dtype, parameters) + _probable(cache)
 
 
-def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def _host_buffer(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """The one copy of a rank's state, which offloading and the background checkpoints share."""
     pods = spec.cluster.trainer
     training = spec.training
@@ -142,13 +142,13 @@ def _host_buffer(spec: TrainingSpec, shape: Shape) -> HostNeed:
     return HostNeed()
 
 
-def _state(spec: TrainingSpec, shape: Shape) -> float:
+def _state(spec: TrainingSpec, shape: ModelShape) -> float:
     """A rank's share of the trained weights and of Adam's two moments, all in float32."""
     critic = (shape.critic or shape).parameters if spec.algorithm.has_critic and spec.learns else 0
     return (12 if spec.learns else 4) * (_trained(spec, shape) + critic) / spec.cluster.trainer.ranks
 
 
-def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
+def _training_on_a_cpu(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """What a GPU would otherwise hold."""
     from nrl_trainer.preflight import memory_plan  # It imports torch, which may be what the preflight finds broken.
 
@@ -161,18 +161,18 @@ def _training_on_a_cpu(spec: TrainingSpec, shape: Shape) -> HostNeed:
     return HostNeed(footprint.trainer(resident, shape).least, likely)
 
 
-def _trained(spec: TrainingSpec, shape: Shape) -> int:
+def _trained(spec: TrainingSpec, shape: ModelShape) -> int:
     """The policy's parameters that are trained."""
     return footprint.adapter_parameters(spec, shape) if spec.model.lora else shape.parameters
 
 
-def _bucket(spec: TrainingSpec, shape: Shape) -> float:
+def _bucket(spec: TrainingSpec, shape: ModelShape) -> float:
     """The weights that a sync or the export holds at a time. With LoRA, the export is in float32."""
     width = 4 if spec.model.lora else _cpu_width(spec.model.dtype)
     return min(width * shape.parameters, max(in_bytes(spec.rollout.weight_sync.bucket_size), width * shape.embedding))
 
 
-def _tokens(spec: TrainingSpec, shape: Shape) -> int:
+def _tokens(spec: TrainingSpec, shape: ModelShape) -> int:
     """Of one step, if every sample has the full length."""
     return spec.training.batch_size * spec.algorithm.samples_a_row * shape.length
 

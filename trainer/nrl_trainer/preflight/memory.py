@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import footprint, parallelism
-from nrl_trainer.preflight.footprint import Need, Shape
+from nrl_trainer.preflight.footprint import ModelShape, Need
 from nrl_trainer.preflight.gpus import Gpu, in_gib
 
 log = logging.getLogger(__name__)
@@ -25,11 +25,11 @@ _WAYS_NAMED = 2
 class _Use:
     role: str
     what: str
-    need: Callable[[TrainingSpec, Shape], Need]
+    need: Callable[[TrainingSpec, ModelShape], Need]
     ways_out: Callable[[TrainingSpec], Iterator[list[Change]]]  # Each is a series of ever larger changes.
 
 
-def require_fit(spec: TrainingSpec, config: Any, shape: Shape, gpus: Mapping[str, Gpu | None]) -> None:
+def require_fit(spec: TrainingSpec, config: Any, shape: ModelShape, gpus: Mapping[str, Gpu | None]) -> None:
     """`gpus` has each role's, if that is known."""
     problems = []
     for use in _uses(spec):
@@ -66,7 +66,7 @@ def _uses(spec: TrainingSpec) -> Iterator[_Use]:
         yield _Use("trainer", "the weight sync", footprint.sync, _for_the_sync)
 
 
-def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: Shape, gpu: Gpu) -> str:
+def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: ModelShape, gpu: Gpu) -> str:
     """Only changes that are valid, and that fit by the same arithmetic."""
     found = []
     for series in use.ways_out(spec):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.protocol import MemoryPlan
 from nrl_trainer.preflight import footprint
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 
 _MARGIN = 1.15  # On the trainer's estimate. An error in it must cost some speed, and not the run.
 
@@ -31,7 +31,7 @@ def frugal(spec: TrainingSpec) -> DevicePlan:
     return DevicePlan(MemoryPlan(keeps_gathered=lone_cpu), offloads=is_colocated(spec))
 
 
-def for_gpus(spec: TrainingSpec, shape: Shape, gpu_bytes: int) -> DevicePlan:
+def for_gpus(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> DevicePlan:
     """Spends spare memory first on keeping both sides on the GPU, and then on skipping collectives."""
     if spec.training.offload or shape.has_vision_tower:  # The estimate knows nothing of a tower's activations.
         return frugal(spec)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory, parallelism
 from nrl_trainer.preflight.findings import Findings
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 
 if TYPE_CHECKING:
     from nrl_trainer.models.pretrained import Pretrained
@@ -54,7 +54,7 @@ class ModelParts:
         as_the_policy = spec.model_copy(update={"model": spec.model.model_copy(update=changes), "data": data})
         return cls(as_the_policy, findings, client, _CRITIC)
 
-    def read(self, frozen: Frozen) -> None:
+    def read(self, frozen: CodeSnapshot) -> None:
         """Downloads no weights, which can take an hour to come. Those of a folder are there to be checked."""
         from nrl_trainer.models import pretrained
 
@@ -142,10 +142,10 @@ class ModelParts:
         return self._findings.check(self._field, under_its_own_name)
 
     @cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> ModelShape:
         from nrl_trainer.models import pretrained
 
-        return Shape.of(pretrained.skeleton(self._config), self.length or self._spec.data.max_prompt_tokens)
+        return ModelShape.of(pretrained.skeleton(self._config), self.length or self._spec.data.max_prompt_tokens)
 
     def _check_weights(self, path: str) -> None:
         from nrl_trainer.hub import remote_weights

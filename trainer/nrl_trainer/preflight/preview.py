@@ -11,7 +11,7 @@ from typing import Any
 from nrl_api.schema.base import Json
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.data.table import folded
@@ -89,7 +89,7 @@ class Preview:
         sides = zip(_SIDES[self._encoder.layout.use], row.sides, strict=False)
         found = {"prompt": row.sides[0].prompt_length}
         for name, side in sides:
-            found |= {f"with {name}": len(side.tokens), f"learned of {name}": sum(side.own)}
+            found |= {f"with {name}": len(side.tokens), f"learned of {name}": sum(side.loss_mask)}
         return found
 
 
@@ -97,7 +97,7 @@ def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, Preview]:
     """Paths start from the current folder."""
     logging.getLogger(findings.__name__).addHandler(logging.NullHandler())  # The plugin prints each problem itself.
     found = findings.Findings()
-    parts = DataParts(spec, Frozen(), found, None)
+    parts = DataParts(spec, CodeSnapshot(), found, None)
     for field in fields:
         parts.read(lambda _: None, field)
     found.conclude()  # At once, since transformers takes seconds to import.
@@ -116,23 +116,23 @@ def _model(spec: TrainingSpec) -> tuple[Chat, int | None]:
 
     path = pretrained.fetch(spec.model, weights=False)
     config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
-    tokenizer = chat_template.applied(pretrained.read_tokenizer(spec.model, path), spec.model, Frozen())
+    tokenizer = chat_template.applied(pretrained.read_tokenizer(spec.model, path), spec.model, CodeSnapshot())
     chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
     return chat, pretrained.context_of(config) if config else None
 
 
 def _start(side: Side) -> int:
     """Where the prompt ends in the text."""
-    return side.places[side.prompt_length - 1][1] if True in side.own else len(side.text)
+    return side.places[side.prompt_length - 1][1] if True in side.loss_mask else len(side.text)
 
 
 def _pieces(side: Side) -> list[tuple[str, bool]]:
     pieces = []
     start = 0
     count = 0
-    for learned, run in groupby(side.own):
+    for learned, run in groupby(side.loss_mask):
         count += len(list(run))
-        end = side.places[count - 1][1] if count < len(side.own) else len(side.text)
+        end = side.places[count - 1][1] if count < len(side.loss_mask) else len(side.text)
         pieces.append((side.text[start:end], learned))
         start = end
     return pieces or [(side.text, False)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import user_code
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.table import Table
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import auxiliary
@@ -22,8 +22,8 @@ from nrl_trainer.rewards.built_in import NEED_ANSWERS
 from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.judge import Judge
 from nrl_trainer.rewards.passing import PassTest
-from nrl_trainer.rewards.protocol import Grader
-from nrl_trainer.rewards.reward_set import Folders, Panel
+from nrl_trainer.rewards.protocol import RewardFn
+from nrl_trainer.rewards.reward_set import CodePaths, RewardSet
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.user_code import Unimportable
 
@@ -31,15 +31,15 @@ _ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer i
 
 
 class RewardParts:
-    def __init__(self, spec: TrainingSpec, frozen: Frozen, image: Image, findings: Findings) -> None:
+    def __init__(self, spec: TrainingSpec, frozen: CodeSnapshot, image: Image, findings: Findings) -> None:
         """A reward that fails for a fault that is known already is no further problem."""
         project = (frozen.project or Path()).absolute()
         missing = {library.module for library in image.broken}
         self._spec = spec
         self._image = image
         self._findings = findings
-        self._folders = Folders(project, (frozen.workdir or project).absolute())
-        self._loaded: dict[str, dict[int, Grader]] = {field: {} for field in spec.reward_lists}
+        self._folders = CodePaths(project, (frozen.workdir or project).absolute())
+        self._loaded: dict[str, dict[int, RewardFn]] = {field: {} for field in spec.reward_lists}
         self._files: dict[str, Files] = {}
         for field, rewards in spec.reward_lists.items():
             for at, reward in enumerate(rewards):
@@ -93,7 +93,7 @@ class RewardParts:
         commits = [(files.commit or "").encode() for files in self._files.values()]
         graders = {field: list(loaded.values()) for field, loaded in self._loaded.items()}
         fingerprint = hashlib.sha256(b"".join([*sources, *commits])).hexdigest()
-        return Scorer(self._spec, Panel(self._folders, graders), fingerprint, self._files)
+        return Scorer(self._spec, RewardSet(self._folders, graders), fingerprint, self._files)
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -101,7 +101,7 @@ class RewardParts:
         return {name: files.parameters for name, files in self._files.items()}
 
     @property
-    def _graders(self) -> list[Grader]:
+    def _graders(self) -> list[RewardFn]:
         return [grader for loaded in self._loaded.values() for grader in loaded.values()]
 
     def _require_askers(self) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from nrl_api.causes import Cause
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 
 _POLL_SECONDS = 0.5
 
 
-def keep(seconds: int, channel: Channel, on_timeout: Callable[[Ended], object]) -> None:
+def keep(seconds: int, channel: Channel, on_timeout: Callable[[AttemptEnded], object]) -> None:
     """Starts a thread that calls `on_timeout` once `seconds` have passed in which no bytes arrived from the hub."""
 
     def wait() -> None:
@@ -23,6 +23,6 @@ def keep(seconds: int, channel: Channel, on_timeout: Callable[[Ended], object]) 
                 since = time.monotonic()
                 downloaded_at = summary.downloaded_at
         message = f"Training did not begin within spec.deadlines.startSeconds ({seconds} s): {summary.message}"
-        on_timeout(Ended(outcome="Failed", cause=Cause.START_TIMEOUT, message=message))
+        on_timeout(AttemptEnded(outcome="Failed", cause=Cause.START_TIMEOUT, message=message))
 
     threading.Thread(target=wait, name="start deadline", daemon=True).start()

@@ -10,7 +10,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.checkpointing.resume import Origin
+from nrl_trainer.checkpointing.resume import ResumePoint
 from nrl_trainer.preflight.storage_probe import TrialFailed, run_trial
 
 _UNKNOWN = "(not known yet)"
@@ -41,16 +41,18 @@ def _way_out(path: Path, error: OSError) -> str:
     return "see that its volume has room, and that the run's user may write there"
 
 
-def origin(directory: RunDirectory | None, spec: TrainingSpec) -> Origin | None:
+def origin(directory: RunDirectory | None, spec: TrainingSpec) -> ResumePoint | None:
     """Without a run directory, `resumeFrom` can still be looked at. Of a run to evaluate, its newest stands for all."""
     if spec.evaluation.run:
-        return Origin(resume.whole_of(spec.evaluation.run, "spec.evaluation.run")[0], foreign=True, weights_only=True)
+        return ResumePoint(
+            resume.whole_of(spec.evaluation.run, "spec.evaluation.run")[0], foreign=True, weights_only=True
+        )
     with tempfile.TemporaryDirectory() as empty:
         return next(resume.origins(directory or RunDirectory(empty), spec), None)
 
 
 def require_fit(
-    origin: Origin | None,
+    origin: ResumePoint | None,
     spec: TrainingSpec,
     model_files: str | None,
     rows: str | None,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from nrl_api.spec.recovery import Checkpoints
 from nrl_api.storage import fs
-from nrl_api.storage.appendable_file import GrowingFile
-from nrl_api.storage.checkpoints import Shelf
+from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.checkpoints import CheckpointStore
 from nrl_api.storage.ownership import PRIVATE
-from nrl_api.storage.records import Manifest, StoredFile
+from nrl_api.storage.records import CheckpointManifest, StoredFile
 
 _DATA_FILE = "__0_0.distcp"
 _PART_BYTES = 5 * 2**20  # The least that S3 takes.
@@ -49,11 +49,11 @@ def _try_everything(folder: Path) -> None:
     with _trying("delete a file"):  # Before anything large is written.
         fs.remove(folder)
     with _trying("append to a log"):
-        log = GrowingFile(folder / "log")
+        log = AppendableFile(folder / "log")
         log.append(b"1\n")
         log.append(b"2\n")
         _require(list(log.lines()) == [b"1\n", b"2\n"], "it gave back other lines")
-    shelf = Shelf(folder / "checkpoints")
+    shelf = CheckpointStore(folder / "checkpoints")
     _save(shelf, 1, (1000,) if fs.on_disk(folder) else _UPLOAD_WRITES)
     _save(shelf, 2, (1000,))
     with _trying("delete a checkpoint"):
@@ -61,7 +61,7 @@ def _try_everything(folder: Path) -> None:
         _require(not fs.sizes(shelf.folder(1)), "its files are still there")
 
 
-def _save(shelf: Shelf, step: int, write_sizes: tuple[int, ...]) -> None:
+def _save(shelf: CheckpointStore, step: int, write_sizes: tuple[int, ...]) -> None:
     with _trying("write a checkpoint's file" if len(write_sizes) == 1 else "upload a file in parts"):
         draft = shelf.draft(step, attempt=0)
         with fs.writing(draft / _DATA_FILE, _PART_BYTES) as stream:
@@ -69,7 +69,7 @@ def _save(shelf: Shelf, step: int, write_sizes: tuple[int, ...]) -> None:
                 stream.write(bytes(size))
     with _trying("commit a checkpoint"):
         written = StoredFile(size=sum(write_sizes), sha256=hashlib.sha256(bytes(sum(write_sizes))).hexdigest())
-        shelf.commit(draft, Manifest(step=step, cursor=0, files={_DATA_FILE: written}))
+        shelf.commit(draft, CheckpointManifest(step=step, cursor=0, files={_DATA_FILE: written}))
         _require(step in [stored.step for stored in shelf.whole()], "it does not list what was written")
     with _trying("read a part of a file"):
         _require(fs.read_range(shelf.folder(step) / _DATA_FILE, 1, 10) == bytes(10), "it gave back other bytes")

@@ -5,30 +5,30 @@ from contextlib import suppress
 
 from nrl_api.errors import one_line
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Ended, Summary
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import MAX_PROBLEMS
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 
 _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 
 
-def leave(assignment: Assignment, channel: Channel, ending: Ended, error: BaseException | None) -> None:
+def leave(assignment: JobConfig, channel: Channel, ending: AttemptEnded, error: BaseException | None) -> None:
     mask = Mask.of_this_container()
     ending = mask.ending(ending)
     channel.verdict.write_bytes(compact(ending, channel.summary()))
     if ending.outcome == "Failed" and assignment.purpose == "preflight":
         lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
         with suppress(OSError):  # The storage may be the very thing that is wrong.
-            log = GrowingFile(RunDirectory(assignment.run_directory).log(assignment.attempt))
+            log = AppendableFile(RunDirectory(assignment.run_directory).log(assignment.attempt))
             text = "".join([*lines, *(traceback.format_exception(error) if error else [])])
             log.append(mask.text(text).encode())
             log.publish()
 
 
-def compact(ending: Ended, known: Summary) -> bytes:
+def compact(ending: AttemptEnded, known: AttemptSummary) -> bytes:
     """Cuts the longest texts until all fit. The log has them whole."""
     limit = 1000
     while True:
@@ -37,7 +37,7 @@ def compact(ending: Ended, known: Summary) -> bytes:
             "problems": [one_line(problem, limit) for problem in ending.problems[:MAX_PROBLEMS]],
             "last_lines": [] if ending.problems else [line[: limit // 5] for line in ending.last_lines],
         }
-        summary = Summary(
+        summary = AttemptSummary(
             ended=ending.model_copy(update=changes),
             commit=known.commit,
             memory_estimate=known.memory_estimate,

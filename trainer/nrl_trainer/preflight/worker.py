@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import SetupError, UserError, one_line
 from nrl_api.protocol import known_faults
 from nrl_trainer import debugging
@@ -114,4 +114,4 @@ def _failure(check: str, reason: str, otherwise: Cause | None = None) -> UserErr
     message = one_line(f"The pod {os.uname().nodename} failed its check of {check}: {reason}", 700)
     known = known_faults.find(reason)
     cause = known.cause if known else otherwise or _CAUSES[check]
-    return SetupError(message) if cause is Cause.BAD_SETUP else PassingError(message, cause)
+    return SetupError(message) if cause is Cause.BAD_SETUP else RetryableError(message, cause)

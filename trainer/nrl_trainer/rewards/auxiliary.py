@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.data import Data
@@ -62,7 +62,7 @@ class Auxiliary:
 
         try:
             yield
-        except PassingError:
+        except RetryableError:
             raise
         except UserError as error:
             raise type(error)(*(_POLICY_FIELD.sub(ours, each) for each in error.problems)) from error.__cause__

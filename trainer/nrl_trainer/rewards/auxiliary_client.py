@@ -15,16 +15,16 @@ _LONGEST_PAUSE = 0.2
 
 
 @dataclass(frozen=True)
-class Question:
+class AuxiliaryRequest:
     messages: Messages
     seed: int
     group: int  # On CPUs, the questions of a group are computed together and apart from all others.
 
 
 @dataclass(frozen=True)
-class Answer:
+class AuxiliaryResponse:
     text: str = ""
-    cut_off: bool = False
+    truncated: bool = False
     refusal: str | None = None  # Why the model was not asked.
 
 
@@ -32,21 +32,21 @@ class Unanswered(BaseException):
     """An engine is gone. It is no Exception, so that no reward's handler turns it into a 0."""
 
 
-Exchange = Generator[None, None, list[Answer]]  # Yields for as long as answers are missing.
+Exchange = Generator[None, None, list[AuxiliaryResponse]]  # Yields for as long as answers are missing.
 
 
 class Served(Protocol):
-    def exchange(self, questions: Sequence[Question]) -> Exchange: ...
+    def exchange(self, questions: Sequence[AuxiliaryRequest]) -> Exchange: ...
 
 
-def answers(model: Served, questions: Sequence[Question]) -> list[Answer]:
-    found: list[Answer] = []
+def answers(model: Served, questions: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
+    found: list[AuxiliaryResponse] = []
     for seconds in _pauses(model.exchange(questions), found):
         time.sleep(seconds)
     return found
 
 
-class Model:
+class AuxiliaryModelClient:
     """What a user's function finds in `auxiliary_models`."""
 
     def __init__(self, served: Served, seed: int) -> None:
@@ -58,16 +58,18 @@ class Model:
         return _texts(answers(self._served, self._questions(prompts)))
 
     async def ask_async(self, prompts: Sequence[str | Messages]) -> list[str]:
-        found: list[Answer] = []
+        found: list[AuxiliaryResponse] = []
         for seconds in _pauses(self._served.exchange(self._questions(prompts)), found):
             await asyncio.sleep(seconds)
         return _texts(found)
 
-    def _questions(self, prompts: Sequence[str | Messages]) -> list[Question]:
+    def _questions(self, prompts: Sequence[str | Messages]) -> list[AuxiliaryRequest]:
         if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
             raise TypeError("ask takes a list of prompts, each text or a list of messages whose contents are text")
         chats = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
-        return [Question(chat, derive_seed(self._seed, next(self._numbers)), at) for at, chat in enumerate(chats)]
+        return [
+            AuxiliaryRequest(chat, derive_seed(self._seed, next(self._numbers)), at) for at, chat in enumerate(chats)
+        ]
 
 
 def _is_prompt(prompt: object) -> bool:
@@ -78,7 +80,7 @@ def _is_prompt(prompt: object) -> bool:
     )
 
 
-def _pauses(exchange: Exchange, found: list[Answer]) -> Generator[float, None, None]:
+def _pauses(exchange: Exchange, found: list[AuxiliaryResponse]) -> Generator[float, None, None]:
     seconds = _FIRST_PAUSE
     try:
         while True:
@@ -89,7 +91,7 @@ def _pauses(exchange: Exchange, found: list[Answer]) -> Generator[float, None, N
         found += end.value
 
 
-def _texts(found: list[Answer]) -> list[str]:
+def _texts(found: list[AuxiliaryResponse]) -> list[str]:
     for answer in found:
         if answer.refusal:
             raise ValueError(answer.refusal)

@@ -8,7 +8,7 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
 from nrl_trainer.models import thinking
 from nrl_trainer.rewards.marked_answer import UnclosedError, marked_answer
-from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, no_answers
 
 NEED_ANSWERS = ("math", "exact")
 _SECONDS = 5
@@ -44,7 +44,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class BuiltIn:
-    grade: Callable[[Entry], float]
+    grade: Callable[[RewardInput], float]
     needs_answers: bool
 
     @classmethod
@@ -59,14 +59,14 @@ class BuiltIn:
             [f"needs answers; {no_answers(columns, field)}"] if self.needs_answers and "answer" not in columns else []
         )
 
-    def __call__(self, entries: Sequence[Entry], models: Models) -> list[Outcome]:
+    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]:
         return [self._outcome(entry) for entry in entries]
 
-    def _outcome(self, entry: Entry) -> Outcome:
+    def _outcome(self, entry: RewardInput) -> Outcome:
         try:
             return Score(float(self.grade(entry)))
         except Exception as error:  # noqa: BLE001 - sympy can raise anything, and each error is reported
-            return Failure.of(error)
+            return RewardFailure.of(error)
 
 
 class _AnswerGrader:
@@ -82,7 +82,7 @@ class _AnswerGrader:
 
             self._is_right = maths.is_right
 
-    def __call__(self, entry: Entry) -> bool:
+    def __call__(self, entry: RewardInput) -> bool:
         answer = entry.answer
         start = thinking.answer_start(entry.text, starts_in_thinking=entry.starts_in_thinking, own_marks=self._marks)
         if entry.truncated or start is None:
@@ -109,7 +109,7 @@ class _AnswerGrader:
         return any(fold(given.strip()) == fold(str(one).strip()) for one in accepted)
 
 
-def _grade(reward: Reward, field: str, longest_reply: int) -> Callable[[Entry], float]:
+def _grade(reward: Reward, field: str, longest_reply: int) -> Callable[[RewardInput], float]:
     if reward.name == "regex":
         pattern = Pattern(reward, field)
         return lambda entry: pattern.is_in(entry.text)

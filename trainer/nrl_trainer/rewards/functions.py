@@ -13,9 +13,9 @@ from typing import Any
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rewards import Reward
 from nrl_trainer import debugging, user_code
-from nrl_trainer.rewards.auxiliary_client import Model
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryModelClient
 from nrl_trainer.rewards.call_log import CallLog
-from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, no_answers
 from nrl_trainer.rewards.results import SCORE, curves_of
 from nrl_trainer.rewards.signatures import signature_of
 from nrl_trainer.rewards.time_limit import overdue, time_limit
@@ -54,7 +54,7 @@ class Function:
                 found.append(f"takes {name} only by position, and is called with names; remove the /")
         return found
 
-    def __call__(self, entries: Sequence[Entry], models: Models) -> list[Outcome]:
+    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]:
         """A call for many replies that fails is made for each group and then for each reply, to find those at fault."""
         found: dict[int, Outcome] = {}
         parts = [list(entries)] if self._signature.batched else [[each] for each in entries]
@@ -62,7 +62,7 @@ class Function:
             tried = zip(parts, self._try_all(parts, models), strict=True)
             parts = []
             for part, result in tried:
-                if not isinstance(result, Failure):
+                if not isinstance(result, RewardFailure):
                     found.update(zip(map(id, part), result, strict=True))
                 elif len(part) == 1:
                     found[id(part[0])] = result
@@ -71,14 +71,14 @@ class Function:
                     parts += groups if len(groups) > 1 else [[each] for each in part]
         return [found[id(each)] for each in entries]
 
-    def _try_all(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
+    def _try_all(self, parts: list[list[RewardInput]], models: Models) -> list[list[Outcome] | RewardFailure]:
         if inspect.iscoroutinefunction(self.function):
             return _run(self._try_together(parts, models))  # type: ignore[no-any-return]
         return [self._try(part, models) for part in parts]
 
-    def _try(self, part: list[Entry], models: Models) -> list[Outcome] | Failure:
+    def _try(self, part: list[RewardInput], models: Models) -> list[Outcome] | RewardFailure:
         seconds = self._reward.timeout_seconds
-        failures = list[Failure]()
+        failures = list[RewardFailure]()
         arguments = self._begin(part, models, call_log := CallLog())
         with _noting(failures):
             with time_limit(debugging.patience(seconds)) if seconds else nullcontext():
@@ -87,12 +87,14 @@ class Function:
             return self._read(result, len(part), call_log)
         return failures[0]
 
-    async def _try_together(self, parts: list[list[Entry]], models: Models) -> list[list[Outcome] | Failure]:
+    async def _try_together(
+        self, parts: list[list[RewardInput]], models: Models
+    ) -> list[list[Outcome] | RewardFailure]:
         room = asyncio.Semaphore(_AT_ONCE)
         seconds = self._reward.timeout_seconds
 
-        async def one(part: list[Entry]) -> list[Outcome] | Failure:
-            failures: list[Failure] = []
+        async def one(part: list[RewardInput]) -> list[Outcome] | RewardFailure:
+            failures: list[RewardFailure] = []
             async with room:
                 arguments = self._begin(part, models, call_log := CallLog())
                 with _noting(failures):
@@ -100,11 +102,11 @@ class Function:
                         result = await self.function(**arguments)
                     if not limit.expired():  # Or it has swallowed the cancellation.
                         return self._read(result, len(part), call_log)
-            return Failure.of(overdue(seconds)) if seconds and limit.expired() else failures[0]
+            return RewardFailure.of(overdue(seconds)) if seconds and limit.expired() else failures[0]
 
         return await asyncio.gather(*map(one, parts))
 
-    def _begin(self, part: list[Entry], models: Models, call_log: CallLog) -> dict[str, Any]:
+    def _begin(self, part: list[RewardInput], models: Models, call_log: CallLog) -> dict[str, Any]:
         """A function that draws random numbers gets the same ones in any process, and after a resume."""
         import numpy
         import torch
@@ -116,7 +118,11 @@ class Function:
         arguments = self._signature.arguments(part, self._named) | copy.deepcopy(self._args)
         values = (part[0].trainer_state, call_log.log_metric, call_log.log_extra)
         arguments |= zip(self._signature.for_the_call, values, strict=False)
-        asked = {_MODELS: {name: Model(each, seed) for name, each in models.items()}} if self.asks_models else {}
+        asked = (
+            {_MODELS: {name: AuxiliaryModelClient(each, seed) for name, each in models.items()}}
+            if self.asks_models
+            else {}
+        )
         return user_code.wanted_by(self.function, arguments) | asked
 
     def _read(self, result: Any, count: int, call_log: CallLog) -> list[Outcome]:
@@ -154,7 +160,7 @@ def _numbers(result: Any) -> tuple[float | None, dict[str, float]]:
 
 
 @contextmanager
-def _noting(failures: list[Failure]) -> Iterator[None]:
+def _noting(failures: list[RewardFailure]) -> Iterator[None]:
     try:
         yield
     except _Misshapen as error:
@@ -162,9 +168,9 @@ def _noting(failures: list[Failure]) -> Iterator[None]:
     except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
         failure = RuntimeError(f"it raised {error!r}")
         failure.__cause__ = error
-        failures.append(Failure.of(failure))
+        failures.append(RewardFailure.of(failure))
     except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and each error is reported
-        failures.append(Failure.of(error))
+        failures.append(RewardFailure.of(error))
 
 
 @cache

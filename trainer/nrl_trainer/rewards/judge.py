@@ -9,9 +9,9 @@ from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rewards import Reward
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
-from nrl_trainer.rewards.auxiliary_client import Answer, Question, answers
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, answers
 from nrl_trainer.rewards.built_in import Pattern
-from nrl_trainer.rewards.protocol import Entry, Failure, Models, Outcome, Score, no_answers
+from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, no_answers
 
 _PLACE = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")  # A name in doubled braces stands for itself in single ones.
 _OURS = ("reply", "transcript", "prompt")
@@ -41,13 +41,13 @@ class Judge:
             if name not in offered
         ]
 
-    def __call__(self, entries: Sequence[Entry], models: Models) -> list[Outcome]:
+    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]:
         questions = [
-            Question([{"role": "user", "content": self._ask(each)}], each.seed, each.group) for each in entries
+            AuxiliaryRequest([{"role": "user", "content": self._ask(each)}], each.seed, each.group) for each in entries
         ]
         return [self._outcome(verdict) for verdict in answers(models[self.model], questions)]
 
-    def _ask(self, entry: Entry) -> str:
+    def _ask(self, entry: RewardInput) -> str:
         """In one pass, so braces in a reply or a row are only text."""
         values = entry.columns | {
             "reply": entry.text,
@@ -56,20 +56,20 @@ class Judge:
         }
         return _PLACE.sub(lambda at: at[1] or (_text(values[at[2]]) if at[2] in values else at[0]), self._template)
 
-    def _outcome(self, verdict: Answer) -> Outcome:
+    def _outcome(self, verdict: AuxiliaryResponse) -> Outcome:
         try:
             return Score(self._read(verdict) / self._most)
         except (ValueError, TimeoutError) as error:
-            return Failure.of(error)
+            return RewardFailure.of(error)
 
-    def _read(self, verdict: Answer) -> float:
+    def _read(self, verdict: AuxiliaryResponse) -> float:
         if verdict.refusal:
             raise ValueError(verdict.refusal)
         start = thinking.answer_start(verdict.text)
         text = verdict.text[start:]
         shown = repr(one_line(text[-200:]))
         # A number in the middle of its reasoning is not its score.
-        if verdict.cut_off and (start is None or not (self._pattern or _SCORE.fullmatch(text.strip()))):
+        if verdict.truncated and (start is None or not (self._pattern or _SCORE.fullmatch(text.strip()))):
             raise ValueError(f"the verdict was cut off at {shown}; raise the maxNewTokens of {self.model}")
         if start is None:
             raise ValueError(f"the verdict's thinking never closes: {shown}")

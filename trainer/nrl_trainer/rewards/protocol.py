@@ -21,7 +21,7 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RewardInput:
     """An episode, as rewards see it."""
 
     group: int  # Its prompt's place in the batch.
@@ -59,28 +59,28 @@ class ErrorInARewardPod(Exception):
 
 
 @dataclass(frozen=True)
-class Failure:
+class RewardFailure:
     summary: str
     error: Exception
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "RewardFailure":
         return cls(one_line(f"{type(error).__name__}: {error}"), error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A user's exception may not survive pickling, and its traceback never does."""
-        return Failure, (self.summary, ErrorInARewardPod("\n" + "".join(traceback.format_exception(self.error))))
+        return RewardFailure, (self.summary, ErrorInARewardPod("\n" + "".join(traceback.format_exception(self.error))))
 
 
-Outcome = Score | Failure | None  # None is TRL's way to say that a reward does not apply to a reply.
+Outcome = Score | RewardFailure | None  # None is TRL's way to say that a reward does not apply to a reply.
 Models = Mapping[str, Served]
 
 
-class Grader(Protocol):
+class RewardFn(Protocol):
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         """With the data set `field`, which has `columns`. Each follows the reward's name."""
 
-    def __call__(self, entries: Sequence[Entry], models: Models) -> list[Outcome]: ...
+    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]: ...
 
 
 def no_answers(columns: Sequence[str], field: str) -> str:

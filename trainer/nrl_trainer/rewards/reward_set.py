@@ -5,7 +5,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.rewards import BUILT_IN, Reward
 from nrl_api.spec.root import TrainingSpec
@@ -14,34 +14,34 @@ from nrl_trainer.rewards.auxiliary_client import Unanswered
 from nrl_trainer.rewards.built_in import BuiltIn
 from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.judge import Judge
-from nrl_trainer.rewards.protocol import Entry, Grader, Models, Outcome
+from nrl_trainer.rewards.protocol import Models, Outcome, RewardFn, RewardInput
 
 Grades = list[list[Outcome]]  # For each reward of a list, and each entry.
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoringJob:
     field: str  # That of the list of rewards, under `spec`.
-    entries: Sequence[Entry]
+    entries: Sequence[RewardInput]
 
 
 @dataclass(frozen=True)
-class Folders:
+class CodePaths:
     project: Path  # Rewards are imported from here.
     workdir: Path  # And run here.
 
 
 @dataclass(frozen=True)
-class Panel:
-    folders: Folders
-    graders: dict[str, list[Grader]]  # As `spec.reward_lists`.
+class RewardSet:
+    folders: CodePaths
+    graders: dict[str, list[RewardFn]]  # As `spec.reward_lists`.
 
     @classmethod
-    def load(cls, spec: TrainingSpec, folders: Folders) -> "Panel":
+    def load(cls, spec: TrainingSpec, folders: CodePaths) -> "RewardSet":
         lists = spec.reward_lists.items()
         return cls(folders, {field: [load(each, field, spec, folders) for each in some] for field, some in lists})
 
-    def grade(self, job: Job, models: Models) -> Grades:
+    def grade(self, job: ScoringJob, models: Models) -> Grades:
         try:
             with chdir(self.folders.workdir):
                 return [grader(job.entries, models) for grader in self.graders[job.field]]
@@ -49,10 +49,10 @@ class Panel:
             how = failures.describe(lost.__cause__ or lost)
             cause = how.cause if how.cause and how.cause.budget else Cause.CRASHED
             message = f"an engine of spec.auxiliaryModels failed: {how.message}"
-            raise PassingError(message, cause, how.address) from lost.__cause__
+            raise RetryableError(message, cause, how.address) from lost.__cause__
 
 
-def load(reward: Reward, field: str, spec: TrainingSpec, folders: Folders) -> Grader:
+def load(reward: Reward, field: str, spec: TrainingSpec, folders: CodePaths) -> RewardFn:
     """`field` is that of its list."""
     subject = f"spec.{field}: {reward.curve}"
     models = spec.auxiliary_models or []

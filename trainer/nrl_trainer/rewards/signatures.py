@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_trainer.rewards.protocol import Entry
+from nrl_trainer.rewards.protocol import RewardInput
 
 Arguments = dict[str, Any]
 
@@ -14,13 +14,13 @@ Arguments = dict[str, Any]
 @dataclass(frozen=True)
 class Signature:
     names: tuple[str, ...]  # What it is given besides the columns.
-    values: Callable[[Entry], tuple[Any, ...]]  # For one reply, in that order.
+    values: Callable[[RewardInput], tuple[Any, ...]]  # For one reply, in that order.
     answer: str  # The argument that the column of answers fills.
     batched: bool  # Whether each argument is a list with an entry for each reply.
     all_columns: bool  # Whether `**` takes them.
     for_the_call: tuple[str, ...] = ()  # What it is given once, and not for each reply.
 
-    def arguments(self, entries: Sequence[Entry], named: Sequence[str]) -> Arguments:
+    def arguments(self, entries: Sequence[RewardInput], named: Sequence[str]) -> Arguments:
         """They are copies, which a reward is free to change."""
         columns = [name for name in entries[0].columns if self.all_columns or name in named]
         rows = [
@@ -35,12 +35,12 @@ def _copy(name: str, value: Any) -> Any:
     return list(value) if name == "completion_ids" else copy.deepcopy(value)  # Which is slow for so many numbers.
 
 
-def _as_trl(entry: Entry) -> tuple[Any, ...]:
+def _as_trl(entry: RewardInput) -> tuple[Any, ...]:
     alone = entry.text if isinstance(entry.prompt, str) else [{"role": "assistant", "content": entry.text}]
     return entry.prompt, alone if entry.messages is None else entry.messages, entry.tokens
 
 
-def _as_verl(entry: Entry) -> tuple[Any, ...]:
+def _as_verl(entry: RewardInput) -> tuple[Any, ...]:
     columns = entry.columns
     extra = columns.get("extra_info", columns) or {}
     if isinstance(extra, dict):

@@ -22,9 +22,9 @@ from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards import reward_set
 from nrl_trainer.rewards.functions import Function
 from nrl_trainer.rewards.judge import Judge
-from nrl_trainer.rewards.protocol import Failure, Grader, TrainerState
+from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrainerState
 from nrl_trainer.rewards.scorer import Scorer, with_reward
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 
 _COMPLETION = "completion"
 _TOKENS = "completion_ids"
@@ -36,7 +36,7 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
     if listed not in spec.reward_lists:
         raise UserError("spec.rewards: this run has no rewards to score with; a workflow's own needs its episodes")
     rewards = spec.reward_lists[listed]
-    folders = reward_set.Folders(project, Path.cwd())
+    folders = reward_set.CodePaths(project, Path.cwd())
     graders = [reward_set.load(reward, listed, spec, folders) for reward in rewards]
     table, layout = _read(file, spec, field)
     _require_fit(dict(zip((reward.curve for reward in rewards), graders, strict=True)), table, layout, field)
@@ -46,11 +46,13 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
     rows = [_scorable(table, index, layout, field, tokenizer) for index in range(len(table.rows))]
     by_prompt = [list(run) for _, run in groupby(rows, lambda row: (row[0].content, row[0].columns))]
     groups = {at: Group(run[0][0], [episode for _, episode in run]) for at, run in enumerate(by_prompt)}
-    scorer = Scorer(spec, reward_set.Panel(folders, {listed: graders}))
+    scorer = Scorer(spec, reward_set.RewardSet(folders, {listed: graders}))
     marks = scorer.marks(groups, spec.training.seed, TrainerState(max_steps=spec.training.steps))
     for at, run in enumerate(by_prompt):
         for (prompt, episode), outcomes in zip(run, marks[at], strict=True):
-            errors = {reward.curve: outcome.summary for reward, outcome in outcomes if isinstance(outcome, Failure)}
+            errors = {
+                reward.curve: outcome.summary for reward, outcome in outcomes if isinstance(outcome, RewardFailure)
+            }
             scored = with_reward(episode, outcomes) or episode
             optional = {"extra": scored.extra, "errors": errors}
             result: Json = {"reward": scored.reward, "parts": scored.parts}
@@ -80,7 +82,7 @@ def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Layout | N
     return viewed(table, names.answer(), layout), layout
 
 
-def _require_fit(graders: dict[str, Grader], table: Table, layout: Layout | None, field: str) -> None:
+def _require_fit(graders: dict[str, RewardFn], table: Table, layout: Layout | None, field: str) -> None:
     problems = []
     for label, grader in graders.items():
         if isinstance(grader, Judge) or (isinstance(grader, Function) and grader.asks_models):
@@ -93,7 +95,7 @@ def _require_fit(graders: dict[str, Grader], table: Table, layout: Layout | None
         raise UserError(*(one_line(f"--completions: the reward {problem}") for problem in problems))
 
 
-def _needs_tokens(reward: Reward, grader: Grader) -> bool:
+def _needs_tokens(reward: Reward, grader: RewardFn) -> bool:
     """A function may also take them out of its `**`."""
     if isinstance(grader, Function):
         return _TOKENS.encode() in user_code.source_of(grader.function)
@@ -128,4 +130,4 @@ def _episode(row: Row, tokenizer: Any) -> Episode:
     tokens = tokenizer.encode(text, add_special_tokens=False) if tokenizer else row.get(_TOKENS) or []
     if not isinstance(tokens, list):
         raise UserError(f"{_TOKENS} must be a list of token ids")
-    return Episode((Sample([], Reply(tokens, [])),), text, messages)
+    return Episode((Sample([], Completion(tokens, [])),), text, messages)

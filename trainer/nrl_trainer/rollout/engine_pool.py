@@ -11,15 +11,15 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from nrl_api.causes import Cause, PassingError
-from nrl_api.protocol.events import Ended
+from nrl_api.causes import Cause, RetryableError
+from nrl_api.protocol.events import AttemptEnded
 from nrl_api.spec.pods import Workers
-from nrl_pod.node_agent.agent_group import Crew
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import failures
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import LOSS
-from nrl_trainer.actors.placement import Placed, Seat
-from nrl_trainer.rollout.router import Rollouts
+from nrl_trainer.actors.placement import PlacedActor, Slot
+from nrl_trainer.rollout.router import EngineRouter
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 1
@@ -33,18 +33,20 @@ class _Engine:
     loading: Any  # Until it is admitted.
 
 
-class Fleet:
-    def __init__(self, workers: Workers, width: int, kind: type, load: Callable[[Placed], Any], crew: Crew) -> None:
+class EnginePool:
+    def __init__(
+        self, workers: Workers, width: int, kind: type, load: Callable[[PlacedActor], Any], crew: NodeAgentGroup
+    ) -> None:
         """`load` sets an actor of `kind` going, and returns what to wait for."""
-        self.rollouts = Rollouts([], replaceable=True)
+        self.rollouts = EngineRouter([], replaceable=True)
         self._workers = workers
         self._width = width
         self._kind = kind
         self._load = load
         self._crew = crew
-        self._engines: dict[Seat, _Engine] = {}
-        self._deaths: Counter[Seat] = Counter()
-        self._died_at: dict[Seat, float] = {}
+        self._engines: dict[Slot, _Engine] = {}
+        self._deaths: Counter[Slot] = Counter()
+        self._died_at: dict[Slot, float] = {}
         self._looked_at = -math.inf
         self._mustered = False
 
@@ -94,10 +96,10 @@ class Fleet:
                 log.info("An engine at %s has joined, which makes %d", seat.address, len(self.rollouts.replicas))
         return joined
 
-    def _is_open(self, seat: Seat) -> bool:
+    def _is_open(self, seat: Slot) -> bool:
         return not self._crew.is_leaving(seat.node) and self._crew.is_supplied(seat.node)
 
-    def _bury(self, seat: Seat, failure: Ended | None) -> None:
+    def _bury(self, seat: Slot, failure: AttemptEnded | None) -> None:
         cause = failure.cause if failure and failure.cause else Cause.CRASHED
         how = f"failed ({failure.message})" if failure and cause is not Cause.CRASHED else "died"
         self._retire(seat, how)
@@ -105,9 +107,9 @@ class Fleet:
         self._died_at[seat] = time.monotonic()
         if self._deaths[seat] >= _DEATHS_IN_ONE_SEAT:
             message = f"engines in the pod at {seat.address} were lost {self._deaths[seat]} times; the last {how}"
-            raise PassingError(message, cause if cause.budget else Cause.CRASHED, seat.address)
+            raise RetryableError(message, cause if cause.budget else Cause.CRASHED, seat.address)
 
-    def _retire(self, seat: Seat, why: str) -> None:
+    def _retire(self, seat: Slot, why: str) -> None:
         actor = self._engines.pop(seat).actor
         self.rollouts.drop(actor)
         ray.kill(actor)

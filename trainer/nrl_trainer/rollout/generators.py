@@ -8,9 +8,9 @@ from contextlib import suppress
 from ray.exceptions import RayError
 
 from nrl_trainer.actors.calls import LOSS, dead, gather
-from nrl_trainer.actors.weight_sync import WeightSync
-from nrl_trainer.rollout.engine_pool import Fleet
-from nrl_trainer.rollout.router import Rollouts
+from nrl_trainer.actors.weight_sync import WeightSynchronizer
+from nrl_trainer.rollout.engine_pool import EnginePool
+from nrl_trainer.rollout.router import EngineRouter
 
 log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.2
@@ -19,7 +19,12 @@ _NOTICE_SECONDS = 90  # For Ray to give up on a pod that has stopped answering.
 
 class Generators:
     def __init__(
-        self, rollouts: Rollouts, weights: WeightSync | None, fleet: Fleet | None, say: Callable[[str], None], gpu: bool
+        self,
+        rollouts: EngineRouter,
+        weights: WeightSynchronizer | None,
+        fleet: EnginePool | None,
+        say: Callable[[str], None],
+        gpu: bool,
     ) -> None:
         """Without a fleet, the engines are in the trainer's pods. Without `weights`, they keep the pretrained ones."""
         self.rollouts = rollouts

@@ -5,26 +5,26 @@ from dataclasses import dataclass, field
 
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.data.dataset import Rows
-from nrl_trainer.driver.watchdog import Watch
+from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Group, Prompt
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.rewards.protocol import TrainerState
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.generators import Generators
-from nrl_trainer.rollout.single_turn import Order, Sampler
+from nrl_trainer.rollout.single_turn import RolloutRequest, Sampler
 from nrl_trainer.samples import derive_seed
 
 
 @dataclass
-class Explorer:
+class RolloutManager:
     spec: TrainingSpec
     engines: Generators
     sampler: Sampler
     scorer: Scorer
-    watch: Watch
+    watch: Watchdog
     meanwhile: Callable[[], None] = lambda: None  # Called now and then while replies are awaited.
     trainer_state: Callable[[int], TrainerState] = TrainerState  # For the weights after that many steps.
-    _queue: dict[int, tuple[Order, int]] = field(default_factory=dict)  # With their tickets, by their cursors.
+    _queue: dict[int, tuple[RolloutRequest, int]] = field(default_factory=dict)  # With their tickets, by their cursors.
 
     def draw(self, prompts: Rows[Prompt], cursor: int, version: int, last_step: int, clock: Stopwatch) -> list[Group]:
         """The batch at `cursor`. Also asks for each later one that the engines' weights are fresh enough for."""
@@ -38,14 +38,16 @@ class Explorer:
             for start in range(cursor, cursor + ahead * training.batch_size, training.batch_size):
                 if start not in self._queue:
                     seed = (training.seed, start // training.batch_size + 1)
-                    order = Order(prompts.take(start, training.batch_size), self.spec.algorithm.group_size, seed)
+                    order = RolloutRequest(
+                        prompts.take(start, training.batch_size), self.spec.algorithm.group_size, seed
+                    )
                     self._queue[start] = order, self.sampler.submit(order)
             order, ticket = self._queue.pop(cursor)
             groups = self._collect(ticket, version, rollout.max_staleness)
         with clock.phase("score"):
             return self._score(order, groups, version, self.spec.algorithm.smallest_group)
 
-    def measure(self, order: Order, version: int, clock: Stopwatch) -> list[Group]:
+    def measure(self, order: RolloutRequest, version: int, clock: Stopwatch) -> list[Group]:
         """With the newest weights."""
         with clock.phase("sync"):
             self.engines.refresh(version, due=True)
@@ -68,7 +70,7 @@ class Explorer:
             raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest}")
         return groups
 
-    def _score(self, order: Order, groups: list[Group], version: int, at_least: int) -> list[Group]:
+    def _score(self, order: RolloutRequest, groups: list[Group], version: int, at_least: int) -> list[Group]:
         """A reward that draws random numbers gets the same ones after a resume."""
         seed = derive_seed(*order.seed, "rewards") % 2**32
         with self.watch.interruptible():

@@ -10,9 +10,9 @@ import ray
 from ray.exceptions import RayError
 
 from nrl_api.causes import Cause
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_trainer import failures
-from nrl_trainer.samples import Reply, Request
+from nrl_trainer.samples import Completion, Request
 
 _WAIT_SECONDS = 0.25
 _EXCHANGE_SECONDS = 0.02  # A replica takes one call at a time, so a new request may wait this long.
@@ -39,12 +39,12 @@ class _Channel:
     questions: list[Any] = field(default_factory=list)
 
 
-class Rollouts:
+class EngineRouter:
     def __init__(self, replicas: list[Any], *, replaceable: bool = False) -> None:
         """Unless they are `replaceable`, the loss of one is an error."""
         self.replicas = replicas
         self._replaceable = replaceable
-        self.failures: dict[int, Ended] = {}  # Of dropped replicas, by their ids.
+        self.failures: dict[int, AttemptEnded] = {}  # Of dropped replicas, by their ids.
         self._shares: list[_Share] = []
         self._channels: dict[int, _Channel] = {}  # By the ids of their replicas.
         self._unsent: dict[int, Request] = {}
@@ -59,9 +59,9 @@ class Rollouts:
         self._shares.append(_Share(batch, dict(enumerate(groups)), turn))
         self._deal()
 
-    def collect(self, batch: int, meanwhile: Callable[[bool], None] = lambda _: None) -> list[list[Reply]]:
+    def collect(self, batch: int, meanwhile: Callable[[bool], None] = lambda _: None) -> list[list[Completion]]:
         """Calls `meanwhile` several times a second, with whether a reply has ended since the last call."""
-        replies: dict[int, list[Reply]] = {}
+        replies: dict[int, list[Completion]] = {}
         while owed := [share for share in self._shares if share.batch == batch]:
             for share in owed:
                 if share.replica and not share.question:
@@ -89,7 +89,7 @@ class Rollouts:
                 channel.owed |= {key: self._unsent.pop(key) for key in new}
                 channel.questions.append(replica.__ray_call__.remote(_exchange, new))
 
-    def receive(self) -> dict[int, Reply]:
+    def receive(self) -> dict[int, Completion]:
         """Waits a moment, and gives the replies that have ended, by the keys that `send` gave."""
         self.flush(eagerly=False)
         asked = {question: channel for channel in self._channels.values() for question in channel.questions}
@@ -97,7 +97,7 @@ class Rollouts:
             time.sleep(_EXCHANGE_SECONDS)
             return {}
         ray.wait(list(asked), timeout=_WAIT_SECONDS)
-        replies: dict[int, Reply] = {}
+        replies: dict[int, Completion] = {}
         for question in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0]:
             if (channel := asked[question]) in self._channels.values():
                 channel.questions.remove(question)
@@ -126,10 +126,10 @@ class Rollouts:
             self.drop(replica)
             return None
 
-    def _hear(self, share: _Share, replies: dict[int, list[Reply]]) -> bool:
+    def _hear(self, share: _Share, replies: dict[int, list[Completion]]) -> bool:
         question = share.question
         share.question = None
-        answer: list[Reply] | int | None = self._answer(share.replica, question)
+        answer: list[Completion] | int | None = self._answer(share.replica, question)
         if answer is None:
             return False
         if isinstance(answer, int):

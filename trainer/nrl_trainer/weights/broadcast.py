@@ -19,7 +19,7 @@ _stuck: list[Any] = []  # To free a gloo group is to wait for its last call, whi
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """The address of a store that is open already."""
 
     host: str
@@ -34,7 +34,7 @@ class Meeting:
 
 
 class Broadcast:
-    def __init__(self, meeting: Meeting, member: int, device: torch.device) -> None:
+    def __init__(self, meeting: Rendezvous, member: int, device: torch.device) -> None:
         """Returns once all members have come. Member 0 sends."""
         timeout = timedelta(seconds=meeting.timeout_seconds)
         self._store = c10d.TCPStore(meeting.host, meeting.port, timeout=timeout)
@@ -100,7 +100,7 @@ def _surviving_errors() -> Iterator[None]:
             os.environ[name] = before
 
 
-def _own_address(meeting: Meeting) -> str:
+def _own_address(meeting: Rendezvous) -> str:
     family, *_, address = socket.getaddrinfo(meeting.host, meeting.port)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # Sends nothing, but chooses the route.

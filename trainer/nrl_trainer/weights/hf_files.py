@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nrl_api.errors import UserError
-from nrl_trainer.weights.shards import Piece, Shape
+from nrl_trainer.weights.shards import Shape, Shard
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -68,7 +68,7 @@ class Files(Headers):
         super().__init__({name: tuple(self._slices(name).get_shape()) for name in homes})
 
     @torch.no_grad()
-    def fill(self, pieces: Iterable[Piece]) -> None:
+    def fill(self, pieces: Iterable[Shard]) -> None:
         for piece in pieces:
             self.require(piece.name, piece.whole)
             piece.tensor.copy_(self._slices(piece.name)[piece.place])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nrl_api.errors import UserError
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Stored:
     source: str  # The name of the parameter or buffer.
     view: Tensor  # Of a stand-in for it that holds no data.
 
-    def piece(self, rows: Tensor, first_row: int = 0) -> Piece | None:
+    def piece(self, rows: Tensor, first_row: int = 0) -> Shard | None:
         """The part of the weight that lies in `rows`, which are the source's from `first_row` on."""
         size = list(self.view.shape)
         corner = [0] * self.view.dim()
@@ -42,7 +42,7 @@ class Stored:
                 size[across] = high - low
             start += (low - begin - first_row) * row
         tensor = rows.detach().as_strided(size, self.view.stride(), int(rows.storage_offset()) + start)
-        return Piece(self.name, tuple(self.view.shape), tuple(corner), tensor)
+        return Shard(self.name, tuple(self.view.shape), tuple(corner), tensor)
 
 
 def tensors_of(model: Any) -> dict[str, Tensor]:

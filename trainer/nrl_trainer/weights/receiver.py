@@ -9,13 +9,13 @@ from safetensors.torch import load, load_file
 from torch import Tensor
 
 from nrl_api.storage import fs
-from nrl_trainer.weights.broadcast import Broadcast, Meeting
+from nrl_trainer.weights.broadcast import Broadcast, Rendezvous
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
 
 
 @dataclass(frozen=True)
-class Delivery:
+class BucketSource:
     """A bucket, and where to get it. None stands for the broadcast."""
 
     bucket: Bucket
@@ -31,7 +31,7 @@ class Receiver:
         self._broadcast: Broadcast | None = None
         self._buffer = torch.empty(0)
 
-    def connect(self, meeting: Meeting, member: int) -> None:
+    def connect(self, meeting: Rendezvous, member: int) -> None:
         # The old group may still write to the old one.
         self._updated = set()
         self._buffer = torch.empty(0)
@@ -40,7 +40,7 @@ class Receiver:
         self._broadcast = Broadcast(meeting, member, self._device)
 
     @torch.no_grad()
-    def receive(self, delivery: Delivery) -> None:
+    def receive(self, delivery: BucketSource) -> None:
         bucket = delivery.bucket
         source = delivery.source
         if isinstance(source, GpuHandle | CpuHandle):

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from nrl_trainer.samples import derive_seed
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 _DROPPED = 2**16  # bfloat16 is the upper half of float32's bits.
 
 
-def stochastically_rounded(piece: Piece) -> Piece:
+def stochastically_rounded(piece: Shard) -> Shard:
     """Each element has the same random threshold in every call, so a weight changes only if its sum does."""
     return replace(piece, compute=partial(_round, piece))
 
 
-def _round(piece: Piece) -> Tensor:
+def _round(piece: Shard) -> Tensor:
     bits = piece.numbers().float().view(torch.int32)
     generator = torch.Generator(bits.device).manual_seed(derive_seed("rounding", piece.name, piece.corner))
     dithered = torch.randint(_DROPPED, bits.shape, generator=generator, dtype=torch.int32, device=bits.device)

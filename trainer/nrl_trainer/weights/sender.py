@@ -14,21 +14,21 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from nrl_api.storage import fs
-from nrl_trainer.weights.broadcast import Broadcast, Meeting
+from nrl_trainer.weights.broadcast import Broadcast, Rendezvous
 from nrl_trainer.weights.buckets import Bucket, plan
-from nrl_trainer.weights.shards import Piece, Shape, by_name
+from nrl_trainer.weights.shards import Shape, Shard, by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
 
 
 class Sender:
-    def __init__(self, pieces: Callable[[], list[Piece]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
+    def __init__(self, pieces: Callable[[], list[Shard]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
         self._source = pieces
         self._device = device
         self._first = dist.get_rank() == 0
         known: list[dict[str, Shape]] = [{}] * dist.get_world_size()
         dist.all_gather_object(known, {piece.name: piece.whole for piece in pieces()})
         self.buckets = plan({name: shape for shapes in known for name, shape in shapes.items()}, dtype, limit)
-        self._pieces: dict[str, list[Piece]] = {}
+        self._pieces: dict[str, list[Shard]] = {}
         self._buffer = torch.empty(0)
         self._shared: SharedBuffer | None = None
         self._spare: SharedBuffer | None = (
@@ -36,7 +36,7 @@ class Sender:
         )
         self._broadcast: Broadcast | None = None
 
-    def connect(self, meeting: Meeting) -> None:
+    def connect(self, meeting: Rendezvous) -> None:
         if self._first:
             if self._broadcast:
                 self._broadcast.close()
@@ -94,7 +94,7 @@ class Sender:
             with fs.writing(folder / "model.safetensors.index.json") as index_file:
                 index_file.write(json.dumps({"metadata": {}, "weight_map": homes}).encode())
 
-    def export_adapter(self, pieces: Callable[[], list[Piece]], folder: Path) -> None:
+    def export_adapter(self, pieces: Callable[[], list[Shard]], folder: Path) -> None:
         """Writes those as PEFT reads them: in one file, and in float32."""
         whole = Sender(pieces, self._device, torch.float32, sys.maxsize)
         whole.begin()

@@ -9,7 +9,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     """A box within a weight."""
 
     name: str
@@ -27,8 +27,8 @@ class Piece:
         return tuple(slice(start, start + size) for start, size in zip(self.corner, self.tensor.shape, strict=True))
 
 
-def by_name(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
-    found: dict[str, list[Piece]] = {}
+def by_name(pieces: Iterable[Shard]) -> dict[str, list[Shard]]:
+    found: dict[str, list[Shard]] = {}
     for piece in pieces:
         found.setdefault(piece.name, []).append(piece)
     return found

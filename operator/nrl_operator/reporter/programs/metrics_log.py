@@ -2,7 +2,7 @@
 
 from nrl_api.protocol.progress import curve, progress_of
 from nrl_api.status import Progress
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import Row, RunDirectory, as_lines, rows_of
 from nrl_operator.reporter.programs.history import History, Stretch, means_along, seconds_until
 from nrl_operator.reporter.programs.reports import Report
@@ -13,7 +13,7 @@ _RECENT_STEPS = 10
 
 class Ledger:
     def __init__(self, directory: RunDirectory) -> None:
-        self._file = GrowingFile(directory.metrics_file)
+        self._file = AppendableFile(directory.metrics_file)
         self._written: History | None = None  # Until the file has been read.
         self._unwritten: list[Row] = []
         self._keep_until: int | None = None  # The file's steps after this one are void.

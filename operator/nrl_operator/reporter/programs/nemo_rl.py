@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_api.redaction.ansi import colourless
 from nrl_api.spec.entrypoint import NEMO_CHECKPOINTS, overrides
 from nrl_api.spec.root import Spec
@@ -111,18 +111,18 @@ class Output:
         total = max(self._total, self._step) if self._total else None
         return Report.model_validate({"step": self._step, "totalSteps": total, "metrics": dict(self._metrics)})
 
-    def verdict(self, ended: Ended, newest_checkpoint: int) -> Ended:
+    def verdict(self, ended: AttemptEnded, newest_checkpoint: int) -> AttemptEnded:
         """It exits with 0 in both of these cases."""
         if ended.outcome != "Succeeded":
             return ended
         if self._crashed:
-            return Ended(outcome="Failed", cause=Cause.EXCEPTION, message="NeMo-RL's asynchronous loop crashed")
+            return AttemptEnded(outcome="Failed", cause=Cause.EXCEPTION, message="NeMo-RL's asynchronous loop crashed")
         if not self._timed_out or self._step >= self._total > 0:
             return ended
         message = f"NeMo-RL reached checkpoint_must_save_by after step {self._step}"
         if newest_checkpoint <= self._first_step:
-            return Ended(outcome="Failed", cause=Cause.EXCEPTION, message=f"{message}, and saved nothing new")
-        return Ended(outcome="Stopped", cause=Cause.YIELDED, message=message)
+            return AttemptEnded(outcome="Failed", cause=Cause.EXCEPTION, message=f"{message}, and saved nothing new")
+        return AttemptEnded(outcome="Stopped", cause=Cause.YIELDED, message=message)
 
 
 def _for_hydra(path: str) -> str:

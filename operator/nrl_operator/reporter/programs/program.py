@@ -10,18 +10,18 @@ from pathlib import Path
 
 import nrl_api
 import nrl_pod
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced, Doing, Ended, Pinned, Summary
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary, CommitPinned, ProgressUpdate, StatusMessage
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.spec.code import Code
 from nrl_api.spec.pods import STORAGE_PATH, UNWRITABLE_VOLUME_HINT
 from nrl_api.spec.root import Spec
 from nrl_api.status import MAX_LAST_LINES, Checkpoint
 from nrl_api.storage import code_fetch, fs
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.reporter.programs import nemo_rl, reports
@@ -29,18 +29,18 @@ from nrl_operator.reporter.programs.metrics_log import Ledger
 from nrl_operator.reporter.programs.reported_checkpoints import ReportedCheckpoints
 from nrl_operator.reporter.programs.reports import Lines, Report
 from nrl_pod import packages
-from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, Plan, roles_of
+from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig, roles_of
 
 _READING_SECONDS = 2  # At a time, so that a flood of reports holds up neither the status nor the log.
 
 
-def runner_arguments(assignment: Assignment) -> list[str]:
+def runner_arguments(assignment: JobConfig) -> list[str]:
     """For Python. The folder has a copy of our own code, since the image need not."""
     return ["-u", f"{assignment.channel}/runner", f"{assignment.channel}/plan.json"]
 
 
 class Program:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: JobConfig) -> None:
         self._assignment = assignment
         self._directory = RunDirectory(assignment.run_directory)
         self._channel = Channel(Path(assignment.channel), assignment.attempt)
@@ -51,10 +51,10 @@ class Program:
         self._ledger = Ledger(self._directory)
         self._checkpoints: ReportedCheckpoints | None = None
         self._knows_missing_checkpoints = False
-        self._plan: Plan | None = None
+        self._plan: RunnerConfig | None = None
         self._nemo: nemo_rl.Output | None = None
         self._unreadable = self._trouble = ""
-        self._seen = Summary()
+        self._seen = AttemptSummary()
 
     def install_runner(self) -> None:
         """Before the job is submitted."""
@@ -68,7 +68,7 @@ class Program:
         """The runner waits for this. It is done once, also if we restart."""
         if not self._plan_file.exists():
             fs.replace(self._plan_file, self._make_plan().dumps())
-        plan = Plan.load(self._plan_file)
+        plan = RunnerConfig.load(self._plan_file)
         if self._assignment.spec.framework:
             self._nemo = nemo_rl.Output(plan.command, plan.first_step)
         self._plan = plan
@@ -90,14 +90,14 @@ class Program:
             if (packed := packages.packed(CodeFolder.behind(self._assignment.door))).exists():
                 code_fetch.keep_packages(self._assignment, packed)
             if ended:
-                GrowingFile(self._directory.metrics_file).publish(Path(self._assignment.channel))
+                AppendableFile(self._directory.metrics_file).publish(Path(self._assignment.channel))
         self._trouble = troubles[0] if troubles else ""
         checkpoints = self._listed_checkpoints()
         if ended and self._nemo:
             ended = self._nemo.verdict(ended, checkpoints[0].step if checkpoints else 0)
-        self._seen = Summary(progress=self._ledger.progress(), checkpoints=checkpoints, ended=ended)
+        self._seen = AttemptSummary(progress=self._ledger.progress(), checkpoints=checkpoints, ended=ended)
 
-    def summary(self, tail: list[str]) -> Summary:
+    def summary(self, tail: list[str]) -> AttemptSummary:
         """As of the last `catch_up`. `tail` is the end of its output."""
         summary = self._channel.summary()
         seen = self._seen
@@ -105,7 +105,7 @@ class Program:
         concerns = {"ProgressUnreadable": self._trouble or self._unreadable}
         changes = {"checkpoints": seen.checkpoints, "concerns": concerns, "ended": None}
         summary = summary.model_copy(update=changes)
-        summary = summary.after(Advanced(progress=seen.progress)) if seen.progress else summary
+        summary = summary.after(ProgressUpdate(progress=seen.progress)) if seen.progress else summary
         return summary.after(_explained(ended, tail)) if ended else summary
 
     def _record(self, output: Path | None, troubles: list[str], *, has_ended: bool) -> None:
@@ -171,12 +171,12 @@ class Program:
             for step, path in reversed(self._checkpoints.paths.items())
         ]
 
-    def _interim_plan(self) -> Plan:
+    def _interim_plan(self) -> RunnerConfig:
         """All of the plan that needs no storage."""
         assignment = self._assignment
         spec = self._assignment.spec
         code = self._assignment.spec.code or Code()
-        return Plan(
+        return RunnerConfig(
             command=nemo_rl.command(spec, assignment.run_directory) if spec.framework else list(spec.entrypoint or ()),
             environment={
                 "NRL_RUN_DIRECTORY": assignment.run_directory,
@@ -200,7 +200,7 @@ class Program:
             shared_volumes=_shared_volumes(spec),
         )
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self) -> RunnerConfig:
         plan = self._interim_plan()
         try:
             self._set_up()
@@ -215,12 +215,12 @@ class Program:
     def _set_up(self) -> None:
         assignment = self._assignment
         directory = self._directory
-        self._channel.send(Doing(message="Preparing the program"))
+        self._channel.send(StatusMessage(message="Preparing the program"))
         directory.require_owner(assignment.name, assignment.uid)
         directory.take_over(assignment.attempt)
         directory.write_record(assignment.record({}, {}))
         if commit := code_fetch.stage(assignment).commit:
-            self._channel.send(Pinned(commit=commit))
+            self._channel.send(CommitPinned(commit=commit))
 
     def _saved(self, command: list[str]) -> dict[int, str]:
         if self._assignment.spec.framework:
@@ -244,10 +244,10 @@ def _shared_volumes(spec: Spec) -> list[str]:
     return [*paths, STORAGE_PATH] if spec.storage and spec.storage.claim_name else paths
 
 
-def _refusal(error: Exception, run_directory: Path) -> Ended:
+def _refusal(error: Exception, run_directory: Path) -> AttemptEnded:
     cause = Cause.BAD_INPUT
     message = str(error)
-    if isinstance(error, PassingError):
+    if isinstance(error, RetryableError):
         cause = error.kind
     elif isinstance(error, PermissionError):
         hint = f"; {UNWRITABLE_VOLUME_HINT}" if fs.on_disk(run_directory) else ""
@@ -258,10 +258,10 @@ def _refusal(error: Exception, run_directory: Path) -> Ended:
     elif not isinstance(error, UserError):
         cause = Cause.EXCEPTION
         message = f"cannot prepare the program: {error!r}"
-    return Ended(outcome="Failed", cause=cause, message=one_line(message))
+    return AttemptEnded(outcome="Failed", cause=cause, message=one_line(message))
 
 
-def _explained(ended: Ended, tail: list[str]) -> Ended:
+def _explained(ended: AttemptEnded, tail: list[str]) -> AttemptEnded:
     """An exit code says little, and the last lines may say what is wrong."""
     if ended.cause not in (Cause.EXCEPTION, Cause.CRASHED):
         return ended

@@ -2,7 +2,15 @@ import os
 import time
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced, Answered, Doing, Ended, Saved, Summary, Warned
+from nrl_api.protocol.events import (
+    AttemptEnded,
+    AttemptSummary,
+    CheckpointsUpdate,
+    ProgressUpdate,
+    SaveAnswered,
+    StatusMessage,
+    WarningRaised,
+)
 from nrl_api.status import MAX_CHECKPOINTS, Checkpoint, Progress, SaveAnswer
 
 
@@ -10,11 +18,11 @@ def test_events_add_up_to_a_summary(tmp_path):
     trainer = Channel(tmp_path, 1)
     watcher = Channel(tmp_path, 1)
     assert watcher.summary().message is None
-    trainer.send(Advanced(progress=Progress(step=2, total_steps=5)))
+    trainer.send(ProgressUpdate(progress=Progress(step=2, total_steps=5)))
     assert watcher.summary().message == "Training: 2 of 5 steps done"
-    trainer.send(Saved(checkpoints=[Checkpoint(step=step, path="p") for step in range(99, 0, -1)]))
-    trainer.send(Answered(answer=SaveAnswer(request="a", step=2, error="full")))
-    trainer.send(Ended(outcome="Failed", cause="Storage", message="no"))
+    trainer.send(CheckpointsUpdate(checkpoints=[Checkpoint(step=step, path="p") for step in range(99, 0, -1)]))
+    trainer.send(SaveAnswered(answer=SaveAnswer(request="a", step=2, error="full")))
+    trainer.send(AttemptEnded(outcome="Failed", cause="Storage", message="no"))
     summary = watcher.summary()
     assert (summary.progress.step, summary.ended.cause, summary.message) == (2, "Storage", "no")
     assert (summary.checkpoints[0].step, len(summary.checkpoints)) == (99, MAX_CHECKPOINTS)
@@ -24,15 +32,15 @@ def test_events_add_up_to_a_summary(tmp_path):
 
 def test_a_cleared_concern_differs_from_one_never_raised(tmp_path):
     channel = Channel(tmp_path, 1)
-    channel.send(Warned(concern="SaveFailed", message="full"))
-    channel.send(Warned(concern="GracePeriodShort", message="slow"))
-    channel.send(Warned(concern="SaveFailed"))
+    channel.send(WarningRaised(concern="SaveFailed", message="full"))
+    channel.send(WarningRaised(concern="GracePeriodShort", message="slow"))
+    channel.send(WarningRaised(concern="SaveFailed"))
     assert channel.summary().concerns == {"SaveFailed": "", "GracePeriodShort": "slow"}
 
 
 def test_half_a_line_waits_and_an_unknown_event_is_passed_over(tmp_path):
     watcher = Channel(tmp_path, 1)
-    line = Doing(message="hello").model_dump_json() + "\n"
+    line = StatusMessage(message="hello").model_dump_json() + "\n"
     with (tmp_path / "events-1.jsonl").open("w", buffering=1) as file:
         file.write('{"kind": "new"}\n' + line[:9])
         assert watcher.summary().message is None
@@ -43,7 +51,7 @@ def test_half_a_line_waits_and_an_unknown_event_is_passed_over(tmp_path):
 def test_nothing_of_one_attempt_reaches_the_next(tmp_path):
     first = Channel(tmp_path, 1)
     second = Channel(tmp_path, 2)
-    first.send(Ended(outcome="Stopped", message="saved"))
+    first.send(AttemptEnded(outcome="Stopped", message="saved"))
     first.request_stop()
     first.request_save("a")
     first.pulse()
@@ -52,7 +60,7 @@ def test_nothing_of_one_attempt_reaches_the_next(tmp_path):
     assert first.save_request == "a"
     assert first.silent_seconds() >= 100
     assert (second.stop_requested, second.save_request, second.silent_seconds()) == (False, None, 0)
-    assert second.summary() == Summary()
+    assert second.summary() == AttemptSummary()
     first.pulse()
     assert first.silent_seconds() < 100
 
@@ -61,8 +69,8 @@ def test_events_wait_while_the_disk_is_full(tmp_path):
     """/dev/full refuses each write as a full disk does."""
     channel = Channel(tmp_path, 1)
     channel.events_file.symlink_to("/dev/full")
-    channel.send(Warned(concern="SaveFailed", message="full"))
-    channel.send(Warned(concern="MonitorDown", message="away"))
+    channel.send(WarningRaised(concern="SaveFailed", message="full"))
+    channel.send(WarningRaised(concern="MonitorDown", message="away"))
     channel.events_file.unlink()
     channel.events_file.write_text('{"kind": "warn')
     channel.pulse()

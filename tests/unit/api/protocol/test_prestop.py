@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.prestop import PreStopLock
 
 HOLDER = """
 import pathlib, sys
@@ -48,13 +48,13 @@ def knock(start, door):
 
 
 def test_a_pod_that_the_run_does_not_need_goes_at_once(tmp_path, start):
-    door = Door(tmp_path)
+    door = PreStopLock(tmp_path)
     assert start(*door.hook()).wait(30) == 0
     assert (door.held, door.knocking) == (False, False)
 
 
 def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_path, start):
-    door = Door(tmp_path)
+    door = PreStopLock(tmp_path)
     first = hold(start, door)
     second = hold(start, door)
     assert (door.held, door.knocking) == (True, False)
@@ -70,7 +70,7 @@ def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_pat
 
 
 def test_a_hook_that_was_killed_leaves_no_knock_for_the_next_attempt(tmp_path, start):
-    door = Door(tmp_path)
+    door = PreStopLock(tmp_path)
     hold(start, door)
     hook = knock(start, door)
     hook.kill()

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.protocol.events import Advanced, Measured, Summary
+from nrl_api.protocol.events import AttemptSummary, EvaluationsUpdate, ProgressUpdate
 from nrl_api.protocol.progress import evaluations_of, progress_of
 from nrl_api.status import MAX_EVALUATIONS, MAX_METRIC_NAME, MAX_METRICS, Evaluated, Progress
 
@@ -26,8 +26,8 @@ def test_what_is_no_number_is_left_out():
 def test_the_first_evaluation_and_the_latest_stay(count):
     steps = [each.step for each in evaluations_of([{"step": step} for step in range(count)])]
     assert steps == [step for step in range(count) if step == 0 or step > count - MAX_EVALUATIONS]
-    sent = Measured(evaluations=[Evaluated(step=step, metrics={}) for step in range(count)])
-    assert [each.step for each in Summary().after(sent).evaluations] == steps
+    sent = EvaluationsUpdate(evaluations=[Evaluated(step=step, metrics={}) for step in range(count)])
+    assert [each.step for each in AttemptSummary().after(sent).evaluations] == steps
 
 
 def test_any_number_of_parts_fits_and_pushes_out_no_main_result():
@@ -41,7 +41,11 @@ def test_any_number_of_parts_fits_and_pushes_out_no_main_result():
 
 def test_the_message_says_what_the_mode_does():
     def message(activity, step, total):
-        return Summary().after(Advanced(progress=Progress(step=step, total_steps=total), activity=activity)).message
+        return (
+            AttemptSummary()
+            .after(ProgressUpdate(progress=Progress(step=step, total_steps=total), activity=activity))
+            .message
+        )
 
     assert message("Training", 2, 5) == "Training: 2 of 5 steps done"
     assert message("Generating", 2, None) == "Generating: 2 steps done"

@@ -3,13 +3,13 @@ import json
 import pytest
 
 from kubectl_nrl.manifest.loading import load
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.spec.presets import ONLINE
 from tests.support.common import EXAMPLES, spec
 
 
 def sent(given):
-    return Assignment(name="run", attempt=1, spec=given, run_directory="a", channel="b", door="c").dumps()
+    return JobConfig(name="run", attempt=1, spec=given, run_directory="a", channel="b", door="c").dumps()
 
 
 def received(given):

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from nrl_api.storage import appendable_file, fs, segments
-from nrl_api.storage.appendable_file import GrowingFile
-from nrl_api.storage.ownership import Owned
+from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.segments import Segments
 
 
@@ -100,20 +100,20 @@ def test_it_reads_back_what_was_appended_and_not_cut_off(new_directory):
     path = new_directory().log(1)
     chance = random.Random(0)
     expected = b""
-    reader = GrowingFile(path)
+    reader = AppendableFile(path)
     for turn in range(30):
         if turn % 11 == 10:
             expected = expected[: chance.choice([0, len(expected) - 5])]
-            GrowingFile(path).truncate(len(expected))
+            AppendableFile(path).truncate(len(expected))
             assert reader.size() == len(expected)
         else:
-            GrowingFile(path).append(line := f"line {turn}\n".encode())
+            AppendableFile(path).append(line := f"line {turn}\n".encode())
             expected += line
         offset = chance.randint(0, len(expected))
         assert reader.read(offset, 20) == expected[offset : offset + 20]
     assert b"".join(reader.lines()) == expected
     assert appendable_file.as_read(path.parent, fs.sizes(path.parent)) == {path.name: len(expected)}
-    GrowingFile(path).publish()
+    AppendableFile(path).publish()
     assert fs.read(path) == expected
 
 
@@ -121,16 +121,16 @@ def test_a_file_that_was_written_whole_goes_on_growing(new_directory):
     path = new_directory().metrics_file
     old = b"a" * (segments.FULL_BYTES + 5)
     fs.replace(path, old)
-    assert GrowingFile(path).read(len(old) - 3, 10) == b"aaa"
-    Owned(path.parent).adopt_file(path)
-    GrowingFile(path).append(b"b")
-    GrowingFile(path).publish()
+    assert AppendableFile(path).read(len(old) - 3, 10) == b"aaa"
+    OwnedFiles(path.parent).adopt_file(path)
+    AppendableFile(path).append(b"b")
+    AppendableFile(path).publish()
     assert fs.read(path) == old + b"b"
 
 
 @pytest.mark.parametrize("when", ["before", "between"])
 def test_a_file_of_the_same_name_is_left_to_whoever_wrote_it(new_directory, when):
-    file = GrowingFile(new_directory().metrics_file)
+    file = AppendableFile(new_directory().metrics_file)
     if when == "between":
         file.append(b"ours 1\n")
         file.publish()
@@ -139,13 +139,13 @@ def test_a_file_of_the_same_name_is_left_to_whoever_wrote_it(new_directory, when
     file.append(b"ours 2\nours 3\n")
     file.truncate(file.size() - 7)
     file.publish()
-    assert list(GrowingFile(file.path).lines()) == [b"ours 1\n"] * (when == "between") + [b"ours 2\n"]
+    assert list(AppendableFile(file.path).lines()) == [b"ours 1\n"] * (when == "between") + [b"ours 2\n"]
     file.truncate(0)
     assert (fs.read(file.path), file.size()) == (theirs, 0)
 
 
 def test_an_append_that_fills_the_disk_leaves_no_half_and_the_file_stays_ours(tmp_path):
-    file = GrowingFile(tmp_path / "log")
+    file = AppendableFile(tmp_path / "log")
     real_open = Path.open
     file.append(b"one\n")
 
@@ -167,7 +167,7 @@ def test_an_append_that_fills_the_disk_leaves_no_half_and_the_file_stays_ours(tm
 @pytest.mark.parametrize("own_object", ["missing", "out of date", "theirs"])
 def test_a_file_that_was_copied_from_a_bucket_to_a_disk_keeps_its_lines(s3, tmp_path, own_object):
     folder = fs.place(f"{s3.uri}/{uuid.uuid4().hex}")
-    original = GrowingFile(folder / "log")
+    original = AppendableFile(folder / "log")
     original.append(b"one\n")
     if own_object == "out of date":
         original.publish()
@@ -176,9 +176,9 @@ def test_a_file_that_was_copied_from_a_bucket_to_a_disk_keeps_its_lines(s3, tmp_
     original.append(b"two\n")
     for name in fs.sizes(folder):
         fs.replace(tmp_path / name, fs.read(folder / name))
-    copy = GrowingFile(tmp_path / "log")
+    copy = AppendableFile(tmp_path / "log")
     assert list(copy.lines()) == [b"one\n", b"two\n"]
     assert appendable_file.as_read(tmp_path, fs.sizes(tmp_path)) == {"log": 8}
     copy.append(b"three\n")
-    assert list(GrowingFile(copy.path).lines()) == [b"one\n", b"two\n", b"three\n"]
+    assert list(AppendableFile(copy.path).lines()) == [b"one\n", b"two\n", b"three\n"]
     assert copy.path.read_bytes() == (b"theirs\n" if own_object == "theirs" else b"one\ntwo\nthree\n")

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from nrl_api.errors import UserError
 from nrl_api.spec.recovery import Best, Checkpoints
 from nrl_api.storage import fs
-from nrl_api.storage.checkpoints import HOLD_SECONDS, Shelf, best
-from nrl_api.storage.ownership import NotOurs
-from nrl_api.storage.records import Manifest, StoredFile
+from nrl_api.storage.checkpoints import HOLD_SECONDS, CheckpointStore, best
+from nrl_api.storage.ownership import ForeignFileError
+from nrl_api.storage.records import CheckpointManifest, StoredFile
 
 WEIGHTS = b"12345"
 FILES = {"__0_0.distcp": StoredFile(size=len(WEIGHTS), sha256=hashlib.sha256(WEIGHTS).hexdigest())}
@@ -43,7 +43,7 @@ def begin(shelf, step):
 
 def save(shelf, *steps, **metrics):
     for step in steps:
-        shelf.commit(begin(shelf, step), Manifest(step=step, cursor=10 * step, metrics=metrics, files=FILES))
+        shelf.commit(begin(shelf, step), CheckpointManifest(step=step, cursor=10 * step, metrics=metrics, files=FILES))
 
 
 def saved(shelf):
@@ -123,7 +123,7 @@ def test_the_best_stays_unless_it_is_not_wanted(shelf, keep_best, kept):
 def test_a_removal_that_was_cut_short_is_finished_later(shelf, monkeypatch):
     save(shelf, 1, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(Shelf, "_remove", lambda *_: None)
+        patch.setattr(CheckpointStore, "_remove", lambda *_: None)
         shelf.prune(Checkpoints(keep=1))
     assert (saved(shelf), len(holding_files(shelf))) == ([2], 2)
     shelf.clear_unfinished()
@@ -193,7 +193,7 @@ def test_files_that_others_put_among_the_checkpoints_stay(shelf):
 
 def test_a_save_does_not_overwrite_anothers_file(shelf):
     fs.replace(shelf.folder(1) / "__0_0.distcp", b"theirs")
-    with pytest.raises(NotOurs, match="was not written by nrl"):
+    with pytest.raises(ForeignFileError, match="was not written by nrl"):
         save(shelf, 1)
     shelf.clear_unfinished()
     assert fs.sizes(shelf.path) == {"step-1/__0_0.distcp": len(b"theirs")}
@@ -215,7 +215,7 @@ def test_another_runs_checkpoint_in_the_place_of_a_removed_one_stays(shelf, new_
     theirs = b"54321"
     fs.replace((draft := other.draft(1, 1)) / "__0_0.distcp", theirs)
     files = {"__0_0.distcp": StoredFile(size=len(theirs), sha256=hashlib.sha256(theirs).hexdigest())}
-    other.commit(draft, Manifest(step=1, cursor=10, files=files))
+    other.commit(draft, CheckpointManifest(step=1, cursor=10, files=files))
     save(shelf, 1, 2)
     fs.remove(shelf.folder(1))
     for name in fs.sizes(other.folder(1)):
@@ -223,7 +223,7 @@ def test_another_runs_checkpoint_in_the_place_of_a_removed_one_stays(shelf, new_
     if then == "prune":
         shelf.prune(Checkpoints(keep=1))
     else:
-        with pytest.raises(NotOurs):
+        with pytest.raises(ForeignFileError):
             save(shelf, 1)
     assert saved(shelf) == [2, 1]
     assert fs.read(shelf.folder(1) / "__0_0.distcp") == theirs

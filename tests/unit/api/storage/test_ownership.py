@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 
 from nrl_api.storage import fs
-from nrl_api.storage.ownership import PRIVATE, NotOurs, Owned
+from nrl_api.storage.ownership import PRIVATE, ForeignFileError, OwnedFiles
 
 
 @pytest.fixture
 def owned(new_directory):
-    return Owned(new_directory().path)
+    return OwnedFiles(new_directory().path)
 
 
 def contents(owned):
@@ -31,7 +31,7 @@ def test_no_sequence_of_calls_touches_a_file_of_someone_else(owned):
         file = owned.root / name
         match chance.choice(["we write", "we write", "we remove", "they write", "they remove"]):
             case "we write":
-                with suppress(NotOurs):
+                with suppress(ForeignFileError):
                     owned.write(file, data)
                 expected |= {} if name in theirs else {name: data}
             case "we remove":
@@ -80,7 +80,7 @@ def test_a_folder_that_was_never_claimed_is_neither_emptied_nor_overwritten(owne
     folder = owned.root / "checkpoints/step-5.1.partial"
     fs.replace(folder / "weights", b"theirs")
     owned.remove_folder(folder)
-    with pytest.raises(NotOurs, match="weights was not written by nrl") as refusal:
+    with pytest.raises(ForeignFileError, match="weights was not written by nrl") as refusal:
         owned.claim(folder)
     assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
     assert contents(owned) == {"checkpoints/step-5.1.partial/weights": b"theirs"}
@@ -99,7 +99,7 @@ def test_once_a_folder_is_settled_what_is_added_or_changed_stays(owned):
 
 
 def test_a_link_is_not_ours_even_if_it_leads_to_what_we_wrote(tmp_path):
-    owned = Owned(tmp_path)
+    owned = OwnedFiles(tmp_path)
     file = tmp_path / "a"
     owned.write(file, b"ours")
     file.rename(tmp_path / "b")

@@ -10,8 +10,8 @@ import pytest
 from nrl_api.errors import UserError
 from nrl_api.spec.recovery import Checkpoints
 from nrl_api.storage import appendable_file, fs
-from nrl_api.storage.appendable_file import GrowingFile
-from nrl_api.storage.ownership import TAIL_BYTES, NotOurs
+from nrl_api.storage.appendable_file import AppendableFile
+from nrl_api.storage.ownership import TAIL_BYTES, ForeignFileError
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory, Superseded
 from tests.unit.api.storage.test_checkpoints import save, saved
@@ -51,7 +51,7 @@ def test_rewinding_forgets_later_steps_and_a_torn_line(directory):
     for step in (1, 2, 10):
         directory.add_metrics({"step": step, "loss": 0.5})
         directory.write_samples(step, [{"completion": "a"}])
-    GrowingFile(directory.metrics_file).append(b'{"step": 11, "lo')
+    AppendableFile(directory.metrics_file).append(b'{"step": 11, "lo')
     directory.rewind(2)
     directory.add_metrics({"step": 3, "loss": 0.25})
     assert [(row["step"], row["loss"]) for row in directory.metrics()] == [(1, 0.5), (2, 0.5), (3, 0.25)]
@@ -131,7 +131,7 @@ def test_a_folder_of_other_files_is_refused_but_not_an_early_attempts(new_direct
     directory = new_directory()
     directory.require_owner("a", None)
     directory.take_over(1)
-    GrowingFile(directory.log(1)).append(b"line\n")
+    AppendableFile(directory.log(1)).append(b"line\n")
     directory.require_owner("a", None)
     fs.replace(directory.model / "weights", b"theirs")
     with pytest.raises(UserError, match=r"no run\.yaml"):
@@ -220,7 +220,7 @@ def test_files_of_others_outlast_exports_and_clearing(directory):
 def test_an_export_does_not_overwrite_a_file_that_the_user_has_edited(directory):
     export(directory, 4)
     fs.replace(directory.model / "weights-4", b"edited")
-    with pytest.raises(NotOurs, match="model/weights-4 was not written by nrl, or was changed since"):
+    with pytest.raises(ForeignFileError, match="model/weights-4 was not written by nrl, or was changed since"):
         export(directory, 4)
     assert fs.read(directory.model / "weights-4") == b"edited"
     assert directory.exported_step() == 4
@@ -322,7 +322,7 @@ def test_a_model_from_before_receipts_is_nrls_only_if_the_record_names_its_step(
     fs.replace(directory.path / "run.yaml", json.dumps(record.document()).encode())
     fs.replace(weights := directory.model / "model.safetensors", b"before")
     directory.take_over(2)
-    with suppress(NotOurs):
+    with suppress(ForeignFileError):
         export_weights(directory, 8, b"after")
     assert fs.read(weights) == (b"after" if exported_step else b"before")
 
@@ -342,7 +342,7 @@ def test_an_edit_before_the_end_of_the_weights_is_seen_and_a_copy_is_no_edit(dir
     fs.replace(directory.model / "model.safetensors", edited := b"1" + weights[1:])
     for attempt in (2, 3):
         directory.take_over(attempt)
-        with pytest.raises(NotOurs):
+        with pytest.raises(ForeignFileError):
             export_weights(directory, 8, weights)
     assert fs.read(directory.model / "model.safetensors") == edited
 

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 
 from nrl_operator.controller import head_client
 from nrl_operator.manifests import jobs
-from nrl_operator.policy.observed import Refusal
+from nrl_operator.policy.observed import ActionError
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
 from tests.support.operator.situations import DELETE, NEW, SUBMITTING, condition, look
@@ -58,6 +58,6 @@ def test_a_trainer_is_not_told_of_settings_that_only_pods_have():
 
 def test_an_open_ray_fails_the_run_and_is_not_kept():
     submitting = replace(SUBMITTING, spec=spec(keepClusterSeconds=600))
-    decision = look(submitting, refusal=Refusal("Ray answers without the run's token", permanent=True))
+    decision = look(submitting, refusal=ActionError("Ray answers without the run's token", permanent=True))
     assert condition(decision.status, "Failed").reason == "BadSetup"
     assert decision.action is DELETE

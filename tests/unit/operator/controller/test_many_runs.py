@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from nrl_api.protocol.events import News
+from nrl_api.protocol.events import LongPollResult
 from nrl_operator.controller.head_listeners import Listeners
 from nrl_operator.controller.warning_events import Warnings
 from nrl_operator.controller.watches import Listing
@@ -39,14 +39,14 @@ def looks(*heads, crowding=1):
 
 
 def test_only_news_brings_a_look():
-    head = Head("a", *(News(mark=mark, over=False) for mark in "aab"))
+    head = Head("a", *(LongPollResult(mark=mark, over=False) for mark in "aab"))
     assert looks(head, crowding=4) == (2, 1)
     assert head.asked == [("", 8), ("a", 8), ("a", 8), ("b", 8)]
 
 
 def test_a_head_that_is_silent_or_has_ended_is_looked_at_again_and_again():
     assert looks(Head("a", None, None, None), crowding=0.01) == (3, 1)
-    assert looks(Head("a", *[News(mark="a", over=True)] * 3)) == (3, 1)
+    assert looks(Head("a", *[LongPollResult(mark="a", over=True)] * 3)) == (3, 1)
 
 
 def test_a_run_has_one_listener_and_none_without_a_head():

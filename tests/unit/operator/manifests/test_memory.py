@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.rlprofile import ProfileSpec
 from nrl_api.status import MemoryEstimate
 from nrl_operator.manifests import memory, objects
@@ -29,7 +29,7 @@ ESTIMATE = MemoryEstimate(head="3Gi", trainer="140Gi")
 
 
 def passed(estimate, **changes):
-    verdict = Summary(ended=Ended(outcome="Succeeded", message="fine"), memory_estimate=estimate)
+    verdict = AttemptSummary(ended=AttemptEnded(outcome="Succeeded", message="fine"), memory_estimate=estimate)
     return checker(0, "Completed", verdict.model_dump_json(by_alias=True), **changes)
 
 

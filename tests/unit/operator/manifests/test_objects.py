@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from nrl_api.protocol.job_config import Assignment
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_operator.manifests import jobs, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
@@ -30,7 +30,7 @@ def pods(site=None, **changes):
 
 
 def assignment(template):
-    return Assignment.model_validate_json(template["metadata"]["annotations"]["nrl.dev/assignment"])
+    return JobConfig.model_validate_json(template["metadata"]["annotations"]["nrl.dev/assignment"])
 
 
 def tolerated(pod):
@@ -168,7 +168,7 @@ def test_every_pod_has_time_to_save_and_waits_at_the_door(checkpoints, seconds):
     for group in found.values():
         pod = group["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] == seconds
-        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == Door(Path(door)).hook()
+        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == PreStopLock(Path(door)).hook()
         assert all({"name": "nrl-door", "mountPath": door} in each["volumeMounts"] for each in pod["containers"])
 
 

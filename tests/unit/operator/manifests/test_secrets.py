@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.protocol.events import Ended, Summary
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.redaction.masking import FOLDER, PREFIX, Mask
 from nrl_api.status import Checkpoint
 from nrl_operator.logs import Echo
@@ -55,8 +55,8 @@ def test_a_value_that_was_cut_short_is_blanked_too():
 
 def test_a_summary_keeps_its_paths():
     word = SECRET.decode()
-    ended = Ended(outcome="Failed", message=word, last_lines=[word], problems=[word])
-    summary = Summary(
+    ended = AttemptEnded(outcome="Failed", message=word, last_lines=[word], problems=[word])
+    summary = AttemptSummary(
         message=word, concerns={"SaveFailed": word}, ended=ended, checkpoints=[Checkpoint(step=1, path=word)]
     )
     masked = Mask([SECRET]).summary(summary)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_operator.policy import gitops
 from nrl_operator.policy.observed import Action
 from tests.support.common import spec
@@ -35,7 +35,7 @@ LIMITS = {"startSeconds": 100, "runSeconds": 1000}
 BEGUN = passed(after(replace(NEW, spec=spec(deadlines=LIMITS))))
 BROKEN = (replace(HEAD, ready=False, problem="ImagePullBackOff"),)
 WAITING = after(replace(BEGUN, cluster=CLUSTER, pods=BROKEN))
-LOADING = run_up(BEGUN, Summary(message="Loading"))
+LOADING = run_up(BEGUN, AttemptSummary(message="Loading"))
 TIMED = run_up(BEGUN)
 OVERDUE = after(replace(TIMED, now=at(1000)))
 BACKING_OFF = after(replace(TIMED, **ended("Failed")))

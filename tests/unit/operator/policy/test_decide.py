@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nrl_api.status import MAX_ATTEMPTS
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Job, Refusal
+from nrl_operator.policy.observed import ActionError, Job
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
     ACTIVE,
@@ -59,7 +59,13 @@ CASES = {
     "no storage": (NEW, {"spec": spec(storage=None)}, "Failed", None, "spec.storage.claimName"),
     "new with GPUs": (NEW, {"spec": spec(cluster=GPUS)}, "Pending", CHECK, "before taking its pods"),
     "killed before the preflight": (CHECKING, {"preflights": ()}, "Pending", CHECK, ""),
-    "preflight quota": (CHECKING, {"preflights": (), "refusal": Refusal("quota", False)}, "Pending", CHECK, "quota"),
+    "preflight quota": (
+        CHECKING,
+        {"preflights": (), "refusal": ActionError("quota", False)},
+        "Pending",
+        CHECK,
+        "quota",
+    ),
     "preflight running": (CHECKING, {}, "Pending", None, "before taking its pods"),
     "preflight stuck": (CHECKING, checker(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
     "preflight evicted": (CHECKING, checker(ended=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
@@ -90,8 +96,14 @@ CASES = {
     "stopped in the preflight": (CHECKING, {"spec": spec(cluster=GPUS, suspend=True)}, "Suspending", CLEAR, "before"),
     "unreadable": (NEW, {"spec": "spec.x: bad"}, "Failed", None, "spec.x: bad"),
     "killed before creating": (CREATING, {}, "Pending", CREATE, ""),
-    "quota on the cluster": (CREATING, {"refusal": Refusal("exceeded quota", False)}, "Pending", CREATE, "quota"),
-    "invalid pod template": (CREATING, {"refusal": Refusal("unknown field", True)}, "Failed", None, "unknown field"),
+    "quota on the cluster": (CREATING, {"refusal": ActionError("exceeded quota", False)}, "Pending", CREATE, "quota"),
+    "invalid pod template": (
+        CREATING,
+        {"refusal": ActionError("unknown field", True)},
+        "Failed",
+        None,
+        "unknown field",
+    ),
     "a stranger's cluster": (CREATING, {"cluster": replace(CLUSTER, run_uid=None)}, "Pending", CREATE, ""),
     "an older attempt's cluster": (READY, {"cluster": replace(CLUSTER, attempt="0")}, "Pending", DELETE, "old pods"),
     "quota on pods": (READY, {"pods": (HEAD,), "cluster": replace(CLUSTER, refusal="quota")}, "Pending", None, "quota"),
@@ -108,7 +120,7 @@ CASES = {
     "no answer": (RUNNING, {"job": Job(), "summary": None}, "Running", None, "Waiting for the head"),
     "slow dashboard": (RUNNING, {"job": Job()}, "Running", None, "Training"),
     "head unreachable": (SUBMITTING, {"job": Job(message="blocked")}, "Starting", None, "blocked"),
-    "job refused": (SUBMITTING, {"refusal": Refusal("no agent", False)}, "Starting", SUBMIT, "no agent"),
+    "job refused": (SUBMITTING, {"refusal": ActionError("no agent", False)}, "Starting", SUBMIT, "no agent"),
     "worker lost while stopping": (STOPPING, ended("Failed"), "Suspending", DELETE, "without a new checkpoint"),
     "resume with a slip": (RESUMED, SLIP, "Suspending", DELETE, "cannot import"),
     "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_api.status import Pause
 from nrl_operator.policy.pod_state import Exit
 from tests.support.common import PROGRAM, spec
@@ -33,7 +33,9 @@ from tests.support.operator.situations import (
 NO_RAY = Exit(127, "Error", "starting\n/bin/bash: line 1: ray: command not found\n")
 NO_SHM = "Error while creating shared memory segment /dev/shm/nccl-a (size 9)"
 PAUSE = Pause(who="Rank 1", where="a.py:3 in f", pid=7)
-QUIET = run_up(after(replace(NEW, spec=spec(**PROGRAM))), Summary(message="The program is running", running=True))
+QUIET = run_up(
+    after(replace(NEW, spec=spec(**PROGRAM))), AttemptSummary(message="The program is running", running=True)
+)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_the_preflights_findings_reach_the_status():
 
 def test_a_paused_run_says_who_waits_and_is_not_timed_out():
     debugged = replace(NEW, spec=spec(debug=True))
-    loading = run_up(after(debugged), Summary(message="Loading", paused=[PAUSE]))
+    loading = run_up(after(debugged), AttemptSummary(message="Loading", paused=[PAUSE]))
     expect(loading, {"now": at(10**5)}, "Starting", None, "Rank 1 is paused at a.py:3 in f")
     frozen = run_up(after(debugged), training(paused=[PAUSE], silent_seconds=10**5))
     assert (frozen.status.phase, frozen.status.paused) == ("Running", [PAUSE])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy import services
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Action, Refusal
+from nrl_operator.policy.observed import Action, ActionError
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
 from tests.support.operator.situations import (
@@ -170,7 +170,7 @@ def test_the_job_waits_for_its_services():
     assert (decide(ready).action, services.missing(ready)) == (Action.SYNC_SERVICES, [SERVICE.name])
     expect(ready, {"pods": (HEAD, WORKER, replace(SERVICE, ready=False))}, "Starting", None, "2 of 3 are ready")
     expect(ready, {"pods": (HEAD, WORKER, SERVICE)}, "Starting", SUBMIT, "Submitting")
-    refused = after(replace(ready, refusal=Refusal("exceeded quota", permanent=False)), refusal=None)
+    refused = after(replace(ready, refusal=ActionError("exceeded quota", permanent=False)), refusal=None)
     expect(refused, {}, "Pending", Action.SYNC_SERVICES, "exceeded quota")
 
 
@@ -178,7 +178,7 @@ def test_a_lost_service_is_replaced_while_training_goes_on():
     running = run_up(creating(services=[SANDBOX]), pods=(HEAD, WORKER, SERVICE))
     for pods in ((HEAD, WORKER), (HEAD, WORKER, replace(SERVICE, ended=True))):
         expect(running, {"pods": pods}, "Running", Action.SYNC_SERVICES, "Training")
-    refused = after(replace(running, pods=(HEAD, WORKER), refusal=Refusal("exceeded quota", False)), refusal=None)
+    refused = after(replace(running, pods=(HEAD, WORKER), refusal=ActionError("exceeded quota", False)), refusal=None)
     expect(refused, {"save_request": "now"}, "Running", Action.REQUEST_SAVE, "exceeded quota")
     expect(refused, {"pods": running.pods}, "Running", None, "Training")
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Summary
-from nrl_operator.policy.observed import Refusal
+from nrl_api.protocol.events import AttemptSummary
+from nrl_operator.policy.observed import ActionError
 from tests.support.operator.situations import (
     CHECKER,
     CHECKING,
@@ -45,7 +45,7 @@ WAITS = {
     "a quota": replace(CREATING, cluster=replace(CLUSTER, refusal=QUOTA), pods=(HEAD,)),
     "the preflight's node": with_preflight(**UNPLACED),
     "the preflight's image": with_preflight(**PULLING),
-    "the preflight's quota": replace(CHECKING, preflights=(), refusal=Refusal(QUOTA, permanent=False)),
+    "the preflight's quota": replace(CHECKING, preflights=(), refusal=ActionError(QUOTA, permanent=False)),
     "a preflight that keeps its own deadline": with_preflight(ready=True),
 }
 FAULTS = {
@@ -84,8 +84,10 @@ def test_asking_again_for_pods_is_part_of_the_wait():
 
 
 def test_a_download_holds_the_deadline_off_for_as_long_as_it_makes_progress():
-    loading = run_up(CREATING, Summary(message="Loading"))
-    downloading = after(replace(loading, now=at(WEEK), summary=Summary(message="470 GB", downloaded_at=at(WEEK - 5))))
+    loading = run_up(CREATING, AttemptSummary(message="Loading"))
+    downloading = after(
+        replace(loading, now=at(WEEK), summary=AttemptSummary(message="470 GB", downloaded_at=at(WEEK - 5)))
+    )
     assert cause_after(downloading, WEEK + 3595, summary=None) is None
     assert cause_after(downloading, WEEK + 3596) == "StartTimeout"
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from nrl_api.causes import Cause
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_api.status import Phase, RetriesUsed, Status
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy.decide import decide
@@ -258,7 +258,7 @@ class Run(RuleBasedStateMachine):
                 job.frozen_at = job.frozen_at or self.world.now
             elif not job.has_spoken:
                 address = job.ranks[0][0].shown.ip if job.ranks else None
-                job.send(Ended(outcome="Failed", cause=how, message=how, address=address))
+                job.send(AttemptEnded(outcome="Failed", cause=how, message=how, address=address))
         self.pass_time(ticks)
 
     @rule(parts=st.sets(st.sampled_from(["ray", "reporter"])), ticks=TICKS)

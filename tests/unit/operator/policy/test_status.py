@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_api.status import CONCERNS, Checkpoint, Progress, SaveAnswer
 from nrl_operator.policy.observed import Action
 from tests.support.operator.situations import (
@@ -119,7 +119,7 @@ ANSWERED = after(replace(RUNNING, summary=ANSWER))
         (RUNNING, {"summary": ANSWER}, None),
         (ANSWERED, {"save_request": "b"}, Action.REQUEST_SAVE),
         (run_up(after(after(replace(ANSWERED, **ended("Failed"))))), {}, None),
-        (SUBMITTING, {"job": ACTIVE, "summary": Summary(message="Loading")}, None),
+        (SUBMITTING, {"job": ACTIVE, "summary": AttemptSummary(message="Loading")}, None),
         (STOPPING, {}, STOP),
     ],
     ids=["asked", "answered", "asked anew", "answered by an earlier attempt", "nothing to save", "stopping"],

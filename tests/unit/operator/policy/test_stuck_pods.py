@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nrl_api.protocol.events import Summary
+from nrl_api.protocol.events import AttemptSummary
 from nrl_operator.policy.decide import decide
 from nrl_operator.policy.pod_state import Exit
 from tests.support.operator.situations import (
@@ -84,7 +84,7 @@ def test_a_stop_does_not_wait_for_a_dying_reporter():
 
 
 def test_a_start_does_not_wait_for_a_dying_reporter_and_gets_a_new_head():
-    preparing = run_up(CREATING, Summary(message="Preparing the program"))
+    preparing = run_up(CREATING, AttemptSummary(message="Preparing the program"))
     recovering = after(replace(preparing, **NO_REPORTER), job=ENDED)
     assert "keeps running out of memory" in recovering.status.message
     assert decide(recovering).action is DELETE

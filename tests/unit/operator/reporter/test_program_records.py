@@ -4,25 +4,25 @@ import io
 import json
 import time
 
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage import fs
 from nrl_operator.reporter.attempts import Attempts
 from nrl_operator.transfer.queries import FindLines, ListFiles, ReadCurves, ReadTail
-from nrl_pod.entrypoint.config import Plan
+from nrl_pod.entrypoint.config import RunnerConfig
 from tests.support.common import PROGRAM, spec
 
 
 def begin(attempts, folder, directory, number):
     channel = folder / (job := f"a-attempt-{number}")
     paths = {"run_directory": str(directory.path), "channel": str(channel), "door": str(channel)}
-    attempts.assign(job, Assignment(name="a", attempt=number, spec=spec(**PROGRAM), **paths))
+    attempts.assign(job, JobConfig(name="a", attempt=number, spec=spec(**PROGRAM), **paths))
     deadline = time.monotonic() + 120
     while attempts.summary(job).checkpoints is None:  # Until it has prepared the program.
         assert time.monotonic() < deadline
         time.sleep(0.05)
         attempts.catch_up()
-    return Plan.load(channel / "plan.json")
+    return RunnerConfig.load(channel / "plan.json")
 
 
 def test_steps_logs_and_checkpoints_are_read_while_they_grow_and_are_whole_files_at_the_end(new_directory, tmp_path):
@@ -43,7 +43,7 @@ def test_steps_logs_and_checkpoints_are_read_while_they_grow_and_are_whole_files
     sizes = ListFiles().answer(directory.path / "logs").sizes
     assert (sorted(sizes), sizes["attempt-1.log"]) == (["attempt-1.log", "attempt-1.times"], 8)
 
-    attempts.channel("a-attempt-1").send(Ended(outcome="Stopped", message="Stopped"))
+    attempts.channel("a-attempt-1").send(AttemptEnded(outcome="Stopped", message="Stopped"))
     attempts.catch_up(now=True)
     assert fs.read(directory.log(1)) == b"one\ntwo\n"
     assert fs.read(directory.metrics_file) == b'{"loss": 1.0, "step": 1}\n{"loss": 2.0, "step": 2}\n'

@@ -12,29 +12,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Ended
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.events import AttemptEnded
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.progress import curve
 from nrl_api.status import MAX_CURVE_POINTS
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.reporter.programs import nemo_rl
 from nrl_operator.reporter.programs.metrics_log import Ledger
 from nrl_operator.reporter.programs.program import Program
 from nrl_operator.reporter.programs.reports import Report
-from nrl_pod.entrypoint.config import Plan
+from nrl_pod.entrypoint.config import RunnerConfig
 from tests.support.common import PROGRAM, spec
 
-FINISHED = Ended(outcome="Succeeded", message="The program finished")
+FINISHED = AttemptEnded(outcome="Succeeded", message="The program finished")
 
 
 class Attempt:
     def __init__(self, folder, number=1, **changes):
         (scratch := folder / f"channel-{number}").mkdir(exist_ok=True)
         places = {"run_directory": str(folder / "run"), "channel": str(scratch), "door": str(scratch)}
-        self.program = Program(Assignment(name="a", attempt=number, spec=spec(**PROGRAM | changes), **places))
+        self.program = Program(JobConfig(name="a", attempt=number, spec=spec(**PROGRAM | changes), **places))
         self.program.prepare()
-        self.plan = Plan.load(scratch / "plan.json")
+        self.plan = RunnerConfig.load(scratch / "plan.json")
         self.channel = Channel(scratch, number)
 
     def says(self, *lines, tail=()):
@@ -161,11 +161,11 @@ def test_a_checkpoint_outside_the_run_directory_leaves_the_status_when_it_is_rem
 
 
 def test_a_full_disk_hides_neither_progress_nor_the_ending_and_loses_no_step(tmp_path):
-    """The disk is full as far as `GrowingFile.append` can tell."""
+    """The disk is full as far as `AppendableFile.append` can tell."""
     attempt = Attempt(tmp_path)
-    with mock.patch.object(GrowingFile, "append", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+    with mock.patch.object(AppendableFile, "append", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         assert attempt.says({"step": 1}).progress.step == 1
-        attempt.channel.send(Ended(outcome="Stopped", message="Stopped"))
+        attempt.channel.send(AttemptEnded(outcome="Stopped", message="Stopped"))
         summary = attempt.says({"step": 1, "checkpoint": str(tmp_path)}, *({"step": n} for n in range(2, 2501)))
     assert summary.ended.outcome == "Stopped"
     assert "No space left" in summary.concerns["ProgressUnreadable"]
@@ -196,7 +196,7 @@ def test_the_memory_for_a_run_does_not_grow_with_its_steps(tmp_path):
 
 def test_a_failure_is_explained_by_its_last_lines(tmp_path):
     attempt = Attempt(tmp_path)
-    attempt.channel.send(Ended(outcome="Failed", cause="Exception", message="The program exited with code 1"))
+    attempt.channel.send(AttemptEnded(outcome="Failed", cause="Exception", message="The program exited with code 1"))
     ended = attempt.says(tail=["ModuleNotFoundError: No module named 'x'", "The program exited with code 1"]).ended
     assert (ended.cause, ended.signature) == ("BadSetup", "Missing module")
     assert ended.message == "The program exited with code 1: ModuleNotFoundError: No module named 'x'"

@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.events import Advanced, Ended, Measured, Summary
-from nrl_api.protocol.job_config import Assignment
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.events import AttemptEnded, AttemptSummary, EvaluationsUpdate, ProgressUpdate
+from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import Evaluated, Progress
 from nrl_operator.controller import head_client
@@ -79,7 +79,7 @@ def job(number, run="a"):
 
 def assignment(folder, number, run="a"):
     places = {"run_directory": folder / run, "channel": folder / job(number, run), "door": folder / "door"}
-    return Assignment(name="run", attempt=number, spec=spec(), **{key: str(path) for key, path in places.items()})
+    return JobConfig(name="run", attempt=number, spec=spec(), **{key: str(path) for key, path in places.items()})
 
 
 def begin(attempts, folder, number, run="a"):
@@ -110,7 +110,7 @@ def with_client(attempts, monkeypatch):
 
 def test_news_of_a_step_waits_for_the_pause_and_that_of_a_dead_driver_does_not(tmp_path, attempts, with_client):
     channel = begin(attempts, tmp_path, 1)
-    door = Door(tmp_path / "door")
+    door = PreStopLock(tmp_path / "door")
     door.folder.mkdir()
 
     async def scenario(client):
@@ -118,14 +118,14 @@ def test_news_of_a_step_waits_for_the_pause_and_that_of_a_dead_driver_does_not(t
         door.hold()
         asking = asyncio.create_task(client(1).news(first.mark, 0))
         assert not (await asyncio.wait([asking], timeout=0.7))[0]
-        channel.send(Advanced(progress=Progress(step=1)))
+        channel.send(ProgressUpdate(progress=Progress(step=1)))
         second = await asyncio.wait_for(asking, 5)
         assert first.over is False
         assert second.over is False
         assert second.mark != first.mark
 
         asking = asyncio.create_task(client(1).news(second.mark, 30))
-        channel.send(Advanced(progress=Progress(step=2)))
+        channel.send(ProgressUpdate(progress=Progress(step=2)))
         assert not (await asyncio.wait([asking], timeout=0.7))[0]
         door._hold.close()
         assert (await asyncio.wait_for(asking, 5)).over
@@ -136,8 +136,10 @@ def test_news_of_a_step_waits_for_the_pause_and_that_of_a_dead_driver_does_not(t
 def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
     for number, reward in [(9, 0.25), (10, 0.5)]:
         channel = begin(attempts, tmp_path, number)
-        channel.send(Advanced(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
-        channel.send(Measured(evaluations=[Evaluated(step=n, metrics={"eval/test/pass@4": n / 8}) for n in (0, 2)]))
+        channel.send(ProgressUpdate(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
+        channel.send(
+            EvaluationsUpdate(evaluations=[Evaluated(step=n, metrics={"eval/test/pass@4": n / 8}) for n in (0, 2)])
+        )
 
     async def scenario():
         async with TestClient(TestServer(application(attempts, "right"))) as client:
@@ -181,11 +183,11 @@ def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(
     async def scenario(client):
         assert (await client(1).summary()).ended is None
         driver_prints(tmp_path, job(1), b"last\n")
-        channel.send(Ended(outcome="Failed", cause="GpuFault", message="Xid 79"))
+        channel.send(AttemptEnded(outcome="Failed", cause="GpuFault", message="Xid 79"))
         summary = await client(1).summary()
         assert (summary.ended.cause, summary.tail) == ("GpuFault", ["last"])
         assert (tmp_path / "a/logs/attempt-1.log").read_bytes() == b"last\n"
-        assert await client(2).summary() == Summary()
+        assert await client(2).summary() == AttemptSummary()
 
     with_client(scenario)
 
@@ -205,7 +207,7 @@ def test_the_reporter_stays_until_its_ending_is_in_the_status(tmp_path, attempts
             channel = begin(attempts, tmp_path, number)
             await client(number).confirm_ending()
             assert not attempts.has_unrecorded_ending()
-            channel.send(Ended(outcome="Stopped", message="saved"))
+            channel.send(AttemptEnded(outcome="Stopped", message="saved"))
             assert not attempts.tell(job(number), with_ending=False).ended
             for _ in range(2):
                 assert (await client(number).summary()).ended

@@ -10,11 +10,11 @@ from kubectl_nrl.launch.snapshot import freeze
 from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage.code_fetch import unpack_snapshot
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import sources
 from tests.support.code_sources import fill
 from tests.support.common import manifest, write_manifest
@@ -72,12 +72,12 @@ def test_a_pod_reads_the_rows_that_this_machine_does(home, monkeypatch):
         return {table.locate(at): row for table in tables for at, row in enumerate(table.rows)}
 
     monkeypatch.chdir(home)
-    expected = rows(Frozen())
+    expected = rows(CodeSnapshot())
     folder = thawed(run)
     monkeypatch.chdir(folder.path)
     for each in (home, home.parent / "far", home.parent / "farther"):
         shutil.rmtree(each)
-    assert rows(Frozen(copies=folder.copies)) == expected
+    assert rows(CodeSnapshot(copies=folder.copies)) == expected
     assert len(expected) == len(names)
 
 
@@ -177,7 +177,7 @@ def test_a_resumed_local_run_takes_new_code_when_it_names_another_function(home)
     for content, name, expected in (("old", "f", "old"), ("new", "f", "old"), ("new", "g", "new")):
         run = loaded(fill(home, {"graders.py": content}), algorithm={"advantage": f"graders:{name}"})
         code_snapshot.freeze(run, directory, anew=False)
-        assignment = Assignment(name="a", attempt=1, spec=run.run.spec, run_directory="", channel="", door="")
+        assignment = JobConfig(name="a", attempt=1, spec=run.run.spec, run_directory="", channel="", door="")
         directory.write_record(assignment.record({}, {}))
         fill(home, {"out/checkpoints/step-1/manifest.json": ""})
         assert (directory.code / "project/graders.py").read_text() == expected

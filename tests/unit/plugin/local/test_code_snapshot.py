@@ -12,7 +12,7 @@ from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.local import launch as local
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.spec.recovery import Storage
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.code_sources import fill
@@ -23,7 +23,7 @@ def freeze(home, anew=False, **changes):
     manifest = load(str(write_manifest(home / "run.yaml", tiny_run(**changes))))
     directory = RunDirectory(home / "out")
     code_snapshot.freeze(manifest, directory, anew=anew)
-    run = Assignment(name="tiny", attempt=1, spec=manifest.run.spec, run_directory="", channel="", door="")
+    run = JobConfig(name="tiny", attempt=1, spec=manifest.run.spec, run_directory="", channel="", door="")
     directory.write_record(run.record({}, {}))
     return directory.code / "project"
 

@@ -1,18 +1,18 @@
-"""A local run's log on a disk that fills. The disk is full as far as `GrowingFile.append` can tell."""
+"""A local run's log on a disk that fills. The disk is full as far as `AppendableFile.append` can tell."""
 
 import errno
 from unittest import mock
 
 from kubectl_nrl.local import log as local_log
 from kubectl_nrl.local.log import LocalLog
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 
 
 def test_output_waits_for_room_and_what_was_too_much_is_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(local_log, "_MOST_UNSAVED_BYTES", 5)
     warnings = []
     with LocalLog(tmp_path / "log", warnings.append) as log:
-        with mock.patch.object(GrowingFile, "append", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        with mock.patch.object(AppendableFile, "append", side_effect=OSError(errno.ENOSPC, "No space left on device")):
             for line in (b"one\n", b"two\n", b"three\n"):
                 log.write(line)
                 log.save()

@@ -9,7 +9,7 @@ from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.storage import reader_pod
 from kubectl_nrl.storage.client import Storage
 from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
-from nrl_api.storage.appendable_file import GrowingFile
+from nrl_api.storage.appendable_file import AppendableFile
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.manifests.merge import merge
 from nrl_operator.transfer.__main__ import REFUSED
@@ -58,11 +58,11 @@ def test_an_upload_to_a_volume_that_root_owns_names_fs_group(tmp_path):
 def test_a_log_is_followed_after_a_program_has_written_to_its_file(tmp_path, monkeypatch):
     cluster = StandIn(tmp_path, monkeypatch)
     path = cluster.run().log(1)
-    GrowingFile(path).append(b"one\n")
+    AppendableFile(path).append(b"one\n")
     with path.open("ab") as file:
         file.write(b"the program's\n")
-    GrowingFile(path).append(b"two\n")
+    AppendableFile(path).append(b"two\n")
     with Storage(Kubectl()) as storage:
         text = storage.read(cluster["rlrun"][0], str(path), 0)
-    assert text == GrowingFile(path).read(0, 100)
+    assert text == AppendableFile(path).read(0, 100)
     assert text.endswith(b"two\n")

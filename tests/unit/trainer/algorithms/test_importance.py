@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nrl_trainer.algorithms.importance import ImportanceSampling
-from nrl_trainer.algorithms.objectives import Lesson, Reinforcement
-from nrl_trainer.algorithms.registry import Parts
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.algorithms.objectives import PolicyGradientObjective, TrainingSample
+from nrl_trainer.algorithms.registry import AlgorithmFns
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 
 TRUNCATED = ImportanceSampling("truncated", cap=2)
@@ -35,12 +35,12 @@ def test_what_a_spec_gets(changes, precision, expected):
 def gradient_of(engine, trainer, advantages, old=None, **algorithm):
     """How hard the loss pushes each token's log-prob up, and the share of tokens in each tally."""
     run = spec(algorithm=algorithm)
-    parts = Parts.load(run.algorithm)
-    objective = Reinforcement(run.algorithm, parts.loss, parts.kl, ImportanceSampling.of(run, "bfloat16"))
-    completion = Reply([1] * len(engine), torch.tensor(engine).log().tolist())
+    parts = AlgorithmFns.load(run.algorithm)
+    objective = PolicyGradientObjective(run.algorithm, parts.loss, parts.kl, ImportanceSampling.of(run, "bfloat16"))
+    completion = Completion([1] * len(engine), torch.tensor(engine).log().tolist())
     old_logprobs = old and torch.tensor(old).log().tolist()
     outputs = torch.stack([torch.tensor(trainer).log(), torch.zeros(len(trainer))], dim=1).requires_grad_()
-    loss, tallies = objective(outputs, [Lesson(Sample([0], completion), 1.0, advantages, old_logprobs)])
+    loss, tallies = objective(outputs, [TrainingSample(Sample([0], completion), 1.0, advantages, old_logprobs)])
     loss.backward()
     return (-outputs.grad[:, 0]).tolist(), {name: values.float().mean().item() for name, values in tallies.items()}
 

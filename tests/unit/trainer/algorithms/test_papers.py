@@ -9,11 +9,11 @@ from pytest import approx  # noqa: PT013
 from nrl_api.spec.algorithm import Algorithm, OverlongPenalty
 from nrl_api.spec.training import Training
 from nrl_trainer.algorithms import advantages, aggregation, filters, losses, lr_schedule, training_batch
-from nrl_trainer.algorithms.objectives import Reinforcement
-from nrl_trainer.algorithms.registry import Parts
+from nrl_trainer.algorithms.objectives import PolicyGradientObjective
+from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.metrics import definitions
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 
 REWARDS = [[1.0, 0.0, 0.0, 0.0], [2.0, 4.0]]
@@ -143,26 +143,28 @@ def test_the_schedules(decay, rest):
     assert [lr_schedule.learning_rate(training, step, 6) for step in range(1, 7)] == approx([0.5, 1, *rest], abs=1e-5)
 
 
-def loss_of(algorithm, cut_off=False):
+def loss_of(algorithm, truncated=False):
     """One group: a reply of one token with reward 1, and one of three with 0, in a limit of four.
 
     The policy gives each token the log-prob −1 and the entropy 2, the reference −1.5, and the critic the value 0.
     """
     algorithm = Algorithm.model_validate(algorithm)
-    replies = ((Reply([1], [-1.0]), 1.0), (Reply([1] * 3, [-1.0] * 3, cut_off), 0.0))
+    replies = ((Completion([1], [-1.0]), 1.0), (Completion([1] * 3, [-1.0] * 3, truncated), 0.0))
     group = Group(Prompt("", "", [0], {}), [Episode((Sample([0], reply),), "", reward=r) for reply, r in replies])
-    parts = Parts.load(algorithm)
+    parts = AlgorithmFns.load(algorithm)
     said = {"policy": -1.0, "reference": -1.5, "critic": 0.0}
     course = training_batch.course(
         [group],
         algorithm,
         parts,
         training_batch.Limit(4),
-        lambda asked, by: [[said[by]] * len(s.reply.tokens) for s in asked],
+        lambda asked, by: [[said[by]] * len(s.completion.tokens) for s in asked],
     )
     taught = training_batch.weighed(course.policy, parts.aggregation, 4)
-    outputs = torch.tensor([[-1.0, 2.0]] * sum(len(each.sample.reply.tokens) for each in taught), requires_grad=True)
-    loss, _ = Reinforcement(algorithm, parts.loss, parts.kl, None)(outputs, taught)
+    outputs = torch.tensor(
+        [[-1.0, 2.0]] * sum(len(each.sample.completion.tokens) for each in taught), requires_grad=True
+    )
+    loss, _ = PolicyGradientObjective(algorithm, parts.loss, parts.kl, None)(outputs, taught)
     loss.backward()
     return loss.item(), outputs.grad[:, 0].tolist()
 
@@ -205,18 +207,18 @@ def test_each_preset_as_a_whole(algorithm, loss, slopes):
 
 
 def test_a_masked_reply_still_sets_the_others_advantage():
-    assert loss_of({"maskCutOff": True}, cut_off=True) == (approx(-A, abs=2e-4), approx([-A], abs=2e-4))
+    assert loss_of({"maskCutOff": True}, truncated=True) == (approx(-A, abs=2e-4), approx([-A], abs=2e-4))
 
 
 @pytest.mark.parametrize(("name", "share"), [("grpo", 2 / 3), ("reinforce++", 0)])
 def test_equal_rewards_count_among_the_completions_that_the_advantage_compares(name, share):
     algorithm = Algorithm.model_validate({"name": name, "groupSize": 2, "kl": {"coefficient": 0.0}})
-    sample = Sample([0], Reply([1], [-1.0]))
+    sample = Sample([0], Completion([1], [-1.0]))
     groups = [
         Group(Prompt("", "", [0], {}), [Episode((sample,), "", reward=reward) for reward in rewards])
         for rewards in ([0.0, 0.0], [1.0, 1.0], [0.0, 1.0])
     ]
-    course = training_batch.course(groups, algorithm, Parts.load(algorithm), training_batch.Limit(4), read=None)
+    course = training_batch.course(groups, algorithm, AlgorithmFns.load(algorithm), training_batch.Limit(4), read=None)
     assert course.metrics["equalRewardShare"] == approx(share)
 
 

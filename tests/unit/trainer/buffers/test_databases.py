@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer import buffers, failures
+from nrl_trainer import failures
 from nrl_trainer.buffers import buffer, databases
+from nrl_trainer.buffers.opening import open_buffer
 from tests.support.buffers.places import WORDS, groups
 from tests.support.common import spec
 
@@ -80,7 +81,7 @@ def test_a_lock_is_waited_for_and_then_is_an_outage(place, monkeypatch):
         writer.put(1, groups(0))
         other.execute("BEGIN EXCLUSIVE")
         monkeypatch.setattr(buffer, "PATIENCE_SECONDS", 0)
-        with pytest.raises(PassingError, match="database is locked"):
+        with pytest.raises(RetryableError, match="database is locked"):
             writer.put(2, groups(1))
     assert place.execute("PRAGMA journal_mode") == [("delete",)]
 
@@ -98,7 +99,7 @@ def test_what_is_no_sqlite_file_is_refused_and_stays(place):
 
 def test_sqlite_is_refused_in_an_object_store():
     with pytest.raises(UserError, match="SQLite cannot be in the object store at s3://bucket/run"):
-        buffers.open(spec(buffer={"kind": "sql"}), RunDirectory("s3://bucket/run"), "run", "uid")
+        open_buffer(spec(buffer={"kind": "sql"}), RunDirectory("s3://bucket/run"), "run", "uid")
 
 
 @server
@@ -162,7 +163,7 @@ def test_a_restart_is_waited_for_and_a_longer_outage_is_tried_again(place, monke
     try:
         with monkeypatch.context() as patch:
             patch.setattr(buffer, "PATIENCE_SECONDS", 0)
-            with pytest.raises(PassingError, match="Connection refused") as caught:
+            with pytest.raises(RetryableError, match="Connection refused") as caught:
                 writer.put(1, groups(0))
     finally:
         restart.start()

@@ -16,7 +16,7 @@ from nrl_api.storage import fs
 from nrl_trainer.buffers import files
 from nrl_trainer.buffers.store import Away
 from nrl_trainer.experience import Episode, Group, Prompt
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.buffers.places import WORDS, group, groups
 
 ODD_TEXT = "a\x00b \ud800 \u2028\r\n 😀 '); DROP TABLE nrl_episodes; -- %s :name \\u0000"
@@ -27,8 +27,8 @@ def test_groups_come_back_exactly(place):
     images = (bytes(range(256)), b"")
     columns = {"big": 2**80, "one": 1, "1.0": 1.0, "yes": True, ODD_TEXT: [None, {"deep": ODD_TEXT}]}
     prompt = Prompt(ODD_TEXT, [{"role": "user", "content": ODD_TEXT}], [1, 2], columns, "mixture[1]", images)
-    reply = Reply([3] * 6, ODD_FLOATS, True, 7, 0.7, [True, False] * 3)
-    samples = (Sample([1, 2], reply, images), Sample([9], Reply([], []), (b"other", images[0])))
+    reply = Completion([3] * 6, ODD_FLOATS, True, 7, 0.7, [True, False] * 3)
+    samples = (Sample([1, 2], reply, images), Sample([9], Completion([], []), (b"other", images[0])))
     talk = Episode(samples, ODD_TEXT, [{"role": "tool", "content": ""}], -0.0, {"length": 1 / 3})
     written = [Group(prompt, [talk, Episode((), ""), replace(talk, reward=float("inf"))]), Group(prompt, [])]
     place.writer().put(1, written)

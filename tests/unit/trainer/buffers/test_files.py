@@ -14,14 +14,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer import buffers
 from nrl_trainer.buffers import files, rows
-from nrl_trainer.experience import Episode, Group, Limit
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.buffers.opening import open_buffer
+from nrl_trainer.experience import Episode, Group, LengthLimit
+from nrl_trainer.samples import Completion, Sample
 from tests.support.buffers.places import WORDS, group, groups
 from tests.support.common import spec
 
@@ -46,17 +46,17 @@ FORMAT_1 = """{
 
 def test_the_format_is_the_documented_one():
     """A new field of these classes changes what is stored, which needs a new version and its words in the manual."""
-    episode = Episode((Sample([7], Reply([1], [-0.5]), (b"PNG",)),), "a", reward=1.0)
-    written = Group(replace(group(7).prompt, images=(b"PNG",)), [episode], Limit(9))
+    episode = Episode((Sample([7], Completion([1], [-0.5]), (b"PNG",)),), "a", reward=1.0)
+    written = Group(replace(group(7).prompt, images=(b"PNG",)), [episode], LengthLimit(9))
     assert json.loads(rows.encode(written)) == json.loads(FORMAT_1)
     assert rows.decode(FORMAT_1) == written
 
 
 @given(st.lists(st.floats(allow_nan=False)), st.text())
 def test_any_float_and_any_text_come_back(floats, text):
-    written = Group(group(0).prompt, [Episode((Sample([], Reply([], floats)),), text)])
+    written = Group(group(0).prompt, [Episode((Sample([], Completion([], floats)),), text)])
     episode = rows.decode(rows.encode(written)).episodes[0]
-    assert [struct.pack("d", each) for each in episode.samples[0].reply.logprobs] == [
+    assert [struct.pack("d", each) for each in episode.samples[0].completion.logprobs] == [
         struct.pack("d", each) for each in floats
     ]
     assert episode.text == text
@@ -71,13 +71,13 @@ def test_columns_that_json_has_no_form_for_become_text():
 
 
 def test_memory_needs_no_buffer(tmp_path):
-    assert buffers.open(spec(), RunDirectory(tmp_path), "run", None) is None
+    assert open_buffer(spec(), RunDirectory(tmp_path), "run", None) is None
 
 
 @pytest.mark.parametrize(("kind", "name"), [("files", "buffer"), ("sql", "buffer.sqlite")])
 def test_a_buffer_in_the_run_directory_moves_with_it(tmp_path, kind, name):
     for step, folder in enumerate(["old", "new"]):
-        writer = buffers.open(spec(buffer={"kind": kind}), RunDirectory(tmp_path / folder), "run", None)
+        writer = open_buffer(spec(buffer={"kind": kind}), RunDirectory(tmp_path / folder), "run", None)
         writer.begin(WORDS, step)
         writer.put(step + 1, groups(step))
         assert os.listdir(tmp_path / folder) == [name]  # noqa: PTH208
@@ -162,7 +162,7 @@ def test_a_full_volume_is_waited_for_and_then_is_an_outage(place, monkeypatch, i
     monkeypatch.setattr(fs, "replace", full)
     writer.put(1, groups(0))
     failures += [1] * 100
-    with pytest.raises(PassingError, match="No space left") as caught:
+    with pytest.raises(RetryableError, match="No space left") as caught:
         writer.put(2, groups(1))
     assert caught.value.kind is Cause.STORAGE
     assert (place.reader().take(0, 1), place.reader().take(1, 1)) == (groups(0), None)

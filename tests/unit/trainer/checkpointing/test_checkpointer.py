@@ -5,12 +5,12 @@ from unittest import mock
 
 import pytest
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.spec.recovery import Checkpoints
-from nrl_api.storage.records import Manifest
+from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.backends.protocol import Written
-from nrl_trainer.checkpointing.checkpointer import Saver
+from nrl_trainer.backends.protocol import SaveResult
+from nrl_trainer.checkpointing.checkpointer import Checkpointer
 
 DENIED = PermissionError("Access Denied")
 FULL = OSError(errno.ENOSPC, "No space left on device")
@@ -18,17 +18,17 @@ FULL = OSError(errno.ENOSPC, "No space left on device")
 
 def train(tmp_path, outcomes, patience_seconds=1800):
     """Returns the steps that were saved, and the step at which the run gave up, if it did."""
-    policy = mock.Mock(**{"written.side_effect": [Written.after(1, error) for error in outcomes]})
+    policy = mock.Mock(**{"written.side_effect": [SaveResult.after(1, error) for error in outcomes]})
     rules = Checkpoints(everySteps=10, background=False)
-    saver = Saver(rules, 1, RunDirectory(tmp_path), mock.Mock(), policy, mock.Mock(), mock.Mock(), saved_step=0)
+    saver = Checkpointer(rules, 1, RunDirectory(tmp_path), mock.Mock(), policy, mock.Mock(), mock.Mock(), saved_step=0)
     tried = []
     for step in range(1, 100):
         if saver.is_due(step) and len(tried) < len(outcomes):
-            saver.save(Manifest(step=step, cursor=0), 0)
+            saver.save(CheckpointManifest(step=step, cursor=0), 0)
             tried.append(step)
         try:
             saver.give_up_if_hopeless(patience_seconds)
-        except PassingError:
+        except RetryableError:
             return tried, step
     return tried, None
 

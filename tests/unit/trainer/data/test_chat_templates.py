@@ -9,12 +9,12 @@ import pytest
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import Data
-from nrl_api.storage.records import Manifest
+from nrl_api.storage.records import CheckpointManifest
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.single_turn import OneTurn, Order
+from nrl_trainer.rollout.single_turn import RolloutRequest, SingleTurnSampler
 from tests.support.common import spec, write_rows
 from tests.support.trainer.checking import assert_lines, opened, refused
 from tests.support.trainer.playing import ScriptedRollouts
@@ -56,7 +56,7 @@ def test_a_template_of_your_own_shapes_the_rows_and_is_exported(folder, name, pr
 
 
 def test_a_pod_reads_the_frozen_copy_of_the_template(folder):
-    frozen = Frozen(copies={"elsewhere.jinja": folder / "own.jinja"})
+    frozen = CodeSnapshot(copies={"elsewhere.jinja": folder / "own.jinja"})
     assert first_prompt(opened(None, frozen, **with_template("elsewhere.jinja"))) == "1+1?"
 
 
@@ -77,8 +77,8 @@ def test_a_file_that_is_no_template(folder, content, words):
 
 def test_a_run_does_not_resume_with_an_edited_template(folder, monkeypatch):
     run = with_template("own.jinja")
-    manifest = Manifest.model_construct(step=1, identity=opened(**run).identity(0), model_commit=None)
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.Origin(resume.Stored(folder, manifest))]))
+    manifest = CheckpointManifest.model_construct(step=1, identity=opened(**run).identity(0), model_commit=None)
+    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(resume.Stored(folder, manifest))]))
     opened(**run)
     (folder / "own.jinja").write_text(f"a{OWN}")
     assert_lines([refused(**run).message], "the file of spec.model.chatTemplate changed")
@@ -127,8 +127,8 @@ def test_rewards_do_not_see_a_stop_token_that_is_not_marked_as_special():
     tokenizer = copy.deepcopy(byte_tokenizer(CHATML, ()))
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"])
     engines = ScriptedRollouts(tokenizer, lambda _: "7<|im_end|>")
-    sampler = OneTurn(engines, tokenizer, None, Chat(Data(), tokenizer).endings.stop_ids)
-    (group,) = sampler.collect(sampler.submit(Order([Prompt("", "a", [0], {})], 1, ())), lambda _: None)
+    sampler = SingleTurnSampler(engines, tokenizer, None, Chat(Data(), tokenizer).endings.stop_ids)
+    (group,) = sampler.collect(sampler.submit(RolloutRequest([Prompt("", "a", [0], {})], 1, ())), lambda _: None)
     assert group.episodes[0].text == "7"
 
 

@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.tokenization import Encoder
 from nrl_trainer.preflight.data import DataParts
 from nrl_trainer.preflight.findings import Findings
@@ -211,7 +211,7 @@ def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_pat
         {"name": "c", "path": str(file), "columns": {"prompt": "questoin"}},
     ]
     findings = Findings()
-    parts = DataParts(spec(data={"train": None, "mixture": sets}), Frozen(), findings, None)
+    parts = DataParts(spec(data={"train": None, "mixture": sets}), CodeSnapshot(), findings, None)
     parts.read(print)
     assert parts.render(None, None) is None
     assert parts.answer_columns == {"mixture[1]": None, "mixture[2]": "answer"}

@@ -10,7 +10,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from nrl_api.errors import UserError
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template, image_files
 from nrl_trainer.models import pretrained, vision
 from tests.support.common import spec, write_rows
@@ -52,7 +52,7 @@ def test_a_template_of_your_own_is_exported_with_the_processor(path, tokenizer, 
     shipped = tokenizer.chat_template
     (file := tmp_path / "own.jinja").write_text(f"a{shipped}")
     model = spec(model={"chatTemplate": str(file)}).model
-    own = chat_template.applied(tokenizer, model, Frozen())
+    own = chat_template.applied(tokenizer, model, CodeSnapshot())
     pretrained.Pretrained(str(path), own, [], 128, model).save_all_but_weights(tmp_path / "export", "float32")
     assert AutoProcessor.from_pretrained(tmp_path / "export").chat_template == f"a{shipped}"
     assert pretrained.read_tokenizer(spec().model, str(path)).chat_template == shipped
@@ -95,8 +95,8 @@ def test_only_the_assistants_text_is_learned_and_no_image_is_cut(read, stock, to
         listed = [content] if isinstance(content, str) else content
         parts[parts.index(content)] = turn | {"content": [_part(each) for each in listed]}
     expected = stock.processed(stock.processor.apply_chat_template(parts), (A, TALL))["input_ids"][0].tolist()
-    assert (sample.prompt + sample.reply.tokens, sample.images) == (expected, (A, TALL))
-    own = [token for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True) if own]
+    assert (sample.prompt + sample.completion.tokens, sample.images) == (expected, (A, TALL))
+    own = [token for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if own]
     assert tokenizer.decode(own) == "red</s>blue</s>"
 
     (cut,) = read(rows, SFT, overlong="truncate", maxTokens=len(sample) - 2).examples.take(0, 1)[0].samples

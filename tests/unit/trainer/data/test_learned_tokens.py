@@ -75,7 +75,7 @@ def samples_of(file, tokenizer):
 
 
 def learned_turns(sample):
-    runs = groupby(zip(sample.reply.tokens, sample.reply.own, strict=True), lambda pair: pair[1])
+    runs = groupby(zip(sample.completion.tokens, sample.completion.loss_mask, strict=True), lambda pair: pair[1])
     return [[token for token, _ in run] for is_learned, run in runs if is_learned]
 
 
@@ -94,7 +94,7 @@ def test_each_learned_turn_is_whole_and_ends_with_a_stop_token(tmp_path_factory,
     for turn in turns:
         assert [token for token in turn if token in stop_ids] == turn[-1:]
         assert tokenizer.decode(turn).count("</think>") <= 1
-    whole = tokenizer.decode(sample.prompt + sample.reply.tokens)
+    whole = tokenizer.decode(sample.prompt + sample.completion.tokens)
     for message in row["messages"]:
         assert message["content"].rpartition("</think>")[2] in whole
 

@@ -29,9 +29,9 @@ def learned(folder, tokenizer, messages, tools=None, whole=None, **data):
     whole = whole or tokenizer.apply_chat_template(
         messages, tools=tools, tokenize=False, **data.get("templateArgs", {})
     )
-    assert sample.prompt + sample.reply.tokens == tokenizer.encode(whole, add_special_tokens=False)
+    assert sample.prompt + sample.completion.tokens == tokenizer.encode(whole, add_special_tokens=False)
     runs = [[]]
-    for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True):
+    for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True):
         runs += [] if own or not runs[-1] else [[]]
         runs[-1] += [token] * own
     return [tokenizer.decode(run) for run in runs if run]
@@ -164,5 +164,5 @@ def test_public_data_with_a_real_tokenizer():
         row = json.loads(line)
         (sample,) = example.samples
         whole = tokenizer.apply_chat_template([user(row["question"]), assistant(row["answer"])], return_dict=False)
-        assert sample.prompt + sample.reply.tokens == whole
+        assert sample.prompt + sample.completion.tokens == whole
         assert marked(tokenizer, sample).endswith(f"assistant\n[{row['answer']}<|im_end|>]\n")

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.protocol.events import Warned
+from nrl_api.protocol.events import WarningRaised
 from nrl_trainer.algorithms import advantages
 from nrl_trainer.experience import Episode
-from nrl_trainer.metrics.reporter import Report
+from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.rollout.manager import Explorer
-from nrl_trainer.rollout.single_turn import Order
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 from tests.support.monitors.attempts import assignment
 from tests.support.trainer.scoring import group, scorer
@@ -29,10 +29,12 @@ def test_equal_rewards_give_no_advantage_at_all(reward, size):
 
 def test_a_wide_gap_between_engine_and_trainer_raises_a_condition_until_it_closes(tmp_path):
     events = []
-    report = Report(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=3)
+    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=3)
     for step, gap in enumerate((0.01, 0.5, 0.01), 1):
         report.step([{"step": step, "logprobGap": gap}], step)
-    before, raised, after = (e.message for e in events if isinstance(e, Warned) and e.concern == "LogprobGapHigh")
+    before, raised, after = (
+        e.message for e in events if isinstance(e, WarningRaised) and e.concern == "LogprobGapHigh"
+    )
     assert before == ""
     assert "by 0.50" in raised
     assert after == ""
@@ -40,10 +42,10 @@ def test_a_wide_gap_between_engine_and_trainer_raises_a_condition_until_it_close
 
 def test_many_reward_errors_raise_a_condition_and_an_evaluations_last_until_the_next(tmp_path):
     events = []
-    report = Report(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=9)
+    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=9)
 
     def condition():
-        return [e.message for e in events if isinstance(e, Warned) and e.concern == "RewardErrorsHigh"][-1]
+        return [e.message for e in events if isinstance(e, WarningRaised) and e.concern == "RewardErrorsHigh"][-1]
 
     report.step([{"step": 1, "rewardErrorShare": 0.3}], 1)
     assert "rewardErrorShare is 30%" in condition()
@@ -58,9 +60,9 @@ def test_many_reward_errors_raise_a_condition_and_an_evaluations_last_until_the_
 
 def test_a_reply_from_older_weights_than_allowed_is_never_used():
     """The engines are a stand-in, which has missed the sync after step 4."""
-    old = group(Episode((Sample([0], Reply([1], [0.0], weight_version=3)),), "a"))
-    explorer = Explorer(spec(), Mock(), Mock(collect=lambda *_: [old]), scorer("length"), watch := MagicMock())
-    order = Order([old.prompt], 1, seed=())
+    old = group(Episode((Sample([0], Completion([1], [0.0], weight_version=3)),), "a"))
+    explorer = RolloutManager(spec(), Mock(), Mock(collect=lambda *_: [old]), scorer("length"), watch := MagicMock())
+    order = RolloutRequest([old.prompt], 1, seed=())
     assert len(explorer.measure(order, 3, Stopwatch(watch, "a step"))) == 1
     with pytest.raises(RuntimeError, match="after step 4 with the weights of step 3"):
         explorer.measure(order, 4, Stopwatch(watch, "a step"))

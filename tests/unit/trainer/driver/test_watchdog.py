@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 
 from nrl_api.protocol.channel import Channel
-from nrl_api.protocol.job_config import Assignment
-from nrl_api.protocol.prestop import Door
+from nrl_api.protocol.job_config import JobConfig
+from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.spec.recovery import Deadlines
 from nrl_pod.debugger import hook
 from nrl_trainer.driver import watchdog as watch_module
-from nrl_trainer.driver.watchdog import Interrupted, Watch
+from nrl_trainer.driver.watchdog import Interrupted, Watchdog
 from tests.support.common import spec
 
 debugged = pytest.mark.parametrize("watch", [True], indirect=True)
@@ -36,7 +36,7 @@ def watch(request, tmp_path, monkeypatch):
     folders = dict.fromkeys(("run_directory", "channel", "door"), str(tmp_path))
     endings = Queue()
     handler = signal.getsignal(signal.SIGUSR1)
-    made = Watch(Assignment(name="run", attempt=1, spec=quick, **folders), Channel(tmp_path, 1), endings.put)
+    made = Watchdog(JobConfig(name="run", attempt=1, spec=quick, **folders), Channel(tmp_path, 1), endings.put)
     made.endings = endings
     made.lookout = mock.Mock(**{"look.return_value": False, "stacks.return_value": "ranks", "explain": lambda end: end})
     made.lookout.pauses.return_value = []
@@ -62,7 +62,7 @@ def test_the_hook_interrupts_a_reward_even_while_ray_does_not_answer(watch, tmp_
     watch.lookout.look.side_effect = ConnectionError
     watch.advance("scoring")
     time.sleep(0.3)
-    with subprocess.Popen(Door(tmp_path).hook()) as leaving:
+    with subprocess.Popen(PreStopLock(tmp_path).hook()) as leaving:
         with pytest.raises(Interrupted), watch.interruptible():
             stubborn_reward()
         assert (watch.stopping, leaving.poll(), watch.lookout.look.called) == (True, None, True)

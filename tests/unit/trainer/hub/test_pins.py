@@ -3,8 +3,8 @@
 import pytest
 from huggingface_hub import constants
 
-from nrl_api.protocol.job_config import TrainingAssignment
-from nrl_api.storage.records import Manifest
+from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import resume
 from tests.support.common import tiny_model
@@ -26,7 +26,7 @@ def begin(folder, **changes):
     inputs = opened(folder, **changes)
     directory = RunDirectory(folder)
     places = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
-    assignment = TrainingAssignment(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
+    assignment = TrainingJobConfig(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
     record = resume.claim(directory, assignment, inputs.fingerprints)
     resume.pin(directory, inputs.hub_commits)
     resume.begin(directory, record, assignment, 0, None)
@@ -35,8 +35,10 @@ def begin(folder, **changes):
 
 def with_checkpoint(monkeypatch, folder, inputs, **fields):
     """A stand-in for a checkpoint of `inputs`, which is only its manifest."""
-    manifest = Manifest(step=1, cursor=0, identity=inputs.identity(0), model_commit=inputs.model.commit, **fields)
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.Origin(resume.Stored(folder, manifest))]))
+    manifest = CheckpointManifest(
+        step=1, cursor=0, identity=inputs.identity(0), model_commit=inputs.model.commit, **fields
+    )
+    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(resume.Stored(folder, manifest))]))
 
 
 def push_everything(hub, folder, version):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from nrl_api.protocol.events import Warned
+from nrl_api.protocol.events import WarningRaised
 from nrl_trainer.metrics.health import Health
-from nrl_trainer.metrics.reporter import Report
+from nrl_trainer.metrics.reporter import Reporter
 from tests.support.common import spec
 from tests.support.monitors.attempts import assignment
 
@@ -126,7 +126,7 @@ def test_the_noise_of_a_steady_loss_is_rarely_a_collapse(spread, false_alarms):
 def test_a_resumed_run_raises_the_conditions_of_its_earlier_steps(tmp_path):
     events = []
     rows = [*rewards(RISE), *[NO_GRADIENT] * 5]
-    report = Report(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=30)
+    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=30)
     report.begin(len(rows), [{"step": step} | row for step, row in enumerate(rows, 1)], [], 0)
-    raised = {event.concern for event in events if isinstance(event, Warned) and event.message}
+    raised = {event.concern for event in events if isinstance(event, WarningRaised) and event.message}
     assert raised == {"LearningSignalMissing", "Collapsed"}

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from nrl_api.spec.training import Lora
-from nrl_trainer.backends.packed_batch import Tokens
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.models.flops import ModelFlops, peak_flops
 from nrl_trainer.models.lora import peft_config
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50, "pad_token_id": None}
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
@@ -25,8 +25,8 @@ FAMILIES = {
     "gpt2": {},
 }
 PROMPT = [3, 4, 5, 6, 7, 8]
-WITH_A_TOOL = Sample(PROMPT, Reply([9, 10, 11, 12], [], own=[True, False, False, True]))
-MICRO_BATCH = [Sample(PROMPT, Reply([20, 21], [])), WITH_A_TOOL, Sample([30, 31], Reply([32, 33, 34], []))]
+WITH_A_TOOL = Sample(PROMPT, Completion([9, 10, 11, 12], [], loss_mask=[True, False, False, True]))
+MICRO_BATCH = [Sample(PROMPT, Completion([20, 21], [])), WITH_A_TOOL, Sample([30, 31], Completion([32, 33, 34], []))]
 
 
 def build(family):
@@ -49,8 +49,10 @@ def decode(model, tokens, cache):
 
 
 def trained_logits(model, sample, cache, cached=0):
-    hidden = decode(model, (sample.prompt + sample.reply.tokens)[cached:-1], cache)[-len(sample.reply.tokens) :]
-    loss_mask = torch.tensor(sample.reply.own or [True] * len(hidden))
+    hidden = decode(model, (sample.prompt + sample.completion.tokens)[cached:-1], cache)[
+        -len(sample.completion.tokens) :
+    ]
+    loss_mask = torch.tensor(sample.completion.loss_mask or [True] * len(hidden))
     return model.get_output_embeddings()(hidden[loss_mask])
 
 
@@ -78,7 +80,7 @@ def test_a_shared_prompt_counts_once(family):
 def test_it_counts_the_inputs_that_the_backends_compute(share):
     apart = [*MICRO_BATCH, MICRO_BATCH[0]]  # Only neighbours share a prompt.
     one_weight = ModelFlops(layer_weights=1, output_weights=0, adapter_weights=0, attention_width=0, windows={})
-    inputs = Tokens.of(apart, share=share).inputs
+    inputs = PackedBatch.of(apart, share=share).inputs
     assert one_weight.forward(apart, shares_prompts=share) == 2 * len(inputs)
 
 
@@ -100,7 +102,7 @@ def test_a_critic_has_one_output():
     config = build("llama").config
     policy = ModelFlops.of(config).forward([WITH_A_TOOL], shares_prompts=False)
     critic = ModelFlops.of(config, is_critic=True).forward([WITH_A_TOOL], shares_prompts=False)
-    assert policy - critic == 2 * WITH_A_TOOL.reply.own_count * config.hidden_size * (config.vocab_size - 1)
+    assert policy - critic == 2 * WITH_A_TOOL.completion.num_loss_tokens * config.hidden_size * (config.vocab_size - 1)
 
 
 @pytest.mark.parametrize(

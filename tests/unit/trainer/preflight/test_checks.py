@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 
 from nrl_api.errors import UserError
-from nrl_api.storage.records import Manifest
+from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import failures
 from nrl_trainer.checkpointing import resume
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.preflight import storage
 from nrl_trainer.preflight.findings import Findings
 from tests.support.common import write_rows
@@ -118,7 +118,7 @@ def test_the_tracebacks_of_all_imports_are_kept():
 
 
 def test_code_that_could_not_be_staged_stands_for_the_imports_that_then_fail(folder):
-    frozen = Frozen(project=folder, problems=("spec.code.packages: there is no such package",))
+    frozen = CodeSnapshot(project=folder, problems=("spec.code.packages: there is no such package",))
     ended = refused(None, frozen, **GOOD | {"rewards": rewards("needy:f", "absent:f"), "data": data(prompt="q")})
     assert_lines(ended.problems, "spec.code.packages", "no column q")
 
@@ -142,9 +142,9 @@ def test_a_model_too_large_for_the_gpus_is_refused_from_its_config(folder):
 
 
 def test_what_forbids_resuming_comes_with_the_rest(tmp_path, monkeypatch):
-    manifest = Manifest.model_construct(step=7, identity=opened(**GOOD).identity(0), model_commit=None)
+    manifest = CheckpointManifest.model_construct(step=7, identity=opened(**GOOD).identity(0), model_commit=None)
     stored = resume.Stored(tmp_path / "step-7", manifest)
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.Origin(stored)]))
+    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(stored)]))
     broken = GOOD | {"rewards": rewards("marks:no")}
     assert refused(**broken).problems == []
     assert_lines(refused(**broken, training={"steps": 3}).problems, "no function no", "at step 7 already")

@@ -10,12 +10,12 @@ from transformers import AutoConfig
 
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
-from nrl_api.protocol.events import Summary
-from nrl_api.protocol.job_config import TRAINER_COMMAND, Assignment
+from nrl_api.protocol.events import AttemptSummary
+from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.string_types import in_bytes
 from nrl_trainer.models.pretrained import skeleton
 from nrl_trainer.preflight import host_footprint, host_memory
-from nrl_trainer.preflight.footprint import Shape
+from nrl_trainer.preflight.footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import CHECKOUT, spec, tiny_model
 from tests.support.trainer.checking import PLAIN, opened, refused
@@ -24,7 +24,7 @@ from tests.support.trainer.checking import PLAIN, opened, refused
 CONFIG = AutoConfig.for_model(
     "qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, vocab_size=151936
 )
-SHAPE = Shape.of(skeleton(CONFIG), 1536)
+SHAPE = ModelShape.of(skeleton(CONFIG), 1536)
 NODE = {"cluster": {"trainer": {"gpus": 8}}}
 APART = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
 
@@ -85,7 +85,7 @@ def test_the_quickstart_fits_a_machine_of_16_gb():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     smollm2 = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes, **heads)
-    needs = host_footprint.pods(quickstart, Shape.of(skeleton(smollm2), 72), {})
+    needs = host_footprint.pods(quickstart, ModelShape.of(skeleton(smollm2), 72), {})
     requests = host_memory.requests(needs)
     assert requests.trainer == "10Gi"
     assert requests.head == "2Gi"
@@ -139,8 +139,8 @@ def test_the_checks_refuse_a_small_pod_but_not_in_a_local_run(tmp_path):
 def test_a_preflights_verdict_carries_the_estimate(tmp_path):
     run = spec(PLAIN, model={"name": str(tiny_model(tmp_path / "model"))})
     folders = {"run_directory": str(tmp_path / "run"), "channel": str(tmp_path), "door": str(tmp_path)}
-    assignment = Assignment(name="demo", uid="u1", attempt=1, spec=run, purpose="preflight", **folders)
+    assignment = JobConfig(name="demo", uid="u1", attempt=1, spec=run, purpose="preflight", **folders)
     (tmp_path / "assignment.json").write_text(assignment.dumps())
     subprocess.run([sys.executable, *TRAINER_COMMAND, tmp_path / "assignment.json"], check=True)
-    verdict = Summary.model_validate_json((tmp_path / "verdict").read_bytes())
+    verdict = AttemptSummary.model_validate_json((tmp_path / "verdict").read_bytes())
     assert verdict.memory_estimate.document() == {"head": "2Gi", "trainer": "2Gi"}

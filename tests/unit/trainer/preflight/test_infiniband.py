@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nrl_api.protocol.events import Ended
+from nrl_api.protocol.events import AttemptEnded
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import infiniband
 from tests.support.common import manifest
@@ -46,7 +46,7 @@ def check_with_64_kib(devices, **variables):
 
 
 def test_too_little_ends_the_run_with_the_remedy(devices):
-    ended = Ended.model_validate_json(check_with_64_kib(devices))
+    ended = AttemptEnded.model_validate_json(check_with_64_kib(devices))
     assert ended.cause == "BadSetup"
     assert ended.signature == "Too little lockable memory"
     assert f"The pod {os.uname().nodename} has" in ended.message

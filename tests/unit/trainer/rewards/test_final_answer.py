@@ -12,8 +12,8 @@ from tokenizers import AddedToken
 
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rewards import maths
-from nrl_trainer.rollout.single_turn import OneTurn, Order
-from nrl_trainer.samples import Reply
+from nrl_trainer.rollout.single_turn import RolloutRequest, SingleTurnSampler
+from nrl_trainer.samples import Completion
 from tests.support.common import SHARED_DATA, tiny_tokenizer
 from tests.support.trainer.scoring import episode, group, score, scorer
 
@@ -122,7 +122,7 @@ def test_what_has_no_final_answer_earns_nothing(completion):
 def test_a_truncated_completion_earns_nothing(name):
     finished = episode("7")
     (sample,) = finished.samples
-    truncated = replace(finished, samples=(replace(sample, reply=replace(sample.reply, cut_off=True)),))
+    truncated = replace(finished, samples=(replace(sample, completion=replace(sample.completion, truncated=True)),))
     assert reward(name, finished, "7") == 1
     assert reward(name, truncated, "7") == 0
 
@@ -178,12 +178,16 @@ def test_thinking_that_the_template_opens_must_close(special, prefix):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([AddedToken(mark, special=special) for mark in ("<think>", "</think>")], special)
     texts = ("it is 7", "it is 5</think>7", "it is 7</think>5")
-    replies = [Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []) for text in texts]
-    sampler = OneTurn(Mock(collect=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
+    replies = [
+        Completion([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []) for text in texts
+    ]
+    sampler = SingleTurnSampler(Mock(collect=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
 
     def parts(prompt):
         row = Prompt("row", "q", tokenizer.encode(prompt + prefix), {"answer": "7"})
-        (scored,) = score(scorer("math", "format"), *sampler.collect(sampler.submit(Order([row], 3, ())), print))
+        (scored,) = score(
+            scorer("math", "format"), *sampler.collect(sampler.submit(RolloutRequest([row], 3, ())), print)
+        )
         return [(episode.parts["math"], episode.parts["format"]) for episode in scored.episodes]
 
     assert parts("3+4? assistant: <think> ") == [(0, 0), (1, 1), (0, 1)]

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from ray.exceptions import ActorDiedError
 from transformers import AutoConfig
 
-from nrl_api.causes import Cause, PassingError
+from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
 from nrl_trainer.rewards.auxiliary import Auxiliary, tokens_of
-from nrl_trainer.rewards.auxiliary_client import Answer, Unanswered
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryResponse, Unanswered
 from tests.support.bad_specs.rewards import JUDGE, TEACHER
 from tests.support.common import spec, tiny_tokenizer
 from tests.support.trainer.scoring import episode, group, score, scorer
@@ -60,28 +60,28 @@ def asking(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("verdict", "settings", "expected"),
     [
-        (Answer("Step 2 is wrong. Score: 7."), {}, 0.7),
-        (Answer("**7.5**/10"), {}, 0.75),
-        (Answer("I give it 3 out of 5"), {"maxScore": 5}, 0.6),
-        (Answer("I give it 2 on a scale from 0 to 10."), {}, 0.2),
-        (Answer("Score: 0 (1-10)"), {}, 0),
-        (Answer("Score: 3 of 10"), {}, 0.3),
-        (Answer("It must be between 0 and 10."), {}, "no score from 0 to 10"),
-        (Answer("<think>9?</think>0"), {}, 0),
-        (Answer("Score: 4, for 2 mistakes", cut_off=True), {"pattern": r"Score: (\S+),"}, 0.4),
-        (Answer(" 8", cut_off=True), {}, 0.8),
-        (Answer("In step 2", cut_off=True), {}, "was cut off"),
-        (Answer("<think>Score: 9", cut_off=True), {"pattern": r"Score: (\d)"}, "was cut off"),
-        (Answer("<think>9</think>Good."), {}, "no score from 0 to 10"),
-        (Answer("11"), {}, "no score from 0 to 10"),
-        (Answer("-1"), {}, "no score from 0 to 10"),
-        (Answer("4/5"), {}, "no score from 0 to 10"),
-        (Answer("7"), {"pattern": r"Score: (\d)"}, "no score from 0 to 10"),
-        (Answer(refusal="the question is too long"), {}, "too long"),
+        (AuxiliaryResponse("Step 2 is wrong. Score: 7."), {}, 0.7),
+        (AuxiliaryResponse("**7.5**/10"), {}, 0.75),
+        (AuxiliaryResponse("I give it 3 out of 5"), {"maxScore": 5}, 0.6),
+        (AuxiliaryResponse("I give it 2 on a scale from 0 to 10."), {}, 0.2),
+        (AuxiliaryResponse("Score: 0 (1-10)"), {}, 0),
+        (AuxiliaryResponse("Score: 3 of 10"), {}, 0.3),
+        (AuxiliaryResponse("It must be between 0 and 10."), {}, "no score from 0 to 10"),
+        (AuxiliaryResponse("<think>9?</think>0"), {}, 0),
+        (AuxiliaryResponse("Score: 4, for 2 mistakes", truncated=True), {"pattern": r"Score: (\S+),"}, 0.4),
+        (AuxiliaryResponse(" 8", truncated=True), {}, 0.8),
+        (AuxiliaryResponse("In step 2", truncated=True), {}, "was cut off"),
+        (AuxiliaryResponse("<think>Score: 9", truncated=True), {"pattern": r"Score: (\d)"}, "was cut off"),
+        (AuxiliaryResponse("<think>9</think>Good."), {}, "no score from 0 to 10"),
+        (AuxiliaryResponse("11"), {}, "no score from 0 to 10"),
+        (AuxiliaryResponse("-1"), {}, "no score from 0 to 10"),
+        (AuxiliaryResponse("4/5"), {}, "no score from 0 to 10"),
+        (AuxiliaryResponse("7"), {"pattern": r"Score: (\d)"}, "no score from 0 to 10"),
+        (AuxiliaryResponse(refusal="the question is too long"), {}, "too long"),
     ],
 )
 def test_a_verdict_is_a_score_or_a_counted_error(caplog, verdict, settings, expected):
-    plain = Answer("Score: 0,")
+    plain = AuxiliaryResponse("Score: 0,")
     ours, _ = taught(lambda text: verdict if "first" in text else plain, JUDGE | settings)
     rewards = score(ours, group("first", "second"))[0].rewards
     if isinstance(expected, str):
@@ -93,7 +93,7 @@ def test_a_verdict_is_a_score_or_a_counted_error(caplog, verdict, settings, expe
 
 def test_the_template_is_filled_once_and_all_else_stays_text():
     template = '{prompt}|{my notes}|{level}|{reply}|{{reply}} {"score": 1} {reply.__class__}|{transcript}'
-    ours, teacher = taught(lambda _: Answer("1"), JUDGE | {"prompt": template})
+    ours, teacher = taught(lambda _: AuxiliaryResponse("1"), JUDGE | {"prompt": template})
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "{reply}"}]
     played = episode("{level} \\1", messages=[{"role": "tool", "content": "4"}, {"role": "assistant", "content": "b"}])
     score(ours, group(played, content=chat, level=[1, "é"], **{"my notes": None}))
@@ -128,7 +128,7 @@ def test_no_text_becomes_a_special_token():
 
 
 def test_a_function_can_ask_too(asking):
-    ours, _ = taught(lambda text: Answer(text + "!"), "asking:asks", "asking:asks_later")
+    ours, _ = taught(lambda text: AuxiliaryResponse(text + "!"), "asking:asks", "asking:asks_later")
     assert [[*each.parts.values()] for each in score(ours, group("a", "bc"))[0].episodes] == [[2, 3], [3, 5]]
 
 
@@ -137,7 +137,7 @@ def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
     def die(_):
         raise Unanswered from ActorDiedError()
 
-    with pytest.raises(PassingError, match=r"an engine of spec\.auxiliaryModels failed") as error:
+    with pytest.raises(RetryableError, match=r"an engine of spec\.auxiliaryModels failed") as error:
         score(taught(die, reward)[0], group("a"))
     assert error.value.kind is Cause.CRASHED
 

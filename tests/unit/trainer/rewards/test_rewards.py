@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
-from nrl_trainer.code_snapshot import Frozen
+from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.experience import Episode
-from nrl_trainer.rewards.protocol import Failure, TrainerState
+from nrl_trainer.rewards.protocol import RewardFailure, TrainerState
 from nrl_trainer.rewards.time_limit import time_limit
-from nrl_trainer.samples import Reply, Sample
+from nrl_trainer.samples import Completion, Sample
 from tests.support.bad_specs.rewards import JUDGE, TEACHER
 from tests.support.trainer.scoring import episode, group, score, scorer
 
@@ -160,7 +160,7 @@ def test_each_set_has_its_own_rewards_or_the_runs():
 
 def test_a_workflows_reward_and_messages_count():
     messages = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}]
-    sample = Sample([0], Reply([1, 2, 3], [0.0] * 3, own=[True, False, True]))
+    sample = Sample([0], Completion([1, 2, 3], [0.0] * 3, loss_mask=[True, False, True]))
     played = Episode((sample, sample), "c", messages, reward=0.5, parts={"calls": 2})
     workflow = {"workflow": {"name": "flow:play"}, "data": {"maxTokens": 16}}
     ((scored,),) = (each.episodes for each in score(scorer("length", "mine:spy", **workflow), group(played)))
@@ -247,7 +247,7 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
             with pytest.raises(UserError, match="ZeroDivisionError"):
                 score(ours, *groups, at_least=at_least)
         elif not sound:
-            with pytest.raises(PassingError, match=f"no prompt with {at_least} replies to compare"):
+            with pytest.raises(RetryableError, match=f"no prompt with {at_least} replies to compare"):
                 score(ours, *groups, at_least=at_least)
         else:
             found = [each.rewards for each in score(ours, *groups, at_least=at_least)]
@@ -285,7 +285,7 @@ def test_any_error_can_leave_a_reward_pod_with_its_traceback():
 
     with pytest.raises(Local) as caught:
         raise Local("down")
-    arrived = pickle.loads(pickle.dumps(Failure.of(caught.value)))
+    arrived = pickle.loads(pickle.dumps(RewardFailure.of(caught.value)))
     assert arrived.summary == "Local: down"
     assert 'raise Local("down")' in str(arrived.error)
 
@@ -332,6 +332,6 @@ def test_a_reward_comes_from_the_frozen_copy_and_runs_in_the_working_folder(tmp_
         "FIRST = int(open('bonus').read())\ndef f(completions): return [FIRST, int(open('bonus').read())]"
     )
     (tmp_path / "marking/bonus").write_text("3")
-    frozen = scorer("mine:f", frozen=Frozen(project=copy, workdir=tmp_path / "marking"))
+    frozen = scorer("mine:f", frozen=CodeSnapshot(project=copy, workdir=tmp_path / "marking"))
     (tmp_path / "marking/bonus").write_text("4")
     assert score(frozen, *levels(1))[0].rewards == [3, 4]

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from e2e.cluster.shell import until
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
 from nrl_api.spec.workflow import Workflow
-from nrl_trainer.rollout import workflows
+from nrl_trainer.rollout.workflows.function import load_workflow
 from tests.support.common import CHECKOUT
 from tests.support.trainer.playing import END, ON_GPUS, Bench
 
@@ -39,7 +39,7 @@ def test_a_function_that_does_not_fit_is_refused(tmp_path, monkeypatch, source, 
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / f"{tmp_path.name}.py").write_text(source)
     with pytest.raises(UserError, match=words):
-        workflows.load(Workflow(name=f"{tmp_path.name}:solve", args=args), tmp_path, tmp_path).require_fit(["answer"])
+        load_workflow(Workflow(name=f"{tmp_path.name}:solve", args=args), tmp_path, tmp_path).require_fit(["answer"])
 
 
 def test_it_gets_its_own_copy_of_the_row_and_runs_in_its_folder():
@@ -65,7 +65,7 @@ def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
     [
         (lambda episode: episode.chat(), UserError, "must return None, a number or a dict of numbers, but gave 'fine'"),
         (lambda episode: {"a b": len(episode.chat())}, UserError, "names a reward 'a b'"),
-        (lambda episode: episode.chat() and float("nan"), PassingError, "it returned nan"),
+        (lambda episode: episode.chat() and float("nan"), RetryableError, "it returned nan"),
         (lambda episode: {"score": episode.chat()}, UserError, "but gave 'fine'"),
         (lambda episode: 1, UserError, "got no reply from the model"),
         (lambda episode: episode.chat(tools=[lambda x: x]), UserError, "the tool <lambda> cannot be described"),
@@ -73,7 +73,7 @@ def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
         (lambda episode: episode.chat("\ud800"), UserError, "cannot make tokens of the messages"),
         (lambda episode: episode.chat(stop=""), UserError, "stop must be"),
         (lambda episode: episode.chat(max_tokens=0), UserError, "max_tokens must be"),
-        (lambda episode: sys.exit(1), PassingError, r"it raised SystemExit\(1\)"),
+        (lambda episode: sys.exit(1), RetryableError, r"it raised SystemExit\(1\)"),
     ],
 )
 def test_a_workflow_that_is_wrong_fails_the_run(solve, kind, words):
@@ -157,7 +157,7 @@ def test_past_half_of_an_order_the_run_fails_with_the_error():
         return len(episode.chat()) / (row == 0)
 
     assert sizes(Bench(solve).groups(rows=2, size=2)) == [2, 0]
-    with pytest.raises(PassingError, match="failed on 2 of 3 episodes: ZeroDivisionError") as failure:
+    with pytest.raises(RetryableError, match="failed on 2 of 3 episodes: ZeroDivisionError") as failure:
         Bench(solve).groups(rows=3)
     assert isinstance(failure.value.__cause__, ZeroDivisionError)
 

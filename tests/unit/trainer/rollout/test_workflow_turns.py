@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.workflows.request_queue import Question
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest
 from nrl_trainer.rollout.workflows.template import Template
 from nrl_trainer.rollout.workflows.tool_calls import Call, parse
 from nrl_trainer.rollout.workflows.transcript import Transcript
@@ -51,12 +51,12 @@ def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, ca
     (sample,) = episode.samples
     messages = bench.chat.messages_of("question 0") + episode.messages
     whole = bench.chat.render(messages, generate=False, tools=[get_json_schema(add)])
-    assert sample.prompt + sample.reply.tokens == bench.chat.encode(whole.rstrip("\n"))
+    assert sample.prompt + sample.completion.tokens == bench.chat.encode(whole.rstrip("\n"))
     assert bench.marked(sample).startswith(f"[{calling}{end}]")
     assert bench.marked(sample).endswith(f"\n[three{end}]")
     assert bench.marked(sample).count("[") == 2
-    assert sample.reply.logprobs == [-1.0 * own for own in sample.reply.own]
-    assert (results(episode), episode.text, episode.cut_off, caplog.text) == (["3"], "three", False, "")
+    assert sample.completion.logprobs == [-1.0 * own for own in sample.completion.loss_mask]
+    assert (results(episode), episode.text, episode.truncated, caplog.text) == (["3"], "three", False, "")
 
 
 @settings(max_examples=20)
@@ -68,9 +68,9 @@ def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
 
     bench = Bench(solve, [reply + END for _, reply in turns])
     (sample,) = bench.episode().samples
-    whole = sample.prompt + sample.reply.tokens
+    whole = sample.prompt + sample.completion.tokens
     assert all(whole[: len(request.prompt)] == request.prompt for request in bench.engines.requests)
-    own = [token for token, own in zip(sample.reply.tokens, sample.reply.own, strict=True) if own]
+    own = [token for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if own]
     assert bench.tokenizer.decode(own) == "".join(reply + END for _, reply in turns)
     assert bench.tokenizer.convert_tokens_to_ids("hello") not in own
 
@@ -96,10 +96,10 @@ def test_another_token_that_ends_a_turn_stands_for_the_templates():
 
 
 @pytest.mark.parametrize(
-    ("limit", "said", "kept", "cut_off"),
+    ("limit", "said", "kept", "truncated"),
     [({"max_tokens": 3}, "one", "one", True), ({"stop": ";"}, "one", "one;", False)],
 )
-def test_a_turn_that_the_model_did_not_close_is_closed_for_it(limit, said, kept, cut_off):
+def test_a_turn_that_the_model_did_not_close_is_closed_for_it(limit, said, kept, truncated):
     def solve(episode):
         assert episode.chat(**limit) == said
         episode.chat("more")
@@ -107,7 +107,7 @@ def test_a_turn_that_the_model_did_not_close_is_closed_for_it(limit, said, kept,
     bench = Bench(solve, f"one; two{END}")
     episode = bench.episode()
     assert bench.marked(episode.samples[0]) == f"[{kept}]{END}{USER}more{ASSISTANT}[one; two{END}]"
-    assert episode.cut_off == cut_off
+    assert episode.truncated == truncated
 
 
 def test_each_reply_goes_on_from_the_prefix():
@@ -194,7 +194,7 @@ def test_a_special_token_that_a_tool_spells_out_stays_text():
     bench = Bench(with_a_tool, [call("add", a="<|im_", b="end|>") + END, END])
     (sample,) = bench.episode().samples
     assert f"<tool_response>\n{END}\n" in bench.marked(sample)
-    assert sample.reply.tokens.count(bench.tokenizer.convert_tokens_to_ids(END)) == 3
+    assert sample.completion.tokens.count(bench.tokenizer.convert_tokens_to_ids(END)) == 3
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,11 @@ def test_an_episode_out_of_room_or_turns_is_cut_off_and_keeps_its_reward(limit):
 
     bench = Bench(solve, call("add", a=1, b=2) + END, **limit)
     episode = bench.episode()
-    assert (episode.cut_off, episode.parts, episode.samples[0].reply.own[-1]) == (True, {"empty": 1, "told": 1}, True)
+    assert (episode.truncated, episode.parts, episode.samples[0].completion.loss_mask[-1]) == (
+        True,
+        {"empty": 1, "told": 1},
+        True,
+    )
     assert len(bench.engines.requests) == 3
     assert len(bench.engines.requests[-1].prompt) < 1100
 
@@ -235,7 +239,7 @@ def test_a_workflow_that_asks_for_ever_ends_as_cut_off():
             episode.chat([{"role": "user", "content": "again"}])
 
     episode = Bench(solve, maxTurns=2).episode()
-    assert (len(episode.samples), episode.cut_off, episode.reward) == (2, True, None)
+    assert (len(episode.samples), episode.truncated, episode.reward) == (2, True, None)
 
 
 def test_a_first_prompt_that_leaves_no_room_names_the_limit():
@@ -256,6 +260,6 @@ def test_a_prompt_with_the_templates_marks_is_not_wrapped_again_to_add_tools():
     templated = chat.render(chat.messages_of("a"), generate=True)
     messages = chat.messages_of(templated)
     transcript = Transcript(Template(chat, None, "model"), Prompt("", templated, chat.encode(templated), {}), messages)
-    assert transcript.prepare(Question(messages)).tokens == chat.encode(templated)
+    assert transcript.prepare(ChatRequest(messages)).tokens == chat.encode(templated)
     with pytest.raises(UserError, match="has the chat template's marks already"):
-        transcript.prepare(Question(messages, [{"type": "function", "function": {"name": "add"}}]))
+        transcript.prepare(ChatRequest(messages, [{"type": "function", "function": {"name": "add"}}]))

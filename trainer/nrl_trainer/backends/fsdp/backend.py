@@ -21,13 +21,13 @@ from nrl_trainer.backends.fsdp.lora import Adapters
 from nrl_trainer.backends.fsdp.packed_model import PackedModel
 from nrl_trainer.backends.fsdp.row_shards import held
 from nrl_trainer.backends.outputs import to_load
-from nrl_trainer.backends.packed_batch import Tokens
-from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
+from nrl_trainer.backends.packed_batch import PackedBatch
+from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, PassAborted, Proceed, Term, always
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights import hf_files
 from nrl_trainer.weights.hf_mapping import stored_weights, tensors_of
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
 class FsdpBackend:
@@ -121,7 +121,7 @@ class FsdpBackend:
             self._reshard()
 
     def _forward(self, pack: Sequence[Sample], entropy: bool) -> torch.Tensor:
-        whole = Tokens.of(pack, total=self._context, share=self._config.shares_prompts)
+        whole = PackedBatch.of(pack, total=self._context, share=self._config.shares_prompts)
         outputs: torch.Tensor = self._model(whole, [sample.images for sample in pack], self._sharing, entropy)
         return outputs
 
@@ -137,7 +137,7 @@ class FsdpBackend:
             # An empty last micro-batch has FSDP hand over the gradient that it has been holding back.
             self._backward(self._forward([], entropy=False).sum(), last=True)
             self._optimizer.zero_grad()
-        raise Abandoned
+        raise PassAborted
 
     def _reshard(self) -> None:
         """Without a backward pass, some modules would keep what they have gathered."""
@@ -155,7 +155,7 @@ class FsdpBackend:
         self._optimizer.zero_grad()
         return norm
 
-    def pieces(self, part: Part = "weight") -> list[Piece]:
+    def pieces(self, part: Part = "weight") -> list[Shard]:
         tensors = tensors_of(self._model.lm)
         found = []
         for stored in self.adapters.stored if self.adapters else self._stored:

@@ -16,7 +16,7 @@ from nrl_trainer.models import lora as targets
 from nrl_trainer.models.lora import ADAPTER_NAME
 from nrl_trainer.samples import derive_seed
 from nrl_trainer.weights.hf_mapping import Stored, tensors_of
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
 @runtime_checkable
@@ -47,12 +47,12 @@ class Adapters:
             first = first_row(down)
             shard.copy_(drawn[first : first + len(shard)])
 
-    def frozen(self) -> list[Piece]:
+    def frozen(self) -> list[Shard]:
         """The model's own weights."""
         return [piece for _, _, piece in self._frozen_shards()]
 
     @torch.no_grad()
-    def merged(self) -> list[Piece]:
+    def merged(self) -> list[Shard]:
         """The model's own weights. Each gets its adapter added only as it is read. All ranks call this together."""
         tensors = self._tensors()
         factors = {name: _factors(layer, tensors[name]) for name, layer in self._layers.items()}
@@ -66,7 +66,7 @@ class Adapters:
         """By the names that they had before the adapters came."""
         return {name.replace(".base_layer.", "."): each for name, each in tensors_of(self._model).items()}
 
-    def _frozen_shards(self) -> Iterator[tuple[Stored, Tensor, Piece]]:
+    def _frozen_shards(self) -> Iterator[tuple[Stored, Tensor, Shard]]:
         tensors = self._tensors()
         for stored in self._frozen:
             whole = tensors[stored.source]

@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from nrl_trainer.models import vision
 from nrl_trainer.weights.hf_files import Files
 from nrl_trainer.weights.hf_mapping import stored_weights
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
 def build(config: Any, files: Files, dtype: torch.dtype, device: torch.device, attention: str | dict[str, str]) -> Any:
@@ -30,12 +30,12 @@ def build(config: Any, files: Files, dtype: torch.dtype, device: torch.device, a
     return model
 
 
-def fill(model: Any, files: Files, pieces: Iterable[Piece]) -> None:
+def fill(model: Any, files: Files, pieces: Iterable[Shard]) -> None:
     """Reads the pieces' numbers from the files."""
     files.fill(replace(piece, name=_name_in(files, model, piece)) for piece in pieces)
 
 
-def _name_in(files: Files, model: Any, piece: Piece) -> str:
+def _name_in(files: Files, model: Any, piece: Shard) -> str:
     """A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer."""
     names = [piece.name, piece.name.removeprefix(f"{model.base_model_prefix}.")]
     if found := next((name for name in names if name in files), None):

@@ -15,14 +15,14 @@ from nrl_api.errors import UserError
 from nrl_trainer.backends import ulysses
 from nrl_trainer.backends.attention import Segments, attend
 from nrl_trainer.backends.fsdp import meta_model
-from nrl_trainer.backends.fsdp.vision_inputs import Sight
+from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
 from nrl_trainer.backends.fused_logprobs import scores
 from nrl_trainer.backends.outputs import of_whole_pack, token_outputs, values
-from nrl_trainer.backends.packed_batch import Tokens
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.devices import DTYPES, device, upload
 from nrl_trainer.models import vision
-from nrl_trainer.samples import Images, Reply, Sample
+from nrl_trainer.samples import Completion, Images, Sample
 from nrl_trainer.weights.hf_files import Files
 
 _ATTENTION = "nrl_packed"
@@ -93,7 +93,7 @@ class PackedModel(nn.Module):
         source = AutoConfig.from_pretrained(config.model_path)
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
         self.lm: Any = meta_model.build(source, files, DTYPES[config.precision], self._device, attention).eval()
-        self._sight = Sight(self.lm, processor) if processor else None
+        self._sight = VisionInputs(self.lm, processor) if processor else None
         if config.is_critic:
             self.lm.set_output_embeddings(nn.Identity())
             self.lm.score = nn.Linear(source.get_text_config().hidden_size, 1, bias=False, device="meta")
@@ -108,27 +108,27 @@ class PackedModel(nn.Module):
             refusal += " that share a prompt, so set spec.training.sharePrompts: false"
             self._compare_with_stock(sight, refusal, share=True)
 
-    def _compare_with_stock(self, sight: Sight | None, refusal: str, *, share: bool) -> None:
-        first, second = (Sample([start], Reply(list(range(start + 1, start + 8)), [])) for start in (3, 20))
+    def _compare_with_stock(self, sight: VisionInputs | None, refusal: str, *, share: bool) -> None:
+        first, second = (Sample([start], Completion(list(range(start + 1, start + 8)), [])) for start in (3, 20))
         pixels: dict[str, Tensor] = {}
         if share:
             first, second = (replace(each, prompt=[11, 12, 13, 14]) for each in (first, second))
         if sight:
             run, pixels = sight.processed(picture := _test_card())
             first, second = (
-                Sample([*each.prompt, *run, *each.prompt], each.reply, (picture,)) for each in (first, second)
+                Sample([*each.prompt, *run, *each.prompt], each.completion, (picture,)) for each in (first, second)
             )
-        tokens = torch.tensor([second.prompt + second.reply.tokens], device=self._device)
+        tokens = torch.tensor([second.prompt + second.completion.tokens], device=self._device)
         pixels = {name: tensor.to(self._device) for name, tensor in pixels.items()}
         if "image_grid_thw" in pixels:
             pixels["mm_token_type_ids"] = (tokens == self.lm.config.image_token_id).int()
-        packed = Tokens.of([first, second], share=share)
+        packed = PackedBatch.of([first, second], share=share)
         try:
             hidden = self._hidden_states(packed, [first.images, second.images], slice(None), None, sight)
         except TypeError as error:
             raise UserError(f"{refusal}: {error}") from error
 
-        count = len(second.reply.tokens)
+        count = len(second.completion.tokens)
         alone = pixels | {"segments": Segments.of([len(second)], None, self._device), "use_cache": False}
         if self._config.is_critic:  # Its head may be all zeros, which would hide any difference.
             theirs = self.lm.base_model(tokens, **alone).last_hidden_state[0, -count - 1 : -1].float()
@@ -162,7 +162,7 @@ class PackedModel(nn.Module):
         return self.lm.get_decoder() if self._sight else self.lm.base_model
 
     def forward(
-        self, whole: Tokens, images: Sequence[Images], sharing: ProcessGroup | None = None, entropy: bool = False
+        self, whole: PackedBatch, images: Sequence[Images], sharing: ProcessGroup | None = None, entropy: bool = False
     ) -> Tensor:
         """A row for each learned token, in order. The ranks in `sharing` each work on a stretch of the pack."""
         part = whole.stretch(sharing.rank(), sharing.size()) if sharing else slice(None)
@@ -170,7 +170,12 @@ class PackedModel(nn.Module):
         return self._outputs(hidden, whole[part], sharing, entropy)
 
     def _hidden_states(
-        self, whole: Tokens, images: Sequence[Images], part: slice, sharing: ProcessGroup | None, sight: Sight | None
+        self,
+        whole: PackedBatch,
+        images: Sequence[Images],
+        part: slice,
+        sharing: ProcessGroup | None,
+        sight: VisionInputs | None,
     ) -> Tensor:
         if sight:
             inputs = sight.inputs(upload(whole.inputs, self._device), whole.lengths, images, part)
@@ -183,7 +188,7 @@ class PackedModel(nn.Module):
         hidden: Tensor = self._body()(**inputs, segments=segments, sharing=sharing, use_cache=False).last_hidden_state
         return hidden[0]
 
-    def _outputs(self, hidden: Tensor, tokens: Tokens, sharing: ProcessGroup | None, entropy: bool) -> Tensor:
+    def _outputs(self, hidden: Tensor, tokens: PackedBatch, sharing: ProcessGroup | None, entropy: bool) -> Tensor:
         targets = tokens.targets_on(self._device)
         if self._config.is_critic:
             outputs = values(hidden, targets, self.lm.score.weight)

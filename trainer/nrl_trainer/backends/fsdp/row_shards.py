@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from nrl_trainer.weights.hf_mapping import Stored
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 
-def held(stored: Stored, whole: Tensor, shard: Tensor) -> Piece | None:
+def held(stored: Stored, whole: Tensor, shard: Tensor) -> Shard | None:
     """What this rank has of a weight, given its shard of `whole`, or of the gradient or a moment of that.
 
     Replicas take turns to speak for the parameters, so that each saves an even share of a checkpoint.

@@ -22,7 +22,7 @@ class _Encoded:
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionInputs:
     lm: Any
     processor: Any
     frugal: bool = False  # With as few tokens for an image as the family allows.

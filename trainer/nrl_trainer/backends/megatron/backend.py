@@ -21,12 +21,12 @@ from nrl_trainer.backends.fused_logprobs import scores
 from nrl_trainer.backends.megatron import layers, mapping, model
 from nrl_trainer.backends.megatron.prefix_sharing import Sharing
 from nrl_trainer.backends.outputs import of_whole_pack, to_load, values
-from nrl_trainer.backends.packed_batch import Targets, Tokens
-from nrl_trainer.backends.protocol import Abandoned, BackendConfig, Memory, Part, Proceed, Term, always
+from nrl_trainer.backends.packed_batch import PackedBatch, Targets
+from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, PassAborted, Proceed, Term, always
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights import hf_files
-from nrl_trainer.weights.shards import Piece
+from nrl_trainer.weights.shards import Shard
 
 _MicroBatch = tuple[Sequence[Sample], Callable[[Tensor], Tensor]]  # With its term of the loss.
 
@@ -114,7 +114,7 @@ class MegatronBackend:
                 forward_only=not backward,
             )
         if abandoned:
-            raise Abandoned  # The next pass zeroes the gradient.
+            raise PassAborted  # The next pass zeroes the gradient.
         if backward:
             self._optimizer.prepare_grads()
 
@@ -126,9 +126,9 @@ class MegatronBackend:
             self._optimizer.step_with_ready_grads()
         return norm
 
-    def pieces(self, part: Part = "weight") -> list[Piece]:
+    def pieces(self, part: Part = "weight") -> list[Shard]:
         """Of the optimizer's float32 shards, from which the model's own parameters are only copies."""
-        found: list[Piece] = []
+        found: list[Shard] = []
         for each in self._parts:
             for parameter, (group, order) in each.model_param_group_index_map.items():
                 shard = optimizer_state.part_of(
@@ -158,7 +158,7 @@ class MegatronBackend:
         each = 2 * self._layout.context if self._layout.context > 1 else 1
         pack, term = next(micro_batches)
         shares = self._sharing.pays(pack)
-        whole = Tokens.of(pack, each, total=each * self._layout.tensor, share=shares)
+        whole = PackedBatch.of(pack, each, total=each * self._layout.tensor, share=shares)
         tokens = whole.zigzag(parallel_state.get_context_parallel_rank(), self._layout.context)
         targets = tokens.targets_on(self._device)
         head = partial(self._values, targets) if self._config.is_critic else partial(self._logprobs, targets, entropy)

@@ -9,14 +9,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nrl_trainer.backends.attention import Segments, attend
 from nrl_trainer.backends.megatron.families import head_size
-from nrl_trainer.backends.packed_batch import Tokens
+from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.devices import upload
 
 
 class Packing(PackedSeqParams):  # type: ignore[misc]
     """Megatron passes it to the two layers below, which need more of a pack than it does."""
 
-    def __init__(self, whole: Tokens, shares_prompts: bool, device: torch.device) -> None:
+    def __init__(self, whole: PackedBatch, shares_prompts: bool, device: torch.device) -> None:
         self.segments = Segments.of(whole.lengths, whole.stems if shares_prompts else None, device)
         self.positions = upload(whole.positions, device)
         ends = self.segments.query_offsets

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nrl_trainer.backends.megatron.families import FAMILIES, Split, head_size
-from nrl_trainer.weights.shards import Piece, Shape
+from nrl_trainer.weights.shards import Shape, Shard
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Block:
     width: int
     duplicate: bool
 
-    def pieces(self, shard: Tensor, start: int) -> Iterator[Piece]:
+    def pieces(self, shard: Tensor, start: int) -> Iterator[Shard]:
         """The distributed optimizer gives a rank the flat numbers from `start` on, which may begin or end mid-row."""
         origin = self.rows.start * self.width
         at = max(start, origin)
@@ -45,7 +45,7 @@ class Block:
             dimensions = len(self.whole)
             corner = tuple(a + b for a, b in zip(self.corner, (row, column), strict=False))
             tensor = shard[at - start : at - start + math.prod(size)].view(size[:dimensions])
-            yield Piece(self.name, self.whole, corner, tensor, self.duplicate)
+            yield Shard(self.name, self.whole, corner, tensor, self.duplicate)
             at += math.prod(size)
 
 

@@ -21,9 +21,9 @@ from nrl_trainer.engines.protocol import EngineConfig, Waking
 from nrl_trainer.engines.vllm import images
 from nrl_trainer.models import lora, vision
 from nrl_trainer.models.pretrained import skeleton
-from nrl_trainer.samples import Reply, Request
-from nrl_trainer.weights.broadcast import Meeting
-from nrl_trainer.weights.receiver import Delivery
+from nrl_trainer.samples import Completion, Request
+from nrl_trainer.weights.broadcast import Rendezvous
+from nrl_trainer.weights.receiver import BucketSource
 
 GPU_SHARE_ALONE = 0.85
 GPU_SHARE_IN_TURNS = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
@@ -114,29 +114,29 @@ class VllmEngine:
             self._llm.llm_engine.add_request(key, prompt, parameters, lora_request=self._lora_request)
             self._began_at[key] = self._version, sampling.temperature or 1
 
-    def advance(self) -> dict[str, Reply]:
+    def advance(self) -> dict[str, Completion]:
         if self._waiting and not self._began_at:
             group = self._waiting.popleft()
             self._add(group, cache=f", {min(group)}")
         return {result.request_id: self._reply(result) for result in self._llm.llm_engine.step() if result.finished}
 
-    def _reply(self, result: Any) -> Reply:
+    def _reply(self, result: Any) -> Completion:
         (output,) = result.outputs
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a reply with the reason {output.finish_reason}")
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-        cut_off = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
-        return Reply(tokens, logprobs, cut_off, *self._began_at.pop(result.request_id))
+        truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
+        return Completion(tokens, logprobs, truncated, *self._began_at.pop(result.request_id))
 
-    def connect(self, meeting: Meeting, first_member: int) -> None:
+    def connect(self, meeting: Rendezvous, first_member: int) -> None:
         self._llm.init_weight_transfer_engine({"init_info": {"meeting": meeting, "first_member": first_member}})
 
     def start_update(self) -> None:
         self._llm.collective_rpc("forget_weight_update")
         self._llm.start_weight_update()
 
-    def update(self, deliveries: Sequence[Delivery]) -> None:
+    def update(self, deliveries: Sequence[BucketSource]) -> None:
         self._llm.update_weights({"update_info": [vars(delivery) for delivery in deliveries]})
 
     def finish_update(self, version: int) -> None:

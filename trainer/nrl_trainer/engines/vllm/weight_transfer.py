@@ -12,8 +12,8 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 
 from nrl_api.spec.training import Lora
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
-from nrl_trainer.weights.broadcast import Meeting
-from nrl_trainer.weights.receiver import Delivery, Receiver
+from nrl_trainer.weights.broadcast import Rendezvous
+from nrl_trainer.weights.receiver import BucketSource, Receiver
 from nrl_trainer.weights.shards import Shape
 
 BACKEND = "nrl"
@@ -21,13 +21,13 @@ BACKEND = "nrl"
 
 @dataclass(frozen=True)
 class _Invitation:
-    meeting: Meeting
+    meeting: Rendezvous
     first_member: int
 
 
 class _Transfer(WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = _Invitation
-    update_info_cls = Delivery
+    update_info_cls = BucketSource
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -40,7 +40,7 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
     def start_weight_update(self) -> None:
         """There is nothing to prepare."""
 
-    def receive_weights(self, delivery: Delivery) -> None:
+    def receive_weights(self, delivery: BucketSource) -> None:
         self._receiver.receive(delivery)
 
     def finish_weight_update(self) -> None:

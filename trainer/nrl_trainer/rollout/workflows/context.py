@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.workflows.function import Program
-from nrl_trainer.rollout.workflows.request_queue import Line
+from nrl_trainer.rollout.workflows.function import WorkflowFn
+from nrl_trainer.rollout.workflows.request_queue import RequestQueue
 from nrl_trainer.rollout.workflows.session import AsyncSession, Session
 from nrl_trainer.rollout.workflows.template import Template
 from nrl_trainer.rollout.workflows.threads import Loop, Running, in_thread
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from nrl_trainer.rollout.workflows.openai_server import Endpoint
 
 
-class Stage:
-    def __init__(self, program: Program, spec: TrainingSpec, chat: Chat, max_length: int) -> None:
+class WorkflowContext:
+    def __init__(self, program: WorkflowFn, spec: TrainingSpec, chat: Chat, max_length: int) -> None:
         self.program = program
         self.spec = spec
         self.chat = chat
@@ -31,14 +31,14 @@ class Stage:
         self._endpoint: Endpoint | None = None
         self._opening = threading.Lock()
 
-    def start(self, line: Line, prompt: Prompt, seed: int) -> Running:
+    def start(self, line: RequestQueue, prompt: Prompt, seed: int) -> Running:
         messages = copy.deepcopy(self.chat.messages_of(prompt.content))
         session = (AsyncSession if self._loop else Session)(line, messages, seed, partial(self._admit, line))
         running = (self._loop.start if self._loop else in_thread)(self.program.bound(session, prompt))
         running.outcome.add_done_callback(lambda _: self.wake.set())
         return running
 
-    def dismiss(self, line: Line) -> None:
+    def dismiss(self, line: RequestQueue) -> None:
         """Its key is of no more use."""
         with self._opening:
             if self._endpoint:
@@ -50,7 +50,7 @@ class Stage:
                 part.close()
         self._loop = self._endpoint = None
 
-    def _admit(self, line: Line) -> tuple[str, str]:
+    def _admit(self, line: RequestQueue) -> tuple[str, str]:
         """No port is open until a workflow asks for it."""
         from nrl_trainer.rollout.workflows.openai_server import Endpoint
 

@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Episode
-from nrl_trainer.rollout.workflows.context import Stage
-from nrl_trainer.rollout.workflows.request_queue import Answer, Line, Question
+from nrl_trainer.rollout.workflows.context import WorkflowContext
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, RequestQueue
 from nrl_trainer.rollout.workflows.threads import Running
 from nrl_trainer.rollout.workflows.transcript import Transcript, Turn
-from nrl_trainer.samples import Reply, Request, derive_seed
+from nrl_trainer.samples import Completion, Request, derive_seed
 
 if TYPE_CHECKING:
-    from nrl_trainer.rollout.single_turn import Order
+    from nrl_trainer.rollout.single_turn import RolloutRequest
 
 _EMPTY_REPLIES = 100  # A workflow that is cut off gets these, so that it can still come to its reward.
 
 
-class Play:
+class EpisodeRunner:
     """It asks one thing at a time, and does not end while an engine owes it a reply."""
 
     _running: Running
     _spent: float  # The workflow's own seconds in this try, up to `_since`.
     _since: float
 
-    def __init__(self, stage: Stage, order: "Order", row: int, number: int) -> None:
+    def __init__(self, stage: WorkflowContext, order: "RolloutRequest", row: int, number: int) -> None:
         self.row = row
         self.number = number
         self.prompt = order.prompts[row]
@@ -38,7 +38,7 @@ class Play:
         self._workflow = stage.program.workflow
         self._seed = (*order.seed, row, number)
         # A retry that asks the same needs no engine, and so catches up without changing what others are batched with.
-        self._heard: dict[int, tuple[Request, Reply]] = {}
+        self._heard: dict[int, tuple[Request, Completion]] = {}
         self._try()
 
     def poll(self) -> None:
@@ -58,7 +58,7 @@ class Play:
         elif asked:
             self._consider(asked.question)
 
-    def hear(self, reply: Reply) -> None:
+    def hear(self, reply: Completion) -> None:
         assert self.request and self._turn, "it has asked"  # noqa: PT018
         self._heard[self._transcript.turns] = (self.request, reply)
         self.request = None
@@ -73,7 +73,7 @@ class Play:
 
     def _try(self) -> None:
         stage = self._stage
-        self._line = Line(stage.wake)
+        self._line = RequestQueue(stage.wake)
         self._transcript = Transcript(stage.template, self.prompt, stage.chat.messages_of(self.prompt.content))
         self._turn: Turn | None = None
         self._refused = 0
@@ -81,7 +81,7 @@ class Play:
         self._since = CLOCK.now()
         self._running = stage.start(self._line, self.prompt, derive_seed(*self._seed, "random"))
 
-    def _consider(self, question: Question) -> None:
+    def _consider(self, question: ChatRequest) -> None:
         turns = self._transcript.turns
         longest = self._stage.spec.rollout.max_new_tokens
         try:
@@ -90,8 +90,8 @@ class Play:
             self._settle(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
             return
         if turns >= self._workflow.max_turns or len(turn.tokens) >= self._stage.max_length:
-            self._line.cut_off, self._refused = True, self._refused + 1
-            self._settle(Answer(cut_off=True, prompt_tokens=len(turn.tokens)))
+            self._line.truncated, self._refused = True, self._refused + 1
+            self._settle(ChatResponse(truncated=True, prompt_tokens=len(turn.tokens)))
             return
         self.request = Request(
             turn.tokens,
@@ -106,7 +106,7 @@ class Play:
             self.hear(heard[1])
             self._stage.wake.set()
 
-    def _settle(self, answer: Answer | UserError) -> None:
+    def _settle(self, answer: ChatResponse | UserError) -> None:
         """Without an engine."""
         self._since = CLOCK.now()
         if awaited := self._line.take():
@@ -139,7 +139,7 @@ class Play:
             )
         if not self._transcript.turns:
             raise UserError("it got no reply from the model; call chat, or the endpoint")
-        return self._transcript.episode(*self._stage.program.reward_of(result), cut_off=bool(self._refused))
+        return self._transcript.episode(*self._stage.program.reward_of(result), truncated=bool(self._refused))
 
     def _time_out(self) -> TimeoutError:
         error = TimeoutError(f"it ran for over {self._workflow.timeout_seconds} s, its spec.workflow.timeoutSeconds")

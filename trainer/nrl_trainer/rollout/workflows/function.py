@@ -24,7 +24,7 @@ _Parameter = inspect.Parameter
 
 
 @dataclass(frozen=True)
-class Program:
+class WorkflowFn:
     workflow: Workflow
     function: Callable[..., Any]
     workdir: Path
@@ -88,7 +88,7 @@ class Program:
         return math.fsum(numbers), dict(zip(names, numbers, strict=False))
 
 
-def load(workflow: Workflow, project: Path, workdir: Path) -> Program:
+def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowFn:
     """It is imported from `project`, and runs in `workdir`."""
     project = project.absolute()
     workdir = workdir.absolute()
@@ -109,4 +109,4 @@ def load(workflow: Workflow, project: Path, workdir: Path) -> Program:
     if unknown := {key: suggestion(key, known) if known else "remove it" for key in args if key not in taken}:
         lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way}" for key, way in unknown.items())
         raise UserError(*map(one_line, lines))
-    return Program(workflow, function, workdir, user_code.source_of(function))
+    return WorkflowFn(workflow, function, workdir, user_code.source_of(function))

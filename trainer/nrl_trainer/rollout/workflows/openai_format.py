@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from nrl_api.schema.base import Json
-from nrl_trainer.rollout.workflows.request_queue import Answer, Question
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
 
 # Clients send these unasked, so refusing them would shut most out. Obeying them would have the model sample from
 # another distribution than the one that the trainer learns.
@@ -92,20 +92,20 @@ class Body(BaseModel):
                 raise ValueError(f"{key} is not supported like this while the model is trained; {way_out}")
         return self
 
-    def question(self) -> Question:
+    def question(self) -> ChatRequest:
         tools = [] if self.others.get("tool_choice") == "none" else [tool.model_dump() for tool in self.tools or ()]
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         messages = [message.for_templates() for message in self.messages]
-        return Question(messages, tools, self.max_completion_tokens or self.max_tokens, stop)
+        return ChatRequest(messages, tools, self.max_completion_tokens or self.max_tokens, stop)
 
 
-def completion(answer: Answer, model: str) -> Json:
+def completion(answer: ChatResponse, model: str) -> Json:
     message = answer.message()
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     if "tool_calls" in message:
         message["content"] = message["content"] or None
-    reason = "length" if answer.cut_off else "tool_calls" if "tool_calls" in message else "stop"
+    reason = "length" if answer.truncated else "tool_calls" if "tool_calls" in message else "stop"
     counts = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.reply_tokens}
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",

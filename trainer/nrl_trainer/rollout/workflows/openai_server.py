@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.rollout.workflows import openai_format
-from nrl_trainer.rollout.workflows.request_queue import Abandoned, Line
+from nrl_trainer.rollout.workflows.request_queue import EpisodeAborted, RequestQueue
 from nrl_trainer.rollout.workflows.threads import Loop
 
 log = logging.getLogger(__name__)
@@ -23,19 +23,19 @@ _CLOSE_SECONDS = 1
 class Endpoint:
     def __init__(self, model: str) -> None:
         self._model = model
-        self._lines: dict[str, Line] = {}
-        self._keys: dict[Line, str] = {}
+        self._lines: dict[str, RequestQueue] = {}
+        self._keys: dict[RequestQueue, str] = {}
         self._warned: set[str] = set()
         self._loop = Loop("endpoint")  # Not the workflows', which their code may block.
         self._runner: web.AppRunner = self._loop.start(self._open).outcome.result()
         self.url = f"http://{_LOOPBACK}:{self._runner.addresses[0][1]}/v1"
 
-    def key_of(self, line: Line) -> str:
+    def key_of(self, line: RequestQueue) -> str:
         key = self._keys.setdefault(line, f"nrl-{secrets.token_urlsafe(32)}")
         self._lines[key] = line
         return key
 
-    def dismiss(self, line: Line) -> None:
+    def dismiss(self, line: RequestQueue) -> None:
         self._lines.pop(self._keys.pop(line, ""), None)
 
     def close(self) -> None:
@@ -55,7 +55,7 @@ class Endpoint:
     async def _shape_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
-        except Abandoned:
+        except EpisodeAborted:
             return _error(401, "The key is not that of an episode under way; pass episode.api_key", "invalid_api_key")
         except web.HTTPException as error:
             return _error(error.status, f"{error.reason}; here are POST /v1/chat/completions and GET /v1/models")
@@ -69,9 +69,9 @@ class Endpoint:
         except UserError as error:
             return _error(400, str(error), param="messages")
 
-    def _line(self, request: web.Request) -> Line:
+    def _line(self, request: web.Request) -> RequestQueue:
         if not (line := self._lines.get(request.headers.get("Authorization", "").removeprefix("Bearer "))):
-            raise Abandoned
+            raise EpisodeAborted
         return line
 
     async def _models(self, request: web.Request) -> web.Response:

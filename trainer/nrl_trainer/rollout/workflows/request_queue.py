@@ -11,12 +11,12 @@ from nrl_trainer.experience import Messages
 from nrl_trainer.rollout.workflows.tool_calls import Call
 
 
-class Abandoned(BaseException):
+class EpisodeAborted(BaseException):
     """Ends a try that is given up. It is no Exception, so that the workflow's handlers let it through."""
 
 
 @dataclass(frozen=True)
-class Question:
+class ChatRequest:
     messages: Messages
     tools: list[dict[str, Any]] = field(default_factory=list)
     max_tokens: int | None = None
@@ -24,10 +24,10 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatResponse:
     content: str = ""
     calls: tuple[Call, ...] = ()  # Also those that cannot be read, whose text stays in the content.
-    cut_off: bool = False
+    truncated: bool = False
     prompt_tokens: int = 0
     reply_tokens: int = 0
 
@@ -38,22 +38,22 @@ class Answer:
 
 @dataclass(frozen=True)
 class Asked:
-    question: Question
-    answer: Future[Answer]  # Cancelled if the asker stops waiting.
+    question: ChatRequest
+    answer: Future[ChatResponse]  # Cancelled if the asker stops waiting.
     at: float
 
 
-class Line:
+class RequestQueue:
     """Of one try."""
 
     def __init__(self, wake: threading.Event) -> None:
-        self.cut_off = False
+        self.truncated = False
         self._wake = wake
         self._lock = threading.Lock()
         self._closed = False
         self._asked: deque[Asked] = deque()
 
-    def ask(self, question: Question) -> Future[Answer]:
+    def ask(self, question: ChatRequest) -> Future[ChatResponse]:
         """From any thread."""
         asked = Asked(question, Future(), CLOCK.now())
         with self._lock:
@@ -64,12 +64,12 @@ class Line:
 
     def require_open(self) -> None:
         if self._closed:
-            raise Abandoned
+            raise EpisodeAborted
 
     def first(self) -> Asked | None:
         return self._asked[0] if self._asked else None
 
-    def take(self) -> Future[Answer] | None:
+    def take(self) -> Future[ChatResponse] | None:
         """Removes the first, and gives its future if that is still awaited."""
         future = self._asked.popleft().answer
         return future if future.set_running_or_notify_cancel() else None
@@ -80,5 +80,5 @@ class Line:
             self._closed = True
         waiting = list(filter(None, [self.take() for _ in range(len(self._asked))]))
         for future in waiting:
-            future.set_exception(Abandoned())
+            future.set_exception(EpisodeAborted())
         return bool(waiting)

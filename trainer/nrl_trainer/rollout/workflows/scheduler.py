@@ -8,18 +8,18 @@ from contextlib import ExitStack, chdir
 from itertools import count, groupby, product
 from typing import TYPE_CHECKING
 
-from nrl_api.causes import PassingError
+from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Group
-from nrl_trainer.rollout.workflows.context import Stage
-from nrl_trainer.rollout.workflows.episode_runner import Play
-from nrl_trainer.rollout.workflows.function import Program
+from nrl_trainer.rollout.workflows.context import WorkflowContext
+from nrl_trainer.rollout.workflows.episode_runner import EpisodeRunner
+from nrl_trainer.rollout.workflows.function import WorkflowFn
 
 if TYPE_CHECKING:  # They import Ray, which the checks of a manifest do without.
-    from nrl_trainer.rollout.router import Rollouts
-    from nrl_trainer.rollout.single_turn import Order
+    from nrl_trainer.rollout.router import EngineRouter
+    from nrl_trainer.rollout.single_turn import RolloutRequest
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
@@ -28,11 +28,11 @@ _LINGER_SECONDS = 0.5
 
 
 class _Job:
-    def __init__(self, order: "Order") -> None:
+    def __init__(self, order: "RolloutRequest") -> None:
         self.order = order
         self.size = len(order.prompts) * order.size
         self.waiting = deque(product(range(len(order.prompts)), range(order.size)))  # Each a row and an episode.
-        self.ended: list[Play] = []
+        self.ended: list[EpisodeRunner] = []
         self.failed = 0
 
     @property
@@ -40,21 +40,23 @@ class _Job:
         return self.failed > _TOLERATED_SHARE * self.size
 
 
-class Episodes:
-    def __init__(self, program: Program, spec: TrainingSpec, rollouts: "Rollouts", chat: Chat, max_length: int) -> None:
-        self._stage = Stage(program, spec, chat, max_length)
+class EpisodeScheduler:
+    def __init__(
+        self, program: WorkflowFn, spec: TrainingSpec, rollouts: "EngineRouter", chat: Chat, max_length: int
+    ) -> None:
+        self._stage = WorkflowContext(program, spec, chat, max_length)
         self._workflow = program.workflow
         self._rollouts = rollouts
         # The last bits of a reply depend on what it is batched with. Where a run is to be repeatable, all episodes
         # take their turns together, so that this does not depend on timing.
         self._in_step = not (spec.cluster.rollout or spec.cluster.trainer).gpus and not spec.rollout.max_staleness
         self._jobs: dict[int, _Job] = {}
-        self._running: dict[Play, _Job] = {}
-        self._sent: dict[Play, int] = {}
+        self._running: dict[EpisodeRunner, _Job] = {}
+        self._sent: dict[EpisodeRunner, int] = {}
         self._tickets = count(1)
         self._folder = ExitStack()
 
-    def submit(self, order: "Order") -> int:
+    def submit(self, order: "RolloutRequest") -> int:
         ticket = next(self._tickets)
         self._jobs[ticket] = _Job(order)
         return ticket
@@ -103,7 +105,7 @@ class Episodes:
                 job.failed += not play.episode
         for job in jobs:
             while job.waiting and not job.has_failed and len(self._running) < self._workflow.concurrency:
-                self._running[Play(self._stage, job.order, *job.waiting.popleft())] = job
+                self._running[EpisodeRunner(self._stage, job.order, *job.waiting.popleft())] = job
 
     def _step(self, job: _Job, meanwhile: Callable[[bool], None]) -> bool:
         """One turn of all episodes, once all have asked."""
@@ -158,7 +160,7 @@ class Episodes:
             summary = f"the workflow {name} failed on {len(failed)} of {job.size} episodes"
             if isinstance(error, UserError):
                 raise UserError(one_line(f"spec.workflow: {summary}: {error}"))
-            raise PassingError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
+            raise RetryableError(one_line(f"{summary}: {type(error).__name__}: {error}")) from error
         shown: set[type] = set()
         for play in failed:
             error = play.errors[-1]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Messages
-from nrl_trainer.rollout.workflows.request_queue import Answer, Line, Question
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, RequestQueue
 from nrl_trainer.rollout.workflows.threads import in_thread
 from nrl_trainer.rollout.workflows.tool_calls import Call
 from nrl_trainer.rollout.workflows.tools import Tool, Toolbox, result_of
@@ -17,7 +17,7 @@ _TOOL_ERRORS = (Exception, SystemExit)  # Code that the model wrote and a tool r
 
 
 class _Base:
-    def __init__(self, line: Line, messages: Messages, seed: int, admit: Callable[[], tuple[str, str]]) -> None:
+    def __init__(self, line: RequestQueue, messages: Messages, seed: int, admit: Callable[[], tuple[str, str]]) -> None:
         """`admit` gives the endpoint's address, and a key to it."""
         self.messages = messages
         self.random = random.Random(seed)
@@ -27,7 +27,7 @@ class _Base:
     @property
     def cut_off(self) -> bool:
         """Whether a reply was refused for lack of room or of turns."""
-        return self._line.cut_off
+        return self._line.truncated
 
     @property
     def base_url(self) -> str:
@@ -103,15 +103,15 @@ class AsyncSession(_Base):
             return error
 
 
-def _question(messages: Messages, toolbox: Toolbox, max_tokens: int | None, stop: str | Sequence[str]) -> Question:
+def _question(messages: Messages, toolbox: Toolbox, max_tokens: int | None, stop: str | Sequence[str]) -> ChatRequest:
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     if not all(isinstance(each, str) and each for each in stops):
         raise UserError(f"chat: stop must be texts that are not empty, but is {stop!r}")
     if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens > 0):
         raise UserError(f"chat: max_tokens must be a whole number above 0, but is {max_tokens!r}")
-    return Question(copy.deepcopy(messages), toolbox.schemas, max_tokens, stops)
+    return ChatRequest(copy.deepcopy(messages), toolbox.schemas, max_tokens, stops)
 
 
-def _goes_on(messages: Messages, answer: Answer) -> bool:
+def _goes_on(messages: Messages, answer: ChatResponse) -> bool:
     messages.append(copy.deepcopy(answer.message()))  # A tool may change its arguments.
     return bool(answer.calls)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_trainer.rollout.workflows.request_queue import Abandoned
+from nrl_trainer.rollout.workflows.request_queue import EpisodeAborted
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def in_thread(function: Callable[[], Any]) -> Running:
     outcome = _new_outcome()
 
     def run() -> None:
-        with suppress(Abandoned):  # It may come when the function has just ended.
+        with suppress(EpisodeAborted):  # It may come when the function has just ended.
             try:
                 outcome.set_result(function())
             except BaseException as error:  # noqa: BLE001 - whoever waits for the outcome gets it
@@ -38,7 +38,9 @@ def in_thread(function: Callable[[], Any]) -> Running:
     def interrupt() -> None:
         """At its next line of Python. Otherwise an endless loop would slow the driver for the rest of the run."""
         if not outcome.done():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Abandoned))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(EpisodeAborted)
+            )
 
     thread = threading.Thread(target=run, name="workflow", daemon=True)
     thread.start()

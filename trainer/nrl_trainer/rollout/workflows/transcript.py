@@ -7,9 +7,9 @@ from typing import Any
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Episode, Messages, Prompt
 from nrl_trainer.rollout.workflows import tool_calls
-from nrl_trainer.rollout.workflows.request_queue import Answer, Question
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
 from nrl_trainer.rollout.workflows.template import Template, Tools
-from nrl_trainer.samples import Images, Reply, Sample
+from nrl_trainer.samples import Completion, Images, Sample
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Conversation:
 
 @dataclass(frozen=True)
 class Turn:
-    question: Question
+    question: ChatRequest
     tokens: list[int]  # All that the model reads.
     images: Images = ()
     extends: int | None = None  # Which conversation.
@@ -40,7 +40,7 @@ class Transcript:
         self._text = ""
         self._starts_in_thinking = False
 
-    def prepare(self, question: Question) -> Turn:
+    def prepare(self, question: ChatRequest) -> Turn:
         messages = question.messages
         tools = question.tools
         for at, each in reversed(list(enumerate(self._conversations))):
@@ -48,7 +48,9 @@ class Transcript:
             if each.tools == tools and _shared(each.messages, messages) == known < len(messages):
                 glue = self._template.glue(messages[: known - 1], messages[known:], tools, each.ending)
                 if glue is not None:
-                    return Turn(question, each.sample.prompt + each.sample.reply.tokens + glue, each.sample.images, at)
+                    return Turn(
+                        question, each.sample.prompt + each.sample.completion.tokens + glue, each.sample.images, at
+                    )
         if messages == self._given and not tools:
             return Turn(question, self._prompt.tokens, self._prompt.images)
         if self._prompt.images:
@@ -60,7 +62,7 @@ class Transcript:
             )
         return Turn(question, self._template.opening(messages, tools))
 
-    def record(self, turn: Turn, reply: Reply) -> Answer:
+    def record(self, turn: Turn, reply: Completion) -> ChatResponse:
         question = turn.question
         said = self._template.text(reply.tokens)
         said = said[: min((said.index(stop) for stop in question.stop if stop in said), default=None)]
@@ -68,14 +70,14 @@ class Transcript:
         self._starts_in_thinking = self._template.opens_thinking(turn.tokens)
         content, found = tool_calls.parse(self._text) if question.tools else (self._text, [])
         numbered = tuple(replace(call, id=f"call_{self.turns}_{at}") for at, call in enumerate(found))
-        answer = Answer(content, numbered, reply.cut_off, len(turn.tokens), len(reply.tokens))
+        answer = ChatResponse(content, numbered, reply.truncated, len(turn.tokens), len(reply.tokens))
 
         messages = [*question.messages, copy.deepcopy(answer.message())]
         earlier = [self._given, *(each.messages for each in self._conversations)]
         self._added += messages[max(_shared(each, question.messages) for each in earlier) :]
-        ending = reply.tokens[-1] if self._template.is_special(reply.tokens[-1]) and not reply.cut_off else None
+        ending = reply.tokens[-1] if self._template.is_special(reply.tokens[-1]) and not reply.truncated else None
         if turn.extends is None:
-            sample = Sample(turn.tokens, replace(reply, own=[True] * len(reply.tokens)), turn.images)
+            sample = Sample(turn.tokens, replace(reply, loss_mask=[True] * len(reply.tokens)), turn.images)
             self._conversations.append(_Conversation(messages, question.tools, sample, ending))
         else:
             sample = _extended(self._conversations[turn.extends].sample, turn.tokens, reply)
@@ -83,24 +85,24 @@ class Transcript:
         self.turns += 1
         return answer
 
-    def episode(self, reward: float | None, parts: dict[str, float], *, cut_off: bool) -> Episode:
+    def episode(self, reward: float | None, parts: dict[str, float], *, truncated: bool) -> Episode:
         *samples, last = (each.sample for each in self._conversations)
-        last = replace(last, reply=replace(last.reply, cut_off=True)) if cut_off else last
+        last = replace(last, completion=replace(last.completion, truncated=True)) if truncated else last
         return Episode((*samples, last), self._text, self._added, reward, parts, self._starts_in_thinking)
 
 
-def _extended(sample: Sample, read: list[int], reply: Reply) -> Sample:
-    old = sample.reply
+def _extended(sample: Sample, read: list[int], reply: Completion) -> Sample:
+    old = sample.completion
     glue = read[len(sample) :]
     joined = replace(
         reply,
         tokens=old.tokens + glue + reply.tokens,
         logprobs=old.logprobs + [0.0] * len(glue) + reply.logprobs,
-        own=[*(old.own or ()), *[False] * len(glue), *[True] * len(reply.tokens)],
-        cut_off=old.cut_off or reply.cut_off,
+        loss_mask=[*(old.loss_mask or ()), *[False] * len(glue), *[True] * len(reply.tokens)],
+        truncated=old.truncated or reply.truncated,
         weight_version=min(old.weight_version, reply.weight_version),
     )
-    return replace(sample, reply=joined)
+    return replace(sample, completion=joined)
 
 
 def _shared(one: Messages, other: Messages) -> int:
