@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench record generate pins krew
+.PHONY: help install demo test-unit test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench record generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -16,6 +16,9 @@ install: ## Bring .venv up to date, with every extra and the test tools
 
 demo: install ## Start the local cluster and train examples/quickstart.yaml on it
 	$(PYTHON) -m e2e.cluster demo
+
+test-unit: install ## The tests that need no Ray, no server and no cluster
+	$(PYTHON) -m pytest -m 'not slow and not integration' tests/unit
 
 test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 	$(PYTHON) -m pytest -m 'not slow'
