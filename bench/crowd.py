@@ -31,7 +31,7 @@ _WATCH_SECONDS = 120
 _NAMESPACE = "bench-crowd"
 _HERE = f"--namespace={_NAMESPACE}"
 _ADDRESSES = ip_network("172.30.0.0/16")  # Of the heads. The control plane answers at all of them.
-_WRITTEN = (client.RUNS, client.CLUSTERS, client.SECRETS, client.BY_NAME["NetworkPolicy"], client.PODS, client.EVENTS)
+_WRITTEN = (client.RUNS, client.CLUSTERS, client.SECRETS, client.BY_KIND["NetworkPolicy"], client.PODS, client.EVENTS)
 
 
 def measure() -> Iterator[Figure]:
@@ -71,7 +71,7 @@ def _in_parallel(objects: list[Json], *command: str) -> None:
         list(pool.map(lambda at: cluster.send(objects[at::_CLIENTS], *command), range(_CLIENTS)))
 
 
-def _count(kind: client.Kind) -> int:
+def _count(kind: client.ApiResource) -> int:
     page = json.loads(kubectl("get", f"--raw={kind.path(_NAMESPACE)}?limit=1"))
     return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
 

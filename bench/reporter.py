@@ -17,7 +17,7 @@ from nrl_api.protocol.events import ProgressUpdate
 from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.progress import progress_of
 from nrl_api.spec.root import Spec
-from nrl_operator.reporter.attempts import Attempts
+from nrl_operator.reporter.attempts import AttemptTracker
 
 _SHORT = 1000
 _LONG = 100_000
@@ -60,8 +60,8 @@ def _follow(folder: Path, kind: str, attempt: int, steps: int) -> tuple[float, f
                 Channel(channel, attempt).send(ProgressUpdate(progress=progress.model_copy(update={"step": step})))
 
     began = time.process_time()
-    attempts = Attempts(channel.parent, folder / "ray", io.BytesIO())
-    attempts.assign(job, JobConfig.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
+    attempts = AttemptTracker(channel.parent, folder / "ray", io.BytesIO())
+    attempts.register(job, JobConfig.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
     while not (seen := attempts.summary(job).progress) or seen.step < steps:
         attempts.catch_up()
         time.sleep(0.01)

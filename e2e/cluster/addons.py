@@ -8,7 +8,7 @@ from pathlib import Path
 
 from e2e.cluster.shell import CHECKOUT, KUBECONFIG, WORKSPACE, kubectl, run, until
 from nrl_api.schema.base import Json
-from nrl_operator.manifests.disruption import leaving_dead_nodes
+from nrl_operator.manifests.disruption import with_dead_node_toleration
 from nrl_operator.manifests.merge import merge
 
 OPERATOR_NAMESPACE = "nrl-system"
@@ -59,7 +59,7 @@ def kuberay(folder: Path, image: str) -> None:
             "metadata": {"name": name, "namespace": home},
             "spec": {
                 "selector": {"matchLabels": {"app": name}},
-                "template": leaving_dead_nodes({"metadata": {"labels": {"app": name}}, "spec": pod}),
+                "template": with_dead_node_toleration({"metadata": {"labels": {"app": name}}, "spec": pod}),
             },
         },
     )

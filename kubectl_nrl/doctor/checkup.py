@@ -118,7 +118,7 @@ def _pods(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> Iterator[Findin
     if not (site := operator.site if operator else None):
         yield Check.PODS.unknown("what the chart's values add to pods; the checks below assume its defaults")
     known = site is not None
-    site = (site or Site()).under(profile).on(cluster.raw("/version")["gitVersion"])
+    site = (site or Site()).with_profile(profile).for_kubernetes(cluster.raw("/version")["gitVersion"])
     groups, findings = admission.pods_accepted(cluster, run, site, site_known=known)
     yield from findings
     named = references.named_by(run.spec, site)

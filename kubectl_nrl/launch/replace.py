@@ -49,9 +49,9 @@ def _fits(old: Object, new: Spec) -> bool:
         spec = validate(kind_of(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
     except UserError:
         return False
-    if memory.sizing(new) not in (None, memory.sizing(spec)):
+    if memory.sizing_hash(new) not in (None, memory.sizing_hash(spec)):
         return False
-    return spec.profile == new.profile and objects.shape(spec, Site()) == objects.shape(new, Site())
+    return spec.profile == new.profile and objects.template_hash(spec, Site()) == objects.template_hash(new, Site())
 
 
 def _has_let_go(run: Object, fits: bool) -> bool:

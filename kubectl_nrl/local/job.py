@@ -21,7 +21,8 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.job_config import TRAINER_COMMAND, TRAINER_ENVIRONMENT, JobConfig
 from nrl_api.status import MAX_TAIL_LINES
-from nrl_operator.reporter.programs.program import Program, runner_arguments
+from nrl_operator.manifests.jobs import runner_arguments
+from nrl_operator.reporter.programs.program import ProgramMonitor
 
 
 def private_ray() -> dict[str, str]:
@@ -38,7 +39,7 @@ class LocalJob:
         self.interrupted = False
         self._assignment = assignment
         self._channel = Channel(Path(assignment.channel), assignment.attempt)
-        self._program = Program(assignment) if assignment.spec.entrypoint else None
+        self._program = ProgramMonitor(assignment) if assignment.spec.entrypoint else None
         self._log = LocalLog(log, _note)
         self._tail: deque[str] = deque(maxlen=MAX_TAIL_LINES)
 

@@ -1,11 +1,11 @@
 """A run's numbers, as text."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from kubectl_nrl.output import terminal
 from nrl_api.errors import one_line
+from nrl_api.protocol.progress import step_phases
 from nrl_api.status import Evaluated, Progress
 
 _T = TypeVar("_T")
@@ -22,10 +22,8 @@ def reward_parts(progress: Progress | None) -> dict[str, float]:
 def phases(progress: Progress | None) -> dict[str, float]:
     """Their seconds in the last step, the longest first."""
     metrics = progress.metrics if progress else {}
-    timed = {
-        name.removesuffix("Seconds"): value for name, value in metrics.items() if re.fullmatch("[a-z]+Seconds", name)
-    }
-    return {name: timed[name] for name in sorted(timed, key=timed.__getitem__, reverse=True) if name != "step"}
+    timed = step_phases(metrics)
+    return {name: timed[name] for name in sorted(timed, key=timed.__getitem__, reverse=True)}
 
 
 def speed(progress: Progress) -> str:

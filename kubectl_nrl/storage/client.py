@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
 from nrl_operator.manifests.containers import REPORTER
 from nrl_operator.transfer.__main__ import REFUSED
-from nrl_operator.transfer.queries import Answer, FindSize, Query, wording
+from nrl_operator.transfer.queries import FindSize, Query, ResponseT, serialize_query
 
 _T = TypeVar("_T")
 _SMALL_BYTES = 2**20  # Sending this in vain is quicker than asking first.
@@ -69,9 +69,9 @@ class Storage:
             command = [*_TRANSFER, "read", path, str(offset), str(self.CHUNK)]
         return self._exec(run, command, bytes)
 
-    def ask(self, run: Object, location: str, question: Query[Answer]) -> Answer:
-        kind: type[Answer] = get_type_hints(question.answer)["return"]
-        return self._exec(run, [*_TRANSFER, "ask", location, wording(question)], kind.model_validate_json)
+    def ask(self, run: Object, location: str, question: Query[ResponseT]) -> ResponseT:
+        kind: type[ResponseT] = get_type_hints(question.execute)["return"]
+        return self._exec(run, [*_TRANSFER, "ask", location, serialize_query(question)], kind.model_validate_json)
 
     def stream(self, run: Object, folder: str, parts: Iterable[Part]) -> Iterator[bytes]:
         """The parts in turn, in checked blocks of which none spans two. After a failure it goes on where it was."""

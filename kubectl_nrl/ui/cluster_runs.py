@@ -15,7 +15,7 @@ from kubectl_nrl.verbs.resume import resume
 from kubectl_nrl.verbs.stop import stop
 from nrl_api.names import RESOURCE
 from nrl_api.status import Phase, Status
-from nrl_operator.transfer.queries import Answer, Query
+from nrl_operator.transfer.queries import Query, ResponseT
 
 IDLE_SECONDS = 20
 _SECONDS = 30
@@ -93,7 +93,7 @@ class ClusterRun(Watched):
         """Not while its first head is on the way, for which a pod of ours could take the claim."""
         return bool(self.status.run_directory and (self.at_rest or self.phase is Phase.RUNNING or self.status.progress))
 
-    def ask(self, question: Query[Answer]) -> Answer:
+    def ask(self, question: Query[ResponseT]) -> ResponseT:
         with self.reader.use(self.kubectl, self.phase) as storage:
             return storage.ask(self.whole, run_directory(self.whole), question)
 

@@ -17,7 +17,7 @@ from kubectl_nrl.ui.command import Command
 from kubectl_nrl.ui.local_runs import LocalRuns
 from kubectl_nrl.ui.run_view import Watched
 from nrl_api.rlrun import RLRun
-from nrl_operator.transfer.queries import Answer, Query
+from nrl_operator.transfer.queries import Query, ResponseT
 
 LOOK_SECONDS = 2
 _SHAPES_PODS = {
@@ -67,12 +67,12 @@ class Desk:
         runs = self.local if key.startswith("/") else self._cluster
         return self._background.get(("run", key), lambda: runs.one(key), self._now())
 
-    def ask(self, run: Watched, question: Query[Answer], version: Hashable = None) -> Latest[Answer]:
+    def ask(self, run: Watched, question: Query[ResponseT], version: Hashable = None) -> Latest[ResponseT]:
         if not run.has_files:
             return Latest()
         return self._background.get(_key(run, question), lambda: run.ask(question), (run.version, version), wait=1.5)
 
-    def knows(self, run: Watched, question: Query[Answer]) -> bool:
+    def knows(self, run: Watched, question: Query[ResponseT]) -> bool:
         return self._background.peek(_key(run, question)).value is not None
 
     def changed(self) -> None:
@@ -107,5 +107,5 @@ class Desk:
         return every(LOOK_SECONDS / 2), self._changes
 
 
-def _key(run: Watched, question: Query[Answer]) -> Hashable:
+def _key(run: Watched, question: Query[ResponseT]) -> Hashable:
     return run.key, run.metadata.get("uid"), repr(question)

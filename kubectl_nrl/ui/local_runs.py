@@ -24,7 +24,7 @@ from nrl_api.storage import fs
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves
-from nrl_operator.transfer.queries import Answer, Query
+from nrl_operator.transfer.queries import Query, ResponseT
 
 _DEPTH = 2  # A sweep has its runs one deeper.
 _PHASES = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped": Phase.SUSPENDED}
@@ -102,8 +102,8 @@ class LocalRun(Watched):
         sizes = map(fs.size, (directory.metrics_file, directory.evaluations_file))
         return super().version, *sizes, *fs.names(directory.path / "checkpoints")
 
-    def ask(self, question: Query[Answer]) -> Answer:
-        return question.answer(Path(self.key))
+    def ask(self, question: Query[ResponseT]) -> ResponseT:
+        return question.execute(Path(self.key))
 
     def actions(self) -> dict[Action, Callable[[], object]]:
         found: dict[Action, Callable[[], object]] = {}

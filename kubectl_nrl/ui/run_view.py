@@ -9,7 +9,7 @@ from typing import Literal
 from nrl_api.names import RESTING_PHASES
 from nrl_api.schema.base import Json
 from nrl_api.status import Phase, Status
-from nrl_operator.transfer.queries import Answer, Query
+from nrl_operator.transfer.queries import Query, ResponseT
 
 Action = Literal["Stop", "Resume", "Checkpoint"]
 
@@ -51,7 +51,7 @@ class Watched(ABC):
     def has_files(self) -> bool: ...
 
     @abstractmethod
-    def ask(self, question: Query[Answer]) -> Answer: ...
+    def ask(self, question: Query[ResponseT]) -> ResponseT: ...
 
     @abstractmethod
     def actions(self) -> dict[Action, Callable[[], object]]:

@@ -27,7 +27,7 @@ def logs(
     from kubectl_nrl.storage.log_reader import LogReader
     from nrl_api.status import Status
     from nrl_api.storage.run_directory import log_path
-    from nrl_operator.transfer.queries import FindLines, Window
+    from nrl_operator.transfer.queries import FindLines, LogWindow
 
     seconds = options.seconds_in(since, "--since")
     count = None if tail < 0 else tail
@@ -55,7 +55,7 @@ def logs(
             last = attempt or started[-1]
             end = None
             if not reader:
-                window = Window(attempt=1, offset=0, end=0)
+                window = LogWindow(attempt=1, offset=0, end=0)
                 if attempt or seconds or count is not None:
                     question = FindLines(first=attempt or 1, last=last, role=role, tail=count, seconds=seconds)
                     window = storage.ask(current, directory, question)

@@ -32,7 +32,7 @@ def render(
         raise UserError("--profile: standard input holds the run; put the profile in a file")
     runs = [manifest.run for manifest in load_all(file, settings, name)]
     given = None if profile is None else profiles.from_file(profile)
-    site = Site().under(given.spec) if given else Site()
+    site = Site().with_profile(given.spec) if given else Site()
     runs = [_under_profile(run, site, namespace) for run in runs]
     documents = [document for run in runs for document in _objects(run, site, namespace)]
     notes = [obstacle for run in runs for obstacle in run.spec.cluster_obstacles()]
@@ -69,9 +69,9 @@ def _objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
     owner = Owner(_namespace_of(run, namespace), run.metadata.name, NO_UID)
     token = "(made by the operator)"
     return [
-        *objects.companions(owner, spec, site, token),
+        *objects.cluster_prerequisites(owner, spec, site, token),
         objects.ray_cluster(owner, spec, site, 1, token),
-        *(services.address(owner, each, NO_UID) for each in spec.services or ()),
+        *(services.kubernetes_service(owner, each, NO_UID) for each in spec.services or ()),
         *(services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)),
-        *([objects.preflight_pod(owner, spec, site, 1)] if preflight.needed(spec) else []),
+        *([objects.preflight_pod(owner, spec, site, 1)] if preflight.is_needed(spec) else []),
     ]

@@ -18,16 +18,16 @@ from pydantic import Field
 
 from nrl_api.schema.base import Strict
 from nrl_operator import logs, metrics
-from nrl_operator.controller.cache import Cache, Key
+from nrl_operator.controller.cache import Cache
 from nrl_operator.controller.executor import Executor
 from nrl_operator.controller.head_listeners import Listeners
 from nrl_operator.controller.reconciler import Reconciler
 from nrl_operator.controller.tokens import Tokens
 from nrl_operator.controller.warning_events import Warnings
 from nrl_operator.controller.watches import watch
-from nrl_operator.kube.client import ApiError, Kube
+from nrl_operator.kube.client import ApiError, KubeClient
 from nrl_operator.kube.leader_election import Lease
-from nrl_operator.kube.work_queue import Slots, WorkQueue
+from nrl_operator.kube.work_queue import Key, Slots, WorkQueue
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.manifests.network import POD_IP_VARIABLE
 
@@ -67,7 +67,7 @@ async def _operate(settings: Settings) -> None:
     await web.TCPSite(server, port=settings.port).start()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60)) as session:
-        kube = Kube(session)
+        kube = KubeClient(session)
         executor = Executor(kube, session, await Tokens.load(kube, settings.namespace, settings.key_secret))
         if not settings.lease:
             await _lead(settings, executor, None, ready, stop)
@@ -90,7 +90,7 @@ async def _lead(
 ) -> None:
     cache = Cache()
     slots = Slots()
-    site = settings.site.on(await executor.kube.version())
+    site = settings.site.for_kubernetes(await executor.kube.version())
     site = site.model_copy(update={"ipv6": ":" in os.environ.get(POD_IP_VARIABLE, "")})
 
     async def reconcile(key: Key) -> float | None:
@@ -110,7 +110,7 @@ async def _lead(
         waiting.cancel()
 
 
-async def _kuberay(kube: Kube) -> None:
+async def _kuberay(kube: KubeClient) -> None:
     log.error("This cluster has no RayCluster resource, so no run can start; install KubeRay")
     while True:
         await asyncio.sleep(5)

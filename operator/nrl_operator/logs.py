@@ -33,7 +33,7 @@ class _JsonFormatter(logging.Formatter):
         return _line(fields)
 
 
-class Echo:
+class LogForwarder:
     """Passes an attempt's output on to a container's."""
 
     def __init__(self, target: BinaryIO, fields: Json | None = None) -> None:

@@ -31,6 +31,18 @@ def evaluations_of(rows: Sequence[Mapping[str, float]]) -> list[Evaluated]:
     return [Evaluated(step=int(row["step"]), metrics=_shown(row)) for row in first_and_latest(rows)]
 
 
+def step_phases(metrics: Mapping[str, _Item]) -> dict[str, _Item]:
+    """Returns the metrics that time a phase of a step, by phase: `learnSeconds` becomes `learn`.
+
+    `stepSeconds` is their total, and a name with a slash, such as `reward/waitSeconds`, times no phase.
+    """
+    return {
+        name.removesuffix("Seconds"): value
+        for name, value in metrics.items()
+        if name.endswith("Seconds") and name != "stepSeconds" and "/" not in name
+    }
+
+
 def first_and_latest(evaluations: Sequence[_Item]) -> list[_Item]:
     """The first is what the others are compared with."""
     return [*evaluations[:1], *evaluations[1:][1 - MAX_EVALUATIONS :]]

@@ -14,14 +14,14 @@ from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
 from kubectl_nrl.ui.pages import charts, plain
 from kubectl_nrl.ui.run_view import Watched
 from nrl_api.errors import UserError
+from nrl_api.protocol.progress import step_phases
 from nrl_api.redaction.secret_names import recordable
 from nrl_api.schema import yaml_text
 from nrl_operator.transfer.curves import Curve
-from nrl_operator.transfer.queries import Measures, ReadCurves, ReadSamples, ReadTail
+from nrl_operator.transfer.queries import ReadCurves, ReadSamples, ReadTail, RunCurves
 
 _LOG_BYTES = 2**16
 _PART = "reward/"
-_SECONDS = "Seconds"
 
 
 def draw(desk: Desk, run: Watched) -> None:
@@ -35,7 +35,7 @@ def _waiting(run: Watched) -> str:
     return "Reading the run's storage…" if run.has_files else "The run has not begun yet."
 
 
-def _measures(desk: Desk, run: Watched) -> Measures | None:
+def _measures(desk: Desk, run: Watched) -> RunCurves | None:
     with st.container():
         found = plain.value_of(desk.ask(run, ReadCurves()), _waiting(run))
         if found and not (found.metrics.by_name or found.evaluations.by_name):
@@ -79,12 +79,8 @@ def _from_the_status(run: Watched) -> None:
 def _time(desk: Desk, run: Watched) -> None:
     if not (found := _measures(desk, run)):
         return
-    timed = {
-        name.removesuffix(_SECONDS): curve
-        for name, curve in found.metrics.by_name.items()
-        if name.endswith(_SECONDS) and "/" not in name
-    }
-    whole = timed.pop("step", None)
+    timed = step_phases(found.metrics.by_name)
+    whole = found.metrics.by_name.get("stepSeconds")
     if not whole or not timed:
         plain.line("This run does not say where the time of a step goes.", "quiet")
         return

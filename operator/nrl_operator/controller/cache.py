@@ -5,16 +5,16 @@ from datetime import datetime, timedelta
 
 from nrl_api import names
 from nrl_api.schema.base import Json
+from nrl_operator.kube.work_queue import Key
 from nrl_operator.policy.node_state import NodeState
 from nrl_operator.policy.observed import ClusterState
 from nrl_operator.policy.pod_state import PodState
 
-Key = tuple[str, str]
 _REMEMBER_REMOVED_NODES = timedelta(hours=1)  # Their pods outlast them by a minute or so.
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RunObjects:
     run: Json | None = None
     cluster: ClusterState | None = None
     pods: dict[tuple[str, str], PodState] = field(default_factory=dict)  # By the run's UID and their own.
@@ -31,12 +31,12 @@ class Cache:
     """Each `see_` method takes a watch event, and returns the run's key if the run needs another look."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[Key, Snapshot] = {}
+        self._snapshots: dict[Key, RunObjects] = {}
         self.pods_version = 0  # The newest that any pod has been seen at.
         self.nodes: dict[str, NodeState] = {}  # Only spot nodes, and those that are about to go.
 
-    def __getitem__(self, key: Key) -> Snapshot:
-        return self._snapshots.get(key, Snapshot())
+    def __getitem__(self, key: Key) -> RunObjects:
+        return self._snapshots.get(key, RunObjects())
 
     def see_run(self, run: Json, deleted: bool = False) -> Key | None:
         metadata = run["metadata"]
@@ -80,13 +80,13 @@ class Cache:
     def _forget_nodes_removed_before(self, time: datetime) -> None:
         self.nodes = {name: node for name, node in self.nodes.items() if not node.removed_at or node.removed_at >= time}
 
-    def forget_missing(self, key: Key, before: Snapshot, live: Snapshot) -> None:
+    def forget_missing(self, key: Key, before: RunObjects, live: RunObjects) -> None:
         """Drops what a live read did not find. A deletion in a gap between two watches brings no event."""
         now = self[key]
         vanished = before.pods.keys() - live.pods.keys()
         self._store(
             key,
-            Snapshot(
+            RunObjects(
                 run=None if now.run is before.run and not live.run else now.run,
                 cluster=None if now.cluster is before.cluster and not live.cluster else now.cluster,
                 pods={name: pod for name, pod in now.pods.items() if name not in vanished},
@@ -96,9 +96,9 @@ class Cache:
     def runs(self) -> list[Json]:
         return [snapshot.run for snapshot in self._snapshots.values() if snapshot.run]
 
-    def _store(self, key: Key, snapshot: Snapshot) -> Key | None:
+    def _store(self, key: Key, snapshot: RunObjects) -> Key | None:
         changed = snapshot != self[key]
         self._snapshots[key] = snapshot
-        if snapshot == Snapshot():
+        if snapshot == RunObjects():
             del self._snapshots[key]
         return key if changed else None

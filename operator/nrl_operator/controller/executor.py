@@ -9,7 +9,7 @@ from nrl_api.schema.base import Json
 from nrl_api.spec.root import Spec
 from nrl_operator.controller.head_client import HeadClient
 from nrl_operator.controller.tokens import Tokens
-from nrl_operator.kube.client import BY_NAME, CLUSTERS, PODS, RUNS, ApiError, Kube
+from nrl_operator.kube.client import BY_KIND, CLUSTERS, PODS, RUNS, ApiError, KubeClient
 from nrl_operator.manifests import jobs, objects, services
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy import services as side_services
@@ -21,7 +21,7 @@ _PROVIDERS = {"RayCluster": "KubeRay", "ComputeDomain": "NVIDIA's DRA driver, or
 
 @dataclass
 class Executor:
-    kube: Kube
+    kube: KubeClient
     session: aiohttp.ClientSession
     tokens: Tokens
 
@@ -46,7 +46,7 @@ class Executor:
             case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
                 return await self._create_preflight(observed, observed.spec, attempt.number)
             case Action.SUBMIT if attempt and head and isinstance(observed.spec, Spec):
-                assignment = jobs.assignment(owner, observed.spec, attempt.number)
+                assignment = jobs.job_config(owner, observed.spec, attempt.number)
                 return await head.submit(assignment.model_copy(update={"cluster_id": observed.cluster_id}))
             case Action.REQUEST_STOP if head:
                 await head.request_stop()
@@ -91,18 +91,20 @@ class Executor:
         missing = side_services.missing(observed)
         for pod in side_services.surplus(observed):
             await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
-        addresses = [services.address(owner, each, cluster.uid) for each in spec.services or () if missing]
+        addresses = [services.kubernetes_service(owner, each, cluster.uid) for each in spec.services or () if missing]
         pods = [services.pod(owner, spec, observed.site, name, cluster.uid) for name in missing]
         return await self._create_all([*addresses, *pods])
 
     async def _release(self, observed: Observed, cluster: ClusterState) -> None:
         owner = observed.owner
-        await self._create_all(objects.kept_policies(owner, observed.site, cluster.uid))
+        await self._create_all(objects.released_cluster_policies(owner, observed.site, cluster.uid))
         await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.release_patch(cluster.uid, observed.now))
 
     async def _adopt(self, observed: Observed, spec: Spec, cluster: ClusterState) -> ActionError | None:
         owner = observed.owner
-        if refusal := await self._create_all(objects.companions(owner, spec, observed.site, self.tokens.of(owner))):
+        if refusal := await self._create_all(
+            objects.cluster_prerequisites(owner, spec, observed.site, self.tokens.of(owner))
+        ):
             return refusal
         try:
             await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
@@ -121,7 +123,7 @@ class Executor:
     async def _create(self, observed: Observed, spec: Spec, attempt: int) -> ActionError | None:
         owner = observed.owner
         token = self.tokens.of(observed.owner)
-        if refusal := await self._create_all(objects.companions(owner, spec, observed.site, token)):
+        if refusal := await self._create_all(objects.cluster_prerequisites(owner, spec, observed.site, token)):
             return refusal
         status = observed.status
         cluster = objects.ray_cluster(
@@ -144,7 +146,7 @@ class Executor:
     async def _create_all(self, documents: list[Json]) -> ActionError | None:
         for document in documents:
             try:
-                await self.kube.create(BY_NAME[document["kind"]], document)
+                await self.kube.create(BY_KIND[document["kind"]], document)
             except ApiError as error:
                 return _refusal(document, error)
         return None

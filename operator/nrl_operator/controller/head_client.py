@@ -12,13 +12,11 @@ from nrl_api.errors import one_line
 from nrl_api.protocol.events import AttemptSummary, LongPollResult
 from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.base import Json
-from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
-from nrl_operator.manifests.jobs import ASSIGNMENT
+from nrl_operator.manifests.containers import DASHBOARD_PORT, LONG_POLL_SECONDS, REPORTER_PORT
+from nrl_operator.manifests.jobs import JOB_CONFIG_FILE, runner_arguments
 from nrl_operator.policy.observed import ActionError, Job, JobPhase
-from nrl_operator.reporter.programs.program import runner_arguments
 
 log = logging.getLogger(__name__)
-NEWS_SECONDS = 50  # The longest that the reporter holds a question back. Proxies give up after a minute.
 _POLL_SECONDS = 3
 _SUBMIT_SECONDS = 30
 _MAX_BYTES = 2**20  # The pod runs users' code, so what it sends is bounded.
@@ -83,7 +81,7 @@ class HeadClient:
             return ActionError(
                 f"The reporter has not taken the job yet: {_trouble(code, REPORTER_PORT)}", permanent=False
             )
-        ours = [*TRAINER_COMMAND, f"{assignment.channel}/{ASSIGNMENT}"]
+        ours = [*TRAINER_COMMAND, f"{assignment.channel}/{JOB_CONFIG_FILE}"]
         arguments = runner_arguments(assignment) if assignment.spec.entrypoint else ours
         job = {"submission_id": self._job, "entrypoint": shlex.join(["python", *arguments])}
         code, body = await self._call("POST", DASHBOARD_PORT, "/api/jobs/", job, _SUBMIT_SECONDS)
@@ -118,7 +116,7 @@ class HeadClient:
     async def news(self, since: str, pause: float) -> LongPollResult | None:
         """Waits for it. Only an ending comes sooner than `pause`."""
         path = f"/jobs/{self._job}/news?since={since}&pause={pause:.1f}"
-        code, body = await self._call("GET", REPORTER_PORT, path, seconds=NEWS_SECONDS + _POLL_SECONDS)
+        code, body = await self._call("GET", REPORTER_PORT, path, seconds=LONG_POLL_SECONDS + _POLL_SECONDS)
         try:
             return LongPollResult.model_validate_json(body) if code == 200 else None
         except ValidationError:

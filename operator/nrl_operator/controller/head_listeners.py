@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nrl_operator.controller.cache import Key
 from nrl_operator.controller.head_client import HeadClient
+from nrl_operator.kube.work_queue import Key
 from nrl_operator.policy.observed import POLL_SECONDS
 
 _SOONEST_SECONDS = 0.1

@@ -8,7 +8,7 @@ from nrl_api.rlprofile import ProfileSpec
 from nrl_api.schema.base import Json
 from nrl_api.schema.validation import validate
 from nrl_api.status import FrozenProfile, Status
-from nrl_operator.kube.client import PROFILES, Kube
+from nrl_operator.kube.client import PROFILES, KubeClient
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Choice:
         return ProfileSpec.model_validate(rlprofile.without_removed_fields(self.frozen.spec) if self.frozen else {})
 
 
-async def choose(kube: Kube, namespace: str, spec: Json, status: Status) -> Choice:
+async def choose(kube: KubeClient, namespace: str, spec: Json, status: Status) -> Choice:
     if is_settled(spec, status):
         return Choice(status.profile)
     return afresh(namespace, spec, status, await kube.get(PROFILES, "", spec.get("profile", rlprofile.DEFAULT)))

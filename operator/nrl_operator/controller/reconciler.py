@@ -17,12 +17,22 @@ from nrl_api.spec.root import Spec, kind_of
 from nrl_api.status import Attempt, Phase, Status
 from nrl_operator import logs, metrics
 from nrl_operator.controller import profiles
-from nrl_operator.controller.cache import Cache, Key, Snapshot, pod_key
+from nrl_operator.controller.cache import Cache, RunObjects, pod_key
 from nrl_operator.controller.executor import Executor
 from nrl_operator.controller.head_listeners import Listeners
 from nrl_operator.controller.warning_events import Warnings
-from nrl_operator.kube.client import CLUSTERS, EVENTS, NAMESPACES, PAGE_SIZE, PODS, RUNS, WORKLOADS, ApiError, Kube
-from nrl_operator.kube.work_queue import Slots
+from nrl_operator.kube.client import (
+    CLUSTERS,
+    EVENTS,
+    NAMESPACES,
+    PAGE_SIZE,
+    PODS,
+    RUNS,
+    WORKLOADS,
+    ApiError,
+    KubeClient,
+)
+from nrl_operator.kube.work_queue import Key, Slots
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.pods import PREFLIGHT
@@ -53,7 +63,7 @@ class _Look(NamedTuple):
 
 @dataclass
 class Reconciler:
-    kube: Kube
+    kube: KubeClient
     cache: Cache
     executor: Executor
     site: Site
@@ -102,7 +112,7 @@ class Reconciler:
             look = await self._look(await self._read_live(key, self.cache.pods_version))
         return await self._look(await self._read_live(key)) if look and _ends_an_attempt(look) else look
 
-    async def _look(self, snapshot: Snapshot) -> _Look | None:
+    async def _look(self, snapshot: RunObjects) -> _Look | None:
         if not snapshot.run or "deletionTimestamp" in snapshot.run["metadata"]:
             return None
         observed = await self._observe(snapshot.run, snapshot)
@@ -117,12 +127,12 @@ class Reconciler:
             await self.kube.delete(CLUSTERS, *key, live.cluster.uid)
         return WAIT_SECONDS
 
-    async def _read_live(self, key: Key, pods_since: int | None = None) -> Snapshot:
+    async def _read_live(self, key: Key, pods_since: int | None = None) -> RunObjects:
         before = self.cache[key]
         run, cluster, pods = await asyncio.gather(
             self.kube.get(RUNS, *key), self.kube.get(CLUSTERS, *key), self._read_pods(key, pods_since)
         )
-        live = Snapshot(run, ClusterState.of(cluster) if cluster else None, pods)
+        live = RunObjects(run, ClusterState.of(cluster) if cluster else None, pods)
         self.cache.forget_missing(key, before, live)
         self._confirmed_at[key] = time.monotonic()
         return live
@@ -144,14 +154,14 @@ class Reconciler:
             self._cluster_id = namespace["metadata"]["uid"]
         return self._cluster_id
 
-    async def _observe(self, run: Json, snapshot: Snapshot) -> Observed:
+    async def _observe(self, run: Json, snapshot: RunObjects) -> Observed:
         owner = Owner.of(run)
         pods = snapshot.own_pods(owner.pod_uid)
         annotations = run["metadata"].get("annotations", {})
         spec = self._spec(owner, run)
         status = Status.model_validate(run.get("status", {}))
         choice = await profiles.choose(self.kube, owner.namespace, run["spec"], status)
-        site = self.site.under(choice.spec)
+        site = self.site.with_profile(choice.spec)
         observed = Observed(
             owner=owner,
             generation=run["metadata"]["generation"],
@@ -173,7 +183,7 @@ class Reconciler:
             cluster_id=await self._read_cluster_id(),
         )
         if observed.offered and isinstance(observed.spec, Spec):
-            observed = replace(observed, shape=objects.shape(observed.spec, site))
+            observed = replace(observed, shape=objects.template_hash(observed.spec, site))
         if not (attempt := observed.watched):
             return observed
         if head := self.executor.head(observed):

@@ -4,7 +4,7 @@ import base64
 import hmac
 import secrets
 
-from nrl_operator.kube.client import SECRETS, Kube
+from nrl_operator.kube.client import SECRETS, KubeClient
 from nrl_operator.manifests.inputs import Owner
 
 
@@ -13,7 +13,7 @@ class Tokens:
         self._key = key
 
     @classmethod
-    async def load(cls, kube: Kube, namespace: str, name: str) -> "Tokens":
+    async def load(cls, kube: KubeClient, namespace: str, name: str) -> "Tokens":
         """Makes the key on first use. Helm does not own it, so that runs outlive a reinstall."""
         while not (secret := await kube.get(SECRETS, namespace, name)):
             metadata = {"namespace": namespace, "name": name}

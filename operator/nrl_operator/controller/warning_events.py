@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from nrl_operator.kube.client import EVENTS, Kube
+from nrl_operator.kube.client import EVENTS, KubeClient
 from nrl_operator.policy.observed import WAIT_SECONDS, Observed
 
 _OF_INTEREST = "type=Warning,reason!=FailedScheduling"
@@ -13,7 +13,7 @@ _OF_INTEREST = "type=Warning,reason!=FailedScheduling"
 class Warnings:
     """The API server reads all of a namespace's Events for any question, so its runs share one answer."""
 
-    kube: Kube
+    kube: KubeClient
     fresh_seconds: float = WAIT_SECONDS - 1
     _answers: dict[str, asyncio.Task[dict[str, str]]] = field(default_factory=dict)
 

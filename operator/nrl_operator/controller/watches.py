@@ -10,8 +10,8 @@ import kopf
 
 from nrl_api import names
 from nrl_api.schema.base import Json
-from nrl_operator.controller.cache import Cache, Key
-from nrl_operator.kube.work_queue import WorkQueue
+from nrl_operator.controller.cache import Cache
+from nrl_operator.kube.work_queue import Key, WorkQueue
 
 _TOKEN_LIFE = timedelta(minutes=10)
 

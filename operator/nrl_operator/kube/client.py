@@ -28,7 +28,7 @@ def is_outage(error: Exception) -> bool:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ApiResource:
     api: str
     plural: str
 
@@ -37,25 +37,25 @@ class Kind:
         return f"{self.api}{scope}/{self.plural}/{name}".rstrip("/")
 
 
-RUNS = Kind(f"/apis/{names.API_VERSION}", names.PLURAL)
-CLUSTERS = Kind("/apis/ray.io/v1", "rayclusters")
-PODS = Kind("/api/v1", "pods")
-NAMESPACES = Kind("/api/v1", "namespaces")
-SECRETS = Kind("/api/v1", "secrets")
-EVENTS = Kind("/api/v1", "events")
-PROFILES = Kind(f"/apis/{names.API_VERSION}", names.PROFILE_PLURAL)
-LEASES = Kind("/apis/coordination.k8s.io/v1", "leases")
-WORKLOADS = [Kind(f"/apis/kueue.x-k8s.io/{version}", "workloads") for version in ("v1beta2", "v1beta1")]
-BY_NAME = {
+RUNS = ApiResource(f"/apis/{names.API_VERSION}", names.PLURAL)
+CLUSTERS = ApiResource("/apis/ray.io/v1", "rayclusters")
+PODS = ApiResource("/api/v1", "pods")
+NAMESPACES = ApiResource("/api/v1", "namespaces")
+SECRETS = ApiResource("/api/v1", "secrets")
+EVENTS = ApiResource("/api/v1", "events")
+PROFILES = ApiResource(f"/apis/{names.API_VERSION}", names.PROFILE_PLURAL)
+LEASES = ApiResource("/apis/coordination.k8s.io/v1", "leases")
+WORKLOADS = [ApiResource(f"/apis/kueue.x-k8s.io/{version}", "workloads") for version in ("v1beta2", "v1beta1")]
+BY_KIND = {
     "Secret": SECRETS,
     "Pod": PODS,
-    "Service": Kind("/api/v1", "services"),
-    "NetworkPolicy": Kind("/apis/networking.k8s.io/v1", "networkpolicies"),
-    "ComputeDomain": Kind("/apis/resource.nvidia.com/v1beta1", "computedomains"),
+    "Service": ApiResource("/api/v1", "services"),
+    "NetworkPolicy": ApiResource("/apis/networking.k8s.io/v1", "networkpolicies"),
+    "ComputeDomain": ApiResource("/apis/resource.nvidia.com/v1beta1", "computedomains"),
 }
 
 
-class Kube:
+class KubeClient:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._config = client.Configuration()
@@ -67,7 +67,7 @@ class Kube:
         if self._config.cert_file:
             self._tls.load_cert_chain(self._config.cert_file, self._config.key_file)
 
-    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+    async def get(self, kind: ApiResource, namespace: str, name: str) -> Json | None:
         try:
             return await self._request("GET", kind.path(namespace, name))
         except ApiError as error:
@@ -81,7 +81,7 @@ class Kube:
     async def serves_ray_clusters(self) -> bool:
         return any(group["name"] == "ray.io" for group in (await self._request("GET", "/apis"))["groups"])
 
-    async def items(self, kind: Kind, namespace: str, **selectors: str) -> AsyncIterator[Json]:
+    async def items(self, kind: ApiResource, namespace: str, **selectors: str) -> AsyncIterator[Json]:
         """The objects, a page at a time, so that a caller which keeps little of each needs little memory."""
         query = selectors | {"limit": str(PAGE_SIZE)}
         while True:
@@ -92,12 +92,14 @@ class Kube:
                 return
             query["continue"] = page["metadata"]["continue"]
 
-    async def cached_items(self, kind: Kind, namespace: str, not_older_than: int, **selectors: str) -> list[Json]:
+    async def cached_items(
+        self, kind: ApiResource, namespace: str, not_older_than: int, **selectors: str
+    ) -> list[Json]:
         """A short list, from the API server's own cache. Older servers read every paged list from etcd."""
         query = selectors | {"resourceVersion": str(not_older_than), "resourceVersionMatch": "NotOlderThan"}
         return list((await self._request("GET", kind.path(namespace), query=query))["items"])
 
-    async def create(self, kind: Kind, body: Json) -> bool:
+    async def create(self, kind: ApiResource, body: Json) -> bool:
         """False if the name is taken. A field that the server does not know is an error, and not dropped."""
         try:
             await self._request("POST", kind.path(body["metadata"]["namespace"]), body, {"fieldValidation": "Strict"})
@@ -107,7 +109,7 @@ class Kube:
             raise
         return True
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
+    async def delete(self, kind: ApiResource, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
         """Deletes that one object, and never a successor of the same name."""
         options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         if force:
@@ -118,10 +120,10 @@ class Kube:
             if error.code not in (404, 409):
                 raise
 
-    async def patch(self, kind: Kind, namespace: str, name: str, operations: list[Json]) -> None:
+    async def patch(self, kind: ApiResource, namespace: str, name: str, operations: list[Json]) -> None:
         await self._request("PATCH", kind.path(namespace, name), operations)
 
-    async def replace(self, kind: Kind, body: Json) -> None:
+    async def replace(self, kind: ApiResource, body: Json) -> None:
         """Fails with 409 if the object has changed since it was read."""
         await self._request("PUT", kind.path(body["metadata"]["namespace"], body["metadata"]["name"]), body)
 

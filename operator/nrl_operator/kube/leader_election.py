@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 import aiohttp
 
 from nrl_api.schema.base import Json
-from nrl_operator.kube.client import LEASES, ApiError, Kube
+from nrl_operator.kube.client import LEASES, ApiError, KubeClient
 
 log = logging.getLogger(__name__)
 _TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Lease:
-    def __init__(self, kube: Kube, namespace: str, name: str, identity: str, seconds: float = 15) -> None:
+    def __init__(self, kube: KubeClient, namespace: str, name: str, identity: str, seconds: float = 15) -> None:
         self._kube = kube
         self._namespace = namespace
         self._name = name

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from nrl_operator import logs, metrics
-from nrl_operator.controller.cache import Key
 from nrl_operator.kube.client import is_outage
+
+Key = tuple[str, str]  # A run's namespace and name.
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64

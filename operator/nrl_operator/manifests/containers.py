@@ -9,6 +9,7 @@ REPORTER = "reporter"
 STORAGE_VOLUME = "nrl-storage"
 DASHBOARD_PORT = 8265
 REPORTER_PORT = 8790
+LONG_POLL_SECONDS = 50  # The longest that the reporter holds a request open. Proxies give up after a minute.
 GPU = "nvidia.com/gpu"
 NON_ROOT: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 POD_SECURITY = NON_ROOT | {"runAsUser": 1000, "runAsGroup": 1000}

@@ -13,7 +13,7 @@ _DEAD_NODE_SECONDS = 20
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def leaving_dead_nodes(template: Json) -> Json:
+def with_dead_node_toleration(template: Json) -> Json:
     """The first toleration that matches counts, so ours goes before a blanket one. One that names the taint stays."""
     given = template["spec"].get("tolerations", [])
     if not isinstance(given, list):

@@ -44,10 +44,10 @@ class Site(Strict):
     log_format: Literal["text", "json"] = "text"
     profile: ProfileSpec = Field(default_factory=ProfileSpec)
 
-    def under(self, profile: ProfileSpec) -> "Site":
+    def with_profile(self, profile: ProfileSpec) -> "Site":
         return self.model_copy(update={"profile": profile})
 
-    def on(self, kubernetes: str) -> "Site":
+    def for_kubernetes(self, kubernetes: str) -> "Site":
         """Without what that version would refuse."""
         return self.model_copy(update={"quick_start": self.quick_start and init_container.works_on(kubernetes)})
 

@@ -6,8 +6,8 @@ from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
 
 CHANNELS = f"{CONTROL_PATH}/channel"
-DOOR = f"{CONTROL_PATH}/door"
-ASSIGNMENT = "assignment.json"  # In the job's channel.
+PRESTOP_LOCK_FOLDER = f"{CONTROL_PATH}/door"
+JOB_CONFIG_FILE = "assignment.json"  # In the job's channel.
 
 
 def job_id(owner: Owner, attempt: int) -> str:
@@ -18,7 +18,7 @@ def attempt_of(job: str) -> int:
     return int(job.rpartition("-")[2])
 
 
-def assignment(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> JobConfig:
+def job_config(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> JobConfig:
     return JobConfig(
         name=owner.name,
         uid=owner.uid,
@@ -26,9 +26,17 @@ def assignment(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "train
         spec=_without_pod_settings(spec),
         run_directory=owner.run_directory(spec.storage),
         channel=f"{CHANNELS}/{job_id(owner, attempt)}" if purpose == "training" else CHANNELS,
-        door=DOOR,
+        door=PRESTOP_LOCK_FOLDER,
         purpose=purpose,
     )
+
+
+def runner_arguments(config: JobConfig) -> list[str]:
+    """Returns the arguments to Python that start the runner of a user's program.
+
+    The runner's folder has a copy of our own code, since the image need not.
+    """
+    return ["-u", f"{config.channel}/runner", f"{config.channel}/plan.json"]
 
 
 def _without_pod_settings(spec: Spec) -> Spec:

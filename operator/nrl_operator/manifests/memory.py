@@ -41,7 +41,7 @@ def with_limits(spec: Spec, limits: Mapping[str, str]) -> Spec:
     return spec.model_copy(update={"cluster": spec.cluster.model_copy(update=groups)})
 
 
-def sizing(spec: Spec) -> str | None:
+def sizing_hash(spec: Spec) -> str | None:
     """A hash of what mainly decides the workers' estimates of memory and disk. None if no request comes from one."""
     groups = (spec.cluster.trainer, spec.cluster.rollout, spec.cluster.auxiliary)
     downloads_to_disk = spec.storage and spec.storage.uri

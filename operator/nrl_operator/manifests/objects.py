@@ -16,8 +16,8 @@ from nrl_operator.manifests import disk, isolation, memory, pods, ray_start, rea
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
 
-SHAPE_ANNOTATION = f"{names.GROUP}/shape"
-SIZING_ANNOTATION = f"{names.GROUP}/sizing"
+TEMPLATE_HASH_ANNOTATION = f"{names.GROUP}/shape"
+SIZING_HASH_ANNOTATION = f"{names.GROUP}/sizing"
 RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
 _RELEASED_PATH = f"/metadata/annotations/{RELEASED_ANNOTATION.replace('/', '~1')}"
 _SIZES = ("replicas", "minReplicas", "maxReplicas")
@@ -41,7 +41,7 @@ def token_secret(owner: Owner, token: str) -> Json:
     }
 
 
-def companions(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
+def cluster_prerequisites(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
     """What must be there before the RayCluster."""
     policies = [isolation.network_policy(owner, site.peers)] if site.network_policy else []
     if site.network_policy and spec.services:
@@ -50,7 +50,7 @@ def companions(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
     return [token_secret(owner, token), *policies, *domain]
 
 
-def kept_policies(owner: Owner, site: Site, cluster_uid: str) -> list[Json]:
+def released_cluster_policies(owner: Owner, site: Site, cluster_uid: str) -> list[Json]:
     """The NetworkPolicies of a released RayCluster. The run's own go with it, before the next run has made any."""
     if not site.network_policy:
         return []
@@ -69,9 +69,9 @@ def ray_cluster(
     estimate: MemoryEstimate | None = None,
     disk_estimate: MemoryEstimate | None = None,
 ) -> Json:
-    annotations = {SHAPE_ANNOTATION: shape(spec, site)}
-    if sizing := memory.sizing(spec):
-        annotations[SIZING_ANNOTATION] = sizing
+    annotations = {TEMPLATE_HASH_ANNOTATION: template_hash(spec, site)}
+    if sizing := memory.sizing_hash(spec):
+        annotations[SIZING_HASH_ANNOTATION] = sizing
     metadata = owner.metadata(name=owner.name) | {"annotations": annotations}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
     metadata["labels"] |= scheduling.queue_labels(owner, spec, site.profile.scheduler, attempt)
@@ -82,7 +82,7 @@ def ray_cluster(
     return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _groups(templates)}
 
 
-def shape(spec: Spec, site: Site) -> str:
+def template_hash(spec: Spec, site: Site) -> str:
     """The same for two runs if one can use the other's pods, provided that those were sized for its models."""
     nobody = Owner("", "", "")
     groups = _groups(pods.Templates(nobody, spec, site, attempt=0, secret=""))

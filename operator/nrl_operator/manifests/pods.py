@@ -40,7 +40,7 @@ from nrl_operator.manifests.containers import (
     pull_secrets,
 )
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.jobs import ASSIGNMENT, CHANNELS, DOOR, assignment
+from nrl_operator.manifests.jobs import CHANNELS, JOB_CONFIG_FILE, PRESTOP_LOCK_FOLDER, job_config
 from nrl_operator.manifests.merge import layer, merge
 
 PREFLIGHT = "preflight"
@@ -92,7 +92,7 @@ class Templates:
         folder = f"{CONTROL_PATH}/assignment"
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
-            "command": ["python", *TRAINER_COMMAND, f"{folder}/{ASSIGNMENT}"],
+            "command": ["python", *TRAINER_COMMAND, f"{folder}/{JOB_CONFIG_FILE}"],
             "terminationMessagePath": str(Channel(Path(CHANNELS), self.attempt).verdict),
             "volumeMounts": [_at("nrl-assignment", folder)],
         }
@@ -101,8 +101,8 @@ class Templates:
         container["env"] = [variable for variable in ray["env"] if variable != self._token()]
         spec = memory.with_limits(self.spec, self.memory_limits())
         # As a file: in a command or a variable, a shell or the kubelet would expand the user's text.
-        annotations = {_ASSIGNMENT_ANNOTATION: assignment(self.owner, spec, self.attempt, purpose).dumps()}
-        item = {"path": ASSIGNMENT, "fieldRef": {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}}
+        annotations = {_ASSIGNMENT_ANNOTATION: job_config(self.owner, spec, self.attempt, purpose).dumps()}
+        item = {"path": JOB_CONFIG_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{_ASSIGNMENT_ANNOTATION}']"}}
         pod = {
             "containers": [container],
             "volumes": [*template["spec"]["volumes"], {"name": "nrl-assignment", "downwardAPI": {"items": [item]}}],
@@ -143,7 +143,7 @@ class Templates:
         template = self._with_storage_keys(reduce(merge, layers, base))
         template = disk.with_request(template, self.disk_requests.get(role))
         template = gpus.hidden_unless_requested(template)
-        return disruption.leaving_dead_nodes(secret_masking.with_termination_messages(template))
+        return disruption.with_dead_node_toleration(secret_masking.with_termination_messages(template))
 
     def _of_the_site(self, resources: Json, gpu_count: int) -> Json:
         """The chart's template, and over that the profile."""
@@ -213,8 +213,8 @@ class Templates:
             "resources": resources,
             "terminationMessagePolicy": "FallbackToLogsOnError",  # Known faults are recognised by its last output.
             "securityContext": CONTAINER_SECURITY,
-            "volumeMounts": [_at(STORAGE_VOLUME, STORAGE_PATH), _at("nrl-door", DOOR)],
-            "lifecycle": {"preStop": {"exec": {"command": PreStopLock(Path(DOOR)).hook()}}},
+            "volumeMounts": [_at(STORAGE_VOLUME, STORAGE_PATH), _at("nrl-door", PRESTOP_LOCK_FOLDER)],
+            "lifecycle": {"preStop": {"exec": {"command": PreStopLock(Path(PRESTOP_LOCK_FOLDER)).hook()}}},
         }
         pod = {
             "automountServiceAccountToken": False,
@@ -267,7 +267,7 @@ class Templates:
             "ports": [{"name": REPORTER, "containerPort": REPORTER_PORT}],
             "resources": SMALL,
             "securityContext": CONTAINER_SECURITY | {"readOnlyRootFilesystem": True},
-            "volumeMounts": [_at(STORAGE_VOLUME, STORAGE_PATH), _at("nrl-door", DOOR), *shared],
+            "volumeMounts": [_at(STORAGE_VOLUME, STORAGE_PATH), _at("nrl-door", PRESTOP_LOCK_FOLDER), *shared],
             **storage_keys(self.spec.storage),
             **_probes("/healthz", REPORTER_PORT),
         }

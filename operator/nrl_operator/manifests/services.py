@@ -26,7 +26,7 @@ def pod_names(owner: Owner, spec: Spec) -> dict[str, Service]:
     return {f"{host(owner, each)}-{index}": each for each in spec.services or () for index in range(each.replicas)}
 
 
-def address(owner: Owner, service: Service, cluster_uid: str) -> Json:
+def kubernetes_service(owner: Owner, service: Service, cluster_uid: str) -> Json:
     selector = {names.UID_LABEL: owner.pod_uid, names.SERVICE_LABEL: service.name}
     return {
         "apiVersion": "v1",
@@ -71,4 +71,4 @@ def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
     labels[names.EGRESS_LABEL] = "allowed" if service.allow_egress else "denied"
     layers = [profile.pod_template(service), {"metadata": {"labels": labels}}]
     layered = gpus.hidden_unless_requested(reduce(merge, layers, base))
-    return disruption.leaving_dead_nodes(with_termination_messages(layered))
+    return disruption.with_dead_node_toleration(with_termination_messages(layered))

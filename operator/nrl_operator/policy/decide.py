@@ -146,7 +146,7 @@ def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         return paused
     if late := ending(observed, attempt):
         return conclude(observed, attempt, late)
-    if preflight.needed(spec) and not attempt.checked:
+    if preflight.is_needed(spec) and not attempt.checked:
         return _checking(observed, spec, attempt)
     if not cluster and not observed.pods:
         return _try_again(observed, Action.CREATE_CLUSTER)

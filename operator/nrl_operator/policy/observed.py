@@ -15,7 +15,7 @@ from nrl_api.spec.recovery import Checkpoints, Deadlines, Retries
 from nrl_api.spec.root import Spec
 from nrl_api.status import Attempt, FrozenProfile, Outcome, Status
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SHAPE_ANNOTATION, SIZING_ANNOTATION
+from nrl_operator.manifests.objects import RELEASED_ANNOTATION, SIZING_HASH_ANNOTATION, TEMPLATE_HASH_ANNOTATION
 from nrl_operator.manifests.scheduling import KUEUE_LABEL
 from nrl_operator.policy.node_state import NodeState
 from nrl_operator.policy.pod_state import PodState
@@ -63,8 +63,8 @@ class ClusterState:
             deleting="deletionTimestamp" in metadata,
             refusal=next(failures, None),
             rollout_replicas=next((group.get("replicas") for group in groups if group["groupName"] == "rollout"), None),
-            shape=annotations.get(SHAPE_ANNOTATION),
-            sizing=annotations.get(SIZING_ANNOTATION),
+            shape=annotations.get(TEMPLATE_HASH_ANNOTATION),
+            sizing=annotations.get(SIZING_HASH_ANNOTATION),
             released_at=released_at,
             suspended=bool(cluster["spec"].get("suspend")),
             queue=metadata.get("labels", {}).get(KUEUE_LABEL),

@@ -10,7 +10,7 @@ from nrl_operator.policy.pod_state import Exit, PodState
 CHECKING = "Checking the run and fetching the model, before taking its pods"
 
 
-def needed(spec: Spec) -> bool:
+def is_needed(spec: Spec) -> bool:
     return not spec.entrypoint
 
 

@@ -75,7 +75,7 @@ def new_attempt(observed: Observed, spec: Spec) -> Attempt:
 
 
 def begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
-    if preflight.needed(spec) and not attempt.checked:
+    if preflight.is_needed(spec) and not attempt.checked:
         status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
         return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
     status = finalize(observed, Phase.PENDING, NO_PODS_YET, attempt)  # As it will say next, which saves a write.
@@ -87,7 +87,7 @@ def take_over(observed: Observed, spec: Spec) -> Decision | None:
     cluster = observed.offered
     if not cluster or observed.status.attempts or observed.checks_image or cluster.shape != observed.shape:
         return None
-    if memory.sizing(spec) not in (None, cluster.sizing):  # A pod's request cannot change.
+    if memory.sizing_hash(spec) not in (None, cluster.sizing):  # A pod's request cannot change.
         return None
     if spec.cluster.compute_domain:  # Theirs has gone with their run.
         return None

@@ -13,8 +13,8 @@ from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.spec.pods import RAY_PATH
 from nrl_operator import logs
 from nrl_operator.manifests.containers import REPORTER_PORT
-from nrl_operator.manifests.jobs import CHANNELS, DOOR
-from nrl_operator.reporter.attempts import Attempts
+from nrl_operator.manifests.jobs import CHANNELS, PRESTOP_LOCK_FOLDER
+from nrl_operator.reporter.attempts import AttemptTracker
 from nrl_operator.reporter.server import application
 
 _LINGER_SECONDS = 30
@@ -22,7 +22,7 @@ _LINGER_SECONDS = 30
 
 async def _serve() -> None:
     logs.configure("WARNING", form := os.environ.get(logs.FORMAT_VARIABLE, "text"))
-    attempts = Attempts(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer, as_json=form == "json")
+    attempts = AttemptTracker(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer, as_json=form == "json")
     server = web.AppRunner(application(attempts, os.environ["RAY_AUTH_TOKEN"]), access_log=None, shutdown_timeout=2)
     await server.setup()
     await web.TCPSite(server, port=REPORTER_PORT).start()
@@ -31,7 +31,7 @@ async def _serve() -> None:
     await told_to_go.wait()
 
     # The driver may be saving. Then its last words must reach the operator, which may be moving too.
-    door = PreStopLock(Path(DOOR))
+    door = PreStopLock(Path(PRESTOP_LOCK_FOLDER))
     deadline = time.monotonic()
     while door.held or (attempts.has_unrecorded_ending() and time.monotonic() < deadline):
         deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline

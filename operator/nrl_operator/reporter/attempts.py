@@ -15,10 +15,10 @@ from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.redaction.masking import Mask
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory, Superseded
-from nrl_operator.logs import Echo
-from nrl_operator.manifests.jobs import ASSIGNMENT, attempt_of
+from nrl_operator.logs import LogForwarder
+from nrl_operator.manifests.jobs import JOB_CONFIG_FILE, attempt_of
 from nrl_operator.reporter.log_copy import LogCopy
-from nrl_operator.reporter.programs.program import Program
+from nrl_operator.reporter.programs.program import ProgramMonitor
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
@@ -27,14 +27,14 @@ _RETRY_SECONDS = 2
 class _Job:
     def __init__(self, assignment: JobConfig) -> None:
         self.assignment = assignment
-        self.program = Program(assignment) if assignment.spec.entrypoint else None
+        self.program = ProgramMonitor(assignment) if assignment.spec.entrypoint else None
         self.output: Path | None = None
         self.log: LogCopy | None = None
         self.told = False  # Whether the operator has fetched its ending.
         self.recorded = False  # And has it in the status. Until then it may ask again.
 
 
-class Attempts:
+class AttemptTracker:
     def __init__(self, channels: Path, ray: Path, echo: BinaryIO, *, as_json: bool = False) -> None:
         self._folder = channels
         self._ray = ray
@@ -44,7 +44,7 @@ class Attempts:
         self._channels: dict[str, Channel] = {}
         self._jobs: dict[str, _Job] = {}  # Oldest first.
         self._copying = threading.Lock()
-        for file in sorted(channels.glob(f"*/{ASSIGNMENT}"), key=lambda file: file.stat().st_mtime):
+        for file in sorted(channels.glob(f"*/{JOB_CONFIG_FILE}"), key=lambda file: file.stat().st_mtime):
             self._follow(file.parent.name, JobConfig.model_validate_json(file.read_bytes()))
 
     def channel(self, job: str) -> Channel:
@@ -53,11 +53,11 @@ class Attempts:
             self._channels[job] = Channel(self._folder / job, attempt_of(job))
         return self._channels[job]
 
-    def assign(self, job: str, assignment: JobConfig) -> None:
+    def register(self, job: str, assignment: JobConfig) -> None:
         """Before the job is submitted, and again each time that is tried."""
         if job not in self._jobs:
             self.channel(job)
-            fs.replace(self._folder / job / ASSIGNMENT, assignment.dumps().encode())
+            fs.replace(self._folder / job / JOB_CONFIG_FILE, assignment.dumps().encode())
             self._follow(job, assignment)
 
     def newest(self) -> AttemptSummary:
@@ -71,7 +71,7 @@ class Attempts:
                     target = RunDirectory(job.assignment.run_directory).log(job.assignment.attempt)
                     fields = {"run": job.assignment.name, "attempt": job.assignment.attempt} if self._as_json else None
                     job.output = found
-                    job.log = LogCopy(found, target, Echo(self._echo, fields), self._mask)
+                    job.log = LogCopy(found, target, LogForwarder(self._echo, fields), self._mask)
                 if job.program and (job.program.is_behind or not job.told) and name == next(reversed(self._jobs)):
                     job.program.catch_up(job.output)
                 if job.log:
@@ -128,7 +128,7 @@ class Attempts:
         self._jobs = self._jobs | {name: job}
 
 
-def _prepare(program: Program) -> None:
+def _prepare(program: ProgramMonitor) -> None:
     while True:
         try:
             program.prepare()

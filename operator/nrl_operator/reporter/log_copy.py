@@ -10,7 +10,7 @@ from nrl_api.redaction.masking import Mask
 from nrl_api.status import MAX_TAIL_LINES
 from nrl_api.storage import fs
 from nrl_api.storage.appendable_file import AppendableFile
-from nrl_operator.logs import Echo
+from nrl_operator.logs import LogForwarder
 from nrl_operator.transfer import log_index
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 class LogCopy:
-    def __init__(self, source: Path, target: Path, echo: Echo, mask: Mask) -> None:
+    def __init__(self, source: Path, target: Path, echo: LogForwarder, mask: Mask) -> None:
         self._source = source
         self._echo = echo
         self._mask = mask

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Gauge
 
 from nrl_api.protocol.events import AttemptSummary
+from nrl_api.protocol.progress import step_phases
 
 
 def figures_of(summary: AttemptSummary) -> CollectorRegistry:
@@ -23,8 +24,7 @@ def figures_of(summary: AttemptSummary) -> CollectorRegistry:
         last = progress.metrics
         seconds = last.get("stepSeconds")
         tokens = last.get("tokens")
-        phases = {key.removesuffix("Seconds"): last[key] for key in last if key.endswith("Seconds")}
-        phases.pop("step", None)
+        phases = step_phases(last)
         gauge("step", "The last finished step.", progress.step)
         gauge("total_steps", "The step at which the run ends.", progress.total_steps)
         gauge("reward", "That step's mean reward.", last.get("reward"))

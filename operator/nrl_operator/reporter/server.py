@@ -13,8 +13,8 @@ from aiohttp.typedefs import Handler
 from nrl_api.protocol.events import LongPollResult
 from nrl_api.protocol.job_config import JobConfig
 from nrl_operator import metrics
-from nrl_operator.controller.head_client import NEWS_SECONDS
-from nrl_operator.reporter.attempts import Attempts
+from nrl_operator.manifests.containers import LONG_POLL_SECONDS
+from nrl_operator.reporter.attempts import AttemptTracker
 from nrl_operator.reporter.metrics import figures_of
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _JOB = r"/jobs/{job:[-0-9a-z]{1,8}-attempt-\d{1,9}}"
 _MAX_BYTES = 2**22  # An assignment holds a spec, and Kubernetes bounds that.
 
 
-def application(attempts: Attempts, token: str) -> web.Application:
+def application(attempts: AttemptTracker, token: str) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
@@ -51,7 +51,7 @@ def application(attempts: Attempts, token: str) -> web.Application:
         since = request.query["since"]
         now = time.monotonic()
         due = now + float(request.query["pause"]) if since else now
-        deadline = now + NEWS_SECONDS
+        deadline = now + LONG_POLL_SECONDS
         while not (over := attempts.is_over(job)) and (now := time.monotonic()) < deadline:
             if now >= due:
                 if attempts.mark(job) != since:
@@ -61,7 +61,7 @@ def application(attempts: Attempts, token: str) -> web.Application:
         return web.json_response(LongPollResult(mark=attempts.mark(job), over=over).document())
 
     async def assign(request: web.Request) -> web.Response:
-        attempts.assign(request.match_info["job"], JobConfig.model_validate_json(await request.read()))
+        attempts.register(request.match_info["job"], JobConfig.model_validate_json(await request.read()))
         return web.Response(status=202)
 
     async def stop(request: web.Request) -> web.Response:

@@ -67,7 +67,7 @@ def write(file: Path, digest: str) -> None:
 def ask(location: Path, question: str) -> None:
     from nrl_operator.transfer import queries
 
-    print(queries.answer(location, question))
+    print(queries.execute(location, question))
 
 
 def main(verb: str, location: str, *arguments: str) -> int:

@@ -11,7 +11,17 @@ GRAIN_SECONDS = 5  # An entry of the index stands for all that came in this time
 _BLOCK_BYTES = 2**20
 _PREFIX_BYTES = 256
 _PREFIX = re.compile(rb"(?:\x1b\[[0-9;]*m)*\((?:(\w+)[^\n]{0,100}? )?pid=\d+[,)]")
-_ROLES = {b"Rank": "trainer", b"Replica": "rollout", b"RewardWorker": "rewards", b"Oracle": "auxiliary"}
+# By the name of the Ray actor's class.
+_ROLES = {
+    b"TrainWorker": "trainer",
+    b"EngineWorker": "rollout",
+    b"RewardWorker": "rewards",
+    b"AuxiliaryModelWorker": "auxiliary",
+    # As in the logs that the trainer of nrl 0.1.0 writes.
+    b"Rank": "trainer",
+    b"Replica": "rollout",
+    b"Oracle": "auxiliary",
+}
 
 
 def role_of(line: bytes) -> str | None:

@@ -17,16 +17,16 @@ from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves, log_index
 
-Answer = TypeVar("Answer", bound=Record)
+ResponseT = TypeVar("ResponseT", bound=Record)
 _RUN_DIRECTORY = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
 _OURS = re.compile(
     r"attempt|logs/attempt-\d+\.log|logs/\.nrl/attempt-\d+\.log.*|code/(git|packages)-[0-9a-f]{16}\.tar\.gz"
 )
 
 
-class Query(Record, Generic[Answer]):
+class Query(Record, Generic[ResponseT]):
     @abstractmethod
-    def answer(self, location: Path) -> Answer: ...
+    def execute(self, location: Path) -> ResponseT: ...
 
 
 class Size(Record):
@@ -34,7 +34,7 @@ class Size(Record):
 
 
 class FindSize(Query[Size]):
-    def answer(self, location: Path) -> Size:
+    def execute(self, location: Path) -> Size:
         return Size(size=AppendableFile(location).size())
 
 
@@ -43,7 +43,7 @@ class FileListing(Record):
 
 
 class ListFiles(Query[FileListing]):
-    def answer(self, location: Path) -> FileListing:
+    def execute(self, location: Path) -> FileListing:
         return FileListing(sizes=appendable_file.as_read(location, fs.sizes(location)))
 
 
@@ -52,9 +52,9 @@ class Export(FileListing):
 
 
 class FindModel(Query[Export]):
-    def answer(self, location: Path) -> Export:
+    def execute(self, location: Path) -> Export:
         directory = RunDirectory(location)
-        return Export(step=directory.exported_step(), sizes=ListFiles().answer(directory.model).sizes)
+        return Export(step=directory.exported_step(), sizes=ListFiles().execute(directory.model).sizes)
 
 
 class ListedCheckpoint(Record):
@@ -74,7 +74,7 @@ class ListCheckpoints(Query[CheckpointListing]):
     best: Best
     hold: str | None = Field(default=None, description="A step, `latest` or `best`, which pruning then spares.")
 
-    def answer(self, location: Path) -> CheckpointListing:
+    def execute(self, location: Path) -> CheckpointListing:
         shelf = RunDirectory(location).checkpoints
         held = shelf.hold(self.hold, self.best) if self.hold else None
         found = shelf.survey()
@@ -105,7 +105,7 @@ class Samples(Record):
 class ReadSamples(Query[Samples]):
     step: int | None = Field(description="None: the newest.")
 
-    def answer(self, location: Path) -> Samples:
+    def execute(self, location: Path) -> Samples:
         names = (re.fullmatch(r"step-([1-9]\d*)\.jsonl", name) for name in fs.names(location / "samples"))
         steps = sorted(int(name[1]) for name in names if name)
         span = (steps[0], steps[-1]) if steps else None
@@ -117,14 +117,14 @@ class ReadSamples(Query[Samples]):
         return Samples(span=span)
 
 
-class Window(Record):
+class LogWindow(Record):
     attempt: int
     offset: int
     end: int = Field(description="The size of the last attempt's log, when the lines were counted.")
     empty: bool = Field(default=False, description="Whether no line so far is wanted.")
 
 
-class FindLines(Query[Window]):
+class FindLines(Query[LogWindow]):
     """Where to begin reading the logs of the attempts from `first` to `last`."""
 
     first: int
@@ -133,7 +133,7 @@ class FindLines(Query[Window]):
     tail: int | None
     seconds: float | None
 
-    def answer(self, location: Path) -> Window:
+    def execute(self, location: Path) -> LogWindow:
         directory = RunDirectory(location)
         now = time.time()
         left = self.tail
@@ -155,9 +155,9 @@ class FindLines(Query[Window]):
                     start = (attempt, offset)
                     left = left - 1
         if start:
-            return Window(attempt=start[0], offset=start[1], end=end)
+            return LogWindow(attempt=start[0], offset=start[1], end=end)
         unfinished, _ = next(log_index.lines_backwards(directory.log(self.last), end))  # Not from a line's middle.
-        return Window(attempt=self.last, offset=unfinished, end=end, empty=True)
+        return LogWindow(attempt=self.last, offset=unfinished, end=end, empty=True)
 
 
 class Tail(Record):
@@ -171,7 +171,7 @@ class ReadTail(Query[Tail]):
     attempt: int
     size: int
 
-    def answer(self, location: Path) -> Tail:
+    def execute(self, location: Path) -> Tail:
         log = AppendableFile(RunDirectory(location).log(self.attempt))
         end = log.size()
         start = max(0, end - self.size)
@@ -179,15 +179,15 @@ class ReadTail(Query[Tail]):
         return Tail(text=((start and data.partition(b"\n")[2]) or data).decode(errors="replace"), whole=not start)
 
 
-class Measures(Record):
+class RunCurves(Record):
     metrics: curves.Curves
     evaluations: curves.Curves
 
 
-class ReadCurves(Query[Measures]):
-    def answer(self, location: Path) -> Measures:
+class ReadCurves(Query[RunCurves]):
+    def execute(self, location: Path) -> RunCurves:
         directory = RunDirectory(location)
-        return Measures(
+        return RunCurves(
             metrics=curves.read(directory.metrics_file), evaluations=curves.read(directory.evaluations_file)
         )
 
@@ -206,7 +206,7 @@ class RunFolders(Record):
 class ListRuns(Query[RunFolders]):
     """Only folders that are named as the operator names them, and hold what it writes. A date looks like a UID."""
 
-    def answer(self, location: Path) -> RunFolders:
+    def execute(self, location: Path) -> RunFolders:
         found = []
         for name in sorted(filter(_RUN_DIRECTORY.fullmatch, fs.names(location))):
             files = [] if (location / name).is_symlink() else list(fs.walk(location / name))
@@ -233,11 +233,11 @@ _KINDS: list[type[Query[Any]]] = [
 ]
 
 
-def wording(question: Query[Any]) -> str:
+def serialize_query(question: Query[Any]) -> str:
     return f"{type(question).__name__} {question.model_dump_json(by_alias=True)}"
 
 
-def answer(location: Path, words: str) -> str:
+def execute(location: Path, words: str) -> str:
     name, _, fields = words.partition(" ")
     question = {kind.__name__: kind for kind in _KINDS}[name].model_validate_json(fields)
-    return str(question.answer(location).model_dump_json())
+    return str(question.execute(location).model_dump_json())

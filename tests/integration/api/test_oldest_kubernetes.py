@@ -52,7 +52,11 @@ def test_its_rules_refuse_what_validate_refuses(server):
 @pytest.mark.parametrize("file", PROFILES.values(), ids=PROFILES)
 def test_it_accepts_each_example_profile_and_its_pods_as_restricted(server, file):
     stored = json.loads(server.request(SITES + DRY_RUN, yaml.safe_load(file.read_text())))
-    site = Site(ipv6=True).under(ProfileSpec.model_validate(stored["spec"]).in_namespace("ns")).on(VERSION)
+    site = (
+        Site(ipv6=True)
+        .with_profile(ProfileSpec.model_validate(stored["spec"]).in_namespace("ns"))
+        .for_kubernetes(VERSION)
+    )
     keys = {"mountPath": "/keys", "secret": {"secretName": "keys"}}
     without_dra = {"computeDomain": False}  # Its claims need a later version.
     for role, pod in all_pods(site, storage=None, mounts=[keys], cluster=without_dra).items():

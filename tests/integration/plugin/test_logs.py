@@ -17,7 +17,7 @@ from kubectl_nrl.storage.log_reader import LogReader
 from nrl_api.redaction.masking import Mask
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_operator.logs import Echo
+from nrl_operator.logs import LogForwarder
 from nrl_operator.reporter.log_copy import LogCopy
 from nrl_operator.transfer import log_index
 from nrl_operator.transfer.queries import FindLines
@@ -55,7 +55,7 @@ def test_the_tail_of_a_role_is_the_same_however_the_logs_are_cut(logs, role, tai
             text = text[:-1] if broken_off and lines and lines[-1] else text
             fs.replace(RunDirectory(folder).log(number), text.encode())
         with mock.patch.object(log_index, "_BLOCK_BYTES", block):
-            window = FindLines(first=1, last=len(logs), role=role, tail=tail, seconds=None).answer(Path(folder))
+            window = FindLines(first=1, last=len(logs), role=role, tail=tail, seconds=None).execute(Path(folder))
         reader = LogReader(SmallReads(), window.attempt, window.offset, role, whole_lines=True)
         reader.catch_up({"status": {"runDirectory": folder}}, len(logs), window.end)
         reader.finish()
@@ -72,7 +72,7 @@ def test_since_goes_by_when_the_log_grew_also_over_a_restart(tmp_path, monkeypat
         fs.append(source, data)
         copy.catch_up()
 
-    first, second = (LogCopy(source, log, Echo(io.BytesIO()), Mask()) for _ in range(2))
+    first, second = (LogCopy(source, log, LogForwarder(io.BytesIO()), Mask()) for _ in range(2))
     for moment, data in {1000: b"a\n", 1002: b"b\nc", 1100: b"c\nd\n"}.items():
         at(moment, data, first)
     at(1200, b"e\n", second)

@@ -104,7 +104,7 @@ def test_another_claim_is_not_reached_through_a_head_that_lacks_it(cluster, nrl)
 
 def test_another_tools_folder_is_not_listed(tmp_path):
     fill(tmp_path, {"sft-20260114/run.yaml": "", "sft-20260114/logs/a.log": "", "old-0123abcd/logs/attempt-1.log": ""})
-    assert [folder.name for folder in ListRuns().answer(tmp_path).folders] == ["old-0123abcd"]
+    assert [folder.name for folder in ListRuns().execute(tmp_path).folders] == ["old-0123abcd"]
 
 
 def test_a_directory_of_another_cluster_stays_unless_that_cluster_is_gone(cluster, nrl):

@@ -12,7 +12,8 @@ import pytest
 from kubectl_nrl.local.job import private_ray
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import JobConfig
-from nrl_operator.reporter.programs.program import Program, runner_arguments
+from nrl_operator.manifests.jobs import runner_arguments
+from nrl_operator.reporter.programs.program import ProgramMonitor
 from nrl_pod import processes
 from nrl_pod.entrypoint.config import RunnerConfig
 from nrl_pod.entrypoint.reaper import ReapedProgram
@@ -102,7 +103,7 @@ def assignment_in(folder, attempt=1, **changes):
 @pytest.mark.parametrize(("stopped", "ending"), [(True, ("Stopped", None)), (False, ("Failed", "Stalled"))])
 def test_a_runner_whose_plan_never_comes_ends_on_a_stop_or_in_time(tmp_path, stopped, ending):
     assignment = assignment_in(tmp_path, deadlines={"startSeconds": 3600 if stopped else 1})
-    program = Program(assignment)
+    program = ProgramMonitor(assignment)
     channel = Channel(Path(assignment.channel), 1)
     program.install_runner()
     if stopped:
@@ -137,7 +138,7 @@ def test_a_checkpoint_is_passed_over_only_where_the_head_would_see_it(tmp_path, 
     for folder in ("head/ck-10", "mnt", "opt/tool", "claim/mount-point", "claim/saves/other"):
         (tmp_path / folder).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "claim")
-    first = Program(assignment := assignment_in(tmp_path))
+    first = ProgramMonitor(assignment := assignment_in(tmp_path))
     first.prepare()
     paths = {10: tmp_path / "head/ck-10", 20: newest if newest.startswith("relative") else tmp_path / newest}
     lines = (json.dumps({"step": step, "checkpoint": str(path)}) + "\n" for step, path in paths.items())
@@ -146,7 +147,7 @@ def test_a_checkpoint_is_passed_over_only_where_the_head_would_see_it(tmp_path, 
 
     command = ["sh", "-c", f'printf %s "$NRL_CHECKPOINT" > {tmp_path}/given']
     mounts = [{"mountPath": str(tmp_path / "claim"), "persistentVolumeClaim": {"claimName": "shared"}}]
-    second = Program(assignment := assignment_in(tmp_path, 2, entrypoint=command, mounts=mounts))
+    second = ProgramMonitor(assignment := assignment_in(tmp_path, 2, entrypoint=command, mounts=mounts))
     second.prepare()
     Runner(RunnerConfig.load(Path(runner_arguments(assignment)[-1]))).run()
     second.catch_up(None)

@@ -15,7 +15,7 @@ BUCKET = {"claimName": None, "uri": "s3://bucket/team"}
 
 
 def site_with(profile=None, **values):
-    return Site.model_validate(values).under(ProfileSpec.model_validate(profile or {}))
+    return Site.model_validate(values).with_profile(ProfileSpec.model_validate(profile or {}))
 
 
 def ray_groups(site, run, **estimates):

@@ -247,7 +247,7 @@ class World:
                 uid = f"cluster-{next(self._serial)}"
                 replicas = observed.spec.cluster.rollout.replicas
                 size = {"rollout_replicas": replicas, "suspended": bool(observed.spec.queue)}
-                made_for = {"sizing": memory.sizing(observed.spec), "token_secret": observed.token_secret}
+                made_for = {"sizing": memory.sizing_hash(observed.spec), "token_secret": observed.token_secret}
                 self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), **made_for, **size)
                 self.admits_at = self.now + 2 * TICK
             case Action.SYNC_SERVICES:

@@ -69,7 +69,7 @@ def test_json_logs_have_one_object_a_line(capsys, monkeypatch):
     logging.getLogger("test").error("two\nlines", exc_info=ValueError("why"), extra=logs.about("ns", "run"))
     line = json.loads(capsys.readouterr().err)
     assert [line[key] for key in ("message", "run", "exception")] == ["two\nlines", "run", "ValueError: why"]
-    echo = logs.Echo(output := io.BytesIO(), {"attempt": 2})
+    echo = logs.LogForwarder(output := io.BytesIO(), {"attempt": 2})
     for piece in (b"caf\xc3", b'\xa9 "a"\nsec', b"ond\n"):
         echo.write(piece)
     assert [json.loads(each)["message"] for each in output.getvalue().splitlines()] == ['café "a"', "second"]

@@ -24,6 +24,7 @@ from nrl_api.storage import code_fetch, fs
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
+from nrl_operator.manifests.jobs import runner_arguments
 from nrl_operator.reporter.programs import nemo_rl, reports
 from nrl_operator.reporter.programs.metrics_log import Ledger
 from nrl_operator.reporter.programs.reported_checkpoints import ReportedCheckpoints
@@ -34,12 +35,7 @@ from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED
 _READING_SECONDS = 2  # At a time, so that a flood of reports holds up neither the status nor the log.
 
 
-def runner_arguments(assignment: JobConfig) -> list[str]:
-    """For Python. The folder has a copy of our own code, since the image need not."""
-    return ["-u", f"{assignment.channel}/runner", f"{assignment.channel}/plan.json"]
-
-
-class Program:
+class ProgramMonitor:
     def __init__(self, assignment: JobConfig) -> None:
         self._assignment = assignment
         self._directory = RunDirectory(assignment.run_directory)

@@ -33,7 +33,7 @@ def submit(monkeypatch, code_without_token):
             monkeypatch.setattr(head_client, "DASHBOARD_PORT", server.port)
             monkeypatch.setattr(head_client, "REPORTER_PORT", server.port)
             client = head_client.HeadClient(session, "127.0.0.1", "token", "attempt-1")
-            return await client.submit(jobs.assignment(NEW.owner, spec(), 1))
+            return await client.submit(jobs.job_config(NEW.owner, spec(), 1))
 
     return asyncio.run(scenario()), authorized
 
@@ -51,7 +51,7 @@ def test_nothing_is_submitted_to_any_other(monkeypatch, code, permanent):
 
 def test_a_trainer_is_not_told_of_settings_that_only_pods_have():
     given = spec(fsGroup=1000, services=[SANDBOX | {"allowEgress": True}])
-    sent = jobs.assignment(NEW.owner, given, 1).dumps()
+    sent = jobs.job_config(NEW.owner, given, 1).dumps()
     assert "fsGroup" not in sent
     assert "allowEgress" not in sent
 

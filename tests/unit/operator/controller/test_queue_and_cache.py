@@ -1,6 +1,6 @@
 import asyncio
 
-from nrl_operator.controller.cache import Cache, Snapshot
+from nrl_operator.controller.cache import Cache, RunObjects
 from nrl_operator.kube.work_queue import Slots, WorkQueue
 
 KEY = ("ns", "run")
@@ -44,7 +44,7 @@ def test_a_live_read_drops_what_vanished_but_not_what_came_meanwhile():
     cache.see_pod(pod("vanished"))
     before = cache[KEY]
     cache.see_pod(pod("new"))
-    cache.forget_missing(KEY, before, Snapshot())
+    cache.forget_missing(KEY, before, RunObjects())
     assert [each.name for each in cache[KEY].own_pods("a")] == ["new"]
 
 

@@ -33,7 +33,7 @@ def test_a_long_list_comes_whole_and_is_never_in_memory_at_once(tmp_path, monkey
                 "current-context": "fake",
             }
             (tmp_path / "config").write_text(json.dumps(config))
-            listing = client.Kube(session).items(client.PODS, "ns", labelSelector="a=b")
+            listing = client.KubeClient(session).items(client.PODS, "ns", labelSelector="a=b")
             return [pod["number"] async for pod in listing]
 
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)

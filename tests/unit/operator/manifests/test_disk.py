@@ -33,6 +33,6 @@ def test_pods_request_the_disk_for_their_downloads(profile, changes, expected):
 
 def test_pods_are_not_handed_to_a_run_that_downloads_another_model():
     def sizing(model):
-        return memory.sizing(spec(storage=BUCKET, model={"name": model}, cluster={"trainer": {"memory": "9Gi"}}))
+        return memory.sizing_hash(spec(storage=BUCKET, model={"name": model}, cluster={"trainer": {"memory": "9Gi"}}))
 
     assert sizing("org/small") != sizing("org/large")

@@ -63,6 +63,8 @@ def test_the_kubelet_finds_nothing_in_it_to_expand():
     ],
 )
 def test_only_workers_get_it_and_only_where_it_is_wanted_and_works(wanted, version, given):
-    groups = objects.ray_cluster(Owner("a", "b", "c"), spec(), Site(quickStart=wanted).on(version), 1, "token")["spec"]
+    groups = objects.ray_cluster(
+        Owner("a", "b", "c"), spec(), Site(quickStart=wanted).for_kubernetes(version), 1, "token"
+    )["spec"]
     pods = [group["template"]["spec"] for group in (groups["headGroupSpec"], *groups["workerGroupSpecs"])]
     assert [init_container.VARIABLE in pod["containers"][0]["env"] for pod in pods] == [False, given]

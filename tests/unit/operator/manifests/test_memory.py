@@ -35,7 +35,7 @@ def passed(estimate, **changes):
 
 def site_with(resources):
     template = {"spec": {"containers": [{"name": "ray", "resources": resources}]}}
-    return Site().under(ProfileSpec.model_validate({"gpuPods": {"podTemplate": template}}))
+    return Site().with_profile(ProfileSpec.model_validate({"gpuPods": {"podTemplate": template}}))
 
 
 def cluster(run, site=None, estimate=ESTIMATE):
@@ -123,9 +123,9 @@ def test_the_preflight_is_told_of_a_limit_in_a_template():
     ],
 )
 def test_pods_are_sized_for_the_models(changes, same):
-    assert (memory.sizing(spec(**changes)) == memory.sizing(spec())) is same
+    assert (memory.sizing_hash(spec(**changes)) == memory.sizing_hash(spec())) is same
 
 
 @pytest.mark.parametrize("changes", [PROGRAM, {"cluster": {"trainer": {"memory": "8Gi"}}}])
 def test_a_run_that_takes_no_estimate_needs_no_sizing(changes):
-    assert memory.sizing(spec(**changes)) is None
+    assert memory.sizing_hash(spec(**changes)) is None

@@ -164,7 +164,7 @@ def test_only_a_pods_own_end_counts_as_its_exit(status, code):
 @pytest.mark.parametrize(("checkpoints", "seconds"), [({}, 600), ({"gracePeriodSeconds": 45}, 45)])
 def test_every_pod_has_time_to_save_and_waits_at_the_door(checkpoints, seconds):
     found = groups(cluster=GPUS, checkpoints=checkpoints)
-    door = jobs.assignment(OWNER, spec(), 1).door
+    door = jobs.job_config(OWNER, spec(), 1).door
     for group in found.values():
         pod = group["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] == seconds

@@ -44,7 +44,7 @@ WHOLE = {
 
 
 def templates(profile=WHOLE, **changes):
-    site = Site().under(ProfileSpec.model_validate(profile))
+    site = Site().with_profile(ProfileSpec.model_validate(profile))
     cluster = objects.ray_cluster(OWNER, site.profile.fill(spec(**changes)), site, 1, "token")["spec"]
     return cluster["headGroupSpec"]["template"]["spec"], cluster["workerGroupSpecs"][0]["template"]["spec"]
 
@@ -136,7 +136,7 @@ def test_one_claim_is_one_volume_whoever_names_it():
 
 
 def test_the_reader_reaches_the_storage_as_the_run_does():
-    reader = Site().under(ProfileSpec.model_validate(WHOLE)).reader
+    reader = Site().with_profile(ProfileSpec.model_validate(WHOLE)).reader
     pod = objects.reader_pod(OWNER, spec().document(), reader, writing=True)["spec"]
     assert (pod["serviceAccountName"], pod["nodeSelector"]) == ("runs", WHOLE["nodeSelector"])
     assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["fsGroup"]) == (5, 6)

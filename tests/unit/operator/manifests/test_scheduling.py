@@ -26,7 +26,9 @@ LABELS = {
 
 
 def cluster(scheduler=None, **changes):
-    return objects.ray_cluster(OWNER, spec(**changes), Site().under(ProfileSpec(scheduler=scheduler)), 1, "token")
+    return objects.ray_cluster(
+        OWNER, spec(**changes), Site().with_profile(ProfileSpec(scheduler=scheduler)), 1, "token"
+    )
 
 
 def foreign_labels(made):
@@ -57,7 +59,7 @@ def test_without_a_scheduler_all_get_the_queue_and_without_a_queue_the_pods_get_
 
 def test_pods_are_not_handed_over_across_queues_or_services():
     variants = [{}, {"queue": "a"}, {"queue": "b"}, {"services": [SANDBOX]}, {"services": [SANDBOX | {"image": "b"}]}]
-    assert len({objects.shape(spec(**each), Site()) for each in variants}) == len(variants)
+    assert len({objects.template_hash(spec(**each), Site()) for each in variants}) == len(variants)
 
 
 def test_each_segment_is_a_group_that_keeps_to_itself():
@@ -81,7 +83,7 @@ def test_without_segments_all_workers_with_models_keep_together():
 
 def test_pods_with_gpus_claim_the_channel_of_a_domain_that_the_run_owns():
     hardware = {"trainer": {"gpus": 4, "resourceClaims": ["nic"]}, "rewards": {}, "computeDomain": True}
-    domain = objects.companions(OWNER, spec(cluster=hardware), Site(), "token")[-1]
+    domain = objects.cluster_prerequisites(OWNER, spec(cluster=hardware), Site(), "token")[-1]
     assert (domain["kind"], domain["metadata"]["ownerReferences"][0]["uid"]) == ("ComputeDomain", OWNER.uid)
     trainer, rewards = (group["template"]["spec"] for group in groups(cluster=hardware).values())
     sources = {each["name"]: each["resourceClaimTemplateName"] for each in trainer["resourceClaims"]}
@@ -94,7 +96,7 @@ def test_a_service_gets_nothing_of_the_runs():
     profile = ProfileSpec.model_validate({"serviceAccountName": "runs", "env": [{"name": "A", "value": "b"}]})
     run = spec(services=[SANDBOX | {"command": ["echo", "$(HOME)"]}], env=[{"name": "C", "value": "d"}])
     (name,) = services.pod_names(OWNER, run)
-    pod = services.pod(OWNER, run, Site().under(profile), name, "cluster-1")
+    pod = services.pod(OWNER, run, Site().with_profile(profile), name, "cluster-1")
     assert not pod["spec"].keys() & {"volumes", "serviceAccountName"}
     (container,) = pod["spec"]["containers"]
     assert [variable["name"] for variable in container["env"]] == ["NVIDIA_VISIBLE_DEVICES"]
@@ -111,7 +113,9 @@ def test_the_longest_names_fit():
 def test_the_policy_lets_in_the_run_the_operator_and_prometheus():
     def rules(site):
         (policy,) = (
-            each for each in objects.companions(OWNER, spec(), site, "token") if each["kind"] == "NetworkPolicy"
+            each
+            for each in objects.cluster_prerequisites(OWNER, spec(), site, "token")
+            if each["kind"] == "NetworkPolicy"
         )
         return [(rule["from"], [each["port"] for each in rule.get("ports", ())]) for rule in policy["spec"]["ingress"]]
 
@@ -120,4 +124,4 @@ def test_the_policy_lets_in_the_run_the_operator_and_prometheus():
     peers = Peers()
     assert rules(Site()) == [(own, []), ([peers.operator], [8265, 8790]), (peers.prometheus, [8790])]
     assert rules(Site(peers=Peers(prometheus=[]))) == rules(Site())[:2]
-    assert len(objects.companions(OWNER, spec(), Site(networkPolicy=False), "token")) == 1
+    assert len(objects.cluster_prerequisites(OWNER, spec(), Site(networkPolicy=False), "token")) == 1

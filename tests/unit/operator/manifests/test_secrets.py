@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.redaction.masking import FOLDER, PREFIX, Mask
 from nrl_api.status import Checkpoint
-from nrl_operator.logs import Echo
+from nrl_operator.logs import LogForwarder
 from nrl_operator.reporter.log_copy import LogCopy
 from tests.support.operator.site_pods import all_pods, containers
 
@@ -27,10 +27,10 @@ def test_no_split_of_the_writes_and_no_restart_lets_a_secret_through(pieces, dic
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source")
         target = Path(folder, "target")
-        copy = LogCopy(source, target, Echo(echo), mask)
+        copy = LogCopy(source, target, LogForwarder(echo), mask)
         for end in sorted(dice.choices(range(len(text) + 1), k=6)):
             source.write_bytes(text[:end])
-            copy = dice.choice([copy, LogCopy(source, target, Echo(echo), mask)])
+            copy = dice.choice([copy, LogCopy(source, target, LogForwarder(echo), mask)])
             copy.catch_up()
         source.write_bytes(text + b"hf_")
         copy.catch_up(now=True)

@@ -27,7 +27,10 @@ def without_egress(documents, owner):
 
 @pytest.mark.parametrize(
     "documents",
-    [objects.companions(OWNER, RUN, Site(), "token"), objects.kept_policies(OWNER, Site(), "cluster-1")],
+    [
+        objects.cluster_prerequisites(OWNER, RUN, Site(), "token"),
+        objects.released_cluster_policies(OWNER, Site(), "cluster-1"),
+    ],
     ids=["of the run", "of a released cluster"],
 )
 def test_a_service_has_no_egress_unless_it_is_allowed(documents):
@@ -38,8 +41,8 @@ def test_a_service_has_no_egress_unless_it_is_allowed(documents):
 
 def test_the_chart_can_turn_off_every_policy():
     site = Site(networkPolicy=False)
-    assert [document["kind"] for document in objects.companions(OWNER, RUN, site, "token")] == ["Secret"]
-    assert objects.kept_policies(OWNER, site, "cluster-1") == []
+    assert [document["kind"] for document in objects.cluster_prerequisites(OWNER, RUN, site, "token")] == ["Secret"]
+    assert objects.released_cluster_policies(OWNER, site, "cluster-1") == []
 
 
 def test_the_ray_cluster_is_the_controller_of_a_services_pod():
@@ -51,5 +54,5 @@ def test_the_ray_cluster_is_the_controller_of_a_services_pod():
 
 def test_an_operator_in_another_namespace_gets_a_policy_of_its_own():
     moved = Site(peers=Peers(operator={"namespaceSelector": {"matchLabels": {"name": "elsewhere"}}}))
-    before, after = (objects.companions(OWNER, spec(), site, "token")[1] for site in (Site(), moved))
+    before, after = (objects.cluster_prerequisites(OWNER, spec(), site, "token")[1] for site in (Site(), moved))
     assert before["metadata"]["name"] != after["metadata"]["name"]

@@ -42,7 +42,7 @@ KEPT = after(replace(LIVE, **ended("Succeeded")), **SILENT)
 HANDING_OVER = {"spec": SUSPENDED, "handing_over": True}
 STOPPING = after(replace(RUNNING, **HANDING_OVER))
 STOPPED = after(replace(STOPPING, **ended("Stopped")), **SILENT)
-RELEASED = replace(CLUSTER, released_at=NOW, shape="same", sizing=memory.sizing(spec()), attempt="3")
+RELEASED = replace(CLUSTER, released_at=NOW, shape="same", sizing=memory.sizing_hash(spec()), attempt="3")
 NEXT = replace(NEW, owner=Owner("ns", "run", "run-2"), cluster=RELEASED, shape="same")
 HEIR = after(NEXT, owner=Owner("ns", "run", "run-2", "run-1"), pods=(HEAD, WORKER))
 
@@ -122,7 +122,9 @@ def test_only_a_released_cluster_is_removed_for_want_of_a_run(cluster, left):
 )
 def test_which_runs_can_use_the_same_pods(changes, fits):
     base = {"cluster": {"rollout": {}}}
-    assert (objects.shape(spec(**base), Site()) == objects.shape(spec(**base | changes), Site())) is fits
+    assert (
+        objects.template_hash(spec(**base), Site()) == objects.template_hash(spec(**base | changes), Site())
+    ) is fits
 
 
 def test_a_token_can_be_inherited_only_under_the_same_name_in_the_same_namespace():

@@ -55,7 +55,7 @@ def test_each_role_has_its_group_and_only_the_model_has_a_gpu():
 
 def test_kept_pods_suit_only_a_run_with_as_many():
     others = judged(rewards={"replicas": 3, "cpu": 4}), judged(auxiliary={"gpus": 1, "replicas": 2})
-    assert len({objects.shape(each, Site()) for each in (judged(), *others)}) == 3
+    assert len({objects.template_hash(each, Site()) for each in (judged(), *others)}) == 3
 
 
 @pytest.mark.parametrize(

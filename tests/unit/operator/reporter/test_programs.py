@@ -20,7 +20,7 @@ from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.reporter.programs import nemo_rl
 from nrl_operator.reporter.programs.metrics_log import Ledger
-from nrl_operator.reporter.programs.program import Program
+from nrl_operator.reporter.programs.program import ProgramMonitor
 from nrl_operator.reporter.programs.reports import Report
 from nrl_pod.entrypoint.config import RunnerConfig
 from tests.support.common import PROGRAM, spec
@@ -32,7 +32,7 @@ class Attempt:
     def __init__(self, folder, number=1, **changes):
         (scratch := folder / f"channel-{number}").mkdir(exist_ok=True)
         places = {"run_directory": str(folder / "run"), "channel": str(scratch), "door": str(scratch)}
-        self.program = Program(JobConfig(name="a", attempt=number, spec=spec(**PROGRAM | changes), **places))
+        self.program = ProgramMonitor(JobConfig(name="a", attempt=number, spec=spec(**PROGRAM | changes), **places))
         self.program.prepare()
         self.plan = RunnerConfig.load(scratch / "plan.json")
         self.channel = Channel(scratch, number)

@@ -15,9 +15,9 @@ from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import Evaluated, Progress
 from nrl_operator.controller import head_client
-from nrl_operator.logs import Echo
+from nrl_operator.logs import LogForwarder
 from nrl_operator.policy.observed import JobPhase
-from nrl_operator.reporter.attempts import Attempts
+from nrl_operator.reporter.attempts import AttemptTracker
 from nrl_operator.reporter.log_copy import LogCopy
 from nrl_operator.reporter.server import application
 from nrl_operator.transfer.queries import ReadTail
@@ -33,10 +33,10 @@ def test_a_restart_neither_loses_nor_repeats_a_byte(tmp_path):
     source = tmp_path / "source"
     target = tmp_path / "logs/target"
     echo = io.BytesIO()
-    LogCopy(source, target, Echo(echo), Mask()).catch_up()
+    LogCopy(source, target, LogForwarder(echo), Mask()).catch_up()
     for piece in (b"one\ntw", b"o \xff\n\x1b[31mthree\n"):
         append(source, piece)
-        copy = LogCopy(source, target, Echo(echo), Mask())
+        copy = LogCopy(source, target, LogForwarder(echo), Mask())
         copy.catch_up()
     assert target.read_bytes() == echo.getvalue() == source.read_bytes()
     assert copy.tail() == ["one", "two \ufffd", "three"]
@@ -48,7 +48,7 @@ def test_the_log_is_saved_once_the_storage_works_again(tmp_path):
     echo = io.BytesIO()
     blocker.touch()
     append(source, b"line\n")
-    copy = LogCopy(source, blocker / "target", Echo(echo), Mask())
+    copy = LogCopy(source, blocker / "target", LogForwarder(echo), Mask())
     copy.catch_up()
     blocker.unlink()
     copy.catch_up(now=True)
@@ -58,19 +58,19 @@ def test_the_log_is_saved_once_the_storage_works_again(tmp_path):
 def test_a_log_that_the_program_also_writes_to_is_left_to_it_and_ours_is_whole(tmp_path):
     source = tmp_path / "source"
     target = tmp_path / "logs/attempt-1.log"
-    copy = LogCopy(source, target, Echo(io.BytesIO()), Mask())
+    copy = LogCopy(source, target, LogForwarder(io.BytesIO()), Mask())
     append(source, b"one\n")
     copy.catch_up()
     target.write_bytes(b"the program's own\n")
     append(source, b"two\n")
     copy.catch_up(now=True)
     assert target.read_bytes() == b"the program's own\n"
-    assert ReadTail(attempt=1, size=99).answer(tmp_path).text == "one\ntwo\n"
+    assert ReadTail(attempt=1, size=99).execute(tmp_path).text == "one\ntwo\n"
 
 
 @pytest.fixture
 def attempts(tmp_path):
-    return Attempts(tmp_path, tmp_path / "ray", io.BytesIO())
+    return AttemptTracker(tmp_path, tmp_path / "ray", io.BytesIO())
 
 
 def job(number, run="a"):
@@ -83,7 +83,7 @@ def assignment(folder, number, run="a"):
 
 
 def begin(attempts, folder, number, run="a"):
-    attempts.assign(job(number, run), assignment(folder, number, run))
+    attempts.register(job(number, run), assignment(folder, number, run))
     return Channel(folder / job(number, run), number)
 
 
@@ -231,7 +231,7 @@ def test_each_attempt_of_each_run_has_its_own_log_also_after_restarts(tmp_path, 
     (tmp_path / "ray/session_latest").unlink()
     driver_prints(tmp_path, job(10), b"more\n", session="2026-01-02_1")
     driver_prints(tmp_path, job(1, "b"), b"other\n", session="2026-01-02_1")
-    Attempts(tmp_path, tmp_path / "ray", io.BytesIO()).catch_up()
+    AttemptTracker(tmp_path, tmp_path / "ray", io.BytesIO()).catch_up()
     saved = {f"{path.parts[-3]}/{path.stem}": path.read_text() for path in tmp_path.glob("?/logs/*.log")}
     assert saved == {
         "a/attempt-1": "one\nlate\n",

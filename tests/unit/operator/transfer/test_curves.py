@@ -16,7 +16,7 @@ def test_a_thinned_curve_keeps_the_mean_the_extremes_and_the_end(tmp_path_factor
     directory = RunDirectory(tmp_path_factory.mktemp("run"))
     values = [chance.gauss(0, 1) for _ in range(count)]
     directory.write_metrics({"step": step, "a": value} for step, value in enumerate(values, 1))
-    curve = ReadCurves().answer(directory.path).metrics.by_name["a"]
+    curve = ReadCurves().execute(directory.path).metrics.by_name["a"]
     widths = [after - before for before, after in zip([0, *curve.steps], curve.steps, strict=False)]
     assert (min(curve.lows), max(curve.highs), curve.steps[-1]) == (min(values), max(values), count)
     assert sum(width * mean for width, mean in zip(widths, curve.means, strict=True)) == pytest.approx(sum(values))
@@ -48,4 +48,4 @@ def test_what_is_no_number_or_no_row_is_left_out(tmp_path):
 def test_a_tail_begins_with_a_whole_line_if_it_has_one(size, text, whole, tmp_path):
     (tmp_path / "logs").mkdir()
     RunDirectory(tmp_path).log(1).write_text("one\ntwo\n")
-    assert dict(ReadTail(attempt=1, size=size).answer(tmp_path)) == {"text": text, "whole": whole}
+    assert dict(ReadTail(attempt=1, size=size).execute(tmp_path)) == {"text": text, "whole": whole}
