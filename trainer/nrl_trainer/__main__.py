@@ -18,8 +18,8 @@ from nrl_trainer import failures
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
-from nrl_trainer.preflight import image, start_deadline, verdict
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight import image, start_deadline, termination_message
+from nrl_trainer.preflight.checks import check_run
 
 log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
@@ -43,7 +43,7 @@ def _carry_out(assignment: TrainingJobConfig, channel: Channel, watch: Watchdog)
     """Nothing heavy is imported before the checks, since a library may be what is wrong."""
     if assignment.purpose == "image":
         return AttemptEnded(outcome="Succeeded", message=image.check(assignment.spec, thorough=True))
-    frozen = CodeSnapshot.of(assignment, partial(_doing, channel))
+    frozen = CodeSnapshot.prepare(assignment, partial(_doing, channel))
     if frozen.commit:
         channel.send(CommitPinned(commit=frozen.commit))
     if assignment.purpose == "rehearsal":
@@ -52,11 +52,14 @@ def _carry_out(assignment: TrainingJobConfig, channel: Channel, watch: Watchdog)
         assignment = assignment.model_copy(update={"spec": shrink(assignment.spec, Path(assignment.channel, "model"))})
     spec = assignment.spec
     only_checks = assignment.purpose == "preflight"
-    inputs = RunInputs.open(
-        *(spec, RunDirectory(assignment.run_directory), frozen, partial(_doing, channel)),
+    inputs = check_run(
+        spec,
+        RunDirectory(assignment.run_directory),
+        frozen,
+        partial(_doing, channel),
         name=assignment.name,
         uid=assignment.uid,
-        weights=not pods_fetch_models(assignment),
+        download_weights=not pods_fetch_models(assignment),
         thorough=(only_checks or assignment.local) and spec.cluster.gpus > 0,
         on_download=DownloadReport(channel),
     )
@@ -97,26 +100,26 @@ def main() -> int:
 
     def give_up(ending: AttemptEnded) -> NoReturn:
         _exit_soon(1)  # Storage that hangs may be the very cause, and the verdict writes a log there too.
-        verdict.leave(assignment, channel, ending, None)
+        termination_message.write(assignment, channel, ending, None)
         end_now(ending)
 
     if assignment.local:
         exit_with_the_launcher(assignment.channel)
     channel.send(StatusMessage(message="Starting the trainer"))
     if assignment.purpose == "preflight" and not assignment.local:
-        start_deadline.keep(assignment.spec.deadlines.start_seconds, channel, give_up)
+        start_deadline.enforce(assignment.spec.deadlines.start_seconds, channel, give_up)
     watch = Watchdog(assignment, channel, end_now)
     traced = None
     try:
         ending = _carry_out(assignment, channel, watch)
     except Exception as error:
         ending = failures.describe(error)
-        traced = failures.traced(error)
+        traced = failures.error_to_trace(error)
         if traced:
             log.error(ending.message, exc_info=traced)
         watch.post_mortem(error)
     if assignment.purpose in ("preflight", "image"):
-        verdict.leave(assignment, channel, ending, traced)
+        termination_message.write(assignment, channel, ending, traced)
     code = announce(ending)
     # Python waits for threads that a reward has left running, and the pods would be held as long.
     _exit_soon(code)

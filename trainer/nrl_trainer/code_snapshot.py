@@ -28,11 +28,11 @@ class CodeSnapshot:
     copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets and the chat template, by their paths.
     commit: str | None = None
     import_paths: tuple[str, ...] = ()
-    cargo: tuple[Path, ...] = ()  # The folders that the worker pods need too.
+    worker_folders: tuple[Path, ...] = ()  # The folders that the worker pods need too.
     problems: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, assignment: TrainingJobConfig, doing: Callable[[str], None]) -> "CodeSnapshot":
+    def prepare(cls, assignment: TrainingJobConfig, doing: Callable[[str], None]) -> "CodeSnapshot":
         """Starts this process anew if libraries are to be overridden, since it has imported some already."""
         code = assignment.spec.code or Code()
         folder = CodeFolder.behind(assignment.door)
@@ -60,7 +60,7 @@ class CodeSnapshot:
             workdir=Path.cwd() if assignment.local and not (code.git or code.path) else project,
             commit=folder.commit,
             import_paths=tuple(paths),
-            cargo=tuple(path for part in (LIBRARIES, PACKAGES) if (path := folder.path / part).is_dir()),
+            worker_folders=tuple(path for part in (LIBRARIES, PACKAGES) if (path := folder.path / part).is_dir()),
             problems=tuple(problems),
         )
 

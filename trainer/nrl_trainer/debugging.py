@@ -20,7 +20,7 @@ SETUP_HOOK = f"{hook.__name__}.{hook.install.__name__}"  # Ray runs it in each w
 _LONGEST_PAUSE_SECONDS = 14 * 86400  # As milliseconds, it still fits in 31 bits.
 
 
-class Clock:
+class PausableClock:
     """Stands still while any process of the run is paused. Only the driver's knows of that."""
 
     def __init__(self) -> None:
@@ -30,13 +30,13 @@ class Clock:
         lost, standing = self._state
         return time.monotonic() - lost if standing is None else standing
 
-    def stand(self, still: bool) -> None:
+    def set_paused(self, still: bool) -> None:
         if still != (self._state[1] is not None):
             now = self.now()
             self._state = (time.monotonic() - now, now if still else None)
 
 
-CLOCK = Clock()
+CLOCK = PausableClock()
 
 
 def configure(assignment: JobConfig) -> None:
@@ -45,7 +45,7 @@ def configure(assignment: JobConfig) -> None:
     os.environ[hook.DOOR_VARIABLE] = assignment.door if debugged else ""
 
 
-def variables() -> dict[str, str]:
+def actor_environment() -> dict[str, str]:
     """For the actors."""
     if not hook.enabled():
         return {hook.DOOR_VARIABLE: ""}
@@ -55,7 +55,7 @@ def variables() -> dict[str, str]:
     }
 
 
-def patience(seconds: int) -> int:
+def debug_timeout(seconds: int) -> int:
     """For a library's time-out, which cannot be made to wait. The watch still catches a hang."""
     return _LONGEST_PAUSE_SECONDS if hook.enabled() else seconds
 
@@ -65,18 +65,18 @@ def vllm_options() -> dict[str, object]:
     return dict.fromkeys(names, _LONGEST_PAUSE_SECONDS) if hook.enabled() else {}
 
 
-def enlist(folder: Path, title: str) -> None:
+def register_process(folder: Path, title: str) -> None:
     """Gives this process its name, in stacks and in pauses."""
     stacks.enlist(folder, title)
     hook.install(title)
 
 
 def post_mortem(error: Exception) -> None:
-    if hook.enabled() and (traced := failures.traced(error)) and not _is_echo(error):
+    if hook.enabled() and (traced := failures.error_to_trace(error)) and not _is_echo(error):
         hook.post_mortem(traced)
 
 
-def examined(kind: Kind) -> Kind:
+def with_post_mortem(kind: Kind) -> Kind:
     """For an actor's class: an error in one of its methods pauses before Ray takes it to the driver."""
     for name, method in list(vars(kind).items()) if hook.enabled() else ():
         if inspect.isfunction(method) and not name.startswith("_"):

@@ -12,7 +12,7 @@ from nrl_trainer import debugging
 
 Precision = Literal["bfloat16", "float32"]
 DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.patience(30 * 60))
+COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.debug_timeout(30 * 60))
 # M_TRIM_THRESHOLD: never; M_TOP_PAD: so large that a thread's heaps stay too; M_MMAP_MAX: none.
 _MALLOC = {-1: -1, -2: 2**26, -4: 0}
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")

@@ -22,20 +22,20 @@ _NETWORK_ERRORS = re.compile(
 _QUOTED_SETUP_ERROR = re.compile(rf"^{re.escape(SetupError.__module__)}\.SetupError: (.+)", re.MULTILINE)
 
 
-def original(error: BaseException) -> BaseException:
+def unwrap(error: BaseException) -> BaseException:
     """Ray wraps what an actor raised."""
     inner = getattr(error, "cause", None)
     return inner if isinstance(inner, BaseException) else error
 
 
-def traced(error: BaseException) -> BaseException | None:
+def error_to_trace(error: BaseException) -> BaseException | None:
     """The part that deserves a traceback."""
-    return error.__cause__ if isinstance(original(error), UserError) else error
+    return error.__cause__ if isinstance(unwrap(error), UserError) else error
 
 
 def describe(error: BaseException) -> AttemptEnded:
-    inner = original(error)
-    shown = traced(error)
+    inner = unwrap(error)
+    shown = error_to_trace(error)
     text = str(inner) if isinstance(inner, UserError) else f"{type(inner).__name__}: {inner}"
     address = re.search(r"\bip(?:=|: )([0-9a-f.:]+)", str(error)) if inner is not error or "Actor" in text else None
     if not isinstance(inner, UserError) and (quoted := _QUOTED_SETUP_ERROR.search(text)):
@@ -59,7 +59,7 @@ def describe(error: BaseException) -> AttemptEnded:
 
 def is_outage(error: BaseException) -> bool:
     """Whether the storage or the hub is away, so that the same may work later."""
-    return any(map(_is_outage, chain(error)))
+    return any(map(_is_outage, cause_chain(error)))
 
 
 def _bounded(problems: list[str]) -> list[str]:
@@ -89,7 +89,7 @@ def _is_outage(error: BaseException) -> bool:
     return full_or_broken or bool(_NETWORK_ERRORS.fullmatch(type(error).__name__)) or status == 429 or status >= 500
 
 
-def chain(error: BaseException | None) -> Iterator[BaseException]:
+def cause_chain(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__

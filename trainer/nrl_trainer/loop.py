@@ -7,7 +7,7 @@ def train(run: Run) -> None:
     """Goes on until the last step. A stop interrupts the waits for replies and rewards, and learning that is long."""
     clock = run.stopwatch()
     run.evaluate_if_due(clock)
-    while run.step < run.inputs.steps:
+    while run.step < run.inputs.total_steps:
         run.watch.check()
         with run.traced_if_due():
             batch = run.batches.take(run.position, clock)  # Sync, generate and score; or read.

@@ -16,7 +16,7 @@ _OURS = "nrl_trainer."
 _INSTALL = "add its package to spec.code.packages"
 
 
-class Unimportable(UserError):
+class UserImportError(UserError):
     """Which a package that could not be installed may explain."""
 
 
@@ -40,7 +40,7 @@ def source_of(function: Callable[..., Any]) -> bytes:
     return Path(path).read_bytes() if path and Path(path).is_file() else b""
 
 
-def wanted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+def accepted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """The arguments that it names, or all if it takes `**`."""
     parameters = inspect.signature(function).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
@@ -48,7 +48,7 @@ def wanted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str
     return {name: value for name, value in offered.items() if name in parameters}
 
 
-def required_by(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     parameters = inspect.signature(function).parameters.values()
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return [each for each in named if each.default is each.empty]
@@ -64,10 +64,12 @@ def _module(name: str, project: Path, field: str) -> ModuleType:
     except (Exception, SystemExit) as error:  # The user's module can raise anything.
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{name}.".startswith(f"{missing}."):
-            raise Unimportable(one_line(f"{field}: cannot import {name}: {_absent(missing, name, project)}")) from None
+            raise UserImportError(
+                one_line(f"{field}: cannot import {name}: {_absent(missing, name, project)}")
+            ) from None
         way_out = f"{_INSTALL}, or its file to the project" if missing else f"mend {_place(error, project) or 'it'}"
         what = one_line(f"{type(error).__name__}: {error}", 400)
-        raise Unimportable(f"{field}: cannot import {name}: {what}; {way_out}") from error
+        raise UserImportError(f"{field}: cannot import {name}: {what}; {way_out}") from error
     finally:
         sys.path[:] = [*(entry for entry in sys.path if entry != folder), folder]
 

@@ -21,7 +21,7 @@ from nrl_trainer.backends.model_state import ModelState
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.models import pretrained
 from nrl_trainer.models.flops import ModelFlops, peak_flops
-from nrl_trainer.preflight import footprint, memory_plan
+from nrl_trainer.preflight import gpu_footprint, memory_plan
 from nrl_trainer.preflight.gpus import GIB
 
 
@@ -32,9 +32,9 @@ class NrlStep:
         gpu = torch.cuda.is_available()
         self._workload = workload
         self._spec = _spec(workload, gpu)
-        self._shape = footprint.ModelShape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
+        self._shape = gpu_footprint.ModelShape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
         _join(gpu)
-        plan = memory_plan.frugal(self._spec)
+        plan = memory_plan.minimal(self._spec)
         if gpu:
             plan = memory_plan.for_gpus(self._spec, self._shape, torch.cuda.get_device_properties(0).total_memory)
         self._config = BackendConfig(
@@ -81,7 +81,7 @@ class NrlStep:
             "tokens": self._workload.tokens,
             "microBatches": len(self.micro_batches),
             "peakReservedGiB": torch.cuda.max_memory_reserved() / GIB,
-            "estimatedGiB": footprint.trainer(self._spec, self._shape, self._config.plan).likely / GIB,
+            "estimatedGiB": gpu_footprint.trainer_need(self._spec, self._shape, self._config.plan).likely / GIB,
             "plan": asdict(self._config.plan),
         }
 

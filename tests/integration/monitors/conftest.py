@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from nrl_trainer.monitors import feed, monitors
+from nrl_trainer.monitors import client, group
 from tests.support.monitors.servers import WANDB_KEY
 
 
@@ -13,6 +13,6 @@ def _settings(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_API_KEY", WANDB_KEY)
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-settings"))
-    monkeypatch.setattr(monitors, "CLOSE_SECONDS", 300)
-    monkeypatch.setattr(feed, "ANSWER_SECONDS", 300)
-    monkeypatch.setattr(feed, "RETRY_SECONDS", (1,))
+    monkeypatch.setattr(group, "CLOSE_SECONDS", 300)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 300)
+    monkeypatch.setattr(client, "RETRY_SECONDS", (1,))

@@ -12,9 +12,9 @@ import pytest
 
 from e2e.cluster.shell import until
 from nrl_api.errors import UserError
-from nrl_trainer.monitors import feed, libraries, monitors
+from nrl_trainer.monitors import client, group, libraries
 from nrl_trainer.monitors.libraries import require_libraries
-from nrl_trainer.monitors.run_identity import subject_of, without_secrets
+from nrl_trainer.monitors.run_identity import describe_run, without_secrets
 from tests.support.common import CHECKOUT, spec
 from tests.support.monitors.attempts import Attempt, assignment, passes, rewards
 from tests.support.monitors.servers import tensorboard_curve
@@ -36,8 +36,8 @@ def senders():
 
 @pytest.mark.parametrize(("outcome", "seconds"), [("Stopped", 0.5), ("Failed", 1), ("Succeeded", 1)])
 def test_one_that_hangs_holds_up_neither_the_steps_nor_the_exit(tmp_path, monkeypatch, silent, outcome, seconds):
-    monkeypatch.setattr(monitors, "CLOSE_SECONDS", 0.5)
-    monkeypatch.setattr(monitors, "LAST_CLOSE_SECONDS", 1)
+    monkeypatch.setattr(group, "CLOSE_SECONDS", 0.5)
+    monkeypatch.setattr(group, "LAST_CLOSE_SECONDS", 1)
     started = time.monotonic()
     (warning,) = Attempt(assignment(tmp_path, {"mlflow": {"url": silent[1]}})).train(2000).close(outcome)
     assert time.monotonic() - started < 5
@@ -46,13 +46,13 @@ def test_one_that_hangs_holds_up_neither_the_steps_nor_the_exit(tmp_path, monkey
 
 
 def test_the_last_attempt_waits_for_a_monitor_that_is_slow(tmp_path, monkeypatch):
-    monkeypatch.setattr(monitors, "CLOSE_SECONDS", 0.01)  # Less than its process needs to start.
+    monkeypatch.setattr(group, "CLOSE_SECONDS", 0.01)  # Less than its process needs to start.
     assert Attempt(assignment(tmp_path, {"tensorboard": {}})).train(2).close() == []
     assert tensorboard_curve(tmp_path / "tensorboard/sums", "eval/test/pass@4") == passes(2)
 
 
 def test_one_that_does_not_answer_is_reported(tmp_path, monkeypatch, silent):
-    monkeypatch.setattr(feed, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.05)
     attempt = Attempt(assignment(tmp_path, {"mlflow": {"url": silent[1]}}))
     until("the warning", lambda: attempt.warnings[-1], 30)
     assert attempt.close() == ["spec.monitors.mlflow is missing metrics: no answer in 0.05 s"]
@@ -97,7 +97,7 @@ def test_a_run_directory_that_cannot_be_written_is_only_a_warning(tmp_path):
 
 def test_a_local_run_is_known_by_its_folder_and_not_by_its_path(tmp_path):
     def identity(folder, uid=None):
-        return subject_of(assignment(tmp_path / folder, BOARD, uid), 0).id
+        return describe_run(assignment(tmp_path / folder, BOARD, uid), 0).id
 
     first = identity("a")
     shutil.move(tmp_path / "a", tmp_path / "b")
@@ -108,7 +108,7 @@ def test_a_local_run_is_known_by_its_folder_and_not_by_its_path(tmp_path):
 def test_no_secret_is_in_the_config_or_in_an_error(tmp_path, monkeypatch):
     template = {"podTemplate": {"metadata": {"annotations": {"key": "hunter2"}}}}
     changes = {"cluster": {"trainer": template}, "code": {"packages": ["a @ https://me:hunter2@code.example/a.zip"]}}
-    config = json.dumps(subject_of(assignment(tmp_path, BOARD, **changes), 0).spec)
+    config = json.dumps(describe_run(assignment(tmp_path, BOARD, **changes), 0).spec)
     assert "code.example/a.zip" in config
     assert "hunter2" not in config
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "opensesame\n")

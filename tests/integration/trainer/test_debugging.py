@@ -48,11 +48,11 @@ def assignment(folder, **fields):
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 1000))))
 def test_the_clock_counts_exactly_the_time_without_a_pause(stretches):
-    clock = debugging.Clock()
+    clock = debugging.PausableClock()
     with mock.patch.object(debugging, "time") as real:
         real.monotonic.return_value = 0
         for paused, seconds in stretches:
-            clock.stand(paused)
+            clock.set_paused(paused)
             real.monotonic.return_value += seconds
         assert clock.now() == sum(seconds for paused, seconds in stretches if not paused)
 
@@ -61,14 +61,14 @@ def test_the_clock_counts_exactly_the_time_without_a_pause(stretches):
 def test_only_training_pauses_and_waits(tmp_path, monkeypatch, purpose, pauses):
     monkeypatch.setenv(hook.DOOR_VARIABLE, "inherited")
     debugging.configure(assignment(tmp_path, purpose=purpose))
-    assert (hook.enabled(), debugging.patience(5) > 86400, bool(debugging.vllm_options())) == (pauses,) * 3
+    assert (hook.enabled(), debugging.debug_timeout(5) > 86400, bool(debugging.vllm_options())) == (pauses,) * 3
 
 
 def test_an_actor_pauses_where_a_fault_began_and_not_at_its_echo(monkeypatch):
     monkeypatch.setenv(hook.DOOR_VARIABLE, "door")
     monkeypatch.setattr(hook, "post_mortem", (examined := []).append)
 
-    @debugging.examined
+    @debugging.with_post_mortem
     class Actor:
         def fail(self, error):
             raise error

@@ -86,7 +86,7 @@ def test_a_preflight_runs_out_of_time_only_once_the_bytes_stop(tmp_path, quickly
     channel = Channel(tmp_path, 1)
     endings = []
     ended = threading.Event()
-    start_deadline.keep(1, channel, lambda ending: (endings.append(ending), ended.set()))
+    start_deadline.enforce(1, channel, lambda ending: (endings.append(ending), ended.set()))
     for mebibytes in range(1, 16):
         DownloadReport(channel)("org/tiny", mebibytes * 2**20)
         assert not ended.wait(0.1)

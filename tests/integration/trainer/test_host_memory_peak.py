@@ -17,7 +17,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.models.pretrained import longest_sample, skeleton
 from nrl_trainer.preflight import host_footprint
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import PLUGIN, tiny_model, tiny_project, tiny_run, write_manifest
 

@@ -12,8 +12,8 @@ from nrl_api.errors import UserError
 from nrl_operator.manifests.merge import merge
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.models.pretrained import skeleton
-from nrl_trainer.preflight import footprint, gpus, memory
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight import gpu_footprint, gpu_memory, gpus
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB, Gpu
 from tests.support.common import spec
 from tests.support.trainer.world import label
@@ -28,7 +28,7 @@ SHAPE = ModelShape.of(skeleton(CONFIG), 1536)
 def verdict(gib, **changes):
     gpu = Gpu("the card", gib * GIB) if gib else None
     try:
-        memory.require_fit(spec(**changes), CONFIG, SHAPE, {"trainer": gpu, "rollout": gpu})
+        gpu_memory.require_fit(spec(**changes), CONFIG, SHAPE, {"trainer": gpu, "rollout": gpu})
     except UserError as error:
         return error.problems
     return ()
@@ -124,7 +124,9 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
 
     path = model("qwen3_moe")
     trainer = world.trainer(path, 2, backend, layout, model={"dtype": dtype})
-    least = footprint.trainer(trainer.spec, ModelShape.of(skeleton(AutoConfig.from_pretrained(path)), 128)).least
+    least = gpu_footprint.trainer_need(
+        trainer.spec, ModelShape.of(skeleton(AutoConfig.from_pretrained(path)), 128)
+    ).least
     assert least <= max(trainer.each(held)) < 1.06 * least
 
 
@@ -135,13 +137,15 @@ def test_an_engine_holds_the_adapter_beside_the_base_weights(rank, engine, room)
     """vLLM pads the rank, and gets the largest adapters merged."""
     lora = {"rank": rank, "targets": ["o_proj"]}
     without, with_lora = (spec(on(1), model={"lora": each}, rollout={"engine": engine}) for each in (None, lora))
-    added = footprint.engine(with_lora, SHAPE).least - footprint.engine(without, SHAPE).least
+    added = gpu_footprint.engine_need(with_lora, SHAPE).least - gpu_footprint.engine_need(without, SHAPE).least
     assert added == 2 * 36 * room * (4096 + 4096)
 
 
 def test_a_critic_counts_by_its_own_size():
     small = replace(SHAPE, dense=SHAPE.dense[:2], experts=SHAPE.experts[:2], outer=0)
     policy = {"model": {"lora": {}}} | on(1)
-    alone = footprint.trainer(spec(**policy), SHAPE).least
-    with_critic = footprint.trainer(spec(**policy, algorithm={"name": "ppo"}), replace(SHAPE, critic=small)).least
+    alone = gpu_footprint.trainer_need(spec(**policy), SHAPE).least
+    with_critic = gpu_footprint.trainer_need(
+        spec(**policy, algorithm={"name": "ppo"}), replace(SHAPE, critic=small)
+    ).least
     assert with_critic == alone + 16 * small.parameters

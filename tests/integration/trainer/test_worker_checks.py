@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from nrl_api.errors import UserError
 from nrl_trainer.actors.workers import TrainWorker
 from nrl_trainer.failures import describe
-from nrl_trainer.preflight import device_checks, worker
+from nrl_trainer.node_checks import device_checks, worker_checks
 from tests.support.trainer.world import GPUS
 
 FAILED = f"The pod {os.uname().nodename} failed its check of"
@@ -19,12 +19,12 @@ FAILED = f"The pod {os.uname().nodename} failed its check of"
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    worker.check_devices.cache_clear()
+    worker_checks.check_devices.cache_clear()
 
 
 def failure(*arguments):
     with pytest.raises(UserError) as error:
-        worker.check_devices(*arguments)
+        worker_checks.check_devices(*arguments)
     return describe(error.value)
 
 
@@ -34,7 +34,7 @@ def test_sound_devices_pass_and_nothing_stays_behind(count):
     if 0 < GPUS < count:
         pytest.skip(f"needs {count} GPUs")
     before = dict(os.environ), torch.cuda.is_initialized()
-    worker.check_devices(bool(GPUS), count)
+    worker_checks.check_devices(bool(GPUS), count)
     assert (dict(os.environ), torch.cuda.is_initialized(), dist.is_initialized()) == (*before, False)
 
 
@@ -69,9 +69,9 @@ def test_a_process_that_aborts_is_named_and_the_other_is_not_waited_for(tmp_path
 def test_only_what_an_import_raises_is_blamed_on_the_imports(tmp_path, monkeypatch):
     (tmp_path / "faulty_library.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UserError, match=f"{FAILED} its imports: OSError: undefined symbol"), worker.importing():
+    with pytest.raises(UserError, match=f"{FAILED} its imports: OSError: undefined symbol"), worker_checks.importing():
         import faulty_library  # noqa: F401
-    with pytest.raises(KeyError), worker.importing():
+    with pytest.raises(KeyError), worker_checks.importing():
         {}.popitem()
 
 

@@ -1,7 +1,7 @@
 """Attempts that have only monitors."""
 
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_trainer.monitors.monitors import MonitorGroup
+from nrl_trainer.monitors.group import MonitorGroup
 from tests.support.common import spec
 
 SECRET = {"name": "MY_SETTING", "value": "hunter2"}

@@ -8,7 +8,7 @@ from nrl_api.errors import UserError
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import failures
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight.checks import check_run
 from tests.support.common import spec
 
 PLAIN = {
@@ -22,7 +22,7 @@ def opened(directory=None, frozen=None, *, uid="u1", weights=True, **changes):
     with tempfile.TemporaryDirectory() as empty:
         where = RunDirectory(directory or empty)
         frozen = frozen or CodeSnapshot()
-        return RunInputs.open(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, weights=weights)
+        return check_run(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, download_weights=weights)
 
 
 def refused(*arguments, **changes):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.data import DataChecks
 from nrl_trainer.preflight.findings import Findings
 from tests.support.common import spec, tiny_tokenizer
 
@@ -52,10 +52,10 @@ def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=Non
     train = {"path": str(path), "columns": columns} if path else None
     changes = {"data": {"train": train, **data}, "training": {"seed": seed}} | (kind or {})
     findings = Findings()
-    parts = DataParts(spec(**changes), CodeSnapshot(), findings, cache)
+    parts = DataChecks(spec(**changes), CodeSnapshot(), findings, cache)
     parts.read(lambda _: None)
     sets = parts.render(tokenizer or plain_tokenizer(), context)
-    findings.conclude()
+    findings.raise_if_any()
     return sets
 
 

@@ -7,7 +7,7 @@ from nrl_trainer.data.table import Table
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
-from nrl_trainer.preflight.rewards import RewardParts
+from nrl_trainer.preflight.rewards import RewardChecks
 from nrl_trainer.rewards.protocol import TrainerState
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
@@ -19,12 +19,12 @@ def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
     """Checked against `rows`, if there are any. A reward may be just its name."""
     listed = [{"name": each} if isinstance(each, str) else each for each in rewards]
     findings = Findings()
-    parts = RewardParts(spec(rewards=listed or None, **changes), frozen or CodeSnapshot(), SOUND_IMAGE, findings)
+    parts = RewardChecks(spec(rewards=listed or None, **changes), frozen or CodeSnapshot(), SOUND_IMAGE, findings)
     if rows:
         parts.require_fit("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
     if models:
         parts.check_models(HubClient(), lambda _: None)
-    findings.conclude()
+    findings.raise_if_any()
     return parts.scorer()
 
 

@@ -129,7 +129,7 @@ class World:
         plan = (
             memory_plan.for_gpus(found, start_workers._shape(model), gpu_bytes)
             if gpu_bytes
-            else memory_plan.frugal(found)
+            else memory_plan.minimal(found)
         )
         return Trainer(self.ranks(ranks), found, model, plan)
 

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, Exchange, Unanswered
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost, AuxiliaryRequest, AuxiliaryResponse, Exchange
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,6 @@ class AuxiliaryEngines:
                 try:
                     answers = ray.get(asked)
                 except RayError as error:
-                    raise Unanswered from error
+                    raise AuxiliaryEngineLost from error
             found.update(zip(shares[to], answers, strict=True))
         return [found[at] for at in range(len(questions))]

@@ -9,44 +9,50 @@ from nrl_trainer.actors.download_relay import Download
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.workers import EngineWorker
 from nrl_trainer.engines.protocol import EngineConfig
-from nrl_trainer.preflight import worker
-from nrl_trainer.rewards.auxiliary import Auxiliary, Files, tokens_of
+from nrl_trainer.node_checks import worker_checks
+from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings, encode_messages
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse
 from nrl_trainer.samples import Request
 
 _REQUESTS_AT_ONCE = 64  # Sizes the cache on CPUs.
 
 
-@debugging.examined
+@debugging.with_post_mortem
 class AuxiliaryModelWorker(EngineWorker):
     """It takes and gives text, so that those who ask need no tokenizer."""
 
     def serve(
-        self, auxiliary: Auxiliary, files: Files, door: Path, relay: Address | None, gpu: bool, threads: int
+        self,
+        auxiliary: AuxiliarySettings,
+        files: AuxiliaryModelInfo,
+        door: Path,
+        relay: Address | None,
+        gpu: bool,
+        threads: int,
     ) -> None:
         """With a `relay` to report to, the pod downloads the weights for itself."""
         model = auxiliary.model
         downloads = [Download(auxiliary.source, files.commit, relay)] if relay else []
         self.prepare(f"The auxiliary model {model.name}", door, downloads)
-        worker.check_devices(gpu, model.tensor_parallel)
+        worker_checks.check_devices(gpu, model.tensor_parallel)
         config = EngineConfig(
             model_path=files.path,
             precision=devices.best_precision(gpu) if model.dtype == "auto" else model.dtype,
             gpu=gpu,
             takes_turns=False,
             rollout=auxiliary.rollout,
-            max_length=files.longest_question + model.max_new_tokens,
+            max_length=files.max_prompt_tokens + model.max_new_tokens,
             stop_tokens=files.stop_tokens,
             requests_per_step=_REQUESTS_AT_ONCE,
             group_by_group=not gpu,
         )
-        with auxiliary.blamed():
+        with auxiliary.relabel_errors():
             self.start(config, [], threads)
             from nrl_trainer.models.pretrained import read_tokenizer
 
             self._chat = auxiliary.chat(read_tokenizer(auxiliary.source, files.path))
         self._auxiliary = auxiliary
-        self._longest = files.longest_question
+        self._longest = files.max_prompt_tokens
         self._tickets = count()
         self._refusals: dict[int, list[str | None]] = {}
 
@@ -62,9 +68,7 @@ class AuxiliaryModelWorker(EngineWorker):
             return None
         decode = self._chat.tokenizer.decode
         given = (AuxiliaryResponse(decode(each.tokens, skip_special_tokens=True), each.truncated) for each in replies)
-        return [
-            AuxiliaryResponse(refusal=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)
-        ]
+        return [AuxiliaryResponse(error=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)]
 
     def _request(self, question: AuxiliaryRequest) -> Request | str:
         """Or else why there is none."""
@@ -73,7 +77,7 @@ class AuxiliaryModelWorker(EngineWorker):
             messages = [
                 message | {"content": content} for message, content in zip(question.messages, contents, strict=True)
             ]
-            tokens = tokens_of(self._chat, messages)
+            tokens = encode_messages(self._chat, messages)
         except Exception as error:  # noqa: BLE001 - one question must not cost the engine
             return f"{self._auxiliary.model.name} cannot be asked this: {error}"
         if not 0 < len(tokens) <= self._longest:

@@ -14,7 +14,7 @@ from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.hub import download_progress
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.download_progress import OnDownload
-from nrl_trainer.preflight import worker
+from nrl_trainer.node_checks import worker_checks
 
 _KEY = "download"
 _TIMEOUT = timedelta(seconds=30)
@@ -30,7 +30,7 @@ class Download:
 
     def fetch(self) -> None:
         """Runs in the worker."""
-        with worker.importing():
+        with worker_checks.importing():
             from nrl_trainer.hub import models
             from nrl_trainer.models import pretrained
 

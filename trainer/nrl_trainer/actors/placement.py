@@ -49,7 +49,7 @@ def connected(assignment: TrainingJobConfig, variables: dict[str, str]) -> Itera
         options = _local_options(assignment.spec.cluster) | {"_temp_dir": f"{assignment.channel}/ray"}
     # Ray puts the working folder first on its actors' path, where a user's file could hide a library.
     with chdir("/"):
-        environment = {"env_vars": debugging.variables(), "worker_process_setup_hook": debugging.SETUP_HOOK}
+        environment = {"env_vars": debugging.actor_environment(), "worker_process_setup_hook": debugging.SETUP_HOOK}
         ray.init(logging_level=logging.WARNING, runtime_env=environment, **options)
     try:
         yield

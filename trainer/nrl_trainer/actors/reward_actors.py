@@ -17,14 +17,18 @@ from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.placement import Slot
 from nrl_trainer.actors.reward_pool import RewardPool, seats_of
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.rewards.auxiliary import Auxiliary
+from nrl_trainer.rewards.auxiliary import AuxiliarySettings
 from nrl_trainer.rewards.scorer import Scorer
 
 
-def cargo(assignment: TrainingJobConfig, frozen: CodeSnapshot) -> tuple[Path, ...]:
+def folders_to_ship(assignment: TrainingJobConfig, frozen: CodeSnapshot) -> tuple[Path, ...]:
     """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
     project = CodeFolder.behind(assignment.door).path / PROJECT
-    return (*frozen.cargo, project) if assignment.spec.cluster.rewards and project.is_dir() else frozen.cargo
+    return (
+        (*frozen.worker_folders, project)
+        if assignment.spec.cluster.rewards and project.is_dir()
+        else frozen.worker_folders
+    )
 
 
 def start(
@@ -64,7 +68,7 @@ def _serve(
     models = {}
     loading = []
     seats = _seats(assignment, crew)
-    for auxiliary in Auxiliary.all_of(spec):
+    for auxiliary in AuxiliarySettings.all_of(spec):
         name = auxiliary.model.name
         width = auxiliary.model.tensor_parallel
         actors = [placement.seat(AuxiliaryModelWorker, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]

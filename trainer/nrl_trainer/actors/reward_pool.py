@@ -19,9 +19,9 @@ from nrl_trainer import debugging
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import LOSS
 from nrl_trainer.actors.placement import Slot
-from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.protocol import Models
-from nrl_trainer.rewards.reward_set import CodePaths, Grades, RewardSet, ScoringJob
+from nrl_trainer.rewards.functions import FunctionReward
+from nrl_trainer.rewards.protocol import AuxiliaryTransports
+from nrl_trainer.rewards.reward_set import CodePaths, JobOutcomes, RewardSet, ScoringJob
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 1
@@ -29,16 +29,16 @@ _PAUSE_SECONDS = 0.005
 _DEATHS = 3  # Of processes with the same work, or in a row as they load in one seat.
 
 
-@debugging.examined
+@debugging.with_post_mortem
 class RewardWorker:
-    def load(self, spec: TrainingSpec, folders: CodePaths, models: Models, door: Path) -> None:
-        debugging.enlist(door, "A reward worker")
+    def load(self, spec: TrainingSpec, folders: CodePaths, models: AuxiliaryTransports, door: Path) -> None:
+        debugging.register_process(door, "A reward worker")
         self._panel = RewardSet.load(spec, folders)
         self._models = models
-        if any(isinstance(each, Function) for graders in self._panel.graders.values() for each in graders):
+        if any(isinstance(each, FunctionReward) for graders in self._panel.graders.values() for each in graders):
             import torch  # noqa: F401 - for its seed, and here so that no step waits for it
 
-    def grade(self, job: ScoringJob) -> Grades:
+    def grade(self, job: ScoringJob) -> JobOutcomes:
         return self._panel.grade(job, self._models)
 
 
@@ -60,7 +60,7 @@ class RewardPool:
         self._looked_at = -math.inf
         self._waiting: deque[int] = deque()
         self._deaths: Counter[int] = Counter()
-        self._grades: dict[int, Grades] = {}
+        self._grades: dict[int, JobOutcomes] = {}
 
     def muster(self) -> None:
         """Waits for the processes of all pods that are there, and for at least one."""
@@ -68,7 +68,7 @@ class RewardPool:
             self._tend()
             time.sleep(0.05)
 
-    def grade(self, jobs: Sequence[ScoringJob]) -> list[Grades]:
+    def grade(self, jobs: Sequence[ScoringJob]) -> list[JobOutcomes]:
         """Group by group however many pods there are, so that their number changes no result."""
         cut = [
             [ScoringJob(job.field, list(some)) for _, some in groupby(job.entries, lambda each: each.group)]
@@ -142,5 +142,5 @@ def seats_of(spec: TrainingSpec, *, local: bool) -> list[Slot]:
     return found if local else [replace(pod, index=at) for pod in found for at in range(max(1, int(pods.cores)))]
 
 
-def _joined(pieces: list[Grades]) -> Grades:
+def _joined(pieces: list[JobOutcomes]) -> JobOutcomes:
     return [[outcome for outcomes in of_a_reward for outcome in outcomes] for of_a_reward in zip(*pieces, strict=True)]

@@ -85,7 +85,7 @@ class WeightSynchronizer:
 
     def _connect(self) -> None:
         workers = self._rollout.tensor_parallel
-        seconds = debugging.patience(self._rollout.weight_sync.timeout_seconds)
+        seconds = debugging.debug_timeout(self._rollout.weight_sync.timeout_seconds)
         with self._in_time():
             ((host, port),) = self._wait([self._ranks[0].open_store.remote()])
             self._meeting = meeting = Rendezvous(host, port, 1 + workers * len(self._replicas), seconds)

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_trainer import debugging
-from nrl_trainer.preflight import infiniband, worker
+from nrl_trainer.node_checks import infiniband, worker_checks
+from nrl_trainer.node_checks.protocol import NodeCheck
 from nrl_trainer.samples import Completion, Request
 
-with worker.importing():
+with worker_checks.importing():
     import ray
     import torch
     import torch.distributed as dist
@@ -43,29 +44,29 @@ with worker.importing():
 Result = TypeVar("Result")
 
 
-@debugging.examined
+@debugging.with_post_mortem
 class Worker:
     def whereabouts(self) -> tuple[str, list[str]]:
         """Its pod, and the GPUs that Ray gave it."""
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def prepare(self, title: str, folder: Path, downloads: Sequence[Download], nccl_crosses_pods: bool = False) -> None:
-        debugging.enlist(folder, title)
+        debugging.register_process(folder, title)
         if nccl_crosses_pods:
             infiniband.require_lockable_memory()
         for download in downloads:
             download.fetch()
 
     def best_precision(self, gpu: bool) -> devices.Precision:
-        worker.check_devices(gpu, 1)
+        worker_checks.check_devices(gpu, 1)
         return devices.best_precision(gpu)
 
     def gpu_bytes(self) -> int:
-        worker.check_devices(True, 1)
+        worker_checks.check_devices(True, 1)
         return int(torch.cuda.get_device_properties(devices.device(gpu=True)).total_memory)
 
 
-@debugging.examined
+@debugging.with_post_mortem
 class TrainWorker(Worker):
     trainee: ModelState
 
@@ -85,11 +86,11 @@ class TrainWorker(Worker):
 
     def join(self, store: tuple[str, int], rank: int, ranks: int, gpu: bool, threads: int) -> None:
         devices.use_threads(threads)
-        worker.check_devices(gpu, 1)
+        worker_checks.check_devices(gpu, 1)
         if store[0].startswith("127."):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         devices.prepare_for_training(gpu)
-        with worker.checking(worker.COLLECTIVE):
+        with worker_checks.checking(NodeCheck.COLLECTIVE):
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if gpu else "gloo",
                 store=TCPStore(*store, timeout=devices.COLLECTIVE_TIMEOUT),
@@ -100,12 +101,12 @@ class TrainWorker(Worker):
 
     def start(self, config: BackendConfig, bucket_bytes: int, heartbeat: Address | None = None) -> int:
         """Returns the share of each batch that it works on."""
-        worker.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
-        with worker.importing():
+        worker_checks.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
+        with worker_checks.importing():
             from nrl_trainer.backends.checkpoint import CheckpointWriter
 
             kind = _backend(config)
-        worker.check_ranks(config.gpu)
+        worker_checks.check_ranks(config.gpu)
         self._start_arguments = config, bucket_bytes, heartbeat
         self._heartbeat = HeartbeatClient(heartbeat)
         self.trainee = ModelState(kind, config, proceed=self._heartbeat.proceed)
@@ -200,7 +201,7 @@ class TrainWorker(Worker):
         gc.collect()
 
 
-@debugging.examined
+@debugging.with_post_mortem
 class EngineWorker(Worker):
     def start(self, config: EngineConfig, gpus: Sequence[str], threads: int, _prepared: None = None) -> None:
         if gpus:  # Beside the trainer, Ray has given them to its ranks.
@@ -208,9 +209,9 @@ class EngineWorker(Worker):
         if not config.gpu:
             devices.keep_freed_memory()
         width = config.rollout.tensor_parallel
-        worker.check_devices(config.gpu, width)
+        worker_checks.check_devices(config.gpu, width)
         # An engine imports its library itself, once it has set the variables that vLLM reads at that moment.
-        with worker.importing():
+        with worker_checks.importing():
             self._background = EngineLoop(lambda: _engine(config, max(1, threads // width)))
 
     def submit(self, ticket: int, requests: Sequence[Request]) -> int:

@@ -52,7 +52,7 @@ class AlgorithmFn:
     function: Callable[..., Any]
 
     def __call__(self, **offered: Any) -> Any:
-        return self.function(**user_code.wanted_by(self.function, offered))
+        return self.function(**user_code.accepted_arguments(self.function, offered))
 
     def wrong(self, wanted: str, result: object) -> UserError:
         return UserError(one_line(f"{self.title} must return {wanted}, but returned {result!r}", 400))
@@ -91,7 +91,7 @@ def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> Algorit
     offered = _LOSS.get(algorithm.name, _POLICY_LOSS) if field == "loss" else _OFFERED[field]
     if field == "advantage" and algorithm.has_critic:
         offered = (*offered, "values", "gae_lambda")
-    for parameter in user_code.required_by(function):
+    for parameter in user_code.required_parameters(function):
         if parameter.name not in offered:
             raise UserError(
                 f"{title} takes {parameter.name}, which it is not given; {suggestion(parameter.name, offered)}"

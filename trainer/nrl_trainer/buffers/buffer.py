@@ -11,7 +11,7 @@ from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers import rows
-from nrl_trainer.buffers.store import Away, Header, Missing, Store
+from nrl_trainer.buffers.store import BufferHeader, BufferStore, StoreDataMissing, StoreUnavailable
 from nrl_trainer.experience import Group
 
 P = ParamSpec("P")
@@ -39,7 +39,7 @@ def _patient(
         while True:
             try:
                 return method(self, *args, **kwargs)
-            except Away as error:
+            except StoreUnavailable as error:
                 if time.monotonic() + pause > deadline:
                     raise _given_up(error, self.where) from None
             time.sleep(pause)
@@ -48,19 +48,19 @@ def _patient(
     return retrying
 
 
-def _given_up(error: Away, where: str) -> UserError:
-    if isinstance(error, Missing):
+def _given_up(error: StoreUnavailable, where: str) -> UserError:
+    if isinstance(error, StoreDataMissing):
         return UserError(one_line(f"spec.buffer: {where} has lost {error}; restore it, or generate a new buffer"))
     return RetryableError(one_line(f"spec.buffer: cannot use {where} for now: {error}"), Cause.STORAGE)
 
 
 class ExperienceBuffer:
-    def __init__(self, store: Store, writer: BufferWriter) -> None:
+    def __init__(self, store: BufferStore, writer: BufferWriter) -> None:
         self.where = store.where
         self._store = store
         self._writer = writer
         self._vocabulary: str | None = None
-        self._seen: Header | None = None
+        self._seen: BufferHeader | None = None
         self._lap: int | None = None  # The size at which this reader began again.
 
     @_patient
@@ -90,7 +90,7 @@ class ExperienceBuffer:
         self._vocabulary, writer = vocabulary, self._writer
         if not self._header():
             self._store.create(
-                Header(
+                BufferHeader(
                     id=uuid.uuid4().hex,
                     vocabulary=vocabulary,
                     writer=writer.key,
@@ -163,7 +163,7 @@ class ExperienceBuffer:
         groups = []
         for position in positions:
             if position not in found:
-                raise Missing(f"the group at position {position}")
+                raise StoreDataMissing(f"the group at position {position}")
             try:
                 groups.append(rows.decode(found[position]))
             except (ValueError, LookupError, TypeError):
@@ -173,7 +173,7 @@ class ExperienceBuffer:
                 ) from None
         return groups
 
-    def _header(self) -> Header | None:
+    def _header(self) -> BufferHeader | None:
         header = self._store.header()
         if self._seen and (not header or header.id != self._seen.id):
             raise UserError(f"spec.buffer: {self.where} was removed or replaced during the run; launch a new run")
@@ -185,13 +185,13 @@ class ExperienceBuffer:
         self._seen = header
         return header
 
-    def _ours(self) -> Header:
+    def _ours(self) -> BufferHeader:
         if not (header := self._header()):
-            raise Missing("its header")
+            raise StoreDataMissing("its header")
         self._require_ours(header)
         return header
 
-    def _require_ours(self, header: Header) -> None:
+    def _require_ours(self, header: BufferHeader) -> None:
         if header.writer != self._writer.key:
             raise UserError(
                 f"spec.buffer: {self.where} belongs to the run {header.writer_name} ({header.writer}), "

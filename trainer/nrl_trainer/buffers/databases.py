@@ -12,7 +12,7 @@ from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.buffer import Buffer
-from nrl_trainer.buffers.store import Away, require_writable_folder
+from nrl_trainer.buffers.store import StoreUnavailable, require_writable_folder
 from nrl_trainer.failures import is_outage
 
 LOCK_SECONDS = 10.0
@@ -42,7 +42,7 @@ class Database(Protocol):
         """On a connection of its own, so that none is ever stale, or left to close."""
 
 
-class Sqlite:
+class SqliteDatabase:
     """With its default journal. WAL needs memory that writer and readers share, which pods on two nodes lack."""
 
     def __init__(self, file: Path) -> None:
@@ -82,12 +82,12 @@ class Sqlite:
         except (OSError, exc.DBAPIError) as error:
             inner = error.orig if isinstance(error, exc.DBAPIError) else error
             if is_outage(error) or getattr(inner, "sqlite_errorname", "").startswith(_SQLITE_AWAY):
-                raise Away(str(inner)) from None
+                raise StoreUnavailable(str(inner)) from None
             way_out = "name a SQLite file that the run's user may use, or a new one"
             raise UserError(one_line(f"spec.buffer.path: cannot use {self._file}: {inner}; {way_out}")) from None
 
 
-class Server:
+class ServerDatabase:
     def __init__(self, spec: Buffer) -> None:
         self._field = "spec.buffer.url" if spec.url else "spec.buffer.urlVariable"
         url = _parse(spec.url or _variable(spec.url_variable or ""), self._field)
@@ -129,7 +129,7 @@ class Server:
             said = self._said(error.orig)
             broken = error.connection_invalidated or isinstance(error, exc.OperationalError | exc.InterfaceError)
             if broken and not _REFUSED.search(str(error.orig)):
-                raise Away(said) from None
+                raise StoreUnavailable(said) from None
             way_out = "check the URL, the password and the user's rights"
             raise UserError(f"{self._field}: cannot use {self.where}: {said}; {way_out}") from None
 

@@ -11,8 +11,14 @@ from pathlib import Path
 from nrl_api.errors import UserError, one_line
 from nrl_api.storage import fs
 from nrl_api.storage.ownership import ForeignFileError
-from nrl_trainer.buffers.rows import Row
-from nrl_trainer.buffers.store import Away, Header, Missing, parse_header, require_writable_folder
+from nrl_trainer.buffers.rows import EpisodeRow
+from nrl_trainer.buffers.store import (
+    BufferHeader,
+    StoreDataMissing,
+    StoreUnavailable,
+    parse_header,
+    require_writable_folder,
+)
 from nrl_trainer.failures import is_outage
 
 PAGE = 1024  # Positions in a file of the index. Part of the format.
@@ -22,13 +28,13 @@ _PAGE_START = re.compile(rb"\[\d+(, \d+)*")
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
-class Files:
+class FileStore:
     def __init__(self, folder: Path) -> None:
         self.where = str(folder)
         self._folder = folder
         self._header = folder / _HEADER
 
-    def header(self) -> Header | None:
+    def header(self) -> BufferHeader | None:
         with self._translated():
             try:
                 return parse_header(json.loads(fs.read(self._header)), str(self._header))
@@ -46,7 +52,7 @@ class Files:
                 fs.replace(probe := self._draft(), b"\n")
                 fs.remove(probe)
 
-    def create(self, header: Header) -> None:
+    def create(self, header: BufferHeader) -> None:
         with self._translated():
             try:
                 self._create_exclusively(_dump(header))
@@ -58,7 +64,7 @@ class Files:
                     raise
                 fs.replace(self._header, _dump(header))
 
-    def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
+    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
         with self._translated():
             if rows:
                 _require_ours(self._step(new.last_step), _STEP_START)
@@ -99,7 +105,7 @@ class Files:
         with _counted(self._page(page)) as content:
             steps = [int(step) for step in json.loads(content)[:count]]
         if len(steps) < count:
-            raise Missing(f"the end of {self._page(page)}")
+            raise StoreDataMissing(f"the end of {self._page(page)}")
         return steps
 
     def _require_no_stranger(self) -> None:
@@ -127,7 +133,7 @@ class Files:
             raise UserError(f"spec.buffer.path: {error}") from None
         except OSError as error:
             if is_outage(error):
-                raise Away(str(error)) from None
+                raise StoreUnavailable(str(error)) from None
             way_out = "name a folder that the run's user may use"
             if not fs.on_disk(self._folder):
                 way_out = "check the bucket, and the address and the keys in the store's variables"
@@ -140,7 +146,7 @@ def _counted(file: Path) -> Iterator[bytes]:
     try:
         yield fs.read(file)
     except FileNotFoundError:
-        raise Missing(str(file)) from None
+        raise StoreDataMissing(str(file)) from None
     except (ValueError, LookupError, TypeError):
         raise UserError(f"spec.buffer: {file} is damaged; restore it, or generate a new buffer") from None
 
@@ -149,7 +155,7 @@ def _pages(positions: range) -> range:
     return range(positions.start // PAGE, (positions.stop - 1) // PAGE + 1)
 
 
-def _dump(header: Header) -> bytes:
+def _dump(header: BufferHeader) -> bytes:
     return json.dumps(header.model_dump(), indent=2).encode() + b"\n"
 
 

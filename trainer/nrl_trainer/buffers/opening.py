@@ -9,8 +9,8 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.buffer import BufferWriter, ExperienceBuffer
-from nrl_trainer.buffers.files import Files
-from nrl_trainer.buffers.store import Store
+from nrl_trainer.buffers.files import FileStore
+from nrl_trainer.buffers.store import BufferStore
 from nrl_trainer.experience import Group
 
 
@@ -33,23 +33,23 @@ def open_buffer(spec: TrainingSpec, directory: RunDirectory, name: str, uid: str
     return ExperienceBuffer(_store(spec, directory), BufferWriter(name, key, directory))
 
 
-def _store(spec: TrainingSpec, directory: RunDirectory) -> Store:
+def _store(spec: TrainingSpec, directory: RunDirectory) -> BufferStore:
     wanted = spec.buffer
     if wanted.kind == "files":
-        return Files(_path(wanted.path, directory.path / "buffer"))
+        return FileStore(_path(wanted.path, directory.path / "buffer"))
     from nrl_trainer.buffers import databases, sql
 
     database: databases.Database
     if wanted.url or wanted.url_variable:
-        database = databases.Server(wanted)
+        database = databases.ServerDatabase(wanted)
     elif fs.on_disk(file := _path(wanted.path, directory.path / "buffer.sqlite")):
-        database = databases.Sqlite(file)
+        database = databases.SqliteDatabase(file)
     else:
         raise UserError(
             f"spec.buffer.path: SQLite cannot be in the object store at {directory.path}; "
             "use kind: files, a url, or a path on a volume"
         )
-    return sql.Tables(database, wanted.name or "default")
+    return sql.SqlStore(database, wanted.name or "default")
 
 
 def _path(given: str | None, default: Path) -> Path:

@@ -14,7 +14,7 @@ from nrl_trainer.samples import Completion, Images, Sample
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")  # PostgreSQL takes no NUL, and UTF-8 has no surrogates.
 
 
-class Row(TypedDict):
+class EpisodeRow(TypedDict):
     step: int
     position: int
     episode: int
@@ -24,12 +24,12 @@ class Row(TypedDict):
     data: str | None  # The whole group, in its first row.
 
 
-def rows_of(group: Group, step: int, position: int) -> list[Row]:
+def rows_of(group: Group, step: int, position: int) -> list[EpisodeRow]:
     content = group.prompt.content
     prompt = _legible(content if isinstance(content, str) else json.dumps(_plain(content), ensure_ascii=False))
     shown: list[tuple[str | None, float | None]] = [(_legible(e.text), _finite(e.reward)) for e in group.episodes]
     return [
-        Row(
+        EpisodeRow(
             step=step,
             position=position,
             episode=at,

@@ -7,8 +7,8 @@ from sqlalchemy.dialects.mysql import LONGTEXT
 
 from nrl_api.errors import UserError
 from nrl_trainer.buffers.databases import Database
-from nrl_trainer.buffers.rows import Row
-from nrl_trainer.buffers.store import Away, Header, parse_header
+from nrl_trainer.buffers.rows import EpisodeRow
+from nrl_trainer.buffers.store import BufferHeader, StoreUnavailable, parse_header
 
 _TEXT = sa.Text().with_variant(LONGTEXT(), "mysql", "mariadb")  # Their TEXT ends at 64 KB.
 _SCHEMA = sa.MetaData()
@@ -35,13 +35,13 @@ _EPISODES = sa.Table(
 )
 
 
-class Tables:
+class SqlStore:
     def __init__(self, database: Database, name: str) -> None:
         self.where = f"the buffer {name} in {database.where}"
         self._database = database
         self._name = name
 
-    def header(self) -> Header | None:
+    def header(self) -> BufferHeader | None:
         if not self._database.exists():
             return None
         # By "*", so that a later format with other columns still shows its version.
@@ -54,7 +54,7 @@ class Tables:
     def require_writable(self) -> None:
         self._database.require_writable(_EPISODES.name)
 
-    def create(self, header: Header) -> None:
+    def create(self, header: BufferHeader) -> None:
         """Runs that start together all try each part, and all but one fail."""
         self._database.create()
         for table in (_EPISODES, _BUFFERS):
@@ -75,11 +75,11 @@ class Tables:
             if not self.header():
                 raise
 
-    def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
+    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
         unchanged = _BUFFERS.update().filter_by(name=self._name, id=old.id, last_step=old.last_step)
         with self._database.transaction() as connection:
             if not connection.execute(unchanged.values(new.model_dump())).rowcount:
-                raise Away("another process is writing to it")
+                raise StoreUnavailable("another process is writing to it")
             if rows:
                 connection.execute(_EPISODES.insert(), [{"buffer": self._name, **row} for row in rows])
 

@@ -8,12 +8,12 @@ from typing import Protocol
 from pydantic import BaseModel, ValidationError
 
 from nrl_api.errors import UserError
-from nrl_trainer.buffers.rows import Row
+from nrl_trainer.buffers.rows import EpisodeRow
 
 FORMAT_VERSION = 1
 
 
-class Header(BaseModel, frozen=True):
+class BufferHeader(BaseModel, frozen=True):
     """Only what it counts is in the buffer, so writing it is what commits a step."""
 
     format_version: int = FORMAT_VERSION
@@ -26,42 +26,42 @@ class Header(BaseModel, frozen=True):
     finished: bool = False
 
 
-class Away(Exception):
+class StoreUnavailable(Exception):
     """The same may work in a moment."""
 
 
-class Missing(Away):
+class StoreDataMissing(StoreUnavailable):
     """A network file system may show a file late. If it stays away, it is lost."""
 
 
-class Store(Protocol):
+class BufferStore(Protocol):
     @property
     def where(self) -> str:
         """For messages, so with no secret in it."""
 
-    def header(self) -> Header | None: ...
+    def header(self) -> BufferHeader | None: ...
 
     def require_writable(self) -> None:
         """Leaves nothing behind."""
 
-    def create(self, header: Header) -> None:
+    def create(self, header: BufferHeader) -> None:
         """Does nothing if there is one, also if that came only just now."""
 
-    def advance(self, old: Header, new: Header, rows: Sequence[Row] = ()) -> None:
+    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
         """Readers find all of it or none."""
 
     def read(self, positions: range) -> Mapping[int, str]:
         """The `data` of at least these groups, unless they are lost."""
 
 
-def parse_header(fields: object, where: str) -> Header:
+def parse_header(fields: object, where: str) -> BufferHeader:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"spec.buffer: {where} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl"
         )
     try:
-        return Header.model_validate(fields)
+        return BufferHeader.model_validate(fields)
     except ValidationError:
         raise UserError(f"spec.buffer: {where} is damaged, or was not written by nrl; name another") from None
 

@@ -27,8 +27,10 @@ from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
 from nrl_trainer.driver.watchdog import Interrupted, Watchdog
 from nrl_trainer.metrics.reporter import Reporter
+from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.preflight import rehearsal
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight.run_inputs import RunInputs
+from nrl_trainer.rollout.single_turn import RolloutRequest
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5
@@ -37,7 +39,7 @@ _RETRY_SECONDS = 5
 def attempt(
     assignment: TrainingJobConfig, channel: Channel, watch: Watchdog, inputs: RunInputs, frozen: CodeSnapshot
 ) -> AttemptEnded:
-    report = Reporter(assignment, channel, inputs.steps)
+    report = Reporter(assignment, channel, inputs.total_steps)
     ending = _attempt(assignment, channel, watch, inputs, frozen, report)
     report.end(ending.outcome)
     return ending
@@ -55,9 +57,9 @@ def _attempt(
     directory = RunDirectory(assignment.run_directory)
     newest = next(iter(directory.checkpoints.whole()), None)
     report.checkpoints()
-    if spec.learns and newest and newest.step == inputs.steps == directory.exported_step():
+    if spec.learns and newest and newest.step == inputs.total_steps == directory.exported_step():
         report.begin(newest.step, directory.metrics(), directory.evaluations(), newest.manifest.trained_seconds)
-        return _trained(inputs.steps, directory)
+        return _trained(inputs.total_steps, directory)
 
     with setup.using(directory):
         record = resume.claim(directory, assignment, inputs.fingerprints)
@@ -66,7 +68,7 @@ def _attempt(
     crew = NodeAgentGroup(door, [])
     if not assignment.local:
         crew = NodeAgentGroup(
-            door, roles_of(spec.cluster.workers), code_archive.pack(reward_actors.cargo(assignment, frozen))
+            door, roles_of(spec.cluster.workers), code_archive.pack(reward_actors.folders_to_ship(assignment, frozen))
         )
     inquest = RootCauseFinder(crew)
     run = None
@@ -78,7 +80,7 @@ def _attempt(
                     return _evaluate(run)
                 loop.train(run)
                 ending = _finish(run)
-                return rehearsal.verdict(run) if assignment.purpose == "rehearsal" else ending
+                return _rehearsal_verdict(run) if assignment.purpose == "rehearsal" else ending
         except Interrupted:
             assert run, "before training, the watch ends the process itself"
             _save_and_halt(run)
@@ -87,7 +89,7 @@ def _attempt(
             raise
         except Exception as error:
             ending = failures.describe(error)
-            log.error(ending.message, exc_info=failures.traced(error))
+            log.error(ending.message, exc_info=failures.error_to_trace(error))
             watch.post_mortem(error)
             ending = inquest.explain(ending)
             if run and inquest.ranks_live:
@@ -147,7 +149,7 @@ def _finish(run: Run) -> AttemptEnded:
         run.saver.give_up_if_hopeless(run.spec.deadlines.stall_seconds)
         if time.monotonic() > deadline:
             raise RetryableError(f"cannot save the last step: {run.saver.error}", Cause.STORAGE)
-        run.report.doing(f"Cannot save the last step, and will keep trying: {run.saver.error}")
+        run.report.set_message(f"Cannot save the last step, and will keep trying: {run.saver.error}")
         time.sleep(_RETRY_SECONDS)
         run.watch.check()
         run.save(wait=True)
@@ -175,7 +177,7 @@ def _save_and_halt(run: Run) -> None:
 def _stopped(run: Run) -> AttemptEnded:
     if run.spec.mode == "evaluate":
         return AttemptEnded(outcome="Stopped", message=f"Stopped after {len(run.journal.evaluations)} evaluations")
-    message = f"Stopped after step {run.step} of {run.inputs.steps}"
+    message = f"Stopped after step {run.step} of {run.inputs.total_steps}"
     if run.saver and run.saver.saved_step != run.step:
         message += f", without a new checkpoint: {run.saver.error}"
     return AttemptEnded(outcome="Stopped", message=message)
@@ -190,3 +192,14 @@ def _rescue(run: Run) -> None:
             run.saver.settle(wait=True, deadline=time.monotonic() + run.spec.checkpoints.grace_period_seconds)
     except Exception as error:  # noqa: BLE001 - it must not hide the failure that came first
         log.warning("Could not save step %d: %s", run.step, failures.describe(error).message)
+
+
+def _rehearsal_verdict(run: Run) -> AttemptEnded:
+    """Generates one more batch from the newest weights, on which the engine and the trainer must agree."""
+    if not (run.explorer and run.learner and (prompts := run.inputs.data.prompts)):
+        return rehearsal.verdict(run.step, [], [])
+    request = RolloutRequest(prompts.take(0, run.spec.training.batch_size), 1, seed=())
+    groups = run.explorer.measure(request, run.step, Stopwatch(run.watch, "the verdict"))
+    run.explorer.engines.make_way()
+    samples = [sample for group in groups for episode in group.episodes for sample in episode.samples]
+    return rehearsal.verdict(run.step, samples, run.learner.policy.read(samples, "policy"))

@@ -11,7 +11,7 @@ from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group
 from nrl_trainer.metrics import definitions
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.rollout.manager import RolloutManager
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Batches:
     def _experience(self, position: TrainState, clock: Stopwatch) -> Batch:
         algorithm = self.spec.algorithm
         size = self.spec.training.batch_size
-        keeps = self.inputs.parts.sampling
+        keeps = self.inputs.algorithm_fns.sampling
         drawn: list[Group] = []
         kept: list[Group] = []
         rounds = 0
@@ -66,9 +66,9 @@ class Batches:
             kept += [g for g in groups if keeps(rewards=g.rewards, completions=[each.text for each in g.episodes])]
             drawn = drawn + groups
             rounds = rounds + 1
-        found = definitions.of_groups(drawn, self.spec)
+        found = definitions.group_metrics(drawn, self.spec)
         if self.spec.mode != "learn":
-            found |= definitions.of_errors(drawn, rounds * size * algorithm.group_size)
+            found |= definitions.error_metrics(drawn, rounds * size * algorithm.group_size)
         if self.spec.mode == "train":
             found["staleness"] = position.step - min(each.weight_version for g in drawn for each in g.episodes)
         if algorithm.sampling != "all":
@@ -80,7 +80,7 @@ class Batches:
 
     def _draw(self, cursor: int, step: int, clock: Stopwatch) -> list[Group]:
         if self.explorer and (prompts := self.inputs.data.prompts):
-            return self.explorer.draw(prompts, cursor, step if self.spec.learns else 0, self.inputs.steps, clock)
+            return self.explorer.draw(prompts, cursor, step if self.spec.learns else 0, self.inputs.total_steps, clock)
         assert self.inputs.buffer, "the mode learn needs one"
         with clock.phase("read"):
             while (groups := self.inputs.buffer.take(cursor, self.spec.training.batch_size)) is None:

@@ -58,7 +58,7 @@ class Evaluator:
             prompts = rows.take(start, end - start)
             seed = (self.spec.training.seed, "eval", start)
             groups += self.explorer.measure(RolloutRequest(prompts, samples, seed, held_out.temperature), step, clock)
-        return definitions.of_evaluation(groups, len(rows), held_out, self.spec)
+        return definitions.evaluation_metrics(groups, len(rows), held_out, self.spec)
 
     def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
         rows = self.data.eval_examples[held_out.name]

@@ -134,7 +134,7 @@ class Learner:
     def _units(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
         return [
             tuple(
-                TrainingSample(sample, source=definitions.source_of(example.field, self.spec))
+                TrainingSample(sample, source=definitions.source_name(example.field, self.spec))
                 for sample in example.samples
             )
             for example in examples

@@ -30,7 +30,7 @@ class Pauses:
         self.show(sorted(found, key=lambda pause: (len(pause.who), pause.who)))  # Rank 2 comes before rank 10.
 
     def show(self, pauses: list[Pause]) -> None:
-        CLOCK.stand(bool(pauses))
+        CLOCK.set_paused(bool(pauses))
         if pauses[:MAX_PAUSES] != self.current[:MAX_PAUSES]:
             self._channel.send(PausesUpdate(pauses=pauses[:MAX_PAUSES]))
         self.current = pauses

@@ -25,7 +25,7 @@ from nrl_trainer.metrics import definitions, throughput, tracing
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.metrics.writer import MetricsWriter
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.rewards.protocol import TrainerState
 from nrl_trainer.rollout.manager import RolloutManager
 
@@ -81,7 +81,9 @@ class Run:
     def keep(self, batch: Batch, clock: Stopwatch) -> None:
         if self.inputs.buffer and self.spec.mode != "learn" and batch.groups:
             with clock.phase("buffer"):
-                self.inputs.buffer.put(self.step + 1, [replace(each, limit=self.inputs.limit) for each in batch.groups])
+                self.inputs.buffer.put(
+                    self.step + 1, [replace(each, limit=self.inputs.length_limit) for each in batch.groups]
+                )
 
     def learn(self, batch: Batch, clock: Stopwatch) -> dict[str, float]:
         if not (self.learner and self.saver):
@@ -115,7 +117,7 @@ class Run:
         row = batch.metrics | found | {"rows": batch.cursor, "tokens": batch.tokens}
         engines = len(self.explorer.engines.rollouts.replicas) if self.explorer else 0
         row["tokensPerSecondPerGpu"] = row["tokens"] / row["stepSeconds"] / throughput.gpu_count(self.spec, engines)
-        self.journal.add(self.step, row, definitions.samples(batch.groups, self.spec))
+        self.journal.add(self.step, row, definitions.sample_records(batch.groups, self.spec))
         self.report.step(self.journal.rows, position.trained_seconds)
         self.busy = False
 
@@ -128,7 +130,7 @@ class Run:
 
     def evaluate_if_due(self, clock: Stopwatch) -> None:
         """The ends of the warm-up and of the run count too. One that a stop cut short is due again on resuming."""
-        ends = (self.inputs.steps, self.spec.warm_up and self.spec.warm_up.steps)
+        ends = (self.inputs.total_steps, self.spec.warm_up and self.spec.warm_up.steps)
         due = self.step % self.spec.evaluation.every_steps == 0 or self.step in ends
         if not self.spec.data.eval:
             return
@@ -153,7 +155,7 @@ class Run:
             contends = best and best.metric in self.journal.evaluation(self.step)
             is_due = self.saver.is_due(self.step) or contends or self._next_step_needs_a_checkpoint()
             if self.saver.is_asked_for(self.step) or is_due:
-                self.save(wait=self.step == self.inputs.steps)
+                self.save(wait=self.step == self.inputs.total_steps)
         self.saver.give_up_if_hopeless(self.spec.deadlines.stall_seconds)
 
     def save(self, *, wait: bool) -> None:
@@ -176,7 +178,7 @@ class Run:
     def export(self) -> None:
         assert self.saver
         self.watch.advance("exporting the model")
-        self.report.doing("Exporting the model")
+        self.report.set_message("Exporting the model")
         small_files = self._small_files()
         with self.directory.new_model(self.step, self.saver.attempt, list(small_files)) as folder:
             self.saver.policy.export(folder)
@@ -208,7 +210,7 @@ class Run:
         prompts = self.inputs.data.prompts
         is_warming_up = self.spec.warm_up and step < self.spec.warm_up.steps  # The cursor is then in other rows.
         epoch = self.position.cursor / len(prompts) if prompts and not is_warming_up else 0.0
-        return TrainerState(global_step=step, max_steps=self.inputs.steps, epoch=epoch)
+        return TrainerState(global_step=step, max_steps=self.inputs.total_steps, epoch=epoch)
 
     def _next_step_needs_a_checkpoint(self) -> bool:
         """After the first of several updates, a stop can give up a long step only if the step before is saved."""
@@ -230,6 +232,6 @@ class Run:
     def _while_starved(self) -> None:
         if self._starved_at != self.step:
             self._starved_at = self.step
-            self.report.doing(f"Waiting for the buffer to hold the batch of step {self.step + 1}")
+            self.report.set_message(f"Waiting for the buffer to hold the batch of step {self.step + 1}")
         self.watch.check()
         self._while_waiting()

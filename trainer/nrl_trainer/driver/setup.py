@@ -35,7 +35,7 @@ from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.writer import MetricsWriter
-from nrl_trainer.preflight.checks import RunInputs
+from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.rollout.generators import Generators
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.single_turn import Sampler, SingleTurnSampler
@@ -69,10 +69,10 @@ def begin(
     has_begun = threading.Event()
     relay = _relay_downloads(channel, watch, has_begun) if pods_fetch_models(assignment) else None
     loaded = [name for name, has in (("the trainer", spec.has_ranks), ("the engines", spec.has_engines)) if has]
-    report.doing(f"Loading the model into {' and '.join(loaded)}")
+    report.set_message(f"Loading the model into {' and '.join(loaded)}")
     while not inquest.crew.is_supplied():
         time.sleep(0.1)
-    policy, engines = start_workers.start(assignment, inputs.model, inputs.critic, inquest, report.doing, relay)
+    policy, engines = start_workers.start(assignment, inputs.model, inputs.critic, inquest, report.set_message, relay)
     explorer = _explorer(assignment, inputs, engines, inquest, watch, report, relay) if engines else None
     learner = _learner(spec, inputs, policy) if policy else None
 
@@ -82,7 +82,7 @@ def begin(
     if spec.mode == "generate" and (rows := directory.metrics()):
         seconds = sum(row["stepSeconds"] for row in rows)
         position = TrainState(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
-        resume.require_steps(inputs.steps, position.step)
+        resume.require_steps(inputs.total_steps, position.step)
     report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
     report.checkpoints()
     resume.begin(directory, record, assignment, position.step, origin)
@@ -155,9 +155,9 @@ def _restore(
     fresh = TrainState(critic_updates=0 if spec.algorithm.has_critic else None)
     if not origin:
         return fresh
-    resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.steps)
+    resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.total_steps)
     where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {origin.step}"
-    report.doing(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
+    report.set_message(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
     if not spec.learns:
         load_weights(spec, policy, origin.stored)
         return fresh
@@ -184,7 +184,7 @@ def _explorer(
     relay: Address | None,
 ) -> RolloutManager:
     spec = assignment.spec
-    reward_actors.start(assignment, inputs.scorer, inquest.crew, report.doing, relay)
+    reward_actors.start(assignment, inputs.scorer, inquest.crew, report.set_message, relay)
     sampler: Sampler = SingleTurnSampler(
         engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix, inputs.model.stop_tokens
     )
@@ -198,7 +198,7 @@ def _explorer(
 def _learner(spec: TrainingSpec, inputs: RunInputs, policy: TrainGroup) -> Learner:
     if spec.algorithm.functions:
         _send_by_value(inputs.project)
-    return Learner(spec, inputs.parts, policy, inputs.limit, inputs.steps)
+    return Learner(spec, inputs.algorithm_fns, policy, inputs.length_limit, inputs.total_steps)
 
 
 def _send_by_value(project: Path) -> None:

@@ -28,8 +28,9 @@ from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models import vision
 from nrl_trainer.models.pretrained import Pretrained, skeleton
-from nrl_trainer.preflight import infiniband, memory_plan
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.node_checks import infiniband
+from nrl_trainer.preflight import memory_plan
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.memory_plan import DevicePlan
 from nrl_trainer.rollout.engine_pool import EnginePool
 from nrl_trainer.rollout.generators import Generators
@@ -135,7 +136,7 @@ def backend_config(
         critic_path=critic.path if critic else None,
         shares_prompts=_shares_prompts(spec)
         and not any(vision.processor_of(each.path) for each in (model, critic) if each),
-        plan=(plan or memory_plan.frugal(spec)).trainer,
+        plan=(plan or memory_plan.minimal(spec)).trainer,
     )
 
 
@@ -153,7 +154,7 @@ def engine_config(
     spec: TrainingSpec, model: Pretrained, precision: Precision, plan: DevicePlan | None = None
 ) -> EngineConfig:
     apart = spec.cluster.rollout
-    plan = plan or memory_plan.frugal(spec)
+    plan = plan or memory_plan.minimal(spec)
     return EngineConfig(
         model_path=model.path,
         precision=precision,
@@ -175,7 +176,7 @@ def _plan(
 ) -> DevicePlan:
     """For the smallest of the trainer's GPUs."""
     if not spec.cluster.trainer.gpus:
-        return memory_plan.frugal(spec)
+        return memory_plan.minimal(spec)
     shape = replace(_shape(model), critic=_shape(critic) if critic else None)
     settled = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": precision})})
     plan = memory_plan.for_gpus(settled, shape, min(gather(rank.gpu_bytes.remote() for rank in ranks)))

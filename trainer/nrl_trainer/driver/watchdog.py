@@ -60,7 +60,7 @@ class Watchdog:
         self._gave_way = threading.Event()
         self._door.hold()
         debugging.configure(assignment)
-        debugging.enlist(self._door.folder, "The driver")
+        debugging.register_process(self._door.folder, "The driver")
         signal.signal(signal.SIGUSR1, lambda *_: self.check() if self._interruptible else None)
         start_unstoppable(self._keep, "watch")
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nrl_api.errors import nearest
-from nrl_trainer.failures import chain
+from nrl_trainer.failures import cause_chain
 from nrl_trainer.hub.client import Repository
 
 _GIVE_TOKEN = "set HF_TOKEN from a Secret in spec.env (in your shell, for --local)"
@@ -15,9 +15,9 @@ def refusal(error: BaseException, name: str) -> str | None:
     from huggingface_hub import constants, errors, get_token
 
     def came(*kinds: type) -> bool:
-        return any(isinstance(each, kinds) for each in chain(error))
+        return any(isinstance(each, kinds) for each in cause_chain(error))
 
-    statuses = {each.response.status_code for each in chain(error) if isinstance(each, errors.HfHubHTTPError)}
+    statuses = {each.response.status_code for each in cause_chain(error) if isinstance(each, errors.HfHubHTTPError)}
     nearby = or_nearby(name)
     if came(errors.HFValidationError):
         return f"{name} is neither a path here nor a hub id such as org/name{nearby}"
@@ -49,7 +49,7 @@ def missing_revision(error: BaseException, repository: Repository, pinned: str |
     """None unless the hub has the repository but not the revision, or not the commit that the run is `pinned` to."""
     from huggingface_hub.errors import RevisionNotFoundError
 
-    if not any(isinstance(link, RevisionNotFoundError) for link in chain(error)):
+    if not any(isinstance(link, RevisionNotFoundError) for link in cause_chain(error)):
         return None
     if pinned and pinned != repository.revision:
         return f"{repository.name} no longer has the commit {pinned}, which the run began with; name another revision"

@@ -20,11 +20,11 @@ _ONLINE = (*_OF_GROUPS, "equalRewardShare", "entropy", "logprobGap", "cappedShar
 _SAMPLES_KEPT = 4
 
 
-def of_groups(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
+def group_metrics(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.episodes]
     curves: dict[str, list[float]] = {}
     for group in groups:
-        if source := source_of(group.prompt.field, spec):
+        if source := source_name(group.prompt.field, spec):
             curves.setdefault(f"source/{source}/reward", []).extend(group.rewards)
         for name, value in (part for episode in group.episodes for part in episode.parts.items()):
             curves.setdefault(f"reward/{name}", []).append(value)
@@ -36,24 +36,24 @@ def of_groups(groups: Sequence[Group], spec: TrainingSpec) -> dict[str, float]:
     } | {name: fmean(values) for name, values in sorted(curves.items())}
 
 
-def of_errors(groups: Sequence[Group], sampled: int) -> dict[str, float]:
+def error_metrics(groups: Sequence[Group], sampled: int) -> dict[str, float]:
     """Of the `sampled` completions, those that are not in the scored `groups`."""
     errors = sampled - sum(len(group.episodes) for group in groups)
     return {"rewardErrors": errors, "rewardErrorShare": errors / sampled}
 
 
-def of_evaluation(groups: Sequence[Group], rows: int, held_out: EvalSet, spec: TrainingSpec) -> dict[str, float]:
+def evaluation_metrics(groups: Sequence[Group], rows: int, held_out: EvalSet, spec: TrainingSpec) -> dict[str, float]:
     """A completion that could not be scored does not pass and earns the least, or errors would raise the results."""
     samples = held_out.samples or 1
     test = PassTest.of(held_out, spec)
     passed = [sum(map(test.passes, group.episodes)) for group in groups]
     pass_rates = {
-        f"pass@{k}": math.fsum(pass_at(k, samples, count) for count in passed) / rows for k in ks_of(held_out)
+        f"pass@{k}": math.fsum(pass_at(k, samples, count) for count in passed) / rows for k in pass_at_ks(held_out)
     }
-    errors = of_errors(groups, rows * samples)
+    errors = error_metrics(groups, rows * samples)
     rewards = [reward for group in groups for reward in group.rewards]
     rewards += [min(0, *rewards)] * int(errors["rewardErrors"])
-    return of_groups(groups, spec) | {"reward": fmean(rewards)} | pass_rates | errors
+    return group_metrics(groups, spec) | {"reward": fmean(rewards)} | pass_rates | errors
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -61,21 +61,21 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def ks_of(held_out: EvalSet) -> list[int]:
+def pass_at_ks(held_out: EvalSet) -> list[int]:
     return sorted(set(held_out.pass_at or (1, held_out.samples or 1)))
 
 
-def source_of(field: str, spec: TrainingSpec) -> str | None:
+def source_name(field: str, spec: TrainingSpec) -> str | None:
     return next((each.name for at, each in enumerate(spec.data.mixture or ()) if field == f"mixture[{at}]"), None)
 
 
-def samples(groups: Sequence[Group], spec: TrainingSpec) -> list[Json]:
+def sample_records(groups: Sequence[Group], spec: TrainingSpec) -> list[Json]:
     """A few, for people to read."""
     found = []
     for group in groups[:2]:
         prompt = group.prompt
         for each in group.episodes[:_SAMPLES_KEPT]:
-            more = {"parts": each.parts, "messages": each.messages, "source": source_of(prompt.field, spec)}
+            more = {"parts": each.parts, "messages": each.messages, "source": source_name(prompt.field, spec)}
             more["extra"] = each.extra
             usual = {"prompt": prompt.content, "completion": each.text, "reward": each.reward}
             found.append(usual | {"answer": prompt.columns.get("answer")} | {k: v for k, v in more.items() if v})
@@ -104,7 +104,7 @@ def require_known(metric: str, spec: TrainingSpec) -> None:
     known += [f"source/{each.name}/{'reward' if online else 'loss'}" for each in spec.data.mixture or ()]
     scored = [""]
     for each in spec.data.eval or ():
-        names = (*_OF_GROUPS, *(f"pass@{k}" for k in ks_of(each))) if online else ("loss", *offline)
+        names = (*_OF_GROUPS, *(f"pass@{k}" for k in pass_at_ks(each))) if online else ("loss", *offline)
         known += [f"eval/{each.name}/{name}" for name in names]
         scored.append(f"eval/{each.name}/")
     if metric not in known and not (online and metric.startswith(tuple(f"{each}reward/" for each in scored))):

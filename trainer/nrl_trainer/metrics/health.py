@@ -31,7 +31,7 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class Health:
+class HealthChecker:
     """Each method takes the metrics of all steps so far, and gives a message with the likely cause, or None."""
 
     spec: TrainingSpec

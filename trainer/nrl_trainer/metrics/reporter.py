@@ -11,8 +11,8 @@ from nrl_api.protocol.progress import evaluations_of, progress_of
 from nrl_api.status import LARGE_LOGPROB_GAP, LARGE_REWARD_ERROR_SHARE, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
 from nrl_api.storage import checkpoints
 from nrl_api.storage.run_directory import Row, RunDirectory
-from nrl_trainer.metrics.health import Health
-from nrl_trainer.monitors.monitors import MonitorGroup
+from nrl_trainer.metrics.health import HealthChecker
+from nrl_trainer.monitors.group import MonitorGroup
 
 log = logging.getLogger(__name__)
 _LOGGED = {
@@ -30,7 +30,7 @@ class Reporter:
         self._directory = RunDirectory(assignment.run_directory)
         self._total_steps = steps
         self._best = assignment.spec.best_checkpoint
-        self._health = Health(assignment.spec, steps)
+        self._health = HealthChecker(assignment.spec, steps)
         self._concerns: dict[Concern, str] = {}
         self._monitors = MonitorGroup(assignment, partial(self.warn, "MonitorDown"))
         self._advanced: ProgressUpdate | None = None
@@ -51,7 +51,7 @@ class Reporter:
             log.warning("Cannot copy the metrics into one object, so they stay in segments: %s", error)
         self._monitors.close(outcome)
 
-    def doing(self, message: str) -> None:
+    def set_message(self, message: str) -> None:
         log.info(message)
         self._channel.send(StatusMessage(message=message))
 
@@ -84,7 +84,7 @@ class Reporter:
         self._position(step, rows, trained_seconds)
 
     def evaluating(self, step: int) -> None:
-        self.doing(f"Evaluating step {step}")
+        self.set_message(f"Evaluating step {step}")
 
     def evaluation(self, step: int, evaluations: Sequence[Row]) -> None:
         """Of the last of `evaluations`."""

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema.base import Json
-from nrl_trainer.monitors.protocol import Monitor, Point, Subject
+from nrl_trainer.monitors.protocol import MetricsPoint, Monitor, MonitoredRun
 from nrl_trainer.monitors.run_identity import without_secrets
 
 
-def _open(name: str, subject: Subject, scratch: Path) -> Monitor:
+def _open(name: str, subject: MonitoredRun, scratch: Path) -> Monitor:
     if name == "tensorboard":
         from nrl_trainer.monitors.tensorboard_monitor import TensorBoardMonitor
 
@@ -50,9 +50,9 @@ def main(name: str, scratch: Path) -> None:
         try:
             match requests.get():
                 case {"open": subject}:
-                    monitor = _open(name, Subject(**subject), scratch)
+                    monitor = _open(name, MonitoredRun(**subject), scratch)
                 case {"send": points}:
-                    monitor.send([Point(**point) for point in points])
+                    monitor.send([MetricsPoint(**point) for point in points])
                 case {"close": outcome}:
                     monitor.close(outcome)
         except Exception as error:  # noqa: BLE001 - whatever a library raises becomes the run's warning

@@ -9,7 +9,7 @@ from typing import Any
 from nrl_api.errors import UserError
 from nrl_api.schema.cel import leaves
 from nrl_api.status import Outcome
-from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
+from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, MetricsPoint, MonitoredRun
 
 _SILENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ENABLE_ASYNC_LOGGING": "false"}
 # By itself the client tries for minutes before it says that the server is away.
@@ -29,7 +29,7 @@ def allowed_name(name: str) -> str:
 
 
 class MLflowMonitor:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: MonitoredRun) -> None:
         url = subject.spec["monitors"]["mlflow"].get("url") or os.environ.get("MLFLOW_TRACKING_URI")
         if not url:
             raise UserError("it has no server; set its url, or MLFLOW_TRACKING_URI in spec.env")
@@ -46,7 +46,7 @@ class MLflowMonitor:
         self._last_steps: dict[str, int] = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._lost: dict[str, dict[int, float]] = {}
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricsPoint]) -> None:
         from mlflow.entities import Metric
 
         metrics = [
@@ -72,7 +72,7 @@ class MLflowMonitor:
             self._lost[key] = {metric.step: metric.value for metric in history if metric.step > self._kept_until}
         return self._lost[key].get(step) != value
 
-    def _find_or_create(self, subject: Subject) -> Any:
+    def _find_or_create(self, subject: MonitoredRun) -> Any:
         name = subject.project or DEFAULT_PROJECT
         found = self._client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else self._client.create_experiment(name)
@@ -80,7 +80,7 @@ class MLflowMonitor:
             return self._client.get_run(run.info.run_id)
         return self._client.create_run(experiment, tags={_ID_TAG: subject.id}, run_name=subject.name)
 
-    def _describe(self, subject: Subject, params: dict[str, str], tags: dict[str, str]) -> None:
+    def _describe(self, subject: MonitoredRun, params: dict[str, str], tags: dict[str, str]) -> None:
         """A parameter cannot change, so the new value of one that did becomes a tag."""
         from mlflow.entities import Param
 

@@ -10,7 +10,7 @@ DEFAULT_PROJECT = "nrl"
 
 
 @dataclass(frozen=True)
-class Subject:
+class MonitoredRun:
     """The run, as a monitor knows it."""
 
     id: str
@@ -23,7 +23,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Point:
+class MetricsPoint:
     """The metrics of a step, or of an evaluation."""
 
     step: int
@@ -38,7 +38,7 @@ class Point:
 class Monitor(Protocol):
     """Each has a process of its own, which is replaced after any error. So a method may raise, or hang."""
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricsPoint]) -> None:
         """A new process gets the whole history again, and passes over what has arrived before."""
 
     def close(self, outcome: Outcome) -> None: ...

@@ -9,15 +9,15 @@ from typing import Any
 from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage import fs
 from nrl_api.storage.ownership import OwnedFiles
-from nrl_trainer.monitors.protocol import Subject
+from nrl_trainer.monitors.protocol import MonitoredRun
 
 _LOGIN = re.compile(r"(?<=://)[^\s/]+@")
 _SECRET_NAME = re.compile("KEY|TOKEN|PASSWORD|SECRET")
 _SHORTEST_SECRET = 4  # Shorter values, such as 1, are switches.
 
 
-def subject_of(assignment: JobConfig, step: int) -> Subject:
-    return Subject(
+def describe_run(assignment: JobConfig, step: int) -> MonitoredRun:
+    return MonitoredRun(
         id=assignment.uid or _local_id(assignment.run_directory),
         name=assignment.name,
         project=assignment.spec.project,

@@ -21,7 +21,7 @@ from nrl_api.status import Outcome
 from nrl_api.storage import fs
 from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.monitors.protocol import Point, Subject
+from nrl_trainer.monitors.protocol import MetricsPoint, MonitoredRun
 
 _PREFIX = "events.out.tfevents."
 _SEGMENT_BYTES = 2**16
@@ -29,7 +29,7 @@ _HEADER = struct.Struct("<QI")  # A record's length, and a checksum of that. Ano
 
 
 class TensorBoardMonitor:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: MonitoredRun) -> None:
         self._directory = RunDirectory(subject.directory)
         self._attempt = subject.attempt
         self._directory.require_turn(self._attempt)
@@ -51,7 +51,7 @@ class TensorBoardMonitor:
         for file in old:
             fs.remove(file)
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricsPoint]) -> None:
         self._directory.require_turn(self._attempt)
         records = _records(self._event(point) for point in points if point.metrics)
         if fs.on_disk(self._file):
@@ -70,13 +70,13 @@ class TensorBoardMonitor:
         """A running TensorBoard reads on only in files whose names sort later."""
         return self._folder / f"{_PREFIX}{time.time():.6f}.{self._name}"
 
-    def _event(self, point: Point) -> Event:
+    def _event(self, point: MetricsPoint) -> Event:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in point.metrics.items()]
         first_time = self._times.get((point.step, values[0].tag)) if point.step <= self._kept_until else None
         return Event(step=point.step, wall_time=first_time or point.time, summary=Summary(value=values))
 
 
-def _beginning(subject: Subject) -> list[Event]:
+def _beginning(subject: MonitoredRun) -> list[Event]:
     """The start makes a running TensorBoard forget what it read in the last file."""
     code_block = "".join(f"    {line}\n" for line in yaml_text.dump(subject.spec).splitlines())
     spec = Summary.Value(

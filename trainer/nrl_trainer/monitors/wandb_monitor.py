@@ -12,7 +12,7 @@ from nrl_api.status import Outcome
 from nrl_api.storage import fs
 from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, Point, Subject
+from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, MetricsPoint, MonitoredRun
 
 _SILENT = {"WANDB_ERROR_REPORTING": "false"}
 _PRIVATE = {
@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 30
 
 
 class WandbMonitor:
-    def __init__(self, subject: Subject, scratch: Path) -> None:
+    def __init__(self, subject: MonitoredRun, scratch: Path) -> None:
         wanted = subject.spec["monitors"]["wandb"]
         address = {"WANDB_BASE_URL": wanted["url"]} if "url" in wanted else {}
         os.environ.update(_SILENT | address | {"WANDB_CACHE_DIR": str(scratch), "WANDB_DATA_DIR": str(scratch)})
@@ -63,7 +63,7 @@ class WandbMonitor:
         self._last_step = min(summary.get(_STEP, -1), valid_until)
         self._last_evaluated = min(summary.get(_EVALUATED, -1), valid_until)
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricsPoint]) -> None:
         """W&B cannot take a row back, so a step that is taken again gets another row, with its attempt."""
         self._require_server()
         for point in points:
@@ -93,7 +93,7 @@ class WandbMonitor:
                 raise UserError(f"cannot reach {self._server}: {reason}") from None
 
 
-def _valid_until(subject: Subject, last_heard: int | None) -> float:
+def _valid_until(subject: MonitoredRun, last_heard: int | None) -> float:
     """The step up to which W&B's rows, the last of them from the attempt `last_heard`, are still the model's."""
     if last_heard == subject.attempt or subject.spec.get("mode") == "evaluate":
         return math.inf
@@ -103,7 +103,7 @@ def _valid_until(subject: Subject, last_heard: int | None) -> float:
     return min([subject.step, *unheard])
 
 
-def _offline_folder(subject: Subject) -> Path:
+def _offline_folder(subject: MonitoredRun) -> Path:
     """The whole history is written anew, so that there is one folder to sync."""
     directory = fs.place(subject.directory)
     if not fs.on_disk(directory):

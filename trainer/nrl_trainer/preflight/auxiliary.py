@@ -8,12 +8,12 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpus
 from nrl_trainer.preflight.libraries import VLLM
-from nrl_trainer.rewards.auxiliary import Auxiliary, Files
+from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 
 _ROOM_FOR_A_TEMPLATE = 2048
 
 
-def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
+def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) -> AuxiliaryModelInfo:
     """Downloads no weights. Those of a folder are there to be checked."""
     from transformers import AutoConfig
 
@@ -23,7 +23,7 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
     model = auxiliary.model
     if model.engine == "vllm" and not VLLM.folder():
         raise UserError(f"{auxiliary.field}.engine: vllm is not installed here; use transformers")
-    with auxiliary.blamed():
+    with auxiliary.relabel_errors():
         path = Path(pretrained.fetch(auxiliary.source, client, weights=False))
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
@@ -42,30 +42,30 @@ def read(spec: TrainingSpec, auxiliary: Auxiliary, client: HubClient) -> Files:
     _require_room(spec, auxiliary, parameters)
     stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text, tokenizer), *chat.endings.stop_ids})
     commit = path.name if path.parent.name == "snapshots" else None
-    return Files(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
+    return AuxiliaryModelInfo(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
 
 
-def check_weights(auxiliary: Auxiliary, client: HubClient, *, download: bool) -> int:
+def check_weights(auxiliary: AuxiliarySettings, client: HubClient, *, download: bool) -> int:
     """Returns the bytes of those weight files that are left to download."""
     from nrl_trainer.hub import remote_weights
     from nrl_trainer.models import pretrained
     from nrl_trainer.weights import hf_files
 
-    with auxiliary.blamed():
+    with auxiliary.relabel_errors():
         folder = Path(pretrained.fetch(auxiliary.source, client, weights=download))
         remote = remote_weights.not_downloaded(auxiliary.source, client, folder)
         hf_files.headers(folder, remote)
     return sum(file.size for file in remote.values())
 
 
-def require_known_arguments(auxiliary: Auxiliary) -> None:
+def require_known_arguments(auxiliary: AuxiliarySettings) -> None:
     from nrl_trainer.engines.vllm import engine
 
-    with auxiliary.blamed():
+    with auxiliary.relabel_errors():
         engine.require_known_arguments(auxiliary.rollout)
 
 
-def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> int:
+def _longest_question(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> int:
     model = auxiliary.model
     wanted = model.max_prompt_tokens or spec.max_episode_tokens + _ROOM_FOR_A_TEMPLATE
     context: int = getattr(config, "max_position_embeddings", wanted + model.max_new_tokens)
@@ -75,7 +75,7 @@ def _longest_question(spec: TrainingSpec, auxiliary: Auxiliary, config: Any) -> 
     return min(wanted, room)
 
 
-def _count_parameters(auxiliary: Auxiliary, config: Any) -> int:
+def _count_parameters(auxiliary: AuxiliarySettings, config: Any) -> int:
     """0 where the count would not tell the weights' size."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
@@ -87,7 +87,7 @@ def _count_parameters(auxiliary: Auxiliary, config: Any) -> int:
     return int(pretrained.skeleton(config).num_parameters())
 
 
-def _require_room(spec: TrainingSpec, auxiliary: Auxiliary, parameters: int) -> None:
+def _require_room(spec: TrainingSpec, auxiliary: AuxiliarySettings, parameters: int) -> None:
     """For the weights alone, where their size and that of the GPUs are known."""
     model = auxiliary.model
     pods = spec.cluster.auxiliary

@@ -9,16 +9,13 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import chdir
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError
-from nrl_api.schema.base import Json
 from nrl_api.spec import unused_fields
 from nrl_api.spec.root import TrainingSpec
-from nrl_api.status import MemoryEstimate
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import user_code
@@ -29,150 +26,119 @@ from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template
 from nrl_trainer.data.dataset import DataSets
-from nrl_trainer.experience import LengthLimit
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.download_progress import OnDownload
 from nrl_trainer.monitors.libraries import require_libraries
 from nrl_trainer.preflight import disk, storage
-from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.data import DataChecks
 from nrl_trainer.preflight.findings import Findings
-from nrl_trainer.preflight.image import Image
+from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, VLLM
-from nrl_trainer.preflight.model import ModelParts
-from nrl_trainer.preflight.rewards import RewardParts
-from nrl_trainer.rewards.scorer import Scorer
+from nrl_trainer.preflight.model import ModelChecks
+from nrl_trainer.preflight.rewards import RewardChecks
+from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.rollout.workflows.function import WorkflowFn, load_workflow
 
 if TYPE_CHECKING:
-    from nrl_trainer.models.pretrained import Pretrained
+    pass
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class RunInputs:
-    spec: TrainingSpec
-    project: Path
-    model: "Pretrained"
-    critic: "Pretrained | None"
-    data: DataSets
-    scorer: Scorer
-    workflow: WorkflowFn | None
-    parts: AlgorithmFns
-    buffer: ExperienceBuffer | None
-    steps: int  # With the warm-up's.
-    fingerprints: dict[str, str]
-    hub_commits: dict[str, str]  # By the key of each repository.
-    memory_estimate: MemoryEstimate | None = None
-    disk_estimate: MemoryEstimate | None = None
+def check_run(
+    spec: TrainingSpec,
+    directory: RunDirectory,
+    frozen: CodeSnapshot,
+    set_message: Callable[[str], None],
+    *,
+    name: str,
+    uid: str | None,
+    download_weights: bool,
+    thorough: bool = False,
+    on_download: OnDownload | None = None,
+) -> RunInputs:
+    """A run without a `uid` is local. Without `weights` none are downloaded, and each worker must fetch them."""
+    findings = Findings()
+    local = uid is None
+    project = (frozen.project or Path()).absolute()
+    check = findings.check
+    if frozen.problems:
+        findings.add(UserError(*frozen.problems))
+    image = ImageChecks(spec, findings, local=local)
+    rewards = RewardChecks(spec, frozen, image, findings)
+    workflow = check("spec.workflow", lambda: _workflow(spec, project, frozen))
+    usable = check("the run directory", lambda: storage.usable(directory, name, uid))
+    origin = check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
+    client = HubClient(check("the run directory", lambda: resume.hub_commits(usable, origin)), on_download)
 
-    @classmethod
-    def open(
-        cls,
-        spec: TrainingSpec,
-        directory: RunDirectory,
-        frozen: CodeSnapshot,
-        doing: Callable[[str], None],
-        *,
-        name: str,
-        uid: str | None,
-        weights: bool,
-        thorough: bool = False,
-        on_download: OnDownload | None = None,
-    ) -> "RunInputs":
-        """A run without a `uid` is local. Without `weights` none are downloaded, and each worker must fetch them."""
-        findings = Findings()
-        local = uid is None
-        project = (frozen.project or Path()).absolute()
-        check = findings.check
-        if frozen.problems:
-            findings.add(UserError(*frozen.problems))
-        image = Image(spec, findings, local=local)
-        rewards = RewardParts(spec, frozen, image, findings)
-        workflow = check("spec.workflow", lambda: _workflow(spec, project, frozen))
-        usable = check("the run directory", lambda: storage.usable(directory, name, uid))
-        origin = check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
-        client = HubClient(check("the run directory", lambda: resume.hub_commits(usable, origin)), on_download)
+    cache = usable.cache if usable and fs.on_disk(usable.path) else None
+    tables = DataChecks(spec, frozen, findings, cache, client)
+    if DATASETS not in image.broken:
+        tables.read(set_message)
+    for field, table in tables.tables.items():
+        if spec.algorithm.is_online and field not in ("warmUp", "expert"):
+            rewards.require_fit(field, table, tables.answer_columns[field])
+            if workflow:
+                check("spec.workflow", partial(workflow.require_fit, table.columns))
 
-        cache = usable.cache if usable and fs.on_disk(usable.path) else None
-        tables = DataParts(spec, frozen, findings, cache, client)
-        if DATASETS not in image.broken:
-            tables.read(doing)
-        for field, table in tables.tables.items():
-            if spec.algorithm.is_online and field not in ("warmUp", "expert"):
-                rewards.require_fit(field, table, tables.answer_columns[field])
-                if workflow:
-                    check("spec.workflow", partial(workflow.require_fit, table.columns))
+    set_message("Checking the libraries")
+    image.try_out(thorough=thorough)
+    _settings(spec, image, findings)
+    parts = check("spec.algorithm", lambda: _parts(spec, project, frozen)) if image.has(TORCH) else None
+    model = ModelChecks(spec, findings, client)
+    critic = ModelChecks.of_the_critic(spec, findings, client)
+    if image.has(TORCH, TRANSFORMERS):
+        set_message(f"Checking the model {spec.model.name}")
+        model.read(frozen)
+        if critic:
+            critic.read(frozen)
+            critic.require_the_tokens_of(model)
+        rewards.check_models(client, set_message)
+    if image.has(TORCH) and spec.cluster.gpus:
+        model.estimate_memory(critic, local=local)
+    estimate = model.estimate_host_memory(critic, rewards.parameters, local=local)
+    data = tables.render(model.tokenizer, model.context, model.declared_stop_tokens)
+    buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
+    steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
+    check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
+    rows = data.fingerprint if data else None
+    template = chat_template.fingerprint(model.tokenizer, spec.model)
+    check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps, template))
+    findings.raise_if_any()
+    assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018
+    log.info("%s", image.versions())
 
-        doing("Checking the libraries")
-        image.try_out(thorough=thorough)
-        _settings(spec, image, findings)
-        parts = check("spec.algorithm", lambda: _parts(spec, project, frozen)) if image.has(TORCH) else None
-        model = ModelParts(spec, findings, client)
-        critic = ModelParts.of_the_critic(spec, findings, client)
-        if image.has(TORCH, TRANSFORMERS):
-            doing(f"Checking the model {spec.model.name}")
-            model.read(frozen)
-            if critic:
-                critic.read(frozen)
-                critic.require_the_tokens_of(model)
-            rewards.check_models(client, doing)
-        if image.has(TORCH) and spec.cluster.gpus:
-            model.estimate_memory(critic, local=local)
-        estimate = model.estimate_host_memory(critic, rewards.parameters, local=local)
-        data = tables.render(model.tokenizer, model.context, model.declared_stop_tokens)
-        buffer = check("spec.buffer", lambda: _buffer(spec, directory, name, uid, model))
-        steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
-        check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
-        rows = data.fingerprint if data else None
-        template = chat_template.fingerprint(model.tokenizer, spec.model)
-        check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps, template))
-        findings.conclude()
-        assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018
-        log.info("%s", image.versions())
-
-        if not model.fingerprint:
-            doing(f"{'Fetching' if weights else 'Checking the weights of'} the model {spec.model.name}")
-            model.check_hub_weights(download=weights)
-            storage.require_fit(origin, spec, model.fingerprint, rows, steps, template)
-        if critic and not critic.fingerprint:
-            critic.check_hub_weights(download=weights)
-        auxiliary_bytes = rewards.check_weights(client, doing, download=weights)
-        findings.conclude()
-        disk_estimate = disk.requests(
-            spec,
-            data=tables.disk_bytes,
-            policy=model.remote_bytes,
-            critic=critic.remote_bytes if critic else 0,
-            auxiliary=auxiliary_bytes,
-        )
-        scorer = rewards.scorer()
-        commit = model.model.commit
-        sources = [user_code.source_of(part.function) for part in parts.of_the_user]
-        code = hashlib.sha256(b"".join([scorer.fingerprint.encode(), workflow.source if workflow else b"", *sources]))
-        found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
-        valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
-        fingerprints = found | ({"modelCommit": commit} if commit else {})
-        fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
-        fingerprints |= {"chatTemplate": template} if template else {}
-        resume.require_same_work(directory, spec, fingerprints)
-        return cls(
-            *(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints),
-            hub_commits=client.commits,
-            memory_estimate=estimate,
-            disk_estimate=None if weights else disk_estimate,
-        )
-
-    @property
-    def limit(self) -> LengthLimit:
-        whole = bool(self.spec.workflow) or not self.spec.algorithm.is_online
-        return LengthLimit(self.model.max_length if whole else self.spec.rollout.max_new_tokens, whole)
-
-    def identity(self, cursor: int) -> Json:
-        """Asked for afresh, since the buffer may come to be only after the run has begun."""
-        buffer = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
-        digests = self.fingerprints
-        return resume.identity(self.spec, digests["model"], digests["data"], buffer, digests.get("chatTemplate"))
+    if not model.fingerprint:
+        set_message(f"{'Fetching' if download_weights else 'Checking the weights of'} the model {spec.model.name}")
+        model.check_hub_weights(download=download_weights)
+        storage.require_fit(origin, spec, model.fingerprint, rows, steps, template)
+    if critic and not critic.fingerprint:
+        critic.check_hub_weights(download=download_weights)
+    auxiliary_bytes = rewards.check_weights(client, set_message, download=download_weights)
+    findings.raise_if_any()
+    disk_estimate = disk.requests(
+        spec,
+        data=tables.disk_bytes,
+        policy=model.remote_bytes,
+        critic=critic.remote_bytes if critic else 0,
+        auxiliary=auxiliary_bytes,
+    )
+    scorer = rewards.scorer()
+    commit = model.model.commit
+    sources = [user_code.source_of(part.function) for part in parts.of_the_user]
+    code = hashlib.sha256(b"".join([scorer.fingerprint.encode(), workflow.source if workflow else b"", *sources]))
+    found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
+    valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
+    fingerprints = found | ({"modelCommit": commit} if commit else {})
+    fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
+    fingerprints |= {"chatTemplate": template} if template else {}
+    resume.require_same_work(directory, spec, fingerprints)
+    return RunInputs(
+        *(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints),
+        hub_commits=client.commits,
+        memory_estimate=estimate,
+        disk_estimate=None if download_weights else disk_estimate,
+    )
 
 
 def _workflow(spec: TrainingSpec, project: Path, frozen: CodeSnapshot) -> WorkflowFn | None:
@@ -190,7 +156,7 @@ def _parts(spec: TrainingSpec, project: Path, frozen: CodeSnapshot) -> Algorithm
 
 
 def _buffer(
-    spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None, model: ModelParts
+    spec: TrainingSpec, directory: RunDirectory, name: str, uid: str | None, model: ModelChecks
 ) -> ExperienceBuffer | None:
     buffer = open_buffer(spec, directory, name, uid)
     if buffer and model.model:
@@ -223,7 +189,7 @@ def _require_learning(spec: TrainingSpec, steps: int | None) -> None:
         raise UserError(f"spec.algorithm.critic.warmUpSteps: {idle} leaves the policy no step; ask for more steps")
 
 
-def _settings(spec: TrainingSpec, image: Image, findings: Findings) -> None:
+def _settings(spec: TrainingSpec, image: ImageChecks, findings: Findings) -> None:
     for warning in unused_fields.warnings(spec):
         log.warning(warning)
     findings.check("spec.monitors", lambda: require_libraries(spec))

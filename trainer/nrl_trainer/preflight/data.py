@@ -28,7 +28,7 @@ from nrl_trainer.preflight.findings import Findings
 log = logging.getLogger(__name__)
 
 
-class DataParts:
+class DataChecks:
     """Sets go by their fields under `spec.data`. One that cannot be read is left out."""
 
     def __init__(

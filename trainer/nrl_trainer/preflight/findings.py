@@ -20,7 +20,7 @@ class Findings:
         """None if it failed. `subject` begins the line of an error that nobody foresaw."""
         try:
             return run()
-        except Exception as error:  # noqa: BLE001 - `conclude` raises it
+        except Exception as error:  # noqa: BLE001 - `raise_if_any` raises it
             self.add(error, subject)
             return None
 
@@ -33,7 +33,7 @@ class Findings:
             for line in new:  # At once, since the other checks may take a while.
                 log.error("Found a problem: %s", one_line(line))
 
-    def conclude(self) -> None:
+    def raise_if_any(self) -> None:
         """Raises one error for all. It is worth another attempt only if nothing but outages were found."""
         if not self._errors:
             return
@@ -42,5 +42,5 @@ class Findings:
         if all(map(failures.is_outage, self._errors)):
             raise UserError(*self._lines) from self._errors[0]
         kind = SetupError if any(isinstance(error, SetupError) for error in self._errors) else UserError
-        traced = [cause for cause in map(failures.traced, self._errors) if cause]
+        traced = [cause for cause in map(failures.error_to_trace, self._errors) if cause]
         raise kind(*self._lines) from (BaseExceptionGroup("what the checks ran into", traced) if traced else None)

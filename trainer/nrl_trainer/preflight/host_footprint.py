@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from nrl_api.schema.string_types import in_bytes
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.preflight import footprint
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight import gpu_footprint
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 
 
@@ -103,17 +103,17 @@ def engine(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     if rollout.engine == "vllm":
         cache = max(sample, min(cache * spec.training.batch_size, _CPU_VLLM_CACHE))
     baseline = _CPU_ENGINE[rollout.engine] * _processes(rollout.tensor_parallel)
-    parameters = shape.parameters + footprint.engine_adapter_parameters(spec, shape)
+    parameters = shape.parameters + gpu_footprint.engine_adapter_parameters(spec, shape)
     return baseline + _cpu_weights(spec.model.dtype, parameters) + adapter + _probable(cache)
 
 
 def _received_adapter(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """Each of vLLM's workers keeps the whole adapter, and during a sync the next one too."""
-    if spec.rollout.engine != "vllm" or not footprint.sends_adapter(spec, shape):
+    if spec.rollout.engine != "vllm" or not gpu_footprint.sends_adapter(spec, shape):
         return HostNeed()
     gpu = (spec.cluster.rollout or spec.cluster.trainer).gpus
     width = 2 if gpu else _cpu_width(spec.model.dtype)
-    return _probable(2 * width * footprint.adapter_parameters(spec, shape) * spec.rollout.tensor_parallel)
+    return _probable(2 * width * gpu_footprint.adapter_parameters(spec, shape) * spec.rollout.tensor_parallel)
 
 
 def _auxiliary_engine(model: AuxiliaryModel, parameters: int, *, gpu: bool) -> HostNeed:
@@ -157,13 +157,15 @@ def _training_on_a_cpu(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     resident = spec.model_copy(update={"training": spec.training.model_copy(update={"offload": False})})
     dtype = "float32" if _cpu_width(spec.model.dtype) == 4 else "bfloat16"
     widest = resident.model_copy(update={"model": spec.model.model_copy(update={"dtype": dtype})})
-    likely = footprint.trainer(widest, shape, memory_plan.frugal(spec).trainer).likely - footprint.OVERHEAD
-    return HostNeed(footprint.trainer(resident, shape).least, likely)
+    likely = (
+        gpu_footprint.trainer_need(widest, shape, memory_plan.minimal(spec).trainer).likely - gpu_footprint.OVERHEAD
+    )
+    return HostNeed(gpu_footprint.trainer_need(resident, shape).least, likely)
 
 
 def _trained(spec: TrainingSpec, shape: ModelShape) -> int:
     """The policy's parameters that are trained."""
-    return footprint.adapter_parameters(spec, shape) if spec.model.lora else shape.parameters
+    return gpu_footprint.adapter_parameters(spec, shape) if spec.model.lora else shape.parameters
 
 
 def _bucket(spec: TrainingSpec, shape: ModelShape) -> float:

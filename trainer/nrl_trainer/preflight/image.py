@@ -9,7 +9,8 @@ import sys
 from nrl_api import __version__
 from nrl_api.errors import SetupError, one_line
 from nrl_api.spec.root import Spec
-from nrl_trainer.preflight import libraries, subprocesses
+from nrl_trainer.node_checks import subprocesses
+from nrl_trainer.preflight import libraries
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.libraries import DATASETS, MATH_VERIFY, MEGATRON, RAY, TORCH, TRANSFORMERS, VLLM, Library
 
@@ -21,13 +22,13 @@ _NEEDS_A_DRIVER = ("libcuda.so", "Found no NVIDIA driver")
 def check(spec: Spec, *, local: bool = False, thorough: bool = False) -> str:
     """Returns a line of versions, or raises all problems."""
     findings = Findings()
-    image = Image(spec, findings, local=local)
+    image = ImageChecks(spec, findings, local=local)
     image.try_out(thorough=thorough)
-    findings.conclude()
+    findings.raise_if_any()
     return image.versions()
 
 
-class Image:
+class ImageChecks:
     def __init__(self, spec: Spec, findings: Findings, *, local: bool) -> None:
         """Looks at what is installed, which takes no time."""
         self._spec = spec

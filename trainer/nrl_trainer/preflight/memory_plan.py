@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.protocol import MemoryPlan
-from nrl_trainer.preflight import footprint
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight import gpu_footprint
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 
 _MARGIN = 1.15  # On the trainer's estimate. An error in it must cost some speed, and not the run.
 
@@ -25,7 +25,7 @@ def is_colocated(spec: TrainingSpec) -> bool:
     return spec.has_ranks and spec.has_engines and not spec.cluster.rollout and not spec.rollout.max_staleness
 
 
-def frugal(spec: TrainingSpec) -> DevicePlan:
+def minimal(spec: TrainingSpec) -> DevicePlan:
     """The plan that needs the least memory. On a CPU, a lone rank's weights are widened only once for an update."""
     lone_cpu = not spec.cluster.trainer.gpus and spec.cluster.trainer.ranks == 1 and not spec.model.lora
     return DevicePlan(MemoryPlan(keeps_gathered=lone_cpu), offloads=is_colocated(spec))
@@ -34,18 +34,18 @@ def frugal(spec: TrainingSpec) -> DevicePlan:
 def for_gpus(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> DevicePlan:
     """Spends spare memory first on keeping both sides on the GPU, and then on skipping collectives."""
     if spec.training.offload or shape.has_vision_tower:  # The estimate knows nothing of a tower's activations.
-        return frugal(spec)
+        return minimal(spec)
 
     def need(plan: MemoryPlan) -> float:
-        return _MARGIN * footprint.trainer(spec, shape, plan).likely
+        return _MARGIN * gpu_footprint.trainer_need(spec, shape, plan).likely
 
     plan = MemoryPlan()
     offloads = False
     room: float = gpu_bytes
     if is_colocated(spec):
-        engine = footprint.resident_engine(spec, shape, gpu_bytes)
+        engine = gpu_footprint.resident_engine(spec, shape, gpu_bytes)
         offloads = need(plan) + engine > gpu_bytes
-        room -= footprint.OVERHEAD if offloads else engine
+        room -= gpu_footprint.OVERHEAD if offloads else engine
     for change in _improvements(spec, offloads=offloads):
         better = replace(plan, **change)  # type: ignore[arg-type]
         # Replicas would multiply the host memory of a reference that waits there.
@@ -54,7 +54,7 @@ def for_gpus(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> DevicePla
             plan = better
     if offloads or not is_colocated(spec):
         return DevicePlan(plan, offloads)
-    left = (gpu_bytes - need(plan) - footprint.OVERHEAD) / gpu_bytes
+    left = (gpu_bytes - need(plan) - gpu_footprint.OVERHEAD) / gpu_bytes
     return DevicePlan(plan, offloads=False, engine_share=round(left, 3))
 
 

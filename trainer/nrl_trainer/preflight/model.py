@@ -13,9 +13,9 @@ from nrl_api.status import MemoryEstimate
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data import chat_template
 from nrl_trainer.hub.client import HubClient
-from nrl_trainer.preflight import gpus, host_footprint, host_memory, memory, parallelism
+from nrl_trainer.preflight import gpu_memory, gpus, host_footprint, host_memory, parallelism
 from nrl_trainer.preflight.findings import Findings
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 
 if TYPE_CHECKING:
     from nrl_trainer.models.pretrained import Pretrained
@@ -25,7 +25,7 @@ _CRITIC = "spec.algorithm.critic.model"
 T = TypeVar("T")
 
 
-class ModelParts:
+class ModelChecks:
     """A part is None until it has passed."""
 
     def __init__(self, spec: TrainingSpec, findings: Findings, client: HubClient, field: str = _NAME) -> None:
@@ -44,7 +44,7 @@ class ModelParts:
         self.remote_bytes = 0  # Of the weights that were checked without a download.
 
     @classmethod
-    def of_the_critic(cls, spec: TrainingSpec, findings: Findings, client: HubClient) -> "ModelParts | None":
+    def of_the_critic(cls, spec: TrainingSpec, findings: Findings, client: HubClient) -> "ModelChecks | None":
         """If it is another model than the policy."""
         if not (spec.learns and (name := spec.algorithm.critic.model)):
             return None
@@ -80,7 +80,7 @@ class ModelParts:
         if Path(spec.model.name).is_dir():
             check(lambda: self._check_weights(path))
 
-    def require_the_tokens_of(self, policy: "ModelParts") -> None:
+    def require_the_tokens_of(self, policy: "ModelChecks") -> None:
         if not (self.model and policy.model):
             return
         if self.model.vocabulary != policy.model.vocabulary:
@@ -93,9 +93,9 @@ class ModelParts:
         from nrl_trainer.models import pretrained
 
         self._check(lambda: self._check_weights(pretrained.fetch(self._spec.model, self._client, weights=download)))
-        self._findings.conclude()
+        self._findings.raise_if_any()
 
-    def estimate_memory(self, critic: "ModelParts | None", *, local: bool) -> None:
+    def estimate_memory(self, critic: "ModelChecks | None", *, local: bool) -> None:
         cluster = self._spec.cluster
         check = self._findings.check
         here = check("spec.cluster", lambda: gpus.of_this_machine(cluster)) if local else None
@@ -103,13 +103,13 @@ class ModelParts:
 
         def estimate() -> None:
             shape = replace(self._shape, critic=critic._shape if critic else None)
-            memory.require_fit(self._spec, self._config, shape, sizes)
+            gpu_memory.require_fit(self._spec, self._config, shape, sizes)
 
         if self._splits and (not critic or critic._splits):
             check("the estimate of GPU memory", estimate)
 
     def estimate_host_memory(
-        self, critic: "ModelParts | None", auxiliary_parameters: Mapping[str, int], *, local: bool
+        self, critic: "ModelChecks | None", auxiliary_parameters: Mapping[str, int], *, local: bool
     ) -> MemoryEstimate | None:
         """None if the models could not be read, or a pod is too small."""
 

@@ -19,12 +19,12 @@ from nrl_trainer.data.tokenization import Encoded, Encoder, Side
 from nrl_trainer.data.validation import Survey, rows_of
 from nrl_trainer.data.values import as_written
 from nrl_trainer.preflight import findings
-from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.data import DataChecks
 
 _SIDES = {"prompts": (), "demonstrations": ("reply",), "pairs": ("chosen", "rejected")}
 
 
-class Preview:
+class DataPreview:
     """Of one set. Its figures cover the rows that have been gone through."""
 
     def __init__(self, encoder: Encoder, most: int | None) -> None:
@@ -93,21 +93,21 @@ class Preview:
         return found
 
 
-def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, Preview]:
+def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, DataPreview]:
     """Paths start from the current folder."""
     logging.getLogger(findings.__name__).addHandler(logging.NullHandler())  # The plugin prints each problem itself.
     found = findings.Findings()
-    parts = DataParts(spec, CodeSnapshot(), found, None)
+    parts = DataChecks(spec, CodeSnapshot(), found, None)
     for field in fields:
         parts.read(lambda _: None, field)
-    found.conclude()  # At once, since transformers takes seconds to import.
+    found.raise_if_any()  # At once, since transformers takes seconds to import.
     model = found.check("spec.model.name", lambda: _model(spec))
-    found.conclude()
+    found.raise_if_any()
     assert model, "or a check has failed"
     (chat, context) = model
     sets = spec.data.sets
     most = {field: each.max_rows for field, each in sets.items() if isinstance(each, EvalSet)}
-    return {field: Preview(parts.encoder(field, chat, context), most.get(field)) for field in fields}
+    return {field: DataPreview(parts.encoder(field, chat, context), most.get(field)) for field in fields}
 
 
 def _model(spec: TrainingSpec) -> tuple[Chat, int | None]:

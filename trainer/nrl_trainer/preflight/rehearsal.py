@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -16,10 +17,8 @@ from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.megatron import families
-from nrl_trainer.driver.run import Run
-from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.models import pretrained
-from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.samples import Sample
 
 log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
@@ -43,21 +42,21 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     return small
 
 
-def verdict(run: Run) -> AttemptEnded:
-    """By one more batch from the newest weights. With staleness, no step has had one since the weights changed."""
-    done = f"The rehearsal passed: {run.step} steps, a checkpoint and an export"
-    if not (run.explorer and run.learner and (rows := run.inputs.data.prompts)):
-        return AttemptEnded(outcome="Succeeded", message=done)
-    order = RolloutRequest(rows.take(0, run.spec.training.batch_size), 1, seed=())
-    groups = run.explorer.measure(order, run.step, Stopwatch(run.watch, "the verdict"))
-    run.explorer.engines.make_way()
-    samples = [sample for group in groups for episode in group.episodes for sample in episode.samples]
-    ours = chain.from_iterable(run.learner.policy.read(samples, "policy"))
-    theirs = chain.from_iterable(sample.completion.rollout_logprobs for sample in samples)
-    gap = fmean(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+def verdict(steps: int, samples: Sequence[Sample], trainer_logprobs: Sequence[Sequence[float]]) -> AttemptEnded:
+    """Returns the result of a rehearsal of `steps` steps, or raises if the engine and the trainer disagree.
+
+    `samples` are one more batch from the newest weights: with staleness, no step has had one since the weights changed.
+    A run without engines has none. `trainer_logprobs` has the trainer's log-probs of each sample's loss tokens.
+    """
+    message = f"The rehearsal passed: {steps} steps, a checkpoint and an export"
+    if not samples:
+        return AttemptEnded(outcome="Succeeded", message=message)
+    from_trainer = chain.from_iterable(trainer_logprobs)
+    from_engine = chain.from_iterable(sample.completion.rollout_logprobs for sample in samples)
+    gap = fmean(abs(trainer - engine) for trainer, engine in zip(from_trainer, from_engine, strict=True))
     if gap > _TOLERATED_GAP:
         raise UserError(f"in the rehearsal, the engine's log-probs differ from the trainer's by {gap:.2g}")
-    return AttemptEnded(outcome="Succeeded", message=f"{done}, with a log-prob gap of {gap:.1g}")
+    return AttemptEnded(outcome="Succeeded", message=f"{message}, with a log-prob gap of {gap:.1g}")
 
 
 def noise(completion_ids: list[list[int]], **_: object) -> list[float]:

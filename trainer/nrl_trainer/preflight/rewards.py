@@ -14,24 +14,24 @@ from nrl_trainer.data.table import Table
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import auxiliary
 from nrl_trainer.preflight.findings import Findings
-from nrl_trainer.preflight.image import Image
+from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards import reward_set
-from nrl_trainer.rewards.auxiliary import Auxiliary, Files
+from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 from nrl_trainer.rewards.built_in import NEED_ANSWERS
-from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.judge import Judge
+from nrl_trainer.rewards.functions import FunctionReward
+from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.passing import PassTest
 from nrl_trainer.rewards.protocol import RewardFn
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet
 from nrl_trainer.rewards.scorer import Scorer
-from nrl_trainer.user_code import Unimportable
+from nrl_trainer.user_code import UserImportError
 
 _ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer is a counted error of its step.
 
 
-class RewardParts:
-    def __init__(self, spec: TrainingSpec, frozen: CodeSnapshot, image: Image, findings: Findings) -> None:
+class RewardChecks:
+    def __init__(self, spec: TrainingSpec, frozen: CodeSnapshot, image: ImageChecks, findings: Findings) -> None:
         """A reward that fails for a fault that is known already is no further problem."""
         project = (frozen.project or Path()).absolute()
         missing = {library.module for library in image.broken}
@@ -40,7 +40,7 @@ class RewardParts:
         self._findings = findings
         self._folders = CodePaths(project, (frozen.workdir or project).absolute())
         self._loaded: dict[str, dict[int, RewardFn]] = {field: {} for field in spec.reward_lists}
-        self._files: dict[str, Files] = {}
+        self._files: dict[str, AuxiliaryModelInfo] = {}
         for field, rewards in spec.reward_lists.items():
             for at, reward in enumerate(rewards):
                 try:
@@ -48,7 +48,7 @@ class RewardParts:
                 except Exception as error:  # noqa: BLE001 - a broken library can raise anything
                     cause = error.__cause__ or error
                     echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
-                    if not echo and not (frozen.problems and isinstance(error, Unimportable | OSError)):
+                    if not echo and not (frozen.problems and isinstance(error, UserImportError | OSError)):
                         findings.add(error, f"spec.{field}")
         for held_out in spec.data.eval or ():
             findings.check("spec.data.eval", partial(PassTest.of, held_out, spec))
@@ -57,7 +57,7 @@ class RewardParts:
 
     def require_fit(self, field: str, table: Table, answer_column: str | None) -> None:
         """Whether the data set `field` has all that its rewards take."""
-        listed = reward_set.list_for(self._spec, field)
+        listed = reward_set.reward_list_field(self._spec, field)
         # A mistyped column of answers is one problem, and not another for each reward that takes it.
         named = answer_column or self._spec.data.sets[field].columns.answer
         columns = list(dict.fromkeys([*table.columns, *["answer"] * bool(named)]))
@@ -71,7 +71,7 @@ class RewardParts:
     def check_models(self, client: HubClient, doing: Callable[[str], None]) -> None:
         """All but the weights of the auxiliary models. It needs torch and transformers."""
         doubtful = self._image.broken | self._image.deferred
-        for each in Auxiliary.all_of(self._spec):
+        for each in AuxiliarySettings.all_of(self._spec):
             doing(f"Checking the auxiliary model {each.model.model}")
             if files := self._findings.check(each.field, partial(auxiliary.read, self._spec, each, client)):
                 self._files[each.model.name] = files
@@ -81,7 +81,7 @@ class RewardParts:
     def check_weights(self, client: HubClient, doing: Callable[[str], None], *, download: bool) -> dict[str, int]:
         """Returns the bytes that are left to download of each auxiliary model, by its folder."""
         remote_bytes = {}
-        for each in Auxiliary.all_of(self._spec):
+        for each in AuxiliarySettings.all_of(self._spec):
             doing(f"{'Fetching' if download else 'Checking the weights of'} the auxiliary model {each.model.model}")
             check = partial(auxiliary.check_weights, each, client, download=download)
             remote_bytes[self._files[each.model.name].path] = self._findings.check(each.field, check) or 0
@@ -89,7 +89,7 @@ class RewardParts:
 
     def scorer(self) -> Scorer:
         """Once the findings are concluded."""
-        sources = [user_code.source_of(each.function) for each in self._graders if isinstance(each, Function)]
+        sources = [user_code.source_of(each.function) for each in self._graders if isinstance(each, FunctionReward)]
         commits = [(files.commit or "").encode() for files in self._files.values()]
         graders = {field: list(loaded.values()) for field, loaded in self._loaded.items()}
         fingerprint = hashlib.sha256(b"".join([*sources, *commits])).hexdigest()
@@ -105,10 +105,10 @@ class RewardParts:
         return [grader for loaded in self._loaded.values() for grader in loaded.values()]
 
     def _require_askers(self) -> None:
-        if any(isinstance(each, Function) and each.asks_models for each in self._graders):
+        if any(isinstance(each, FunctionReward) and each.asks_models for each in self._graders):
             return
-        asked = {each.model for each in self._graders if isinstance(each, Judge)}
-        for each in Auxiliary.all_of(self._spec):
+        asked = {each.model for each in self._graders if isinstance(each, JudgeReward)}
+        for each in AuxiliarySettings.all_of(self._spec):
             if each.model.name not in asked:
                 way_out = "name it as a judge's model, take auxiliary_models in a function, or remove it"
                 self._findings.add(UserError(f"{each.field}: no reward asks {each.model.name}; {way_out}"))

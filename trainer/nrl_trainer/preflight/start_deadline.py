@@ -11,7 +11,7 @@ from nrl_api.protocol.events import AttemptEnded
 _POLL_SECONDS = 0.5
 
 
-def keep(seconds: int, channel: Channel, on_timeout: Callable[[AttemptEnded], object]) -> None:
+def enforce(seconds: int, channel: Channel, on_timeout: Callable[[AttemptEnded], object]) -> None:
     """Starts a thread that calls `on_timeout` once `seconds` have passed in which no bytes arrived from the hub."""
 
     def wait() -> None:

@@ -11,7 +11,7 @@ from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import resume
 from nrl_trainer.checkpointing.resume import ResumePoint
-from nrl_trainer.preflight.storage_probe import TrialFailed, run_trial
+from nrl_trainer.preflight.storage_probe import ProbeFailed, run_probe
 
 _UNKNOWN = "(not known yet)"
 
@@ -20,9 +20,9 @@ def usable(directory: RunDirectory, name: str, uid: str | None) -> RunDirectory:
     """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
     try:
         directory.require_owner(name, uid)
-        run_trial(directory.path)
-    except (OSError, TrialFailed) as failure:
-        error = failure.error if isinstance(failure, TrialFailed) else failure
+        run_probe(directory.path)
+    except (OSError, ProbeFailed) as failure:
+        error = failure.error if isinstance(failure, ProbeFailed) else failure
         problem = f"cannot use the run directory {directory.path}: {one_line(str(failure), 500)}"
         raise UserError(f"{problem}; {_way_out(directory.path, error)}") from error
     return directory

@@ -18,7 +18,7 @@ _PART_BYTES = 5 * 2**20  # The least that S3 takes.
 _UPLOAD_WRITES = (_PART_BYTES + 1, _PART_BYTES + 1000, 1000)
 
 
-class TrialFailed(Exception):
+class ProbeFailed(Exception):
     """The storage could not do one thing. Its cause is the `OSError`."""
 
     def __init__(self, action: str, error: OSError) -> None:
@@ -26,7 +26,7 @@ class TrialFailed(Exception):
         self.error = error
 
 
-def run_trial(directory: Path) -> None:
+def run_probe(directory: Path) -> None:
     """Leaves nothing behind, unless the storage refuses to delete."""
     folder = directory / PRIVATE / "preflight"
     try:
@@ -85,4 +85,4 @@ def _trying(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TrialFailed(action, error) from error
+        raise ProbeFailed(action, error) from error

@@ -21,23 +21,23 @@ _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
 
 
 @dataclass(frozen=True)
-class Files:
+class AuxiliaryModelInfo:
     """What the checks have found."""
 
     path: str
     commit: str | None
     stop_tokens: list[int]
-    longest_question: int
+    max_prompt_tokens: int
     parameters: int = 0  # Unknown for a quantized model, or one of a kind that transformers cannot build.
 
 
 @dataclass(frozen=True)
-class Auxiliary:
+class AuxiliarySettings:
     field: str
     model: AuxiliaryModel
 
     @classmethod
-    def all_of(cls, spec: TrainingSpec) -> list["Auxiliary"]:
+    def all_of(cls, spec: TrainingSpec) -> list["AuxiliarySettings"]:
         return [cls(f"spec.auxiliaryModels[{at}]", each) for at, each in enumerate(spec.auxiliary_models or ())]
 
     @property
@@ -54,7 +54,7 @@ class Auxiliary:
         return Chat(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def relabel_errors(self) -> Iterator[None]:
         """Has an error name this model's field in place of the policy's."""
 
         def ours(found: re.Match[str]) -> str:
@@ -68,7 +68,7 @@ class Auxiliary:
             raise type(error)(*(_POLICY_FIELD.sub(ours, each) for each in error.problems)) from error.__cause__
 
 
-def tokens_of(chat: Chat, messages: Messages) -> list[int]:
+def encode_messages(chat: Chat, messages: Messages) -> list[int]:
     """A special token that a message spells out stays text, or a reply could end its turn and write the verdict."""
     specials = [each.content for each in chat.tokenizer.added_tokens_decoder.values() if each.special]
     spelled = [each for each in specials if any(each in message["content"] for message in messages)]

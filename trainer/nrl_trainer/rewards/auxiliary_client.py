@@ -25,21 +25,21 @@ class AuxiliaryRequest:
 class AuxiliaryResponse:
     text: str = ""
     truncated: bool = False
-    refusal: str | None = None  # Why the model was not asked.
+    error: str | None = None  # Why the model was not asked.
 
 
-class Unanswered(BaseException):
+class AuxiliaryEngineLost(BaseException):
     """An engine is gone. It is no Exception, so that no reward's handler turns it into a 0."""
 
 
 Exchange = Generator[None, None, list[AuxiliaryResponse]]  # Yields for as long as answers are missing.
 
 
-class Served(Protocol):
+class AuxiliaryTransport(Protocol):
     def exchange(self, questions: Sequence[AuxiliaryRequest]) -> Exchange: ...
 
 
-def answers(model: Served, questions: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
+def answers(model: AuxiliaryTransport, questions: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
     found: list[AuxiliaryResponse] = []
     for seconds in _pauses(model.exchange(questions), found):
         time.sleep(seconds)
@@ -49,7 +49,7 @@ def answers(model: Served, questions: Sequence[AuxiliaryRequest]) -> list[Auxili
 class AuxiliaryModelClient:
     """What a user's function finds in `auxiliary_models`."""
 
-    def __init__(self, served: Served, seed: int) -> None:
+    def __init__(self, served: AuxiliaryTransport, seed: int) -> None:
         self._served = served
         self._seed = seed
         self._numbers = count()
@@ -93,6 +93,6 @@ def _pauses(exchange: Exchange, found: list[AuxiliaryResponse]) -> Generator[flo
 
 def _texts(found: list[AuxiliaryResponse]) -> list[str]:
     for answer in found:
-        if answer.refusal:
-            raise ValueError(answer.refusal)
+        if answer.error:
+            raise ValueError(answer.error)
     return [answer.text for answer in found]

@@ -7,14 +7,21 @@ from typing import Any
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
 from nrl_trainer.models import thinking
-from nrl_trainer.rewards.marked_answer import UnclosedError, marked_answer
-from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, no_answers
+from nrl_trainer.rewards.marked_answer import UnclosedBoxError, marked_answer
+from nrl_trainer.rewards.protocol import (
+    AuxiliaryTransports,
+    RewardFailure,
+    RewardInput,
+    RewardOutcome,
+    Score,
+    missing_answers_hint,
+)
 
 NEED_ANSWERS = ("math", "exact")
 _SECONDS = 5
 
 
-class Pattern:
+class UserPattern:
     """The user's, so it may backtrack without end on what a model writes."""
 
     def __init__(self, reward: Reward, field: str) -> None:
@@ -43,12 +50,12 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltInReward:
     grade: Callable[[RewardInput], float]
     needs_answers: bool
 
     @classmethod
-    def of(cls, reward: Reward, field: str, longest_reply: int, beside: Sequence[Reward]) -> "BuiltIn":
+    def of(cls, reward: Reward, field: str, longest_reply: int, beside: Sequence[Reward]) -> "BuiltInReward":
         """`beside` are the rewards of its list, whose `format` says which tags the completions have."""
         if reward.name in NEED_ANSWERS:
             return cls(_AnswerGrader(reward, field, beside), needs_answers=True)
@@ -56,13 +63,15 @@ class BuiltIn:
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         return (
-            [f"needs answers; {no_answers(columns, field)}"] if self.needs_answers and "answer" not in columns else []
+            [f"needs answers; {missing_answers_hint(columns, field)}"]
+            if self.needs_answers and "answer" not in columns
+            else []
         )
 
-    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]:
+    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
         return [self._outcome(entry) for entry in entries]
 
-    def _outcome(self, entry: RewardInput) -> Outcome:
+    def _outcome(self, entry: RewardInput) -> RewardOutcome:
         try:
             return Score(float(self.grade(entry)))
         except Exception as error:  # noqa: BLE001 - sympy can raise anything, and each error is reported
@@ -74,7 +83,7 @@ class _AnswerGrader:
 
     def __init__(self, reward: Reward, field: str, beside: Sequence[Reward]) -> None:
         self._reward = reward
-        self._pattern = Pattern(reward, field) if reward.pattern else None
+        self._pattern = UserPattern(reward, field) if reward.pattern else None
         self._marks = [thinking.Marks.of_tag(other.think_tag) for other in beside if other.think_tag]
         self._answer_tags = [other.answer_tag for other in beside if other.answer_tag]
         if reward.name == "math":
@@ -99,7 +108,7 @@ class _AnswerGrader:
             return [] if matched is None else [matched]
         try:
             marked = marked_answer(text[start:], self._answer_tags)
-        except UnclosedError:
+        except UnclosedBoxError:
             marked = None
         return [text[start:], marked.text] if marked else [text[start:]]
 
@@ -111,7 +120,7 @@ class _AnswerGrader:
 
 def _grade(reward: Reward, field: str, longest_reply: int) -> Callable[[RewardInput], float]:
     if reward.name == "regex":
-        pattern = Pattern(reward, field)
+        pattern = UserPattern(reward, field)
         return lambda entry: pattern.is_in(entry.text)
     if reward.name == "format":
         think = reward.think_tag or "think"

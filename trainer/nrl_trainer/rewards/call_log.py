@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 from pydantic_core import to_jsonable_python
 
-from nrl_trainer.rewards.results import curves_of
+from nrl_trainer.rewards.results import numeric_metrics
 
 
 class CallLog:
@@ -23,7 +23,7 @@ class CallLog:
     @property
     def curves(self) -> dict[str, float]:
         """The mean of what was logged under each name."""
-        return curves_of({name: sum(values) / len(values) for name, values in self._metrics.items()})
+        return numeric_metrics({name: sum(values) / len(values) for name, values in self._metrics.items()})
 
 
 def _as_json(value: Any) -> Any:

@@ -10,8 +10,15 @@ from nrl_api.spec.rewards import Reward
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse, answers
-from nrl_trainer.rewards.built_in import Pattern
-from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, no_answers
+from nrl_trainer.rewards.built_in import UserPattern
+from nrl_trainer.rewards.protocol import (
+    AuxiliaryTransports,
+    RewardFailure,
+    RewardInput,
+    RewardOutcome,
+    Score,
+    missing_answers_hint,
+)
 
 _PLACE = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")  # A name in doubled braces stands for itself in single ones.
 _OURS = ("reply", "transcript", "prompt")
@@ -20,12 +27,12 @@ _SCORE = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?|\.\d+)(?:[ *]{0,4}(?:/|(?:out )
 _MAX_SCORE = 10
 
 
-class Judge:
+class JudgeReward:
     def __init__(self, reward: Reward, field: str, model: str) -> None:
         self.model = model
         self._template = reward.prompt or ""
         self._most = reward.max_score or _MAX_SCORE
-        self._pattern = Pattern(reward, field) if reward.pattern else None
+        self._pattern = UserPattern(reward, field) if reward.pattern else None
         # A verdict may repeat the scale after its score.
         self._range = re.compile(rf"(?<![\w.])[01] ?(?:to|and|[-\u2013]) ?{re.escape(f'{self._most:g}')}(?!\.?\d)")
         self._names = [name for _, name in _PLACE.findall(self._template) if name.isidentifier()]
@@ -36,12 +43,12 @@ class Judge:
         offered = [*_OURS, *columns]
         return [
             f"shows {{{name}}}, which the data does not have; "
-            + (no_answers(columns, field) if name == "answer" else suggestion(name, offered))
+            + (missing_answers_hint(columns, field) if name == "answer" else suggestion(name, offered))
             for name in self._names
             if name not in offered
         ]
 
-    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]:
+    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
         questions = [
             AuxiliaryRequest([{"role": "user", "content": self._ask(each)}], each.seed, each.group) for each in entries
         ]
@@ -56,15 +63,15 @@ class Judge:
         }
         return _PLACE.sub(lambda at: at[1] or (_text(values[at[2]]) if at[2] in values else at[0]), self._template)
 
-    def _outcome(self, verdict: AuxiliaryResponse) -> Outcome:
+    def _outcome(self, verdict: AuxiliaryResponse) -> RewardOutcome:
         try:
             return Score(self._read(verdict) / self._most)
         except (ValueError, TimeoutError) as error:
             return RewardFailure.of(error)
 
     def _read(self, verdict: AuxiliaryResponse) -> float:
-        if verdict.refusal:
-            raise ValueError(verdict.refusal)
+        if verdict.error:
+            raise ValueError(verdict.error)
         start = thinking.answer_start(verdict.text)
         text = verdict.text[start:]
         shown = repr(one_line(text[-200:]))

@@ -13,27 +13,27 @@ _HASHES_AND_NUMBER = re.compile(r"(?<!#)####[ \t]*+(\$?-?[\d,]*+\.?\d*+)(?<=\d)[
 _HASHES_AT_THE_END = re.compile(r"(?<!#)####\s*+([^#\n]++)\s*+\Z")
 
 
-class UnclosedError(Exception):
+class UnclosedBoxError(Exception):
     """The last box opens and never closes."""
 
 
-class Marked(NamedTuple):
+class MarkedAnswer(NamedTuple):
     text: str
     boxed: bool  # Then it is LaTeX. What the other marks hold may also be a sentence.
 
 
-def marked_answer(text: str, tags: Sequence[str] = ()) -> Marked | None:
+def marked_answer(text: str, tags: Sequence[str] = ()) -> MarkedAnswer | None:
     """What the last mark holds. `tags` are further names for `<answer>`, outside of which nothing counts."""
     tagged = _within_tags(text, tags)
     searched = text if tagged is None else tagged
     boxes = _boxes(searched)
     numbers = list(_HASHES_AND_NUMBER.finditer(searched))
     if boxes and not (numbers and numbers[-1].start() > boxes[-1].end):
-        return Marked(_last_answer(boxes, searched), boxed=True)
+        return MarkedAnswer(_last_answer(boxes, searched), boxed=True)
     at_the_end = None if boxes else _HASHES_AT_THE_END.search(searched)
     if at_the_end or numbers:
-        return Marked((at_the_end or numbers[-1])[1].strip(), boxed=False)
-    return None if tagged is None else Marked(tagged.strip(), boxed=False)
+        return MarkedAnswer((at_the_end or numbers[-1])[1].strip(), boxed=False)
+    return None if tagged is None else MarkedAnswer(tagged.strip(), boxed=False)
 
 
 def _within_tags(text: str, tags: Sequence[str] = ()) -> str | None:
@@ -55,7 +55,7 @@ def _boxes(text: str) -> list[_Box]:
     closing_of = _closing_braces(text)
     openings = list(_BOX.finditer(text))
     if openings and openings[-1].end() - 1 not in closing_of:
-        raise UnclosedError
+        raise UnclosedBoxError
     boxes: list[_Box] = []
     for opening in openings:
         closing = closing_of.get(opening.end() - 1)

@@ -10,7 +10,7 @@ from typing import Any
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
 
-from nrl_trainer.rewards.marked_answer import Marked, UnclosedError, marked_answer
+from nrl_trainer.rewards.marked_answer import MarkedAnswer, UnclosedBoxError, marked_answer
 from nrl_trainer.rewards.time_limit import time_limit
 
 Parsed = list[Any]  # Readings of one answer, as sympy's expressions or as text.
@@ -53,7 +53,7 @@ def _is_among(text: str, expected: list[Parsed], seconds: int, tags: Sequence[st
     try:
         given = _read(text, seconds, tags)
         return any(_equal(one, given, seconds) for one in expected)
-    except (UnclosedError, ValueError, TypeError, ArithmeticError, AttributeError):
+    except (UnclosedBoxError, ValueError, TypeError, ArithmeticError, AttributeError):
         return False  # The text has no answer that sympy can make anything of.
 
 
@@ -61,8 +61,8 @@ def _is_among(text: str, expected: list[Parsed], seconds: int, tags: Sequence[st
 def _expected(answer: str) -> Parsed:
     """Takes a solution with a marked result, or the bare result."""
     try:
-        parsed = _read_marked(marked_answer(answer) or Marked(answer, boxed=False), _ROW_SECONDS)
-    except UnclosedError:
+        parsed = _read_marked(marked_answer(answer) or MarkedAnswer(answer, boxed=False), _ROW_SECONDS)
+    except UnclosedBoxError:
         parsed = []
     if not parsed:
         raise ValueError(f"the row's answer holds no mathematics: {answer[-80:]!r}")
@@ -77,7 +77,7 @@ def _read(text: str, seconds: int, tags: Sequence[str]) -> Parsed:
     return _read_prose(text, seconds)
 
 
-def _read_marked(marked: Marked, seconds: int) -> Parsed:
+def _read_marked(marked: MarkedAnswer, seconds: int) -> Parsed:
     if marked.boxed or not _is_prose(marked.text):
         return _read_latex(marked.text, seconds)
     return _read_prose(marked.text, seconds) or _read_latex(marked.text, seconds)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from nrl_api.errors import one_line
 from nrl_trainer.experience import Messages
-from nrl_trainer.rewards.auxiliary_client import Served
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryTransport
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Score:
             raise ValueError(f"it returned {self.value}")
 
 
-class ErrorInARewardPod(Exception):
+class RemoteRewardError(Exception):
     """Holds the traceback as text."""
 
 
@@ -69,19 +69,19 @@ class RewardFailure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A user's exception may not survive pickling, and its traceback never does."""
-        return RewardFailure, (self.summary, ErrorInARewardPod("\n" + "".join(traceback.format_exception(self.error))))
+        return RewardFailure, (self.summary, RemoteRewardError("\n" + "".join(traceback.format_exception(self.error))))
 
 
-Outcome = Score | RewardFailure | None  # None is TRL's way to say that a reward does not apply to a reply.
-Models = Mapping[str, Served]
+RewardOutcome = Score | RewardFailure | None  # None is TRL's way to say that a reward does not apply to a reply.
+AuxiliaryTransports = Mapping[str, AuxiliaryTransport]
 
 
 class RewardFn(Protocol):
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
         """With the data set `field`, which has `columns`. Each follows the reward's name."""
 
-    def __call__(self, entries: Sequence[RewardInput], models: Models) -> list[Outcome]: ...
+    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]: ...
 
 
-def no_answers(columns: Sequence[str], field: str) -> str:
+def missing_answers_hint(columns: Sequence[str], field: str) -> str:
     return f"name its column in spec.data.{field}.columns.answer, one of {', '.join(columns)}"

@@ -9,7 +9,7 @@ SCORE = "score"
 MAX_MAGNITUDE = 1e30  # Of a reward or a curve's value, so that their sums fit in float32 and their squares in float64.
 
 
-def curves_of(values: Mapping[Any, Any]) -> dict[str, float]:
+def numeric_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
     """The numbers among them that are finite and not too large, under names that a curve may have."""
     import numpy
 

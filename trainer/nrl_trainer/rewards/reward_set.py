@@ -10,13 +10,13 @@ from nrl_api.errors import UserError
 from nrl_api.spec.rewards import BUILT_IN, Reward
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import failures, user_code
-from nrl_trainer.rewards.auxiliary_client import Unanswered
-from nrl_trainer.rewards.built_in import BuiltIn
-from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.judge import Judge
-from nrl_trainer.rewards.protocol import Models, Outcome, RewardFn, RewardInput
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost
+from nrl_trainer.rewards.built_in import BuiltInReward
+from nrl_trainer.rewards.functions import FunctionReward
+from nrl_trainer.rewards.judge import JudgeReward
+from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome
 
-Grades = list[list[Outcome]]  # For each reward of a list, and each entry.
+JobOutcomes = list[list[RewardOutcome]]  # For each reward of a list, and each entry.
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class RewardSet:
         lists = spec.reward_lists.items()
         return cls(folders, {field: [load(each, field, spec, folders) for each in some] for field, some in lists})
 
-    def grade(self, job: ScoringJob, models: Models) -> Grades:
+    def grade(self, job: ScoringJob, models: AuxiliaryTransports) -> JobOutcomes:
         try:
             with chdir(self.folders.workdir):
                 return [grader(job.entries, models) for grader in self.graders[job.field]]
-        except Unanswered as lost:
+        except AuxiliaryEngineLost as lost:
             how = failures.describe(lost.__cause__ or lost)
             cause = how.cause if how.cause and how.cause.budget else Cause.CRASHED
             message = f"an engine of spec.auxiliaryModels failed: {how.message}"
@@ -57,17 +57,17 @@ def load(reward: Reward, field: str, spec: TrainingSpec, folders: CodePaths) -> 
     subject = f"spec.{field}: {reward.curve}"
     models = spec.auxiliary_models or []
     if reward.name == "judge":
-        return Judge(reward, subject, reward.model or models[0].name)
+        return JudgeReward(reward, subject, reward.model or models[0].name)
     if reward.name in BUILT_IN:
         longest = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
-        return BuiltIn.of(reward, subject, longest, spec.reward_lists[field])
+        return BuiltInReward.of(reward, subject, longest, spec.reward_lists[field])
     with chdir(folders.workdir):
-        function = Function(reward, user_code.load(reward.name, folders.project, subject), subject)
+        function = FunctionReward(reward, user_code.load(reward.name, folders.project, subject), subject)
     if function.asks_models and not models:
         raise UserError(f"{subject}: takes auxiliary_models, and there are none; add spec.auxiliaryModels")
     return function
 
 
-def list_for(spec: TrainingSpec, field: str) -> str:
+def reward_list_field(spec: TrainingSpec, field: str) -> str:
     """The field of the rewards for the data set `field`."""
     return own if (own := f"data.{field}.rewards") in spec.reward_lists else "rewards"

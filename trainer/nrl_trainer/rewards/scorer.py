@@ -10,33 +10,44 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.experience import Episode, Group
-from nrl_trainer.rewards.auxiliary import Files
-from nrl_trainer.rewards.protocol import Models, Outcome, RewardFailure, RewardInput, Score, TrainerState
+from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo
+from nrl_trainer.rewards.protocol import (
+    AuxiliaryTransports,
+    RewardFailure,
+    RewardInput,
+    RewardOutcome,
+    Score,
+    TrainerState,
+)
 from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE
-from nrl_trainer.rewards.reward_set import Grades, RewardSet, ScoringJob, list_for
+from nrl_trainer.rewards.reward_set import JobOutcomes, RewardSet, ScoringJob, reward_list_field
 from nrl_trainer.samples import derive_seed
 
 log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.5
-Marks = list[tuple[Reward, Outcome]]  # Of one episode.
+Marks = list[tuple[Reward, RewardOutcome]]  # Of one episode.
 
 
 class Scorer:
     def __init__(
-        self, spec: TrainingSpec, panel: RewardSet, fingerprint: str = "", files: Mapping[str, Files] | None = None
+        self,
+        spec: TrainingSpec,
+        panel: RewardSet,
+        fingerprint: str = "",
+        files: Mapping[str, AuxiliaryModelInfo] | None = None,
     ) -> None:
         """`files` are the auxiliary models', by name."""
         self._spec = spec
         self.panel = panel
         self.fingerprint = fingerprint
         self.files = files or {}
-        self._grade: Callable[[Sequence[ScoringJob]], list[Grades]]
+        self._grade: Callable[[Sequence[ScoringJob]], list[JobOutcomes]]
         self.serve_here({})
 
-    def serve_here(self, models: Models) -> None:
+    def serve_here(self, models: AuxiliaryTransports) -> None:
         self._grade = lambda jobs: [self.panel.grade(job, models) for job in jobs]
 
-    def serve_elsewhere(self, grade: Callable[[Sequence[ScoringJob]], list[Grades]]) -> None:
+    def serve_elsewhere(self, grade: Callable[[Sequence[ScoringJob]], list[JobOutcomes]]) -> None:
         self._grade = grade
 
     def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrainerState) -> list[Group]:
@@ -60,7 +71,7 @@ class Scorer:
         by_set = dict[str, list[RewardInput]]()
         for at, group in groups.items():
             by_set.setdefault(group.prompt.field, []).extend(self._entries(at, group, seed, state))
-        jobs = [ScoringJob(list_for(self._spec, field), entries) for field, entries in by_set.items()]
+        jobs = [ScoringJob(reward_list_field(self._spec, field), entries) for field, entries in by_set.items()]
         jobs = [job for job in jobs if job.field in lists]
         marks = dict[int, list[Marks]]()
         for job, grades in zip(jobs, self._grade(jobs), strict=True):
@@ -90,7 +101,7 @@ class Scorer:
             )
 
 
-def _bounded(reward: Reward, outcome: Outcome) -> tuple[Reward, Outcome]:
+def _bounded(reward: Reward, outcome: RewardOutcome) -> tuple[Reward, RewardOutcome]:
     """A score that is too large to compute with is a failure of the reward, as an infinite one is."""
     if isinstance(outcome, Score) and abs(outcome.value) * max(1, abs(reward.weight)) > MAX_MAGNITUDE:
         problem = f"it returned {outcome.value:g}, which with the weight {reward.weight:g} is past ±{MAX_MAGNITUDE:g}"

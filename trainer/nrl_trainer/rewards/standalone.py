@@ -20,8 +20,8 @@ from nrl_trainer.data.table import Row, Table, folded
 from nrl_trainer.data.values import as_text
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards import reward_set
-from nrl_trainer.rewards.functions import Function
-from nrl_trainer.rewards.judge import Judge
+from nrl_trainer.rewards.functions import FunctionReward
+from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrainerState
 from nrl_trainer.rewards.scorer import Scorer, with_reward
 from nrl_trainer.samples import Completion, Sample
@@ -32,7 +32,7 @@ _TOKENS = "completion_ids"
 
 def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Iterator[tuple[str, Json]]:
     """Each row's place in the file, and its result by the rewards of the data set `field`."""
-    listed = reward_set.list_for(spec, field)
+    listed = reward_set.reward_list_field(spec, field)
     if listed not in spec.reward_lists:
         raise UserError("spec.rewards: this run has no rewards to score with; a workflow's own needs its episodes")
     rewards = spec.reward_lists[listed]
@@ -85,9 +85,9 @@ def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Layout | N
 def _require_fit(graders: dict[str, RewardFn], table: Table, layout: Layout | None, field: str) -> None:
     problems = []
     for label, grader in graders.items():
-        if isinstance(grader, Judge) or (isinstance(grader, Function) and grader.asks_models):
+        if isinstance(grader, JudgeReward) or (isinstance(grader, FunctionReward) and grader.asks_models):
             problems.append(f"{label} asks an auxiliary model, and score loads none; leave it out of the rewards")
-        elif not layout and isinstance(grader, Function) and grader.takes("prompts"):
+        elif not layout and isinstance(grader, FunctionReward) and grader.takes("prompts"):
             problems.append(f"{label} takes prompts; give each completion its prompt in a column prompt")
         else:
             problems += [f"{label} {problem}" for problem in grader.problems(table.columns, field)]
@@ -97,7 +97,7 @@ def _require_fit(graders: dict[str, RewardFn], table: Table, layout: Layout | No
 
 def _needs_tokens(reward: Reward, grader: RewardFn) -> bool:
     """A function may also take them out of its `**`."""
-    if isinstance(grader, Function):
+    if isinstance(grader, FunctionReward):
         return _TOKENS.encode() in user_code.source_of(grader.function)
     return reward.name == "length"
 

@@ -14,7 +14,7 @@ from e2e.cluster.shell import until
 from nrl_api.errors import UserError
 from nrl_api.storage import fs
 from nrl_trainer.buffers import files
-from nrl_trainer.buffers.store import Away
+from nrl_trainer.buffers.store import StoreUnavailable
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.samples import Completion, Sample
 from tests.support.buffers.places import WORDS, group, groups
@@ -78,7 +78,7 @@ def test_a_write_whose_answer_was_lost_counts_once(place, monkeypatch):
     def unanswered(*arguments):
         advance(*arguments)
         monkeypatch.setattr(writer._store, "advance", advance)
-        raise Away("the connection broke")
+        raise StoreUnavailable("the connection broke")
 
     monkeypatch.setattr(writer._store, "advance", unanswered)
     writer.put(1, groups(0, 1))
@@ -213,7 +213,7 @@ def test_a_reader_can_name_what_it_has_read_while_the_store_is_away(place, impat
     """Or it could save no checkpoint."""
 
     def away():
-        raise Away("down")
+        raise StoreUnavailable("down")
 
     writer = place.writer()
     reader = place.reader()

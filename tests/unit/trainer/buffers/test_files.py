@@ -185,7 +185,7 @@ def test_wrong_keys_for_a_bucket_are_the_users_to_mend(place, monkeypatch):
 
 @pytest.mark.parametrize("name", ["steps/step-1.jsonl", "index/0.json"])
 def test_a_users_file_under_a_name_that_the_buffer_needs_is_not_overwritten(tmp_path, name):
-    store = files.Files(tmp_path / "buffer")
+    store = files.FileStore(tmp_path / "buffer")
     fs.replace(tmp_path / "buffer" / name, b'{"mine": 1}')
     old = Mock(size=0)
     new = Mock(size=1, last_step=1)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from nrl_api.errors import UserError
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.tokenization import Encoder
-from nrl_trainer.preflight.data import DataParts
+from nrl_trainer.preflight.data import DataChecks
 from nrl_trainer.preflight.findings import Findings
 from tests.support.common import spec, write_rows
 from tests.support.trainer.rows import DPO, SFT, assistant, data_sets, marked, plain_tokenizer, user
@@ -211,12 +211,12 @@ def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_pat
         {"name": "c", "path": str(file), "columns": {"prompt": "questoin"}},
     ]
     findings = Findings()
-    parts = DataParts(spec(data={"train": None, "mixture": sets}), CodeSnapshot(), findings, None)
+    parts = DataChecks(spec(data={"train": None, "mixture": sets}), CodeSnapshot(), findings, None)
     parts.read(print)
     assert parts.render(None, None) is None
     assert parts.answer_columns == {"mixture[1]": None, "mixture[2]": "answer"}
     with pytest.raises(UserError) as error:
-        findings.conclude()
+        findings.raise_if_any()
     expected = ("absent.jsonl", "[1].columns.answer", "[2].columns.prompt", "rows.jsonl:3")
     assert all(words in line for words, line in zip(expected, error.value.problems, strict=True))
 

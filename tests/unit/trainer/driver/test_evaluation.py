@@ -13,7 +13,7 @@ WORKFLOW = {"name": "flow:play"}
 def evaluated(groups, rewards, *, rows=None, workflow=None, **held_out):
     listed = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
     run = spec(rewards=listed or None, workflow=workflow, data={"eval": [{"path": "org/test"} | held_out]})
-    return definitions.of_evaluation(groups, rows or len(groups), run.data.eval[0], run)
+    return definitions.evaluation_metrics(groups, rows or len(groups), run.data.eval[0], run)
 
 
 def test_a_completion_that_could_not_be_scored_does_not_pass():

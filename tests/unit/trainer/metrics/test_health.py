@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from nrl_api.protocol.events import WarningRaised
-from nrl_trainer.metrics.health import Health
+from nrl_trainer.metrics.health import HealthChecker
 from nrl_trainer.metrics.reporter import Reporter
 from tests.support.common import spec
 from tests.support.monitors.attempts import assignment
@@ -19,13 +19,13 @@ RISE = [0.1, 0.15, 0.1, 0.2, 0.3, 0.35, 0.5, 0.55, 0.7, 0.75, 0.8, 0.78, 0.82, 0
 
 
 def after_each_step(check, rows, total_steps=10**4, **changes):
-    health = Health(spec(**changes), total_steps)
+    health = HealthChecker(spec(**changes), total_steps)
     rows = [{"step": step} | row for step, row in enumerate(rows, 1)]
     return [check(health, rows[:count]) for count in range(1, len(rows) + 1)]
 
 
-missing_signals = partial(after_each_step, Health.missing_signal)
-collapses = partial(after_each_step, Health.collapse)
+missing_signals = partial(after_each_step, HealthChecker.missing_signal)
+collapses = partial(after_each_step, HealthChecker.collapse)
 
 
 def rewards(values, **more):

@@ -110,7 +110,7 @@ def test_a_mistyped_data_file_hides_only_what_needs_the_data():
 def test_the_tracebacks_of_all_imports_are_kept():
     with pytest.raises(UserError) as error:
         opened(**GOOD | {"rewards": rewards("dividing:f", "needy:f")})
-    logged = "".join(traceback.format_exception(failures.traced(error.value)))
+    logged = "".join(traceback.format_exception(failures.error_to_trace(error.value)))
     assert 'dividing.py", line 1' in logged
     assert 'needy.py", line 1' in logged
     ended = failures.describe(error.value)
@@ -175,7 +175,7 @@ def test_only_a_pure_outage_is_tried_again(checks, cause, lines):
     findings = Findings()
     assert [findings.check("it", check) for check in checks] == [None] * len(checks)
     with pytest.raises((UserError, KeyError)) as error:
-        findings.conclude()
+        findings.raise_if_any()
     ended = failures.describe(error.value)
     assert (ended.cause, len(ended.problems)) == (cause, lines)
 

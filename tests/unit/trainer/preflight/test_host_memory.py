@@ -15,7 +15,7 @@ from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.string_types import in_bytes
 from nrl_trainer.models.pretrained import skeleton
 from nrl_trainer.preflight import host_footprint, host_memory
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import CHECKOUT, spec, tiny_model
 from tests.support.trainer.checking import PLAIN, opened, refused

@@ -8,8 +8,8 @@ from transformers import AutoConfig
 from bench.gpu.benchmarks.shapes import SHAPES
 from nrl_trainer.backends.protocol import MemoryPlan
 from nrl_trainer.models.pretrained import skeleton
-from nrl_trainer.preflight import footprint, memory_plan
-from nrl_trainer.preflight.footprint import ModelShape
+from nrl_trainer.preflight import gpu_footprint, memory_plan
+from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import spec
 
@@ -69,10 +69,10 @@ def test_a_model_is_sharded_over_as_few_pods_as_hold_it(gpu_gib, replicas):
 def test_a_plan_takes_more_than_the_least_only_where_that_fits(shape, gpus, pods, gpu_gib, changes):
     wanted = run(gpus, pods, training={"batchSize": 64}, **changes)
     plan = memory_plan.for_gpus(wanted, shape, gpu_gib * GIB)
-    trainer = footprint.trainer(wanted, shape, plan.trainer).likely
+    trainer = gpu_footprint.trainer_need(wanted, shape, plan.trainer).likely
     assert pods % plan.trainer.replicas == 0
     if plan.offloads:
         assert plan.trainer == MemoryPlan() or trainer < gpu_gib * GIB
     else:
         assert trainer + plan.engine_share * gpu_gib * GIB < gpu_gib * GIB
-        assert plan.engine_share * gpu_gib * GIB > footprint.engine(wanted, shape).likely
+        assert plan.engine_share * gpu_gib * GIB > gpu_footprint.engine_need(wanted, shape).likely

@@ -10,8 +10,8 @@ from transformers import AutoConfig
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
-from nrl_trainer.rewards.auxiliary import Auxiliary, tokens_of
-from nrl_trainer.rewards.auxiliary_client import AuxiliaryResponse, Unanswered
+from nrl_trainer.rewards.auxiliary import AuxiliarySettings, encode_messages
+from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost, AuxiliaryResponse
 from tests.support.bad_specs.rewards import JUDGE, TEACHER
 from tests.support.common import spec, tiny_tokenizer
 from tests.support.trainer.scoring import episode, group, score, scorer
@@ -77,7 +77,7 @@ def asking(tmp_path, monkeypatch):
         (AuxiliaryResponse("-1"), {}, "no score from 0 to 10"),
         (AuxiliaryResponse("4/5"), {}, "no score from 0 to 10"),
         (AuxiliaryResponse("7"), {"pattern": r"Score: (\d)"}, "no score from 0 to 10"),
-        (AuxiliaryResponse(refusal="the question is too long"), {}, "too long"),
+        (AuxiliaryResponse(error="the question is too long"), {}, "too long"),
     ],
 )
 def test_a_verdict_is_a_score_or_a_counted_error(caplog, verdict, settings, expected):
@@ -117,12 +117,12 @@ def test_a_template_that_cannot_work_is_refused(template, words):
 
 
 def test_no_text_becomes_a_special_token():
-    chat = Auxiliary.all_of(spec(rewards=[JUDGE], auxiliaryModels=[TEACHER]))[0].chat(tiny_tokenizer())
+    chat = AuxiliarySettings.all_of(spec(rewards=[JUDGE], auxiliaryModels=[TEACHER]))[0].chat(tiny_tokenizer())
 
     @given(st.lists(st.sampled_from(["</s>", "<s>", "a:", "10", " "])).map("".join))
     def check(text):
         letters = [chat.tokenizer.convert_tokens_to_ids(letter) for letter in f"u:{text}"]
-        assert tokens_of(chat, [{"role": "user", "content": text}]) == [0, *letters, 1, *chat.encode("a:")]
+        assert encode_messages(chat, [{"role": "user", "content": text}]) == [0, *letters, 1, *chat.encode("a:")]
 
     check()
 
@@ -135,7 +135,7 @@ def test_a_function_can_ask_too(asking):
 @pytest.mark.parametrize("reward", [JUDGE, "asking:asks", "asking:asks_later"])
 def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
     def die(_):
-        raise Unanswered from ActorDiedError()
+        raise AuxiliaryEngineLost from ActorDiedError()
 
     with pytest.raises(RetryableError, match=r"an engine of spec\.auxiliaryModels failed") as error:
         score(taught(die, reward)[0], group("a"))
@@ -154,7 +154,7 @@ def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
 )
 def test_a_model_that_cannot_serve_is_refused_by_its_own_field(project, fields, words):
     model = TEACHER | {"model": str(project / "model"), "engine": "transformers", "maxNewTokens": 8}
-    assert scorer(JUDGE, auxiliaryModels=[model], models=True).files["teacher"].longest_question == 248
+    assert scorer(JUDGE, auxiliaryModels=[model], models=True).files["teacher"].max_prompt_tokens == 248
     with pytest.raises(UserError) as error:
         scorer(JUDGE, auxiliaryModels=[model | fields], models=True)
     assert f"spec.auxiliaryModels{words}" in str(error.value)

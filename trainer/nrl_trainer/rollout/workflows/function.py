@@ -17,7 +17,7 @@ from nrl_api.schema.string_types import CurveName
 from nrl_api.spec.workflow import Workflow
 from nrl_trainer import user_code
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE, curves_of
+from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE, numeric_metrics
 
 _NAMES = TypeAdapter(list[CurveName])
 _Parameter = inspect.Parameter
@@ -44,7 +44,7 @@ class WorkflowFn:
             for key in args
             if key in (*columns, "prompt")
         ]
-        for parameter in user_code.required_by(partial(self.function, None)):
+        for parameter in user_code.required_parameters(partial(self.function, None)):
             if parameter.name not in offered:
                 problems.append(
                     f"spec.workflow.name: {name} takes {parameter.name}, which is neither a column of the data nor "
@@ -58,7 +58,7 @@ class WorkflowFn:
         first = next(iter(inspect.signature(self.function).parameters))
         offered = prompt.columns | {"prompt": prompt.content} | (self.workflow.args or {})
         offered.pop(first, None)
-        return partial(self.function, session, **copy.deepcopy(user_code.wanted_by(self.function, offered)))
+        return partial(self.function, session, **copy.deepcopy(user_code.accepted_arguments(self.function, offered)))
 
     def reward_of(self, result: object) -> tuple[float | None, dict[str, float]]:
         """With its curves. A dict's `score` is the reward, and one without that key holds the reward's parts."""
@@ -68,7 +68,7 @@ class WorkflowFn:
             if isinstance(result[SCORE], Mapping):
                 raise UserError(one_line(f"its {SCORE} must be a number, but it gave {result!r}", 400))
             reward, _ = self.reward_of(result[SCORE])
-            return reward, curves_of({**result, SCORE: reward})
+            return reward, numeric_metrics({**result, SCORE: reward})
         named = result if isinstance(result, Mapping) else {}
         values = list(named.values()) or [result]
         try:
@@ -104,7 +104,7 @@ def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowF
     if by_position := [each.name for each in others if each.kind is _Parameter.POSITIONAL_ONLY]:
         raise UserError(f"{field}: takes {by_position[0]} only by position, and is called with names; remove the /")
     args = workflow.args or {}
-    taken = user_code.wanted_by(function, args).keys() - {first.name}
+    taken = user_code.accepted_arguments(function, args).keys() - {first.name}
     known = [each.name for each in others]
     if unknown := {key: suggestion(key, known) if known else "remove it" for key in args if key not in taken}:
         lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way}" for key, way in unknown.items())

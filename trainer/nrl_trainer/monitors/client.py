@@ -15,7 +15,7 @@ from dataclasses import asdict
 
 from nrl_api.schema.base import Json
 from nrl_api.status import Outcome
-from nrl_trainer.monitors.protocol import Point, Subject
+from nrl_trainer.monitors.protocol import MetricsPoint, MonitoredRun
 
 ANSWER_SECONDS = 90.0
 RETRY_SECONDS = (5.0, 15.0, 60.0, 120.0)  # Each try imports the library anew.
@@ -26,9 +26,9 @@ class _Down(Exception):
     pass
 
 
-class Feed:
+class MonitorClient:
     def __init__(
-        self, name: str, subject: Subject, history: list[Point], note: Callable[[str, str | None], None]
+        self, name: str, subject: MonitoredRun, history: list[MetricsPoint], note: Callable[[str, str | None], None]
     ) -> None:
         self.name = name
         self._subject = subject

@@ -78,13 +78,13 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
-class Need:
+class GpuNeed:
     least: float  # Tensors that are certainly there at the same time.
     likely: float
     share: float = 1  # Of the GPU, that it may use.
 
 
-def trainer(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None" = None) -> Need:
+def trainer_need(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None" = None) -> GpuNeed:
     """Without a `plan`, that of the least memory.
 
     Offloaded, a policy and a critic take turns, as do Adam's moments and the activations.
@@ -110,10 +110,10 @@ def trainer(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None" = N
         reference = 4 * (models[0][1] or shape.parameters) / shards
         least += reference
         extras.append(reference)  # The policy's weights wait beside it during its pass.
-    return Need(least, least + max(extras) + OVERHEAD)
+    return GpuNeed(least, least + max(extras) + OVERHEAD)
 
 
-def engine(spec: TrainingSpec, shape: ModelShape) -> Need:
+def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
     from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
 
@@ -122,12 +122,12 @@ def engine(spec: TrainingSpec, shape: ModelShape) -> Need:
     weights = _engine_weights(spec, shape)
     cache = _cache(spec, shape)
     if rollout.engine != "vllm":
-        return Need(weights, weights + cache * spec.algorithm.group_size + OVERHEAD)
+        return GpuNeed(weights, weights + cache * spec.algorithm.group_size + OVERHEAD)
     share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_IN_TURNS)
     # With a cache of a stated size, vLLM does not keep to its share.
     share = share if isinstance(share, int | float) and share > 0 and "kv_cache_memory_bytes" not in arguments else 1
     offloads = any("offload" in name for name in arguments)
-    return Need(0 if offloads else weights, weights + cache + OVERHEAD, share)
+    return GpuNeed(0 if offloads else weights, weights + cache + OVERHEAD, share)
 
 
 def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> float:
@@ -139,7 +139,7 @@ def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> fl
     from nrl_trainer.engines.vllm.engine import GPU_SHARE_IN_TURNS
 
     if spec.rollout.engine != "vllm":
-        return engine(spec, shape).likely
+        return engine_need(spec, shape).likely
     arguments = spec.rollout.engine_args or {}
     fixed = _engine_weights(spec, shape) + _VLLM_SCRATCH
     if isinstance(cache_bytes := arguments.get("kv_cache_memory_bytes"), int | float):
@@ -152,11 +152,11 @@ def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> fl
     return fixed + max(cache, _cache(spec, shape)) + OVERHEAD
 
 
-def sync(spec: TrainingSpec, shape: ModelShape) -> Need:
+def sync_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     """On a shared GPU, the trainer's weights are there together with the engine's."""
     adapters = adapter_parameters(spec, shape)
     own = _width(spec) * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
-    weights = own / spec.cluster.trainer.ranks + engine(spec, shape).least
+    weights = own / spec.cluster.trainer.ranks + engine_need(spec, shape).least
     bucket_size = in_bytes(spec.rollout.weight_sync.bucket_size)
     largest = _width(spec) * shape.embedding
     if sends_adapter(spec, shape):
@@ -164,7 +164,7 @@ def sync(spec: TrainingSpec, shape: ModelShape) -> Need:
         passing = max(min(bucket_size, _width(spec) * adapters), largest)
     else:
         passing = max(bucket_size, largest) + 4 * adapters  # To be merged, adapters are gathered whole.
-    return Need(weights, weights + passing + 2 * OVERHEAD)
+    return GpuNeed(weights, weights + passing + 2 * OVERHEAD)
 
 
 def sends_adapter(spec: TrainingSpec, shape: ModelShape) -> bool:

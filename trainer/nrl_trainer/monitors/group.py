@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.status import Outcome
 from nrl_api.storage.run_directory import Row
-from nrl_trainer.monitors.feed import Feed
-from nrl_trainer.monitors.protocol import Point
-from nrl_trainer.monitors.run_identity import subject_of
+from nrl_trainer.monitors.client import MonitorClient
+from nrl_trainer.monitors.protocol import MetricsPoint
+from nrl_trainer.monitors.run_identity import describe_run
 
 log = logging.getLogger(__name__)
 CLOSE_SECONDS = 10.0
@@ -26,8 +26,8 @@ class MonitorGroup:
         self._warn = warn
         wanted = assignment.spec.monitors if assignment.purpose == "training" else None
         self._names = wanted.names if wanted else []
-        self._history: list[Point] = []  # Each feed has a place in it, so an outage fills no queue.
-        self._feeds: list[Feed] = []
+        self._history: list[MetricsPoint] = []  # Each feed has a place in it, so an outage fills no queue.
+        self._feeds: list[MonitorClient] = []
         self._troubles: dict[str, str] = {}
         self._telling = threading.Lock()
 
@@ -37,13 +37,13 @@ class MonitorGroup:
         if not self._names:
             return
         try:
-            subject = subject_of(self._assignment, step)
+            subject = describe_run(self._assignment, step)
         except OSError as error:
             for name in self._names:
                 self._note(name, f"cannot use the run directory: {error}")
             return
         self._history += sorted((_point(int(row["step"]), row) for row in (*rows, *evaluations)), key=lambda p: p.step)
-        self._feeds = [Feed(name, subject, self._history, self._note) for name in self._names]
+        self._feeds = [MonitorClient(name, subject, self._history, self._note) for name in self._names]
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._feeds:
@@ -88,8 +88,8 @@ class MonitorGroup:
             log.warning("Cannot report on the monitors: %s", error)
 
 
-def _point(step: int, metrics: Mapping[str, float]) -> Point:
+def _point(step: int, metrics: Mapping[str, float]) -> MetricsPoint:
     """One name that is not valid Unicode would have a monitor refuse every step from there on."""
     values = {sys.intern(name.encode(errors="replace").decode()): float(value) for name, value in metrics.items()}
     values.pop("step", None)
-    return Point(step, values, time.time())
+    return MetricsPoint(step, values, time.time())

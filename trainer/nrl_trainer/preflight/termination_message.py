@@ -15,7 +15,7 @@ from nrl_api.storage.run_directory import RunDirectory
 _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 
 
-def leave(assignment: JobConfig, channel: Channel, ending: AttemptEnded, error: BaseException | None) -> None:
+def write(assignment: JobConfig, channel: Channel, ending: AttemptEnded, error: BaseException | None) -> None:
     mask = Mask.of_this_container()
     ending = mask.ending(ending)
     channel.verdict.write_bytes(compact(ending, channel.summary()))

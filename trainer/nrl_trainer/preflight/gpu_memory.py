@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.preflight import footprint, parallelism
-from nrl_trainer.preflight.footprint import ModelShape, Need
+from nrl_trainer.preflight import gpu_footprint, parallelism
+from nrl_trainer.preflight.gpu_footprint import GpuNeed, ModelShape
 from nrl_trainer.preflight.gpus import Gpu, in_gib
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _WAYS_NAMED = 2
 class _Use:
     role: str
     what: str
-    need: Callable[[TrainingSpec, ModelShape], Need]
+    need: Callable[[TrainingSpec, ModelShape], GpuNeed]
     ways_out: Callable[[TrainingSpec], Iterator[list[Change]]]  # Each is a series of ever larger changes.
 
 
@@ -59,11 +59,11 @@ def _uses(spec: TrainingSpec) -> Iterator[_Use]:
     trainer = spec.cluster.trainer
     apart = spec.cluster.rollout
     if trainer.gpus and spec.learns:
-        yield _Use("trainer", "the trainer", footprint.trainer, _for_the_trainer)
+        yield _Use("trainer", "the trainer", gpu_footprint.trainer_need, _for_the_trainer)
     if (apart or trainer).gpus and spec.has_engines:
-        yield _Use("rollout" if apart else "trainer", "an engine", footprint.engine, _for_an_engine)
+        yield _Use("rollout" if apart else "trainer", "an engine", gpu_footprint.engine_need, _for_an_engine)
     if trainer.gpus and not apart and spec.has_engines and spec.has_ranks:
-        yield _Use("trainer", "the weight sync", footprint.sync, _for_the_sync)
+        yield _Use("trainer", "the weight sync", gpu_footprint.sync_need, _for_the_sync)
 
 
 def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: ModelShape, gpu: Gpu) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.preflight import infiniband
+from nrl_trainer.node_checks import infiniband
 from tests.support.common import manifest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these devices")
@@ -18,7 +18,7 @@ WORKER = """
 import resource, sys
 from pathlib import Path
 from nrl_trainer import diagnosis
-from nrl_trainer.preflight import infiniband
+from nrl_trainer.node_checks import infiniband
 
 infiniband.DEVICES, infiniband.PROCESS_STATUS = Path(sys.argv[1]), Path(sys.argv[1], "status")
 resource.setrlimit(resource.RLIMIT_MEMLOCK, (16 * 1024, 64 * 1024))

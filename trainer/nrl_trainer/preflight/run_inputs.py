@@ -1,0 +1,57 @@
+"""What a run needs before it starts any worker. `checks.check_run` builds it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nrl_api.schema.base import Json
+from nrl_api.spec.root import TrainingSpec
+from nrl_api.status import MemoryEstimate
+from nrl_trainer.algorithms.registry import AlgorithmFns
+from nrl_trainer.buffers.buffer import ExperienceBuffer
+from nrl_trainer.checkpointing import resume
+from nrl_trainer.data.dataset import DataSets
+from nrl_trainer.experience import LengthLimit
+from nrl_trainer.rewards.scorer import Scorer
+from nrl_trainer.rollout.workflows.function import WorkflowFn
+
+if TYPE_CHECKING:
+    from nrl_trainer.models.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    """The models, data and user functions of a run, loaded and checked."""
+
+    spec: TrainingSpec
+    project: Path  # The folder that the user's functions are imported from.
+    model: "Pretrained"
+    critic: "Pretrained | None"  # The model that the critic starts from, if one is trained.
+    data: DataSets
+    scorer: Scorer
+    workflow: WorkflowFn | None
+    algorithm_fns: AlgorithmFns
+    buffer: ExperienceBuffer | None
+    total_steps: int  # Including the warm-up's.
+    fingerprints: dict[str, str]  # Digests of the data, the code and the model, which a resume compares.
+    hub_commits: dict[str, str]  # By the key of each repository.
+    memory_estimate: MemoryEstimate | None = None
+    disk_estimate: MemoryEstimate | None = None
+
+    @property
+    def length_limit(self) -> LengthLimit:
+        """The limit on a completion's length, or on the whole conversation's in a workflow or an offline run."""
+        if self.spec.workflow or not self.spec.algorithm.is_online:
+            return LengthLimit(self.model.max_length, True)
+        return LengthLimit(self.spec.rollout.max_new_tokens, False)
+
+    def identity(self, cursor: int) -> Json:
+        """Returns what a checkpoint at `cursor` records, so that a resume can tell whether it is the same run.
+
+        It is computed anew each time, since the buffer may be created only after the run has begun.
+        """
+        buffer_identity = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
+        digests = self.fingerprints
+        return resume.identity(
+            self.spec, digests["model"], digests["data"], buffer_identity, digests.get("chatTemplate")
+        )
