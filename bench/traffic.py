@@ -48,10 +48,10 @@ def measure() -> Iterator[Figure]:
             )
             for prompt in prompts
         ]
-        course = training_batch.course(groups, algorithm, parts, LengthLimit(_REPLY), lambda *_: [])
+        course = training_batch.build_training_batch(groups, algorithm, parts, LengthLimit(_REPLY), lambda *_: [])
         packs = sum(
             len(pickle.dumps(share))
-            for share in policy.split(training_batch.weighed(course.policy, parts.aggregation, _REPLY))
+            for share in policy.split(training_batch.with_loss_weights(course.policy, parts.aggregation, _REPLY))
         )
         seconds.append(1e6 * (time.process_time() - started) / tokens)
     yield Figure("To and from the engines, for each reply token", "B", [(len(requests) + len(replies)) / tokens])

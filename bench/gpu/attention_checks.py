@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.gpu.errors import CheckFailedError
-from nrl_trainer.backends.attention import Segments, attend
+from nrl_trainer.backends.attention import AttentionSegments, attend
 
 # Of the relative error. bfloat16 has 8 bits, and the float32 kernel multiplies in three TF32 parts.
 _BOUNDS = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
@@ -22,7 +22,7 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     failures = []
     for dtype, head_size, window, layout in product(_BOUNDS, _HEAD_SIZES, (None, lengths[0] + 3), layouts):
         case = f"{dtype} head={head_size} window={window} {layout}"
-        segments = Segments.of(lengths, layouts[layout], torch.device("cuda"))
+        segments = AttentionSegments.of(lengths, layouts[layout], torch.device("cuda"))
         errors[case] = _worst_error(segments, dtype, head_size, window)
         if not errors[case] < _BOUNDS[dtype]:
             failures.append(case)
@@ -31,7 +31,7 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     return errors
 
 
-def _worst_error(segments: Segments, dtype: torch.dtype, head_size: int, window: int | None) -> float:
+def _worst_error(segments: AttentionSegments, dtype: torch.dtype, head_size: int, window: int | None) -> float:
     """Among the output and the three gradients."""
     torch.manual_seed(0)
     shapes = ((1, heads, sum(segments.lengths), head_size) for heads in (6, 2, 2, 6))
@@ -48,7 +48,7 @@ def _worst_error(segments: Segments, dtype: torch.dtype, head_size: int, window:
     return torch.stack([error.double() for error in errors]).max().item()
 
 
-def _mask(segments: Segments, window: int | None) -> Tensor:
+def _mask(segments: AttentionSegments, window: int | None) -> Tensor:
     lengths = torch.tensor(segments.lengths)
     pairs = zip(segments.lengths, segments.prefixes, strict=True)
     segment = torch.arange(len(lengths)).repeat_interleave(lengths)

@@ -155,7 +155,8 @@ class _Life:
         before = self._read("critic")
         values = self._trainer.policy.read([lesson.sample for lesson in self._batch], "critic")
         batch = [
-            replace(lesson, old=old, returns=[1.0] * len(old)) for lesson, old in zip(self._batch, values, strict=True)
+            replace(lesson, old_values=old, returns=[1.0] * len(old))
+            for lesson, old in zip(self._batch, values, strict=True)
         ]
         for _ in range(3):
             self._trainer.policy.learn(batch, ValueObjective(clip=10), 3 * _LR, which="critic")
@@ -210,7 +211,9 @@ class _Life:
 
     def _with_reference(self) -> list[Any]:
         references = self._trainer.policy.read([lesson.sample for lesson in self._batch], "reference")
-        return [replace(lesson, reference=logprobs) for lesson, logprobs in zip(self._batch, references, strict=True)]
+        return [
+            replace(lesson, ref_logprobs=logprobs) for lesson, logprobs in zip(self._batch, references, strict=True)
+        ]
 
     def _step(self) -> float:
         """Returns the gradient's norm."""

@@ -23,8 +23,8 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TRAINER_COMMAND, TrainingJobConfig
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.weights import hf_files
-from nrl_trainer.weights.shards import Shape
+from nrl_trainer.hub import weight_files
+from nrl_trainer.hub.weight_files import Shape
 from tests.support.common import tiny_model, tiny_tokenizer
 
 MIN_REWARD_RISE = 0.3  # From the mean of the first three steps to that of the last three.
@@ -148,5 +148,5 @@ def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[s
 
 
 def _shapes(model: Path) -> dict[str, Shape]:
-    with hf_files.opened(model) as weights:
+    with weight_files.opened(model) as weights:
         return weights.shapes()

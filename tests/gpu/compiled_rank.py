@@ -18,7 +18,7 @@ from nrl_trainer.algorithms.objectives import PolicyGradientObjective
 from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends import packing
 from nrl_trainer.backends.fsdp.backend import FsdpBackend
-from nrl_trainer.backends.model_state import accumulate
+from nrl_trainer.backends.model_state import accumulate_gradients
 from nrl_trainer.backends.protocol import BackendConfig
 from tests.simulated_gpu.counters import counting
 from tests.support.trainer.batches import groups, samples
@@ -35,8 +35,8 @@ def compare(path, options):
     def gradient_and_launches(seed):
         (micro_batches,) = packing.split(samples(groups(seed)), config, shares=1)
         with counting() as counted:
-            accumulate(backend, micro_batches, objective)
-        gradient = torch.cat([piece.tensor.flatten() for piece in backend.pieces("grad")])
+            accumulate_gradients(backend, micro_batches, objective)
+        gradient = torch.cat([piece.tensor.flatten() for piece in backend.shards("grad")])
         backend.optimizers[0].zero_grad()
         return gradient, counted.launches.total()
 

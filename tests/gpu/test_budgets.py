@@ -120,7 +120,7 @@ def step_counts(trainer, folder):
     def step():
         sync.to_engines([], version=0)
         reference = trainer.policy.read([each.sample for each in samples], "reference")
-        trainer.learn([replace(each, reference=logprobs) for each, logprobs in zip(samples, reference, strict=True)])
+        trainer.learn([replace(each, ref_logprobs=logprobs) for each, logprobs in zip(samples, reference, strict=True)])
 
     return counted(trainer, step)
 

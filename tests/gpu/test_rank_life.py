@@ -216,12 +216,12 @@ class Life:
         return self.trainer.policy.read([each.sample for each in SAMPLES], which)
 
     def learn_policy(self, lr=LR):
-        batch = [replace(each, reference=logprobs) for each, logprobs in zip(SAMPLES, self.reference, strict=True)]
+        batch = [replace(each, ref_logprobs=logprobs) for each, logprobs in zip(SAMPLES, self.reference, strict=True)]
         return self.trainer.policy.learn(batch, self.trainer.learner.reinforcement(), lr)
 
     def learn_critic(self):
         batch = [
-            replace(each, old=values, returns=[1.0] * len(values))
+            replace(each, old_values=values, returns=[1.0] * len(values))
             for each, values in zip(SAMPLES, self.read("critic"), strict=True)
         ]
         self.trainer.policy.learn(batch, ValueObjective(clip=0.2), LR, which="critic")

@@ -46,10 +46,10 @@ def call_engine(method, *arguments):
 
 
 def generate(requests):
-    _engine.submit({str(index): request for index, request in enumerate(requests)})
+    _engine.add_requests({str(index): request for index, request in enumerate(requests)})
     completions = {}
     while len(completions) < len(requests):
-        completions |= _engine.advance()
+        completions |= _engine.step()
     return [completions[str(index)] for index in range(len(requests))]
 
 
@@ -85,7 +85,7 @@ def send_weights(run, path, version):
     for bucket in plan:
         for name, target in bucket.weights(buffer.tensor).items():
             target.copy_(weights[name])
-        run(call_engine, "update", [BucketSource(bucket, buffer.handle())])
+        run(call_engine, "update_weights", [BucketSource(bucket, buffer.handle())])
     run(call_engine, "finish_update", version)
 
 
@@ -104,7 +104,7 @@ def seen(request, tmp_path_factory):
         model_path=str(pretrained),
         precision="bfloat16",
         gpu=True,
-        takes_turns=True,
+        colocated=True,
         rollout=Rollout(temperature=TEMPERATURE, maxNewTokens=6),
         max_length=128,
         stop_tokens=[1],

@@ -112,7 +112,7 @@ def slow_disk():
 
 def endless_generation():
     def slow_down(replica):
-        replica._background.engine.advance = lambda: time.sleep(0.1) or {}
+        replica._background.engine.step = lambda: time.sleep(0.1) or {}
 
     for replica in _run().explorer.engines.rollouts.replicas:
         replica.__ray_call__.remote(slow_down)
@@ -127,6 +127,6 @@ def kill_engine_in_a_sync():
 
 def kill_engine_while_it_generates():
     def arm(replica):
-        replica._background.engine.advance = lambda: os.kill(os.getpid(), signal.SIGKILL)
+        replica._background.engine.step = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
     _run().explorer.engines.rollouts.replicas[0].__ray_call__.remote(arm)

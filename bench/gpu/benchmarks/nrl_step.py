@@ -32,7 +32,9 @@ class NrlStep:
         gpu = torch.cuda.is_available()
         self._workload = workload
         self._spec = _spec(workload, gpu)
-        self._shape = gpu_footprint.ModelShape.of(pretrained.skeleton(workload.config), max(map(len, workload.samples)))
+        self._shape = gpu_footprint.ModelShape.of(
+            pretrained.build_meta_model(workload.config), max(map(len, workload.samples))
+        )
         _join(gpu)
         plan = memory_plan.minimal(self._spec)
         if gpu:
@@ -57,7 +59,7 @@ class NrlStep:
         (self.micro_batches,) = packing.split(self._workload.samples, replace(self._config, training=training), 1)
 
     def __call__(self) -> None:
-        self.trainee.learn(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)
+        self.trainee.train_step(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)
 
     @property
     def flops(self) -> float:

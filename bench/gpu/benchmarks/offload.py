@@ -22,9 +22,9 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     back = []
     for _ in range(_ROUNDS):
         step()  # Or the host's copy would still be current, and nothing would move.
-        out.append(timing.seconds(lambda: trainee.make_way(weights=True)))
+        out.append(timing.seconds(lambda: trainee.offload(weights=True)))
         left_on_the_gpu = torch.cuda.memory_reserved()
-        back.append(timing.seconds(lambda: list(trainee.state(CheckpointContents()))))
+        back.append(timing.seconds(lambda: list(trainee.checkpoint_shards(CheckpointContents()))))
     return {
         "offloadSeconds": median(out[1:]),
         "restoreSeconds": median(back[1:]),

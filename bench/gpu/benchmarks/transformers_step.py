@@ -66,6 +66,8 @@ class TransformersStep:
             for offset in range(len(sample.prompt) - 1, len(sample) - 1)
         ]
         targets = [token for sample in samples for token in sample.completion.tokens]
-        weights = [weighted.weight * advantage for weighted in micro_batch for advantage in weighted.advantages or ()]
+        weights = [
+            weighted.loss_weight * advantage for weighted in micro_batch for advantage in weighted.advantages or ()
+        ]
         columns = (inputs, torch.tensor(rows), torch.tensor(targets), torch.tensor(weights))
         return _MicroBatch(*(column.to(self._device) for column in columns))

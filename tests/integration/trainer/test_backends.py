@@ -152,7 +152,7 @@ def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, ba
     first, *others = samples(groups())
     disturbed = []
     for seed in range(3):
-        assert trainer.learn([replace(first, weight=float("inf")), *others]).skipped
+        assert trainer.learn([replace(first, loss_weight=float("inf")), *others]).skipped
         disturbed.append(learn(trainer, [seed]))
     assert torch.cat(disturbed).equal(undisturbed)
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
@@ -161,8 +161,8 @@ def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, ba
 @both
 def test_weights_that_are_not_finite_fail_at_once(world, model, backend):
     trainer = world.trainer(model("llama"), 1, backend)
-    trainer.each(lambda rank: rank.trainee.policy.pieces()[0].tensor.fill_(float("nan")).shape)
-    trainer.each(lambda rank: rank.trainee.policy.adopt_weights())
+    trainer.each(lambda rank: rank.trainee.policy.shards()[0].tensor.fill_(float("nan")).shape)
+    trainer.each(lambda rank: rank.trainee.policy.sync_model_params())
     with pytest.raises(FloatingPointError, match="weights of the policy are not finite"):
         trainer.learn(samples(groups()))
 
@@ -179,5 +179,5 @@ def test_offloading_frees_the_device_and_changes_no_step(world, model, backend, 
         weights = trainer.whole()
         assert all(left["weights"] > 0 == left["scratch"] for left in trainer.each(probes.park, False))
         torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
-        assert trainer.each(probes.park, True) == [{"weights": 0, "state": 0, "scratch": 0}] * 2
+        assert trainer.each(probes.park, True) == [{"weights": 0, "moments": 0, "scratch": 0}] * 2
         torch.testing.assert_close(learn(trainer, [seed])[0], undisturbed[seed], rtol=1e-6, atol=1e-7)

@@ -14,10 +14,10 @@ from transformers import AutoConfig
 from bench.gpu.benchmarks.shapes import SHAPES
 from nrl_api.spec.training import Training
 from nrl_trainer.backends import attention, fused_logprobs, outputs
-from nrl_trainer.backends.attention import Segments
-from nrl_trainer.backends.megatron.prefix_sharing import Sharing
+from nrl_trainer.backends.attention import AttentionSegments
+from nrl_trainer.backends.megatron.prefix_sharing import PrefixSharingPolicy
 from nrl_trainer.backends.packed_batch import PackedBatch
-from nrl_trainer.backends.packing import Item, pack_sharing
+from nrl_trainer.backends.packing import PackingUnit, pack_by_prefix
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.samples import Completion, Sample
 from tests.support.trainer import probes
@@ -99,7 +99,9 @@ def test_attention_equals_one_mask_over_the_whole_pack(dtype, bound, window):
         output = attend(*leaves)
         return [each.float() for each in (output, *torch.autograd.grad(output, leaves, slope.to(kind)))]
 
-    ours = results(lambda *each: attention.attend(*each, Segments.of(lengths, stems, DEVICE), 0.2, window), dtype)
+    ours = results(
+        lambda *each: attention.attend(*each, AttentionSegments.of(lengths, stems, DEVICE), 0.2, window), dtype
+    )
     plain = results(
         lambda *each: scaled_dot_product_attention(*each, mask.to(DEVICE), scale=0.2, enable_gqa=True), torch.float32
     )
@@ -111,7 +113,7 @@ def test_attention_costs_in_proportion_to_the_length_of_the_pack():
         stems = [None if at % 3 == 0 else at - at % 3 for at in range(3 * families)]
         heads = torch.ones(1, 2, 48 * families, 16, dtype=torch.bfloat16)
         with FlopCounterMode(display=False) as counter:
-            attention.attend(heads, heads, heads, Segments.of([32, 8, 8] * families, stems, heads.device))
+            attention.attend(heads, heads, heads, AttentionSegments.of([32, 8, 8] * families, stems, heads.device))
         return counter.get_total_flops()
 
     assert flops(16) == 16 * flops(1) > 0
@@ -143,8 +145,8 @@ def test_the_heads_own_gradient_is_autograds(entropy, rows, monkeypatch):
     st.integers(1, 300),
 )
 def test_packing_with_stems_places_each_item_once_within_the_budget(families, ranks, budget):
-    items = [Item(prompt, stem, rest) for prompt, (stem, rests) in enumerate(families) for rest in rests]
-    shares = pack_sharing(items, ranks, budget)
+    items = [PackingUnit(prompt, stem, rest) for prompt, (stem, rests) in enumerate(families) for rest in rests]
+    shares = pack_by_prefix(items, ranks, budget)
     packs = [[items[at] for at in each] for share in shares for each in share]
     assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
     assert sorted(at for share in shares for each in share for at in each) == list(range(len(items)))
@@ -155,7 +157,7 @@ def test_packing_with_stems_places_each_item_once_within_the_budget(families, ra
 
 @pytest.mark.parametrize(("ranks", "sizes"), [(1, [32]), (2, [16] * 2), (4, [8] * 4), (8, [4] * 8), (32, [1] * 32)])
 def test_groups_are_cut_only_to_give_every_rank_work(ranks, sizes):
-    shares = pack_sharing([Item(prompt, 100, 32) for prompt in range(4) for _ in range(8)], ranks, 4096)
+    shares = pack_by_prefix([PackingUnit(prompt, 100, 32) for prompt in range(4) for _ in range(8)], ranks, 4096)
     assert [len(each) for share in shares for each in share] == sizes
 
 
@@ -182,11 +184,11 @@ def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeyp
 )
 def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, completion, count, budget, shares):
     config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
-    sharing = Sharing(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
+    sharing = PrefixSharingPolicy(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
     assert sharing.pays([Sample([1] * prompt, Completion([2] * completion, []))] * count) == shares
 
 
 def test_groups_that_would_half_fill_a_pack_each_are_parted_to_save_passes():
-    items = [Item(prompt, 110, 300) for prompt in range(16) for _ in range(8)]
-    (packs,) = pack_sharing(items, 1, 4096)
+    items = [PackingUnit(prompt, 110, 300) for prompt in range(16) for _ in range(8)]
+    (packs,) = pack_by_prefix(items, 1, 4096)
     assert len(packs) == 11

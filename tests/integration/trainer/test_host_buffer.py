@@ -6,8 +6,8 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from nrl_trainer.backends.host_buffer import HostBuffer, storages_of
-from nrl_trainer.backends.offloading import Offloader
+from nrl_trainer.weights.host_buffer import HostBuffer, storages_of
+from nrl_trainer.weights.offloading import CpuOffloader
 from tests.support.trainer.world import GPUS
 
 pytestmark = pytest.mark.parity
@@ -31,7 +31,7 @@ def test_any_view_has_its_counterpart_in_the_buffer(tensors):
 def test_offloading_uses_the_same_memory_in_each_step(tensors):
     buffer = HostBuffer()
     addresses = set()
-    offloader = Offloader(buffer)
+    offloader = CpuOffloader(buffer)
     storages = storages_of(tensors)
     for step in range(3):
         tensors[0].fill_(step)

@@ -15,7 +15,7 @@ from transformers import AutoConfig
 
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.models.pretrained import longest_sample, skeleton
+from nrl_trainer.models.pretrained import build_meta_model, max_sample_length
 from nrl_trainer.preflight import host_footprint
 from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
@@ -73,7 +73,7 @@ def estimated_and_measured(folder, size, **changes):
     manifest = tiny_run(**{"model": {"name": str(model)}, "storage": None} | settings | changes)
     spec = TrainingSpec.model_validate(manifest["spec"])
     config = AutoConfig.from_pretrained(model)
-    shape = ModelShape.of(skeleton(config), longest_sample(spec, config))
+    shape = ModelShape.of(build_meta_model(config), max_sample_length(spec, config))
     rank = host_footprint.rank(spec, shape)
     engine = host_footprint.engine(spec, shape)
     needs = {"rank": rank, "engine": engine, "workers": rank + engine}

@@ -229,7 +229,7 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, bac
     position = TrainState(reference="stored")
     assert not trainer.whole(which="critic")[SCORE].any()
     steps(trainer, batches[:2], position=position)
-    trainer.policy.become_the_reference()
+    trainer.policy.snapshot_reference()
     steps(trainer, batches[:1], position=position)
     trainer.save(tmp_path, contents := position.contents)
     assert contents == CheckpointContents(updates=4, critic_updates=6, reference=True)
@@ -249,7 +249,8 @@ def _who_is_on_the_device_in_a_save(rank, contents):
         return any(each.untyped_storage().nbytes() for each in model.backend.memory().weights)
 
     return [
-        [name for name, model in rank.trainee._models.items() if there(model)] for _ in rank.trainee.state(contents)
+        [name for name, model in rank.trainee._models.items() if there(model)]
+        for _ in rank.trainee.checkpoint_shards(contents)
     ]
 
 
@@ -281,7 +282,7 @@ def test_after_the_warm_up_it_is_as_if_the_run_began_with_the_warmed_model(world
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"name": "dpo"}, **changes)
     position = TrainState()
     assert_close(steps(trainer, [([], examples(seed, 1)) for seed in range(2)], position=position), warming)
-    trainer.policy.start_afresh()
+    trainer.policy.reset_optimizer()
     assert_close(steps(trainer, [([], examples(3, 2))] * 3, position=position), expected)
 
 

@@ -161,11 +161,11 @@ def test_the_estimate_is_what_a_rank_really_holds(world, model):
     def held(rank):
         optimizer_state.allocate(*rank.trainee.policy.optimizers)
         kept = rank.trainee.policy.memory()
-        gradient = sum(each.tensor.nbytes for each in rank.trainee.policy.pieces())
-        return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.state)) + gradient
+        gradient = sum(each.tensor.nbytes for each in rank.trainee.policy.shards())
+        return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.moments)) + gradient
 
     trainer = world.trainer(model("llama"), 2, model={"dtype": "bfloat16", "lora": {"rank": 2}})
-    shape = gpu_footprint.ModelShape.of(pretrained.skeleton(AutoConfig.from_pretrained(model("llama"))), 128)
+    shape = gpu_footprint.ModelShape.of(pretrained.build_meta_model(AutoConfig.from_pretrained(model("llama"))), 128)
     assert trainer.each(held) == [gpu_footprint.trainer_need(trainer.spec, shape).least] * 2
     assert gpu_footprint.trainer_need(trainer.spec, shape).least < 3 * shape.parameters / 2
 

@@ -115,7 +115,7 @@ def test_merged_weights_reach_the_engine_with_all_of_the_change_on_average(world
 
 
 def rounded(numbers):
-    return stochastically_rounded(Shard("weight", tuple(numbers.shape), (0,), numbers)).numbers()
+    return stochastically_rounded(Shard("weight", tuple(numbers.shape), (0,), numbers)).values()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from nrl_api.errors import UserError
 from nrl_operator.manifests.merge import merge
 from nrl_trainer.backends import optimizer_state
-from nrl_trainer.models.pretrained import skeleton
+from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import gpu_footprint, gpu_memory, gpus
 from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB, Gpu
@@ -22,7 +22,7 @@ from tests.support.trainer.world import label
 CONFIG = AutoConfig.for_model(
     "qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, vocab_size=151936
 )
-SHAPE = ModelShape.of(skeleton(CONFIG), 1536)
+SHAPE = ModelShape.of(build_meta_model(CONFIG), 1536)
 
 
 def verdict(gib, **changes):
@@ -118,14 +118,14 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
         for optimizer in rank.trainee.policy.optimizers:
             optimizer_state.allocate(optimizer)
         kept = rank.trainee.policy.memory()
-        storages = [tensor.untyped_storage() for tensor in (*kept.weights, *kept.state, *kept.scratch)]
+        storages = [tensor.untyped_storage() for tensor in (*kept.weights, *kept.moments, *kept.scratch)]
         gradient = 0 if kept.scratch else sum(weight.nbytes for weight in kept.weights)  # FSDP's comes with each step.
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + gradient
 
     path = model("qwen3_moe")
     trainer = world.trainer(path, 2, backend, layout, model={"dtype": dtype})
     least = gpu_footprint.trainer_need(
-        trainer.spec, ModelShape.of(skeleton(AutoConfig.from_pretrained(path)), 128)
+        trainer.spec, ModelShape.of(build_meta_model(AutoConfig.from_pretrained(path)), 128)
     ).least
     assert least <= max(trainer.each(held)) < 1.06 * least
 

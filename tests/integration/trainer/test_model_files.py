@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from nrl_api.errors import UserError
-from nrl_trainer.weights import hf_files
+from nrl_trainer.hub import weight_files
 from tests.support.common import tiny_model
 from tests.support.trainer import naive
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
@@ -83,7 +83,7 @@ def test_weights_that_only_their_owner_may_read_are_not_called_missing():
         try:
             with (
                 pytest.raises(UserError, match=f"user {me or 65534} may not read {file}"),
-                hf_files.opened(file.parent),
+                weight_files.opened(file.parent),
             ):
                 pass
         finally:

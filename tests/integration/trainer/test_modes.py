@@ -87,7 +87,7 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
 
 def test_lone_replies_are_refused_by_an_advantage_that_compares(tmp_path):
     writer = opened(tmp_path / "writer", **GENERATE)
-    writer.buffer.begin(writer.model.vocabulary, 0)
+    writer.buffer.begin(writer.model.vocabulary_digest, 0)
     writer.buffer.put(1, [alone := replace(group(0), episodes=group(0).episodes[:1], limit=LengthLimit(9, whole=True))])
     assert "the buffer has only one to each" in refused(**LEARN, algorithm={"name": "dr-grpo"}).message
     assert opened(**LEARN, algorithm={"name": "reinforce++"}).buffer.take(0, 1) == [alone]

@@ -29,6 +29,6 @@ def test_each_gets_its_reply_also_when_its_engine_is_lost(world, model, tmp_path
         kept = [each.__ray_call__.remote(lambda replica: replica._background._singles) for each in rollouts.replicas]
         assert gather(kept) == [{}, {}]
 
-        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "advance")
+        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "step")
         assert received(rollouts, requests) == expected
         assert (len(rollouts.replicas), len(rollouts.failures)) == (1, 1)

@@ -107,9 +107,9 @@ def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, 
         rollouts.submit(0, batch)
         expected = rollouts.collect(0)
 
-        rollouts.replicas[1].__ray_call__.remote(probes.die_in, "update")
+        rollouts.replicas[1].__ray_call__.remote(probes.die_in, "update_weights")
         engines.refresh(1, due=True)
-        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "advance")
+        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "step")
         rollouts.submit(1, batch)
         assert rollouts.collect(1) == [[replace(reply, weight_version=1) for reply in group] for group in expected]
         assert len(rollouts.replicas) == 1

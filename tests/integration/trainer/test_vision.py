@@ -11,11 +11,12 @@ from transformers import AutoModelForImageTextToText
 
 from nrl_api.errors import UserError
 from nrl_trainer.algorithms.objectives import TrainingSample
-from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
 from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group, Prompt
 from nrl_trainer.models import pretrained
+from nrl_trainer.models.vision_inputs import VisionInputs
+from nrl_trainer.preflight.parallelism import checked_config
 from nrl_trainer.samples import Completion, Request, Sample
 from tests.support.common import spec
 from tests.support.trainer import naive, vision_models
@@ -91,7 +92,7 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
 )
 def test_other_combinations_are_refused_by_name(vlm, changes, words):
     with pytest.raises(UserError, match=words):
-        pretrained.checked_config(spec(**changes), str(vlm("qwen3_vl")))
+        checked_config(spec(**changes), str(vlm("qwen3_vl")))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_gradients_are_the_stock_models(world, vlm, tmp_path, family, ranks, lay
     loss = 0
     for each in batch:
         logprobs = said(stock, each.sample)
-        loss = loss - each.weight * ((logprobs - logprobs.detach()).exp() * torch.tensor(each.advantages)).sum()
+        loss = loss - each.loss_weight * ((logprobs - logprobs.detach()).exp() * torch.tensor(each.advantages)).sum()
     loss.backward()
     for parameter in stock.model.parameters():
         parameter.data = parameter.grad

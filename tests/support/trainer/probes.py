@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 from nrl_trainer.backends import checkpoint_files
-from nrl_trainer.backends.model_state import accumulate
-from nrl_trainer.backends.residence import State
+from nrl_trainer.backends.model_state import accumulate_gradients
+from nrl_trainer.backends.offloadable_model import StateGroup
 
 
 def _array(tensor):
@@ -28,15 +28,15 @@ def forget_backend(rank):
 
 
 def backward(rank, shares, objective):
-    rank.trainee._models["policy"].restore(State.FOR_A_PASS)
-    return accumulate(rank.trainee.policy, shares[rank.trainee.policy.share], objective)
+    rank.trainee._models["policy"].restore(StateGroup.FOR_A_PASS)
+    return accumulate_gradients(rank.trainee.policy, shares[rank.trainee.policy.dp_rank], objective)
 
 
 def backward_of_two_micro_batches(rank, shares, objective):
     """Gives the pass up before the third."""
     policy = rank.trainee.policy
     answers = iter([True, True, False])
-    return accumulate(policy, shares[policy.share], objective, proceed=answers.__next__)
+    return accumulate_gradients(policy, shares[policy.dp_rank], objective, proceed=answers.__next__)
 
 
 def backward_with_logits(rank, shares, objective):
@@ -51,7 +51,7 @@ def backward_with_logits(rank, shares, objective):
         return real(hidden, weight, targets, scales, *rest)
 
     with mock.patch.object(backend, "scores", spy):
-        return backward(rank, shares, objective), rank.trainee.policy.share, seen
+        return backward(rank, shares, objective), rank.trainee.policy.dp_rank, seen
 
 
 def backward_in_slices(rank, shares, objective):
@@ -74,12 +74,12 @@ def bytes_kept_for_backward(rank, shares, objective):
 
 
 def step(rank):
-    return rank.trainee.policy.step(1e-3)
+    return rank.trainee.policy.optimizer_step(1e-3)
 
 
 def pieces(rank, part, which="policy"):
     backend = rank.trainee._models[which].backend
-    return [replace(piece, tensor=_array(piece.tensor)) for piece in backend.pieces(part)]
+    return [replace(piece, tensor=_array(piece.tensor)) for piece in backend.shards(part)]
 
 
 def hold_the_writer(rank):
@@ -96,7 +96,7 @@ def free_the_writer(rank):
 def park(rank, weights):
     """As on a GPU. Returns the bytes that are left of each kind of memory."""
     memory = rank.trainee.policy.memory()
-    rank.trainee.make_way(weights=weights)
+    rank.trainee.offload(weights=weights)
     return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
 
 
@@ -145,5 +145,5 @@ def submit_and_pause(replica, requests, tokens):
     background.pause()
     background.submit(0, requests)
     for _ in range(tokens):
-        for key, reply in background.call(background.engine.advance).items():
+        for key, reply in background.call(background.engine.step).items():
             background._open.pop(key).set_result(reply)

@@ -79,10 +79,10 @@ def release(placed):
 def assemble(pieces):
     """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
     pieces = list(pieces)
-    found = {piece.name: torch.full(piece.whole, torch.nan) for piece in pieces}
-    for piece in sorted(pieces, key=lambda piece: piece.duplicate):
-        place = found[piece.name][piece.place]
-        if piece.duplicate:
+    found = {piece.name: torch.full(piece.global_shape, torch.nan) for piece in pieces}
+    for piece in sorted(pieces, key=lambda piece: piece.is_replica):
+        place = found[piece.name][piece.slices]
+        if piece.is_replica:
             torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
         else:
             assert place.isnan().all()
@@ -183,7 +183,7 @@ class Trainer:
             config = start_workers.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts = EngineRouter(list(replicas), replaceable=bool(apart))
-            weights = WeightSynchronizer(self.spec, self.policy.ranks, folder, in_turns=config.takes_turns)
+            weights = WeightSynchronizer(self.spec, self.policy.ranks, folder, in_turns=config.colocated)
             weights.to_trainer(replicas)
             yield rollouts, weights
         finally:

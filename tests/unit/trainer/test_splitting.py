@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_trainer.backends.megatron.mapping import Block
+from nrl_trainer.backends.megatron.mapping import RowBlock
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.rollout.router import spread
 from nrl_trainer.weights.buckets import plan
@@ -32,13 +32,13 @@ def test_buckets_hold_each_weight_once_and_apart(shapes, limit):
 @given(sizes, sizes, sizes, st.lists(st.integers(0, 200)))
 def test_however_the_optimizer_cuts_a_parameter_the_pieces_cover_its_block(first, height, width, cuts):
     parameter = torch.arange((first + height + 1) * width, dtype=torch.float32)
-    block = Block("w", (height + 2, width + 3), (2, 3), range(first, first + height), width, False)
+    block = RowBlock("w", (height + 2, width + 3), (2, 3), range(first, first + height), width, False)
     starts = sorted({0, *(cut % len(parameter) for cut in cuts)})
-    whole = torch.zeros(block.whole)
+    whole = torch.zeros(block.global_shape)
     for start, shard in zip(starts, parameter.tensor_split(starts[1:]), strict=True):
-        for piece in block.pieces(shard, start):
-            whole[piece.place] += piece.tensor
-    expected = torch.zeros(block.whole)
+        for piece in block.shards(shard, start):
+            whole[piece.slices] += piece.tensor
+    expected = torch.zeros(block.global_shape)
     expected[2:, 3:] = parameter.view(-1, width)[first : first + height]
     assert whole.equal(expected)
 

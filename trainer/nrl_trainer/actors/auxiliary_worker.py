@@ -39,7 +39,7 @@ class AuxiliaryModelWorker(EngineWorker):
             model_path=files.path,
             precision=devices.best_precision(gpu) if model.dtype == "auto" else model.dtype,
             gpu=gpu,
-            takes_turns=False,
+            colocated=False,
             rollout=auxiliary.rollout,
             max_length=files.max_prompt_tokens + model.max_new_tokens,
             stop_tokens=files.stop_tokens,

@@ -16,7 +16,7 @@ from nrl_trainer.backends import packing
 from nrl_trainer.backends.protocol import (
     BackendConfig,
     CheckpointContents,
-    Commit,
+    CommitFn,
     PassAborted,
     RankMetrics,
     SaveResult,
@@ -147,16 +147,16 @@ class TrainGroup:
     def gpu_names(self) -> list[str]:
         return gather(rank.gpu_name.remote() for rank in self.ranks)
 
-    def become_the_reference(self) -> None:
-        gather(rank.become_the_reference.remote() for rank in self.ranks)
+    def snapshot_reference(self) -> None:
+        gather(rank.snapshot_reference.remote() for rank in self.ranks)
 
-    def start_afresh(self) -> None:
-        gather(rank.start_afresh.remote() for rank in self.ranks)
+    def reset_optimizer(self) -> None:
+        gather(rank.reset_optimizer.remote() for rank in self.ranks)
 
     def export(self, folder: Path) -> None:
         gather(rank.export.remote(folder) for rank in self.ranks)
 
-    def save(self, folder: Path, contents: CheckpointContents, commit: Commit, *, copy: bool) -> None:
+    def save(self, folder: Path, contents: CheckpointContents, commit: CommitFn, *, copy: bool) -> None:
         """Only begins it."""
         gather(rank.save.remote(folder, contents, commit, copy) for rank in self.ranks)
 

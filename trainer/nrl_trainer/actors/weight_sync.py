@@ -114,7 +114,7 @@ class WeightSynchronizer:
         deliveries = [BucketSource(bucket, source) for source in sources]
         size = self._rollout.tensor_parallel
         return [
-            replica.engine.remote("update", deliveries[at * size : (at + 1) * size])
+            replica.engine.remote("update_weights", deliveries[at * size : (at + 1) * size])
             for at, replica in enumerate(self._replicas)
         ]
 

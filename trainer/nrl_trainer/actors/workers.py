@@ -25,13 +25,13 @@ with worker_checks.importing():
     from nrl_trainer.actors.heartbeat import Address, HeartbeatClient
     from nrl_trainer.algorithms.objectives import Objective
     from nrl_trainer.algorithms.training_batch import ModelRole
-    from nrl_trainer.backends.fsdp.lora import Adaptable
+    from nrl_trainer.backends.fsdp.lora import SupportsLora
     from nrl_trainer.backends.model_state import MicroBatches, ModelState
     from nrl_trainer.backends.protocol import (
         Backend,
         BackendConfig,
         CheckpointContents,
-        Commit,
+        CommitFn,
         PassAborted,
         RankMetrics,
         SaveResult,
@@ -39,7 +39,7 @@ with worker_checks.importing():
     from nrl_trainer.engines.engine_loop import EngineLoop
     from nrl_trainer.engines.protocol import Engine, EngineConfig
     from nrl_trainer.metrics.tracing import Trace
-    from nrl_trainer.weights.sender import Sender
+    from nrl_trainer.weights.sender import WeightSender
 
 Result = TypeVar("Result")
 
@@ -112,22 +112,22 @@ class TrainWorker(Worker):
         self.trainee = ModelState(kind, config, proceed=self._heartbeat.proceed)
         self._gpu = config.gpu
         dtype = devices.DTYPES[config.precision]
-        self._sender = Sender(self.trainee.published, devices.device(config.gpu), dtype, bucket_bytes)
+        self._sender = WeightSender(self.trainee.engine_shards, devices.device(config.gpu), dtype, bucket_bytes)
         self._export_dtype = devices.DTYPES[config.export_precision]
         self._bucket_bytes = bucket_bytes
         self._writer = CheckpointWriter(self.trainee)
-        return self.trainee.policy.share
+        return self.trainee.policy.dp_rank
 
     def gpu_name(self) -> str:
         return torch.cuda.get_device_name(devices.device(gpu=True))
 
     def read(self, packs: MicroBatches, which: ModelRole) -> list[list[list[float]]] | PassAborted | None:
-        return self._run_pass(lambda: self.trainee.read(packs, which))
+        return self._run_pass(lambda: self.trainee.compute_logprobs(packs, which))
 
     def learn(
         self, packs: MicroBatches, which: ModelRole, objective: Objective, rate: float | None
     ) -> RankMetrics | PassAborted:
-        return self._run_pass(lambda: self.trainee.learn(packs, which, objective, rate))
+        return self._run_pass(lambda: self.trainee.train_step(packs, which, objective, rate))
 
     def _run_pass(self, run: Callable[[], Result]) -> Result | PassAborted:
         """Returns `PassAborted`. Raised, it would pause the debugger, and the driver would not wait for all ranks."""
@@ -143,11 +143,11 @@ class TrainWorker(Worker):
     def end_trace(self, file: Path) -> None:
         self._trace.write(file)
 
-    def become_the_reference(self) -> None:
-        self.trainee.become_the_reference()
+    def snapshot_reference(self) -> None:
+        self.trainee.snapshot_reference()
 
-    def start_afresh(self) -> None:
-        self.trainee.start_afresh()
+    def reset_optimizer(self) -> None:
+        self.trainee.reset_optimizer()
 
     def sender(self, method: str, *arguments: object) -> Any:
         return getattr(self._sender, method)(*arguments)
@@ -158,15 +158,17 @@ class TrainWorker(Worker):
     def offload(self, weights: bool) -> None:
         """Until the next step. On a CPU there is nowhere else to go."""
         if self._gpu:
-            self.trainee.make_way(weights=weights)
+            self.trainee.offload(weights=weights)
 
     def export(self, folder: Path) -> None:
-        exporter = Sender(self.trainee.exported, devices.device(self._gpu), self._export_dtype, self._bucket_bytes)
+        exporter = WeightSender(
+            self.trainee.export_shards, devices.device(self._gpu), self._export_dtype, self._bucket_bytes
+        )
         exporter.export(folder)
-        if isinstance(policy := self.trainee.policy, Adaptable) and policy.adapters:
-            exporter.export_adapter(policy.pieces, folder / "adapter")
+        if isinstance(policy := self.trainee.policy, SupportsLora) and policy.adapters:
+            exporter.export_adapter(policy.shards, folder / "adapter")
 
-    def save(self, folder: Path, contents: CheckpointContents, commit: Commit, copy: bool) -> None:
+    def save(self, folder: Path, contents: CheckpointContents, commit: CommitFn, copy: bool) -> None:
         self._writer.begin(folder, contents, commit, copy=copy)
 
     def written(self, seconds: float) -> SaveResult | None:

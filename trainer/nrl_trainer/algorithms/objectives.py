@@ -24,10 +24,13 @@ class TrainingSample:
     """A sample and what is known of it. The lists have an entry for each of the reply's own tokens."""
 
     sample: Sample
-    weight: float = 0.0  # Of each token's loss, or of a pair's.
+    loss_weight: float = 0.0  # Of each token's loss, or of a pair's.
     advantages: list[float] | None = None  # A demonstration has none.
-    old: list[float] | None = None  # What the model gave before the step's first update. None is what it gives now.
-    reference: list[float] | None = None
+    old_logprobs: list[float] | None = (
+        None  # What the model gave before the step's first update. None is what it gives now.
+    )
+    ref_logprobs: list[float] | None = None
+    old_values: list[float] | None = None
     returns: list[float] | None = None
     source: str | None = None
 
@@ -64,14 +67,14 @@ class DpoObjective:
     learns_entropy = False
 
     def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.reference)).split(_lengths(pack))
+        ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.ref_logprobs)).split(_lengths(pack))
         chosen, rejected = torch.stack([side.sum() for side in ratios]).view(-1, 2).unbind(1)
         beta = self.algorithm.beta
         smoothing = self.algorithm.label_smoothing
         each = _shaped(self.loss, chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing)
         # A tie counts half, so that a model which equals its reference is at chance.
         tallies = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
-        weights = _like(each, [lesson.weight for lesson in pack[::2]])
+        weights = _like(each, [lesson.loss_weight for lesson in pack[::2]])
         return (each * weights).sum(), tallies | _by_source(pack[::2], each.split(1))
 
 
@@ -104,7 +107,11 @@ class PolicyGradientObjective:
         (logprobs, entropies) = outputs.unbind(1)
         algorithm = self.algorithm
         clip = self.algorithm.clip
-        old = logprobs.detach() if pack[0].old is None else _column(outputs, pack, lambda lesson: lesson.old)
+        old = (
+            logprobs.detach()
+            if pack[0].old_logprobs is None
+            else _column(outputs, pack, lambda lesson: lesson.old_logprobs)
+        )
         advantages = _column(outputs, pack, lambda lesson: lesson.advantages)
         each = _shaped(
             self.loss,
@@ -129,7 +136,7 @@ class PolicyGradientObjective:
             each = each * weights
             tallies |= shares
         if algorithm.kl.coefficient and not algorithm.kl.in_reward:
-            reference = _column(outputs, pack, lambda lesson: lesson.reference)
+            reference = _column(outputs, pack, lambda lesson: lesson.ref_logprobs)
             tallies["kl"] = _shaped(self.kl, logprobs, logprobs=logprobs, reference_logprobs=reference)
             each = each + algorithm.kl.coefficient * tallies["kl"]
         if algorithm.entropy_bonus:
@@ -143,7 +150,7 @@ class ValueObjective:
     learns_entropy = False
 
     def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        old = _column(outputs, pack, lambda each: each.old)
+        old = _column(outputs, pack, lambda each: each.old_values)
         returns = _column(outputs, pack, lambda each: each.returns)
         return _weighted(losses.clipped_value(outputs[:, 0], old, returns, self.clip), pack), {"value": outputs[:, 0]}
 
@@ -168,7 +175,7 @@ def _like(other: Tensor, numbers: Sequence[float | None]) -> Tensor:
 
 
 def _weighted(each: Tensor, pack: Sequence[TrainingSample]) -> Tensor:
-    return (each * _column(each, pack, lambda lesson: lesson.weight)).sum()
+    return (each * _column(each, pack, lambda lesson: lesson.loss_weight)).sum()
 
 
 def _shaped(part: AlgorithmFn, like: Tensor, **offered: object) -> Tensor:

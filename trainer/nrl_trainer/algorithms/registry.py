@@ -81,7 +81,7 @@ class AlgorithmFns:
         return cls(*parts)
 
     @property
-    def of_the_user(self) -> list[AlgorithmFn]:
+    def user_defined(self) -> list[AlgorithmFn]:
         return [part for part in vars(self).values() if not part.function.__module__.startswith(f"{__package__}.")]
 
 

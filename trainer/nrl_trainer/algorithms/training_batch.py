@@ -28,7 +28,7 @@ class TrainingBatch:
     metrics: dict[str, float]
 
 
-def course(
+def build_training_batch(
     groups: Sequence[Group], algorithm: Algorithm, parts: AlgorithmFns, limit: LengthLimit, read: Reader
 ) -> TrainingBatch:
     episodes = [episode for group in groups for episode in group.episodes]
@@ -65,15 +65,19 @@ def course(
     critic = []
     for at, episode in enumerate(episodes):
         if not (algorithm.mask_cut_off and episode.truncated):
-            known = {"advantages": gains[at], "old": old and old[at], "reference": reference and reference[at]}
+            known = {
+                "advantages": gains[at],
+                "old_logprobs": old and old[at],
+                "ref_logprobs": reference and reference[at],
+            }
             policy.append(_unit(episode, known))
             if values:
                 returns = advantages.returns(rewards[at], values[at], algorithm.discount, algorithm.gae_lambda)
-                critic.append(_unit(episode, {"old": values[at], "returns": returns}))
+                critic.append(_unit(episode, {"old_values": values[at], "returns": returns}))
     return TrainingBatch(policy, critic, metrics)
 
 
-def weighed(
+def with_loss_weights(
     units: Sequence[EpisodeSamples], aggregation: AlgorithmFn, max_length: int, share: float = 1
 ) -> list[TrainingSample]:
     if not units:
@@ -83,7 +87,9 @@ def weighed(
     if (weights := _numbers(result, len(units))) is None:
         raise aggregation.wrong(f"a list of {len(units)} finite numbers", result)
     return [
-        replace(lesson, weight=share * weight) for unit, weight in zip(units, weights, strict=True) for lesson in unit
+        replace(lesson, loss_weight=share * weight)
+        for unit, weight in zip(units, weights, strict=True)
+        for lesson in unit
     ]
 
 

@@ -23,7 +23,7 @@ _FLASH_MAX_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
-class Segments:
+class AttentionSegments:
     """How a micro-batch divides into segments, worked out once for all layers.
 
     A segment may continue a shared prefix. Its keys are then the prefix's followed by its own, so it has more keys than
@@ -39,7 +39,7 @@ class Segments:
     max_keys: int
 
     @classmethod
-    def of(cls, lengths: list[int], prefixes: list[int | None] | None, device: torch.device) -> "Segments":
+    def of(cls, lengths: list[int], prefixes: list[int | None] | None, device: torch.device) -> "AttentionSegments":
         """With `prefixes`, even if all are None, keys are gathered. So a compiled layer meets only one case."""
         rows = torch.arange(sum(lengths)).split(lengths)
         continued: list[int | None] = prefixes or [None] * len(lengths)
@@ -71,7 +71,12 @@ def _of_any_length(vector: Tensor, device: torch.device) -> Tensor:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None = None, window: int | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: AttentionSegments,
+    scale: float | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too."""
     head_size = max(query.shape[-1], value.shape[-1])
@@ -83,7 +88,7 @@ def attend(
 
 
 def _in_one_call(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
 ) -> Tensor:
     """Tensors are [token, head, dimension] here."""
     if segments.key_rows is not None:
@@ -118,7 +123,7 @@ def _padded(heads: Tensor, head_size: int) -> Tensor:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.
 def _one_by_one(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
 ) -> Tensor:
     queries, keys, values = (part.split(segments.lengths, dim=2) for part in (query, key, value))
     outputs = []

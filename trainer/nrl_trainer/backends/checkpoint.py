@@ -33,10 +33,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from nrl_api.storage.records import StoredFile
 from nrl_api.storage.run_directory import Superseded
 from nrl_trainer.backends.checkpoint_files import Checksums, FolderReader, FolderWriter
-from nrl_trainer.backends.host_buffer import storages_of
 from nrl_trainer.backends.model_state import REFERENCE, ModelState
-from nrl_trainer.backends.protocol import CheckpointContents, Commit, SaveResult
+from nrl_trainer.backends.protocol import CheckpointContents, CommitFn, SaveResult
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
+from nrl_trainer.weights.host_buffer import storages_of
 from nrl_trainer.weights.shards import Shard
 
 _Pieces = dict[MetadataIndex, Shard]
@@ -52,16 +52,16 @@ class CheckpointWriter:
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writing: Future[SaveResult] | None = None
 
-    def begin(self, folder: Path, contents: CheckpointContents, commit: Commit, *, copy: bool) -> None:
+    def begin(self, folder: Path, contents: CheckpointContents, commit: CommitFn, *, copy: bool) -> None:
         """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
         started = time.monotonic()
         own: _Pieces = {}
-        copy = copy or self._trainee.takes_turns
-        for pieces in self._trainee.state(contents):
-            kept = [each for each in pieces if not each.duplicate]
+        copy = copy or self._trainee.swaps_models
+        for pieces in self._trainee.checkpoint_shards(contents):
+            kept = [each for each in pieces if not each.is_replica]
             own |= _indexed(self._copies(kept) if copy else kept)
         if copy:
-            self._trainee.settle()
+            self._trainee.offload_idle_state()
         self._writing = self._thread.submit(self._write, own, folder, commit, started)
         self._trainee.host_buffer.hold_for(self._writing)
 
@@ -77,7 +77,7 @@ class CheckpointWriter:
         assert self._writing, "begin comes first"
         return self._writing.result() if wait([self._writing], seconds).done else None
 
-    def _write(self, pieces: _Pieces, folder: Path, commit: Commit, started: float) -> SaveResult:
+    def _write(self, pieces: _Pieces, folder: Path, commit: CommitFn, started: float) -> SaveResult:
         writer = FolderWriter(folder)
         error = None
         try:
@@ -100,12 +100,12 @@ class CheckpointWriter:
 def load(trainee: ModelState, folder: Path, contents: CheckpointContents) -> None:
     """After `Damaged`, which all ranks raise, the trainee holds a part of the checkpoint."""
     reader = FolderReader(folder)
-    for pieces in trainee.state(contents, adopt=True):
+    for pieces in trainee.checkpoint_shards(contents, adopt=True):
         try:
             state_dict_loader.load({}, storage_reader=reader, planner=_Loading(_indexed(pieces)))
         except CheckpointException as failure:  # It is no Exception, and would end the process.
             raise _first(failure) from None
-    trainee.settle()
+    trainee.offload_idle_state()
 
 
 def _first(failure: CheckpointException) -> BaseException:
@@ -114,11 +114,11 @@ def _first(failure: CheckpointException) -> BaseException:
 
 
 def _indexed(pieces: Iterable[Shard]) -> _Pieces:
-    return {MetadataIndex(each.name, each.corner): each for each in pieces}
+    return {MetadataIndex(each.name, each.offsets): each for each in pieces}
 
 
 def _chunk(piece: Shard) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(Size(piece.corner), piece.tensor.shape)
+    return ChunkStorageMetadata(Size(piece.offsets), piece.tensor.shape)
 
 
 class _Saving(DefaultSavePlanner):
@@ -129,7 +129,7 @@ class _Saving(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for index, piece in self._pieces.items():
-            data = TensorWriteData(_chunk(piece), TensorProperties(piece.tensor.dtype), Size(piece.whole))
+            data = TensorWriteData(_chunk(piece), TensorProperties(piece.tensor.dtype), Size(piece.global_shape))
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
@@ -147,8 +147,8 @@ class _Loading(DefaultLoadPlanner):
         items = []
         for index, piece in self._pieces.items():
             stored = self.metadata.state_dict_metadata.get(index.fqn)
-            if not isinstance(stored, TensorStorageMetadata) or stored.size != piece.whole:
-                raise ValueError(f"the checkpoint lacks {index.fqn} in the shape {list(piece.whole)}")
+            if not isinstance(stored, TensorStorageMetadata) or stored.size != piece.global_shape:
+                raise ValueError(f"the checkpoint lacks {index.fqn} in the shape {list(piece.global_shape)}")
             items += create_read_items_for_chunk_list(index.fqn, stored, [_chunk(piece)])
         return LoadPlan(items)
 

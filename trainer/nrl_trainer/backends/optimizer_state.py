@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from nrl_trainer.backends.protocol import Part
+from nrl_trainer.backends.protocol import TensorKind
 
-MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
+MOMENTS: tuple[TensorKind, ...] = ("exp_avg", "exp_avg_sq")
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def moments(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [local(state[name]) for each in optimizers for state in each.state.values() for name in MOMENTS]
 
 
-def part_of(optimizer: Optimizer, parameter: Tensor, part: Part) -> Tensor | None:
+def part_of(optimizer: Optimizer, parameter: Tensor, part: TensorKind) -> Tensor | None:
     """This rank's shard. A buffer is all weight."""
     if part in MOMENTS:
         found = optimizer.state.get(parameter, {}).get(part)

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends.packed_batch import Targets
-from nrl_trainer.weights.hf_files import Files
+from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.weights.shards import Shard
 
 VALUE_HEAD = "score.weight"  # As transformers names a reward model's.
@@ -19,9 +19,9 @@ _ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.
 _AUTOGRAD_COPIES = 8  # Float32 tensors of the logits' size, where autograd works out the gradient.
 
 
-def to_load(pieces: Iterable[Shard], files: Files) -> list[Shard]:
+def to_load(pieces: Iterable[Shard], files: WeightFileReader) -> list[Shard]:
     """Those that come from the files. A critic's values begin at zero, unless its files are a reward model's."""
-    return [piece for piece in pieces if piece.name != VALUE_HEAD or files.holds(piece.name, piece.whole)]
+    return [piece for piece in pieces if piece.name != VALUE_HEAD or files.holds(piece.name, piece.global_shape)]
 
 
 def rows_at_once(width: int, device: torch.device) -> int:

@@ -16,7 +16,7 @@ _PASS_COST = 512
 Shares = list[list[list[int]]]  # For each rank, its packs, as indices.
 
 
-class Item(NamedTuple):
+class PackingUnit(NamedTuple):
     """Samples that must stay in one pack."""
 
     prompt: Hashable  # Items with the same one may compute it once.
@@ -32,21 +32,21 @@ def split(
     runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
     budget = config.training.max_tokens_per_device * config.training.parallelism.context
     if config.shares_prompts:
-        packs = pack_sharing(list(map(_item, runs)), shares, budget)
+        packs = pack_by_prefix(list(map(_item, runs)), shares, budget)
     else:
-        packs = pack([sum(map(len, run)) for run in runs], shares, budget)
+        packs = pack_by_length([sum(map(len, run)) for run in runs], shares, budget)
     return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in packs]
 
 
-def _item(run: Sequence[TrainingSample]) -> Item:
+def _item(run: Sequence[TrainingSample]) -> PackingUnit:
     prompt = run[0].sample.prompt
     tokens = sum(map(len, run))
     if any(lesson.sample.prompt != prompt for lesson in run):
-        return Item(id(run), 0, tokens, len(run))
-    return Item(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))
+        return PackingUnit(id(run), 0, tokens, len(run))
+    return PackingUnit(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))
 
 
-def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> Shares:
+def pack_by_prefix(items: Sequence[PackingUnit], ranks: int, budget: int) -> Shares:
     """As `pack`. The items of a prompt stay together, unless to part them makes the passes fewer or more even."""
     by_prompt: dict[Hashable, list[int]] = {}
     for index, item in enumerate(items):
@@ -66,7 +66,7 @@ def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> Shares:
 
     def of_parts(limit: float) -> Shares:
         parts = [part for family in families for part in cut(family, limit)]
-        shares = pack(list(map(size, parts)), ranks, budget)
+        shares = pack_by_length(list(map(size, parts)), ranks, budget)
         return [[[index for at in each for index in parts[at]] for each in share] for share in shares]
 
     def time(shares: Shares) -> int:
@@ -80,7 +80,7 @@ def pack_sharing(items: Sequence[Item], ranks: int, budget: int) -> Shares:
     return min([*map(of_parts, sorted(limits, reverse=True)), _fill(items, in_order, ranks, budget)], key=time)
 
 
-def _fill(items: Sequence[Item], order: list[int], ranks: int, budget: int) -> Shares:
+def _fill(items: Sequence[PackingUnit], order: list[int], ranks: int, budget: int) -> Shares:
     """Fills one pack after the other, and parts a prompt's items wherever a pack is full."""
 
     def packs_within(limit: int) -> list[list[int]]:
@@ -101,18 +101,18 @@ def _fill(items: Sequence[Item], order: list[int], ranks: int, budget: int) -> S
     return [packs[rank::ranks] for rank in range(ranks)]
 
 
-def _size(items: Sequence[Item]) -> int:
+def _size(items: Sequence[PackingUnit]) -> int:
     """Of a pack, in tokens."""
     return int(sum(map(_added_size, items, [None, *items])))
 
 
-def _added_size(item: Item, previous: Item | None) -> float:
+def _added_size(item: PackingUnit, previous: PackingUnit | None) -> float:
     if previous and previous.prompt == item.prompt:
         return item.rest + item.samples * item.stem * _COPY
     return item.stem + item.rest + (item.samples - 1) * item.stem * _COPY
 
 
-def pack(lengths: Sequence[int], ranks: int, budget: int) -> Shares:
+def pack_by_length(lengths: Sequence[int], ranks: int, budget: int) -> Shares:
     """For each rank, its packs of at most `budget` tokens, as indices into `lengths`. A longer one goes alone.
 
     Sharded ranks run each pass together, so all get the same number of packs, some of which may be empty.

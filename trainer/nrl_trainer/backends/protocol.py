@@ -15,13 +15,13 @@ from nrl_trainer.samples import Sample
 from nrl_trainer.weights.shards import Shard
 
 # What there is of each weight, all in float32. The last two are Adam's.
-Part = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
+TensorKind = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
 # A pack's term of the loss, from its index and a row for each own token: the log-prob and the entropy, or the value.
-Term = Callable[[int, Tensor], Tensor]
+LossFn = Callable[[int, Tensor], Tensor]
 # Makes a checkpoint whole, given its files.
-Commit = Callable[[dict[str, StoredFile]], None]
+CommitFn = Callable[[dict[str, StoredFile]], None]
 # Asked before each micro-batch whether to go on. Its n-th answer is the same on all ranks.
-Proceed = Callable[[], bool]
+ProceedFn = Callable[[], bool]
 
 
 def always() -> bool:
@@ -94,42 +94,42 @@ class SaveResult:
 
 
 @dataclass(frozen=True)
-class Memory:
+class BackendTensors:
     """A rank's large tensors."""
 
     weights: list[Tensor]  # Those that its pieces are views of.
-    state: list[Tensor]  # Adam's moments.
-    scratch: list[Tensor]  # Overwritten by the next step, or by `adopt_weights`.
+    moments: list[Tensor]  # Adam's moments.
+    scratch: list[Tensor]  # Overwritten by the next step, or by `sync_model_params`.
 
 
 class Backend(Protocol):
     """One rank. All ranks make each call together, in a process group that is already set up."""
 
     optimizers: list[Optimizer]
-    share: int  # Which share of a batch this rank works on.
-    speaks: bool  # True on one rank of each share, among those that see its outputs.
+    dp_rank: int  # Which share of a batch this rank works on.
+    is_output_rank: bool  # True on one rank of each share, among those that see its outputs.
 
-    def run(
+    def run_pass(
         self,
         packs: Sequence[Sequence[Sample]],
-        term: Term,
+        term: LossFn,
         *,
         backward: bool,
         entropy: bool = False,
-        proceed: Proceed = always,
+        proceed: ProceedFn = always,
     ) -> None:
         """With `backward` it leaves the gradient of the terms' sum, by way of the entropies too with `entropy`.
 
         Each share has as many packs as the others. Raises `PassAborted` once `proceed` has said no.
         """
 
-    def step(self, learning_rate: float) -> float:
+    def optimizer_step(self, learning_rate: float) -> float:
         """Applies the gradient, and returns its norm before clipping. One that is not finite changes nothing."""
 
-    def pieces(self, part: Part = "weight") -> list[Shard]:
+    def shards(self, part: TensorKind = "weight") -> list[Shard]:
         """Over all ranks, those that are not duplicates cover each weight once."""
 
-    def adopt_weights(self) -> None:
+    def sync_model_params(self) -> None:
         """Call after writing to the pieces."""
 
-    def memory(self) -> Memory: ...
+    def memory(self) -> BackendTensors: ...

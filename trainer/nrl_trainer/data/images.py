@@ -48,10 +48,10 @@ class ImageReader:
 
     def _read(self, source: Any, number: int, folder: Path | None) -> Image:
         try:
-            picture = vision.decoded(file := image_files.read(source, folder))
+            picture = vision.decode_image(file := image_files.read(source, folder))
             patches = self._processor.image_processor.get_number_of_image_patches(picture.height, picture.width, {})
             if patches not in self._tokens:
-                self._tokens[patches] = vision.processed(self._processor, picture)[0]
+                self._tokens[patches] = vision.process_image(self._processor, picture)[0]
         except UserError as error:
             raise UserError(f"{image_files.name_of(source, number)} {error}") from error.__cause__
         except (ValueError, ZeroDivisionError) as error:
@@ -111,8 +111,8 @@ def _marked(side: Conversation | Passage, column: list[Any]) -> tuple[Conversati
     given = [image_files.source_of(part) for each in messages for part in each.get(SHOWN, ())]
     if (marks := given.count(None)) != len(column):
         raise UserError(f"the row has {len(column)} images for {marks} {IMAGE} marks; give a mark for each, or none")
-    if len(given) > vision.MOST_IMAGES:
-        raise UserError(f"the row has {len(given)} images, and the limit is {vision.MOST_IMAGES}")
+    if len(given) > vision.MAX_IMAGES:
+        raise UserError(f"the row has {len(given)} images, and the limit is {vision.MAX_IMAGES}")
     rest = iter(column)
     return replace(side, messages=messages), [next(rest) if source is None else source for source in given]
 

@@ -67,7 +67,9 @@ class Learner:
             return self.policy.learn(self._weighed(units, self.parts.aggregation), SftObjective(self.parts.loss), rate)
         sides = [lesson for unit in units for lesson in unit]
         reference = self.policy.read([side.sample for side in sides], "reference", together=2)
-        pairs = [replace(side, weight=1 / len(units), reference=r) for side, r in zip(sides, reference, strict=True)]
+        pairs = [
+            replace(side, loss_weight=1 / len(units), ref_logprobs=r) for side, r in zip(sides, reference, strict=True)
+        ]
         return self.policy.learn(pairs, DpoObjective(self.spec.algorithm, self.parts.loss), rate, together=2)
 
     def _reinforce(
@@ -75,7 +77,7 @@ class Learner:
     ) -> dict[str, float]:
         algorithm = self.spec.algorithm
         shown = self._units(examples)
-        course = training_batch.course(groups, algorithm, self.parts, self.limit, self.policy.read)
+        course = training_batch.build_training_batch(groups, algorithm, self.parts, self.limit, self.policy.read)
         expert = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
         waiting = step <= algorithm.critic.warm_up_steps
         # Where nothing else is left, one lesson still runs, so that the log-prob gap is measured.
@@ -90,7 +92,7 @@ class Learner:
                 valuation = ValueObjective(algorithm.critic.value_clip)
                 valuations.append(self.policy.learn(taught, valuation, algorithm.critic.learning_rate, which="critic"))
             taught = self._weighed([course.policy[at] for at in chosen], self.parts.aggregation, 1 - expert)
-            taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, reference=idle.advantages)]
+            taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, ref_logprobs=idle.advantages)]
             taught += self._weighed(shown[share], _TOKEN_MEAN, expert)
             updates.append(self.policy.learn(taught, self.reinforcement(), None if waiting else rate))
         position.updates += 0 if waiting else self._count_applied(updates, "policy")
@@ -141,7 +143,7 @@ class Learner:
         ]
 
     def _weighed(self, units: Sequence[EpisodeSamples], by: AlgorithmFn, share: float = 1) -> list[TrainingSample]:
-        return training_batch.weighed(units, by, self.limit.tokens, share)
+        return training_batch.with_loss_weights(units, by, self.limit.tokens, share)
 
 
 def _summary(updates: Sequence[UpdateResult], rate: float) -> dict[str, float]:

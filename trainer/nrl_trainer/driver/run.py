@@ -111,7 +111,7 @@ class Run:
         position.expert_cursor += len(batch.examples) if batch.groups else 0
         position.trained_seconds += found["stepSeconds"]
         if self.learner and self.spec.warm_up and self.step == self.spec.warm_up.steps:
-            self.learner.policy.start_afresh()
+            self.learner.policy.reset_optimizer()
             position.cursor = position.updates = 0
             position.reference = "stored" if self.spec.algorithm.has_reference else None
         row = batch.metrics | found | {"rows": batch.cursor, "tokens": batch.tokens}

@@ -92,7 +92,7 @@ def begin(
         directory.rewind(position.step)
     journal = MetricsWriter(directory, number, directory.metrics(), directory.evaluations())
     if inputs.buffer and spec.mode != "learn":
-        inputs.buffer.begin(inputs.model.vocabulary, position.step)
+        inputs.buffer.begin(inputs.model.vocabulary_digest, position.step)
 
     borrowed = bool(origin and origin.foreign)
     saver = None
@@ -169,7 +169,7 @@ def _restore(
     policy.load(origin.stored.folder, CheckpointContents() if origin.weights_only else position.contents)
     if algorithm.has_reference and not position.reference:
         log.info("The weights that this attempt begins with are the reference")
-        policy.become_the_reference()
+        policy.snapshot_reference()
         position.reference = "stored"
     return position
 

@@ -27,7 +27,7 @@ from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models import vision
-from nrl_trainer.models.pretrained import Pretrained, skeleton
+from nrl_trainer.models.pretrained import Pretrained, build_meta_model
 from nrl_trainer.node_checks import infiniband
 from nrl_trainer.preflight import memory_plan
 from nrl_trainer.preflight.gpu_footprint import ModelShape
@@ -80,7 +80,7 @@ def start(
     fleet = EnginePool(apart, width, EngineWorker, load, inquest.crew) if apart else None
     if fleet:
         fleet.tend()
-    starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.takes_turns)]
+    starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.colocated)]
     if beside and engine.gpu:
         gather(starting)  # vLLM sizes its cache by the memory that it finds free.
     gather(preparing)
@@ -159,7 +159,7 @@ def engine_config(
         model_path=model.path,
         precision=precision,
         gpu=bool((apart or spec.cluster.trainer).gpus),
-        takes_turns=plan.offloads,
+        colocated=plan.offloads,
         rollout=spec.rollout,
         max_length=model.max_length,
         stop_tokens=model.stop_tokens,
@@ -200,7 +200,7 @@ def _model_type(model: Pretrained) -> str:
 
 
 def _shape(model: Pretrained) -> ModelShape:
-    return ModelShape.of(skeleton(AutoConfig.from_pretrained(model.path)), model.max_length)
+    return ModelShape.of(build_meta_model(AutoConfig.from_pretrained(model.path)), model.max_length)
 
 
 def _precision(spec: TrainingSpec, actors: list[Any]) -> Precision:

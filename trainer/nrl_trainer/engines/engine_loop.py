@@ -52,7 +52,7 @@ class EngineLoop:
         self.call(self._queue)
 
     def _accept(self, keyed: dict[str, Request]) -> list[Future[Completion]]:
-        self.engine.submit(keyed)
+        self.engine.add_requests(keyed)
         self._open |= {key: Future() for key in keyed}
         self._queue()
         return [self._open[key] for key in keyed]
@@ -67,7 +67,7 @@ class EngineLoop:
         if self._paused:
             return
         try:
-            for key, reply in self.engine.advance().items():
+            for key, reply in self.engine.step().items():
                 self._open.pop(key).set_result(reply)
         except BaseException as error:  # noqa: BLE001 - whoever waits for a reply gets it
             while self._open:

@@ -11,11 +11,11 @@ from nrl_trainer.samples import Completion, Images, Request
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
-Waking = Literal["weights", "kv_cache"]
+WakeTarget = Literal["weights", "kv_cache"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingSettings:
     """A request, with the rollout's settings where it has none."""
 
     prompt: list[int]
@@ -30,7 +30,7 @@ class EngineConfig:
     model_path: str
     precision: Precision
     gpu: bool
-    takes_turns: bool  # With the trainer, on the same device.
+    colocated: bool  # With the trainer, on the same device.
     rollout: Rollout
     max_length: int  # Of a prompt and its reply together.
     stop_tokens: list[int]
@@ -39,10 +39,10 @@ class EngineConfig:
     gpu_share: float | None = None  # What the trainer leaves it, where both stay on one GPU.
     lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
 
-    def settled(self, request: Request) -> Sampling:
+    def settled(self, request: Request) -> SamplingSettings:
         temperature = self.rollout.temperature if request.temperature is None else request.temperature
         longest = min(request.max_tokens or self.rollout.max_new_tokens, self.max_length - len(request.prompt))
-        return Sampling(
+        return SamplingSettings(
             request.prompt, request.images, temperature, longest, (*(self.rollout.stop or ()), *request.stop)
         )
 
@@ -50,9 +50,9 @@ class EngineConfig:
 class Engine(Protocol):
     """One replica, of `rollout.tensor_parallel` workers. It starts with the pretrained weights, which are version 0."""
 
-    def submit(self, requests: Mapping[str, Request]) -> None: ...
+    def add_requests(self, requests: Mapping[str, Request]) -> None: ...
 
-    def advance(self) -> dict[str, Completion]:
+    def step(self) -> dict[str, Completion]:
         """Works for about a token's time, and returns the replies that have ended.
 
         A reply has its stop token, log-probs at the sampling temperature, and the oldest version that it owes to.
@@ -67,7 +67,7 @@ class Engine(Protocol):
         An earlier update that was left unfinished is forgotten.
         """
 
-    def update(self, deliveries: Sequence[BucketSource]) -> None:
+    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
         """Overwrites some weights in place. There is a delivery for each worker."""
 
     def finish_update(self, version: int) -> None:
@@ -76,5 +76,5 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Frees the device. The weights are lost, so an update must come between waking them and the cache."""
 
-    def wake(self, part: Waking) -> None:
+    def wake(self, part: WakeTarget) -> None:
         """An engine with an adapter reads the pretrained weights from their files again, since no update has them."""

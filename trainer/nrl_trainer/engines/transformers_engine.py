@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
-from nrl_trainer.backends.host_buffer import storages_of
-from nrl_trainer.backends.offloading import Offloader
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
-from nrl_trainer.engines.protocol import EngineConfig, Sampling, Waking
+from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.models import lora, vision
+from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
+from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Request
 from nrl_trainer.weights.broadcast import Rendezvous
-from nrl_trainer.weights.hf_mapping import stored_weights, tensors_of
-from nrl_trainer.weights.receiver import BucketSource, Receiver
+from nrl_trainer.weights.host_buffer import storages_of
+from nrl_trainer.weights.offloading import CpuOffloader
+from nrl_trainer.weights.receiver import BucketSource, WeightReceiver
+from nrl_trainer.weights.shards import shard_of
 
 
 class TransformersEngine:
@@ -37,17 +38,17 @@ class TransformersEngine:
         self._pretrained = tensors_of(model)
         updated = lora.inject(config.lora, model) if config.lora else stored_weights(model)
         tensors = tensors_of(model)
-        pieces = (stored.piece(tensors[stored.source]) for stored in updated)
+        pieces = (shard_of(stored, tensors[stored.source]) for stored in updated)
         self._weights = {piece.name: piece.tensor for piece in pieces if piece}
-        self._receiver = Receiver(self._device, self._load)
-        self._offloader = Offloader()
+        self._receiver = WeightReceiver(self._device, self._load)
+        self._offloader = CpuOffloader()
         self._groups: deque[Iterator[dict[str, Completion]]] = deque()
 
-    def submit(self, requests: Mapping[str, Request]) -> None:
+    def add_requests(self, requests: Mapping[str, Request]) -> None:
         for alike, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
             self._groups.append(self._continue(self._config.settled(alike), {key: each.seed for key, each in group}))
 
-    def advance(self) -> dict[str, Completion]:
+    def step(self) -> dict[str, Completion]:
         if replies := next(self._groups[0]):
             self._groups.popleft()
             if self._config.gpu and not self._groups:
@@ -55,7 +56,7 @@ class TransformersEngine:
         return replies
 
     @torch.inference_mode()
-    def _continue(self, sampling: Sampling, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
+    def _continue(self, sampling: SamplingSettings, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
         """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
         temperature = sampling.temperature
         version = self._version
@@ -106,7 +107,7 @@ class TransformersEngine:
         output = self._model(**inputs, use_cache=True, logits_to_keep=1)
         return output.logits, output.past_key_values
 
-    def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
+    def _has_ended(self, tokens: list[int], sampling: SamplingSettings) -> bool:
         if tokens[-1] in self._config.stop_tokens or not sampling.stop:
             return tokens[-1] in self._config.stop_tokens
         # A token is a byte at least, and the first one decoded may lose a space.
@@ -123,7 +124,7 @@ class TransformersEngine:
     def start_update(self) -> None:
         """There is nothing to prepare."""
 
-    def update(self, deliveries: Sequence[BucketSource]) -> None:
+    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
         self._receiver.receive(*deliveries)
 
     def finish_update(self, version: int) -> None:
@@ -134,7 +135,7 @@ class TransformersEngine:
         if self._config.gpu:
             self._offloader.offload(storages_of(self._model.parameters()))
 
-    def wake(self, part: Waking) -> None:
+    def wake(self, part: WakeTarget) -> None:
         was_asleep = self._offloader.restore(storages_of(self._model.parameters()))
         if was_asleep and self._config.lora:
             for name, tensor in tensors_of(self._read_pretrained()).items():

@@ -12,10 +12,9 @@ from huggingface_hub.errors import RevisionResolutionError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.pods import READ_ONLY_CACHE_VARIABLE
 from nrl_api.spec.training import Model
-from nrl_trainer.hub import errors
+from nrl_trainer.hub import errors, weight_files
 from nrl_trainer.hub.client import HubClient, HubOutage, Repository
 from nrl_trainer.hub.file_patterns import PATTERNS, WITHOUT_WEIGHTS
-from nrl_trainer.weights import hf_files
 
 T = TypeVar("T")
 
@@ -62,6 +61,6 @@ def _whole_in(cache: str, name: str, revision: str | None) -> Path | None:
     with suppress(OSError, UserError):
         options = {"revision": revision, "cache_dir": cache, "local_files_only": True}
         folder = Path(huggingface_hub.snapshot_download(name, **options, **PATTERNS))
-        hf_files.headers(folder)  # A cache that an older client has filled has no list of the files.
+        weight_files.headers(folder)  # A cache that an older client has filled has no list of the files.
         return folder
     return None

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from nrl_api.spec.training import Lora
-from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.models import lora as lora_targets
-from nrl_trainer.models.pretrained import skeleton
+from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.samples import Sample
 
 # The makers' dense TFLOP/s, in bfloat16 and in float32. Torch does not use TF32 unless it is told to.
@@ -79,11 +79,11 @@ class ModelFlops:
     @classmethod
     def of(cls, config: Any, *, lora: Lora | None = None, is_critic: bool = False) -> "ModelFlops":
         """From a transformers config. The model is built without numbers, since families name their sizes at will."""
-        model = skeleton(config)
+        model = build_meta_model(config)
         text = config.get_text_config()
         output_layer = model.get_output_embeddings().weight
-        linears = lora_targets.adaptable(model)
-        adapted = lora_targets.chosen(lora, linears) if lora else []
+        linears = lora_targets.adaptable_layers(model)
+        adapted = lora_targets.target_names(lora, linears) if lora else []
         return cls(
             layer_weights=_active_weights(model, text),
             output_weights=output_layer.shape[1] if is_critic else output_layer.numel(),

@@ -7,13 +7,16 @@ from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.training import Lora
 
 if TYPE_CHECKING:
-    from nrl_trainer.weights.hf_mapping import Stored
+    pass
+
+if TYPE_CHECKING:
+    from nrl_trainer.models.hf_mapping import StoredWeight
 
 ADAPTER_NAME = "default"
 _FIELD = "spec.model.lora.targets"
 
 
-def adaptable(model: Any) -> dict[str, Any]:
+def adaptable_layers(model: Any) -> dict[str, Any]:
     """The language model's linear layers, by name. A subclass, such as a router, computes something else."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
@@ -22,12 +25,12 @@ def adaptable(model: Any) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if each in inner and type(each) in (nn.Linear, Conv1D)}
 
 
-def chosen(lora: Lora, names: Collection[str]) -> list[str]:
+def target_names(lora: Lora, names: Collection[str]) -> list[str]:
     return [name for name in names if not lora.targets or any(_matches(name, target) for target in lora.targets)]
 
 
 def require_targets(lora: Lora, model: Any) -> None:
-    names = adaptable(model)
+    names = adaptable_layers(model)
     # The experts' matrices are parameters, and no layers.
     others = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     endings = [name.rpartition(".")[2] for name in names]
@@ -49,8 +52,8 @@ def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str |
     from peft import LoraConfig
     from torch import nn
 
-    layers = adaptable(model)
-    names = chosen(lora, layers)
+    layers = adaptable_layers(model)
+    names = target_names(lora, layers)
     return LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
@@ -62,20 +65,20 @@ def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str |
     )
 
 
-def inject(lora: Lora, model: Any) -> list["Stored"]:
+def inject(lora: Lora, model: Any) -> list["StoredWeight"]:
     """Adds adapters to `model`, and freezes its own weights. Returns theirs, under the names in PEFT's files."""
     import torch
     from peft import inject_adapter_in_model
 
-    from nrl_trainer.weights.hf_mapping import Stored
+    from nrl_trainer.models.hf_mapping import StoredWeight
 
-    names = chosen(lora, adaptable(model))
+    names = target_names(lora, adaptable_layers(model))
     inject_adapter_in_model(peft_config(lora, model), model, ADAPTER_NAME).eval()
     weights = []
     for factor in (f"{name}.lora_{side}" for name in names for side in "AB"):
         source = f"{factor}.{ADAPTER_NAME}.weight"
         view = torch.empty(model.get_parameter(source).shape, device="meta")
-        weights.append(Stored(f"base_model.model.{factor}.weight", source, view))
+        weights.append(StoredWeight(f"base_model.model.{factor}.weight", source, view))
     return weights
 
 

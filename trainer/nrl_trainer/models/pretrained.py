@@ -24,15 +24,12 @@ from transformers import (
 from nrl_api.errors import UserError, either, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.backends.megatron.families import FAMILIES
-from nrl_trainer.data.chat import Chat
-from nrl_trainer.hub import errors, models
+from nrl_trainer.hub import errors, models, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import RemoteFile
 from nrl_trainer.models import lora, vision
-from nrl_trainer.preflight.parallelism import model_problems
-from nrl_trainer.weights import hf_files
-from nrl_trainer.weights.hf_mapping import stored_weights
+from nrl_trainer.models.hf_mapping import stored_weights
+from nrl_trainer.models.megatron_families import FAMILIES
 
 _DEFINING = (
     *("config.json", "generation_config.json", "*processor_config.json"),
@@ -51,11 +48,6 @@ class Pretrained:
     max_length: int
     source: Model
 
-    @classmethod
-    def of(cls, spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
-        chat = Chat(spec.data, tokenizer, declared_stop_tokens(path, config, tokenizer))
-        return cls(path, tokenizer, chat.endings.stop_ids, longest_sample(spec, config), spec.model)
-
     @property
     def commit(self) -> str | None:
         """Of a model in the hub's cache."""
@@ -63,7 +55,7 @@ class Pretrained:
         return folder.name if folder.parent.name == "snapshots" else None
 
     @property
-    def vocabulary(self) -> str:
+    def vocabulary_digest(self) -> str:
         """A digest of what each token id means."""
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
@@ -89,7 +81,7 @@ class Pretrained:
         config.save_pretrained(folder)
         self._save_tokenizer(folder)
         if wanted := self.source.lora:
-            lora.peft_config(wanted, skeleton(config), self.source.name, self.commit).save_pretrained(
+            lora.peft_config(wanted, build_meta_model(config), self.source.name, self.commit).save_pretrained(
                 folder / "adapter"
             )
         self._save_generation_config(folder, config)
@@ -130,13 +122,6 @@ def _sample(path: Path, remote: RemoteFile | None) -> bytes:
         return start + stream.read()
 
 
-def checked_config(spec: TrainingSpec, path: str) -> Any:
-    config = read_config(spec.model, path)
-    if problems := model_problems(spec, config):
-        raise UserError(*problems)
-    return config
-
-
 def read_config(model: Model, path: str) -> Any:
     if not Path(path, "config.json").is_file():
         raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
@@ -145,7 +130,7 @@ def read_config(model: Model, path: str) -> Any:
     if reason := _unsupported(config):
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
     if model.lora:
-        lora.require_targets(model.lora, skeleton(config))
+        lora.require_targets(model.lora, build_meta_model(config))
     return config
 
 
@@ -162,7 +147,7 @@ def read_tokenizer(model: Model, path: str) -> Any:
     return tokenizer
 
 
-def context_of(config: Any) -> int | None:
+def context_length(config: Any) -> int | None:
     """Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
@@ -171,9 +156,9 @@ def context_of(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def longest_sample(spec: TrainingSpec, config: Any) -> int:
+def max_sample_length(spec: TrainingSpec, config: Any) -> int:
     wanted = spec.max_episode_tokens
-    context = context_of(config)
+    context = context_length(config)
     limits = {f"the model's {context} tokens": context} if context else {}
     if spec.workflow:
         limits[f"spec.data.maxTokens, {wanted}"] = wanted
@@ -202,24 +187,28 @@ def fetch(model: Model, client: HubClient | None = None, *, weights: bool) -> st
     return str(models.fetch(model, client or HubClient(), weights=weights))
 
 
-def skeleton(config: Any) -> Any:
+def build_meta_model(config: Any) -> Any:
     """The model, with shapes but no numbers."""
     with torch.device("meta"):
         return vision.model_class(config).from_config(config)
 
 
-def require_weights(spec: TrainingSpec, config: Any, weights: hf_files.Headers, *, with_head: bool = True) -> None:
+def require_weights(
+    spec: TrainingSpec, config: Any, weights: weight_files.WeightHeaders, *, with_head: bool = True
+) -> None:
     """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
     if config.model_type not in FAMILIES:
         return
     with torch.device("meta"):
-        wanted = stored_weights(skeleton(config))
+        wanted = stored_weights(build_meta_model(config))
     if not with_head:
-        wanted = [weight for weight in wanted if weight.name != hf_files.HEAD]
-    elif config.tie_word_embeddings and hf_files.HEAD in weights:
+        wanted = [weight for weight in wanted if weight.name != weight_files.HEAD]
+    elif config.tie_word_embeddings and weight_files.HEAD in weights:
         if spec.training.backend == "megatron":
             weights.require_tied_head()
-        wanted = [weight for weight in wanted if weight.name != hf_files.EMBEDDING or hf_files.EMBEDDING in weights]
+        wanted = [
+            weight for weight in wanted if weight.name != weight_files.EMBEDDING or weight_files.EMBEDDING in weights
+        ]
     for weight in wanted:
         weights.require(weight.name, tuple(weight.view.shape))
 

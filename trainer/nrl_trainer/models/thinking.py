@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
-class Marks(NamedTuple):
+class ThinkingMarks(NamedTuple):
     """The text that opens a model's thinking, and the text that closes it."""
 
     opening: str
     closing: str
 
     @classmethod
-    def of_tag(cls, tag: str) -> "Marks":
+    def of_tag(cls, tag: str) -> "ThinkingMarks":
         return cls(f"<{tag}>", f"</{tag}>")
 
 
 USUAL_MARKS = (
-    *map(Marks.of_tag, ("think", "thinking", "reasoning", "seed:think")),
-    Marks("[THINK]", "[/THINK]"),
-    Marks("◁think▷", "◁/think▷"),
-    Marks("<|begin_of_thought|>", "<|end_of_thought|>"),
+    *map(ThinkingMarks.of_tag, ("think", "thinking", "reasoning", "seed:think")),
+    ThinkingMarks("[THINK]", "[/THINK]"),
+    ThinkingMarks("◁think▷", "◁/think▷"),
+    ThinkingMarks("<|begin_of_thought|>", "<|end_of_thought|>"),
 )
 _PROMPT_TAIL_TOKENS = 24  # Enough for the longest mark spelled out, and some white space after it.
 
@@ -35,7 +35,7 @@ def opened_by_prompt(tokenizer: Any, prompt: Sequence[int], prefix: str) -> bool
     return before_prefix.endswith(tuple(marks.opening for marks in USUAL_MARKS))
 
 
-def answer_start(text: str, *, starts_in_thinking: bool = False, own_marks: Sequence[Marks] = ()) -> int | None:
+def answer_start(text: str, *, starts_in_thinking: bool = False, own_marks: Sequence[ThinkingMarks] = ()) -> int | None:
     """The index at which the last thinking has ended: 0 if there is none, and None if it never closes."""
     known = (*USUAL_MARKS, *own_marks)
     ends = [text.rindex(marks.closing) + len(marks.closing) for marks in known if marks.closing in text]

@@ -20,7 +20,7 @@ FAMILIES: dict[str, dict[str, bool]] = {
     "qwen3_vl": {},
     "idefics3": {"do_image_splitting": False},
 }
-MOST_IMAGES = 64  # In one sample.
+MAX_IMAGES = 64  # In one sample.
 _MOST_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # For some others, Pillow would start a program.
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -48,7 +48,7 @@ def _processor(folder: str) -> Any:
     return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
-def processed(processor: Any, picture: Any, **settings: bool) -> tuple[list[int], dict[str, Any]]:
+def process_image(processor: Any, picture: Any, **settings: bool) -> tuple[list[int], dict[str, Any]]:
     """The tokens that stand for a picture, and the tensors that the model takes of it."""
     made = processor(
         text=[processor.image_token], images=[picture], add_special_tokens=False, return_tensors="pt", **settings
@@ -56,7 +56,7 @@ def processed(processor: Any, picture: Any, **settings: bool) -> tuple[list[int]
     return made["input_ids"][0].tolist(), {name: tensor for name, tensor in made.items() if name not in _OF_TEXT}
 
 
-def decoded(file: bytes) -> Any:
+def decode_image(file: bytes) -> Any:
     """As a viewer shows it: upright, in 8-bit colour, and on white."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 

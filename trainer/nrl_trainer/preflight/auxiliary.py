@@ -17,8 +17,8 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
     """Downloads no weights. Those of a folder are there to be checked."""
     from transformers import AutoConfig
 
+    from nrl_trainer.hub import weight_files
     from nrl_trainer.models import pretrained
-    from nrl_trainer.weights import hf_files
 
     model = auxiliary.model
     if model.engine == "vllm" and not VLLM.folder():
@@ -34,7 +34,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
         tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():
-            hf_files.headers(path)
+            weight_files.headers(path)
     text = config.get_text_config()
     if (heads := getattr(text, "num_attention_heads", 0)) % model.tensor_parallel:
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
@@ -47,14 +47,13 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
 
 def check_weights(auxiliary: AuxiliarySettings, client: HubClient, *, download: bool) -> int:
     """Returns the bytes of those weight files that are left to download."""
-    from nrl_trainer.hub import remote_weights
+    from nrl_trainer.hub import remote_weights, weight_files
     from nrl_trainer.models import pretrained
-    from nrl_trainer.weights import hf_files
 
     with auxiliary.relabel_errors():
         folder = Path(pretrained.fetch(auxiliary.source, client, weights=download))
         remote = remote_weights.not_downloaded(auxiliary.source, client, folder)
-        hf_files.headers(folder, remote)
+        weight_files.headers(folder, remote)
     return sum(file.size for file in remote.values())
 
 
@@ -84,7 +83,7 @@ def _count_parameters(auxiliary: AuxiliarySettings, config: Any) -> int:
     quantized = getattr(config, "quantization_config", None) or "quantization" in (auxiliary.model.engine_args or ())
     if quantized or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return 0
-    return int(pretrained.skeleton(config).num_parameters())
+    return int(pretrained.build_meta_model(config).num_parameters())
 
 
 def _require_room(spec: TrainingSpec, auxiliary: AuxiliarySettings, parameters: int) -> None:

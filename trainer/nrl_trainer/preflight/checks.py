@@ -125,7 +125,7 @@ def check_run(
     )
     scorer = rewards.scorer()
     commit = model.model.commit
-    sources = [user_code.source_of(part.function) for part in parts.of_the_user]
+    sources = [user_code.source_of(part.function) for part in parts.user_defined]
     code = hashlib.sha256(b"".join([scorer.fingerprint.encode(), workflow.source if workflow else b"", *sources]))
     found = {"data": data.fingerprint, "code": code.hexdigest(), "model": model.fingerprint or ""}
     valuer = (critic or model).model if spec.algorithm.has_critic and spec.learns else None
@@ -150,8 +150,8 @@ def _parts(spec: TrainingSpec, project: Path, frozen: CodeSnapshot) -> Algorithm
 
     with chdir(frozen.workdir or project):
         parts = AlgorithmFns.load(spec.algorithm, project)
-        if parts.of_the_user:
-            dry_run.try_out(spec.algorithm, parts)
+        if parts.user_defined:
+            dry_run.check_algorithm(spec.algorithm, parts)
     return parts
 
 
@@ -160,7 +160,7 @@ def _buffer(
 ) -> ExperienceBuffer | None:
     buffer = open_buffer(spec, directory, name, uid)
     if buffer and model.model:
-        buffer.check(model.model.vocabulary, writing=spec.mode != "learn")
+        buffer.check(model.model.vocabulary_digest, writing=spec.mode != "learn")
         if spec.mode == "learn" and not buffer.exists():
             log.warning("spec.buffer: there is no such buffer yet; the run will wait for its writer")
         elif spec.mode == "learn":

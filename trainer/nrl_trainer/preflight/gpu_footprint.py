@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from nrl_api.schema.string_types import in_bytes
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.engines import lora_support
 from nrl_trainer.models import lora, vision
+from nrl_trainer.models.dimensions import head_size
 
 if TYPE_CHECKING:
     from nrl_trainer.backends.protocol import MemoryPlan
@@ -66,7 +66,7 @@ class ModelShape:
             head=head_size(config),
             units=units,
             length=length,
-            linears={name: sum(layer.weight.shape) for name, layer in lora.adaptable(model).items()},
+            linears={name: sum(layer.weight.shape) for name, layer in lora.adaptable_layers(model).items()},
             model_type=model.config.model_type,
             experts_per_token=experts_per_token,
             has_vision_tower=model.config.model_type in vision.FAMILIES,
@@ -115,7 +115,7 @@ def trainer_need(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None
 
 def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     """vLLM needs a cache for one sample of full length, and transformers for a group of them."""
-    from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_IN_TURNS
+    from nrl_trainer.engines.vllm.engine import GPU_SHARE_ALONE, GPU_SHARE_COLOCATED
 
     rollout = spec.rollout
     arguments = spec.rollout.engine_args or {}
@@ -123,7 +123,7 @@ def engine_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     cache = _cache(spec, shape)
     if rollout.engine != "vllm":
         return GpuNeed(weights, weights + cache * spec.algorithm.group_size + OVERHEAD)
-    share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_IN_TURNS)
+    share = arguments.get("gpu_memory_utilization", GPU_SHARE_ALONE if spec.cluster.rollout else GPU_SHARE_COLOCATED)
     # With a cache of a stated size, vLLM does not keep to its share.
     share = share if isinstance(share, int | float) and share > 0 and "kv_cache_memory_bytes" not in arguments else 1
     offloads = any("offload" in name for name in arguments)
@@ -136,7 +136,7 @@ def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> fl
     That includes a cache for all of its samples of a step at full length, or else half the cache that it would have if
     the trainer were offloaded. With less, it would lose more time than offloading takes.
     """
-    from nrl_trainer.engines.vllm.engine import GPU_SHARE_IN_TURNS
+    from nrl_trainer.engines.vllm.engine import GPU_SHARE_COLOCATED
 
     if spec.rollout.engine != "vllm":
         return engine_need(spec, shape).likely
@@ -148,7 +148,7 @@ def resident_engine(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> fl
         return share * gpu_bytes + OVERHEAD
     engines = spec.cluster.trainer.ranks // spec.rollout.tensor_parallel
     samples = math.ceil(spec.training.batch_size / engines) * spec.algorithm.group_size
-    cache = min(samples * _cache(spec, shape), (GPU_SHARE_IN_TURNS * gpu_bytes - fixed) / 2)
+    cache = min(samples * _cache(spec, shape), (GPU_SHARE_COLOCATED * gpu_bytes - fixed) / 2)
     return fixed + max(cache, _cache(spec, shape)) + OVERHEAD
 
 
@@ -216,7 +216,7 @@ def _fsdp_pass(spec: TrainingSpec, shape: ModelShape, adapters: int, shards: int
 def adapter_parameters(spec: TrainingSpec, shape: ModelShape) -> int:
     """The parameters that LoRA trains, or 0 without it."""
     wanted = spec.model.lora
-    return wanted.rank * sum(shape.linears[name] for name in lora.chosen(wanted, shape.linears)) if wanted else 0
+    return wanted.rank * sum(shape.linears[name] for name in lora.target_names(wanted, shape.linears)) if wanted else 0
 
 
 def _megatron(spec: TrainingSpec, shape: ModelShape) -> float:

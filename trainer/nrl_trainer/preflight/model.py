@@ -73,17 +73,17 @@ class ModelChecks:
         if problems := parallelism.model_problems(spec, config, with_engines=self._field == _NAME):
             self._findings.add(UserError(*problems))
         self._splits = not problems
-        self.context = pretrained.context_of(config)
-        self.length = check(lambda: pretrained.longest_sample(spec, config))
+        self.context = pretrained.context_length(config)
+        self.length = check(lambda: pretrained.max_sample_length(spec, config))
         if self.length and self.tokenizer is not None:
-            self.model = check(lambda: pretrained.Pretrained.of(spec, path, config, self.tokenizer))
+            self.model = check(lambda: _pretrained_model(spec, path, config, self.tokenizer))
         if Path(spec.model.name).is_dir():
             check(lambda: self._check_weights(path))
 
     def require_the_tokens_of(self, policy: "ModelChecks") -> None:
         if not (self.model and policy.model):
             return
-        if self.model.vocabulary != policy.model.vocabulary:
+        if self.model.vocabulary_digest != policy.model.vocabulary_digest:
             self._findings.add(UserError(f"{self._field}: its tokenizer is not the policy's; name one of that family"))
         elif self.model.max_length < policy.model.max_length:
             self._findings.add(UserError(f"{self._field}: its {self.context} tokens of context are too few"))
@@ -145,16 +145,27 @@ class ModelChecks:
     def _shape(self) -> ModelShape:
         from nrl_trainer.models import pretrained
 
-        return ModelShape.of(pretrained.skeleton(self._config), self.length or self._spec.data.max_prompt_tokens)
+        return ModelShape.of(
+            pretrained.build_meta_model(self._config), self.length or self._spec.data.max_prompt_tokens
+        )
 
     def _check_weights(self, path: str) -> None:
-        from nrl_trainer.hub import remote_weights
+        from nrl_trainer.hub import remote_weights, weight_files
         from nrl_trainer.models import pretrained
-        from nrl_trainer.weights import hf_files
 
         folder = Path(path)
         remote = remote_weights.not_downloaded(self._spec.model, self._client, folder)
-        with nullcontext(hf_files.headers(folder, remote)) if remote else hf_files.opened(folder) as weights:
+        with nullcontext(weight_files.headers(folder, remote)) if remote else weight_files.opened(folder) as weights:
             pretrained.require_weights(self._spec, self._config, weights, with_head=self._field == _NAME)
         self.fingerprint = self.model.fingerprint(remote) if self.model else None
         self.remote_bytes = sum(file.size for file in remote.values())
+
+
+def _pretrained_model(spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
+    """The model in `path`, with the stop tokens and the length limit that this run gives it."""
+    from nrl_trainer.data.chat import Chat
+    from nrl_trainer.models import pretrained
+
+    chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
+    max_length = pretrained.max_sample_length(spec, config)
+    return pretrained.Pretrained(path, tokenizer, chat.endings.stop_ids, max_length, spec.model)

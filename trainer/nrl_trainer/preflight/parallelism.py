@@ -3,17 +3,27 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nrl_api.errors import divisors, either
+from nrl_api.errors import UserError, divisors, either
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.backends.megatron import families
-from nrl_trainer.models import vision
+from nrl_trainer.models import megatron_families, vision
+from nrl_trainer.models.dimensions import head_size
 
 _LAYOUT = "spec.training.parallelism"
 
 
+def checked_config(spec: TrainingSpec, path: str) -> Any:
+    """The config of the model in `path`. Raises `UserError` if the model cannot be split as the spec says."""
+    from nrl_trainer.models import pretrained
+
+    config = pretrained.read_config(spec.model, path)
+    if problems := model_problems(spec, config):
+        raise UserError(*problems)
+    return config
+
+
 def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True) -> list[str]:
     """Each names the values that would fit both the model and the hardware."""
-    if spec.training.backend == "megatron" and (reason := families.unsupported(config)):
+    if spec.training.backend == "megatron" and (reason := megatron_families.unsupported_reason(config)):
         return [f"spec.training.backend: megatron cannot train {spec.model.name}: {reason}; use fsdp"]
     if config.model_type in vision.FAMILIES and spec.algorithm.critic.model:
         return [
@@ -27,7 +37,7 @@ def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True
 def _megatron(spec: TrainingSpec, config: Any) -> Iterator[str]:
     layout = spec.training.parallelism
     trainer = spec.cluster.trainer
-    sparse = families.expert_layers(config)
+    sparse = megatron_families.expert_layers(config)
     split = {"key-value heads": config.num_key_value_heads}
     if not all(sparse):
         split["MLP units"] = config.intermediate_size
@@ -53,7 +63,7 @@ def _fsdp(spec: TrainingSpec, config: Any) -> Iterator[str]:
 def _engine(spec: TrainingSpec, config: Any) -> Iterator[str]:
     """vLLM gives several workers the same key head where there are too few."""
     derives_heads = spec.rollout.engine == "vllm" and config.model_type == "qwen2"
-    if derives_heads and families.head_size(config) * config.num_attention_heads != config.hidden_size:
+    if derives_heads and head_size(config) * config.num_attention_heads != config.hidden_size:
         yield "spec.rollout.engine: vLLM would ignore this qwen2 model's head_dim; use transformers"
     if (size := spec.rollout.tensor_parallel) == 1:
         return

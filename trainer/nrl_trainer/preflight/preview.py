@@ -118,7 +118,7 @@ def _model(spec: TrainingSpec) -> tuple[Chat, int | None]:
     config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
     tokenizer = chat_template.applied(pretrained.read_tokenizer(spec.model, path), spec.model, CodeSnapshot())
     chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
-    return chat, pretrained.context_of(config) if config else None
+    return chat, pretrained.context_length(config) if config else None
 
 
 def _start(side: Side) -> int:

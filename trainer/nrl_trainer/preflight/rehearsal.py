@@ -16,8 +16,8 @@ from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.backends.megatron import families
-from nrl_trainer.models import pretrained
+from nrl_trainer.models import megatron_families, pretrained
+from nrl_trainer.preflight.parallelism import checked_config
 from nrl_trainer.samples import Sample
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,11 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     if spec.mode != "train":
         raise UserError(f"spec.mode: rehearse takes the mode train, not {spec.mode}")
     source = pretrained.fetch(spec.model, weights=False)
-    config = pretrained.checked_config(spec, source)
-    if config.model_type not in families.FAMILIES:
-        raise UserError(f"spec.model.name: rehearse can shrink {', '.join(families.FAMILIES)}, not {config.model_type}")
+    config = checked_config(spec, source)
+    if config.model_type not in megatron_families.FAMILIES:
+        raise UserError(
+            f"spec.model.name: rehearse can shrink {', '.join(megatron_families.FAMILIES)}, not {config.model_type}"
+        )
     small = _small_spec(spec, folder)
     _save_miniature(config, small, folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)

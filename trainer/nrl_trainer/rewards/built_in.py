@@ -84,7 +84,7 @@ class _AnswerGrader:
     def __init__(self, reward: Reward, field: str, beside: Sequence[Reward]) -> None:
         self._reward = reward
         self._pattern = UserPattern(reward, field) if reward.pattern else None
-        self._marks = [thinking.Marks.of_tag(other.think_tag) for other in beside if other.think_tag]
+        self._marks = [thinking.ThinkingMarks.of_tag(other.think_tag) for other in beside if other.think_tag]
         self._answer_tags = [other.answer_tag for other in beside if other.answer_tag]
         if reward.name == "math":
             from nrl_trainer.rewards import maths  # It takes a second, which a run without it need not pay.

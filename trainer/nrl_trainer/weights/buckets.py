@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nrl_trainer.weights.shards import Shape
+from nrl_trainer.hub.weight_files import Shape
 
 _ALIGNMENT = 64
 

@@ -22,7 +22,7 @@ class BucketSource:
     source: Path | GpuHandle | CpuHandle | None
 
 
-class Receiver:
+class WeightReceiver:
     def __init__(self, device: torch.device, load: Callable[[dict[str, Tensor]], Iterable[str]]) -> None:
         """`load` copies weights into the model, and names the parameters that it wrote to."""
         self._device = device

@@ -22,8 +22,8 @@ def stochastically_rounded(piece: Shard) -> Shard:
 
 
 def _round(piece: Shard) -> Tensor:
-    bits = piece.numbers().float().view(torch.int32)
-    generator = torch.Generator(bits.device).manual_seed(derive_seed("rounding", piece.name, piece.corner))
+    bits = piece.values().float().view(torch.int32)
+    generator = torch.Generator(bits.device).manual_seed(derive_seed("rounding", piece.name, piece.offsets))
     dithered = torch.randint(_DROPPED, bits.shape, generator=generator, dtype=torch.int32, device=bits.device)
     dithered += bits
     dithered &= -_DROPPED

@@ -14,19 +14,20 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from nrl_api.storage import fs
+from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import Broadcast, Rendezvous
 from nrl_trainer.weights.buckets import Bucket, plan
-from nrl_trainer.weights.shards import Shape, Shard, by_name
+from nrl_trainer.weights.shards import Shard, by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
 
 
-class Sender:
+class WeightSender:
     def __init__(self, pieces: Callable[[], list[Shard]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
         self._source = pieces
         self._device = device
         self._first = dist.get_rank() == 0
         known: list[dict[str, Shape]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(known, {piece.name: piece.whole for piece in pieces()})
+        dist.all_gather_object(known, {piece.name: piece.global_shape for piece in pieces()})
         self.buckets = plan({name: shape for shapes in known for name, shape in shapes.items()}, dtype, limit)
         self._pieces: dict[str, list[Shard]] = {}
         self._buffer = torch.empty(0)
@@ -49,7 +50,7 @@ class Sender:
         self._buffer = (
             self._shared.tensor if self._shared else torch.empty(size, dtype=torch.uint8, device=self._device)
         )
-        self._pieces = by_name(piece for piece in self._source() if not piece.duplicate)
+        self._pieces = by_name(piece for piece in self._source() if not piece.is_replica)
 
     def broadcast(self, index: int) -> None:
         filled = self._assemble(self.buckets[index], everywhere=False)
@@ -96,7 +97,7 @@ class Sender:
 
     def export_adapter(self, pieces: Callable[[], list[Shard]], folder: Path) -> None:
         """Writes those as PEFT reads them: in one file, and in float32."""
-        whole = Sender(pieces, self._device, torch.float32, sys.maxsize)
+        whole = WeightSender(pieces, self._device, torch.float32, sys.maxsize)
         whole.begin()
         whole.write(0, folder / "adapter_model.safetensors")
         whole.end()
@@ -107,7 +108,7 @@ class Sender:
         filled = self._buffer[: bucket.size].zero_()
         for name, weight in bucket.weights(filled).items():
             for piece in self._pieces.get(name, ()):
-                weight[piece.place].copy_(piece.numbers())
+                weight[piece.slices].copy_(piece.values())
         if everywhere:
             dist.all_reduce(filled.view(torch.int32))
         else:

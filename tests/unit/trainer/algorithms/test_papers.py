@@ -11,7 +11,7 @@ from nrl_api.spec.training import Training
 from nrl_trainer.algorithms import advantages, aggregation, filters, losses, lr_schedule, training_batch
 from nrl_trainer.algorithms.objectives import PolicyGradientObjective
 from nrl_trainer.algorithms.registry import AlgorithmFns
-from nrl_trainer.experience import Episode, Group, Prompt
+from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
 from nrl_trainer.metrics import definitions
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
@@ -153,14 +153,14 @@ def loss_of(algorithm, truncated=False):
     group = Group(Prompt("", "", [0], {}), [Episode((Sample([0], reply),), "", reward=r) for reply, r in replies])
     parts = AlgorithmFns.load(algorithm)
     said = {"policy": -1.0, "reference": -1.5, "critic": 0.0}
-    course = training_batch.course(
+    course = training_batch.build_training_batch(
         [group],
         algorithm,
         parts,
-        training_batch.Limit(4),
+        LengthLimit(4),
         lambda asked, by: [[said[by]] * len(s.completion.tokens) for s in asked],
     )
-    taught = training_batch.weighed(course.policy, parts.aggregation, 4)
+    taught = training_batch.with_loss_weights(course.policy, parts.aggregation, 4)
     outputs = torch.tensor(
         [[-1.0, 2.0]] * sum(len(each.sample.completion.tokens) for each in taught), requires_grad=True
     )
@@ -218,7 +218,9 @@ def test_equal_rewards_count_among_the_completions_that_the_advantage_compares(n
         Group(Prompt("", "", [0], {}), [Episode((sample,), "", reward=reward) for reward in rewards])
         for rewards in ([0.0, 0.0], [1.0, 1.0], [0.0, 1.0])
     ]
-    course = training_batch.course(groups, algorithm, AlgorithmFns.load(algorithm), training_batch.Limit(4), read=None)
+    course = training_batch.build_training_batch(
+        groups, algorithm, AlgorithmFns.load(algorithm), LengthLimit(4), read=None
+    )
     assert course.metrics["equalRewardShare"] == approx(share)
 
 

@@ -173,7 +173,7 @@ def test_a_text_model_refuses_images_but_not_a_column_of_that_name(tmp_path):
 def test_an_image_is_decoded_as_a_viewer_shows_it():
     def seen(image, **options):
         image.save(file := io.BytesIO(), "PNG", **options)
-        return vision.decoded(file.getvalue())
+        return vision.decode_image(file.getvalue())
 
     (turned := Image.Exif())[0x0112] = 6
     assert seen(Image.new("RGB", (3, 2)), exif=turned).size == (2, 3)

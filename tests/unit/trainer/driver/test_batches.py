@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nrl_trainer.algorithms import advantages
-from nrl_trainer.backends.packing import pack
+from nrl_trainer.backends.packing import pack_by_length
 
 REWARDS = st.floats(-1e6, 1e6)
 
@@ -24,7 +24,7 @@ def test_advantages_are_centred_and_bounded(rewards):
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 8), st.integers(1, 120))
 def test_packing_places_each_sample_once_within_the_budget(lengths, ranks, budget):
-    shares = pack(lengths, ranks, budget)
+    shares = pack_by_length(lengths, ranks, budget)
     packs = [each for share in shares for each in share]
     assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
     assert sorted(index for each in packs for index in each) == list(range(len(lengths)))

@@ -13,7 +13,7 @@ from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.string_types import in_bytes
-from nrl_trainer.models.pretrained import skeleton
+from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import host_footprint, host_memory
 from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
@@ -24,7 +24,7 @@ from tests.support.trainer.checking import PLAIN, opened, refused
 CONFIG = AutoConfig.for_model(
     "qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, vocab_size=151936
 )
-SHAPE = ModelShape.of(skeleton(CONFIG), 1536)
+SHAPE = ModelShape.of(build_meta_model(CONFIG), 1536)
 NODE = {"cluster": {"trainer": {"gpus": 8}}}
 APART = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
 
@@ -85,7 +85,7 @@ def test_the_quickstart_fits_a_machine_of_16_gb():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     smollm2 = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes, **heads)
-    needs = host_footprint.pods(quickstart, ModelShape.of(skeleton(smollm2), 72), {})
+    needs = host_footprint.pods(quickstart, ModelShape.of(build_meta_model(smollm2), 72), {})
     requests = host_memory.requests(needs)
     assert requests.trainer == "10Gi"
     assert requests.head == "2Gi"

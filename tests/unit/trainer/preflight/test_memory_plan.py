@@ -7,16 +7,16 @@ from transformers import AutoConfig
 
 from bench.gpu.benchmarks.shapes import SHAPES
 from nrl_trainer.backends.protocol import MemoryPlan
-from nrl_trainer.models.pretrained import skeleton
+from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import gpu_footprint, memory_plan
 from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
 from tests.support.common import spec
 
 H100 = 79 * GIB
-SMALL = ModelShape.of(skeleton(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"])), 1536)
+SMALL = ModelShape.of(build_meta_model(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"])), 1536)
 _QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-LARGE = ModelShape.of(skeleton(AutoConfig.for_model("qwen3", **_QWEN3_8B)), 1536)
+LARGE = ModelShape.of(build_meta_model(AutoConfig.for_model("qwen3", **_QWEN3_8B)), 1536)
 WITH_REFERENCE = {"algorithm": {"kl": {"coefficient": 0.01}}}
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError
 from nrl_trainer.engines.vllm.engine import require_known_arguments
-from nrl_trainer.models.pretrained import checked_config
 from nrl_trainer.preflight import parallelism as layout
+from nrl_trainer.preflight.parallelism import checked_config
 from tests.support.common import spec
 
 SIZES = {"num_hidden_layers": 6, "num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}

@@ -22,11 +22,19 @@ from nrl_trainer.backends.fsdp.packed_model import PackedModel
 from nrl_trainer.backends.fsdp.row_shards import held
 from nrl_trainer.backends.outputs import to_load
 from nrl_trainer.backends.packed_batch import PackedBatch
-from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, PassAborted, Proceed, Term, always
+from nrl_trainer.backends.protocol import (
+    BackendConfig,
+    BackendTensors,
+    LossFn,
+    PassAborted,
+    ProceedFn,
+    TensorKind,
+    always,
+)
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
+from nrl_trainer.hub import weight_files
+from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights import hf_files
-from nrl_trainer.weights.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.weights.shards import Shard
 
 
@@ -38,10 +46,10 @@ class FsdpBackend:
         training = config.training
         self._context = training.parallelism.context
         self._sharing = dist.new_subgroups(self._context, timeout=COLLECTIVE_TIMEOUT)[0] if self._context > 1 else None
-        self.share = dist.get_rank() // self._context
-        self.speaks = dist.get_rank() % self._context == 0
+        self.dp_rank = dist.get_rank() // self._context
+        self.is_output_rank = dist.get_rank() % self._context == 0
 
-        with hf_files.opened(Path(config.model_path)) as weights:
+        with weight_files.opened(Path(config.model_path)) as weights:
             self._model = PackedModel(config, weights)
             self._stored = stored_weights(self._model.lm)
             self.adapters = Adapters(self._model.lm, self._stored, config.lora) if config.lora else None
@@ -89,25 +97,25 @@ class FsdpBackend:
         return init_device_mesh(self._device.type, shape, mesh_dim_names=("replicate", "shard"))
 
     @torch.no_grad()
-    def _load(self, weights: hf_files.Files) -> None:
+    def _load(self, weights: weight_files.WeightFileReader) -> None:
         """Gives the shards their memory, and reads them from the files."""
         for parameter in self._model.parameters():  # Swapped in place, so that tied weights stay tied.
             shard = torch.zeros_like(parameter, device=self._device)
             torch.utils.swap_tensors(parameter, nn.Parameter(shard, parameter.requires_grad))
         self._model.to(self._device)  # Moves nothing, and has FSDP take note of the new shards.
-        pieces = self.adapters.frozen() if self.adapters else self.pieces()
+        pieces = self.adapters.frozen() if self.adapters else self.shards()
         meta_model.fill(self._model.lm, weights, to_load(pieces, weights))
         if self.adapters:
             self.adapters.initialize(self._config.training.seed)
 
-    def run(
+    def run_pass(
         self,
         packs: Sequence[Sequence[Sample]],
-        term: Term,
+        term: LossFn,
         *,
         backward: bool,
         entropy: bool = False,
-        proceed: Proceed = always,
+        proceed: ProceedFn = always,
     ) -> None:
         try:
             for at, pack in enumerate(packs):
@@ -145,7 +153,7 @@ class FsdpBackend:
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def step(self, learning_rate: float) -> float:
+    def optimizer_step(self, learning_rate: float) -> float:
         optimizer_state.set_rate(self.optimizers, learning_rate)
         gradients = [parameter.grad for parameter in self._model.parameters() if parameter.grad is not None]
         norm: float = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor().item()
@@ -155,7 +163,7 @@ class FsdpBackend:
         self._optimizer.zero_grad()
         return norm
 
-    def pieces(self, part: Part = "weight") -> list[Shard]:
+    def shards(self, part: TensorKind = "weight") -> list[Shard]:
         tensors = tensors_of(self._model.lm)
         found = []
         for stored in self.adapters.stored if self.adapters else self._stored:
@@ -169,11 +177,11 @@ class FsdpBackend:
                 found.append(piece)
         return found
 
-    def adopt_weights(self) -> None:
+    def sync_model_params(self) -> None:
         """Each pass gathers them afresh."""
 
-    def memory(self) -> Memory:
-        return Memory(
+    def memory(self) -> BackendTensors:
+        return BackendTensors(
             [optimizer_state.local(each) for each in self._model.parameters()],
             optimizer_state.moments(self.optimizers),
             [],

@@ -13,26 +13,26 @@ from nrl_api.spec.training import Lora
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.fsdp.row_shards import first_row, held
 from nrl_trainer.models import lora as targets
+from nrl_trainer.models.hf_mapping import StoredWeight, tensors_of
 from nrl_trainer.models.lora import ADAPTER_NAME
 from nrl_trainer.samples import derive_seed
-from nrl_trainer.weights.hf_mapping import Stored, tensors_of
 from nrl_trainer.weights.shards import Shard
 
 
 @runtime_checkable
-class Adaptable(Protocol):
+class SupportsLora(Protocol):
     """A backend that can train adapters. With them, its pieces are theirs alone."""
 
     adapters: "Adapters | None"
 
 
 class Adapters:
-    def __init__(self, model: Any, frozen: list[Stored], lora: Lora) -> None:
+    def __init__(self, model: Any, frozen: list[StoredWeight], lora: Lora) -> None:
         """Adds them to a model on `meta` that is not sharded yet, and freezes the weights that it has."""
         self._model = model
         self._frozen = frozen
         self._scale = lora.alpha / lora.rank
-        self._names = targets.chosen(lora, targets.adaptable(model))
+        self._names = targets.target_names(lora, targets.adaptable_layers(model))
         self.stored = targets.inject(lora, model)
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in self._names}
 
@@ -66,14 +66,14 @@ class Adapters:
         """By the names that they had before the adapters came."""
         return {name.replace(".base_layer.", "."): each for name, each in tensors_of(self._model).items()}
 
-    def _frozen_shards(self) -> Iterator[tuple[Stored, Tensor, Shard]]:
+    def _frozen_shards(self) -> Iterator[tuple[StoredWeight, Tensor, Shard]]:
         tensors = self._tensors()
         for stored in self._frozen:
             whole = tensors[stored.source]
             if piece := held(stored, whole, optimizer_state.local(whole)):
                 yield stored, whole, piece
 
-    def _sum(self, stored: Stored, whole: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    def _sum(self, stored: StoredWeight, whole: Tensor, left: Tensor, right: Tensor) -> Tensor:
         piece = held(stored, whole, torch.addmm(optimizer_state.local(whole).float(), left, right, alpha=self._scale))
         assert piece, "it has the rows that the frozen weight has"
         return piece.tensor

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.models import vision
-from nrl_trainer.weights.hf_files import Files
-from nrl_trainer.weights.hf_mapping import stored_weights
-from nrl_trainer.weights.shards import Shard
+from nrl_trainer.models.hf_mapping import stored_weights
+from nrl_trainer.weights.shards import Shard, load_shards
 
 
-def build(config: Any, files: Files, dtype: torch.dtype, device: torch.device, attention: str | dict[str, str]) -> Any:
+def build(
+    config: Any, files: WeightFileReader, dtype: torch.dtype, device: torch.device, attention: str | dict[str, str]
+) -> Any:
     """Returns the model with its parameters on `meta` and its buffers on `device`.
 
     transformers loads it from empty tensors of the files' names and shapes. So it notes which of its renamings these
@@ -30,12 +32,12 @@ def build(config: Any, files: Files, dtype: torch.dtype, device: torch.device, a
     return model
 
 
-def fill(model: Any, files: Files, pieces: Iterable[Shard]) -> None:
+def fill(model: Any, files: WeightFileReader, pieces: Iterable[Shard]) -> None:
     """Reads the pieces' numbers from the files."""
-    files.fill(replace(piece, name=_name_in(files, model, piece)) for piece in pieces)
+    load_shards(files, (replace(piece, name=_name_in(files, model, piece)) for piece in pieces))
 
 
-def _name_in(files: Files, model: Any, piece: Shard) -> str:
+def _name_in(files: WeightFileReader, model: Any, piece: Shard) -> str:
     """A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer."""
     names = [piece.name, piece.name.removeprefix(f"{model.base_model_prefix}.")]
     if found := next((name for name in names if name in files), None):
@@ -48,7 +50,7 @@ def _same_layer(parameter: str, stored: str) -> bool:
     return parameter.split(".")[-2:] == stored.split(".")[-2:]
 
 
-def _tie_if_stored_twice(model: Any, files: Files) -> None:
+def _tie_if_stored_twice(model: Any, files: WeightFileReader) -> None:
     """transformers ties two stored weights only if they are equal, which it cannot tell from empty tensors."""
     untied = {
         head: source

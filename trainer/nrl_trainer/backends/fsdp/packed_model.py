@@ -13,17 +13,17 @@ from transformers import AttentionInterface, AutoConfig, GradientCheckpointingLa
 
 from nrl_api.errors import UserError
 from nrl_trainer.backends import ulysses
-from nrl_trainer.backends.attention import Segments, attend
+from nrl_trainer.backends.attention import AttentionSegments, attend
 from nrl_trainer.backends.fsdp import meta_model
-from nrl_trainer.backends.fsdp.vision_inputs import VisionInputs
 from nrl_trainer.backends.fused_logprobs import scores
 from nrl_trainer.backends.outputs import of_whole_pack, token_outputs, values
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.devices import DTYPES, device, upload
+from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.models import vision
+from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Images, Sample
-from nrl_trainer.weights.hf_files import Files
 
 _ATTENTION = "nrl_packed"
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.5}
@@ -43,7 +43,7 @@ def _attend_within_samples(
     value: Tensor,
     attention_mask: None,
     *,
-    segments: Segments,
+    segments: AttentionSegments,
     sharing: ProcessGroup | None = None,
     scaling: float | None = None,
     **options: Any,
@@ -61,7 +61,7 @@ def _attend_over_ranks(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    segments: Segments,
+    segments: AttentionSegments,
     scale: float | None,
     window: int | None,
     sharing: ProcessGroup,
@@ -84,7 +84,7 @@ def _test_card() -> bytes:
 class PackedModel(nn.Module):
     """Its parameters are on `meta` until the backend has sharded and filled them."""
 
-    def __init__(self, config: BackendConfig, files: Files) -> None:
+    def __init__(self, config: BackendConfig, files: WeightFileReader) -> None:
         super().__init__()
         self._config = config
         self._device = device(config.gpu)
@@ -129,7 +129,7 @@ class PackedModel(nn.Module):
             raise UserError(f"{refusal}: {error}") from error
 
         count = len(second.completion.tokens)
-        alone = pixels | {"segments": Segments.of([len(second)], None, self._device), "use_cache": False}
+        alone = pixels | {"segments": AttentionSegments.of([len(second)], None, self._device), "use_cache": False}
         if self._config.is_critic:  # Its head may be all zeros, which would hide any difference.
             theirs = self.lm.base_model(tokens, **alone).last_hidden_state[0, -count - 1 : -1].float()
             what = "hidden states"
@@ -184,7 +184,9 @@ class PackedModel(nn.Module):
                 "input_ids": upload(whole.inputs[None, part], self._device),
                 "position_ids": upload(whole.positions[None, part], self._device),
             }
-        segments = Segments.of(whole.lengths, whole.stems if self._config.shares_prompts else None, self._device)
+        segments = AttentionSegments.of(
+            whole.lengths, whole.stems if self._config.shares_prompts else None, self._device
+        )
         hidden: Tensor = self._body()(**inputs, segments=segments, sharing=sharing, use_cache=False).last_hidden_state
         return hidden[0]
 

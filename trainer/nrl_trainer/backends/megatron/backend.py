@@ -19,14 +19,22 @@ from nrl_api.spec.parallelism import Parallelism
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.fused_logprobs import scores
 from nrl_trainer.backends.megatron import layers, mapping, model
-from nrl_trainer.backends.megatron.prefix_sharing import Sharing
+from nrl_trainer.backends.megatron.prefix_sharing import PrefixSharingPolicy
 from nrl_trainer.backends.outputs import of_whole_pack, to_load, values
 from nrl_trainer.backends.packed_batch import PackedBatch, Targets
-from nrl_trainer.backends.protocol import BackendConfig, Memory, Part, PassAborted, Proceed, Term, always
+from nrl_trainer.backends.protocol import (
+    BackendConfig,
+    BackendTensors,
+    LossFn,
+    PassAborted,
+    ProceedFn,
+    TensorKind,
+    always,
+)
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
+from nrl_trainer.hub import weight_files
 from nrl_trainer.samples import Sample
-from nrl_trainer.weights import hf_files
-from nrl_trainer.weights.shards import Shard
+from nrl_trainer.weights.shards import Shard, load_shards
 
 _MicroBatch = tuple[Sequence[Sample], Callable[[Tensor], Tensor]]  # With its term of the loss.
 
@@ -41,12 +49,12 @@ class MegatronBackend:
             self._source.tie_word_embeddings = True
         else:
             _make_groups(self._layout)
-        self.share: int = parallel_state.get_data_parallel_rank()
-        self.speaks: bool = parallel_state.is_pipeline_last_stage() and not (
+        self.dp_rank: int = parallel_state.get_data_parallel_rank()
+        self.is_output_rank: bool = parallel_state.is_pipeline_last_stage() and not (
             parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
         )
 
-        self._sharing = Sharing(self._source, config, alternative=model.has_fused_attention(config))
+        self._sharing = PrefixSharingPolicy(self._source, config, alternative=model.has_fused_attention(config))
         self._model = model.build(self._source, config)
         # Without the count of tokens, by which it would divide: our terms are divided already.
         self._model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, **rest)
@@ -76,20 +84,20 @@ class MegatronBackend:
             parameter: mapping.blocks(self._source, self._position(), name, tuple(parameter.shape))
             for name, parameter in self._model.named_parameters()
         }
-        with hf_files.opened(Path(config.model_path)) as weights:
+        with weight_files.opened(Path(config.model_path)) as weights:
             if self._source.tie_word_embeddings and not config.is_critic:
                 weights.require_tied_head()  # The head may have seen only the files' headers.
-            weights.fill(to_load(self.pieces(), weights))
-        self.adopt_weights()
+            load_shards(weights, to_load(self.shards(), weights))
+        self.sync_model_params()
 
-    def run(
+    def run_pass(
         self,
         packs: Sequence[Sequence[Sample]],
-        term: Term,
+        term: LossFn,
         *,
         backward: bool,
         entropy: bool = False,
-        proceed: Proceed = always,
+        proceed: ProceedFn = always,
     ) -> None:
         abandoned = False
 
@@ -118,7 +126,7 @@ class MegatronBackend:
         if backward:
             self._optimizer.prepare_grads()
 
-    def step(self, learning_rate: float) -> float:
+    def optimizer_step(self, learning_rate: float) -> float:
         optimizer_state.set_rate(self.optimizers, learning_rate)
         norm = float(self._optimizer.get_grad_norm())
         if math.isfinite(norm):  # Otherwise the next pass zeroes the gradient.
@@ -126,7 +134,7 @@ class MegatronBackend:
             self._optimizer.step_with_ready_grads()
         return norm
 
-    def pieces(self, part: Part = "weight") -> list[Shard]:
+    def shards(self, part: TensorKind = "weight") -> list[Shard]:
         """Of the optimizer's float32 shards, from which the model's own parameters are only copies."""
         found: list[Shard] = []
         for each in self._parts:
@@ -136,19 +144,19 @@ class MegatronBackend:
                 )
                 start = each._get_model_param_range_map(parameter)["param"].start
                 if shard is not None:
-                    found += [piece for block in self._blocks[parameter] for piece in block.pieces(shard, start)]
+                    found += [piece for block in self._blocks[parameter] for piece in block.shards(shard, start)]
         return found
 
-    def adopt_weights(self) -> None:
+    def sync_model_params(self) -> None:
         self._optimizer.quantize_and_sync_model_params_from_main_params()
 
-    def memory(self) -> Memory:
+    def memory(self) -> BackendTensors:
         buffers = [*self._replicated.buffers, *self._replicated.expert_parallel_buffers]
         # In float32 the optimizer's weights lie within the model's. Otherwise the model's are only a rounded copy.
         copies = [] if self._config.precision == "float32" else [buffer.param_data for buffer in buffers]
-        return Memory(
+        return BackendTensors(
             weights=optimizer_state.parameters(self.optimizers),
-            state=optimizer_state.moments(self.optimizers),
+            moments=optimizer_state.moments(self.optimizers),
             scratch=[*(buffer.grad_data for buffer in buffers), *copies],
         )
 
@@ -193,10 +201,10 @@ class MegatronBackend:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)[:, 0].index_select(0, targets.rows)
         return scores(hidden, weight, targets.tokens - first_token, 1 / targets.temperatures, entropy, group)
 
-    def _position(self) -> mapping.Position:
+    def _position(self) -> mapping.RankCoordinates:
         depth = self._source.num_hidden_layers
         experts = getattr(self._source, "num_experts", 0)
-        return mapping.Position(
+        return mapping.RankCoordinates(
             tensor=(parallel_state.get_tensor_model_parallel_rank(), self._layout.tensor),
             expert_tensor=(parallel_state.get_expert_tensor_parallel_rank(), model.expert_tensor(self._layout)),
             first_layer=parallel_state.get_pipeline_model_parallel_rank() * depth // self._layout.pipeline,

@@ -7,17 +7,17 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from nrl_trainer.backends.attention import Segments, attend
-from nrl_trainer.backends.megatron.families import head_size
+from nrl_trainer.backends.attention import AttentionSegments, attend
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.devices import upload
+from nrl_trainer.models.dimensions import head_size
 
 
 class Packing(PackedSeqParams):  # type: ignore[misc]
     """Megatron passes it to the two layers below, which need more of a pack than it does."""
 
     def __init__(self, whole: PackedBatch, shares_prompts: bool, device: torch.device) -> None:
-        self.segments = Segments.of(whole.lengths, whole.stems if shares_prompts else None, device)
+        self.segments = AttentionSegments.of(whole.lengths, whole.stems if shares_prompts else None, device)
         self.positions = upload(whole.positions, device)
         ends = self.segments.query_offsets
         longest = max(whole.lengths)

@@ -8,12 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from nrl_trainer.backends.megatron.families import FAMILIES, Split, head_size
-from nrl_trainer.weights.shards import Shape, Shard
+from nrl_trainer.backends.megatron.weight_rules import Split, rules_for
+from nrl_trainer.hub.weight_files import Shape
+from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models.megatron_families import FAMILIES
+from nrl_trainer.weights.shards import Shard
 
 
 @dataclass(frozen=True)
-class Position:
+class RankCoordinates:
     """A rank's place in the layout. The pairs are (rank, ranks)."""
 
     tensor: tuple[int, int]
@@ -23,17 +26,17 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """Rows of a parameter that are one box of one weight."""
 
     name: str
-    whole: Shape
-    corner: Shape
+    global_shape: Shape
+    offsets: Shape
     rows: range  # In the parameter.
     width: int
-    duplicate: bool
+    is_replica: bool
 
-    def pieces(self, shard: Tensor, start: int) -> Iterator[Shard]:
+    def shards(self, shard: Tensor, start: int) -> Iterator[Shard]:
         """The distributed optimizer gives a rank the flat numbers from `start` on, which may begin or end mid-row."""
         origin = self.rows.start * self.width
         at = max(start, origin)
@@ -42,16 +45,18 @@ class Block:
             row, column = divmod(at - origin, self.width)
             rows = 0 if column else (end - at) // self.width
             size = (rows, self.width) if rows else (1, min(end - at, self.width - column))
-            dimensions = len(self.whole)
-            corner = tuple(a + b for a, b in zip(self.corner, (row, column), strict=False))
+            dimensions = len(self.global_shape)
+            corner = tuple(a + b for a, b in zip(self.offsets, (row, column), strict=False))
             tensor = shard[at - start : at - start + math.prod(size)].view(size[:dimensions])
-            yield Shard(self.name, self.whole, corner, tensor, self.duplicate)
+            yield Shard(self.name, self.global_shape, corner, tensor, self.is_replica)
             at += math.prod(size)
 
 
-def blocks(config: Any, position: Position, parameter: str, shape: Shape) -> list[Block]:
+def blocks(config: Any, position: RankCoordinates, parameter: str, shape: Shape) -> list[RowBlock]:
     rule, match = next(
-        (rule, match) for rule in FAMILIES[config.model_type].rules if (match := re.fullmatch(rule.ours, parameter))
+        (rule, match)
+        for rule in rules_for(FAMILIES[config.model_type])
+        if (match := re.fullmatch(rule.ours, parameter))
     )
     numbers = {key: int(value) for key, value in match.groupdict().items() if value}
     expert = numbers.get("expert", numbers.get("grouped"))
@@ -72,13 +77,13 @@ def blocks(config: Any, position: Position, parameter: str, shape: Shape) -> lis
 
     match rule.split:
         case Split.NONE:
-            return [Block(names[0], shape, (0, *left), range(height), width, duplicate=rank > 0)]
+            return [RowBlock(names[0], shape, (0, *left), range(height), width, is_replica=rank > 0)]
         case Split.COLUMNS:
-            return [Block(names[0], (height, width * ranks), (0, rank * width), range(height), width, False)]
+            return [RowBlock(names[0], (height, width * ranks), (0, rank * width), range(height), width, False)]
         case Split.VOCABULARY:
             rows = range(min(height, config.vocab_size - rank * height))
             copy = tied and parameter.startswith("output_layer")  # The last stage's, of the first one's embedding.
-            return [Block(names[0], (config.vocab_size, *rest), (rank * height, *left), rows, width, copy)]
+            return [RowBlock(names[0], (config.vocab_size, *rest), (rank * height, *left), rows, width, copy)]
         case Split.ROWS:
             groups = 1
             sizes = [height // len(names)] * len(names)
@@ -91,6 +96,6 @@ def blocks(config: Any, position: Position, parameter: str, shape: Shape) -> lis
     for group in range(rank * groups, (rank + 1) * groups):
         for name, size in zip(names, sizes, strict=True):
             whole = (size * groups * ranks, *rest)
-            found.append(Block(name, whole, (group * size, *left), range(row, row + size), width, False))
+            found.append(RowBlock(name, whole, (group * size, *left), range(row, row + size), width, False))
             row += size
     return found

@@ -22,9 +22,10 @@ from megatron.core.transformer.transformer_layer import (
 from nrl_api.errors import UserError
 from nrl_api.spec.parallelism import Parallelism
 from nrl_trainer.backends.megatron import layers
-from nrl_trainer.backends.megatron.families import FAMILIES, expert_layers, head_size
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.devices import DTYPES, device
+from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models.megatron_families import FAMILIES, expert_layers
 
 _VOCABULARY_MULTIPLE = 128  # On each rank, for the sake of the matrix kernels.
 

@@ -12,7 +12,7 @@ from nrl_trainer.samples import Sample
 _ATTENTION_SLOWDOWN = 2
 
 
-class Sharing:
+class PrefixSharingPolicy:
     def __init__(self, source: Any, config: BackendConfig, *, alternative: bool) -> None:
         """`source` is the transformers config. `alternative` says whether there is a faster attention."""
         self._allowed = config.shares_prompts

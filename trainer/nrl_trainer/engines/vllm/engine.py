@@ -14,19 +14,19 @@ from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.training import Lora
 from nrl_trainer import debugging
-from nrl_trainer.backends.megatron.families import head_size
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines import lora_support
-from nrl_trainer.engines.protocol import EngineConfig, Waking
+from nrl_trainer.engines.protocol import EngineConfig, WakeTarget
 from nrl_trainer.engines.vllm import images
 from nrl_trainer.models import lora, vision
-from nrl_trainer.models.pretrained import skeleton
+from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.samples import Completion, Request
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
 GPU_SHARE_ALONE = 0.85
-GPU_SHARE_IN_TURNS = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
+GPU_SHARE_COLOCATED = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
 _CPU_CACHE_BYTES = 2**30
 _CPU_BLOCK = 32
 
@@ -66,7 +66,7 @@ class VllmEngine:
         options |= config.rollout.engine_args or {}
         if config.lora:
             # Before vLLM starts, which may change the model's class in transformers.
-            meta_model = skeleton(model)
+            meta_model = build_meta_model(model)
             options |= _lora_options(config.lora, meta_model)
             adapter_weights = lora.inject(config.lora, meta_model)
         try:
@@ -80,7 +80,7 @@ class VllmEngine:
             shapes = {weight.name: tuple(weight.view.shape) for weight in adapter_weights}
             self._llm.collective_rpc("create_adapter", args=(config.lora, shapes))
 
-    def submit(self, requests: Mapping[str, Request]) -> None:
+    def add_requests(self, requests: Mapping[str, Request]) -> None:
         if self._config.group_by_group:
             self._waiting.extend(dict(group) for _, group in groupby(requests.items(), lambda item: item[1].group))
         else:
@@ -114,7 +114,7 @@ class VllmEngine:
             self._llm.llm_engine.add_request(key, prompt, parameters, lora_request=self._lora_request)
             self._began_at[key] = self._version, sampling.temperature or 1
 
-    def advance(self) -> dict[str, Completion]:
+    def step(self) -> dict[str, Completion]:
         if self._waiting and not self._began_at:
             group = self._waiting.popleft()
             self._add(group, cache=f", {min(group)}")
@@ -136,7 +136,7 @@ class VllmEngine:
         self._llm.collective_rpc("forget_weight_update")
         self._llm.start_weight_update()
 
-    def update(self, deliveries: Sequence[BucketSource]) -> None:
+    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
         self._llm.update_weights({"update_info": [vars(delivery) for delivery in deliveries]})
 
     def finish_update(self, version: int) -> None:
@@ -148,7 +148,7 @@ class VllmEngine:
     def sleep(self) -> None:
         self._llm.sleep(level=2)
 
-    def wake(self, part: Waking) -> None:
+    def wake(self, part: WakeTarget) -> None:
         self._llm.wake_up([part] if part == "weights" else None)
         # Sleep at level 1 would keep them, in a copy for each engine that a pod may have no room for. The kernel's
         # cache of the files is shared, and gives way. On a CPU, sleep frees nothing.
@@ -168,7 +168,7 @@ def require_known_arguments(rollout: Rollout) -> None:
 
 def _lora_options(wanted: Lora, meta_model: Any) -> dict[str, object]:
     """They follow from the adapter, so they override `engineArgs`."""
-    layers = lora.chosen(wanted, lora.adaptable(meta_model))
+    layers = lora.target_names(wanted, lora.adaptable_layers(meta_model))
     return {
         "enable_lora": True,
         "max_loras": 1,
@@ -180,10 +180,10 @@ def _lora_options(wanted: Lora, meta_model: Any) -> dict[str, object]:
 
 
 def _gpu_options(config: EngineConfig) -> dict[str, object]:
-    share = GPU_SHARE_IN_TURNS if config.takes_turns else GPU_SHARE_ALONE
+    share = GPU_SHARE_COLOCATED if config.colocated else GPU_SHARE_ALONE
     return {
-        "worker_extension_cls": "nrl_trainer.engines.vllm.weight_transfer.Extension",
-        "enable_sleep_mode": config.takes_turns,
+        "worker_extension_cls": "nrl_trainer.engines.vllm.weight_transfer.WorkerExtension",
+        "enable_sleep_mode": config.colocated,
         "gpu_memory_utilization": min(share, config.gpu_share or share),
         # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
         "moe_backend": "triton",
@@ -195,7 +195,7 @@ def _cpu_options(config: EngineConfig) -> dict[str, object]:
 
     cpu.install()
     return {
-        "worker_extension_cls": "nrl_trainer.engines.vllm.cpu.worker.Extension",
+        "worker_extension_cls": "nrl_trainer.engines.vllm.cpu.worker.WorkerExtension",
         "enforce_eager": True,
         "block_size": _CPU_BLOCK,
         "kv_cache_memory_bytes": _cpu_cache_bytes(config),

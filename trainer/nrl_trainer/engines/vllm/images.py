@@ -9,7 +9,7 @@ from nrl_trainer.models import vision
 from nrl_trainer.samples import Images
 
 OPTIONS = {
-    "limit_mm_per_prompt": {"image": vision.MOST_IMAGES, "video": 0},
+    "limit_mm_per_prompt": {"image": vision.MAX_IMAGES, "video": 0},
     # With this cache, an image's tensors would come only with its first request. A group shares ours.
     "mm_processor_cache_gb": 0,
 }
@@ -24,7 +24,7 @@ class ImagePrompts:
     def prompt(self, tokens: list[int], images: Images, salt: str) -> dict[str, Any]:
         """The salt goes into each image's key, since vLLM keeps the vision tower's outputs under that."""
         if images != self._last[0]:
-            pictures = [vision.decoded(file) for file in images]
+            pictures = [vision.decode_image(file) for file in images]
             bare = {"prompt_token_ids": [self._placeholder] * len(images), "multi_modal_data": {"image": pictures}}
             self._last = images, self._renderer.render_cmpl([bare])[0]
         rendered = self._last[1]

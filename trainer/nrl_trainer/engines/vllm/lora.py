@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 
 from nrl_api.spec.training import Lora
-from nrl_trainer.weights.shards import Shape
+from nrl_trainer.hub.weight_files import Shape
 
 # vLLM reads the path only if the adapter is not loaded. An absolute one is never looked up on the hub.
 REQUEST = LoRARequest("policy", 1, "/the-adapter-comes-with-the-weight-sync")

@@ -12,9 +12,9 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 
 from nrl_api.spec.training import Lora
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
+from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import Rendezvous
-from nrl_trainer.weights.receiver import BucketSource, Receiver
-from nrl_trainer.weights.shards import Shape
+from nrl_trainer.weights.receiver import BucketSource, WeightReceiver
 
 BACKEND = "nrl"
 
@@ -32,7 +32,7 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.adapter: WorkerAdapter | None = None  # If there is one, updates are for it alone.
-        self._receiver = Receiver(self.device, self._load)
+        self._receiver = WeightReceiver(self.device, self._load)
 
     def init_transfer_engine(self, invitation: _Invitation) -> None:
         self._receiver.connect(invitation.meeting, invitation.first_member + self.parallel_config.rank)
@@ -53,7 +53,7 @@ class _Transfer(WeightTransferEngine):  # type: ignore[misc]
         return self.adapter.receive(weights) if self.adapter else self.model.load_weights(weights.items())
 
 
-class Extension:
+class WorkerExtension:
     """Named to vLLM so that each worker imports this module. Its methods become the worker's."""
 
     weight_transfer_engine: _Transfer

@@ -3,4 +3,4 @@
 from nrl_trainer.engines.vllm import cpu, weight_transfer
 
 cpu.install()
-Extension = weight_transfer.Extension
+WorkerExtension = weight_transfer.WorkerExtension

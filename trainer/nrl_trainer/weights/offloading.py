@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import UntypedStorage
 
-from nrl_trainer.backends.host_buffer import HostBuffer
+from nrl_trainer.weights.host_buffer import HostBuffer
 
 
-class Offloader:
+class CpuOffloader:
     """Empties the storage under tensors, so that every view of it, in whichever library, is valid again afterwards."""
 
     def __init__(self, buffer: HostBuffer | None = None) -> None:

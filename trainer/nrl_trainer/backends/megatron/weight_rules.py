@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+
+from nrl_trainer.models.megatron_families import MegatronFamily
 
 
 class Split(Enum):
@@ -16,7 +17,7 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class WeightRule:
     """`ours` matches a parameter under Megatron's own layers or Transformer Engine's, and `theirs` are its weights."""
 
     ours: str
@@ -24,21 +25,21 @@ class Rule:
     split: Split
 
 
-def _layer(ours: str, split: Split, *theirs: str) -> Rule:
+def _layer(ours: str, split: Split, *theirs: str) -> WeightRule:
     pattern = rf"decoder\.layers\.(?P<layer>\d+)\.(?:{ours})"
-    return Rule(pattern, tuple(f"model.layers.{{layer}}.{name}" for name in theirs), split)
+    return WeightRule(pattern, tuple(f"model.layers.{{layer}}.{name}" for name in theirs), split)
 
 
-def _expert(ours: str, split: Split, *theirs: str) -> Rule:
+def _expert(ours: str, split: Split, *theirs: str) -> WeightRule:
     pattern = rf"mlp\.experts\.(?:local_experts\.(?P<expert>\d+)\.)?{ours}\.weight(?P<grouped>\d+)?"
     return _layer(pattern, split, *(f"mlp.experts.{{expert}}.{name}.weight" for name in theirs))
 
 
 _LLAMA = (
-    Rule("embedding.word_embeddings.weight", ("model.embed_tokens.weight",), Split.VOCABULARY),
-    Rule("output_layer.weight", ("{head}.weight",), Split.VOCABULARY),
-    Rule("score.weight", ("score.weight",), Split.NONE),  # A critic's.
-    Rule("decoder.final_norm.weight", ("model.norm.weight",), Split.NONE),
+    WeightRule("embedding.word_embeddings.weight", ("model.embed_tokens.weight",), Split.VOCABULARY),
+    WeightRule("output_layer.weight", ("{head}.weight",), Split.VOCABULARY),
+    WeightRule("score.weight", ("score.weight",), Split.NONE),  # A critic's.
+    WeightRule("decoder.final_norm.weight", ("model.norm.weight",), Split.NONE),
     _layer("input_layernorm.weight|self_attention.linear_qkv.layer_norm_weight", Split.NONE, "input_layernorm.weight"),
     _layer("self_attention.linear_qkv.weight", Split.HEADS, *(f"self_attn.{part}_proj.weight" for part in "qkv")),
     _layer("self_attention.linear_proj.weight", Split.COLUMNS, "self_attn.o_proj.weight"),
@@ -57,47 +58,5 @@ _EXPERTS = (
 )
 
 
-@dataclass(frozen=True)
-class Family:
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    experts: bool = False
-
-    @property
-    def rules(self) -> tuple[Rule, ...]:
-        return _LLAMA + _QKV_BIAS * self.qkv_bias + _QK_NORM * self.qk_norm + _EXPERTS * self.experts
-
-
-FAMILIES = {
-    "llama": Family(),
-    "qwen2": Family(qkv_bias=True),
-    "qwen3": Family(qk_norm=True),
-    "qwen3_moe": Family(qk_norm=True, experts=True),
-}
-
-
-def unsupported(config: Any) -> str | None:
-    """Why Megatron would not compute the model that this transformers config describes."""
-    if config.model_type not in FAMILIES:
-        return f"it trains {', '.join(FAMILIES)}, and this model is {config.model_type}"
-    for setting in ("attention_bias", "mlp_bias", "sliding_window"):
-        if getattr(config, setting, None):
-            return f"this model's config sets {setting}"
-    if config.hidden_act != "silu":
-        return f"this model's activation is {config.hidden_act}, not silu"
-    return None
-
-
-def expert_layers(config: Any) -> list[bool]:
-    """For each layer, whether it has experts in place of one MLP."""
-    return [
-        FAMILIES[config.model_type].experts
-        and config.num_experts > 0
-        and layer not in config.mlp_only_layers
-        and (layer + 1) % config.decoder_sparse_step == 0
-        for layer in range(config.num_hidden_layers)
-    ]
-
-
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+def rules_for(family: MegatronFamily) -> tuple[WeightRule, ...]:
+    return _LLAMA + _QKV_BIAS * family.qkv_bias + _QK_NORM * family.qk_norm + _EXPERTS * family.experts

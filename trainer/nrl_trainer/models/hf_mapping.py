@@ -12,37 +12,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nrl_api.errors import UserError
-from nrl_trainer.weights.shards import Shard
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeight:
     name: str
     source: str  # The name of the parameter or buffer.
     view: Tensor  # Of a stand-in for it that holds no data.
-
-    def piece(self, rows: Tensor, first_row: int = 0) -> Shard | None:
-        """The part of the weight that lies in `rows`, which are the source's from `first_row` on."""
-        size = list(self.view.shape)
-        corner = [0] * self.view.dim()
-        start = int(self.view.storage_offset())
-        if rows.dim():
-            row = rows.shape[1:].numel()
-            across = next(
-                (axis for axis, count in enumerate(size) if count > 1 and self.view.stride(axis) == row), None
-            )
-            begin = start // row
-            end = begin + (1 if across is None else size[across])
-            low = max(begin, first_row)
-            high = min(end, first_row + len(rows))
-            if low >= high:
-                return None
-            if across is not None:
-                corner[across] = low - begin
-                size[across] = high - low
-            start += (low - begin - first_row) * row
-        tensor = rows.detach().as_strided(size, self.view.stride(), int(rows.storage_offset()) + start)
-        return Shard(self.name, tuple(self.view.shape), tuple(corner), tensor)
 
 
 def tensors_of(model: Any) -> dict[str, Tensor]:
@@ -51,7 +27,7 @@ def tensors_of(model: Any) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in kept}
 
 
-def stored_weights(model: Any) -> list[Stored]:
+def stored_weights(model: Any) -> list[StoredWeight]:
     """Has transformers convert stand-ins as it would for saving, and sees which views of them come out."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -63,7 +39,7 @@ def stored_weights(model: Any) -> list[Stored]:
     for name, view in converted.items():
         if (source := sources.get(id(view if view._base is None else view._base))) is None:
             raise UserError(f"spec.model.name: {model.config.model_type} cannot be trained: its files rearrange {name}")
-        found.append(Stored(name, source, view))
+        found.append(StoredWeight(name, source, view))
     return found
 
 

@@ -49,7 +49,7 @@ class VisionInputs:
 
     def processed(self, file: bytes) -> tuple[list[int], dict[str, Tensor]]:
         settings = vision.FAMILIES[self.lm.config.model_type] if self.frugal else {}
-        return vision.processed(self.processor, vision.decoded(file), **settings)
+        return vision.process_image(self.processor, vision.decode_image(file), **settings)
 
     def _encode(self, file: bytes) -> _Encoded:
         device = self.lm.get_input_embeddings().weight.device

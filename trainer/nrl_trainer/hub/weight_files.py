@@ -2,31 +2,30 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from nrl_api.errors import UserError
-from nrl_trainer.weights.shards import Shape, Shard
 
+Shape = tuple[int, ...]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 _ROWS_AT_ONCE = 1024
 _REQUESTS_AT_ONCE = 8
 
 
-class RemoteFile(Protocol):
+class RemoteHeader(Protocol):
     """A weight file that has not been downloaded."""
 
     def shapes(self) -> dict[str, Shape]: ...
 
 
-class Headers:
+class WeightHeaders:
     """The names and shapes of the tensors in a model's weight files."""
 
     def __init__(self, shapes: dict[str, Shape]) -> None:
@@ -60,18 +59,15 @@ class Headers:
         return self._shapes[name] == self._shapes[other]
 
 
-class Files(Headers):
+class WeightFileReader(WeightHeaders):
     """Reads no more of them than it is asked for."""
 
     def __init__(self, homes: dict[str, Any]) -> None:
         self._homes = homes
         super().__init__({name: tuple(self._slices(name).get_shape()) for name in homes})
 
-    @torch.no_grad()
-    def fill(self, pieces: Iterable[Shard]) -> None:
-        for piece in pieces:
-            self.require(piece.name, piece.whole)
-            piece.tensor.copy_(self._slices(piece.name)[piece.place])
+    def read(self, name: str, slices: tuple[slice, ...]) -> Any:
+        return self._slices(name)[slices]
 
     def equal(self, name: str, other: str) -> bool:
         ours = self._slices(name)
@@ -85,14 +81,14 @@ class Files(Headers):
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[Files]:
+def opened(folder: Path) -> Iterator[WeightFileReader]:
     with ExitStack() as stack:
         with _reading(folder):
             files = [stack.enter_context(_open(path)) for path in _paths(folder)]
-        yield Files({name: file for file in files for name in file.keys()})  # noqa: SIM118 - not a dict
+        yield WeightFileReader({name: file for file in files for name in file.keys()})  # noqa: SIM118 - not a dict
 
 
-def headers(folder: Path, remote: Mapping[str, RemoteFile] | None = None) -> Headers:
+def headers(folder: Path, remote: Mapping[str, RemoteHeader] | None = None) -> WeightHeaders:
     """`remote` are the model's files that the folder lacks, by their names."""
     remote = remote or {}
 
@@ -100,11 +96,11 @@ def headers(folder: Path, remote: Mapping[str, RemoteFile] | None = None) -> Hea
         if path.name in remote:
             return remote[path.name].shapes()
         with _open(path) as file:
-            return Files(dict.fromkeys(file.keys(), file)).shapes()
+            return WeightFileReader(dict.fromkeys(file.keys(), file)).shapes()
 
     with _reading(folder), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         of_each_file = pool.map(shapes_in, _paths(folder, remote))
-        return Headers({name: shape for shapes in of_each_file for name, shape in shapes.items()})
+        return WeightHeaders({name: shape for shapes in of_each_file for name, shape in shapes.items()})
 
 
 @contextmanager
