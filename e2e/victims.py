@@ -6,7 +6,7 @@ from collections import Counter
 from e2e.cluster.faults import destroy_pod, evict
 from e2e.cluster.shell import WORKSPACE, until
 from e2e.runs import PROJECT, Run
-from kubectl_nrl.output.terminal import harmless
+from kubectl_nrl.output.terminal import sanitize
 from nrl_api.spec.pods import STORAGE_PATH
 from nrl_operator.manifests.merge import merge
 from tests.support.common import Orders
@@ -80,7 +80,7 @@ class Victim(Run):
     def whole_log(self):
         """As the plugin shows it, without the colours of Ray's tracebacks."""
         directory = self.directory
-        return harmless("".join(directory.log(each["number"]).read_text() for each in self.status["attempts"]))
+        return sanitize("".join(directory.log(each["number"]).read_text() for each in self.status["attempts"]))
 
     def repeated_steps(self):
         logs = "".join(log.read_text() for log in (self.directory.path / "logs").glob("*.log"))

@@ -21,16 +21,16 @@ from nrl_api.names import RESOURCE
 _SECONDS = 3
 
 
-class Directive(IntEnum):
+class CobraDirective(IntEnum):
     FILES = 0
     NO_FILES = 4
     FOLDERS = 16
 
 
 @dataclass(frozen=True)
-class Answer:
+class ShellCompletion:
     choices: dict[str, str] = field(default_factory=dict)  # Each with its description.
-    directive: Directive = Directive.NO_FILES
+    directive: CobraDirective = CobraDirective.NO_FILES
 
 
 def flags_of(command: TyperCommand | TyperGroup) -> dict[str, TyperOption]:
@@ -39,10 +39,10 @@ def flags_of(command: TyperCommand | TyperGroup) -> dict[str, TyperOption]:
     return {flag: option for option in options for flag in (*option.opts, *option.secondary_opts)}
 
 
-def complete(words: list[str]) -> Answer:
+def complete(words: list[str]) -> ShellCompletion:
     *before, word = words or [""]
     if "--" in before:
-        return Answer()
+        return ShellCompletion()
     root = typer.main.get_command(app)
     assert isinstance(root, TyperGroup)
     verbs = {name: verb for name, verb in root.commands.items() if isinstance(verb, TyperCommand) and not verb.hidden}
@@ -58,7 +58,7 @@ def complete(words: list[str]) -> Answer:
     if word.startswith("-"):
         flag, equals, value = word.partition("=")
         if equals:
-            return _values(flags[flag], value, kubectl) if flag in flags else Answer()
+            return _values(flags[flag], value, kubectl) if flag in flags else ShellCompletion()
         return _matching(word, {flag: option.help or "" for flag, option in flags.items() if not option.hidden})
     if not arguments:
         return _matching(word, {name: verb.get_short_help_str(100) for name, verb in verbs.items()})
@@ -66,7 +66,7 @@ def complete(words: list[str]) -> Answer:
     for at, argument in enumerate(expected, 1):
         if at == len(arguments) or (at < len(arguments) and argument.nargs < 0):
             return _values(argument, word, kubectl)
-    return Answer()
+    return ShellCompletion()
 
 
 def _kubectl_flags(verb: TyperCommand) -> dict[str, TyperOption]:
@@ -93,7 +93,7 @@ def _parse(words: list[str], flags: dict[str, TyperOption]) -> tuple[dict[str, s
     return given, arguments, awaited
 
 
-def _values(parameter: TyperOption | TyperArgument, word: str, kubectl: Kubectl) -> Answer:
+def _values(parameter: TyperOption | TyperArgument, word: str, kubectl: Kubectl) -> ShellCompletion:
     kind = parameter.type_descriptor
     metavar = parameter.metavar or ""
     flag = parameter.opts[0]
@@ -106,21 +106,21 @@ def _values(parameter: TyperOption | TyperArgument, word: str, kubectl: Kubectl)
     if flag == "--context":
         return _names(word, kubectl, "config", "get-contexts")
     if metavar == "DIR":
-        return Answer(directive=Directive.FOLDERS)
+        return ShellCompletion(directive=CobraDirective.FOLDERS)
     is_file = metavar in ("FILE", "PATH") or kind.is_path or flag in ("--kubeconfig", "--output")
-    return Answer(directive=Directive.FILES if is_file else Directive.NO_FILES)
+    return ShellCompletion(directive=CobraDirective.FILES if is_file else CobraDirective.NO_FILES)
 
 
-def _names(word: str, kubectl: Kubectl, *command: str) -> Answer:
+def _names(word: str, kubectl: Kubectl, *command: str) -> ShellCompletion:
     try:
         lines = kubectl(*command, "--output=name", seconds=_SECONDS).decode(errors="replace").splitlines()
     except (UserError, OSError):
-        return Answer()  # An error would land in the middle of the user's command line.
+        return ShellCompletion()  # An error would land in the middle of the user's command line.
     return _matching(word, {line.partition("/")[2] if command[0] == "get" else line: "" for line in lines})
 
 
-def _matching(word: str, choices: dict[str, str]) -> Answer:
-    return Answer({choice: description for choice, description in choices.items() if choice.startswith(word)})
+def _matching(word: str, choices: dict[str, str]) -> ShellCompletion:
+    return ShellCompletion({choice: description for choice, description in choices.items() if choice.startswith(word)})
 
 
 def main() -> None:

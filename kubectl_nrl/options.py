@@ -1,26 +1,16 @@
 """Arguments that several verbs share."""
 
-import json
 import re
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from kubectl_nrl.cluster.kubectl import Object
-from kubectl_nrl.output import terminal
-from nrl_api.names import GROUP
+from kubectl_nrl.output.resources import OutputFormat
 
 AUTO = "auto"  # The value of a flag that is left to choose by itself.
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
-
-
-class Format(StrEnum):
-    JSON = "json"
-    YAML = "yaml"
-    NAME = "name"
 
 
 def _without_resource(name: str) -> str:
@@ -40,7 +30,7 @@ Settings = Annotated[
     ),
 ]
 Name = Annotated[str | None, typer.Option("--name", help="Use this name instead of the manifest's.")]
-Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the resource in this form.")]
+Output = Annotated[OutputFormat | None, typer.Option("--output", "-o", help="Print the resource in this form.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
 Context = Annotated[str | None, typer.Option("--context", help="As for kubectl.")]
 Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="As for kubectl.")]
@@ -51,20 +41,3 @@ def seconds_in(duration: str, flag: str) -> float | None:
     if not re.fullmatch(f"0|(?:{_AMOUNT})+", duration):
         raise typer.BadParameter(f"{flag} takes a duration such as 30s, 5m or 1h30m, and not {duration!r}")
     return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None
-
-
-def reference(run: Object) -> str:
-    return f"rlrun.{GROUP}/{run['metadata']['name']}"
-
-
-def show(document: Object, form: Format) -> None:
-    """A run or a list of runs. JSON and YAML escape control characters by themselves."""
-    if form is Format.NAME:
-        for run in document.get("items", [document]):
-            terminal.say(reference(run))
-    elif form is Format.JSON:
-        print(json.dumps(document, indent=2))
-    else:
-        from nrl_api.schema import yaml_text
-
-        print(yaml_text.dump(document), end="")

@@ -11,7 +11,7 @@ from typing import Any
 
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
-from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE
+from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, UID_LABEL
 
 Object = dict[str, Any]
 POLL_SECONDS = 1.0
@@ -59,7 +59,7 @@ class Kubectl:
         create = ("create", "--dry-run=client", "--validate=false", "--filename=-")
         return str(self.json(*create, body=sample, seconds=seconds)["metadata"]["namespace"])
 
-    def run(self, name: str) -> Object:
+    def get_run(self, name: str) -> Object:
         if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
             raise UserError(one_line(f"{name!r} is not the name of a run; see kubectl nrl list"))
         if found := self.json("get", "--ignore-not-found", RESOURCE, name):
@@ -93,7 +93,7 @@ class Kubectl:
         return self.json("patch", RESOURCE, run["metadata"]["name"], "--type=merge", f"--patch={patch}")
 
 
-def phase(run: Object) -> str | None:
+def observed_phase(run: Object) -> str | None:
     """None until the operator has seen the run's latest spec."""
     status = run.get("status", {})
     return status.get("phase") if status.get("observedGeneration") == run["metadata"]["generation"] else None
@@ -104,6 +104,10 @@ def storage_of(run: Object) -> Object:
     return dict(
         run["spec"].get("storage") or run.get("status", {}).get("profile", {}).get("spec", {}).get("storage", {})
     )
+
+
+def pods_selector(run: Object) -> str:
+    return f"--selector={UID_LABEL}={run.get('status', {}).get('podUid') or run['metadata']['uid']}"
 
 
 def _explain(stderr: str) -> str:

@@ -1,7 +1,6 @@
 """The pods of a run that a command can enter."""
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.storage.reader_pod import pods_selector
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from nrl_api import names
 from nrl_api.errors import UserError
 from nrl_api.spec.pods import CONTROL_PATH

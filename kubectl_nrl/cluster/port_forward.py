@@ -17,7 +17,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Forward:
+class PortForward:
     port: int
     lines: Iterator[str]  # kubectl's.
 
@@ -28,7 +28,7 @@ class Forward:
 
 
 @contextmanager
-def forwarded(kubectl: Kubectl, pod: str, remote: int, local: int) -> Iterator[Forward]:
+def forwarded(kubectl: Kubectl, pod: str, remote: int, local: int) -> Iterator[PortForward]:
     """With `local` 0, kubectl takes a free port."""
     command = kubectl.command("port-forward", f"--address={LOOPBACK}", f"pod/{pod}", f"{local or ''}:{remote}")
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Or kubectl would outlive us.
@@ -37,7 +37,7 @@ def forwarded(kubectl: Kubectl, pod: str, remote: int, local: int) -> Iterator[F
     ) as process:
         try:
             assert process.stdout
-            yield Forward(_port(process.stdout, local), process.stdout)
+            yield PortForward(_port(process.stdout, local), process.stdout)
         finally:
             process.terminate()
             signal.signal(signal.SIGTERM, before)

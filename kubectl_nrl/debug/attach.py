@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object, phase
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
 from kubectl_nrl.cluster.live_pods import DOOR, inside, live_pods, python
 from kubectl_nrl.cluster.port_forward import LOOPBACK, forwarded
 from kubectl_nrl.debug import pdb_session
@@ -62,7 +62,7 @@ def _candidates(
     name = run["metadata"]["name"]
     told = False
     for current in kubectl.watch(run):
-        if (resting := phase(current)) in RESTING_PHASES:
+        if (resting := observed_phase(current)) in RESTING_PHASES:
             raise UserError(f"{name} is {resting}, so nothing in it is paused")
         pauses = [Pause.model_validate(pause) for pause in current.get("status", {}).get("paused", ())]
         chosen = [pause for pause in pauses if not process or _is_meant(pause, process)]

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 
 import yaml
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from kubectl_nrl.debug.redaction import Redactor
-from kubectl_nrl.storage.client import Part, Storage, run_directory
-from kubectl_nrl.storage.reader_pod import pods_selector
+from kubectl_nrl.storage.client import FileRange, StorageClient, run_directory
 from nrl_api import __version__
 from nrl_api.errors import UserError
 from nrl_api.schema import yaml_text
@@ -42,7 +41,7 @@ class BugReport:
             self._objects("rayclusters.ray.io", "raycluster.yaml")
         with self._part("events.yaml"):
             self._events()
-        with self._part("the run directory"), Storage(self._kubectl) as storage:
+        with self._part("the run directory"), StorageClient(self._kubectl) as storage:
             self._files(storage)
         self._text("gaps.txt", "".join(f"{gap}\n" for gap in self.gaps))
 
@@ -83,9 +82,9 @@ class BugReport:
         ]
         self._document("events.yaml", {"items": events})
 
-    def _files(self, storage: Storage) -> None:
+    def _files(self, storage: StorageClient) -> None:
         directory = run_directory(self._run)
-        sizes = storage.ask(self._run, f"{directory}/logs", ListFiles()).sizes
+        sizes = storage.query(self._run, f"{directory}/logs", ListFiles()).sizes
         logs = {name: int(m[1]) for name in sizes if (m := re.fullmatch(r"attempt-([0-9]+)(\.log|-stacks\.txt)", name))}
         first = max(logs.values(), default=0) - _ATTEMPTS + 1
         if first > 1:
@@ -93,7 +92,7 @@ class BugReport:
         # One byte more than stays tells that there was more.
         wanted = {name: min(sizes[name], _FILE_BYTES + 1) for name, attempt in logs.items() if attempt >= first}
         with self._part("logs/"):
-            parts = [Part(name, sizes[name] - size, size) for name, size in wanted.items()]
+            parts = [FileRange(name, sizes[name] - size, size) for name, size in wanted.items()]
             blocks = storage.stream(self._run, f"{directory}/logs", parts)
             for name, size in wanted.items():
                 data = b""
@@ -109,7 +108,7 @@ class BugReport:
                 raise UserError("it is damaged") from None
             self._document("run.yaml", record)
 
-    def _contents(self, storage: Storage, name: str) -> bytes:
+    def _contents(self, storage: StorageClient, name: str) -> bytes:
         if data := storage.contents(self._run, f"{run_directory(self._run)}/{name}", last=_FILE_BYTES + 1):
             return data
         raise UserError("the run has not written it")

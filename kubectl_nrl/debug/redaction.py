@@ -40,7 +40,7 @@ class Redactor:
         self._known = sorted((each for each in found if len(each.strip()) >= _SHORTEST), key=len, reverse=True)
 
     def text(self, text: str) -> str:
-        text = terminal.harmless(text)  # A colour may stand between a name and its value.
+        text = terminal.sanitize(text)  # A colour may stand between a name and its value.
         for secret in self._known:
             text = text.replace(secret, MARK)
         for pattern in _PATTERNS:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object, phase
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
 from kubectl_nrl.doctor import installation, probe
 from kubectl_nrl.doctor.checkup import in_namespace_of
 from kubectl_nrl.doctor.cluster import Cluster
@@ -61,7 +61,7 @@ def _verdict(cluster: Cluster, runs: Iterator[Object], subject: str, seconds: in
     while True:
         run = next(runs)
         now = time.monotonic()
-        if not phase(run):
+        if not observed_phase(run):
             if now - started > (patience := min(seconds, probe.OPERATOR_SECONDS)):
                 return [Check.OPERATOR.problem(f"it did not answer in {patience} s", installation.why_silent(cluster))]
             continue

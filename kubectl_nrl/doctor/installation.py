@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from kubectl_nrl.cluster.kubectl import KubectlError, Object, phase
+from kubectl_nrl.cluster.kubectl import KubectlError, Object, observed_phase
 from kubectl_nrl.doctor import probe
 from kubectl_nrl.doctor.cluster import Cluster
 from kubectl_nrl.doctor.finding import Check, Finding
@@ -67,11 +67,11 @@ def operator(cluster: Cluster, seconds: int) -> Iterator[Finding]:
     try:
         with probe.created(cluster.kubectl, probe.document(probe.SPEC | {"suspend": True})) as runs:
             started = time.monotonic()
-            last = next(run for run in runs if phase(run) or time.monotonic() - started > seconds)
+            last = next(run for run in runs if observed_phase(run) or time.monotonic() - started > seconds)
     except KubectlError as error:
         yield Check.OPERATOR.problem(f"a stopped run to try it with was refused: {error}")
         return
-    if phase(last):
+    if observed_phase(last):
         yield Check.OPERATOR.ok(f"it answered a run in {cluster.namespace}")
     else:
         yield Check.OPERATOR.problem(f"it did not answer a run in {seconds} s", why_silent(cluster))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from kubectl_nrl.form.fields import Field
 from kubectl_nrl.form.state import Sheet
-from kubectl_nrl.manifest.document import Place
+from kubectl_nrl.manifest.document import FieldPath
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Edit:
     """
 
     action: Literal["type", "tick", "switch", "add", "remove"]
-    address: Place
+    address: FieldPath
     text: str = ""
     checked: bool = False
     beginner: bool = False  # That mode has no switches, so a section goes when its last value does.
@@ -30,13 +30,13 @@ class Edit:
 class EditedSheet:
     def __init__(self, start: Sheet, edits: Iterable[Edit]) -> None:
         self.sheet = copy.deepcopy(start)
-        self._removed: set[Place] = set()
-        self._typed: dict[Place, str] = {}
+        self._removed: set[FieldPath] = set()
+        self._typed: dict[FieldPath, str] = {}
         for edit in edits:
             self._apply(edit)
 
-    def address(self, field: Field) -> Place:
-        address: Place = ()
+    def address(self, field: Field) -> FieldPath:
+        address: FieldPath = ()
         for key in field.place:
             part = next(islice(self._item_ids(address), key, None)) if isinstance(key, int) else key
             address = (*address, part)
@@ -54,10 +54,10 @@ class EditedSheet:
         is_switched_off = value is None and field.parse(typed) is not None
         return "" if is_switched_off else typed
 
-    def _item_ids(self, list_address: Place) -> Iterator[int]:
+    def _item_ids(self, list_address: FieldPath) -> Iterator[int]:
         return (item_id for item_id in count() if (*list_address, item_id) not in self._removed)
 
-    def _field_at(self, address: Place) -> Field:
+    def _field_at(self, address: FieldPath) -> Field:
         place = list(address)
         for depth, key in enumerate(address):
             if isinstance(key, int):

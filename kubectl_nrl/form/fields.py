@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cached_property, reduce
 from typing import Any
 
-from kubectl_nrl.manifest.document import Place, schema_at
+from kubectl_nrl.manifest.document import FieldPath, schema_at
 from nrl_api.errors import UserError
 from nrl_api.rlrun import TrainingRun
 from nrl_api.schema import openapi, yaml_text
@@ -42,7 +42,7 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Field:
-    place: Place
+    place: FieldPath
 
     @cached_property
     def node(self) -> Json:
@@ -103,7 +103,7 @@ class Field:
     def __truediv__(self, key: str | int) -> "Field":
         return Field((*self.place, key))
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: FieldPath) -> bool:
         return place[: len(self.place)] == self.place
 
     def parse(self, text: str) -> Any:

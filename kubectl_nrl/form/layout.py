@@ -11,7 +11,7 @@ from kubectl_nrl.form.cluster_options import Offers, suggestions
 from kubectl_nrl.form.edits import EditedSheet
 from kubectl_nrl.form.fields import ROOT, SPEC, Field, Kind
 from kubectl_nrl.form.state import Result
-from kubectl_nrl.manifest.document import Place
+from kubectl_nrl.manifest.document import FieldPath
 from nrl_api.schema import openapi
 
 _TABS = {
@@ -36,7 +36,7 @@ WidgetKind = Literal["section", "optional", "list", "item", "line", "multiline",
 class Widget:
     kind: WidgetKind
     label: str
-    address: Place = ()  # Empty for a group of the beginner's mode, which is no field.
+    address: FieldPath = ()  # Empty for a group of the beginner's mode, which is no field.
     path: str = ""
     description: str = ""
     text: str = ""
@@ -118,7 +118,7 @@ class _Layout:
         return required or has_fault or self._sheet.get(field) is not None or self._edited.was_typed_in(field)
 
     def _input(self, field: Field, label: str) -> Widget:
-        def shows_here(place: Place) -> bool:
+        def shows_here(place: FieldPath) -> bool:
             # The beginner's mode has no sections, so their faults show at the first field in them.
             return field.holds(place) or (self._beginner and len(place) > 1 and Field(place).holds(field.place))
 
@@ -138,7 +138,7 @@ class _Layout:
             return replace(widget, kind="multiline")
         return widget
 
-    def _take_faults(self, shows_here: Callable[[Place], bool], field: Field | None = None) -> list[str]:
+    def _take_faults(self, shows_here: Callable[[FieldPath], bool], field: Field | None = None) -> list[str]:
         """Each fault shows once. One within the YAML of `field` says where."""
         reasons = []
         for fault in [fault for fault in self._unplaced_faults if shows_here(fault.place)]:

@@ -19,7 +19,7 @@ def from_file(file: Path, data: bytes | None = None) -> Sheet:
     run, faults = check(document)
     if refused := [each for each in faults if each.misshapen or each.place in (("apiVersion",), ("kind",))]:
         raise UserError(*(one_line(f"{draft.at(*each.place).origin.where}: {each}") for each in refused))
-    if run and bases and (problems := base_paths.stranded_code(draft, run.spec, folder, bases)):
+    if run and bases and (problems := base_paths.unreachable_code_errors(draft, run.spec, folder, bases)):
         raise UserError(*problems)
     return Sheet(document, folder)
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kubectl_nrl.form.fields import ROOT, SPEC, Field, Kind, Unreadable
 from kubectl_nrl.form.relevance import Relevance
-from kubectl_nrl.manifest.document import Place
+from kubectl_nrl.manifest.document import FieldPath
 from nrl_api.redaction.secret_names import HIDDEN
 from nrl_api.rlrun import RLRun, model_for
 from nrl_api.schema import yaml_text
@@ -43,7 +43,7 @@ class Sheet:
     def __init__(self, document: Json, folder: Path) -> None:
         self.folder = folder  # What its relative paths start from.
         self._document: Json = _without_nulls(ROOT, document)
-        self._parked: dict[Place, Json] = {}
+        self._parked: dict[FieldPath, Json] = {}
 
     def get(self, field: Field) -> Any:
         return _find(self._document, field.place)
@@ -117,7 +117,7 @@ class Sheet:
             document = _in_order(ROOT, _without(document, *self._defaults_in(document)))
         return Sheet(document, self.folder)
 
-    def _defaults_in(self, document: Json) -> list[Place]:
+    def _defaults_in(self, document: Json) -> list[FieldPath]:
         return [field.place for field, value in _leaves(ROOT, document) if value == self.default(field)]
 
     def _minimal(self, document: Json) -> Json:
@@ -149,7 +149,7 @@ def _meaning(document: Json) -> Json | None:
     return run.document() if run else None
 
 
-def _moved_up(place: Place, removed: Field) -> Place:
+def _moved_up(place: FieldPath, removed: Field) -> FieldPath:
     """Where it is once that item has left its list."""
     items = Field(removed.place[:-1])
     if not items.holds(place):
@@ -158,7 +158,7 @@ def _moved_up(place: Place, removed: Field) -> Place:
     return (*items.place, int(index) - (int(index) > int(removed.place[-1])), *below)
 
 
-def _find(value: Any, place: Place) -> Any:
+def _find(value: Any, place: FieldPath) -> Any:
     for key in place:
         try:
             value = value[key]
@@ -184,7 +184,7 @@ def _left_out(field: Field, value: Any, kept: Any) -> Iterator[Field]:
         yield field
 
 
-def _without(document: Json, *places: Place) -> Json:
+def _without(document: Json, *places: FieldPath) -> Json:
     fewer = copy.deepcopy(document)
     for place in places:
         del _find(fewer, place[:-1])[place[-1]]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubectl_nrl.launch.local_paths import LocalData
-from kubectl_nrl.launch.project import Project
+from kubectl_nrl.launch.project import ProjectFiles
 from nrl_api.errors import UserError
 from nrl_api.storage import data_paths
 from nrl_api.storage.code_folder import DATA, PROJECT
@@ -44,7 +44,7 @@ class DataFiles:
         top = f"{DATA}/{PROJECT}/"
         rows = (file for name, file in self.files.items() if name.startswith(top) and not data_paths.is_image(name))
         if _may_name_images(rows):
-            scanned = Project.scan(project)
+            scanned = ProjectFiles.scan(project)
             images = (file for file in scanned.files if data_paths.is_image(file.name) and file.is_file())
             self.files |= {top + file.relative_to(scanned.root).as_posix(): file.resolve() for file in images}
 

@@ -2,7 +2,7 @@
 
 import time
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object, phase
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.progress import ProgressView
 from nrl_api.errors import UserError
@@ -19,7 +19,7 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
     try:
         with ProgressView(has_steps=run["spec"].get("mode") != "evaluate") as view:
             for current in kubectl.watch(run):
-                if not phase(current):
+                if not observed_phase(current):
                     if time.monotonic() - started > _OPERATOR_SECONDS:
                         view.say("Waiting for nrl's operator, which has not answered yet; is it running?")
                     continue

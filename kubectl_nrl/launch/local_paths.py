@@ -35,21 +35,21 @@ class LocalData:
 
 
 @dataclass(frozen=True)
-class Needs:
+class LocalPaths:
     project: bool  # Whether the run's code is in the manifest's folder.
     modules: list[Path]  # The files there without which it cannot start.
     data: dict[str, LocalData]  # The data sets and the chat template, by their paths in the manifest.
     libraries: dict[int, Path]  # By their places in `code.libraries`.
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Needs":
+    def of(cls, manifest: Manifest) -> "LocalPaths":
         spec = manifest.run.spec
         code = manifest.run.spec.code or Code()
         names = dict.fromkeys(name.partition(":")[0] for name in spec.functions.values())
         paths = [name.replace(".", "/") + end for name in names for end in (".py", "/__init__.py")]
         paths += [word for word in spec.entrypoint or () if word.endswith((".py", ".sh")) and _is_below(word)]
         elsewhere = bool(code.git or code.path)
-        modules = [file for path in paths if not elsewhere and (file := here(manifest, path)) and file.is_file()]
+        modules = [file for path in paths if not elsewhere and (file := local_path(manifest, path)) and file.is_file()]
         libraries = {index: _library(manifest, path) for index, path in enumerate(code.libraries or ())}
         return cls(
             project=bool(modules or (spec.entrypoint and not elsewhere)),
@@ -59,7 +59,7 @@ class Needs:
         )
 
 
-def here(manifest: Manifest, path: str) -> Path | None:
+def local_path(manifest: Manifest, path: str) -> Path | None:
     """A path into a volume of the pods means that volume, whatever this machine has there."""
     volumes = [STORAGE_PATH, *(mount.mount_path for mount in manifest.run.spec.mounts or ())]
     if any(PurePosixPath(path).is_relative_to(volume) for volume in volumes):
@@ -85,10 +85,10 @@ def _local_data(manifest: Manifest) -> dict[str, LocalData]:
     found: dict[str, LocalData] = {}
     for field, source in data.sets.items() if data else ():
         start, pattern = data_paths.split(source.path)
-        if (base := here(manifest, start)) and (not pattern or data_paths.exists(base, pattern)):
+        if (base := local_path(manifest, start)) and (not pattern or data_paths.exists(base, pattern)):
             found.setdefault(source.path, LocalData(f"spec.data.{field}.path", base, pattern))
     model = manifest.run.spec.model
-    if model and (template := model.chat_template_file) and (file := here(manifest, template)):
+    if model and (template := model.chat_template_file) and (file := local_path(manifest, template)):
         found.setdefault(template, LocalData("spec.model.chatTemplate", file, ""))
     return found
 
@@ -98,7 +98,7 @@ def _is_below(path: str) -> bool:
 
 
 def _library(manifest: Manifest, path: str) -> Path | None:
-    folder = here(manifest, os.path.expanduser(path))  # noqa: PTH111 - this never raises
+    folder = local_path(manifest, os.path.expanduser(path))  # noqa: PTH111 - this never raises
     if not folder and PurePosixPath(path).is_absolute():
         return None
     if not folder or not folder.is_dir():
@@ -116,7 +116,7 @@ def cluster_obstacles(manifest: Manifest) -> list[str]:
     found = spec.cluster_obstacles()
     for field, path in weights_and_buffers(spec).items():
         relative = not (PurePosixPath(path).is_absolute() or "://" in path)
-        if relative and field != _BUFFER and here(manifest, path):  # The spec has refused such a buffer.
+        if relative and field != _BUFFER and local_path(manifest, path):  # The spec has refused such a buffer.
             found.append(
                 f"{field}: {path} is on this machine, and launch uploads no weights; use --local, "
                 f"or copy it to the storage and name it by its path under {STORAGE_PATH}"

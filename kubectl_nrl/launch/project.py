@@ -30,14 +30,14 @@ Rules = list[tuple[Path, GitIgnoreSpec]]  # Each with the folder that it speaks 
 
 
 @dataclass
-class Project:
+class ProjectFiles:
     root: Path
     without: frozenset[Path] = frozenset()
     files: list[Path] = field(default_factory=list)  # And links that stay within the root.
     left_out: dict[Path, str] = field(default_factory=dict)  # What the user would not expect to be, and why.
 
     @classmethod
-    def scan(cls, folder: Path, without: Iterable[Path] = ()) -> "Project":
+    def scan(cls, folder: Path, without: Iterable[Path] = ()) -> "ProjectFiles":
         project = cls(folder.resolve(), frozenset(path.resolve() for path in without))
         git = [rule for parent in _repository_above(project.root) for rule in _rules(parent, ".gitignore")]
         project._walk(project.root, git, [])

@@ -3,7 +3,7 @@
 import json
 import time
 
-from kubectl_nrl.cluster.kubectl import Kubectl, Object, phase, storage_of
+from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase, storage_of
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
 from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, RESTING_PHASES
@@ -27,10 +27,10 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
     started = time.monotonic()
     while not _has_let_go(run, fits):
         waited = time.monotonic() - started
-        if not phase(run) and waited > _OPERATOR_SECONDS:
+        if not observed_phase(run) and waited > _OPERATOR_SECONDS:
             raise UserError(f"cannot replace {name}, since nrl's operator does not answer; is it running?")
         time.sleep(min(1, _POLL_SECONDS + waited / 20))
-        run = kubectl.run(name)
+        run = kubectl.get_run(name)
     status = run["status"]
     if not fits:
         terminal.note(
@@ -56,4 +56,4 @@ def _fits(old: Object, new: Spec) -> bool:
 
 def _has_let_go(run: Object, fits: bool) -> bool:
     kept = run.get("status", {}).get("keptCluster")
-    return bool(phase(run)) and (kept["released"] if kept and fits else phase(run) in RESTING_PHASES)
+    return bool(observed_phase(run)) and (kept["released"] if kept and fits else observed_phase(run) in RESTING_PHASES)

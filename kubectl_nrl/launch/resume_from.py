@@ -32,7 +32,7 @@ def on_cluster(kubectl: Kubectl, source: str, storage: Storage | None, replaced:
     The runs that are to be `replaced` will be stopped first.
     """
     name, step = _split(source)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     status = Status.model_validate(run.get("status", {}))
     theirs = storage_of(run)
     if "entrypoint" in run["spec"]:

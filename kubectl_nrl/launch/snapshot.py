@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kubectl_nrl.launch.data_files import DataFiles
-from kubectl_nrl.launch.local_paths import Needs
-from kubectl_nrl.launch.project import Project
+from kubectl_nrl.launch.local_paths import LocalPaths
+from kubectl_nrl.launch.project import ProjectFiles
 from kubectl_nrl.manifest.loading import Manifest
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
@@ -23,14 +23,14 @@ _LISTED = 5
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SnapshotArchive:
     file: Path
     digest: str
 
 
-def freeze(manifest: Manifest, file: Path) -> Snapshot | None:
+def create_archive(manifest: Manifest, file: Path) -> SnapshotArchive | None:
     """None if the run needs nothing from here."""
-    needs = Needs.of(manifest)
+    needs = LocalPaths.of(manifest)
     if not (needs.project or needs.data or needs.libraries):
         return None
     data = DataFiles.of(needs.data, manifest.folder)
@@ -52,12 +52,12 @@ def freeze(manifest: Manifest, file: Path) -> Snapshot | None:
             entry.size = len(listed)
             archive.addfile(entry, io.BytesIO(listed))
     with file.open("rb") as written:
-        return Snapshot(file, hashlib.file_digest(written, "sha256").hexdigest())
+        return SnapshotArchive(file, hashlib.file_digest(written, "sha256").hexdigest())
 
 
 def code_files(
     manifest: Manifest,
-    needs: Needs,
+    needs: LocalPaths,
     *,
     without: Sequence[Path] = (),
     besides: Iterable[Path] = (),
@@ -66,7 +66,7 @@ def code_files(
     """By their names in the code folder. The limit is for those that `counts` takes, and those `besides`."""
     folders = {PROJECT: manifest.folder} if needs.project else {}
     folders |= {f"{LIBRARIES}/{index}/{folder.name}": folder for index, folder in needs.libraries.items()}
-    projects = {top: Project.scan(folder, without) for top, folder in folders.items()}
+    projects = {top: ProjectFiles.scan(folder, without) for top, folder in folders.items()}
     _require_small(
         {*besides, *(f for each in projects.values() for f in each.files if not f.is_symlink() and counts(f))}
     )

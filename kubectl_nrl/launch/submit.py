@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, storage_of
 from kubectl_nrl.launch import replace
-from kubectl_nrl.launch.local_paths import Needs, cluster_obstacles
-from kubectl_nrl.launch.snapshot import Snapshot, freeze
+from kubectl_nrl.launch.local_paths import LocalPaths, cluster_obstacles
+from kubectl_nrl.launch.snapshot import SnapshotArchive, create_archive
 from kubectl_nrl.manifest.loading import Manifest
-from kubectl_nrl.storage.client import Storage
+from kubectl_nrl.storage.client import StorageClient
 from nrl_api.errors import UserError
 from nrl_api.names import RESOURCE
 from nrl_api.spec.code import archive_path
@@ -42,15 +42,15 @@ def submit(kubectl: Kubectl, manifests: Sequence[Manifest], *, replacing: bool =
 class _Launch:
     kubectl: Kubectl
     scratch: Path
-    _frozen: dict[str, Snapshot | None] = field(default_factory=dict)
+    _frozen: dict[str, SnapshotArchive | None] = field(default_factory=dict)
     _uploaded: set[tuple[object, str]] = field(default_factory=set)
 
-    def freeze(self, manifest: Manifest) -> Snapshot | None:
+    def create_archive(self, manifest: Manifest) -> SnapshotArchive | None:
         """A manifest that names a snapshot already, as one from `kubectl get` does, runs that one."""
         if (code := manifest.run.spec.code) and code.snapshot:
             return None
-        if (needs := repr(Needs.of(manifest))) not in self._frozen:
-            self._frozen[needs] = freeze(manifest, self.scratch / f"{len(self._frozen)}.tar.gz")
+        if (needs := repr(LocalPaths.of(manifest))) not in self._frozen:
+            self._frozen[needs] = create_archive(manifest, self.scratch / f"{len(self._frozen)}.tar.gz")
         return self._frozen[needs]
 
     def try_out(self, manifest: Manifest, replacing: bool) -> None:
@@ -58,7 +58,7 @@ class _Launch:
         with suppress(*[_Exists] * replacing):
             self._create(manifest.run.as_written(), "--dry-run=server")
 
-    def make_way(self, manifest: Manifest, document: Object, snapshot: Snapshot | None) -> None:
+    def make_way(self, manifest: Manifest, document: Object, snapshot: SnapshotArchive | None) -> None:
         spec = manifest.run.spec
         if not (old := self.kubectl.json("get", "--ignore-not-found", RESOURCE, manifest.run.metadata.name)):
             return
@@ -69,7 +69,7 @@ class _Launch:
             self._upload(old, manifest, snapshot)
         replace.retire(self.kubectl, old, spec)
 
-    def create(self, manifest: Manifest, document: Object, snapshot: Snapshot | None) -> Object:
+    def create(self, manifest: Manifest, document: Object, snapshot: SnapshotArchive | None) -> Object:
         """To upload, the run comes first, stopped: the operator says which image to upload through."""
         if not snapshot or (manifest.run.spec.storage, snapshot.digest) in self._uploaded:
             return self._create(document)
@@ -82,11 +82,11 @@ class _Launch:
                 self.kubectl("delete", RESOURCE, run["metadata"]["name"])
             raise
 
-    def _upload(self, run: Object, manifest: Manifest, snapshot: Snapshot) -> None:
+    def _upload(self, run: Object, manifest: Manifest, snapshot: SnapshotArchive) -> None:
         place = manifest.run.spec.storage
         assert place
         if (place, snapshot.digest) not in self._uploaded:
-            with Storage(self.kubectl) as storage:
+            with StorageClient(self.kubectl) as storage:
                 storage.upload(run, snapshot.file, snapshot.digest, archive_path(place.root, snapshot.digest))
             self._uploaded.add((place, snapshot.digest))
 

@@ -44,7 +44,7 @@ class LocalAttempt(Record):
         return Channel(Path(self.channel), self.number)
 
 
-def noted(directory: RunDirectory) -> dict[int, LocalAttempt]:
+def read_all(directory: RunDirectory) -> dict[int, LocalAttempt]:
     """By their numbers. A damaged note is none."""
     found = []
     for name in fs.names(logs := directory.log(1).parent):

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from kubectl_nrl.launch.local_paths import Needs, here, weights_and_buffers
+from kubectl_nrl.launch.local_paths import LocalPaths, local_path, weights_and_buffers
 from kubectl_nrl.launch.project import LISTING
 from kubectl_nrl.launch.snapshot import code_files
 from kubectl_nrl.manifest.loading import Manifest
@@ -26,14 +26,14 @@ _SETTINGS_BYTES = 2**20
 _CHOOSING = ("rewards", "code", "entrypoint")
 
 
-def freeze(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
+def update(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
     """A run that resumes keeps its code, unless its manifest now names other code."""
     spec = manifest.run.spec
     record = directory.record()
-    needs = Needs.of(manifest)
+    needs = LocalPaths.of(manifest)
     in_place = [
         directory.path,
-        *(found for path in weights_and_buffers(spec).values() if (found := here(manifest, path))),
+        *(found for path in weights_and_buffers(spec).values() if (found := local_path(manifest, path))),
         *(path for data in needs.data.values() for path in (data.files().values() if data.pattern else [data.base])),
     ]
     listing = directory.code / LISTING
@@ -82,7 +82,7 @@ def _names_the_same_code(spec: Spec, recorded: Json) -> bool:
     return same and all(json.dumps(name) in written for name in spec.functions.values())
 
 
-def _besides_code(paths: list[Path], needs: Needs) -> list[Path]:
+def _besides_code(paths: list[Path], needs: LocalPaths) -> list[Path]:
     """A folder of data may hold its rewards too."""
     return [path for path in paths if not any(each.resolve().is_relative_to(path.resolve()) for each in needs.modules)]
 

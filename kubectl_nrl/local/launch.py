@@ -58,7 +58,7 @@ def launch(
             locks.enter_context(_exclusive(directory.path))
             directory.require_owner(name, None)
             directory.forget_stale_copies()
-            code_snapshot.freeze(manifest, directory, anew=new_code)
+            code_snapshot.update(manifest, directory, anew=new_code)
         for name, manifest, directory in zip(names, manifests, directories, strict=True):
             if sweep:
                 terminal.say(f"==> {name}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from os.path import exists, isfile
 from pathlib import Path
 
-from kubectl_nrl.manifest.document import Draft, Place
+from kubectl_nrl.manifest.document import FieldPath, ManifestNode
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema.openapi import dotted
 from nrl_api.spec.data import BUILTIN
@@ -17,21 +17,21 @@ from nrl_api.spec.training import NO_TEMPLATE
 from nrl_api.storage import data_paths
 
 _EACH = "*"  # Of a list.
-_DATA_SETS: tuple[Place, ...] = (
+_DATA_SETS: tuple[FieldPath, ...] = (
     *(("data", field, "path") for field in ("train", "warmUp", "expert")),
     *(("data", field, _EACH, "path") for field in ("mixture", "eval")),
 )
-_MODELS: tuple[Place, ...] = (
+_MODELS: tuple[FieldPath, ...] = (
     ("model", "name"),
     ("algorithm", "critic", "model"),
     ("auxiliaryModels", _EACH, "model"),
 )
-_CHAT_TEMPLATE: Place = ("model", "chatTemplate")
-_BUFFER: Place = ("buffer", "path")
-_FOLDERS: tuple[Place, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _EACH))
+_CHAT_TEMPLATE: FieldPath = ("model", "chatTemplate")
+_BUFFER: FieldPath = ("buffer", "path")
+_FOLDERS: tuple[FieldPath, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _EACH))
 
 
-def rebase(draft: Draft, folder: Path) -> Draft:
+def rebase(draft: ManifestNode, folder: Path) -> ManifestNode:
     """Rewrites the relative paths of bases to start from `folder`."""
     kinds = (*_DATA_SETS, *_MODELS, *_FOLDERS, _CHAT_TEMPLATE, _BUFFER)
     places = [(kind, place) for kind in kinds for place in _places(draft, ("spec", *kind))]
@@ -62,7 +62,7 @@ def rebase(draft: Draft, folder: Path) -> Draft:
     return draft
 
 
-def stranded_code(draft: Draft, spec: Spec, folder: Path, bases: list[Path]) -> list[str]:
+def unreachable_code_errors(draft: ManifestNode, spec: Spec, folder: Path, bases: list[Path]) -> list[str]:
     """Functions and programs that a pod would look for in vain."""
     if _project_is_elsewhere(draft):
         return []
@@ -73,7 +73,7 @@ def stranded_code(draft: Draft, spec: Spec, folder: Path, bases: list[Path]) -> 
         module = name.partition(":")[0]
         homes = [base.parent for base in bases if _holds(base.parent, module)]
         if homes and not any(_holds(each, module) for each in searched):
-            place: Place = ("spec", *(int(key) if key.isdigit() else key for key in re.findall(r"\w+", field)))
+            place: FieldPath = ("spec", *(int(key) if key.isdigit() else key for key in re.findall(r"\w+", field)))
             problems.append(
                 f"{draft.at(*place).origin.where}: {dotted(place)}: the module {module} is beside a base, but the "
                 f"project is {folder}; move it there, or add {_relative(homes[0], '.', folder)} to spec.code.libraries"
@@ -89,7 +89,7 @@ def stranded_code(draft: Draft, spec: Spec, folder: Path, bases: list[Path]) -> 
     return problems
 
 
-def _places(draft: Draft, kind: Place) -> list[Place]:
+def _places(draft: ManifestNode, kind: FieldPath) -> list[FieldPath]:
     if _EACH not in kind:
         return [kind]
     at = kind.index(_EACH)
@@ -101,7 +101,7 @@ def _is_relative(path: object) -> bool:
     return isinstance(path, str) and bool(path) and "://" not in path and not path.startswith(("/", "~", BUILTIN))
 
 
-def _project_is_elsewhere(draft: Draft) -> bool:
+def _project_is_elsewhere(draft: ManifestNode) -> bool:
     return any(draft.at("spec", "code", field).value for field in ("git", "path", "snapshot"))
 
 

@@ -11,10 +11,10 @@ from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi
 from nrl_api.schema.base import Json
 
-Place = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 # Choosing one of these drops the fields that go with the other choice.
-_RIVALS: dict[Place, tuple[str, ...]] = {
+_RIVALS: dict[FieldPath, tuple[str, ...]] = {
     ("spec", "storage", "claimName"): ("uri", "secretName"),
     ("spec", "storage", "uri"): ("claimName",),
     ("spec", "code", "git"): ("path",),
@@ -23,19 +23,19 @@ _RIVALS: dict[Place, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class ValueOrigin:
     where: str  # A file and its line, or a flag.
     folder: Path | None = None  # Of the file.
     blank: bool = False  # A key with nothing after it on its line.
 
 
 @dataclass(frozen=True)
-class Draft:
+class ManifestNode:
     value: Any  # A mapping or a list of drafts, or a scalar.
-    origin: Origin
+    origin: ValueOrigin
 
     @classmethod
-    def of(cls, value: object, origin_of: Callable[[Place], Origin], place: Place = ()) -> "Draft":
+    def of(cls, value: object, origin_of: Callable[[FieldPath], ValueOrigin], place: FieldPath = ()) -> "ManifestNode":
         if isinstance(value, dict):
             value = {key: cls.of(item, origin_of, (*place, key)) for key, item in value.items()}
         elif isinstance(value, list):
@@ -47,22 +47,22 @@ class Draft:
             return {key: item.plain() for key, item in self.value.items()}
         return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
 
-    def at(self, *place: str | int) -> "Draft":
+    def at(self, *place: str | int) -> "ManifestNode":
         """What is not written is a null, from where its nearest parent is."""
         if not place:
             return self
         items = dict(enumerate(self.value)) if isinstance(self.value, list) else self.value
         found = items.get(place[0]) if isinstance(items, dict) else None
-        return found.at(*place[1:]) if found else Draft(None, self.origin)
+        return found.at(*place[1:]) if found else ManifestNode(None, self.origin)
 
-    def put(self, place: Place, new: "Draft", depth: int = 0) -> "Draft":
+    def put(self, place: FieldPath, new: "ManifestNode", depth: int = 0) -> "ManifestNode":
         """A copy with `new` in place, making lists and mappings on the way."""
         if depth == len(place):
             return new
         key = place[depth]
         where = f"{new.origin.where} {openapi.dotted(place)}: {openapi.dotted(place[:depth])}"
         kind: Any = list if isinstance(key, int) else dict
-        parent = Draft(kind(), new.origin) if self.value is None else self
+        parent = ManifestNode(kind(), new.origin) if self.value is None else self
         if not isinstance(parent.value, kind):
             raise UserError(one_line(f"{where} is not a {'list' if kind is list else 'mapping'}"))
         items: Any = parent.value
@@ -74,11 +74,11 @@ class Draft:
         return replace(parent, value=overlay(items, {key: item}, place[:depth]))
 
 
-def schema_at(place: Place) -> Json:
+def schema_at(place: FieldPath) -> Json:
     return reduce(openapi.child, place, openapi.schema_of(RLRun))
 
 
-def overlay(old: dict[str, Draft], new: dict[str, Draft], place: Place) -> dict[str, Draft]:
+def overlay(old: dict[str, ManifestNode], new: dict[str, ManifestNode], place: FieldPath) -> dict[str, ManifestNode]:
     """The mapping at `place`, once the `new` fields have taken the place of the `old`."""
     nulls = {key for key, item in new.items() if item.value is None}
     rivals = {rival for key in new.keys() - nulls for rival in _RIVALS.get((*place, key), ())} - new.keys()

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from kubectl_nrl.manifest import reading
-from kubectl_nrl.manifest.document import Draft, Place, overlay
+from kubectl_nrl.manifest.document import FieldPath, ManifestNode, overlay
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema.openapi import dotted
 from nrl_operator.manifests.merge import merge
 
 MAX_BASES = 8
 _KEY = "extends"
-_KEYED_LISTS: dict[Place, str] = {("spec", "env"): "name", ("spec", "mounts"): "mountPath"}
+_KEYED_LISTS: dict[FieldPath, str] = {("spec", "env"): "name", ("spec", "mounts"): "mountPath"}
 _NULL = object()
 
 
-def read(file: Path | None, data: bytes | None = None) -> tuple[Draft, list[Path]]:
+def read(file: Path | None, data: bytes | None = None) -> tuple[ManifestNode, list[Path]]:
     """The whole manifest, and the files of its bases, the nearest first. `data` stands for the file's contents."""
     files = [file]
-    layers: list[Draft] = []
+    layers: list[ManifestNode] = []
     while True:
         layer = reading.read(files[-1], data=None if layers else data)
         _refuse_near_misses(layer)
@@ -32,7 +32,7 @@ def read(file: Path | None, data: bytes | None = None) -> tuple[Draft, list[Path
         files.append(_base(layer.at(_KEY), files))
 
 
-def _refuse_near_misses(layer: Draft) -> None:
+def _refuse_near_misses(layer: ManifestNode) -> None:
     """Or the user would hear only of all that the base should have given."""
     mistyped = [(key,) for key in layer.value if key != _KEY and get_close_matches(key.lower(), [_KEY], cutoff=0.8)]
     for place in (*mistyped, ("spec", _KEY), ("metadata", _KEY)):
@@ -40,7 +40,7 @@ def _refuse_near_misses(layer: Draft) -> None:
             raise UserError(f"{found.origin.where}: {dotted(place)}: unknown field; write {_KEY}, at the top level")
 
 
-def _base(named: Draft, files: list[Path | None]) -> Path:
+def _base(named: ManifestNode, files: list[Path | None]) -> Path:
     where = f"{named.origin.where}: {_KEY}"
     if not isinstance(named.value, str) or not named.value or "://" in named.value or "\0" in named.value:
         raise UserError(f"{where}: must be the path of one file on this machine, which may extend another")
@@ -55,7 +55,7 @@ def _base(named: Draft, files: list[Path | None]) -> Path:
     return base
 
 
-def _extend(base: Draft, child: Draft, place: Place = ()) -> Draft:
+def _extend(base: ManifestNode, child: ManifestNode, place: FieldPath = ()) -> ManifestNode:
     if base.value is None:
         return child
     if child.value is None and child.origin.blank:
@@ -71,14 +71,14 @@ def _extend(base: Draft, child: Draft, place: Place = ()) -> Draft:
         if place in _KEYED_LISTS:
             return replace(child, value=_by_key(base.value, child.value, _KEYED_LISTS[place]))
         if "podTemplate" in place:
-            return Draft.of(_pod_list(base.plain(), child.plain(), str(place[-1])), lambda _: child.origin)
+            return ManifestNode.of(_pod_list(base.plain(), child.plain(), str(place[-1])), lambda _: child.origin)
     return child
 
 
-def _by_key(old: list[Draft], new: list[Draft], key: str) -> list[Draft]:
+def _by_key(old: list[ManifestNode], new: list[ManifestNode], key: str) -> list[ManifestNode]:
     """A new item takes the place of the old one, whole. A key that one file repeats stays so, to be refused."""
     slots = {item.at(key).value: index for index, item in enumerate(old) if isinstance(item.at(key).value, str)}
-    items: dict[int, Draft | None] = dict(enumerate(old))
+    items: dict[int, ManifestNode | None] = dict(enumerate(old))
     for item in new:
         name = item.at(key).value
         if isinstance(name, str) and name in slots:

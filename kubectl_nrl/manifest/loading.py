@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kubectl_nrl.manifest import base_paths, extends, reading, sweep
-from kubectl_nrl.manifest.document import Draft, Origin, Place
+from kubectl_nrl.manifest.document import FieldPath, ManifestNode, ValueOrigin
 from kubectl_nrl.manifest.overrides import Override
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
@@ -59,21 +59,21 @@ def _load(file: str, given: list[Override], name: str | None) -> list[Manifest]:
     return [Manifest(run, folder) for run in (_as_sweep(runs, points) if len(runs) > 1 else runs)]
 
 
-def _changed(draft: Draft, point: sweep.Point, name: str | None) -> Draft:
+def _changed(draft: ManifestNode, point: sweep.Point, name: str | None) -> ManifestNode:
     for override, value in point:
         draft = _put(draft, override.place, value, "--set")
     return draft if name is None else _put(draft, ("metadata", "name"), name, "--name")
 
 
-def _put(draft: Draft, place: Place, value: object, flag: str) -> Draft:
-    return draft.put(place, Draft.of(value, lambda _: Origin(flag)))
+def _put(draft: ManifestNode, place: FieldPath, value: object, flag: str) -> ManifestNode:
+    return draft.put(place, ManifestNode.of(value, lambda _: ValueOrigin(flag)))
 
 
-def _run(written: Draft, folder: Path, bases: list[Path]) -> RLRun:
+def _run(written: ManifestNode, folder: Path, bases: list[Path]) -> RLRun:
     draft = base_paths.rebase(written, folder) if bases else written
     document = draft.plain()
     run = validate(model_for(document), document, lambda place: f"{draft.at(*place).origin.where}: ")
-    if bases and (problems := base_paths.stranded_code(draft, run.spec, folder, bases)):
+    if bases and (problems := base_paths.unreachable_code_errors(draft, run.spec, folder, bases)):
         raise UserError(*problems)
     return run
 

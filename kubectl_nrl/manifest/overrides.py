@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kubectl_nrl.manifest.document import Place, schema_at
+from kubectl_nrl.manifest.document import FieldPath, schema_at
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema import yaml_text
 from nrl_api.schema.openapi import dotted
@@ -21,7 +21,7 @@ _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:''|[^'])*'""", re.DOTALL)
 
 @dataclass(frozen=True)
 class Override:
-    place: Place
+    place: FieldPath
     values: tuple[object, ...]
 
     @property

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubectl_nrl.manifest.document import Draft, Origin, Place
+from kubectl_nrl.manifest.document import FieldPath, ManifestNode, ValueOrigin
 from nrl_api import names, text
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema import yaml_text
@@ -25,7 +25,7 @@ _PASSING_ANNOTATIONS = (
 _BARE_KEY = re.compile(r"[^#]*:\s*(#.*)?")
 
 
-def read(file: Path | None, kind: str = names.KIND, data: bytes | None = None) -> Draft:
+def read(file: Path | None, kind: str = names.KIND, data: bytes | None = None) -> ManifestNode:
     """None is standard input. `data` stands for the contents of the file, which need not exist then."""
     source = os.path.normpath(file) if file else "standard input"
     if len(data := _bytes(file, source) if data is None else data) > MAX_BYTES:
@@ -44,11 +44,11 @@ def read(file: Path | None, kind: str = names.KIND, data: bytes | None = None) -
     folder = folder_of(file)
     bare = {number for number, line in enumerate(content.splitlines(), 1) if _BARE_KEY.fullmatch(line)}
 
-    def origin_of(place: Place) -> Origin:
+    def origin_of(place: FieldPath) -> ValueOrigin:
         line = parsed.line(place)
-        return Origin(f"{source}:{line}", folder, line in bare)
+        return ValueOrigin(f"{source}:{line}", folder, line in bare)
 
-    return Draft.of(document, origin_of)
+    return ManifestNode.of(document, origin_of)
 
 
 def folder_of(file: Path | None) -> Path:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kubectl_nrl.manifest import overrides
-from kubectl_nrl.manifest.document import Place
+from kubectl_nrl.manifest.document import FieldPath
 from kubectl_nrl.manifest.overrides import Override
 from nrl_api.errors import UserError, one_line
 from nrl_api.names import GROUP
@@ -78,7 +78,7 @@ def _name(base: str, point: Point, with_digest: bool) -> str:
     return f"{f'{stem}-{suffix}'[:room].rstrip('-')}-{digest}"
 
 
-def _word(place: Place, count: int) -> str:
+def _word(place: FieldPath, count: int) -> str:
     """For the last `count` keys: seed for seed, lr for learningRate, and model for model.name."""
     keys = [key for key in place if isinstance(key, str) and key not in _SAYS_NOTHING][-count:]
     parts = [re.findall(r"[A-Z]?[a-z0-9]+", key) for key in keys]

@@ -2,9 +2,8 @@
 
 import itertools
 import json
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kubectl_nrl.cluster.kubectl import Object
 from nrl_api.errors import UserError
 from nrl_api.spec.presets import OFFLINE
 
@@ -12,12 +11,12 @@ if TYPE_CHECKING:
     from nrl_operator.transfer.queries import Samples
 
 
-class Piece(NamedTuple):
+class TitledText(NamedTuple):
     title: str
     text: str
 
 
-def require_samples(name: str, spec: Object) -> None:
+def require_samples(name: str, spec: dict[str, Any]) -> None:
     if "entrypoint" in spec:
         raise UserError(f"{name} runs a program of its own, and only our trainer keeps samples; see its logs")
     if spec.get("mode") == "evaluate":
@@ -26,23 +25,23 @@ def require_samples(name: str, spec: Object) -> None:
         raise UserError(f"{name} runs {algorithm}, which samples no replies; kubectl nrl data shows its rows")
 
 
-def by_prompt(name: str, found: "Samples") -> list[list[Piece]]:
+def by_prompt(name: str, found: "Samples") -> list[list[TitledText]]:
     """For each prompt: itself, its answer, and its replies."""
     groups = []
     try:
         for (prompt, answer, source), replies in itertools.groupby(
             map(json.loads, found.lines), lambda row: (row["prompt"], row.get("answer"), row.get("source"))
         ):
-            pieces = [Piece(f"Prompt, from {source}" if source else "Prompt", _text(prompt))]
-            pieces += [] if answer is None else [Piece("Answer", str(answer))]
-            pieces += [Piece(_title(row), _text(row.get("messages") or row["completion"])) for row in replies]
+            pieces = [TitledText(f"Prompt, from {source}" if source else "Prompt", _text(prompt))]
+            pieces += [] if answer is None else [TitledText("Answer", str(answer))]
+            pieces += [TitledText(_title(row), _text(row.get("messages") or row["completion"])) for row in replies]
             groups.append(pieces)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f"samples/step-{found.step}.jsonl of {name} is damaged; choose another --step") from None
     return groups
 
 
-def _title(row: Object) -> str:
+def _title(row: dict[str, Any]) -> str:
     parts = ", ".join(f"{name} {value:.4g}" for name, value in (row.get("parts") or {}).items())
     return f"Reply, reward {row['reward']:.4g}" + (f" ({parts})" if parts else "")
 
@@ -51,7 +50,7 @@ def _text(content: object) -> str:
     return "\n".join(map(_turn, content)) if isinstance(content, list) else str(content)
 
 
-def _turn(message: Object) -> str:
+def _turn(message: dict[str, Any]) -> str:
     """Its content is text, or a list of texts and images, and may come with calls of tools."""
     content = message.get("content") or []
     pieces = (

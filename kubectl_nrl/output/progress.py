@@ -43,7 +43,7 @@ class ProgressView:
             self.__enter__()
 
     def print(self, line: str) -> None:
-        self._bar.console.out(terminal.harmless(line))
+        self._bar.console.out(terminal.sanitize(line))
 
     def say(self, message: str | None) -> None:
         """Prints each new message once, except those that only repeat the bar."""
@@ -57,7 +57,7 @@ class ProgressView:
         self._step = progress.step
         parts = [f"step {progress.step}" + (f"/{progress.total_steps}" if progress.total_steps else "")]
         if headline := results.headline(progress):
-            parts.append(terminal.harmless(headline))
+            parts.append(terminal.sanitize(headline))
         if progress.seconds_left:
             parts.append(f"{terminal.duration(progress.seconds_left)} left")
         self._bar.update(self._task, completed=progress.step, total=progress.total_steps, description="  ".join(parts))

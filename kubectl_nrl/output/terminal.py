@@ -11,21 +11,21 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
-def harmless(text: str) -> str:
+def sanitize(text: str) -> str:
     plain = colourless(text).replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], plain)
 
 
 def say(text: str, end: str = "\n") -> None:
-    print(harmless(text), end=end, flush=True)
+    print(sanitize(text), end=end, flush=True)
 
 
 def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(sanitize(text), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    cells = [[" ".join(harmless("-" if cell is None else str(cell)).split()) for cell in row] for row in rows]
+    cells = [[" ".join(sanitize("-" if cell is None else str(cell)).split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -53,7 +53,7 @@ def size(count: float) -> str:
 
 def indented(text: str, indent: str = "  ") -> str:
     """Every line, so that none can pass for a heading of ours."""
-    return "\n".join(indent + line for line in harmless(text).split("\n"))
+    return "\n".join(indent + line for line in sanitize(text).split("\n"))
 
 
 def chart(values: Sequence[float], height: int = 6, width: int = 60) -> str:

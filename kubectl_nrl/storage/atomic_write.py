@@ -18,7 +18,7 @@ def require_free(target: Path) -> None:
 
 
 @contextmanager
-def draft_of(target: Path, size: int = 0) -> Iterator[Path]:
+def atomic_path(target: Path, size: int = 0) -> Iterator[Path]:
     """A path at which to make a file or a folder of about `size` bytes."""
     require_free(target)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def draft_of(target: Path, size: int = 0) -> Iterator[Path]:
     draft.rename(target)
 
 
-def below(folder: Path, name: str) -> Path:
+def safe_join(folder: Path, name: str) -> Path:
     """`name` comes from the storage, where a run's code and anyone with the bucket's keys can write."""
     if {"", ".", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name):
         raise UserError(one_line(f"the storage has a file named {name!r}, which is no safe name here; remove it", 300))

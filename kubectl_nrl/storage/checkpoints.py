@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kubectl_nrl.cluster.kubectl import Object
-from kubectl_nrl.storage.client import Storage, run_directory
+from kubectl_nrl.storage.client import StorageClient, run_directory
 from nrl_api.errors import UserError, either
 from nrl_api.spec.recovery import Best
 from nrl_api.status import Status
@@ -11,7 +11,7 @@ from nrl_operator.transfer.queries import CheckpointListing, ListCheckpoints
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckpointEntry:
     step: int
     path: str
     best: bool
@@ -21,23 +21,23 @@ class Entry:
     damage: str | None = None
 
 
-def entries(storage: Storage, run: Object) -> list[Entry]:
+def entries(storage: StorageClient, run: Object) -> list[CheckpointEntry]:
     status = Status.model_validate(run.get("status", {}))
-    asked = question(run["spec"], status)
-    return listed(status, storage.ask(run, run_directory(run), asked) if asked else None)
+    asked = listing_query(run["spec"], status)
+    return to_entries(status, storage.query(run, run_directory(run), asked) if asked else None)
 
 
-def hold(storage: Storage, run: Object, wanted: str) -> Entry:
+def hold(storage: StorageClient, run: Object, wanted: str) -> CheckpointEntry:
     """Chooses a checkpoint, and has a live run's pruning spare it for `checkpoints.HOLD_SECONDS`."""
     status = Status.model_validate(run.get("status", {}))
-    asked = question(run["spec"], status)
-    stored = storage.ask(run, run_directory(run), asked.model_copy(update={"hold": wanted})) if asked else None
+    asked = listing_query(run["spec"], status)
+    stored = storage.query(run, run_directory(run), asked.model_copy(update={"hold": wanted})) if asked else None
     if stored and stored.held is not None:
         wanted = str(stored.held)
-    return choose(listed(status, stored), wanted, run["metadata"]["name"])
+    return choose(to_entries(status, stored), wanted, run["metadata"]["name"])
 
 
-def question(spec: Object, status: Status) -> ListCheckpoints | None:
+def listing_query(spec: Object, status: Status) -> ListCheckpoints | None:
     """None if the status knows all."""
     if "entrypoint" in spec or not status.run_directory:
         return None
@@ -51,12 +51,12 @@ def best_rule(spec: Object) -> Best:
     return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
 
 
-def listed(status: Status, stored: CheckpointListing | None) -> list[Entry]:
+def to_entries(status: Status, stored: CheckpointListing | None) -> list[CheckpointEntry]:
     """Newest first."""
     if not stored:
-        return [Entry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
+        return [CheckpointEntry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
     return [
-        Entry(
+        CheckpointEntry(
             **dict(each),
             path=f"{status.run_directory}/checkpoints/step-{each.step}",
             state="whole" if each.damage is None else "damaged",
@@ -65,7 +65,7 @@ def listed(status: Status, stored: CheckpointListing | None) -> list[Entry]:
     ]
 
 
-def choose(found: list[Entry], wanted: str, name: str) -> Entry:
+def choose(found: list[CheckpointEntry], wanted: str, name: str) -> CheckpointEntry:
     """`wanted` is a step, `latest` or `best`."""
     whole = [each for each in found if each.damage is None]
     if wanted.isdecimal():

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from kubectl_nrl.cluster.kubectl import POLL_SECONDS, Kubectl, KubectlError, Object
 from kubectl_nrl.output import terminal
 from kubectl_nrl.storage import frames
-from kubectl_nrl.storage.reader_pod import Gateway
+from kubectl_nrl.storage.reader_pod import ReaderPod
 from nrl_api.errors import UserError
 from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
 from nrl_operator.manifests.containers import REPORTER
@@ -28,7 +28,7 @@ _READ = (
 )
 
 
-class Part(NamedTuple):
+class FileRange(NamedTuple):
     """A range of a file."""
 
     name: str
@@ -44,7 +44,7 @@ def run_directory(run: Object) -> str:
     return str(status["runDirectory"])
 
 
-class Storage:
+class StorageClient:
     CHUNK = 32 * 2**20
 
     def __init__(self, kubectl: Kubectl, *, patience: float = 20, via_head: bool = True) -> None:
@@ -52,7 +52,7 @@ class Storage:
         self._kubectl = kubectl
         self._patience = patience
         self._via_head = via_head
-        self._gateways: dict[tuple[str, bool], Gateway] = {}
+        self._gateways: dict[tuple[str, bool], ReaderPod] = {}
         self._failing_since: float | None = None
 
     def __enter__(self) -> Self:
@@ -69,11 +69,11 @@ class Storage:
             command = [*_TRANSFER, "read", path, str(offset), str(self.CHUNK)]
         return self._exec(run, command, bytes)
 
-    def ask(self, run: Object, location: str, question: Query[ResponseT]) -> ResponseT:
+    def query(self, run: Object, location: str, question: Query[ResponseT]) -> ResponseT:
         kind: type[ResponseT] = get_type_hints(question.execute)["return"]
         return self._exec(run, [*_TRANSFER, "ask", location, serialize_query(question)], kind.model_validate_json)
 
-    def stream(self, run: Object, folder: str, parts: Iterable[Part]) -> Iterator[bytes]:
+    def stream(self, run: Object, folder: str, parts: Iterable[FileRange]) -> Iterator[bytes]:
         """The parts in turn, in checked blocks of which none spans two. After a failure it goes on where it was."""
         left = deque(part for part in parts if part.size)
         gateway = self._gateway(run, writing=False)
@@ -83,7 +83,7 @@ class Storage:
                 for block in frames.blocks(command, list(left), sum(part.size for part in left)):
                     name, offset, size = left.popleft()
                     if len(block) < size:
-                        left.appendleft(Part(name, offset + len(block), size - len(block)))
+                        left.appendleft(FileRange(name, offset + len(block), size - len(block)))
                     self._failing_since = None
                     yield block
             except KubectlError as error:
@@ -92,9 +92,9 @@ class Storage:
     def contents(self, run: Object, path: str, last: int | None = None) -> bytes:
         """All of a file, or its `last` bytes, checked. A missing file is empty."""
         folder, _, name = path.rpartition("/")
-        size = self.ask(run, path, FindSize()).size
+        size = self.query(run, path, FindSize()).size
         start = 0 if last is None else max(0, size - last)
-        return b"".join(self.stream(run, folder, [Part(name, start, size - start)]))
+        return b"".join(self.stream(run, folder, [FileRange(name, start, size - start)]))
 
     def upload(self, run: Object, file: Path, digest: str, location: str) -> None:
         """Unless the storage has that content there already."""
@@ -133,11 +133,11 @@ class Storage:
                 self._failing_since = None
                 return result
 
-    def _gateway(self, run: Object, *, writing: bool) -> Gateway:
-        new = Gateway(self._kubectl, run, writing=writing, via_head=self._via_head)
+    def _gateway(self, run: Object, *, writing: bool) -> ReaderPod:
+        new = ReaderPod(self._kubectl, run, writing=writing, via_head=self._via_head)
         return self._gateways.setdefault((run["metadata"]["uid"], writing), new)
 
-    def _bear(self, error: KubectlError, gateway: Gateway) -> None:
+    def _bear(self, error: KubectlError, gateway: ReaderPod) -> None:
         """Returns when it is time for another try."""
         reason, refused, _ = str(error).partition(f" command terminated with exit code {REFUSED}")
         if refused and "Permission denied" in reason and gateway.writes_to_a_claim:

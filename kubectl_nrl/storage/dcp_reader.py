@@ -35,10 +35,10 @@ _NOT_AS_EXPECTED = (
 
 
 @dataclass(frozen=True)
-class Chunk:
+class DcpChunk:
     """A box within a weight, which `torch.save` wrote to a range of a file."""
 
-    corner: Shape
+    offsets: Shape
     shape: Shape
     file: str
     offset: int
@@ -46,11 +46,11 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Weight:
+class DcpWeight:
     name: str
     dtype: str
     shape: Shape
-    chunks: list[Chunk]
+    chunks: list[DcpChunk]
 
     @property
     def width(self) -> int:
@@ -62,7 +62,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkLayout:
     """Where a chunk's numbers lie within its range."""
 
     start: int  # In bytes.
@@ -96,7 +96,7 @@ class _Unpickler(pickle.Unpickler):
         return pid
 
 
-def weights(metadata: bytes) -> list[Weight]:
+def list_weights(metadata: bytes) -> list[DcpWeight]:
     """Those that `.metadata` lists, without the optimizer's state."""
     with _reading(".metadata"):
         top = _Unpickler(metadata).load().state
@@ -114,7 +114,7 @@ def weights(metadata: bytes) -> list[Weight]:
         return found
 
 
-def layout(saved: IO[bytes], weight: Weight, chunk: Chunk) -> Layout:
+def chunk_layout(saved: IO[bytes], weight: DcpWeight, chunk: DcpChunk) -> ChunkLayout:
     """`saved` holds the chunk's range alone. Checks its numbers against the CRC that was written with them."""
     with _reading(f"{weight.name} in {chunk.file}"), zipfile.ZipFile(saved) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -131,23 +131,23 @@ def layout(saved: IO[bytes], weight: Weight, chunk: Chunk) -> Layout:
         _require(0 <= first <= last < count and all(stride for _, stride in axes), "it lacks numbers")
         saved.seek(data.header_offset)
         start = data.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(saved.read(_LOCAL_HEADER.size)))
-        return Layout(start + first * weight.width, strides)
+        return ChunkLayout(start + first * weight.width, strides)
 
 
-def _weight(key: str, state: Any, homes: dict[tuple[str, Shape], Any]) -> Weight:
+def _weight(key: str, state: Any, homes: dict[tuple[str, Shape], Any]) -> DcpWeight:
     whole = _size(state["size"])
     dtype = state["properties"].state[0].name
     chunks = []
     _require(dtype in DTYPES, f"{key} has the type {dtype}")
     for box in state["chunks"]:
-        corner = _size(box.state["offsets"])
+        offsets = _size(box.state["offsets"])
         shape = _size(box.state["sizes"])
         if math.prod(shape):
-            _require(all(a + b <= c for a, b, c in zip(corner, shape, whole, strict=True)), f"{key} overflows")
-            home = homes.pop((key, corner))
-            chunks.append(Chunk(corner, shape, home["relative_path"], *_numbers((home["offset"], home["length"]))))
+            _require(all(a + b <= c for a, b, c in zip(offsets, shape, whole, strict=True)), f"{key} overflows")
+            home = homes.pop((key, offsets))
+            chunks.append(DcpChunk(offsets, shape, home["relative_path"], *_numbers((home["offset"], home["length"]))))
     _require(sum(math.prod(chunk.shape) for chunk in chunks) == math.prod(whole), f"a part of {key} is missing")
-    return Weight(key.removeprefix(_WEIGHT), dtype, whole, chunks)
+    return DcpWeight(key.removeprefix(_WEIGHT), dtype, whole, chunks)
 
 
 def _size(size: _Inert) -> Shape:

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.output import terminal
-from kubectl_nrl.storage.client import Storage, run_directory
+from kubectl_nrl.storage.client import StorageClient, run_directory
 from nrl_api.storage.run_directory import log_path
 from nrl_operator.transfer.log_index import role_of
 
 
 @dataclass
 class LogReader:
-    storage: Storage
+    storage: StorageClient
     attempt: int
     offset: int
     role: str | None

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, storage_of
 from kubectl_nrl.output import terminal
-from kubectl_nrl.storage.client import Storage
+from kubectl_nrl.storage.client import StorageClient
 from nrl_api import names
 from nrl_api.errors import UserError, either
 from nrl_api.names import ENDED_PHASES
@@ -24,14 +24,14 @@ _OPERATOR_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Census:
+class RunInventory:
     runs: list[Object]
     complete: bool  # Whether it has those of all namespaces.
     gone_cluster: str | None = None  # The id of a cluster that the user says is no more.
     cluster_id: str | None = None  # That of this cluster, if it is known.
 
     @classmethod
-    def take(cls, kubectl: Kubectl, gone_cluster: str | None = None) -> "Census":
+    def take(cls, kubectl: Kubectl, gone_cluster: str | None = None) -> "RunInventory":
         try:
             runs = kubectl.json("get", names.RESOURCE, "--all-namespaces")["items"]
             complete = True
@@ -98,17 +98,17 @@ def chosen_storage(runs: list[Object], claim: str | None, uri: str | None, secre
 
 
 @contextmanager
-def reaching(kubectl: Kubectl, runs: list[Object], wanted: recovery.Storage) -> Iterator[tuple[Storage, Object]]:
+def reaching(kubectl: Kubectl, runs: list[Object], wanted: recovery.Storage) -> Iterator[tuple[StorageClient, Object]]:
     """With a run to do it for: a reader pod needs an owner, and the image that only a run's status names."""
     seen = [run for run in runs if "reader" in run.get("status", {}) and _storage_of(run)]
     if same := next((run for run in seen if _storage_of(run) == wanted), None):
-        with Storage(kubectl) as storage:
+        with StorageClient(kubectl) as storage:
             yield storage, same
     elif seen:
-        with Storage(kubectl, via_head=False) as storage:
+        with StorageClient(kubectl, via_head=False) as storage:
             yield storage, seen[0] | {"spec": {"storage": wanted.document()}}
     else:
-        with _probe(kubectl, wanted) as probe, Storage(kubectl) as storage:
+        with _probe(kubectl, wanted) as probe, StorageClient(kubectl) as storage:
             yield storage, probe
 
 

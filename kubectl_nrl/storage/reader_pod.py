@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, storage_of
+from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object, pods_selector, storage_of
 from kubectl_nrl.output import terminal
 from nrl_api import names
 from nrl_api.errors import UserError
@@ -15,11 +15,7 @@ from nrl_operator.policy.pod_state import PodState
 _START_SECONDS = 180
 
 
-def pods_selector(run: Object) -> str:
-    return f"--selector={names.UID_LABEL}={run.get('status', {}).get('podUid') or run['metadata']['uid']}"
-
-
-class Gateway:
+class ReaderPod:
     def __init__(self, kubectl: Kubectl, run: Object, *, writing: bool, via_head: bool) -> None:
         self._kubectl = kubectl
         self._run = run

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import IO, Literal
 
 from kubectl_nrl.storage import dcp_reader
-from kubectl_nrl.storage.dcp_reader import DTYPES, Chunk, Shape, Weight
+from kubectl_nrl.storage.dcp_reader import DTYPES, DcpChunk, DcpWeight, Shape
 
 _FILE_BYTES = 5 * 10**9
 _RUN_NUMBERS = 2**20
 _UNSIGNED: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
-class WeightFiles:
-    def __init__(self, folder: Path, weights: Sequence[Weight], *, adapter: bool = False) -> None:
+class SafetensorsWriter:
+    def __init__(self, folder: Path, weights: Sequence[DcpWeight], *, adapter: bool = False) -> None:
         """Makes the files, with room for the numbers. PEFT reads an `adapter` from one file only."""
         self._homes: dict[str, tuple[Path, int]] = {}
         groups = [list(weights)] if adapter else _grouped(weights)
@@ -32,10 +32,10 @@ class WeightFiles:
         }
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    def fill(self, weight: Weight, chunk: Chunk, saved: IO[bytes]) -> None:
+    def write_chunk(self, weight: DcpWeight, chunk: DcpChunk, saved: IO[bytes]) -> None:
         """`saved` is a file with the chunk's range of the checkpoint."""
         saved.flush()
-        layout = dcp_reader.layout(saved, weight, chunk)
+        layout = dcp_reader.chunk_layout(saved, weight, chunk)
         (file, start) = self._homes[weight.name]
         width = weight.width
         with mmap.mmap(saved.fileno(), 0, access=mmap.ACCESS_READ) as source, file.open("r+b") as target:
@@ -46,7 +46,7 @@ class WeightFiles:
                 target.seek(start + place * width)
                 target.write(data)
 
-    def _lay_out(self, file: Path, weights: list[Weight]) -> None:
+    def _lay_out(self, file: Path, weights: list[DcpWeight]) -> None:
         weights = sorted(weights, key=lambda weight: -weight.width)  # So that each is aligned.
         starts = [0, *itertools.accumulate(weight.size for weight in weights)]
         entries = {
@@ -61,8 +61,8 @@ class WeightFiles:
         self._homes |= {weight.name: (file, before + start) for weight, start in zip(weights, starts, strict=False)}
 
 
-def _grouped(weights: Sequence[Weight]) -> list[list[Weight]]:
-    groups: list[list[Weight]] = []
+def _grouped(weights: Sequence[DcpWeight]) -> list[list[DcpWeight]]:
+    groups: list[list[DcpWeight]] = []
     room = -1
     for weight in weights:
         if weight.size > room:
@@ -73,10 +73,10 @@ def _grouped(weights: Sequence[Weight]) -> list[list[Weight]]:
     return groups
 
 
-def _runs(whole: Shape, chunk: Chunk, strides: Shape) -> Iterator[tuple[int, int, int, int]]:
+def _runs(whole: Shape, chunk: DcpChunk, strides: Shape) -> Iterator[tuple[int, int, int, int]]:
     """Stretches that are unbroken in the weight: their start and step in the chunk, their length, and their place."""
     places = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
-    corner = sum(at * place for at, place in zip(chunk.corner, places, strict=True))
+    offsets = sum(at * place for at, place in zip(chunk.offsets, places, strict=True))
     axes = [axis for axis in zip(chunk.shape, strides, places, strict=True) if axis[0] > 1]
     length = 1
     step = axes[-1][1] if axes else 1
@@ -84,6 +84,6 @@ def _runs(whole: Shape, chunk: Chunk, strides: Shape) -> Iterator[tuple[int, int
         length *= axes.pop()[0]
     for index in itertools.product(*(range(size) for size, _, _ in axes)):
         first = sum(at * stride for at, (_, stride, _) in zip(index, axes, strict=True))
-        place = corner + sum(at * place for at, (_, _, place) in zip(index, axes, strict=True))
+        place = offsets + sum(at * place for at, (_, _, place) in zip(index, axes, strict=True))
         for done in range(0, length, _RUN_NUMBERS):
             yield first + done * step, step, min(_RUN_NUMBERS, length - done), place + done

@@ -8,11 +8,9 @@ from datetime import datetime
 from functools import partial
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.storage.client import Storage, run_directory
+from kubectl_nrl.launch.control import checkpoint, resume, stop
+from kubectl_nrl.storage.client import StorageClient, run_directory
 from kubectl_nrl.ui.run_view import Action, Watched
-from kubectl_nrl.verbs.checkpoint import checkpoint
-from kubectl_nrl.verbs.resume import resume
-from kubectl_nrl.verbs.stop import stop
 from nrl_api.names import RESOURCE
 from nrl_api.status import Phase, Status
 from nrl_operator.transfer.queries import Query, ResponseT
@@ -25,19 +23,19 @@ _SECONDS = 30
 class _Reader:
     lock: threading.Lock = field(default_factory=threading.Lock)
     held: ExitStack = field(default_factory=ExitStack)
-    storage: Storage | None = None
+    storage: StorageClient | None = None
     purpose: Hashable = None
     timer: threading.Timer | None = None
 
     @contextmanager
-    def use(self, kubectl: Kubectl, purpose: Hashable) -> Iterator[Storage]:
+    def use(self, kubectl: Kubectl, purpose: Hashable) -> Iterator[StorageClient]:
         """A pod that was made to read with holds the claim, so it goes once it is idle, or the run has moved on."""
         with self.lock:
             if self.timer:
                 self.timer.cancel()
             if not self.storage or purpose != self.purpose:
                 self.held.close()
-                self.storage = self.held.enter_context(Storage(kubectl))
+                self.storage = self.held.enter_context(StorageClient(kubectl))
                 self.purpose = purpose
             try:
                 yield self.storage
@@ -62,7 +60,7 @@ class ClusterRuns:
 
     def one(self, key: str) -> Watched:
         namespace, _, name = key.rpartition("/")
-        return self._watched(replace(self._kubectl, namespace=namespace or self._kubectl.namespace).run(name))
+        return self._watched(replace(self._kubectl, namespace=namespace or self._kubectl.namespace).get_run(name))
 
     def close(self) -> None:
         for reader in list(self._readers.values()):
@@ -95,7 +93,7 @@ class ClusterRun(Watched):
 
     def ask(self, question: Query[ResponseT]) -> ResponseT:
         with self.reader.use(self.kubectl, self.phase) as storage:
-            return storage.ask(self.whole, run_directory(self.whole), question)
+            return storage.query(self.whole, run_directory(self.whole), question)
 
     def actions(self) -> dict[Action, Callable[[], object]]:
         flags = vars(self.kubectl)

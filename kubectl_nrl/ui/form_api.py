@@ -32,7 +32,7 @@ from kubectl_nrl.form.edits import Edit, EditedSheet
 from kubectl_nrl.form.fields import at
 from kubectl_nrl.form.state import Result
 from kubectl_nrl.manifest.loading import Manifest
-from kubectl_nrl.output.terminal import harmless
+from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui import form_summary
 from kubectl_nrl.ui.background import unexpected
 from kubectl_nrl.ui.context import Desk
@@ -170,7 +170,7 @@ def _route(desk: Desk, path: str, handler: Callable[[Desk, _Request], object], m
         except ClientDisconnect:
             return Response(status_code=400)
         except UserError as error:
-            return _json({"problems": [harmless(problem) for problem in error.problems]}, 422)
+            return _json({"problems": [sanitize(problem) for problem in error.problems]}, 422)
         except Exception as error:  # noqa: BLE001 - the form must say so, and stay as it is
             traceback.print_exc()
             return _json({"problems": [unexpected(error)]}, 500)

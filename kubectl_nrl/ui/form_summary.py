@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kubectl_nrl.doctor.finding import Finding, Verdict, counted
 from kubectl_nrl.form.cluster_options import Offers
 from kubectl_nrl.form.state import Result, Sheet
-from kubectl_nrl.output.terminal import harmless
+from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui.background import Latest
 from kubectl_nrl.ui.command import Command
 from kubectl_nrl.ui.context import Desk
@@ -22,7 +22,7 @@ class Line:
     tone: Tone = ""
 
     def __post_init__(self) -> None:
-        self.text = harmless(self.text)
+        self.text = sanitize(self.text)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def preview(command: Command | None) -> Preview:
     if not command:
         return Preview("", [])
     if command.running:
-        return Preview(harmless(command.output), [Line("Reading the data…", "quiet")])
-    return Preview(harmless(command.output), [Line(problem, "problem") for problem in command.problems])
+        return Preview(sanitize(command.output), [Line("Reading the data…", "quiet")])
+    return Preview(sanitize(command.output), [Line(problem, "problem") for problem in command.problems])
 
 
 def _size(run: RLRun) -> str:

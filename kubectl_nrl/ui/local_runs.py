@@ -50,7 +50,7 @@ class LocalRuns:
         if not is_run(directory.path):
             raise UserError(f"{key} is no run directory; choose the folder that holds logs/ and metrics.jsonl")
         record = directory.record()
-        notes = local_attempts.noted(directory)
+        notes = local_attempts.read_all(directory)
         attempts = _attempts(directory, record, notes)
         note = notes.get(attempts[-1].number) if attempts else None
         if channel := note.live_channel() if note else None:
@@ -73,7 +73,7 @@ class LocalRuns:
         command = Command(
             "launch", "--local", f"--output={directory.path}", manifest=manifest, folder=folder, quiet=True
         )
-        while command.process.pid not in (each.pid for each in local_attempts.noted(directory).values()):
+        while command.process.pid not in (each.pid for each in local_attempts.read_all(directory).values()):
             if not command.running:
                 command.finish()
                 break

@@ -18,11 +18,11 @@ def checkpoints(
 ) -> None:
     """List a run's checkpoints, newest first, also once its pods are gone."""
     from kubectl_nrl.storage import checkpoints as shelf
-    from kubectl_nrl.storage.client import Storage
+    from kubectl_nrl.storage.client import StorageClient
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    with Storage(kubectl) as storage:
-        entries = shelf.entries(storage, kubectl.run(name))
+    with StorageClient(kubectl) as storage:
+        entries = shelf.entries(storage, kubectl.get_run(name))
     if output:
         print(json.dumps(list(map(asdict, entries)), indent=2))
     elif entries:

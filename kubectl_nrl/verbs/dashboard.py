@@ -21,7 +21,7 @@ def dashboard(
     from nrl_operator.manifests.containers import DASHBOARD_PORT
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    head = live_pods(kubectl, kubectl.run(name), "head")[0]
+    head = live_pods(kubectl, kubectl.get_run(name), "head")[0]
     token = kubectl(*inside(head, "sh", "-c", 'printf %s "$RAY_AUTH_TOKEN"')).decode(errors="replace")
     with forwarded(kubectl, head.name, DASHBOARD_PORT, port) as forward:
         address = f"http://{LOOPBACK}:{forward.port}/"

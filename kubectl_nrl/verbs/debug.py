@@ -36,7 +36,7 @@ def debug(
     if not ide and (port is not None or project):
         raise UserError("--port and --project need --ide")
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     if run["spec"].get("entrypoint"):
         raise UserError(f"{name} runs spec.entrypoint, and only our trainer can pause; see kubectl nrl exec --help")
     if not run["spec"].get("debug"):

@@ -5,11 +5,12 @@ import typer
 
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import Kubectl
-from kubectl_nrl.output import terminal
+from kubectl_nrl.output import resources, terminal
+from kubectl_nrl.output.resources import OutputFormat
 from nrl_api.errors import UserError
 
 
-class Form(StrEnum):
+class FindingsFormat(StrEnum):
     JSON = "json"
     YAML = "yaml"
 
@@ -31,7 +32,9 @@ def doctor(
             min=1, max=86400, metavar="SECONDS", help="How long to wait for the operator (20), or for an image (600)."
         ),
     ] = None,
-    output: Annotated[Form | None, typer.Option("--output", "-o", help="Print the findings in this form.")] = None,
+    output: Annotated[
+        FindingsFormat | None, typer.Option("--output", "-o", help="Print the findings in this form.")
+    ] = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
@@ -50,7 +53,7 @@ def doctor(
         findings = image_checkup(kubectl, file, settings, None if image == options.AUTO else image, timeout)
     healthy = all(finding.verdict is not Verdict.PROBLEM for finding in findings)
     if output:
-        options.show({"ok": healthy, "findings": [each.document() for each in findings]}, options.Format(output))
+        resources.show({"ok": healthy, "findings": [each.document() for each in findings]}, OutputFormat(output))
     else:
         terminal.say(describe(findings))
     if not healthy:

@@ -31,18 +31,18 @@ def download(
     if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
         raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
     from kubectl_nrl.storage import atomic_write, checkpoints
-    from kubectl_nrl.storage.client import Storage
-    from kubectl_nrl.storage.downloads import Downloads
+    from kubectl_nrl.storage.client import StorageClient
+    from kubectl_nrl.storage.downloads import Downloader
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     kinds = {"logs": logs, "traces": traces, "metrics.jsonl": metrics, "evaluations.jsonl": evaluations}
     kind = next(filter(kinds.get, kinds), "model")
     target = output.expanduser() if output else Path(f"{name}-{kind}")
     if output or not checkpoint:
         atomic_write.require_free(target)
-    with Storage(kubectl, patience=PATIENCE_SECONDS) as storage:
-        downloads = Downloads(storage, run)
+    with StorageClient(kubectl, patience=PATIENCE_SECONDS) as storage:
+        downloads = Downloader(storage, run)
         if checkpoint:
             entry = checkpoints.hold(storage, run, checkpoint)
             target = target if output else Path(f"{name}-step-{entry.step}")

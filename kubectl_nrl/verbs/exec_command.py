@@ -12,7 +12,7 @@ from nrl_api.errors import UserError
 _SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi"]
 
 
-class Role(StrEnum):
+class PodRole(StrEnum):
     HEAD = "head"
     TRAINER = "trainer"
     ROLLOUT = "rollout"
@@ -23,7 +23,7 @@ class Role(StrEnum):
 def exec_command(
     name: options.Run,
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Unset: a shell.")] = None,
-    role: Annotated[Role, typer.Option(help="The kind of pod.")] = Role.HEAD,
+    role: Annotated[PodRole, typer.Option(help="The kind of pod.")] = PodRole.HEAD,
     index: Annotated[int, typer.Option(min=0, help="Which of the role's pods, from 0, in the order of names.")] = 0,
     namespace: options.Namespace = None,
     context: options.Context = None,
@@ -33,7 +33,7 @@ def exec_command(
     from kubectl_nrl.cluster.live_pods import inside, live_pods
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    pods = live_pods(kubectl, kubectl.run(name), role)
+    pods = live_pods(kubectl, kubectl.get_run(name), role)
     if index >= len(pods):
         raise UserError(f"--index: the last running {role} pod of {name} has the index {len(pods) - 1}")
     flags = ("--stdin", "--tty") if os.isatty(0) and os.isatty(1) else ("--stdin",)

@@ -8,7 +8,8 @@ import typer
 
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.output import terminal
+from kubectl_nrl.output import resources, terminal
+from kubectl_nrl.output.resources import OutputFormat
 from nrl_api.errors import UserError
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def launch(
         raise UserError("--local needs --output DIR, the run directory")
     if local and (kubectl != Kubectl() or keep or replacing):
         raise UserError("--local uses no cluster; leave out -n, --context, --kubeconfig, --keep-cluster and --replace")
-    if not local and output and output not in list(options.Format):
+    if not local and output and output not in list(OutputFormat):
         raise UserError("--output takes json, yaml or name; a run directory needs --local")
     if new_code and not local:
         raise UserError("--new-code needs --local; on a cluster, use --replace with --from")
@@ -77,14 +78,14 @@ def launch(
         if origin.name_in(source) in replaced and not any("resumeFrom" in setting for setting in settings or ()):
             resume_from["state"] = "full"
         manifests = [_changed(manifest, {"resumeFrom": resume_from}) for manifest in manifests]
-        source_run = None if local else kubectl.run(origin.name_in(source))
+        source_run = None if local else kubectl.get_run(origin.name_in(source))
     if local and output:
         from kubectl_nrl.local import launch as here
 
         here.launch(manifests, Path(output), new_code=new_code)
     else:
         warn_of_fields_without_effect(manifests)  # A local run shows its own log, which has them.
-        _on_cluster(kubectl, manifests, options.Format(output) if output else None, follow, replacing, source_run)
+        _on_cluster(kubectl, manifests, OutputFormat(output) if output else None, follow, replacing, source_run)
 
 
 def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
@@ -131,7 +132,7 @@ def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:
 def _on_cluster(
     kubectl: Kubectl,
     manifests: list["Manifest"],
-    form: options.Format | None,
+    form: OutputFormat | None,
     following: bool,
     replacing: bool,
     source_run: Object | None,
@@ -146,11 +147,13 @@ def _on_cluster(
     for run in submit(_for(kubectl, manifests[0]), manifests, replacing=replacing):
         created.append(run)
         if not form:
-            terminal.say(f"{options.reference(run)} created")
+            terminal.say(f"{resources.reference(run)} created")
         if source_run:
             terminal.note(origin.describe_changes(source_run, run))
     if form:
-        options.show(created[0] if len(created) == 1 else {"apiVersion": "v1", "kind": "List", "items": created}, form)
+        resources.show(
+            created[0] if len(created) == 1 else {"apiVersion": "v1", "kind": "List", "items": created}, form
+        )
     for run in created if following else ():
         if len(created) > 1:
             terminal.say(f"==> {run['metadata']['name']}")

@@ -4,7 +4,7 @@ import typer
 
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.output import terminal
+from kubectl_nrl.output import resources, terminal
 from nrl_api.names import RESOURCE
 
 _IF_ANY = ("PROJECT", "LOSS")  # Columns that are left out when they would be empty.
@@ -23,7 +23,7 @@ def list_runs(
     if project is not None:
         runs["items"] = [run for run in runs["items"] if run["spec"].get("project", "") == project]
     if output:
-        options.show(runs, output)
+        resources.show(runs, output)
     elif runs["items"]:
         rows = [_row(run) for run in runs["items"]]
         empty = [heading for heading in _IF_ANY if all(row[heading] is None for row in rows)]

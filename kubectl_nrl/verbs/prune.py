@@ -38,8 +38,8 @@ def prune(
     root = f"{chosen.root}/runs"
     with pruning.reaching(kubectl, here, chosen) as (storage, run):
         # In this order, or a run that starts in between would look deleted.
-        folders = {folder.name: folder for folder in storage.ask(run, root, ListRuns()).folders}
-        census = pruning.Census.take(kubectl, gone_cluster)
+        folders = {folder.name: folder for folder in storage.query(run, root, ListRuns()).folders}
+        census = pruning.RunInventory.take(kubectl, gone_cluster)
         for name in directories or ():
             if name not in folders:
                 hint = suggestion(name, folders) if folders else "it has none"
@@ -64,7 +64,7 @@ def prune(
         for name, folder in folders.items():
             if name not in kept and (yes or _confirmed(f"Delete {name} ({terminal.size(folder.size)}) for good?")):
                 # The answer may have taken hours.
-                if reason := pruning.Census.take(kubectl, gone_cluster).reason_to_keep(folder):
+                if reason := pruning.RunInventory.take(kubectl, gone_cluster).reason_to_keep(folder):
                     raise UserError(f"{name} stays: {reason}")
                 storage.remove(run, f"{root}/{name}")
                 terminal.say(f"Deleted {name}, which held {terminal.size(folder.size)}")

@@ -19,12 +19,12 @@ def report(
     import zipfile
 
     from kubectl_nrl.debug.bug_report import BugReport
-    from kubectl_nrl.storage.atomic_write import draft_of
+    from kubectl_nrl.storage.atomic_write import atomic_path
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     target = output.expanduser() if output else Path(f"{name}-report.zip")
-    with draft_of(target) as draft, zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
+    with atomic_path(target) as draft, zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
         bug_report = BugReport(kubectl, run, archive)
         bug_report.write()
     for gap in bug_report.gaps:

@@ -18,14 +18,14 @@ def samples(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Show a few scored replies of a step, also once the run's pods are gone."""
-    from kubectl_nrl.storage.client import Storage, run_directory
+    from kubectl_nrl.storage.client import StorageClient, run_directory
     from nrl_operator.transfer.queries import ReadSamples
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     completions.require_samples(name, run["spec"])
-    with Storage(kubectl) as storage:
-        found = storage.ask(run, run_directory(run), ReadSamples(step=step))
+    with StorageClient(kubectl) as storage:
+        found = storage.query(run, run_directory(run), ReadSamples(step=step))
     if not found.lines:
         others = (
             "choose a --step from {} to {}".format(*found.span) if found.span else "no step with replies has finished"
@@ -38,6 +38,6 @@ def samples(
         terminal.say("\n\n".join([f"Step {found.step}", *map(_described, groups)]))
 
 
-def _described(pieces: list[completions.Piece]) -> str:
+def _described(pieces: list[completions.TitledText]) -> str:
     """Titles hold users' names, and are one line each so that none can pass for two."""
     return "\n".join(f"{terminal.table([[title]])}\n{terminal.indented(text, '  │ ')}" for title, text in pieces)

@@ -18,7 +18,7 @@ def stacks(
     from kubectl_nrl.cluster.live_pods import inside, live_pods, python
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    run = kubectl.run(name)
+    run = kubectl.get_run(name)
     if run["spec"].get("entrypoint"):
         raise UserError(f"{name} runs spec.entrypoint, and only our trainer gives stacks; see kubectl nrl exec --help")
     pods = live_pods(kubectl, run)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.output import terminal
+from kubectl_nrl.output import resources, terminal
 
 
 def status(
@@ -15,9 +15,9 @@ def status(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Show a run's progress, curve, evaluations, problems, checkpoints, attempts and last log lines."""
-    run = Kubectl(namespace, context, kubeconfig).run(name)
+    run = Kubectl(namespace, context, kubeconfig).get_run(name)
     if output:
-        options.show(run, output)
+        resources.show(run, output)
     else:
         terminal.say(describe(run))
 

@@ -1,4 +1,6 @@
 from kubectl_nrl import options
+from kubectl_nrl.output import resources
+from kubectl_nrl.output.resources import OutputFormat
 from nrl_api.errors import UserError
 
 
@@ -6,7 +8,7 @@ def validate(
     file: options.File,
     settings: options.Settings = None,
     name: options.Name = None,
-    output: options.Output = options.Format.YAML,
+    output: options.Output = OutputFormat.YAML,
 ) -> None:
     """Check a manifest, offline, and print its run, or each run of a sweep, with the defaults filled in."""
     from kubectl_nrl.manifest.loading import load_all, warn_of_fields_without_effect
@@ -17,7 +19,7 @@ def validate(
         raise UserError(*dict.fromkeys(too_large))
     warn_of_fields_without_effect(manifests)
     runs = [manifest.run.document() for manifest in manifests]
-    if output in (options.Format.JSON, options.Format.NAME):
-        options.show(runs[0] if len(runs) == 1 else {"apiVersion": "v1", "kind": "List", "items": runs}, output)
+    if output in (OutputFormat.JSON, OutputFormat.NAME):
+        resources.show(runs[0] if len(runs) == 1 else {"apiVersion": "v1", "kind": "List", "items": runs}, output)
     else:
         print(yaml_text.dump(*runs), end="")

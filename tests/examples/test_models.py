@@ -53,7 +53,7 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     before = naive.stored(base)
     after = naive.stored(directory.model)
     assert all(before[name].equal(after[name]) != name.endswith("_proj.weight") for name in before)
-    saved = dcp_reader.weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
+    saved = dcp_reader.list_weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
     assert {each.name for each in saved} == naive.stored(directory.model / "adapter").keys()
     config = json.loads((directory.model / "adapter/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["r"]) == ("./model", 16)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import streamlit as st
 
-from kubectl_nrl.output.terminal import harmless
+from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui.pages import plain
 from nrl_operator.transfer.curves import Curve, Curves
 
@@ -116,7 +116,7 @@ def _style(index: int) -> _Style:
 
 
 def _by_name(names: list[str], values: Sequence[object]) -> dict[str, Any]:
-    scale = {"domain": list(map(harmless, names)), "range": values}
+    scale = {"domain": list(map(sanitize, names)), "range": values}
     return {"field": "name", "type": "nominal", "scale": scale, "legend": None}
 
 
@@ -126,7 +126,7 @@ def _legend(names: list[str], variant: Literal["", "shared", "areas"] = "") -> N
     for index, name in enumerate(names):
         style = _style(index)
         swatch = f"--colour: {style.colour}; --line: {style.line}; --fill: {style.fill}"
-        entries.append(f'<li style="{swatch}">{html.escape(harmless(name))}</li>')
+        entries.append(f'<li style="{swatch}">{html.escape(sanitize(name))}</li>')
     st.html(f'<ul class="nrl-legend {variant}">{"".join(entries)}</ul>')
 
 
@@ -134,7 +134,7 @@ def _points(curves: Panel) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {key: [] for key in ("name", "step", "value", "low", "high")}
     for name, curve in curves.items():
         more: tuple[list[Any], ...] = (
-            [harmless(name)] * len(curve.steps),
+            [sanitize(name)] * len(curve.steps),
             curve.steps,
             curve.means,
             curve.lows,

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import streamlit as st
 
-from kubectl_nrl.output.terminal import harmless
+from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui.background import Latest
 
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ def style() -> None:
 
 
 def line(text: str, tone: Tone = "") -> None:
-    st.html(f'<p class="nrl {tone}">{html.escape(harmless(text))}</p>')
+    st.html(f'<p class="nrl {tone}">{html.escape(sanitize(text))}</p>')
 
 
 def lines(texts: Iterable[str], tone: Tone = "") -> None:
@@ -29,11 +29,11 @@ def lines(texts: Iterable[str], tone: Tone = "") -> None:
 
 
 def block(text: str, language: str | None = None, *, wrap: bool = True) -> None:
-    st.code(harmless(text), language=language, wrap_lines=wrap)
+    st.code(sanitize(text), language=language, wrap_lines=wrap)
 
 
 def table(rows: Sequence[Mapping[str, object]], **settings: Any) -> Any:
-    cells = [{name: harmless(cell) if isinstance(cell, str) else cell for name, cell in row.items()} for row in rows]
+    cells = [{name: sanitize(cell) if isinstance(cell, str) else cell for name, cell in row.items()} for row in rows]
     return st.dataframe(cells, hide_index=True, placeholder="", **settings)
 
 

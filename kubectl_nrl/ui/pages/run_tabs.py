@@ -139,7 +139,7 @@ def _attempts(_: Desk, run: Watched) -> None:
 
 
 def _checkpoints(desk: Desk, run: Watched) -> None:
-    question = checkpoints.question(run.spec, run.status)
+    question = checkpoints.listing_query(run.spec, run.status)
     stored = plain.value_of(desk.ask(run, question), _waiting(run)) if question else None
     if question and not stored:
         return
@@ -152,7 +152,7 @@ def _checkpoints(desk: Desk, run: Watched) -> None:
             "State": ": ".join(filter(None, [each.state, each.damage])),
             "Path": each.path,
         }
-        for each in checkpoints.listed(run.status, stored)
+        for each in checkpoints.to_entries(run.status, stored)
     ]
     if rows:
         plain.table(rows, column_config={"Reward": st.column_config.NumberColumn(format="%.3f")})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kubectl_nrl.storage.pruning import Census
+from kubectl_nrl.storage.pruning import RunInventory
 from nrl_api.storage import fs
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
@@ -42,7 +42,7 @@ def run(name, phase, spec=None, **status):
     ],
 )
 def test_what_stays(runs, complete, idle, reason):
-    found = Census(runs, complete).reason_to_keep(RunFolder(name="old-0123abcd", size=1, idle_seconds=idle))
+    found = RunInventory(runs, complete).reason_to_keep(RunFolder(name="old-0123abcd", size=1, idle_seconds=idle))
     assert reason in found if reason else found is None
 
 

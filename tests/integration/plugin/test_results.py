@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.storage import atomic_write, frames
-from kubectl_nrl.storage.client import Storage
-from kubectl_nrl.storage.downloads import Downloads
+from kubectl_nrl.storage.client import StorageClient
+from kubectl_nrl.storage.downloads import Downloader
 from kubectl_nrl.verbs import download
 from nrl_api.errors import UserError
 from nrl_api.spec.recovery import Checkpoints
 from nrl_api.storage import fs
 from tests.support.common import PROGRAM
 from tests.support.fixtures.stores import STORES
-from tests.support.plugin.stored_runs import StandIn, attempt, contents, export, shelve
+from tests.support.plugin.stored_runs import StandIn, attempt, contents, export, write_checkpoint
 
 MODEL = {
     "config.json": b"{}",
@@ -65,7 +65,7 @@ def test_a_silent_connection_is_given_up(monkeypatch):
 
 def test_a_file_that_appears_meanwhile_stays(tmp_path):
     def race():
-        with atomic_write.draft_of(tmp_path / "target") as draft:
+        with atomic_write.atomic_path(tmp_path / "target") as draft:
             draft.write_text("ours")
             (tmp_path / "target").write_text("theirs")
 
@@ -77,7 +77,7 @@ def test_a_file_that_appears_meanwhile_stays(tmp_path):
 @given(st.lists(st.sampled_from(["..", ".", "/", "a", "\\", "~"]), max_size=6).map("".join))
 def test_no_name_leaves_the_folder(name):
     try:
-        path = atomic_write.below(Path("/no/such"), name)
+        path = atomic_write.safe_join(Path("/no/such"), name)
     except UserError:
         assert not name.isalpha()
     else:
@@ -87,7 +87,7 @@ def test_no_name_leaves_the_folder(name):
 def test_checkpoints_are_listed_and_chosen(cluster, nrl):
     directory = cluster.run()
     for step, reward in {2: 0.9, 4: 0.5, 6: 1.0}.items():
-        shelve(directory, step, {"x": bytes(2000)}, reward)
+        write_checkpoint(directory, step, {"x": bytes(2000)}, reward)
     (directory.checkpoints.folder(6) / "x").write_bytes(b"")
     _, out, err = nrl("checkpoints", "demo")
     assert [line.split()[3:6] for line in out.splitlines()[1:]] == [
@@ -109,14 +109,14 @@ def test_checkpoints_are_listed_and_chosen(cluster, nrl):
 
 def test_the_checkpoint_that_is_being_downloaded_outlasts_the_runs_pruning(cluster, nrl, monkeypatch):
     directory = cluster.run()
-    shelve(directory, 1, {"x": b"1"})
+    write_checkpoint(directory, 1, {"x": b"1"})
 
     def while_the_run_goes_on(_, entry, target):
-        shelve(directory, 2, {"x": b"2"})
+        write_checkpoint(directory, 2, {"x": b"2"})
         directory.checkpoints.prune(Checkpoints(keep=1))
         target.write_bytes(Path(entry.path, "x").read_bytes())
 
-    monkeypatch.setattr(Downloads, "checkpoint", while_the_run_goes_on)
+    monkeypatch.setattr(Downloader, "checkpoint", while_the_run_goes_on)
     assert nrl("download", "demo", "--checkpoint", "latest")[0] == 0
     assert Path("demo-step-1").read_bytes() == b"1"
 
@@ -152,7 +152,7 @@ def test_an_upload_goes_through_the_head_that_was_taken_over(cluster, tmp_path, 
     cluster.head("earlier")
     (file := tmp_path / "code").write_bytes(bytes(size))
     for times in (1, 2):
-        with Storage(Kubectl()) as storage:
+        with StorageClient(Kubectl()) as storage:
             storage.upload(cluster["rlrun"][0], file, hashlib.sha256(bytes(size)).hexdigest(), "/workspace/code/x")
         assert ("Uploading" in capsys.readouterr().err) == (times == 1)
     assert [call.split()[0] for call in cluster["calls"]] == ["get", *["exec"] * execs, "get", "exec"]
@@ -180,7 +180,7 @@ def test_every_verb_reads_each_kind_of_storage(store, request, tmp_path, monkeyp
     cluster = StandIn(tmp_path, monkeypatch, request.getfixturevalue(store).uri if store in STORES else None)
     directory = cluster.run(attempts=[attempt(1), attempt(2)])
     export(directory, MODEL)
-    shelve(directory, 2, {"x": b"abc"}, 0.5)
+    write_checkpoint(directory, 2, {"x": b"abc"}, 0.5)
     directory.write_samples(2, [{"prompt": "p", "completion": "c", "reward": 1}])
     fs.replace(directory.path / "metrics.jsonl", b'{"step": 1}\n{"st')
     logs = {"attempt-1.log": b"one\ntwo\n", "attempt-2.log": b"\xffthree\n"}

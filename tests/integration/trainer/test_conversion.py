@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kubectl_nrl.storage import dcp_reader, safetensors_writer
-from kubectl_nrl.storage.dcp_reader import Chunk, Weight
+from kubectl_nrl.storage.dcp_reader import DcpChunk, DcpWeight
 from nrl_api.errors import UserError
 from nrl_api.storage import fs
 from nrl_trainer.backends.protocol import CheckpointContents
-from tests.support.plugin.stored_runs import StandIn, contents, shelve
+from tests.support.plugin.stored_runs import StandIn, contents, write_checkpoint
 from tests.support.trainer.batches import groups, samples
 
 
@@ -33,12 +33,12 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     trainer.save(written, CheckpointContents(updates=1))
     files = contents(written)
     expected = trainer.whole()
-    corners = [chunk.corner for weight in dcp_reader.weights(files[".metadata"]) for chunk in weight.chunks]
+    corners = [chunk.offsets for weight in dcp_reader.list_weights(files[".metadata"]) for chunk in weight.chunks]
     assert {axis for corner in corners for axis, at in enumerate(corner) if at} == axes
 
     cluster = StandIn(tmp_path, monkeypatch)
     directory = cluster.run()
-    shelve(directory, 1, files)
+    write_checkpoint(directory, 1, files)
     for file, data in contents(model(name)).items():
         if not file.endswith(".safetensors"):
             fs.replace(directory.model_files / file, data)
@@ -54,7 +54,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     assert loaded.model.embed_tokens.weight.equal(expected["model.embed_tokens.weight"])
     assert AutoTokenizer.from_pretrained("demo-step-1").chat_template
 
-    chunk = max(dcp_reader.weights(files[".metadata"])[0].chunks, key=lambda chunk: chunk.length)
+    chunk = max(dcp_reader.list_weights(files[".metadata"])[0].chunks, key=lambda chunk: chunk.length)
     data = bytearray(files[chunk.file])
     data[chunk.offset + chunk.length // 2] ^= 1
     (directory.checkpoints.folder(1) / chunk.file).write_bytes(data)
@@ -74,16 +74,16 @@ def test_boxes_in_any_memory_order_make_the_weight(shape, dtype, random):
             for start, length in ((0, cut), (cut, size - cut))
             if length
         ]
-    weight = Weight("w", dtype, tuple(shape), [])
+    weight = DcpWeight("w", dtype, tuple(shape), [])
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(safetensors_writer, "_RUN_NUMBERS", 4)
-        files = safetensors_writer.WeightFiles(Path(folder), [weight])
+        files = safetensors_writer.SafetensorsWriter(Path(folder), [weight])
         for corner, box in boxes:
             order = random.sample(range(len(shape)), len(shape))
             turned = box.permute(order).contiguous().permute([order.index(axis) for axis in range(len(shape))])
             with tempfile.TemporaryFile() as saved:
                 torch.save(random.choice([box, turned]), saved)
-                files.fill(weight, Chunk(corner, tuple(box.shape), "file", 0, 0), saved)
+                files.write_chunk(weight, DcpChunk(corner, tuple(box.shape), "file", 0, 0), saved)
         assert load_file(Path(folder, "model.safetensors"))["w"].equal(whole)
 
 
@@ -94,7 +94,7 @@ def test_what_a_pickle_names_is_not_run(tmp_path):
 
     torch.save(Call(), saved := io.BytesIO())
     with pytest.raises(UserError, match="damaged"):
-        dcp_reader.weights(pickle.dumps(Call()))
+        dcp_reader.list_weights(pickle.dumps(Call()))
     with pytest.raises(UserError, match="damaged"):
-        dcp_reader.layout(saved, Weight("w", "float32", (), []), Chunk((), (), "file", 0, 0))
+        dcp_reader.chunk_layout(saved, DcpWeight("w", "float32", (), []), DcpChunk((), (), "file", 0, 0))
     assert not (tmp_path / "made").exists()

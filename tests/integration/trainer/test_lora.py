@@ -20,7 +20,7 @@ from nrl_trainer.preflight import gpu_footprint
 from nrl_trainer.samples import Request, Sample
 from tests.integration.trainer.test_learner import experience, ppo, steps
 from tests.support.common import spec, tiny_model, tiny_tokenizer
-from tests.support.plugin.stored_runs import StandIn, contents, shelve
+from tests.support.plugin.stored_runs import StandIn, contents, write_checkpoint
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
 from tests.support.trainer.world import label
@@ -107,7 +107,7 @@ def test_download_gives_a_checkpoints_adapter(world, model, tmp_path, monkeypatc
     cluster = StandIn(tmp_path, monkeypatch)
     trainer.save(tmp_path / "written", CheckpointContents(updates=1))
     directory = cluster.run(spec={"model": {"lora": LORA}})
-    shelve(directory, 1, contents(tmp_path / "written"))
+    write_checkpoint(directory, 1, contents(tmp_path / "written"))
     replace(trainer.model, tokenizer=tiny_tokenizer()).save_all_but_weights(directory.model_files, "float32")
     code, _, notes = nrl("download", "demo", "--checkpoint", "latest", "-o", "got")
     assert code == 0

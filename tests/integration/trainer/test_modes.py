@@ -19,7 +19,7 @@ from tests.integration.trainer.test_learner import experience
 from tests.support.buffers.places import group
 from tests.support.common import spec, write_rows
 from tests.support.monitors.attempts import assignment
-from tests.support.plugin.stored_runs import shelve
+from tests.support.plugin.stored_runs import write_checkpoint
 from tests.support.trainer.checking import opened, refused
 
 MODEL = {"model": {"name": "model"}}
@@ -79,7 +79,7 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
     other = with_results(tmp_path / "other", spec(), {})
     wanted = spec(**GENERATE, resumeFrom={"path": str(other.path)})
     for step in (1, 2):
-        shelve(other, step, {"weights": b"numbers"})
+        write_checkpoint(other, step, {"weights": b"numbers"})
     history = [AttemptStart(attempt=1, step=0, source=str(other.checkpoints.folder(1)))]
     directories = RunDirectory(tmp_path / "new"), with_results(tmp_path / "old", wanted, {}, history=history)
     assert [next(resume.origins(each, wanted)).stored.step for each in directories] == [2, 1]

@@ -20,7 +20,7 @@ from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer.queries import ReadCurves
 from tests.support.common import manifest, spec, tiny_run, write_manifest
-from tests.support.plugin.stored_runs import StandIn, attempt, shelve
+from tests.support.plugin.stored_runs import StandIn, attempt, write_checkpoint
 from tests.support.ui.folders import MARKUP, finished_run
 
 TABS = ("Curves", "Time", "Attempts", "Checkpoints", "Samples", "Logs", "Spec")
@@ -36,7 +36,7 @@ def enabled(page):
 
 def test_a_run_directory_opens_with_every_tab(pages, no_cluster, tmp_path):
     directory = finished_run(tmp_path / "elsewhere", text=MARKUP, env=[{"name": "KEY", "value": "secret"}])
-    shelve(directory, 20, {"weights": b"123"}, reward=0.5)
+    write_checkpoint(directory, 20, {"weights": b"123"}, reward=0.5)
     page = pages("run", run=str(directory.path))
     titles = ["Reward", "Reward's parts", "Loss", "KL", "Entropy", "Response length, in tokens", "Evaluation on test"]
     assert page.lines("heading") == titles

@@ -70,7 +70,7 @@ class StandIn:
         self.set(pod=[{"metadata": metadata, "spec": {}, "status": status}])
 
 
-def shelve(directory, step, files, reward=0.0):
+def write_checkpoint(directory, step, files, reward=0.0):
     draft = directory.checkpoints.draft(step, 1)
     for name, data in files.items():
         fs.replace(draft / name, data)

@@ -10,7 +10,7 @@ import pytest
 from e2e.cluster import tools
 from e2e.cluster.shell import run
 from kubectl_nrl import completion, options
-from kubectl_nrl.completion import Answer, Directive, complete
+from kubectl_nrl.completion import CobraDirective, ShellCompletion, complete
 from kubectl_nrl.main import app
 from nrl_api.names import RESOURCE
 from tests.support.common import CHECKOUT
@@ -81,7 +81,7 @@ def test_through_kubectl(tab, world):
 )
 def test_choices(world, line, choices):
     answer = complete(line.split(" "))
-    assert (list(answer.choices), answer.directive) == (choices, Directive.NO_FILES)
+    assert (list(answer.choices), answer.directive) == (choices, CobraDirective.NO_FILES)
 
 
 def test_every_verb_that_takes_a_run_completes_its_name(world):
@@ -95,6 +95,6 @@ def test_it_is_quick_and_silent_without_a_cluster(world, monkeypatch, capfd, tro
     monkeypatch.setattr(completion, "_SECONDS", 0.5)
     world.change(**trouble)
     started = time.monotonic()
-    assert complete(["status", ""]) == Answer()
+    assert complete(["status", ""]) == ShellCompletion()
     assert time.monotonic() - started < 10
     assert capfd.readouterr() == ("", "")

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from kubectl_nrl.launch.local_paths import Needs, cluster_obstacles
-from kubectl_nrl.launch.snapshot import freeze
+from kubectl_nrl.launch.local_paths import LocalPaths, cluster_obstacles
+from kubectl_nrl.launch.snapshot import create_archive
 from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
@@ -36,7 +36,7 @@ def loaded(home, **changes):
 
 
 def thawed(run):
-    made = freeze(run, run.folder.parent / "archive")
+    made = create_archive(run, run.folder.parent / "archive")
     folder = run.folder.parent / "pod"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -50,7 +50,7 @@ def test_a_chat_template_is_frozen_and_a_bases_is_found_from_another_folder(home
     assert thawed(run).copies["chat.jinja"].read_text() == "{{ messages }}"
     child = write_manifest(home.parent / "child.yaml", {"extends": f"{home.name}/run.yaml"})
     assert load(str(child)).run.spec.model.chat_template == f"./{home.name}/chat.jinja"
-    assert not Needs.of(loaded(home, model={"name": "org/model", "chatTemplate": "none"})).data
+    assert not LocalPaths.of(loaded(home, model={"name": "org/model", "chatTemplate": "none"})).data
     assert load(str(child)).run.spec.model.chat_template == "none"
 
 
@@ -121,7 +121,7 @@ def test_data_that_cannot_be_frozen_is_refused(home):
     ],
 )
 def test_any_function_brings_the_project_and_cannot_stay_beside_a_base(home, changes):
-    assert (Needs.of(loaded(home)).project, Needs.of(loaded(home, **changes)).project) == (False, True)
+    assert (LocalPaths.of(loaded(home)).project, LocalPaths.of(loaded(home, **changes)).project) == (False, True)
     with pytest.raises(UserError, match=r"run.yaml:\d+: spec.(workflow|algorithm|data).* graders is beside a base"):
         child(home)
 
@@ -144,7 +144,7 @@ def test_what_is_never_frozen_stays_where_its_manifest_means_it(home, changes, f
     run = loaded(home, **changes, storage={"claimName": "a"}, rewards=[{"name": "graders:f"}])
     assert [each.partition(":")[0] for each in cluster_obstacles(run)] == [f"spec.{field}"]
     fill(home, {"replies/1.json": "{}"})
-    code_snapshot.freeze(run, directory := RunDirectory(home / "out"), anew=False)
+    code_snapshot.update(run, directory := RunDirectory(home / "out"), anew=False)
     assert len({"kept", "replies"} & {path.name for path in (directory.code / "project").iterdir()}) == 1
 
     shutil.rmtree(home / "replies")
@@ -168,7 +168,7 @@ def test_every_data_set_of_a_base_is_found_from_another_folder(home):
     loaded(home, data={"mixture": mixture, "eval": [{"path": "a"}]})
     run = child(home)
     assert run.run.spec.data.mixture[2].path == "org/data"
-    found = [[file.name for file in data.files().values()] for data in Needs.of(run).data.values()]
+    found = [[file.name for file in data.files().values()] for data in LocalPaths.of(run).data.values()]
     assert found == [["p-1.csv"], ["b.csv"], ["p-1.csv"]]
 
 
@@ -176,7 +176,7 @@ def test_a_resumed_local_run_takes_new_code_when_it_names_another_function(home)
     directory = RunDirectory(home / "out")
     for content, name, expected in (("old", "f", "old"), ("new", "f", "old"), ("new", "g", "new")):
         run = loaded(fill(home, {"graders.py": content}), algorithm={"advantage": f"graders:{name}"})
-        code_snapshot.freeze(run, directory, anew=False)
+        code_snapshot.update(run, directory, anew=False)
         assignment = JobConfig(name="a", attempt=1, spec=run.run.spec, run_directory="", channel="", door="")
         directory.write_record(assignment.record({}, {}))
         fill(home, {"out/checkpoints/step-1/manifest.json": ""})

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubectl_nrl.launch.project import Project
-from kubectl_nrl.launch.snapshot import freeze
+from kubectl_nrl.launch.project import ProjectFiles
+from kubectl_nrl.launch.snapshot import create_archive
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.storage.code_fetch import unpack_snapshot
@@ -31,7 +31,7 @@ def home(tmp_path):
 def snapshot(home, rows="org/data", reward="graders:score", **changes):
     document = manifest(**{"data": {"train": {"path": rows}}, "rewards": [{"name": reward}]} | changes)
     file = write_manifest(home / "run.yaml", document)
-    return freeze(load(str(file)), home.parent / "archive")
+    return create_archive(load(str(file)), home.parent / "archive")
 
 
 def thaw(made):
@@ -147,7 +147,7 @@ def test_it_ignores_what_git_does(tmp_path_factory, top, below):
     subprocess.run(["git", "init", "--quiet", folder], check=True)
     untracked = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
     expected = subprocess.check_output(untracked, cwd=folder, text=True).split()
-    assert sorted(str(file.relative_to(folder)) for file in Project.scan(folder).files) == sorted(expected)
+    assert sorted(str(file.relative_to(folder)) for file in ProjectFiles.scan(folder).files) == sorted(expected)
 
 
 @pytest.mark.parametrize(("name", "link"), [("../escaped", None), ("project/link", "/etc"), ("project/link", "../..")])

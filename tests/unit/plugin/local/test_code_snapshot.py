@@ -22,7 +22,7 @@ from tests.support.common import tiny_run, write_manifest
 def freeze(home, anew=False, **changes):
     manifest = load(str(write_manifest(home / "run.yaml", tiny_run(**changes))))
     directory = RunDirectory(home / "out")
-    code_snapshot.freeze(manifest, directory, anew=anew)
+    code_snapshot.update(manifest, directory, anew=anew)
     run = JobConfig(name="tiny", attempt=1, spec=manifest.run.spec, run_directory="", channel="", door="")
     directory.write_record(run.record({}, {}))
     return directory.code / "project"
@@ -90,7 +90,7 @@ def test_a_sweep_is_frozen_before_its_first_run_and_outlasts_a_failure(tmp_path,
 class OneRun:
     """In place of kubectl."""
 
-    def run(self, name):
+    def get_run(self, name):
         checkpoints = [{"step": 8, "path": "/d/8"}, {"step": 4, "path": "/d/4", "best": True}] * (name == "old")
         status = {"phase": "Failed", "runDirectory": "/d", "checkpoints": checkpoints}
         if name == "live":
@@ -152,7 +152,7 @@ def launched_from(tmp_path, monkeypatch, capsys):
         assert main.run(["launch", "-f", str(file), *arguments]) == 0, capsys.readouterr().err
         return created[0]["spec"]["resumeFrom"], capsys.readouterr().err
 
-    monkeypatch.setattr(Kubectl, "run", run)
+    monkeypatch.setattr(Kubectl, "get_run", run)
     monkeypatch.setattr(submit, "submit", create)
     return launch
 

@@ -7,7 +7,7 @@ import pytest
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError
 from kubectl_nrl.storage import reader_pod
-from kubectl_nrl.storage.client import Storage
+from kubectl_nrl.storage.client import StorageClient
 from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_operator.manifests.inputs import Site
@@ -44,13 +44,13 @@ class Cluster:
 def test_time_in_a_queue_of_kueue_is_explained_and_does_not_count(monkeypatch, capsys):
     minutes = itertools.count(step=60)
     monkeypatch.setattr(reader_pod, "time", SimpleNamespace(monotonic=lambda: next(minutes), sleep=lambda _: None))
-    assert reader_pod.Gateway(Cluster(*[GATED] * 20, {}, READY), RUN, writing=False, via_head=False).pod() == "reader"
+    assert reader_pod.ReaderPod(Cluster(*[GATED] * 20, {}, READY), RUN, writing=False, via_head=False).pod() == "reader"
     assert capsys.readouterr().err == "Waiting in the Kueue queue default for a pod that reads the storage\n"
 
 
 def test_an_upload_to_a_volume_that_root_owns_names_fs_group(tmp_path):
     (tmp_path / "code").write_text("a")
-    with Storage(Cluster(READY), via_head=False) as storage, pytest.raises(KubectlError) as refusal:
+    with StorageClient(Cluster(READY), via_head=False) as storage, pytest.raises(KubectlError) as refusal:
         storage.upload(RUN, tmp_path / "code", "digest", "/workspace/code/a")
     assert str(refusal.value).endswith(f"Permission denied: '/workspace/code'; {UNWRITABLE_VOLUME_HINT}")
 
@@ -62,7 +62,7 @@ def test_a_log_is_followed_after_a_program_has_written_to_its_file(tmp_path, mon
     with path.open("ab") as file:
         file.write(b"the program's\n")
     AppendableFile(path).append(b"two\n")
-    with Storage(Kubectl()) as storage:
+    with StorageClient(Kubectl()) as storage:
         text = storage.read(cluster["rlrun"][0], str(path), 0)
     assert text == AppendableFile(path).read(0, 100)
     assert text.endswith(b"two\n")
