@@ -101,7 +101,7 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         pods = set(run.pods())
         started = time.monotonic()
         run.nrl("launch", "-f", run.file, "--replace", "--from", run.name)
-        last = old.checkpoints.whole()[0].step
+        last = old.checkpoints.complete()[0].step
         status = run.wait_for_step(last + 1)
         print(f"To the first step: {cold:.0f} s cold, and {time.monotonic() - started:.0f} s in place of a live run")
     assert (status["commit"], set(run.pods()), last) == (newer, pods, old.metrics()[-1]["step"])

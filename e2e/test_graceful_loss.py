@@ -84,7 +84,7 @@ def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
     try:
         kubectl("wait", "pod", *OPERATOR, "--for=delete")
         run.kubectl("delete", "pod", run.pod("trainer"), "--timeout=30s")
-        assert [each.step for each in run.directory.checkpoints.whole()] == [step]
+        assert [each.step for each in run.directory.checkpoints.complete()] == [step]
     finally:
         kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=1")
     run.wait_for_training(attempt=2)

@@ -53,7 +53,7 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
     assert run.nrl("samples", run.name).startswith("Step 40\n\nPrompt\n")
     listed = json.loads(run.nrl("checkpoints", run.name, "-o", "json"))
     assert [(each["step"], each["state"]) for each in listed] == [
-        (each.step, "whole") for each in directory.checkpoints.whole()
+        (each.step, "whole") for each in directory.checkpoints.complete()
     ]
     for target, flags in {"model": [], "last": ["--checkpoint=latest"], "metrics": ["--metrics"]}.items():
         run.nrl("download", run.name, *flags, "-o", tmp_path / target)

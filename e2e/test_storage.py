@@ -29,7 +29,7 @@ def test_a_full_disk_fails_the_save_and_nothing_else(victim):
         with suppress(OSError):
             (folder / "ballast").write_bytes(bytes(2**24))
         assert "No space left on device" in run.wait_for_condition("SaveFailed")
-        (kept,) = run.directory.checkpoints.whole()
+        (kept,) = run.directory.checkpoints.complete()
         assert "No space left on device" in run.nrl("checkpoint", run.name, code=1)
 
         run.orders.hurry()

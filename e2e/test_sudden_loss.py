@@ -52,7 +52,7 @@ def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(
         run.nrl("checkpoint", run.name)
         run.wait_for_more_steps()
     pods = set(run.pods())
-    (damaged, good) = run.directory.checkpoints.whole()
+    (damaged, good) = run.directory.checkpoints.complete()
     flip_a_bit(damaged.folder)
     run.orders.give("kill_driver")
     assert run.wait_for_condition("CheckpointDamaged").endswith(f"checksum), and went back to step {good.step}")

@@ -140,7 +140,7 @@ def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[
 
 def _stored_problems(directory: RunDirectory, model: Path, steps: int) -> list[str]:
     problems = []
-    if [stored.step for stored in directory.checkpoints.whole()] != [steps]:
+    if [stored.step for stored in directory.checkpoints.complete()] != [steps]:
         problems.append(f"the checkpoint of step {steps} is not the one that was kept")
     if _shapes(directory.model) != _shapes(model):
         problems.append("the exported model has other tensors than the one that was loaded")

@@ -23,7 +23,7 @@ HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to le
 CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.
 
 ENDED_PHASES = ("Succeeded", "Failed")
-RESTING_PHASES = (*ENDED_PHASES, "Suspended")
+INACTIVE_PHASES = (*ENDED_PHASES, "Suspended")
 
 ROLES = ("head", "trainer", "rollout", "rewards", "auxiliary")
 REPLACEABLE_ROLES = ("rollout", "rewards")  # An attempt goes on when such a pod leaves or is lost.

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from nrl_api.redaction.secret_names import SECRET_NAME
 from nrl_api.rlrun import Metadata
-from nrl_api.schema.base import FieldError, Json, Rule, Strict
+from nrl_api.schema.base import CelRule, FieldError, Json, Strict
 from nrl_api.schema.string_types import InnerPath, LabelKey, LabelName, ObjectName, Server, Word
 from nrl_api.schema.validation import validate
 from nrl_api.spec.pods import GPU_TYPE_LABEL, EnvVar, Placement
@@ -122,12 +122,12 @@ class ProfileSpec(Placement):
     compute_domain: bool | None = Field(default=None, description="For runs with GPUs that do not say.")
 
     rules = (
-        Rule(
+        CelRule(
             f"!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches('{SECRET_NAME.pattern}'))",
             _PLAIN_SECRET,
             "env",
         ),
-        Rule("!(has(self.user) && self.assignedUser)", _TWO_USERS, "assignedUser"),
+        CelRule("!(has(self.user) && self.assignedUser)", _TWO_USERS, "assignedUser"),
     )
 
     @model_validator(mode="after")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from nrl_api.schema.base import Json, Strict
 from nrl_api.schema.string_types import Labels, ObjectName, RunName
-from nrl_api.spec.root import Spec, TrainingSpec, kind_of
+from nrl_api.spec.root import Spec, TrainingSpec, spec_model_for
 
 
 class Metadata(Strict):
@@ -32,4 +32,4 @@ class TrainingRun(RLRun):
 
 
 def model_for(document: Json) -> type[RLRun]:
-    return TrainingRun if kind_of(document.get("spec")) is TrainingSpec else RLRun
+    return TrainingRun if spec_model_for(document.get("spec")) is TrainingSpec else RLRun

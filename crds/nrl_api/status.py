@@ -43,7 +43,7 @@ class Phase(StrEnum):
 
 
 # Conditions that the trainer raises and clears.
-Concern = Literal[
+WarningType = Literal[
     "LogprobGapHigh",
     "SaveFailed",
     "CheckpointDamaged",
@@ -54,7 +54,7 @@ Concern = Literal[
     "LearningSignalMissing",
     "Collapsed",
 ]
-CONCERNS: tuple[Concern, ...] = get_args(Concern)
+WARNING_TYPES: tuple[WarningType, ...] = get_args(WarningType)
 
 
 class Condition(Record):

@@ -12,7 +12,7 @@ from kubectl_nrl.cluster.port_forward import LOOPBACK, forwarded
 from kubectl_nrl.debug import pdb_session
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
-from nrl_api.names import RESTING_PHASES
+from nrl_api.names import INACTIVE_PHASES
 from nrl_api.status import Pause
 from nrl_api.storage.code_folder import LIBRARIES, PROJECT
 from nrl_operator.policy.pod_state import PodState
@@ -62,7 +62,7 @@ def _candidates(
     name = run["metadata"]["name"]
     told = False
     for current in kubectl.watch(run):
-        if (resting := observed_phase(current)) in RESTING_PHASES:
+        if (resting := observed_phase(current)) in INACTIVE_PHASES:
             raise UserError(f"{name} is {resting}, so nothing in it is paused")
         pauses = [Pause.model_validate(pause) for pause in current.get("status", {}).get("paused", ())]
         chosen = [pause for pause in pauses if not process or _is_meant(pause, process)]

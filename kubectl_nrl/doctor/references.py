@@ -36,7 +36,7 @@ def named_by(spec: Spec, site: Site) -> list[Reference]:
     if storage and storage.claim_name:
         found.append(Reference("spec.storage.claimName", "claim", storage.claim_name))
     if storage and storage.uri and storage.secret_name:
-        key_sets = object_stores.of(storage.uri).secret_keys
+        key_sets = object_stores.store_of(storage.uri).secret_keys
         found.append(
             Reference("spec.storage.secretName", "Secret", storage.secret_name, key_sets[0], other_keys=key_sets[1:])
         )

@@ -50,8 +50,8 @@ def _as_stored(field: Field, value: Any) -> Any:
 
 def _idle(model: type[Document], field: Field, value: Json) -> Iterator[tuple[Field, str]]:
     for rule in model.rules:
-        if rule.idle and rule.idle.holds(value):
-            yield from ((field, openapi.dotted([field.pattern, path])) for path in rule.idle.fields)
+        if rule.inapplicable and rule.inapplicable.holds(value):
+            yield from ((field, openapi.dotted([field.pattern, path])) for path in rule.inapplicable.fields)
     for name, info in model.model_fields.items():
         below = _model_in(info.annotation)
         key = info.alias or name

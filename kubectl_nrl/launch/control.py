@@ -9,7 +9,7 @@ from kubectl_nrl.cluster.kubectl import Kubectl, Object
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.resources import reference
 from nrl_api.errors import UserError
-from nrl_api.names import ENDED_PHASES, RESOURCE, RESTING_PHASES, SAVE_ANNOTATION
+from nrl_api.names import ENDED_PHASES, INACTIVE_PHASES, RESOURCE, SAVE_ANNOTATION
 
 
 def stop(name: str, *, wait: bool, **kubectl_flags: str | None) -> None:
@@ -85,7 +85,7 @@ def _wait_until_saved(kubectl: Kubectl, name: str, request_id: str) -> None:
             step = response["step"]
             terminal.say(f"Saved step {step} in {status['runDirectory']}/checkpoints/step-{step}")
             return
-        if status["phase"] in RESTING_PHASES:
+        if status["phase"] in INACTIVE_PHASES:
             raise UserError(f"{name} is {status['phase']} now; see its checkpoints with kubectl nrl status {name}")
 
 

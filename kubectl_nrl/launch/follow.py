@@ -6,7 +6,7 @@ from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.progress import ProgressView
 from nrl_api.errors import UserError
-from nrl_api.status import CONCERNS, Phase, Status
+from nrl_api.status import WARNING_TYPES, Phase, Status
 
 _OPERATOR_SECONDS = 20
 
@@ -27,7 +27,9 @@ def follow(kubectl: Kubectl, run: Object, goal: Phase) -> None:
                 status = Status.model_validate(current["status"])
                 view.advance(status.progress)
                 view.measured(status.evaluations)
-                warnings = {c.type: c.message for c in status.conditions if c.type in CONCERNS and c.status == "True"}
+                warnings = {
+                    c.type: c.message for c in status.conditions if c.type in WARNING_TYPES and c.status == "True"
+                }
                 for concern in sorted(warnings.keys() - warned):
                     view.print(f"Warning: {warnings[concern]}")
                 warned = set(warnings)

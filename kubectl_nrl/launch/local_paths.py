@@ -24,7 +24,7 @@ class LocalData:
     def files(self) -> dict[str, Path]:
         """By their names from `base`."""
         try:
-            files = {name: self.base / name for name in data_paths.named(self.base, self.pattern)}
+            files = {name: self.base / name for name in data_paths.list_files(self.base, self.pattern)}
             for file in files.values():
                 file.stat()  # A link may lead nowhere.
         except OSError as error:
@@ -110,10 +110,10 @@ def _library(manifest: Manifest, path: str) -> Path | None:
     return folder
 
 
-def cluster_obstacles(manifest: Manifest) -> list[str]:
+def cluster_errors(manifest: Manifest) -> list[str]:
     """The pods would look in vain for weights beside the manifest."""
     spec = manifest.run.spec
-    found = spec.cluster_obstacles()
+    found = spec.cluster_errors()
     for field, path in weights_and_buffers(spec).items():
         relative = not (PurePosixPath(path).is_absolute() or "://" in path)
         if relative and field != _BUFFER and local_path(manifest, path):  # The spec has refused such a buffer.

@@ -6,9 +6,9 @@ import time
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase, storage_of
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
-from nrl_api.names import HAND_OVER_ANNOTATION, RESOURCE, RESTING_PHASES
+from nrl_api.names import HAND_OVER_ANNOTATION, INACTIVE_PHASES, RESOURCE
 from nrl_api.schema.validation import validate
-from nrl_api.spec.root import Spec, kind_of
+from nrl_api.spec.root import Spec, spec_model_for
 from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Site
 
@@ -22,7 +22,7 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
     fits = _fits(old, new)
     patch = {"metadata": {"annotations": {HAND_OVER_ANNOTATION: "true" if fits else None}}, "spec": {"suspend": True}}
     run = kubectl.json("patch", RESOURCE, name, "--type=merge", f"--patch={json.dumps(patch)}")
-    if run.get("status", {}).get("phase") not in RESTING_PHASES:
+    if run.get("status", {}).get("phase") not in INACTIVE_PHASES:
         terminal.note(f"Stopping the last {name}")
     started = time.monotonic()
     while not _has_let_go(run, fits):
@@ -46,7 +46,7 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
 
 def _fits(old: Object, new: Spec) -> bool:
     try:
-        spec = validate(kind_of(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
+        spec = validate(spec_model_for(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
     except UserError:
         return False
     if memory.sizing_hash(new) not in (None, memory.sizing_hash(spec)):
@@ -56,4 +56,4 @@ def _fits(old: Object, new: Spec) -> bool:
 
 def _has_let_go(run: Object, fits: bool) -> bool:
     kept = run.get("status", {}).get("keptCluster")
-    return bool(observed_phase(run)) and (kept["released"] if kept and fits else observed_phase(run) in RESTING_PHASES)
+    return bool(observed_phase(run)) and (kept["released"] if kept and fits else observed_phase(run) in INACTIVE_PHASES)

@@ -20,7 +20,7 @@ def on_this_machine(source: str) -> str:
     if step == "best":
         directory = RunDirectory(Path(folder).absolute())
         record = directory.record()
-        if not record or not (best := checkpoints.best(directory.checkpoints.whole(), shelf.best_rule(record.spec))):
+        if not record or not (best := checkpoints.best(directory.checkpoints.complete(), shelf.best_rule(record.spec))):
             raise UserError(f"--from: {folder} has no best checkpoint")
         return str(best.folder)
     return str(Path(folder).absolute()) + (f"/checkpoints/step-{step}" if step else "")

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from nrl_api.redaction.secret_names import HIDDEN, recordable
+from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.schema import openapi
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import kind_of
+from nrl_api.spec.root import spec_model_for
 
 
 def between(specs: Sequence[Json]) -> dict[str, list[str | None]]:
     """Each one's value by the field's path, or None where it has no such field."""
     filled = [_filled(spec) | {"suspend": False} for spec in specs]
-    shown = _by_path([recordable(spec) for spec in filled])
+    shown = _by_path([without_secrets(spec) for spec in filled])
     known = {path: {each for each in some if HIDDEN not in str(each)} for path, some in _by_path(filled).items()}
     return {path: some for path, some in shown.items() if len(set(some)) > 1 or len(known.get(path, ())) > 1}
 
@@ -28,7 +28,7 @@ def _by_path(specs: Sequence[Json]) -> dict[str, list[str | None]]:
 
 def _filled(spec: Json) -> Json:
     with suppress(ValidationError):  # A newer nrl may have written it.
-        return kind_of(spec).model_validate(spec).document()
+        return spec_model_for(spec).model_validate(spec).document()
     return spec
 
 

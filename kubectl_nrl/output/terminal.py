@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from nrl_api.redaction.ansi import colourless
+from nrl_api.redaction.ansi import strip_ansi
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def sanitize(text: str) -> str:
-    plain = colourless(text).replace("\r\n", "\n").replace("\r", "\n")
+    plain = strip_ansi(text).replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], plain)
 
 

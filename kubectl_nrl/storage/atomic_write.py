@@ -26,7 +26,7 @@ def atomic_path(target: Path, size: int = 0) -> Iterator[Path]:
         raise UserError(
             f"{target} needs {terminal.size(size)}, and its disk has {terminal.size(free)} free; choose another with -o"
         )
-    draft = target.with_name(f"{target.name}.{secrets.token_hex(4)}{fs.UNFINISHED}")
+    draft = target.with_name(f"{target.name}.{secrets.token_hex(4)}{fs.PARTIAL_SUFFIX}")
     try:
         yield draft
         for path in [*draft.rglob("*"), draft]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from nrl_api.names import RESTING_PHASES
+from nrl_api.names import INACTIVE_PHASES
 from nrl_api.schema.base import Json
 from nrl_api.status import Phase, Status
 from nrl_operator.transfer.queries import Query, ResponseT
@@ -32,7 +32,7 @@ class Watched(ABC):
 
     @property
     def at_rest(self) -> bool:
-        return self.phase in RESTING_PHASES
+        return self.phase in INACTIVE_PHASES
 
     @property
     def version(self) -> Hashable:

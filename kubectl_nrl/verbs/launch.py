@@ -113,7 +113,7 @@ def _with_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manif
         except UserError as error:
             if spec.profile:
                 raise
-            raise UserError(f"{spec.cluster_obstacles()[0]}; and the default profile cannot be read: {error}") from None
+            raise UserError(f"{spec.cluster_errors()[0]}; and the default profile cannot be read: {error}") from None
         if profile:
             if profile.storage and not spec.storage:
                 if profile.storage.uri:

@@ -5,7 +5,7 @@ import typer
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import PATIENCE_SECONDS, Kubectl, observed_phase
 from nrl_api.errors import UserError
-from nrl_api.names import RESTING_PHASES
+from nrl_api.names import INACTIVE_PHASES
 
 
 def logs(
@@ -46,7 +46,7 @@ def logs(
             newest = status.logs.path if status.logs else None
             started = [a.number for a in status.attempts if a.head or log_path(directory, a.number) == newest]
             over = attempt and not any(a.number == attempt and not a.outcome for a in status.attempts)
-            last_look = not follow or observed_phase(current) in RESTING_PHASES or (over and started)
+            last_look = not follow or observed_phase(current) in INACTIVE_PHASES or (over and started)
             if not started or not directory:
                 if last_look:
                     reason = status.message or "no status"

@@ -35,7 +35,7 @@ def render(
     site = Site().with_profile(given.spec) if given else Site()
     runs = [_under_profile(run, site, namespace) for run in runs]
     documents = [document for run in runs for document in _objects(run, site, namespace)]
-    notes = [obstacle for run in runs for obstacle in run.spec.cluster_obstacles()]
+    notes = [obstacle for run in runs for obstacle in run.spec.cluster_errors()]
     for named in filter(None, (run.spec.profile for run in runs)):
         if not given:
             notes.append(f"spec.profile: this leaves out what {named} adds; give its file with --profile")

@@ -24,7 +24,7 @@ def status(
 
 def describe(run: Object) -> str:
     from kubectl_nrl.output import results
-    from nrl_api.status import CONCERNS, MAX_EVALUATIONS, Status
+    from nrl_api.status import MAX_EVALUATIONS, WARNING_TYPES, Status
 
     state = Status.model_validate(run.get("status", {}))
     now = datetime.now(UTC)
@@ -68,7 +68,7 @@ def describe(run: Object) -> str:
         purpose = "the next run of this name" if kept.released else "kubectl nrl launch --replace"
         summary.append(["Pods:", f"kept for {terminal.duration((kept.until - now).total_seconds())}, for {purpose}"])
     for condition in state.conditions:
-        if condition.type in CONCERNS and condition.status == "True":
+        if condition.type in WARNING_TYPES and condition.status == "True":
             summary.append(["Warning:", condition.message])
 
     attempts = [

@@ -73,7 +73,7 @@ def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, ste
     whole = finished(name)
     (file, settings) = manifest(name)
     cut = RunDirectory(shutil.copytree(whole.path, tmp_path / "cut"))
-    for folder in (cut.model, *(each.folder for each in cut.checkpoints.whole() if each.step > step)):
+    for folder in (cut.model, *(each.folder for each in cut.checkpoints.complete() if each.step > step)):
         shutil.rmtree(folder)
     assert f"Resuming from the checkpoint of step {step}" in said(file, cut.path, *settings)
     assert bits(cut) == bits(whole)
@@ -140,7 +140,7 @@ def test_ppos_critic_learns_alone_at_first(finished):
 def test_the_experts_rows_are_learned_beside_the_replies(finished):
     first, *_, last = finished("expert").metrics()
     assert last["expertLoss"] < first["expertLoss"] - 0.3
-    assert finished("expert").checkpoints.whole()[0].manifest.expert_cursor == 4 * 8
+    assert finished("expert").checkpoints.complete()[0].manifest.expert_cursor == 4 * 8
 
 
 @slow

@@ -63,7 +63,7 @@ def ordinary(folder):
 
 def test_generate_only_fills_the_buffer(folder, apart):
     generated, _ = apart
-    assert (generated.checkpoints.whole(), generated.exported_step(), len(generated.metrics())) == ([], None, 2)
+    assert (generated.checkpoints.complete(), generated.exported_step(), len(generated.metrics())) == ([], None, 2)
     for row in generated.metrics():
         episodes = pd.read_json(folder / f"experience/steps/step-{row['step']}.jsonl", lines=True)
         assert (len(episodes), episodes.position.nunique()) == (32, 4)

@@ -27,7 +27,7 @@ def test_each_set_is_measured_at_the_start_on_the_interval_and_at_the_end(traine
 def test_an_evaluation_chooses_the_best_checkpoint(trained):
     lowest = min(trained.evaluations()[1:], key=lambda row: row[GREEDY])["step"]
     assert lowest < 6
-    assert [each.step for each in trained.checkpoints.whole()] == [7, 6, lowest]
+    assert [each.step for each in trained.checkpoints.complete()] == [7, 6, lowest]
 
 
 def test_evaluating_changes_nothing_of_the_training(project, trained, tmp_path):
@@ -41,10 +41,10 @@ def test_evaluating_later_gives_the_same_for_each_checkpoint_and_for_the_model(p
     file = copy("evaluate.yaml", project, tmp_path / "project")
     during = {row["step"]: row[GREEDY] for row in trained.evaluations()}
     later = launch(file, tmp_path / "each", *VOWELS, WARM, f"evaluation.run={trained.path}")
-    steps = sorted(each.step for each in trained.checkpoints.whole())
+    steps = sorted(each.step for each in trained.checkpoints.complete())
     assert [(row["step"], row[GREEDY]) for row in later.evaluations()] == [(step, during[step]) for step in steps]
     assert len({during[step] for step in steps}) == 3
-    assert (later.metrics(), later.checkpoints.whole()) == ([], [])
+    assert (later.metrics(), later.checkpoints.complete()) == ([], [])
 
     (alone,) = launch(file, tmp_path / "alone", *VOWELS, WARM, "evaluation=null").evaluations()
     assert alone[GREEDY] == during[0] != during[7]

@@ -67,7 +67,7 @@ def launch(project, output, steps, memory_mib=simulated_gpu.H100_MEMORY_MIB):
     return SimpleNamespace(
         log=log,
         metrics=directory.metrics(),
-        checkpoints=[checkpoint.step for checkpoint in directory.checkpoints.whole()],
+        checkpoints=[checkpoint.step for checkpoint in directory.checkpoints.complete()],
         exported_step=directory.exported_step(),
         exported=AutoModelForCausalLM.from_pretrained(directory.model, dtype=torch.float32).state_dict(),
         bytes_to_host_by_step=[after - before for before, after in pairwise(totals)],

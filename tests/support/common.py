@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nrl_api.schema import yaml_text
-from nrl_api.spec.root import kind_of
+from nrl_api.spec.root import spec_model_for
 from nrl_operator.manifests.merge import merge
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -48,7 +48,7 @@ def manifest(name="demo", **changes):
 
 def spec(base=None, /, **changes):
     document = merge(merge(SPEC, base or {}), changes)
-    return kind_of(document).model_validate(document)
+    return spec_model_for(document).model_validate(document)
 
 
 def write_manifest(path, document):

@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def picky_s3(s3, *rules):
     """This process and its children then reach S3 through it. Its `rules` may be changed meanwhile."""
-    forget_clients = type(fs.place(s3.uri).fs).clear_instance_cache
+    forget_clients = type(fs.to_path(s3.uri).fs).clear_instance_cache
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as proxy, pytest.MonkeyPatch.context() as patch:
         proxy.upstream = urlsplit(s3.environment["AWS_ENDPOINT_URL"]).netloc
         proxy.rules = set(rules)

@@ -16,7 +16,7 @@ from nrl_api.storage.code_folder import PACKAGES, CodeFolder
 _FIELD = "spec.code.packages"
 
 
-def packed(folder: CodeFolder) -> Path:
+def archive_file(folder: CodeFolder) -> Path:
     """Where `install` leaves what it has installed."""
     return folder.path / "packages.tar.gz"
 
@@ -32,10 +32,10 @@ def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
     folder.packages.mkdir(parents=True)
     if missing:
         _pip("--no-deps", f"--target={folder.packages}", "--", *map(_pinned, missing))
-    draft = packed(folder).with_suffix(".draft")
+    draft = archive_file(folder).with_suffix(".draft")
     with tarfile.open(draft, "w:gz", compresslevel=1) as archive:
         archive.add(folder.path / PACKAGES, PACKAGES)
-    draft.rename(packed(folder))
+    draft.rename(archive_file(folder))
     return [f"{each['metadata']['name']} {each['metadata']['version']}" for each in missing]
 
 

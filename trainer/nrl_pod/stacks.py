@@ -19,7 +19,7 @@ _WRITE_SECONDS = 1
 _open_files: list[TextIO] = []
 
 
-def enlist(folder: Path, title: str) -> None:
+def register_process(folder: Path, title: str) -> None:
     file = (folder / f"stack-{os.getpid()}").open("a")  # So that a dump follows the title, once the last is cut off.
     file.truncate(0)
     print(f"==> {title}, process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)

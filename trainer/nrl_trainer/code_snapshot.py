@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nrl_api.causes import RetryableError
+from nrl_api.code_delivery import code_fetch
 from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.code import Code
 from nrl_api.spec.data import DataSet
-from nrl_api.storage import code_fetch
 from nrl_api.storage.code_folder import LIBRARIES, PACKAGES, CodeFolder, search_path
 from nrl_pod import packages
 
@@ -35,7 +35,7 @@ class CodeSnapshot:
     def prepare(cls, assignment: TrainingJobConfig, doing: Callable[[str], None]) -> "CodeSnapshot":
         """Starts this process anew if libraries are to be overridden, since it has imported some already."""
         code = assignment.spec.code or Code()
-        folder = CodeFolder.behind(assignment.door)
+        folder = CodeFolder.in_pod_folder(assignment.door)
         problems: list[str] = []
         project = None
         paths = []
@@ -46,7 +46,7 @@ class CodeSnapshot:
                 doing(f"Installing {', '.join(code.packages)}")
                 with _noting(problems):
                     log.info("Installed %s", ", ".join(packages.install(code.packages, folder)) or "nothing new")
-                    code_fetch.keep_packages(assignment, packages.packed(folder))
+                    code_fetch.keep_packages(assignment, packages.archive_file(folder))
         with _noting(problems):
             project = folder.project(code.path)
         with _noting(problems):

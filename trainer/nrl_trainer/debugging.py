@@ -42,15 +42,15 @@ CLOCK = PausableClock()
 def configure(assignment: JobConfig) -> None:
     """In the driver, before anything reads a time-out."""
     debugged = assignment.spec.debug and assignment.purpose == "training"
-    os.environ[hook.DOOR_VARIABLE] = assignment.door if debugged else ""
+    os.environ[hook.FOLDER_VARIABLE] = assignment.door if debugged else ""
 
 
 def actor_environment() -> dict[str, str]:
     """For the actors."""
     if not hook.enabled():
-        return {hook.DOOR_VARIABLE: ""}
+        return {hook.FOLDER_VARIABLE: ""}
     return {
-        hook.DOOR_VARIABLE: os.environ[hook.DOOR_VARIABLE],
+        hook.FOLDER_VARIABLE: os.environ[hook.FOLDER_VARIABLE],
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(_LONGEST_PAUSE_SECONDS),
     }
 
@@ -67,7 +67,7 @@ def vllm_options() -> dict[str, object]:
 
 def register_process(folder: Path, title: str) -> None:
     """Gives this process its name, in stacks and in pauses."""
-    stacks.enlist(folder, title)
+    stacks.register_process(folder, title)
     hook.install(title)
 
 

@@ -10,6 +10,7 @@ from nrl_api.errors import SetupError, UserError, one_line
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.protocol.known_faults import KnownFault
+from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.status import MAX_LAST_LINES, MAX_PROBLEMS
 
 _REMOTE_IO = 121  # Linux's, which s3fs gives for an error of the server.
@@ -44,7 +45,7 @@ def describe(error: BaseException) -> AttemptEnded:
     problems = [one_line(problem) for problem in inner.problems] if isinstance(inner, UserError) else []
     cause, signature = _cause(inner, known_faults.find("\n".join(problems) or text))
     shown = shown.exceptions[0] if isinstance(shown, BaseExceptionGroup) else shown
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", "".join(traceback.format_exception(shown))).splitlines() if shown else []
+    lines = strip_ansi("".join(traceback.format_exception(shown))).splitlines() if shown else []
     several = len(problems) > 1
     return AttemptEnded(
         outcome="Failed",

@@ -21,8 +21,8 @@ class Channel:
         self.events_file = folder / f"events-{attempt}.jsonl"
         self.stop_file = folder / f"stop-{attempt}"
         self._save = folder / f"save-{attempt}"
-        self.pulse_file = folder / f"pulse-{attempt}"
-        self.verdict = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
+        self.heartbeat_file = folder / f"pulse-{attempt}"
+        self.result_file = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
         self._offset = 0
         self._summary = AttemptSummary()
         self._reading = threading.Lock()
@@ -49,16 +49,16 @@ class Channel:
                 self._summary = summary
         return self._summary
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         """Says that the trainer still watches itself."""
         with self._sending:
             self._write_unsent()
         with suppress(OSError):
-            self.pulse_file.touch()
+            self.heartbeat_file.touch()
 
     def silent_seconds(self) -> int:
         with suppress(FileNotFoundError):
-            return int(time.time() - self.pulse_file.stat().st_mtime)
+            return int(time.time() - self.heartbeat_file.stat().st_mtime)
         return 0
 
     def request_stop(self) -> None:

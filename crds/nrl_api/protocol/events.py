@@ -1,7 +1,7 @@
 """What the trainer tells whoever watches it, and the summary that those events add up to."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -11,14 +11,17 @@ from nrl_api.schema.base import Record
 from nrl_api.status import (
     MAX_CHECKPOINTS,
     Checkpoint,
-    Concern,
     Evaluated,
     MemoryEstimate,
     Outcome,
     Pause,
     Progress,
     SaveAnswer,
+    WarningType,
 )
+
+if TYPE_CHECKING:  # It imports the spec, which a reader of events need not load.
+    from nrl_api.redaction.masking import Mask
 
 Activity = Literal["Training", "Generating", "Evaluating"]
 
@@ -64,7 +67,7 @@ class WarningRaised(Record):
     """Without a message, the concern is over."""
 
     kind: Literal["warned"] = "warned"
-    concern: Concern
+    concern: WarningType
     message: str = ""
 
 
@@ -104,6 +107,15 @@ class AttemptEnded(Record):
     problems: list[str] = Field(default_factory=list)  # That the checks found.
     signature: str | None = None
 
+    def masked(self, mask: "Mask") -> "AttemptEnded":
+        """Returns a copy with the secrets blanked out of its prose."""
+        changes = {
+            "message": mask.text(self.message),
+            "last_lines": [mask.text(line) for line in self.last_lines],
+            "problems": [mask.text(problem) for problem in self.problems],
+        }
+        return self.model_copy(update=changes)
+
 
 Event = (
     StatusMessage
@@ -142,6 +154,24 @@ class AttemptSummary(Record):
     ended: AttemptEnded | None = None
     tail: list[str] = Field(default_factory=list)
     silent_seconds: int = 0
+
+    def masked(self, mask: "Mask") -> "AttemptSummary":
+        """Returns a copy with the secrets blanked out of its prose. Paths stay, even if a Secret names the bucket."""
+        save_answer = self.save_answer
+        if save_answer and save_answer.error:
+            save_answer = save_answer.model_copy(update={"error": mask.text(save_answer.error)})
+        paused = [
+            pause.model_copy(update={"exception": mask.text(pause.exception)}) if pause.exception else pause
+            for pause in self.paused
+        ]
+        changes = {
+            "message": self.message and mask.text(self.message),
+            "concerns": {warning_type: mask.text(message) for warning_type, message in self.concerns.items()},
+            "paused": paused,
+            "save_answer": save_answer,
+            "ended": self.ended and self.ended.masked(mask),
+        }
+        return self.model_copy(update=changes)
 
     def after(self, event: Event) -> "AttemptSummary":
         match event:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import field_serializer
 
 from nrl_api import __version__
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema.base import Json, Record
 from nrl_api.spec.root import Spec, TrainingSpec
 from nrl_api.storage.records import DEFAULTS_VERSION, FORMAT_VERSION, RunRecord
@@ -57,7 +57,7 @@ class JobConfig(Record):
             name=self.name,
             uid=self.uid,
             cluster_id=self.cluster_id,
-            spec=recordable(self.spec.document()),
+            spec=without_secrets(self.spec.document()),
             versions={"nrl": __version__} | versions,
             fingerprints=fingerprints,
         )

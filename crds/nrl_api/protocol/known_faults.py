@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from nrl_api.causes import Cause
-from nrl_api.redaction.ansi import colourless
+from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.status import Diagnosis
 
 # Libraries tell in passing of all that they could not import.
@@ -171,7 +171,7 @@ SIGNATURES = (
 
 def find(text: str) -> KnownFault | None:
     """`text` keeps its line breaks. A warning is no evidence for a fault that is never tried again."""
-    text = colourless(text)
+    text = strip_ansi(text)
     errors = _PASSING_REMARK.sub("", text)
     for signature in SIGNATURES:
         if re.search(signature.pattern, text if signature.cause.budget else errors, re.MULTILINE):

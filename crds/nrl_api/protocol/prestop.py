@@ -32,7 +32,7 @@ class PreStopLock:
         return is_locked(self.folder / _HELD, fcntl.LOCK_EX)
 
     @property
-    def knocking(self) -> bool:
+    def termination_requested(self) -> bool:
         return is_locked(self.folder / _KNOCKING)
 
 

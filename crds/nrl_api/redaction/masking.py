@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from nrl_api.protocol.events import AttemptEnded, AttemptSummary
 from nrl_api.redaction import token_patterns
 from nrl_api.spec.pods import CONTROL_PATH
 
@@ -27,7 +26,7 @@ class Mask:
         lines = {line.strip()[:_LONGEST] for value in values for line in value.splitlines()}
         quoted = {json.dumps(line.decode(errors="replace"))[1:-1].encode() for line in lines}
         self._values = sorted((each for each in lines | quoted if len(each) >= SHORTEST), key=len, reverse=True)
-        self.reach = max(token_patterns.MAX_LENGTH, len(self._values[0]) if self._values else 0)
+        self.max_secret_bytes = max(token_patterns.MAX_LENGTH, len(self._values[0]) if self._values else 0)
 
     @classmethod
     def of_this_container(cls, folder: Path = Path(FOLDER)) -> Self:
@@ -67,21 +66,3 @@ class Mask:
             begun = self._begun_value(piece)
             pieces.append(piece[:-begun] + b"*" * begun if begun >= SHORTEST else piece)
         return _CUT.join(pieces).decode(errors="replace")
-
-    def ending(self, ended: AttemptEnded) -> AttemptEnded:
-        lists = {field: list(map(self.text, getattr(ended, field))) for field in ("last_lines", "problems")}
-        return ended.model_copy(update=lists | {"message": self.text(ended.message)})
-
-    def summary(self, summary: AttemptSummary) -> AttemptSummary:
-        """Only its prose. A path must stay as it is, even if a Secret names the bucket."""
-        answer = summary.save_answer
-        changes = {
-            "message": summary.message and self.text(summary.message),
-            "concerns": {kind: self.text(text) for kind, text in summary.concerns.items()},
-            "paused": [
-                p.model_copy(update={"exception": p.exception and self.text(p.exception)}) for p in summary.paused
-            ],
-            "save_answer": answer and answer.model_copy(update={"error": answer.error and self.text(answer.error)}),
-            "ended": summary.ended and self.ending(summary.ended),
-        }
-        return summary.model_copy(update=changes)

@@ -11,11 +11,11 @@ SECRET_NAME = re.compile(rf"(?i){NAME}$")
 HIDDEN = "(not recorded)"
 
 
-def recordable(node: Any, key: str = "") -> Any:
+def without_secrets(node: Any, key: str = "") -> Any:
     """A spec for others to read: without the values of variables, or of arguments such as `api_key`."""
     if isinstance(node, dict):
         hidden = {"value": HIDDEN} if key == "env" and "value" in node else {}
-        return {name: recordable(value, name) for name, value in node.items()} | hidden
+        return {name: without_secrets(value, name) for name, value in node.items()} | hidden
     if isinstance(node, list):
-        return [recordable(each, key) for each in node]
+        return [without_secrets(each, key) for each in node]
     return HIDDEN if isinstance(node, str) and SECRET_NAME.search(key) else node

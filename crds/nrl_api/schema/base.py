@@ -23,13 +23,13 @@ class Inapplicable:
 
 
 @dataclass(frozen=True)
-class Rule:
+class CelRule:
     """A CEL rule for the API server. The model's own validator makes the same check offline."""
 
     cel: str
     message: str
     field: str = ""
-    idle: Inapplicable | None = None
+    inapplicable: Inapplicable | None = None
 
 
 class FieldError(ValueError):
@@ -42,7 +42,7 @@ class FieldError(ValueError):
 
 class Document(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True, allow_inf_nan=False)
-    rules: ClassVar[tuple[Rule, ...]] = ()
+    rules: ClassVar[tuple[CelRule, ...]] = ()
 
     def document(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
@@ -90,7 +90,7 @@ class Strict(Document):
             raise ValueError(one_of(*fields).message)
 
 
-def one_of(*fields: str) -> Rule:
+def one_of(*fields: str) -> CelRule:
     keys = [to_camel(field) for field in fields]
     given = ", ".join(f"has(self.{key})" for key in keys)
-    return Rule(f"[{given}].exists_one(given, given)", f"give exactly one of {', '.join(keys)}")
+    return CelRule(f"[{given}].exists_one(given, given)", f"give exactly one of {', '.join(keys)}")

@@ -11,7 +11,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from nrl_api.schema.base import FieldError, Inapplicable, Json, Rule
+from nrl_api.schema.base import CelRule, FieldError, Inapplicable, Json
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ValidationRule:
     field: str
     when: Predicate
     message: str
-    idle: Inapplicable | None = None
+    inapplicable: Inapplicable | None = None
 
 
 def unused(field: str, when: Predicate, message: str, stated: Predicate | None = None) -> ValidationRule:
@@ -44,8 +44,8 @@ def unused(field: str, when: Predicate, message: str, stated: Predicate | None =
     return ValidationRule(field, (stated or given(field)) & when, message, Inapplicable((field,), when.holds))
 
 
-def rules_of(refusals: Iterable[ValidationRule]) -> tuple[Rule, ...]:
-    return tuple(Rule((~each.when).cel, each.message, each.field, each.idle) for each in refusals)
+def rules_of(refusals: Iterable[ValidationRule]) -> tuple[CelRule, ...]:
+    return tuple(CelRule((~each.when).cel, each.message, each.field, each.inapplicable) for each in refusals)
 
 
 def refuse(refusals: Iterable[ValidationRule], document: Json) -> None:

@@ -31,5 +31,5 @@ def scheme_of(location: str) -> str | None:
     return scheme if separator else None
 
 
-def of(uri: str) -> ObjectStore:
+def store_of(uri: str) -> ObjectStore:
     return BY_SCHEME[uri.partition("://")[0]]

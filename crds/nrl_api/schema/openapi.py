@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from nrl_api.schema.base import NO_CRD_DEFAULT, Document, Json, Rule
+from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, Document, Json
 
 Location = Sequence[str | int]
 
@@ -27,7 +27,7 @@ class _WithRules(GenerateJsonSchema):
         return value
 
 
-def _validation(rule: Rule) -> Json:
+def _validation(rule: CelRule) -> Json:
     return {"rule": rule.cel, "message": rule.message} | ({"fieldPath": f".{rule.field}"} if rule.field else {})
 
 

@@ -19,6 +19,11 @@ def parse(quantity: object) -> int:
     return math.ceil(Fraction(number + exponent) * _UNITS[unit] * ONE)
 
 
+def in_bytes(size: str) -> int:
+    """Returns the whole bytes in a size such as `16Gi`."""
+    return parse(size) // ONE
+
+
 def show(resource: str, amount: int) -> str:
     value = amount / ONE
     unit = ""

@@ -80,11 +80,6 @@ def _size(value: object) -> str:
     raise ValueError("must be a size with a unit, such as 512Mi or 16Gi")
 
 
-def in_bytes(size: str) -> int:
-    unit = size.lstrip("0123456789.")
-    return int(float(size.removesuffix(unit)) * (1024 if unit.endswith("i") else 1000) ** (2 + "MGT".index(unit[0])))
-
-
 def _label_keys(labels: dict[str, str]) -> dict[str, str]:
     for key in labels:
         if not re.fullmatch(_LABEL_KEY, key):

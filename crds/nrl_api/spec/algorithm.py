@@ -199,7 +199,7 @@ class Algorithm(Strict):
         return self.name == "dpo" or self.kl.coefficient > 0
 
     @property
-    def samples_a_row(self) -> int:
+    def samples_per_row(self) -> int:
         return self.group_size if self.is_online else 1
 
     @property
@@ -207,7 +207,7 @@ class Algorithm(Strict):
         return self.advantage in _BY_GROUP
 
     @property
-    def smallest_group(self) -> int:
+    def min_group_size(self) -> int:
         """That has an advantage."""
         return 2 if self.compares_within_groups else 1
 

@@ -108,7 +108,7 @@ class Buffer(Strict):
         refuse(_REFUSALS, self.document())
         return self
 
-    def cluster_obstacles(self, volumes: Iterable[str]) -> list[str]:
+    def cluster_errors(self, volumes: Iterable[str]) -> list[str]:
         """`volumes` are the folders that outlive a pod."""
         if not self.path or "://" in self.path:
             return []

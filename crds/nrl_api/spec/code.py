@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from nrl_api.schema.base import Rule, Strict
+from nrl_api.schema.base import CelRule, Strict
 from nrl_api.schema.string_types import AbsolutePath, Digest, GitUrl, InnerPath, ObjectName, Requirement, Text, Word
 
 MAX_BYTES = 500 * 10**6
@@ -42,7 +42,7 @@ class Code(Strict):
         default=None, max_length=8, description="Folders with forks of libraries, which every pod imports first."
     )
 
-    rules = (Rule("!(has(self.git) && has(self.path))", _ONE_PROJECT),)
+    rules = (CelRule("!(has(self.git) && has(self.path))", _ONE_PROJECT),)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import suggestion
-from nrl_api.schema.base import FieldError, Rule, Strict, one_of
+from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
 from nrl_api.schema.cel import ValidationRule, given, refuse, repeats, rules_of
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.rewards import Rewards
@@ -106,11 +106,11 @@ class DataSet(Strict):
 
     rules = (
         *rules_of(_ONE_PROMPT),
-        Rule(
+        CelRule(
             f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
         ),
         *(
-            Rule(
+            CelRule(
                 f"!has(self.{field}) || !(self.path.startsWith('{BUILTIN}')"
                 f" || {list(JSONL_SUFFIXES)}.exists(suffix, self.path.endsWith(suffix)))",
                 "only a Hugging Face data set has one",
@@ -160,7 +160,7 @@ class EvalSet(DataSet):
 
     rules = (
         *DataSet.rules,
-        Rule(
+        CelRule(
             "!has(self.passAt) || self.passAt.all(k, k <= (has(self.samples) ? self.samples : 1))",
             "may be at most samples",
             "passAt",
@@ -210,11 +210,14 @@ class Data(Strict):
         "demonstration or a pair, and still drops a row whose prompt is too long.",
     )
 
-    rules = (Rule("!(has(self.train) && has(self.mixture))", one_of("train", "mixture").message), *rules_of(_REFUSALS))
+    rules = (
+        CelRule("!(has(self.train) && has(self.mixture))", one_of("train", "mixture").message),
+        *rules_of(_REFUSALS),
+    )
 
     @property
     def sets(self) -> dict[str, DataSet]:
-        """All of them, by their fields under `spec.data`, such as `train` and `eval[0]`."""
+        """Every data set, by its field under `spec.data`."""
         single = {"train": self.train, "warmUp": self.warm_up, "expert": self.expert}
         listed = {"mixture": self.mixture or (), "eval": self.eval or ()}
         return {field: each for field, each in single.items() if each} | {

@@ -1,6 +1,6 @@
 """A run is our trainer's or a program of the user's own. This keeps the fields of the two apart."""
 
-from nrl_api.schema.base import FieldError, Json, Rule
+from nrl_api.schema.base import CelRule, FieldError, Json
 from nrl_api.schema.cel import ValidationRule, differs, given, leaves, unused
 
 NEMO_CHECKPOINTS = "checkpointing.checkpoint_dir"
@@ -18,7 +18,7 @@ _NO_COMMAND = "must begin with a command"
 _PROGRAM = given("entrypoint")
 _FRAMEWORK = given("framework")
 
-COMMAND_RULE = Rule("!has(self.entrypoint) || self.entrypoint[0] != ''", _NO_COMMAND, "entrypoint")
+COMMAND_RULE = CelRule("!has(self.entrypoint) || self.entrypoint[0] != ''", _NO_COMMAND, "entrypoint")
 
 
 def require_command(entrypoint: list[str] | None) -> None:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from nrl_api.errors import divisors, either
-from nrl_api.schema.base import FieldError, Rule, Strict
+from nrl_api.schema.base import CelRule, FieldError, Strict
 from nrl_api.spec.pods import Workers
 
 _FIELD = "training.parallelism"
@@ -70,18 +70,18 @@ _PER_SAMPLE = _product("tensor", "pipeline", "context")
 
 # On the spec.
 PARALLELISM_RULES = (
-    Rule(
+    CelRule(
         f"self.training.backend != 'megatron' || self.{_FIELD}.context == 1"
         f" || ({_GPUS} > 0 && self.model.dtype != 'float32')",
         CONTEXT_NEEDS,
         f"{_FIELD}.context",
     ),
-    Rule(f"{_RANKS} % {_PER_SAMPLE} == 0", "tensor × pipeline × context must divide the trainer's GPUs", _FIELD),
-    Rule(f"{_GPUS} % {_product('tensor')} == 0", "tensor must divide the GPUs of a trainer pod", _FIELD),
-    Rule(
+    CelRule(f"{_RANKS} % {_PER_SAMPLE} == 0", "tensor × pipeline × context must divide the trainer's GPUs", _FIELD),
+    CelRule(f"{_GPUS} % {_product('tensor')} == 0", "tensor must divide the GPUs of a trainer pod", _FIELD),
+    CelRule(
         f"{_RANKS} % {_product('expert', 'pipeline')} == 0", "expert × pipeline must divide the trainer's GPUs", _FIELD
     ),
-    Rule(
+    CelRule(
         "has(self.entrypoint) || !has(self.algorithm.groupSize)"
         f" || self.training.batchSize * self.algorithm.groupSize * {_PER_SAMPLE} >= {_RANKS}",
         "batchSize × groupSize must be at least the number of data-parallel ranks",

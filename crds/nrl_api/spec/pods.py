@@ -6,7 +6,8 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import divisors, either
-from nrl_api.schema.base import FieldError, Json, Rule, Strict, one_of
+from nrl_api.schema import quantity
+from nrl_api.schema.base import CelRule, FieldError, Json, Strict, one_of
 from nrl_api.schema.string_types import (
     AbsolutePath,
     Cores,
@@ -39,12 +40,12 @@ def escape_for_kubelet(text: str) -> str:
     return text.replace("$", "$$")
 
 
-class Source(Strict):
+class ObjectRef(Strict):
     name: ObjectName = Field(description="Its name, in the run's namespace.")
     optional: bool | None = Field(default=None, description="Start even if it is missing.")
 
 
-class KeySource(Source):
+class KeySource(ObjectRef):
     key: Text = Field(description="The key to read.")
 
 
@@ -73,8 +74,8 @@ class EnvVar(Strict):
     value_from: ValueSource | None = Field(default=None, description="Where to read its value instead.")
 
     rules = (
-        Rule("!(has(self.value) && has(self.valueFrom))", "give value or valueFrom, not both"),
-        Rule(f"!(self.name in {_RESERVED_VARIABLES})", "the operator sets this variable", "name"),
+        CelRule("!(has(self.value) && has(self.valueFrom))", "give value or valueFrom, not both"),
+        CelRule(f"!(self.name in {_RESERVED_VARIABLES})", "the operator sets this variable", "name"),
     )
 
     @model_validator(mode="after")
@@ -91,8 +92,8 @@ class EnvVar(Strict):
 
 
 class EnvFrom(Strict):
-    secret_ref: Source | None = Field(default=None, description="A Secret whose keys become variables.")
-    config_map_ref: Source | None = Field(default=None, description="A ConfigMap whose keys become variables.")
+    secret_ref: ObjectRef | None = Field(default=None, description="A Secret whose keys become variables.")
+    config_map_ref: ObjectRef | None = Field(default=None, description="A ConfigMap whose keys become variables.")
     prefix: EnvName | None = Field(default=None, description="Put before each key.")
 
     rules = (one_of("secret_ref", "config_map_ref"),)
@@ -123,13 +124,13 @@ class Mount(Strict):
     sub_path: Text | None = Field(default=None, description="Mount only this path of the volume.")
     read_only: bool | None = Field(default=None, description="Refuse writes.")
     persistent_volume_claim: Claim | None = Field(default=None, description="Mount a claim.")
-    config_map: Source | None = Field(default=None, description="Mount a ConfigMap, a file for each key.")
+    config_map: ObjectRef | None = Field(default=None, description="Mount a ConfigMap, a file for each key.")
     secret: SecretVolume | None = Field(default=None, description="Mount a Secret, a file for each key.")
     empty_dir: Scratch | None = Field(default=None, description="Mount scratch space that goes with the pod.")
 
     rules = (
         one_of("persistent_volume_claim", "config_map", "secret", "empty_dir"),
-        Rule(f"!self.mountPath.matches('{_RESERVED_PATHS}')", "the operator mounts this path", "mountPath"),
+        CelRule(f"!self.mountPath.matches('{_RESERVED_PATHS}')", "the operator mounts this path", "mountPath"),
     )
 
     @model_validator(mode="after")
@@ -150,7 +151,7 @@ class Toleration(Strict):
     toleration_seconds: int | None = Field(default=None, description="How long to stay under a `NoExecute` taint.")
 
     rules = (
-        Rule(
+        CelRule(
             "has(self.operator) && self.operator == 'Exists' ? !has(self.value) || self.value == '' : has(self.key)",
             _TOLERATION_FORM,
         ),
@@ -205,8 +206,7 @@ class Pods(Placement):
     @property
     def cores(self) -> float:
         """1 if `cpu` is unset."""
-        cpu = str(self.cpu or 1)
-        return float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
+        return quantity.parse(self.cpu or 1) / quantity.ONE
 
 
 class Replicas(Pods):
@@ -225,8 +225,8 @@ class Workers(Replicas):
     )
 
     rules = (
-        Rule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),
-        Rule(
+        CelRule("!has(self.gpuType) || self.gpus > 0", "needs gpus of 1 or more", "gpuType"),
+        CelRule(
             f"!has(self.gpuType) || !has(self.nodeSelector) || !('{GPU_TYPE_LABEL}' in self.nodeSelector)",
             f"nodeSelector sets {GPU_TYPE_LABEL} too",
             "gpuType",
@@ -282,12 +282,12 @@ class Cluster(Strict):
     )
 
     rules = (
-        Rule(
+        CelRule(
             "!has(self.topology) || !has(self.topology.segment) || self.trainer.replicas % self.topology.segment == 0",
             "must divide the trainer's replicas",
             "topology.segment",
         ),
-        Rule(
+        CelRule(
             "!has(self.computeDomain) || !self.computeDomain || self.trainer.gpus > 0"
             " || (has(self.rollout) && self.rollout.gpus > 0) || (has(self.auxiliary) && self.auxiliary.gpus > 0)",
             "needs pods with GPUs",

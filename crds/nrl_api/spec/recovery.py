@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from nrl_api.schema.base import FieldError, Rule, Strict, one_of
+from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
 from nrl_api.schema.string_types import BucketUri, Location, ObjectName, Word
 from nrl_api.spec.pods import STORAGE_PATH
 
@@ -29,7 +29,7 @@ class Storage(Strict):
         "Unset: the pods' own cloud identity.",
     )
 
-    rules = (one_of("claim_name", "uri"), Rule("!has(self.secretName) || has(self.uri)", "needs uri", "secretName"))
+    rules = (one_of("claim_name", "uri"), CelRule("!has(self.secretName) || has(self.uri)", "needs uri", "secretName"))
 
     @property
     def root(self) -> str:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import divisors, either
-from nrl_api.schema.base import FieldError, Rule, Strict
+from nrl_api.schema.base import CelRule, FieldError, Strict
 from nrl_api.schema.string_types import Size, Text
 from nrl_api.spec.pods import Cluster
 
@@ -72,10 +72,10 @@ class Rollout(Strict):
 
     rules = (
         # The API server rounds a schema's minimum down when the value is a whole number.
-        Rule("self.temperature >= 0.01", "must be at least 0.01", "temperature"),
-        Rule("self.engine == 'vllm' || self.tensorParallel == 1", "needs engine: vllm", "tensorParallel"),
-        Rule("self.engine == 'vllm' || !has(self.engineArgs)", "needs engine: vllm", "engineArgs"),
-        Rule(
+        CelRule("self.temperature >= 0.01", "must be at least 0.01", "temperature"),
+        CelRule("self.engine == 'vllm' || self.tensorParallel == 1", "needs engine: vllm", "tensorParallel"),
+        CelRule("self.engine == 'vllm' || !has(self.engineArgs)", "needs engine: vllm", "engineArgs"),
+        CelRule(
             "self.weightSync.everySteps <= self.maxStaleness + 1",
             "may be at most maxStaleness + 1",
             "weightSync.everySteps",
@@ -125,18 +125,18 @@ _METHOD = "rollout.weightSync.method"
 
 # On the spec.
 ROLLOUT_RULES = (
-    Rule(
+    CelRule(
         f"({_APART} ? {_ROLLOUT} : {_TRAINER}) % self.rollout.tensorParallel == 0",
         "must divide the GPUs of a pod",
         "rollout.tensorParallel",
     ),
-    Rule(
+    CelRule(
         f"self.rollout.maxStaleness == 0 || {_APART} || {_TRAINER} == 0",
         f"needs cluster.rollout, since {_TURNS}",
         "rollout.maxStaleness",
     ),
-    Rule(f"self.{_METHOD} != 'ipc' || !{_APART}", "ipc cannot reach the pods of cluster.rollout", _METHOD),
-    Rule(
+    CelRule(f"self.{_METHOD} != 'ipc' || !{_APART}", "ipc cannot reach the pods of cluster.rollout", _METHOD),
+    CelRule(
         f"self.{_METHOD} != 'broadcast' || ({_TRAINER} > 0) == ({_APART} && {_ROLLOUT} > 0)",
         "broadcast needs GPUs of their own on both sides, or none at all",
         _METHOD,

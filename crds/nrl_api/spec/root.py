@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 from pydantic.alias_generators import to_camel
 
-from nrl_api.schema.base import FieldError, Json, Rule, Strict
+from nrl_api.schema.base import CelRule, FieldError, Json, Strict
 from nrl_api.schema.cel import refuse, rules_of
 from nrl_api.schema.string_types import Argument, LabelName, LabelValue, RunName, Word
 from nrl_api.spec import auxiliary_models as auxiliary
@@ -159,24 +159,24 @@ class Spec(Strict):
         COMMAND_RULE,
         *rules_of(_REFUSALS),
         *(
-            Rule(
+            CelRule(
                 f"!has(self.{field}) || self.{field}.all(a, self.{field}.exists_one(b, a.{key} == b.{key}))",
                 f"each {key} may be given once",
                 field,
             )
             for field, key in _UNIQUE.items()
         ),
-        *(Rule(_unchanged(field), "cannot change; launch a new run", field) for field in _FIXED),
+        *(CelRule(_unchanged(field), "cannot change; launch a new run", field) for field in _FIXED),
         *(
-            Rule(f"{_unchanged(field)} || oldSelf.suspend", "can change only while the run is stopped", field)
+            CelRule(f"{_unchanged(field)} || oldSelf.suspend", "can change only while the run is stopped", field)
             for field in _FIXED_WHILE_LIVE
         ),
-        Rule(
+        CelRule(
             "oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)",
             "can be added or removed only while the run is stopped",
             "cluster.rollout",
         ),
-        Rule(
+        CelRule(
             "oldSelf.suspend || !has(self.cluster.rollout) || !has(oldSelf.cluster.rollout)"
             f" || ({_ROLLOUT_PODS_UNCHANGED})",
             "all but replicas can change only while the run is stopped",
@@ -233,7 +233,7 @@ class Spec(Strict):
         volumes = [*(self.env_from or ()), *(self.mounts or ())]
         return pod_sizes.obstacles(self.cluster, self.services or (), self.env or (), volumes)
 
-    def cluster_obstacles(self) -> list[str]:
+    def cluster_errors(self) -> list[str]:
         """Why a valid spec still cannot start on a cluster."""
         if not self.storage:
             return ["spec.storage.claimName: a cluster run needs a claim, or else a uri, for its checkpoints and logs"]
@@ -249,7 +249,7 @@ class Spec(Strict):
         if too_large := self.oversized_pods():
             return too_large
         claims = [each.mount_path for each in self.mounts or () if each.persistent_volume_claim]
-        return self.buffer.cluster_obstacles([*claims, STORAGE_PATH] if self.storage.claim_name else claims)
+        return self.buffer.cluster_errors([*claims, STORAGE_PATH] if self.storage.claim_name else claims)
 
 
 class TrainingSpec(Spec):
@@ -265,8 +265,8 @@ class TrainingSpec(Spec):
         if splits_samples and (not self.cluster.trainer.gpus or self.model.dtype == "float32"):
             raise FieldError("training.parallelism.context", CONTEXT_NEEDS)
         self.rollout.require_fit(self.cluster)
-        ranks = self.data_ranks
-        size = self.algorithm.samples_a_row
+        ranks = self.data_parallel_size
+        size = self.algorithm.samples_per_row
         if self.training.batch_size * size < ranks:
             raise FieldError(
                 "training.batchSize",
@@ -293,7 +293,7 @@ class TrainingSpec(Spec):
         return self.algorithm.is_online and (self.mode != "learn" or bool(self.data.eval))
 
     @property
-    def has_ranks(self) -> bool:
+    def has_train_workers(self) -> bool:
         """Only they read checkpoints."""
         return self.learns or not self.algorithm.is_online or bool(self.resume_from or self.evaluation.run)
 
@@ -307,11 +307,11 @@ class TrainingSpec(Spec):
         return one_turn if self.data.max_tokens == DEFAULT_MAX_TOKENS else min(one_turn, self.data.max_tokens)
 
     @property
-    def data_ranks(self) -> int:
+    def data_parallel_size(self) -> int:
         """The shares into which a batch is split."""
         return self.cluster.trainer.ranks // self.training.parallelism.ranks_per_sample
 
 
-def kind_of(document: object) -> type[Spec]:
+def spec_model_for(document: object) -> type[Spec]:
     """The model to check a spec with."""
     return Spec if isinstance(document, dict) and document.get("entrypoint") is not None else TrainingSpec

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from nrl_api.schema.base import NO_CRD_DEFAULT, FieldError, Json, Rule, Strict
+from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, FieldError, Json, Strict
 from nrl_api.schema.string_types import Text, Word
 from nrl_api.spec.parallelism import Parallelism
 
@@ -61,7 +61,7 @@ class Schedule(Strict):
     warm_up_steps: int = Field(default=0, ge=0, le=10**9, description="The first steps, in which it rises evenly.")
     final_share: float = Field(default=0.0, ge=0, le=1, description="Of `learningRate`, what the decay falls to.")
 
-    rules = (Rule("self.decay != 'none' || self.finalShare == 0.0", _NEEDS_DECAY, "finalShare"),)
+    rules = (CelRule("self.decay != 'none' || self.finalShare == 0.0", _NEEDS_DECAY, "finalShare"),)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -120,9 +120,9 @@ class Training(Strict):
     )
 
     rules = (
-        Rule("!(has(self.steps) && has(self.epochs))", _ONE_LENGTH, "epochs"),
+        CelRule("!(has(self.steps) && has(self.epochs))", _ONE_LENGTH, "epochs"),
         *(
-            Rule(
+            CelRule(
                 f"self.backend == 'megatron' || self.parallelism.{kind} == 1",
                 "needs backend: megatron",
                 f"parallelism.{kind}",

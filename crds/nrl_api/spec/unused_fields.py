@@ -63,7 +63,7 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
         yield _FOR_STEPS, f"{mode} takes no steps, and measures only data.eval"
     if spec.mode == "evaluate" and algorithm.is_online:
         yield ("training.batchSize",), f"{mode} takes no steps, and measures only data.eval"
-    if not spec.has_ranks:
+    if not spec.has_train_workers:
         yield _FOR_THE_TRAINER, f"{mode} starts only engines, unless it has a checkpoint to load"
     if not spec.data.sets:
         yield _FOR_ROWS, "the run has no data set, and the buffer's rows are tokens already"
@@ -77,7 +77,7 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
 def _changed_fields(spec: TrainingSpec) -> list[str]:
     """The API server fills in defaults, so a field that has its default counts as not given."""
     preset = Algorithm(name=spec.algorithm.name)
-    preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_a_row)
+    preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_per_row)
     sections = {
         "algorithm": preset,
         "data": Data(),

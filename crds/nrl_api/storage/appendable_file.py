@@ -26,7 +26,7 @@ from nrl_api.storage.ownership import (
     fingerprint,
     fingerprint_of,
 )
-from nrl_api.storage.segments import FULL_BYTES, Segment, Segments
+from nrl_api.storage.segments import FULL_BYTES, Segment, SegmentedFile
 
 log = logging.getLogger(__name__)
 _BLOCK_BYTES = 2**20
@@ -41,7 +41,7 @@ class AppendableFile:
         self.path = path
         self._owned = OwnedFiles(path.parent)
         self._private = path.parent / PRIVATE / path.name
-        self._segments = Segments(self._private.with_name(path.name + _SEGMENTS))
+        self._segments = SegmentedFile(self._private.with_name(path.name + _SEGMENTS))
         self._listed: list[Segment] = []
         self._has_segments = False  # Once it has, it always will, which saves a writer the request.
 
@@ -195,7 +195,7 @@ class AppendableFile:
         log.warning("%s holds what nrl did not write, so nrl leaves it and writes to %s", self.path, self._private)
 
 
-def as_read(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+def sizes_as_read(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
     """From the sizes of the files below a folder to those that `AppendableFile` reads, without nrl's private files."""
     shown = {name: size for name, size in sizes.items() if PRIVATE not in name.split("/")}
     private = {name.split("/")[1] for name in sizes if name.startswith(f"{PRIVATE}/")}

@@ -29,7 +29,7 @@ class AtomicFolder:
     @classmethod
     def begin(cls, owned: OwnedFiles, folder: Path, attempt: int, patterns: Sequence[str]) -> "AtomicFolder":
         """Makes room for files whose names match the patterns. Raises `NotOurs` if someone else's are in the way."""
-        path = folder.with_name(f"{folder.name}.{attempt}{fs.UNFINISHED}") if fs.on_disk(folder) else folder
+        path = folder.with_name(f"{folder.name}.{attempt}{fs.PARTIAL_SUFFIX}") if fs.on_disk(folder) else folder
         owned.remove_folder(path)
         owned.claim(path, patterns)
         return cls(owned, folder, path)
@@ -46,7 +46,7 @@ class AtomicFolder:
         for path in [*self.path.rglob("*"), self.path]:
             fs.flush(path)
         self._owned.remove_folder(self._folder)
-        self._owned.claim(self._folder, [*exact_names, *([last + fs.UNFINISHED] if last else [])])
+        self._owned.claim(self._folder, [*exact_names, *([last + fs.PARTIAL_SUFFIX] if last else [])])
         try:
             self.path.replace(self._folder)
         except OSError:  # The file system cannot, or someone else has files in the folder.
@@ -59,7 +59,7 @@ class AtomicFolder:
 
     def _move_files(self, names: Sequence[str], last: str | None) -> None:
         if last:
-            (self.path / last).rename(self._folder / (last + fs.UNFINISHED))
+            (self.path / last).rename(self._folder / (last + fs.PARTIAL_SUFFIX))
         for name in names:
             if name != last:
                 fs.make_folder((self._folder / name).parent)
@@ -68,10 +68,10 @@ class AtomicFolder:
                     (self.path / name).parent.rmdir()
         fs.flush(self._folder)
         if last:
-            (self._folder / (last + fs.UNFINISHED)).rename(self._folder / last)
+            (self._folder / (last + fs.PARTIAL_SUFFIX)).rename(self._folder / last)
             fs.flush(self._folder)
 
 
 def is_draft_of(name: str, folder_pattern: str) -> bool:
     """Tells whether `name` is that of a draft of a folder whose name matches the regular expression."""
-    return bool(re.fullmatch(rf"{folder_pattern}(\.\d+)?{re.escape(fs.UNFINISHED)}", name))
+    return bool(re.fullmatch(rf"{folder_pattern}(\.\d+)?{re.escape(fs.PARTIAL_SUFFIX)}", name))

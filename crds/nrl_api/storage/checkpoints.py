@@ -19,7 +19,7 @@ METADATA = ".metadata"
 CHECKSUMS = "checksums.json"
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged.txt"
-_SET_ASIDE = _MANIFEST + fs.UNFINISHED  # On a disk, the manifest's name while files come or go one by one.
+_SET_ASIDE = _MANIFEST + fs.PARTIAL_SUFFIX  # On a disk, the manifest's name while files come or go one by one.
 _STEP = r"step-(0|[1-9]\d*)"
 _FILE_PATTERNS = ("__*_*.distcp", METADATA, CHECKSUMS, _MANIFEST, _MANIFEST + fs.DRAFT_SUFFIX_PATTERN)
 HOLD_SECONDS = 300
@@ -104,7 +104,7 @@ class CheckpointStore:
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step}"
 
-    def survey(self) -> dict[int, StoredCheckpoint | str]:
+    def scan(self) -> dict[int, StoredCheckpoint | str]:
         """By step, newest first: the checkpoint, or what is wrong with it."""
         found = {step: read(self.folder(step)) for step in self._steps() if not self._is_unfinished(self.folder(step))}
         return {
@@ -112,11 +112,11 @@ class CheckpointStore:
             for step, each in found.items()
         }
 
-    def whole(self) -> list[StoredCheckpoint]:
+    def complete(self) -> list[StoredCheckpoint]:
         """Newest first."""
-        return [each for each in self.survey().values() if isinstance(each, StoredCheckpoint)]
+        return [each for each in self.scan().values() if isinstance(each, StoredCheckpoint)]
 
-    def draft(self, step: int, attempt: int) -> Path:
+    def begin(self, step: int, attempt: int) -> Path:
         """Returns a folder to write to, in which nrl has nothing yet."""
         self._disown_if_replaced(self.folder(step))
         return AtomicFolder.begin(self._owned, self.folder(step), attempt, _FILE_PATTERNS).path
@@ -130,7 +130,7 @@ class CheckpointStore:
 
     def prune(self, policy: Checkpoints) -> None:
         """Only whole ones count, so a damaged one never pushes out the last that is good."""
-        whole = self.whole()
+        whole = self.complete()
         favourite = best(whole, policy.best) if policy.keep_best else None
         for stored in whole[policy.keep :]:
             if stored is not favourite and not self._is_held(stored.step):
@@ -140,7 +140,7 @@ class CheckpointStore:
         """Keeps `prune` off a checkpoint for a while, and returns its step. `wanted` is a step, `latest` or `best`."""
         step = int(wanted) if wanted.isdecimal() else None
         if step is None:
-            whole = self.whole()
+            whole = self.complete()
             chosen = best(whole, by) if wanted == "best" else next(iter(whole), None)
             step = chosen.step if chosen else None
         if step is not None and fs.size(self.folder(step) / _MANIFEST) is not None:

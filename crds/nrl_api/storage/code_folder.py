@@ -21,7 +21,7 @@ class CodeFolder:
     path: Path
 
     @classmethod
-    def behind(cls, door: str) -> "CodeFolder":
+    def in_pod_folder(cls, door: str) -> "CodeFolder":
         return cls(Path(door, "code"))
 
     @property

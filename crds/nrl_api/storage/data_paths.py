@@ -33,7 +33,7 @@ def exists(base: Path, pattern: str) -> bool:
     return os.path.exists(base / pattern) or bool(pattern and matches(base, pattern))
 
 
-def named(base: Path, pattern: str) -> list[str]:
+def list_files(base: Path, pattern: str) -> list[str]:
     """What is below `base`, which `split` gave. A name such as `rows[1].csv` means that file, if there is one."""
     if os.path.isdir(base / pattern):
         return [str(PurePosixPath(pattern, name)) for name in files_in(base / pattern)]
@@ -48,7 +48,7 @@ def matches(base: Path, pattern: str) -> list[str]:
         for name in sorted(found, key=lambda name: (len(name), name), reverse=True)
         if os.path.isfile(base / name) or not os.path.exists(base / name)
     }
-    return sorted(once.values(), key=natural)
+    return sorted(once.values(), key=natural_sort_key)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -67,10 +67,10 @@ def files_in(folder: Path) -> list[str]:
         found += [
             path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path) or not os.path.exists(path)
         ]
-    return sorted(found, key=natural)
+    return sorted(found, key=natural_sort_key)
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural_sort_key(name: str) -> tuple[list[str | int], str]:
     """Sorts part-2 before part-10, in every locale."""
     return [int(each) if at % 2 else each.lower() for at, each in enumerate(re.split(r"([0-9]+)", name))], name
 

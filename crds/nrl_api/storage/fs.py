@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple, cast
 from nrl_api.errors import UserError, either, one_line
 from nrl_api.schema import object_stores
 
-UNFINISHED = ".partial"
-DRAFT_SUFFIX_PATTERN = f".????????{UNFINISHED}"  # After the name of a file that is being replaced on a disk.
+PARTIAL_SUFFIX = ".partial"
+DRAFT_SUFFIX_PATTERN = f".????????{PARTIAL_SUFFIX}"  # After the name of a file that is being replaced on a disk.
 PART_BYTES = 50 * 2**20  # Of a multipart upload.
 _READ_BYTES = 2**24
 _PARALLEL_DELETES = 16
@@ -29,7 +29,7 @@ class ListedFile(NamedTuple):
     modified: float  # In seconds since the epoch.
 
 
-def place(location: str) -> Path:
+def to_path(location: str) -> Path:
     """Returns the path for a location on a disk or a URI. An object store's address and keys are in the environment."""
     scheme = object_stores.scheme_of(location)
     if scheme is None:
@@ -179,7 +179,7 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
             yield upload
         return
     make_folder(file.parent)
-    draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}{UNFINISHED}")
+    draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         with writing(draft) as stream:
             yield stream
@@ -305,7 +305,7 @@ def _requiring_client(location: str) -> Iterator[None]:
     try:
         yield
     except ImportError:
-        extra = object_stores.of(location).extra
+        extra = object_stores.store_of(location).extra
         raise UserError(
             f"{location} is in an object store; install nrl again with its extra, as nrl[{extra}]"
         ) from None

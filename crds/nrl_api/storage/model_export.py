@@ -24,7 +24,7 @@ class ModelFolder:
         self.path = path
         self._owned = OwnedFiles(path.parent)
 
-    def require_room(self, small_files: list[str]) -> None:
+    def require_no_foreign_files(self, small_files: list[str]) -> None:
         """Raises `ForeignFileError` if an export with those files would overwrite someone else's."""
         patterns = [*_WEIGHT_FILES, *map(glob.escape, small_files)]
         for name in sorted(fs.sizes(self.path).keys() - self._owned.files(self.path)):
@@ -34,7 +34,7 @@ class ModelFolder:
     @contextmanager
     def filling(self, attempt: int, small_files: list[str], before_change: Callable[[], None]) -> Iterator[Path]:
         """Gives a folder for the weights and those files. `before_change` is called before the old model goes."""
-        self.require_room(small_files)
+        self.require_no_foreign_files(small_files)
         if not fs.on_disk(self.path):
             before_change()
         patterns = [*_WEIGHT_FILES, *_SAFETENSORS_DRAFTS, *map(glob.escape, small_files)]

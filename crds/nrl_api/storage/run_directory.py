@@ -25,7 +25,7 @@ Row = dict[str, float]
 # What an attempt may have left before it wrote `run.yaml`.
 _BEFORE_THE_RECORD = {
     *(PRIVATE, "logs", "code", "cache", "attempt"),
-    *(f"attempt{fs.UNFINISHED}", f"run.yaml{fs.UNFINISHED}"),
+    *(f"attempt{fs.PARTIAL_SUFFIX}", f"run.yaml{fs.PARTIAL_SUFFIX}"),
 }
 _ROWS_AN_APPEND = 2000
 _MOST_ROW_BYTES = 2**20
@@ -41,7 +41,7 @@ class Superseded(Exception):
 
 class RunDirectory:
     def __init__(self, path: Path | str) -> None:
-        self.path = fs.place(path) if isinstance(path, str) else path
+        self.path = fs.to_path(path) if isinstance(path, str) else path
         self.owned = OwnedFiles(self.path)
         self.model = self.path / "model"
         self.model_files = self.path / "model-files"  # The config and the tokenizer, which a checkpoint lacks.
@@ -97,9 +97,9 @@ class RunDirectory:
 
     def take_over(self, attempt: int) -> None:
         """From now on no earlier attempt writes here, not even one on a node that was only cut off."""
-        self.require_turn(attempt)
+        self.require_not_superseded(attempt)
         self.forget_stale_copies()
-        self.require_turn(attempt)  # Now by the visible file, if its copy was stale.
+        self.require_not_superseded(attempt)  # Now by the visible file, if its copy was stale.
         if (record := self.record()) and fs.size(self._private_copy(self._record)) is None:
             receipt_migration.adopt(self.path, record)
             self._write(self._record, fs.read(self._record))  # Its private copy says that this is done.
@@ -121,7 +121,7 @@ class RunDirectory:
             fs.remove(self._private_copy(self._writer))
             fs.remove(private_record)  # Last, since without it the directory is adopted again.
 
-    def require_turn(self, attempt: int) -> None:
+    def require_not_superseded(self, attempt: int) -> None:
         if (newest := self._newest_writer()) > attempt:
             raise Superseded(f"attempt {newest} has taken over {self.path}")
 
@@ -131,7 +131,7 @@ class RunDirectory:
         return 0
 
     def log(self, attempt: int) -> Path:
-        return fs.place(log_path(str(self.path), attempt))
+        return fs.to_path(log_path(str(self.path), attempt))
 
     def stacks(self, attempt: int) -> Path:
         return self.path / "logs" / f"attempt-{attempt}-stacks.txt"
@@ -207,7 +207,7 @@ class RunDirectory:
         """Gives a folder to fill with weights and with `small_files`. It counts once `run.yaml` names its step."""
 
         def withdraw_old_model() -> None:
-            self.require_turn(attempt)
+            self.require_not_superseded(attempt)
             self._note_export(None)
 
         with ModelFolder(self.model).filling(attempt, small_files, withdraw_old_model) as folder:

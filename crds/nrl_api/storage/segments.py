@@ -27,7 +27,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Segments:
+class SegmentedFile:
     """Those in `folder` whose names begin with `prefix`. They have one writer at a time."""
 
     folder: Path

@@ -12,7 +12,7 @@ from kubectl_nrl.ui.pages.build import COPIED, REMARKS
 from kubectl_nrl.ui.pages.routes import RUN, Routes
 from kubectl_nrl.ui.run_view import Action, Watched
 from nrl_api.errors import UserError
-from nrl_api.status import CONCERNS, Phase
+from nrl_api.status import WARNING_TYPES, Phase
 
 _COLOURS: dict[Phase | None, Any] = {
     Phase.RUNNING: "blue",
@@ -90,7 +90,7 @@ def _news(run: Watched) -> None:
     if status.diagnosis:
         plain.line(f"{status.diagnosis.cause} {status.diagnosis.remedy}", "warning")
     plain.lines(
-        (each.message for each in status.conditions if each.type in CONCERNS and each.status == "True"), "warning"
+        (each.message for each in status.conditions if each.type in WARNING_TYPES and each.status == "True"), "warning"
     )
     plain.lines(
         (f"{each.who} is paused at {each.where}; attach with kubectl nrl debug" for each in status.paused), "warning"

@@ -15,7 +15,7 @@ from kubectl_nrl.ui.pages import charts, plain
 from kubectl_nrl.ui.run_view import Watched
 from nrl_api.errors import UserError
 from nrl_api.protocol.progress import step_phases
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema import yaml_text
 from nrl_operator.transfer.curves import Curve
 from nrl_operator.transfer.queries import ReadCurves, ReadSamples, ReadTail, RunCurves
@@ -206,7 +206,7 @@ def _logs(desk: Desk, run: Watched) -> None:
 
 
 def _spec(_: Desk, run: Watched) -> None:
-    plain.block(yaml_text.dump(recordable(run.spec)), "yaml")
+    plain.block(yaml_text.dump(without_secrets(run.spec)), "yaml")
 
 
 _TABS: dict[str, Callable[[Desk, Watched], None]] = {

@@ -13,7 +13,7 @@ from nrl_api import names
 from nrl_api.errors import UserError
 from nrl_api.schema.base import Json
 from nrl_api.schema.validation import validate
-from nrl_api.spec.root import Spec, kind_of
+from nrl_api.spec.root import Spec, spec_model_for
 from nrl_api.status import Attempt, Phase, Status
 from nrl_operator import logs, metrics
 from nrl_operator.controller import profiles
@@ -254,7 +254,7 @@ class Reconciler:
 
 def _checked(spec: Json) -> Spec | str:
     try:
-        return validate(kind_of(spec), spec, lambda _: "spec.")
+        return validate(spec_model_for(spec), spec, lambda _: "spec.")
     except UserError as error:
         return str(error)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from nrl_api.schema import quantity
 from nrl_api.schema.base import Json
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.pods import Pods, Workers
 from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate

@@ -93,7 +93,7 @@ class Templates:
         (ray,) = (container for container in template["spec"]["containers"] if container["name"] == RAY)
         changes = {
             "command": ["python", *TRAINER_COMMAND, f"{folder}/{JOB_CONFIG_FILE}"],
-            "terminationMessagePath": str(Channel(Path(CHANNELS), self.attempt).verdict),
+            "terminationMessagePath": str(Channel(Path(CHANNELS), self.attempt).result_file),
             "volumeMounts": [_at("nrl-assignment", folder)],
         }
         unused = ("args", "lifecycle", "startupProbe", "readinessProbe", "livenessProbe")

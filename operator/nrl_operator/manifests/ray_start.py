@@ -4,7 +4,7 @@ import json
 import shlex
 
 from nrl_api.schema.base import Json
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.pods import Workers
 from nrl_operator.manifests import gpus, network
 from nrl_operator.manifests.containers import RAY, container_named

@@ -94,7 +94,7 @@ def _between_attempts(observed: Observed, spec: Spec) -> Decision:
             cluster_reuse.offer(observed, last), Phase.SUSPENDING, "Waiting for the old pods to go", called_off
         )
         return Decision(status, observed.tear_down, POLL_SECONDS)
-    obstacles = "" if observed.checks_image else "; ".join(spec.cluster_obstacles())
+    obstacles = "" if observed.checks_image else "; ".join(spec.cluster_errors())
     failed = (
         last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
     )
@@ -259,7 +259,7 @@ def _refused_scaling(observed: Observed) -> str | None:
     """Why the run keeps its size. `kubectl scale` gets past the limits that are checked as a run begins."""
     if not (isinstance(observed.spec, Spec) and _replicas_changed(observed)):
         return None
-    return next(iter(observed.spec.cluster_obstacles()), None)
+    return next(iter(observed.spec.cluster_errors()), None)
 
 
 def _told_to_stop(observed: Observed, attempt: Attempt) -> bool:

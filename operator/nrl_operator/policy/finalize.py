@@ -6,11 +6,11 @@ from nrl_api.protocol import known_faults
 from nrl_api.protocol.progress import first_and_latest
 from nrl_api.spec.root import Spec
 from nrl_api.status import (
-    CONCERNS,
     MAX_ATTEMPTS,
     MAX_CHECKPOINTS,
     MAX_PAUSES,
     MAX_TAIL_LINES,
+    WARNING_TYPES,
     Attempt,
     Condition,
     Diagnosis,
@@ -114,7 +114,7 @@ def _conditions(observed: Observed, phase: Phase, message: str, cause: Cause | N
         holds |= {"Ready": False, "Stalled": True}  # It could not resume.
     return [
         *(_condition(observed, kind, true, reason.value, message) for kind, true in holds.items()),
-        *(_condition(observed, kind, bool(concerns.get(kind)), kind, concerns.get(kind, "")) for kind in CONCERNS),
+        *(_condition(observed, kind, bool(concerns.get(kind)), kind, concerns.get(kind, "")) for kind in WARNING_TYPES),
     ]
 
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from nrl_api import names
 from nrl_api.protocol.events import AttemptSummary
-from nrl_api.redaction.ansi import colourless
+from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.redaction.masking import Mask
 from nrl_api.schema.base import Json
 from nrl_operator.manifests.containers import GPU, RAY, REPORTER
@@ -214,7 +214,7 @@ def _described(state: Json) -> str:
 
 def _cause_in(output: str) -> str:
     """The operator knows no Secret's value, so it can blank out only tokens of known forms."""
-    output = Mask().text(colourless(output))
+    output = Mask().text(strip_ansi(output))
     lines = takewhile(lambda line: _RAY_GIVES_UP not in line, output.splitlines())
     telling = [line.strip() for line in lines if line.strip() and not _NOISE.search(line)]
     last = telling[-1] if telling else ""

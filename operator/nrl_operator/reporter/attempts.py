@@ -83,7 +83,7 @@ class AttemptTracker:
         for name, job in list(self._jobs.items())[-1:]:
             directory = RunDirectory(job.assignment.run_directory)
             with suppress(OSError, Superseded):
-                directory.require_turn(job.assignment.attempt)
+                directory.require_not_superseded(job.assignment.attempt)
                 directory.publish_rows(self._folder / name)
 
     def summary(self, name: str) -> AttemptSummary:
@@ -91,7 +91,7 @@ class AttemptTracker:
         channel = self.channel(name)
         tail = job.log.tail() if job and job.log else []
         summary = job.program.summary(tail) if job and job.program else channel.summary()
-        return self._mask.summary(summary).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
+        return summary.masked(self._mask).model_copy(update={"tail": tail, "silent_seconds": channel.silent_seconds()})
 
     def mark(self, name: str) -> str:
         return hashlib.sha256(repr(self.summary(name).model_dump(exclude={"silent_seconds"})).encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from nrl_api.redaction.ansi import ANSI_SEQUENCE
 from nrl_api.redaction.masking import Mask
 from nrl_api.status import MAX_TAIL_LINES
 from nrl_api.storage import fs
@@ -18,7 +19,7 @@ _CHUNK = 2**23
 _TAIL_BYTES = 2**14
 _MOST_UNINDEXED = 1000
 _PAUSE_SECONDS = 5  # Between writes to an object store, where each makes a segment, and after a failure.
-_UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNPRINTABLE = re.compile(ANSI_SEQUENCE + r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class LogCopy:
@@ -100,11 +101,11 @@ class LogCopy:
 
     def _read(self, offset: int, size: int) -> bytes:
         """Masked, and without an end that the next write could make a secret of."""
-        before = min(offset, self._mask.reach)
+        before = min(offset, self._mask.max_secret_bytes)
         try:
             with self._source.open("rb") as file:
                 file.seek(offset - before)
-                data = file.read(before + size + self._mask.reach)
+                data = file.read(before + size + self._mask.max_secret_bytes)
         except FileNotFoundError:
             return b""
         sure = len(data) - (0 if self._ended else self._mask.undecided(data))

@@ -75,7 +75,7 @@ def main(verb: str, location: str, *arguments: str) -> int:
         each.__name__: each for each in (read, send, checksum, write, ask, fs.remove)
     }
     try:
-        with fs.as_os_errors(target := fs.place(location)):
+        with fs.as_os_errors(target := fs.to_path(location)):
             verbs[verb](target, *arguments)
     except (OSError, UserError) as error:
         print(f"cannot use {location}: {error}", file=sys.stderr)

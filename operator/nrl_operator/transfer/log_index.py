@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from nrl_api.redaction.ansi import ANSI_SEQUENCE
 from nrl_api.storage import fs
 from nrl_api.storage.appendable_file import AppendableFile
 
 GRAIN_SECONDS = 5  # An entry of the index stands for all that came in this time after it.
 _BLOCK_BYTES = 2**20
 _PREFIX_BYTES = 256
-_PREFIX = re.compile(rb"(?:\x1b\[[0-9;]*m)*\((?:(\w+)[^\n]{0,100}? )?pid=\d+[,)]")
+_PREFIX = re.compile(f"(?:{ANSI_SEQUENCE})*".encode() + rb"\((?:(\w+)[^\n]{0,100}? )?pid=\d+[,)]")
 # By the name of the Ray actor's class.
 _ROLES = {
     b"TrainWorker": "trainer",

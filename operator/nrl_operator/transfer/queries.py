@@ -44,7 +44,7 @@ class FileListing(Record):
 
 class ListFiles(Query[FileListing]):
     def execute(self, location: Path) -> FileListing:
-        return FileListing(sizes=appendable_file.as_read(location, fs.sizes(location)))
+        return FileListing(sizes=appendable_file.sizes_as_read(location, fs.sizes(location)))
 
 
 class Export(FileListing):
@@ -77,7 +77,7 @@ class ListCheckpoints(Query[CheckpointListing]):
     def execute(self, location: Path) -> CheckpointListing:
         shelf = RunDirectory(location).checkpoints
         held = shelf.hold(self.hold, self.best) if self.hold else None
-        found = shelf.survey()
+        found = shelf.scan()
         best = checkpoints.best(
             [each for each in found.values() if isinstance(each, checkpoints.StoredCheckpoint)], self.best
         )

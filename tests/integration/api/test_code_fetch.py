@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from nrl_api.causes import RetryableError
+from nrl_api.code_delivery import code_fetch
 from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import JobConfig
-from nrl_api.storage import code_fetch
 from nrl_pod import packages
 from tests.support.code_sources import commit, git, git_server, wheel
 from tests.support.common import spec
@@ -85,7 +85,7 @@ def test_packages_are_installed_once_and_only_where_the_image_lacks_them(tmp_pat
     run = assignment(tmp_path, packages=["wanted"])
     folder = code_fetch.stage(run)
     assert sorted(packages.install(["wanted"], folder)) == ["needed 1.0", "wanted 1.0"]
-    code_fetch.keep_packages(run, packages.packed(folder))
+    code_fetch.keep_packages(run, packages.archive_file(folder))
     assert code_fetch.stage(run).import_paths([]) == [str(folder.packages)]
     assert (folder.packages / "wanted.py").read_text() == "VERSION = 1"
     assert code_fetch.stage(assignment(tmp_path, packages=["wanted>1"])).import_paths([]) == []

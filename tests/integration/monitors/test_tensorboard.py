@@ -51,7 +51,7 @@ def test_in_an_object_store(tmp_path, monkeypatch):
         directory = f"s3://{server.bucket}/run"
         assert Attempt(assignment(directory, BOARD, "uid")).train(2).train(3, shift=100).close("Failed") == []
         assert Attempt(assignment(directory, BOARD, "uid", attempt=2), after=2).train(1200).close() == []
-        folder = fs.place(directory) / "tensorboard/sums"
+        folder = fs.to_path(directory) / "tensorboard/sums"
         try:
             sizes = fs.sizes(folder)
             for name in sizes:

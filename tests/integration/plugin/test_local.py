@@ -62,7 +62,7 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
     assert max(row["logprobGap"] for row in directory.metrics()) < 1e-4
     best = max(range(12, 0, -2), key=lambda step: rewards[step - 1])
-    assert {checkpoint.step for checkpoint in directory.checkpoints.whole()} == {12, 10, best}
+    assert {checkpoint.step for checkpoint in directory.checkpoints.complete()} == {12, 10, best}
     assert resume_from.on_this_machine(f"{finished}@best") == str(directory.checkpoints.folder(best))
     assert directory.record().spec["training"]["maxGradNorm"] == 1
     for name in directory.metrics()[0].keys() - {"step"}:
@@ -85,7 +85,7 @@ def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, fi
     process.send_signal(signal.SIGINT)
     assert "the same command resumes" in process.communicate()[1]
     stopped_at = len(directory.metrics())
-    assert [checkpoint.step for checkpoint in directory.checkpoints.whole()] == [stopped_at]
+    assert [checkpoint.step for checkpoint in directory.checkpoints.complete()] == [stopped_at]
 
     process = start(folder, tmp_path, slowly, "checkpoints.everySteps=100")
     until("steps that no checkpoint holds", lambda: len(directory.metrics()) > stopped_at, every=0.05)

@@ -87,7 +87,7 @@ def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an
 def test_leaving_the_debugger_stops_the_run_with_a_checkpoint(launch, tmp_path):
     run = launch("curious")
     said = run.communicate("c\nq\n")[0]
-    (saved,) = RunDirectory(tmp_path / "out").checkpoints.whole()
+    (saved,) = RunDirectory(tmp_path / "out").checkpoints.complete()
     assert saved.step in (1, 2)  # The reward that is let go may end before it is interrupted.
     assert run.returncode == 1
     assert f"error: Stopped after step {saved.step} of 4;" in said

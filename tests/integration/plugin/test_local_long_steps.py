@@ -88,7 +88,7 @@ class Attempts:
 
     @property
     def checkpoints(self):
-        return [checkpoint.step for checkpoint in self.directory.checkpoints.whole()]
+        return [checkpoint.step for checkpoint in self.directory.checkpoints.complete()]
 
     @property
     def micro_batches(self):

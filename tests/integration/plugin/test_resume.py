@@ -72,7 +72,7 @@ def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
 def test_the_best_checkpoint_stays_beside_the_newest(undisturbed):
     directory = undisturbed("fsdp")
     worst = min((row for row in directory.metrics() if row["step"] % 2 == 0), key=lambda row: row["reward"])
-    assert [each.step for each in directory.checkpoints.whole()] == [12, 10, 8, worst["step"]]
+    assert [each.step for each in directory.checkpoints.complete()] == [12, 10, 8, worst["step"]]
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_damaged_checkpoints_are_passed_over(folder, calm, undisturbed, tmp_path
         in log
     )
     assert outcome(directory) == outcome(whole)
-    assert [each.step for each in directory.checkpoints.whole()][:3] == [12, 10, 8]
+    assert [each.step for each in directory.checkpoints.complete()][:3] == [12, 10, 8]
 
 
 @pytest.mark.slow
@@ -99,7 +99,7 @@ def test_another_run_goes_on_with_the_full_state(folder, calm, undisturbed, tmp_
     by_time = ("checkpoints={everySteps: 99, everyMinutes: 0.00001, keep: 9, background: false}",)
     launch(folder, tmp_path, *calm, *by_time, "metadata.name=heir", f"resumeFrom.path={source}")
     assert outcome(directory) == outcome(whole)
-    assert [each.step for each in directory.checkpoints.whole()] == [12, 11, 10, 9, 8]
+    assert [each.step for each in directory.checkpoints.complete()] == [12, 11, 10, 9, 8]
     assert directory.record().history[0].source == str(source)
 
 

@@ -88,9 +88,9 @@ def test_a_run_saves_is_killed_and_resumes_bit_for_bit(request, project, undistu
             directory = RunDirectory(tmp_path / "run")
         orders = Orders(tmp_path / "orders")
         with trainer(project, orders, directory, 1) as (process, _):
-            until("a checkpoint", lambda: process.poll() is not None or directory.checkpoints.whole(), 600)
+            until("a checkpoint", lambda: process.poll() is not None or directory.checkpoints.complete(), 600)
             assert process.poll() is None
-        resumed = directory.checkpoints.whole()[0]
+        resumed = directory.checkpoints.complete()[0]
         ended = finish(project, orders, directory, 2)
 
         assert ended.outcome == "Succeeded", ended.message
@@ -98,7 +98,7 @@ def test_a_run_saves_is_killed_and_resumes_bit_for_bit(request, project, undistu
         assert resumed.step < STEPS
         assert outcome(directory) == undisturbed
         folders = {name.partition("/")[0] for name in fs.sizes(directory.checkpoints.path)}
-        assert folders == {stored.folder.name for stored in directory.checkpoints.whole()}
+        assert folders == {stored.folder.name for stored in directory.checkpoints.complete()}
         assert 2 <= len(folders) <= 3
         if proxy:
             key = "/" + str(resumed.folder / "__0_0.distcp").removeprefix("s3://")

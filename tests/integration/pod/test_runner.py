@@ -159,8 +159,8 @@ ASKS_A_SENTINEL = """
 import os, subprocess, sys, ray
 from pathlib import Path
 from nrl_pod import processes
-from nrl_pod.node_agent.agent_group import Crew
-from nrl_pod.entrypoint.config import Role
+from nrl_pod.node_agent.agent_group import NodeAgentGroup
+from nrl_pod.node_agent.roles import WorkerRole
 
 door = sys.argv[1]
 marks = [processes.mark_of(door, attempt) for attempt in "12"]
@@ -168,8 +168,8 @@ earlier, current = (subprocess.Popen(["sleep", "200"], env={**os.environ, proces
 ray.init("local", num_cpus=1, resources={"nrl-trainer": 1}, include_dashboard=False)
 for package in ("nrl_api", "nrl_pod"):
     ray.cloudpickle.register_pickle_by_value(sys.modules[package])
-crew = Crew(Path(door), [Role("trainer", "nrl-trainer", 1, 0)], None, marks[1])
-crew.look()
+crew = NodeAgentGroup(Path(door), [WorkerRole("trainer", "nrl-trainer", 1, 0)], None, marks[1])
+crew.poll_termination()
 print(earlier.wait(100), current.poll())
 crew.end_processes()
 print(current.wait(20))

@@ -59,13 +59,13 @@ def test_the_clock_counts_exactly_the_time_without_a_pause(stretches):
 
 @pytest.mark.parametrize(("purpose", "pauses"), [("training", True), ("preflight", False), ("rehearsal", False)])
 def test_only_training_pauses_and_waits(tmp_path, monkeypatch, purpose, pauses):
-    monkeypatch.setenv(hook.DOOR_VARIABLE, "inherited")
+    monkeypatch.setenv(hook.FOLDER_VARIABLE, "inherited")
     debugging.configure(assignment(tmp_path, purpose=purpose))
     assert (hook.enabled(), debugging.debug_timeout(5) > 86400, bool(debugging.vllm_options())) == (pauses,) * 3
 
 
 def test_an_actor_pauses_where_a_fault_began_and_not_at_its_echo(monkeypatch):
-    monkeypatch.setenv(hook.DOOR_VARIABLE, "door")
+    monkeypatch.setenv(hook.FOLDER_VARIABLE, "door")
     monkeypatch.setattr(hook, "post_mortem", (examined := []).append)
 
     @debugging.with_post_mortem

@@ -119,7 +119,7 @@ def test_a_preflight_that_hangs_leaves_a_verdict(tmp_path):
     }
     with mock_hub.serving() as hub:
         channel = run_trainer(tmp_path, hub, spec(**changes), purpose="preflight", uid="u1")
-    assert AttemptSummary.model_validate_json(channel.verdict.read_bytes()).ended.cause == "StartTimeout"
+    assert AttemptSummary.model_validate_json(channel.result_file.read_bytes()).ended.cause == "StartTimeout"
 
 
 @pytest.mark.slow
@@ -147,4 +147,4 @@ def test_workers_download_the_weights_and_the_driver_tells_of_it(folder):
     assert told == {"Downloading org/tiny", "Downloading org/judge"}
     directory = RunDirectory(folder / "run_directory")
     assert directory.record().hub_commits == commits
-    assert directory.checkpoints.whole()[0].manifest.hub_commits == commits
+    assert directory.checkpoints.complete()[0].manifest.hub_commits == commits

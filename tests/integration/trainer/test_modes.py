@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.storage.records import FORMAT_VERSION, AttemptStart, RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.checkpointing import resume
@@ -37,7 +37,7 @@ def folder(project, tmp_path, monkeypatch):
 
 
 def with_results(path, wanted, fingerprints, **more):
-    known = {"spec": recordable(wanted.document()), "versions": {}, "fingerprints": fingerprints}
+    known = {"spec": without_secrets(wanted.document()), "versions": {}, "fingerprints": fingerprints}
     directory = RunDirectory(path)
     directory.take_over(1)
     directory.write_record(RunRecord(format_version=FORMAT_VERSION, name="demo", uid="u1", **known, **more))

@@ -15,7 +15,7 @@ from kubectl_nrl.ui.local_runs import LocalRuns
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import AttemptEnded, AttemptSummary, ProgressUpdate
-from nrl_api.redaction.secret_names import HIDDEN, recordable
+from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer.queries import ReadCurves
@@ -131,7 +131,7 @@ def test_a_default_that_is_spelled_out_is_no_difference_and_a_preset_is():
 def test_hidden_values_that_differ_are_a_difference_unless_they_are_unknown():
     one, other = (manifest(env=[{"name": "LEVEL", "value": value}])["spec"] for value in "12")
     assert differences.between([one, other]) == {"env[0].value": [HIDDEN, HIDDEN]}
-    assert differences.between([one, one, recordable(one)]) == {}
+    assert differences.between([one, one, without_secrets(one)]) == {}
 
 
 def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_cluster, tmp_path):
@@ -179,7 +179,7 @@ def test_a_local_launch_trains_saves_stops_and_resumes(open_form, project, tmp_p
         once("the save", lambda run: run.status.save_answer).actions()["Stop"]()
         stopped = once("the stop", lambda run: "Resume" in run.actions())
         step = stopped.status.progress.step
-        assert (stopped.phase, RunDirectory(key).checkpoints.whole()[0].step) == ("Suspended", step)
+        assert (stopped.phase, RunDirectory(key).checkpoints.complete()[0].step) == ("Suspended", step)
         stopped.actions()["Resume"]()
         again = once("a later step", lambda run: run.status.progress.step > step)
         assert [(each.outcome, each.resumed_from) for each in again.status.attempts] == [("Stopped", 0), (None, step)]

@@ -42,7 +42,7 @@ class Place:
 
     @property
     def folder(self):
-        return fs.place(self.fields["path"]) if self.fields["kind"] == "files" else None
+        return fs.to_path(self.fields["path"]) if self.fields["kind"] == "files" else None
 
     def execute(self, statement):
         if self.server:

@@ -71,7 +71,7 @@ class StandIn:
 
 
 def write_checkpoint(directory, step, files, reward=0.0):
-    draft = directory.checkpoints.draft(step, 1)
+    draft = directory.checkpoints.begin(step, 1)
     for name, data in files.items():
         fs.replace(draft / name, data)
     listed = {name: StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest()) for name, data in files.items()}

@@ -12,7 +12,7 @@ import torch
 
 from nrl_api.names import ray_resource
 from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.pods import Workers
 from nrl_api.spec.presets import OFFLINE
 from nrl_operator.manifests.merge import merge

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nrl_pod.debugger.server import DebugServer
 
 log = logging.getLogger(__name__)
-DOOR_VARIABLE = "NRL_DEBUG_DOOR"  # Empty unless the run is being debugged.
+FOLDER_VARIABLE = "NRL_DEBUG_DOOR"  # Empty unless the run is being debugged.
 
 
 class _Process:
@@ -27,7 +27,7 @@ _process = _Process()
 
 
 def enabled() -> bool:
-    return bool(os.environ.get(DOOR_VARIABLE))
+    return bool(os.environ.get(FOLDER_VARIABLE))
 
 
 def install(who: str | None = None) -> None:
@@ -80,7 +80,7 @@ def _station() -> "DebugServer":
     from nrl_pod.debugger.server import DebugServer
 
     with _process.opening:
-        _process.station = _process.station or DebugServer(Path(os.environ[DOOR_VARIABLE]))
+        _process.station = _process.station or DebugServer(Path(os.environ[FOLDER_VARIABLE]))
         return _process.station
 
 

@@ -1,30 +1,15 @@
 """What the runner of a user's program is told."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from nrl_api.names import ray_resource
+from nrl_pod.node_agent.roles import WorkerRole
 
 # Files beside the plan.
-INTERIM_PLAN = "interim-plan.json"  # It is there before the runner starts, and says what to do if no plan comes.
+INTERIM_CONFIG = "interim-plan.json"  # It is there before the runner starts, and says what to do if no plan comes.
 MISSING_CHECKPOINTS = "missing-checkpoints.json"  # The runner's list of those that it was given and did not find.
 UNSAVED_STEPS = "unsaved-steps"  # It is there while a framework has finished steps that are in no checkpoint.
-
-
-@dataclass(frozen=True)
-class WorkerRole:
-    name: str
-    resource: str  # Ray's, which its pods offer.
-    replicas: int
-    gpus: int
-
-
-def roles_of(workers: Mapping[str, Any]) -> list[WorkerRole]:
-    """From `spec.cluster.workers`."""
-    return [WorkerRole(name, ray_resource(name), each.replicas, each.gpus) for name, each in workers.items()]
 
 
 @dataclass(frozen=True)

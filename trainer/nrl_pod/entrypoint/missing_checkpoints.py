@@ -27,7 +27,7 @@ def missing_checkpoints(plan: RunnerConfig, project: Path | None) -> list[str]:
 
 
 def _is_in_sight(file: Path, plan: RunnerConfig) -> bool:
-    own_folders = (Path(plan.environment["NRL_RUN_DIRECTORY"]), CodeFolder.behind(plan.door).path)
+    own_folders = (Path(plan.environment["NRL_RUN_DIRECTORY"]), CodeFolder.in_pod_folder(plan.door).path)
     if plan.local or any(file.is_relative_to(_real(folder)) for folder in own_folders):
         return True
     if not any(file.is_relative_to(_real(Path(volume))) for volume in plan.shared_volumes):

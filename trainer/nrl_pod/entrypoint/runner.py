@@ -16,7 +16,7 @@ from nrl_api.errors import UserError
 from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.storage.code_folder import CodeFolder, search_path
 from nrl_pod import nrl_gate, packages, processes
-from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig
+from nrl_pod.entrypoint.config import INTERIM_CONFIG, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig
 from nrl_pod.entrypoint.missing_checkpoints import missing_checkpoints
 from nrl_pod.entrypoint.reaper import ReapedProgram
 from nrl_pod.launcher import exit_with_the_launcher
@@ -35,7 +35,7 @@ class Runner:
     def __init__(self, plan: RunnerConfig) -> None:
         self._plan = plan
         self._door = PreStopLock(Path(plan.door))
-        self._code = CodeFolder.behind(plan.door)
+        self._code = CodeFolder.in_pod_folder(plan.door)
         self._mark = processes.mark_of(plan.door, plan.events)
         self._environment = dict(os.environ) | plan.environment | {processes.MARK: self._mark}
         self._channel = Path(plan.events).parent
@@ -174,13 +174,15 @@ class Runner:
         if crew:
             for node in crew.nodes("rollout").intersection(crew.leaving_nodes()):
                 crew.release(node)
-        return self._door.knocking or Path(self._plan.stop).exists() or bool(crew and crew.look())
+        return (
+            self._door.termination_requested or Path(self._plan.stop).exists() or bool(crew and crew.poll_termination())
+        )
 
     def _supervise(self, program: ReapedProgram, crew: "NodeAgentGroup") -> Event:
         plan = self._plan
         progress = Path(self._plan.progress)
         while (code := program.poll()) is None:
-            if crew.is_supplied():
+            if crew.has_code():
                 self._gate.unlink(missing_ok=True)
             if self._must_stop(crew):
                 seconds_left = plan.grace_seconds - self._wait_for_checkpoint(program)
@@ -274,7 +276,7 @@ def _ended(outcome: str, message: str, cause: str | None = None, address: str | 
 def main() -> int:
     """The one argument is the plan's file, which appears once the code is unpacked."""
     file = Path(sys.argv[1])
-    plan = RunnerConfig.load(file.with_name(INTERIM_PLAN))
+    plan = RunnerConfig.load(file.with_name(INTERIM_CONFIG))
     if plan.local:
         exit_with_the_launcher(plan.door)
     else:

@@ -38,14 +38,14 @@ class NodeAgent:
         """Makes this pod's code folder like the head's."""
         import ray
 
-        code_archive.unpack(map(ray.get, chunks), CodeFolder.behind(str(self._door.folder)).path)
+        code_archive.unpack(map(ray.get, chunks), CodeFolder.in_pod_folder(str(self._door.folder)).path)
 
     def end_processes(self) -> None:
         if self._mark:
             processes.end_marked(self._mark)
 
     def leaving(self) -> bool:
-        return self._door.knocking
+        return self._door.termination_requested
 
     def stacks(self) -> str:
         return stacks.collect(self._door.folder)

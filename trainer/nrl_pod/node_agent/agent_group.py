@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nrl_api.names import NEEDED_ROLES
 from nrl_pod.debugger.markers import Pause
-from nrl_pod.entrypoint.config import WorkerRole
 from nrl_pod.node_agent import code_archive
 from nrl_pod.node_agent.agent import NodeAgent, PodHealth
+from nrl_pod.node_agent.roles import WorkerRole
 
 _ANSWER_SECONDS = 10
 _COUNT_SECONDS = 1
@@ -48,7 +48,7 @@ class NodeAgentGroup:
         self._lock = threading.Lock()
         self._counted_at = -float("inf")
 
-    def look(self) -> bool:
+    def poll_termination(self) -> bool:
         """Whether a pod that the attempt needs is leaving. Never waits."""
         with self._lock:
             if self._roles and time.monotonic() - self._counted_at > _COUNT_SECONDS:
@@ -65,11 +65,11 @@ class NodeAgentGroup:
                     self.release(node)
             return any(post.leaving and post.role in NEEDED_ROLES for post in self._posts.values())
 
-    def is_supplied(self, node: str | None = None) -> bool:
+    def has_code(self, node: str | None = None) -> bool:
         """Whether the code has reached that pod, or else as many trainer pods as there must be and all others."""
         if not self._cargo:
             return True
-        self.look()
+        self.poll_termination()
         with self._lock:
             for post in self._posts.values():
                 if post.delivery and ray.wait([post.delivery], timeout=0)[0]:
@@ -111,7 +111,7 @@ class NodeAgentGroup:
 
     def end_processes(self) -> None:
         """Ends what the program's tasks and actors have started in the worker pods."""
-        self.look()
+        self.poll_termination()
         self._ask("end_processes", [post for post in list(self._posts.values()) if not post.lost])
 
     def pauses(self) -> list[tuple[str, Pause]]:

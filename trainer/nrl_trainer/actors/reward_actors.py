@@ -23,7 +23,7 @@ from nrl_trainer.rewards.scorer import Scorer
 
 def folders_to_ship(assignment: TrainingJobConfig, frozen: CodeSnapshot) -> tuple[Path, ...]:
     """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
-    project = CodeFolder.behind(assignment.door).path / PROJECT
+    project = CodeFolder.in_pod_folder(assignment.door).path / PROJECT
     return (
         (*frozen.worker_folders, project)
         if assignment.spec.cluster.rewards and project.is_dir()
@@ -90,6 +90,6 @@ def _seats(assignment: TrainingJobConfig, crew: NodeAgentGroup) -> list[Slot]:
     wanted = pods.ranks // (width if pods.gpus else 1) if cluster.auxiliary else 1
     while True:
         there = (seat for seat in placement.seats(role, pods, width) if not crew.is_leaving(seat.node))
-        if len(seats := [seat for seat in there if crew.is_supplied(seat.node)]) >= wanted:
+        if len(seats := [seat for seat in there if crew.has_code(seat.node)]) >= wanted:
             return seats[:wanted]
         time.sleep(0.1)

@@ -99,7 +99,7 @@ class RewardPool:
         for seat in self._workers.keys() - seats:
             self._retire(seat, "has left")
         for seat in seats:
-            if seat not in self._workers and self._crew.is_supplied(seat.node):
+            if seat not in self._workers and self._crew.has_code(seat.node):
                 actor = placement.seat(RewardWorker, seat).actor
                 self._workers[seat] = _Worker(actor, self._load(actor))
 

@@ -15,7 +15,7 @@ from nrl_trainer.experience import Group
 
 
 def require_comparable(groups: Sequence[Group], algorithm: Algorithm) -> None:
-    if any(len(group.episodes) < algorithm.smallest_group for group in groups):
+    if any(len(group.episodes) < algorithm.min_group_size for group in groups):
         raise UserError(
             f"spec.algorithm: the advantage {algorithm.advantage} compares a prompt's replies, but the buffer has only "
             "one to each; use reinforce++ or ppo, or generate with a groupSize of 2 or more"
@@ -53,5 +53,5 @@ def _store(spec: TrainingSpec, directory: RunDirectory) -> BufferStore:
 
 
 def _path(given: str | None, default: Path) -> Path:
-    path = fs.place(given) if given else default
+    path = fs.to_path(given) if given else default
     return path.absolute() if fs.on_disk(path) else path

@@ -120,8 +120,8 @@ class Checkpointer:
         save = _Save(manifest.step, micro_batch_seconds)
         try:
             self.journal.flush()  # A checkpoint without its steps' metrics would leave a gap.
-            self.directory.require_turn(self.attempt)
-            draft = self.directory.checkpoints.draft(manifest.step, self.attempt)
+            self.directory.require_not_superseded(self.attempt)
+            draft = self.directory.checkpoints.begin(manifest.step, self.attempt)
         except OSError as error:
             self._conclude(save, SaveResult.after(0, error))
             return
@@ -138,7 +138,7 @@ class Checkpointer:
             self._may_pass = written.may_pass
             self.report.warn("SaveFailed", one_line(f"Could not save step {save.step}: {written.error}", 500))
             with suppress(OSError):
-                self.directory.require_turn(self.attempt)
+                self.directory.require_not_superseded(self.attempt)
                 self.directory.checkpoints.clear_unfinished()
         else:
             self.saved_step = save.step
@@ -177,7 +177,7 @@ def _commit(
     files: dict[str, StoredFile],
 ) -> None:
     """Runs on the first rank as soon as all have written, so that it waits for nothing that the loop does."""
-    directory.require_turn(attempt)
+    directory.require_not_superseded(attempt)
     directory.checkpoints.commit(draft, manifest.model_copy(update={"files": files}))
     try:
         directory.checkpoints.prune(rules)

@@ -8,7 +8,7 @@ from importlib import metadata
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.schema.base import Json
 from nrl_api.schema.cel import leaves
 from nrl_api.spec.data import Source
@@ -63,7 +63,7 @@ class ResumePoint:
 
 def origins(directory: RunDirectory, spec: TrainingSpec) -> Iterator[ResumePoint]:
     """The best first. `resumeFrom` is not looked at while the run has a checkpoint of its own."""
-    yield from map(ResumePoint, directory.checkpoints.whole())
+    yield from map(ResumePoint, directory.checkpoints.complete())
     if source := spec.resume_from:
         # A run without checkpoints keeps to the one that its results came from, while the other run goes on saving.
         record = None if spec.learns else _with_results(directory)
@@ -78,16 +78,16 @@ def _with_results(directory: RunDirectory) -> RunRecord | None:
 
 def whole_of(location: str, field: str) -> list[StoredCheckpoint]:
     """Another run's checkpoints, newest first."""
-    other = RunDirectory(fs.place(location).absolute())
+    other = RunDirectory(fs.to_path(location).absolute())
     if not other.record():
         raise UserError(f"{field}: {location} is no run directory, since it has no run.yaml")
-    if not (whole := other.checkpoints.whole()):
+    if not (whole := other.checkpoints.complete()):
         raise UserError(f"{field}: the run in {location} has no whole checkpoint")
     return whole
 
 
 def _foreign(location: str) -> StoredCheckpoint:
-    other = RunDirectory(fs.place(location).absolute())
+    other = RunDirectory(fs.to_path(location).absolute())
     if other.record():
         return whole_of(location, "spec.resumeFrom.path")[0]
     found = checkpoints.read(other.path)
@@ -95,7 +95,7 @@ def _foreign(location: str) -> StoredCheckpoint:
         return found
     if other.path.exists():
         raise UserError(f"spec.resumeFrom.path: {location} is no whole checkpoint: {found}")
-    beside = [str(each.step) for each in checkpoints.CheckpointStore(other.path.parent).whole()]
+    beside = [str(each.step) for each in checkpoints.CheckpointStore(other.path.parent).complete()]
     hint = f"; that run has the steps {', '.join(beside[:20])}" if beside else ""
     raise UserError(f"spec.resumeFrom.path: there is no {location}{hint}")
 
@@ -174,7 +174,7 @@ def require_same_work(directory: RunDirectory, spec: TrainingSpec, fingerprints:
         return
     names = ("spec.mode", *_MUST_STAY.get(spec.mode, ()))
     then = leaves({"spec": _without_revisions(record.spec), "fingerprints": record.fingerprints})
-    now = leaves({"spec": _without_revisions(recordable(spec.document())), "fingerprints": fingerprints})
+    now = leaves({"spec": _without_revisions(without_secrets(spec.document())), "fingerprints": fingerprints})
     differing = [key for key in then | now if then.get(key) != now.get(key)]
     changed = [_SAID.get(name, name) for name in names if any(f"{key}.".startswith(f"{name}.") for key in differing)]
     if changed and _with_results(directory):
@@ -209,7 +209,7 @@ def pass_over(origin: ResumePoint, damaged_file: str) -> None:
 
 def damage_warning(directory: RunDirectory, step: int) -> str | None:
     """For checkpoints that are newer than the one that the attempt begins with."""
-    passed = [f"step {at} ({why})" for at, why in directory.checkpoints.survey().items() if at > step]
+    passed = [f"step {at} ({why})" for at, why in directory.checkpoints.scan().items() if at > step]
     if not passed:
         return None
     return f"Passed over the damaged checkpoint of {', '.join(passed[:3])}, and went back to step {step}"

@@ -14,9 +14,9 @@ from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_api.storage.run_directory import RunDirectory, Superseded
-from nrl_pod.entrypoint.config import roles_of
 from nrl_pod.node_agent import code_archive
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
+from nrl_pod.node_agent.roles import roles_of
 from nrl_trainer import failures, loop
 from nrl_trainer.actors import placement, reward_actors
 from nrl_trainer.actors.train_group import TrainGroup
@@ -55,7 +55,7 @@ def _attempt(
 ) -> AttemptEnded:
     spec = assignment.spec
     directory = RunDirectory(assignment.run_directory)
-    newest = next(iter(directory.checkpoints.whole()), None)
+    newest = next(iter(directory.checkpoints.complete()), None)
     report.checkpoints()
     if spec.learns and newest and newest.step == inputs.total_steps == directory.exported_step():
         report.begin(newest.step, directory.metrics(), directory.evaluations(), newest.manifest.trained_seconds)

@@ -25,7 +25,7 @@ class RootCauseFinder:
     ranks_live: bool = True  # As far as is known.
 
     def look(self) -> bool:
-        return self.crew.look()
+        return self.crew.poll_termination()
 
     def stacks(self) -> str:
         return self.crew.stacks()

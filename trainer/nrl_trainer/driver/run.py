@@ -190,7 +190,7 @@ class Run:
     def prepare_export(self) -> None:
         """Writes `model-files`, and finds out now, and not after the last step, if someone's files are in the way."""
         small_files = self._small_files()
-        ModelFolder(self.directory.model).require_room(list(small_files))
+        ModelFolder(self.directory.model).require_no_foreign_files(list(small_files))
         for name, data in small_files.items():
             with suppress(ForeignFileError):
                 self.directory.owned.write(self.directory.model_files / name, data)

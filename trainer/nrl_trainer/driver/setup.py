@@ -68,9 +68,9 @@ def begin(
         resume.pin(directory, inputs.hub_commits)
     has_begun = threading.Event()
     relay = _relay_downloads(channel, watch, has_begun) if pods_fetch_models(assignment) else None
-    loaded = [name for name, has in (("the trainer", spec.has_ranks), ("the engines", spec.has_engines)) if has]
+    loaded = [name for name, has in (("the trainer", spec.has_train_workers), ("the engines", spec.has_engines)) if has]
     report.set_message(f"Loading the model into {' and '.join(loaded)}")
-    while not inquest.crew.is_supplied():
+    while not inquest.crew.has_code():
         time.sleep(0.1)
     policy, engines = start_workers.start(assignment, inputs.model, inputs.critic, inquest, report.set_message, relay)
     explorer = _explorer(assignment, inputs, engines, inquest, watch, report, relay) if engines else None

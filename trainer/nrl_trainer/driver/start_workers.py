@@ -10,7 +10,7 @@ import ray
 from transformers import AutoConfig
 
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import placement
@@ -60,7 +60,7 @@ def start(
     def load(each: PlacedActor) -> Any:
         return each.actor.start.remote(engine, each.gpus, each.threads, prepare(each.actor, "An engine", model))
 
-    if not spec.has_ranks:
+    if not spec.has_train_workers:
         alone = placement.place(EngineWorker, "trainer", spec.cluster.trainer, gpus_each=width)
         engine = engine_config(spec, model, _precision(spec, [each.actor for each in alone]))
         gather(map(load, alone))
@@ -144,7 +144,7 @@ def _shares_prompts(spec: TrainingSpec) -> bool:
     """Megatron's context parallelism needs Transformer Engine's attention, which cannot."""
     training = spec.training
     algorithm = spec.algorithm
-    alone = algorithm.name != "dpo" and algorithm.samples_a_row == 1
+    alone = algorithm.name != "dpo" and algorithm.samples_per_row == 1
     return training.share_prompts and not (
         training.backend == "megatron" and (alone or training.parallelism.context > 1)
     )

@@ -128,7 +128,7 @@ class Watchdog:
         if not self.stopping and (why := self._reason_to_stop()):
             self.stop_time = debugging.CLOCK.now()
             _log_without_waiting(why)
-        self._channel.pulse()
+        self._channel.heartbeat()
         if hook.enabled():
             self._pauses.look(self._lookout)
         if not self._doing:
@@ -148,7 +148,7 @@ class Watchdog:
         self._signal_main_thread()
 
     def _reason_to_stop(self) -> str | None:
-        if self._door.knocking:
+        if self._door.termination_requested:
             return "The head pod must leave"
         if self._channel.stop_requested:
             return "Asked to stop"

@@ -33,7 +33,7 @@ def why_merged(spec: TrainingSpec, model_type: str, precision: str) -> str | Non
 
 def takes_adapter(spec: TrainingSpec, model_type: str, precision: str) -> bool:
     """Whether the engines keep the base weights, and a sync sends only the adapter."""
-    return bool(spec.model.lora) and spec.has_ranks and not why_merged(spec, model_type, precision)
+    return bool(spec.model.lora) and spec.has_train_workers and not why_merged(spec, model_type, precision)
 
 
 def vllm_rank(rank: int) -> int:

@@ -8,7 +8,14 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import CheckpointsUpdate, EvaluationsUpdate, ProgressUpdate, StatusMessage, WarningRaised
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.protocol.progress import evaluations_of, progress_of
-from nrl_api.status import LARGE_LOGPROB_GAP, LARGE_REWARD_ERROR_SHARE, MAX_CHECKPOINTS, Checkpoint, Concern, Outcome
+from nrl_api.status import (
+    LARGE_LOGPROB_GAP,
+    LARGE_REWARD_ERROR_SHARE,
+    MAX_CHECKPOINTS,
+    Checkpoint,
+    Outcome,
+    WarningType,
+)
 from nrl_api.storage import checkpoints
 from nrl_api.storage.run_directory import Row, RunDirectory
 from nrl_trainer.metrics.health import HealthChecker
@@ -31,7 +38,7 @@ class Reporter:
         self._total_steps = steps
         self._best = assignment.spec.best_checkpoint
         self._health = HealthChecker(assignment.spec, steps)
-        self._concerns: dict[Concern, str] = {}
+        self._concerns: dict[WarningType, str] = {}
         self._monitors = MonitorGroup(assignment, partial(self.warn, "MonitorDown"))
         self._advanced: ProgressUpdate | None = None
         self._last_step: Row = {}
@@ -55,7 +62,7 @@ class Reporter:
         log.info(message)
         self._channel.send(StatusMessage(message=message))
 
-    def warn(self, concern: Concern, message: str | None) -> None:
+    def warn(self, concern: WarningType, message: str | None) -> None:
         """Raises a condition on the run, or without a message clears it."""
         if message:
             log.warning(message)
@@ -98,7 +105,7 @@ class Reporter:
             self._channel.send(self._advanced)
 
     def checkpoints(self) -> None:
-        whole = self._directory.checkpoints.whole()
+        whole = self._directory.checkpoints.complete()
         best = checkpoints.best(whole, self._best)
         shown = whole[:MAX_CHECKPOINTS]
         if best and best not in shown:

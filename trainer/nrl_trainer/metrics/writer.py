@@ -63,7 +63,7 @@ class MetricsWriter:
 
     def flush(self) -> None:
         if self._unwritten_steps.rows or self._unwritten_evaluations.rows:
-            self._directory.require_turn(self._attempt)
+            self._directory.require_not_superseded(self._attempt)
             self._unwritten_steps.write()
             self._unwritten_evaluations.write()
 

@@ -38,7 +38,7 @@ def without_secrets(text: str) -> str:
 
 def _local_id(directory: str) -> str:
     """Kept in the folder, so that it moves with the run, and a new run at the same path gets another."""
-    file = fs.place(directory) / "monitor-id"
+    file = fs.to_path(directory) / "monitor-id"
     with suppress(FileNotFoundError, ValueError):
         return str(uuid.UUID(fs.read(file).decode().strip()))
     new = str(uuid.uuid4())

@@ -32,7 +32,7 @@ class TensorBoardMonitor:
     def __init__(self, subject: MonitoredRun) -> None:
         self._directory = RunDirectory(subject.directory)
         self._attempt = subject.attempt
-        self._directory.require_turn(self._attempt)
+        self._directory.require_not_superseded(self._attempt)
         root = self._directory.path / "tensorboard"
         owned = OwnedFiles(self._directory.path)
         pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{subject.name}"  # Users' own writers name their files otherwise.
@@ -46,13 +46,13 @@ class TensorBoardMonitor:
         self._name = subject.name
         self._file = self._new_file()
         self._contents = _records(_beginning(subject))
-        self._directory.require_turn(self._attempt)
+        self._directory.require_not_superseded(self._attempt)
         fs.replace(self._file, self._contents)
         for file in old:
             fs.remove(file)
 
     def send(self, points: list[MetricsPoint]) -> None:
-        self._directory.require_turn(self._attempt)
+        self._directory.require_not_superseded(self._attempt)
         records = _records(self._event(point) for point in points if point.metrics)
         if fs.on_disk(self._file):
             fs.append(self._file, records)

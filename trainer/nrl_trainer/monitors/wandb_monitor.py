@@ -105,7 +105,7 @@ def _valid_until(subject: MonitoredRun, last_heard: int | None) -> float:
 
 def _offline_folder(subject: MonitoredRun) -> Path:
     """The whole history is written anew, so that there is one folder to sync."""
-    directory = fs.place(subject.directory)
+    directory = fs.to_path(subject.directory)
     if not fs.on_disk(directory):
         raise UserError("WANDB_MODE=offline needs a run directory on a file system; use storage.claimName")
     owned = OwnedFiles(directory)

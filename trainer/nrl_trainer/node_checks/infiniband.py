@@ -23,7 +23,7 @@ def nccl_crosses_pods(spec: TrainingSpec) -> bool:
     """
     trainer = spec.cluster.trainer
     rollout = spec.cluster.rollout
-    if not (trainer.gpus and spec.has_ranks):
+    if not (trainer.gpus and spec.has_train_workers):
         return False
     broadcasts = bool(rollout and rollout.gpus) and spec.rollout.weight_sync.method in ("auto", "broadcast")
     return trainer.replicas > 1 or (spec.has_engines and broadcasts)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.engines import lora_support
 from nrl_trainer.models import lora, vision
@@ -241,7 +241,7 @@ def _activations(spec: TrainingSpec, shape: ModelShape) -> float:
     training = spec.training
     layout = spec.training.parallelism
     together = 2 if spec.algorithm.name == "dpo" else 1  # A pair is never split.
-    samples = together * math.ceil(training.batch_size * spec.algorithm.samples_a_row / spec.data_ranks)
+    samples = together * math.ceil(training.batch_size * spec.algorithm.samples_per_row / spec.data_parallel_size)
     pack = min(max(training.max_tokens_per_device * layout.context, together * shape.length), samples * shape.length)
     if _groups_share_prompts(spec, shape):
         group = shape.length + (spec.algorithm.group_size - 1) * spec.rollout.max_new_tokens

@@ -62,7 +62,7 @@ def _uses(spec: TrainingSpec) -> Iterator[_Use]:
         yield _Use("trainer", "the trainer", gpu_footprint.trainer_need, _for_the_trainer)
     if (apart or trainer).gpus and spec.has_engines:
         yield _Use("rollout" if apart else "trainer", "an engine", gpu_footprint.engine_need, _for_an_engine)
-    if trainer.gpus and not apart and spec.has_engines and spec.has_ranks:
+    if trainer.gpus and not apart and spec.has_engines and spec.has_train_workers:
         yield _Use("trainer", "the weight sync", gpu_footprint.sync_need, _for_the_sync)
 
 

@@ -6,7 +6,7 @@ Pages that the kernel can read again from a file, such as those of libraries and
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.auxiliary_models import AuxiliaryModel
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import gpu_footprint
@@ -56,7 +56,7 @@ def pods(spec: TrainingSpec, shape: ModelShape, auxiliary_parameters: Mapping[st
     cluster = spec.cluster
     needs = {"head": _RAY_HEAD + driver(spec, shape)}
     needs |= {role: _RAY_NODE for role in cluster.workers if role != "rewards"}
-    if spec.has_ranks:
+    if spec.has_train_workers:
         needs["trainer"] += rank(spec, shape) * cluster.trainer.ranks_per_pod
     if spec.has_engines:
         role = "rollout" if cluster.rollout else "trainer"
@@ -79,7 +79,7 @@ def driver(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
 def rank(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     """One training process."""
     pods = spec.cluster.trainer
-    samples = _probable(_TOKEN_BYTES * _tokens(spec, shape) / spec.data_ranks)
+    samples = _probable(_TOKEN_BYTES * _tokens(spec, shape) / spec.data_parallel_size)
     need = samples + _host_buffer(spec, shape) + _probable(_bucket(spec, shape))
     if spec.learns:
         need += _probable(min(_state(spec, shape), _CHECKPOINT_FILE))
@@ -176,7 +176,7 @@ def _bucket(spec: TrainingSpec, shape: ModelShape) -> float:
 
 def _tokens(spec: TrainingSpec, shape: ModelShape) -> int:
     """Of one step, if every sample has the full length."""
-    return spec.training.batch_size * spec.algorithm.samples_a_row * shape.length
+    return spec.training.batch_size * spec.algorithm.samples_per_row * shape.length
 
 
 def _processes(tensor_parallel: int) -> int:

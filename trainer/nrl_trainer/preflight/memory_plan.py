@@ -22,7 +22,7 @@ class DevicePlan:
 
 def is_colocated(spec: TrainingSpec) -> bool:
     """Whether engines generate on the trainer's devices while it waits."""
-    return spec.has_ranks and spec.has_engines and not spec.cluster.rollout and not spec.rollout.max_staleness
+    return spec.has_train_workers and spec.has_engines and not spec.cluster.rollout and not spec.rollout.max_staleness
 
 
 def minimal(spec: TrainingSpec) -> DevicePlan:

@@ -63,14 +63,14 @@ def _try_everything(folder: Path) -> None:
 
 def _save(shelf: CheckpointStore, step: int, write_sizes: tuple[int, ...]) -> None:
     with _trying("write a checkpoint's file" if len(write_sizes) == 1 else "upload a file in parts"):
-        draft = shelf.draft(step, attempt=0)
+        draft = shelf.begin(step, attempt=0)
         with fs.writing(draft / _DATA_FILE, _PART_BYTES) as stream:
             for size in write_sizes:
                 stream.write(bytes(size))
     with _trying("commit a checkpoint"):
         written = StoredFile(size=sum(write_sizes), sha256=hashlib.sha256(bytes(sum(write_sizes))).hexdigest())
         shelf.commit(draft, CheckpointManifest(step=step, cursor=0, files={_DATA_FILE: written}))
-        _require(step in [stored.step for stored in shelf.whole()], "it does not list what was written")
+        _require(step in [stored.step for stored in shelf.complete()], "it does not list what was written")
     with _trying("read a part of a file"):
         _require(fs.read_range(shelf.folder(step) / _DATA_FILE, 1, 10) == bytes(10), "it gave back other bytes")
 

@@ -17,8 +17,8 @@ _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 
 def write(assignment: JobConfig, channel: Channel, ending: AttemptEnded, error: BaseException | None) -> None:
     mask = Mask.of_this_container()
-    ending = mask.ending(ending)
-    channel.verdict.write_bytes(compact(ending, channel.summary()))
+    ending = ending.masked(mask)
+    channel.result_file.write_bytes(compact(ending, channel.summary()))
     if ending.outcome == "Failed" and assignment.purpose == "preflight":
         lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
         with suppress(OSError):  # The storage may be the very thing that is wrong.

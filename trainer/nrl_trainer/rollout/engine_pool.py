@@ -97,7 +97,7 @@ class EnginePool:
         return joined
 
     def _is_open(self, seat: Slot) -> bool:
-        return not self._crew.is_leaving(seat.node) and self._crew.is_supplied(seat.node)
+        return not self._crew.is_leaving(seat.node) and self._crew.has_code(seat.node)
 
     def _bury(self, seat: Slot, failure: AttemptEnded | None) -> None:
         cause = failure.cause if failure and failure.cause else Cause.CRASHED

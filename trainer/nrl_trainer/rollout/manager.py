@@ -45,7 +45,7 @@ class RolloutManager:
             order, ticket = self._queue.pop(cursor)
             groups = self._collect(ticket, version, rollout.max_staleness)
         with clock.phase("score"):
-            return self._score(order, groups, version, self.spec.algorithm.smallest_group)
+            return self._score(order, groups, version, self.spec.algorithm.min_group_size)
 
     def measure(self, order: RolloutRequest, version: int, clock: Stopwatch) -> list[Group]:
         """With the newest weights."""

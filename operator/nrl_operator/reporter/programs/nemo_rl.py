@@ -7,7 +7,7 @@ from pathlib import Path
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptEnded
-from nrl_api.redaction.ansi import colourless
+from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.spec.entrypoint import NEMO_CHECKPOINTS, overrides
 from nrl_api.spec.root import Spec
 from nrl_api.storage import fs
@@ -71,7 +71,7 @@ class Output:
 
     def read(self, line: str) -> Report | None:
         """A step may be reported several times, with more metrics each time."""
-        line = _CONTROLLER_PREFIX.sub("", colourless(line)).rstrip()
+        line = _CONTROLLER_PREFIX.sub("", strip_ansi(line)).rstrip()
         self._timed_out |= line.startswith(("Timeout has been reached", "Timeout reached"))
         self._crashed |= line.startswith("❌ Error in async loop")
         if banner := _BANNER.fullmatch(line):

@@ -11,6 +11,7 @@ from pathlib import Path
 import nrl_api
 import nrl_pod
 from nrl_api.causes import Cause, RetryableError
+from nrl_api.code_delivery import code_fetch
 from nrl_api.errors import UserError, one_line
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.channel import Channel
@@ -20,7 +21,7 @@ from nrl_api.spec.code import Code
 from nrl_api.spec.pods import STORAGE_PATH, UNWRITABLE_VOLUME_HINT
 from nrl_api.spec.root import Spec
 from nrl_api.status import MAX_LAST_LINES, Checkpoint
-from nrl_api.storage import code_fetch, fs
+from nrl_api.storage import fs
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
@@ -30,7 +31,8 @@ from nrl_operator.reporter.programs.metrics_log import Ledger
 from nrl_operator.reporter.programs.reported_checkpoints import ReportedCheckpoints
 from nrl_operator.reporter.programs.reports import Lines, Report
 from nrl_pod import packages
-from nrl_pod.entrypoint.config import INTERIM_PLAN, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig, roles_of
+from nrl_pod.entrypoint.config import INTERIM_CONFIG, MISSING_CHECKPOINTS, UNSAVED_STEPS, RunnerConfig
+from nrl_pod.node_agent.roles import roles_of
 
 _READING_SECONDS = 2  # At a time, so that a flood of reports holds up neither the status nor the log.
 
@@ -55,7 +57,7 @@ class ProgramMonitor:
     def install_runner(self) -> None:
         """Before the job is submitted."""
         if not (main := self._runner / "__main__.py").exists():
-            fs.replace(self._plan_file.with_name(INTERIM_PLAN), self._interim_plan().dumps())
+            fs.replace(self._plan_file.with_name(INTERIM_CONFIG), self._interim_plan().dumps())
             for package in (nrl_api, nrl_pod):
                 shutil.copytree(package.__path__[0], self._runner / package.__name__, dirs_exist_ok=True)
             fs.replace(main, b"from nrl_pod.entrypoint.runner import main\n\nraise SystemExit(main())\n")
@@ -83,7 +85,7 @@ class ProgramMonitor:
         with _noting(troubles):
             self._record(output, troubles, has_ended=bool(ended))
         with _noting(troubles):
-            if (packed := packages.packed(CodeFolder.behind(self._assignment.door))).exists():
+            if (packed := packages.archive_file(CodeFolder.in_pod_folder(self._assignment.door))).exists():
                 code_fetch.keep_packages(self._assignment, packed)
             if ended:
                 AppendableFile(self._directory.metrics_file).publish(Path(self._assignment.channel))
@@ -184,7 +186,7 @@ class ProgramMonitor:
             door=assignment.door,
             events=str(self._channel.events_file),
             stop=str(self._channel.stop_file),
-            pulse=str(self._channel.pulse_file),
+            pulse=str(self._channel.heartbeat_file),
             progress=str(self._progress),
             project=code.path,
             libraries=code.libraries or [],

@@ -49,7 +49,7 @@ class ReportedCheckpoints:
 def _is_missing(path: str) -> bool:
     """A path that cannot be looked at just now is not."""
     try:
-        place = fs.place(path)
+        place = fs.to_path(path)
         size = fs.size(place)
         return size is None if fs.on_disk(place) else not (size or fs.sizes(place))
     except (OSError, ValueError):

@@ -54,14 +54,14 @@ def test_nothing_of_one_attempt_reaches_the_next(tmp_path):
     first.send(AttemptEnded(outcome="Stopped", message="saved"))
     first.request_stop()
     first.request_save("a")
-    first.pulse()
+    first.heartbeat()
     os.utime(tmp_path / "pulse-1", (time.time() - 100,) * 2)
     assert first.stop_requested is True
     assert first.save_request == "a"
     assert first.silent_seconds() >= 100
     assert (second.stop_requested, second.save_request, second.silent_seconds()) == (False, None, 0)
     assert second.summary() == AttemptSummary()
-    first.pulse()
+    first.heartbeat()
     assert first.silent_seconds() < 100
 
 
@@ -73,5 +73,5 @@ def test_events_wait_while_the_disk_is_full(tmp_path):
     channel.send(WarningRaised(concern="MonitorDown", message="away"))
     channel.events_file.unlink()
     channel.events_file.write_text('{"kind": "warn')
-    channel.pulse()
+    channel.heartbeat()
     assert Channel(tmp_path, 1).summary().concerns == {"SaveFailed": "full", "MonitorDown": "away"}

@@ -40,7 +40,7 @@ def hold(start, door):
 def knock(start, door):
     hook = start(*door.hook())
     deadline = time.monotonic() + 30
-    while not door.knocking:
+    while not door.termination_requested:
         assert hook.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -50,14 +50,14 @@ def knock(start, door):
 def test_a_pod_that_the_run_does_not_need_goes_at_once(tmp_path, start):
     door = PreStopLock(tmp_path)
     assert start(*door.hook()).wait(30) == 0
-    assert (door.held, door.knocking) == (False, False)
+    assert (door.held, door.termination_requested) == (False, False)
 
 
 def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_path, start):
     door = PreStopLock(tmp_path)
     first = hold(start, door)
     second = hold(start, door)
-    assert (door.held, door.knocking) == (True, False)
+    assert (door.held, door.termination_requested) == (True, False)
     hook = knock(start, door)
     first.stdin.write(b"\n")
     first.stdin.flush()
@@ -66,7 +66,7 @@ def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_pat
         hook.wait(0.3)
     second.kill()
     assert hook.wait(30) == 0
-    assert (door.held, door.knocking) == (False, False)
+    assert (door.held, door.termination_requested) == (False, False)
 
 
 def test_a_hook_that_was_killed_leaves_no_knock_for_the_next_attempt(tmp_path, start):
@@ -75,4 +75,4 @@ def test_a_hook_that_was_killed_leaves_no_knock_for_the_next_attempt(tmp_path, s
     hook = knock(start, door)
     hook.kill()
     hook.wait()
-    assert (door.held, door.knocking) == (True, False)
+    assert (door.held, door.termination_requested) == (True, False)

@@ -1,4 +1,4 @@
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from tests.support.common import spec
 
 
@@ -6,6 +6,6 @@ def test_a_recorded_spec_has_no_plain_secret():
     reference = {"name": "B", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "b"}}}
     arguments = {"api_key": "hunter2", "client": {"token": "hunter2"}, "max_token": 5, "style": "terse"}
     wanted = spec(env=[{"name": "A", "value": "hunter2"}, reference], rewards=[{"name": "a:b", "args": arguments}])
-    recorded = recordable(wanted.document())
+    recorded = without_secrets(wanted.document())
     assert "hunter2" not in str(recorded)
     assert (recorded["env"][1], list(recorded["rewards"][0]["args"].values())[2:]) == (reference, [5, "terse"])

@@ -36,4 +36,4 @@ def test_a_trainer_hears_of_no_field_that_the_run_does_not_use():
 
 def test_a_spec_past_its_size_is_refused_for_a_cluster():
     large = spec(env=[{"name": f"V{at}", "value": "x" * 30_000} for at in range(7)])
-    assert "spec: may have 200000 bytes" in large.cluster_obstacles()[0]
+    assert "spec: may have 200000 bytes" in large.cluster_errors()[0]

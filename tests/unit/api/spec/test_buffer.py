@@ -27,10 +27,10 @@ def test_a_url_without_a_password_is_taken(url):
 
 @pytest.mark.parametrize("path", ["/workspace/a", "s3://bucket/a", "/data/a"])
 def test_a_path_that_outlives_the_pod_is_taken(path):
-    assert spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_obstacles() == []
+    assert spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_errors() == []
 
 
 @pytest.mark.parametrize("path", ["a", "/workspace2", "/workspace/../a", "/scratch/a"])
 def test_one_that_does_not_is_refused(path):
-    (obstacle,) = spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_obstacles()
+    (obstacle,) = spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_errors()
     assert obstacle.startswith(f"spec.buffer.path: {path} would be lost")

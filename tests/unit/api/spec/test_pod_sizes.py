@@ -34,7 +34,7 @@ def test_pods_that_are_too_large_together_are_refused_by_name(nrl, tmp_path, ver
 
 def test_a_large_run_with_many_variables_is_within_the_limit():
     cluster = {"trainer": {"replicas": 1024}, "rollout": {"replicas": 1024}}
-    assert spec(env=env(64, 60), cluster=cluster, training={"batchSize": 1024}).cluster_obstacles() == []
+    assert spec(env=env(64, 60), cluster=cluster, training={"batchSize": 1024}).cluster_errors() == []
 
 
 def test_the_limit_counts_what_the_spec_adds_to_the_real_pods():
@@ -47,5 +47,5 @@ def test_the_limit_counts_what_the_spec_adds_to_the_real_pods():
 
     # KubeRay's init container repeats the variables.
     most = pod_sizes.MAX_BYTES // (2 * (template_bytes(with_replicas(1)) - template_bytes(spec())))
-    assert with_replicas(most - 2).cluster_obstacles() == []
-    assert with_replicas(most + 1).cluster_obstacles() != []
+    assert with_replicas(most - 2).cluster_errors() == []
+    assert with_replicas(most + 1).cluster_errors() != []

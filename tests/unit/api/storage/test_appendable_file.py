@@ -12,7 +12,7 @@ import pytest
 from nrl_api.storage import appendable_file, fs, segments
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.ownership import OwnedFiles
-from nrl_api.storage.segments import Segments
+from nrl_api.storage.segments import SegmentedFile
 
 
 class Bucket:
@@ -65,7 +65,7 @@ def test_objects_requests_and_uploads_stay_in_proportion(monkeypatch, sizes):
     total = 0
     appends = 3000
     for _ in range(appends):
-        Segments(Path()).append(bytes(size := chance.choice([sizes[0]] * 9 + [sizes[1]])))
+        SegmentedFile(Path()).append(bytes(size := chance.choice([sizes[0]] * 9 + [sizes[1]])))
         total += size
         assert len(bucket.objects) <= total // 2**20 + 120
     assert len(bucket.whole()) == total
@@ -81,7 +81,7 @@ def test_a_writer_that_dies_at_any_request_leaves_the_file_before_after_or_betwe
         if chance.random() < 0.9:
             data = chance.randbytes(chance.randint(1, 30))
             try:
-                Segments(Path()).append(data)
+                SegmentedFile(Path()).append(data)
             except ConnectionError:
                 assert bucket.whole() in (expected, expected + data)
             else:
@@ -89,7 +89,7 @@ def test_a_writer_that_dies_at_any_request_leaves_the_file_before_after_or_betwe
         else:
             size = max(0, len(expected) - chance.randint(0, 200))
             with suppress(ConnectionError):
-                Segments(Path()).truncate(size)
+                SegmentedFile(Path()).truncate(size)
                 assert bucket.whole() == expected[:size]
             assert expected.startswith(bucket.whole())
             assert len(bucket.whole()) >= size
@@ -112,7 +112,7 @@ def test_it_reads_back_what_was_appended_and_not_cut_off(new_directory):
         offset = chance.randint(0, len(expected))
         assert reader.read(offset, 20) == expected[offset : offset + 20]
     assert b"".join(reader.lines()) == expected
-    assert appendable_file.as_read(path.parent, fs.sizes(path.parent)) == {path.name: len(expected)}
+    assert appendable_file.sizes_as_read(path.parent, fs.sizes(path.parent)) == {path.name: len(expected)}
     AppendableFile(path).publish()
     assert fs.read(path) == expected
 
@@ -166,7 +166,7 @@ def test_an_append_that_fills_the_disk_leaves_no_half_and_the_file_stays_ours(tm
 
 @pytest.mark.parametrize("own_object", ["missing", "out of date", "theirs"])
 def test_a_file_that_was_copied_from_a_bucket_to_a_disk_keeps_its_lines(s3, tmp_path, own_object):
-    folder = fs.place(f"{s3.uri}/{uuid.uuid4().hex}")
+    folder = fs.to_path(f"{s3.uri}/{uuid.uuid4().hex}")
     original = AppendableFile(folder / "log")
     original.append(b"one\n")
     if own_object == "out of date":
@@ -178,7 +178,7 @@ def test_a_file_that_was_copied_from_a_bucket_to_a_disk_keeps_its_lines(s3, tmp_
         fs.replace(tmp_path / name, fs.read(folder / name))
     copy = AppendableFile(tmp_path / "log")
     assert list(copy.lines()) == [b"one\n", b"two\n"]
-    assert appendable_file.as_read(tmp_path, fs.sizes(tmp_path)) == {"log": 8}
+    assert appendable_file.sizes_as_read(tmp_path, fs.sizes(tmp_path)) == {"log": 8}
     copy.append(b"three\n")
     assert list(AppendableFile(copy.path).lines()) == [b"one\n", b"two\n", b"three\n"]
     assert copy.path.read_bytes() == (b"theirs\n" if own_object == "theirs" else b"one\ntwo\nthree\n")

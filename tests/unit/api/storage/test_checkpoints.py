@@ -35,7 +35,7 @@ def shelf(new_directory):
 
 
 def begin(shelf, step):
-    draft = shelf.draft(step, 1)
+    draft = shelf.begin(step, 1)
     with fs.writing(draft / "__0_0.distcp") as stream:
         stream.write(WEIGHTS)
     return draft
@@ -47,7 +47,7 @@ def save(shelf, *steps, **metrics):
 
 
 def saved(shelf):
-    return [stored.step for stored in shelf.whole()]
+    return [stored.step for stored in shelf.complete()]
 
 
 def holding_files(shelf):
@@ -58,26 +58,26 @@ def holding_files(shelf):
 def test_checkpoints_come_newest_first_by_number(shelf):
     assert saved(shelf) == []
     save(shelf, 9, 10, 2)
-    assert [(stored.step, stored.manifest.cursor) for stored in shelf.whole()] == [(10, 100), (9, 90), (2, 20)]
+    assert [(stored.step, stored.manifest.cursor) for stored in shelf.complete()] == [(10, 100), (9, 90), (2, 20)]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_one_that_is_not_whole_neither_counts_nor_displaces_a_whole_one(shelf, damage):
     save(shelf, 1, 2)
-    DAMAGE[damage](shelf.whole()[0])
+    DAMAGE[damage](shelf.complete()[0])
     shelf.prune(Checkpoints(keep=1))
     # An object store is filled in place, so there a folder without a manifest is only unfinished.
     unfinished = "no manifest" in damage and not fs.on_disk(shelf.path)
-    assert (saved(shelf), shelf.survey().get(2)) == ([1], None if unfinished else damage)
+    assert (saved(shelf), shelf.scan().get(2)) == ([1], None if unfinished else damage)
     save(shelf, 2)
     assert saved(shelf) == [2, 1]
 
 
 def test_only_the_checksum_shows_a_changed_byte(shelf):
     save(shelf, 1)
-    assert shelf.whole()[0].damaged_files(FILES) == []
+    assert shelf.complete()[0].damaged_files(FILES) == []
     (shelf.folder(1) / "__0_0.distcp").write_bytes(b"12346")
-    (stored,) = shelf.whole()
+    (stored,) = shelf.complete()
     assert stored.damaged_files(FILES) == ["__0_0.distcp"]
     (shelf.folder(1) / "__0_0.distcp").unlink()
     assert stored.damaged_files(FILES) == ["__0_0.distcp"]
@@ -88,18 +88,18 @@ def test_a_copy_under_another_name_does_not_count(shelf):
     for copy in ("step-7", "step-01", "step-1-copy"):
         for name in ("manifest.json", *FILES):
             fs.replace(shelf.path / copy / name, (shelf.folder(1) / name).read_bytes())
-    assert (saved(shelf), list(shelf.survey()), shelf.survey()[7]) == ([1], [7, 1], "it holds step 1")
+    assert (saved(shelf), list(shelf.scan()), shelf.scan()[7]) == ([1], [7, 1], "it holds step 1")
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(shelf):
     fs.replace(shelf.folder(1) / "manifest.json", b'{"formatVersion": 2}')
     with pytest.raises(UserError, match="upgrade nrl"):
-        shelf.whole()
+        shelf.complete()
 
 
 def test_a_save_that_was_cut_short_is_cleared_away_and_a_damaged_one_stays(shelf):
     save(shelf, 1, 2)
-    shelf.whole()[0].mark_damaged("a wrong checksum")
+    shelf.complete()[0].mark_damaged("a wrong checksum")
     begin(shelf, 3)
     assert saved(shelf) == [1]
     shelf.clear_unfinished()
@@ -134,7 +134,7 @@ def test_the_best_is_the_newest_of_those_with_the_best_figure(shelf):
     for step, reward in enumerate([0.9, -0.1, 0.9, 0.5], 1):
         save(shelf, step, reward=reward)
     save(shelf, 5)
-    whole = shelf.whole()
+    whole = shelf.complete()
     assert (best(whole, Best()).step, best(whole, Best(mode="min")).step) == (3, 2)
     assert (best(whole, Best(metric="other")), best(whole, None)) == (None, None)
 
@@ -156,7 +156,7 @@ def test_pruning_leaves_the_newest_whole_ones_and_the_best(new_directory):
         for step, (reward, damage) in enumerate(saves, 1):
             save(shelf, step, reward=reward)
             if damage:
-                DAMAGE[damage](shelf.whole()[0])
+                DAMAGE[damage](shelf.complete()[0])
             else:
                 rewards[step] = reward
             shelf.prune(Checkpoints(keep=keep, best=by))
@@ -181,12 +181,12 @@ def test_files_that_others_put_among_the_checkpoints_stay(shelf):
     save(shelf, 1, 2)
     for name in THEIRS:
         fs.replace(shelf.path / name, name.encode())
-    shelf.whole()[0].mark_damaged("a wrong checksum")
+    shelf.complete()[0].mark_damaged("a wrong checksum")
     begin(shelf, 3)
     shelf.clear_unfinished()
     save(shelf, 2, 4)
     shelf.prune(Checkpoints(keep=1))
-    assert list(shelf.survey()) == [4]
+    assert list(shelf.scan()) == [4]
     assert sorted(fs.sizes(shelf.path)) == sorted([*THEIRS, "step-4/__0_0.distcp", "step-4/manifest.json"])
     assert all(fs.read(shelf.path / name) == name.encode() for name in THEIRS)
 
@@ -213,7 +213,7 @@ def test_a_checkpoint_that_someone_copied_in_counts_and_is_never_pruned(shelf, n
 def test_another_runs_checkpoint_in_the_place_of_a_removed_one_stays(shelf, new_directory, then):
     other = new_directory().checkpoints
     theirs = b"54321"
-    fs.replace((draft := other.draft(1, 1)) / "__0_0.distcp", theirs)
+    fs.replace((draft := other.begin(1, 1)) / "__0_0.distcp", theirs)
     files = {"__0_0.distcp": StoredFile(size=len(theirs), sha256=hashlib.sha256(theirs).hexdigest())}
     other.commit(draft, CheckpointManifest(step=1, cursor=10, files=files))
     save(shelf, 1, 2)
@@ -231,7 +231,7 @@ def test_another_runs_checkpoint_in_the_place_of_a_removed_one_stays(shelf, new_
 
 def test_a_checkpoint_that_was_given_more_metrics_is_still_pruned(shelf):
     save(shelf, 1, 2)
-    shelf.whole()[1].add_metrics({"eval/test/reward": 1})
+    shelf.complete()[1].add_metrics({"eval/test/reward": 1})
     shelf.prune(Checkpoints(keep=1))
     assert holding_files(shelf) == ["step-2"]
 
@@ -277,7 +277,7 @@ def test_a_kill_at_any_change_leaves_a_whole_checkpoint_and_no_damage(new_direct
             save(shelf, 2)
             shelf.prune(Checkpoints(keep=1))
             is_finished = True
-        assert list(shelf.survey()) == saved(shelf) != []
+        assert list(shelf.scan()) == saved(shelf) != []
         shelf.clear_unfinished()
         assert {name.partition("/")[0] for name in fs.sizes(shelf.path)} == {f"step-{n}" for n in saved(shelf)}
         if is_finished:

@@ -19,7 +19,7 @@ from tests.support.fixtures.stores import STORES
 @pytest.fixture(params=["disk", *STORES])
 def folder(request, tmp_path):
     root = tmp_path if request.param == "disk" else request.getfixturevalue(request.param).uri
-    return fs.place(f"{root}/{uuid.uuid4().hex}/run")
+    return fs.to_path(f"{root}/{uuid.uuid4().hex}/run")
 
 
 def test_what_is_written_is_listed_and_read(folder, tmp_path):
@@ -77,12 +77,12 @@ def test_a_path_travels_to_another_process_without_its_client(folder):
     assert b"AccountKey" not in pickled
     assert type(pickle.loads(pickled)) is type(folder)
     assert fs.read(pickle.loads(pickled)) == b"x"
-    assert fs.place(str(folder)) == folder
+    assert fs.to_path(str(folder)) == folder
 
 
 @pytest.mark.parametrize("store", STORES)
 def test_an_object_is_created_only_once(request, store):
-    file = fs.place(f"{request.getfixturevalue(store).uri}/{uuid.uuid4().hex}")
+    file = fs.to_path(f"{request.getfixturevalue(store).uri}/{uuid.uuid4().hex}")
     fs.create_object(file, b"first")
     with pytest.raises(OSError):  # noqa: PT011 - the stores differ in how they say it
         fs.create_object(file, b"second")
@@ -92,7 +92,7 @@ def test_an_object_is_created_only_once(request, store):
 @pytest.mark.parametrize("store", ["gs", "az"])  # SeaweedFS makes a bucket when it is first written to.
 def test_a_missing_bucket_is_an_os_error(request, store):
     request.getfixturevalue(store)
-    file = fs.place(f"{store}://no-such-bucket/file")
+    file = fs.to_path(f"{store}://no-such-bucket/file")
     with pytest.raises(FileNotFoundError):
         fs.replace(file, b"x")
     with pytest.raises(FileNotFoundError), fs.writing(file) as stream:
@@ -101,14 +101,14 @@ def test_a_missing_bucket_is_an_os_error(request, store):
 
 def test_an_unknown_store_is_refused():
     with pytest.raises(UserError, match="use s3://, gs:// or az://"):
-        fs.place("ftp://host/folder")
+        fs.to_path("ftp://host/folder")
 
 
 def test_azure_without_an_account_is_refused_before_any_request(monkeypatch):
     for name in ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_CONNECTION_STRING"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(UserError, match="set AZURE_STORAGE_ACCOUNT_NAME"):
-        fs.read(fs.place("az://container/file"))
+        fs.read(fs.to_path("az://container/file"))
 
 
 def google_key(private_key):
@@ -119,7 +119,7 @@ def test_a_google_key_in_a_variable_becomes_the_clients_credentials(gs, monkeypa
     """No request is made, since the emulator would take any credentials."""
     key = rsa.generate_private_key(65537, 2048).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     monkeypatch.setenv("GOOGLE_CREDENTIALS", google_key(key.decode()))
-    path = fs.place(gs.uri)
+    path = fs.to_path(gs.uri)
     assert path.fs.credentials.credentials.service_account_email == "nrl@example.com"
     assert b"PRIVATE KEY" not in pickle.dumps(path)
 
@@ -128,7 +128,7 @@ def test_a_google_key_in_a_variable_becomes_the_clients_credentials(gs, monkeypa
 def test_a_google_key_that_is_none_is_refused_and_not_shown(monkeypatch, text):
     monkeypatch.setenv("GOOGLE_CREDENTIALS", text)
     with pytest.raises(UserError, match="GOOGLE_CREDENTIALS is no service account's key") as refusal:
-        fs.read(fs.place("gs://bucket/file"))
+        fs.read(fs.to_path("gs://bucket/file"))
     assert "hunter2" not in str(refusal.value)
 
 

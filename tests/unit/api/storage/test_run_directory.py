@@ -33,7 +33,7 @@ def export(directory, step, attempt=1, meanwhile=lambda: None):
 
 
 def files(directory):
-    return sorted(appendable_file.as_read(directory.path, fs.sizes(directory.path)))
+    return sorted(appendable_file.sizes_as_read(directory.path, fs.sizes(directory.path)))
 
 
 def test_a_store_that_does_not_answer_gives_only_os_errors(s3):
@@ -151,12 +151,12 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(directory):
 def test_a_later_attempt_fences_off_the_earlier_ones(directory):
     successor = RunDirectory(str(directory.path))
     directory.take_over(9)
-    directory.require_turn(9)
+    directory.require_not_superseded(9)
     successor.take_over(10)
-    for write in (directory.require_turn, directory.take_over):
+    for write in (directory.require_not_superseded, directory.take_over):
         with pytest.raises(Superseded, match="attempt 10"):
             write(9)
-    successor.require_turn(10)
+    successor.require_not_superseded(10)
 
 
 def test_the_next_attempt_follows_both_the_fence_and_the_logs(directory):
@@ -197,7 +197,7 @@ def test_what_was_on_its_way_is_cleared_away(directory):
     export(directory, 4)
     directory.owned.claim(directory.sync, ["step-*"])
     fs.replace(directory.sync / "step-1-bucket-0.safetensors", b"12")
-    fs.replace(directory.checkpoints.draft(5, 1) / "__0_0.distcp", b"12")
+    fs.replace(directory.checkpoints.begin(5, 1) / "__0_0.distcp", b"12")
     if fs.on_disk(directory.path):
         with pytest.raises(Superseded):
             export(directory, 8, meanwhile=lambda: directory.take_over(2))

@@ -78,7 +78,7 @@ def test_without_segments_all_workers_with_models_keep_together():
     found = groups(cluster={"rollout": {}, "rewards": {}, "topology": {"key": "rack"}})
     trainer, rollout, rewards = (group["template"]["spec"].get("affinity") for group in found.values())
     assert trainer == rollout != rewards
-    assert "topology.key: required" in spec(cluster={"topology": {}}).cluster_obstacles()[0]
+    assert "topology.key: required" in spec(cluster={"topology": {}}).cluster_errors()[0]
 
 
 def test_pods_with_gpus_claim_the_channel_of_a_domain_that_the_run_owns():

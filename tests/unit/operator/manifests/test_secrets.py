@@ -59,7 +59,7 @@ def test_a_summary_keeps_its_paths():
     summary = AttemptSummary(
         message=word, concerns={"SaveFailed": word}, ended=ended, checkpoints=[Checkpoint(step=1, path=word)]
     )
-    masked = Mask([SECRET]).summary(summary)
+    masked = summary.masked(Mask([SECRET]))
     assert (json.dumps(masked.document()).count(word), masked.checkpoints[0].path) == (1, word)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nrl_api.protocol.events import AttemptSummary
-from nrl_api.status import CONCERNS, Checkpoint, Progress, SaveAnswer
+from nrl_api.status import WARNING_TYPES, Checkpoint, Progress, SaveAnswer
 from nrl_operator.policy.observed import Action
 from tests.support.operator.situations import (
     ACTIVE,
@@ -90,7 +90,7 @@ def test_a_clock_that_goes_back_neither_refunds_nor_charges_twice():
         assert observed.status.usage.gpu_hours == 8
 
 
-@pytest.mark.parametrize("concern", CONCERNS)
+@pytest.mark.parametrize("concern", WARNING_TYPES)
 def test_a_concern_is_a_condition_until_the_trainer_clears_it(concern):
     summaries = [TRAINING, training(concerns={concern: "a\nb"}), None, training(concerns={concern: ""})]
     observed = RUNNING

@@ -245,7 +245,7 @@ def test_nemo_rl_is_told_what_the_user_has_not_said():
 @pytest.mark.parametrize(("folder", "refused"), [("/workspace/mine", False), ("/data/mine", True), ("results", True)])
 def test_nemo_rls_checkpoints_must_be_where_they_can_be_seen(folder, refused):
     run = spec(**PROGRAM | {"entrypoint": ["run", f"checkpointing.checkpoint_dir={folder}"]}, framework="nemo-rl")
-    assert bool(run.cluster_obstacles()) is refused
+    assert bool(run.cluster_errors()) is refused
 
 
 STEP = ["=" * 25 + " Step 3/50 " + "=" * 25, "📊 Training Results:", "  • loss: 0.5", "  • Total step time: 2.50s"]

@@ -194,8 +194,8 @@ def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(
 
 def test_the_summary_says_for_how_long_the_driver_has_been_silent(tmp_path, attempts):
     channel = begin(attempts, tmp_path, 1)
-    channel.pulse()
-    os.utime(channel.pulse_file, (time.time() - 100,) * 2)
+    channel.heartbeat()
+    os.utime(channel.heartbeat_file, (time.time() - 100,) * 2)
     assert 100 <= attempts.summary(job(1)).silent_seconds < 160
 
 

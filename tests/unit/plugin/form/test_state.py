@@ -10,7 +10,7 @@ from kubectl_nrl.form.relevance import Relevance
 from kubectl_nrl.form.state import Sheet, check
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
-from nrl_api.redaction.secret_names import recordable
+from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.spec.presets import PRESETS
 from tests.support.common import AWKWARD, EXAMPLES, PROGRAM, manifest, write_manifest
 
@@ -171,7 +171,7 @@ def test_an_upload_may_extend_a_file_of_the_folder(tmp_path):
 
 
 def test_a_secret_that_a_run_directory_left_out_must_be_given_again(tmp_path):
-    run = recordable(manifest(env=[{"name": "KEY", "value": "secret"}], suspend=True))
+    run = without_secrets(manifest(env=[{"name": "KEY", "value": "secret"}], suspend=True))
     result = loading.from_run(run, tmp_path).result()
     assert [Field(each.place).path for each in result.faults] == ["spec.env[0].value"]
     assert "suspend" not in result.document["spec"]

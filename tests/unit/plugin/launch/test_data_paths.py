@@ -9,9 +9,9 @@ from kubectl_nrl.launch.local_paths import LocalPaths, cluster_obstacles
 from kubectl_nrl.launch.snapshot import create_archive
 from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.manifest.loading import load
+from nrl_api.code_delivery.code_fetch import unpack_snapshot
 from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import JobConfig
-from nrl_api.storage.code_fetch import unpack_snapshot
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.code_snapshot import CodeSnapshot

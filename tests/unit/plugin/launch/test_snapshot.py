@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from kubectl_nrl.launch.project import ProjectFiles
 from kubectl_nrl.launch.snapshot import create_archive
 from kubectl_nrl.manifest.loading import load
+from nrl_api.code_delivery.code_fetch import unpack_snapshot
 from nrl_api.errors import UserError
-from nrl_api.storage.code_fetch import unpack_snapshot
 from nrl_api.storage.code_folder import CodeFolder
 from tests.support.code_sources import fill
 from tests.support.common import PROGRAM, manifest, write_manifest

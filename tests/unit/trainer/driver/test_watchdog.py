@@ -27,7 +27,7 @@ def paused_rank(number):
 
 @pytest.fixture
 def watch(request, tmp_path, monkeypatch):
-    for variable in (hook.DOOR_VARIABLE, "PYTHONBREAKPOINT"):  # So that they are put back.
+    for variable in (hook.FOLDER_VARIABLE, "PYTHONBREAKPOINT"):  # So that they are put back.
         monkeypatch.setenv(variable, "")
     monkeypatch.setattr(sys, "breakpointhook", sys.breakpointhook)
     quick = spec(debug=getattr(request, "param", False)).model_copy(

@@ -12,7 +12,7 @@ from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
-from nrl_api.schema.string_types import in_bytes
+from nrl_api.schema.quantity import in_bytes
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import host_footprint, host_memory
 from nrl_trainer.preflight.gpu_footprint import ModelShape

@@ -57,7 +57,7 @@ def test_a_store_that_cannot_take_a_checkpoint_is_refused_for_good(s3, rule, sai
 @pytest.mark.parametrize("rule", ["no deletes", "deletes do nothing"])
 def test_prune_does_not_take_a_denied_delete_for_success(s3, rule):
     folder = f"{s3.uri}/{uuid.uuid4().hex}"
-    fs.replace(fs.place(folder) / "file", b"x")
+    fs.replace(fs.to_path(folder) / "file", b"x")
     with picky_s3(s3, rule):
         assert transfer.main("remove", folder) == transfer.REFUSED
 
@@ -79,7 +79,7 @@ def test_a_wrong_key_for_azure_is_refused_for_good(az, monkeypatch):
     connection = az.environment["AZURE_STORAGE_CONNECTION_STRING"]
     key = connection.partition("AccountKey=")[2].partition(";")[0]
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection.replace(key, "A" * 43 + "="))
-    forget_clients = type(fs.place(az.uri).fs).clear_instance_cache
+    forget_clients = type(fs.to_path(az.uri).fs).clear_instance_cache
     forget_clients()
     try:
         assert refusal(f"{az.uri}/run").cause is Cause.BAD_INPUT

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO, cast
 
-from nrl_api import text
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.data.readers import limits
 from nrl_trainer.data.readers.json_extent import ObjectScanner
@@ -125,7 +124,6 @@ class _Cursor:
         if not piece:
             return False
         self._text, self._column, self.at = self._text[self.at :] + piece, self._column_of(self.at), 0
-        text.require_decoded(self._text, self._stream.encoding, self._shown, self.line)
         return True
 
     def _column_of(self, at: int) -> int:

@@ -81,7 +81,7 @@ def _rows_among(files: list[Part], source: DataSet, where: str) -> list[Part]:
     for file in files:
         with suppress(*([UserError] if has_sure and not _SURELY_ROWS.search(file.name) else [])):
             members = (part for part in file.unpacked() if _may_be_rows(part.name))
-            parts += sorted(members, key=lambda part: data_paths.natural(part.name))
+            parts += sorted(members, key=lambda part: data_paths.natural_sort_key(part.name))
     sure = [part for part in parts if _SURELY_ROWS.search(part.name)]
     if sure and (doubtful := set(parts) - set(sure)):
         names = expected_columns(source)

@@ -25,14 +25,18 @@ def rows(part: Part, names: Collection[str]) -> Generator[tuple[int, Row], None,
             return
         decoded = text.reader(stream, head)
         start = head.decode(decoded.encoding, "replace")
-        if _JSON.match(start):
-            yield from json_rows.rows(decoded, part.shown)
-        elif _CONTROL.search(start.partition("\n")[0]):
-            raise UserError(f"{part.shown}:1: this is neither text nor Parquet; save it as JSONL or CSV, in UTF-8")
-        elif _is_prose(part, start, names):
-            yield from text_rows.rows(decoded, part.shown)
-        else:
-            yield from csv_rows.rows(decoded, part.shown, names)
+        try:
+            if _JSON.match(start):
+                yield from json_rows.rows(decoded, part.shown)
+            elif _CONTROL.search(start.partition("\n")[0]):
+                raise UserError(f"{part.shown}:1: this is neither text nor Parquet; save it as JSONL or CSV, in UTF-8")
+            elif _is_prose(part, start, names):
+                yield from text_rows.rows(decoded, part.shown)
+            else:
+                yield from csv_rows.rows(decoded, part.shown, names)
+        except UnicodeDecodeError:
+            with part.open() as from_the_start:
+                raise text.decoding_error(from_the_start, head, part.shown) from None
 
 
 def is_prose(part: Part, names: Collection[str]) -> bool:

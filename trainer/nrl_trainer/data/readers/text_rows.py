@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TextIO
 
-from nrl_api import text
 from nrl_trainer.data.readers import limits
 from nrl_trainer.data.table import Row
 
@@ -22,7 +21,6 @@ def lines(stream: TextIO, shown: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(partial(stream.readline, _PIECE), ""), 1):
         if len(line) == _PIECE:
             line = _whole_line(line, stream, f"{shown}:{number}")
-        text.require_decoded(line, stream.encoding, shown, number)
         yield number, line.removeprefix("\ufeff")
 
 

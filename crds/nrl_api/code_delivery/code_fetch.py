@@ -20,7 +20,7 @@ def stage(assignment: JobConfig) -> CodeFolder:
     """Afresh for each attempt, since the code may have changed its own files."""
     code = assignment.spec.code
     storage = assignment.spec.storage
-    folder = CodeFolder.behind(assignment.door)
+    folder = CodeFolder.in_pod_folder(assignment.door)
     kept = RunDirectory(assignment.run_directory).code
     shutil.rmtree(folder.path, ignore_errors=True)
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -29,11 +29,11 @@ def stage(assignment: JobConfig) -> CodeFolder:
             if (kept / part).is_dir() and not (part == PROJECT and code and (code.git or code.path)):
                 (folder.path / part).symlink_to(kept / part)
     elif code and code.snapshot and storage:
-        unpack_snapshot(fs.place(archive_path(storage.root, code.snapshot)), code.snapshot, folder.path)
+        unpack_snapshot(fs.to_path(archive_path(storage.root, code.snapshot)), code.snapshot, folder.path)
     if code and code.git:
         archive = kept / _name("git", code.git.url, code.git.revision, code.git.sub_path)
         if fs.size(archive) is None:
-            from nrl_api.storage import git
+            from nrl_api.code_delivery import git
 
             with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
                 fs.copy_in(git.archive(code.git, Path(scratch)), archive)
