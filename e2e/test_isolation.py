@@ -8,7 +8,7 @@ import yaml
 from e2e.cluster import addons
 from e2e.cluster.shell import KUBECONFIG, CommandFailed, kubectl, succeeds
 from e2e.runs import PROJECT, operator_image
-from kubectl_nrl.doctor.rights import NEEDS
+from kubectl_nrl.doctor.rights import RIGHTS_BY_VERB
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, POD_SECURITY
 from tests.support.bad_specs.sites import profile
 
@@ -133,10 +133,12 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
 
 def test_each_role_has_its_verbs_and_no_secret(editor):
     def verbs(user):
-        allowed = {right for right in {right for needs in NEEDS.values() for right in needs} if may(user, *right)}
-        return {verb for verb, needs in NEEDS.items() if allowed.issuperset(needs)}
+        allowed = {
+            right for right in {right for needs in RIGHTS_BY_VERB.values() for right in needs} if may(user, *right)
+        }
+        return {verb for verb, needs in RIGHTS_BY_VERB.items() if allowed.issuperset(needs)}
 
-    assert (verbs("editor"), verbs("viewer"), verbs("stranger")) == (set(NEEDS), {"list", "status"}, set())
+    assert (verbs("editor"), verbs("viewer"), verbs("stranger")) == (set(RIGHTS_BY_VERB), {"list", "status"}, set())
     assert not may("editor", "get", "secrets")
     with pytest.raises(CommandFailed, match="cannot create"):
         kubectl("create", "--as=editor", "--filename=-", data=json.dumps(profile()))

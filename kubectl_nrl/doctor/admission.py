@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from kubectl_nrl.cluster.kubectl import KubectlError, Object
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict
-from kubectl_nrl.doctor.models import Group, PodSpec
+from kubectl_nrl.doctor.pod_models import PodSet, PodSpec
 from nrl_api import names
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi
@@ -17,7 +17,7 @@ from nrl_operator.manifests import objects, services
 from nrl_operator.manifests.inputs import Owner, Site
 
 
-def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
+def run_accepted(cluster: ClusterView, run: RLRun) -> Iterator[Finding]:
     name = run.metadata.name
     if names.API_VERSION not in cluster.apis or not cluster.may("create", names.RESOURCE):
         yield Check.MANIFEST.unknown(f"{name} is valid, but the API server was not asked: you cannot create runs here")
@@ -33,7 +33,9 @@ def run_accepted(cluster: Cluster, run: RLRun) -> Iterator[Finding]:
         yield Check.MANIFEST.ok(f"the API server accepts {name}")
 
 
-def pods_accepted(cluster: Cluster, run: RLRun, site: Site, *, site_known: bool) -> tuple[list[Group], list[Finding]]:
+def pods_accepted(
+    cluster: ClusterView, run: RLRun, site: Site, *, site_known: bool
+) -> tuple[list[PodSet], list[Finding]]:
     """Also gives the pods as admitted, with what LimitRanges, runtime classes and webhooks add."""
     groups = []
     findings = []
@@ -46,7 +48,7 @@ def pods_accepted(cluster: Cluster, run: RLRun, site: Site, *, site_known: bool)
         except KubectlError as error:
             finding = _refusal(role, error, site_known=site_known)
         try:
-            groups.append(Group(role, replicas, PodSpec.model_validate(pod["spec"])))
+            groups.append(PodSet(role, replicas, PodSpec.model_validate(pod["spec"])))
         except ValidationError as error:
             fault = error.errors()[0]
             field = f"{_field(role)}.podTemplate.spec.{openapi.dotted(fault['loc'])}"

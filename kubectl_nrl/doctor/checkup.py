@@ -18,7 +18,7 @@ from kubectl_nrl.doctor import (
     rights,
     volumes,
 )
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.launch.local_paths import cluster_obstacles
 from kubectl_nrl.manifest.loading import load
@@ -32,7 +32,9 @@ _ENFORCE = "pod-security.kubernetes.io/enforce"
 _LEVELS = ("restricted", "baseline", "privileged")
 
 
-def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, seconds: int | None) -> list[Finding]:
+def run_checks(
+    kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, seconds: int | None
+) -> list[Finding]:
     manifest = None
     mistakes = []
     try:
@@ -42,7 +44,7 @@ def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, 
         manifest = None
         mistakes = [Check.MANIFEST.problem(problem) for problem in error.problems]
     try:
-        cluster = Cluster(kubectl)
+        cluster = ClusterView(kubectl)
     except UserError as error:
         obstacles = map(Check.MANIFEST.problem, cluster_obstacles(manifest) if manifest else ())
         return [Check.CLUSTER.problem(str(error)), *mistakes, *obstacles]
@@ -67,15 +69,15 @@ def checkup(kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, 
     return list(_all(checks))
 
 
-def placing(kubectl: Kubectl, run: RLRun) -> list[Finding]:
+def check_placement(kubectl: Kubectl, run: RLRun) -> list[Finding]:
     """Only whether a run's pods can start: their fit, the quotas, and all that they name."""
-    cluster = Cluster(in_namespace_of(run, kubectl))
+    cluster = ClusterView(in_namespace_of(run, kubectl))
     profile, of_profile = _profile(cluster, run.spec.profile)
     filled = run.model_copy(update={"spec": profile.fill(run.spec)})
     return [*of_profile, *_all(_of_run(cluster, filled, profile))]
 
 
-def _of_run(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> dict[Check, Iterable[Finding]]:
+def _of_run(cluster: ClusterView, run: RLRun, profile: ProfileSpec) -> dict[Check, Iterable[Finding]]:
     return {
         Check.PODS: _pods(cluster, run, profile),
         Check.QUEUE: queues.queue(cluster, run.spec, profile.scheduler),
@@ -93,7 +95,7 @@ def in_namespace_of(run: RLRun | None, kubectl: Kubectl) -> Kubectl:
     return replace(kubectl, namespace=run.metadata.namespace)
 
 
-def _profile(cluster: Cluster, name: str | None) -> tuple[ProfileSpec, list[Finding]]:
+def _profile(cluster: ClusterView, name: str | None) -> tuple[ProfileSpec, list[Finding]]:
     """An empty one, if there is none to go by."""
     try:
         profile = profiles.from_cluster(cluster.kubectl, name) if API_VERSION in cluster.apis else ProfileSpec()
@@ -113,7 +115,7 @@ def _profile(cluster: Cluster, name: str | None) -> tuple[ProfileSpec, list[Find
     return profile, [Check.PROFILE.ok(f"{title} applies")]
 
 
-def _pods(cluster: Cluster, run: RLRun, profile: ProfileSpec) -> Iterator[Finding]:
+def _pods(cluster: ClusterView, run: RLRun, profile: ProfileSpec) -> Iterator[Finding]:
     operator = installation.find_operator(cluster)
     if not (site := operator.site if operator else None):
         yield Check.PODS.unknown("what the chart's values add to pods; the checks below assume its defaults")

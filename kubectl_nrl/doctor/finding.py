@@ -69,7 +69,7 @@ def nearest(word: str, known: Iterable[str], otherwise: str) -> str:
     return f"{otherwise}, or {hint}" if names else otherwise
 
 
-def describe(findings: Sequence[Finding]) -> str:
+def format_findings(findings: Sequence[Finding]) -> str:
     rows = [[each.verdict, each.check, "; ".join(filter(None, [each.message, each.fix]))] for each in findings]
     counts = Counter(finding.verdict for finding in findings)
     problems, warnings, unknown = (counts[verdict] for verdict in (Verdict.PROBLEM, Verdict.WARNING, Verdict.UNKNOWN))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from kubectl_nrl.doctor import gpu_types, placement
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, counted
-from kubectl_nrl.doctor.models import Group, Node
+from kubectl_nrl.doctor.pod_models import Node, PodSet
 from nrl_api.schema import quantity
 from nrl_operator.manifests.containers import GPU
 
 
-def gpus(cluster: Cluster) -> Iterator[Finding]:
+def gpus(cluster: ClusterView) -> Iterator[Finding]:
     if cluster.nodes is None:
         yield Check.GPUS.unknown("which types there are: you may not list nodes")
         return
@@ -35,7 +35,7 @@ def gpus(cluster: Cluster) -> Iterator[Finding]:
         yield Check.GPUS.unknown("how many are free: you may not list all pods")
 
 
-def fit(cluster: Cluster, groups: Sequence[Group]) -> Iterator[Finding]:
+def fit(cluster: ClusterView, groups: Sequence[PodSet]) -> Iterator[Finding]:
     if (nodes := cluster.nodes) is None:
         yield Check.FIT.unknown("whether the pods fit a node: you may not list nodes")
         return
@@ -72,5 +72,5 @@ def fit(cluster: Cluster, groups: Sequence[Group]) -> Iterator[Finding]:
         yield Check.FIT.warning(message, "the run will wait, for up to spec.deadlines.startSeconds")
 
 
-def _size(group: Group) -> str:
+def _size(group: PodSet) -> str:
     return ", ".join(f"{quantity.show(name, n)} {name}" for name, n in group.pod.needs.items() if name != "pods")

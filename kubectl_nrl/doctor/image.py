@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
 from kubectl_nrl.doctor import installation, probe
 from kubectl_nrl.doctor.checkup import in_namespace_of
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
 from kubectl_nrl.manifest.loading import load
 from kubectl_nrl.output import terminal
@@ -23,13 +23,13 @@ _TTL_SECONDS = 300  # In case this process is killed.
 _LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds", "services")
 
 
-def image_checkup(
+def check_image(
     kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, image: str | None, seconds: int | None
 ) -> list[Finding]:
     run = None if file is None else load(file, settings).run
     seconds = seconds or _SECONDS
     document = _probe(run, image, seconds)
-    cluster = Cluster(in_namespace_of(run, kubectl))
+    cluster = ClusterView(in_namespace_of(run, kubectl))
     if names.API_VERSION not in cluster.apis:
         return list(installation.crd(cluster))
     if lacking := [verb for verb in probe.RIGHTS if not cluster.may(verb, names.RESOURCE)]:
@@ -54,7 +54,7 @@ def _probe(run: RLRun | None, image: str | None, seconds: int) -> Object:
     return document
 
 
-def _verdict(cluster: Cluster, runs: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
+def _verdict(cluster: ClusterView, runs: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
     started = time.monotonic()
     told = set()
     first_failed_pull = None

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kubectl_nrl.cluster.kubectl import KubectlError, Object, observed_phase
 from kubectl_nrl.doctor import probe
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
 from nrl_api import names
 from nrl_api.rlrun import RLRun
@@ -30,7 +30,7 @@ class Operator:
     site: Site | None
 
 
-def server(cluster: Cluster) -> Iterator[Finding]:
+def server(cluster: ClusterView) -> Iterator[Finding]:
     version = cluster.raw("/version")["gitVersion"]
     if _older(version, _KUBERNETES):
         yield Check.CLUSTER.problem(f"Kubernetes {version} is too old", "upgrade to {}.{}".format(*_KUBERNETES))
@@ -40,7 +40,7 @@ def server(cluster: Cluster) -> Iterator[Finding]:
         yield Check.CLUSTER.problem(f"there is no namespace {cluster.namespace}", "choose another with -n")
 
 
-def crd(cluster: Cluster) -> Iterator[Finding]:
+def crd(cluster: ClusterView) -> Iterator[Finding]:
     """By the published schema, which every user may read, unlike the CRD."""
     if names.API_VERSION not in cluster.apis:
         yield Check.CRD.problem(f"the cluster has no RLRun resource of {names.API_VERSION}", INSTALL)
@@ -57,7 +57,7 @@ def crd(cluster: Cluster) -> Iterator[Finding]:
         yield Check.CRD.ok(f"{names.RESOURCE} has every field that this plugin knows")
 
 
-def operator(cluster: Cluster, seconds: int) -> Iterator[Finding]:
+def operator(cluster: ClusterView, seconds: int) -> Iterator[Finding]:
     if names.API_VERSION not in cluster.apis:
         yield Check.OPERATOR.unknown("it cannot be tried without the RLRun resource")
         return
@@ -77,7 +77,7 @@ def operator(cluster: Cluster, seconds: int) -> Iterator[Finding]:
         yield Check.OPERATOR.problem(f"it did not answer a run in {seconds} s", why_silent(cluster))
 
 
-def why_silent(cluster: Cluster) -> str:
+def why_silent(cluster: ClusterView) -> str:
     if cluster.deployments is None:
         return f"ask an administrator whether nrl's operator runs, and watches {cluster.namespace}"
     if not (found := find_operator(cluster)):
@@ -87,7 +87,7 @@ def why_silent(cluster: Cluster) -> str:
     return f"see kubectl {'logs' if found.ready else 'describe'} {found.name}"
 
 
-def find_operator(cluster: Cluster) -> Operator | None:
+def find_operator(cluster: ClusterView) -> Operator | None:
     found = []
     for deployment in cluster.deployments or ():
         for variable in (each for container in _containers(deployment) for each in container.get("env", ())):
@@ -105,7 +105,7 @@ def _site(settings: Object) -> Site | None:
         return None  # Of a newer chart.
 
 
-def kuberay(cluster: Cluster) -> Iterator[Finding]:
+def kuberay(cluster: ClusterView) -> Iterator[Finding]:
     install = "install KubeRay {}.{} or later".format(*_KUBERAY)
     if "ray.io/v1" not in cluster.apis:
         yield Check.KUBERAY.problem("the cluster has no RayCluster resource of ray.io/v1", install)

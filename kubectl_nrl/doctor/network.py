@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
 from kubectl_nrl.doctor import installation, probe
-from kubectl_nrl.doctor.cluster import SECONDS as REQUEST_SECONDS
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import SECONDS as REQUEST_SECONDS
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
 from nrl_api import names
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, NON_ROOT, pull_secrets
@@ -40,7 +40,7 @@ except OSError:
 _OPEN = "so only the token guards a run's pods, and services can reach anything"
 
 
-def policies(cluster: Cluster, seconds: int) -> Iterator[Finding]:
+def policies(cluster: ClusterView, seconds: int) -> Iterator[Finding]:
     operator = installation.find_operator(cluster)
     if not operator or not operator.site or names.API_VERSION not in cluster.apis:
         yield Check.NETWORK.unknown("whether NetworkPolicies are enforced: the operator's Deployment is not seen")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kubectl_nrl.doctor.finding import nearest
-from kubectl_nrl.doctor.models import Group, Node, PodSpec
+from kubectl_nrl.doctor.pod_models import Node, PodSet, PodSpec
 from nrl_api.schema import quantity
 from nrl_api.spec.pods import GPU_TYPE_LABEL
 from nrl_operator.manifests.containers import GPU
@@ -19,7 +19,7 @@ def fits(pod: PodSpec, node: Node) -> bool:
 
 
 def obstacles(
-    group: Group, nodes: Sequence[Node], gpu_type_labels: Sequence[str] = (GPU_TYPE_LABEL,)
+    group: PodSet, nodes: Sequence[Node], gpu_type_labels: Sequence[str] = (GPU_TYPE_LABEL,)
 ) -> Iterator[tuple[str, str]]:
     """Why a pod fits no node, with the fixes. A demand that leaves no node is set aside, so that the next shows too."""
     pod = group.pod
@@ -69,7 +69,7 @@ def room(pod: PodSpec, space: Counter[str]) -> int:
     return min(space[resource] // amount for resource, amount in pod.needs.items())
 
 
-def fit_together(groups: Sequence[Group], nodes: Sequence[Node]) -> bool:
+def fit_together(groups: Sequence[PodSet], nodes: Sequence[Node]) -> bool:
     """Goes from node to node, and keeps for all counts of the other groups' pods the most of the largest group's."""
     *others, largest = sorted(groups, key=lambda group: group.replicas)
     goal = tuple(group.replicas for group in others)
@@ -90,7 +90,7 @@ def fit_together(groups: Sequence[Group], nodes: Sequence[Node]) -> bool:
     return False
 
 
-def _fillings(groups: Sequence[Group], node: Node, space: Counter[str]) -> Iterator[Counts]:
+def _fillings(groups: Sequence[PodSet], node: Node, space: Counter[str]) -> Iterator[Counts]:
     """The numbers of each group's pods that a node can hold at once, with as many as fit of the last."""
     first, *rest = groups
     most = min(first.replicas, room(first.pod, space)) if fits(first.pod, node) else 0

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
-from kubectl_nrl.doctor.cluster import SECONDS
+from kubectl_nrl.doctor.cluster_view import SECONDS
 from kubectl_nrl.output import terminal
 from nrl_api import names
 

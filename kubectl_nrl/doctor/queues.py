@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kubectl_nrl.doctor.cluster import Cluster, by_name
+from kubectl_nrl.doctor.cluster_view import ClusterView, by_name
 from kubectl_nrl.doctor.finding import Check, Finding, nearest
 from nrl_api.rlprofile import Scheduler
 from nrl_api.spec.root import Spec
@@ -13,7 +13,7 @@ _KUEUE_GROUPS = 17
 _OLD_KUEUE_GROUPS = 7  # Up to 0.17. Kueue 0.18 takes nine.
 
 
-def queue(cluster: Cluster, spec: Spec, scheduler: Scheduler | None) -> Iterator[Finding]:
+def queue(cluster: ClusterView, spec: Spec, scheduler: Scheduler | None) -> Iterator[Finding]:
     if not spec.queue:
         return
     if scheduler not in (None, "kueue"):
@@ -34,7 +34,7 @@ def queue(cluster: Cluster, spec: Spec, scheduler: Scheduler | None) -> Iterator
             yield Check.QUEUE.warning(message, "raise spec.cluster.topology.segment, or upgrade Kueue")
 
 
-def devices(cluster: Cluster, spec: Spec) -> Iterator[Finding]:
+def devices(cluster: ClusterView, spec: Spec) -> Iterator[Finding]:
     if spec.cluster.compute_domain and not cluster.serves("resource.nvidia.com"):
         yield Check.DEVICES.problem("the cluster has no ComputeDomain resource", "install NVIDIA's DRA driver")
     for role, workers in spec.cluster.workers.items():
@@ -49,7 +49,7 @@ def devices(cluster: Cluster, spec: Spec) -> Iterator[Finding]:
             yield report(f"no node has the label {topology.key}", nearest(topology.key, keys, "label them"))
 
 
-def _exists(cluster: Cluster, check: Check, field: str, kind: str, resource: str, name: str) -> Finding:
+def _exists(cluster: ClusterView, check: Check, field: str, kind: str, resource: str, name: str) -> Finding:
     if (found := by_name(cluster.items(resource))) is None:
         return check.unknown(f"{field}: whether there is a {kind} {name}: you may not list them")
     if name in found:

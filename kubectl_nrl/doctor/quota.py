@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kubectl_nrl.cluster.kubectl import Object
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.doctor.models import Group, PodSpec, Requirement
+from kubectl_nrl.doctor.pod_models import PodSet, PodSpec, Requirement
 from nrl_api.names import RESOURCE
 from nrl_api.schema import quantity
 
@@ -14,7 +14,7 @@ from nrl_api.schema import quantity
 _OBJECTS = ("secrets", "count/secrets", "services", "count/services", f"count/{RESOURCE}", "count/rayclusters.ray.io")
 
 
-def quotas(cluster: Cluster, groups: Sequence[Group]) -> Iterator[Finding]:
+def quotas(cluster: ClusterView, groups: Sequence[PodSet]) -> Iterator[Finding]:
     if (found := cluster.items("resourcequotas")) is None:
         yield Check.QUOTA.unknown("you may not list ResourceQuotas")
     elif not found:
@@ -23,7 +23,7 @@ def quotas(cluster: Cluster, groups: Sequence[Group]) -> Iterator[Finding]:
         yield from list(excesses(quota, groups)) or [Check.QUOTA.ok(f"the run fits {quota['metadata']['name']}")]
 
 
-def excesses(quota: Object, groups: Sequence[Group]) -> Iterator[Finding]:
+def excesses(quota: Object, groups: Sequence[PodSet]) -> Iterator[Finding]:
     name = quota["metadata"]["name"]
     spec = quota.get("spec", {})
     scopes = [Requirement(key=scope, operator="Exists") for scope in spec.get("scopes", ())] + [

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kubectl_nrl.doctor.cluster import Cluster, by_name
+from kubectl_nrl.doctor.cluster_view import ClusterView, by_name
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, nearest
 from nrl_api.schema import object_stores
 from nrl_api.spec.root import Spec
@@ -20,7 +20,7 @@ _SOURCES: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Reference:
+class ObjectReference:
     field: str
     kind: Kind
     name: str
@@ -29,19 +29,21 @@ class Reference:
     other_keys: tuple[tuple[str, ...], ...] = ()  # Sets that would do in place of `keys`.
 
 
-def named_by(spec: Spec, site: Site) -> list[Reference]:
+def named_by(spec: Spec, site: Site) -> list[ObjectReference]:
     found = []
     storage = spec.storage
     git = spec.code and spec.code.git
     if storage and storage.claim_name:
-        found.append(Reference("spec.storage.claimName", "claim", storage.claim_name))
+        found.append(ObjectReference("spec.storage.claimName", "claim", storage.claim_name))
     if storage and storage.uri and storage.secret_name:
         key_sets = object_stores.store_of(storage.uri).secret_keys
         found.append(
-            Reference("spec.storage.secretName", "Secret", storage.secret_name, key_sets[0], other_keys=key_sets[1:])
+            ObjectReference(
+                "spec.storage.secretName", "Secret", storage.secret_name, key_sets[0], other_keys=key_sets[1:]
+            )
         )
     if git and git.secret_name:
-        found.append(Reference("spec.code.git.secretName", "Secret", git.secret_name, ("username", "password")))
+        found.append(ObjectReference("spec.code.git.secretName", "Secret", git.secret_name, ("username", "password")))
     document = spec.document()
     for field in ("env", "envFrom", "mounts", "cluster", "services"):
         found += _within(document.get(field), f"spec.{field}")
@@ -50,15 +52,15 @@ def named_by(spec: Spec, site: Site) -> list[Reference]:
     for field in ("env", "podTemplate", *(["gpuPods"] if spec.cluster.gpus else [])):
         found += _within(profile.document().get(field), f"the profile's {field}")
     if cache := profile.model_cache:
-        found.append(Reference("the profile's modelCache", "claim", cache.claim_name))
+        found.append(ObjectReference("the profile's modelCache", "claim", cache.claim_name))
     if bundle := profile.ca_bundle:
-        found.append(Reference("the profile's caBundle", "ConfigMap", bundle.config_map, (bundle.key,)))
+        found.append(ObjectReference("the profile's caBundle", "ConfigMap", bundle.config_map, (bundle.key,)))
     pulls = {"the chart's images.pullSecrets": site.image_pull_secrets}
     pulls["the profile's imagePullSecrets"] = profile.image_pull_secrets or []
-    return found + [Reference(field, "Secret", name, optional=True) for field in pulls for name in pulls[field]]
+    return found + [ObjectReference(field, "Secret", name, optional=True) for field in pulls for name in pulls[field]]
 
 
-def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:
+def _within(value: object, path: str, field: str = "") -> Iterator[ObjectReference]:
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from _within(item, f"{path}[{index}]", field)
@@ -69,13 +71,13 @@ def _within(value: object, path: str, field: str = "") -> Iterator[Reference]:
         keys = tuple(str(each["key"]) for each in holders if isinstance(each, dict) and "key" in each)
         if isinstance(name, str):
             # The kubelet tries a pull without a Secret that is missing.
-            yield Reference(path, _SOURCES[field], name, keys, bool(value.get("optional")) or "Pull" in field)
+            yield ObjectReference(path, _SOURCES[field], name, keys, bool(value.get("optional")) or "Pull" in field)
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _within(item, f"{path}.{key}", key)
 
 
-def config(cluster: Cluster, references: Sequence[Reference]) -> Iterator[Finding]:
+def config(cluster: ClusterView, references: Sequence[ObjectReference]) -> Iterator[Finding]:
     for kind, name in dict.fromkeys((each.kind, each.name) for each in references if each.kind != "claim"):
         uses = [each for each in references if (each.kind, each.name) == (kind, name)]
         resource = f"{kind.lower()}s"

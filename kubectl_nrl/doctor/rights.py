@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict
 from nrl_api.names import RESOURCE
 
@@ -11,7 +11,7 @@ _CHANGE = [*_READ, ("patch", RESOURCE)]
 _EXEC = [*_READ, ("get", "pods"), ("list", "pods"), ("create", "pods/exec")]
 _STORAGE = [*_EXEC, ("create", "pods"), ("delete", "pods")]
 _FORWARD = [*_EXEC, ("create", "pods/portforward")]
-NEEDS = {
+RIGHTS_BY_VERB = {
     "launch": [*_READ, ("create", RESOURCE)],
     "launch with your own code": [*_STORAGE, *_CHANGE, ("delete", RESOURCE)],
     "launch --replace": [*_CHANGE, ("delete", RESOURCE)],
@@ -28,13 +28,13 @@ NEEDS = {
 }
 
 
-def rights(cluster: Cluster) -> Iterator[Finding]:
+def rights(cluster: ClusterView) -> Iterator[Finding]:
     """Without the rights to launch nothing can run. Without another, only some verbs fail."""
-    wanted = dict.fromkeys(right for needs in NEEDS.values() for right in needs)
+    wanted = dict.fromkeys(right for needs in RIGHTS_BY_VERB.values() for right in needs)
     lacking: dict[tuple[str, ...], list[str]] = {}
     for right in wanted:
         if not cluster.may(*right):
-            verbs = tuple(verb for verb, needs in NEEDS.items() if right in needs)
+            verbs = tuple(verb for verb, needs in RIGHTS_BY_VERB.items() if right in needs)
             lacking.setdefault(verbs, []).append(" ".join(right))
     for verbs, missing in lacking.items():
         yield Check.RIGHTS.finding(

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.doctor import placement
-from kubectl_nrl.doctor.cluster import Cluster
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding, Verdict, nearest
-from kubectl_nrl.doctor.models import Group
-from kubectl_nrl.doctor.references import Reference
+from kubectl_nrl.doctor.pod_models import PodSet
+from kubectl_nrl.doctor.references import ObjectReference
 
 _SHARED = "ReadWriteMany"
 _SHOWN = 10
 _DEFAULT = "storageclass.kubernetes.io/is-default-class"
 
 
-def storage(cluster: Cluster) -> Iterator[Finding]:
+def storage(cluster: ClusterView) -> Iterator[Finding]:
     """Nothing here is a problem, since a run may use an object store."""
     if cluster.claims is None:
         yield Check.STORAGE.unknown("you may not list claims")
@@ -35,7 +35,7 @@ def storage(cluster: Cluster) -> Iterator[Finding]:
     yield Check.STORAGE.ok(f"storage classes: {classes or 'none, so volumes are made by hand'}")
 
 
-def claims(cluster: Cluster, references: Sequence[Reference], groups: Sequence[Group]) -> Iterator[Finding]:
+def claims(cluster: ClusterView, references: Sequence[ObjectReference], groups: Sequence[PodSet]) -> Iterator[Finding]:
     for name in dict.fromkeys(each.name for each in references if each.kind == "claim"):
         field = ", ".join(each.field for each in references if (each.kind, each.name) == ("claim", name))
         if cluster.claims is None:
@@ -67,7 +67,7 @@ def _describe_class(storage_class: Object) -> str:
     return f"{metadata['name']} ({storage_class['provisioner']}{default})"
 
 
-def _unready(cluster: Cluster, claim: Object, check: Check, subject: str) -> Finding | None:
+def _unready(cluster: ClusterView, claim: Object, check: Check, subject: str) -> Finding | None:
     phase = claim.get("status", {}).get("phase")
     wanted = claim["spec"].get("storageClassName")
     see = f"see kubectl describe -n {cluster.namespace} pvc/{claim['metadata']['name']}"
@@ -88,7 +88,7 @@ def _unready(cluster: Cluster, claim: Object, check: Check, subject: str) -> Fin
     return None if waits else check.warning(f"{subject} has no volume yet", see)
 
 
-def _unshared(cluster: Cluster, claim: Object, subject: str, groups: Sequence[Group]) -> Finding | None:
+def _unshared(cluster: ClusterView, claim: Object, subject: str, groups: Sequence[PodSet]) -> Finding | None:
     name = claim["metadata"]["name"]
     modes = _modes(claim)
     uses = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.doctor.cluster import Cluster, by_name
-from kubectl_nrl.form.fields import Field
+from kubectl_nrl.doctor.cluster_view import ClusterView, by_name
+from kubectl_nrl.form.fields import FormField
 from kubectl_nrl.launch.local_paths import cluster_obstacles
 from kubectl_nrl.manifest.loading import Manifest
 from nrl_api import names
@@ -20,14 +20,14 @@ _KUEUE = "kueue.x-k8s.io"
 
 
 @dataclass(frozen=True)
-class Offers:
+class ClusterOptions:
     namespace: str
     by_key: dict[str, list[str]]  # By the last part of a field's path. Empty where the user may not look.
     profiles: dict[str, Object] | None  # Their specs.
 
     @classmethod
-    def of(cls, kubectl: Kubectl) -> "Offers":
-        cluster = Cluster(kubectl)
+    def of(cls, kubectl: Kubectl) -> "ClusterOptions":
+        cluster = ClusterView(kubectl)
         if names.API_VERSION not in cluster.apis:
             raise UserError("this cluster has no RLRun resource; install nrl's Helm chart, or choose a --context")
         has_kueue = cluster.serves(_KUEUE)
@@ -53,7 +53,7 @@ class Offers:
         return []
 
 
-def suggestions(field: Field, offers: Offers | None) -> list[str]:
+def suggestions(field: FormField, offers: ClusterOptions | None) -> list[str]:
     return field.choices or (offers.by_key.get(str(field.place[-1]), []) if offers else [])
 
 

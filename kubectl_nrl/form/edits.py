@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Literal
 
-from kubectl_nrl.form.fields import Field
-from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.form.fields import FormField
+from kubectl_nrl.form.state import FormState
 from kubectl_nrl.manifest.document import FieldPath
 
 
@@ -27,25 +27,25 @@ class Edit:
     beginner: bool = False  # That mode has no switches, so a section goes when its last value does.
 
 
-class EditedSheet:
-    def __init__(self, start: Sheet, edits: Iterable[Edit]) -> None:
+class EditedForm:
+    def __init__(self, start: FormState, edits: Iterable[Edit]) -> None:
         self.sheet = copy.deepcopy(start)
         self._removed: set[FieldPath] = set()
         self._typed: dict[FieldPath, str] = {}
         for edit in edits:
             self._apply(edit)
 
-    def address(self, field: Field) -> FieldPath:
+    def address(self, field: FormField) -> FieldPath:
         address: FieldPath = ()
         for key in field.place:
             part = next(islice(self._item_ids(address), key, None)) if isinstance(key, int) else key
             address = (*address, part)
         return address
 
-    def was_typed_in(self, field: Field) -> bool:
+    def was_typed_in(self, field: FormField) -> bool:
         return self.address(field) in self._typed
 
-    def text(self, field: Field) -> str:
+    def text(self, field: FormField) -> str:
         """The field's value, spelled as it was typed: 3e-5 does not come back as 3e-05."""
         value = self.sheet.get(field)
         typed = self._typed.get(self.address(field))
@@ -57,15 +57,15 @@ class EditedSheet:
     def _item_ids(self, list_address: FieldPath) -> Iterator[int]:
         return (item_id for item_id in count() if (*list_address, item_id) not in self._removed)
 
-    def _field_at(self, address: FieldPath) -> Field:
+    def _field_at(self, address: FieldPath) -> FormField:
         place = list(address)
         for depth, key in enumerate(address):
             if isinstance(key, int):
                 place[depth] = sum((*address[:depth], earlier) not in self._removed for earlier in range(key))
-        return Field(tuple(place))
+        return FormField(tuple(place))
 
     def _apply(self, edit: Edit) -> None:
-        if any(Field(removed).holds(edit.address) for removed in self._removed):
+        if any(FormField(removed).holds(edit.address) for removed in self._removed):
             return
         field = self._field_at(edit.address)
         match edit.action:

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-from kubectl_nrl.form.fields import Field, at
-from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.form.fields import FormField, field_at
+from kubectl_nrl.form.state import FormState
 from nrl_api import names
 from nrl_api.spec.data import TASKS
 
-NAME = at("metadata.name")
-MODEL = at("spec.model.name")
-DATA = at("spec.data.train.path")
-SUBSET = at("spec.data.train.subset")
-ALGORITHM = at("spec.algorithm.name")
-REWARDS = at("spec.rewards")
-GPUS, PODS, GPU_TYPE = (at(f"spec.cluster.trainer.{key}") for key in ("gpus", "replicas", "gpuType"))
-CLAIM = at("spec.storage.claimName")
-URI = at("spec.storage.uri")
+NAME = field_at("metadata.name")
+MODEL = field_at("spec.model.name")
+DATA = field_at("spec.data.train.path")
+SUBSET = field_at("spec.data.train.subset")
+ALGORITHM = field_at("spec.algorithm.name")
+REWARDS = field_at("spec.rewards")
+GPUS, PODS, GPU_TYPE = (field_at(f"spec.cluster.trainer.{key}") for key in ("gpus", "replicas", "gpuType"))
+CLAIM = field_at("spec.storage.claimName")
+URI = field_at("spec.storage.uri")
 
 # Each group's fields, with labels that can stand without the sections around them.
-GROUPS: dict[str, dict[Field, str]] = {
+GROUPS: dict[str, dict[FormField, str]] = {
     "Run": {NAME: "Name", ALGORITHM: "Algorithm", MODEL: "Model"},
     "Data": {DATA: "Data set or file", SUBSET: "Subset"},
     "Reward": {REWARDS: "Rewards"},
@@ -27,7 +27,7 @@ GROUPS: dict[str, dict[Field, str]] = {
 }
 
 
-def starter(folder: Path) -> Sheet:
+def starter_state(folder: Path) -> FormState:
     spec = {
         "model": {"name": "Qwen/Qwen2.5-0.5B-Instruct"},
         "data": {"train": {"path": TASKS[0]}},
@@ -35,4 +35,4 @@ def starter(folder: Path) -> Sheet:
         "cluster": {"trainer": {"gpus": 1}},
     }
     document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": "my-run"}, "spec": spec}
-    return Sheet(document, folder)
+    return FormState(document, folder)

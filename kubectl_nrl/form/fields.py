@@ -22,7 +22,7 @@ _CAPITALS |= {"tensorboard": "TensorBoard", "wandb": "W&B"}
 _LINE_LENGTH = 1024  # A field that may be longer takes prose.
 
 
-class Kind(Enum):
+class FieldKind(Enum):
     SECTION = auto()
     LIST = auto()  # Of sections.
     SWITCH = auto()
@@ -33,7 +33,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class InvalidYaml:
     """What was typed for a field of YAML. It stays in the form until it is mended."""
 
     text: str
@@ -41,7 +41,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Field:
+class FormField:
     place: FieldPath
 
     @cached_property
@@ -67,19 +67,19 @@ class Field:
         return str(self.node.get("description", ""))
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> FieldKind:
         node = self.node
         if "properties" in node:
-            return Kind.SECTION
+            return FieldKind.SECTION
         if "properties" in node.get("items", {}):
-            return Kind.LIST
+            return FieldKind.LIST
         if node.get("type") in ("object", "array"):
-            return Kind.YAML
+            return FieldKind.YAML
         if node.get("type") == "boolean":
-            return Kind.SWITCH if "default" in node else Kind.CHOICE  # Unset may differ from false.
+            return FieldKind.SWITCH if "default" in node else FieldKind.CHOICE  # Unset may differ from false.
         if "enum" in node:
-            return Kind.CHOICE
-        return Kind.PROSE if node.get("maxLength", 0) > _LINE_LENGTH else Kind.LINE
+            return FieldKind.CHOICE
+        return FieldKind.PROSE if node.get("maxLength", 0) > _LINE_LENGTH else FieldKind.LINE
 
     @property
     def choices(self) -> list[str]:
@@ -97,22 +97,22 @@ class Field:
         return key not in parent.get("required", ()) and "default" not in openapi.child(parent, key)
 
     @property
-    def children(self) -> list["Field"]:
+    def children(self) -> list["FormField"]:
         return [self / key for key in self.node.get("properties", ())]
 
-    def __truediv__(self, key: str | int) -> "Field":
-        return Field((*self.place, key))
+    def __truediv__(self, key: str | int) -> "FormField":
+        return FormField((*self.place, key))
 
     def holds(self, place: FieldPath) -> bool:
         return place[: len(self.place)] == self.place
 
     def parse(self, text: str) -> Any:
         """None for a blank. Text that is no number stays text, for the model to refuse in its own words."""
-        if self.kind is Kind.PROSE or self.place[-1] == "pattern":
+        if self.kind is FieldKind.PROSE or self.place[-1] == "pattern":
             return text or None  # White space counts here, even on its own.
         if not text.strip():
             return None
-        if self.kind is Kind.YAML:
+        if self.kind is FieldKind.YAML:
             return _yaml(text)
         if self.node.get("type") == "boolean":
             return text == "true"
@@ -124,11 +124,11 @@ class Field:
         return text.strip()
 
     def text(self, value: Any) -> str:
-        if isinstance(value, Unreadable):
+        if isinstance(value, InvalidYaml):
             return value.text
         if isinstance(value, bool):
             return json.dumps(value)
-        if value is None or self.kind is not Kind.YAML:
+        if value is None or self.kind is not FieldKind.YAML:
             return "" if value is None else str(value)
         if not isinstance(value, list):
             text = yaml_text.dump(value)
@@ -137,20 +137,20 @@ class Field:
         return line if line.isprintable() else json.dumps(value)
 
 
-ROOT = Field(())
+ROOT = FormField(())
 SPEC = ROOT / "spec"
 
 
-def at(path: str) -> Field:
+def field_at(path: str) -> FormField:
     """By a path without indexes."""
-    return Field(tuple(path.split(".")))
+    return FormField(tuple(path.split(".")))
 
 
 def _yaml(text: str) -> Any:
     try:
         documents = yaml_text.parse(text, "line")
     except UserError as error:
-        return Unreadable(text, str(error).replace(":", " ", 1))
+        return InvalidYaml(text, str(error).replace(":", " ", 1))
     if len(documents) > 1:
-        return Unreadable(text, "holds several documents; remove the ---")
+        return InvalidYaml(text, "holds several documents; remove the ---")
     return documents[0].value if documents else None

@@ -7,9 +7,9 @@ import typer
 
 from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.form import essentials
-from kubectl_nrl.form.cluster_options import Offers, suggestions
-from kubectl_nrl.form.fields import Field
-from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.form.cluster_options import ClusterOptions, suggestions
+from kubectl_nrl.form.fields import FormField
+from kubectl_nrl.form.state import FormState
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line
 from nrl_api.schema.validation import Fault
@@ -17,7 +17,7 @@ from nrl_api.schema.validation import Fault
 _CLUSTER_SECONDS = 3
 _NONE = "-"
 # By their flags, in the order in which they are asked.
-QUESTIONS: dict[str, Field] = {
+FIELDS_BY_FLAG: dict[str, FormField] = {
     "name": essentials.NAME,
     "algorithm": essentials.ALGORITHM,
     "model": essentials.MODEL,
@@ -31,38 +31,38 @@ QUESTIONS: dict[str, Field] = {
     "uri": essentials.URI,
 }
 _LABELS = {field: label for labels in essentials.GROUPS.values() for field, label in labels.items()}
-_LABELS[QUESTIONS["reward"]] = "Reward"
+_LABELS[FIELDS_BY_FLAG["reward"]] = "Reward"
 _SAMPLES = {essentials.SUBSET: "main", essentials.GPU_TYPE: "any", essentials.CLAIM: "any", essentials.URI: "s3://any"}
 
 
-def fill(sheet: Sheet, given: dict[str, str], *, asking: bool) -> None:
+def fill(sheet: FormState, given: dict[str, str], *, interactive: bool) -> None:
     """`given` has the flags' texts."""
     for flag, text in given.items():
-        _answer(sheet, QUESTIONS[flag], text)
+        _answer(sheet, FIELDS_BY_FLAG[flag], text)
     _require_sound(sheet, given, only_given=True)
-    if asking:
+    if interactive:
         offers = _offers()
         terminal.note(f"Enter takes what is in brackets, and {_NONE} leaves a field unset.")
-        for field in (field for flag, field in QUESTIONS.items() if flag not in given):
+        for field in (field for flag, field in FIELDS_BY_FLAG.items() if flag not in given):
             if _is_worth_asking(sheet, field):
                 _ask(sheet, field, offers)
     _require_sound(sheet, given, only_given=False)
 
 
-def _answer(sheet: Sheet, field: Field, text: str) -> None:
+def _answer(sheet: FormState, field: FormField, text: str) -> None:
     sheet.put(field, field.parse(text))
     sheet.tidy(field)
 
 
-def _require_sound(sheet: Sheet, given: dict[str, str], *, only_given: bool) -> None:
+def _require_sound(sheet: FormState, given: dict[str, str], *, only_given: bool) -> None:
     """Until the questions are over, a flag may be at odds with an answer that is yet to come."""
     result = sheet.result()
     problems = []
     for flag in given:
-        if not result.relevance.applies(_asked_as(QUESTIONS[flag])):
+        if not result.relevance.applies(_asked_as(FIELDS_BY_FLAG[flag])):
             problems.append(f"--{flag}: {sheet.get(essentials.ALGORITHM)} has no use for it; leave it out")
     for fault in result.faults:
-        flags = [flag for flag in given if _concerns(fault, QUESTIONS[flag])]
+        flags = [flag for flag in given if _concerns(fault, FIELDS_BY_FLAG[flag])]
         if not only_given or (flags and "subset" not in flags):
             problems.append(
                 one_line(f"{' and '.join(f'--{flag}' for flag in flags)}: {_worded(fault)}".removeprefix(": "))
@@ -71,21 +71,21 @@ def _require_sound(sheet: Sheet, given: dict[str, str], *, only_given: bool) -> 
         raise UserError(*problems)
 
 
-def _asked_as(field: Field) -> Field:
+def _asked_as(field: FormField) -> FormField:
     return essentials.REWARDS if essentials.REWARDS.holds(field.place) else field
 
 
-def _concerns(fault: Fault, field: Field) -> bool:
-    return _asked_as(field).holds(fault.place) or Field(fault.place).holds(field.place)
+def _concerns(fault: Fault, field: FormField) -> bool:
+    return _asked_as(field).holds(fault.place) or FormField(fault.place).holds(field.place)
 
 
 def _worded(fault: Fault) -> str:
-    if essentials.REWARDS.holds(fault.place) and not QUESTIONS["reward"].holds(fault.place):
+    if essentials.REWARDS.holds(fault.place) and not FIELDS_BY_FLAG["reward"].holds(fault.place):
         return f"{fault}; begin with another reward, and write this one into the manifest"
     return str(fault)
 
 
-def _is_worth_asking(sheet: Sheet, field: Field) -> bool:
+def _is_worth_asking(sheet: FormState, field: FormField) -> bool:
     """Not if it does nothing, or if the answers so far rule out any value."""
     if not sheet.result().relevance.applies(_asked_as(field)):
         return False
@@ -97,7 +97,7 @@ def _is_worth_asking(sheet: Sheet, field: Field) -> bool:
     return True
 
 
-def _ask(sheet: Sheet, field: Field, offers: Offers | None) -> None:
+def _ask(sheet: FormState, field: FormField, offers: ClusterOptions | None) -> None:
     usual = field.text(sheet.default(field) if sheet.get(field) is None else sheet.get(field))
     terminal.note(f"\n{field.description.replace('`', '')}")
     if known := suggestions(field, offers):
@@ -111,13 +111,13 @@ def _ask(sheet: Sheet, field: Field, offers: Offers | None) -> None:
             terminal.note(f"  {one_line(_worded(fault))}")
 
 
-def _offers() -> Offers | None:
+def _offers() -> ClusterOptions | None:
     """Those of the current context, if it answers at once."""
-    found: list[Offers] = []
+    found: list[ClusterOptions] = []
 
     def look() -> None:
         with suppress(UserError):
-            found.append(Offers.of(Kubectl()))
+            found.append(ClusterOptions.of(Kubectl()))
 
     (thread := threading.Thread(target=look, daemon=True)).start()
     thread.join(_CLUSTER_SECONDS)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from kubectl_nrl.form.fields import ROOT, Field, Kind
+from kubectl_nrl.form.fields import ROOT, FieldKind, FormField
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi
 from nrl_api.schema.base import NO_CRD_DEFAULT, Document, Json
@@ -11,36 +11,36 @@ from nrl_api.schema.base import NO_CRD_DEFAULT, Document, Json
 
 class Relevance:
     def __init__(self, document: Json) -> None:
-        self._idle: set[tuple[Field, str]] = set()  # A section, and the pattern of a field below it.
+        self._idle: set[tuple[FormField, str]] = set()  # A section, and the pattern of a field below it.
         # To leave out one field may idle another, as rewards do their judge, or bring back one that it had idled.
         tried = [self._idle]
         while (found := set(_idle(RLRun, ROOT, _as_stored(ROOT, self.only(document))))) not in tried:
             tried.append(found)
             self._idle = found
 
-    def applies(self, field: Field) -> bool:
+    def applies(self, field: FormField) -> bool:
         if self._is_idle(field):
             return False
         return not field.children or any(map(self.applies, field.children))
 
-    def only(self, value: Any, field: Field = ROOT) -> Any:
+    def only(self, value: Any, field: FormField = ROOT) -> Any:
         """A copy without what is idle."""
-        if field.kind is Kind.LIST:
+        if field.kind is FieldKind.LIST:
             return [self.only(item, field / index) for index, item in enumerate(value)]
-        if field.kind is Kind.SECTION:
+        if field.kind is FieldKind.SECTION:
             return {key: self.only(item, field / key) for key, item in value.items() if not self._is_idle(field / key)}
         return value
 
-    def _is_idle(self, field: Field) -> bool:
+    def _is_idle(self, field: FormField) -> bool:
         pattern = field.pattern
-        return any((Field(field.place[:depth]), pattern) in self._idle for depth in range(len(field.place)))
+        return any((FormField(field.place[:depth]), pattern) in self._idle for depth in range(len(field.place)))
 
 
-def _as_stored(field: Field, value: Any) -> Any:
+def _as_stored(field: FormField, value: Any) -> Any:
     """With the defaults that the API server fills in, as the rules expect it."""
-    if field.kind is Kind.LIST:
+    if field.kind is FieldKind.LIST:
         return [_as_stored(field / index, item) for index, item in enumerate(value)]
-    if field.kind is not Kind.SECTION:
+    if field.kind is not FieldKind.SECTION:
         return value
     nodes = field.node["properties"].items()
     defaults = {key: node["default"] for key, node in nodes if "default" in node and not NO_CRD_DEFAULT.keys() & node}
@@ -48,7 +48,7 @@ def _as_stored(field: Field, value: Any) -> Any:
     return {key: _as_stored(field / key, item) for key, item in (defaults | value).items()}
 
 
-def _idle(model: type[Document], field: Field, value: Json) -> Iterator[tuple[Field, str]]:
+def _idle(model: type[Document], field: FormField, value: Json) -> Iterator[tuple[FormField, str]]:
     for rule in model.rules:
         if rule.inapplicable and rule.inapplicable.holds(value):
             yield from ((field, openapi.dotted([field.pattern, path])) for path in rule.inapplicable.fields)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from kubectl_nrl.form import essentials
-from kubectl_nrl.form.state import Sheet
+from kubectl_nrl.form.state import FormState
 from kubectl_nrl.manifest import editor_schema
 from nrl_api.errors import UserError
 from nrl_api.schema.string_types import RUN_NAME_LENGTH
@@ -41,15 +41,15 @@ def last_number(text):
 '''
 
 
-def require_room(folder: Path) -> None:
+def require_free_folder(folder: Path) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise UserError(f"{folder} is no folder; choose another")
     if taken := [name for name in (MANIFEST, _REWARD, _SCHEMA) if os.path.lexists(folder / name)]:
         raise UserError(f"{folder} has {', '.join(taken)} already, and init replaces nothing; choose another folder")
 
 
-def first_sheet(folder: Path) -> Sheet:
-    sheet = essentials.starter(folder)
+def initial_state(folder: Path) -> FormState:
+    sheet = essentials.starter_state(folder)
     words = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()).lstrip("-0123456789")
     if name := words[:RUN_NAME_LENGTH].rstrip("-"):
         sheet.put(essentials.NAME, name)
@@ -57,7 +57,7 @@ def first_sheet(folder: Path) -> Sheet:
     return sheet
 
 
-def write(folder: Path, sheet: Sheet) -> list[str]:
+def write(folder: Path, sheet: FormState) -> list[str]:
     for field in (essentials.MODEL, essentials.DATA):
         sheet.put(field, _from(folder, sheet.get(field)))
     result = sheet.result()

@@ -15,7 +15,7 @@ RETRY_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Latest(Generic[_T]):
+class CachedResult(Generic[_T]):
     """With neither, the first answer has not come. With both, the value is from before the error."""
 
     value: _T | None = None
@@ -24,21 +24,21 @@ class Latest(Generic[_T]):
 
 @dataclass
 class _Slot:
-    latest: Latest[Any]
+    latest: CachedResult[Any]
     version: Hashable = None
     worker: threading.Thread | None = None
     answered_at: float = 0
 
 
-class Background:
+class BackgroundCache:
     def __init__(self) -> None:
         self._slots: OrderedDict[Hashable, _Slot] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, work: Callable[[], _T], version: Hashable = None, wait: float = 1) -> Latest[_T]:
+    def get(self, key: Hashable, work: Callable[[], _T], version: Hashable = None, wait: float = 1) -> CachedResult[_T]:
         """Does the work again once `version` has changed. Only the call that starts it waits, for `wait` seconds."""
         with self._lock:
-            slot = self._slots.setdefault(key, _Slot(Latest()))
+            slot = self._slots.setdefault(key, _Slot(CachedResult()))
             self._slots.move_to_end(key)
             if len(self._slots) > _MOST:
                 self._slots.popitem(last=False)
@@ -50,10 +50,10 @@ class Background:
         worker.join(wait)
         return slot.latest
 
-    def peek(self, key: Hashable) -> Latest[Any]:
+    def peek(self, key: Hashable) -> CachedResult[Any]:
         """The latest answer, without starting any work."""
         slot = self._slots.get(key)
-        return slot.latest if slot else Latest()
+        return slot.latest if slot else CachedResult()
 
 
 def every(seconds: float) -> int:
@@ -75,11 +75,11 @@ def _is_due(slot: _Slot, version: Hashable) -> bool:
 
 def _answer(slot: _Slot, work: Callable[[], object]) -> None:
     try:
-        slot.latest = Latest(work())
+        slot.latest = CachedResult(work())
     except (UserError, OSError) as error:
-        slot.latest = Latest(slot.latest.value, str(error))
+        slot.latest = CachedResult(slot.latest.value, str(error))
     except Exception as error:
-        slot.latest = Latest(slot.latest.value, unexpected(error))
+        slot.latest = CachedResult(slot.latest.value, unexpected(error))
         raise
     finally:
         slot.answered_at = time.monotonic()

@@ -10,7 +10,7 @@ from functools import partial
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
 from kubectl_nrl.launch.control import checkpoint, resume, stop
 from kubectl_nrl.storage.client import StorageClient, run_directory
-from kubectl_nrl.ui.run_view import Action, Watched
+from kubectl_nrl.ui.run_view import RunAction, RunView
 from nrl_api.names import RESOURCE
 from nrl_api.status import Phase, Status
 from nrl_operator.transfer.queries import Query, ResponseT
@@ -55,10 +55,10 @@ class ClusterRuns:
         self._kubectl = kubectl
         self._readers: dict[str, _Reader] = {}
 
-    def all(self) -> list[Watched]:
+    def all(self) -> list[RunView]:
         return list(map(self._watched, self._kubectl.json("get", RESOURCE, seconds=_SECONDS)["items"]))
 
-    def one(self, key: str) -> Watched:
+    def one(self, key: str) -> RunView:
         namespace, _, name = key.rpartition("/")
         return self._watched(replace(self._kubectl, namespace=namespace or self._kubectl.namespace).get_run(name))
 
@@ -66,7 +66,7 @@ class ClusterRuns:
         for reader in list(self._readers.values()):
             reader.held.close()  # Without its lock, which one that still waits for its pod would keep.
 
-    def _watched(self, run: Object) -> Watched:
+    def _watched(self, run: Object) -> RunView:
         metadata = run["metadata"]
         return ClusterRun(
             key=f"{metadata['namespace']}/{metadata['name']}",
@@ -81,7 +81,7 @@ class ClusterRuns:
 
 
 @dataclass(frozen=True)
-class ClusterRun(Watched):
+class ClusterRun(RunView):
     whole: Object
     kubectl: Kubectl
     reader: _Reader
@@ -95,10 +95,10 @@ class ClusterRun(Watched):
         with self.reader.use(self.kubectl, self.phase) as storage:
             return storage.query(self.whole, run_directory(self.whole), question)
 
-    def actions(self) -> dict[Action, Callable[[], object]]:
+    def actions(self) -> dict[RunAction, Callable[[], object]]:
         flags = vars(self.kubectl)
         asked_to_stop = self.spec.get("suspend")
-        found: dict[Action, Callable[[], object]] = {}
+        found: dict[RunAction, Callable[[], object]] = {}
         if not (self.at_rest or asked_to_stop) or (self.status.kept_cluster and self.spec.get("keepClusterSeconds")):
             found["Stop"] = partial(stop, self.name, wait=False, **flags)
         if self.phase is Phase.SUSPENDED:

@@ -14,7 +14,7 @@ from nrl_api.errors import UserError
 _READ_BYTES = 2**18
 
 
-class Command:
+class VerbProcess:
     def __init__(self, verb: str, *flags: str, manifest: str, folder: Path, quiet: bool = False) -> None:
         """It may outlive the page, so it writes to files and is out of Ctrl-C's reach."""
         self._out, self._err = self._file(), self._file()

@@ -28,15 +28,15 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from kubectl_nrl.form import layout, loading
-from kubectl_nrl.form.edits import Edit, EditedSheet
-from kubectl_nrl.form.fields import at
-from kubectl_nrl.form.state import Result
+from kubectl_nrl.form.edits import Edit, EditedForm
+from kubectl_nrl.form.fields import field_at
+from kubectl_nrl.form.state import FormResult
 from kubectl_nrl.manifest.loading import Manifest
 from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui import form_summary
 from kubectl_nrl.ui.background import unexpected
-from kubectl_nrl.ui.context import Desk
-from kubectl_nrl.ui.form_summary import Line, Preview
+from kubectl_nrl.ui.context import AppContext
+from kubectl_nrl.ui.form_summary import PreviewOutput, StatusLine
 from kubectl_nrl.ui.typed_path import typed_path
 from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun
@@ -67,13 +67,13 @@ class LoadRequest(FormRequest):
 
 
 @dataclass(frozen=True)
-class View:
+class FormView:
     widgets: list[layout.Widget]
     notice: str
     manifest: str
-    status: list[Line]
-    footnotes: list[Line]
-    preview: Preview | None  # None where the form shows no data.
+    status: list[StatusLine]
+    footnotes: list[StatusLine]
+    preview: PreviewOutput | None  # None where the form shows no data.
     valid: bool
     can_launch: bool
 
@@ -90,71 +90,71 @@ class Launched:
     remarks: list[str]
 
 
-def view(desk: Desk, request: ViewRequest) -> View:
-    edited = _replay(desk, request)
+def view(context: AppContext, request: ViewRequest) -> FormView:
+    edited = _replay(context, request)
     sheet = edited.sheet
     result = sheet.result()
     has_sound_metadata = not any(fault.place[:1] == ("metadata",) for fault in result.faults)
-    namespace = sheet.get(at("metadata.namespace")) if has_sound_metadata else None
-    offers = desk.offers(namespace, refresh=not request.typing)
+    namespace = sheet.get(field_at("metadata.namespace")) if has_sound_metadata else None
+    offers = context.offers(namespace, refresh=not request.typing)
     if result.run and offers.value:
         result = replace(result, faults=offers.value.obstacles(Manifest(result.run, sheet.folder)))
     preview = None
     if request.tab in (None, "Data") and result.document.get("spec", {}).get("data"):
-        preview = form_summary.preview(desk.preview(form_summary.preview_subject(sheet, result)))
-    return View(
+        preview = form_summary.preview(context.preview(form_summary.preview_subject(sheet, result)))
+    return FormView(
         widgets=layout.widgets(edited, result, offers.value, request.tab),
         notice=form_summary.notice(result),
         manifest=result.yaml,
-        status=form_summary.status(desk, result, offers, refresh=not request.typing),
-        footnotes=form_summary.footnotes(desk, sheet, result),
+        status=form_summary.status(context, result, offers, refresh=not request.typing),
+        footnotes=form_summary.footnotes(context, sheet, result),
         preview=preview,
         valid=result.run is not None,
         can_launch=offers.value is not None and not result.faults,
     )
 
 
-def manifest(desk: Desk, request: FormRequest) -> ManifestFile:
-    result = _replay(desk, request).sheet.result()
+def manifest(context: AppContext, request: FormRequest) -> ManifestFile:
+    result = _replay(context, request).sheet.result()
     return ManifestFile(f"{result.run.metadata.name if result.run else 'run'}.yaml", result.yaml)
 
 
-def launch(desk: Desk, request: LaunchRequest) -> Launched:
-    sheet = _replay(desk, request).sheet
+def launch(context: AppContext, request: LaunchRequest) -> Launched:
+    sheet = _replay(context, request).sheet
     result = sheet.result()
     run = _require_valid(result)
     if request.local:
-        return Launched(*desk.local.launch(run.metadata.name, result.yaml, sheet.folder))
-    return Launched(*desk.launch(result.yaml, sheet.folder))
+        return Launched(*context.local.launch(run.metadata.name, result.yaml, sheet.folder))
+    return Launched(*context.launch(result.yaml, sheet.folder))
 
 
-def start_preview(desk: Desk, request: FormRequest) -> None:
-    sheet = _replay(desk, request).sheet
+def start_preview(context: AppContext, request: FormRequest) -> None:
+    sheet = _replay(context, request).sheet
     result = sheet.result()
     _require_valid(result)
-    desk.start_preview(form_summary.preview_subject(sheet, result), result.yaml, sheet.folder)
+    context.start_preview(form_summary.preview_subject(sheet, result), result.yaml, sheet.folder)
 
 
-def load(desk: Desk, request: LoadRequest) -> str:
+def load(context: AppContext, request: LoadRequest) -> str:
     """Returns the id of the new sheet. An upload and a run have no folder, so they take that of the present form."""
-    folder = desk.sheets[request.sheet].folder
+    folder = context.sheets[request.sheet].folder
     if request.copied:
-        sheet = copy.deepcopy(desk.sheets[request.copied])
+        sheet = copy.deepcopy(context.sheets[request.copied])
         sheet.folder = folder
     elif request.content is not None:
         sheet = loading.from_file(folder / Path(request.path).name, request.content)
     else:
         sheet = loading.from_file(typed_path(request.path))
-    return desk.add_sheet(sheet)
+    return context.add_sheet(sheet)
 
 
-def mount(desk: Desk, path: str) -> Mount:
+def mount(context: AppContext, path: str) -> Mount:
     routes = [
-        _route(desk, "/view", view, ViewRequest),
-        _route(desk, "/manifest", manifest, FormRequest),
-        _route(desk, "/launch", launch, LaunchRequest),
-        _route(desk, "/preview", start_preview, FormRequest),
-        _route(desk, "/load", load, LoadRequest),
+        _route(context, "/view", view, ViewRequest),
+        _route(context, "/manifest", manifest, FormRequest),
+        _route(context, "/launch", launch, LaunchRequest),
+        _route(context, "/preview", start_preview, FormRequest),
+        _route(context, "/load", load, LoadRequest),
     ]
     return Mount(path, routes=[*routes, Mount("/static", StaticFiles(directory=STATIC))])
 
@@ -162,11 +162,13 @@ def mount(desk: Desk, path: str) -> Mount:
 _Request = TypeVar("_Request", bound=FormRequest)
 
 
-def _route(desk: Desk, path: str, handler: Callable[[Desk, _Request], object], model: type[_Request]) -> Route:
+def _route(
+    context: AppContext, path: str, handler: Callable[[AppContext, _Request], object], model: type[_Request]
+) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
             parsed = model.model_validate_json(await request.body())
-            return _json(await run_in_threadpool(handler, desk, parsed), 200)
+            return _json(await run_in_threadpool(handler, context, parsed), 200)
         except ClientDisconnect:
             return Response(status_code=400)
         except UserError as error:
@@ -182,11 +184,11 @@ def _json(value: object, status: int) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-def _replay(desk: Desk, request: FormRequest) -> EditedSheet:
-    return EditedSheet(desk.sheets[request.sheet], request.edits)
+def _replay(context: AppContext, request: FormRequest) -> EditedForm:
+    return EditedForm(context.sheets[request.sheet], request.edits)
 
 
-def _require_valid(result: Result) -> RLRun:
+def _require_valid(result: FormResult) -> RLRun:
     """A button can be pressed before the form has heard that the last edit was wrong."""
     if not result.run:
         raise UserError(*map(str, result.faults))

@@ -15,7 +15,7 @@ _HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d{1,5})?")  # Any port, since an
 _REFUSAL = "Open the whole address that kubectl nrl ui printed. It has a new token each time.\n"
 
 
-class Guard:
+class TokenGuard:
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token

@@ -11,8 +11,8 @@ from pathlib import Path
 from kubectl_nrl.local import attempts as local_attempts
 from kubectl_nrl.local.attempts import LocalAttempt
 from kubectl_nrl.output import terminal
-from kubectl_nrl.ui.command import Command
-from kubectl_nrl.ui.run_view import Action, Watched
+from kubectl_nrl.ui.command import VerbProcess
+from kubectl_nrl.ui.run_view import RunAction, RunView
 from nrl_api.errors import UserError
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.channel import Channel
@@ -33,10 +33,10 @@ _PHASES = {"Succeeded": Phase.SUCCEEDED, "Failed": Phase.FAILED, "Stopped": Phas
 class LocalRuns:
     def __init__(self, home: Path) -> None:
         self.home = home
-        self._launches: dict[Path, tuple[Command, Callable[[], object]]] = {}  # Each with the way to repeat it.
+        self._launches: dict[Path, tuple[VerbProcess, Callable[[], object]]] = {}  # Each with the way to repeat it.
         self._channels: dict[Path, Channel] = {}  # They remember how far they have read.
 
-    def all(self) -> list[Watched]:
+    def all(self) -> list[RunView]:
         found = []
         for folder in _run_folders(self.home, _DEPTH):
             try:
@@ -45,7 +45,7 @@ class LocalRuns:
                 found.append(LocalRun(str(folder), {"name": folder.name}, {}, Status(message=str(error)), None))
         return found
 
-    def one(self, key: str) -> Watched:
+    def one(self, key: str) -> RunView:
         directory = RunDirectory(Path(key))
         if not is_run(directory.path):
             raise UserError(f"{key} is no run directory; choose the folder that holds logs/ and metrics.jsonl")
@@ -70,7 +70,7 @@ class LocalRuns:
     def launch(self, name: str, manifest: str, folder: Path) -> tuple[str, list[str]]:
         """Returns once its attempt has begun, with its key and what `launch` had to remark."""
         directory = RunDirectory(self.home / name)
-        command = Command(
+        command = VerbProcess(
             "launch", "--local", f"--output={directory.path}", manifest=manifest, folder=folder, quiet=True
         )
         while command.process.pid not in (each.pid for each in local_attempts.read_all(directory).values()):
@@ -88,7 +88,7 @@ class LocalRuns:
 
 
 @dataclass(frozen=True)
-class LocalRun(Watched):
+class LocalRun(RunView):
     channel: Channel | None = None
     again: Callable[[], object] | None = None  # Only its launcher has the manifest: the record lacks secrets.
 
@@ -105,8 +105,8 @@ class LocalRun(Watched):
     def ask(self, question: Query[ResponseT]) -> ResponseT:
         return question.execute(Path(self.key))
 
-    def actions(self) -> dict[Action, Callable[[], object]]:
-        found: dict[Action, Callable[[], object]] = {}
+    def actions(self) -> dict[RunAction, Callable[[], object]]:
+        found: dict[RunAction, Callable[[], object]] = {}
         if self.channel and not self.channel.stop_requested:
             found["Stop"] = self.channel.request_stop
         if self.channel and self.saves_on_request:

@@ -11,11 +11,11 @@ from nrl_api.schema.base import Json
 from nrl_api.status import Phase, Status
 from nrl_operator.transfer.queries import Query, ResponseT
 
-Action = Literal["Stop", "Resume", "Checkpoint"]
+RunAction = Literal["Stop", "Resume", "Checkpoint"]
 
 
 @dataclass(frozen=True)
-class Watched(ABC):
+class RunView(ABC):
     key: str  # NAMESPACE/NAME, or an absolute path.
     metadata: Json
     spec: Json
@@ -54,5 +54,5 @@ class Watched(ABC):
     def ask(self, question: Query[ResponseT]) -> ResponseT: ...
 
     @abstractmethod
-    def actions(self) -> dict[Action, Callable[[], object]]:
+    def actions(self) -> dict[RunAction, Callable[[], object]]:
         """Those that make sense just now."""

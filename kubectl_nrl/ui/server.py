@@ -14,8 +14,8 @@ from streamlit.web import bootstrap
 
 from kubectl_nrl.output import terminal
 from kubectl_nrl.ui import app, form_api
-from kubectl_nrl.ui.context import Desk
-from kubectl_nrl.ui.guard import Guard
+from kubectl_nrl.ui.context import AppContext
+from kubectl_nrl.ui.guard import TokenGuard
 from kubectl_nrl.ui.index_page import IndexPage
 from nrl_api.errors import UserError
 
@@ -40,7 +40,7 @@ _OPTIONS = {
 }
 
 
-def serve(desk: Desk, port: int) -> None:
+def serve(context: AppContext, port: int) -> None:
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -48,16 +48,16 @@ def serve(desk: Desk, port: int) -> None:
     token = secrets.token_hex(16)
 
     def page() -> None:
-        app.draw(desk)
+        app.draw(context)
 
-    pages = st.App(page, routes=[form_api.mount(desk, f"/{token}/form")], on_script_error=app.show_error)
+    pages = st.App(page, routes=[form_api.mount(context, f"/{token}/form")], on_script_error=app.show_error)
     bootstrap.load_config_options(_OPTIONS | {"server.baseUrlPath": token})
-    guarded = Guard(IndexPage(pages), token)
+    guarded = TokenGuard(IndexPage(pages), token)
     config = uvicorn.Config(guarded, log_level="error", proxy_headers=False, timeout_graceful_shutdown=2)
     terminal.say(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
     terminal.note("Open that address. Whoever has it can act as you, so keep it to yourself. Ctrl-C ends the page.")
     threading.Thread(target=importlib.import_module, args=["pandas"]).start()  # Or the first chart waits for it.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    with listener, closing(desk), suppress(KeyboardInterrupt):
+    with listener, closing(context), suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

@@ -40,21 +40,21 @@ def doctor(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Check the cluster, a run or an image, and report all problems at once."""
-    from kubectl_nrl.doctor.checkup import checkup
-    from kubectl_nrl.doctor.finding import Verdict, describe
-    from kubectl_nrl.doctor.image import image_checkup
+    from kubectl_nrl.doctor.checkup import run_checks
+    from kubectl_nrl.doctor.finding import Verdict, format_findings
+    from kubectl_nrl.doctor.image import check_image
 
     if settings and file is None:
         raise UserError("--set changes a manifest; name one with -f")
     kubectl = Kubectl(namespace, context, kubeconfig)
     if image is None:
-        findings = checkup(kubectl, file, settings, timeout)
+        findings = run_checks(kubectl, file, settings, timeout)
     else:
-        findings = image_checkup(kubectl, file, settings, None if image == options.AUTO else image, timeout)
+        findings = check_image(kubectl, file, settings, None if image == options.AUTO else image, timeout)
     healthy = all(finding.verdict is not Verdict.PROBLEM for finding in findings)
     if output:
         resources.show({"ok": healthy, "findings": [each.document() for each in findings]}, OutputFormat(output))
     else:
-        terminal.say(describe(findings))
+        terminal.say(format_findings(findings))
     if not healthy:
         raise typer.Exit(1)

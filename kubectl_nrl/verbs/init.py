@@ -30,11 +30,11 @@ def init(
 
     flags = {"name": name, "algorithm": algorithm, "model": model, "data": data, "subset": subset, "reward": reward}
     flags |= {"gpus": gpus, "pods": pods, "gpu-type": gpu_type, "claim": claim, "uri": uri}
-    scaffold.require_room(folder)
-    sheet = scaffold.first_sheet(folder)
+    scaffold.require_free_folder(folder)
+    form_state = scaffold.initial_state(folder)
     given = {flag: text for flag, text in flags.items() if text is not None}
-    interview.fill(sheet, given, asking=sys.stdin.isatty() and not yes)
-    written = scaffold.write(folder, sheet)
+    interview.fill(form_state, given, interactive=sys.stdin.isatty() and not yes)
+    written = scaffold.write(folder, form_state)
     terminal.say(f"Wrote {', '.join(written)} in {folder}. Next:")
     file = shlex.quote(str(folder / scaffold.MANIFEST))
     steps = {

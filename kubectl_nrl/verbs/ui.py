@@ -26,10 +26,10 @@ def ui(
         raise UserError("ui needs Streamlit; install nrl again with its extra, as nrl[ui]")
     from kubectl_nrl.form import essentials, loading
 
-    sheet = loading.from_file(file) if file else essentials.starter(Path.cwd())
+    form_state = loading.from_file(file) if file else essentials.starter_state(Path.cwd())
     if runs.exists() and not runs.is_dir():
         raise UserError(f"--runs: {runs} is no folder")
-    from kubectl_nrl.ui.context import Desk
+    from kubectl_nrl.ui.context import AppContext
     from kubectl_nrl.ui.server import serve
 
-    serve(Desk(Kubectl(namespace, context, kubeconfig), sheet, runs.absolute()), port)
+    serve(AppContext(Kubectl(namespace, context, kubeconfig), form_state, runs.absolute()), port)

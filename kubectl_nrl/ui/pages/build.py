@@ -4,7 +4,7 @@ import streamlit as st
 
 from kubectl_nrl.form import layout
 from kubectl_nrl.manifest.reading import MAX_BYTES
-from kubectl_nrl.ui.context import Desk
+from kubectl_nrl.ui.context import AppContext
 from kubectl_nrl.ui.form_api import STATIC
 from kubectl_nrl.ui.pages.routes import Routes
 
@@ -19,12 +19,12 @@ export default function (component) {
 """
 
 
-def page(desk: Desk, routes: Routes) -> None:
+def page(context: AppContext, routes: Routes) -> None:
     css = (STATIC / "form.css").read_text(encoding="utf-8")
     form = st.components.v2.component("nrl_form", js=_BOOTSTRAP, css=css, isolate_styles=False)
     settings = {
         "api": f"/{st.get_option('server.baseUrlPath')}/form",
-        "firstSheet": desk.first_id,
+        "firstSheet": context.first_id,
         "copiedSheet": st.session_state.get(COPIED),
         "tabs": list(layout.tabs()),
         "maxUploadBytes": MAX_BYTES,

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import streamlit as st
 
 from kubectl_nrl.output.terminal import sanitize
-from kubectl_nrl.ui.background import Latest
+from kubectl_nrl.ui.background import CachedResult
 
 _T = TypeVar("_T")
 Tone = Literal["", "title", "heading", "quiet", "good", "warning", "problem", "fault", "passage"]
@@ -37,7 +37,7 @@ def table(rows: Sequence[Mapping[str, object]], **settings: Any) -> Any:
     return st.dataframe(cells, hide_index=True, placeholder="", **settings)
 
 
-def value_of(latest: Latest[_T], waiting: str | None = None) -> _T | None:
+def value_of(latest: CachedResult[_T], waiting: str | None = None) -> _T | None:
     """Says why there is none, or why it may be old."""
     if latest.error:
         line(latest.error if latest.value is None else f"This may be out of date: {latest.error}", "problem")

@@ -6,11 +6,11 @@ import streamlit as st
 
 from kubectl_nrl.form import loading
 from kubectl_nrl.output import terminal
-from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
+from kubectl_nrl.ui.context import POLL_SECONDS, AppContext
 from kubectl_nrl.ui.pages import plain, run_tabs
 from kubectl_nrl.ui.pages.build import COPIED, REMARKS
 from kubectl_nrl.ui.pages.routes import RUN, Routes
-from kubectl_nrl.ui.run_view import Action, Watched
+from kubectl_nrl.ui.run_view import RunAction, RunView
 from nrl_api.errors import UserError
 from nrl_api.status import WARNING_TYPES, Phase
 
@@ -20,7 +20,7 @@ _COLOURS: dict[Phase | None, Any] = {
     Phase.FAILED: "red",
     Phase.RECOVERING: "orange",
 }
-_HELP: dict[Action, str] = {
+_HELP: dict[RunAction, str] = {
     "Stop": "Saves the last finished step, and frees the hardware.",
     "Resume": "Goes on from the newest checkpoint. If this page did not start a local run, launch it again instead.",
     "Checkpoint": "Saves the last finished step, while the run goes on.",
@@ -29,48 +29,48 @@ _ASKED = "asked"  # In the session: a run's key, the answer that it had when a c
 _REFUSED = "refused"
 
 
-def page(desk: Desk, routes: Routes) -> None:
+def page(context: AppContext, routes: Routes) -> None:
     if key := st.query_params.get(RUN):
-        _live(desk, routes, key)
+        _live(context, routes, key)
     else:
         st.switch_page(routes.runs)
 
 
-@st.fragment(run_every=LOOK_SECONDS)
-def _live(desk: Desk, routes: Routes, key: str) -> None:
+@st.fragment(run_every=POLL_SECONDS)
+def _live(context: AppContext, routes: Routes, key: str) -> None:
     with st.container(gap="xsmall"):  # However many lines it has, the tabs keep their place, and so their state.
-        if run := plain.value_of(desk.run(key), "Looking for the run…"):
-            _heading(desk, routes, run)
+        if run := plain.value_of(context.run(key), "Looking for the run…"):
+            _heading(context, routes, run)
             with st.container(horizontal=True, gap="large"):
                 with st.container(gap="xxsmall"):
                     _news(run)
                 _figures(run)
     if run:
-        run_tabs.draw(desk, run)
+        run_tabs.draw(context, run)
 
 
-def _heading(desk: Desk, routes: Routes, run: Watched) -> None:
+def _heading(context: AppContext, routes: Routes, run: RunView) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             with st.container(width="content"):
                 plain.line(run.name, "title")
             st.badge(run.phase.value if run.phase else "Unknown", color=_COLOURS.get(run.phase, "gray"))
         possible = run.actions()
-        for action in get_args(Action):
+        for action in get_args(RunAction):
             st.button(
-                action, help=_HELP[action], disabled=action not in possible, on_click=_act, args=(desk, run, action)
+                action, help=_HELP[action], disabled=action not in possible, on_click=_act, args=(context, run, action)
             )
         if st.button("Copy to form", disabled=not run.spec):
             try:
-                folder = desk.sheets[desk.first_id].folder
+                folder = context.sheets[context.first_id].folder
                 sheet = loading.from_run({"metadata": run.metadata, "spec": run.spec}, folder)
-                st.session_state[COPIED] = desk.add_sheet(sheet)
+                st.session_state[COPIED] = context.add_sheet(sheet)
                 st.switch_page(routes.build)
             except UserError as error:
                 st.session_state[_REFUSED] = run.key, error.problems
 
 
-def _act(desk: Desk, run: Watched, action: Action) -> None:
+def _act(context: AppContext, run: RunView, action: RunAction) -> None:
     st.session_state.pop(_REFUSED, None)
     st.session_state[_ASKED] = (run.key, run.status.save_answer) if action == "Checkpoint" else (None, None)
     try:
@@ -79,10 +79,10 @@ def _act(desk: Desk, run: Watched, action: Action) -> None:
     except (UserError, OSError) as error:
         st.session_state[_REFUSED] = (run.key, [str(error)])
         st.session_state[_ASKED] = (None, None)
-    desk.changed()
+    context.changed()
 
 
-def _news(run: Watched) -> None:
+def _news(run: RunView) -> None:
     status = run.status
     message = status.message or ("Starting" if run.phase else "The operator has not seen this run yet; is it running?")
     plain.line(message, "problem" if run.phase is Phase.FAILED else "")
@@ -108,12 +108,12 @@ def _news(run: Watched) -> None:
             plain.line(f"Saved step {answer.step}.", "good")
 
 
-def _noted(kind: str, run: Watched) -> Any:
+def _noted(kind: str, run: RunView) -> Any:
     key, note = st.session_state.get(kind, (None, None))
     return note if key == run.key else None
 
 
-def _figures(run: Watched) -> None:
+def _figures(run: RunView) -> None:
     if not (progress := run.status.progress) or run.spec.get("mode") == "evaluate":
         return
     metrics = progress.metrics

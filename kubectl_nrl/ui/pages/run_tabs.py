@@ -10,9 +10,9 @@ import streamlit as st
 from kubectl_nrl.output import completions, results, terminal
 from kubectl_nrl.storage import checkpoints
 from kubectl_nrl.ui.background import every
-from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
+from kubectl_nrl.ui.context import POLL_SECONDS, AppContext
 from kubectl_nrl.ui.pages import charts, plain
-from kubectl_nrl.ui.run_view import Watched
+from kubectl_nrl.ui.run_view import RunView
 from nrl_api.errors import UserError
 from nrl_api.protocol.progress import step_phases
 from nrl_api.redaction.secret_names import without_secrets
@@ -24,32 +24,32 @@ _LOG_BYTES = 2**16
 _PART = "reward/"
 
 
-def draw(desk: Desk, run: Watched) -> None:
+def draw(context: AppContext, run: RunView) -> None:
     for tab, fill in zip(st.tabs(list(_TABS), key="view", on_change="rerun"), _TABS.values(), strict=True):
         if tab.open:
             with tab:
-                fill(desk, run)
+                fill(context, run)
 
 
-def _waiting(run: Watched) -> str:
+def _waiting(run: RunView) -> str:
     return "Reading the run's storage…" if run.has_files else "The run has not begun yet."
 
 
-def _measures(desk: Desk, run: Watched) -> RunCurves | None:
+def _measures(context: AppContext, run: RunView) -> RunCurves | None:
     with st.container():
-        found = plain.value_of(desk.ask(run, ReadCurves()), _waiting(run))
+        found = plain.value_of(context.ask(run, ReadCurves()), _waiting(run))
         if found and not (found.metrics.by_name or found.evaluations.by_name):
             plain.line("No step has finished.", "quiet")
             return None
     return found
 
 
-def _curves(desk: Desk, run: Watched) -> None:
+def _curves(context: AppContext, run: RunView) -> None:
     meanwhile = st.empty()
-    if not desk.knows(run, ReadCurves()):
+    if not context.knows(run, ReadCurves()):
         with meanwhile.container():
             _from_the_status(run)
-    if not (found := _measures(desk, run)):
+    if not (found := _measures(context, run)):
         return
     meanwhile.empty()
     metrics = found.metrics.by_name
@@ -68,7 +68,7 @@ def _curves(desk: Desk, run: Watched) -> None:
     charts.caveats(found.metrics)
 
 
-def _from_the_status(run: Watched) -> None:
+def _from_the_status(run: RunView) -> None:
     """Until the storage answers, and for a user who may not read it."""
     if (progress := run.status.progress) and (values := progress.curve):
         steps = [progress.step * (at + 1) // len(values) for at in range(len(values))]
@@ -76,8 +76,8 @@ def _from_the_status(run: Watched) -> None:
         charts.panels({title: {title: Curve(first=1, steps=steps, means=values, lows=values, highs=values)}})
 
 
-def _time(desk: Desk, run: Watched) -> None:
-    if not (found := _measures(desk, run)):
+def _time(context: AppContext, run: RunView) -> None:
+    if not (found := _measures(context, run)):
         return
     timed = step_phases(found.metrics.by_name)
     whole = found.metrics.by_name.get("stepSeconds")
@@ -111,7 +111,7 @@ def _at_the_steps_of(whole: Curve, part: Curve) -> Curve:
     return Curve(first=whole.first, steps=whole.steps, means=means, lows=means, highs=means)
 
 
-def _attempts(_: Desk, run: Watched) -> None:
+def _attempts(_: AppContext, run: RunView) -> None:
     attempts = run.status.attempts[::-1]
     now = datetime.now(UTC)
     if not attempts:
@@ -138,9 +138,9 @@ def _attempts(_: Desk, run: Watched) -> None:
         plain.block("\n".join(failed.last_lines or ()))
 
 
-def _checkpoints(desk: Desk, run: Watched) -> None:
+def _checkpoints(context: AppContext, run: RunView) -> None:
     question = checkpoints.listing_query(run.spec, run.status)
-    stored = plain.value_of(desk.ask(run, question), _waiting(run)) if question else None
+    stored = plain.value_of(context.ask(run, question), _waiting(run)) if question else None
     if question and not stored:
         return
     rows = [
@@ -160,14 +160,14 @@ def _checkpoints(desk: Desk, run: Watched) -> None:
         plain.line("There are no checkpoints.", "quiet")
 
 
-def _samples(desk: Desk, run: Watched) -> None:
+def _samples(context: AppContext, run: RunView) -> None:
     try:
         completions.require_samples(run.name, run.spec)
     except UserError as error:
         plain.line(str(error), "quiet")
         return
     step = st.number_input("Step", 1, 10**9, None, key="step", placeholder="The newest", width=200)
-    if not (found := plain.value_of(desk.ask(run, ReadSamples(step=step)), _waiting(run))):
+    if not (found := plain.value_of(context.ask(run, ReadSamples(step=step)), _waiting(run))):
         return
     if not found.lines:
         span = (
@@ -189,11 +189,11 @@ def _samples(desk: Desk, run: Watched) -> None:
                     plain.line(text or " ", "passage")
 
 
-def _logs(desk: Desk, run: Watched) -> None:
+def _logs(context: AppContext, run: RunView) -> None:
     numbers = [each.number for each in reversed(run.status.attempts)]
     chosen = st.selectbox("Attempt", numbers, None, key="attempt", placeholder="The newest", width=200)
     question = ReadTail(attempt=chosen or next(iter(numbers), 1), size=_LOG_BYTES)
-    tail = plain.value_of(desk.ask(run, question, None if run.at_rest else every(2 * LOOK_SECONDS)))
+    tail = plain.value_of(context.ask(run, question, None if run.at_rest else every(2 * POLL_SECONDS)))
     reported = run.status.logs.tail if run.status.logs and not chosen else []
     if not (text := tail.text if tail and tail.text else "\n".join(reported)):
         plain.line("The log is empty." if tail else _waiting(run), "quiet")
@@ -205,11 +205,11 @@ def _logs(desk: Desk, run: Watched) -> None:
         plain.line(f"This is the end of the log. For all of it, see {whole}", "quiet")
 
 
-def _spec(_: Desk, run: Watched) -> None:
+def _spec(_: AppContext, run: RunView) -> None:
     plain.block(yaml_text.dump(without_secrets(run.spec)), "yaml")
 
 
-_TABS: dict[str, Callable[[Desk, Watched], None]] = {
+_TABS: dict[str, Callable[[AppContext, RunView], None]] = {
     "Curves": _curves,
     "Time": _time,
     "Attempts": _attempts,

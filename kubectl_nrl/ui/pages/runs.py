@@ -7,10 +7,10 @@ from pathlib import Path
 import streamlit as st
 
 from kubectl_nrl.output import terminal
-from kubectl_nrl.ui.context import LOOK_SECONDS, Desk
+from kubectl_nrl.ui.context import POLL_SECONDS, AppContext
 from kubectl_nrl.ui.pages import compare, plain
 from kubectl_nrl.ui.pages.routes import Routes
-from kubectl_nrl.ui.run_view import Watched
+from kubectl_nrl.ui.run_view import RunView
 from kubectl_nrl.ui.typed_path import typed_path
 from nrl_api.errors import UserError
 
@@ -24,8 +24,8 @@ _COLUMNS = {
 _IF_ANY = ("Project", "Loss", "Curve")
 
 
-def page(desk: Desk, routes: Routes) -> None:
-    _table(desk, routes)
+def page(context: AppContext, routes: Routes) -> None:
+    _table(context, routes)
     if path := st.text_input("Open a run directory", placeholder="Its path on this machine", width=480):
         try:
             routes.open(str(typed_path(path)))
@@ -33,15 +33,15 @@ def page(desk: Desk, routes: Routes) -> None:
             plain.lines(error.problems, "problem")
 
 
-@st.fragment(run_every=LOOK_SECONDS)
-def _table(desk: Desk, routes: Routes) -> None:
+@st.fragment(run_every=POLL_SECONDS)
+def _table(context: AppContext, routes: Routes) -> None:
     with st.container():
-        on_cluster = desk.cluster_runs()
-        here = desk.local_runs()
+        on_cluster = context.cluster_runs()
+        here = context.local_runs()
         runs = [*(plain.value_of(on_cluster, "Asking the cluster…") or ()), *(plain.value_of(here) or ())]
     if not runs:
         plain.line(
-            f"There are no runs {'in this namespace, or ' * (on_cluster.value is not None)}in {desk.local.home}."
+            f"There are no runs {'in this namespace, or ' * (on_cluster.value is not None)}in {context.local.home}."
         )
         st.page_link(routes.build, label="Build one", icon=":material/add:")
         return
@@ -69,13 +69,13 @@ def _table(desk: Desk, routes: Routes) -> None:
         st.caption(f"Click a name to open that run, or tick up to {compare.MOST} to compare them.")
 
 
-def _where(run: Watched) -> str:
+def _where(run: RunView) -> str:
     if not run.key.startswith("/"):
         return str(run.metadata["namespace"])
     return os.path.relpath(run.key) if Path(run.key).is_relative_to(Path.cwd()) else run.key
 
 
-def _row(run: Watched) -> dict[str, object]:
+def _row(run: RunView) -> dict[str, object]:
     progress = None if run.spec.get("mode") == "evaluate" else run.status.progress
     metrics = progress.metrics if progress else {}
     return {

@@ -12,19 +12,19 @@ from tests.support.ui.browser import chromium, field, served
 # Python imports this at its start. It breaks the table of runs, which is a fragment, and the whole page of the form.
 BREAKAGE = """
 from kubectl_nrl.form import layout
-from kubectl_nrl.ui.context import Desk
+from kubectl_nrl.ui.context import AppContext
 
 def fail(*_):
     raise RuntimeError("**broken**")
 
-Desk.local_runs = layout.tabs = fail
+AppContext.local_runs = layout.tabs = fail
 """
 
 
 def test_a_fault_of_the_forms_server_is_one_line(open_form, no_cluster, monkeypatch, capsys):
-    desk = open_form().desk
-    monkeypatch.setattr(form_api, "EditedSheet", lambda *_: 1 / 0)
-    body = json.dumps({"sheet": desk.first_id}).encode()
+    context = open_form().context
+    monkeypatch.setattr(form_api, "EditedForm", lambda *_: 1 / 0)
+    body = json.dumps({"sheet": context.first_id}).encode()
     sent = []
 
     async def receive():
@@ -34,7 +34,7 @@ def test_a_fault_of_the_forms_server_is_one_line(open_form, no_cluster, monkeypa
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": "/view", "headers": []}
-    asyncio.run(form_api.mount(desk, "")(scope, receive, send))
+    asyncio.run(form_api.mount(context, "")(scope, receive, send))
     assert sent[0]["status"] == 500
     problem = "nrl failed with ZeroDivisionError('division by zero'); the terminal has the traceback"
     assert json.loads(sent[1]["body"]) == {"problems": [problem]}

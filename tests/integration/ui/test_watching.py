@@ -10,7 +10,7 @@ from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.local.attempts import LocalAttempt
 from kubectl_nrl.manifest import differences
 from kubectl_nrl.ui import cluster_runs
-from kubectl_nrl.ui.background import Background
+from kubectl_nrl.ui.background import BackgroundCache
 from kubectl_nrl.ui.local_runs import LocalRuns
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
@@ -150,7 +150,7 @@ def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_clu
     note.end(AttemptSummary(ended=AttemptEnded(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(
         directory
     )
-    page.desk.changed()
+    page.context.changed()
     assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfGpuMemory"]
 
 
@@ -158,7 +158,7 @@ def test_the_last_answer_stays_while_the_next_one_fails():
     def fail():
         raise UserError("gone")
 
-    background = Background()
+    background = BackgroundCache()
     assert background.get("key", lambda: 1, version=1, wait=10).value == 1
     assert background.get("key", fail, version=1, wait=10).error is None
     assert vars(background.get("key", fail, version=2, wait=10)) == {"value": 1, "error": "gone"}
@@ -172,7 +172,7 @@ def test_a_local_launch_trains_saves_stops_and_resumes(open_form, project, tmp_p
     key = form.launch(local=True)
 
     def once(what, check):
-        return until(what, lambda: check(run := form.desk.local.one(key)) and run, 120, every=0.2)
+        return until(what, lambda: check(run := form.context.local.one(key)) and run, 120, every=0.2)
 
     try:
         once("a step", lambda run: run.status.progress and run.status.progress.step).actions()["Checkpoint"]()
@@ -184,5 +184,5 @@ def test_a_local_launch_trains_saves_stops_and_resumes(open_form, project, tmp_p
         again = once("a later step", lambda run: run.status.progress.step > step)
         assert [(each.outcome, each.resumed_from) for each in again.status.attempts] == [("Stopped", 0), (None, step)]
     finally:
-        form.desk.local.one(key).actions().get("Stop", list)()
+        form.context.local.one(key).actions().get("Stop", list)()
         once("the end", lambda run: not run.channel)

@@ -3,9 +3,9 @@
 from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.form import essentials, layout, loading
 from kubectl_nrl.form.edits import Edit
-from kubectl_nrl.form.fields import Kind
+from kubectl_nrl.form.fields import FieldKind
 from kubectl_nrl.ui import form_api
-from kubectl_nrl.ui.context import Desk
+from kubectl_nrl.ui.context import AppContext
 from nrl_api.schema import yaml_text
 
 
@@ -15,9 +15,9 @@ def flattened(widgets):
 
 class FormClient:
     def __init__(self, folder, file=None):
-        first = loading.from_file(file) if file else essentials.starter(folder)
-        self.desk = Desk(Kubectl(), first, folder / "runs")
-        self.sheet = self.desk.first_id
+        first = loading.from_file(file) if file else essentials.starter_state(folder)
+        self.context = AppContext(Kubectl(), first, folder / "runs")
+        self.sheet = self.context.first_id
         self.edits = []
         self.show(None)
 
@@ -27,7 +27,7 @@ class FormClient:
         return self.refresh()
 
     def refresh(self, typing=False):
-        self.view = form_api.view(self.desk, self._request(form_api.ViewRequest, tab=self.tab, typing=typing))
+        self.view = form_api.view(self.context, self._request(form_api.ViewRequest, tab=self.tab, typing=typing))
         self.fields = {widget.path: widget for widget in flattened(self.view.widgets) if widget.path}
         return self
 
@@ -55,21 +55,21 @@ class FormClient:
 
     def type_in(self, field, value):
         """As a user would: switches sections on, adds items, and types."""
-        if field.kind is Kind.LIST:
+        if field.kind is FieldKind.LIST:
             for index, item in enumerate(value):
                 self.add(field.path).type_in(field / index, item)
-        elif field.kind is Kind.SECTION:
+        elif field.kind is FieldKind.SECTION:
             if field.optional:
                 self.tick(field.path, True)
             for key, item in value.items():
                 self.type_in(field / key, item)
-        elif field.kind is Kind.SWITCH:
+        elif field.kind is FieldKind.SWITCH:
             self.tick(field.path, value)
         else:
             self.type(field.path, field.text(value))
 
     def load(self, **source):
-        return self.begin_with(form_api.load(self.desk, self._request(form_api.LoadRequest, **source)))
+        return self.begin_with(form_api.load(self.context, self._request(form_api.LoadRequest, **source)))
 
     def begin_with(self, sheet_id):
         self.sheet = sheet_id
@@ -77,15 +77,15 @@ class FormClient:
         return self.refresh()
 
     def launch(self, *, local):
-        return form_api.launch(self.desk, self._request(form_api.LaunchRequest, local=local)).key
+        return form_api.launch(self.context, self._request(form_api.LaunchRequest, local=local)).key
 
     def start_preview(self):
-        form_api.start_preview(self.desk, self._request(form_api.FormRequest))
+        form_api.start_preview(self.context, self._request(form_api.FormRequest))
 
     @property
     def manifest(self):
         """What Download gives."""
-        file = form_api.manifest(self.desk, self._request(form_api.FormRequest))
+        file = form_api.manifest(self.context, self._request(form_api.FormRequest))
         return yaml_text.parse(file.text, file.name)[0].value
 
     def lines(self, tone):

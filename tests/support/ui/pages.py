@@ -7,10 +7,10 @@ from streamlit.testing.v1 import AppTest
 
 from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.form import essentials
-from kubectl_nrl.ui.context import Desk
+from kubectl_nrl.ui.context import AppContext
 
 
-def _script(desk, name):
+def _script(context, name):
     import streamlit as st
 
     from kubectl_nrl.ui.pages import compare, run, runs
@@ -22,15 +22,15 @@ def _script(desk, name):
             st.session_state["opened"] = key
 
     if name == "compare":
-        compare.page(desk)
+        compare.page(context)
     else:
-        {"runs": runs, "run": run}[name].page(desk, Routes())
+        {"runs": runs, "run": run}[name].page(context, Routes())
 
 
 class Pages:
     def __init__(self, folder, name, **query):
-        self.desk = Desk(Kubectl(), essentials.starter(folder), folder / "runs")
-        self.app = AppTest.from_function(_script, args=(self.desk, name), default_timeout=120)
+        self.context = AppContext(Kubectl(), essentials.starter_state(folder), folder / "runs")
+        self.app = AppTest.from_function(_script, args=(self.context, name), default_timeout=120)
         self.app.query_params.update(query)
         self._state = {}
         self.draw()

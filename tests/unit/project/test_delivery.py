@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from e2e.cluster import tools
 from e2e.cluster.shell import CommandFailed, run
-from kubectl_nrl.doctor.rights import NEEDS
+from kubectl_nrl.doctor.rights import RIGHTS_BY_VERB
 from nrl_api import __version__
 from nrl_operator.__main__ import Settings
 from nrl_operator.manifests.inputs import Site
@@ -89,7 +89,7 @@ def test_the_editor_role_has_what_every_verb_needs_and_nobody_gets_it_unasked():
         for resource in rule["resources"]
         for verb in rule["verbs"]
     }
-    assert {right for needs in NEEDS.values() for right in needs} <= granted
+    assert {right for needs in RIGHTS_BY_VERB.values() for right in needs} <= granted
     assert not any("secrets" in resource for _, resource in granted)
     assert "aggregate" not in str(editor["metadata"])
     assert "aggregate-to-edit" in str(of_kind("ClusterRole", template(rbac={"aggregate": True}))["nrl-editor"])
@@ -104,7 +104,8 @@ def test_the_manual_lists_what_every_verb_needs():
         for verb in re.findall("`(.+?)`", verbs)
     }
     short = {
-        verb: {(word, f"{kind.removesuffix('.nrl.dev')}:") for word, kind in needs} for verb, needs in NEEDS.items()
+        verb: {(word, f"{kind.removesuffix('.nrl.dev')}:") for word, kind in needs}
+        for verb, needs in RIGHTS_BY_VERB.items()
     }
     assert listed == short
 

@@ -7,7 +7,7 @@ import pytest
 
 from e2e.cluster.shell import until
 from kubectl_nrl.doctor import image
-from kubectl_nrl.doctor.rights import NEEDS
+from kubectl_nrl.doctor.rights import RIGHTS_BY_VERB
 from kubectl_nrl.main import app, normalized
 from nrl_api.names import CHECK_IMAGE_ANNOTATION, RESOURCE
 from tests.support.common import PLUGIN, PROGRAM, manifest, write_manifest
@@ -93,7 +93,7 @@ def test_no_probe_is_made_that_could_not_be_deleted(doctor, world):
 
 def test_the_rights_of_every_verb_that_reaches_a_cluster_are_known():
     verbs = {command.name for command in app.registered_commands if "kubeconfig" in command.callback.__annotations__}
-    assert verbs - {"doctor"} <= NEEDS.keys()
+    assert verbs - {"doctor"} <= RIGHTS_BY_VERB.keys()
 
 
 def test_a_bare_cluster(doctor, world):

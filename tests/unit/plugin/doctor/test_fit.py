@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubectl_nrl.doctor import placement
-from kubectl_nrl.doctor.models import Group, Node, PodSpec
+from kubectl_nrl.doctor.pod_models import Node, PodSet, PodSpec
 from kubectl_nrl.doctor.quota import excesses
 from nrl_api.schema import quantity
 from tests.support.plugin.doctor_world import GPU, PRODUCT, named, node
@@ -85,7 +85,7 @@ def test_a_pod_fits_or_there_is_a_reason(fields, fits):
     spec = pod(**{"tolerations": [{"operator": "Exists"}]} | fields)
     only = Node.of(node("a", "8", taints=taints))
     assert placement.fits(spec, only) == fits
-    assert len(list(placement.obstacles(Group("trainer", 1, spec), [only]))) == (not fits)
+    assert len(list(placement.obstacles(PodSet("trainer", 1, spec), [only]))) == (not fits)
 
 
 def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
@@ -100,7 +100,7 @@ def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
     st.lists(st.tuples(st.integers(2, 9), st.integers(0, 5)), max_size=3),
 )
 def test_packing_agrees_with_trying_every_placement(shapes, sizes):
-    groups = [Group(str(at), replicas, pod(cpu, gpus)) for at, (replicas, cpu, gpus) in enumerate(shapes)]
+    groups = [PodSet(str(at), replicas, pod(cpu, gpus)) for at, (replicas, cpu, gpus) in enumerate(shapes)]
     nodes = [Node.of(node(str(at), gpus=gpus, cpu=cpu)) for at, (cpu, gpus) in enumerate(sizes)]
     pods = [group.pod for group in groups for _ in range(group.replicas)]
 
@@ -112,7 +112,7 @@ def test_packing_agrees_with_trying_every_placement(shapes, sizes):
 
 
 def test_packing_finds_what_filling_one_node_after_another_would_miss():
-    groups = [Group("head", 1, pod(2)), Group("trainer", 2, pod(4)), Group("rollout", 2, pod(3))]
+    groups = [PodSet("head", 1, pod(2)), PodSet("trainer", 2, pod(4)), PodSet("rollout", 2, pod(3))]
     assert placement.fit_together(groups, [Node.of(node("a", cpu=9)), Node.of(node("b", cpu=7))])
     assert not placement.fit_together(groups, [Node.of(node("a", cpu=15)), Node.of(node("b", cpu=1))])
 
@@ -134,5 +134,5 @@ def test_packing_finds_what_filling_one_node_after_another_would_miss():
     ],
 )
 def test_quotas(spec, used, verdicts):
-    groups = [Group("head", 1, pod(1)), Group("trainer", 2, pod(4, 2, priorityClassName="high"))]
+    groups = [PodSet("head", 1, pod(1)), PodSet("trainer", 2, pod(4, 2, priorityClassName="high"))]
     assert [each.verdict for each in excesses(named("team", spec=spec, status={"used": used}), groups)] == verdicts

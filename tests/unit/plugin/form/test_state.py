@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubectl_nrl.form import essentials, loading
-from kubectl_nrl.form.fields import ROOT, Field, Kind, at
+from kubectl_nrl.form.fields import ROOT, FieldKind, FormField, field_at
 from kubectl_nrl.form.relevance import Relevance
-from kubectl_nrl.form.state import Sheet, check
+from kubectl_nrl.form.state import FormState, validate_document
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.redaction.secret_names import without_secrets
@@ -16,9 +16,9 @@ from tests.support.common import AWKWARD, EXAMPLES, PROGRAM, manifest, write_man
 
 
 def leaves(field, value):
-    if field.kind not in (Kind.SECTION, Kind.LIST):
+    if field.kind not in (FieldKind.SECTION, FieldKind.LIST):
         return [(field, value)]
-    items = enumerate(value) if field.kind is Kind.LIST else value.items()
+    items = enumerate(value) if field.kind is FieldKind.LIST else value.items()
     return [leaf for key, item in items for leaf in leaves(field / key, item)]
 
 
@@ -50,26 +50,26 @@ def test_an_example_means_the_same_once_each_value_has_been_text(file, tmp_path)
     ],
 )
 def test_only_what_differs_from_the_preset_is_written(written, minimal, tmp_path):
-    assert spec_of(Sheet(manifest(algorithm=written), tmp_path)).get("algorithm") == minimal
+    assert spec_of(FormState(manifest(algorithm=written), tmp_path)).get("algorithm") == minimal
 
 
 def test_with_lora_the_form_knows_its_default_rate_and_keeps_the_other(tmp_path):
-    sheet = Sheet(manifest(model={"lora": {}}, training={"learningRate": 1e-6}), tmp_path)
-    assert sheet.default(at("spec.training.learningRate")) == 1e-5
+    sheet = FormState(manifest(model={"lora": {}}, training={"learningRate": 1e-6}), tmp_path)
+    assert sheet.default(field_at("spec.training.learningRate")) == 1e-5
     assert spec_of(sheet)["training"] == {"learningRate": 1e-6}
 
 
 def test_an_empty_section_a_false_and_a_null_that_mean_something_stay(tmp_path):
     document = manifest(model={"lora": {}}, monitors={"tensorboard": {}}, cluster={"computeDomain": False})
     document["spec"]["cluster"]["head"] = {"podTemplate": {"spec": {"securityContext": None}}}
-    assert spec_of(Sheet(document, tmp_path)) == document["spec"]
+    assert spec_of(FormState(document, tmp_path)) == document["spec"]
 
 
 @settings(max_examples=20)
 @given(st.lists(st.sampled_from(list(PRESETS)), max_size=4))
 def test_going_through_other_algorithms_loses_nothing(names):
     algorithm = {"name": "ppo", "critic": {"learningRate": 0.5}, "entropyBonus": 0.1}
-    sheet = Sheet(manifest(algorithm=algorithm, rollout={"temperature": 0.5}), None)
+    sheet = FormState(manifest(algorithm=algorithm, rollout={"temperature": 0.5}), None)
     before = spec_of(sheet)
     for name in names:
         sheet.put(essentials.ALGORITHM, name)
@@ -83,33 +83,33 @@ def test_no_field_of_a_valid_run_is_hidden():
     for file in EXAMPLES.values():
         run = load(str(file)).run
         stated = run.as_written() | {"spec": run.spec.without_defaults()}
-        assert check(Relevance(stated).only(stated))[0].document() == run.document()
+        assert validate_document(Relevance(stated).only(stated))[0].document() == run.document()
 
 
 def test_a_program_takes_the_place_of_the_trainers_fields(tmp_path):
-    sheet = Sheet(manifest(auxiliaryModels=[{"name": "a", "model": "b"}], training={"steps": 3}), tmp_path)
-    sheet.put(at("spec.entrypoint"), PROGRAM["entrypoint"])
+    sheet = FormState(manifest(auxiliaryModels=[{"name": "a", "model": "b"}], training={"steps": 3}), tmp_path)
+    sheet.put(field_at("spec.entrypoint"), PROGRAM["entrypoint"])
     assert spec_of(sheet) == manifest(**PROGRAM)["spec"]
 
 
 def test_a_field_that_is_hidden_hides_no_other(tmp_path):
     cluster = {"rollout": {"gpus": 1}}
-    sheet = Sheet(manifest(algorithm={"name": "dpo"}, cluster=cluster), tmp_path)
-    sheet.put(at("spec.entrypoint"), PROGRAM["entrypoint"])
+    sheet = FormState(manifest(algorithm={"name": "dpo"}, cluster=cluster), tmp_path)
+    sheet.put(field_at("spec.entrypoint"), PROGRAM["entrypoint"])
     assert spec_of(sheet) == manifest(**PROGRAM, cluster=cluster)["spec"]
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_the_copy_of_a_run_takes_another_algorithms_preset(name, tmp_path):
-    sheet = loading.from_run(check(manifest())[0].document(), tmp_path)
+    sheet = loading.from_run(validate_document(manifest())[0].document(), tmp_path)
     sheet.put(essentials.ALGORITHM, name)
     assert spec_of(sheet).get("algorithm", {"name": "grpo"}) == {"name": name}
 
 
 def test_removing_an_item_keeps_what_is_switched_off_in_the_others(tmp_path):
     sources = [{"secretRef": {"name": name}} for name in "abc"]
-    sheet = Sheet(manifest(envFrom=sources), tmp_path)
-    items = at("spec.envFrom")
+    sheet = FormState(manifest(envFrom=sources), tmp_path)
+    items = field_at("spec.envFrom")
     for index in range(3):
         sheet.switch(items / index / "secretRef", False)
     sheet.remove(items / 1)
@@ -119,8 +119,8 @@ def test_removing_an_item_keeps_what_is_switched_off_in_the_others(tmp_path):
 
 
 def test_a_section_that_is_switched_off_comes_back_whole(tmp_path):
-    sheet = Sheet(manifest(model={"lora": {"rank": 4}}), tmp_path)
-    lora = at("spec.model.lora")
+    sheet = FormState(manifest(model={"lora": {"rank": 4}}), tmp_path)
+    lora = field_at("spec.model.lora")
     sheet.switch(lora, False)
     assert "lora" not in spec_of(sheet)["model"]
     sheet.switch(lora, True)
@@ -131,7 +131,7 @@ def test_a_section_that_is_switched_off_comes_back_whole(tmp_path):
 def test_any_words_survive_being_yaml(words):
     values = {"spec.entrypoint": words, "spec.workflow.args": {"a": words[0], "b": "\n".join([*words, ""])}}
     for path, value in values.items():
-        assert at(path).parse(at(path).text(value)) == value
+        assert field_at(path).parse(field_at(path).text(value)) == value
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_any_words_survive_being_yaml(words):
     ],
 )
 def test_a_wrong_text_is_a_fault_of_its_field_and_is_kept(path, text, reason, tmp_path):
-    sheet = essentials.starter(tmp_path)
-    field = at(path)
+    sheet = essentials.starter_state(tmp_path)
+    field = field_at(path)
     sheet.put(field, field.parse(text))
     result = sheet.result()
     (fault,) = result.faults
@@ -173,35 +173,35 @@ def test_an_upload_may_extend_a_file_of_the_folder(tmp_path):
 def test_a_secret_that_a_run_directory_left_out_must_be_given_again(tmp_path):
     run = without_secrets(manifest(env=[{"name": "KEY", "value": "secret"}], suspend=True))
     result = loading.from_run(run, tmp_path).result()
-    assert [Field(each.place).path for each in result.faults] == ["spec.env[0].value"]
+    assert [FormField(each.place).path for each in result.faults] == ["spec.env[0].value"]
     assert "suspend" not in result.document["spec"]
 
 
 def test_yaml_that_cannot_be_read_is_still_in_the_manifest(tmp_path):
-    sheet = essentials.starter(tmp_path)
-    field = at("spec.rollout.engineArgs")
+    sheet = essentials.starter_state(tmp_path)
+    field = field_at("spec.rollout.engineArgs")
     sheet.put(field, field.parse("a: ["))
     assert sheet.result().document["spec"]["rollout"] == {"engineArgs": "a: ["}
 
 
 def test_white_space_is_a_value_of_prose():
-    assert at("spec.data.replyPrefix").parse("\n") == "\n"
-    assert at("spec.data.replyPrefix").parse("") is None
+    assert field_at("spec.data.replyPrefix").parse("\n") == "\n"
+    assert field_at("spec.data.replyPrefix").parse("") is None
 
 
 def test_a_default_that_may_matter_stays_while_another_field_is_wrong(tmp_path):
     algorithm = {"kl": {"coefficient": 0, "estimator": "k1"}}
-    result = Sheet(manifest("Wrong Name", algorithm=algorithm), tmp_path).result()
+    result = FormState(manifest("Wrong Name", algorithm=algorithm), tmp_path).result()
     assert result.document["spec"]["algorithm"] == algorithm
 
 
 def test_the_copy_of_a_run_that_is_no_longer_valid_has_no_defaults(tmp_path):
-    run = check(manifest())[0].document() | {"metadata": {"name": "Wrong Name"}}
+    run = validate_document(manifest())[0].document() | {"metadata": {"name": "Wrong Name"}}
     assert loading.from_run(run, tmp_path).result().document == manifest("Wrong Name")
 
 
 def test_typing_into_a_section_that_is_off_brings_back_its_other_values(tmp_path):
-    sheet = Sheet(manifest(cluster={"trainer": {"gpus": 1, "memory": "64Gi"}}), tmp_path)
-    sheet.switch(at("spec.cluster.trainer"), False)
+    sheet = FormState(manifest(cluster={"trainer": {"gpus": 1, "memory": "64Gi"}}), tmp_path)
+    sheet.switch(field_at("spec.cluster.trainer"), False)
     sheet.put(essentials.GPUS, 2)
     assert spec_of(sheet)["cluster"] == {"trainer": {"gpus": 2, "memory": "64Gi"}}

@@ -8,8 +8,8 @@ import pytest
 
 from e2e.cluster.shell import until
 from kubectl_nrl.form import layout, loading
-from kubectl_nrl.form.fields import ROOT, SPEC, Kind
-from kubectl_nrl.form.state import Sheet, check
+from kubectl_nrl.form.fields import ROOT, SPEC, FieldKind
+from kubectl_nrl.form.state import FormState, validate_document
 from kubectl_nrl.manifest.loading import load
 from nrl_api import names
 from nrl_api.errors import UserError
@@ -29,11 +29,13 @@ ESSENTIALS = {
 
 def unfolded(field):
     """Every section on, and an item in every list, or one of each kind of reward."""
-    if field.place[-1:] == ("rewards",) and field.kind is Kind.LIST:
+    if field.place[-1:] == ("rewards",) and field.kind is FieldKind.LIST:
         return [{"name": name} for name in (*BUILT_IN, "a:b")]
-    if field.kind is Kind.LIST:
+    if field.kind is FieldKind.LIST:
         return [unfolded(field / 0)]
-    return {each.place[-1]: unfolded(each) for each in field.children if each.kind in (Kind.SECTION, Kind.LIST)}
+    return {
+        each.place[-1]: unfolded(each) for each in field.children if each.kind in (FieldKind.SECTION, FieldKind.LIST)
+    }
 
 
 def unfolded_sheets(folder):
@@ -47,14 +49,14 @@ def unfolded_sheets(folder):
         {"algorithm": {"importanceSampling": "dppo"}},
         {"entrypoint": ["a"]},
     )
-    return [Sheet(everything | {"spec": spec}, folder) for spec in specs]
+    return [FormState(everything | {"spec": spec}, folder) for spec in specs]
 
 
 def test_every_field_of_the_spec_can_be_reached(open_form, no_cluster, tmp_path):
     form = open_form()
     reached = set()
     for sheet in unfolded_sheets(tmp_path):
-        form.begin_with(form.desk.add_sheet(sheet))
+        form.begin_with(form.context.add_sheet(sheet))
         reached |= {re.sub(r"\[\d+\]", "[]", path) for path in form.all_fields()}
     fields = {path for path, node, _ in openapi.fields(openapi.schema_of(RLRun)) if "properties" not in node}
     assert len(fields) > 350
@@ -68,7 +70,7 @@ def test_any_half_typed_text_is_shown_as_typed(seed, open_form, no_cluster, tmp_
     texts = [*AWKWARD, "", " ", "-", "1e", "0", "-1", "nan", "9" * 5000, "[", "{a: 1}", "[1]", "a:", "*a", "gs://"]
     for sheet in unfolded_sheets(tmp_path):
         for tab in layout.tabs():
-            form.begin_with(form.desk.add_sheet(sheet)).show(tab)
+            form.begin_with(form.context.add_sheet(sheet)).show(tab)
             boxes = [path for path, widget in form.fields.items() if widget.kind in ("line", "multiline")]
             typed = {path: chance.choice(texts) for path in boxes}
             for path, text in typed.items():
@@ -88,7 +90,7 @@ def test_a_new_field_appears_with_its_description(open_form, no_cluster, monkeyp
 def test_an_example_survives_loading_and_switching(file, open_form, no_cluster):
     form = open_form().load(path=str(file))
     loaded = form.manifest
-    assert check(loaded)[0].document() == load(str(file)).run.document()
+    assert validate_document(loaded)[0].document() == load(str(file)).run.document()
     assert form.view.notice == ""
 
     before = {tab: form.show(tab).view.widgets for tab in (*layout.tabs(), None)}
@@ -227,7 +229,7 @@ def test_without_a_cluster_it_says_so_and_still_builds(open_form, no_cluster):
     form = open_form()
     assert "kubectl is not on PATH" in form.lines("quiet")[0]
     assert not form.view.can_launch
-    assert check(form.manifest)[1] == []
+    assert validate_document(form.manifest)[1] == []
 
 
 def test_a_file_that_cannot_load_leaves_the_form_as_it_was(open_form, no_cluster, tmp_path):
@@ -242,7 +244,7 @@ def test_an_upload_and_a_copied_run_take_the_folder_of_the_form(open_form, no_cl
     form = open_form().load(path=str(write_manifest(tmp_path / "project/base.yaml", manifest())))
     form.load(path="upload.yaml", content=base64.b64encode(b"extends: base.yaml\nspec: {project: a}"))
     assert form.manifest == manifest(project="a")
-    form.load(copied=form.desk.add_sheet(loading.from_run(manifest("copy"), tmp_path)))
+    form.load(copied=form.context.add_sheet(loading.from_run(manifest("copy"), tmp_path)))
     assert form.manifest == manifest("copy")
     assert form.view.footnotes[0].text.endswith(f"start from {tmp_path / 'project'}")
 

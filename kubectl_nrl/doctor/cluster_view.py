@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from kubectl_nrl.cluster.kubectl import Kubectl, KubectlError, Object
-from kubectl_nrl.doctor.models import Node, PodSpec
+from kubectl_nrl.doctor.pod_models import Node, PodSpec
 from nrl_api import names
 from nrl_api.rlprofile import DEFAULT
 from nrl_api.spec.pods import GPU_TYPE_LABEL
@@ -16,7 +16,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _LIVE = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
 
 
-class Cluster:
+class ClusterView:
     """None means that the user may not look."""
 
     def __init__(self, kubectl: Kubectl) -> None:

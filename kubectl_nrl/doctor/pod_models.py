@@ -41,7 +41,7 @@ class Taint(Record):
         return f"{self.key}{f'={self.value}' if self.value else ''}:{self.effect}"
 
 
-class Toleration(Record):
+class PodToleration(Record):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -111,7 +111,7 @@ class PodSpec(Record):
     node_name: str | None = None
     node_selector: dict[str, str] = Field(default_factory=dict)
     affinity: Affinity = Field(default_factory=Affinity)
-    tolerations: list[Toleration] = Field(default_factory=list)
+    tolerations: list[PodToleration] = Field(default_factory=list)
     volumes: list[Volume] = Field(default_factory=list)
     priority_class_name: str | None = None
     active_deadline_seconds: int | None = None
@@ -143,7 +143,7 @@ class PodSpec(Record):
 
 
 @dataclass(frozen=True)
-class Group:
+class PodSet:
     """The pods of one role."""
 
     role: str
