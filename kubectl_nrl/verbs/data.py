@@ -93,7 +93,7 @@ def _describe(preview: Any, shown: int) -> None:
 def _row(preview: Any, row: Any) -> str:
     state = f"dropped: {row.dropped}" if row.dropped else "truncated" if row.truncated else ""
     lines = [f"{one_line(preview.where(row))}{f' ({state})' if state else ''}"]
-    for (name, pieces), side in zip(preview.pieces(row).items(), row.sides, strict=True):
+    for (name, pieces), side in zip(preview.pieces(row).items(), row.sequences, strict=True):
         learned = f", of which the {sum(side.loss_mask)} in {_OPEN}{_CLOSE} are learned" if side.loss_mask else ""
         text = "".join(f"{_OPEN}{piece}{_CLOSE}" if own else piece for piece, own in pieces)
         title = "conversation" if name == "reply" else name

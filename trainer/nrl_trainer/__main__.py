@@ -17,7 +17,7 @@ from nrl_pod.launcher import exit_with_the_launcher
 from nrl_trainer import failures
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver.watchdog import Watchdog
-from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
+from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_models
 from nrl_trainer.preflight import image, start_deadline, termination_message
 from nrl_trainer.preflight.checks import check_run
 
@@ -61,7 +61,7 @@ def _carry_out(assignment: TrainingJobConfig, channel: Channel, watch: Watchdog)
         uid=assignment.uid,
         download_weights=not pods_fetch_models(assignment),
         thorough=(only_checks or assignment.local) and spec.cluster.gpus > 0,
-        on_download=DownloadReport(channel),
+        on_download=DownloadReporter(channel),
     )
     if inputs.memory_estimate:
         channel.send(MemoryEstimated(memory=inputs.memory_estimate, disk=inputs.disk_estimate))

@@ -16,10 +16,10 @@ from nrl_api.protocol.job_config import TRAINER_ENVIRONMENT, TrainingJobConfig
 from nrl_api.spec.data import DataSet
 from nrl_api.status import Progress
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.data import sources
+from nrl_trainer.data.readers import sources
 from nrl_trainer.hub import download_progress
 from nrl_trainer.hub.client import HubClient
-from nrl_trainer.hub.download_progress import DownloadReport
+from nrl_trainer.hub.download_progress import DownloadReporter
 from nrl_trainer.preflight import start_deadline
 from tests.support.common import spec, tiny_model
 from tests.support.trainer import mock_hub
@@ -73,11 +73,11 @@ def test_a_download_that_hangs_is_no_progress(tmp_path, quickly):
 
 def test_a_download_during_training_leaves_the_message_to_the_steps(tmp_path):
     channel = Channel(tmp_path, 1)
-    DownloadReport(channel)("org/tiny", 3 * 2**29)
+    DownloadReporter(channel)("org/tiny", 3 * 2**29)
     before = channel.summary()
     assert before.message == "Downloading org/tiny: 1.5 GiB so far"
     channel.send(ProgressUpdate(progress=Progress(step=3)))
-    DownloadReport(channel)("org/tiny", 2**31)
+    DownloadReporter(channel)("org/tiny", 2**31)
     assert channel.summary().message == "Training: 3 steps done"
     assert channel.summary().downloaded_at > before.downloaded_at
 
@@ -88,7 +88,7 @@ def test_a_preflight_runs_out_of_time_only_once_the_bytes_stop(tmp_path, quickly
     ended = threading.Event()
     start_deadline.enforce(1, channel, lambda ending: (endings.append(ending), ended.set()))
     for mebibytes in range(1, 16):
-        DownloadReport(channel)("org/tiny", mebibytes * 2**20)
+        DownloadReporter(channel)("org/tiny", mebibytes * 2**20)
         assert not ended.wait(0.1)
     assert ended.wait(10)
     assert endings[0].cause == "StartTimeout"

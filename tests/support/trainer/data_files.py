@@ -13,7 +13,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from nrl_api.spec.data import DataSet
-from nrl_trainer.data import sources
+from nrl_trainer.data.readers import sources
 
 
 def read(path, cache=None, field="train", copy=None, **more):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from itertools import count, groupby
 from pathlib import Path
 
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.single_turn import RolloutRequest
 from nrl_trainer.rollout.workflows.function import WorkflowFn
@@ -96,7 +96,7 @@ class Bench:
         """`script` is a function, one reply, or a list of them."""
         self.spec = spec(workflow={"name": "tasks:solve", **workflow}, **changes or {})
         self.tokenizer = tokenizer_of(family)
-        self.chat = Chat(self.spec.data, self.tokenizer)
+        self.chat = ChatRenderer(self.spec.data, self.tokenizer)
         replies = iter(script) if isinstance(script, list) else None
         scripted = script if callable(script) else lambda _: next(replies) if replies else script
         self.engines = ScriptedRollouts(self.tokenizer, scripted)

@@ -73,7 +73,7 @@ class AuxiliaryModelWorker(EngineWorker):
     def _request(self, question: AuxiliaryRequest) -> Request | str:
         """Or else why there is none."""
         try:
-            contents = [self._chat.enough_of(message["content"], self._longest) for message in question.messages]
+            contents = [self._chat.truncate_if_huge(message["content"], self._longest) for message in question.messages]
             messages = [
                 message | {"content": content} for message, content in zip(question.messages, contents, strict=True)
             ]

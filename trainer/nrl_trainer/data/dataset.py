@@ -7,16 +7,16 @@ from typing import Generic, Protocol, TypeVar
 
 from nrl_api.errors import UserError
 from nrl_trainer.data import order
-from nrl_trainer.data.chat import Chat
-from nrl_trainer.data.tokenization import Encoded, Encoder
-from nrl_trainer.data.validation import Survey
+from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.tokenization import RowTokenizer, TokenizedRow
+from nrl_trainer.data.validation import ValidationResult
 from nrl_trainer.experience import Example, Prompt
 from nrl_trainer.samples import derive_seed
 
 T = TypeVar("T")
 
 
-class Rows(Protocol[T]):
+class RowSource(Protocol[T]):
     def __len__(self) -> int:
         """Of one pass."""
 
@@ -26,24 +26,24 @@ class Rows(Protocol[T]):
 
 @dataclass(frozen=True)
 class DataSets:
-    chat: Chat
-    prompts: Rows[Prompt] | None  # `train` or `mixture`, for RL.
-    examples: Rows[Example] | None  # Or for sft and dpo.
-    warm_up: Rows[Example] | None
-    expert: Rows[Example] | None
-    eval_prompts: dict[str, Rows[Prompt]]  # By their names.
-    eval_examples: dict[str, Rows[Example]]
+    chat: ChatRenderer
+    prompts: RowSource[Prompt] | None  # `train` or `mixture`, for RL.
+    examples: RowSource[Example] | None  # Or for sft and dpo.
+    warm_up: RowSource[Example] | None
+    expert: RowSource[Example] | None
+    eval_prompts: dict[str, RowSource[Prompt]]  # By their names.
+    eval_examples: dict[str, RowSource[Example]]
     fingerprint: str  # Of all sets but those of `eval`.
     eval_fingerprint: str
 
 
 @dataclass(frozen=True)
-class Kept(Generic[T]):
+class KeptRows(Generic[T]):
     """The rows of one set that were not dropped. They are read and tokenized as they are taken."""
 
-    encoder: Encoder
-    survey: Survey
-    make: Callable[[Encoder, Encoded], T]
+    encoder: RowTokenizer
+    survey: ValidationResult
+    make: Callable[[RowTokenizer, TokenizedRow], T]
     seed: int | None  # None keeps the file's order.
 
     def __len__(self) -> int:
@@ -65,8 +65,8 @@ class Kept(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Mixture(Generic[T]):
-    sources: Sequence[Rows[T]]
+class RowMixture(Generic[T]):
+    sources: Sequence[RowSource[T]]
     weights: Sequence[float]
 
     def __len__(self) -> int:
@@ -80,12 +80,12 @@ class Mixture(Generic[T]):
         return [next(rows[source]) for source, _ in places]
 
 
-def as_prompt(encoder: Encoder, row: Encoded) -> Prompt:
+def as_prompt(encoder: RowTokenizer, row: TokenizedRow) -> Prompt:
     columns = {name: row.row.get(name) for name in encoder.table.columns if name != "prompt"}
     where = encoder.table.locate(row.index)
-    (side,) = row.sides
+    (side,) = row.sequences
     return Prompt(where, row.shape.content, side.tokens, columns, encoder.field, side.images)
 
 
-def as_example(encoder: Encoder, row: Encoded) -> Example:
-    return Example(encoder.table.locate(row.index), tuple(side.sample() for side in row.sides), encoder.field)
+def as_example(encoder: RowTokenizer, row: TokenizedRow) -> Example:
+    return Example(encoder.table.locate(row.index), tuple(side.sample() for side in row.sequences), encoder.field)

@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.columns import VERL, VERL_ANSWER, Layout
-from nrl_trainer.data.messages import content_of
-from nrl_trainer.data.table import Row, Table, folded
+from nrl_trainer.data.columns.roles import VERL, VERL_ANSWER, ColumnRoles
+from nrl_trainer.data.conversations.messages import content_of
+from nrl_trainer.data.table import Row, Table, column_key
 from nrl_trainer.data.values import as_flag, as_text, nested
 
 ANSWER = "answer"
@@ -21,24 +21,24 @@ def is_verl(table: Table) -> bool:
     return isinstance(model, dict) and "ground_truth" in model
 
 
-def viewed(table: Table, answer: str | None, layout: Layout | None) -> Table:
+def with_standard_columns(table: Table, answer: str | None, roles: ColumnRoles | None) -> Table:
     """Every row has every column, also under its name in lower case, and its answer as `answer`."""
-    rows = _Rows(table, answer, layout)
+    rows = _Rows(table, answer, roles)
     return replace(table, rows=rows, columns=[*dict.fromkeys([*rows.names, *[ANSWER] * rows.has_answers])])
 
 
 class _Rows(Sequence[Row]):
-    def __init__(self, table: Table, answer: str | None, layout: Layout | None) -> None:
+    def __init__(self, table: Table, answer: str | None, roles: ColumnRoles | None) -> None:
         self._rows = table.rows
         self._answer = answer
-        self._aliases = [(name, folded(name)) for name in table.columns if name != folded(name)]
+        self._aliases = [(name, column_key(name)) for name in table.columns if name != column_key(name)]
         self.names = list(dict.fromkeys([*table.columns, *(alias for _, alias in self._aliases)]))
         self._objects = [name for name in (VERL, "extra_info") if name in self.names]
         self._conversation: str | None = None
         self._finds_answers = False  # Whether each row is searched for one, since no column has them.
         self.has_answers = bool(answer)
-        if not answer and layout and layout.use == "prompts" and ANSWER not in self.names:
-            self._conversation = layout.prompt
+        if not answer and roles and roles.use == "prompts" and ANSWER not in self.names:
+            self._conversation = roles.prompt
             self._finds_answers = True
             self.has_answers = any(row[ANSWER] is not None for row in islice(self, _GLANCE))
 

@@ -31,7 +31,7 @@ class Table:
         return cls(rows, columns, lambda index: f"{name}, row {index + 1}", lambda _: None, fingerprint(rows), key)
 
 
-def folded(column: str) -> str:
+def column_key(column: str) -> str:
     """What is the same for all spellings of a column's name."""
     return column.strip().lower()
 
@@ -43,14 +43,14 @@ def is_number(value: object) -> bool:
 def fingerprint(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(essence(row))
+        digest.update(canonical_bytes(row))
     return digest.hexdigest()
 
 
-def essence(row: Row) -> bytes:
+def canonical_bytes(row: Row) -> bytes:
     """What every format can say of a row: CSV has no numbers or nulls, and Parquet no missing keys."""
     cells = {
-        folded(column): repr(value) if is_number(value) else value
+        column_key(column): repr(value) if is_number(value) else value
         for column, value in row.items()
         if value is not None and value != ""
     }

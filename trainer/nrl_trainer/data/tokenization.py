@@ -8,23 +8,23 @@ from itertools import islice
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.chat import Chat, Span
-from nrl_trainer.data.columns import Layout, Use
-from nrl_trainer.data.conversations import (
+from nrl_trainer.data.chat.prerendered import PrerenderedPrompts
+from nrl_trainer.data.chat.renderer import ChatRenderer, Span
+from nrl_trainer.data.chat.turns import Turns
+from nrl_trainer.data.columns.roles import ColumnRoles, DataUse
+from nrl_trainer.data.conversations.images import ImageReader, RowImage
+from nrl_trainer.data.conversations.row_parser import (
     EQUAL_SIDES,
     NO_REPLY,
     Conversation,
-    Passage,
-    Shape,
+    ParsedRow,
+    PlainText,
     consumed_columns,
-    shape_of,
+    parse_row,
 )
-from nrl_trainer.data.images import Image, ImageReader
+from nrl_trainer.data.conversations.tools import name_of
+from nrl_trainer.data.row_warnings import UnseenColumns, left_out_by_template
 from nrl_trainer.data.table import Row, Table
-from nrl_trainer.data.templated import Templated
-from nrl_trainer.data.tools import name_of
-from nrl_trainer.data.turns import Turns
-from nrl_trainer.data.unused_columns import UnseenColumns, left_out_by_template
 from nrl_trainer.samples import Completion, Images, Sample
 
 LONG_PROMPT = "prompt too long"
@@ -34,37 +34,37 @@ _BATCH_CHARACTERS = 2**19
 
 
 @dataclass(frozen=True)
-class Limit:
+class TokenLimit:
     tokens: int
     field: str  # That sets it.
 
 
 @dataclass(frozen=True)
-class Limits:
-    prompt: Limit
-    whole: Limit
+class LengthLimits:
+    prompt: TokenLimit
+    whole: TokenLimit
     overlong: str
 
     @classmethod
-    def of(cls, spec: TrainingSpec, use: Use, context: int | None) -> "Limits":
+    def of(cls, spec: TrainingSpec, use: DataUse, context: int | None) -> "LengthLimits":
         data = spec.data
-        prompts = [Limit(data.max_prompt_tokens, "spec.data.maxPromptTokens")]
-        wholes = [Limit(data.max_tokens, "spec.data.maxTokens")]
+        prompts = [TokenLimit(data.max_prompt_tokens, "spec.data.maxPromptTokens")]
+        wholes = [TokenLimit(data.max_tokens, "spec.data.maxTokens")]
         if use == "prompts":
-            prompts.append(Limit(spec.max_episode_tokens - 1, "spec.data.maxTokens"))
+            prompts.append(TokenLimit(spec.max_episode_tokens - 1, "spec.data.maxTokens"))
         if context:
-            wholes.append(Limit(context, "spec.model.name"))
+            wholes.append(TokenLimit(context, "spec.model.name"))
             if use == "prompts":
-                prompts.append(Limit(context - spec.rollout.max_new_tokens, "spec.rollout.maxNewTokens"))
+                prompts.append(TokenLimit(context - spec.rollout.max_new_tokens, "spec.rollout.maxNewTokens"))
         prompt, whole = (min(limits, key=lambda limit: limit.tokens) for limits in (prompts, wholes))
         return cls(prompt, whole, data.overlong)
 
 
 @dataclass(frozen=True)
-class Side:
+class TokenizedSequence:
     text: str
     tokens: list[int]
-    places: list[Span]  # Of the tokens in the text. A prompt has neither these nor the next.
+    offsets: list[Span]  # Of the tokens in the text. A prompt has neither these nor the next.
     loss_mask: list[bool]
     images: Images = ()
     images_end: int = 0  # It cannot be cut before this token.
@@ -80,13 +80,17 @@ class Side:
             self.tokens[:start], Completion(self.tokens[start:], [], loss_mask=self.loss_mask[start:]), self.images
         )
 
-    def cut(self, length: int) -> "Side":
-        text = self.text[: self.places[length - 1][1]] if length < len(self.tokens) else self.text
+    def cut(self, length: int) -> "TokenizedSequence":
+        text = self.text[: self.offsets[length - 1][1]] if length < len(self.tokens) else self.text
         return replace(
-            self, text=text, tokens=self.tokens[:length], places=self.places[:length], loss_mask=self.loss_mask[:length]
+            self,
+            text=text,
+            tokens=self.tokens[:length],
+            offsets=self.offsets[:length],
+            loss_mask=self.loss_mask[:length],
         )
 
-    def showing(self, images: list[Image], placeholder: int) -> "Side":
+    def showing(self, images: list[RowImage], placeholder: int) -> "TokenizedSequence":
         """With each image's tokens in place of its placeholder."""
         found = [at for at, token in enumerate(self.tokens) if token == placeholder]
         if self.partial and len(found) < len(images):  # The others are past the limits, so it cannot be cut at all.
@@ -98,81 +102,87 @@ class Side:
                 "must write one for each image, and the text may hold none"
             )
         tokens = list(self.tokens)
-        places = list(self.places)
+        offsets = list(self.offsets)
         own = list(self.loss_mask)
         for at, image in zip(reversed(found), reversed(images), strict=True):
             tokens[at : at + 1] = image.tokens
-            places[at : at + 1] = places[at : at + 1] * len(image.tokens)
+            offsets[at : at + 1] = offsets[at : at + 1] * len(image.tokens)
             own[at : at + 1] = own[at : at + 1] * len(image.tokens)
         end = found[-1] + len(tokens) - len(self.tokens) + 1 if found else 0
-        return Side(self.text, tokens, places, own, tuple(image.file for image in images), end, self.partial)
+        return TokenizedSequence(
+            self.text, tokens, offsets, own, tuple(image.file for image in images), end, self.partial
+        )
 
 
 @dataclass(frozen=True)
-class Encoded:
+class TokenizedRow:
     index: int
     row: Row
-    shape: Shape
-    sides: tuple[Side, ...]
+    shape: ParsedRow
+    sequences: tuple[TokenizedSequence, ...]
     dropped: str | None = None  # The reason.
     truncated: bool = False
     warnings: tuple[str, ...] = ()  # What the row has and the model does not get.
 
 
 @contextmanager
-def blaming(table: Table, index: int) -> Iterator[None]:
+def locating_errors(table: Table, index: int) -> Iterator[None]:
     try:
         yield
     except (UserError, UnicodeEncodeError) as error:
         raise UserError(one_line(f"{table.locate(index)}: {error}")) from error.__cause__
 
 
-class Encoder:
-    def __init__(self, table: Table, layout: Layout, field: str, chat: Chat, limits: Limits, prefix: str) -> None:
+class RowTokenizer:
+    def __init__(
+        self, table: Table, roles: ColumnRoles, field: str, chat: ChatRenderer, limits: LengthLimits, prefix: str
+    ) -> None:
         self.table = table
-        self.layout = layout
+        self.roles = roles
         self.field = field
         self.chat = chat
         self.limits = limits
         self.prefix = prefix
-        self._learns = layout.use != "prompts"
-        self._templated = Templated(chat)
-        self._unseen = UnseenColumns(table.columns, layout, field)
-        self._images = ImageReader(chat.processor, layout)
+        self._learns = roles.use != "prompts"
+        self._templated = PrerenderedPrompts(chat)
+        self._unseen = UnseenColumns(table.columns, roles, field)
+        self._images = ImageReader(chat.processor, roles)
         if self._learns and not chat.tokenizer.is_fast:
             raise UserError("spec.model.name: its tokenizer cannot tell where a turn is; add a tokenizer.json")
 
-    def encode(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Encoded]:
+    def encode(self, rows: Iterable[tuple[int, Row]]) -> Iterator[TokenizedRow]:
         """In batches, which the tokenizer spreads over the cores."""
         for batch in _batches(self._render(index, row) for index, row in rows):
             texts = [start for each in batch for start in each.starts]
             no_template = not self.chat.has_template
-            plain = [no_template or isinstance(side, Passage) for each in batch for side in each.shape.sides]
+            plain = [no_template or isinstance(side, PlainText) for each in batch for side in each.shape.sequences]
             tokens = iter(self.chat.encode_all(texts, plain=plain, places=self._learns))
             for each in batch:
                 found = zip(each.texts, each.starts, islice(tokens, len(each.texts)), strict=True)
-                sides = tuple(
-                    Side(start, ids, places, _mask(places, spans), partial=len(start) < len(text))
-                    for (text, spans), start, (ids, places) in found
+                sequences = tuple(
+                    TokenizedSequence(start, ids, offsets, _mask(offsets, spans), partial=len(start) < len(text))
+                    for (text, spans), start, (ids, offsets) in found
                 )
                 if processor := self.chat.processor:
-                    with blaming(self.table, each.index):
-                        shown = zip(sides, each.images, strict=True)
-                        sides = tuple(side.showing(images, processor.image_token_id) for side, images in shown)
-                yield self._judged(each, sides)
+                    with locating_errors(self.table, each.index):
+                        shown = zip(sequences, each.images, strict=True)
+                        sequences = tuple(side.showing(images, processor.image_token_id) for side, images in shown)
+                yield self._judged(each, sequences)
 
     def _render(self, index: int, row: Row) -> "_Rendered":
-        with blaming(self.table, index):
-            shape = shape_of(row, self.layout, self.field, has_template=self.chat.has_template)
+        with locating_errors(self.table, index):
+            shape = parse_row(row, self.roles, self.field, has_template=self.chat.has_template)
             shape, images = self._images.placed(shape, row, self.table.folder_of(index))
-            texts = [self._text(side) for side in shape.sides]
+            texts = [self._text(side) for side in shape.sequences]
             for text, _ in texts:
                 text.encode()  # Names the fault of a lone surrogate, which the tokenizer would not.
         limit = max(self.limits.prompt.tokens, self.limits.whole.tokens if self._learns else 0)
-        return _Rendered(index, row, shape, texts, [self.chat.enough_of(text, limit) for text, _ in texts], images)
+        return _Rendered(
+            index, row, shape, texts, [self.chat.truncate_if_huge(text, limit) for text, _ in texts], images
+        )
 
-    def _text(self, side: Conversation | Passage) -> tuple[str, list[Span]]:
-        if isinstance(side, Passage):
+    def _text(self, side: Conversation | PlainText) -> tuple[str, list[Span]]:
+        if isinstance(side, PlainText):
             opened = self.chat.opened(side.text)
             text = self.chat.closed(opened)
             return text, [(len(opened) - len(side.text) + side.start, len(text.rstrip()))]
@@ -188,42 +198,46 @@ class Encoder:
             raise UserError("the model's chat template leaves the tools out; choose another model, or remove them")
         return text + self.prefix, spans
 
-    def _judged(self, row: "_Rendered", sides: tuple[Side, ...]) -> Encoded:
+    def _judged(self, row: "_Rendered", sequences: tuple[TokenizedSequence, ...]) -> TokenizedRow:
         limits = self.limits
         dropped = row.shape.dropped
         truncated = False
-        if not dropped and self._learns and not all(True in side.loss_mask or side.partial for side in sides):
+        if not dropped and self._learns and not all(True in side.loss_mask or side.partial for side in sequences):
             dropped = NO_REPLY
         if not dropped:
-            prompt = max(side.prompt_length for side in sides)
-            whole = max(len(side.tokens) for side in sides)
+            prompt = max(side.prompt_length for side in sequences)
+            whole = max(len(side.tokens) for side in sequences)
             if prompt > limits.prompt.tokens:
-                dropped = self._overlong(row, sides, LONG_PROMPT, prompt, limits.prompt)
+                dropped = self._overlong(row, sequences, LONG_PROMPT, prompt, limits.prompt)
             elif self._learns and whole > limits.whole.tokens:
-                kept = max(prompt, *(side.images_end for side in sides))
+                kept = max(prompt, *(side.images_end for side in sequences))
                 if truncated := limits.overlong == "truncate" and kept < limits.whole.tokens:
-                    sides = tuple(side.cut(limits.whole.tokens) for side in sides)
+                    sequences = tuple(side.cut(limits.whole.tokens) for side in sequences)
                 else:
-                    dropped = self._overlong(row, sides, LONG_WHOLE, whole, limits.whole)
+                    dropped = self._overlong(row, sequences, LONG_WHOLE, whole, limits.whole)
         if (
-            not dropped and len(sides) == 2 and sides[0].tokens == sides[1].tokens
+            not dropped and len(sequences) == 2 and sequences[0].tokens == sequences[1].tokens
         ):  # As they may be once cut or trimmed.
             dropped = EQUAL_SIDES
-        return Encoded(row.index, row.row, row.shape, sides, dropped, truncated and not dropped, self._warnings(row))
+        return TokenizedRow(
+            row.index, row.row, row.shape, sequences, dropped, truncated and not dropped, self._warnings(row)
+        )
 
     def _warnings(self, row: "_Rendered") -> tuple[str, ...]:
         if row.shape.dropped:
             return ()
         texts = [text for text, _ in row.texts]
         lines = [*row.shape.warnings, *self._unseen.warnings(row.row, texts, consumed_columns(row.row))]
-        for side, text in zip(row.shape.sides, texts, strict=True):
+        for side, text in zip(row.shape.sequences, texts, strict=True):
             if isinstance(side, Conversation):
                 lines += left_out_by_template(self.chat, side, text)
         return tuple(lines)
 
-    def _overlong(self, row: "_Rendered", sides: tuple[Side, ...], reason: str, length: int, limit: Limit) -> str:
+    def _overlong(
+        self, row: "_Rendered", sequences: tuple[TokenizedSequence, ...], reason: str, length: int, limit: TokenLimit
+    ) -> str:
         if self.limits.overlong == "fail":
-            count = f"at least {length}" if any(side.partial for side in sides) else length
+            count = f"at least {length}" if any(side.partial for side in sequences) else length
             raise UserError(
                 f"{self.table.locate(row.index)}: {reason}: it has {count} tokens, and {limit.field} allows "
                 f"{limit.tokens}; change that, or set spec.data.overlong to drop"
@@ -235,10 +249,10 @@ class Encoder:
 class _Rendered:
     index: int
     row: Row
-    shape: Shape
+    shape: ParsedRow
     texts: list[tuple[str, list[Span]]]  # Each side's, with what is learned of it.
     starts: list[str]  # What is tokenized of each text, which is all of it unless it is huge.
-    images: list[list[Image]]
+    images: list[list[RowImage]]
 
 
 def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
@@ -254,11 +268,11 @@ def _batches(rows: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
     yield batch
 
 
-def _mask(places: list[Span], spans: list[Span]) -> list[bool]:
+def _mask(offsets: list[Span], spans: list[Span]) -> list[bool]:
     """A token is learned if any of it lies in a span. The first never is, since nothing comes before it."""
-    own = [False] * len(places)
+    own = [False] * len(offsets)
     for start, end in spans:
-        first = max(1, bisect_right(places, start, key=lambda place: place[1]))
-        last = bisect_left(places, end, key=lambda place: place[0])
+        first = max(1, bisect_right(offsets, start, key=lambda place: place[1]))
+        last = bisect_left(offsets, end, key=lambda place: place[0])
         own[first:last] = [True] * (last - first)
     return own

@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.data.tokenization import LONG_PROMPT, LONG_WHOLE, Encoded, Encoder
+from nrl_trainer.data.tokenization import LONG_PROMPT, LONG_WHOLE, RowTokenizer, TokenizedRow
 from nrl_trainer.models import vision
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _MOST_WARNINGS = 20
 
 
 @dataclass
-class Survey:
+class ValidationResult:
     kept: int = 0
     truncated: int = 0
     dropped: Counter[str] = field(default_factory=Counter)  # By reason.
@@ -34,10 +34,10 @@ class Survey:
         """In the table, of the kept row at `place`."""
         return place + bisect_right(self.gaps, place)
 
-    def warning_lines(self, encoder: Encoder) -> list[str]:
+    def warning_lines(self, encoder: RowTokenizer) -> list[str]:
         return [one_line(f"{encoder.table.locate(index)}: {warning}") for warning, index in self.warnings.items()]
 
-    def add(self, row: Encoded) -> None:
+    def add(self, row: TokenizedRow) -> None:
         for warning in row.warnings:
             if len(self.warnings) < _MOST_WARNINGS:
                 self.warnings.setdefault(warning, row.index)
@@ -48,9 +48,11 @@ class Survey:
         self.dropped[row.dropped] += 1
         self.gaps.append(self.kept)
         if row.dropped in (LONG_PROMPT, LONG_WHOLE):
-            length = max(side.prompt_length if row.dropped == LONG_PROMPT else len(side.tokens) for side in row.sides)
+            length = max(
+                side.prompt_length if row.dropped == LONG_PROMPT else len(side.tokens) for side in row.sequences
+            )
             self.shortest[row.dropped] = min(length, self.shortest.get(row.dropped, length))
-            self.partial |= any(side.partial for side in row.sides)
+            self.partial |= any(side.partial for side in row.sequences)
 
     def __str__(self) -> str:
         parts = [
@@ -60,7 +62,7 @@ class Survey:
         reasons = ", ".join(f"{count} for {reason}" for reason, count in self.dropped.most_common())
         return ", ".join(parts) + f"; dropped: {reasons or 'none'}"
 
-    def require_rows(self, encoder: Encoder) -> None:
+    def require_rows(self, encoder: RowTokenizer) -> None:
         if self.kept:
             return
         for reason, what, limit in (
@@ -77,7 +79,7 @@ class Survey:
         raise UserError(f"spec.data.{encoder.field}: that leaves {self}; `kubectl nrl data` shows them")
 
 
-def rows_of(encoder: Encoder, most: int | None) -> Iterator[Encoded]:
+def tokenize_in_order(encoder: RowTokenizer, most: int | None) -> Iterator[TokenizedRow]:
     """In the file's order, with those dropped, until `most` are kept. No row after those is looked at."""
     rows: Iterable[tuple[int, dict[str, object]]] = enumerate(encoder.table.rows)
     if most is None:
@@ -92,12 +94,12 @@ def rows_of(encoder: Encoder, most: int | None) -> Iterator[Encoded]:
             yield row
 
 
-def survey(encoder: Encoder, most: int | None, cache: Path | None) -> Survey:
+def validate(encoder: RowTokenizer, most: int | None, cache: Path | None) -> ValidationResult:
     file = cache / f"survey-{_key(encoder, most)}" if cache else None
     if file and (found := _load(file)):
         return found
-    found = Survey()
-    for row in rows_of(encoder, most):
+    found = ValidationResult()
+    for row in tokenize_in_order(encoder, most):
         found.add(row)
     found.require_rows(encoder)
     if file:
@@ -105,25 +107,25 @@ def survey(encoder: Encoder, most: int | None, cache: Path | None) -> Survey:
     return found
 
 
-def _key(encoder: Encoder, most: int | None) -> str:
+def _key(encoder: RowTokenizer, most: int | None) -> str:
     """Our own code is a part of it, since another version may drop other rows."""
-    code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))] + [
+    code = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))] + [
         Path(vision.__file__).read_bytes()
     ]
-    settings = (encoder.layout, encoder.limits, encoder.prefix, most, encoder.chat.fingerprint)
+    settings = (encoder.roles, encoder.limits, encoder.prefix, most, encoder.chat.fingerprint)
     return hashlib.sha256(repr((encoder.table.quick_key, settings, code, version("transformers"))).encode()).hexdigest()
 
 
-def _load(file: Path) -> Survey | None:
+def _load(file: Path) -> ValidationResult | None:
     with suppress(OSError, ValueError):
         digest, header, gaps = file.read_bytes().split(b"\n", 2)
         if digest == _digest(header, gaps):
             kept, truncated, dropped, warnings = json.loads(header)
-            return Survey(kept, truncated, Counter(dropped), gaps=array("I", gaps), warnings=warnings)
+            return ValidationResult(kept, truncated, Counter(dropped), gaps=array("I", gaps), warnings=warnings)
     return None
 
 
-def _save(found: Survey, file: Path) -> None:
+def _save(found: ValidationResult, file: Path) -> None:
     header = json.dumps([found.kept, found.truncated, found.dropped, found.warnings]).encode()
     gaps = found.gaps.tobytes()
     try:

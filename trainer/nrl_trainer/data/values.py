@@ -41,7 +41,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def as_written(value: Any) -> Any:
+def without_columnar_artifacts(value: Any) -> Any:
     """A nested value without what a columnar format may have added to it."""
     return with_integers(without_nulls(value))
 

@@ -32,7 +32,7 @@ from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
 from nrl_trainer.driver.state import TrainState
 from nrl_trainer.driver.watchdog import Watchdog
-from nrl_trainer.hub.download_progress import DownloadReport, pods_fetch_models
+from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_models
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.preflight.run_inputs import RunInputs
@@ -122,7 +122,7 @@ def load_weights(spec: TrainingSpec, policy: TrainGroup, stored: StoredCheckpoin
 
 def _relay_downloads(channel: Channel, watch: Watchdog, has_begun: threading.Event) -> Address:
     """Returns the address to which workers report their downloads."""
-    report_download = DownloadReport(channel)
+    report_download = DownloadReporter(channel)
 
     def on_download(name: str, received: int) -> None:
         report_download(name, received)

@@ -36,7 +36,7 @@ def pods_fetch_models(assignment: JobConfig) -> bool:
     return bool(storage and storage.uri and not assignment.local)
 
 
-class DownloadReport:
+class DownloadReporter:
     """Turns the progress of all downloads into an event every few seconds, and a line of the log every minute."""
 
     def __init__(self, channel: Channel) -> None:

@@ -18,7 +18,7 @@ def refusal(error: BaseException, name: str) -> str | None:
         return any(isinstance(each, kinds) for each in cause_chain(error))
 
     statuses = {each.response.status_code for each in cause_chain(error) if isinstance(each, errors.HfHubHTTPError)}
-    nearby = or_nearby(name)
+    nearby = similar_path_hint(name)
     if came(errors.HFValidationError):
         return f"{name} is neither a path here nor a hub id such as org/name{nearby}"
     if constants.HF_HUB_OFFLINE and came(
@@ -58,7 +58,7 @@ def missing_revision(error: BaseException, repository: Repository, pinned: str |
     )
 
 
-def or_nearby(path: str) -> str:
+def similar_path_hint(path: str) -> str:
     """The end of a message about a missing path, if its folder has one like it."""
     with suppress(OSError):
         beside = [entry.name for entry in Path(path).parent.iterdir()]

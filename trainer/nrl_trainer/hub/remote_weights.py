@@ -20,7 +20,7 @@ _TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class RemoteFile:
+class HubWeightFile:
     """A safetensors file on the hub."""
 
     client: HubClient
@@ -68,7 +68,7 @@ class RemoteFile:
         raise ConnectionError(f"the hub sent too little of {self.name}")
 
 
-def not_downloaded(model: Model, client: HubClient, snapshot: Path) -> dict[str, RemoteFile]:
+def undownloaded_files(model: Model, client: HubClient, snapshot: Path) -> dict[str, HubWeightFile]:
     """The weight files that a hub model has at the commit of `snapshot`, and that this folder of the cache lacks."""
     if Path(model.name).is_dir():
         return {}
@@ -84,7 +84,7 @@ def not_downloaded(model: Model, client: HubClient, snapshot: Path) -> dict[str,
             repository, client, lambda: list(huggingface_hub.list_repo_tree(repository.name, revision=commit))
         )
     return {
-        entry.path: RemoteFile(client, repository, commit, entry.path, entry.size)
+        entry.path: HubWeightFile(client, repository, commit, entry.path, entry.size)
         for entry in entries
         if entry.path.endswith(".safetensors") and "/" not in entry.path and not (snapshot / entry.path).exists()
     }

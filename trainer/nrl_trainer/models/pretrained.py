@@ -26,7 +26,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
 from nrl_trainer.hub import errors, models, weight_files
 from nrl_trainer.hub.client import HubClient
-from nrl_trainer.hub.remote_weights import RemoteFile
+from nrl_trainer.hub.remote_weights import HubWeightFile
 from nrl_trainer.models import lora, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron_families import FAMILIES
@@ -59,7 +59,7 @@ class Pretrained:
         """A digest of what each token id means."""
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
-    def fingerprint(self, remote: Mapping[str, RemoteFile] | None = None) -> str:
+    def fingerprint(self, remote: Mapping[str, HubWeightFile] | None = None) -> str:
         """Of the config, the tokenizer and the weights. Both ends of a weight file tell it from any other model's.
 
         `remote` are the weight files that have not been downloaded. The result is the same as if they had been.
@@ -110,7 +110,7 @@ class Pretrained:
         (folder / _GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _sample(path: Path, remote: RemoteFile | None) -> bytes:
+def _sample(path: Path, remote: HubWeightFile | None) -> bytes:
     """Both ends of a weight file, or the whole of any other file."""
     if remote:
         return remote.read(0, _SAMPLE_BYTES) + remote.read(max(0, remote.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
@@ -183,7 +183,7 @@ def fetch(model: Model, client: HubClient | None = None, *, weights: bool) -> st
             raise UserError(f"spec.model.revision: {model.name} is a folder, and only a hub model has revisions")
         return str(Path(model.name).resolve())
     if model.name.startswith(("/", ".", "~")):
-        raise UserError(f"spec.model.name: there is no folder {model.name}{errors.or_nearby(model.name)}")
+        raise UserError(f"spec.model.name: there is no folder {model.name}{errors.similar_path_hint(model.name)}")
     return str(models.fetch(model, client or HubClient(), weights=weights))
 
 

@@ -40,7 +40,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
     parameters = _count_parameters(auxiliary, config)
     _require_room(spec, auxiliary, parameters)
-    stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text, tokenizer), *chat.endings.stop_ids})
+    stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text, tokenizer), *chat.stop_tokens.ids})
     commit = path.name if path.parent.name == "snapshots" else None
     return AuxiliaryModelInfo(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
 
@@ -52,7 +52,7 @@ def check_weights(auxiliary: AuxiliarySettings, client: HubClient, *, download: 
 
     with auxiliary.relabel_errors():
         folder = Path(pretrained.fetch(auxiliary.source, client, weights=download))
-        remote = remote_weights.not_downloaded(auxiliary.source, client, folder)
+        remote = remote_weights.undownloaded_files(auxiliary.source, client, folder)
         weight_files.headers(folder, remote)
     return sum(file.size for file in remote.values())
 

@@ -24,7 +24,7 @@ from nrl_trainer.buffers.buffer import ExperienceBuffer
 from nrl_trainer.buffers.opening import open_buffer, require_comparable
 from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data import chat_template
+from nrl_trainer.data.chat import custom_template
 from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.download_progress import OnDownload
@@ -102,7 +102,7 @@ def check_run(
     steps = check("spec.training.epochs", lambda: _steps(spec, data, buffer))
     check("spec.algorithm.critic", lambda: _require_learning(spec, steps))
     rows = data.fingerprint if data else None
-    template = chat_template.fingerprint(model.tokenizer, spec.model)
+    template = custom_template.fingerprint(model.tokenizer, spec.model)
     check("resuming", lambda: storage.require_fit(origin, spec, model.fingerprint, rows, steps, template))
     findings.raise_if_any()
     assert model.model and data and parts and steps is not None, "or a check has failed"  # noqa: PT018

@@ -12,16 +12,16 @@ from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet, EvalSet
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data import sources
-from nrl_trainer.data.chat import Chat
-from nrl_trainer.data.columns import Layout, Names, Use
-from nrl_trainer.data.conversations import shape_of
-from nrl_trainer.data.dataset import DataSets, Kept, Mixture, Rows, as_example, as_prompt
-from nrl_trainer.data.images import with_image_files
-from nrl_trainer.data.row_view import ANSWER, is_verl, viewed
+from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.columns.roles import ColumnFinder, ColumnRoles, DataUse
+from nrl_trainer.data.conversations.images import with_image_fingerprints
+from nrl_trainer.data.conversations.row_parser import parse_row
+from nrl_trainer.data.dataset import DataSets, KeptRows, RowMixture, RowSource, as_example, as_prompt
+from nrl_trainer.data.readers import sources
+from nrl_trainer.data.row_view import ANSWER, is_verl, with_standard_columns
 from nrl_trainer.data.table import Table
-from nrl_trainer.data.tokenization import Encoder, Limits, blaming
-from nrl_trainer.data.validation import survey
+from nrl_trainer.data.tokenization import LengthLimits, RowTokenizer, locating_errors
+from nrl_trainer.data.validation import validate
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
 
@@ -44,7 +44,7 @@ class DataChecks:
         self._frozen = frozen
         self._findings = findings
         self._cache = cache
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, ColumnRoles] = {}
         self.tables: dict[str, Table] = {}  # With the columns that rewards get.
         self.answer_columns: dict[str, str | None] = {}  # In those tables. None also where it is mistyped.
         self.disk_bytes = 0  # What reading them has written to disk.
@@ -61,8 +61,12 @@ class DataChecks:
         """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
         data = self._spec.data
         check = self._findings.check
-        chat = None if tokenizer is None else check("spec.data", lambda: Chat(data, tokenizer, declared_stop_tokens))
-        kept: dict[str, Rows[Any]] = {}
+        chat = (
+            None
+            if tokenizer is None
+            else check("spec.data", lambda: ChatRenderer(data, tokenizer, declared_stop_tokens))
+        )
+        kept: dict[str, RowSource[Any]] = {}
         for field in self._layouts:
             if chat and (rows := check(f"spec.data.{field}", partial(self._kept, field, chat, context))):
                 kept[field] = rows
@@ -73,7 +77,7 @@ class DataChecks:
         main = kept.get("train")
         if data.mixture:
             mixed = [kept[f"mixture[{at}]"] for at in range(len(data.mixture))]
-            main = Mixture(mixed, [source.weight for source in data.mixture])
+            main = RowMixture(mixed, [source.weight for source in data.mixture])
         held_out = {each.name: kept[f"eval[{at}]"] for at, each in enumerate(data.eval or ())}
         online = self._spec.algorithm.is_online
         learned = [field for field, source in data.sets.items() if not isinstance(source, EvalSet)]
@@ -92,11 +96,11 @@ class DataChecks:
     def _fingerprint(self, fields: list[str]) -> str:
         return hashlib.sha256(repr([(field, self.tables[field].fingerprint) for field in fields]).encode()).hexdigest()
 
-    def encoder(self, field: str, chat: Chat, context: int | None) -> Encoder:
+    def encoder(self, field: str, chat: ChatRenderer, context: int | None) -> RowTokenizer:
         layout = self._layouts[field]
         prefix = self._spec.data.reply_prefix if layout.use == "prompts" else None
-        return Encoder(
-            self.tables[field], layout, field, chat, Limits.of(self._spec, layout.use, context), prefix or ""
+        return RowTokenizer(
+            self.tables[field], layout, field, chat, LengthLimits.of(self._spec, layout.use, context), prefix or ""
         )
 
     def _read(self, field: str, source: DataSet) -> None:
@@ -105,10 +109,10 @@ class DataChecks:
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
         self.disk_bytes += table.disk_bytes
         use = self._use(field)
-        names = Names(source, table.columns, field, verl=is_verl(table))
-        layout = self._findings.check(f"spec.data.{field}", lambda: names.layout(use))
+        names = ColumnFinder(source, table.columns, field, verl=is_verl(table))
+        layout = self._findings.check(f"spec.data.{field}", lambda: names.roles(use))
         answer = self._findings.check(f"spec.data.{field}", names.answer) if use == "prompts" else None
-        self.tables[field] = table = viewed(table, answer, layout)
+        self.tables[field] = table = with_standard_columns(table, answer, layout)
         found = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
         self.answer_columns[field] = ANSWER if found else None
         if layout and layout.prompt_template:
@@ -116,23 +120,23 @@ class DataChecks:
         if layout:
             self._layouts[field] = replace(layout, answer=answer)
 
-    def _use(self, field: str) -> Use:
+    def _use(self, field: str) -> DataUse:
         algorithm = self._spec.algorithm
         if field in ("warmUp", "expert") or algorithm.name == "sft":
             return "demonstrations"
         return "prompts" if algorithm.is_online else "pairs"
 
-    def _kept(self, field: str, chat: Chat, context: int | None) -> Rows[Any]:
+    def _kept(self, field: str, chat: ChatRenderer, context: int | None) -> RowSource[Any]:
         if chat.processor:
-            self.tables[field] = with_image_files(self.tables[field], self._layouts[field], field)
+            self.tables[field] = with_image_fingerprints(self.tables[field], self._layouts[field], field)
         source = self._spec.data.sets[field]
         encoder = self.encoder(field, chat, context)
         most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
-        found = survey(encoder, most, self._cache)
+        found = validate(encoder, most, self._cache)
         log.info("data.%s: %s", field, found)
         for warning in found.warning_lines(encoder):
             log.warning("data.%s: %s", field, warning)
-        return Kept(encoder, found, as_prompt if encoder.layout.use == "prompts" else as_example, seed)
+        return KeptRows(encoder, found, as_prompt if encoder.roles.use == "prompts" else as_example, seed)
 
     def _require_shapes(self, field: str) -> None:
         """What can be said of the rows without a tokenizer."""
@@ -140,5 +144,5 @@ class DataChecks:
         source = self._spec.data.sets[field]
         most = source.max_rows if isinstance(source, EvalSet) else None
         for index, row in zip(range(most or len(table.rows)), table.rows, strict=False):
-            with blaming(table, index):
-                shape_of(row, self._layouts[field], field, has_template=True)
+            with locating_errors(table, index):
+                parse_row(row, self._layouts[field], field, has_template=True)

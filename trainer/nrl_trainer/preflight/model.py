@@ -11,7 +11,7 @@ from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data import chat_template
+from nrl_trainer.data.chat import custom_template
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight import gpu_memory, gpus, host_footprint, host_memory, parallelism
 from nrl_trainer.preflight.findings import Findings
@@ -66,7 +66,7 @@ class ModelChecks:
         if not Path(path, "config.json").is_file():
             return  # It is no model at all.
         if (tokenizer := check(lambda: pretrained.read_tokenizer(spec.model, path))) is not None:
-            self.tokenizer = check(lambda: chat_template.applied(tokenizer, spec.model, frozen))
+            self.tokenizer = check(lambda: custom_template.with_custom_template(tokenizer, spec.model, frozen))
             self.declared_stop_tokens = check(lambda: pretrained.declared_stop_tokens(path, config, tokenizer)) or []
         if config is None:
             return
@@ -154,7 +154,7 @@ class ModelChecks:
         from nrl_trainer.models import pretrained
 
         folder = Path(path)
-        remote = remote_weights.not_downloaded(self._spec.model, self._client, folder)
+        remote = remote_weights.undownloaded_files(self._spec.model, self._client, folder)
         with nullcontext(weight_files.headers(folder, remote)) if remote else weight_files.opened(folder) as weights:
             pretrained.require_weights(self._spec, self._config, weights, with_head=self._field == _NAME)
         self.fingerprint = self.model.fingerprint(remote) if self.model else None
@@ -163,9 +163,9 @@ class ModelChecks:
 
 def _pretrained_model(spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":
     """The model in `path`, with the stop tokens and the length limit that this run gives it."""
-    from nrl_trainer.data.chat import Chat
+    from nrl_trainer.data.chat.renderer import ChatRenderer
     from nrl_trainer.models import pretrained
 
-    chat = Chat(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
+    chat = ChatRenderer(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
     max_length = pretrained.max_sample_length(spec, config)
-    return pretrained.Pretrained(path, tokenizer, chat.endings.stop_ids, max_length, spec.model)
+    return pretrained.Pretrained(path, tokenizer, chat.stop_tokens.ids, max_length, spec.model)

@@ -14,7 +14,7 @@ from nrl_api.spec.data import Data
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Messages
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
@@ -50,8 +50,8 @@ class AuxiliarySettings:
         names = ("engine", "max_new_tokens", "temperature", "tensor_parallel", "engine_args")
         return Rollout().model_copy(update={name: getattr(self.model, name) for name in names})
 
-    def chat(self, tokenizer: Any) -> Chat:
-        return Chat(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
+    def chat(self, tokenizer: Any) -> ChatRenderer:
+        return ChatRenderer(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
 
     @contextmanager
     def relabel_errors(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class AuxiliarySettings:
             raise type(error)(*(_POLICY_FIELD.sub(ours, each) for each in error.problems)) from error.__cause__
 
 
-def encode_messages(chat: Chat, messages: Messages) -> list[int]:
+def encode_messages(chat: ChatRenderer, messages: Messages) -> list[int]:
     """A special token that a message spells out stays text, or a reply could end its turn and write the verdict."""
     specials = [each.content for each in chat.tokenizer.added_tokens_decoder.values() if each.special]
     spelled = [each for each in specials if any(each in message["content"] for message in messages)]

@@ -12,11 +12,11 @@ from nrl_api.spec.data import Columns, DataSet
 from nrl_api.spec.rewards import Reward
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer import user_code
-from nrl_trainer.data import sources
-from nrl_trainer.data.columns import Layout, Names
-from nrl_trainer.data.conversations import shape_of
-from nrl_trainer.data.row_view import is_verl, viewed
-from nrl_trainer.data.table import Row, Table, folded
+from nrl_trainer.data.columns.roles import ColumnFinder, ColumnRoles
+from nrl_trainer.data.conversations.row_parser import parse_row
+from nrl_trainer.data.readers import sources
+from nrl_trainer.data.row_view import is_verl, with_standard_columns
+from nrl_trainer.data.table import Row, Table, column_key
 from nrl_trainer.data.values import as_text
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards import reward_set
@@ -59,30 +59,30 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
             yield prompt.where, result | {key: value for key, value in optional.items() if value}
 
 
-def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, Layout | None]:
+def _read(file: Path, spec: TrainingSpec, field: str) -> tuple[Table, ColumnRoles | None]:
     """The rows with the names that rewards get. There is no layout if the file has no prompts."""
     table = sources.read(DataSet(path=str(file)), field, None, None)
     if not len(table.rows):
         raise UserError(f"--completions: {file} has no rows")
-    present = set(map(folded, table.columns))
+    present = set(map(column_key, table.columns))
     if _COMPLETION not in present:
         raise UserError(one_line(f"{file}: has no column {_COMPLETION}; {suggestion(_COMPLETION, table.columns)}"))
     # A run's own samples have the usual names, whatever the data set calls its columns.
     named = spec.data.sets[field].columns.document() if field in spec.data.sets else {}
-    wanted = Columns.model_validate({role: name for role, name in named.items() if folded(name) in present})
+    wanted = Columns.model_validate({role: name for role, name in named.items() if column_key(name) in present})
     source = DataSet(path=str(file), columns=wanted)
-    others = [name for name in table.columns if folded(name) != _COMPLETION]
+    others = [name for name in table.columns if column_key(name) != _COMPLETION]
     # A run's own samples have the prompt that the template made, and not its columns.
     if field in spec.data.sets and "prompt" not in present:
         source = source.model_copy(update={"prompt_template": spec.data.sets[field].prompt_template})
-    names = Names(source, others, field, verl=is_verl(table))
+    names = ColumnFinder(source, others, field, verl=is_verl(table))
     layout = None
     with suppress(UserError):
-        layout = names.layout("prompts")
-    return viewed(table, names.answer(), layout), layout
+        layout = names.roles("prompts")
+    return with_standard_columns(table, names.answer(), layout), layout
 
 
-def _require_fit(graders: dict[str, RewardFn], table: Table, layout: Layout | None, field: str) -> None:
+def _require_fit(graders: dict[str, RewardFn], table: Table, layout: ColumnRoles | None, field: str) -> None:
     problems = []
     for label, grader in graders.items():
         if isinstance(grader, JudgeReward) or (isinstance(grader, FunctionReward) and grader.asks_models):
@@ -108,15 +108,17 @@ def _tokenizer(spec: TrainingSpec) -> Any:
     return pretrained.read_tokenizer(spec.model, pretrained.fetch(spec.model, weights=False))
 
 
-def _scorable(table: Table, index: int, layout: Layout | None, field: str, tokenizer: Any) -> tuple[Prompt, Episode]:
+def _scorable(
+    table: Table, index: int, layout: ColumnRoles | None, field: str, tokenizer: Any
+) -> tuple[Prompt, Episode]:
     row = table.rows[index]
     where = table.locate(index)
     try:
         episode = _episode(row, tokenizer)
-        content = shape_of(row, layout, field, has_template=True).content if layout else ""
+        content = parse_row(row, layout, field, has_template=True).content if layout else ""
     except UserError as error:
         raise UserError(one_line(f"{where}: {error}")) from None
-    columns = {name: value for name, value in row.items() if folded(name) not in (_COMPLETION, _TOKENS, "prompt")}
+    columns = {name: value for name, value in row.items() if column_key(name) not in (_COMPLETION, _TOKENS, "prompt")}
     return Prompt(where, content, [], columns, field), episode
 
 

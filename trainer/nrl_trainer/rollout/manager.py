@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.dataset import Rows
+from nrl_trainer.data.dataset import RowSource
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.experience import Group, Prompt
 from nrl_trainer.metrics.stopwatch import Stopwatch
@@ -26,7 +26,9 @@ class RolloutManager:
     trainer_state: Callable[[int], TrainerState] = TrainerState  # For the weights after that many steps.
     _queue: dict[int, tuple[RolloutRequest, int]] = field(default_factory=dict)  # With their tickets, by their cursors.
 
-    def draw(self, prompts: Rows[Prompt], cursor: int, version: int, last_step: int, clock: Stopwatch) -> list[Group]:
+    def draw(
+        self, prompts: RowSource[Prompt], cursor: int, version: int, last_step: int, clock: Stopwatch
+    ) -> list[Group]:
         """The batch at `cursor`. Also asks for each later one that the engines' weights are fresh enough for."""
         training = self.spec.training
         rollout = self.spec.rollout

@@ -15,7 +15,7 @@ from nrl_api.protocol.job_config import JobConfig
 from nrl_api.storage.code_folder import CodeFolder
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data import sources
+from nrl_trainer.data.readers import sources
 from tests.support.code_sources import fill
 from tests.support.common import manifest, write_manifest
 

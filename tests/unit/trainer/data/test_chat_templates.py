@@ -12,7 +12,7 @@ from nrl_api.spec.data import Data
 from nrl_api.storage.records import CheckpointManifest
 from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.single_turn import RolloutRequest, SingleTurnSampler
 from tests.support.common import spec, write_rows
@@ -120,14 +120,14 @@ def test_a_base_model_and_its_export_stop_where_the_template_ends_a_turn(folder,
 )
 def test_the_stop_tokens_of_real_templates(name, tokens):
     tokenizer = real(name)
-    assert set(tokenizer.convert_ids_to_tokens(Chat(Data(), tokenizer).endings.stop_ids)) == {"</s>", *tokens}
+    assert set(tokenizer.convert_ids_to_tokens(ChatRenderer(Data(), tokenizer).stop_tokens.ids)) == {"</s>", *tokens}
 
 
 def test_rewards_do_not_see_a_stop_token_that_is_not_marked_as_special():
     tokenizer = copy.deepcopy(byte_tokenizer(CHATML, ()))
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"])
     engines = ScriptedRollouts(tokenizer, lambda _: "7<|im_end|>")
-    sampler = SingleTurnSampler(engines, tokenizer, None, Chat(Data(), tokenizer).endings.stop_ids)
+    sampler = SingleTurnSampler(engines, tokenizer, None, ChatRenderer(Data(), tokenizer).stop_tokens.ids)
     (group,) = sampler.collect(sampler.submit(RolloutRequest([Prompt("", "a", [0], {})], 1, ())), lambda _: None)
     assert group.episodes[0].text == "7"
 
@@ -144,9 +144,9 @@ def test_a_call_without_a_result_ends_with_the_mark_of_one(tmp_path):
 def test_text_with_the_templates_marks_is_not_wrapped_again(tmp_path, name):
     tokenizer = real(name)
     file = tmp_path / "rows.jsonl"
-    chat = Chat(Data(), tokenizer)
+    chat = ChatRenderer(Data(), tokenizer)
     templated = chat.render([user("a")], generate=True)
-    stop = chat.endings.for_turn()
+    stop = chat.stop_tokens.for_turn()
     for prompt in (templated, templated.removeprefix("<s>"), [user(templated)]):
         write_rows(file, [{"prompt": prompt, "chosen": f"b{stop}", "rejected": "c"}])
         assert tokenizer.decode(data_sets(file, None, tokenizer).prompts.take(0, 1)[0].tokens) == templated

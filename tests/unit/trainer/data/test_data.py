@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from nrl_api.errors import UserError
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data.tokenization import Encoder
+from nrl_trainer.data.tokenization import RowTokenizer
 from nrl_trainer.preflight.data import DataChecks
 from nrl_trainer.preflight.findings import Findings
 from tests.support.common import spec, write_rows
@@ -283,8 +283,8 @@ def test_a_mixture_follows_its_weights_whatever_the_sizes(tmp_path):
 def test_a_later_start_skips_the_pass_unless_something_changed(file, tmp_path, monkeypatch):
     write_rows(file, [{"prompt": "a" * length} for length in (20, 1, 20, 20, 2, 3)])
     passes = []
-    encode = Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
+    encode = RowTokenizer.encode
+    monkeypatch.setattr(RowTokenizer, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
 
     def start(tokenizer=TOKENIZER, **data):
         passes.clear()

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.readers import json_rows
+from nrl_trainer.data.readers.formats import json_rows
 from nrl_trainer.data.table import Table
 from tests.support.trainer.data_files import PACKINGS, as_arrow, as_csv, as_jsonl, as_parquet, read, zipped
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.readers import cache, reading, row_store
+from nrl_trainer.data.readers.formats import detection
+from nrl_trainer.data.readers.store import cache, row_store
 from tests.support.code_sources import fill
 from tests.support.trainer.data_files import as_parquet, read, zipped
 
@@ -156,7 +157,7 @@ def test_what_the_datasets_library_saves_and_loads(hub):
 def test_a_second_open_parses_nothing_even_from_a_fresh_copy(monkeypatch):
     first = read(named("a.jsonl", "b.jsonl"), Path("cache"))
     shutil.copytree("set", "copy", copy_function=shutil.copy)
-    monkeypatch.setattr(reading, "rows", None)
+    monkeypatch.setattr(detection, "rows", None)
     second = read("theirs", Path("cache"), copy=Path("copy"))
     assert (list(second.rows), second.fingerprint) == (list(first.rows), first.fingerprint)
     assert (second.quick_key, second.locate(1)) == (first.quick_key, "theirs/b.jsonl:1")
@@ -178,8 +179,8 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(monkeypatch):
 
 def test_a_file_that_grows_while_it_is_read_is_not_kept(monkeypatch):
     file = named("a.jsonl") / "a.jsonl"
-    rows = reading.rows
-    monkeypatch.setattr(reading, "rows", lambda *each: (file.write_text('{"question": 1}'), rows(*each))[1])
+    rows = detection.rows
+    monkeypatch.setattr(detection, "rows", lambda *each: (file.write_text('{"question": 1}'), rows(*each))[1])
     with pytest.raises(UserError, match="changed while it was read"):
         read(file, Path("cache"))
     assert not list(Path("cache").iterdir())
@@ -214,8 +215,8 @@ def test_a_cache_that_is_full_or_cannot_be_made_only_costs_time(monkeypatch, cap
 MEASURE = """
 import json, pathlib, re, sys, time
 from nrl_api.spec.data import DataSet
-from nrl_trainer.data import sources
-from nrl_trainer.data.readers import cache
+from nrl_trainer.data.readers import sources
+from nrl_trainer.data.readers.store import cache
 cache._SETTLED_NS, seconds = 0, []
 for _ in range(2):
     started = time.process_time()

@@ -11,7 +11,8 @@ from pyarrow import parquet
 
 from nrl_api.errors import UserError
 from nrl_trainer.code_snapshot import CodeSnapshot
-from nrl_trainer.data import chat_template, image_files
+from nrl_trainer.data.chat import custom_template
+from nrl_trainer.data.conversations import image_files
 from nrl_trainer.models import pretrained, vision
 from tests.support.common import spec, write_rows
 from tests.support.trainer import vision_models
@@ -52,7 +53,7 @@ def test_a_template_of_your_own_is_exported_with_the_processor(path, tokenizer, 
     shipped = tokenizer.chat_template
     (file := tmp_path / "own.jinja").write_text(f"a{shipped}")
     model = spec(model={"chatTemplate": str(file)}).model
-    own = chat_template.applied(tokenizer, model, CodeSnapshot())
+    own = custom_template.with_custom_template(tokenizer, model, CodeSnapshot())
     pretrained.Pretrained(str(path), own, [], 128, model).save_all_but_weights(tmp_path / "export", "float32")
     assert AutoProcessor.from_pretrained(tmp_path / "export").chat_template == f"a{shipped}"
     assert pretrained.read_tokenizer(spec().model, str(path)).chat_template == shipped

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nrl_api.spec.data import Data
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from tests.support.trainer.data_files import as_arrow, as_jsonl, as_parquet
 from tests.support.trainer.rows import SFT, assistant, data_sets, real, user
 from tests.support.trainer.templates import KINDS
@@ -87,7 +87,7 @@ def test_each_learned_turn_is_whole_and_ends_with_a_stop_token(tmp_path_factory,
     tokenizer = TOKENIZERS[template]()
     file = tmp_path_factory.getbasetemp() / "conversation.jsonl"
     file.write_text(as_jsonl([row]), "utf-8")
-    stop_ids = Chat(Data(), tokenizer).endings.stop_ids
+    stop_ids = ChatRenderer(Data(), tokenizer).stop_tokens.ids
     (sample,) = samples_of(file, tokenizer)
     turns = learned_turns(sample)
     assert [WORD.findall(tokenizer.decode(turn)) for turn in turns] == expected
@@ -102,7 +102,7 @@ def test_each_learned_turn_is_whole_and_ends_with_a_stop_token(tmp_path_factory,
 @pytest.mark.parametrize("template", KINDS)
 def test_generation_stops_at_what_ends_a_turn_and_at_nothing_else(template):
     tokenizer = KINDS[template].tokenizer
-    stop_ids = Chat(Data(), tokenizer).endings.stop_ids
+    stop_ids = ChatRenderer(Data(), tokenizer).stop_tokens.ids
     assert set(tokenizer.convert_ids_to_tokens(stop_ids)) == {"</s>", *KINDS[template].stop_tokens}
 
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
-from nrl_trainer.data import chat
-from nrl_trainer.data.readers import json_rows, limits, parquet_pages, text_rows
-from nrl_trainer.data.readers.json_extent import ObjectScanner
+from nrl_trainer.data.chat import renderer
+from nrl_trainer.data.readers.formats import json_rows, limits, parquet_pages, text_rows
+from nrl_trainer.data.readers.formats.json_extent import ObjectScanner
 from tests.support.capped import run_capped
 from tests.support.common import manifest, write_manifest, write_rows
 from tests.support.trainer.data_files import PACKINGS, as_arrow, as_csv, as_jsonl, as_parquet, read
@@ -154,13 +154,13 @@ def test_a_huge_row_is_refused_within_the_caps(tmp_path, case):
 
 def test_the_tokenizer_gets_only_the_start_of_a_huge_row(tmp_path, monkeypatch):
     lengths = []
-    encode_all = chat.Chat.encode_all
+    encode_all = renderer.ChatRenderer.encode_all
 
     def measured(self, texts, **options):
         lengths.extend(map(len, texts))
         return encode_all(self, texts, **options)
 
-    monkeypatch.setattr(chat.Chat, "encode_all", measured)
+    monkeypatch.setattr(renderer.ChatRenderer, "encode_all", measured)
     write_rows(tmp_path / "rows.jsonl", [{"question": text, "answer": "1"} for text in ("hi", "a b " * 2**19)])
     assert len(data_sets(tmp_path / "rows.jsonl", tokenizer=byte_tokenizer()).prompts) == 1
     with pytest.raises(UserError, match=r"rows.jsonl:2: prompt too long: it has at least \d+ tokens"):
@@ -198,7 +198,7 @@ def test_the_same_rows_and_tokens_are_kept_as_if_all_were_tokenized(tmp_path_fac
 
     def kept(always_tokenized):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(chat, "_ALWAYS_TOKENIZED", always_tokenized)
+            patch.setattr(renderer, "_ALWAYS_TOKENIZED", always_tokenized)
             sets = data_sets(
                 file, kind, tokenizer_that_drops_spaces(), overlong=overlong, maxPromptTokens=50, maxTokens=90
             )

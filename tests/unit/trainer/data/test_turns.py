@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import Data
-from nrl_trainer.data.chat import Chat
-from nrl_trainer.data.turns import Turns
+from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.chat.turns import Turns
 from tests.support.common import SHARED_DATA, write_rows
 from tests.support.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
 
@@ -41,7 +41,7 @@ def learned(folder, tokenizer, messages, tools=None, whole=None, **data):
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=3), st.booleans())
 def test_text_cannot_move_a_turn(exchanges, rewrites):
     """The second template writes its first line otherwise in each length of conversation."""
-    chat = Chat(Data(), byte_tokenizer("{{ 'x' * messages | length }}" * rewrites + CHATML))
+    chat = ChatRenderer(Data(), byte_tokenizer("{{ 'x' * messages | length }}" * rewrites + CHATML))
     messages = [each for asked, said in exchanges for each in (user(asked), assistant(said))]
     text, spans = Turns(chat).find(messages, None, list(range(1, len(messages), 2)))
     expected = []
@@ -141,11 +141,11 @@ def test_tool_calls_in_any_saved_form(tmp_path):
 )
 def test_a_setting_that_the_template_cannot_take(name, data, words):
     with pytest.raises(UserError, match=re.escape(words)):
-        Chat(Data.model_validate(data), real(name))
+        ChatRenderer(Data.model_validate(data), real(name))
 
 
 def test_the_day_does_not_change_a_prompt():
-    assert "Today Date: 26 Jul 2024" in Chat(Data(), real("llama3_2")).render([user("a")], generate=True)
+    assert "Today Date: 26 Jul 2024" in ChatRenderer(Data(), real("llama3_2")).render([user("a")], generate=True)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet
 from nrl_api.spec.training import Model
 from nrl_trainer import failures
-from nrl_trainer.data import sources
+from nrl_trainer.data.readers import sources
 from nrl_trainer.hub import remote_weights
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.models import pretrained
@@ -28,7 +28,7 @@ def download_model():
 
 def read_headers():
     folder = Path(pretrained.fetch(TINY, weights=False))
-    return remote_weights.not_downloaded(TINY, HubClient(), folder)["model.safetensors"].shapes()
+    return remote_weights.undownloaded_files(TINY, HubClient(), folder)["model.safetensors"].shapes()
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from nrl_api.errors import UserError
 from nrl_api.spec.data import DataSet
 from nrl_api.storage import data_paths
-from nrl_trainer.data import prompt_template
-from nrl_trainer.data.readers import reading, splits
-from nrl_trainer.data.readers.archives import Part
-from nrl_trainer.data.table import folded
+from nrl_trainer.data.columns import prompt_template
+from nrl_trainer.data.readers import splits
+from nrl_trainer.data.readers.formats import detection
+from nrl_trainer.data.readers.formats.data_file import DataFile
+from nrl_trainer.data.table import column_key
 from nrl_trainer.hub import errors
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _NEVER_ROWS = re.compile(
 )
 
 
-def parts_of(source: DataSet, field: str, copy: Path | None) -> list[Part] | None:
+def parts_of(source: DataSet, field: str, copy: Path | None) -> list[DataFile] | None:
     """None if the path may be a hub id."""
     base, pattern = data_paths.split(source.path)
     where = f"spec.data.{field}"
@@ -42,11 +43,13 @@ def parts_of(source: DataSet, field: str, copy: Path | None) -> list[Part] | Non
             return _rows_among(_parts(root, base, listed), source, where)
         names = data_paths.files_in(root)
     elif os.path.exists(root):  # noqa: PTH110
-        return _of_file(Part(root, source.path, root.name), source, field)
+        return _of_file(DataFile(root, source.path, root.name), source, field)
     elif data_paths.may_be_an_id(source.path):
         return None
     else:
-        raise UserError(f"{where}.path: there is no file or folder {source.path}{errors.or_nearby(source.path)}")
+        raise UserError(
+            f"{where}.path: there is no file or folder {source.path}{errors.similar_path_hint(source.path)}"
+        )
     return splits.by_names(_rows_among(_parts(root, base, names), source, where), source, field, is_glob=is_glob)
 
 
@@ -55,11 +58,11 @@ def expected_columns(source: DataSet) -> list[str]:
     return sorted(filter(None, [*source.columns.model_dump().values(), *in_template]))
 
 
-def _parts(root: Path, base: str, names: list[str]) -> list[Part]:
-    return [Part(root / name, str(PurePosixPath(base, name)), name) for name in names]
+def _parts(root: Path, base: str, names: list[str]) -> list[DataFile]:
+    return [DataFile(root / name, str(PurePosixPath(base, name)), name) for name in names]
 
 
-def _of_file(file: Part, source: DataSet, field: str) -> list[Part]:
+def _of_file(file: DataFile, source: DataSet, field: str) -> list[DataFile]:
     if not file.file.is_file():
         raise UserError(f"spec.data.{field}.path: {source.path} is a pipe or a device; save its rows in a file")
     if file.unpacked() == [file]:
@@ -73,7 +76,7 @@ def _require_whole(source: DataSet, where: str, kind: str) -> None:
         raise UserError(f"{where}: {source.path} is {kind}, which has no subsets or splits; remove the field")
 
 
-def _rows_among(files: list[Part], source: DataSet, where: str) -> list[Part]:
+def _rows_among(files: list[DataFile], source: DataSet, where: str) -> list[DataFile]:
     """A file of an unknown suffix beside those of a known one counts if it has one of their columns."""
     files = [file for file in files if _may_be_rows(file.name)]
     parts = []
@@ -99,13 +102,13 @@ def _may_be_rows(name: str) -> bool:
     return not _NEVER_ROWS.search(os.path.normpath(name).replace("../", "")) and not data_paths.is_image(name)
 
 
-def _goes_with(part: Part, columns: set[str], names: Collection[str]) -> bool:
+def _goes_with(part: DataFile, columns: set[str], names: Collection[str]) -> bool:
     with suppress(UserError):
         # Notes that lie beside rows with a column `text` are not more of them.
-        return not reading.is_prose(part, names) and bool(_columns(part, names) & columns)
+        return not detection.is_prose(part, names) and bool(_columns(part, names) & columns)
     return False
 
 
-def _columns(part: Part, names: Collection[str]) -> set[str]:
-    with closing(reading.rows(part, names)) as rows:
-        return {folded(column) for column in next(rows, (0, {}))[1]}
+def _columns(part: DataFile, names: Collection[str]) -> set[str]:
+    with closing(detection.rows(part, names)) as rows:
+        return {column_key(column) for column in next(rows, (0, {}))[1]}

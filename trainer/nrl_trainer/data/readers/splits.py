@@ -11,7 +11,7 @@ from nrl_api import text
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.data import DataSet
 from nrl_api.storage import data_paths
-from nrl_trainer.data.readers.archives import Part
+from nrl_trainer.data.readers.formats.data_file import DataFile
 
 log = logging.getLogger(__name__)
 _SPLITS = {
@@ -23,7 +23,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _AFTER_THE_NAME = re.compile(r"([-_]\d+(-of-\d+.*)?)?(\..*)?$")
 
 
-def by_names(parts: list[Part], source: DataSet, field: str, *, is_glob: bool) -> list[Part]:
+def by_names(parts: list[DataFile], source: DataSet, field: str, *, is_glob: bool) -> list[DataFile]:
     """As in main/train-00000-of-00002.parquet."""
     where = f"spec.data.{field}"
     if source.subset:
@@ -105,7 +105,7 @@ def _split_of(name: str) -> str | None:
     return next((_SPLITS[word] for word in words if word in _SPLITS), None)
 
 
-def _names_in(part: Part) -> list[str]:
+def _names_in(part: DataFile) -> list[str]:
     """Those that could be its split's."""
     *folders, file = part.name.split("/")
     own = _split_of(file)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 from nrl_trainer.rollout.workflows.request_queue import RequestQueue
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class WorkflowContext:
-    def __init__(self, program: WorkflowFn, spec: TrainingSpec, chat: Chat, max_length: int) -> None:
+    def __init__(self, program: WorkflowFn, spec: TrainingSpec, chat: ChatRenderer, max_length: int) -> None:
         self.program = program
         self.spec = spec
         self.chat = chat

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Group
 from nrl_trainer.rollout.workflows.context import WorkflowContext
 from nrl_trainer.rollout.workflows.episode_runner import EpisodeRunner
@@ -42,7 +42,7 @@ class _Job:
 
 class EpisodeScheduler:
     def __init__(
-        self, program: WorkflowFn, spec: TrainingSpec, rollouts: "EngineRouter", chat: Chat, max_length: int
+        self, program: WorkflowFn, spec: TrainingSpec, rollouts: "EngineRouter", chat: ChatRenderer, max_length: int
     ) -> None:
         self._stage = WorkflowContext(program, spec, chat, max_length)
         self._workflow = program.workflow

@@ -9,9 +9,9 @@ from itertools import groupby
 from typing import Any
 
 from nrl_api.errors import UserError
-from nrl_trainer.data.chat import Chat
-from nrl_trainer.data.template_arguments import arguments_of
-from nrl_trainer.data.templated import Templated
+from nrl_trainer.data.chat.prerendered import PrerenderedPrompts
+from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.conversations.template_arguments import arguments_of
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
 from nrl_trainer.rollout.workflows import tool_calls
@@ -24,7 +24,7 @@ _CUT = "nrl5d2b8e4a"  # Where a text is tokenized in two pieces.
 
 
 class Template:
-    def __init__(self, chat: Chat, reply_prefix: str | None, model: str) -> None:
+    def __init__(self, chat: ChatRenderer, reply_prefix: str | None, model: str) -> None:
         self.prefix = reply_prefix or ""
         self._chat = chat
         self._model = model
@@ -32,9 +32,9 @@ class Template:
         self._special = {
             token_id: token.content
             for token_id, token in added
-            if token_id in chat.endings.stop_ids or (token.special and token.content not in (OPENING, CLOSING))
+            if token_id in chat.stop_tokens.ids or (token.special and token.content not in (OPENING, CLOSING))
         }
-        self._templated = Templated(chat)
+        self._templated = PrerenderedPrompts(chat)
         self._knows_tools = cache(self._probe_tools)  # Its copies share this, so that it warns once.
         self._spelled = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
 

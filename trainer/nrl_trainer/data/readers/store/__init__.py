@@ -1,0 +1,1 @@
+"""Keeps parsed rows on disk."""
