@@ -37,7 +37,7 @@ def column_key(column: str) -> str:
 
 
 def is_number(value: object) -> bool:
-    return type(value) is int or type(value) is float
+    return type(value) is int or isinstance(value, float)
 
 
 def fingerprint(rows: Iterable[Row]) -> str:

@@ -20,7 +20,7 @@ from nrl_trainer.data.readers.store import row_store
 from nrl_trainer.data.readers.store.row_store import Numbered, StoredRows
 
 log = logging.getLogger(__name__)
-_FORMAT = 2  # Goes up when the same bytes give other rows, or are stored otherwise.
+_FORMAT = 3  # Goes up when the same bytes give other rows, or are stored otherwise.
 _SETTLED_NS = 3 * 10**9  # A file that is younger could change again without its times showing it.
 _ABANDONED_SECONDS = 86400
 
