@@ -1,1 +1,1 @@
-"""The checks of `kubectl nrl doctor`. Each yields findings, and `checkup` runs them all."""
+"""The checks of `kubectl nrl doctor`. Each `check_*` function yields findings, and `checkup.run_checks` runs them."""

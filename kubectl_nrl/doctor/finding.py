@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The results of checks, and the table that shows them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,8 @@ from nrl_api.schema.base import Record
 
 
 class Verdict(StrEnum):
+    """How a check came out. Only a problem makes `doctor` exit with an error."""
+
     OK = "ok"
     WARNING = "warning"
     PROBLEM = "problem"
@@ -17,13 +19,21 @@ class Verdict(StrEnum):
 
 
 class Finding(Record):
+    """One line of the report. Its fields are the keys of `doctor -o json`."""
+
     check: str
     verdict: Verdict
     message: str
     fix: str | None = None
 
+    @property
+    def message_and_fix(self) -> str:
+        return "; ".join(filter(None, [self.message, self.fix]))
+
 
 class Check(StrEnum):
+    """The name of a check, with a constructor for its findings of each verdict."""
+
     CLUSTER = "cluster"
     CRD = "crd"
     OPERATOR = "operator"
@@ -53,29 +63,32 @@ class Check(StrEnum):
         return self.finding(Verdict.WARNING, message, fix)
 
     def problem(self, message: str, fix: str | None = None) -> Finding:
-        """Without `fix`, the message holds it."""
+        """Returns a problem. Leave `fix` out only if the message itself says what to do."""
         return self.finding(Verdict.PROBLEM, message, fix)
 
     def unknown(self, message: str) -> Finding:
         return self.finding(Verdict.UNKNOWN, message)
 
 
-def nearest(word: str, known: Iterable[str], otherwise: str) -> str:
-    """A fix for an unknown name."""
-    names = sorted(set(known))
-    hint = suggestion(word, names)
+def suggest_name(unknown_name: str, existing_names: Iterable[str], fallback: str) -> str:
+    """Returns the fix for a name that does not exist: a close match, or else `fallback` and the names that do."""
+    names = sorted(set(existing_names))
+    hint = suggestion(unknown_name, names)
     if hint.startswith("did you mean"):
         return hint
-    return f"{otherwise}, or {hint}" if names else otherwise
+    return f"{fallback}, or {hint}" if names else fallback
 
 
 def format_findings(findings: Sequence[Finding]) -> str:
-    rows = [[each.verdict, each.check, "; ".join(filter(None, [each.message, each.fix]))] for each in findings]
+    """Returns a table of the findings, followed by a line that counts them."""
+    rows = [[finding.verdict, finding.check, finding.message_and_fix] for finding in findings]
     counts = Counter(finding.verdict for finding in findings)
-    problems, warnings, unknown = (counts[verdict] for verdict in (Verdict.PROBLEM, Verdict.WARNING, Verdict.UNKNOWN))
-    summary = [counted(problems, "problem"), counted(warnings, "warning")]
-    return f"{terminal.table(rows)}\n\n{', '.join(summary)}" + (f", {unknown} not checked" if unknown else "")
+    totals = [pluralize(counts[Verdict.PROBLEM], "problem"), pluralize(counts[Verdict.WARNING], "warning")]
+    if counts[Verdict.UNKNOWN]:
+        totals.append(f"{counts[Verdict.UNKNOWN]} not checked")
+    return f"{terminal.table(rows)}\n\n{', '.join(totals)}"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def pluralize(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as `1 node` or `2 nodes`."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"

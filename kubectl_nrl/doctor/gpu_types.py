@@ -1,4 +1,4 @@
-"""Checks the node label that `gpuType` goes by, which an autoscaler must know before a node exists."""
+"""Checks the node label that `gpuType` selects by, which an autoscaler must know before a node exists."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from kubectl_nrl.doctor.pod_models import Node, PodSet
 from nrl_api.spec.pods import GPU_TYPE_LABEL
 
 
-def type_of(node: Node, cluster: ClusterView) -> str:
+def gpu_type_of(node: Node, cluster: ClusterView) -> str:
     """Returns the `gpuType` that selects a node, or an empty string."""
     return next((node.labels[label] for label in cluster.gpu_type_labels if label in node.labels), "")
 
@@ -21,16 +21,19 @@ def label_advice(cluster: ClusterView) -> str:
     return f"set the profile's gpuTypeLabel to a label of the cloud's, such as {label}"
 
 
-def scaling_from_zero(cluster: ClusterView, group: PodSet) -> Iterator[Finding]:
-    """GPU Feature Discovery labels a node after it has booted, which is too late for an autoscaler."""
-    gpu_type = group.pod.node_selector.get(GPU_TYPE_LABEL)
-    if not gpu_type or not cluster.grows:
+def check_scaling_from_zero(cluster: ClusterView, pod_set: PodSet) -> Iterator[Finding]:
+    """Checks that an autoscaler can add the first node of the pods' GPU type.
+
+    GPU Feature Discovery labels a node after it has booted, which is too late for an autoscaler.
+    """
+    gpu_type = pod_set.pod.node_selector.get(GPU_TYPE_LABEL)
+    if not gpu_type or not cluster.has_autoscaler:
         return
-    field = f"spec.cluster.{group.role}.gpuType"
+    field = f"spec.cluster.{pod_set.role}.gpuType"
     has_node = any(node.labels.get(GPU_TYPE_LABEL) == gpu_type for node in cluster.nodes or ())
-    pools = cluster.items("nodepools.karpenter.sh") if cluster.serves("karpenter.sh") else None
-    if pools:
-        if not any(map(_declares_label, pools)):
+    node_pools = cluster.items("nodepools.karpenter.sh") if cluster.has_api_group("karpenter.sh") else None
+    if node_pools:
+        if not any(map(_declares_label, node_pools)):
             yield Check.FIT.finding(
                 Verdict.WARNING if has_node else Verdict.PROBLEM,
                 f"{field}: Karpenter adds no node for it, since no NodePool declares the label {GPU_TYPE_LABEL}",
@@ -43,7 +46,7 @@ def scaling_from_zero(cluster: ClusterView, group: PodSet) -> Iterator[Finding]:
         )
 
 
-def _declares_label(pool: Object) -> bool:
-    template = pool["spec"]["template"]
-    required = [requirement["key"] for requirement in template["spec"].get("requirements", ())]
-    return GPU_TYPE_LABEL in [*required, *template.get("metadata", {}).get("labels", {})]
+def _declares_label(node_pool: Object) -> bool:
+    template = node_pool["spec"]["template"]
+    required_labels = [requirement["key"] for requirement in template["spec"].get("requirements", ())]
+    return GPU_TYPE_LABEL in [*required_labels, *template.get("metadata", {}).get("labels", {})]

@@ -17,67 +17,75 @@ from nrl_api.rlrun import RLRun, TrainingRun
 from nrl_api.schema.validation import validate
 from nrl_api.status import Phase, Status
 
-_SECONDS = 600  # A first pull of the CUDA image takes minutes.
-_PULL_SECONDS = 30  # For a pull that has failed. The kubelet tries again meanwhile.
-_TTL_SECONDS = 300  # In case this process is killed.
-_LEFT_OUT = ("code", "storage", "suspend", "debug", "keepClusterSeconds", "services")
+_DEFAULT_SECONDS = 600  # A first pull of the CUDA image takes minutes.
+_PULL_SECONDS = 30  # The kubelet gets this long to retry a pull that has failed.
+_TTL_SECONDS = 300  # The operator then deletes the probe, in case this process is killed.
+_OMITTED_FIELDS = ("code", "storage", "suspend", "debug", "keepClusterSeconds", "services")
 
 
 def check_image(
     kubectl: Kubectl, file: str | None, settings: Sequence[str] | None, image: str | None, seconds: int | None
 ) -> list[Finding]:
+    """Checks `image`, or else the image of the run in `file`, or else the chart's."""
     run = None if file is None else load(file, settings).run
-    seconds = seconds or _SECONDS
-    document = _probe(run, image, seconds)
+    seconds = seconds or _DEFAULT_SECONDS
+    document = _probe_document(run, image, seconds)
     cluster = ClusterView(in_namespace_of(run, kubectl))
     if names.API_VERSION not in cluster.apis:
-        return list(installation.crd(cluster))
-    if lacking := [verb for verb in probe.RIGHTS if not cluster.may(verb, names.RESOURCE)]:
-        raise UserError(f"--image needs the right to {' and '.join(lacking)} runs; ask for the role nrl-editor")
-    gpus = run and run.spec.cluster.gpus
-    subject = document["spec"].get("image") or f"the site's {'CUDA' if gpus else 'CPU'} image"
+        return list(installation.check_crd(cluster))
+    if denied_verbs := [verb for verb in probe.VERBS if not cluster.can_i(verb, names.RESOURCE)]:
+        raise UserError(f"--image needs the right to {' and '.join(denied_verbs)} runs; ask for the role nrl-editor")
+    has_gpus = run and run.spec.cluster.gpus
+    subject = document["spec"].get("image") or f"the site's {'CUDA' if has_gpus else 'CPU'} image"
     terminal.note(f"Checking {subject} in a pod in {cluster.namespace}")
-    with probe.created(cluster.kubectl, document) as runs:
-        return _verdict(cluster, runs, subject, seconds)
+    with probe.temporary_run(cluster.kubectl, document) as updates:
+        return _wait_for_result(cluster, updates, subject, seconds)
 
 
-def _probe(run: RLRun | None, image: str | None, seconds: int) -> Object:
+def _probe_document(run: RLRun | None, image: str | None, seconds: int) -> Object:
     if run and run.spec.entrypoint:
         raise UserError("--image checks for our trainer's libraries, which a run with spec.entrypoint does not use")
-    given = run.as_written()["spec"] if run else probe.SPEC
-    spec = {field: value for field, value in given.items() if field not in _LEFT_OUT}
-    spec |= {"deadlines": {"startSeconds": seconds}, "ttlSecondsAfterFinished": _TTL_SECONDS}
-    document = probe.document(
-        spec | ({} if image is None else {"image": image}), {names.CHECK_IMAGE_ANNOTATION: "true"}
-    )
+    base_spec = run.as_written()["spec"] if run else probe.MINIMAL_SPEC
+    spec = {field: value for field, value in base_spec.items() if field not in _OMITTED_FIELDS}
+    spec["deadlines"] = {"startSeconds": seconds}
+    spec["ttlSecondsAfterFinished"] = _TTL_SECONDS
+    if image is not None:
+        spec["image"] = image
+    document = probe.run_document(spec, {names.CHECK_IMAGE_ANNOTATION: "true"})
     validate(TrainingRun, document, lambda _: "--image: ")
     return document
 
 
-def _verdict(cluster: ClusterView, runs: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
-    started = time.monotonic()
-    told = set()
-    first_failed_pull = None
+def _wait_for_result(cluster: ClusterView, updates: Iterator[Object], subject: str, seconds: int) -> list[Finding]:
+    """Follows the probe run until it ends or cannot succeed, and prints each new status message once."""
+    started_at = time.monotonic()
+    operator_seconds = min(seconds, probe.OPERATOR_SECONDS)
+    printed_messages = set()
+    pull_failed_at = None
     while True:
-        run = next(runs)
+        run = next(updates)
         now = time.monotonic()
         if not observed_phase(run):
-            if now - started > (patience := min(seconds, probe.OPERATOR_SECONDS)):
-                return [Check.OPERATOR.problem(f"it did not answer in {patience} s", installation.why_silent(cluster))]
+            if now - started_at > operator_seconds:
+                fix = installation.silent_operator_fix(cluster)
+                return [Check.OPERATOR.problem(f"it did not answer in {operator_seconds} s", fix)]
             continue
+
         status = Status.model_validate(run["status"])
         message = status.message or ""
         if status.phase is Phase.SUCCEEDED:
             return [Check.IMAGE.ok(f"{subject}: {message}")]
         if status.phase is Phase.FAILED:
             return [Check.IMAGE.problem(f"{subject}: {problem}") for problem in status.problems or [message]]
-        if failing := re.search("ErrImagePull|ImagePullBackOff", message):
-            first_failed_pull = first_failed_pull or now
-        hopeless = failing and first_failed_pull and now - first_failed_pull > _PULL_SECONDS
-        if hopeless or re.search("InvalidImageName|ErrImageNeverPull", message):
+
+        pull_timed_out = False
+        if re.search("ErrImagePull|ImagePullBackOff", message):
+            pull_failed_at = pull_failed_at or now
+            pull_timed_out = now - pull_failed_at > _PULL_SECONDS
+        if pull_timed_out or re.search("InvalidImageName|ErrImageNeverPull", message):
             return [Check.IMAGE.problem(f"{subject}: {message}", "check its name, and the chart's images.pullSecrets")]
-        if now - started > seconds + probe.OPERATOR_SECONDS:  # The operator should have ended it by now.
+        if now - started_at > seconds + probe.OPERATOR_SECONDS:  # The operator should have ended it by now.
             return [Check.IMAGE.problem(f"{subject}: no verdict in {seconds} s: {message}", "raise --timeout")]
-        if message not in told:
-            told.add(message)
+        if message not in printed_messages:
+            printed_messages.add(message)
             terminal.note(one_line(message))

@@ -6,54 +6,81 @@ from collections.abc import Iterator, Sequence
 from kubectl_nrl.cluster.kubectl import Object
 from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.doctor.pod_models import PodSet, PodSpec, Requirement
+from kubectl_nrl.doctor.pod_models import PodSet, PodSpec, SelectorRequirement
 from nrl_api.names import RESOURCE
 from nrl_api.schema import quantity
 
 # A run has one of each: its token, the head's Service, itself and its cluster.
-_OBJECTS = ("secrets", "count/secrets", "services", "count/services", f"count/{RESOURCE}", "count/rayclusters.ray.io")
+_OBJECT_COUNT_KEYS = (
+    "secrets",
+    "count/secrets",
+    "services",
+    "count/services",
+    f"count/{RESOURCE}",
+    "count/rayclusters.ray.io",
+)
 
 
-def quotas(cluster: ClusterView, groups: Sequence[PodSet]) -> Iterator[Finding]:
-    if (found := cluster.items("resourcequotas")) is None:
+def check_quotas(cluster: ClusterView, pod_sets: Sequence[PodSet]) -> Iterator[Finding]:
+    quotas = cluster.items("resourcequotas")
+    if quotas is None:
         yield Check.QUOTA.unknown("you may not list ResourceQuotas")
-    elif not found:
+        return
+    if not quotas:
         yield Check.QUOTA.ok(f"{cluster.namespace} has no ResourceQuota")
-    for quota in found or ():
-        yield from list(excesses(quota, groups)) or [Check.QUOTA.ok(f"the run fits {quota['metadata']['name']}")]
+    for quota in quotas:
+        findings = list(exceeded_limits(quota, pod_sets))
+        yield from findings or [Check.QUOTA.ok(f"the run fits {quota['metadata']['name']}")]
 
 
-def excesses(quota: Object, groups: Sequence[PodSet]) -> Iterator[Finding]:
-    name = quota["metadata"]["name"]
+def exceeded_limits(quota: Object, pod_sets: Sequence[PodSet]) -> Iterator[Finding]:
+    """Yields a problem for each limit that the run exceeds alone, and a warning for each with too little left."""
     spec = quota.get("spec", {})
-    scopes = [Requirement(key=scope, operator="Exists") for scope in spec.get("scopes", ())] + [
-        Requirement(key=each["scopeName"], operator=each["operator"], values=each.get("values", []))
-        for each in spec.get("scopeSelector", {}).get("matchExpressions", ())
-    ]
-    demand = Counter(dict.fromkeys(() if scopes else _OBJECTS, quantity.ONE))
-    for group in groups:
-        if all(scope.holds(_scopes(group.pod)) for scope in scopes):
-            demand.update({key: amount * group.replicas for key, amount in _charged(group.pod).items()})
+    used = quota.get("status", {}).get("used", {})
+    demand = _demand(_scope_requirements(spec), pod_sets)
     for key, limit in spec.get("hard", {}).items():
         hard = quantity.parse(limit)
-        left = max(0, hard - quantity.parse(quota.get("status", {}).get("used", {}).get(key, 0)))
-        needs = f"the run needs {quantity.show(key, demand[key])} {key}, but {name}"
+        remaining = max(0, hard - quantity.parse(used.get(key, 0)))
+        opening = f"the run needs {quantity.show(key, demand[key])} {key}, but {quota['metadata']['name']}"
         if demand[key] > hard:
-            yield Check.QUOTA.problem(f"{needs} allows {limit}", "ask for less, or for a larger quota")
-        elif demand[key] > left:
-            message = f"{needs} has {quantity.show(key, left)} of {limit} left"
+            yield Check.QUOTA.problem(f"{opening} allows {limit}", "ask for less, or for a larger quota")
+        elif demand[key] > remaining:
+            message = f"{opening} has {quantity.show(key, remaining)} of {limit} left"
             yield Check.QUOTA.warning(message, "it will wait until others give some back")
 
 
-def _scopes(pod: PodSpec) -> dict[str, str]:
-    """A run's pods always request something, so none is BestEffort."""
+def _scope_requirements(quota_spec: Object) -> list[SelectorRequirement]:
+    requirements = [SelectorRequirement(key=scope, operator="Exists") for scope in quota_spec.get("scopes", ())]
+    for expression in quota_spec.get("scopeSelector", {}).get("matchExpressions", ()):
+        requirement = SelectorRequirement(
+            key=expression["scopeName"], operator=expression["operator"], values=expression.get("values", [])
+        )
+        requirements.append(requirement)
+    return requirements
+
+
+def _demand(scopes: Sequence[SelectorRequirement], pod_sets: Sequence[PodSet]) -> Counter[str]:
+    """Returns what the run would add to a quota with these scopes. A scoped quota counts only pods."""
+    demand = Counter[str]()
+    if not scopes:
+        demand.update(dict.fromkeys(_OBJECT_COUNT_KEYS, quantity.ONE))
+    for pod_set in pod_sets:
+        if all(scope.matches(_pod_scopes(pod_set.pod)) for scope in scopes):
+            demand.update({key: amount * pod_set.replicas for key, amount in _pod_usage(pod_set.pod).items()})
+    return demand
+
+
+def _pod_scopes(pod: PodSpec) -> dict[str, str]:
+    """Returns the quota scopes that a pod is in. A run's pods always request something, so none is BestEffort."""
     lifetime = "NotTerminating" if pod.active_deadline_seconds is None else "Terminating"
-    priority = {"PriorityClass": pod.priority_class_name} if pod.priority_class_name else {}
-    return {lifetime: "", "NotBestEffort": ""} | priority
+    scopes = {lifetime: "", "NotBestEffort": ""}
+    if pod.priority_class_name:
+        scopes["PriorityClass"] = pod.priority_class_name
+    return scopes
 
 
-def _charged(pod: PodSpec) -> dict[str, int]:
-    """A quota counts an extended resource, such as a GPU, only as `requests.NAME`."""
+def _pod_usage(pod: PodSpec) -> dict[str, int]:
+    """Returns what one pod adds to each key of a quota. An extended resource counts only as `requests.NAME`."""
     requests = pod.total("requests")
     limits = pod.total("limits")
     return {

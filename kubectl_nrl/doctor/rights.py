@@ -11,6 +11,7 @@ _CHANGE = [*_READ, ("patch", RESOURCE)]
 _EXEC = [*_READ, ("get", "pods"), ("list", "pods"), ("create", "pods/exec")]
 _STORAGE = [*_EXEC, ("create", "pods"), ("delete", "pods")]
 _FORWARD = [*_EXEC, ("create", "pods/portforward")]
+# The plugin's verbs, each with the RBAC verbs and resources that it uses.
 RIGHTS_BY_VERB = {
     "launch": [*_READ, ("create", RESOURCE)],
     "launch with your own code": [*_STORAGE, *_CHANGE, ("delete", RESOURCE)],
@@ -28,19 +29,22 @@ RIGHTS_BY_VERB = {
 }
 
 
-def rights(cluster: ClusterView) -> Iterator[Finding]:
-    """Without the rights to launch nothing can run. Without another, only some verbs fail."""
-    wanted = dict.fromkeys(right for needs in RIGHTS_BY_VERB.values() for right in needs)
-    lacking: dict[tuple[str, ...], list[str]] = {}
-    for right in wanted:
-        if not cluster.may(*right):
-            verbs = tuple(verb for verb, needs in RIGHTS_BY_VERB.items() if right in needs)
-            lacking.setdefault(verbs, []).append(" ".join(right))
-    for verbs, missing in lacking.items():
+def check_rights(cluster: ClusterView) -> Iterator[Finding]:
+    """Reports the rights that the user lacks, grouped by the verbs that need them.
+
+    Without the rights to launch, nothing can run, which is a problem. Without another, only some verbs fail.
+    """
+    all_rights = dict.fromkeys(right for rights in RIGHTS_BY_VERB.values() for right in rights)
+    denied_by_verbs: dict[tuple[str, ...], list[str]] = {}
+    for right in all_rights:
+        if not cluster.can_i(*right):
+            verbs = tuple(verb for verb, rights in RIGHTS_BY_VERB.items() if right in rights)
+            denied_by_verbs.setdefault(verbs, []).append(" ".join(right))
+    for verbs, denied_rights in denied_by_verbs.items():
         yield Check.RIGHTS.finding(
             Verdict.PROBLEM if "launch" in verbs else Verdict.WARNING,
-            f"you may not {' or '.join(missing)} (for {', '.join(verbs)})",
+            f"you may not {' or '.join(denied_rights)} (for {', '.join(verbs)})",
             f"ask for the role nrl-editor in {cluster.namespace}",
         )
-    if not lacking:
+    if not denied_by_verbs:
         yield Check.RIGHTS.ok(f"you have what every verb needs in {cluster.namespace}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
-from kubectl_nrl.doctor.cluster_view import ClusterView, by_name
+from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.form.fields import FormField
 from kubectl_nrl.launch.local_paths import cluster_obstacles
 from kubectl_nrl.manifest.loading import Manifest
@@ -30,14 +30,14 @@ class ClusterOptions:
         cluster = ClusterView(kubectl)
         if names.API_VERSION not in cluster.apis:
             raise UserError("this cluster has no RLRun resource; install nrl's Helm chart, or choose a --context")
-        has_kueue = cluster.serves(_KUEUE)
-        profiles = by_name(cluster.items(names.PROFILE_RESOURCE))
+        has_kueue = cluster.has_api_group(_KUEUE)
+        profiles = cluster.items_by_name(names.PROFILE_RESOURCE)
         labels = cluster.gpu_type_labels
         types = {node.labels[label] for node in cluster.nodes or () for label in labels if label in node.labels}
         by_key = {
             "gpuType": sorted(types),
             "claimName": sorted(cluster.claims or ()),
-            "queue": sorted(by_name(cluster.items(f"localqueues.{_KUEUE}")) or ()) if has_kueue else [],
+            "queue": sorted(cluster.items_by_name(f"localqueues.{_KUEUE}") or ()) if has_kueue else [],
             "profile": sorted(profiles or ()),
         }
         return cls(cluster.namespace, by_key, profiles and {name: each["spec"] for name, each in profiles.items()})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kubectl_nrl.doctor.finding import Finding, Verdict, counted
+from kubectl_nrl.doctor.finding import Finding, Verdict, pluralize
 from kubectl_nrl.form.cluster_options import ClusterOptions
 from kubectl_nrl.form.state import FormResult, FormState
 from kubectl_nrl.output.terminal import sanitize
@@ -77,7 +77,7 @@ def preview(command: VerbProcess | None) -> PreviewOutput:
 def _size(run: RLRun) -> str:
     cluster = run.spec.cluster
     roles = [f"{pods.replicas} × {pods.gpus} {role}" for role, pods in cluster.workers.items() if pods.gpus]
-    return f"It takes {counted(cluster.gpus, 'GPU')} ({', '.join(roles)})" if roles else "It takes no GPU, only CPUs"
+    return f"It takes {pluralize(cluster.gpus, 'GPU')} ({', '.join(roles)})" if roles else "It takes no GPU, only CPUs"
 
 
 def _fit(latest: CachedResult[list[Finding]], namespace: str) -> list[StatusLine]:

@@ -5,9 +5,8 @@ between tries. It inherits the Ray container's variables, and Bash takes a funct
 waits for the head's port. Any other call is Ray's own, and so is that one once the head is two minutes late.
 """
 
-import re
-
 from nrl_api.schema.base import Json
+from nrl_api.schema.versions import major_minor
 
 # Only the Ray container has RAY_PORT. To connect to a dead node takes minutes, so `read` limits it.
 _RAY = """() {
@@ -24,4 +23,5 @@ VARIABLE: Json = {"name": "BASH_FUNC_ray%%", "value": _RAY}
 
 def works_on(kubernetes: str) -> bool:
     """Before 1.32, a variable's name may not have a % in it."""
-    return tuple(map(int, re.findall(r"\d+", kubernetes)[:2])) >= (1, 32)
+    version = major_minor(kubernetes)
+    return version is not None and version >= (1, 32)

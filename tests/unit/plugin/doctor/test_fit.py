@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kubectl_nrl.doctor import placement
 from kubectl_nrl.doctor.pod_models import Node, PodSet, PodSpec
-from kubectl_nrl.doctor.quota import excesses
+from kubectl_nrl.doctor.quota import exceeded_limits
 from nrl_api.schema import quantity
 from tests.support.plugin.doctor_world import GPU, PRODUCT, named, node
 
@@ -57,8 +57,8 @@ def test_cores_are_shown_exactly(amount):
 def test_init_containers_sidecars_and_overhead_count_as_for_the_scheduler():
     sidecar = container(cpu=2, memory=1) | {"restartPolicy": "Always"}
     spec = pod(1, initContainers=[container(cpu=6), sidecar, container(cpu=5)], overhead={"cpu": "100m"})
-    assert spec.needs == {"cpu": 7100, "memory": 1000, "pods": 1000}
-    assert pod(1, resources={"requests": {"cpu": 3}}).needs["cpu"] == 3000
+    assert spec.requests == {"cpu": 7100, "memory": 1000, "pods": 1000}
+    assert pod(1, resources={"requests": {"cpu": 3}}).requests["cpu"] == 3000
 
 
 @pytest.mark.parametrize(
@@ -83,14 +83,14 @@ def test_init_containers_sidecars_and_overhead_count_as_for_the_scheduler():
 def test_a_pod_fits_or_there_is_a_reason(fields, fits):
     taints = [{"key": "team", "value": "rl", "effect": "NoSchedule"}, {"key": "spot", "effect": "PreferNoSchedule"}]
     spec = pod(**{"tolerations": [{"operator": "Exists"}]} | fields)
-    only = Node.of(node("a", "8", taints=taints))
+    only = Node.from_object(node("a", "8", taints=taints))
     assert placement.fits(spec, only) == fits
-    assert len(list(placement.obstacles(PodSet("trainer", 1, spec), [only]))) == (not fits)
+    assert len(list(placement.unschedulable_reasons(PodSet("trainer", 1, spec), [only]))) == (not fits)
 
 
 def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
     taint = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
-    cordoned = Node.of(node("a", unschedulable=True, taints=[taint]))
+    cordoned = Node.from_object(node("a", unschedulable=True, taints=[taint]))
     assert placement.fits(pod(), cordoned)
     assert not cordoned.in_service
 
@@ -101,20 +101,20 @@ def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
 )
 def test_packing_agrees_with_trying_every_placement(shapes, sizes):
     groups = [PodSet(str(at), replicas, pod(cpu, gpus)) for at, (replicas, cpu, gpus) in enumerate(shapes)]
-    nodes = [Node.of(node(str(at), gpus=gpus, cpu=cpu)) for at, (cpu, gpus) in enumerate(sizes)]
+    nodes = [Node.from_object(node(str(at), gpus=gpus, cpu=cpu)) for at, (cpu, gpus) in enumerate(sizes)]
     pods = [group.pod for group in groups for _ in range(group.replicas)]
 
     def works(homes):
         placed = list(zip(pods, homes, strict=True))
-        return all(sum((p.needs for p, home in placed if home is n), Counter()) <= n.allocatable for n in nodes)
+        return all(sum((p.requests for p, home in placed if home is n), Counter()) <= n.allocatable for n in nodes)
 
     assert placement.fit_together(groups, nodes) == any(map(works, product(nodes, repeat=len(pods))))
 
 
 def test_packing_finds_what_filling_one_node_after_another_would_miss():
     groups = [PodSet("head", 1, pod(2)), PodSet("trainer", 2, pod(4)), PodSet("rollout", 2, pod(3))]
-    assert placement.fit_together(groups, [Node.of(node("a", cpu=9)), Node.of(node("b", cpu=7))])
-    assert not placement.fit_together(groups, [Node.of(node("a", cpu=15)), Node.of(node("b", cpu=1))])
+    assert placement.fit_together(groups, [Node.from_object(node("a", cpu=9)), Node.from_object(node("b", cpu=7))])
+    assert not placement.fit_together(groups, [Node.from_object(node("a", cpu=15)), Node.from_object(node("b", cpu=1))])
 
 
 @pytest.mark.parametrize(
@@ -135,4 +135,6 @@ def test_packing_finds_what_filling_one_node_after_another_would_miss():
 )
 def test_quotas(spec, used, verdicts):
     groups = [PodSet("head", 1, pod(1)), PodSet("trainer", 2, pod(4, 2, priorityClassName="high"))]
-    assert [each.verdict for each in excesses(named("team", spec=spec, status={"used": used}), groups)] == verdicts
+    assert [
+        each.verdict for each in exceeded_limits(named("team", spec=spec, status={"used": used}), groups)
+    ] == verdicts
