@@ -50,7 +50,7 @@ spec:
               nodeSelector:
                 type: object
                 maxLength: 32
-                description: Labels that the node must have.
+                description: The labels that the node must have.
                 additionalProperties:
                   type: string
                   maxLength: 63
@@ -64,13 +64,13 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: The taint's key. Unset, with `Exists`, it matches all.
+                      description: The taint's key. Without one, `Exists` matches all taints.
                     operator:
                       enum:
                       - Equal
                       - Exists
                       type: string
-                      description: How to match. Unset means `Equal`.
+                      description: Says how the taint is matched. Defaults to `Equal`.
                     value:
                       type: string
                       maxLength: 63
@@ -82,15 +82,15 @@ spec:
                       - PreferNoSchedule
                       - NoExecute
                       type: string
-                      description: The effect to tolerate. Unset means all.
+                      description: The effect to tolerate. Defaults to all.
                     tolerationSeconds:
                       type: integer
-                      description: How long to stay under a `NoExecute` taint.
+                      description: The pod stays this long under a `NoExecute` taint.
                   x-kubernetes-validations:
                   - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == '''' : has(self.key)'
                     message: 'give a key, or operator: Exists; and with Exists, give no value'
                 maxItems: 32
-                description: Taints to tolerate.
+                description: The taints that the pods tolerate.
               podTemplate:
                 type: object
                 properties:
@@ -127,7 +127,7 @@ spec:
                   nodeSelector:
                     type: object
                     maxLength: 32
-                    description: Labels that the node must have.
+                    description: The labels that the node must have.
                     additionalProperties:
                       type: string
                       maxLength: 63
@@ -141,13 +141,13 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: The taint's key. Unset, with `Exists`, it matches all.
+                          description: The taint's key. Without one, `Exists` matches all taints.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: How to match. Unset means `Equal`.
+                          description: Says how the taint is matched. Defaults to `Equal`.
                         value:
                           type: string
                           maxLength: 63
@@ -159,16 +159,16 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The effect to tolerate. Unset means all.
+                          description: The effect to tolerate. Defaults to all.
                         tolerationSeconds:
                           type: integer
-                          description: How long to stay under a `NoExecute` taint.
+                          description: The pod stays this long under a `NoExecute` taint.
                       x-kubernetes-validations:
                       - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                           : has(self.key)'
                         message: 'give a key, or operator: Exists; and with Exists, give no value'
                     maxItems: 32
-                    description: Taints to tolerate.
+                    description: The taints that the pods tolerate.
                   podTemplate:
                     type: object
                     properties:
@@ -229,7 +229,7 @@ spec:
                     value:
                       type: string
                       maxLength: 32768
-                      description: 'Its value, as written: `$(NAME)` is not expanded.'
+                      description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
                     valueFrom:
                       type: object
                       properties:
@@ -240,10 +240,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -252,7 +252,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a Secret.
+                          description: Reads a key of a Secret.
                         configMapKeyRef:
                           type: object
                           properties:
@@ -260,10 +260,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -272,7 +272,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a ConfigMap.
+                          description: Reads a key of a ConfigMap.
                         fieldRef:
                           type: object
                           properties:
@@ -283,11 +283,11 @@ spec:
                               description: A field of the pod, such as `spec.nodeName`.
                           required:
                           - fieldPath
-                          description: A field of the pod.
+                          description: Reads a field of the pod.
                       x-kubernetes-validations:
                       - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given, given)'
                         message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                      description: Where to read its value instead.
+                      description: Reads the value from elsewhere, in place of `value`.
                   required:
                   - name
                   x-kubernetes-validations:
@@ -397,14 +397,15 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^(s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?$
-                    description: 'Or an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or `az://CONTAINER/PREFIX`.
-                      Each pod then fetches the model for itself.'
+                    description: 'In place of a claim, names an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or
+                      `az://CONTAINER/PREFIX`. Each pod then fetches the model for itself.'
                   secretName:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: 'For `uri`: a Secret whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
-                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Unset: the pods'' own cloud identity.'
+                    description: A Secret for `uri`, whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Without it, the pods use their own cloud
+                      identity.
                 x-kubernetes-validations:
                 - rule: '[has(self.claimName), has(self.uri)].exists_one(given, given)'
                   message: give exactly one of claimName, uri

@@ -16,23 +16,13 @@ from kubectl_nrl.manifest.loading import Manifest
 from kubectl_nrl.output import terminal
 from nrl_api.causes import Cause
 from nrl_api.errors import UserError
-from nrl_api.names import ROLES
 from nrl_api.protocol import known_faults
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.protocol.job_config import JobConfig, Purpose
+from nrl_api.schema.cel import given
+from nrl_api.schema.markers import Needs, paths_marked
 from nrl_api.spec.root import Spec
 from nrl_api.storage.run_directory import RunDirectory
-
-_CLUSTER_FIELDS = (
-    *("storage", "image", "mounts", "envFrom", "retries", "ttlSecondsAfterFinished", "keepClusterSeconds"),
-    *("profile", "queue", "priority"),
-)
-_CLUSTER_PARTS = {
-    "deadlines": ("startSeconds", "gangSeconds", "runSeconds"),
-    "cluster": ("topology", "computeDomain"),
-    "code": ("snapshot",),
-}
-_POD_FIELDS = ("cpu", "memory", "gpuType", "resourceClaims", "nodeSelector", "tolerations", "podTemplate")
 
 
 class _Stopped(UserError):
@@ -122,23 +112,11 @@ def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
 
 
 def _cluster_only(spec: Spec) -> list[str]:
+    """Returns what the manifest sets that only pods would use."""
     written = spec.model_dump(by_alias=True, exclude_unset=True)
-    return [
-        *(f"spec.{field}" for field in _CLUSTER_FIELDS if field in written),
-        *(
-            f"spec.{parent}.{field}"
-            for parent, fields in _CLUSTER_PARTS.items()
-            for field in fields
-            if field in written.get(parent, {}) and not (spec.entrypoint and parent == "checkpoints")
-        ),
-        *(f"the source of {variable.name}" for variable in spec.env or () if variable.value_from),
-        *(
-            f"spec.cluster.{role}.{field}"
-            for role, pods in written.get("cluster", {}).items()
-            for field in _POD_FIELDS
-            if role in ROLES and field in (pods or ())
-        ),
-    ]
+    fields = [f"spec.{path}" for path in paths_marked(Spec, Needs.CLUSTER) if given(path).holds(written)]
+    sources = [f"the source of {variable.name}" for variable in spec.env or () if variable.value_from]
+    return fields + sources
 
 
 @contextmanager

@@ -17,13 +17,12 @@ from kubectl_nrl.ui.command import VerbProcess
 from kubectl_nrl.ui.local_runs import LocalRuns
 from kubectl_nrl.ui.run_view import RunView
 from nrl_api.rlrun import RLRun
+from nrl_api.schema.markers import Affects, fields_marked
+from nrl_api.spec.root import Spec
 from nrl_operator.transfer.queries import Query, ResponseT
 
 POLL_SECONDS = 2
-_SHAPES_PODS = {
-    *("cluster", "profile", "queue", "priority", "services"),
-    *("storage", "mounts", "env", "env_from", "image", "code"),
-}
+_SHAPES_PODS = {field.names[0] for field in fields_marked(Spec, Affects.PLACEMENT)}
 
 
 class AppContext:

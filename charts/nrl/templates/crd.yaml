@@ -82,8 +82,8 @@ spec:
                 - learn
                 type: string
                 default: train
-                description: '`evaluate` only measures `data.eval`. `generate` only fills the buffer, and `learn` only trains
-                  from it.'
+                description: What the run does. `train` generates and learns. `evaluate` only evaluates on `data.eval`, `generate`
+                  only fills the buffer, and `learn` only trains from it.
               model:
                 type: object
                 properties:
@@ -96,7 +96,7 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^\S+$
-                    description: 'A branch, tag or commit of a hub model. Unset: `main`.'
+                    description: A branch, tag or commit of a hub model. Defaults to `main`.
                   dtype:
                     enum:
                     - auto
@@ -111,8 +111,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'A Jinja file to use as the chat template, which the exported model then has too; or `none`,
-                      for text that goes through no template. Unset: the model''s own.'
+                    description: A Jinja file to use as the chat template, which the exported model then has too; or `none`,
+                      for text that goes through no template. Defaults to the model's own.
                   lora:
                     type: object
                     properties:
@@ -127,7 +127,7 @@ spec:
                         maximum: 1000000
                         exclusiveMinimum: true
                         default: 32.0
-                        description: An adapter counts alpha / rank times.
+                        description: An adapter's output is scaled by alpha / rank.
                         minimum: 0
                       targets:
                         type: array
@@ -137,12 +137,12 @@ spec:
                           pattern: ^\S+$
                         minItems: 1
                         maxItems: 64
-                        description: 'The linear layers to adapt, such as `q_proj`. Unset: all of the language model''s but
-                          the output.'
-                    description: Trains adapters, and leaves the model's own weights alone.
+                        description: The linear layers to adapt, such as `q_proj`. Defaults to all of the language model's
+                          but the output layer.
+                    description: Trains LoRA adapters, and keeps the model's own weights frozen.
                 required:
                 - name
-                description: The model to train. Required without `entrypoint`.
+                description: The model to train. It is required without `entrypoint`.
               algorithm:
                 type: object
                 properties:
@@ -160,29 +160,30 @@ spec:
                     - dpo
                     type: string
                     default: grpo
-                    description: The preset. The defaults below are those of `grpo`.
+                    description: The algorithm's preset. The defaults of the other fields are those of `grpo`.
                   groupSize:
                     type: integer
                     maximum: 1024
                     minimum: 1
-                    description: Replies sampled for each prompt.
+                    description: The number of completions that are sampled for each prompt.
                   advantage:
                     type: string
                     maxLength: 200
                     pattern: ^(group-normalized|group-centered|leave-one-out|batch-normalized|gae|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: '`group-normalized`, `group-centered`, `leave-one-out`, `batch-normalized`, `gae`, or `module:function`.'
+                    description: 'The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, `batch-normalized`,
+                      `gae`, or `module:function`.'
                   loss:
                     type: string
                     maxLength: 200
                     pattern: ^(clipped|sequence-clipped|cispo|reinforce|likelihood|sigmoid|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: '`clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and `sigmoid`
-                      for dpo; or `module:function`.'
+                    description: 'The loss: `clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and
+                      `sigmoid` for dpo; or `module:function`.'
                   aggregation:
                     type: string
                     maxLength: 200
                     pattern: ^(token-mean|sequence-mean|sequence-sum|constant|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: 'How the tokens'' losses add up: `token-mean`, `sequence-mean`, `sequence-sum`, `constant`,
-                      or `module:function`.'
+                    description: 'Says how the tokens'' losses are aggregated: `token-mean`, `sequence-mean`, `sequence-sum`,
+                      `constant`, or `module:function`.'
                   clip:
                     type: object
                     properties:
@@ -190,13 +191,13 @@ spec:
                         type: number
                         maximum: 1
                         minimum: 0
-                        description: The ratio to the old policy counts down to 1 − this.
+                        description: The ratio to the old policy is clipped below at 1 − this.
                       high:
                         type: number
                         maximum: 1000
                         minimum: 0
-                        description: And up to 1 + this.
-                    description: The bounds of the loss's ratio, which differs from 1 only with several `updates`.
+                        description: The ratio to the old policy is clipped above at 1 + this.
+                    description: Bounds the ratio to the old policy, which differs from 1 only with several `updates`.
                   kl:
                     type: object
                     properties:
@@ -204,21 +205,21 @@ spec:
                         type: number
                         maximum: 1000
                         minimum: 0
-                        description: Its factor. With 0 there is no reference model.
+                        description: The weight of the KL penalty. With 0 there is no reference model.
                       estimator:
                         type: string
                         maxLength: 200
                         pattern: ^(k1|k2|k3|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                        description: '`k1`, `k2`, `k3`, or `module:function`.'
+                        description: 'The KL estimator: `k1`, `k2`, `k3`, or `module:function`.'
                       inReward:
                         type: boolean
-                        description: True takes it from each token's reward. False adds it to the loss.
-                    description: A penalty for straying from the model that RL began with.
+                        description: True subtracts the penalty from each token's reward. False adds it to the loss.
+                    description: Penalizes the KL divergence from the reference model, which is the one that RL began with.
                   entropyBonus:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: The factor of each token's entropy, which is taken from the loss.
+                    description: The coefficient of each token's entropy, which is subtracted from the loss.
                   updates:
                     type: object
                     properties:
@@ -226,23 +227,24 @@ spec:
                         type: integer
                         maximum: 64
                         minimum: 1
-                        description: Times that a step goes through its batch.
+                        description: The number of times that a step goes through its batch, also known as PPO epochs.
                       miniBatches:
                         type: integer
                         maximum: 1024
                         minimum: 1
-                        description: Updates in each pass, each on its share of the batch.
-                    description: Several optimizer updates for each step.
+                        description: The number of mini-batches in each pass. Each makes one optimizer update.
+                    description: Makes several optimizer updates in each step.
                   sampling:
                     type: string
                     maxLength: 200
                     pattern: ^(all|dynamic|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: 'Which groups fill a batch: `all`, `dynamic` (those whose rewards differ), or `module:function`.'
+                    description: 'Chooses the groups that fill a batch: `all`, `dynamic` (those whose rewards differ), or
+                      `module:function`.'
                   maxRounds:
                     type: integer
                     maximum: 100
                     minimum: 1
-                    description: Batches that `sampling` may draw for a step, before it makes do.
+                    description: The most batches that `sampling` may draw for a step, before it makes do with what it has.
                   overlongPenalty:
                     type: object
                     properties:
@@ -250,16 +252,16 @@ spec:
                         type: number
                         maximum: 1
                         minimum: 0
-                        description: It grows over this last share of `rollout.maxNewTokens`. 0 is none.
+                        description: The penalty grows over this last share of `rollout.maxNewTokens`. 0 turns it off.
                       factor:
                         type: number
                         maximum: 1000
                         minimum: 0
-                        description: What the longest reply loses of its reward.
-                    description: Lowers the reward of a reply near the limit.
+                        description: The reward that a completion of the maximum length loses.
+                    description: Lowers the reward of a completion that comes near the length limit.
                   maskCutOff:
                     type: boolean
-                    description: A reply that ran into the limit is scored, but not learned from.
+                    description: If true, a truncated completion is scored, but is masked out of the loss.
                   expert:
                     type: object
                     properties:
@@ -267,13 +269,13 @@ spec:
                         type: number
                         maximum: 0.9
                         exclusiveMinimum: true
-                        description: Rows of `data.expert` join each batch, to be this share of it.
+                        description: The share of each batch that rows of `data.expert` make up.
                         minimum: 0
                       weight:
                         type: number
                         maximum: 1
                         exclusiveMinimum: true
-                        description: 'Their SFT loss''s share of the whole loss. Unset: `share`.'
+                        description: The share of the total loss that their SFT loss makes up. Defaults to `share`.
                         minimum: 0
                     required:
                     - share
@@ -285,36 +287,38 @@ spec:
                     - dppo
                     - none
                     type: string
-                    description: 'Weighs each token by its probability under the trainer over that under the engine. `icepop`
-                      and `dppo` also mask the tokens that are far off. Unset: `truncated` if vLLM samples in low precision,
-                      `rollout.maxStaleness` is above 0, the mode is `learn` or `importanceCap` is given, and otherwise `none`.'
+                    description: Weighs each token by its probability under the trainer over that under the engine. `icepop`
+                      and `dppo` also mask the tokens that are far off. Defaults to `truncated` if vLLM samples in low precision,
+                      `rollout.maxStaleness` is above 0, the mode is `learn` or `importanceCap` is given, and otherwise to
+                      `none`.
                   importanceCap:
                     type: number
                     minimum: 1
-                    description: 'The largest such weight. Unset: 2. `icepop` masks a token above it, and its default is 5.'
+                    description: The largest importance weight. Defaults to 2. `icepop` masks a token above it, and its default
+                      is 5.
                   importanceFloor:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
-                    description: '`icepop` masks a token whose weight is below it. Unset: 0.5.'
+                    description: '`icepop` masks a token whose importance weight is below this. Defaults to 0.5.'
                     minimum: 0
                   dppoThreshold:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
-                    description: '`dppo` masks a token whose probability has moved this far from the engine''s, the way that
-                      its advantage pushes it. Unset: 0.2.'
+                    description: '`dppo` masks a token whose probability has moved this far from the engine''s, in the direction
+                      that its advantage pushes it. Defaults to 0.2.'
                     minimum: 0
                   discount:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: Of later tokens' rewards, for `batch-normalized` and `gae`.
+                    description: The discount factor for later tokens' rewards, in `batch-normalized` and `gae`.
                   gaeLambda:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: GAE's trade of bias for variance, for ppo.
+                    description: GAE's lambda, which trades bias for variance in ppo.
                   critic:
                     type: object
                     properties:
@@ -322,40 +326,40 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'A hub id or a folder, with the policy''s tokenizer. Unset: `spec.model.name`.'
+                        description: The critic's hub id or folder. It must have the policy's tokenizer. Defaults to `spec.model.name`.
                       revision:
                         type: string
                         maxLength: 512
                         pattern: ^\S+$
-                        description: A branch, tag or commit of that model.
+                        description: A branch, tag or commit of the critic's model.
                       learningRate:
                         type: number
                         maximum: 1
                         minimum: 0
-                        description: Its learning rate, which stays constant.
+                        description: The critic's learning rate, which stays constant.
                       valueClip:
                         type: number
                         maximum: 1000000
                         exclusiveMinimum: true
-                        description: How far a step's updates may move a value.
+                        description: Limits how far a step's updates may move a value.
                         minimum: 0
                       warmUpSteps:
                         type: integer
                         maximum: 1000000000
                         minimum: 0
-                        description: The first steps of RL, in which only the critic learns.
+                        description: The number of first RL steps in which only the critic learns.
                     description: The value model of ppo.
                   beta:
                     type: number
                     maximum: 1000
                     exclusiveMinimum: true
-                    description: 'For dpo: higher keeps the model closer to the one that it began as.'
+                    description: DPO's beta. A higher value keeps the model closer to the reference model.
                     minimum: 0
                   labelSmoothing:
                     type: number
                     maximum: 0.5
                     minimum: 0
-                    description: 'For dpo: the share of pairs taken to be the wrong way round.'
+                    description: The share of DPO's pairs that are assumed to be labelled the wrong way round.
                 x-kubernetes-validations:
                 - rule: '!((self.?groupSize.hasValue()) && !(self.?name.orValue("") in ["grpo", "dapo", "gspo", "dr-grpo",
                     "cispo", "rloo", "reinforce++", "ppo"]))'
@@ -471,7 +475,7 @@ spec:
                     in ["ppo", "reinforce++"]))) && ((self.?advantage.orValue("") in ["group-normalized", "group-centered",
                     "leave-one-out"]) || (!(self.?advantage.hasValue()) && (self.?name.orValue("") in ["grpo", "dapo", "gspo",
                     "dr-grpo", "cispo", "rloo"]))))'
-                  message: must be 2 or more, since this advantage compares a prompt's replies
+                  message: must be 2 or more, since this advantage compares a prompt's completions
                   fieldPath: .groupSize
                 - rule: '!(((self.?groupSize.orValue(0) in [1]) || (!(self.?groupSize.hasValue()) && (self.?name.orValue("")
                     in ["ppo", "reinforce++"]))) && (self.?sampling.orValue("") in ["dynamic"]))'
@@ -489,7 +493,7 @@ spec:
                 - rule: '!((self.?critic.?revision.hasValue()) && !(self.?critic.?model.hasValue()))'
                   message: needs critic.model
                   fieldPath: .critic.revision
-                description: How rows and rewards become updates.
+                description: The algorithm, which turns data and rewards into updates.
                 default:
                   name: grpo
               data:
@@ -512,13 +516,13 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                        description: The split of a Hugging Face data set. Defaults to `train`.
                       revision:
                         type: string
                         maxLength: 512
                         pattern: ^\S+$
-                        description: 'A branch, tag or commit of a Hugging Face data set. Unset: `main`. The run keeps the
-                          commit that its first attempt finds.'
+                        description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                          the commit that its first attempt finds.
                       columns:
                         type: object
                         properties:
@@ -526,57 +530,58 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
-                              problem, query, instruction, messages or conversations.'
+                            description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                              question, problem, query, instruction, messages or conversations.
                           answer:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
-                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt; or label.'
+                            description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                              final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                              turn that ends the prompt; or label.
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
-                              or the first there is of completion, response, output, answer and chosen.'
+                            description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                              turns, or the first there is of completion, response, output, answer and chosen.
                           text:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
-                              of prompts.'
+                            description: A column of plain text, all of which SFT learns. Defaults to text, if there is no
+                              column of prompts.
                           chosen:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
-                              layout, messages or response.'
+                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                              or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
+                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                              or rejected_response.
                           images:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For a vision-language model, the column of images. Unset: images or image.'
+                            description: The column of images, for a vision-language model. Defaults to images or image.
                         x-kubernetes-validations:
                         - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
                             (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
-                        description: Which columns hold what.
+                        description: Says which columns hold the prompt, the answer and so on.
                         default: {}
                       promptTemplate:
                         type: string
                         minLength: 1
                         maxLength: 32768
-                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
-                          Unset: the prompt is one column.'
+                        description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Without it, the prompt is one column.
                     required:
                     - path
                     x-kubernetes-validations:
@@ -618,13 +623,13 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: 'The split of a Hugging Face data set. Unset: `train`.'
+                          description: The split of a Hugging Face data set. Defaults to `train`.
                         revision:
                           type: string
                           maxLength: 512
                           pattern: ^\S+$
-                          description: 'A branch, tag or commit of a Hugging Face data set. Unset: `main`. The run keeps the
-                            commit that its first attempt finds.'
+                          description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                            the commit that its first attempt finds.
                         columns:
                           type: object
                           properties:
@@ -632,68 +637,69 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column of prompts, as text or chat messages. Unset: the one named prompt,
-                                question, problem, query, instruction, messages or conversations.'
+                              description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                                question, problem, query, instruction, messages or conversations.
                             answer:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                                for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
-                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt; or label.'
+                              description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                                for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                                turn that ends the prompt; or label.
                             reply:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
-                                or the first there is of completion, response, output, answer and chosen.'
+                              description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                                turns, or the first there is of completion, response, output, answer and chosen.
                             text:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
-                                of prompts.'
+                              description: A column of plain text, all of which SFT learns. Defaults to text, if there is
+                                no column of prompts.
                             chosen:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
-                                ms-swift''s layout, messages or response.'
+                              description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                                or in ms-swift's layout to messages or response.
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
+                              description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                                or rejected_response.
                             images:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For a vision-language model, the column of images. Unset: images or image.'
+                              description: The column of images, for a vision-language model. Defaults to images or image.
                           x-kubernetes-validations:
                           - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
                               (self.?answer.hasValue())))'
                             message: is learned whole; give it alone
                             fieldPath: .text
-                          description: Which columns hold what.
+                          description: Says which columns hold the prompt, the answer and so on.
                           default: {}
                         promptTemplate:
                           type: string
                           minLength: 1
                           maxLength: 32768
-                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
-                            Unset: the prompt is one column.'
+                          description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Without it, the prompt is one column.
                         name:
                           type: string
                           maxLength: 63
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                          description: Names its curve.
+                          description: The name of this source in the metrics.
                         weight:
                           type: number
                           maximum: 1000000000
                           exclusiveMinimum: true
                           default: 1.0
-                          description: Its share of the rows, whatever its size.
+                          description: The relative share of the rows that this source gives, whatever its size.
                           minimum: 0
                         rewards:
                           type: array
@@ -704,68 +710,72 @@ spec:
                                 type: string
                                 maxLength: 200
                                 pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
-                                  for your own, plain or async, written for TRL or for verl.'
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`,
+                                  or `module:function` for your own, which may be plain or async, and written for TRL or for
+                                  verl.'
                               label:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'Names its curve. Unset: `name`.'
+                                description: The name of this reward in the metrics. Defaults to `name`.
                               weight:
                                 type: number
                                 default: 1.0
-                                description: Its factor in the sum of rewards.
+                                description: The weight of this reward in the sum.
                               args:
                                 type: object
-                                description: More keyword arguments for your function.
+                                description: Additional keyword arguments for your function.
                                 x-kubernetes-preserve-unknown-fields: true
                               timeoutSeconds:
                                 type: integer
                                 maximum: 86400
                                 minimum: 1
-                                description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`,
-                                  and no limit for your function.'
+                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
+                                  to 5 for `math` and `regex`, and to no limit for your function.
                               pattern:
                                 type: string
                                 minLength: 1
                                 maxLength: 1024
-                                description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds
-                                  the answer in the reply, and for `judge` the score in the verdict: the first group of its
-                                  last match.'
+                                description: A regular expression. `regex` looks for it in the completion. The first group
+                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
+                                  for `judge`.
                               ignoreCase:
                                 type: boolean
-                                description: 'For `regex` and `exact`. Unset: false.'
+                                description: If true, `regex` and `exact` ignore case. Defaults to false.
                               thinkTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset:
-                                  think.'
+                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
+                                  too. Defaults to think.
                               answerTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'And the tag around the answer. Unset: the answer needs none.'
+                                description: The tag that `format` expects around the answer. By default the answer needs
+                                  none.
                               targetTokens:
                                 type: integer
                                 maximum: 1048576
                                 minimum: 0
-                                description: 'For `length`, the best length of a reply. Unset: 0.'
+                                description: The length of a completion that `length` scores highest. Defaults to 0.
                               model:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                                description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
                               prompt:
                                 type: string
                                 minLength: 1
                                 maxLength: 32768
-                                description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
+                                  `{answer}` and other columns.
                               maxScore:
                                 type: number
                                 maximum: 1000000
                                 exclusiveMinimum: true
-                                description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
+                                  Defaults to 10.
                                 minimum: 0
                             required:
                             - name
@@ -814,7 +824,7 @@ spec:
                           - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
                               : b.name)))'
                             message: each name may be given once; give each its own label
-                          description: For its rows, in place of `spec.rewards`.
+                          description: The rewards for this source's rows, in place of `spec.rewards`.
                       required:
                       - path
                       - name
@@ -839,7 +849,7 @@ spec:
                         fieldPath: .revision
                     minItems: 1
                     maxItems: 16
-                    description: Or several sources, mixed by weight.
+                    description: In place of `train`, mixes several sources by weight.
                   eval:
                     type: array
                     items:
@@ -859,13 +869,13 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: 'The split of a Hugging Face data set. Unset: `train`.'
+                          description: The split of a Hugging Face data set. Defaults to `train`.
                         revision:
                           type: string
                           maxLength: 512
                           pattern: ^\S+$
-                          description: 'A branch, tag or commit of a Hugging Face data set. Unset: `main`. The run keeps the
-                            commit that its first attempt finds.'
+                          description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                            the commit that its first attempt finds.
                         columns:
                           type: object
                           properties:
@@ -873,63 +883,64 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column of prompts, as text or chat messages. Unset: the one named prompt,
-                                question, problem, query, instruction, messages or conversations.'
+                              description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                                question, problem, query, instruction, messages or conversations.
                             answer:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                                for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer,
-                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant''s
-                                turn that ends the prompt; or label.'
+                              description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                                for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                                final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                                turn that ends the prompt; or label.
                             reply:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
-                                or the first there is of completion, response, output, answer and chosen.'
+                              description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                                turns, or the first there is of completion, response, output, answer and chosen.
                             text:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
-                                of prompts.'
+                              description: A column of plain text, all of which SFT learns. Defaults to text, if there is
+                                no column of prompts.
                             chosen:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in
-                                ms-swift''s layout, messages or response.'
+                              description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                                or in ms-swift's layout to messages or response.
                             rejected:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
+                              description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                                or rejected_response.
                             images:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: 'For a vision-language model, the column of images. Unset: images or image.'
+                              description: The column of images, for a vision-language model. Defaults to images or image.
                           x-kubernetes-validations:
                           - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
                               (self.?answer.hasValue())))'
                             message: is learned whole; give it alone
                             fieldPath: .text
-                          description: Which columns hold what.
+                          description: Says which columns hold the prompt, the answer and so on.
                           default: {}
                         promptTemplate:
                           type: string
                           minLength: 1
                           maxLength: 32768
-                          description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
-                            Unset: the prompt is one column.'
+                          description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                            Without it, the prompt is one column.
                         name:
                           type: string
                           maxLength: 63
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                           default: test
-                          description: Names its results, as in `eval/test/reward`.
+                          description: The name of this set in the metrics, as in `eval/test/reward`.
                         rewards:
                           type: array
                           items:
@@ -939,68 +950,72 @@ spec:
                                 type: string
                                 maxLength: 200
                                 pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                                description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
-                                  for your own, plain or async, written for TRL or for verl.'
+                                description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`,
+                                  or `module:function` for your own, which may be plain or async, and written for TRL or for
+                                  verl.'
                               label:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'Names its curve. Unset: `name`.'
+                                description: The name of this reward in the metrics. Defaults to `name`.
                               weight:
                                 type: number
                                 default: 1.0
-                                description: Its factor in the sum of rewards.
+                                description: The weight of this reward in the sum.
                               args:
                                 type: object
-                                description: More keyword arguments for your function.
+                                description: Additional keyword arguments for your function.
                                 x-kubernetes-preserve-unknown-fields: true
                               timeoutSeconds:
                                 type: integer
                                 maximum: 86400
                                 minimum: 1
-                                description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`,
-                                  and no limit for your function.'
+                                description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults
+                                  to 5 for `math` and `regex`, and to no limit for your function.
                               pattern:
                                 type: string
                                 minLength: 1
                                 maxLength: 1024
-                                description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds
-                                  the answer in the reply, and for `judge` the score in the verdict: the first group of its
-                                  last match.'
+                                description: A regular expression. `regex` looks for it in the completion. The first group
+                                  of its last match is the answer in the completion for `exact`, and the score in the verdict
+                                  for `judge`.
                               ignoreCase:
                                 type: boolean
-                                description: 'For `regex` and `exact`. Unset: false.'
+                                description: If true, `regex` and `exact` ignore case. Defaults to false.
                               thinkTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset:
-                                  think.'
+                                description: The tag that `format` expects around the thinking. `math` and `exact` skip it
+                                  too. Defaults to think.
                               answerTag:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'And the tag around the answer. Unset: the answer needs none.'
+                                description: The tag that `format` expects around the answer. By default the answer needs
+                                  none.
                               targetTokens:
                                 type: integer
                                 maximum: 1048576
                                 minimum: 0
-                                description: 'For `length`, the best length of a reply. Unset: 0.'
+                                description: The length of a completion that `length` scores highest. Defaults to 0.
                               model:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                                description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                                description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
                               prompt:
                                 type: string
                                 minLength: 1
                                 maxLength: 32768
-                                description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                                description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`,
+                                  `{answer}` and other columns.
                               maxScore:
                                 type: number
                                 maximum: 1000000
                                 exclusiveMinimum: true
-                                description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                                description: A judge's verdict is a number from 0 to this, which counts as a reward of 1.
+                                  Defaults to 10.
                                 minimum: 0
                             required:
                             - name
@@ -1049,22 +1064,22 @@ spec:
                           - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label
                               : b.name)))'
                             message: each name may be given once; give each its own label
-                          description: For its rows, in place of `spec.rewards`.
+                          description: The rewards for this set's rows, in place of `spec.rewards`.
                         maxRows:
                           type: integer
                           maximum: 1000000
                           minimum: 1
-                          description: 'Takes only the first rows. Unset: all.'
+                          description: Takes only this many rows from the start. Defaults to all.
                         samples:
                           type: integer
                           maximum: 1024
                           minimum: 1
-                          description: 'Replies to each row. Unset: 1.'
+                          description: The number of completions for each row. Defaults to 1.
                         temperature:
                           type: number
                           maximum: 10
                           minimum: 0
-                          description: '0 takes the likeliest token. Unset: `rollout.temperature`.'
+                          description: The sampling temperature. 0 takes the likeliest token. Defaults to `rollout.temperature`.
                         passAt:
                           type: array
                           items:
@@ -1073,17 +1088,18 @@ spec:
                             minimum: 1
                           minItems: 1
                           maxItems: 8
-                          description: 'Each k of pass@k. Unset: 1, and `samples`.'
+                          description: The values of k for which pass@k is reported. Defaults to 1 and `samples`.
                         passLabel:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: 'The reward that pass@k tests, as its curve `reward/LABEL` is named. Unset: the one
-                            that says right or wrong, which is `math` or `exact`, or else the workflow''s `score`, or else
-                            a function or judge.'
+                          description: The reward that pass@k tests, by the LABEL of its metric `reward/LABEL`. Defaults to
+                            the one that says right or wrong, which is `math` or `exact`, or else the workflow's `score`,
+                            or else a function or judge.
                         passReward:
                           type: number
-                          description: 'A reply passes if that reward, before its weight, is at least this. Unset: 1.'
+                          description: A completion passes if that reward, before its weight, is at least this. Defaults to
+                            1.
                       required:
                       - path
                       x-kubernetes-validations:
@@ -1110,7 +1126,7 @@ spec:
                         fieldPath: .passAt
                     minItems: 1
                     maxItems: 8
-                    description: Held-out sets.
+                    description: The held-out sets to evaluate on.
                   warmUp:
                     type: object
                     properties:
@@ -1128,13 +1144,13 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                        description: The split of a Hugging Face data set. Defaults to `train`.
                       revision:
                         type: string
                         maxLength: 512
                         pattern: ^\S+$
-                        description: 'A branch, tag or commit of a Hugging Face data set. Unset: `main`. The run keeps the
-                          commit that its first attempt finds.'
+                        description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                          the commit that its first attempt finds.
                       columns:
                         type: object
                         properties:
@@ -1142,57 +1158,58 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
-                              problem, query, instruction, messages or conversations.'
+                            description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                              question, problem, query, instruction, messages or conversations.
                           answer:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
-                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt; or label.'
+                            description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                              final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                              turn that ends the prompt; or label.
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
-                              or the first there is of completion, response, output, answer and chosen.'
+                            description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                              turns, or the first there is of completion, response, output, answer and chosen.
                           text:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
-                              of prompts.'
+                            description: A column of plain text, all of which SFT learns. Defaults to text, if there is no
+                              column of prompts.
                           chosen:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
-                              layout, messages or response.'
+                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                              or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
+                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                              or rejected_response.
                           images:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For a vision-language model, the column of images. Unset: images or image.'
+                            description: The column of images, for a vision-language model. Defaults to images or image.
                         x-kubernetes-validations:
                         - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
                             (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
-                        description: Which columns hold what.
+                        description: Says which columns hold the prompt, the answer and so on.
                         default: {}
                       promptTemplate:
                         type: string
                         minLength: 1
                         maxLength: 32768
-                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
-                          Unset: the prompt is one column.'
+                        description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Without it, the prompt is one column.
                     required:
                     - path
                     x-kubernetes-validations:
@@ -1232,13 +1249,13 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The split of a Hugging Face data set. Unset: `train`.'
+                        description: The split of a Hugging Face data set. Defaults to `train`.
                       revision:
                         type: string
                         maxLength: 512
                         pattern: ^\S+$
-                        description: 'A branch, tag or commit of a Hugging Face data set. Unset: `main`. The run keeps the
-                          commit that its first attempt finds.'
+                        description: A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps
+                          the commit that its first attempt finds.
                       columns:
                         type: object
                         properties:
@@ -1246,57 +1263,58 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column of prompts, as text or chat messages. Unset: the one named prompt, question,
-                              problem, query, instruction, messages or conversations.'
+                            description: The column of prompts, as text or chat messages. Defaults to the one named prompt,
+                              question, problem, query, instruction, messages or conversations.
                           answer:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'The column that rewards get as `answer`, with numbers as text. For SFT, it stands
-                              for `reply`. Unset: verl''s `reward_model.ground_truth`; or the first there is of answer, final_answer,
-                              ground_truth, solution, target, completion, response and output; or the assistant''s turn that
-                              ends the prompt; or label.'
+                            description: The column that rewards get as `answer`, with numbers as text. For SFT, it stands
+                              for `reply`. Defaults to verl's `reward_model.ground_truth`; or the first there is of answer,
+                              final_answer, ground_truth, solution, target, completion, response and output; or the assistant's
+                              turn that ends the prompt; or label.
                           reply:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, the column of replies to learn. Unset: the prompt''s own assistant turns,
-                              or the first there is of completion, response, output, answer and chosen.'
+                            description: The column of completions that SFT learns. Defaults to the prompt's own assistant
+                              turns, or the first there is of completion, response, output, answer and chosen.
                           text:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For SFT, a column of plain text to learn whole. Unset: text, if there is no column
-                              of prompts.'
+                            description: A column of plain text, all of which SFT learns. Defaults to text, if there is no
+                              column of prompts.
                           chosen:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For DPO, the column of better replies. Unset: chosen or chosen_messages; or in ms-swift''s
-                              layout, messages or response.'
+                            description: The column of DPO's preferred completions. Defaults to chosen or chosen_messages,
+                              or in ms-swift's layout to messages or response.
                           rejected:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'And that of worse ones. Unset: rejected, rejected_messages or rejected_response.'
+                            description: The column of DPO's rejected completions. Defaults to rejected, rejected_messages
+                              or rejected_response.
                           images:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'For a vision-language model, the column of images. Unset: images or image.'
+                            description: The column of images, for a vision-language model. Defaults to images or image.
                         x-kubernetes-validations:
                         - rule: '!((self.?text.hasValue()) && (((self.?prompt.hasValue()) || (self.?reply.hasValue())) ||
                             (self.?answer.hasValue())))'
                           message: is learned whole; give it alone
                           fieldPath: .text
-                        description: Which columns hold what.
+                        description: Says which columns hold the prompt, the answer and so on.
                         default: {}
                       promptTemplate:
                         type: string
                         minLength: 1
                         maxLength: 32768
-                        description: 'Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`.
-                          Unset: the prompt is one column.'
+                        description: Builds the prompt from several columns, as in `{context} {question}` or `{extra_info.question}`.
+                          Without it, the prompt is one column.
                     required:
                     - path
                     x-kubernetes-validations:
@@ -1332,20 +1350,21 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 32768
-                    description: Text that each sampled reply goes on from. Rewards see it, and it is not learned.
+                    description: Text with which each sampled completion begins. Rewards see it, and it is not in the loss.
                   maxPromptTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 1
                     default: 1024
-                    description: The longest prompt.
+                    description: The most tokens in a prompt.
                   maxTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 2
                     default: 4096
-                    description: 'The longest whole conversation: a demonstration, a side of a pair, a workflow''s episode,
-                      or a prompt with its sampled reply. At its default, the last is left to `maxPromptTokens` and `maxNewTokens`.'
+                    description: 'The most tokens in a full conversation: a demonstration, a side of a pair, a workflow''s
+                      episode, or a prompt with its sampled completion. At its default, the last is left to `maxPromptTokens`
+                      and `maxNewTokens`.'
                   overlong:
                     enum:
                     - drop
@@ -1353,8 +1372,8 @@ spec:
                     - fail
                     type: string
                     default: drop
-                    description: What becomes of a row over either limit; the log counts them. `truncate` cuts the end of
-                      a demonstration or a pair, and still drops a row whose prompt is too long.
+                    description: Says what becomes of a row over either limit; the log counts them. `truncate` cuts the end
+                      of a demonstration or a pair, and still drops a row whose prompt is too long.
                 x-kubernetes-validations:
                 - rule: '!(has(self.train) && has(self.mixture))'
                   message: give exactly one of train, mixture
@@ -1364,7 +1383,7 @@ spec:
                 - rule: '!(self.?eval.hasValue() && self.eval.exists(a, !self.eval.exists_one(b, a.name == b.name)))'
                   message: give each its own name
                   fieldPath: .eval
-                description: What to train on. Required without `entrypoint`.
+                description: The data to train and evaluate on. It is required without `entrypoint`.
               rewards:
                 type: array
                 items:
@@ -1374,66 +1393,69 @@ spec:
                       type: string
                       maxLength: 200
                       pattern: ^(math|exact|regex|format|length|judge|[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                      description: '`math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function` for your own,
-                        plain or async, written for TRL or for verl.'
+                      description: 'The reward function: `math`, `exact`, `regex`, `format`, `length`, `judge`, or `module:function`
+                        for your own, which may be plain or async, and written for TRL or for verl.'
                     label:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: 'Names its curve. Unset: `name`.'
+                      description: The name of this reward in the metrics. Defaults to `name`.
                     weight:
                       type: number
                       default: 1.0
-                      description: Its factor in the sum of rewards.
+                      description: The weight of this reward in the sum.
                     args:
                       type: object
-                      description: More keyword arguments for your function.
+                      description: Additional keyword arguments for your function.
                       x-kubernetes-preserve-unknown-fields: true
                     timeoutSeconds:
                       type: integer
                       maximum: 86400
                       minimum: 1
-                      description: 'For one call. To run out is an error, not a 0. Unset: 5 for `math` and `regex`, and no
-                        limit for your function.'
+                      description: Limits the time of one call. A time-out is an error, and not a reward of 0. Defaults to
+                        5 for `math` and `regex`, and to no limit for your function.
                     pattern:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: 'A regular expression. `regex` looks for it in the reply. For `exact` it finds the answer
-                        in the reply, and for `judge` the score in the verdict: the first group of its last match.'
+                      description: A regular expression. `regex` looks for it in the completion. The first group of its last
+                        match is the answer in the completion for `exact`, and the score in the verdict for `judge`.
                     ignoreCase:
                       type: boolean
-                      description: 'For `regex` and `exact`. Unset: false.'
+                      description: If true, `regex` and `exact` ignore case. Defaults to false.
                     thinkTag:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: 'For `format`, the tag around the thinking. `math` and `exact` skip it too. Unset: think.'
+                      description: The tag that `format` expects around the thinking. `math` and `exact` skip it too. Defaults
+                        to think.
                     answerTag:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: 'And the tag around the answer. Unset: the answer needs none.'
+                      description: The tag that `format` expects around the answer. By default the answer needs none.
                     targetTokens:
                       type: integer
                       maximum: 1048576
                       minimum: 0
-                      description: 'For `length`, the best length of a reply. Unset: 0.'
+                      description: The length of a completion that `length` scores highest. Defaults to 0.
                     model:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: 'For `judge`, which of `auxiliaryModels` it asks. Unset: the first.'
+                      description: The one of `auxiliaryModels` that `judge` queries. Defaults to the first.
                     prompt:
                       type: string
                       minLength: 1
                       maxLength: 32768
-                      description: What it asks, with `{reply}`, and any of `{prompt}`, `{answer}` and other columns.
+                      description: The judge's prompt, with `{reply}` for the completion, and any of `{prompt}`, `{answer}`
+                        and other columns.
                     maxScore:
                       type: number
                       maximum: 1000000
                       exclusiveMinimum: true
-                      description: 'A verdict is a number from 0 to this, which counts as 1. Unset: 10.'
+                      description: A judge's verdict is a number from 0 to this, which counts as a reward of 1. Defaults to
+                        10.
                       minimum: 0
                   required:
                   - name
@@ -1481,7 +1503,7 @@ spec:
                 x-kubernetes-validations:
                 - rule: 'self.all(a, self.exists_one(b, (has(a.label) ? a.label : a.name) == (has(b.label) ? b.label : b.name)))'
                   message: each name may be given once; give each its own label
-                description: A reply's reward is their weighted sum. Required for RL.
+                description: The reward functions. A completion's reward is their weighted sum. RL requires them.
               auxiliaryModels:
                 type: array
                 items:
@@ -1491,7 +1513,7 @@ spec:
                       type: string
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                      description: What rewards call it.
+                      description: The name by which rewards refer to this model.
                     model:
                       type: string
                       minLength: 1
@@ -1501,7 +1523,7 @@ spec:
                       type: string
                       maxLength: 512
                       pattern: ^\S+$
-                      description: 'A branch, tag or commit of a hub model. Unset: `main`.'
+                      description: A branch, tag or commit of a hub model. Defaults to `main`.
                     dtype:
                       enum:
                       - auto
@@ -1516,25 +1538,25 @@ spec:
                       - transformers
                       type: string
                       default: vllm
-                      description: What serves it.
+                      description: The inference engine that serves this model.
                     maxNewTokens:
                       type: integer
                       maximum: 1048576
                       minimum: 1
                       default: 256
-                      description: Its longest answer.
+                      description: The most tokens in one of its completions.
                     maxPromptTokens:
                       type: integer
                       maximum: 1048576
                       minimum: 1
-                      description: 'Its longest question; a longer one is an error. Unset: 2048 more than the policy''s prompt
-                        and reply, if the model''s context holds that.'
+                      description: The most tokens in one of its prompts; a longer one is an error. Defaults to 2048 more
+                        than the policy's prompt and completion, if the model's context holds that.
                     temperature:
                       type: number
                       maximum: 10
                       minimum: 0
                       default: 0.0
-                      description: 0 takes the likeliest token.
+                      description: The sampling temperature. 0 takes the likeliest token.
                     templateArgs:
                       type: object
                       description: 'Arguments for its chat template, such as `enable_thinking: false`.'
@@ -1544,10 +1566,10 @@ spec:
                       maximum: 64
                       minimum: 1
                       default: 1
-                      description: GPUs of one pod that make up an engine. Without GPUs, its processes.
+                      description: The number of GPUs of one pod that make up an engine. Without GPUs, it counts processes.
                     engineArgs:
                       type: object
-                      description: More arguments for `vllm.LLM`.
+                      description: Additional arguments for `vllm.LLM`.
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
@@ -1561,7 +1583,7 @@ spec:
                     fieldPath: .engineArgs
                 minItems: 1
                 maxItems: 8
-                description: Frozen models that a judge or your rewards ask.
+                description: Frozen models that a judge or your reward functions can query.
               workflow:
                 type: object
                 properties:
@@ -1569,38 +1591,38 @@ spec:
                     type: string
                     maxLength: 200
                     pattern: ^([A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*)$
-                    description: '`module:function`, plain or async.'
+                    description: The workflow as `module:function`. It may be plain or async.
                   args:
                     type: object
-                    description: More keyword arguments for it.
+                    description: Additional keyword arguments for the function.
                     x-kubernetes-preserve-unknown-fields: true
                   timeoutSeconds:
                     type: integer
                     maximum: 86400
                     minimum: 1
                     default: 600
-                    description: For one try at an episode. Waiting for the model does not count.
+                    description: Limits the time of one try at an episode. Waiting for the model does not count.
                   maxTurns:
                     type: integer
                     maximum: 4096
                     minimum: 1
                     default: 32
-                    description: Replies in an episode, after which it is cut off.
+                    description: The most completions in an episode, after which it is truncated.
                   retries:
                     type: integer
                     maximum: 10
                     minimum: 0
                     default: 1
-                    description: More tries after an error or a time-out.
+                    description: The number of further tries at an episode after an error or a time-out.
                   concurrency:
                     type: integer
                     maximum: 4096
                     minimum: 1
                     default: 256
-                    description: Episodes under way at a time.
+                    description: The most episodes that run at a time.
                 required:
                 - name
-                description: A program of several turns, in place of one reply.
+                description: A function of yours that runs a multi-turn episode in place of a single completion.
               warmUp:
                 type: object
                 properties:
@@ -1608,20 +1630,20 @@ spec:
                     type: integer
                     maximum: 1000000000
                     minimum: 1
-                    description: Steps of SFT on `data.warmUp`, before those of `training`.
+                    description: The number of SFT steps on `data.warmUp`, before those of `training`.
                   batchSize:
                     type: integer
                     maximum: 65536
                     minimum: 1
-                    description: 'Unset: that of `training`.'
+                    description: The number of rows in a warm-up step. Defaults to `training.batchSize`.
                   learningRate:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: 'It stays constant. Unset: that of `training`.'
+                    description: The warm-up's learning rate, which stays constant. Defaults to `training.learningRate`.
                 required:
                 - steps
-                description: SFT before the algorithm, in the same run.
+                description: Runs SFT before the algorithm, in the same run.
               evaluation:
                 type: object
                 properties:
@@ -1630,13 +1652,13 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     default: 25
-                    description: Steps between evaluations. Step 0 and the last step also have one.
+                    description: The number of steps between evaluations. Step 0 and the last step also have one.
                   run:
                     type: string
                     maxLength: 1024
                     pattern: ^((s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
-                    description: 'For the mode `evaluate`: a run directory, each of whose checkpoints is evaluated.'
-                description: When `data.eval` is measured.
+                    description: In the mode `evaluate`, every checkpoint of this run directory is evaluated.
+                description: Says when the run evaluates on `data.eval`.
                 default:
                   everySteps: 25
               buffer:
@@ -1649,29 +1671,30 @@ spec:
                     - sql
                     type: string
                     default: memory
-                    description: '`memory` is a queue within the run. The others keep every step''s replies.'
+                    description: '`memory` is a queue within the run. `files` and `sql` keep every step''s completions.'
                   path:
                     type: string
                     maxLength: 1024
                     pattern: ^((s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?|[^:]+)$
-                    description: 'The folder of the files, on a volume or in an object store, or the SQLite file. Unset: `buffer`
-                      or `buffer.sqlite` in the run directory.'
+                    description: The folder of the files, on a volume or in an object store, or the SQLite file. Defaults
+                      to `buffer` or `buffer.sqlite` in the run directory.
                   url:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'For `sql`: a database in place of SQLite, as `postgresql://user@host/database`, with no
-                      password. PostgreSQL''s is read from the variable `PGPASSWORD`.'
+                    description: The database that `sql` uses in place of SQLite, as `postgresql://user@host/database`, with
+                      no password. PostgreSQL's password is read from the variable `PGPASSWORD`.
                   urlVariable:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: Or the variable that holds the whole URL, which `env` fills from a Secret.
+                    description: In place of `url`, names the variable that holds the whole URL, which `env` fills from a
+                      Secret.
                   name:
                     type: string
                     maxLength: 63
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                    description: 'For `sql`: tells apart the buffers of one database. Unset: `default`.'
+                    description: Tells apart the `sql` buffers of one database. Defaults to `default`.
                 x-kubernetes-validations:
                 - rule: '!(has(self.url) && self.url.matches("(?i)://[^:]*:.*@|(password|passwd|pwd|secret|token)(=|%3d)"))'
                   message: may hold no password; set PGPASSWORD from a Secret in spec.env, or use urlVariable
@@ -1706,7 +1729,7 @@ spec:
                 - rule: '!((self.?kind.orValue("") in ["sql"]) && (has(self.path) && self.path.matches("^(s3|gs|az)://")))'
                   message: 'SQLite needs a file system; use kind: files, or a url'
                   fieldPath: .path
-                description: Where scored replies go.
+                description: Says where scored completions are kept.
                 default:
                   kind: memory
               project:
@@ -1729,13 +1752,13 @@ spec:
                         type: string
                         maxLength: 63
                         pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
-                        description: 'The team or user. Unset: the key''s default.'
+                        description: The team or user. Defaults to the API key's default entity.
                       url:
                         type: string
                         maxLength: 512
                         pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
-                        description: 'A server of your own. Unset: `WANDB_BASE_URL`, or W&B''s.'
-                    description: Weights & Biases. Put `WANDB_API_KEY` in `spec.env`.
+                        description: The address of a server of your own. Defaults to `WANDB_BASE_URL`, or to W&B's.
+                    description: Sends the metrics to Weights & Biases. Put `WANDB_API_KEY` in `spec.env`.
                   mlflow:
                     type: object
                     properties:
@@ -1743,9 +1766,9 @@ spec:
                         type: string
                         maxLength: 512
                         pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
-                        description: 'The tracking server. Unset: `MLFLOW_TRACKING_URI`.'
-                    description: MLflow. Put its token or password in `spec.env`.
-                description: Where the curves go besides the run directory.
+                        description: The address of the tracking server. Defaults to `MLFLOW_TRACKING_URI`.
+                    description: Sends the metrics to MLflow. Put its token or password in `spec.env`.
+                description: The experiment trackers that get the metrics, besides the run directory.
               entrypoint:
                 type: array
                 items:
@@ -1754,10 +1777,12 @@ spec:
                   pattern: ^[^\x00]*$
                 minItems: 1
                 maxItems: 256
-                description: 'A Ray program of your own, in place of our trainer: the command and its arguments, with no shell.'
+                description: Runs a Ray program of your own in place of our trainer. It lists the command and its arguments,
+                  and no shell reads it.
               framework:
                 type: string
-                description: What `entrypoint` is, so that it is told of the cluster and its output is read.
+                description: Names the framework that `entrypoint` starts, so that nrl tells it of the cluster and parses
+                  its output.
                 enum:
                 - nemo-rl
               code:
@@ -1767,8 +1792,8 @@ spec:
                     type: string
                     maxLength: 64
                     pattern: ^[0-9a-f]{64}$
-                    description: 'The SHA-256 of `code/DIGEST.tar.gz` in the storage, which holds what `kubectl nrl launch`
-                      froze: the project, the local data and the libraries.'
+                    description: The SHA-256 of `code/DIGEST.tar.gz` in the storage. That is the snapshot which `kubectl nrl
+                      launch` made of the project, the local data and the libraries.
                   git:
                     type: object
                     properties:
@@ -1776,31 +1801,31 @@ spec:
                         type: string
                         maxLength: 512
                         pattern: ^https?://[^\s/@?#]+/[^\s?#]+$
-                        description: An `https://` or `http://` address, without a password.
+                        description: The repository's `https://` or `http://` address, without a password.
                       revision:
                         type: string
                         maxLength: 512
                         pattern: ^\S+$
-                        description: 'A branch, a tag or a whole commit id. Unset: the default branch. The run keeps the commit
-                          that it finds at its start, and `status.commit` gives it.'
+                        description: A branch, a tag or a full commit id. Defaults to the default branch. The run keeps the
+                          commit that it finds at its start, and `status.commit` gives it.
                       subPath:
                         type: string
                         maxLength: 512
                         pattern: ^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$
-                        description: 'The project''s folder. Unset: the repository''s top.'
+                        description: The project's folder in the repository. Defaults to the repository's root.
                       secretName:
                         type: string
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                        description: 'For a private repository: a Secret with `username` and `password`, such as a token.'
+                        description: A Secret with the `username` and `password`, such as a token, for a private repository.
                     required:
                     - url
-                    description: The project is in this repository.
+                    description: Takes the project from this git repository.
                   path:
                     type: string
                     maxLength: 1024
                     pattern: ^/[^:]+$
-                    description: The project is this folder of the image or of a volume. It is not frozen.
+                    description: Takes the project from this folder of the image or of a volume. No snapshot is made of it.
                   packages:
                     type: array
                     items:
@@ -1808,7 +1833,7 @@ spec:
                       maxLength: 512
                       pattern: ^[A-Za-z0-9][ -~]*$
                     maxItems: 64
-                    description: More Python packages for every pod, as pip takes them.
+                    description: Additional Python packages for every pod, as pip takes them.
                   libraries:
                     type: array
                     items:
@@ -1830,24 +1855,24 @@ spec:
                     - megatron
                     type: string
                     default: fsdp
-                    description: 'What trains the model: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.'
+                    description: 'The training backend: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.'
                   steps:
                     type: integer
                     maximum: 1000000000
                     minimum: 1
-                    description: Batches to take.
+                    description: The number of steps to train for. Each takes one batch.
                   epochs:
                     type: number
                     maximum: 1000000
                     exclusiveMinimum: true
-                    description: Or passes over the data, rounded up to whole steps.
+                    description: In place of `steps`, the number of passes over the data, rounded up to whole steps.
                     minimum: 0
                   batchSize:
                     type: integer
                     maximum: 65536
                     minimum: 1
                     default: 16
-                    description: Prompts or rows in a step.
+                    description: The number of prompts or rows in a step.
                   learningRate:
                     type: number
                     maximum: 1
@@ -1863,24 +1888,24 @@ spec:
                         - cosine
                         type: string
                         default: none
-                        description: How the rate falls from the end of the ramp to the last step.
+                        description: Says how the learning rate falls from the end of `warmUpSteps` to the last step.
                       warmUpSteps:
                         type: integer
                         maximum: 1000000000
                         minimum: 0
                         default: 0
-                        description: The first steps, in which it rises evenly.
+                        description: The number of first steps in which the learning rate rises linearly.
                       finalShare:
                         type: number
                         maximum: 1
                         minimum: 0
                         default: 0.0
-                        description: Of `learningRate`, what the decay falls to.
+                        description: The share of `learningRate` at which the decay ends.
                     x-kubernetes-validations:
                     - rule: self.decay != 'none' || self.finalShare == 0.0
                       message: 'needs decay: linear or cosine'
                       fieldPath: .finalShare
-                    description: 'How that changes. Unset: it stays constant.'
+                    description: The learning-rate schedule. Without one, the learning rate stays constant.
                   maxGradNorm:
                     type: number
                     exclusiveMinimum: true
@@ -1898,21 +1923,22 @@ spec:
                     maximum: 16777216
                     minimum: 1
                     default: 4096
-                    description: Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.
+                    description: The most tokens in a micro-batch; lower it to save memory. A longer sample gets a micro-batch
+                      of its own, and is not truncated.
                   sharePrompts:
                     type: boolean
                     default: true
-                    description: Samples of one prompt compute it once, for the same gradient. Not so for a vision-language
-                      model, nor under Megatron's `context`.
+                    description: If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient.
+                      It has no effect for a vision-language model, nor under Megatron's `context`.
                   recomputeActivations:
                     type: boolean
                     default: false
-                    description: 'Keeps only each layer''s input for the backward pass: less memory, more time.'
+                    description: Keeps only each layer's input for the backward pass, which takes less memory and more time.
                   offload:
                     type: boolean
                     default: false
-                    description: 'Adam''s state, and a model that is not computing, wait in the host''s memory: less GPU memory,
-                      more time.'
+                    description: Offloads Adam's state, and a model that is not computing, to the host's memory, which takes
+                      less GPU memory and more time.
                   traceSteps:
                     type: array
                     items:
@@ -1921,7 +1947,7 @@ spec:
                       minimum: 1
                     minItems: 1
                     maxItems: 16
-                    description: Steps of which PyTorch's profiler writes traces into the run directory.
+                    description: The steps of which PyTorch's profiler writes traces into the run directory.
                   parallelism:
                     type: object
                     properties:
@@ -1930,27 +1956,29 @@ spec:
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: Ranks of one pod that split each layer, with sequence parallelism.
+                        description: 'The tensor-parallel size: this many ranks of one pod split each layer, with sequence
+                          parallelism.'
                       pipeline:
                         type: integer
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: Stages that split the stack of layers.
+                        description: 'The pipeline-parallel size: this many stages split the stack of layers.'
                       context:
                         type: integer
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: 'Ranks that split each sample: Ulysses sequence parallelism with `fsdp`, and context
-                          parallelism with `megatron`, where it needs Transformer Engine and bfloat16.'
+                        description: This many ranks split each sample. It is Ulysses sequence parallelism with `fsdp`, and
+                          context parallelism with `megatron`, where it needs Transformer Engine and bfloat16.
                       expert:
                         type: integer
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: Ranks of a stage that share out the experts. Above 1, `tensor` leaves each expert whole.
-                    description: How ranks split the work. Those left over split the batch.
+                        description: 'The expert-parallel size: this many ranks of a stage split the experts. Above 1, `tensor`
+                          does not split an expert.'
+                    description: Says how ranks split the model. The ranks that are left over are data-parallel.
                     default:
                       tensor: 1
                       pipeline: 1
@@ -1969,7 +1997,7 @@ spec:
                 - rule: self.backend == 'megatron' || self.parallelism.expert == 1
                   message: 'needs backend: megatron'
                   fieldPath: .parallelism.expert
-                description: The optimizer and the length of the run.
+                description: The training backend, the optimizer and the length of the run.
                 default:
                   backend: fsdp
                   batchSize: 16
@@ -1993,13 +2021,13 @@ spec:
                     - transformers
                     type: string
                     default: vllm
-                    description: What generates. `transformers` is slower, for machines without vLLM.
+                    description: The inference engine. `transformers` is slower, and is for machines without vLLM.
                   maxNewTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 1
                     default: 512
-                    description: The longest reply.
+                    description: The most tokens in a completion.
                   temperature:
                     type: number
                     maximum: 10
@@ -2014,22 +2042,23 @@ spec:
                       maxLength: 1024
                     minItems: 1
                     maxItems: 16
-                    description: A reply ends with the token that ends one of these.
+                    description: The stop strings. A completion ends with the token that ends one of them.
                   maxStaleness:
                     type: integer
                     maximum: 64
                     minimum: 0
                     default: 0
-                    description: Steps by which a reply's weights may lag the trainer's. Above 0, generating overlaps learning.
+                    description: The most steps by which the weights that sampled a completion may lag the trainer's. Above
+                      0, generating overlaps training, which is then off-policy.
                   tensorParallel:
                     type: integer
                     maximum: 64
                     minimum: 1
                     default: 1
-                    description: GPUs of one pod that make up an engine. Without GPUs, its processes.
+                    description: The number of GPUs of one pod that make up an engine. Without GPUs, it counts processes.
                   engineArgs:
                     type: object
-                    description: More arguments for `vllm.LLM`, such as `gpu_memory_utilization`.
+                    description: Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`.
                     x-kubernetes-preserve-unknown-fields: true
                   weightSync:
                     type: object
@@ -2042,27 +2071,29 @@ spec:
                         - checkpoint
                         type: string
                         default: auto
-                        description: '`auto` is `ipc` (shared memory) on shared devices, `broadcast` (NCCL, or gloo on CPUs)
-                          between pods, and `checkpoint` (files on the storage) where neither can work.'
+                        description: Says how weights are sent. `auto` is `ipc` (shared memory) to colocated engines, `broadcast`
+                          (NCCL, or gloo on CPUs) between pods, and `checkpoint` (files on the storage) where neither can
+                          work.
                       everySteps:
                         type: integer
                         maximum: 65
                         minimum: 1
                         default: 1
-                        description: 'Steps between syncs: at most `maxStaleness` + 1.'
+                        description: The number of steps between syncs, which may be at most `maxStaleness` + 1.
                       bucketSize:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
                         default: 256Mi
-                        description: Weights sent at a time. It grows to the model's largest weight if that is more.
+                        description: The size of the buckets in which weights are sent. It grows to the model's largest weight
+                          if that is more.
                       timeoutSeconds:
                         type: integer
                         maximum: 86400
                         minimum: 1
                         default: 600
-                        description: A longer sync counts as a stall.
-                    description: How new weights reach the engines.
+                        description: A sync that takes longer than this counts as a stall.
+                    description: Says how new weights reach the engines.
                     default:
                       method: auto
                       everySteps: 1
@@ -2081,7 +2112,7 @@ spec:
                 - rule: self.weightSync.everySteps <= self.maxStaleness + 1
                   message: may be at most maxStaleness + 1
                   fieldPath: .weightSync.everySteps
-                description: How replies are sampled.
+                description: Says how completions are sampled.
                 default:
                   engine: vllm
                   maxNewTokens: 512
@@ -2102,7 +2133,7 @@ spec:
                       nodeSelector:
                         type: object
                         maxLength: 32
-                        description: Labels that the node must have.
+                        description: The labels that the node must have.
                         additionalProperties:
                           type: string
                           maxLength: 63
@@ -2116,13 +2147,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The taint's key. Unset, with `Exists`, it matches all.
+                              description: The taint's key. Without one, `Exists` matches all taints.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: How to match. Unset means `Equal`.
+                              description: Says how the taint is matched. Defaults to `Equal`.
                             value:
                               type: string
                               maxLength: 63
@@ -2134,16 +2165,16 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The effect to tolerate. Unset means all.
+                              description: The effect to tolerate. Defaults to all.
                             tolerationSeconds:
                               type: integer
-                              description: How long to stay under a `NoExecute` taint.
+                              description: The pod stays this long under a `NoExecute` taint.
                           x-kubernetes-validations:
                           - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                               : has(self.key)'
                             message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
-                        description: Taints to tolerate.
+                        description: The taints that the pods tolerate.
                       podTemplate:
                         type: object
                         properties:
@@ -2161,15 +2192,16 @@ spec:
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
-                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
-                    description: The pod of Ray's head and the loop. No GPUs.
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
+                    description: The pod that runs Ray's head and the driver. It has no GPUs.
                     default: {}
                   trainer:
                     type: object
@@ -2177,7 +2209,7 @@ spec:
                       nodeSelector:
                         type: object
                         maxLength: 32
-                        description: Labels that the node must have.
+                        description: The labels that the node must have.
                         additionalProperties:
                           type: string
                           maxLength: 63
@@ -2191,13 +2223,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The taint's key. Unset, with `Exists`, it matches all.
+                              description: The taint's key. Without one, `Exists` matches all taints.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: How to match. Unset means `Equal`.
+                              description: Says how the taint is matched. Defaults to `Equal`.
                             value:
                               type: string
                               maxLength: 63
@@ -2209,16 +2241,16 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The effect to tolerate. Unset means all.
+                              description: The effect to tolerate. Defaults to all.
                             tolerationSeconds:
                               type: integer
-                              description: How long to stay under a `NoExecute` taint.
+                              description: The pod stays this long under a `NoExecute` taint.
                           x-kubernetes-validations:
                           - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                               : has(self.key)'
                             message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
-                        description: Taints to tolerate.
+                        description: The taints that the pods tolerate.
                       podTemplate:
                         type: object
                         properties:
@@ -2236,14 +2268,15 @@ spec:
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
-                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2255,13 +2288,13 @@ spec:
                         maximum: 64
                         minimum: 0
                         default: 0
-                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                        description: The number of GPUs in each pod. With none, a pod is one rank, on CPUs.
                       gpuType:
                         type: string
                         minLength: 1
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                        description: Use only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
+                        description: Uses only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
                       resourceClaims:
                         type: array
                         items:
@@ -2269,7 +2302,7 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         maxItems: 8
-                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
+                        description: The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2277,7 +2310,7 @@ spec:
                     - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
-                    description: The pods that learn.
+                    description: The pods that run the training workers.
                     default:
                       replicas: 1
                       gpus: 0
@@ -2287,7 +2320,7 @@ spec:
                       nodeSelector:
                         type: object
                         maxLength: 32
-                        description: Labels that the node must have.
+                        description: The labels that the node must have.
                         additionalProperties:
                           type: string
                           maxLength: 63
@@ -2301,13 +2334,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The taint's key. Unset, with `Exists`, it matches all.
+                              description: The taint's key. Without one, `Exists` matches all taints.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: How to match. Unset means `Equal`.
+                              description: Says how the taint is matched. Defaults to `Equal`.
                             value:
                               type: string
                               maxLength: 63
@@ -2319,16 +2352,16 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The effect to tolerate. Unset means all.
+                              description: The effect to tolerate. Defaults to all.
                             tolerationSeconds:
                               type: integer
-                              description: How long to stay under a `NoExecute` taint.
+                              description: The pod stays this long under a `NoExecute` taint.
                           x-kubernetes-validations:
                           - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                               : has(self.key)'
                             message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
-                        description: Taints to tolerate.
+                        description: The taints that the pods tolerate.
                       podTemplate:
                         type: object
                         properties:
@@ -2346,14 +2379,15 @@ spec:
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
-                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2365,13 +2399,13 @@ spec:
                         maximum: 64
                         minimum: 0
                         default: 0
-                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                        description: The number of GPUs in each pod. With none, a pod is one rank, on CPUs.
                       gpuType:
                         type: string
                         minLength: 1
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                        description: Use only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
+                        description: Uses only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
                       resourceClaims:
                         type: array
                         items:
@@ -2379,7 +2413,7 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         maxItems: 8
-                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
+                        description: The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2387,14 +2421,15 @@ spec:
                     - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
-                    description: The pods that generate. Unset, the engines share the trainer's devices.
+                    description: The pods that run the inference engines. Without them, the engines are colocated on the trainer's
+                      devices.
                   rewards:
                     type: object
                     properties:
                       nodeSelector:
                         type: object
                         maxLength: 32
-                        description: Labels that the node must have.
+                        description: The labels that the node must have.
                         additionalProperties:
                           type: string
                           maxLength: 63
@@ -2408,13 +2443,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The taint's key. Unset, with `Exists`, it matches all.
+                              description: The taint's key. Without one, `Exists` matches all taints.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: How to match. Unset means `Equal`.
+                              description: Says how the taint is matched. Defaults to `Equal`.
                             value:
                               type: string
                               maxLength: 63
@@ -2426,16 +2461,16 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The effect to tolerate. Unset means all.
+                              description: The effect to tolerate. Defaults to all.
                             tolerationSeconds:
                               type: integer
-                              description: How long to stay under a `NoExecute` taint.
+                              description: The pod stays this long under a `NoExecute` taint.
                           x-kubernetes-validations:
                           - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                               : has(self.key)'
                             message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
-                        description: Taints to tolerate.
+                        description: The taints that the pods tolerate.
                       podTemplate:
                         type: object
                         properties:
@@ -2453,28 +2488,30 @@ spec:
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
-                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
                       replicas:
                         type: integer
                         maximum: 1024
                         minimum: 1
                         default: 1
                         description: The number of pods.
-                    description: The pods that score, with a process for each whole core. No GPUs. Unset, the head pod scores.
+                    description: The pods that compute rewards, with a process for each whole core. They have no GPUs. Without
+                      them, the head pod computes rewards.
                   auxiliary:
                     type: object
                     properties:
                       nodeSelector:
                         type: object
                         maxLength: 32
-                        description: Labels that the node must have.
+                        description: The labels that the node must have.
                         additionalProperties:
                           type: string
                           maxLength: 63
@@ -2488,13 +2525,13 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: The taint's key. Unset, with `Exists`, it matches all.
+                              description: The taint's key. Without one, `Exists` matches all taints.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: How to match. Unset means `Equal`.
+                              description: Says how the taint is matched. Defaults to `Equal`.
                             value:
                               type: string
                               maxLength: 63
@@ -2506,16 +2543,16 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The effect to tolerate. Unset means all.
+                              description: The effect to tolerate. Defaults to all.
                             tolerationSeconds:
                               type: integer
-                              description: How long to stay under a `NoExecute` taint.
+                              description: The pod stays this long under a `NoExecute` taint.
                           x-kubernetes-validations:
                           - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                               : has(self.key)'
                             message: 'give a key, or operator: Exists; and with Exists, give no value'
                         maxItems: 32
-                        description: Taints to tolerate.
+                        description: The taints that the pods tolerate.
                       podTemplate:
                         type: object
                         properties:
@@ -2533,14 +2570,15 @@ spec:
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                         maxLength: 32
                         minimum: 1
-                        description: 'Cores requested for each pod, and the threads that it computes with. Unset: 1 a GPU,
-                          1 without GPUs, and 250m for the head.'
+                        description: The cores that each pod requests, and the threads that it computes with. Defaults to
+                          1 for each GPU, 1 without GPUs, and 250m for the head.
                       memory:
                         type: string
                         pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                         maxLength: 32
-                        description: 'Memory requested for each pod, and its limit. Unset: no limit, and a request of `status.memoryEstimate`.
-                          Where that has no figure, 8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.'
+                        description: The memory that each pod requests, and its limit. Without it there is no limit, and the
+                          pod requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi
+                          for the head.
                       replicas:
                         type: integer
                         maximum: 1024
@@ -2552,13 +2590,13 @@ spec:
                         maximum: 64
                         minimum: 0
                         default: 0
-                        description: GPUs in each pod. With none, a pod is one rank, on CPUs.
+                        description: The number of GPUs in each pod. With none, a pod is one rank, on CPUs.
                       gpuType:
                         type: string
                         minLength: 1
                         maxLength: 63
                         pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                        description: Use only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
+                        description: Uses only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.
                       resourceClaims:
                         type: array
                         items:
@@ -2566,7 +2604,7 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         maxItems: 8
-                        description: ResourceClaimTemplates. Each pod gets a claim of its own from each.
+                        description: The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.
                     x-kubernetes-validations:
                     - rule: '!has(self.gpuType) || self.gpus > 0'
                       message: needs gpus of 1 or more
@@ -2574,7 +2612,8 @@ spec:
                     - rule: '!has(self.gpuType) || !has(self.nodeSelector) || !(''nvidia.com/gpu.product'' in self.nodeSelector)'
                       message: nodeSelector sets nvidia.com/gpu.product too
                       fieldPath: .gpuType
-                    description: The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does.
+                    description: The pods that serve `auxiliaryModels`. Without them, in a run without GPUs, a trainer pod
+                      does.
                   topology:
                     type: object
                     properties:
@@ -2582,13 +2621,14 @@ spec:
                         type: string
                         maxLength: 317
                         pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
-                        description: 'The node label that names a rack or an NVLink domain. Unset: the profile''s.'
+                        description: The node label that names a topology domain, such as a rack or an NVLink domain. Defaults
+                          to the profile's.
                       segment:
                         type: integer
                         maximum: 1024
                         minimum: 1
-                        description: 'Each run of so many trainer pods, in the order of their ranks, stays in one. Unset:
-                          all trainer, rollout and auxiliary pods do.'
+                        description: Each segment of this many trainer pods, in the order of their ranks, stays in one domain.
+                          Without it, all trainer, rollout and auxiliary pods do.
                     description: Keeps workers close to each other.
                   computeDomain:
                     type: boolean
@@ -2602,7 +2642,7 @@ spec:
                     self.rollout.gpus > 0) || (has(self.auxiliary) && self.auxiliary.gpus > 0)'
                   message: needs pods with GPUs
                   fieldPath: .computeDomain
-                description: The hardware.
+                description: The pods of the run, and their hardware.
                 default:
                   head: {}
                   trainer:
@@ -2616,23 +2656,23 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     default: 25
-                    description: Steps between checkpoints. A stop and the last step also save one.
+                    description: The number of steps between checkpoints. A stop and the last step also save one.
                   everyMinutes:
                     type: number
                     exclusiveMinimum: true
                     default: 30.0
-                    description: A step also saves one if the last is at least this old.
+                    description: A step also saves a checkpoint if the last one is at least this many minutes old.
                     minimum: 0
                   keep:
                     type: integer
                     maximum: 1000000
                     minimum: 1
                     default: 3
-                    description: How many of the newest checkpoints stay.
+                    description: This many of the newest checkpoints are kept.
                   keepBest:
                     type: boolean
                     default: true
-                    description: The best checkpoint stays too, to go back to after a collapse.
+                    description: If true, the best checkpoint is kept too, to go back to after a collapse.
                   best:
                     type: object
                     properties:
@@ -2647,9 +2687,9 @@ spec:
                         - max
                         - min
                         type: string
-                        description: 'Whether more or less is better. Unset: `min` for a loss, and otherwise `max`.'
-                    description: 'What makes a checkpoint the best. Unset: the step''s `reward`, or its `loss` for sft and
-                      its `accuracy` for dpo.'
+                        description: Says whether more or less is better. Defaults to `min` for a loss, and otherwise to `max`.
+                    description: Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for
+                      sft and its `accuracy` for dpo.
                   background:
                     type: boolean
                     default: true
@@ -2660,9 +2700,10 @@ spec:
                     maximum: 86400
                     minimum: 10
                     default: 600
-                    description: How long an evicted or deleted pod may stay. It goes once saved. After a stop or an eviction,
-                      learning that would take over a quarter of this is given up, and the step before is saved.
-                description: When to save.
+                    description: An evicted or deleted pod may stay this long, and leaves once the run has saved. After a
+                      stop or an eviction, a training step that would take over a quarter of this is abandoned, and the step
+                      before is saved.
+                description: Says when checkpoints are saved, and which are kept.
                 default:
                   everySteps: 25
                   everyMinutes: 30.0
@@ -2683,21 +2724,22 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^(s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?$
-                    description: 'Or an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or `az://CONTAINER/PREFIX`.
-                      Each pod then fetches the model for itself.'
+                    description: 'In place of a claim, names an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or
+                      `az://CONTAINER/PREFIX`. Each pod then fetches the model for itself.'
                   secretName:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: 'For `uri`: a Secret whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
-                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Unset: the pods'' own cloud identity.'
+                    description: A Secret for `uri`, whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Without it, the pods use their own cloud
+                      identity.
                 x-kubernetes-validations:
                 - rule: '[has(self.claimName), has(self.uri)].exists_one(given, given)'
                   message: give exactly one of claimName, uri
                 - rule: '!has(self.secretName) || has(self.uri)'
                   message: needs uri
                   fieldPath: .secretName
-                description: 'Where the run directory is. Unset: the profile''s.'
+                description: The storage that holds the run directory. Defaults to the profile's.
               resumeFrom:
                 type: object
                 properties:
@@ -2712,11 +2754,11 @@ spec:
                     - weights
                     type: string
                     default: full
-                    description: '`full` goes on at that step, with its optimizer, data position and metrics. `weights` begins
-                      at step 1, and the data and the algorithm may differ.'
+                    description: '`full` continues at the checkpoint''s step, with its optimizer, data position and metrics.
+                      `weights` begins at step 1, and the data and the algorithm may differ.'
                 required:
                 - path
-                description: Begins with a checkpoint of another run.
+                description: Starts the run from a checkpoint of another run.
               retries:
                 type: object
                 properties:
@@ -2725,14 +2767,15 @@ spec:
                     maximum: 10000
                     minimum: 0
                     default: 10
-                    description: Restarts in the run's life after a lost pod, node or process, a GPU fault, a stall or a storage
-                      error. A preemption takes none.
+                    description: The most restarts in the run's life after a lost pod, node or process, a GPU fault, a stall
+                      or a storage error. A preemption does not count.
                   application:
                     type: integer
                     maximum: 10000
                     minimum: 0
                     default: 2
-                    description: Restarts in the run's life after an exception, non-finite gradients or running out of memory.
+                    description: The most restarts in the run's life after an exception, non-finite gradients or running out
+                      of memory.
                   backoffSeconds:
                     type: integer
                     maximum: 3600
@@ -2740,7 +2783,7 @@ spec:
                     default: 10
                     description: The wait after a second failure with no new checkpoint. It doubles with each further one,
                       up to five minutes. The first restart is at once.
-                description: How often the run restarts after a failure.
+                description: Limits how often the run restarts after a failure.
                 default:
                   infrastructure: 10
                   application: 2
@@ -2753,28 +2796,29 @@ spec:
                     maximum: 31622400
                     minimum: 1
                     default: 3600
-                    description: 'From an attempt''s start until it trains: the preflight, scheduling, images and loading.
-                      The time in a queue does not count.'
+                    description: 'Limits the time from an attempt''s start until it trains: the preflight, scheduling, images
+                      and loading. The time in a queue does not count.'
                   gangSeconds:
                     type: integer
                     maximum: 31622400
                     minimum: 5
                     default: 600
-                    description: A run with only some of its pods on nodes gives them back after this long, or up to half
-                      as long again, and then tries anew.
+                    description: A run with only some of its pods on nodes releases them after this long, or up to half as
+                      long again, and then tries anew.
                   stallSeconds:
                     type: integer
                     maximum: 31622400
                     minimum: 5
                     default: 1800
-                    description: The longest time in which no reply, no micro-batch, no phase of a step and no save ends.
+                    description: The longest time in which no completion, no micro-batch, no phase of a step and no save ends.
                       Then every process's stack is recorded, and the run restarts.
                   runSeconds:
                     type: integer
                     maximum: 31622400
                     minimum: 1
-                    description: For all attempts together, except while stopped or queued. Then the run saves, and fails.
-                description: How long things may take.
+                    description: Limits the time of all attempts together, except while the run is stopped or queued. Then
+                      the run saves, and fails.
+                description: Limits how long the run may take to start, to make progress and to finish.
                 default:
                   startSeconds: 3600
                   gangSeconds: 600
@@ -2792,7 +2836,7 @@ spec:
               debug:
                 type: boolean
                 default: false
-                description: '`breakpoint()` and uncaught exceptions pause until `kubectl nrl debug` attaches.'
+                description: If true, `breakpoint()` and uncaught exceptions pause until `kubectl nrl debug` attaches.
               env:
                 type: array
                 items:
@@ -2806,7 +2850,7 @@ spec:
                     value:
                       type: string
                       maxLength: 32768
-                      description: 'Its value, as written: `$(NAME)` is not expanded.'
+                      description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
                     valueFrom:
                       type: object
                       properties:
@@ -2817,10 +2861,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -2829,7 +2873,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a Secret.
+                          description: Reads a key of a Secret.
                         configMapKeyRef:
                           type: object
                           properties:
@@ -2837,10 +2881,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -2849,7 +2893,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a ConfigMap.
+                          description: Reads a key of a ConfigMap.
                         fieldRef:
                           type: object
                           properties:
@@ -2860,11 +2904,11 @@ spec:
                               description: A field of the pod, such as `spec.nodeName`.
                           required:
                           - fieldPath
-                          description: A field of the pod.
+                          description: Reads a field of the pod.
                       x-kubernetes-validations:
                       - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given, given)'
                         message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                      description: Where to read its value instead.
+                      description: Reads the value from elsewhere, in place of `value`.
                   required:
                   - name
                   x-kubernetes-validations:
@@ -2874,7 +2918,7 @@ spec:
                     message: the operator sets this variable
                     fieldPath: .name
                 maxItems: 64
-                description: Variables for the loop and all workers.
+                description: Environment variables for the driver and all workers.
               envFrom:
                 type: array
                 items:
@@ -2887,10 +2931,10 @@ spec:
                           type: string
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                          description: Its name, in the run's namespace.
+                          description: The object's name, in the run's namespace.
                         optional:
                           type: boolean
-                          description: Start even if it is missing.
+                          description: If true, the pod starts even if the object is missing.
                       required:
                       - name
                       description: A Secret whose keys become variables.
@@ -2901,10 +2945,10 @@ spec:
                           type: string
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                          description: Its name, in the run's namespace.
+                          description: The object's name, in the run's namespace.
                         optional:
                           type: boolean
-                          description: Start even if it is missing.
+                          description: If true, the pod starts even if the object is missing.
                       required:
                       - name
                       description: A ConfigMap whose keys become variables.
@@ -2912,12 +2956,12 @@ spec:
                       type: string
                       maxLength: 253
                       pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
-                      description: Put before each key.
+                      description: The text to put before each key.
                   x-kubernetes-validations:
                   - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given, given)'
                     message: give exactly one of secretRef, configMapRef
                 maxItems: 16
-                description: Secrets and ConfigMaps to take variables from.
+                description: The Secrets and ConfigMaps whose keys become environment variables.
               mounts:
                 type: array
                 items:
@@ -2927,20 +2971,20 @@ spec:
                       type: string
                       maxLength: 1024
                       pattern: ^/[^:]+$
-                      description: Where the volume appears.
+                      description: The path at which the volume appears.
                     name:
                       type: string
                       maxLength: 50
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
-                      description: Added to the name of the volume in the pod.
+                      description: A suffix for the name of the volume in the pod.
                     subPath:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: Mount only this path of the volume.
+                      description: Mounts only this path of the volume.
                     readOnly:
                       type: boolean
-                      description: Refuse writes.
+                      description: If true, the volume refuses writes.
                     persistentVolumeClaim:
                       type: object
                       properties:
@@ -2951,7 +2995,7 @@ spec:
                           description: A PersistentVolumeClaim in the run's namespace.
                       required:
                       - claimName
-                      description: Mount a claim.
+                      description: Mounts a PersistentVolumeClaim.
                     configMap:
                       type: object
                       properties:
@@ -2959,13 +3003,13 @@ spec:
                           type: string
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                          description: Its name, in the run's namespace.
+                          description: The object's name, in the run's namespace.
                         optional:
                           type: boolean
-                          description: Start even if it is missing.
+                          description: If true, the pod starts even if the object is missing.
                       required:
                       - name
-                      description: Mount a ConfigMap, a file for each key.
+                      description: Mounts a ConfigMap, with a file for each key.
                     secret:
                       type: object
                       properties:
@@ -2976,24 +3020,24 @@ spec:
                           description: A Secret in the run's namespace.
                         optional:
                           type: boolean
-                          description: Start even if it is missing.
+                          description: If true, the pod starts even if the Secret is missing.
                       required:
                       - secretName
-                      description: Mount a Secret, a file for each key.
+                      description: Mounts a Secret, with a file for each key.
                     emptyDir:
                       type: object
                       properties:
                         medium:
                           type: string
-                          description: '`Memory` for a RAM disk.'
+                          description: '`Memory` makes the volume a RAM disk.'
                           enum:
                           - Memory
                         sizeLimit:
                           type: string
                           pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                           maxLength: 32
-                          description: The most that it may hold.
-                      description: Mount scratch space that goes with the pod.
+                          description: The most that the volume may hold.
+                      description: Mounts scratch space that is removed with the pod.
                   required:
                   - mountPath
                   x-kubernetes-validations:
@@ -3004,35 +3048,36 @@ spec:
                     message: the operator mounts this path
                     fieldPath: .mountPath
                 maxItems: 16
-                description: More volumes for every pod.
+                description: Additional volumes to mount in every pod.
               fsGroup:
                 type: integer
                 maximum: 2147483647
                 minimum: 1
-                description: 'Kubernetes gives every file of the pods'' writable claims to this group, and lets it write.
-                  It is for a new volume that root owns, and not for a share that others use. Unset: the profile''s, or none.'
+                description: Kubernetes gives every file of the pods' writable claims to this group, and lets it write. It
+                  is for a new volume that root owns, and not for a share that others use. Defaults to the profile's, or to
+                  none.
               image:
                 type: string
                 maxLength: 512
                 pattern: ^\S+$
-                description: 'The trainer''s image. Unset: the chart''s, CUDA or CPU as the run needs.'
+                description: The trainer's image. Defaults to the chart's, for CUDA or CPUs as the run needs.
               profile:
                 type: string
                 maxLength: 53
                 pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
-                description: 'The site''s RLProfile. Unset: `default`, if it exists.'
+                description: The site's RLProfile. Defaults to the one named `default`, if it exists.
               queue:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: 'Kueue''s LocalQueue, or a queue of Volcano, KAI or YuniKorn. Unset: the profile''s.'
+                description: Kueue's LocalQueue, or a queue of Volcano, KAI or YuniKorn. Defaults to the profile's.
               priority:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: 'A WorkloadPriorityClass in a queue of Kueue, and otherwise a PriorityClass. Unset: the profile''s.'
+                description: A WorkloadPriorityClass in a queue of Kueue, and otherwise a PriorityClass. Defaults to the profile's.
               services:
                 type: array
                 items:
@@ -3041,7 +3086,7 @@ spec:
                     nodeSelector:
                       type: object
                       maxLength: 32
-                      description: Labels that the node must have.
+                      description: The labels that the node must have.
                       additionalProperties:
                         type: string
                         maxLength: 63
@@ -3055,13 +3100,13 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: The taint's key. Unset, with `Exists`, it matches all.
+                            description: The taint's key. Without one, `Exists` matches all taints.
                           operator:
                             enum:
                             - Equal
                             - Exists
                             type: string
-                            description: How to match. Unset means `Equal`.
+                            description: Says how the taint is matched. Defaults to `Equal`.
                           value:
                             type: string
                             maxLength: 63
@@ -3073,16 +3118,16 @@ spec:
                             - PreferNoSchedule
                             - NoExecute
                             type: string
-                            description: The effect to tolerate. Unset means all.
+                            description: The effect to tolerate. Defaults to all.
                           tolerationSeconds:
                             type: integer
-                            description: How long to stay under a `NoExecute` taint.
+                            description: The pod stays this long under a `NoExecute` taint.
                         x-kubernetes-validations:
                         - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                             : has(self.key)'
                           message: 'give a key, or operator: Exists; and with Exists, give no value'
                       maxItems: 32
-                      description: Taints to tolerate.
+                      description: The taints that the pods tolerate.
                     podTemplate:
                       type: object
                       properties:
@@ -3099,12 +3144,12 @@ spec:
                       type: string
                       maxLength: 20
                       pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
-                      description: The run finds `sandbox` at the address in `NRL_SANDBOX_URL`.
+                      description: The service's name. The run finds one named `sandbox` at the address in `NRL_SANDBOX_URL`.
                     image:
                       type: string
                       maxLength: 512
                       pattern: ^\S+$
-                      description: Its image, which must run as a user other than root.
+                      description: The service's image, which must run as a user other than root.
                     command:
                       type: array
                       items:
@@ -3113,35 +3158,36 @@ spec:
                         pattern: ^[^\x00]*$
                       minItems: 1
                       maxItems: 64
-                      description: 'With no shell. Unset: the image''s.'
+                      description: The command and its arguments, which no shell reads. Defaults to the image's.
                     port:
                       type: integer
                       maximum: 65535
                       minimum: 1
-                      description: Where it listens.
+                      description: The port that the service listens on.
                     readyPath:
                       type: string
                       maxLength: 1024
                       pattern: ^/[^:]+$
-                      description: 'It is ready once this answers over HTTP. Unset: once the port is open.'
+                      description: The service is ready once this path responds over HTTP. By default it is ready once the
+                        port is open.
                     replicas:
                       type: integer
                       maximum: 64
                       minimum: 1
                       default: 1
-                      description: Pods behind that address.
+                      description: The number of pods behind the service's address.
                     cpu:
                       x-kubernetes-int-or-string: true
                       pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)m?$
                       maxLength: 32
                       minimum: 1
-                      description: 'Cores requested for each pod. Unset: 250m.'
+                      description: The cores that each pod requests. Defaults to 250m.
                     memory:
                       type: string
                       pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                       maxLength: 32
                       default: 1Gi
-                      description: Memory requested for each pod, and its limit.
+                      description: The memory that each pod requests, and its limit.
                     env:
                       type: array
                       items:
@@ -3155,7 +3201,7 @@ spec:
                           value:
                             type: string
                             maxLength: 32768
-                            description: 'Its value, as written: `$(NAME)` is not expanded.'
+                            description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
                           valueFrom:
                             type: object
                             properties:
@@ -3166,10 +3212,10 @@ spec:
                                     type: string
                                     maxLength: 253
                                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                    description: Its name, in the run's namespace.
+                                    description: The object's name, in the run's namespace.
                                   optional:
                                     type: boolean
-                                    description: Start even if it is missing.
+                                    description: If true, the pod starts even if the object is missing.
                                   key:
                                     type: string
                                     minLength: 1
@@ -3178,7 +3224,7 @@ spec:
                                 required:
                                 - name
                                 - key
-                                description: A key of a Secret.
+                                description: Reads a key of a Secret.
                               configMapKeyRef:
                                 type: object
                                 properties:
@@ -3186,10 +3232,10 @@ spec:
                                     type: string
                                     maxLength: 253
                                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                                    description: Its name, in the run's namespace.
+                                    description: The object's name, in the run's namespace.
                                   optional:
                                     type: boolean
-                                    description: Start even if it is missing.
+                                    description: If true, the pod starts even if the object is missing.
                                   key:
                                     type: string
                                     minLength: 1
@@ -3198,7 +3244,7 @@ spec:
                                 required:
                                 - name
                                 - key
-                                description: A key of a ConfigMap.
+                                description: Reads a key of a ConfigMap.
                               fieldRef:
                                 type: object
                                 properties:
@@ -3209,12 +3255,12 @@ spec:
                                     description: A field of the pod, such as `spec.nodeName`.
                                 required:
                                 - fieldPath
-                                description: A field of the pod.
+                                description: Reads a field of the pod.
                             x-kubernetes-validations:
                             - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
                                 given)'
                               message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                            description: Where to read its value instead.
+                            description: Reads the value from elsewhere, in place of `value`.
                         required:
                         - name
                         x-kubernetes-validations:
@@ -3224,18 +3270,18 @@ spec:
                           message: the operator sets this variable
                           fieldPath: .name
                       maxItems: 32
-                      description: It gets none of the run's variables.
+                      description: The service's environment variables. It gets none of the run's.
                     allowEgress:
                       type: boolean
                       default: false
-                      description: Lets it open connections, also to DNS. Otherwise it can only answer the run.
+                      description: Lets the service open connections, also to DNS. Otherwise it can only respond to the run.
                   required:
                   - name
                   - image
                   - port
                 minItems: 1
                 maxItems: 8
-                description: Servers that are ready before the job, and go with it.
+                description: Servers, such as a sandbox, that are ready before the job starts and are removed with it.
               suspend:
                 type: boolean
                 default: false
@@ -3284,60 +3330,33 @@ spec:
             - rule: '!((self.?model.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .model
-            - rule: '!((self.?data.hasValue()) && (self.?entrypoint.hasValue()))'
+            - rule: '!((self.?algorithm.?expert.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .data
-            - rule: '!((self.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rewards
-            - rule: '!((self.?workflow.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .workflow
-            - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .warmUp
-            - rule: '!((self.?monitors.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .monitors
-            - rule: '!((self.?resumeFrom.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .resumeFrom
-            - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .checkpoints.best
+              fieldPath: .algorithm.expert
             - rule: '!((self.?algorithm.?importanceSampling.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceSampling
             - rule: '!((self.?algorithm.?importanceCap.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.importanceCap
-            - rule: '!((self.?algorithm.?expert.hasValue()) && (self.?entrypoint.hasValue()))'
+            - rule: '!((self.?data.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .algorithm.expert
-            - rule: '!((self.?training.?epochs.hasValue()) && (self.?entrypoint.hasValue()))'
+              fieldPath: .data
+            - rule: '!((self.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.epochs
-            - rule: '!((self.?training.?schedule.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .training.schedule
-            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.run
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.engineArgs
-            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .rollout.stop
+              fieldPath: .rewards
             - rule: '!((self.?auxiliaryModels.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .auxiliaryModels
-            - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
+            - rule: '!((self.?workflow.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .cluster.rewards
-            - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
+              fieldPath: .workflow
+            - rule: '!((self.?warmUp.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .cluster.auxiliary
+              fieldPath: .warmUp
+            - rule: '!((self.?evaluation.?run.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.run
             - rule: '!((self.?buffer.?path.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.path
@@ -3350,15 +3369,39 @@ spec:
             - rule: '!((self.?buffer.?name.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .buffer.name
+            - rule: '!((self.?monitors.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .monitors
+            - rule: '!((self.?training.?epochs.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.epochs
+            - rule: '!((self.?training.?schedule.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.schedule
             - rule: '!((self.?training.?traceSteps.hasValue()) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.traceSteps
+            - rule: '!((self.?rollout.?stop.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.stop
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!((self.?cluster.?rewards.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.rewards
+            - rule: '!((self.?cluster.?auxiliary.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .cluster.auxiliary
+            - rule: '!((self.?checkpoints.?best.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .checkpoints.best
+            - rule: '!((self.?resumeFrom.hasValue()) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .resumeFrom
             - rule: '!((self.?mode.orValue("train") != "train") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .mode
-            - rule: '!((self.?debug.orValue(false) != false) && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .debug
             - rule: '!((self.?algorithm.?name.orValue("grpo") != "grpo") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.name
@@ -3410,6 +3453,12 @@ spec:
             - rule: '!((self.?algorithm.?maskCutOff.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .algorithm.maskCutOff
+            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .evaluation.everySteps
+            - rule: '!((self.?buffer.?kind.orValue("memory") != "memory") && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .buffer.kind
             - rule: '!((self.?training.?backend.orValue("fsdp") != "fsdp") && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.backend
@@ -3494,12 +3543,9 @@ spec:
             - rule: '!((self.?checkpoints.?background.orValue(true) != true) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .checkpoints.background
-            - rule: '!((self.?evaluation.?everySteps.orValue(25) != 25) && (self.?entrypoint.hasValue()))'
+            - rule: '!((self.?debug.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .evaluation.everySteps
-            - rule: '!((self.?buffer.?kind.orValue("memory") != "memory") && (self.?entrypoint.hasValue()))'
-              message: only our trainer reads this, and entrypoint takes its place; remove it
-              fieldPath: .buffer.kind
+              fieldPath: .debug
             - rule: '!((self.?framework.hasValue()) && !(self.?entrypoint.hasValue()))'
               message: needs entrypoint
               fieldPath: .framework
@@ -3544,85 +3590,89 @@ spec:
                 has(item.rewards))) || (self.?data.?eval.hasValue() && self.data.eval.all(item, has(item.rewards)))))'
               message: would score nothing, since each set has its own in their place; add them to those lists
               fieldPath: .rewards
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .data.replyPrefix
             - rule: '!((self.?rewards.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rewards
             - rule: '!((self.?workflow.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .workflow
-            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
-              fieldPath: .cluster.rollout
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
-              fieldPath: .rollout.engineArgs
             - rule: '!((self.?rollout.?stop.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.stop
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
-              fieldPath: .data.replyPrefix
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!((self.?cluster.?rollout.hasValue()) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
+              message: sft and dpo sample no completions; remove it
+              fieldPath: .cluster.rollout
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && (self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.engine
             - rule: '!((self.?rollout.?maxNewTokens.orValue(512) != 512) && (self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.maxNewTokens
             - rule: '!((self.?rollout.?temperature.orValue(1.0) != 1.0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.temperature
             - rule: '!((self.?rollout.?maxStaleness.orValue(0) != 0) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.maxStaleness
             - rule: '!((self.?rollout.?tensorParallel.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.tensorParallel
             - rule: '!((self.?rollout.?weightSync.?method.orValue("auto") != "auto") && (self.?algorithm.?name.orValue("")
                 in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.weightSync.method
             - rule: '!((self.?rollout.?weightSync.?everySteps.orValue(1) != 1) && (self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.weightSync.everySteps
             - rule: '!((self.?rollout.?weightSync.?bucketSize.orValue("256Mi") != "256Mi") && (self.?algorithm.?name.orValue("")
                 in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.weightSync.bucketSize
             - rule: '!((self.?rollout.?weightSync.?timeoutSeconds.orValue(600) != 600) && (self.?algorithm.?name.orValue("")
                 in ["sft", "dpo"]))'
-              message: sft and dpo sample no replies; remove it
+              message: sft and dpo sample no completions; remove it
               fieldPath: .rollout.weightSync.timeoutSeconds
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?mixture.hasValue() && self.data.mixture.exists(item,
                 has(item.rewards))))'
-              message: has rewards, but sft and dpo sample no replies; remove it
+              message: has rewards, but sft and dpo sample no completions; remove it
               fieldPath: .data.mixture
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.rewards))))'
-              message: has rewards, but sft and dpo sample no replies; remove it
+              message: has rewards, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.samples))))'
-              message: has samples, but sft and dpo sample no replies; remove it
+              message: has samples, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.temperature))))'
-              message: has temperature, but sft and dpo sample no replies; remove it
+              message: has temperature, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.passAt))))'
-              message: has passAt, but sft and dpo sample no replies; remove it
+              message: has passAt, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.passLabel))))'
-              message: has passLabel, but sft and dpo sample no replies; remove it
+              message: has passLabel, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
             - rule: '!((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) && (self.?data.?eval.hasValue() && self.data.eval.exists(item,
                 has(item.passReward))))'
-              message: has passReward, but sft and dpo sample no replies; remove it
+              message: has passReward, but sft and dpo sample no completions; remove it
               fieldPath: .data.eval
+            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .data.replyPrefix
             - rule: '!((self.?rewards.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
@@ -3631,22 +3681,18 @@ spec:
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .workflow
-            - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
-                in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .cluster.rollout
-            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) ||
-                ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
-              message: the mode learn samples only for data.eval; remove it
-              fieldPath: .rollout.engineArgs
             - rule: '!((self.?rollout.?stop.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
               fieldPath: .rollout.stop
-            - rule: '!((self.?data.?replyPrefix.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
+            - rule: '!((self.?rollout.?engineArgs.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) ||
+                ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
+              message: the mode learn samples only for data.eval; remove it
+              fieldPath: .rollout.engineArgs
+            - rule: '!((self.?cluster.?rollout.hasValue()) && ((self.?algorithm.?name.orValue("") in ["sft", "dpo"]) || ((self.?mode.orValue("")
                 in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
-              fieldPath: .data.replyPrefix
+              fieldPath: .cluster.rollout
             - rule: '!((self.?rollout.?engine.orValue("vllm") != "vllm") && ((self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]) || ((self.?mode.orValue("") in ["learn"]) && !(self.?data.?eval.hasValue()))))'
               message: the mode learn samples only for data.eval; remove it
@@ -3690,18 +3736,18 @@ spec:
                 || (self.?evaluation.?run.hasValue())))'
               message: dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run
               fieldPath: .mode
-            - rule: '!((self.?warmUp.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
-              message: needs the mode train or learn
-              fieldPath: .warmUp
             - rule: '!((self.?algorithm.?expert.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .algorithm.expert
-            - rule: '!((self.?checkpoints.?best.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
+            - rule: '!((self.?warmUp.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
-              fieldPath: .checkpoints.best
+              fieldPath: .warmUp
             - rule: '!((self.?training.?schedule.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
               message: needs the mode train or learn
               fieldPath: .training.schedule
+            - rule: '!((self.?checkpoints.?best.hasValue()) && !(self.?mode.orValue("") in ["train", "learn"]))'
+              message: needs the mode train or learn
+              fieldPath: .checkpoints.best
             - rule: '!((self.?warmUp.hasValue()) && !(self.?data.?warmUp.hasValue()))'
               message: needs data.warmUp
               fieldPath: .warmUp
@@ -3737,7 +3783,7 @@ spec:
               fieldPath: .buffer.kind
             - rule: '!((self.?buffer.?kind.orValue("") in ["files", "sql"]) && ((self.?algorithm.?name.orValue("") in ["sft",
                 "dpo"]) || (self.?mode.orValue("") in ["evaluate"])))'
-              message: only RL's training replies go to a buffer; remove it
+              message: only RL's training completions go to a buffer; remove it
               fieldPath: .buffer.kind
             - rule: '!((self.?cluster.?rollout.hasValue()) && (!(self.?mode.orValue("") in ["train", "learn"]) && !((self.?resumeFrom.hasValue())
                 || (self.?evaluation.?run.hasValue()))))'
@@ -3820,13 +3866,13 @@ spec:
             - rule: '(has(self.model) ? has(oldSelf.model) && self.model == oldSelf.model : !has(oldSelf.model))'
               message: cannot change; launch a new run
               fieldPath: .model
-            - rule: '(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !has(oldSelf.data))'
-              message: cannot change; launch a new run
-              fieldPath: .data
             - rule: '(has(self.algorithm.name) ? has(oldSelf.algorithm.name) && self.algorithm.name == oldSelf.algorithm.name
                 : !has(oldSelf.algorithm.name))'
               message: cannot change; launch a new run
               fieldPath: .algorithm.name
+            - rule: '(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !has(oldSelf.data))'
+              message: cannot change; launch a new run
+              fieldPath: .data
             - rule: '(has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !has(oldSelf.storage))'
               message: cannot change; launch a new run
               fieldPath: .storage
@@ -3841,6 +3887,43 @@ spec:
                 || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .rewards
+            - rule: '(has(self.auxiliaryModels) ? has(oldSelf.auxiliaryModels) && self.auxiliaryModels == oldSelf.auxiliaryModels
+                : !has(oldSelf.auxiliaryModels)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .auxiliaryModels
+            - rule: '(has(self.workflow) ? has(oldSelf.workflow) && self.workflow == oldSelf.workflow : !has(oldSelf.workflow))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .workflow
+            - rule: '(has(self.warmUp) ? has(oldSelf.warmUp) && self.warmUp == oldSelf.warmUp : !has(oldSelf.warmUp)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .warmUp
+            - rule: '(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !has(oldSelf.evaluation))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .evaluation
+            - rule: '(has(self.buffer) ? has(oldSelf.buffer) && self.buffer == oldSelf.buffer : !has(oldSelf.buffer)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .buffer
+            - rule: '(has(self.project) ? has(oldSelf.project) && self.project == oldSelf.project : !has(oldSelf.project))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .project
+            - rule: '(has(self.monitors) ? has(oldSelf.monitors) && self.monitors == oldSelf.monitors : !has(oldSelf.monitors))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .monitors
+            - rule: '(has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint : !has(oldSelf.entrypoint))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .entrypoint
+            - rule: '(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))
+                || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .framework
+            - rule: '(has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .code
             - rule: '(has(self.training) ? has(oldSelf.training) && self.training == oldSelf.training : !has(oldSelf.training))
                 || oldSelf.suspend'
               message: can change only while the run is stopped
@@ -3857,6 +3940,22 @@ spec:
                 : !has(oldSelf.cluster.trainer)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .cluster.trainer
+            - rule: '(has(self.cluster.rewards) ? has(oldSelf.cluster.rewards) && self.cluster.rewards == oldSelf.cluster.rewards
+                : !has(oldSelf.cluster.rewards)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .cluster.rewards
+            - rule: '(has(self.cluster.auxiliary) ? has(oldSelf.cluster.auxiliary) && self.cluster.auxiliary == oldSelf.cluster.auxiliary
+                : !has(oldSelf.cluster.auxiliary)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .cluster.auxiliary
+            - rule: '(has(self.cluster.topology) ? has(oldSelf.cluster.topology) && self.cluster.topology == oldSelf.cluster.topology
+                : !has(oldSelf.cluster.topology)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .cluster.topology
+            - rule: '(has(self.cluster.computeDomain) ? has(oldSelf.cluster.computeDomain) && self.cluster.computeDomain ==
+                oldSelf.cluster.computeDomain : !has(oldSelf.cluster.computeDomain)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .cluster.computeDomain
             - rule: '(has(self.checkpoints) ? has(oldSelf.checkpoints) && self.checkpoints == oldSelf.checkpoints : !has(oldSelf.checkpoints))
                 || oldSelf.suspend'
               message: can change only while the run is stopped
@@ -3865,6 +3964,9 @@ spec:
                 || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .deadlines
+            - rule: '(has(self.debug) ? has(oldSelf.debug) && self.debug == oldSelf.debug : !has(oldSelf.debug)) || oldSelf.suspend'
+              message: can change only while the run is stopped
+              fieldPath: .debug
             - rule: '(has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .env
@@ -3882,54 +3984,6 @@ spec:
             - rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .image
-            - rule: '(has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .code
-            - rule: '(has(self.entrypoint) ? has(oldSelf.entrypoint) && self.entrypoint == oldSelf.entrypoint : !has(oldSelf.entrypoint))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .entrypoint
-            - rule: '(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .framework
-            - rule: '(has(self.debug) ? has(oldSelf.debug) && self.debug == oldSelf.debug : !has(oldSelf.debug)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .debug
-            - rule: '(has(self.warmUp) ? has(oldSelf.warmUp) && self.warmUp == oldSelf.warmUp : !has(oldSelf.warmUp)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .warmUp
-            - rule: '(has(self.workflow) ? has(oldSelf.workflow) && self.workflow == oldSelf.workflow : !has(oldSelf.workflow))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .workflow
-            - rule: '(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !has(oldSelf.evaluation))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .evaluation
-            - rule: '(has(self.buffer) ? has(oldSelf.buffer) && self.buffer == oldSelf.buffer : !has(oldSelf.buffer)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .buffer
-            - rule: '(has(self.monitors) ? has(oldSelf.monitors) && self.monitors == oldSelf.monitors : !has(oldSelf.monitors))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .monitors
-            - rule: '(has(self.project) ? has(oldSelf.project) && self.project == oldSelf.project : !has(oldSelf.project))
-                || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .project
-            - rule: '(has(self.auxiliaryModels) ? has(oldSelf.auxiliaryModels) && self.auxiliaryModels == oldSelf.auxiliaryModels
-                : !has(oldSelf.auxiliaryModels)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .auxiliaryModels
-            - rule: '(has(self.cluster.rewards) ? has(oldSelf.cluster.rewards) && self.cluster.rewards == oldSelf.cluster.rewards
-                : !has(oldSelf.cluster.rewards)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.rewards
-            - rule: '(has(self.cluster.auxiliary) ? has(oldSelf.cluster.auxiliary) && self.cluster.auxiliary == oldSelf.cluster.auxiliary
-                : !has(oldSelf.cluster.auxiliary)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.auxiliary
             - rule: '(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
                 || oldSelf.suspend'
               message: can change only while the run is stopped
@@ -3945,14 +3999,6 @@ spec:
                 || oldSelf.suspend'
               message: can change only while the run is stopped
               fieldPath: .services
-            - rule: '(has(self.cluster.topology) ? has(oldSelf.cluster.topology) && self.cluster.topology == oldSelf.cluster.topology
-                : !has(oldSelf.cluster.topology)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.topology
-            - rule: '(has(self.cluster.computeDomain) ? has(oldSelf.cluster.computeDomain) && self.cluster.computeDomain ==
-                oldSelf.cluster.computeDomain : !has(oldSelf.cluster.computeDomain)) || oldSelf.suspend'
-              message: can change only while the run is stopped
-              fieldPath: .cluster.computeDomain
             - rule: oldSelf.suspend || has(self.cluster.rollout) == has(oldSelf.cluster.rollout)
               message: can be added or removed only while the run is stopped
               fieldPath: .cluster.rollout
@@ -4569,7 +4615,7 @@ spec:
               nodeSelector:
                 type: object
                 maxLength: 32
-                description: Labels that the node must have.
+                description: The labels that the node must have.
                 additionalProperties:
                   type: string
                   maxLength: 63
@@ -4583,13 +4629,13 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: The taint's key. Unset, with `Exists`, it matches all.
+                      description: The taint's key. Without one, `Exists` matches all taints.
                     operator:
                       enum:
                       - Equal
                       - Exists
                       type: string
-                      description: How to match. Unset means `Equal`.
+                      description: Says how the taint is matched. Defaults to `Equal`.
                     value:
                       type: string
                       maxLength: 63
@@ -4601,15 +4647,15 @@ spec:
                       - PreferNoSchedule
                       - NoExecute
                       type: string
-                      description: The effect to tolerate. Unset means all.
+                      description: The effect to tolerate. Defaults to all.
                     tolerationSeconds:
                       type: integer
-                      description: How long to stay under a `NoExecute` taint.
+                      description: The pod stays this long under a `NoExecute` taint.
                   x-kubernetes-validations:
                   - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == '''' : has(self.key)'
                     message: 'give a key, or operator: Exists; and with Exists, give no value'
                 maxItems: 32
-                description: Taints to tolerate.
+                description: The taints that the pods tolerate.
               podTemplate:
                 type: object
                 properties:
@@ -4646,7 +4692,7 @@ spec:
                   nodeSelector:
                     type: object
                     maxLength: 32
-                    description: Labels that the node must have.
+                    description: The labels that the node must have.
                     additionalProperties:
                       type: string
                       maxLength: 63
@@ -4660,13 +4706,13 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: The taint's key. Unset, with `Exists`, it matches all.
+                          description: The taint's key. Without one, `Exists` matches all taints.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: How to match. Unset means `Equal`.
+                          description: Says how the taint is matched. Defaults to `Equal`.
                         value:
                           type: string
                           maxLength: 63
@@ -4678,16 +4724,16 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The effect to tolerate. Unset means all.
+                          description: The effect to tolerate. Defaults to all.
                         tolerationSeconds:
                           type: integer
-                          description: How long to stay under a `NoExecute` taint.
+                          description: The pod stays this long under a `NoExecute` taint.
                       x-kubernetes-validations:
                       - rule: 'has(self.operator) && self.operator == ''Exists'' ? !has(self.value) || self.value == ''''
                           : has(self.key)'
                         message: 'give a key, or operator: Exists; and with Exists, give no value'
                     maxItems: 32
-                    description: Taints to tolerate.
+                    description: The taints that the pods tolerate.
                   podTemplate:
                     type: object
                     properties:
@@ -4748,7 +4794,7 @@ spec:
                     value:
                       type: string
                       maxLength: 32768
-                      description: 'Its value, as written: `$(NAME)` is not expanded.'
+                      description: 'The variable''s value, as written: `$(NAME)` is not expanded.'
                     valueFrom:
                       type: object
                       properties:
@@ -4759,10 +4805,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -4771,7 +4817,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a Secret.
+                          description: Reads a key of a Secret.
                         configMapKeyRef:
                           type: object
                           properties:
@@ -4779,10 +4825,10 @@ spec:
                               type: string
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                              description: Its name, in the run's namespace.
+                              description: The object's name, in the run's namespace.
                             optional:
                               type: boolean
-                              description: Start even if it is missing.
+                              description: If true, the pod starts even if the object is missing.
                             key:
                               type: string
                               minLength: 1
@@ -4791,7 +4837,7 @@ spec:
                           required:
                           - name
                           - key
-                          description: A key of a ConfigMap.
+                          description: Reads a key of a ConfigMap.
                         fieldRef:
                           type: object
                           properties:
@@ -4802,11 +4848,11 @@ spec:
                               description: A field of the pod, such as `spec.nodeName`.
                           required:
                           - fieldPath
-                          description: A field of the pod.
+                          description: Reads a field of the pod.
                       x-kubernetes-validations:
                       - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given, given)'
                         message: give exactly one of secretKeyRef, configMapKeyRef, fieldRef
-                      description: Where to read its value instead.
+                      description: Reads the value from elsewhere, in place of `value`.
                   required:
                   - name
                   x-kubernetes-validations:
@@ -4916,14 +4962,15 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^(s3|gs|az)://[a-z0-9][-a-z0-9._]+[a-z0-9](/[-A-Za-z0-9_=+@][-A-Za-z0-9_.=+@]*)*/?$
-                    description: 'Or an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or `az://CONTAINER/PREFIX`.
-                      Each pod then fetches the model for itself.'
+                    description: 'In place of a claim, names an object store: `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or
+                      `az://CONTAINER/PREFIX`. Each pod then fetches the model for itself.'
                   secretName:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: 'For `uri`: a Secret whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
-                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Unset: the pods'' own cloud identity.'
+                    description: A Secret for `uri`, whose keys become variables, such as `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+                      `GOOGLE_CREDENTIALS` or `AZURE_STORAGE_CONNECTION_STRING`. Without it, the pods use their own cloud
+                      identity.
                 x-kubernetes-validations:
                 - rule: '[has(self.claimName), has(self.uri)].exists_one(given, given)'
                   message: give exactly one of claimName, uri

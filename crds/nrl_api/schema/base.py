@@ -1,4 +1,4 @@
-"""The bases of all models."""
+"""The base classes of all models, and the rules that they hand to the API server."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ NO_CRD_DEFAULT: Json = {"x-no-crd-default": True}
 
 @dataclass(frozen=True)
 class Inapplicable:
-    """When fields would do nothing, whatever their values. A form leaves them out then."""
+    """Says when some fields would do nothing, whatever their values. A form leaves them out then."""
 
     fields: tuple[str, ...]  # From the model that has the rule, with `[]` for every item of a list.
     holds: Callable[[Json], bool]
@@ -41,14 +41,20 @@ class FieldError(ValueError):
 
 
 class Document(BaseModel):
+    """An immutable model whose keys are in camel case, as Kubernetes spells them."""
+
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True, allow_inf_nan=False)
     rules: ClassVar[tuple[CelRule, ...]] = ()
 
     def document(self) -> Json:
+        """Returns the model as JSON, without the fields that are None."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     def without_defaults(self) -> Json:
-        """Means the same, also to an older version that lacks some fields. What a preset may supply stays."""
+        """Returns the document without its default values, so that an older version that lacks a field reads it too.
+
+        A value that a preset may supply stays.
+        """
         document = self.document()
         for name, field in type(self).model_fields.items():
             key = field.alias or name
@@ -56,41 +62,44 @@ class Document(BaseModel):
             if key not in document:
                 continue
             if isinstance(value, Document):
-                document[key] = {k: v for k, v in value.without_defaults().items() if k in document[key]}
-            elif isinstance(value, list) and all(isinstance(each, Document) for each in value):
-                document[key] = [each.without_defaults() for each in value]
-            usual = document[key] == {} if field.default_factory else value == field.default
-            if usual and field.json_schema_extra != NO_CRD_DEFAULT:
+                section = value.without_defaults()
+                document[key] = {nested: section[nested] for nested in section if nested in document[key]}
+            elif isinstance(value, list) and all(isinstance(item, Document) for item in value):
+                document[key] = [item.without_defaults() for item in value]
+            is_default = document[key] == {} if field.default_factory else value == field.default
+            if is_default and field.json_schema_extra != NO_CRD_DEFAULT:
                 del document[key]
         return document
 
 
 class Record(Document):
-    """Written by nrl. Unknown fields are passed over, so that what a newer version wrote still opens."""
+    """A document that nrl writes. Unknown fields are ignored, so that what a newer version wrote still opens."""
 
     model_config = ConfigDict(validate_by_name=True)
 
 
 class Strict(Document):
-    """Written by users: no unknown key, and no value changed to fit a type."""
+    """A document that users write. It takes no unknown key, and converts no value to fit a type."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, data: object) -> object:
-        """As it does to the API server."""
+        """Drops the fields that are null, as the API server does."""
         if not isinstance(data, dict):
             return data
-        known = {field.alias for field in cls.model_fields.values()}
-        return {key: value for key, value in data.items() if value is not None or key not in known}
+        field_keys = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if value is not None or key not in field_keys}
 
     def require_one_of(self, *fields: str) -> None:
+        """Makes the check of `one_of` offline."""
         if sum(getattr(self, field) is not None for field in fields) != 1:
             raise ValueError(one_of(*fields).message)
 
 
 def one_of(*fields: str) -> CelRule:
+    """Returns the rule that exactly one of the fields is set."""
     keys = [to_camel(field) for field in fields]
-    given = ", ".join(f"has(self.{key})" for key in keys)
-    return CelRule(f"[{given}].exists_one(given, given)", f"give exactly one of {', '.join(keys)}")
+    presence = ", ".join(f"has(self.{key})" for key in keys)
+    return CelRule(f"[{presence}].exists_one(given, given)", f"give exactly one of {', '.join(keys)}")

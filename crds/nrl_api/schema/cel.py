@@ -1,7 +1,7 @@
-"""Refusals that are written once, and checked both by the API server, in CEL, and offline.
+"""Validation rules that are written once, and checked both by the API server, in CEL, and offline, in Python.
 
 The API server evaluates every rule at each write of the status too, and copies an object's schema whenever a rule reads
-one of its fields. So a test walks its path once.
+one of its fields. So each predicate walks its path once.
 """
 
 import json
@@ -11,11 +11,14 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from nrl_api.schema.base import CelRule, FieldError, Inapplicable, Json
+from nrl_api.schema.base import CelRule, Document, FieldError, Inapplicable, Json
+from nrl_api.schema.markers import Marker, fields_marked, section_model
 
 
 @dataclass(frozen=True)
 class Predicate:
+    """A condition on a document, as a CEL expression and as the Python function that does the same."""
+
     cel: str
     holds: Callable[[Json], bool]
 
@@ -33,83 +36,121 @@ class Predicate:
 
 @dataclass(frozen=True)
 class ValidationRule:
+    """Refuses a document for which `when` holds, and blames `field`."""
+
     field: str
     when: Predicate
     message: str
     inapplicable: Inapplicable | None = None
 
 
-def unused(field: str, when: Predicate, message: str, stated: Predicate | None = None) -> ValidationRule:
-    """Of a field that would do nothing. `stated` tells whether a field with a default has been given."""
-    return ValidationRule(field, (stated or given(field)) & when, message, Inapplicable((field,), when.holds))
+def unused(field: str, when: Predicate, message: str, is_in_use: Predicate | None = None) -> ValidationRule:
+    """Returns the rule that refuses a field where it would do nothing.
+
+    A field with a default is always present, so it needs an `is_in_use` that tells whether the user chose its value.
+    """
+    return ValidationRule(field, (is_in_use or given(field)) & when, message, Inapplicable((field,), when.holds))
 
 
-def rules_of(refusals: Iterable[ValidationRule]) -> tuple[CelRule, ...]:
-    return tuple(CelRule((~each.when).cel, each.message, each.field, each.inapplicable) for each in refusals)
+def marked_fields_in_use(model: type[Document], marker: Marker) -> dict[str, Predicate]:
+    """Returns, by path, a predicate for each marked field that tells whether the user has set it.
+
+    The API server fills in defaults, so a field that has one counts as set only with another value. A marked section
+    with defaults stands for each of them.
+    """
+    optional: dict[str, Predicate] = {}
+    defaults: Json = {}
+    for field in fields_marked(model, marker):
+        section = section_model(field.info)
+        if field.info.default is None:
+            optional[field.path] = given(field.path)
+        elif section:
+            defaults |= leaves(section().document(), f"{field.path}.")
+        else:
+            defaults[field.path] = field.info.default
+    return optional | {path: differs(path, default) for path, default in defaults.items()}
 
 
-def refuse(refusals: Iterable[ValidationRule], document: Json) -> None:
-    for each in refusals:
-        if each.when.holds(document):
-            raise FieldError(each.field, each.message)
+def cel_rules(rules: Iterable[ValidationRule]) -> tuple[CelRule, ...]:
+    """Returns the rules in the form that the API server checks."""
+    return tuple(CelRule((~rule.when).cel, rule.message, rule.field, rule.inapplicable) for rule in rules)
+
+
+def enforce(rules: Iterable[ValidationRule], document: Json) -> None:
+    """Checks the rules offline, and raises `FieldError` for the first that the document breaks."""
+    for rule in rules:
+        if rule.when.holds(document):
+            raise FieldError(rule.field, rule.message)
 
 
 def given(*paths: str) -> Predicate:
-    """Any of them."""
-    return reduce(or_, (_test(path, f"{_maybe(path)}.hasValue()", lambda _: True) for path in paths))
+    """Holds if any of the fields is set."""
+    return reduce(or_, (_of_field(path, f"{_optional_path(path)}.hasValue()", lambda _: True) for path in paths))
 
 
 def among(path: str, *values: str | int) -> Predicate:
+    """Holds if the field has one of the values."""
     blank = json.dumps(type(values[0])())
-    return _test(path, f"{_maybe(path)}.orValue({blank}) in {json.dumps(values)}", lambda found: found in values)
+    return _of_field(
+        path, f"{_optional_path(path)}.orValue({blank}) in {json.dumps(values)}", lambda value: value in values
+    )
 
 
 def differs(path: str, default: object) -> Predicate:
-    cel = f"{_maybe(path)}.orValue({json.dumps(default)}) != {json.dumps(default)}"
-    return _test(path, cel, lambda found: bool(found != default))
+    """Holds if the field is set to something other than `default`."""
+    cel = f"{_optional_path(path)}.orValue({json.dumps(default)}) != {json.dumps(default)}"
+    return _of_field(path, cel, lambda value: bool(value != default))
 
 
 def above(path: str, limit: float) -> Predicate:
-    return _test(path, f"{_maybe(path)}.orValue({limit}) > {limit}", lambda found: bool(found > limit))
+    """Holds if the field is greater than `limit`."""
+    return _of_field(path, f"{_optional_path(path)}.orValue({limit}) > {limit}", lambda value: bool(value > limit))
 
 
 def some_has(path: str, key: str) -> Predicate:
-    return _of_list(path, f"exists(item, has(item.{key}))", lambda items: any(key in each for each in items))
+    """Holds if any item of the list has the key."""
+    return _of_list(path, f"exists(item, has(item.{key}))", lambda items: any(key in item for item in items))
 
 
 def all_have(path: str, key: str) -> Predicate:
-    return _of_list(path, f"all(item, has(item.{key}))", lambda items: all(key in each for each in items))
+    """Holds if the list is set and all of its items have the key."""
+    return _of_list(path, f"all(item, has(item.{key}))", lambda items: all(key in item for item in items))
 
 
 def repeats(path: str, key: str) -> Predicate:
+    """Holds if two items of the list have the same value for the key."""
     macro = f"exists(a, !self.{path}.exists_one(b, a.{key} == b.{key}))"
-    return _of_list(path, macro, lambda items: len({each[key] for each in items}) < len(items))
+    return _of_list(path, macro, lambda items: len({item[key] for item in items}) < len(items))
 
 
 def leaves(document: Json, prefix: str = "") -> Json:
-    """By their dotted paths."""
-    found: Json = {}
+    """Returns the values of a nested document by their dotted paths. A list counts as one value."""
+    flat: Json = {}
     for key, value in document.items():
-        found |= leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return found
+        if isinstance(value, dict):
+            flat |= leaves(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
 
 
-def _maybe(path: str) -> str:
+def _optional_path(path: str) -> str:
+    """Returns the CEL expression that gives no value, and no error, where a part of the path is unset."""
     return f"self.?{path.replace('.', '.?')}"
 
 
 def _of_list(path: str, macro: str, test: Callable[[Any], bool]) -> Predicate:
-    return _test(path, f"{_maybe(path)}.hasValue() && self.{path}.{macro}", test)
+    return _of_field(path, f"{_optional_path(path)}.hasValue() && self.{path}.{macro}", test)
 
 
-def _test(path: str, cel: str, test: Callable[[Any], bool]) -> Predicate:
-    """False where the field is unset."""
+def _of_field(path: str, cel: str, test: Callable[[Any], bool]) -> Predicate:
+    """Returns a predicate on one field, which is false where the field is unset."""
 
     def holds(document: Json) -> bool:
-        found: Any = document
+        value: Any = document
         for key in path.split("."):
-            if (found := found.get(key)) is None:
+            if (value := value.get(key)) is None:
                 return False
-        return test(found)
+        return test(value)
 
     return Predicate(f"({cel})", holds)

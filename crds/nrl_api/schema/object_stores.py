@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ObjectStore:
+    """What a kind of object store needs: a client library and credentials."""
+
     extra: str  # The extra of nrl that installs its client.
     secret_keys: tuple[tuple[str, ...], ...]  # A Secret for it has all the keys of at least one of these sets.
 

@@ -12,8 +12,11 @@ Location = Sequence[str | int]
 
 
 class _WithRules(GenerateJsonSchema):
+    """Adds each model's CEL rules, and keeps its fields in the order of their declaration."""
+
     def model_schema(self, schema: Any) -> Json:
         result = super().model_schema(schema)
+        result.pop("description", None)  # A class's docstring is for developers. Users read the fields' descriptions.
         model = schema["cls"]
         if model.rules:
             result["x-kubernetes-validations"] = [_validation(rule) for rule in model.rules]
@@ -28,16 +31,21 @@ class _WithRules(GenerateJsonSchema):
 
 
 def _validation(rule: CelRule) -> Json:
-    return {"rule": rule.cel, "message": rule.message} | ({"fieldPath": f".{rule.field}"} if rule.field else {})
+    validation = {"rule": rule.cel, "message": rule.message}
+    if rule.field:
+        validation["fieldPath"] = f".{rule.field}"
+    return validation
 
 
 @cache
 def schema_of(model: type[Document]) -> Json:
+    """Returns the model's structural schema. It is cached, so callers must not change it."""
     raw = model.model_json_schema(schema_generator=_WithRules)
     return _structural(raw, raw.get("$defs", {}))
 
 
 def _structural(node: Json, definitions: Json) -> Json:
+    """Rewrites JSON Schema into what Kubernetes allows: no references, no unions and no `const`."""
     node = {key: value for key, value in node.items() if key not in ("title", "$defs") and value is not None}
     if "anyOf" in node:
         (only,) = (option for option in node.pop("anyOf") if option.get("type") != "null")
@@ -61,28 +69,29 @@ def _structural(node: Json, definitions: Json) -> Json:
 
 
 def for_api_server(node: Json) -> Json:
-    """A copy without the defaults that the operator applies instead."""
+    """Returns a copy of a schema without the defaults that the operator applies instead."""
     dropped = {"default", *NO_CRD_DEFAULT} if NO_CRD_DEFAULT.keys() <= node.keys() else set()
     result = {key: value for key, value in node.items() if key not in dropped}
     if "properties" in node:
         result["properties"] = {key: for_api_server(value) for key, value in node["properties"].items()}
         # The API server checks a default against the CEL rules as it stands, before it fills in those below it.
         if "default" in result:
-            result["default"] = {key: v["default"] for key, v in result["properties"].items() if "default" in v}
+            properties = result["properties"].items()
+            result["default"] = {key: field["default"] for key, field in properties if "default" in field}
     if "items" in node:
         result["items"] = for_api_server(node["items"])
     return result
 
 
 def child(node: Json, key: str | int) -> Json:
-    """The schema of one key or item of `node`; empty where the schema says nothing."""
+    """Returns the schema of one key or item of `node`, which is empty where the schema says nothing."""
     if isinstance(key, int):
         return dict(node.get("items", {}))
     return dict(node.get("properties", {}).get(key) or node.get("additionalProperties", {}))
 
 
 def fields(node: Json, path: str = "") -> Iterator[tuple[str, Json, bool]]:
-    """Every field below `node`, depth first: its path, its schema, and whether it is required."""
+    """Yields every field below `node`, depth first: its path, its schema, and whether it is required."""
     if "items" in node:
         yield from fields(node["items"], f"{path}[]")
     for key, value in node.get("properties", {}).items():
@@ -92,4 +101,5 @@ def fields(node: Json, path: str = "") -> Iterator[tuple[str, Json, bool]]:
 
 
 def dotted(location: Location) -> str:
+    """Returns a location as a path such as `spec.rewards[0].name`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")

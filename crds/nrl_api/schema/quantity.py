@@ -1,4 +1,4 @@
-"""Kubernetes' quantities, as whole thousandths, so that sums and comparisons are exact."""
+"""Parses Kubernetes' quantities into whole thousandths, so that sums and comparisons are exact."""
 
 import math
 import re
@@ -13,6 +13,7 @@ _QUANTITY = re.compile(rf"([-+]?(?:\d+\.?\d*|\.\d+))(?:([eE][-+]?\d\d?)|({'|'.jo
 
 
 def parse(quantity: object) -> int:
+    """Returns the thousandths in a quantity such as `500m` or `16Gi`, rounded up."""
     if not (match := _QUANTITY.fullmatch(str(quantity))):
         raise ValueError(f"{quantity} is not a quantity, such as 2, 500m or 16Gi")
     number, exponent, unit = match.groups("")
@@ -25,10 +26,13 @@ def in_bytes(size: str) -> int:
 
 
 def show(resource: str, amount: int) -> str:
+    """Formats the thousandths of a resource for people, with a binary unit if it is counted in bytes."""
     value = amount / ONE
     unit = ""
-    for larger in ("Ki", "Mi", "Gi", "Ti") if re.search("memory|storage|hugepages", resource) else ():
-        if value >= 1024:
-            value = value / 1024
-            unit = larger
-    return f"{value:.{2 if unit else 3}f}".rstrip("0").removesuffix(".") + unit
+    if re.search("memory|storage|hugepages", resource):
+        for larger_unit in ("Ki", "Mi", "Gi", "Ti"):
+            if value >= 1024:
+                value = value / 1024
+                unit = larger_unit
+    decimals = 2 if unit else 3
+    return f"{value:.{decimals}f}".rstrip("0").removesuffix(".") + unit

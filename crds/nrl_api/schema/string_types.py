@@ -1,4 +1,4 @@
-"""Kinds of text, each with one pattern for pydantic and the API server, and with words for its error."""
+"""The types of string fields. Each has one pattern for pydantic and the API server, and words for its error."""
 
 import re
 from typing import Annotated, Any
@@ -30,7 +30,8 @@ _CORES = rf"^{_POSITIVE}m?$"
 _BYTES = rf"^{_POSITIVE}([MGT]i?)$"
 _LABEL_KEY = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
 
-_OWN = "module:function for a function of your own"
+_USER_FUNCTION = "module:function for a function of your own"
+# By pattern, what an error says that the value must be.
 EXPECTED = {
     RUN_NAME: "lower-case letters, digits and '-', starting with a letter and not ending in '-', as KubeRay demands",
     _OBJECT_NAME: "a Kubernetes name: lower-case letters, digits, '-' and '.'",
@@ -52,18 +53,18 @@ EXPECTED = {
 }
 
 
-BUILT_IN_PARTS: dict[str, tuple[str, ...]] = {}  # By their pattern.
+BUILT_IN_PARTS: dict[str, tuple[str, ...]] = {}  # The built-in names that each pattern of `function_name` allows.
 
 
-def part(*built_in: str) -> Any:
-    """To annotate text that names one of `built_in`, or a function of the user's."""
+def function_name(*built_in: str) -> Any:
+    """Returns the annotation for a string that is one of `built_in`, or a `module:function` of the user's."""
     pattern = f"^({'|'.join([*built_in, _FUNCTION])})$"
-    EXPECTED[pattern] = "".join(f"{name}, " for name in built_in) + "or " * bool(built_in) + _OWN
+    EXPECTED[pattern] = f"{', '.join(built_in)}, or {_USER_FUNCTION}" if built_in else _USER_FUNCTION
     BUILT_IN_PARTS[pattern] = built_in
     return Field(pattern=pattern, max_length=200)
 
 
-def _cores(value: object) -> int | str:
+def _validate_cores(value: object) -> int | str:
     if type(value) is int and value > 0:
         return value
     if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_CORES, value):
@@ -73,14 +74,14 @@ def _cores(value: object) -> int | str:
     raise ValueError("must be a positive number of cores, such as 2 or 1500m")
 
 
-def _size(value: object) -> str:
-    """Kubernetes would take 64 for bytes and 512m for half a byte, which nobody means."""
+def _validate_size(value: object) -> str:
+    """Requires a unit, since Kubernetes would take 64 for bytes and 512m for half a byte, which nobody means."""
     if isinstance(value, str) and len(value) <= 32 and re.fullmatch(_BYTES, value):
         return value
     raise ValueError("must be a size with a unit, such as 512Mi or 16Gi")
 
 
-def _label_keys(labels: dict[str, str]) -> dict[str, str]:
+def _validate_label_keys(labels: dict[str, str]) -> dict[str, str]:
     for key in labels:
         if not re.fullmatch(_LABEL_KEY, key):
             raise ValueError(f"{key!r} is not a label's key, such as pool or example.com/pool")
@@ -107,10 +108,12 @@ Requirement = Annotated[str, Field(pattern=_REQUIREMENT, max_length=512)]
 Argument = Annotated[str, Field(pattern=_ARGUMENT, max_length=32768)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Passage = Annotated[str, Field(min_length=1, max_length=32768)]
-Labels = Annotated[dict[str, LabelValue], AfterValidator(_label_keys)]
+Labels = Annotated[dict[str, LabelValue], AfterValidator(_validate_label_keys)]
 Cores = Annotated[
     int | str,
-    PlainValidator(_cores),
+    PlainValidator(_validate_cores),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _CORES, "maxLength": 32, "minimum": 1}),
 ]
-Size = Annotated[str, PlainValidator(_size), WithJsonSchema({"type": "string", "pattern": _BYTES, "maxLength": 32})]
+Size = Annotated[
+    str, PlainValidator(_validate_size), WithJsonSchema({"type": "string", "pattern": _BYTES, "maxLength": 32})
+]

@@ -16,7 +16,7 @@ from nrl_api.schema.base import FieldError, Json, Strict
 from nrl_api.schema.openapi import Location
 from nrl_api.schema.string_types import EXPECTED
 
-M = TypeVar("M", bound=Strict)
+_Model = TypeVar("_Model", bound=Strict)
 
 _TYPES = {
     "string_type": "text",
@@ -31,6 +31,8 @@ _TYPES = {
 
 
 class Fault(NamedTuple):
+    """One mistake in a document, with the location of its field."""
+
     place: tuple[str | int, ...]
     reason: str
     misshapen: bool = False  # An unknown field, or a value of the wrong type.
@@ -39,25 +41,29 @@ class Fault(NamedTuple):
         return f"{openapi.dotted(self.place)}: {self.reason}"
 
 
-def validate(model: type[M], document: object, locate: Callable[[Location], str] = lambda _: "") -> M:
-    """`locate` gives the words to put before a field's path, such as its file and line."""
+def validate(model: type[_Model], document: object, locate: Callable[[Location], str] = lambda _: "") -> _Model:
+    """Returns the document as a model, or raises `UserError` with a line for each fault.
+
+    `locate` gives the words to put before a field's path, such as its file and line.
+    """
     try:
         return model.model_validate(document)
     except ValidationError as failure:
-        raise UserError(*(one_line(f"{locate(each.place)}{each}") for each in faults_in(failure, model))) from None
+        raise UserError(*(one_line(f"{locate(fault.place)}{fault}") for fault in faults_in(failure, model))) from None
 
 
 def faults_in(failure: ValidationError, model: type[Strict]) -> list[Fault]:
-    errors = failure.errors(include_url=False)
+    """Rewords pydantic's errors for the author of a manifest."""
     root = openapi.schema_of(model)
-    worded = [(error, _location(error), _reason(error, root)) for error in errors]
-    # A mistyped key is one fault, although it also leaves the right key missing.
-    meant = {(place[:-1], reason) for error, place, reason in worded if error["type"] == "extra_forbidden"}
-    return [
-        Fault(place, reason, error["type"] in (*_TYPES, "extra_forbidden"))
-        for error, place, reason in worded
-        if error["type"] != "missing" or (place[:-1], f"unknown field; did you mean {place[-1]}?") not in meant
-    ]
+    errors = [(error["type"], _location(error), _reason(error, root)) for error in failure.errors(include_url=False)]
+    unknown_keys = {(place[:-1], reason) for kind, place, reason in errors if kind == "extra_forbidden"}
+    faults = []
+    for kind, place, reason in errors:
+        # A mistyped key is one fault, although it also leaves the right key missing.
+        if kind == "missing" and (place[:-1], f"unknown field; did you mean {place[-1]}?") in unknown_keys:
+            continue
+        faults.append(Fault(place, reason, misshapen=kind in _TYPES or kind == "extra_forbidden"))
+    return faults
 
 
 def _location(error: ErrorDetails) -> tuple[str | int, ...]:
@@ -74,12 +80,12 @@ def _reason(error: ErrorDetails, root: Json) -> str:
         case "missing":
             return "required, but missing"
         case "extra_forbidden":
-            return f"unknown field; {_instead(error['loc'], root)}"
+            return f"unknown field; {_suggest_field(error['loc'], root)}"
         case "value_error":
             return str(context["error"])
         case "literal_error":
-            known = reduce(openapi.child, error["loc"], root)["enum"]
-            return f"{shown} is not known; {suggestion(str(value), known)}"
+            choices = reduce(openapi.child, error["loc"], root)["enum"]
+            return f"{shown} is not known; {suggestion(str(value), choices)}"
         case "string_pattern_mismatch":
             return f"must be {EXPECTED[context['pattern']]}; got {shown}"
         case "string_too_long":
@@ -94,7 +100,7 @@ def _reason(error: ErrorDetails, root: Json) -> str:
 
 
 def _as_list(command: str) -> str:
-    """Its words, unless it needs a shell after all."""
+    """Suggests a command as a list: its words, or a call of `sh` if it needs a shell after all."""
     try:
         words = shlex.split(command)
     except ValueError:
@@ -104,10 +110,11 @@ def _as_list(command: str) -> str:
     return json.dumps(words or ["python", "train.py"], ensure_ascii=False)
 
 
-def _instead(location: Location, root: Json) -> str:
+def _suggest_field(location: Location, root: Json) -> str:
+    """Suggests a sibling with a similar name, or else the only field of this name elsewhere."""
     key = str(location[-1])
-    near = suggestion(key, reduce(openapi.child, location[:-1], root)["properties"])
+    sibling_hint = suggestion(key, reduce(openapi.child, location[:-1], root)["properties"])
     elsewhere = [path for path, _, _ in openapi.fields(root) if path.rpartition(".")[2] == key]
-    if near.startswith("choose") and len(elsewhere) == 1:
+    if sibling_hint.startswith("choose") and len(elsewhere) == 1:
         return f"did you mean {elsewhere[0]}?"
-    return near
+    return sibling_hint

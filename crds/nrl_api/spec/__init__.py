@@ -1,0 +1,1 @@
+"""The models of an RLRun's spec, a module for each section. `root.py` puts them together."""

@@ -1,139 +1,171 @@
-"""Which parts of a spec go together."""
+"""The rules for which parts of a spec go together, by its mode and its algorithm."""
 
-from nrl_api.schema.base import Inapplicable, Json
+from collections.abc import Iterator
+
+from nrl_api.schema.base import Document, Inapplicable
 from nrl_api.schema.cel import (
-    Predicate,
     ValidationRule,
     above,
     all_have,
     among,
     differs,
     given,
-    leaves,
+    marked_fields_in_use,
     some_has,
     unused,
 )
+from nrl_api.schema.markers import Needs, paths_marked
+from nrl_api.spec.data import EvalSet, Source
+from nrl_api.spec.modes import Evaluation
 from nrl_api.spec.presets import OFFLINE
 
-_OURS = ~given("entrypoint")
-_OFFLINE = among("algorithm.name", *OFFLINE)
-_ROWS = given("data.train", "data.mixture")
-_LEARNS = among("mode", "train", "learn")
-_SAMPLES_ROWS = among("mode", "train", "generate")
-_EVALUATES, _GENERATES, _FROM_BUFFER = (among("mode", mode) for mode in ("evaluate", "generate", "learn"))
-_SCORED = given("rewards", "workflow")
-_FILTERS = differs("algorithm.sampling", "all") | (among("algorithm.name", "dapo") & ~given("algorithm.sampling"))
-_NO_REPLIES = "sft and dpo sample no replies; remove it"
-_NO_ENGINES = _OFFLINE | (_FROM_BUFFER & ~given("data.eval"))
-_FOR_REPLIES = ("rewards", "workflow", "cluster.rollout", "rollout.engineArgs", "rollout.stop", "data.replyPrefix")
-_FOR_LEARNING = ("warmUp", "algorithm.expert", "checkpoints.best", "training.schedule")
+_USES_OUR_TRAINER = ~given("entrypoint")
+_IS_OFFLINE = among("algorithm.name", *OFFLINE)
+_MODE_EVALUATE = among("mode", "evaluate")
+_MODE_GENERATE = among("mode", "generate")
+_MODE_LEARN = among("mode", "learn")
+_UPDATES_WEIGHTS = among("mode", "train", "learn")
+_SAMPLES_TRAINING_ROWS = among("mode", "train", "generate")
+_HAS_TRAINING_ROWS = given("data.train", "data.mixture")
+_HAS_SCORER = given("rewards", "workflow")
+_HAS_CHECKPOINT = given("resumeFrom", "evaluation.run")
+_FILTERS_GROUPS = differs("algorithm.sampling", "all") | (
+    among("algorithm.name", "dapo") & ~given("algorithm.sampling")
+)
+_HAS_NO_ENGINES = _IS_OFFLINE | (_MODE_LEARN & ~given("data.eval"))
+_NO_COMPLETIONS = "sft and dpo sample no completions; remove it"
 
 
-def _both(one: str, other: str) -> tuple[ValidationRule, ValidationRule]:
-    return (
-        ValidationRule(one, given(one) & ~given(other), f"needs {other}"),
-        unused(other, ~given(one), f"needs {one}"),
+def validation_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
+    """Yields the rules in the order in which they are checked. Offline, the first that is broken is reported."""
+    yield from _data_rules()
+    yield from _reward_rules()
+    yield from _rules_without_rollouts(spec_model)
+    yield from _training_rules(spec_model)
+    yield from _evaluation_rules()
+    yield from _buffer_rules()
+    yield from _worker_rules()
+
+
+def _data_rules() -> Iterator[ValidationRule]:
+    yield ValidationRule(
+        "mode", _IS_OFFLINE & (_MODE_GENERATE | _MODE_LEARN), "generate and learn need an RL algorithm"
+    )
+    yield ValidationRule(
+        "data.train",
+        _USES_OUR_TRAINER & given("data") & _SAMPLES_TRAINING_ROWS & ~_HAS_TRAINING_ROWS,
+        "required, or else data.mixture",
+    )
+    yield ValidationRule("data", _USES_OUR_TRAINER & ~given("data") & ~_MODE_LEARN, "required without entrypoint")
+    yield ValidationRule(
+        "data",
+        _MODE_LEARN & _HAS_TRAINING_ROWS,
+        "the mode learn takes its rows from the buffer; remove train or mixture",
+        Inapplicable(("data.train", "data.mixture"), _MODE_LEARN.holds),
+    )
+    yield ValidationRule("data.eval", _MODE_EVALUATE & ~given("data.eval"), "required in the mode evaluate")
+    yield unused("data.eval", _MODE_GENERATE, "the mode generate changes no weights; use evaluate")
+
+
+def _reward_rules() -> Iterator[ValidationRule]:
+    sources_have_own = all_have("data.mixture", "rewards")
+    eval_sets_have_own = all_have("data.eval", "rewards")
+    yield ValidationRule(
+        "rewards",
+        _USES_OUR_TRAINER & ~_IS_OFFLINE & ~_HAS_SCORER & _SAMPLES_TRAINING_ROWS & ~sources_have_own,
+        "required for RL, unless a workflow or each source gives its own",
+    )
+    yield ValidationRule(
+        "rewards",
+        ~_IS_OFFLINE & ~_HAS_SCORER & given("data.eval") & ~eval_sets_have_own,
+        "required for data.eval, unless a workflow or each set gives its own",
+    )
+    scores_training = _SAMPLES_TRAINING_ROWS & ~sources_have_own
+    scores_evaluation = given("data.eval") & ~eval_sets_have_own
+    yield ValidationRule(
+        "rewards",
+        given("rewards") & ~scores_training & ~scores_evaluation & (sources_have_own | eval_sets_have_own),
+        "would score nothing, since each set has its own in their place; add them to those lists",
     )
 
 
-def _in_sets(field: str, key: str) -> ValidationRule:
-    idle = Inapplicable((f"{field}[].{key}",), _OFFLINE.holds)
-    return ValidationRule(field, _OFFLINE & some_has(field, key), f"has {key}, but {_NO_REPLIES}", idle)
+def _rules_without_rollouts(spec_model: type[Document]) -> Iterator[ValidationRule]:
+    """Refuses the fields that are marked `Needs.ROLLOUTS` in a run that samples no completions."""
+    rollout_fields = marked_fields_in_use(spec_model, Needs.ROLLOUTS)
+    for path, is_in_use in rollout_fields.items():
+        yield unused(path, _IS_OFFLINE, _NO_COMPLETIONS, is_in_use)
+    for list_path, item_model in (("data.mixture", Source), ("data.eval", EvalSet)):
+        for key in paths_marked(item_model, Needs.ROLLOUTS):
+            yield ValidationRule(
+                list_path,
+                _IS_OFFLINE & some_has(list_path, key),
+                f"has {key}, but {_NO_COMPLETIONS}",
+                Inapplicable((f"{list_path}[].{key}",), _IS_OFFLINE.holds),
+            )
+    for path, is_in_use in rollout_fields.items():
+        yield unused(path, _HAS_NO_ENGINES, "the mode learn samples only for data.eval; remove it", is_in_use)
+    yield unused("algorithm.groupSize", _MODE_LEARN, "the buffer's writer chose it; remove it")
 
 
-def _changed(defaults: Json, *parts: str) -> dict[str, Predicate]:
-    return {field: differs(field, value) for field, value in leaves({name: defaults[name] for name in parts}).items()}
+def _training_rules(spec_model: type[Document]) -> Iterator[ValidationRule]:
+    yield ValidationRule(
+        "mode",
+        _MODE_EVALUATE & among("algorithm.name", "dpo") & ~_HAS_CHECKPOINT,
+        "dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run",
+    )
+    for path, is_in_use in marked_fields_in_use(spec_model, Needs.UPDATES).items():
+        yield unused(path, ~_UPDATES_WEIGHTS, "needs the mode train or learn", is_in_use)
+    for feature, data_set in (("warmUp", "data.warmUp"), ("algorithm.expert", "data.expert")):
+        yield ValidationRule(feature, given(feature) & ~given(data_set), f"needs {data_set}")
+        yield unused(data_set, ~given(feature), f"needs {feature}")
+    yield unused("warmUp", among("algorithm.name", "sft"), "is SFT itself; remove it")
+    yield ValidationRule(
+        "training.epochs",
+        given("training.epochs") & _FILTERS_GROUPS,
+        "algorithm.sampling takes more rows in some steps than in others; give steps",
+    )
 
 
-def refusals(defaults: Json) -> tuple[ValidationRule, ...]:
-    """The API server fills in `defaults`, so such a field is refused only with another value."""
-    for_replies = {field: given(field) for field in _FOR_REPLIES} | _changed(defaults, "rollout")
-    for_sets = ("rewards", "samples", "temperature", "passAt", "passLabel", "passReward")
-    return (
-        ValidationRule("mode", _OFFLINE & (_GENERATES | _FROM_BUFFER), "generate and learn need an RL algorithm"),
-        ValidationRule("data.train", _OURS & given("data") & _SAMPLES_ROWS & ~_ROWS, "required, or else data.mixture"),
-        ValidationRule("data", _OURS & ~given("data") & ~_FROM_BUFFER, "required without entrypoint"),
-        ValidationRule(
-            "data",
-            _FROM_BUFFER & _ROWS,
-            "the mode learn takes its rows from the buffer; remove train or mixture",
-            Inapplicable(("data.train", "data.mixture"), _FROM_BUFFER.holds),
-        ),
-        ValidationRule("data.eval", _EVALUATES & ~given("data.eval"), "required in the mode evaluate"),
-        unused("data.eval", _GENERATES, "the mode generate changes no weights; use evaluate"),
-        ValidationRule(
-            "rewards",
-            _OURS & ~_OFFLINE & ~_SCORED & _SAMPLES_ROWS & ~all_have("data.mixture", "rewards"),
-            "required for RL, unless a workflow or each source gives its own",
-        ),
-        ValidationRule(
-            "rewards",
-            ~_OFFLINE & ~_SCORED & given("data.eval") & ~all_have("data.eval", "rewards"),
-            "required for data.eval, unless a workflow or each set gives its own",
-        ),
-        ValidationRule(
-            "rewards",
-            given("rewards")
-            & ~(_SAMPLES_ROWS & ~all_have("data.mixture", "rewards"))
-            & ~(given("data.eval") & ~all_have("data.eval", "rewards"))
-            & (all_have("data.mixture", "rewards") | all_have("data.eval", "rewards")),
-            "would score nothing, since each set has its own in their place; add them to those lists",
-        ),
-        *(unused(field, _OFFLINE, _NO_REPLIES, stated) for field, stated in for_replies.items()),
-        _in_sets("data.mixture", "rewards"),
-        *(_in_sets("data.eval", key) for key in for_sets),
-        *(
-            unused(field, _NO_ENGINES, "the mode learn samples only for data.eval; remove it", stated)
-            for field, stated in for_replies.items()
-        ),
-        unused("algorithm.groupSize", _FROM_BUFFER, "the buffer's writer chose it; remove it"),
-        ValidationRule(
-            "mode",
-            _EVALUATES & among("algorithm.name", "dpo") & ~given("resumeFrom", "evaluation.run"),
-            "dpo would hold the model against itself; name what was trained from it in resumeFrom or evaluation.run",
-        ),
-        *(unused(field, ~_LEARNS, "needs the mode train or learn") for field in _FOR_LEARNING),
-        *_both("warmUp", "data.warmUp"),
-        *_both("algorithm.expert", "data.expert"),
-        unused("warmUp", among("algorithm.name", "sft"), "is SFT itself; remove it"),
-        ValidationRule(
-            "training.epochs",
-            given("training.epochs") & _FILTERS,
-            "algorithm.sampling takes more rows in some steps than in others; give steps",
-        ),
-        unused("evaluation.run", ~_EVALUATES, "needs the mode evaluate"),
-        ValidationRule(
-            "evaluation.run", given("evaluation.run") & given("resumeFrom"), "give it or resumeFrom, not both"
-        ),
-        unused(
-            "evaluation.everySteps",
-            ~(given("data.eval") & _LEARNS),
-            "needs data.eval, and the mode train or learn",
-            _changed(defaults, "evaluation")["evaluation.everySteps"],
-        ),
-        ValidationRule(
-            "buffer.kind",
-            (_GENERATES | _FROM_BUFFER) & ~among("buffer.kind", "files", "sql"),
-            "must be files or sql in the modes generate and learn",
-        ),
-        unused(
-            "buffer.kind",
-            _OFFLINE | _EVALUATES,
-            "only RL's training replies go to a buffer; remove it",
-            among("buffer.kind", "files", "sql"),
-        ),
-        unused(
-            "cluster.rollout",
-            ~_LEARNS & ~given("resumeFrom", "evaluation.run"),
-            "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
-        ),
-        ValidationRule(
-            "model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"
-        ),
-        unused(
-            "rollout.maxStaleness",
-            differs("mode", "train"),
-            "needs the mode train, in which generating overlaps learning",
-            above("rollout.maxStaleness", 0),
-        ),
+def _evaluation_rules() -> Iterator[ValidationRule]:
+    yield unused("evaluation.run", ~_MODE_EVALUATE, "needs the mode evaluate")
+    yield ValidationRule(
+        "evaluation.run", given("evaluation.run") & given("resumeFrom"), "give it or resumeFrom, not both"
+    )
+    yield unused(
+        "evaluation.everySteps",
+        ~(given("data.eval") & _UPDATES_WEIGHTS),
+        "needs data.eval, and the mode train or learn",
+        differs("evaluation.everySteps", Evaluation.model_fields["every_steps"].default),
+    )
+
+
+def _buffer_rules() -> Iterator[ValidationRule]:
+    is_persistent = among("buffer.kind", "files", "sql")
+    yield ValidationRule(
+        "buffer.kind",
+        (_MODE_GENERATE | _MODE_LEARN) & ~is_persistent,
+        "must be files or sql in the modes generate and learn",
+    )
+    yield unused(
+        "buffer.kind",
+        _IS_OFFLINE | _MODE_EVALUATE,
+        "only RL's training completions go to a buffer; remove it",
+        is_persistent,
+    )
+
+
+def _worker_rules() -> Iterator[ValidationRule]:
+    yield unused(
+        "cluster.rollout",
+        ~_UPDATES_WEIGHTS & ~_HAS_CHECKPOINT,
+        "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
+    )
+    yield ValidationRule(
+        "model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"
+    )
+    yield unused(
+        "rollout.maxStaleness",
+        differs("mode", "train"),
+        "needs the mode train, in which generating overlaps learning",
+        above("rollout.maxStaleness", 0),
     )

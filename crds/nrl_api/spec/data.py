@@ -1,4 +1,4 @@
-"""The rows that a run learns from and is measured on, and how they reach the model."""
+"""`spec.data`: the rows that a run trains and is evaluated on, and how they reach the model."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,7 +6,8 @@ from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import suggestion
 from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
-from nrl_api.schema.cel import ValidationRule, given, refuse, repeats, rules_of
+from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeats
+from nrl_api.schema.markers import Needs
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.rewards import Rewards
 
@@ -16,21 +17,24 @@ JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _HUB_FIELDS = ("subset", "split", "revision")
 
 # Arguments of `apply_chat_template`, and variables of a template, that are not the user's to set, and why.
-_RESERVED = {
+_RESERVED_TEMPLATE_ARGS = {
     ("self", "conversation", "conversations", "messages"): "the rows give the messages",
     ("tools",): "give them in a column named tools, or in the workflow",
     ("chat_template", "bos_token", "eos_token"): "the model's tokenizer has it",
-    ("add_generation_prompt", "continue_final_message"): "nrl sets it; to begin each reply, set spec.data.replyPrefix",
+    (
+        "add_generation_prompt",
+        "continue_final_message",
+    ): "nrl sets it; to begin a completion, set spec.data.replyPrefix",
     ("truncation", "max_length"): "set spec.data.maxTokens and spec.data.overlong",
     ("tokenize", "padding", "tokenizer_kwargs", "return_tensors", "return_dict", "return_assistant_tokens_mask"): (
         "nrl does the tokenizing"
     ),
     ("strftime_now",): "it is a function",
 }
-_TEXT_ALONE = (
+_COLUMN_RULES = (
     ValidationRule("text", given("text") & given("prompt", "reply", "answer"), "is learned whole; give it alone"),
 )
-_ONE_PROMPT = (
+_DATA_SET_RULES = (
     ValidationRule(
         "promptTemplate",
         given("promptTemplate") & given("columns.prompt", "columns.text"),
@@ -41,71 +45,81 @@ DEFAULT_MAX_TOKENS = 4096
 
 
 def reserved_argument(name: str) -> str | None:
-    """Why a user may not give the chat template this argument, if that is so."""
-    return next((reason for names, reason in _RESERVED.items() if name in names), None)
+    """Returns why a user may not give the chat template this argument, or None if they may."""
+    return next((reason for names, reason in _RESERVED_TEMPLATE_ARGS.items() if name in names), None)
 
 
 class Columns(Strict):
+    """The names of a data set's columns, where they are not the usual ones."""
+
     prompt: Text | None = Field(
         default=None,
-        description="The column of prompts, as text or chat messages. "
-        "Unset: the one named prompt, question, problem, query, instruction, messages or conversations.",
+        description="The column of prompts, as text or chat messages. Defaults to the one named prompt, question, "
+        "problem, query, instruction, messages or conversations.",
     )
     answer: Text | None = Field(
         default=None,
         description="The column that rewards get as `answer`, with numbers as text. For SFT, it stands for `reply`. "
-        "Unset: verl's `reward_model.ground_truth`; or the first there is of answer, final_answer, ground_truth, "
-        "solution, target, completion, response and output; or the assistant's turn that ends the prompt; or label.",
+        "Defaults to verl's `reward_model.ground_truth`; or the first there is of answer, final_answer, "
+        "ground_truth, solution, target, completion, response and output; or the assistant's turn that "
+        "ends the prompt; or label.",
     )
     reply: Text | None = Field(
         default=None,
-        description="For SFT, the column of replies to learn. Unset: the prompt's own assistant turns, or the first "
-        "there is of completion, response, output, answer and chosen.",
+        description="The column of completions that SFT learns. Defaults to the prompt's own assistant turns, or the "
+        "first there is of completion, response, output, answer and chosen.",
     )
     text: Text | None = Field(
         default=None,
-        description="For SFT, a column of plain text to learn whole. Unset: text, if there is no column of prompts.",
+        description="A column of plain text, all of which SFT learns. Defaults to text, if there is no column of "
+        "prompts.",
     )
     chosen: Text | None = Field(
         default=None,
-        description="For DPO, the column of better replies. "
-        "Unset: chosen or chosen_messages; or in ms-swift's layout, messages or response.",
+        description="The column of DPO's preferred completions. Defaults to chosen or chosen_messages, or in "
+        "ms-swift's layout to messages or response.",
     )
     rejected: Text | None = Field(
-        default=None, description="And that of worse ones. Unset: rejected, rejected_messages or rejected_response."
+        default=None,
+        description="The column of DPO's rejected completions. Defaults to rejected, rejected_messages or "
+        "rejected_response.",
     )
     images: Text | None = Field(
-        default=None, description="For a vision-language model, the column of images. Unset: images or image."
+        default=None, description="The column of images, for a vision-language model. Defaults to images or image."
     )
 
-    rules = rules_of(_TEXT_ALONE)
+    rules = cel_rules(_COLUMN_RULES)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        refuse(_TEXT_ALONE, self.document())
+        enforce(_COLUMN_RULES, self.document())
         return self
 
 
 class DataSet(Strict):
+    """Where a data set is, and how its rows are read."""
+
     path: Text = Field(
         description="A Hugging Face data set id; a file, a folder or a glob; or the generated task `builtin:counting`."
     )
     subset: Text | None = Field(default=None, description="The configuration of a Hugging Face data set.")
-    split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Unset: `train`.")
+    split: Text | None = Field(default=None, description="The split of a Hugging Face data set. Defaults to `train`.")
     revision: Word | None = Field(
         default=None,
-        description="A branch, tag or commit of a Hugging Face data set. Unset: `main`. "
-        "The run keeps the commit that its first attempt finds.",
+        description="A branch, tag or commit of a Hugging Face data set. Defaults to `main`. The run keeps the "
+        "commit that its first attempt finds.",
     )
-    columns: Columns = Field(default_factory=Columns, description="Which columns hold what.")
+    columns: Columns = Field(
+        default_factory=Columns, description="Says which columns hold the prompt, the answer and so on."
+    )
     prompt_template: Passage | None = Field(
         default=None,
-        description="Makes the prompt of several columns, as in `{context} {question}` or `{extra_info.question}`. "
-        "Unset: the prompt is one column.",
+        description="Builds the prompt from several columns, as in `{context} {question}` or "
+        "`{extra_info.question}`. Without it, the prompt is one column.",
     )
 
     rules = (
-        *rules_of(_ONE_PROMPT),
+        *cel_rules(_DATA_SET_RULES),
         CelRule(
             f"!self.path.startsWith('{BUILTIN}') || self.path in {TASKS}", f"the tasks are {', '.join(TASKS)}", "path"
         ),
@@ -122,7 +136,7 @@ class DataSet(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        refuse(_ONE_PROMPT, self.document())
+        enforce(_DATA_SET_RULES, self.document())
         if self.path.startswith(BUILTIN) and self.path not in TASKS:
             raise FieldError("path", f"there is no task {self.path}; {suggestion(self.path, TASKS)}")
         if self.path.startswith(BUILTIN) or self.path.endswith(JSONL_SUFFIXES):
@@ -133,29 +147,56 @@ class DataSet(Strict):
 
 
 class Source(DataSet):
-    name: CurveName = Field(description="Names its curve.")
-    weight: float = Field(default=1.0, gt=0, le=10**9, description="Its share of the rows, whatever its size.")
-    rewards: Rewards | None = Field(default=None, description="For its rows, in place of `spec.rewards`.")
+    """One data set of a mixture."""
+
+    name: CurveName = Field(description="The name of this source in the metrics.")
+    weight: float = Field(
+        default=1.0,
+        gt=0,
+        le=10**9,
+        description="The relative share of the rows that this source gives, whatever its size.",
+    )
+    rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The rewards for this source's rows, in place of `spec.rewards`."
+    )
 
 
 class EvalSet(DataSet):
-    name: CurveName = Field(default="test", description="Names its results, as in `eval/test/reward`.")
-    rewards: Rewards | None = Field(default=None, description="For its rows, in place of `spec.rewards`.")
-    max_rows: int | None = Field(default=None, ge=1, le=10**6, description="Takes only the first rows. Unset: all.")
-    samples: int | None = Field(default=None, ge=1, le=1024, description="Replies to each row. Unset: 1.")
-    temperature: float | None = Field(
-        default=None, ge=0, le=10, description="0 takes the likeliest token. Unset: `rollout.temperature`."
+    """A held-out data set, and how it is sampled and scored."""
+
+    name: CurveName = Field(
+        default="test", description="The name of this set in the metrics, as in `eval/test/reward`."
     )
-    pass_at: list[Annotated[int, Field(ge=1, le=1024)]] | None = Field(
-        default=None, min_length=1, max_length=8, description="Each k of pass@k. Unset: 1, and `samples`."
+    rewards: Annotated[Rewards | None, Needs.ROLLOUTS] = Field(
+        default=None, description="The rewards for this set's rows, in place of `spec.rewards`."
     )
-    pass_label: Text | None = Field(
+    max_rows: int | None = Field(
+        default=None, ge=1, le=10**6, description="Takes only this many rows from the start. Defaults to all."
+    )
+    samples: Annotated[int | None, Needs.ROLLOUTS] = Field(
+        default=None, ge=1, le=1024, description="The number of completions for each row. Defaults to 1."
+    )
+    temperature: Annotated[float | None, Needs.ROLLOUTS] = Field(
         default=None,
-        description="The reward that pass@k tests, as its curve `reward/LABEL` is named. Unset: the one that says "
-        "right or wrong, which is `math` or `exact`, or else the workflow's `score`, or else a function or judge.",
+        ge=0,
+        le=10,
+        description="The sampling temperature. 0 takes the likeliest token. Defaults to `rollout.temperature`.",
     )
-    pass_reward: float | None = Field(
-        default=None, description="A reply passes if that reward, before its weight, is at least this. Unset: 1."
+    pass_at: Annotated[list[Annotated[int, Field(ge=1, le=1024)]] | None, Needs.ROLLOUTS] = Field(
+        default=None,
+        min_length=1,
+        max_length=8,
+        description="The values of k for which pass@k is reported. Defaults to 1 and `samples`.",
+    )
+    pass_label: Annotated[Text | None, Needs.ROLLOUTS] = Field(
+        default=None,
+        description="The reward that pass@k tests, by the LABEL of its metric `reward/LABEL`. Defaults to the one "
+        "that says right or wrong, which is `math` or `exact`, or else the workflow's `score`, or else a "
+        "function or judge.",
+    )
+    pass_reward: Annotated[float | None, Needs.ROLLOUTS] = Field(
+        default=None,
+        description="A completion passes if that reward, before its weight, is at least this. Defaults to 1.",
     )
 
     rules = (
@@ -168,23 +209,28 @@ class EvalSet(DataSet):
     )
 
     @model_validator(mode="after")
-    def _check_k(self) -> Self:
-        if (most := max(self.pass_at or [1])) > (self.samples or 1):
-            raise FieldError("passAt", f"pass@{most} needs samples: {most} or more")
+    def _check_pass_at(self) -> Self:
+        largest_k = max(self.pass_at or [1])
+        if largest_k > (self.samples or 1):
+            raise FieldError("passAt", f"pass@{largest_k} needs samples: {largest_k} or more")
         return self
 
 
-_REFUSALS = tuple(
+_UNIQUE_NAME_RULES = tuple(
     ValidationRule(field, repeats(field, "name"), "give each its own name") for field in ("mixture", "eval")
 )
 
 
 class Data(Strict):
+    """All data sets of a run, and the settings that they share."""
+
     train: DataSet | None = Field(default=None, description="The rows to train on, shuffled anew for each pass.")
     mixture: list[Source] | None = Field(
-        default=None, min_length=1, max_length=16, description="Or several sources, mixed by weight."
+        default=None, min_length=1, max_length=16, description="In place of `train`, mixes several sources by weight."
     )
-    eval: list[EvalSet] | None = Field(default=None, min_length=1, max_length=8, description="Held-out sets.")
+    eval: list[EvalSet] | None = Field(
+        default=None, min_length=1, max_length=8, description="The held-out sets to evaluate on."
+    )
     warm_up: DataSet | None = Field(default=None, description="The demonstrations for `spec.warmUp`.")
     expert: DataSet | None = Field(default=None, description="The demonstrations for `spec.algorithm.expert`.")
     system_prompt: Passage | None = Field(
@@ -193,42 +239,46 @@ class Data(Strict):
     template_args: dict[str, JsonValue] | None = Field(
         default=None, description="Arguments for the chat template, such as `enable_thinking: false`."
     )
-    reply_prefix: Passage | None = Field(
-        default=None, description="Text that each sampled reply goes on from. Rewards see it, and it is not learned."
+    reply_prefix: Annotated[Passage | None, Needs.ROLLOUTS] = Field(
+        default=None,
+        description="Text with which each sampled completion begins. Rewards see it, and it is not in the loss.",
     )
-    max_prompt_tokens: int = Field(default=1024, ge=1, le=2**20, description="The longest prompt.")
+    max_prompt_tokens: int = Field(default=1024, ge=1, le=2**20, description="The most tokens in a prompt.")
     max_tokens: int = Field(
         default=DEFAULT_MAX_TOKENS,
         ge=2,
         le=2**20,
-        description="The longest whole conversation: a demonstration, a side of a pair, a workflow's episode, or a "
-        "prompt with its sampled reply. At its default, the last is left to `maxPromptTokens` and `maxNewTokens`.",
+        description="The most tokens in a full conversation: a demonstration, a side of a pair, a workflow's "
+        "episode, or a prompt with its sampled completion. At its default, the last is left to "
+        "`maxPromptTokens` and `maxNewTokens`.",
     )
     overlong: Literal["drop", "truncate", "fail"] = Field(
         default="drop",
-        description="What becomes of a row over either limit; the log counts them. `truncate` cuts the end of a "
+        description="Says what becomes of a row over either limit; the log counts them. `truncate` cuts the end of a "
         "demonstration or a pair, and still drops a row whose prompt is too long.",
     )
 
     rules = (
         CelRule("!(has(self.train) && has(self.mixture))", one_of("train", "mixture").message),
-        *rules_of(_REFUSALS),
+        *cel_rules(_UNIQUE_NAME_RULES),
     )
 
     @property
     def sets(self) -> dict[str, DataSet]:
-        """Every data set, by its field under `spec.data`."""
+        """Every data set, by its path under `spec.data`, such as `train` and `eval[0]`."""
         single = {"train": self.train, "warmUp": self.warm_up, "expert": self.expert}
-        listed = {"mixture": self.mixture or (), "eval": self.eval or ()}
-        return {field: each for field, each in single.items() if each} | {
-            f"{field}[{at}]": each for field, some in listed.items() for at, each in enumerate(some)
-        }
+        by_path = {path: data_set for path, data_set in single.items() if data_set}
+        for index, source in enumerate(self.mixture or ()):
+            by_path[f"mixture[{index}]"] = source
+        for index, eval_set in enumerate(self.eval or ()):
+            by_path[f"eval[{index}]"] = eval_set
+        return by_path
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.train and self.mixture:
             self.require_one_of("train", "mixture")
-        refuse(_REFUSALS, self.document())
+        enforce(_UNIQUE_NAME_RULES, self.document())
         for name in self.template_args or ():
             if reason := reserved_argument(name):
                 raise FieldError(f"templateArgs.{name}", f"cannot be given here: {reason}")

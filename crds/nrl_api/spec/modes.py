@@ -1,19 +1,25 @@
-"""What a run does besides training, and where its experience goes."""
+"""`spec.mode` and `spec.evaluation`: what a run does besides training."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from nrl_api.schema.base import Strict
+from nrl_api.schema.markers import ReadBy
 from nrl_api.schema.string_types import Location
 
 Mode = Literal["train", "evaluate", "generate", "learn"]
 
 
 class Evaluation(Strict):
+    """When the run evaluates, and which checkpoints."""
+
     every_steps: int = Field(
-        default=25, ge=1, le=10**9, description="Steps between evaluations. Step 0 and the last step also have one."
+        default=25,
+        ge=1,
+        le=10**9,
+        description="The number of steps between evaluations. Step 0 and the last step also have one.",
     )
-    run: Location | None = Field(
-        default=None, description="For the mode `evaluate`: a run directory, each of whose checkpoints is evaluated."
+    run: Annotated[Location | None, ReadBy.TRAINER] = Field(
+        default=None, description="In the mode `evaluate`, every checkpoint of this run directory is evaluated."
     )

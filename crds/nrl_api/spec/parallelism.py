@@ -1,4 +1,4 @@
-"""How the trainer's ranks split the work."""
+"""`spec.training.parallelism`: how the trainer's ranks split the work."""
 
 from pydantic import Field
 
@@ -11,22 +11,30 @@ CONTEXT_NEEDS = "with megatron it needs Transformer Engine, and so GPUs and bflo
 
 
 class Parallelism(Strict):
+    """The size of each kind of model parallelism. The ranks that are left over are data-parallel."""
+
     tensor: int = Field(
-        default=1, ge=1, le=1024, description="Ranks of one pod that split each layer, with sequence parallelism."
+        default=1,
+        ge=1,
+        le=1024,
+        description="The tensor-parallel size: this many ranks of one pod split each layer, with sequence parallelism.",
     )
-    pipeline: int = Field(default=1, ge=1, le=1024, description="Stages that split the stack of layers.")
+    pipeline: int = Field(
+        default=1, ge=1, le=1024, description="The pipeline-parallel size: this many stages split the stack of layers."
+    )
     context: int = Field(
         default=1,
         ge=1,
         le=1024,
-        description="Ranks that split each sample: Ulysses sequence parallelism with `fsdp`, and context parallelism "
-        "with `megatron`, where it needs Transformer Engine and bfloat16.",
+        description="This many ranks split each sample. It is Ulysses sequence parallelism with `fsdp`, and context "
+        "parallelism with `megatron`, where it needs Transformer Engine and bfloat16.",
     )
     expert: int = Field(
         default=1,
         ge=1,
         le=1024,
-        description="Ranks of a stage that share out the experts. Above 1, `tensor` leaves each expert whole.",
+        description="The expert-parallel size: this many ranks of a stage split the experts. Above 1, `tensor` does "
+        "not split an expert.",
     )
 
     @property
@@ -34,28 +42,36 @@ class Parallelism(Strict):
         return self.tensor * self.pipeline * self.context
 
     def require_fit(self, trainer: Workers) -> None:
-        if misfit := self._misfit(trainer):
-            kind, problem = misfit
-            if fits := self._sizes(kind, trainer):
-                raise FieldError(_FIELD, f"{problem}; {kind} may be {either(fits)}")
-            alone = either(Parallelism()._sizes(kind, trainer))
-            raise FieldError(_FIELD, f"{problem}; with the other sizes at 1, {kind} may be {alone}")
+        """Raises `FieldError`, with the sizes that would work, unless these divide the trainer's ranks."""
+        misfit = self._misfit(trainer)
+        if not misfit:
+            return
+        kind, problem = misfit
+        if sizes := self._fitting_sizes(kind, trainer):
+            raise FieldError(_FIELD, f"{problem}; {kind} may be {either(sizes)}")
+        sizes_alone = Parallelism()._fitting_sizes(kind, trainer)
+        raise FieldError(_FIELD, f"{problem}; with the other sizes at 1, {kind} may be {either(sizes_alone)}")
 
-    def _sizes(self, kind: str, trainer: Workers) -> list[int]:
+    def _fitting_sizes(self, kind: str, trainer: Workers) -> list[int]:
         return [size for size in divisors(trainer.ranks) if not self.model_copy(update={kind: size})._misfit(trainer)]
 
     def _misfit(self, trainer: Workers) -> tuple[str, str] | None:
-        """Blames the first size that does not divide what those before it leave."""
+        """Returns the first kind whose size does not divide the ranks that those before it leave, and the message."""
         ranks = f"the {trainer.ranks} trainer {'GPUs' if trainer.gpus else 'pods'}"
-        stage = trainer.ranks // self.pipeline
+        ranks_per_stage = trainer.ranks // self.pipeline
         if trainer.ranks % self.ranks_per_sample:
-            kind = "pipeline" if trainer.ranks % self.pipeline else "tensor" if stage % self.tensor else "context"
+            if trainer.ranks % self.pipeline:
+                kind = "pipeline"
+            elif ranks_per_stage % self.tensor:
+                kind = "tensor"
+            else:
+                kind = "context"
             context = f" × context ({self.context})" if self.context > 1 else ""
             return kind, f"tensor ({self.tensor}) × pipeline ({self.pipeline}){context} does not divide {ranks}"
         if trainer.gpus % self.tensor:
             spans = "so a layer would span nodes"
             return "tensor", f"tensor ({self.tensor}) does not divide a pod's {trainer.gpus} GPUs, {spans}"
-        if stage % self.expert:
+        if ranks_per_stage % self.expert:
             return "expert", f"expert ({self.expert}) × pipeline ({self.pipeline}) does not divide {ranks}"
         return None
 
@@ -68,7 +84,7 @@ _GPUS = "self.cluster.trainer.gpus"
 _RANKS = f"self.cluster.trainer.replicas * ({_GPUS} > 0 ? {_GPUS} : 1)"
 _PER_SAMPLE = _product("tensor", "pipeline", "context")
 
-# On the spec.
+# These are checked on the whole spec.
 PARALLELISM_RULES = (
     CelRule(
         f"self.training.backend != 'megatron' || self.{_FIELD}.context == 1"

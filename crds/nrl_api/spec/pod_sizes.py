@@ -10,18 +10,20 @@ from nrl_api.spec.services import Service
 MAX_BYTES = 32 * 2**20
 
 
-def obstacles(
+def size_errors(
     cluster: Cluster, services: Sequence[Service], env: Sequence[EnvVar], volumes: Sequence[EnvFrom | Mount]
 ) -> list[str]:
-    """Refuses a spec that adds more than `MAX_BYTES` to its pods, and names the group of pods that has the most."""
-    shared = _bytes([variable.for_container() for variable in env]) + _bytes([item.document() for item in volumes])
+    """Returns an error if a spec adds more than `MAX_BYTES` to its pods. It names the group of pods with the most."""
+    shared = _json_bytes([variable.for_container() for variable in env]) + _json_bytes(
+        [item.document() for item in volumes]
+    )
     # KubeRay copies a worker's variables and mounts into its init container, so they count twice.
     groups = {
-        f"cluster.{role}": (workers.replicas, 2 * (shared + _bytes(workers.document())))
+        f"cluster.{role}": (workers.replicas, 2 * (shared + _json_bytes(workers.document())))
         for role, workers in cluster.workers.items()
     }
     for index, service in enumerate(services):
-        groups[f"services[{index}]"] = (service.replicas, _bytes(service.document()))
+        groups[f"services[{index}]"] = (service.replicas, _json_bytes(service.document()))
     totals = {field: replicas * size for field, (replicas, size) in groups.items()}
     if sum(totals.values()) <= MAX_BYTES:
         return []
@@ -33,5 +35,5 @@ def obstacles(
     ]
 
 
-def _bytes(document: Json | list[Json]) -> int:
+def _json_bytes(document: Json | list[Json]) -> int:
     return len(json.dumps(document))

@@ -1,13 +1,14 @@
 """The parts of the spec that shape pods: hardware, environment and volumes."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import divisors, either
 from nrl_api.schema import quantity
 from nrl_api.schema.base import CelRule, FieldError, Json, Strict, one_of
+from nrl_api.schema.markers import Changes, Needs, ReadBy
 from nrl_api.schema.string_types import (
     AbsolutePath,
     Cores,
@@ -36,27 +37,35 @@ _RESERVED_VARIABLES = ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN"]
 
 
 def escape_for_kubelet(text: str) -> str:
-    """The kubelet expands `$(NAME)` in variables, commands and arguments, and turns `$$` into `$`."""
+    """Escapes `$`. The kubelet expands `$(NAME)` in variables, commands and arguments, and turns `$$` into `$`."""
     return text.replace("$", "$$")
 
 
 class ObjectRef(Strict):
-    name: ObjectName = Field(description="Its name, in the run's namespace.")
-    optional: bool | None = Field(default=None, description="Start even if it is missing.")
+    """A reference to a Secret or a ConfigMap."""
+
+    name: ObjectName = Field(description="The object's name, in the run's namespace.")
+    optional: bool | None = Field(default=None, description="If true, the pod starts even if the object is missing.")
 
 
 class KeySource(ObjectRef):
+    """A reference to one key of a Secret or a ConfigMap."""
+
     key: Text = Field(description="The key to read.")
 
 
 class FieldSource(Strict):
+    """A reference to a field of the pod."""
+
     field_path: Text = Field(description="A field of the pod, such as `spec.nodeName`.")
 
 
 class ValueSource(Strict):
-    secret_key_ref: KeySource | None = Field(default=None, description="A key of a Secret.")
-    config_map_key_ref: KeySource | None = Field(default=None, description="A key of a ConfigMap.")
-    field_ref: FieldSource | None = Field(default=None, description="A field of the pod.")
+    """Where an environment variable gets its value from."""
+
+    secret_key_ref: KeySource | None = Field(default=None, description="Reads a key of a Secret.")
+    config_map_key_ref: KeySource | None = Field(default=None, description="Reads a key of a ConfigMap.")
+    field_ref: FieldSource | None = Field(default=None, description="Reads a field of the pod.")
 
     rules = (one_of("secret_key_ref", "config_map_key_ref", "field_ref"),)
 
@@ -67,11 +76,15 @@ class ValueSource(Strict):
 
 
 class EnvVar(Strict):
+    """An environment variable, as in a Kubernetes container."""
+
     name: EnvName = Field(description="The variable's name.")
     value: str | None = Field(
-        default=None, max_length=32768, description="Its value, as written: `$(NAME)` is not expanded."
+        default=None, max_length=32768, description="The variable's value, as written: `$(NAME)` is not expanded."
     )
-    value_from: ValueSource | None = Field(default=None, description="Where to read its value instead.")
+    value_from: ValueSource | None = Field(
+        default=None, description="Reads the value from elsewhere, in place of `value`."
+    )
 
     rules = (
         CelRule("!(has(self.value) && has(self.valueFrom))", "give value or valueFrom, not both"),
@@ -88,13 +101,18 @@ class EnvVar(Strict):
 
     def for_container(self) -> Json:
         """Returns the variable as a pod's spec must have it, for the process to get the value as written."""
-        return self.document() | ({"value": escape_for_kubelet(self.value)} if self.value else {})
+        variable = self.document()
+        if self.value:
+            variable["value"] = escape_for_kubelet(self.value)
+        return variable
 
 
 class EnvFrom(Strict):
+    """A Secret or a ConfigMap whose keys all become environment variables."""
+
     secret_ref: ObjectRef | None = Field(default=None, description="A Secret whose keys become variables.")
     config_map_ref: ObjectRef | None = Field(default=None, description="A ConfigMap whose keys become variables.")
-    prefix: EnvName | None = Field(default=None, description="Put before each key.")
+    prefix: EnvName | None = Field(default=None, description="The text to put before each key.")
 
     rules = (one_of("secret_ref", "config_map_ref"),)
 
@@ -105,28 +123,36 @@ class EnvFrom(Strict):
 
 
 class Claim(Strict):
+    """A volume that is a PersistentVolumeClaim."""
+
     claim_name: ObjectName = Field(description="A PersistentVolumeClaim in the run's namespace.")
 
 
 class SecretVolume(Strict):
+    """A volume that is a Secret."""
+
     secret_name: ObjectName = Field(description="A Secret in the run's namespace.")
-    optional: bool | None = Field(default=None, description="Start even if it is missing.")
+    optional: bool | None = Field(default=None, description="If true, the pod starts even if the Secret is missing.")
 
 
 class Scratch(Strict):
-    medium: Literal["Memory"] | None = Field(default=None, description="`Memory` for a RAM disk.")
-    size_limit: Size | None = Field(default=None, description="The most that it may hold.")
+    """An `emptyDir` volume."""
+
+    medium: Literal["Memory"] | None = Field(default=None, description="`Memory` makes the volume a RAM disk.")
+    size_limit: Size | None = Field(default=None, description="The most that the volume may hold.")
 
 
 class Mount(Strict):
-    mount_path: AbsolutePath = Field(description="Where the volume appears.")
-    name: ShortName | None = Field(default=None, description="Added to the name of the volume in the pod.")
-    sub_path: Text | None = Field(default=None, description="Mount only this path of the volume.")
-    read_only: bool | None = Field(default=None, description="Refuse writes.")
-    persistent_volume_claim: Claim | None = Field(default=None, description="Mount a claim.")
-    config_map: ObjectRef | None = Field(default=None, description="Mount a ConfigMap, a file for each key.")
-    secret: SecretVolume | None = Field(default=None, description="Mount a Secret, a file for each key.")
-    empty_dir: Scratch | None = Field(default=None, description="Mount scratch space that goes with the pod.")
+    """A volume, together with where it is mounted."""
+
+    mount_path: AbsolutePath = Field(description="The path at which the volume appears.")
+    name: ShortName | None = Field(default=None, description="A suffix for the name of the volume in the pod.")
+    sub_path: Text | None = Field(default=None, description="Mounts only this path of the volume.")
+    read_only: bool | None = Field(default=None, description="If true, the volume refuses writes.")
+    persistent_volume_claim: Claim | None = Field(default=None, description="Mounts a PersistentVolumeClaim.")
+    config_map: ObjectRef | None = Field(default=None, description="Mounts a ConfigMap, with a file for each key.")
+    secret: SecretVolume | None = Field(default=None, description="Mounts a Secret, with a file for each key.")
+    empty_dir: Scratch | None = Field(default=None, description="Mounts scratch space that is removed with the pod.")
 
     rules = (
         one_of("persistent_volume_claim", "config_map", "secret", "empty_dir"),
@@ -142,13 +168,19 @@ class Mount(Strict):
 
 
 class Toleration(Strict):
-    key: Text | None = Field(default=None, description="The taint's key. Unset, with `Exists`, it matches all.")
-    operator: Literal["Equal", "Exists"] | None = Field(default=None, description="How to match. Unset means `Equal`.")
+    """A toleration of a taint, as in a Kubernetes pod."""
+
+    key: Text | None = Field(default=None, description="The taint's key. Without one, `Exists` matches all taints.")
+    operator: Literal["Equal", "Exists"] | None = Field(
+        default=None, description="Says how the taint is matched. Defaults to `Equal`."
+    )
     value: LabelValue | None = Field(default=None, description="The taint's value, for `Equal`.")
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
-        default=None, description="The effect to tolerate. Unset means all."
+        default=None, description="The effect to tolerate. Defaults to all."
     )
-    toleration_seconds: int | None = Field(default=None, description="How long to stay under a `NoExecute` taint.")
+    toleration_seconds: int | None = Field(
+        default=None, description="The pod stays this long under a `NoExecute` taint."
+    )
 
     rules = (
         CelRule(
@@ -159,69 +191,88 @@ class Toleration(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.value if self.operator == "Exists" else not self.key:
+        is_valid = not self.value if self.operator == "Exists" else bool(self.key)
+        if not is_valid:
             raise ValueError(_TOLERATION_FORM)
         return self
 
 
 class PodTemplate(Strict):
+    """A patch to the pods that the operator builds."""
+
     metadata: dict[str, JsonValue] | None = Field(default=None, description="Labels and annotations for the pods.")
     spec: dict[str, JsonValue] | None = Field(default=None, description="Any fields of a pod's spec.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         containers = (self.spec or {}).get("containers")
-        for container in containers if isinstance(containers, list) else ():
-            if (
-                isinstance(container, dict)
-                and container.get("name") not in ("ray", "reporter", "service")
-                and "image" not in container
-            ):
+        if not isinstance(containers, list):
+            return self
+        for container in containers:
+            if not isinstance(container, dict) or container.get("name") in ("ray", "reporter", "service"):
+                continue
+            if "image" not in container:
                 raise FieldError("spec.containers", "a new container needs an image; the Ray container is named ray")
         return self
 
 
 class Placement(Strict):
-    node_selector: Labels | None = Field(default=None, max_length=32, description="Labels that the node must have.")
-    tolerations: list[Toleration] | None = Field(default=None, max_length=32, description="Taints to tolerate.")
-    pod_template: PodTemplate | None = Field(
+    """The fields that choose a pod's node, and a patch for all else."""
+
+    node_selector: Annotated[Labels | None, Needs.CLUSTER] = Field(
+        default=None, max_length=32, description="The labels that the node must have."
+    )
+    tolerations: Annotated[list[Toleration] | None, Needs.CLUSTER] = Field(
+        default=None, max_length=32, description="The taints that the pods tolerate."
+    )
+    pod_template: Annotated[PodTemplate | None, Needs.CLUSTER] = Field(
         default=None,
         description="A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.",
     )
 
 
 class Pods(Placement):
-    cpu: Cores | None = Field(
+    """The resources and the placement of a pod."""
+
+    cpu: Annotated[Cores | None, Needs.CLUSTER] = Field(
         default=None,
-        description="Cores requested for each pod, and the threads that it computes with. "
-        "Unset: 1 a GPU, 1 without GPUs, and 250m for the head.",
+        description="The cores that each pod requests, and the threads that it computes with. Defaults to 1 for each "
+        "GPU, 1 without GPUs, and 250m for the head.",
     )
-    memory: Size | None = Field(
+    memory: Annotated[Size | None, Needs.CLUSTER] = Field(
         default=None,
-        description="Memory requested for each pod, and its limit. "
-        "Unset: no limit, and a request of `status.memoryEstimate`. Where that has no figure, "
-        "8Gi a GPU, 4Gi without GPUs, and 2Gi for the head.",
+        description="The memory that each pod requests, and its limit. Without it there is no limit, and the pod "
+        "requests `status.memoryEstimate`, or lacking that 8Gi for each GPU, 4Gi without GPUs, and 2Gi "
+        "for the head.",
     )
 
     @property
     def cores(self) -> float:
-        """1 if `cpu` is unset."""
+        """The number of cores that `cpu` requests, which is 1 if it is unset."""
         return quantity.parse(self.cpu or 1) / quantity.ONE
 
 
 class Replicas(Pods):
+    """A group of identical pods without GPUs."""
+
     replicas: int = Field(default=1, ge=1, le=1024, description="The number of pods.")
 
 
 class Workers(Replicas):
-    gpus: int = Field(default=0, ge=0, le=64, description="GPUs in each pod. With none, a pod is one rank, on CPUs.")
-    gpu_type: LabelValue | None = Field(
+    """A group of identical pods that may have GPUs."""
+
+    gpus: int = Field(
+        default=0, ge=0, le=64, description="The number of GPUs in each pod. With none, a pod is one rank, on CPUs."
+    )
+    gpu_type: Annotated[LabelValue | None, Needs.CLUSTER] = Field(
         default=None,
         min_length=1,
-        description="Use only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.",
+        description="Uses only nodes with this value of the profile's `gpuTypeLabel`, or of `nvidia.com/gpu.product`.",
     )
-    resource_claims: list[ObjectName] | None = Field(
-        default=None, max_length=8, description="ResourceClaimTemplates. Each pod gets a claim of its own from each."
+    resource_claims: Annotated[list[ObjectName] | None, Needs.CLUSTER] = Field(
+        default=None,
+        max_length=8,
+        description="The names of ResourceClaimTemplates. Each pod gets a claim of its own from each.",
     )
 
     rules = (
@@ -251,33 +302,49 @@ class Workers(Replicas):
 
 
 class Topology(Strict):
+    """Which pods must share a topology domain, such as a rack."""
+
     key: LabelKey | None = Field(
-        default=None, description="The node label that names a rack or an NVLink domain. Unset: the profile's."
+        default=None,
+        description="The node label that names a topology domain, such as a rack or an NVLink domain. Defaults to "
+        "the profile's.",
     )
     segment: int | None = Field(
         default=None,
         ge=1,
         le=1024,
-        description="Each run of so many trainer pods, in the order of their ranks, stays in one. "
-        "Unset: all trainer, rollout and auxiliary pods do.",
+        description="Each segment of this many trainer pods, in the order of their ranks, stays in one domain. "
+        "Without it, all trainer, rollout and auxiliary pods do.",
     )
 
 
 class Cluster(Strict):
-    head: Pods = Field(default_factory=Pods, description="The pod of Ray's head and the loop. No GPUs.")
-    trainer: Workers = Field(default_factory=Workers, description="The pods that learn.")
-    rollout: Workers | None = Field(
-        default=None, description="The pods that generate. Unset, the engines share the trainer's devices."
+    """The run's Ray cluster: its head, and a group of pods for each role."""
+
+    head: Annotated[Pods, Changes.WHILE_STOPPED] = Field(
+        default_factory=Pods, description="The pod that runs Ray's head and the driver. It has no GPUs."
     )
-    rewards: Replicas | None = Field(
+    trainer: Annotated[Workers, Changes.WHILE_STOPPED] = Field(
+        default_factory=Workers, description="The pods that run the training workers."
+    )
+    rollout: Annotated[Workers | None, Changes.REPLICAS_LIVE, Needs.ROLLOUTS] = Field(
         default=None,
-        description="The pods that score, with a process for each whole core. No GPUs. Unset, the head pod scores.",
+        description="The pods that run the inference engines. Without them, the engines are colocated on the "
+        "trainer's devices.",
     )
-    auxiliary: Workers | None = Field(
-        default=None, description="The pods that serve `auxiliaryModels`. Unset, without GPUs, a trainer pod does."
+    rewards: Annotated[Replicas | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
+        default=None,
+        description="The pods that compute rewards, with a process for each whole core. They have no GPUs. Without "
+        "them, the head pod computes rewards.",
     )
-    topology: Topology | None = Field(default=None, description="Keeps workers close to each other.")
-    compute_domain: bool | None = Field(
+    auxiliary: Annotated[Workers | None, Changes.WHILE_STOPPED, ReadBy.TRAINER] = Field(
+        default=None,
+        description="The pods that serve `auxiliaryModels`. Without them, in a run without GPUs, a trainer pod does.",
+    )
+    topology: Annotated[Topology | None, Changes.WHILE_STOPPED, Needs.CLUSTER] = Field(
+        default=None, description="Keeps workers close to each other."
+    )
+    compute_domain: Annotated[bool | None, Changes.WHILE_STOPPED, Needs.CLUSTER] = Field(
         default=None, description="Joins the pods with GPUs in a ComputeDomain, for NVLink between nodes."
     )
 
@@ -297,7 +364,8 @@ class Cluster(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.topology and self.topology.segment and (replicas := self.trainer.replicas) % self.topology.segment:
+        replicas = self.trainer.replicas
+        if self.topology and self.topology.segment and replicas % self.topology.segment:
             problem = f"must divide the trainer's {replicas} replicas; it may be {either(divisors(replicas))}"
             raise FieldError("topology.segment", problem)
         if self.compute_domain and not self.gpus:
@@ -306,15 +374,17 @@ class Cluster(Strict):
 
     @property
     def segments(self) -> int:
+        """The number of topology segments that the trainer pods form."""
         return self.trainer.replicas // self.topology.segment if self.topology and self.topology.segment else 1
 
     @property
     def workers(self) -> dict[str, Workers]:
-        """By their roles."""
+        """The groups of worker pods that the run has, by role."""
         rewards = Workers.model_validate(self.rewards.document()) if self.rewards else None
         groups = {"trainer": self.trainer, "rollout": self.rollout, "rewards": rewards, "auxiliary": self.auxiliary}
         return {role: group for role, group in groups.items() if group}
 
     @property
     def gpus(self) -> int:
+        """The number of GPUs in all pods together."""
         return sum(group.replicas * group.gpus for group in self.workers.values())

@@ -1,8 +1,8 @@
-"""How each algorithm differs from GRPO. docs/algorithms.md names their papers."""
+"""The presets, each of which says how an algorithm differs from GRPO. docs/algorithms.md names their papers."""
 
 from typing import Any, Literal, get_args
 
-Json = dict[str, Any]  # That of `base` would have the plugin import pydantic as it starts.
+Json = dict[str, Any]  # Importing it from `schema.base` would make the plugin load pydantic as it starts.
 Name = Literal["grpo", "dapo", "gspo", "dr-grpo", "cispo", "rloo", "reinforce++", "ppo", "sft", "dpo"]
 OFFLINE: tuple[str, ...] = ("sft", "dpo")
 ONLINE: tuple[str, ...] = tuple(name for name in get_args(Name) if name not in OFFLINE)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, FieldError, Json, Strict
+from nrl_api.schema.markers import Needs, ReadBy
 from nrl_api.schema.string_types import Text, Word
 from nrl_api.spec.parallelism import Parallelism
 
@@ -16,19 +17,26 @@ _ONE_LENGTH = "give steps or epochs, not both"
 
 
 class Lora(Strict):
+    """The LoRA adapters to train."""
+
     rank: int = Field(default=16, ge=1, le=1024, description="The rank of each adapter.")
-    alpha: float = Field(default=32.0, gt=0, le=10**6, description="An adapter counts alpha / rank times.")
+    alpha: float = Field(default=32.0, gt=0, le=10**6, description="An adapter's output is scaled by alpha / rank.")
     targets: list[Word] | None = Field(
         default=None,
         min_length=1,
         max_length=64,
-        description="The linear layers to adapt, such as `q_proj`. Unset: all of the language model's but the output.",
+        description="The linear layers to adapt, such as `q_proj`. Defaults to all of the language model's but the "
+        "output layer.",
     )
 
 
 class Model(Strict):
+    """The policy model."""
+
     name: Text = Field(description="A Hugging Face model id, or the path of a model folder.")
-    revision: Word | None = Field(default=None, description="A branch, tag or commit of a hub model. Unset: `main`.")
+    revision: Word | None = Field(
+        default=None, description="A branch, tag or commit of a hub model. Defaults to `main`."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         default="auto",
         description="The precision to compute and export in. The optimizer and checkpoints keep float32 weights, as "
@@ -37,9 +45,11 @@ class Model(Strict):
     chat_template: Text | None = Field(
         default=None,
         description="A Jinja file to use as the chat template, which the exported model then has too; or `none`, for "
-        "text that goes through no template. Unset: the model's own.",
+        "text that goes through no template. Defaults to the model's own.",
     )
-    lora: Lora | None = Field(default=None, description="Trains adapters, and leaves the model's own weights alone.")
+    lora: Lora | None = Field(
+        default=None, description="Trains LoRA adapters, and keeps the model's own weights frozen."
+    )
 
     @property
     def chat_template_file(self) -> str | None:
@@ -47,19 +57,37 @@ class Model(Strict):
 
 
 class WarmUp(Strict):
-    steps: int = Field(ge=1, le=10**9, description="Steps of SFT on `data.warmUp`, before those of `training`.")
-    batch_size: int | None = Field(default=None, ge=1, le=2**16, description="Unset: that of `training`.")
+    """The SFT phase before the algorithm."""
+
+    steps: int = Field(
+        ge=1, le=10**9, description="The number of SFT steps on `data.warmUp`, before those of `training`."
+    )
+    batch_size: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**16,
+        description="The number of rows in a warm-up step. Defaults to `training.batchSize`.",
+    )
     learning_rate: float | None = Field(
-        default=None, ge=0, le=1, description="It stays constant. Unset: that of `training`."
+        default=None,
+        ge=0,
+        le=1,
+        description="The warm-up's learning rate, which stays constant. Defaults to `training.learningRate`.",
     )
 
 
 class Schedule(Strict):
+    """The learning-rate schedule."""
+
     decay: Literal["none", "linear", "cosine"] = Field(
-        default="none", description="How the rate falls from the end of the ramp to the last step."
+        default="none", description="Says how the learning rate falls from the end of `warmUpSteps` to the last step."
     )
-    warm_up_steps: int = Field(default=0, ge=0, le=10**9, description="The first steps, in which it rises evenly.")
-    final_share: float = Field(default=0.0, ge=0, le=1, description="Of `learningRate`, what the decay falls to.")
+    warm_up_steps: int = Field(
+        default=0, ge=0, le=10**9, description="The number of first steps in which the learning rate rises linearly."
+    )
+    final_share: float = Field(
+        default=0.0, ge=0, le=1, description="The share of `learningRate` at which the decay ends."
+    )
 
     rules = (CelRule("self.decay != 'none' || self.finalShare == 0.0", _NEEDS_DECAY, "finalShare"),)
 
@@ -71,15 +99,26 @@ class Schedule(Strict):
 
 
 class Training(Strict):
+    """The training backend, the optimizer and the length of the run."""
+
     backend: Literal["fsdp", "megatron"] = Field(
         default="fsdp",
-        description="What trains the model: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
+        description="The training backend: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
     )
-    steps: int = Field(default=100, ge=1, le=10**9, json_schema_extra=NO_CRD_DEFAULT, description="Batches to take.")
-    epochs: float | None = Field(
-        default=None, gt=0, le=10**6, description="Or passes over the data, rounded up to whole steps."
+    steps: int = Field(
+        default=100,
+        ge=1,
+        le=10**9,
+        json_schema_extra=NO_CRD_DEFAULT,
+        description="The number of steps to train for. Each takes one batch.",
     )
-    batch_size: int = Field(default=16, ge=1, le=2**16, description="Prompts or rows in a step.")
+    epochs: Annotated[float | None, ReadBy.TRAINER] = Field(
+        default=None,
+        gt=0,
+        le=10**6,
+        description="In place of `steps`, the number of passes over the data, rounded up to whole steps.",
+    )
+    batch_size: int = Field(default=16, ge=1, le=2**16, description="The number of prompts or rows in a step.")
     learning_rate: float = Field(
         default=1e-6,
         ge=0,
@@ -87,36 +126,41 @@ class Training(Strict):
         json_schema_extra=NO_CRD_DEFAULT,
         description="Adam's learning rate. With `model.lora`, the default is 1e-5.",
     )
-    schedule: Schedule | None = Field(default=None, description="How that changes. Unset: it stays constant.")
+    schedule: Annotated[Schedule | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
+        default=None, description="The learning-rate schedule. Without one, the learning rate stays constant."
+    )
     max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
     seed: int = Field(default=0, ge=0, le=2**32 - 1, description="Fixes the order of the data and the sampling.")
     max_tokens_per_device: int = Field(
         default=4096,
         ge=1,
         le=2**24,
-        description="Tokens in one forward pass; lower it to save memory. A longer sample goes alone, uncut.",
+        description="The most tokens in a micro-batch; lower it to save memory. A longer sample gets a micro-batch "
+        "of its own, and is not truncated.",
     )
     share_prompts: bool = Field(
         default=True,
-        description="Samples of one prompt compute it once, for the same gradient. Not so for a vision-language model, "
-        "nor under Megatron's `context`.",
+        description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
+        "It has no effect for a vision-language model, nor under Megatron's `context`.",
     )
     recompute_activations: bool = Field(
-        default=False, description="Keeps only each layer's input for the backward pass: less memory, more time."
+        default=False,
+        description="Keeps only each layer's input for the backward pass, which takes less memory and more time.",
     )
     offload: bool = Field(
         default=False,
-        description="Adam's state, and a model that is not computing, wait in the host's memory: less GPU memory, "
-        "more time.",
+        description="Offloads Adam's state, and a model that is not computing, to the host's memory, which takes "
+        "less GPU memory and more time.",
     )
-    trace_steps: list[Annotated[int, Field(ge=1, le=10**9)]] | None = Field(
+    trace_steps: Annotated[list[Annotated[int, Field(ge=1, le=10**9)]] | None, ReadBy.TRAINER] = Field(
         default=None,
         min_length=1,
         max_length=16,
-        description="Steps of which PyTorch's profiler writes traces into the run directory.",
+        description="The steps of which PyTorch's profiler writes traces into the run directory.",
     )
     parallelism: Parallelism = Field(
-        default_factory=Parallelism, description="How ranks split the work. Those left over split the batch."
+        default_factory=Parallelism,
+        description="Says how ranks split the model. The ranks that are left over are data-parallel.",
     )
 
     rules = (
@@ -132,7 +176,10 @@ class Training(Strict):
     )
 
     def with_defaults_for(self, model: Model | None) -> Self:
-        """They do not count as set, since a manifest goes to the cluster as it was written."""
+        """Returns these settings with the defaults that depend on the model.
+
+        Those do not count as set, since a manifest goes to the cluster as it was written.
+        """
         if not (model and model.lora) or "learning_rate" in self.model_fields_set:
             return self
         filled = self.model_copy()
@@ -140,7 +187,7 @@ class Training(Strict):
         return filled
 
     @model_serializer(mode="wrap")
-    def _one_length(self, dump: SerializerFunctionWrapHandler) -> Json:
+    def _omit_steps_with_epochs(self, dump: SerializerFunctionWrapHandler) -> Json:
         return {key: value for key, value in dump(self).items() if key != "steps" or not self.epochs}
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Fields that are valid, and that a run of this kind never reads.
+"""Finds the fields that are valid, and that a run of this kind never reads.
 
 They are warned of and not refused, since one manifest may serve several modes through `--set mode=…`.
 """
@@ -14,34 +14,58 @@ from nrl_api.spec.root import Spec, TrainingSpec
 from nrl_api.spec.training import Training
 
 _FOR_UPDATES = (
-    *("training.learningRate", "training.maxGradNorm", "training.recomputeActivations", "resumeFrom.state"),
-    *("checkpoints.everySteps", "checkpoints.everyMinutes", "checkpoints.keep", "checkpoints.keepBest"),
+    "training.learningRate",
+    "training.maxGradNorm",
+    "training.recomputeActivations",
+    "resumeFrom.state",
+    "checkpoints.everySteps",
+    "checkpoints.everyMinutes",
+    "checkpoints.keep",
+    "checkpoints.keepBest",
     "checkpoints.background",
 )
 _FOR_RL_UPDATES = (
-    *("algorithm.loss", "algorithm.aggregation", "algorithm.clip", "algorithm.kl", "algorithm.entropyBonus"),
-    *("algorithm.updates", "algorithm.overlongPenalty", "algorithm.maskCutOff"),
-    *(
-        "algorithm.importanceSampling",
-        "algorithm.importanceCap",
-        "algorithm.importanceFloor",
-        "algorithm.dppoThreshold",
-    ),
-    *("algorithm.discount", "algorithm.gaeLambda", "algorithm.critic"),
+    "algorithm.loss",
+    "algorithm.aggregation",
+    "algorithm.clip",
+    "algorithm.kl",
+    "algorithm.entropyBonus",
+    "algorithm.updates",
+    "algorithm.overlongPenalty",
+    "algorithm.maskCutOff",
+    "algorithm.importanceSampling",
+    "algorithm.importanceCap",
+    "algorithm.importanceFloor",
+    "algorithm.dppoThreshold",
+    "algorithm.discount",
+    "algorithm.gaeLambda",
+    "algorithm.critic",
 )
 _FOR_STEPS = (
-    *("data.train", "data.mixture", "training.steps", "training.epochs", "training.traceSteps"),
-    *("algorithm.groupSize", "algorithm.advantage", "algorithm.sampling", "algorithm.maxRounds"),
+    "data.train",
+    "data.mixture",
+    "training.steps",
+    "training.epochs",
+    "training.traceSteps",
+    "algorithm.groupSize",
+    "algorithm.advantage",
+    "algorithm.sampling",
+    "algorithm.maxRounds",
 )
 _FOR_THE_TRAINER = (
-    *("model.lora", "training.backend", "training.maxTokensPerDevice", "training.sharePrompts", "training.offload"),
-    *("training.parallelism", "rollout.weightSync"),
+    "model.lora",
+    "training.backend",
+    "training.maxTokensPerDevice",
+    "training.sharePrompts",
+    "training.offload",
+    "training.parallelism",
+    "rollout.weightSync",
 )
 _FOR_ROWS = ("data.systemPrompt", "data.templateArgs", "data.overlong")
 
 
 def warnings(spec: Spec) -> list[str]:
-    """A line for each field that has another value than its default, and no effect."""
+    """Returns a line for each field that has another value than its default, and no effect."""
     if not isinstance(spec, TrainingSpec):
         return []  # A program's spec is refused if it has any of the trainer's fields.
     changed = _changed_fields(spec)
@@ -54,11 +78,13 @@ def warnings(spec: Spec) -> list[str]:
 
 
 def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Groups of fields that this run does not read, each with the reason."""
+    """Yields the groups of fields that this run does not read, each with the reason."""
     algorithm = spec.algorithm
     mode = f"the mode {spec.mode}"
     if not spec.learns:
-        yield _FOR_UPDATES + _FOR_RL_UPDATES * algorithm.is_online, f"{mode} changes no weights"
+        yield _FOR_UPDATES, f"{mode} changes no weights"
+    if not spec.learns and algorithm.is_online:
+        yield _FOR_RL_UPDATES, f"{mode} changes no weights"
     if spec.mode == "evaluate":
         yield _FOR_STEPS, f"{mode} takes no steps, and measures only data.eval"
     if spec.mode == "evaluate" and algorithm.is_online:
@@ -75,7 +101,7 @@ def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _changed_fields(spec: TrainingSpec) -> list[str]:
-    """The API server fills in defaults, so a field that has its default counts as not given."""
+    """Returns the paths of the fields that differ from their defaults, which the API server fills in."""
     preset = Algorithm(name=spec.algorithm.name)
     preset.limit_mini_batches(spec.training.batch_size * spec.algorithm.samples_per_row)
     sections = {

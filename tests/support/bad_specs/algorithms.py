@@ -5,7 +5,7 @@ SET = {"path": "org/data"}
 FILES = {"buffer": {"kind": "files", "path": "/workspace/buffer"}}
 EVALUATE = {"mode": "evaluate", "data": {"eval": [SET]}}
 LEARN = FILES | {"mode": "learn", "data": None, "rewards": None}
-NO_REPLIES = "sft and dpo sample no replies"
+NO_COMPLETIONS = "sft and dpo sample no completions"
 
 
 def _algorithm(field, words, **fields):
@@ -29,8 +29,8 @@ BAD_SPECS = [
     _algorithm("loss", "only for dpo", name="sft", loss="sigmoid"),
     _algorithm("advantage", "needs the critic", advantage="gae"),
     _algorithm("advantage", "leave the critic unused", name="ppo", advantage="batch-normalized"),
-    _algorithm("groupSize", "compares a prompt's replies", name="rloo", groupSize=1),
-    _algorithm("groupSize", "compares a prompt's replies", name="reinforce++", advantage="leave-one-out"),
+    _algorithm("groupSize", "compares a prompt's completions", name="rloo", groupSize=1),
+    _algorithm("groupSize", "compares a prompt's completions", name="reinforce++", advantage="leave-one-out"),
     _algorithm("groupSize", "dynamic sampling", name="ppo", sampling="dynamic"),
     _algorithm("importanceSampling", "only for an RL algorithm", name="dpo", importanceSampling="icepop"),
     _algorithm("importanceCap", "no weights to cap", importanceSampling="none", importanceCap=2),
@@ -42,12 +42,12 @@ BAD_SPECS = [
     ({"warmUp": {"steps": 2}}, "spec.warmUp", "needs data.warmUp"),
     ({"data": {"warmUp": SET}}, "spec.data.warmUp", "needs warmUp"),
     (SFT | {"warmUp": {"steps": 2}, "data": {"warmUp": SET}}, "spec.warmUp", "is SFT itself"),
-    ({"algorithm": {"name": "dpo"}}, "spec.rewards", NO_REPLIES),
-    (SFT | {"rollout": {"temperature": 0.5}}, "spec.rollout.temperature", NO_REPLIES),
-    (SFT | {"cluster": {"rollout": {"replicas": 1}}}, "spec.cluster.rollout", NO_REPLIES),
-    (SFT | {"data": {"eval": [SET | {"samples": 4}]}}, "spec.data.eval", NO_REPLIES),
+    ({"algorithm": {"name": "dpo"}}, "spec.rewards", NO_COMPLETIONS),
+    (SFT | {"rollout": {"temperature": 0.5}}, "spec.rollout.temperature", NO_COMPLETIONS),
+    (SFT | {"cluster": {"rollout": {"replicas": 1}}}, "spec.cluster.rollout", NO_COMPLETIONS),
+    (SFT | {"data": {"eval": [SET | {"samples": 4}]}}, "spec.data.eval", NO_COMPLETIONS),
     (SFT | FILES | {"mode": "generate"}, "spec.mode", "need an RL algorithm"),
-    (SFT | FILES, "spec.buffer.kind", "only RL's training replies"),
+    (SFT | FILES, "spec.buffer.kind", "only RL's training completions"),
     ({"algorithm": {"name": "dapo"}, "training": {"epochs": 2}}, "spec.training.epochs", "give steps"),
     ({"model": {"lora": {}}, "training": {"backend": "megatron"}}, "spec.model.lora", "needs backend: fsdp"),
     ({"mode": "evaluate"}, "spec.data.eval", "required in the mode evaluate"),

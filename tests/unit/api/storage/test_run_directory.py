@@ -40,7 +40,7 @@ def test_a_store_that_does_not_answer_gives_only_os_errors(s3):
     from botocore.exceptions import EndpointConnectionError
 
     directory = RunDirectory(f"s3://{s3.bucket}/away")
-    calls = (directory.record, directory.metrics, directory.checkpoints.whole, directory.clear_unfinished)
+    calls = (directory.record, directory.metrics, directory.checkpoints.complete, directory.clear_unfinished)
     with mock.patch.object(directory.path.fs, "_call_s3", side_effect=EndpointConnectionError(endpoint_url="")):
         for call in (*calls, lambda: directory.take_over(1), lambda: directory.add_metrics({})):
             with pytest.raises(ConnectionError):
