@@ -110,7 +110,7 @@ def _library(manifest: Manifest, path: str) -> Path | None:
     return folder
 
 
-def cluster_errors(manifest: Manifest) -> list[str]:
+def cluster_obstacles(manifest: Manifest) -> list[str]:
     """The pods would look in vain for weights beside the manifest."""
     spec = manifest.run.spec
     found = spec.cluster_errors()
