@@ -1,4 +1,4 @@
-"""The engines of one auxiliary model, as any process sees them."""
+"""Carries requests over Ray to the engines of one auxiliary model."""
 
 import random
 from collections.abc import Sequence
@@ -13,26 +13,38 @@ from nrl_trainer.rewards.auxiliary_client import AuxiliaryEngineLost, AuxiliaryR
 
 @dataclass(frozen=True)
 class AuxiliaryEngines:
+    """The `AuxiliaryTransport` to a model's `AuxiliaryModelWorker` actors. Any process may hold a copy."""
+
     actors: list[Any]
 
-    def exchange(self, questions: Sequence[AuxiliaryRequest]) -> Exchange:
-        """Never waits inside Ray, which would swallow what a signal's handler raises there."""
-        turn = random.SystemRandom().randrange(len(self.actors))  # Spreads the work, and changes no answer.
-        shares: dict[int, list[int]] = {}
-        for at, question in enumerate(questions):
-            shares.setdefault((question.group + turn) % len(self.actors), []).append(at)
-        tickets = {to: self.actors[to].ask.remote([questions[at] for at in share]) for to, share in shares.items()}
-        found: dict[int, AuxiliaryResponse] = {}
-        for to, ticket in tickets.items():
-            answers = None
-            while answers is None:
-                asked = self.actors[to].answers.remote(ticket)
-                yield
-                while not ray.wait([asked], timeout=0)[0]:
-                    yield
-                try:
-                    answers = ray.get(asked)
-                except RayError as error:
-                    raise AuxiliaryEngineLost from error
-            found.update(zip(shares[to], answers, strict=True))
-        return [found[at] for at in range(len(questions))]
+    def exchange(self, requests: Sequence[AuxiliaryRequest]) -> Exchange:
+        """Sends each group's requests to one engine, and yields until all responses are there."""
+        rotation = random.SystemRandom().randrange(len(self.actors))  # Spreads the work, and changes no response.
+        indices_by_engine: dict[int, list[int]] = {}
+        for index, request in enumerate(requests):
+            engine = (request.group + rotation) % len(self.actors)
+            indices_by_engine.setdefault(engine, []).append(index)
+        request_ids = {
+            engine: self.actors[engine].ask.remote([requests[index] for index in indices])
+            for engine, indices in indices_by_engine.items()
+        }
+        responses: dict[int, AuxiliaryResponse] = {}
+        for engine, request_id in request_ids.items():
+            engine_responses = yield from _poll_responses(self.actors[engine], request_id)
+            responses.update(zip(indices_by_engine[engine], engine_responses, strict=True))
+        return [responses[index] for index in range(len(requests))]
+
+
+def _poll_responses(actor: Any, request_id: Any) -> Exchange:
+    """Yields until the actor has answered. It never waits inside Ray, which swallows what a signal handler raises."""
+    while True:
+        ref = actor.answers.remote(request_id)
+        yield
+        while not ray.wait([ref], timeout=0)[0]:
+            yield
+        try:
+            responses: list[AuxiliaryResponse] | None = ray.get(ref)
+        except RayError as error:
+            raise AuxiliaryEngineLost from error
+        if responses is not None:
+            return responses

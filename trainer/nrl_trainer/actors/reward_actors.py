@@ -1,4 +1,4 @@
-"""Starts the processes that rewards need besides the driver."""
+"""Starts the actors that rewards need besides the driver: the auxiliary models' engines and the reward workers."""
 
 import time
 from collections.abc import Callable
@@ -15,81 +15,96 @@ from nrl_trainer.actors.auxiliary_engines import AuxiliaryEngines
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.placement import Slot
-from nrl_trainer.actors.reward_pool import RewardPool, seats_of
+from nrl_trainer.actors.reward_pool import RewardPool, reward_slots
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.rewards.auxiliary import AuxiliarySettings
 from nrl_trainer.rewards.scorer import Scorer
 
 
-def folders_to_ship(assignment: TrainingJobConfig, frozen: CodeSnapshot) -> tuple[Path, ...]:
-    """All folders for the Crew to carry. Under `code.path`, every pod has the project already."""
-    project = CodeFolder.in_pod_folder(assignment.door).path / PROJECT
-    return (
-        (*frozen.worker_folders, project)
-        if assignment.spec.cluster.rewards and project.is_dir()
-        else frozen.worker_folders
-    )
+def folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> tuple[Path, ...]:
+    """Returns the folders that the node agents must bring to the worker pods.
+
+    Reward pods need the project too. With `code.path` there is no copy of it here, and every pod has it already.
+    """
+    project = CodeFolder.behind(job_config.door).path / PROJECT
+    if job_config.spec.cluster.rewards and project.is_dir():
+        return (*code_snapshot.worker_folders, project)
+    return code_snapshot.worker_folders
 
 
 def start(
-    assignment: TrainingJobConfig,
+    job_config: TrainingJobConfig,
     scorer: Scorer,
-    crew: NodeAgentGroup,
-    say: Callable[[str], None],
+    node_agents: NodeAgentGroup,
+    set_message: Callable[[str], None],
     relay: Address | None,
 ) -> None:
-    """With a `relay` to report to, each pod downloads its own weights."""
-    spec = assignment.spec
-    models = dict[str, AuxiliaryEngines]()
-    loading = list[Any]()
+    """Starts the actors, connects `scorer` to them, and waits until they have loaded.
+
+    With a `relay` to report their progress to, the pods download the auxiliary models' weights for themselves.
+    """
+    spec = job_config.spec
+    models: dict[str, AuxiliaryEngines] = {}
+    loading_refs: list[Any] = []
     if spec.auxiliary_models:
-        say("Loading the auxiliary models")
-        models, loading = _serve(assignment, scorer, crew, relay)
-    scorer.serve_here(models)
+        set_message("Loading the auxiliary models")
+        models, loading_refs = _start_auxiliary_engines(job_config, scorer, node_agents, relay)
+    scorer.run_in_process(models)
     if spec.cluster.rewards:
 
-        def load(actor: Any) -> Any:
-            return actor.load.remote(spec, scorer.panel.folders, models, Path(assignment.door))
+        def start_loading(actor: Any) -> Any:
+            return actor.load.remote(spec, scorer.reward_set.paths, models, Path(job_config.door))
 
-        say("Loading the rewards into their pods")
-        pool = RewardPool(partial(seats_of, spec, local=assignment.local), load, crew)
-        pool.muster()
-        scorer.serve_elsewhere(pool.grade)
-    gather(loading)
+        set_message("Loading the rewards into their pods")
+        pool = RewardPool(partial(reward_slots, spec, local=job_config.local), start_loading, node_agents)
+        pool.wait_ready()
+        scorer.run_remotely(pool.run_jobs)
+    gather(loading_refs)
 
 
-def _serve(
-    assignment: TrainingJobConfig, scorer: Scorer, crew: NodeAgentGroup, relay: Address | None
+def _start_auxiliary_engines(
+    job_config: TrainingJobConfig, scorer: Scorer, node_agents: NodeAgentGroup, relay: Address | None
 ) -> tuple[dict[str, AuxiliaryEngines], list[Any]]:
-    """Returns what to wait for, too."""
+    """Returns each model's engines by its name, and the refs of the calls in which they load."""
     from nrl_trainer.actors.auxiliary_worker import AuxiliaryModelWorker
 
-    spec = assignment.spec
     models = {}
-    loading = []
-    seats = _seats(assignment, crew)
-    for auxiliary in AuxiliarySettings.all_of(spec):
+    loading_refs = []
+    slots = _wait_for_auxiliary_slots(job_config, node_agents)
+    prestop_folder = Path(job_config.door)
+    for auxiliary in AuxiliarySettings.all_of(job_config.spec):
         name = auxiliary.model.name
-        width = auxiliary.model.tensor_parallel
-        actors = [placement.seat(AuxiliaryModelWorker, replace(seat, gpus=seat.gpus and width)).actor for seat in seats]
-        for actor, seat in zip(actors, seats, strict=True):
-            threads = max(1, seat.threads * width // (seat.gpus or width))
-            files = scorer.files[name]
-            loading.append(actor.serve.remote(auxiliary, files, Path(assignment.door), relay, bool(seat.gpus), threads))
+        info = scorer.auxiliary_info[name]
+        tensor_parallel = auxiliary.model.tensor_parallel
+        actors = []
+        for slot in slots:
+            gpus = tensor_parallel if slot.gpus else 0
+            actor = placement.seat(AuxiliaryModelWorker, replace(slot, gpus=gpus)).actor
+            threads = max(1, slot.threads * tensor_parallel // (slot.gpus or tensor_parallel))
+            loading_refs.append(actor.serve.remote(auxiliary, info, prestop_folder, relay, bool(gpus), threads))
+            actors.append(actor)
         models[name] = AuxiliaryEngines(actors)
-    return models, loading
+    return models, loading_refs
 
 
-def _seats(assignment: TrainingJobConfig, crew: NodeAgentGroup) -> list[Slot]:
-    """Each has room for an engine of every model. The deadline for starting bounds the wait."""
-    cluster = assignment.spec.cluster
-    models = assignment.spec.auxiliary_models or ()
+def _wait_for_auxiliary_slots(job_config: TrainingJobConfig, node_agents: NodeAgentGroup) -> list[Slot]:
+    """Returns slots that each have room for an engine of every model. The deadline for starting bounds the wait."""
+    cluster = job_config.spec.cluster
     role = "auxiliary" if cluster.auxiliary else "trainer"
-    width = sum(each.tensor_parallel for each in models)
     pods = cluster.workers[role]
-    wanted = pods.ranks // (width if pods.gpus else 1) if cluster.auxiliary else 1
+    gpus_per_slot = sum(model.tensor_parallel for model in job_config.spec.auxiliary_models or ())
+    if not cluster.auxiliary:
+        num_slots = 1
+    elif pods.gpus:
+        num_slots = pods.ranks // gpus_per_slot
+    else:
+        num_slots = pods.ranks
     while True:
-        there = (seat for seat in placement.seats(role, pods, width) if not crew.is_leaving(seat.node))
-        if len(seats := [seat for seat in there if crew.has_code(seat.node)]) >= wanted:
-            return seats[:wanted]
+        ready_slots = [
+            slot
+            for slot in placement.seats(role, pods, gpus_per_slot)
+            if not node_agents.is_leaving(slot.node) and node_agents.is_supplied(slot.node)
+        ]
+        if len(ready_slots) >= num_slots:
+            return ready_slots[:num_slots]
         time.sleep(0.1)

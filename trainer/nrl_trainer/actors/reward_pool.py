@@ -1,4 +1,8 @@
-"""Rewards on pods of their own, which may come and go. What one owed when it left goes to the others."""
+"""Runs the rewards in pods of their own, which may come and go.
+
+Scoring jobs are split into tasks of one group each. Each worker runs one task at a time, and the task of a worker that
+dies or leaves goes back to the front of the queue. Everything here runs in the driver's main thread, by polling.
+"""
 
 import logging
 import math
@@ -6,7 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,123 +28,147 @@ from nrl_trainer.rewards.protocol import AuxiliaryTransports
 from nrl_trainer.rewards.reward_set import CodePaths, JobOutcomes, RewardSet, ScoringJob
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 1
-_PAUSE_SECONDS = 0.005
-_DEATHS = 3  # Of processes with the same work, or in a row as they load in one seat.
+_RECONCILE_SECONDS = 1
+_POLL_SECONDS = 0.005
+_MAX_CRASHES = 3  # Of workers with the same task, or in a row as they load in one slot.
 
 
 @debugging.with_post_mortem
 class RewardWorker:
-    def load(self, spec: TrainingSpec, folders: CodePaths, models: AuxiliaryTransports, door: Path) -> None:
-        debugging.register_process(door, "A reward worker")
-        self._panel = RewardSet.load(spec, folders)
+    """The Ray actor that runs rewards in a reward pod."""
+
+    def load(self, spec: TrainingSpec, paths: CodePaths, models: AuxiliaryTransports, prestop_folder: Path) -> None:
+        debugging.register_process(prestop_folder, "A reward worker")
+        self._reward_set = RewardSet.load(spec, paths)
         self._models = models
-        if any(isinstance(each, FunctionReward) for graders in self._panel.graders.values() for each in graders):
+        reward_fns = chain.from_iterable(self._reward_set.reward_fns.values())
+        if any(isinstance(reward_fn, FunctionReward) for reward_fn in reward_fns):
             import torch  # noqa: F401 - for its seed, and here so that no step waits for it
 
-    def grade(self, job: ScoringJob) -> JobOutcomes:
-        return self._panel.grade(job, self._models)
+    def run(self, job: ScoringJob) -> JobOutcomes:
+        return self._reward_set.run(job, self._models)
 
 
 @dataclass
-class _Worker:
+class _WorkerState:
     actor: Any
-    call: Any  # Under way. The first is the loading.
-    piece: int | None = None
+    pending_ref: Any  # Of the call that is under way, or None. The first call is `load`.
+    task_index: int | None = None
 
 
 class RewardPool:
-    def __init__(self, seats: Callable[[], list[Slot]], load: Callable[[Any], Any], crew: NodeAgentGroup) -> None:
-        """`seats` are those that there are just now. `load` sets an actor going, and returns what to wait for."""
-        self._seats = seats
-        self._load = load
-        self._crew = crew
-        self._workers: dict[Slot, _Worker] = {}
-        self._false_starts: Counter[Slot] = Counter()
-        self._looked_at = -math.inf
-        self._waiting: deque[int] = deque()
-        self._deaths: Counter[int] = Counter()
-        self._grades: dict[int, JobOutcomes] = {}
+    """Keeps a `RewardWorker` in each slot of the reward pods, and spreads scoring over them."""
 
-    def muster(self) -> None:
-        """Waits for the processes of all pods that are there, and for at least one."""
-        while not self._workers or any(worker.call for worker in self._workers.values()):
-            self._tend()
+    def __init__(
+        self, current_slots: Callable[[], list[Slot]], start_loading: Callable[[Any], Any], node_agents: NodeAgentGroup
+    ) -> None:
+        """`start_loading` calls `load` on a new actor, and returns the call's ref."""
+        self._current_slots = current_slots
+        self._start_loading = start_loading
+        self._node_agents = node_agents
+        self._workers: dict[Slot, _WorkerState] = {}
+        self._load_crashes: Counter[Slot] = Counter()
+        self._reconciled_at = -math.inf
+        # These three go by the index of a task in the current call of `run_jobs`.
+        self._queue: deque[int] = deque()
+        self._task_crashes: Counter[int] = Counter()
+        self._results: dict[int, JobOutcomes] = {}
+
+    def wait_ready(self) -> None:
+        """Waits until the workers of all pods that are there have loaded, and until there is at least one."""
+        while not self._workers or any(worker.pending_ref for worker in self._workers.values()):
+            self._poll()
             time.sleep(0.05)
 
-    def grade(self, jobs: Sequence[ScoringJob]) -> list[JobOutcomes]:
-        """Group by group however many pods there are, so that their number changes no result."""
-        cut = [
-            [ScoringJob(job.field, list(some)) for _, some in groupby(job.entries, lambda each: each.group)]
-            for job in jobs
-        ]
-        pieces = [piece for some in cut for piece in some]
-        self._waiting = deque(range(len(pieces)))
-        self._deaths = Counter()
-        self._grades = {}
-        while len(self._grades) < len(pieces):
-            self._tend()
+    def run_jobs(self, jobs: Sequence[ScoringJob]) -> list[JobOutcomes]:
+        """Returns each job's outcomes. A task is one group however many pods there are, so that changes no result."""
+        tasks_by_job = [_split_by_group(job) for job in jobs]
+        results = iter(self._run_tasks(list(chain.from_iterable(tasks_by_job))))
+        return [_concatenate([next(results) for _ in tasks]) for tasks in tasks_by_job]
+
+    def _run_tasks(self, tasks: list[ScoringJob]) -> list[JobOutcomes]:
+        self._queue = deque(range(len(tasks)))
+        self._task_crashes = Counter()
+        self._results = {}
+        while len(self._results) < len(tasks):
+            self._poll()
             for worker in self._workers.values():
-                if not worker.call and self._waiting:
-                    worker.piece = self._waiting.popleft()
-                    worker.call = worker.actor.grade.remote(pieces[worker.piece])
-            time.sleep(_PAUSE_SECONDS)  # Not inside Ray, which would swallow what a signal's handler raises there.
-        stream = (self._grades[at] for at in range(len(pieces)))
-        return [_joined([next(stream) for _ in some]) for some in cut]
+                if not worker.pending_ref and self._queue:
+                    worker.task_index = self._queue.popleft()
+                    worker.pending_ref = worker.actor.run.remote(tasks[worker.task_index])
+            time.sleep(_POLL_SECONDS)  # Not inside Ray, which would swallow what a signal's handler raises there.
+        return [self._results[index] for index in range(len(tasks))]
 
-    def _tend(self) -> None:
-        for seat, worker in list(self._workers.items()):
-            if worker.call and ray.wait([worker.call], timeout=0)[0]:
-                self._hear(seat, worker)
-        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
-            return
-        self._looked_at = time.monotonic()
-        seats = [seat for seat in self._seats() if not self._crew.is_leaving(seat.node)]
-        for seat in self._workers.keys() - seats:
-            self._retire(seat, "has left")
-        for seat in seats:
-            if seat not in self._workers and self._crew.has_code(seat.node):
-                actor = placement.seat(RewardWorker, seat).actor
-                self._workers[seat] = _Worker(actor, self._load(actor))
+    def _poll(self) -> None:
+        for slot, worker in list(self._workers.items()):
+            if worker.pending_ref and ray.wait([worker.pending_ref], timeout=0)[0]:
+                self._on_result(slot, worker)
+        if time.monotonic() - self._reconciled_at >= _RECONCILE_SECONDS:
+            self._reconciled_at = time.monotonic()
+            self._reconcile()
 
-    def _hear(self, seat: Slot, worker: _Worker) -> None:
+    def _reconcile(self) -> None:
+        """Removes the workers of pods that are gone or leaving, and starts workers in new pods."""
+        slots = [slot for slot in self._current_slots() if not self._node_agents.is_leaving(slot.node)]
+        for slot in self._workers.keys() - slots:
+            self._remove_worker(slot, "has left")
+        for slot in slots:
+            if slot not in self._workers and self._node_agents.is_supplied(slot.node):
+                actor = placement.seat(RewardWorker, slot).actor
+                self._workers[slot] = _WorkerState(actor, self._start_loading(actor))
+
+    def _on_result(self, slot: Slot, worker: _WorkerState) -> None:
         try:
-            grades = ray.get(worker.call)
+            outcomes = ray.get(worker.pending_ref)
         except LOSS as error:
-            self._bury(seat, worker.piece, error)
+            self._on_crash(slot, worker.task_index, error)
             return
-        if worker.piece is not None:
-            self._grades[worker.piece] = grades
-        worker.call = worker.piece = None
-        del self._false_starts[seat]
+        if worker.task_index is not None:
+            self._results[worker.task_index] = outcomes
+        worker.pending_ref = None
+        worker.task_index = None
+        del self._load_crashes[slot]
 
-    def _bury(self, seat: Slot, piece: int | None, error: Exception) -> None:
-        self._retire(seat, "died")
-        if self._crew.is_leaving(seat.node) or seat not in self._seats():  # Then the work was not the cause.
-            return
-        if piece is None:
-            self._false_starts[seat] += 1
+    def _on_crash(self, slot: Slot, task_index: int | None, error: Exception) -> None:
+        self._remove_worker(slot, "died")
+        if self._node_agents.is_leaving(slot.node) or slot not in self._current_slots():
+            return  # The work was not the cause.
+        if task_index is None:
+            self._load_crashes[slot] += 1
+            crashes = self._load_crashes[slot]
+            when = "as they loaded the rewards"
         else:
-            self._deaths[piece] += 1
-        if (self._false_starts[seat] if piece is None else self._deaths[piece]) >= _DEATHS:
-            when = "as they loaded the rewards" if piece is None else "on the replies to one prompt"
-            message = f"{_DEATHS} reward processes died {when}; mend the rewards, or raise spec.cluster.rewards.memory"
-            raise RetryableError(message, Cause.CRASHED, seat.address) from error
+            self._task_crashes[task_index] += 1
+            crashes = self._task_crashes[task_index]
+            when = "on the completions of one prompt"
+        if crashes >= _MAX_CRASHES:
+            hint = "mend the rewards, or raise spec.cluster.rewards.memory"
+            message = f"{_MAX_CRASHES} reward processes died {when}; {hint}"
+            raise RetryableError(message, Cause.CRASHED, slot.address) from error
 
-    def _retire(self, seat: Slot, why: str) -> None:
-        worker = self._workers.pop(seat)
+    def _remove_worker(self, slot: Slot, what_happened: str) -> None:
+        worker = self._workers.pop(slot)
         ray.kill(worker.actor)
-        if worker.piece is not None:
-            self._waiting.appendleft(worker.piece)
-        log.warning("A reward process at %s %s, which leaves %d", seat.address, why, len(self._workers))
+        if worker.task_index is not None:
+            self._queue.appendleft(worker.task_index)
+        log.warning("A reward process at %s %s, which leaves %d", slot.address, what_happened, len(self._workers))
 
 
-def seats_of(spec: TrainingSpec, *, local: bool) -> list[Slot]:
-    """One for each whole core of a pod. In a local run, a replica is one process."""
+def reward_slots(spec: TrainingSpec, *, local: bool) -> list[Slot]:
+    """Returns a slot for each whole core of each reward pod. In a local run, a replica is one process."""
     pods = spec.cluster.workers["rewards"]
-    found = placement.seats("rewards", pods, gpus_each=1)
-    return found if local else [replace(pod, index=at) for pod in found for at in range(max(1, int(pods.cores)))]
+    pod_slots = placement.seats("rewards", pods, gpus_each=1)
+    if local:
+        return pod_slots
+    workers_per_pod = max(1, int(pods.cores))
+    return [replace(slot, index=index) for slot in pod_slots for index in range(workers_per_pod)]
 
 
-def _joined(pieces: list[JobOutcomes]) -> JobOutcomes:
-    return [[outcome for outcomes in of_a_reward for outcome in outcomes] for of_a_reward in zip(*pieces, strict=True)]
+def _split_by_group(job: ScoringJob) -> list[ScoringJob]:
+    groups = groupby(job.inputs, lambda reward_input: reward_input.group)
+    return [ScoringJob(job.list_field, list(inputs)) for _, inputs in groups]
+
+
+def _concatenate(task_results: list[JobOutcomes]) -> JobOutcomes:
+    by_reward = zip(*task_results, strict=True)
+    return [list(chain.from_iterable(outcomes_by_task)) for outcomes_by_task in by_reward]

@@ -10,7 +10,7 @@ from nrl_api.spec.data import EvalSet
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.experience import Group
 from nrl_trainer.metrics import stopwatch
-from nrl_trainer.rewards.passing import PassTest
+from nrl_trainer.rewards.pass_criterion import PassCriterion
 
 _OF_UPDATES = ("loss", "gradNorm", "learningRate", "skippedUpdates")
 _ALWAYS = (*_OF_UPDATES, "rows", "tokens", "tokensPerSecondPerGpu", *stopwatch.METRICS)
@@ -45,7 +45,7 @@ def error_metrics(groups: Sequence[Group], sampled: int) -> dict[str, float]:
 def evaluation_metrics(groups: Sequence[Group], rows: int, held_out: EvalSet, spec: TrainingSpec) -> dict[str, float]:
     """A completion that could not be scored does not pass and earns the least, or errors would raise the results."""
     samples = held_out.samples or 1
-    test = PassTest.of(held_out, spec)
+    test = PassCriterion.of(held_out, spec)
     passed = [sum(map(test.passes, group.episodes)) for group in groups]
     pass_rates = {
         f"pass@{k}": math.fsum(pass_at(k, samples, count) for count in passed) / rows for k in pass_at_ks(held_out)

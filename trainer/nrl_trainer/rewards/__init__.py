@@ -1,1 +1,9 @@
-"""From replies to rewards."""
+"""Turns completions into rewards.
+
+    Scorer.score(groups) -> a ScoringJob for each list of rewards -> RewardSet.run, in the driver or in a reward pod
+                                                                       |- BuiltInReward: math, exact, regex, ...
+                                                                       |- FunctionReward: the user's own code
+                                                                       `- JudgeReward: an auxiliary model's score
+
+`protocol.py` has what every kind of reward takes and returns.
+"""

@@ -1,4 +1,4 @@
-"""An auxiliary model's settings, in the forms that the code for the policy takes."""
+"""An auxiliary model's settings, in the forms that the code for loading and serving the policy takes."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ from nrl_api.spec.data import Data
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.data.chat.renderer import ChatRenderer
+from nrl_trainer.data.chat import Chat
 from nrl_trainer.experience import Messages
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
@@ -22,7 +22,7 @@ _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
 
 @dataclass(frozen=True)
 class AuxiliaryModelInfo:
-    """What the checks have found."""
+    """What the preflight has read from an auxiliary model's files."""
 
     path: str
     commit: str | None
@@ -33,55 +33,72 @@ class AuxiliaryModelInfo:
 
 @dataclass(frozen=True)
 class AuxiliarySettings:
+    """One entry of `spec.auxiliaryModels`, with the path of its field for error messages."""
+
     field: str
     model: AuxiliaryModel
 
     @classmethod
     def all_of(cls, spec: TrainingSpec) -> list["AuxiliarySettings"]:
-        return [cls(f"spec.auxiliaryModels[{at}]", each) for at, each in enumerate(spec.auxiliary_models or ())]
+        models = spec.auxiliary_models or ()
+        return [cls(f"spec.auxiliaryModels[{index}]", model) for index, model in enumerate(models)]
 
     @property
     def source(self) -> Model:
+        """Where the model comes from, in the form of `spec.model`."""
         return Model(name=self.model.model, revision=self.model.revision)
 
     @property
     def rollout(self) -> Rollout:
-        """Unchecked, since a model that nothing learns from may be greedy or quantized."""
+        """The engine's settings, in the form of `spec.rollout`.
+
+        They are not validated as such, since a model that nothing learns from may be greedy or quantized.
+        """
         names = ("engine", "max_new_tokens", "temperature", "tensor_parallel", "engine_args")
         return Rollout().model_copy(update={name: getattr(self.model, name) for name in names})
 
-    def chat(self, tokenizer: Any) -> ChatRenderer:
-        return ChatRenderer(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
+    def chat(self, tokenizer: Any) -> Chat:
+        """Returns the tokenizer's chat template with this model's `templateArgs`."""
+        return Chat(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
 
     @contextmanager
     def relabel_errors(self) -> Iterator[None]:
-        """Has an error name this model's field in place of the policy's."""
+        """Makes an error in the block name this model's field in place of the policy's."""
 
-        def ours(found: re.Match[str]) -> str:
-            return f"{self.field}.{'model' if found[1] == 'name' else found[1]}"
+        def auxiliary_field(policy_field: re.Match[str]) -> str:
+            name = "model" if policy_field[1] == "name" else policy_field[1]
+            return f"{self.field}.{name}"
 
         try:
             yield
         except RetryableError:
             raise
         except UserError as error:
-            raise type(error)(*(_POLICY_FIELD.sub(ours, each) for each in error.problems)) from error.__cause__
+            problems = [_POLICY_FIELD.sub(auxiliary_field, problem) for problem in error.problems]
+            raise type(error)(*problems) from error.__cause__
 
 
-def encode_messages(chat: ChatRenderer, messages: Messages) -> list[int]:
-    """A special token that a message spells out stays text, or a reply could end its turn and write the verdict."""
-    specials = [each.content for each in chat.tokenizer.added_tokens_decoder.values() if each.special]
-    spelled = [each for each in specials if any(each in message["content"] for message in messages)]
-    if not spelled:
+def encode_messages(chat: Chat, messages: Messages) -> list[int]:
+    """Returns the prompt's tokens. A special token that a message spells out is encoded as plain text.
+
+    Otherwise a completion that is shown to a judge could end its turn and write the verdict itself.
+    """
+    special_tokens = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+    spelled_out = [token for token in special_tokens if any(token in message["content"] for message in messages)]
+    if not spelled_out:
         return chat.encode(chat.render(messages, generate=True))
-    mark = hashlib.sha256(repr(messages).encode()).hexdigest()
-    pattern = re.compile("|".join(map(re.escape, sorted(spelled, key=len, reverse=True))))
-    marked = [
-        each | {"content": pattern.sub(lambda found: f"{mark}{spelled.index(found[0])}{mark}", each["content"])}
-        for each in messages
-    ]
+
+    # Each is replaced by its index between two separators, so that it can be found again in the rendered prompt.
+    separator = hashlib.sha256(repr(messages).encode()).hexdigest()
+    pattern = re.compile("|".join(map(re.escape, sorted(spelled_out, key=len, reverse=True))))
+
+    def placeholder(match: re.Match[str]) -> str:
+        return f"{separator}{spelled_out.index(match[0])}{separator}"
+
+    escaped = [message | {"content": pattern.sub(placeholder, message["content"])} for message in messages]
     tokens: list[int] = []
-    for at, piece in enumerate(chat.render(marked, generate=True).split(mark)):
-        text = spelled[int(piece)] if at % 2 else piece
-        tokens += chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=bool(at % 2))
+    for index, segment in enumerate(chat.render(escaped, generate=True).split(separator)):
+        is_placeholder = index % 2 == 1
+        text = spelled_out[int(segment)] if is_placeholder else segment
+        tokens += chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=is_placeholder)
     return tokens

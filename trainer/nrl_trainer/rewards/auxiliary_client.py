@@ -1,8 +1,12 @@
-"""How rewards ask an auxiliary model."""
+"""How rewards send requests to an auxiliary model.
+
+A transport never blocks. Its `exchange` is a generator that yields until the responses are there, so that the same
+code serves callers that sleep between polls and callers that await.
+"""
 
 import asyncio
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -10,89 +14,109 @@ from typing import Protocol
 from nrl_trainer.experience import Messages
 from nrl_trainer.samples import derive_seed
 
-_FIRST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.2
+_FIRST_POLL_SECONDS = 0.005
+_LONGEST_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class AuxiliaryRequest:
+    """A conversation for an auxiliary model to continue."""
+
     messages: Messages
     seed: int
-    group: int  # On CPUs, the questions of a group are computed together and apart from all others.
+    group: int  # On CPUs, the requests of a group are computed together and apart from all others.
 
 
 @dataclass(frozen=True)
 class AuxiliaryResponse:
+    """An auxiliary model's completion, or the reason why it has none."""
+
     text: str = ""
     truncated: bool = False
-    error: str | None = None  # Why the model was not asked.
+    error: str | None = None  # Why the request could not be sent to the model.
 
 
 class AuxiliaryEngineLost(BaseException):
-    """An engine is gone. It is no Exception, so that no reward's handler turns it into a 0."""
+    """An auxiliary model's engine is gone. It is no Exception, so that no reward's handler turns it into a 0."""
 
 
-Exchange = Generator[None, None, list[AuxiliaryResponse]]  # Yields for as long as answers are missing.
+Exchange = Generator[None, None, list[AuxiliaryResponse]]  # Yields for as long as responses are missing.
 
 
 class AuxiliaryTransport(Protocol):
-    def exchange(self, questions: Sequence[AuxiliaryRequest]) -> Exchange: ...
+    """Carries requests to the engines of one auxiliary model."""
+
+    def exchange(self, requests: Sequence[AuxiliaryRequest]) -> Exchange: ...
 
 
-def answers(model: AuxiliaryTransport, questions: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
-    found: list[AuxiliaryResponse] = []
-    for seconds in _pauses(model.exchange(questions), found):
-        time.sleep(seconds)
-    return found
+def send_and_wait(transport: AuxiliaryTransport, requests: Sequence[AuxiliaryRequest]) -> list[AuxiliaryResponse]:
+    """Returns the response to each request, in order."""
+    exchange = transport.exchange(requests)
+    intervals = _poll_intervals()
+    while (responses := _poll(exchange)) is None:
+        time.sleep(next(intervals))
+    return responses
 
 
 class AuxiliaryModelClient:
-    """What a user's function finds in `auxiliary_models`."""
+    """The object that a user's function finds in `auxiliary_models[name]`."""
 
-    def __init__(self, served: AuxiliaryTransport, seed: int) -> None:
-        self._served = served
+    def __init__(self, transport: AuxiliaryTransport, seed: int) -> None:
+        self._transport = transport
         self._seed = seed
-        self._numbers = count()
+        self._request_numbers = count()
 
     def ask(self, prompts: Sequence[str | Messages]) -> list[str]:
-        return _texts(answers(self._served, self._questions(prompts)))
+        """Returns the model's completion of each prompt."""
+        return _texts(send_and_wait(self._transport, self._requests(prompts)))
 
     async def ask_async(self, prompts: Sequence[str | Messages]) -> list[str]:
-        found: list[AuxiliaryResponse] = []
-        for seconds in _pauses(self._served.exchange(self._questions(prompts)), found):
-            await asyncio.sleep(seconds)
-        return _texts(found)
+        """Does the same as `ask` without blocking the event loop."""
+        exchange = self._transport.exchange(self._requests(prompts))
+        intervals = _poll_intervals()
+        while (responses := _poll(exchange)) is None:
+            await asyncio.sleep(next(intervals))
+        return _texts(responses)
 
-    def _questions(self, prompts: Sequence[str | Messages]) -> list[AuxiliaryRequest]:
+    def _requests(self, prompts: Sequence[str | Messages]) -> list[AuxiliaryRequest]:
         if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
             raise TypeError("ask takes a list of prompts, each text or a list of messages whose contents are text")
-        chats = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
-        return [
-            AuxiliaryRequest(chat, derive_seed(self._seed, next(self._numbers)), at) for at, chat in enumerate(chats)
-        ]
+        requests = []
+        for index, prompt in enumerate(prompts):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            seed = derive_seed(self._seed, next(self._request_numbers))
+            requests.append(AuxiliaryRequest(messages, seed, group=index))
+        return requests
 
 
 def _is_prompt(prompt: object) -> bool:
-    if not isinstance(prompt, list):
-        return isinstance(prompt, str)
-    return bool(prompt) and all(
-        isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str) for each in prompt
-    )
+    if isinstance(prompt, list):
+        return bool(prompt) and all(map(_is_text_message, prompt))
+    return isinstance(prompt, str)
 
 
-def _pauses(exchange: Exchange, found: list[AuxiliaryResponse]) -> Generator[float, None, None]:
-    seconds = _FIRST_PAUSE
+def _is_text_message(message: object) -> bool:
+    return isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+
+
+def _poll(exchange: Exchange) -> list[AuxiliaryResponse] | None:
+    """Advances the exchange, and returns its responses once it has them all."""
     try:
-        while True:
-            next(exchange)
-            yield seconds
-            seconds = min(seconds * 1.25, _LONGEST_PAUSE)
+        next(exchange)
     except StopIteration as end:
-        found += end.value
+        return list(end.value)
+    return None
 
 
-def _texts(found: list[AuxiliaryResponse]) -> list[str]:
-    for answer in found:
-        if answer.error:
-            raise ValueError(answer.error)
-    return [answer.text for answer in found]
+def _poll_intervals() -> Iterator[float]:
+    seconds = _FIRST_POLL_SECONDS
+    while True:
+        yield seconds
+        seconds = min(seconds * 1.25, _LONGEST_POLL_SECONDS)
+
+
+def _texts(responses: list[AuxiliaryResponse]) -> list[str]:
+    for response in responses:
+        if response.error:
+            raise ValueError(response.error)
+    return [response.text for response in responses]

@@ -1,10 +1,10 @@
-"""The rewards that need only a reply and its row."""
+"""The built-in rewards that need only a completion and its row: `math`, `exact`, `regex`, `format` and `length`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from nrl_api.errors import UserError, one_line
 from nrl_api.spec.rewards import Reward
 from nrl_trainer.models import thinking
 from nrl_trainer.rewards.marked_answer import UnclosedBoxError, marked_answer
@@ -16,126 +16,112 @@ from nrl_trainer.rewards.protocol import (
     Score,
     missing_answers_hint,
 )
+from nrl_trainer.rewards.user_pattern import DEFAULT_TIMEOUT_SECONDS, UserPattern
 
-NEED_ANSWERS = ("math", "exact")
-_SECONDS = 5
-
-
-class UserPattern:
-    """The user's, so it may backtrack without end on what a model writes."""
-
-    def __init__(self, reward: Reward, field: str) -> None:
-        import regex
-
-        self._seconds = reward.timeout_seconds or _SECONDS
-        try:
-            self._compiled = regex.compile(reward.pattern, regex.IGNORECASE if reward.ignore_case else 0)
-        except (regex.error, RecursionError) as error:
-            raise UserError(one_line(f"{field}: its pattern is not a regular expression: {error}; mend it")) from None
-
-    def is_in(self, text: str) -> bool:
-        return bool(self._compiled.search(text, timeout=self._seconds))
-
-    def last(self, text: str, start: int = 0) -> str | None:
-        """The first group that took part in the last match, or all of the match if there is no group.
-
-        It must lie at `start` or later, while the rest of the pattern may match before that.
-        """
-        for searched, first_index in ((text[start:], 0), (text, start)):
-            matches = list(self._compiled.finditer(searched, timeout=self._seconds))
-            for group in range(1, self._compiled.groups + 1) or [0]:
-                if matches and matches[-1].start(group) >= first_index:
-                    return str(matches[-1][group])
-        return None
+ANSWER_REWARDS = ("math", "exact")  # They compare a completion with its row's answer.
 
 
 @dataclass(frozen=True)
 class BuiltInReward:
-    grade: Callable[[RewardInput], float]
-    needs_answers: bool
+    """A `RewardFn` that scores each completion by itself, with one of nrl's own functions."""
+
+    compute: Callable[[RewardInput], float]
+    needs_answers: bool = False
 
     @classmethod
-    def of(cls, reward: Reward, field: str, longest_reply: int, beside: Sequence[Reward]) -> "BuiltInReward":
-        """`beside` are the rewards of its list, whose `format` says which tags the completions have."""
-        if reward.name in NEED_ANSWERS:
-            return cls(_AnswerGrader(reward, field, beside), needs_answers=True)
-        return cls(_grade(reward, field, longest_reply), needs_answers=False)
+    def from_spec(
+        cls, reward: Reward, field: str, max_completion_tokens: int, siblings: Sequence[Reward]
+    ) -> "BuiltInReward":
+        """Builds the reward. `siblings` are the rewards of its list, whose `format` says which tags completions use."""
+        if reward.name in ANSWER_REWARDS:
+            return cls(_AnswerMatcher(reward, field, siblings), needs_answers=True)
+        if reward.name == "regex":
+            pattern = UserPattern(reward, field)
+            return cls(lambda reward_input: pattern.occurs_in(reward_input.text))
+        if reward.name == "format":
+            return cls(partial(_has_format, reward.think_tag or "think", reward.answer_tag))
+        return cls(partial(_length_penalty, reward.target_tokens or 0, max_completion_tokens))
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
-        return (
-            [f"needs answers; {missing_answers_hint(columns, field)}"]
-            if self.needs_answers and "answer" not in columns
-            else []
-        )
+        if self.needs_answers and "answer" not in columns:
+            return [f"needs answers; {missing_answers_hint(columns, field)}"]
+        return []
 
-    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
-        return [self._outcome(entry) for entry in entries]
+    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+        return [self._outcome(reward_input) for reward_input in inputs]
 
-    def _outcome(self, entry: RewardInput) -> RewardOutcome:
+    def _outcome(self, reward_input: RewardInput) -> RewardOutcome:
         try:
-            return Score(float(self.grade(entry)))
+            return Score(float(self.compute(reward_input)))
         except Exception as error:  # noqa: BLE001 - sympy can raise anything, and each error is reported
             return RewardFailure.of(error)
 
 
-class _AnswerGrader:
-    """`math` and `exact`. A completion that is truncated, or whose thinking never closes, has no answer."""
+class _AnswerMatcher:
+    """Computes `math` and `exact`. A completion that is truncated, or whose thinking never closes, has no answer."""
 
-    def __init__(self, reward: Reward, field: str, beside: Sequence[Reward]) -> None:
+    def __init__(self, reward: Reward, field: str, siblings: Sequence[Reward]) -> None:
         self._reward = reward
         self._pattern = UserPattern(reward, field) if reward.pattern else None
-        self._marks = [thinking.ThinkingMarks.of_tag(other.think_tag) for other in beside if other.think_tag]
-        self._answer_tags = [other.answer_tag for other in beside if other.answer_tag]
+        self._think_tags = [thinking.Marks.of_tag(sibling.think_tag) for sibling in siblings if sibling.think_tag]
+        self._answer_tags = [sibling.answer_tag for sibling in siblings if sibling.answer_tag]
         if reward.name == "math":
             from nrl_trainer.rewards import maths  # It takes a second, which a run without it need not pay.
 
             self._is_right = maths.is_right
 
-    def __call__(self, entry: RewardInput) -> bool:
-        answer = entry.answer
-        start = thinking.answer_start(entry.text, starts_in_thinking=entry.starts_in_thinking, own_marks=self._marks)
-        if entry.truncated or start is None:
+    def __call__(self, reward_input: RewardInput) -> bool:
+        answer = reward_input.answer
+        text = reward_input.text
+        start = thinking.answer_start(
+            text, starts_in_thinking=reward_input.starts_in_thinking, own_marks=self._think_tags
+        )
+        if reward_input.truncated or start is None:
             return False
         if self._reward.name == "math":
-            seconds = self._reward.timeout_seconds or _SECONDS
-            return self._is_right(entry.text[start:], answer, seconds, self._answer_tags)
-        return any(self._is_exact(given, answer) for given in self._readings(entry.text, start))
+            seconds = self._reward.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+            return self._is_right(text[start:], answer, seconds, self._answer_tags)
+        return any(self._equals_answer(candidate, answer) for candidate in self._exact_candidates(text, start))
 
-    def _readings(self, text: str, start: int) -> list[str]:
-        """For `exact`: what the pattern finds, or else all after the thinking and what is marked in that."""
+    def _exact_candidates(self, text: str, start: int) -> list[str]:
+        """Returns what the pattern finds, or else all text after the thinking and the answer that is marked in it."""
         if self._pattern:
-            matched = self._pattern.last(text, start)
-            return [] if matched is None else [matched]
+            captured = self._pattern.last_capture(text, start)
+            return [] if captured is None else [captured]
         try:
             marked = marked_answer(text[start:], self._answer_tags)
         except UnclosedBoxError:
             marked = None
         return [text[start:], marked.text] if marked else [text[start:]]
 
-    def _is_exact(self, given: str, answer: Any) -> bool:
-        fold = str.casefold if self._reward.ignore_case else str
-        accepted = answer if isinstance(answer, list) else [answer]
-        return any(fold(given.strip()) == fold(str(one).strip()) for one in accepted)
+    def _equals_answer(self, candidate: str, answer: Any) -> bool:
+        fold_case = str.casefold if self._reward.ignore_case else str
+        accepted_answers = answer if isinstance(answer, list) else [answer]
+        return any(fold_case(candidate.strip()) == fold_case(str(accepted).strip()) for accepted in accepted_answers)
 
 
-def _grade(reward: Reward, field: str, longest_reply: int) -> Callable[[RewardInput], float]:
-    if reward.name == "regex":
-        pattern = UserPattern(reward, field)
-        return lambda entry: pattern.is_in(entry.text)
-    if reward.name == "format":
-        think = reward.think_tag or "think"
-        return lambda entry: _is_in_form(f"<{think}>" * entry.starts_in_thinking + entry.text, think, reward.answer_tag)
-    return lambda entry: -abs(len(entry.tokens) - (reward.target_tokens or 0)) / longest_reply
+def _length_penalty(target_tokens: int, max_completion_tokens: int, reward_input: RewardInput) -> float:
+    return -abs(len(reward_input.tokens) - target_tokens) / max_completion_tokens
 
 
-def _is_in_form(text: str, think: str, answer: str | None) -> bool:
-    tags = [f"<{end}{tag}>" for tag in (think, answer) if tag for end in ("", "/")]
-    pieces = []
+def _has_format(think_tag: str, answer_tag: str | None, reward_input: RewardInput) -> bool:
+    """Whether the completion is `<think>a</think>b`, or with an answer tag `<think>a</think><answer>b</answer>`."""
+    rest = reward_input.text
+    if reward_input.starts_in_thinking:
+        rest = f"<{think_tag}>{rest}"
+    tags = [f"<{think_tag}>", f"</{think_tag}>"]
+    must_have_text = [False, True, True]  # For each segment before, between and after the tags.
+    if answer_tag:
+        tags += [f"<{answer_tag}>", f"</{answer_tag}>"]
+        must_have_text = [False, True, False, True, False]
+
+    segments = []
     for tag in tags:
-        before, found, text = text.partition(tag)
-        if not found:
+        if tag not in rest:
             return False
-        pieces.append(before)
-    pieces.append(text)
-    filled = [False, True, False, True, False] if answer else [False, True, True]
-    return [bool(piece.strip()) for piece in pieces] == filled and not any(t in p for t in tags for p in pieces)
+        segment, _, rest = rest.partition(tag)
+        segments.append(segment)
+    segments.append(rest)
+    has_text = [bool(segment.strip()) for segment in segments]
+    has_stray_tag = any(tag in segment for tag in tags for segment in segments)
+    return has_text == must_have_text and not has_stray_tag

@@ -1,4 +1,4 @@
-"""The user's reward functions."""
+"""Calls the user's reward functions, and checks what they return."""
 
 import asyncio
 import copy
@@ -15,6 +15,7 @@ from nrl_api.spec.rewards import Reward
 from nrl_trainer import debugging, user_code
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryModelClient
 from nrl_trainer.rewards.call_log import CallLog
+from nrl_trainer.rewards.calling_conventions import convention_of
 from nrl_trainer.rewards.protocol import (
     AuxiliaryTransports,
     RewardFailure,
@@ -24,159 +25,181 @@ from nrl_trainer.rewards.protocol import (
     missing_answers_hint,
 )
 from nrl_trainer.rewards.results import SCORE, numeric_metrics
-from nrl_trainer.rewards.signatures import signature_of
-from nrl_trainer.rewards.time_limit import overdue, time_limit
+from nrl_trainer.rewards.time_limit import time_limit, timeout_error
 
-_MODELS = "auxiliary_models"
-_AT_ONCE = 128  # Calls of an async function.
+_MODELS_ARGUMENT = "auxiliary_models"
+_MAX_CONCURRENT_CALLS = 128  # Of an async function.
+
+_Batch = list[RewardInput]  # The completions of one call.
+_CallResult = list[RewardOutcome] | RewardFailure
 
 
 class FunctionReward:
+    """A `RewardFn` that calls a user's function, plain or async, in TRL's or verl's calling convention."""
+
     def __init__(self, reward: Reward, function: Callable[..., Any], field: str) -> None:
         self.function = function
         self._reward = reward
         self._args = reward.args or {}
-        self._signature = signature_of(function)
-        self._named = list(inspect.signature(function).parameters)
-        self.asks_models = _MODELS in self._named
-        for name in sorted(self._args.keys() - user_code.accepted_arguments(function, self._args).keys()):
-            raise UserError(one_line(f"{field}: does not take the argument {name}; {suggestion(name, self._named)}"))
-        for name in sorted(self._args.keys() & {*self._signature.names, *self._signature.for_the_call, _MODELS}):
-            raise UserError(f"{field}: nrl gives it {name}; remove that from args")
+        self._convention = convention_of(function)
+        self._parameter_names = list(inspect.signature(function).parameters)
+        self.uses_auxiliary_models = _MODELS_ARGUMENT in self._parameter_names
+        self._require_valid_args(field)
 
     def takes(self, name: str) -> bool:
-        """Whether it has a parameter of that name."""
-        return name in self._named
+        """Whether the function has a parameter of that name."""
+        return name in self._parameter_names
 
     def problems(self, columns: Sequence[str], field: str) -> list[str]:
-        ours = [name for name in self._signature.names if name != self._signature.answer or "answer" in columns]
-        ours += self._signature.for_the_call
-        offered = [*(name for name in columns if name != "prompt"), *ours, *self._args, _MODELS]
-        found = []
+        convention = self._convention
+        offered = [name for name in columns if name != "prompt"]
+        offered += [name for name in convention.names if name != convention.answer_name or "answer" in columns]
+        offered += [*convention.per_call_names, *self._args, _MODELS_ARGUMENT]
+        problems = []
         for parameter in user_code.required_parameters(self.function):
-            if (name := parameter.name) not in offered:
-                way_out = (
-                    missing_answers_hint(columns, field)
-                    if name == self._signature.answer
-                    else suggestion(name, offered)
-                )
-                found.append(f"takes {name}, which the data does not have; {way_out}")
+            name = parameter.name
+            if name not in offered:
+                is_answer = name == convention.answer_name
+                hint = missing_answers_hint(columns, field) if is_answer else suggestion(name, offered)
+                problems.append(f"takes {name}, which the data does not have; {hint}")
             elif parameter.kind is parameter.POSITIONAL_ONLY:
-                found.append(f"takes {name} only by position, and is called with names; remove the /")
-        return found
+                problems.append(f"takes {name} only by position, and is called with names; remove the /")
+        return problems
 
-    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
-        """A call for many replies that fails is made for each group and then for each reply, to find those at fault."""
-        found: dict[int, RewardOutcome] = {}
-        parts = [list(entries)] if self._signature.batched else [[each] for each in entries]
-        while parts:
-            tried = zip(parts, self._try_all(parts, models), strict=True)
-            parts = []
-            for part, result in tried:
+    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+        """Scores the inputs. A call that fails is repeated on smaller batches, to find the completions at fault."""
+        outcomes: dict[int, RewardOutcome] = {}  # By the `id` of each input.
+        batches = [list(inputs)] if self._convention.batched else [[reward_input] for reward_input in inputs]
+        while batches:
+            retries = []
+            for batch, result in zip(batches, self._call_all(batches, models), strict=True):
                 if not isinstance(result, RewardFailure):
-                    found.update(zip(map(id, part), result, strict=True))
-                elif len(part) == 1:
-                    found[id(part[0])] = result
+                    outcomes.update(zip(map(id, batch), result, strict=True))
+                elif len(batch) == 1:
+                    outcomes[id(batch[0])] = result
                 else:
-                    groups = [list(group) for _, group in groupby(part, lambda each: each.group)]
-                    parts += groups if len(groups) > 1 else [[each] for each in part]
-        return [found[id(each)] for each in entries]
+                    retries += _split(batch)
+            batches = retries
+        return [outcomes[id(reward_input)] for reward_input in inputs]
 
-    def _try_all(
-        self, parts: list[list[RewardInput]], models: AuxiliaryTransports
-    ) -> list[list[RewardOutcome] | RewardFailure]:
+    def _require_valid_args(self, field: str) -> None:
+        accepted = user_code.accepted_arguments(self.function, self._args)
+        if unknown := self._args.keys() - accepted.keys():
+            name = min(unknown)
+            hint = suggestion(name, self._parameter_names)
+            raise UserError(one_line(f"{field}: does not take the argument {name}; {hint}"))
+        reserved = {*self._convention.names, *self._convention.per_call_names, _MODELS_ARGUMENT}
+        if clashing := self._args.keys() & reserved:
+            raise UserError(f"{field}: nrl gives it {min(clashing)}; remove that from args")
+
+    def _call_all(self, batches: list[_Batch], models: AuxiliaryTransports) -> list[_CallResult]:
         if inspect.iscoroutinefunction(self.function):
-            return _run(self._try_together(parts, models))  # type: ignore[no-any-return]
-        return [self._try(part, models) for part in parts]
+            return _run_to_completion(self._call_concurrently(batches, models))  # type: ignore[no-any-return]
+        return [self._call(batch, models) for batch in batches]
 
-    def _try(self, part: list[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome] | RewardFailure:
+    def _call(self, batch: _Batch, models: AuxiliaryTransports) -> _CallResult:
         seconds = self._reward.timeout_seconds
-        failures = list[RewardFailure]()
-        arguments = self._begin(part, models, call_log := CallLog())
-        with _noting(failures):
+        failures: list[RewardFailure] = []
+        call_log = CallLog()
+        arguments = self._prepare_call(batch, models, call_log)
+        with _recording_failure(failures):
             with time_limit(debugging.debug_timeout(seconds)) if seconds else nullcontext():
                 result = self.function(**arguments)
-                result = _run(result) if inspect.isawaitable(result) else result  # Of a plain decorator's wrapper.
-            return self._read(result, len(part), call_log)
+                if inspect.isawaitable(result):  # An async function in a plain decorator's wrapper.
+                    result = _run_to_completion(result)
+            return self._parse_result(result, len(batch), call_log)
         return failures[0]
 
-    async def _try_together(
-        self, parts: list[list[RewardInput]], models: AuxiliaryTransports
-    ) -> list[list[RewardOutcome] | RewardFailure]:
-        room = asyncio.Semaphore(_AT_ONCE)
+    async def _call_concurrently(self, batches: list[_Batch], models: AuxiliaryTransports) -> list[_CallResult]:
+        semaphore = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
         seconds = self._reward.timeout_seconds
 
-        async def one(part: list[RewardInput]) -> list[RewardOutcome] | RewardFailure:
+        async def call(batch: _Batch) -> _CallResult:
             failures: list[RewardFailure] = []
-            async with room:
-                arguments = self._begin(part, models, call_log := CallLog())
-                with _noting(failures):
-                    async with asyncio.timeout(seconds and debugging.debug_timeout(seconds)) as limit:
+            async with semaphore:
+                call_log = CallLog()
+                arguments = self._prepare_call(batch, models, call_log)
+                with _recording_failure(failures):
+                    async with asyncio.timeout(seconds and debugging.debug_timeout(seconds)) as timeout:
                         result = await self.function(**arguments)
-                    if not limit.expired():  # Or it has swallowed the cancellation.
-                        return self._read(result, len(part), call_log)
-            return RewardFailure.of(overdue(seconds)) if seconds and limit.expired() else failures[0]
+                    if not timeout.expired():  # Otherwise the function has swallowed the cancellation.
+                        return self._parse_result(result, len(batch), call_log)
+            if seconds and timeout.expired():
+                return RewardFailure.of(timeout_error(seconds))
+            return failures[0]
 
-        return await asyncio.gather(*map(one, parts))
+        return await asyncio.gather(*map(call, batches))
 
-    def _begin(self, part: list[RewardInput], models: AuxiliaryTransports, call_log: CallLog) -> dict[str, Any]:
-        """A function that draws random numbers gets the same ones in any process, and after a resume."""
-        import numpy
-        import torch
+    def _prepare_call(self, batch: _Batch, models: AuxiliaryTransports, call_log: CallLog) -> dict[str, Any]:
+        """Seeds the global random generators, and returns the call's arguments."""
+        seed = batch[0].seed % 2**32
+        _seed_global_generators(seed)
+        offered = self._convention.arguments(batch, self._parameter_names) | copy.deepcopy(self._args)
+        per_call_values = (batch[0].trainer_state, call_log.log_metric, call_log.log_extra)
+        offered |= zip(self._convention.per_call_names, per_call_values, strict=False)
+        arguments = user_code.accepted_arguments(self.function, offered)
+        if self.uses_auxiliary_models:
+            clients = {name: AuxiliaryModelClient(transport, seed) for name, transport in models.items()}
+            arguments[_MODELS_ARGUMENT] = clients
+        return arguments
 
-        seed = part[0].seed % 2**32
-        random.seed(seed)
-        numpy.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        arguments = self._signature.arguments(part, self._named) | copy.deepcopy(self._args)
-        values = (part[0].trainer_state, call_log.log_metric, call_log.log_extra)
-        arguments |= zip(self._signature.for_the_call, values, strict=False)
-        asked = (
-            {_MODELS: {name: AuxiliaryModelClient(each, seed) for name, each in models.items()}}
-            if self.asks_models
-            else {}
-        )
-        return user_code.accepted_arguments(self.function, arguments) | asked
-
-    def _read(self, result: Any, count: int, call_log: CallLog) -> list[RewardOutcome]:
-        batched = self._signature.batched
+    def _parse_result(self, result: Any, count: int, call_log: CallLog) -> list[RewardOutcome]:
+        """Returns an outcome for each of the call's `count` completions."""
+        batched = self._convention.batched
         try:
-            read = [_numbers(each) for each in (result if batched else [result])]
+            parsed = [_score_and_metrics(item) for item in (result if batched else [result])]
         except (TypeError, ValueError, KeyError):
-            read = []
-        if len(read) != count or (batched and isinstance(result, str | dict)):
-            wanted = f"a list of {count} numbers" if batched else "a number, or a dict with one under score"
-            raise _Misshapen(
-                one_line(f"the reward {self._reward.name} must return {wanted}, but returned {result!r}", 400)
+            parsed = []
+        if len(parsed) != count or (batched and isinstance(result, str | dict)):
+            expected = f"a list of {count} numbers" if batched else "a number, or a dict with one under score"
+            raise _MalformedResult(
+                one_line(f"the reward {self._reward.name} must return {expected}, but returned {result!r}", 400)
             )
         for column, values in call_log.columns.items():
             if len(values) != count:
                 problem = f"must give log_extra {count} values for {column}, but gave {len(values)}"
-                raise _Misshapen(one_line(f"the reward {self._reward.name} {problem}"))
-        logged_curves = call_log.curves
+                raise _MalformedResult(one_line(f"the reward {self._reward.name} {problem}"))
+        logged_metrics = call_log.metrics
         outcomes: list[RewardOutcome] = []
-        for index, (value, curves) in enumerate(read):
+        for index, (value, metrics) in enumerate(parsed):
             logged = {column: values[index] for column, values in call_log.columns.items()}
-            outcomes.append(None if value is None else Score(value, logged_curves | curves, logged))
+            outcomes.append(None if value is None else Score(value, logged_metrics | metrics, logged))
         return outcomes
 
 
-class _Misshapen(UserError):
-    """It would be no different for other replies."""
+class _MalformedResult(UserError):
+    """A function returned the wrong shape. That ends the run, since it would be no different for other completions."""
 
 
-def _numbers(result: Any) -> tuple[float | None, dict[str, float]]:
-    """The reward, and the numbers that are only for curves."""
+def _split(batch: _Batch) -> list[_Batch]:
+    """Splits a batch into its groups, or a single group into its completions."""
+    groups = [list(group) for _, group in groupby(batch, lambda reward_input: reward_input.group)]
+    return groups if len(groups) > 1 else [[reward_input] for reward_input in batch]
+
+
+def _seed_global_generators(seed: int) -> None:
+    """Makes a function that draws random numbers get the same ones in any process, and after a resume."""
+    import numpy
+    import torch
+
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _score_and_metrics(result: Any) -> tuple[float | None, dict[str, float]]:
+    """Splits the result for one completion into the reward and the numbers that are only metrics."""
     values = dict(result) if isinstance(result, Mapping) else {SCORE: result}
     score = values.pop(SCORE)
-    return None if score is None else float(score), numeric_metrics(values)
+    return (None if score is None else float(score)), numeric_metrics(values)
 
 
 @contextmanager
-def _noting(failures: list[RewardFailure]) -> Iterator[None]:
+def _recording_failure(failures: list[RewardFailure]) -> Iterator[None]:
+    """Swallows an error of the user's function, and appends it to `failures`."""
     try:
         yield
-    except _Misshapen as error:
+    except _MalformedResult as error:
         raise UserError(*error.problems) from None
     except SystemExit as error:  # Code that the model wrote and the reward ran may ask for this.
         failure = RuntimeError(f"it raised {error!r}")
@@ -187,14 +210,14 @@ def _noting(failures: list[RewardFailure]) -> Iterator[None]:
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for good, since a client that a module keeps is bound to the loop that first used it."""
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the process's one loop for rewards. A client that a module keeps is bound to the first loop it used."""
     return asyncio.new_event_loop()
 
 
-def _run(work: Awaitable[Any]) -> Any:
-    task = asyncio.ensure_future(work, loop=_loop())
+def _run_to_completion(awaitable: Awaitable[Any]) -> Any:
+    task = asyncio.ensure_future(awaitable, loop=_event_loop())
     try:
-        return _loop().run_until_complete(task)
+        return _event_loop().run_until_complete(task)
     finally:
         task.cancel()

@@ -18,26 +18,30 @@ class UnclosedBoxError(Exception):
 
 
 class MarkedAnswer(NamedTuple):
+    """The text that a completion marks as its answer."""
+
     text: str
     boxed: bool  # Then it is LaTeX. What the other marks hold may also be a sentence.
 
 
 def marked_answer(text: str, tags: Sequence[str] = ()) -> MarkedAnswer | None:
-    """What the last mark holds. `tags` are further names for `<answer>`, outside of which nothing counts."""
+    """Returns what the last mark holds. `tags` are further names for `<answer>`, outside of which nothing counts."""
     tagged = _within_tags(text, tags)
     searched = text if tagged is None else tagged
     boxes = _boxes(searched)
     numbers = list(_HASHES_AND_NUMBER.finditer(searched))
-    if boxes and not (numbers and numbers[-1].start() > boxes[-1].end):
+    number_follows_box = boxes and numbers and numbers[-1].start() > boxes[-1].end
+    if boxes and not number_follows_box:
         return MarkedAnswer(_last_answer(boxes, searched), boxed=True)
-    at_the_end = None if boxes else _HASHES_AT_THE_END.search(searched)
-    if at_the_end or numbers:
-        return MarkedAnswer((at_the_end or numbers[-1])[1].strip(), boxed=False)
+    if not boxes and (last_line := _HASHES_AT_THE_END.search(searched)):
+        return MarkedAnswer(last_line[1].strip(), boxed=False)
+    if numbers:
+        return MarkedAnswer(numbers[-1][1].strip(), boxed=False)
     return None if tagged is None else MarkedAnswer(tagged.strip(), boxed=False)
 
 
 def _within_tags(text: str, tags: Sequence[str] = ()) -> str | None:
-    """What the last `<answer>` holds, or None if there is no such tag. A stop string may have taken its end."""
+    """Returns what the last `<answer>` holds, or None if there is none. A stop string may have removed its end tag."""
     start, tag = max((text.rfind(f"<{tag}>"), tag) for tag in ("answer", *tags))
     if start < 0:
         return None
@@ -51,7 +55,7 @@ class _Box(NamedTuple):
 
 
 def _boxes(text: str) -> list[_Box]:
-    """The outermost ones that hold something. An empty one only repeats the prompt's instruction."""
+    """Returns the outermost boxes that hold something. An empty one only repeats the prompt's instruction."""
     closing_of = _closing_braces(text)
     openings = list(_BOX.finditer(text))
     if openings and openings[-1].end() - 1 not in closing_of:
@@ -67,7 +71,7 @@ def _boxes(text: str) -> list[_Box]:
 
 
 def _closing_braces(text: str) -> dict[int, int]:
-    """For the index of each opening brace, that of the brace which closes it."""
+    """Maps the index of each opening brace to that of the brace which closes it."""
     closing_of = {}
     still_open = []
     for brace in _BRACE.finditer(text):
@@ -79,7 +83,7 @@ def _closing_braces(text: str) -> dict[int, int]:
 
 
 def _last_answer(boxes: list[_Box], text: str) -> str:
-    """The last box, with those that it is listed with. So several guesses in a row equal none of them."""
+    """Returns the last box together with those that it is listed with, so that several guesses equal none of them."""
     first = len(boxes) - 1
     while first and _BETWEEN_BOXES.fullmatch(text, boxes[first - 1].end, boxes[first].start):
         first -= 1

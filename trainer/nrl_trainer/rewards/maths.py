@@ -37,31 +37,32 @@ _LATEX_WORD = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end|operatorname)\s*\{
 _PROSE = re.compile(r"[a-zA-Z]{3}|\b(?:is|so|it|of)\b|\$|\\[(\[]|\n")
 _STATES_THE_ANSWER = re.compile(r"\banswer\b[^.,\n]{0,40}?(?:\bis\b|\bbe\b|[:=])", re.IGNORECASE)
 _STATEMENTS_TRIED = 3
-_ROW_SECONDS = 5  # For reading a row's answer.
+_ROW_ANSWER_SECONDS = 5
 
 
 def is_right(text: str, answer: object, seconds: int, tags: Sequence[str] = ()) -> bool:
-    """`text` is what follows the thinking. `answer` may be a list of answers, of which one is enough."""
+    """Whether `text`, which follows the thinking, gives the answer. Of a list of answers, one is enough."""
+    accepted_answers = answer if isinstance(answer, list) else [answer]
     try:
-        expected = [_expected(str(one).strip()) for one in (answer if isinstance(answer, list) else [answer])]
-        return _is_among(text, expected, seconds, tags)
+        expected = [_parse_row_answer(str(accepted).strip()) for accepted in accepted_answers]
+        return _matches_any(text, expected, seconds, tags)
     except TimeoutException as error:  # A BaseException, which would end the run where it should count as an error.
         raise TimeoutError("math-verify ran out of time") from error
 
 
-def _is_among(text: str, expected: list[Parsed], seconds: int, tags: Sequence[str]) -> bool:
+def _matches_any(text: str, expected: list[Parsed], seconds: int, tags: Sequence[str]) -> bool:
     try:
-        given = _read(text, seconds, tags)
-        return any(_equal(one, given, seconds) for one in expected)
+        actual = _parse_completion(text, seconds, tags)
+        return any(_equal(accepted, actual, seconds) for accepted in expected)
     except (UnclosedBoxError, ValueError, TypeError, ArithmeticError, AttributeError):
         return False  # The text has no answer that sympy can make anything of.
 
 
 @lru_cache(maxsize=4096)
-def _expected(answer: str) -> Parsed:
-    """Takes a solution with a marked result, or the bare result."""
+def _parse_row_answer(answer: str) -> Parsed:
+    """Parses a row's answer, which is a solution with a marked result, or the bare result."""
     try:
-        parsed = _read_marked(marked_answer(answer) or MarkedAnswer(answer, boxed=False), _ROW_SECONDS)
+        parsed = _parse_marked(marked_answer(answer) or MarkedAnswer(answer, boxed=False), _ROW_ANSWER_SECONDS)
     except UnclosedBoxError:
         parsed = []
     if not parsed:
@@ -69,18 +70,18 @@ def _expected(answer: str) -> Parsed:
     return parsed
 
 
-def _read(text: str, seconds: int, tags: Sequence[str]) -> Parsed:
+def _parse_completion(text: str, seconds: int, tags: Sequence[str]) -> Parsed:
     if marked := marked_answer(text, tags):
-        return _read_marked(marked, seconds)
+        return _parse_marked(marked, seconds)
     if "\\" in text and not _is_prose(text):
-        return _read_latex(text, seconds)
-    return _read_prose(text, seconds)
+        return _parse_latex(text, seconds)
+    return _parse_prose(text, seconds)
 
 
-def _read_marked(marked: MarkedAnswer, seconds: int) -> Parsed:
+def _parse_marked(marked: MarkedAnswer, seconds: int) -> Parsed:
     if marked.boxed or not _is_prose(marked.text):
-        return _read_latex(marked.text, seconds)
-    return _read_prose(marked.text, seconds) or _read_latex(marked.text, seconds)
+        return _parse_latex(marked.text, seconds)
+    return _parse_prose(marked.text, seconds) or _parse_latex(marked.text, seconds)
 
 
 def _is_prose(text: str) -> bool:
@@ -88,7 +89,7 @@ def _is_prose(text: str) -> bool:
     return bool(_PROSE.search(_LATEX_WORD.sub(" ", text.strip())))
 
 
-def _read_latex(formula: str, seconds: int) -> Parsed:
+def _parse_latex(formula: str, seconds: int) -> Parsed:
     formula = formula.strip().strip("*").removesuffix(".")
     if _SPACED_THOUSANDS.fullmatch(formula):
         formula = re.sub(_THOUSANDS_SPACE, "", formula)
@@ -100,8 +101,11 @@ def _read_latex(formula: str, seconds: int) -> Parsed:
     return [reading for spelling in spellings for reading in _parse(f"\\boxed{{{spelling}}}", seconds)]
 
 
-def _read_prose(text: str, seconds: int) -> Parsed:
-    """The last stated answer, or else the last formula. math-verify alone would take "to answer this, add 3" for 3."""
+def _parse_prose(text: str, seconds: int) -> Parsed:
+    """Parses the last stated answer, or else the last formula.
+
+    math-verify alone would take "to answer this, add 3" for 3.
+    """
     text = _with_plain_numbers(text)
     statements = list(_STATES_THE_ANSWER.finditer(text))[-_STATEMENTS_TRIED:]
     for statement in reversed(statements):
@@ -111,6 +115,7 @@ def _read_prose(text: str, seconds: int) -> Parsed:
 
 
 def _without_anchors(text: str) -> str:
+    """Replaces the word after which math-verify looks for an answer."""
     return re.sub("answer", "result", text, flags=re.IGNORECASE)
 
 
@@ -130,20 +135,24 @@ def _with_plain_numbers(text: str) -> str:
     return _POWER_OF_TEN.sub(written_out, _E_NOTATION.sub(written_out, text))
 
 
-def _equal(expected: Parsed, given: Parsed, seconds: int) -> bool:
-    """math-verify rounds to a number of decimals, so what passes is tried again with enough for the smallest number."""
-    if not verify(expected, given, float_rounding=_DIGITS, timeout_seconds=seconds, raise_on_error=True):
+def _equal(expected: Parsed, actual: Parsed, seconds: int) -> bool:
+    """Whether the two are equal.
+
+    math-verify rounds to a number of decimals, so what passes is tried again with enough for the smallest number.
+    """
+    if not verify(expected, actual, float_rounding=_DIGITS, timeout_seconds=seconds, raise_on_error=True):
         return False
     with time_limit(seconds):
-        zeros = max((_leading_zeros(number) for side in (*expected, *given) for number in _numbers(side)), default=0)
+        numbers = (number for expression in (*expected, *actual) for number in _numbers(expression))
+        zeros = max(map(_leading_zeros, numbers), default=0)
     if not zeros:
         return True
     precision = {"float_rounding": _DIGITS + zeros, "numeric_precision": _WORKING_DIGITS + zeros}
-    return bool(verify(expected, given, **precision, timeout_seconds=seconds, raise_on_error=True))
+    return bool(verify(expected, actual, **precision, timeout_seconds=seconds, raise_on_error=True))
 
 
 def _numbers(expression: Any) -> Iterator[Any]:
-    """Its largest parts that have no variable."""
+    """Yields the expression's largest parts that have no variable."""
     if getattr(expression, "is_number", False):
         yield expression
         return
@@ -153,6 +162,6 @@ def _numbers(expression: Any) -> Iterator[Any]:
 
 
 def _leading_zeros(number: Any) -> int:
-    """Those between the point and its first other digit."""
+    """Counts the zeros between the decimal point and the number's first other digit."""
     size = abs(number.doit().evalf())
     return max(0, -Decimal(str(size)).adjusted() - 1) if size.is_Float and size else 0

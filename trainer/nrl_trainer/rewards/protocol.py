@@ -1,4 +1,4 @@
-"""What every kind of reward takes and gives."""
+"""What every kind of reward takes and returns."""
 
 import math
 import traceback
@@ -13,7 +13,7 @@ from nrl_trainer.rewards.auxiliary_client import AuxiliaryTransport
 
 @dataclass(frozen=True)
 class TrainerState:
-    """Where the run stands, under the names of transformers' class of this name."""
+    """The run's progress as TRL's reward functions expect it, with the fields of transformers' class of this name."""
 
     global_step: int = 0  # The steps that are done.
     max_steps: int = 0
@@ -22,31 +22,34 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class RewardInput:
-    """An episode, as rewards see it."""
+    """One episode with its prompt, as rewards see it."""
 
-    group: int  # Its prompt's place in the batch.
+    group: int  # The index of its prompt in the batch.
     seed: int
     source: str  # The path of its data set.
     prompt: str | Messages
     columns: dict[str, Any]
     text: str
     messages: Messages | None
-    tokens: list[int]  # The model's own.
+    tokens: list[int]  # Only those that the model generated.
     truncated: bool
     starts_in_thinking: bool
     trainer_state: TrainerState
 
     @property
     def answer(self) -> Any:
-        if (answer := self.columns.get("answer")) in (None, ""):
+        answer = self.columns.get("answer")
+        if answer in (None, ""):
             raise ValueError("the row has no answer")
         return answer
 
 
 @dataclass(frozen=True)
 class Score:
+    """What one reward gave one completion, before the reward's weight."""
+
     value: float
-    extras: dict[str, float] = field(default_factory=dict)  # For curves only.
+    metrics: dict[str, float] = field(default_factory=dict)  # Reported, but no part of the reward.
     logged: dict[str, Any] = field(default_factory=dict)  # By `log_extra`.
 
     def __post_init__(self) -> None:
@@ -55,11 +58,13 @@ class Score:
 
 
 class RemoteRewardError(Exception):
-    """Holds the traceback as text."""
+    """Stands for an error in a reward pod, and holds its traceback as text."""
 
 
 @dataclass(frozen=True)
 class RewardFailure:
+    """The error that a reward raised on a completion."""
+
     summary: str
     error: Exception
 
@@ -68,19 +73,23 @@ class RewardFailure:
         return cls(one_line(f"{type(error).__name__}: {error}"), error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A user's exception may not survive pickling, and its traceback never does."""
-        return RewardFailure, (self.summary, RemoteRewardError("\n" + "".join(traceback.format_exception(self.error))))
+        """Pickles the error as text: a user's exception may not survive pickling, and its traceback never does."""
+        traceback_text = "".join(traceback.format_exception(self.error))
+        return RewardFailure, (self.summary, RemoteRewardError(f"\n{traceback_text}"))
 
 
-RewardOutcome = Score | RewardFailure | None  # None is TRL's way to say that a reward does not apply to a reply.
-AuxiliaryTransports = Mapping[str, AuxiliaryTransport]
+RewardOutcome = Score | RewardFailure | None  # None is TRL's way to say that a reward does not apply to a completion.
+AuxiliaryTransports = Mapping[str, AuxiliaryTransport]  # By the name of each auxiliary model.
 
 
 class RewardFn(Protocol):
-    def problems(self, columns: Sequence[str], field: str) -> list[str]:
-        """With the data set `field`, which has `columns`. Each follows the reward's name."""
+    """One entry of a list of rewards, loaded."""
 
-    def __call__(self, entries: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]: ...
+    def problems(self, columns: Sequence[str], field: str) -> list[str]:
+        """Returns why it cannot score the data set `field`, which has `columns`. Each text follows its name."""
+
+    def __call__(self, inputs: Sequence[RewardInput], models: AuxiliaryTransports) -> list[RewardOutcome]:
+        """Returns an outcome for each input, in order."""
 
 
 def missing_answers_hint(columns: Sequence[str], field: str) -> str:

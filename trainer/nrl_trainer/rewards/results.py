@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 SCORE = "score"
-MAX_MAGNITUDE = 1e30  # Of a reward or a curve's value, so that their sums fit in float32 and their squares in float64.
+MAX_MAGNITUDE = 1e30  # Of a reward or a metric, so that their sums fit in float32 and their squares in float64.
 
 
 def numeric_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
-    """The numbers among them that are finite and not too large, under names that a curve may have."""
+    """Returns the values that are finite numbers and not too large, under names that a metric may have."""
     import numpy
 
     return {
-        re.sub(r"[^-\w.]", "_", str(key), flags=re.ASCII)[:63]: float(value)
+        _metric_name(key): float(value)
         for key, value in values.items()
         if isinstance(value, numbers.Real | numpy.bool_) and abs(float(value)) <= MAX_MAGNITUDE
     }
+
+
+def _metric_name(key: object) -> str:
+    return re.sub(r"[^-\w.]", "_", str(key), flags=re.ASCII)[:63]

@@ -1,4 +1,4 @@
-"""All rewards of a run, loaded into one process."""
+"""Loads a run's rewards into one process, and runs them there."""
 
 from collections.abc import Sequence
 from contextlib import chdir
@@ -16,58 +16,69 @@ from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports, RewardFn, RewardInput, RewardOutcome
 
-JobOutcomes = list[list[RewardOutcome]]  # For each reward of a list, and each entry.
+JobOutcomes = list[list[RewardOutcome]]  # Indexed by the reward, and then by the input.
 
 
 @dataclass(frozen=True)
 class ScoringJob:
-    field: str  # That of the list of rewards, under `spec`.
-    entries: Sequence[RewardInput]
+    """Completions that are to be scored by one list of rewards."""
+
+    list_field: str  # The field of that list, under `spec`.
+    inputs: Sequence[RewardInput]
 
 
 @dataclass(frozen=True)
 class CodePaths:
-    project: Path  # Rewards are imported from here.
-    workdir: Path  # And run here.
+    """The folder that rewards are imported from, and the one that they run in."""
+
+    project: Path
+    workdir: Path
 
 
 @dataclass(frozen=True)
 class RewardSet:
-    folders: CodePaths
-    graders: dict[str, list[RewardFn]]  # As `spec.reward_lists`.
+    """All rewards of a run, loaded. The driver has one, and so has each reward worker."""
+
+    paths: CodePaths
+    reward_fns: dict[str, list[RewardFn]]  # With the keys and the order of `spec.reward_lists`.
 
     @classmethod
-    def load(cls, spec: TrainingSpec, folders: CodePaths) -> "RewardSet":
-        lists = spec.reward_lists.items()
-        return cls(folders, {field: [load(each, field, spec, folders) for each in some] for field, some in lists})
+    def load(cls, spec: TrainingSpec, paths: CodePaths) -> "RewardSet":
+        reward_fns = {
+            list_field: [load_reward(reward, list_field, spec, paths) for reward in rewards]
+            for list_field, rewards in spec.reward_lists.items()
+        }
+        return cls(paths, reward_fns)
 
-    def grade(self, job: ScoringJob, models: AuxiliaryTransports) -> JobOutcomes:
+    def run(self, job: ScoringJob, models: AuxiliaryTransports) -> JobOutcomes:
+        """Calls each reward of the job's list on the job's inputs."""
         try:
-            with chdir(self.folders.workdir):
-                return [grader(job.entries, models) for grader in self.graders[job.field]]
+            with chdir(self.paths.workdir):
+                return [reward_fn(job.inputs, models) for reward_fn in self.reward_fns[job.list_field]]
         except AuxiliaryEngineLost as lost:
-            how = failures.describe(lost.__cause__ or lost)
-            cause = how.cause if how.cause and how.cause.budget else Cause.CRASHED
-            message = f"an engine of spec.auxiliaryModels failed: {how.message}"
-            raise RetryableError(message, cause, how.address) from lost.__cause__
+            failure = failures.describe(lost.__cause__ or lost)
+            cause = failure.cause if failure.cause and failure.cause.budget else Cause.CRASHED
+            message = f"an engine of spec.auxiliaryModels failed: {failure.message}"
+            raise RetryableError(message, cause, failure.address) from lost.__cause__
 
 
-def load(reward: Reward, field: str, spec: TrainingSpec, folders: CodePaths) -> RewardFn:
-    """`field` is that of its list."""
-    subject = f"spec.{field}: {reward.curve}"
+def load_reward(reward: Reward, list_field: str, spec: TrainingSpec, paths: CodePaths) -> RewardFn:
+    """Loads one entry of the list of rewards at `list_field`."""
+    field = f"spec.{list_field}: {reward.curve}"
     models = spec.auxiliary_models or []
     if reward.name == "judge":
-        return JudgeReward(reward, subject, reward.model or models[0].name)
+        return JudgeReward(reward, field, reward.model or models[0].name)
     if reward.name in BUILT_IN:
-        longest = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
-        return BuiltInReward.of(reward, subject, longest, spec.reward_lists[field])
-    with chdir(folders.workdir):
-        function = FunctionReward(reward, user_code.load(reward.name, folders.project, subject), subject)
-    if function.asks_models and not models:
-        raise UserError(f"{subject}: takes auxiliary_models, and there are none; add spec.auxiliaryModels")
-    return function
+        max_completion_tokens = spec.data.max_tokens if spec.workflow else spec.rollout.max_new_tokens
+        return BuiltInReward.from_spec(reward, field, max_completion_tokens, spec.reward_lists[list_field])
+    with chdir(paths.workdir):
+        reward_fn = FunctionReward(reward, user_code.load(reward.name, paths.project, field), field)
+    if reward_fn.uses_auxiliary_models and not models:
+        raise UserError(f"{field}: takes auxiliary_models, and there are none; add spec.auxiliaryModels")
+    return reward_fn
 
 
-def reward_list_field(spec: TrainingSpec, field: str) -> str:
-    """The field of the rewards for the data set `field`."""
-    return own if (own := f"data.{field}.rewards") in spec.reward_lists else "rewards"
+def reward_list_field(spec: TrainingSpec, data_field: str) -> str:
+    """Returns the field of the rewards that score a data set: the set's own list, or else the run's."""
+    list_field = f"data.{data_field}.rewards"
+    return list_field if list_field in spec.reward_lists else "rewards"

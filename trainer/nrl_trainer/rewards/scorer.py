@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError, one_line
@@ -24,118 +25,151 @@ from nrl_trainer.rewards.reward_set import JobOutcomes, RewardSet, ScoringJob, r
 from nrl_trainer.samples import derive_seed
 
 log = logging.getLogger(__name__)
-_TOLERATED_SHARE = 0.5
-Marks = list[tuple[Reward, RewardOutcome]]  # Of one episode.
+_MAX_DROPPED_SHARE = 0.5  # Of a step's episodes. Past it, the attempt fails.
+
+EpisodeScores = list[tuple[Reward, RewardOutcome]]  # What each reward made of one episode.
+JobRunner = Callable[[Sequence[ScoringJob]], list[JobOutcomes]]
 
 
 class Scorer:
+    """Gives each episode the weighted sum of its rewards, which run in this process or in the reward pods."""
+
     def __init__(
         self,
         spec: TrainingSpec,
-        panel: RewardSet,
+        reward_set: RewardSet,
         fingerprint: str = "",
-        files: Mapping[str, AuxiliaryModelInfo] | None = None,
+        auxiliary_info: Mapping[str, AuxiliaryModelInfo] | None = None,
     ) -> None:
-        """`files` are the auxiliary models', by name."""
         self._spec = spec
-        self.panel = panel
-        self.fingerprint = fingerprint
-        self.files = files or {}
-        self._grade: Callable[[Sequence[ScoringJob]], list[JobOutcomes]]
-        self.serve_here({})
+        self.reward_set = reward_set
+        self.fingerprint = fingerprint  # Of the user's reward code and the auxiliary models' commits.
+        self.auxiliary_info = auxiliary_info or {}  # By the name of each model.
+        self._run_jobs: JobRunner
+        self.run_in_process({})
 
-    def serve_here(self, models: AuxiliaryTransports) -> None:
-        self._grade = lambda jobs: [self.panel.grade(job, models) for job in jobs]
+    def run_in_process(self, models: AuxiliaryTransports) -> None:
+        """Makes the rewards run in this process from now on, with these auxiliary models."""
+        self._run_jobs = lambda jobs: [self.reward_set.run(job, models) for job in jobs]
 
-    def serve_elsewhere(self, grade: Callable[[Sequence[ScoringJob]], list[JobOutcomes]]) -> None:
-        self._grade = grade
+    def run_remotely(self, run_jobs: JobRunner) -> None:
+        """Hands all scoring to `run_jobs` from now on."""
+        self._run_jobs = run_jobs
 
     def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrainerState) -> list[Group]:
-        """Leaves out each episode that a reward failed on or that none applied to. Fails if that is most of them."""
-        wanted = {at: group for at, group in enumerate(groups) if len(group.episodes) >= max(at_least, 1)}
-        marks = self.marks(wanted, seed, state)
-        scored = []
-        for at, group in wanted.items():
-            episodes = [episode for episode in map(with_reward, group.episodes, marks[at]) if episode]
-            if len(episodes) >= max(at_least, 1):
-                scored.append(replace(group, episodes=episodes))
-        rows = [(group.prompt.where, each) for at, group in wanted.items() for each in marks[at]]
-        _report(rows, sum(len(group.episodes) for group in scored))
-        if not scored:
-            raise RetryableError(f"errors have left no prompt with {at_least} replies to compare; the log has them")
-        return scored
+        """Returns the groups with their rewards.
 
-    def marks(self, groups: dict[int, Group], seed: int, state: TrainerState) -> dict[int, list[Marks]]:
-        """What each reward made of each episode, for groups by their places in the batch."""
-        lists = self._spec.reward_lists
-        by_set = dict[str, list[RewardInput]]()
-        for at, group in groups.items():
-            by_set.setdefault(group.prompt.field, []).extend(self._entries(at, group, seed, state))
-        jobs = [ScoringJob(reward_list_field(self._spec, field), entries) for field, entries in by_set.items()]
-        jobs = [job for job in jobs if job.field in lists]
-        marks = dict[int, list[Marks]]()
-        for job, grades in zip(jobs, self._grade(jobs), strict=True):
-            for entry, outcomes in zip(job.entries, zip(*grades, strict=True), strict=True):
-                marks.setdefault(entry.group, []).append(list(map(_bounded, lists[job.field], outcomes)))
-        return {at: marks.get(at) or [[] for _ in group.episodes] for at, group in groups.items()}
+        An episode that a reward failed on, or that none applied to, is dropped, and so is a group that is left with
+        fewer than `at_least` episodes. It raises if that is most of the episodes.
+        """
+        min_group_size = max(at_least, 1)
+        large_enough = {index: group for index, group in enumerate(groups) if len(group.episodes) >= min_group_size}
+        scores = self.scores(large_enough, seed, state)
+        scored_groups = []
+        scores_by_row = []
+        for index, group in large_enough.items():
+            episodes = [episode for episode in map(with_reward, group.episodes, scores[index]) if episode]
+            if len(episodes) >= min_group_size:
+                scored_groups.append(replace(group, episodes=episodes))
+            scores_by_row += [(group.prompt.where, episode_scores) for episode_scores in scores[index]]
+        _report_failures(scores_by_row, num_kept=sum(len(group.episodes) for group in scored_groups))
+        if not scored_groups:
+            raise RetryableError(f"errors have left no prompt with {at_least} completions to compare; the log has them")
+        return scored_groups
 
-    def _entries(self, at: int, group: Group, seed: int, state: TrainerState) -> Iterator[RewardInput]:
+    def scores(self, groups: dict[int, Group], seed: int, state: TrainerState) -> dict[int, list[EpisodeScores]]:
+        """Returns what each reward made of each episode. Groups go by their indices in the batch, here and there."""
+        reward_lists = self._spec.reward_lists
+        jobs = self._jobs(groups, seed, state)
+        scores: dict[int, list[EpisodeScores]] = {}
+        for job, outcomes_by_reward in zip(jobs, self._run_jobs(jobs), strict=True):
+            outcomes_by_input = zip(*outcomes_by_reward, strict=True)
+            for reward_input, outcomes in zip(job.inputs, outcomes_by_input, strict=True):
+                episode_scores = list(map(_fail_if_too_large, reward_lists[job.list_field], outcomes))
+                scores.setdefault(reward_input.group, []).append(episode_scores)
+        # A group that only its workflow scores is in no job.
+        return {index: scores.get(index) or [[] for _ in group.episodes] for index, group in groups.items()}
+
+    def _jobs(self, groups: dict[int, Group], seed: int, state: TrainerState) -> list[ScoringJob]:
+        """Returns a job for each data set that has rewards."""
+        inputs_by_set: dict[str, list[RewardInput]] = {}
+        for index, group in groups.items():
+            inputs_by_set.setdefault(group.prompt.field, []).extend(self._reward_inputs(index, group, seed, state))
+        jobs = [ScoringJob(reward_list_field(self._spec, field), inputs) for field, inputs in inputs_by_set.items()]
+        return [job for job in jobs if job.list_field in self._spec.reward_lists]
+
+    def _reward_inputs(self, group_index: int, group: Group, seed: int, state: TrainerState) -> Iterator[RewardInput]:
         prompt = group.prompt
         data_set = self._spec.data.sets.get(prompt.field)  # A run that learns from a buffer names none.
-        for place, episode in enumerate(group.episodes):
-            tokens: list[int] = []
-            for reply in (sample.completion for sample in episode.samples):
-                tokens += reply.tokens if reply.loss_mask is None else compress(reply.tokens, reply.loss_mask)
+        for episode_index, episode in enumerate(group.episodes):
             yield RewardInput(
-                group=at,
-                seed=derive_seed(seed, at, place),
+                group=group_index,
+                seed=derive_seed(seed, group_index, episode_index),
                 source=data_set.path if data_set else "",
                 prompt=prompt.content,
                 columns=prompt.columns,
                 text=episode.text,
                 messages=episode.messages,
-                tokens=tokens,
+                tokens=_generated_tokens(episode),
                 truncated=episode.truncated,
                 starts_in_thinking=episode.starts_in_thinking,
                 trainer_state=state,
             )
 
 
-def _bounded(reward: Reward, outcome: RewardOutcome) -> tuple[Reward, RewardOutcome]:
-    """A score that is too large to compute with is a failure of the reward, as an infinite one is."""
+def with_reward(episode: Episode, episode_scores: EpisodeScores) -> Episode | None:
+    """Returns the episode with its total reward and its parts, or None if a reward failed on it or none applies."""
+    if any(isinstance(outcome, RewardFailure) for _, outcome in episode_scores):
+        return None
+    applied = [(reward, outcome) for reward, outcome in episode_scores if isinstance(outcome, Score)]
+    if not applied and episode.reward is None:
+        return None
+    parts = dict(episode.parts)
+    if episode_scores and episode.reward is not None:
+        parts[SCORE] = episode.reward  # The workflow's own, which the sum would hide.
+    extra: dict[str, Any] = {}
+    for reward, score in applied:
+        parts[reward.curve] = score.value
+        parts |= {f"{reward.curve}.{name}": value for name, value in score.metrics.items()}
+        extra |= score.logged
+    total = (episode.reward or 0.0) + sum(reward.weight * score.value for reward, score in applied)
+    return replace(episode, reward=total, parts=parts, extra=extra)
+
+
+def _generated_tokens(episode: Episode) -> list[int]:
+    tokens: list[int] = []
+    for sample in episode.samples:
+        completion = sample.completion
+        if completion.loss_mask is None:
+            tokens += completion.tokens
+        else:
+            tokens += compress(completion.tokens, completion.loss_mask)
+    return tokens
+
+
+def _fail_if_too_large(reward: Reward, outcome: RewardOutcome) -> tuple[Reward, RewardOutcome]:
+    """Turns a score that is too large to compute with into a failure of the reward, as an infinite one is."""
     if isinstance(outcome, Score) and abs(outcome.value) * max(1, abs(reward.weight)) > MAX_MAGNITUDE:
         problem = f"it returned {outcome.value:g}, which with the weight {reward.weight:g} is past ±{MAX_MAGNITUDE:g}"
         return reward, RewardFailure.of(ValueError(f"{problem}; scale it down"))
     return reward, outcome
 
 
-def with_reward(episode: Episode, marks: Marks) -> Episode | None:
-    """None if a reward failed on it, or if none applies."""
-    scores = [(reward, outcome) for reward, outcome in marks if isinstance(outcome, Score)]
-    if any(isinstance(outcome, RewardFailure) for _, outcome in marks) or (not scores and episode.reward is None):
-        return None
-    parts = dict(episode.parts)
-    if marks and episode.reward is not None:
-        parts[SCORE] = episode.reward  # The workflow's own, which the sum would hide.
-    for reward, score in scores:
-        parts |= {reward.curve: score.value} | {f"{reward.curve}.{key}": each for key, each in score.extras.items()}
-    total = (episode.reward or 0.0) + sum(reward.weight * score.value for reward, score in scores)
-    extra = {column: value for _, score in scores for column, value in score.logged.items()}
-    return replace(episode, reward=total, parts=parts, extra=extra)
-
-
-def _report(rows: list[tuple[str, Marks]], kept: int) -> None:
-    failed: dict[str, list[tuple[str, RewardFailure]]] = {}
-    for where, marks in rows:
-        for reward, outcome in marks:
+def _report_failures(scores_by_row: list[tuple[str, EpisodeScores]], num_kept: int) -> None:
+    """Logs each reward that failed, or raises if too few episodes were kept. Each episode comes with its row's name."""
+    failures_by_label: dict[str, list[tuple[str, RewardFailure]]] = {}
+    for row, episode_scores in scores_by_row:
+        for reward, outcome in episode_scores:
             if isinstance(outcome, RewardFailure):
-                failed.setdefault(reward.curve, []).append((where, outcome))
-    too_few = kept < (1 - _TOLERATED_SHARE) * len(rows)
-    for curve, failures in sorted(failed.items(), key=lambda item: -len(item[1])):
-        (where, first) = failures[0]
-        summary = f"the reward {curve} failed on {len(failures)} of {len(rows)} replies"
+                failures_by_label.setdefault(reward.curve, []).append((row, outcome))
+    total = len(scores_by_row)
+    too_few = num_kept < (1 - _MAX_DROPPED_SHARE) * total
+    most_failures_first = sorted(failures_by_label.items(), key=lambda item: -len(item[1]))
+    for label, failures in most_failures_first:
+        row, first = failures[0]
+        summary = f"the reward {label} failed on {len(failures)} of {total} completions"
         if too_few:
             raise RetryableError(one_line(f"{summary}: {first.summary}")) from first.error
-        log.warning("This step goes on although %s; the first is to %s", summary, where, exc_info=first.error)
+        log.warning("This step goes on although %s; the first is to %s", summary, row, exc_info=first.error)
     if too_few:
-        raise UserError(f"only {kept} of {len(rows)} replies can be compared; all rewards gave None for the others")
+        raise UserError(f"only {num_kept} of {total} completions can be compared; all rewards gave None for the others")
