@@ -126,7 +126,7 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
         envFrom=[{"secretRef": {"name": "test-reason"}}],
         retries={"application": 1},
     )
-    words = "the reward mounted:broken failed on 12 of 12 replies: RuntimeError: the grader is down: *************"
+    words = "the reward mounted:broken failed on 12 of 12 completions: RuntimeError: the grader is down: *************"
     assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
     status = run.status
     assert (status["phase"], status["message"]) == ("Failed", f"{words} (1 of 1 application retries used)")

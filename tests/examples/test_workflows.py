@@ -7,7 +7,7 @@ from itertools import groupby
 
 import pytest
 
-from nrl_trainer.buffers.rows import decode
+from nrl_trainer.buffers.serialization import decode_group
 from tests.support.common import outcome
 from tests.support.example_launching import launch
 from tests.support.tool_model import EXAMPLE, tool_model
@@ -32,7 +32,7 @@ def play(folder, manifest, output, *settings):
 
 def episodes(directory, step):
     rows = map(json.loads, (directory.path / f"buffer/steps/step-{step}.jsonl").read_text().splitlines())
-    return [episode for row in rows if row["data"] for episode in decode(row["data"]).episodes]
+    return [episode for row in rows if row["data"] for episode in decode_group(row["data"]).episodes]
 
 
 def require_masked_results(directory, folder, step):

@@ -1,4 +1,4 @@
-"""The user's code and data, as the driver has them."""
+"""Brings the user's code, packages and data files into the driver's pod."""
 
 import logging
 import os
@@ -18,13 +18,15 @@ from nrl_api.storage.code_folder import LIBRARIES, PACKAGES, CodeFolder, search_
 from nrl_pod import packages
 
 log = logging.getLogger(__name__)
-_AGAIN = "--staged"
+_RESTARTED_FLAG = "--staged"
 
 
 @dataclass(frozen=True)
 class CodeSnapshot:
+    """Where the copies of the user's code and data are, and what went wrong in fetching them."""
+
     project: Path | None = None  # Rewards are imported from here.
-    workdir: Path | None = None  # And run here.
+    workdir: Path | None = None  # Rewards run here.
     copies: Mapping[str, Path] = field(default_factory=dict)  # Of data sets and the chat template, by their paths.
     commit: str | None = None
     import_paths: tuple[str, ...] = ()
@@ -32,45 +34,52 @@ class CodeSnapshot:
     problems: tuple[str, ...] = ()
 
     @classmethod
-    def prepare(cls, assignment: TrainingJobConfig, doing: Callable[[str], None]) -> "CodeSnapshot":
-        """Starts this process anew if libraries are to be overridden, since it has imported some already."""
-        code = assignment.spec.code or Code()
-        folder = CodeFolder.in_pod_folder(assignment.door)
+    def prepare(cls, job_config: TrainingJobConfig, set_message: Callable[[str], None]) -> "CodeSnapshot":
+        """Fetches the code and installs the packages.
+
+        If libraries are to be overridden it starts this process anew, since that has imported some already.
+        """
+        code = job_config.spec.code or Code()
+        folder = CodeFolder.in_pod_folder(job_config.door)
         problems: list[str] = []
         project = None
         paths = []
-        if _AGAIN not in sys.argv:
-            with _noting(problems):
-                code_fetch.stage(assignment)
+        restarted = _RESTARTED_FLAG in sys.argv
+        if not restarted:
+            with _collecting_problems(problems):
+                code_fetch.stage(job_config)
             if code.packages and not folder.packages.is_dir():
-                doing(f"Installing {', '.join(code.packages)}")
-                with _noting(problems):
-                    log.info("Installed %s", ", ".join(packages.install(code.packages, folder)) or "nothing new")
-                    code_fetch.keep_packages(assignment, packages.archive_file(folder))
-        with _noting(problems):
+                set_message(f"Installing {', '.join(code.packages)}")
+                with _collecting_problems(problems):
+                    installed = packages.install(code.packages, folder)
+                    log.info("Installed %s", ", ".join(installed) or "nothing new")
+                    code_fetch.keep_packages(job_config, packages.archive_file(folder))
+        with _collecting_problems(problems):
             project = folder.project(code.path)
-        with _noting(problems):
+        with _collecting_problems(problems):
             paths = folder.import_paths(code.libraries or ())
-        if paths and not problems and _AGAIN not in sys.argv:
+        if paths and not problems and not restarted:
             os.environ["PYTHONPATH"] = search_path(paths, os.environ.get("PYTHONPATH"))
-            os.execv(sys.executable, [*sys.orig_argv, _AGAIN])
+            os.execv(sys.executable, [*sys.orig_argv, _RESTARTED_FLAG])
+        dependency_folders = [folder.path / LIBRARIES, folder.path / PACKAGES]
         return cls(
             project=project,
             copies=folder.copies,
-            workdir=Path.cwd() if assignment.local and not (code.git or code.path) else project,
+            workdir=Path.cwd() if job_config.local and not (code.git or code.path) else project,
             commit=folder.commit,
             import_paths=tuple(paths),
-            worker_folders=tuple(path for part in (LIBRARIES, PACKAGES) if (path := folder.path / part).is_dir()),
+            worker_folders=tuple(path for path in dependency_folders if path.is_dir()),
             problems=tuple(problems),
         )
 
     def copy_of(self, source: DataSet) -> Path | None:
-        """Its file, its folder or the folder in which its glob starts, if `launch` has frozen it."""
+        """Returns the copy that `launch` made of a data set's file, its folder, or the folder where its glob starts."""
         return self.copies.get(source.path)
 
 
 @contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
+def _collecting_problems(problems: list[str]) -> Iterator[None]:
+    """Keeps the user's mistakes for the preflight, which reports them along with all others."""
     try:
         yield
     except RetryableError:

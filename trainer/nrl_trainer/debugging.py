@@ -1,4 +1,4 @@
-"""The trainer's side of `spec.debug`: which processes pause, after which errors, and the time-outs that then wait."""
+"""The trainer's side of `spec.debug`: which processes pause, after which errors, and the timeouts that then wait."""
 
 import functools
 import inspect
@@ -15,38 +15,40 @@ from nrl_pod import stacks
 from nrl_pod.debugger import hook
 from nrl_trainer import failures
 
-Kind = TypeVar("Kind", bound=type)
+ActorClass = TypeVar("ActorClass", bound=type)
 SETUP_HOOK = f"{hook.__name__}.{hook.install.__name__}"  # Ray runs it in each worker before it imports the actor.
 _LONGEST_PAUSE_SECONDS = 14 * 86400  # As milliseconds, it still fits in 31 bits.
 
 
 class PausableClock:
-    """Stands still while any process of the run is paused. Only the driver's knows of that."""
+    """A monotonic clock that stands still while any process of the run is paused. Only the driver's is told of that."""
 
     def __init__(self) -> None:
-        self._state: tuple[float, float | None] = (0.0, None)  # The seconds lost, and the time at which it stands.
+        # The seconds spent in pauses, and the reading at which it stands. One tuple, since other threads read it.
+        self._state: tuple[float, float | None] = (0.0, None)
 
     def now(self) -> float:
-        lost, standing = self._state
-        return time.monotonic() - lost if standing is None else standing
+        paused_seconds, paused_at = self._state
+        return time.monotonic() - paused_seconds if paused_at is None else paused_at
 
-    def set_paused(self, still: bool) -> None:
-        if still != (self._state[1] is not None):
+    def set_paused(self, paused: bool) -> None:
+        was_paused = self._state[1] is not None
+        if paused != was_paused:
             now = self.now()
-            self._state = (time.monotonic() - now, now if still else None)
+            self._state = (time.monotonic() - now, now if paused else None)
 
 
 CLOCK = PausableClock()
 
 
-def configure(assignment: JobConfig) -> None:
-    """In the driver, before anything reads a time-out."""
-    debugged = assignment.spec.debug and assignment.purpose == "training"
-    os.environ[hook.FOLDER_VARIABLE] = assignment.door if debugged else ""
+def configure(job_config: JobConfig) -> None:
+    """Turns debugging on or off for the run. The driver calls it before anything reads a timeout."""
+    debugged = job_config.spec.debug and job_config.purpose == "training"
+    os.environ[hook.FOLDER_VARIABLE] = job_config.door if debugged else ""
 
 
 def actor_environment() -> dict[str, str]:
-    """For the actors."""
+    """Returns the environment variables that pass the driver's setting on to the actors."""
     if not hook.enabled():
         return {hook.FOLDER_VARIABLE: ""}
     return {
@@ -56,11 +58,15 @@ def actor_environment() -> dict[str, str]:
 
 
 def debug_timeout(seconds: int) -> int:
-    """For a library's time-out, which cannot be made to wait. The watch still catches a hang."""
+    """Returns the value for a library's timeout: `seconds`, or in a debugged run one that outlasts any pause.
+
+    Such a timeout cannot be made to stand still. The watchdog still catches a hang.
+    """
     return _LONGEST_PAUSE_SECONDS if hook.enabled() else seconds
 
 
 def vllm_options() -> dict[str, object]:
+    """Returns the engine arguments that keep vLLM from timing out during a pause."""
     names = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")
     return dict.fromkeys(names, _LONGEST_PAUSE_SECONDS) if hook.enabled() else {}
 
@@ -72,23 +78,28 @@ def register_process(folder: Path, title: str) -> None:
 
 
 def post_mortem(error: Exception) -> None:
-    if hook.enabled() and (traced := failures.error_to_trace(error)) and not _is_echo(error):
+    """Pauses at the error in a debugged run, unless it is a plain mistake of the user's or began in another process."""
+    if not hook.enabled():
+        return
+    traced = failures.error_to_trace(error)
+    if traced and not _is_secondary_error(error):
         hook.post_mortem(traced)
 
 
-def with_post_mortem(kind: Kind) -> Kind:
-    """For an actor's class: an error in one of its methods pauses before Ray takes it to the driver."""
-    for name, method in list(vars(kind).items()) if hook.enabled() else ():
-        if inspect.isfunction(method) and not name.startswith("_"):
-            setattr(kind, name, _examining(method))
-    return kind
+def with_post_mortem(actor_class: ActorClass) -> ActorClass:
+    """Decorates an actor's class, so that an error in a public method pauses before Ray takes it to the driver."""
+    if hook.enabled():
+        for name, method in list(vars(actor_class).items()):
+            if inspect.isfunction(method) and not name.startswith("_"):
+                setattr(actor_class, name, _pausing_on_error(method))
+    return actor_class
 
 
-def _examining(method: Callable[..., Any]) -> Callable[..., Any]:
+def _pausing_on_error(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def call(*arguments: object, **named: object) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
-            return method(*arguments, **named)
+            return method(*args, **kwargs)
         except Exception as error:
             post_mortem(error)
             raise
@@ -96,8 +107,9 @@ def _examining(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _is_echo(error: Exception) -> bool:
-    """Of what happened in another process. Ray is known by name, since its import may be what failed."""
-    through_ray = any(kind.__module__ == "ray.exceptions" for kind in type(error).__mro__)
+def _is_secondary_error(error: Exception) -> bool:
+    """Whether the error only follows from what happened in another process."""
+    # Ray is known by name, since its import may be what failed.
+    through_ray = any(base.__module__ == "ray.exceptions" for base in type(error).__mro__)
     given_up = isinstance(error, ConnectionAbortedError | Superseded)
     return through_ray or given_up or failures.describe(error).cause in (Cause.CRASHED, Cause.STALLED)

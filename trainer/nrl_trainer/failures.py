@@ -1,4 +1,4 @@
-"""From an exception to the cause that the operator acts on. Imports nothing heavy, as that may be what failed."""
+"""Turns an exception into the cause that the operator acts on. It imports nothing heavy, as that may have failed."""
 
 import errno
 import re
@@ -21,65 +21,79 @@ _NETWORK_ERRORS = re.compile(
 )
 # Of an actor that could not even be made, Ray passes on only the traceback's text.
 _QUOTED_SETUP_ERROR = re.compile(rf"^{re.escape(SetupError.__module__)}\.SetupError: (.+)", re.MULTILINE)
+_ACTOR_ADDRESS = re.compile(r"\bip(?:=|: )([0-9a-f.:]+)")  # As Ray's errors give it.
 
 
 def unwrap(error: BaseException) -> BaseException:
-    """Ray wraps what an actor raised."""
+    """Returns what an actor raised if Ray has wrapped it, and otherwise the error itself."""
     inner = getattr(error, "cause", None)
     return inner if isinstance(inner, BaseException) else error
 
 
 def error_to_trace(error: BaseException) -> BaseException | None:
-    """The part that deserves a traceback."""
+    """Returns the error whose traceback is worth showing. For a user's mistake that is only its cause, if any."""
     return error.__cause__ if isinstance(unwrap(error), UserError) else error
 
 
 def describe(error: BaseException) -> AttemptEnded:
+    """Returns the result of an attempt that this error has ended."""
     inner = unwrap(error)
-    shown = error_to_trace(error)
     text = str(inner) if isinstance(inner, UserError) else f"{type(inner).__name__}: {inner}"
-    address = re.search(r"\bip(?:=|: )([0-9a-f.:]+)", str(error)) if inner is not error or "Actor" in text else None
+    came_from_actor = inner is not error or "Actor" in text
     if not isinstance(inner, UserError) and (quoted := _QUOTED_SETUP_ERROR.search(text)):
-        inner = SetupError(quoted[1])
         text = quoted[1]
+        inner = SetupError(text)
+
+    address = inner.address if isinstance(inner, RetryableError) else None
+    if came_from_actor and (actor_address := _ACTOR_ADDRESS.search(str(error))):
+        address = actor_address[1]
     problems = [one_line(problem) for problem in inner.problems] if isinstance(inner, UserError) else []
-    cause, signature = _cause(inner, known_faults.find("\n".join(problems) or text))
-    shown = shown.exceptions[0] if isinstance(shown, BaseExceptionGroup) else shown
-    lines = strip_ansi("".join(traceback.format_exception(shown))).splitlines() if shown else []
+    cause, fault = _classify(inner, known_faults.find("\n".join(problems) or text))
     several = len(problems) > 1
     return AttemptEnded(
         outcome="Failed",
         cause=cause,
         message=one_line(f"{len(problems)} problems: {text}" if several else text, 800),
-        address=address[1] if address else inner.address if isinstance(inner, RetryableError) else None,
-        last_lines=[line for line in lines if line.strip(" ^~")][-MAX_LAST_LINES:],
-        problems=_bounded(problems) if several else [],
-        signature=signature.name if signature else None,
+        address=address,
+        last_lines=_last_traceback_lines(error),
+        problems=_fit_to_status(problems) if several else [],
+        signature=fault.name if fault else None,
     )
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether the storage or the hub is away, so that the same may work later."""
+    """Whether the storage or the hub is unavailable, so that the same may work later."""
     return any(map(_is_outage, cause_chain(error)))
 
 
-def _bounded(problems: list[str]) -> list[str]:
+def _last_traceback_lines(error: BaseException) -> list[str]:
+    shown = error_to_trace(error)
+    if isinstance(shown, BaseExceptionGroup):
+        shown = shown.exceptions[0]
+    if not shown:
+        return []
+    lines = strip_ansi("".join(traceback.format_exception(shown))).splitlines()
+    return [line for line in lines if line.strip(" ^~")][-MAX_LAST_LINES:]
+
+
+def _fit_to_status(problems: list[str]) -> list[str]:
     kept = MAX_PROBLEMS - 1
     if len(problems) <= MAX_PROBLEMS:
         return problems
     return [*problems[:kept], f"and {len(problems) - kept} more, which the log has"]
 
 
-def _cause(error: BaseException, signature: KnownFault | None) -> tuple[Cause, KnownFault | None]:
+def _classify(error: BaseException, fault: KnownFault | None) -> tuple[Cause, KnownFault | None]:
+    """Returns the error's cause, and the known fault that its text matches unless that is beside the point."""
     if isinstance(error, RetryableError):
-        return error.kind, signature
+        return error.kind, fault
     if is_outage(error):
         return Cause.STORAGE, None
     if not isinstance(error, UserError):
-        return signature.cause if signature else Cause.EXCEPTION, signature
-    if signature and signature.cause in (Cause.GPU_FAULT, Cause.BAD_SETUP):
-        return signature.cause, signature
-    return Cause.BAD_SETUP if isinstance(error, SetupError) else Cause.BAD_INPUT, signature
+        return fault.cause if fault else Cause.EXCEPTION, fault
+    if fault and fault.cause in (Cause.GPU_FAULT, Cause.BAD_SETUP):
+        return fault.cause, fault
+    return Cause.BAD_SETUP if isinstance(error, SetupError) else Cause.BAD_INPUT, fault
 
 
 def _is_outage(error: BaseException) -> bool:
@@ -87,10 +101,12 @@ def _is_outage(error: BaseException) -> bool:
         return error.kind is Cause.STORAGE
     full_or_broken = isinstance(error, OSError) and error.errno in _STORAGE_ERRORS
     status = getattr(getattr(error, "response", None), "status_code", None) or 0
-    return full_or_broken or bool(_NETWORK_ERRORS.fullmatch(type(error).__name__)) or status == 429 or status >= 500
+    is_network_error = bool(_NETWORK_ERRORS.fullmatch(type(error).__name__))
+    return full_or_broken or is_network_error or status == 429 or status >= 500
 
 
 def cause_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, its `__cause__`, the cause of that, and so on."""
     while error:
         yield error
         error = error.__cause__

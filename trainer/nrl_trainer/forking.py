@@ -7,7 +7,7 @@ from functools import cache
 
 @cache
 def drop_rays_handler_in_children() -> None:
-    """A forked child inherits Ray's handlers of SIGTERM, which print a crash's stacks and act as if Ray must end."""
+    """Resets SIGTERM in forked children. Ray's inherited handlers print a crash's stacks and act as if Ray must end."""
     os.register_at_fork(after_in_child=_restore_sigterm)
 
 

@@ -14,5 +14,5 @@ def _settings(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_API_KEY", WANDB_KEY)
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-settings"))
     monkeypatch.setattr(group, "CLOSE_SECONDS", 300)
-    monkeypatch.setattr(client, "ANSWER_SECONDS", 300)
+    monkeypatch.setattr(client, "RESPONSE_SECONDS", 300)
     monkeypatch.setattr(client, "RETRY_SECONDS", (1,))

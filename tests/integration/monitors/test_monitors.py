@@ -52,7 +52,7 @@ def test_the_last_attempt_waits_for_a_monitor_that_is_slow(tmp_path, monkeypatch
 
 
 def test_one_that_does_not_answer_is_reported(tmp_path, monkeypatch, silent):
-    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(client, "RESPONSE_SECONDS", 0.05)
     attempt = Attempt(assignment(tmp_path, {"mlflow": {"url": silent[1]}}))
     until("the warning", lambda: attempt.warnings[-1], 30)
     assert attempt.close() == ["spec.monitors.mlflow is missing metrics: no answer in 0.05 s"]

@@ -138,7 +138,6 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(folder, finis
 @pytest.mark.slow
 def test_a_failing_reward_fails_the_run_with_its_error(folder, tmp_path):
     error = launch(folder, tmp_path, "rewards[0].name=graders:broken", "env=[{name: REASON, value: why}]", code=1)
-    assert (
-        error == "error: the reward graders:broken failed on 12 of 12 replies: RuntimeError: the grader is down: why\n"
-    )
+    summary = "the reward graders:broken failed on 12 of 12 completions"
+    assert error == f"error: {summary}: RuntimeError: the grader is down: why\n"
     assert 'graders.py", line' in Path(tmp_path, "logs/attempt-1.log").read_text()

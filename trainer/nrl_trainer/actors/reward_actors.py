@@ -26,7 +26,7 @@ def folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) 
 
     Reward pods need the project too. With `code.path` there is no copy of it here, and every pod has it already.
     """
-    project = CodeFolder.behind(job_config.door).path / PROJECT
+    project = CodeFolder.in_pod_folder(job_config.door).path / PROJECT
     if job_config.spec.cluster.rewards and project.is_dir():
         return (*code_snapshot.worker_folders, project)
     return code_snapshot.worker_folders
@@ -103,7 +103,7 @@ def _wait_for_auxiliary_slots(job_config: TrainingJobConfig, node_agents: NodeAg
         ready_slots = [
             slot
             for slot in placement.seats(role, pods, gpus_per_slot)
-            if not node_agents.is_leaving(slot.node) and node_agents.is_supplied(slot.node)
+            if not node_agents.is_leaving(slot.node) and node_agents.has_code(slot.node)
         ]
         if len(ready_slots) >= num_slots:
             return ready_slots[:num_slots]

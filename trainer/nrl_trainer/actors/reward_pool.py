@@ -113,7 +113,7 @@ class RewardPool:
         for slot in self._workers.keys() - slots:
             self._remove_worker(slot, "has left")
         for slot in slots:
-            if slot not in self._workers and self._node_agents.is_supplied(slot.node):
+            if slot not in self._workers and self._node_agents.has_code(slot.node):
                 actor = placement.seat(RewardWorker, slot).actor
                 self._workers[slot] = _WorkerState(actor, self._start_loading(actor))
 

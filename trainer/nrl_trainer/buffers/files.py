@@ -1,4 +1,9 @@
-"""A buffer as a folder: a header, a JSONL file for each step, and an index from positions to steps."""
+"""Stores a buffer as a folder.
+
+buffer.json          the header, which is written last and so commits a step
+steps/step-N.jsonl   the rows of step N
+index/K.json         page K of the index, which lists the step of each position
+"""
 
 import errno
 import json
@@ -21,111 +26,126 @@ from nrl_trainer.buffers.store import (
 )
 from nrl_trainer.failures import is_outage
 
-PAGE = 1024  # Positions in a file of the index. Part of the format.
-_HEADER = "buffer.json"
+PAGE_SIZE = 1024  # Positions in a file of the index. Part of the format.
+_HEADER_FILE = "buffer.json"
 _STEP_START = re.compile(rb'\{"step": \d+, "position": \d+, "episode": ')
 _PAGE_START = re.compile(rb"\[\d+(, \d+)*")
-_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class FileStore:
+    """A `BufferStore` in a folder, on a file system or in an object store."""
+
     def __init__(self, folder: Path) -> None:
-        self.where = str(folder)
+        self.location = str(folder)
         self._folder = folder
-        self._header = folder / _HEADER
+        self._header_file = folder / _HEADER_FILE
 
     def header(self) -> BufferHeader | None:
-        with self._translated():
+        with self._translating_errors():
             try:
-                return parse_header(json.loads(fs.read(self._header)), str(self._header))
+                return parse_header(json.loads(fs.read(self._header_file)), str(self._header_file))
             except ValueError:
-                return parse_header(None, str(self._header))
+                return parse_header(None, str(self._header_file))
             except FileNotFoundError:
-                self._require_no_stranger()
+                self._require_no_foreign_files()
         return None
 
     def require_writable(self) -> None:
-        with self._translated():
+        with self._translating_errors():
             if fs.on_disk(self._folder):
                 require_writable_folder(self._folder)
             else:
-                fs.replace(probe := self._draft(), b"\n")
+                probe = self._temporary_file()
+                fs.replace(probe, b"\n")
                 fs.remove(probe)
 
     def create(self, header: BufferHeader) -> None:
-        with self._translated():
+        with self._translating_errors():
             try:
                 self._create_exclusively(_dump(header))
             except OSError as error:
                 # Object stores differ in how they say that another run came first.
-                if fs.size(self._header) is not None:
+                if fs.size(self._header_file) is not None:
                     return
-                if error.errno not in _UNSUPPORTED:
+                if error.errno not in _NO_HARD_LINKS:
                     raise
-                fs.replace(self._header, _dump(header))
+                fs.replace(self._header_file, _dump(header))
 
-    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
-        with self._translated():
+    def commit(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
+        with self._translating_errors():
             if rows:
-                _require_ours(self._step(new.last_step), _STEP_START)
-                _write(self._step(new.last_step), "".join(json.dumps(row) + "\n" for row in rows).encode())
-                for page in _pages(range(old.size, new.size)):
-                    # A crash may have left more in it than the header counts.
-                    steps = self._steps_in(page, old.size - page * PAGE) if page * PAGE < old.size else []
-                    steps += [new.last_step] * (min(PAGE, new.size - page * PAGE) - len(steps))
-                    _require_ours(self._page(page), _PAGE_START)
-                    _write(self._page(page), json.dumps(steps).encode())
-            _write(self._header, _dump(new))
+                self._write_step(new.last_step, rows)
+                self._extend_index(old.size, new.size, new.last_step)
+            _write_durably(self._header_file, _dump(new))
 
     def read(self, positions: range) -> dict[int, str]:
         steps: set[int] = set()
-        with self._translated():
+        with self._translating_errors():
             for page in _pages(positions):
-                start, stop = (min(max(at - page * PAGE, 0), PAGE) for at in (positions.start, positions.stop))
+                page_start = page * PAGE_SIZE
+                start = max(positions.start - page_start, 0)
+                stop = min(positions.stop - page_start, PAGE_SIZE)
                 steps.update(self._steps_in(page, stop)[start:])
             return {position: data for step in steps for position, data in self._groups_of(step).items()}
 
+    def _write_step(self, step: int, rows: Sequence[EpisodeRow]) -> None:
+        file = self._step_file(step)
+        _require_not_foreign(file, _STEP_START)
+        _write_durably(file, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def _extend_index(self, old_size: int, new_size: int, step: int) -> None:
+        for page in _pages(range(old_size, new_size)):
+            page_start = page * PAGE_SIZE
+            # A crash may have left more in the page than the header counts.
+            steps = self._steps_in(page, old_size - page_start) if page_start < old_size else []
+            page_length = min(PAGE_SIZE, new_size - page_start)
+            steps += [step] * (page_length - len(steps))
+            _require_not_foreign(self._page_file(page), _PAGE_START)
+            _write_durably(self._page_file(page), json.dumps(steps).encode())
+
     def _create_exclusively(self, data: bytes) -> None:
         if not fs.on_disk(self._folder):
-            fs.create_object(self._header, data)
+            fs.create_object(self._header_file, data)
             return
-        fs.replace(draft := self._draft(), data)
+        temporary = self._temporary_file()
+        fs.replace(temporary, data)
         try:
-            self._header.hardlink_to(draft)  # Unlike a rename, it replaces nothing.
+            self._header_file.hardlink_to(temporary)  # Unlike a rename, it replaces nothing.
         finally:
-            draft.unlink()
+            temporary.unlink()
 
     def _groups_of(self, step: int) -> dict[int, str]:
-        with _counted(self._step(step)) as content:
+        with _reading_committed(self._step_file(step)) as content:
             rows = map(json.loads, content.splitlines())
             return {row["position"]: row["data"] for row in rows if row["episode"] == 0}
 
     def _steps_in(self, page: int, count: int) -> list[int]:
-        """The step of each of its first `count` positions."""
-        with _counted(self._page(page)) as content:
+        """Returns the step of each of the page's first `count` positions."""
+        with _reading_committed(self._page_file(page)) as content:
             steps = [int(step) for step in json.loads(content)[:count]]
         if len(steps) < count:
-            raise StoreDataMissing(f"the end of {self._page(page)}")
+            raise StoreDataMissing(f"the end of {self._page_file(page)}")
         return steps
 
-    def _require_no_stranger(self) -> None:
-        """Or a reader would wait in vain, and a writer would write among a user's files."""
+    def _require_no_foreign_files(self) -> None:
+        """Refuses a folder of other files, where a reader would wait in vain and a writer write among a user's."""
         names = {name for name in fs.names(self._folder) if not name.startswith(".")} - {"lost+found"}
-        if names and _HEADER not in names:
-            way_out = f"did you mean {self._folder / 'buffer'}?" if "run.yaml" in names else "choose another folder"
-            raise UserError(f"spec.buffer.path: {self._folder} holds files but no {_HEADER}; {way_out}")
+        if names and _HEADER_FILE not in names:
+            hint = f"did you mean {self._folder / 'buffer'}?" if "run.yaml" in names else "choose another folder"
+            raise UserError(f"spec.buffer.path: {self._folder} holds files but no {_HEADER_FILE}; {hint}")
 
-    def _step(self, step: int) -> Path:
+    def _step_file(self, step: int) -> Path:
         return self._folder / "steps" / f"step-{step}.jsonl"
 
-    def _page(self, page: int) -> Path:
+    def _page_file(self, page: int) -> Path:
         return self._folder / "index" / f"{page}.json"
 
-    def _draft(self) -> Path:
+    def _temporary_file(self) -> Path:
         return self._folder / f".{uuid.uuid4().hex}"
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             with fs.as_os_errors(self._folder):
                 yield
@@ -134,15 +154,15 @@ class FileStore:
         except OSError as error:
             if is_outage(error):
                 raise StoreUnavailable(str(error)) from None
-            way_out = "name a folder that the run's user may use"
+            hint = "name a folder that the run's user may use"
             if not fs.on_disk(self._folder):
-                way_out = "check the bucket, and the address and the keys in the store's variables"
-            raise UserError(one_line(f"spec.buffer.path: cannot use {self._folder}: {error}; {way_out}")) from None
+                hint = "check the bucket, and the address and the keys in the store's variables"
+            raise UserError(one_line(f"spec.buffer.path: cannot use {self._folder}: {error}; {hint}")) from None
 
 
 @contextmanager
-def _counted(file: Path) -> Iterator[bytes]:
-    """A file that the header says is there."""
+def _reading_committed(file: Path) -> Iterator[bytes]:
+    """Gives the contents of a file that the header counts. An error in parsing them means that it is damaged."""
     try:
         yield fs.read(file)
     except FileNotFoundError:
@@ -152,20 +172,21 @@ def _counted(file: Path) -> Iterator[bytes]:
 
 
 def _pages(positions: range) -> range:
-    return range(positions.start // PAGE, (positions.stop - 1) // PAGE + 1)
+    """Returns the pages of the index that cover these positions."""
+    return range(positions.start // PAGE_SIZE, (positions.stop - 1) // PAGE_SIZE + 1)
 
 
 def _dump(header: BufferHeader) -> bytes:
     return json.dumps(header.model_dump(), indent=2).encode() + b"\n"
 
 
-def _require_ours(file: Path, start: re.Pattern[bytes]) -> None:
-    """A file that a crash or a rewind has left may be overwritten. It is known by how it begins."""
+def _require_not_foreign(file: Path, start: re.Pattern[bytes]) -> None:
+    """Refuses to overwrite a user's file. One that a crash or a rewind has left is known by how it begins."""
     with suppress(FileNotFoundError):
         if not start.match(fs.read_range(file, 0, 100)):
             raise ForeignFileError(file)
 
 
-def _write(file: Path, data: bytes) -> None:
+def _write_durably(file: Path, data: bytes) -> None:
     fs.replace(file, data)
     fs.flush(file.parent)  # So that the header does not outlast, in a power cut, what it counts.

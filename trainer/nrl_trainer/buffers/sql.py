@@ -1,4 +1,4 @@
-"""Buffers as two tables, which any number of them share by name."""
+"""Stores buffers in two tables, which any number of them share by name."""
 
 from collections.abc import Sequence
 
@@ -17,8 +17,12 @@ _BUFFERS = sa.Table(
     _SCHEMA,
     sa.Column("name", sa.String(63), primary_key=True),
     sa.Column("format_version", sa.Integer, nullable=False),
-    *(sa.Column(name, sa.Text, nullable=False) for name in ("id", "vocabulary", "writer", "writer_name")),
-    *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("last_step", "size")),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("vocabulary", sa.Text, nullable=False),
+    sa.Column("writer", sa.Text, nullable=False),
+    sa.Column("writer_name", sa.Text, nullable=False),
+    sa.Column("last_step", sa.BigInteger, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("finished", sa.Boolean, nullable=False),
 )
 _EPISODES = sa.Table(
@@ -36,8 +40,10 @@ _EPISODES = sa.Table(
 
 
 class SqlStore:
+    """A `BufferStore` whose header is a row of `nrl_buffers`, and whose rows are in `nrl_episodes`."""
+
     def __init__(self, database: Database, name: str) -> None:
-        self.where = f"the buffer {name} in {database.where}"
+        self.location = f"the buffer {name} in {database.location}"
         self._database = database
         self._name = name
 
@@ -47,15 +53,15 @@ class SqlStore:
         # By "*", so that a later format with other columns still shows its version.
         query = sa.select(sa.text("*")).select_from(_BUFFERS).where(_BUFFERS.c.name == self._name)
         with self._database.transaction() as connection:
-            there = sa.inspect(connection).has_table(_BUFFERS.name)
-            row = connection.execute(query).mappings().first() if there else None
-        return parse_header(dict(row), self.where) if row else None
+            has_table = sa.inspect(connection).has_table(_BUFFERS.name)
+            row = connection.execute(query).mappings().first() if has_table else None
+        return parse_header(dict(row), self.location) if row else None
 
     def require_writable(self) -> None:
         self._database.require_writable(_EPISODES.name)
 
     def create(self, header: BufferHeader) -> None:
-        """Runs that start together all try each part, and all but one fail."""
+        """Creates the tables and the header. Runs that start together all try each, and all but one may fail."""
         self._database.create()
         for table in (_EPISODES, _BUFFERS):
             try:
@@ -70,15 +76,15 @@ class SqlStore:
                 connection.execute(_BUFFERS.insert().values(name=self._name, **header.model_dump()))
                 # Left by someone who removed only the buffer's own row.
                 if connection.execute(sa.select(_EPISODES.c.step).filter_by(buffer=self._name).limit(1)).first():
-                    raise UserError(f"spec.buffer.name: {self.where} has old rows in nrl_episodes; delete them too")
+                    raise UserError(f"spec.buffer.name: {self.location} has old rows in nrl_episodes; delete them too")
         except UserError:
             if not self.header():
                 raise
 
-    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
-        unchanged = _BUFFERS.update().filter_by(name=self._name, id=old.id, last_step=old.last_step)
+    def commit(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
+        update_if_unchanged = _BUFFERS.update().filter_by(name=self._name, id=old.id, last_step=old.last_step)
         with self._database.transaction() as connection:
-            if not connection.execute(unchanged.values(new.model_dump())).rowcount:
+            if not connection.execute(update_if_unchanged.values(new.model_dump())).rowcount:
                 raise StoreUnavailable("another process is writing to it")
             if rows:
                 connection.execute(_EPISODES.insert(), [{"buffer": self._name, **row} for row in rows])
@@ -87,5 +93,5 @@ class SqlStore:
         position = _EPISODES.c.position
         query = sa.select(position, _EPISODES.c.data).filter_by(buffer=self._name, episode=0)
         with self._database.transaction() as connection:
-            found = connection.execute(query.where(position.between(positions.start, positions.stop - 1)))
-            return {row.position: row.data for row in found}
+            rows = connection.execute(query.where(position.between(positions.start, positions.stop - 1)))
+            return {row.position: row.data for row in rows}

@@ -1,4 +1,4 @@
-"""What a buffer asks of the place where it is kept."""
+"""What a buffer needs of the storage that holds it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,11 +14,11 @@ FORMAT_VERSION = 1
 
 
 class BufferHeader(BaseModel, frozen=True):
-    """Only what it counts is in the buffer, so writing it is what commits a step."""
+    """A buffer's stored metadata. Only the groups that it counts are in the buffer, so writing it commits a step."""
 
     format_version: int = FORMAT_VERSION
     id: str
-    vocabulary: str
+    vocabulary: str  # A digest of the tokenizer.
     writer: str
     writer_name: str
     last_step: int
@@ -27,47 +27,50 @@ class BufferHeader(BaseModel, frozen=True):
 
 
 class StoreUnavailable(Exception):
-    """The same may work in a moment."""
+    """The store failed in a way that may pass, so the same call may work in a moment."""
 
 
 class StoreDataMissing(StoreUnavailable):
-    """A network file system may show a file late. If it stays away, it is lost."""
+    """Something that the header counts is absent. A network file system may show it late, or it may be lost."""
 
 
 class BufferStore(Protocol):
-    @property
-    def where(self) -> str:
-        """For messages, so with no secret in it."""
+    """The storage of one buffer: a folder, or rows in a database."""
 
-    def header(self) -> BufferHeader | None: ...
+    @property
+    def location(self) -> str:
+        """Where the buffer is, for messages, and so with no secret in it."""
+
+    def header(self) -> BufferHeader | None:
+        """Returns the header, or None if there is no buffer yet."""
 
     def require_writable(self) -> None:
-        """Leaves nothing behind."""
+        """Raises if this run may not write here, and leaves nothing behind."""
 
     def create(self, header: BufferHeader) -> None:
-        """Does nothing if there is one, also if that came only just now."""
+        """Creates the buffer. It does nothing if there is one, even if another run created that only just now."""
 
-    def advance(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
-        """Readers find all of it or none."""
+    def commit(self, old: BufferHeader, new: BufferHeader, rows: Sequence[EpisodeRow] = ()) -> None:
+        """Adds the rows and replaces the header. Readers find all of that or none."""
 
     def read(self, positions: range) -> Mapping[int, str]:
-        """The `data` of at least these groups, unless they are lost."""
+        """Returns the `data` of at least these groups by their positions, unless they are lost."""
 
 
-def parse_header(fields: object, where: str) -> BufferHeader:
+def parse_header(fields: object, location: str) -> BufferHeader:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
-            f"spec.buffer: {where} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl"
+            f"spec.buffer: {location} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl"
         )
     try:
         return BufferHeader.model_validate(fields)
     except ValidationError:
-        raise UserError(f"spec.buffer: {where} is damaged, or was not written by nrl; name another") from None
+        raise UserError(f"spec.buffer: {location} is damaged, or was not written by nrl; name another") from None
 
 
 def require_writable_folder(folder: Path) -> None:
-    """It need not exist yet."""
-    there = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110 - this never raises
-    if not there.is_dir() or not os.access(there, os.W_OK | os.X_OK):
-        raise UserError(f"spec.buffer.path: {there} is no folder in which the run's user may write; choose another")
+    """Raises unless the folder can be written to or, if it does not exist yet, created."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110 - never raises
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"spec.buffer.path: {nearest} is no folder in which the run's user may write; choose another")

@@ -17,7 +17,7 @@ _LONGEST_WINDOW = 50
 
 @dataclass(frozen=True)
 class _Window:
-    """Consecutive steps. Its figures are medians, so that one unusual batch changes none."""
+    """Consecutive steps. `window[metric]` is the median, so that one unusual batch does not change it."""
 
     rows: Sequence[Row]
 
@@ -32,24 +32,25 @@ class _Window:
 
 @dataclass(frozen=True)
 class HealthChecker:
-    """Each method takes the metrics of all steps so far, and gives a message with the likely cause, or None."""
+    """Detects those faults. Each check takes the metrics of all steps so far, and returns a warning or None."""
 
     spec: TrainingSpec
     total_steps: int
 
     def missing_signal(self, rows: Sequence[Row]) -> str | None:
-        """Whether the last steps had no learning signal. A run of fewer steps is judged at its end."""
-        recent = self._of_this_objective(rows)[-HEALTH_WINDOW:]
+        """Warns if the last steps had no learning signal. A run of fewer steps is judged at its end."""
+        recent = self._rows_of_current_objective(rows)[-HEALTH_WINDOW:]
         has_enough = recent and (len(recent) == HEALTH_WINDOW or recent[-1]["step"] == self.total_steps)
         if not has_enough or not all(map(_lacks_signal, recent)):
             return None
         window = _Window(recent)
-        return f"Nothing was learned in {window}: {self._why_nothing(window)}"
+        return f"Nothing was learned in {window}: {self._cause_of_missing_signal(window)}"
 
     def collapse(self, rows: Sequence[Row]) -> str | None:
-        """Whether the last steps have lost over half of what the best had gained, and far more than noise would."""
-        rows = self._of_this_objective(rows)
-        metric, sign = ("reward", 1) if rows and "reward" in rows[-1] else ("loss", -1)
+        """Warns if the last steps have lost over half of what the best had gained, and far more than noise would."""
+        rows = self._rows_of_current_objective(rows)
+        metric = "reward" if rows and "reward" in rows[-1] else "loss"
+        sign = 1 if metric == "reward" else -1
         rows = [row for row in rows if metric in row]
         if len(rows) <= HEALTH_WINDOW:
             return None
@@ -66,15 +67,15 @@ class HealthChecker:
             return None
         return (
             f"The {metric} was {best[metric]:.3g} in {best}, and is {last[metric]:.3g} in {last}. "
-            f"{_why_collapsed(best, last)}. launch --from RUN@best goes back to the best checkpoint"
+            f"{_cause_of_collapse(best, last)}. launch --from RUN@best goes back to the best checkpoint"
         )
 
-    def _of_this_objective(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """The steps after a warm-up have another objective, so they are not compared with it."""
+    def _rows_of_current_objective(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Leaves out the warm-up once it is over, since the steps after it have another objective."""
         warm_up_steps = self.spec.warm_up.steps if self.spec.warm_up else 0
         return [row for row in rows if row["step"] > warm_up_steps] or rows
 
-    def _why_nothing(self, window: _Window) -> str:
+    def _cause_of_missing_signal(self, window: _Window) -> str:
         if all("gradNorm" not in row for row in window.rows):
             return "no gradient was finite; lower training.learningRate, or try model.dtype: float32"
         if window["cutOffShare"] == 1:
@@ -90,14 +91,14 @@ class HealthChecker:
 
 
 def _windows(rows: Sequence[Row]) -> Iterator[_Window]:
-    """The candidates for the best steps. They grow with the run, since among many short ones some would be lucky."""
+    """Yields the candidates for the best steps. They grow with the run, as some of many short ones would be lucky."""
     size = min(max(len(rows) // 10, HEALTH_WINDOW), _LONGEST_WINDOW)
     for start in range(0, len(rows) - size + 1, size // HEALTH_WINDOW):
         yield _Window(rows[start : start + size])
 
 
 def _noise(values: Sequence[float]) -> float:
-    """The root mean square of the changes from step to step, without the largest, which may be the collapse."""
+    """Returns the root mean square of the changes between steps, without the largest, which may be the collapse."""
     changes = sorted(abs(after - before) for before, after in pairwise(values))[:-1]
     return math.hypot(*changes) / math.sqrt(len(changes))
 
@@ -113,7 +114,7 @@ def _lacks_signal(row: Row) -> bool:
     return row.get("gradNorm") == 0 or row.get("equalRewardShare") == 1
 
 
-def _why_collapsed(best: _Window, last: _Window) -> str:
+def _cause_of_collapse(best: _Window, last: _Window) -> str:
     if last["logprobGap"] > LARGE_LOGPROB_GAP:
         return "The engine's log-probs are far from the trainer's; lower rollout.maxStaleness or the learning rate"
     if last["cutOffShare"] > best["cutOffShare"] + 0.25:

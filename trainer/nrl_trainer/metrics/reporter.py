@@ -1,4 +1,4 @@
-"""Tells the log, the run directory and the watcher what happens."""
+"""Reports an attempt's progress to the log, to the monitors, and through the channel to the run's status."""
 
 import logging
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from nrl_trainer.metrics.health import HealthChecker
 from nrl_trainer.monitors.group import MonitorGroup
 
 log = logging.getLogger(__name__)
-_LOGGED = {
+_LOG_FORMATS = {
     "reward": "reward {:.3f}",
     "loss": "loss {:.4f}",
     "gradNorm": "gradient norm {:.3f}",
@@ -32,26 +32,30 @@ _LOGGED = {
 
 
 class Reporter:
-    def __init__(self, assignment: TrainingJobConfig, channel: Channel, steps: int) -> None:
+    """The one place where the driver reports steps, evaluations, checkpoints and warnings."""
+
+    def __init__(self, job_config: TrainingJobConfig, channel: Channel, steps: int) -> None:
         self._channel = channel
-        self._directory = RunDirectory(assignment.run_directory)
+        self._directory = RunDirectory(job_config.run_directory)
         self._total_steps = steps
-        self._best = assignment.spec.best_checkpoint
-        self._health = HealthChecker(assignment.spec, steps)
-        self._concerns: dict[WarningType, str] = {}
-        self._monitors = MonitorGroup(assignment, partial(self.warn, "MonitorDown"))
-        self._advanced: ProgressUpdate | None = None
+        self._best_rule = job_config.spec.best_checkpoint
+        self._health = HealthChecker(job_config.spec, steps)
+        self._warnings: dict[WarningType, str] = {}
+        self._monitors = MonitorGroup(job_config, partial(self.warn, "MonitorDown"))
+        self._last_progress: ProgressUpdate | None = None
         self._last_step: Row = {}
         self._last_evaluation: Row = {}
 
     def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row], trained_seconds: float) -> None:
+        """Reports that the attempt goes on after `step`, with the metrics and evaluations up to there."""
         self._monitors.begin(step, rows, evaluations)
         self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
         self._last_evaluation = evaluations[-1] if evaluations else {}
         self._warn_of_health(rows)
-        self._position(step, rows, trained_seconds)
+        self._send_progress(step, rows, trained_seconds)
 
     def end(self, outcome: Outcome) -> None:
+        """Publishes the metrics' files, and waits for the monitors to take the last metrics."""
         try:
             self._directory.publish_rows()
         except OSError as error:
@@ -59,74 +63,79 @@ class Reporter:
         self._monitors.close(outcome)
 
     def set_message(self, message: str) -> None:
+        """Says what the attempt is doing, in the log and in the run's status."""
         log.info(message)
         self._channel.send(StatusMessage(message=message))
 
-    def warn(self, concern: WarningType, message: str | None) -> None:
+    def warn(self, warning_type: WarningType, message: str | None) -> None:
         """Raises a condition on the run, or without a message clears it."""
         if message:
             log.warning(message)
-        if self._concerns.get(concern) != (message or ""):
-            self._concerns[concern] = message or ""
-            self._channel.send(WarningRaised(concern=concern, message=message or ""))
+        message = message or ""
+        if self._warnings.get(warning_type) != message:
+            self._warnings[warning_type] = message
+            self._channel.send(WarningRaised(concern=warning_type, message=message))
 
     def step(self, rows: Sequence[Row], trained_seconds: float) -> None:
-        """Of the last of `rows`."""
+        """Reports a finished step. `rows` are the metrics of all steps, of which that is the last."""
         row = rows[-1]
-        step = int(rows[-1]["step"])
-        gap = rows[-1].get("logprobGap", 0)
-        shown = (form.format(row[name]) for name, form in _LOGGED.items() if name in row)
+        step = int(row["step"])
+        shown = (template.format(row[name]) for name, template in _LOG_FORMATS.items() if name in row)
         log.info("Step %d/%d: %s", step, self._total_steps, ", ".join(shown))
-        self._monitors.log(step, _values(row))
-        biased = (
-            f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
-            "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
-        )
-        self.warn("LogprobGapHigh", biased if gap > LARGE_LOGPROB_GAP else None)
+        self._monitors.log(step, _without_step(row))
+        self._warn_of_logprob_gap(row.get("logprobGap", 0))
         if skipped := row.get("skippedUpdates"):
             log.warning("Step %d skipped %d of its updates, whose gradient was not finite", step, skipped)
         self._warn_of_health(rows)
         self._last_step = row
         self._warn_of_reward_errors()
-        self._position(step, rows, trained_seconds)
+        self._send_progress(step, rows, trained_seconds)
 
     def evaluating(self, step: int) -> None:
         self.set_message(f"Evaluating step {step}")
 
     def evaluation(self, step: int, evaluations: Sequence[Row]) -> None:
-        """Of the last of `evaluations`."""
-        values = _values(evaluations[-1])
+        """Reports a finished evaluation, which is the last of `evaluations`."""
+        values = _without_step(evaluations[-1])
         log.info("Evaluation of step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
         self._monitors.log(step, values)
         self._channel.send(EvaluationsUpdate(evaluations=evaluations_of(evaluations)))
         self._last_evaluation = evaluations[-1]
         self._warn_of_reward_errors()
-        if self._advanced:  # So that the message is of training again.
-            self._channel.send(self._advanced)
+        if self._last_progress:  # So that the message is of training again.
+            self._channel.send(self._last_progress)
 
     def checkpoints(self) -> None:
-        whole = self._directory.checkpoints.complete()
-        best = checkpoints.best(whole, self._best)
-        shown = whole[:MAX_CHECKPOINTS]
+        """Reports the newest complete checkpoints, and always the best one among them."""
+        complete = self._directory.checkpoints.complete()
+        best = checkpoints.best(complete, self._best_rule)
+        shown = complete[:MAX_CHECKPOINTS]
         if best and best not in shown:
             shown[-1] = best
-        listed = [
+        entries = [
             Checkpoint(
-                step=each.step,
-                path=str(each.folder),
-                best=each is best or None,
-                trained_seconds=round(each.manifest.trained_seconds),
+                step=stored.step,
+                path=str(stored.folder),
+                best=stored is best or None,
+                trained_seconds=round(stored.manifest.trained_seconds),
             )
-            for each in shown
+            for stored in shown
         ]
-        self._channel.send(CheckpointsUpdate(checkpoints=listed))
+        self._channel.send(CheckpointsUpdate(checkpoints=entries))
+
+    def _warn_of_logprob_gap(self, gap: float) -> None:
+        message = (
+            f"The engine's log-probs differ from the trainer's by {gap:.2f} on average, so the gradient is biased; "
+            "lower rollout.maxStaleness or the learning rate, or try model.dtype: float32"
+        )
+        self.warn("LogprobGapHigh", message if gap > LARGE_LOGPROB_GAP else None)
 
     def _warn_of_health(self, rows: Sequence[Row]) -> None:
         self.warn("LearningSignalMissing", self._health.missing_signal(rows))
         self.warn("Collapsed", self._health.collapse(rows))
 
     def _warn_of_reward_errors(self) -> None:
-        """An evaluation's errors count until the next evaluation."""
+        """Warns if many rewards failed in the last step or in the last evaluation."""
         shares = {
             name: share
             for name, share in (self._last_step | self._last_evaluation).items()
@@ -134,18 +143,20 @@ class Reporter:
         }
         message = ""
         if shares:
-            figures = ", ".join(f"{name} is {share:.0%}" for name, share in shares.items())
+            listing = ", ".join(f"{name} is {share:.0%}" for name, share in shares.items())
             message = (
-                f"Many completions could not be scored: {figures}. Training leaves them out, and an evaluation counts "
+                f"Many completions could not be scored: {listing}. Training leaves them out, and an evaluation counts "
                 "them as wrong; mend the reward or the workflow, whose errors are in the log"
             )
-        if message != self._concerns.get("RewardErrorsHigh"):
+        if message != self._warnings.get("RewardErrorsHigh"):
             self.warn("RewardErrorsHigh", message)
 
-    def _position(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
-        self._advanced = ProgressUpdate(progress=progress_of(step, self._total_steps or None, rows, trained_seconds))
-        self._channel.send(self._advanced)
+    def _send_progress(self, step: int, rows: Sequence[Row], trained_seconds: float) -> None:
+        self._last_progress = ProgressUpdate(
+            progress=progress_of(step, self._total_steps or None, rows, trained_seconds)
+        )
+        self._channel.send(self._last_progress)
 
 
-def _values(row: Row) -> Row:
+def _without_step(row: Row) -> Row:
     return {name: value for name, value in row.items() if name != "step"}

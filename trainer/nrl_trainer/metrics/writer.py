@@ -1,4 +1,4 @@
-"""The metrics of the finished steps and evaluations. They wait in memory while the storage is full or away."""
+"""Writes the metrics of steps and evaluations to the run directory."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ log = logging.getLogger(__name__)
 
 
 class _Backlog:
-    """The rows that a file still lacks."""
+    """The rows that are still to be appended to a file."""
 
     def __init__(self, file: AppendableFile) -> None:
         self.rows: list[Row] = []
         self._file = file
-        self._size: int | None = None  # Where its last whole row ends.
+        self._size: int | None = None  # Where its last complete row ends.
 
     def write(self) -> None:
         if not self.rows:
@@ -33,6 +33,8 @@ class _Backlog:
 
 
 class MetricsWriter:
+    """Holds all metrics of the run, and stores new ones. They wait in memory while the storage is full or down."""
+
     def __init__(self, directory: RunDirectory, attempt: int, rows: list[Row], evaluations: list[Row]) -> None:
         self.rows = rows
         self.evaluations = evaluations
@@ -43,6 +45,7 @@ class MetricsWriter:
         self._failing = False
 
     def add(self, step: int, metrics: Row, samples: Sequence[Json]) -> None:
+        """Records a step's metrics and its samples. A failure to write them is only logged."""
         self.rows.append({"step": step, **metrics})
         self._unwritten_steps.rows.append(self.rows[-1])
         with self._warning_of_failure():
@@ -57,11 +60,12 @@ class MetricsWriter:
             self.flush()
 
     def evaluation(self, step: int) -> Row:
-        """Empty if it has none."""
-        found = next((row for row in reversed(self.evaluations) if row["step"] == step), {})
-        return {name: value for name, value in found.items() if name != "step"}
+        """Returns the metrics of the step's evaluation, which are empty if it has had none."""
+        latest = next((row for row in reversed(self.evaluations) if row["step"] == step), {})
+        return {name: value for name, value in latest.items() if name != "step"}
 
     def flush(self) -> None:
+        """Writes the rows that are waiting, or raises."""
         if self._unwritten_steps.rows or self._unwritten_evaluations.rows:
             self._directory.require_not_superseded(self._attempt)
             self._unwritten_steps.write()

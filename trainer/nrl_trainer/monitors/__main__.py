@@ -1,4 +1,7 @@
-"""`python -m nrl_trainer.monitors NAME SCRATCH` serves one monitor. It answers a line with null or an error."""
+"""`python -m nrl_trainer.monitors NAME SCRATCH` serves one monitor for a `MonitorClient`.
+
+Each line on stdin is a request: `open`, `send` or `close`. Its response on stdout is null, or an error's text.
+"""
 
 import json
 import os
@@ -15,22 +18,22 @@ from nrl_trainer.monitors.protocol import MetricsPoint, Monitor, MonitoredRun
 from nrl_trainer.monitors.run_identity import without_secrets
 
 
-def _open(name: str, subject: MonitoredRun, scratch: Path) -> Monitor:
+def _open_monitor(name: str, run_info: MonitoredRun, scratch: Path) -> Monitor:
     if name == "tensorboard":
         from nrl_trainer.monitors.tensorboard_monitor import TensorBoardMonitor
 
-        return TensorBoardMonitor(subject)
+        return TensorBoardMonitor(run_info)
     if name == "wandb":
         from nrl_trainer.monitors.wandb_monitor import WandbMonitor
 
-        return WandbMonitor(subject, scratch)
+        return WandbMonitor(run_info, scratch)
     from nrl_trainer.monitors.mlflow_monitor import MLflowMonitor
 
-    return MLflowMonitor(subject)
+    return MLflowMonitor(run_info)
 
 
-def _listen(requests: "queue.SimpleQueue[Json]", scratch: Path) -> None:
-    """In a thread, so that this process ends with the trainer even while a library hangs."""
+def _read_requests(requests: "queue.SimpleQueue[Json]", scratch: Path) -> None:
+    """Reads stdin. It runs in a thread, so that this process ends with the trainer even while a library hangs."""
     try:
         for line in sys.stdin.buffer:
             requests.put(json.loads(line))
@@ -40,25 +43,25 @@ def _listen(requests: "queue.SimpleQueue[Json]", scratch: Path) -> None:
 
 
 def main(name: str, scratch: Path) -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    responses = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The libraries print.
     requests: queue.SimpleQueue[Json] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, scratch), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(requests, scratch), daemon=True).start()
     monitor: Monitor
     while True:
-        trouble = None
+        error_text = None
         try:
             match requests.get():
-                case {"open": subject}:
-                    monitor = _open(name, MonitoredRun(**subject), scratch)
+                case {"open": run_info}:
+                    monitor = _open_monitor(name, MonitoredRun(**run_info), scratch)
                 case {"send": points}:
                     monitor.send([MetricsPoint(**point) for point in points])
                 case {"close": outcome}:
                     monitor.close(outcome)
         except Exception as error:  # noqa: BLE001 - whatever a library raises becomes the run's warning
             text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            trouble = one_line(without_secrets(text), 300)
-        print(json.dumps(trouble), file=answers, flush=True)
+            error_text = one_line(without_secrets(text), 300)
+        print(json.dumps(error_text), file=responses, flush=True)
 
 
 if __name__ == "__main__":

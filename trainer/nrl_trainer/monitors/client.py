@@ -1,4 +1,7 @@
-"""Keeps one monitor supplied, from a thread, through a process that can be ended whatever its library does."""
+"""Sends metrics to one monitor from a thread, through a subprocess that can be killed whatever its library does.
+
+After any error the subprocess is replaced, and the new one is sent the whole history again.
+"""
 
 import json
 import os
@@ -17,63 +20,74 @@ from nrl_api.schema.base import Json
 from nrl_api.status import Outcome
 from nrl_trainer.monitors.protocol import MetricsPoint, MonitoredRun
 
-ANSWER_SECONDS = 90.0
+RESPONSE_SECONDS = 90.0
 RETRY_SECONDS = (5.0, 15.0, 60.0, 120.0)  # Each try imports the library anew.
-_POINTS_A_REQUEST = 100
+_POINTS_PER_REQUEST = 100
 
 
-class _Down(Exception):
-    pass
+class _MonitorDown(Exception):
+    """The subprocess reported an error, ended, or did not respond."""
 
 
 class MonitorClient:
+    """The driver's side of one monitor.
+
+    The driver appends to `history` and calls `notify`. The thread calls `on_status` with the monitor's name and an
+    error's text, or None when it is up to date.
+    """
+
     def __init__(
-        self, name: str, subject: MonitoredRun, history: list[MetricsPoint], note: Callable[[str, str | None], None]
+        self,
+        name: str,
+        run_info: MonitoredRun,
+        history: list[MetricsPoint],
+        on_status: Callable[[str, str | None], None],
     ) -> None:
         self.name = name
-        self._subject = subject
+        self._run_info = run_info
         self._history = history
-        self._note = note
-        self._news = threading.Event()
+        self._on_status = on_status
+        self._has_new_points = threading.Event()
         self._finishing = threading.Event()
         self._outcome: Outcome | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._failures = 0
         self._delivered = False
         self._abandoned = False
-        self._thread = threading.Thread(target=self._run, name=f"monitor-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._run_with_retries, name=f"monitor-{name}", daemon=True)
         self._thread.start()
 
-    def wake(self) -> None:
-        self._news.set()
+    def notify(self) -> None:
+        self._has_new_points.set()
 
     def finish(self, outcome: Outcome) -> None:
+        """Tells the thread to send what is left and to close the monitor. It does not wait."""
         self._outcome = outcome
         self._finishing.set()
-        self.wake()
+        self.notify()
 
-    def end_by(self, deadline: float) -> bool:
-        """Returns whether everything has arrived."""
+    def join(self, deadline: float) -> bool:
+        """Waits until `deadline`, kills the subprocess, and returns whether everything has arrived."""
         self._thread.join(max(0, deadline - time.monotonic()))
         self._abandoned = True
         self._kill()
         self._thread.join(0.2)
         return self._delivered
 
-    def _run(self) -> None:
+    def _run_with_retries(self) -> None:
         while not self._abandoned:
             last_try = self._finishing.is_set()
             try:
-                self._serve()
-            except (_Down, OSError) as error:
+                self._run_subprocess()
+            except (_MonitorDown, OSError) as error:
                 if not self._abandoned:
-                    self._note(self.name, str(error))
+                    self._on_status(self.name, str(error))
             if last_try or self._delivered:
                 return
             self._finishing.wait(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS) - 1)])
             self._failures += 1
 
-    def _serve(self) -> None:
+    def _run_subprocess(self) -> None:
         with (
             tempfile.TemporaryDirectory(prefix="nrl-monitor-", ignore_cleanup_errors=True) as scratch,
             subprocess.Popen(
@@ -85,43 +99,45 @@ class MonitorClient:
             ) as self._process,
         ):
             try:
-                self._ask({"open": asdict(self._subject)})
-                self._ask({"close": self._send_all()})
+                self._request({"open": asdict(self._run_info)})
+                outcome = self._send_until_finished()
+                self._request({"close": outcome})
                 self._delivered = True
-                self._note(self.name, None)
+                self._on_status(self.name, None)
             finally:
                 self._kill()
 
-    def _send_all(self) -> Outcome:
+    def _send_until_finished(self) -> Outcome:
         sent = 0
         while True:
-            self._news.clear()
+            self._has_new_points.clear()
             outcome = self._outcome  # Read first, since no point comes after it.
-            while points := self._history[sent : sent + _POINTS_A_REQUEST]:
-                self._ask({"send": [asdict(point) for point in points]})
+            while points := self._history[sent : sent + _POINTS_PER_REQUEST]:
+                self._request({"send": [asdict(point) for point in points]})
                 sent += len(points)
             self._failures = 0
-            self._note(self.name, None)
+            self._on_status(self.name, None)
             if outcome:
                 return outcome
-            self._news.wait()
+            self._has_new_points.wait()
 
-    def _ask(self, request: Json) -> None:
+    def _request(self, request: Json) -> None:
         assert self._process
         requests = self._process.stdin
-        answers = self._process.stdout
+        responses = self._process.stdout
         assert requests
-        assert answers
+        assert responses
         requests.write(json.dumps(request).encode() + b"\n")
         requests.flush()
         poll = select.poll()  # Unlike select(), it takes any descriptor.
-        poll.register(answers, select.POLLIN)
-        if not poll.poll(ANSWER_SECONDS * 1000):
-            raise _Down(f"no answer in {ANSWER_SECONDS:g} s")
-        if not (answer := answers.readline()):
-            raise _Down("its process has ended")
-        if error := json.loads(answer):
-            raise _Down(error)
+        poll.register(responses, select.POLLIN)
+        if not poll.poll(RESPONSE_SECONDS * 1000):
+            raise _MonitorDown(f"no answer in {RESPONSE_SECONDS:g} s")
+        response = responses.readline()
+        if not response:
+            raise _MonitorDown("its process has ended")
+        if error := json.loads(response):
+            raise _MonitorDown(error)
 
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:

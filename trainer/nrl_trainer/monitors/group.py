@@ -1,4 +1,4 @@
-"""The trainer's side of all monitors."""
+"""The driver's one interface to all of a run's monitors."""
 
 import logging
 import sys
@@ -19,77 +19,82 @@ LAST_CLOSE_SECONDS = 300.0  # If no attempt may follow, which would send what is
 
 
 class MonitorGroup:
-    """No method raises, and only `close` waits. `warn` may be called from other threads, one at a time."""
+    """Passes metrics on to each monitor, and turns their errors into one warning.
 
-    def __init__(self, assignment: TrainingJobConfig, warn: Callable[[str | None], None]) -> None:
-        self._assignment = assignment
+    No method raises, and only `close` waits. `warn` may be called from other threads, one at a time.
+    """
+
+    def __init__(self, job_config: TrainingJobConfig, warn: Callable[[str | None], None]) -> None:
+        self._job_config = job_config
         self._warn = warn
-        wanted = assignment.spec.monitors if assignment.purpose == "training" else None
-        self._names = wanted.names if wanted else []
-        self._history: list[MetricsPoint] = []  # Each feed has a place in it, so an outage fills no queue.
-        self._feeds: list[MonitorClient] = []
-        self._troubles: dict[str, str] = {}
-        self._telling = threading.Lock()
+        settings = job_config.spec.monitors if job_config.purpose == "training" else None
+        self._names = settings.names if settings else []
+        self._history: list[MetricsPoint] = []  # Each client has its own offset in it, so an outage fills no queue.
+        self._clients: list[MonitorClient] = []
+        self._errors: dict[str, str] = {}
+        self._status_lock = threading.Lock()
 
     def begin(self, step: int, rows: Sequence[Row], evaluations: Sequence[Row]) -> None:
-        """The attempt goes on after `step`. The lists are the history so far."""
-        self._tell()  # An earlier attempt's warning may still stand.
+        """Starts the monitors for an attempt that goes on after `step`. The rows are the history so far."""
+        self._publish_warning()  # An earlier attempt's warning may still stand.
         if not self._names:
             return
         try:
-            subject = describe_run(self._assignment, step)
+            run_info = describe_run(self._job_config, step)
         except OSError as error:
             for name in self._names:
-                self._note(name, f"cannot use the run directory: {error}")
+                self._on_status(name, f"cannot use the run directory: {error}")
             return
-        self._history += sorted((_point(int(row["step"]), row) for row in (*rows, *evaluations)), key=lambda p: p.step)
-        self._feeds = [MonitorClient(name, subject, self._history, self._note) for name in self._names]
+        points = [_point(int(row["step"]), row) for row in (*rows, *evaluations)]
+        self._history += sorted(points, key=lambda point: point.step)
+        self._clients = [MonitorClient(name, run_info, self._history, self._on_status) for name in self._names]
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._feeds:
+        if self._clients:
             self._history.append(_point(step, metrics))
-        for feed in self._feeds:
-            feed.wake()
+        for client in self._clients:
+            client.notify()
 
     def close(self, outcome: Outcome) -> None:
-        feeds = self._feeds
-        self._feeds = []
-        seconds = self._patience(outcome)
+        clients = self._clients
+        self._clients = []
+        seconds = self._close_timeout(outcome)
         deadline = time.monotonic() + seconds
-        for feed in feeds:
-            feed.finish(outcome)
-        for feed in feeds:
-            if not feed.end_by(deadline) and feed.name not in self._troubles:
-                self._note(feed.name, f"it did not take the last ones within {seconds:g} s")
+        for client in clients:
+            client.finish(outcome)
+        for client in clients:
+            if not client.join(deadline) and client.name not in self._errors:
+                self._on_status(client.name, f"it did not take the last ones within {seconds:g} s")
 
-    def _patience(self, outcome: Outcome) -> float:
-        """A stop may have a grace period to keep. A monitor that is down should not delay the retry after a failure."""
-        if outcome == "Stopped" or (outcome == "Failed" and self._troubles):
+    def _close_timeout(self, outcome: Outcome) -> float:
+        """Returns how long to wait for the last metrics to arrive."""
+        # A stop may have a grace period to keep. A monitor that is down should not delay the retry after a failure.
+        if outcome == "Stopped" or (outcome == "Failed" and self._errors):
             return CLOSE_SECONDS
         # The operator takes a driver that is silent for longer than the deadline for frozen.
-        return min(LAST_CLOSE_SECONDS, max(CLOSE_SECONDS, self._assignment.spec.deadlines.stall_seconds / 2))
+        return min(LAST_CLOSE_SECONDS, max(CLOSE_SECONDS, self._job_config.spec.deadlines.stall_seconds / 2))
 
-    def _note(self, name: str, trouble: str | None) -> None:
-        with self._telling:
-            if (name in self._troubles) == bool(trouble):
+    def _on_status(self, name: str, error: str | None) -> None:
+        with self._status_lock:
+            if (name in self._errors) == bool(error):
                 return  # The wording of an error changes from try to try, and would fill the log.
-            if trouble:
-                self._troubles[name] = trouble
+            if error:
+                self._errors[name] = error
             else:
-                del self._troubles[name]
+                del self._errors[name]
                 log.info("spec.monitors.%s gets metrics again", name)
-            self._tell()
+            self._publish_warning()
 
-    def _tell(self) -> None:
-        troubles = (f"spec.monitors.{name} is missing metrics: {why}" for name, why in sorted(self._troubles.items()))
+    def _publish_warning(self) -> None:
+        lines = (f"spec.monitors.{name} is missing metrics: {error}" for name, error in sorted(self._errors.items()))
         try:
-            self._warn("; ".join(troubles) or None)
+            self._warn("; ".join(lines) or None)
         except OSError as error:
             log.warning("Cannot report on the monitors: %s", error)
 
 
 def _point(step: int, metrics: Mapping[str, float]) -> MetricsPoint:
-    """One name that is not valid Unicode would have a monitor refuse every step from there on."""
+    # One name that is not valid Unicode would have a monitor refuse every step from there on.
     values = {sys.intern(name.encode(errors="replace").decode()): float(value) for name, value in metrics.items()}
     values.pop("step", None)
     return MetricsPoint(step, values, time.time())

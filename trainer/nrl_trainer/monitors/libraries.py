@@ -9,7 +9,7 @@ _DISTRIBUTIONS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlf
 
 
 def require_libraries(spec: Spec) -> None:
-    """Without importing them."""
+    """Raises if the library of a monitor in the spec is not installed. It imports none of them."""
     problems = [
         f"spec.monitors.{name}: {_DISTRIBUTIONS[name]} is not installed here; add it to the image or to code.packages"
         for name in (spec.monitors.names if spec.monitors else ())

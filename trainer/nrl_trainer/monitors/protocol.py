@@ -36,9 +36,9 @@ class MetricsPoint:
 
 
 class Monitor(Protocol):
-    """Each has a process of its own, which is replaced after any error. So a method may raise, or hang."""
+    """One destination for metrics. Its process is replaced after any error, so a method may raise or hang."""
 
     def send(self, points: list[MetricsPoint]) -> None:
-        """A new process gets the whole history again, and passes over what has arrived before."""
+        """Logs the points. A new process is sent the whole history again, and must skip what has arrived before."""
 
     def close(self, outcome: Outcome) -> None: ...

@@ -16,40 +16,42 @@ _SECRET_NAME = re.compile("KEY|TOKEN|PASSWORD|SECRET")
 _SHORTEST_SECRET = 4  # Shorter values, such as 1, are switches.
 
 
-def describe_run(assignment: JobConfig, step: int) -> MonitoredRun:
+def describe_run(job_config: JobConfig, step: int) -> MonitoredRun:
+    """Returns what the monitors are told of an attempt that goes on after `step`."""
     return MonitoredRun(
-        id=assignment.uid or _local_id(assignment.run_directory),
-        name=assignment.name,
-        project=assignment.spec.project,
-        spec=_public(assignment.record({}, {}).spec),
-        directory=assignment.run_directory,
-        attempt=assignment.attempt,
+        id=job_config.uid or _local_id(job_config.run_directory),
+        name=job_config.name,
+        project=job_config.spec.project,
+        spec=_redact_spec(job_config.record({}, {}).spec),
+        directory=job_config.run_directory,
+        attempt=job_config.attempt,
         step=step,
     )
 
 
 def without_secrets(text: str) -> str:
-    """Libraries quote addresses and keys in their errors."""
-    secrets = (value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    for secret in sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+    """Masks logins and the values of secret variables, which libraries quote in their errors."""
+    values = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+    secrets = [value for value in values if len(value) >= _SHORTEST_SECRET]
+    for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _LOGIN.sub("***@", text)
 
 
 def _local_id(directory: str) -> str:
-    """Kept in the folder, so that it moves with the run, and a new run at the same path gets another."""
+    """Returns a local run's id. It is in the folder, so it moves with the run, and a new run there gets another."""
     file = fs.to_path(directory) / "monitor-id"
     with suppress(FileNotFoundError, ValueError):
         return str(uuid.UUID(fs.read(file).decode().strip()))
-    new = str(uuid.uuid4())
-    OwnedFiles(file.parent).write(file, f"{new}\n".encode())
-    return new
+    run_id = str(uuid.uuid4())
+    OwnedFiles(file.parent).write(file, f"{run_id}\n".encode())
+    return run_id
 
 
-def _public(node: Any) -> Any:
-    """A pod template can hold anything, and a package's address a password."""
+def _redact_spec(node: Any) -> Any:
+    """Removes pod templates, which can hold anything, and masks logins, which a package's address can hold."""
     if isinstance(node, dict):
-        return {key: _public(value) for key, value in node.items() if key != "podTemplate"}
+        return {key: _redact_spec(value) for key, value in node.items() if key != "podTemplate"}
     if isinstance(node, list):
-        return [_public(item) for item in node]
+        return [_redact_spec(item) for item in node]
     return _LOGIN.sub("***@", node) if isinstance(node, str) else node

@@ -1,6 +1,7 @@
-"""TensorBoard: an event file in the run directory, which each attempt writes anew without the steps that it lost.
+"""The monitor for TensorBoard.
 
-An object cannot be appended to, so in an object store the events go into a series of small files.
+Each attempt writes the event file anew, without the steps that it lost. An object cannot be appended to, so in an
+object store the events go into a series of small files.
 """
 
 import io
@@ -25,30 +26,34 @@ from nrl_trainer.monitors.protocol import MetricsPoint, MonitoredRun
 
 _PREFIX = "events.out.tfevents."
 _SEGMENT_BYTES = 2**16
-_HEADER = struct.Struct("<QI")  # A record's length, and a checksum of that. Another follows its data.
+_RECORD_HEADER = struct.Struct("<QI")  # A record's length, and a checksum of that. Another follows its data.
 
 
 class TensorBoardMonitor:
-    def __init__(self, subject: MonitoredRun) -> None:
-        self._directory = RunDirectory(subject.directory)
-        self._attempt = subject.attempt
+    """A `Monitor` that writes event files into the run directory."""
+
+    def __init__(self, run_info: MonitoredRun) -> None:
+        self._directory = RunDirectory(run_info.directory)
+        self._attempt = run_info.attempt
         self._directory.require_not_superseded(self._attempt)
         root = self._directory.path / "tensorboard"
         owned = OwnedFiles(self._directory.path)
-        pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{subject.name}"  # Users' own writers name their files otherwise.
+        pattern = f"*{_PREFIX}*.{'[0-9]' * 6}.{run_info.name}"  # Users' own writers name their files otherwise.
         owned.claim(root, [pattern])
-        old = [root / name for name in owned.files(root) if fnmatchcase(name, pattern)]
+        old_files = [root / name for name in owned.files(root) if fnmatchcase(name, pattern)]
         # The history has the values, but not the times at which they came.
-        self._times = {(e.step, tag): e.wall_time for file in old for e, tag in _first_tags(fs.read(file))}
-        self._kept_until = subject.step
+        self._first_times = {
+            (event.step, tag): event.wall_time for file in old_files for event, tag in _first_tags(fs.read(file))
+        }
+        self._resumed_step = run_info.step
         # TensorBoard names a run by its folder.
-        self._folder = root / (subject.project or "")
-        self._name = subject.name
+        self._folder = root / (run_info.project or "")
+        self._name = run_info.name
         self._file = self._new_file()
-        self._contents = _records(_beginning(subject))
+        self._contents = _records(_opening_events(run_info))
         self._directory.require_not_superseded(self._attempt)
         fs.replace(self._file, self._contents)
-        for file in old:
+        for file in old_files:
             fs.remove(file)
 
     def send(self, points: list[MetricsPoint]) -> None:
@@ -67,18 +72,18 @@ class TensorBoardMonitor:
         fs.flush(self._file)
 
     def _new_file(self) -> Path:
-        """A running TensorBoard reads on only in files whose names sort later."""
+        """Returns a path with the time in it, since a running TensorBoard goes on only to names that sort later."""
         return self._folder / f"{_PREFIX}{time.time():.6f}.{self._name}"
 
     def _event(self, point: MetricsPoint) -> Event:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in point.metrics.items()]
-        first_time = self._times.get((point.step, values[0].tag)) if point.step <= self._kept_until else None
+        first_time = self._first_times.get((point.step, values[0].tag)) if point.step <= self._resumed_step else None
         return Event(step=point.step, wall_time=first_time or point.time, summary=Summary(value=values))
 
 
-def _beginning(subject: MonitoredRun) -> list[Event]:
-    """The start makes a running TensorBoard forget what it read in the last file."""
-    code_block = "".join(f"    {line}\n" for line in yaml_text.dump(subject.spec).splitlines())
+def _opening_events(run_info: MonitoredRun) -> list[Event]:
+    """Returns the first events of a file. START makes a running TensorBoard forget what it read in the last one."""
+    code_block = "".join(f"    {line}\n" for line in yaml_text.dump(run_info.spec).splitlines())
     spec = Summary.Value(
         tag="spec",
         metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text")),
@@ -99,14 +104,18 @@ def _records(events: Iterable[Event]) -> bytes:
 
 
 def _first_tags(data: bytes) -> Iterator[tuple[Event, str]]:
-    """Up to a record that a crash cut short. TensorBoard's own readers take only its own kinds of path."""
-    at = 0
-    while at + _HEADER.size <= len(data):
-        start = at + _HEADER.size
-        end = start + _HEADER.unpack_from(data, at)[0]
+    """Yields each summary event with its first tag, up to a record that a crash has cut short.
+
+    TensorBoard's own readers take only its own kinds of path.
+    """
+    offset = 0
+    while offset + _RECORD_HEADER.size <= len(data):
+        start = offset + _RECORD_HEADER.size
+        end = start + _RECORD_HEADER.unpack_from(data, offset)[0]
         try:
             event = Event.FromString(data[start:end])
         except DecodeError:
             return
-        yield from ((event, value.tag) for value in event.summary.value[:1])
-        at = end + 4
+        if event.summary.value:
+            yield event, event.summary.value[0].tag
+        offset = end + 4

@@ -1,4 +1,4 @@
-"""Weights & Biases: the run has our id there, and its summary says how far it has come."""
+"""The monitor for Weights & Biases. The run has our id there, and its summary says how far it has come."""
 
 import math
 import os
@@ -14,41 +14,48 @@ from nrl_api.storage.ownership import OwnedFiles
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.monitors.protocol import DEFAULT_PROJECT, MetricsPoint, MonitoredRun
 
-_SILENT = {"WANDB_ERROR_REPORTING": "false"}
-_PRIVATE = {
+_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false"}
+_PRIVACY_SETTINGS = {
     "console": "off",
     "save_code": False,
     "x_save_requirements": False,
-    **dict.fromkeys(("disable_code", "disable_git", "disable_job_creation", "sagemaker_disable"), True),
-    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "sagemaker_disable": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
 }
 # W&B's own step counts rows, and takes no second row for an evaluation. So charts get an axis of ours.
 _STEP = "step"
 _EVALUATED = "evaluatedStep"
 _ATTEMPT = "attempt"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 class WandbMonitor:
-    def __init__(self, subject: MonitoredRun, scratch: Path) -> None:
-        wanted = subject.spec["monitors"]["wandb"]
-        address = {"WANDB_BASE_URL": wanted["url"]} if "url" in wanted else {}
-        os.environ.update(_SILENT | address | {"WANDB_CACHE_DIR": str(scratch), "WANDB_DATA_DIR": str(scratch)})
+    """A `Monitor` that logs a row to a W&B run for each step and each evaluation."""
+
+    def __init__(self, run_info: MonitoredRun, scratch: Path) -> None:
+        settings = run_info.spec["monitors"]["wandb"]
+        base_url = {"WANDB_BASE_URL": settings["url"]} if "url" in settings else {}
+        os.environ.update(_NO_TELEMETRY | base_url | {"WANDB_CACHE_DIR": str(scratch), "WANDB_DATA_DIR": str(scratch)})
         os.chdir(scratch)  # It would send a config-defaults.yaml from the user's folder.
         import wandb
 
-        site = wandb.setup(wandb.Settings(**_PRIVATE, silent=True, init_timeout=_PATIENCE_SECONDS)).settings
-        self._server = None if site.mode in ("offline", "dryrun", "disabled") else site.base_url
+        resolved = wandb.setup(wandb.Settings(**_PRIVACY_SETTINGS, silent=True, init_timeout=_TIMEOUT_SECONDS)).settings
+        self._server = None if resolved.mode in ("offline", "dryrun", "disabled") else resolved.base_url
         self._require_server()
         try:
             self._run = wandb.init(
-                id=subject.id,
-                name=subject.name,
-                project=subject.project or DEFAULT_PROJECT,
-                entity=wanted.get("entity"),
-                config=subject.spec,
+                id=run_info.id,
+                name=run_info.name,
+                project=run_info.project or DEFAULT_PROJECT,
+                entity=settings.get("entity"),
+                config=run_info.spec,
                 resume="allow",
-                dir=scratch if self._server else _offline_folder(subject),
+                dir=scratch if self._server else _offline_folder(run_info),
             )
         except wandb.errors.UsageError as error:
             if "No API key" in str(error):  # Its own advice is to log in at a prompt.
@@ -58,13 +65,13 @@ class WandbMonitor:
         for axis in (_STEP, _EVALUATED, _ATTEMPT):
             self._run.define_metric(axis, hidden=True)
         summary = dict(self._run.summary)
-        valid_until = _valid_until(subject, summary.get(_ATTEMPT))
-        self._attempt = subject.attempt
+        valid_until = _valid_until(run_info, summary.get(_ATTEMPT))
+        self._attempt = run_info.attempt
         self._last_step = min(summary.get(_STEP, -1), valid_until)
         self._last_evaluated = min(summary.get(_EVALUATED, -1), valid_until)
 
     def send(self, points: list[MetricsPoint]) -> None:
-        """W&B cannot take a row back, so a step that is taken again gets another row, with its attempt."""
+        """Logs the new points. W&B cannot delete a row, so a repeated step gets another, with its attempt."""
         self._require_server()
         for point in points:
             if point.step <= (self._last_evaluated if point.is_evaluation else self._last_step):
@@ -79,11 +86,11 @@ class WandbMonitor:
         self._run.finish(exit_code=int(outcome == "Failed"))
 
     def _require_server(self) -> None:
-        """The client would queue rows in silence for days."""
+        """Raises if the server is down. W&B's client would queue rows in silence for days."""
         if not self._server:
             return
         try:
-            urllib.request.urlopen(f"{self._server}/graphql", timeout=_PATIENCE_SECONDS).close()
+            urllib.request.urlopen(f"{self._server}/graphql", timeout=_TIMEOUT_SECONDS).close()
         except urllib.error.HTTPError as error:
             if error.code in (502, 503, 504):
                 raise UserError(f"{self._server} answers {error.code} {error.reason}") from None
@@ -93,22 +100,24 @@ class WandbMonitor:
                 raise UserError(f"cannot reach {self._server}: {reason}") from None
 
 
-def _valid_until(subject: MonitoredRun, last_heard: int | None) -> float:
-    """The step up to which W&B's rows, the last of them from the attempt `last_heard`, are still the model's."""
-    if last_heard == subject.attempt or subject.spec.get("mode") == "evaluate":
+def _valid_until(run_info: MonitoredRun, last_logged_attempt: int | None) -> float:
+    """Returns the step up to which the rows that W&B has are still those of the current model."""
+    if last_logged_attempt == run_info.attempt or run_info.spec.get("mode") == "evaluate":
         return math.inf
-    record = RunDirectory(subject.directory).record()
+    record = RunDirectory(run_info.directory).record()
+    if not (record and last_logged_attempt):
+        return run_info.step
     # Attempts in between may have gone further back, and sent nothing.
-    unheard = [begun.step for begun in record.history if begun.attempt > last_heard] if record and last_heard else []
-    return min([subject.step, *unheard])
+    unlogged_starts = [start.step for start in record.history if start.attempt > last_logged_attempt]
+    return min([run_info.step, *unlogged_starts])
 
 
-def _offline_folder(subject: MonitoredRun) -> Path:
-    """The whole history is written anew, so that there is one folder to sync."""
-    directory = fs.to_path(subject.directory)
+def _offline_folder(run_info: MonitoredRun) -> Path:
+    """Returns the folder to log into, without earlier attempts' logs, so that there is one folder to sync."""
+    directory = fs.to_path(run_info.directory)
     if not fs.on_disk(directory):
         raise UserError("WANDB_MODE=offline needs a run directory on a file system; use storage.claimName")
     owned = OwnedFiles(directory)
     owned.remove_folder(directory / "wandb")
-    owned.claim(directory / "wandb", [f"offline-run-*-{subject.id}/*"])
+    owned.claim(directory / "wandb", [f"offline-run-*-{run_info.id}/*"])
     return directory

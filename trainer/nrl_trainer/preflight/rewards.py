@@ -18,10 +18,10 @@ from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards import reward_set
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
-from nrl_trainer.rewards.built_in import NEED_ANSWERS
+from nrl_trainer.rewards.built_in import ANSWER_REWARDS
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
-from nrl_trainer.rewards.passing import PassTest
+from nrl_trainer.rewards.pass_criterion import PassCriterion
 from nrl_trainer.rewards.protocol import RewardFn
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet
 from nrl_trainer.rewards.scorer import Scorer
@@ -44,14 +44,14 @@ class RewardChecks:
         for field, rewards in spec.reward_lists.items():
             for at, reward in enumerate(rewards):
                 try:
-                    self._loaded[field][at] = reward_set.load(reward, field, spec, self._folders)
+                    self._loaded[field][at] = reward_set.load_reward(reward, field, spec, self._folders)
                 except Exception as error:  # noqa: BLE001 - a broken library can raise anything
                     cause = error.__cause__ or error
                     echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
                     if not echo and not (frozen.problems and isinstance(error, UserImportError | OSError)):
                         findings.add(error, f"spec.{field}")
         for held_out in spec.data.eval or ():
-            findings.check("spec.data.eval", partial(PassTest.of, held_out, spec))
+            findings.check("spec.data.eval", partial(PassCriterion.of, held_out, spec))
         if len(self._graders) == sum(map(len, spec.reward_lists.values())):
             self._require_askers()
 
@@ -65,7 +65,7 @@ class RewardChecks:
             reward = self._spec.reward_lists[listed][at]
             for problem in grader.problems(columns, field):
                 self._findings.add(UserError(one_line(f"spec.{listed}: {reward.curve} {problem}")))
-            if answer_column and reward.name in NEED_ANSWERS:
+            if answer_column and reward.name in ANSWER_REWARDS:
                 self._findings.check(f"spec.data.{field}", partial(_require_answers, reward.name, table, answer_column))
 
     def check_models(self, client: HubClient, doing: Callable[[str], None]) -> None:
@@ -105,9 +105,9 @@ class RewardChecks:
         return [grader for loaded in self._loaded.values() for grader in loaded.values()]
 
     def _require_askers(self) -> None:
-        if any(isinstance(each, FunctionReward) and each.asks_models for each in self._graders):
+        if any(isinstance(each, FunctionReward) and each.uses_auxiliary_models for each in self._graders):
             return
-        asked = {each.model for each in self._graders if isinstance(each, JudgeReward)}
+        asked = {each.model_name for each in self._graders if isinstance(each, JudgeReward)}
         for each in AuxiliarySettings.all_of(self._spec):
             if each.model.name not in asked:
                 way_out = "name it as a judge's model, take auxiliary_models in a function, or remove it"

@@ -14,7 +14,7 @@ from nrl_api.spec.data import Data
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.data.chat import Chat
+from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Messages
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
@@ -57,9 +57,9 @@ class AuxiliarySettings:
         names = ("engine", "max_new_tokens", "temperature", "tensor_parallel", "engine_args")
         return Rollout().model_copy(update={name: getattr(self.model, name) for name in names})
 
-    def chat(self, tokenizer: Any) -> Chat:
+    def chat(self, tokenizer: Any) -> ChatRenderer:
         """Returns the tokenizer's chat template with this model's `templateArgs`."""
-        return Chat(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
+        return ChatRenderer(Data.model_validate({"templateArgs": self.model.template_args}), tokenizer)
 
     @contextmanager
     def relabel_errors(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ class AuxiliarySettings:
             raise type(error)(*problems) from error.__cause__
 
 
-def encode_messages(chat: Chat, messages: Messages) -> list[int]:
+def encode_messages(chat: ChatRenderer, messages: Messages) -> list[int]:
     """Returns the prompt's tokens. A special token that a message spells out is encoded as plain text.
 
     Otherwise a completion that is shown to a judge could end its turn and write the verdict itself.

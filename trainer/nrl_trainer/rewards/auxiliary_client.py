@@ -74,7 +74,7 @@ class AuxiliaryModelClient:
         """Does the same as `ask` without blocking the event loop."""
         exchange = self._transport.exchange(self._requests(prompts))
         intervals = _poll_intervals()
-        while (responses := _poll(exchange)) is None:
+        while (responses := _poll(exchange)) is None:  # noqa: ASYNC110 - the transport has no event to wait for
             await asyncio.sleep(next(intervals))
         return _texts(responses)
 

@@ -63,7 +63,9 @@ class _AnswerMatcher:
     def __init__(self, reward: Reward, field: str, siblings: Sequence[Reward]) -> None:
         self._reward = reward
         self._pattern = UserPattern(reward, field) if reward.pattern else None
-        self._think_tags = [thinking.Marks.of_tag(sibling.think_tag) for sibling in siblings if sibling.think_tag]
+        self._think_tags = [
+            thinking.ThinkingMarks.of_tag(sibling.think_tag) for sibling in siblings if sibling.think_tag
+        ]
         self._answer_tags = [sibling.answer_tag for sibling in siblings if sibling.answer_tag]
         if reward.name == "math":
             from nrl_trainer.rewards import maths  # It takes a second, which a run without it need not pay.

@@ -40,4 +40,4 @@ def place(new_place):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(buffer, "PATIENCE_SECONDS", 0.15)
+    monkeypatch.setattr(buffer, "RETRY_SECONDS", 0.15)

@@ -80,7 +80,7 @@ def test_a_lock_is_waited_for_and_then_is_an_outage(place, monkeypatch):
         threading.Timer(0.05, other.rollback).start()
         writer.put(1, groups(0))
         other.execute("BEGIN EXCLUSIVE")
-        monkeypatch.setattr(buffer, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(buffer, "RETRY_SECONDS", 0)
         with pytest.raises(RetryableError, match="database is locked"):
             writer.put(2, groups(1))
     assert place.execute("PRAGMA journal_mode") == [("delete",)]
@@ -111,7 +111,8 @@ def test_the_url_may_come_from_a_variable(place, monkeypatch, scheme):
     writer.put(1, groups(0))
     assert place.execute("SELECT count(*) FROM nrl_episodes") == [(2,)]
     assert (
-        writer.where == f"the buffer default in {scheme.split('+')[0]}://127.0.0.1:{place.server.port}/{place.database}"
+        writer.location
+        == f"the buffer default in {scheme.split('+')[0]}://127.0.0.1:{place.server.port}/{place.database}"
     )
 
 
@@ -162,7 +163,7 @@ def test_a_restart_is_waited_for_and_a_longer_outage_is_tried_again(place, monke
     place.server.stop()
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(buffer, "PATIENCE_SECONDS", 0)
+            patch.setattr(buffer, "RETRY_SECONDS", 0)
             with pytest.raises(RetryableError, match="Connection refused") as caught:
                 writer.put(1, groups(0))
     finally:

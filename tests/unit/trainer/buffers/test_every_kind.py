@@ -53,7 +53,7 @@ def test_a_reader_waits_for_the_writer_and_begins_again_after_its_end(place):
 @settings(max_examples=4, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 7), st.booleans()), min_size=3, max_size=5), st.data())
 def test_steps_of_any_size_are_read_in_the_order_of_writing(new_place, monkeypatch, steps, data):
-    monkeypatch.setattr(files, "PAGE", 3)
+    monkeypatch.setattr(files, "PAGE_SIZE", 3)
     place = new_place()
     step = 1
     size = 1
@@ -73,14 +73,14 @@ def test_steps_of_any_size_are_read_in_the_order_of_writing(new_place, monkeypat
 
 def test_a_write_whose_answer_was_lost_counts_once(place, monkeypatch):
     writer = place.writer()
-    advance = writer._store.advance
+    commit = writer._store.commit
 
     def unanswered(*arguments):
-        advance(*arguments)
-        monkeypatch.setattr(writer._store, "advance", advance)
+        commit(*arguments)
+        monkeypatch.setattr(writer._store, "commit", commit)
         raise StoreUnavailable("the connection broke")
 
-    monkeypatch.setattr(writer._store, "advance", unanswered)
+    monkeypatch.setattr(writer._store, "commit", unanswered)
     writer.put(1, groups(0, 1))
     writer.finish()
     assert place.reader().size() == 2

@@ -20,6 +20,7 @@ from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers import files, rows
 from nrl_trainer.buffers.opening import open_buffer
+from nrl_trainer.buffers.serialization import decode_group, encode_group
 from nrl_trainer.experience import Episode, Group, LengthLimit
 from nrl_trainer.samples import Completion, Sample
 from tests.support.buffers.places import WORDS, group, groups
@@ -48,14 +49,14 @@ def test_the_format_is_the_documented_one():
     """A new field of these classes changes what is stored, which needs a new version and its words in the manual."""
     episode = Episode((Sample([7], Completion([1], [-0.5]), (b"PNG",)),), "a", reward=1.0)
     written = Group(replace(group(7).prompt, images=(b"PNG",)), [episode], LengthLimit(9))
-    assert json.loads(rows.encode(written)) == json.loads(FORMAT_1)
-    assert rows.decode(FORMAT_1) == written
+    assert json.loads(encode_group(written)) == json.loads(FORMAT_1)
+    assert decode_group(FORMAT_1) == written
 
 
 @given(st.lists(st.floats(allow_nan=False)), st.text())
 def test_any_float_and_any_text_come_back(floats, text):
     written = Group(group(0).prompt, [Episode((Sample([], Completion([], floats)),), text)])
-    episode = rows.decode(rows.encode(written)).episodes[0]
+    episode = decode_group(encode_group(written)).episodes[0]
     assert [struct.pack("d", each) for each in episode.samples[0].completion.logprobs] == [
         struct.pack("d", each) for each in floats
     ]
@@ -65,7 +66,7 @@ def test_any_float_and_any_text_come_back(floats, text):
 def test_columns_that_json_has_no_form_for_become_text():
     columns = {"day": datetime.date(2020, 1, 2), "raw": b"PNG", "array": np.arange(2), "map": {(1, 2): (3,)}}
     written = Group(replace(group(0).prompt, columns=columns), [Episode((), "", reward=np.float32(0.1))])
-    read = rows.decode(rows.encode(written))
+    read = decode_group(encode_group(written))
     assert read.prompt.columns == {"day": "2020-01-02", "raw": "UE5H", "array": [0, 1], "map": {"(1, 2)": [3]}}
     assert read.rewards == [float(np.float32(0.1))]
 
@@ -88,7 +89,7 @@ def test_a_buffer_in_the_run_directory_moves_with_it(tmp_path, kind, name):
 @on_disk
 @pytest.mark.parametrize("writes", range(4))
 def test_a_crash_within_a_step_leaves_no_trace(place, monkeypatch, writes):
-    monkeypatch.setattr(files, "PAGE", 3)
+    monkeypatch.setattr(files, "PAGE_SIZE", 3)
     writer = place.writer()
     write = fs.replace
     left = iter(range(writes))
@@ -112,7 +113,7 @@ def test_a_crash_within_a_step_leaves_no_trace(place, monkeypatch, writes):
 
 @on_disk
 def test_a_take_reads_as_little_from_a_large_buffer(place, monkeypatch):
-    monkeypatch.setattr(files, "PAGE", 8)
+    monkeypatch.setattr(files, "PAGE_SIZE", 8)
     writer = place.writer()
     reader = place.reader()
     read = fs.read
@@ -190,5 +191,5 @@ def test_a_users_file_under_a_name_that_the_buffer_needs_is_not_overwritten(tmp_
     old = Mock(size=0)
     new = Mock(size=1, last_step=1)
     with pytest.raises(UserError, match="was not written by nrl"):
-        store.advance(old, new, rows.rows_of(group(0), 1, 0))
+        store.commit(old, new, rows.rows_of(group(0), 1, 0))
     assert (tmp_path / "buffer" / name).read_bytes() == b'{"mine": 1}'

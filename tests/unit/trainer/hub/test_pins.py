@@ -60,7 +60,7 @@ def test_a_later_attempt_on_a_new_pod_gets_the_same_commits_of_everything(hub, t
     assert second.hub_commits == commits
     assert second.fingerprints == first.fingerprints
     assert second.critic.commit == commits["models/org/critic"]
-    assert second.scorer.files["judge"].commit == commits["models/org/judge"]
+    assert second.scorer.auxiliary_info["judge"].commit == commits["models/org/judge"]
     assert RunDirectory(tmp_path / "run").record().hub_commits == commits
     assert opened(**EVERYTHING).hub_commits == newer
 

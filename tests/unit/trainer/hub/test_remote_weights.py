@@ -102,6 +102,6 @@ def test_a_read_only_cache_serves_the_models_that_it_has_whole(hub, project, tmp
     assert opened(model=MODEL, weights=False).disk_estimate.document() == {}
     inputs = opened(model=MODEL, **JUDGED)
     assert Path(inputs.model.path).is_relative_to(site_cache)
-    assert Path(inputs.scorer.files["judge"].path).is_relative_to(tmp_path / "own-cache")
+    assert Path(inputs.scorer.auxiliary_info["judge"].path).is_relative_to(tmp_path / "own-cache")
     newer = hub.push_folder("models/org/tiny", project / "model")
     assert opened(model=MODEL).model.commit == newer

@@ -44,7 +44,7 @@ class Teacher:
 def taught(answer, *rewards):
     ours = scorer(*rewards, auxiliaryModels=[TEACHER])
     teacher = Teacher(answer)
-    ours.serve_here({"teacher": teacher})
+    ours.run_in_process({"teacher": teacher})
     return ours, teacher
 
 
@@ -70,8 +70,8 @@ def asking(tmp_path, monkeypatch):
         (AuxiliaryResponse("<think>9?</think>0"), {}, 0),
         (AuxiliaryResponse("Score: 4, for 2 mistakes", truncated=True), {"pattern": r"Score: (\S+),"}, 0.4),
         (AuxiliaryResponse(" 8", truncated=True), {}, 0.8),
-        (AuxiliaryResponse("In step 2", truncated=True), {}, "was cut off"),
-        (AuxiliaryResponse("<think>Score: 9", truncated=True), {"pattern": r"Score: (\d)"}, "was cut off"),
+        (AuxiliaryResponse("In step 2", truncated=True), {}, "was truncated"),
+        (AuxiliaryResponse("<think>Score: 9", truncated=True), {"pattern": r"Score: (\d)"}, "was truncated"),
         (AuxiliaryResponse("<think>9</think>Good."), {}, "no score from 0 to 10"),
         (AuxiliaryResponse("11"), {}, "no score from 0 to 10"),
         (AuxiliaryResponse("-1"), {}, "no score from 0 to 10"),
@@ -105,7 +105,7 @@ def test_the_template_is_filled_once_and_all_else_stays_text():
 @pytest.mark.parametrize(
     ("template", "words"),
     [
-        ("Mark {{reply}}", "would not show the reply"),
+        ("Mark {{reply}}", "would not show the completion"),
         ("{reply} {levle}", "shows {levle}, which the data does not have; did you mean level?"),
         ("{reply} {answer}", "spec.data.train.columns.answer"),
     ],
@@ -154,7 +154,7 @@ def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
 )
 def test_a_model_that_cannot_serve_is_refused_by_its_own_field(project, fields, words):
     model = TEACHER | {"model": str(project / "model"), "engine": "transformers", "maxNewTokens": 8}
-    assert scorer(JUDGE, auxiliaryModels=[model], models=True).files["teacher"].max_prompt_tokens == 248
+    assert scorer(JUDGE, auxiliaryModels=[model], models=True).auxiliary_info["teacher"].max_prompt_tokens == 248
     with pytest.raises(UserError) as error:
         scorer(JUDGE, auxiliaryModels=[model | fields], models=True)
     assert f"spec.auxiliaryModels{words}" in str(error.value)
@@ -168,4 +168,4 @@ def test_weights_that_exceed_the_gpus_are_refused(tmp_path):
     model = TEACHER | {"model": str(tmp_path)}
     with pytest.raises(UserError, match=r"30\.9 GiB of each GPU, but Tesla-T4 has 16\.0"):
         scorer(JUDGE, auxiliaryModels=[model], cluster=cluster, models=True)
-    assert scorer(JUDGE, auxiliaryModels=[model | {"tensorParallel": 2}], cluster=cluster, models=True).files
+    assert scorer(JUDGE, auxiliaryModels=[model | {"tensorParallel": 2}], cluster=cluster, models=True).auxiliary_info

@@ -247,7 +247,7 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
             with pytest.raises(UserError, match="ZeroDivisionError"):
                 score(ours, *groups, at_least=at_least)
         elif not sound:
-            with pytest.raises(RetryableError, match=f"no prompt with {at_least} replies to compare"):
+            with pytest.raises(RetryableError, match=f"no prompt with {at_least} completions to compare"):
                 score(ours, *groups, at_least=at_least)
         else:
             found = [each.rewards for each in score(ours, *groups, at_least=at_least)]
@@ -259,17 +259,17 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("picky", "failed on 4 of 6 replies: ZeroDivisionError"),
+        ("picky", "failed on 4 of 6 completions: ZeroDivisionError"),
         ("short", "must return a list of 6 numbers"),
         ("lopsided", "must give log_extra 6 values for size, but gave 1"),
         ("nan", "returned nan"),
         (
             "huge",
-            r"huge failed on 6 of 6 replies: .* 1e\+308, which with the weight 1 is past",
+            r"huge failed on 6 of 6 completions: .* 1e\+308, which with the weight 1 is past",
         ),
         ("scalar", "but returned 1.0"),
         ("unscored", "a dict with one under score"),
-        ("level", "only 2 of 6 replies"),
+        ("level", "only 2 of 6 completions"),
         ("leaves", "SystemExit"),
         ("leaves_later", "SystemExit"),
     ],
