@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: makes a verb of each module in `verbs/`, and turns errors into messages and exit codes."""
 
 import importlib
 import io
@@ -22,7 +22,8 @@ BARE_VALUES = {("doctor", "--image"): options.AUTO, ("launch", "--keep-cluster")
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for _module in pkgutil.iter_modules(verbs.__path__):
     _function = getattr(importlib.import_module(f"{verbs.__name__}.{_module.name}"), _module.name)
-    app.command(_module.name.partition("_")[0])(_function)
+    _verb = _module.name.partition("_")[0]
+    app.command(_verb)(_function)
 
 
 @app.callback(invoke_without_command=True)
@@ -30,32 +31,42 @@ def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Reinforcement-learning post-training of language models on Kubernetes."""
-    if version or not context.invoked_subcommand:
-        terminal.say(f"nrl {__version__}" if version else context.get_help())
+    if version:
+        terminal.say(f"nrl {__version__}")
+        raise typer.Exit
+    if not context.invoked_subcommand:
+        terminal.say(context.get_help())
         raise typer.Exit
 
 
 def _verb_first(arguments: list[str]) -> list[str]:
-    """kubectl takes its own flags on either side of the verb."""
-    at = 0
-    while at < len(arguments) and arguments[at].partition("=")[0] in _KUBECTL_FLAGS:
-        at += 1 if "=" in arguments[at] else 2
-    return [*arguments[at : at + 1], *arguments[:at], *arguments[at + 1 :]]
+    """Moves the verb to the front, since kubectl takes its own flags on either side of it."""
+    verb_index = 0
+    while verb_index < len(arguments) and arguments[verb_index].partition("=")[0] in _KUBECTL_FLAGS:
+        verb_index += 1 if "=" in arguments[verb_index] else 2
+    verb = arguments[verb_index : verb_index + 1]
+    return verb + arguments[:verb_index] + arguments[verb_index + 1 :]
 
 
 def normalized(arguments: list[str]) -> list[str]:
-    """As Typer takes them: the verb first, and a value for each bare flag. What follows `--` is not ours."""
+    """Returns the arguments as Typer takes them: the verb first, and a value for each bare flag.
+
+    What follows `--` is the user's own command, and stays as it is.
+    """
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    ours = _verb_first(arguments[:end])
-    for at, (word, following) in enumerate(pairwise([*ours, "--"])):
-        if (value := BARE_VALUES.get((ours[0], word))) and following.startswith("-"):
-            ours[at] = f"{word}={value}"
-    return [*ours, *arguments[end:]]
+    words = _verb_first(arguments[:end])
+    for index, (word, next_word) in enumerate(pairwise([*words, "--"])):
+        bare_value = BARE_VALUES.get((words[0], word))
+        if bare_value and next_word.startswith("-"):
+            words[index] = f"{word}={bare_value}"
+    return words + arguments[end:]
 
 
 def run(arguments: list[str]) -> int:
+    """Runs a command line, prints its errors, and returns its exit code."""
     try:
-        return int(typer.main.get_command(app).main(normalized(arguments), "kubectl nrl", standalone_mode=False) or 0)
+        command = typer.main.get_command(app)
+        return int(command.main(normalized(arguments), "kubectl nrl", standalone_mode=False) or 0)
     except UserError as error:
         for problem in error.problems:
             terminal.note(f"error: {one_line(problem)}")
@@ -74,6 +85,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    """Runs `kubectl-nrl`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Whatever the locale: manifests and logs are UTF-8.
     sys.exit(run(sys.argv[1:]))

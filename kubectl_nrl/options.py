@@ -1,7 +1,7 @@
-"""Arguments that several verbs share."""
+"""The arguments and flags that several verbs share."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,14 +9,14 @@ from kubectl_nrl.output.resources import OutputFormat
 
 AUTO = "auto"  # The value of a flag that is left to choose by itself.
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = rf"([0-9]{{1,12}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)})"
 
 
 def _without_resource(name: str) -> str:
-    """Takes what `-o name` prints, too."""
-    resource, _, bare = name.rpartition("/")
-    return bare if resource.startswith("rlrun") else name
+    """Strips `rlrun.nrl.dev/`, so that what `-o name` prints is taken as a name too."""
+    resource, _, bare_name = name.rpartition("/")
+    return bare_name if resource.startswith("rlrun") else name
 
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", callback=_without_resource)]
@@ -30,14 +30,16 @@ Settings = Annotated[
     ),
 ]
 Name = Annotated[str | None, typer.Option("--name", help="Use this name instead of the manifest's.")]
+JsonOutput = Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print them in this form.")]
+JsonLinesOutput = Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print an object a row.")]
 Output = Annotated[OutputFormat | None, typer.Option("--output", "-o", help="Print the resource in this form.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
 Context = Annotated[str | None, typer.Option("--context", help="As for kubectl.")]
 Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="As for kubectl.")]
 
 
-def seconds_in(duration: str, flag: str) -> float | None:
-    """As kubectl reads it, to which 0 means none."""
+def parse_duration(duration: str, flag: str) -> float | None:
+    """Returns the seconds of a duration such as `1h30m`. As for kubectl, 0 means none, and gives None."""
     if not re.fullmatch(f"0|(?:{_AMOUNT})+", duration):
         raise typer.BadParameter(f"{flag} takes a duration such as 30s, 5m or 1h30m, and not {duration!r}")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_AMOUNT, duration)) or None

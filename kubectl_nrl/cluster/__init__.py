@@ -1,0 +1,1 @@
+"""Talks to the cluster through kubectl: runs, profiles, pods and forwarded ports."""

@@ -17,12 +17,12 @@ _COOKIE = "ray-authentication-token"
 
 
 @contextmanager
-def login_link(token: str, dashboard: str) -> Iterator[str]:
-    """The link holds a secret of its own, which is worthless once this ends."""
+def login_link(token: str, dashboard_url: str) -> Iterator[str]:
+    """Serves a link that logs in. It holds a secret of its own, which is worthless once the context ends."""
     path = f"/{secrets.token_urlsafe(24)}"
     cookie = SimpleCookie({_COOKIE: token})[_COOKIE]
 
-    class Login(BaseHTTPRequestHandler):
+    class LoginHandler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             if not secrets.compare_digest(self.path.encode(), path.encode()):
                 self.send_error(HTTPStatus.NOT_FOUND)
@@ -30,13 +30,13 @@ def login_link(token: str, dashboard: str) -> Iterator[str]:
             self.send_response(HTTPStatus.SEE_OTHER)
             self.send_header("Set-Cookie", f"{cookie.OutputString()}; Path=/; HttpOnly; SameSite=Strict")
             self.send_header("Cache-Control", "no-store")
-            self.send_header("Location", dashboard)
+            self.send_header("Location", dashboard_url)
             self.end_headers()
 
         def log_message(self, format: str, *arguments: object) -> None:
-            """A browser's requests are no news."""
+            """Keeps the browser's requests out of the terminal."""
 
-    with ThreadingHTTPServer((LOOPBACK, 0), Login) as server:
+    with ThreadingHTTPServer((LOOPBACK, 0), LoginHandler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://{LOOPBACK}:{server.server_port}{path}"

@@ -1,4 +1,4 @@
-"""The pods of a run that a command can enter."""
+"""Finds the running pods of a run, and builds the commands that `kubectl exec` runs in them."""
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from nrl_api import names
@@ -7,8 +7,9 @@ from nrl_api.spec.pods import CONTROL_PATH
 from nrl_operator.manifests.containers import RAY
 from nrl_operator.policy.pod_state import PodState
 
-DOOR = f"{CONTROL_PATH}/door"
-_WITHOUT_PODS = {
+# The volume of the preStop lock. It also holds the debugger's sockets and the unpacked code.
+PRESTOP_FOLDER = f"{CONTROL_PATH}/door"
+_WHERE_A_ROLE_WITHOUT_PODS_RUNS = {
     "rollout": "its engines are in the trainer pods",
     "rewards": "its rewards run in the head pod",
     "auxiliary": "its auxiliary models, if it has any, are in a trainer pod",
@@ -16,31 +17,42 @@ _WITHOUT_PODS = {
 
 
 def live_pods(kubectl: Kubectl, run: Object, role: str | None = None) -> list[PodState]:
-    """At least one. The head comes first, and a role's pods are in the order of their names."""
-    status = run.get("status", {})
-    name = run["metadata"]["name"]
-    listed = kubectl.json("get", "pods", pods_selector(run))["items"]
-    pods = [PodState.of(pod) for pod in listed if _ray_runs(pod)]
-    pods = [pod for pod in pods if pod.role in ([role] if role else names.ROLES) and not pod.ended]
+    """Returns the pods whose Ray container runs, ordered by role with the head first, and then by name.
+
+    It is an error if there is none.
+    """
+    roles = [role] if role else names.ROLES
+    all_pods = kubectl.json("get", "pods", pods_selector(run))["items"]
+    pods = [PodState.of(pod) for pod in all_pods if _is_ray_running(pod)]
+    pods = [pod for pod in pods if pod.role in roles and not pod.ended]
     if not pods:
-        state = f"it is {status.get('phase', 'Pending')}; see kubectl nrl status {name}"
-        if role in _WITHOUT_PODS and not run["spec"].get("cluster", {}).get(role):
-            state = _WITHOUT_PODS[role]
-        raise UserError(f"{name} has no running {f'{role} ' if role else ''}pod: {state}")
+        raise UserError(_explain_no_pods(run, role))
     return sorted(pods, key=lambda pod: (names.ROLES.index(pod.role), pod.name))
 
 
-def inside(pod: PodState, *command: str, flags: tuple[str, ...] = ()) -> list[str]:
-    """kubectl's arguments for a command in the pod's Ray container."""
+def exec_arguments(pod: PodState, *command: str, flags: tuple[str, ...] = ()) -> list[str]:
+    """Returns kubectl's arguments for a command in the pod's Ray container."""
     return ["exec", *flags, pod.name, f"--container={RAY}", "--", *command]
 
 
-def python(module: str, *arguments: str) -> list[str]:
-    """-P keeps the files in the working folder from hiding a library."""
-    return ["python", "-P", "-m", module, DOOR, *arguments]
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Returns the command that runs one of `nrl_pod`'s modules in a pod."""
+    # -P keeps the files in the working folder from hiding a library.
+    return ["python", "-P", "-m", module, PRESTOP_FOLDER, *arguments]
 
 
-def _ray_runs(pod: Object) -> bool:
-    """It need not be ready, which may be the very reason to look inside."""
+def _is_ray_running(pod: Object) -> bool:
+    # The container need not be ready: that it is not may be the very reason to look inside.
     containers = pod.get("status", {}).get("containerStatuses", ())
-    return any(each["name"] == RAY and "running" in each.get("state", {}) for each in containers)
+    return any(container["name"] == RAY and "running" in container.get("state", {}) for container in containers)
+
+
+def _explain_no_pods(run: Object, role: str | None) -> str:
+    name = run["metadata"]["name"]
+    if role in _WHERE_A_ROLE_WITHOUT_PODS_RUNS and not run["spec"].get("cluster", {}).get(role):
+        reason = _WHERE_A_ROLE_WITHOUT_PODS_RUNS[role]
+    else:
+        phase = run.get("status", {}).get("phase", "Pending")
+        reason = f"it is {phase}; see kubectl nrl status {name}"
+    kind_of_pod = f"{role} pod" if role else "pod"
+    return f"{name} has no running {kind_of_pod}: {reason}"

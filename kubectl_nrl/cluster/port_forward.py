@@ -1,4 +1,4 @@
-"""A port of a pod, on this machine's loopback."""
+"""Forwards a pod's port to this machine's loopback address, with `kubectl port-forward`."""
 
 import re
 import signal
@@ -18,37 +18,44 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class PortForward:
-    port: int
-    lines: Iterator[str]  # kubectl's.
+    """A running `kubectl port-forward`."""
 
-    def hold(self) -> NoReturn:
-        """Until Ctrl-C, or else until the connection is lost."""
-        last = "".join(deque(self.lines, 1)).removeprefix("error: ").strip()
-        raise UserError(f"the port is no longer forwarded, as when the run has ended ({last})")
+    port: int  # On this machine.
+    kubectl_output: Iterator[str]
+
+    def wait(self) -> NoReturn:
+        """Blocks until Ctrl-C, or until the connection is lost, which is an error."""
+        last_line = "".join(deque(self.kubectl_output, maxlen=1))
+        reason = last_line.removeprefix("error: ").strip()
+        raise UserError(f"the port is no longer forwarded, as when the run has ended ({reason})")
 
 
 @contextmanager
-def forwarded(kubectl: Kubectl, pod: str, remote: int, local: int) -> Iterator[PortForward]:
-    """With `local` 0, kubectl takes a free port."""
-    command = kubectl.command("port-forward", f"--address={LOOPBACK}", f"pod/{pod}", f"{local or ''}:{remote}")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Or kubectl would outlive us.
+def forward_port(kubectl: Kubectl, pod: str, remote_port: int, local_port: int) -> Iterator[PortForward]:
+    """Forwards the port for the length of the context. If `local_port` is 0, kubectl takes a free one."""
+    ports = f"{local_port or ''}:{remote_port}"
+    command = kubectl.command("port-forward", f"--address={LOOPBACK}", f"pod/{pod}", ports)
+    # Without this handler, SIGTERM would skip the clean-up below, and kubectl would outlive us.
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as process:
         try:
             assert process.stdout
-            yield PortForward(_port(process.stdout, local), process.stdout)
+            yield PortForward(_read_local_port(process.stdout, local_port), process.stdout)
         finally:
             process.terminate()
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, previous_handler)
 
 
-def _port(lines: Iterator[str], wanted: int) -> int:
-    said = ""
+def _read_local_port(lines: Iterator[str], requested_port: int) -> int:
+    output = ""
     for line in lines:
-        if found := re.match(r"Forwarding from [\d.]+:(\d+)", line):
-            return int(found[1])
-        said += line
-    if "unable to listen" in said.lower():
-        raise UserError(f"--port: cannot listen on port {wanted} of this machine; choose another, or 0 for a free one")
-    raise UserError(f"cannot forward a port: {said.removeprefix('error: ')}")
+        if match := re.match(r"Forwarding from [\d.]+:(\d+)", line):
+            return int(match[1])
+        output += line
+    if "unable to listen" in output.lower():
+        raise UserError(
+            f"--port: cannot listen on port {requested_port} of this machine; choose another, or 0 for a free one"
+        )
+    raise UserError(f"cannot forward a port: {output.removeprefix('error: ')}")

@@ -1,0 +1,1 @@
+"""Attaches debuggers to a run, and writes bug reports."""

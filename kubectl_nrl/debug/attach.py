@@ -1,4 +1,9 @@
-"""Attaches pdb or an IDE to a paused process in a run's pod."""
+"""Attaches pdb or an IDE to a paused process in a run's pod.
+
+    this terminal <-> kubectl exec <-> python -m nrl_pod.debugger <-> the paused process
+
+The run's `status.paused` lists the processes. For an IDE the session only starts debugpy, whose port is then forwarded.
+"""
 
 import json
 import subprocess
@@ -7,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
-from kubectl_nrl.cluster.live_pods import DOOR, inside, live_pods, python
-from kubectl_nrl.cluster.port_forward import LOOPBACK, forwarded
+from kubectl_nrl.cluster.live_pods import PRESTOP_FOLDER, exec_arguments, live_pods, python_command
+from kubectl_nrl.cluster.port_forward import LOOPBACK, forward_port
 from kubectl_nrl.debug import pdb_session
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
@@ -17,41 +22,47 @@ from nrl_api.status import Pause
 from nrl_api.storage.code_folder import LIBRARIES, PROJECT
 from nrl_operator.policy.pod_state import PodState
 
-_LEAVE_SECONDS = 5
+_RELAY_EXIT_SECONDS = 5
 
 
-def reach(kubectl: Kubectl, run: Object, process: str | None, request: str, wait: bool) -> tuple[PodState, Object]:
-    """Holds a session with the chosen process. Returns its pod and its last message."""
+def attach(kubectl: Kubectl, run: Object, process: str | None, debugger: str, wait: bool) -> tuple[PodState, Object]:
+    """Runs a session of `debugger`, pdb or ide, with a paused process. Returns its pod and its last message."""
     for pod, pause, greeting in _candidates(kubectl, run, process, wait):
-        # The status lags, so the process may have gone on.
-        if (last := _session(kubectl, pod, pause, request, greeting)) is not None:
-            if last["end"] == "refused":
-                raise UserError(last["why"])
-            return pod, last
-    raise UserError(f"{_nothing(run, process)}; see kubectl nrl status {run['metadata']['name']}")
+        last_message = _run_session(kubectl, pod, pause, debugger, greeting)
+        if last_message is None:  # The status lags, so the process may have continued since.
+            continue
+        if last_message["end"] == "refused":
+            raise UserError(last_message["why"])
+        return pod, last_message
+    raise UserError(f"{_describe_no_pause(run, process)}; see kubectl nrl status {run['metadata']['name']}")
 
 
-def serve_ide(kubectl: Kubectl, run: Object, pod: PodState, remote: int, local: int, folder: Path) -> None:
-    with forwarded(kubectl, pod.name, remote, local) as forward:
+def serve_ide(kubectl: Kubectl, run: Object, pod: PodState, remote_port: int, local_port: int, folder: Path) -> None:
+    """Forwards debugpy's port until Ctrl-C, and prints the configuration that connects to it."""
+    with forward_port(kubectl, pod.name, remote_port, local_port) as forward:
         terminal.note("Add this to the configurations in .vscode/launch.json and start it. Ctrl-C ends the forwarding.")
-        print(json.dumps(configuration(run, forward.port, folder), indent=2), flush=True)
-        forward.hold()
+        print(json.dumps(vscode_configuration(run, forward.port, folder), indent=2), flush=True)
+        forward.wait()
 
 
-def configuration(run: Object, port: int, folder: Path) -> Object:
-    """VS Code's. The libraries come first, since the first mapping that fits counts and one may be in the project."""
+def vscode_configuration(run: Object, port: int, folder: Path) -> Object:
+    """Returns an entry for `launch.json` that maps the project in `folder`, and its libraries, to the pod's copies."""
     code = run["spec"].get("code", {})
-    unpacked = f"{DOOR}/code"
-    frozen = code.get("libraries", ()) if "snapshot" in code else ()
-    libraries = [(folder / Path(library).expanduser()).resolve() for library in frozen]
-    roots = [(path, f"{unpacked}/{LIBRARIES}/{index}/{path.name}") for index, path in enumerate(libraries)]
-    roots.append((folder.resolve(), code.get("path") or f"{unpacked}/{PROJECT}"))
+    pod_code = f"{PRESTOP_FOLDER}/code"
+    # The libraries come first, since the first mapping that fits counts and a library may be inside the project.
+    mappings = []
+    if "snapshot" in code:
+        for index, library in enumerate(code.get("libraries", ())):
+            local_root = (folder / Path(library).expanduser()).resolve()
+            remote_root = f"{pod_code}/{LIBRARIES}/{index}/{local_root.name}"
+            mappings.append({"localRoot": str(local_root), "remoteRoot": remote_root})
+    mappings.append({"localRoot": str(folder.resolve()), "remoteRoot": code.get("path") or f"{pod_code}/{PROJECT}"})
     return {
         "name": f"nrl: {run['metadata']['name']}",
         "type": "debugpy",
         "request": "attach",
         "connect": {"host": LOOPBACK, "port": port},
-        "pathMappings": [{"localRoot": str(here), "remoteRoot": there} for here, there in roots],
+        "pathMappings": mappings,
         "justMyCode": False,
     }
 
@@ -59,62 +70,79 @@ def configuration(run: Object, port: int, folder: Path) -> Object:
 def _candidates(
     kubectl: Kubectl, run: Object, process: str | None, wait: bool
 ) -> Iterator[tuple[PodState, Pause, str]]:
+    """Yields each paused process that `--process` selects, with its pod and the session's greeting."""
     name = run["metadata"]["name"]
-    told = False
+    announced_waiting = False
     for current in kubectl.watch(run):
-        if (resting := observed_phase(current)) in INACTIVE_PHASES:
-            raise UserError(f"{name} is {resting}, so nothing in it is paused")
+        phase = observed_phase(current)
+        if phase in INACTIVE_PHASES:
+            raise UserError(f"{name} is {phase}, so nothing in it is paused")
         pauses = [Pause.model_validate(pause) for pause in current.get("status", {}).get("paused", ())]
-        chosen = [pause for pause in pauses if not process or _is_meant(pause, process)]
-        pods = live_pods(kubectl, current) if chosen else []
-        for pause in chosen:
+        selected = [pause for pause in pauses if not process or _is_selected(pause, process)]
+        pods = live_pods(kubectl, current) if selected else []
+        for pause in selected:
             for pod in pods:
-                if pod.ip == pause.address if pause.address else pod.role == "head":
-                    others = _listed([other for other in pauses if other is not pause])
-                    more = f"\nAlso paused: {others}. Choose with --process" if others else ""
-                    yield pod, pause, f"{pdb_session.describe(pause)}{more}"
+                if _is_in_pod(pause, pod):
+                    yield pod, pause, _greeting(pause, pauses)
         if not wait:
             return
-        if not told:
-            told = True
-            others = f" (paused: {_listed(pauses)})" if pauses and not chosen else ""
-            terminal.note(f"Waiting, since {_nothing(run, process)}{others}")
+        if not announced_waiting:
+            announced_waiting = True
+            unselected = f" (paused: {_list_processes(pauses)})" if pauses and not selected else ""
+            terminal.note(f"Waiting, since {_describe_no_pause(run, process)}{unselected}")
 
 
-def _is_meant(pause: Pause, process: str) -> bool:
+def _is_selected(pause: Pause, process: str) -> bool:
+    """Whether `process` is its name, with or without the article and in any case and spacing, its id or its IP."""
     words = pause.who.lower().split()
-    short = words[1:] if words[0] in ("the", "a", "an") else words
-    return "".join(process.lower().split()) in ("".join(words), "".join(short), str(pause.pid), pause.address)
+    without_article = words[1:] if words[0] in ("the", "a", "an") else words
+    identifiers = ("".join(words), "".join(without_article), str(pause.pid), pause.address)
+    return "".join(process.lower().split()) in identifiers
 
 
-def _listed(pauses: list[Pause]) -> str:
+def _is_in_pod(pause: Pause, pod: PodState) -> bool:
+    if pause.address:
+        return pod.ip == pause.address
+    return pod.role == "head"
+
+
+def _greeting(pause: Pause, all_pauses: list[Pause]) -> str:
+    greeting = pdb_session.describe(pause)
+    if other_pauses := [other for other in all_pauses if other is not pause]:
+        greeting += f"\nAlso paused: {_list_processes(other_pauses)}. Choose with --process"
+    return greeting
+
+
+def _list_processes(pauses: list[Pause]) -> str:
     return ", ".join(f"{pause.who} (process {pause.pid})" for pause in pauses)
 
 
-def _nothing(run: Object, process: str | None) -> str:
-    return f"no process{f' {process!r}' if process else ''} of {run['metadata']['name']} is paused"
+def _describe_no_pause(run: Object, process: str | None) -> str:
+    subject = f"process {process!r}" if process else "process"
+    return f"no {subject} of {run['metadata']['name']} is paused"
 
 
-def _session(kubectl: Kubectl, pod: PodState, pause: Pause, request: str, greeting: str) -> Object | None:
-    command = inside(pod, *python("nrl_pod.debugger", str(pause.pid), request), flags=("--stdin",))
+def _run_session(kubectl: Kubectl, pod: PodState, pause: Pause, debugger: str, greeting: str) -> Object | None:
+    """Returns the session's last message, or None if the process was no longer paused."""
+    relay_command = python_command("nrl_pod.debugger", str(pause.pid), debugger)
+    command = kubectl.command(*exec_arguments(pod, *relay_command, flags=("--stdin",)))
     with (
         tempfile.TemporaryFile() as errors,
-        subprocess.Popen(
-            kubectl.command(*command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
-        ) as relay,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as relay,
     ):
         assert relay.stdin
         assert relay.stdout
         try:
-            last = pdb_session.converse(relay.stdout.fileno(), relay.stdin.fileno(), greeting)
+            last_message = pdb_session.interact(relay.stdout.fileno(), relay.stdin.fileno(), greeting)
         finally:
             relay.stdin.close()
             try:
-                relay.wait(_LEAVE_SECONDS)
+                relay.wait(_RELAY_EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 relay.kill()
-        if last or (last is None and relay.returncode == 0):
-            return last
+        was_not_paused = last_message is None and relay.returncode == 0
+        if last_message or was_not_paused:
+            return last_message
         errors.seek(0)
-        why = errors.read().decode(errors="replace").strip() or "the process has ended"
-    raise UserError(f"no connection to {pause.who} in the pod {pod.name}: {why}")
+        reason = errors.read().decode(errors="replace").strip() or "the process has ended"
+    raise UserError(f"no connection to {pause.who} in the pod {pod.name}: {reason}")

@@ -1,4 +1,4 @@
-"""Gathers what is known of a run into a zip. A part that cannot be had is noted, and the rest goes on."""
+"""Gathers a run's objects, logs and versions into a zip, with secrets redacted."""
 
 import json
 import platform
@@ -17,117 +17,140 @@ from nrl_api.errors import UserError
 from nrl_api.schema import yaml_text
 from nrl_operator.transfer.queries import ListFiles
 
-_FILE_BYTES = 2**22  # From the end of each log, and of the metrics.
-_ATTEMPTS = 20
-_PODS = 16
-_POD_LINES = 1000
+_MAX_FILE_BYTES = 2**22  # Taken from the end of each log, and of the metrics.
+_MAX_ATTEMPTS = 20
+_MAX_PODS = 16
+_MAX_POD_LOG_LINES = 1000
 
 
 class BugReport:
+    """Writes the report of one run. A part that cannot be had is noted in `gaps`, and the rest is still written."""
+
     def __init__(self, kubectl: Kubectl, run: Object, archive: zipfile.ZipFile) -> None:
         self._kubectl = kubectl
         self._run = run
         self._archive = archive
         self._redactor = Redactor(run["spec"])
-        self._uids = {run["metadata"]["uid"]}
+        self._uids = {run["metadata"]["uid"]}  # Of the objects in the report, whose events belong in it too.
         self.gaps: list[str] = []
 
     def write(self) -> None:
-        self._document("rlrun.yaml", self._run)
-        self._versions()
-        with self._part("pods.yaml"):
-            self._pod_logs(self._objects("pods", "pods.yaml"))
-        with self._part("raycluster.yaml"):
-            self._objects("rayclusters.ray.io", "raycluster.yaml")
-        with self._part("events.yaml"):
-            self._events()
-        with self._part("the run directory"), StorageClient(self._kubectl) as storage:
-            self._files(storage)
-        self._text("gaps.txt", "".join(f"{gap}\n" for gap in self.gaps))
+        self._add_yaml("rlrun.yaml", self._run)
+        self._add_versions()
+        with self._optional("pods.yaml"):
+            pods = self._add_objects("pods", "pods.yaml")
+            self._add_pod_logs(pods)
+        with self._optional("raycluster.yaml"):
+            self._add_objects("rayclusters.ray.io", "raycluster.yaml")
+        with self._optional("events.yaml"):
+            self._add_events()
+        with self._optional("the run directory"), StorageClient(self._kubectl) as storage:
+            self._add_attempt_logs(storage)
+            with self._optional("metrics.jsonl"):
+                self._add_tail("metrics.jsonl", self._read_tail(storage, "metrics.jsonl"))
+            with self._optional("run.yaml"):
+                self._add_run_record(storage)
+        self._add_text("gaps.txt", "".join(f"{gap}\n" for gap in self.gaps))
 
-    def _versions(self) -> None:
-        versions = {"nrl": __version__, "python": platform.python_version(), "system": platform.platform()}
-        cluster: Object = {}
-        with self._part("the versions of Kubernetes"):
-            cluster = self._kubectl.json("version")
-        operator = self._run.get("status", {}).get("reader", {}).get("image")
-        self._document("versions.yaml", versions | {"operator": operator, "kubernetes": cluster})
+    def _add_versions(self) -> None:
+        versions: Object = {
+            "nrl": __version__,
+            "python": platform.python_version(),
+            "system": platform.platform(),
+            "operator": self._run.get("status", {}).get("reader", {}).get("image"),
+            "kubernetes": {},
+        }
+        with self._optional("the versions of Kubernetes"):
+            versions["kubernetes"] = self._kubectl.json("version")
+        self._add_yaml("versions.yaml", versions)
 
-    def _objects(self, kind: str, file: str) -> list[Object]:
-        found: list[Object] = self._kubectl.json("get", kind, pods_selector(self._run))["items"]
-        self._uids |= {each["metadata"]["uid"] for each in found}
-        self._document(file, {"items": found})
-        return found
+    def _add_objects(self, resource: str, file: str) -> list[Object]:
+        objects: list[Object] = self._kubectl.json("get", resource, pods_selector(self._run))["items"]
+        self._uids |= {item["metadata"]["uid"] for item in objects}
+        self._add_yaml(file, {"items": objects})
+        return objects
 
-    def _pod_logs(self, pods: list[Object]) -> None:
-        """Those in trouble come first."""
-        pods = sorted(pods, key=lambda pod: all(c["ready"] for c in pod.get("status", {}).get("containerStatuses", ())))
-        for name in (pod["metadata"]["name"] for pod in pods[:_PODS]):
-            with self._part(file := f"pods/{name}.log"):
-                data = self._kubectl("logs", name, "--all-containers", "--prefix", f"--tail={_POD_LINES}")
-                self._text(file, data.decode(errors="replace"))
-        if len(pods) > _PODS:
-            self.gaps.append(f"pods/: only {_PODS} of {len(pods)} pods")
+    def _add_pod_logs(self, pods: list[Object]) -> None:
+        unready_first = sorted(pods, key=_all_containers_ready)
+        for pod in unready_first[:_MAX_PODS]:
+            name = pod["metadata"]["name"]
+            file = f"pods/{name}.log"
+            with self._optional(file):
+                log = self._kubectl("logs", name, "--all-containers", "--prefix", f"--tail={_MAX_POD_LOG_LINES}")
+                self._add_text(file, log.decode(errors="replace"))
+        if len(pods) > _MAX_PODS:
+            self.gaps.append(f"pods/: only {_MAX_PODS} of {len(pods)} pods")
 
-    def _events(self) -> None:
-        """Also of pods that are gone, which only their names tie to the run."""
-        name = re.escape(self._run["metadata"]["name"])
-        ours = re.compile(
-            rf"{name}(-(head|(trainer(-\d+)?|rollout|rewards|auxiliary)-worker|preflight|reader)-[-a-z0-9]+)?"
+    def _add_events(self) -> None:
+        # Only their names tie pods that are gone to the run.
+        run_name = re.escape(self._run["metadata"]["name"])
+        our_names = re.compile(
+            rf"{run_name}(-(head|(trainer(-\d+)?|rollout|rewards|auxiliary)-worker|preflight|reader)-[-a-z0-9]+)?"
         )
-        events = [
-            event
-            for event in self._kubectl.json("get", "events")["items"]
-            if (about := event["involvedObject"]).get("uid") in self._uids or ours.fullmatch(about.get("name", ""))
-        ]
-        self._document("events.yaml", {"items": events})
+        events = []
+        for event in self._kubectl.json("get", "events")["items"]:
+            involved = event["involvedObject"]
+            if involved.get("uid") in self._uids or our_names.fullmatch(involved.get("name", "")):
+                events.append(event)
+        self._add_yaml("events.yaml", {"items": events})
 
-    def _files(self, storage: StorageClient) -> None:
-        directory = run_directory(self._run)
-        sizes = storage.query(self._run, f"{directory}/logs", ListFiles()).sizes
-        logs = {name: int(m[1]) for name in sizes if (m := re.fullmatch(r"attempt-([0-9]+)(\.log|-stacks\.txt)", name))}
-        first = max(logs.values(), default=0) - _ATTEMPTS + 1
-        if first > 1:
-            self.gaps.append(f"logs/: only from attempt {first} on")
-        # One byte more than stays tells that there was more.
-        wanted = {name: min(sizes[name], _FILE_BYTES + 1) for name, attempt in logs.items() if attempt >= first}
-        with self._part("logs/"):
-            parts = [FileRange(name, sizes[name] - size, size) for name, size in wanted.items()]
-            blocks = storage.stream(self._run, f"{directory}/logs", parts)
-            for name, size in wanted.items():
+    def _add_attempt_logs(self, storage: StorageClient) -> None:
+        folder = f"{run_directory(self._run)}/logs"
+        sizes = storage.query(self._run, folder, ListFiles()).sizes
+        attempt_of_file = {}
+        for name in sizes:
+            if match := re.fullmatch(r"attempt-([0-9]+)(\.log|-stacks\.txt)", name):
+                attempt_of_file[name] = int(match[1])
+        first_attempt = max(attempt_of_file.values(), default=0) - _MAX_ATTEMPTS + 1
+        if first_attempt > 1:
+            self.gaps.append(f"logs/: only from attempt {first_attempt} on")
+        tails = []
+        for name, attempt in attempt_of_file.items():
+            if attempt >= first_attempt:
+                size = min(sizes[name], _MAX_FILE_BYTES + 1)  # The extra byte tells `_add_tail` that there was more.
+                tails.append(FileRange(name, sizes[name] - size, size))
+        with self._optional("logs/"):
+            blocks = storage.stream(self._run, folder, tails)
+            for tail in tails:
                 data = b""
-                while len(data) < size:
+                while len(data) < tail.size:
                     data += next(blocks)
-                self._ending(f"logs/{name}", data)
-        with self._part("metrics.jsonl"):
-            self._ending("metrics.jsonl", self._contents(storage, "metrics.jsonl"))
-        with self._part("run.yaml"):
-            try:
-                record = json.loads(json.dumps(yaml.safe_load(self._contents(storage, "run.yaml")), default=str))
-            except (yaml.YAMLError, ValueError, TypeError):
-                raise UserError("it is damaged") from None
-            self._document("run.yaml", record)
+                self._add_tail(f"logs/{tail.name}", data)
 
-    def _contents(self, storage: StorageClient, name: str) -> bytes:
-        if data := storage.contents(self._run, f"{run_directory(self._run)}/{name}", last=_FILE_BYTES + 1):
-            return data
-        raise UserError("the run has not written it")
+    def _add_run_record(self, storage: StorageClient) -> None:
+        try:
+            parsed = yaml.safe_load(self._read_tail(storage, "run.yaml"))
+            record = json.loads(json.dumps(parsed, default=str))  # This makes text of YAML's own types, such as dates.
+        except (yaml.YAMLError, ValueError, TypeError):
+            raise UserError("it is damaged") from None
+        self._add_yaml("run.yaml", record)
 
-    def _ending(self, file: str, data: bytes) -> None:
-        if len(data) > _FILE_BYTES:
-            data = data.partition(b"\n")[2]  # Half a secret would not be known for one.
-            self.gaps.append(f"{file}: only its last {_FILE_BYTES // 2**20} MiB")
-        self._text(file, data.decode(errors="replace"))
+    def _read_tail(self, storage: StorageClient, name: str) -> bytes:
+        data = storage.contents(self._run, f"{run_directory(self._run)}/{name}", last_bytes=_MAX_FILE_BYTES + 1)
+        if not data:
+            raise UserError("the run has not written it")
+        return data
 
-    def _text(self, file: str, text: str) -> None:
+    def _add_tail(self, file: str, data: bytes) -> None:
+        if len(data) > _MAX_FILE_BYTES:
+            data = data.partition(b"\n")[2]  # The first line is partial, and half a secret would not be recognized.
+            self.gaps.append(f"{file}: only its last {_MAX_FILE_BYTES // 2**20} MiB")
+        self._add_text(file, data.decode(errors="replace"))
+
+    def _add_text(self, file: str, text: str) -> None:
         self._archive.writestr(file, self._redactor.text(text))
 
-    def _document(self, file: str, document: Object) -> None:
+    def _add_yaml(self, file: str, document: Object) -> None:
         self._archive.writestr(file, yaml_text.dump(self._redactor.document(document)))
 
     @contextmanager
-    def _part(self, what: str) -> Iterator[None]:
+    def _optional(self, part: str) -> Iterator[None]:
+        """Turns a failure to get `part` into a gap."""
         try:
             yield
         except UserError as error:
-            self.gaps.append(f"{what}: {error}")
+            self.gaps.append(f"{part}: {error}")
+
+
+def _all_containers_ready(pod: Object) -> bool:
+    return all(container["ready"] for container in pod.get("status", {}).get("containerStatuses", ()))

@@ -1,4 +1,7 @@
-"""This terminal's end of a conversation with a paused process. `nrl_pod.debugger.client` is the other."""
+"""This terminal's end of a pdb session with a paused process. `nrl_pod.debugger.client` is the other end.
+
+The process sends JSON lines: `say` is text to print, `ask` requests a line of input, and `end` closes the session.
+"""
 
 import json
 import os
@@ -13,75 +16,90 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.status import Pause
 from nrl_pod.debugger import markers
 
-_KEYBOARD = 0
+_STDIN = 0
 
 
 def describe(pause: Pause) -> str:
-    after = f" after {pause.exception}" if pause.exception else ""
-    return f"{pause.who} (process {pause.pid}) is paused at {pause.where}{after}"
+    """Returns a line that says which process is paused, where, and after which exception."""
+    cause = f" after {pause.exception}" if pause.exception else ""
+    return f"{pause.who} (process {pause.pid}) is paused at {pause.where}{cause}"
 
 
-def converse(incoming: int, outgoing: int, greeting: str) -> Object | None:
-    """Returns the last message, which is empty if the connection was lost. None if the process was not paused.
+def interact(read_fd: int, write_fd: int, greeting: str) -> Object | None:
+    """Connects this terminal to the process until the session ends, and returns the process's last message.
 
-    A line is read only when pdb asks for one, so what a script has piped in beyond it is left for the next session.
+    That is empty if the connection was lost, and None if the process was not paused. A line is read only when pdb
+    asks for one, so what a script has piped in beyond it is left for the next session.
     """
-    received = b""
-    heard = False
-    asked = False
+    partial_line = b""
+    has_connected = False
+    wants_input = False
     with suppress(ConnectionResetError):
         while True:
-            if incoming not in select.select([incoming, *[_KEYBOARD] * asked], [], [])[0]:
-                asked = False
-                _send(outgoing, _typed_line())
+            readable, _, _ = select.select([read_fd, _STDIN] if wants_input else [read_fd], [], [])
+            if read_fd not in readable:
+                wants_input = False
+                _send(write_fd, _read_input_line())
                 continue
-            if not (data := os.read(incoming, 2**16)):
+            data = os.read(read_fd, 2**16)
+            if not data:
                 break
-            if not heard:
+            if not has_connected:
                 terminal.note(greeting)
-            heard = True
-            (*lines, received) = (received + data).split(b"\n")
-            for message in map(_message, lines):
+            has_connected = True
+            *lines, partial_line = (partial_line + data).split(b"\n")
+            for message in map(_parse_message, lines):
                 if "end" in message:
                     return message
                 terminal.say(message.get("say", ""), end="")
-                asked = asked or "ask" in message
-    return {} if heard else None
+                wants_input = wants_input or "ask" in message
+    return {} if has_connected else None
 
 
-def attach_here(door: Path, channel: Channel, hidden: Callable[[], AbstractContextManager[object]]) -> None:
-    """For a local run: if a process is paused, holds its session, with the progress bar `hidden`.
+def attach_if_paused(
+    prestop_folder: Path, channel: Channel, hide_progress: Callable[[], AbstractContextManager[object]]
+) -> None:
+    """Runs a pdb session if a process of a local run is paused.
 
-    Nothing else could attach to it, so to leave it paused is to stop the run.
+    Nothing else could attach to the process, so leaving it paused stops the run.
     """
-    found = [] if channel.stop_requested else markers.pauses(door)
-    if not found or not (connection := markers.call(door, found[0]["pid"], "pdb")):
+    if channel.stop_requested:
         return
-    with connection, hidden():
-        last = converse(connection.fileno(), connection.fileno(), describe(Pause(**found[0])))
-    if last and last["end"] == "left":
+    pauses = markers.pauses(prestop_folder)
+    if not pauses:
+        return
+    connection = markers.call(prestop_folder, pauses[0]["pid"], "pdb")
+    if not connection:
+        return
+    with connection, hide_progress():
+        last_message = interact(connection.fileno(), connection.fileno(), describe(Pause(**pauses[0])))
+    if last_message and last_message["end"] == "left":
         terminal.note("Stopping the run, since its debugger was left")
         channel.request_stop()
 
 
-def _message(line: bytes) -> Object:
-    """The image's Python may print something of its own as it starts."""
+def _parse_message(line: bytes) -> Object:
     with suppress(ValueError):
-        if isinstance(message := json.loads(line), dict):
+        message = json.loads(line)
+        if isinstance(message, dict):
             return message
+    # The image's Python may print something of its own as it starts.
     return {"say": line.decode(errors="replace") + "\n"}
 
 
-def _typed_line() -> bytes:
+def _read_input_line() -> bytes:
+    """Reads one line, byte by byte so as to take nothing beyond it. The end of the input is pdb's command `EOF`."""
     line = b""
-    while not line.endswith(b"\n") and (byte := os.read(_KEYBOARD, 1)):
+    while not line.endswith(b"\n") and (byte := os.read(_STDIN, 1)):
         line += byte
     if not line:
         terminal.say("")
-    return line.removesuffix(b"\n") + b"\n" if line else b"EOF\n"
+        return b"EOF\n"
+    return line.removesuffix(b"\n") + b"\n"
 
 
-def _send(descriptor: int, data: bytes) -> None:
+def _send(write_fd: int, data: bytes) -> None:
     with suppress(BrokenPipeError):  # The next read shows why.
         while data:
-            data = data[os.write(descriptor, data) :]
+            written = os.write(write_fd, data)
+            data = data[written:]

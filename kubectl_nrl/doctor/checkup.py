@@ -24,7 +24,7 @@ from kubectl_nrl.doctor import (
 )
 from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.doctor.finding import Check, Finding
-from kubectl_nrl.launch.local_paths import cluster_obstacles
+from kubectl_nrl.launch.local_paths import cluster_errors
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.names import API_VERSION
@@ -56,7 +56,7 @@ def run_checks(
         cluster = ClusterView(kubectl)
     except UserError as error:
         if manifest:
-            manifest_problems += map(Check.MANIFEST.problem, cluster_obstacles(manifest))
+            manifest_problems += map(Check.MANIFEST.problem, cluster_errors(manifest))
         return [Check.CLUSTER.problem(str(error)), *manifest_problems]
 
     profile, profile_findings = _read_profile(cluster, manifest.run.spec.profile if manifest else None)
@@ -74,7 +74,7 @@ def run_checks(
     }
     if manifest:
         run = _with_profile(manifest.run, profile)
-        manifest_problems += map(Check.MANIFEST.problem, cluster_obstacles(replace(manifest, run=run)))
+        manifest_problems += map(Check.MANIFEST.problem, cluster_errors(replace(manifest, run=run)))
         checks[Check.MANIFEST] = chain(manifest_problems, admission.check_run(cluster, manifest.run))
         checks |= _placement_checks(cluster, run, profile)
     return list(_collect(checks))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from kubectl_nrl.cluster.kubectl import Kubectl, Object
 from kubectl_nrl.doctor.cluster_view import ClusterView
 from kubectl_nrl.form.fields import FormField
-from kubectl_nrl.launch.local_paths import cluster_obstacles
+from kubectl_nrl.launch.local_paths import cluster_errors
 from kubectl_nrl.manifest.loading import Manifest
 from nrl_api import names
 from nrl_api.errors import UserError
@@ -49,7 +49,7 @@ class ClusterOptions:
             if self.profiles is not None:
                 profile = ProfileSpec.model_validate(self.profiles.get(run.spec.profile or DEFAULT, {}))
                 filled = run.model_copy(update={"spec": profile.fill(run.spec)})
-                return list(map(_fault, cluster_obstacles(replace(manifest, run=filled))))
+                return list(map(_fault, cluster_errors(replace(manifest, run=filled))))
         return []
 
 

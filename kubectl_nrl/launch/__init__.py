@@ -1,0 +1,1 @@
+"""Starts and controls runs on the cluster, with a snapshot of their local code and data."""

@@ -1,8 +1,7 @@
-"""The files of the data sets that `launch` freezes, and their places in the archive."""
+"""Lists the local data files that go into a snapshot, and gives each its name in the archive."""
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,48 +13,53 @@ from nrl_api.storage.code_folder import DATA, PROJECT
 
 _IMAGE_NAME = re.compile("|".join(map(re.escape, data_paths.IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
 _BINARY = re.compile(rb"[\x00-\x08]")
-_PIECE = 2**20
+_READ_BYTES = 2**20
 
 
 @dataclass
 class DataFiles:
-    """The manifest names them, so no rule leaves them out, and links are followed."""
+    """The data files of a snapshot. The manifest names them, so no ignore rule applies, and links are followed."""
 
     files: dict[str, Path] = field(default_factory=dict)  # By their names in the archive.
-    copies: dict[str, str] = field(default_factory=dict)  # Where each set is there, by its path in the manifest.
+    copies: dict[str, str] = field(default_factory=dict)  # Each set's name in the archive, by its path in the manifest.
 
     @classmethod
     def of(cls, sets: dict[str, LocalData], project: Path) -> "DataFiles":
-        """Those in the project keep their places relative to one another, and to its images."""
-        found = cls()
-        for number, (named, data) in enumerate(sets.items()):
-            base = Path(os.path.normpath(data.base))
-            top = Path(os.path.normpath(project))
+        """Lists the sets' files. Those in the project keep their places relative to one another, and to its images."""
+        data_files = cls()
+        project = Path(os.path.normpath(project))
+        for index, (manifest_path, data) in enumerate(sets.items()):
             if ".." in Path(data.pattern).parts:
-                raise UserError(f"{data.field}: {named} has .. after a wildcard; write the pattern without it")
-            inside = base.is_relative_to(top) and base.resolve() == data.base.resolve()
-            place = Path(DATA, PROJECT, base.relative_to(top)) if inside else Path(DATA, str(number), base.name)
-            found.copies[named] = place.as_posix()
-            found.files |= {(place / name).as_posix(): file.resolve() for name, file in data.files().items()}
-        return found
+                raise UserError(f"{data.field}: {manifest_path} has .. after a wildcard; write the pattern without it")
+            base = Path(os.path.normpath(data.base))
+            if base.is_relative_to(project) and base.resolve() == data.base.resolve():
+                archive_base = Path(DATA, PROJECT, base.relative_to(project))
+            else:
+                archive_base = Path(DATA, str(index), base.name)
+            data_files.copies[manifest_path] = archive_base.as_posix()
+            for name, file in data.files().items():
+                data_files.files[(archive_base / name).as_posix()] = file.resolve()
+        return data_files
 
     def add_images(self, project: Path) -> None:
-        """Those of the project, if rows in it may name one. Reads the files, so it comes after the check of sizes."""
-        top = f"{DATA}/{PROJECT}/"
-        rows = (file for name, file in self.files.items() if name.startswith(top) and not data_paths.is_image(name))
-        if _may_name_images(rows):
-            scanned = ProjectFiles.scan(project)
-            images = (file for file in scanned.files if data_paths.is_image(file.name) and file.is_file())
-            self.files |= {top + file.relative_to(scanned.root).as_posix(): file.resolve() for file in images}
+        """Adds the project's images, if its rows may name one. This reads the rows, so check their sizes first."""
+        prefix = f"{DATA}/{PROJECT}/"
+        row_files = [
+            file for name, file in self.files.items() if name.startswith(prefix) and not data_paths.is_image(name)
+        ]
+        if not any(map(_may_name_images, row_files)):
+            return
+        project_files = ProjectFiles.scan(project)
+        for file in project_files.files:
+            if data_paths.is_image(file.name) and file.is_file():
+                self.files[prefix + file.relative_to(project_files.root).as_posix()] = file.resolve()
 
 
-def _may_name_images(files: Iterable[Path]) -> bool:
-    """A bare install cannot look into Parquet or every archive, so those always may."""
-    for file in files:
-        with file.open("rb") as stream:
-            if _BINARY.search(stream.peek(1)):
+def _may_name_images(file: Path) -> bool:
+    with file.open("rb") as stream:
+        if _BINARY.search(stream.peek(1)):
+            return True  # A bare install cannot look into Parquet or every archive, so those always may.
+        while lines := stream.read(_READ_BYTES) + stream.readline():
+            if _IMAGE_NAME.search(lines):
                 return True
-            while piece := stream.read(_PIECE) + stream.readline():
-                if _IMAGE_NAME.search(piece):
-                    return True
     return False

@@ -1,38 +1,36 @@
-"""For `launch --replace`: ends a run so that the next of its name gets its pods."""
+"""Ends a run for `launch --replace`, so that the next run of its name gets its pods."""
 
-import json
 import time
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase, storage_of
+from kubectl_nrl.cluster.operator_wait import OPERATOR_TIMEOUT_SECONDS, OperatorTimeoutError
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError
-from nrl_api.names import HAND_OVER_ANNOTATION, INACTIVE_PHASES, RESOURCE
+from nrl_api.names import INACTIVE_PHASES, RESOURCE
 from nrl_api.schema.validation import validate
 from nrl_api.spec.root import Spec, spec_model_for
 from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Site
 
-_OPERATOR_SECONDS = 30
-_POLL_SECONDS = 0.1
+_FIRST_POLL_SECONDS = 0.1
 
 
-def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
-    """A live run saves first. Its run directory stays."""
-    name = old["metadata"]["name"]
-    fits = _fits(old, new)
-    patch = {"metadata": {"annotations": {HAND_OVER_ANNOTATION: "true" if fits else None}}, "spec": {"suspend": True}}
-    run = kubectl.json("patch", RESOURCE, name, "--type=merge", f"--patch={json.dumps(patch)}")
+def stop_and_delete(kubectl: Kubectl, old_run: Object, new_spec: Spec) -> None:
+    """Deletes the old run, once it has saved and released its pods. Its run directory stays."""
+    name = old_run["metadata"]["name"]
+    reuses_pods = _can_reuse_pods(old_run, new_spec)
+    run = kubectl.set_suspend(old_run, True, hand_over=reuses_pods)
     if run.get("status", {}).get("phase") not in INACTIVE_PHASES:
         terminal.note(f"Stopping the last {name}")
     started = time.monotonic()
-    while not _has_let_go(run, fits):
+    while not _has_released_pods(run, reuses_pods):
         waited = time.monotonic() - started
-        if not observed_phase(run) and waited > _OPERATOR_SECONDS:
-            raise UserError(f"cannot replace {name}, since nrl's operator does not answer; is it running?")
-        time.sleep(min(1, _POLL_SECONDS + waited / 20))
+        if not observed_phase(run) and waited > OPERATOR_TIMEOUT_SECONDS:
+            raise OperatorTimeoutError(f"replace {name}")
+        time.sleep(min(1, _FIRST_POLL_SECONDS + waited / 20))
         run = kubectl.get_run(name)
     status = run["status"]
-    if not fits:
+    if not reuses_pods:
         terminal.note(
             "note: the new spec needs other pods (image, env, mounts, storage, hardware or the models' memory), "
             "so it waits for new ones"
@@ -44,16 +42,23 @@ def retire(kubectl: Kubectl, old: Object, new: Spec) -> None:
         terminal.note(f"The files of the last {name} stay in {directory}")
 
 
-def _fits(old: Object, new: Spec) -> bool:
+def _can_reuse_pods(old_run: Object, new_spec: Spec) -> bool:
     try:
-        spec = validate(spec_model_for(old["spec"]), old["spec"] | {"storage": storage_of(old) or None})
+        old_spec = validate(spec_model_for(old_run["spec"]), old_run["spec"] | {"storage": storage_of(old_run) or None})
     except UserError:
         return False
-    if memory.sizing_hash(new) not in (None, memory.sizing_hash(spec)):
+    if memory.sizing_hash(new_spec) not in (None, memory.sizing_hash(old_spec)):
         return False
-    return spec.profile == new.profile and objects.template_hash(spec, Site()) == objects.template_hash(new, Site())
+    if old_spec.profile != new_spec.profile:
+        return False
+    return objects.template_hash(old_spec, Site()) == objects.template_hash(new_spec, Site())
 
 
-def _has_let_go(run: Object, fits: bool) -> bool:
-    kept = run.get("status", {}).get("keptCluster")
-    return bool(observed_phase(run)) and (kept["released"] if kept and fits else observed_phase(run) in INACTIVE_PHASES)
+def _has_released_pods(run: Object, reuses_pods: bool) -> bool:
+    phase = observed_phase(run)
+    if not phase:
+        return False
+    kept_cluster = run["status"].get("keptCluster")
+    if kept_cluster and reuses_pods:
+        return bool(kept_cluster["released"])
+    return phase in INACTIVE_PHASES

@@ -1,0 +1,1 @@
+"""Runs a manifest on this machine, with no cluster: `launch --local` and `rehearse`."""

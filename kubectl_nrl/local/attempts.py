@@ -1,4 +1,4 @@
-"""What `launch --local` notes of each attempt, in place of a status: how to reach it, and later how it ended."""
+"""Records each attempt of a local run in its run directory, since such a run has no status."""
 
 import os
 import re
@@ -17,13 +17,15 @@ from nrl_api.storage.run_directory import RunDirectory
 
 
 class LocalAttempt(Record):
+    """How to reach a local attempt while it runs, and later how it ended. It is stored beside the attempt's log."""
+
     format_version: int = FORMAT_VERSION
     number: int
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    pid: int = Field(default_factory=os.getpid, gt=0, lt=2**31, description="Of the launch.")
+    pid: int = Field(default_factory=os.getpid, gt=0, lt=2**31, description="The process id of the launch.")
     channel: str
     ended_at: datetime | None = None
-    summary: AttemptSummary = Field(default_factory=AttemptSummary, description="As it was at the end.")
+    summary: AttemptSummary = Field(default_factory=AttemptSummary, description="The summary as it was at the end.")
 
     def save(self, directory: RunDirectory) -> None:
         file = directory.log(self.number).with_suffix(".json")
@@ -31,10 +33,11 @@ class LocalAttempt(Record):
             directory.write_beside_log(file, self.model_dump_json(by_alias=True).encode())
 
     def end(self, summary: AttemptSummary) -> "LocalAttempt":
+        """Returns a copy that has ended now."""
         return self.model_copy(update={"ended_at": datetime.now(UTC), "summary": summary})
 
     def live_channel(self) -> Channel | None:
-        """None once it has ended, was killed, or if it runs on another machine or for another user."""
+        """Returns its channel, or None if it has ended, was killed, or runs on another machine or for another user."""
         if self.ended_at or not os.path.isdir(self.channel):  # noqa: PTH112 - this never raises
             return None
         try:
@@ -45,10 +48,12 @@ class LocalAttempt(Record):
 
 
 def read_all(directory: RunDirectory) -> dict[int, LocalAttempt]:
-    """By their numbers. A damaged note is none."""
-    found = []
-    for name in fs.names(logs := directory.log(1).parent):
+    """Returns the run's attempts by their numbers. A damaged record is skipped."""
+    logs = directory.log(1).parent
+    attempts = {}
+    for name in fs.names(logs):
         if re.fullmatch(r"attempt-\d+\.json", name):
             with suppress(OSError, ValidationError):
-                found.append(LocalAttempt.model_validate_json(fs.read(logs / name)))
-    return {each.number: each for each in found}
+                attempt = LocalAttempt.model_validate_json(fs.read(logs / name))
+                attempts[attempt.number] = attempt
+    return attempts

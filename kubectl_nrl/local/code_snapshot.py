@@ -1,4 +1,7 @@
-"""Freezes the code of a local run in its run directory. Models and data stay where they are."""
+"""Keeps a snapshot of a local run's code in its run directory.
+
+Code and small settings files are copied, and the project's other files are linked. Models and data stay where they are.
+"""
 
 import filecmp
 import json
@@ -20,53 +23,70 @@ from nrl_api.storage.code_folder import LIBRARIES
 from nrl_api.storage.ownership import ForeignFileError
 from nrl_api.storage.run_directory import RunDirectory
 
-_CODE = (".py", ".sh")
-_SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2")
-_SETTINGS_BYTES = 2**20
-_CHOOSING = ("rewards", "code", "entrypoint")
+_CODE_SUFFIXES = (".py", ".sh")
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2")
+_MAX_SETTINGS_BYTES = 2**20
+_FIELDS_THAT_NAME_CODE = ("rewards", "code", "entrypoint")
 
 
-def update(manifest: Manifest, directory: RunDirectory, *, anew: bool) -> None:
-    """A run that resumes keeps its code, unless its manifest now names other code."""
+def update(manifest: Manifest, directory: RunDirectory, *, new_code: bool) -> None:
+    """Takes the snapshot. A run that resumes keeps its own, unless `new_code` or its manifest now names other code."""
     spec = manifest.run.spec
     record = directory.record()
-    needs = LocalPaths.of(manifest)
-    in_place = [
-        directory.path,
-        *(found for path in weights_and_buffers(spec).values() if (found := local_path(manifest, path))),
-        *(path for data in needs.data.values() for path in (data.files().values() if data.pattern else [data.base])),
-    ]
+    local_paths = LocalPaths.of(manifest)
+    excluded = _paths_used_in_place(manifest, local_paths, directory)
     listing = directory.code / LISTING
     if fs.names(directory.code) and not listing.exists():
         raise UserError(f"{directory.code} holds files that no run wrote; choose an empty or a new folder")
-    keeps = record and _names_the_same_code(spec, record.spec) and not anew and _has_saved(directory)
-    files = code_files(manifest, needs, without=_besides_code(in_place, needs), counts=_is_copied)
-    if keeps:
-        _note_edits(files, directory.code)
+    keeps_code = record and _names_the_same_code(spec, record.spec) and not new_code and _has_checkpoint(directory)
+    files = code_files(manifest, local_paths, excluded=excluded, is_copied=_is_copied)
+    if keeps_code:
+        _warn_of_edits(files, directory.code)
         return
-    # A program runs in this folder, and may have written to it.
-    frozen = set(json.loads(listing.read_bytes()) if listing.exists() else ())
-    for name in files.keys() - frozen:
-        copy = directory.code / name
-        is_in_frozen_link = any(str(parent) in frozen for parent in Path(name).parents)
-        if (copy.is_symlink() or copy.is_file()) and not is_in_frozen_link:
-            raise UserError(str(ForeignFileError(copy)))
-    fs.remove_files(directory.code, frozen)
+    old_names = set(json.loads(listing.read_bytes())) if listing.exists() else set()
+    _refuse_to_overwrite(directory.code, files.keys() - old_names, old_names)
+    fs.remove_files(directory.code, old_names)
     _remove_empty_folders(directory.code / LIBRARIES)
     if files or spec.code or listing.exists():
         fs.replace(listing, json.dumps(list(files)).encode())
     for name, path in files.items():
-        (copy := directory.code / name).parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():
-            copy.symlink_to(os.path.relpath(os.path.realpath(path), path.parent))
-        elif _is_copied(path):
-            shutil.copy(path, copy)
-        else:
-            copy.symlink_to(path)
+        _copy_or_link(path, directory.code / name)
+
+
+def _paths_used_in_place(manifest: Manifest, local_paths: LocalPaths, directory: RunDirectory) -> list[Path]:
+    """Returns the run directory, the weights and the data, which stay out of the snapshot."""
+    paths = [directory.path]
+    for name in weights_and_buffers(manifest.run.spec).values():
+        if path := local_path(manifest, name):
+            paths.append(path)
+    for data in local_paths.data.values():
+        paths += data.files().values() if data.pattern else [data.base]
+    # A folder of data may hold its rewards too.
+    modules = [module.resolve() for module in local_paths.modules]
+    return [path for path in paths if not any(module.is_relative_to(path.resolve()) for module in modules)]
+
+
+def _refuse_to_overwrite(code_folder: Path, new_names: set[str], old_names: set[str]) -> None:
+    """Refuses to put a new file where another is. A user's program runs in this folder, and may have written to it."""
+    for name in new_names:
+        target = code_folder / name
+        is_behind_old_link = any(str(parent) in old_names for parent in Path(name).parents)
+        if (target.is_symlink() or target.is_file()) and not is_behind_old_link:
+            raise UserError(str(ForeignFileError(target)))
+
+
+def _copy_or_link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_symlink():
+        target.symlink_to(os.path.relpath(os.path.realpath(source), source.parent))
+    elif _is_copied(source):
+        shutil.copy(source, target)
+    else:
+        target.symlink_to(source)
 
 
 def _remove_empty_folders(root: Path) -> None:
-    """Removes those too that hold only Python's bytecode. A library that was renamed must leave no folder."""
+    """Removes the folders that are empty but for Python's bytecode, since a renamed library must leave none."""
     for parent, _, file_names in os.walk(root, topdown=False):
         folder = Path(parent)
         if folder.name == "__pycache__":
@@ -75,29 +95,27 @@ def _remove_empty_folders(root: Path) -> None:
             folder.rmdir()
 
 
-def _names_the_same_code(spec: Spec, recorded: Json) -> bool:
+def _names_the_same_code(spec: Spec, recorded_spec: Json) -> bool:
     document = spec.document()
-    written = json.dumps(recorded)
-    same = all(recorded.get(field) == document.get(field) for field in _CHOOSING)
-    return same and all(json.dumps(name) in written for name in spec.functions.values())
+    if any(recorded_spec.get(field) != document.get(field) for field in _FIELDS_THAT_NAME_CODE):
+        return False
+    recorded_json = json.dumps(recorded_spec)
+    return all(json.dumps(function) in recorded_json for function in spec.functions.values())
 
 
-def _besides_code(paths: list[Path], needs: LocalPaths) -> list[Path]:
-    """A folder of data may hold its rewards too."""
-    return [path for path in paths if not any(each.resolve().is_relative_to(path.resolve()) for each in needs.modules)]
-
-
-def _has_saved(directory: RunDirectory) -> bool:
+def _has_checkpoint(directory: RunDirectory) -> bool:
     return bool(fs.names(directory.checkpoints.path)) or directory.reported_checkpoints.exists()
 
 
 def _is_copied(file: Path) -> bool:
-    return file.suffix in _CODE or (file.suffix in _SETTINGS and file.stat().st_size <= _SETTINGS_BYTES)
+    if file.suffix in _SETTINGS_SUFFIXES:
+        return file.stat().st_size <= _MAX_SETTINGS_BYTES
+    return file.suffix in _CODE_SUFFIXES
 
 
-def _note_edits(files: dict[str, Path], frozen: Path) -> None:
+def _warn_of_edits(files: dict[str, Path], code_folder: Path) -> None:
     for name, path in files.items():
-        copy = frozen / name
-        if path.suffix in _CODE and copy.is_file() and not filecmp.cmp(path, copy, shallow=False):
+        copy = code_folder / name
+        if path.suffix in _CODE_SUFFIXES and copy.is_file() and not filecmp.cmp(path, copy, shallow=False):
             terminal.note(f"note: {path} has changed, but a resumed run keeps its code; --new-code takes the edits")
             return

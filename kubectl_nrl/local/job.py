@@ -1,4 +1,9 @@
-"""One attempt on this machine: starts its process, and does for it what the reporter would."""
+"""Runs one attempt on this machine: starts its process, and does for it what the reporter would.
+
+main thread:    polls the attempt's progress, attaches pdb to a paused process, and handles Ctrl-C
+copier thread:  the process's output -> the log's buffer, and the terminal
+log's thread:   the log's buffer -> the log file
+"""
 
 import os
 import secrets
@@ -26,6 +31,7 @@ from nrl_operator.reporter.programs.program import ProgramMonitor
 
 
 def private_ray() -> dict[str, str]:
+    """Returns the environment variables that keep other users and machines out of a local Ray."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback, on Linux too.
         "RAY_AUTH_MODE": "token",
@@ -34,19 +40,22 @@ def private_ray() -> dict[str, str]:
 
 
 class LocalJob:
-    def __init__(self, assignment: JobConfig, log: Path) -> None:
-        self.log = log
+    """The process of one local attempt: our trainer, or the runner of a user's program."""
+
+    def __init__(self, job_config: JobConfig, log_path: Path) -> None:
+        self.log_path = log_path
         self.interrupted = False
-        self._assignment = assignment
-        self._channel = Channel(Path(assignment.channel), assignment.attempt)
-        self._program = ProgramMonitor(assignment) if assignment.spec.entrypoint else None
-        self._log = LocalLog(log, _note)
+        self._job_config = job_config
+        self._channel = Channel(Path(job_config.channel), job_config.attempt)
+        self._program = ProgramMonitor(job_config) if job_config.spec.entrypoint else None
+        self._log = LocalLog(log_path, _note)
         self._tail: deque[str] = deque(maxlen=MAX_TAIL_LINES)
 
     def run(self, folder: Path) -> int:
-        """Returns the exit code."""
-        self.log.parent.mkdir(exist_ok=True)
-        # It ends when its standard input closes, so it cannot outlive us. In its own session, Ctrl-C misses it.
+        """Runs the process in `folder` until it ends, and returns its exit code."""
+        self.log_path.parent.mkdir(exist_ok=True)
+        # The process ends when its standard input closes, so it cannot outlive us. It has a session of its own, so
+        # that Ctrl-C reaches only us.
         with (
             subprocess.Popen(
                 [sys.executable, *self._prepare(folder)],
@@ -57,49 +66,53 @@ class LocalJob:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             ) as process,
-            ProgressView(has_steps=self._assignment.spec.mode != "evaluate") as view,
+            ProgressView(has_steps=self._job_config.spec.mode != "evaluate") as view,
             self._stopping_on_signal(process),
             self._log,
         ):
-            copier = threading.Thread(target=self._copy, args=(process.stdout, view), daemon=True)
+            copier = threading.Thread(target=self._copy_output, args=(process.stdout, view), daemon=True)
             copier.start()
             while process.poll() is None:
                 time.sleep(0.2)
                 with suppress(OSError):  # Our own output may go to the disk that is full.
                     view.advance(self.summary().progress, quietly=True)
-                pdb_session.attach_here(Path(self._assignment.door), self._channel, view.hidden)
+                pdb_session.attach_if_paused(Path(self._job_config.door), self._channel, view.hidden)
             _kill_group(process)
             copier.join(timeout=10)
-            self._log.save()
-            if self._assignment.purpose == "training":  # A rehearsal's numbers are of a miniature.
+            self._log.flush()
+            if self._job_config.purpose == "training":  # A rehearsal's numbers are of a miniature.
                 with suppress(OSError, SystemExit):
-                    view.advance((summary := self.summary()).progress, quietly=True)
-                    view.sum_up(summary.progress, summary.evaluations or ())
+                    summary = self.summary()
+                    view.advance(summary.progress, quietly=True)
+                    view.show_summary(summary.progress, summary.evaluations or ())
         return process.returncode
 
     def summary(self) -> AttemptSummary:
+        """Returns what the attempt has reported so far."""
         if not self._program:
             return self._channel.summary()
         self._program.catch_up(self._log.file.location())
         return self._program.summary(list(self._tail))
 
     def _prepare(self, folder: Path) -> list[str]:
+        """Writes the files that the process needs, and returns the arguments for Python that start it."""
         if self._program:
             self._program.install_runner()
             with chdir(folder):
                 self._program.prepare()
-            return runner_arguments(self._assignment)
-        file = Path(self._assignment.channel, "assignment.json")
-        file.write_text(self._assignment.dumps(), encoding="utf-8")
+            return runner_arguments(self._job_config)
+        file = Path(self._job_config.channel, "assignment.json")
+        file.write_text(self._job_config.dumps(), encoding="utf-8")
         return [*TRAINER_COMMAND, str(file)]
 
     def _environment(self) -> dict[str, str]:
-        own = {each.name: each.value or "" for each in self._assignment.spec.env or () if not each.value_from}
-        # So that a program's `python` is the one whose Ray it meets.
+        variables = self._job_config.spec.env or ()
+        spec_env = {variable.name: variable.value or "" for variable in variables if not variable.value_from}
+        # Our Python comes first, so that a program's `python` is the one whose Ray it meets.
         path = {"PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"}
-        return TRAINER_ENVIRONMENT | dict(os.environ) | path | own | private_ray()
+        return TRAINER_ENVIRONMENT | dict(os.environ) | path | spec_env | private_ray()
 
-    def _copy(self, stream: IO[bytes], view: ProgressView) -> None:
+    def _copy_output(self, stream: IO[bytes], view: ProgressView) -> None:
         for data in stream:
             self._log.write(data)
             if line := data.decode(errors="replace").rstrip("\r\n"):
@@ -109,6 +122,8 @@ class LocalJob:
 
     @contextmanager
     def _stopping_on_signal(self, process: subprocess.Popen[bytes]) -> Iterator[None]:
+        """Makes the first Ctrl-C or SIGTERM request a clean stop, and the second kill the process."""
+
         def handle(*_: object) -> None:
             self.interrupted = True
             if self._channel.stop_requested or not self._channel.has_begun():
@@ -119,22 +134,23 @@ class LocalJob:
             except OSError:  # The disk has no room even for an empty file.
                 _kill_group(process)
             else:
-                _note(f"Stopping, {self._way_of_stopping()}. Press Ctrl-C again to stop at once.")
+                _note(f"Stopping, {self._describe_stop()}. Press Ctrl-C again to stop at once.")
 
-        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        previous_handlers = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
-    def _way_of_stopping(self) -> str:
+    def _describe_stop(self) -> str:
         if not self._program:
             return "with a checkpoint of the last finished step"
-        return "by SIGTERM, once its steps are saved" if self._assignment.spec.framework else "by SIGTERM"
+        return "by SIGTERM, once its steps are saved" if self._job_config.spec.framework else "by SIGTERM"
 
 
 def _note(text: str) -> None:
+    """Prints to standard error, which may be closed or on a full disk."""
     with suppress(OSError, SystemExit):
         terminal.note(text)
 

@@ -1,4 +1,4 @@
-"""Runs a manifest on this machine: does what the operator would."""
+"""Runs a manifest on this machine, doing what the operator would: one attempt after another in a run directory."""
 
 import fcntl
 import os
@@ -25,48 +25,52 @@ from nrl_api.spec.root import Spec
 from nrl_api.storage.run_directory import RunDirectory
 
 
-class _Stopped(UserError):
-    """By the user."""
+class _StoppedError(UserError):
+    """The user has stopped the run."""
 
 
 def launch(
     manifests: Sequence[Manifest], output: Path, purpose: Purpose = "training", *, new_code: bool = False
 ) -> None:
-    """The runs of a sweep are all frozen first, and then take turns. Only a stop ends the sweep early."""
+    """Runs one manifest in `output`, or each run of a sweep in a folder under it.
+
+    A sweep takes all its code snapshots first, and then runs one after another. Only a stop ends it early.
+    """
     specs = [manifest.run.spec for manifest in manifests]
-    sweep = len(manifests) > 1
-    if obstacles := [each for spec in specs for each in _local_obstacles(spec, purpose)]:
-        raise UserError(*dict.fromkeys(obstacles))
-    if purpose == "training" and (unused := _cluster_only(specs[0])):
+    is_sweep = len(manifests) > 1
+    if errors := [error for spec in specs for error in _local_errors(spec, purpose)]:
+        raise UserError(*dict.fromkeys(errors))
+    if purpose == "training" and (unused := _cluster_only_fields(specs[0])):
         terminal.note(f"note: --local makes no pods, so it does not use {', '.join(unused)}")
 
     names = [manifest.run.metadata.name for manifest in manifests]
+    directories = [RunDirectory(output.absolute() / (name if is_sweep else "")) for name in names]
     failures = []
-    directories = [RunDirectory(output.absolute() / (name if sweep else "")) for name in names]
     with ExitStack() as locks:
         for name, manifest, directory in zip(names, manifests, directories, strict=True):
-            locks.enter_context(_exclusive(directory.path))
+            locks.enter_context(_lock_folder(directory.path))
             directory.require_owner(name, None)
             directory.forget_stale_copies()
-            code_snapshot.update(manifest, directory, anew=new_code)
+            code_snapshot.update(manifest, directory, new_code=new_code)
         for name, manifest, directory in zip(names, manifests, directories, strict=True):
-            if sweep:
+            if is_sweep:
                 terminal.say(f"==> {name}")
             try:
-                while _attempt(manifest, directory, purpose) is Cause.YIELDED:
+                while _run_attempt(manifest, directory, purpose) is Cause.YIELDED:
                     terminal.note("Starting it again from its checkpoint")
             except UserError as error:
-                if not sweep or isinstance(error, _Stopped):
+                if not is_sweep or isinstance(error, _StoppedError):
                     raise
                 failures.append(f"{name}: {error}")
     if failures:
         raise UserError(*failures)
 
 
-def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
-    # In /tmp, since Ray's sockets go below it and their paths may not be long.
+def _run_attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> Cause | None:
+    """Returns the cause that the attempt reported as it ended. A failure, or a stop by the user, is an error."""
+    # It is in /tmp, since Ray's sockets go below it and their paths may not be long.
     with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        assignment = JobConfig(
+        job_config = JobConfig(
             name=manifest.run.metadata.name,
             attempt=directory.next_attempt(),
             spec=manifest.run.spec,
@@ -76,43 +80,58 @@ def _attempt(manifest: Manifest, directory: RunDirectory, purpose: Purpose) -> C
             local=True,
             purpose=purpose,
         )
-        job = LocalJob(assignment, directory.log(assignment.attempt))
-        (note := LocalAttempt(number=assignment.attempt, channel=scratch)).save(directory)
-        code = job.run(manifest.folder)
+        job = LocalJob(job_config, directory.log(job_config.attempt))
+        attempt = LocalAttempt(number=job_config.attempt, channel=scratch)
+        attempt.save(directory)
+        how_it_exited = _describe_exit(job.run(manifest.folder))
         summary = job.summary()
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        silent = AttemptEnded(outcome="Stopped" if job.interrupted else "Failed", message=f"The trainer {how}")
-        ended = summary.ended
-        note.end(summary.model_copy(update={"ended": ended or silent, "tail": []})).save(directory)
-    again = "; the same command resumes the run" if purpose == "training" else ""
-    if not ended:
-        kind = _Stopped if job.interrupted else UserError
-        raise kind(f"the trainer {how}" + (f"; its log is {job.log}{again}" if again else ""))
-    if ended.outcome == "Failed":
-        signature = known_faults.by_name(ended.signature)
-        raise UserError(*(ended.problems or [ended.message]), *([signature.remedy] if signature else []))
-    if ended.outcome == "Stopped" and ended.cause is not Cause.YIELDED:
-        raise _Stopped(f"{ended.message}{again}")
-    return ended.cause
+        result = summary.ended
+        inferred_result = AttemptEnded(
+            outcome="Stopped" if job.interrupted else "Failed", message=f"The trainer {how_it_exited}"
+        )
+        final_summary = summary.model_copy(update={"ended": result or inferred_result, "tail": []})
+        attempt.end(final_summary).save(directory)
+
+    resume_hint = "; the same command resumes the run" if purpose == "training" else ""
+    if not result:
+        message = f"the trainer {how_it_exited}"
+        if purpose == "training":
+            message += f"; its log is {job.log_path}{resume_hint}"
+        raise _StoppedError(message) if job.interrupted else UserError(message)
+    if result.outcome == "Failed":
+        problems = list(result.problems or [result.message])
+        if known_fault := known_faults.by_name(result.signature):
+            problems.append(known_fault.remedy)
+        raise UserError(*problems)
+    if result.outcome == "Stopped" and result.cause is not Cause.YIELDED:
+        raise _StoppedError(f"{result.message}{resume_hint}")
+    return result.cause
 
 
-def _local_obstacles(spec: Spec, purpose: Purpose) -> list[str]:
-    found = []
-    if not all(map(find_spec, ("ray",) if spec.entrypoint else ("torch", "ray", "transformers"))):
-        asked = "--local" if purpose == "training" else "rehearse"
-        found.append(f"{asked} needs the trainer; install nrl again with its extra, as nrl[trainer]")
+def _describe_exit(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def _local_errors(spec: Spec, purpose: Purpose) -> list[str]:
+    """Returns why the run cannot start on this machine."""
+    errors = []
+    packages = ("ray",) if spec.entrypoint else ("torch", "ray", "transformers")
+    if not all(map(find_spec, packages)):
+        command = "--local" if purpose == "training" else "rehearse"
+        errors.append(f"{command} needs the trainer; install nrl again with its extra, as nrl[trainer]")
     if spec.suspend and purpose == "training":
-        found.append("spec.suspend: a local run cannot wait; remove it, and stop the run with Ctrl-C")
+        errors.append("spec.suspend: a local run cannot wait; remove it, and stop the run with Ctrl-C")
+    variable_names = {*os.environ, *(variable.name for variable in spec.env or ())}
     for service in spec.services or ():
-        if service.variable not in {*os.environ, *(variable.name for variable in spec.env or ())}:
-            found.append(f"spec.services: no pod starts here; run {service.name} yourself, and set {service.variable}")
+        if service.variable not in variable_names:
+            errors.append(f"spec.services: no pod starts here; run {service.name} yourself, and set {service.variable}")
     if spec.entrypoint and purpose == "rehearsal":
-        found.append("spec.entrypoint: only a run of our trainer can be rehearsed; try it with launch --local")
-    return found
+        errors.append("spec.entrypoint: only a run of our trainer can be rehearsed; try it with launch --local")
+    return errors
 
 
-def _cluster_only(spec: Spec) -> list[str]:
-    """Returns what the manifest sets that only pods would use."""
+def _cluster_only_fields(spec: Spec) -> list[str]:
+    """Returns the fields that the user has set and that a local run does not use."""
     written = spec.model_dump(by_alias=True, exclude_unset=True)
     fields = [f"spec.{path}" for path in paths_marked(Spec, Needs.CLUSTER) if given(path).holds(written)]
     sources = [f"the source of {variable.name}" for variable in spec.env or () if variable.value_from]
@@ -120,7 +139,8 @@ def _cluster_only(spec: Spec) -> list[str]:
 
 
 @contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other launches out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)

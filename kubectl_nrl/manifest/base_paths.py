@@ -1,4 +1,8 @@
-"""What lies beside a base. A run has one folder, that of the launched manifest, and that alone is its project."""
+"""Handles the relative paths and the code of the bases that a manifest extends.
+
+A run has one folder, that of the launched manifest, and that alone is its project. So a base's paths are rewritten to
+start from there, and code that lies beside a base is refused.
+"""
 
 # ruff: noqa: PTH110, PTH113 - unlike the methods of Path, these never raise
 import glob
@@ -16,99 +20,118 @@ from nrl_api.spec.root import Spec
 from nrl_api.spec.training import NO_TEMPLATE
 from nrl_api.storage import data_paths
 
-_EACH = "*"  # Of a list.
+# The fields under `spec` that may hold a path.
+_ANY_INDEX = "*"
 _DATA_SETS: tuple[FieldPath, ...] = (
-    *(("data", field, "path") for field in ("train", "warmUp", "expert")),
-    *(("data", field, _EACH, "path") for field in ("mixture", "eval")),
+    ("data", "train", "path"),
+    ("data", "warmUp", "path"),
+    ("data", "expert", "path"),
+    ("data", "mixture", _ANY_INDEX, "path"),
+    ("data", "eval", _ANY_INDEX, "path"),
 )
 _MODELS: tuple[FieldPath, ...] = (
     ("model", "name"),
     ("algorithm", "critic", "model"),
-    ("auxiliaryModels", _EACH, "model"),
+    ("auxiliaryModels", _ANY_INDEX, "model"),
 )
+_FOLDERS: tuple[FieldPath, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _ANY_INDEX))
 _CHAT_TEMPLATE: FieldPath = ("model", "chatTemplate")
 _BUFFER: FieldPath = ("buffer", "path")
-_FOLDERS: tuple[FieldPath, ...] = (("resumeFrom", "path"), ("evaluation", "run"), ("code", "libraries", _EACH))
 
 
-def rebase(draft: ManifestNode, folder: Path) -> ManifestNode:
+def rebase(root: ManifestNode, folder: Path) -> ManifestNode:
     """Rewrites the relative paths of bases to start from `folder`."""
-    kinds = (*_DATA_SETS, *_MODELS, *_FOLDERS, _CHAT_TEMPLATE, _BUFFER)
-    places = [(kind, place) for kind in kinds for place in _places(draft, ("spec", *kind))]
-    for kind, place in places:
-        found = draft.at(*place)
-        path = found.value
-        home = found.origin.folder
-        if not home or home.samefile(folder) or not _is_relative(path):
-            continue
-        if kind == _CHAT_TEMPLATE and path == NO_TEMPLATE:
-            continue
-        start, pattern = data_paths.split(path) if kind in _DATA_SETS else (path, "")
-        # A buffer is made where it is not yet.
-        if kind != _BUFFER and not data_paths.exists(home / start, pattern):
-            if data_paths.exists(folder / start, pattern):
-                raise UserError(
-                    one_line(
-                        f"{found.origin.where}: {dotted(place)}: {path} is not in this base's folder; "
-                        f"to use {folder / path}, name it in the manifest that you launch"
-                    )
+    for kind in (*_DATA_SETS, *_MODELS, *_FOLDERS, _CHAT_TEMPLATE, _BUFFER):
+        for field in _expand_indexes(root, ("spec", *kind)):
+            if path := _rebased_path(root, field, kind, folder):
+                root = root.put(field, replace(root.at(*field), value=path))
+    return root
+
+
+def _rebased_path(root: ManifestNode, field: FieldPath, kind: FieldPath, folder: Path) -> str | None:
+    """Returns the field's path as seen from `folder`, or None if it stays as it is written."""
+    node = root.at(*field)
+    path = node.value
+    base_folder = node.origin.folder
+    if not base_folder or base_folder.samefile(folder) or not _is_relative(path):
+        return None
+    if kind == _CHAT_TEMPLATE and path == NO_TEMPLATE:
+        return None
+    start, pattern = data_paths.split(path) if kind in _DATA_SETS else (path, "")
+    # A buffer need not exist, since the run makes it.
+    if kind != _BUFFER and not data_paths.exists(base_folder / start, pattern):
+        if data_paths.exists(folder / start, pattern):
+            raise UserError(
+                one_line(
+                    f"{node.origin.where}: {dotted(field)}: {path} is not in this base's folder; "
+                    f"to use {folder / path}, name it in the manifest that you launch"
                 )
-            if (kind not in _FOLDERS and data_paths.may_be_an_id(path)) or _project_is_elsewhere(draft):
-                continue
-        moved = _relative(home, start, folder)
-        if pattern:  # The name of the base's folder is no pattern.
-            moved = f"{moved if exists(home / path) else glob.escape(moved)}/{pattern}"
-        draft = draft.put(place, replace(found, value=moved if moved.startswith(".") else f"./{moved}"))
-    return draft
+            )
+        may_be_hub_id = kind not in _FOLDERS and data_paths.may_be_an_id(path)
+        if may_be_hub_id or _project_is_elsewhere(root):
+            return None
+    rebased = _relative_path(base_folder, start, folder)
+    if pattern:
+        if not exists(base_folder / path):
+            rebased = glob.escape(rebased)  # The name of the base's folder is no pattern.
+        rebased = f"{rebased}/{pattern}"
+    return rebased if rebased.startswith(".") else f"./{rebased}"
 
 
-def unreachable_code_errors(draft: ManifestNode, spec: Spec, folder: Path, bases: list[Path]) -> list[str]:
-    """Functions and programs that a pod would look for in vain."""
-    if _project_is_elsewhere(draft):
+def unreachable_code_errors(root: ManifestNode, spec: Spec, folder: Path, bases: list[Path]) -> list[str]:
+    """Returns an error for each function or program that lies beside a base, where a pod would not find it."""
+    if _project_is_elsewhere(root):
         return []
-    problems = []
+    errors = []
     libraries = [folder / library for library in (spec.code and spec.code.libraries) or ()]
-    searched = [folder, *libraries, *(library / "src" for library in libraries)]
-    for field, name in spec.functions.items():
-        module = name.partition(":")[0]
-        homes = [base.parent for base in bases if _holds(base.parent, module)]
-        if homes and not any(_holds(each, module) for each in searched):
-            place: FieldPath = ("spec", *(int(key) if key.isdigit() else key for key in re.findall(r"\w+", field)))
-            problems.append(
-                f"{draft.at(*place).origin.where}: {dotted(place)}: the module {module} is beside a base, but the "
-                f"project is {folder}; move it there, or add {_relative(homes[0], '.', folder)} to spec.code.libraries"
+    import_roots = [folder, *libraries, *(library / "src" for library in libraries)]
+    for dotted_field, function in spec.functions.items():
+        module = function.partition(":")[0]
+        base_folders = [base.parent for base in bases if _has_module(base.parent, module)]
+        if base_folders and not any(_has_module(import_root, module) for import_root in import_roots):
+            keys = [int(key) if key.isdigit() else key for key in re.findall(r"\w+", dotted_field)]
+            field: FieldPath = ("spec", *keys)
+            library = _relative_path(base_folders[0], ".", folder)
+            errors.append(
+                f"{root.at(*field).origin.where}: {dotted(field)}: the module {module} is beside a base, but the "
+                f"project is {folder}; move it there, or add {library} to spec.code.libraries"
             )
     for index, argument in enumerate(spec.entrypoint or ()):
-        place = ("spec", "entrypoint", index)
-        origin = draft.at(*place).origin
+        field = ("spec", "entrypoint", index)
+        origin = root.at(*field).origin
         if origin.folder and isfile(origin.folder / argument) and not exists(folder / argument):
-            problems.append(
-                f"{origin.where}: {dotted(place)}: {argument} is beside this base, but the project is {folder}; "
+            errors.append(
+                f"{origin.where}: {dotted(field)}: {argument} is beside this base, but the project is {folder}; "
                 "move it there, or launch a manifest in the base's folder"
             )
-    return problems
+    return errors
 
 
-def _places(draft: ManifestNode, kind: FieldPath) -> list[FieldPath]:
-    if _EACH not in kind:
-        return [kind]
-    at = kind.index(_EACH)
-    items = draft.at(*kind[:at]).value
-    return [(*kind[:at], index, *kind[at + 1 :]) for index in range(len(items) if isinstance(items, list) else 0)]
+def _expand_indexes(root: ManifestNode, template: FieldPath) -> list[FieldPath]:
+    """Returns `template` with its `_ANY_INDEX`, if it has one, replaced by each index of the list there."""
+    if _ANY_INDEX not in template:
+        return [template]
+    position = template.index(_ANY_INDEX)
+    items = root.at(*template[:position]).value
+    if not isinstance(items, list):
+        return []
+    return [(*template[:position], index, *template[position + 1 :]) for index in range(len(items))]
 
 
 def _is_relative(path: object) -> bool:
     return isinstance(path, str) and bool(path) and "://" not in path and not path.startswith(("/", "~", BUILTIN))
 
 
-def _project_is_elsewhere(draft: ManifestNode) -> bool:
-    return any(draft.at("spec", "code", field).value for field in ("git", "path", "snapshot"))
+def _project_is_elsewhere(root: ManifestNode) -> bool:
+    """Whether the code comes from git, the image or an earlier snapshot, and not from this machine."""
+    return any(root.at("spec", "code", field).value for field in ("git", "path", "snapshot"))
 
 
-def _relative(home: Path, path: str, folder: Path) -> str:
-    """Between the real folders, since `..` does not lead back through a link."""
-    return os.path.relpath(home.resolve() / path, folder.resolve())
+def _relative_path(base_folder: Path, path: str, folder: Path) -> str:
+    # Links are resolved first, since `..` does not lead back through one.
+    return os.path.relpath(base_folder.resolve() / path, folder.resolve())
 
 
-def _holds(folder: Path, module: str) -> bool:
-    return any(isfile(folder / (module.replace(".", "/") + end)) for end in (".py", "/__init__.py"))
+def _has_module(folder: Path, module: str) -> bool:
+    stem = module.replace(".", "/")
+    return isfile(folder / f"{stem}.py") or isfile(folder / f"{stem}/__init__.py")

@@ -1,4 +1,4 @@
-"""How specs differ in what they mean: a default that one of them spells out is no difference."""
+"""Compares specs by what they mean: a default that one of them spells out is no difference."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from kubectl_nrl.manifest.document import FieldPath
 from nrl_api.redaction.secret_names import HIDDEN, without_secrets
 from nrl_api.schema import openapi
 from nrl_api.schema.base import Json
@@ -13,34 +14,41 @@ from nrl_api.spec.root import spec_model_for
 
 
 def between(specs: Sequence[Json]) -> dict[str, list[str | None]]:
-    """Each one's value by the field's path, or None where it has no such field."""
-    filled = [_filled(spec) | {"suspend": False} for spec in specs]
-    shown = _by_path([without_secrets(spec) for spec in filled])
-    known = {path: {each for each in some if HIDDEN not in str(each)} for path, some in _by_path(filled).items()}
-    return {path: some for path, some in shown.items() if len(set(some)) > 1 or len(known.get(path, ())) > 1}
+    """Returns the fields that differ, each with its value in every spec, or None where a spec has no such field.
+
+    Secrets are compared where they are known, but are returned masked.
+    """
+    filled = [_with_defaults(spec) | {"suspend": False} for spec in specs]
+    unmasked = _values_by_field(filled)
+    masked = _values_by_field([without_secrets(spec) for spec in filled])
+    differences = {}
+    for field, values in masked.items():
+        real_values = {value for value in unmasked.get(field, ()) if HIDDEN not in str(value)}
+        if len(set(values)) > 1 or len(real_values) > 1:
+            differences[field] = values
+    return differences
 
 
-def _by_path(specs: Sequence[Json]) -> dict[str, list[str | None]]:
-    flat = [dict(_flat(spec, ())) for spec in specs]
-    paths = dict.fromkeys(path for each in flat for path in each)
-    return {path: [each.get(path) for each in flat] for path in paths}
+def _values_by_field(specs: Sequence[Json]) -> dict[str, list[str | None]]:
+    flat_specs = [dict(_flatten(spec, ())) for spec in specs]
+    fields = dict.fromkeys(field for spec in flat_specs for field in spec)
+    return {field: [spec.get(field) for spec in flat_specs] for field in fields}
 
 
-def _filled(spec: Json) -> Json:
+def _with_defaults(spec: Json) -> Json:
     with suppress(ValidationError):  # A newer nrl may have written it.
         return spec_model_for(spec).model_validate(spec).document()
     return spec
 
 
-def _flat(value: object, place: tuple[str | int, ...]) -> Iterator[tuple[str, str]]:
+def _flatten(value: object, path: FieldPath) -> Iterator[tuple[str, str]]:
+    """Yields the dotted path and the text of each leaf. A list of scalars is one leaf."""
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from _flat(item, (*place, str(key)))
+            yield from _flatten(item, (*path, str(key)))
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         for index, item in enumerate(value):
-            yield from _flat(item, (*place, index))
+            yield from _flatten(item, (*path, index))
     else:
-        yield (
-            openapi.dotted(place),
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),
-        )
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        yield openapi.dotted(path), text

@@ -11,19 +11,21 @@ _EXTENDS = {"type": ["string", "null"], "description": "The path of a manifest t
 
 
 def text() -> str:
-    structural = openapi.schema_of(RLRun)
-    root = _plain(structural)
+    """Returns the schema as JSON. A manifest that has `extends` need not have the required fields."""
+    crd_schema = openapi.schema_of(RLRun)
+    root = _to_json_schema(crd_schema)
     root["properties"] |= {"extends": _EXTENDS, "status": {"description": "Passed over."}}
     del root["properties"]["metadata"]["additionalProperties"]  # `kubectl get` adds some.
-    about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "RLRun", "description": "A run of nrl."}
-    whole = {"if": {"required": ["extends"]}, "else": _required(structural)}
-    return json.dumps(root | about | whole | {"type": "object"}, indent=1, ensure_ascii=False) + "\n"
+    root |= {"$schema": "http://json-schema.org/draft-07/schema#", "title": "RLRun", "description": "A run of nrl."}
+    root |= {"if": {"required": ["extends"]}, "else": _required_fields(crd_schema), "type": "object"}
+    return json.dumps(root, indent=1, ensure_ascii=False) + "\n"
 
 
-def _plain(node: Json) -> Json:
-    """Without Kubernetes' own words. Null means unset, anywhere."""
+def _to_json_schema(node: Json) -> Json:
+    """Drops Kubernetes' extensions and `required`, and allows null everywhere, since it means unset."""
     result = {key: value for key, value in node.items() if not key.startswith("x-") and key != "required"}
-    result["type"] = [*([node["type"]] if "type" in node else ["integer", "string"]), "null"]
+    types = [node["type"]] if "type" in node else ["integer", "string"]
+    result["type"] = [*types, "null"]
     if "enum" in node:
         result["enum"] = [*node["enum"], None]
     if built_in := BUILT_IN_PARTS.get(node.get("pattern", "")):
@@ -31,20 +33,20 @@ def _plain(node: Json) -> Json:
     if node.get("exclusiveMinimum"):
         result["exclusiveMinimum"] = result.pop("minimum")
     if "properties" in node:
-        result["properties"] = {key: _plain(value) for key, value in node["properties"].items()}
+        result["properties"] = {key: _to_json_schema(value) for key, value in node["properties"].items()}
         result["additionalProperties"] = False
         result.pop("default", None)
     for key in node.keys() & {"items", "additionalProperties"}:
-        result[key] = _plain(node[key])
+        result[key] = _to_json_schema(node[key])
     return result
 
 
-def _required(node: Json) -> Json:
-    """Apart from the rest, since a base may give any field."""
-    below = {key: found for key, value in node.get("properties", {}).items() if (found := _required(value))}
-    parts = {
+def _required_fields(node: Json) -> Json:
+    """Returns a schema that says only which fields are required. It is apart, since a base may give any field."""
+    properties = {key: _required_fields(value) for key, value in node.get("properties", {}).items()}
+    schema = {
         "required": node.get("required"),
-        "properties": below,
-        "items": "items" in node and _required(node["items"]),
+        "properties": {key: value for key, value in properties.items() if value},
+        "items": _required_fields(node["items"]) if "items" in node else None,
     }
-    return {key: value for key, value in parts.items() if value}
+    return {key: value for key, value in schema.items() if value}

@@ -1,4 +1,9 @@
-"""Makes runs of a user's manifest, its bases, `--set` and `--name`."""
+"""Makes validated runs of a user's manifest.
+
+    file -> merge over its bases -> apply --set and --name -> rebase the bases' paths -> validate
+
+From `--set` on, the steps are taken once for each run of a sweep.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,87 +21,100 @@ from nrl_api.spec import unused_fields
 
 @dataclass(frozen=True)
 class Manifest:
+    """A validated run, with the folder that its relative paths start from."""
+
     run: RLRun
-    folder: Path  # What its relative paths start from.
+    folder: Path
 
 
 def load(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> Manifest:
-    """For verbs that take one run."""
-    given = sweep.read(settings or ())
-    if axes := sweep.axes(given):
+    """Loads one run, and refuses a sweep. `settings` are the values of `--set`, and the file `-` is standard input."""
+    overrides = sweep.parse_settings(settings or ())
+    if axes := sweep.axes(overrides):
         raise UserError(
-            f"--set {axes[0].path}: several values make a sweep, but this command takes one run; "
+            f"--set {axes[0].label}: several values make a sweep, but this command takes one run; "
             "give one value, or write \\, to keep a comma"
         )
-    return _load(file, given, name)[0]
+    return _load(file, overrides, name)[0]
 
 
 def load_all(file: str, settings: Sequence[str] | None = None, name: str | None = None) -> list[Manifest]:
-    """One run, or those of a sweep, if all are valid."""
-    return _load(file, sweep.read(settings or ()), name)
+    """Loads one run, or all runs of a sweep. It is an error if any of them is invalid."""
+    return _load(file, sweep.parse_settings(settings or ()), name)
 
 
 def warn_of_fields_without_effect(manifests: list[Manifest]) -> None:
-    for line in dict.fromkeys(line for manifest in manifests for line in unused_fields.warnings(manifest.run.spec)):
-        terminal.note(f"warning: {line}")
+    warnings = [warning for manifest in manifests for warning in unused_fields.warnings(manifest.run.spec)]
+    for warning in dict.fromkeys(warnings):
+        terminal.note(f"warning: {warning}")
 
 
-def _load(file: str, given: list[Override], name: str | None) -> list[Manifest]:
+def _load(file: str, overrides: list[Override], name: str | None) -> list[Manifest]:
     path = None if file == "-" else Path(file)
     folder = reading.folder_of(path)
-    points = sweep.points(given)
-    draft, bases = extends.read(path)
+    points = sweep.points(overrides)
+    root, bases = extends.read(path)
     runs: list[RLRun] = []
-    failed: dict[str, list[sweep.Point]] = {}
+    points_by_problem: dict[str, list[sweep.Point]] = {}
     for point in points:
         try:
-            runs.append(_run(_changed(draft, point, name), folder, bases))
+            with_flags = _apply_flags(root, point, name)
+            runs.append(_validate(with_flags, folder, bases))
         except UserError as error:
             for problem in dict.fromkeys(error.problems):
-                failed.setdefault(problem, []).append(point)
-    if failed:
-        raise UserError(*(problem + _which(some, len(points)) for problem, some in failed.items()))
-    return [Manifest(run, folder) for run in (_as_sweep(runs, points) if len(runs) > 1 else runs)]
-
-
-def _changed(draft: ManifestNode, point: sweep.Point, name: str | None) -> ManifestNode:
-    for override, value in point:
-        draft = _put(draft, override.place, value, "--set")
-    return draft if name is None else _put(draft, ("metadata", "name"), name, "--name")
-
-
-def _put(draft: ManifestNode, place: FieldPath, value: object, flag: str) -> ManifestNode:
-    return draft.put(place, ManifestNode.of(value, lambda _: ValueOrigin(flag)))
-
-
-def _run(written: ManifestNode, folder: Path, bases: list[Path]) -> RLRun:
-    draft = base_paths.rebase(written, folder) if bases else written
-    document = draft.plain()
-    run = validate(model_for(document), document, lambda place: f"{draft.at(*place).origin.where}: ")
-    if bases and (problems := base_paths.unreachable_code_errors(draft, run.spec, folder, bases)):
+                points_by_problem.setdefault(problem, []).append(point)
+    if points_by_problem:
+        problems = [problem + _which_runs(failed, len(points)) for problem, failed in points_by_problem.items()]
         raise UserError(*problems)
+    if len(runs) > 1:
+        runs = _name_and_label_sweep(runs, points)
+    return [Manifest(run, folder) for run in runs]
+
+
+def _apply_flags(root: ManifestNode, point: sweep.Point, name: str | None) -> ManifestNode:
+    for override, value in point:
+        root = _set_field(root, override.field, value, "--set")
+    if name is not None:
+        root = _set_field(root, ("metadata", "name"), name, "--name")
+    return root
+
+
+def _set_field(root: ManifestNode, field: FieldPath, value: object, flag: str) -> ManifestNode:
+    return root.put(field, ManifestNode.of(value, lambda _: ValueOrigin(flag)))
+
+
+def _validate(root: ManifestNode, folder: Path, bases: list[Path]) -> RLRun:
+    if bases:
+        root = base_paths.rebase(root, folder)
+    document = root.plain()
+    run = validate(model_for(document), document, root.error_prefix)
+    if bases and (errors := base_paths.unreachable_code_errors(root, run.spec, folder, bases)):
+        raise UserError(*errors)
     return run
 
 
-def _which(some: list[sweep.Point], total: int) -> str:
-    if len(some) == total:
+def _which_runs(failed: list[sweep.Point], total: int) -> str:
+    """Returns the end of an error message that says which runs of a sweep have the error, unless all do."""
+    if len(failed) == total:
         return ""
-    return f" (in {len(some)} of {total} runs, {'first ' if len(some) > 1 else ''}with {sweep.describe(some[0])})"
+    first = "first " if len(failed) > 1 else ""
+    return f" (in {len(failed)} of {total} runs, {first}with {sweep.describe(failed[0])})"
 
 
-def _as_sweep(runs: list[RLRun], points: list[sweep.Point]) -> list[RLRun]:
+def _name_and_label_sweep(runs: list[RLRun], points: list[sweep.Point]) -> list[RLRun]:
     documents = [run.document() for run in runs]
     for document, point in zip(documents, points, strict=True):
-        if (first := points[documents.index(document)]) is not point:
+        first = points[documents.index(document)]
+        if first is not point:
             raise UserError(f"--set: {sweep.describe(first)} and {sweep.describe(point)} make the same run; drop one")
-    if len(bases := {run.metadata.name for run in runs}) > 1:
+    if len({run.metadata.name for run in runs}) > 1:
         raise UserError("--set metadata.name: a sweep names its runs after one name; give one")
     if len({run.metadata.namespace for run in runs}) > 1:
         raise UserError("--set metadata.namespace: a sweep runs in one namespace; give one")
-    (base,) = bases
-    named = []
-    for run, name in zip(runs, sweep.names(base, points), strict=True):
-        labels = (run.metadata.labels or {}) | {sweep.LABEL: base}
+    sweep_name = runs[0].metadata.name
+    named_runs = []
+    for run, name in zip(runs, sweep.run_names(sweep_name, points), strict=True):
+        labels = (run.metadata.labels or {}) | {sweep.LABEL: sweep_name}
         metadata = run.metadata.model_copy(update={"name": name, "labels": labels})
-        named.append(run.model_copy(update={"metadata": metadata}))
-    return named
+        named_runs.append(run.model_copy(update={"metadata": metadata}))
+    return named_runs

@@ -1,0 +1,1 @@
+"""Formats what the plugin prints: tables, progress, metrics and completions."""

@@ -1,4 +1,4 @@
-"""A run's numbers, as text."""
+"""Formats a run's metrics and evaluations."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -6,75 +6,101 @@ from typing import TypeVar
 from kubectl_nrl.output import terminal
 from nrl_api.errors import one_line
 from nrl_api.protocol.progress import step_phases
-from nrl_api.status import Evaluated, Progress
+from nrl_api.status import WARNING_TYPES, Evaluated, Progress, Status
 
 _T = TypeVar("_T")
-_PART = "reward/"
-_SPEEDS = {"tokensPerSecondPerGpu": "{:,.0f} tokens a second per GPU", "mfu": "MFU {:.1%}"}
-_PARTS_IN_A_LINE = 3
+REWARD_PART_PREFIX = "reward/"
+_SPEED_FORMATS = {"tokensPerSecondPerGpu": "{:,.0f} tokens a second per GPU", "mfu": "MFU {:.1%}"}
+_MAX_PARTS_IN_HEADLINE = 3
+
+
+def warnings(status: Status) -> dict[str, str]:
+    """Returns the message of each warning condition that is true, by the condition's type."""
+    return {
+        condition.type: condition.message
+        for condition in status.conditions
+        if condition.type in WARNING_TYPES and condition.status == "True"
+    }
 
 
 def reward_parts(progress: Progress | None) -> dict[str, float]:
+    """Returns the value of each reward function in the last step, by its label."""
     metrics = progress.metrics if progress else {}
-    return {name.removeprefix(_PART): value for name, value in metrics.items() if name.startswith(_PART)}
+    return {
+        name.removeprefix(REWARD_PART_PREFIX): value
+        for name, value in metrics.items()
+        if name.startswith(REWARD_PART_PREFIX)
+    }
 
 
-def phases(progress: Progress | None) -> dict[str, float]:
-    """Their seconds in the last step, the longest first."""
-    metrics = progress.metrics if progress else {}
-    timed = step_phases(metrics)
-    return {name: timed[name] for name in sorted(timed, key=timed.__getitem__, reverse=True)}
+def phase_seconds(progress: Progress | None) -> dict[str, float]:
+    """Returns the seconds that each phase of the last step took, the longest first."""
+    seconds = step_phases(progress.metrics if progress else {})
+    return dict(sorted(seconds.items(), key=lambda item: item[1], reverse=True))
 
 
 def speed(progress: Progress) -> str:
-    """Of the last step. Empty if the run reports neither figure."""
-    shown = (form.format(progress.metrics[name]) for name, form in _SPEEDS.items() if name in progress.metrics)
-    return ", ".join(shown)
+    """Returns the throughput and the MFU of the last step. It is empty if the run reports neither."""
+    metrics = progress.metrics
+    return ", ".join(template.format(metrics[name]) for name, template in _SPEED_FORMATS.items() if name in metrics)
 
 
-def time_table(seconds: dict[str, float]) -> str:
-    total = sum(seconds.values()) or 1
-    return terminal.table([[name, f"{each:.2f} s", f"{each / total:.0%}"] for name, each in seconds.items()])
+def time_table(seconds_by_phase: dict[str, float]) -> str:
+    """Returns a table of each phase's time and its share of the whole."""
+    total = sum(seconds_by_phase.values()) or 1
+    rows = [[phase, f"{seconds:.2f} s", f"{seconds / total:.0%}"] for phase, seconds in seconds_by_phase.items()]
+    return terminal.table(rows)
 
 
 def headline(progress: Progress) -> str | None:
-    """The reward, with its first parts if it has several, or else the loss."""
-    if "reward" not in progress.metrics:
-        return f"loss {progress.metrics['loss']:.4g}" if "loss" in progress.metrics else None
+    """Returns the reward, with its first parts if it has several, or else the loss."""
+    metrics = progress.metrics
+    if "reward" not in metrics:
+        return f"loss {metrics['loss']:.4g}" if "loss" in metrics else None
+    reward = f"reward {metrics['reward']:.3f}"
     parts = [f"{one_line(name, 24)} {value:.3f}" for name, value in reward_parts(progress).items()]
-    shown = parts[:_PARTS_IN_A_LINE] + ["…"] * (len(parts) > _PARTS_IN_A_LINE)
-    return f"reward {progress.metrics['reward']:.3f}" + (f" ({', '.join(shown)})" if len(parts) > 1 else "")
+    if len(parts) <= 1:
+        return reward
+    if len(parts) > _MAX_PARTS_IN_HEADLINE:
+        parts[_MAX_PARTS_IN_HEADLINE:] = ["…"]
+    return f"{reward} ({', '.join(parts)})"
 
 
 def evaluation_lines(evaluation: Evaluated) -> list[str]:
-    """One for each set, with its main results."""
-    return [
-        f"Evaluation of step {evaluation.step} on {name}: "
-        + ", ".join(f"{metric} {value:g}" for metric, value in results.items() if is_main(metric))
-        for name, results in by_set(evaluation.metrics).items()
-    ]
+    """Returns a line for each evaluation set, with its main metrics."""
+    lines = []
+    for set_name, metrics in by_set(evaluation.metrics).items():
+        main_metrics = ", ".join(f"{metric} {value:g}" for metric, value in metrics.items() if is_main(metric))
+        lines.append(f"Evaluation of step {evaluation.step} on {set_name}: {main_metrics}")
+    return lines
 
 
 def evaluation_table(evaluations: Sequence[Evaluated]) -> str:
-    """Steps go across, since there are few of them and any number of metrics."""
-    columns = [by_set(each.metrics) for each in evaluations]
+    """Returns a table with a column for each step, since there are few steps and any number of metrics."""
+    columns = [by_set(evaluation.metrics) for evaluation in evaluations]
     rows: list[Sequence[object]] = []
-    for name in dict.fromkeys(name for column in columns for name in column):
-        results = [column.get(name, {}) for column in columns]
-        metrics = sorted(dict.fromkeys(metric for each in results for metric in each), key=lambda m: not is_main(m))
-        for metric in metrics:
-            rows.append([name, metric, *(f"{each[metric]:g}" if metric in each else None for each in results)])
-    return terminal.table([["SET", "METRIC", *(f"STEP {each.step}" for each in evaluations)], *rows]) if rows else ""
+    for set_name in dict.fromkeys(name for column in columns for name in column):
+        metrics_by_step = [column.get(set_name, {}) for column in columns]
+        metric_names = dict.fromkeys(name for metrics in metrics_by_step for name in metrics)
+        for metric in sorted(metric_names, key=lambda name: not is_main(name)):
+            values = [f"{metrics[metric]:g}" if metric in metrics else None for metrics in metrics_by_step]
+            rows.append([set_name, metric, *values])
+    if not rows:
+        return ""
+    headings = ["SET", "METRIC", *(f"STEP {evaluation.step}" for evaluation in evaluations)]
+    return terminal.table([headings, *rows])
 
 
 def is_main(metric: str) -> bool:
+    """Whether an evaluation's metric says how good the model is, and so is shown first."""
     return metric in ("reward", "loss", "accuracy") or metric.startswith("pass@")
 
 
 def by_set(metrics: Mapping[str, _T]) -> dict[str, dict[str, _T]]:
+    """Groups the metrics named `eval/SET/METRIC` by their sets, and leaves out all others."""
     sets: dict[str, dict[str, _T]] = {}
     for name, value in metrics.items():
         match name.split("/", 2):
-            case ["eval", held_out, metric]:
-                sets.setdefault(held_out, {})[metric] = value
+            case ["eval", set_name, metric]:
+                sets.setdefault(set_name, {})[metric] = value
     return sets

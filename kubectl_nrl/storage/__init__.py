@@ -1,0 +1,1 @@
+"""Reads and writes the storage of a run on the cluster, through a pod that can reach it."""

@@ -1,4 +1,4 @@
-"""A run's checkpoints, as users name them."""
+"""Lists a run's checkpoints, and selects the one that the user names by its step, as `latest` or as `best`."""
 
 from dataclasses import dataclass
 
@@ -12,70 +12,76 @@ from nrl_operator.transfer.queries import CheckpointListing, ListCheckpoints
 
 @dataclass(frozen=True)
 class CheckpointEntry:
+    """A checkpoint as `kubectl nrl checkpoints` lists it. The fields are the keys of its `-o json`."""
+
     step: int
     path: str
     best: bool
     size: int | None = None
     reward: float | None = None
-    state: str = "reported"  # Or whole, or damaged. Of a program's own checkpoint we know only what it has said.
+    state: str = "reported"  # Or whole, or damaged. Of a program's own checkpoint we know only what it has reported.
     damage: str | None = None
 
 
-def entries(storage: StorageClient, run: Object) -> list[CheckpointEntry]:
+def list_entries(storage: StorageClient, run: Object) -> list[CheckpointEntry]:
+    """Returns the run's checkpoints, newest first."""
     status = Status.model_validate(run.get("status", {}))
-    asked = listing_query(run["spec"], status)
-    return to_entries(status, storage.query(run, run_directory(run), asked) if asked else None)
+    query = listing_query(run["spec"], status)
+    listing = storage.query(run, run_directory(run), query) if query else None
+    return to_entries(status, listing)
 
 
-def hold(storage: StorageClient, run: Object, wanted: str) -> CheckpointEntry:
-    """Chooses a checkpoint, and has a live run's pruning spare it for `checkpoints.HOLD_SECONDS`."""
+def hold(storage: StorageClient, run: Object, selector: str) -> CheckpointEntry:
+    """Selects a checkpoint, and has a live run's pruning spare it for `checkpoints.HOLD_SECONDS`."""
     status = Status.model_validate(run.get("status", {}))
-    asked = listing_query(run["spec"], status)
-    stored = storage.query(run, run_directory(run), asked.model_copy(update={"hold": wanted})) if asked else None
-    if stored and stored.held is not None:
-        wanted = str(stored.held)
-    return choose(to_entries(status, stored), wanted, run["metadata"]["name"])
+    listing = None
+    if query := listing_query(run["spec"], status):
+        listing = storage.query(run, run_directory(run), query.model_copy(update={"hold": selector}))
+        if listing.held is not None:
+            selector = str(listing.held)
+    return _select(to_entries(status, listing), selector, run["metadata"]["name"])
 
 
 def listing_query(spec: Object, status: Status) -> ListCheckpoints | None:
-    """None if the status knows all."""
+    """Returns the query that lists the stored checkpoints, or None if the status has all that is known of them."""
     if "entrypoint" in spec or not status.run_directory:
         return None
     return ListCheckpoints(best=best_rule(spec))
 
 
 def best_rule(spec: Object) -> Best:
-    """What makes a checkpoint the best, in a spec as the cluster or a run directory holds it."""
-    if (given := spec.get("checkpoints", {}).get("best")) is not None:
-        return Best.model_validate(given)
+    """Returns what makes a checkpoint the best, for a spec as the cluster or a run directory holds it."""
+    rule = spec.get("checkpoints", {}).get("best")
+    if rule is not None:
+        return Best.model_validate(rule)
     return Best.for_algorithm(spec.get("algorithm", {}).get("name", "grpo"))
 
 
-def to_entries(status: Status, stored: CheckpointListing | None) -> list[CheckpointEntry]:
-    """Newest first."""
-    if not stored:
-        return [CheckpointEntry(each.step, each.path, bool(each.best)) for each in status.checkpoints]
+def to_entries(status: Status, listing: CheckpointListing | None) -> list[CheckpointEntry]:
+    """Returns the checkpoints of the listing, or without one those of the status, newest first."""
+    if not listing:
+        return [CheckpointEntry(reported.step, reported.path, bool(reported.best)) for reported in status.checkpoints]
     return [
         CheckpointEntry(
-            **dict(each),
-            path=f"{status.run_directory}/checkpoints/step-{each.step}",
-            state="whole" if each.damage is None else "damaged",
+            **dict(stored),
+            path=f"{status.run_directory}/checkpoints/step-{stored.step}",
+            state="whole" if stored.damage is None else "damaged",
         )
-        for each in stored.checkpoints
+        for stored in listing.checkpoints
     ]
 
 
-def choose(found: list[CheckpointEntry], wanted: str, name: str) -> CheckpointEntry:
-    """`wanted` is a step, `latest` or `best`."""
-    whole = [each for each in found if each.damage is None]
-    if wanted.isdecimal():
-        chosen = [each for each in found if each.step == int(wanted)]
+def _select(entries: list[CheckpointEntry], selector: str, run_name: str) -> CheckpointEntry:
+    """Returns the complete checkpoint that `selector` names: a step, `latest` or `best`."""
+    complete = [entry for entry in entries if entry.damage is None]
+    if selector.isdecimal():
+        matches = [entry for entry in entries if entry.step == int(selector)]
     else:
-        chosen = [each for each in whole if wanted == "latest" or each.best]
-    if chosen and chosen[0].damage is None:
-        return chosen[0]
-    steps = f"choose step {either(each.step for each in whole[:20])}" if whole else "it has no whole one"
-    if chosen:
-        raise UserError(f"step {wanted} of {name} is damaged: {chosen[0].damage}; {steps}")
-    which = f"checkpoint of step {wanted}" if wanted.isdecimal() else f"{wanted} checkpoint"
-    raise UserError(f"{name} has no {which}; {steps}")
+        matches = [entry for entry in complete if selector == "latest" or entry.best]
+    if matches and matches[0].damage is None:
+        return matches[0]
+    hint = f"choose step {either(entry.step for entry in complete[:20])}" if complete else "it has no complete one"
+    if matches:
+        raise UserError(f"step {selector} of {run_name} is damaged: {matches[0].damage}; {hint}")
+    missing = f"checkpoint of step {selector}" if selector.isdecimal() else f"{selector} checkpoint"
+    raise UserError(f"{run_name} has no {missing}; {hint}")

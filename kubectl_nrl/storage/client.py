@@ -1,4 +1,9 @@
-"""Reaches files in a run's storage, on a claim or in an object store, and outlasts a lost pod or connection."""
+"""Reads and writes files in a run's storage, on a claim or in an object store.
+
+    StorageClient -> kubectl exec -> python -m nrl_operator.transfer, in a `ReaderPod` -> the storage
+
+Every request is tried again after a lost pod or connection, and a stream continues where it broke off.
+"""
 
 import time
 from collections import deque
@@ -19,17 +24,17 @@ from nrl_operator.transfer.__main__ import REFUSED
 from nrl_operator.transfer.queries import FindSize, Query, ResponseT, serialize_query
 
 _T = TypeVar("_T")
-_SMALL_BYTES = 2**20  # Sending this in vain is quicker than asking first.
+_SMALL_UPLOAD_BYTES = 2**20  # Sending this much in vain is quicker than asking first whether it is there.
 _TRANSFER = ("python", "-m", "nrl_operator.transfer")
-# As `GrowingFile` does, this prefers nrl's private copy of a file that someone else has written to.
-_READ = (
+# As `AppendableFile` does, this prefers nrl's private copy of a file that someone else has written to.
+_READ_SCRIPT = (
     'file="${1%/*}/.nrl/${1##*/}"; [ -f "$file" ] || file="$1"; '
     '[ ! -e "$file" ] || tail -c "+$2" -- "$file" | head -c "$3"'
 )
 
 
 class FileRange(NamedTuple):
-    """A range of a file."""
+    """A range of bytes in a file, which is named relative to a folder."""
 
     name: str
     offset: int
@@ -37,6 +42,7 @@ class FileRange(NamedTuple):
 
 
 def run_directory(run: Object) -> str:
+    """Returns the path or URI of the run's directory. It is an error if the run has none yet."""
     status = run.get("status", {})
     if not status.get("runDirectory"):
         reason = status.get("message") or "no status"
@@ -45,68 +51,77 @@ def run_directory(run: Object) -> str:
 
 
 class StorageClient:
-    CHUNK = 32 * 2**20
+    """A client for the storage of any number of runs. Leaving its context deletes the pods that it has created."""
 
-    def __init__(self, kubectl: Kubectl, *, patience: float = 20, via_head: bool = True) -> None:
-        """It gives up once it has made no headway for `patience` seconds."""
+    READ_BYTES = 32 * 2**20
+
+    def __init__(self, kubectl: Kubectl, *, retry_seconds: float = 20, via_head: bool = True) -> None:
+        """It gives up once it has made no progress for `retry_seconds`. Without `via_head`, it never uses a head."""
         self._kubectl = kubectl
-        self._patience = patience
+        self._retry_seconds = retry_seconds
         self._via_head = via_head
-        self._gateways: dict[tuple[str, bool], ReaderPod] = {}
+        self._pods: dict[tuple[str, bool], ReaderPod] = {}  # By the run's UID, and whether the pod may write.
         self._failing_since: float | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for gateway in self._gateways.values():
-            gateway.close()
+        for pod in self._pods.values():
+            pod.close()
 
     def read(self, run: Object, path: str, offset: int) -> bytes:
-        """Up to CHUNK bytes. A missing file is empty."""
-        command = ["sh", "-c", _READ, "sh", path, str(offset + 1), str(self.CHUNK)]
+        """Returns up to `READ_BYTES` of a file, from `offset` on. A missing file is empty."""
         if "://" in path:
-            command = [*_TRANSFER, "read", path, str(offset), str(self.CHUNK)]
+            command = [*_TRANSFER, "read", path, str(offset), str(self.READ_BYTES)]
+        else:
+            command = ["sh", "-c", _READ_SCRIPT, "sh", path, str(offset + 1), str(self.READ_BYTES)]
         return self._exec(run, command, bytes)
 
-    def query(self, run: Object, location: str, question: Query[ResponseT]) -> ResponseT:
-        kind: type[ResponseT] = get_type_hints(question.execute)["return"]
-        return self._exec(run, [*_TRANSFER, "ask", location, serialize_query(question)], kind.model_validate_json)
+    def query(self, run: Object, location: str, query: Query[ResponseT]) -> ResponseT:
+        """Executes the query on a file or folder, in the pod, and returns its response."""
+        response_type: type[ResponseT] = get_type_hints(query.execute)["return"]
+        command = [*_TRANSFER, "ask", location, serialize_query(query)]
+        return self._exec(run, command, response_type.model_validate_json)
 
-    def stream(self, run: Object, folder: str, parts: Iterable[FileRange]) -> Iterator[bytes]:
-        """The parts in turn, in checked blocks of which none spans two. After a failure it goes on where it was."""
-        left = deque(part for part in parts if part.size)
-        gateway = self._gateway(run, writing=False)
-        while left:
+    def stream(self, run: Object, folder: str, ranges: Iterable[FileRange]) -> Iterator[bytes]:
+        """Yields the ranges in order, in checksummed blocks. No block spans two ranges."""
+        remaining = deque(file_range for file_range in ranges if file_range.size)
+        pod = self._pod_for(run, writing=False)
+        while remaining:
             try:
-                command = self._kubectl.command(*_in(gateway.pod(), stdin=True), *_TRANSFER, "send", folder)
-                for block in frames.blocks(command, list(left), sum(part.size for part in left)):
-                    name, offset, size = left.popleft()
+                command = self._kubectl.command(*_exec_arguments(pod, stdin=True), *_TRANSFER, "send", folder)
+                total_bytes = sum(file_range.size for file_range in remaining)
+                for block in frames.read_blocks(command, list(remaining), total_bytes):
+                    name, offset, size = remaining.popleft()
                     if len(block) < size:
-                        left.appendleft(FileRange(name, offset + len(block), size - len(block)))
+                        remaining.appendleft(FileRange(name, offset + len(block), size - len(block)))
                     self._failing_since = None
                     yield block
             except KubectlError as error:
-                self._bear(error, gateway)
+                self._back_off_or_raise(error, pod)
 
-    def contents(self, run: Object, path: str, last: int | None = None) -> bytes:
-        """All of a file, or its `last` bytes, checked. A missing file is empty."""
+    def contents(self, run: Object, path: str, last_bytes: int | None = None) -> bytes:
+        """Returns all of a file, or its `last_bytes`, checksummed. A missing file is empty."""
         folder, _, name = path.rpartition("/")
         size = self.query(run, path, FindSize()).size
-        start = 0 if last is None else max(0, size - last)
+        start = 0 if last_bytes is None else max(0, size - last_bytes)
         return b"".join(self.stream(run, folder, [FileRange(name, start, size - start)]))
 
     def upload(self, run: Object, file: Path, digest: str, location: str) -> None:
-        """Unless the storage has that content there already."""
+        """Uploads the file, unless the storage has that content there already."""
         size = file.stat().st_size
-        write = [*_TRANSFER, "write", location, digest]
-        news = f"Uploading {terminal.size(size)} of code and data"
-        if size <= _SMALL_BYTES:
-            if self._exec(run, write, bytes, writing=True, file=file):
-                terminal.note(news)
-        elif self._exec(run, [*_TRANSFER, "checksum", location], bytes.strip, writing=True) != digest.encode():
-            terminal.note(news)
-            self._exec(run, write, bytes, writing=True, file=file)
+        write_command = [*_TRANSFER, "write", location, digest]
+        notice = f"Uploading {terminal.size(size)} of code and data"
+        if size <= _SMALL_UPLOAD_BYTES:
+            was_written = self._exec(run, write_command, bytes, writing=True, file=file)
+            if was_written:
+                terminal.note(notice)
+            return
+        stored_digest = self._exec(run, [*_TRANSFER, "checksum", location], bytes.strip, writing=True)
+        if stored_digest != digest.encode():
+            terminal.note(notice)
+            self._exec(run, write_command, bytes, writing=True, file=file)
 
     def remove(self, run: Object, location: str) -> None:
         self._exec(run, [*_TRANSFER, "remove", location], bytes, writing=True)
@@ -120,43 +135,50 @@ class StorageClient:
         writing: bool = False,
         file: Path | None = None,
     ) -> _T:
-        gateway = self._gateway(run, writing=writing)
+        """Runs the command in the pod, with `file` as its input, until its output can be parsed."""
+        pod = self._pod_for(run, writing=writing)
         self._failing_since = None
         while True:
             try:
-                result = parse(self._kubectl(*_in(gateway.pod(), stdin=bool(file)), *command, file=file))
+                output = self._kubectl(*_exec_arguments(pod, stdin=bool(file)), *command, file=file)
+                result = parse(output)
             except KubectlError as error:
-                self._bear(error, gateway)
+                self._back_off_or_raise(error, pod)
             except ValidationError:
-                self._bear(KubectlError("the answer from the run's storage was cut short"), gateway)
+                self._back_off_or_raise(KubectlError("the response from the run's storage was cut short"), pod)
             else:
                 self._failing_since = None
                 return result
 
-    def _gateway(self, run: Object, *, writing: bool) -> ReaderPod:
-        new = ReaderPod(self._kubectl, run, writing=writing, via_head=self._via_head)
-        return self._gateways.setdefault((run["metadata"]["uid"], writing), new)
+    def _pod_for(self, run: Object, *, writing: bool) -> ReaderPod:
+        key = (run["metadata"]["uid"], writing)
+        if key not in self._pods:
+            self._pods[key] = ReaderPod(self._kubectl, run, writing=writing, via_head=self._via_head)
+        return self._pods[key]
 
-    def _bear(self, error: KubectlError, gateway: ReaderPod) -> None:
-        """Returns when it is time for another try."""
-        reason, refused, _ = str(error).partition(f" command terminated with exit code {REFUSED}")
-        if refused and "Permission denied" in reason and gateway.writes_to_a_claim:
+    def _back_off_or_raise(self, error: KubectlError, pod: ReaderPod) -> None:
+        """Returns when it is time for another try, or raises if that would not help."""
+        reason, was_refused, _ = str(error).partition(f" command terminated with exit code {REFUSED}")
+        if was_refused and "Permission denied" in reason and pod.writes_to_a_claim:
             raise KubectlError(f"{reason}; {UNWRITABLE_VOLUME_HINT}") from None
-        if refused or "forbidden" in reason.lower():
+        if was_refused or "forbidden" in reason.lower():
             raise KubectlError(reason) from None
         if "Traceback (most recent call last)" in reason:
             raise KubectlError(
                 f"nrl failed in the run's pod; is the operator as new as this plugin? ({reason})"
             ) from None
-        gateway.failed()
-        if self._failing_since is None:  # Most often the pod has just ended, so the first time is no news.
+        pod.mark_failed()
+        if self._failing_since is None:  # Most often the pod has just ended, so the first failure gets no warning.
             self._failing_since = time.monotonic()
-        elif (waited := time.monotonic() - self._failing_since) > self._patience:
+            return
+        waited = time.monotonic() - self._failing_since
+        if waited > self._retry_seconds:
             raise error
-        else:
-            terminal.note(f"warning: {error}; trying again")
-            time.sleep(min(10, max(POLL_SECONDS, waited / 2)))
+        terminal.note(f"warning: {error}; trying again")
+        time.sleep(min(10, max(POLL_SECONDS, waited / 2)))
 
 
-def _in(pod: str, *, stdin: bool) -> list[str]:
-    return ["exec", pod, f"--container={REPORTER}", *(["--stdin"] if stdin else []), "--"]
+def _exec_arguments(pod: ReaderPod, *, stdin: bool) -> list[str]:
+    """Returns kubectl's arguments up to the command, once the pod is ready."""
+    flags = ["--stdin"] if stdin else []
+    return ["exec", pod.ensure_ready(), f"--container={REPORTER}", *flags, "--"]

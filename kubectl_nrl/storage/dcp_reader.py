@@ -1,4 +1,8 @@
-"""Reads `torch.distributed.checkpoint`'s files without PyTorch, and without running anything that a pickle names."""
+"""Reads the files of `torch.distributed.checkpoint` (DCP) without PyTorch, and without running what a pickle names.
+
+`.metadata` is a pickle that lists each weight's chunks, which are the shards that the ranks saved. A chunk is a zip
+from `torch.save`, in a range of a `.distcp` file. It holds a pickle with the tensor's layout, and the raw elements.
+"""
 
 import io
 import math
@@ -13,7 +17,7 @@ from typing import IO, Any
 from nrl_api.errors import UserError, one_line
 
 Shape = tuple[int, ...]
-# By PyTorch's name: that of safetensors, and the bytes of one number. All weights are float32, but buffers need not be.
+# Maps PyTorch's name to safetensors' name and an element's bytes. All weights are float32, but buffers need not be.
 DTYPES = {
     "float64": ("F64", 8),
     "float32": ("F32", 4),
@@ -26,57 +30,67 @@ DTYPES = {
     "uint8": ("U8", 1),
     "bool": ("BOOL", 1),
 }
-_WEIGHT = "weight/"
-_LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip's entry. It ends with the lengths of the two fields after it.
-_NOT_AS_EXPECTED = (
-    *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError),
-    *(AttributeError, LookupError, TypeError, ValueError, OverflowError, RuntimeError),
+_WEIGHT_PREFIX = "weight/"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # A zip entry's header, which ends with the lengths of the two fields after it.
+_PARSE_ERRORS = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    struct.error,
+    EOFError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RuntimeError,
 )
 
 
 @dataclass(frozen=True)
 class DcpChunk:
-    """A box within a weight, which `torch.save` wrote to a range of a file."""
+    """A shard of a weight, and the range of a file that `torch.save` wrote it to."""
 
-    offsets: Shape
+    offsets: Shape  # Where the shard starts in the weight.
     shape: Shape
     file: str
-    offset: int
-    length: int
+    file_offset: int
+    length: int  # In bytes.
 
 
 @dataclass(frozen=True)
 class DcpWeight:
+    """A weight in a checkpoint, with its Hugging Face name and its global shape."""
+
     name: str
     dtype: str
     shape: Shape
     chunks: list[DcpChunk]
 
     @property
-    def width(self) -> int:
+    def itemsize(self) -> int:
         return DTYPES[self.dtype][1]
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.width
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
 
 
 @dataclass(frozen=True)
 class ChunkLayout:
-    """Where a chunk's numbers lie within its range."""
+    """Where a chunk's elements lie within its range of the file."""
 
     start: int  # In bytes.
-    strides: Shape  # In numbers.
+    strides: Shape  # In elements.
 
 
-class _Inert:
-    """Stands for every class and function of a pickle, and only remembers what it was given."""
+class _Stub:
+    """Stands for every class and function that a pickle names, and only remembers what it was given."""
 
     name: str
     arguments: tuple[Any, ...]
     state: Any
 
-    def __new__(cls, *arguments: Any) -> "_Inert":
+    def __new__(cls, *arguments: Any) -> "_Stub":
         self = super().__new__(cls)
         self.arguments = arguments
         return self
@@ -85,88 +99,101 @@ class _Inert:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _StubUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
-        return type("Inert", (_Inert,), {"name": name})
+        return type("Stub", (_Stub,), {"name": name})
 
     def persistent_load(self, pid: Any) -> Any:
         return pid
 
 
 def list_weights(metadata: bytes) -> list[DcpWeight]:
-    """Those that `.metadata` lists, without the optimizer's state."""
-    with _reading(".metadata"):
-        top = _Unpickler(metadata).load().state
-        homes = {
-            (index.state["fqn"], _size(index.state["offset"])): home.state
-            for index, home in top["storage_data"].items()
-            if index.state["fqn"].startswith(_WEIGHT)
+    """Returns the weights that `.metadata` lists, without the optimizer's state."""
+    with _as_damage(".metadata"):
+        root = _StubUnpickler(metadata).load().state
+        locations = {
+            (index.state["fqn"], _torch_size(index.state["offset"])): location.state
+            for index, location in root["storage_data"].items()
+            if index.state["fqn"].startswith(_WEIGHT_PREFIX)
         }
-        found = [
-            _weight(key, each.state, homes)
-            for key, each in top["state_dict_metadata"].items()
-            if key.startswith(_WEIGHT)
+        weights = [
+            _parse_weight(key, tensor.state, locations)
+            for key, tensor in root["state_dict_metadata"].items()
+            if key.startswith(_WEIGHT_PREFIX)
         ]
-        _require(bool(found), "it lists no weights")
-        return found
+        _require(bool(weights), "it lists no weights")
+        return weights
 
 
-def chunk_layout(saved: IO[bytes], weight: DcpWeight, chunk: DcpChunk) -> ChunkLayout:
-    """`saved` holds the chunk's range alone. Checks its numbers against the CRC that was written with them."""
-    with _reading(f"{weight.name} in {chunk.file}"), zipfile.ZipFile(saved) as archive:
+def chunk_layout(chunk_file: IO[bytes], weight: DcpWeight, chunk: DcpChunk) -> ChunkLayout:
+    """Finds the elements in a file that holds the chunk's range alone, and checks them against the zip's CRC."""
+    with _as_damage(f"{weight.name} in {chunk.file}"), zipfile.ZipFile(chunk_file) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        _require(all(each.compress_type == zipfile.ZIP_STORED for each in entries.values()), "it is compressed")
+        _require(all(entry.compress_type == zipfile.ZIP_STORED for entry in entries.values()), "it is compressed")
         _require(archive.testzip() is None, "its checksum is wrong")
         _require(archive.read(entries["byteorder"]) == b"little", "it is big-endian")
-        (_, _, key, _, count), first, shape, strides, *_ = (
-            _Unpickler(archive.read(entries["data.pkl"])).load().arguments
-        )
-        data = entries[f"data/{key}"]
-        _require(shape == chunk.shape and data.file_size == count * weight.width, "it differs from .metadata")
-        axes = [(size, stride) for size, stride in zip(shape, _numbers(strides), strict=True) if size > 1]
-        last = first + sum((size - 1) * stride for size, stride in axes)
-        _require(0 <= first <= last < count and all(stride for _, stride in axes), "it lacks numbers")
-        saved.seek(data.header_offset)
-        start = data.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(saved.read(_LOCAL_HEADER.size)))
-        return ChunkLayout(start + first * weight.width, strides)
+
+        # The pickle is a call of `torch._utils._rebuild_tensor_v2`.
+        call = _StubUnpickler(archive.read(entries["data.pkl"])).load()
+        storage, first_element, shape, strides, *_ = call.arguments
+        _, _, storage_key, _, element_count = storage
+        data = entries[f"data/{storage_key}"]
+        matches_metadata = shape == chunk.shape and data.file_size == element_count * weight.itemsize
+        _require(matches_metadata, "it differs from .metadata")
+        axes = [(size, stride) for size, stride in zip(shape, _counts(strides), strict=True) if size > 1]
+        last_element = first_element + sum((size - 1) * stride for size, stride in axes)
+        is_in_bounds = 0 <= first_element <= last_element < element_count
+        _require(is_in_bounds and all(stride for _, stride in axes), "it lacks numbers")
+
+        chunk_file.seek(data.header_offset)
+        name_length, extra_length = _LOCAL_HEADER.unpack(chunk_file.read(_LOCAL_HEADER.size))
+        data_start = data.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        return ChunkLayout(data_start + first_element * weight.itemsize, strides)
 
 
-def _weight(key: str, state: Any, homes: dict[tuple[str, Shape], Any]) -> DcpWeight:
-    whole = _size(state["size"])
-    dtype = state["properties"].state[0].name
-    chunks = []
+def _parse_weight(key: str, tensor: Any, locations: dict[tuple[str, Shape], Any]) -> DcpWeight:
+    """Parses a `TensorStorageMetadata`. `locations` has the range of each chunk, by its weight's key and offsets."""
+    global_shape = _torch_size(tensor["size"])
+    dtype = tensor["properties"].state[0].name
     _require(dtype in DTYPES, f"{key} has the type {dtype}")
-    for box in state["chunks"]:
-        offsets = _size(box.state["offsets"])
-        shape = _size(box.state["sizes"])
-        if math.prod(shape):
-            _require(all(a + b <= c for a, b, c in zip(offsets, shape, whole, strict=True)), f"{key} overflows")
-            home = homes.pop((key, offsets))
-            chunks.append(DcpChunk(offsets, shape, home["relative_path"], *_numbers((home["offset"], home["length"]))))
-    _require(sum(math.prod(chunk.shape) for chunk in chunks) == math.prod(whole), f"a part of {key} is missing")
-    return DcpWeight(key.removeprefix(_WEIGHT), dtype, whole, chunks)
+    chunks = []
+    for shard in tensor["chunks"]:
+        offsets = _torch_size(shard.state["offsets"])
+        shape = _torch_size(shard.state["sizes"])
+        if not math.prod(shape):
+            continue
+        fits = all(start + size <= limit for start, size, limit in zip(offsets, shape, global_shape, strict=True))
+        _require(fits, f"{key} overflows")
+        location = locations.pop((key, offsets))
+        file_offset, length = _counts((location["offset"], location["length"]))
+        chunks.append(DcpChunk(offsets, shape, location["relative_path"], file_offset, length))
+    element_count = sum(math.prod(chunk.shape) for chunk in chunks)
+    _require(element_count == math.prod(global_shape), f"a part of {key} is missing")
+    return DcpWeight(key.removeprefix(_WEIGHT_PREFIX), dtype, global_shape, chunks)
 
 
-def _size(size: _Inert) -> Shape:
-    return _numbers(size.arguments[0])
+def _torch_size(size: _Stub) -> Shape:
+    return _counts(size.arguments[0])
 
 
-def _numbers(values: Any) -> Shape:
+def _counts(values: Any) -> Shape:
+    """Returns the values, once it has checked that they are integers and not negative."""
     _require(all(type(value) is int and value >= 0 for value in values), "a size is no count")
     return tuple(values)
 
 
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise ValueError(otherwise)
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def _as_damage(part: str) -> Iterator[None]:
+    """Reports any failure to parse `part` as a damaged checkpoint."""
     try:
         yield
-    except _NOT_AS_EXPECTED as error:
-        raise UserError(one_line(f"the checkpoint is damaged at {what}: {error}; choose another step", 400)) from None
+    except _PARSE_ERRORS as error:
+        raise UserError(one_line(f"the checkpoint is damaged at {part}: {error}; choose another step", 400)) from None

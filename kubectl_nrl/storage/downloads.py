@@ -1,4 +1,4 @@
-"""Brings a run's results to this machine."""
+"""Downloads a run's model, checkpoints, logs and metrics to this machine."""
 
 import hashlib
 import posixpath
@@ -28,6 +28,8 @@ from nrl_operator.transfer.queries import FindModel, ListFiles
 
 @dataclass(frozen=True)
 class Downloader:
+    """Downloads the files of one run. Each public method creates `target`, complete or not at all."""
+
     storage: StorageClient
     run: Object
 
@@ -36,74 +38,88 @@ class Downloader:
         return str(self.run["metadata"]["name"])
 
     def model(self, target: Path) -> None:
+        """Downloads the model that the run exported as it finished."""
         directory = run_directory(self.run)
         export = self.storage.query(self.run, directory, FindModel())
         # An object store shows our trainer's export while it is written. A program of the user's notes no step.
-        if not export.sizes or (export.step is None and "entrypoint" not in self.run["spec"]):
+        is_unfinished = export.step is None and "entrypoint" not in self.run["spec"]
+        if not export.sizes or is_unfinished:
             raise UserError(
                 f"{self._name} has no model yet, which a run writes as it finishes; try --checkpoint latest"
             )
-        with atomic_path(target, sum(export.sizes.values())) as draft:
-            self._copy(f"{directory}/model", export.sizes, draft)
+        with atomic_path(target, sum(export.sizes.values())) as temporary:
+            self._copy_files(f"{directory}/model", export.sizes, temporary)
             if self.storage.query(self.run, directory, FindModel()) != export:
                 raise UserError(f"the model of {self._name} changed while it was read; try again")
 
-    def folder(self, kind: str, target: Path) -> None:
-        folder = f"{run_directory(self.run)}/{kind}"
-        if not (sizes := {name: size for name, size in self._sizes(folder).items() if not name.endswith(".times")}):
-            raise UserError(f"{self._name} has no {kind} in {folder}")
-        with atomic_path(target, sum(sizes.values())) as draft:
-            self._copy(folder, sizes, draft)
+    def folder(self, name: str, target: Path) -> None:
+        """Downloads a folder of the run directory, without the logs' indexes."""
+        folder = f"{run_directory(self.run)}/{name}"
+        sizes = {file: size for file, size in self._file_sizes(folder).items() if not file.endswith(".times")}
+        if not sizes:
+            raise UserError(f"{self._name} has no {name} in {folder}")
+        with atomic_path(target, sum(sizes.values())) as temporary:
+            self._copy_files(folder, sizes, temporary)
 
-    def rows(self, file: str, target: Path) -> None:
-        data = self.storage.contents(self.run, f"{run_directory(self.run)}/{file}")
-        if not (data := data[: data.rfind(b"\n") + 1]):
-            raise UserError(f"{self._name} has no {Path(file).stem} so far")
-        with atomic_path(target, len(data)) as draft:
-            draft.write_bytes(data)
+    def json_lines(self, name: str, target: Path) -> None:
+        """Downloads the complete lines of a file that the run may still be appending to."""
+        data = self.storage.contents(self.run, f"{run_directory(self.run)}/{name}")
+        complete_lines = data[: data.rfind(b"\n") + 1]
+        if not complete_lines:
+            raise UserError(f"{self._name} has no {Path(name).stem} so far")
+        with atomic_path(target, len(complete_lines)) as temporary:
+            temporary.write_bytes(complete_lines)
 
     def checkpoint(self, entry: CheckpointEntry, target: Path) -> None:
+        """Downloads our trainer's checkpoint as a Hugging Face model, and a program's own as it is."""
         if "entrypoint" in self.run["spec"]:
-            self._as_it_is(entry, target)
+            self._copy_checkpoint(entry, target)
         else:
-            self._converted(entry, target)
+            self._convert_checkpoint(entry, target)
 
-    def _as_it_is(self, entry: CheckpointEntry, target: Path) -> None:
+    def _copy_checkpoint(self, entry: CheckpointEntry, target: Path) -> None:
         root = recovery.Storage.model_validate(storage_of(self.run)).root
         if not posixpath.normpath(entry.path).startswith(posixpath.normpath(root) + "/"):
             raise UserError(f"step {entry.step} is in {entry.path}, and download reaches only what is under {root}")
-        if not (sizes := self._sizes(entry.path)):
+        sizes = self._file_sizes(entry.path)
+        if not sizes:
             raise UserError(f"{entry.path} is no folder with files in it; see kubectl nrl checkpoints {self._name}")
         terminal.note("This is a checkpoint of your own program, so it is copied as it is")
-        with atomic_path(target, sum(sizes.values())) as draft:
-            self._copy(entry.path, sizes, draft)
-            if self._sizes(entry.path) not in (sizes, {}):
+        with atomic_path(target, sum(sizes.values())) as temporary:
+            self._copy_files(entry.path, sizes, temporary)
+            if self._file_sizes(entry.path) not in (sizes, {}):
                 raise UserError(f"{entry.path} changed while it was read; try again")
 
-    def _converted(self, entry: CheckpointEntry, target: Path) -> None:
-        adapter = self.run["spec"].get("model", {}).get("lora") is not None
-        model_files = f"{run_directory(self.run)}/model-files{'/adapter' * adapter}"
-        if (config := "adapter_config.json" if adapter else "config.json") not in (small := self._sizes(model_files)):
-            raise UserError(f"{model_files} lacks the model's {config}; a run writes it each time that it starts")
-        if adapter:
+    def _convert_checkpoint(self, entry: CheckpointEntry, target: Path) -> None:
+        """Copies the model's config and tokenizer, and streams the weights' chunks into safetensors files."""
+        is_lora = self.run["spec"].get("model", {}).get("lora") is not None
+        config_folder = f"{run_directory(self.run)}/model-files" + ("/adapter" if is_lora else "")
+        config_name = "adapter_config.json" if is_lora else "config.json"
+        config_sizes = self._file_sizes(config_folder)
+        if config_name not in config_sizes:
+            raise UserError(
+                f"{config_folder} lacks the model's {config_name}; a run writes it each time that it starts"
+            )
+        if is_lora:
             terminal.note("A checkpoint of a LoRA run holds only the adapter, which PEFT loads onto the base model")
-        weights = self._weights(entry)
+        weights = self._list_weights(entry)
         chunks = [(weight, chunk) for weight in weights for chunk in weight.chunks]
-        chunks.sort(key=lambda pair: (pair[1].file, pair[1].offset))
-        parts = [FileRange(chunk.file, chunk.offset, chunk.length) for _, chunk in chunks]
-        room = sum(weight.size for weight in weights) + max((part.size for part in parts), default=0)
-        with atomic_path(target, room + sum(small.values())) as draft:
-            self._copy(model_files, small, draft)
-            files = SafetensorsWriter(draft, weights, adapter=adapter)
-            blocks = self._while_holding(entry, self.storage.stream(self.run, entry.path, parts))
-            with bytes_bar(sum(part.size for part in parts)) as advance:
+        chunks.sort(key=lambda pair: (pair[1].file, pair[1].file_offset))
+        ranges = [FileRange(chunk.file, chunk.file_offset, chunk.length) for _, chunk in chunks]
+        range_sizes = [file_range.size for file_range in ranges]
+        model_bytes = sum(weight.nbytes for weight in weights) + sum(config_sizes.values())
+        with atomic_path(target, model_bytes + max(range_sizes, default=0)) as temporary:
+            self._copy_files(config_folder, config_sizes, temporary)
+            writer = SafetensorsWriter(temporary, weights, adapter=is_lora)
+            blocks = self._renewing_hold(entry, self.storage.stream(self.run, entry.path, ranges))
+            with bytes_bar(sum(range_sizes)) as advance:
                 for weight, chunk in chunks:
-                    with tempfile.TemporaryFile(dir=draft) as saved:  # The usual folder may be in memory.
-                        _take(blocks, chunk.length, saved, advance)
-                        files.write_chunk(weight, chunk, saved)
+                    with tempfile.TemporaryFile(dir=temporary) as chunk_file:  # The usual folder may be in memory.
+                        _write_blocks(blocks, chunk.length, chunk_file, advance)
+                        writer.write_chunk(weight, chunk, chunk_file)
 
-    def _while_holding(self, entry: CheckpointEntry, blocks: Iterator[bytes]) -> Iterator[bytes]:
-        """Renews the hold on the checkpoint for as long as its blocks come."""
+    def _renewing_hold(self, entry: CheckpointEntry, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        """Yields the blocks, and renews the hold on the checkpoint for as long as they come."""
         held_at = time.monotonic()
         for block in blocks:
             if time.monotonic() - held_at > HOLD_SECONDS / 3:
@@ -111,11 +127,11 @@ class Downloader:
                 held_at = time.monotonic()
             yield block
 
-    def _weights(self, entry: CheckpointEntry) -> list[dcp_reader.DcpWeight]:
+    def _list_weights(self, entry: CheckpointEntry) -> list[dcp_reader.DcpWeight]:
+        """Returns the checkpoint's weights, once their metadata has been checked against its manifest."""
+        manifest_json = self.storage.contents(self.run, f"{entry.path}/manifest.json")
         try:
-            files = CheckpointManifest.model_validate_json(
-                self.storage.contents(self.run, f"{entry.path}/manifest.json")
-            ).files
+            files = CheckpointManifest.model_validate_json(manifest_json).files
         except ValidationError:
             raise UserError(f"step {entry.step} has just been removed; try again, or raise checkpoints.keep") from None
         metadata = self.storage.contents(self.run, f"{entry.path}/{METADATA}")
@@ -125,20 +141,21 @@ class Downloader:
                 return weights
         raise UserError(f"the checkpoint is damaged: {METADATA} does not match its manifest; choose another step")
 
-    def _sizes(self, folder: str) -> dict[str, int]:
+    def _file_sizes(self, folder: str) -> dict[str, int]:
         return self.storage.query(self.run, folder, ListFiles()).sizes
 
-    def _copy(self, folder: str, sizes: dict[str, int], draft: Path) -> None:
-        files = {safe_join(draft, name): size for name, size in sizes.items()}
+    def _copy_files(self, folder: str, sizes: dict[str, int], destination: Path) -> None:
+        local_files = {safe_join(destination, name): size for name, size in sizes.items()}
         blocks = self.storage.stream(self.run, folder, [FileRange(name, 0, size) for name, size in sizes.items()])
         with bytes_bar(sum(sizes.values())) as advance:
-            for file, size in files.items():
+            for file, size in local_files.items():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open("xb") as stream:
-                    _take(blocks, size, stream, advance)
+                    _write_blocks(blocks, size, stream, advance)
 
 
-def _take(blocks: Iterator[bytes], size: int, stream: IO[bytes], advance: Callable[[int], None]) -> None:
+def _write_blocks(blocks: Iterator[bytes], size: int, stream: IO[bytes], advance: Callable[[int], None]) -> None:
+    """Writes the next `size` bytes of the blocks, which end where a block does."""
     while size:
         written = stream.write(next(blocks))
         advance(written)

@@ -1,4 +1,7 @@
-"""Reads what `transfer send` writes. A connection that is cut, hangs or garbles is an error, never an end."""
+"""Reads the output of `transfer send`: blocks, each after a header with its length and its CRC-32.
+
+A connection that is cut, hangs or garbles a block is an error, and is never taken for the end of the data.
+"""
 
 import json
 import os
@@ -15,35 +18,45 @@ from nrl_operator.transfer.__main__ import BLOCK_BYTES, FRAME
 _SILENT_SECONDS = 90
 
 
-def blocks(command: list[str], request: object, total: int) -> Iterator[bytes]:
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
-        given.write(json.dumps(request).encode())
-        given.seek(0)
-        with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=errors) as process:
+def read_blocks(command: list[str], request: object, total_bytes: int) -> Iterator[bytes]:
+    """Runs the command with `request` as its JSON input, and yields its blocks until `total_bytes` have come."""
+    remaining = total_bytes
+    with tempfile.TemporaryFile() as request_file, tempfile.TemporaryFile() as errors:
+        request_file.write(json.dumps(request).encode())
+        request_file.seek(0)
+        with subprocess.Popen(command, stdin=request_file, stdout=subprocess.PIPE, stderr=errors) as process:
             assert process.stdout
             try:
-                while total:
-                    size, checksum = FRAME.unpack(_exactly(process.stdout.fileno(), FRAME.size))
-                    data = _exactly(process.stdout.fileno(), size) if size <= min(total, BLOCK_BYTES) else b""
-                    if not data or zlib.crc32(data) != checksum:
-                        raise KubectlError("the data was damaged on its way")
-                    total -= size
-                    yield data
+                while remaining:
+                    block = _read_block(process.stdout.fileno(), min(remaining, BLOCK_BYTES))
+                    remaining -= len(block)
+                    yield block
             except EOFError:
                 process.wait()
                 errors.seek(0)
-                said = one_line(errors.read()[-900:].decode(errors="replace")).removeprefix("error: ")
-                raise KubectlError(said or "the connection was cut") from None
+                reason = one_line(errors.read()[-900:].decode(errors="replace")).removeprefix("error: ")
+                raise KubectlError(reason or "the connection was cut") from None
             finally:
                 process.kill()
 
 
-def _exactly(descriptor: int, size: int) -> bytes:
+def _read_block(descriptor: int, max_bytes: int) -> bytes:
+    size, checksum = FRAME.unpack(_read_exactly(descriptor, FRAME.size))
+    if 0 < size <= max_bytes:
+        block = _read_exactly(descriptor, size)
+        if zlib.crc32(block) == checksum:
+            return block
+    raise KubectlError("the data was damaged on its way")
+
+
+def _read_exactly(descriptor: int, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
-        if not select.select([descriptor], [], [], _SILENT_SECONDS)[0]:
+        readable, _, _ = select.select([descriptor], [], [], _SILENT_SECONDS)
+        if not readable:
             raise KubectlError(f"the connection was silent for {_SILENT_SECONDS} s")
-        if not (more := os.read(descriptor, min(2**16, size - len(data)))):
+        received = os.read(descriptor, min(2**16, size - len(data)))
+        if not received:
             raise EOFError
-        data += more
+        data += received
     return bytes(data)

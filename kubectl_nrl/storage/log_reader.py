@@ -11,41 +11,50 @@ from nrl_operator.transfer.log_index import role_of
 
 @dataclass
 class LogReader:
+    """A position in a run's logs, from which it prints on."""
+
     storage: StorageClient
     attempt: int
-    offset: int
-    role: str | None
-    whole_lines: bool  # Whether a log that breaks off within a line gets a line feed.
-    _held: bytes = b""
+    offset: int  # In that attempt's log.
+    role: str | None  # If set, only this role's lines are printed.
+    complete_lines: bool  # Whether a log that breaks off within a line gets a line feed.
+    _partial_line: bytes = b""
 
-    def catch_up(self, run: Object, last: int, end: int | None = None) -> None:
-        """To the end of attempt `last`'s log, or to the offset `end` in it."""
+    def catch_up(self, run: Object, last_attempt: int, end_offset: int | None = None) -> None:
+        """Prints up to the end of `last_attempt`'s log, or up to `end_offset` in it."""
         while True:
             data = self.storage.read(run, log_path(run_directory(run), self.attempt), self.offset)
-            if end is not None and self.attempt >= last:
-                data = data[: end - self.offset]
+            is_last = self.attempt >= last_attempt
+            if is_last and end_offset is not None:
+                data = data[: end_offset - self.offset]
             self.offset += len(data)
-            self._take(data)
-            if not data and self.attempt < last:
-                self.finish()
-                self.attempt = self.attempt + 1
-                self.offset = 0
-            elif len(data) < self.storage.CHUNK and self.attempt >= last:
+            self._print_finished_lines(data)
+            if is_last and len(data) < self.storage.READ_BYTES:
                 return
+            if not is_last and not data:
+                self.flush()
+                self.attempt += 1
+                self.offset = 0
 
-    def finish(self) -> None:
-        held = self._held
-        self._held = b""
-        self._print(held + b"\n" if held and self.whole_lines else held)
+    def flush(self) -> None:
+        """Prints the last line of a log, which has no line feed."""
+        line = self._partial_line
+        self._partial_line = b""
+        if line and self.complete_lines:
+            line += b"\n"
+        self._print(line)
 
-    def _take(self, data: bytes) -> None:
+    def _print_finished_lines(self, data: bytes) -> None:
         """Holds back a line until it ends. A progress bar ends none, and is shown each time that it is drawn."""
-        data = self._held + data
-        cut = max(data.rfind(b"\n") + 1, 0 if self.role else data.rfind(b"\r"))
-        self._held = data[cut:]
-        self._print(data[:cut])
+        data = self._partial_line + data
+        end = data.rfind(b"\n") + 1
+        if not self.role:
+            end = max(end, data.rfind(b"\r"))
+        self._partial_line = data[end:]
+        self._print(data[:end])
 
     def _print(self, data: bytes) -> None:
         if self.role:
-            data = b"".join(line + b"\n" for line in data.split(b"\n")[:-1] if role_of(line) == self.role)
+            lines = data.split(b"\n")[:-1]
+            data = b"".join(line + b"\n" for line in lines if role_of(line) == self.role)
         terminal.say(data.decode(errors="replace"), end="")

@@ -1,3 +1,5 @@
+"""`kubectl nrl checkpoint` has a running run save a checkpoint."""
+
 from typing import Annotated
 
 import typer

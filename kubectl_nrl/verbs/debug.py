@@ -1,3 +1,5 @@
+"""`kubectl nrl debug` attaches a debugger to a paused process."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +33,7 @@ def debug(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Attach pdb or an IDE to a paused process of a run that was launched with --debug."""
-    from kubectl_nrl.debug import attach
+    from kubectl_nrl.debug.attach import attach, serve_ide
 
     if not ide and (port is not None or project):
         raise UserError("--port and --project need --ide")
@@ -41,8 +43,9 @@ def debug(
         raise UserError(f"{name} runs spec.entrypoint, and only our trainer can pause; see kubectl nrl exec --help")
     if not run["spec"].get("debug"):
         raise UserError(f"{name} never pauses, since it has no spec.debug; launch it with --debug")
-    pod, last = attach.reach(kubectl, run, process, "ide" if ide else "pdb", wait)
+    pod, last_message = attach(kubectl, run, process, "ide" if ide else "pdb", wait)
     if ide:
-        attach.serve_ide(kubectl, run, pod, last["port"], _IDE_PORT if port is None else port, project or Path.cwd())
+        local_port = _IDE_PORT if port is None else port
+        serve_ide(kubectl, run, pod, last_message["port"], local_port, project or Path.cwd())
     else:
-        terminal.note("The process stays paused" if last["end"] == "left" else "The process goes on")
+        terminal.note("The process stays paused" if last_message["end"] == "left" else "The process goes on")

@@ -1,3 +1,5 @@
+"""`kubectl nrl delete` deletes a run."""
+
 from kubectl_nrl import options
 from kubectl_nrl.cluster.kubectl import Kubectl, storage_of
 from kubectl_nrl.output import resources, terminal

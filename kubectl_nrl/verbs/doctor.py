@@ -1,3 +1,5 @@
+"""`kubectl nrl doctor` checks a cluster, a run or an image."""
+
 from enum import StrEnum
 from typing import Annotated
 
@@ -11,6 +13,8 @@ from nrl_api.errors import UserError
 
 
 class FindingsFormat(StrEnum):
+    """The values of this verb's `-o`."""
+
     JSON = "json"
     YAML = "yaml"
 
@@ -53,7 +57,7 @@ def doctor(
         findings = check_image(kubectl, file, settings, None if image == options.AUTO else image, timeout)
     healthy = all(finding.verdict is not Verdict.PROBLEM for finding in findings)
     if output:
-        resources.show({"ok": healthy, "findings": [each.document() for each in findings]}, OutputFormat(output))
+        resources.show({"ok": healthy, "findings": [finding.document() for finding in findings]}, OutputFormat(output))
     else:
         terminal.say(format_findings(findings))
     if not healthy:

@@ -1,3 +1,5 @@
+"""`kubectl nrl download` downloads a run's results."""
+
 import re
 from pathlib import Path
 from typing import Annotated
@@ -5,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.cluster.kubectl import PATIENCE_SECONDS, Kubectl
+from kubectl_nrl.cluster.kubectl import RECONNECT_SECONDS, Kubectl
 from kubectl_nrl.output import terminal
 
 
@@ -26,7 +28,7 @@ def download(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Download a run's model, or else a checkpoint, its logs or its metrics, also once its pods are gone."""
-    if (checkpoint is not None) + logs + metrics + evaluations + traces > 1:
+    if sum([checkpoint is not None, logs, metrics, evaluations, traces]) > 1:
         raise typer.BadParameter("give only one of --checkpoint, --logs, --metrics, --evaluations and --traces")
     if checkpoint is not None and not re.fullmatch(r"[0-9]{1,12}|latest|best", checkpoint):
         raise typer.BadParameter(f"--checkpoint takes a step, latest or best, and not {checkpoint!r}")
@@ -36,21 +38,21 @@ def download(
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.get_run(name)
-    kinds = {"logs": logs, "traces": traces, "metrics.jsonl": metrics, "evaluations.jsonl": evaluations}
-    kind = next(filter(kinds.get, kinds), "model")
-    target = output.expanduser() if output else Path(f"{name}-{kind}")
-    if output or not checkpoint:
-        atomic_write.require_free(target)
-    with StorageClient(kubectl, patience=PATIENCE_SECONDS) as storage:
-        downloads = Downloader(storage, run)
+    flag_by_source = {"logs": logs, "traces": traces, "metrics.jsonl": metrics, "evaluations.jsonl": evaluations}
+    source = next((source for source, is_set in flag_by_source.items() if is_set), "model")
+    target = output.expanduser() if output else Path(f"{name}-{source}")
+    if output or not checkpoint:  # A checkpoint's default name has its step, which is not known yet.
+        atomic_write.require_absent(target)
+    with StorageClient(kubectl, retry_seconds=RECONNECT_SECONDS) as storage:
+        downloader = Downloader(storage, run)
         if checkpoint:
             entry = checkpoints.hold(storage, run, checkpoint)
             target = target if output else Path(f"{name}-step-{entry.step}")
-            downloads.checkpoint(entry, target)
+            downloader.checkpoint(entry, target)
         elif metrics or evaluations:
-            downloads.rows(kind, target)
+            downloader.json_lines(source, target)
         elif logs or traces:
-            downloads.folder(kind, target)
+            downloader.folder(source, target)
         else:
-            downloads.model(target)
+            downloader.model(target)
     terminal.say(str(target))

@@ -1,3 +1,5 @@
+"""`kubectl nrl exec` runs a command in a run's pod."""
+
 import os
 import subprocess
 from enum import StrEnum
@@ -13,6 +15,8 @@ _SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec 
 
 
 class PodRole(StrEnum):
+    """The values of `--role`."""
+
     HEAD = "head"
     TRAINER = "trainer"
     ROLLOUT = "rollout"
@@ -30,12 +34,13 @@ def exec_command(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Run a command or a shell in one of a run's pods, and exit with its code."""
-    from kubectl_nrl.cluster.live_pods import inside, live_pods
+    from kubectl_nrl.cluster.live_pods import exec_arguments, live_pods
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     pods = live_pods(kubectl, kubectl.get_run(name), role)
     if index >= len(pods):
         raise UserError(f"--index: the last running {role} pod of {name} has the index {len(pods) - 1}")
     flags = ("--stdin", "--tty") if os.isatty(0) and os.isatty(1) else ("--stdin",)
-    code = subprocess.call(kubectl.command(*inside(pods[index], *command or _SHELL, flags=flags)))
-    raise typer.Exit(code if code >= 0 else 128 - code)
+    command = command or _SHELL
+    code = subprocess.call(kubectl.command(*exec_arguments(pods[index], *command, flags=flags)))
+    raise typer.Exit(code if code >= 0 else 128 - code)  # As a shell reports a signal.

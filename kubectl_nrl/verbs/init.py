@@ -1,3 +1,5 @@
+"""`kubectl nrl init` writes a new project."""
+
 import shlex
 import sys
 from pathlib import Path
@@ -32,15 +34,16 @@ def init(
     flags |= {"gpus": gpus, "pods": pods, "gpu-type": gpu_type, "claim": claim, "uri": uri}
     scaffold.require_free_folder(folder)
     form_state = scaffold.initial_state(folder)
-    given = {flag: text for flag, text in flags.items() if text is not None}
-    interview.fill(form_state, given, interactive=sys.stdin.isatty() and not yes)
+    answers = {flag: text for flag, text in flags.items() if text is not None}
+    interview.fill(form_state, answers, interactive=sys.stdin.isatty() and not yes)
     written = scaffold.write(folder, form_state)
     terminal.say(f"Wrote {', '.join(written)} in {folder}. Next:")
     file = shlex.quote(str(folder / scaffold.MANIFEST))
-    steps = {
+    next_steps = {
         "data": "rows as the model will see them",
         "doctor": "whether it fits",
         "launch --follow": "train",
         "ui": "all of that in a browser",
     }
-    terminal.say(terminal.table([[f"kubectl nrl {verb} -f {file}", f"# {why}"] for verb, why in steps.items()], "  "))
+    rows = [[f"kubectl nrl {verb} -f {file}", f"# {purpose}"] for verb, purpose in next_steps.items()]
+    terminal.say(terminal.table(rows, "  "))

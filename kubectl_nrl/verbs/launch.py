@@ -1,3 +1,5 @@
+"""`kubectl nrl launch` starts a run or a sweep."""
+
 import math
 from dataclasses import replace
 from functools import cache, partial
@@ -25,7 +27,7 @@ def launch(
         str | None, typer.Option("--from", metavar="RUN[@STEP]", help="Begin with a checkpoint of another run.")
     ] = None,
     debug: Annotated[bool, typer.Option("--debug", help="Pause at breakpoint() and at uncaught exceptions.")] = False,
-    keep: Annotated[
+    keep_cluster: Annotated[
         str | None,
         typer.Option("--keep-cluster", metavar="[TIME]", help="Keep the pods after the run ends; for 30m if not said."),
     ] = None,
@@ -47,115 +49,134 @@ def launch(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Start a run or a sweep, on the cluster or on this machine."""
-    from kubectl_nrl.launch import resume_from as origin
+    from kubectl_nrl.launch import resume_from
     from kubectl_nrl.manifest.loading import load_all, warn_of_fields_without_effect
 
     kubectl = Kubectl(namespace, context, kubeconfig)
     if local and not output:
         raise UserError("--local needs --output DIR, the run directory")
-    if local and (kubectl != Kubectl() or keep or replacing):
+    if local and (kubectl != Kubectl() or keep_cluster or replacing):
         raise UserError("--local uses no cluster; leave out -n, --context, --kubeconfig, --keep-cluster and --replace")
     if not local and output and output not in list(OutputFormat):
         raise UserError("--output takes json, yaml or name; a run directory needs --local")
     if new_code and not local:
         raise UserError("--new-code needs --local; on a cluster, use --replace with --from")
-    changes: Object = {"debug": True} if debug else {}
-    if keep:
-        changes["keepClusterSeconds"] = math.ceil(options.seconds_in(keep, "--keep-cluster") or 0)
-    # The source's path is looked up with the manifest's namespace, so until then another one makes it valid.
-    all_settings = [*(settings or ()), *(["resumeFrom.path=/source"] if source else ())]
-    manifests = [_changed(manifest, changes) for manifest in load_all(file, all_settings, name)]
-    if not local:
-        manifests = _with_profiles(_for(kubectl, manifests[0]), manifests)
+
+    flag_changes: Object = {"debug": True} if debug else {}
+    if keep_cluster:
+        flag_changes["keepClusterSeconds"] = math.ceil(options.parse_duration(keep_cluster, "--keep-cluster") or 0)
+    settings = settings or []
+    # The source's path is looked up in the manifest's namespace, so until then a placeholder makes the spec valid.
+    placeholder = ["resumeFrom.path=/source"] if source else []
+    manifests = [_patch_spec(manifest, flag_changes) for manifest in load_all(file, settings + placeholder, name)]
+
+    if local and output:
+        from kubectl_nrl.local.launch import launch as launch_locally
+
+        if source:
+            changes = {"resumeFrom": {"path": resume_from.on_this_machine(source)}}
+            manifests = [_patch_spec(manifest, changes) for manifest in manifests]
+        launch_locally(manifests, Path(output), new_code=new_code)
+        return
+
+    kubectl = replace(kubectl, namespace=namespace or manifests[0].run.metadata.namespace)
+    manifests = _fill_from_profiles(kubectl, manifests)
     source_run = None
     if source:
-        spec = manifests[0].run.spec
-        kubectl = _for(kubectl, manifests[0])
-        replaced = [manifest.run.metadata.name for manifest in manifests if replacing]
-        path = origin.on_this_machine(source) if local else origin.on_cluster(kubectl, source, spec.storage, replaced)
-        resume_from = {"path": path}
-        # The manifest's `state` was for the run that this one first began from, and would now take it back to step 1.
-        if origin.name_in(source) in replaced and not any("resumeFrom" in setting for setting in settings or ()):
-            resume_from["state"] = "full"
-        manifests = [_changed(manifest, {"resumeFrom": resume_from}) for manifest in manifests]
-        source_run = None if local else kubectl.get_run(origin.name_in(source))
-    if local and output:
-        from kubectl_nrl.local import launch as here
-
-        here.launch(manifests, Path(output), new_code=new_code)
-    else:
-        warn_of_fields_without_effect(manifests)  # A local run shows its own log, which has them.
-        _on_cluster(kubectl, manifests, OutputFormat(output) if output else None, follow, replacing, source_run)
+        manifests = _resume_from_run(kubectl, manifests, source, settings, replacing)
+        source_run = kubectl.get_run(resume_from.run_name(source))
+    warn_of_fields_without_effect(manifests)  # A local run shows its own log, which has these warnings.
+    runs = _create_runs(kubectl, manifests, OutputFormat(output) if output else None, replacing, source_run)
+    if follow:
+        _follow_all(kubectl, runs)
 
 
-def _changed(manifest: "Manifest", changes: Object) -> "Manifest":
+def _patch_spec(manifest: "Manifest", changes: Object) -> "Manifest":
+    """Returns the manifest with `changes` merged into its spec, and validated again."""
     from nrl_api.rlrun import model_for
     from nrl_api.schema.validation import validate
     from nrl_operator.manifests.merge import merge
 
+    if not changes:
+        return manifest
     document = merge(manifest.run.as_written(), {"spec": changes})
-    return replace(manifest, run=validate(model_for(document), document)) if changes else manifest
+    return replace(manifest, run=validate(model_for(document), document))
 
 
-def _with_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manifest"]:
+def _fill_from_profiles(kubectl: Kubectl, manifests: list["Manifest"]) -> list["Manifest"]:
     """Writes into each run what the plugin itself must know of its profile. The rest is the operator's to add."""
     from kubectl_nrl.cluster import profiles
 
-    read = cache(partial(profiles.from_cluster, kubectl))
+    read_profile = cache(partial(profiles.from_cluster, kubectl))
+    current_namespace = cache(kubectl.current_namespace)
     filled = []
-    namespace = cache(kubectl.current_namespace)
     for manifest in manifests:
         spec = manifest.run.spec
-        changes = {}
-        lacks_key = spec.cluster.topology and not spec.cluster.topology.key
+        lacks_topology_key = spec.cluster.topology and not spec.cluster.topology.key
+        needs_profile = spec.profile or not spec.storage or lacks_topology_key
         try:
-            profile = read(spec.profile) if spec.profile or not spec.storage or lacks_key else None
+            profile = read_profile(spec.profile) if needs_profile else None
         except UserError as error:
             if spec.profile:
                 raise
             raise UserError(f"{spec.cluster_errors()[0]}; and the default profile cannot be read: {error}") from None
-        if profile:
-            if profile.storage and not spec.storage:
-                if profile.storage.uri:
-                    profile = profile.in_namespace(manifest.run.metadata.namespace or namespace())
-                changes["storage"] = profile.document()["storage"]
-            if profile.topology_key and lacks_key:
-                changes["cluster"] = {"topology": {"key": profile.topology_key}}
-        filled.append(_changed(manifest, changes))
+        changes = {}
+        if profile and profile.storage and not spec.storage:
+            if profile.storage.uri:
+                profile = profile.in_namespace(manifest.run.metadata.namespace or current_namespace())
+            changes["storage"] = profile.document()["storage"]
+        if profile and profile.topology_key and lacks_topology_key:
+            changes["cluster"] = {"topology": {"key": profile.topology_key}}
+        filled.append(_patch_spec(manifest, changes))
     return filled
 
 
-def _for(kubectl: Kubectl, manifest: "Manifest") -> Kubectl:
-    return replace(kubectl, namespace=kubectl.namespace or manifest.run.metadata.namespace)
+def _resume_from_run(
+    kubectl: Kubectl, manifests: list["Manifest"], source: str, settings: list[str], replacing: bool
+) -> list["Manifest"]:
+    """Points each run's `spec.resumeFrom` at the checkpoint that `--from` names."""
+    from kubectl_nrl.launch import resume_from
+
+    replaced_names = [manifest.run.metadata.name for manifest in manifests] if replacing else []
+    fields = {"path": resume_from.on_cluster(kubectl, source, manifests[0].run.spec.storage, replaced_names)}
+    # The manifest's `state` was for the run that this one first began from, and would now take it back to step 1.
+    continues_itself = resume_from.run_name(source) in replaced_names
+    if continues_itself and not any("resumeFrom" in setting for setting in settings):
+        fields["state"] = "full"
+    return [_patch_spec(manifest, {"resumeFrom": fields}) for manifest in manifests]
 
 
-def _on_cluster(
+def _create_runs(
     kubectl: Kubectl,
     manifests: list["Manifest"],
-    form: OutputFormat | None,
-    following: bool,
+    output_format: OutputFormat | None,
     replacing: bool,
     source_run: Object | None,
-) -> None:
-    from kubectl_nrl.launch import resume_from as origin
-    from kubectl_nrl.launch.follow import follow
+) -> list[Object]:
+    """Creates the runs and prints them, each with how it differs from the run that `--from` names."""
+    from kubectl_nrl.launch.resume_from import describe_changes
     from kubectl_nrl.launch.submit import submit
-    from nrl_api.status import Phase
 
-    created = []
-    failures: list[str] = []
-    for run in submit(_for(kubectl, manifests[0]), manifests, replacing=replacing):
-        created.append(run)
-        if not form:
+    runs = []
+    for run in submit(kubectl, manifests, replacing=replacing):
+        runs.append(run)
+        if not output_format:
             terminal.say(f"{resources.reference(run)} created")
         if source_run:
-            terminal.note(origin.describe_changes(source_run, run))
-    if form:
-        resources.show(
-            created[0] if len(created) == 1 else {"apiVersion": "v1", "kind": "List", "items": created}, form
-        )
-    for run in created if following else ():
-        if len(created) > 1:
+            terminal.note(describe_changes(source_run, run))
+    if output_format:
+        resources.show(resources.one_or_list(runs), output_format)
+    return runs
+
+
+def _follow_all(kubectl: Kubectl, runs: list[Object]) -> None:
+    """Follows one run after another, and reports all failures at the end."""
+    from kubectl_nrl.launch.follow import follow
+    from nrl_api.status import Phase
+
+    failures: list[str] = []
+    for run in runs:
+        if len(runs) > 1:
             terminal.say(f"==> {run['metadata']['name']}")
         try:
             follow(replace(kubectl, namespace=run["metadata"]["namespace"]), run, Phase.SUCCEEDED)

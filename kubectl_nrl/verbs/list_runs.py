@@ -1,3 +1,5 @@
+"""`kubectl nrl list` lists runs."""
+
 from typing import Annotated
 
 import typer
@@ -7,11 +9,13 @@ from kubectl_nrl.cluster.kubectl import Kubectl, Object
 from kubectl_nrl.output import resources, terminal
 from nrl_api.names import RESOURCE
 
-_IF_ANY = ("PROJECT", "LOSS")  # Columns that are left out when they would be empty.
+_OPTIONAL_COLUMNS = ("PROJECT", "LOSS")  # These are left out when they would be empty.
 
 
 def list_runs(
-    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")] = False,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")
+    ] = False,
     project: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs with this spec.project.")] = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
@@ -19,19 +23,26 @@ def list_runs(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """List runs."""
-    runs = Kubectl(namespace, context, kubeconfig).json("get", RESOURCE, f"--all-namespaces={everywhere}")
+    runs = Kubectl(namespace, context, kubeconfig).json("get", RESOURCE, f"--all-namespaces={all_namespaces}")
     if project is not None:
         runs["items"] = [run for run in runs["items"] if run["spec"].get("project", "") == project]
     if output:
         resources.show(runs, output)
     elif runs["items"]:
-        rows = [_row(run) for run in runs["items"]]
-        empty = [heading for heading in _IF_ANY if all(row[heading] is None for row in rows)]
-        headings = [heading for heading in rows[0] if heading not in empty and (everywhere or heading != "NAMESPACE")]
-        terminal.say(terminal.table([headings, *([row[heading] for heading in headings] for row in rows)]))
+        terminal.say(_table(runs["items"], all_namespaces))
     else:
-        which = f"No runs of the project {project}" if project else "No runs"
-        terminal.note(f"{which} {'found' if everywhere else 'in this namespace'}.")
+        subject = f"No runs of the project {project}" if project else "No runs"
+        terminal.note(f"{subject} {'found' if all_namespaces else 'in this namespace'}.")
+
+
+def _table(runs: list[Object], all_namespaces: bool) -> str:
+    rows = [_row(run) for run in runs]
+    hidden = {heading for heading in _OPTIONAL_COLUMNS if all(row[heading] is None for row in rows)}
+    if not all_namespaces:
+        hidden.add("NAMESPACE")
+    headings = [heading for heading in rows[0] if heading not in hidden]
+    cells = [[row[heading] for heading in headings] for row in rows]
+    return terminal.table([headings, *cells])
 
 
 def _row(run: Object) -> dict[str, object]:
@@ -47,7 +58,7 @@ def _row(run: Object) -> dict[str, object]:
         "PHASE": status.get("phase"),
         "STEP": "/".join(str(progress[key]) for key in ("step", "totalSteps") if key in progress) or None,
         "REWARD": metrics.get("reward"),
-        "LOSS": None if "reward" in metrics else metrics.get("loss"),  # That of RL says nothing of how it goes.
+        "LOSS": None if "reward" in metrics else metrics.get("loss"),  # RL's loss says nothing of its progress.
         "CHECKPOINT": next((checkpoint["step"] for checkpoint in status.get("checkpoints", ())), None),
         "AGE": terminal.age(metadata["creationTimestamp"]),
         "MESSAGE": status.get("message"),

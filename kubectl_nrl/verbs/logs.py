@@ -1,11 +1,16 @@
-from typing import Annotated, Literal
+"""`kubectl nrl logs` prints a run's log."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from kubectl_nrl import options
-from kubectl_nrl.cluster.kubectl import PATIENCE_SECONDS, Kubectl, observed_phase
+from kubectl_nrl.cluster.kubectl import RECONNECT_SECONDS, Kubectl, observed_phase
 from nrl_api.errors import UserError
 from nrl_api.names import INACTIVE_PHASES
+
+if TYPE_CHECKING:
+    from nrl_api.status import Status
 
 
 def logs(
@@ -26,46 +31,66 @@ def logs(
     from kubectl_nrl.storage.client import StorageClient
     from kubectl_nrl.storage.log_reader import LogReader
     from nrl_api.status import Status
-    from nrl_api.storage.run_directory import log_path
     from nrl_operator.transfer.queries import FindLines, LogWindow
 
-    seconds = options.seconds_in(since, "--since")
-    count = None if tail < 0 else tail
+    since_seconds = options.parse_duration(since, "--since")
+    line_count = None if tail < 0 else tail
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.get_run(name)
     if role not in (None, "head") and "entrypoint" in run["spec"]:
         raise UserError(f"--role {role}: {name} runs a program of its own, whose workers have no roles; leave it out")
-    attempts = max((each["number"] for each in run.get("status", {}).get("attempts", ())), default=1)
-    if attempt and attempt > attempts:
-        raise UserError(f"{name} has no attempt {attempt}; its newest is {attempts}")
+    newest_attempt = max((entry["number"] for entry in run.get("status", {}).get("attempts", ())), default=1)
+    if attempt and attempt > newest_attempt:
+        raise UserError(f"{name} has no attempt {attempt}; its newest is {newest_attempt}")
+
+    storage = StorageClient(kubectl, retry_seconds=RECONNECT_SECONDS) if follow else StorageClient(kubectl)
     reader = None
-    with StorageClient(kubectl, patience=PATIENCE_SECONDS) if follow else StorageClient(kubectl) as storage:
+    with storage:
         for current in kubectl.watch(run):
             status = Status.model_validate(current.get("status", {}))
-            directory = status.run_directory or ""
-            newest = status.logs.path if status.logs else None
-            started = [a.number for a in status.attempts if a.head or log_path(directory, a.number) == newest]
-            over = attempt and not any(a.number == attempt and not a.outcome for a in status.attempts)
-            last_look = not follow or observed_phase(current) in INACTIVE_PHASES or (over and started)
-            if not started or not directory:
-                if last_look:
+            started = _started_attempts(status)
+            chosen_attempt_has_ended = bool(attempt and started and not _is_open(status, attempt))
+            is_last_poll = not follow or observed_phase(current) in INACTIVE_PHASES or chosen_attempt_has_ended
+            if not started or not status.run_directory:
+                if is_last_poll:
                     reason = status.message or "no status"
                     raise UserError(f"{name} has no log, since its trainer has not started: {reason}")
                 continue
-            last = attempt or started[-1]
-            end = None
-            if not reader:
+            last_attempt = attempt or started[-1]
+            end_offset = None
+            if not reader:  # The first poll that finds a log also finds where to start in it.
                 window = LogWindow(attempt=1, offset=0, end=0)
-                if attempt or seconds or count is not None:
-                    question = FindLines(first=attempt or 1, last=last, role=role, tail=count, seconds=seconds)
-                    window = storage.query(current, directory, question)
-                if attempt and last_look and not window.end:
+                if attempt or since_seconds or line_count is not None:
+                    query = FindLines(
+                        first=attempt or 1, last=last_attempt, role=role, tail=line_count, seconds=since_seconds
+                    )
+                    window = storage.query(current, status.run_directory, query)
+                if attempt and is_last_poll and not window.end:
                     raise UserError(f"attempt {attempt} of {name} has no log; see kubectl nrl status {name}")
-                if window.empty and last_look:
+                if window.empty and is_last_poll:
                     return
-                end = window.end if count and not follow else None
-                reader = LogReader(storage, window.attempt, window.offset, role, bool(role) or count is not None)
-            reader.catch_up(current, last, end)
-            if last_look:
-                reader.finish()
+                if line_count and not follow:
+                    end_offset = window.end
+                complete_lines = bool(role) or line_count is not None
+                reader = LogReader(storage, window.attempt, window.offset, role, complete_lines)
+            reader.catch_up(current, last_attempt, end_offset)
+            if is_last_poll:
+                reader.flush()
                 return
+
+
+def _started_attempts(status: "Status") -> list[int]:
+    """Returns the numbers of the attempts that may have a log."""
+    from nrl_api.storage.run_directory import log_path
+
+    newest_log = status.logs.path if status.logs else None
+    directory = status.run_directory or ""
+    return [
+        attempt.number
+        for attempt in status.attempts
+        if attempt.head or log_path(directory, attempt.number) == newest_log
+    ]
+
+
+def _is_open(status: "Status", number: int) -> bool:
+    return any(attempt.number == number and not attempt.outcome for attempt in status.attempts)

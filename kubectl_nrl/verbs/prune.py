@@ -1,5 +1,7 @@
+"""`kubectl nrl prune` deletes run directories."""
+
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,6 +10,10 @@ from kubectl_nrl.cluster.kubectl import Kubectl
 from kubectl_nrl.output import terminal
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.names import RESOURCE
+
+if TYPE_CHECKING:
+    from kubectl_nrl.storage.pruning import RunInventory
+    from nrl_operator.transfer.queries import RunFolder
 
 
 def prune(
@@ -33,45 +39,61 @@ def prune(
     from nrl_operator.transfer.queries import ListRuns
 
     kubectl = Kubectl(namespace, context, kubeconfig)
-    here = kubectl.json("get", RESOURCE)["items"]
-    chosen = pruning.chosen_storage(here, claim, uri, secret)
-    root = f"{chosen.root}/runs"
-    with pruning.reaching(kubectl, here, chosen) as (storage, run):
-        # In this order, or a run that starts in between would look deleted.
-        folders = {folder.name: folder for folder in storage.query(run, root, ListRuns()).folders}
-        census = pruning.RunInventory.take(kubectl, gone_cluster)
-        for name in directories or ():
-            if name not in folders:
-                hint = suggestion(name, folders) if folders else "it has none"
-                raise UserError(one_line(f"{root} has no run directory {name}; {hint}", 400))
-        if not (folders := {name: folders[name] for name in directories or folders}):
+    runs = kubectl.json("get", RESOURCE)["items"]
+    storage = pruning.select_storage(runs, claim, uri, secret)
+    root = f"{storage.root}/runs"
+    with pruning.connect(kubectl, runs, storage) as (client, run):
+        # The folders are listed before the runs, or a run that starts in between would look deleted.
+        all_folders = client.query(run, root, ListRuns()).folders
+        inventory = pruning.RunInventory.fetch(kubectl, gone_cluster)
+        folders = _select_folders(all_folders, directories, root)
+        if not folders:
             terminal.note(f"No run directories in {root}.")
             return
-        kept = {name: reason for name, folder in folders.items() if (reason := census.reason_to_keep(folder))}
-        rows = [["DIRECTORY", "SIZE", "WRITTEN", "RUN", "PHASE", "KEPT BECAUSE"]]
-        for name, folder in folders.items():
-            owner = census.owner(folder)
-            who = [pruning.title(owner), owner.get("status", {}).get("phase", "-")] if owner else ["-", "-"]
-            idle = f"{terminal.duration(folder.idle_seconds)} ago"
-            rows.append([name, terminal.size(folder.size), idle, *who, kept.get(name, "-")])
-        terminal.say(terminal.table(rows))
+        kept = {folder.name: reason for folder in folders if (reason := inventory.reason_to_keep(folder))}
+        terminal.say(_table(folders, inventory, kept))
         if dry_run:
             return
         if directories and kept:
             raise UserError(*(f"{name} stays: {reason}; nothing was deleted" for name, reason in kept.items()))
-        if not census.complete:
+        if not inventory.has_all_namespaces:
             terminal.note("warning: you cannot list the runs of other namespaces, and one of them may need these files")
-        for name, folder in folders.items():
-            if name not in kept and (yes or _confirmed(f"Delete {name} ({terminal.size(folder.size)}) for good?")):
-                # The answer may have taken hours.
-                if reason := pruning.RunInventory.take(kubectl, gone_cluster).reason_to_keep(folder):
-                    raise UserError(f"{name} stays: {reason}")
-                storage.remove(run, f"{root}/{name}")
-                terminal.say(f"Deleted {name}, which held {terminal.size(folder.size)}")
+        for folder in folders:
+            size = terminal.size(folder.size)
+            if folder.name not in kept and (yes or _confirm(f"Delete {folder.name} ({size}) for good?")):
+                # The user may have taken hours to answer.
+                if reason := pruning.RunInventory.fetch(kubectl, gone_cluster).reason_to_keep(folder):
+                    raise UserError(f"{folder.name} stays: {reason}")
+                client.remove(run, f"{root}/{folder.name}")
+                terminal.say(f"Deleted {folder.name}, which held {size}")
 
 
-def _confirmed(question: str) -> bool:
-    """The end of the input is a no."""
+def _select_folders(folders: list["RunFolder"], names: list[str] | None, root: str) -> list["RunFolder"]:
+    """Returns the named folders, each once, or all of them if none is named."""
+    by_name = {folder.name: folder for folder in folders}
+    for name in names or ():
+        if name not in by_name:
+            hint = suggestion(name, by_name) if by_name else "it has none"
+            raise UserError(one_line(f"{root} has no run directory {name}; {hint}", 400))
+    return [by_name[name] for name in dict.fromkeys(names or by_name)]
+
+
+def _table(folders: list["RunFolder"], inventory: "RunInventory", reasons_to_keep: dict[str, str]) -> str:
+    from kubectl_nrl.storage.pruning import qualified_name
+
+    rows: list[list[object]] = [["DIRECTORY", "SIZE", "WRITTEN", "RUN", "PHASE", "KEPT BECAUSE"]]
+    for folder in folders:
+        owner = inventory.owner(folder)
+        run_name = qualified_name(owner) if owner else None
+        phase = owner.get("status", {}).get("phase") if owner else None
+        size = terminal.size(folder.size)
+        written = f"{terminal.duration(folder.idle_seconds)} ago"
+        rows.append([folder.name, size, written, run_name, phase, reasons_to_keep.get(folder.name)])
+    return terminal.table(rows)
+
+
+def _confirm(question: str) -> bool:
+    """Asks the user for a yes. The end of the input is a no."""
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not (answer and sys.stdin.isatty()):

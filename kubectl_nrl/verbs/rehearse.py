@@ -1,3 +1,5 @@
+"""`kubectl nrl rehearse` trains a miniature of a run on CPUs."""
+
 import tempfile
 from pathlib import Path
 
@@ -6,9 +8,9 @@ from kubectl_nrl import options
 
 def rehearse(file: options.File, settings: options.Settings = None) -> None:
     """Check a run's layout against its model, then train a miniature of it on this machine's CPUs."""
-    from kubectl_nrl.local import launch
+    from kubectl_nrl.local.launch import launch
     from kubectl_nrl.manifest.loading import load
 
     manifest = load(file, settings, None)
     with tempfile.TemporaryDirectory(prefix="nrl-rehearsal-") as output:
-        launch.launch([manifest], Path(output), "rehearsal")
+        launch([manifest], Path(output), "rehearsal")

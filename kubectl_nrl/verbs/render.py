@@ -1,3 +1,5 @@
+"""`kubectl nrl render` prints the objects that the operator would create."""
+
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
     from nrl_api.rlrun import RLRun
     from nrl_operator.manifests.inputs import Site
 
-_NO_CLAIM = "your-claim"
+_PLACEHOLDER_CLAIM = "your-claim"
 
 
 def render(
@@ -31,16 +33,18 @@ def render(
     if profile == file == "-":
         raise UserError("--profile: standard input holds the run; put the profile in a file")
     runs = [manifest.run for manifest in load_all(file, settings, name)]
-    given = None if profile is None else profiles.from_file(profile)
-    site = Site().with_profile(given.spec) if given else Site()
-    runs = [_under_profile(run, site, namespace) for run in runs]
-    documents = [document for run in runs for document in _objects(run, site, namespace)]
-    notes = [obstacle for run in runs for obstacle in run.spec.cluster_errors()]
-    for named in filter(None, (run.spec.profile for run in runs)):
-        if not given:
-            notes.append(f"spec.profile: this leaves out what {named} adds; give its file with --profile")
-        elif named != given.metadata.name:
-            notes.append(f"spec.profile: the run names {named}, but this shows it under {given.metadata.name}")
+    rlprofile = None if profile is None else profiles.from_file(profile)
+    site = Site().with_profile(rlprofile.spec) if rlprofile else Site()
+    runs = [_apply_profile(run, site, namespace) for run in runs]
+    documents = [document for run in runs for document in _operator_objects(run, site, namespace)]
+    notes = [error for run in runs for error in run.spec.cluster_errors()]
+    for profile_name in filter(None, (run.spec.profile for run in runs)):
+        if not rlprofile:
+            notes.append(f"spec.profile: this leaves out what {profile_name} adds; give its file with --profile")
+        elif profile_name != rlprofile.metadata.name:
+            notes.append(
+                f"spec.profile: the run names {profile_name}, but this shows it under {rlprofile.metadata.name}"
+            )
     for note in dict.fromkeys(notes):
         terminal.note(f"note: {note}")
     print(yaml_text.dump(*documents), end="")
@@ -52,12 +56,13 @@ def _namespace_of(run: "RLRun", flag: str | None) -> str:
     return flag or run.metadata.namespace or "default"
 
 
-def _under_profile(run: "RLRun", site: "Site", namespace: str | None) -> "RLRun":
+def _apply_profile(run: "RLRun", site: "Site", namespace: str | None) -> "RLRun":
     profile = site.profile.in_namespace(_namespace_of(run, namespace))
     return run.model_copy(update={"spec": profile.fill(run.spec)})
 
 
-def _objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
+def _operator_objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
+    """Returns the objects that the operator would create for the run's first attempt."""
     from nrl_api.spec.recovery import Storage
     from nrl_operator.manifests import objects, services
     from nrl_operator.manifests.inputs import Owner
@@ -65,13 +70,13 @@ def _objects(run: "RLRun", site: "Site", namespace: str | None) -> list[Object]:
 
     spec = run.spec
     if not spec.storage:
-        spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _NO_CLAIM})})
+        spec = spec.model_copy(update={"storage": Storage.model_validate({"claimName": _PLACEHOLDER_CLAIM})})
     owner = Owner(_namespace_of(run, namespace), run.metadata.name, NO_UID)
     token = "(made by the operator)"
-    return [
-        *objects.cluster_prerequisites(owner, spec, site, token),
-        objects.ray_cluster(owner, spec, site, 1, token),
-        *(services.kubernetes_service(owner, each, NO_UID) for each in spec.services or ()),
-        *(services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)),
-        *([objects.preflight_pod(owner, spec, site, 1)] if preflight.is_needed(spec) else []),
-    ]
+    documents = [*objects.cluster_prerequisites(owner, spec, site, token)]
+    documents.append(objects.ray_cluster(owner, spec, site, 1, token))
+    documents += [services.kubernetes_service(owner, service, NO_UID) for service in spec.services or ()]
+    documents += [services.pod(owner, spec, site, pod, NO_UID) for pod in services.pod_names(owner, spec)]
+    if preflight.is_needed(spec):
+        documents.append(objects.preflight_pod(owner, spec, site, 1))
+    return documents

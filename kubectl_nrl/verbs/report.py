@@ -1,3 +1,5 @@
+"""`kubectl nrl report` writes a bug report."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +26,7 @@ def report(
     kubectl = Kubectl(namespace, context, kubeconfig)
     run = kubectl.get_run(name)
     target = output.expanduser() if output else Path(f"{name}-report.zip")
-    with atomic_path(target) as draft, zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
+    with atomic_path(target) as temporary, zipfile.ZipFile(temporary, "x", zipfile.ZIP_DEFLATED) as archive:
         bug_report = BugReport(kubectl, run, archive)
         bug_report.write()
     for gap in bug_report.gaps:

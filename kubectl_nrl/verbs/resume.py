@@ -1,3 +1,5 @@
+"""`kubectl nrl resume` resumes a stopped run."""
+
 from typing import Annotated
 
 import typer

@@ -1,5 +1,7 @@
+"""`kubectl nrl samples` shows scored completions."""
+
 import json
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -12,12 +14,12 @@ from nrl_api.errors import UserError
 def samples(
     name: options.Run,
     step: Annotated[int | None, typer.Option(min=1, help="That step's, instead of the newest.")] = None,
-    output: Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print them in this form.")] = None,
+    output: options.JsonOutput = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Show a few scored replies of a step, also once the run's pods are gone."""
+    """Show a few scored completions of a step, also once the run's pods are gone."""
     from kubectl_nrl.storage.client import StorageClient, run_directory
     from nrl_operator.transfer.queries import ReadSamples
 
@@ -25,19 +27,27 @@ def samples(
     run = kubectl.get_run(name)
     completions.require_samples(name, run["spec"])
     with StorageClient(kubectl) as storage:
-        found = storage.query(run, run_directory(run), ReadSamples(step=step))
-    if not found.lines:
-        others = (
-            "choose a --step from {} to {}".format(*found.span) if found.span else "no step with replies has finished"
-        )
-        raise UserError(f"{name} has no samples{f' of step {step}' if step else ''}; {others}")
-    groups = completions.by_prompt(name, found)
+        step_samples = storage.query(run, run_directory(run), ReadSamples(step=step))
+    if not step_samples.lines:
+        if step_samples.span:
+            first_step, last_step = step_samples.span
+            hint = f"choose a --step from {first_step} to {last_step}"
+        else:
+            hint = "no step with completions has finished"
+        missing = f"samples of step {step}" if step else "samples"
+        raise UserError(f"{name} has no {missing}; {hint}")
+    groups = completions.by_prompt(name, step_samples)  # This also refuses a damaged file.
     if output:
-        print(json.dumps([{"step": found.step, **json.loads(line)} for line in found.lines], indent=2))
+        rows = [{"step": step_samples.step, **json.loads(line)} for line in step_samples.lines]
+        print(json.dumps(rows, indent=2))
     else:
-        terminal.say("\n\n".join([f"Step {found.step}", *map(_described, groups)]))
+        terminal.say("\n\n".join([f"Step {step_samples.step}", *map(_format_group, groups)]))
 
 
-def _described(pieces: list[completions.TitledText]) -> str:
-    """Titles hold users' names, and are one line each so that none can pass for two."""
-    return "\n".join(f"{terminal.table([[title]])}\n{terminal.indented(text, '  │ ')}" for title, text in pieces)
+def _format_group(group: list[completions.TitledText]) -> str:
+    lines = []
+    for title, text in group:
+        # A title holds names that the user chose. As a cell it takes one line, and so cannot pass for two titles.
+        lines.append(terminal.table([[title]]))
+        lines.append(terminal.indented(text, "  │ "))
+    return "\n".join(lines)

@@ -1,3 +1,5 @@
+"""`kubectl nrl score` runs rewards on completions from a file."""
+
 import importlib
 import json
 import sys
@@ -5,7 +7,7 @@ from contextlib import chdir, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -27,7 +29,7 @@ def score(
     only: Annotated[
         str | None, typer.Option(metavar="SET", help="Use the rewards of this source or evaluation set.")
     ] = None,
-    output: Annotated[Literal["json"] | None, typer.Option("--output", "-o", help="Print an object a row.")] = None,
+    output: options.JsonLinesOutput = None,
 ) -> None:
     """Run a manifest's rewards on completions from a file. Needs no model and no cluster."""
     from kubectl_nrl.manifest.loading import load
@@ -42,8 +44,8 @@ def score(
     if not completions.is_file():
         raise UserError(f"--completions: there is no file {completions}")
     path = completions.absolute()
-    field = _chosen_set(spec.data, only)
-    # By name, and so untyped: what a bare install has may not import what the trainer's extra brings.
+    field = _select_set(spec.data, only)
+    # It is imported by name, and so is untyped: a bare install's modules may not import the trainer's libraries.
     standalone = importlib.import_module("nrl_trainer.rewards.standalone")
     with chdir(manifest.folder), redirect_stdout(sys.stderr):  # A reward's prints must not get among the results.
         results = list(standalone.score_file(spec, field, path, Path.cwd()))
@@ -52,15 +54,15 @@ def score(
         for _, result in results:
             print(json.dumps(result))
     else:
-        _describe([result for _, result in results])
+        _print_table([result for _, result in results])
     if failed := [(where, result["errors"]) for where, result in results if "errors" in result]:
         where, errors = failed[0]
         first = "; ".join(f"{label}: {error}" for label, error in errors.items())
         raise UserError(one_line(f"rewards failed on {len(failed)} of {len(results)} rows, first on {where}: {first}"))
 
 
-def _chosen_set(data: "Data", only: str | None) -> str:
-    """Its field under `spec.data`."""
+def _select_set(data: "Data", only: str | None) -> str:
+    """Returns the field, under `spec.data`, of the set whose rewards to use."""
     scored = {field: data_set for field, data_set in data.sets.items() if field not in ("warmUp", "expert")}
     if only is None:
         return min(scored, key=lambda field: field.startswith("eval"), default="train")
@@ -70,14 +72,18 @@ def _chosen_set(data: "Data", only: str | None) -> str:
     return by_name[only]
 
 
-def _describe(results: "list[Json]") -> None:
+def _print_table(results: "list[Json]") -> None:
     labels = list(dict.fromkeys(label for result in results for label in result["parts"]))
     rows = [[result["reward"], *map(result["parts"].get, labels)] for result in results]
-    known = ([value for value in column if value is not None] for column in zip(*rows, strict=True))
-    means = [fmean(values) if values else None for values in known]
-    lines = [(name, *map(_figure, values)) for name, values in (*enumerate(rows, 1), ("mean", means))]
-    terminal.say(terminal.table([("ROW", "REWARD", *labels), *lines]))
+    means = []
+    for column in zip(*rows, strict=True):
+        scores = [score for score in column if score is not None]
+        means.append(fmean(scores) if scores else None)
+    table: list[list[object]] = [["ROW", "REWARD", *labels]]
+    table += [[number, *map(_format_score, row)] for number, row in enumerate(rows, 1)]
+    table.append(["mean", *map(_format_score, means)])
+    terminal.say(terminal.table(table))
 
 
-def _figure(value: float | None) -> str | None:
+def _format_score(value: float | None) -> str | None:
     return None if value is None else f"{value:.4g}"

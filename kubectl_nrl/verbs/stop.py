@@ -1,3 +1,5 @@
+"""`kubectl nrl stop` stops a run, with a checkpoint."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`kubectl nrl ui` serves the web UI."""
+
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated

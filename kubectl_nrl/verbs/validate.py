@@ -1,3 +1,5 @@
+"""`kubectl nrl validate` checks a manifest offline."""
+
 from kubectl_nrl import options
 from kubectl_nrl.output import resources
 from kubectl_nrl.output.resources import OutputFormat
@@ -15,11 +17,11 @@ def validate(
     from nrl_api.schema import yaml_text
 
     manifests = load_all(file, settings, name)
-    if too_large := [problem for manifest in manifests for problem in manifest.run.spec.oversized_pods()]:
-        raise UserError(*dict.fromkeys(too_large))
+    if errors := [error for manifest in manifests for error in manifest.run.spec.oversized_pods()]:
+        raise UserError(*dict.fromkeys(errors))
     warn_of_fields_without_effect(manifests)
     runs = [manifest.run.document() for manifest in manifests]
     if output in (OutputFormat.JSON, OutputFormat.NAME):
-        resources.show(runs[0] if len(runs) == 1 else {"apiVersion": "v1", "kind": "List", "items": runs}, output)
+        resources.show(resources.one_or_list(runs), output)
     else:
         print(yaml_text.dump(*runs), end="")

@@ -17,7 +17,7 @@ from urllib.error import HTTPError
 import psutil
 import pytest
 
-from kubectl_nrl.debug.attach import configuration
+from kubectl_nrl.debug.attach import vscode_configuration
 from nrl_pod.debugger import markers
 from tests.support.common import CHECKOUT, PLUGIN
 from tests.support.dap import Ide, printed_configuration
@@ -248,7 +248,7 @@ def test_without_debug_a_breakpoint_warns_once_and_opens_nothing(cluster):
 def test_the_paths_of_the_project_and_of_each_fork_are_mapped(tmp_path):
     code = {"snapshot": "0" * 64, "libraries": ["../trl/", "vendor/vllm"]}
     run = {"metadata": {"name": "demo"}, "spec": {"code": code}}
-    mappings = configuration(run, 1, tmp_path / "mine")["pathMappings"]
+    mappings = vscode_configuration(run, 1, tmp_path / "mine")["pathMappings"]
     assert [tuple(mapping.values()) for mapping in mappings] == [
         (f"{tmp_path}/trl", "/nrl/door/code/libraries/0/trl"),
         (f"{tmp_path}/mine/vendor/vllm", "/nrl/door/code/libraries/1/vllm"),

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubectl_nrl.options import seconds_in
+from kubectl_nrl.options import parse_duration
 from kubectl_nrl.storage.log_reader import LogReader
 from nrl_api.redaction.masking import Mask
 from nrl_api.storage import fs
@@ -35,10 +35,10 @@ LINES = {
 
 
 class SmallReads:
-    CHUNK = 7
+    READ_BYTES = 7
 
     def read(self, run, path, offset):
-        return Path(path).read_bytes()[offset : offset + self.CHUNK]
+        return Path(path).read_bytes()[offset : offset + self.READ_BYTES]
 
 
 @given(
@@ -56,9 +56,9 @@ def test_the_tail_of_a_role_is_the_same_however_the_logs_are_cut(logs, role, tai
             fs.replace(RunDirectory(folder).log(number), text.encode())
         with mock.patch.object(log_index, "_BLOCK_BYTES", block):
             window = FindLines(first=1, last=len(logs), role=role, tail=tail, seconds=None).execute(Path(folder))
-        reader = LogReader(SmallReads(), window.attempt, window.offset, role, whole_lines=True)
+        reader = LogReader(SmallReads(), window.attempt, window.offset, role, complete_lines=True)
         reader.catch_up({"status": {"runDirectory": folder}}, len(logs), window.end)
-        reader.finish()
+        reader.flush()
     wanted = [line for lines in logs for line in lines if role in (None, LINES[line])]
     assert out.getvalue().splitlines() == wanted[-(tail or 99) :]
 
@@ -86,7 +86,7 @@ def test_since_goes_by_when_the_log_grew_also_over_a_restart(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("text", "seconds"), [("5s", 5), ("1h30m", 5400), ("1.5m", 90), ("500ms", 0.5), ("0", None)])
 def test_durations_are_kubectls(text, seconds):
-    assert seconds_in(text, "--since") == seconds
+    assert parse_duration(text, "--since") == seconds
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_what_helps_to_find_a_bug_stays():
 
 
 def test_a_report_has_every_part_and_no_secret(tmp_path, monkeypatch, nrl):
-    monkeypatch.setattr(bug_report, "_FILE_BYTES", 500)
+    monkeypatch.setattr(bug_report, "_MAX_FILE_BYTES", 500)
     cluster = StandIn(tmp_path, monkeypatch)
     command = ["train", "--password", "hunter2 b", "+logger.wandb.api_key=hunter2-c", "--steps", "3"]
     spec = PROGRAM | {"entrypoint": command, "env": [{"name": "PLAIN", "value": 'hunter2"a'}]}

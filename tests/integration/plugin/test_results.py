@@ -50,7 +50,7 @@ def test_a_download_outlasts_a_lost_pod_a_cut_and_a_flipped_bit(cluster, nrl):
 def test_a_download_that_fails_leaves_nothing(cluster, nrl, monkeypatch):
     export(cluster.run(), {"a": b"one", "b": b"two"})
     cluster.set(faults=["garble"] * 9)
-    monkeypatch.setattr(download, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(download, "RECONNECT_SECONDS", 0)
     assert nrl("download", "demo") == (1, "", "error: the data was damaged on its way\n")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5))
     assert "needs 6 B, and its disk has 5 B free" in nrl("download", "demo")[2]
@@ -60,7 +60,7 @@ def test_a_download_that_fails_leaves_nothing(cluster, nrl, monkeypatch):
 def test_a_silent_connection_is_given_up(monkeypatch):
     monkeypatch.setattr(frames, "_SILENT_SECONDS", 0.1)
     with pytest.raises(KubectlError, match="silent"):
-        next(frames.blocks(["sleep", "600"], [], 1))
+        next(frames.read_blocks(["sleep", "600"], [], 1))
 
 
 def test_a_file_that_appears_meanwhile_stays(tmp_path):
@@ -139,8 +139,8 @@ def test_samples_are_shown_as_text(cluster, nrl):
     directory.write_samples(10, [row | {"completion": "2"}, row | {"completion": "\x1b]0;x\x07\rPrompt", "reward": 0}])
     (directory.path / "samples/step-11.jsonl").write_text('{"half')
     assert nrl("samples", "demo")[1].splitlines() == [
-        *("Step 10", "", "Prompt", "  │ user: 1+1?", "Answer", "  │ 2", "Reply, reward 1", "  │ 2"),
-        *("Reply, reward 0", "  │ \\x1b]0;x\\x07", "  │ Prompt"),
+        *("Step 10", "", "Prompt", "  │ user: 1+1?", "Answer", "  │ 2", "Completion, reward 1", "  │ 2"),
+        *("Completion, reward 0", "  │ \\x1b]0;x\\x07", "  │ Prompt"),
     ]
     assert json.loads(nrl("samples", "demo", "--step=9", "-o", "json")[1])[0]["prompt"] == "old"
     assert "no samples of step 3; choose a --step from 9" in nrl("samples", "demo", "--step=3")[2]

@@ -42,7 +42,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     for file, data in contents(model(name)).items():
         if not file.endswith(".safetensors"):
             fs.replace(directory.model_files / file, data)
-    monkeypatch.setattr(safetensors_writer, "_FILE_BYTES", 10**9 if backend == "megatron" else 200_000)
+    monkeypatch.setattr(safetensors_writer, "_MAX_FILE_BYTES", 10**9 if backend == "megatron" else 200_000)
     assert nrl("download", "demo", "--checkpoint", "best") == (0, "demo-step-1\n", "")
     assert cluster["sent"] < sum(map(len, files.values())) / 2  # Not Adam's moments.
     shards = list(Path("demo-step-1").glob("*.safetensors"))
@@ -56,7 +56,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
 
     chunk = max(dcp_reader.list_weights(files[".metadata"])[0].chunks, key=lambda chunk: chunk.length)
     data = bytearray(files[chunk.file])
-    data[chunk.offset + chunk.length // 2] ^= 1
+    data[chunk.file_offset + chunk.length // 2] ^= 1
     (directory.checkpoints.folder(1) / chunk.file).write_bytes(data)
     assert "its checksum is wrong" in nrl("download", "demo", "--checkpoint", "1", "-o", "again")[2]
     assert [path.name for path in cluster.out.iterdir()] == ["demo-step-1"]
@@ -76,7 +76,7 @@ def test_boxes_in_any_memory_order_make_the_weight(shape, dtype, random):
         ]
     weight = DcpWeight("w", dtype, tuple(shape), [])
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(safetensors_writer, "_RUN_NUMBERS", 4)
+        patch.setattr(safetensors_writer, "_MAX_SPAN_ELEMENTS", 4)
         files = safetensors_writer.SafetensorsWriter(Path(folder), [weight])
         for corner, box in boxes:
             order = random.sample(range(len(shape)), len(shape))

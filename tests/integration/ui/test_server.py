@@ -123,7 +123,7 @@ def test_what_others_wrote_stays_text(address, home):
         shows("Evaluation on **bold** <img src=x>")
         for tab, text in {
             "Time": "The mean",
-            "Samples": f"2+2?Answer4Reply, reward 1 ({MARKUP} 1){MARKUP}",
+            "Samples": f"2+2?Answer4Completion, reward 1 ({MARKUP} 1){MARKUP}",
             "Logs": f"Step 1\n{MARKUP}",
             "Spec": "dtype",
         }.items():

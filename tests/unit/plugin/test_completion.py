@@ -92,7 +92,7 @@ def test_every_verb_that_takes_a_run_completes_its_name(world):
 
 @pytest.mark.parametrize("trouble", [{"outage": "connection refused"}, {"delay": 60}, {"denied": [f"list {RESOURCE}"]}])
 def test_it_is_quick_and_silent_without_a_cluster(world, monkeypatch, capfd, trouble):
-    monkeypatch.setattr(completion, "_SECONDS", 0.5)
+    monkeypatch.setattr(completion, "_TIMEOUT_SECONDS", 0.5)
     world.change(**trouble)
     started = time.monotonic()
     assert complete(["status", ""]) == ShellCompletion()

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kubectl_nrl.launch.local_paths import LocalPaths, cluster_obstacles
+from kubectl_nrl.launch.local_paths import LocalPaths, cluster_errors
 from kubectl_nrl.launch.snapshot import create_archive
 from kubectl_nrl.local import code_snapshot
 from kubectl_nrl.manifest.loading import load
@@ -121,7 +121,10 @@ def test_data_that_cannot_be_frozen_is_refused(home):
     ],
 )
 def test_any_function_brings_the_project_and_cannot_stay_beside_a_base(home, changes):
-    assert (LocalPaths.of(loaded(home)).project, LocalPaths.of(loaded(home, **changes)).project) == (False, True)
+    assert (LocalPaths.of(loaded(home)).uses_project, LocalPaths.of(loaded(home, **changes)).uses_project) == (
+        False,
+        True,
+    )
     with pytest.raises(UserError, match=r"run.yaml:\d+: spec.(workflow|algorithm|data).* graders is beside a base"):
         child(home)
 
@@ -142,9 +145,9 @@ def child(home):
 def test_what_is_never_frozen_stays_where_its_manifest_means_it(home, changes, field):
     fill(home, {"kept/config.json": "{}"})
     run = loaded(home, **changes, storage={"claimName": "a"}, rewards=[{"name": "graders:f"}])
-    assert [each.partition(":")[0] for each in cluster_obstacles(run)] == [f"spec.{field}"]
+    assert [each.partition(":")[0] for each in cluster_errors(run)] == [f"spec.{field}"]
     fill(home, {"replies/1.json": "{}"})
-    code_snapshot.update(run, directory := RunDirectory(home / "out"), anew=False)
+    code_snapshot.update(run, directory := RunDirectory(home / "out"), new_code=False)
     assert len({"kept", "replies"} & {path.name for path in (directory.code / "project").iterdir()}) == 1
 
     shutil.rmtree(home / "replies")
@@ -158,7 +161,7 @@ def test_what_is_never_frozen_stays_where_its_manifest_means_it(home, changes, f
 @pytest.mark.parametrize("path", ["/workspace/replies", "s3://bucket/replies"])
 def test_a_buffer_that_pods_reach_is_no_obstacle(home, path):
     run = loaded(home, mode="generate", buffer={"kind": "files", "path": path}, storage={"claimName": "a"})
-    assert cluster_obstacles(run) == []
+    assert cluster_errors(run) == []
 
 
 def test_every_data_set_of_a_base_is_found_from_another_folder(home):
@@ -176,7 +179,7 @@ def test_a_resumed_local_run_takes_new_code_when_it_names_another_function(home)
     directory = RunDirectory(home / "out")
     for content, name, expected in (("old", "f", "old"), ("new", "f", "old"), ("new", "g", "new")):
         run = loaded(fill(home, {"graders.py": content}), algorithm={"advantage": f"graders:{name}"})
-        code_snapshot.update(run, directory, anew=False)
+        code_snapshot.update(run, directory, new_code=False)
         assignment = JobConfig(name="a", attempt=1, spec=run.run.spec, run_directory="", channel="", door="")
         directory.write_record(assignment.record({}, {}))
         fill(home, {"out/checkpoints/step-1/manifest.json": ""})

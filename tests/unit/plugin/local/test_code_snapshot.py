@@ -6,10 +6,8 @@ import pytest
 
 from kubectl_nrl import main
 from kubectl_nrl.cluster.kubectl import Kubectl
-from kubectl_nrl.launch import resume_from as origin
-from kubectl_nrl.launch import submit
-from kubectl_nrl.local import code_snapshot
-from kubectl_nrl.local import launch as local
+from kubectl_nrl.launch import resume_from, submit
+from kubectl_nrl.local import code_snapshot, launch
 from kubectl_nrl.manifest.loading import load
 from nrl_api.errors import UserError
 from nrl_api.protocol.job_config import JobConfig
@@ -19,10 +17,10 @@ from tests.support.code_sources import fill
 from tests.support.common import tiny_run, write_manifest
 
 
-def freeze(home, anew=False, **changes):
+def freeze(home, new_code=False, **changes):
     manifest = load(str(write_manifest(home / "run.yaml", tiny_run(**changes))))
     directory = RunDirectory(home / "out")
-    code_snapshot.update(manifest, directory, anew=anew)
+    code_snapshot.update(manifest, directory, new_code=new_code)
     run = JobConfig(name="tiny", attempt=1, spec=manifest.run.spec, run_directory="", channel="", door="")
     directory.write_record(run.record({}, {}))
     return directory.code / "project"
@@ -40,7 +38,7 @@ def test_only_code_is_copied_however_large_the_rest_is(tmp_path):
     [
         (True, {"training": {"steps": 9}}, "old"),
         (False, {}, "new"),
-        (True, {"anew": True}, "new"),
+        (True, {"new_code": True}, "new"),
         (True, {"rewards": [{"name": "graders:other"}]}, "new"),
     ],
 )
@@ -80,7 +78,7 @@ def test_a_sweep_is_frozen_before_its_first_run_and_outlasts_a_failure(tmp_path,
         fill(tmp_path, {"graders.py": "edited"})
         raise UserError((directory.code / "project/graders.py").read_text())
 
-    monkeypatch.setattr(local, "_attempt", attempt)
+    monkeypatch.setattr(launch, "_run_attempt", attempt)
     file = write_manifest(fill(tmp_path, {"graders.py": "first"}) / "run.yaml", tiny_run(storage=None))
     code, _, errors = nrl("launch", "-f", file, "--local", "-o", tmp_path / "out", "--set=training.seed=0,1")
     assert (code, errors.splitlines()) == (1, ["error: tiny-seed-0: first", "error: tiny-seed-1: first"])
@@ -103,7 +101,7 @@ class OneRun:
     ("source", "path"), [("old", "/d"), ("old@8", "/d/8"), ("old@best", "/d/4"), ("typo", "/first")]
 )
 def test_from_names_a_checkpoint(source, path):
-    assert origin.on_cluster(OneRun(), source, Storage(claimName="a")) == path
+    assert resume_from.on_cluster(OneRun(), source, Storage(claimName="a")) == path
 
 
 @pytest.mark.parametrize(
@@ -117,21 +115,21 @@ def test_from_names_a_checkpoint(source, path):
 )
 def test_from_says_what_is_wrong(source, claim, words):
     with pytest.raises(UserError, match=words):
-        origin.on_cluster(OneRun(), source, Storage(claimName=claim))
+        resume_from.on_cluster(OneRun(), source, Storage(claimName=claim))
 
 
 def test_replacing_a_live_run_does_not_cost_the_checkpoint_to_go_back_to():
-    assert [origin.on_cluster(OneRun(), *each) for each in (["live@1", None], ["live@2", None, ["live"]])] == [
+    assert [resume_from.on_cluster(OneRun(), *each) for each in (["live@1", None], ["live@2", None, ["live"]])] == [
         "/d/1",
         "/d/2",
     ]
     with pytest.raises(UserError, match="would then remove step 1"):
-        origin.on_cluster(OneRun(), "live@1", None, ["live"])
+        resume_from.on_cluster(OneRun(), "live@1", None, ["live"])
 
 
 def test_from_takes_a_folder_with_local(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert origin.on_this_machine("out@20") == f"{tmp_path}/out/checkpoints/step-20"
+    assert resume_from.on_this_machine("out@20") == f"{tmp_path}/out/checkpoints/step-20"
 
 
 @pytest.fixture
@@ -147,19 +145,19 @@ def launched_from(tmp_path, monkeypatch, capsys):
         created[:] = [manifest.run.as_written() for manifest in manifests]
         return created
 
-    def launch(*arguments, **changes):
+    def launch_from(*arguments, **changes):
         file = write_manifest(tmp_path / "run.yaml", tiny_run(**changes))
         assert main.run(["launch", "-f", str(file), *arguments]) == 0, capsys.readouterr().err
         return created[0]["spec"]["resumeFrom"], capsys.readouterr().err
 
     monkeypatch.setattr(Kubectl, "get_run", run)
     monkeypatch.setattr(submit, "submit", create)
-    return launch
+    return launch_from
 
 
 def test_from_takes_a_state_on_the_command_line_and_says_what_differs(launched_from):
-    resume_from, notes = launched_from("--from", "sft", "--set", "resumeFrom.state=weights")
-    assert resume_from == {"path": "/d", "state": "weights"}
+    resumed_from, notes = launched_from("--from", "sft", "--set", "resumeFrom.state=weights")
+    assert resumed_from == {"path": "/d", "state": "weights"}
     assert set(notes.splitlines()) == {
         "Changed from sft:",
         "  training.learningRate: 0.0002 -> 0.003",
@@ -176,5 +174,5 @@ def test_from_takes_a_state_on_the_command_line_and_says_what_differs(launched_f
     ],
 )
 def test_a_run_that_began_with_weights_alone_goes_on_in_full_when_it_is_replaced(launched_from, arguments, state):
-    resume_from, _ = launched_from(*arguments, resumeFrom={"path": "/sft", "state": "weights"})
-    assert resume_from["state"] == state
+    resumed_from, _ = launched_from(*arguments, resumeFrom={"path": "/sft", "state": "weights"})
+    assert resumed_from["state"] == state

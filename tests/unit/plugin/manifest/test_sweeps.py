@@ -8,9 +8,9 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kubectl_nrl.manifest import overrides, sweep
+from kubectl_nrl.manifest import sweep
 from kubectl_nrl.manifest.loading import load, load_all
-from kubectl_nrl.manifest.overrides import Override
+from kubectl_nrl.manifest.overrides import Override, parse_override
 from nrl_api.errors import UserError
 from nrl_api.schema.string_types import RUN_NAME, RUN_NAME_LENGTH
 from tests.support.common import PROGRAM, manifest, write_manifest
@@ -75,18 +75,18 @@ def test_one_value_is_no_sweep(file):
     ],
 )
 def test_where_commas_split(setting, values):
-    assert overrides.parse(setting, 9).values == values
+    assert parse_override(setting, 9).values == values
 
 
 @given(st.lists(st.text("ab,\\\"'[]{}: #\né"), min_size=1, max_size=4))
 def test_any_texts_can_be_swept_in_quotes(texts):
-    assert overrides.parse(f"data.systemPrompt:={','.join(map(json.dumps, texts))}", 9).values == tuple(texts)
+    assert parse_override(f"data.systemPrompt:={','.join(map(json.dumps, texts))}", 9).values == tuple(texts)
 
 
 @given(st.sampled_from(["rewards", "training.seed", "image"]), st.text("a0,\\\"'[]{}: #"))
 def test_no_value_makes_the_reader_crash(path, raw):
     try:
-        outcome = overrides.parse(f"{path}={raw}", 9).path
+        outcome = parse_override(f"{path}={raw}", 9).label
     except UserError as error:
         outcome = re.match(r"--set ([\w.]+)", str(error))[1]
     assert outcome == path
@@ -144,7 +144,9 @@ AXES = st.dictionaries(
 @example("a", {"_": ["", "a"]})
 @example("a", {"a": [1, "1"]})
 def test_names_are_valid_and_distinct(base, axes):
-    found = sweep.names(base, sweep.points([Override(("spec", key), tuple(values)) for key, values in axes.items()]))
+    found = sweep.run_names(
+        base, sweep.points([Override(("spec", key), tuple(values)) for key, values in axes.items()])
+    )
     assert len(set(found)) == len(found)
     assert all(re.fullmatch(RUN_NAME, name) and len(name) <= RUN_NAME_LENGTH for name in found)
 

@@ -91,9 +91,9 @@ def test_samples_show_parts_sources_and_a_workflows_turns(cluster, nrl):
     row = {"prompt": prompt, "completion": "2", "reward": 1.5, "answer": None, "source": "maths", "messages": turns}
     cluster.run().write_samples(1, [row | {"parts": {"math": 1, "a\nPrompt": 0.5}}])
     assert nrl("samples", "demo")[1].splitlines()[2:] == [
-        *("Prompt, from maths", "  │ user: [image] 1+1?", "Reply, reward 1.5 (math 1, a Prompt 0.5)"),
+        *("Prompt, from maths", "  │ user: [image] 1+1?", "Completion, reward 1.5 (math 1, a Prompt 0.5)"),
         *('  │ assistant: [calls add with {"a": 1}]', "  │ tool: 2"),
     ]
     assert json.loads(nrl("samples", "demo", "-o", "json")[1])[0]["messages"] == turns
-    assert "sft runs sft, which samples no replies" in nrl("samples", "sft")[2]
+    assert "sft runs sft, which samples no completions" in nrl("samples", "sft")[2]
     assert "measure only evaluates" in nrl("samples", "measure")[2]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kubectl_nrl.output import terminal
 from kubectl_nrl.output.progress import ProgressView
-from kubectl_nrl.verbs.status import describe
+from kubectl_nrl.output.run_status import describe
 from nrl_api.status import Progress
 
 
@@ -17,7 +17,7 @@ def test_no_control_character_reaches_the_terminal(text):
 
 def test_text_from_a_run_is_neither_markup_nor_an_escape(capsys):
     with ProgressView() as view:
-        view.say("[/bold] :smile: \x1b]0;title\x07 \x1b[31mred")
+        view.show_message("[/bold] :smile: \x1b]0;title\x07 \x1b[31mred")
         view.advance(Progress(step=2, total_steps=9, metrics={"reward": 0.5}, seconds_left=90))
     assert capsys.readouterr().out == "[/bold] :smile: \\x1b]0;title\\x07 red\nstep 2/9  reward 0.500  1m30s left\n"
 

@@ -44,7 +44,10 @@ class Cluster:
 def test_time_in_a_queue_of_kueue_is_explained_and_does_not_count(monkeypatch, capsys):
     minutes = itertools.count(step=60)
     monkeypatch.setattr(reader_pod, "time", SimpleNamespace(monotonic=lambda: next(minutes), sleep=lambda _: None))
-    assert reader_pod.ReaderPod(Cluster(*[GATED] * 20, {}, READY), RUN, writing=False, via_head=False).pod() == "reader"
+    assert (
+        reader_pod.ReaderPod(Cluster(*[GATED] * 20, {}, READY), RUN, writing=False, via_head=False).ensure_ready()
+        == "reader"
+    )
     assert capsys.readouterr().err == "Waiting in the Kueue queue default for a pod that reads the storage\n"
 
 
