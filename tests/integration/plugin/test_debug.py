@@ -72,20 +72,23 @@ class Cluster:
 
     def program(self, code, who="Rank 1", pod="trainer-b", debug=True):
         file = self.folder / f"{pod}.py"
-        door = self.folder / pod
+        prestop_folder = self.folder / pod
         file.write_text(PRELUDE + code)
-        variables = {"NRL_DEBUG_DOOR": str(door) if debug else "", "PYTHONBREAKPOINT": "ray.util.rpdb.set_trace"}
-        process = self.start(sys.executable, file, who, door, **variables)
+        variables = {
+            "NRL_DEBUG_DOOR": str(prestop_folder) if debug else "",
+            "PYTHONBREAKPOINT": "ray.util.rpdb.set_trace",
+        }
+        process = self.start(sys.executable, file, who, prestop_folder, **variables)
         if debug:
             self.wait(lambda pauses: pauses, pod)
         return process
 
     def wait(self, check, pod="trainer-b"):
         deadline = time.monotonic() + 60
-        while not check(found := markers.pauses(self.folder / pod)):
-            assert time.monotonic() < deadline, found
+        while not check(pauses := markers.pauses(self.folder / pod)):
+            assert time.monotonic() < deadline, pauses
             time.sleep(0.02)
-        return found
+        return pauses
 
     def nrl(self, *arguments, typed="", code=0):
         done = subprocess.run([PLUGIN, *arguments], input=typed, capture_output=True, text=True, check=False)
@@ -97,9 +100,9 @@ class Cluster:
 
     def at_the_prompt(self):
         plugin = self.start(PLUGIN, "debug", "demo")
-        said = ""
-        while not said.endswith("(Pdb) "):
-            said += plugin.stdout.read(1) or pytest.fail(plugin.stderr.read())
+        output = ""
+        while not output.endswith("(Pdb) "):
+            output += plugin.stdout.read(1) or pytest.fail(plugin.stderr.read())
         return plugin
 
 
@@ -108,29 +111,32 @@ def cluster(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path may not be long.
         monkeypatch.setenv("CLUSTER", folder)
         monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
-        made = Cluster(Path(folder).resolve())
-        yield made
-        for process in made.processes:
+        fake_cluster = Cluster(Path(folder).resolve())
+        yield fake_cluster
+        for process in fake_cluster.processes:
             process.terminate()
             process.communicate()
 
 
 def listening(process):
     sockets = psutil.Process(process.pid).net_connections("tcp")
-    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    return {connection.laddr.ip for connection in sockets if connection.status == psutil.CONN_LISTEN}
 
 
 def test_pdb_reads_changes_steps_and_continues_with_no_port_open(cluster):
     rank = cluster.program("for step in (7, 8, 9): learn(step)")
     (pause,) = cluster.wait(bool)
-    assert (pause["who"], pause["where"], pause["attached"]) == ("Rank 1", f"{rank.args[1]}:11 in learn", False)
+    assert pause["who"] == "Rank 1"
+    assert pause["where"] == f"{rank.args[1]}:11 in learn"
+    assert pause["attached"] is False
     assert not listening(rank)
     typed = "p loss\nprint('\\x1b]0;title\\x07')\nlearn(0)\nrun\nloss = 100\nn\np loss * 2\nc\n"
-    said = cluster.nrl("debug", "demo", typed=typed)
+    output = cluster.nrl("debug", "demo", typed=typed)
     for words in ("(Pdb) 42\n", r"\x1b]0;title\x07", "(Pdb) 1\n", "not available", "(Pdb) 202\n", "goes on"):
-        assert words in said
+        assert words in output
     assert "(Pdb) 48\n" in cluster.nrl("debug", "demo", typed="p loss\nskip\n")
-    assert (rank.communicate()[0].split(), cluster.wait(lambda _: True)) == (["101", "49", "55"], [])
+    assert rank.communicate()[0].split() == ["101", "49", "55"]
+    assert cluster.wait(lambda _: True) == []
 
 
 def test_a_process_stays_paused_when_its_client_leaves_dies_or_is_displaced(cluster):
@@ -156,13 +162,14 @@ def test_a_breakpoint_set_in_pdb_keeps_the_session(cluster):
 def test_one_of_several_is_chosen_and_an_exception_pauses_once(cluster):
     first = cluster.program("learn(1)", "Rank 0", "trainer-a")
     second = cluster.program("fail()")
-    said = cluster.nrl("debug", "demo", typed="q\n")
-    assert f"Rank 0 (process {first.pid}) is paused" in said
-    assert f"Also paused: Rank 1 (process {second.pid})" in said
-    said = cluster.nrl("debug", "demo", "--process=rank1", typed="p count\nc\n")
-    assert "in divide after ZeroDivisionError: division by zero" in said
-    assert "(Pdb) 0\n" in said
-    assert (second.wait(), first.poll()) == (1, None)
+    output = cluster.nrl("debug", "demo", typed="q\n")
+    assert f"Rank 0 (process {first.pid}) is paused" in output
+    assert f"Also paused: Rank 1 (process {second.pid})" in output
+    output = cluster.nrl("debug", "demo", "--process=rank1", typed="p count\nc\n")
+    assert "in divide after ZeroDivisionError: division by zero" in output
+    assert "(Pdb) 0\n" in output
+    assert second.wait() == 1
+    assert first.poll() is None
 
 
 def test_debug_waits_for_a_pause_and_sees_through_a_stale_status(cluster):
@@ -183,10 +190,11 @@ def test_an_ide_reads_a_variable_steps_and_continues_on_loopback_only(cluster, t
     plugin = cluster.start(PLUGIN, "debug", "demo", "--ide", "--port=0", f"--project={tmp_path}")
     with Ide(printed_configuration(plugin.stdout)) as ide:
         frame = ide.stopped()
-        assert (frame["name"], frame["source"]["path"]) == ("learn", str(tmp_path / "trainer-b.py"))
+        assert frame["name"] == "learn"
+        assert frame["source"]["path"] == str(tmp_path / "trainer-b.py")
         assert ide.variables(frame)["loss"] == "42"
         ports = ide.event("debugpySockets")["sockets"]
-        assert {each["host"] for each in ports} | listening(rank) == {"127.0.0.1"}
+        assert {port["host"] for port in ports} | listening(rank) == {"127.0.0.1"}
         cluster.wait(lambda pauses: pauses[0]["attached"])
         assert "an IDE is attached" in cluster.nrl("debug", "demo", code=1)
         ide.ask("next", threadId=ide.thread)
@@ -196,10 +204,12 @@ def test_an_ide_reads_a_variable_steps_and_continues_on_loopback_only(cluster, t
         ide.ask("continue", threadId=ide.thread)
         assert ide.variables(ide.stopped())["count"] == "0"
         ide.ask("continue", threadId=ide.thread)
-        assert (rank.wait(), rank.stdout.readline()) == (1, "43\n")
+        assert rank.wait() == 1
+        assert rank.stdout.readline() == "43\n"
     (forwarder,) = psutil.Process(plugin.pid).children()
     plugin.terminate()
-    assert (plugin.wait(), forwarder.is_running()) == (143, False)
+    assert plugin.wait() == 143
+    assert forwarder.is_running() is False
 
 
 def test_after_an_ide_has_left_pdb_gets_the_next_pause(cluster):
@@ -225,7 +235,9 @@ def test_a_released_process_goes_on_and_pauses_no_more(cluster, debugger):
             ide.event("terminated")
     else:
         markers.release(cluster.folder / "trainer-b")
-    assert (rank.wait(), rank.stdout.readline(), rank.stdout.readline()) == (1, "43\n", "49\n")
+    assert rank.wait() == 1
+    assert rank.stdout.readline() == "43\n"
+    assert rank.stdout.readline() == "49\n"
 
 
 def test_a_forked_child_pauses_as_itself_and_a_dead_process_is_not_listed(cluster):
@@ -241,7 +253,8 @@ def test_a_forked_child_pauses_as_itself_and_a_dead_process_is_not_listed(cluste
 def test_without_debug_a_breakpoint_warns_once_and_opens_nothing(cluster):
     rank = cluster.program("learn(7); learn(8); fail()", debug=False)
     out, err = rank.communicate()
-    assert (out, err.count("launch --debug")) == ("43\n49\n", 1)
+    assert out == "43\n49\n"
+    assert err.count("launch --debug") == 1
     assert not list(cluster.folder.glob("*/pause-*"))
 
 
@@ -283,8 +296,8 @@ def test_stacks_shows_each_process_once_and_what_it_can_when_a_pod_fails(cluster
     before = cluster.nrl("stacks", "demo")
     shutil.rmtree(cluster.folder / "trainer-a")
     after = cluster.nrl("stacks", "demo", code=1)
-    for said in (before, after):
-        assert [said.count(words) for words in ("==> The driver", "in learn", "==> Rank 1", "in fail")] == [1] * 4
+    for output in (before, after):
+        assert [output.count(words) for words in ("==> The driver", "in learn", "==> Rank 1", "in fail")] == [1] * 4
     assert "error: no stacks from the pod trainer-a" in after
 
 

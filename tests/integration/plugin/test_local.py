@@ -100,8 +100,9 @@ def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, fi
     torch.testing.assert_close(weights(tmp_path), weights(finished), rtol=0, atol=0)
     assert directory.next_attempt() == 4
     history = directory.record().history
-    assert [(each.attempt, each.step) for each in history] == [(1, 0), (2, stopped_at), (3, stopped_at)]
-    assert (history[1].changes, history[2].changes["spec.checkpoints.everySteps"]) == ({}, (100, 2))
+    assert [(entry.attempt, entry.step) for entry in history] == [(1, 0), (2, stopped_at), (3, stopped_at)]
+    assert history[1].changes == {}
+    assert history[2].changes["spec.checkpoints.everySteps"] == (100, 2)
 
 
 @pytest.mark.slow

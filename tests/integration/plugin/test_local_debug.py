@@ -17,7 +17,7 @@ REWARD = """
 def curious(completions, **_):
     count = len(completions)
     breakpoint()
-    return [float(len(str(text)) % 3 + at % 2) for at, text in enumerate(completions)]
+    return [float(len(str(text)) % 3 + index % 2) for index, text in enumerate(completions)]
 
 def broken(completions, **_):
     grades = {"known": 1}
@@ -54,10 +54,10 @@ def launch(project, tmp_path):
 def until_the_prompt(process, typed=None):
     if typed:
         print(typed, file=process.stdin, flush=True)
-    said = ""
-    while not said.endswith("(Pdb) "):
-        said += process.stdout.read(1) or pytest.fail(said)
-    return said
+    output = ""
+    while not output.endswith("(Pdb) "):
+        output += process.stdout.read(1) or pytest.fail(output)
+    return output
 
 
 def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an_exception(launch, tmp_path):
@@ -80,24 +80,24 @@ def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an
     assert "12\n" in until_the_prompt(run, "p count")
     assert "in step after AssertionError: the fork is at fault" in until_the_prompt(run, "c")
     assert "True\n" in until_the_prompt(run, "p norm > 0")
-    said = run.communicate("c\n")[0]
-    assert (run.returncode, said.splitlines()[-1]) == (1, "error: AssertionError: the fork is at fault")
+    output = run.communicate("c\n")[0]
+    assert (run.returncode, output.splitlines()[-1]) == (1, "error: AssertionError: the fork is at fault")
 
 
 def test_leaving_the_debugger_stops_the_run_with_a_checkpoint(launch, tmp_path):
     run = launch("curious")
-    said = run.communicate("c\nq\n")[0]
+    output = run.communicate("c\nq\n")[0]
     (saved,) = RunDirectory(tmp_path / "out").checkpoints.complete()
     assert saved.step in (1, 2)  # The reward that is let go may end before it is interrupted.
     assert run.returncode == 1
-    assert f"error: Stopped after step {saved.step} of 4;" in said
+    assert f"error: Stopped after step {saved.step} of 4;" in output
 
 
 def test_the_error_of_a_reward_that_fails_the_run_pauses_in_the_reward(launch):
     run = launch("broken")
-    said = run.communicate("p grades\nc\n")[0]
-    assert said.count("(process") == 1
-    assert "in broken after KeyError" in said
-    assert "{'known': 1}" in said
+    output = run.communicate("p grades\nc\n")[0]
+    assert output.count("(process") == 1
+    assert "in broken after KeyError" in output
+    assert "{'known': 1}" in output
     assert run.returncode == 1
-    assert "the reward nosy:broken failed" in said.splitlines()[-1]
+    assert "the reward nosy:broken failed" in output.splitlines()[-1]

@@ -36,7 +36,9 @@ def policy_loss(logprobs, advantages):
     return advantages * loss(logprobs)
 '''
 SETTINGS = (
-    *("training.steps=3", "training.maxTokensPerDevice=1", "checkpoints.everySteps=100"),
+    "training.steps=3",
+    "training.maxTokensPerDevice=1",
+    "checkpoints.everySteps=100",
     f"checkpoints.gracePeriodSeconds={GRACE_SECONDS}",
 )
 # Only where a stall is the subject, since on a busy machine an engine's first completions can take as long.
@@ -44,8 +46,11 @@ STALLS_SOON = f"deadlines.stallSeconds={STALL_SECONDS}"
 GRPO = ("algorithm.loss=sleepy:policy_loss",)
 TWO_UPDATES = (*GRPO, "algorithm.updates.miniBatches=2")
 SFT = (
-    *("algorithm={name: sft, loss: 'sleepy:loss'}", "rollout=null", "rewards=null"),
-    *("data={train: {path: ./shown.jsonl}, eval: [{name: test, path: ./shown.jsonl}]}", "training.batchSize=12"),
+    "algorithm={name: sft, loss: 'sleepy:loss'}",
+    "rollout=null",
+    "rewards=null",
+    "data={train: {path: ./shown.jsonl}, eval: [{name: test, path: ./shown.jsonl}]}",
+    "training.batchSize=12",
 )
 WARNING = f"raise spec.checkpoints.gracePeriodSeconds from {GRACE_SECONDS}"
 
@@ -58,7 +63,10 @@ def on_ranks(count):
 def folder(project, tmp_path_factory):
     folder = shutil.copytree(project, tmp_path_factory.mktemp("long") / "project")
     (folder / "sleepy.py").write_text(LOSS)
-    write_rows(folder / "shown.jsonl", [{"prompt": f"{n}+{n}?", "completion": f"it is {2 * n}"} for n in range(40)])
+    write_rows(
+        folder / "shown.jsonl",
+        [{"prompt": f"{number}+{number}?", "completion": f"it is {2 * number}"} for number in range(40)],
+    )
     return folder
 
 

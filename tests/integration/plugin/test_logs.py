@@ -59,23 +59,23 @@ def test_the_tail_of_a_role_is_the_same_however_the_logs_are_cut(logs, role, tai
         reader = LogReader(SmallReads(), window.attempt, window.offset, role, complete_lines=True)
         reader.catch_up({"status": {"runDirectory": folder}}, len(logs), window.end)
         reader.flush()
-    wanted = [line for lines in logs for line in lines if role in (None, LINES[line])]
-    assert out.getvalue().splitlines() == wanted[-(tail or 99) :]
+    expected = [line for lines in logs for line in lines if role in (None, LINES[line])]
+    assert out.getvalue().splitlines() == expected[-(tail or 99) :]
 
 
 def test_since_goes_by_when_the_log_grew_also_over_a_restart(tmp_path, monkeypatch):
     source = tmp_path / "source"
     log = RunDirectory(tmp_path).log(1)
 
-    def at(moment, data, copy):
+    def write_at(moment, data, copy):
         monkeypatch.setattr(time, "time", lambda: moment)
         fs.append(source, data)
         copy.catch_up()
 
     first, second = (LogCopy(source, log, LogForwarder(io.BytesIO()), Mask()) for _ in range(2))
     for moment, data in {1000: b"a\n", 1002: b"b\nc", 1100: b"c\nd\n"}.items():
-        at(moment, data, first)
-    at(1200, b"e\n", second)
+        write_at(moment, data, first)
+    write_at(1200, b"e\n", second)
     assert len(log_index.index_of(log).read_text().splitlines()) == 3
 
     def since(moment):

@@ -6,7 +6,9 @@ from nrl_api.schema import yaml_text
 from tests.support.capped import run_capped
 
 HEAD = "apiVersion: nrl.dev/v1alpha1\nkind: RLRun\nmetadata: {name: big}\nspec:\n  storage: {claimName: work}\n"
-LAUGHS = "  a0: &a0 [x]\n" + "".join(f"  a{n}: &a{n} [{','.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 6))
+LAUGHS = "  a0: &a0 [x]\n" + "".join(
+    f"  a{level}: &a{level} [{','.join([f'*a{level - 1}'] * 9)}]\n" for level in range(1, 6)
+)
 PAST_A_LIMIT = {
     "aliases of a long value": (
         f"  entrypoint: [&s {'x' * 200_000}{',*s' * 40_000}]",

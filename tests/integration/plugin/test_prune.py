@@ -25,7 +25,7 @@ def run(name, phase, spec=None, **status):
 
 
 @pytest.mark.parametrize(
-    ("runs", "complete", "idle", "reason"),
+    ("runs", "has_all_namespaces", "idle", "reason"),
     [
         ([run("old", "Succeeded")], False, 0, None),
         ([run("old", "Failed")], True, 0, None),
@@ -35,15 +35,17 @@ def run(name, phase, spec=None, **status):
         *(([run("old", phase)], True, 9999, "live") for phase in (None, "Pending", "Running", "Recovering")),
         ([run("old", "Suspended", {"suspend": True})], True, 9999, "stopped"),
         ([run("old", "Succeeded", keptCluster={})], True, 9999, "kept"),
-        ([run("old", "Failed"), run("heir", "Suspended", RESUMES)], True, 9999, "other/heir needs it"),
-        ([run("heir", "Running", RESUMES, checkpoints=[{"step": 2}])], True, 9999, None),
-        ([run("heir", "Failed", RESUMES)], True, 9999, None),
-        ([run("heir", "Running", {"model": {"name": f"{PATH}/model"}}, checkpoints=[{}])], True, 9999, "needs it"),
+        ([run("old", "Failed"), run("successor", "Suspended", RESUMES)], True, 9999, "other/successor needs it"),
+        ([run("successor", "Running", RESUMES, checkpoints=[{"step": 2}])], True, 9999, None),
+        ([run("successor", "Failed", RESUMES)], True, 9999, None),
+        ([run("successor", "Running", {"model": {"name": f"{PATH}/model"}}, checkpoints=[{}])], True, 9999, "needs it"),
     ],
 )
-def test_what_stays(runs, complete, idle, reason):
-    found = RunInventory(runs, complete).reason_to_keep(RunFolder(name="old-0123abcd", size=1, idle_seconds=idle))
-    assert reason in found if reason else found is None
+def test_what_stays(runs, has_all_namespaces, idle, reason):
+    actual = RunInventory(runs, has_all_namespaces).reason_to_keep(
+        RunFolder(name="old-0123abcd", size=1, idle_seconds=idle)
+    )
+    assert reason in actual if reason else actual is None
 
 
 @pytest.fixture
@@ -64,7 +66,9 @@ def test_only_what_is_confirmed_goes(cluster, nrl, monkeypatch):
     live = cluster.run("theirs", "Running", "other").path.name
     monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\ny\n"))
     code, out, err = nrl("prune")
-    assert (code, err.count("[y/N]"), left(cluster)) == (0, 2, ["done", "notes", "theirs"])
+    assert code == 0
+    assert err.count("[y/N]") == 2
+    assert left(cluster) == ["done", "notes", "theirs"]
     assert "gone-0123abcd     2.5 kB" in out
     assert "other/theirs" in out
     assert f"{live} stays: its run is live" in nrl("prune", live, "--yes")[2]
@@ -73,14 +77,15 @@ def test_only_what_is_confirmed_goes(cluster, nrl, monkeypatch):
     cluster.set(forbidden=["--all-namespaces"])
     monkeypatch.setattr("sys.stdin", io.StringIO(""))
     assert "a namespace that you cannot list" in nrl("prune")[1]
-    assert (left(cluster), cluster["pod"]) == (["done", "notes", "theirs"], [])
+    assert left(cluster) == ["done", "notes", "theirs"]
+    assert cluster["pod"] == []
 
 
 def test_a_run_that_comes_to_need_it_before_the_answer_saves_it(cluster, nrl):
     cluster.run("done")
-    heir = copy.deepcopy(cluster["rlrun"][0]) | {"status": {}}
-    heir["spec"]["resumeFrom"] = {"path": "/workspace/runs/gone-0123abcd"}
-    cluster.set(later=[{}, {}, {"runs": [heir]}])
+    successor = copy.deepcopy(cluster["rlrun"][0]) | {"status": {}}
+    successor["spec"]["resumeFrom"] = {"path": "/workspace/runs/gone-0123abcd"}
+    cluster.set(later=[{}, {}, {"runs": [successor]}])
     assert "needs it" in nrl("prune", "gone-0123abcd", "--yes")[2]
     assert "gone" in left(cluster)
 
@@ -90,7 +95,9 @@ def test_without_any_run_a_stopped_one_names_the_image(cluster, nrl):
     assert "give --claim NAME" in nrl("prune", "--claim=a", "--uri=s3://bucket")[2]
     assert nrl("prune", "--claim=old", "gone-0123abcd", "--yes")[0] == 0
     assert cluster["created"][0]["spec"]["suspend"]
-    assert (left(cluster), cluster["rlrun"], cluster["pod"]) == (["notes"], [], [])
+    assert left(cluster) == ["notes"]
+    assert cluster["rlrun"] == []
+    assert cluster["pod"] == []
 
 
 def test_another_claim_is_not_reached_through_a_head_that_lacks_it(cluster, nrl):

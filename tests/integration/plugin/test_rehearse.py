@@ -22,7 +22,7 @@ def rehearse(project, folder, *settings, family="qwen3_moe"):
         folder / "run.yaml", tiny_run(training=training, cluster=cluster, rollout={"maxStaleness": 1})
     )
     before = set(folder.iterdir())
-    command = [PLUGIN, "rehearse", "-f", file, *(f"--set={each}" for each in settings)]
+    command = [PLUGIN, "rehearse", "-f", file, *(f"--set={setting}" for setting in settings)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert {path.name for path in set(folder.iterdir()) - before} <= {"__pycache__"}
     return result
@@ -44,7 +44,8 @@ def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, family,
 @pytest.mark.slow
 def test_an_auxiliary_model_is_not_fetched(project, tmp_path):
     judged = (
-        *('rewards=[{name: judge, prompt: "{reply}"}]', "cluster.auxiliary={gpus: 4}"),
+        'rewards=[{name: judge, prompt: "{reply}"}]',
+        "cluster.auxiliary={gpus: 4}",
         "auxiliaryModels=[{name: teacher, model: ./absent, tensorParallel: 4, engineArgs: {quantization: fp8}}]",
     )
     result = rehearse(project, tmp_path, *judged)

@@ -16,19 +16,19 @@ from tests.support.plugin.stored_runs import StandIn
 @pytest.mark.parametrize(
     "text",
     [
-        *(
-            "git clone https://me:hunter2@example.com/x",
-            "https://hunter2@example.com",
-            "redis://:hunter2/+@example.com",
-        ),
-        *(
-            "WANDB_API_KEY=hunter2",
-            "{'password': 'a hunter2'}",
-            '{\\"apiKey\\": \\"a hunter2\\"}',
-            "token=\x1b[1mhunter2",
-        ),
-        *("run --hf-token hunter2", "['--api-key', 'hunter2']", "run --key hunter2", "Authorization: Basic hunter2"),
-        *("Bearer hunter2hunter2", "https://example.com/?a=1&X-Amz-Signature=hunter2"),
+        "git clone https://me:hunter2@example.com/x",
+        "https://hunter2@example.com",
+        "redis://:hunter2/+@example.com",
+        "WANDB_API_KEY=hunter2",
+        "{'password': 'a hunter2'}",
+        '{\\"apiKey\\": \\"a hunter2\\"}',
+        "token=\x1b[1mhunter2",
+        "run --hf-token hunter2",
+        "['--api-key', 'hunter2']",
+        "run --key hunter2",
+        "Authorization: Basic hunter2",
+        "Bearer hunter2hunter2",
+        "https://example.com/?a=1&X-Amz-Signature=hunter2",
         *(f"{prefix}hunter2{'a' * 30}" for prefix in ("hf_", "ghp_", "sk-proj-", "eyJabcdefghij.abcdefghij.")),
         "-----BEGIN RSA PRIVATE" + " KEY-----\n(Rank pid=1) hunter2\n-----END RSA PRIVATE KEY-----",
     ],
@@ -71,15 +71,27 @@ def test_a_report_has_every_part_and_no_secret(tmp_path, monkeypatch, nrl):
     with zipfile.ZipFile("demo-report.zip") as archive:
         files = {name: archive.read(name).decode() for name in archive.namelist()}
     assert set(files) == {
-        *("rlrun.yaml", "versions.yaml", "pods.yaml", "pods/demo-head-x.log", "events.yaml"),
-        *("logs/attempt-1.log", "metrics.jsonl", "run.yaml", "gaps.txt"),
+        "rlrun.yaml",
+        "versions.yaml",
+        "pods.yaml",
+        "pods/demo-head-x.log",
+        "events.yaml",
+        "logs/attempt-1.log",
+        "metrics.jsonl",
+        "run.yaml",
+        "gaps.txt",
     }
     assert [name for name, text in files.items() if "hunter2" in text] == []
     assert yaml.safe_load(files["rlrun.yaml"])["spec"]["entrypoint"] == [
-        *("train", "--password", "[redacted]", "+logger.wandb.api_key=[redacted]", "--steps", "3")
+        "train",
+        "--password",
+        "[redacted]",
+        "+logger.wandb.api_key=[redacted]",
+        "--steps",
+        "3",
     ]
     assert files["logs/attempt-1.log"] == 'it is [redacted] or "[redacted]"\nthe end\n'
-    assert [each["metadata"]["name"] for each in yaml.safe_load(files["events.yaml"])["items"]] == [
+    assert [event["metadata"]["name"] for event in yaml.safe_load(files["events.yaml"])["items"]] == [
         "demo-trainer-worker-abcde"
     ]
     assert not any("secret" in call.lower() for call in cluster["calls"])

@@ -41,7 +41,9 @@ def test_a_download_outlasts_a_lost_pod_a_cut_and_a_flipped_bit(cluster, nrl):
     cluster.set(faults=["lose the pod", "cut", "garble"])
     assert nrl("download", "demo")[:2] == (0, "demo-model\n")
     assert contents("demo-model") == MODEL
-    assert (len(cluster["created"]), cluster["pod"], cluster["faults"]) == (2, [], [])
+    assert len(cluster["created"]) == 2
+    assert cluster["pod"] == []
+    assert cluster["faults"] == []
     assert cluster["sent"] < 4.7 * 10**7  # It went on where it was.
     assert "demo-model exists" in nrl("download", "demo")[2]
     assert contents("demo-model") == MODEL
@@ -54,7 +56,8 @@ def test_a_download_that_fails_leaves_nothing(cluster, nrl, monkeypatch):
     assert nrl("download", "demo") == (1, "", "error: the data was damaged on its way\n")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5))
     assert "needs 6 B, and its disk has 5 B free" in nrl("download", "demo")[2]
-    assert (list(cluster.out.iterdir()), cluster["pod"]) == ([], [])
+    assert list(cluster.out.iterdir()) == []
+    assert cluster["pod"] == []
 
 
 def test_a_silent_connection_is_given_up(monkeypatch):
@@ -65,8 +68,8 @@ def test_a_silent_connection_is_given_up(monkeypatch):
 
 def test_a_file_that_appears_meanwhile_stays(tmp_path):
     def race():
-        with atomic_write.atomic_path(tmp_path / "target") as draft:
-            draft.write_text("ours")
+        with atomic_write.atomic_path(tmp_path / "target") as temporary:
+            temporary.write_text("ours")
             (tmp_path / "target").write_text("theirs")
 
     with pytest.raises(UserError, match="has appeared"):
@@ -122,8 +125,8 @@ def test_the_checkpoint_that_is_being_downloaded_outlasts_the_runs_pruning(clust
 
 
 def test_a_programs_checkpoint_is_copied_as_it_is(cluster, nrl):
-    said = [{"step": 5, "path": "/workspace/own/5"}, {"step": 3, "path": "/workspace/../etc"}]
-    cluster.run(spec=PROGRAM, checkpoints=said)
+    reported = [{"step": 5, "path": "/workspace/own/5"}, {"step": 3, "path": "/workspace/../etc"}]
+    cluster.run(spec=PROGRAM, checkpoints=reported)
     fs.replace(Path(cluster.root, "own/5/policy/weights"), b"numbers")
     assert nrl("checkpoints", "demo")[1].splitlines()[1].split() == ["5", "-", "-", "-", "reported", "/workspace/own/5"]
     assert nrl("download", "demo", "--checkpoint", "latest")[1] == "demo-step-5\n"
@@ -139,8 +142,17 @@ def test_samples_are_shown_as_text(cluster, nrl):
     directory.write_samples(10, [row | {"completion": "2"}, row | {"completion": "\x1b]0;x\x07\rPrompt", "reward": 0}])
     (directory.path / "samples/step-11.jsonl").write_text('{"half')
     assert nrl("samples", "demo")[1].splitlines() == [
-        *("Step 10", "", "Prompt", "  │ user: 1+1?", "Answer", "  │ 2", "Completion, reward 1", "  │ 2"),
-        *("Completion, reward 0", "  │ \\x1b]0;x\\x07", "  │ Prompt"),
+        "Step 10",
+        "",
+        "Prompt",
+        "  │ user: 1+1?",
+        "Answer",
+        "  │ 2",
+        "Completion, reward 1",
+        "  │ 2",
+        "Completion, reward 0",
+        "  │ \\x1b]0;x\\x07",
+        "  │ Prompt",
     ]
     assert json.loads(nrl("samples", "demo", "--step=9", "-o", "json")[1])[0]["prompt"] == "old"
     assert "no samples of step 3; choose a --step from 9" in nrl("samples", "demo", "--step=3")[2]
@@ -190,10 +202,11 @@ def test_every_verb_reads_each_kind_of_storage(store, request, tmp_path, monkeyp
     directory.write_evaluations([{"step": 0}])
     assert "has no traces" in nrl("download", "demo", "--traces")[2]
     fs.replace(directory.traces(2) / "rank-0.json.gz", b"trace")
-    for what in ([], ["--logs"], ["--metrics"], ["--evaluations"], ["--traces"]):
-        assert nrl("download", "demo", *what)[::2] == (0, "")
+    for flags in ([], ["--logs"], ["--metrics"], ["--evaluations"], ["--traces"]):
+        assert nrl("download", "demo", *flags)[::2] == (0, "")
     assert contents("demo-traces") == {"step-2/rank-0.json.gz": b"trace"}
-    assert (contents("demo-model"), contents("demo-logs")) == (MODEL, logs)
+    assert contents("demo-model") == MODEL
+    assert contents("demo-logs") == logs
     assert Path("demo-metrics.jsonl").read_text() == '{"step": 1}\n'
     assert Path("demo-evaluations.jsonl").read_text() == '{"step": 0}\n'
     assert "0.5      best   whole" in nrl("checkpoints", "demo")[1]

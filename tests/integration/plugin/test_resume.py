@@ -27,23 +27,23 @@ def folder(project, tmp_path_factory):
     return shutil.copytree(project, tmp_path_factory.mktemp("resume") / "project")
 
 
-def noisy(orders):
+def with_saboteur(orders):
     variables = json.dumps([{"name": "ORDERS", "value": str(orders.folder)}])
     return "rewards[0].name=saboteur:reward", f"env={variables}"
 
 
 @pytest.fixture(scope="module")
-def calm(folder):
+def unsabotaged(folder):
     orders = Orders(folder / "no orders")
     orders.hurry()
-    return noisy(orders)
+    return with_saboteur(orders)
 
 
 @pytest.fixture(scope="module")
-def undisturbed(folder, calm, tmp_path_factory):
+def undisturbed(folder, unsabotaged, tmp_path_factory):
     @cache
     def train(setup):
-        launch(folder, output := tmp_path_factory.mktemp(setup), *calm, *SETUPS[setup])
+        launch(folder, output := tmp_path_factory.mktemp(setup), *unsabotaged, *SETUPS[setup])
         return RunDirectory(output)
 
     return train
@@ -56,7 +56,7 @@ def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
     directory = RunDirectory(tmp_path / "run")
     orders = Orders(tmp_path / "orders")
     chance = random.Random(setup)
-    settings = (*noisy(orders), *SETUPS[setup], "checkpoints.everySteps=1")
+    settings = (*with_saboteur(orders), *SETUPS[setup], "checkpoints.everySteps=1")
     for step in (3, 7):
         process = start(folder, directory.path, *settings)
         until(f"step {step}", lambda step=step: len(directory.metrics()) >= step, 300, every=0.005)
@@ -72,58 +72,61 @@ def test_killed_at_random_moments(folder, undisturbed, tmp_path, setup):
 def test_the_best_checkpoint_stays_beside_the_newest(undisturbed):
     directory = undisturbed("fsdp")
     worst = min((row for row in directory.metrics() if row["step"] % 2 == 0), key=lambda row: row["reward"])
-    assert [each.step for each in directory.checkpoints.complete()] == [12, 10, 8, worst["step"]]
+    assert [checkpoint.step for checkpoint in directory.checkpoints.complete()] == [12, 10, 8, worst["step"]]
 
 
 @pytest.mark.slow
-def test_damaged_checkpoints_are_passed_over(folder, calm, undisturbed, tmp_path):
-    whole = undisturbed("fsdp")
-    directory = RunDirectory(shutil.copytree(whole.path, tmp_path / "run"))
+def test_damaged_checkpoints_are_passed_over(folder, unsabotaged, undisturbed, tmp_path):
+    baseline = undisturbed("fsdp")
+    directory = RunDirectory(shutil.copytree(baseline.path, tmp_path / "run"))
     shutil.rmtree(directory.model)
     flip_a_bit(directory.checkpoints.folder(12))
     (directory.checkpoints.folder(10) / ".metadata").unlink()
-    log = launch(folder, directory.path, *calm, *ONE_RANK)
+    log = launch(folder, directory.path, *unsabotaged, *ONE_RANK)
     assert (
         "step 12 (__0_0.distcp does not match its checksum), step 10 (.metadata is missing), and went back to step 8"
         in log
     )
-    assert outcome(directory) == outcome(whole)
-    assert [each.step for each in directory.checkpoints.complete()][:3] == [12, 10, 8]
+    assert outcome(directory) == outcome(baseline)
+    assert [checkpoint.step for checkpoint in directory.checkpoints.complete()][:3] == [12, 10, 8]
 
 
 @pytest.mark.slow
-def test_another_run_goes_on_with_the_full_state(folder, calm, undisturbed, tmp_path):
-    whole = undisturbed("fsdp")
+def test_another_run_goes_on_with_the_full_state(folder, unsabotaged, undisturbed, tmp_path):
+    baseline = undisturbed("fsdp")
     directory = RunDirectory(tmp_path)
-    source = whole.checkpoints.folder(8)
+    source = baseline.checkpoints.folder(8)
     by_time = ("checkpoints={everySteps: 99, everyMinutes: 0.00001, keep: 9, background: false}",)
-    launch(folder, tmp_path, *calm, *by_time, "metadata.name=heir", f"resumeFrom.path={source}")
-    assert outcome(directory) == outcome(whole)
-    assert [each.step for each in directory.checkpoints.complete()] == [12, 11, 10, 9, 8]
+    launch(folder, tmp_path, *unsabotaged, *by_time, "metadata.name=heir", f"resumeFrom.path={source}")
+    assert outcome(directory) == outcome(baseline)
+    assert [checkpoint.step for checkpoint in directory.checkpoints.complete()] == [12, 11, 10, 9, 8]
     assert directory.record().history[0].source == str(source)
 
 
 @pytest.mark.slow
-def test_another_run_begins_with_the_weights_alone(folder, calm, undisturbed, tmp_path):
-    whole = undisturbed("fsdp")
+def test_another_run_begins_with_the_weights_alone(folder, unsabotaged, undisturbed, tmp_path):
+    baseline = undisturbed("fsdp")
     directory = RunDirectory(tmp_path / "run")
-    heir = (*calm, "data.systemPrompt=hi")
-    source = [f"--from={whole.path}"]
-    assert "set spec.resumeFrom.state: weights" in launch(folder, directory.path, *heir, flags=source, code=1)
+    other_prompt = (*unsabotaged, "data.systemPrompt=hi")
+    source = [f"--from={baseline.path}"]
+    assert "set spec.resumeFrom.state: weights" in launch(folder, directory.path, *other_prompt, flags=source, code=1)
     changes = ("resumeFrom.state=weights", "training.steps=2", "training.learningRate=0")
-    log = launch(folder, directory.path, *heir, *changes, flags=source)
+    log = launch(folder, directory.path, *other_prompt, *changes, flags=source)
     assert "Changed from tiny: spec.training.learningRate: 0.003 -> 0" in log
     assert directory.record().history[0].changes["spec.data.systemPrompt"] == (None, "hi")
     rows, weights = outcome(directory)
-    assert ([row[0] for row in rows], weights) == ([1, 2], outcome(whole)[1])
+    assert [row[0] for row in rows] == [1, 2]
+    assert weights == outcome(baseline)[1]
 
 
 @pytest.mark.slow
-def test_a_source_that_is_missing_damaged_or_of_another_model_is_refused(folder, calm, undisturbed, tmp_path):
+def test_a_source_that_is_missing_damaged_or_of_another_model_is_refused(folder, unsabotaged, undisturbed, tmp_path):
     source = RunDirectory(shutil.copytree(undisturbed("fsdp").path, tmp_path / "source")).checkpoints
 
     def refusal(step, *settings):
-        return launch(folder, tmp_path / "run", *calm, f"resumeFrom.path={source.folder(step)}", *settings, code=1)
+        return launch(
+            folder, tmp_path / "run", *unsabotaged, f"resumeFrom.path={source.folder(step)}", *settings, code=1
+        )
 
     assert "that run has the steps 12, 10, 8" in refusal(9)
     flip_a_bit(source.folder(10))

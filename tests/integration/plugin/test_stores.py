@@ -38,7 +38,7 @@ def trainer(project, orders, directory, attempt, **changes):
         "storage": None,
     }
     with tempfile.TemporaryDirectory(prefix="nrl-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        assignment = TrainingJobConfig(
+        job_config = TrainingJobConfig(
             name="tiny",
             attempt=attempt,
             spec=tiny_run(folder=project, **settings | changes)["spec"],
@@ -47,7 +47,7 @@ def trainer(project, orders, directory, attempt, **changes):
             door=scratch,
             local=True,
         )
-        Path(scratch, "assignment.json").write_text(assignment.dumps())
+        Path(scratch, "assignment.json").write_text(job_config.dumps())
         environment = TRAINER_ENVIRONMENT | dict(os.environ) | {"ORDERS": str(orders.folder), "HF_HUB_OFFLINE": "1"}
         environment["PYTHONPATH"] = os.pathsep.join([str(project), *filter(None, [os.environ.get("PYTHONPATH")])])
         command = [sys.executable, *TRAINER_COMMAND, f"{scratch}/assignment.json"]

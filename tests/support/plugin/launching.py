@@ -10,7 +10,16 @@ STEPS = 12
 
 def start(folder, output, *settings, flags=()):
     file = write_manifest(folder / "run.yaml", tiny_run(training={"steps": STEPS}, storage=None))
-    command = [PLUGIN, "launch", "-f", file, "--local", "--output", output, *(f"--set={each}" for each in settings)]
+    command = [
+        PLUGIN,
+        "launch",
+        "-f",
+        file,
+        "--local",
+        "--output",
+        output,
+        *(f"--set={setting}" for setting in settings),
+    ]
     command += flags
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     return subprocess.Popen(

@@ -1,6 +1,6 @@
 """A stand-in for kubectl, whose pods are folders of this machine. `exec` runs here, and `port-forward` on loopback.
 
-$CLUSTER holds run.json, and a door folder for each pod. The run's pauses are the markers in those.
+$CLUSTER holds run.json, and a preStop folder for each pod. The run's pauses are the markers in those.
 """
 
 import json
@@ -19,8 +19,8 @@ ADDRESSES = {"head": None, "trainer-a": "10.0.0.1", "trainer-b": "10.0.0.2"}
 
 def get_run():
     run = json.loads((CLUSTER / "run.json").read_text())
-    found = [pause | {"address": ip} for pod, ip in ADDRESSES.items() for pause in markers.pauses(CLUSTER / pod)]
-    run["status"].setdefault("paused", found)
+    pauses = [pause | {"address": ip} for pod, ip in ADDRESSES.items() for pause in markers.pauses(CLUSTER / pod)]
+    run["status"].setdefault("paused", pauses)
     return run
 
 
@@ -39,12 +39,12 @@ def get_pods(selector):
 def execute(arguments):
     options = arguments[: arguments.index("--")]
     command = arguments[arguments.index("--") + 1 :]
-    (pod,) = (each for each in options if not each.startswith("-"))
+    (pod,) = (option for option in options if not option.startswith("-"))
     if "--container=ray" not in options or not (CLUSTER / pod).exists():
         sys.exit("error: container not found")
     if "--stdin" not in options:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    command = [{"/nrl/door": str(CLUSTER / pod), "python": sys.executable}.get(each, each) for each in command]
+    command = [{"/nrl/door": str(CLUSTER / pod), "python": sys.executable}.get(word, word) for word in command]
     os.execvpe(command[0], command, os.environ | {"POD": pod, "RAY_AUTH_TOKEN": "the-token"})
 
 

@@ -10,14 +10,14 @@ HOME = Path(os.environ["STAND_IN_HOME"])
 READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 state = json.loads((HOME / "state.json").read_text())
 arguments = sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None]
-flags = dict(each.partition("=")[::2] for each in arguments if each.startswith("-"))
-verb, *words = (each for each in arguments if not each.startswith("-"))
+flags = dict(argument.partition("=")[::2] for argument in arguments if argument.startswith("-"))
+verb, *words = (argument for argument in arguments if not argument.startswith("-"))
 
 
 def save():
-    draft = HOME / f"state-{os.getpid()}.draft"  # A test may read the file at any moment.
-    draft.write_text(json.dumps(state))
-    draft.replace(HOME / "state.json")
+    temporary = HOME / f"state-{os.getpid()}.tmp"  # A test may read the file at any moment.
+    temporary.write_text(json.dumps(state))
+    temporary.replace(HOME / "state.json")
 
 
 def of_kind(word):
@@ -25,13 +25,13 @@ def of_kind(word):
 
 
 def selected(item):
-    labels = (each.split("=") for each in flags.get("--selector", "").split(",") if each)
+    labels = (label.split("=") for label in flags.get("--selector", "").split(",") if label)
     visible = item["metadata"]["namespace"] == "default" or flags.get("--all-namespaces", "False") != "False"
     return visible and all(item["metadata"].get("labels", {}).get(key) == value for key, value in labels)
 
 
 def get(kind, name=None):
-    if kind.startswith("rlruns") and state["later"]:  # One change for each look.
+    if kind.startswith("rlruns") and state["later"]:  # One change for each poll.
         change = state["later"].pop(0)
         state["rlrun"] = change.get("runs", state["rlrun"])
         for path, text in change.get("append", {}).items():
@@ -63,12 +63,12 @@ def execute(name):
     if not (pod := next((pod for pod in state["pod"] if pod["metadata"]["name"] == name), None)):
         sys.exit(f'Error from server (NotFound): pods "{name}" not found')
     command = sys.argv[sys.argv.index("--") + 1 :]
-    command = [f"{HOME}{each}" if each.startswith("/workspace") else each for each in command]
+    command = [f"{HOME}{word}" if word.startswith("/workspace") else word for word in command]
     if {"write", "remove"} & set(command) and '"readOnly": true' in json.dumps(pod):
         sys.exit("Read-only file system\ncommand terminated with exit code 3")
     command[0] = sys.executable if command[0] == "python" else command[0]
-    given = sys.stdin.buffer.read() if "--stdin" in flags else b""
-    result = subprocess.run(command, input=given, stdout=subprocess.PIPE, check=False)
+    stdin = sys.stdin.buffer.read() if "--stdin" in flags else b""
+    result = subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=False)
     data = bytearray(result.stdout)
     fault = state["faults"].pop(0) if "send" in command and state["faults"] else None
     state["sent"] += len(data)
@@ -86,7 +86,7 @@ def execute(name):
 
 state["calls"].append(" ".join(sys.argv[1:]))
 save()
-if any(each in state["calls"][-1] for each in state["forbidden"]):
+if any(text in state["calls"][-1] for text in state["forbidden"]):
     sys.exit("Error from server (Forbidden): that is forbidden")
 elif verb in ("version", "logs"):
     print(state.get(verb, "{}"))

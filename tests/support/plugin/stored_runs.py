@@ -23,6 +23,8 @@ def attempt(number, outcome="Failed"):
 
 
 class StandIn:
+    """A fake cluster in `folder`, whose kubectl comes first on the PATH. Its runs are stored there, or at `uri`."""
+
     def __init__(self, folder, monkeypatch, uri=None):
         self._file = folder / "state.json"
         self.out = folder / "out"
@@ -49,7 +51,7 @@ class StandIn:
         self._file.write_text(json.dumps(json.loads(self._file.read_text()) | changes))
 
     def run(self, name="demo", phase="Succeeded", namespace="default", spec=None, **status):
-        """Adds one, and gives its directory."""
+        """Adds a run, and returns its directory."""
         uid = hashlib.sha256(name.encode()).hexdigest()
         place = {"storage": {"claimName": None, "uri": self.root}} if "://" in self.root else {}
         run = manifest(name, **place | (spec or {}))
@@ -58,10 +60,12 @@ class StandIn:
         base = {"observedGeneration": 1, "reader": {"image": "operator"}, "attempts": [attempt(1)]}
         run["status"] = base | {"phase": phase, "runDirectory": directory} | status
         self.set(rlrun=[*self["rlrun"], run])
-        found = RunDirectory(directory)
-        found.write_record(RunRecord(format_version=1, name=name, uid=uid, spec={}, versions={}, fingerprints={}))
-        found.take_over(1)
-        return found
+        run_directory = RunDirectory(directory)
+        run_directory.write_record(
+            RunRecord(format_version=1, name=name, uid=uid, spec={}, versions={}, fingerprints={})
+        )
+        run_directory.take_over(1)
+        return run_directory
 
     def head(self, uid, **fields):
         labels = {"nrl.dev/uid": uid, "nrl.dev/role": "head"}
@@ -71,12 +75,12 @@ class StandIn:
 
 
 def write_checkpoint(directory, step, files, reward=0.0):
-    draft = directory.checkpoints.begin(step, 1)
+    temporary = directory.checkpoints.begin(step, 1)
     for name, data in files.items():
-        fs.replace(draft / name, data)
+        fs.replace(temporary / name, data)
     listed = {name: StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest()) for name, data in files.items()}
     directory.checkpoints.commit(
-        draft, CheckpointManifest(step=step, cursor=0, metrics={"reward": reward}, files=listed)
+        temporary, CheckpointManifest(step=step, cursor=0, metrics={"reward": reward}, files=listed)
     )
 
 

@@ -26,7 +26,7 @@ def real_kubectl():
 
 
 @pytest.fixture
-def world(real_kubectl, tmp_path, monkeypatch):
+def world(tmp_path, monkeypatch):
     world = World(tmp_path, monkeypatch)
     world.change(objects={RESOURCE: list(map(named, RUNS))})
     return world
@@ -34,7 +34,10 @@ def world(real_kubectl, tmp_path, monkeypatch):
 
 @pytest.fixture
 def tab(real_kubectl, world, tmp_path):
-    """With the programs that pyproject.toml declares, as an installer would write them."""
+    """With the programs that pyproject.toml declares, as an installer would write them.
+
+    `real_kubectl` comes before `world`, which puts its stand-in first on the PATH.
+    """
     for name, target in tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["scripts"].items():
         (tmp_path / name).write_text(
             "#!{}\nfrom {} import {} as main\nmain()".format(sys.executable, *target.split(":"))
@@ -48,6 +51,7 @@ def tab(real_kubectl, world, tmp_path):
     return press
 
 
+@pytest.mark.integration
 def test_through_kubectl(tab, world):
     assert tab("") == ([command.name for command in app.registered_commands], ":4")
     assert tab("stop --no") == (["--no-wait"], ":4")
@@ -81,11 +85,14 @@ def test_through_kubectl(tab, world):
 )
 def test_choices(world, line, choices):
     answer = complete(line.split(" "))
-    assert (list(answer.choices), answer.directive) == (choices, CobraDirective.NO_FILES)
+    assert list(answer.choices) == choices
+    assert answer.directive == CobraDirective.NO_FILES
 
 
 def test_every_verb_that_takes_a_run_completes_its_name(world):
-    verbs = [each.name for each in app.registered_commands if options.Run in each.callback.__annotations__.values()]
+    verbs = [
+        command.name for command in app.registered_commands if options.Run in command.callback.__annotations__.values()
+    ]
     assert {"status", "stop"} <= set(verbs)
     assert {verb: list(complete([verb, ""]).choices) for verb in verbs} == dict.fromkeys(verbs, RUNS)
 

@@ -48,11 +48,12 @@ def test_render_says_when_it_lacks_the_profile_and_shows_services(nrl, tmp_path)
     file = write_manifest(tmp_path / "run.yaml", manifest(profile="h100", services=[SANDBOX]))
     _, out, err = nrl("render", "-f", file)
     assert "give its file with --profile" in err
-    kinds = [each["kind"] for each in yaml.safe_load_all(out)]
+    kinds = [document["kind"] for document in yaml.safe_load_all(out)]
     assert kinds == ["Secret", "NetworkPolicy", "NetworkPolicy", "RayCluster", "Service", "Pod", "Pod"]
     assert "kind: must be RLProfile; got RLRun" in nrl("render", "-f", file, "--profile", file)[2]
 
 
+@pytest.mark.integration
 def test_doctor_checks_what_the_profile_brings(doctor, world):
     site = {"storage": {"claimName": "gone"}, "caBundle": {"configMap": "settings"}, "podSecurity": "privileged"}
     strict = named("research", metadata={"labels": {"pod-security.kubernetes.io/enforce": "restricted"}})
@@ -62,6 +63,7 @@ def test_doctor_checks_what_the_profile_brings(doctor, world):
     holds(doctor(storage=None)["problem"], *expected)
 
 
+@pytest.mark.integration
 def test_doctor_on_a_profile_queue_or_device_that_is_not_there(doctor, world):
     world.change(objects={RESOURCE: [profile("h100")]})
     holds(doctor(profile="h10")["problem"], "no RLProfile h10; did you mean h100?")
@@ -76,7 +78,8 @@ def test_launch_takes_the_storage_of_the_profile(nrl, world, run_file):
     assert "spec.storage.claimName" in nrl("launch", "-f", run_file)[2]
     world.change(objects={RESOURCE: [profile("default", storage={"claimName": "shared"}, queue="team")]})
     spec = json.loads(nrl("launch", "-f", run_file, "-o", "json")[1])["spec"]
-    assert (spec["storage"], spec.get("queue")) == ({"claimName": "shared"}, None)
+    assert spec["storage"] == {"claimName": "shared"}
+    assert spec.get("queue") is None
     assert "there is no RLProfile other" in nrl("launch", "-f", run_file, "--set", "profile=other")[2]
 
 
@@ -101,6 +104,7 @@ def test_the_sample_policy_covers_the_run_directories_of_one_namespace(nrl, run_
         assert (f"s3://{allowed.removesuffix('*')}runs/" in rendered) == covered
 
 
+@pytest.mark.integration
 def test_doctor_names_the_field_for_openshift(doctor, world):
     refusal = (
         "unable to validate against any security context constraint: .containers[0].runAsUser: Invalid value: 1000"

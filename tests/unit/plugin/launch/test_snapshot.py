@@ -1,4 +1,4 @@
-"""What `launch` freezes, and how the trainer gets it back."""
+"""What `launch` puts in a snapshot, and how the trainer gets it back."""
 
 import hashlib
 import io
@@ -34,11 +34,11 @@ def snapshot(home, rows="org/data", reward="graders:score", **changes):
     return create_archive(load(str(file)), home.parent / "archive")
 
 
-def thaw(made):
-    folder = made.file.with_name("thawed")
+def unpack(archive):
+    folder = archive.file.with_name("unpacked")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    unpack_snapshot(made.file, made.digest, folder)
+    unpack_snapshot(archive.file, archive.digest, folder)
     return CodeFolder(folder)
 
 
@@ -58,21 +58,22 @@ def test_data_comes_from_wherever_it_is(home, path):
     )
     (home / "link.jsonl").symlink_to("../rows.jsonl")
     path = path.format(home.parent)
-    assert thaw(snapshot(home, path)).copies[path].read_text() == "rows"
-    assert thaw(snapshot(home, path, "math")).project(None) is None
+    assert unpack(snapshot(home, path)).copies[path].read_text() == "rows"
+    assert unpack(snapshot(home, path, "math")).project(None) is None
 
 
 def test_a_data_set_is_taken_as_a_folder(home):
     fill(home.parent / "set", {"README.md": "", "main/train.parquet": "", ".git/HEAD": ""})
-    data = thaw(snapshot(home, "../set/")).copies["../set/"]
-    assert (data.name, listing(data)) == ("set", {"README.md", "main/train.parquet"})
+    data = unpack(snapshot(home, "../set/")).copies["../set/"]
+    assert data.name == "set"
+    assert listing(data) == {"README.md", "main/train.parquet"}
 
 
 def test_a_program_takes_its_folder_unless_its_code_is_elsewhere(home):
-    assert "graders.py" in listing(thaw(snapshot(home, **PROGRAM)).project(None))
+    assert "graders.py" in listing(unpack(snapshot(home, **PROGRAM)).project(None))
     assert snapshot(home, **PROGRAM, code={"path": "/opt/app"}) is None
     fill(home, {"rows.jsonl": "rows"})
-    folder = thaw(snapshot(home, "rows.jsonl", code={"git": {"url": "https://a/b"}}))
+    folder = unpack(snapshot(home, "rows.jsonl", code={"git": {"url": "https://a/b"}}))
     assert listing(folder.path) == {"data/copies.json", "data/project/rows.jsonl"}
 
 
@@ -81,7 +82,7 @@ def test_a_fork_is_found_however_it_is_laid_out(home, inside, named):
     files = {f"{inside}/__init__.py": "mine", f"{inside}/.env": "", f"{inside}/a.o": "", ".gitignore": "*.o"}
     fill(home.parent / "fork", files | {".git/HEAD": ""})
     libraries = ["/tmp/no/such/folder", f"../{named}"]
-    folder = thaw(snapshot(home, reward="math", code={"libraries": libraries}))
+    folder = unpack(snapshot(home, reward="math", code={"libraries": libraries}))
     with pytest.raises(UserError, match="there is no folder /tmp/no/such/folder"):
         folder.import_paths(libraries)
     _, root = folder.import_paths([str(home), libraries[1]])
@@ -114,9 +115,10 @@ def test_what_is_left_out_and_what_is_said(home, capsys):
     for name, target in {"inside": home / "pkg/a.py", "outside": "../private", "to-key": "x.key"}.items():
         (home / name).symlink_to(target)
     os.mkfifo(home / "pipe")
-    project = thaw(snapshot(home)).project(None)
+    project = unpack(snapshot(home)).project(None)
     assert listing(project) == {*kept, "graders.py", "run.yaml", "inside", "to-key"}
-    assert ((project / "inside").resolve(), (project / "to-key").exists()) == (project / "pkg/a.py", False)
+    assert (project / "inside").resolve() == project / "pkg/a.py"
+    assert (project / "to-key").exists() is False
     assert {line.split()[3].rstrip(",") for line in capsys.readouterr().err.splitlines()} == {*secret, "outside"}
 
 
@@ -165,7 +167,7 @@ def test_an_archive_cannot_reach_out_of_its_folder(tmp_path, name, link):
 
 
 def test_an_archive_that_has_changed_is_refused(home):
-    made = snapshot(home)
-    made.file.write_bytes(made.file.read_bytes() + b"\0")
+    archive = snapshot(home)
+    archive.file.write_bytes(archive.file.read_bytes() + b"\0")
     with pytest.raises(UserError, match="has changed since the launch"):
-        thaw(made)
+        unpack(archive)

@@ -104,7 +104,7 @@ def test_a_null_in_a_pod_template_is_left_for_the_operator_if_the_base_has_nothi
 
 def _items(**fields):
     item = st.fixed_dictionaries({"name": st.sampled_from(["ray", "reporter"])}, optional=fields)
-    return st.lists(item, max_size=2, unique_by=lambda each: each["name"])
+    return st.lists(item, max_size=2, unique_by=lambda entry: entry["name"])
 
 
 WORDS = st.sampled_from("abc")
@@ -132,11 +132,11 @@ def test_each_error_names_the_file_and_the_line_of_its_value():
         "  training:\n    steps: 0\n    seed: -1\n"
         "  env:\n  - {name: A, value: 1}\n  - {name: B, value: 2}\n"
     )
-    found = problems(
+    errors = problems(
         f"{EXTENDS}spec:\n  model: null\n  rewards: [{{weight: 2}}]\n  training: {{seed: 1, batchSize: 0}}\n"
         "  env:\n  - {name: C, value: 3}\n  - {name: A, value: a}\n"
     )
-    assert [problem.split(": ")[:2] for problem in found] == [
+    assert [problem.split(": ")[:2] for problem in errors] == [
         ["mine/run.yaml:1", "metadata"],
         ["mine/run.yaml:3", "spec.model"],
         ["mine/run.yaml:4", "spec.rewards[0].name"],
@@ -227,7 +227,8 @@ def test_paths_in_a_base_start_at_its_folder(written, meant):
 def test_paths_in_the_launched_manifest_and_in_flags_stay():
     Path("team/tiny").mkdir()
     spec = extended({}, {"model": {"name": "tiny"}}, "data.train.path=tiny")
-    assert (spec["model"]["name"], spec["data"]["train"]["path"]) == ("tiny", "tiny")
+    assert spec["model"]["name"] == "tiny"
+    assert spec["data"]["train"]["path"] == "tiny"
 
 
 def test_a_path_that_may_be_in_the_repository_stays():

@@ -58,11 +58,9 @@ def only_error(result):
 
 def test_defaults_are_filled_in(validated):
     spec = validated()["spec"]
-    assert (spec["algorithm"]["name"], spec["algorithm"]["groupSize"], spec["training"]["learningRate"]) == (
-        "grpo",
-        8,
-        2e-6,
-    )
+    assert spec["algorithm"]["name"] == "grpo"
+    assert spec["algorithm"]["groupSize"] == 8
+    assert spec["training"]["learningRate"] == 2e-6
 
 
 @pytest.mark.parametrize(
@@ -122,7 +120,11 @@ def test_a_name_that_kuberay_would_refuse(nrl, file, name):
         ("- a", "must be a mapping"),
         ("a: &a [*a]", "levels"),
         ("[" * 5000, "levels"),
-        ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), "values"),
+        (
+            "a0: &a0 [1, 1]\n"
+            + "".join(f"a{level + 1}: &a{level + 1} [*a{level}, *a{level}]\n" for level in range(30)),
+            "values",
+        ),
         ("#" * 2**21, "larger than 1 MiB"),
     ],
     ids=lambda value: value[-25:],
@@ -146,8 +148,11 @@ def test_set_follows_the_type_of_the_field(validated):
     settings = ["training.steps=7", "spec.model.revision=1e5", "data.systemPrompt=Say: a=b", "rewards[1].name=a:b"]
     settings += ["training.learningRate=null", r"cluster.trainer.nodeSelector.example\.com/pool=1"]
     spec = validated(*(f"--set={setting}" for setting in settings))["spec"]
-    assert (spec["training"]["steps"], spec["training"]["learningRate"], spec["model"]["revision"]) == (7, 1e-6, "1e5")
-    assert (spec["data"]["systemPrompt"], spec["rewards"][1]["name"]) == ("Say: a=b", "a:b")
+    assert spec["training"]["steps"] == 7
+    assert spec["training"]["learningRate"] == 1e-6
+    assert spec["model"]["revision"] == "1e5"
+    assert spec["data"]["systemPrompt"] == "Say: a=b"
+    assert spec["rewards"][1]["name"] == "a:b"
     assert spec["cluster"]["trainer"]["nodeSelector"] == {"example.com/pool": "1"}
 
 
@@ -186,7 +191,9 @@ def test_examples_render(nrl, example):
     code, out, err = nrl("render", "-f", example, "-n", "team")
     assert (code, err) == (0, "")
     kinds = ["Secret", "NetworkPolicy", "RayCluster", *([] if "entrypoint" in example.read_text() else ["Pod"])]
-    assert [(o["kind"], o["metadata"]["namespace"]) for o in yaml.safe_load_all(out)] == [(k, "team") for k in kinds]
+    assert [(document["kind"], document["metadata"]["namespace"]) for document in yaml.safe_load_all(out)] == [
+        (kind, "team") for kind in kinds
+    ]
 
 
 def test_an_engine_argument_that_would_break_training_is_refused(nrl, file):

@@ -27,7 +27,7 @@ def file(tmp_path):
 
 
 def names(file, *settings, name=None):
-    return [each.run.metadata.name for each in load_all(file, settings, name)]
+    return [loaded.run.metadata.name for loaded in load_all(file, settings, name)]
 
 
 def problems(file, *settings):
@@ -37,7 +37,7 @@ def problems(file, *settings):
 
 
 def test_a_sweep_is_the_product_named_and_labelled(file):
-    runs = [each.run.as_written() for each in load_all(file, [*GRID, "metadata.labels.team=a"])]
+    runs = [loaded.run.as_written() for loaded in load_all(file, [*GRID, "metadata.labels.team=a"])]
     assert [tuple(run["spec"]["training"].values()) for run in runs] == [(1e-6, 0), (1e-6, 1), (3e-6, 0), (3e-6, 1)]
     labels = {"team": "a", "nrl.dev/sweep": "demo"}
     assert [run["metadata"] for run in runs] == [{"name": name, "labels": labels} for name in NAMES]
@@ -95,7 +95,8 @@ def test_no_value_makes_the_reader_crash(path, raw):
 def test_lists_and_their_items_can_be_set(tmp_path):
     file = str(write_manifest(tmp_path / "run.yaml", manifest(**PROGRAM)))
     spec = load(file, ["entrypoint=[a, b]", "entrypoint[2]=1,2", "code.packages[0]=emoji>=2,<3"]).run.spec
-    assert (spec.entrypoint, spec.code.packages) == (["a", "b", "1,2"], ["emoji>=2,<3"])
+    assert spec.entrypoint == ["a", "b", "1,2"]
+    assert spec.code.packages == ["emoji>=2,<3"]
     (problem,) = problems(file, "entrypoint=python a.py --say 'a: 1,2'")
     assert problem.endswith('write ["python", "a.py", "--say", "a: 1,2"]')
 
@@ -103,7 +104,8 @@ def test_lists_and_their_items_can_be_set(tmp_path):
 def test_a_flag_removes_a_key_and_changes_a_choice(file):
     flags = ["metadata.labels={a: b, c: d}", "metadata.labels.a=null", "storage.uri=s3://abc"]
     run = load(file, flags).run
-    assert (run.metadata.labels, run.spec.storage.document()) == ({"c": "d"}, {"uri": "s3://abc"})
+    assert run.metadata.labels == {"c": "d"}
+    assert run.spec.storage.document() == {"uri": "s3://abc"}
 
 
 def test_the_later_flag_wins(file):
@@ -144,11 +146,11 @@ AXES = st.dictionaries(
 @example("a", {"_": ["", "a"]})
 @example("a", {"a": [1, "1"]})
 def test_names_are_valid_and_distinct(base, axes):
-    found = sweep.run_names(
+    run_names = sweep.run_names(
         base, sweep.points([Override(("spec", key), tuple(values)) for key, values in axes.items()])
     )
-    assert len(set(found)) == len(found)
-    assert all(re.fullmatch(RUN_NAME, name) and len(name) <= RUN_NAME_LENGTH for name in found)
+    assert len(set(run_names)) == len(run_names)
+    assert all(re.fullmatch(RUN_NAME, name) and len(name) <= RUN_NAME_LENGTH for name in run_names)
 
 
 def test_every_run_is_checked_and_each_error_is_told_once(file):
@@ -167,7 +169,7 @@ def test_every_run_is_checked_and_each_error_is_told_once(file):
         (["training.learningRate=0,001"], "write 1000 or 0.001"),
         ([r"code.packages=[numpy>1\,<3]"], "put that item in quotes"),
         ([f"training.seed={','.join(map(str, range(20000)))}"], "20000 values, but a sweep may have at most 64"),
-        ([f"metadata.labels.a{n}=a,b" for n in range(40)], f"makes {2**40} runs"),
+        ([f"metadata.labels.a{index}=a,b" for index in range(40)], f"makes {2**40} runs"),
         (["a" + ".a" * 5000 + "=1"], "--set a.a"),
     ],
 )
@@ -210,6 +212,7 @@ def test_validate_prints_every_run(nrl, file):
 def test_render_prints_every_run_from_standard_input_with_each_note_once(nrl, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps(manifest(storage=None)).encode())))
     code, out, err = nrl("render", "-f", "-", *FLAGS)
-    clusters = [each for each in yaml.safe_load_all(out) if each["kind"] == "RayCluster"]
-    assert [each["metadata"]["labels"]["nrl.dev/run"] for each in clusters] == NAMES
-    assert (code, err.count("note: ")) == (0, 1)
+    clusters = [document for document in yaml.safe_load_all(out) if document["kind"] == "RayCluster"]
+    assert [cluster["metadata"]["labels"]["nrl.dev/run"] for cluster in clusters] == NAMES
+    assert code == 0
+    assert err.count("note: ") == 1

@@ -14,7 +14,10 @@ EVALUATIONS = [
     {"step": 5, "metrics": {"eval/test/reward": 0.5, "eval/test/pass@4": 0.75, "eval/hard/reward": 0}},
 ]
 TABLE = [
-    *("SET METRIC STEP 0 STEP 5", "test reward 0.1 0.5", "test pass@4 0.25 0.75", "test replyTokens 12 -"),
+    "SET METRIC STEP 0 STEP 5",
+    "test reward 0.1 0.5",
+    "test pass@4 0.25 0.75",
+    "test replyTokens 12 -",
     "hard reward - 0",
 ]
 RL = {"step": 5, "metrics": {"loss": 0.01, "reward": 0.75, "reward/math": 0.5, "reward/\x1b[2J\nform": 0.25}}
@@ -37,13 +40,13 @@ def lines(text):
 
 def test_status_shows_what_each_kind_of_run_has(cluster, nrl):
     rl, sft, measure = ("\n".join(lines(nrl("status", name)[1])) for name in ("rl", "sft", "measure"))
-    for piece in (
+    for expected in (
         "Project: sums",
         "Warning: no answer",
         "Reward parts\nmath 0.5\n\\x1b[2J form 0.25",
         "\n".join(TABLE),
     ):
-        assert piece in rl
+        assert expected in rl
     assert "Loss, up to step 3" in sft
     assert "Reward" not in sft
     assert "\n".join(TABLE) in measure
@@ -59,7 +62,8 @@ def test_list_filters_by_project_and_has_the_columns_that_say_something(cluster,
         ["measure", "-", "Succeeded", "-", "-", "-"],
     ]
     heading, row = lines(nrl("list", "--project", "sums")[1])
-    assert (heading, row.split()[0]) == ("NAME PROJECT PHASE STEP REWARD CHECKPOINT AGE MESSAGE", "rl")
+    assert heading == "NAME PROJECT PHASE STEP REWARD CHECKPOINT AGE MESSAGE"
+    assert row.split()[0] == "rl"
     assert nrl("list", "--project=sums", "-o", "name")[1] == "rlrun.nrl.dev/rl\n"
     assert nrl("list", "--project=sum") == (0, "", "No runs of the project sum in this namespace.\n")
 
@@ -67,7 +71,7 @@ def test_list_filters_by_project_and_has_the_columns_that_say_something(cluster,
 def followed(capsys, spec, *statuses):
     base = {"metadata": {"name": "demo", "generation": 1}, "spec": spec}
     seen = {"observedGeneration": 1}
-    runs = [base | {"status": seen | {"phase": "Running"} | each} for each in statuses]
+    runs = [base | {"status": seen | {"phase": "Running"} | status} for status in statuses]
     follow(SimpleNamespace(watch=lambda _: runs), runs[0], Phase.SUCCEEDED)
     return lines(capsys.readouterr().out)
 
@@ -76,14 +80,22 @@ def test_following_tells_each_result_once_and_ends_with_the_table(capsys):
     warm_up = {"progress": SFT, "evaluations": EVALUATIONS[:1], "conditions": [DOWN]}
     end = warm_up | {"phase": "Succeeded", "progress": RL, "evaluations": EVALUATIONS}
     assert followed(capsys, {}, warm_up, warm_up, end) == [
-        *("step 3/9 loss 1.5", "Evaluation of step 0 on test: reward 0.1, pass@4 0.25", "Warning: no answer"),
+        "step 3/9 loss 1.5",
+        "Evaluation of step 0 on test: reward 0.1, pass@4 0.25",
+        "Warning: no answer",
         "step 5 reward 0.750 (math 0.500, \\x1b[2J form 0.250)",
-        *("Evaluation of step 5 on test: reward 0.5, pass@4 0.75", "Evaluation of step 5 on hard: reward 0"),
-        *("Reward parts at step 5", "math 0.5", "\\x1b[2J form 0.25", "Evaluations", *TABLE),
+        "Evaluation of step 5 on test: reward 0.5, pass@4 0.75",
+        "Evaluation of step 5 on hard: reward 0",
+        "Reward parts at step 5",
+        "math 0.5",
+        "\\x1b[2J form 0.25",
+        "Evaluations",
+        *TABLE,
     ]
     assert followed(capsys, {"mode": "evaluate"}, {"phase": "Succeeded", "progress": {"step": 0}}) == []
 
 
+@pytest.mark.integration
 def test_samples_show_parts_sources_and_a_workflows_turns(cluster, nrl):
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "2"}]
@@ -91,8 +103,11 @@ def test_samples_show_parts_sources_and_a_workflows_turns(cluster, nrl):
     row = {"prompt": prompt, "completion": "2", "reward": 1.5, "answer": None, "source": "maths", "messages": turns}
     cluster.run().write_samples(1, [row | {"parts": {"math": 1, "a\nPrompt": 0.5}}])
     assert nrl("samples", "demo")[1].splitlines()[2:] == [
-        *("Prompt, from maths", "  │ user: [image] 1+1?", "Completion, reward 1.5 (math 1, a Prompt 0.5)"),
-        *('  │ assistant: [calls add with {"a": 1}]', "  │ tool: 2"),
+        "Prompt, from maths",
+        "  │ user: [image] 1+1?",
+        "Completion, reward 1.5 (math 1, a Prompt 0.5)",
+        '  │ assistant: [calls add with {"a": 1}]',
+        "  │ tool: 2",
     ]
     assert json.loads(nrl("samples", "demo", "-o", "json")[1])[0]["messages"] == turns
     assert "sft runs sft, which samples no completions" in nrl("samples", "sft")[2]

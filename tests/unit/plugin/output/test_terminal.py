@@ -12,7 +12,10 @@ from nrl_api.status import Progress
 
 @given(st.text(st.characters(max_codepoint=0x100)))
 def test_no_control_character_reaches_the_terminal(text):
-    assert {c for c in terminal.sanitize(text) if unicodedata.category(c) == "Cc"} <= {"\n", "\t"}
+    assert {character for character in terminal.sanitize(text) if unicodedata.category(character) == "Cc"} <= {
+        "\n",
+        "\t",
+    }
 
 
 def test_text_from_a_run_is_neither_markup_nor_an_escape(capsys):

@@ -25,7 +25,7 @@ GATED = {
 
 
 class Cluster:
-    """Answers each look at the reader pod with the next state, and refuses every write."""
+    """Answers each poll of the reader pod with the next state, and refuses every write."""
 
     def __init__(self, *states):
         self._states = iter(states)

@@ -40,7 +40,7 @@ def records(result):
 
 
 def test_json_has_each_row_and_nothing_of_the_file(data, tmp_path):
-    first, second, third = found = records(data("-o", "json"))
+    first, second, third = rows = records(data("-o", "json"))
     assert first == {
         "prompt": "<s>u:1+1?</s>a:",
         "length": 10,
@@ -48,23 +48,29 @@ def test_json_has_each_row_and_nothing_of_the_file(data, tmp_path):
         "level": "easy",
         "columns.length": "short",
     }
-    assert (second["dropped"], second["length"], third["answer"]) == ("prompt too long", 46, "24")
+    assert second["dropped"] == "prompt too long"
+    assert second["length"] == 46
+    assert third["answer"] == "24"
     with (tmp_path / "rows.csv").open("w", encoding="utf-16", newline="") as file:
         lines = [["LENGTH", "Level", "ANSWER", "Question"], [], *([*row.values()][::-1] for row in ROWS)]
         csv.writer(file, delimiter=";").writerows(lines)
     assert data("-o", "json", "--set", "data.train.path=rows.csv") == data("-o", "json")
-    assert records(data("-o", "json", "--rows", 2)) == found[:2]
-    assert records(data("-o", "json", "--only", "held")) == found[:1]
+    assert records(data("-o", "json", "--rows", 2)) == rows[:2]
+    assert records(data("-o", "json", "--only", "held")) == rows[:1]
 
 
-def test_json_has_the_replies(data, tmp_path):
+def test_json_has_the_completions(data, tmp_path):
     first = records(data("-o", "json", *OFFLINE, "algorithm.name=sft"))[0]
-    assert (first["prompt"], first["reply"], first["replyLength"]) == ("<s>u:1+1?</s>a:", "2</s>", 2)
+    assert first["prompt"] == "<s>u:1+1?</s>a:"
+    assert first["reply"] == "2</s>"
+    assert first["replyLength"] == 2
     write_rows(
         tmp_path / "rows.jsonl", [{"prompt": "a", "chosen": "b", "rejected": side, "taskId": 1} for side in "cb"]
     )
     kept, equal = records(data("-o", "json", *OFFLINE, "algorithm.name=dpo"))
-    assert (kept["chosen"], kept["rejectedLearned"], kept["taskId"]) == ("b</s>", ["c</s>"], 1)
+    assert kept["chosen"] == "b</s>"
+    assert kept["rejectedLearned"] == ["c</s>"]
+    assert kept["taskId"] == 1
     assert equal["dropped"] == "equal sides"
 
 
@@ -82,7 +88,8 @@ def test_the_preview_marks_what_is_learned_and_counts(data):
 def test_a_column_that_the_model_never_sees_is_named_until_the_prompt_has_it(data, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"Body": "a box has 9 jars in it.", "Question": "so?", "Answer": 9}])
     code, out, err = data("-o", "json")
-    assert (code, json.loads(out)["prompt"]) == (0, "<s>u:so?</s>a:")
+    assert code == 0
+    assert json.loads(out)["prompt"] == "<s>u:so?</s>a:"
     assert err.startswith("warning: rows.jsonl:1: the model never sees the text in the column Body")
     settings = ('data.train.promptTemplate="{Body} {Question}"', "model.chatTemplate=none")
     (record,) = records(data("-o", "json", *(word for setting in settings for word in ("--set", setting))))

@@ -16,14 +16,14 @@ from tests.support.common import EXAMPLES, manifest, write_rows
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def typing(monkeypatch):
     def lines(*answers):
-        monkeypatch.setattr(sys, "stdin", keys := io.StringIO("".join(f"{each}\n" for each in answers)))
+        monkeypatch.setattr(sys, "stdin", keys := io.StringIO("".join(f"{answer}\n" for answer in answers)))
         keys.isatty = lambda: True
         return keys
 
@@ -41,29 +41,33 @@ def test_flags_make_a_project_whose_paths_start_from_its_folder(nrl, tmp_path):
     changes = {"algorithm": {"name": "ppo"}, "data": {"train": {"path": "../my rows.jsonl"}}}
     changes |= {"cluster": {"trainer": {"gpus": 8, "replicas": 2, "gpuType": "H100"}}}
     changes |= {"rewards": [{"name": "reward:score"}], "storage": {"claimName": None, "uri": "s3://bucket"}}
-    assert (code, written("My Project_2")) == (0, manifest("my-project-2", **changes))
+    assert code == 0
+    assert written("My Project_2") == manifest("my-project-2", **changes)
     assert "kubectl nrl doctor -f 'My Project_2/run.yaml'" in out
     assert (tmp_path / "My Project_2/rlrun.schema.json").read_text() == nrl("schema")[1]
 
 
 def test_the_example_reward_scores_text_and_messages(nrl):
     nrl("init", "a")
-    replies = ["so 1,200.", [{"role": "assistant", "content": "7 or -3"}], "no idea", "41"]
-    assert runpy.run_path("a/reward.py")["score"](replies, ["1200", "#### -3", "1", 42]) == [1, 1, 0, 0.1]
+    completions = ["so 1,200.", [{"role": "assistant", "content": "7 or -3"}], "no idea", "41"]
+    assert runpy.run_path("a/reward.py")["score"](completions, ["1200", "#### -3", "1", 42]) == [1, 1, 0, 0.1]
 
 
 def test_it_asks_what_no_flag_gives_and_again_after_a_wrong_answer(nrl, typing, world):
     keys = typing("Bad Name", "good", "", "org/data", "main", "mth", "math", "2", "", "NVIDIA-H100", "nrl-workspace")
     code, _, err = nrl("init", "a", "--model=org/model")
     changes = {"data": {"train": {"subset": "main"}}, "cluster": {"trainer": {"gpus": 2, "gpuType": "NVIDIA-H100"}}}
-    assert (code, written("a"), keys.read()) == (0, manifest("good", **changes), "")
+    assert code == 0
+    assert written("a") == manifest("good", **changes)
+    assert keys.read() == ""
     assert err.count("must be") == 2
     assert "\n  NVIDIA-H100\n" in err
 
 
 def test_it_does_not_ask_what_cannot_apply(nrl, typing, world, tmp_path):
     keys = typing("", "sft", "", "", "0", "", "", "-")
-    assert (nrl("init", "a")[0], keys.read()) == (0, "")
+    assert nrl("init", "a")[0] == 0
+    assert keys.read() == ""
     assert written("a")["spec"].keys() == {"model", "algorithm", "data"}
     assert not (tmp_path / "a/reward.py").exists()
 
@@ -75,7 +79,7 @@ def test_it_asks_for_no_claim_beside_a_bucket(nrl, typing, world):
     assert "Claim" not in err
 
 
-def test_an_interview_that_is_cut_off_writes_nothing(nrl, typing, world, tmp_path):
+def test_an_interview_that_is_interrupted_writes_nothing(nrl, typing, world, tmp_path):
     typing("name")
     assert nrl("init", "a")[0] == 130
     assert not (tmp_path / "a").exists()
@@ -104,13 +108,15 @@ def test_it_replaces_nothing(nrl, tmp_path):
     (tmp_path / "reward.py").write_text("mine")
     assert "has reward.py already" in nrl("init", ".")[2]
     assert "is no folder" in nrl("init", "reward.py")[2]
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("reward.py", "mine")]
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("reward.py", "mine")]
 
 
 def test_it_asks_the_questions_of_the_beginners_form():
     asked = interview.FIELDS_BY_FLAG.values()
     assert all(
-        any(field.holds(each.place) for each in asked) for group in essentials.GROUPS.values() for field in group
+        any(field.holds(question.place) for question in asked)
+        for group in essentials.GROUPS.values()
+        for field in group
     )
 
 

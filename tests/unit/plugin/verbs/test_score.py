@@ -84,11 +84,11 @@ def test_length_counts_the_given_ids_or_else_those_of_the_models_tokenizer(score
     tokenizer = tiny_tokenizer()
     tokenizer.save_pretrained(tmp_path / "model")
     changes = {"model": {"name": str(tmp_path / "model")}, "rollout": {"maxNewTokens": 100}}
-    _, given, _ = score(
+    _, from_ids, _ = score(
         [{"completion": "a", "completion_ids": [1] * 25}], [{"name": "length"}], "-o", "json", **changes
     )
     _, counted, _ = score([{"completion": "one two"}], [{"name": "length"}], "-o", "json", **changes)
-    assert given[0]["reward"] == -0.25
+    assert from_ids[0]["reward"] == -0.25
     assert counted[0]["reward"] == -len(tokenizer.encode("one two", add_special_tokens=False)) / 100
 
 

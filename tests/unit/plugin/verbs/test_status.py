@@ -34,9 +34,17 @@ def test_a_program_that_is_paused_and_has_no_total(tmp_path, monkeypatch, nrl, c
     )
     lines = [" ".join(line.split()) for line in nrl("status", "demo")[1].splitlines()]
     assert set(lines) >= {
-        *("Command: python 'my train.py'", "Step: 7", "Commit: abc123", "- no column answr", "- no \\x1b[2Jmodule"),
-        *("Cause: It is too large", "Remedy: Make it smaller", "Reward, up to step 7", "0.9 ┤ ███"),
-        *("Rank 1 a.py:3 in f breakpoint", "Attach with: kubectl nrl debug demo"),
+        "Command: python 'my train.py'",
+        "Step: 7",
+        "Commit: abc123",
+        "- no column answr",
+        "- no \\x1b[2Jmodule",
+        "Cause: It is too large",
+        "Remedy: Make it smaller",
+        "Reward, up to step 7",
+        "0.9 ┤ ███",
+        "Rank 1 a.py:3 in f breakpoint",
+        "Attach with: kubectl nrl debug demo",
     }
     assert any(line.startswith("Pods: kept for") for line in lines)
     assert nrl("list")[1].splitlines()[1].split()[:3] == ["demo", "Succeeded", "7"]
