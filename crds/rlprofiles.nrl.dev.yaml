@@ -29,7 +29,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: What is true of a site, for all RLRuns that name it.
+        description: The settings of a site, which apply to all RLRuns that name it.
         required:
         - spec
         properties:
@@ -107,12 +107,12 @@ spec:
                 type: string
                 maxLength: 512
                 pattern: ^\S+$
-                description: 'The trainer''s image. Unset: the chart''s.'
+                description: The trainer's image. Defaults to the chart's.
               cpuImage:
                 type: string
                 maxLength: 512
                 pattern: ^\S+$
-                description: 'For runs without GPUs. Unset: `image`.'
+                description: The trainer's image for runs without GPUs. Defaults to `image`.
               imagePullSecrets:
                 type: array
                 items:
@@ -120,7 +120,7 @@ spec:
                   maxLength: 253
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 maxItems: 16
-                description: Names of Secrets in each namespace with runs, beside the chart's.
+                description: The names of pull Secrets that exist in each namespace with runs, in addition to the chart's.
               gpuPods:
                 type: object
                 properties:
@@ -181,7 +181,7 @@ spec:
                         description: Any fields of a pod's spec.
                         x-kubernetes-preserve-unknown-fields: true
                     description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                description: More for the pods with GPUs.
+                description: Additional placement for the pods with GPUs.
               gpuTypeLabel:
                 type: string
                 maxLength: 317
@@ -194,7 +194,7 @@ spec:
                   resources:
                     type: object
                     maxProperties: 16
-                    description: Devices for each pod with GPUs.
+                    description: The number of each device that a pod with GPUs requests.
                     additionalProperties:
                       type: integer
                       maximum: 1024
@@ -202,12 +202,12 @@ spec:
                   resourcesPerGpu:
                     type: object
                     maxProperties: 16
-                    description: Devices for each GPU.
+                    description: The number of each device that a pod requests for each of its GPUs.
                     additionalProperties:
                       type: integer
                       maximum: 1024
                       minimum: 1
-                description: InfiniBand, RoCE or EFA, for the pods with GPUs.
+                description: Gives InfiniBand, RoCE or EFA devices to the pods with GPUs.
               podSecurity:
                 enum:
                 - restricted
@@ -297,7 +297,7 @@ spec:
                     message: the operator sets this variable
                     fieldPath: .name
                 maxItems: 64
-                description: Variables, such as NCCL's settings.
+                description: Environment variables for every run, such as NCCL's settings.
               modelCache:
                 type: object
                 properties:
@@ -305,23 +305,23 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: A claim of this name in each namespace with runs.
+                    description: The name of a claim that exists in each namespace with runs.
                   subPath:
                     type: string
                     maxLength: 512
                     pattern: ^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$
-                    description: The folder in it.
+                    description: The cache's folder in the claim.
                   readOnly:
                     type: boolean
                     default: false
-                    description: Runs take models from it, and download those that it lacks to their own storage.
+                    description: If true, runs take models from the cache, and download those that it lacks to their own storage.
                 required:
                 - claimName
-                description: 'Where downloads from the hub are kept. Unset: the run''s storage.'
+                description: The volume that keeps downloads from the hub. Defaults to the run's storage.
               requestDisk:
                 type: boolean
-                description: 'With an object store, pods request `ephemeral-storage` for their downloads. Unset: they do,
-                  except in a queue of Kueue.'
+                description: If true, the pods of a run with an object store request `ephemeral-storage` for their downloads.
+                  By default they do, except in a queue of Kueue.
               mirrors:
                 type: object
                 properties:
@@ -329,13 +329,13 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
-                    description: For models and data sets.
+                    description: A mirror of the Hugging Face hub, for models and data sets.
                   python:
                     type: string
                     maxLength: 512
                     pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
                     description: A package index, for `spec.code.packages`.
-                description: Servers to download from.
+                description: The servers to download from in place of the public ones.
               caBundle:
                 type: object
                 properties:
@@ -343,13 +343,13 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: A ConfigMap of this name in each namespace with runs.
+                    description: The name of a ConfigMap that exists in each namespace with runs.
                   key:
                     type: string
                     maxLength: 512
                     pattern: ^\S+$
                     default: ca.crt
-                    description: Its key with the certificates, in PEM.
+                    description: The ConfigMap's key that holds the certificates, in PEM.
                 required:
                 - configMap
                 description: All certificates to trust, in place of the image's.
@@ -365,25 +365,25 @@ spec:
                     type: integer
                     maximum: 2147483647
                     minimum: 0
-                    description: Their group.
+                    description: The group that the pods run as.
                 required:
                 - uid
                 - gid
-                description: 'Unset: user and group 1000.'
+                description: The user and the group that the pods run as. Both default to 1000.
               assignedUser:
                 type: boolean
                 default: false
-                description: Pods name no user or group, so that the cluster assigns them, as OpenShift does.
+                description: If true, pods name no user or group, so that the cluster assigns them, as OpenShift does.
               fsGroup:
                 type: integer
                 maximum: 2147483647
                 minimum: 1
-                description: For runs that name none.
+                description: The `fsGroup` of runs that name none.
               serviceAccountName:
                 type: string
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                description: For cloud storage. The pods still get no token for Kubernetes.
+                description: The pods' ServiceAccount, for access to cloud storage. They still get no token for Kubernetes.
               storage:
                 type: object
                 properties:
@@ -412,19 +412,19 @@ spec:
                 - rule: '!has(self.secretName) || has(self.uri)'
                   message: needs uri
                   fieldPath: .secretName
-                description: For runs that name none. A `uri` gets `/namespaces/NAMESPACE` added.
+                description: The storage of runs that name none. A `uri` gets `/namespaces/NAMESPACE` added.
               queue:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: For runs that name none.
+                description: The queue of runs that name none.
               priority:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: For runs that name none.
+                description: The priority of runs that name none.
               scheduler:
                 enum:
                 - kueue
@@ -432,15 +432,15 @@ spec:
                 - kai
                 - yunikorn
                 type: string
-                description: 'Whose queues these are. Unset: the labels of all four are set.'
+                description: The scheduler that the queues belong to. Without it, the labels of all four are set.
               topologyKey:
                 type: string
                 maxLength: 317
                 pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
-                description: For a `cluster.topology` without a `key`.
+                description: The node label for a run whose `cluster.topology` has no `key`.
               computeDomain:
                 type: boolean
-                description: For runs with GPUs that do not say.
+                description: The `cluster.computeDomain` of runs with GPUs that do not set it.
             x-kubernetes-validations:
             - rule: '!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches(''(?i)(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie|(?:[-_.]|api|access|secret|private)key)$''))'
               message: whoever sees a run sees its profile, so a secret needs valueFrom
@@ -448,4 +448,4 @@ spec:
             - rule: '!(has(self.user) && self.assignedUser)'
               message: user names the user too; keep one of them
               fieldPath: .assignedUser
-            description: What every run with this profile gets.
+            description: The settings that every run with this profile gets.

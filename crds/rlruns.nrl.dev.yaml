@@ -4022,6 +4022,7 @@ spec:
             type: object
             properties:
               phase:
+                description: Says where the run is in its life.
                 enum:
                 - Pending
                 - Queued
@@ -4033,33 +4034,32 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the run is in its life.
               message:
                 type: string
-                description: What the run is doing or waiting for, in one line.
+                description: Says in one line what the run is doing or waiting for.
               problems:
                 type: array
                 items:
                   type: string
                 maxItems: 16
-                description: All that the last attempt's checks found wrong.
+                description: All problems that the last attempt's checks found.
               diagnosis:
                 type: object
                 properties:
                   signature:
                     type: string
-                    description: Its heading on the troubleshooting page.
+                    description: The fault's heading on the troubleshooting page.
                   cause:
                     type: string
-                    description: What is wrong.
+                    description: Says what is wrong.
                   remedy:
                     type: string
-                    description: What to do.
+                    description: Says what to do about it.
                 required:
                 - signature
                 - cause
                 - remedy
-                description: Of a known kind of fault, until the run trains again.
+                description: The cause and the remedy of a known fault, until the run trains again.
               paused:
                 type: array
                 items:
@@ -4070,29 +4070,29 @@ spec:
                       description: The process, such as `Rank 1`.
                     where:
                       type: string
-                      description: The file, the line and the function.
+                      description: The file, the line and the function in which the process is paused.
                     exception:
                       type: string
-                      description: What was raised, unless it is at a breakpoint.
+                      description: The exception that was raised, unless the process is at a breakpoint.
                     attached:
                       type: boolean
                       default: false
-                      description: Whether a debugger is attached.
+                      description: It is true while a debugger is attached.
                     address:
                       type: string
-                      description: 'The IP address of its pod. Unset: the head.'
+                      description: The IP address of the process's pod. It is unset for the head.
                     pid:
                       type: integer
-                      description: Its process id there.
+                      description: The process's id in its pod.
                   required:
                   - who
                   - where
                   - pid
                 maxItems: 16
-                description: Processes that wait for `kubectl nrl debug`.
+                description: The processes that wait for `kubectl nrl debug`.
               observedGeneration:
                 type: integer
-                description: The generation that this status answers.
+                description: The generation of the spec that this status reflects.
               conditions:
                 type: array
                 items:
@@ -4100,28 +4100,29 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: '`Complete`, `Failed`, `Suspended`; kstatus''s `Ready`, `Reconciling` and `Stalled`; or
-                        a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
-                        (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
-                        (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
-                        metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored), `LearningSignalMissing`
-                        (the last 5 steps had none), `Collapsed` (the reward or the loss is far worse than it was).'
+                      description: 'The type is `Complete`, `Failed` or `Suspended`; kstatus''s `Ready`, `Reconciling` or
+                        `Stalled`; or a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save failed),
+                        `CheckpointDamaged` (a checkpoint was skipped), `GracePeriodShort` (a micro-batch and a save take
+                        over half of the grace period), `ProgressUnreadable` (an entrypoint reported a line that makes no
+                        sense), `MonitorDown` (one of `spec.monitors` gets no metrics), `RewardErrorsHigh` (over 10% of the
+                        last step or evaluation could not be scored), `LearningSignalMissing` (the last 5 steps had none),
+                        or `Collapsed` (the reward or the loss is far worse than it was).'
                     status:
                       enum:
                       - 'True'
                       - 'False'
                       type: string
-                      description: Whether it holds.
+                      description: Says whether the condition holds.
                     reason:
                       type: string
-                      description: Why, in one word.
+                      description: The reason, in one word.
                     message:
                       type: string
-                      description: What there is to say while it holds.
+                      description: The details, while the condition holds.
                     lastTransitionTime:
                       type: string
                       format: date-time
-                      description: When it last changed.
+                      description: The time at which the condition last changed.
                   required:
                   - type
                   - status
@@ -4129,7 +4130,7 @@ spec:
                   - message
                   - lastTransitionTime
                 maxItems: 16
-                description: For `kubectl wait`.
+                description: The run's conditions, which `kubectl wait` can wait for.
               progress:
                 type: object
                 properties:
@@ -4141,7 +4142,7 @@ spec:
                     description: The step at which the run ends, if that is known.
                   metrics:
                     type: object
-                    description: Up to 100 of that step's line of `metrics.jsonl`, rounded.
+                    description: Up to 100 metrics from that step's line of `metrics.jsonl`, rounded.
                     additionalProperties:
                       type: number
                   curve:
@@ -4149,20 +4150,20 @@ spec:
                     items:
                       type: number
                     maxItems: 60
-                    description: The reward or the loss so far, as the means of equal stretches of steps.
+                    description: The reward or the loss so far, as the means of equal ranges of steps.
                   curveOf:
                     type: string
-                    description: '`loss`, if the curve is of that, as for SFT, DPO and a warm-up.'
+                    description: It is `loss` if the curve shows the loss, as for SFT, DPO and a warm-up.
                   secondsLeft:
                     type: integer
-                    description: An estimate, from the last ten steps.
+                    description: The time until the run ends, estimated from the last ten steps.
                   trainedSeconds:
                     type: integer
                     default: 0
                     description: The time that this run put into these steps.
                 required:
                 - step
-                description: How far training has come.
+                description: Says how far training has come.
               evaluations:
                 type: array
                 items:
@@ -4170,17 +4171,17 @@ spec:
                   properties:
                     step:
                       type: integer
-                      description: The step whose weights were measured.
+                      description: The step whose weights were evaluated.
                     metrics:
                       type: object
-                      description: Up to 100 of that line of `evaluations.jsonl`, rounded.
+                      description: Up to 100 metrics from that step's line of `evaluations.jsonl`, rounded.
                       additionalProperties:
                         type: number
                   required:
                   - step
                   - metrics
                 maxItems: 10
-                description: The first one and the latest, oldest first.
+                description: The first evaluation and the latest ones, oldest first.
               runDirectory:
                 type: string
                 description: The run directory, as the run's pods see it.
@@ -4191,13 +4192,13 @@ spec:
                   properties:
                     step:
                       type: integer
-                      description: The step that it holds.
+                      description: The step that the checkpoint holds.
                     path:
                       type: string
-                      description: Its folder, as the run's pods see it.
+                      description: The checkpoint's folder, as the run's pods see it.
                     best:
                       type: boolean
-                      description: Whether it is the best by `spec.checkpoints.best`.
+                      description: It is true for the best checkpoint by `spec.checkpoints.best`.
                     trainedSeconds:
                       type: integer
                       default: 0
@@ -4206,23 +4207,23 @@ spec:
                   - step
                   - path
                 maxItems: 20
-                description: Whole checkpoints, newest first.
+                description: The complete checkpoints, newest first.
               saveAnswer:
                 type: object
                 properties:
                   request:
                     type: string
-                    description: The value of the annotation `nrl.dev/checkpoint-request` that it answers.
+                    description: The value of the annotation `nrl.dev/checkpoint-request` that this responds to.
                   step:
                     type: integer
                     description: The step that was to be saved.
                   error:
                     type: string
-                    description: Why it was not.
+                    description: The reason why the step was not saved.
                 required:
                 - request
                 - step
-                description: The answer to `kubectl nrl checkpoint`.
+                description: The response to the last `kubectl nrl checkpoint`.
               logs:
                 type: object
                 properties:
@@ -4234,24 +4235,24 @@ spec:
                     items:
                       type: string
                     maxItems: 20
-                    description: Its last lines.
+                    description: The log's last lines.
                 required:
                 - path
-                description: The log.
+                description: The newest attempt's log.
               profile:
                 type: object
                 properties:
                   name:
                     type: string
-                    description: The RLProfile.
+                    description: The name of the RLProfile.
                   spec:
                     type: object
-                    description: Its spec when the run was last launched or resumed.
+                    description: The profile's spec when the run was last launched or resumed.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
                 - spec
-                description: The profile that the run keeps to.
+                description: The copy of the profile that the run uses.
               memoryEstimate:
                 type: object
                 properties:
@@ -4259,22 +4260,22 @@ spec:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For the head pod.
+                    description: The estimate for the head pod.
                   trainer:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each trainer pod.
+                    description: The estimate for each trainer pod.
                   rollout:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each rollout pod.
+                    description: The estimate for each rollout pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each auxiliary pod.
+                    description: The estimate for each auxiliary pod.
                 description: The host memory that the preflight advises. Pods without `memory` request it.
               diskEstimate:
                 type: object
@@ -4283,29 +4284,29 @@ spec:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For the head pod.
+                    description: The estimate for the head pod.
                   trainer:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each trainer pod.
+                    description: The estimate for each trainer pod.
                   rollout:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each rollout pod.
+                    description: The estimate for each rollout pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each auxiliary pod.
+                    description: The estimate for each auxiliary pod.
                 description: With `storage.uri`, the disk that each pod needs for its downloads, and requests.
               clusterId:
                 type: string
                 description: The UID of the namespace kube-system, by which `prune` knows this cluster's run directories.
               queue:
                 type: string
-                description: Its own queue, or its profile's.
+                description: The run's own queue, or its profile's.
               reader:
                 type: object
                 properties:
@@ -4317,21 +4318,21 @@ spec:
                     items:
                       type: string
                     maxItems: 64
-                    description: The Secrets needed to pull it.
+                    description: The Secrets that are needed to pull the image.
                   serviceAccountName:
                     type: string
-                    description: The one that the chart gives to runs.
+                    description: The ServiceAccount that the chart gives to runs.
                   pod:
                     type: object
-                    description: What the chart and the profile give its pod's spec.
+                    description: The fields that the chart and the profile add to the reader pod's spec.
                     x-kubernetes-preserve-unknown-fields: true
                   metadata:
                     type: object
-                    description: The labels and annotations that they give its pod.
+                    description: The labels and annotations that the chart and the profile add to the reader pod.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - image
-                description: What the plugin starts to reach the storage.
+                description: Describes the pod that the plugin starts to read the storage.
               attempts:
                 type: array
                 items:
@@ -4339,57 +4340,58 @@ spec:
                   properties:
                     number:
                       type: integer
-                      description: Counts from 1. Each resume and each restart is a new attempt.
+                      description: The attempt's number, from 1. Each resume and each restart is a new attempt.
                     specHash:
                       type: string
-                      description: Identifies the spec that it runs.
+                      description: Identifies the spec that the attempt runs.
                     startedAt:
                       type: string
                       format: date-time
-                      description: When it began to wait for its pods.
+                      description: The time at which the attempt began to wait for its pods.
                     restart:
                       type: boolean
                       default: false
-                      description: Whether it follows a failure or a preemption.
+                      description: It is true if the attempt follows a failure or a preemption.
                     cluster:
                       type: integer
-                      description: The attempt that its RayCluster was made for.
+                      description: The number of the attempt that this one's RayCluster was made for.
                     resumedFrom:
                       type: integer
-                      description: The step of the newest checkpoint at its start.
+                      description: The step of the newest checkpoint at the attempt's start.
                     checked:
                       type: boolean
                       default: false
-                      description: Whether it needs no preflight pod, or that has passed.
+                      description: It is true once the preflight pod has passed, or if none is needed.
                     queuedAt:
                       type: string
                       format: date-time
-                      description: Since when it waits in a queue, if it does.
+                      description: The time since which the attempt waits in a queue, if it does.
                     queuedSeconds:
                       type: integer
-                      description: How long it has waited there before.
+                      description: The length of its earlier waits in a queue.
                     waitingAt:
                       type: string
                       format: date-time
-                      description: Since when it waits for a quota, nodes, an image or its preflight, if it does.
+                      description: The time since which the attempt waits for a quota, nodes, an image or its preflight, if
+                        it does.
                     waitingSeconds:
                       type: integer
-                      description: How long it has waited for those before.
+                      description: The length of its earlier waits of that kind.
                     downloadedAt:
                       type: string
                       format: date-time
-                      description: When a download last made progress.
+                      description: The time at which a download last made progress.
                     partialSince:
                       type: string
                       format: date-time
-                      description: Since when only some of its pods are on nodes.
+                      description: The time since which only some of the attempt's pods are on nodes.
                     giveBacks:
                       type: integer
-                      description: How often it has given those pods back.
+                      description: The number of times that the attempt has released such a partial set of pods.
                     restsUntil:
                       type: string
                       format: date-time
-                      description: When it asks again for the pods it gave back.
+                      description: The time at which the attempt asks again for the pods that it released.
                     head:
                       type: object
                       properties:
@@ -4398,44 +4400,45 @@ spec:
                           description: The pod's UID.
                         restarts:
                           type: integer
-                          description: Restarts of its Ray container.
+                          description: The number of restarts of the pod's Ray container.
                       required:
                       - uid
                       - restarts
-                      description: The head that got the job. Another one has lost it.
+                      description: The head that the job was submitted to. Any other head has lost the job.
                     trainers:
                       type: string
-                      description: Identifies the trainer pods at that time.
+                      description: Identifies the trainer pods at the time of submission.
                     submitted:
                       type: boolean
                       default: false
-                      description: Whether Ray has confirmed the job.
+                      description: It is true once Ray has confirmed the job.
                     trainingAt:
                       type: string
                       format: date-time
-                      description: When it had loaded everything.
+                      description: The time at which the attempt had loaded everything.
                     step:
                       type: integer
-                      description: Its last finished step, once it trains.
+                      description: The attempt's last finished step, once it trains.
                     stopRequestedAt:
                       type: string
                       format: date-time
-                      description: When it was asked to stop.
+                      description: The time at which the attempt was asked to stop.
                     endedAt:
                       type: string
                       format: date-time
-                      description: When it ended.
+                      description: The time at which the attempt ended.
                     endedGeneration:
                       type: integer
-                      description: The run's generation at that time.
+                      description: The run's generation when the attempt ended.
                     outcome:
                       enum:
                       - Succeeded
                       - Failed
                       - Stopped
                       type: string
-                      description: How it ended.
+                      description: Says how the attempt ended.
                     cause:
+                      description: The cause of the attempt's end, unless it succeeded or a user stopped it.
                       enum:
                       - Preempted
                       - Yielded
@@ -4456,13 +4459,12 @@ spec:
                       - BadSetup
                       - DeadlineExceeded
                       type: string
-                      description: What ended it, unless it succeeded or a user stopped it.
                     message:
                       type: string
-                      description: Why it ended.
+                      description: Says why the attempt ended.
                     node:
                       type: string
-                      description: The node where it happened.
+                      description: The node on which the failure happened.
                     lastLines:
                       type: array
                       items:
@@ -4471,11 +4473,11 @@ spec:
                       description: The end of the exception's traceback.
                     signature:
                       type: string
-                      description: The known kind of fault that it is.
+                      description: The name of the known fault that ended the attempt.
                     retryAt:
                       type: string
                       format: date-time
-                      description: When the next attempt may begin, if one is to.
+                      description: The time at which the next attempt may begin, if there is to be one.
                   required:
                   - number
                   - specHash
@@ -4489,38 +4491,38 @@ spec:
                   infrastructure:
                     type: integer
                     default: 0
-                    description: Of `spec.retries.infrastructure`.
+                    description: The retries used of `spec.retries.infrastructure`.
                   application:
                     type: integer
                     default: 0
-                    description: Of `spec.retries.application`.
+                    description: The retries used of `spec.retries.application`.
                 description: The retries that the run has used.
               avoidedNodes:
                 type: array
                 items:
                   type: string
                 maxItems: 32
-                description: Nodes whose GPU failed. The run keeps off them until it is stopped.
+                description: The nodes on which a GPU failed. The run avoids them until it is stopped.
               rolloutPods:
                 type: integer
-                description: Rollout pods that are ready.
+                description: The number of rollout pods that are ready.
               commit:
                 type: string
-                description: The commit of `spec.code.git` that the run keeps to.
+                description: The commit of `spec.code.git` that the run is pinned to.
               keptCluster:
                 type: object
                 properties:
                   until:
                     type: string
                     format: date-time
-                    description: When its pods go.
+                    description: The time at which the pods are deleted.
                   released:
                     type: boolean
                     default: false
-                    description: Whether it now waits for the next run of this name.
+                    description: It is true once the cluster waits for the next run of this name.
                 required:
                 - until
-                description: Pods that stay although the run is at rest.
+                description: Describes the pods that stay although the run has stopped or ended.
               podUid:
                 type: string
                 description: The label `nrl.dev/uid` of its pods, if it took them over from an earlier run.
@@ -4530,28 +4532,28 @@ spec:
                   gpuHours:
                     type: number
                     default: 0
-                    description: Of all pods, for as long as they were on nodes.
+                    description: The GPU hours of all pods, for as long as they were on nodes.
                   heldSeconds:
                     type: integer
                     default: 0
                     description: The time in which a trainer or a rollout pod was on a node.
                   goodput:
                     type: number
-                    description: The share of that time that went into steps that stay.
+                    description: The share of that time that went into steps which were not lost.
                   activeSeconds:
                     type: integer
                     default: 0
                     description: The time that counts towards `spec.deadlines.runSeconds`.
                   gpus:
                     type: integer
-                    description: GPUs held now. Unset while no worker pod is on a node.
+                    description: The number of GPUs held now. It is unset while no worker pod is on a node.
                   countedAt:
                     type: string
                     format: date-time
-                    description: The moment up to which these figures count.
+                    description: The time up to which the usage is counted.
                 required:
                 - countedAt
-                description: What the run has cost, over all attempts.
+                description: Says what the run has cost, over all attempts.
             description: What the run is doing, and what it has made.
             default:
               observedGeneration: -1

@@ -1,4 +1,4 @@
-"""Why attempts end, and which budget of retries each cause draws on."""
+"""The causes for which an attempt ends, and the retry budget that each draws on."""
 
 from enum import StrEnum
 from typing import Literal
@@ -9,6 +9,8 @@ Budget = Literal["infrastructure", "application"]
 
 
 class Cause(StrEnum):
+    """Why an attempt ended without finishing. The values appear in the status."""
+
     PREEMPTED = "Preempted"
     YIELDED = "Yielded"
     KEY_REPLACED = "KeyReplaced"
@@ -30,19 +32,20 @@ class Cause(StrEnum):
 
     @property
     def free(self) -> bool:
+        """Whether the run restarts without using up a retry."""
         return self in (Cause.PREEMPTED, Cause.YIELDED, Cause.KEY_REPLACED)
 
     @property
     def budget(self) -> Budget | None:
-        """What will surely repeat is not tried again."""
+        """The retry budget that it draws on. None if it is free, or will surely repeat and so is not retried."""
         if self.free or self in (Cause.BAD_INPUT, Cause.BAD_SETUP, Cause.CANNOT_SAVE, Cause.DEADLINE):
             return None
-        own = (Cause.HOST_MEMORY, Cause.GPU_MEMORY, Cause.NON_FINITE, Cause.EXCEPTION)
-        return "application" if self in own else "infrastructure"
+        application_causes = (Cause.HOST_MEMORY, Cause.GPU_MEMORY, Cause.NON_FINITE, Cause.EXCEPTION)
+        return "application" if self in application_causes else "infrastructure"
 
 
 class RetryableError(UserError):
-    """Shown like any other, but worth another attempt."""
+    """An error that is shown like any `UserError`, but is worth another attempt."""
 
     def __init__(self, problem: str, kind: Cause = Cause.EXCEPTION, address: str | None = None) -> None:
         """`address` is that of the pod where it happened."""

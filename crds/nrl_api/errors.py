@@ -1,4 +1,4 @@
-"""The error that users see."""
+"""The errors that users see, and helpers that word them."""
 
 import difflib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Faults that the user can mend. Each is one line, and is shown without a traceback."""
+    """One or more faults that the user can mend. Each is one line, and is shown without a traceback."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -17,33 +17,37 @@ class UserError(Exception):
 
 
 class SetupError(UserError):
-    """The fault is in the image or the pod, and not in what the run was given."""
+    """A fault in the image or the pod, and not in the run's inputs."""
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    by_folded = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower().replace("_", ""), by_folded, n=1, cutoff=0.7)
-    return by_folded[close[0]] if close else None
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Returns the choice that `word` is most likely a misspelling of, if any is close."""
+    by_lower_case = {name.lower(): name for name in choices}
+    matches = difflib.get_close_matches(word.lower().replace("_", ""), by_lower_case, n=1, cutoff=0.7)
+    return by_lower_case[matches[0]] if matches else None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else all of them."""
-    names = list(dict.fromkeys(known))
-    return f"did you mean {name}?" if (name := nearest(word, names)) else f"choose from {', '.join(names)}"
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns the end of a message about an unknown word: the nearest choice, or else all of them."""
+    names = list(dict.fromkeys(choices))
+    if name := nearest(word, names):
+        return f"did you mean {name}?"
+    return f"choose from {', '.join(names)}"
 
 
 def either(values: Iterable[object]) -> str:
-    """As in "1, 2 or 4"."""
-    *others, last = map(str, values)
-    return f"{', '.join(others)} or {last}" if others else last
+    """Joins the values as in "1, 2 or 4"."""
+    *leading, last = map(str, values)
+    return f"{', '.join(leading)} or {last}" if leading else last
 
 
 def divisors(*numbers: int) -> list[int]:
-    """What divides all of `numbers`."""
+    """Returns the numbers that divide all of `numbers`, in ascending order."""
     common = math.gcd(*numbers)
     return [size for size in range(1, common + 1) if common % size == 0]
 
 
 def one_line(text: str, limit: int = 1000) -> str:
+    """Returns the text with all whitespace as single spaces, shortened to `limit` characters."""
     line = " ".join(text.split())
     return line if len(line) <= limit else line[: limit - 1] + "…"

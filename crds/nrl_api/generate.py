@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nrl_api import names
-from nrl_api.protocol.known_faults import SIGNATURES, KnownFault
+from nrl_api.protocol.known_faults import KNOWN_FAULTS, KnownFault
 from nrl_api.rlprofile import RLProfile
 from nrl_api.rlrun import RLRun
 from nrl_api.schema import openapi, yaml_text
@@ -40,10 +40,12 @@ _NO_SCALING_IN_A_QUEUE = {
 
 
 def crd() -> Json:
-    root = _root("A reinforcement-learning run that post-trains a language model.", RLRun)
-    about: Json = {"description": "What the run is doing, and what it has made."}
-    about |= {"default": {"observedGeneration": -1}}  # Or kstatus would take a run that nobody has seen for healthy.
-    root["properties"]["status"] = openapi.schema_of(Status) | about
+    """Returns the CustomResourceDefinition of RLRun."""
+    root = _root_schema("A reinforcement-learning run that post-trains a language model.", RLRun)
+    root["properties"]["status"] = openapi.schema_of(Status) | {
+        "description": "What the run is doing, and what it has made.",
+        "default": {"observedGeneration": -1},  # Or kstatus would take a run that nobody has seen for healthy.
+    }
     scale = {"specReplicasPath": ".spec.cluster.rollout.replicas", "statusReplicasPath": ".status.rolloutPods"}
     version = {
         "subresources": {"status": {}, "scale": scale},
@@ -54,12 +56,13 @@ def crd() -> Json:
 
 
 def profile_crd() -> Json:
-    root = _root("What is true of a site, for all RLRuns that name it.", RLProfile)
+    """Returns the CustomResourceDefinition of RLProfile."""
+    root = _root_schema("The settings of a site, which apply to all RLRuns that name it.", RLProfile)
     version = {"additionalPrinterColumns": _PROFILE_COLUMNS, "schema": {"openAPIV3Schema": root}}
     return _definition(names.PROFILE_KIND, names.PROFILE_PLURAL, "Cluster", version)
 
 
-def _root(description: str, model: type[Document]) -> Json:
+def _root_schema(description: str, model: type[Document]) -> Json:
     name = {"type": "string", "pattern": RUN_NAME, "maxLength": RUN_NAME_LENGTH}
     properties = {
         "apiVersion": {"type": "string"},
@@ -85,7 +88,7 @@ def _definition(kind: str, plural: str, scope: str, version: Json) -> Json:
     }
 
 
-def _kind(node: Json) -> str:
+def _type_name(node: Json) -> str:
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
     if "x-kubernetes-int-or-string" in node:
@@ -95,17 +98,21 @@ def _kind(node: Json) -> str:
     return f"list of up to {node['maxItems']}" if "maxItems" in node else str(node["type"])
 
 
-def _table(node: Json, *, defaults: bool) -> str:
+def _field_table(node: Json, *, defaults: bool) -> str:
+    """Returns a Markdown table of all fields below `node`, with or without a column of defaults."""
     rows = [["Field", "Type", "Default", "Meaning"], ["---"] * 4]
     for path, field, required in openapi.fields(node):
-        # The rollout pods have the same fields as the trainer's.
-        if not path.startswith("cluster.rollout."):
-            default = "" if field.get("default", {}) == {} else f"`{json.dumps(field['default'])}`"
-            rows.append([f"`{path}`", _kind(field), "required" if required else default, field["description"]])
-    return "".join(f"| {' | '.join(row if defaults else row[:2] + row[3:])} |\n" for row in rows)
+        if path.startswith("cluster.rollout."):
+            continue  # The rollout pods have the same fields as the trainer's.
+        default = "" if field.get("default", {}) == {} else f"`{json.dumps(field['default'])}`"
+        rows.append([f"`{path}`", _type_name(field), "required" if required else default, field["description"]])
+    if not defaults:
+        rows = [[name, type_name, meaning] for name, type_name, _, meaning in rows]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def reference() -> str:
+    """Returns the text of docs/rlrun.md."""
     return f"""<!-- {_NOTICE} -->
 # RLRun reference
 
@@ -120,38 +127,40 @@ On a stopped one, anything may but `model`, `data`, `algorithm.name`, `storage` 
 
 `cluster.rollout` has the fields of `cluster.trainer`.
 
-{_table(openapi.schema_of(RLRun)["properties"]["spec"], defaults=True)}
+{_field_table(openapi.schema_of(RLRun)["properties"]["spec"], defaults=True)}
 ## status
 
-{_table(openapi.schema_of(Status), defaults=False)}"""
+{_field_table(openapi.schema_of(Status), defaults=False)}"""
 
 
 def profile_reference() -> str:
+    """Returns the text of docs/rlprofile.md."""
     return f"""<!-- {_NOTICE} -->
 # RLProfile reference
 
 `apiVersion: {names.API_VERSION}`, `kind: {names.PROFILE_KIND}`. [Profiles](profiles.md) says how runs use one.
 
-{_table(openapi.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
+{_field_table(openapi.schema_of(RLProfile)["properties"]["spec"], defaults=True)}"""
 
 
-def _section(signature: KnownFault) -> str:
-    budget = signature.cause.budget
+def _fault_section(fault: KnownFault) -> str:
+    budget = fault.cause.budget
     retried = f"draws on `spec.retries.{budget}`" if budget else "is not tried again"
     return f"""
-## {signature.name}
+## {fault.name}
 
 ```
-{signature.example}
+{fault.example}
 ```
 
-{signature.wrong} The attempt ends as `{signature.cause}`, which {retried}.
+{fault.explanation} The attempt ends as `{fault.cause}`, which {retried}.
 
-{signature.remedy}
+{fault.remedy}
 """
 
 
 def troubleshooting() -> str:
+    """Returns the text of docs/troubleshooting.md."""
     return f"""<!-- {_NOTICE} -->
 # Troubleshooting
 
@@ -162,18 +171,19 @@ shows one of the wordings. Where several faults match, the first on this page co
 The wordings of CUDA, cuDNN and NCCL come from the pinned libraries; none has been provoked on a GPU.
 [The preflight](preflight.md) finds mistakes before a run has workers, and [failure modes](failure-modes.md) has the
 other ways in which an attempt ends.
-{"".join(map(_section, SIGNATURES))}"""
+{"".join(map(_fault_section, KNOWN_FAULTS))}"""
 
 
 def files() -> dict[Path, str]:
-    """By path in the repository. The chart has the CRDs as a template, since Helm never upgrades its crds/ folder."""
-    runs, profiles = (f"# {_NOTICE}\n{yaml_text.dump(each)}" for each in (crd(), profile_crd()))
+    """Returns the contents of each generated file, by its path in the repository."""
+    runs = f"# {_NOTICE}\n{yaml_text.dump(crd())}"
+    profiles = f"# {_NOTICE}\n{yaml_text.dump(profile_crd())}"
+    # The chart has the CRDs as a template, since Helm never upgrades its crds/ folder.
+    chart_template = "{{- if .Values.crds.install }}\n" + f"{runs}---\n{profiles}" + "{{- end }}\n"
     return {
         Path(f"crds/{names.RESOURCE}.yaml"): runs,
         Path(f"crds/{names.PROFILE_RESOURCE}.yaml"): profiles,
-        Path(
-            "charts/nrl/templates/crd.yaml"
-        ): f"{{{{- if .Values.crds.install }}}}\n{runs}---\n{profiles}{{{{- end }}}}\n",
+        Path("charts/nrl/templates/crd.yaml"): chart_template,
         Path("docs/rlrun.md"): reference(),
         Path("docs/rlprofile.md"): profile_reference(),
         Path("docs/troubleshooting.md"): troubleshooting(),

@@ -9,15 +9,15 @@ RESOURCE = f"{PLURAL}.{GROUP}"
 PROFILE_KIND = "RLProfile"
 PROFILE_PLURAL = "rlprofiles"
 PROFILE_RESOURCE = f"{PROFILE_PLURAL}.{GROUP}"
-NO_UID = "00000000-0000-0000-0000-000000000000"  # Of a run that has not been created.
+NO_UID = "00000000-0000-0000-0000-000000000000"  # Stands for the UID of a run that has not been created.
 
 RUN_LABEL = f"{GROUP}/run"
-UID_LABEL = f"{GROUP}/uid"  # Of the run, or else its `status.podUid`.
+UID_LABEL = f"{GROUP}/uid"  # The run's UID, or its `status.podUid` if it took over another run's pods.
 ROLE_LABEL = f"{GROUP}/role"
 SEGMENT_LABEL = f"{GROUP}/segment"
 SERVICE_LABEL = f"{GROUP}/service"
 EGRESS_LABEL = f"{GROUP}/egress"  # On a service's pod: `allowed` or `denied`.
-ATTEMPT_LABEL = f"{GROUP}/attempt"  # The one that the object was made for. Later ones may go on with it.
+ATTEMPT_LABEL = f"{GROUP}/attempt"  # The attempt that the object was made for. Later ones may reuse it.
 SAVE_ANNOTATION = f"{GROUP}/checkpoint-request"  # Each new value asks for a checkpoint.
 HAND_OVER_ANNOTATION = f"{GROUP}/hand-over"  # Asks a stopped or ended run to leave its pods to the next of its name.
 CHECK_IMAGE_ANNOTATION = f"{GROUP}/check-image"  # The run only checks its image, and mounts no storage.
@@ -29,9 +29,9 @@ ROLES = ("head", "trainer", "rollout", "rewards", "auxiliary")
 REPLACEABLE_ROLES = ("rollout", "rewards")  # An attempt goes on when such a pod leaves or is lost.
 NEEDED_ROLES = tuple(role for role in ROLES if role not in REPLACEABLE_ROLES)
 SERVICE_ROLE = "service"  # Its pods are not Ray's.
-SEGMENT_RESOURCE = "nrl-segment"  # Of Ray. Its amount on a trainer pod is the segment's number, from 1.
+SEGMENT_RESOURCE = "nrl-segment"  # A Ray resource, whose amount on a trainer pod is its segment's number, from 1.
 
 
 def ray_resource(role: str) -> str:
-    """The custom Ray resource that a role's pods offer, one for each rank."""
+    """Returns the custom Ray resource that a role's pods offer, one for each rank."""
     return f"nrl-{role}"

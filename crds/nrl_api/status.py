@@ -1,4 +1,4 @@
-"""What the operator reports. It is also all the state that the operator has."""
+"""The status of an RLRun. It is what the operator reports, and also all the state that the operator has."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -27,6 +27,8 @@ LARGE_LOGPROB_GAP = 0.2  # bfloat16 alone gives about 0.03.
 
 
 class Phase(StrEnum):
+    """Where a run is in its life."""
+
     PENDING = "Pending"
     QUEUED = "Queued"
     STARTING = "Starting"
@@ -42,7 +44,7 @@ class Phase(StrEnum):
         return self in (Phase.SUCCEEDED, Phase.FAILED)
 
 
-# Conditions that the trainer raises and clears.
+# The types of the warning conditions, which the trainer raises and clears.
 WarningType = Literal[
     "LogprobGapHigh",
     "SaveFailed",
@@ -58,204 +60,290 @@ WARNING_TYPES: tuple[WarningType, ...] = get_args(WarningType)
 
 
 class Condition(Record):
+    """A status condition, in Kubernetes' usual form."""
+
     type: str = Field(
-        description="`Complete`, `Failed`, `Suspended`; kstatus's `Ready`, `Reconciling` and `Stalled`; or a warning: "
-        f"`LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the last save did), "
-        "`CheckpointDamaged` (one was passed over), `GracePeriodShort` "
-        "(a micro-batch and a save take over half of it), "
-        "`ProgressUnreadable` (an entrypoint reported a line that makes no sense), "
-        "`MonitorDown` (one of `spec.monitors` gets no metrics), "
-        f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could not be scored), "
-        f"`LearningSignalMissing` (the last {HEALTH_WINDOW} steps had none), "
+        description="The type is `Complete`, `Failed` or `Suspended`; kstatus's `Ready`, `Reconciling` or `Stalled`; "
+        f"or a warning: `LogprobGapHigh` (that metric is over {LARGE_LOGPROB_GAP}), `SaveFailed` (the "
+        "last save failed), `CheckpointDamaged` (a checkpoint was skipped), `GracePeriodShort` (a "
+        "micro-batch and a save take over half of the grace period), `ProgressUnreadable` (an entrypoint "
+        "reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no metrics), "
+        f"`RewardErrorsHigh` (over {LARGE_REWARD_ERROR_SHARE:.0%} of the last step or evaluation could "
+        f"not be scored), `LearningSignalMissing` (the last {HEALTH_WINDOW} steps had none), or "
         "`Collapsed` (the reward or the loss is far worse than it was)."
     )
-    status: Literal["True", "False"] = Field(description="Whether it holds.")
-    reason: str = Field(description="Why, in one word.")
-    message: str = Field(description="What there is to say while it holds.")
-    last_transition_time: datetime = Field(description="When it last changed.")
+    status: Literal["True", "False"] = Field(description="Says whether the condition holds.")
+    reason: str = Field(description="The reason, in one word.")
+    message: str = Field(description="The details, while the condition holds.")
+    last_transition_time: datetime = Field(description="The time at which the condition last changed.")
 
 
-def _few(metrics: dict[str, float]) -> dict[str, float]:
-    """Users name metrics, and a status has a size limit. Parts, as in `reward/format`, give way to wholes."""
+def _limit_metrics(metrics: dict[str, float]) -> dict[str, float]:
+    """Keeps at most `MAX_METRICS`, since users name metrics and a status has a size limit.
+
+    Nested metrics, such as `reward/format`, are dropped first.
+    """
     names = sorted((name for name in metrics if len(name) <= MAX_METRIC_NAME), key=lambda name: name.count("/"))
     kept = set(names[:MAX_METRICS])
     return {name: value for name, value in metrics.items() if name in kept}
 
 
-Metrics = Annotated[dict[str, float], AfterValidator(_few)]
+Metrics = Annotated[dict[str, float], AfterValidator(_limit_metrics)]
 
 
 class Progress(Record):
+    """How far training has come."""
+
     step: int = Field(description="The last finished step.")
     total_steps: int | None = Field(default=None, description="The step at which the run ends, if that is known.")
     metrics: Metrics = Field(
-        default_factory=dict, description=f"Up to {MAX_METRICS} of that step's line of `metrics.jsonl`, rounded."
+        default_factory=dict,
+        description=f"Up to {MAX_METRICS} metrics from that step's line of `metrics.jsonl`, rounded.",
     )
     curve: list[float] = Field(
         default_factory=list,
         max_length=MAX_CURVE_POINTS,
-        description="The reward or the loss so far, as the means of equal stretches of steps.",
+        description="The reward or the loss so far, as the means of equal ranges of steps.",
     )
     curve_of: str | None = Field(
-        default=None, description="`loss`, if the curve is of that, as for SFT, DPO and a warm-up."
+        default=None, description="It is `loss` if the curve shows the loss, as for SFT, DPO and a warm-up."
     )
-    seconds_left: int | None = Field(default=None, description="An estimate, from the last ten steps.")
+    seconds_left: int | None = Field(
+        default=None, description="The time until the run ends, estimated from the last ten steps."
+    )
     trained_seconds: int = Field(default=0, description="The time that this run put into these steps.")
 
 
 class Evaluated(Record):
-    step: int = Field(description="The step whose weights were measured.")
-    metrics: Metrics = Field(description=f"Up to {MAX_METRICS} of that line of `evaluations.jsonl`, rounded.")
+    """The result of one evaluation."""
+
+    step: int = Field(description="The step whose weights were evaluated.")
+    metrics: Metrics = Field(
+        description=f"Up to {MAX_METRICS} metrics from that step's line of `evaluations.jsonl`, rounded."
+    )
 
 
 class Checkpoint(Record):
-    step: int = Field(description="The step that it holds.")
-    path: str = Field(description="Its folder, as the run's pods see it.")
-    best: bool | None = Field(default=None, description="Whether it is the best by `spec.checkpoints.best`.")
+    """A complete checkpoint, as the status lists it."""
+
+    step: int = Field(description="The step that the checkpoint holds.")
+    path: str = Field(description="The checkpoint's folder, as the run's pods see it.")
+    best: bool | None = Field(
+        default=None, description="It is true for the best checkpoint by `spec.checkpoints.best`."
+    )
     trained_seconds: int = Field(default=0, description="The time that this run put into its steps.")
 
 
 class SaveAnswer(Record):
-    request: str = Field(description="The value of the annotation `nrl.dev/checkpoint-request` that it answers.")
+    """The trainer's response to a request for a checkpoint."""
+
+    request: str = Field(description="The value of the annotation `nrl.dev/checkpoint-request` that this responds to.")
     step: int = Field(description="The step that was to be saved.")
-    error: str | None = Field(default=None, description="Why it was not.")
+    error: str | None = Field(default=None, description="The reason why the step was not saved.")
 
 
 class Reader(Record):
+    """What the plugin needs to start a pod that reads the run's storage."""
+
     image: str = Field(description="The operator's image.")
     image_pull_secrets: list[str] = Field(
-        default_factory=list, max_length=64, description="The Secrets needed to pull it."
+        default_factory=list, max_length=64, description="The Secrets that are needed to pull the image."
     )
-    service_account_name: str | None = Field(default=None, description="The one that the chart gives to runs.")
+    service_account_name: str | None = Field(
+        default=None, description="The ServiceAccount that the chart gives to runs."
+    )
     pod: dict[str, JsonValue] | None = Field(
-        default=None, description="What the chart and the profile give its pod's spec."
+        default=None, description="The fields that the chart and the profile add to the reader pod's spec."
     )
     metadata: dict[str, JsonValue] | None = Field(
-        default=None, description="The labels and annotations that they give its pod."
+        default=None, description="The labels and annotations that the chart and the profile add to the reader pod."
     )
 
 
 class FrozenProfile(Record):
-    name: str = Field(description="The RLProfile.")
-    spec: dict[str, JsonValue] = Field(description="Its spec when the run was last launched or resumed.")
+    """The copy of a profile that a run keeps, so that later edits do not reach it."""
+
+    name: str = Field(description="The name of the RLProfile.")
+    spec: dict[str, JsonValue] = Field(description="The profile's spec when the run was last launched or resumed.")
 
 
 class MemoryEstimate(Record):
-    head: Size | None = Field(default=None, description="For the head pod.")
-    trainer: Size | None = Field(default=None, description="For each trainer pod.")
-    rollout: Size | None = Field(default=None, description="For each rollout pod.")
-    auxiliary: Size | None = Field(default=None, description="For each auxiliary pod.")
+    """A size of memory or disk for the pods of each role."""
+
+    head: Size | None = Field(default=None, description="The estimate for the head pod.")
+    trainer: Size | None = Field(default=None, description="The estimate for each trainer pod.")
+    rollout: Size | None = Field(default=None, description="The estimate for each rollout pod.")
+    auxiliary: Size | None = Field(default=None, description="The estimate for each auxiliary pod.")
 
 
 class Logs(Record):
+    """The newest attempt's log."""
+
     path: str = Field(description="The newest attempt's log file, as the run's pods see it.")
-    tail: list[str] = Field(default_factory=list, max_length=MAX_TAIL_LINES, description="Its last lines.")
+    tail: list[str] = Field(default_factory=list, max_length=MAX_TAIL_LINES, description="The log's last lines.")
 
 
 class Pause(Record):
+    """A process that waits for a debugger."""
+
     who: str = Field(description="The process, such as `Rank 1`.")
-    where: str = Field(description="The file, the line and the function.")
-    exception: str | None = Field(default=None, description="What was raised, unless it is at a breakpoint.")
-    attached: bool = Field(default=False, description="Whether a debugger is attached.")
-    address: str | None = Field(default=None, description="The IP address of its pod. Unset: the head.")
-    pid: int = Field(description="Its process id there.")
+    where: str = Field(description="The file, the line and the function in which the process is paused.")
+    exception: str | None = Field(
+        default=None, description="The exception that was raised, unless the process is at a breakpoint."
+    )
+    attached: bool = Field(default=False, description="It is true while a debugger is attached.")
+    address: str | None = Field(
+        default=None, description="The IP address of the process's pod. It is unset for the head."
+    )
+    pid: int = Field(description="The process's id in its pod.")
 
 
 class Diagnosis(Record):
-    signature: str = Field(description="Its heading on the troubleshooting page.")
-    cause: str = Field(description="What is wrong.")
-    remedy: str = Field(description="What to do.")
+    """The cause and the remedy of a known fault."""
+
+    signature: str = Field(description="The fault's heading on the troubleshooting page.")
+    cause: str = Field(description="Says what is wrong.")
+    remedy: str = Field(description="Says what to do about it.")
 
 
 class KeptCluster(Record):
-    until: datetime = Field(description="When its pods go.")
-    released: bool = Field(default=False, description="Whether it now waits for the next run of this name.")
+    """A RayCluster that outlives its run, for reuse."""
+
+    until: datetime = Field(description="The time at which the pods are deleted.")
+    released: bool = Field(
+        default=False, description="It is true once the cluster waits for the next run of this name."
+    )
 
 
 class Head(Record):
+    """Identifies one life of the head pod's Ray container."""
+
     uid: str = Field(description="The pod's UID.")
-    restarts: int = Field(description="Restarts of its Ray container.")
+    restarts: int = Field(description="The number of restarts of the pod's Ray container.")
 
 
 Outcome = Literal["Succeeded", "Failed", "Stopped"]
 
 
 class Attempt(Record):
-    number: int = Field(description="Counts from 1. Each resume and each restart is a new attempt.")
-    spec_hash: str = Field(description="Identifies the spec that it runs.")
-    started_at: datetime = Field(description="When it began to wait for its pods.")
-    restart: bool = Field(default=False, description="Whether it follows a failure or a preemption.")
-    cluster: int = Field(description="The attempt that its RayCluster was made for.")
-    resumed_from: int | None = Field(default=None, description="The step of the newest checkpoint at its start.")
-    checked: bool = Field(default=False, description="Whether it needs no preflight pod, or that has passed.")
-    queued_at: datetime | None = Field(default=None, description="Since when it waits in a queue, if it does.")
-    queued_seconds: int | None = Field(default=None, description="How long it has waited there before.")
-    waiting_at: datetime | None = Field(
-        default=None, description="Since when it waits for a quota, nodes, an image or its preflight, if it does."
+    """One try at running the job, from waiting for pods until it ends."""
+
+    number: int = Field(description="The attempt's number, from 1. Each resume and each restart is a new attempt.")
+    spec_hash: str = Field(description="Identifies the spec that the attempt runs.")
+    started_at: datetime = Field(description="The time at which the attempt began to wait for its pods.")
+    restart: bool = Field(default=False, description="It is true if the attempt follows a failure or a preemption.")
+    cluster: int = Field(description="The number of the attempt that this one's RayCluster was made for.")
+    resumed_from: int | None = Field(
+        default=None, description="The step of the newest checkpoint at the attempt's start."
     )
-    waiting_seconds: int | None = Field(default=None, description="How long it has waited for those before.")
-    downloaded_at: datetime | None = Field(default=None, description="When a download last made progress.")
-    partial_since: datetime | None = Field(default=None, description="Since when only some of its pods are on nodes.")
-    give_backs: int | None = Field(default=None, description="How often it has given those pods back.")
-    rests_until: datetime | None = Field(default=None, description="When it asks again for the pods it gave back.")
-    head: Head | None = Field(default=None, description="The head that got the job. Another one has lost it.")
-    trainers: str | None = Field(default=None, description="Identifies the trainer pods at that time.")
-    submitted: bool = Field(default=False, description="Whether Ray has confirmed the job.")
-    training_at: datetime | None = Field(default=None, description="When it had loaded everything.")
-    step: int | None = Field(default=None, description="Its last finished step, once it trains.")
-    stop_requested_at: datetime | None = Field(default=None, description="When it was asked to stop.")
-    ended_at: datetime | None = Field(default=None, description="When it ended.")
-    ended_generation: int | None = Field(default=None, description="The run's generation at that time.")
-    outcome: Outcome | None = Field(default=None, description="How it ended.")
-    cause: Cause | None = Field(default=None, description="What ended it, unless it succeeded or a user stopped it.")
-    message: str | None = Field(default=None, description="Why it ended.")
-    node: str | None = Field(default=None, description="The node where it happened.")
+    checked: bool = Field(
+        default=False, description="It is true once the preflight pod has passed, or if none is needed."
+    )
+    queued_at: datetime | None = Field(
+        default=None, description="The time since which the attempt waits in a queue, if it does."
+    )
+    queued_seconds: int | None = Field(default=None, description="The length of its earlier waits in a queue.")
+    waiting_at: datetime | None = Field(
+        default=None,
+        description="The time since which the attempt waits for a quota, nodes, an image or its preflight, if it does.",
+    )
+    waiting_seconds: int | None = Field(default=None, description="The length of its earlier waits of that kind.")
+    downloaded_at: datetime | None = Field(default=None, description="The time at which a download last made progress.")
+    partial_since: datetime | None = Field(
+        default=None, description="The time since which only some of the attempt's pods are on nodes."
+    )
+    give_backs: int | None = Field(
+        default=None, description="The number of times that the attempt has released such a partial set of pods."
+    )
+    rests_until: datetime | None = Field(
+        default=None, description="The time at which the attempt asks again for the pods that it released."
+    )
+    head: Head | None = Field(
+        default=None, description="The head that the job was submitted to. Any other head has lost the job."
+    )
+    trainers: str | None = Field(default=None, description="Identifies the trainer pods at the time of submission.")
+    submitted: bool = Field(default=False, description="It is true once Ray has confirmed the job.")
+    training_at: datetime | None = Field(
+        default=None, description="The time at which the attempt had loaded everything."
+    )
+    step: int | None = Field(default=None, description="The attempt's last finished step, once it trains.")
+    stop_requested_at: datetime | None = Field(
+        default=None, description="The time at which the attempt was asked to stop."
+    )
+    ended_at: datetime | None = Field(default=None, description="The time at which the attempt ended.")
+    ended_generation: int | None = Field(default=None, description="The run's generation when the attempt ended.")
+    outcome: Outcome | None = Field(default=None, description="Says how the attempt ended.")
+    cause: Cause | None = Field(
+        default=None, description="The cause of the attempt's end, unless it succeeded or a user stopped it."
+    )
+    message: str | None = Field(default=None, description="Says why the attempt ended.")
+    node: str | None = Field(default=None, description="The node on which the failure happened.")
     last_lines: list[str] | None = Field(
         default=None, max_length=MAX_LAST_LINES, description="The end of the exception's traceback."
     )
-    signature: str | None = Field(default=None, description="The known kind of fault that it is.")
-    retry_at: datetime | None = Field(default=None, description="When the next attempt may begin, if one is to.")
+    signature: str | None = Field(default=None, description="The name of the known fault that ended the attempt.")
+    retry_at: datetime | None = Field(
+        default=None, description="The time at which the next attempt may begin, if there is to be one."
+    )
 
 
 class RetriesUsed(Record):
-    infrastructure: int = Field(default=0, description="Of `spec.retries.infrastructure`.")
-    application: int = Field(default=0, description="Of `spec.retries.application`.")
+    """How much of each retry budget a run has used."""
+
+    infrastructure: int = Field(default=0, description="The retries used of `spec.retries.infrastructure`.")
+    application: int = Field(default=0, description="The retries used of `spec.retries.application`.")
 
 
 class Usage(Record):
-    gpu_hours: float = Field(default=0, description="Of all pods, for as long as they were on nodes.")
+    """What a run has cost over all of its attempts."""
+
+    gpu_hours: float = Field(default=0, description="The GPU hours of all pods, for as long as they were on nodes.")
     held_seconds: int = Field(default=0, description="The time in which a trainer or a rollout pod was on a node.")
-    goodput: float | None = Field(default=None, description="The share of that time that went into steps that stay.")
+    goodput: float | None = Field(
+        default=None, description="The share of that time that went into steps which were not lost."
+    )
     active_seconds: int = Field(default=0, description="The time that counts towards `spec.deadlines.runSeconds`.")
-    gpus: int | None = Field(default=None, description="GPUs held now. Unset while no worker pod is on a node.")
-    counted_at: datetime = Field(description="The moment up to which these figures count.")
+    gpus: int | None = Field(
+        default=None, description="The number of GPUs held now. It is unset while no worker pod is on a node."
+    )
+    counted_at: datetime = Field(description="The time up to which the usage is counted.")
 
 
 class Status(Record):
-    phase: Phase | None = Field(default=None, description="Where the run is in its life.")
-    message: str | None = Field(default=None, description="What the run is doing or waiting for, in one line.")
+    """All that the operator knows of a run."""
+
+    phase: Phase | None = Field(default=None, description="Says where the run is in its life.")
+    message: str | None = Field(default=None, description="Says in one line what the run is doing or waiting for.")
     problems: list[str] = Field(
-        default_factory=list, max_length=MAX_PROBLEMS, description="All that the last attempt's checks found wrong."
+        default_factory=list, max_length=MAX_PROBLEMS, description="All problems that the last attempt's checks found."
     )
     diagnosis: Diagnosis | None = Field(
-        default=None, description="Of a known kind of fault, until the run trains again."
+        default=None, description="The cause and the remedy of a known fault, until the run trains again."
     )
     paused: list[Pause] = Field(
-        default_factory=list, max_length=MAX_PAUSES, description="Processes that wait for `kubectl nrl debug`."
+        default_factory=list, max_length=MAX_PAUSES, description="The processes that wait for `kubectl nrl debug`."
     )
-    observed_generation: int | None = Field(default=None, description="The generation that this status answers.")
-    conditions: list[Condition] = Field(default_factory=list, max_length=16, description="For `kubectl wait`.")
-    progress: Progress | None = Field(default=None, description="How far training has come.")
+    observed_generation: int | None = Field(
+        default=None, description="The generation of the spec that this status reflects."
+    )
+    conditions: list[Condition] = Field(
+        default_factory=list, max_length=16, description="The run's conditions, which `kubectl wait` can wait for."
+    )
+    progress: Progress | None = Field(default=None, description="Says how far training has come.")
     evaluations: list[Evaluated] = Field(
-        default_factory=list, max_length=MAX_EVALUATIONS, description="The first one and the latest, oldest first."
+        default_factory=list,
+        max_length=MAX_EVALUATIONS,
+        description="The first evaluation and the latest ones, oldest first.",
     )
     run_directory: str | None = Field(default=None, description="The run directory, as the run's pods see it.")
     checkpoints: list[Checkpoint] = Field(
-        default_factory=list, max_length=MAX_CHECKPOINTS, description="Whole checkpoints, newest first."
+        default_factory=list, max_length=MAX_CHECKPOINTS, description="The complete checkpoints, newest first."
     )
-    save_answer: SaveAnswer | None = Field(default=None, description="The answer to `kubectl nrl checkpoint`.")
-    logs: Logs | None = Field(default=None, description="The log.")
-    profile: FrozenProfile | None = Field(default=None, description="The profile that the run keeps to.")
+    save_answer: SaveAnswer | None = Field(
+        default=None, description="The response to the last `kubectl nrl checkpoint`."
+    )
+    logs: Logs | None = Field(default=None, description="The newest attempt's log.")
+    profile: FrozenProfile | None = Field(default=None, description="The copy of the profile that the run uses.")
     memory_estimate: MemoryEstimate | None = Field(
         default=None, description="The host memory that the preflight advises. Pods without `memory` request it."
     )
@@ -266,8 +354,10 @@ class Status(Record):
         default=None,
         description="The UID of the namespace kube-system, by which `prune` knows this cluster's run directories.",
     )
-    queue: str | None = Field(default=None, description="Its own queue, or its profile's.")
-    reader: Reader | None = Field(default=None, description="What the plugin starts to reach the storage.")
+    queue: str | None = Field(default=None, description="The run's own queue, or its profile's.")
+    reader: Reader | None = Field(
+        default=None, description="Describes the pod that the plugin starts to read the storage."
+    )
     attempts: list[Attempt] = Field(
         default_factory=list, max_length=MAX_ATTEMPTS, description="The latest attempts, oldest first."
     )
@@ -275,12 +365,14 @@ class Status(Record):
     avoided_nodes: list[str] = Field(
         default_factory=list,
         max_length=MAX_AVOIDED_NODES,
-        description="Nodes whose GPU failed. The run keeps off them until it is stopped.",
+        description="The nodes on which a GPU failed. The run avoids them until it is stopped.",
     )
-    rollout_pods: int | None = Field(default=None, description="Rollout pods that are ready.")
-    commit: str | None = Field(default=None, description="The commit of `spec.code.git` that the run keeps to.")
-    kept_cluster: KeptCluster | None = Field(default=None, description="Pods that stay although the run is at rest.")
+    rollout_pods: int | None = Field(default=None, description="The number of rollout pods that are ready.")
+    commit: str | None = Field(default=None, description="The commit of `spec.code.git` that the run is pinned to.")
+    kept_cluster: KeptCluster | None = Field(
+        default=None, description="Describes the pods that stay although the run has stopped or ended."
+    )
     pod_uid: str | None = Field(
         default=None, description="The label `nrl.dev/uid` of its pods, if it took them over from an earlier run."
     )
-    usage: Usage | None = Field(default=None, description="What the run has cost, over all attempts.")
+    usage: Usage | None = Field(default=None, description="Says what the run has cost, over all attempts.")

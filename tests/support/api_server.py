@@ -37,8 +37,10 @@ class ApiServer:
         )
         tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._certificate))
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open(request, timeout=60) as answer:
-                return answer.read()
+            with urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open(
+                request, timeout=60
+            ) as response:
+                return response.read()
         except urllib.error.HTTPError as error:
             raise Refused(error.read().decode()) from None
 
@@ -64,14 +66,24 @@ def oldest_api_server(home):
     run(_PROGRAMS / "openssl", "genrsa", "-out", home / "accounts.key", "2048")
     clients = f"http://127.0.0.1:{client_port}"
     etcd = [
-        *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
-        *(f"--listen-peer-urls=http://127.0.0.1:{peer_port}", "--data-dir=etcd", "--unsafe-no-fsync"),
+        f"--listen-client-urls={clients}",
+        f"--advertise-client-urls={clients}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+        "--data-dir=etcd",
+        "--unsafe-no-fsync",
     ]
     apiserver = [
-        *(f"--etcd-servers={clients}", "--bind-address=127.0.0.1", f"--secure-port={port}"),
-        *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
-        *("--cert-dir=.", "--token-auth-file=tokens.csv", "--service-account-issuer=https://kubernetes.default.svc"),
-        *("--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key"),
+        f"--etcd-servers={clients}",
+        "--bind-address=127.0.0.1",
+        f"--secure-port={port}",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--cert-dir=.",
+        "--token-auth-file=tokens.csv",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        "--service-account-key-file=accounts.key",
+        "--service-account-signing-key-file=accounts.key",
         "--disable-admission-plugins=ServiceAccount",  # No controller creates any here.
     ]
     with background(home, _PROGRAMS / "etcd", *etcd), background(home, _PROGRAMS / "kube-apiserver", *apiserver):

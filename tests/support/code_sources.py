@@ -45,11 +45,11 @@ def git_server(root, login=None):
                 "CONTENT_TYPE": self.headers.get("Content-Type", ""),
                 "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
             }
-            answer = subprocess.run(
+            response = subprocess.run(
                 ["git", "http-backend"], env=variables, input=self.body(), capture_output=True
             ).stdout
-            status = answer.split()[1] if answer.startswith(b"Status:") else b"200"
-            return self.wfile.write(b"HTTP/1.0 %s Done\r\n%s" % (status, answer))
+            status = response.split()[1] if response.startswith(b"Status:") else b"200"
+            return self.wfile.write(b"HTTP/1.0 %s Done\r\n%s" % (status, response))
 
         def body(self):
             if self.headers["Transfer-Encoding"] != "chunked":
@@ -76,7 +76,9 @@ def wheel(folder, name, version, source, requires=()):
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
         archive.writestr(f"{name}.py", source)
-        archive.writestr(f"{info}/METADATA", metadata + "".join(f"Requires-Dist: {each}\n" for each in requires))
+        archive.writestr(
+            f"{info}/METADATA", metadata + "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
+        )
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
     return folder

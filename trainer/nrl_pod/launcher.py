@@ -7,7 +7,10 @@ import threading
 
 
 def exit_with_the_launcher(scratch: str) -> None:
-    """The plugin holds our standard input open for as long as it lives. Our process group is us and our Ray."""
+    """Kills our process group, which is us and our Ray, once the plugin is gone.
+
+    The plugin holds our standard input open for as long as it lives.
+    """
 
     def wait() -> None:
         os.read(0, 1)

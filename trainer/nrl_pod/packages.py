@@ -17,12 +17,15 @@ _FIELD = "spec.code.packages"
 
 
 def archive_file(folder: CodeFolder) -> Path:
-    """Where `install` leaves what it has installed."""
+    """Returns the archive in which `install` leaves what it has installed."""
     return folder.path / "packages.tar.gz"
 
 
 def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
-    """In two steps, since `--target` alone would install again what the image has, torch included."""
+    """Installs the packages that the image lacks, and returns their names and versions.
+
+    It takes two steps, since `--target` alone would install again what the image has, torch included.
+    """
     if not find_spec("pip"):
         raise UserError(f"{_FIELD}: the image has no pip; add it, or put the packages in the image")
     report = folder.path / "pip-report.json"
@@ -32,21 +35,24 @@ def install(requirements: Sequence[str], folder: CodeFolder) -> list[str]:
     folder.packages.mkdir(parents=True)
     if missing:
         _pip("--no-deps", f"--target={folder.packages}", "--", *map(_pinned, missing))
-    draft = archive_file(folder).with_suffix(".draft")
-    with tarfile.open(draft, "w:gz", compresslevel=1) as archive:
+    temporary = archive_file(folder).with_suffix(".draft")
+    with tarfile.open(temporary, "w:gz", compresslevel=1) as archive:
         archive.add(folder.path / PACKAGES, PACKAGES)
-    draft.rename(archive_file(folder))
-    return [f"{each['metadata']['name']} {each['metadata']['version']}" for each in missing]
+    temporary.rename(archive_file(folder))
+    return [f"{item['metadata']['name']} {item['metadata']['version']}" for item in missing]
 
 
 def _pinned(item: dict[str, Any]) -> str:
+    """Returns a requirement for exactly the version that an item of pip's report resolved to."""
     name = item["metadata"]["name"]
     source = item["download_info"]
     if not item["is_direct"]:
         return f"{name}=={item['metadata']['version']}"
     vcs = source.get("vcs_info")
     url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if vcs else source["url"]
-    return f"{name} @ {url}" + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+    if "subdirectory" in source:
+        url += f"#subdirectory={source['subdirectory']}"
+    return f"{name} @ {url}"
 
 
 def _pip(*arguments: str) -> None:
@@ -56,7 +62,7 @@ def _pip(*arguments: str) -> None:
     if result.returncode:
         print(result.stdout + result.stderr, flush=True)
         errors = [line for line in result.stderr.splitlines() if line.lower().startswith("error")]
-        said = one_line((errors or [result.stderr])[-1].removeprefix("ERROR: "), 300)
+        last_error = one_line((errors or [result.stderr])[-1].removeprefix("ERROR: "), 300)
         unreachable = "Retrying" in result.stderr
         hint = "the pod reaches no index; set PIP_INDEX_URL in spec.env" if unreachable else "check names and versions"
-        raise UserError(f"{_FIELD}: pip says: {said}; {hint}")
+        raise UserError(f"{_FIELD}: pip says: {last_error}; {hint}")

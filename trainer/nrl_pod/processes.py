@@ -9,30 +9,33 @@ from pathlib import Path
 
 # The program, its Ray workers and all that they start inherit this variable. It names the pod and the attempt.
 MARK = "NRL_PROCESS_MARK"
-_PATIENCE_SECONDS = 5  # A process that waits for a device or a file system dies only afterwards.
+_KILL_TIMEOUT_SECONDS = 5  # A process that waits for a device or a file system dies only afterwards.
 
 
-def mark_of(door: str, attempt: str) -> str:
-    return f"{door}|{attempt}"
+def mark_of(pod_folder: str, attempt: str) -> str:
+    """Returns the value of `MARK` for one attempt in one pod."""
+    return f"{pod_folder}|{attempt}"
 
 
 def end_descendants() -> None:
-    _end(lambda: _descendants_of(os.getpid()))
+    """Kills all descendants of this process."""
+    _kill_all(lambda: _descendants_of(os.getpid()))
 
 
 def end_marked(mark: str) -> None:
-    _end(lambda: [pid for pid, value in _marks() if value == mark])
+    """Kills all other processes that carry the mark."""
+    _kill_all(lambda: [pid for pid, value in _marks() if value == mark])
 
 
-def end_leftovers(door: str, current_mark: str | None) -> None:
+def end_leftovers(pod_folder: str, current_mark: str | None) -> None:
     """Ends what earlier attempts on this pod have left, as one whose runner was killed does."""
-    prefix = mark_of(door, "")
-    _end(lambda: [pid for pid, value in _marks() if value.startswith(prefix) and value != current_mark])
+    prefix = mark_of(pod_folder, "")
+    _kill_all(lambda: [pid for pid, value in _marks() if value.startswith(prefix) and value != current_mark])
 
 
-def _end(find: Callable[[], list[int]]) -> None:
-    """It looks again until none is left, since one may start another meanwhile."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _kill_all(find: Callable[[], list[int]]) -> None:
+    """Kills what `find` returns, again until none is left, since one process may start another meanwhile."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while (pids := find()) and time.monotonic() < deadline:
         for pid in pids:
             with suppress(ProcessLookupError, PermissionError):
@@ -56,6 +59,7 @@ def _descendants_of(ancestor: int) -> list[int]:
 
 
 def _marks() -> Iterator[tuple[int, str]]:
+    """Yields the id and the mark of each other process that has one."""
     prefix = f"{MARK}=".encode()
     for pid, environment in _read_for_each_process("environ"):
         for variable in environment.split(b"\0"):

@@ -1,4 +1,4 @@
-"""The Python stacks of a pod's processes. A signal handler in C writes them, so a process may be stuck in any way.
+"""Collects the Python stacks of a pod's processes. A signal handler in C writes them, however stuck a process is.
 
 `python -m nrl_pod.stacks FOLDER` prints them.
 """
@@ -20,7 +20,9 @@ _open_files: list[TextIO] = []
 
 
 def register_process(folder: Path, title: str) -> None:
-    file = (folder / f"stack-{os.getpid()}").open("a")  # So that a dump follows the title, once the last is cut off.
+    """Makes this process write its stacks into the folder, under the title, whenever `collect` signals it."""
+    # In append mode, a dump follows the title once `collect` has truncated the one before.
+    file = (folder / f"stack-{os.getpid()}").open("a")
     file.truncate(0)
     print(f"==> {title}, process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
     faulthandler.register(signal.SIGUSR2, file, all_threads=True)
@@ -29,8 +31,9 @@ def register_process(folder: Path, title: str) -> None:
 
 
 def collect(folder: Path) -> str:
-    with (folder / "stacks.lock").open("ab") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    """Returns the stacks of all live processes that have registered in the folder."""
+    with (folder / "stacks.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         files = [file for file in sorted(folder.glob("stack-*")) if is_locked(file)]
         for file in files:
             os.truncate(file, file.read_bytes().index(b"\n") + 1)

@@ -4023,6 +4023,7 @@ spec:
             type: object
             properties:
               phase:
+                description: Says where the run is in its life.
                 enum:
                 - Pending
                 - Queued
@@ -4034,33 +4035,32 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the run is in its life.
               message:
                 type: string
-                description: What the run is doing or waiting for, in one line.
+                description: Says in one line what the run is doing or waiting for.
               problems:
                 type: array
                 items:
                   type: string
                 maxItems: 16
-                description: All that the last attempt's checks found wrong.
+                description: All problems that the last attempt's checks found.
               diagnosis:
                 type: object
                 properties:
                   signature:
                     type: string
-                    description: Its heading on the troubleshooting page.
+                    description: The fault's heading on the troubleshooting page.
                   cause:
                     type: string
-                    description: What is wrong.
+                    description: Says what is wrong.
                   remedy:
                     type: string
-                    description: What to do.
+                    description: Says what to do about it.
                 required:
                 - signature
                 - cause
                 - remedy
-                description: Of a known kind of fault, until the run trains again.
+                description: The cause and the remedy of a known fault, until the run trains again.
               paused:
                 type: array
                 items:
@@ -4071,29 +4071,29 @@ spec:
                       description: The process, such as `Rank 1`.
                     where:
                       type: string
-                      description: The file, the line and the function.
+                      description: The file, the line and the function in which the process is paused.
                     exception:
                       type: string
-                      description: What was raised, unless it is at a breakpoint.
+                      description: The exception that was raised, unless the process is at a breakpoint.
                     attached:
                       type: boolean
                       default: false
-                      description: Whether a debugger is attached.
+                      description: It is true while a debugger is attached.
                     address:
                       type: string
-                      description: 'The IP address of its pod. Unset: the head.'
+                      description: The IP address of the process's pod. It is unset for the head.
                     pid:
                       type: integer
-                      description: Its process id there.
+                      description: The process's id in its pod.
                   required:
                   - who
                   - where
                   - pid
                 maxItems: 16
-                description: Processes that wait for `kubectl nrl debug`.
+                description: The processes that wait for `kubectl nrl debug`.
               observedGeneration:
                 type: integer
-                description: The generation that this status answers.
+                description: The generation of the spec that this status reflects.
               conditions:
                 type: array
                 items:
@@ -4101,28 +4101,29 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: '`Complete`, `Failed`, `Suspended`; kstatus''s `Ready`, `Reconciling` and `Stalled`; or
-                        a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save did), `CheckpointDamaged`
-                        (one was passed over), `GracePeriodShort` (a micro-batch and a save take over half of it), `ProgressUnreadable`
-                        (an entrypoint reported a line that makes no sense), `MonitorDown` (one of `spec.monitors` gets no
-                        metrics), `RewardErrorsHigh` (over 10% of the last step or evaluation could not be scored), `LearningSignalMissing`
-                        (the last 5 steps had none), `Collapsed` (the reward or the loss is far worse than it was).'
+                      description: 'The type is `Complete`, `Failed` or `Suspended`; kstatus''s `Ready`, `Reconciling` or
+                        `Stalled`; or a warning: `LogprobGapHigh` (that metric is over 0.2), `SaveFailed` (the last save failed),
+                        `CheckpointDamaged` (a checkpoint was skipped), `GracePeriodShort` (a micro-batch and a save take
+                        over half of the grace period), `ProgressUnreadable` (an entrypoint reported a line that makes no
+                        sense), `MonitorDown` (one of `spec.monitors` gets no metrics), `RewardErrorsHigh` (over 10% of the
+                        last step or evaluation could not be scored), `LearningSignalMissing` (the last 5 steps had none),
+                        or `Collapsed` (the reward or the loss is far worse than it was).'
                     status:
                       enum:
                       - 'True'
                       - 'False'
                       type: string
-                      description: Whether it holds.
+                      description: Says whether the condition holds.
                     reason:
                       type: string
-                      description: Why, in one word.
+                      description: The reason, in one word.
                     message:
                       type: string
-                      description: What there is to say while it holds.
+                      description: The details, while the condition holds.
                     lastTransitionTime:
                       type: string
                       format: date-time
-                      description: When it last changed.
+                      description: The time at which the condition last changed.
                   required:
                   - type
                   - status
@@ -4130,7 +4131,7 @@ spec:
                   - message
                   - lastTransitionTime
                 maxItems: 16
-                description: For `kubectl wait`.
+                description: The run's conditions, which `kubectl wait` can wait for.
               progress:
                 type: object
                 properties:
@@ -4142,7 +4143,7 @@ spec:
                     description: The step at which the run ends, if that is known.
                   metrics:
                     type: object
-                    description: Up to 100 of that step's line of `metrics.jsonl`, rounded.
+                    description: Up to 100 metrics from that step's line of `metrics.jsonl`, rounded.
                     additionalProperties:
                       type: number
                   curve:
@@ -4150,20 +4151,20 @@ spec:
                     items:
                       type: number
                     maxItems: 60
-                    description: The reward or the loss so far, as the means of equal stretches of steps.
+                    description: The reward or the loss so far, as the means of equal ranges of steps.
                   curveOf:
                     type: string
-                    description: '`loss`, if the curve is of that, as for SFT, DPO and a warm-up.'
+                    description: It is `loss` if the curve shows the loss, as for SFT, DPO and a warm-up.
                   secondsLeft:
                     type: integer
-                    description: An estimate, from the last ten steps.
+                    description: The time until the run ends, estimated from the last ten steps.
                   trainedSeconds:
                     type: integer
                     default: 0
                     description: The time that this run put into these steps.
                 required:
                 - step
-                description: How far training has come.
+                description: Says how far training has come.
               evaluations:
                 type: array
                 items:
@@ -4171,17 +4172,17 @@ spec:
                   properties:
                     step:
                       type: integer
-                      description: The step whose weights were measured.
+                      description: The step whose weights were evaluated.
                     metrics:
                       type: object
-                      description: Up to 100 of that line of `evaluations.jsonl`, rounded.
+                      description: Up to 100 metrics from that step's line of `evaluations.jsonl`, rounded.
                       additionalProperties:
                         type: number
                   required:
                   - step
                   - metrics
                 maxItems: 10
-                description: The first one and the latest, oldest first.
+                description: The first evaluation and the latest ones, oldest first.
               runDirectory:
                 type: string
                 description: The run directory, as the run's pods see it.
@@ -4192,13 +4193,13 @@ spec:
                   properties:
                     step:
                       type: integer
-                      description: The step that it holds.
+                      description: The step that the checkpoint holds.
                     path:
                       type: string
-                      description: Its folder, as the run's pods see it.
+                      description: The checkpoint's folder, as the run's pods see it.
                     best:
                       type: boolean
-                      description: Whether it is the best by `spec.checkpoints.best`.
+                      description: It is true for the best checkpoint by `spec.checkpoints.best`.
                     trainedSeconds:
                       type: integer
                       default: 0
@@ -4207,23 +4208,23 @@ spec:
                   - step
                   - path
                 maxItems: 20
-                description: Whole checkpoints, newest first.
+                description: The complete checkpoints, newest first.
               saveAnswer:
                 type: object
                 properties:
                   request:
                     type: string
-                    description: The value of the annotation `nrl.dev/checkpoint-request` that it answers.
+                    description: The value of the annotation `nrl.dev/checkpoint-request` that this responds to.
                   step:
                     type: integer
                     description: The step that was to be saved.
                   error:
                     type: string
-                    description: Why it was not.
+                    description: The reason why the step was not saved.
                 required:
                 - request
                 - step
-                description: The answer to `kubectl nrl checkpoint`.
+                description: The response to the last `kubectl nrl checkpoint`.
               logs:
                 type: object
                 properties:
@@ -4235,24 +4236,24 @@ spec:
                     items:
                       type: string
                     maxItems: 20
-                    description: Its last lines.
+                    description: The log's last lines.
                 required:
                 - path
-                description: The log.
+                description: The newest attempt's log.
               profile:
                 type: object
                 properties:
                   name:
                     type: string
-                    description: The RLProfile.
+                    description: The name of the RLProfile.
                   spec:
                     type: object
-                    description: Its spec when the run was last launched or resumed.
+                    description: The profile's spec when the run was last launched or resumed.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
                 - spec
-                description: The profile that the run keeps to.
+                description: The copy of the profile that the run uses.
               memoryEstimate:
                 type: object
                 properties:
@@ -4260,22 +4261,22 @@ spec:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For the head pod.
+                    description: The estimate for the head pod.
                   trainer:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each trainer pod.
+                    description: The estimate for each trainer pod.
                   rollout:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each rollout pod.
+                    description: The estimate for each rollout pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each auxiliary pod.
+                    description: The estimate for each auxiliary pod.
                 description: The host memory that the preflight advises. Pods without `memory` request it.
               diskEstimate:
                 type: object
@@ -4284,29 +4285,29 @@ spec:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For the head pod.
+                    description: The estimate for the head pod.
                   trainer:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each trainer pod.
+                    description: The estimate for each trainer pod.
                   rollout:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each rollout pod.
+                    description: The estimate for each rollout pod.
                   auxiliary:
                     type: string
                     pattern: ^([0-9]*[1-9][0-9]*(\.[0-9]+)?|0?\.[0-9]*[1-9][0-9]*)([MGT]i?)$
                     maxLength: 32
-                    description: For each auxiliary pod.
+                    description: The estimate for each auxiliary pod.
                 description: With `storage.uri`, the disk that each pod needs for its downloads, and requests.
               clusterId:
                 type: string
                 description: The UID of the namespace kube-system, by which `prune` knows this cluster's run directories.
               queue:
                 type: string
-                description: Its own queue, or its profile's.
+                description: The run's own queue, or its profile's.
               reader:
                 type: object
                 properties:
@@ -4318,21 +4319,21 @@ spec:
                     items:
                       type: string
                     maxItems: 64
-                    description: The Secrets needed to pull it.
+                    description: The Secrets that are needed to pull the image.
                   serviceAccountName:
                     type: string
-                    description: The one that the chart gives to runs.
+                    description: The ServiceAccount that the chart gives to runs.
                   pod:
                     type: object
-                    description: What the chart and the profile give its pod's spec.
+                    description: The fields that the chart and the profile add to the reader pod's spec.
                     x-kubernetes-preserve-unknown-fields: true
                   metadata:
                     type: object
-                    description: The labels and annotations that they give its pod.
+                    description: The labels and annotations that the chart and the profile add to the reader pod.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - image
-                description: What the plugin starts to reach the storage.
+                description: Describes the pod that the plugin starts to read the storage.
               attempts:
                 type: array
                 items:
@@ -4340,57 +4341,58 @@ spec:
                   properties:
                     number:
                       type: integer
-                      description: Counts from 1. Each resume and each restart is a new attempt.
+                      description: The attempt's number, from 1. Each resume and each restart is a new attempt.
                     specHash:
                       type: string
-                      description: Identifies the spec that it runs.
+                      description: Identifies the spec that the attempt runs.
                     startedAt:
                       type: string
                       format: date-time
-                      description: When it began to wait for its pods.
+                      description: The time at which the attempt began to wait for its pods.
                     restart:
                       type: boolean
                       default: false
-                      description: Whether it follows a failure or a preemption.
+                      description: It is true if the attempt follows a failure or a preemption.
                     cluster:
                       type: integer
-                      description: The attempt that its RayCluster was made for.
+                      description: The number of the attempt that this one's RayCluster was made for.
                     resumedFrom:
                       type: integer
-                      description: The step of the newest checkpoint at its start.
+                      description: The step of the newest checkpoint at the attempt's start.
                     checked:
                       type: boolean
                       default: false
-                      description: Whether it needs no preflight pod, or that has passed.
+                      description: It is true once the preflight pod has passed, or if none is needed.
                     queuedAt:
                       type: string
                       format: date-time
-                      description: Since when it waits in a queue, if it does.
+                      description: The time since which the attempt waits in a queue, if it does.
                     queuedSeconds:
                       type: integer
-                      description: How long it has waited there before.
+                      description: The length of its earlier waits in a queue.
                     waitingAt:
                       type: string
                       format: date-time
-                      description: Since when it waits for a quota, nodes, an image or its preflight, if it does.
+                      description: The time since which the attempt waits for a quota, nodes, an image or its preflight, if
+                        it does.
                     waitingSeconds:
                       type: integer
-                      description: How long it has waited for those before.
+                      description: The length of its earlier waits of that kind.
                     downloadedAt:
                       type: string
                       format: date-time
-                      description: When a download last made progress.
+                      description: The time at which a download last made progress.
                     partialSince:
                       type: string
                       format: date-time
-                      description: Since when only some of its pods are on nodes.
+                      description: The time since which only some of the attempt's pods are on nodes.
                     giveBacks:
                       type: integer
-                      description: How often it has given those pods back.
+                      description: The number of times that the attempt has released such a partial set of pods.
                     restsUntil:
                       type: string
                       format: date-time
-                      description: When it asks again for the pods it gave back.
+                      description: The time at which the attempt asks again for the pods that it released.
                     head:
                       type: object
                       properties:
@@ -4399,44 +4401,45 @@ spec:
                           description: The pod's UID.
                         restarts:
                           type: integer
-                          description: Restarts of its Ray container.
+                          description: The number of restarts of the pod's Ray container.
                       required:
                       - uid
                       - restarts
-                      description: The head that got the job. Another one has lost it.
+                      description: The head that the job was submitted to. Any other head has lost the job.
                     trainers:
                       type: string
-                      description: Identifies the trainer pods at that time.
+                      description: Identifies the trainer pods at the time of submission.
                     submitted:
                       type: boolean
                       default: false
-                      description: Whether Ray has confirmed the job.
+                      description: It is true once Ray has confirmed the job.
                     trainingAt:
                       type: string
                       format: date-time
-                      description: When it had loaded everything.
+                      description: The time at which the attempt had loaded everything.
                     step:
                       type: integer
-                      description: Its last finished step, once it trains.
+                      description: The attempt's last finished step, once it trains.
                     stopRequestedAt:
                       type: string
                       format: date-time
-                      description: When it was asked to stop.
+                      description: The time at which the attempt was asked to stop.
                     endedAt:
                       type: string
                       format: date-time
-                      description: When it ended.
+                      description: The time at which the attempt ended.
                     endedGeneration:
                       type: integer
-                      description: The run's generation at that time.
+                      description: The run's generation when the attempt ended.
                     outcome:
                       enum:
                       - Succeeded
                       - Failed
                       - Stopped
                       type: string
-                      description: How it ended.
+                      description: Says how the attempt ended.
                     cause:
+                      description: The cause of the attempt's end, unless it succeeded or a user stopped it.
                       enum:
                       - Preempted
                       - Yielded
@@ -4457,13 +4460,12 @@ spec:
                       - BadSetup
                       - DeadlineExceeded
                       type: string
-                      description: What ended it, unless it succeeded or a user stopped it.
                     message:
                       type: string
-                      description: Why it ended.
+                      description: Says why the attempt ended.
                     node:
                       type: string
-                      description: The node where it happened.
+                      description: The node on which the failure happened.
                     lastLines:
                       type: array
                       items:
@@ -4472,11 +4474,11 @@ spec:
                       description: The end of the exception's traceback.
                     signature:
                       type: string
-                      description: The known kind of fault that it is.
+                      description: The name of the known fault that ended the attempt.
                     retryAt:
                       type: string
                       format: date-time
-                      description: When the next attempt may begin, if one is to.
+                      description: The time at which the next attempt may begin, if there is to be one.
                   required:
                   - number
                   - specHash
@@ -4490,38 +4492,38 @@ spec:
                   infrastructure:
                     type: integer
                     default: 0
-                    description: Of `spec.retries.infrastructure`.
+                    description: The retries used of `spec.retries.infrastructure`.
                   application:
                     type: integer
                     default: 0
-                    description: Of `spec.retries.application`.
+                    description: The retries used of `spec.retries.application`.
                 description: The retries that the run has used.
               avoidedNodes:
                 type: array
                 items:
                   type: string
                 maxItems: 32
-                description: Nodes whose GPU failed. The run keeps off them until it is stopped.
+                description: The nodes on which a GPU failed. The run avoids them until it is stopped.
               rolloutPods:
                 type: integer
-                description: Rollout pods that are ready.
+                description: The number of rollout pods that are ready.
               commit:
                 type: string
-                description: The commit of `spec.code.git` that the run keeps to.
+                description: The commit of `spec.code.git` that the run is pinned to.
               keptCluster:
                 type: object
                 properties:
                   until:
                     type: string
                     format: date-time
-                    description: When its pods go.
+                    description: The time at which the pods are deleted.
                   released:
                     type: boolean
                     default: false
-                    description: Whether it now waits for the next run of this name.
+                    description: It is true once the cluster waits for the next run of this name.
                 required:
                 - until
-                description: Pods that stay although the run is at rest.
+                description: Describes the pods that stay although the run has stopped or ended.
               podUid:
                 type: string
                 description: The label `nrl.dev/uid` of its pods, if it took them over from an earlier run.
@@ -4531,28 +4533,28 @@ spec:
                   gpuHours:
                     type: number
                     default: 0
-                    description: Of all pods, for as long as they were on nodes.
+                    description: The GPU hours of all pods, for as long as they were on nodes.
                   heldSeconds:
                     type: integer
                     default: 0
                     description: The time in which a trainer or a rollout pod was on a node.
                   goodput:
                     type: number
-                    description: The share of that time that went into steps that stay.
+                    description: The share of that time that went into steps which were not lost.
                   activeSeconds:
                     type: integer
                     default: 0
                     description: The time that counts towards `spec.deadlines.runSeconds`.
                   gpus:
                     type: integer
-                    description: GPUs held now. Unset while no worker pod is on a node.
+                    description: The number of GPUs held now. It is unset while no worker pod is on a node.
                   countedAt:
                     type: string
                     format: date-time
-                    description: The moment up to which these figures count.
+                    description: The time up to which the usage is counted.
                 required:
                 - countedAt
-                description: What the run has cost, over all attempts.
+                description: Says what the run has cost, over all attempts.
             description: What the run is doing, and what it has made.
             default:
               observedGeneration: -1
@@ -4594,7 +4596,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: What is true of a site, for all RLRuns that name it.
+        description: The settings of a site, which apply to all RLRuns that name it.
         required:
         - spec
         properties:
@@ -4672,12 +4674,12 @@ spec:
                 type: string
                 maxLength: 512
                 pattern: ^\S+$
-                description: 'The trainer''s image. Unset: the chart''s.'
+                description: The trainer's image. Defaults to the chart's.
               cpuImage:
                 type: string
                 maxLength: 512
                 pattern: ^\S+$
-                description: 'For runs without GPUs. Unset: `image`.'
+                description: The trainer's image for runs without GPUs. Defaults to `image`.
               imagePullSecrets:
                 type: array
                 items:
@@ -4685,7 +4687,7 @@ spec:
                   maxLength: 253
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 maxItems: 16
-                description: Names of Secrets in each namespace with runs, beside the chart's.
+                description: The names of pull Secrets that exist in each namespace with runs, in addition to the chart's.
               gpuPods:
                 type: object
                 properties:
@@ -4746,7 +4748,7 @@ spec:
                         description: Any fields of a pod's spec.
                         x-kubernetes-preserve-unknown-fields: true
                     description: A pod template, merged last, as `kubectl patch` would. The Ray container is named `ray`.
-                description: More for the pods with GPUs.
+                description: Additional placement for the pods with GPUs.
               gpuTypeLabel:
                 type: string
                 maxLength: 317
@@ -4759,7 +4761,7 @@ spec:
                   resources:
                     type: object
                     maxProperties: 16
-                    description: Devices for each pod with GPUs.
+                    description: The number of each device that a pod with GPUs requests.
                     additionalProperties:
                       type: integer
                       maximum: 1024
@@ -4767,12 +4769,12 @@ spec:
                   resourcesPerGpu:
                     type: object
                     maxProperties: 16
-                    description: Devices for each GPU.
+                    description: The number of each device that a pod requests for each of its GPUs.
                     additionalProperties:
                       type: integer
                       maximum: 1024
                       minimum: 1
-                description: InfiniBand, RoCE or EFA, for the pods with GPUs.
+                description: Gives InfiniBand, RoCE or EFA devices to the pods with GPUs.
               podSecurity:
                 enum:
                 - restricted
@@ -4862,7 +4864,7 @@ spec:
                     message: the operator sets this variable
                     fieldPath: .name
                 maxItems: 64
-                description: Variables, such as NCCL's settings.
+                description: Environment variables for every run, such as NCCL's settings.
               modelCache:
                 type: object
                 properties:
@@ -4870,23 +4872,23 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: A claim of this name in each namespace with runs.
+                    description: The name of a claim that exists in each namespace with runs.
                   subPath:
                     type: string
                     maxLength: 512
                     pattern: ^\.?[^/.][^/]*(/\.?[^/.][^/]*)*/?$
-                    description: The folder in it.
+                    description: The cache's folder in the claim.
                   readOnly:
                     type: boolean
                     default: false
-                    description: Runs take models from it, and download those that it lacks to their own storage.
+                    description: If true, runs take models from the cache, and download those that it lacks to their own storage.
                 required:
                 - claimName
-                description: 'Where downloads from the hub are kept. Unset: the run''s storage.'
+                description: The volume that keeps downloads from the hub. Defaults to the run's storage.
               requestDisk:
                 type: boolean
-                description: 'With an object store, pods request `ephemeral-storage` for their downloads. Unset: they do,
-                  except in a queue of Kueue.'
+                description: If true, the pods of a run with an object store request `ephemeral-storage` for their downloads.
+                  By default they do, except in a queue of Kueue.
               mirrors:
                 type: object
                 properties:
@@ -4894,13 +4896,13 @@ spec:
                     type: string
                     maxLength: 512
                     pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
-                    description: For models and data sets.
+                    description: A mirror of the Hugging Face hub, for models and data sets.
                   python:
                     type: string
                     maxLength: 512
                     pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
                     description: A package index, for `spec.code.packages`.
-                description: Servers to download from.
+                description: The servers to download from in place of the public ones.
               caBundle:
                 type: object
                 properties:
@@ -4908,13 +4910,13 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                    description: A ConfigMap of this name in each namespace with runs.
+                    description: The name of a ConfigMap that exists in each namespace with runs.
                   key:
                     type: string
                     maxLength: 512
                     pattern: ^\S+$
                     default: ca.crt
-                    description: Its key with the certificates, in PEM.
+                    description: The ConfigMap's key that holds the certificates, in PEM.
                 required:
                 - configMap
                 description: All certificates to trust, in place of the image's.
@@ -4930,25 +4932,25 @@ spec:
                     type: integer
                     maximum: 2147483647
                     minimum: 0
-                    description: Their group.
+                    description: The group that the pods run as.
                 required:
                 - uid
                 - gid
-                description: 'Unset: user and group 1000.'
+                description: The user and the group that the pods run as. Both default to 1000.
               assignedUser:
                 type: boolean
                 default: false
-                description: Pods name no user or group, so that the cluster assigns them, as OpenShift does.
+                description: If true, pods name no user or group, so that the cluster assigns them, as OpenShift does.
               fsGroup:
                 type: integer
                 maximum: 2147483647
                 minimum: 1
-                description: For runs that name none.
+                description: The `fsGroup` of runs that name none.
               serviceAccountName:
                 type: string
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                description: For cloud storage. The pods still get no token for Kubernetes.
+                description: The pods' ServiceAccount, for access to cloud storage. They still get no token for Kubernetes.
               storage:
                 type: object
                 properties:
@@ -4977,19 +4979,19 @@ spec:
                 - rule: '!has(self.secretName) || has(self.uri)'
                   message: needs uri
                   fieldPath: .secretName
-                description: For runs that name none. A `uri` gets `/namespaces/NAMESPACE` added.
+                description: The storage of runs that name none. A `uri` gets `/namespaces/NAMESPACE` added.
               queue:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: For runs that name none.
+                description: The queue of runs that name none.
               priority:
                 type: string
                 minLength: 1
                 maxLength: 63
                 pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
-                description: For runs that name none.
+                description: The priority of runs that name none.
               scheduler:
                 enum:
                 - kueue
@@ -4997,15 +4999,15 @@ spec:
                 - kai
                 - yunikorn
                 type: string
-                description: 'Whose queues these are. Unset: the labels of all four are set.'
+                description: The scheduler that the queues belong to. Without it, the labels of all four are set.
               topologyKey:
                 type: string
                 maxLength: 317
                 pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
-                description: For a `cluster.topology` without a `key`.
+                description: The node label for a run whose `cluster.topology` has no `key`.
               computeDomain:
                 type: boolean
-                description: For runs with GPUs that do not say.
+                description: The `cluster.computeDomain` of runs with GPUs that do not set it.
             x-kubernetes-validations:
             - rule: '!has(self.env) || self.env.all(v, !has(v.value) || !v.name.matches(''(?i)(?:token|secret|passw(?:or)?d|passphrase|[-_]pass|pwd|credentials?|auth|authorization|cookie|(?:[-_.]|api|access|secret|private)key)$''))'
               message: whoever sees a run sees its profile, so a secret needs valueFrom
@@ -5013,5 +5015,5 @@ spec:
             - rule: '!(has(self.user) && self.assignedUser)'
               message: user names the user too; keep one of them
               fieldPath: .assignedUser
-            description: What every run with this profile gets.
+            description: The settings that every run with this profile gets.
 {{- end }}

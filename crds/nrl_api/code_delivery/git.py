@@ -1,4 +1,4 @@
-"""One commit of a repository, as an archive. dulwich speaks the protocol, so no image needs git."""
+"""Fetches one commit of a repository as an archive. dulwich speaks the protocol, so no image needs git."""
 
 import io
 import os
@@ -29,62 +29,65 @@ _FIELD = "spec.code.git"
 
 
 def archive(source: Git, scratch: Path) -> Path:
+    """Fetches the project into `scratch`, and returns its archive, which has the layout of a `CodeFolder`."""
     file = scratch / "code.tar.gz"
     with Repo.init_bare(scratch / "repository", mkdir=True) as repository:
         commit = _fetch(source, repository)
         with tarfile.open(file, "w:gz", compresslevel=1) as packed:
-            _add(packed, COMMIT, commit.id)
-            _add_tree(packed, repository, _project(source, repository, commit))
+            _add_file(packed, COMMIT, commit.id)
+            _add_tree(packed, repository, _project_tree(source, repository, commit))
     return file
 
 
 def _fetch(source: Git, repository: Any) -> Any:
-    keys: dict[str, Any] = {key: os.environ.get(name, "").strip() or None for key, name in GIT_VARIABLES.items()}
+    """Fetches the revision into the repository, and returns its commit."""
+    credentials: dict[str, Any] = {key: os.environ.get(name, "").strip() or None for key, name in GIT_VARIABLES.items()}
     client: Any
-    client, path = get_transport_and_path_from_url(source.url, timeout=_TIMEOUT_SECONDS, quiet=True, **keys)
-    with _reaching(source):
+    client, path = get_transport_and_path_from_url(source.url, timeout=_TIMEOUT_SECONDS, quiet=True, **credentials)
+    with _explaining_failures(source):
         refs = client.get_refs(path).refs
-        wanted = _resolve(source, refs)
+        object_id = _resolve(source, refs)
         try:
-            client.fetch(path, repository, lambda *_, **__: [wanted], depth=1)
+            client.fetch(path, repository, lambda *_, **__: [object_id], depth=1)
         except GitProtocolError:
-            if wanted in refs.values():
+            if object_id in refs.values():
                 raise
             client.fetch(path, repository)  # Some servers give a commit only as part of a branch's history.
-    if wanted not in repository.object_store:
+    if object_id not in repository.object_store:
         raise UserError(f"{_FIELD}.revision: {source.url} has no commit {source.revision}; has it been pushed?")
-    return peel_sha(repository.object_store, wanted)[1]
+    return peel_sha(repository.object_store, object_id)[1]
 
 
 def _resolve(source: Git, refs: dict[bytes, bytes]) -> Any:
+    """Returns the id of the object that the revision names."""
     revision = source.revision or "HEAD"
     for prefix in ("", "refs/tags/", "refs/heads/"):
-        if found := refs.get(f"{prefix}{revision}".encode()):
-            return found
+        if object_id := refs.get(f"{prefix}{revision}".encode()):
+            return object_id
     if re.fullmatch(r"[0-9a-fA-F]{40}", revision):
         return revision.lower().encode()
-    known = [name[1] for ref in refs if (name := re.fullmatch(r"refs/(?:heads|tags)/([^^]+)", os.fsdecode(ref)))]
-    hint = suggestion(revision, known) if known else "it is empty"
+    ref_names = [name[1] for ref in refs if (name := re.fullmatch(r"refs/(?:heads|tags)/([^^]+)", os.fsdecode(ref)))]
+    hint = suggestion(revision, ref_names) if ref_names else "it is empty"
     if re.fullmatch(r"[0-9a-f]{6,39}", revision):
         hint = "a commit needs all 40 digits"
     raise UserError(one_line(f"{_FIELD}.revision: {source.url} has no branch or tag {revision}; {hint}", 400))
 
 
 @contextmanager
-def _reaching(source: Git) -> Iterator[None]:
-    keys = "check the Secret's username and password" if source.secret_name else "if it is private, set secretName"
+def _explaining_failures(source: Git) -> Iterator[None]:
+    hint = "check the Secret's username and password" if source.secret_name else "if it is private, set secretName"
     try:
         yield
     except (HTTPUnauthorized, NotGitRepository):
-        raise UserError(f"{_FIELD}.url: {source.url} is no repository that the run may read; {keys}") from None
+        raise UserError(f"{_FIELD}.url: {source.url} is no repository that the run may read; {hint}") from None
     except GitProtocolError as error:
         message = one_line(f"{_FIELD}.url: cannot fetch {source.url}: {error}", 400)
         if error.__cause__ or re.search(r"http resp (5|429)", str(error)):
             raise RetryableError(message, Cause.STORAGE) from None
-        raise UserError(f"{message}; {keys}") from None
+        raise UserError(f"{message}; {hint}") from None
 
 
-def _project(source: Git, repository: Any, commit: Any) -> bytes:
+def _project_tree(source: Git, repository: Any, commit: Any) -> bytes:
     try:
         mode, tree = repository[commit.tree].lookup_path(repository.__getitem__, (source.sub_path or "").encode())
     except (KeyError, NotTreeError):
@@ -96,24 +99,26 @@ def _project(source: Git, repository: Any, commit: Any) -> bytes:
 
 
 def _add_tree(packed: tarfile.TarFile, repository: Any, tree: Any) -> None:
-    """Without submodules, and without links that lead out."""
+    """Adds the tree's files, without submodules, and without links that lead out of it."""
     total = 0
     for entry in iter_tree_contents(repository.object_store, tree):
         name = f"{PROJECT}/{os.fsdecode(entry.path)}"
         if stat.S_ISREG(entry.mode):
             data = repository[entry.sha].data
-            if (total := total + len(data)) > MAX_BYTES:
+            total += len(data)
+            if total > MAX_BYTES:
                 raise UserError(f"{_FIELD}: the files have over {MAX_BYTES // 10**6} MB; choose a subPath")
-            _add(packed, name, data, entry.mode & 0o777)
+            _add_file(packed, name, data, entry.mode & 0o777)
         elif stat.S_ISLNK(entry.mode):
             link = tarfile.TarInfo(name)
             link.type = tarfile.SYMTYPE
             link.linkname = os.fsdecode(repository[entry.sha].data)
-            if posixpath.normpath(posixpath.join(posixpath.dirname(name), link.linkname)).startswith(f"{PROJECT}/"):
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(name), link.linkname))
+            if target.startswith(f"{PROJECT}/"):
                 packed.addfile(link)
 
 
-def _add(packed: tarfile.TarFile, name: str, data: bytes, mode: int = 0o644) -> None:
+def _add_file(packed: tarfile.TarFile, name: str, data: bytes, mode: int = 0o644) -> None:
     entry = tarfile.TarInfo(name)
     entry.size = len(data)
     entry.mode = mode

@@ -1,6 +1,9 @@
-"""A folder through which one attempt's trainer and its watcher talk: events go out, and requests come in.
+"""A folder through which one attempt's trainer talks with its watcher, which is the reporter or a local launch.
 
-Files rather than the log, because model output and user code can print anything.
+    trainer ── events-N.jsonl, pulse-N (the heartbeat) ──▶ watcher
+    trainer ◀── stop-N, save-N (requests) ──────────────── watcher
+
+They use files rather than the log, because model output and user code can print anything.
 """
 
 import threading
@@ -16,47 +19,51 @@ from nrl_api.storage import fs
 
 
 class Channel:
+    """Either end of one attempt's channel. Any thread may use it."""
+
     def __init__(self, folder: Path, attempt: int) -> None:
         self._attempt = attempt
         self.events_file = folder / f"events-{attempt}.jsonl"
         self.stop_file = folder / f"stop-{attempt}"
-        self._save = folder / f"save-{attempt}"
+        self._save_file = folder / f"save-{attempt}"
         self.heartbeat_file = folder / f"pulse-{attempt}"
-        self.result_file = folder / "verdict"  # A preflight's summary. It has no watcher to read its events.
+        self.result_file = folder / "verdict"  # The summary of a preflight, which has no watcher to read its events.
         self._offset = 0
         self._summary = AttemptSummary()
-        self._reading = threading.Lock()
-        self._sending = threading.RLock()
+        self._read_lock = threading.Lock()
+        self._send_lock = threading.RLock()
         self._unsent: dict[str, bytes] = {}  # By subject, since an event outdates those before it on the same.
-        self._is_torn = False
+        self._last_write_failed = False
 
     def send(self, event: Event) -> None:
-        """On a full disk the event waits for the next one, or for the next pulse."""
+        """Appends an event. On a full disk it waits for the next event or heartbeat."""
         subject = event.concern if isinstance(event, WarningRaised) else event.kind
-        with self._sending:
+        with self._send_lock:
             self._unsent.pop(subject, None)
             self._unsent[subject] = event.model_dump_json(by_alias=True).encode() + b"\n"
             self._write_unsent()
 
     def has_begun(self) -> bool:
-        """Whether it trains, or its program runs. This takes no lock, so a signal's handler may ask."""
+        """Whether the attempt trains, or its program runs. It takes no lock, so a signal handler may call it."""
         reader = Channel(self.events_file.parent, self._attempt)
-        return any(summary.running or summary.progress for summary in reader._summaries())
+        return any(summary.running or summary.progress for summary in reader._read_new_events())
 
     def summary(self) -> AttemptSummary:
-        with self._reading:
-            for summary in self._summaries():
+        """Returns what all events so far add up to."""
+        with self._read_lock:
+            for summary in self._read_new_events():
                 self._summary = summary
         return self._summary
 
     def heartbeat(self) -> None:
-        """Says that the trainer still watches itself."""
-        with self._sending:
+        """Shows that the trainer's watchdog is alive, and retries the events that could not be written."""
+        with self._send_lock:
             self._write_unsent()
         with suppress(OSError):
             self.heartbeat_file.touch()
 
     def silent_seconds(self) -> int:
+        """Returns the time since the last heartbeat, or 0 before the first."""
         with suppress(FileNotFoundError):
             return int(time.time() - self.heartbeat_file.stat().st_mtime)
         return 0
@@ -69,15 +76,15 @@ class Channel:
         return self.stop_file.exists()
 
     def request_save(self, request: str) -> None:
-        fs.replace(self._save, request.encode())
+        fs.replace(self._save_file, request.encode())
 
     @property
     def save_request(self) -> str | None:
-        """The newest, whether answered or not."""
-        return self._save.read_text(encoding="utf-8") if self._save.exists() else None
+        """The newest request for a checkpoint, whether it has been served or not."""
+        return self._save_file.read_text(encoding="utf-8") if self._save_file.exists() else None
 
-    def _summaries(self) -> Iterator[AttemptSummary]:
-        """The summary after each event that is new."""
+    def _read_new_events(self) -> Iterator[AttemptSummary]:
+        """Yields the summary after each event that has not been read yet."""
         if not self.events_file.exists():
             return
         summary = self._summary
@@ -96,11 +103,12 @@ class Channel:
     def _write_unsent(self) -> None:
         if not self._unsent:
             return
+        separator = b"\n" if self._last_write_failed else b""  # That write may have left half a line.
         try:
             with self.events_file.open("ab") as file:
-                file.write(b"".join([b"\n" if self._is_torn else b"", *self._unsent.values()]))
+                file.write(separator + b"".join(self._unsent.values()))
         except OSError:
-            self._is_torn = True
+            self._last_write_failed = True
         else:
-            self._is_torn = False
+            self._last_write_failed = False
             self._unsent.clear()

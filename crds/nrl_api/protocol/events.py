@@ -1,4 +1,4 @@
-"""What the trainer tells whoever watches it, and the summary that those events add up to."""
+"""The events that the trainer sends to its watcher, and the summary that they add up to."""
 
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -27,13 +27,15 @@ Activity = Literal["Training", "Generating", "Evaluating"]
 
 
 class StatusMessage(Record):
+    """Says what the attempt is doing. `running` tells that a user's program has begun."""
+
     kind: Literal["doing"] = "doing"
     message: str
     running: bool = False
 
 
 class ProgressUpdate(Record):
-    """Sent when training begins, and after each step."""
+    """Says how far the attempt has come. It is sent when training begins, and after each step."""
 
     kind: Literal["advanced"] = "advanced"
     progress: Progress
@@ -45,26 +47,33 @@ class ProgressUpdate(Record):
         total = self.progress.total_steps
         if self.activity == "Evaluating":
             return f"Evaluating the weights of step {step}" if step else "Evaluating the model"
-        return f"{self.activity}: {step}{f' of {total}' if total else ''} steps done"
+        steps = f"{step} of {total}" if total else str(step)
+        return f"{self.activity}: {steps} steps done"
 
 
 class CheckpointsUpdate(Record):
+    """Lists all complete checkpoints, newest first."""
+
     kind: Literal["saved"] = "saved"
     checkpoints: list[Checkpoint]
 
 
 class EvaluationsUpdate(Record):
+    """Lists the evaluations so far, oldest first."""
+
     kind: Literal["measured"] = "measured"
     evaluations: list[Evaluated]
 
 
 class SaveAnswered(Record):
+    """Responds to a request for a checkpoint."""
+
     kind: Literal["answered"] = "answered"
     answer: SaveAnswer
 
 
 class WarningRaised(Record):
-    """Without a message, the concern is over."""
+    """Raises a warning condition, or clears it if the message is empty."""
 
     kind: Literal["warned"] = "warned"
     concern: WarningType
@@ -72,25 +81,29 @@ class WarningRaised(Record):
 
 
 class PausesUpdate(Record):
-    """All that are paused just now."""
+    """Lists all processes that are paused just now."""
 
     kind: Literal["paused"] = "paused"
     pauses: list[Pause]
 
 
 class CommitPinned(Record):
+    """Names the commit of `spec.code.git` that the run uses from now on."""
+
     kind: Literal["pinned"] = "pinned"
     commit: str
 
 
 class MemoryEstimated(Record):
+    """Gives the preflight's estimate of what each role's pods need."""
+
     kind: Literal["estimated"] = "estimated"
     memory: MemoryEstimate
     disk: MemoryEstimate | None = None  # What each role's pods download, where they share no cache.
 
 
 class DownloadProgress(Record):
-    """Bytes from the hub have arrived in one of the attempt's pods."""
+    """Says that bytes from the hub have arrived in one of the attempt's pods."""
 
     kind: Literal["downloaded"] = "downloaded"
     at: datetime
@@ -98,13 +111,15 @@ class DownloadProgress(Record):
 
 
 class AttemptEnded(Record):
+    """Gives the attempt's result. It is the last event."""
+
     kind: Literal["ended"] = "ended"
     outcome: Outcome
     message: str
     cause: Cause | None = None
-    address: str | None = None  # Of the pod where it happened.
+    address: str | None = None  # The IP address of the pod where it happened.
     last_lines: list[str] = Field(default_factory=list)
-    problems: list[str] = Field(default_factory=list)  # That the checks found.
+    problems: list[str] = Field(default_factory=list)  # What the checks found wrong.
     signature: str | None = None
 
     def masked(self, mask: "Mask") -> "AttemptEnded":
@@ -134,11 +149,15 @@ EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="ki
 
 
 class LongPollResult(Record):
+    """The reporter's response to a request that waits for the summary to change."""
+
     mark: str = Field(pattern="^[0-9a-f]{1,64}$")  # It changes when the summary does.
     over: bool  # Whether the driver has ended, or is about to.
 
 
 class AttemptSummary(Record):
+    """The state of an attempt, as its events so far describe it."""
+
     message: str | None = None
     progress: Progress | None = None
     checkpoints: list[Checkpoint] | None = None
@@ -174,6 +193,7 @@ class AttemptSummary(Record):
         return self.model_copy(update=changes)
 
     def after(self, event: Event) -> "AttemptSummary":
+        """Returns the summary with one more event applied."""
         match event:
             case StatusMessage():
                 return self.model_copy(update={"message": event.message, "running": event.running})

@@ -1,4 +1,4 @@
-"""What a trainer process is told: one attempt at one run."""
+"""The job config, which tells a trainer process about one attempt at one run."""
 
 from typing import Literal
 
@@ -31,26 +31,29 @@ Purpose = Literal["training", "preflight", "image", "rehearsal"]
 
 
 class JobConfig(Record):
+    """All that an attempt needs to know. The operator, or a local launch, writes it."""
+
     name: str
     uid: str | None = None  # A local run has none.
     cluster_id: str | None = None
     attempt: int
     spec: Spec
     run_directory: str
-    channel: str
-    door: str  # A folder of each pod's own.
+    channel: str  # The folder of the attempt's `Channel`.
+    door: str  # The pod folder. Each pod has its own, for the preStop lock, the code and the debugger's sockets.
     local: bool = False
     purpose: Purpose = "training"
 
     @field_serializer("spec")
-    def _lean(self, spec: Spec) -> Json:
-        """After an upgrade of the operator, the pods of a live run are older than it."""
+    def _without_defaults(self, spec: Spec) -> Json:
+        """Leaves out defaults, since after an upgrade of the operator a live run's pods may not know every field."""
         return spec.without_defaults()
 
     def dumps(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
     def record(self, versions: dict[str, str], fingerprints: dict[str, str]) -> RunRecord:
+        """Returns the run's `run.yaml`, without secrets."""
         return RunRecord(
             format_version=FORMAT_VERSION,
             defaults_version=DEFAULTS_VERSION,
@@ -64,4 +67,6 @@ class JobConfig(Record):
 
 
 class TrainingJobConfig(JobConfig):
+    """The job config of a run of our trainer."""
+
     spec: TrainingSpec

@@ -8,7 +8,7 @@ from nrl_api.redaction.ansi import strip_ansi
 from nrl_api.status import Diagnosis
 
 # Libraries tell in passing of all that they could not import.
-_PASSING_REMARK = re.compile(r"^.{0,120}?(?:\bWARNING\b|\bINFO\b|Warning: ).*", re.MULTILINE)
+_WARNING_LINE = re.compile(r"^.{0,120}?(?:\bWARNING\b|\bINFO\b|Warning: ).*", re.MULTILINE)
 LOCKED_MEMORY_REMEDY = (
     "Have the nodes' administrator set `LimitMEMLOCK=infinity` in the systemd unit of containerd or CRI-O, and restart "
     "it. Until then, `NCCL_NET=Socket` in `spec.env` makes NCCL use TCP, which is slower."
@@ -17,20 +17,22 @@ LOCKED_MEMORY_REMEDY = (
 
 @dataclass(frozen=True)
 class KnownFault:
+    """A fault that is recognized by its text, with what to tell the user about it."""
+
     name: str
     pattern: str  # Without unbounded repeats, so that a search takes linear time in any program's output.
     cause: Cause
-    wrong: str
-    remedy: str  # For our trainer and for a user's own program alike.
+    explanation: str
+    remedy: str  # It must suit our trainer and a user's own program alike.
     example: str
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return Diagnosis(signature=self.name, cause=self.wrong, remedy=self.remedy)
+        return Diagnosis(signature=self.name, cause=self.explanation, remedy=self.remedy)
 
 
-# The first that matches counts, so a cause comes before its echoes.
-SIGNATURES = (
+# The first that matches counts, so a root cause comes before the secondary errors that it leads to.
+KNOWN_FAULTS = (
     KnownFault(
         "GPU fault",
         r"\bXid\b|\bECC error|uncorrectable NVLink|fallen off the bus|GPU is lost|cudaErrorECC"
@@ -170,15 +172,17 @@ SIGNATURES = (
 
 
 def find(text: str) -> KnownFault | None:
-    """`text` keeps its line breaks. A warning is no evidence for a fault that is never tried again."""
+    """Returns the first known fault that the text shows. The text must still have its line breaks."""
     text = strip_ansi(text)
-    errors = _PASSING_REMARK.sub("", text)
-    for signature in SIGNATURES:
-        if re.search(signature.pattern, text if signature.cause.budget else errors, re.MULTILINE):
-            return signature
+    without_warnings = _WARNING_LINE.sub("", text)
+    for fault in KNOWN_FAULTS:
+        # A warning is too little evidence for a fault that is never retried.
+        evidence = text if fault.cause.budget else without_warnings
+        if re.search(fault.pattern, evidence, re.MULTILINE):
+            return fault
     return None
 
 
 def by_name(name: str | None) -> KnownFault | None:
-    """A trainer of another version may know names that this table does not."""
-    return next((signature for signature in SIGNATURES if signature.name == name), None)
+    """Returns the fault of that name, or None, since a trainer of another version may know other names."""
+    return next((fault for fault in KNOWN_FAULTS if fault.name == name), None)

@@ -1,4 +1,4 @@
-"""From the metrics of the steps so far to what the status says of them."""
+"""Condenses the metrics of the steps so far into what the status says of them."""
 
 import math
 import statistics
@@ -12,23 +12,25 @@ _Item = TypeVar("_Item")
 
 
 def progress_of(step: int, total: int | None, rows: Sequence[Mapping[str, float]], trained_seconds: float) -> Progress:
-    paces = [row["stepSeconds"] for row in rows[-10:] if "stepSeconds" in row]
+    """Returns the progress after `step`, from the rows of `metrics.jsonl`."""
+    step_seconds = [row["stepSeconds"] for row in rows[-10:] if "stepSeconds" in row]
     # So the curve is of the loss during a warm-up, and of the reward from the switch on.
-    subject = "reward" if not rows or any("reward" in row for row in rows) else "loss"
-    values = [row[subject] for row in rows if math.isfinite(row.get(subject, math.nan))]
+    curve_metric = "reward" if not rows or any("reward" in row for row in rows) else "loss"
+    values = [row[curve_metric] for row in rows if math.isfinite(row.get(curve_metric, math.nan))]
     return Progress(
         step=step,
         total_steps=total,
-        metrics=_shown(rows[-1]) if rows else {},
+        metrics=_status_metrics(rows[-1]) if rows else {},
         curve=curve(values),
-        curve_of="loss" if values and subject == "loss" else None,
-        seconds_left=round(statistics.fmean(paces) * max(0, total - step)) if paces and total else None,
+        curve_of="loss" if values and curve_metric == "loss" else None,
+        seconds_left=round(statistics.fmean(step_seconds) * max(0, total - step)) if step_seconds and total else None,
         trained_seconds=round(trained_seconds),
     )
 
 
 def evaluations_of(rows: Sequence[Mapping[str, float]]) -> list[Evaluated]:
-    return [Evaluated(step=int(row["step"]), metrics=_shown(row)) for row in first_and_latest(rows)]
+    """Returns the evaluations that the status keeps, from the rows of `evaluations.jsonl`."""
+    return [Evaluated(step=int(row["step"]), metrics=_status_metrics(row)) for row in first_and_latest(rows)]
 
 
 def step_phases(metrics: Mapping[str, _Item]) -> dict[str, _Item]:
@@ -44,17 +46,18 @@ def step_phases(metrics: Mapping[str, _Item]) -> dict[str, _Item]:
 
 
 def first_and_latest(evaluations: Sequence[_Item]) -> list[_Item]:
-    """The first is what the others are compared with."""
+    """Returns as many evaluations as the status holds: the first, which is the baseline, and the latest."""
     return [*evaluations[:1], *evaluations[1:][1 - MAX_EVALUATIONS :]]
 
 
 def curve(values: Sequence[float]) -> list[float]:
+    """Reduces the values to at most `MAX_CURVE_POINTS`, each the mean of an equal range."""
     points = min(len(values), MAX_CURVE_POINTS)
     edges = [len(values) * point // points for point in range(points + 1)] if points else []
     return [_rounded(statistics.fmean(values[start:end])) for start, end in pairwise(edges)]
 
 
-def _shown(row: Mapping[str, float]) -> dict[str, float]:
+def _status_metrics(row: Mapping[str, float]) -> dict[str, float]:
     return {name: _rounded(value) for name, value in row.items() if name != "step" and math.isfinite(value)}
 
 

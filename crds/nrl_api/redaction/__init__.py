@@ -1,0 +1,1 @@
+"""Keeps secrets and terminal codes out of logs, records and the status."""

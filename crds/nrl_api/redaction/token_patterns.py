@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-MAX_LENGTH = 4096  # Of a credential with its prefix. A private key of 4,096 bits has 3,300 characters.
+MAX_LENGTH = 4096  # The longest credential with its prefix. A private key of 4,096 bits has 3,300 characters.
 _MAX_PREFIX_LENGTH = 300
 
 
@@ -25,7 +25,7 @@ class TokenForm:
         return f"{self.prefix}({self.characters}{{{self.shortest},{longest}}}+){self.followed_by}"
 
     @cached_property
-    def whole(self) -> re.Pattern[bytes]:
+    def complete(self) -> re.Pattern[bytes]:
         return re.compile(self.pattern.encode())
 
     @cached_property
@@ -35,7 +35,7 @@ class TokenForm:
 
 _ALPHANUMERIC = "[A-Za-z0-9]"
 _WORD = r"[-\w]"
-# Those that services issue with a prefix of their own.
+# The tokens that services issue with a prefix of their own.
 PREFIXED_TOKENS = (
     TokenForm("hf_", _ALPHANUMERIC, 30),
     TokenForm("A[KS]IA", "[A-Z0-9]", 16),
@@ -58,7 +58,7 @@ _FORMS = (
 def secret_spans(data: bytes) -> Iterator[tuple[int, int]]:
     """Yields the start and the end of the secret part of each credential."""
     for form in _FORMS:
-        for match in form.whole.finditer(data):
+        for match in form.complete.finditer(data):
             yield match.span(1)
 
 

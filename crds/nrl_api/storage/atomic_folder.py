@@ -1,4 +1,4 @@
-"""How a folder of several files, such as a checkpoint or an exported model, comes to be.
+"""Writes a folder of several files, such as a checkpoint or an exported model, as atomically as the storage allows.
 
 | Storage | The files are written | And then |
 |---|---|---|
@@ -6,7 +6,7 @@
 | One that cannot rename a folder, such as gcsfuse | The same | The files are moved one by one |
 | An object store | In place | They stay |
 
-So a folder's name does not show that it is complete. Whoever uses a draft writes a record of that last.
+So a folder's name does not show that it is complete. The caller writes a record of that last.
 """
 
 import glob
@@ -20,6 +20,8 @@ from nrl_api.storage.ownership import OwnedFiles
 
 
 class AtomicFolder:
+    """A folder that is being written, and takes its final place in `publish`."""
+
     def __init__(self, owned: OwnedFiles, folder: Path, path: Path) -> None:
         """`path` is where the files are written, and `folder` where they end up."""
         self._owned = owned
@@ -28,7 +30,7 @@ class AtomicFolder:
 
     @classmethod
     def begin(cls, owned: OwnedFiles, folder: Path, attempt: int, patterns: Sequence[str]) -> "AtomicFolder":
-        """Makes room for files whose names match the patterns. Raises `NotOurs` if someone else's are in the way."""
+        """Claims a place for files that match the patterns. Raises `ForeignFileError` if someone else's are there."""
         path = folder.with_name(f"{folder.name}.{attempt}{fs.PARTIAL_SUFFIX}") if fs.on_disk(folder) else folder
         owned.remove_folder(path)
         owned.claim(path, patterns)
@@ -55,6 +57,7 @@ class AtomicFolder:
         self._owned.remove_folder(self.path)
 
     def discard(self) -> None:
+        """Removes what has been written so far."""
         self._owned.remove_folder(self.path)
 
     def _move_files(self, names: Sequence[str], last: str | None) -> None:
@@ -72,6 +75,6 @@ class AtomicFolder:
             fs.flush(self._folder)
 
 
-def is_draft_of(name: str, folder_pattern: str) -> bool:
-    """Tells whether `name` is that of a draft of a folder whose name matches the regular expression."""
+def is_temporary_name(name: str, folder_pattern: str) -> bool:
+    """Whether `name` is the temporary name of a folder whose final name matches the regular expression."""
     return bool(re.fullmatch(rf"{folder_pattern}(\.\d+)?{re.escape(fs.PARTIAL_SUFFIX)}", name))

@@ -1,4 +1,12 @@
-"""A run's checkpoints: which are whole, how one comes to be, and which stay."""
+"""A run's checkpoints in the storage: how one is committed, which are complete, and which are kept.
+
+    path = store.begin(step, attempt)    # An empty folder. On a disk it has a temporary name.
+    ...                                  # The training workers write their shards into it.
+    store.commit(path, manifest)         # Writes manifest.json, and moves the folder into place.
+
+A checkpoint exists from `CheckpointStore.commit` on, and not before: it is complete only if its `manifest.json` is
+there and every file that this lists has its size.
+"""
 
 import hashlib
 import json
@@ -11,7 +19,7 @@ from pathlib import Path
 
 from nrl_api.spec.recovery import Best, Checkpoints
 from nrl_api.storage import fs
-from nrl_api.storage.atomic_folder import AtomicFolder, is_draft_of
+from nrl_api.storage.atomic_folder import AtomicFolder, is_temporary_name
 from nrl_api.storage.ownership import PRIVATE, OwnedFiles
 from nrl_api.storage.records import CheckpointManifest, require_known_format
 
@@ -19,9 +27,9 @@ METADATA = ".metadata"
 CHECKSUMS = "checksums.json"
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged.txt"
-_SET_ASIDE = _MANIFEST + fs.PARTIAL_SUFFIX  # On a disk, the manifest's name while files come or go one by one.
+_PARTIAL_MANIFEST = _MANIFEST + fs.PARTIAL_SUFFIX  # Its name on a disk while files come or go one by one.
 _STEP = r"step-(0|[1-9]\d*)"
-_FILE_PATTERNS = ("__*_*.distcp", METADATA, CHECKSUMS, _MANIFEST, _MANIFEST + fs.DRAFT_SUFFIX_PATTERN)
+_FILE_PATTERNS = ("__*_*.distcp", METADATA, CHECKSUMS, _MANIFEST, _MANIFEST + fs.TEMPORARY_SUFFIX_PATTERN)
 HOLD_SECONDS = 300
 
 
@@ -35,6 +43,8 @@ class CheckpointDamaged(Exception):
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
+    """A complete checkpoint in the storage."""
+
     folder: Path
     manifest: CheckpointManifest
 
@@ -44,26 +54,30 @@ class StoredCheckpoint:
 
     @property
     def files_to_check_first(self) -> list[str]:
-        """With a checksum for each tensor, the data files are checked while they are loaded, and so are read once."""
+        """The files whose checksums must be verified before loading.
+
+        With a checksum for each tensor, the data files are checked while they are loaded, and so are read once.
+        """
         names = self.manifest.files.keys()
         return sorted(names & {METADATA, CHECKSUMS} if CHECKSUMS in names else names)
 
     def damaged_files(self, names: Iterable[str]) -> list[str]:
-        """Reads them in full. A file that cannot be read just now is an error, and no damage."""
+        """Returns the files whose checksums are wrong. One that cannot be read just now raises, and is not damaged."""
         return [name for name in names if fs.sha256(self.folder / name) != self.manifest.files[name].sha256]
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
+        """Adds metrics to the stored manifest, such as those of an evaluation that came after the save."""
         manifest = self.manifest.model_copy(update={"metrics": self.manifest.metrics | metrics})
         fs.replace(self.folder / _MANIFEST, json.dumps(manifest.document()).encode())
 
     def mark_damaged(self, reason: str) -> None:
-        """Its files stay, for whoever wants to look into it."""
+        """Makes the checkpoint count as damaged. Its files stay, for whoever wants to look into it."""
         OwnedFiles(self.folder.parent.parent).claim(self.folder, [_DAMAGED])
         fs.replace(self.folder / _DAMAGED, f"{reason}\n".encode())
 
 
 def read(folder: Path) -> StoredCheckpoint | str:
-    """The checkpoint, or what is wrong with it. Checks the sizes of its files, and not their contents."""
+    """Returns the checkpoint, or what is wrong with it. It checks the sizes of the files, and not their contents."""
     try:
         document = json.loads(fs.read(folder / _MANIFEST))
         require_known_format(document, folder)
@@ -76,20 +90,22 @@ def read(folder: Path) -> StoredCheckpoint | str:
     if _DAMAGED in sizes:
         return fs.read(folder / _DAMAGED).decode(errors="replace").strip()
     for name, file in manifest.files.items():
-        if (found := sizes.get(name)) != file.size:
-            return f"{name} is missing" if found is None else f"{name} has {found} bytes instead of {file.size}"
+        if name not in sizes:
+            return f"{name} is missing"
+        if sizes[name] != file.size:
+            return f"{name} has {sizes[name]} bytes instead of {file.size}"
     return StoredCheckpoint(folder, manifest)
 
 
 def identity_of(folder: Path) -> str | None:
-    """Tells a checkpoint from any other, also if its files are damaged. It is None without a valid manifest."""
+    """Returns a hash that tells a checkpoint from any other, even if damaged, or None without a valid manifest."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return _identity(CheckpointManifest.model_validate_json(fs.read(folder / _MANIFEST)))
     return None
 
 
 def _identity(manifest: CheckpointManifest) -> str:
-    """Only its files' checksums count, since a manifest gains metrics later."""
+    """Hashes only the files' checksums, since a manifest gains metrics later."""
     return hashlib.sha256(" ".join(sorted(file.sha256 for file in manifest.files.values())).encode()).hexdigest()
 
 
@@ -105,43 +121,50 @@ class CheckpointStore:
         return self.path / f"step-{step}"
 
     def scan(self) -> dict[int, StoredCheckpoint | str]:
-        """By step, newest first: the checkpoint, or what is wrong with it."""
-        found = {step: read(self.folder(step)) for step in self._steps() if not self._is_unfinished(self.folder(step))}
-        return {
-            step: f"it holds step {each.step}" if isinstance(each, StoredCheckpoint) and each.step != step else each
-            for step, each in found.items()
-        }
+        """Returns, by step and newest first, each checkpoint or what is wrong with it. Unfinished ones are left out."""
+        by_step: dict[int, StoredCheckpoint | str] = {}
+        for step in self._steps():
+            if self._is_unfinished(self.folder(step)):
+                continue
+            checkpoint = read(self.folder(step))
+            if isinstance(checkpoint, StoredCheckpoint) and checkpoint.step != step:
+                checkpoint = f"it holds step {checkpoint.step}"
+            by_step[step] = checkpoint
+        return by_step
 
     def complete(self) -> list[StoredCheckpoint]:
-        """Newest first."""
-        return [each for each in self.scan().values() if isinstance(each, StoredCheckpoint)]
+        """Returns the complete checkpoints, newest first."""
+        return [checkpoint for checkpoint in self.scan().values() if isinstance(checkpoint, StoredCheckpoint)]
 
     def begin(self, step: int, attempt: int) -> Path:
-        """Returns a folder to write to, in which nrl has nothing yet."""
+        """Returns an empty folder for the step's files. They are no checkpoint until `commit`."""
         self._disown_if_replaced(self.folder(step))
         return AtomicFolder.begin(self._owned, self.folder(step), attempt, _FILE_PATTERNS).path
 
-    def commit(self, draft: Path, manifest: CheckpointManifest) -> None:
-        fs.replace(draft / _MANIFEST, json.dumps(manifest.document()).encode())
-        AtomicFolder(self._owned, self.folder(manifest.step), draft).publish(
-            [*manifest.files, _MANIFEST], last=_MANIFEST
-        )
-        self._owned.identify(self.folder(manifest.step), _identity(manifest))
+    def commit(self, path: Path, manifest: CheckpointManifest) -> None:
+        """Commits the checkpoint whose files have been written to `path`, which `begin` returned.
+
+        The manifest appears last, so a crash at any point leaves a complete checkpoint or an unfinished one.
+        """
+        folder = self.folder(manifest.step)
+        fs.replace(path / _MANIFEST, json.dumps(manifest.document()).encode())
+        AtomicFolder(self._owned, folder, path).publish([*manifest.files, _MANIFEST], last=_MANIFEST)
+        self._owned.identify(folder, _identity(manifest))
 
     def prune(self, policy: Checkpoints) -> None:
-        """Only whole ones count, so a damaged one never pushes out the last that is good."""
-        whole = self.complete()
-        favourite = best(whole, policy.best) if policy.keep_best else None
-        for stored in whole[policy.keep :]:
-            if stored is not favourite and not self._is_held(stored.step):
+        """Removes old checkpoints. Only complete ones count, so a damaged one never pushes out the last good one."""
+        complete = self.complete()
+        best_checkpoint = best(complete, policy.best) if policy.keep_best else None
+        for stored in complete[policy.keep :]:
+            if stored is not best_checkpoint and not self._is_held(stored.step):
                 self._discard(stored)
 
-    def hold(self, wanted: str, by: Best) -> int | None:
-        """Keeps `prune` off a checkpoint for a while, and returns its step. `wanted` is a step, `latest` or `best`."""
-        step = int(wanted) if wanted.isdecimal() else None
+    def hold(self, which: str, by: Best) -> int | None:
+        """Keeps `prune` off a checkpoint for a while, and returns its step. `which` is a step, `latest` or `best`."""
+        step = int(which) if which.isdecimal() else None
         if step is None:
-            whole = self.complete()
-            chosen = best(whole, by) if wanted == "best" else next(iter(whole), None)
+            complete = self.complete()
+            chosen = best(complete, by) if which == "best" else next(iter(complete), None)
             step = chosen.step if chosen else None
         if step is not None and fs.size(self.folder(step) / _MANIFEST) is not None:
             with suppress(OSError):  # A reader pod may not write. It is used only when no trainer prunes.
@@ -151,7 +174,7 @@ class CheckpointStore:
     def clear_unfinished(self) -> None:
         """Removes what an attempt was writing or removing when it ended."""
         for name in fs.names(self.path):
-            if is_draft_of(name, _STEP) or (re.fullmatch(_STEP, name) and self._is_unfinished(self.path / name)):
+            if is_temporary_name(name, _STEP) or (re.fullmatch(_STEP, name) and self._is_unfinished(self.path / name)):
                 self._remove(self.path / name)
 
     def _disown_if_replaced(self, folder: Path) -> None:
@@ -168,35 +191,35 @@ class CheckpointStore:
         return False
 
     def _is_unfinished(self, folder: Path) -> bool:
-        """On a disk, a checkpoint that was complete and has lost its manifest is damaged instead."""
+        """Whether the folder was never committed. On a disk, one that has lost its manifest is damaged instead."""
         if fs.size(folder / _MANIFEST) is not None:
             return False
         if not fs.on_disk(folder):
             return True
         own_files = self._owned.files(folder)
-        return _SET_ASIDE in own_files or not own_files
+        return _PARTIAL_MANIFEST in own_files or not own_files
 
     def _discard(self, stored: StoredCheckpoint) -> None:
-        """It first stops being a checkpoint, so that a removal which is cut short does not look like damage."""
+        """Removes a checkpoint, its manifest first, so that a removal which is cut short does not look like damage."""
         folder = stored.folder
         self._owned.disown_if_replaced(folder, _identity(stored.manifest))
         if _MANIFEST not in self._owned.files(folder):
             return  # Someone has copied it here.
         if fs.on_disk(folder):
-            (folder / _MANIFEST).replace(folder / _SET_ASIDE)
+            (folder / _MANIFEST).replace(folder / _PARTIAL_MANIFEST)
         else:
             fs.remove_files(folder, [_MANIFEST])
         self._remove(folder)
         fs.remove(self._holds / str(stored.step))
 
     def _remove(self, folder: Path) -> None:
-        fs.remove_files(folder, set(self._owned.files(folder)) - {_SET_ASIDE})
+        fs.remove_files(folder, set(self._owned.files(folder)) - {_PARTIAL_MANIFEST})
         self._owned.remove_folder(folder)
 
 
 def best(newest_first: list[StoredCheckpoint], by: Best | None) -> StoredCheckpoint | None:
-    """Of equals, the newest."""
+    """Returns the best checkpoint by the criterion, and of equals the newest. None if none has the metric."""
     if not by:
         return None
-    measured = (each for each in newest_first if by.metric in each.manifest.metrics)
-    return max(measured, key=lambda each: by.sign * each.manifest.metrics[by.metric], default=None)
+    measured = (checkpoint for checkpoint in newest_first if by.metric in checkpoint.manifest.metrics)
+    return max(measured, key=lambda checkpoint: by.sign * checkpoint.manifest.metrics[by.metric], default=None)

@@ -1,4 +1,4 @@
-"""Files on a disk or in an object store, behind pathlib's interface. What differs between the two is all here."""
+"""File operations that work alike on a disk and in an object store. What differs between the two is all here."""
 
 import hashlib
 import os
@@ -15,8 +15,8 @@ from nrl_api.errors import UserError, either, one_line
 from nrl_api.schema import object_stores
 
 PARTIAL_SUFFIX = ".partial"
-DRAFT_SUFFIX_PATTERN = f".????????{PARTIAL_SUFFIX}"  # After the name of a file that is being replaced on a disk.
-PART_BYTES = 50 * 2**20  # Of a multipart upload.
+TEMPORARY_SUFFIX_PATTERN = f".????????{PARTIAL_SUFFIX}"  # After the name of a file that is being replaced on a disk.
+PART_BYTES = 50 * 2**20  # The size of each part of a multipart upload.
 _READ_BYTES = 2**24
 _PARALLEL_DELETES = 16
 _CLIENT_PACKAGES = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google", "requests", "azure")
@@ -24,6 +24,8 @@ _TIME_KEYS = ("LastModified", "mtime", "last_modified")  # In the listings of s3
 
 
 class ListedFile(NamedTuple):
+    """A file that `walk` has found."""
+
     name: str  # Its path from the folder that was listed.
     size: int
     modified: float  # In seconds since the epoch.
@@ -35,8 +37,8 @@ def to_path(location: str) -> Path:
     if scheme is None:
         return Path(location)
     if scheme not in object_stores.BY_SCHEME:
-        known = either(f"{known_scheme}://" for known_scheme in object_stores.BY_SCHEME)
-        raise UserError(one_line(f"{location} is in no object store that nrl knows; use {known}"))
+        schemes = either(f"{known_scheme}://" for known_scheme in object_stores.BY_SCHEME)
+        raise UserError(one_line(f"{location} is in no object store that nrl knows; use {schemes}"))
     with _requiring_client(location):
         from nrl_api.storage.store_clients import PATH_CLASSES
 
@@ -44,12 +46,13 @@ def to_path(location: str) -> Path:
 
 
 def on_disk(path: Path) -> bool:
+    """Whether the path is on a file system. Those in object stores only mimic `Path`, and are no instances of it."""
     return isinstance(path, Path)
 
 
 @contextmanager
 def as_os_errors(path: Path) -> Iterator[None]:
-    """Turns the errors of the stores' clients into `OSError`s. One that may pass becomes a `ConnectionError`."""
+    """Turns the errors of the stores' clients into `OSError`s. A transient one becomes a `ConnectionError`."""
     try:
         yield
     except Exception as error:
@@ -78,13 +81,14 @@ def names(folder: Path) -> list[str]:
 
 
 def size(file: Path) -> int | None:
+    """Returns a file's size in bytes, or None if it is missing."""
     with suppress(FileNotFoundError, NotADirectoryError), as_os_errors(file):
         return file.stat().st_size if on_disk(file) else _client(file).info(_key(file))["size"] or 0
     return None
 
 
 def modified(file: Path) -> int | None:
-    """When it was last written, in whole seconds since the epoch, since not every storage or request gives more."""
+    """Returns when a file was last written, in whole seconds since the epoch, since not every storage gives more."""
     with suppress(FileNotFoundError, NotADirectoryError), as_os_errors(file):
         if on_disk(file):
             return int(file.stat().st_mtime)
@@ -132,6 +136,7 @@ def read_range(file: Path, offset: int, length: int) -> bytes:
 
 
 def sha256(file: Path) -> str | None:
+    """Returns a file's SHA-256 in hexadecimal, or None if it is missing."""
     digest = hashlib.sha256()
     try:
         with as_os_errors(file), file.open("rb") as stream:
@@ -143,6 +148,7 @@ def sha256(file: Path) -> str | None:
 
 
 def flush(path: Path) -> None:
+    """Waits until a file or a folder on a disk is durable. An object already is."""
     if on_disk(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -179,14 +185,14 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
             yield upload
         return
     make_folder(file.parent)
-    draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    temporary = file.with_name(f"{file.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
-        with writing(draft) as stream:
+        with writing(temporary) as stream:
             yield stream
-        draft.replace(file)
+        temporary.replace(file)
     except BaseException:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise
 
 
@@ -217,7 +223,7 @@ def create_object(file: Path, data: bytes) -> None:
 
 
 def append(file: Path, data: bytes) -> None:
-    """Adds to a file on a disk. An object cannot grow, so `GrowingFile` is for what may be in a store."""
+    """Adds to a file on a disk. An object cannot grow, so `AppendableFile` is for what may be in a store."""
     assert on_disk(file), f"{file} is in an object store"
     make_folder(file.parent)
     with file.open("ab") as stream:
@@ -253,8 +259,8 @@ def remove_files(folder: Path, file_names: Iterable[str]) -> None:
     # One by one: s3fs drops the errors of a bulk delete, and Google's S3 API has none.
     with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
         list(pool.map(_delete_object, [folder / name for name in sorted(unwanted)]))
-    if left := unwanted & sizes(folder).keys():
-        raise _not_removed(folder / min(left))
+    if remaining := unwanted & sizes(folder).keys():
+        raise _not_removed(folder / min(remaining))
 
 
 def _is_object(path: Path) -> bool:
@@ -273,14 +279,15 @@ def _not_removed(file: Path) -> OSError:
 
 
 def _os_error_for(client_error: BaseException) -> type[OSError]:
+    """Returns the kind of `OSError` that says the same as a client's error."""
     status = getattr(client_error, "status_code", None) or getattr(client_error, "code", None)  # Azure's, or Google's.
-    is_about_keys = any(word in type(client_error).__name__ for word in ("Credential", "Authentication"))
-    if is_about_keys or status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+    is_about_credentials = any(word in type(client_error).__name__ for word in ("Credential", "Authentication"))
+    if is_about_credentials or status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return PermissionError
     if status == HTTPStatus.NOT_FOUND:
         return FileNotFoundError
-    may_pass = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-    return OSError if status in range(400, 500) and not may_pass else ConnectionError
+    is_transient = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    return OSError if status in range(400, 500) and not is_transient else ConnectionError
 
 
 def _raise_unless_gone(error: OSError) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nrl_api.storage import fs
-from nrl_api.storage.atomic_folder import AtomicFolder, is_draft_of
+from nrl_api.storage.atomic_folder import AtomicFolder, is_temporary_name
 from nrl_api.storage.ownership import ForeignFileError, OwnedFiles
 
 _WEIGHT_FILES = (
@@ -16,10 +16,12 @@ _WEIGHT_FILES = (
     "model.safetensors.index.json",
     "adapter/adapter_model.safetensors",
 )
-_SAFETENSORS_DRAFTS = (".tmp??????", "adapter/.tmp??????")  # What the library leaves if it is killed.
+_SAFETENSORS_TEMPORARIES = (".tmp??????", "adapter/.tmp??????")  # What the library leaves if it is killed.
 
 
 class ModelFolder:
+    """The folder of the exported model. Files that others have put into it stay."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._owned = OwnedFiles(path.parent)
@@ -32,24 +34,25 @@ class ModelFolder:
                 raise ForeignFileError(self.path / name)
 
     @contextmanager
-    def filling(self, attempt: int, small_files: list[str], before_change: Callable[[], None]) -> Iterator[Path]:
-        """Gives a folder for the weights and those files. `before_change` is called before the old model goes."""
+    def writing(self, attempt: int, small_files: list[str], before_change: Callable[[], None]) -> Iterator[Path]:
+        """Yields a folder for the weights and those files. `before_change` is called before the old model goes."""
         self.require_no_foreign_files(small_files)
         if not fs.on_disk(self.path):
             before_change()
-        patterns = [*_WEIGHT_FILES, *_SAFETENSORS_DRAFTS, *map(glob.escape, small_files)]
-        draft = AtomicFolder.begin(self._owned, self.path, attempt, patterns)
+        patterns = [*_WEIGHT_FILES, *_SAFETENSORS_TEMPORARIES, *map(glob.escape, small_files)]
+        export = AtomicFolder.begin(self._owned, self.path, attempt, patterns)
         try:
-            yield draft.path
+            yield export.path
             before_change()
-            draft.publish(self._owned.files(draft.path))
+            export.publish(self._owned.files(export.path))
         except OSError:
             with suppress(OSError):
-                draft.discard()
+                export.discard()
             raise
         self._owned.settle(self.path)  # So that a file which the user then edits is theirs.
 
     def clear_unfinished(self) -> None:
+        """Removes the temporary folders of exports that were cut short."""
         for name in fs.names(self.path.parent):
-            if is_draft_of(name, self.path.name):
+            if is_temporary_name(name, self.path.name):
                 self._owned.remove_folder(self.path.parent / name)

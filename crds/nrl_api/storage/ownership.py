@@ -39,29 +39,31 @@ class ForeignFileError(FileExistsError):
 
 
 class _Receipt(Record):
+    """The record of what nrl has written, or is about to write, at one path."""
+
     patterns: list[str] = Field(default_factory=list)
     fingerprints: dict[str, list[str]] = Field(default_factory=dict)
     modified: dict[str, int | None] = Field(default_factory=dict)
     identity: str | None = None
 
 
-def fingerprint(size: int, ending: bytes) -> str:
+def fingerprint(size: int, tail: bytes) -> str:
     """Identifies contents by their size and their last bytes, so that a file of any size costs one small read."""
-    return f"{size}:{hashlib.sha256(ending[-TAIL_BYTES:]).hexdigest()[:32]}"
+    return f"{size}:{hashlib.sha256(tail[-TAIL_BYTES:]).hexdigest()[:32]}"
 
 
-def ending_of(file: Path, size: int) -> bytes:
-    """The last of the file's first `size` bytes, as many as a fingerprint needs."""
+def tail_of(file: Path, size: int) -> bytes:
+    """Returns the last of the file's first `size` bytes, as many as a fingerprint needs."""
     start = max(0, size - TAIL_BYTES)
     return fs.read_range(file, start, size - start)
 
 
 def fingerprint_of(file: Path) -> str | None:
-    """The fingerprint of what is there now, or None if nothing is. A link or a folder matches no receipt."""
+    """Returns the fingerprint of what is there now, or None if nothing is. A link or a folder matches no receipt."""
     if fs.on_disk(file) and (file.is_symlink() or file.is_dir()):
         return "not a file"
     size = fs.size(file)
-    return None if size is None else fingerprint(size, ending_of(file, size))
+    return None if size is None else fingerprint(size, tail_of(file, size))
 
 
 class OwnedFiles:
@@ -76,13 +78,13 @@ class OwnedFiles:
         if not fs.on_disk(file):
             fs.replace(file, data)
             return
-        draft = self._receipt_file(file).with_suffix(".draft")  # Any name beside the file might be taken.
-        fs.replace(draft, data)
+        temporary = self._receipt_file(file).with_suffix(".draft")  # Any name beside the file might be taken.
+        fs.replace(temporary, data)
         fs.make_folder(file.parent)
-        draft.replace(file)
+        temporary.replace(file)
 
     def announce(self, file: Path, new_fingerprint: str) -> None:
-        """Comes before a change of the file. The old contents stay nrl's too, in case the change is never made."""
+        """Records a change before it is made. The old contents stay nrl's too, in case it never is."""
         current = fingerprint_of(file)
         if current and current not in self.fingerprints(file):
             raise ForeignFileError(file)
@@ -90,7 +92,7 @@ class OwnedFiles:
         self._save(file, _Receipt(fingerprints={_ITSELF: accepted}))
 
     def confirm(self, file: Path, data: bytes) -> None:
-        """Comes after `write`. From now on the old contents are someone else's, should they come back."""
+        """Records that `write` is done. From now on the old contents are someone else's, should they come back."""
         fingerprints = {_ITSELF: [fingerprint(len(data), data)]}
         self._save(file, _Receipt(fingerprints=fingerprints, modified={_ITSELF: fs.modified(file)}))
 
@@ -99,14 +101,15 @@ class OwnedFiles:
         return self._receipt(file).modified.get(_ITSELF, -1) == fs.modified(file)
 
     def fingerprints(self, file: Path) -> list[str]:
-        """What nrl last found in the file and what it then put there. The list is empty if it never wrote the file."""
+        """Returns what nrl last found in the file and what it then put there, or nothing if it never wrote it."""
         return self._receipt(file).fingerprints.get(_ITSELF, [])
 
     def owns(self, file: Path) -> bool:
+        """Whether the file is there, and holds what nrl wrote."""
         return fingerprint_of(file) in self.fingerprints(file)
 
     def remove_file(self, file: Path) -> None:
-        """Does nothing to a file that is not nrl's."""
+        """Removes a file, unless it is not nrl's."""
         if self.owns(file):
             fs.remove(file)
         fs.remove(self._receipt_file(file))
@@ -121,7 +124,7 @@ class OwnedFiles:
         if fs.on_disk(folder) and folder.is_file():
             raise ForeignFileError(folder)
         names = _matching(fs.sizes(folder), patterns)
-        if foreign := set(names).difference(self._ours(folder, names, receipt)):
+        if foreign := set(names).difference(self._owned_names(folder, names, receipt)):
             raise ForeignFileError(folder / min(foreign))
         self._save(folder, receipt.model_copy(update={"patterns": sorted({*receipt.patterns, *patterns})}))
         fs.make_folder(folder)
@@ -135,7 +138,7 @@ class OwnedFiles:
         self._save(folder, _Receipt(fingerprints=fingerprints, modified=modified))
 
     def renew_times(self, folder: Path) -> None:
-        """For a settled folder that was copied, which gave its files new times."""
+        """Records the new modification times of a settled folder that was copied."""
         receipt = self._receipt(folder)
         if receipt.modified:
             modified = {name: fs.modified(folder / name) for name in receipt.modified}
@@ -151,9 +154,9 @@ class OwnedFiles:
             fs.remove(self._receipt_file(folder))
 
     def files(self, folder: Path) -> list[str]:
-        """The paths, from a claimed folder, of nrl's files in it."""
+        """Returns the paths, from a claimed folder, of nrl's files in it."""
         receipt = self._receipt(folder)
-        return sorted(self._ours(folder, list(fs.sizes(folder)), receipt)) if receipt != _Receipt() else []
+        return sorted(self._owned_names(folder, list(fs.sizes(folder)), receipt)) if receipt != _Receipt() else []
 
     def remove_folder(self, folder: Path) -> None:
         """Removes nrl's files from a claimed folder, and the folder itself if that leaves it empty."""
@@ -176,7 +179,7 @@ class OwnedFiles:
         self._save(folder, _Receipt(patterns=list(patterns)))
 
     @staticmethod
-    def _ours(folder: Path, names: list[str], receipt: _Receipt) -> set[str]:
+    def _owned_names(folder: Path, names: list[str], receipt: _Receipt) -> set[str]:
         claimed = set(_matching(names, receipt.patterns))
         rewritten = {name for name, time in receipt.modified.items() if fs.modified(folder / name) != time}
         settled = set(names).intersection(receipt.fingerprints) - claimed - rewritten
@@ -186,7 +189,7 @@ class OwnedFiles:
         return self.root / PRIVATE / "receipts" / f"{path.relative_to(self.root)}.json"
 
     def _receipt(self, path: Path) -> _Receipt:
-        """A receipt that is missing or damaged covers nothing."""
+        """Reads the path's receipt. One that is missing or damaged covers nothing."""
         try:
             return _Receipt.model_validate_json(fs.read(self._receipt_file(path)))
         except (FileNotFoundError, NotADirectoryError, ValidationError):

@@ -13,18 +13,26 @@ from nrl_api.storage.records import RunRecord
 
 _CHECKPOINT_FOLDER = re.compile(r"step-(\d+)((\.\d+)?\.partial)?")
 _CHECKPOINT_FILES = (
-    *("__*_*.distcp", ".metadata", ".metadata.tmp", "checksums.json"),
-    *("manifest.json", "manifest.json.partial", "damaged.txt", "damaged.txt.partial"),
+    "__*_*.distcp",
+    ".metadata",
+    ".metadata.tmp",
+    "checksums.json",
+    "manifest.json",
+    "manifest.json.partial",
+    "damaged.txt",
+    "damaged.txt.partial",
 )
 _WEIGHT_FILES = (
-    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
     "adapter/adapter_model.safetensors",
 )
-_MOST_SAMPLES = 1000
+_MAX_SAMPLE_FILES = 1000
 
 
 def adopt(root: Path, record: RunRecord) -> None:
-    """It can be repeated. Logs of past attempts need no receipt, since nrl never writes to them again."""
+    """Writes the receipts, and can be repeated. Past attempts' logs need none, since nrl never writes to them again."""
     owned = OwnedFiles(root)
     for name in ("run.yaml", "attempt"):
         owned.adopt_file(root / name)
@@ -35,10 +43,10 @@ def adopt(root: Path, record: RunRecord) -> None:
 
 
 def _adopt_programs_records(owned: OwnedFiles) -> None:
-    """A program may have taken either name, so each file must also have the form that nrl gave it."""
+    """Adopts an entrypoint's records. The program may have taken either name, so each must have nrl's form."""
     checkpoints = owned.root / "checkpoints.json"
     metrics = owned.root / "metrics.jsonl"
-    paths = _parsed(AppendableFile(checkpoints).read(0, TAIL_BYTES))
+    paths = _parse_object(AppendableFile(checkpoints).read(0, TAIL_BYTES))
     if paths is not None and all(step.isdecimal() and isinstance(path, str) for step, path in paths.items()):
         owned.adopt_file(checkpoints)
     if all(map(_is_reported_step, AppendableFile(metrics).lines())):
@@ -46,11 +54,11 @@ def _adopt_programs_records(owned: OwnedFiles) -> None:
 
 
 def _is_reported_step(line: bytes) -> bool:
-    row = _parsed(line) or {}
+    row = _parse_object(line) or {}
     return isinstance(row.pop("step", None), int) and all(isinstance(value, float) for value in row.values())
 
 
-def _parsed(data: bytes) -> dict[str, object] | None:
+def _parse_object(data: bytes) -> dict[str, object] | None:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
@@ -91,7 +99,7 @@ def _adopt_trainers_files(owned: OwnedFiles, *, has_exported: bool) -> None:
 
 
 def _adopt_samples(owned: OwnedFiles, after: int) -> None:
-    """Those of the steps that may be taken again. A step has its line of metrics before it has samples."""
+    """Adopts the samples of the steps that may be taken again. A step has its line of metrics before its samples."""
     steps = sum(1 for _ in AppendableFile(owned.root / "metrics.jsonl").lines())
-    for step in range(max(after, steps - _MOST_SAMPLES) + 1, steps + 1):
+    for step in range(max(after, steps - _MAX_SAMPLE_FILES) + 1, steps + 1):
         owned.adopt_file(owned.root / "samples" / f"step-{step}.jsonl")

@@ -18,12 +18,14 @@ class AttemptStart(Record):
     attempt: int
     step: int
     source: str | None = Field(default=None, description="The checkpoint of another run that it began with.")
-    changes: dict[str, tuple[JsonValue, JsonValue]] = Field(default_factory=dict, description="From what, to what.")
+    changes: dict[str, tuple[JsonValue, JsonValue]] = Field(
+        default_factory=dict, description="The old and the new value of each field that changed."
+    )
     changed_defaults: list[str] | None = Field(default=None, description="What an upgrade of nrl changed for the run.")
 
 
 class RunRecord(Record):
-    """`run.yaml`."""
+    """The contents of `run.yaml`, which says whose run directory this is and what has run in it."""
 
     format_version: int
     defaults_version: int = 1
@@ -33,12 +35,16 @@ class RunRecord(Record):
     spec: Json
     versions: dict[str, str]
     fingerprints: dict[str, str]
-    hub_commits: dict[str, str] | None = Field(default=None, description="Of each model and data set from the hub.")
+    hub_commits: dict[str, str] | None = Field(
+        default=None, description="The pinned commit of each model and data set from the hub."
+    )
     history: list[AttemptStart] = Field(default_factory=list)
     exported_step: int | None = None
 
 
 class StoredFile(Record):
+    """The size and the checksum of one file of a checkpoint."""
+
     size: int
     sha256: str
 
@@ -49,21 +55,26 @@ class CheckpointManifest(Record):
     format_version: int = FORMAT_VERSION
     step: int
     cursor: int = Field(description="Rows taken from the data so far. It starts again after the warm-up.")
-    expert_cursor: int = Field(default=0, description="Those taken from the expert's.")
-    updates: int = Field(default=0, description="Adam's count.")
-    critic_updates: int | None = Field(default=None, description="That of the critic's Adam, if it holds a critic.")
+    expert_cursor: int = Field(default=0, description="Rows taken from `data.expert` so far.")
+    updates: int = Field(default=0, description="The number of optimizer updates so far.")
+    critic_updates: int | None = Field(
+        default=None, description="The number of the critic's updates, if it holds a critic."
+    )
     reference: Literal["pretrained", "stored"] | None = Field(
         default=None, description="The reference is the model's own weights, or is held here, or was not kept."
     )
     trained_seconds: float = Field(default=0, description="The time that this run put into the steps so far.")
-    metrics: dict[str, float] = Field(default_factory=dict, description="Of the step.")
+    metrics: dict[str, float] = Field(default_factory=dict, description="The metrics of the step.")
     identity: Json = Field(default_factory=dict, description="What must not change, by the name that an error gives.")
     model_commit: str | None = None
-    hub_commits: dict[str, str] | None = Field(default=None, description="Of each model and data set from the hub.")
-    files: dict[str, StoredFile] = Field(default_factory=dict, description="Every other file.")
+    hub_commits: dict[str, str] | None = Field(
+        default=None, description="The pinned commit of each model and data set from the hub."
+    )
+    files: dict[str, StoredFile] = Field(default_factory=dict, description="Every file of the checkpoint but this one.")
 
 
 def require_known_format(document: object, path: Path) -> None:
+    """Refuses a record that a newer nrl wrote in a format that this one cannot read."""
     version = document.get("formatVersion") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, but this nrl reads up to {FORMAT_VERSION}; upgrade nrl")

@@ -1,4 +1,13 @@
-"""The one way into a run directory, which is the stored format of a run."""
+"""The one way into a run directory, which is the stored format of a run.
+
+run.yaml         whose run it is, its spec and its history
+attempt          the number of the newest attempt, which fences off all earlier ones
+metrics.jsonl    a row for each step, as evaluations.jsonl has one for each evaluation
+checkpoints/     see `CheckpointStore`, whose `commit` makes a checkpoint count
+model/           the exported weights
+samples/, logs/, traces/, code/
+.nrl/            receipts, and nrl's own copies of the files whose names a user's program might take
+"""
 
 import json
 import re
@@ -24,11 +33,16 @@ from nrl_api.storage.records import RunRecord, require_known_format
 Row = dict[str, float]
 # What an attempt may have left before it wrote `run.yaml`.
 _BEFORE_THE_RECORD = {
-    *(PRIVATE, "logs", "code", "cache", "attempt"),
-    *(f"attempt{fs.PARTIAL_SUFFIX}", f"run.yaml{fs.PARTIAL_SUFFIX}"),
+    PRIVATE,
+    "logs",
+    "code",
+    "cache",
+    "attempt",
+    f"attempt{fs.PARTIAL_SUFFIX}",
+    f"run.yaml{fs.PARTIAL_SUFFIX}",
 }
-_ROWS_AN_APPEND = 2000
-_MOST_ROW_BYTES = 2**20
+_ROWS_PER_APPEND = 2000
+_MAX_ROW_BYTES = 2**20
 
 
 def log_path(directory: str, attempt: int) -> str:
@@ -36,10 +50,12 @@ def log_path(directory: str, attempt: int) -> str:
 
 
 class Superseded(Exception):
-    """This process was given up for lost, and lives on."""
+    """A later attempt has taken over the run directory, because this process was given up for lost."""
 
 
 class RunDirectory:
+    """The files of one run, on a disk or in an object store."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = fs.to_path(path) if isinstance(path, str) else path
         self.owned = OwnedFiles(self.path)
@@ -52,11 +68,12 @@ class RunDirectory:
         self.evaluations_file = self.path / "evaluations.jsonl"
         self.cache = self.path / "cache"  # What a pass over the data found; no part of the stored format.
         self._record = self.path / "run.yaml"
-        self._writer = self.path / "attempt"
+        self._attempt_file = self.path / "attempt"
         self.metrics_file = self.path / "metrics.jsonl"
         self._samples = self.path / "samples"
 
     def record(self) -> RunRecord | None:
+        """Returns the contents of `run.yaml`, or None before it is first written."""
         try:
             record = self._parse_record(self._read(self._record))
             return self._restored_record(record) or record
@@ -72,7 +89,7 @@ class RunDirectory:
             raise UserError(f"{self._record} is damaged, or was not written by nrl") from None
 
     def _restored_record(self, private: RunRecord) -> RunRecord | None:
-        """The visible record, if it is of the same run and came from a backup or from a release without receipts."""
+        """Returns the visible record, if it is this run's and came from a backup or a release without receipts."""
         if private.spec.get("entrypoint") or self.owned.owns(self._record):
             return None
         with suppress(UserError, FileNotFoundError, IsADirectoryError):
@@ -96,19 +113,19 @@ class RunDirectory:
         self._write(self._record, yaml_text.dump(record.document()).encode())
 
     def take_over(self, attempt: int) -> None:
-        """From now on no earlier attempt writes here, not even one on a node that was only cut off."""
+        """Fences off all earlier attempts, even one that still runs on a node that has only lost its network."""
         self.require_not_superseded(attempt)
         self.forget_stale_copies()
         self.require_not_superseded(attempt)  # Now by the visible file, if its copy was stale.
         if (record := self.record()) and fs.size(self._private_copy(self._record)) is None:
             receipt_migration.adopt(self.path, record)
             self._write(self._record, fs.read(self._record))  # Its private copy says that this is done.
-        if not self.owned.is_untouched(self._writer):  # Only nrl writes that file, so the directory was copied.
+        if not self.owned.is_untouched(self._attempt_file):  # Only nrl writes that file, so the directory was copied.
             self.owned.renew_times(self.model)
-        self._write(self._writer, f"{attempt}\n".encode())
+        self._write(self._attempt_file, f"{attempt}\n".encode())
 
     def forget_stale_copies(self) -> None:
-        """`rm -r *` and `cp -r *` pass over hidden names, so `.nrl/` may be of another run or of another time."""
+        """Drops what `.nrl/` holds of another run or time, as happens since `rm -r *` and `cp -r *` skip it."""
         private_record = self._private_copy(self._record)
         if fs.size(private_record) is None:
             return
@@ -118,16 +135,17 @@ class RunDirectory:
             for file in (self.metrics_file, self.evaluations_file):
                 if not self.owned.owns(file) and _begins_with_a_row(file):
                     AppendableFile(file).drop_copy()
-            fs.remove(self._private_copy(self._writer))
+            fs.remove(self._private_copy(self._attempt_file))
             fs.remove(private_record)  # Last, since without it the directory is adopted again.
 
     def require_not_superseded(self, attempt: int) -> None:
-        if (newest := self._newest_writer()) > attempt:
+        """Raises `Superseded` if a later attempt has taken over."""
+        if (newest := self._newest_attempt()) > attempt:
             raise Superseded(f"attempt {newest} has taken over {self.path}")
 
-    def _newest_writer(self) -> int:
+    def _newest_attempt(self) -> int:
         with suppress(FileNotFoundError, ValueError):
-            return int(self._read(self._writer))
+            return int(self._read(self._attempt_file))
         return 0
 
     def log(self, attempt: int) -> Path:
@@ -137,17 +155,18 @@ class RunDirectory:
         return self.path / "logs" / f"attempt-{attempt}-stacks.txt"
 
     def write_beside_log(self, file: Path, data: bytes) -> None:
-        """For a file of `logs/`, which keeps its receipts in that folder."""
+        """Writes a file of `logs/`, which keeps its receipts in that folder."""
         OwnedFiles(file.parent).write(file, data)
 
     def traces(self, step: int) -> Path:
         return self.path / "traces" / f"step-{step}"
 
     def next_attempt(self) -> int:
-        return max([self._newest_writer(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
+        """Returns the number after that of any attempt which has written here."""
+        return max([self._newest_attempt(), *_numbered(self.path / "logs", r"attempt-(\d+)\.log")]) + 1
 
     def metrics(self) -> list[Row]:
-        """Every finished step."""
+        """Returns a row for every finished step."""
         return [row for _, row in rows_of(AppendableFile(self.metrics_file))]
 
     def evaluations(self) -> list[Row]:
@@ -157,13 +176,13 @@ class RunDirectory:
         append_rows(AppendableFile(self.metrics_file), rows)
 
     def write_metrics(self, rows: Iterable[Row]) -> None:
-        _write_anew(AppendableFile(self.metrics_file), rows)
+        _overwrite_rows(AppendableFile(self.metrics_file), rows)
 
     def write_evaluations(self, rows: Iterable[Row]) -> None:
-        _write_anew(AppendableFile(self.evaluations_file), rows)
+        _overwrite_rows(AppendableFile(self.evaluations_file), rows)
 
     def publish_rows(self, scratch: Path | None = None) -> None:
-        """At the end of an attempt. In an object store, it makes one object of each file of rows."""
+        """In an object store, joins the segments of each file of rows into one object. An attempt ends with it."""
         for file in (self.metrics_file, self.evaluations_file):
             AppendableFile(file).publish(scratch)
 
@@ -171,7 +190,7 @@ class RunDirectory:
         self.owned.write(self._samples / f"step-{step}.jsonl", as_lines(samples))
 
     def checkpoint_paths(self) -> dict[int, str]:
-        """What a program has reported, by step."""
+        """Returns the checkpoints that an entrypoint has reported, by step."""
         with suppress(FileNotFoundError):
             if self.owned.owns(self.reported_checkpoints) or fs.size(self._private_copy(self.reported_checkpoints)):
                 return {int(step): path for step, path in json.loads(self._read(self.reported_checkpoints)).items()}
@@ -181,7 +200,10 @@ class RunDirectory:
         self._write(self.reported_checkpoints, json.dumps(paths).encode())
 
     def accept_repairs(self) -> None:
-        """For our trainer. No program shares its directory, so changed rows are a crash's, or a user's repair."""
+        """Adopts the files of rows as they are now.
+
+        It is only for our trainer. No program shares its directory, so changed rows are a crash's, or a user's repair.
+        """
         for path in (self.metrics_file, self.evaluations_file):
             if fs.on_disk(path) and not AppendableFile(path).has_copy() and self.owned.fingerprints(path):
                 self.owned.adopt_file(path)
@@ -191,46 +213,48 @@ class RunDirectory:
         self.accept_repairs()
         for path in (self.metrics_file, self.evaluations_file):
             file = AppendableFile(path)
-            file.take()
+            file.prepare_to_write()
             file.truncate(max((end for end, row in rows_of(file) if row["step"] <= step), default=0))
         for number, path in _numbered(self._samples, r"step-(\d+)\.jsonl").items():
             if number > step:
                 self.owned.remove_file(path)
 
     def clear_unfinished(self) -> None:
+        """Removes the checkpoints, exports and weight syncs that an earlier attempt left half done."""
         self.checkpoints.clear_unfinished()
         ModelFolder(self.model).clear_unfinished()
         self.owned.remove_folder(self.sync)
 
     @contextmanager
     def new_model(self, step: int, attempt: int, small_files: list[str]) -> Iterator[Path]:
-        """Gives a folder to fill with weights and with `small_files`. It counts once `run.yaml` names its step."""
+        """Yields a folder to fill with weights and with `small_files`. It counts once `run.yaml` names its step."""
 
         def withdraw_old_model() -> None:
             self.require_not_superseded(attempt)
-            self._note_export(None)
+            self._record_export(None)
 
-        with ModelFolder(self.model).filling(attempt, small_files, withdraw_old_model) as folder:
+        with ModelFolder(self.model).writing(attempt, small_files, withdraw_old_model) as folder:
             yield folder
-        self._note_export(step)
+        self._record_export(step)
 
     def exported_step(self) -> int | None:
+        """Returns the step whose weights are in `model/`, or None if that holds no complete export."""
         record = self.record()
         return record.exported_step if record and fs.names(self.model) else None
 
-    def _note_export(self, step: int | None) -> None:
+    def _record_export(self, step: int | None) -> None:
         if record := self.record():
             self.write_record(record.model_copy(update={"exported_step": step}))
 
     def _write(self, file: Path, data: bytes) -> None:
-        """A program may take a record's name, so nrl goes by a copy of its own, and the name is for other readers."""
+        """Writes a record twice: a private copy that nrl goes by, and a visible one, unless a program took its name."""
         fs.replace(self._private_copy(file), data)
         with suppress(ForeignFileError):
             self.owned.write(file, data)
             self.owned.confirm(file, data)
 
     def _read(self, file: Path) -> bytes:
-        """A record that was removed is gone, whatever became of the copy."""
+        """Reads a record's private copy. One whose visible file was removed is gone, whatever became of the copy."""
         if fs.size(file) is not None:
             with suppress(FileNotFoundError):
                 return fs.read(self._private_copy(file))
@@ -241,7 +265,7 @@ class RunDirectory:
 
 
 def rows_of(file: AppendableFile, offset: int = 0) -> Iterator[tuple[int, Row]]:
-    """Each row from `offset` on, after the offset at which its line ends."""
+    """Yields each row from `offset` on, together with the offset at which its line ends."""
     for number, line in enumerate(file.lines(offset), 1):
         offset += len(line)
         try:
@@ -255,30 +279,32 @@ def rows_of(file: AppendableFile, offset: int = 0) -> Iterator[tuple[int, Row]]:
 
 def _begins_with_a_row(file: Path) -> bool:
     with suppress(FileNotFoundError, IsADirectoryError, ValueError):
-        row = json.loads(fs.read_range(file, 0, min(fs.size(file) or 0, _MOST_ROW_BYTES)).partition(b"\n")[0])
+        row = json.loads(fs.read_range(file, 0, min(fs.size(file) or 0, _MAX_ROW_BYTES)).partition(b"\n")[0])
         return isinstance(row, dict) and "step" in row
     return False
 
 
 def append_rows(file: AppendableFile, rows: Iterable[Row]) -> int:
-    """Returns how many bytes that has added."""
+    """Appends the rows durably, and returns how many bytes that has added."""
     added = 0
     remaining = iter(rows)
-    while data := as_lines(islice(remaining, _ROWS_AN_APPEND)):
+    while data := as_lines(islice(remaining, _ROWS_PER_APPEND)):
         file.append(data)
         file.flush()
         added += len(data)
     return added
 
 
-def _write_anew(file: AppendableFile, rows: Iterable[Row]) -> None:
+def _overwrite_rows(file: AppendableFile, rows: Iterable[Row]) -> None:
     file.truncate(0)
     append_rows(file, rows)
 
 
 def _numbered(folder: Path, pattern: str) -> dict[int, Path]:
+    """Returns the folder's files that match the pattern, by the number in its first group."""
     return {int(match[1]): folder / name for name in fs.names(folder) if (match := re.fullmatch(pattern, name))}
 
 
 def as_lines(rows: Iterable[Mapping[str, object]]) -> bytes:
+    """Returns the rows as JSON Lines."""
     return "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()

@@ -1,4 +1,4 @@
-"""A file that grows in an object store, where nothing can be appended to an object: one object for each stretch of it.
+"""Keeps a growing file in an object store, where nothing can be appended to an object, as a chain of segments.
 
 A segment is named by the offsets of its end and its start. An append writes one object, which may take in the last
 few segments, and then removes those. So a byte is uploaded only a few times, and a file has at most one object for
@@ -17,6 +17,8 @@ _GROWTH = 8  # A smaller one is merged with those after it once they make it thi
 
 @dataclass(frozen=True)
 class Segment:
+    """One object, which holds the file's bytes from `start` up to `end`."""
+
     file: Path
     start: int
     end: int
@@ -28,29 +30,27 @@ class Segment:
 
 @dataclass(frozen=True)
 class SegmentedFile:
-    """Those in `folder` whose names begin with `prefix`. They have one writer at a time."""
+    """The segments in `folder` whose names begin with `prefix`. They have one writer at a time."""
 
     folder: Path
     prefix: str = ""
 
     def in_order(self) -> list[Segment]:
+        """Returns the segments that make up the file, without any that a dead writer left behind."""
         return _chain(self._stored())
 
     def append(self, data: bytes) -> None:
-        """Never splits `data`, so each segment holds whole appends."""
-        stored = self._stored()
-        chain = _chain(stored)
-        self._remove([segment for segment in stored if segment not in chain])
+        """Adds to the file. It never splits `data`, so each segment holds complete appends."""
+        chain = self._remove_leftovers()
         merged = _due_for_merging(chain, len(data))
         start = sum(segment.size for segment in chain[: len(chain) - len(merged)])
-        new = self.put(start, b"".join([*(fs.read(segment.file) for segment in merged), data]))
+        merged_data = b"".join(fs.read(segment.file) for segment in merged)
+        new = self.put(start, merged_data + data)
         self._remove([segment for segment in merged if segment != new])
 
     def truncate(self, size: int) -> None:
-        """Leaves an empty segment for an empty file, which tells it from one that was never written."""
-        stored = self._stored()
-        chain = _chain(stored)
-        self._remove([segment for segment in stored if segment not in chain])
+        """Shortens the file. An empty file keeps an empty segment, which tells it from one that was never written."""
+        chain = self._remove_leftovers()
         dropped = [segment for segment in chain if segment.end > size]
         if dropped and (dropped[0].start < size or not size):
             first = dropped[0]
@@ -59,14 +59,13 @@ class SegmentedFile:
             self._remove([segment])
 
     def clear(self) -> None:
-        """The first segment goes before those that follow it, so a reader finds the whole file or none."""
-        stored = self._stored()
-        chain = _chain(stored)
-        self._remove([segment for segment in stored if segment not in chain])
+        """Removes the file, its first segment before the others, so that a reader finds all of it or none."""
+        chain = self._remove_leftovers()
         self._remove(chain[:1])
         self._remove(chain[1:])
 
     def put(self, start: int, data: bytes) -> Segment:
+        """Writes one segment that begins at `start`."""
         end = start + len(data)
         segment = Segment(self.folder / f"{self.prefix}{end:015}-{start:015}", start, end)
         fs.replace(segment.file, data)
@@ -77,12 +76,22 @@ class SegmentedFile:
         matches = filter(None, map(pattern.fullmatch, fs.sizes(self.folder)))
         return [Segment(self.folder / match[0], int(match[2]), int(match[1])) for match in matches]
 
+    def _remove_leftovers(self) -> list[Segment]:
+        """Removes the segments that are no part of the file, and returns those that are."""
+        stored = self._stored()
+        chain = _chain(stored)
+        self._remove([segment for segment in stored if segment not in chain])
+        return chain
+
     def _remove(self, segments: list[Segment]) -> None:
         fs.remove_files(self.folder, [segment.file.name for segment in segments])
 
 
 def _chain(stored: list[Segment]) -> list[Segment]:
-    """Of two segments with one start, the longer has replaced the shorter."""
+    """Returns the segments that follow each other from 0.
+
+    Of two with one start, the longer has replaced the shorter.
+    """
     longest = {segment.start: segment for segment in sorted(stored, key=lambda segment: segment.end)}
     chain = []
     offset = 0
@@ -93,7 +102,7 @@ def _chain(stored: list[Segment]) -> list[Segment]:
 
 
 def _due_for_merging(chain: list[Segment], added_bytes: int) -> list[Segment]:
-    """The last segments, which the next one is to take in."""
+    """Returns the last segments, which the next one is to take in."""
     total = added_bytes
     first = len(chain)
     for index in reversed(range(len(chain))):

@@ -66,7 +66,7 @@ for _scheme, _path_class in PATH_CLASSES.items():
 
 
 def _google_token() -> str | dict[str, Any]:
-    """Left to itself, gcsfs would go on without credentials when it finds none."""
+    """Returns the credentials for gcsfs, which left to itself would go on without any when it finds none."""
     if key_text := os.environ.get("GOOGLE_CREDENTIALS"):
         from google.oauth2 import service_account
 

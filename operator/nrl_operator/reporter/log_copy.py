@@ -83,7 +83,7 @@ class LogCopy:
 
     def _save(self) -> None:
         try:
-            self._target.take()
+            self._target.prepare_to_write()
             self._saved = self._target.size()
             self._echoed = self._saved if self._echoed is None else self._echoed
             self._inherited = self._saved if self._inherited is None else self._inherited

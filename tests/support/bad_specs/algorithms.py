@@ -1,4 +1,4 @@
-"""Of algorithms, modes and evaluation."""
+"""Bad specs that concern algorithms, modes and evaluation."""
 
 SFT = {"algorithm": {"name": "sft"}, "rewards": None}
 SET = {"path": "org/data"}

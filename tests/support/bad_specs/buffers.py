@@ -1,4 +1,4 @@
-"""Of the buffer."""
+"""Bad specs that concern the buffer."""
 
 URL = "postgresql://nrl@127.0.0.1/runs"
 PASSWORD = "hunter2"

@@ -1,4 +1,4 @@
-"""Of the hardware, the storage, the code and programs."""
+"""Bad specs that concern the hardware, the storage, the code and programs."""
 
 from tests.support.common import PROGRAM
 

@@ -1,4 +1,4 @@
-"""Of monitors and projects."""
+"""Bad specs that concern monitors and projects."""
 
 from tests.support.common import PROGRAM
 

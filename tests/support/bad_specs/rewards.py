@@ -1,4 +1,4 @@
-"""Of rewards, auxiliary models and their pods."""
+"""Bad specs that concern rewards, auxiliary models and their pods."""
 
 from tests.support.common import PROGRAM
 

@@ -1,4 +1,4 @@
-"""Of data sets and their columns."""
+"""Bad specs that concern data sets and their columns."""
 
 BAD_SPECS = [
     ({"data": {"train": {"path": "a.jsonl", "revision": "v1"}}}, "spec.data.train.revision", "only a Hugging Face"),

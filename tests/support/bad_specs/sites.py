@@ -1,4 +1,4 @@
-"""Of queues, topology and services; and profiles."""
+"""Bad specs that concern queues, topology and services; and profiles."""
 
 SANDBOX = {"name": "sandbox", "image": "sandbox", "port": 80}
 BAD_SPECS = [

@@ -1,4 +1,4 @@
-"""Of a workflow."""
+"""Bad specs that concern a workflow."""
 
 BAD_SPECS = [
     ({"workflow": {"name": "solve"}}, "spec.workflow.name", "module:function"),

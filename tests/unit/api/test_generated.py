@@ -1,16 +1,19 @@
+import json
+
 import pytest
 
 from nrl_api import generate
 from nrl_api.schema import openapi
 from tests.support.common import CHECKOUT
 
+FILES = generate.files()
 ROOT = generate.crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 FIELDS = {path: node for path, node, _ in openapi.fields(ROOT)}
 
 
-@pytest.mark.parametrize("path", generate.files(), ids=str)
+@pytest.mark.parametrize("path", FILES, ids=str)
 def test_is_up_to_date(path):
-    assert (CHECKOUT / path).read_text() == generate.files()[path], "run `make generate`"
+    assert (CHECKOUT / path).read_text() == FILES[path], "run `make generate`"
 
 
 def test_every_field_is_described():
@@ -20,6 +23,10 @@ def test_every_field_is_described():
 
 def test_every_list_is_bounded():
     assert [path for path, node in FIELDS.items() if node.get("type") == "array" and "maxItems" not in node] == []
+
+
+def test_the_crd_fits_the_annotation_that_kubectl_apply_writes():
+    assert len(json.dumps(generate.crd(), separators=(",", ":"))) < 2**18
 
 
 def test_what_a_preset_or_the_site_supplies_has_no_default_in_the_crd():

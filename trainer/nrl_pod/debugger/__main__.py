@@ -12,21 +12,25 @@ from pathlib import Path
 
 from nrl_pod.debugger import markers
 
-_CHUNK = 2**16
+_CHUNK_BYTES = 2**16
+_STDIN = 0
 
 
 def _relay(connection: socket.socket) -> None:
-    sources = [0, connection.fileno()]
+    """Copies standard input to the connection, and the connection to standard output, until either ends."""
     while True:
-        if 0 not in select.select(sources, [], [])[0]:
-            if not (data := connection.recv(_CHUNK)):
+        readable, _, _ = select.select([_STDIN, connection.fileno()], [], [])
+        if _STDIN in readable:
+            data = os.read(_STDIN, _CHUNK_BYTES)
+            if not data:
+                return
+            connection.sendall(data)
+        else:
+            data = connection.recv(_CHUNK_BYTES)
+            if not data:
                 return
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
-        elif data := os.read(0, _CHUNK):
-            connection.sendall(data)
-        else:
-            return
 
 
 if __name__ == "__main__":

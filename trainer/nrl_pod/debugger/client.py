@@ -12,6 +12,8 @@ _REQUEST_SECONDS = 2
 
 
 class Client:
+    """One connection from the plugin. Its first line is the request: `pdb`, `ide` or `release`."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._lines = connection.makefile("rb")
@@ -21,7 +23,8 @@ class Client:
         connection.settimeout(None)
 
     @property
-    def present(self) -> bool:
+    def connected(self) -> bool:
+        """Whether the other side is still there. It never waits."""
         try:
             return not self._ended and bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         except BlockingIOError:
@@ -34,10 +37,10 @@ class Client:
         return len(text)
 
     def flush(self) -> None:
-        """Nothing is held back."""
+        """Does nothing, since no output is buffered."""
 
     def readline(self) -> str:
-        """Half a line, which a lost connection may leave, is no command."""
+        """Asks for a line, and returns it. Half a line, which a lost connection may leave, counts as none."""
         self._send(ask=True)
         with suppress(OSError):
             if (line := self._lines.readline()).endswith(b"\n") and not self._ended:
@@ -45,17 +48,18 @@ class Client:
         return ""
 
     def end(self, how: Literal["continued", "left", "listening", "refused"], **details: object) -> None:
+        """Tells the plugin how the session has ended, and hangs up."""
         self._send(end=how, **details)
         self.hang_up()
 
     def interrupt(self, why: str) -> None:
-        """From another thread, which must not wait for a client that no longer reads."""
+        """Ends the session from another thread, which must not wait for a client that no longer reads."""
         with suppress(OSError):
             self._socket.send(_encode({"end": "refused", "why": why}), socket.MSG_DONTWAIT)
         self.hang_up()
 
     def hang_up(self) -> None:
-        """Also wakes a thread that reads or writes."""
+        """Closes the connection, which also wakes a thread that reads or writes."""
         self._ended = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""pdb, for clients that come and go while the process stays paused."""
+"""A pdb whose clients may come and go while the process stays paused."""
 
 import pdb
 import sys
@@ -10,29 +10,34 @@ from nrl_pod.debugger.ide import Ide
 from nrl_pod.debugger.server import DebugServer
 
 
-def place(frame: FrameType, line: int | None = None) -> str:
+def location_of(frame: FrameType, line: int | None = None) -> str:
+    """Returns the file, the line and the function of a frame."""
     return printable(f"{frame.f_code.co_filename}:{line or frame.f_lineno} in {frame.f_code.co_name}")
 
 
 def printable(text: str) -> str:
+    """Returns the text as one short line that can be encoded."""
     return " ".join(text.encode(errors="backslashreplace").decode().split())[:500]
 
 
 class Console(pdb.Pdb):
-    def __init__(self, station: DebugServer, who: str, origin: str) -> None:
+    """The pdb session of one pause."""
+
+    def __init__(self, server: DebugServer, who: str, origin: str) -> None:
         """`origin` is the place where the pause began."""
         super().__init__(skip=[f"{__package__}.*"], nosigint=True, readrc=False)
         self.use_rawinput = False
-        self._station = station
+        self._server = server
         self._who = who
         self._origin = origin
-        self._left = self._continued = False
+        self._left = False
+        self._continued = False
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         """pdb calls this wherever it stops."""
         assert frame
-        with self._station.paused(self._who, place(frame), None):
-            debugger = self._converse(frame, traceback)
+        with self._server.paused(self._who, location_of(frame), None):
+            debugger = self._serve_clients(frame, traceback)
             if not isinstance(debugger, Client):
                 self.clear_all_breaks()
                 self.set_continue()
@@ -41,22 +46,24 @@ class Console(pdb.Pdb):
         elif debugger and self._continued and not self.breaks:
             debugger.end("continued")
 
-    def examine(self, error: BaseException, summary: str) -> None:
+    def post_mortem(self, error: BaseException, summary: str) -> None:
+        """Pauses in the traceback of an exception, until a debugger lets the process go on."""
         self.reset()
         tracing = sys.gettrace()
-        with self._station.paused(self._who, self._origin, summary):
-            debugger = self._converse(None, error.__traceback__)
+        with self._server.paused(self._who, self._origin, summary):
+            debugger = self._serve_clients(None, error.__traceback__)
             sys.settrace(tracing)  # `continue` turns off whatever there was, as for an IDE.
             if isinstance(debugger, Ide):
-                debugger.examine(error)
+                debugger.post_mortem(error)
         if isinstance(debugger, Client):
             debugger.end("continued")
 
-    def _converse(self, frame: FrameType | None, traceback: Any) -> Client | Ide | None:
-        """Until a command lets the process run."""
-        while isinstance(debugger := self._station.wait(), Client):
+    def _serve_clients(self, frame: FrameType | None, traceback: Any) -> Client | Ide | None:
+        """Runs pdb for one client after another, until a command lets the process run. Returns the last one."""
+        while isinstance(debugger := self._server.wait(), Client):
             self.stdin = self.stdout = cast(IO[str], debugger)
-            self._left = self._continued = False
+            self._left = False
+            self._continued = False
             super().interaction(frame, traceback)
             if not self._left:
                 break
@@ -82,7 +89,7 @@ class Console(pdb.Pdb):
 
         Continue, and let this process pass over this breakpoint() from now on.
         """
-        self._station.skipped.add(self._origin)
+        self._server.skipped.add(self._origin)
         return self.do_continue("")
 
     def do_run(self, arg: str) -> None:

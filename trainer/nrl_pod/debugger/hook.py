@@ -12,32 +12,41 @@ if TYPE_CHECKING:
     from nrl_pod.debugger.server import DebugServer
 
 log = logging.getLogger(__name__)
-FOLDER_VARIABLE = "NRL_DEBUG_DOOR"  # Empty unless the run is being debugged.
+FOLDER_VARIABLE = "NRL_DEBUG_DOOR"  # The pod folder. It is empty unless the run is being debugged.
 
 
-class _Process:
+class _ProcessState:
+    """What the debugger knows of this process. A forked child starts with a new one."""
+
     def __init__(self) -> None:
         self.who = "A worker process"
-        self.warned = self.examined = False
-        self.station: DebugServer | None = None
-        self.opening = threading.Lock()
+        self.warned = False
+        self.had_post_mortem = False
+        self.server: DebugServer | None = None
+        self.server_lock = threading.Lock()
 
 
-_process = _Process()
+_process = _ProcessState()
 
 
 def enabled() -> bool:
+    """Whether the run is being debugged."""
     return bool(os.environ.get(FOLDER_VARIABLE))
 
 
 def install(who: str | None = None) -> None:
-    """Ray overwrites the variable as it connects. It is only for the processes that this one starts."""
+    """Makes `breakpoint()` call `pause`, here and in child processes.
+
+    `who` names this process to the user. Ray overwrites PYTHONBREAKPOINT as it connects, so this process itself relies
+    on `sys.breakpointhook`.
+    """
     sys.breakpointhook = pause
     os.environ["PYTHONBREAKPOINT"] = f"{__name__}.{pause.__name__}"
     _process.who = who or _process.who
 
 
 def pause(*_: object, **__: object) -> None:
+    """Waits for a debugger in the caller's frame. Unless the run is being debugged, it only warns, once."""
     frame = sys._getframe(1)
     if not enabled():
         if not _process.warned:
@@ -45,50 +54,51 @@ def pause(*_: object, **__: object) -> None:
             message = "breakpoint() at %s:%d is passed over; only the training of a run with launch --debug pauses"
             log.warning(message, frame.f_code.co_filename, frame.f_lineno)
         return
-    from nrl_pod.debugger.console import Console, place
+    from nrl_pod.debugger.console import Console, location_of
     from nrl_pod.debugger.ide import Ide
 
-    station = _station()
-    where = place(frame)
+    server = _debug_server()
+    where = location_of(frame)
     # Code that is called from the prompt may have a breakpoint too.
-    if station.released or where in station.skipped or station.paused_thread == threading.get_ident():
+    if server.released or where in server.skipped or server.paused_thread == threading.get_ident():
         return
-    with station.paused(_process.who, where, None):
-        if not station.attached:
+    with server.paused(_process.who, where, None):
+        if not server.attached:
             log.warning("%s is paused at %s", _process.who, where)
-        debugger = station.wait()
+        debugger = server.wait()
     if isinstance(debugger, Ide):
         debugger.stop_in(frame)
     elif debugger:
-        Console(station, _process.who, where).set_trace(frame)
+        Console(server, _process.who, where).set_trace(frame)
 
 
 def post_mortem(error: BaseException) -> None:
-    """Only for a process's first error, since the later ones follow from it."""
-    if not enabled() or _process.examined or not error.__traceback__ or _station().released:
+    """Waits for a debugger in the traceback of a process's first error. Later errors follow from that one."""
+    if not enabled() or _process.had_post_mortem or not error.__traceback__ or _debug_server().released:
         return
-    from nrl_pod.debugger.console import Console, place, printable
+    from nrl_pod.debugger.console import Console, location_of, printable
 
-    _process.examined = True
-    where = place(*list(traceback.walk_tb(error.__traceback__))[-1])
+    _process.had_post_mortem = True
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+    where = location_of(frame, line)
     summary = printable("".join(traceback.format_exception_only(error)))
     log.warning("%s is paused at %s after %s", _process.who, where, summary)
-    Console(_station(), _process.who, where).examine(error, summary)
+    Console(_debug_server(), _process.who, where).post_mortem(error, summary)
 
 
-def _station() -> "DebugServer":
+def _debug_server() -> "DebugServer":
     from nrl_pod.debugger.server import DebugServer
 
-    with _process.opening:
-        _process.station = _process.station or DebugServer(Path(os.environ[FOLDER_VARIABLE]))
-        return _process.station
+    with _process.server_lock:
+        _process.server = _process.server or DebugServer(Path(os.environ[FOLDER_VARIABLE]))
+        return _process.server
 
 
 def _after_fork() -> None:
     global _process
-    if _process.station:
-        _process.station.forsake()
-    _process = _Process()
+    if _process.server:
+        _process.server.close_inherited()
+    _process = _ProcessState()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""debugpy, which is loaded and opens a port only once an IDE is asked for."""
+"""Wraps debugpy, which is loaded and opens a port only once an IDE is asked for."""
 
 import os
 import sys
@@ -17,10 +17,13 @@ def start_unstoppable(target: Callable[[], None], name: str) -> None:
 
 
 class Ide:
+    """An IDE's connection to this process, through debugpy."""
+
     def __init__(self) -> None:
         self.port: int | None = None
 
     def listen(self) -> int:
+        """Starts debugpy on loopback, and returns its port."""
         os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # A warning about Python's frozen modules.
         hook = sys.breakpointhook
         try:
@@ -41,18 +44,19 @@ class Ide:
         return bool(debugpy.is_client_connected())
 
     def stop_in(self, frame: FrameType) -> None:
-        """At its next line. `debugpy.breakpoint` does the same, but could only stop in our own frame."""
+        """Stops at the frame's next line. `debugpy.breakpoint` does the same, but could only stop in our own frame."""
         sys.modules["pydevd"].settrace(
             stop_at_frame=frame, trace_only_current_thread=True, patch_multiprocessing=False, notify_stdin=False
         )
 
-    def examine(self, error: BaseException) -> None:
+    def post_mortem(self, error: BaseException) -> None:
+        """Shows the exception in the IDE, and waits until that continues."""
         import debugpy
 
         debugpy.trigger_exception_handler(error, as_uncaught=False)
 
     def dismiss(self) -> None:
-        """For good. Suspended threads go on."""
+        """Detaches the IDE for good. Suspended threads go on."""
         if self.port:
             self.port = None
             sys.modules["pydevd"].stoptrace()

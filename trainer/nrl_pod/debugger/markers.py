@@ -1,4 +1,4 @@
-"""What a paused process leaves in the door folder, and how others find and reach it."""
+"""The files that a paused process leaves in the pod folder, by which others find and reach it."""
 
 import fcntl
 import json
@@ -15,7 +15,7 @@ Pause = dict[str, Any]  # The fields of `nrl_api.status.Pause` but for the addre
 
 
 class Marker:
-    """It counts only while this process holds its lock, so none outlives its process."""
+    """The file that shows a pause. It counts only while this process holds its lock, so none outlives its process."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / f"pause-{os.getpid()}.json"
@@ -25,24 +25,26 @@ class Marker:
         fcntl.flock(self.lock, fcntl.LOCK_EX)
 
     def show(self, pause: Pause | None) -> None:
+        """Publishes the pause, or withdraws it if it is None."""
         if pause == self._shown:
             return
         if pause:
-            draft = self._file.with_suffix(".draft")
-            draft.write_text(json.dumps(pause))
-            draft.replace(self._file)
+            temporary = self._file.with_suffix(".draft")
+            temporary.write_text(json.dumps(pause))
+            temporary.replace(self._file)
         else:
             self._file.unlink(missing_ok=True)
         self._shown = pause
 
 
 def pauses(folder: Path) -> list[Pause]:
-    found = []
+    """Returns the pauses of all live processes in the pod."""
+    paused = []
     for file in sorted(folder.glob("pause-*.json")):
         with suppress(FileNotFoundError):
             if is_locked(file.with_suffix(".lock")):
-                found.append(json.loads(file.read_text()))
-    return found
+                paused.append(json.loads(file.read_text()))
+    return paused
 
 
 def socket_path(folder: Path, pid: int) -> Path:
@@ -50,7 +52,7 @@ def socket_path(folder: Path, pid: int) -> Path:
 
 
 def call(folder: Path, pid: int, request: Request) -> socket.socket | None:
-    """None if the process is gone."""
+    """Connects to a paused process and sends it the request. Returns None if the process is gone."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(str(socket_path(folder, pid)))

@@ -1,0 +1,1 @@
+"""Runs a user's own program, `spec.entrypoint`, in the head pod. `runner.py` is the way in."""

@@ -29,20 +29,23 @@ _START = (
 
 
 class ReapedProgram:
-    """The runner's side. Once `poll` gives an exit code, nothing that the program started is left in this pod."""
+    """The runner's handle on the program.
+
+    Once `poll` gives an exit code, nothing that it started is left in the pod.
+    """
 
     def __init__(self, command: Sequence[str], folder: Path | None, environment: Mapping[str, str]) -> None:
         """Raises `OSError` if the command cannot be run. `environment` holds `processes.MARK`."""
         self.returncode: int | None = None
         self._mark = environment[processes.MARK]
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._socket, reaper_socket = socket.socketpair()
+        with reaper_socket:
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2]), str(theirs.fileno())],
+                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2]), str(reaper_socket.fileno())],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[reaper_socket.fileno()],
                 start_new_session=True,
             )
         self._lines = self._socket.makefile("rb")
@@ -52,6 +55,7 @@ class ReapedProgram:
             raise OSError(*failure)
 
     def poll(self) -> int | None:
+        """Returns the program's exit code, or None while it runs."""
         if self.returncode is None and self._reaper.poll() is not None:
             with self._socket, self._lines:
                 line = self._lines.readline()
@@ -65,7 +69,7 @@ class ReapedProgram:
         self._reaper.terminate()
 
     def kill(self) -> int:
-        """Returns the exit code."""
+        """Kills the program and all that it has started, and returns its exit code."""
         if self.returncode is None:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
@@ -76,6 +80,7 @@ class ReapedProgram:
 
 
 def main(descriptor: int) -> None:
+    """Runs as the reaper. `descriptor` is its end of the socket."""
     connection = socket.socket(fileno=descriptor)
     lines = connection.makefile("rb")
     if sys.platform == "linux":
@@ -88,8 +93,9 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os.kill(program.pid, signal.SIGTERM))
     _send(connection, None)
     threading.Thread(target=_kill_at_end_of, args=(lines, program.pid), daemon=True).start()
-    while (child := os.wait())[0] != program.pid:  # The others are orphans.
-        pass
+    pid, wait_status = os.wait()
+    while pid != program.pid:  # That was an orphan.
+        pid, wait_status = os.wait()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _kill_group(program.pid)
     processes.end_descendants()
@@ -97,11 +103,12 @@ def main(descriptor: int) -> None:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
-    _send(connection, os.waitstatus_to_exitcode(child[1]))
+    _send(connection, os.waitstatus_to_exitcode(wait_status))
     os._exit(0)  # Python would wait for the thread's lock on `lines`.
 
 
 def _kill_at_end_of(lines: IO[bytes], leader: int) -> None:
+    """Kills the program's group once the runner has closed its end of the socket, or has died."""
     with suppress(OSError):
         lines.read()
     _kill_group(leader)

@@ -1,4 +1,4 @@
-"""A small actor in each worker pod. It keeps the pod while the run needs it, and answers when the ranks cannot."""
+"""The node agent. It holds its pod's preStop lock, and reports on the pod even when the workers cannot."""
 
 import re
 from contextlib import suppress
@@ -18,18 +18,20 @@ _MEMORY_EVENTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/mem
 
 @dataclass(frozen=True)
 class PodHealth:
-    """Since the sentinel began."""
+    """The faults that a pod has had since its node agent started."""
 
     oom_kills: int
     xids: list[int]
 
 
 class NodeAgent:
+    """A Ray actor, of which each worker pod has one for as long as the attempt needs the pod."""
+
     def __init__(self, folder: Path, gpus: bool, mark: str | None = None) -> None:
-        """`mark` is that of this attempt's program, if it has one."""
-        self._door = PreStopLock(folder)
-        self._kills = _oom_kills()
-        self._door.hold()
+        """`folder` is the pod folder. `mark` identifies the processes of this attempt's entrypoint, if it has one."""
+        self._prestop_lock = PreStopLock(folder)
+        self._oom_kills_at_start = _oom_kills()
+        self._prestop_lock.hold()
         self._xids = Xids() if gpus else None
         self._mark = mark
         processes.end_leftovers(str(folder), mark)
@@ -38,30 +40,35 @@ class NodeAgent:
         """Makes this pod's code folder like the head's."""
         import ray
 
-        code_archive.unpack(map(ray.get, chunks), CodeFolder.in_pod_folder(str(self._door.folder)).path)
+        code_archive.unpack(map(ray.get, chunks), CodeFolder.in_pod_folder(str(self._prestop_lock.folder)).path)
 
     def end_processes(self) -> None:
+        """Kills what the entrypoint's tasks and actors have started in this pod."""
         if self._mark:
             processes.end_marked(self._mark)
 
     def leaving(self) -> bool:
-        return self._door.termination_requested
+        """Whether the pod is terminating."""
+        return self._prestop_lock.termination_requested
 
     def stacks(self) -> str:
-        return stacks.collect(self._door.folder)
+        return stacks.collect(self._prestop_lock.folder)
 
     def pauses(self) -> list[markers.Pause]:
-        return markers.pauses(self._door.folder)
+        return markers.pauses(self._prestop_lock.folder)
 
     def release_pauses(self) -> None:
-        markers.release(self._door.folder)
+        markers.release(self._prestop_lock.folder)
 
     def health(self) -> PodHealth:
-        return PodHealth(_oom_kills() - self._kills, self._xids.faults() if self._xids else [])
+        return PodHealth(_oom_kills() - self._oom_kills_at_start, self._xids.faults() if self._xids else [])
 
 
 def _oom_kills() -> int:
-    """Under cgroup v1 the kernel kills one process, and the pod's status shows nothing."""
+    """Returns how many of the pod's processes the kernel has killed for memory.
+
+    Under cgroup v1 the kernel kills one process, and the pod's status shows nothing.
+    """
     for file in _MEMORY_EVENTS:
         with suppress(OSError):
             if count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE):

@@ -1,4 +1,10 @@
-"""The driver's view of the worker pods, through a sentinel in each. A local run has none."""
+"""The driver's view of the worker pods, through a node agent in each. A local run has none.
+
+    driver ── NodeAgentGroup ── NodeHandle ──Ray──▶ NodeAgent, in each worker pod
+
+The group finds new pods, and learns of terminating ones, whenever `poll_termination` is called. Several threads call
+it, so what it changes is guarded by one lock.
+"""
 
 import threading
 import time
@@ -17,153 +23,189 @@ from nrl_pod.node_agent import code_archive
 from nrl_pod.node_agent.agent import NodeAgent, PodHealth
 from nrl_pod.node_agent.roles import WorkerRole
 
-_ANSWER_SECONDS = 10
-_COUNT_SECONDS = 1
+_RESPONSE_SECONDS = 10
+_DISCOVERY_SECONDS = 1
 
 
 @dataclass
 class NodeHandle:
+    """One worker pod: its node agent, the calls to it that are in flight, and what it last reported."""
+
     role: str
     address: str
-    sentinel: Any
-    question: Any
-    delivery: Any  # Of the code, until it has arrived.
+    agent: Any
+    leaving_ref: Any
+    delivery_ref: Any  # It is None once the code has arrived.
     leaving: bool = False
     lost: bool = False
     pauses: list[Pause] = field(default_factory=list)
-    asked_for_pauses: Any = None
+    pauses_ref: Any = None
 
 
 class NodeAgentGroup:
+    """Starts a node agent in each worker pod of the given roles, also in one that joins later."""
+
     def __init__(
-        self, door: Path, roles: Sequence[WorkerRole], packed: IO[bytes] | None = None, mark: str | None = None
+        self,
+        pod_folder: Path,
+        roles: Sequence[WorkerRole],
+        packed_code: IO[bytes] | None = None,
+        mark: str | None = None,
     ) -> None:
-        """`packed` is the cargo that each pod gets, also one that joins later. `mark` is a program's processes'."""
+        """`packed_code` is the code archive that each pod gets. `mark` identifies an entrypoint's processes."""
         self._mark = mark
-        self._folder = door
+        self._pod_folder = pod_folder
         self._roles = roles
-        self._cargo = packed
-        self._chunks: list[Any] = []
-        self._posts: dict[str, NodeHandle] = {}  # By Ray's node.
+        self._packed_code = packed_code
+        self._code_chunks: list[Any] = []
+        self._handles: dict[str, NodeHandle] = {}  # By Ray's node id.
         self._lock = threading.Lock()
-        self._counted_at = -float("inf")
+        self._discovered_at = -float("inf")
 
     def poll_termination(self) -> bool:
-        """Whether a pod that the attempt needs is leaving. Never waits."""
+        """Returns whether a pod that the attempt cannot do without is terminating. It never waits."""
         with self._lock:
-            if self._roles and time.monotonic() - self._counted_at > _COUNT_SECONDS:
-                self._count()
-            asked = {post.question: post for post in self._posts.values() if not (post.leaving or post.lost)}
-            for answer in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0] if asked else ():
-                post = asked[answer]
-                try:
-                    post.leaving, post.question = ray.get(answer), post.sentinel.leaving.remote()
-                except RayError:
-                    post.lost = True
-            for node, post in self._posts.items():
-                if post.role == "rewards" and post.leaving and not post.lost:  # Others redo what it has begun.
-                    self.release(node)
-            return any(post.leaving and post.role in NEEDED_ROLES for post in self._posts.values())
+            if self._roles and time.monotonic() - self._discovered_at > _DISCOVERY_SECONDS:
+                self._discover_nodes()
+            self._update_leaving()
+            for node, handle in self._handles.items():
+                if handle.role == "rewards" and handle.leaving and not handle.lost:
+                    self.release(node)  # Other pods redo what it has begun.
+            return any(handle.leaving and handle.role in NEEDED_ROLES for handle in self._handles.values())
 
     def has_code(self, node: str | None = None) -> bool:
-        """Whether the code has reached that pod, or else as many trainer pods as there must be and all others."""
-        if not self._cargo:
+        """Whether the code has reached that pod, or else all pods, of which the trainer's must all be there."""
+        if not self._packed_code:
             return True
         self.poll_termination()
         with self._lock:
-            for post in self._posts.values():
-                if post.delivery and ray.wait([post.delivery], timeout=0)[0]:
-                    delivery = post.delivery
-                    post.delivery = None
-                    try:
-                        ray.get(delivery)
-                    except RayTaskError:
-                        raise
-                    except RayError:
-                        post.lost = True
-            there = {each: not post.delivery for each, post in self._posts.items() if not post.lost}
+            self._update_deliveries()
+            delivered = {
+                node_id: not handle.delivery_ref for node_id, handle in self._handles.items() if not handle.lost
+            }
         if node:
-            return there.get(node, False)
-        wanted = sum(role.replicas for role in self._roles if role.name == "trainer")
-        return all(there.values()) and len(self.nodes("trainer") & there.keys()) >= wanted
+            return delivered.get(node, False)
+        trainer_pods = sum(role.replicas for role in self._roles if role.name == "trainer")
+        return all(delivered.values()) and len(self.nodes("trainer") & delivered.keys()) >= trainer_pods
 
     def nodes(self, role: str) -> set[str]:
-        return {node for node, post in list(self._posts.items()) if post.role == role}
+        """Returns the Ray node ids of the role's pods, lost ones included."""
+        return {node for node, handle in list(self._handles.items()) if handle.role == role}
 
     def is_leaving(self, node: str) -> bool:
-        return node in self._posts and self._posts[node].leaving
+        return node in self._handles and self._handles[node].leaving
 
     def leaving_nodes(self) -> list[str]:
+        """Returns the terminating pods that have not been released yet."""
         with self._lock:
-            return [node for node, post in self._posts.items() if post.leaving and not post.lost]
+            return [node for node, handle in self._handles.items() if handle.leaving and not handle.lost]
 
     def release(self, node: str) -> None:
-        """Lets the pod go."""
-        self._posts[node].lost = True
-        ray.kill(self._posts[node].sentinel)
+        """Lets the pod terminate, by ending the agent that holds its preStop lock."""
+        self._handles[node].lost = True
+        ray.kill(self._handles[node].agent)
 
     def stacks(self) -> str:
-        answers = self._ask("stacks", [post for post in list(self._posts.values()) if not post.lost])
+        """Returns the Python stacks of the processes in all worker pods."""
         return "".join(
-            f"==> The {post.role} pod at {post.address} did not answer\n\n" if text is None else text
-            for post, text in answers
+            f"==> The {handle.role} pod at {handle.address} did not answer\n\n" if text is None else text
+            for handle, text in _call_all("stacks", self._live_handles())
         )
 
     def end_processes(self) -> None:
         """Ends what the program's tasks and actors have started in the worker pods."""
         self.poll_termination()
-        self._ask("end_processes", [post for post in list(self._posts.values()) if not post.lost])
+        _call_all("end_processes", self._live_handles())
 
     def pauses(self) -> list[tuple[str, Pause]]:
-        """With the addresses of their pods, as those last answered. Never waits."""
-        posts = [post for post in list(self._posts.values()) if not post.lost]
-        for post in posts:
-            if post.asked_for_pauses and not ray.wait([post.asked_for_pauses], timeout=0)[0]:
+        """Returns the paused processes, each with its pod's address, as the pods last reported. It never waits."""
+        handles = self._live_handles()
+        for handle in handles:
+            if handle.pauses_ref and not _is_ready(handle.pauses_ref):
                 continue
             try:
-                post.pauses = ray.get(post.asked_for_pauses) if post.asked_for_pauses else []
+                handle.pauses = ray.get(handle.pauses_ref) if handle.pauses_ref else []
             except RayError:
-                post.pauses = []
-            post.asked_for_pauses = post.sentinel.pauses.remote()
-        return [(post.address, pause) for post in posts for pause in post.pauses]
+                handle.pauses = []
+            handle.pauses_ref = handle.agent.pauses.remote()
+        return [(handle.address, pause) for handle in handles for pause in handle.pauses]
 
     def release_pauses(self) -> None:
-        for post in list(self._posts.values()):
-            if post.pauses and not post.lost:
-                post.sentinel.release_pauses.remote()
+        """Lets all paused processes go on."""
+        for handle in self._live_handles():
+            if handle.pauses:
+                handle.agent.release_pauses.remote()
 
-    def health(self, ranks_on: set[str]) -> list[tuple[NodeHandle, PodHealth | None]]:
-        """Of the pods with ranks, where None means that one is gone, and of the others that are there."""
-        posts = list(self._posts.items())
-        wanted = [post for node, post in posts if node in ranks_on or not post.lost]
-        needed = [post for node, post in posts if node in ranks_on]
-        return [(post, health) for post, health in self._ask("health", wanted) if health or post in needed]
+    def health(self, needed_nodes: set[str]) -> list[tuple[NodeHandle, PodHealth | None]]:
+        """Returns the health of each pod that responds, and None for each of `needed_nodes` that does not."""
+        handles = list(self._handles.items())
+        queried = [handle for node, handle in handles if node in needed_nodes or not handle.lost]
+        needed = [handle for node, handle in handles if node in needed_nodes]
+        return [(handle, health) for handle, health in _call_all("health", queried) if health or handle in needed]
 
-    def _count(self) -> None:
-        self._counted_at = time.monotonic()
+    def _live_handles(self) -> list[NodeHandle]:
+        return [handle for handle in list(self._handles.values()) if not handle.lost]
+
+    def _discover_nodes(self) -> None:
+        self._discovered_at = time.monotonic()
         for node in ray.nodes():
             role = next((role for role in self._roles if role.resource in node["Resources"]), None)
-            if role and node["Alive"] and node["NodeID"] not in self._posts:
-                self._posts[node["NodeID"]] = self._post(role, node["NodeID"], node["NodeManagerAddress"])
+            if role and node["Alive"] and node["NodeID"] not in self._handles:
+                self._handles[node["NodeID"]] = self._start_agent(role, node["NodeID"], node["NodeManagerAddress"])
 
-    def _post(self, role: WorkerRole, node: str, address: str) -> NodeHandle:
-        there = NodeAffinitySchedulingStrategy(node, soft=False)
-        kind = ray.remote(NodeAgent).options(num_cpus=0, scheduling_strategy=there)
-        sentinel = kind.remote(self._folder, bool(role.gpus), self._mark)
-        if self._cargo and not self._chunks:
-            self._chunks = [ray.put(chunk) for chunk in code_archive.chunks(self._cargo)]
-        delivery = sentinel.unpack.remote(self._chunks) if self._cargo else None
-        return NodeHandle(role.name, address, sentinel, sentinel.leaving.remote(), delivery)
+    def _start_agent(self, role: WorkerRole, node: str, address: str) -> NodeHandle:
+        on_that_node = NodeAffinitySchedulingStrategy(node, soft=False)
+        actor_class = ray.remote(NodeAgent).options(num_cpus=0, scheduling_strategy=on_that_node)
+        agent = actor_class.remote(self._pod_folder, bool(role.gpus), self._mark)
+        if self._packed_code and not self._code_chunks:
+            self._code_chunks = [ray.put(chunk) for chunk in code_archive.chunks(self._packed_code)]
+        delivery_ref = agent.unpack.remote(self._code_chunks) if self._packed_code else None
+        return NodeHandle(role.name, address, agent, agent.leaving.remote(), delivery_ref)
 
-    @staticmethod
-    def _ask(method: str, posts: list[NodeHandle]) -> list[tuple[NodeHandle, Any]]:
-        questions = [getattr(post.sentinel, method).remote() for post in posts]
-        done = ray.wait(questions, num_returns=len(questions), timeout=_ANSWER_SECONDS)[0] if posts else []
-
-        def answer(question: Any) -> Any:
+    def _update_leaving(self) -> None:
+        """Takes in the agents' responses that have arrived, and queries those agents again."""
+        pending = {handle.leaving_ref: handle for handle in self._live_handles() if not handle.leaving}
+        if not pending:
+            return
+        ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0)
+        for ref in ready:
+            handle = pending[ref]
             try:
-                return ray.get(question) if question in done else None
+                handle.leaving = ray.get(ref)
+                handle.leaving_ref = handle.agent.leaving.remote()
             except RayError:
-                return None
+                handle.lost = True
 
-        return [(post, answer(question)) for post, question in zip(posts, questions, strict=True)]
+    def _update_deliveries(self) -> None:
+        for handle in self._handles.values():
+            ref = handle.delivery_ref
+            if not ref or not _is_ready(ref):
+                continue
+            handle.delivery_ref = None
+            try:
+                ray.get(ref)
+            except RayTaskError:
+                raise  # The unpacking itself has failed, and the pod is still there.
+            except RayError:
+                handle.lost = True
+
+
+def _is_ready(ref: Any) -> bool:
+    ready, _ = ray.wait([ref], timeout=0)
+    return bool(ready)
+
+
+def _call_all(method: str, handles: list[NodeHandle]) -> list[tuple[NodeHandle, Any]]:
+    """Calls a method of each pod's agent. The result is None where the agent fails or does not respond in time."""
+    if not handles:
+        return []
+    refs = [getattr(handle.agent, method).remote() for handle in handles]
+    ready, _ = ray.wait(refs, num_returns=len(refs), timeout=_RESPONSE_SECONDS)
+
+    def result_of(ref: Any) -> Any:
+        try:
+            return ray.get(ref) if ref in ready else None
+        except RayError:
+            return None
+
+    return [(handle, result_of(ref)) for handle, ref in zip(handles, refs, strict=True)]

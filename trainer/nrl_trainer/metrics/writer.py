@@ -24,7 +24,7 @@ class _Backlog:
         if not self.rows:
             return
         if self._size is None:
-            self._file.take()
+            self._file.prepare_to_write()
             self._size = sum(map(len, self._file.lines()))
         if self._file.size() > self._size:  # A crash left half a line, or a write that failed arrived in part.
             self._file.truncate(self._size)

@@ -44,7 +44,7 @@ class Ledger:
     def load(self) -> History:
         """Reads the steps of earlier attempts, unless it has them already."""
         if self._written is None:
-            self._file.take()
+            self._file.prepare_to_write()
             history = History()
             self._read_into(history)
             self._written = history
@@ -54,7 +54,7 @@ class Ledger:
         """What fails is still owed."""
         if self._keep_until is None:
             return
-        self._file.take()
+        self._file.prepare_to_write()
         size = self._file.size()
         if self._written and size < self._written.size:  # The program has overwritten or removed the file.
             self._written = None

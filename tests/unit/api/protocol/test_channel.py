@@ -24,13 +24,16 @@ def test_events_add_up_to_a_summary(tmp_path):
     trainer.send(SaveAnswered(answer=SaveAnswer(request="a", step=2, error="full")))
     trainer.send(AttemptEnded(outcome="Failed", cause="Storage", message="no"))
     summary = watcher.summary()
-    assert (summary.progress.step, summary.ended.cause, summary.message) == (2, "Storage", "no")
-    assert (summary.checkpoints[0].step, len(summary.checkpoints)) == (99, MAX_CHECKPOINTS)
+    assert summary.progress.step == 2
+    assert summary.ended.cause == "Storage"
+    assert summary.message == "no"
+    assert summary.checkpoints[0].step == 99
+    assert len(summary.checkpoints) == MAX_CHECKPOINTS
     assert summary.save_answer.error == "full"
     assert Channel(tmp_path, 1).summary() == summary
 
 
-def test_a_cleared_concern_differs_from_one_never_raised(tmp_path):
+def test_a_cleared_warning_differs_from_one_never_raised(tmp_path):
     channel = Channel(tmp_path, 1)
     channel.send(WarningRaised(concern="SaveFailed", message="full"))
     channel.send(WarningRaised(concern="GracePeriodShort", message="slow"))
@@ -59,7 +62,9 @@ def test_nothing_of_one_attempt_reaches_the_next(tmp_path):
     assert first.stop_requested is True
     assert first.save_request == "a"
     assert first.silent_seconds() >= 100
-    assert (second.stop_requested, second.save_request, second.silent_seconds()) == (False, None, 0)
+    assert second.stop_requested is False
+    assert second.save_request is None
+    assert second.silent_seconds() == 0
     assert second.summary() == AttemptSummary()
     first.heartbeat()
     assert first.silent_seconds() < 100

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from nrl_api.protocol import known_faults
-from nrl_api.protocol.known_faults import SIGNATURES
+from nrl_api.protocol.known_faults import KNOWN_FAULTS
 
 WORDINGS = {
     "Missing cuDNN": [
@@ -75,13 +75,13 @@ WORDINGS = {
 
 
 @pytest.mark.parametrize(("name", "text"), [(name, text) for name, texts in WORDINGS.items() for text in texts])
-def test_a_wording_finds_its_signature(name, text):
+def test_a_wording_finds_its_fault(name, text):
     assert getattr(known_faults.find(f"Starting\n{text}"), "name", None) == name
 
 
-@pytest.mark.parametrize("signature", SIGNATURES, ids=lambda each: each.name)
-def test_the_pages_example_and_the_name_lead_back_to_it(signature):
-    assert known_faults.find(signature.example) is known_faults.by_name(signature.diagnosis.signature) is signature
+@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)
+def test_the_documented_example_and_the_name_lead_back_to_it(fault):
+    assert known_faults.find(fault.example) is known_faults.by_name(fault.diagnosis.signature) is fault
 
 
 def test_a_name_from_another_version_is_no_error():
@@ -97,9 +97,9 @@ def test_what_bash_prints_without_ray_and_what_a_broken_ray_does(tmp_path):
 
 
 def test_a_search_takes_linear_time():
-    for signature in SIGNATURES:
-        assert not re.search(r"[*+]|,\}", re.sub(r"\\.", "", signature.pattern)), signature.name
+    for fault in KNOWN_FAULTS:
+        assert not re.search(r"[*+]|,\}", re.sub(r"\\.", "", fault.pattern)), fault.name
     began = time.process_time()
-    for piece in ("libcudnn", "retrieving ncclUniqueId", "\x1b[1;", " ", "\n"):
-        assert known_faults.find(piece * (10**5 // len(piece))) is None
+    for fragment in ("libcudnn", "retrieving ncclUniqueId", "\x1b[1;", " ", "\n"):
+        assert known_faults.find(fragment * (10**5 // len(fragment))) is None
     assert time.process_time() - began < 5

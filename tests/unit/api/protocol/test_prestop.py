@@ -10,9 +10,9 @@ from nrl_api.protocol.prestop import PreStopLock
 
 HOLDER = """
 import pathlib, sys
-from nrl_api.protocol.prestop import Door
-door = Door(pathlib.Path(sys.argv[1]))
-door.hold()
+from nrl_api.protocol.prestop import PreStopLock
+prestop_lock = PreStopLock(pathlib.Path(sys.argv[1]))
+prestop_lock.hold()
 input("holding\\n")
 """
 
@@ -31,16 +31,16 @@ def start():
         process.communicate()
 
 
-def hold(start, door):
-    holder = start("python", "-u", "-c", HOLDER, door.folder)
+def hold(start, prestop_lock):
+    holder = start("python", "-u", "-c", HOLDER, prestop_lock.folder)
     holder.stdout.readline()
     return holder
 
 
-def knock(start, door):
-    hook = start(*door.hook())
+def request_termination(start, prestop_lock):
+    hook = start(*prestop_lock.hook())
     deadline = time.monotonic() + 30
-    while not door.termination_requested:
+    while not prestop_lock.termination_requested:
         assert hook.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -48,17 +48,19 @@ def knock(start, door):
 
 
 def test_a_pod_that_the_run_does_not_need_goes_at_once(tmp_path, start):
-    door = PreStopLock(tmp_path)
-    assert start(*door.hook()).wait(30) == 0
-    assert (door.held, door.termination_requested) == (False, False)
+    prestop_lock = PreStopLock(tmp_path)
+    assert start(*prestop_lock.hook()).wait(30) == 0
+    assert prestop_lock.held is False
+    assert prestop_lock.termination_requested is False
 
 
-def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_path, start):
-    door = PreStopLock(tmp_path)
-    first = hold(start, door)
-    second = hold(start, door)
-    assert (door.held, door.termination_requested) == (True, False)
-    hook = knock(start, door)
+def test_the_hook_requests_termination_and_waits_for_the_last_holder_however_that_ends(tmp_path, start):
+    prestop_lock = PreStopLock(tmp_path)
+    first = hold(start, prestop_lock)
+    second = hold(start, prestop_lock)
+    assert prestop_lock.held is True
+    assert prestop_lock.termination_requested is False
+    hook = request_termination(start, prestop_lock)
     first.stdin.write(b"\n")
     first.stdin.flush()
     assert first.wait(30) == 0
@@ -66,13 +68,15 @@ def test_the_hook_knocks_and_waits_for_the_last_holder_however_that_ends(tmp_pat
         hook.wait(0.3)
     second.kill()
     assert hook.wait(30) == 0
-    assert (door.held, door.termination_requested) == (False, False)
+    assert prestop_lock.held is False
+    assert prestop_lock.termination_requested is False
 
 
-def test_a_hook_that_was_killed_leaves_no_knock_for_the_next_attempt(tmp_path, start):
-    door = PreStopLock(tmp_path)
-    hold(start, door)
-    hook = knock(start, door)
+def test_a_hook_that_was_killed_leaves_no_request_for_the_next_attempt(tmp_path, start):
+    prestop_lock = PreStopLock(tmp_path)
+    hold(start, prestop_lock)
+    hook = request_termination(start, prestop_lock)
     hook.kill()
     hook.wait()
-    assert (door.held, door.termination_requested) == (True, False)
+    assert prestop_lock.held is True
+    assert prestop_lock.termination_requested is False

@@ -12,22 +12,23 @@ from nrl_api.status import MAX_EVALUATIONS, MAX_METRIC_NAME, MAX_METRICS, Evalua
 
 def test_the_curve_is_of_the_loss_until_there_is_a_reward():
     rows = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.0}, {"step": 3, "loss": 0.0, "reward": 0.5}]
-    curves = [(found.curve_of, found.curve) for found in (progress_of(n, 3, rows[:n], 0) for n in range(4))]
+    curves = [(progress.curve_of, progress.curve) for progress in (progress_of(n, 3, rows[:n], 0) for n in range(4))]
     assert curves == [(None, []), ("loss", [3]), ("loss", [3, 2]), (None, [0.5])]
 
 
 def test_what_is_no_number_is_left_out():
     rows = [{"step": 1, "loss": 1.0}, {"step": 2, "loss": float("nan"), "gradNorm": float("inf"), "rows": 4}]
-    assert (progress_of(2, 2, rows, 0).metrics, progress_of(2, 2, rows, 0).curve) == ({"rows": 4}, [1])
+    assert progress_of(2, 2, rows, 0).metrics == {"rows": 4}
+    assert progress_of(2, 2, rows, 0).curve == [1]
     assert evaluations_of(rows)[1].metrics == {"rows": 4}
 
 
 @given(st.integers(0, 30))
 def test_the_first_evaluation_and_the_latest_stay(count):
-    steps = [each.step for each in evaluations_of([{"step": step} for step in range(count)])]
+    steps = [evaluation.step for evaluation in evaluations_of([{"step": step} for step in range(count)])]
     assert steps == [step for step in range(count) if step == 0 or step > count - MAX_EVALUATIONS]
     sent = EvaluationsUpdate(evaluations=[Evaluated(step=step, metrics={}) for step in range(count)])
-    assert [each.step for each in AttemptSummary().after(sent).evaluations] == steps
+    assert [evaluation.step for evaluation in AttemptSummary().after(sent).evaluations] == steps
 
 
 def test_any_number_of_parts_fits_and_pushes_out_no_main_result():
@@ -35,8 +36,9 @@ def test_any_number_of_parts_fits_and_pushes_out_no_main_result():
     row = {"step": 1, "x" * 10**6: 0.0} | parts | {"eval/b/reward": 1.0}
     evaluations = evaluations_of([row] * 50)
     for metrics in (progress_of(1, 1, [row], 0).metrics, evaluations[0].metrics):
-        assert (len(metrics), list(metrics)[-1]) == (MAX_METRICS, "eval/b/reward")
-    assert len(json.dumps([each.document() for each in evaluations])) < 200_000
+        assert len(metrics) == MAX_METRICS
+        assert list(metrics)[-1] == "eval/b/reward"
+    assert len(json.dumps([evaluation.document() for evaluation in evaluations])) < 200_000
 
 
 def test_the_message_says_what_the_mode_does():

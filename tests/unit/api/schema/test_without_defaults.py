@@ -8,25 +8,25 @@ from nrl_api.spec.presets import ONLINE
 from tests.support.common import EXAMPLES, spec
 
 
-def sent(given):
-    return JobConfig(name="run", attempt=1, spec=given, run_directory="a", channel="b", door="c").dumps()
+def sent(run_spec):
+    return JobConfig(name="run", attempt=1, spec=run_spec, run_directory="a", channel="b", door="c").dumps()
 
 
-def received(given):
-    return type(given).model_validate(json.loads(sent(given))["spec"])
+def received(run_spec):
+    return type(run_spec).model_validate(json.loads(sent(run_spec))["spec"])
 
 
 @pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_an_example_means_the_same_to_its_trainer(example):
-    given = load(str(example)).run.spec
-    assert received(given).document() == given.document()
+    run_spec = load(str(example)).run.spec
+    assert received(run_spec).document() == run_spec.document()
 
 
 @pytest.mark.parametrize("preset", ONLINE)
 def test_a_value_that_is_only_another_presets_default_stays(preset):
     grpo = spec().algorithm.document()
-    given = spec(algorithm={"name": preset} | {part: grpo[part] for part in ("kl", "groupSize", "aggregation")})
-    assert received(given).document() == given.document()
+    run_spec = spec(algorithm={"name": preset} | {part: grpo[part] for part in ("kl", "groupSize", "aggregation")})
+    assert received(run_spec).document() == run_spec.document()
 
 
 def test_a_trainer_hears_of_no_field_that_the_run_does_not_use():
@@ -35,5 +35,5 @@ def test_a_trainer_hears_of_no_field_that_the_run_does_not_use():
 
 
 def test_a_spec_past_its_size_is_refused_for_a_cluster():
-    large = spec(env=[{"name": f"V{at}", "value": "x" * 30_000} for at in range(7)])
+    large = spec(env=[{"name": f"V{index}", "value": "x" * 30_000} for index in range(7)])
     assert "spec: may have 200000 bytes" in large.cluster_errors()[0]

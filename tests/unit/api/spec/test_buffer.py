@@ -32,5 +32,5 @@ def test_a_path_that_outlives_the_pod_is_taken(path):
 
 @pytest.mark.parametrize("path", ["a", "/workspace2", "/workspace/../a", "/scratch/a"])
 def test_one_that_does_not_is_refused(path):
-    (obstacle,) = spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_errors()
-    assert obstacle.startswith(f"spec.buffer.path: {path} would be lost")
+    (error,) = spec(buffer={"kind": "files", "path": path}, mounts=MOUNTS).cluster_errors()
+    assert error.startswith(f"spec.buffer.path: {path} would be lost")

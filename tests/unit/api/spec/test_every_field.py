@@ -201,6 +201,7 @@ def names_that_the_code_reads():
 HANDED_ON = ("tolerations[]", "valueFrom", "envFrom[]", "mounts[]", "wandb", "columns", "retries")
 
 
+@pytest.mark.integration
 def test_the_code_reads_every_field():
     own = [field.split(".") for field in FIELDS if not set(field.split(".")) & set(HANDED_ON)]
     assert [".".join(keys) for keys in own if to_snake(keys[-1]) not in names_that_the_code_reads()] == []

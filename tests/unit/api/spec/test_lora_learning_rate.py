@@ -21,7 +21,7 @@ LORA = {"model": {"lora": {}}}
         ({"training": {"learningRate": 1e-5}}, 1e-5),
     ],
 )
-def test_the_rate_that_the_trainer_gets(changes, expected):
+def test_the_learning_rate_that_the_trainer_gets(changes, expected):
     assert received(spec(**changes)).training.learning_rate == expected
 
 
@@ -30,8 +30,8 @@ def test_the_default_is_left_out_of_the_manifest_that_goes_to_the_cluster():
     assert written["training"] == {"steps": 3}
 
 
-def test_the_api_server_fills_in_no_rate():
-    (version,) = yaml.safe_load((CHECKOUT / "crds/rlruns.nrl.dev.yaml").read_text())["spec"]["versions"]
+def test_the_api_server_fills_in_no_learning_rate():
+    (version,) = yaml.load((CHECKOUT / "crds/rlruns.nrl.dev.yaml").read_text(), yaml.CSafeLoader)["spec"]["versions"]
     training = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["training"]
     assert "default" not in training["properties"]["learningRate"]
     assert "learningRate" not in training["default"]
@@ -39,6 +39,6 @@ def test_the_api_server_fills_in_no_rate():
 
 def test_a_run_that_does_not_learn_is_not_warned_of_the_default():
     evaluation = {"mode": "evaluate", "data": {"eval": [{"name": "test", "path": "rows.jsonl"}]}}
-    by_default, stated = (spec(evaluation, **LORA, training=each) for each in ({}, {"learningRate": 0.1}))
+    by_default, explicit = (spec(evaluation, **LORA, training=training) for training in ({}, {"learningRate": 0.1}))
     assert "learningRate" not in str(unused_fields.warnings(by_default))
-    assert "learningRate" in str(unused_fields.warnings(stated))
+    assert "learningRate" in str(unused_fields.warnings(explicit))

@@ -46,6 +46,6 @@ def test_the_limit_counts_what_the_spec_adds_to_the_real_pods():
         return spec(env=env(4, 20_000), cluster={"trainer": {"replicas": replicas}}, training={"batchSize": 1024})
 
     # KubeRay's init container repeats the variables.
-    most = pod_sizes.MAX_BYTES // (2 * (template_bytes(with_replicas(1)) - template_bytes(spec())))
-    assert with_replicas(most - 2).cluster_errors() == []
-    assert with_replicas(most + 1).cluster_errors() != []
+    max_replicas = pod_sizes.MAX_BYTES // (2 * (template_bytes(with_replicas(1)) - template_bytes(spec())))
+    assert with_replicas(max_replicas - 2).cluster_errors() == []
+    assert with_replicas(max_replicas + 1).cluster_errors() != []

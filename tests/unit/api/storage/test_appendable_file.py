@@ -52,8 +52,8 @@ class Bucket:
             self.request()
             del self.objects[name]
 
-    def whole(self):
-        chain = segments._chain([segments.Segment(Path(n), int(n[16:]), int(n[:15])) for n in self.objects])
+    def contents(self):
+        chain = segments._chain([segments.Segment(Path(name), int(name[16:]), int(name[:15])) for name in self.objects])
         return b"".join(self.objects[segment.file.name] for segment in chain)
 
 
@@ -61,55 +61,55 @@ class Bucket:
 def test_objects_requests_and_uploads_stay_in_proportion(monkeypatch, sizes):
     monkeypatch.setattr(segments, "FULL_BYTES", 2**20)
     bucket = Bucket(monkeypatch)
-    chance = random.Random(0)
+    rng = random.Random(0)
     total = 0
     appends = 3000
     for _ in range(appends):
-        SegmentedFile(Path()).append(bytes(size := chance.choice([sizes[0]] * 9 + [sizes[1]])))
+        SegmentedFile(Path()).append(bytes(size := rng.choice([sizes[0]] * 9 + [sizes[1]])))
         total += size
         assert len(bucket.objects) <= total // 2**20 + 120
-    assert len(bucket.whole()) == total
+    assert len(bucket.contents()) == total
     assert bucket.requests < 5 * appends
     assert bucket.uploaded < 8 * total
 
 
 def test_a_writer_that_dies_at_any_request_leaves_the_file_before_after_or_between(monkeypatch):
-    chance = random.Random(0)
-    bucket = Bucket(monkeypatch, fails=lambda: chance.random() < 0.05)
+    rng = random.Random(0)
+    bucket = Bucket(monkeypatch, fails=lambda: rng.random() < 0.05)
     expected = b""
     for _ in range(3000):
-        if chance.random() < 0.9:
-            data = chance.randbytes(chance.randint(1, 30))
+        if rng.random() < 0.9:
+            data = rng.randbytes(rng.randint(1, 30))
             try:
                 SegmentedFile(Path()).append(data)
             except ConnectionError:
-                assert bucket.whole() in (expected, expected + data)
+                assert bucket.contents() in (expected, expected + data)
             else:
-                assert bucket.whole() == expected + data
+                assert bucket.contents() == expected + data
         else:
-            size = max(0, len(expected) - chance.randint(0, 200))
+            size = max(0, len(expected) - rng.randint(0, 200))
             with suppress(ConnectionError):
                 SegmentedFile(Path()).truncate(size)
-                assert bucket.whole() == expected[:size]
-            assert expected.startswith(bucket.whole())
-            assert len(bucket.whole()) >= size
-        expected = bucket.whole()
+                assert bucket.contents() == expected[:size]
+            assert expected.startswith(bucket.contents())
+            assert len(bucket.contents()) >= size
+        expected = bucket.contents()
 
 
-def test_it_reads_back_what_was_appended_and_not_cut_off(new_directory):
+def test_it_reads_back_what_was_appended_and_not_truncated(new_directory):
     path = new_directory().log(1)
-    chance = random.Random(0)
+    rng = random.Random(0)
     expected = b""
     reader = AppendableFile(path)
     for turn in range(30):
         if turn % 11 == 10:
-            expected = expected[: chance.choice([0, len(expected) - 5])]
+            expected = expected[: rng.choice([0, len(expected) - 5])]
             AppendableFile(path).truncate(len(expected))
             assert reader.size() == len(expected)
         else:
             AppendableFile(path).append(line := f"line {turn}\n".encode())
             expected += line
-        offset = chance.randint(0, len(expected))
+        offset = rng.randint(0, len(expected))
         assert reader.read(offset, 20) == expected[offset : offset + 20]
     assert b"".join(reader.lines()) == expected
     assert appendable_file.sizes_as_read(path.parent, fs.sizes(path.parent)) == {path.name: len(expected)}
@@ -117,7 +117,7 @@ def test_it_reads_back_what_was_appended_and_not_cut_off(new_directory):
     assert fs.read(path) == expected
 
 
-def test_a_file_that_was_written_whole_goes_on_growing(new_directory):
+def test_a_file_that_was_written_in_one_go_goes_on_growing(new_directory):
     path = new_directory().metrics_file
     old = b"a" * (segments.FULL_BYTES + 5)
     fs.replace(path, old)
@@ -141,7 +141,8 @@ def test_a_file_of_the_same_name_is_left_to_whoever_wrote_it(new_directory, when
     file.publish()
     assert list(AppendableFile(file.path).lines()) == [b"ours 1\n"] * (when == "between") + [b"ours 2\n"]
     file.truncate(0)
-    assert (fs.read(file.path), file.size()) == (theirs, 0)
+    assert fs.read(file.path) == theirs
+    assert file.size() == 0
 
 
 def test_an_append_that_fills_the_disk_leaves_no_half_and_the_file_stays_ours(tmp_path):
@@ -164,6 +165,7 @@ def test_an_append_that_fills_the_disk_leaves_no_half_and_the_file_stays_ours(tm
     assert file.path.read_bytes() == b"one\ntwo\n"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("own_object", ["missing", "out of date", "theirs"])
 def test_a_file_that_was_copied_from_a_bucket_to_a_disk_keeps_its_lines(s3, tmp_path, own_object):
     folder = fs.to_path(f"{s3.uri}/{uuid.uuid4().hex}")

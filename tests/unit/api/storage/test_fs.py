@@ -16,7 +16,7 @@ from nrl_api.storage import fs
 from tests.support.fixtures.stores import STORES
 
 
-@pytest.fixture(params=["disk", *STORES])
+@pytest.fixture(params=["disk", *(pytest.param(store, marks=pytest.mark.integration) for store in STORES)])
 def folder(request, tmp_path):
     root = tmp_path if request.param == "disk" else request.getfixturevalue(request.param).uri
     return fs.to_path(f"{root}/{uuid.uuid4().hex}/run")
@@ -52,7 +52,7 @@ def test_what_is_missing_is_empty(folder):
         fs.read(folder / "a")
 
 
-def test_an_upload_in_parts_arrives_whole(folder):
+def test_an_upload_in_parts_arrives_complete(folder):
     blocks = [bytes([number]) * (3 * 2**20 + number) for number in range(4)]
     fs.make_folder(folder)
     with fs.writing(folder / "large", part_bytes=5 * 2**20) as stream:
@@ -80,6 +80,7 @@ def test_a_path_travels_to_another_process_without_its_client(folder):
     assert fs.to_path(str(folder)) == folder
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("store", STORES)
 def test_an_object_is_created_only_once(request, store):
     file = fs.to_path(f"{request.getfixturevalue(store).uri}/{uuid.uuid4().hex}")
@@ -89,6 +90,7 @@ def test_an_object_is_created_only_once(request, store):
     assert fs.read(file) == b"first"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("store", ["gs", "az"])  # SeaweedFS makes a bucket when it is first written to.
 def test_a_missing_bucket_is_an_os_error(request, store):
     request.getfixturevalue(store)
@@ -115,6 +117,7 @@ def google_key(private_key):
     return json.dumps({"client_email": "nrl@example.com", "token_uri": "http://127.0.0.1", "private_key": private_key})
 
 
+@pytest.mark.integration
 def test_a_google_key_in_a_variable_becomes_the_clients_credentials(gs, monkeypatch):
     """No request is made, since the emulator would take any credentials."""
     key = rsa.generate_private_key(65537, 2048).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
@@ -133,7 +136,7 @@ def test_a_google_key_that_is_none_is_refused_and_not_shown(monkeypatch, text):
 
 
 @pytest.mark.parametrize("length", [5, pytest.param(fs.PART_BYTES + 5, marks=pytest.mark.slow)])
-def test_a_replacement_that_fails_leaves_the_old_contents_and_no_draft(folder, length):
+def test_a_replacement_that_fails_leaves_the_old_contents_and_no_temporary_file(folder, length):
     def fail_halfway():
         with fs.replacing(folder / "a") as stream:
             stream.write(bytes(length))
@@ -146,7 +149,7 @@ def test_a_replacement_that_fails_leaves_the_old_contents_and_no_draft(folder, l
     assert fs.sizes(folder) == {"a": 3}
 
 
-def test_a_users_file_that_is_named_like_a_draft_stays(folder):
+def test_a_users_file_that_is_named_like_a_temporary_one_stays(folder):
     fs.replace(folder / "a.partial", b"theirs")
     fs.replace(folder / "a", b"ours")
     assert fs.read(folder / "a.partial") == b"theirs"

@@ -22,14 +22,14 @@ def contents(owned):
 
 
 def test_no_sequence_of_calls_touches_a_file_of_someone_else(owned):
-    chance = random.Random(0)
+    rng = random.Random(0)
     expected = {}
     theirs = set()
     for turn in range(200 if fs.on_disk(owned.root) else 25):
-        name = chance.choice(["a", "a.partial", "samples/step-1.jsonl"])
+        name = rng.choice(["a", "a.partial", "samples/step-1.jsonl"])
         data = f"{turn:03}".encode()
         file = owned.root / name
-        match chance.choice(["we write", "we write", "we remove", "they write", "they remove"]):
+        match rng.choice(["we write", "we write", "we remove", "they write", "they remove"]):
             case "we write":
                 with suppress(ForeignFileError):
                     owned.write(file, data)

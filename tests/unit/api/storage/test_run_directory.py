@@ -36,6 +36,7 @@ def files(directory):
     return sorted(appendable_file.sizes_as_read(directory.path, fs.sizes(directory.path)))
 
 
+@pytest.mark.integration
 def test_a_store_that_does_not_answer_gives_only_os_errors(s3):
     from botocore.exceptions import EndpointConnectionError
 
@@ -94,7 +95,9 @@ def test_a_directory_from_before_receipts_is_taken_over_with_only_what_nrl_wrote
     assert fs.read(directory.metrics_file) == rows.replace(b"3}", b'3, "loss": 1}')
     assert fs.read(directory.path / "attempt") == b"2\n"
     assert set(files(directory)) - set(written) == {
-        *("samples/step-2.jsonl", "samples/step-9.jsonl", "checkpoints/step-2/notes")
+        "samples/step-2.jsonl",
+        "samples/step-9.jsonl",
+        "checkpoints/step-2/notes",
     }
 
 
@@ -105,7 +108,8 @@ def test_a_folder_that_was_emptied_but_for_hidden_names_takes_a_new_run(director
         fs.remove(directory.path / name)
     directory.require_owner("b", None)
     directory.take_over(directory.next_attempt())
-    assert (directory.next_attempt(), directory.metrics()) == (2, [])
+    assert directory.next_attempt() == 2
+    assert directory.metrics() == []
 
 
 def test_a_run_that_has_no_step_yet_can_be_rewound(directory):
@@ -172,7 +176,8 @@ def test_a_new_model_leaves_nothing_of_the_old(directory):
     assert directory.exported_step() is None
     export(directory, 4)
     export(directory, 8)
-    assert (directory.exported_step(), files(directory)) == (8, ["model/weights-8", "run.yaml"])
+    assert directory.exported_step() == 8
+    assert files(directory) == ["model/weights-8", "run.yaml"]
 
 
 def test_a_failed_export_does_not_count(directory):
@@ -327,6 +332,7 @@ def test_a_model_from_before_receipts_is_nrls_only_if_the_record_names_its_step(
     assert fs.read(weights) == (b"after" if exported_step else b"before")
 
 
+@pytest.mark.integration
 def test_an_edit_before_the_end_of_the_weights_is_seen_and_a_copy_is_no_edit(directory, new_directory):
     weights = bytes(2 * TAIL_BYTES)
     directory.take_over(1)
@@ -347,6 +353,7 @@ def test_an_edit_before_the_end_of_the_weights_is_seen_and_a_copy_is_no_edit(dir
     assert fs.read(directory.model / "model.safetensors") == edited
 
 
+@pytest.mark.integration
 def test_a_backup_of_the_same_state_can_be_restored_over_an_export(directory):
     directory.take_over(1)
     export_weights(directory, 4, bytes(2 * TAIL_BYTES))
