@@ -1,1 +1,1 @@
-"""A run as a form: what `ui` shows and `init` asks. All of it follows from the models, and none of it draws."""
+"""A manifest as a form, which `ui` shows and `init` prompts for. It is derived from the spec, and draws nothing."""

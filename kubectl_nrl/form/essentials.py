@@ -1,4 +1,4 @@
-"""What a newcomer is asked, and the run that the answers begin from."""
+"""The fields that a newcomer fills in, and the run that the form begins with."""
 
 from pathlib import Path
 
@@ -13,7 +13,9 @@ DATA = field_at("spec.data.train.path")
 SUBSET = field_at("spec.data.train.subset")
 ALGORITHM = field_at("spec.algorithm.name")
 REWARDS = field_at("spec.rewards")
-GPUS, PODS, GPU_TYPE = (field_at(f"spec.cluster.trainer.{key}") for key in ("gpus", "replicas", "gpuType"))
+GPUS = field_at("spec.cluster.trainer.gpus")
+PODS = field_at("spec.cluster.trainer.replicas")
+GPU_TYPE = field_at("spec.cluster.trainer.gpuType")
 CLAIM = field_at("spec.storage.claimName")
 URI = field_at("spec.storage.uri")
 
@@ -28,6 +30,7 @@ GROUPS: dict[str, dict[FormField, str]] = {
 
 
 def starter_state(folder: Path) -> FormState:
+    """Returns the state of a new form: a small, valid run on one GPU."""
     spec = {
         "model": {"name": "Qwen/Qwen2.5-0.5B-Instruct"},
         "data": {"train": {"path": TASKS[0]}},

@@ -1,4 +1,4 @@
-"""Fills in the essentials in a terminal, from flags and from answers."""
+"""Fills in the essential fields in a terminal, from flags and from the user's answers to prompts."""
 
 import threading
 from contextlib import suppress
@@ -15,15 +15,16 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.schema.validation import Fault
 
 _CLUSTER_SECONDS = 3
-_NONE = "-"
-# By their flags, in the order in which they are asked.
+_UNSET = "-"
+_REWARD_NAME = essentials.REWARDS / 0 / "name"
+# The user is prompted for them in this order.
 FIELDS_BY_FLAG: dict[str, FormField] = {
     "name": essentials.NAME,
     "algorithm": essentials.ALGORITHM,
     "model": essentials.MODEL,
     "data": essentials.DATA,
     "subset": essentials.SUBSET,
-    "reward": essentials.REWARDS / 0 / "name",
+    "reward": _REWARD_NAME,
     "gpus": essentials.GPUS,
     "pods": essentials.PODS,
     "gpu-type": essentials.GPU_TYPE,
@@ -31,94 +32,114 @@ FIELDS_BY_FLAG: dict[str, FormField] = {
     "uri": essentials.URI,
 }
 _LABELS = {field: label for labels in essentials.GROUPS.values() for field, label in labels.items()}
-_LABELS[FIELDS_BY_FLAG["reward"]] = "Reward"
-_SAMPLES = {essentials.SUBSET: "main", essentials.GPU_TYPE: "any", essentials.CLAIM: "any", essentials.URI: "s3://any"}
+_LABELS[_REWARD_NAME] = "Reward"
+# Each of these is valid, unless earlier answers rule out every value of its field.
+_TRIAL_TEXTS = {
+    essentials.SUBSET: "main",
+    essentials.GPU_TYPE: "any",
+    essentials.CLAIM: "any",
+    essentials.URI: "s3://any",
+}
 
 
-def fill(sheet: FormState, given: dict[str, str], *, interactive: bool) -> None:
-    """`given` has the flags' texts."""
-    for flag, text in given.items():
-        _answer(sheet, FIELDS_BY_FLAG[flag], text)
-    _require_sound(sheet, given, only_given=True)
+def fill(state: FormState, flags: dict[str, str], *, interactive: bool) -> None:
+    """Sets the fields that `flags` have texts for, and prompts for the rest. Raises if the run is then not valid."""
+    for flag, text in flags.items():
+        _enter(state, FIELDS_BY_FLAG[flag], text)
+    _require_valid(state, flags, flags_only=True)
     if interactive:
-        offers = _offers()
-        terminal.note(f"Enter takes what is in brackets, and {_NONE} leaves a field unset.")
-        for field in (field for flag, field in FIELDS_BY_FLAG.items() if flag not in given):
-            if _is_worth_asking(sheet, field):
-                _ask(sheet, field, offers)
-    _require_sound(sheet, given, only_given=False)
+        options = _fetch_options_if_quick()
+        terminal.note(f"Enter takes what is in brackets, and {_UNSET} leaves a field unset.")
+        for flag, field in FIELDS_BY_FLAG.items():
+            if flag not in flags and _is_worth_prompting(state, field):
+                _prompt(state, field, options)
+    _require_valid(state, flags, flags_only=False)
 
 
-def _answer(sheet: FormState, field: FormField, text: str) -> None:
-    sheet.put(field, field.parse(text))
-    sheet.tidy(field)
+def _enter(state: FormState, field: FormField, text: str) -> None:
+    state.put(field, field.parse(text))
+    state.remove_empty_parents(field)
 
 
-def _require_sound(sheet: FormState, given: dict[str, str], *, only_given: bool) -> None:
-    """Until the questions are over, a flag may be at odds with an answer that is yet to come."""
-    result = sheet.result()
+def _require_valid(state: FormState, flags: dict[str, str], *, flags_only: bool) -> None:
+    """Raises the form's faults, each with the flags that it concerns.
+
+    With `flags_only`, it leaves out those that an answer yet to come may put right.
+    """
+    result = state.result()
     problems = []
-    for flag in given:
-        if not result.relevance.applies(_asked_as(FIELDS_BY_FLAG[flag])):
-            problems.append(f"--{flag}: {sheet.get(essentials.ALGORITHM)} has no use for it; leave it out")
+    for flag in flags:
+        if not result.relevance.applies(_scope(FIELDS_BY_FLAG[flag])):
+            problems.append(f"--{flag}: {state.get(essentials.ALGORITHM)} has no use for it; leave it out")
     for fault in result.faults:
-        flags = [flag for flag in given if _concerns(fault, FIELDS_BY_FLAG[flag])]
-        if not only_given or (flags and "subset" not in flags):
-            problems.append(
-                one_line(f"{' and '.join(f'--{flag}' for flag in flags)}: {_worded(fault)}".removeprefix(": "))
-            )
+        blamed_flags = [f"--{flag}" for flag in flags if _concerns(fault, FIELDS_BY_FLAG[flag])]
+        if flags_only and (not blamed_flags or "--subset" in blamed_flags):
+            continue
+        prefix = f"{' and '.join(blamed_flags)}: " if blamed_flags else ""
+        problems.append(one_line(prefix + _describe(fault)))
     if problems:
         raise UserError(*problems)
 
 
-def _asked_as(field: FormField) -> FormField:
-    return essentials.REWARDS if essentials.REWARDS.holds(field.place) else field
+def _scope(field: FormField) -> FormField:
+    """Returns the part of the manifest that a prompt stands for. A reward's name stands for all of `spec.rewards`."""
+    return essentials.REWARDS if essentials.REWARDS.contains(field.place) else field
 
 
 def _concerns(fault: Fault, field: FormField) -> bool:
-    return _asked_as(field).holds(fault.place) or FormField(fault.place).holds(field.place)
+    """Whether the fault lies within the field's scope, or is one of a section above it."""
+    return _scope(field).contains(fault.place) or FormField(fault.place).contains(field.place)
 
 
-def _worded(fault: Fault) -> str:
-    if essentials.REWARDS.holds(fault.place) and not FIELDS_BY_FLAG["reward"].holds(fault.place):
+def _describe(fault: Fault) -> str:
+    if essentials.REWARDS.contains(fault.place) and not _REWARD_NAME.contains(fault.place):
         return f"{fault}; begin with another reward, and write this one into the manifest"
     return str(fault)
 
 
-def _is_worth_asking(sheet: FormState, field: FormField) -> bool:
-    """Not if it does nothing, or if the answers so far rule out any value."""
-    if not sheet.result().relevance.applies(_asked_as(field)):
+def _faults_of(state: FormState, field: FormField) -> list[Fault]:
+    return [fault for fault in state.result().faults if _concerns(fault, field)]
+
+
+def _is_worth_prompting(state: FormState, field: FormField) -> bool:
+    """Whether the field would do something in this run, and the answers so far allow it a value."""
+    if not state.result().relevance.applies(_scope(field)):
         return False
-    if sample := _SAMPLES.get(field):
-        _answer(sheet, field, sample)
-        refused = any(_concerns(fault, field) for fault in sheet.result().faults)
-        _answer(sheet, field, "")
-        return not refused
-    return True
+    if field not in _TRIAL_TEXTS:
+        return True
+    _enter(state, field, _TRIAL_TEXTS[field])
+    faults = _faults_of(state, field)
+    _enter(state, field, "")
+    return not faults
 
 
-def _ask(sheet: FormState, field: FormField, offers: ClusterOptions | None) -> None:
-    usual = field.text(sheet.default(field) if sheet.get(field) is None else sheet.get(field))
+def _prompt(state: FormState, field: FormField, options: ClusterOptions | None) -> None:
+    """Prompts for a field until its value is valid."""
+    value = state.get(field)
+    default_text = field.format(state.default(field) if value is None else value)
     terminal.note(f"\n{field.description.replace('`', '')}")
-    if known := suggestions(field, offers):
-        terminal.note(f"  {', '.join(known)}")
+    if suggested_values := suggestions(field, options):
+        terminal.note(f"  {', '.join(suggested_values)}")
     while True:
-        text = typer.prompt(_LABELS[field], default=usual, show_default=bool(usual), err=True)
-        _answer(sheet, field, "" if text.strip() == _NONE else text)
-        if not (faults := [each for each in sheet.result().faults if _concerns(each, field)]):
+        text = typer.prompt(_LABELS[field], default=default_text, show_default=bool(default_text), err=True)
+        _enter(state, field, "" if text.strip() == _UNSET else text)
+        faults = _faults_of(state, field)
+        if not faults:
             return
         for fault in faults:
-            terminal.note(f"  {one_line(_worded(fault))}")
+            terminal.note(f"  {one_line(_describe(fault))}")
 
 
-def _offers() -> ClusterOptions | None:
-    """Those of the current context, if it answers at once."""
-    found: list[ClusterOptions] = []
+def _fetch_options_if_quick() -> ClusterOptions | None:
+    """Returns the options of the current context's cluster, or None unless it responds at once."""
+    options = None
 
-    def look() -> None:
+    def fetch() -> None:
+        nonlocal options
         with suppress(UserError):
-            found.append(ClusterOptions.of(Kubectl()))
+            options = ClusterOptions.fetch(Kubectl())
 
-    (thread := threading.Thread(target=look, daemon=True)).start()
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
     thread.join(_CLUSTER_SECONDS)
-    return next(iter(found), None)
+    return options

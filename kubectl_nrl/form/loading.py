@@ -1,4 +1,4 @@
-"""Brings a manifest or a run into the form."""
+"""Loads a manifest or an existing run into the form."""
 
 import json
 from pathlib import Path
@@ -11,22 +11,37 @@ from nrl_api.schema.base import Json
 
 
 def from_file(file: Path, data: bytes | None = None) -> FormState:
-    """A wrong value comes along, to be mended in the form. What has no place there is refused, and not dropped."""
+    """Loads a manifest, from `data` if it was uploaded.
+
+    A wrong value is loaded, to be corrected in the form. What the form has no input for is refused, and not dropped.
+    """
     folder = reading.folder_of(file)
-    draft, bases = extends.read(file, data)
-    draft = base_paths.rebase(draft, folder) if bases else draft
-    document = draft.plain()
+    root, bases = extends.read(file, data)
+    if bases:
+        root = base_paths.rebase(root, folder)
+    document = root.plain()
     run, faults = validate_document(document)
-    if refused := [each for each in faults if each.misshapen or each.place in (("apiVersion",), ("kind",))]:
-        raise UserError(*(one_line(f"{draft.at(*each.place).origin.where}: {each}") for each in refused))
-    if run and bases and (problems := base_paths.unreachable_code_errors(draft, run.spec, folder, bases)):
+    problems = []
+    for fault in faults:
+        if fault.misshapen or fault.place in (("apiVersion",), ("kind",)):
+            problems.append(one_line(f"{root.at(*fault.place).origin.where}: {fault}"))
+    if run and bases:
+        problems += base_paths.unreachable_code_errors(root, run.spec, folder, bases)
+    if problems:
         raise UserError(*problems)
     return FormState(document, folder)
 
 
 def from_run(run: Json, folder: Path) -> FormState:
-    """The copy of a stopped run is meant to start. Defaults are left out, or they would override another preset."""
-    document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": run["metadata"]}
-    document["spec"] = run["spec"] | {"suspend": None}
-    whole = from_file(folder / run["metadata"]["name"], json.dumps(document).encode())
-    return whole.without_defaults()
+    """Loads a copy of a run.
+
+    The copy of a stopped run is meant to start. Defaults are left out, or they would override another preset.
+    """
+    document = {
+        "apiVersion": names.API_VERSION,
+        "kind": names.KIND,
+        "metadata": run["metadata"],
+        "spec": run["spec"] | {"suspend": None},
+    }
+    state = from_file(folder / run["metadata"]["name"], json.dumps(document).encode())
+    return state.without_defaults()

@@ -1,7 +1,7 @@
-"""Runs on the cluster."""
+"""Reads and controls the runs on the cluster."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -16,57 +16,68 @@ from nrl_api.status import Phase, Status
 from nrl_operator.transfer.queries import Query, ResponseT
 
 IDLE_SECONDS = 20
-_SECONDS = 30
+_LIST_SECONDS = 30
 
 
 @dataclass
-class _Reader:
+class _StorageSession:
+    """The storage client that all queries about one run share, one query at a time.
+
+    The client may start a reader pod, which holds the run's claim. So it is closed once it is idle, and once the run's
+    phase has changed.
+    """
+
     lock: threading.Lock = field(default_factory=threading.Lock)
-    held: ExitStack = field(default_factory=ExitStack)
-    storage: StorageClient | None = None
-    purpose: Hashable = None
-    timer: threading.Timer | None = None
+    exit_stack: ExitStack = field(default_factory=ExitStack)
+    client: StorageClient | None = None
+    phase: Phase | None = None  # The run was in this phase when the client was opened.
+    idle_timer: threading.Timer | None = None
 
     @contextmanager
-    def use(self, kubectl: Kubectl, purpose: Hashable) -> Iterator[StorageClient]:
-        """A pod that was made to read with holds the claim, so it goes once it is idle, or the run has moved on."""
+    def use(self, kubectl: Kubectl, phase: Phase | None) -> Iterator[StorageClient]:
         with self.lock:
-            if self.timer:
-                self.timer.cancel()
-            if not self.storage or purpose != self.purpose:
-                self.held.close()
-                self.storage = self.held.enter_context(StorageClient(kubectl))
-                self.purpose = purpose
+            if self.idle_timer:
+                self.idle_timer.cancel()
+            if not self.client or phase != self.phase:
+                self.exit_stack.close()
+                self.client = self.exit_stack.enter_context(StorageClient(kubectl))
+                self.phase = phase
             try:
-                yield self.storage
+                yield self.client
             finally:
-                self.timer = threading.Timer(IDLE_SECONDS, self.release)
-                self.timer.daemon = True
-                self.timer.start()
+                self.idle_timer = threading.Timer(IDLE_SECONDS, self.release)
+                self.idle_timer.daemon = True
+                self.idle_timer.start()
 
     def release(self) -> None:
         with self.lock:
-            self.held.close()
-            self.storage = None
+            self.exit_stack.close()
+            self.client = None
 
 
 class ClusterRuns:
+    """The RLRuns of a namespace."""
+
     def __init__(self, kubectl: Kubectl) -> None:
         self._kubectl = kubectl
-        self._readers: dict[str, _Reader] = {}
+        self._sessions: dict[str, _StorageSession] = {}  # By the run's uid.
 
-    def all(self) -> list[RunView]:
-        return list(map(self._watched, self._kubectl.json("get", RESOURCE, seconds=_SECONDS)["items"]))
+    def list_all(self) -> list[RunView]:
+        listing = self._kubectl.json("get", RESOURCE, seconds=_LIST_SECONDS)
+        return [self._to_view(run) for run in listing["items"]]
 
-    def one(self, key: str) -> RunView:
+    def get(self, key: str) -> RunView:
+        """Returns the run whose key is NAMESPACE/NAME, or only NAME."""
         namespace, _, name = key.rpartition("/")
-        return self._watched(replace(self._kubectl, namespace=namespace or self._kubectl.namespace).get_run(name))
+        kubectl = replace(self._kubectl, namespace=namespace or self._kubectl.namespace)
+        return self._to_view(kubectl.get_run(name))
 
     def close(self) -> None:
-        for reader in list(self._readers.values()):
-            reader.held.close()  # Without its lock, which one that still waits for its pod would keep.
+        """Deletes the reader pods."""
+        for session in list(self._sessions.values()):
+            session.exit_stack.close()  # This skips the lock, which a query that still waits for its pod would keep.
 
-    def _watched(self, run: Object) -> RunView:
+    def _to_view(self, run: Object) -> RunView:
         metadata = run["metadata"]
         return ClusterRun(
             key=f"{metadata['namespace']}/{metadata['name']}",
@@ -74,39 +85,44 @@ class ClusterRuns:
             spec=run["spec"],
             status=Status.model_validate(run.get("status", {})),
             created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
-            whole=run,
+            document=run,
             kubectl=replace(self._kubectl, namespace=metadata["namespace"]),
-            reader=self._readers.setdefault(metadata["uid"], _Reader()),
+            storage=self._sessions.setdefault(metadata["uid"], _StorageSession()),
         )
 
 
 @dataclass(frozen=True)
 class ClusterRun(RunView):
-    whole: Object
+    """An RLRun, as the API server last returned it."""
+
+    document: Object
     kubectl: Kubectl
-    reader: _Reader
+    storage: _StorageSession
 
     @property
     def has_files(self) -> bool:
-        """Not while its first head is on the way, for which a pod of ours could take the claim."""
-        return bool(self.status.run_directory and (self.at_rest or self.phase is Phase.RUNNING or self.status.progress))
+        # They are not read while the run's first head is starting, since a reader pod could take its claim.
+        has_started = self.is_inactive or self.phase is Phase.RUNNING or self.status.progress
+        return bool(self.status.run_directory and has_started)
 
-    def ask(self, question: Query[ResponseT]) -> ResponseT:
-        with self.reader.use(self.kubectl, self.phase) as storage:
-            return storage.query(self.whole, run_directory(self.whole), question)
+    def query(self, query: Query[ResponseT]) -> ResponseT:
+        with self.storage.use(self.kubectl, self.phase) as client:
+            return client.query(self.document, run_directory(self.document), query)
 
     def actions(self) -> dict[RunAction, Callable[[], object]]:
-        flags = vars(self.kubectl)
-        asked_to_stop = self.spec.get("suspend")
-        found: dict[RunAction, Callable[[], object]] = {}
-        if not (self.at_rest or asked_to_stop) or (self.status.kept_cluster and self.spec.get("keepClusterSeconds")):
-            found["Stop"] = partial(stop, self.name, wait=False, **flags)
+        kubectl_flags = vars(self.kubectl)
+        stop_requested = self.spec.get("suspend")
+        is_running = not self.is_inactive and not stop_requested
+        keeps_pods = self.status.kept_cluster and self.spec.get("keepClusterSeconds")
+        actions: dict[RunAction, Callable[[], object]] = {}
+        if is_running or keeps_pods:
+            actions["Stop"] = partial(stop, self.name, wait=False, **kubectl_flags)
         if self.phase is Phase.SUSPENDED:
-            found["Resume"] = self._resume
-        if self.saves_on_request and not asked_to_stop:
-            found["Checkpoint"] = partial(checkpoint, self.name, wait=False, **flags)
-        return found
+            actions["Resume"] = self._resume
+        if self.can_checkpoint and not stop_requested:
+            actions["Checkpoint"] = partial(checkpoint, self.name, wait=False, **kubectl_flags)
+        return actions
 
     def _resume(self) -> None:
-        self.reader.release()
+        self.storage.release()
         resume(self.name, **vars(self.kubectl))

@@ -2,14 +2,16 @@
 
     browser (static/)                                server
     records each keystroke as an edit
-    POST view      {sheet id, all edits, tab}   ->   replays the edits on a copy of the sheet
+    POST view      {state id, all edits, tab}   ->   replays the edits on a copy of that initial state
     draws it, unless there is a newer edit      <-   widgets, faults and the manifest
     POST manifest, launch or preview            ->   replays the edits, and acts on the result
 
-The browser owns the edits, and every request carries all of them. The server remembers only the sheets that were
-loaded, which never change. So no request depends on an earlier one, and one that is late, lost or repeated cannot
+The browser owns the edits, and every request carries all of them. The server remembers only the initial states that
+were loaded, which never change. So no request depends on an earlier one, and one that is late, lost or repeated cannot
 change a value. Streamlit's own widgets cannot promise that: they report a value only when they lose the focus, and
 their state is dropped when a redraw is interrupted.
+
+The fields of the request and response classes are the JSON keys that static/ uses.
 """
 
 import copy
@@ -34,32 +36,41 @@ from kubectl_nrl.form.state import FormResult
 from kubectl_nrl.manifest.loading import Manifest
 from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui import form_summary
-from kubectl_nrl.ui.background import unexpected
+from kubectl_nrl.ui.background import describe_crash
 from kubectl_nrl.ui.context import AppContext
 from kubectl_nrl.ui.form_summary import PreviewOutput, StatusLine
-from kubectl_nrl.ui.typed_path import typed_path
+from kubectl_nrl.ui.typed_path import parse_typed_path
 from nrl_api.errors import UserError
 from nrl_api.rlrun import RLRun
 
-STATIC = Path(__file__).with_name("static")
+STATIC_FOLDER = Path(__file__).with_name("static")
 
 
 class FormRequest(BaseModel):
-    sheet: str
+    """What every request carries: the id of the form's initial state, and all edits since."""
+
+    state_id: str
     edits: list[Edit] = []
 
 
 class ViewRequest(FormRequest):
+    """A request for what to draw."""
+
     tab: str | None = None  # None in the beginner's mode.
-    typing: bool = False  # The cluster is not asked about each half-typed name.
+    typing: bool = False  # While this is set, the cluster is not queried about each half-typed name.
 
 
 class LaunchRequest(FormRequest):
+    """A request to launch the run, on the cluster or on this machine."""
+
     local: bool
 
 
 class LoadRequest(FormRequest):
-    """It has a file's `path`, an upload's name as `path` with its `content`, or the sheet id of a `copied` run."""
+    """A request for a new initial state.
+
+    It has a file's `path`, an upload's name as `path` with its `content`, or the state id of a `copied` run.
+    """
 
     path: str = ""
     content: Base64Bytes | None = None
@@ -68,6 +79,8 @@ class LoadRequest(FormRequest):
 
 @dataclass(frozen=True)
 class FormView:
+    """Everything that the browser draws."""
+
     widgets: list[layout.Widget]
     notice: str
     manifest: str
@@ -79,76 +92,89 @@ class FormView:
 
 
 @dataclass(frozen=True)
-class ManifestFile:
+class ManifestDownload:
+    """The manifest as a file to download or copy."""
+
     name: str
     text: str
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchResponse:
+    """The key of a run that was launched, and the notes that `launch` printed."""
+
     key: str
     remarks: list[str]
 
 
 def view(context: AppContext, request: ViewRequest) -> FormView:
-    edited = _replay(context, request)
-    sheet = edited.sheet
-    result = sheet.result()
-    has_sound_metadata = not any(fault.place[:1] == ("metadata",) for fault in result.faults)
-    namespace = sheet.get(field_at("metadata.namespace")) if has_sound_metadata else None
-    offers = context.offers(namespace, refresh=not request.typing)
-    if result.run and offers.value:
-        result = replace(result, faults=offers.value.obstacles(Manifest(result.run, sheet.folder)))
+    """Validates the form, and returns its widgets and what stands beside them."""
+    form = _replay(context, request)
+    state = form.state
+    result = state.result()
+    refresh = not request.typing
+    has_valid_metadata = not any(fault.place[:1] == ("metadata",) for fault in result.faults)
+    namespace = state.get(field_at("metadata.namespace")) if has_valid_metadata else None
+    options = context.cluster_options(namespace, refresh=refresh)
+    if result.run and options.value:
+        result = replace(result, faults=options.value.launch_faults(Manifest(result.run, state.folder)))
     preview = None
     if request.tab in (None, "Data") and result.document.get("spec", {}).get("data"):
-        preview = form_summary.preview(context.preview(form_summary.preview_subject(sheet, result)))
+        process = context.preview_process(form_summary.preview_inputs(state, result))
+        preview = form_summary.preview_output(process)
     return FormView(
-        widgets=layout.widgets(edited, result, offers.value, request.tab),
-        notice=form_summary.notice(result),
+        widgets=layout.widgets(form, result, options.value, request.tab),
+        notice=form_summary.unused_fields_notice(result),
         manifest=result.yaml,
-        status=form_summary.status(context, result, offers, refresh=not request.typing),
-        footnotes=form_summary.footnotes(context, sheet, result),
+        status=form_summary.status_lines(context, result, options, refresh=refresh),
+        footnotes=form_summary.footnotes(context, state, result),
         preview=preview,
         valid=result.run is not None,
-        can_launch=offers.value is not None and not result.faults,
+        can_launch=options.value is not None and not result.faults,
     )
 
 
-def manifest(context: AppContext, request: FormRequest) -> ManifestFile:
-    result = _replay(context, request).sheet.result()
-    return ManifestFile(f"{result.run.metadata.name if result.run else 'run'}.yaml", result.yaml)
+def manifest(context: AppContext, request: FormRequest) -> ManifestDownload:
+    """Returns the manifest, whether it is valid or not."""
+    result = _replay(context, request).state.result()
+    name = result.run.metadata.name if result.run else "run"
+    return ManifestDownload(f"{name}.yaml", result.yaml)
 
 
-def launch(context: AppContext, request: LaunchRequest) -> Launched:
-    sheet = _replay(context, request).sheet
-    result = sheet.result()
+def launch(context: AppContext, request: LaunchRequest) -> LaunchResponse:
+    state = _replay(context, request).state
+    result = state.result()
     run = _require_valid(result)
     if request.local:
-        return Launched(*context.local.launch(run.metadata.name, result.yaml, sheet.folder))
-    return Launched(*context.launch(result.yaml, sheet.folder))
+        key, notes = context.local.launch(run.metadata.name, result.yaml, state.folder)
+    else:
+        key, notes = context.launch_on_cluster(result.yaml, state.folder)
+    return LaunchResponse(key, notes)
 
 
 def start_preview(context: AppContext, request: FormRequest) -> None:
-    sheet = _replay(context, request).sheet
-    result = sheet.result()
+    """Starts a preview of the data, whose output later views carry."""
+    state = _replay(context, request).state
+    result = state.result()
     _require_valid(result)
-    context.start_preview(form_summary.preview_subject(sheet, result), result.yaml, sheet.folder)
+    context.start_preview(form_summary.preview_inputs(state, result), result.yaml, state.folder)
 
 
 def load(context: AppContext, request: LoadRequest) -> str:
-    """Returns the id of the new sheet. An upload and a run have no folder, so they take that of the present form."""
-    folder = context.sheets[request.sheet].folder
+    """Returns the id of the new state. An upload and a run have no folder, so they take that of the present form."""
+    folder = context.form_states[request.state_id].folder
     if request.copied:
-        sheet = copy.deepcopy(context.sheets[request.copied])
-        sheet.folder = folder
+        state = copy.deepcopy(context.form_states[request.copied])
+        state.folder = folder
     elif request.content is not None:
-        sheet = loading.from_file(folder / Path(request.path).name, request.content)
+        state = loading.from_file(folder / Path(request.path).name, request.content)
     else:
-        sheet = loading.from_file(typed_path(request.path))
-    return context.add_sheet(sheet)
+        state = loading.from_file(parse_typed_path(request.path))
+    return context.add_form_state(state)
 
 
 def mount(context: AppContext, path: str) -> Mount:
+    """Returns the form's endpoints and static files, below `path`."""
     routes = [
         _route(context, "/view", view, ViewRequest),
         _route(context, "/manifest", manifest, FormRequest),
@@ -156,40 +182,43 @@ def mount(context: AppContext, path: str) -> Mount:
         _route(context, "/preview", start_preview, FormRequest),
         _route(context, "/load", load, LoadRequest),
     ]
-    return Mount(path, routes=[*routes, Mount("/static", StaticFiles(directory=STATIC))])
+    return Mount(path, routes=[*routes, Mount("/static", StaticFiles(directory=STATIC_FOLDER))])
 
 
-_Request = TypeVar("_Request", bound=FormRequest)
+_RequestT = TypeVar("_RequestT", bound=FormRequest)
 
 
 def _route(
-    context: AppContext, path: str, handler: Callable[[AppContext, _Request], object], model: type[_Request]
+    context: AppContext, path: str, handler: Callable[[AppContext, _RequestT], object], model: type[_RequestT]
 ) -> Route:
+    """Returns a POST route that parses its body as `model`, and runs the handler in a thread."""
+
     async def endpoint(request: Request) -> Response:
         try:
-            parsed = model.model_validate_json(await request.body())
-            return _json(await run_in_threadpool(handler, context, parsed), 200)
+            body = model.model_validate_json(await request.body())
+            response = await run_in_threadpool(handler, context, body)
+            return _json_response(response, 200)
         except ClientDisconnect:
             return Response(status_code=400)
         except UserError as error:
-            return _json({"problems": [sanitize(problem) for problem in error.problems]}, 422)
+            return _json_response({"problems": [sanitize(problem) for problem in error.problems]}, 422)
         except Exception as error:  # noqa: BLE001 - the form must say so, and stay as it is
             traceback.print_exc()
-            return _json({"problems": [unexpected(error)]}, 500)
+            return _json_response({"problems": [describe_crash(error)]}, 500)
 
     return Route(path, endpoint, methods=["POST"])
 
 
-def _json(value: object, status: int) -> Response:
+def _json_response(value: object, status: int) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
 def _replay(context: AppContext, request: FormRequest) -> EditedForm:
-    return EditedForm(context.sheets[request.sheet], request.edits)
+    return EditedForm(context.form_states[request.state_id], request.edits)
 
 
 def _require_valid(result: FormResult) -> RLRun:
-    """A button can be pressed before the form has heard that the last edit was wrong."""
+    """Returns the run or raises its faults. A button can be pressed before the browser hears that an edit was wrong."""
     if not result.run:
         raise UserError(*map(str, result.faults))
     return result.run

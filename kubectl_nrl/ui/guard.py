@@ -11,38 +11,41 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d{1,5})?")  # Any port, since an SSH tunnel may have another.
+_LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d{1,5})?")  # An SSH tunnel may have another port.
 _REFUSAL = "Open the whole address that kubectl nrl ui printed. It has a new token each time.\n"
 
 
 class TokenGuard:
+    """ASGI middleware that refuses all other requests, and adds security headers to the responses."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_sealed(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_seals(Headers(scope=scope)["host"]))
+                MutableHeaders(scope=message).update(_security_headers(Headers(scope=scope)["host"]))
             await send(message)
 
         if scope["type"] == "lifespan" or self._admits(scope):
-            await self._app(scope, receive, send_sealed)
+            await self._app(scope, receive, send_with_headers)
+        elif scope["type"] == "http":
+            await PlainTextResponse(_REFUSAL, 403)(scope, receive, send)
         else:
-            refusal = PlainTextResponse(_REFUSAL, 403) if scope["type"] == "http" else WebSocketClose()
-            await refusal(scope, receive, send)
+            await WebSocketClose()(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)
         host = headers.get("host", "")
-        first = scope["path"].removeprefix("/").partition("/")[0]
+        path_token = scope["path"].removeprefix("/").partition("/")[0]
         # Streamlit would ask a server on the internet for this machine's address before it refused another origin.
-        ours = _HOST.fullmatch(host) and headers.get("origin") in (None, f"http://{host}")
-        return bool(ours) and secrets.compare_digest(first.encode(errors="replace"), self._token.encode())
+        is_own_origin = _LOOPBACK_HOST.fullmatch(host) and headers.get("origin") in (None, f"http://{host}")
+        return bool(is_own_origin) and secrets.compare_digest(path_token.encode(errors="replace"), self._token.encode())
 
 
-def _seals(host: str) -> dict[str, str]:
-    """The page loads nothing from elsewhere, and tells nobody its address."""
+def _security_headers(host: str) -> dict[str, str]:
+    """Returns the headers by which the web UI loads nothing from elsewhere, and tells nobody its address."""
     sources = f"'self' ws://{host} data: blob: 'unsafe-inline' 'unsafe-eval'"
     return {
         "Content-Security-Policy": f"default-src {sources}; frame-ancestors 'none'; form-action 'none'",

@@ -9,13 +9,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from streamlit import file_util
 
 # The root is empty until Streamlit's scripts have loaded, and again if they crash.
-_FALLBACK = """<style>
+_FALLBACK_STYLE = """<style>
 #root:not(:empty) + #nrl-fallback { display: none; }
 #nrl-fallback { margin: 4rem 2.5rem; font: 1rem sans-serif; color: #808080; }
 </style>"""
-_MESSAGE = """<p id="nrl-fallback">Loading… If this stays, see that <code>kubectl nrl ui</code> still runs, and
+_FALLBACK_MESSAGE = """<p id="nrl-fallback">Loading… If this stays, see that <code>kubectl nrl ui</code> still runs, and
 <a href="">reload</a>. The form keeps its values.</p>"""
-_ROOT = '<div id="root"></div>'
+_ROOT_ELEMENT = '<div id="root"></div>'
 
 
 class IndexPage:
@@ -24,7 +24,8 @@ class IndexPage:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         index = Path(file_util.get_static_dir(), "index.html").read_text(encoding="utf-8")
-        self._html = index.replace("</head>", f"{_FALLBACK}</head>").replace(_ROOT, _ROOT + _MESSAGE)
+        index = index.replace("</head>", f"{_FALLBACK_STYLE}</head>")
+        self._html = index.replace(_ROOT_ELEMENT, _ROOT_ELEMENT + _FALLBACK_MESSAGE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_navigation = scope.get("method") == "GET" and "text/html" in Headers(scope=scope).get("accept", "")
@@ -32,10 +33,10 @@ class IndexPage:
         await app(scope, receive, send)
 
     def _response(self, scope: Scope) -> Response:
-        token, *rest = scope["path"].removeprefix("/").split("/")
-        if len(rest) == 1:
+        token, *segments = scope["path"].removeprefix("/").split("/")
+        if len(segments) == 1:
             return HTMLResponse(self._html, headers={"Cache-Control": "no-cache"})
         # The scripts have relative addresses, so they are not found from any other depth.
-        page = quote(rest[0]) if rest else ""
+        page = quote(segments[0]) if segments else ""
         query = scope["query_string"].decode("latin-1")
         return RedirectResponse(f"/{token}/{page}?{query}".removesuffix("?"))

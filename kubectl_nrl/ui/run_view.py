@@ -1,4 +1,4 @@
-"""A run as the pages see it, whether it is on a cluster or in a folder."""
+"""The interface through which the pages see a run, whether it is on a cluster or in a folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -16,7 +16,9 @@ RunAction = Literal["Stop", "Resume", "Checkpoint"]
 
 @dataclass(frozen=True)
 class RunView(ABC):
-    key: str  # NAMESPACE/NAME, or an absolute path.
+    """A snapshot of a run's spec and status, with the means to read its files and to act on it."""
+
+    key: str  # NAMESPACE/NAME, or the absolute path of a run directory.
     metadata: Json
     spec: Json
     status: Status
@@ -31,28 +33,40 @@ class RunView(ABC):
         return self.status.phase
 
     @property
-    def at_rest(self) -> bool:
+    def is_inactive(self) -> bool:
+        """Whether it has ended or is suspended."""
         return self.phase in INACTIVE_PHASES
 
     @property
     def version(self) -> Hashable:
-        """Changes when its files have, the log aside."""
+        """A cache version that changes when the run's files have, the log aside."""
         status = self.status
-        steps = [each.step for each in (status.progress, *status.evaluations[-1:], *status.checkpoints) if each]
-        return self.phase, *(each.number for each in status.attempts[-1:]), *steps
+        attempt = status.attempts[-1].number if status.attempts else None
+        step = status.progress.step if status.progress else None
+        evaluated_step = status.evaluations[-1].step if status.evaluations else None
+        checkpoint_steps = tuple(checkpoint.step for checkpoint in status.checkpoints)
+        return self.phase, attempt, step, evaluated_step, checkpoint_steps
 
     @property
-    def saves_on_request(self) -> bool:
+    def can_checkpoint(self) -> bool:
+        """Whether it would save a checkpoint on request, which only our own trainer does, while it trains."""
         trains = "entrypoint" not in self.spec and self.spec.get("mode") not in ("evaluate", "generate")
         return trains and self.phase is Phase.RUNNING
 
     @property
     @abstractmethod
-    def has_files(self) -> bool: ...
+    def has_files(self) -> bool:
+        """Whether its run directory can be queried now."""
 
     @abstractmethod
-    def ask(self, question: Query[ResponseT]) -> ResponseT: ...
+    def query(self, query: Query[ResponseT]) -> ResponseT:
+        """Executes a query on its run directory."""
 
     @abstractmethod
     def actions(self) -> dict[RunAction, Callable[[], object]]:
-        """Those that make sense just now."""
+        """Returns the actions that make sense just now, each with the function that performs it."""
+
+
+def is_local_key(key: str) -> bool:
+    """Whether a run's key names a run directory on this machine."""
+    return key.startswith("/")

@@ -1,4 +1,4 @@
-"""Serves the pages on loopback."""
+"""Serves the web UI on loopback."""
 
 import importlib
 import os
@@ -20,7 +20,7 @@ from kubectl_nrl.ui.index_page import IndexPage
 from nrl_api.errors import UserError
 
 # These win over the user's config.toml and environment.
-_OPTIONS = {
+_STREAMLIT_OPTIONS = {
     "browser.gatherUsageStats": False,
     "server.headless": True,
     "server.enableAgentApi": False,
@@ -41,23 +41,24 @@ _OPTIONS = {
 
 
 def serve(context: AppContext, port: int) -> None:
+    """Prints the web UI's address, and serves it until the process is interrupted."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise UserError(f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}; leave it out") from None
     token = secrets.token_hex(16)
 
-    def page() -> None:
+    def script() -> None:
         app.draw(context)
 
-    pages = st.App(page, routes=[form_api.mount(context, f"/{token}/form")], on_script_error=app.show_error)
-    bootstrap.load_config_options(_OPTIONS | {"server.baseUrlPath": token})
-    guarded = TokenGuard(IndexPage(pages), token)
-    config = uvicorn.Config(guarded, log_level="error", proxy_headers=False, timeout_graceful_shutdown=2)
+    streamlit_app = st.App(script, routes=[form_api.mount(context, f"/{token}/form")], on_script_error=app.show_error)
+    bootstrap.load_config_options(_STREAMLIT_OPTIONS | {"server.baseUrlPath": token})
+    guarded_app = TokenGuard(IndexPage(streamlit_app), token)
+    config = uvicorn.Config(guarded_app, log_level="error", proxy_headers=False, timeout_graceful_shutdown=2)
     terminal.say(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
-    terminal.note("Open that address. Whoever has it can act as you, so keep it to yourself. Ctrl-C ends the page.")
+    terminal.note("Open that address. Whoever has it can act as you, so keep it to yourself. Ctrl-C ends the web UI.")
     threading.Thread(target=importlib.import_module, args=["pandas"]).start()  # Or the first chart waits for it.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with listener, closing(context), suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

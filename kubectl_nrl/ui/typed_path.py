@@ -1,4 +1,4 @@
-"""A path as people paste it."""
+"""Reads a path that was typed or pasted into the browser."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 from nrl_api.errors import UserError
 
 
-def typed_path(text: str) -> Path:
-    """No shell has read it, so quotes and ~ are still there."""
+def parse_typed_path(text: str) -> Path:
+    """Returns the absolute path. No shell has read the text, so this removes its quotes and expands ~."""
     if "\0" in text:
         raise UserError("a path cannot hold a NUL character")
-    return Path(os.path.abspath(os.path.expanduser(text.strip().strip("'\""))))  # noqa: PTH100, PTH111 - these never raise
+    unquoted = text.strip().strip("'\"")
+    return Path(os.path.abspath(os.path.expanduser(unquoted)))  # noqa: PTH100, PTH111 - these never raise

@@ -1,1 +1,1 @@
-"""What is drawn. Text that a user or a model wrote goes through `plain`, a table or a chart, and never into a label."""
+"""The Streamlit pages. Text that a user or a model wrote goes through `plain`, a table or a chart, never a label."""

@@ -1,4 +1,4 @@
-"""Curves. Names are values in a chart's data, never part of its specification."""
+"""Draws metrics with Vega-Lite. Names are values in a chart's data, never part of its specification."""
 
 import html
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ from kubectl_nrl.output.terminal import sanitize
 from kubectl_nrl.ui.pages import plain
 from nrl_operator.transfer.curves import Curve, Curves
 
-MAIN = {
+# These metrics are always drawn, under these titles.
+MAIN_TITLES = {
     "reward": "Reward",
     "loss": "Loss",
     "kl": "KL",
@@ -18,11 +19,11 @@ MAIN = {
     "replyTokens": "Response length, in tokens",
 }
 _HEIGHT = 200
-_DOTS = 40  # Up to so many points are marked, or one alone would not show.
+_MAX_MARKED_POINTS = 40  # A short curve has its points marked, since a line through one alone would not show.
 _COLOURS = ["#2f7ed8", "#f28e2b", "#2ca25f", "#e15759", "#9c6ade", "#17becf", "#c9a100", "#e377c2", "#8c8c8c"]
 # Once the colours are used up, they come again in the next style: CSS's name for it, Vega's dashes, an area's alpha.
-_STYLES = [("solid", [1, 0], "e0"), ("dashed", [6, 3], "80"), ("dotted", [2, 3], "40")]
-_STEP = {
+_LINE_STYLES = [("solid", [1, 0], "e0"), ("dashed", [6, 3], "80"), ("dotted", [2, 3], "40")]
+_STEP_AXIS = {
     "field": "step",
     "type": "quantitative",
     "title": None,
@@ -34,7 +35,7 @@ _TOOLTIP = [
     {"field": "value", "type": "quantitative", "format": ".4~g"},
 ]
 
-Panel = Mapping[str, Curve]
+ChartCurves = Mapping[str, Curve]  # The curves of one chart, by their names in its legend.
 
 
 class _Style(NamedTuple):
@@ -44,84 +45,101 @@ class _Style(NamedTuple):
     fill: str
 
 
-def panels(drawn: Mapping[str, Panel], *, names: list[str] | None = None) -> None:
-    """With `names`, each has the same colour in every panel, and one legend serves them all."""
-    some = {title: curves for title, curves in drawn.items() if curves}
+def line_charts(curves_by_title: Mapping[str, ChartCurves], *, names: list[str] | None = None) -> None:
+    """Draws a grid of charts. With `names`, each has the same colour in every chart, and one legend serves them all."""
     if names:
         _legend(names, "shared")
     with st.grid(3, min_column_width=300):
-        for title, curves in some.items():
+        for title, curves in curves_by_title.items():
+            if not curves:
+                continue
             with st.container(border=True, gap=None):
                 plain.line(title, "heading")
-                _lines(curves, names or list(curves))
+                _line_chart(curves, names or list(curves))
                 if not names and list(curves) != [title]:
                     _legend(list(curves))
 
 
-def caveats(curves: Curves, run: str = "") -> None:
-    where = f"{run}: " if run else ""
+def caveats(curves: Curves, run_name: str = "") -> None:
+    """Says so if the curves were downsampled, or if rows were left out of them."""
+    prefix = f"{run_name}: " if run_name else ""
     if curves.every > 1:
-        plain.line(f"{where}The run is long, so one step in {curves.every} is read.", "quiet")
+        plain.line(f"{prefix}The run is long, so one step in {curves.every} is read.", "quiet")
     if curves.damaged:
-        plain.line(f"{where}Lines that are no valid row were left out: {curves.damaged}.", "warning")
+        plain.line(f"{prefix}Lines that are no valid row were left out: {curves.damaged}.", "warning")
 
 
-def stack(curves: Panel) -> None:
-    value = {"field": "value", "type": "quantitative", "title": "seconds", "stack": "zero"}
+def stacked_seconds(curves: ChartCurves) -> None:
+    """Draws the phases of each step as stacked areas, or as a bar if there is only one step."""
     names = list(curves)
     fills = [_style(index).fill for index in range(len(names))]
-    encoding = {"x": _STEP, "y": value, "color": _by_name(names, fills), "tooltip": _TOOLTIP}
-    mark = {"type": "area" if max(len(each.steps) for each in curves.values()) > 1 else "bar", "opacity": 1}
-    st.vega_lite_chart(_points(curves), {"mark": mark, "encoding": encoding}, height=300, alt="Seconds of each step")
+    encoding = {
+        "x": _STEP_AXIS,
+        "y": {"field": "value", "type": "quantitative", "title": "seconds", "stack": "zero"},
+        "color": _scale_by_name(names, fills),
+        "tooltip": _TOOLTIP,
+    }
+    mark = {"type": "area" if _max_points(curves) > 1 else "bar", "opacity": 1}
+    st.vega_lite_chart(
+        _to_columns(curves), {"mark": mark, "encoding": encoding}, height=300, alt="Seconds of each step"
+    )
     _legend(names, "areas")
 
 
-def _lines(curves: Panel, names: list[str]) -> None:
-    value = {
+def _line_chart(curves: ChartCurves, names: list[str]) -> None:
+    """Draws each curve's means as a line, within a band from its lows to its highs."""
+    value_axis = {
         "type": "quantitative",
         "title": None,
         "scale": {"zero": False},
         "axis": {"format": ".4~g", "tickCount": 4},
     }
-    dotted = max(len(each.steps) for each in curves.values()) <= _DOTS
     dashes = [_style(index).dashes for index in range(len(names))]
+    if _max_points(curves) <= _MAX_MARKED_POINTS:
+        point_mark = {"type": "circle", "size": 22, "opacity": 1}
+    else:
+        point_mark = {"type": "circle", "size": 90, "opacity": 0}  # Unseen, it still carries the tooltip.
     layers = [
         {
             "mark": {"type": "area", "opacity": 0.15},
-            "encoding": {"y": value | {"field": "low"}, "y2": {"field": "high"}},
+            "encoding": {"y": value_axis | {"field": "low"}, "y2": {"field": "high"}},
         },
         {
             "mark": {"type": "line", "strokeWidth": 1.6},
-            "encoding": {"y": value | {"field": "value"}, "strokeDash": _by_name(names, dashes)},
+            "encoding": {"y": value_axis | {"field": "value"}, "strokeDash": _scale_by_name(names, dashes)},
         },
         {
-            "mark": {"type": "circle", "size": 22, "opacity": 1}
-            if dotted
-            else {"type": "circle", "size": 90, "opacity": 0},
-            "encoding": {"y": value | {"field": "value"}, "tooltip": _TOOLTIP},
+            "mark": point_mark,
+            "encoding": {"y": value_axis | {"field": "value"}, "tooltip": _TOOLTIP},
         },
     ]
     chart = {
         "padding": {"top": 10, "bottom": 1, "left": 1, "right": 4},
         "layer": layers,
-        "encoding": {"x": _STEP, "color": _by_name(names, _COLOURS)},
+        "encoding": {"x": _STEP_AXIS, "color": _scale_by_name(names, _COLOURS)},
     }
-    st.vega_lite_chart(_points(curves), chart, height=_HEIGHT)
+    st.vega_lite_chart(_to_columns(curves), chart, height=_HEIGHT)
+
+
+def _max_points(curves: ChartCurves) -> int:
+    return max(len(curve.steps) for curve in curves.values())
 
 
 def _style(index: int) -> _Style:
-    lap, position = divmod(index, len(_COLOURS))
-    line, dashes, alpha = _STYLES[lap % len(_STYLES)]
-    return _Style(_COLOURS[position], line, dashes, fill=_COLOURS[position] + alpha)
+    style_index, colour_index = divmod(index, len(_COLOURS))
+    line, dashes, alpha = _LINE_STYLES[style_index % len(_LINE_STYLES)]
+    colour = _COLOURS[colour_index]
+    return _Style(colour, line, dashes, fill=colour + alpha)
 
 
-def _by_name(names: list[str], values: Sequence[object]) -> dict[str, Any]:
+def _scale_by_name(names: list[str], values: Sequence[object]) -> dict[str, Any]:
+    """Returns an encoding that gives the curve of each name the value at the same index."""
     scale = {"domain": list(map(sanitize, names)), "range": values}
     return {"field": "name", "type": "nominal", "scale": scale, "legend": None}
 
 
 def _legend(names: list[str], variant: Literal["", "shared", "areas"] = "") -> None:
-    """It is HTML, which wraps. Vega's own legend cuts names short, and takes its room from the curves."""
+    """Draws a legend in HTML, which wraps. Vega's own cuts names short, and takes its room from the curves."""
     entries = []
     for index, name in enumerate(names):
         style = _style(index)
@@ -130,16 +148,13 @@ def _legend(names: list[str], variant: Literal["", "shared", "areas"] = "") -> N
     st.html(f'<ul class="nrl-legend {variant}">{"".join(entries)}</ul>')
 
 
-def _points(curves: Panel) -> dict[str, list[Any]]:
-    columns: dict[str, list[Any]] = {key: [] for key in ("name", "step", "value", "low", "high")}
+def _to_columns(curves: ChartCurves) -> dict[str, list[Any]]:
+    """Returns a chart's data, with a row for each point of each curve."""
+    columns: dict[str, list[Any]] = {"name": [], "step": [], "value": [], "low": [], "high": []}
     for name, curve in curves.items():
-        more: tuple[list[Any], ...] = (
-            [sanitize(name)] * len(curve.steps),
-            curve.steps,
-            curve.means,
-            curve.lows,
-            curve.highs,
-        )
-        for column, values in zip(columns.values(), more, strict=True):
-            column += values
+        columns["name"] += [sanitize(name)] * len(curve.steps)
+        columns["step"] += curve.steps
+        columns["value"] += curve.means
+        columns["low"] += curve.lows
+        columns["high"] += curve.highs
     return columns

@@ -1,21 +1,23 @@
-"""The ways from one page to another."""
+"""Navigation from one page to another."""
 
 from typing import NamedTuple, NoReturn
 
 import streamlit as st
 from streamlit.navigation.page import StreamlitPage
 
-RUN = "run"  # The parameter of an address that names a run.
+RUN_PARAMETER = "run"  # This query parameter of a URL holds a run's key.
 
 
 class Routes(NamedTuple):
-    build: StreamlitPage
+    """The pages, in the order of the navigation bar."""
+
+    new_run: StreamlitPage
     runs: StreamlitPage
     compare: StreamlitPage
     run: StreamlitPage
 
-    def open(self, key: str) -> NoReturn:
-        st.switch_page(self.run, query_params={RUN: key})
+    def open_run(self, key: str) -> NoReturn:
+        st.switch_page(self.run, query_params={RUN_PARAMETER: key})
 
-    def overlay(self, keys: list[str]) -> NoReturn:
-        st.switch_page(self.compare, query_params={RUN: keys})
+    def open_comparison(self, keys: list[str]) -> NoReturn:
+        st.switch_page(self.compare, query_params={RUN_PARAMETER: keys})

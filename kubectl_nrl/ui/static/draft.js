@@ -1,21 +1,21 @@
-// The state of the form: the sheet that it began with, and every edit since. This is the only copy.
-// It is saved at each change, so it outlasts a reload and a lost connection.
+// The state of the form: the id of the server's state that it began with, and every edit since.
+// This is the only copy. It is saved at each change, so it outlasts a reload and a lost connection.
 
 const STORAGE_KEY = "nrl-form";
 
 export class Draft {
-  constructor(firstSheet, onChange) {
+  constructor(firstStateId, onChange) {
     const saved = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
-    const fresh = { firstSheet, sheet: firstSheet, edits: [], copiedSheet: null, expert: false, tab: null };
-    // An earlier server on this port may have left one, for sheets that are gone.
-    this.state = saved?.firstSheet === firstSheet ? saved : fresh;
+    const fresh = { firstStateId, stateId: firstStateId, edits: [], copiedStateId: null, expert: false, tab: null };
+    // An earlier server on this port may have left one, for states that are gone.
+    this.state = saved?.firstStateId === firstStateId ? saved : fresh;
     this.revision = 0;
     this.onChange = onChange;
   }
 
   // What every request carries.
   get request() {
-    return { sheet: this.state.sheet, edits: this.state.edits };
+    return { state_id: this.state.stateId, edits: this.state.edits };
   }
 
   edit(edit) {

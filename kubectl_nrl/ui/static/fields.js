@@ -15,9 +15,9 @@ function contains(widgets, key) {
 
 // The description's backticks mark code.
 function help(widget) {
-  const parts = widget.description.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  const spans = widget.description.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
   const path = element("code", { className: "path" });
-  const tip = element("span", { className: "tip", role: "tooltip", id: `nrl-${++lastId}` }, ...parts, path);
+  const tip = element("span", { className: "tip", role: "tooltip", id: `nrl-${++lastId}` }, ...spans, path);
   return { icon: element("span", { className: "help", tabIndex: -1, hidden: !widget.path }, "?", tip), tip, path };
 }
 
@@ -26,7 +26,7 @@ function options(blankLabel, values) {
 }
 
 // The parts that all widgets have. A builder below fills in `root`, and returns a function that updates it.
-class Drawn {
+class WidgetElement {
   constructor(widget, onEdit) {
     this.onEdit = onEdit;
     this.help = help(widget);
@@ -60,9 +60,9 @@ class Drawn {
   }
 }
 
-function textInput(drawn, widget, tag) {
+function textInput(parts, widget, tag) {
   const input = element(tag, { autocomplete: "off", spellcheck: false });
-  const report = () => drawn.edit(widget, "type", { text: input.value.toWellFormed() });
+  const report = () => parts.edit(widget, "type", { text: input.value.toWellFormed() });
   input.oninput = report;
   // Suggestions have a menu of their own. A combo box would swap typed text for the nearest match, or drop it.
   const menu = element("select", { className: "suggestions", ariaLabel: "Suggestions", tabIndex: -1 });
@@ -72,7 +72,7 @@ function textInput(drawn, widget, tag) {
     menu.value = "";
     report();
   };
-  drawn.root.append(drawn.heading(widget, input), element("div", { className: "box" }, input, menu), drawn.faults);
+  parts.root.append(parts.heading(widget, input), element("div", { className: "box" }, input, menu), parts.faults);
   let drawnText = "";
   return (widget) => {
     if (widget.text !== drawnText && widget.text !== input.value) input.value = widget.text;
@@ -83,10 +83,10 @@ function textInput(drawn, widget, tag) {
   };
 }
 
-function choice(drawn, widget) {
+function choice(parts, widget) {
   const select = element("select");
-  select.oninput = () => drawn.edit(widget, "type", { text: select.value });
-  drawn.root.append(drawn.heading(widget, select), element("div", { className: "box" }, select), drawn.faults);
+  select.oninput = () => parts.edit(widget, "type", { text: select.value });
+  parts.root.append(parts.heading(widget, select), element("div", { className: "box" }, select), parts.faults);
   return (widget) => {
     const blankLabel = widget.placeholder && `${widget.placeholder} (default)`;
     redraw(select, [blankLabel, widget.options], () => options(blankLabel, widget.options));
@@ -94,62 +94,62 @@ function choice(drawn, widget) {
   };
 }
 
-function checkbox(drawn, widget) {
+function checkbox(parts, widget) {
   const input = element("input", { type: "checkbox" });
-  input.oninput = () => drawn.edit(widget, "tick", { checked: input.checked });
-  const heading = drawn.heading(widget, input);
+  input.oninput = () => parts.edit(widget, "tick", { checked: input.checked });
+  const heading = parts.heading(widget, input);
   heading.prepend(input);
-  drawn.root.append(heading, drawn.faults);
+  parts.root.append(heading, parts.faults);
   return (widget) => (input.checked = widget.checked);
 }
 
-function section(drawn, widget) {
-  drawn.root.append(drawn.heading(widget), drawn.faults, drawn.children.root);
+function section(parts, widget) {
+  parts.root.append(parts.heading(widget), parts.faults, parts.children.root);
   return () => {};
 }
 
-function optional(drawn, widget) {
+function optional(parts, widget) {
   const input = element("input", { type: "checkbox", role: "switch" });
   input.oninput = () => {
-    drawn.children.update([]); // At once, so that nothing can be typed into a section that is off.
-    drawn.edit(widget, "switch", { checked: input.checked });
+    parts.children.update([]); // At once, so that nothing can be typed into a section that is off.
+    parts.edit(widget, "switch", { checked: input.checked });
   };
-  const heading = drawn.heading(widget, input);
+  const heading = parts.heading(widget, input);
   heading.prepend(input);
-  drawn.root.append(heading, drawn.faults, drawn.children.root);
+  parts.root.append(heading, parts.faults, parts.children.root);
   return (widget) => {
     input.checked = widget.checked;
-    drawn.root.classList.toggle("empty", !widget.checked);
+    parts.root.classList.toggle("empty", !widget.checked);
   };
 }
 
-function list(drawn, widget) {
-  const add = button(`Add to ${widget.label.toLowerCase()}`, () => drawn.edit(widget, "add"), "add");
-  const footer = element("div", { className: "heading-row" }, add, drawn.help.icon);
-  drawn.root.append(element("div", { className: "label" }, widget.label), drawn.children.root, drawn.faults, footer);
+function list(parts, widget) {
+  const add = button(`Add to ${widget.label.toLowerCase()}`, () => parts.edit(widget, "add"), "add");
+  const footer = element("div", { className: "heading-row" }, add, parts.help.icon);
+  parts.root.append(element("div", { className: "label" }, widget.label), parts.children.root, parts.faults, footer);
   return (widget) => {
     add.disabled = !widget.can_add;
-    drawn.root.classList.toggle("empty", widget.children.length === 0);
+    parts.root.classList.toggle("empty", widget.children.length === 0);
   };
 }
 
-function item(drawn, widget) {
+function item(parts, widget) {
   const removeItem = (event) => {
     if (event.detail > 1) return; // The second half of a double click would hit the item that has moved up.
-    drawn.root.remove();
-    drawn.edit(widget, "remove");
+    parts.root.remove();
+    parts.edit(widget, "remove");
   };
   const remove = button("Remove", removeItem, "remove");
-  drawn.root.append(drawn.faults, drawn.children.root, remove);
+  parts.root.append(parts.faults, parts.children.root, remove);
   return (widget) => {
     remove.hidden = !widget.can_remove;
-    drawn.root.classList.toggle("only", !widget.can_remove);
+    parts.root.classList.toggle("only", !widget.can_remove);
   };
 }
 
 const BUILDERS = {
-  line: (drawn, widget) => textInput(drawn, widget, "input"),
-  multiline: (drawn, widget) => textInput(drawn, widget, "textarea"),
+  line: (parts, widget) => textInput(parts, widget, "input"),
+  multiline: (parts, widget) => textInput(parts, widget, "textarea"),
   choice,
   checkbox,
   section,
@@ -169,11 +169,11 @@ export class WidgetList {
     const previous = this.byKey;
     this.byKey = new Map();
     for (const widget of widgets) {
-      const drawn = previous.get(keyOf(widget)) ?? new Drawn(widget, this.onEdit);
-      this.byKey.set(keyOf(widget), drawn);
-      drawn.update(widget);
+      const widgetElement = previous.get(keyOf(widget)) ?? new WidgetElement(widget, this.onEdit);
+      this.byKey.set(keyOf(widget), widgetElement);
+      widgetElement.update(widget);
     }
-    setChildren(this.root, [...this.byKey.values()].map((drawn) => drawn.root));
+    setChildren(this.root, [...this.byKey.values()].map((widgetElement) => widgetElement.root));
   }
 
   // Whether drawing `widgets` would take away the box that the user is typing in.

@@ -33,7 +33,7 @@ export class Loader {
     };
 
     const startOver = () => {
-      form.show({ sheet: form.draft.state.firstSheet, edits: [] });
+      form.show({ stateId: form.draft.state.firstStateId, edits: [] });
       this.panel.hidePopover();
     };
     this.panel = element(
@@ -49,13 +49,13 @@ export class Loader {
     this.root = element("div", {}, toggle, this.panel);
   }
 
-  // The form takes no input meanwhile, since the answer replaces all of it. Returns whether it loaded.
+  // The form takes no input meanwhile, since the response replaces all of it. Returns whether it loaded.
   async load(readSource) {
     this.panel.hidePopover();
     this.form.root.inert = true;
     try {
-      const sheet = await this.form.post("load", await readSource());
-      this.form.show({ sheet, edits: [] });
+      const stateId = await this.form.post("load", await readSource());
+      this.form.show({ stateId, edits: [] });
       showProblems(this.problems, []);
       return true;
     } catch (error) {

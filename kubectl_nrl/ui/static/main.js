@@ -15,11 +15,11 @@ const VIEW_TIMEOUT_MILLISECONDS = 30000;
 
 class Form {
   constructor(component) {
-    const { api, firstSheet, tabs, maxUploadBytes } = component.data;
+    const { api, firstStateId, tabs, maxUploadBytes } = component.data;
     this.component = component;
     this.api = api;
     this.tabs = tabs;
-    this.draft = new Draft(firstSheet, () => this.changed());
+    this.draft = new Draft(firstStateId, () => this.changed());
     this.view = null;
     this.viewRevision = null;
     this.changedAt = -Infinity;
@@ -35,18 +35,18 @@ class Form {
     this.tabBar = element("div", { className: "tabs", role: "tablist" }, ...this.tabButtons);
     this.problems = element("div", { role: "alert" });
     this.fields = new WidgetList((edit) => this.draft.edit({ ...edit, beginner: !this.tab }));
-    this.nothingHere = element("p", { className: "nrl quiet", hidden: true }, "This kind of run has no such settings.");
+    this.emptyNote = element("p", { className: "nrl quiet", hidden: true }, "This kind of run has no such settings.");
 
     const modes = element("div", { className: "modes" }, ...this.modeButtons);
     const top = element("div", { className: "top" }, modes, this.loader.root);
     const messages = [this.problems, this.loader.problems];
-    const fields = [this.tabBar, this.fields.root, this.nothingHere, this.preview.root];
+    const fields = [this.tabBar, this.fields.root, this.emptyNote, this.preview.root];
     const left = element("div", { className: "left" }, top, ...messages, ...fields);
     this.root = element("div", { className: "nrl-form" }, left, this.summary.root);
     this.updateControls();
   }
 
-  // Null in the beginner's mode.
+  // The open tab, or null in the beginner's mode.
   get tab() {
     return this.draft.state.expert ? (this.draft.state.tab ?? this.tabs[0]) : null;
   }
@@ -59,7 +59,7 @@ class Form {
     return post(`${this.api}/${endpoint}`, { ...this.draft.request, ...details }, signal);
   }
 
-  // Changes the mode, the tab or the sheet. The old fields go at once, or they would go while they are typed in.
+  // Changes the mode, the tab or the initial state. The old fields go at once, or they would go while typed in.
   show(changes) {
     this.fields.update([]);
     this.draft.change(changes);
@@ -84,7 +84,7 @@ class Form {
 
   draw(view) {
     if (!this.fields.wouldInterrupt(view.widgets)) this.fields.update(view.widgets);
-    this.nothingHere.hidden = view.widgets.length > 0;
+    this.emptyNote.hidden = view.widgets.length > 0;
     this.summary.update(view);
     this.preview.update(view);
     this.view = view;
@@ -131,10 +131,10 @@ export function mount(component) {
     component.parentElement.append(form.root);
     form.summary.forgetLaunch();
   }
-  const { copiedSheet } = component.data;
-  if (copiedSheet && copiedSheet !== form.draft.state.copiedSheet) {
-    form.draft.change({ copiedSheet });
-    form.loader.load(async () => ({ copied: copiedSheet }));
+  const { copiedStateId } = component.data;
+  if (copiedStateId && copiedStateId !== form.draft.state.copiedStateId) {
+    form.draft.change({ copiedStateId });
+    form.loader.load(async () => ({ copied: copiedStateId }));
   }
   form.wake();
 }

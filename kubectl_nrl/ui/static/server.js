@@ -1,8 +1,8 @@
 // Calls form_api.py.
 
-const NO_ANSWER = "kubectl nrl ui does not answer; see that it still runs. This tab keeps what you typed.";
+const NO_RESPONSE = "kubectl nrl ui does not answer; see that it still runs. This tab keeps what you typed.";
 
-// Its `problems` are lines for the user.
+// A request that failed. Its `problems` are lines for the user.
 export class RequestError extends Error {
   constructor(problems) {
     super(problems.join("\n"));
@@ -15,14 +15,14 @@ export function problemsOf(error) {
 }
 
 export async function post(url, body, signal) {
-  let response, answer;
+  let response, result;
   try {
     const headers = { "Content-Type": "application/json" };
     response = await fetch(url, { method: "POST", headers, body: JSON.stringify(body), signal });
-    answer = await response.json();
+    result = await response.json();
   } catch {
-    throw new RequestError([NO_ANSWER]);
+    throw new RequestError([NO_RESPONSE]);
   }
-  if (!response.ok) throw new RequestError(answer.problems);
-  return answer;
+  if (!response.ok) throw new RequestError(result.problems);
+  return result;
 }

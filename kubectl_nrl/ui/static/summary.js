@@ -1,5 +1,5 @@
-// The manifest, and the ways out of the form. Each of them sends the edits as they are at the click, and none uses
-// the manifest on the screen, which may be a moment old.
+// The manifest, and the buttons that launch, download and copy it. Each sends the edits as they are at the click, and
+// none uses the manifest on the screen, which may be a moment old.
 
 import { button, element, redraw, showLines, showProblems } from "./dom.js";
 import { problemsOf } from "./server.js";
@@ -13,12 +13,12 @@ function highlighted(yaml) {
   });
 }
 
-// Runs `action`, and says how it went in `messages`. The action may return a line of good news.
+// Runs `action`, and says how it went in `messages`. The action may return a message of success.
 async function report(messages, waiting, action) {
   showLines(messages, [{ text: waiting, tone: "quiet" }]);
   try {
-    const news = await action();
-    showLines(messages, news ? [{ text: news, tone: "good" }] : []);
+    const successMessage = await action();
+    showLines(messages, successMessage ? [{ text: successMessage, tone: "good" }] : []);
   } catch (error) {
     showProblems(messages, problemsOf(error));
   }

@@ -4,15 +4,17 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.ui.browser import chromium, served
-from tests.support.ui.folders import finished_run
+from tests.support.ui.run_directories import finished_run
 
-IS_WHOLE = "entry => entry.scrollWidth <= entry.clientWidth && entry.getBoundingClientRect().right <= innerWidth"
+IS_FULLY_VISIBLE = (
+    "entry => entry.scrollWidth <= entry.clientWidth && entry.getBoundingClientRect().right <= innerWidth"
+)
 SWATCH = "entry => getComputedStyle(entry, '::before').borderTop"
 
 
 def assert_readable(entries, names):
     expect(entries).to_have_text(names)
-    assert all(entry.evaluate(IS_WHOLE) for entry in entries.all())
+    assert all(entry.evaluate(IS_FULLY_VISIBLE) for entry in entries.all())
     assert len({entry.evaluate(SWATCH) for entry in entries.all()}) == len(names)
 
 

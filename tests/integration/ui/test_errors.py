@@ -1,4 +1,4 @@
-"""No error leaves the page blank."""
+"""No error leaves the web UI blank."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ AppContext.local_runs = layout.tabs = fail
 def test_a_fault_of_the_forms_server_is_one_line(open_form, no_cluster, monkeypatch, capsys):
     context = open_form().context
     monkeypatch.setattr(form_api, "EditedForm", lambda *_: 1 / 0)
-    body = json.dumps({"sheet": context.first_id}).encode()
+    body = json.dumps({"state_id": context.first_state_id}).encode()
     sent = []
 
     async def receive():

@@ -27,7 +27,7 @@ def page(network):
         yield page
 
 
-def test_every_way_out_has_the_last_keystroke(page, network, world):
+def test_download_copy_and_launch_have_the_last_keystroke(page, network, world):
     field(page, "metadata.name").fill("downloaded")
     assert download(page)["metadata"]["name"] == "downloaded"
     field(page, "spec.rewards[0].name").fill("mat")  # It is nearly one of the suggestions.
@@ -77,7 +77,7 @@ def test_a_loaded_manifest_outlasts_switches_and_its_unused_fields_are_named(pag
     expect(field(page, "metadata.name")).to_have_value("my-run")
 
 
-def test_a_box_is_not_taken_away_while_it_is_typed_in(page, network):
+def test_an_input_is_not_taken_away_while_it_is_typed_in(page, network):
     network.round_trip_seconds = 3
     field(page, "spec.algorithm.name").select_option("sft")
     field(page, "spec.rewards[0].name").fill("len")

@@ -30,34 +30,34 @@ USED_BY = {
 }
 
 
-def word(chance):
-    text = "".join(chance.choices("abcdrxyz", k=chance.randint(1, 12)))
+def word(rng):
+    text = "".join(rng.choices("abcdrxyz", k=rng.randint(1, 12)))
     return text, text
 
 
-def prose(chance):
-    text = "".join(chance.choices("ar é:#'\"<&\n", k=chance.randint(1, 12)))
+def prose(rng):
+    text = "".join(rng.choices("ar é:#'\"<&\n", k=rng.randint(1, 12)))
     return text, text
 
 
-def whole_number(chance):
-    number = chance.randint(9001, 9999)  # No default is among these, since the manifest would leave it out.
+def whole_number(rng):
+    number = rng.randint(9001, 9999)  # No default is among these, since the manifest would leave it out.
     return str(number), number
 
 
-def fraction(chance):
-    text = f"{chance.randint(101, 999)}1e-7"
+def fraction(rng):
+    text = f"{rng.randint(101, 999)}1e-7"
     return text, float(text)
 
 
-def words(chance):
-    first = word(chance)[0]
-    second = word(chance)[0]
+def words(rng):
+    first = word(rng)[0]
+    second = word(rng)[0]
     return f"[a{first}, b{second}]", [f"a{first}", f"b{second}"]
 
 
-# Where each box is, and what gives a text for it with the value that the text means.
-BOXES = {
+# The tabs that have each input, and what gives a text for it with the value that the text means.
+TEXT_INPUTS = {
     "metadata.name": ((BEGINNER, "Run"), word),
     "spec.model.name": ((BEGINNER, "Run"), word),
     LORA_RANK: (("Run",), whole_number),
@@ -76,7 +76,7 @@ BOXES = {
 
 
 def leaves(value, path=""):
-    """By their paths. A list counts as one value."""
+    """Returns the values by their paths. A list counts as one value."""
     if not isinstance(value, dict) or (path == LORA and not value):
         return {path: value}
     by_key = [leaves(item, f"{path}.{key}".removeprefix(".")) for key, item in value.items()]
@@ -88,7 +88,7 @@ class User:
 
     def __init__(self, form, seed):
         self.form = form
-        self.chance = random.Random(seed)
+        self.rng = random.Random(seed)
         self.values = leaves(yaml.safe_load(EXAMPLE.read_text())) | {ALGORITHM: "grpo"}
         self.has_lora = False
         self.env = []
@@ -109,35 +109,35 @@ class User:
 
     def act(self):
         actions = [self.type] * 5 + [self.edit_env] * 3 + [self.choose_algorithm] * 2
-        self.chance.choice([*actions, self.tick, self.switch_lora, self.wander])()
+        self.rng.choice([*actions, self.tick, self.switch_lora, self.wander])()
 
     def go_to(self, *tabs):
         if self.tab not in tabs:
-            self.tab = self.chance.choice(tabs)
+            self.tab = self.rng.choice(tabs)
             self.form.show(self.tab)
 
     def wander(self):
         for _ in range(3):
-            self.go_to(self.chance.choice([BEGINNER, "Run", "Training", "Rollout", "Hardware"]))
+            self.go_to(self.rng.choice([BEGINNER, "Run", "Training", "Rollout", "Hardware"]))
 
     def type(self):
-        path = self.chance.choice([path for path in BOXES if self.is_used(path)])
-        tabs, generate = BOXES[path]
+        path = self.rng.choice([path for path in TEXT_INPUTS if self.is_used(path)])
+        tabs, generate = TEXT_INPUTS[path]
         self.go_to(*tabs)
-        if self.chance.random() < 0.2:
+        if self.rng.random() < 0.2:
             self.form.type(path, "")
             self.values.pop(path, None)
         else:
-            text, self.values[path] = generate(self.chance)
+            text, self.values[path] = generate(self.rng)
             self.form.type(path, text)
 
     def choose_algorithm(self):
         self.go_to(BEGINNER, "Algorithm")
-        self.values[ALGORITHM] = self.chance.choice(ALGORITHMS)
+        self.values[ALGORITHM] = self.rng.choice(ALGORITHMS)
         self.form.choose(ALGORITHM, self.values[ALGORITHM])
 
     def tick(self):
-        path = self.chance.choice(CHECKBOXES)
+        path = self.rng.choice(CHECKBOXES)
         self.go_to("Training")
         if not self.values.pop(path, False):
             self.values[path] = True
@@ -149,11 +149,11 @@ class User:
         self.form.tick(LORA, self.has_lora)
 
     def edit_env(self):
-        """Several edits in a row, so that one meets the list as it was before the last."""
+        """Makes several edits in a row, so that one meets the list as it was before the last."""
         self.go_to("Code")
         for _ in range(3):
-            index = self.chance.randrange(len(self.env)) if self.env else None
-            action = self.chance.choice(["add", "remove", "type", "type"]) if len(self.env) > 1 else "add"
+            index = self.rng.randrange(len(self.env)) if self.env else None
+            action = self.rng.choice(["add", "remove", "type", "type"]) if len(self.env) > 1 else "add"
             if action == "add":
                 self.form.add("spec.env")
                 self.env.append({})
@@ -161,16 +161,16 @@ class User:
                 self.form.remove(f"spec.env[{index}]")
                 del self.env[index]
             else:
-                text, self.env[index]["value"] = prose(self.chance)
+                text, self.env[index]["value"] = prose(self.rng)
                 self.form.type(f"spec.env[{index}].value", text)
 
 
 class BrowserForm:
-    """It never waits for the form to catch up, only for the thing that it is about to use."""
+    """Drives the form in Chromium. It never waits for the form to catch up, only for the element that it uses."""
 
-    def __init__(self, page, chance):
+    def __init__(self, page, rng):
         self.page = page
-        self.chance = chance
+        self.rng = rng
 
     def show(self, tab):
         browser.button(self.page, "Expert" if tab else "Beginner").click()
@@ -179,11 +179,11 @@ class BrowserForm:
 
     def type(self, path, text):
         is_env = path.startswith("spec.env[")
-        box = self._env_item(path).locator("textarea") if is_env else browser.field(self.page, path)
-        box.click()
+        text_input = self._env_item(path).locator("textarea") if is_env else browser.field(self.page, path)
+        text_input.click()
         self.page.keyboard.press("Control+a")
         self.page.keyboard.press("Delete")
-        self.page.keyboard.type(text, delay=self.chance.choice([0, 0, 20, 80]))  # To whatever has the focus.
+        self.page.keyboard.type(text, delay=self.rng.choice([0, 0, 20, 80]))  # To whatever has the focus.
 
     def choose(self, path, text):
         browser.field(self.page, path).select_option(text)
@@ -198,7 +198,7 @@ class BrowserForm:
         self._env_item(path).get_by_role("button", name="Remove").click()
 
     def _env_item(self, path):
-        """By its position on the screen, as a user finds it."""
+        """Finds the item by its position on the screen, as a user finds it."""
         index = int(path.partition("[")[2].partition("]")[0])
         return self.page.locator('[data-path="spec.env"] > .widgets > .item').nth(index)
 
@@ -221,20 +221,20 @@ def address(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_manifest_follows_random_edits_in_chromium_with_latency(seed, address):
-    chance = random.Random(-seed)
+    rng = random.Random(-seed)
     with slow_network(address) as network, browser.chromium(network.address) as page:
         page.goto(network.address)
-        user = User(BrowserForm(page, chance), seed)
+        user = User(BrowserForm(page, rng), seed)
         for _ in range(40):
-            network.round_trip_seconds = chance.choice([0, 0.1, 0.1, 0.1, 0.5])
-            network.jitter_seconds = chance.choice([0, 0.1])
+            network.round_trip_seconds = rng.choice([0, 0.1, 0.1, 0.1, 0.5])
+            network.jitter_seconds = rng.choice([0, 0.1])
             user.act()
-            luck = chance.random()
-            if luck < 0.25:
-                user.check(chance.choice([browser.download, browser.copy])(page))
-            elif luck < 0.28:
+            draw = rng.random()
+            if draw < 0.25:
+                user.check(rng.choice([browser.download, browser.copy])(page))
+            elif draw < 0.28:
                 page.reload()
-            elif luck < 0.31:
+            elif draw < 0.31:
                 page.get_by_role("link", name="Runs").click()
                 page.get_by_text("There are no runs").wait_for()
                 page.get_by_role("link", name="New run").click()
@@ -242,8 +242,8 @@ def test_the_manifest_follows_random_edits_in_chromium_with_latency(seed, addres
 
         browser.settle(page)
         user.check(yaml.safe_load(browser.shown_manifest(page).text_content()))
-        for path in filter(user.is_used, BOXES):
-            user.go_to(*BOXES[path][0])
+        for path in filter(user.is_used, TEXT_INPUTS):
+            user.go_to(*TEXT_INPUTS[path][0])
             text = browser.field(page, path).input_value()
             value = user.values.get(path, "")
             assert {str: str, list: yaml.safe_load}.get(type(value), float)(text) == value

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from kubectl_nrl.manifest.loading import load
 from tests.support.common import manifest, write_manifest
 from tests.support.ui.browser import button, chromium, field, points, served, shown_manifest
-from tests.support.ui.folders import MARKUP, finished_run
+from tests.support.ui.run_directories import MARKUP, finished_run
 
 UPGRADE = {
     "Connection": "Upgrade",
@@ -24,7 +24,7 @@ UPGRADE = {
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """With settings of the user's that must not count."""
+    """Gives a folder with Streamlit settings of the user's, which must not count."""
     folder = tmp_path_factory.mktemp("home")
     (folder / ".streamlit").mkdir()
     settings = "[server]\naddress = '0.0.0.0'\nbaseUrlPath = 'mine'\n[browser]\ngatherUsageStats = true\n"
@@ -38,7 +38,7 @@ def address(home):
         yield address
 
 
-def ask(address, path, **headers):
+def get(address, path, **headers):
     connection = http.client.HTTPConnection(urlsplit(address).netloc, timeout=60)
     connection.request("GET", path, headers=headers)
     response = connection.getresponse()
@@ -49,7 +49,9 @@ def ask(address, path, **headers):
 def test_it_listens_on_loopback_alone(address):
     port = urlsplit(address).port
     listening = {
-        each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == port
+        connection.laddr.ip
+        for connection in psutil.net_connections()
+        if connection.status == "LISTEN" and connection.laddr.port == port
     }
     assert listening == {"127.0.0.1"}
 
@@ -68,15 +70,15 @@ def test_it_listens_on_loopback_alone(address):
 def test_each_request_needs_the_token_and_our_own_origin(path, headers, status, address):
     token = urlsplit(address).path
     origin = f"http://{urlsplit(address).netloc}"
-    assert ask(address, token + path, Origin=origin, **headers).status == status
+    assert get(address, token + path, Origin=origin, **headers).status == status
     for wrong in ("/", f"{token[:-2]}/", f"{token[:-1]}0/", "/%C3%A9/", f"/.{token}"):
-        assert ask(address, wrong + path, **headers).status == 403
-    assert ask(address, token + path, Origin="http://127.0.0.1:1", **headers).status == 403
-    assert ask(address, token + path, Host="rebound.invalid", **headers).status == 403
+        assert get(address, wrong + path, **headers).status == 403
+    assert get(address, token + path, Origin="http://127.0.0.1:1", **headers).status == 403
+    assert get(address, token + path, Host="rebound.invalid", **headers).status == 403
 
 
-def test_the_page_may_load_nothing_from_elsewhere(address):
-    headers = ask(address, urlsplit(address).path).headers
+def test_the_web_ui_may_load_nothing_from_elsewhere(address):
+    headers = get(address, urlsplit(address).path).headers
     assert headers["Content-Security-Policy"].startswith("default-src 'self' ws://127.0.0.1:")
     assert headers["Referrer-Policy"] == "no-referrer"
 
@@ -140,7 +142,7 @@ def test_what_others_wrote_stays_text(address, home):
 
 @pytest.mark.slow
 def test_a_run_of_100_000_steps_draws_in_under_2_seconds(address, home):
-    """In a window that has drawn a chart before. The first also loads the code that draws."""
+    """This is timed in a window that has drawn a chart before. The first also loads the code that draws."""
     seconds = []
     folders = [finished_run(home / f"long-{number}", steps).path for number, steps in enumerate((20, 100_000))]
     with chromium(address) as page:

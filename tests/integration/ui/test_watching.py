@@ -21,7 +21,7 @@ from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer.queries import ReadCurves
 from tests.support.common import manifest, spec, tiny_run, write_manifest
 from tests.support.plugin.stored_runs import StandIn, attempt, write_checkpoint
-from tests.support.ui.folders import MARKUP, finished_run
+from tests.support.ui.run_directories import MARKUP, finished_run
 
 TABS = ("Curves", "Time", "Attempts", "Checkpoints", "Samples", "Logs", "Spec")
 
@@ -31,7 +31,7 @@ def table(page):
 
 
 def enabled(page):
-    return [each.label for each in page.app.button if not each.disabled and each.label != "Copy to form"]
+    return [button.label for button in page.app.button if not button.disabled and button.label != "Copy to form"]
 
 
 def test_a_run_directory_opens_with_every_tab(pages, no_cluster, tmp_path):
@@ -55,8 +55,8 @@ def test_a_damaged_file_breaks_no_page(damage, pages, no_cluster, tmp_path):
     (directory.path / damage).write_bytes(b"[\xff{\n")
     assert [row["Name"] for row in table(pages("runs"))] == ["a"]
     page = pages("run", run=str(directory.path))
-    said = [line for tab in TABS for tone in ("problem", "warning") for line in page.draw(view=tab).lines(tone)]
-    assert bool(said) == (not damage.startswith("logs"))
+    messages = [line for tab in TABS for tone in ("problem", "warning") for line in page.draw(view=tab).lines(tone)]
+    assert bool(messages) == (not damage.startswith("logs"))
 
 
 def test_a_folder_that_holds_no_run_is_named(pages, no_cluster, tmp_path):
@@ -84,8 +84,10 @@ def test_a_finished_run_is_read_through_one_pod_which_then_goes(pages, tmp_path,
     attempts = [attempt(1) | {"cause": "Preempted", "message": MARKUP}, attempt(2, "Succeeded")]
     stand_in.run(attempts=attempts).write_metrics([{"step": 1, "loss": 2}])
     page = pages("run", run="default/demo")
-    assert (page.lines("heading"), enabled(page)) == (["Loss"], [])
-    assert (table(page.draw(view="Attempts"))[1]["Cause"], page.lines("")[-1]) == ("Preempted", f"Attempt 1: {MARKUP}")
+    assert page.lines("heading") == ["Loss"]
+    assert enabled(page) == []
+    assert table(page.draw(view="Attempts"))[1]["Cause"] == "Preempted"
+    assert page.lines("")[-1] == f"Attempt 1: {MARKUP}"
     monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
     assert page.draw(view="Logs").lines("quiet") == ["The log is empty."]
     assert len(stand_in["created"]) == 1
@@ -96,11 +98,12 @@ def test_a_pod_that_reads_after_a_pause_goes_too(pages, tmp_path, monkeypatch):
     stand_in = StandIn(tmp_path, monkeypatch)
     stand_in.run(attempts=[attempt(1, "Succeeded")])
     monkeypatch.setattr(cluster_runs, "IDLE_SECONDS", 0)
-    run = cluster_runs.ClusterRuns(Kubectl()).one("default/demo")
+    run = cluster_runs.ClusterRuns(Kubectl()).get("default/demo")
     for pods in (1, 2):
-        run.ask(ReadCurves())
-        run.reader.timer.join()
-        assert (len(stand_in["created"]), bool(stand_in["pod"])) == (pods, False)
+        run.query(ReadCurves())
+        run.storage.idle_timer.join()
+        assert len(stand_in["created"]) == pods
+        assert not stand_in["pod"]
 
 
 def test_without_the_right_to_read_the_storage_the_status_gives_the_curve(pages, tmp_path, monkeypatch):
@@ -109,7 +112,8 @@ def test_without_the_right_to_read_the_storage_the_status_gives_the_curve(pages,
     stand_in.set(forbidden=["create"])
     page = pages("run", run="default/demo")
     assert "forbidden" in page.lines("problem")[0].lower()
-    assert (page.lines("heading"), enabled(page)) == (["Reward"], ["Stop", "Checkpoint"])
+    assert page.lines("heading") == ["Reward"]
+    assert enabled(page) == ["Stop", "Checkpoint"]
 
 
 def test_runs_are_overlaid_with_their_differences(pages, no_cluster, tmp_path):
@@ -138,30 +142,34 @@ def test_a_local_run_is_reached_through_its_channel_while_it_lives(pages, no_clu
     directory = finished_run(tmp_path / "runs/a")
     channel = Channel(tmp_path / "channel", 2)
     (tmp_path / "channel").mkdir()
-    (note := LocalAttempt(number=2, channel=str(tmp_path / "channel"))).save(directory)
+    local_attempt = LocalAttempt(number=2, channel=str(tmp_path / "channel"))
+    local_attempt.save(directory)
     channel.send(ProgressUpdate(progress=Progress(step=21, total_steps=50)))
     page = pages("run", run=str(directory.path)).draw(view="Attempts")
-    assert (page.app.metric[0].value, enabled(page)) == ("21 of 50", ["Stop", "Checkpoint"])
+    assert page.app.metric[0].value == "21 of 50"
+    assert enabled(page) == ["Stop", "Checkpoint"]
     assert page.click("Checkpoint").lines("quiet") == ["Asked for a checkpoint…"]
-    assert (enabled(page.click("Stop")), channel.stop_requested, bool(channel.save_request)) == ([], True, True)
+    assert enabled(page.click("Stop")) == []
+    assert channel.stop_requested
+    assert channel.save_request
 
     shutil.rmtree(tmp_path / "channel")
-    assert "killed" in LocalRuns(tmp_path).one(str(directory.path)).status.message
-    note.end(AttemptSummary(ended=AttemptEnded(outcome="Failed", cause="OutOfGpuMemory", message="No room"))).save(
-        directory
-    )
-    page.context.changed()
+    assert "killed" in LocalRuns(tmp_path).get(str(directory.path)).status.message
+    local_attempt.end(
+        AttemptSummary(ended=AttemptEnded(outcome="Failed", cause="OutOfGpuMemory", message="No room"))
+    ).save(directory)
+    page.context.invalidate_runs()
     assert [table(page.draw())[0][key] for key in ("Outcome", "Cause")] == ["Failed", "OutOfGpuMemory"]
 
 
-def test_the_last_answer_stays_while_the_next_one_fails():
+def test_the_last_value_stays_when_the_next_fetch_fails():
     def fail():
         raise UserError("gone")
 
-    background = BackgroundCache()
-    assert background.get("key", lambda: 1, version=1, wait=10).value == 1
-    assert background.get("key", fail, version=1, wait=10).error is None
-    assert vars(background.get("key", fail, version=2, wait=10)) == {"value": 1, "error": "gone"}
+    cache = BackgroundCache()
+    assert cache.get("key", lambda: 1, version=1, wait=10).value == 1
+    assert cache.get("key", fail, version=1, wait=10).error is None
+    assert vars(cache.get("key", fail, version=2, wait=10)) == {"value": 1, "error": "gone"}
 
 
 @pytest.mark.slow
@@ -171,18 +179,21 @@ def test_a_local_launch_trains_saves_stops_and_resumes(open_form, project, tmp_p
     form = open_form(write_manifest(folder / "run.yaml", tiny_run(**changes)))
     key = form.launch(local=True)
 
-    def once(what, check):
-        return until(what, lambda: check(run := form.context.local.one(key)) and run, 120, every=0.2)
+    def wait_for(what, check):
+        return until(what, lambda: check(run := form.context.local.get(key)) and run, 120, every=0.2)
 
     try:
-        once("a step", lambda run: run.status.progress and run.status.progress.step).actions()["Checkpoint"]()
-        once("the save", lambda run: run.status.save_answer).actions()["Stop"]()
-        stopped = once("the stop", lambda run: "Resume" in run.actions())
+        wait_for("a step", lambda run: run.status.progress and run.status.progress.step).actions()["Checkpoint"]()
+        wait_for("the save", lambda run: run.status.save_answer).actions()["Stop"]()
+        stopped = wait_for("the stop", lambda run: "Resume" in run.actions())
         step = stopped.status.progress.step
         assert (stopped.phase, RunDirectory(key).checkpoints.complete()[0].step) == ("Suspended", step)
         stopped.actions()["Resume"]()
-        again = once("a later step", lambda run: run.status.progress.step > step)
-        assert [(each.outcome, each.resumed_from) for each in again.status.attempts] == [("Stopped", 0), (None, step)]
+        resumed = wait_for("a later step", lambda run: run.status.progress.step > step)
+        assert [(entry.outcome, entry.resumed_from) for entry in resumed.status.attempts] == [
+            ("Stopped", 0),
+            (None, step),
+        ]
     finally:
-        form.context.local.one(key).actions().get("Stop", list)()
-        once("the end", lambda run: not run.channel)
+        form.context.local.get(key).actions().get("Stop", list)()
+        wait_for("the end", lambda run: not run.channel)

@@ -13,7 +13,7 @@ body = json.load(sys.stdin) if "--filename" in flags else None
 namespace = flags.get("--namespace", "research")
 with open(os.environ["WORLD"] + ".log", "a+") as log:  # noqa: PTH123
     log.seek(0)
-    earlier = [json.loads(line) for line in log]
+    earlier_calls = [json.loads(line) for line in log]
     print(json.dumps({"verb": verb, "words": words, "flags": flags, "body": body}), file=log)
 
 
@@ -24,10 +24,10 @@ def require(verb, resource):
 
 def create():
     if "--raw" in flags:
-        asked = body["spec"]["resourceAttributes"]
-        resource = ".".join(filter(None, [asked["resource"], asked["group"]]))
-        resource = "/".join(filter(None, [resource, asked["subresource"]]))
-        return {"status": {"allowed": f"{asked['verb']} {resource}" not in world["denied"]}}
+        attributes = body["spec"]["resourceAttributes"]
+        resource = ".".join(filter(None, [attributes["resource"], attributes["group"]]))
+        resource = "/".join(filter(None, [resource, attributes["subresource"]]))
+        return {"status": {"allowed": f"{attributes['verb']} {resource}" not in world["denied"]}}
     require("create", f"{body['kind'].lower()}s")
     if refusal := flags.get("--dry-run") == "server" and world["refusals"].get(body["kind"]):
         sys.exit(refusal)
@@ -45,25 +45,25 @@ def get(kind=None, name=None):
         }
         return {"metadata": {"name": name, "uid": name}, "spec": {}, "status": status}
     if name and name.startswith("nrl-doctor-"):
-        looks = sum(call["words"] == words for call in earlier)
-        status = world["statuses"][min(looks, len(world["statuses"]) - 1)]
+        poll_count = sum(call["words"] == words for call in earlier_calls)
+        status = world["statuses"][min(poll_count, len(world["statuses"]) - 1)]
         metadata = {"name": name, "namespace": namespace, "uid": "1", "generation": 1}
         return {"metadata": metadata, "status": status and status | {"observedGeneration": 1}}
     items = world["objects"].get(kind, [])
     if name:
-        return next((each for each in items if each["metadata"]["name"] == name), "")
+        return next((item for item in items if item["metadata"]["name"] == name), "")
     if flags["--output"] == "name":
-        return "\n".join(f"{kind}/{each['metadata']['name']}" for each in items)
+        return "\n".join(f"{kind}/{item['metadata']['name']}" for item in items)
     return {"items": items}
 
 
 def connect(*words):
-    """Each pod's address is the last word of its name."""
+    """Plays the script that tries a connection. Each pod's address is the last word of its name."""
     return "connected" if words[-1] in world["reachable"] else "blocked"
 
 
 time.sleep(world.get("delay", 0))
 if "outage" in world:
     sys.exit(world["outage"])
-answer = {"create": create, "get": get, "exec": connect, "delete": lambda *_: "deleted"}[verb](*words)
-print(answer if isinstance(answer, str) else json.dumps(answer), end="")
+response = {"create": create, "get": get, "exec": connect, "delete": lambda *_: "deleted"}[verb](*words)
+print(response if isinstance(response, str) else json.dumps(response), end="")

@@ -36,10 +36,10 @@ def deployment(name, image, ready=1, **container):
 
 def operators(ready=1, kuberay="v1.5.0", **settings):
     env = [{"name": "NRL_SETTINGS", "value": json.dumps({"site": {}} | settings)}]
-    ours = merge(
+    nrl_operator = merge(
         deployment("nrl-operator", "nrl", ready, env=env), {"metadata": {"labels": {"app.kubernetes.io/name": "nrl"}}}
     )
-    return [ours, deployment("kuberay-operator", f"example.com:5000/operator:{kuberay}", ready)]
+    return [nrl_operator, deployment("kuberay-operator", f"example.com:5000/operator:{kuberay}", ready)]
 
 
 def apis(*versions):
@@ -77,6 +77,8 @@ def healthy():
 
 
 class World:
+    """Puts the stand-in for kubectl on PATH, and reads back the calls that it got."""
+
     def __init__(self, folder, monkeypatch):
         self._file = folder / "world.json"
         program = folder / "kubectl"
@@ -87,7 +89,7 @@ class World:
         self.change()
 
     def change(self, **changes):
-        """From the healthy one."""
+        """Replaces the cluster with the healthy one plus these changes, and forgets all calls."""
         self._file.write_text(json.dumps(merge(healthy(), changes)))
         Path(f"{self._file}.log").write_text("")
 
@@ -97,19 +99,23 @@ class World:
 
     @property
     def created(self):
-        really = (call for call in self.calls if not call["flags"].keys() & {"--dry-run", "--raw"})
-        return [call["body"] for call in really if call["verb"] == "create"]
+        real_calls = (call for call in self.calls if not call["flags"].keys() & {"--dry-run", "--raw"})
+        return [call["body"] for call in real_calls if call["verb"] == "create"]
 
     @property
     def leftovers(self):
+        """The names of the objects that were created and not deleted."""
         deleted = {call["words"][1] for call in self.calls if call["verb"] == "delete"}
-        metadata = [document["metadata"] for document in self.created]
-        return {
-            each.get("ownerReferences", [each])[0]["name"] for each in metadata
-        } - deleted  # Each goes with its owner.
+        owners = set()  # An object is deleted with its owner.
+        for document in self.created:
+            metadata = document["metadata"]
+            owner = metadata["ownerReferences"][0] if "ownerReferences" in metadata else metadata
+            owners.add(owner["name"])
+        return owners - deleted
 
 
-def holds(lines, *parts):
+def assert_lines(lines, *parts):
+    """Asserts that there is one line for each part, and that it contains the part."""
     assert len(lines) == len(parts), lines
     for line, part in zip(lines, parts, strict=True):
         assert part in line

@@ -17,7 +17,7 @@ expect.set_options(timeout=60_000)
 
 @contextmanager
 def served(folder, *flags, tracebacks=False, **environment):
-    """Gives the address that it prints."""
+    """Runs the web UI, and gives the address that it prints."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([PLUGIN, "ui", *flags], cwd=folder, env=os.environ | environment, **pipes) as process:
         try:
@@ -32,24 +32,27 @@ def served(folder, *flags, tracebacks=False, **environment):
 
 @contextmanager
 def chromium(address):
-    """A laptop's window. It may ask only for what is below the address, and show no dialog."""
+    """Gives a page of a laptop's size. It may request only for what is below the address, and show no dialog."""
     tools.from_apt({"chromium": "chromium"})
-    strays = []
+    violations = []
+
+    def check_request(request):
+        if not request.url.startswith((address, "data:", "blob:")):
+            violations.append(request.url)
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
         permissions = ["clipboard-read", "clipboard-write"]
         page = browser.new_context(viewport={"width": 1366, "height": 768}, permissions=permissions).new_page()
         page.set_default_timeout(60_000)
-        page.on(
-            "request", lambda request: request.url.startswith((address, "data:", "blob:")) or strays.append(request.url)
-        )
-        page.on("dialog", lambda dialog: strays.append(dialog.message))
+        page.on("request", check_request)
+        page.on("dialog", lambda dialog: violations.append(dialog.message))
         try:
             yield page
         finally:
             print(page.inner_text("body"))
             browser.close()
-    assert strays == []
+    assert violations == []
 
 
 def button(page, name):
@@ -57,7 +60,7 @@ def button(page, name):
 
 
 def field(page, path):
-    """The form's box, menu or switch for that field."""
+    """Returns the form's input, menu or switch for that field."""
     return page.locator(f'[data-path="{path}"] > :is(.box, .heading-row) > :is(input, textarea, select)').first
 
 
@@ -93,6 +96,6 @@ def copy(page):
 
 
 def points(page):
-    """Of the first chart's line."""
+    """Returns the number of points in the first chart's line."""
     line = page.locator("g.mark-line path").first
     return (line.get_attribute("d") or "").count("L") + 1 if line.count() else 0

@@ -10,19 +10,19 @@ from nrl_api.schema import yaml_text
 
 
 def flattened(widgets):
-    return [below for widget in widgets for below in (widget, *flattened(widget.children))]
+    return [descendant for widget in widgets for descendant in (widget, *flattened(widget.children))]
 
 
 class FormClient:
     def __init__(self, folder, file=None):
-        first = loading.from_file(file) if file else essentials.starter_state(folder)
-        self.context = AppContext(Kubectl(), first, folder / "runs")
-        self.sheet = self.context.first_id
+        first_state = loading.from_file(file) if file else essentials.starter_state(folder)
+        self.context = AppContext(Kubectl(), first_state, folder / "runs")
+        self.state_id = self.context.first_state_id
         self.edits = []
         self.show(None)
 
     def show(self, tab):
-        """None is the beginner's mode."""
+        """Opens one of the expert's tabs, or the beginner's mode for None."""
         self.tab = tab
         return self.refresh()
 
@@ -35,7 +35,7 @@ class FormClient:
         return {path for tab in layout.tabs() for path in self.show(tab).fields}
 
     def edit(self, action, path, **details):
-        """Leaves the view as it was, like a slow network."""
+        """Records an edit and leaves the view as it was, like a slow network."""
         self.edits.append(Edit(action, self.fields[path].address, beginner=self.tab is None, **details))
         return self
 
@@ -54,7 +54,7 @@ class FormClient:
         return self.edit("remove", path).refresh()
 
     def type_in(self, field, value):
-        """As a user would: switches sections on, adds items, and types."""
+        """Enters a value as a user would: switches sections on, adds items, and types."""
         if field.kind is FieldKind.LIST:
             for index, item in enumerate(value):
                 self.add(field.path).type_in(field / index, item)
@@ -66,13 +66,13 @@ class FormClient:
         elif field.kind is FieldKind.SWITCH:
             self.tick(field.path, value)
         else:
-            self.type(field.path, field.text(value))
+            self.type(field.path, field.format(value))
 
     def load(self, **source):
         return self.begin_with(form_api.load(self.context, self._request(form_api.LoadRequest, **source)))
 
-    def begin_with(self, sheet_id):
-        self.sheet = sheet_id
+    def begin_with(self, state_id):
+        self.state_id = state_id
         self.edits = []
         return self.refresh()
 
@@ -84,7 +84,7 @@ class FormClient:
 
     @property
     def manifest(self):
-        """What Download gives."""
+        """The manifest that Download gives."""
         file = form_api.manifest(self.context, self._request(form_api.FormRequest))
         return yaml_text.parse(file.text, file.name)[0].value
 
@@ -92,4 +92,4 @@ class FormClient:
         return [line.text for line in self.view.status if line.tone == tone]
 
     def _request(self, model, **details):
-        return model(sheet=self.sheet, edits=self.edits, **details)
+        return model(state_id=self.state_id, edits=self.edits, **details)

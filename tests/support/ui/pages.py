@@ -16,9 +16,9 @@ def _script(context, name):
     from kubectl_nrl.ui.pages import compare, run, runs
 
     class Routes:
-        build = "http://127.0.0.1/"
+        new_run = "http://127.0.0.1/"
 
-        def open(self, key):
+        def open_run(self, key):
             st.session_state["opened"] = key
 
     if name == "compare":
@@ -36,7 +36,7 @@ class Pages:
         self.draw()
 
     def draw(self, **state):
-        """`state` chooses the tab."""
+        """Runs the page again. `state` goes into the session state, and can choose the tab."""
         self._state |= state
         for key, value in self._state.items():
             self.app.session_state[key] = value
@@ -49,5 +49,6 @@ class Pages:
         return self.draw()
 
     def lines(self, tone=None):
-        found = (re.fullmatch(r'(?s)<p class="nrl (\w*)">(.*)</p>', each.proto.body) for each in self.app.get("html"))
-        return [html.unescape(each[2]) for each in found if each and tone in (None, each[1])]
+        bodies = [element.proto.body for element in self.app.get("html")]
+        matches = [re.fullmatch(r'(?s)<p class="nrl (\w*)">(.*)</p>', body) for body in bodies]
+        return [html.unescape(match[2]) for match in matches if match and tone in (None, match[1])]

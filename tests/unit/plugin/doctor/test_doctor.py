@@ -11,24 +11,33 @@ from kubectl_nrl.doctor.rights import RIGHTS_BY_VERB
 from kubectl_nrl.main import app, normalized
 from nrl_api.names import CHECK_IMAGE_ANNOTATION, RESOURCE
 from tests.support.common import PLUGIN, PROGRAM, manifest, write_manifest
-from tests.support.plugin.doctor_world import GPU, OUTSIDE_THE_NAMESPACE, apis, claim, holds, named, node, operators
+from tests.support.plugin.doctor_world import (
+    GPU,
+    OUTSIDE_THE_NAMESPACE,
+    apis,
+    assert_lines,
+    claim,
+    named,
+    node,
+    operators,
+)
 
 TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "token"}}}
 H100 = {"gpus": 8, "gpuType": "NVIDIA-H100"}
 
 
 def test_a_healthy_cluster_and_run(doctor, world):
-    found = doctor(cluster={"trainer": H100}, env=[TOKEN], envFrom=[{"configMapRef": {"name": "settings"}}])
-    assert found["problem"] + found["warning"] + found["cannot tell"] == []
-    assert "gpus: NVIDIA-H100: 16 GPUs on 2 nodes, up to 8 in one, 12 free" in found["ok"]
-    assert "fit: the 2 pods fit together now" in found["ok"]
+    lines = doctor(cluster={"trainer": H100}, env=[TOKEN], envFrom=[{"configMapRef": {"name": "settings"}}])
+    assert lines["problem"] + lines["warning"] + lines["cannot tell"] == []
+    assert "gpus: NVIDIA-H100: 16 GPUs on 2 nodes, up to 8 in one, 12 free" in lines["ok"]
+    assert "fit: the 2 pods fit together now" in lines["ok"]
     assert [document["kind"] for document in world.created] == ["RLRun", "RLRun", "NetworkPolicy", "Pod", "Pod"]
     assert all(probe["spec"]["suspend"] for probe in world.created[:2])
 
 
 def test_every_mistake_of_a_run_is_reported_at_once(doctor, world):
     world.change(objects={"resourcequotas": [named("team", spec={"hard": {f"requests.{GPU}": "4"}})]})
-    found = doctor(
+    lines = doctor(
         "--set=cluster.trainer.memory=2Ti",
         cluster={"trainer": H100 | {"gpuType": "NVIDIA-H10"}, "head": {"nodeSelector": {"pool": "a"}}},
         storage={"claimName": "nrl-worksapce"},
@@ -37,8 +46,8 @@ def test_every_mistake_of_a_run_is_reported_at_once(doctor, world):
         envFrom=[{"secretRef": {"name": "extra", "optional": True}}],
         mounts=[{"mountPath": "/a", "configMap": {"name": "setings"}}],
     )
-    holds(
-        found["problem"],
+    assert_lines(
+        lines["problem"],
         "spec.cluster.head.nodeSelector: no node has the label pool=a",
         "spec.cluster.trainer.gpuType: no node has GPUs of the type NVIDIA-H10; did you mean NVIDIA-H100?",
         "spec.cluster.trainer.memory: a pod needs 2Ti memory, which no node that suits it otherwise has",
@@ -48,16 +57,16 @@ def test_every_mistake_of_a_run_is_reported_at_once(doctor, world):
         "spec.env[0].valueFrom.secretKeyRef: the Secret hugging-face has no key tokn; did you mean token?",
         "spec.mounts[0].configMap: there is no ConfigMap setings in research; did you mean settings?",
     )
-    holds(found["warning"], "spec.envFrom[0].secretRef: there is no Secret extra")
+    assert_lines(lines["warning"], "spec.envFrom[0].secretRef: there is no Secret extra")
 
 
 def test_an_ordinary_user_is_told_what_was_not_checked(doctor, world):
     world.change(denied=OUTSIDE_THE_NAMESPACE)
-    found = doctor(
+    lines = doctor(
         cluster={"trainer": H100}, storage={"claimName": None, "uri": "s3://runs", "secretName": "hugging-face"}
     )
-    holds(
-        found["cannot tell"],
+    assert_lines(
+        lines["cannot tell"],
         "kuberay: ",
         "network: ",
         "storage: ",
@@ -65,21 +74,21 @@ def test_an_ordinary_user_is_told_what_was_not_checked(doctor, world):
         "pods: what the chart's values add",
         "fit: ",
     )
-    holds(found["problem"], "has no key AWS_ACCESS_KEY_ID", "has no key AWS_SECRET_ACCESS_KEY")
-    assert "operator: it answered a run in research" in found["ok"]
+    assert_lines(lines["problem"], "has no key AWS_ACCESS_KEY_ID", "has no key AWS_SECRET_ACCESS_KEY")
+    assert "operator: it answered a run in research" in lines["ok"]
 
 
 def test_a_secret_for_azure_needs_one_of_its_keys(doctor):
-    found = doctor(storage={"claimName": None, "uri": "az://runs", "secretName": "hugging-face"})
-    holds(found["problem"], "has no key AZURE_STORAGE_CONNECTION_STRING")
+    lines = doctor(storage={"claimName": None, "uri": "az://runs", "secretName": "hugging-face"})
+    assert_lines(lines["problem"], "has no key AZURE_STORAGE_CONNECTION_STRING")
 
 
 def test_no_probe_is_made_that_could_not_be_deleted(doctor, world):
     world.change(denied=[f"delete {RESOURCE}", "create pods/portforward", "list pods", "create pods", "get secrets"])
-    found = doctor(env=[TOKEN], **PROGRAM)
-    assert world.created == found["problem"] == []
-    holds(
-        found["cannot tell"],
+    lines = doctor(env=[TOKEN], **PROGRAM)
+    assert world.created == lines["problem"] == []
+    assert_lines(
+        lines["cannot tell"],
         "operator: ",
         "network: ",
         "how many are free",
@@ -88,7 +97,7 @@ def test_no_probe_is_made_that_could_not_be_deleted(doctor, world):
         "room now",
         "a Secret",
     )
-    assert "you may not create pods/portforward (for debug --ide, dashboard)" in found["warning"][-1]
+    assert "you may not create pods/portforward (for debug --ide, dashboard)" in lines["warning"][-1]
 
 
 def test_the_rights_of_every_verb_that_reaches_a_cluster_are_known():
@@ -97,34 +106,34 @@ def test_the_rights_of_every_verb_that_reaches_a_cluster_are_known():
 
 
 def test_a_bare_cluster(doctor, world):
-    nothing = {"nodes": [node("cpu")], "persistentvolumeclaims": [], "deployments.apps": []}
-    world.change(raw={"/apis": apis(), "/version": {"gitVersion": "v1.28.9-gke.1"}}, objects=nothing)
-    found = doctor("-n", "absent")
-    holds(found["problem"], "too old", "no namespace absent", "install nrl's Helm chart", "install KubeRay 1.5")
-    holds(found["warning"], "no ReadWriteMany claim", f"no node offers {GPU}")
+    objects = {"nodes": [node("cpu")], "persistentvolumeclaims": [], "deployments.apps": []}
+    world.change(raw={"/apis": apis(), "/version": {"gitVersion": "v1.28.9-gke.1"}}, objects=objects)
+    lines = doctor("-n", "absent")
+    assert_lines(lines["problem"], "too old", "no namespace absent", "install nrl's Helm chart", "install KubeRay 1.5")
+    assert_lines(lines["warning"], "no ReadWriteMany claim", f"no node offers {GPU}")
 
 
 def test_an_old_installation_that_does_not_watch_the_namespace(doctor, world):
-    old = {"dev.nrl.v1alpha1.RLRun": {"properties": {"spec": {"properties": {"code": None}}}}}
+    old_schemas = {"dev.nrl.v1alpha1.RLRun": {"properties": {"spec": {"properties": {"code": None}}}}}
     world.change(
         statuses=[{}],
-        raw={"/openapi/v3/apis/nrl.dev/v1alpha1": {"components": {"schemas": old}}},
+        raw={"/openapi/v3/apis/nrl.dev/v1alpha1": {"components": {"schemas": old_schemas}}},
         objects={"deployments.apps": operators(kuberay="v1.4.2", watchNamespaces=["other"])},
     )
-    found = doctor("--timeout=1")
-    holds(
-        found["problem"],
+    lines = doctor("--timeout=1")
+    assert_lines(
+        lines["problem"],
         "did not answer a run in 1 s; add research to the chart's watchNamespaces",
         "v1.4.2 is too old",
     )
-    holds(found["warning"], "lacks spec.code; upgrade")
+    assert_lines(lines["warning"], "lacks spec.code; upgrade")
 
 
-def test_a_bad_manifest_and_a_cluster_that_is_away(world, nrl, tmp_path):
+def test_a_bad_manifest_and_an_unreachable_cluster(world, nrl, tmp_path):
     world.change(outage="The connection to the server \x1b]0;x was refused")
     code, out, _ = nrl("doctor", "-f", write_manifest(tmp_path / "run.yaml", manifest(trainig={}, image=1)))
     assert code == 1
-    holds(
+    assert_lines(
         out.splitlines(), "problem   cluster    cannot reach", "spec.image", "did you mean training?", "", "3 problems"
     )
     assert "\x1b" not in out
@@ -132,17 +141,19 @@ def test_a_bad_manifest_and_a_cluster_that_is_away(world, nrl, tmp_path):
 
 def test_what_the_api_server_refuses(doctor, world):
     world.change(refusals={"RLRun": "Error from server (AlreadyExists)", "Pod": "violates PodSecurity"})
-    junk = {"spec": {"containers": [{"name": "ray", "resources": {"limits": {"cpu": "lots"}}}]}}
-    found = doctor(cluster={"trainer": {"podTemplate": junk}}, storage=None)
-    holds(found["problem"], "needs a claim", "refuses a head pod: violates", "limits.cpu: Value error, lots is not a")
-    holds(found["warning"], "a run named demo exists")
+    malformed_template = {"spec": {"containers": [{"name": "ray", "resources": {"limits": {"cpu": "lots"}}}]}}
+    lines = doctor(cluster={"trainer": {"podTemplate": malformed_template}}, storage=None)
+    assert_lines(
+        lines["problem"], "needs a claim", "refuses a head pod: violates", "limits.cpu: Value error, lots is not a"
+    )
+    assert_lines(lines["warning"], "a run named demo exists")
 
 
 def test_the_charts_pod_template_counts(doctor, world):
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     site = {"podTemplate": {"spec": {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-H100"}, "volumes": volumes}}}
     world.change(objects={"deployments.apps": operators(site=site)})
-    holds(
+    assert_lines(
         doctor(cluster={"trainer": H100})["problem"],
         f"spec.cluster.head.tolerations: every node that suits it has a taint; tolerate {GPU}=present:NoSchedule",
         "the chart's runs.podTemplate.spec.volumes[0].persistentVolumeClaim: there is no claim data",
@@ -166,7 +177,7 @@ def test_the_charts_pod_template_counts(doctor, world):
 )
 def test_a_run_that_is_too_large(doctor, world, cluster, changes, verdict, words):
     world.change(**changes)
-    holds(doctor(cluster=cluster)[verdict], words)
+    assert_lines(doctor(cluster=cluster)[verdict], words)
 
 
 def test_claims_that_will_not_do(doctor, world):
@@ -183,7 +194,7 @@ def test_claims_that_will_not_do(doctor, world):
         {"mountPath": f"/{name}", "persistentVolumeClaim": {"claimName": name}, "readOnly": name == "read"}
         for name in ("late", "lost", "one", "read", "written")
     ]
-    holds(
+    assert_lines(
         doctor(cluster={"trainer": H100}, mounts=mounts)["problem"],
         "serves one node, but its 2 pods need several",
         "class that does not exist; did you mean disk?",
@@ -199,9 +210,9 @@ def test_claims_that_will_not_do(doctor, world):
 def test_an_image_passes_after_a_failed_pull(doctor, world):
     waiting = {"phase": "Pending", "message": "ErrImagePull: try again"}
     world.change(statuses=[waiting, waiting, {"phase": "Succeeded", "message": "torch 2.13"}])
-    found = doctor("--image")
-    assert found["ok"] == ["image: the site's CPU image: torch 2.13"]
-    assert found["notes"].count("ErrImagePull") == 1
+    lines = doctor("--image")
+    assert lines["ok"] == ["image: the site's CPU image: torch 2.13"]
+    assert lines["notes"].count("ErrImagePull") == 1
     (probe,) = world.created
     assert probe["metadata"]["annotations"] == {CHECK_IMAGE_ANNOTATION: "true"}
     assert probe["spec"].keys() == {"model", "data", "rewards", "deadlines", "ttlSecondsAfterFinished"}
@@ -210,10 +221,11 @@ def test_an_image_passes_after_a_failed_pull(doctor, world):
 @pytest.mark.parametrize(("flags", "name"), [(["--image"], "mine:1"), (["--image", "other:2"], "other:2")])
 def test_a_runs_image_has_problems(doctor, world, flags, name):
     world.change(statuses=[{"phase": "Failed", "message": "2 problems", "problems": ["no vllm", "old torch"]}])
-    found = doctor(*flags, image="mine:1", code={"path": "/a"}, suspend=True, env=[TOKEN])
-    assert found["problem"] == [f"image: {name}: no vllm", f"image: {name}: old torch"]
+    lines = doctor(*flags, image="mine:1", code={"path": "/a"}, suspend=True, env=[TOKEN])
+    assert lines["problem"] == [f"image: {name}: no vllm", f"image: {name}: old torch"]
     (probe,) = world.created
-    assert (probe["spec"]["image"], probe["spec"]["env"]) == (name, [TOKEN])
+    assert probe["spec"]["image"] == name
+    assert probe["spec"]["env"] == [TOKEN]
     assert not probe["spec"].keys() & {"code", "storage", "suspend"}
 
 
@@ -224,15 +236,15 @@ def test_a_runs_image_has_problems(doctor, world, flags, name):
 def test_an_image_check_gives_up(doctor, world, monkeypatch, status, words):
     monkeypatch.setattr(image, "_PULL_SECONDS", 0.05)
     world.change(statuses=[status])
-    holds(doctor("--image", "absent:1", "--timeout=1")["problem"], words)
+    assert_lines(doctor("--image", "absent:1", "--timeout=1")["problem"], words)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_probe_is_deleted(world, ending):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_probe_is_deleted(world, signal_number):
     world.change(statuses=[{"phase": "Pending", "message": "Pulling"}])
     process = subprocess.Popen([PLUGIN, "doctor", "--image"])
     until("the probe", lambda: world.created, 60, every=0.05)
-    process.send_signal(ending)
+    process.send_signal(signal_number)
     assert process.wait(60) == 130
     assert not world.leftovers
 
@@ -253,11 +265,13 @@ def test_wrong_command_lines_create_nothing(world, nrl, tmp_path):
 
 def test_the_manifests_namespace_is_the_one_checked(doctor):
     assert "operator: it answered a run in other" in doctor("--set=metadata.namespace=other", suspend=False)["ok"]
-    holds(doctor("--set=metadata.namespace=other", "-n", "research", suspend=False)["problem"], "but -n says research")
+    assert_lines(
+        doctor("--set=metadata.namespace=other", "-n", "research", suspend=False)["problem"], "but -n says research"
+    )
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    ("typed", "expected"),
     [
         ("doctor --image", "doctor --image=auto"),
         ("-n a doctor --image -f -", "doctor -n a --image=auto -f -"),
@@ -270,5 +284,5 @@ def test_the_manifests_namespace_is_the_one_checked(doctor):
         ("", None),
     ],
 )
-def test_a_bare_flag_gets_its_value(typed, meant):
-    assert normalized(typed.split()) == (meant or typed).split()
+def test_a_bare_flag_gets_its_value(typed, expected):
+    assert normalized(typed.split()) == (expected or typed).split()

@@ -83,9 +83,9 @@ def test_init_containers_sidecars_and_overhead_count_as_for_the_scheduler():
 def test_a_pod_fits_or_there_is_a_reason(fields, fits):
     taints = [{"key": "team", "value": "rl", "effect": "NoSchedule"}, {"key": "spot", "effect": "PreferNoSchedule"}]
     spec = pod(**{"tolerations": [{"operator": "Exists"}]} | fields)
-    only = Node.from_object(node("a", "8", taints=taints))
-    assert placement.fits(spec, only) == fits
-    assert len(list(placement.unschedulable_reasons(PodSet("trainer", 1, spec), [only]))) == (not fits)
+    tainted_node = Node.from_object(node("a", "8", taints=taints))
+    assert placement.fits(spec, tainted_node) == fits
+    assert len(list(placement.unschedulable_reasons(PodSet("trainer", 1, spec), [tainted_node]))) == (not fits)
 
 
 def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
@@ -100,21 +100,25 @@ def test_a_cordoned_node_suits_a_pod_but_is_out_of_service():
     st.lists(st.tuples(st.integers(2, 9), st.integers(0, 5)), max_size=3),
 )
 def test_packing_agrees_with_trying_every_placement(shapes, sizes):
-    groups = [PodSet(str(at), replicas, pod(cpu, gpus)) for at, (replicas, cpu, gpus) in enumerate(shapes)]
-    nodes = [Node.from_object(node(str(at), gpus=gpus, cpu=cpu)) for at, (cpu, gpus) in enumerate(sizes)]
-    pods = [group.pod for group in groups for _ in range(group.replicas)]
+    pod_sets = [PodSet(str(index), replicas, pod(cpu, gpus)) for index, (replicas, cpu, gpus) in enumerate(shapes)]
+    nodes = [Node.from_object(node(str(index), gpus=gpus, cpu=cpu)) for index, (cpu, gpus) in enumerate(sizes)]
+    pods = [pod_set.pod for pod_set in pod_sets for _ in range(pod_set.replicas)]
 
-    def works(homes):
-        placed = list(zip(pods, homes, strict=True))
-        return all(sum((p.requests for p, home in placed if home is n), Counter()) <= n.allocatable for n in nodes)
+    def is_feasible(assigned_nodes):
+        requested = {candidate.name: Counter() for candidate in nodes}
+        for spec, assigned_node in zip(pods, assigned_nodes, strict=True):
+            requested[assigned_node.name] += spec.requests
+        return all(requested[candidate.name] <= candidate.allocatable for candidate in nodes)
 
-    assert placement.fit_together(groups, nodes) == any(map(works, product(nodes, repeat=len(pods))))
+    assert placement.fit_together(pod_sets, nodes) == any(map(is_feasible, product(nodes, repeat=len(pods))))
 
 
 def test_packing_finds_what_filling_one_node_after_another_would_miss():
-    groups = [PodSet("head", 1, pod(2)), PodSet("trainer", 2, pod(4)), PodSet("rollout", 2, pod(3))]
-    assert placement.fit_together(groups, [Node.from_object(node("a", cpu=9)), Node.from_object(node("b", cpu=7))])
-    assert not placement.fit_together(groups, [Node.from_object(node("a", cpu=15)), Node.from_object(node("b", cpu=1))])
+    pod_sets = [PodSet("head", 1, pod(2)), PodSet("trainer", 2, pod(4)), PodSet("rollout", 2, pod(3))]
+    assert placement.fit_together(pod_sets, [Node.from_object(node("a", cpu=9)), Node.from_object(node("b", cpu=7))])
+    assert not placement.fit_together(
+        pod_sets, [Node.from_object(node("a", cpu=15)), Node.from_object(node("b", cpu=1))]
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +138,6 @@ def test_packing_finds_what_filling_one_node_after_another_would_miss():
     ],
 )
 def test_quotas(spec, used, verdicts):
-    groups = [PodSet("head", 1, pod(1)), PodSet("trainer", 2, pod(4, 2, priorityClassName="high"))]
-    assert [
-        each.verdict for each in exceeded_limits(named("team", spec=spec, status={"used": used}), groups)
-    ] == verdicts
+    pod_sets = [PodSet("head", 1, pod(1)), PodSet("trainer", 2, pod(4, 2, priorityClassName="high"))]
+    quota = named("team", spec=spec, status={"used": used})
+    assert [finding.verdict for finding in exceeded_limits(quota, pod_sets)] == verdicts

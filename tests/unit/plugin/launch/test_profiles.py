@@ -7,7 +7,7 @@ import yaml
 
 from tests.support.bad_specs.sites import BAD_PROFILES, SANDBOX, profile
 from tests.support.common import PROFILES, manifest, write_manifest
-from tests.support.plugin.doctor_world import apis, holds, named
+from tests.support.plugin.doctor_world import apis, assert_lines, named
 
 RESOURCE = "rlprofiles.nrl.dev"
 KUEUE = {"/apis": apis("nrl.dev/v1alpha1", "ray.io/v1", "kueue.x-k8s.io/v1beta2")}
@@ -60,18 +60,20 @@ def test_doctor_checks_what_the_profile_brings(doctor, world):
     queues = {"localqueues.kueue.x-k8s.io": [named("team-a")], "namespaces": [strict]}
     world.change(objects={RESOURCE: [profile("default", queue="team-b", **site)]} | queues, raw=KUEUE)
     expected = ("needs the Pod Security level privileged", "gone", "has no key ca.crt", "did you mean team-a?")
-    holds(doctor(storage=None)["problem"], *expected)
+    assert_lines(doctor(storage=None)["problem"], *expected)
 
 
 @pytest.mark.integration
 def test_doctor_on_a_profile_queue_or_device_that_is_not_there(doctor, world):
     world.change(objects={RESOURCE: [profile("h100")]})
-    holds(doctor(profile="h10")["problem"], "no RLProfile h10; did you mean h100?")
-    holds(doctor(queue="team")["warning"], "Kueue is not installed")
+    assert_lines(doctor(profile="h10")["problem"], "no RLProfile h10; did you mean h100?")
+    assert_lines(doctor(queue="team")["warning"], "Kueue is not installed")
     hardware = {"trainer": {"gpus": 1, "resourceClaims": ["nic"]}, "computeDomain": True, "topology": {"key": "rack"}}
-    holds(doctor(cluster=hardware)["problem"], "no ComputeDomain", "no ResourceClaimTemplate nic", "the label rack")
+    assert_lines(
+        doctor(cluster=hardware)["problem"], "no ComputeDomain", "no ResourceClaimTemplate nic", "the label rack"
+    )
     world.change(denied=[f"get {RESOURCE}"])
-    holds(doctor(profile="h100")["cannot tell"], "you may not read it")
+    assert_lines(doctor(profile="h100")["cannot tell"], "you may not read it")
 
 
 def test_launch_takes_the_storage_of_the_profile(nrl, world, run_file):
@@ -111,4 +113,4 @@ def test_doctor_names_the_field_for_openshift(doctor, world):
     )
     world.change(refusals={"Pod": f'Error from server (Forbidden): pods "a" is forbidden: {refusal}'})
     problems = [line for line in doctor(image="a")["problem"] if line.startswith("pods")]
-    holds(problems, "set assignedUser: true", "set assignedUser: true")
+    assert_lines(problems, "set assignedUser: true", "set assignedUser: true")

@@ -28,18 +28,16 @@ ESSENTIALS = {
 
 
 def unfolded(field):
-    """Every section on, and an item in every list, or one of each kind of reward."""
+    """Returns a value with every section on, and an item in every list, or one of each kind of reward."""
     if field.place[-1:] == ("rewards",) and field.kind is FieldKind.LIST:
         return [{"name": name} for name in (*BUILT_IN, "a:b")]
     if field.kind is FieldKind.LIST:
         return [unfolded(field / 0)]
-    return {
-        each.place[-1]: unfolded(each) for each in field.children if each.kind in (FieldKind.SECTION, FieldKind.LIST)
-    }
+    return {child.place[-1]: unfolded(child) for child in field.children if child.is_nested}
 
 
-def unfolded_sheets(folder):
-    """Between them, they show every field."""
+def unfolded_states(folder):
+    """Returns states that, between them, show every field."""
     everything = unfolded(ROOT)
     ppo = {"name": "ppo", "sampling": "dynamic", "critic": {"model": "a"}, "expert": {}}
     specs = (
@@ -55,8 +53,8 @@ def unfolded_sheets(folder):
 def test_every_field_of_the_spec_can_be_reached(open_form, no_cluster, tmp_path):
     form = open_form()
     reached = set()
-    for sheet in unfolded_sheets(tmp_path):
-        form.begin_with(form.context.add_sheet(sheet))
+    for state in unfolded_states(tmp_path):
+        form.begin_with(form.context.add_form_state(state))
         reached |= {re.sub(r"\[\d+\]", "[]", path) for path in form.all_fields()}
     fields = {path for path, node, _ in openapi.fields(openapi.schema_of(RLRun)) if "properties" not in node}
     assert len(fields) > 350
@@ -65,14 +63,14 @@ def test_every_field_of_the_spec_can_be_reached(open_form, no_cluster, tmp_path)
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_any_half_typed_text_is_shown_as_typed(seed, open_form, no_cluster, tmp_path):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     form = open_form()
     texts = [*AWKWARD, "", " ", "-", "1e", "0", "-1", "nan", "9" * 5000, "[", "{a: 1}", "[1]", "a:", "*a", "gs://"]
-    for sheet in unfolded_sheets(tmp_path):
+    for state in unfolded_states(tmp_path):
         for tab in layout.tabs():
-            form.begin_with(form.context.add_sheet(sheet)).show(tab)
-            boxes = [path for path, widget in form.fields.items() if widget.kind in ("line", "multiline")]
-            typed = {path: chance.choice(texts) for path in boxes}
+            form.begin_with(form.context.add_form_state(state)).show(tab)
+            text_inputs = [path for path, widget in form.fields.items() if widget.kind in ("line", "multiline")]
+            typed = {path: rng.choice(texts) for path in text_inputs}
             for path, text in typed.items():
                 form.edit("type", path, text=text)
             shown = {path: widget.text for path, widget in form.refresh().fields.items() if path in typed}
@@ -110,7 +108,7 @@ def test_an_example_can_be_typed_in(name, open_form, no_cluster, tmp_path):
     tab_of = {field: tab for tab, fields in layout.tabs().items() for field in fields}
     values = {ROOT / part / key: value for part in ("metadata", "spec") for key, value in written[part].items()}
     leading = [SPEC / key for key in ("entrypoint", "mode", "algorithm", "warmUp", "data", "rewards")]
-    for field in sorted(values, key=lambda field: (*leading, field).index(field) if field in leading else len(leading)):
+    for field in sorted(values, key=lambda field: leading.index(field) if field in leading else len(leading)):
         form.show(tab_of[field]).type_in(field, values[field])
     assert form.manifest == written
 
@@ -155,7 +153,7 @@ def test_a_beginners_field_stays_while_it_is_cleared(open_form, no_cluster, tmp_
     assert form.manifest["spec"]["rewards"] == [{"name": "math", "weight": 3}]
 
 
-def test_a_box_that_is_ticked_and_cleared_again_follows_the_next_preset(open_form, no_cluster):
+def test_a_checkbox_that_is_ticked_and_cleared_again_follows_the_next_preset(open_form, no_cluster):
     form = open_form().show("Algorithm")
     form.tick("spec.algorithm.kl.inReward", True).tick("spec.algorithm.kl.inReward", False)
     assert form.choose("spec.algorithm.name", "ppo").manifest["spec"]["algorithm"] == {"name": "ppo"}
@@ -190,7 +188,7 @@ def test_launch_is_off_until_no_field_has_an_error(open_form, world):
     assert world.created == [form.manifest]
 
 
-def test_the_cluster_is_on_offer_and_says_whether_the_run_fits(open_form, world):
+def test_the_cluster_offers_values_and_says_whether_the_run_fits(open_form, world):
     objects = {
         "localqueues.kueue.x-k8s.io": [named("team")],
         names.PROFILE_RESOURCE: [named("default", spec={"storage": {"claimName": "nrl-workspace"}})],
@@ -205,7 +203,8 @@ def test_the_cluster_is_on_offer_and_says_whether_the_run_fits(open_form, world)
     assert "too many nodes are busy" in form.type("spec.cluster.trainer.replicas", "4").lines("warning")[0]
     assert "the nodes hold 4 such pods, not 5" in form.type("spec.cluster.trainer.replicas", "5").lines("fault")[0]
     fields = form.show("Hardware").fields
-    assert (fields["spec.queue"].options, fields["spec.profile"].options) == (["team"], ["default"])
+    assert fields["spec.queue"].options == ["team"]
+    assert fields["spec.profile"].options == ["default"]
 
 
 def test_gpu_types_come_from_the_label_that_a_profile_names(open_form, world):
@@ -244,13 +243,12 @@ def test_an_upload_and_a_copied_run_take_the_folder_of_the_form(open_form, no_cl
     form = open_form().load(path=str(write_manifest(tmp_path / "project/base.yaml", manifest())))
     form.load(path="upload.yaml", content=base64.b64encode(b"extends: base.yaml\nspec: {project: a}"))
     assert form.manifest == manifest(project="a")
-    form.load(copied=form.context.add_sheet(loading.from_run(manifest("copy"), tmp_path)))
+    form.load(copied=form.context.add_form_state(loading.from_run(manifest("copy"), tmp_path)))
     assert form.manifest == manifest("copy")
     assert form.view.footnotes[0].text.endswith(f"start from {tmp_path / 'project'}")
 
 
-def has_ended(form):
-    """Whether its preview has."""
+def preview_has_ended(form):
     return all(line.tone == "problem" for line in form.refresh().view.preview.lines)
 
 
@@ -259,10 +257,10 @@ def test_rows_are_previewed_as_the_model_sees_them(open_form, no_cluster, projec
     form = open_form().type("spec.model.name", f"{project}/model").type("spec.data.train.path", f"{project}/sums.jsonl")
     form.show("Rollout").type("spec.rollout.maxNewTokens", "8").show("Data")  # The tiny model has little room.
     form.start_preview()
-    until("the rows", lambda: has_ended(form), 300, every=0.5)
+    until("the rows", lambda: preview_has_ended(form), 300, every=0.5)
     assert form.view.preview.lines == []
     assert "│ <s>u:0+0?</s>a:" in form.view.preview.output
     assert form.type("spec.data.train.path", "missing.jsonl").view.preview.output == ""
     form.start_preview()
-    until("the error", lambda: has_ended(form), 300, every=0.5)
+    until("the error", lambda: preview_has_ended(form), 300, every=0.5)
     assert "missing.jsonl" in form.view.preview.lines[0].text

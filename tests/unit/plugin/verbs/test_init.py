@@ -114,7 +114,7 @@ def test_it_replaces_nothing(nrl, tmp_path):
 def test_it_asks_the_questions_of_the_beginners_form():
     asked = interview.FIELDS_BY_FLAG.values()
     assert all(
-        any(field.holds(question.place) for question in asked)
+        any(field.contains(question.place) for question in asked)
         for group in essentials.GROUPS.values()
         for field in group
     )
