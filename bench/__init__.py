@@ -1,1 +1,1 @@
-"""Benchmarks: `make bench`."""
+"""The benchmarks that `make bench` runs."""

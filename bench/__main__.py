@@ -1,4 +1,4 @@
-"""Runs the benchmarks that are named, or all, and puts their figures into bench/results.json."""
+"""Runs the benchmarks that are named, or all, and puts their measurements into bench/results.json."""
 
 import importlib
 import json
@@ -34,14 +34,16 @@ def main(names: list[str]) -> None:
     for name in names or BENCHMARKS:
         module, _, function = BENCHMARKS[name].partition(":")
         results[name] = []
-        for figure in getattr(importlib.import_module(f"bench.{module}"), function)():
-            print(figure, flush=True)
-            results[name].append(figure.document())
-            missed += figure.met is False
+        measure = getattr(importlib.import_module(f"bench.{module}"), function)
+        for measurement in measure():
+            print(measurement, flush=True)
+            results[name].append(measurement.document())
+            missed += measurement.met is False
         RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    RESULTS.with_suffix(".svg").write_text(plot.svg([each for some in results.values() for each in some]), "utf-8")
+    documents = [document for benchmark in results.values() for document in benchmark]
+    RESULTS.with_suffix(".svg").write_text(plot.svg(documents), "utf-8")
     if missed:
-        sys.exit(f"error: figures that miss their targets: {missed}")
+        sys.exit(f"error: measurements that miss their targets: {missed}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Plays the head pods of many runs, whose steps follow the clock. It runs in the network of the control plane."""
+"""Simulates the head pods of many runs, whose steps follow the clock. It runs in the network of the control plane."""
 
 import asyncio
 import sys
@@ -16,8 +16,8 @@ _METRICS = ("reward", "loss", "kl", "entropy", "gradNorm", "responseLength", "st
 
 
 @dataclass(frozen=True)
-class Clock:
-    """The runs' steps are spread evenly."""
+class StepClock:
+    """Says when each job's steps finish. The jobs are spread evenly over the time of a step."""
 
     epoch: float
 
@@ -28,7 +28,8 @@ class Clock:
         return int((time.time() - self.time_of(job, 0)) // STEP_SECONDS)
 
 
-def application(clock: Clock) -> web.Application:
+def application(clock: StepClock) -> web.Application:
+    """Returns an app with the endpoints of Ray's dashboard and of the reporter that the operator calls."""
     submitted = set()
 
     async def submit(request: web.Request) -> web.Response:
@@ -38,29 +39,30 @@ def application(clock: Clock) -> web.Application:
     async def job(request: web.Request) -> web.Response:
         return web.json_response({"status": "RUNNING"}, status=200 if request.match_info["job"] in submitted else 404)
 
-    async def assign(_: web.Request) -> web.Response:
+    async def register(_: web.Request) -> web.Response:
         return web.Response(status=202)
 
     async def summary(request: web.Request) -> web.Response:
         step = clock.step(request.match_info["job"])
-        figure = round(1 / (step + 2), 4)
-        progress = {"step": step, "metrics": dict.fromkeys(_METRICS, figure), "curve": [figure] * MAX_CURVE_POINTS}
+        value = round(1 / (step + 2), 4)
+        progress = {"step": step, "metrics": dict.fromkeys(_METRICS, value), "curve": [value] * MAX_CURVE_POINTS}
         tail = [f"Step {step}: {'.' * 80}"] * MAX_TAIL_LINES
         return web.json_response({"message": f"{step} steps done", "progress": progress, "tail": tail})
 
-    async def news(request: web.Request) -> web.Response:
+    async def long_poll(request: web.Request) -> web.Response:
         name = request.match_info["job"]
-        if request.query["since"] == str(step := clock.step(name)):
+        step = clock.step(name)
+        if request.query["since"] == str(step):
             await asyncio.sleep(clock.time_of(name, step + 1) - time.time() + 0.01)
         return web.json_response({"mark": str(clock.step(name)), "over": False})
 
     app = web.Application()
-    app.add_routes([web.post("/api/jobs/", submit), web.get("/api/jobs/{job}", job), web.put("/jobs/{job}", assign)])
-    app.add_routes([web.get("/jobs/{job}/summary", summary), web.get("/jobs/{job}/news", news)])
+    app.add_routes([web.post("/api/jobs/", submit), web.get("/api/jobs/{job}", job), web.put("/jobs/{job}", register)])
+    app.add_routes([web.get("/jobs/{job}/summary", summary), web.get("/jobs/{job}/news", long_poll)])
     return app
 
 
-async def _serve(clock: Clock) -> None:
+async def _serve(clock: StepClock) -> None:
     server = web.AppRunner(application(clock), access_log=None)
     await server.setup()
     for port in (DASHBOARD_PORT, REPORTER_PORT):
@@ -69,4 +71,4 @@ async def _serve(clock: Clock) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(Clock(float(sys.argv[1]))))
+    asyncio.run(_serve(StepClock(float(sys.argv[1]))))

@@ -1,24 +1,27 @@
-"""How long the plugin takes to answer, beside kubectl itself, on the local cluster."""
+"""Measures how long the plugin takes to answer, against kubectl itself, on the local cluster."""
 
 import os
 import time
 from collections.abc import Iterator
 
 from bench import cluster
-from bench.figures import Figure
+from bench.measurement import Measurement
 from bench.trainers import PLUGIN
 from e2e.cluster.shell import KUBECONFIG, run
 
-_TURNS = 15
+_REPEATS = 15
+_COMMANDS = ("kubectl nrl list", "kubectl nrl --help")
 _PEER = "kubectl get rlruns"
 
 
-def measure() -> Iterator[Figure]:
+def measure() -> Iterator[Measurement]:
+    times: dict[str, list[float]] = {command: [] for command in (*_COMMANDS, _PEER)}
     with cluster.up():
-        commands = ("kubectl nrl list", "kubectl nrl --help", _PEER)
-        *ours, theirs = zip(*([_milliseconds(each) for each in commands] for _ in range(_TURNS)), strict=True)
-    for command, times in zip(commands, ours, strict=False):
-        yield Figure(command, "ms", list(times), _PEER, list(theirs), at_most=6)
+        for _ in range(_REPEATS):
+            for command in times:
+                times[command].append(_milliseconds(command))
+    for command in _COMMANDS:
+        yield Measurement(command, "ms", times[command], _PEER, times[_PEER], at_most=6)
 
 
 def _milliseconds(command: str) -> float:

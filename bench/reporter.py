@@ -1,4 +1,4 @@
-"""The reporter's peak memory and CPU time for a short run and a long one. It needs no cluster."""
+"""Measures the reporter's peak memory and CPU time for a short run and a long one. It needs no cluster."""
 
 import io
 import json
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.figures import Figure
+from bench.measurement import Measurement
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import ProgressUpdate
 from nrl_api.protocol.job_config import JobConfig
@@ -19,8 +19,8 @@ from nrl_api.protocol.progress import progress_of
 from nrl_api.spec.root import Spec
 from nrl_operator.reporter.attempts import AttemptTracker
 
-_SHORT = 1000
-_LONG = 100_000
+_SHORT_STEPS = 1000
+_LONG_STEPS = 100_000
 _PROGRAM = {"entrypoint": ["true"]}
 _TRAINER = {"model": {"name": "a/b"}, "data": {"train": {"path": "a.jsonl"}}, "rewards": [{"name": "math"}]}
 _CASES = {
@@ -30,13 +30,14 @@ _CASES = {
 }
 
 
-def measure() -> Iterator[Figure]:
+def measure() -> Iterator[Measurement]:
     with tempfile.TemporaryDirectory() as folder:
         for title, (kind, attempt) in _CASES.items():
-            (short_peak, _), (long_peak, seconds) = (_in_a_process(folder, kind, attempt, n) for n in (_SHORT, _LONG))
-            what = f"The reporter's memory for {_LONG:,} steps of {title}"
-            yield Figure(what, "MB", [long_peak], f"for {_SHORT:,}", [short_peak], at_most=1.25)
-            yield Figure("Its CPU time to read them all", "s", [seconds])
+            short_peak, _ = _in_a_process(folder, kind, attempt, _SHORT_STEPS)
+            long_peak, seconds = _in_a_process(folder, kind, attempt, _LONG_STEPS)
+            what = f"The reporter's memory for {_LONG_STEPS:,} steps of {title}"
+            yield Measurement(what, "MB", [long_peak], f"for {_SHORT_STEPS:,}", [short_peak], at_most=1.25)
+            yield Measurement("Its CPU time to read them all", "s", [seconds])
 
 
 def _in_a_process(*arguments: object) -> list[float]:
@@ -44,7 +45,10 @@ def _in_a_process(*arguments: object) -> list[float]:
 
 
 def _follow(folder: Path, kind: str, attempt: int, steps: int) -> tuple[float, float]:
-    """A first attempt tells of all steps, with 32 metrics each. A later one takes the last step again."""
+    """Has a reporter read an attempt's reports, and returns its peak memory in MB and its CPU seconds.
+
+    A first attempt reports all steps, with 32 metrics each. A later one takes the last step again.
+    """
     job = f"a-attempt-{attempt}"
     channel = folder / f"head-{attempt}" / job
     channel.mkdir(parents=True)
@@ -59,13 +63,13 @@ def _follow(folder: Path, kind: str, attempt: int, steps: int) -> tuple[float, f
             else:
                 Channel(channel, attempt).send(ProgressUpdate(progress=progress.model_copy(update={"step": step})))
 
-    began = time.process_time()
+    started_at = time.process_time()
     attempts = AttemptTracker(channel.parent, folder / "ray", io.BytesIO())
     attempts.register(job, JobConfig.model_validate({"name": "a", "attempt": attempt, "spec": spec, **paths}))
-    while not (seen := attempts.summary(job).progress) or seen.step < steps:
+    while not (reported := attempts.summary(job).progress) or reported.step < steps:
         attempts.catch_up()
         time.sleep(0.01)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, time.process_time() - began
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, time.process_time() - started_at
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 
-def note(folder: Path, what: str) -> None:
-    with (folder / what).open("a") as file:
+def stamp(folder: Path, event: str) -> None:
+    with (folder / event).open("a") as file:
         file.write(f"{time.time()}\n")
 
 
 def main(folder: Path) -> None:
-    note(folder, "began")
+    stamp(folder, "began")
     import ray
 
     worker = ray.remote(type("Worker", (), {"work": lambda _: None})).options(num_cpus=1).remote()
@@ -21,12 +21,12 @@ def main(folder: Path) -> None:
     if progress := os.environ.get("NRL_PROGRESS"):  # Without a new checkpoint, a second restart would back off.
         step = len((folder / "began").read_text().split())
         Path(progress).write_text(f'{{"step": {step}, "checkpoint": "step-{step}"}}\n')
-    note(folder, "working")
+    stamp(folder, "working")
     while not (folder / "die").exists():
         ray.get(worker.work.remote())
         time.sleep(0.1)
     (folder / "die").unlink()
-    note(folder, "died")
+    stamp(folder, "died")
     os.kill(os.getpid(), signal.SIGKILL)
 
 

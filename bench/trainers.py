@@ -1,4 +1,4 @@
-"""Has a trainer do some work, and watches it from outside: when it logs each step, and how much memory it has."""
+"""Runs a trainer on a workload, and observes it from outside: when it logs each step, and how much memory it has."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.work import MODEL, SAMPLES, Work
+from bench.work import GROUP_SIZE, MODEL, TrainingWorkload
 from nrl_api import names
 from nrl_api.schema.base import Json
 from nrl_api.storage.run_directory import Row, RunDirectory
@@ -28,31 +28,34 @@ _TRL_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 @dataclass
-class Seen:
-    ends: list[float] = field(default_factory=list)  # Of the steps, in seconds since the process began.
+class TrainerTrace:
+    """What was observed of one run of a trainer."""
+
+    step_ends: list[float] = field(default_factory=list)  # In seconds since the process began.
     rewards: list[float] = field(default_factory=list)
     peak_gib: float = 0
     metrics: list[Row] = field(default_factory=list)  # Only ours has any.
 
 
-def ours(work: Work) -> Seen:
+def run_nrl(work: TrainingWorkload) -> TrainerTrace:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows))
-        (file := folder / "run.json").write_text(json.dumps(_manifest(work)))
-        seen = _watch([PLUGIN, "launch", "-f", file, "--local", "--output", folder / "run"], {}, work)
-        seen.metrics = RunDirectory(folder / "run").metrics()
-        return seen
+        file = folder / "run.json"
+        file.write_text(json.dumps(_manifest(work)))
+        trace = _run_and_trace([PLUGIN, "launch", "-f", file, "--local", "--output", folder / "run"], {}, work)
+        trace.metrics = RunDirectory(folder / "run").metrics()
+        return trace
 
 
-def trl(work: Work) -> Seen:
+def run_trl(work: TrainingWorkload) -> TrainerTrace:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "work.json").write_text(json.dumps(asdict(work)))
-        return _watch([sys.executable, "-m", "bench.trl_peer", scratch], _TRL_ALLOCATOR, work)
+        return _run_and_trace([sys.executable, "-m", "bench.trl_peer", scratch], _TRL_ALLOCATOR, work)
 
 
-def _manifest(work: Work) -> Json:
-    """All that is not the work is left at its default, but that neither trainer saves on the way."""
+def _manifest(work: TrainingWorkload) -> Json:
+    """Returns a run of the workload. All else is left at its default, except that neither trainer saves on the way."""
     spec: Json = {
         "model": {"name": MODEL},
         "algorithm": {"name": work.algorithm},
@@ -66,14 +69,14 @@ def _manifest(work: Work) -> Json:
         "checkpoints": {"everySteps": work.steps},
     }
     if work.algorithm == "grpo":
-        spec["algorithm"]["groupSize"] = SAMPLES
+        spec["algorithm"]["groupSize"] = GROUP_SIZE
         spec |= {"rewards": [{"name": work.reward}], "rollout": {"maxNewTokens": work.new_tokens}}
     return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": "bench"}, "spec": spec}
 
 
-def _watch(command: list[str | Path], variables: dict[str, str], work: Work) -> Seen:
+def _run_and_trace(command: list[str | Path], variables: dict[str, str], work: TrainingWorkload) -> TrainerTrace:
     variables = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[1]), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    seen = Seen()
+    trace = TrainerTrace()
     log = []
     started = time.monotonic()
     with subprocess.Popen(
@@ -82,40 +85,40 @@ def _watch(command: list[str | Path], variables: dict[str, str], work: Work) -> 
         for line in process.stdout or ():
             log.append(line)
             if step := _STEP.search(line):
-                seen.ends.append(time.monotonic() - started)
-                seen.rewards.append(float(step[1] or 0))
-                if len(seen.ends) == work.weighed_after:
-                    threading.Thread(target=_note_memory, args=(process, seen), daemon=True).start()
-                if work.until_reward and seen.rewards[-1] >= work.until_reward:
-                    _end(process)
-                    return seen
+                trace.step_ends.append(time.monotonic() - started)
+                trace.rewards.append(float(step[1] or 0))
+                if len(trace.step_ends) == work.memory_after_step:
+                    threading.Thread(target=_track_peak_memory, args=(process, trace), daemon=True).start()
+                if work.until_reward and trace.rewards[-1] >= work.until_reward:
+                    _terminate(process)
+                    return trace
     if process.returncode or work.until_reward:
         sys.exit(f"{''.join(log[-40:])}\nerror: {command[:3]} {'failed' if process.returncode else 'did not learn'}")
-    return seen
+    return trace
 
 
-def _family(process: "subprocess.Popen[str]") -> list[psutil.Process]:
+def _process_tree(process: "subprocess.Popen[str]") -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
-        first = psutil.Process(process.pid)
-        return [first, *first.children(recursive=True)]
+        root = psutil.Process(process.pid)
+        return [root, *root.children(recursive=True)]
     return []
 
 
-def _note_memory(process: "subprocess.Popen[str]", seen: Seen) -> None:
+def _track_peak_memory(process: "subprocess.Popen[str]", trace: TrainerTrace) -> None:
     while process.poll() is None:
         total = 0
-        for member in _family(process):
+        for descendant in _process_tree(process):
             with suppress(psutil.NoSuchProcess):
-                usage = member.memory_full_info()
+                usage = descendant.memory_full_info()
                 total += getattr(usage, "pss", usage.uss)
-        seen.peak_gib = max(seen.peak_gib, total / 2**30)
+        trace.peak_gib = max(trace.peak_gib, total / 2**30)
         time.sleep(_MEMORY_SECONDS)
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
-    """Twice, as a user would who wants no checkpoint. The next trainer must have the machine to itself."""
-    family = _family(process)
+def _terminate(process: "subprocess.Popen[str]") -> None:
+    """Signals twice, as a user would who wants no checkpoint. The next trainer must have the machine to itself."""
+    processes = _process_tree(process)
     for _ in range(2):
         process.send_signal(signal.SIGTERM)
         time.sleep(0.5)
-    psutil.wait_procs(family, timeout=60)
+    psutil.wait_procs(processes, timeout=60)

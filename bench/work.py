@@ -1,4 +1,4 @@
-"""What a training benchmark gives to both trainers."""
+"""The workloads that a training benchmark gives to both trainers."""
 
 import json
 import os
@@ -11,9 +11,9 @@ from nrl_trainer.tasks import counting
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("BENCH_DATA") or Path(__file__).parents[2] / "shared/data")
 PROMPTS = 4
-SAMPLES = 8
-EPOCH = 4  # Steps of SFT and DPO.
-_ROWS = 16  # In each of those.
+GROUP_SIZE = 8
+EPOCH_STEPS = 4  # An epoch of SFT or DPO has so many steps.
+_SUPERVISED_BATCH_SIZE = 16
 
 _STORY = (
     "A ferry leaves the harbour at dawn with {} passengers, a dozen bicycles and two crates of oranges. The fog is so "
@@ -23,7 +23,9 @@ _STORY = (
 
 
 @dataclass(frozen=True)
-class Work:
+class TrainingWorkload:
+    """The data and settings of a training run, in a form that both trainers can be given."""
+
     algorithm: str
     rows: list[dict[str, Any]]
     steps: int
@@ -34,11 +36,11 @@ class Work:
     seed: int = 0
     until_reward: float | None = None  # The trainer is ended at the first step that has it.
     # Memory is read from the end of this step on, since to read it slows a trainer. Neither gives any back before.
-    weighed_after: int | None = None
+    memory_after_step: int | None = None
 
 
 def alternating(completions: list[object], **_: object) -> list[float]:
-    """Gives every reply an advantage, so that none can be skipped."""
+    """Gives every completion an advantage, so that none can be skipped."""
     return [float(index % 2) for index in range(len(completions))]
 
 
@@ -46,35 +48,38 @@ def counted(completions: list[list[dict[str, str]]], answer: list[str], **_: obj
     return counting.reward([messages[0]["content"] for messages in completions], answer)
 
 
-def stories(steps: int) -> Work:
-    """Prompts of about 100 tokens, with the chat template. One more step follows, to read the memory in."""
-    rows = [{"prompt": _said(_STORY.format(10 + at))} for at in range(PROMPTS * (steps + 1))]
-    return Work("grpo", rows, steps + 1, new_tokens=32, weighed_after=steps)
+def stories(steps: int) -> TrainingWorkload:
+    """Returns prompts of about 100 tokens, with the chat template. One more step follows, to read the memory in."""
+    rows = [{"prompt": _chat(_STORY.format(10 + index))} for index in range(PROMPTS * (steps + 1))]
+    return TrainingWorkload("grpo", rows, steps + 1, new_tokens=32, memory_after_step=steps)
 
 
-def gsm8k(steps: int) -> Work:
+def gsm8k(steps: int) -> TrainingWorkload:
     lines = _read("gsm8k/train.jsonl").splitlines()[: PROMPTS * steps]
-    return Work("grpo", [{"prompt": _said(json.loads(line)["question"])} for line in lines], steps, new_tokens=128)
+    return TrainingWorkload(
+        "grpo", [{"prompt": _chat(json.loads(line)["question"])} for line in lines], steps, new_tokens=128
+    )
 
 
-def quickstart(seed: int) -> Work:
-    rows = [row | {"prompt": _said(str(row["prompt"]))} for row in counting.rows()]
-    return Work(
+def quickstart(seed: int) -> TrainingWorkload:
+    rows = [row | {"prompt": _chat(str(row["prompt"]))} for row in counting.rows()]
+    return TrainingWorkload(
         "grpo", rows, 60, new_tokens=8, reward="bench.work:counted", learning_rate=3e-5, seed=seed, until_reward=0.9
     )
 
 
-def preferences(algorithm: str, epochs: int) -> Work:
+def preferences(algorithm: str, epochs: int) -> TrainingWorkload:
+    source_rows = json.loads(_read("preferences/instruction-data-with-preference.json"))
     sides = {"completion": "chosen"} if algorithm == "sft" else {"chosen": "chosen", "rejected": "rejected"}
     rows = [
-        {"prompt": _said(f"{row['instruction']}\n\n{row['input']}".strip())}
-        | {column: _said(row[source], "assistant") for column, source in sides.items()}
-        for row in json.loads(_read("preferences/instruction-data-with-preference.json"))[: _ROWS * EPOCH]
+        {"prompt": _chat(f"{row['instruction']}\n\n{row['input']}".strip())}
+        | {column: _chat(row[source], "assistant") for column, source in sides.items()}
+        for row in source_rows[: _SUPERVISED_BATCH_SIZE * EPOCH_STEPS]
     ]
-    return Work(algorithm, rows, epochs * EPOCH, _ROWS)
+    return TrainingWorkload(algorithm, rows, epochs * EPOCH_STEPS, _SUPERVISED_BATCH_SIZE)
 
 
-def _said(text: str, role: str = "user") -> list[dict[str, str]]:
+def _chat(text: str, role: str = "user") -> list[dict[str, str]]:
     return [{"role": role, "content": text}]
 
 

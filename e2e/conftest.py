@@ -1,3 +1,5 @@
+"""The cluster that all tests here share, and fixtures that make runs on it."""
+
 import os
 import shutil
 import warnings
@@ -5,16 +7,16 @@ from functools import partial
 
 import pytest
 
+from e2e.chaos_runs import ChaosRun
 from e2e.cluster import lifecycle, providers
-from e2e.cluster.shell import WORKSPACE, Unavailable, kubectl
-from e2e.runs import PROJECT, Run
-from e2e.victims import Victim
+from e2e.cluster.shell import WORKSPACE, ClusterUnavailable, kubectl
+from e2e.runs import PROJECT, RunHandle
 from tests.support.common import tiny_project, tiny_run
 
 
 @pytest.fixture(scope="session", autouse=True)
 def cluster():
-    """One for all tests. It stays up afterwards only if it was up before."""
+    """Brings up one cluster for all tests. It stays up afterwards only if it was up before."""
     was_up = False
     try:
         was_up = lifecycle.running()
@@ -22,7 +24,7 @@ def cluster():
         shutil.rmtree(WORKSPACE / PROJECT, ignore_errors=True)
         tiny_project(WORKSPACE / PROJECT)
         yield
-    except Unavailable as reason:
+    except ClusterUnavailable as reason:
         message = f"NO CLUSTER TEST RAN: {reason}"
         if providers.expected_to_work() or os.environ.get("NRL_REQUIRE_CLUSTER"):
             pytest.fail(message, pytrace=False)
@@ -38,11 +40,11 @@ def new_run(tmp_path):
     """Makes manifests of tiny runs, and deletes those runs afterwards."""
     runs = []
 
-    def make(name, namespace="default", kind=Run, **changes):
+    def make(name, namespace="default", run_class=RunHandle, **changes):
         small = {"cpu": "100m"}
         base = {"rewards": [{"name": f"{PROJECT}.graders:vowels"}], "cluster": {"head": small, "trainer": small}}
         document = tiny_run(f"test-{name}", PROJECT, **base)
-        runs.append(kind(tmp_path, namespace, document, changes))
+        runs.append(run_class(tmp_path, namespace, document, changes))
         return runs[-1]
 
     yield make
@@ -53,5 +55,6 @@ def new_run(tmp_path):
 
 
 @pytest.fixture
-def victim(new_run):
-    return partial(new_run, kind=Victim)
+def new_chaos_run(new_run):
+    """Like `new_run`, but makes long runs that faults can be injected into."""
+    return partial(new_run, run_class=ChaosRun)

@@ -31,10 +31,10 @@ def test_it_refuses_a_name_that_kuberay_would(name):
 
 def test_its_defaults_are_the_models():
     stored = dry_run(manifest())["spec"]
-    ours = RLRun.model_validate(manifest()).spec.document()
-    assert ours["training"].pop("steps") == 100  # It would clash with epochs.
-    assert ours["training"].pop("learningRate") == 1e-6  # It depends on model.lora.
-    assert stored == ours | {"algorithm": {"name": "grpo"}}  # The rest depends on the preset.
+    expected = RLRun.model_validate(manifest()).spec.document()
+    assert expected["training"].pop("steps") == 100  # It would clash with epochs.
+    assert expected["training"].pop("learningRate") == 1e-6  # It depends on model.lora.
+    assert stored == expected | {"algorithm": {"name": "grpo"}}  # The rest depends on the preset.
 
 
 @pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
@@ -60,12 +60,12 @@ def test_it_takes_each_profile_and_the_pods_under_it_at_the_level_that_it_states
     changes = {"cluster": {"trainer": workers, "topology": {"key": "rack", "segment": 2}}, "services": [SANDBOX]}
     file = write_manifest(tmp_path / "run.yaml", manifest(**changes))
     objects = list(yaml.safe_load_all(run(PLUGIN, "render", "-f", file, "--profile", site)))
-    (cluster,) = (each["spec"] for each in objects if each["kind"] == "RayCluster")
-    for each in objects:
-        if each["kind"] not in ("ComputeDomain", "Pod"):
-            dry_run(each)
+    (cluster,) = (document["spec"] for document in objects if document["kind"] == "RayCluster")
+    for document in objects:
+        if document["kind"] not in ("ComputeDomain", "Pod"):
+            dry_run(document)
     pods = [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
-    for pod in [*pods, *(each for each in objects if each["kind"] == "Pod")]:
+    for pod in [*pods, *(document for document in objects if document["kind"] == "Pod")]:
         pod["spec"].pop("serviceAccountName", None)  # It would have to exist.
         dry_run({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": pod["spec"]})
 
@@ -82,7 +82,7 @@ def test_what_may_change(new_run):
             "get", "rlrun", stopped.name, "--show-managed-fields", "--output=jsonpath={.metadata.managedFields}"
         )
     )
-    assert sorted(("f:spec" in each["fieldsV1"], "f:status" in each["fieldsV1"]) for each in owners) == [
+    assert sorted(("f:spec" in owner["fieldsV1"], "f:status" in owner["fieldsV1"]) for owner in owners) == [
         (False, True),
         (True, False),
     ]

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from e2e.cluster.control_plane import ADDRESS
-from e2e.cluster.object_store import door
+from e2e.cluster.object_store import forward_to_cluster
 from e2e.cluster.shell import WORKSPACE
 from e2e.runs import PROJECT
 from tests.support.code_sources import commit, git_server, wheel
@@ -33,7 +33,7 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
         (tmp_path / "graders.py").write_text(GRADERS)
         (tmp_path / "helpers/marks.py").write_text(f"MARK = {number}")
         (tmp_path / "bonus.txt").write_text(f"{number}0")
-        write_rows(data, [{"question": f"{number}+{n}?", "padding": "x" * 10**5} for n in range(200)])
+        write_rows(data, [{"question": f"{number}+{addend}?", "padding": "x" * 10**5} for addend in range(200)])
 
     write(1)
     (tmp_path / ".env").write_text("KEY=secret")
@@ -46,10 +46,10 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
     notes = run.start_nrl("launch", "-f", run.file).communicate()[1]
     assert "left out .env" in notes, notes
     assert "Uploading" in notes, notes
-    twin = new_run("twin", suspend=True, **changes)
-    twin.file.unlink()
-    assert "Uploading" not in run.start_nrl("launch", "-f", run.file, "--name", twin.name).communicate()[1]
-    assert twin.status["phase"] == "Suspended"
+    identical_run = new_run("twin", suspend=True, **changes)
+    identical_run.file.unlink()
+    assert "Uploading" not in run.start_nrl("launch", "-f", run.file, "--name", identical_run.name).communicate()[1]
+    assert identical_run.status["phase"] == "Suspended"
 
     write(2)
     run.nrl("resume", run.name)
@@ -64,7 +64,7 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
 
 
 @pytest.mark.slow
-def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_its_pods(victim, tmp_path):
+def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_its_pods(new_chaos_run, tmp_path):
     wheel(WORKSPACE / PROJECT / "index", "extra", "1.0", "NAME = 'packaged'")
     fork = shutil.copytree(CHECKOUT / "trainer/nrl_trainer", tmp_path / "nrl_trainer")
     for part in ("backends/fsdp.py", "engines/transformers_engine.py"):
@@ -72,9 +72,9 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
             file.write(f"import extra\nprint('forked {part}', extra.NAME)\n")
     pinned = commit(tmp_path / "served/repo", {"app/graders.py": f"import extra\n{REWARDS}"})
     variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"/workspace/{PROJECT}/index", "SECONDS_A_STEP": "1"}
-    with git_server(tmp_path / "served", "me:token") as port, door(tmp_path, port):
+    with git_server(tmp_path / "served", "me:token") as port, forward_to_cluster(tmp_path, port):
         source = {"url": f"http://{ADDRESS}:{port}/repo", "subPath": "app", "secretName": "test-git"}
-        run = victim(
+        run = new_chaos_run(
             "git",
             code={"git": source, "packages": ["extra"], "libraries": ["nrl_trainer"]},
             rewards=[{"name": "graders:vowels"}],
@@ -88,7 +88,7 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         started = time.monotonic()
         run.nrl("launch", "-f", run.file)
         assert run.wait_for_step(1)["commit"] == pinned
-        cold = time.monotonic() - started
+        cold_seconds = time.monotonic() - started
         log = run.directory.log(1).read_text()
         assert re.search(r"Rank pid.*forked backends/fsdp.py packaged", log), log
         assert re.search(r"Replica pid.*forked engines/transformers_engine.py packaged", log), log
@@ -97,13 +97,16 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         run.wait_for_log("has joined", times=2)
         newer = commit(tmp_path / "served/repo", {"app/graders.py": REWARDS})
         assert run.status["commit"] == pinned
-        old = run.directory
+        old_directory = run.directory
         pods = set(run.pods())
         started = time.monotonic()
         run.nrl("launch", "-f", run.file, "--replace", "--from", run.name)
-        last = old.checkpoints.complete()[0].step
+        last = old_directory.checkpoints.complete()[0].step
         status = run.wait_for_step(last + 1)
-        print(f"To the first step: {cold:.0f} s cold, and {time.monotonic() - started:.0f} s in place of a live run")
-    assert (status["commit"], set(run.pods()), last) == (newer, pods, old.metrics()[-1]["step"])
-    assert run.directory.metrics()[:last] == old.metrics()
+        warm_seconds = time.monotonic() - started
+        print(f"To the first step: {cold_seconds:.0f} s cold, and {warm_seconds:.0f} s in place of a live run")
+    assert status["commit"] == newer
+    assert set(run.pods()) == pods
+    assert last == old_directory.metrics()[-1]["step"]
+    assert run.directory.metrics()[:last] == old_directory.metrics()
     run.kubectl("delete", "secret/test-git")

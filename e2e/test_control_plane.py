@@ -5,24 +5,31 @@ import time
 
 import pytest
 
+from e2e.chaos_runs import causes
 from e2e.cluster.faults import paused_api_server
 from e2e.cluster.shell import kubectl
-from e2e.runs import OPERATOR
-from e2e.victims import causes
+from e2e.runs import OPERATOR_DEPLOYMENT, wait_for_operator
 
 pytestmark = pytest.mark.slow
-DEPLOYMENT = (OPERATOR[0], "deployment/nrl-operator")
 _FREEZE = """
 import psutil, time
-found = [p for p in psutil.process_iter() if {words!r} in " ".join(p.cmdline()[:4]) and p.pid != psutil.Process().pid
-         and "psutil" not in " ".join(p.cmdline())]
-assert found
-[p.suspend() for p in found]; time.sleep(25); [p.resume() for p in found]
+targets = []
+for process in psutil.process_iter():
+    command = process.cmdline()
+    is_ours = process.pid == psutil.Process().pid or "psutil" in " ".join(command)
+    if {words!r} in " ".join(command[:4]) and not is_ours:
+        targets.append(process)
+assert targets
+for process in targets:
+    process.suspend()
+time.sleep(25)
+for process in targets:
+    process.resume()
 """
 
 
-def test_a_frozen_dashboard_reporter_or_api_server_fails_nothing(victim):
-    run = victim("frozen", training={"steps": 200}).apply()
+def test_a_frozen_dashboard_reporter_or_api_server_fails_nothing(new_chaos_run):
+    run = new_chaos_run("frozen", training={"steps": 200}).apply()
     run.wait_for_training()
     pods = set(run.pods())
     follower = run.start_nrl("logs", run.name, "-f")
@@ -38,7 +45,7 @@ def test_a_frozen_dashboard_reporter_or_api_server_fails_nothing(victim):
 
 
 @pytest.mark.timeout(1500)
-def test_a_quiet_quarter_of_an_hour_in_which_the_operators_token_expires(victim):
+def test_a_quiet_quarter_of_an_hour_in_which_the_operators_token_expires(new_chaos_run):
     """Ten minutes is the shortest life that a token can have."""
     sources = [
         {"serviceAccountToken": {"path": "token", "expirationSeconds": 600}},
@@ -50,17 +57,17 @@ def test_a_quiet_quarter_of_an_hour_in_which_the_operators_token_expires(victim)
         "volumes": [{"name": "short-token", "projected": {"sources": sources}}],
         "containers": [{"name": "operator", "volumeMounts": [mount]}],
     }
-    kubectl("patch", *DEPLOYMENT, f"--patch={json.dumps({'spec': {'template': {'spec': pod}}})}")
+    kubectl("patch", *OPERATOR_DEPLOYMENT, f"--patch={json.dumps({'spec': {'template': {'spec': pod}}})}")
     try:
-        kubectl("rollout", "status", *DEPLOYMENT)
-        run = victim("quiet").apply()
+        wait_for_operator()
+        run = new_chaos_run("quiet").apply()
         run.wait_for_training()
         follower = run.start_nrl("logs", run.name, "-f")
         (run.orders.folder / "hold").touch()
         time.sleep(16 * 60)
         assert causes(run.finish()) == [None]
         assert follower.communicate(timeout=90)[0] == run.directory.log(1).read_text()
-        victim("noticed", suspend=True).apply().wait_for_message("Created with spec.suspend")
+        new_chaos_run("noticed", suspend=True).apply().wait_for_message("Created with spec.suspend")
     finally:
-        kubectl("rollout", "undo", *DEPLOYMENT)
-        kubectl("rollout", "status", *DEPLOYMENT)
+        kubectl("rollout", "undo", *OPERATOR_DEPLOYMENT)
+        wait_for_operator()

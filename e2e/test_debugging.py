@@ -22,22 +22,24 @@ BREAKPOINT = "if dist.get_rank() == 1: answer = 6 * 7; breakpoint()"
 LISTENING = """
 import psutil, sys
 rank = psutil.Process(int(sys.argv[1]))
-adapters = [each for each in psutil.process_iter() if any(word.endswith("debugpy/adapter") for word in each.cmdline())]
+adapters = [
+    process for process in psutil.process_iter() if any(word.endswith("debugpy/adapter") for word in process.cmdline())
+]
 for process in [rank, *adapters]:
-    for each in process.net_connections("tcp"):
-        if each.status == "LISTEN":
-            print(each.laddr.ip, each.laddr.port, sep=":")
+    for connection in process.net_connections("tcp"):
+        if connection.status == "LISTEN":
+            print(connection.laddr.ip, connection.laddr.port, sep=":")
 """
 
 
 def pdb(run, typed):
     environment = os.environ | {"KUBECONFIG": str(KUBECONFIG)}
     command = [PLUGIN, "debug", run.name, "-n", run.namespace]
-    done = subprocess.run(
+    result = subprocess.run(
         command, env=environment, input=typed, capture_output=True, text=True, timeout=120, check=False
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @contextmanager
@@ -82,7 +84,8 @@ def test_pdb_and_an_ide_reach_one_rank_while_the_other_waits(new_run, tmp_path):
     run.nrl("launch", "-f", run.file, "--debug")
     pause = wait_for_pause(run, step=0)
     paused_at = time.monotonic()
-    assert (pause["who"], pause["where"].endswith("in _assemble")) == ("Rank 1", True)
+    assert pause["who"] == "Rank 1"
+    assert pause["where"].endswith("in _assemble")
     assert pause["where"] in run.nrl("status", run.name)
 
     stacks = run.nrl("stacks", run.name)
@@ -94,10 +97,10 @@ def test_pdb_and_an_ide_reach_one_rank_while_the_other_waits(new_run, tmp_path):
 
     trainers = [pod for pod in run.objects("pods") if pod["metadata"]["labels"]["nrl.dev/role"] == "trainer"]
     addresses = [pod["status"]["podIP"] for pod in sorted(trainers, key=lambda pod: pod["metadata"]["name"])]
-    there = ("exec", run.name, "--role=trainer", f"--index={addresses.index(pause['address'])}", "--")
+    exec_on_paused_pod = ("exec", run.name, "--role=trainer", f"--index={addresses.index(pause['address'])}", "--")
 
     def ports():
-        return set(run.nrl(*there, "python", "-c", LISTENING, str(pause["pid"])).split())
+        return set(run.nrl(*exec_on_paused_pod, "python", "-c", LISTENING, str(pause["pid"])).split())
 
     time.sleep(max(0, paused_at + LIMIT_SECONDS + 5 - time.monotonic()))
     assert "(Pdb) 42\n" in pdb(run, "p answer\n")  # The end of its input leaves the rank paused.
@@ -113,12 +116,14 @@ def test_pdb_and_an_ide_reach_one_rank_while_the_other_waits(new_run, tmp_path):
         assert frame["source"]["path"] == str(fork / "weights/sender.py")
         assert ide.variables(frame)["answer"] == "42"
         assert {port.rpartition(":")[0] for port in ports() - before} == {"127.0.0.1"}
-        run.wait("the IDE to show", lambda status: any(each.get("attached") for each in status.get("paused", ())))
+        run.wait("the IDE to show", lambda status: any(entry.get("attached") for entry in status.get("paused", ())))
         ide.ask("continue", threadId=ide.thread)
         ide.stopped()
         run.wait_for_step(2)
         run.nrl("stop", run.name)  # While the IDE holds the rank.
 
     status = run.status
-    assert (status["phase"], len(status["attempts"]), status.get("paused", [])) == ("Suspended", 1, [])
-    assert [each["step"] for each in status["checkpoints"]] == [status["progress"]["step"]]
+    assert status["phase"] == "Suspended"
+    assert len(status["attempts"]) == 1
+    assert status.get("paused", []) == []
+    assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [status["progress"]["step"]]

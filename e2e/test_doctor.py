@@ -8,12 +8,12 @@ import pytest
 
 from e2e.cluster import addons
 from e2e.cluster.shell import KUBECONFIG, kubectl, run, until
-from e2e.runs import everything
+from e2e.runs import object_names
 from e2e.test_waiting import NEVER_PULL, NO_IMAGE, gpu_nodes  # noqa: F401 - the last is a fixture
 from tests.support.common import PLUGIN
 
 NAMESPACE = "test-doctor"
-VALUE = "not-to-be-shown"
+SECRET_VALUE = "not-to-be-shown"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def as_user(tmp_path_factory):
     addons.namespace_for_runs(NAMESPACE)
     for command in (
         ("rolebinding", "ada", "--clusterrole=nrl-editor", "--user=ada"),
-        ("secret", "generic", "hugging-face", f"--from-literal=token={VALUE}"),
+        ("secret", "generic", "hugging-face", f"--from-literal=token={SECRET_VALUE}"),
         ("quota", "team", "--hard=requests.nvidia.com/gpu=4"),
     ):
         addons.apply(json.loads(kubectl("create", *command, "-n", NAMESPACE, "--dry-run=client", "--output=json")))
@@ -39,10 +39,10 @@ def doctor(subject, *arguments):
     out, err = process.communicate(timeout=400)
     assert out, err
     lines = {"ok": [], "warning": [], "problem": [], "cannot tell": []}
-    for each in json.loads(out)["findings"]:
-        lines[each["verdict"]].append(f"{each['check']}: {each['message']}; {each.get('fix', '')}")
+    for finding in json.loads(out)["findings"]:
+        lines[finding["verdict"]].append(f"{finding['check']}: {finding['message']}; {finding.get('fix', '')}")
     assert process.returncode == bool(lines["problem"]), out + err
-    assert VALUE not in out + err
+    assert SECRET_VALUE not in out + err
     assert "nrl-doctor-" not in subject.kubectl("get", "rlruns", "--output=name")
     return lines
 
@@ -53,17 +53,17 @@ def checks(lines):
 
 def test_a_good_run_passes_and_nothing_is_left(as_user, new_run):
     good = new_run("good", NAMESPACE)
-    before = everything(NAMESPACE)
-    found = doctor(good, "-f", good.file)
-    assert found["problem"] + found["cannot tell"] == []
-    assert {"crd", "operator", "kuberay", "rights", "manifest", "pods", "fit", "quota"} <= set(checks(found["ok"]))
-    assert "network: the cluster enforces NetworkPolicies; " in found["ok"]
+    before = object_names(NAMESPACE)
+    lines = doctor(good, "-f", good.file)
+    assert lines["problem"] + lines["cannot tell"] == []
+    assert {"crd", "operator", "kuberay", "rights", "manifest", "pods", "fit", "quota"} <= set(checks(lines["ok"]))
+    assert "network: the cluster enforces NetworkPolicies; " in lines["ok"]
 
-    found = doctor(good, "-f", good.file, as_user)
-    assert found["problem"] + found["warning"] == []
-    assert checks(found["cannot tell"]) == ["kuberay", "network", "storage", "gpus", "pods", "fit"]
-    assert {"crd", "operator", "rights", "manifest", "pods", "quota", "claims"} <= set(checks(found["ok"]))
-    until("the probes' pods to go", lambda: everything(NAMESPACE) <= before, 30)
+    lines = doctor(good, "-f", good.file, as_user)
+    assert lines["problem"] + lines["warning"] == []
+    assert checks(lines["cannot tell"]) == ["kuberay", "network", "storage", "gpus", "pods", "fit"]
+    assert {"crd", "operator", "rights", "manifest", "pods", "quota", "claims"} <= set(checks(lines["ok"]))
+    until("the probes' pods to go", lambda: object_names(NAMESPACE) <= before, 30)
 
 
 @pytest.mark.usefixtures("gpu_nodes", "as_user")
@@ -78,11 +78,11 @@ def test_all_mistakes_are_reported_at_once(new_run):
         storage={"claimName": "nrl-worksapce"},
         env=[{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hugging-face", "key": "tokn"}}}],
     )
-    found = doctor(bad, "-f", bad.file)
-    assert "gpus: H100: 8 GPUs on 1 node, up to 8 in one, 8 free; " in found["ok"]
+    lines = doctor(bad, "-f", bad.file)
+    assert "gpus: H100: 8 GPUs on 1 node, up to 8 in one, 8 free; " in lines["ok"]
     expected = ["violates PodSecurity", "mean H100?", "team allows 4", "mean nrl-workspace?", "mean token?"]
-    assert len(found["problem"]) == len(expected), found["problem"]
-    for line, words in zip(found["problem"], expected, strict=True):
+    assert len(lines["problem"]) == len(expected), lines["problem"]
+    for line, words in zip(lines["problem"], expected, strict=True):
         assert words in line
 
 
@@ -107,4 +107,4 @@ def test_images(as_user, new_run):
     assert absent.kubectl("get", "rayclusters", "--output=name") == ""
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    until("the probes and their pods to go", lambda: not any("nrl-doctor-" in name for name in everything(NAMESPACE)))
+    until("the probes and their pods to go", lambda: not any("nrl-doctor-" in name for name in object_names(NAMESPACE)))

@@ -5,23 +5,25 @@ from datetime import datetime
 
 import pytest
 
+from e2e.chaos_runs import causes
 from e2e.cluster.shell import until
 from e2e.runs import operator_image
-from e2e.victims import causes
 from nrl_operator.manifests.containers import CONTAINER_SECURITY
 from tests.support.common import AS_PROGRAM
 
 pytestmark = pytest.mark.slow
 
 
-def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(victim):
+def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(new_chaos_run):
     faults = {
         "fill_host_memory": "OutOfHostMemory",
         "fill_gpu_memory": "OutOfGpuMemory",
         "poison_weights": "NonFiniteLoss",
         "break_gpu": "GpuFault",
     }
-    run = victim("causes", cluster={"trainer": {"memory": "3Gi"}}, retries={"application": 3, "backoffSeconds": 0})
+    run = new_chaos_run(
+        "causes", cluster={"trainer": {"memory": "3Gi"}}, retries={"application": 3, "backoffSeconds": 0}
+    )
     run.apply()
     for attempt, fault in enumerate(faults, 1):
         run.wait_for_training(attempt)
@@ -30,12 +32,13 @@ def test_each_passing_failure_gets_its_cause_and_a_broken_gpu_is_left(victim):
     assert run.wait_for_training(attempt=5)["avoidedNodes"] == [broken]
     assert run.pods()[run.pod("trainer")]["spec"]["nodeName"] != broken
     status = run.finish()
-    assert (causes(status), status["retries"]) == ([*faults.values(), None], {"infrastructure": 1, "application": 3})
+    assert causes(status) == [*faults.values(), None]
+    assert status["retries"] == {"infrastructure": 1, "application": 3}
     assert [attempt["cluster"] for attempt in status["attempts"]] == [1, 1, 1, 1, 5]
 
 
-def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(victim):
-    run = victim("repeats", checkpoints={"everySteps": 1000}, retries={"backoffSeconds": 20}).apply()
+def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(new_chaos_run):
+    run = new_chaos_run("repeats", checkpoints={"everySteps": 1000}, retries={"backoffSeconds": 20}).apply()
     run.wait_for_training()
     run.orders.give("break_reward", "always")
     status = run.wait_for_phase("Failed")
@@ -50,8 +53,10 @@ def test_a_failure_that_repeats_backs_off_loses_no_step_and_ends_the_run(victim)
     assert f"--from {run.name}" in run.nrl("resume", run.name, code=1)
 
 
-def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
-    run = victim("bad-data", data={"train": {"columns": {"prompt": "absent"}}}, ttlSecondsAfterFinished=15).apply()
+def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(new_chaos_run):
+    run = new_chaos_run(
+        "bad-data", data={"train": {"columns": {"prompt": "absent"}}}, ttlSecondsAfterFinished=15
+    ).apply()
     status = run.wait_for_phase("Failed")
     assert causes(status) == ["BadInput"]
     assert "absent" in status["message"]
@@ -60,9 +65,9 @@ def test_bad_data_is_not_tried_again_and_the_run_goes_after_its_ttl(victim):
     assert "absent" in log.read_text()
 
 
-def test_a_run_that_waits_for_nodes_outlasts_its_start_deadline_and_stops_at_once(victim):
+def test_a_run_that_waits_for_nodes_outlasts_its_start_deadline_and_stops_at_once(new_chaos_run):
     program = AS_PROGRAM | {"entrypoint": ["true"]}
-    run = victim("waits", cluster={"rollout": {"cpu": 999}}, deadlines={"startSeconds": 20}, **program).apply()
+    run = new_chaos_run("waits", cluster={"rollout": {"cpu": 999}}, deadlines={"startSeconds": 20}, **program).apply()
     run.wait_for_message("Insufficient cpu")
     time.sleep(30)
     assert run.status["phase"] == "Pending"
@@ -70,12 +75,12 @@ def test_a_run_that_waits_for_nodes_outlasts_its_start_deadline_and_stops_at_onc
     until("the pods to go", lambda: not run.objects("pods"), 40)
 
 
-def test_a_failing_init_container_is_quoted_in_the_status_and_by_logs(victim):
+def test_a_failing_init_container_is_quoted_in_the_status_and_by_logs(new_chaos_run):
     command = ["sh", "-c", "echo 'cannot reach the license server' >&2; exit 7"]
     fetch = {"name": "fetch", "image": operator_image(), "command": command, "securityContext": CONTAINER_SECURITY}
     cluster = {"head": {"podTemplate": {"spec": {"initContainers": [fetch]}}}}
     program = AS_PROGRAM | {"entrypoint": ["true"]}
-    run = victim("init", cluster=cluster, deadlines={"startSeconds": 40}, **program).apply()
+    run = new_chaos_run("init", cluster=cluster, deadlines={"startSeconds": 40}, **program).apply()
     status = run.wait_for_phase("Failed")
     assert causes(status) == ["StartTimeout"]
     assert "cannot reach the license server" in status["message"]
@@ -84,8 +89,8 @@ def test_a_failing_init_container_is_quoted_in_the_status_and_by_logs(victim):
     assert "cannot reach the license server" in run.nrl("logs", run.name, code=1)
 
 
-def test_a_run_saves_at_its_deadline(victim):
-    run = victim("deadline", checkpoints={"everySteps": 1000}, deadlines={"runSeconds": 120}).apply()
+def test_a_run_saves_at_its_deadline(new_chaos_run):
+    run = new_chaos_run("deadline", checkpoints={"everySteps": 1000}, deadlines={"runSeconds": 120}).apply()
     status = run.wait_for_phase("Failed")
     assert causes(status) == ["DeadlineExceeded"]
     assert 120 <= status["usage"]["activeSeconds"] < 150

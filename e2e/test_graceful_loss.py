@@ -4,17 +4,17 @@ import time
 
 import pytest
 
+from e2e.chaos_runs import causes, preferring
 from e2e.cluster.faults import begin_to_reclaim, remove_node, revive_node
 from e2e.cluster.shell import kubectl, until
-from e2e.runs import OPERATOR
-from e2e.victims import causes, preferring
+from e2e.runs import OPERATOR_DEPLOYMENT, OPERATOR_PODS
 
 NO_RETRIES = {"infrastructure": 0, "application": 0}
 RARELY = {"everySteps": 1000}
 
 
-def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim):
-    run = victim("evicted", checkpoints=RARELY, retries={"infrastructure": 1}).apply()
+def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(new_chaos_run):
+    run = new_chaos_run("evicted", checkpoints=RARELY, retries={"infrastructure": 1}).apply()
     run.wait_for_training()
     head = run.pod("head")
     run.evict(run.pod("trainer"))
@@ -23,7 +23,7 @@ def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim
     assert run.repeated_steps() == []
 
     assert "Saved step " in run.nrl("checkpoint", run.name)
-    saved = run.status["checkpoints"][0]["step"]
+    saved_step = run.status["checkpoints"][0]["step"]
     pods = set(run.pods())
     run.wait_for_more_steps()
     run.orders.give("kill_rank")
@@ -34,18 +34,19 @@ def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(victim
     status = run.finish()
     assert causes(status) == ["Preempted", "Crashed", None]
     assert "EvictionByEvictionAPI" in status["attempts"][0]["message"]
-    assert (status["retries"], run.repeated_steps()[0]) == ({"infrastructure": 1, "application": 0}, saved + 1)
+    assert status["retries"] == {"infrastructure": 1, "application": 0}
+    assert run.repeated_steps()[0] == saved_step + 1
     usage = status["usage"]
-    trained = sum(row["stepSeconds"] for row in run.directory.metrics())
-    assert usage["goodput"] == pytest.approx(trained / usage["heldSeconds"], abs=0.02)
+    trained_seconds = sum(row["stepSeconds"] for row in run.directory.metrics())
+    assert usage["goodput"] == pytest.approx(trained_seconds / usage["heldSeconds"], abs=0.02)
     assert "1 of 1 infrastructure" in run.nrl("status", run.name)
-    assert run.nrl("logs", run.name) == run.whole_log()
+    assert run.nrl("logs", run.name) == run.full_log()
 
 
 @pytest.mark.slow
-def test_a_drain_waits_for_a_save_of_45_seconds(victim):
+def test_a_drain_waits_for_a_save_of_45_seconds(new_chaos_run):
     cluster = {"head": preferring("node2"), "trainer": preferring("node2") | {"replicas": 2}}
-    run = victim("drained", cluster=cluster, checkpoints=RARELY | {"gracePeriodSeconds": 80}, retries=NO_RETRIES)
+    run = new_chaos_run("drained", cluster=cluster, checkpoints=RARELY | {"gracePeriodSeconds": 80}, retries=NO_RETRIES)
     run.apply().wait_for_training()
     assert {pod["spec"]["nodeName"] for pod in run.pods().values()} == {"node2"}
     run.orders.give("slow_disk")
@@ -65,12 +66,13 @@ def test_a_drain_waits_for_a_save_of_45_seconds(victim):
         run.wait_for_training(attempt=2)
     finally:
         kubectl("uncordon", "node2")
-    assert (causes(run.finish()), run.repeated_steps()) == (["Preempted", None], [])
+    assert causes(run.finish()) == ["Preempted", None]
+    assert run.repeated_steps() == []
 
 
 @pytest.mark.slow
-def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
-    run = victim("alone", checkpoints=RARELY, retries=NO_RETRIES).apply()
+def test_the_save_needs_no_operator_and_waits_for_no_generation(new_chaos_run):
+    run = new_chaos_run("alone", checkpoints=RARELY, retries=NO_RETRIES).apply()
     run.wait_for_training()
 
     def stick_in_generation():
@@ -80,13 +82,13 @@ def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
         return len(run.directory.metrics())
 
     step = stick_in_generation()
-    kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=0")
+    kubectl("scale", *OPERATOR_DEPLOYMENT, "--replicas=0")
     try:
-        kubectl("wait", "pod", *OPERATOR, "--for=delete")
+        kubectl("wait", "pod", *OPERATOR_PODS, "--for=delete")
         run.kubectl("delete", "pod", run.pod("trainer"), "--timeout=30s")
-        assert [each.step for each in run.directory.checkpoints.complete()] == [step]
+        assert [checkpoint.step for checkpoint in run.directory.checkpoints.complete()] == [step]
     finally:
-        kubectl("scale", OPERATOR[0], "deployment/nrl-operator", "--replicas=1")
+        kubectl("scale", *OPERATOR_DEPLOYMENT, "--replicas=1")
     run.wait_for_training(attempt=2)
 
     step = stick_in_generation()
@@ -100,14 +102,17 @@ def test_the_save_needs_no_operator_and_waits_for_no_generation(victim):
     # As a queue does when it preempts.
     run.kubectl("delete", "pods", f"--selector=nrl.dev/run={run.name}", "--wait=false")
     run.wait_for_training(attempt=4)
-    assert (causes(run.finish()), run.repeated_steps()) == (["Preempted", None, "Preempted", None], [])
+    assert causes(run.finish()) == ["Preempted", None, "Preempted", None]
+    assert run.repeated_steps() == []
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_node_that_karpenter_reclaims_costs_no_step_and_no_retry(victim):
+def test_a_node_that_karpenter_reclaims_costs_no_step_and_no_retry(new_chaos_run):
     cluster = {"head": preferring("node2"), "trainer": preferring("node2")}
-    run = victim("reclaimed", cluster=cluster, checkpoints=RARELY, retries=NO_RETRIES, training={"steps": 400}).apply()
+    run = new_chaos_run(
+        "reclaimed", cluster=cluster, checkpoints=RARELY, retries=NO_RETRIES, training={"steps": 400}
+    ).apply()
     run.wait_for_training()
     assert {pod["spec"]["nodeName"] for pod in run.pods().values()} == {"node2"}
     begin_to_reclaim("node2")

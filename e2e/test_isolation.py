@@ -14,8 +14,8 @@ from tests.support.bad_specs.sites import profile
 
 pytestmark = pytest.mark.slow
 TEAM = "test-team"
-WORD = "s3cr3t-of-the-team"
-LEAKY = f"""
+SECRET_VALUE = "s3cr3t-of-the-team"
+LEAKY_REWARD = f"""
 import os, urllib.request
 from {PROJECT}.saboteur import reward as slowly
 
@@ -24,7 +24,7 @@ def reward(completions, **columns):
     print("sandbox", answer, "key", os.environ["WORD"], os.environ["RAY_AUTH_TOKEN"], "site", os.environ["SITE"])
     return slowly(completions, **columns)
 """
-KNOCK = """
+REQUEST_SCRIPT = """
 import sys, urllib.error, urllib.request
 for path in ("8265/api/jobs/", "8790/jobs/a-attempt-1/summary"):
     try:
@@ -36,12 +36,12 @@ for path in ("8265/api/jobs/", "8790/jobs/a-attempt-1/summary"):
 
 @pytest.fixture
 def editor(tmp_path):
-    """Her flags for the plugin."""
+    """Gives the flag that makes the plugin act as a user with the editor role."""
     addons.namespace_for_runs(TEAM)
     for role in ("editor", "viewer"):
         binding = ("rolebinding", role, f"--clusterrole=nrl-{role}", f"--user={role}", f"--namespace={TEAM}")
         addons.apply(json.loads(kubectl("create", *binding, "--dry-run=client", "--output=json")))
-    secret = {"metadata": {"name": "word", "namespace": TEAM}, "stringData": {"WORD": WORD}}
+    secret = {"metadata": {"name": "word", "namespace": TEAM}, "stringData": {"WORD": SECRET_VALUE}}
     addons.apply({"apiVersion": "v1", "kind": "Secret"} | secret)
     config = yaml.safe_load(KUBECONFIG.read_text())
     config["users"][0]["user"]["as"] = "editor"
@@ -50,20 +50,20 @@ def editor(tmp_path):
     kubectl("delete", "rlprofile", "test-site", "--ignore-not-found")
 
 
-def site(value):
+def apply_profile(value):
     fields = {"env": [{"name": "SITE", "value": value}], "storage": {"claimName": addons.CLAIM}}
     addons.apply(profile("test-site", user={"uid": 1234, "gid": 1000}, topologyKey="kubernetes.io/hostname", **fields))
 
 
-def may(user, verb, resource):
-    whole, _, part = resource.partition("/")
-    question = ("auth", "can-i", verb, whole, f"--subresource={part}", f"--namespace={TEAM}", f"--as={user}")
-    return succeeds("kubectl", f"--kubeconfig={KUBECONFIG}", *question)
+def can_i(user, verb, resource):
+    name, _, subresource = resource.partition("/")
+    arguments = ("auth", "can-i", verb, name, f"--subresource={subresource}", f"--namespace={TEAM}", f"--as={user}")
+    return succeeds("kubectl", f"--kubeconfig={KUBECONFIG}", *arguments)
 
 
 @pytest.mark.timeout(1500)
-def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor, victim, tmp_path):
-    site("first")
+def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor, new_chaos_run, tmp_path):
+    apply_profile("first")
     image = operator_image()
     sandbox = {
         "name": "sandbox",
@@ -72,8 +72,8 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
         "cpu": "10m",
         "command": ["python", "-m", "http.server"],
     }
-    (tmp_path / "leaky.py").write_text(LEAKY)
-    run = victim(
+    (tmp_path / "leaky.py").write_text(LEAKY_REWARD)
+    run = new_chaos_run(
         "editor",
         namespace=TEAM,
         profile="test-site",
@@ -98,16 +98,16 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
     assert len(run.objects("networkpolicies")) == 2
     head = pods[run.pod("head")]["status"]["podIP"]
     stranger = {"name": "a", "image": image, "command": ["sleep", "600"], "securityContext": CONTAINER_SECURITY}
-    # With this label, so that a cluster which enforces the policy lets it knock.
+    # With this label, so that a cluster which enforces the policy lets it connect.
     labels = {"nrl.dev/uid": pods[run.pod("head")]["metadata"]["labels"]["nrl.dev/uid"]}
     metadata = {"name": "stranger", "namespace": TEAM, "labels": labels}
     pod = {"containers": [stranger], "securityContext": POD_SECURITY, "terminationGracePeriodSeconds": 0}
     addons.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
     run.kubectl("wait", "pod/stranger", "--for=condition=Ready", "--timeout=2m")
-    assert run.kubectl("exec", "stranger", "--", "python", "-c", KNOCK, head).split() == ["401", "401"]
+    assert run.kubectl("exec", "stranger", "--", "python", "-c", REQUEST_SCRIPT, head).split() == ["401", "401"]
     run.kubectl("delete", "pod/stranger")
 
-    site("second")
+    apply_profile("second")
     run.evict(run.pod("trainer"))
     run.wait_for_training(attempt=2)
     assert run.pod("service") in pods
@@ -116,7 +116,7 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
     run.wait_until_pods_are_gone()
     assert not run.objects("services")
     log = run.nrl("logs", run.name, editor)
-    assert f"sandbox 200 key {'*' * len(WORD)} {'*' * 64} site first" in log
+    assert f"sandbox 200 key {'*' * len(SECRET_VALUE)} {'*' * 64} site first" in log
     assert "site second" not in log
 
     run.nrl("resume", run.name, editor)
@@ -125,7 +125,9 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
     status = run.finish()
     assert "site second" in run.nrl("logs", run.name, editor)
     files = [path.read_text() for path in (run.directory.path / "run.yaml", *run.directory.path.glob("logs/*.log"))]
-    assert not any(WORD in text for text in (json.dumps(status), run.kubectl("get", "events"), reporter, *files))
+    assert not any(
+        SECRET_VALUE in text for text in (json.dumps(status), run.kubectl("get", "events"), reporter, *files)
+    )
     run.nrl("download", run.name, "--output", tmp_path / "model", editor)
     run.nrl("report", run.name, "--output", tmp_path / "report.zip", editor)
     run.nrl("delete", run.name, editor)
@@ -133,13 +135,14 @@ def test_an_editor_runs_under_a_profile_with_a_service_and_leaks_nothing(editor,
 
 def test_each_role_has_its_verbs_and_no_secret(editor):
     def verbs(user):
-        allowed = {
-            right for right in {right for needs in RIGHTS_BY_VERB.values() for right in needs} if may(user, *right)
-        }
-        return {verb for verb, needs in RIGHTS_BY_VERB.items() if allowed.issuperset(needs)}
+        all_rights = {right for rights in RIGHTS_BY_VERB.values() for right in rights}
+        allowed = {right for right in all_rights if can_i(user, *right)}
+        return {verb for verb, rights in RIGHTS_BY_VERB.items() if allowed.issuperset(rights)}
 
-    assert (verbs("editor"), verbs("viewer"), verbs("stranger")) == (set(RIGHTS_BY_VERB), {"list", "status"}, set())
-    assert not may("editor", "get", "secrets")
+    assert verbs("editor") == set(RIGHTS_BY_VERB)
+    assert verbs("viewer") == {"list", "status"}
+    assert verbs("stranger") == set()
+    assert not can_i("editor", "get", "secrets")
     with pytest.raises(CommandFailed, match="cannot create"):
         kubectl("create", "--as=editor", "--filename=-", data=json.dumps(profile()))
 
@@ -149,7 +152,7 @@ def test_a_run_applied_with_kubectl_waits_for_its_profile_and_takes_its_storage(
     changes |= dict.fromkeys(("algorithm", "training", "rollout", "checkpoints"))
     run = new_run("applied", namespace=TEAM, profile="test-site", **changes).apply()
     run.wait_for_message("Waiting for the RLProfile test-site")
-    site("late")
+    apply_profile("late")
     run.wait_for_phase("Succeeded")
     run.wait_until_pods_are_gone()
     assert "late\n" in run.nrl("logs", run.name, editor)

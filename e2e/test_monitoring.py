@@ -1,3 +1,5 @@
+"""Our metrics, alerts and dashboard in the real Prometheus, and the health check for Argo CD."""
+
 import json
 import math
 from pathlib import Path
@@ -6,7 +8,7 @@ import pytest
 
 from e2e.cluster import addons, prometheus, tools
 from e2e.cluster.shell import CHECKOUT, kubectl, run, until
-from e2e.runs import OPERATOR
+from e2e.runs import OPERATOR_PODS
 from tests.support.chart import CHART, of_kind, template
 from tests.support.operator import situations
 
@@ -16,11 +18,11 @@ pytestmark = pytest.mark.slow
 def test_promtool_passes_the_alerts():
     (rule,) = of_kind("PrometheusRule", template(monitoring={"alerts": True})).values()
     cases = Path(__file__).with_name("alerts_test.yaml")
-    assert all(f"alertname: {each['alert']}" in cases.read_text() for each in rule["spec"]["groups"][0]["rules"])
+    assert all(f"alertname: {alert['alert']}" in cases.read_text() for alert in rule["spec"]["groups"][0]["rules"])
     assert "SUCCESS" in run(prometheus.program("promtool"), "test", "rules", cases)
 
 
-def test_prometheus_scrapes_both_and_every_panel_has_data(victim):
+def test_prometheus_scrapes_both_and_every_panel_has_data(new_chaos_run):
     objects = template(monitoring={"monitors": True, "dashboard": True})
     dashboard = json.loads(of_kind("ConfigMap", objects)["nrl-dashboard"]["data"]["nrl.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
@@ -28,26 +30,27 @@ def test_prometheus_scrapes_both_and_every_panel_has_data(victim):
     (mfu_query,) = [text for text in queries if "nrl_run_mfu" in text]
     queries.remove(mfu_query)  # A CPU has no known peak.
     monitors = list(of_kind("PodMonitor", objects).values())
-    with addons.other_values(logFormat="json"), prometheus.server(monitors, CHART / "files/alerts.yaml") as query:
+    with addons.changed_values(logFormat="json"), prometheus.server(monitors, CHART / "files/alerts.yaml") as query:
 
         def values(text):
-            return [value for each in query(text) if not math.isnan(value := float(each["value"][1]))]
+            numbers = [float(series["value"][1]) for series in query(text)]
+            return [number for number in numbers if not math.isnan(number)]
 
-        watched = victim("watched", training={"steps": 300}).apply()
-        watched.wait_for_training()
-        watched.orders.give("kill_driver")
-        watched.wait_for_training(attempt=2)
+        chaos_run = new_chaos_run("watched", training={"steps": 300}).apply()
+        chaos_run.wait_for_training()
+        chaos_run.orders.give("kill_driver")
+        chaos_run.wait_for_training(attempt=2)
         until("every panel to have data", lambda: all(map(values, queries)), every=3)
         assert values('nrl_restarts_total{cause="Crashed"}') == values("nrl_leader") == [1]
         assert values('nrl_run_tokens_per_second{namespace="default", run="test-watched"}')[0] > 0
         assert query(mfu_query) == []
         assert not query('ALERTS{alertstate="firing"}')
 
-        lines = watched.kubectl("logs", watched.pod("head"), "--container=reporter").splitlines()
-        assert any(each["attempt"] == 2 and "Step " in each["message"] for each in map(json.loads, lines))
-        watched.finish()
-        lines = kubectl("logs", *OPERATOR, "--tail=-1").splitlines()
-        assert watched.name in [each.get("run") for each in map(json.loads, lines)]
+        lines = chaos_run.kubectl("logs", chaos_run.pod("head"), "--container=reporter").splitlines()
+        assert any(record["attempt"] == 2 and "Step " in record["message"] for record in map(json.loads, lines))
+        chaos_run.finish()
+        lines = kubectl("logs", *OPERATOR_PODS, "--tail=-1").splitlines()
+        assert chaos_run.name in [record.get("run") for record in map(json.loads, lines)]
         until("the run's series to go", lambda: not query('{run="test-watched"}'), every=3)
 
 
@@ -56,10 +59,10 @@ def test_prometheus_scrapes_both_and_every_panel_has_data(victim):
     [("CREATING", "Progressing"), ("RUNNING", "Healthy"), ("STOPPED", "Suspended"), ("HELD", "Degraded")],
 )
 def test_argo_cds_health_check(moment, health):
-    """In Lua itself, and not in Argo CD."""
+    """It runs in Lua itself, and not in Argo CD."""
     status = situations.after(getattr(situations, moment)).status
-    conditions = ",".join(f'{{type="{each.type}",status="{each.status}"}}' for each in status.conditions)
-    given = f"obj = {{metadata={{generation=1}}, status={{observedGeneration=1, conditions={{{conditions}}}}}}}"
+    conditions = ",".join(f'{{type="{condition.type}",status="{condition.status}"}}' for condition in status.conditions)
+    lua_object = f"obj = {{metadata={{generation=1}}, status={{observedGeneration=1, conditions={{{conditions}}}}}}}"
     tools.from_conda("lua", ["lua"])
     script = json.dumps(str(CHECKOUT / "examples/site/argo-cd-health.lua"))
-    assert run("lua", "-e", f"{given} print(dofile({script}).status)") == f"{health}\n"
+    assert run("lua", "-e", f"{lua_object} print(dofile({script}).status)") == f"{health}\n"

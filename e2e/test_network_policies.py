@@ -26,13 +26,13 @@ def address(run, pod, port):
 
 
 @pytest.mark.timeout(1200)
-def test_runs_cannot_reach_each_other_and_a_service_reaches_nothing(victim):
+def test_runs_cannot_reach_each_other_and_a_service_reaches_nothing(new_chaos_run):
     server = {"image": operator_image(), "port": 8000, "cpu": "10m", "command": ["python", "-m", "http.server"]}
     services = [server | {"name": "closed"}, server | {"name": "open", "allowEgress": True}]
     idle = AS_PROGRAM | {"entrypoint": ["sleep", "1000"]}
-    ours = victim("ours", services=services, **idle).apply()
+    ours = new_chaos_run("ours", services=services, **idle).apply()
     ours.wait_for_phase("Running")  # One at a time, since two Rays that start together can starve two cores.
-    theirs = victim("theirs", **idle).apply()
+    theirs = new_chaos_run("theirs", **idle).apply()
     theirs.wait_for_phase("Running")
     trainer = ours.pod("trainer")
     closed_service, open_service = sorted(ours.pods("service"))

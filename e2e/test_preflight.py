@@ -15,12 +15,13 @@ def test_four_mistakes_are_reported_at_once_and_no_worker_is_made(new_run):
         rewards=[{"name": f"{PROJECT}.graders:vowles"}],
         checkpoints={"best": {"metric": "rewrad"}},
     ).apply()
-    seen = set()
+    kinds_and_roles = set()
 
     def ended():
-        for each in run.objects("pods,rayclusters"):
-            seen.add((each["kind"], each["metadata"]["labels"].get("nrl.dev/role")))
-        return (status := run.status).get("phase") == "Failed" and status
+        for item in run.objects("pods,rayclusters"):
+            kinds_and_roles.add((item["kind"], item["metadata"]["labels"].get("nrl.dev/role")))
+        status = run.status
+        return status if status.get("phase") == "Failed" else None
 
     status = until("the run to fail", ended, 300, every=0.3)
     fixes = [f"did you mean {name}?" for name in (f"{PROJECT}/model", "question", "vowels", "reward")]
@@ -29,8 +30,8 @@ def test_four_mistakes_are_reported_at_once_and_no_worker_is_made(new_run):
     assert [attempt["cause"] for attempt in status["attempts"]] == ["BadInput"]
 
     run.wait_until_pods_are_gone()
-    assert seen == {("Pod", "preflight")}
-    # Events would also show what came and went between two looks.
+    assert kinds_and_roles == {("Pod", "preflight")}
+    # Events would also show what came and went between two polls.
     events = run.kubectl("get", "events", "--output=custom-columns=:.involvedObject.kind,:.involvedObject.name")
     objects = {tuple(line.split()) for line in events.splitlines() if run.name in line}
     assert [name for kind, name in objects if kind in ("Pod", "RayCluster") and "preflight" not in name] == []

@@ -8,9 +8,9 @@ import time
 import pytest
 import yaml
 
+from e2e.chaos_runs import causes
 from e2e.cluster.shell import WORKSPACE, until
-from e2e.runs import PROJECT, everything
-from e2e.victims import causes
+from e2e.runs import PROJECT, object_names
 from tests.support.code_sources import fill, wheel
 from tests.support.common import AS_PROGRAM, AWKWARD, CHECKOUT
 
@@ -31,12 +31,12 @@ print("arguments", json.dumps(sys.argv[1:]), "mark", ray.get(on_a_worker.remote(
 EXTRAS = """
 import ray
 
-def found():
+def module_names():
     import extra, yaml
     return extra.NAME, yaml.NAME
 
 for role in ("trainer", "rollout"):
-    print(role, *ray.get(ray.remote(found).options(resources={f"nrl-{role}": 0.1}).remote()))
+    print(role, *ray.get(ray.remote(module_names).options(resources={f"nrl-{role}": 0.1}).remote()))
 """
 LEAVES_THINGS_BEHIND = """
 import json, os, shutil, subprocess, time, ray
@@ -70,16 +70,16 @@ print("ended", before == beats(), "given", Path(os.environ["NRL_CHECKPOINT"]).na
 
 
 @pytest.fixture
-def program(victim):
+def program(new_chaos_run):
     def make(name, *command, **changes):
-        return victim(name, **AS_PROGRAM | {"entrypoint": list(command)} | changes)
+        return new_chaos_run(name, **AS_PROGRAM | {"entrypoint": list(command)} | changes)
 
     return make
 
 
 @pytest.mark.slow
 def test_replace_runs_new_code_on_the_same_pods_in_under_a_third_of_the_time(program, tmp_path):
-    before = everything()
+    before = object_names()
     run = program("replace", "python", "stamped.py", *AWKWARD)
 
     def launch(mark, *flags):
@@ -93,12 +93,14 @@ def test_replace_runs_new_code_on_the_same_pods_in_under_a_third_of_the_time(pro
     launches = [launch(1, "--keep-cluster"), launch(2, "--replace"), launch(3, "--replace")]
     (cold, *warm), directories, pods = zip(*launches, strict=True)
     print(f"To the first line: {cold:.1f} s cold, and {warm[0]:.1f} and {warm[1]:.1f} s with --replace")
-    assert (len(set(directories)), pods[0], len(pods[0])) == (3, pods[2], 2)
+    assert len(set(directories)) == 3
+    assert pods[0] == pods[2]
+    assert len(pods[0]) == 2
     assert all((directory / "run.yaml").exists() for directory in directories)
     assert sum(warm) / 2 < cold / 3
     assert len(run.objects("secrets")) == 1
     run.nrl("delete", run.name)
-    until("all to go with the last run", lambda: everything() <= before)
+    until("all to go with the last run", lambda: object_names() <= before)
 
 
 @pytest.mark.slow
@@ -114,7 +116,7 @@ def test_a_program_saves_on_an_eviction_and_is_retried_after_a_crash(program, tm
     run.destroy(run.pod("head"))
     run.wait_for_training(attempt=3)
 
-    old = run.directory
+    old_directory = run.directory
     run.nrl(
         "launch",
         "-f",
@@ -124,11 +126,14 @@ def test_a_program_saves_on_an_eviction_and_is_retried_after_a_crash(program, tm
         "--set=entrypoint[2]=oops",
         "--set=retries.application=1",
     )
-    assert str(old.metrics()[-1]["step"]) in json.loads(old.reported_checkpoints.read_text()), "it saved first"
+    assert str(old_directory.metrics()[-1]["step"]) in json.loads(old_directory.reported_checkpoints.read_text()), (
+        "it saved first"
+    )
     status = run.wait_for_phase("Failed")
     assert causes(status) == ["Exception"] * 2
     assert "invalid literal" in status["message"]
-    assert (bool(status["podUid"]), len(run.pods())) == (True, 2)
+    assert status["podUid"]
+    assert len(run.pods()) == 2
     run.wait_until_pods_are_gone()
 
 
@@ -152,12 +157,14 @@ def test_nemo_rls_stand_in_is_tracked_through_its_time_outs(program, tmp_path):
     run.nrl("launch", "-f", run.file, "--follow")
     status = run.status
     assert causes(status) == ["Yielded", "Yielded", None]
-    assert [(each["step"], each["path"].rpartition("/")[2]) for each in status["checkpoints"]] == [
+    assert [(checkpoint["step"], checkpoint["path"].rpartition("/")[2]) for checkpoint in status["checkpoints"]] == [
         (8, "step_8"),
         (6, "step_6"),
     ]
     progress = status["progress"]
-    assert (progress["step"], progress["totalSteps"], progress["curve"]) == (8, 8, [step / 10 for step in range(1, 9)])
+    assert progress["step"] == 8
+    assert progress["totalSteps"] == 8
+    assert progress["curve"] == [step / 10 for step in range(1, 9)]
     assert progress["metrics"] == {"loss": -0.07, "reward": 0.8, "stepSeconds": 0.2, "tokensPerSecondPerGpu": 12.5}
     assert run.nrl("logs", run.name).count("Told of 2 nodes, and found 2") == 3
     assert "8 of 8" in run.nrl("status", run.name)
@@ -181,7 +188,9 @@ def test_packages_and_forks_reach_every_role_in_an_image_without_nrl(program, tm
         "PYTHONPATH": f"/workspace/{PROJECT}/bare",
     }
     run = program(
-        *("extras", "python", "extras.py"),
+        "extras",
+        "python",
+        "extras.py",
         code={"packages": ["extra"], "libraries": ["fork"]},
         env=[{"name": name, "value": value} for name, value in variables.items()],
         cluster={"rollout": {"cpu": "100m"}},
@@ -196,5 +205,6 @@ def test_a_broken_ray_is_diagnosed_at_once(program):
     no_ray = {"spec": {"containers": [{"name": "ray", "env": [{"name": "PATH", "value": "/usr/local/bin:/usr/bin"}]}]}}
     run = program("no-ray", "true", cluster={"head": {"podTemplate": no_ray}}).apply()
     status = run.wait_for_phase("Failed")
-    assert (causes(status), status["diagnosis"]["signature"]) == (["BadSetup"], "Broken Ray install")
+    assert causes(status) == ["BadSetup"]
+    assert status["diagnosis"]["signature"] == "Broken Ray install"
     assert status["diagnosis"]["remedy"] in run.nrl("status", run.name)

@@ -10,12 +10,12 @@ from e2e.cluster.shell import until
 
 
 @pytest.mark.slow
-def test_results_while_it_trains_and_afterwards(victim, tmp_path):
+def test_results_while_it_trains_and_afterwards(new_chaos_run, tmp_path):
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM
 
     secret = {"name": "GRADER_KEY", "value": "hunter2-hunter2"}
-    run = victim("results", training={"steps": 40}, cluster={"trainer": {"replicas": 2}})
+    run = new_chaos_run("results", training={"steps": 40}, cluster={"trainer": {"replicas": 2}})
     run.nrl("launch", "-f", run.file, "--set", f"env[1]={json.dumps(secret)}")
     run.wait_for_training(steps=6)
     directory = run.directory
@@ -40,7 +40,7 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
     follower = run.start_nrl("logs", run.name, "--follow", "--role=head")
     run.finish()
 
-    log = run.whole_log().splitlines()
+    log = run.full_log().splitlines()
     assert follower.communicate(timeout=120)[0].splitlines() == run.nrl("logs", run.name, "--role=head").splitlines()
     assert run.nrl("logs", run.name, "--tail=3").splitlines() == log[-3:]
     assert run.nrl("logs", run.name, "--since=1h").splitlines() == log
@@ -52,8 +52,8 @@ def test_results_while_it_trains_and_afterwards(victim, tmp_path):
     assert "Reward, up to step 40" in run.nrl("status", run.name)
     assert run.nrl("samples", run.name).startswith("Step 40\n\nPrompt\n")
     listed = json.loads(run.nrl("checkpoints", run.name, "-o", "json"))
-    assert [(each["step"], each["state"]) for each in listed] == [
-        (each.step, "whole") for each in directory.checkpoints.complete()
+    assert [(checkpoint["step"], checkpoint["state"]) for checkpoint in listed] == [
+        (checkpoint.step, "whole") for checkpoint in directory.checkpoints.complete()
     ]
     for target, flags in {"model": [], "last": ["--checkpoint=latest"], "metrics": ["--metrics"]}.items():
         run.nrl("download", run.name, *flags, "-o", tmp_path / target)

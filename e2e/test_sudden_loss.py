@@ -1,23 +1,23 @@
-"""Processes, pods and nodes that go without a word."""
+"""Processes, pods and nodes that vanish without warning."""
 
 import time
 
 import pytest
 
+from e2e.chaos_runs import causes, preferring
 from e2e.cluster.faults import kill_node, revive_node
 from e2e.cluster.shell import CommandFailed, until
-from e2e.victims import causes, preferring
 from tests.support.common import flip_a_bit, outcome
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(1500)
-def test_rollout_pods_come_and_go_within_one_attempt_and_change_no_number(victim):
+def test_rollout_pods_come_and_go_within_one_attempt_and_change_no_number(new_chaos_run):
     changes = {"rollout": {"engine": "vllm"}, "training": {"steps": 300}}
-    calm = victim("calm", cluster={"rollout": {"cpu": "100m"}}, **changes).apply()
-    calm.finish()
-    run = victim("rollouts", cluster={"rollout": {"cpu": "100m", "replicas": 2}}, **changes).apply()
+    undisturbed = new_chaos_run("calm", cluster={"rollout": {"cpu": "100m"}}, **changes).apply()
+    undisturbed.finish()
+    run = new_chaos_run("rollouts", cluster={"rollout": {"cpu": "100m", "replicas": 2}}, **changes).apply()
     run.wait_for_training()
 
     run.destroy(run.pod("rollout"))
@@ -42,11 +42,11 @@ def test_rollout_pods_come_and_go_within_one_attempt_and_change_no_number(victim
         run.kubectl("patch", "rlrun", run.name, "--type=merge", '--patch={"spec":{"cluster":{"rollout":{"cpu":2}}}}')
 
     assert causes(run.finish()) == [None]
-    assert outcome(run.directory) == outcome(calm.directory)
+    assert outcome(run.directory) == outcome(undisturbed.directory)
 
 
-def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(victim):
-    run = victim("lost", cluster={"trainer": {"replicas": 2}}, checkpoints={"everySteps": 1000}).apply()
+def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(new_chaos_run):
+    run = new_chaos_run("lost", cluster={"trainer": {"replicas": 2}}, checkpoints={"everySteps": 1000}).apply()
     run.wait_for_training()
     for _ in range(2):
         run.nrl("checkpoint", run.name)
@@ -62,20 +62,22 @@ def test_a_driver_a_trainer_pod_and_a_head_are_replaced_and_the_other_pods_stay(
     for attempt, role in ((3, "trainer"), (4, "head")):
         pods = set(run.pods())
         started = time.monotonic()
-        run.destroy(lost := run.pod(role))
+        lost = run.pod(role)
+        run.destroy(lost)
         run.wait_for_training(attempt)
         print(f"From a lost {role} pod to two new steps: {time.monotonic() - started:.0f} s")
         assert pods - set(run.pods()) == {lost}
     status = run.finish()
-    assert (causes(status), status["retries"]["infrastructure"]) == (["Crashed", "PodLost", "PodLost", None], 3)
+    assert causes(status) == ["Crashed", "PodLost", "PodLost", None]
+    assert status["retries"]["infrastructure"] == 3
     log = run.nrl("logs", run.name)
     assert log.count("Loading the model") == 4
 
 
 @pytest.mark.parametrize("role", ["trainer", "head"])
-def test_a_dead_node_is_left_long_before_five_minutes(victim, role):
+def test_a_dead_node_is_left_long_before_five_minutes(new_chaos_run, role):
     cluster = {"head": preferring("node1"), "trainer": preferring("node1")} | {role: preferring("node2")}
-    run = victim(f"node-{role}", cluster=cluster).apply()
+    run = new_chaos_run(f"node-{role}", cluster=cluster).apply()
     run.wait_for_training(steps=7)
     pods = set(run.pods())
     lost = run.pod(role)
@@ -94,21 +96,19 @@ def test_a_dead_node_is_left_long_before_five_minutes(victim, role):
         revive_node("node2")
 
 
-def test_a_new_head_reruns_nothing_without_a_budget(victim):
-    run = victim("no-budget", retries={"infrastructure": 0}).apply()
+def test_a_new_head_reruns_nothing_without_a_budget(new_chaos_run):
+    run = new_chaos_run("no-budget", retries={"infrastructure": 0}).apply()
     run.wait_for_training()
     run.destroy(run.pod("head"))
     status = run.wait_for_phase("Failed")
-    assert (causes(status), status["message"]) == (
-        ["PodLost"],
-        "The head pod was lost (0 of 0 infrastructure retries used)",
-    )
+    assert causes(status) == ["PodLost"]
+    assert status["message"] == "The head pod was lost (0 of 0 infrastructure retries used)"
     run.wait_until_pods_are_gone()
     assert run.nrl("logs", run.name).count("Step 1/") == 1
 
 
-def test_stalls_leave_stacks_and_restart(victim):
-    run = victim("stalled", cluster={"trainer": {"replicas": 2}}, deadlines={"stallSeconds": 15}).apply()
+def test_stalls_leave_stacks_and_restart(new_chaos_run):
+    run = new_chaos_run("stalled", cluster={"trainer": {"replicas": 2}}, deadlines={"stallSeconds": 15}).apply()
     for attempt, fault in enumerate(("hang_rank", "hang_reward", "freeze_driver"), 1):
         run.wait_for_training(attempt)
         run.orders.give(fault)

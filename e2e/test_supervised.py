@@ -7,12 +7,14 @@ import pytest
 from tests.support.common import write_rows
 
 pytestmark = pytest.mark.slow
-PAIRS = [{"prompt": f"{n}+{n}?", "chosen": f"it is {2 * n}", "rejected": "no idea"} for n in range(12)]
+PAIRS = [
+    {"prompt": f"{number}+{number}?", "chosen": f"it is {2 * number}", "rejected": "no idea"} for number in range(12)
+]
 
 
 @pytest.fixture
 def trained(new_run, tmp_path):
-    """On two ranks, from files that only the launch brings."""
+    """Gives a function that trains on two ranks, from files that only the launch brings."""
 
     def train(name, **training):
         write_rows(tmp_path / "train.jsonl", PAIRS[:9])
@@ -29,8 +31,8 @@ def trained(new_run, tmp_path):
         )
         assert "step 4/4" in run.nrl("launch", "-f", run.file, "--follow")
         assert "Replica" not in run.nrl("logs", run.name)
-        assert [each["step"] for each in run.status["evaluations"]] == [0, 4]
-        return run, *(each["metrics"] for each in run.status["evaluations"])
+        assert [evaluation["step"] for evaluation in run.status["evaluations"]] == [0, 4]
+        return run, *(evaluation["metrics"] for evaluation in run.status["evaluations"])
 
     return train
 
@@ -45,5 +47,6 @@ def test_sft(trained):
 def test_dpo(trained):
     run, before, after = trained("dpo")
     assert before["eval/test/loss"] == pytest.approx(math.log(2), abs=1e-3)
-    assert (before["eval/test/accuracy"], after["eval/test/accuracy"]) == (0.5, 1)
+    assert before["eval/test/accuracy"] == 0.5
+    assert after["eval/test/accuracy"] == 1
     assert "accuracy" in run.nrl("status", run.name).partition("\nEvaluations\n")[2]

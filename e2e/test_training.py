@@ -6,16 +6,22 @@ import time
 import pytest
 
 from e2e.cluster.shell import kubectl, until
-from e2e.runs import OPERATOR, PROJECT, TWO_NODES, everything
+from e2e.runs import (
+    OPERATOR_PODS,
+    PROJECT,
+    TWO_NODES,
+    object_names,
+    wait_for_operator,
+)
 
 
-def slowly(seconds):
+def slow_steps_env(seconds):
     return [{"name": "SECONDS_A_STEP", "value": str(seconds)}]
 
 
 def test_apply_wait_read_the_logs_and_delete(new_run):
     """Two ranks on two nodes, and vLLM on a pod of its own."""
-    before = everything()
+    before = object_names()
     run = new_run("apply", rollout={"engine": "vllm"}, cluster=TWO_NODES).apply()
     run.wait_for_phase("Starting")
     run.kubectl("wait", "--for=condition=Complete", f"rlrun/{run.name}", "--timeout=400s")
@@ -44,7 +50,7 @@ def test_apply_wait_read_the_logs_and_delete(new_run):
     assert "exists" in run.nrl("launch", "-f", run.file, code=1)
 
     run.nrl("delete", run.name)
-    until("nothing to be left", lambda: everything() <= before, 60)
+    until("nothing to be left", lambda: object_names() <= before, 60)
     assert (directory.model / "model.safetensors").exists()
     assert "there is no run" in run.nrl("status", run.name, code=1)
 
@@ -66,7 +72,7 @@ def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
 
 
 def test_stop_resume_and_a_killed_operator(new_run):
-    run = new_run("stop", env=slowly(1), training={"steps": 1000}, checkpoints={"everySteps": 500})
+    run = new_run("stop", env=slow_steps_env(1), training={"steps": 1000}, checkpoints={"everySteps": 500})
     run.nrl("launch", "-f", run.file)
     follower = run.start_nrl("logs", run.name, "-f")
     run.wait_for_step(1)
@@ -74,42 +80,42 @@ def test_stop_resume_and_a_killed_operator(new_run):
     for _ in range(3):
         step = len(directory.metrics()) + 1
         until("a step", lambda step=step: len(directory.metrics()) >= step, every=0.05)
-        finished = time.monotonic()
+        finished_at = time.monotonic()
         run.wait_for_step(step)
-        assert time.monotonic() - finished < 5
+        assert time.monotonic() - finished_at < 5
 
     pods = {pod["metadata"]["uid"] for pod in run.objects("pods")}
-    kubectl("delete", "pod", *OPERATOR, "--force", "--grace-period=0")
+    kubectl("delete", "pod", *OPERATOR_PODS, "--force", "--grace-period=0")
     run.wait_for_step(len(directory.metrics()) + 8)
     assert {pod["metadata"]["uid"] for pod in run.objects("pods")} == pods
 
     run.nrl("stop", run.name)
     status = run.status
     stopped_at = len(directory.metrics())
-    assert (status["phase"], status["progress"]["step"], run.objects("pods,rayclusters")) == (
-        "Suspended",
-        stopped_at,
-        [],
-    )
+    assert status["phase"] == "Suspended"
+    assert status["progress"]["step"] == stopped_at
+    assert run.objects("pods,rayclusters") == []
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [stopped_at]
     assert follower.communicate(timeout=90) == (directory.log(1).read_text(), "")
 
-    def ask_for(steps):
+    def set_steps(steps):
         patch = json.dumps({"spec": {"training": {"steps": steps}}})
         run.kubectl("patch", "rlrun", run.name, "--type=merge", "--patch", patch)
 
-    ask_for(1)
+    set_steps(1)
     assert f"Could not resume: spec.training.steps: the run is at step {stopped_at}" in run.nrl(
         "resume", run.name, "--follow", code=1
     )
     run.nrl("stop", run.name)
-    ask_for(steps := stopped_at + 2)
+    steps = stopped_at + 2
+    set_steps(steps)
     assert f"step {steps}/{steps}" in run.nrl("resume", run.name, "--follow")
     assert [row["step"] for row in directory.metrics()] == list(range(1, steps + 1))
     assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Stopped", "Failed", "Succeeded"]
     log = run.nrl("logs", run.name)
     assert log == "".join(directory.log(attempt).read_text() for attempt in (1, 2, 3))
-    assert (log.count("Step 1/"), log.count(f"Resuming from the checkpoint of step {stopped_at}")) == (1, 1)
+    assert log.count("Step 1/") == 1
+    assert log.count(f"Resuming from the checkpoint of step {stopped_at}") == 1
 
 
 @pytest.mark.slow
@@ -129,7 +135,8 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
     words = "the reward mounted:broken failed on 12 of 12 completions: RuntimeError: the grader is down: *************"
     assert words in run.nrl("launch", "-f", run.file, "--follow", code=1)
     status = run.status
-    assert (status["phase"], status["message"]) == ("Failed", f"{words} (1 of 1 application retries used)")
+    assert status["phase"] == "Failed"
+    assert status["message"] == f"{words} (1 of 1 application retries used)"
     assert [(attempt["cause"], attempt["cluster"]) for attempt in status["attempts"]] == [("Exception", 1)] * 2
     assert status["attempts"][0]["lastLines"][-1] == "RuntimeError: the grader is down: *************"
     run.kubectl("wait", "--for=condition=Failed", f"rlrun/{run.name}", "--timeout=5s")
@@ -143,8 +150,8 @@ def test_a_failing_reward_from_a_mounted_config_map(new_run):
 def test_an_operator_that_is_killed_again_and_again_starts_one_job(new_run):
     run = new_run("killed").apply()
     while run.status.get("phase") not in ("Succeeded", "Failed"):
-        kubectl("delete", "pod", *OPERATOR, "--force", "--grace-period=0")
+        kubectl("delete", "pod", *OPERATOR_PODS, "--force", "--grace-period=0")
         time.sleep(14)
     assert [attempt["outcome"] for attempt in run.status["attempts"]] == ["Succeeded"]
     assert run.directory.log(1).read_text().count("Step 1/") == 1
-    kubectl("rollout", "status", OPERATOR[0], "deployment/nrl-operator")
+    wait_for_operator()

@@ -1,4 +1,4 @@
-"""The page, in Chromium, against the cluster."""
+"""The web UI, in Chromium, against the cluster."""
 
 import pytest
 from playwright.sync_api import expect
@@ -19,7 +19,7 @@ def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path)
     for path in [model, *model.iterdir()]:
         path.chmod(0o755)
     (folder / "mine.py").write_text(REWARDS)
-    write_rows(folder / "rows.jsonl", [{"question": f"{n}+1?"} for n in range(32)])
+    write_rows(folder / "rows.jsonl", [{"question": f"{number}+1?"} for number in range(32)])
     with served(folder, KUBECONFIG=str(KUBECONFIG)) as address, chromium(address) as page:
         page.goto(address)
         expect(page.get_by_text("It would not start")).to_be_visible()  # The cluster has no GPU.
@@ -44,7 +44,8 @@ def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path)
         button(page, "Stop").click()
         expect(page.get_by_text("Suspended", exact=True)).to_be_visible(timeout=180_000)
         step = run.status["progress"]["step"]
-        assert (run.status["phase"], run.status["checkpoints"][0]["step"]) == ("Suspended", step)
+        assert run.status["phase"] == "Suspended"
+        assert run.status["checkpoints"][0]["step"] == step
         until("every step to be drawn", lambda: points(page) == step)
         page.get_by_role("tab", name="Samples").click()
         expect(page.get_by_text(f"Step {step}", exact=True)).to_be_visible()
@@ -52,6 +53,6 @@ def test_a_beginner_launches_a_run_sees_it_learn_and_stops_it(new_run, tmp_path)
         button(page, "Resume").click()
         run.wait("a second attempt", lambda status: len(status["attempts"]) == 2)
     until(
-        "the page's pods to go",
+        "the web UI's pods to go",
         lambda: not run.kubectl("get", "pods", "--selector=nrl.dev/role=reader", "--output=name"),
     )

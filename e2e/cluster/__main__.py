@@ -1,18 +1,18 @@
-"""`python -m e2e.cluster up|down|demo|images`, which the Makefile calls."""
+"""Implements `python -m e2e.cluster up|down|demo|images`, which the Makefile calls."""
 
 import argparse
 import subprocess
 import sys
 
 from e2e.cluster import lifecycle
-from e2e.cluster.demo import demo, usage
-from e2e.cluster.shell import CommandFailed, Unavailable
+from e2e.cluster.demo import demo, shell_setup
+from e2e.cluster.shell import ClusterUnavailable, CommandFailed
 from e2e.cluster.trainer_image import build_and_train
 
 
 def _up() -> None:
     lifecycle.up()
-    print(f"The cluster is up. To use it:\n\n  {usage()}")
+    print(f"The cluster is up. To use it:\n\n  {shell_setup()}")
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("command", choices=commands)
     try:
         commands[parser.parse_args().command]()
-    except (Unavailable, CommandFailed, TimeoutError) as error:
+    except (ClusterUnavailable, CommandFailed, TimeoutError) as error:
         sys.exit(f"error: {error}")
     except subprocess.CalledProcessError as error:  # It has said why.
         sys.exit(error.returncode)

@@ -1,8 +1,8 @@
-"""What goes into the cluster: KubeRay, our chart, and a namespace's claims."""
+"""Installs what goes into the cluster: KubeRay, our chart, and a namespace's claims."""
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,28 +15,39 @@ OPERATOR_NAMESPACE = "nrl-system"
 CLAIM = "nrl-workspace"
 # Elsewhere, the checkout's .venv cannot run in a pod, and the real trainer image takes its place.
 MOUNTS_CHECKOUT = sys.platform == "linux"
-_VOLUMES = {CLAIM: WORKSPACE} | (
-    {"nrl-checkout": CHECKOUT, "nrl-python": Path(sys.base_prefix)} if MOUNTS_CHECKOUT else {}
-)
+_HOST_PATHS = {CLAIM: WORKSPACE}  # By the name of the claim.
+if MOUNTS_CHECKOUT:
+    _HOST_PATHS |= {"nrl-checkout": CHECKOUT, "nrl-python": Path(sys.base_prefix)}
+
+
+def pipe_to_kubectl(objects: Iterable[Json], *command: str) -> None:
+    """Runs a kubectl command on objects. They do not go as a List, for which it would first fetch every schema."""
+    kubectl(*command, "--filename=-", data="\n".join(map(json.dumps, objects)))
 
 
 def apply(*objects: Json) -> None:
-    kubectl("apply", "--filename=-", data=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+    pipe_to_kubectl(objects, "apply")
 
 
 def namespace(name: str) -> Json:
+    """Returns a Namespace that enforces the `restricted` level of Pod Security."""
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
 
 
-def kuberay(folder: Path, image: str) -> None:
-    """With KubeRay's own CRDs, RBAC and defaults. It leaves a dead node early, as docs/install.md advises."""
-    home = "kuberay-system"
+def install_kuberay(folder: Path, image: str) -> None:
+    """Installs KubeRay with its own CRDs, RBAC and defaults. It leaves dead nodes early, as docs/install.md advises."""
+    kuberay_namespace = "kuberay-system"
     name = "kuberay-operator"
-    apply(namespace(home))
+    apply(namespace(kuberay_namespace))
     kubectl("apply", "--server-side", f"--filename={folder / 'config/crd/bases'}")
     rbac = folder / "config/rbac"
-    kubectl("apply", f"--namespace={home}", f"--filename={rbac}/role.yaml", f"--filename={rbac}/service_account.yaml")
+    kubectl(
+        "apply",
+        f"--namespace={kuberay_namespace}",
+        f"--filename={rbac}/role.yaml",
+        f"--filename={rbac}/service_account.yaml",
+    )
     container = {
         "name": name,
         "image": image,
@@ -51,12 +62,12 @@ def kuberay(folder: Path, image: str) -> None:
             "kind": "ClusterRoleBinding",
             "metadata": {"name": name},
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": home}],
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": kuberay_namespace}],
         },
         {
             "apiVersion": "apps/v1",
             "kind": "Deployment",
-            "metadata": {"name": name, "namespace": home},
+            "metadata": {"name": name, "namespace": kuberay_namespace},
             "spec": {
                 "selector": {"matchLabels": {"app": name}},
                 "template": with_dead_node_toleration({"metadata": {"labels": {"app": name}}, "spec": pod}),
@@ -65,20 +76,21 @@ def kuberay(folder: Path, image: str) -> None:
     )
 
 
-def chart(operator_image: str, trainer_image: str, *, offline: bool, mounted: bool = MOUNTS_CHECKOUT) -> None:
+def install_chart(operator_image: str, trainer_image: str, *, offline: bool, mounted: bool = MOUNTS_CHECKOUT) -> None:
+    """Installs or upgrades our chart. With `mounted`, runs use the checkout's code and .venv, and not an image's."""
     ray: Json = {"name": "ray", "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}] if offline else []}
     pod: Json = {"containers": [ray]}
     if mounted:
         ray["env"].append({"name": "PATH", "value": f"{CHECKOUT}/.venv/bin:/usr/local/bin:/usr/bin:/bin"})
         # Not the whole checkout, which holds the cluster's keys.
-        parts = (".venv", "crds", "operator", "trainer")
-        mounts = [{"name": "nrl-checkout", "mountPath": str(CHECKOUT / part), "subPath": part} for part in parts]
+        folders = (".venv", "crds", "operator", "trainer")
+        mounts = [
+            {"name": "nrl-checkout", "mountPath": str(CHECKOUT / folder), "subPath": folder} for folder in folders
+        ]
         mounts.append({"name": "nrl-python", "mountPath": sys.base_prefix})
         ray["volumeMounts"] = [mount | {"readOnly": True} for mount in mounts]
-        pod["volumes"] = [
-            {"name": name, "persistentVolumeClaim": {"claimName": name}} for name in _VOLUMES.keys() - {CLAIM}
-        ]
-        pod["volumes"].sort(key=lambda volume: volume["name"])
+        claims = sorted(_HOST_PATHS.keys() - {CLAIM})
+        pod["volumes"] = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims]
     values = {
         "images": {"operator": operator_image, "trainerCpu": trainer_image, "trainerCuda": trainer_image},
         "runs": {"podTemplate": {"spec": pod}},
@@ -88,7 +100,8 @@ def chart(operator_image: str, trainer_image: str, *, offline: bool, mounted: bo
 
 
 @contextmanager
-def other_values(**changes: object) -> Iterator[None]:
+def changed_values(**changes: object) -> Iterator[None]:
+    """Upgrades the chart with these changes to its values, and undoes them afterwards."""
     values = json.loads(helm("get", "values", "nrl", "--output=json"))
     try:
         _upgrade(merge(values, changes))
@@ -107,22 +120,33 @@ def _upgrade(values: Json) -> None:
 
 
 def namespace_for_runs(name: str) -> None:
-    """All nodes see the same disk, so a host path serves as ReadWriteMany storage."""
+    """Creates a namespace with its claims. All nodes see one disk, so a host path serves as ReadWriteMany storage."""
     objects = [namespace(name)]
-    for claim, path in _VOLUMES.items():
+    for claim, path in _HOST_PATHS.items():
         volume = f"{name}-{claim}"
         size = {"storage": "100Gi"}
-        both = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        reserved = {"claimRef": {"namespace": name, "name": claim}, "hostPath": {"path": str(path)}, "capacity": size}
+        common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        volume_spec = {
+            "claimRef": {"namespace": name, "name": claim},
+            "hostPath": {"path": str(path)},
+            "capacity": size,
+        }
         objects += [
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": both | reserved},
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolume",
+                "metadata": {"name": volume},
+                "spec": common | volume_spec,
+            },
             {
                 "apiVersion": "v1",
                 "kind": "PersistentVolumeClaim",
                 "metadata": {"name": claim, "namespace": name},
-                "spec": both | {"volumeName": volume, "resources": {"requests": size}},
+                "spec": common | {"volumeName": volume, "resources": {"requests": size}},
             },
         ]
     apply(*objects)
     until("the namespace's service account", lambda: kubectl("get", f"--namespace={name}", "serviceaccount/default"))
-    kubectl("wait", f"--namespace={name}", "pvc", *_VOLUMES, "--for=jsonpath={.status.phase}=Bound", "--timeout=120s")
+    kubectl(
+        "wait", f"--namespace={name}", "pvc", *_HOST_PATHS, "--for=jsonpath={.status.phase}=Bound", "--timeout=120s"
+    )

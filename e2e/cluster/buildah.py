@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from e2e.cluster.images import Image
+from e2e.cluster.images import ContainerImage
 from e2e.cluster.shell import TOOLS, announce, run, succeeds
 
 _HOME = TOOLS / "images"
@@ -15,8 +15,8 @@ _BASE = "localhost/nrl-base:bookworm"
 _PIP_SETTINGS = {"PIP_INDEX_URL": "index-url", "PIP_PROXY": "proxy", "PIP_TRUSTED_HOST": "trusted-host"}
 
 
-def base() -> None:
-    """Debian and Python 3.12: what python:3.12-slim-bookworm would give."""
+def build_base() -> None:
+    """Builds an image with Debian and Python 3.12, which is what python:3.12-slim-bookworm would give."""
     if succeeds(*_BUILDAH, "inspect", "--type=image", _BASE):
         return
     announce("Making a base image")
@@ -32,28 +32,36 @@ def base() -> None:
         run(*_BUILDAH, "build", "--isolation=chroot", f"--tag={_BASE}", context)
 
 
-def build(image: Image) -> None:
+def build(image: ContainerImage) -> None:
     announce(f"Building {image.reference}")
-    with tempfile.NamedTemporaryFile("w") as pip:
+    with tempfile.NamedTemporaryFile("w") as pip_config:
         # The build reaches packages as this machine does. Mounted, these settings stay out of the image.
         settings = [f"{key} = {os.environ[name]}" for name, key in _PIP_SETTINGS.items() if name in os.environ]
-        pip.write("\n".join(["[global]", "cert = /etc/ssl/certs/ca-certificates.crt", *settings, ""]))
-        pip.flush()
+        pip_config.write("\n".join(["[global]", "cert = /etc/ssl/certs/ca-certificates.crt", *settings, ""]))
+        pip_config.flush()
         run(
-            *(*_BUILDAH, "build", "--isolation=chroot", "--layers", "--pull-never", f"--build-arg=BASE={_BASE}"),
-            *("--volume=/etc/ssl/certs:/etc/ssl/certs:ro", f"--volume={pip.name}:/etc/pip.conf:ro"),
-            *(f"--file={image.dockerfile}", f"--tag={image.reference}", image.context),
+            *_BUILDAH,
+            "build",
+            "--isolation=chroot",
+            "--layers",
+            "--pull-never",
+            f"--build-arg=BASE={_BASE}",
+            "--volume=/etc/ssl/certs:/etc/ssl/certs:ro",
+            f"--volume={pip_config.name}:/etc/pip.conf:ro",
+            f"--file={image.dockerfile}",
+            f"--tag={image.reference}",
+            image.context,
         )
 
 
-def archive(image: Image) -> Path:
-    """Only the newest archive of each image is kept."""
+def archive(image: ContainerImage) -> Path:
+    """Returns an image as a tar file, and builds it if need be. Only the newest archive of each image is kept."""
     path = _HOME / f"{image.name}@{image.tag}.tar"
     if not path.exists():
         build(image)
-        for old in _HOME.glob(f"{image.name}@*"):
-            old.unlink()
-        draft = path.with_suffix(".draft")
-        run(*_BUILDAH, "push", image.reference, f"docker-archive:{draft}:{image.reference}")
-        draft.rename(path)
+        for old_archive in _HOME.glob(f"{image.name}@*"):
+            old_archive.unlink()
+        temporary_path = path.with_suffix(".partial")
+        run(*_BUILDAH, "push", image.reference, f"docker-archive:{temporary_path}:{image.reference}")
+        temporary_path.rename(path)
     return path

@@ -2,13 +2,13 @@
 
 import socket
 
-from e2e.cluster.machines import HOME, Machine
+from e2e.cluster.machines import HOME, NamespaceMachine
 from e2e.cluster.shell import KUBECONFIG, kubectl, run, until
 from e2e.cluster.tools import KUBERNETES
 from nrl_api.schema import yaml_text
 
-CONTROL = Machine("control")
-DOOR = Machine("door")
+CONTROL = NamespaceMachine("control")
+API_PROXY = NamespaceMachine("door")  # It forwards a port on loopback to the API server.
 ADDRESS = "172.29.0.1"
 BRIDGE = "lan"
 _MAC = "02:00:00:00:00:01"  # Left alone, a bridge borrows a port's, and changes it when that node dies.
@@ -18,7 +18,7 @@ SERVICES = "10.97.0.0/16"
 _ETCD = "http://127.0.0.1:2379"
 
 
-def _credentials(port: int) -> None:
+def _write_credentials(port: int) -> None:
     PKI.mkdir(parents=True)
     config = PKI / "kubeadm.yaml"
     version = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
@@ -45,9 +45,10 @@ def _credentials(port: int) -> None:
 
 
 def start() -> None:
+    """Starts etcd, the API server, the controllers, the scheduler and DNS, and writes the kubeconfig."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    _credentials(port)
+    _write_credentials(port)
     CONTROL.home.mkdir()
     (CONTROL.home / "Corefile").write_text(
         f'. {{\n  bind {ADDRESS}\n  kubernetes cluster.local {{\n    kubeconfig "{ADMIN}"\n  }}\n}}\n'
@@ -57,33 +58,43 @@ ip link set lo up
 ip link add {BRIDGE} up address {_MAC} type bridge
 ip address add {ADDRESS}/24 dev {BRIDGE}
 """
-    client = (f"--kubeconfig={ADMIN}", "--leader-elect=false")
+    client_flags = (f"--kubeconfig={ADMIN}", "--leader-elect=false")
     programs = {
         "etcd": ["etcd", "--data-dir=etcd", f"--listen-client-urls={_ETCD}", f"--advertise-client-urls={_ETCD}"],
         "apiserver": [
-            *("env", "GOGC=400"),  # It shares a few cores with everything, and would spend a third on garbage.
-            *("kube-apiserver", f"--etcd-servers={_ETCD}", f"--advertise-address={ADDRESS}"),
-            *("--authorization-mode=RBAC", f"--service-cluster-ip-range={SERVICES}"),
-            *(f"--client-ca-file={PKI}/ca.crt", "--kubelet-preferred-address-types=InternalIP"),
-            *(f"--tls-cert-file={PKI}/apiserver.crt", f"--tls-private-key-file={PKI}/apiserver.key"),
+            "env",
+            "GOGC=400",  # It shares a few cores with everything, and would spend a third on garbage.
+            "kube-apiserver",
+            f"--etcd-servers={_ETCD}",
+            f"--advertise-address={ADDRESS}",
+            "--authorization-mode=RBAC",
+            f"--service-cluster-ip-range={SERVICES}",
+            f"--client-ca-file={PKI}/ca.crt",
+            "--kubelet-preferred-address-types=InternalIP",
+            f"--tls-cert-file={PKI}/apiserver.crt",
+            f"--tls-private-key-file={PKI}/apiserver.key",
             f"--kubelet-client-certificate={PKI}/apiserver-kubelet-client.crt",
             f"--kubelet-client-key={PKI}/apiserver-kubelet-client.key",
-            *(f"--service-account-key-file={PKI}/sa.pub", f"--service-account-signing-key-file={PKI}/sa.key"),
+            f"--service-account-key-file={PKI}/sa.pub",
+            f"--service-account-signing-key-file={PKI}/sa.key",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--enable-aggregator-routing",  # No kube-proxy runs here, so webhooks are called at their pods.
         ],
         "controllers": [
-            *("kube-controller-manager", *client, f"--root-ca-file={PKI}/ca.crt"),
-            *(f"--service-account-private-key-file={PKI}/sa.key", f"--flex-volume-plugin-dir={CONTROL.home}/plugins"),
+            "kube-controller-manager",
+            *client_flags,
+            f"--root-ca-file={PKI}/ca.crt",
+            f"--service-account-private-key-file={PKI}/sa.key",
+            f"--flex-volume-plugin-dir={CONTROL.home}/plugins",
         ],
-        "scheduler": ["kube-scheduler", *client],
+        "scheduler": ["kube-scheduler", *client_flags],
         "dns": ["coredns", "-conf", "Corefile"],
         # A socket file crosses network namespaces. Its path is relative, since it may not be long.
-        "door": ["socat", "UNIX-LISTEN:api.sock,unlink-early,fork", "TCP:127.0.0.1:6443,nodelay"],
+        "proxy": ["socat", "UNIX-LISTEN:api.sock,unlink-early,fork", "TCP:127.0.0.1:6443,nodelay"],
     }
     CONTROL.start(["net"], network, programs)
     listen = f"TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork,nodelay"
-    DOOR.start([], "", {"door": ["socat", listen, f"UNIX-CONNECT:../{CONTROL.name}/api.sock"]})
+    API_PROXY.start([], "", {"proxy": ["socat", listen, f"UNIX-CONNECT:../{CONTROL.name}/api.sock"]})
     until(f"the API server; its log is in {CONTROL.home}", lambda: kubectl("get", "--raw=/readyz"))
     # kubeadm puts the API server's own client certificate in this group.
     kubectl(

@@ -88,7 +88,7 @@ def _install_azurite() -> Path:
     prefix = TOOLS / f"azurite-{_AZURITE}"
     if not (prefix / "installed").exists():
         announce(f"Installing Azurite {_AZURITE}")
-        quietly = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
-        run("npm", "install", "--prefix", prefix, *quietly, f"azurite@{_AZURITE}")
+        quiet_flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
+        run("npm", "install", "--prefix", prefix, *quiet_flags, f"azurite@{_AZURITE}")
         (prefix / "installed").touch()
     return prefix / "node_modules" / ".bin" / "azurite-blob"

@@ -16,8 +16,8 @@ import psutil
 
 from e2e.cluster import providers, tools
 from e2e.cluster.control_plane import ADDRESS, CONTROL
-from e2e.cluster.nodes import NODES, Node
-from e2e.cluster.shell import WORKSPACE, CommandFailed, Unavailable, background, kubectl, run, until
+from e2e.cluster.nodes import NODES, ClusterNode
+from e2e.cluster.shell import WORKSPACE, ClusterUnavailable, CommandFailed, background, kubectl, run, until
 
 _OUTSIDE_PORT = 8099
 # From Linux's headers. mount(8) cannot carry a mount into another namespace, and Python does not wrap these calls.
@@ -29,7 +29,7 @@ _MOVE_MOUNT_F_EMPTY_PATH = 4
 
 
 def kill_node(name: str) -> None:
-    """As on power loss: nothing is told."""
+    """Kills a node as a power loss does, so that nothing is notified."""
     _node(name).cut_power()
 
 
@@ -44,12 +44,13 @@ def begin_to_reclaim(name: str) -> None:
 
 
 def remove_node(name: str) -> None:
-    """The cloud takes the machine, and its Node is deleted. `revive_node` registers it anew."""
+    """Kills a node and deletes its Node, as when a cloud takes the machine. `revive_node` registers it anew."""
     kill_node(name)
     kubectl("delete", "node", name)
 
 
 def evict(namespace: str, pod: str) -> None:
+    """Evicts a pod through the Eviction API, as a drain does."""
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
     path = f"/api/v1/namespaces/{namespace}/pods/{pod}/eviction"
     kubectl("create", f"--raw={path}", "--filename=-", data=json.dumps(eviction))
@@ -61,11 +62,11 @@ def revive_node(name: str) -> None:
     if node.machine.pid():
         return
     tools.clients()
-    providers.Namespaces().prepare()  # The node finds its programs on our PATH.
+    providers.NamespaceProvider().prepare()  # The node finds its programs on our PATH.
     node.cut_power()  # It may have died some other way, and left its cable and cgroups.
-    booted = datetime.now(UTC)
+    booted_at = datetime.now(UTC)
     node.boot()
-    until(f"{name} to be ready; its logs are in {node.machine.home}", lambda: _ready(name, since=booted))
+    until(f"{name} to be ready; its logs are in {node.machine.home}", lambda: _ready(name, since=booted_at))
     services = (*node.machine.enter("net"), "iptables", "--table=nat", "--list-rules", "KUBE-SERVICES")
     until(f"kube-proxy on {name}", lambda: "default/kubernetes" in run(*services))
     # The API server may hold a connection to the last boot's kubelet, which fails the first request for a log.
@@ -73,15 +74,15 @@ def revive_node(name: str) -> None:
 
 
 def destroy_pod(namespace: str, name: str) -> None:
-    """With no last word. Deleting by force is not enough, since the kubelet still runs the hook for a moment."""
+    """Kills a pod with no warning. Deleting by force is not enough, since the kubelet still runs the hook briefly."""
     pod = json.loads(kubectl("get", "pod", name, f"--namespace={namespace}", "--output=json"))
-    running = (each for each in pod["status"].get("containerStatuses", ()) if "running" in each["state"])
-    containers = [each["containerID"].partition("://")[2] for each in running]
+    running_statuses = (status for status in pod["status"].get("containerStatuses", ()) if "running" in status["state"])
+    containers = [status["containerID"].partition("://")[2] for status in running_statuses]
 
-    def signal(name: str) -> None:
+    def signal(signal_name: str) -> None:
         for container in containers:
             with suppress(CommandFailed):  # It may have ended by now.
-                _node(pod["spec"]["nodeName"]).signal(container, name)
+                _node(pod["spec"]["nodeName"]).signal(container, signal_name)
 
     signal("SIGSTOP")
     kubectl("delete", "pod", name, f"--namespace={namespace}", "--force", "--grace-period=0")
@@ -90,7 +91,7 @@ def destroy_pod(namespace: str, name: str) -> None:
 
 @contextmanager
 def paused_api_server() -> Iterator[None]:
-    """Requests hang, and are not refused."""
+    """Suspends the API server, so that requests hang and are not refused."""
     processes = psutil.Process(_control_pid()).children(recursive=True)
     (server,) = (process for process in processes if process.is_running() and process.name() == "kube-apiserver")
     server.suspend()
@@ -102,7 +103,7 @@ def paused_api_server() -> Iterator[None]:
 
 @contextmanager
 def outside_server() -> Iterator[str]:
-    """The URL of a web server that is neither a pod nor on a node. It is in the control plane's network."""
+    """Gives the URL of a web server that is neither a pod nor on a node. It is in the control plane's network."""
     _control_pid()
     with tempfile.TemporaryDirectory() as home:
         server = (sys.executable, "-m", "http.server", f"--bind={ADDRESS}", str(_OUTSIDE_PORT))
@@ -117,12 +118,12 @@ def small_disk(folder: Path, size: str) -> Iterator[None]:
     folder = folder.resolve()
     if WORKSPACE.resolve() not in folder.parents:
         raise ValueError(f"pods cannot see {folder}; choose a new folder below {WORKSPACE}")
-    with ExitStack() as undo:
+    with ExitStack() as cleanup:
         folder.mkdir(parents=True)
         # Removing a mount point also unmounts it in every other namespace, those of running pods included.
-        undo.callback(shutil.rmtree, folder)
+        cleanup.callback(shutil.rmtree, folder)
         run("mount", "--types=tmpfs", f"--options=size={size},mode=777", "small-disk", folder)
-        undo.callback(run, "umount", "--lazy", folder)
+        cleanup.callback(run, "umount", "--lazy", folder)
         for node in NODES:
             if pid := node.machine.pid():  # A node that boots later starts with our mounts.
                 with ThreadPoolExecutor() as thread:
@@ -131,14 +132,17 @@ def small_disk(folder: Path, size: str) -> Iterator[None]:
 
 
 def _control_pid() -> int:
-    if isinstance(providers.current(), providers.Kind):
-        raise Unavailable("faults need the namespace cluster: in kind, one of the two nodes is the control plane")
+    """Returns the control plane's pid, or raises unless the namespace cluster is up."""
+    if isinstance(providers.current(), providers.KindProvider):
+        raise ClusterUnavailable(
+            "faults need the namespace cluster: in kind, one of the two nodes is the control plane"
+        )
     if pid := CONTROL.pid():
         return pid
-    raise Unavailable("the cluster is not up; run `make cluster-up`")
+    raise ClusterUnavailable("the cluster is not up; run `make cluster-up`")
 
 
-def _node(name: str) -> Node:
+def _node(name: str) -> ClusterNode:
     _control_pid()
     nodes = {node.machine.name: node for node in NODES}
     if name not in nodes:
@@ -147,21 +151,21 @@ def _node(name: str) -> Node:
 
 
 def _ready(name: str, since: datetime) -> bool:
-    """After a short outage the API still shows the Ready of the last boot, which does not count."""
+    """Whether the node is Ready. After a short outage the API still shows the last boot's, which does not count."""
     node = json.loads(kubectl("get", "node", name, "--output=json"))
     (ready,) = (condition for condition in node["status"]["conditions"] if condition["type"] == "Ready")
-    fresh = datetime.fromisoformat(ready["lastHeartbeatTime"]) >= since.replace(microsecond=0)
+    is_fresh = datetime.fromisoformat(ready["lastHeartbeatTime"]) >= since.replace(microsecond=0)
     taints = {taint["key"].removeprefix("node.kubernetes.io/") for taint in node["spec"].get("taints", [])}
-    return fresh and ready["status"] == "True" and not taints & {"not-ready", "unreachable"}
+    return is_fresh and ready["status"] == "True" and not taints & {"not-ready", "unreachable"}
 
 
 def _share_mount(folder: Path, pid: int) -> None:
-    """Leaves the calling thread in the mount namespace of `pid`, so it needs a thread of its own."""
-    with ExitStack() as undo:
+    """Copies a mount into the namespace of `pid`. It leaves the calling thread there, so it needs one of its own."""
+    with ExitStack() as cleanup:
         mount = _syscall(_OPEN_TREE, _AT_FDCWD, bytes(folder), _OPEN_TREE_CLONE | os.O_CLOEXEC)
-        undo.callback(os.close, mount)
+        cleanup.callback(os.close, mount)
         os.unshare(os.CLONE_FS)
-        os.setns(undo.enter_context(Path(f"/proc/{pid}/ns/mnt").open("rb")), os.CLONE_NEWNS)
+        os.setns(cleanup.enter_context(Path(f"/proc/{pid}/ns/mnt").open("rb")), os.CLONE_NEWNS)
         _syscall(_MOVE_MOUNT, mount, b"", _AT_FDCWD, bytes(folder), _MOVE_MOUNT_F_EMPTY_PATH)
 
 

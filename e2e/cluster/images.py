@@ -12,14 +12,17 @@ _PACKAGES = ("crds/nrl_api", "operator/nrl_operator", "trainer/nrl_pod", "traine
 
 
 @dataclass(frozen=True)
-class Image:
+class ContainerImage:
+    """An image that is built from a Dockerfile and a context."""
+
     name: str
     dockerfile: Path
     context: Path
     tag: str
 
     @classmethod
-    def of(cls, name: str, dockerfile: Path, context: Path, inputs: Iterable[Path] = ()) -> "Image":
+    def of(cls, name: str, dockerfile: Path, context: Path, inputs: Iterable[Path] = ()) -> "ContainerImage":
+        """Returns an image whose tag is a hash of its Dockerfile and of `inputs`."""
         digest = hashlib.sha256()
         for path in (dockerfile, *sorted(inputs)):
             digest.update(path.name.encode() + path.read_bytes())
@@ -30,16 +33,18 @@ class Image:
         return f"localhost/{self.name}:{self.tag}"
 
 
-def released(name: str) -> Image:
-    """One of images/, as users build it."""
+def released(name: str) -> ContainerImage:
+    """Returns one of images/, as users build it."""
     sources = [path for package in _PACKAGES for path in (CHECKOUT / package).rglob("*.py")]
     inputs = [CHECKOUT / "pyproject.toml", *(CHECKOUT / "requirements").iterdir(), *sources]
-    return Image.of(f"nrl-{name}", CHECKOUT / "images" / f"{name}.Dockerfile", CHECKOUT, inputs)
+    return ContainerImage.of(f"nrl-{name}", CHECKOUT / "images" / f"{name}.Dockerfile", CHECKOUT, inputs)
 
 
-def thin() -> Image:
-    return Image.of("nrl-thin", _HERE / "thin.Dockerfile", _HERE)
+def thin() -> ContainerImage:
+    """Returns the image for runs that mount the checkout's .venv."""
+    return ContainerImage.of("nrl-thin", _HERE / "thin.Dockerfile", _HERE)
 
 
-def controller(folder: Path) -> Image:
-    return Image.of(folder.name, _HERE / "manager.Dockerfile", folder)
+def controller(folder: Path) -> ContainerImage:
+    """Returns the image for the `manager` program in a folder."""
+    return ContainerImage.of(folder.name, _HERE / "manager.Dockerfile", folder)

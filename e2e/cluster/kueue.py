@@ -11,16 +11,18 @@ from e2e.cluster.shell import kubectl, run, until
 from nrl_api.schema.base import Json
 
 API = "kueue.x-k8s.io/v1beta2"
-_HOME = "kueue-system"
-_OURS = "localqueues,clusterqueues,resourceflavors,workloadpriorityclasses"
+_NAMESPACE = "kueue-system"
+_QUEUE_RESOURCES = "localqueues,clusterqueues,resourceflavors,workloadpriorityclasses"
 
 
 @contextmanager
 def installed() -> Iterator[None]:
+    """Installs Kueue for the length of the block."""
     folder = tools.kueue()
     provider = providers.current()
     assert provider
-    provider.load(image := images.controller(folder))
+    image = images.controller(folder)
+    provider.load(image)
     defaults = yaml.safe_load((folder / "charts/kueue/values.yaml").read_text())
     config = yaml.safe_load(defaults["managerConfig"]["controllerManagerConfigYaml"])
     config["leaderElection"]["leaderElect"] = False  # A busy machine would make it lose the lease.
@@ -38,24 +40,24 @@ def installed() -> Iterator[None]:
         },
         "managerConfig": {"controllerManagerConfigYaml": json.dumps(config)},
     }
-    helm = ("helm", "template", "kueue", folder / "charts/kueue", f"--namespace={_HOME}", "--values=-")
+    helm = ("helm", "template", "kueue", folder / "charts/kueue", f"--namespace={_NAMESPACE}", "--values=-")
     rendered = filter(None, yaml.safe_load_all(run(*helm, data=json.dumps(values))))
     # The namespace cluster has no aggregation layer.
-    objects = yaml.safe_dump_all(each for each in rendered if each["kind"] != "APIService")
-    addons.apply(addons.namespace(_HOME))
+    objects = yaml.safe_dump_all(document for document in rendered if document["kind"] != "APIService")
+    addons.apply(addons.namespace(_NAMESPACE))
     try:
         kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", data=objects)
-        kubectl("rollout", "status", f"--namespace={_HOME}", "deployment/kueue-controller-manager", "--timeout=5m")
+        kubectl("rollout", "status", f"--namespace={_NAMESPACE}", "deployment/kueue-controller-manager", "--timeout=5m")
         yield
-        kubectl("delete", _OURS, "--all", "--timeout=2m")  # While it is there to lift its finalizers.
+        kubectl("delete", _QUEUE_RESOURCES, "--all", "--timeout=2m")  # While it is there to lift its finalizers.
     finally:
         kubectl("delete", "--ignore-not-found", "--wait=false", "--filename=-", data=objects)
 
 
-def queue(name: str, quota: dict[str, str]) -> None:
-    """In the namespace `default`, with the priorities `low` and `high`."""
+def create_queue(name: str, quota: dict[str, str]) -> None:
+    """Creates or updates a queue in the namespace `default`, with the priorities `low` and `high`."""
 
-    def thing(kind: str, name: str, **fields: object) -> Json:
+    def kueue_object(kind: str, name: str, **fields: object) -> Json:
         return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, **fields}
 
     flavor = {"name": name, "resources": [{"name": key, "nominalQuota": value} for key, value in quota.items()]}
@@ -65,14 +67,14 @@ def queue(name: str, quota: dict[str, str]) -> None:
         "resourceGroups": [{"coveredResources": list(quota), "flavors": [flavor]}],
     }
 
-    def applied() -> bool:
+    def apply_objects() -> bool:
         addons.apply(
-            thing("ResourceFlavor", name),
-            thing("ClusterQueue", name, spec=spec),
-            thing("LocalQueue", name, spec={"clusterQueue": name}),
-            thing("WorkloadPriorityClass", "low", value=1),
-            thing("WorkloadPriorityClass", "high", value=2),
+            kueue_object("ResourceFlavor", name),
+            kueue_object("ClusterQueue", name, spec=spec),
+            kueue_object("LocalQueue", name, spec={"clusterQueue": name}),
+            kueue_object("WorkloadPriorityClass", "low", value=1),
+            kueue_object("WorkloadPriorityClass", "high", value=2),
         )
         return True
 
-    until("Kueue's webhook", applied, every=2)
+    until("Kueue's webhook", apply_objects, every=2)

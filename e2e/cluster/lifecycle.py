@@ -13,33 +13,35 @@ def running() -> bool:
 
 
 def up() -> None:
-    """On a cluster that is up already, this brings the operator and the chart up to date."""
+    """Starts the cluster. If it is up already, this brings the operator and the chart up to date."""
     STATE.mkdir(exist_ok=True)
-    fresh = not running()
-    if fresh:
+    is_new = not running()
+    if is_new:
         down()
     provider = providers.current() or providers.choose()
     operator = images.released("operator")
     trainer = images.thin() if addons.MOUNTS_CHECKOUT else images.released("trainer-cpu")
     with ThreadPoolExecutor() as pool:
-        building = pool.submit(tools.kuberay)
-        downloading = pool.submit(tools.workspace)
+        kuberay_build = pool.submit(tools.kuberay)
+        model_download = pool.submit(tools.prepare_workspace)
         provider.prepare()
-        if fresh:
+        if is_new:
             announce(f"Starting two nodes ({provider.name})")
             provider.start()
         for image in (operator, trainer):
             provider.load(image)
-        kuberay = building.result()
-        _ = downloading.result()
+        kuberay = kuberay_build.result()
+        _ = model_download.result()
     provider.load(images.controller(kuberay))
     until("two nodes", lambda: len(kubectl("get", "nodes", "--output=name").split()) == 2)
     kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=3m")
 
     announce("Installing KubeRay and the chart")
-    addons.kuberay(kuberay, images.controller(kuberay).reference)
+    addons.install_kuberay(kuberay, images.controller(kuberay).reference)
     addons.namespace_for_runs("default")
-    addons.chart(operator.reference, trainer.reference, offline=isinstance(provider, providers.Namespaces))
+    addons.install_chart(
+        operator.reference, trainer.reference, offline=isinstance(provider, providers.NamespaceProvider)
+    )
 
 
 def down() -> None:

@@ -17,8 +17,8 @@ HOME = STATE / "machines"
 Command = Sequence[str | Path]
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with the same id. None once it has ended."""
+def _start_time(pid: int) -> str | None:
+    """Returns what tells a process from a later one with the same id, or None once it has ended."""
     with suppress(FileNotFoundError, ProcessLookupError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -27,7 +27,9 @@ def _birth(pid: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class Machine:
+class NamespaceMachine:
+    """A process tree that stands in for a machine. Its files and logs are in `home`."""
+
     name: str
 
     @property
@@ -44,12 +46,12 @@ class Machine:
             script.append(f"while :; do {shlex.join(map(str, command))} >>{name}.log 2>&1 || sleep 1; done &")
         (self.home / "boot.sh").write_text("\n".join([*script, "wait", ""]))
 
-        joins = [f"echo $$ >{shlex.quote(str(group / 'cgroup.procs'))}" for group in groups]
+        cgroup_joins = [f"echo $$ >{shlex.quote(str(group / 'cgroup.procs'))}" for group in groups]
         unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", *(f"--{kind}" for kind in namespaces)]
         boot = shlex.join([*unshare, "tini", "--", "bash", str(self.home / "boot.sh")])
         with (self.home / "boot.log").open("w") as log:
             launcher = subprocess.Popen(
-                ["sh", "-ec", "; ".join([*joins, f"exec {boot}"])],
+                ["sh", "-ec", "; ".join([*cgroup_joins, f"exec {boot}"])],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -57,19 +59,19 @@ class Machine:
             )
         children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children")
         pid = int(until(f"{self.name} to start; see {log.name}", lambda: children.read_text().strip(), 10, 0.02))
-        record = {"pid": pid, "birth": _birth(pid), "cgroups": list(map(str, groups))}
+        record = {"pid": pid, "birth": _start_time(pid), "cgroups": list(map(str, groups))}
         (self.home / "process.json").write_text(json.dumps(record))
 
     def pid(self) -> int | None:
-        """Of its first process, while that is the one we started."""
+        """Returns the id of its first process, while that is the one we started."""
         with suppress(FileNotFoundError):
             record = json.loads((self.home / "process.json").read_text())
-            if record["birth"] and _birth(record["pid"]) == record["birth"]:
+            if record["birth"] and _start_time(record["pid"]) == record["birth"]:
                 return int(record["pid"])
         return None
 
     def enter(self, *namespaces: str) -> list[str]:
-        """What to put before a command to run it there."""
+        """Returns what to put before a command to run it in these namespaces of the machine."""
         return ["nsenter", f"--target={self.pid()}", *(f"--{kind}" for kind in namespaces)]
 
     def stop(self) -> None:

@@ -8,19 +8,21 @@ from pathlib import Path
 
 from e2e.cluster import cgroups, tools
 from e2e.cluster.control_plane import ADDRESS, ADMIN, BRIDGE, CONTROL, PKI, SERVICES
-from e2e.cluster.machines import Machine
+from e2e.cluster.machines import NamespaceMachine
 from e2e.cluster.shell import CHECKOUT, run, succeeds, until
 
 _PODS = "10.245.0.0/16"
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
+    """A worker node of the namespace cluster."""
+
     number: int
 
     @property
-    def machine(self) -> Machine:
-        return Machine(f"node{self.number}")
+    def machine(self) -> NamespaceMachine:
+        return NamespaceMachine(f"node{self.number}")
 
     @property
     def address(self) -> str:
@@ -28,11 +30,11 @@ class Node:
 
     @property
     def mac(self) -> str:
-        """The same at every boot, since its neighbours remember it."""
+        """Its MAC address, which is the same at every boot, since its neighbours remember it."""
         return f"02:00:00:00:00:1{self.number}"
 
     @property
-    def pods(self) -> str:
+    def pod_cidr(self) -> str:
         return _PODS.replace("0.0/16", f"{self.number}.0/24")
 
     def start(self, pause_image: str) -> None:
@@ -40,6 +42,7 @@ class Node:
         self.boot()
 
     def boot(self) -> None:
+        """Starts the node from what is on its disk, and waits for containerd."""
         machine = self.machine
         (machine.home / "wired").unlink(missing_ok=True)
         log = machine.home / "containerd.log"
@@ -52,17 +55,26 @@ hierarchies={shlex.quote(hierarchies)}
 source {shlex.quote(str(Path(__file__).with_name("node.sh")))}
 until [ -e wired ]; do sleep 0.1; done
 """
-        unchanged = ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")  # Machine-wide settings.
+        # These are machine-wide, so kube-proxy must leave them unchanged.
+        conntrack_settings = ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")
         programs = {
             "containerd": ["containerd", "--config=containerd.toml"],
             "kubelet": ["kubelet", "--config=kubelet.json", f"--kubeconfig={ADMIN}", f"--node-ip={self.address}"],
             "proxy": [
-                *("kube-proxy", f"--kubeconfig={ADMIN}", f"--cluster-cidr={_PODS}", "--oom-score-adj=0"),
-                *(f"--conntrack-{setting}=0" for setting in unchanged),
+                "kube-proxy",
+                f"--kubeconfig={ADMIN}",
+                f"--cluster-cidr={_PODS}",
+                "--oom-score-adj=0",
+                *(f"--conntrack-{setting}=0" for setting in conntrack_settings),
             ],
             "policies": [
-                *(str(tools.kube_router()), f"--kubeconfig={ADMIN}", f"--service-cluster-ip-range={SERVICES}"),
-                *("--run-firewall", "--run-router=false", "--run-service-proxy=false", "--health-port=0"),
+                str(tools.kube_router()),
+                f"--kubeconfig={ADMIN}",
+                f"--service-cluster-ip-range={SERVICES}",
+                "--run-firewall",
+                "--run-router=false",
+                "--run-service-proxy=false",
+                "--health-port=0",
             ],
         }
         groups = cgroups.create(f"nrl-{zlib.crc32(bytes(CHECKOUT)):08x}-{machine.name}")
@@ -72,44 +84,45 @@ until [ -e wired ]; do sleep 0.1; done
         until(f"containerd; its log is in {machine.home}", lambda: self._ctr("version"))
 
     def cut_power(self) -> None:
-        """The cable goes first, or the kernel would tell every peer that its connection has closed."""
+        """Kills the node. Its link goes first, or the kernel would tell every peer that its connection has closed."""
         succeeds(*CONTROL.enter("net"), "ip", "link", "delete", self.machine.name)  # A dead node has none.
         self.machine.stop()
 
-    def has(self, image: str) -> bool:
+    def has_image(self, image: str) -> bool:
         return image in self._ctr("images", "list", "--quiet").split()
 
     def load(self, archive: Path) -> None:
         self._ctr("images", "import", archive)
 
     def signal(self, container: str, name: str) -> None:
-        """To every process in it."""
+        """Sends a signal to every process in a container."""
         self._ctr("tasks", "kill", "--all", f"--signal={name}", container)
 
     def _ctr(self, *arguments: str | Path) -> str:
         return run(*self.machine.enter("mount", "pid"), "ctr", "--namespace=k8s.io", *arguments)
 
     def _wire(self) -> None:
+        """Connects the node to the control plane's bridge, and lets its boot go on."""
         name = self.machine.name
-        outside = [
+        bridge_commands = [
             f"link add {name} up master {BRIDGE} type veth peer name eth0 netns {self.machine.pid()}",
-            f"route replace {self.pods} via {self.address}",
+            f"route replace {self.pod_cidr} via {self.address}",
         ]
-        inside = [
+        node_commands = [
             "link set lo up",
             f"link set eth0 address {self.mac} up",
             f"address add {self.address}/24 dev eth0",
             f"route add default via {ADDRESS}",
-            *(f"route add {other.pods} via {other.address}" for other in NODES if other != self),
+            *(f"route add {other.pod_cidr} via {other.address}" for other in NODES if other != self),
         ]
-        for machine, commands in ((CONTROL, outside), (self.machine, inside)):
+        for machine, commands in ((CONTROL, bridge_commands), (self.machine, node_commands)):
             run(*machine.enter("net"), "ip", "-batch", "-", data="\n".join([*commands, ""]))
         (self.machine.home / "wired").touch()
 
     def _configure(self, pause_image: str) -> None:
         home = self.machine.home
         (home / "cni").mkdir(parents=True)
-        addresses = {"type": "host-local", "subnet": self.pods}
+        addresses = {"type": "host-local", "subnet": self.pod_cidr}
         bridge = {"type": "bridge", "isDefaultGateway": True, "hairpinMode": True, "ipam": addresses}
         (home / "cni" / "pods.conflist").write_text(
             json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]})
@@ -142,4 +155,4 @@ sandbox_image = "{pause_image}"
         (home / "kubelet.json").write_text(json.dumps(kubelet))
 
 
-NODES = (Node(1), Node(2))
+NODES = (ClusterNode(1), ClusterNode(2))

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from e2e.cluster.control_plane import CONTROL
-from e2e.cluster.shell import TOOLS, Unavailable, announce, background, kubectl, run, until
+from e2e.cluster.shell import TOOLS, ClusterUnavailable, announce, background, kubectl, run, until
 from nrl_api.schema.base import Json
 from nrl_api.storage import fs
 
@@ -22,14 +22,14 @@ _POD = "__meta_kubernetes_pod"
 
 
 def program(name: str) -> Path:
-    """Unpacked and not installed, which would start a server on this machine."""
+    """Returns one of Prometheus's programs. The package is only unpacked, since installing it would start a server."""
     folder = TOOLS / "prometheus"
     if not folder.exists():
         if not shutil.which("apt-get"):
-            raise Unavailable("Prometheus comes from Debian, and there is no apt-get")
+            raise ClusterUnavailable("Prometheus comes from Debian, and there is no apt-get")
         announce("Fetching Prometheus")
         with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
-            fetch = "apt-get download prometheus && { apt-get download promtool || true; }"  # Apart since Debian 13.
+            fetch = "apt-get download prometheus && { apt-get download promtool || true; }"  # Debian 13 splits it.
             script = f'cd "$1" && {fetch} && for file in *.deb; do dpkg -x "$file" root; done'
             run("sh", "-c", script, "sh", scratch)
             Path(scratch, "root").rename(folder)
@@ -45,24 +45,27 @@ def _targets() -> Iterator[Json]:
         metadata = pod["metadata"]
         address = pod["status"].get("podIP")
         labels = {"namespace": metadata["namespace"], "pod": metadata["name"]} | _labels(metadata.get("labels", {}))
-        for port in (port for each in pod["spec"]["containers"] for port in each.get("ports", ()) if address):
-            named = {f"{_POD}_container_port_name": port.get("name", "")}
-            yield {"targets": [f"{address}:{port['containerPort']}"], "labels": labels | named}
+        if not address:
+            continue
+        ports = [port for container in pod["spec"]["containers"] for port in container.get("ports", ())]
+        for port in ports:
+            port_label = {f"{_POD}_container_port_name": port.get("name", "")}
+            yield {"targets": [f"{address}:{port['containerPort']}"], "labels": labels | port_label}
 
 
 def _scrape_config(monitor: Json) -> Json:
     spec = monitor["spec"]
     (endpoint,) = spec["podMetricsEndpoints"]
-    wanted = _labels(spec["selector"]["matchLabels"]) | {f"{_POD}_container_port_name": endpoint["port"]}
-    copies = endpoint.get("relabelings", ())
+    required_labels = _labels(spec["selector"]["matchLabels"]) | {f"{_POD}_container_port_name": endpoint["port"]}
+    relabelings = endpoint.get("relabelings", ())
     return {
         "job_name": monitor["metadata"]["name"],
         "honor_labels": endpoint.get("honorLabels", False),
         "sample_limit": spec.get("sampleLimit", 0),
         "file_sd_configs": [{"files": ["targets.json"], "refresh_interval": "3s"}],
         "relabel_configs": [
-            *({"action": "keep", "source_labels": [key], "regex": value} for key, value in wanted.items()),
-            *({"source_labels": each["sourceLabels"], "target_label": each["targetLabel"]} for each in copies),
+            *({"action": "keep", "source_labels": [key], "regex": value} for key, value in required_labels.items()),
+            *({"source_labels": rule["sourceLabels"], "target_label": rule["targetLabel"]} for rule in relabelings),
         ],
     }
 
@@ -71,8 +74,8 @@ def _scrape_config(monitor: Json) -> Json:
 def server(monitors: list[Json], rules: Path) -> Iterator[Callable[[str], list[Json]]]:
     """Gives a function that evaluates a query, and also brings the targets up to date."""
     if not CONTROL.pid():
-        raise Unavailable("Prometheus reaches pods only in the namespace cluster, which is not up")
-    inside = CONTROL.enter("net")
+        raise ClusterUnavailable("Prometheus reaches pods only in the namespace cluster, which is not up")
+    in_control_network = CONTROL.enter("net")
 
     config = {
         "global": {"scrape_interval": "3s", "evaluation_interval": "3s"},
@@ -83,11 +86,11 @@ def server(monitors: list[Json], rules: Path) -> Iterator[Callable[[str], list[J
 
         def query(text: str) -> list[Json]:
             fs.replace(Path(folder, "targets.json"), json.dumps(list(_targets())).encode())
-            ask = (program("promtool"), "query", "instant", "--format=json", f"http://{_ADDRESS}", text)
-            return list(json.loads(run(*inside, *ask)))
+            command = (program("promtool"), "query", "instant", "--format=json", f"http://{_ADDRESS}", text)
+            return list(json.loads(run(*in_control_network, *command)))
 
         Path(folder, "config.yaml").write_text(json.dumps(config))
         flags = ("--config.file=config.yaml", "--storage.tsdb.path=data", f"--web.listen-address={_ADDRESS}")
-        with background(Path(folder), *inside, str(program("prometheus")), *flags):
+        with background(Path(folder), *in_control_network, str(program("prometheus")), *flags):
             until("Prometheus to find a target", lambda: query("up"), every=1)
             yield query

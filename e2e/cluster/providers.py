@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Protocol
 
 from e2e.cluster import buildah, control_plane, machines, tools
-from e2e.cluster.images import Image
+from e2e.cluster.images import ContainerImage
 from e2e.cluster.nodes import NODES
-from e2e.cluster.shell import CHECKOUT, KUBECONFIG, STATE, Unavailable, announce, run, succeeds
+from e2e.cluster.shell import CHECKOUT, KUBECONFIG, STATE, ClusterUnavailable, announce, run, succeeds
 from nrl_api.schema import yaml_text
 
 
-class Provider(Protocol):
+class ClusterProvider(Protocol):
+    """A way to start and stop two nodes, and to put images on them."""
+
     name: str
 
     def prepare(self) -> None:
@@ -26,13 +28,15 @@ class Provider(Protocol):
 
     def start(self) -> None: ...
 
-    def load(self, image: Image, only: str | None = None) -> None:
+    def load(self, image: ContainerImage, only: str | None = None) -> None:
         """Builds the image if need be, and puts it on every node, or `only` on the one."""
 
     def stop(self) -> None: ...
 
 
-class Kind:
+class KindProvider:
+    """Runs the nodes as Docker containers, with kind."""
+
     name = "kind"
     _cluster = f"--name=nrl-{zlib.crc32(bytes(CHECKOUT)):08x}"
 
@@ -43,7 +47,9 @@ class Kind:
         return succeeds("kubectl", f"--kubeconfig={KUBECONFIG}", "get", "--raw=/readyz")
 
     def start(self) -> None:
-        read_only = {CHECKOUT: False} | ({Path(sys.base_prefix): True} if sys.platform == "linux" else {})
+        read_only = {CHECKOUT: False}
+        if sys.platform == "linux":
+            read_only[Path(sys.base_prefix)] = True
         mounts = [
             {"hostPath": str(path), "containerPath": str(path), "readOnly": flag} for path, flag in read_only.items()
         ]
@@ -55,20 +61,23 @@ class Kind:
         config = yaml_text.dump({"apiVersion": "kind.x-k8s.io/v1alpha4", "kind": "Cluster", "nodes": nodes})
         run("kind", "create", "cluster", self._cluster, f"--kubeconfig={KUBECONFIG}", "--config=-", data=config)
 
-    def load(self, image: Image, only: str | None = None) -> None:
+    def load(self, image: ContainerImage, only: str | None = None) -> None:
         if not succeeds("docker", "image", "inspect", image.reference):
             announce(f"Building {image.reference}")
             run("docker", "build", f"--file={image.dockerfile}", f"--tag={image.reference}", image.context)
-        run("kind", "load", "docker-image", self._cluster, image.reference, *([f"--nodes={only}"] if only else []))
+        node_flags = [f"--nodes={only}"] if only else []
+        run("kind", "load", "docker-image", self._cluster, image.reference, *node_flags)
 
     def stop(self) -> None:
         self.prepare()
         run("kind", "delete", "cluster", self._cluster, f"--kubeconfig={KUBECONFIG}")
 
 
-class Namespaces:
+class NamespaceProvider:
+    """Runs the nodes in Linux namespaces, which needs root and no Docker."""
+
     name = "namespaces"
-    _machines = (*(node.machine for node in NODES), control_plane.DOOR, control_plane.CONTROL)
+    _machines = (*(node.machine for node in NODES), control_plane.API_PROXY, control_plane.CONTROL)
 
     def prepare(self) -> None:
         servers = [f"kubernetes-{part}={tools.KUBERNETES}" for part in ("server", "node")]
@@ -83,7 +92,7 @@ class Namespaces:
                 "debian-archive-keyring": "/usr/share/keyrings/debian-archive-keyring.gpg",
             }
         )
-        buildah.base()
+        buildah.build_base()
         tools.kube_router()
 
     def running(self) -> bool:
@@ -92,18 +101,20 @@ class Namespaces:
     def start(self) -> None:
         machines.HOME.mkdir(mode=0o700)
         shutil.copy(shutil.which("busybox") or "busybox", machines.HOME)
-        pause = Image.of("pause", Path(__file__).with_name("pause.Dockerfile"), machines.HOME)
+        pause = ContainerImage.of("pause", Path(__file__).with_name("pause.Dockerfile"), machines.HOME)
         buildah.archive(pause)
         control_plane.start()
         for node in NODES:
             node.start(pause.reference)
         self.load(pause)
 
-    def load(self, image: Image, only: str | None = None) -> None:
-        if lacking := [node for node in NODES if only in (None, node.machine.name) and not node.has(image.reference)]:
+    def load(self, image: ContainerImage, only: str | None = None) -> None:
+        if nodes := [
+            node for node in NODES if only in (None, node.machine.name) and not node.has_image(image.reference)
+        ]:
             archive = buildah.archive(image)
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda node: node.load(archive), lacking))
+                list(pool.map(lambda node: node.load(archive), nodes))
 
     def stop(self) -> None:
         for machine in self._machines:
@@ -112,33 +123,36 @@ class Namespaces:
             shutil.rmtree(machines.HOME)
 
 
-_CHOICE = STATE / "provider"
+_CHOICE_FILE = STATE / "provider"
 
 
 def expected_to_work() -> bool:
+    """Whether this machine should be able to run a cluster even without Docker."""
     return sys.platform == "linux" and platform.machine() == "x86_64" and os.geteuid() == 0
 
 
-def current() -> Provider | None:
-    if not _CHOICE.exists():
+def current() -> ClusterProvider | None:
+    """Returns the provider that started the cluster, if one did."""
+    if not _CHOICE_FILE.exists():
         return None
-    return Kind() if _CHOICE.read_text() == Kind.name else Namespaces()
+    return KindProvider() if _CHOICE_FILE.read_text() == KindProvider.name else NamespaceProvider()
 
 
-def choose() -> Provider:
-    provider: Provider
+def choose() -> ClusterProvider:
+    """Returns the provider that works here, and records it for `current`."""
+    provider: ClusterProvider
     if succeeds("docker", "info"):
-        provider = Kind()
+        provider = KindProvider()
     elif not expected_to_work():
-        raise Unavailable("Docker does not work here, and a cluster without it needs root on x86-64 Linux")
+        raise ClusterUnavailable("Docker does not work here, and a cluster without it needs root on x86-64 Linux")
     elif not succeeds("unshare", "--net", "--pid", "--fork", "--mount-proc", "--cgroup", "true"):
-        raise Unavailable("Docker does not work here, and this root may not make Linux namespaces")
+        raise ClusterUnavailable("Docker does not work here, and this root may not make Linux namespaces")
     else:
-        provider = Namespaces()
-    _CHOICE.write_text(provider.name)
+        provider = NamespaceProvider()
+    _CHOICE_FILE.write_text(provider.name)
     return provider
 
 
 def forget() -> None:
-    _CHOICE.unlink(missing_ok=True)
+    _CHOICE_FILE.unlink(missing_ok=True)
     KUBECONFIG.unlink(missing_ok=True)

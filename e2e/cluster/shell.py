@@ -1,4 +1,4 @@
-"""Places, and ways to run programs."""
+"""The cluster's paths, and helpers that run programs and wait."""
 
 import os
 import shlex
@@ -20,15 +20,16 @@ _CACHE = "/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME")
 TOOLS = Path(os.environ.get("NRL_TOOLS") or Path(_CACHE, "nrl"))
 
 
-class Unavailable(Exception):
+class ClusterUnavailable(Exception):
     """This machine cannot run a cluster."""
 
 
 class CommandFailed(Exception):
-    pass
+    """A program exited with an error. The message has the end of its output."""
 
 
 def run(*command: str | Path, data: str | None = None, env: Mapping[str, str] | None = None) -> str:
+    """Runs a program with `data` as its input, and returns its output."""
     words = [str(word) for word in command]
     environment = {**os.environ, **(env or {})}
     result = subprocess.run(words, input=data or "", env=environment, capture_output=True, text=True, check=False)
@@ -47,7 +48,7 @@ def succeeds(*command: str | Path) -> bool:
 
 @contextmanager
 def background(home: Path, *command: str) -> Iterator[None]:
-    """In a process group of its own, so that what it forks ends with it."""
+    """Runs a program during the block, in a process group of its own, so that what it forks ends with it."""
     with (home / "log").open("a") as log:
         process = subprocess.Popen(command, cwd=home, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
     try:
@@ -61,18 +62,18 @@ def kubectl(*arguments: str | Path, data: str | None = None) -> str:
     return run("kubectl", f"--kubeconfig={KUBECONFIG}", *arguments, data=data)
 
 
-def until(what: str, check: Callable[[], T | None], seconds: float = 120, every: float = 0.3) -> T:
-    """The first true result of `check`. A command that fails means "not yet"."""
+def until(description: str, check: Callable[[], T | None], seconds: float = 120, every: float = 0.3) -> T:
+    """Polls `check`, and returns its first true result. A command that fails means "not yet"."""
     deadline = time.monotonic() + seconds
-    last = ""
+    last_failure = ""
     while time.monotonic() < deadline:
         try:
             if result := check():
                 return result
         except CommandFailed as failure:
-            last = f": {failure}"
+            last_failure = f": {failure}"
         time.sleep(every)
-    raise TimeoutError(f"waited {seconds:.0f} s for {what}{last}")
+    raise TimeoutError(f"waited {seconds:.0f} s for {description}{last_failure}")
 
 
 def announce(step: str) -> None:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from e2e.cluster.shell import TOOLS, WORKSPACE, Unavailable, announce, run
+from e2e.cluster.shell import TOOLS, WORKSPACE, ClusterUnavailable, announce, run
 
 KUBERNETES = "1.34.3"
 KUBERAY = "v1.5.0"
@@ -18,32 +18,35 @@ CLIENTS = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4.2.0")
 
 
 def from_conda(name: str, packages: Sequence[str]) -> None:
-    """Also puts them on this process's PATH."""
+    """Installs packages of conda-forge, and puts their programs on this process's PATH."""
     prefix = TOOLS / name
     stamp = prefix / "installed"
-    wanted = " ".join(packages)
-    if not stamp.exists() or stamp.read_text() != wanted:
+    package_list = " ".join(packages)
+    if not stamp.exists() or stamp.read_text() != package_list:
         conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
         if not conda:
-            raise Unavailable("micromamba is missing, and the cluster's programs come from conda-forge")
-        announce(f"Installing {wanted}")
+            raise ClusterUnavailable("micromamba is missing, and the cluster's programs come from conda-forge")
+        announce(f"Installing {package_list}")
         shutil.rmtree(prefix, ignore_errors=True)
         run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "--channel=conda-forge", *packages)
-        stamp.write_text(wanted)
+        stamp.write_text(package_list)
     os.environ["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 def clients() -> None:
+    """Installs kubectl and Helm."""
     from_conda("clients", CLIENTS)
 
 
 def from_apt(packages: dict[str, str]) -> None:
-    """`packages` gives, for each, a program or a file that shows it to be there."""
-    missing = [name for name, sign in packages.items() if not shutil.which(sign) and not Path("/", sign).is_file()]
+    """Installs Debian's packages. `packages` gives, for each, a program or a file that shows it to be there."""
+    missing = [
+        name for name, marker in packages.items() if not shutil.which(marker) and not Path("/", marker).is_file()
+    ]
     if not missing:
         return
     if not shutil.which("apt-get"):
-        raise Unavailable(f"these are missing, and there is no apt-get to install them: {' '.join(missing)}")
+        raise ClusterUnavailable(f"these are missing, and there is no apt-get to install them: {' '.join(missing)}")
     announce(f"Installing {' '.join(missing)}")
     # With this, one unrelated source that is down does not stop us.
     run("sh", "-c", "apt-get update || true")
@@ -51,21 +54,23 @@ def from_apt(packages: dict[str, str]) -> None:
 
 
 def kuberay() -> Path:
-    return _controller("kuberay", "github.com/ray-project/kuberay/ray-operator", KUBERAY, ".", "config")
+    """Builds KubeRay's operator, and returns its folder."""
+    return _build_controller("kuberay", "github.com/ray-project/kuberay/ray-operator", KUBERAY, ".", "config")
 
 
 def kueue() -> Path:
-    return _controller("kueue", "sigs.k8s.io/kueue", KUEUE, "./cmd/kueue", "charts/kueue")
+    """Builds Kueue's controller, and returns its folder."""
+    return _build_controller("kueue", "sigs.k8s.io/kueue", KUEUE, "./cmd/kueue", "charts/kueue")
 
 
 def kube_router() -> Path:
-    """The program that enforces NetworkPolicies. It uses ipset, while kind's needs a queue in nftables."""
+    """Returns the program that enforces NetworkPolicies. It uses ipset, while kind's needs a queue in nftables."""
     module = "github.com/cloudnativelabs/kube-router/v2"
-    return _controller("kube-router", module, KUBE_ROUTER, "./cmd/kube-router", "daemonset") / "manager"
+    return _build_controller("kube-router", module, KUBE_ROUTER, "./cmd/kube-router", "daemonset") / "manager"
 
 
-def _controller(name: str, module: str, version: str, package: str, manifests: str) -> Path:
-    """A folder with a Go module's program, built for Linux as `manager`, and with its folder of manifests."""
+def _build_controller(name: str, module: str, version: str, package: str, manifests: str) -> Path:
+    """Returns a folder with a Go module's program, built for Linux as `manager`, and its folder of manifests."""
     folder = TOOLS / f"{name}-{version}"
     if (folder / "manager").exists():
         return folder
@@ -76,14 +81,14 @@ def _controller(name: str, module: str, version: str, package: str, manifests: s
     shutil.copytree(source / manifests, folder / manifests, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for path in (folder / manifests, *(folder / manifests).rglob("*")):  # Go's cache is read-only.
         path.chmod(path.stat().st_mode | stat.S_IWUSR)
-    build = ("go", "build", "-C", source, "-mod=readonly", "-ldflags=-s -w", "-o", folder / "draft", package)
+    build = ("go", "build", "-C", source, "-mod=readonly", "-ldflags=-s -w", "-o", folder / "manager.partial", package)
     run(*build, env={"CGO_ENABLED": "0", "GOOS": "linux"})
-    (folder / "draft").rename(folder / "manager")
+    (folder / "manager.partial").rename(folder / "manager")
     return folder
 
 
-def workspace() -> None:
-    """The folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
+def prepare_workspace() -> None:
+    """Makes the folder behind the claim. Its cache gets the quickstart's model, since pods may have no route out."""
     from huggingface_hub import snapshot_download, utils
 
     from nrl_trainer.hub.file_patterns import PATTERNS

@@ -1,4 +1,4 @@
-"""`make images`: builds the operator's image and the CPU trainer's, and trains the quickstart in them."""
+"""Implements `make images`, which builds the operator's and the CPU trainer's images, and trains in them."""
 
 import json
 
@@ -15,11 +15,14 @@ def build_and_train() -> None:
     node = kubectl("get", "nodes", "--output=name").split()[0].removeprefix("node/")
     try:
         provider.load(trainer, only=node)  # Each node would keep two copies of 10 GB.
-        offline = isinstance(provider, providers.Namespaces)
-        addons.chart(images.released("operator").reference, trainer.reference, offline=offline, mounted=False)
-        there = json.dumps({"kubernetes.io/hostname": node})
-        settings = [f"cluster.{role}.nodeSelector={there}" for role in ("head", "trainer")]
-        demo.judge(demo.train_on_cluster("training.backend=megatron", *settings))
+        offline = isinstance(provider, providers.NamespaceProvider)
+        addons.install_chart(images.released("operator").reference, trainer.reference, offline=offline, mounted=False)
+        node_selector = json.dumps({"kubernetes.io/hostname": node})
+        settings = [f"cluster.{role}.nodeSelector={node_selector}" for role in ("head", "trainer")]
+        demo.require_learning(demo.train_on_cluster("training.backend=megatron", *settings))
     finally:
-        (lifecycle.up if was_up else lifecycle.down)()
+        if was_up:
+            lifecycle.up()  # This restores the chart's usual images.
+        else:
+            lifecycle.down()
     announce(f"The quickstart learned with Megatron and vLLM in {trainer.reference}")

@@ -13,16 +13,18 @@ TOOL = {
 
 
 async def solve(episode, answer, tool_bonus):
+    """Runs one episode against the policy's OpenAI endpoint, and returns its rewards."""
     async with AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
-        reply = await converse(client, episode.messages)
-    return rewards(reply, episode.messages, answer, tool_bonus)
+        completion = await converse(client, episode.messages)
+    return rewards(completion, episode.messages, answer, tool_bonus)
 
 
 async def converse(client, messages):
+    """Runs the tools that the model calls until it answers, and returns that text."""
     tools = [{"type": "function", "function": TOOL}]
     while True:
-        completion = await client.chat.completions.create(model="policy", messages=messages, tools=tools)
-        message = completion.choices[0].message
+        response = await client.chat.completions.create(model="policy", messages=messages, tools=tools)
+        message = response.choices[0].message
         messages.append(message.model_dump(exclude_none=True))
         if not message.tool_calls:
             return message.content

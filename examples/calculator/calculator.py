@@ -5,7 +5,7 @@ import operator
 import re
 from fractions import Fraction
 
-LONGEST = 200
+MAX_LENGTH = 200
 OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -17,14 +17,16 @@ OPERATORS = {
 
 
 def solve(episode, answer, tool_bonus):
-    reply = episode.chat(tools=[calculate])
-    return rewards(reply, episode.messages, answer, tool_bonus)
+    """Runs one episode, in which the model may call the calculator, and returns its rewards."""
+    completion = episode.chat(tools=[calculate])
+    return rewards(completion, episode.messages, answer, tool_bonus)
 
 
-def rewards(reply, messages, answer, tool_bonus):
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", reply.replace(",", ""))
+def rewards(completion, messages, answer, tool_bonus):
+    """Returns one reward for the right answer, and a bonus for a call to the tool that worked."""
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", completion.replace(",", ""))
     correct = bool(numbers) and float(numbers[-1]) == float(answer)
-    calculated = any(each["role"] == "tool" and not each["content"].startswith("Error") for each in messages)
+    calculated = any(message["role"] == "tool" and not message["content"].startswith("Error") for message in messages)
     return {"correct": float(correct), "tool": tool_bonus * calculated}
 
 
@@ -34,14 +36,14 @@ def calculate(expression: str) -> str:
     Args:
         expression: Numbers with + - * / and brackets, such as (12 + 7) * 3.
     """
-    if len(expression) > LONGEST:
-        raise ValueError(f"the expression may have {LONGEST} characters")
+    if len(expression) > MAX_LENGTH:
+        raise ValueError(f"the expression may have {MAX_LENGTH} characters")
     value = value_of(ast.parse(expression.strip(), mode="eval").body)
     return str(value.numerator if value.denominator == 1 else float(value))
 
 
 def value_of(node):
-    """The model's text is parsed and never run."""
+    """Evaluates a node of a syntax tree. The model's text is only parsed, and never run."""
     match node:
         case ast.Constant(value=number) if type(number) in (int, float):
             return Fraction(str(number))

@@ -1,16 +1,22 @@
+"""Two rewards, one with verl's signature and one with TRL's."""
+
 import asyncio
 import re
 import zlib
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, within=10):
-    """As verl calls it, for one reply. Each number beside `score` gets a curve too."""
+    """Scores one completion, as verl calls a reward. Each number beside `score` gets a curve too."""
     numbers = re.findall(r"\d{1,9}", solution_str)
     distance = abs(int(numbers[-1]) - int(ground_truth)) if numbers else within
     return {"score": max(0, 1 - distance / within), "numbers": len(numbers)}
 
 
 async def variety(completions):
-    """As TRL calls it, for all replies. A reply that repeats itself packs small. A call to a service would go here."""
-    packed = await asyncio.gather(*(asyncio.to_thread(zlib.compress, text.encode()) for text in completions))
-    return [len(small) / (len(text.encode()) + 16) for small, text in zip(packed, completions, strict=True)]
+    """Scores all completions at once, as TRL calls a reward. One that repeats itself compresses well, and scores low.
+
+    A call to a service would go here.
+    """
+    texts = [completion.encode() for completion in completions]
+    compressed_texts = await asyncio.gather(*(asyncio.to_thread(zlib.compress, text) for text in texts))
+    return [len(compressed) / (len(text) + 16) for compressed, text in zip(compressed_texts, texts, strict=True)]

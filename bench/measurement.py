@@ -7,27 +7,31 @@ from nrl_api.schema.base import Json
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measurement:
+    """One quantity, measured one or more times. Its fields are the keys of results.json."""
+
     what: str
     unit: str
     ours: list[float]
     peer: str | None = None
     theirs: list[float] = field(default_factory=list)
-    # Limits on ours over theirs, or without a peer on ours.
+    # These are limits on `value`.
     at_least: float | None = None
     at_most: float | None = None
 
     @property
     def value(self) -> float:
+        """Our median, divided by the peer's if there is one."""
         return median(self.ours) / (median(self.theirs) if self.theirs else 1)
 
     @property
     def met(self) -> bool | None:
+        """Whether `value` is within its limits, or None if it has none."""
         if self.at_least is None and self.at_most is None:
             return None
-        return (self.at_least is None or self.value >= self.at_least) and (
-            self.at_most is None or self.value <= self.at_most
-        )
+        high_enough = self.at_least is None or self.value >= self.at_least
+        low_enough = self.at_most is None or self.value <= self.at_most
+        return high_enough and low_enough
 
     def document(self) -> Json:
         return asdict(self) | {"value": self.value, "met": self.met}
