@@ -239,6 +239,7 @@ def test_an_image_check_gives_up(doctor, world, monkeypatch, status, words):
     assert_lines(doctor("--image", "absent:1", "--timeout=1")["problem"], words)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_probe_is_deleted(world, signal_number):
     world.change(statuses=[{"phase": "Pending", "message": "Pulling"}])

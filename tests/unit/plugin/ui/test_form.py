@@ -61,7 +61,13 @@ def test_every_field_of_the_spec_can_be_reached(open_form, no_cluster, tmp_path)
     assert fields - reached == {"apiVersion", "kind"}
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(0, marks=pytest.mark.integration),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4)),
+    ],
+)
 def test_any_half_typed_text_is_shown_as_typed(seed, open_form, no_cluster, tmp_path):
     rng = random.Random(seed)
     form = open_form()
@@ -168,7 +174,8 @@ def test_an_edit_reaches_the_item_that_was_on_the_screen(open_form, no_cluster, 
     assert form.manifest["spec"]["env"] == [{"name": "B"}, {"name": "D"}]
 
 
-def test_launch_is_off_until_no_field_has_an_error(open_form, world):
+@pytest.mark.integration
+def test_launch_is_off_until_no_field_has_an_error(open_form, quick_world):
     form = open_form().type("metadata.name", "My Run").type("spec.cluster.trainer.gpus", "many")
     form.type("spec.model.name", "")
     assert form.fields["spec.cluster.trainer.gpus"].faults == ['must be a whole number; got "many"']
@@ -185,15 +192,15 @@ def test_launch_is_off_until_no_field_has_an_error(open_form, world):
     assert form.view.valid
     assert form.type("spec.storage.claimName", "nrl-workspace").view.can_launch
     assert form.launch(local=False) == "research/mine"
-    assert world.created == [form.manifest]
+    assert quick_world.created == [form.manifest]
 
 
-def test_the_cluster_offers_values_and_says_whether_the_run_fits(open_form, world):
+def test_the_cluster_offers_values_and_says_whether_the_run_fits(open_form, quick_world):
     objects = {
         "localqueues.kueue.x-k8s.io": [named("team")],
         names.PROFILE_RESOURCE: [named("default", spec={"storage": {"claimName": "nrl-workspace"}})],
     }
-    world.change(raw={"/apis": apis(names.API_VERSION, "ray.io/v1", "kueue.x-k8s.io/v1beta2")}, objects=objects)
+    quick_world.change(raw={"/apis": apis(names.API_VERSION, "ray.io/v1", "kueue.x-k8s.io/v1beta2")}, objects=objects)
     form = open_form().type("spec.cluster.trainer.gpus", "4").type("spec.cluster.trainer.replicas", "3")
     assert form.fields["spec.cluster.trainer.gpuType"].options == ["NVIDIA-H100"]
     assert form.fields["spec.storage.claimName"].options == ["nrl-workspace"]
@@ -207,17 +214,19 @@ def test_the_cluster_offers_values_and_says_whether_the_run_fits(open_form, worl
     assert fields["spec.profile"].options == ["default"]
 
 
-def test_gpu_types_come_from_the_label_that_a_profile_names(open_form, world):
+def test_gpu_types_come_from_the_label_that_a_profile_names(open_form, quick_world):
     label = "cloud.google.com/gke-accelerator"
     nodes = [
         node("a", "NVIDIA-H100", 8),
         node("b", gpus=1) | {"metadata": {"name": "b", "labels": {label: "nvidia-l4"}}},
     ]
-    world.change(objects={"nodes": nodes, names.PROFILE_RESOURCE: [named("default", spec={"gpuTypeLabel": label})]})
+    quick_world.change(
+        objects={"nodes": nodes, names.PROFILE_RESOURCE: [named("default", spec={"gpuTypeLabel": label})]}
+    )
     assert open_form().fields["spec.cluster.trainer.gpuType"].options == ["NVIDIA-H100", "nvidia-l4"]
 
 
-def test_the_cluster_is_not_asked_at_each_keystroke(open_form, world):
+def test_the_cluster_is_not_asked_at_each_keystroke(open_form, quick_world):
     form = open_form().edit("type", "spec.storage.claimName", text="nrl-workspace")
     assert form.refresh(typing=True).lines("quiet") == ["Checking whether it fits…"]
     assert form.refresh().lines("good") == ["It should fit in the namespace research now."]
