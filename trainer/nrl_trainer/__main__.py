@@ -1,4 +1,4 @@
-"""`python -m nrl_trainer FILE` runs the attempt that FILE assigns. The operator and the plugin both start it so."""
+"""`python -m nrl_trainer FILE` runs the job that FILE configures. The operator and the plugin both start it so."""
 
 import logging
 import os
@@ -25,8 +25,8 @@ log = logging.getLogger("nrl_trainer")
 _EXIT_SECONDS = 10
 
 
-class _Masking(logging.Formatter):
-    """A preflight pod has no reporter to do this."""
+class _MaskingFormatter(logging.Formatter):
+    """Masks the values of Secrets in the log, since a preflight pod has no reporter to do that."""
 
     _mask = Mask.of_this_container()
 
@@ -34,96 +34,111 @@ class _Masking(logging.Formatter):
         return self._mask.text(super().format(record))
 
 
-def _doing(channel: Channel, message: str) -> None:
+def _configure_logging() -> None:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_MaskingFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _set_message(channel: Channel, message: str) -> None:
     log.info(message)
     channel.send(StatusMessage(message=message))
 
 
-def _carry_out(assignment: TrainingJobConfig, channel: Channel, watch: Watchdog) -> AttemptEnded:
-    """Nothing heavy is imported before the checks, since a library may be what is wrong."""
-    if assignment.purpose == "image":
-        return AttemptEnded(outcome="Succeeded", message=image.check(assignment.spec, thorough=True))
-    frozen = CodeSnapshot.prepare(assignment, partial(_doing, channel))
-    if frozen.commit:
-        channel.send(CommitPinned(commit=frozen.commit))
-    if assignment.purpose == "rehearsal":
+def _run_job(job_config: TrainingJobConfig, channel: Channel, watchdog: Watchdog) -> AttemptEnded:
+    """Checks the run, and then trains it, unless the job is only a check.
+
+    Nothing heavy is imported before the checks, since a library may be what is wrong.
+    """
+    if job_config.purpose == "image":
+        return AttemptEnded(outcome="Succeeded", message=image.check(job_config.spec, thorough=True))
+    set_message = partial(_set_message, channel)
+    code_snapshot = CodeSnapshot.prepare(job_config, set_message)
+    if code_snapshot.commit:
+        channel.send(CommitPinned(commit=code_snapshot.commit))
+    if job_config.purpose == "rehearsal":
         from nrl_trainer.preflight.rehearsal import shrink
 
-        assignment = assignment.model_copy(update={"spec": shrink(assignment.spec, Path(assignment.channel, "model"))})
-    spec = assignment.spec
-    only_checks = assignment.purpose == "preflight"
+        small_spec = shrink(job_config.spec, Path(job_config.channel, "model"))
+        job_config = job_config.model_copy(update={"spec": small_spec})
+    spec = job_config.spec
+    is_preflight = job_config.purpose == "preflight"
     inputs = check_run(
         spec,
-        RunDirectory(assignment.run_directory),
-        frozen,
-        partial(_doing, channel),
-        name=assignment.name,
-        uid=assignment.uid,
-        download_weights=not pods_fetch_models(assignment),
-        thorough=(only_checks or assignment.local) and spec.cluster.gpus > 0,
+        RunDirectory(job_config.run_directory),
+        code_snapshot,
+        set_message,
+        name=job_config.name,
+        uid=job_config.uid,
+        download_weights=not pods_fetch_models(job_config),
+        thorough=(is_preflight or job_config.local) and spec.cluster.gpus > 0,
         on_download=DownloadReporter(channel),
     )
     if inputs.memory_estimate:
         channel.send(MemoryEstimated(memory=inputs.memory_estimate, disk=inputs.disk_estimate))
-    if only_checks:
+    if is_preflight:
         return AttemptEnded(outcome="Succeeded", message="The preflight found nothing wrong")
-    from nrl_trainer.driver.attempt import attempt
 
-    return attempt(assignment, channel, watch, inputs, frozen)
+    from nrl_trainer.attempt import run_attempt
+    from nrl_trainer.metrics.reporter import Reporter
+
+    reporter = Reporter(job_config, channel, inputs.total_steps)
+    result = run_attempt(job_config, channel, watchdog, reporter, inputs, code_snapshot)
+    reporter.end(result.outcome)
+    return result
 
 
-def _exit_soon(code: int) -> None:
-    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+def _exit_soon(exit_code: int) -> None:
+    """Ends the process after a while, whatever its threads do."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [exit_code])
     timer.daemon = True
     timer.start()
 
 
 def main() -> int:
-    assignment = TrainingJobConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
-    channel = Channel(Path(assignment.channel), assignment.attempt)
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(_Masking("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    first_word = threading.Lock()  # The watch may end the attempt too.
+    job_config = TrainingJobConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
+    channel = Channel(Path(job_config.channel), job_config.attempt)
+    _configure_logging()
+    announced = threading.Lock()  # The watchdog may end the attempt too, and only the first result counts.
 
-    def announce(ending: AttemptEnded) -> int:
-        if first_word.acquire(blocking=False):
-            channel.send(ending)  # First, since the log may block.
-            log.info("Attempt %d ends: %s", assignment.attempt, ending.message)
-        return int(ending.outcome == "Failed")
+    def announce(result: AttemptEnded) -> int:
+        if announced.acquire(blocking=False):
+            channel.send(result)  # First, since the log may block.
+            log.info("Attempt %d ends: %s", job_config.attempt, result.message)
+        return int(result.outcome == "Failed")
 
-    def end_now(ending: AttemptEnded) -> NoReturn:
-        _exit_soon(1)  # Also if the last words cannot be written, as when nothing reads the output.
-        os._exit(announce(ending))
+    def end_now(result: AttemptEnded) -> NoReturn:
+        _exit_soon(1)  # Also if the result cannot be written, as when nothing reads the output.
+        os._exit(announce(result))
 
-    def give_up(ending: AttemptEnded) -> NoReturn:
-        _exit_soon(1)  # Storage that hangs may be the very cause, and the verdict writes a log there too.
-        termination_message.write(assignment, channel, ending, None)
-        end_now(ending)
+    def end_preflight_now(result: AttemptEnded) -> NoReturn:
+        _exit_soon(1)  # Storage that hangs may be the very cause, and the message comes with a log there.
+        termination_message.write(job_config, channel, result, None)
+        end_now(result)
 
-    if assignment.local:
-        exit_with_the_launcher(assignment.channel)
+    if job_config.local:
+        exit_with_the_launcher(job_config.channel)
     channel.send(StatusMessage(message="Starting the trainer"))
-    if assignment.purpose == "preflight" and not assignment.local:
-        start_deadline.enforce(assignment.spec.deadlines.start_seconds, channel, give_up)
-    watch = Watchdog(assignment, channel, end_now)
-    traced = None
+    if job_config.purpose == "preflight" and not job_config.local:
+        start_deadline.enforce(job_config.spec.deadlines.start_seconds, channel, end_preflight_now)
+    watchdog = Watchdog(job_config, channel, end_now)
+    traced_error = None
     try:
-        ending = _carry_out(assignment, channel, watch)
+        result = _run_job(job_config, channel, watchdog)
     except Exception as error:
-        ending = failures.describe(error)
-        traced = failures.error_to_trace(error)
-        if traced:
-            log.error(ending.message, exc_info=traced)
-        watch.post_mortem(error)
-    if assignment.purpose in ("preflight", "image"):
-        termination_message.write(assignment, channel, ending, traced)
-    code = announce(ending)
+        result = failures.describe(error)
+        traced_error = failures.error_to_trace(error)
+        if traced_error:
+            log.error(result.message, exc_info=traced_error)
+        watchdog.post_mortem(error)
+    if job_config.purpose in ("preflight", "image"):
+        termination_message.write(job_config, channel, result, traced_error)
+    exit_code = announce(result)
     # Python waits for threads that a reward has left running, and the pods would be held as long.
-    _exit_soon(code)
-    return code
+    _exit_soon(exit_code)
+    return exit_code
 
 
 if __name__ == "__main__":

@@ -10,11 +10,13 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Prompt:
-    where: str  # Where the user finds the row.
+    """A row for which the policy generates."""
+
+    where: str  # Where the user finds the row, for messages.
     content: str | Messages  # As the row has it.
     tokens: list[int]
     columns: dict[str, Any]  # What rewards and workflows get.
-    field: str = "train"  # Its set's, under `spec.data`, such as `mixture[1]` or `eval[0]`.
+    field: str = "train"  # That of its data set, under `spec.data`, such as `mixture[1]` or `eval[0]`.
     images: Images = ()
 
 
@@ -29,8 +31,10 @@ class Example:
 
 @dataclass(frozen=True)
 class Episode:
+    """One rollout of a prompt: a single completion, or all turns of a workflow."""
+
     samples: tuple[Sample, ...]  # Several only where a workflow's turn did not go on from the tokens before it.
-    text: str  # The last reply, after `data.replyPrefix`.
+    text: str  # The last completion, after `data.replyPrefix`.
     messages: Messages | None = None  # All that a workflow added to the prompt.
     reward: float | None = None  # Until it is scored, None or a workflow's own.
     parts: dict[str, float] = field(default_factory=dict)  # Of the reward, by name and before their weights.
@@ -52,7 +56,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class LengthLimit:
-    """On an episode's length: of the reply, or in a workflow of the `whole` conversation."""
+    """The most tokens that an episode may have: in its completion, or with `whole` in all of its conversation."""
 
     tokens: int
     whole: bool = False
@@ -63,11 +67,13 @@ class LengthLimit:
 
 @dataclass(frozen=True)
 class Group:
+    """The episodes of one prompt, whose rewards an advantage may compare."""
+
     prompt: Prompt
     episodes: list[Episode]
     limit: LengthLimit | None = None  # In a buffer, that of the run which sampled it.
 
     @property
     def rewards(self) -> list[float]:
-        """Once it is scored."""
+        """Those of the episodes that have been scored."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]

@@ -1,20 +1,158 @@
-"""The loop, for every algorithm. A mode leaves out the verbs that it has no part for."""
+"""The training loop, for every algorithm and mode. All of it runs in the driver's main thread.
 
+    prompts ──> engines ──> rewards ──> advantages ──> train workers ──> checkpoint
+                   ^      (or a buffer, or demonstrations)    │
+                   └──────────────── weights ─────────────────┘
+
+A mode leaves out what it has no part for: `generate` has no learner, and SFT has no rollouts. A request to stop raises
+`Interrupted` from `watchdog.check`, and `attempt.py` then saves the last finished step.
+"""
+
+import time
+
+from nrl_trainer.buffers.opening import require_comparable
+from nrl_trainer.driver import evaluation
+from nrl_trainer.driver.batches import Batch, BatchBuilder, read_demonstrations
 from nrl_trainer.driver.run import Run
+from nrl_trainer.experience import Group
+from nrl_trainer.metrics import definitions
+from nrl_trainer.metrics.stopwatch import Stopwatch
+from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.rollout.sampler import RolloutRequest
+
+_BUFFER_POLL_SECONDS = 1
 
 
 def train(run: Run) -> None:
-    """Goes on until the last step. A stop interrupts the waits for replies and rewards, and learning that is long."""
-    clock = run.stopwatch()
-    run.evaluate_if_due(clock)
+    """Takes all of the run's remaining steps."""
+    stopwatch = run.time_next_step()
+    evaluate_if_due(run, stopwatch)
     while run.step < run.inputs.total_steps:
-        run.watch.check()
-        with run.traced_if_due():
-            batch = run.batches.take(run.position, clock)  # Sync, generate and score; or read.
-            run.keep(batch, clock)
-            metrics = run.learn(batch, clock)
-        run.record(batch, metrics | clock.metrics())
-        clock = run.stopwatch()
-        run.wait_for_save_before_offloading(clock)
-        run.evaluate_if_due(clock)
-        run.save_if_due(clock)
+        run.watchdog.check()
+        with run.trace_if_due():
+            if run.schedule.is_supervised(run.step + 1):
+                with stopwatch.phase("read"):
+                    batch = read_demonstrations(run.inputs, run.state)
+            elif run.rollouts and run.inputs.data.prompts:
+                batch = generate_batch(run, run.rollouts, stopwatch)
+                run.write_to_buffer(batch, stopwatch)
+            else:
+                batch = read_buffer(run, stopwatch)
+            result = run.learn(batch, stopwatch)  # Advantages, forward and backward passes, and optimizer steps.
+        run.finish_step(batch, result, stopwatch)
+
+        stopwatch = run.time_next_step()
+        run.wait_for_save_before_offloading(stopwatch)
+        evaluate_if_due(run, stopwatch)
+        save_if_due(run, stopwatch)
+
+
+def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> Batch:
+    """Returns the next step's scored groups. Dynamic sampling may take several rounds to fill the batch."""
+    version = run.step if run.spec.learns else 0
+    builder = BatchBuilder(run.inputs, run.state)
+    while builder.needs_groups:
+        with stopwatch.phase("sync"):
+            rollouts.update_weights(version)  # Does nothing if the engines' weights are fresh enough.
+        with stopwatch.phase("generate"):
+            # With `maxStaleness`, this asks for later batches too, which the engines generate while the run learns.
+            for new_request in run.prompt_queue.new_requests(builder.cursor, version, rollouts.weight_version):
+                rollouts.submit(new_request)
+            request = run.prompt_queue.pop(builder.cursor)
+            groups = wait_for_rollouts(run, rollouts, request, version)
+        with stopwatch.phase("score"), run.watchdog.interruptible():
+            builder.add(rollouts.score(request, groups, run.trainer_state(version)))
+    return builder.build()
+
+
+def wait_for_rollouts(run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int) -> list[Group]:
+    """Returns a request's groups, once all have been generated. Until then, the run can stop, save and heal."""
+    while True:
+        progress = rollouts.poll(request, version)
+        if progress.groups is not None:
+            return progress.groups
+        if progress.advanced:
+            run.watchdog.advance()
+        run.watchdog.check()
+        run.save_if_requested()
+        rollouts.replace_lost_engines(version)
+
+
+def read_buffer(run: Run, stopwatch: Stopwatch) -> Batch:
+    """Returns the next step's groups from the buffer, and waits for the run that writes them if it is behind."""
+    buffer = run.inputs.buffer
+    assert buffer, "the mode learn needs one"
+    builder = BatchBuilder(run.inputs, run.state)
+    has_waited = False
+    while builder.needs_groups:
+        with stopwatch.phase("read"):
+            while (groups := buffer.take(builder.cursor, run.spec.training.batch_size)) is None:
+                if not has_waited:
+                    run.reporter.set_message(f"Waiting for the buffer to hold the batch of step {run.step + 1}")
+                    has_waited = True
+                run.watchdog.check()
+                run.save_if_requested()
+                time.sleep(_BUFFER_POLL_SECONDS)
+        require_comparable(groups, run.spec.algorithm)
+        builder.add(groups)
+    return builder.build()
+
+
+def evaluate_if_due(run: Run, stopwatch: Stopwatch) -> None:
+    """Evaluates the last finished step if it is due. An evaluation that a stop cut short is due again on resuming."""
+    if not run.spec.data.eval:
+        return
+    with stopwatch.between_steps("evaluate"):  # Also if none is due, so that every step has the metric.
+        if run.schedule.evaluates(run.step) and not run.metrics_writer.evaluation(run.step):
+            evaluate(run, run.step)
+            if run.checkpointer and run.step:
+                run.checkpointer.add_metrics(run.step, run.metrics_writer.evaluation(run.step))
+
+
+def evaluate(run: Run, step: int) -> None:
+    """Measures the trainer's weights on each evaluation set, and records the results as those of `step`."""
+    run.reporter.evaluating(step)
+    metrics: dict[str, float] = {}
+    for eval_set in run.spec.data.eval or ():
+        stopwatch = Stopwatch(run.watchdog.advance, f"the evaluation of step {step} on {eval_set.name}")
+        if run.rollouts:
+            prompts = run.inputs.data.eval_prompts[eval_set.name]
+            groups = []
+            for request in evaluation.rollout_requests(run.spec, eval_set, prompts):
+                groups += generate_with_newest_weights(run, run.rollouts, request, step, stopwatch)
+            results = definitions.evaluation_metrics(groups, len(prompts), eval_set, run.spec)
+        else:
+            results = evaluation.supervised_metrics(run, eval_set, stopwatch)
+        metrics |= {f"eval/{eval_set.name}/{name}": value for name, value in results.items()}
+    if run.rollouts:
+        run.rollouts.offload_engines()
+    run.metrics_writer.add_evaluation(step, metrics)
+    run.reporter.evaluation(step, run.metrics_writer.evaluations)
+
+
+def generate_with_newest_weights(
+    run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int, stopwatch: Stopwatch
+) -> list[Group]:
+    """Returns scored groups that measure the trainer's weights, and are not learned from."""
+    with stopwatch.phase("sync"):
+        rollouts.update_weights(version, allow_stale=False)
+    with stopwatch.phase("generate"):
+        rollouts.submit(request)
+        groups = wait_for_rollouts(run, rollouts, request, version)
+    with stopwatch.phase("score"), run.watchdog.interruptible():
+        return rollouts.score(request, groups, run.trainer_state(version))
+
+
+def save_if_due(run: Run, stopwatch: Stopwatch) -> None:
+    """Begins a checkpoint of the last finished step if one is due or requested. The last step's is waited for."""
+    checkpointer = run.checkpointer
+    if not checkpointer:
+        return
+    with stopwatch.between_steps("save"):
+        checkpointer.poll()
+        best = run.spec.checkpoints.best
+        may_be_best = best and best.metric in run.metrics_writer.evaluation(run.step)
+        guards_long_step = run.schedule.next_step_needs_checkpoint(run.step, run.metrics_writer.rows[-1])
+        if checkpointer.is_requested(run.step) or checkpointer.is_due(run.step) or may_be_best or guards_long_step:
+            run.save(wait=run.step == run.inputs.total_steps)
+    checkpointer.give_up_if_hopeless(run.spec.deadlines.stall_seconds)

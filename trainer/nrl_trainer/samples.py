@@ -1,4 +1,4 @@
-"""What passes between engines and backends. Token ids only: text is never tokenized twice."""
+"""What passes between engines and backends. It holds token ids only, so that no text is tokenized twice."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,23 +9,27 @@ Images = tuple[bytes, ...]  # Image files, in the order of their places in the p
 
 @dataclass(frozen=True)
 class Request:
+    """What an engine needs to sample one completion."""
+
     prompt: list[int]
     seed: int
-    group: int = 0  # Tells apart two rows of a batch with the same prompt.
-    temperature: float | None = None  # None is the rollout's, and 0 takes the likeliest token.
-    max_tokens: int | None = None  # None is the rollout's.
-    stop: tuple[str, ...] = ()  # Besides the rollout's.
+    group: int = 0  # It tells apart two rows of a batch that have the same prompt.
+    temperature: float | None = None  # None is `rollout.temperature`, and 0 takes the likeliest token.
+    max_tokens: int | None = None  # None is `rollout.maxNewTokens`.
+    stop: tuple[str, ...] = ()  # In addition to `rollout.stop`.
     images: Images = ()
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that follow a prompt. In a conversation of several turns, those of tools and users are among them."""
+
     tokens: list[int]
-    logprobs: list[float]  # The engine's, one for each token. Empty for a demonstration.
-    truncated: bool = False
-    weight_version: int = 0
+    logprobs: list[float]  # The engine's, one for each token. A demonstration has none.
+    truncated: bool = False  # Whether it ran into a limit on its length.
+    weight_version: int = 0  # That of the oldest weights that sampled any of it.
     temperature: float = 1.0
-    loss_mask: list[bool] | None = None  # Which tokens are the assistant's, and not a tool's or a user's. None is all.
+    loss_mask: list[bool] | None = None  # Which tokens are the assistant's, and so are learned. None is all.
 
     @property
     def num_loss_tokens(self) -> int:
@@ -33,12 +37,13 @@ class Completion:
 
     @property
     def rollout_logprobs(self) -> list[float]:
+        """The engine's log-probs of the tokens that are learned."""
         return self.logprobs if self.loss_mask is None else list(compress(self.logprobs, self.loss_mask))
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence for a backend. Only the reply's own tokens are learned."""
+    """One sequence for a training backend."""
 
     prompt: list[int]
     completion: Completion
@@ -49,5 +54,5 @@ class Sample:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone, and not on which process asks or on what it did before."""
+    """Returns a seed that depends on `parts` alone, and not on which process asks or on what it did before."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

@@ -1,4 +1,4 @@
-"""The process that serves an auxiliary model."""
+"""The actor that serves an auxiliary model, such as a judge."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -6,82 +6,91 @@ from pathlib import Path
 
 from nrl_trainer import debugging, devices
 from nrl_trainer.actors.download_relay import Download
+from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.heartbeat import Address
-from nrl_trainer.actors.workers import EngineWorker
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.node_checks import worker_checks
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings, encode_messages
 from nrl_trainer.rewards.auxiliary_client import AuxiliaryRequest, AuxiliaryResponse
-from nrl_trainer.samples import Request
+from nrl_trainer.samples import Completion, Request
 
-_REQUESTS_AT_ONCE = 64  # Sizes the cache on CPUs.
+_REQUESTS_AT_ONCE = 64  # It sizes the cache on CPUs.
 
 
 @debugging.with_post_mortem
 class AuxiliaryModelWorker(EngineWorker):
-    """It takes and gives text, so that those who ask need no tokenizer."""
+    """An engine that takes and gives text, so that its callers need no tokenizer."""
 
     def serve(
         self,
-        auxiliary: AuxiliarySettings,
-        files: AuxiliaryModelInfo,
-        door: Path,
+        settings: AuxiliarySettings,
+        info: AuxiliaryModelInfo,
+        pod_folder: Path,
         relay: Address | None,
         gpu: bool,
         threads: int,
     ) -> None:
-        """With a `relay` to report to, the pod downloads the weights for itself."""
-        model = auxiliary.model
-        downloads = [Download(auxiliary.source, files.commit, relay)] if relay else []
-        self.prepare(f"The auxiliary model {model.name}", door, downloads)
+        """Loads the model. With a `relay` to report to, the pod downloads the weights for itself."""
+        model = settings.model
+        downloads = [Download(settings.source, info.commit, relay)] if relay else []
+        self.prepare(f"The auxiliary model {model.name}", pod_folder, downloads)
         worker_checks.check_devices(gpu, model.tensor_parallel)
         config = EngineConfig(
-            model_path=files.path,
+            model_path=info.path,
             precision=devices.best_precision(gpu) if model.dtype == "auto" else model.dtype,
             gpu=gpu,
             colocated=False,
-            rollout=auxiliary.rollout,
-            max_length=files.max_prompt_tokens + model.max_new_tokens,
-            stop_tokens=files.stop_tokens,
+            rollout=settings.rollout,
+            max_length=info.max_prompt_tokens + model.max_new_tokens,
+            stop_tokens=info.stop_tokens,
             requests_per_step=_REQUESTS_AT_ONCE,
             group_by_group=not gpu,
         )
-        with auxiliary.relabel_errors():
+        with settings.relabel_errors():
             self.start(config, [], threads)
             from nrl_trainer.models.pretrained import read_tokenizer
 
-            self._chat = auxiliary.chat(read_tokenizer(auxiliary.source, files.path))
-        self._auxiliary = auxiliary
-        self._longest = files.max_prompt_tokens
-        self._tickets = count()
-        self._refusals: dict[int, list[str | None]] = {}
+            self._chat = settings.chat(read_tokenizer(settings.source, info.path))
+        self._settings = settings
+        self._max_prompt_tokens = info.max_prompt_tokens
+        self._batch_ids = count()
+        self._errors: dict[int, list[str | None]] = {}  # For each request of a batch, why the engine did not get it.
+        self._finished: dict[int, list[Completion]] = {}
 
-    def ask(self, questions: Sequence[AuxiliaryRequest]) -> int:
-        ticket = next(self._tickets)
-        requests = [self._request(each) for each in questions]
-        self._refusals[ticket] = [each if isinstance(each, str) else None for each in requests]
-        return self.submit(ticket, [each for each in requests if isinstance(each, Request)])
+    def ask(self, requests: Sequence[AuxiliaryRequest]) -> int:
+        """Begins to answer the requests, and returns the id for `answers`."""
+        batch_id = next(self._batch_ids)
+        encoded = [self._encode(request) for request in requests]
+        self._errors[batch_id] = [outcome if isinstance(outcome, str) else None for outcome in encoded]
+        self.engine_loop.submit({batch_id: [outcome for outcome in encoded if isinstance(outcome, Request)]})
+        return batch_id
 
-    def answers(self, ticket: int) -> list[AuxiliaryResponse] | None:
-        """Never waits, since others ask too."""
-        if isinstance(replies := self.collect(ticket, 0), int):
+    def answers(self, batch_id: int) -> list[AuxiliaryResponse] | None:
+        """Returns a batch's responses, or None until all are there. It never waits, since others call too."""
+        self._finished |= self.engine_loop.take_finished(0)
+        if batch_id not in self._finished:
             return None
-        decode = self._chat.tokenizer.decode
-        given = (AuxiliaryResponse(decode(each.tokens, skip_special_tokens=True), each.truncated) for each in replies)
-        return [AuxiliaryResponse(error=refusal) if refusal else next(given) for refusal in self._refusals.pop(ticket)]
+        completions = iter(self._finished.pop(batch_id))
+        errors = self._errors.pop(batch_id)
+        return [AuxiliaryResponse(error=error) if error else self._decode(next(completions)) for error in errors]
 
-    def _request(self, question: AuxiliaryRequest) -> Request | str:
-        """Or else why there is none."""
+    def _decode(self, completion: Completion) -> AuxiliaryResponse:
+        text = self._chat.tokenizer.decode(completion.tokens, skip_special_tokens=True)
+        return AuxiliaryResponse(text, completion.truncated)
+
+    def _encode(self, request: AuxiliaryRequest) -> Request | str:
+        """Returns the engine's request, or an error message if the prompt cannot be sent."""
+        limit = self._max_prompt_tokens
         try:
-            contents = [self._chat.truncate_if_huge(message["content"], self._longest) for message in question.messages]
             messages = [
-                message | {"content": content} for message, content in zip(question.messages, contents, strict=True)
+                message | {"content": self._chat.truncate_if_huge(message["content"], limit)}
+                for message in request.messages
             ]
             tokens = encode_messages(self._chat, messages)
-        except Exception as error:  # noqa: BLE001 - one question must not cost the engine
-            return f"{self._auxiliary.model.name} cannot be asked this: {error}"
-        if not 0 < len(tokens) <= self._longest:
-            field = f"{self._auxiliary.field}.maxPromptTokens"
-            count = len(tokens) if messages == question.messages else f"at least {len(tokens)}"
-            return f"the question has {count} tokens, and may have 1 to {self._longest}; see {field}"
-        return Request(tokens, question.seed, question.group)
+        except Exception as error:  # noqa: BLE001 - one bad request must not cost the engine
+            return f"{self._settings.model.name} cannot be asked this: {error}"
+        if not 0 < len(tokens) <= limit:
+            field = f"{self._settings.field}.maxPromptTokens"
+            length = len(tokens) if messages == request.messages else f"at least {len(tokens)}"
+            return f"the question has {length} tokens, and may have 1 to {limit}; see {field}"
+        return Request(tokens, request.seed, request.group)

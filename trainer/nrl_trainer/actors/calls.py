@@ -1,50 +1,95 @@
-"""Calls to several actors at once."""
+"""Calls to Ray actors that mypy can check, and waiting for several at once."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError
 
-LOSS = (RayActorError, ActorUnschedulableError, OutOfMemoryError)  # The process or its pod is gone.
+ACTOR_LOST = (RayActorError, ActorUnschedulableError, OutOfMemoryError)  # The process or its pod is gone.
 _POLL_SECONDS = 0.25
 
+Actor = TypeVar("Actor")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+T_co = TypeVar("T_co", covariant=True)
 
-def gather(references: Iterable[Any], deadline: float | None = None) -> list[Any]:
-    """Raises at the first failure. Waiting in order could hang on a rank that waits for the failed one.
 
-    `deadline` is on the clock of `time.monotonic`.
+class Handle(Generic[T_co]):
+    """The type of Ray's handle on an actor of the given class. It is only for annotations."""
+
+
+class Ref(Generic[T_co]):
+    """The type of Ray's reference to a call's result. It is only for annotations."""
+
+
+def remote(
+    actor: Handle[Actor],
+    method: Callable[Concatenate[Actor, Arguments], Result],
+    *arguments: Arguments.args,
+    **keywords: Arguments.kwargs,
+) -> Ref[Result]:
+    """Begins a call, as in `remote(worker, TrainWorker.export, folder)`."""
+    ref: Ref[Result] = getattr(actor, method.__name__).remote(*arguments, **keywords)
+    return ref
+
+
+def once_ready(ref: Ref[Result]) -> Result:
+    """Makes a reference an argument of `remote`. Ray holds that call back until it can pass the result, or its error."""
+    return cast(Result, ref)
+
+
+def result_of(ref: Ref[Result]) -> Result:
+    """Waits for a call, and returns its result or raises its error."""
+    result: Result = ray.get(ref)
+    return result
+
+
+def finished(refs: Sequence[Ref[Result]], seconds: float) -> list[Ref[Result]]:
+    """Waits up to `seconds` for all of the calls, and returns those that have ended."""
+    if not refs:
+        return []
+    done, _ = ray.wait(list(refs), num_returns=len(refs), timeout=seconds)
+    return list(done)
+
+
+def gather(refs: Iterable[Ref[Result]], deadline: float | None = None) -> list[Result]:
+    """Returns the results of all calls, or raises at the first failure. `deadline` is by `time.monotonic`.
+
+    Waiting for the calls in order could hang on a worker that waits for the failed one.
     """
-    pending = everything = list(references)
+    all_refs = list(refs)
+    pending = all_refs
     while pending:
-        done, pending = ray.wait(pending, timeout=None if deadline is None else max(0, deadline - time.monotonic()))
+        timeout = None if deadline is None else max(0, deadline - time.monotonic())
+        done, pending = ray.wait(pending, timeout=timeout)
         if not done:
-            raise TimeoutError(f"{len(pending)} of {len(everything)} processes did not answer")
+            raise TimeoutError(f"{len(pending)} of {len(all_refs)} processes did not answer")
         ray.get(done)
-    return list(ray.get(everything))
+    return list(ray.get(all_refs))
 
 
-def gather_polling(references: Iterable[Any], poll: Callable[[], None]) -> list[Any]:
-    """As `gather`, and calls `poll` several times a second meanwhile."""
-    pending = everything = list(references)
+def gather_polling(refs: Iterable[Ref[Result]], poll: Callable[[], None]) -> list[Result]:
+    """Does as `gather`, and calls `poll` several times a second while it waits."""
+    all_refs = list(refs)
+    pending = all_refs
     while pending:
         done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
         if done:
             ray.get(done)
         else:
             poll()
-    return list(ray.get(everything))
+    return list(ray.get(all_refs))
 
 
-def dead(actors: Sequence[Any], seconds: float) -> list[Any]:
-    """Those that Ray knows to be dead within `seconds`. One that is only busy is not."""
-    asked = {actor.__ray_ready__.remote(): actor for actor in actors}
-    done = ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0] if asked else []
-    found = []
-    for answer in done:
+def dead_actors(actors: Sequence[Handle[Actor]], seconds: float) -> list[Handle[Actor]]:
+    """Returns the actors that Ray knows to be dead within `seconds`. One that is only busy is not among them."""
+    pings = {actor.__ray_ready__.remote(): actor for actor in actors}  # type: ignore[attr-defined]
+    dead = []
+    for ping in finished(list(pings), seconds):
         try:
-            ray.get(answer)
-        except LOSS:
-            found.append(asked[answer])
-    return found
+            ray.get(ping)
+        except ACTOR_LOST:
+            dead.append(pings[ping])
+    return dead

@@ -29,7 +29,7 @@ class Download:
     relay: Address
 
     def fetch(self) -> None:
-        """Runs in the worker."""
+        """Downloads the model. It runs in the worker."""
         with worker_checks.importing():
             from nrl_trainer.hub import models
             from nrl_trainer.models import pretrained
@@ -61,7 +61,7 @@ def start(host: str, on_download: OnDownload) -> Address:
 
 
 class _RelayClient:
-    """Runs in a worker. It connects only once bytes arrive, which they never do with a warm cache."""
+    """A worker's end. It connects only once bytes arrive, which they never do with a warm cache."""
 
     def __init__(self, address: Address) -> None:
         self._address = address

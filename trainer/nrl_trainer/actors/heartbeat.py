@@ -20,24 +20,26 @@ _KEY = "micro-batches"
 
 
 class Address(NamedTuple):
+    """Where a TCPStore of the driver listens."""
+
     host: str
     port: int
 
 
 class HeartbeatServer:
-    """In the driver. The store is in its own process, so no hung or lost rank can block these calls."""
+    """The driver's end. The store is in the driver's own process, so no hung or lost rank can block these calls."""
 
     def __init__(self, host: str) -> None:
         self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False, timeout=devices.COLLECTIVE_TIMEOUT)
         self.address = Address(host, self._store.port)
 
     def reset(self) -> None:
-        """Before a pass, while no rank is in one."""
+        """Begins the count of a new pass. No rank may be in one."""
         self._store.set(_KEY, "0")
         self._store.get(_KEY)  # `set` does not wait for the server, so a rank could overtake it.
 
     def begun(self) -> int:
-        """How many micro-batches the foremost rank has begun."""
+        """Returns how many micro-batches the foremost rank has begun."""
         return _count(self._store.get(_KEY))
 
     def close(self) -> None:
@@ -48,14 +50,14 @@ class HeartbeatServer:
 
 
 class HeartbeatClient:
-    """In a rank. Without an address it reports to nobody, and always goes on."""
+    """A rank's end. Without an address it reports to nobody, and always goes on."""
 
     def __init__(self, address: Address | None) -> None:
         self._store = TCPStore(*address, timeout=devices.COLLECTIVE_TIMEOUT) if address else None
         self._reached = 0
 
     def reset(self) -> None:
-        """Before a pass."""
+        """Begins the count of a new pass."""
         self._reached = 0
 
     def proceed(self) -> bool:

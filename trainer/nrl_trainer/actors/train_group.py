@@ -1,15 +1,16 @@
-"""All ranks as one policy."""
+"""The driver's handle on all train workers, which it uses as one model."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from nrl_api.storage.checkpoints import StoredCheckpoint
-from nrl_trainer.actors.calls import gather, gather_polling
+from nrl_trainer.actors.calls import Handle, Ref, Result, gather, gather_polling, remote
 from nrl_trainer.actors.heartbeat import HeartbeatServer
+from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import packing
@@ -24,163 +25,189 @@ from nrl_trainer.backends.protocol import (
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.samples import Sample
 
-Share = list[list[TrainingSample]]  # The micro-batches of one data-parallel rank.
+RankMicroBatches = list[list[TrainingSample]]  # Those of one data-parallel rank.
 
 
 @dataclass(frozen=True)
 class UpdateResult:
+    """The metrics of one optimizer step, over all ranks."""
+
     loss: float
     means: dict[str, float]
     grad_norm: float
 
     @property
     def skipped(self) -> bool:
-        """Whether the gradient was not finite, so that the ranks left the weights and Adam's state as they were."""
+        """Whether the gradient was not finite, so that the workers left the weights and Adam's state as they were."""
         return not math.isfinite(self.grad_norm)
 
     @classmethod
-    def of(cls, tallies: Sequence[RankMetrics]) -> "UpdateResult":
-        sums: dict[str, tuple[float, int]] = {}
-        for name, (total, count) in (item for tally in tallies for item in tally.totals.items()):
-            before = sums.get(name, (0.0, 0))
-            sums[name] = before[0] + total, before[1] + count
-        means = {name: total / count for name, (total, count) in sums.items()}
-        return cls(sum(tally.loss for tally in tallies), means, tallies[0].grad_norm)
+    def from_ranks(cls, all_metrics: Sequence[RankMetrics]) -> "UpdateResult":
+        totals: dict[str, float] = {}
+        counts: dict[str, int] = {}
+        for metrics in all_metrics:
+            for name, (total, count) in metrics.totals.items():
+                totals[name] = totals.get(name, 0.0) + total
+                counts[name] = counts.get(name, 0) + count
+        means = {name: total / counts[name] for name, total in totals.items()}
+        return cls(sum(metrics.loss for metrics in all_metrics), means, all_metrics[0].grad_norm)
 
 
 @dataclass(frozen=True)
 class ModelPass:
-    """A run of one model over some samples, on all ranks."""
+    """A finished run of one model over some samples, on all workers."""
 
-    which: ModelRole
-    shares: list[Share]
-    updates: bool  # Whether it went backward too, and ended with an optimizer step.
+    role: ModelRole
+    micro_batches_by_dp_rank: list[RankMicroBatches]
+    updated: bool  # Whether it went backward too, and ended with an optimizer step.
     seconds: float
 
     @property
     def micro_batch_seconds(self) -> float:
-        return self.seconds / max(1, len(self.shares[0]))
+        return self.seconds / max(1, len(self.micro_batches_by_dp_rank[0]))
 
 
 class PassObserver(Protocol):
-    """Follows the ranks' passes from the driver."""
+    """Follows the workers' passes from the driver."""
 
-    def advanced(self) -> None:
-        """A rank has begun another micro-batch."""
+    def on_micro_batch(self) -> None:
+        """Is called when a worker has begun another micro-batch."""
 
-    def ended(self, finished: ModelPass) -> None: ...
+    def on_pass_end(self, model_pass: ModelPass) -> None: ...
 
-    def should_abandon(self, seconds_left: float) -> bool:
-        """Asked before a pass and during it. `seconds_left` is a low estimate of what the pass still needs."""
+    def should_abort(self, seconds_left: float) -> bool:
+        """Is asked before a pass and during it. `seconds_left` is a low estimate of what the pass still needs."""
 
 
 @dataclass(frozen=True)
 class TrainGroup:
+    """All train workers. Its methods divide the work among them, and return once all have done their part."""
+
     config: BackendConfig
-    ranks: list[Any]
-    shares: list[int]  # For each rank, the share of a batch that it works on.
-    heartbeat: HeartbeatServer | None = None  # The one that the ranks were started with.
-    observer: PassObserver | None = None  # If it says so, `read` and `learn` raise `PassAborted`.
+    workers: list[Handle[TrainWorker]]
+    dp_ranks: list[int]  # For each worker, which part of a batch it works on.
+    heartbeat: HeartbeatServer | None = None  # The one that the workers were started with.
+    observer: PassObserver | None = None  # If it says so, a pass raises `PassAborted`.
 
-    def read(self, samples: Sequence[Sample], which: ModelRole, *, together: int = 1) -> list[list[float]]:
-        """For each sample, the log-probs or values of its own tokens."""
-        lessons = [TrainingSample(sample) for sample in samples]
-        found = dict[int, list[float]]()
-        shares = self.split(lessons, together)
-        answers = self._run_pass(lambda rank, share: rank.read.remote(share, which), shares, which, updates=False)
-        for share, answer in zip(self.shares, answers, strict=True):
-            if answer is not None:
-                found |= dict(zip(map(id, chain(*shares[share])), chain(*answer), strict=True))
-        return [found[id(lesson)] for lesson in lessons]
+    def compute_logprobs(self, samples: Sequence[Sample], role: ModelRole, *, together: int = 1) -> list[list[float]]:
+        """Returns, for each sample, the log-probs of the tokens in its loss mask, or the critic's values."""
+        training_samples = [TrainingSample(sample) for sample in samples]
+        by_dp_rank = self.split(training_samples, together)
+        outputs = self._run_pass(
+            lambda worker, micro_batches: remote(worker, TrainWorker.compute_logprobs, micro_batches, role),
+            by_dp_rank,
+            role,
+            updates=False,
+        )
+        by_sample_id: dict[int, list[float]] = {}
+        for dp_rank, output in zip(self.dp_ranks, outputs, strict=True):
+            if output is not None:  # Only one worker of each data-parallel rank has the output.
+                sample_ids = map(id, chain.from_iterable(by_dp_rank[dp_rank]))
+                by_sample_id.update(zip(sample_ids, chain.from_iterable(output), strict=True))
+        return [by_sample_id[id(sample)] for sample in training_samples]
 
-    def learn(
+    def train_step(
         self,
-        lessons: Sequence[TrainingSample],
+        samples: Sequence[TrainingSample],
         objective: Objective,
-        rate: float | None,
+        lr: float | None,
         *,
-        which: ModelRole = "policy",
+        role: ModelRole = "policy",
         together: int = 1,
     ) -> UpdateResult:
-        """One update. Without a `rate` it only measures."""
+        """Runs forward and backward over all samples, and one optimizer step. Without `lr` it only measures."""
+        all_metrics = self._run_pass(
+            lambda worker, micro_batches: remote(worker, TrainWorker.train_step, micro_batches, role, objective, lr),
+            self.split(samples, together),
+            role,
+            updates=lr is not None,
+        )
+        return UpdateResult.from_ranks(all_metrics)
 
-        def call(rank: Any, share: Share) -> Any:
-            return rank.learn.remote(share, which, objective, rate)
+    def split(self, samples: Sequence[TrainingSample], together: int = 1) -> list[RankMicroBatches]:
+        """Returns each data-parallel rank's micro-batches. Each run of `together` samples stays in one micro-batch."""
+        return packing.split(samples, self.config, max(self.dp_ranks) + 1, together)
 
-        return UpdateResult.of(self._run_pass(call, self.split(lessons, together), which, updates=rate is not None))
+    def gpu_names(self) -> list[str]:
+        return gather(remote(worker, TrainWorker.gpu_name) for worker in self.workers)
+
+    def snapshot_reference(self) -> None:
+        """Makes the policy's current weights the reference model."""
+        gather(remote(worker, TrainWorker.snapshot_reference) for worker in self.workers)
+
+    def reset_optimizer(self) -> None:
+        gather(remote(worker, TrainWorker.reset_optimizer) for worker in self.workers)
+
+    def export(self, folder: Path) -> None:
+        gather(remote(worker, TrainWorker.export, folder) for worker in self.workers)
+
+    def begin_save(self, folder: Path, contents: CheckpointContents, commit: CommitFn, *, copy: bool) -> None:
+        """Has the workers write a checkpoint in the background. The first one calls `commit` once all have written."""
+        gather(remote(worker, TrainWorker.begin_save, folder, contents, commit, copy) for worker in self.workers)
+
+    def save_result(self, *, wait: bool, deadline: float | None = None) -> SaveResult | None:
+        """Returns how the last save ended, or None if it has not."""
+        # The first worker knows. The others are asked only so that a dead one is not waited for.
+        workers = self.workers if wait else self.workers[:1]
+        seconds = 1 if wait else 0
+        while True:
+            result = gather([remote(worker, TrainWorker.save_result, seconds) for worker in workers], deadline)[0]
+            if result or not wait:
+                return result
+
+    def damaged_files(self, stored: StoredCheckpoint) -> list[str]:
+        """Checks those files that `load` cannot check while it reads them. Each worker reads some."""
+        names = stored.files_to_check_first
+        damaged = gather(
+            remote(worker, TrainWorker.damaged_files, stored, names[rank :: len(self.workers)])
+            for rank, worker in enumerate(self.workers)
+        )
+        return list(chain.from_iterable(damaged))
+
+    def load(self, folder: Path, contents: CheckpointContents) -> None:
+        """Loads a checkpoint. After `CheckpointDamaged`, the workers hold a part of it until another load or `reset`."""
+        for damage in gather(remote(worker, TrainWorker.load, folder, contents) for worker in self.workers):
+            if damage:
+                raise damage
+
+    def reset(self) -> None:
+        """Builds the models anew from their pretrained files. It must come before the first weight sync."""
+        gather(remote(worker, TrainWorker.reset) for worker in self.workers)
 
     def _run_pass(
-        self, call: Callable[[Any, Share], Any], shares: list[Share], which: ModelRole, *, updates: bool
-    ) -> list[Any]:
-        """Returns each rank's answer."""
-        if self.observer and self.observer.should_abandon(seconds_left=0):
+        self,
+        begin_call: Callable[[Handle[TrainWorker], RankMicroBatches], Ref[Result | PassAborted]],
+        by_dp_rank: list[RankMicroBatches],
+        role: ModelRole,
+        *,
+        updates: bool,
+    ) -> list[Result]:
+        """Returns each worker's output. While they work, the observer hears of their progress, and may abort them."""
+        if self.observer and self.observer.should_abort(seconds_left=0):
             raise PassAborted
         if self.heartbeat:
             self.heartbeat.reset()
         started = CLOCK.now()
-        reported = 0
+        num_reported = 0
 
         def poll() -> None:
-            nonlocal reported
+            nonlocal num_reported
             if not (self.heartbeat and self.observer):
                 return
-            begun = self.heartbeat.begun()
-            if begun > reported:
-                reported = begun
-                self.observer.advanced()
-            pace = (CLOCK.now() - started) / begun if begun else 0
-            if self.observer.should_abandon(seconds_left=pace * (len(shares[0]) - begun)):
+            num_begun = self.heartbeat.begun()
+            if num_begun > num_reported:
+                num_reported = num_begun
+                self.observer.on_micro_batch()
+            seconds_each = (CLOCK.now() - started) / num_begun if num_begun else 0
+            if self.observer.should_abort(seconds_left=seconds_each * (len(by_dp_rank[0]) - num_begun)):
                 self.heartbeat.close()
 
-        calls = [call(rank, shares[share]) for rank, share in zip(self.ranks, self.shares, strict=True)]
-        answers = gather_polling(calls, poll)
-        if any(isinstance(answer, PassAborted) for answer in answers):
+        calls = [
+            begin_call(worker, by_dp_rank[dp_rank]) for worker, dp_rank in zip(self.workers, self.dp_ranks, strict=True)
+        ]
+        outputs = [output for output in gather_polling(calls, poll) if not isinstance(output, PassAborted)]
+        if len(outputs) < len(calls):
             raise PassAborted
         if self.observer:
-            self.observer.ended(ModelPass(which, shares, updates, CLOCK.now() - started))
-        return answers
-
-    def split(self, lessons: Sequence[TrainingSample], together: int = 1) -> list[Share]:
-        """The packs of each share. Each run of `together` lessons stays in one pack."""
-        return packing.split(lessons, self.config, max(self.shares) + 1, together)
-
-    def gpu_names(self) -> list[str]:
-        return gather(rank.gpu_name.remote() for rank in self.ranks)
-
-    def snapshot_reference(self) -> None:
-        gather(rank.snapshot_reference.remote() for rank in self.ranks)
-
-    def reset_optimizer(self) -> None:
-        gather(rank.reset_optimizer.remote() for rank in self.ranks)
-
-    def export(self, folder: Path) -> None:
-        gather(rank.export.remote(folder) for rank in self.ranks)
-
-    def save(self, folder: Path, contents: CheckpointContents, commit: CommitFn, *, copy: bool) -> None:
-        """Only begins it."""
-        gather(rank.save.remote(folder, contents, commit, copy) for rank in self.ranks)
-
-    def written(self, *, wait: bool, deadline: float | None = None) -> SaveResult | None:
-        """How the last save ended, if it has."""
-        while True:
-            # The others are asked only so that a dead one does not go unnoticed.
-            asked = (rank.written.remote(1 if wait else 0) for rank in (self.ranks if wait else self.ranks[:1]))
-            written: SaveResult | None = gather(asked, deadline)[0]
-            if written or not wait:
-                return written
-
-    def damaged_files(self, stored: StoredCheckpoint) -> list[str]:
-        """Checks the files that `load` cannot check while it reads them. Each rank reads a share."""
-        names = stored.files_to_check_first
-        count = len(self.ranks)
-        found = gather(rank.damaged_files.remote(stored, names[at::count]) for at, rank in enumerate(self.ranks))
-        return [name for some in found for name in some]
-
-    def load(self, folder: Path, contents: CheckpointContents) -> None:
-        """After `Damaged`, the ranks hold a part of the checkpoint until they load as much again or `reset`."""
-        for damage in filter(None, gather(rank.load.remote(folder, contents) for rank in self.ranks)):
-            raise damage
-
-    def reset(self) -> None:
-        """Builds the models anew from their own files. It must come before the first sync."""
-        gather(rank.reset.remote() for rank in self.ranks)
+            self.observer.on_pass_end(ModelPass(role, by_dp_rank, updates, CLOCK.now() - started))
+        return outputs

@@ -1,148 +1,171 @@
-"""Brings the trainer's weights to the engines, and hands shared devices back and forth."""
+"""Brings the trainer's new weights to the engines, a bucket at a time, and hands colocated GPUs back and forth.
+
+    train workers (`weights/sender.py`)                      engines (`Engine.update_weights`, `weights/receiver.py`)
+    gather the shards of a bucket ──── ipc: shared memory ─────> copy the bucket's tensors into the model
+                                  ──── broadcast: NCCL or Gloo ─>
+                                  ──── checkpoint: a file ──────>
+"""
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ray.exceptions import RayError
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
-from nrl_api.spec.rollout import Rollout, can_broadcast
+from nrl_api.spec.rollout import can_broadcast
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.ownership import OwnedFiles
 from nrl_trainer import debugging
-from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.calls import Handle, Ref, Result, gather, remote, result_of
+from nrl_trainer.actors.engine_worker import EngineWorker
+from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.buckets import Bucket
 from nrl_trainer.weights.receiver import BucketSource
+from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
 
-_PAUSE_SECONDS = 0.05
-_SYNC_FILES = ("step-*-bucket-*.safetensors", ".tmp??????")  # The second is the draft of safetensors.
+_RETRY_SECONDS = 0.05
+_SYNC_FILES = ("step-*-bucket-*.safetensors", ".tmp??????")  # The second is safetensors' temporary file.
 
 
 def method_for(spec: TrainingSpec) -> str:
+    """Returns `rollout.weightSync.method`, or for `auto` the fastest one that the run's layout allows."""
     method = spec.rollout.weight_sync.method
-    cluster = spec.cluster
-    can_share = not cluster.rollout and sys.platform == "linux"
-    if method == "ipc" and not can_share:
+    can_share_memory = not spec.cluster.rollout and sys.platform == "linux"
+    if method == "ipc" and not can_share_memory:
         raise UserError("spec.rollout.weightSync.method: ipc needs Linux; use auto")
     if method != "auto":
         return method
-    return "ipc" if can_share else "broadcast" if can_broadcast(cluster) else "checkpoint"
+    if can_share_memory:
+        return "ipc"
+    return "broadcast" if can_broadcast(spec.cluster) else "checkpoint"
 
 
 class WeightSynchronizer:
-    def __init__(self, spec: TrainingSpec, ranks: list[Any], folder: Path, *, in_turns: bool) -> None:
-        """`folder` is for the method `checkpoint`, and all pods must see it. `in_turns`, each side is offloaded while
-        the other works.
+    """Directs the train workers and the engines through a weight sync."""
+
+    def __init__(self, spec: TrainingSpec, workers: list[Handle[TrainWorker]], folder: Path, *, offloads: bool) -> None:
+        """`folder` is for the method `checkpoint`, and all pods must see it.
+
+        With `offloads`, the two sides are colocated, and each is offloaded while the other works.
         """
         self.method = method_for(spec)
-        self.in_turns = in_turns
-        self._rollout: Rollout = spec.rollout
-        self._ranks = ranks
+        self.offloads = offloads
+        self._tensor_parallel = spec.rollout.tensor_parallel
+        self._timeout_seconds = spec.rollout.weight_sync.timeout_seconds
+        self._workers = workers
         self._folder = folder
-        self._replicas: list[Any] = []
-        self._meeting: Rendezvous | None = None  # Of `_replicas`.
+        self._engines: list[Handle[EngineWorker]] = []
+        self._rendezvous: Rendezvous | None = None  # Of the broadcast to `_engines`.
         self._deadline = 0.0  # On the clock that stands still during a pause.
         if self.method == "checkpoint":
             OwnedFiles(folder.parent).claim(folder, _SYNC_FILES)
-        self.buckets: list[Bucket] = gather([ranks[0].buckets.remote()])[0]
+        self.buckets = result_of(remote(workers[0], TrainWorker.buckets))
 
-    def to_engines(self, replicas: list[Any], version: int) -> None:
-        """In turns, both sides' weights are on the device together, but never Adam's state and the engine's cache."""
-        if [*map(id, replicas)] != [*map(id, self._replicas)]:
-            self._replicas = list(replicas)
-            self._meeting = None
-        if self.method == "broadcast" and not self._meeting:
-            self._connect()
-        with self._in_time():
-            if self.in_turns:
-                self._wait(rank.offload.remote(weights=False) for rank in self._ranks)
-                self._wait(self._engines("wake", "weights"))
-            self._wait(self._senders("begin", self.method == "ipc"))
-            self._wait(replica.start_update.remote() for replica in self._replicas)
+    def update_engines(self, engines: Sequence[Handle[EngineWorker]], version: int) -> None:
+        """Gives the engines the trainer's weights.
+
+        With offloading, both sides' weights are on the GPUs together, but never Adam's state and the KV cache.
+        """
+        if list(map(id, engines)) != list(map(id, self._engines)):
+            self._engines = list(engines)
+            self._rendezvous = None
+        if self.method == "broadcast" and not self._rendezvous:
+            self._connect_broadcast()
+        workers = self._workers
+        with self._time_limit():
+            if self.offloads:
+                self._wait(remote(worker, TrainWorker.offload, weights=False) for worker in workers)
+                self._wait(remote(engine, EngineWorker.wake, "weights") for engine in engines)
+            self._wait(remote(worker, TrainWorker.begin_sync, self.method == "ipc") for worker in workers)
+            self._wait(remote(engine, EngineWorker.start_update) for engine in engines)
             for index, bucket in enumerate(self.buckets):
-                self._move(version, index, bucket)
-            self._wait([*self._senders("end"), *(replica.finish_update.remote(version) for replica in self._replicas)])
-            if self.in_turns:
-                self._wait(rank.offload.remote(weights=True) for rank in self._ranks)
-                self._wait(self._engines("wake", "kv_cache"))
+                self._send_bucket(version, index, bucket)
+            ending = [remote(worker, TrainWorker.end_sync) for worker in workers]
+            ending += [remote(engine, EngineWorker.finish_update, version) for engine in engines]
+            self._wait(ending)
+            if self.offloads:
+                self._wait(remote(worker, TrainWorker.offload, weights=True) for worker in workers)
+                self._wait(remote(engine, EngineWorker.wake, "kv_cache") for engine in engines)
 
-    def to_trainer(self, replicas: list[Any]) -> None:
-        if self.in_turns:
-            with self._in_time():
-                self._wait(replica.engine.remote("sleep") for replica in replicas)
+    def offload_engines(self, engines: Sequence[Handle[EngineWorker]]) -> None:
+        """Frees colocated GPUs for the trainer, until the next `update_engines`."""
+        if self.offloads:
+            with self._time_limit():
+                self._wait(remote(engine, EngineWorker.sleep) for engine in engines)
 
-    def abandon(self) -> None:
-        """After a sync that failed. The next one starts from the beginning."""
-        if self._meeting:
-            self._meeting.abandon()
-        self._meeting = None
+    def abort(self) -> None:
+        """Gives up a sync that has failed. The next one starts from the beginning."""
+        if self._rendezvous:
+            self._rendezvous.abandon()
+        self._rendezvous = None
 
-    def _connect(self) -> None:
-        workers = self._rollout.tensor_parallel
-        seconds = debugging.debug_timeout(self._rollout.weight_sync.timeout_seconds)
-        with self._in_time():
-            ((host, port),) = self._wait([self._ranks[0].open_store.remote()])
-            self._meeting = meeting = Rendezvous(host, port, 1 + workers * len(self._replicas), seconds)
+    def _connect_broadcast(self) -> None:
+        """Forms a process group of the first train worker, which is member 0, and all workers of all engines."""
+        timeout_seconds = debugging.debug_timeout(self._timeout_seconds)
+        with self._time_limit():
+            ((host, port),) = self._wait([remote(self._workers[0], TrainWorker.open_store)])
+            rendezvous = Rendezvous(host, port, 1 + self._tensor_parallel * len(self._engines), timeout_seconds)
+            self._rendezvous = rendezvous
             joining = [
-                each.engine.remote("connect", meeting, 1 + at * workers) for at, each in enumerate(self._replicas)
+                remote(engine, EngineWorker.connect_broadcast, rendezvous, 1 + index * self._tensor_parallel)
+                for index, engine in enumerate(self._engines)
             ]
-            self._wait([*self._senders("connect", meeting), *joining])
+            joining += [remote(worker, TrainWorker.connect_broadcast, rendezvous) for worker in self._workers]
+            self._wait(joining)
 
-    def _move(self, version: int, index: int, bucket: Bucket) -> None:
-        workers = self._rollout.tensor_parallel * len(self._replicas)
+    def _send_bucket(self, version: int, index: int, bucket: Bucket) -> None:
+        workers = self._workers
+        num_receivers = self._tensor_parallel * len(self._engines)
         if self.method == "broadcast":
-            self._wait([*self._senders("broadcast", index), *self._deliver(bucket, [None] * workers)])
+            sending = [remote(worker, TrainWorker.broadcast_bucket, index) for worker in workers]
+            self._wait(sending + self._receive_bucket(bucket, [None] * num_receivers))
         elif self.method == "ipc":
-            # Ranks and the engines' workers are in the same order, so each worker reads from the rank beside it.
-            handles = self._wait(self._senders("share", index, workers // len(self._ranks)))
-            self._wait(self._deliver(bucket, [handle for some in handles for handle in some]))
+            # Train workers and the engines' workers are in the same order, so each reads from its own device.
+            readers = num_receivers // len(workers)
+            shared = self._wait(remote(worker, TrainWorker.share_bucket, index, readers) for worker in workers)
+            self._wait(self._receive_bucket(bucket, [handle for handles in shared for handle in handles]))
         else:
-            file = (
-                self._folder / f"step-{version}-bucket-{index}.safetensors"
-            )  # A new name, which no NFS client caches.
-            self._wait(self._senders("write", index, file))
-            self._wait(self._deliver(bucket, [file] * workers))
-            self._wait([self._ranks[0].sender.remote("discard", file)])
+            # Each file has a new name, which no NFS client has cached.
+            file = self._folder / f"step-{version}-bucket-{index}.safetensors"
+            self._wait(remote(worker, TrainWorker.write_bucket, index, file) for worker in workers)
+            self._wait(self._receive_bucket(bucket, [file] * num_receivers))
+            self._wait([remote(workers[0], TrainWorker.discard_bucket, file)])
 
-    def _deliver(self, bucket: Bucket, sources: list[Any]) -> list[Any]:
-        deliveries = [BucketSource(bucket, source) for source in sources]
-        size = self._rollout.tensor_parallel
+    def _receive_bucket(
+        self, bucket: Bucket, locations: Sequence[Path | GpuHandle | CpuHandle | None]
+    ) -> list[Ref[None]]:
+        """Has the engines load a bucket. Each worker of each engine has a location, where None is the broadcast."""
+        sources = [BucketSource(bucket, location) for location in locations]
+        size = self._tensor_parallel
         return [
-            replica.engine.remote("update_weights", deliveries[at * size : (at + 1) * size])
-            for at, replica in enumerate(self._replicas)
+            remote(engine, EngineWorker.update_weights, sources[index * size : (index + 1) * size])
+            for index, engine in enumerate(self._engines)
         ]
 
-    def _senders(self, method: str, *arguments: object) -> list[Any]:
-        return [rank.sender.remote(method, *arguments) for rank in self._ranks]
-
-    def _engines(self, method: str, *arguments: object) -> list[Any]:
-        return [replica.engine.remote(method, *arguments) for replica in self._replicas]
-
-    def _wait(self, references: Iterable[Any]) -> list[Any]:
-        asked = list(references)
+    def _wait(self, calls: Iterable[Ref[Result]]) -> list[Result]:
+        """Does as `gather` until the sync's deadline, which a pause in a debugger moves."""
+        refs = list(calls)
         while True:
             try:
-                return gather(asked, time.monotonic() + self._deadline - debugging.CLOCK.now())
+                return gather(refs, time.monotonic() + self._deadline - debugging.CLOCK.now())
             except TimeoutError as error:
                 if isinstance(error, RayError) or debugging.CLOCK.now() >= self._deadline:
                     raise
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_RETRY_SECONDS)
 
     @contextmanager
-    def _in_time(self) -> Iterator[None]:
-        seconds = self._rollout.weight_sync.timeout_seconds
-        self._deadline = debugging.CLOCK.now() + seconds
+    def _time_limit(self) -> Iterator[None]:
+        self._deadline = debugging.CLOCK.now() + self._timeout_seconds
         try:
             yield
         except TimeoutError as error:
             raise RetryableError(
-                f"spec.rollout.weightSync: the sync by {self.method} did not end in {seconds} s ({error}); "
-                "raise timeoutSeconds, or try another method",
+                f"spec.rollout.weightSync: the sync by {self.method} did not end in {self._timeout_seconds} s "
+                f"({error}); raise timeoutSeconds, or try another method",
                 Cause.STALLED,
             ) from None

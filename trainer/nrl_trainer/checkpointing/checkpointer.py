@@ -23,7 +23,7 @@ from nrl_api.storage.records import CheckpointManifest, StoredFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.backends.protocol import SaveResult
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.writer import MetricsWriter
 
@@ -37,149 +37,187 @@ class _Save:
     micro_batch_seconds: float
 
 
+@dataclass(frozen=True)
+class _UserRequest:
+    """A request of `kubectl nrl checkpoint`."""
+
+    id: str
+    step: int  # A save of this step, or of a later one, answers it.
+
+
 @dataclass
 class Checkpointer:
-    rules: Checkpoints
+    """Saves checkpoints on the train workers, one at a time and in the background."""
+
+    settings: Checkpoints
     attempt: int
     directory: RunDirectory
-    journal: MetricsWriter
-    policy: TrainGroup
-    report: Reporter
+    metrics_writer: MetricsWriter
+    train_group: TrainGroup
+    reporter: Reporter
     channel: Channel
     saved_step: int | None  # None while only another run has the state that this one began with.
-    error: str | None = None  # Of the last save.
+    error: str | None = None  # Why the last save failed, if it did.
 
     def __post_init__(self) -> None:
         self._under_way: _Save | None = None
-        self._began_at = time.monotonic()
-        self._request: tuple[str, int] | None = None  # With the step that will answer it.
-        self._answered: str | None = None
-        self._failures = 0  # In a row.
+        self._last_began_at = time.monotonic()
+        self._open_request: _UserRequest | None = None
+        self._answered_request_id: str | None = None
+        self._failures_in_a_row = 0
         self._failing_since = 0.0
-        self._may_pass = False  # Whether the last failure was an outage or a full disk.
+        self._failure_may_pass = False  # Whether the last failure was an outage or a full disk.
 
     @property
     def has_only_failed(self) -> bool:
         """Whether the run has tried to save, and has no checkpoint of its own."""
-        return bool(self._failures) and not self.saved_step
+        return bool(self._failures_in_a_row) and not self.saved_step
 
     def is_due(self, step: int) -> bool:
-        old = time.monotonic() - self._began_at >= 60 * self.rules.every_minutes and not self._under_way
-        return step % self.rules.every_steps == 0 or old or (self.has_only_failed and not self._under_way)
+        if step % self.settings.every_steps == 0:
+            return True
+        is_overdue = time.monotonic() - self._last_began_at >= 60 * self.settings.every_minutes
+        return (is_overdue or self.has_only_failed) and not self._under_way
+
+    def is_requested(self, step: int) -> bool:
+        """Takes up a user's new request, and returns whether it calls for a save of `step`."""
+        request_id = self.channel.save_request
+        if self._open_request or not request_id or request_id == self._answered_request_id:
+            return False
+        self._open_request = _UserRequest(request_id, step)
+        if step == self.saved_step:
+            self._answer_request(step, None if step else "no step has finished yet")
+            return False
+        return True
+
+    def covers(self, step: int) -> bool:
+        """Whether a checkpoint of `step` is complete, or is being written."""
+        return step == self.saved_step or self._is_saving(step)
+
+    def save(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
+        """Saves the manifest's step. Without `wait`, it returns once the workers have copied their tensors."""
+        in_background = self.settings.background and not wait
+        if not self._is_saving(manifest.step):
+            self.wait()
+            if manifest.step != self.saved_step:
+                self._begin(manifest, micro_batch_seconds, copy=in_background)
+        self._check_save(wait=not in_background)
+
+    def poll(self) -> None:
+        """Reports the save under way, if it has ended."""
+        self._check_save(wait=False)
+
+    def wait(self, deadline: float | None = None) -> None:
+        """Waits for the save under way, if there is one, and reports it."""
+        self._check_save(wait=True, deadline=deadline)
+
+    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Adds an evaluation's results to a checkpoint that a stop or a request had saved before they were known."""
+        self._check_save(wait=self._is_saving(step))
+        if self.saved_step != step:
+            return
+        with suppress(OSError):  # The checkpoint then only cannot be the best.
+            stored = checkpoints.read(self.directory.checkpoints.folder(step))
+            if isinstance(stored, StoredCheckpoint):
+                stored.add_metrics(metrics)
+                self.reporter.checkpoints()
 
     def give_up_if_hopeless(self, patience_seconds: float) -> None:
         """Ends a run whose saves have all failed. Only an outage or a full disk gets `patience_seconds` to pass."""
-        if not self.has_only_failed or self._failures < _FIRST_SAVE_TRIES:
+        if not self.has_only_failed or self._failures_in_a_row < _FIRST_SAVE_TRIES:
             return
-        if not self._may_pass or time.monotonic() - self._failing_since > patience_seconds:
+        if not self._failure_may_pass or time.monotonic() - self._failing_since > patience_seconds:
             raise RetryableError(
-                f"all {self._failures} saves have failed, so the run ends before it loses more: {self.error}; "
+                f"all {self._failures_in_a_row} saves have failed, so the run ends before it loses more: {self.error}; "
                 "mend the storage, and launch the run again",
                 Cause.STORAGE,
             )
 
-    def holds(self, step: int) -> bool:
-        """Whether a checkpoint of `step` is whole, or is being written."""
-        return step == self.saved_step or bool(self._under_way and self._under_way.step == step)
-
-    def is_asked_for(self, step: int) -> bool:
-        """Takes up a user's request. True if that calls for a save of `step`."""
-        request = self.channel.save_request
-        if self._request or not request or request == self._answered:
-            return False
-        self._request = request, step
-        if step == self.saved_step:
-            self._answer(step, None if step else "no step has finished yet")
-        return self._request is not None
-
-    def save(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, wait: bool = False) -> None:
-        """One at a time. Without `wait`, it returns once the ranks have made their copies."""
-        if not self._under_way or self._under_way.step != manifest.step:
-            self.settle(wait=True)
-            if manifest.step != self.saved_step:
-                self._begin(manifest, micro_batch_seconds, copy=self.rules.background and not wait)
-        self.settle(wait=wait or not self.rules.background)
-
-    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """To a checkpoint that a stop or a request had saved before its step's evaluation ended."""
-        self.settle(wait=bool(self._under_way and self._under_way.step == step))
-        if self.saved_step == step:
-            with suppress(OSError):  # It then only cannot be the best.
-                if isinstance(stored := checkpoints.read(self.directory.checkpoints.folder(step)), StoredCheckpoint):
-                    stored.add_metrics(metrics)
-                    self.report.checkpoints()
-
-    def settle(self, *, wait: bool = False, deadline: float | None = None) -> None:
-        """Reports the save under way, if it has ended."""
-        if (save := self._under_way) and (written := self.policy.written(wait=wait, deadline=deadline)):
-            self._under_way = None
-            self._conclude(save, written)
+    def _is_saving(self, step: int) -> bool:
+        return self._under_way is not None and self._under_way.step == step
 
     def _begin(self, manifest: CheckpointManifest, micro_batch_seconds: float, *, copy: bool) -> None:
-        self._began_at = time.monotonic()
+        self._last_began_at = time.monotonic()
         save = _Save(manifest.step, micro_batch_seconds)
         try:
-            self.journal.flush()  # A checkpoint without its steps' metrics would leave a gap.
+            self.metrics_writer.flush()  # A checkpoint without its steps' metrics would leave a gap.
             self.directory.require_not_superseded(self.attempt)
-            draft = self.directory.checkpoints.begin(manifest.step, self.attempt)
+            folder = self.directory.checkpoints.begin(manifest.step, self.attempt)
         except OSError as error:
-            self._conclude(save, SaveResult.after(0, error))
+            self._on_save_end(save, SaveResult.after(0, error))
             return
-        commit = partial(_commit, self.directory, self.attempt, self.rules, draft, manifest)
-        self.policy.save(draft, TrainState.of(manifest).contents, commit, copy=copy)
+        commit = partial(_commit_checkpoint, self.directory, self.attempt, self.settings, folder, manifest)
+        self.train_group.begin_save(folder, TrainState.from_manifest(manifest).contents, commit, copy=copy)
         self._under_way = save
 
-    def _conclude(self, save: _Save, written: SaveResult) -> None:
-        self.error = written.error
-        self._failures = self._failures + 1 if written.error else 0
-        if self._failures == 1:
-            self._failing_since = time.monotonic()
-        if written.error:
-            self._may_pass = written.may_pass
-            self.report.warn("SaveFailed", one_line(f"Could not save step {save.step}: {written.error}", 500))
-            with suppress(OSError):
-                self.directory.require_not_superseded(self.attempt)
-                self.directory.checkpoints.clear_unfinished()
+    def _check_save(self, *, wait: bool, deadline: float | None = None) -> None:
+        save = self._under_way
+        if save and (result := self.train_group.save_result(wait=wait, deadline=deadline)):
+            self._under_way = None
+            self._on_save_end(save, result)
+
+    def _on_save_end(self, save: _Save, result: SaveResult) -> None:
+        self.error = result.error
+        if result.error:
+            self._on_failure(save, result)
         else:
-            self.saved_step = save.step
-            log.info("Saved the checkpoint of step %d in %.1f s", save.step, written.seconds)
-            self.report.warn("SaveFailed", None)
-            self.report.warn("GracePeriodShort", self._grace_warning(written.seconds, save.micro_batch_seconds))
-            with suppress(OSError):  # The next save lists them again.
-                self.report.checkpoints()
-        if self._request and save.step >= self._request[1]:
-            self._answer(save.step, written.error)
+            self._on_success(save, result)
+        if self._open_request and save.step >= self._open_request.step:
+            self._answer_request(save.step, result.error)
+
+    def _on_failure(self, save: _Save, result: SaveResult) -> None:
+        if not self._failures_in_a_row:
+            self._failing_since = time.monotonic()
+        self._failures_in_a_row += 1
+        self._failure_may_pass = result.may_pass
+        self.reporter.warn("SaveFailed", one_line(f"Could not save step {save.step}: {result.error}", 500))
+        with suppress(OSError):
+            self.directory.require_not_superseded(self.attempt)
+            self.directory.checkpoints.clear_unfinished()
+
+    def _on_success(self, save: _Save, result: SaveResult) -> None:
+        self._failures_in_a_row = 0
+        self.saved_step = save.step
+        log.info("Saved the checkpoint of step %d in %.1f s", save.step, result.seconds)
+        self.reporter.warn("SaveFailed", None)
+        self.reporter.warn("GracePeriodShort", self._grace_warning(result.seconds, save.micro_batch_seconds))
+        with suppress(OSError):  # The next save lists them again.
+            self.reporter.checkpoints()
 
     def _grace_warning(self, save_seconds: float, micro_batch_seconds: float) -> str | None:
-        """At worst an eviction finds one save under way, and must wait for it before the next."""
-        grace = self.rules.grace_period_seconds
-        if save_seconds + micro_batch_seconds <= grace / 2:
+        """Returns a warning unless two saves fit in the grace period, since an eviction may find one under way."""
+        grace_seconds = self.settings.grace_period_seconds
+        if save_seconds + micro_batch_seconds <= grace_seconds / 2:
             return None
         return (
             f"A micro-batch takes {micro_batch_seconds:.0f} s and saving {save_seconds:.0f} s, so an evicted pod may "
-            f"be gone before the save ends; raise spec.checkpoints.gracePeriodSeconds from {grace}"
+            f"be gone before the save ends; raise spec.checkpoints.gracePeriodSeconds from {grace_seconds}"
         )
 
-    def _answer(self, step: int, error: str | None) -> None:
-        assert self._request
-        self._answered = self._request[0]
-        self._request = None
+    def _answer_request(self, step: int, error: str | None) -> None:
+        assert self._open_request
+        request_id = self._open_request.id
+        self._answered_request_id = request_id
+        self._open_request = None
         error = one_line(error, 500) if error else None
-        self.channel.send(SaveAnswered(answer=SaveAnswer(request=self._answered, step=step, error=error)))
+        self.channel.send(SaveAnswered(answer=SaveAnswer(request=request_id, step=step, error=error)))
 
 
-def _commit(
+def _commit_checkpoint(
     directory: RunDirectory,
     attempt: int,
-    rules: Checkpoints,
-    draft: Path,
+    settings: Checkpoints,
+    folder: Path,
     manifest: CheckpointManifest,
     files: dict[str, StoredFile],
 ) -> None:
-    """Runs on the first rank as soon as all have written, so that it waits for nothing that the loop does."""
+    """Makes the written files a complete checkpoint, and prunes older ones.
+
+    It runs on the first train worker as soon as all have written, so that it waits for nothing that the loop does.
+    """
     directory.require_not_superseded(attempt)
-    directory.checkpoints.commit(draft, manifest.model_copy(update={"files": files}))
+    directory.checkpoints.commit(folder, manifest.model_copy(update={"files": files}))
     try:
-        directory.checkpoints.prune(rules)
+        directory.checkpoints.prune(settings)
     except OSError as error:  # The next save prunes again.
         log.warning("Could not remove an old checkpoint: %s", error)

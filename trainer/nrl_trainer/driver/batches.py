@@ -1,98 +1,141 @@
-"""What a step learns from: demonstrations, or groups from the engines or from a buffer."""
+"""What a step learns from: demonstrations, or scored groups from the engines or from a buffer.
+
+Nothing here changes the training state, so a stop may come at any time.
+"""
 
 import logging
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.buffers.opening import require_comparable
-from nrl_trainer.driver.state import TrainState
-from nrl_trainer.experience import Episode, Example, Group
+from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.experience import Example, Group
 from nrl_trainer.metrics import definitions
-from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.preflight.run_inputs import RunInputs
-from nrl_trainer.rollout.manager import RolloutManager
+from nrl_trainer.rollout.sampler import RolloutRequest
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    cursor: int  # After it.
+    """One step's data."""
+
+    next_cursor: int  # Where in the data the next batch begins.
     groups: list[Group] = field(default_factory=list)
-    examples: list[Example] = field(default_factory=list)  # Beside groups, they are the expert's.
+    examples: list[Example] = field(default_factory=list)  # If there are groups too, these are the expert's rows.
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
-        """Of prompts and replies."""
-        rows: list[Episode | Example] = [*(each for group in self.groups for each in group.episodes), *self.examples]
-        return sum(len(sample) for row in rows for sample in row.samples)
+        """The number of tokens in all prompts and completions."""
+        samples = [sample for group in self.groups for episode in group.episodes for sample in episode.samples]
+        samples += [sample for example in self.examples for sample in example.samples]
+        return sum(map(len, samples))
 
 
-@dataclass(frozen=True)
-class Batches:
-    spec: TrainingSpec
-    inputs: RunInputs
-    explorer: RolloutManager | None
-    while_starved: Callable[[], None]
+def read_demonstrations(inputs: RunInputs, state: TrainState) -> Batch:
+    """Returns the batch of the step after `state`, for the warm-up, SFT or DPO."""
+    warm_up = inputs.spec.warm_up
+    batch_size = inputs.spec.training.batch_size
+    rows = inputs.data.examples
+    if warm_up and inputs.data.warm_up and state.step < warm_up.steps:
+        rows = inputs.data.warm_up
+        batch_size = warm_up.batch_size or batch_size
+    assert rows, "the step is supervised"
+    return Batch(state.cursor + batch_size, examples=rows.take(state.cursor, batch_size))
 
-    def take(self, position: TrainState, clock: Stopwatch) -> Batch:
-        """Changes nothing that a checkpoint holds, so a stop may come at any time."""
-        spec = self.spec
-        data = self.inputs.data
-        size = self.spec.training.batch_size
-        if spec.warm_up and data.warm_up and position.step < spec.warm_up.steps:
-            rows = data.warm_up
-            size = spec.warm_up.batch_size or size
-        elif data.examples:
-            rows = data.examples
-        else:
-            return self._experience(position, clock)
-        with clock.phase("read"):
-            return Batch(position.cursor + size, examples=rows.take(position.cursor, size))
 
-    def _experience(self, position: TrainState, clock: Stopwatch) -> Batch:
-        algorithm = self.spec.algorithm
-        size = self.spec.training.batch_size
-        keeps = self.inputs.algorithm_fns.sampling
-        drawn: list[Group] = []
-        kept: list[Group] = []
-        rounds = 0
-        while len(kept) < size and rounds < (1 if algorithm.sampling == "all" else algorithm.max_rounds):
-            groups = self._draw(position.cursor + rounds * size, position.step, clock)
-            kept += [g for g in groups if keeps(rewards=g.rewards, completions=[each.text for each in g.episodes])]
-            drawn = drawn + groups
-            rounds = rounds + 1
-        found = definitions.group_metrics(drawn, self.spec)
-        if self.spec.mode != "learn":
-            found |= definitions.error_metrics(drawn, rounds * size * algorithm.group_size)
-        if self.spec.mode == "train":
-            found["staleness"] = position.step - min(each.weight_version for g in drawn for each in g.episodes)
-        if algorithm.sampling != "all":
-            found["keptShare"] = len(kept) / len(drawn)
-            if len(kept) < size:
-                log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(kept), rounds)
-        chosen = (kept or drawn)[:size]
-        return Batch(position.cursor + rounds * size, chosen, self._expert(position, chosen), found)
+class PromptQueue:
+    """The rollout requests for training that have been made and not yet learned from, one for each batch of prompts."""
 
-    def _draw(self, cursor: int, step: int, clock: Stopwatch) -> list[Group]:
-        if self.explorer and (prompts := self.inputs.data.prompts):
-            return self.explorer.draw(prompts, cursor, step if self.spec.learns else 0, self.inputs.total_steps, clock)
-        assert self.inputs.buffer, "the mode learn needs one"
-        with clock.phase("read"):
-            while (groups := self.inputs.buffer.take(cursor, self.spec.training.batch_size)) is None:
-                self.while_starved()
-                time.sleep(_POLL_SECONDS)
-        require_comparable(groups, self.spec.algorithm)
-        return groups
+    def __init__(self, inputs: RunInputs) -> None:
+        self._inputs = inputs
+        self._requests: dict[int, RolloutRequest] = {}  # By the cursor at which each begins.
 
-    def _expert(self, position: TrainState, groups: list[Group]) -> list[Example]:
-        expert = self.spec.algorithm.expert
-        rows = self.inputs.data.expert
+    def new_requests(self, cursor: int, trainer_version: int, engine_version: int) -> list[RolloutRequest]:
+        """Returns those not yet made, of the batch at `cursor` and of each later one that the engines may generate."""
+        spec = self._inputs.spec
+        prompts = self._inputs.data.prompts
+        assert prompts, "the run generates"
+        batch_size = spec.training.batch_size
+        last_step = min(engine_version + 1 + spec.rollout.max_staleness, self._inputs.total_steps)
+        end = cursor + (last_step - trainer_version) * batch_size
+        new_requests = {
+            start: RolloutRequest(
+                prompts.take(start, batch_size),
+                spec.algorithm.group_size,
+                seed=(spec.training.seed, start // batch_size + 1),
+                max_staleness=spec.rollout.max_staleness,
+                min_group_size=spec.algorithm.min_group_size,
+            )
+            for start in range(cursor, end, batch_size)
+            if start not in self._requests
+        }
+        self._requests |= new_requests
+        return list(new_requests.values())
+
+    def pop(self, cursor: int) -> RolloutRequest:
+        return self._requests.pop(cursor)
+
+
+class BatchBuilder:
+    """Fills the batch of the step after `state` with the groups that `algorithm.sampling` keeps, in rounds."""
+
+    def __init__(self, inputs: RunInputs, state: TrainState) -> None:
+        self._inputs = inputs
+        self._state = state
+        self._spec = inputs.spec
+        self._batch_size = inputs.spec.training.batch_size
+        self._drawn: list[Group] = []
+        self._kept: list[Group] = []
+        self._rounds = 0
+
+    @property
+    def cursor(self) -> int:
+        """Where in the data the next round begins."""
+        return self._state.cursor + self._rounds * self._batch_size
+
+    @property
+    def needs_groups(self) -> bool:
+        algorithm = self._spec.algorithm
+        max_rounds = 1 if algorithm.sampling == "all" else algorithm.max_rounds
+        return len(self._kept) < self._batch_size and self._rounds < max_rounds
+
+    def add(self, groups: list[Group]) -> None:
+        """Takes one round's scored groups."""
+        keeps = self._inputs.algorithm_fns.sampling
+        for group in groups:
+            if keeps(rewards=group.rewards, completions=[episode.text for episode in group.episodes]):
+                self._kept.append(group)
+        self._drawn += groups
+        self._rounds += 1
+
+    def build(self) -> Batch:
+        """Returns the batch. If no group was kept, it has the first that were drawn."""
+        if self._spec.algorithm.sampling != "all" and len(self._kept) < self._batch_size:
+            log.warning("spec.algorithm.sampling kept only %d groups of %d rounds", len(self._kept), self._rounds)
+        groups = (self._kept or self._drawn)[: self._batch_size]
+        return Batch(self.cursor, groups, self._expert_examples(groups), self._metrics())
+
+    def _metrics(self) -> dict[str, float]:
+        """Returns the metrics of all that was drawn, be it kept or not."""
+        spec = self._spec
+        metrics = definitions.group_metrics(self._drawn, spec)
+        if spec.mode != "learn":
+            num_sampled = self._rounds * self._batch_size * spec.algorithm.group_size
+            metrics |= definitions.error_metrics(self._drawn, num_sampled)
+        if spec.mode == "train":
+            oldest_version = min(episode.weight_version for group in self._drawn for episode in group.episodes)
+            metrics["staleness"] = self._state.step - oldest_version
+        if spec.algorithm.sampling != "all":
+            metrics["keptShare"] = len(self._kept) / len(self._drawn)
+        return metrics
+
+    def _expert_examples(self, groups: list[Group]) -> list[Example]:
+        """Returns as many of the expert's rows as make up `algorithm.expert.share` of the batch."""
+        expert = self._spec.algorithm.expert
+        rows = self._inputs.data.expert
         if not expert or not rows:
             return []
-        replies = sum(len(group.episodes) for group in groups)
-        return rows.take(position.expert_cursor, max(1, round(replies * expert.share / (1 - expert.share))))
+        num_episodes = sum(len(group.episodes) for group in groups)
+        count = max(1, round(num_episodes * expert.share / (1 - expert.share)))
+        return rows.take(self._state.expert_cursor, count)

@@ -1,88 +1,55 @@
-"""Measures the weights on the held-out sets."""
+"""Divides an evaluation set into chunks, between which the run can stop and within which memory stays bounded."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import pairwise
 
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.actors.train_group import UpdateResult
-from nrl_trainer.backends.protocol import PassAborted
-from nrl_trainer.data.dataset import DataSets
-from nrl_trainer.driver.learner import Learner
-from nrl_trainer.driver.pass_supervisor import PassSupervisor
-from nrl_trainer.driver.watchdog import Watchdog
-from nrl_trainer.experience import Example
-from nrl_trainer.metrics import definitions
+from nrl_trainer.data.dataset import Rows
+from nrl_trainer.driver.run import Run
+from nrl_trainer.experience import Prompt
 from nrl_trainer.metrics.stopwatch import Stopwatch
-from nrl_trainer.rollout.manager import RolloutManager
-from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.rollout.sampler import RolloutRequest
 
-_AT_ONCE = 1024  # Replies or rows. Between two such parts the run can stop, and memory stays bounded.
-
-
-def even_parts(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """A small last part would fail the run on one bad row, since errors are tolerated as a share of each."""
-    parts = math.ceil(count / most)
-    return pairwise(count * at // parts for at in range(parts + 1))
+_MAX_CHUNK_SIZE = 1024  # In completions, or in rows of demonstrations.
 
 
-@dataclass
-class Evaluator:
-    spec: TrainingSpec
-    data: DataSets
-    explorer: RolloutManager | None
-    learner: Learner | None
-    watch: Watchdog
-    busy: bool = False  # While the ranks work for it. Stays true after a failure.
+def even_chunks(count: int, max_size: int) -> Iterator[tuple[int, int]]:
+    """Returns the bounds of chunks of about equal size.
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for held_out in self.spec.data.eval or ():
-            clock = Stopwatch(self.watch, f"the evaluation of step {step} on {held_out.name}")
-            results = self._sampled(held_out, step, clock) if self.explorer else self._studied(held_out, clock)
-            found |= {f"eval/{held_out.name}/{name}": value for name, value in results.items()}
-        if self.explorer:
-            self.explorer.engines.make_way()
-        return found
+    A small last chunk would fail the run on one bad row, since errors are tolerated as a share of each chunk.
+    """
+    num_chunks = math.ceil(count / max_size)
+    return pairwise(count * index // num_chunks for index in range(num_chunks + 1))
 
-    def _sampled(self, held_out: EvalSet, step: int, clock: Stopwatch) -> dict[str, float]:
-        """Each evaluation has the same seeds, so that less of a change is luck."""
-        assert self.explorer
-        rows = self.data.eval_prompts[held_out.name]
-        samples = held_out.samples or 1
-        groups = []
-        for start, end in even_parts(len(rows), max(1, _AT_ONCE // samples)):
-            prompts = rows.take(start, end - start)
-            seed = (self.spec.training.seed, "eval", start)
-            groups += self.explorer.measure(RolloutRequest(prompts, samples, seed, held_out.temperature), step, clock)
-        return definitions.evaluation_metrics(groups, len(rows), held_out, self.spec)
 
-    def _studied(self, held_out: EvalSet, clock: Stopwatch) -> dict[str, float]:
-        rows = self.data.eval_examples[held_out.name]
-        sums = Counter[str]()
-        total = 0
-        by_token = self.spec.algorithm.name == "sft" and self.spec.algorithm.aggregation == "token-mean"
-        for start in range(0, len(rows), size := min(_AT_ONCE, 4 * self.spec.training.batch_size)):
-            self.watch.check()
-            examples = rows.take(start, min(size, len(rows) - start))
-            with clock.phase("score"):
-                update = self._measure(examples)
-            weight = sum(each.samples[0].completion.num_loss_tokens for each in examples) if by_token else len(examples)
-            sums.update({name: weight * value for name, value in ({"loss": update.loss} | update.means).items()})
-            total += weight
-        return {name: value / total for name, value in sums.items()}
+def rollout_requests(spec: TrainingSpec, eval_set: EvalSet, prompts: Rows[Prompt]) -> Iterator[RolloutRequest]:
+    """Yields a request for each chunk. Every evaluation has the same seeds, so that less of a change is luck."""
+    group_size = eval_set.samples or 1
+    for start, end in even_chunks(len(prompts), max(1, _MAX_CHUNK_SIZE // group_size)):
+        seed = (spec.training.seed, "eval", start)
+        yield RolloutRequest(prompts.take(start, end - start), group_size, seed, eval_set.temperature)
 
-    def _measure(self, examples: Sequence[Example]) -> UpdateResult:
-        """A stop gives it up at the next micro-batch, since it is due again on resuming."""
-        assert self.learner
-        self.busy = True
-        try:
-            update = self.learner.observed_by(PassSupervisor(self.watch)).study(examples, rate=None)
-        except PassAborted:
-            self.busy = False
-            self.watch.interrupt()
-        self.busy = False
-        return update
+
+def supervised_metrics(run: Run, eval_set: EvalSet, stopwatch: Stopwatch) -> dict[str, float]:
+    """Returns the loss and the other metrics of SFT or DPO, as means over the set."""
+    algorithm = run.spec.algorithm
+    rows = run.inputs.data.eval_examples[eval_set.name]
+    weighs_tokens = algorithm.name == "sft" and algorithm.aggregation == "token-mean"
+    chunk_size = min(_MAX_CHUNK_SIZE, 4 * run.spec.training.batch_size)
+    weighted_sums = Counter[str]()
+    total_weight = 0
+    for start in range(0, len(rows), chunk_size):
+        run.watchdog.check()
+        examples = rows.take(start, min(chunk_size, len(rows) - start))
+        with stopwatch.phase("score"):
+            result = run.measure_loss(examples)
+        weight = len(examples)
+        if weighs_tokens:
+            weight = sum(example.samples[0].completion.num_loss_tokens for example in examples)
+        metrics = {"loss": result.loss} | result.means
+        weighted_sums.update({name: weight * value for name, value in metrics.items()})
+        total_weight += weight
+    return {name: weighted_sum / total_weight for name, weighted_sum in weighted_sums.items()}

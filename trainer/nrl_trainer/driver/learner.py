@@ -1,4 +1,7 @@
-"""Applies the algorithm to a batch."""
+"""Applies the algorithm to a batch: it has the advantages computed, and runs each update on the train workers.
+
+The advantages are computed in `algorithms/training_batch.py`, and the loss in `algorithms/objectives.py`.
+"""
 
 import math
 import random
@@ -9,7 +12,7 @@ from statistics import fmean
 
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.actors.train_group import PassObserver, TrainGroup, UpdateResult
-from nrl_trainer.algorithms import aggregation, lr_schedule, training_batch
+from nrl_trainer.algorithms import aggregation, lr_schedule
 from nrl_trainer.algorithms.importance import ImportanceSampling
 from nrl_trainer.algorithms.objectives import (
     DpoObjective,
@@ -19,139 +22,176 @@ from nrl_trainer.algorithms.objectives import (
     ValueObjective,
 )
 from nrl_trainer.algorithms.registry import AlgorithmFn, AlgorithmFns
-from nrl_trainer.algorithms.training_batch import EpisodeSamples, ModelRole
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.algorithms.training_batch import EpisodeSamples, ModelRole, build_training_batch, with_loss_weights
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.experience import Example, Group, LengthLimit
 from nrl_trainer.metrics import definitions
 from nrl_trainer.samples import derive_seed
 
 _MAX_SKIPPED_STEPS = 3
 _TOKEN_MEAN = AlgorithmFn("token-mean", aggregation.token_mean)
+_CRITIC_METRIC_NAMES = {"value": "value", "loss": "valueLoss", "gradNorm": "valueGradNorm"}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """A step's metrics, and how many of its updates changed each model."""
+
+    metrics: dict[str, float]
+    policy_updates: int = 0
+    critic_updates: int | None = None  # None if the step did not train a critic.
 
 
 @dataclass(frozen=True)
 class Learner:
+    """The algorithm, as the driver runs it."""
+
     spec: TrainingSpec
-    parts: AlgorithmFns
-    policy: TrainGroup
-    limit: LengthLimit
-    steps: int  # With the warm-up's.
+    algorithm_fns: AlgorithmFns
+    train_group: TrainGroup
+    length_limit: LengthLimit
+    total_steps: int  # With the warm-up's.
     # For each model, the last steps in a row of which every update was skipped. Copies of this learner share it.
     skipped_steps: Counter[ModelRole] = field(default_factory=Counter)
 
     def observed_by(self, observer: PassObserver) -> "Learner":
-        return replace(self, policy=replace(self.policy, observer=observer))
+        """Returns a copy whose passes the observer follows, and may abort."""
+        return replace(self, train_group=replace(self.train_group, observer=observer))
 
-    def learn(self, groups: Sequence[Group], examples: Sequence[Example], position: TrainState) -> dict[str, float]:
-        """Takes the step after `position`, and counts its updates there once all have been applied."""
+    def train(self, groups: Sequence[Group], examples: Sequence[Example], state: TrainState) -> StepResult:
+        """Takes the step after `state`."""
         warm_up = self.spec.warm_up
         training = self.spec.training
-        before = warm_up.steps if warm_up else 0
-        step = position.step + 1 - before
-        idle = self.spec.algorithm.critic.warm_up_steps  # The policy's schedule begins with its first update.
-        rate = lr_schedule.learning_rate(training, step - idle, self.steps - before - idle)
+        warm_up_steps = warm_up.steps if warm_up else 0
+        step = state.step + 1 - warm_up_steps  # Counted from the end of the warm-up.
+        critic_only_steps = self.spec.algorithm.critic.warm_up_steps  # The policy's schedule begins after them.
+        scheduled_steps = self.total_steps - warm_up_steps - critic_only_steps
+        lr = lr_schedule.learning_rate(training, step - critic_only_steps, scheduled_steps)
         if warm_up and step <= 0:
-            rate = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
-            update = self.policy.learn(self._weighed(self._units(examples), _TOKEN_MEAN), SftObjective(), rate)
+            lr = training.learning_rate if warm_up.learning_rate is None else warm_up.learning_rate
+            samples = self._weighted(self._samples_of(examples), _TOKEN_MEAN)
+            update = self.train_group.train_step(samples, SftObjective(), lr)
         elif not groups:
-            update = self.study(examples, rate)
+            update = self.supervised_update(examples, lr)
         else:
-            return replace(self, limit=groups[0].limit or self.limit)._reinforce(groups, examples, position, step, rate)
-        position.updates += self._count_applied([update], "policy")
-        return _summary([update], rate)
+            # A group from a buffer has the limit of the run that sampled it.
+            learner = replace(self, length_limit=groups[0].limit or self.length_limit)
+            policy_lr = None if step <= critic_only_steps else lr
+            return learner._policy_gradient_step(groups, examples, state.step, policy_lr)
+        return StepResult(_mean_metrics([update], lr), self._count_applied([update], "policy"))
 
-    def study(self, examples: Sequence[Example], rate: float | None) -> UpdateResult:
-        """SFT or DPO. Without a `rate` it only measures."""
-        units = self._units(examples)
+    def supervised_update(self, examples: Sequence[Example], lr: float | None) -> UpdateResult:
+        """Runs one update of SFT or DPO. Without `lr` it only measures the loss."""
+        rows = self._samples_of(examples)
         if self.spec.algorithm.name == "sft":
-            return self.policy.learn(self._weighed(units, self.parts.aggregation), SftObjective(self.parts.loss), rate)
-        sides = [lesson for unit in units for lesson in unit]
-        reference = self.policy.read([side.sample for side in sides], "reference", together=2)
-        pairs = [
-            replace(side, loss_weight=1 / len(units), ref_logprobs=r) for side, r in zip(sides, reference, strict=True)
+            samples = self._weighted(rows, self.algorithm_fns.aggregation)
+            return self.train_group.train_step(samples, SftObjective(self.algorithm_fns.loss), lr)
+        sides = [side for chosen_and_rejected in rows for side in chosen_and_rejected]
+        ref_logprobs = self.train_group.compute_logprobs([side.sample for side in sides], "reference", together=2)
+        samples = [
+            replace(side, loss_weight=1 / len(rows), ref_logprobs=logprobs)
+            for side, logprobs in zip(sides, ref_logprobs, strict=True)
         ]
-        return self.policy.learn(pairs, DpoObjective(self.spec.algorithm, self.parts.loss), rate, together=2)
+        objective = DpoObjective(self.spec.algorithm, self.algorithm_fns.loss)
+        return self.train_group.train_step(samples, objective, lr, together=2)
 
-    def _reinforce(
-        self, groups: Sequence[Group], examples: Sequence[Example], position: TrainState, step: int, rate: float
-    ) -> dict[str, float]:
+    def policy_gradient_objective(self) -> PolicyGradientObjective:
+        importance_sampling = ImportanceSampling.of(self.spec, self.train_group.config.precision)
+        fns = self.algorithm_fns
+        return PolicyGradientObjective(self.spec.algorithm, fns.loss, fns.kl, importance_sampling)
+
+    def _policy_gradient_step(
+        self, groups: Sequence[Group], examples: Sequence[Example], finished_steps: int, lr: float | None
+    ) -> StepResult:
+        """Computes the advantages, and updates the models on each mini-batch. Without `lr`, only the critic learns."""
         algorithm = self.spec.algorithm
-        shown = self._units(examples)
-        course = training_batch.build_training_batch(groups, algorithm, self.parts, self.limit, self.policy.read)
-        expert = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
-        waiting = step <= algorithm.critic.warm_up_steps
-        # Where nothing else is left, one lesson still runs, so that the log-prob gap is measured.
-        idle = TrainingSample(
-            sample := groups[0].episodes[0].samples[0], advantages=[0.0] * sample.completion.num_loss_tokens
-        )
-        updates = []
-        valuations = []
-        for chosen, share in self._mini_batches(len(course.policy), position.step):
-            if critic := [course.critic[at] for at in chosen if course.critic]:
-                taught = self._weighed(critic, self.parts.aggregation)
-                valuation = ValueObjective(algorithm.critic.value_clip)
-                valuations.append(self.policy.learn(taught, valuation, algorithm.critic.learning_rate, which="critic"))
-            taught = self._weighed([course.policy[at] for at in chosen], self.parts.aggregation, 1 - expert)
-            taught = list(filter(self._teaches, taught)) or taught[:1] or [replace(idle, ref_logprobs=idle.advantages)]
-            taught += self._weighed(shown[share], _TOKEN_MEAN, expert)
-            updates.append(self.policy.learn(taught, self.reinforcement(), None if waiting else rate))
-        position.updates += 0 if waiting else self._count_applied(updates, "policy")
-        found = _summary(updates, 0 if waiting else rate) | course.metrics
-        if valuations:
-            position.critic_updates = (position.critic_updates or 0) + self._count_applied(valuations, "critic")
-            critic_found = _summary(valuations, 0)
-            found["skippedUpdates"] += critic_found["skippedUpdates"]
-            renamed = {"value": "value", "loss": "valueLoss", "gradNorm": "valueGradNorm"}
-            found |= {renamed[name]: value for name, value in critic_found.items() if name in renamed}
-        return found
+        fns = self.algorithm_fns
+        expert_rows = self._samples_of(examples)
+        expert_weight = (algorithm.expert.weight or algorithm.expert.share) if algorithm.expert else 0
+        batch = build_training_batch(groups, algorithm, fns, self.length_limit, self.train_group.compute_logprobs)
 
-    def reinforcement(self) -> PolicyGradientObjective:
-        importance_sampling = ImportanceSampling.of(self.spec, self.policy.config.precision)
-        return PolicyGradientObjective(self.spec.algorithm, self.parts.loss, self.parts.kl, importance_sampling)
+        policy_updates = []
+        critic_updates = []
+        for episodes, expert_slice in self._mini_batches(len(batch.policy), finished_steps):
+            if batch.critic and episodes:
+                critic_updates.append(self._update_critic([batch.critic[index] for index in episodes]))
+            samples = self._weighted([batch.policy[index] for index in episodes], fns.aggregation, 1 - expert_weight)
+            useful_samples = [sample for sample in samples if self._has_gradient(sample)]
+            if not useful_samples:  # One forward pass still measures the log-prob gap.
+                useful_samples = samples[:1] or [_zero_advantage_sample(groups)]
+            useful_samples += self._weighted(expert_rows[expert_slice], _TOKEN_MEAN, expert_weight)
+            policy_updates.append(self.train_group.train_step(useful_samples, self.policy_gradient_objective(), lr))
 
-    def _count_applied(self, updates: Sequence[UpdateResult], which: ModelRole) -> int:
-        """How many of a step's updates changed the model. One bad batch passes, but several in a row are a fault."""
+        num_policy_updates = 0 if lr is None else self._count_applied(policy_updates, "policy")
+        metrics = _mean_metrics(policy_updates, 0 if lr is None else lr) | batch.metrics
+        if not critic_updates:
+            return StepResult(metrics, num_policy_updates)
+        num_critic_updates = self._count_applied(critic_updates, "critic")
+        critic_metrics = _mean_metrics(critic_updates, 0)
+        metrics["skippedUpdates"] += critic_metrics["skippedUpdates"]
+        for name, value in critic_metrics.items():
+            if name in _CRITIC_METRIC_NAMES:
+                metrics[_CRITIC_METRIC_NAMES[name]] = value
+        return StepResult(metrics, num_policy_updates, num_critic_updates)
+
+    def _update_critic(self, episodes: Sequence[EpisodeSamples]) -> UpdateResult:
+        critic = self.spec.algorithm.critic
+        samples = self._weighted(episodes, self.algorithm_fns.aggregation)
+        objective = ValueObjective(critic.value_clip)
+        return self.train_group.train_step(samples, objective, critic.learning_rate, role="critic")
+
+    def _count_applied(self, updates: Sequence[UpdateResult], role: ModelRole) -> int:
+        """Returns how many of a step's updates changed the model. Several steps in a row with none are a fault."""
         applied = sum(not update.skipped for update in updates)
-        self.skipped_steps[which] = 0 if applied else self.skipped_steps[which] + 1
-        if self.skipped_steps[which] >= _MAX_SKIPPED_STEPS:
-            raise FloatingPointError(f"no gradient of the {which} was finite in {_MAX_SKIPPED_STEPS} steps in a row")
+        self.skipped_steps[role] = 0 if applied else self.skipped_steps[role] + 1
+        if self.skipped_steps[role] >= _MAX_SKIPPED_STEPS:
+            raise FloatingPointError(f"no gradient of the {role} was finite in {_MAX_SKIPPED_STEPS} steps in a row")
         return applied
 
-    def _teaches(self, lesson: TrainingSample) -> bool:
-        """Without an advantage a reply adds only to the counts, unless some term does not depend on that."""
+    def _has_gradient(self, sample: TrainingSample) -> bool:
+        """Whether the sample has an advantage, or the loss has a term that does not depend on one."""
         algorithm = self.spec.algorithm
-        others = algorithm.entropy_bonus or (algorithm.kl.coefficient and not algorithm.kl.in_reward)
-        return bool(others or "loss" in algorithm.functions or any(lesson.advantages or ()))
+        has_kl_loss = algorithm.kl.coefficient and not algorithm.kl.in_reward
+        has_other_terms = algorithm.entropy_bonus or has_kl_loss or "loss" in algorithm.functions
+        return bool(has_other_terms or any(sample.advantages or ()))
 
-    def _mini_batches(self, count: int, step: int) -> Iterator[tuple[list[int], slice]]:
-        """The episodes of each update, and its share of the expert's rows."""
+    def _mini_batches(self, num_episodes: int, finished_steps: int) -> Iterator[tuple[list[int], slice]]:
+        """Yields, for each update, the indices of its episodes and its slice of the expert's rows."""
         updates = self.spec.algorithm.updates
-        parts = max(1, min(updates.mini_batches, count))
-        for turn in range(updates.passes):
-            order = random.Random(derive_seed(self.spec.training.seed, "updates", step, turn)).sample(
-                range(count), count
-            )
-            yield from ((sorted(order[part::parts]), slice(part, None, parts)) for part in range(parts))
+        num_mini_batches = max(1, min(updates.mini_batches, num_episodes))
+        for epoch in range(updates.passes):
+            generator = random.Random(derive_seed(self.spec.training.seed, "updates", finished_steps, epoch))
+            order = generator.sample(range(num_episodes), num_episodes)
+            for index in range(num_mini_batches):
+                every_nth = slice(index, None, num_mini_batches)
+                yield sorted(order[every_nth]), every_nth
 
-    def _units(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
-        return [
-            tuple(
-                TrainingSample(sample, source=definitions.source_name(example.field, self.spec))
-                for sample in example.samples
-            )
-            for example in examples
-        ]
+    def _samples_of(self, examples: Sequence[Example]) -> list[EpisodeSamples]:
+        rows = []
+        for example in examples:
+            source = definitions.source_name(example.field, self.spec)
+            rows.append(tuple(TrainingSample(sample, source=source) for sample in example.samples))
+        return rows
 
-    def _weighed(self, units: Sequence[EpisodeSamples], by: AlgorithmFn, share: float = 1) -> list[TrainingSample]:
-        return training_batch.with_loss_weights(units, by, self.limit.tokens, share)
+    def _weighted(
+        self, episodes: Sequence[EpisodeSamples], aggregation_fn: AlgorithmFn, total_weight: float = 1
+    ) -> list[TrainingSample]:
+        return with_loss_weights(episodes, aggregation_fn, self.length_limit.tokens, total_weight)
 
 
-def _summary(updates: Sequence[UpdateResult], rate: float) -> dict[str, float]:
-    """Each metric's mean over the updates in which it is finite."""
-    columns: dict[str, list[float]] = {}
+def _zero_advantage_sample(groups: Sequence[Group]) -> TrainingSample:
+    """Returns the batch's first sample, with no part in the loss."""
+    sample = groups[0].episodes[0].samples[0]
+    zeros = [0.0] * sample.completion.num_loss_tokens
+    return TrainingSample(sample, advantages=zeros, ref_logprobs=zeros)
+
+
+def _mean_metrics(updates: Sequence[UpdateResult], lr: float) -> dict[str, float]:
+    """Returns each metric's mean over the updates in which it is finite."""
+    finite_values: dict[str, list[float]] = {}
     for update in updates:
         for name, value in ({"loss": update.loss, "gradNorm": update.grad_norm} | update.means).items():
             if math.isfinite(value):
-                columns.setdefault(name, []).append(value)
-    means = {name: fmean(values) for name, values in columns.items()}
-    return means | {"learningRate": rate, "skippedUpdates": sum(update.skipped for update in updates)}
+                finite_values.setdefault(name, []).append(value)
+    means = {name: fmean(values) for name, values in finite_values.items()}
+    return means | {"learningRate": lr, "skippedUpdates": sum(update.skipped for update in updates)}

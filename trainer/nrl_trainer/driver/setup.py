@@ -1,12 +1,10 @@
-"""Starts an attempt's workers, and brings them to where the run stands."""
+"""Builds an attempt's `Run`: it starts the workers, and brings them and the run directory to where the run stands."""
 
-import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import ray
@@ -15,196 +13,162 @@ from ray import cloudpickle
 from nrl_api.errors import UserError
 from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.job_config import TrainingJobConfig
-from nrl_api.spec.root import TrainingSpec
-from nrl_api.storage.checkpoints import CheckpointDamaged, StoredCheckpoint
 from nrl_api.storage.records import RunRecord
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import download_relay, reward_actors
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.train_group import TrainGroup
-from nrl_trainer.backends.protocol import CheckpointContents
-from nrl_trainer.checkpointing import resume
+from nrl_trainer.checkpointing import export
+from nrl_trainer.resuming import experiment, resume_points, run_record
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
-from nrl_trainer.checkpointing.resume import ResumePoint
-from nrl_trainer.driver import start_workers
+from nrl_trainer.checkpointing.restore import restore_newest_intact
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.driver.learner import Learner
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.driver.run import Run
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.driver.start_workers import RolloutEngines, start_workers
 from nrl_trainer.driver.watchdog import Watchdog
 from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_models
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.preflight.run_inputs import RunInputs
-from nrl_trainer.rollout.generators import Generators
 from nrl_trainer.rollout.manager import RolloutManager
-from nrl_trainer.rollout.single_turn import Sampler, SingleTurnSampler
+from nrl_trainer.rollout.sampler import Sampler
+from nrl_trainer.rollout.single_turn import SingleTurnSampler
+from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
 
-log = logging.getLogger(__name__)
+_CODE_POLL_SECONDS = 0.1
 
 
 @contextmanager
-def using(directory: RunDirectory) -> Iterator[None]:
-    """Wrong keys or rights are the user's to mend. An outage, which the cause shows, is still tried again."""
+def explaining_storage_errors(directory: RunDirectory) -> Iterator[None]:
+    """Turns wrong keys or rights into a `UserError`. An outage, which its cause shows, is still tried again."""
     try:
         yield
     except OSError as error:
         raise UserError(f"cannot use the run directory {directory.path}: {error}") from error
 
 
-def begin(
-    assignment: TrainingJobConfig,
+def start_run(
+    job_config: TrainingJobConfig,
     channel: Channel,
-    watch: Watchdog,
-    report: Reporter,
+    watchdog: Watchdog,
+    reporter: Reporter,
     inputs: RunInputs,
     record: RunRecord,
-    inquest: RootCauseFinder,
+    root_cause_finder: RootCauseFinder,
 ) -> Run:
-    spec = assignment.spec
-    number = assignment.attempt
-    directory = RunDirectory(assignment.run_directory)
-    with using(directory):
-        resume.pin(directory, inputs.hub_commits)
-    has_begun = threading.Event()
-    relay = _relay_downloads(channel, watch, has_begun) if pods_fetch_models(assignment) else None
-    loaded = [name for name, has in (("the trainer", spec.has_train_workers), ("the engines", spec.has_engines)) if has]
-    report.set_message(f"Loading the model into {' and '.join(loaded)}")
-    while not inquest.crew.has_code():
-        time.sleep(0.1)
-    policy, engines = start_workers.start(assignment, inputs.model, inputs.critic, inquest, report.set_message, relay)
-    explorer = _explorer(assignment, inputs, engines, inquest, watch, report, relay) if engines else None
-    learner = _learner(spec, inputs, policy) if policy else None
+    """Returns the run, ready for its next step."""
+    spec = job_config.spec
+    directory = RunDirectory(job_config.run_directory)
+    node_agents = root_cause_finder.node_agents
+    with explaining_storage_errors(directory):
+        run_record.pin_commits(directory, inputs.hub_commits)
 
-    origin, position = (
-        _restore_first_intact(spec, directory, inputs, policy, report) if policy else (None, TrainState())
-    )
+    training_began = threading.Event()
+    relay = _relay_downloads(channel, watchdog, training_began) if pods_fetch_models(job_config) else None
+    parts = {"the trainer": spec.has_train_workers, "the engines": spec.has_engines}
+    reporter.set_message(f"Loading the model into {' and '.join(name for name, exists in parts.items() if exists)}")
+    while not node_agents.has_code():
+        time.sleep(_CODE_POLL_SECONDS)
+    train_group, engines = start_workers(job_config, inputs.model, inputs.critic, root_cause_finder, relay)
+    rollouts = None
+    if engines:
+        reward_actors.start(job_config, inputs.scorer, node_agents, reporter.set_message, relay)
+        rollouts = _rollout_manager(inputs, engines, reporter)
+    learner = _learner(inputs, train_group) if train_group else None
+
+    resume_point = None
+    state = TrainState()
+    if train_group:
+        resume_point, state = restore_newest_intact(directory, inputs, train_group, reporter)
     if spec.mode == "generate" and (rows := directory.metrics()):
-        seconds = sum(row["stepSeconds"] for row in rows)
-        position = TrainState(int(rows[-1]["step"]), int(rows[-1]["rows"]), trained_seconds=seconds)
-        resume.require_steps(inputs.total_steps, position.step)
-    report.warn("CheckpointDamaged", resume.damage_warning(directory, position.step))
-    report.checkpoints()
-    resume.begin(directory, record, assignment, position.step, origin)
+        state = TrainState.from_metrics(rows)
+        experiment.require_steps(inputs.total_steps, state.step)
+    reporter.warn("CheckpointDamaged", resume_points.damage_warning(directory, state.step))
+    reporter.checkpoints()
+    run_record.record_start(directory, record, job_config, state.step, resume_point)
     if spec.learns:
-        resume.rewind(directory, position.step, origin)
+        run_record.rewind(directory, state.step, resume_point)
     elif spec.mode == "generate":
-        directory.rewind(position.step)
-    journal = MetricsWriter(directory, number, directory.metrics(), directory.evaluations())
+        directory.rewind(state.step)
+    metrics_writer = MetricsWriter(directory, job_config.attempt, directory.metrics(), directory.evaluations())
     if inputs.buffer and spec.mode != "learn":
-        inputs.buffer.begin(inputs.model.vocabulary_digest, position.step)
+        inputs.buffer.begin(inputs.model.vocabulary_digest, state.step)
 
-    borrowed = bool(origin and origin.foreign)
-    saver = None
-    if policy and spec.learns:
-        saved = None if borrowed else position.step
-        rules = spec.checkpoints.model_copy(update={"best": spec.best_checkpoint})
-        saver = Checkpointer(rules, number, directory, journal, policy, report, channel, saved)
-    run = Run(spec, directory, report, journal, watch, inputs, position, explorer, learner, saver, origin)
-    if saver:
-        with using(directory):
-            run.prepare_export()
-    watch.advance()
-    has_begun.set()
-    report.begin(position.step, journal.rows, journal.evaluations, position.trained_seconds)
-    if saver and borrowed:
-        run.save(wait=False)  # The other run may prune its own.
+    began_from_other_run = bool(resume_point and resume_point.foreign)
+    checkpointer = None
+    if train_group and spec.learns:
+        settings = spec.checkpoints.model_copy(update={"best": spec.best_checkpoint})
+        saved_step = None if began_from_other_run else state.step
+        checkpointer = Checkpointer(
+            settings, job_config.attempt, directory, metrics_writer, train_group, reporter, channel, saved_step
+        )
+        with explaining_storage_errors(directory):
+            export.prepare_export(directory, inputs.model, train_group)
+    run = Run(
+        inputs,
+        directory,
+        reporter,
+        metrics_writer,
+        watchdog,
+        state,
+        rollouts=rollouts,
+        learner=learner,
+        checkpointer=checkpointer,
+        resume_point=resume_point,
+    )
+    watchdog.advance()
+    training_began.set()
+    reporter.begin(state.step, metrics_writer.rows, metrics_writer.evaluations, state.trained_seconds)
+    if checkpointer and began_from_other_run:
+        run.save(wait=False)  # The other run may prune its checkpoint.
     return run
 
 
-def load_weights(spec: TrainingSpec, policy: TrainGroup, stored: StoredCheckpoint) -> None:
-    """To measure them, against the reference that they were trained with."""
-    policy.load(
-        stored.folder,
-        CheckpointContents(reference=spec.algorithm.has_reference and stored.manifest.reference == "stored"),
-    )
-
-
-def _relay_downloads(channel: Channel, watch: Watchdog, has_begun: threading.Event) -> Address:
+def _relay_downloads(channel: Channel, watchdog: Watchdog, training_began: threading.Event) -> Address:
     """Returns the address to which workers report their downloads."""
     report_download = DownloadReporter(channel)
 
-    def on_download(name: str, received: int) -> None:
-        report_download(name, received)
-        if has_begun.is_set():  # The loop may be waiting for an engine in a new pod. Before, nothing counts as a stall.
-            watch.advance()
+    def on_download(name: str, received_bytes: int) -> None:
+        report_download(name, received_bytes)
+        # The loop may be waiting for an engine in a new pod. Before training, nothing counts as a stall.
+        if training_began.is_set():
+            watchdog.advance()
 
     return download_relay.start(ray.util.get_node_ip_address(), on_download)
 
 
-def _restore_first_intact(
-    spec: TrainingSpec, directory: RunDirectory, inputs: RunInputs, policy: TrainGroup, report: Reporter
-) -> tuple[ResumePoint | None, TrainState]:
-    """Most of a checkpoint is checked while it is loaded, so damage may show when the ranks hold a part of it."""
-    for origin in resume.origins(directory, spec):
-        if damaged_files := policy.damaged_files(origin.stored):
-            resume.pass_over(origin, damaged_files[0])
-            continue
-        try:
-            return origin, _restore(spec, inputs, policy, origin, report)
-        except CheckpointDamaged as damage:
-            resume.pass_over(origin, damage.file_name)
-            policy.reset()
-    return None, _restore(spec, inputs, policy, None, report)
-
-
-def _restore(
-    spec: TrainingSpec, inputs: RunInputs, policy: TrainGroup, origin: ResumePoint | None, report: Reporter
-) -> TrainState:
-    algorithm = spec.algorithm
-    fresh = TrainState(critic_updates=0 if spec.algorithm.has_critic else None)
-    if not origin:
-        return fresh
-    resume.require_fit(origin, inputs.identity(origin.stored.manifest.cursor), inputs.total_steps)
-    where = str(origin.stored.folder) if origin.foreign else f"the checkpoint of step {origin.step}"
-    report.set_message(f"Beginning with the weights of {where}" if origin.weights_only else f"Resuming from {where}")
-    if not spec.learns:
-        load_weights(spec, policy, origin.stored)
-        return fresh
-    position = replace(fresh, reference=None) if origin.weights_only else TrainState.of(origin.stored.manifest)
-    if origin.foreign:
-        position.trained_seconds = 0
-    if position.reference == "stored" and not algorithm.has_reference:
-        position.reference = None
-    policy.load(origin.stored.folder, CheckpointContents() if origin.weights_only else position.contents)
-    if algorithm.has_reference and not position.reference:
-        log.info("The weights that this attempt begins with are the reference")
-        policy.snapshot_reference()
-        position.reference = "stored"
-    return position
-
-
-def _explorer(
-    assignment: TrainingJobConfig,
-    inputs: RunInputs,
-    engines: Generators,
-    inquest: RootCauseFinder,
-    watch: Watchdog,
-    report: Reporter,
-    relay: Address | None,
-) -> RolloutManager:
-    spec = assignment.spec
-    reward_actors.start(assignment, inputs.scorer, inquest.crew, report.set_message, relay)
-    sampler: Sampler = SingleTurnSampler(
-        engines.rollouts, inputs.model.tokenizer, spec.data.reply_prefix, inputs.model.stop_tokens
-    )
+def _rollout_manager(inputs: RunInputs, engines: RolloutEngines, reporter: Reporter) -> RolloutManager:
+    spec = inputs.spec
+    model = inputs.model
+    sampler: Sampler
     if inputs.workflow:
-        from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
+        sampler = EpisodeScheduler(inputs.workflow, spec, engines.router, inputs.data.chat, model.max_length)
+    else:
+        sampler = SingleTurnSampler(engines.router, model.tokenizer, spec.data.reply_prefix, model.stop_tokens)
+    return RolloutManager(
+        spec.rollout,
+        engines.router,
+        sampler,
+        inputs.scorer,
+        weight_sync=engines.weight_sync,
+        pool=engines.pool,
+        on_gpus=engines.on_gpus,
+        set_message=reporter.set_message,
+    )
 
-        sampler = EpisodeScheduler(inputs.workflow, spec, engines.rollouts, inputs.data.chat, inputs.model.max_length)
-    return RolloutManager(spec, engines, sampler, inputs.scorer, watch)
+
+def _learner(inputs: RunInputs, train_group: TrainGroup) -> Learner:
+    if inputs.spec.algorithm.functions:
+        _pickle_project_by_value(inputs.project)
+    return Learner(inputs.spec, inputs.algorithm_fns, train_group, inputs.length_limit, inputs.total_steps)
 
 
-def _learner(spec: TrainingSpec, inputs: RunInputs, policy: TrainGroup) -> Learner:
-    if spec.algorithm.functions:
-        _send_by_value(inputs.project)
-    return Learner(spec, inputs.algorithm_fns, policy, inputs.length_limit, inputs.total_steps)
-
-
-def _send_by_value(project: Path) -> None:
-    """The trainer's pods do not have the project, so a loss travels with all that it uses from there."""
+def _pickle_project_by_value(project: Path) -> None:
+    """Makes a user's loss travel with all that it uses from the project, which the trainer's pods do not have."""
     for name, module in list(sys.modules.items()):
-        top = project / name.partition(".")[0]
+        package = project / name.partition(".")[0]
         file = Path(vars(module).get("__file__") or "/")
-        if file.is_relative_to(top) or file == top.with_suffix(".py"):
+        if file.is_relative_to(package) or file == package.with_suffix(".py"):
             cloudpickle.register_pickle_by_value(module)

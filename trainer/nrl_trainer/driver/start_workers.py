@@ -1,210 +1,199 @@
-"""Starts the ranks and the engines."""
+"""Starts the train workers and the engines, which load the model at the same time where their memory allows it."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ray
-from transformers import AutoConfig
 
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.actors import placement
-from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.calls import Handle, Ref, gather, once_ready, remote
 from nrl_trainer.actors.download_relay import Download
+from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.heartbeat import Address, HeartbeatServer
 from nrl_trainer.actors.placement import PlacedActor
 from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.actors.weight_sync import WeightSynchronizer
-from nrl_trainer.actors.workers import EngineWorker, TrainWorker
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.actors.worker import Worker
 from nrl_trainer.devices import Precision
+from nrl_trainer.driver import worker_configs
 from nrl_trainer.driver.root_cause import RootCauseFinder
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
-from nrl_trainer.models import vision
-from nrl_trainer.models.pretrained import Pretrained, build_meta_model
+from nrl_trainer.models.pretrained import Pretrained
 from nrl_trainer.node_checks import infiniband
 from nrl_trainer.preflight import memory_plan
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.memory_plan import DevicePlan
 from nrl_trainer.rollout.engine_pool import EnginePool
-from nrl_trainer.rollout.generators import Generators
 from nrl_trainer.rollout.router import EngineRouter
 
 log = logging.getLogger(__name__)
 
 
-def start(
-    assignment: TrainingJobConfig,
+@dataclass(frozen=True)
+class RolloutEngines:
+    """A run's engines, once they have loaded the pretrained model."""
+
+    router: EngineRouter
+    on_gpus: bool
+    weight_sync: WeightSynchronizer | None = None  # None if they keep the pretrained weights.
+    pool: EnginePool | None = None  # None if they are in the trainer's pods.
+
+
+@dataclass(frozen=True)
+class _Starter:
+    """Makes the first calls to a new worker."""
+
+    job_config: TrainingJobConfig
+    model: Pretrained
+    relay: Address | None
+
+    def prepare(self, worker: Handle[Worker], title: str, critic: Pretrained | None = None) -> Ref[None]:
+        downloads = []
+        if self.relay:
+            models = [self.model, critic] if critic else [self.model]
+            downloads = [Download(model.source, model.commit, self.relay) for model in models]
+        nccl_crosses_pods = not self.job_config.local and infiniband.nccl_crosses_pods(self.job_config.spec)
+        return remote(worker, Worker.prepare, title, Path(self.job_config.door), downloads, nccl_crosses_pods)
+
+    def start_engine(self, config: EngineConfig, engine: PlacedActor[EngineWorker]) -> Ref[None]:
+        prepared = once_ready(self.prepare(engine.actor, "An engine"))
+        return remote(engine.actor, EngineWorker.start, config, engine.gpus, engine.threads, prepared)
+
+
+def start_workers(
+    job_config: TrainingJobConfig,
     model: Pretrained,
     critic: Pretrained | None,
-    inquest: RootCauseFinder,
-    say: Callable[[str], None],
+    root_cause_finder: RootCauseFinder,
     relay: Address | None,
-) -> tuple[TrainGroup | None, Generators | None]:
-    """Leaves shared devices with the trainer. With a `relay` to report to, each pod downloads its own weights."""
-    spec = assignment.spec
-    width = assignment.spec.rollout.tensor_parallel
-    apart = assignment.spec.cluster.rollout
-    crosses_pods = not assignment.local and infiniband.nccl_crosses_pods(spec)
+) -> tuple[TrainGroup | None, RolloutEngines | None]:
+    """Returns those that the run has. Colocated engines are left offloaded.
 
-    def prepare(actor: Any, title: str, *needed: Pretrained | None) -> Any:
-        downloads = [Download(wanted.source, wanted.commit, relay) for wanted in needed if wanted and relay]
-        return actor.prepare.remote(title, Path(assignment.door), downloads, crosses_pods)
-
-    def load(each: PlacedActor) -> Any:
-        return each.actor.start.remote(engine, each.gpus, each.threads, prepare(each.actor, "An engine", model))
-
+    With a `relay` to report to, each pod downloads the weights for itself.
+    """
+    spec = job_config.spec
+    starter = _Starter(job_config, model, relay)
     if not spec.has_train_workers:
-        alone = placement.place(EngineWorker, "trainer", spec.cluster.trainer, gpus_each=width)
-        engine = engine_config(spec, model, _precision(spec, [each.actor for each in alone]))
-        gather(map(load, alone))
-        log.info("%s generates in %s", spec.rollout.engine, engine.precision)
-        return None, Generators(EngineRouter([each.actor for each in alone]), None, None, say, engine.gpu)
+        return None, _start_engines_only(spec, starter)
 
-    inquest.ranks = placed = placement.place(TrainWorker, "trainer", spec.cluster.trainer, gpus_each=1)
-    ranks = [each.actor for each in placed]
-    beside = placement.beside(EngineWorker, placed, gpus_each=width) if spec.has_engines and not apart else []
-    preparing = [prepare(rank, f"Rank {number}", model, critic) for number, rank in enumerate(ranks)]
+    tensor_parallel = spec.rollout.tensor_parallel
+    rollout_pods = spec.cluster.rollout
+    placed_workers = placement.fill_pods(TrainWorker, "trainer", spec.cluster.trainer, gpus_each=1)
+    root_cause_finder.train_workers = placed_workers
+    workers = [placed.actor for placed in placed_workers]
+    colocated_engines = []
+    if spec.has_engines and not rollout_pods:
+        colocated_engines = placement.colocate(EngineWorker, placed_workers, gpus_each=tensor_parallel)
+    preparing = [starter.prepare(worker, f"Rank {rank}", critic) for rank, worker in enumerate(workers)]
     if spec.training.parallelism.tensor > 1:
-        preparing += [rank.launch_kernels_in_order.remote() for rank in ranks]
-    precision = _precision(spec, ranks)
-    plan = _plan(spec, model, critic, precision, ranks)
-    backend = backend_config(spec, model, precision, critic, plan)
-    engine = engine_config(spec, model, precision, plan)
-    fleet = EnginePool(apart, width, EngineWorker, load, inquest.crew) if apart else None
-    if fleet:
-        fleet.tend()
-    starting = [*map(load, beside), *(each.actor.engine.remote("sleep") for each in beside if engine.colocated)]
-    if beside and engine.gpu:
-        gather(starting)  # vLLM sizes its cache by the memory that it finds free.
+        preparing += [remote(worker, TrainWorker.launch_kernels_in_order) for worker in workers]
+    precision = _precision(spec, workers)
+    plan = _device_plan(spec, model, critic, precision, workers)
+    backend_config = worker_configs.backend_config(spec, model, precision, critic, plan)
+    engine_config = worker_configs.engine_config(spec, model, precision, plan)
+
+    start_engine = partial(starter.start_engine, engine_config)
+    pool = None
+    if rollout_pods:
+        pool = EnginePool(rollout_pods, tensor_parallel, start_engine, root_cause_finder.node_agents)
+        pool.reconcile()
+    engines_starting = [start_engine(engine) for engine in colocated_engines]
+    if engine_config.colocated:
+        engines_starting += [remote(engine.actor, EngineWorker.sleep) for engine in colocated_engines]
+    if colocated_engines and engine_config.gpu:
+        gather(engines_starting)  # vLLM sizes its cache by the memory that it finds free.
+
     gather(preparing)
-    joining = join(placed)
+    joining = join_process_group(placed_workers)
     heartbeat = HeartbeatServer(ray.util.get_node_ip_address())
     bucket_bytes = in_bytes(spec.rollout.weight_sync.bucket_size)
-    loading = [rank.start.remote(backend, bucket_bytes, heartbeat.address) for rank in ranks]
-    policy = TrainGroup(backend, ranks, gather([*loading, *joining, *starting])[: len(ranks)], heartbeat)
+    loading = [remote(worker, TrainWorker.start, backend_config, bucket_bytes, heartbeat.address) for worker in workers]
+    gather([*loading, *joining, *engines_starting])  # Together, so that the first failure of any is raised.
+    train_group = TrainGroup(backend_config, workers, gather(loading), heartbeat)
     if not spec.has_engines:
         log.info("%s computes in %s", spec.training.backend, precision)
-        return policy, None
-    if fleet:
-        fleet.muster()
+        return train_group, None
 
-    rollouts = fleet.rollouts if fleet else EngineRouter([each.actor for each in beside])
-    if (count := len(rollouts.replicas)) > spec.training.batch_size and spec.data.train:
-        log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, count)
-    weights = WeightSynchronizer(spec, ranks, RunDirectory(assignment.run_directory).sync, in_turns=plan.offloads)
-    log.info(
-        "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
-        *(spec.training.backend, precision, spec.rollout.engine, weights.method),
-        max(bucket.size for bucket in weights.buckets) / 2**20,
-    )
-    if spec.model.lora:
-        reason = lora_support.why_merged(spec, _model_type(model), precision)
-        log.info("The engines get %s", f"the merged weights, since {reason}" if reason else "only the adapter")
-    return policy, Generators(rollouts, weights, fleet, say, engine.gpu)
+    if pool:
+        pool.wait_until_ready()
+    router = pool.router if pool else EngineRouter([engine.actor for engine in colocated_engines])
+    sync_folder = RunDirectory(job_config.run_directory).sync
+    weight_sync = WeightSynchronizer(spec, workers, sync_folder, offloads=plan.offloads)
+    _log_layout(spec, model, precision, weight_sync, len(router.engines))
+    return train_group, RolloutEngines(router, engine_config.gpu, weight_sync, pool)
 
 
-def join(ranks: list[PlacedActor]) -> list[Any]:
-    store = ranks[0].actor.open_store.remote()
+def join_process_group(workers: list[PlacedActor[TrainWorker]]) -> list[Ref[None]]:
+    """Has the workers join torch's default process group, ranked by their order."""
+    store_address = once_ready(remote(workers[0].actor, TrainWorker.open_store))
     return [
-        each.actor.join.remote(store, rank, len(ranks), bool(each.gpus), each.threads)
-        for rank, each in enumerate(ranks)
+        remote(worker.actor, TrainWorker.join, store_address, rank, len(workers), bool(worker.gpus), worker.threads)
+        for rank, worker in enumerate(workers)
     ]
 
 
-def backend_config(
+def _start_engines_only(spec: TrainingSpec, starter: _Starter) -> RolloutEngines:
+    """Fills the trainer's pods with engines, for a run that only samples from the pretrained model."""
+    placed_engines = placement.fill_pods(EngineWorker, "trainer", spec.cluster.trainer, spec.rollout.tensor_parallel)
+    engines = [placed.actor for placed in placed_engines]
+    config = worker_configs.engine_config(spec, starter.model, _precision(spec, engines))
+    gather(starter.start_engine(config, placed) for placed in placed_engines)
+    log.info("%s generates in %s", spec.rollout.engine, config.precision)
+    return RolloutEngines(EngineRouter(engines), config.gpu)
+
+
+def _precision(spec: TrainingSpec, workers: Sequence[Handle[Worker]]) -> Precision:
+    """Returns `model.dtype`, or for `auto` the best that all workers' devices have."""
+    if spec.model.dtype != "auto":
+        return spec.model.dtype
+    on_gpus = bool(spec.cluster.trainer.gpus)
+    precisions = gather(remote(worker, Worker.best_precision, on_gpus) for worker in workers)
+    return "float32" if "float32" in precisions else "bfloat16"
+
+
+def _device_plan(
     spec: TrainingSpec,
     model: Pretrained,
+    critic: Pretrained | None,
     precision: Precision,
-    critic: Pretrained | None = None,
-    plan: DevicePlan | None = None,
-) -> BackendConfig:
-    return BackendConfig(
-        model_path=model.path,
-        precision=precision,
-        gpu=bool(spec.cluster.trainer.gpus),
-        training=spec.training,
-        lora=spec.model.lora,
-        sends_adapter=_engines_take_adapter(spec, model, precision),
-        has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
-        critic_path=critic.path if critic else None,
-        shares_prompts=_shares_prompts(spec)
-        and not any(vision.processor_of(each.path) for each in (model, critic) if each),
-        plan=(plan or memory_plan.minimal(spec)).trainer,
-    )
-
-
-def _shares_prompts(spec: TrainingSpec) -> bool:
-    """Megatron's context parallelism needs Transformer Engine's attention, which cannot."""
-    training = spec.training
-    algorithm = spec.algorithm
-    alone = algorithm.name != "dpo" and algorithm.samples_per_row == 1
-    return training.share_prompts and not (
-        training.backend == "megatron" and (alone or training.parallelism.context > 1)
-    )
-
-
-def engine_config(
-    spec: TrainingSpec, model: Pretrained, precision: Precision, plan: DevicePlan | None = None
-) -> EngineConfig:
-    apart = spec.cluster.rollout
-    plan = plan or memory_plan.minimal(spec)
-    return EngineConfig(
-        model_path=model.path,
-        precision=precision,
-        gpu=bool((apart or spec.cluster.trainer).gpus),
-        colocated=plan.offloads,
-        rollout=spec.rollout,
-        max_length=model.max_length,
-        stop_tokens=model.stop_tokens,
-        requests_per_step=spec.training.batch_size * spec.algorithm.group_size,
-        # Only where engines come and go, and the numbers can be exact at all.
-        group_by_group=bool(apart and not apart.gpus and not spec.rollout.max_staleness),
-        gpu_share=plan.engine_share,
-        lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
-    )
-
-
-def _plan(
-    spec: TrainingSpec, model: Pretrained, critic: Pretrained | None, precision: Precision, ranks: list[Any]
+    workers: Sequence[Handle[Worker]],
 ) -> DevicePlan:
-    """For the smallest of the trainer's GPUs."""
+    """Returns how the run divides each of the trainer's GPUs, going by the smallest of them."""
     if not spec.cluster.trainer.gpus:
         return memory_plan.minimal(spec)
-    shape = replace(_shape(model), critic=_shape(critic) if critic else None)
-    settled = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": precision})})
-    plan = memory_plan.for_gpus(settled, shape, min(gather(rank.gpu_bytes.remote() for rank in ranks)))
+    critic_shape = worker_configs.model_shape(critic) if critic else None
+    shape = replace(worker_configs.model_shape(model), critic=critic_shape)
+    spec_with_precision = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": precision})})
+    gpu_bytes = min(gather(remote(worker, Worker.gpu_bytes) for worker in workers))
+    plan = memory_plan.for_gpus(spec_with_precision, shape, gpu_bytes)
     if plan.offloads:
         log.info("The trainer is offloaded to host memory while the engines generate")
     elif plan.engine_share:
-        log.info(
-            "The trainer stays on the GPUs, and leaves %.0f%% of each free for the engines",
-            100 * plan.engine_share,
-        )
+        log.info("The trainer stays on the GPUs, and leaves %.0f%% of each free for the engines", 100 * plan.engine_share)
     return plan
 
 
-def _engines_take_adapter(spec: TrainingSpec, model: Pretrained, precision: Precision) -> bool:
-    """Only a run with LoRA reads the model's config for it."""
-    return bool(spec.model.lora) and lora_support.takes_adapter(spec, _model_type(model), precision)
-
-
-def _model_type(model: Pretrained) -> str:
-    return str(AutoConfig.from_pretrained(model.path).model_type)
-
-
-def _shape(model: Pretrained) -> ModelShape:
-    return ModelShape.of(build_meta_model(AutoConfig.from_pretrained(model.path)), model.max_length)
-
-
-def _precision(spec: TrainingSpec, actors: list[Any]) -> Precision:
-    if spec.model.dtype != "auto":
-        return spec.model.dtype
-    best = gather(actor.best_precision.remote(bool(spec.cluster.trainer.gpus)) for actor in actors)
-    return "float32" if "float32" in best else "bfloat16"
+def _log_layout(
+    spec: TrainingSpec, model: Pretrained, precision: Precision, weight_sync: WeightSynchronizer, num_engines: int
+) -> None:
+    if num_engines > spec.training.batch_size and spec.data.train:
+        log.warning("A step's %d prompts leave some of the %d engines idle", spec.training.batch_size, num_engines)
+    log.info(
+        "%s computes in %s and %s generates; weights go by %s, in buckets of up to %.1f MiB",
+        spec.training.backend,
+        precision,
+        spec.rollout.engine,
+        weight_sync.method,
+        max(bucket.size for bucket in weight_sync.buckets) / 2**20,
+    )
+    if spec.model.lora:
+        reason = lora_support.why_merged(spec, worker_configs.model_type(model), precision)
+        log.info("The engines get %s", f"the merged weights, since {reason}" if reason else "only the adapter")

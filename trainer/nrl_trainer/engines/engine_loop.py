@@ -1,46 +1,77 @@
-"""Keeps an engine generating between calls."""
+"""Keeps an engine generating between the calls to its actor.
+
+One thread does all work on the engine, in the order in which it was asked for. Each decoding step is a task of its own,
+which queues the next one, so any other call waits for one token at most.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
 
 from nrl_trainer.engines.protocol import Engine
 from nrl_trainer.samples import Completion, Request
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass
+class _Batch:
+    """Requests whose completions are returned together."""
+
+    request_ids: list[str]
+    completions: dict[str, Completion] = field(default_factory=dict)
+    result: Future[list[Completion]] = field(default_factory=Future)
+
+    def finish_if_complete(self) -> None:
+        if len(self.completions) == len(self.request_ids):
+            self.result.set_result([self.completions[request_id] for request_id in self.request_ids])
+
 
 class EngineLoop:
-    """One thread does all work on the engine. Advancing queues behind other calls, so they wait a token at most."""
+    """An engine with its thread. Its methods are for one caller at a time."""
 
-    def __init__(self, make: Callable[[], Engine]) -> None:
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self.engine = self._thread.submit(make).result()
-        self._batches: dict[int, list[Future[Completion]]] = {}
-        self._singles: dict[int, Future[Completion]] = {}
-        self._open: dict[str, Future[Completion]] = {}
-        self._queued = self._paused = False
+        self.engine = self._thread.submit(make_engine).result()
+        self.num_completions = 0
+        self._batches: dict[int, _Batch] = {}  # Those that have not been taken.
+        self._batch_of_request: dict[str, _Batch] = {}
+        self._is_paused = False
+        # Only the engine's thread uses these.
+        self._num_running = 0
+        self._step_is_queued = False
 
-    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        return self._thread.submit(function, *arguments).result()
+    def call(
+        self, function: Callable[Arguments, Result], *arguments: Arguments.args, **keywords: Arguments.kwargs
+    ) -> Result:
+        """Runs a function in the engine's thread."""
+        return self._thread.submit(function, *arguments, **keywords).result()
 
-    def submit(self, batch: int, requests: Sequence[Request]) -> None:
-        keyed = {f"{batch}-{index}": request for index, request in enumerate(requests)}
-        self._batches[batch] = self.call(self._accept, keyed)
-
-    def collect(self, batch: int, seconds: float | None = None) -> list[Completion] | int:
-        """The replies, or else how many of them have ended."""
-        done, pending = wait(self._batches[batch], seconds)
-        return len(done) if pending else [future.result() for future in self._batches.pop(batch)]
-
-    def exchange(self, requests: Mapping[int, Request], seconds: float) -> dict[int, Completion]:
-        """Takes requests that belong to no batch, and gives the replies to any such that have ended."""
+    def submit(self, batches: Mapping[int, Sequence[Request]]) -> None:
+        """Gives the engine all requests of the batches at once."""
+        requests: dict[str, Request] = {}
+        for batch_id, batch_requests in batches.items():
+            by_id = {f"{batch_id}-{index}": request for index, request in enumerate(batch_requests)}
+            batch = _Batch(list(by_id))
+            batch.finish_if_complete()  # It may be empty.
+            self._batches[batch_id] = batch
+            self._batch_of_request.update(dict.fromkeys(by_id, batch))
+            requests |= by_id
         if requests:
-            futures = self.call(self._accept, {f"single-{key}": request for key, request in requests.items()})
-            self._singles.update(zip(requests, futures, strict=True))
-        done = wait(self._singles.values(), seconds, FIRST_COMPLETED).done
-        return {key: self._singles.pop(key).result() for key, future in list(self._singles.items()) if future in done}
+            self._thread.submit(self.engine.add_requests, requests).result()
+            self._thread.submit(self._start_stepping, len(requests))
+
+    def take_finished(self, seconds: float | None) -> dict[int, list[Completion]]:
+        """Waits up to `seconds` for any batch to finish, and returns all that have. It raises the engine's error."""
+        done = wait([batch.result for batch in self._batches.values()], seconds, FIRST_COMPLETED).done
+        finished_ids = [batch_id for batch_id, batch in self._batches.items() if batch.result in done]
+        return {batch_id: self._batches.pop(batch_id).result.result() for batch_id in finished_ids}
 
     def pause(self) -> None:
-        self._paused = True
+        """Stops generating after the current token, until an update has finished."""
+        self._is_paused = True
 
     def start_update(self) -> None:
         self.pause()
@@ -48,28 +79,35 @@ class EngineLoop:
 
     def finish_update(self, version: int) -> None:
         self.call(self.engine.finish_update, version)
-        self._paused = False
-        self.call(self._queue)
+        self._is_paused = False
+        self.call(self._queue_step)
 
-    def _accept(self, keyed: dict[str, Request]) -> list[Future[Completion]]:
-        self.engine.add_requests(keyed)
-        self._open |= {key: Future() for key in keyed}
-        self._queue()
-        return [self._open[key] for key in keyed]
+    def _start_stepping(self, num_new_requests: int) -> None:
+        self._num_running += num_new_requests
+        self._queue_step()
 
-    def _queue(self) -> None:
-        if self._open and not self._queued:
-            self._queued = True
-            self._thread.submit(self._advance)
+    def _queue_step(self) -> None:
+        if self._num_running > 0 and not self._step_is_queued:
+            self._step_is_queued = True
+            self._thread.submit(self._step_unless_paused)
 
-    def _advance(self) -> None:
-        self._queued = False
-        if self._paused:
-            return
+    def _step_unless_paused(self) -> None:
+        self._step_is_queued = False
+        if not self._is_paused:
+            self._step()
+            self._queue_step()
+
+    def _step(self) -> None:
         try:
-            for key, reply in self.engine.step().items():
-                self._open.pop(key).set_result(reply)
-        except BaseException as error:  # noqa: BLE001 - whoever waits for a reply gets it
-            while self._open:
-                self._open.popitem()[1].set_exception(error)
-        self._queue()
+            for request_id, completion in self.engine.step().items():
+                self._num_running -= 1
+                self.num_completions += 1
+                batch = self._batch_of_request.pop(request_id)
+                batch.completions[request_id] = completion
+                batch.finish_if_complete()
+        except BaseException as error:  # noqa: BLE001 - whoever waits for a batch gets it
+            self._num_running = 0
+            while self._batch_of_request:
+                _, batch = self._batch_of_request.popitem()
+                if not batch.result.done():
+                    batch.result.set_exception(error)

@@ -1,12 +1,11 @@
-"""Where a step's time goes."""
+"""Measures where a step's time goes."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nrl_trainer.driver.watchdog import Watchdog
-
-_DOING = {
+_PHASE_DESCRIPTIONS = {
     "sync": "syncing weights",
     "generate": "generating",
     "score": "scoring",
@@ -14,36 +13,40 @@ _DOING = {
     "buffer": "writing to the buffer",
     "learn": "learning",
 }
-METRICS = tuple(f"{phase}Seconds" for phase in ("step", *_DOING, "save", "evaluate", "idle"))
+METRICS = tuple(f"{phase}Seconds" for phase in ("step", *_PHASE_DESCRIPTIONS, "save", "evaluate", "idle"))
 
 
 class Stopwatch:
-    def __init__(self, watch: Watchdog, purpose: str) -> None:
-        """`purpose` is as in "step 3"."""
-        self._watch = watch
-        self._purpose = purpose
-        self._seconds: dict[str, float] = {}
-        self._before: dict[str, float] = {}
-        self._made_at = time.perf_counter()
+    """The seconds of one step or evaluation, by phase."""
+
+    def __init__(self, on_phase: Callable[[str], None], subject: str) -> None:
+        """`subject` is as in "step 3". `on_phase` is told of each phase that begins, as in "scoring for step 3"."""
+        self._on_phase = on_phase
+        self._subject = subject
+        self._phase_seconds: dict[str, float] = defaultdict(float)
+        self._seconds_between_steps: dict[str, float] = defaultdict(float)
+        self._created_at = time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._watch.advance(f"{_DOING[name]} for {self._purpose}")
+        """Times a part of the step."""
+        self._on_phase(f"{_PHASE_DESCRIPTIONS[name]} for {self._subject}")
         started = time.perf_counter()
         yield
-        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
+        self._phase_seconds[name] += time.perf_counter() - started
 
     @contextmanager
-    def before(self, name: str) -> Iterator[None]:
-        """What holds the step up, but is no part of it."""
+    def between_steps(self, name: str) -> Iterator[None]:
+        """Times what holds the step up, but is no part of it."""
         started = time.perf_counter()
         yield
-        self._before[name] = self._before.get(name, 0) + time.perf_counter() - started
+        self._seconds_between_steps[name] += time.perf_counter() - started
 
     def seconds(self, phase: str) -> float:
-        return self._seconds[phase]
+        return self._phase_seconds[phase]
 
     def metrics(self) -> dict[str, float]:
-        known = self._seconds | {"save": 0} | self._before
-        known["idle"] = max(0, time.perf_counter() - self._made_at - sum(known.values()))
-        return {"stepSeconds": sum(self._seconds.values())} | {f"{name}Seconds": each for name, each in known.items()}
+        seconds = {**self._phase_seconds, "save": 0, **self._seconds_between_steps}
+        seconds["idle"] = max(0, time.perf_counter() - self._created_at - sum(seconds.values()))
+        step_seconds = sum(self._phase_seconds.values())
+        return {"stepSeconds": step_seconds} | {f"{name}Seconds": value for name, value in seconds.items()}

@@ -1,4 +1,7 @@
-"""Engines on pods of their own, which may come and go while the run trains."""
+"""Engines on rollout pods of their own, which may come and go while the run trains.
+
+    empty slot ──reconcile──> loading ──admit_loaded_engines──> in the router ──its pod leaves, or it fails──> empty slot
+"""
 
 import logging
 import math
@@ -6,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -17,100 +19,113 @@ from nrl_api.spec.pods import Workers
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import failures
 from nrl_trainer.actors import placement
-from nrl_trainer.actors.calls import LOSS
+from nrl_trainer.actors.calls import ACTOR_LOST, Handle, Ref, finished, result_of
+from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.placement import PlacedActor, Slot
 from nrl_trainer.rollout.router import EngineRouter
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 1
-_DEATHS_IN_ONE_SEAT = 4
-_REST_SECONDS = 5  # For the last engine's GPU memory to be freed.
+_RECONCILE_SECONDS = 1
+_READY_POLL_SECONDS = 0.1
+_MAX_FAILURES_IN_SLOT = 4
+_BACKOFF_SECONDS = 5  # For each failure in a slot, so that the last engine's GPU memory is freed.
 
 
 @dataclass
-class _Engine:
-    actor: Any
-    loading: Any  # Until it is admitted.
+class _PooledEngine:
+    actor: Handle[EngineWorker]
+    loading: Ref[None] | None  # None once it has been admitted.
 
 
 class EnginePool:
+    """Keeps an engine in each slot of the rollout pods that are there, and the router up to date with them."""
+
     def __init__(
-        self, workers: Workers, width: int, kind: type, load: Callable[[PlacedActor], Any], crew: NodeAgentGroup
+        self,
+        pods: Workers,
+        gpus_each: int,
+        start_engine: Callable[[PlacedActor[EngineWorker]], Ref[None]],
+        node_agents: NodeAgentGroup,
     ) -> None:
-        """`load` sets an actor of `kind` going, and returns what to wait for."""
-        self.rollouts = EngineRouter([], replaceable=True)
-        self._workers = workers
-        self._width = width
-        self._kind = kind
-        self._load = load
-        self._crew = crew
-        self._engines: dict[Slot, _Engine] = {}
-        self._deaths: Counter[Slot] = Counter()
-        self._died_at: dict[Slot, float] = {}
-        self._looked_at = -math.inf
-        self._mustered = False
+        self.router = EngineRouter([], replaceable=True)
+        self._pods = pods
+        self._gpus_each = gpus_each
+        self._start_engine = start_engine
+        self._node_agents = node_agents
+        self._engines: dict[Slot, _PooledEngine] = {}
+        self._num_failures: Counter[Slot] = Counter()
+        self._failed_at: dict[Slot, float] = {}
+        self._reconciled_at = -math.inf
+        self._has_been_ready = False
 
-    def muster(self) -> None:
+    def wait_until_ready(self) -> None:
         """Waits for the engines of all pods that are there, and for at least one."""
-        while not self.rollouts.replicas or any(engine.loading for engine in self._engines.values()):
-            self.tend()
-            if not self.admit():
-                time.sleep(0.1)
-        self._mustered = True
+        while not self.router.engines or any(engine.loading for engine in self._engines.values()):
+            self.reconcile()
+            if not self.admit_loaded_engines():
+                time.sleep(_READY_POLL_SECONDS)
+        self._has_been_ready = True
 
-    def tend(self) -> None:
-        """Lets leaving pods go, and starts an engine wherever one is missing. Not to be called within a sync."""
-        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+    def reconcile(self) -> None:
+        """Lets leaving pods go, and starts an engine wherever one is missing. It must not run within a weight sync."""
+        if time.monotonic() - self._reconciled_at < _RECONCILE_SECONDS:
             return
-        self._looked_at = time.monotonic()
-        seats = placement.seats("rollout", self._workers, self._width)
-        leaving = [node for node in self._crew.leaving_nodes() if any(seat.node == node for seat in seats)]
-        for seat, engine in list(self._engines.items()):
-            if seat.node in leaving or seat not in seats:
-                self._retire(seat, "is leaving" if seat.node in leaving else "was lost")
-            elif not engine.loading and not any(each is engine.actor for each in self.rollouts.replicas):
-                self._bury(seat, self.rollouts.failures.pop(id(engine.actor), None))
-        for node in leaving:
-            self._crew.release(node)
-        for seat in seats:
-            rested = time.monotonic() - self._died_at.get(seat, -math.inf) > _REST_SECONDS * self._deaths[seat]
-            if seat not in self._engines and rested and self._is_open(seat):
-                placed = placement.seat(self._kind, seat)
-                self._engines[seat] = _Engine(placed.actor, self._load(placed))
+        self._reconciled_at = time.monotonic()
+        slots = placement.slots("rollout", self._pods, self._gpus_each)
+        rollout_nodes = {slot.node for slot in slots}
+        leaving_nodes = [node for node in self._node_agents.leaving_nodes() if node in rollout_nodes]
+        for slot, engine in list(self._engines.items()):
+            if slot.node in leaving_nodes:
+                self._retire(slot, "is leaving")
+            elif slot not in slots:
+                self._retire(slot, "was lost")
+            elif not engine.loading and not self.router.has_engine(engine.actor):
+                self._record_failure(slot, self.router.failures.pop(id(engine.actor), None))
+        for node in leaving_nodes:
+            self._node_agents.release(node)
+        for slot in slots:
+            if slot not in self._engines and self._can_start_in(slot):
+                placed = placement.start_in_slot(EngineWorker, slot)
+                self._engines[slot] = _PooledEngine(placed.actor, self._start_engine(placed))
 
-    def admit(self) -> bool:
-        """Whether any engine has joined. It has the pretrained weights, so a sync must follow."""
-        joined = False
-        for seat, engine in list(self._engines.items()):
-            if engine.loading and ray.wait([engine.loading], timeout=0)[0]:
-                try:
-                    ray.get(engine.loading)
-                except RayError as error:
-                    if not self._mustered and not isinstance(error, LOSS):
-                        raise
-                    self._bury(seat, failures.describe(error))
-                    continue
-                engine.loading = None
-                joined = True
-                self.rollouts.replicas = [*self.rollouts.replicas, engine.actor]
-                log.info("An engine at %s has joined, which makes %d", seat.address, len(self.rollouts.replicas))
-        return joined
+    def admit_loaded_engines(self) -> bool:
+        """Returns whether any engine has joined the router. It has the pretrained weights, so a sync must follow."""
+        has_joined = False
+        for slot, engine in list(self._engines.items()):
+            if not engine.loading or not finished([engine.loading], seconds=0):
+                continue
+            try:
+                result_of(engine.loading)
+            except RayError as error:
+                if not self._has_been_ready and not isinstance(error, ACTOR_LOST):
+                    raise  # An engine that cannot load at the start would fail in the same way again.
+                self._record_failure(slot, failures.describe(error))
+                continue
+            engine.loading = None
+            has_joined = True
+            self.router.add_engine(engine.actor)
+            log.info("An engine at %s has joined, which makes %d", slot.address, len(self.router.engines))
+        return has_joined
 
-    def _is_open(self, seat: Slot) -> bool:
-        return not self._crew.is_leaving(seat.node) and self._crew.has_code(seat.node)
+    def _can_start_in(self, slot: Slot) -> bool:
+        seconds_since_failure = time.monotonic() - self._failed_at.get(slot, -math.inf)
+        if seconds_since_failure <= _BACKOFF_SECONDS * self._num_failures[slot]:
+            return False
+        return not self._node_agents.is_leaving(slot.node) and self._node_agents.has_code(slot.node)
 
-    def _bury(self, seat: Slot, failure: AttemptEnded | None) -> None:
+    def _record_failure(self, slot: Slot, failure: AttemptEnded | None) -> None:
+        """Retires a slot's engine, and ends the attempt if too many have failed there."""
         cause = failure.cause if failure and failure.cause else Cause.CRASHED
-        how = f"failed ({failure.message})" if failure and cause is not Cause.CRASHED else "died"
-        self._retire(seat, how)
-        self._deaths[seat] += 1
-        self._died_at[seat] = time.monotonic()
-        if self._deaths[seat] >= _DEATHS_IN_ONE_SEAT:
-            message = f"engines in the pod at {seat.address} were lost {self._deaths[seat]} times; the last {how}"
-            raise RetryableError(message, cause if cause.budget else Cause.CRASHED, seat.address)
+        reason = f"failed ({failure.message})" if failure and cause is not Cause.CRASHED else "died"
+        self._retire(slot, reason)
+        self._num_failures[slot] += 1
+        self._failed_at[slot] = time.monotonic()
+        if (count := self._num_failures[slot]) >= _MAX_FAILURES_IN_SLOT:
+            message = f"engines in the pod at {slot.address} were lost {count} times; the last {reason}"
+            raise RetryableError(message, cause if cause.budget else Cause.CRASHED, slot.address)
 
-    def _retire(self, seat: Slot, why: str) -> None:
-        actor = self._engines.pop(seat).actor
-        self.rollouts.drop(actor)
+    def _retire(self, slot: Slot, reason: str) -> None:
+        actor = self._engines.pop(slot).actor
+        self.router.remove_engine(actor)
         ray.kill(actor)
-        log.warning("An engine at %s %s, which leaves %d", seat.address, why, len(self.rollouts.replicas))
+        log.warning("An engine at %s %s, which leaves %d", slot.address, reason, len(self.router.engines))

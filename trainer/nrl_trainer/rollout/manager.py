@@ -1,79 +1,145 @@
-"""The engines and the rewards together: prompts go in, and scored groups come out."""
+"""The engines and the rewards, as the loop uses them."""
 
+import logging
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 
-from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.dataset import RowSource
-from nrl_trainer.driver.watchdog import Watchdog
-from nrl_trainer.experience import Group, Prompt
-from nrl_trainer.metrics.stopwatch import Stopwatch
+from ray.exceptions import RayError
+
+from nrl_api.spec.rollout import Rollout
+from nrl_trainer.actors.calls import ACTOR_LOST, Handle, dead_actors, gather, remote
+from nrl_trainer.actors.engine_worker import EngineWorker
+from nrl_trainer.actors.weight_sync import WeightSynchronizer
+from nrl_trainer.experience import Group
 from nrl_trainer.rewards.protocol import TrainerState
 from nrl_trainer.rewards.scorer import Scorer
-from nrl_trainer.rollout.generators import Generators
-from nrl_trainer.rollout.single_turn import RolloutRequest, Sampler
+from nrl_trainer.rollout.engine_pool import EnginePool
+from nrl_trainer.rollout.router import EngineRouter
+from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest, Sampler
 from nrl_trainer.samples import derive_seed
 
+log = logging.getLogger(__name__)
+_NO_ENGINE_PAUSE_SECONDS = 0.2
+_LOSS_NOTICE_SECONDS = 90  # For Ray to give up on a pod that has stopped answering.
 
-@dataclass
+
 class RolloutManager:
-    spec: TrainingSpec
-    engines: Generators
-    sampler: Sampler
-    scorer: Scorer
-    watch: Watchdog
-    meanwhile: Callable[[], None] = lambda: None  # Called now and then while replies are awaited.
-    trainer_state: Callable[[int], TrainerState] = TrainerState  # For the weights after that many steps.
-    _queue: dict[int, tuple[RolloutRequest, int]] = field(default_factory=dict)  # With their tickets, by their cursors.
+    """Generates and scores rollouts, with weights of a known version. A version is a number of finished steps."""
 
-    def draw(
-        self, prompts: RowSource[Prompt], cursor: int, version: int, last_step: int, clock: Stopwatch
-    ) -> list[Group]:
-        """The batch at `cursor`. Also asks for each later one that the engines' weights are fresh enough for."""
-        training = self.spec.training
-        rollout = self.spec.rollout
-        with clock.phase("sync"):
-            stale = version - self.engines.version > rollout.max_staleness
-            self.engines.refresh(version, due=stale or version % rollout.weight_sync.every_steps == 0)
-        with clock.phase("generate"):
-            ahead = min(self.engines.version + 1 + rollout.max_staleness, last_step) - version
-            for start in range(cursor, cursor + ahead * training.batch_size, training.batch_size):
-                if start not in self._queue:
-                    seed = (training.seed, start // training.batch_size + 1)
-                    order = RolloutRequest(
-                        prompts.take(start, training.batch_size), self.spec.algorithm.group_size, seed
-                    )
-                    self._queue[start] = order, self.sampler.submit(order)
-            order, ticket = self._queue.pop(cursor)
-            groups = self._collect(ticket, version, rollout.max_staleness)
-        with clock.phase("score"):
-            return self._score(order, groups, version, self.spec.algorithm.min_group_size)
+    def __init__(
+        self,
+        settings: Rollout,
+        router: EngineRouter,
+        sampler: Sampler,
+        scorer: Scorer,
+        *,
+        weight_sync: WeightSynchronizer | None = None,
+        pool: EnginePool | None = None,
+        on_gpus: bool = False,
+        set_message: Callable[[str], None] = log.info,
+    ) -> None:
+        """Without `weight_sync`, the engines keep the pretrained weights. Without a `pool`, none can be replaced."""
+        self._settings = settings
+        self._router = router
+        self._sampler = sampler
+        self._scorer = scorer
+        self._weight_sync = weight_sync
+        self._pool = pool
+        self._set_message = set_message
+        self._engines_are_offloaded = bool(weight_sync and weight_sync.offloads)
+        self._is_waiting_for_pod = False
+        self.weight_version = -1  # That of the engines. None is known before the first sync.
+        self.is_syncing = False  # It stays true after a sync that failed.
+        # Whether the trainer is off the GPUs while the engines generate, so that it cannot even save.
+        self.offloads_trainer = on_gpus and self._engines_are_offloaded
 
-    def measure(self, order: RolloutRequest, version: int, clock: Stopwatch) -> list[Group]:
-        """With the newest weights."""
-        with clock.phase("sync"):
-            self.engines.refresh(version, due=True)
-        with clock.phase("generate"):
-            groups = self._collect(self.sampler.submit(order), version, staleness=0)
-        with clock.phase("score"):
-            return self._score(order, groups, version, at_least=1)
+    @property
+    def engines(self) -> list[Handle[EngineWorker]]:
+        return self._router.engines
 
-    def _collect(self, ticket: int, version: int, staleness: int) -> list[Group]:
-        def wait(advanced: bool) -> None:
-            if advanced:
-                self.watch.advance()
-            self.watch.check()
-            self.meanwhile()
-            self.engines.replenish(version)
+    def update_weights(self, version: int, *, allow_stale: bool = True) -> None:
+        """Gives the engines the trainer's weights, which have this version, if a sync is due or an engine lacks them."""
+        has_new_engine = False
+        if self._pool:
+            self._pool.reconcile()
+            has_new_engine = self._pool.admit_loaded_engines()
+        lack_weights = has_new_engine or self._engines_are_offloaded or self.weight_version < 0
+        is_too_stale = version - self.weight_version > self._settings.max_staleness
+        is_due = not allow_stale or is_too_stale or version % self._settings.weight_sync.every_steps == 0
+        if lack_weights or (is_due and version != self.weight_version):
+            self._sync(version)
 
-        groups = self.sampler.collect(ticket, wait)
-        oldest = min((episode.weight_version for group in groups for episode in group.episodes), default=version)
-        if version - oldest > staleness:
-            raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest}")
-        return groups
+    def submit(self, request: RolloutRequest) -> None:
+        """Sets the engines to work on a request, and returns at once."""
+        self._sampler.submit(request)
+        self._router.flush()
 
-    def _score(self, order: RolloutRequest, groups: list[Group], version: int, at_least: int) -> list[Group]:
-        """A reward that draws random numbers gets the same ones after a resume."""
-        seed = derive_seed(*order.seed, "rewards") % 2**32
-        with self.watch.interruptible():
-            return self.scorer.score(groups, at_least=at_least, seed=seed, state=self.trainer_state(version))
+    def poll(self, request: RolloutRequest, version: int) -> RolloutProgress:
+        """Waits a fraction of a second for a request's groups. `version` is that of the trainer's weights."""
+        progress = self._sampler.poll(request)
+        episodes = [episode for group in progress.groups or () for episode in group.episodes]
+        oldest_version = min((episode.weight_version for episode in episodes), default=version)
+        if version - oldest_version > request.max_staleness:
+            raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest_version}")
+        return progress
+
+    def score(self, request: RolloutRequest, groups: list[Group], trainer_state: TrainerState) -> list[Group]:
+        """Returns the groups with their rewards. A reward that draws random numbers gets the same after a resume."""
+        seed = derive_seed(*request.seed, "rewards") % 2**32
+        return self._scorer.score(groups, at_least=request.min_group_size, seed=seed, state=trainer_state)
+
+    def replace_lost_engines(self, version: int) -> None:
+        """Looks after the rollout pods while requests are under way.
+
+        A new engine needs a sync, so it joins at once only if no other is left, and otherwise at `update_weights`.
+        """
+        if not self._pool:
+            return
+        self._pool.reconcile()
+        if self.engines:
+            return
+        if self._pool.admit_loaded_engines():
+            self._sync(version)
+        elif not self._is_waiting_for_pod:
+            self._set_message("Waiting for a rollout pod, since none is left")
+        self._is_waiting_for_pod = not self.engines
+        time.sleep(_NO_ENGINE_PAUSE_SECONDS)
+
+    def offload_engines(self) -> None:
+        """Frees colocated GPUs for the trainer, until the next `update_weights`."""
+        if self._weight_sync and self._weight_sync.offloads and not self._engines_are_offloaded:
+            self._weight_sync.offload_engines(self.engines)
+            self._engines_are_offloaded = True
+
+    def halt(self) -> None:
+        """Stops generation for good, and abandons the requests under way."""
+        halting = [remote(engine, EngineWorker.halt) for engine in self.engines]
+        if self.offloads_trainer:
+            with suppress(*ACTOR_LOST):  # A dead engine holds no memory.
+                gather(halting)
+                self.offload_engines()
+
+    def close(self) -> None:
+        self._sampler.close()
+
+    def _sync(self, version: int) -> None:
+        """Updates all engines. If one of a pool dies in the middle, it begins again with the others."""
+        self.weight_version = version
+        self.is_syncing = True
+        self._engines_are_offloaded = False
+        while self._weight_sync and (engines := self.engines):
+            try:
+                self._weight_sync.update_engines(engines, version)
+                break
+            except RayError:
+                if not self._pool:
+                    raise
+                self._weight_sync.abort()
+                lost_engines = dead_actors(engines, _LOSS_NOTICE_SECONDS)
+                if not lost_engines:
+                    raise
+                log.warning("The sync lost %d of %d engines, and begins again", len(lost_engines), len(engines))
+                for engine in lost_engines:
+                    self._router.remove_engine(engine)
+        self.is_syncing = False

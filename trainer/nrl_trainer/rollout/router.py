@@ -1,175 +1,193 @@
-"""All engines as one source of replies. What an engine owed when it left goes to the others."""
+"""Divides generation among the engines. What an engine still owed when it was lost goes to the others.
+
+    submit(groups) ──> shares, one for each engine ──> flush or poll: EngineWorker.exchange ──> take(submission)
+
+A group, which is the requests for one prompt, always stays on one engine. An engine gets all of a share at once, and
+returns it complete, so that what a completion was batched with does not depend on timing.
+"""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
 
-import ray
 from ray.exceptions import RayError
 
 from nrl_api.causes import Cause
 from nrl_api.protocol.events import AttemptEnded
 from nrl_trainer import failures
+from nrl_trainer.actors.calls import Handle, Ref, finished, remote, result_of
+from nrl_trainer.actors.engine_worker import EngineReport, EngineWorker
 from nrl_trainer.samples import Completion, Request
 
-_WAIT_SECONDS = 0.25
-_EXCHANGE_SECONDS = 0.02  # A replica takes one call at a time, so a new request may wait this long.
-Group = Sequence[Request]
+RequestGroup = Sequence[Request]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class _Share:
-    batch: int
-    groups: dict[int, Group]  # By their places in the batch.
-    turn: int
-    replica: Any = None
-    ticket: Any = None
-    question: Any = None
-    finished: int = 0
+    """Some of a submission's groups."""
+
+    submission: int
+    groups: dict[int, RequestGroup]  # By their positions in the submission.
+    rotation: int | None
+
+
+@dataclass
+class _Submission:
+    num_groups: int
+    completions: dict[int, list[Completion]] = field(default_factory=dict)  # Of the finished groups, by position.
 
 
 @dataclass(eq=False)
-class _Channel:
-    """To a replica, for requests that belong to no batch."""
+class _Link:
+    """What is under way between the driver and one engine."""
 
-    replica: Any
-    owed: dict[int, Request] = field(default_factory=dict)
-    questions: list[Any] = field(default_factory=list)
+    engine: Handle[EngineWorker]
+    shares: dict[int, _Share] = field(default_factory=dict)  # Those that the engine owes, by their batch ids.
+    unsent: list[int] = field(default_factory=list)  # The ids of those that it has yet to get.
+    calls: list[Ref[EngineReport]] = field(default_factory=list)
+    num_completions: int = 0  # As of its last report.
+
+    def take_unsent(self) -> dict[int, list[Request]]:
+        batches = {
+            batch_id: [request for group in self.shares[batch_id].groups.values() for request in group]
+            for batch_id in self.unsent
+        }
+        self.unsent.clear()
+        return batches
 
 
 class EngineRouter:
-    def __init__(self, replicas: list[Any], *, replaceable: bool = False) -> None:
-        """Unless they are `replaceable`, the loss of one is an error."""
-        self.replicas = replicas
+    """All engines as one source of completions."""
+
+    def __init__(self, engines: Sequence[Handle[EngineWorker]], *, replaceable: bool = False) -> None:
+        """Unless the engines are `replaceable`, the loss of one is an error."""
+        self.failures: dict[int, AttemptEnded] = {}  # Why engines were removed, by the `id` of each handle.
+        self._links = [_Link(engine) for engine in engines]
         self._replaceable = replaceable
-        self.failures: dict[int, AttemptEnded] = {}  # Of dropped replicas, by their ids.
-        self._shares: list[_Share] = []
-        self._channels: dict[int, _Channel] = {}  # By the ids of their replicas.
-        self._unsent: dict[int, Request] = {}
-        self._tickets = count()
-        self._batches = count(1)
+        self._submissions: dict[int, _Submission] = {}
+        self._unassigned: list[_Share] = []
+        self._submission_ids = count()
+        self._batch_ids = count()
 
-    def new_batch(self) -> int:
-        return next(self._batches)
+    @property
+    def engines(self) -> list[Handle[EngineWorker]]:
+        return [link.engine for link in self._links]
 
-    def submit(self, batch: int, groups: Sequence[Group], turn: int = 0) -> None:
-        """`turn` is as for `spread`. A batch's number would not do, since it begins anew after a resume."""
-        self._shares.append(_Share(batch, dict(enumerate(groups)), turn))
-        self._deal()
+    def add_engine(self, engine: Handle[EngineWorker]) -> None:
+        self._links.append(_Link(engine))
 
-    def collect(self, batch: int, meanwhile: Callable[[bool], None] = lambda _: None) -> list[list[Completion]]:
-        """Calls `meanwhile` several times a second, with whether a reply has ended since the last call."""
-        replies: dict[int, list[Completion]] = {}
-        while owed := [share for share in self._shares if share.batch == batch]:
-            for share in owed:
-                if share.replica and not share.question:
-                    share.question = share.replica.collect.remote(share.ticket, _WAIT_SECONDS)
-            asked = {share.question: share for share in owed if share.question}
-            answers = ray.wait(list(asked), num_returns=len(asked), timeout=_WAIT_SECONDS)[0] if asked else []
-            advanced = [self._hear(asked[answer], replies) for answer in answers if asked[answer] in self._shares]
-            if any(share.batch == batch for share in self._shares):
-                meanwhile(any(advanced))
-                self._deal()
-        return [replies[place] for place in sorted(replies)]
+    def has_engine(self, engine: Handle[EngineWorker]) -> bool:
+        return any(link.engine is engine for link in self._links)
 
-    def send(self, request: Request) -> int:
-        """Outside any batch. A `group` always goes to one engine, whose cache has its earlier turns."""
-        key = next(self._tickets)
-        self._unsent[key] = request
-        return key
+    def remove_engine(self, engine: Handle[EngineWorker]) -> None:
+        """Stops using an engine, and queues its shares again."""
+        for link in self._links:
+            if link.engine is engine:
+                self._unassigned += link.shares.values()
+        self._links = [link for link in self._links if link.engine is not engine]
 
-    def flush(self, *, eagerly: bool = True) -> None:
-        """Passes on what was sent. Unless `eagerly`, it gathers for a replica that has yet to answer."""
-        for home, replica in enumerate(self.replicas):
-            channel = self._channels.setdefault(id(replica), _Channel(replica))
-            new = {key: each for key, each in self._unsent.items() if each.group % len(self.replicas) == home}
-            if (new and eagerly) or ((new or channel.owed) and not channel.questions):
-                channel.owed |= {key: self._unsent.pop(key) for key in new}
-                channel.questions.append(replica.__ray_call__.remote(_exchange, new))
+    def submit(self, groups: Sequence[RequestGroup], rotation: int | None = None) -> int:
+        """Queues groups for the next `flush` or `poll`, and returns the id of this submission.
 
-    def receive(self) -> dict[int, Completion]:
-        """Waits a moment, and gives the replies that have ended, by the keys that `send` gave."""
-        self.flush(eagerly=False)
-        asked = {question: channel for channel in self._channels.values() for question in channel.questions}
-        if not asked:
-            time.sleep(_EXCHANGE_SECONDS)
-            return {}
-        ray.wait(list(asked), timeout=_WAIT_SECONDS)
-        replies: dict[int, Completion] = {}
-        for question in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0]:
-            if (channel := asked[question]) in self._channels.values():
-                channel.questions.remove(question)
-                for key, reply in (self._answer(channel.replica, question) or {}).items():
-                    del channel.owed[key]
-                    replies[key] = reply
-        return replies
+        With a `rotation`, they are balanced over the engines by `spread`. Without one, each goes to the engine that its
+        `Request.group` picks, whose prefix cache has the earlier turns of that conversation.
+        """
+        submission = next(self._submission_ids)
+        self._submissions[submission] = _Submission(len(groups))
+        self._unassigned.append(_Share(submission, dict(enumerate(groups)), rotation))
+        return submission
 
-    def drop(self, replica: Any) -> None:
-        self.replicas = [each for each in self.replicas if each is not replica]
-        self._shares = [
-            _Share(each.batch, each.groups, each.turn) if each.replica is replica else each for each in self._shares
-        ]
-        if channel := self._channels.pop(id(replica), None):
-            self._unsent |= channel.owed
+    def flush(self) -> None:
+        """Sends the engines all that is queued, without waiting. An error in this shows in a later `poll`."""
+        self._assign_shares()
+        for link in self._links:
+            if link.unsent:
+                link.calls.append(remote(link.engine, EngineWorker.exchange, link.take_unsent(), seconds=0))
 
-    def _answer(self, replica: Any, question: Any) -> Any:
-        """None if the replica is lost."""
+    def poll(self, submissions: Collection[int], seconds: float) -> bool:
+        """Waits up to `seconds` for the engines that work on the submissions. Returns whether any completion ended.
+
+        An engine takes one call at a time, so a new request for it may have to wait for as long.
+        """
+        self._assign_shares()
+        for link in self._links:
+            is_awaited = any(share.submission in submissions for share in link.shares.values())
+            if (is_awaited or link.unsent) and not link.calls:
+                link.calls.append(remote(link.engine, EngineWorker.exchange, link.take_unsent(), seconds))
+        if not self._links:
+            time.sleep(seconds)
+        link_of_call = {call: link for link in self._links for call in link.calls}
+        advanced = False
+        for call in finished(list(link_of_call), seconds):
+            advanced |= self._receive(link_of_call[call], call)
+        return advanced
+
+    def take(self, submission: int) -> list[list[Completion]] | None:
+        """Returns a submission's completions, by group, and forgets it. Returns None while some are missing."""
+        state = self._submissions[submission]
+        if len(state.completions) < state.num_groups:
+            return None
+        del self._submissions[submission]
+        return [state.completions[position] for position in range(state.num_groups)]
+
+    def _assign_shares(self) -> None:
+        """Divides the queued groups among the engines, if there are any."""
+        if not self._links:
+            return
+        for share in self._unassigned:
+            groups_by_engine: dict[int, dict[int, RequestGroup]] = {}
+            for (position, group), index in zip(share.groups.items(), self._choose_engines(share), strict=True):
+                groups_by_engine.setdefault(index, {})[position] = group
+            for index, groups in groups_by_engine.items():
+                batch_id = next(self._batch_ids)
+                self._links[index].shares[batch_id] = replace(share, groups=groups)
+                self._links[index].unsent.append(batch_id)
+        self._unassigned.clear()
+
+    def _choose_engines(self, share: _Share) -> list[int]:
+        first_requests = [group[0] for group in share.groups.values()]
+        if share.rotation is None:
+            return [request.group % len(self._links) for request in first_requests]
+        return spread([len(request.prompt) for request in first_requests], len(self._links), share.rotation)
+
+    def _receive(self, link: _Link, call: Ref[EngineReport]) -> bool:
+        """Takes in the result of a call that has ended, and returns whether the engine has made progress."""
+        if link not in self._links:  # An earlier call of this poll has failed.
+            return False
+        link.calls.remove(call)
         try:
-            return ray.get(question)
+            report = result_of(call)
         except RayError as error:
             failure = failures.describe(error)
-            if not self._replaceable or failure.cause is Cause.GPU_FAULT:  # Another engine would get the same GPU.
+            if not self._replaceable or failure.cause is Cause.GPU_FAULT:  # A new engine would get the same GPU.
                 raise
-            self.failures[id(replica)] = failure
-            self.drop(replica)
-            return None
-
-    def _hear(self, share: _Share, replies: dict[int, list[Completion]]) -> bool:
-        question = share.question
-        share.question = None
-        answer: list[Completion] | int | None = self._answer(share.replica, question)
-        if answer is None:
+            self.failures[id(link.engine)] = failure
+            self.remove_engine(link.engine)
             return False
-        if isinstance(answer, int):
-            before = share.finished
-            share.finished = answer
-            return answer > before
-        stream = iter(answer)
-        replies |= {place: [next(stream) for _ in group] for place, group in share.groups.items()}
-        self._shares.remove(share)
+        for batch_id, completions in report.finished_batches.items():
+            share = link.shares.pop(batch_id)
+            remaining = iter(completions)
+            for position, group in share.groups.items():
+                self._submissions[share.submission].completions[position] = [next(remaining) for _ in group]
+        if report.num_completions <= link.num_completions:
+            return False
+        link.num_completions = report.num_completions
         return True
 
-    def _deal(self) -> None:
-        homeless = [share for share in self._shares if not share.replica] if self.replicas else []
-        for old in homeless:
-            self._shares.remove(old)
-            homes = spread([len(group[0].prompt) for group in old.groups.values()], len(self.replicas), old.turn)
-            for home, replica in enumerate(self.replicas):
-                if groups := {
-                    at: group for (at, group), to in zip(old.groups.items(), homes, strict=True) if to == home
-                }:
-                    requests = [request for group in groups.values() for request in group]
-                    # By way of its result, an error in the call comes to whoever collects.
-                    ticket = replica.submit.remote(next(self._tickets), requests)
-                    self._shares.append(_Share(old.batch, groups, old.turn, replica, ticket))
 
+def spread(prompt_lengths: Sequence[int], num_engines: int, rotation: int) -> list[int]:
+    """Returns the index of an engine for each prompt.
 
-def _exchange(replica: Any, requests: dict[int, Request]) -> Any:
-    """Runs in the replica."""
-    return replica._background.exchange(requests, _EXCHANGE_SECONDS)
-
-
-def spread(lengths: Sequence[int], replicas: int, turn: int) -> list[int]:
-    """The replica for each prompt. A group stays whole, so that its prompt is read once.
-
-    Replies cost most and their lengths are not known, so the counts are evened out first, and then the prompts' tokens.
-    Who gets what is left over changes with `turn`.
+    Completions cost most and their lengths are not known, so the counts are evened out first, and then the prompts'
+    tokens. `rotation` varies which engines get the prompts that are left over.
     """
-    homes = [0] * len(lengths)
-    loads = [(0, 0)] * replicas
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        homes[index] = home = min(range(replicas), key=lambda at: (loads[at], (at - turn * len(lengths)) % replicas))
-        loads[home] = (loads[home][0] + 1, loads[home][1] + lengths[index])
-    return homes
+    loads = [(0, 0)] * num_engines  # Each engine's prompts, and their tokens.
+    first_engine = rotation * len(prompt_lengths)
+    engine_of_prompt = [0] * len(prompt_lengths)
+    for prompt in sorted(range(len(prompt_lengths)), key=prompt_lengths.__getitem__, reverse=True):
+        engine = min(range(num_engines), key=lambda index: (loads[index], (index - first_engine) % num_engines))
+        num_prompts, num_tokens = loads[engine]
+        loads[engine] = (num_prompts + 1, num_tokens + prompt_lengths[prompt])
+        engine_of_prompt[prompt] = engine
+    return engine_of_prompt

@@ -11,50 +11,58 @@ from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 from nrl_trainer.rollout.workflows.request_queue import RequestQueue
 from nrl_trainer.rollout.workflows.session import AsyncSession, Session
-from nrl_trainer.rollout.workflows.template import Template
-from nrl_trainer.rollout.workflows.threads import Loop, Running, in_thread
+from nrl_trainer.rollout.workflows.template import TurnTokenizer
+from nrl_trainer.rollout.workflows.threads import EventLoopThread, RunningCall, run_in_thread
 
 if TYPE_CHECKING:
-    from nrl_trainer.rollout.workflows.openai_server import Endpoint
+    from nrl_trainer.rollout.workflows.openai_server import OpenAiServer
 
 
 class WorkflowContext:
-    def __init__(self, program: WorkflowFn, spec: TrainingSpec, chat: ChatRenderer, max_length: int) -> None:
-        self.program = program
+    """The user's function, with the event loop and the OpenAI server that its episodes use."""
+
+    def __init__(self, workflow_fn: WorkflowFn, spec: TrainingSpec, chat: ChatRenderer, max_length: int) -> None:
+        self.workflow_fn = workflow_fn
         self.spec = spec
         self.chat = chat
         self.max_length = max_length
-        self.template = Template(chat, spec.data.reply_prefix, spec.model.name)
-        self.wake = threading.Event()  # Set when an episode asks or ends.
-        # One for all episodes, since a client or a semaphore that the module holds belongs to one loop.
-        self._loop = Loop("workflows") if program.is_async else None
-        self._endpoint: Endpoint | None = None
-        self._opening = threading.Lock()
+        self.turn_tokenizer = TurnTokenizer(chat, spec.data.reply_prefix, spec.model.name)
+        self.wakeup = threading.Event()  # It is set when an episode makes a request or ends.
+        # One loop serves all episodes, since a client or a semaphore that the user's module holds belongs to one loop.
+        self._event_loop = EventLoopThread("workflows") if workflow_fn.is_async else None
+        self._server: OpenAiServer | None = None
+        self._server_lock = threading.Lock()
 
-    def start(self, line: RequestQueue, prompt: Prompt, seed: int) -> Running:
+    def start(self, queue: RequestQueue, prompt: Prompt, seed: int) -> RunningCall:
+        """Calls the workflow for one try of an episode, whose requests go to `queue`."""
         messages = copy.deepcopy(self.chat.messages_of(prompt.content))
-        session = (AsyncSession if self._loop else Session)(line, messages, seed, partial(self._admit, line))
-        running = (self._loop.start if self._loop else in_thread)(self.program.bound(session, prompt))
-        running.outcome.add_done_callback(lambda _: self.wake.set())
-        return running
+        credentials = partial(self._credentials, queue)
+        if self._event_loop:
+            async_session = AsyncSession(queue, messages, seed, credentials)
+            call = self._event_loop.start(self.workflow_fn.bind(async_session, prompt))
+        else:
+            call = run_in_thread(self.workflow_fn.bind(Session(queue, messages, seed, credentials), prompt))
+        call.outcome.add_done_callback(lambda _: self.wakeup.set())
+        return call
 
-    def dismiss(self, line: RequestQueue) -> None:
-        """Its key is of no more use."""
-        with self._opening:
-            if self._endpoint:
-                self._endpoint.dismiss(line)
+    def revoke_key(self, queue: RequestQueue) -> None:
+        with self._server_lock:
+            if self._server:
+                self._server.revoke_key(queue)
 
     def close(self) -> None:
-        for part in (self._loop, self._endpoint):
-            if part:
-                part.close()
-        self._loop = self._endpoint = None
+        if self._event_loop:
+            self._event_loop.close()
+            self._event_loop = None
+        if self._server:
+            self._server.close()
+            self._server = None
 
-    def _admit(self, line: RequestQueue) -> tuple[str, str]:
-        """No port is open until a workflow asks for it."""
-        from nrl_trainer.rollout.workflows.openai_server import Endpoint
+    def _credentials(self, queue: RequestQueue) -> tuple[str, str]:
+        """Returns the server's URL and the try's API key. No port is open until a workflow asks for them."""
+        from nrl_trainer.rollout.workflows.openai_server import OpenAiServer
 
-        with self._opening:
-            line.require_open()
-            self._endpoint = self._endpoint or Endpoint(self.spec.model.name)
-            return self._endpoint.url, self._endpoint.key_of(line)
+        with self._server_lock:
+            queue.require_open()
+            self._server = self._server or OpenAiServer(self.spec.model.name)
+            return self._server.url, self._server.key_for(queue)

@@ -1,147 +1,155 @@
 """One episode, through all of its tries, as the main thread sees it."""
 
 import traceback
-from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Episode
+from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.rollout.workflows.context import WorkflowContext
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, RequestQueue
-from nrl_trainer.rollout.workflows.threads import Running
 from nrl_trainer.rollout.workflows.transcript import Transcript, Turn
 from nrl_trainer.samples import Completion, Request, derive_seed
 
-if TYPE_CHECKING:
-    from nrl_trainer.rollout.single_turn import RolloutRequest
-
-_EMPTY_REPLIES = 100  # A workflow that is cut off gets these, so that it can still come to its reward.
+# A workflow that is out of room or of turns gets so many empty responses, so that it can still come to its reward.
+_MAX_EMPTY_RESPONSES = 100
 
 
 class EpisodeRunner:
-    """It asks one thing at a time, and does not end while an engine owes it a reply."""
+    """Serves one episode's chat requests, one at a time. It does not end while an engine owes it a completion."""
 
-    _running: Running
-    _spent: float  # The workflow's own seconds in this try, up to `_since`.
-    _since: float
-
-    def __init__(self, stage: WorkflowContext, order: "RolloutRequest", row: int, number: int) -> None:
+    def __init__(self, context: WorkflowContext, rollout_request: RolloutRequest, row: int, number: int) -> None:
         self.row = row
-        self.number = number
-        self.prompt = order.prompts[row]
-        self.request: Request | None = None  # What it waits for.
-        self.episode: Episode | None = None
+        self.number = number  # Within the row's group.
+        self.prompt = rollout_request.prompts[row]
+        self.request: Request | None = None  # The one that it needs an engine for.
+        self.episode: Episode | None = None  # Set if it has ended well.
         self.errors: list[Exception] = []  # One for each try that failed.
-        self.over = False
-        self._stage = stage
-        self._order = order
-        self._workflow = stage.program.workflow
-        self._seed = (*order.seed, row, number)
-        # A retry that asks the same needs no engine, and so catches up without changing what others are batched with.
-        self._heard: dict[int, tuple[Request, Completion]] = {}
-        self._try()
+        self.is_over = False
+        self._context = context
+        self._rollout_request = rollout_request
+        self._workflow = context.workflow_fn.workflow
+        self._seed = (*rollout_request.seed, row, number)
+        # By turn. A retry that asks the same needs no engine, and so does not change what others are batched with.
+        self._generated: dict[int, tuple[Request, Completion]] = {}
+        self._start_try()
+
+    def _start_try(self) -> None:
+        context = self._context
+        self._queue = RequestQueue(context.wakeup)
+        self._transcript = Transcript(context.turn_tokenizer, self.prompt, context.chat.messages_of(self.prompt.content))
+        self._turn: Turn | None = None
+        self._num_empty_responses = 0
+        self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.
+        self._timed_until = CLOCK.now()
+        self._call = context.start(self._queue, self.prompt, derive_seed(*self._seed, "random"))
 
     def poll(self) -> None:
-        if self.request or self.over:
+        """Takes up the workflow's next request, its end or its time-out."""
+        if self.request or self.is_over:
             return
-        asked = self._line.first()
-        now = max(self._since, asked.at) if asked else CLOCK.now()
-        self._spent = self._spent + now - self._since
-        self._since = now
-        if self._running.outcome.done():
-            error = self._running.outcome.exception()
-            self._end(error if isinstance(error, Exception) else None)
-        elif self._spent > self._workflow.timeout_seconds:
-            self._end(self._time_out())
-        elif asked and self._refused >= _EMPTY_REPLIES:
-            self._end(None)
-        elif asked:
-            self._consider(asked.question)
+        pending = self._queue.peek()
+        now = max(self._timed_until, pending.made_at) if pending else CLOCK.now()
+        self._workflow_seconds += now - self._timed_until
+        self._timed_until = now
+        if self._call.outcome.done():
+            error = self._call.outcome.exception()
+            self._end_try(error if isinstance(error, Exception) else None)
+        elif self._workflow_seconds > self._workflow.timeout_seconds:
+            self._end_try(self._timeout_error())
+        elif pending and self._num_empty_responses >= _MAX_EMPTY_RESPONSES:
+            self._end_try(None)
+        elif pending:
+            self._prepare_request(pending.request)
 
-    def hear(self, reply: Completion) -> None:
-        assert self.request and self._turn, "it has asked"  # noqa: PT018
-        self._heard[self._transcript.turns] = (self.request, reply)
+    def deliver(self, completion: Completion) -> None:
+        """Gives the workflow the completion of `request`."""
+        assert self.request, "it waits for one"
+        assert self._turn, "each request has a turn"
+        self._generated[self._transcript.num_turns] = (self.request, completion)
         self.request = None
-        self._since = CLOCK.now()
-        if awaited := self._line.take():  # A reply that nobody waits for any more had no effect, and is not learned.
-            awaited.set_result(self._transcript.record(self._turn, reply))
+        self._timed_until = CLOCK.now()
+        # A completion that nobody waits for any more had no effect, and is not learned.
+        if response := self._queue.pop():
+            response.set_result(self._transcript.record(self._turn, completion))
 
-    def abandon(self) -> None:
-        if not self._line.close():
-            self._running.interrupt()
-        self._stage.dismiss(self._line)
+    def abort(self) -> None:
+        """Ends the user's code of the current try."""
+        was_waiting = self._queue.close()
+        if not was_waiting:
+            self._call.interrupt()
+        self._context.revoke_key(self._queue)
 
-    def _try(self) -> None:
-        stage = self._stage
-        self._line = RequestQueue(stage.wake)
-        self._transcript = Transcript(stage.template, self.prompt, stage.chat.messages_of(self.prompt.content))
-        self._turn: Turn | None = None
-        self._refused = 0
-        self._spent = 0.0
-        self._since = CLOCK.now()
-        self._running = stage.start(self._line, self.prompt, derive_seed(*self._seed, "random"))
-
-    def _consider(self, question: ChatRequest) -> None:
-        turns = self._transcript.turns
-        longest = self._stage.spec.rollout.max_new_tokens
+    def _prepare_request(self, chat_request: ChatRequest) -> None:
+        """Sets `request`, unless the chat request can be answered without an engine."""
+        turn_number = self._transcript.num_turns
         try:
-            self._turn = turn = self._transcript.prepare(question)
+            turn = self._transcript.prepare(chat_request)
         except Exception as error:  # noqa: BLE001 - the messages are the workflow's, so it gets the error
-            self._settle(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
+            self._respond(UserError(one_line(f"cannot make tokens of the messages: {error}", 400)))
             return
-        if turns >= self._workflow.max_turns or len(turn.tokens) >= self._stage.max_length:
-            self._line.truncated, self._refused = True, self._refused + 1
-            self._settle(ChatResponse(truncated=True, prompt_tokens=len(turn.tokens)))
+        self._turn = turn
+        if turn_number >= self._workflow.max_turns or len(turn.tokens) >= self._context.max_length:
+            self._queue.truncated = True
+            self._num_empty_responses += 1
+            self._respond(ChatResponse(truncated=True, prompt_tokens=len(turn.tokens)))
             return
+        max_new_tokens = self._context.spec.rollout.max_new_tokens
         self.request = Request(
             turn.tokens,
-            derive_seed(*self._seed, turns),
-            group=self._order.turn + self.row,
-            temperature=self._order.temperature,
-            max_tokens=min(question.max_tokens or longest, longest),
-            stop=question.stop,
+            derive_seed(*self._seed, turn_number),
+            group=self._rollout_request.rotation + self.row,
+            temperature=self._rollout_request.temperature,
+            max_tokens=min(chat_request.max_tokens or max_new_tokens, max_new_tokens),
+            stop=chat_request.stop,
             images=turn.images,
         )
-        if (heard := self._heard.get(turns)) and heard[0] == self.request:
-            self.hear(heard[1])
-            self._stage.wake.set()
+        if turn_number in self._generated:
+            earlier_request, completion = self._generated[turn_number]
+            if earlier_request == self.request:
+                self.deliver(completion)
+                self._context.wakeup.set()
 
-    def _settle(self, answer: ChatResponse | UserError) -> None:
-        """Without an engine."""
-        self._since = CLOCK.now()
-        if awaited := self._line.take():
-            if isinstance(answer, UserError):
-                awaited.set_exception(answer)
+    def _respond(self, outcome: ChatResponse | UserError) -> None:
+        """Answers the pending chat request without an engine."""
+        self._timed_until = CLOCK.now()
+        if response := self._queue.pop():
+            if isinstance(outcome, UserError):
+                response.set_exception(outcome)
             else:
-                awaited.set_result(answer)
-        self._stage.wake.set()
+                response.set_result(outcome)
+        self._context.wakeup.set()
 
-    def _end(self, error: Exception | None) -> None:
-        outcome = self._running.outcome
-        result = outcome.result() if outcome.done() and not outcome.exception() else None
-        self.abandon()
-        try:
-            self.episode = None if error else self._episode(result)
-        except (UserError, ValueError) as fault:
-            error = fault
-        self.errors += [error] if error else []
+    def _end_try(self, error: Exception | None) -> None:
+        """Ends the episode, or starts another try if this one failed and `workflow.retries` allows it."""
+        outcome = self._call.outcome
+        returned = outcome.result() if outcome.done() and not outcome.exception() else None
+        self.abort()
+        if not error:
+            try:
+                self.episode = self._build_episode(returned)
+            except (UserError, ValueError) as invalid:
+                error = invalid
+        if error:
+            self.errors.append(error)
         if error and len(self.errors) <= self._workflow.retries:
-            self._try()
+            self._start_try()
         else:
-            self.over = True
-            self._heard.clear()
+            self.is_over = True
+            self._generated.clear()
 
-    def _episode(self, result: object) -> Episode:
-        if self._turn and self._refused and not self._transcript.turns:
+    def _build_episode(self, returned: object) -> Episode:
+        if self._turn and self._num_empty_responses and not self._transcript.num_turns:
             raise UserError(
                 f"its first prompt has {len(self._turn.tokens)} tokens, and an episode may have "
-                f"{self._stage.max_length}; shorten it, or raise spec.data.maxTokens if the model has the room"
+                f"{self._context.max_length}; shorten it, or raise spec.data.maxTokens if the model has the room"
             )
-        if not self._transcript.turns:
-            raise UserError("it got no reply from the model; call chat, or the endpoint")
-        return self._transcript.episode(*self._stage.program.reward_of(result), truncated=bool(self._refused))
+        if not self._transcript.num_turns:
+            raise UserError("it got no completion from the model; call chat, or the endpoint")
+        reward, parts = self._context.workflow_fn.reward_of(returned)
+        return self._transcript.episode(reward, parts, truncated=bool(self._num_empty_responses))
 
-    def _time_out(self) -> TimeoutError:
+    def _timeout_error(self) -> TimeoutError:
         error = TimeoutError(f"it ran for over {self._workflow.timeout_seconds} s, its spec.workflow.timeoutSeconds")
-        error.add_note(f"It was at:\n{''.join(traceback.format_list(self._running.stack()))}".rstrip())
+        error.add_note(f"It was at:\n{''.join(traceback.format_list(self._call.stack()))}".rstrip())
         return error

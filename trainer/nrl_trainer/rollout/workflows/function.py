@@ -25,17 +25,19 @@ _Parameter = inspect.Parameter
 
 @dataclass(frozen=True)
 class WorkflowFn:
+    """The function that `spec.workflow` names."""
+
     workflow: Workflow
     function: Callable[..., Any]
     workdir: Path
-    source: bytes
+    source: bytes  # For the run's fingerprint.
 
     @property
     def is_async(self) -> bool:
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     def require_fit(self, columns: list[str]) -> None:
-        """Whether the data and `args` have all that it takes."""
+        """Refuses a function that takes something which neither the data's columns nor `args` have."""
         args = self.workflow.args or {}
         name = self.workflow.name
         offered = [*columns, "prompt", *args]
@@ -53,15 +55,18 @@ class WorkflowFn:
         if problems:
             raise UserError(*map(one_line, problems))
 
-    def bound(self, session: object, prompt: Prompt) -> Callable[[], Any]:
-        """The arguments are copies, which it is free to change."""
-        first = next(iter(inspect.signature(self.function).parameters))
+    def bind(self, session: object, prompt: Prompt) -> Callable[[], Any]:
+        """Returns the call for one episode. Its arguments are copies, which it is free to change."""
+        session_parameter = next(iter(inspect.signature(self.function).parameters))
         offered = prompt.columns | {"prompt": prompt.content} | (self.workflow.args or {})
-        offered.pop(first, None)
+        offered.pop(session_parameter, None)
         return partial(self.function, session, **copy.deepcopy(user_code.accepted_arguments(self.function, offered)))
 
     def reward_of(self, result: object) -> tuple[float | None, dict[str, float]]:
-        """With its curves. A dict's `score` is the reward, and one without that key holds the reward's parts."""
+        """Returns the reward and the named metrics in what the function returned.
+
+        A dict's `score` is the reward. A dict without that key holds the reward's parts, which add up.
+        """
         if result is None:
             return None, {}
         if isinstance(result, Mapping) and SCORE in result:
@@ -73,7 +78,7 @@ class WorkflowFn:
         values = list(named.values()) or [result]
         try:
             names = _NAMES.validate_python(list(named))
-            numbers = [float(each) for each in values if isinstance(each, SupportsFloat)]
+            numbers = [float(value) for value in values if isinstance(value, SupportsFloat)]
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(one_line(f"it names a reward {problem['input']!r}: {problem['msg']}", 400)) from None
@@ -89,7 +94,7 @@ class WorkflowFn:
 
 
 def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowFn:
-    """It is imported from `project`, and runs in `workdir`."""
+    """Imports the workflow from `project`, and checks its signature. It runs in `workdir`."""
     project = project.absolute()
     workdir = workdir.absolute()
     field = f"spec.workflow.name: {workflow.name}"
@@ -100,13 +105,17 @@ def load_workflow(workflow: Workflow, project: Path, workdir: Path) -> WorkflowF
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters[0].kind not in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD):
         raise UserError(f"{field}: must take the episode first, as in def {workflow.name.partition(':')[2]}(episode)")
-    first, *others = parameters
-    if by_position := [each.name for each in others if each.kind is _Parameter.POSITIONAL_ONLY]:
+    first, *other_parameters = parameters
+    if by_position := [other.name for other in other_parameters if other.kind is _Parameter.POSITIONAL_ONLY]:
         raise UserError(f"{field}: takes {by_position[0]} only by position, and is called with names; remove the /")
     args = workflow.args or {}
     taken = user_code.accepted_arguments(function, args).keys() - {first.name}
-    known = [each.name for each in others]
-    if unknown := {key: suggestion(key, known) if known else "remove it" for key in args if key not in taken}:
-        lines = (f"spec.workflow.args.{key}: {workflow.name} does not take it; {way}" for key, way in unknown.items())
-        raise UserError(*map(one_line, lines))
+    names = [parameter.name for parameter in other_parameters]
+    problems = []
+    for key in args:
+        if key not in taken:
+            advice = suggestion(key, names) if names else "remove it"
+            problems.append(one_line(f"spec.workflow.args.{key}: {workflow.name} does not take it; {advice}"))
+    if problems:
+        raise UserError(*problems)
     return WorkflowFn(workflow, function, workdir, user_code.source_of(function))

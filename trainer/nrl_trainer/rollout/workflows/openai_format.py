@@ -13,12 +13,11 @@ from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatRespons
 
 # Clients send these unasked, so refusing them would shut most out. Obeying them would have the model sample from
 # another distribution than the one that the trainer learns.
-IGNORED = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+IGNORED_FIELDS = (
+    "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty", "repetition_penalty",
 )
-# An answer would not be what these ask for, with any other value.
-_ONLY: dict[str, tuple[object, ...]] = {
+# With any other value of these, the response would not be what was asked for.
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "logprobs": (False,),
     "tool_choice": ("auto", "none"),
@@ -28,7 +27,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
 _Stop = Annotated[str, Field(min_length=1)]
 
 
-class _Part(BaseModel):
+class _TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
@@ -45,13 +44,13 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[_TextPart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
     def for_templates(self) -> Json:
-        """They take a call's arguments as an object, and few know the role developer."""
+        """Returns the message for a chat template, which takes arguments as an object and may lack the role developer."""
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
         message: Json = {"role": "system" if self.role == "developer" else self.role, "content": text}
         for call in self.tool_calls or ():
@@ -69,7 +68,9 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Body(BaseModel):
+class ChatCompletionRequest(BaseModel):
+    """The body of a request."""
+
     model_config = ConfigDict(extra="allow")
 
     messages: list[_Message] = Field(min_length=1)
@@ -81,32 +82,35 @@ class Body(BaseModel):
     stream_options: _StreamOptions | None = None
 
     @property
-    def others(self) -> Json:
+    def extra_fields(self) -> Json:
         return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
     @model_validator(mode="after")
-    def _can_be_kept(self) -> "Body":
-        for key, allowed in _ONLY.items():
-            if key in self.others and self.others[key] not in allowed:
-                way_out = f"give {' or '.join(map(json.dumps, allowed))}" if allowed else "leave it out"
-                raise ValueError(f"{key} is not supported like this while the model is trained; {way_out}")
+    def _require_supported_values(self) -> "ChatCompletionRequest":
+        for key, allowed in _SUPPORTED_VALUES.items():
+            if key in self.extra_fields and self.extra_fields[key] not in allowed:
+                advice = f"give {' or '.join(map(json.dumps, allowed))}" if allowed else "leave it out"
+                raise ValueError(f"{key} is not supported like this while the model is trained; {advice}")
         return self
 
-    def question(self) -> ChatRequest:
-        tools = [] if self.others.get("tool_choice") == "none" else [tool.model_dump() for tool in self.tools or ()]
+    def chat_request(self) -> ChatRequest:
+        tools = [] if self.extra_fields.get("tool_choice") == "none" else [tool.model_dump() for tool in self.tools or ()]
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         messages = [message.for_templates() for message in self.messages]
         return ChatRequest(messages, tools, self.max_completion_tokens or self.max_tokens, stop)
 
 
-def completion(answer: ChatResponse, model: str) -> Json:
-    message = answer.message()
+def chat_completion(response: ChatResponse, model: str) -> Json:
+    """Returns the body of the response."""
+    message = response.message()
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     if "tool_calls" in message:
         message["content"] = message["content"] or None
-    reason = "length" if answer.truncated else "tool_calls" if "tool_calls" in message else "stop"
-    counts = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.reply_tokens}
+    reason = "tool_calls" if "tool_calls" in message else "stop"
+    if response.truncated:
+        reason = "length"
+    counts = {"prompt_tokens": response.prompt_tokens, "completion_tokens": response.completion_tokens}
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
@@ -117,14 +121,14 @@ def completion(answer: ChatResponse, model: str) -> Json:
     }
 
 
-def chunks(whole: Json, body: Body) -> Iterator[Json]:
-    """The engines give only whole replies, so the first has all of it."""
-    head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    (choice,) = whole["choices"]
+def stream_chunks(completion: Json, body: ChatCompletionRequest) -> Iterator[Json]:
+    """Yields the events of a streamed response. The engines do not stream, so the first has all of the text."""
+    header = {key: completion[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    (choice,) = completion["choices"]
     delta: dict[str, Any] = dict(choice["message"])
     if "tool_calls" in delta:
-        delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(delta["tool_calls"])]
-    yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-    yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+    yield header | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield header | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
     if body.stream_options and body.stream_options.include_usage:
-        yield head | {"choices": [], "usage": whole["usage"]}
+        yield header | {"choices": [], "usage": completion["usage"]}

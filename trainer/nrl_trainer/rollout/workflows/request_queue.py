@@ -1,4 +1,4 @@
-"""How an episode's questions reach the main thread, which alone may talk to the engines."""
+"""How an episode's chat requests reach the main thread, which alone may talk to the engines."""
 
 import threading
 from collections import deque
@@ -8,7 +8,7 @@ from typing import Any
 
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.experience import Messages
-from nrl_trainer.rollout.workflows.tool_calls import Call
+from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 
 
 class EpisodeAborted(BaseException):
@@ -17,68 +17,78 @@ class EpisodeAborted(BaseException):
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A workflow's request for the model's next turn."""
+
     messages: Messages
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)  # Their JSON schemas.
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class ChatResponse:
+    """The model's turn, as text and tool calls."""
+
     content: str = ""
-    calls: tuple[Call, ...] = ()  # Also those that cannot be read, whose text stays in the content.
+    tool_calls: tuple[ToolCall, ...] = ()  # Also those that cannot be parsed, whose text stays in the content.
     truncated: bool = False
     prompt_tokens: int = 0
-    reply_tokens: int = 0
+    completion_tokens: int = 0
 
     def message(self) -> dict[str, Any]:
-        written = [call.written() for call in self.calls if not call.fault]
-        return {"role": "assistant", "content": self.content} | ({"tool_calls": written} if written else {})
+        """Returns the assistant's message, as chat templates take it."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if valid_calls := [call.as_dict() for call in self.tool_calls if not call.error]:
+            message["tool_calls"] = valid_calls
+        return message
 
 
 @dataclass(frozen=True)
-class Asked:
-    question: ChatRequest
-    answer: Future[ChatResponse]  # Cancelled if the asker stops waiting.
-    at: float
+class PendingRequest:
+    """A chat request that has yet to be answered."""
+
+    request: ChatRequest
+    response: Future[ChatResponse]  # It is cancelled if the workflow stops waiting.
+    made_at: float
 
 
 class RequestQueue:
-    """Of one try."""
+    """The chat requests of one try of an episode. Any thread may `put`, and the main thread does the rest."""
 
-    def __init__(self, wake: threading.Event) -> None:
-        self.truncated = False
-        self._wake = wake
+    def __init__(self, wakeup: threading.Event) -> None:
+        self.truncated = False  # Whether the episode has run out of room or of turns.
+        self._wakeup = wakeup
         self._lock = threading.Lock()
-        self._closed = False
-        self._asked: deque[Asked] = deque()
+        self._is_closed = False
+        self._pending: deque[PendingRequest] = deque()
 
-    def ask(self, question: ChatRequest) -> Future[ChatResponse]:
-        """From any thread."""
-        asked = Asked(question, Future(), CLOCK.now())
+    def put(self, request: ChatRequest) -> Future[ChatResponse]:
+        pending = PendingRequest(request, Future(), CLOCK.now())
         with self._lock:
             self.require_open()
-            self._asked.append(asked)
-        self._wake.set()
-        return asked.answer
+            self._pending.append(pending)
+        self._wakeup.set()
+        return pending.response
 
     def require_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise EpisodeAborted
 
-    def first(self) -> Asked | None:
-        return self._asked[0] if self._asked else None
+    def peek(self) -> PendingRequest | None:
+        return self._pending[0] if self._pending else None
 
-    def take(self) -> Future[ChatResponse] | None:
-        """Removes the first, and gives its future if that is still awaited."""
-        future = self._asked.popleft().answer
-        return future if future.set_running_or_notify_cancel() else None
+    def pop(self) -> Future[ChatResponse] | None:
+        """Removes the first request, and returns the future of its response if that is still awaited."""
+        response = self._pending.popleft().response
+        return response if response.set_running_or_notify_cancel() else None
 
     def close(self) -> bool:
-        """Whether anyone was waiting for an answer."""
+        """Fails all requests with `EpisodeAborted`, and returns whether any was awaited."""
         with self._lock:
-            self._closed = True
-        waiting = list(filter(None, [self.take() for _ in range(len(self._asked))]))
-        for future in waiting:
-            future.set_exception(EpisodeAborted())
-        return bool(waiting)
+            self._is_closed = True
+        was_awaited = False
+        while self._pending:
+            if response := self.pop():
+                response.set_exception(EpisodeAborted())
+                was_awaited = True
+        return was_awaited

@@ -15,13 +15,16 @@ from nrl_trainer.rollout.workflows.request_queue import EpisodeAborted
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningCall:
+    """A call of the user's code that has been started."""
+
     outcome: Future[Any]
-    stack: Callable[[], list[traceback.FrameSummary]]  # Where it is now.
+    stack: Callable[[], list[traceback.FrameSummary]]  # Returns where it is now.
     interrupt: Callable[[], object]
 
 
-def in_thread(function: Callable[[], Any]) -> Running:
+def run_in_thread(function: Callable[[], Any]) -> RunningCall:
+    """Starts the function in a new thread."""
     outcome = _new_outcome()
 
     def run() -> None:
@@ -29,14 +32,14 @@ def in_thread(function: Callable[[], Any]) -> Running:
             try:
                 outcome.set_result(function())
             except BaseException as error:  # noqa: BLE001 - whoever waits for the outcome gets it
-                outcome.set_exception(_ordinary(error))
+                outcome.set_exception(_as_exception(error))
 
     def stack() -> list[traceback.FrameSummary]:
         frame = sys._current_frames().get(thread.ident or 0)
         return traceback.extract_stack(frame) if frame else []
 
     def interrupt() -> None:
-        """At its next line of Python. Otherwise an endless loop would slow the driver for the rest of the run."""
+        """Raises at the thread's next line of Python, or an endless loop would slow the driver for good."""
         if not outcome.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(EpisodeAborted)
@@ -44,31 +47,31 @@ def in_thread(function: Callable[[], Any]) -> Running:
 
     thread = threading.Thread(target=run, name="workflow", daemon=True)
     thread.start()
-    return Running(outcome, stack, interrupt)
+    return RunningCall(outcome, stack, interrupt)
 
 
-class Loop:
+class EventLoopThread:
     """An event loop in a thread of its own."""
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    def start(self, function: Callable[[], Awaitable[Any]]) -> Running:
+    def start(self, function: Callable[[], Awaitable[Any]]) -> RunningCall:
         outcome = _new_outcome()
 
         async def run() -> None:
             try:
                 outcome.set_result(await function())
             except BaseException as error:  # noqa: BLE001 - whoever waits for the outcome gets it
-                outcome.set_exception(_ordinary(error))
+                outcome.set_exception(_as_exception(error))
 
         coroutine = run()
         task = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        return Running(outcome, lambda: _awaiting(coroutine), task.cancel)
+        return RunningCall(outcome, lambda: _coroutine_stack(coroutine), task.cancel)
 
     def close(self) -> None:
-        """Lets its tasks clean up, without waiting for that."""
+        """Cancels all tasks and stops the loop, without waiting for them to clean up."""
         asyncio.run_coroutine_threadsafe(self._end(), self._loop)
 
     def _serve(self) -> None:
@@ -76,10 +79,10 @@ class Loop:
         self._loop.close()
 
     async def _end(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in other_tasks:
             task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        await asyncio.gather(*other_tasks, return_exceptions=True)
         self._loop.stop()
 
 
@@ -89,8 +92,8 @@ def _new_outcome() -> Future[Any]:
     return outcome
 
 
-def _ordinary(error: BaseException) -> Exception:
-    """Such as SystemExit, which must end only the user's function."""
+def _as_exception(error: BaseException) -> Exception:
+    """Wraps an error such as SystemExit, which must end only the user's function."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(f"it raised {error!r}")
@@ -98,7 +101,7 @@ def _ordinary(error: BaseException) -> Exception:
     return wrapped
 
 
-def _awaiting(coroutine: Any) -> list[traceback.FrameSummary]:
+def _coroutine_stack(coroutine: Any) -> list[traceback.FrameSummary]:
     frames = []
     while frame := getattr(coroutine, "cr_frame", None):
         frames.append((frame, frame.f_lineno))

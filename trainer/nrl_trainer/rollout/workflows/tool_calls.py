@@ -1,55 +1,62 @@
-"""Finds the calls of tools in a reply: Hermes' and Qwen's `<tool_call>`, and Llama's bare JSON."""
+"""Finds the tool calls in a completion: Hermes' and Qwen's `<tool_call>`, and Llama's bare JSON."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-OPENING = "<tool_call>"
-CLOSING = "</tool_call>"
-FORM = '{"name": <the name of the tool>, "arguments": <an object>}'
-_TAGGED = re.compile(f"{OPENING}(.*?)(?:{CLOSING}|\\Z)", re.DOTALL)  # A stop string may have taken the closing tag.
-_BARE = re.compile(r'\s*\{(?=.*"name"\s*:)(?=.*"(?:parameters|arguments)"\s*:)', re.DOTALL)
+OPENING_TAG = "<tool_call>"
+CLOSING_TAG = "</tool_call>"
+CALL_FORMAT = '{"name": <the name of the tool>, "arguments": <an object>}'
+# A stop string may have taken the closing tag.
+_TAGGED_CALL = re.compile(f"{OPENING_TAG}(.*?)(?:{CLOSING_TAG}|\\Z)", re.DOTALL)
+_BARE_CALL = re.compile(r'\s*\{(?=.*"name"\s*:)(?=.*"(?:parameters|arguments)"\s*:)', re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
+    """A call that the model wrote."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # Why it cannot be read.
+    error: str | None = None  # Why it cannot be parsed, if it cannot.
     id: str = ""
 
-    def written(self) -> dict[str, Any]:
-        """As chat templates take it."""
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the call as chat templates take it."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-def parse(text: str) -> tuple[str, list[Call]]:
-    """The text without the calls that can be read, and all calls. One that is only thought about is none."""
-    thought, end, said = text.rpartition("</think>")
-    if said.lstrip().startswith("<think>"):
+def parse(text: str) -> tuple[str, list[ToolCall]]:
+    """Returns the text without its valid calls, and all calls. One within the model's thinking does not count."""
+    thinking, closing_mark, answer = text.rpartition("</think>")
+    if answer.lstrip().startswith("<think>"):
         return text, []
-    calls: list[Call] = []
+    calls: list[ToolCall] = []
 
-    def take(match: re.Match[str]) -> str:
-        calls.append(_read(match[1]))
-        return match[0] if calls[-1].fault else ""
+    def extract_call(match: re.Match[str]) -> str:
+        call = _parse_call(match[1])
+        calls.append(call)
+        return match[0] if call.error else ""
 
-    rest = _TAGGED.sub(take, said)
-    if not calls and _BARE.match(said):
-        calls.append(_read(said))
-        rest = said if calls[0].fault else ""
-    return (thought + end + rest).strip() if calls else text, calls
+    remaining_text = _TAGGED_CALL.sub(extract_call, answer)
+    if not calls and _BARE_CALL.match(answer):
+        calls.append(_parse_call(answer))
+        remaining_text = answer if calls[0].error else ""
+    if not calls:
+        return text, []
+    return (thinking + closing_mark + remaining_text).strip(), calls
 
 
-def _read(text: str) -> Call:
+def _parse_call(text: str) -> ToolCall:
     try:
         call = json.loads(text, strict=False)
         arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
         json.dumps([call, arguments], ensure_ascii=False).encode()  # Half of a surrogate pair cannot be tokenized.
     except (ValueError, RecursionError) as error:
-        return Call(fault=f"the call is not valid JSON ({error}); write {FORM}")
+        return ToolCall(error=f"the call is not valid JSON ({error}); write {CALL_FORMAT}")
     if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
-        return Call(fault=f"the call must be {FORM}")
-    return Call(call["name"], arguments)
+        return ToolCall(error=f"the call must be {CALL_FORMAT}")
+    return ToolCall(call["name"], arguments)

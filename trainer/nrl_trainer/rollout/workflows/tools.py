@@ -1,33 +1,36 @@
 """Plain Python functions as the model's tools. Whatever goes wrong in a call goes back to the model as text."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import ToolCallable, Sequence
 from functools import partial
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
-from nrl_trainer.rollout.workflows.tool_calls import Call
+from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 
 Tool = Callable[..., Any]
 
 
 class Toolbox:
+    """The tools that one call of `chat` offers the model."""
+
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.schemas = [_schema(tool) for tool in tools]
         self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, tools, strict=True)}
         if len(self._tools) < len(tools):
             raise UserError("two tools have the same name; rename one of them")
 
-    def bound(self, call: Call) -> Callable[[], Any]:
-        if call.fault:
-            raise ValueError(call.fault)
+    def bind(self, call: ToolCall) -> Callable[[], Any]:
+        """Returns the tool that the call names, with its arguments."""
+        if call.error:
+            raise ValueError(call.error)
         if call.name not in self._tools:
             raise ValueError(f"there is no tool {call.name}; the tools are {', '.join(self._tools)}")
         return partial(self._tools[call.name], **call.arguments)
 
 
-def result_of(call: Call, result: object) -> dict[str, Any]:
-    """The message for what a tool returned or raised."""
+def result_message(call: ToolCall, result: object) -> dict[str, Any]:
+    """Returns the message for what a tool returned or raised."""
     if isinstance(result, BaseException):
         result = f"Error: {type(result).__name__}: {result}"
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
@@ -35,12 +38,13 @@ def result_of(call: Call, result: object) -> dict[str, Any]:
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
-    from transformers.utils import chat_template_utils as library
+    from transformers.utils import chat_template_utils 
 
     try:
-        schema: dict[str, Any] = library.get_json_schema(tool)
-    except (library.DocstringParsingException, library.TypeHintParsingException, TypeError) as error:
-        way_out = "make it a function with type hints, and a docstring that lists its Args"
+        schema: dict[str, Any] = chat_template_utils.get_json_schema(tool)
+    except (chat_template_utils.DocstringParsingException, chat_template_utils.TypeHintParsingException, TypeError) as error:
+        advice = "make it a function with type hints, and a docstring that lists its Args"
         name = getattr(tool, "__name__", tool)
-        raise UserError(f"{one_line(f'the tool {name} cannot be described: {error}', 400)}; {way_out}") from None
+        problem = one_line(f"the tool {name} cannot be described: {error}", 400)
+        raise UserError(f"{problem}; {advice}") from None
     return schema

@@ -4,15 +4,15 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.records import RunRecord
 
 
-def changed_defaults(before: RunRecord, spec: TrainingSpec) -> list[str]:
-    """A sentence for each default that has changed since `before` was written, and that may bear on this run."""
-    return _since_version_1(spec) if before.defaults_version < 2 else []
+def changed_defaults(record: RunRecord, spec: TrainingSpec) -> list[str]:
+    """Returns a sentence for each default that has changed since `record` was written, and may bear on this run."""
+    return _since_version_1(spec) if record.defaults_version < 2 else []
 
 
 def _since_version_1(spec: TrainingSpec) -> list[str]:
     algorithm = spec.algorithm
     rewards = {reward.name for reward_list in spec.reward_lists.values() for reward in reward_list}
-    reinforces = spec.learns and algorithm.is_online
+    is_policy_gradient = spec.learns and algorithm.is_online
     chose_weights = algorithm.importance_sampling or algorithm.importance_cap or spec.rollout.max_staleness
     may_round = spec.rollout.engine == "vllm" and spec.model.dtype != "float32"
     applies = {
@@ -27,10 +27,10 @@ def _since_version_1(spec: TrainingSpec) -> list[str]:
         ),
         "columns such as history and chat_template_kwargs shape the conversation": spec.data.sets,
         "where vLLM samples in bfloat16, truncated importance sampling weighs each token": (
-            reinforces and spec.mode == "train" and may_round and not chose_weights
+            is_policy_gradient and spec.mode == "train" and may_round and not chose_weights
         ),
         f"{algorithm.name} makes 4 updates a step, unless algorithm.updates.miniBatches is given": (
-            reinforces and algorithm.name in ("dapo", "gspo", "cispo")
+            is_policy_gradient and algorithm.name in ("dapo", "gspo", "cispo")
         ),
         "the engines apply LoRA's adapter unmerged, so they sample from all that the run has learned": (
             spec.model.lora and spec.has_engines

@@ -1,0 +1,81 @@
+"""Derives the configs of the training backend and of the engines from the spec and the model."""
+
+from transformers import AutoConfig
+
+from nrl_api.spec.root import TrainingSpec
+from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.devices import Precision
+from nrl_trainer.engines import lora_support
+from nrl_trainer.engines.protocol import EngineConfig
+from nrl_trainer.models import vision
+from nrl_trainer.models.pretrained import Pretrained, build_meta_model
+from nrl_trainer.preflight import memory_plan
+from nrl_trainer.preflight.gpu_footprint import ModelShape
+from nrl_trainer.preflight.memory_plan import DevicePlan
+
+
+def backend_config(
+    spec: TrainingSpec,
+    model: Pretrained,
+    precision: Precision,
+    critic: Pretrained | None = None,
+    plan: DevicePlan | None = None,
+) -> BackendConfig:
+    model_paths = [model.path, critic.path] if critic else [model.path]
+    return BackendConfig(
+        model_path=model.path,
+        precision=precision,
+        gpu=bool(spec.cluster.trainer.gpus),
+        training=spec.training,
+        lora=spec.model.lora,
+        sends_adapter=_engines_take_adapter(spec, model, precision),
+        has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
+        critic_path=critic.path if critic else None,
+        shares_prompts=_shares_prompts(spec) and not any(map(vision.processor_of, model_paths)),
+        plan=(plan or memory_plan.minimal(spec)).trainer,
+    )
+
+
+def engine_config(
+    spec: TrainingSpec, model: Pretrained, precision: Precision, plan: DevicePlan | None = None
+) -> EngineConfig:
+    rollout_pods = spec.cluster.rollout
+    plan = plan or memory_plan.minimal(spec)
+    return EngineConfig(
+        model_path=model.path,
+        precision=precision,
+        gpu=bool((rollout_pods or spec.cluster.trainer).gpus),
+        colocated=plan.offloads,
+        rollout=spec.rollout,
+        max_length=model.max_length,
+        stop_tokens=model.stop_tokens,
+        requests_per_step=spec.training.batch_size * spec.algorithm.group_size,
+        # Only where engines come and go, and the numbers can be exact at all.
+        group_by_group=bool(rollout_pods and not rollout_pods.gpus and not spec.rollout.max_staleness),
+        gpu_share=plan.engine_share,
+        lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
+    )
+
+
+def model_type(model: Pretrained) -> str:
+    return str(AutoConfig.from_pretrained(model.path).model_type)
+
+
+def model_shape(model: Pretrained) -> ModelShape:
+    return ModelShape.of(build_meta_model(AutoConfig.from_pretrained(model.path)), model.max_length)
+
+
+def _shares_prompts(spec: TrainingSpec) -> bool:
+    """Whether the samples of a prompt share its tokens in a micro-batch."""
+    training = spec.training
+    if not training.share_prompts or training.backend != "megatron":
+        return training.share_prompts
+    has_one_sample_per_prompt = spec.algorithm.name != "dpo" and spec.algorithm.samples_per_row == 1
+    # Megatron's context parallelism needs Transformer Engine's attention, which cannot share a prefix.
+    return not has_one_sample_per_prompt and training.parallelism.context == 1
+
+
+def _engines_take_adapter(spec: TrainingSpec, model: Pretrained, precision: Precision) -> bool:
+    if not spec.model.lora:  # Then the model's config need not be read.
+        return False
+    return lora_support.takes_adapter(spec, model_type(model), precision)
