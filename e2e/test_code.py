@@ -67,7 +67,7 @@ def test_edits_after_the_launch_change_neither_a_waiting_run_nor_a_resumed_one(n
 def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_its_pods(new_chaos_run, tmp_path):
     wheel(WORKSPACE / PROJECT / "index", "extra", "1.0", "NAME = 'packaged'")
     fork = shutil.copytree(CHECKOUT / "trainer/nrl_trainer", tmp_path / "nrl_trainer")
-    for part in ("backends/fsdp.py", "engines/transformers_engine.py"):
+    for part in ("backends/fsdp/backend.py", "engines/transformers_engine.py"):
         with (fork / part).open("a") as file:
             file.write(f"import extra\nprint('forked {part}', extra.NAME)\n")
     pinned = commit(tmp_path / "served/repo", {"app/graders.py": f"import extra\n{REWARDS}"})
@@ -90,7 +90,7 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         assert run.wait_for_step(1)["commit"] == pinned
         cold_seconds = time.monotonic() - started
         log = run.directory.log(1).read_text()
-        assert re.search(r"Rank pid.*forked backends/fsdp.py packaged", log), log
+        assert re.search(r"Rank pid.*forked backends/fsdp/backend.py packaged", log), log
         assert re.search(r"Replica pid.*forked engines/transformers_engine.py packaged", log), log
 
         run.destroy(run.pod("rollout"))

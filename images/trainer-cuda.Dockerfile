@@ -27,7 +27,7 @@ COPY . /tmp/nrl
 RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
 
 USER 1000:1000
-RUN ray --version && python -c "import nrl_trainer.driver.attempt, nrl_trainer.backends.fsdp.backend, nrl_trainer.rewards.maths, datasets; \
+RUN ray --version && python -c "import nrl_trainer.attempt, nrl_trainer.backends.fsdp.backend, nrl_trainer.rewards.maths, datasets; \
 import nrl_trainer.engines.vllm.engine, vllm"
 # The build has no driver, so its stub stands in. torch comes first, or the base's older cuBLAS and NCCL are loaded.
 RUN mkdir /tmp/stub && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stub/libcuda.so.1 \

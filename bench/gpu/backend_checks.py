@@ -153,13 +153,13 @@ class _Life:
 
     def _train_critic(self) -> Gaps:
         before = self._read("critic")
-        values = self._trainer.policy.read([lesson.sample for lesson in self._batch], "critic")
+        values = self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], "critic")
         batch = [
             replace(lesson, old_values=old, returns=[1.0] * len(old))
             for lesson, old in zip(self._batch, values, strict=True)
         ]
         for _ in range(3):
-            self._trainer.policy.learn(batch, ValueObjective(clip=10), 3 * _LR, which="critic")
+            self._trainer.train_group.train_step(batch, ValueObjective(clip=10), 3 * _LR, role="critic")
         after = self._read("critic")
         yield "criticUpdate", _mean_gap(after, before)
         if not self._case.offload:  # Or its weights are not where the ranks report them.
@@ -171,17 +171,17 @@ class _Life:
         buckets = self._folder / "buckets"
         exported.mkdir()
         self._offload(weights=True)
-        self._trainer.policy.export(exported)
+        self._trainer.train_group.export(exported)
         (exported / "config.json").write_bytes((self._model / "config.json").read_bytes())
         yield "export", _mean_gap(self._cpu_logprobs(exported), trained)
 
-        (rank,) = self._trainer.policy.ranks
+        (rank,) = self._trainer.train_group.workers
         self._offload(weights=False)
         (plan,) = gather([rank.buckets.remote()])
-        gather([rank.sender.remote("begin", False)])
-        gather(rank.sender.remote("write", index, buckets / f"{index}.safetensors") for index in range(len(plan)))
-        gather([rank.sender.remote("end")])
-        sent = exported / "adapter" if self._trainer.policy.config.sends_adapter else exported
+        gather([rank.begin_sync.remote(False)])
+        gather(rank.write_bucket.remote(index, buckets / f"{index}.safetensors") for index in range(len(plan)))
+        gather([rank.end_sync.remote()])
+        sent = exported / "adapter" if self._trainer.train_group.config.sends_adapter else exported
         expected = {name: weight.to(DTYPES[self._dtype]) for name, weight in naive.stored(sent).items()}
         yield "buckets", _largest_gap(naive.stored(buckets), expected)
 
@@ -192,14 +192,14 @@ class _Life:
         checkpoint.mkdir()
         saved = self._state()
         self._offload(weights=True)
-        self._trainer.policy.save(checkpoint, contents, len, copy=True)
+        self._trainer.train_group.begin_save(checkpoint, contents, len, copy=True)
         self._step()  # While it is written.
-        if error := self._trainer.policy.written(wait=True).error:
+        if error := self._trainer.train_group.save_result(wait=True).error:
             raise OSError(f"the checkpoint was not written: {error}")
         uninterrupted = self._read("policy")
 
         self._trainer = self._start()
-        self._trainer.policy.load(checkpoint, contents)
+        self._trainer.train_group.load(checkpoint, contents)
         yield "load", _largest_gap(self._state(), saved)
         self._step()
         yield "resumedStep", _mean_gap(self._read("policy"), uninterrupted)
@@ -210,7 +210,7 @@ class _Life:
         return weights | ({"values": self._read("critic")} if self._case.critic else {})
 
     def _with_reference(self) -> list[Any]:
-        references = self._trainer.policy.read([lesson.sample for lesson in self._batch], "reference")
+        references = self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], "reference")
         return [
             replace(lesson, ref_logprobs=logprobs) for lesson, logprobs in zip(self._batch, references, strict=True)
         ]
@@ -220,10 +220,12 @@ class _Life:
         return float(self._trainer.learn(self._with_reference()).grad_norm)
 
     def _offload(self, *, weights: bool) -> None:
-        gather(rank.offload.remote(weights=weights) for rank in self._trainer.policy.ranks)
+        gather(rank.offload.remote(weights=weights) for rank in self._trainer.train_group.workers)
 
     def _read(self, which: str) -> torch.Tensor:
-        return torch.tensor(list(chain(*self._trainer.policy.read([lesson.sample for lesson in self._batch], which))))
+        return torch.tensor(
+            list(chain(*self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], which)))
+        )
 
     @torch.no_grad()
     def _cpu_logprobs(self, folder: Path) -> torch.Tensor:

@@ -12,10 +12,10 @@ def state(rank, contents):
     """The pieces that a checkpoint would hold, as arrays."""
     pieces = [
         replace(piece, tensor=piece.tensor.detach().to("cpu", copy=True).numpy())
-        for pieces in rank.trainee.checkpoint_shards(contents)
+        for pieces in rank.model_state.checkpoint_shards(contents)
         for piece in pieces
     ]
-    rank.trainee.offload_idle_state()
+    rank.model_state.offload_idle_state()
     return pieces
 
 

@@ -64,7 +64,7 @@ def counted(trainer, action):
 
 
 def update_counts(trainer, samples, micro_batches=1):
-    assert len(trainer.policy.split(samples)[0]) == micro_batches
+    assert len(trainer.train_group.split(samples)[0]) == micro_batches
     return counted(trainer, lambda: trainer.learn(samples))
 
 
@@ -114,12 +114,12 @@ def test_the_host_waits_at_most_twice_a_micro_batch(world, grouped_model, backen
 
 def step_counts(trainer, folder):
     """Of a step's weight sync, reference log-probs and update. No engine takes the weights."""
-    sync = WeightSynchronizer(trainer.spec, trainer.policy.ranks, folder, in_turns=trainer.plan.offloads)
+    sync = WeightSynchronizer(trainer.spec, trainer.train_group.workers, folder, offloads=trainer.plan.offloads)
     samples = batch(2, 4)
 
     def step():
         sync.to_engines([], version=0)
-        reference = trainer.policy.read([each.sample for each in samples], "reference")
+        reference = trainer.train_group.compute_logprobs([each.sample for each in samples], "reference")
         trainer.learn([replace(each, ref_logprobs=logprobs) for each, logprobs in zip(samples, reference, strict=True)])
 
     return counted(trainer, step)

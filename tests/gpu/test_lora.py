@@ -5,13 +5,14 @@ import torch
 
 from nrl_trainer.samples import Request, Sample
 from tests.support.trainer.batches import groups, samples
+from tests.support.trainer.world import generate
 
 BFLOAT16_ERROR = 0.04  # bfloat16 has steps of 0.016 among these models' largest logits, before the temperature.
 PROMPT = [3 + position % 40 for position in range(20)]
 
 
 def mean_gap(trainer, completions):
-    trainers = trainer.policy.read([Sample(PROMPT, each) for each in completions], "policy")
+    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
     gaps = [torch.tensor(ours) - torch.tensor(each.logprobs) for ours, each in zip(trainers, completions, strict=True)]
     return torch.cat(gaps).abs().mean().item()
 
@@ -38,10 +39,9 @@ def test_after_each_wake_it_samples_from_the_trainers_policy(world, model, tmp_p
         assert {"lora_" in weight for bucket in weights.buckets for weight in bucket.shapes} == {sends_adapter}
         for version in (1, 2):
             trainer.learn(samples(groups(version)))
-            weights.to_engines(rollouts.replicas, version)
-            rollouts.submit(version, [[Request(PROMPT, seed) for seed in range(3)]])
-            (completions,) = rollouts.collect(version)
-            weights.to_trainer(rollouts.replicas)
+            weights.update_engines(rollouts.engines, version)
+            (completions,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(3)]])
+            weights.offload_engines(rollouts.engines)
             assert mean_gap(trainer, completions) < BFLOAT16_ERROR
     trainer.learn(samples(groups()))
     assert mean_gap(trainer, completions) > 3 * BFLOAT16_ERROR  # So a missed update would have shown.

@@ -147,15 +147,15 @@ class Life:
     def check_the_weight_sync(self):
         """This process takes the engines' place, and reads each rank's buckets by CUDA IPC."""
         weights = part(self.state(CheckpointContents()), "weight/")
-        ranks = self.trainer.policy.ranks
+        ranks = self.trainer.train_group.workers
         gather(rank.offload.remote(weights=False) for rank in ranks)
-        gather(rank.sender.remote("begin", True) for rank in ranks)
+        gather(rank.begin_sync.remote(True) for rank in ranks)
         received = [{} for _ in ranks]
         for index, bucket in enumerate(gather([ranks[0].buckets.remote()])[0]):
-            handles = gather(rank.sender.remote("share", index, 1) for rank in ranks)
+            handles = gather(rank.share_bucket.remote(index, 1) for rank in ranks)
             for number, (handle,) in enumerate(handles):
                 received[number] |= bucket.weights(handle.open(torch.device("cuda", number)).cpu())
-        gather(rank.sender.remote("end") for rank in ranks)
+        gather(rank.end_sync.remote() for rank in ranks)
 
         self.published = received[0]
         torch.testing.assert_close(received[-1], self.published, rtol=0, atol=0)
@@ -179,7 +179,7 @@ class Life:
         """The export is what the engines got, with any adapter merged, and the policy computes with those weights."""
         self.offload()
         folder.mkdir()
-        self.trainer.policy.export(folder)
+        self.trainer.train_group.export(folder)
         if self.case.lora:
             torch.testing.assert_close(naive.stored(folder), self.cpu_merged(), rtol=0, atol=1e-7)
         else:
@@ -199,11 +199,11 @@ class Life:
     def check_resuming(self, folder):
         """It saves while offloaded, as a colocated run does, and learns on while the writer works."""
         self.offload()
-        self.trainer.policy.save(folder, self.contents, len, copy=True)
+        self.trainer.train_group.begin_save(folder, self.contents, len, copy=True)
         uninterrupted = self.second_step()
-        assert self.trainer.policy.written(wait=True).error is None
+        assert self.trainer.train_group.save_result(wait=True).error is None
         self.trainer = self.start()
-        self.trainer.policy.load(folder, self.contents)
+        self.trainer.train_group.load(folder, self.contents)
         torch.testing.assert_close(self.second_step(), uninterrupted, rtol=0, atol=0)
 
     def second_step(self):
@@ -213,21 +213,21 @@ class Life:
         return self.state(self.contents)
 
     def read(self, which):
-        return self.trainer.policy.read([each.sample for each in SAMPLES], which)
+        return self.trainer.train_group.compute_logprobs([each.sample for each in SAMPLES], which)
 
     def learn_policy(self, lr=LR):
         batch = [replace(each, ref_logprobs=logprobs) for each, logprobs in zip(SAMPLES, self.reference, strict=True)]
-        return self.trainer.policy.learn(batch, self.trainer.learner.reinforcement(), lr)
+        return self.trainer.train_group.train_step(batch, self.trainer.learner.policy_gradient_objective(), lr)
 
     def learn_critic(self):
         batch = [
             replace(each, old_values=values, returns=[1.0] * len(values))
             for each, values in zip(SAMPLES, self.read("critic"), strict=True)
         ]
-        self.trainer.policy.learn(batch, ValueObjective(clip=0.2), LR, which="critic")
+        self.trainer.train_group.train_step(batch, ValueObjective(clip=0.2), LR, role="critic")
 
     def offload(self):
-        gather(rank.offload.remote(weights=True) for rank in self.trainer.policy.ranks)
+        gather(rank.offload.remote(weights=True) for rank in self.trainer.train_group.workers)
 
     def state(self, contents):
         return assemble(chain(*self.trainer.each(probes.state, contents)))

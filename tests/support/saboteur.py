@@ -30,11 +30,11 @@ def _run():
 
 
 def _in_last_rank(act):
-    _run().learner.policy.ranks[-1].__ray_call__.remote(act)
+    _run().learner.train_group.workers[-1].__ray_call__.remote(act)
 
 
 def _instead_of_backward(act):
-    _in_last_rank(lambda rank: setattr(rank.trainee.policy, "run", lambda *_, **__: act()))
+    _in_last_rank(lambda rank: setattr(rank.model_state.policy, "run_pass", lambda *_, **__: act()))
 
 
 def kill_driver():
@@ -87,7 +87,7 @@ def break_gpu():
 
 
 def poison_weights():
-    _in_last_rank(lambda rank: [piece.tensor.fill_(float("nan")).shape for piece in rank.trainee.policy.pieces()])
+    _in_last_rank(lambda rank: [piece.tensor.fill_(float("nan")).shape for piece in rank.model_state.policy.pieces()])
 
 
 def slow_disk():
@@ -112,21 +112,21 @@ def slow_disk():
 
 def endless_generation():
     def slow_down(replica):
-        replica._background.engine.step = lambda: time.sleep(0.1) or {}
+        replica.engine_loop.engine.step = lambda: time.sleep(0.1) or {}
 
-    for replica in _run().explorer.engines.rollouts.replicas:
+    for replica in _run().rollouts.engines:
         replica.__ray_call__.remote(slow_down)
 
 
 def kill_engine_in_a_sync():
     def arm(replica):
-        replica._background.engine.update = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        replica.engine_loop.engine.update_weights = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
-    _run().explorer.engines.rollouts.replicas[-1].__ray_call__.remote(arm)
+    _run().rollouts.engines[-1].__ray_call__.remote(arm)
 
 
 def kill_engine_while_it_generates():
     def arm(replica):
-        replica._background.engine.step = lambda: os.kill(os.getpid(), signal.SIGKILL)
+        replica.engine_loop.engine.step = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
-    _run().explorer.engines.rollouts.replicas[0].__ray_call__.remote(arm)
+    _run().rollouts.engines[0].__ray_call__.remote(arm)

@@ -18,7 +18,6 @@ from nrl_pod.node_agent.roles import roles_of
 from nrl_trainer import failures, loop
 from nrl_trainer.actors import placement, reward_actors
 from nrl_trainer.checkpointing import export, restore
-from nrl_trainer.resuming import resume_points, run_record
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.driver import setup
 from nrl_trainer.driver.root_cause import RootCauseFinder
@@ -28,6 +27,7 @@ from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.preflight import rehearsal
 from nrl_trainer.preflight.run_inputs import RunInputs
+from nrl_trainer.resuming import resume_points, run_record
 from nrl_trainer.rollout.sampler import RolloutRequest
 
 log = logging.getLogger(__name__)

@@ -73,7 +73,7 @@ def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name,
     undisturbed = learn(trainer, range(2, 5))
 
     trainer = world.trainer(model(name), *second)
-    trainer.policy.load(tmp_path, CheckpointContents(updates=2))
+    trainer.train_group.load(tmp_path, CheckpointContents(updates=2))
     torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
     torch.testing.assert_close(learn(trainer, range(2, 5)), undisturbed, rtol=1e-4, atol=1e-6)
 
@@ -88,14 +88,14 @@ def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(w
     learn(trainer, [0])
     saved = trainer.whole()
     trainer.each(probes.hold_the_writer)
-    trainer.policy.save(tmp_path, CheckpointContents(updates=1), len, copy=True)
+    trainer.train_group.begin_save(tmp_path, CheckpointContents(updates=1), len, copy=True)
     learn(trainer, [1])
-    assert trainer.policy.written(wait=False) is None
+    assert trainer.train_group.save_result(wait=False) is None
     trainer.each(probes.free_the_writer)
-    assert (trainer.policy.written(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
+    assert (trainer.train_group.save_result(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
     for rate, expected in ((0.01, trainer.whole()), (0, saved)):
         trainer = start(rate)
-        trainer.policy.load(tmp_path, CheckpointContents(updates=1))
+        trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
         learn(trainer, [1])
         torch.testing.assert_close(trainer.whole(), expected, rtol=0, atol=0)
 
@@ -134,7 +134,7 @@ def test_recomputing_keeps_less_and_changes_no_gradient(world, model, backend, l
 @both
 def test_importance_weights_match_the_naive_reference(world, model, backend):
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"importanceCap": 1.5})
-    losses = UpdateResult.of(trainer.backward(samples(groups(), sampled=-6.0)))
+    losses = UpdateResult.from_ranks(trainer.backward(samples(groups(), sampled=-6.0)))
     loss, gradients = naive.loss_and_gradients(model("llama"), groups(), TEMPERATURE, sampled=-6.0, cap=1.5)
     assert 0.1 < losses.means["cappedShare"] < 0.9
     assert losses.loss == pytest.approx(loss, abs=1e-6)
@@ -161,8 +161,8 @@ def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, ba
 @both
 def test_weights_that_are_not_finite_fail_at_once(world, model, backend):
     trainer = world.trainer(model("llama"), 1, backend)
-    trainer.each(lambda rank: rank.trainee.policy.shards()[0].tensor.fill_(float("nan")).shape)
-    trainer.each(lambda rank: rank.trainee.policy.sync_model_params())
+    trainer.each(lambda rank: rank.model_state.policy.shards()[0].tensor.fill_(float("nan")).shape)
+    trainer.each(lambda rank: rank.model_state.policy.sync_model_params())
     with pytest.raises(FloatingPointError, match="weights of the policy are not finite"):
         trainer.learn(samples(groups()))
 

@@ -22,8 +22,8 @@ def test_after_a_damaged_checkpoint_the_ranks_begin_as_if_it_had_not_been_there(
     trainer.save(tmp_path, CONTENTS)
     flip_a_bit(tmp_path)
     with pytest.raises(CheckpointDamaged, match=r"__1_\d+\.distcp"):
-        trainer.policy.load(tmp_path, CONTENTS)
-    trainer.policy.reset()
+        trainer.train_group.load(tmp_path, CONTENTS)
+    trainer.train_group.reset()
     trainer.learn(samples(groups()))
     torch.testing.assert_close(trainer.whole(), after_one_update, rtol=0, atol=0)
 
@@ -38,6 +38,6 @@ def test_pytorch_reads_it_and_it_loads_without_the_checksums_of_tensors(world, m
     torch.testing.assert_close({name: state[f"weight/{name}"] for name in saved}, saved, rtol=0, atol=0)
 
     (tmp_path / "step-1" / CHECKSUMS).unlink()
-    trainer.policy.reset()
-    trainer.policy.load(tmp_path / "step-1", CONTENTS)
+    trainer.train_group.reset()
+    trainer.train_group.load(tmp_path / "step-1", CONTENTS)
     torch.testing.assert_close(trainer.whole(), saved, rtol=0, atol=0)

@@ -67,14 +67,13 @@ def seen(request, world, model, tmp_path_factory):
     with trainer.engines(folder / "sync") as (rollouts, weights):
 
         def generate(batch):
-            rollouts.submit(0, batch)
-            return [reply for replies in rollouts.collect(0) for reply in replies]
+            return [reply for replies in generate(rollouts, batch) for reply in replies]
 
-        weights.to_engines(rollouts.replicas, version=0)
+        weights.update_engines(rollouts.engines, version=0)
         seen.before = generate(GROUPS)
-        weights.to_trainer(rollouts.replicas)
+        weights.offload_engines(rollouts.engines)
         trainer.learn(samples(groups()))
-        weights.to_engines(rollouts.replicas, version=1)
+        weights.update_engines(rollouts.engines, version=1)
         seen.greedy = generate([[replace(each, temperature=0, max_tokens=5) for each in GROUPS[1][:2]]])
         whole = max(generate(GROUPS[1:]), key=lambda reply: len(set(reply.tokens) & set(range(3, 29))))
         seen.ending = next(at + 1 for at, token in enumerate(whole.tokens) if 3 <= token < 29)
@@ -83,15 +82,15 @@ def seen(request, world, model, tmp_path_factory):
         seen.stopped = generate([[replace(each, stop=stop) for each in GROUPS[1]]])
         seen.after = generate(GROUPS)
         (seen.alone,) = generate([GROUPS[0][3:4]])
-        weights.to_trainer(rollouts.replicas)
+        weights.offload_engines(rollouts.engines)
         seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
-        seen.vllm_limit = gather([rollouts.replicas[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
+        seen.vllm_limit = gather([rollouts.engines[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
         seen.left = list(folder.glob("sync/*"))
-        (seen.stand_ins,) = gather([rollouts.replicas[0].__ray_call__.remote(probes.has_imported, kernels.__name__)])
+        (seen.stand_ins,) = gather([rollouts.engines[0].__ray_call__.remote(probes.has_imported, kernels.__name__)])
 
         weights.buckets = weights.buckets[:-1]
         with pytest.raises(Exception) as refusal:  # noqa: PT011 - vLLM's workers raise their own kind
-            weights.to_engines(rollouts.replicas, version=2)
+            weights.update_engines(rollouts.engines, version=2)
         seen.refusal = str(refusal.value)
     return seen
 

@@ -62,7 +62,7 @@ def test_transformers_loads_the_export(world, tmp_path, family):
     trainer = world.trainer(path, 2)
     trainer.learn(samples(groups()))
     (path / "model.safetensors").unlink()
-    trainer.policy.export(path)
+    trainer.train_group.export(path)
     assert len(list(path.glob("*.safetensors"))) > 1
     naive.load(path).save_pretrained(tmp_path / "again")
     torch.testing.assert_close(naive.stored(tmp_path / "again"), trainer.whole(), rtol=0, atol=0)
@@ -91,11 +91,11 @@ def test_a_memory_plan_changes_no_gradient_and_no_checkpoint(world, model, tmp_p
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
     assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * PLANS[plan][0], rel=1e-5)
 
-    trainer.policy.save(tmp_path, CheckpointContents(updates=1), len, copy=True)
-    assert trainer.policy.written(wait=True).error is None
+    trainer.train_group.begin_save(tmp_path, CheckpointContents(updates=1), len, copy=True)
+    assert trainer.train_group.save_result(wait=True).error is None
     saved = {part: trainer.whole(part) for part in ("weight", "exp_avg")}
     trainer = world.trainer(model("qwen3"), 2)
-    trainer.policy.load(tmp_path, CheckpointContents(updates=1))
+    trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
     torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
 
 
@@ -114,7 +114,7 @@ def test_lora_merges_the_same_under_hybrid_sharding(world, model, tmp_path):
     for plan in ("kept-alone", "hybrid"):
         trainer = planned(world, model("qwen3"), plan, model={"lora": {"rank": 4}})
         trainer.learn(samples(groups()))
-        trainer.policy.export(tmp_path / plan)
+        trainer.train_group.export(tmp_path / plan)
         exports.append(naive.stored(tmp_path / plan))
     torch.testing.assert_close(*exports, rtol=0, atol=1e-4)
     assert naive.norm({name: exports[0][name] - weight for name, weight in naive.stored(model("qwen3")).items()}) > 0.01

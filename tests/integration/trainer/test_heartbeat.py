@@ -77,8 +77,8 @@ def test_a_stop_gives_up_what_would_end_late_unless_that_loses_a_step(
 ):
     watch = Mock(stop_time=None if stopped_ago is None else CLOCK.now() - stopped_ago)
     supervisor = PassSupervisor(watch, seconds_after_stop=150, has_checkpoint=has_checkpoint)
-    supervisor.ended(ModelPass("critic", [[]], updates=updated, seconds=1))
-    assert supervisor.should_abandon(seconds_left) == abandons
+    supervisor.on_pass_end(ModelPass("critic", [[]], updated=updated, seconds=1))
+    assert supervisor.should_abort(seconds_left) == abandons
 
 
 @dataclass
@@ -88,13 +88,13 @@ class Impatient:
     advances: int = 0
     passes: list = field(default_factory=list)
 
-    def advanced(self):
+    def on_micro_batch(self):
         self.advances += 1
 
-    def ended(self, finished):
+    def on_pass_end(self, finished):
         self.passes.append(finished)
 
-    def should_abandon(self, seconds_left):
+    def should_abort(self, seconds_left):
         return self.advances >= 2
 
 
@@ -124,17 +124,17 @@ def test_two_ranks_give_up_an_update_and_go_on_as_if_it_had_not_begun(world, mod
     after_two = state(trainer)
 
     trainer.each(probes.forget_backend)
-    gather(rank.start.remote(trainer.policy.config, 2**20, server.address) for rank in trainer.policy.ranks)
-    trainer.policy = replace(trainer.policy, heartbeat=server)
+    gather(rank.start.remote(trainer.train_group.config, 2**20, server.address) for rank in trainer.train_group.workers)
+    trainer.train_group = replace(trainer.train_group, heartbeat=server)
     trainer.learn(lessons)
-    assert server.begun() == len(trainer.policy.split(lessons)[0])
+    assert server.begun() == len(trainer.train_group.split(lessons)[0])
 
     impatient = Impatient()
     many = lessons * 4
-    slowly = replace(trainer.learner.reinforcement(), loss=AlgorithmFn("slow", slow_loss))
+    slowly = replace(trainer.learner.policy_gradient_objective(), loss=AlgorithmFn("slow", slow_loss))
     with pytest.raises(PassAborted):
-        replace(trainer.policy, observer=impatient).learn(many, slowly, 1e-3)
-    assert 2 <= server.begun() < len(trainer.policy.split(many)[0])
+        replace(trainer.train_group, observer=impatient).train_step(many, slowly, 1e-3)
+    assert 2 <= server.begun() < len(trainer.train_group.split(many)[0])
     assert impatient.passes == []
     torch.testing.assert_close(state(trainer), after_one, rtol=0, atol=0)
     trainer.save(tmp_path, CheckpointContents(updates=1))

@@ -3,14 +3,13 @@
 import copy
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from nrl_trainer.backends.protocol import CheckpointContents
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.experience import Episode, Example, Group, Prompt
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import tiny_model
@@ -75,14 +74,9 @@ class Plain:
         return [loss.item(), norm.item()]
 
 
-def steps(trainer, batches, names=("loss", "gradNorm"), position=None):
-    position = position or TrainState()
-    rows = []
-    for taken, shown in batches:
-        found = trainer.learner.learn(taken, shown, position)
-        rows.append([found[name] for name in names])
-        position.step += 1
-    return torch.tensor(rows)
+def steps(trainer, batches, names=("loss", "gradNorm")):
+    rows = [trainer.step(*batch) for batch in batches]
+    return torch.tensor([[row[name] for name in names] for row in rows])
 
 
 def assert_close(ours, theirs):
@@ -226,19 +220,21 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, bac
     batches = [(experience(seed), []) for seed in range(4)]
     names = ("loss", "gradNorm", "valueLoss", "kl")
     trainer = start()
-    position = TrainState(reference="stored")
+    trainer.state = TrainState(reference="stored")
     assert not trainer.whole(which="critic")[SCORE].any()
-    steps(trainer, batches[:2], position=position)
-    trainer.policy.snapshot_reference()
-    steps(trainer, batches[:1], position=position)
-    trainer.save(tmp_path, contents := position.contents)
+    steps(trainer, batches[:2])
+    trainer.train_group.snapshot_reference()
+    steps(trainer, batches[:1])
+    saved_state = trainer.state
+    trainer.save(tmp_path, contents := saved_state.contents)
     assert contents == CheckpointContents(updates=4, critic_updates=6, reference=True)
-    undisturbed = steps(trainer, batches[2:], names, replace(position))
+    undisturbed = steps(trainer, batches[2:], names)
     weights = trainer.whole()
 
     trainer = start(offload=True)
-    trainer.policy.load(tmp_path, contents)
-    assert steps(trainer, batches[2:], names, position).equal(undisturbed)
+    trainer.train_group.load(tmp_path, contents)
+    trainer.state = saved_state
+    assert steps(trainer, batches[2:], names).equal(undisturbed)
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
     assert trainer.each(_bytes_on_the_device) == [{"moments": 0, "critic": 0}] * 2
     assert trainer.each(_who_is_on_the_device_in_a_save, contents) == [[["policy"], ["critic"]]] * 2
@@ -249,8 +245,8 @@ def _who_is_on_the_device_in_a_save(rank, contents):
         return any(each.untyped_storage().nbytes() for each in model.backend.memory().weights)
 
     return [
-        [name for name, model in rank.trainee._models.items() if there(model)]
-        for _ in rank.trainee.checkpoint_shards(contents)
+        [name for name, model in rank.model_state._models.items() if there(model)]
+        for _ in rank.model_state.checkpoint_shards(contents)
     ]
 
 
@@ -258,8 +254,8 @@ def _bytes_on_the_device(rank):
     from nrl_trainer.backends import optimizer_state
 
     kinds = {
-        "moments": optimizer_state.moments(rank.trainee.policy.optimizers),
-        "critic": rank.trainee._models["critic"].backend.memory().weights,
+        "moments": optimizer_state.moments(rank.model_state.policy.optimizers),
+        "critic": rank.model_state._models["critic"].backend.memory().weights,
     }
     return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in kinds.items()}
 
@@ -280,10 +276,9 @@ def test_after_the_warm_up_it_is_as_if_the_run_began_with_the_warmed_model(world
         expected.append(plain.update(-torch.stack([(0.1 * (a - b)).sigmoid().log() for a, b in ratios]).mean()))
     changes = {"warmUp": {"steps": 2, "learningRate": 0.01}, "data": {"warmUp": {"path": "a"}}}
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"name": "dpo"}, **changes)
-    position = TrainState()
-    assert_close(steps(trainer, [([], examples(seed, 1)) for seed in range(2)], position=position), warming)
-    trainer.policy.reset_optimizer()
-    assert_close(steps(trainer, [([], examples(3, 2))] * 3, position=position), expected)
+    assert_close(steps(trainer, [([], examples(seed, 1)) for seed in range(2)]), warming)
+    trainer.train_group.reset_optimizer()
+    assert_close(steps(trainer, [([], examples(3, 2))] * 3), expected)
 
 
 @pytest.mark.parametrize("preset", ["dapo", "gspo", "cispo"])
@@ -291,8 +286,8 @@ def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, mod
     def train(**changes):
         algorithm = {"name": preset} | changes
         trainer = world.trainer(model("llama"), algorithm=algorithm, training={"learningRate": 0.03})
-        found = trainer.learner.learn(experience(0), [], position := TrainState())
-        return found, position.updates
+        metrics = trainer.step(experience(0))
+        return metrics, trainer.state.updates
 
     bounded, updates = train()
     unbounded, _ = train(clip={"low": 1, "high": 1000})
@@ -303,15 +298,14 @@ def test_a_preset_that_bounds_the_ratio_differs_from_an_unbounded_one(world, mod
 
 def test_skipped_updates_are_counted_and_only_three_such_steps_in_a_row_fail(world, model):
     trainer = world.trainer(model("llama"), algorithm={"importanceCap": 2})
-    position = TrainState()
     bad = experience(0)
     for episode in bad[0].episodes:
         episode.samples[0].completion.logprobs[0] = float("nan")
 
-    rows = [trainer.learner.learn(batch, [], position) for batch in (bad, bad, experience(1), bad, bad)]
+    rows = [trainer.step(batch) for batch in (bad, bad, experience(1), bad, bad)]
     assert [row["skippedUpdates"] for row in rows] == [1, 1, 0, 1, 1]
     assert ["gradNorm" in row for row in rows] == [False, False, True, False, False]
     assert all(math.isfinite(value) for row in rows for value in row.values())
-    assert position.updates == 1
+    assert trainer.state.updates == 1
     with pytest.raises(FloatingPointError, match="no gradient of the policy was finite in 3 steps in a row"):
-        trainer.learner.learn(bad, [], position)
+        trainer.step(bad)

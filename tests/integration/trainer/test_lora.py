@@ -14,7 +14,6 @@ from transformers import AutoConfig
 from nrl_api.errors import UserError
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.protocol import CheckpointContents
-from nrl_trainer.driver.state import TrainState
 from nrl_trainer.models import pretrained
 from nrl_trainer.preflight import gpu_footprint
 from nrl_trainer.samples import Request, Sample
@@ -23,7 +22,7 @@ from tests.support.common import spec, tiny_model, tiny_tokenizer
 from tests.support.plugin.stored_runs import StandIn, contents, write_checkpoint
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.world import label
+from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -43,7 +42,7 @@ def adapted(world, path, ranks=2, layout=None, lora=LORA, **changes):
 
 def ours(trainer):
     reply = replace(samples(groups())[0].sample.completion, tokens=REPLY, temperature=1)
-    return torch.tensor(trainer.policy.read([Sample(PROMPT, reply)], "policy")[0])
+    return torch.tensor(trainer.train_group.compute_logprobs([Sample(PROMPT, reply)], "policy")[0])
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,7 @@ def test_the_export_is_the_merged_model_with_its_adapter(world, model, tmp_path,
     trainer = adapted(world, path)
     folder = tmp_path / "model"
     folder.mkdir()
-    trainer.policy.export(folder)
+    trainer.train_group.export(folder)
     replace(trainer.model, tokenizer=tiny_tokenizer()).save_all_but_weights(folder, "float32")
     assert json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "org/model"
     loaded = PeftModel.from_pretrained(naive.load(path), folder / "adapter")
@@ -124,12 +123,11 @@ def test_the_engines_logprobs_follow_the_adapter(world, model, tmp_path, engine)
     with trainer.engines(tmp_path) as (rollouts, weights):
         trainer.each(probes.park, True)
         trainer.each(probes.park, False)  # As a sync on a shared GPU does.
-        weights.to_engines(rollouts.replicas, version=1)
-        rollouts.submit(0, [[Request(PROMPT, seed) for seed in range(8)]])
-        (replies,) = rollouts.collect(0)
+        weights.update_engines(rollouts.engines, version=1)
+        (replies,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(8)]])
     theirs = [reply.logprobs for reply in replies]
     base = naive.load(model("qwen2"))
-    found = trainer.policy.read([Sample(PROMPT, reply) for reply in replies], "policy")
+    found = trainer.train_group.compute_logprobs([Sample(PROMPT, reply) for reply in replies], "policy")
     torch.testing.assert_close(theirs, found, rtol=0, atol=1e-4)
     assert naive.logprobs(base, PROMPT, replies[0].tokens, TEMPERATURE).tolist() != pytest.approx(theirs[0], abs=0.05)
 
@@ -142,26 +140,27 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_whole_critic(world, m
     batches = [(experience(seed), []) for seed in range(4)]
     names = ("loss", "gradNorm", "valueLoss", "kl")
     trainer = start()
-    position = TrainState()
-    steps(trainer, batches[:2], position=position)
-    trainer.save(tmp_path, position.contents)
-    undisturbed = steps(trainer, batches[2:], names, replace(position))
+    steps(trainer, batches[:2])
+    saved_state = trainer.state
+    trainer.save(tmp_path, saved_state.contents)
+    undisturbed = steps(trainer, batches[2:], names)
     weights = trainer.whole()
     assert undisturbed.all()
     assert all("lora_" in name for name in weights)
     assert not any("lora_" in name for name in trainer.whole(which="critic"))
 
     trainer = start(training={"offload": True})
-    trainer.policy.load(tmp_path, position.contents)
-    assert steps(trainer, batches[2:], names, position).equal(undisturbed)
+    trainer.train_group.load(tmp_path, saved_state.contents)
+    trainer.state = saved_state
+    assert steps(trainer, batches[2:], names).equal(undisturbed)
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
 
 
 def test_the_estimate_is_what_a_rank_really_holds(world, model):
     def held(rank):
-        optimizer_state.allocate(*rank.trainee.policy.optimizers)
-        kept = rank.trainee.policy.memory()
-        gradient = sum(each.tensor.nbytes for each in rank.trainee.policy.shards())
+        optimizer_state.allocate(*rank.model_state.policy.optimizers)
+        kept = rank.model_state.policy.memory()
+        gradient = sum(each.tensor.nbytes for each in rank.model_state.policy.shards())
         return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.moments)) + gradient
 
     trainer = world.trainer(model("llama"), 2, model={"dtype": "bfloat16", "lora": {"rank": 2}})

@@ -17,6 +17,7 @@ from nrl_trainer.weights.shards import Shard
 from tests.support.common import tiny_model, tiny_tokenizer
 from tests.support.trainer import naive
 from tests.support.trainer.batches import TEMPERATURE, lesson
+from tests.support.trainer.world import generate
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"rank": 16, "alpha": 32}
@@ -62,8 +63,8 @@ def share_kept(weights, base, changes):
 
 def test_the_export_keeps_the_change_as_transformers_loads_it(world, base, tmp_path):
     trainer = after_ten_steps(world, base, LORA, lr=2e-6)
-    trainer.policy.export(tmp_path)
-    precision = trainer.policy.config.export_precision
+    trainer.train_group.export(tmp_path)
+    precision = trainer.train_group.config.export_precision
     replace(trainer.model, tokenizer=tiny_tokenizer()).save_all_but_weights(tmp_path, precision)
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
@@ -79,11 +80,10 @@ def test_the_export_keeps_the_change_as_transformers_loads_it(world, base, tmp_p
 
 def mean_gap(trainer, folder):
     with trainer.engines(folder) as (rollouts, weights):
-        weights.to_engines(rollouts.replicas, version=1)
-        rollouts.submit(0, [[Request(PROMPT, seed) for seed in range(64)]])
-        (completions,) = rollouts.collect(0)
-        weights.to_trainer(rollouts.replicas)
-    trainers = trainer.policy.read([Sample(PROMPT, each) for each in completions], "policy")
+        weights.update_engines(rollouts.engines, version=1)
+        (completions,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(64)]])
+        weights.offload_engines(rollouts.engines)
+    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
     rows = zip(trainers, completions, strict=True)
     return fmean(abs(ours - theirs) for row, each in rows for ours, theirs in zip(row, each.logprobs, strict=True))
 

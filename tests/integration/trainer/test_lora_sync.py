@@ -12,7 +12,7 @@ from tests.support.common import spec, tiny_model
 from tests.support.trainer import naive, probes, vision_models
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
 from tests.support.trainer.models import MODELS
-from tests.support.trainer.world import GPUS, pods
+from tests.support.trainer.world import GPUS, generate, pods
 
 pytestmark = pytest.mark.parity
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -41,14 +41,13 @@ def trainer_for(world, path, ranks=1, lora=LORA, method="ipc", **rollout):
     )
 
 
-def generate(rollouts):
-    rollouts.submit(0, [REQUESTS])
-    (completions,) = rollouts.collect(0)
+def sample(rollouts):
+    (completions,) = generate(rollouts, [REQUESTS])
     return completions
 
 
 def largest_gap(trainer, completions):
-    trainers = trainer.policy.read([Sample(PROMPT, each) for each in completions], "policy")
+    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
     gaps = [torch.tensor(ours) - torch.tensor(each.logprobs) for ours, each in zip(trainers, completions, strict=True)]
     return torch.cat(gaps).abs().max().item()
 
@@ -56,9 +55,9 @@ def largest_gap(trainer, completions):
 def follow_two_updates(trainer, rollouts, weights):
     for version in (1, 2):
         trainer.learn(samples(groups(version)))
-        weights.to_engines(rollouts.replicas, version)
-        completions = generate(rollouts)
-        weights.to_trainer(rollouts.replicas)
+        weights.update_engines(rollouts.engines, version)
+        completions = sample(rollouts)
+        weights.offload_engines(rollouts.engines)
         assert largest_gap(trainer, completions) < 1e-4
     trainer.learn(samples(groups()))
     assert largest_gap(trainer, completions) > 0.05  # So a missed update would have shown.
@@ -92,7 +91,7 @@ def test_a_sync_sends_the_whole_adapter_and_nothing_else(
         follow_two_updates(trainer, rollouts, weights)
         weights.buckets = weights.buckets[:-1]
         with pytest.raises(Exception, match="the weight update missed"):
-            weights.to_engines(rollouts.replicas, version=3)
+            weights.update_engines(rollouts.engines, version=3)
 
 
 @pytest.mark.slow
@@ -124,9 +123,9 @@ def test_completions_under_way_go_on_with_the_first_adapter(world, model, tmp_pa
     trainer = trainer_for(world, model("llama"), method="broadcast", engine=engine, maxStaleness=1, maxNewTokens=40)
     trainer.learn(samples(groups()))
     with trainer.engines(tmp_path) as (rollouts, weights):
-        gather([rollouts.replicas[0].__ray_call__.remote(probes.submit_and_pause, REQUESTS, 3)])
-        weights.to_engines(rollouts.replicas, version=1)
-        (completions,) = gather([rollouts.replicas[0].collect.remote(0)])
+        gather([rollouts.engines[0].__ray_call__.remote(probes.submit_and_pause, REQUESTS, 3)])
+        weights.update_engines(rollouts.engines, version=1)
+        (completions,) = gather([rollouts.engines[0].__ray_call__.remote(probes.finish_paused_batch)])
     longest = max(completions, key=lambda completion: len(completion.tokens))
     base = naive.logprobs(naive.load(model("llama")), PROMPT, longest.tokens, TEMPERATURE)
     gaps = (base - torch.tensor(longest.logprobs)).abs()

@@ -35,11 +35,11 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
     batch = groups(vocabulary=vocabulary)
     trainer = world.trainer(path, ranks, "megatron", layout, training={"maxTokensPerDevice": 30})
 
-    trainer.policy.export(tmp_path)
+    trainer.train_group.export(tmp_path)
     torch.testing.assert_close(naive.stored(tmp_path), naive.stored(path), rtol=0, atol=0)
 
     seen = trainer.backward(samples(batch), probes.backward_with_logits)
-    for share, packs in enumerate(trainer.policy.split(samples(batch))):
+    for share, packs in enumerate(trainer.train_group.split(samples(batch))):
         shards = [torch.tensor(numpy.concatenate(logits)) for _, at, logits in seen if at == share and logits]
         assert len(shards) == layout.get("tensor", 1)
         ours = torch.cat(shards, dim=1) * TEMPERATURE

@@ -115,9 +115,9 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
     """But for the padding of Megatron's vocabulary and buffers."""
 
     def held(rank):
-        for optimizer in rank.trainee.policy.optimizers:
+        for optimizer in rank.model_state.policy.optimizers:
             optimizer_state.allocate(optimizer)
-        kept = rank.trainee.policy.memory()
+        kept = rank.model_state.policy.memory()
         storages = [tensor.untyped_storage() for tensor in (*kept.weights, *kept.moments, *kept.scratch)]
         gradient = 0 if kept.scratch else sum(weight.nbytes for weight in kept.weights)  # FSDP's comes with each step.
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + gradient

@@ -109,7 +109,7 @@ def test_fsdp_reads_its_shards_from_any_files_that_transformers_reads(world, tmp
     path = rewritten(tmp_path, change)
     trainer = world.trainer(path, 2)
     batch = [each.sample for each in samples(groups())]
-    ours = torch.tensor([value for row in trainer.policy.read(batch, "policy") for value in row])
+    ours = torch.tensor([value for row in trainer.train_group.compute_logprobs(batch, "policy") for value in row])
     stock = naive.load(path)
     theirs = torch.cat([naive.logprobs(stock, each.prompt, each.completion.tokens, TEMPERATURE) for each in batch])
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from nrl_api.redaction.secret_names import without_secrets
 from nrl_api.storage.records import FORMAT_VERSION, AttemptStart, RunRecord
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.checkpointing import resume
-from nrl_trainer.driver.evaluation import even_parts
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.driver.evaluation import even_chunks
 from nrl_trainer.experience import LengthLimit
 from nrl_trainer.metrics.writer import MetricsWriter
+from nrl_trainer.resuming import resume_points, run_record
 from tests.integration.trainer.test_learner import experience
 from tests.support.buffers.places import group
 from tests.support.common import spec, write_rows
@@ -69,7 +69,7 @@ def test_an_evaluation_keeps_its_other_results_when_a_user_removes_a_line(tmp_pa
     directory = with_results(tmp_path / "run", spec(**EVALUATE), {})
     directory.write_evaluations([{"step": 1}, {"step": 2}, {"step": 3}])
     directory.evaluations_file.write_text('{"step": 1}\n{"step": 3}\n')
-    resume.claim(directory, assigned, {})
+    run_record.claim_directory(directory, assigned, {})
     MetricsWriter(directory, 2, [], directory.evaluations()).add_evaluation(2, {})
     assert directory.evaluations() == [{"step": 1}, {"step": 3}, {"step": 2}]
     assert len(directory.evaluations_file.read_text().splitlines()) == 3
@@ -82,7 +82,7 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
         write_checkpoint(other, step, {"weights": b"numbers"})
     history = [AttemptStart(attempt=1, step=0, source=str(other.checkpoints.folder(1)))]
     directories = RunDirectory(tmp_path / "new"), with_results(tmp_path / "old", wanted, {}, history=history)
-    assert [next(resume.origins(each, wanted)).stored.step for each in directories] == [2, 1]
+    assert [next(resume_points.candidates(each, wanted)).stored.step for each in directories] == [2, 1]
 
 
 def test_lone_replies_are_refused_by_an_advantage_that_compares(tmp_path):
@@ -97,16 +97,15 @@ def test_a_reader_charges_for_length_by_the_writers_limit(world, model):
     learner = world.trainer(model("llama"), algorithm={"name": "dapo"}).learner
 
     def penalty(limit):
-        return learner.learn([replace(each, limit=limit) for each in experience(0)], [], TrainState())[
-            "overlongPenalty"
-        ]
+        groups = [replace(each, limit=limit) for each in experience(0)]
+        return learner.train(groups, [], TrainState()).metrics["overlongPenalty"]
 
     assert penalty(LengthLimit(4096)) == 0 < penalty(LengthLimit(2))
 
 
 @given(st.integers(1, 5000), st.integers(1, 1024))
 def test_no_part_of_an_evaluation_is_much_smaller_than_another(count, most):
-    parts = list(even_parts(count, most))
+    parts = list(even_chunks(count, most))
     sizes = [end - start for start, end in parts]
     assert [row for start, end in parts for row in range(start, end)] == list(range(count))
     assert max(sizes) <= min(most, min(sizes) + 1)

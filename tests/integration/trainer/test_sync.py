@@ -10,12 +10,12 @@ import torch
 from nrl_api.errors import UserError
 from nrl_trainer.actors.calls import gather
 from nrl_trainer.actors.weight_sync import method_for
-from nrl_trainer.rollout.generators import Generators
+from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.samples import Request
 from tests.support.common import spec, tiny_model
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
-from tests.support.trainer.world import pods
+from tests.support.trainer.world import generate, pods
 
 MIB = 2**20
 BUCKET = 16 * MIB
@@ -41,9 +41,9 @@ def test_no_process_grows_by_more_than_two_buckets(world, tmp_path, layers, back
     trainer = world.trainer(path, 2, backend, layout, rollout=rollout, cluster={} if method == "ipc" else APART)
     with trainer.engines(tmp_path / "sync") as (rollouts, weights):
         assert sum(bucket.size for bucket in weights.buckets) == pytest.approx(layers * BUCKET, rel=0.01)
-        actors = [*trainer.policy.ranks, *rollouts.replicas]
+        actors = [*trainer.train_group.workers, *rollouts.engines]
         before = gather(actor.__ray_call__.remote(probes.reset_peak) for actor in actors)
-        weights.to_engines(rollouts.replicas, version=1)
+        weights.update_engines(rollouts.engines, version=1)
         peaks = gather(actor.__ray_call__.remote(probes.peak) for actor in actors)
     growth = [peak - start for peak, start in zip(peaks, before, strict=True)]
     print(f"{method}, {layers} layers: ranks and engines grew by {[round(each / MIB, 1) for each in growth]} MiB")
@@ -59,10 +59,9 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
     trainer = world.trainer(model("llama"), 1, backend, model={"dtype": "bfloat16"}, training={"learningRate": 0.01})
     with trainer.engines(tmp_path) as (rollouts, weights):
         for version in range(3):
-            weights.to_engines(rollouts.replicas, version)
-            rollouts.submit(version, [[Request([3, 4], seed) for seed in range(8)]])
-            (replies,) = rollouts.collect(version)
-            weights.to_trainer(rollouts.replicas)
+            weights.update_engines(rollouts.engines, version)
+            (replies,) = generate(rollouts, [[Request([3, 4], seed) for seed in range(8)]])
+            weights.offload_engines(rollouts.engines)
             batch = [lesson([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
             assert trainer.learn(batch).means["logprobGap"] < 0.05
 
@@ -70,10 +69,10 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
 def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
     rollout = {"engine": "transformers", "weightSync": {"timeoutSeconds": 3, "method": "checkpoint"}}
     with world.trainer(model("llama"), rollout=rollout).engines(tmp_path) as (rollouts, weights):
-        rollouts.replicas[0].__ray_call__.remote(probes.hang)
+        rollouts.engines[0].__ray_call__.remote(probes.hang)
         started = time.monotonic()
         with pytest.raises(UserError, match=r"the sync by checkpoint did not end in 3 s \(1 of 1 processes"):
-            weights.to_engines(rollouts.replicas, version=1)
+            weights.update_engines(rollouts.engines, version=1)
         assert time.monotonic() - started < 5
 
 
@@ -86,9 +85,9 @@ def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(wo
     requests = [Request([3, 4], seed) for seed in range(8)]
     stock = naive.load(model("llama"))
     with trainer.engines(tmp_path) as (rollouts, weights):
-        gather([rollouts.replicas[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])
-        weights.to_engines(rollouts.replicas, version=1)
-        (replies,) = gather([rollouts.replicas[0].collect.remote(0)])
+        gather([rollouts.engines[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])
+        weights.update_engines(rollouts.engines, version=1)
+        (replies,) = gather([rollouts.engines[0].__ray_call__.remote(probes.finish_paused_batch)])
     longest = max(replies, key=lambda reply: len(reply.tokens))
     gaps = (naive.logprobs(stock, [3, 4], longest.tokens, TEMPERATURE) - torch.tensor(longest.logprobs)).abs()
     assert gaps[:2].max() < 1e-4
@@ -102,17 +101,18 @@ def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, 
     trainer = world.trainer(model("llama"), rollout=rollout, cluster={"rollout": pods(3)})
     batch = [[Request([3, 4 + row], seed, row) for seed in range(4)] for row in range(5)]
     with trainer.engines(tmp_path) as (rollouts, weights):
-        engines = Generators(rollouts, weights, mock.Mock(**{"admit.return_value": False}), print, gpu=False)
-        engines.refresh(0, due=True)
-        rollouts.submit(0, batch)
-        expected = rollouts.collect(0)
+        pool = mock.Mock(**{"admit_loaded_engines.return_value": False})
+        manager = RolloutManager(trainer.spec.rollout, rollouts, None, None, weight_sync=weights, pool=pool)
+        manager.update_weights(0)
+        expected = generate(rollouts, batch)
 
-        rollouts.replicas[1].__ray_call__.remote(probes.die_in, "update_weights")
-        engines.refresh(1, due=True)
-        rollouts.replicas[0].__ray_call__.remote(probes.raise_in, "step")
-        rollouts.submit(1, batch)
-        assert rollouts.collect(1) == [[replace(reply, weight_version=1) for reply in group] for group in expected]
-        assert len(rollouts.replicas) == 1
+        rollouts.engines[1].__ray_call__.remote(probes.die_in, "update_weights")
+        manager.update_weights(1)
+        rollouts.engines[0].__ray_call__.remote(probes.raise_in, "step")
+        assert generate(rollouts, batch) == [
+            [replace(reply, weight_version=1) for reply in group] for group in expected
+        ]
+        assert len(rollouts.engines) == 1
 
 
 @pytest.mark.parametrize(

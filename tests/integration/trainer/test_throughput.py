@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoConfig
 
 from nrl_api.errors import UserError
+from nrl_trainer.checkpointing.train_state import TrainState
 from nrl_trainer.driver.pass_supervisor import PassSupervisor
-from nrl_trainer.driver.state import TrainState
+from nrl_trainer.driver.throughput import MfuMeter, gpu_count
 from nrl_trainer.metrics import definitions
-from nrl_trainer.metrics.throughput import MfuMeter, gpu_count
 from nrl_trainer.models.flops import ModelFlops
 from tests.integration.trainer.test_learner import experience
 from tests.support.common import spec
@@ -28,7 +28,7 @@ def test_every_pass_of_a_step_counts_once(world, model):
     trainer = world.trainer(model("qwen3"), algorithm=algorithm, training={"sharePrompts": False})
     supervisor = PassSupervisor(Mock(stop_time=None))
     groups = experience(seed=0)
-    trainer.learner.observed_by(supervisor).learn(groups, [], TrainState(critic_updates=0))
+    trainer.learner.observed_by(supervisor).train(groups, [], TrainState(critic_updates=0))
 
     config = AutoConfig.from_pretrained(model("qwen3"))
     batch = [sample for group in groups for episode in group.episodes for sample in episode.samples]
@@ -36,12 +36,12 @@ def test_every_pass_of_a_step_counts_once(world, model):
     critic = ModelFlops.of(config, is_critic=True).forward(batch, shares_prompts=False)
     reads = 2 * policy + critic  # The old log-probs, the reference's, and the values.
     updates = 2 * 3 * (policy + critic)
-    meter = MfuMeter.of(on_gpus(trainer.policy, H100, H100))
+    meter = MfuMeter.of(on_gpus(trainer.train_group, H100, H100))
     assert meter.mfu(supervisor.passes, seconds=5) * 5 * 2 * 67e12 == pytest.approx(reads + updates)
 
 
 def test_there_is_no_mfu_unless_every_peak_is_known(world, model):
-    policy = world.trainer(model("qwen3")).policy
+    policy = world.trainer(model("qwen3")).train_group
     assert MfuMeter.of(on_gpus(policy, H100, "A card of next year")) is None
     assert MfuMeter.of(replace(policy, config=replace(policy.config, gpu=False))) is None
 

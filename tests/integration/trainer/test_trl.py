@@ -4,7 +4,6 @@ import pytest
 import torch
 from datasets import Dataset
 
-from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import tiny_tokenizer, write_rows
@@ -47,7 +46,7 @@ def trl_steps(kind, path, folder, rows, more=None, **settings):
 
 
 def our_steps(trainer, batches):
-    rows = [trainer.learner.learn(*batch, TrainState(step)) for step, batch in enumerate(batches)]
+    rows = [trainer.step(*batch) for batch in batches]
     assert len({row["gradNorm"] for row in rows}) == STEPS
     return [[row["loss"], row["gradNorm"]] for row in rows]
 

@@ -12,7 +12,6 @@ from transformers import AutoModelForImageTextToText
 from nrl_api.errors import UserError
 from nrl_trainer.algorithms.objectives import TrainingSample
 from nrl_trainer.backends.protocol import CheckpointContents
-from nrl_trainer.driver.state import TrainState
 from nrl_trainer.experience import Episode, Example, Group, Prompt
 from nrl_trainer.models import pretrained
 from nrl_trainer.models.vision_inputs import VisionInputs
@@ -22,7 +21,7 @@ from tests.support.common import spec
 from tests.support.trainer import naive, vision_models
 from tests.support.trainer.batches import TEMPERATURE
 from tests.support.trainer.vision_models import FAMILIES, PLACEHOLDER, Stock, picture
-from tests.support.trainer.world import label
+from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -56,7 +55,9 @@ def said(stock, each):
 def test_packed_logprobs_are_the_stock_models(world, vlm, family):
     stock = Stock(vlm(family))
     pack = [each.sample for each in lessons(stock)]
-    ours = torch.tensor([value for row in world.trainer(vlm(family)).policy.read(pack, "policy") for value in row])
+    ours = torch.tensor(
+        [value for row in world.trainer(vlm(family)).train_group.compute_logprobs(pack, "policy") for value in row]
+    )
     torch.testing.assert_close(ours, torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
 
 
@@ -76,7 +77,7 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
             return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
 
         with mock.patch.object(VisionInputs, "_positions", plain):
-            rank.trainee.policy._model.require_faithful(False)
+            rank.model_state.policy._model.require_faithful(False)
 
     with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
         world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)
@@ -146,10 +147,8 @@ def test_another_image_changes_the_loss(world, vlm, name):
     algorithm = {"name": name} | ({"updates": {"passes": 2}} if name == "grpo" else {})
     for image in (A, A, B):
         trainer = world.trainer(vlm("qwen2_5_vl"), 2, algorithm=algorithm)
-        position = TrainState()
-        trainer.learner.learn(*batch_of(stock, name, A), position)
-        position.step += 1
-        found = trainer.learner.learn(*batch_of(stock, name, image), position)
+        trainer.step(*batch_of(stock, name, A))
+        found = trainer.step(*batch_of(stock, name, image))
         losses.append(found["valueLoss" if name == "ppo" else "loss"])
     assert losses[0] == losses[1] != pytest.approx(losses[2], rel=1e-3)
 
@@ -166,7 +165,7 @@ def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tm
     undisturbed = trainer.learn(lessons(stock))
     weights = trainer.whole()
     trainer = start()
-    trainer.policy.load(tmp_path, CheckpointContents(updates=1))
+    trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
     assert trainer.learn(lessons(stock)) == undisturbed
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
 
@@ -187,16 +186,15 @@ def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, f
         for version in range(2):
             if version:
                 trainer.learn(lessons(stock))
-            weights.to_engines(rollouts.replicas, version)
-            rollouts.submit(0, groups)
-            replies = [reply for some in rollouts.collect(0) for reply in some]
+            weights.update_engines(rollouts.engines, version)
+            replies = [reply for some in generate(rollouts, groups) for reply in some]
             samples = [Sample(each.prompt, reply, each.images) for each, reply in zip(requests, replies, strict=True)]
-            rounds.append((samples, trainer.policy.read(samples, "policy")))
+            rounds.append((samples, trainer.train_group.compute_logprobs(samples, "policy")))
     for samples, ours in rounds:
         torch.testing.assert_close([each.completion.logprobs for each in samples], ours, rtol=0, atol=2e-4)
     assert any(PLACEHOLDER in each.completion.tokens[:-1] and each.images for samples, _ in rounds for each in samples)
 
-    trainer.policy.export(tmp_path / "export")
+    trainer.train_group.export(tmp_path / "export")
     trainer.model.save_all_but_weights(tmp_path / "export", "float32")
     exported = Stock(tmp_path / "export")
     last = rounds[-1][0][0]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ray.exceptions import RayError
 
 from nrl_api.errors import UserError
-from nrl_trainer.actors.workers import TrainWorker
+from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.failures import describe
 from nrl_trainer.node_checks import device_checks, worker_checks
 from tests.support.trainer.world import GPUS
@@ -80,7 +80,7 @@ def test_a_rank_whose_torch_is_broken_says_so(world, tmp_path):
     variables = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     rank = ray.remote(TrainWorker).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
     with pytest.raises(RayError) as error:
-        ray.get(rank.whereabouts.remote())
+        ray.get(rank.location.remote())
     ended = describe(error.value)
     assert ended.message == f"{FAILED} its imports: ImportError: libcudnn.so.9: cannot open shared object file"
     assert (ended.cause, ended.signature) == ("BadSetup", "Missing cuDNN")

@@ -13,7 +13,7 @@ from nrl_trainer.actors import placement
 class Light:
     """`Worker`, without its imports."""
 
-    def whereabouts(self):
+    def location(self):
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
 
@@ -33,14 +33,14 @@ if __name__ == "__main__":
             if node["NodeID"] in segments:
                 node["Resources"][SEGMENT_RESOURCE] = segments.index(node["NodeID"]) + 1
         ray.nodes = lambda: listed
-        ranks = placement.place(Light, "trainer", Workers(replicas=2, gpus=4), gpus_each=1)
+        ranks = placement.fill_pods(Light, "trainer", Workers(replicas=2, gpus=4), gpus_each=1)
         found = {
             "ranks": ranks,
-            "beside": placement.beside(Light, ranks, gpus_each=2),
-            "apart": placement.place(Light, "rollout", Workers(replicas=1, gpus=4), gpus_each=2),
+            "beside": placement.colocate(Light, ranks, gpus_each=2),
+            "apart": placement.fill_pods(Light, "rollout", Workers(replicas=1, gpus=4), gpus_each=2),
         }
         where = {
-            kind: [(ray.get(each.actor.whereabouts.remote())[0], each.gpus) for each in placed]
+            kind: [(ray.get(each.actor.location.remote())[0], each.gpus) for each in placed]
             for kind, placed in found.items()
         }
         print(json.dumps(where))

@@ -28,13 +28,13 @@ def forget_backend(rank):
 
 
 def backward(rank, shares, objective):
-    rank.trainee._models["policy"].restore(StateGroup.FOR_A_PASS)
-    return accumulate_gradients(rank.trainee.policy, shares[rank.trainee.policy.dp_rank], objective)
+    rank.model_state._models["policy"].restore(StateGroup.FOR_A_PASS)
+    return accumulate_gradients(rank.model_state.policy, shares[rank.model_state.policy.dp_rank], objective)
 
 
 def backward_of_two_micro_batches(rank, shares, objective):
     """Gives the pass up before the third."""
-    policy = rank.trainee.policy
+    policy = rank.model_state.policy
     answers = iter([True, True, False])
     return accumulate_gradients(policy, shares[policy.dp_rank], objective, proceed=answers.__next__)
 
@@ -51,7 +51,7 @@ def backward_with_logits(rank, shares, objective):
         return real(hidden, weight, targets, scales, *rest)
 
     with mock.patch.object(backend, "scores", spy):
-        return backward(rank, shares, objective), rank.trainee.policy.dp_rank, seen
+        return backward(rank, shares, objective), rank.model_state.policy.dp_rank, seen
 
 
 def backward_in_slices(rank, shares, objective):
@@ -74,11 +74,11 @@ def bytes_kept_for_backward(rank, shares, objective):
 
 
 def step(rank):
-    return rank.trainee.policy.optimizer_step(1e-3)
+    return rank.model_state.policy.optimizer_step(1e-3)
 
 
 def pieces(rank, part, which="policy"):
-    backend = rank.trainee._models[which].backend
+    backend = rank.model_state._models[which].backend
     return [replace(piece, tensor=_array(piece.tensor)) for piece in backend.shards(part)]
 
 
@@ -95,13 +95,13 @@ def free_the_writer(rank):
 
 def park(rank, weights):
     """As on a GPU. Returns the bytes that are left of each kind of memory."""
-    memory = rank.trainee.policy.memory()
-    rank.trainee.offload(weights=weights)
+    memory = rank.model_state.policy.memory()
+    rank.model_state.offload(weights=weights)
     return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
 
 
 def vllm_batch_limit(replica):
-    llm = getattr(replica._background.engine, "_llm", None)
+    llm = getattr(replica.engine_loop.engine, "_llm", None)
     return llm and llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
 
 
@@ -132,18 +132,21 @@ def hang(_):
 
 
 def die_in(replica, method):
-    setattr(replica._background.engine, method, lambda *_: os._exit(1))
+    setattr(replica.engine_loop.engine, method, lambda *_: os._exit(1))
 
 
 def raise_in(replica, method):
-    setattr(replica._background.engine, method, mock.Mock(side_effect=RuntimeError("a worker is gone")))
+    setattr(replica.engine_loop.engine, method, mock.Mock(side_effect=RuntimeError("a worker is gone")))
 
 
 def submit_and_pause(replica, requests, tokens):
     """Leaves the engine in the middle of its replies, as a sync may find it."""
-    background = replica._background
-    background.pause()
-    background.submit(0, requests)
+    engine_loop = replica.engine_loop
+    engine_loop.pause()
+    engine_loop.submit({0: requests})
     for _ in range(tokens):
-        for key, reply in background.call(background.engine.step).items():
-            background._open.pop(key).set_result(reply)
+        engine_loop.call(engine_loop._step)
+
+
+def finish_paused_batch(replica):
+    return replica.engine_loop.take_finished(seconds=None)[0]

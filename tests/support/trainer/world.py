@@ -18,11 +18,13 @@ from nrl_api.spec.presets import OFFLINE
 from nrl_operator.manifests.merge import merge
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.train_group import TrainGroup
+from nrl_trainer.actors.train_worker import TrainWorker
 from nrl_trainer.actors.weight_sync import WeightSynchronizer
-from nrl_trainer.actors.workers import EngineWorker, TrainWorker
 from nrl_trainer.algorithms.registry import AlgorithmFns
-from nrl_trainer.driver import start_workers
+from nrl_trainer.checkpointing.train_state import TrainState
+from nrl_trainer.driver import start_workers, worker_configs
 from nrl_trainer.driver.learner import Learner
 from nrl_trainer.experience import LengthLimit
 from nrl_trainer.models.pretrained import Pretrained
@@ -73,7 +75,7 @@ def pods(count):
 def release(placed):
     for each in placed:
         ray.kill(each.actor)
-    ray.util.remove_placement_group(placed[0].bundle.placement_group)
+    ray.util.remove_placement_group(placed[0].strategy.placement_group)
 
 
 def assemble(pieces):
@@ -90,6 +92,14 @@ def assemble(pieces):
     return found
 
 
+def generate(router, groups, rotation=0):
+    """Returns the engines' completions, by group."""
+    submission = router.submit(groups, rotation)
+    while (completions := router.take(submission)) is None:
+        router.poll([submission], seconds=0.25)
+    return completions
+
+
 class World:
     def __init__(self):
         self._groups = {}
@@ -100,10 +110,10 @@ class World:
         if count not in self._groups:
             if GPUS:
                 self.release()
-            self._groups[count] = placement.place(
+            self._groups[count] = placement.fill_pods(
                 TrainWorker, "trainer", Workers.model_validate(pods(count)), gpus_each=1
             )
-            gather(start_workers.join(self._groups[count]))
+            gather(start_workers.join_process_group(self._groups[count]))
         return self._groups[count]
 
     def release(self):
@@ -127,7 +137,7 @@ class World:
         found = spec(**merge(base, changes) | offline)
         model = Pretrained(str(path), None, STOPS, 128, found.model)
         plan = (
-            memory_plan.for_gpus(found, start_workers._shape(model), gpu_bytes)
+            memory_plan.for_gpus(found, worker_configs.model_shape(model), gpu_bytes)
             if gpu_bytes
             else memory_plan.minimal(found)
         )
@@ -140,51 +150,61 @@ class Trainer:
         self.spec = spec
         self.model = model
         self.plan = plan
+        self.state = TrainState()
         critic = replace(model, path=spec.algorithm.critic.model or model.path) if spec.algorithm.has_critic else None
-        config = start_workers.backend_config(spec, model, spec.model.dtype, critic, plan)
+        config = worker_configs.backend_config(spec, model, spec.model.dtype, critic, plan)
         ranks = [each.actor for each in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
-        self.policy = TrainGroup(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+        self.train_group = TrainGroup(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
         limit = LengthLimit(spec.rollout.max_new_tokens)
-        self.learner = Learner(spec, AlgorithmFns.load(spec.algorithm), self.policy, limit, spec.training.steps)
+        self.learner = Learner(spec, AlgorithmFns.load(spec.algorithm), self.train_group, limit, spec.training.steps)
 
     def learn(self, lessons):
-        return self.policy.learn(lessons, self.learner.reinforcement(), self.spec.training.learning_rate)
+        return self.train_group.train_step(
+            lessons, self.learner.policy_gradient_objective(), self.spec.training.learning_rate
+        )
+
+    def step(self, groups, examples=()):
+        """Has the learner take the step after `state`, moves that on, and returns the step's metrics."""
+        result = self.learner.train(groups, examples, self.state)
+        state = self.state.with_updates(result.policy_updates, result.critic_updates)
+        self.state = replace(state, step=state.step + 1)
+        return result.metrics
 
     def each(self, probe, *arguments):
-        return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.policy.ranks)
+        return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.train_group.workers)
 
     def backward(self, lessons, probe=probes.backward):
         """Leaves the gradient unapplied. Returns what the probe does on each rank."""
-        return self.each(probe, self.policy.split(lessons), self.learner.reinforcement())
+        return self.each(probe, self.train_group.split(lessons), self.learner.policy_gradient_objective())
 
     def save(self, folder, contents):
-        self.policy.save(folder, contents, len, copy=False)
-        assert self.policy.written(wait=True).error is None
+        self.train_group.begin_save(folder, contents, len, copy=False)
+        assert self.train_group.save_result(wait=True).error is None
 
     def whole(self, part="weight", which="policy"):
         return assemble(piece for held in self.each(probes.pieces, part, which) for piece in held)
 
     @contextmanager
     def engines(self, folder):
-        """Yields them with their sync, as `workers.start` would."""
+        """Yields them with their sync, as `start_workers` would."""
         rollout = self.spec.rollout
         apart = self.spec.cluster.rollout
         needs(rollout.engine)
         if GPUS and self.spec.cluster.gpus > GPUS:
             pytest.skip(f"needs {self.spec.cluster.gpus} GPUs")
         if apart:
-            placed = placement.place(EngineWorker, "rollout", apart, rollout.tensor_parallel)
+            placed = placement.fill_pods(EngineWorker, "rollout", apart, rollout.tensor_parallel)
         else:
-            placed = placement.beside(EngineWorker, self.placed, rollout.tensor_parallel)
+            placed = placement.colocate(EngineWorker, self.placed, rollout.tensor_parallel)
         replicas = [each.actor for each in placed]
         try:
-            config = start_workers.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
+            config = worker_configs.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts = EngineRouter(list(replicas), replaceable=bool(apart))
-            weights = WeightSynchronizer(self.spec, self.policy.ranks, folder, in_turns=config.colocated)
-            weights.to_trainer(replicas)
+            weights = WeightSynchronizer(self.spec, self.train_group.workers, folder, offloads=config.colocated)
+            weights.offload_engines(replicas)
             yield rollouts, weights
         finally:
             for replica in replicas:

@@ -1,8 +1,8 @@
 """The processes that Ray starts, and the driver's handles on them.
 
-    driver                                  pods
-    TrainGroup ───────────────────────────> TrainWorker     one for each rank; holds a training backend
-    WeightSynchronizer ───────────────────> both            moves the weights from the first kind to the second
-    EngineRouter (in `rollout`) ──────────> EngineWorker    one for each replica; holds an inference engine
-    RewardPool, AuxiliaryEngines ─────────> RewardWorker, AuxiliaryModelWorker
+driver                                  pods
+TrainGroup ───────────────────────────> TrainWorker     one for each rank; holds a training backend
+WeightSynchronizer ───────────────────> both            moves the weights from the first kind to the second
+EngineRouter (in `rollout`) ──────────> EngineWorker    one for each replica; holds an inference engine
+RewardPool, AuxiliaryEngines ─────────> RewardWorker, AuxiliaryModelWorker
 """

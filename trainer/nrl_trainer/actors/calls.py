@@ -36,7 +36,7 @@ def remote(
 
 
 def once_ready(ref: Ref[Result]) -> Result:
-    """Makes a reference an argument of `remote`. Ray holds that call back until it can pass the result, or its error."""
+    """Makes a reference an argument of `remote`. Ray holds that call back, and passes the result or the error."""
     return cast(Result, ref)
 
 

@@ -93,10 +93,14 @@ def fill_pods(worker_class: type[AnyWorker], role: str, pods: Workers, gpus_each
         for actor, (node, gpu_ids), strategy in zip(actors, locations, strategies, strict=True)
     ]
     segments = {node["NodeID"]: node["Resources"].get(SEGMENT_RESOURCE, 0) for node in ray.nodes()}
-    return sorted(workers, key=lambda worker: (segments[worker.node], worker.node, [gpu.zfill(3) for gpu in worker.gpus]))
+    return sorted(
+        workers, key=lambda worker: (segments[worker.node], worker.node, [gpu.zfill(3) for gpu in worker.gpus])
+    )
 
 
-def colocate(actor_class: type[Actor], workers: list[PlacedActor[AnyWorker]], gpus_each: int) -> list[PlacedActor[Actor]]:
+def colocate(
+    actor_class: type[Actor], workers: list[PlacedActor[AnyWorker]], gpus_each: int
+) -> list[PlacedActor[Actor]]:
     """Starts actors that share the workers' devices, in the same order."""
     workers_each = gpus_each if workers[0].gpus else 1
     actors = []

@@ -12,7 +12,7 @@ from nrl_api.storage.code_folder import PROJECT, CodeFolder
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.auxiliary_engines import AuxiliaryEngines
-from nrl_trainer.actors.calls import gather
+from nrl_trainer.actors.calls import gather, remote
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.placement import Slot
 from nrl_trainer.actors.reward_pool import RewardPool, reward_slots
@@ -79,9 +79,11 @@ def _start_auxiliary_engines(
         actors = []
         for slot in slots:
             gpus = tensor_parallel if slot.gpus else 0
-            actor = placement.seat(AuxiliaryModelWorker, replace(slot, gpus=gpus)).actor
+            actor = placement.start_in_slot(AuxiliaryModelWorker, replace(slot, gpus=gpus)).actor
             threads = max(1, slot.threads * tensor_parallel // (slot.gpus or tensor_parallel))
-            loading_refs.append(actor.serve.remote(auxiliary, info, prestop_folder, relay, bool(gpus), threads))
+            loading_refs.append(
+                remote(actor, AuxiliaryModelWorker.serve, auxiliary, info, prestop_folder, relay, bool(gpus), threads)
+            )
             actors.append(actor)
         models[name] = AuxiliaryEngines(actors)
     return models, loading_refs
@@ -102,7 +104,7 @@ def _wait_for_auxiliary_slots(job_config: TrainingJobConfig, node_agents: NodeAg
     while True:
         ready_slots = [
             slot
-            for slot in placement.seats(role, pods, gpus_per_slot)
+            for slot in placement.slots(role, pods, gpus_per_slot)
             if not node_agents.is_leaving(slot.node) and node_agents.has_code(slot.node)
         ]
         if len(ready_slots) >= num_slots:

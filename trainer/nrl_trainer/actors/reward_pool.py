@@ -21,7 +21,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import debugging
 from nrl_trainer.actors import placement
-from nrl_trainer.actors.calls import LOSS
+from nrl_trainer.actors.calls import ACTOR_LOST
 from nrl_trainer.actors.placement import Slot
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports
@@ -114,13 +114,13 @@ class RewardPool:
             self._remove_worker(slot, "has left")
         for slot in slots:
             if slot not in self._workers and self._node_agents.has_code(slot.node):
-                actor = placement.seat(RewardWorker, slot).actor
+                actor = placement.start_in_slot(RewardWorker, slot).actor
                 self._workers[slot] = _WorkerState(actor, self._start_loading(actor))
 
     def _on_result(self, slot: Slot, worker: _WorkerState) -> None:
         try:
             outcomes = ray.get(worker.pending_ref)
-        except LOSS as error:
+        except ACTOR_LOST as error:
             self._on_crash(slot, worker.task_index, error)
             return
         if worker.task_index is not None:
@@ -157,7 +157,7 @@ class RewardPool:
 def reward_slots(spec: TrainingSpec, *, local: bool) -> list[Slot]:
     """Returns a slot for each whole core of each reward pod. In a local run, a replica is one process."""
     pods = spec.cluster.workers["rewards"]
-    pod_slots = placement.seats("rewards", pods, gpus_each=1)
+    pod_slots = placement.slots("rewards", pods, gpus_each=1)
     if local:
         return pod_slots
     workers_per_pod = max(1, int(pods.cores))

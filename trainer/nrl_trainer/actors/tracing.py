@@ -57,7 +57,9 @@ def traced(
         with suppress(*ACTOR_LOST):
             result_of(ref)
     yield
-    writing = {name: remote(worker, Traceable.end_trace, folder / f"{name}.json.gz") for name, worker in workers.items()}
+    writing = {
+        name: remote(worker, Traceable.end_trace, folder / f"{name}.json.gz") for name, worker in workers.items()
+    }
     for name, ref in writing.items():
         try:
             result_of(ref)

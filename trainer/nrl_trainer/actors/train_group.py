@@ -165,7 +165,7 @@ class TrainGroup:
         return list(chain.from_iterable(damaged))
 
     def load(self, folder: Path, contents: CheckpointContents) -> None:
-        """Loads a checkpoint. After `CheckpointDamaged`, the workers hold a part of it until another load or `reset`."""
+        """Loads a checkpoint. After `CheckpointDamaged`, workers hold a part of it until another load or `reset`."""
         for damage in gather(remote(worker, TrainWorker.load, folder, contents) for worker in self.workers):
             if damage:
                 raise damage

@@ -56,7 +56,7 @@ class TrainWorker(Worker):
     # Starting
 
     def launch_kernels_in_order(self) -> None:
-        """Must come before CUDA starts. Megatron relies on it to begin a collective before the product that hides it."""
+        """Must come before CUDA starts. With it, Megatron can begin a collective before the product that hides it."""
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     def open_store(self) -> tuple[str, int]:

@@ -1,9 +1,9 @@
 """Brings the trainer's new weights to the engines, a bucket at a time, and hands colocated GPUs back and forth.
 
-    train workers (`weights/sender.py`)                      engines (`Engine.update_weights`, `weights/receiver.py`)
-    gather the shards of a bucket ──── ipc: shared memory ─────> copy the bucket's tensors into the model
-                                  ──── broadcast: NCCL or Gloo ─>
-                                  ──── checkpoint: a file ──────>
+train workers (`weights/sender.py`)                      engines (`Engine.update_weights`, `weights/receiver.py`)
+gather the shards of a bucket ──── ipc: shared memory ─────> copy the bucket's tensors into the model
+                              ──── broadcast: NCCL or Gloo ─>
+                              ──── checkpoint: a file ──────>
 """
 
 import sys

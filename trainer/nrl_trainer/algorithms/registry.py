@@ -1,6 +1,6 @@
 """Finds the functions that `spec.algorithm` names, be they built in or the user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from nrl_trainer import user_code
 from nrl_trainer.algorithms import advantages, aggregation, filters, losses
 
 # For each field of `spec.algorithm` that names a function, the built-in ones by their names in a manifest.
-BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {
+BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     "advantage": {
         "group-centered": advantages.group_centered,
         "group-normalized": advantages.group_normalized,

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from nrl_api.spec.data import EvalSet
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.data.dataset import Rows
+from nrl_trainer.data.dataset import RowSource
 from nrl_trainer.driver.run import Run
 from nrl_trainer.experience import Prompt
 from nrl_trainer.metrics.stopwatch import Stopwatch
@@ -25,7 +25,7 @@ def even_chunks(count: int, max_size: int) -> Iterator[tuple[int, int]]:
     return pairwise(count * index // num_chunks for index in range(num_chunks + 1))
 
 
-def rollout_requests(spec: TrainingSpec, eval_set: EvalSet, prompts: Rows[Prompt]) -> Iterator[RolloutRequest]:
+def rollout_requests(spec: TrainingSpec, eval_set: EvalSet, prompts: RowSource[Prompt]) -> Iterator[RolloutRequest]:
     """Yields a request for each chunk. Every evaluation has the same seeds, so that less of a change is luck."""
     group_size = eval_set.samples or 1
     for start, end in even_chunks(len(prompts), max(1, _MAX_CHUNK_SIZE // group_size)):

@@ -11,7 +11,6 @@ from nrl_trainer.actors import tracing
 from nrl_trainer.actors.train_group import UpdateResult
 from nrl_trainer.backends.protocol import PassAborted
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
-from nrl_trainer.resuming.resume_points import ResumePoint
 from nrl_trainer.checkpointing.train_state import ReferenceSource, TrainState
 from nrl_trainer.driver import throughput
 from nrl_trainer.driver.batches import Batch, PromptQueue
@@ -25,6 +24,7 @@ from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.preflight.run_inputs import RunInputs
+from nrl_trainer.resuming.resume_points import ResumePoint
 from nrl_trainer.rewards.protocol import TrainerState
 from nrl_trainer.rollout.manager import RolloutManager
 

@@ -19,7 +19,6 @@ from nrl_trainer.actors import download_relay, reward_actors
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.checkpointing import export
-from nrl_trainer.resuming import experiment, resume_points, run_record
 from nrl_trainer.checkpointing.checkpointer import Checkpointer
 from nrl_trainer.checkpointing.restore import restore_newest_intact
 from nrl_trainer.checkpointing.train_state import TrainState
@@ -32,6 +31,7 @@ from nrl_trainer.hub.download_progress import DownloadReporter, pods_fetch_model
 from nrl_trainer.metrics.reporter import Reporter
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.preflight.run_inputs import RunInputs
+from nrl_trainer.resuming import experiment, resume_points, run_record
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import Sampler
 from nrl_trainer.rollout.single_turn import SingleTurnSampler

@@ -177,7 +177,9 @@ def _device_plan(
     if plan.offloads:
         log.info("The trainer is offloaded to host memory while the engines generate")
     elif plan.engine_share:
-        log.info("The trainer stays on the GPUs, and leaves %.0f%% of each free for the engines", 100 * plan.engine_share)
+        log.info(
+            "The trainer stays on the GPUs, and leaves %.0f%% of each free for the engines", 100 * plan.engine_share
+        )
     return plan
 
 

@@ -22,7 +22,6 @@ from nrl_trainer import user_code
 from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.buffers.buffer import ExperienceBuffer
 from nrl_trainer.buffers.opening import open_buffer, require_comparable
-from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template
 from nrl_trainer.data.dataset import DataSets
@@ -37,6 +36,7 @@ from nrl_trainer.preflight.libraries import DATASETS, RAY, TORCH, TRANSFORMERS, 
 from nrl_trainer.preflight.model import ModelChecks
 from nrl_trainer.preflight.rewards import RewardChecks
 from nrl_trainer.preflight.run_inputs import RunInputs
+from nrl_trainer.resuming import experiment, run_record
 from nrl_trainer.rollout.workflows.function import WorkflowFn, load_workflow
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def check_run(
     workflow = check("spec.workflow", lambda: _workflow(spec, project, frozen))
     usable = check("the run directory", lambda: storage.usable(directory, name, uid))
     origin = check("the checkpoint to begin with", lambda: storage.origin(usable, spec))
-    client = HubClient(check("the run directory", lambda: resume.hub_commits(usable, origin)), on_download)
+    client = HubClient(check("the run directory", lambda: run_record.pinned_commits(usable, origin)), on_download)
 
     cache = usable.cache if usable and fs.on_disk(usable.path) else None
     tables = DataChecks(spec, frozen, findings, cache, client)
@@ -132,7 +132,7 @@ def check_run(
     fingerprints = found | ({"modelCommit": commit} if commit else {})
     fingerprints |= {"evalData": data.eval_fingerprint} if spec.data.eval else {}
     fingerprints |= {"chatTemplate": template} if template else {}
-    resume.require_same_work(directory, spec, fingerprints)
+    experiment.require_same_work(directory, spec, fingerprints)
     return RunInputs(
         *(spec, project, model.model, valuer, data, scorer, workflow, parts, buffer, steps, fingerprints),
         hub_commits=client.commits,

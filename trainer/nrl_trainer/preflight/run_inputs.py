@@ -9,9 +9,9 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.buffers.buffer import ExperienceBuffer
-from nrl_trainer.checkpointing import resume
 from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.experience import LengthLimit
+from nrl_trainer.resuming import experiment
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 
@@ -52,6 +52,6 @@ class RunInputs:
         """
         buffer_identity = self.buffer.identity(cursor) if self.buffer and self.spec.mode == "learn" else None
         digests = self.fingerprints
-        return resume.identity(
+        return experiment.identity(
             self.spec, digests["model"], digests["data"], buffer_identity, digests.get("chatTemplate")
         )

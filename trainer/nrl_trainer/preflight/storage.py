@@ -9,9 +9,9 @@ from nrl_api.spec.pods import UNWRITABLE_VOLUME_HINT
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.checkpointing import resume
-from nrl_trainer.checkpointing.resume import ResumePoint
 from nrl_trainer.preflight.storage_probe import ProbeFailed, run_probe
+from nrl_trainer.resuming import experiment, resume_points
+from nrl_trainer.resuming.resume_points import ResumePoint
 
 _UNKNOWN = "(not known yet)"
 
@@ -45,10 +45,12 @@ def origin(directory: RunDirectory | None, spec: TrainingSpec) -> ResumePoint | 
     """Without a run directory, `resumeFrom` can still be looked at. Of a run to evaluate, its newest stands for all."""
     if spec.evaluation.run:
         return ResumePoint(
-            resume.whole_of(spec.evaluation.run, "spec.evaluation.run")[0], foreign=True, weights_only=True
+            resume_points.complete_checkpoints(spec.evaluation.run, "spec.evaluation.run")[0],
+            foreign=True,
+            weights_only=True,
         )
     with tempfile.TemporaryDirectory() as empty:
-        return next(resume.origins(directory or RunDirectory(empty), spec), None)
+        return next(resume_points.candidates(directory or RunDirectory(empty), spec), None)
 
 
 def require_fit(
@@ -62,7 +64,7 @@ def require_fit(
     """What is not known counts as unchanged."""
     if origin:
         then = origin.stored.manifest.identity
-        now = resume.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN, None, chat_template)
-        resume.require_fit(
+        now = experiment.identity(spec, model_files or _UNKNOWN, rows or _UNKNOWN, None, chat_template)
+        experiment.require_same_experiment(
             origin, {name: then.get(name) if new == _UNKNOWN else new for name, new in now.items()}, steps
         )

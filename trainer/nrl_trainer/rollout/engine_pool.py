@@ -1,6 +1,6 @@
 """Engines on rollout pods of their own, which may come and go while the run trains.
 
-    empty slot ──reconcile──> loading ──admit_loaded_engines──> in the router ──its pod leaves, or it fails──> empty slot
+empty slot ──reconcile──> loading ──admit_loaded_engines──> in the router ──its pod leaves, or it fails──> empty slot
 """
 
 import logging

@@ -59,7 +59,7 @@ class RolloutManager:
         return self._router.engines
 
     def update_weights(self, version: int, *, allow_stale: bool = True) -> None:
-        """Gives the engines the trainer's weights, which have this version, if a sync is due or an engine lacks them."""
+        """Gives the engines the trainer's weights, of this version, if a sync is due or an engine lacks them."""
         has_new_engine = False
         if self._pool:
             self._pool.reconcile()

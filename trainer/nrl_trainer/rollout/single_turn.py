@@ -34,7 +34,9 @@ class SingleTurnSampler:
         groups = []
         for row, prompt in enumerate(request.prompts):
             seeds = [derive_seed(*request.seed, row, number) for number in range(request.group_size)]
-            groups.append([Request(prompt.tokens, seed, row, request.temperature, images=prompt.images) for seed in seeds])
+            groups.append(
+                [Request(prompt.tokens, seed, row, request.temperature, images=prompt.images) for seed in seeds]
+            )
         self._submissions[request] = self._router.submit(groups, request.rotation)
 
     def poll(self, request: RolloutRequest) -> RolloutProgress:

@@ -1,4 +1,4 @@
-"""When a run whose saves fail gives up. The ranks are a stand-in, whose saves end as the test says."""
+"""When a run whose saves fail gives up. The train workers are a stand-in, whose saves end as the test says."""
 
 import errno
 from unittest import mock
@@ -18,16 +18,18 @@ FULL = OSError(errno.ENOSPC, "No space left on device")
 
 def train(tmp_path, outcomes, patience_seconds=1800):
     """Returns the steps that were saved, and the step at which the run gave up, if it did."""
-    policy = mock.Mock(**{"written.side_effect": [SaveResult.after(1, error) for error in outcomes]})
-    rules = Checkpoints(everySteps=10, background=False)
-    saver = Checkpointer(rules, 1, RunDirectory(tmp_path), mock.Mock(), policy, mock.Mock(), mock.Mock(), saved_step=0)
+    train_group = mock.Mock(**{"save_result.side_effect": [SaveResult.after(1, error) for error in outcomes]})
+    settings = Checkpoints(everySteps=10, background=False)
+    checkpointer = Checkpointer(
+        settings, 1, RunDirectory(tmp_path), mock.Mock(), train_group, mock.Mock(), mock.Mock(), saved_step=0
+    )
     tried = []
     for step in range(1, 100):
-        if saver.is_due(step) and len(tried) < len(outcomes):
-            saver.save(CheckpointManifest(step=step, cursor=0), 0)
+        if checkpointer.is_due(step) and len(tried) < len(outcomes):
+            checkpointer.save(CheckpointManifest(step=step, cursor=0), 0)
             tried.append(step)
         try:
-            saver.give_up_if_hopeless(patience_seconds)
+            checkpointer.give_up_if_hopeless(patience_seconds)
         except RetryableError:
             return tried, step
     return tried, None

@@ -9,17 +9,19 @@ import pytest
 
 from nrl_api.errors import UserError
 from nrl_api.spec.data import Data
+from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_api.storage.records import CheckpointManifest
-from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.single_turn import RolloutRequest, SingleTurnSampler
+from nrl_trainer.resuming import experiment, resume_points
+from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.rollout.single_turn import SingleTurnSampler
 from tests.support.common import spec, write_rows
 from tests.support.trainer.checking import assert_lines, opened, refused
-from tests.support.trainer.playing import ScriptedRollouts
 from tests.support.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
 from tests.support.trainer.templates import KINDS
+from tests.support.trainer.workflow_bench import ScriptedRouter, sample_groups
 
 OWN = "{% for m in messages %}{{ m.content }}{{ '?' if m.role == 'user' else '</s>' }}{% endfor %}"
 RUN = {"model": {"name": "model"}, "data": {"train": {"path": "sums.jsonl"}}, "rewards": [{"name": "exact"}]}
@@ -78,7 +80,9 @@ def test_a_file_that_is_no_template(folder, content, words):
 def test_a_run_does_not_resume_with_an_edited_template(folder, monkeypatch):
     run = with_template("own.jinja")
     manifest = CheckpointManifest.model_construct(step=1, identity=opened(**run).identity(0), model_commit=None)
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(resume.Stored(folder, manifest))]))
+    monkeypatch.setattr(
+        resume_points, "candidates", lambda *_: iter([resume_points.ResumePoint(StoredCheckpoint(folder, manifest))])
+    )
     opened(**run)
     (folder / "own.jinja").write_text(f"a{OWN}")
     assert_lines([refused(**run).message], "the file of spec.model.chatTemplate changed")
@@ -90,7 +94,7 @@ def test_the_identity_of_a_mixture_is_what_stored_checkpoints_have():
 
     def identity(**source):
         mixture = spec(data={"train": None, "mixture": [{"name": "a", "path": "a.jsonl", **source}]})
-        return resume.identity(mixture, "", "", None)["spec.data"]["mixture"]
+        return experiment.identity(mixture, "", "", None)["spec.data"]["mixture"]
 
     assert identity() == [stored]
     assert identity(promptTemplate="{a}") == [stored | {"prompt_template": "{a}"}]
@@ -126,9 +130,9 @@ def test_the_stop_tokens_of_real_templates(name, tokens):
 def test_rewards_do_not_see_a_stop_token_that_is_not_marked_as_special():
     tokenizer = copy.deepcopy(byte_tokenizer(CHATML, ()))
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"])
-    engines = ScriptedRollouts(tokenizer, lambda _: "7<|im_end|>")
+    engines = ScriptedRouter(tokenizer, lambda _: "7<|im_end|>")
     sampler = SingleTurnSampler(engines, tokenizer, None, ChatRenderer(Data(), tokenizer).stop_tokens.ids)
-    (group,) = sampler.collect(sampler.submit(RolloutRequest([Prompt("", "a", [0], {})], 1, ())), lambda _: None)
+    (group,) = sample_groups(sampler, RolloutRequest([Prompt("", "a", [0], {})], 1, ()))
     assert group.episodes[0].text == "7"
 
 

@@ -1,7 +1,7 @@
 """What would otherwise bias the training in silence."""
 
 from types import SimpleNamespace
-from unittest.mock import MagicMock, Mock
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -11,9 +11,8 @@ from nrl_api.protocol.events import WarningRaised
 from nrl_trainer.algorithms import advantages
 from nrl_trainer.experience import Episode
 from nrl_trainer.metrics.reporter import Reporter
-from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.rollout.manager import RolloutManager
-from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 from tests.support.monitors.attempts import assignment
@@ -58,11 +57,11 @@ def test_many_reward_errors_raise_a_condition_and_an_evaluations_last_until_the_
     assert condition() == ""
 
 
-def test_a_reply_from_older_weights_than_allowed_is_never_used():
+def test_a_completion_from_older_weights_than_allowed_is_never_used():
     """The engines are a stand-in, which has missed the sync after step 4."""
     old = group(Episode((Sample([0], Completion([1], [0.0], weight_version=3)),), "a"))
-    explorer = RolloutManager(spec(), Mock(), Mock(collect=lambda *_: [old]), scorer("length"), watch := MagicMock())
-    order = RolloutRequest([old.prompt], 1, seed=())
-    assert len(explorer.measure(order, 3, Stopwatch(watch, "a step"))) == 1
+    rollouts = RolloutManager(spec().rollout, Mock(), Mock(poll=lambda _: RolloutProgress([old])), scorer("length"))
+    request = RolloutRequest([old.prompt], 1, seed=())
+    assert rollouts.poll(request, version=3).groups == [old]
     with pytest.raises(RuntimeError, match="after step 4 with the weights of step 3"):
-        explorer.measure(order, 4, Stopwatch(watch, "a step"))
+        rollouts.poll(request, version=4)

@@ -1,4 +1,4 @@
-"""The thread that looks out for stops and stalls, with a fake lookout in place of Ray."""
+"""The thread that notices stops and stalls, with a stand-in for the worker pods."""
 
 import signal
 import subprocess
@@ -14,11 +14,11 @@ from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.spec.recovery import Deadlines
 from nrl_pod.debugger import hook
-from nrl_trainer.driver import watchdog as watch_module
+from nrl_trainer.driver import watchdog as watchdog_module
 from nrl_trainer.driver.watchdog import Interrupted, Watchdog
 from tests.support.common import spec
 
-debugged = pytest.mark.parametrize("watch", [True], indirect=True)
+debugged = pytest.mark.parametrize("watchdog", [True], indirect=True)
 
 
 def paused_rank(number):
@@ -26,7 +26,7 @@ def paused_rank(number):
 
 
 @pytest.fixture
-def watch(request, tmp_path, monkeypatch):
+def watchdog(request, tmp_path, monkeypatch):
     for variable in (hook.FOLDER_VARIABLE, "PYTHONBREAKPOINT"):  # So that they are put back.
         monkeypatch.setenv(variable, "")
     monkeypatch.setattr(sys, "breakpointhook", sys.breakpointhook)
@@ -34,13 +34,13 @@ def watch(request, tmp_path, monkeypatch):
         update={"deadlines": Deadlines.model_construct(stall_seconds=1)}
     )
     folders = dict.fromkeys(("run_directory", "channel", "door"), str(tmp_path))
-    endings = Queue()
+    results = Queue()
     handler = signal.getsignal(signal.SIGUSR1)
-    made = Watchdog(JobConfig(name="run", attempt=1, spec=quick, **folders), Channel(tmp_path, 1), endings.put)
-    made.endings = endings
-    made.lookout = mock.Mock(**{"look.return_value": False, "stacks.return_value": "ranks", "explain": lambda end: end})
-    made.lookout.pauses.return_value = []
-    with made.over(made.lookout):
+    made = Watchdog(JobConfig(name="run", attempt=1, spec=quick, **folders), Channel(tmp_path, 1), results.put)
+    made.results = results
+    made.pods = mock.Mock(**{"poll_termination.return_value": False, "stacks.return_value": "ranks"})
+    made.pods.pauses.return_value = []
+    with made.monitoring(made.pods, explain=lambda result: result):
         yield made
     signal.signal(signal.SIGUSR1, handler)
 
@@ -53,64 +53,64 @@ def stubborn_reward():
             continue
 
 
-def test_a_stop_before_training_ends_the_process_at_once(watch, tmp_path):
+def test_a_stop_before_training_ends_the_process_at_once(watchdog, tmp_path):
     Channel(tmp_path, 1).request_stop()
-    assert watch.endings.get(timeout=5).outcome == "Stopped"
+    assert watchdog.results.get(timeout=5).outcome == "Stopped"
 
 
-def test_the_hook_interrupts_a_reward_even_while_ray_does_not_answer(watch, tmp_path):
-    watch.lookout.look.side_effect = ConnectionError
-    watch.advance("scoring")
+def test_the_hook_interrupts_a_reward_even_while_ray_does_not_answer(watchdog, tmp_path):
+    watchdog.pods.poll_termination.side_effect = ConnectionError
+    watchdog.advance("scoring")
     time.sleep(0.3)
     with subprocess.Popen(PreStopLock(tmp_path).hook()) as leaving:
-        with pytest.raises(Interrupted), watch.interruptible():
+        with pytest.raises(Interrupted), watchdog.interruptible():
             stubborn_reward()
-        assert (watch.stopping, leaving.poll(), watch.lookout.look.called) == (True, None, True)
+        assert (watchdog.stopping, leaving.poll(), watchdog.pods.poll_termination.called) == (True, None, True)
         leaving.kill()
 
 
-def test_progress_is_no_stall_and_a_loop_that_gives_way_may_still_save(watch, tmp_path):
+def test_progress_is_no_stall_and_a_loop_that_gives_way_may_still_save(watchdog, tmp_path):
     for _ in range(15):
-        watch.advance("scoring")
+        watchdog.advance("scoring")
         time.sleep(0.1)
-    watch.check()
-    with pytest.raises(Interrupted), watch.interruptible():
+    watchdog.check()
+    with pytest.raises(Interrupted), watchdog.interruptible():
         stubborn_reward()
-    assert (watch.stall.cause, watch.endings.empty()) == ("Stalled", True)
+    assert (watchdog.stall.cause, watchdog.results.empty()) == ("Stalled", True)
     stacks = (tmp_path / "logs/attempt-1-stacks.txt").read_text()
     assert "in stubborn_reward" in stacks
     assert stacks.endswith("ranks") is True
 
 
-def test_a_loop_that_does_not_give_way_is_ended(watch):
-    watch.advance("learning")
-    assert watch.endings.get(timeout=15).message.startswith("No progress for 1 s while learning")
+def test_a_loop_that_does_not_give_way_is_ended(watchdog):
+    watchdog.advance("learning")
+    assert watchdog.results.get(timeout=15).message.startswith("No progress for 1 s while learning")
 
 
 @debugged
-def test_pauses_are_told_once_and_hold_off_a_stall_only_while_they_last(watch, tmp_path, capfd):
-    watch.lookout.pauses.return_value = [paused_rank(number) for number in range(20, 0, -1)]
-    watch.advance("learning")
+def test_pauses_are_told_once_and_hold_off_a_stall_only_while_they_last(watchdog, tmp_path, capfd):
+    watchdog.pods.pauses.return_value = [paused_rank(number) for number in range(20, 0, -1)]
+    watchdog.advance("learning")
     time.sleep(2)
-    watch.check()
+    watchdog.check()
     told = Channel(tmp_path, 1).summary().paused
     assert [(pause.pid, pause.address) for pause in told] == [(number, "10.0.0.1") for number in range(1, 17)]
     assert (tmp_path / "events-1.jsonl").read_text().count("\n") == 1
-    assert watch.lookout.release_pauses.called is False
+    assert watchdog.pods.release_pauses.called is False
     assert "Timeout" not in capfd.readouterr().err
-    watch.lookout.pauses.return_value = []
-    with pytest.raises(Interrupted), watch.interruptible():
+    watchdog.pods.pauses.return_value = []
+    with pytest.raises(Interrupted), watchdog.interruptible():
         stubborn_reward()
-    assert (watch.stall.cause, Channel(tmp_path, 1).summary().paused) == ("Stalled", [])
+    assert (watchdog.stall.cause, Channel(tmp_path, 1).summary().paused) == ("Stalled", [])
 
 
 @debugged
-def test_a_stop_releases_pauses_and_does_not_wait_long_for_one_that_stays(watch, tmp_path, monkeypatch):
-    monkeypatch.setattr(watch_module, "_RELEASE_SECONDS", 0.5)
-    watch.lookout.pauses.return_value = [paused_rank(1)]
-    watch.advance("learning")
+def test_a_stop_releases_pauses_and_does_not_wait_long_for_one_that_stays(watchdog, tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog_module, "_RELEASE_SECONDS", 0.5)
+    watchdog.pods.pauses.return_value = [paused_rank(1)]
+    watchdog.advance("learning")
     Channel(tmp_path, 1).request_stop()
-    ending = watch.endings.get(timeout=5)
-    assert ending.outcome == "Stopped"
-    assert "Rank 1" in ending.message
-    assert watch.lookout.release_pauses.called is True
+    result = watchdog.results.get(timeout=5)
+    assert result.outcome == "Stopped"
+    assert "Rank 1" in result.message
+    assert watchdog.pods.release_pauses.called is True

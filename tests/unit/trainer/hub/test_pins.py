@@ -4,9 +4,10 @@ import pytest
 from huggingface_hub import constants
 
 from nrl_api.protocol.job_config import TrainingJobConfig
+from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.checkpointing import resume
+from nrl_trainer.resuming import resume_points, run_record
 from tests.support.common import tiny_model
 from tests.support.trainer.checking import opened, refused
 
@@ -27,9 +28,9 @@ def begin(folder, **changes):
     directory = RunDirectory(folder)
     places = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
     assignment = TrainingJobConfig(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
-    record = resume.claim(directory, assignment, inputs.fingerprints)
-    resume.pin(directory, inputs.hub_commits)
-    resume.begin(directory, record, assignment, 0, None)
+    record = run_record.claim_directory(directory, assignment, inputs.fingerprints)
+    run_record.pin_commits(directory, inputs.hub_commits)
+    run_record.record_start(directory, record, assignment, 0, None)
     return inputs
 
 
@@ -38,7 +39,9 @@ def with_checkpoint(monkeypatch, folder, inputs, **fields):
     manifest = CheckpointManifest(
         step=1, cursor=0, identity=inputs.identity(0), model_commit=inputs.model.commit, **fields
     )
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(resume.Stored(folder, manifest))]))
+    monkeypatch.setattr(
+        resume_points, "candidates", lambda *_: iter([resume_points.ResumePoint(StoredCheckpoint(folder, manifest))])
+    )
 
 
 def push_everything(hub, folder, version):

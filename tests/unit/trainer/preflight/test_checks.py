@@ -10,13 +10,14 @@ from functools import partial
 import pytest
 
 from nrl_api.errors import UserError
+from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import failures
-from nrl_trainer.checkpointing import resume
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.preflight import storage
 from nrl_trainer.preflight.findings import Findings
+from nrl_trainer.resuming import resume_points
 from tests.support.common import write_rows
 from tests.support.trainer.checking import assert_lines, opened, refused
 
@@ -143,8 +144,8 @@ def test_a_model_too_large_for_the_gpus_is_refused_from_its_config(folder):
 
 def test_what_forbids_resuming_comes_with_the_rest(tmp_path, monkeypatch):
     manifest = CheckpointManifest.model_construct(step=7, identity=opened(**GOOD).identity(0), model_commit=None)
-    stored = resume.Stored(tmp_path / "step-7", manifest)
-    monkeypatch.setattr(resume, "origins", lambda *_: iter([resume.ResumePoint(stored)]))
+    stored = StoredCheckpoint(tmp_path / "step-7", manifest)
+    monkeypatch.setattr(resume_points, "candidates", lambda *_: iter([resume_points.ResumePoint(stored)]))
     broken = GOOD | {"rewards": rewards("marks:no")}
     assert refused(**broken).problems == []
     assert_lines(refused(**broken, training={"steps": 3}).problems, "no function no", "at step 7 already")

@@ -12,10 +12,12 @@ from tokenizers import AddedToken
 
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rewards import maths
-from nrl_trainer.rollout.single_turn import RolloutRequest, SingleTurnSampler
+from nrl_trainer.rollout.sampler import RolloutRequest
+from nrl_trainer.rollout.single_turn import SingleTurnSampler
 from nrl_trainer.samples import Completion
 from tests.support.common import SHARED_DATA, tiny_tokenizer
 from tests.support.trainer.scoring import episode, group, score, scorer
+from tests.support.trainer.workflow_bench import sample_groups
 
 
 def reward(name, completion, answer, *beside, **fields):
@@ -181,13 +183,11 @@ def test_thinking_that_the_template_opens_must_close(special, prefix):
     replies = [
         Completion([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []) for text in texts
     ]
-    sampler = SingleTurnSampler(Mock(collect=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
+    sampler = SingleTurnSampler(Mock(take=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
 
     def parts(prompt):
         row = Prompt("row", "q", tokenizer.encode(prompt + prefix), {"answer": "7"})
-        (scored,) = score(
-            scorer("math", "format"), *sampler.collect(sampler.submit(RolloutRequest([row], 3, ())), print)
-        )
+        (scored,) = score(scorer("math", "format"), *sample_groups(sampler, RolloutRequest([row], 3, ())))
         return [(episode.parts["math"], episode.parts["format"]) for episode in scored.episodes]
 
     assert parts("3+4? assistant: <think> ") == [(0, 0), (1, 1), (0, 1)]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.support.trainer.playing import END, ON_GPUS, Bench, call
+from tests.support.trainer.workflow_bench import END, ON_GPUS, WorkflowBench, call
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 HI = [{"role": "user", "content": "hi"}]
@@ -38,7 +38,7 @@ def test_a_conversation_with_tools_is_one_sample(streams):
             seen.extend([complete(), client.models.list()])
 
     calling = 'hello <tool_call>{"name":"add","arguments":{"a":1}}</tool_call>'
-    bench = Bench(solve, [calling + END, f"three{END}"], retries=0)
+    bench = WorkflowBench(solve, [calling + END, f"three{END}"], retries=0)
     (sample,) = bench.episode().samples
     glue = f"\n<|im_start|>user\n<tool_response>\n3\n</tool_response>{END}\n<|im_start|>assistant\n"
     assert bench.marked(sample) == f"[{calling}{END}]{glue}[three{END}]"
@@ -63,7 +63,7 @@ def test_limits_are_kept_and_sampling_settings_are_ignored_aloud(caplog):
             ):
                 choices.extend(client.chat.completions.create(model="any", messages=HI, **settings).choices)
 
-    bench = Bench(solve, [f"abc{END}", f"abc{END}", call("add") + END], maxTurns=3, retries=0)
+    bench = WorkflowBench(solve, [f"abc{END}", f"abc{END}", call("add") + END], maxTurns=3, retries=0)
     assert len(bench.episode().samples) == 3
     answers = [("ab", "length"), ("a", "stop"), (call("add"), "stop"), ("", "length")]
     assert [(choice.message.content, choice.finish_reason) for choice in choices] == answers
@@ -93,7 +93,7 @@ def test_what_cannot_be_served_gets_an_error_of_openais_shape():
                 client.embeddings.create(model="any", input="hi")
         return len(episode.chat())
 
-    assert Bench(solve, family="gemma", retries=0).episode().reward == 4
+    assert WorkflowBench(solve, family="gemma", retries=0).episode().reward == 4
 
 
 def test_a_key_is_one_episodes_and_the_port_closes_with_the_run():
@@ -110,7 +110,7 @@ def test_a_key_is_one_episodes_and_the_port_closes_with_the_run():
         with client_of(episode) as client:
             client.chat.completions.create(model="any", messages=episode.messages)
 
-    bench = Bench(solve, lambda prompt: prompt.split("question ")[1][0] + END, concurrency=1, retries=0)
+    bench = WorkflowBench(solve, lambda prompt: prompt.split("question ")[1][0] + END, concurrency=1, retries=0)
     assert [episode.text for group in bench.groups(rows=3) for episode in group.episodes] == ["0", "1", "2"]
     (address,) = map(urlsplit, urls)
     assert address.hostname == "127.0.0.1"
@@ -131,6 +131,6 @@ def test_a_reply_whose_client_has_left_is_not_learned():
         left.append(True)
         episode.chat()
 
-    bench = Bench(solve, changes=ON_GPUS, retries=0)
+    bench = WorkflowBench(solve, changes=ON_GPUS, retries=0)
     bench.engines.is_slow = lambda _: not left
     assert (len(bench.episode().samples), len(bench.engines.requests), bench.engines.owed) == (1, 2, {})

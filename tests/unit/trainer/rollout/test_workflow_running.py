@@ -17,7 +17,7 @@ from nrl_api.errors import UserError
 from nrl_api.spec.workflow import Workflow
 from nrl_trainer.rollout.workflows.function import load_workflow
 from tests.support.common import CHECKOUT
-from tests.support.trainer.playing import END, ON_GPUS, Bench
+from tests.support.trainer.workflow_bench import END, ON_GPUS, WorkflowBench, wait_for_groups
 
 
 def sizes(groups):
@@ -49,13 +49,13 @@ def test_it_gets_its_own_copy_of_the_row_and_runs_in_its_folder():
         return {"row": row, "level": level}
 
     before = Path.cwd()
-    groups = Bench(solve, args={"level": 0.5}).groups(rows=2, size=2)
+    groups = WorkflowBench(solve, args={"level": 0.5}).groups(rows=2, size=2)
     assert [group.rewards for group in groups] == [[0.5, 0.5], [1.5, 1.5]]
     assert (groups[1].episodes[0].parts, Path.cwd()) == ({"row": 1, "level": 0.5}, before)
 
 
 def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
-    episode = Bench(lambda episode: {"score": False, "turns": 2, "last": episode.chat()}).episode()
+    episode = WorkflowBench(lambda episode: {"score": False, "turns": 2, "last": episode.chat()}).episode()
     assert episode.reward == 0
     assert episode.parts == {"score": 0, "turns": 2}
 
@@ -67,7 +67,7 @@ def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
         (lambda episode: {"a b": len(episode.chat())}, UserError, "names a reward 'a b'"),
         (lambda episode: episode.chat() and float("nan"), RetryableError, "it returned nan"),
         (lambda episode: {"score": episode.chat()}, UserError, "but gave 'fine'"),
-        (lambda episode: 1, UserError, "got no reply from the model"),
+        (lambda episode: 1, UserError, "got no completion from the model"),
         (lambda episode: episode.chat(tools=[lambda x: x]), UserError, "the tool <lambda> cannot be described"),
         (lambda episode: episode.chat(["hi"]), UserError, "a list of messages"),
         (lambda episode: episode.chat("\ud800"), UserError, "cannot make tokens of the messages"),
@@ -78,7 +78,7 @@ def test_the_score_in_its_dict_is_the_reward_and_the_other_numbers_are_curves():
 )
 def test_a_workflow_that_is_wrong_fails_the_run(solve, kind, words):
     with pytest.raises(kind, match=f"the workflow tasks:solve failed on 1 of 1 episodes: .*{words}"):
-        Bench(solve).episode()
+        WorkflowBench(solve).episode()
 
 
 def test_on_cpus_neither_timing_nor_a_retry_changes_what_is_batched():
@@ -95,7 +95,7 @@ def test_on_cpus_neither_timing_nor_a_retry_changes_what_is_batched():
                     raise ConnectionError
             return episode.random.random()
 
-        bench = Bench(solve, concurrency=5)
+        bench = WorkflowBench(solve, concurrency=5)
         return bench.groups(rows=3, size=3, temperature=0.5), bench.engines.batches
 
     groups, batches = run(0)
@@ -116,26 +116,28 @@ def test_on_gpus_no_episode_waits_for_another():
         episode.chat("more")
         finished.set()
 
-    bench = Bench(solve, changes=ON_GPUS, retries=0)
+    bench = WorkflowBench(solve, changes=ON_GPUS, retries=0)
     bench.engines.is_slow = lambda prompt: "question 0" in prompt and not finished.is_set()
     assert sizes(bench.groups(rows=3)) == [1, 1, 1]
 
 
-def test_a_later_order_has_a_turn_with_the_engines_while_the_trainer_learns():
+def test_a_later_request_has_a_turn_with_the_engines_while_the_trainer_learns():
     def solve(episode, row):
         for _ in range(1 + 50 * row):
             episode.chat([{"role": "user", "content": "hi"}])
 
-    bench = Bench(solve, changes={"rollout": {"maxStaleness": 1}}, maxTurns=60)
+    bench = WorkflowBench(solve, changes={"rollout": {"maxStaleness": 1}}, maxTurns=60)
     with closing(bench.sampler) as sampler:
-        first = sampler.submit(bench.order())
-        second = sampler.submit(bench.order(rows=2, seed=(0, 2)))
-        assert sizes(sampler.collect(first, lambda _: None)) == [1]
+        first = bench.request()
+        second = bench.request(rows=2, seed=(0, 2))
+        sampler.submit(first)
+        sampler.submit(second)
+        assert sizes(wait_for_groups(sampler, first)) == [1]
         assert bench.engines.owed
-        assert [len(group.episodes[0].samples) for group in sampler.collect(second, lambda _: None)] == [1, 51]
+        assert [len(group.episodes[0].samples) for group in wait_for_groups(sampler, second)] == [1, 51]
 
 
-@pytest.mark.parametrize("changes", [None, ON_GPUS], ids=["in step", "flowing"])
+@pytest.mark.parametrize("changes", [None, ON_GPUS], ids=["lockstep", "free"])
 def test_an_error_is_retried_and_then_left_out_and_logged(changes, caplog):
     tries = Counter()
 
@@ -144,7 +146,7 @@ def test_an_error_is_retried_and_then_left_out_and_logged(changes, caplog):
         episode.chat()
         return 1 / (row == 2 or (row, tries[row]) == (1, 2))
 
-    bench = Bench(solve, changes=changes, retries=2)
+    bench = WorkflowBench(solve, changes=changes, retries=2)
     assert sizes(bench.groups(rows=3)) == [0, 1, 1]
     assert (tries, len(bench.engines.requests)) == ({0: 3, 1: 2, 2: 1}, 3)
     assert "An episode of row 0 is left out" in caplog.text
@@ -152,13 +154,13 @@ def test_an_error_is_retried_and_then_left_out_and_logged(changes, caplog):
     assert "needed a retry for 1 of 3 episodes" in caplog.text
 
 
-def test_past_half_of_an_order_the_run_fails_with_the_error():
+def test_past_half_of_a_request_the_run_fails_with_the_error():
     def solve(episode, row):
         return len(episode.chat()) / (row == 0)
 
-    assert sizes(Bench(solve).groups(rows=2, size=2)) == [2, 0]
+    assert sizes(WorkflowBench(solve).groups(rows=2, size=2)) == [2, 0]
     with pytest.raises(RetryableError, match="failed on 2 of 3 episodes: ZeroDivisionError") as failure:
-        Bench(solve).groups(rows=3)
+        WorkflowBench(solve).groups(rows=3)
     assert isinstance(failure.value.__cause__, ZeroDivisionError)
 
 
@@ -184,7 +186,7 @@ def test_a_hung_episode_times_out_alone_and_is_stopped(changes, is_async, caplog
         await episode.chat("more")
 
     calls = []
-    bench = Bench(awaited if is_async else plain, changes=changes, timeoutSeconds=1)
+    bench = WorkflowBench(awaited if is_async else plain, changes=changes, timeoutSeconds=1)
     assert sizes(bench.groups(calls.append, rows=2)) == [0, 1]
     assert "spec.workflow.timeoutSeconds" in caplog.text
     assert "# for ever" in caplog.text
@@ -194,13 +196,13 @@ def test_a_hung_episode_times_out_alone_and_is_stopped(changes, is_async, caplog
 
 def test_waiting_for_the_model_is_not_timed_and_shows_as_no_progress():
     calls = []
-    bench = Bench(lambda episode: len(episode.chat()), changes=ON_GPUS, timeoutSeconds=1, retries=0)
+    bench = WorkflowBench(lambda episode: len(episode.chat()), changes=ON_GPUS, timeoutSeconds=1, retries=0)
     bench.engines.is_slow = lambda _: len(calls) < 12
     assert sizes(bench.groups(calls.append)) == [1]
     assert calls[8:12] == [False] * 4
 
 
-def test_a_reply_that_nobody_waits_for_is_fetched_and_not_learned():
+def test_a_completion_that_nobody_waits_for_is_fetched_and_not_learned():
     given_up = threading.Event()
 
     async def solve(episode):
@@ -209,7 +211,7 @@ def test_a_reply_that_nobody_waits_for_is_fetched_and_not_learned():
             await asyncio.wait_for(episode.chat("slowly"), 0.1)
         given_up.set()
 
-    bench = Bench(solve, changes=ON_GPUS)
+    bench = WorkflowBench(solve, changes=ON_GPUS)
     bench.engines.is_slow = lambda prompt: "slowly" in prompt and not given_up.is_set()
     assert list(map(bench.marked, bench.episode().samples)) == [f"[fine{END}]"]
     assert bench.engines.owed == {}
@@ -227,6 +229,6 @@ def test_a_stop_does_not_wait_for_a_function_that_cannot_be_interrupted():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Bench(solve).groups(stop)
+        WorkflowBench(solve).groups(stop)
     assert [(thread.is_alive(), thread.daemon) for thread in threads] == [(True, True)]
     never.set()

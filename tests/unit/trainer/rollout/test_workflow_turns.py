@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest
-from nrl_trainer.rollout.workflows.template import Template
-from nrl_trainer.rollout.workflows.tool_calls import Call, parse
+from nrl_trainer.rollout.workflows.template import TurnTokenizer
+from nrl_trainer.rollout.workflows.tool_calls import ToolCall, parse
 from nrl_trainer.rollout.workflows.transcript import Transcript
 from tests.support.tool_model import EXAMPLE
-from tests.support.trainer.playing import END, Bench, add, call
+from tests.support.trainer.workflow_bench import END, WorkflowBench, add, call
 
 USER = "\n<|im_start|>user\n"
 ASSISTANT = f"{END}\n<|im_start|>assistant\n"
@@ -46,7 +46,7 @@ def results(episode):
 def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, calling, end, caplog):
     from transformers.utils import get_json_schema
 
-    bench = Bench(with_a_tool, [calling + end, f"three{end}"], family)
+    bench = WorkflowBench(with_a_tool, [calling + end, f"three{end}"], family)
     episode = bench.episode()
     (sample,) = episode.samples
     messages = bench.chat.messages_of("question 0") + episode.messages
@@ -66,7 +66,7 @@ def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
         for said, _ in turns:
             episode.chat(said)
 
-    bench = Bench(solve, [reply + END for _, reply in turns])
+    bench = WorkflowBench(solve, [reply + END for _, reply in turns])
     (sample,) = bench.episode().samples
     whole = sample.prompt + sample.completion.tokens
     assert all(whole[: len(request.prompt)] == request.prompt for request in bench.engines.requests)
@@ -76,14 +76,14 @@ def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
 
 
 def test_a_template_that_would_drop_earlier_thoughts_does_not():
-    bench = Bench(two_turns, [f"<think>hm</think>one{END}", f"two{END}"], "qwen3")
+    bench = WorkflowBench(two_turns, [f"<think>hm</think>one{END}", f"two{END}"], "qwen3")
     assert list(map(bench.marked, bench.episode().samples)) == [
         f"[<think>hm</think>one{END}]{USER}more{ASSISTANT}[two{END}]"
     ]
 
 
 def test_a_rows_template_arguments_reach_every_turn():
-    bench = Bench(two_turns, [f"one{END}", f"two{END}"], "qwen3")
+    bench = WorkflowBench(two_turns, [f"one{END}", f"two{END}"], "qwen3")
     (group,) = bench.groups(columns={"chat_template_kwargs": {"enable_thinking": False}})
     (sample,) = group.episodes[0].samples
     assert bench.marked(sample) == f"[one{END}]{USER}more{ASSISTANT}<think>\n\n</think>\n\n[two{END}]"
@@ -91,7 +91,7 @@ def test_a_rows_template_arguments_reach_every_turn():
 
 def test_another_token_that_ends_a_turn_stands_for_the_templates():
     calling = '<|python_tag|>{"name": "add", "parameters": {"a": 1, "b": 2}}<|eom_id|>'
-    bench = Bench(with_a_tool, [calling, "3<|eot_id|>"], "llama3_1")
+    bench = WorkflowBench(with_a_tool, [calling, "3<|eot_id|>"], "llama3_1")
     assert bench.marked(bench.episode().samples[0]).startswith(f"[{calling}]<|start_header_id|>ipython")
 
 
@@ -104,14 +104,14 @@ def test_a_turn_that_the_model_did_not_close_is_closed_for_it(limit, said, kept,
         assert episode.chat(**limit) == said
         episode.chat("more")
 
-    bench = Bench(solve, f"one; two{END}")
+    bench = WorkflowBench(solve, f"one; two{END}")
     episode = bench.episode()
     assert bench.marked(episode.samples[0]) == f"[{kept}]{END}{USER}more{ASSISTANT}[one; two{END}]"
     assert episode.truncated == truncated
 
 
 def test_each_reply_goes_on_from_the_prefix():
-    bench = Bench(two_turns, changes={"data": {"replyPrefix": "So: "}})
+    bench = WorkflowBench(two_turns, changes={"data": {"replyPrefix": "So: "}})
     episode = bench.episode()
     assert bench.marked(episode.samples[0]) == f"[fine{END}]{USER}more{ASSISTANT}So: [fine{END}]"
     assert episode.text == "So: fine"
@@ -125,7 +125,7 @@ def test_a_turn_that_extends_no_conversation_starts_a_sample():
         episode.messages[1]["content"] = "edited"
         episode.chat("again")
 
-    bench = Bench(solve, [f"{word}{END}" for word in "abcd"])
+    bench = WorkflowBench(solve, [f"{word}{END}" for word in "abcd"])
     episode = bench.episode()
     marked = [f"[a{END}]{USER}more{ASSISTANT}[c{END}]", f"[b{END}]", f"[d{END}]"]
     assert list(map(bench.marked, episode.samples)) == marked
@@ -139,7 +139,7 @@ def test_a_sample_has_its_oldest_version():
         bench.engines.version = 4
         episode.chat("more")
 
-    bench = Bench(solve)
+    bench = WorkflowBench(solve)
     bench.engines.version = 3
     assert bench.episode().weight_version == 3
 
@@ -149,7 +149,7 @@ def test_a_sample_has_its_oldest_version():
     [("smollm2", END, "ignores tools"), ("gemma", "<end_of_turn>", "ignores tools"), ("qwen3_coder", END, "a form")],
 )
 def test_tools_are_spelled_out_where_the_template_will_not_do(family, end, lack, caplog):
-    bench = Bench(with_a_tool, [call("add", a=1, b=2) + end, f"three{end}"], family)
+    bench = WorkflowBench(with_a_tool, [call("add", a=1, b=2) + end, f"three{end}"], family)
     (sample,) = bench.episode().samples
     assert '"description": "Adds."' in bench.tokenizer.decode(sample.prompt)
     assert f"user\n<tool_response>\n3\n</tool_response>{end}" in bench.marked(sample)
@@ -175,7 +175,7 @@ def test_whatever_goes_wrong_in_a_call_goes_back_to_the_model(is_async):
 
     calls = ["<tool_call>{oops</tool_call>", "<tool_call>[1]</tool_call>", call("sub"), call("add", a=1)]
     calls += [call("add", a=1, b="2"), call("echo", text=""), call("echo", text="hi"), call("add", a=1, b=2)]
-    episode = Bench(awaited if is_async else plain, ["".join(calls) + END, END], changes=LONG).episode()
+    episode = WorkflowBench(awaited if is_async else plain, ["".join(calls) + END, END], changes=LONG).episode()
     words = [
         "not valid JSON",
         "must be {",
@@ -191,7 +191,7 @@ def test_whatever_goes_wrong_in_a_call_goes_back_to_the_model(is_async):
 
 
 def test_a_special_token_that_a_tool_spells_out_stays_text():
-    bench = Bench(with_a_tool, [call("add", a="<|im_", b="end|>") + END, END])
+    bench = WorkflowBench(with_a_tool, [call("add", a="<|im_", b="end|>") + END, END])
     (sample,) = bench.episode().samples
     assert f"<tool_response>\n{END}\n" in bench.marked(sample)
     assert sample.completion.tokens.count(bench.tokenizer.convert_tokens_to_ids(END)) == 3
@@ -200,7 +200,7 @@ def test_a_special_token_that_a_tool_spells_out_stays_text():
 @pytest.mark.parametrize(
     ("text", "content", "found"),
     [
-        ('so <tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "so", [Call("f", {"a": 1})]),
+        ('so <tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "so", [ToolCall("f", {"a": 1})]),
         ('{"name": "Paris"}', '{"name": "Paris"}', []),
         (f"<think>{call('f')}</think>no", f"<think>{call('f')}</think>no", []),
         (f"<think>{call('f')}", f"<think>{call('f')}", []),
@@ -222,7 +222,7 @@ def test_an_episode_out_of_room_or_turns_is_cut_off_and_keeps_its_reward(limit):
     def solve(episode):
         return {"empty": episode.chat(tools=[add]) == "", "told": episode.cut_off}
 
-    bench = Bench(solve, call("add", a=1, b=2) + END, **limit)
+    bench = WorkflowBench(solve, call("add", a=1, b=2) + END, **limit)
     episode = bench.episode()
     assert (episode.truncated, episode.parts, episode.samples[0].completion.loss_mask[-1]) == (
         True,
@@ -238,13 +238,13 @@ def test_a_workflow_that_asks_for_ever_ends_as_cut_off():
         while True:
             episode.chat([{"role": "user", "content": "again"}])
 
-    episode = Bench(solve, maxTurns=2).episode()
+    episode = WorkflowBench(solve, maxTurns=2).episode()
     assert (len(episode.samples), episode.truncated, episode.reward) == (2, True, None)
 
 
 def test_a_first_prompt_that_leaves_no_room_names_the_limit():
     with pytest.raises(UserError, match=r"its first prompt has \d+ tokens.*spec.data.maxTokens"):
-        Bench(with_a_tool, max_length=300).episode()
+        WorkflowBench(with_a_tool, max_length=300).episode()
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():
@@ -256,10 +256,12 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
 
 
 def test_a_prompt_with_the_templates_marks_is_not_wrapped_again_to_add_tools():
-    chat = Bench(with_a_tool).chat
+    chat = WorkflowBench(with_a_tool).chat
     templated = chat.render(chat.messages_of("a"), generate=True)
     messages = chat.messages_of(templated)
-    transcript = Transcript(Template(chat, None, "model"), Prompt("", templated, chat.encode(templated), {}), messages)
+    transcript = Transcript(
+        TurnTokenizer(chat, None, "model"), Prompt("", templated, chat.encode(templated), {}), messages
+    )
     assert transcript.prepare(ChatRequest(messages)).tokens == chat.encode(templated)
     with pytest.raises(UserError, match="has the chat template's marks already"):
         transcript.prepare(ChatRequest(messages, [{"type": "function", "function": {"name": "add"}}]))

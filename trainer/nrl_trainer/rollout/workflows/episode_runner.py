@@ -37,7 +37,9 @@ class EpisodeRunner:
     def _start_try(self) -> None:
         context = self._context
         self._queue = RequestQueue(context.wakeup)
-        self._transcript = Transcript(context.turn_tokenizer, self.prompt, context.chat.messages_of(self.prompt.content))
+        self._transcript = Transcript(
+            context.turn_tokenizer, self.prompt, context.chat.messages_of(self.prompt.content)
+        )
         self._turn: Turn | None = None
         self._num_empty_responses = 0
         self._workflow_seconds = 0.0  # Spent in the user's code, up to `_timed_until`.

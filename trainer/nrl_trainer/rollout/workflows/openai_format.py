@@ -14,7 +14,15 @@ from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatRespons
 # Clients send these unasked, so refusing them would shut most out. Obeying them would have the model sample from
 # another distribution than the one that the trainer learns.
 IGNORED_FIELDS = (
-    "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty", "repetition_penalty",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "logit_bias",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
 )
 # With any other value of these, the response would not be what was asked for.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
@@ -50,7 +58,7 @@ class _Message(BaseModel):
     tool_calls: list[_ToolCall] | None = None
 
     def for_templates(self) -> Json:
-        """Returns the message for a chat template, which takes arguments as an object and may lack the role developer."""
+        """Returns the message for a chat template, which takes arguments as an object and has no role developer."""
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
         message: Json = {"role": "system" if self.role == "developer" else self.role, "content": text}
         for call in self.tool_calls or ():
@@ -94,7 +102,9 @@ class ChatCompletionRequest(BaseModel):
         return self
 
     def chat_request(self) -> ChatRequest:
-        tools = [] if self.extra_fields.get("tool_choice") == "none" else [tool.model_dump() for tool in self.tools or ()]
+        tools = (
+            [] if self.extra_fields.get("tool_choice") == "none" else [tool.model_dump() for tool in self.tools or ()]
+        )
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         messages = [message.for_templates() for message in self.messages]
         return ChatRequest(messages, tools, self.max_completion_tokens or self.max_tokens, stop)

@@ -84,7 +84,9 @@ class OpenAiServer:
     async def _complete(self, request: web.Request) -> web.Response:
         queue = self._queue_of(request)
         body = openai_format.ChatCompletionRequest.model_validate_json(await request.read())
-        if ignored := [key for key in openai_format.IGNORED_FIELDS if key in body.extra_fields and key not in self._warned_keys]:
+        if ignored := [
+            key for key in openai_format.IGNORED_FIELDS if key in body.extra_fields and key not in self._warned_keys
+        ]:
             self._warned_keys.update(ignored)
             log.warning("The endpoint ignores %s: the manifest says how the model samples", ", ".join(ignored))
         response = await asyncio.wrap_future(queue.put(body.chat_request()))

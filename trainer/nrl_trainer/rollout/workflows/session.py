@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Messages
-from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse, RequestQueue
+from nrl_trainer.rollout.workflows.request_queue import ChatRequest, RequestQueue
 from nrl_trainer.rollout.workflows.threads import run_in_thread
 from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 from nrl_trainer.rollout.workflows.tools import Tool, Toolbox, result_message
@@ -17,7 +17,9 @@ _TOOL_ERRORS = (Exception, SystemExit)  # Code that the model wrote and a tool r
 
 
 class _BaseSession:
-    def __init__(self, queue: RequestQueue, messages: Messages, seed: int, credentials: Callable[[], tuple[str, str]]) -> None:
+    def __init__(
+        self, queue: RequestQueue, messages: Messages, seed: int, credentials: Callable[[], tuple[str, str]]
+    ) -> None:
         """`credentials` returns the OpenAI server's URL, and the API key of this try."""
         self.messages = messages
         self.random = random.Random(seed)
@@ -116,7 +118,9 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and "role" in value
 
 
-def _chat_request(messages: Messages, toolbox: Toolbox, max_tokens: int | None, stop: str | Sequence[str]) -> ChatRequest:
+def _chat_request(
+    messages: Messages, toolbox: Toolbox, max_tokens: int | None, stop: str | Sequence[str]
+) -> ChatRequest:
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     if not all(isinstance(text, str) and text for text in stops):
         raise UserError(f"chat: stop must be texts that are not empty, but is {stop!r}")

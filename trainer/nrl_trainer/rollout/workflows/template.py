@@ -79,7 +79,9 @@ class TurnTokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         """Returns the text without special tokens, but for the marks of thinking."""
-        visible = [token for token in tokens if not self.is_special(token) or thinking.is_mark(self._special_tokens[token])]
+        visible = [
+            token for token in tokens if not self.is_special(token) or thinking.is_mark(self._special_tokens[token])
+        ]
         text: str = self._chat.tokenizer.decode(visible)
         return text
 

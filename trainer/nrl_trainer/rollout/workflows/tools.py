@@ -1,7 +1,7 @@
 """Plain Python functions as the model's tools. Whatever goes wrong in a call goes back to the model as text."""
 
 import json
-from collections.abc import ToolCallable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,11 +38,15 @@ def result_message(call: ToolCall, result: object) -> dict[str, Any]:
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
-    from transformers.utils import chat_template_utils 
+    from transformers.utils import chat_template_utils
 
     try:
         schema: dict[str, Any] = chat_template_utils.get_json_schema(tool)
-    except (chat_template_utils.DocstringParsingException, chat_template_utils.TypeHintParsingException, TypeError) as error:
+    except (
+        chat_template_utils.DocstringParsingException,
+        chat_template_utils.TypeHintParsingException,
+        TypeError,
+    ) as error:
         advice = "make it a function with type hints, and a docstring that lists its Args"
         name = getattr(tool, "__name__", tool)
         problem = one_line(f"the tool {name} cannot be described: {error}", 400)

@@ -6,14 +6,16 @@ import yaml
 
 from nrl_api.storage.ownership import PRIVATE
 from nrl_api.storage.run_directory import RunDirectory
-from nrl_trainer.checkpointing import resume
+from nrl_trainer.resuming import run_record
 from tests.support.monitors.attempts import assignment
 
 
 def begin(folder, attempt, **changes):
     directory = RunDirectory(folder)
     assigned = assignment(folder, None, attempt=attempt, **changes)
-    resume.begin(directory, resume.claim(directory, assigned, {}), assigned, step=0, origin=None)
+    run_record.record_start(
+        directory, run_record.claim_directory(directory, assigned, {}), assigned, step=0, resume_point=None
+    )
     return directory.record().history[-1].changed_defaults
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Prompt
-from nrl_trainer.rollout.single_turn import RolloutRequest
+from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 from nrl_trainer.rollout.workflows.scheduler import EpisodeScheduler
 from nrl_trainer.samples import Completion
@@ -46,64 +46,80 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-class ScriptedRollouts:
-    """A stand-in for `Rollouts`, with no model. `script` gives the text of a reply, from that of its prompt."""
+def wait_for_groups(sampler, request, on_poll=lambda advanced: None):
+    while (progress := sampler.poll(request)).groups is None:
+        on_poll(progress.advanced)
+    return progress.groups
+
+
+def sample_groups(sampler, request, on_poll=lambda advanced: None):
+    sampler.submit(request)
+    return wait_for_groups(sampler, request, on_poll)
+
+
+class ScriptedRouter:
+    """A stand-in for `EngineRouter`, with no model. `script` gives the text of a completion, from that of its prompt."""
 
     def __init__(self, tokenizer, script):
         self.tokenizer = tokenizer
         self.script = script
+        self.engines = []
         self.requests = []
         self.batches = []
         self.owed = {}
         self.version = 0
         self.is_slow = lambda prompt: False
-        self._keys = count(1)
+        self._finished = {}
+        self._submission_ids = count()
 
-    def new_batch(self):
-        return next(self._keys)
-
-    def submit(self, batch, groups, turn):
-        self.batches.append(groups)
-
-    def collect(self, batch, meanwhile):
-        return [list(map(self._reply, group)) for group in self.batches[-1]]
-
-    def send(self, request):
-        self.owed[key := next(self._keys)] = request
-        return key
+    def submit(self, groups, rotation=None):
+        submission = next(self._submission_ids)
+        self.owed[submission] = groups
+        if rotation is not None:
+            self.batches.append(groups)
+        return submission
 
     def flush(self):
-        """All is passed on at once."""
+        """Does nothing, since `submit` has passed all on."""
 
-    def receive(self):
+    def poll(self, submissions, seconds):
         threading.Event().wait(0.002)
-        ready = [key for key, each in self.owed.items() if not self.is_slow(self.tokenizer.decode(each.prompt))]
-        return {key: self._reply(self.owed.pop(key)) for key in ready}
+        ready = [
+            submission
+            for submission, groups in self.owed.items()
+            if not self.is_slow(self.tokenizer.decode(groups[0][0].prompt))
+        ]
+        for submission in ready:
+            self._finished[submission] = [list(map(self._complete, group)) for group in self.owed.pop(submission)]
+        return bool(ready)
 
-    def _reply(self, request):
+    def take(self, submission):
+        return self._finished.pop(submission, None)
+
+    def _complete(self, request):
         assert threading.current_thread() is threading.main_thread()
         self.requests.append(request)
         text = self.script(self.tokenizer.decode(request.prompt))
         ends = [text.index(stop) + len(stop) for stop in request.stop if stop in text]
-        pieces = text[: min(ends, default=None)].replace("hello", "hel\0lo").split("\0")
-        tokens = [token for piece in pieces for token in self.tokenizer.encode(piece)]
+        parts = text[: min(ends, default=None)].replace("hello", "hel\0lo").split("\0")
+        tokens = [token for part in parts for token in self.tokenizer.encode(part)]
         kept = tokens[: request.max_tokens]
         return Completion(kept, [-1.0] * len(kept), kept != tokens, self.version, request.temperature or 1)
 
 
-class Bench:
+class WorkflowBench:
     def __init__(self, function, script=f"fine{END}", family="qwen2_5", max_length=4096, changes=None, **workflow):
-        """`script` is a function, one reply, or a list of them."""
+        """`script` is a function, one completion, or a list of them."""
         self.spec = spec(workflow={"name": "tasks:solve", **workflow}, **changes or {})
         self.tokenizer = tokenizer_of(family)
         self.chat = ChatRenderer(self.spec.data, self.tokenizer)
-        replies = iter(script) if isinstance(script, list) else None
-        scripted = script if callable(script) else lambda _: next(replies) if replies else script
-        self.engines = ScriptedRollouts(self.tokenizer, scripted)
-        program = WorkflowFn(self.spec.workflow, function, Path(__file__).parent, b"")
-        self.sampler = EpisodeScheduler(program, self.spec, self.engines, self.chat, max_length)
+        texts = iter(script) if isinstance(script, list) else None
+        scripted = script if callable(script) else lambda _: next(texts) if texts else script
+        self.engines = ScriptedRouter(self.tokenizer, scripted)
+        workflow_fn = WorkflowFn(self.spec.workflow, function, Path(__file__).parent, b"")
+        self.sampler = EpisodeScheduler(workflow_fn, self.spec, self.engines, self.chat, max_length)
 
-    def order(self, rows=1, size=1, seed=(0, 1), temperature=None, columns=None):
+    def request(self, rows=1, size=1, seed=(0, 1), temperature=None, columns=None):
         prompts = []
         for row in range(rows):
             text = self.chat.render(self.chat.messages_of(f"question {row}"), generate=True)
@@ -113,16 +129,16 @@ class Bench:
             )
         return RolloutRequest(prompts, size, seed, temperature)
 
-    def groups(self, meanwhile=lambda _: None, **order):
+    def groups(self, on_poll=lambda advanced: None, **request):
         with closing(self.sampler):
-            return self.sampler.collect(self.sampler.submit(self.order(**order)), meanwhile)
+            return sample_groups(self.sampler, self.request(**request), on_poll)
 
     def episode(self):
         ((episode,),) = (group.episodes for group in self.groups())
         return episode
 
     def marked(self, sample):
-        """The reply's text, with the model's own in brackets."""
+        """Returns the completion's text, with the tokens of the loss mask in brackets."""
         runs = groupby(zip(sample.completion.loss_mask, sample.completion.tokens, strict=True), lambda pair: pair[0])
-        texts = ((own, self.tokenizer.decode([token for _, token in run])) for own, run in runs)
-        return "".join(f"[{text}]" if own else text for own, text in texts)
+        texts = ((learned, self.tokenizer.decode([token for _, token in run])) for learned, run in runs)
+        return "".join(f"[{text}]" if learned else text for learned, text in texts)
