@@ -58,7 +58,7 @@ def sample_groups(sampler, request, on_poll=lambda advanced: None):
 
 
 class ScriptedRouter:
-    """A stand-in for `EngineRouter`, with no model. `script` gives the text of a completion, from that of its prompt."""
+    """A stand-in for `EngineRouter`, with no model. `script` gives a completion's text, from that of its prompt."""
 
     def __init__(self, tokenizer, script):
         self.tokenizer = tokenizer

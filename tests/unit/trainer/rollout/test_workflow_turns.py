@@ -60,7 +60,10 @@ def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, ca
 
 
 @settings(max_examples=20)
-@given(st.lists(st.tuples(*[st.lists(st.sampled_from(["hello", " ", "\n", "é"])).map("".join)] * 2), min_size=1))
+TEXTS = st.lists(st.sampled_from(["hello", " ", "\n", "é"])).map("".join)
+
+
+@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=32))  # That is the default of `maxTurns`.
 def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
     def solve(episode):
         for said, _ in turns:
@@ -213,8 +216,8 @@ def test_what_is_a_call(text, content, found):
 @given(
     st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "{", "}", '"name":', '"arguments":', '"\\ud800"', ","]))
 )
-def test_no_reply_breaks_the_parser(pieces):
-    assert all(each.fault or each.name.encode() for each in parse("".join(pieces))[1])
+def test_no_completion_breaks_the_parser(pieces):
+    assert all(call.error or call.name.encode() for call in parse("".join(pieces))[1])
 
 
 @pytest.mark.parametrize("limit", [{"max_length": 1100}, {"maxTurns": 3}])
