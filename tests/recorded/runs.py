@@ -1,6 +1,7 @@
 """Three short runs whose metrics and weights a refactoring must not change.
 
-`python -m tests.recorded.runs` records them anew, which is right only after a deliberate change of the numerics.
+The last bits depend on the processor and the libraries, so there is a record for each kind of machine. `make record`
+writes this machine's: run it before a refactoring. After a deliberate change of the numerics, delete runs.json first.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from tests.support.common import tiny_project, tiny_run, write_manifest
 from tests.support.example_launching import launch
 from tests.support.tool_model import EXAMPLE, tool_model
 
-RECORD = Path(__file__).with_name("runs.json")
+RECORDS = Path(__file__).with_name("runs.json")
 
 
 def grpo_on_fsdp(folder):
@@ -64,6 +65,10 @@ def environment():
     }
 
 
+def read_records():
+    return json.loads(RECORDS.read_text()) if RECORDS.exists() else []
+
+
 def without_timings(rows):
     return [{name: value for name, value in row.items() if "Second" not in name and name != "mfu"} for row in rows]
 
@@ -81,4 +86,6 @@ def results(name, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         runs = {name: results(name, Path(scratch, name)) for name in RUNS}
-    RECORD.write_text(json.dumps({"environment": environment(), "runs": runs}, indent=1, sort_keys=True) + "\n")
+    records = [record for record in read_records() if record["environment"] != environment()]
+    records.append({"environment": environment(), "runs": runs})
+    RECORDS.write_text(json.dumps(records, indent=1, sort_keys=True) + "\n")

@@ -59,10 +59,10 @@ def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, ca
     assert (results(episode), episode.text, episode.truncated, caplog.text) == (["3"], "three", False, "")
 
 
-@settings(max_examples=20)
 TEXTS = st.lists(st.sampled_from(["hello", " ", "\n", "é"])).map("".join)
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=32))  # That is the default of `maxTurns`.
 def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
     def solve(episode):
