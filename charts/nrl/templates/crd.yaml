@@ -82,8 +82,8 @@ spec:
                 - learn
                 type: string
                 default: train
-                description: What the run does. `train` generates and learns. `evaluate` only evaluates on `data.eval`, `generate`
-                  only fills the buffer, and `learn` only trains from it.
+                description: '`train` generates and learns. `evaluate` only evaluates on `data.eval`, `generate` only fills
+                  the buffer, and `learn` only trains from it.'
               model:
                 type: object
                 properties:

@@ -1,4 +1,4 @@
-"""`spec.auxiliaryModels`: frozen models that rewards can query. Also the rules for their pods and the rewards'."""
+"""`spec.auxiliaryModels`, the frozen models that rewards can query, and the rules for auxiliary and reward pods."""
 
 from collections.abc import Callable
 from typing import Literal, Self

@@ -42,8 +42,8 @@ class Spec(Strict):
 
     mode: Annotated[Mode, Changes.NEVER, ReadBy.TRAINER] = Field(
         default="train",
-        description="What the run does. `train` generates and learns. `evaluate` only evaluates on `data.eval`, "
-        "`generate` only fills the buffer, and `learn` only trains from it.",
+        description="`train` generates and learns. `evaluate` only evaluates on `data.eval`, `generate` only fills "
+        "the buffer, and `learn` only trains from it.",
     )
     model: Annotated[Model | None, Changes.NEVER, ReadBy.TRAINER] = Field(
         default=None, description="The model to train. It is required without `entrypoint`."

@@ -12,7 +12,9 @@ from nrl_api.status import MAX_EVALUATIONS, MAX_METRIC_NAME, MAX_METRICS, Evalua
 
 def test_the_curve_is_of_the_loss_until_there_is_a_reward():
     rows = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.0}, {"step": 3, "loss": 0.0, "reward": 0.5}]
-    curves = [(progress.curve_of, progress.curve) for progress in (progress_of(n, 3, rows[:n], 0) for n in range(4))]
+    curves = [
+        (progress.curve_of, progress.curve) for progress in (progress_of(step, 3, rows[:step], 0) for step in range(4))
+    ]
     assert curves == [(None, []), ("loss", [3]), ("loss", [3, 2]), (None, [0.5])]
 
 
