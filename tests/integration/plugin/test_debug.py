@@ -30,7 +30,7 @@ from pathlib import Path
 from nrl_pod import stacks
 from nrl_pod.debugger import hook
 hook.install(sys.argv[1])
-stacks.enlist(Path(sys.argv[2]), sys.argv[1])
+stacks.register_process(Path(sys.argv[2]), sys.argv[1])
 
 def learn(step):
     loss = 6 * step
