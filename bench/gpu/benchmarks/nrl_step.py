@@ -23,6 +23,7 @@ from nrl_trainer.models import pretrained
 from nrl_trainer.models.flops import ModelFlops, peak_flops
 from nrl_trainer.preflight import gpu_footprint, memory_plan
 from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.model_shape import ModelShape
 
 
 class NrlStep:
@@ -32,9 +33,7 @@ class NrlStep:
         gpu = torch.cuda.is_available()
         self._workload = workload
         self._spec = _spec(workload, gpu)
-        self._shape = gpu_footprint.ModelShape.of(
-            pretrained.build_meta_model(workload.config), max(map(len, workload.samples))
-        )
+        self._shape = ModelShape.of(pretrained.build_meta_model(workload.config), max(map(len, workload.samples)))
         _join(gpu)
         plan = memory_plan.minimal(self._spec)
         if gpu:

@@ -17,8 +17,8 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.models.pretrained import build_meta_model, max_sample_length
 from nrl_trainer.preflight import host_footprint
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import PLUGIN, tiny_model, tiny_project, tiny_run, write_manifest
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -74,8 +74,8 @@ def estimated_and_measured(folder, size, **changes):
     spec = TrainingSpec.model_validate(manifest["spec"])
     config = AutoConfig.from_pretrained(model)
     shape = ModelShape.of(build_meta_model(config), max_sample_length(spec, config))
-    rank = host_footprint.rank(spec, shape)
-    engine = host_footprint.engine(spec, shape)
+    rank = host_footprint.rank_need(spec, shape)
+    engine = host_footprint.engine_need(spec, shape)
     needs = {"rank": rank, "engine": engine, "workers": rank + engine}
     peaks = peaks_of_a_run(folder, manifest)
     print(f"{shape.parameters / 1e6:.0f}M parameters; the other processes took {peaks['others'] / GIB:.2f} GiB")

@@ -16,6 +16,7 @@ from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.protocol import CheckpointContents
 from nrl_trainer.models import pretrained
 from nrl_trainer.preflight import gpu_footprint
+from nrl_trainer.preflight.model_shape import ModelShape
 from nrl_trainer.samples import Request, Sample
 from tests.integration.trainer.test_learner import experience, ppo, steps
 from tests.support.common import spec, tiny_model, tiny_tokenizer
@@ -164,7 +165,7 @@ def test_the_estimate_is_what_a_rank_really_holds(world, model):
         return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.moments)) + gradient
 
     trainer = world.trainer(model("llama"), 2, model={"dtype": "bfloat16", "lora": {"rank": 2}})
-    shape = gpu_footprint.ModelShape.of(pretrained.build_meta_model(AutoConfig.from_pretrained(model("llama"))), 128)
+    shape = ModelShape.of(pretrained.build_meta_model(AutoConfig.from_pretrained(model("llama"))), 128)
     assert trainer.each(held) == [gpu_footprint.trainer_need(trainer.spec, shape).least] * 2
     assert gpu_footprint.trainer_need(trainer.spec, shape).least < 3 * shape.parameters / 2
 

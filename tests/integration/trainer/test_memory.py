@@ -13,8 +13,8 @@ from nrl_operator.manifests.merge import merge
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import gpu_footprint, gpu_memory, gpus
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB, Gpu
+from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import spec
 from tests.support.trainer.world import label
 
@@ -47,7 +47,7 @@ def on(count, **others):
     ],
 )
 def test_a_label_gives_a_size_only_if_it_is_certain(name, gib):
-    assert gpus.labelled(name) == (Gpu(name, gib * GIB) if gib else None)
+    assert gpus.from_label(name) == (Gpu(name, gib * GIB) if gib else None)
 
 
 def test_what_cannot_fit_is_refused_with_figures():
@@ -142,7 +142,12 @@ def test_an_engine_holds_the_adapter_beside_the_base_weights(rank, engine, room)
 
 
 def test_a_critic_counts_by_its_own_size():
-    small = replace(SHAPE, dense=SHAPE.dense[:2], experts=SHAPE.experts[:2], outer=0)
+    small = replace(
+        SHAPE,
+        dense_per_layer=SHAPE.dense_per_layer[:2],
+        experts_per_layer=SHAPE.experts_per_layer[:2],
+        outside_layers=0,
+    )
     policy = {"model": {"lora": {}}} | on(1)
     alone = gpu_footprint.trainer_need(spec(**policy), SHAPE).least
     with_critic = gpu_footprint.trainer_need(

@@ -21,11 +21,11 @@ def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
     findings = Findings()
     parts = RewardChecks(spec(rewards=listed or None, **changes), frozen or CodeSnapshot(), SOUND_IMAGE, findings)
     if rows:
-        parts.require_fit("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
+        parts.check_columns("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
     if models:
-        parts.check_models(HubClient(), lambda _: None)
+        parts.check_auxiliary_models(HubClient(), lambda _: None)
     findings.raise_if_any()
-    return parts.scorer()
+    return parts.build_scorer()
 
 
 def episode(text, **more):

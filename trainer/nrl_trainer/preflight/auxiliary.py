@@ -1,4 +1,4 @@
-"""Reads an auxiliary model. It is only served, so it may be of a kind that we could not train."""
+"""Checks an auxiliary model. It is only served, so it may be of a kind that nrl could not train."""
 
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from nrl_trainer.preflight import gpus
 from nrl_trainer.preflight.libraries import VLLM
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 
-_ROOM_FOR_A_TEMPLATE = 2048
+_TEMPLATE_TOKENS = 2048
 
 
-def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) -> AuxiliaryModelInfo:
-    """Downloads no weights. Those of a folder are there to be checked."""
+def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> AuxiliaryModelInfo:
+    """Reads and checks the model's config and tokenizer. It checks the weights only if they are in a local folder."""
     from transformers import AutoConfig
 
     from nrl_trainer.hub import weight_files
@@ -24,7 +24,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
     if model.engine == "vllm" and not VLLM.folder():
         raise UserError(f"{auxiliary.field}.engine: vllm is not installed here; use transformers")
     with auxiliary.relabel_errors():
-        path = Path(pretrained.fetch(auxiliary.source, client, weights=False))
+        path = Path(pretrained.fetch(auxiliary.source, hub, weights=False))
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
         except (OSError, ValueError) as error:
@@ -35,24 +35,27 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, client: HubClient) ->
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():
             weight_files.headers(path)
-    text = config.get_text_config()
-    if (heads := getattr(text, "num_attention_heads", 0)) % model.tensor_parallel:
+    text_config = config.get_text_config()
+    heads = getattr(text_config, "num_attention_heads", 0)
+    if heads % model.tensor_parallel:
         raise UserError(f"{auxiliary.field}.tensorParallel: must divide the model's {heads} attention heads")
     parameters = _count_parameters(auxiliary, config)
-    _require_room(spec, auxiliary, parameters)
-    stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text, tokenizer), *chat.stop_tokens.ids})
+    _require_gpu_fit(spec, auxiliary, parameters)
+    stop_tokens = sorted({*pretrained.declared_stop_tokens(str(path), text_config, tokenizer), *chat.stop_tokens.ids})
     commit = path.name if path.parent.name == "snapshots" else None
-    return AuxiliaryModelInfo(str(path), commit, stop_tokens, _longest_question(spec, auxiliary, text), parameters)
+    return AuxiliaryModelInfo(
+        str(path), commit, stop_tokens, _max_prompt_tokens(spec, auxiliary, text_config), parameters
+    )
 
 
-def check_weights(auxiliary: AuxiliarySettings, client: HubClient, *, download: bool) -> int:
-    """Returns the bytes of those weight files that are left to download."""
+def check_weights(auxiliary: AuxiliarySettings, hub: HubClient, *, download: bool) -> int:
+    """Checks the weights' headers, and returns the bytes of those weight files that are left to download."""
     from nrl_trainer.hub import remote_weights, weight_files
     from nrl_trainer.models import pretrained
 
     with auxiliary.relabel_errors():
-        folder = Path(pretrained.fetch(auxiliary.source, client, weights=download))
-        remote = remote_weights.undownloaded_files(auxiliary.source, client, folder)
+        folder = Path(pretrained.fetch(auxiliary.source, hub, weights=download))
+        remote = remote_weights.undownloaded_files(auxiliary.source, hub, folder)
         weight_files.headers(folder, remote)
     return sum(file.size for file in remote.values())
 
@@ -64,18 +67,22 @@ def require_known_arguments(auxiliary: AuxiliarySettings) -> None:
         engine.require_known_arguments(auxiliary.rollout)
 
 
-def _longest_question(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> int:
+def _max_prompt_tokens(spec: TrainingSpec, auxiliary: AuxiliarySettings, config: Any) -> int:
+    """Returns the longest prompt that it takes: by default a whole episode, as far as its context has room."""
     model = auxiliary.model
-    wanted = model.max_prompt_tokens or spec.max_episode_tokens + _ROOM_FOR_A_TEMPLATE
-    context: int = getattr(config, "max_position_embeddings", wanted + model.max_new_tokens)
-    if (room := context - model.max_new_tokens) < (model.max_prompt_tokens or 1):
+    requested = model.max_prompt_tokens or spec.max_episode_tokens + _TEMPLATE_TOKENS
+    context: int = getattr(config, "max_position_embeddings", requested + model.max_new_tokens)
+    room = context - model.max_new_tokens
+    if room < (model.max_prompt_tokens or 1):
         field = "maxPromptTokens" if room > 0 else "maxNewTokens"
-        raise UserError(f"{auxiliary.field}.{field}: a question and its answer must fit in {context} tokens; lower it")
-    return min(wanted, room)
+        raise UserError(
+            f"{auxiliary.field}.{field}: a prompt and its completion must fit in {context} tokens; lower it"
+        )
+    return min(requested, room)
 
 
 def _count_parameters(auxiliary: AuxiliarySettings, config: Any) -> int:
-    """0 where the count would not tell the weights' size."""
+    """Returns the number of parameters, or 0 where that would not tell the weights' size."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     from nrl_trainer.models import pretrained
@@ -86,8 +93,8 @@ def _count_parameters(auxiliary: AuxiliarySettings, config: Any) -> int:
     return int(pretrained.build_meta_model(config).num_parameters())
 
 
-def _require_room(spec: TrainingSpec, auxiliary: AuxiliarySettings, parameters: int) -> None:
-    """For the weights alone, where their size and that of the GPUs are known."""
+def _require_gpu_fit(spec: TrainingSpec, auxiliary: AuxiliarySettings, parameters: int) -> None:
+    """Refuses a model whose weights alone exceed its GPUs, where both sizes are known."""
     model = auxiliary.model
     pods = spec.cluster.auxiliary
     gpu = gpus.of_pods(pods) if pods and pods.gpus else None

@@ -29,120 +29,131 @@ log = logging.getLogger(__name__)
 
 
 class DataChecks:
-    """Sets go by their fields under `spec.data`. One that cannot be read is left out."""
+    """Checks the data sets in two stages: `read` needs only their files, and `render` the tokenizer too.
+
+    Sets go by their fields under `spec.data`. One that cannot be read is left out.
+    """
 
     def __init__(
         self,
         spec: TrainingSpec,
-        frozen: CodeSnapshot,
+        code_snapshot: CodeSnapshot,
         findings: Findings,
         cache: Path | None,
-        client: HubClient | None = None,
+        hub: HubClient | None = None,
     ) -> None:
-        self._client = client
+        self._hub = hub
         self._spec = spec
-        self._frozen = frozen
+        self._code_snapshot = code_snapshot
         self._findings = findings
         self._cache = cache
-        self._layouts: dict[str, ColumnRoles] = {}
+        self._roles: dict[str, ColumnRoles] = {}
         self.tables: dict[str, Table] = {}  # With the columns that rewards get.
         self.answer_columns: dict[str, str | None] = {}  # In those tables. None also where it is mistyped.
         self.disk_bytes = 0  # What reading them has written to disk.
 
-    def read(self, doing: Callable[[str], None], only: str | None = None) -> None:
+    def read(self, set_message: Callable[[str], None], only: str | None = None) -> None:
+        """Reads every set, or `only` the one at that field, and finds what each column is for."""
         for field, source in self._spec.data.sets.items():
             if only in (None, field):
-                doing(f"Reading the data {source.path}")
-                self._findings.check(f"spec.data.{field}", partial(self._read, field, source))
+                set_message(f"Reading the data {source.path}")
+                self._findings.check(f"spec.data.{field}", partial(self._read_set, field, source))
 
     def render(
-        self, tokenizer: Any, context: int | None, declared_stop_tokens: Collection[int] = ()
+        self, tokenizer: Any, context_length: int | None, declared_stop_tokens: Collection[int] = ()
     ) -> DataSets | None:
-        """Reads every row once, so that a bad one shows before training and not in its tenth hour."""
+        """Returns the run's data, or None if a check has failed.
+
+        It tokenizes every row once, so that a bad one shows before training and not in its tenth hour.
+        """
         data = self._spec.data
         check = self._findings.check
-        chat = (
-            None
-            if tokenizer is None
-            else check("spec.data", lambda: ChatRenderer(data, tokenizer, declared_stop_tokens))
-        )
-        kept: dict[str, RowSource[Any]] = {}
-        for field in self._layouts:
-            if chat and (rows := check(f"spec.data.{field}", partial(self._kept, field, chat, context))):
-                kept[field] = rows
+        chat = None
+        if tokenizer is not None:
+            chat = check("spec.data", lambda: ChatRenderer(data, tokenizer, declared_stop_tokens))
+        rows_by_field: dict[str, RowSource[Any]] = {}
+        for field in self._roles:
+            if chat and (
+                rows := check(f"spec.data.{field}", partial(self._validated_rows, field, chat, context_length))
+            ):
+                rows_by_field[field] = rows
             else:
-                check(f"spec.data.{field}", partial(self._require_shapes, field))
-        if not chat or len(kept) < len(data.sets):
+                check(f"spec.data.{field}", partial(self._require_parseable_rows, field))
+        if not chat or len(rows_by_field) < len(data.sets):
             return None
-        main = kept.get("train")
+        training_rows = rows_by_field.get("train")
         if data.mixture:
-            mixed = [kept[f"mixture[{at}]"] for at in range(len(data.mixture))]
-            main = RowMixture(mixed, [source.weight for source in data.mixture])
-        held_out = {each.name: kept[f"eval[{at}]"] for at, each in enumerate(data.eval or ())}
+            mixed = [rows_by_field[f"mixture[{index}]"] for index in range(len(data.mixture))]
+            training_rows = RowMixture(mixed, [source.weight for source in data.mixture])
+        eval_sets = {eval_set.name: rows_by_field[f"eval[{index}]"] for index, eval_set in enumerate(data.eval or ())}
         online = self._spec.algorithm.is_online
-        learned = [field for field, source in data.sets.items() if not isinstance(source, EvalSet)]
+        training_fields = [field for field, source in data.sets.items() if not isinstance(source, EvalSet)]
         return DataSets(
             chat=chat,
-            prompts=main if online else None,
-            examples=None if online else main,
-            warm_up=kept.get("warmUp"),
-            expert=kept.get("expert"),
-            eval_prompts=held_out if online else {},
-            eval_examples={} if online else held_out,
-            fingerprint=self._fingerprint(learned),
-            eval_fingerprint=self._fingerprint([field for field in data.sets if field not in learned]),
+            prompts=training_rows if online else None,
+            examples=None if online else training_rows,
+            warm_up=rows_by_field.get("warmUp"),
+            expert=rows_by_field.get("expert"),
+            eval_prompts=eval_sets if online else {},
+            eval_examples={} if online else eval_sets,
+            fingerprint=self._fingerprint(training_fields),
+            eval_fingerprint=self._fingerprint([field for field in data.sets if field not in training_fields]),
         )
 
     def _fingerprint(self, fields: list[str]) -> str:
-        return hashlib.sha256(repr([(field, self.tables[field].fingerprint) for field in fields]).encode()).hexdigest()
+        fingerprints = [(field, self.tables[field].fingerprint) for field in fields]
+        return hashlib.sha256(repr(fingerprints).encode()).hexdigest()
 
-    def encoder(self, field: str, chat: ChatRenderer, context: int | None) -> RowTokenizer:
-        layout = self._layouts[field]
-        prefix = self._spec.data.reply_prefix if layout.use == "prompts" else None
-        return RowTokenizer(
-            self.tables[field], layout, field, chat, LengthLimits.of(self._spec, layout.use, context), prefix or ""
-        )
+    def row_tokenizer(self, field: str, chat: ChatRenderer, context_length: int | None) -> RowTokenizer:
+        """Returns what turns the rows of a set that has been read into tokens."""
+        roles = self._roles[field]
+        prefix = self._spec.data.reply_prefix if roles.use == "prompts" else None
+        limits = LengthLimits.of(self._spec, roles.use, context_length)
+        return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "")
 
-    def _read(self, field: str, source: DataSet) -> None:
-        table = sources.read(source, field, self._frozen.copy_of(source), self._cache, self._client)
+    def _read_set(self, field: str, source: DataSet) -> None:
+        table = sources.read(source, field, self._code_snapshot.copy_of(source), self._cache, self._hub)
         if not len(table.rows):
             raise UserError(f"spec.data.{field}.path: {source.path} has no rows")
         self.disk_bytes += table.disk_bytes
-        use = self._use(field)
-        names = ColumnFinder(source, table.columns, field, verl=is_verl(table))
-        layout = self._findings.check(f"spec.data.{field}", lambda: names.roles(use))
-        answer = self._findings.check(f"spec.data.{field}", names.answer) if use == "prompts" else None
-        self.tables[field] = table = with_standard_columns(table, answer, layout)
-        found = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
-        self.answer_columns[field] = ANSWER if found else None
-        if layout and layout.prompt_template:
-            layout.prompt_template.require_keys(table, f"spec.data.{field}.promptTemplate")
-        if layout:
-            self._layouts[field] = replace(layout, answer=answer)
+        use = self._use_of(field)
+        finder = ColumnFinder(source, table.columns, field, verl=is_verl(table))
+        roles = self._findings.check(f"spec.data.{field}", lambda: finder.roles(use))
+        answer = self._findings.check(f"spec.data.{field}", finder.answer) if use == "prompts" else None
+        table = with_standard_columns(table, answer, roles)
+        self.tables[field] = table
+        has_answers = use == "prompts" and ANSWER in table.columns and (answer or not source.columns.answer)
+        self.answer_columns[field] = ANSWER if has_answers else None
+        if roles and roles.prompt_template:
+            roles.prompt_template.require_keys(table, f"spec.data.{field}.promptTemplate")
+        if roles:
+            self._roles[field] = replace(roles, answer=answer)
 
-    def _use(self, field: str) -> DataUse:
+    def _use_of(self, field: str) -> DataUse:
         algorithm = self._spec.algorithm
         if field in ("warmUp", "expert") or algorithm.name == "sft":
             return "demonstrations"
         return "prompts" if algorithm.is_online else "pairs"
 
-    def _kept(self, field: str, chat: ChatRenderer, context: int | None) -> RowSource[Any]:
+    def _validated_rows(self, field: str, chat: ChatRenderer, context_length: int | None) -> RowSource[Any]:
         if chat.processor:
-            self.tables[field] = with_image_fingerprints(self.tables[field], self._layouts[field], field)
+            self.tables[field] = with_image_fingerprints(self.tables[field], self._roles[field], field)
         source = self._spec.data.sets[field]
-        encoder = self.encoder(field, chat, context)
-        most, seed = (source.max_rows, None) if isinstance(source, EvalSet) else (None, self._spec.training.seed)
-        found = validate(encoder, most, self._cache)
-        log.info("data.%s: %s", field, found)
-        for warning in found.warning_lines(encoder):
+        row_tokenizer = self.row_tokenizer(field, chat, context_length)
+        max_rows = source.max_rows if isinstance(source, EvalSet) else None
+        seed = None if isinstance(source, EvalSet) else self._spec.training.seed
+        validation = validate(row_tokenizer, max_rows, self._cache)
+        log.info("data.%s: %s", field, validation)
+        for warning in validation.warning_lines(row_tokenizer):
             log.warning("data.%s: %s", field, warning)
-        return KeptRows(encoder, found, as_prompt if encoder.roles.use == "prompts" else as_example, seed)
+        convert = as_prompt if row_tokenizer.roles.use == "prompts" else as_example
+        return KeptRows(row_tokenizer, validation, convert, seed)
 
-    def _require_shapes(self, field: str) -> None:
-        """What can be said of the rows without a tokenizer."""
+    def _require_parseable_rows(self, field: str) -> None:
+        """Checks the rows as far as that is possible without a tokenizer."""
         table = self.tables[field]
         source = self._spec.data.sets[field]
-        most = source.max_rows if isinstance(source, EvalSet) else None
-        for index, row in zip(range(most or len(table.rows)), table.rows, strict=False):
+        max_rows = source.max_rows if isinstance(source, EvalSet) else None
+        for index, row in zip(range(max_rows or len(table.rows)), table.rows, strict=False):
             with locating_errors(table, index):
-                parse_row(row, self._layouts[field], field, has_template=True)
+                parse_row(row, self._roles[field], field, has_template=True)

@@ -1,9 +1,8 @@
-"""Holds a run's footprint against its GPUs. Refuses what cannot fit, and warns of what probably will not."""
+"""Compares the estimate of GPU memory with the run's GPUs, and suggests settings with which it would fit."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,124 +10,146 @@ from pydantic import ValidationError
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.preflight import gpu_footprint, parallelism
-from nrl_trainer.preflight.gpu_footprint import GpuNeed, ModelShape
+from nrl_trainer.preflight.gpu_footprint import GpuNeed
 from nrl_trainer.preflight.gpus import Gpu, in_gib
+from nrl_trainer.preflight.model_shape import ModelShape
 
 log = logging.getLogger(__name__)
-Change = dict[str, object]  # By the path of a field.
+SpecChange = dict[str, object]  # New values, by the paths of their fields.
 _FACTORS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_GPUS_IN_A_NODE = 8
-_WAYS_NAMED = 2
+_GPUS_PER_NODE = 8
+_MAX_SUGGESTIONS = 2
 
 
 @dataclass(frozen=True)
-class _Use:
+class _Consumer:
+    """Something that must fit on the GPUs of the pods of `role`."""
+
     role: str
-    what: str
+    name: str
     need: Callable[[TrainingSpec, ModelShape], GpuNeed]
-    ways_out: Callable[[TrainingSpec], Iterator[list[Change]]]  # Each is a series of ever larger changes.
+    remedies: Callable[[TrainingSpec], Iterator[list[SpecChange]]]  # Each is a series of ever larger changes.
 
 
 def require_fit(spec: TrainingSpec, config: Any, shape: ModelShape, gpus: Mapping[str, Gpu | None]) -> None:
-    """`gpus` has each role's, if that is known."""
+    """Refuses what cannot fit, and warns of what probably will not. `gpus` has each role's GPU, if it is known."""
     problems = []
-    for use in _uses(spec):
-        need = use.need(spec, shape)
-        gpu = gpus[use.role]
-        estimate = f"{use.what} needs at least {in_gib(need.least)} of each GPU, and probably {in_gib(need.likely)}"
+    for consumer in _consumers(spec):
+        need = consumer.need(spec, shape)
+        gpu = gpus[consumer.role]
+        estimate = (
+            f"{consumer.name} needs at least {in_gib(need.least)} of each GPU, and probably {in_gib(need.likely)}"
+        )
         if not gpu:
-            log.info("By estimate, %s; the size of the %s pods' GPUs is not known", estimate, use.role)
+            log.info("By estimate, %s; the size of the %s pods' GPUs is not known", estimate, consumer.role)
             continue
-        room = need.share * gpu.bytes
+        available = need.gpu_fraction * gpu.bytes
         limit = f"{gpu.name} has {in_gib(gpu.bytes)}"
-        if need.share < 1:
-            limit += f", of which it may use {in_gib(room)}"
-        if need.likely <= room:
+        if need.gpu_fraction < 1:
+            limit += f", of which it may use {in_gib(available)}"
+        if need.likely <= available:
             log.info("By estimate, %s; %s", estimate, limit)
             continue
-        line = f"spec.cluster.{use.role}: {estimate}, but {limit}; {_advice(use, spec, config, shape, gpu)}"
-        if need.least > room:
-            problems.append(line)
+        problem = (
+            f"spec.cluster.{consumer.role}: {estimate}, but {limit}; {_advice(consumer, spec, config, shape, gpu)}"
+        )
+        if need.least > available:
+            problems.append(problem)
         else:
-            log.warning("The GPUs' memory may run out. %s", line)
+            log.warning("The GPUs' memory may run out. %s", problem)
     if problems:
         raise UserError(*problems)
 
 
-def _uses(spec: TrainingSpec) -> Iterator[_Use]:
+def _consumers(spec: TrainingSpec) -> Iterator[_Consumer]:
     trainer = spec.cluster.trainer
-    apart = spec.cluster.rollout
+    rollout_pods = spec.cluster.rollout
     if trainer.gpus and spec.learns:
-        yield _Use("trainer", "the trainer", gpu_footprint.trainer_need, _for_the_trainer)
-    if (apart or trainer).gpus and spec.has_engines:
-        yield _Use("rollout" if apart else "trainer", "an engine", gpu_footprint.engine_need, _for_an_engine)
-    if trainer.gpus and not apart and spec.has_engines and spec.has_train_workers:
-        yield _Use("trainer", "the weight sync", gpu_footprint.sync_need, _for_the_sync)
+        yield _Consumer("trainer", "the trainer", gpu_footprint.trainer_need, _trainer_remedies)
+    if (rollout_pods or trainer).gpus and spec.has_engines:
+        yield _Consumer(
+            "rollout" if rollout_pods else "trainer", "an engine", gpu_footprint.engine_need, _engine_remedies
+        )
+    if trainer.gpus and not rollout_pods and spec.has_engines and spec.has_train_workers:
+        yield _Consumer("trainer", "the weight sync", gpu_footprint.sync_need, _sync_remedies)
 
 
-def _advice(use: _Use, spec: TrainingSpec, config: Any, shape: ModelShape, gpu: Gpu) -> str:
-    """Only changes that are valid, and that fit by the same arithmetic."""
-    found = []
-    for series in use.ways_out(spec):
+def _advice(consumer: _Consumer, spec: TrainingSpec, config: Any, shape: ModelShape, gpu: Gpu) -> str:
+    """Suggests the smallest change of each series that is valid, and that fits by the same estimate."""
+    suggestions = []
+    for series in consumer.remedies(spec):
         for change in series:
-            other = _changed(spec, change)
-            need = use.need(other, shape) if other and not parallelism.model_problems(other, config) else None
-            if need and need.likely <= need.share * gpu.bytes:
+            changed_spec = _apply_change(spec, change)
+            if not changed_spec or parallelism.model_problems(changed_spec, config):
+                continue
+            need = consumer.need(changed_spec, shape)
+            if need.likely <= need.gpu_fraction * gpu.bytes:
                 settings = " ".join(f"{path}={str(value).lower()}" for path, value in change.items())
-                found.append(f"{settings} ({in_gib(need.likely)})")
+                suggestions.append(f"{settings} ({in_gib(need.likely)})")
                 break
-        if len(found) == _WAYS_NAMED:
+        if len(suggestions) == _MAX_SUGGESTIONS:
             break
-    return f"set {', or '.join(found)}" if found else "use larger GPUs or a smaller model"
+    return f"set {', or '.join(suggestions)}" if suggestions else "use larger GPUs or a smaller model"
 
 
-def _for_the_trainer(spec: TrainingSpec) -> Iterator[list[Change]]:
+def _trainer_remedies(spec: TrainingSpec) -> Iterator[list[SpecChange]]:
     training = spec.training
     yield [{"training.recomputeActivations": True}]
     yield [{"training.maxTokensPerDevice": training.max_tokens_per_device // factor} for factor in (2, 4, 8)]
     yield [{"model.dtype": "bfloat16"}]
     kinds = ("tensor", "pipeline", "expert") if training.backend == "megatron" else ()
-    splits: list[list[Change]] = [
+    parallelism_series: list[list[SpecChange]] = [
         [{f"training.parallelism.{kind}": getattr(training.parallelism, kind) * factor} for factor in _FACTORS]
         for kind in kinds
     ]
-    yield from splits
+    yield from parallelism_series
     yield _more_gpus(spec)
     if not training.recompute_activations:
-        yield [more | {"training.recomputeActivations": True} for more in _more_gpus(spec)]
-    for series in splits:
-        yield [more | split for more in _more_gpus(spec) for split in series]
+        yield [gpu_change | {"training.recomputeActivations": True} for gpu_change in _more_gpus(spec)]
+    for series in parallelism_series:
+        yield [gpu_change | split for gpu_change in _more_gpus(spec) for split in series]
 
 
-def _for_an_engine(spec: TrainingSpec) -> Iterator[list[Change]]:
+def _engine_remedies(spec: TrainingSpec) -> Iterator[list[SpecChange]]:
     role = "rollout" if spec.cluster.rollout else "trainer"
-    wider: list[Change] = []
-    for size in (size for size in (2, 4, 8, 16) if size > spec.rollout.tensor_parallel):
-        more = {f"cluster.{role}.gpus": size} if spec.cluster.workers[role].gpus < size <= _GPUS_IN_A_NODE else {}
-        wider.append({**more, "rollout.tensorParallel": size})
+    wider: list[SpecChange] = []
+    for size in (2, 4, 8, 16):
+        if size > spec.rollout.tensor_parallel:
+            change: SpecChange = {}
+            if spec.cluster.workers[role].gpus < size <= _GPUS_PER_NODE:
+                change[f"cluster.{role}.gpus"] = size
+            change["rollout.tensorParallel"] = size
+            wider.append(change)
     yield wider
     yield [{"model.dtype": "bfloat16"}]
     yield [{"rollout.engineArgs.gpu_memory_utilization": 0.9 if spec.cluster.rollout else 0.85}]
 
 
-def _for_the_sync(spec: TrainingSpec) -> Iterator[list[Change]]:
-    yield from _for_an_engine(spec)
+def _sync_remedies(spec: TrainingSpec) -> Iterator[list[SpecChange]]:
+    yield from _engine_remedies(spec)
     yield _more_gpus(spec)
 
 
-def _more_gpus(spec: TrainingSpec) -> list[Change]:
-    """Fuller pods first, and then more of them."""
+def _more_gpus(spec: TrainingSpec) -> list[SpecChange]:
+    """Returns ever larger clusters: first fuller pods, and then more of them."""
     pods = spec.cluster.trainer
-    fuller: list[Change] = [{"cluster.trainer.gpus": size} for size in (2, 4, _GPUS_IN_A_NODE) if size > pods.gpus]
-    full = fuller[-1] if fuller else {}
-    return [*fuller, *(full | {"cluster.trainer.replicas": pods.replicas * factor} for factor in _FACTORS)]
+    fuller_pods: list[SpecChange] = [
+        {"cluster.trainer.gpus": size} for size in (2, 4, _GPUS_PER_NODE) if size > pods.gpus
+    ]
+    fullest_pod = fuller_pods[-1] if fuller_pods else {}
+    more_pods = [fullest_pod | {"cluster.trainer.replicas": pods.replicas * factor} for factor in _FACTORS]
+    return fuller_pods + more_pods
 
 
-def _changed(spec: TrainingSpec, change: Change) -> TrainingSpec | None:
+def _apply_change(spec: TrainingSpec, change: SpecChange) -> TrainingSpec | None:
+    """Returns the changed spec, or None if that is not valid."""
     document = spec.document()
     for path, value in change.items():
         *parents, field = path.split(".")
-        reduce(lambda part, name: part.setdefault(name, {}), parents, document)[field] = value
+        section = document
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[field] = value
     try:
         return TrainingSpec.model_validate(document)
     except ValidationError:

@@ -14,6 +14,8 @@ _GIB_BY_NAME |= {"H100-PCIE": 80, "H100-NVL": 94, "H200": 141, "B200": 192}
 
 @dataclass(frozen=True)
 class Gpu:
+    """A type of GPU, and the memory that one has."""
+
     name: str
     bytes: int
 
@@ -22,24 +24,29 @@ def in_gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-def labelled(label: str) -> Gpu | None:
-    """A MIG slice's size comes last, as in NVIDIA-A100-SXM4-40GB-MIG-1g.5gb."""
+def from_label(label: str) -> Gpu | None:
+    """Returns the GPU that a node's label names, or None if its size is unknown.
+
+    The last size in the label counts, since that is a MIG slice's, as in NVIDIA-A100-SXM4-40GB-MIG-1g.5gb.
+    """
     stated = re.findall(r"(?<![A-Z\d])(\d+)GB(?![A-Z\d])", label.upper())
-    known = [size for name, size in _GIB_BY_NAME.items() if f"-{name}-" in f"-{label.upper()}-"]
-    sizes = [*known, *map(int, stated)]
+    by_name = [size for name, size in _GIB_BY_NAME.items() if f"-{name}-" in f"-{label.upper()}-"]
+    sizes = [*by_name, *map(int, stated)]
     return Gpu(label, sizes[-1] * GIB) if sizes else None
 
 
 def of_pods(pods: Workers) -> Gpu | None:
+    """Returns the GPU that the pods ask for, if they name one whose size is known."""
     label = pods.gpu_type or (pods.node_selector or {}).get(GPU_TYPE_LABEL)
-    return labelled(label) if label else None
+    return from_label(label) if label else None
 
 
 def of_this_machine(cluster: Cluster) -> Gpu:
-    """Its largest."""
+    """Returns this machine's largest GPU, or raises if it has fewer than the run asks for."""
     import torch
 
-    if cluster.gpus > (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if cluster.gpus > count:
         raise UserError(
             f"spec.cluster: the run asks for {cluster.gpus} GPUs, and this machine has {count}; "
             "ask for fewer, as with --set cluster.trainer.gpus=0"

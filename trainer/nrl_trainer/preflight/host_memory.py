@@ -1,4 +1,4 @@
-"""Holds the host footprint against the pods' `memory`, and says what they should request."""
+"""Compares the estimate of host memory with the pods' `memory`, and says what they should request."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ _MARGIN = 1.1
 
 
 def requests(needs: Mapping[str, HostNeed]) -> MemoryEstimate:
+    """Returns the memory that a pod of each role should request."""
     return MemoryEstimate.model_validate({role: _request(need) for role, need in needs.items()})
 
 
@@ -29,20 +30,20 @@ def require_fit(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
         if not limit or need.likely <= in_bytes(limit):
             log.info("By estimate, %s", estimate)
             continue
-        line = (
+        problem = (
             f"spec.cluster.{role}.memory: {estimate}, but its limit is {in_gib(in_bytes(limit))}; "
             f"set cluster.{role}.memory={_request(need)}"
         )
         if need.least > in_bytes(limit):
-            problems.append(line)
+            problems.append(problem)
         else:
-            log.warning("A pod's memory may run out. %s", line)
+            log.warning("A pod's memory may run out. %s", problem)
     if problems:
         raise UserError(*problems)
 
 
 def compare_with_this_machine(spec: TrainingSpec, needs: Mapping[str, HostNeed]) -> None:
-    """Only warns. A local run has no limits, and the machine may swap."""
+    """Warns if a local run may not fit. It refuses none, since there is no limit and the machine may swap."""
     replicas = {role: pods.replicas for role, pods in spec.cluster.workers.items()}
     total = sum((need * replicas.get(role, 1) for role, need in needs.items()), HostNeed())
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,4 +1,4 @@
-"""Whether this Python has what a run needs. Imports nothing heavy by itself, since torch may be the broken thing."""
+"""Checks that this Python has the libraries that a run needs. Importing this module imports none of them."""
 
 import importlib
 import logging
@@ -16,21 +16,22 @@ from nrl_trainer.preflight.libraries import DATASETS, MATH_VERIFY, MEGATRON, RAY
 
 log = logging.getLogger(__name__)
 _IMPORT_SECONDS = 600  # An image may be read from the network as it is used.
-_NEEDS_A_DRIVER = ("libcuda.so", "Found no NVIDIA driver")
+_MISSING_DRIVER_ERRORS = ("libcuda.so", "Found no NVIDIA driver")
 
 
 def check(spec: Spec, *, local: bool = False, thorough: bool = False) -> str:
-    """Returns a line of versions, or raises all problems."""
+    """Checks the image alone. Returns a line of versions, or raises one error with all problems."""
     findings = Findings()
     image = ImageChecks(spec, findings, local=local)
-    image.try_out(thorough=thorough)
+    image.check_imports(thorough=thorough)
     findings.raise_if_any()
     return image.versions()
 
 
 class ImageChecks:
+    """Checks the libraries in two stages: at once what is installed, and in `check_imports` whether it works."""
+
     def __init__(self, spec: Spec, findings: Findings, *, local: bool) -> None:
-        """Looks at what is installed, which takes no time."""
         self._spec = spec
         self._findings = findings
         self._local = local
@@ -38,123 +39,133 @@ class ImageChecks:
         self._pins = libraries.pins()
         self._engine_has_gpus = bool((spec.cluster.rollout or spec.cluster.trainer).gpus)
         self.broken: set[Library] = set()
-        self.deferred: set[Library] = set()
+        self.deferred: set[Library] = set()  # These cannot be imported without a GPU, so the workers check them.
         for library in self._needed:
             if library.folder():
-                self._compare(library)
+                self._check_version(library)
             else:
-                self._refuse(library, library.absent or f"{library.name} is not installed; {self._install(library)}")
+                problem = library.absent_message or f"{library.name} is not installed; {self._install_hint(library)}"
+                self._mark_broken(library, problem)
 
-    def has(self, *wanted: Library) -> bool:
-        return all(library in self._needed and library not in self.broken for library in wanted)
+    def has(self, *required: Library) -> bool:
+        """Whether the run needs all of these, and none is known to be broken."""
+        return all(library in self._needed and library not in self.broken for library in required)
 
-    def try_out(self, *, thorough: bool) -> None:
-        """Imports what the loop will anyway. To be `thorough` is to import what only the workers do, too."""
+    def check_imports(self, *, thorough: bool) -> None:
+        """Imports what the driver will anyway. To be `thorough` is to import also what only the workers do."""
         if self.has(RAY):
-            self._try_ray(thorough=thorough)
-        if self.has(TORCH) and self._imports(TORCH, "torch") and self._spec.cluster.gpus:
-            self._try_cuda()
+            self._check_ray(thorough=thorough)
+        if self.has(TORCH) and self._try_import(TORCH, "torch") and self._spec.cluster.gpus:
+            self._check_cuda()
         if self.has(TORCH, TRANSFORMERS):
-            self._imports(TRANSFORMERS, "nrl_trainer.models.pretrained")  # transformers loads its parts only on use.
-        for library, code in self._workers_imports().items() if thorough else ():
-            if self.has(TORCH, TRANSFORMERS, library):
-                self._imports_apart(library, code)
+            self._try_import(TRANSFORMERS, "nrl_trainer.models.pretrained")  # transformers loads its parts only on use.
+        if thorough:
+            for library, code in self._worker_import_code().items():
+                if self.has(TORCH, TRANSFORMERS, library):
+                    self._try_import_in_subprocess(library, code)
 
     def versions(self) -> str:
-        found = [
-            f"{each.name} {'(your fork)' if each.is_fork(self._spec) else each.version() or '(no version)'}"
-            for each in self._needed
-        ]
+        """Returns a line with the version of each library that the run needs."""
+        versions = [f"nrl {__version__}", f"Python {platform.python_version()}"]
+        for library in self._needed:
+            version = "(your fork)" if library.is_fork(self._spec) else library.version()
+            versions.append(f"{library.name} {version or '(no version)'}")
         if self.has(TORCH) and (cuda := sys.modules["torch"].version.cuda):
-            found.append(f"CUDA {cuda}")
-        return ", ".join([f"nrl {__version__}", f"Python {platform.python_version()}", *found])
+            versions.append(f"CUDA {cuda}")
+        return ", ".join(versions)
 
-    def _compare(self, library: Library) -> None:
+    def _check_version(self, library: Library) -> None:
         pin = self._pins.get(library.name)
         version = library.version()
         if not pin or not version or pin.admits(version):
             return
-        found = f"{library.name} is {version}, and nrl was made for {library.name}{pin.relation}{pin.version}"
+        mismatch = f"{library.name} is {version}, and nrl was made for {library.name}{pin.relation}{pin.version}"
+        hint = self._install_hint(library)
         if library is VLLM and not self._engine_has_gpus:  # Our CPU kernels refuse any other.
-            self._report(f"{found}, the only one that runs on CPUs; {self._install(library)}, or use transformers")
-        elif library.internals and not library.is_chosen(self._spec):
+            self._report(f"{mismatch}, the only one that runs on CPUs; {hint}, or use transformers")
+        elif library.uses_internals and not library.is_user_chosen(self._spec):
             risk = f"to try this one anyway, add {library.name}=={version} to spec.code.packages"
-            self._report(f"{found}, whose internals it uses; {self._install(library)}, or {risk}")
+            self._report(f"{mismatch}, whose internals it uses; {hint}, or {risk}")
         else:
-            log.warning("%s", found)
+            log.warning("%s", mismatch)
 
-    def _try_ray(self, *, thorough: bool) -> None:
-        """A local run needs neither Ray's command nor its Jobs API."""
-        if not self._imports(RAY, "ray") or self._local:
+    def _check_ray(self, *, thorough: bool) -> None:
+        """Checks Ray, and in a pod also its command and its Jobs API, which a local run does not need."""
+        if not self._try_import(RAY, "ray") or self._local:
             return
-        if not (command := shutil.which("ray")):
+        hint = self._install_hint(RAY)
+        command = shutil.which("ray")
+        if not command:
             self._report("Ray is not usable, since the command ray is not on PATH; add its folder to the image's PATH")
         elif thorough and (failure := subprocesses.run([[command, "--version"]], _IMPORT_SECONDS)):
             log.error("%s", failure.output)
-            self._report(f"Ray is not usable, since the command ray fails: {failure.reason}; {self._install(RAY)}")
+            self._report(f"Ray is not usable, since the command ray fails: {failure.reason}; {hint}")
         try:
-            importlib.import_module("ray.dashboard.optional_deps")  # As Ray tells a whole install from a minimal one.
+            importlib.import_module("ray.dashboard.optional_deps")  # As Ray tells a full install from a minimal one.
         except Exception as error:  # noqa: BLE001 - a broken library can raise anything
-            self._report(f"Ray is not usable without its Jobs API: {_text(error)}; {self._install(RAY)}", error)
+            self._report(f"Ray is not usable without its Jobs API: {_error_text(error)}; {hint}", error)
 
-    def _try_cuda(self) -> None:
-        """Needs no GPU."""
+    def _check_cuda(self) -> None:
+        """Checks that torch was built for GPUs, which needs none."""
         import torch
 
-        way_out = "install a CUDA build" if self._local else "set spec.image to a CUDA image"
+        hint = "install a CUDA build" if self._local else "set spec.image to a CUDA image"
         if not torch.backends.cuda.is_built():
-            self._report(f"the run has GPUs, and torch {torch.__version__} was built without CUDA; {way_out}")
+            self._report(f"the run has GPUs, and torch {torch.__version__} was built without CUDA; {hint}")
             return
         try:
             if not torch.backends.cudnn.version():
-                self._report(f"the run has GPUs, and torch was built without cuDNN; {way_out}")
+                self._report(f"the run has GPUs, and torch was built without cuDNN; {hint}")
         except RuntimeError as error:
-            self._report(f"torch cannot use cuDNN: {_text(error)}; install the cuDNN that torch requires", error)
+            self._report(f"torch cannot use cuDNN: {_error_text(error)}; install the cuDNN that torch requires", error)
 
-    def _workers_imports(self) -> dict[Library, str]:
+    def _worker_import_code(self) -> dict[Library, str]:
+        """Returns, for each library that only workers use, a program that imports it as they would."""
         vllm = "from vllm import LLM; import nrl_trainer.engines.vllm.weight_transfer"
         if not self._engine_has_gpus:
             vllm = f"from nrl_trainer.engines.vllm import cpu; cpu.install(); {vllm}"
         # Transformer Engine cannot be imported without a driver, so it is left to the ranks.
-        before = "import sys; sys.modules['transformer_engine'] = None"
+        megatron_setup = "import sys; sys.modules['transformer_engine'] = None"
         if not self._spec.cluster.trainer.gpus:
-            before = "from nrl_trainer.backends.megatron import cpu; cpu.install()"
+            megatron_setup = "from nrl_trainer.backends.megatron import cpu; cpu.install()"
         return {
             DATASETS: "import datasets",
             MATH_VERIFY: "import math_verify",
             VLLM: vllm,
-            MEGATRON: f"{before}; import nrl_trainer.backends.megatron.backend",
+            MEGATRON: f"{megatron_setup}; import nrl_trainer.backends.megatron.backend",
         }
 
-    def _imports(self, library: Library, module: str) -> bool:
+    def _try_import(self, library: Library, module: str) -> bool:
         try:
             importlib.import_module(module)
         except Exception as error:  # noqa: BLE001 - a broken library can raise anything
-            self._refuse(library, self._unimportable(library, _text(error)), error)
+            self._mark_broken(library, self._import_problem(library, _error_text(error)), error)
         return self.has(library)
 
-    def _imports_apart(self, library: Library, code: str) -> None:
-        if not (failure := subprocesses.run([[*subprocesses.PYTHON, "-c", code]], _IMPORT_SECONDS)):
+    def _try_import_in_subprocess(self, library: Library, code: str) -> None:
+        failure = subprocesses.run([[*subprocesses.PYTHON, "-c", code]], _IMPORT_SECONDS)
+        if not failure:
             return
-        if self._spec.cluster.gpus and any(words in failure.reason for words in _NEEDS_A_DRIVER):
+        if self._spec.cluster.gpus and any(words in failure.reason for words in _MISSING_DRIVER_ERRORS):
             log.info("%s cannot be imported without a GPU, so the workers will check it", library.name)
             self.deferred.add(library)
         else:
             log.error("%s", failure.output)
-            self._refuse(library, self._unimportable(library, failure.reason))
+            self._mark_broken(library, self._import_problem(library, failure.reason))
 
-    def _unimportable(self, library: Library, reason: str) -> str:
-        if library.is_chosen(self._spec):
+    def _import_problem(self, library: Library, reason: str) -> str:
+        if library.is_user_chosen(self._spec):
             return f"spec.code: your {library.name} cannot be imported: {reason}; mend it, or choose another"
-        what = "Ray is not usable, since it" if library is RAY else library.name
-        return f"{what} cannot be imported: {reason}; {self._install(library)}"
+        subject = "Ray is not usable, since it" if library is RAY else library.name
+        return f"{subject} cannot be imported: {reason}; {self._install_hint(library)}"
 
-    def _install(self, library: Library) -> str:
+    def _install_hint(self, library: Library) -> str:
         pin = self._pins.get(library.name)
         name = "ray[default]" if library is RAY else library.name
-        return f"install {name}{pin.relation + pin.version if pin else ''}{'' if self._local else ' into the image'}"
+        hint = f"install {name}{pin.relation}{pin.version}" if pin else f"install {name}"
+        return hint if self._local else f"{hint} into the image"
 
-    def _refuse(self, library: Library, problem: str, cause: Exception | None = None) -> None:
+    def _mark_broken(self, library: Library, problem: str, cause: Exception | None = None) -> None:
         self.broken.add(library)
         self._report(problem, cause)
 
@@ -164,5 +175,5 @@ class ImageChecks:
         self._findings.add(error)
 
 
-def _text(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return one_line(f"{type(error).__name__}: {error}", 400)

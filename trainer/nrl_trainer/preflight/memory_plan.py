@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.protocol import MemoryPlan
 from nrl_trainer.preflight import gpu_footprint
-from nrl_trainer.preflight.gpu_footprint import ModelShape
+from nrl_trainer.preflight.model_shape import ModelShape
 
 _MARGIN = 1.15  # On the trainer's estimate. An error in it must cost some speed, and not the run.
 
@@ -17,7 +17,7 @@ class DevicePlan:
 
     trainer: MemoryPlan
     offloads: bool  # The trainer and the engine alternate, since they do not fit together.
-    engine_share: float | None = None  # Of the GPU, where they do.
+    engine_share: float | None = None  # The engine's fraction of the GPU, where they do fit together.
 
 
 def is_colocated(spec: TrainingSpec) -> bool:
@@ -26,40 +26,44 @@ def is_colocated(spec: TrainingSpec) -> bool:
 
 
 def minimal(spec: TrainingSpec) -> DevicePlan:
-    """The plan that needs the least memory. On a CPU, a lone rank's weights are widened only once for an update."""
+    """Returns the plan that needs the least memory."""
+    # On a CPU, a lone rank's weights are then widened only once for an update.
     lone_cpu = not spec.cluster.trainer.gpus and spec.cluster.trainer.ranks == 1 and not spec.model.lora
     return DevicePlan(MemoryPlan(keeps_gathered=lone_cpu), offloads=is_colocated(spec))
 
 
 def for_gpus(spec: TrainingSpec, shape: ModelShape, gpu_bytes: int) -> DevicePlan:
-    """Spends spare memory first on keeping both sides on the GPU, and then on skipping collectives."""
+    """Returns the plan for GPUs of this size.
+
+    It spends spare memory first on keeping both the trainer and the engine there, and then on skipping collectives.
+    """
     if spec.training.offload or shape.has_vision_tower:  # The estimate knows nothing of a tower's activations.
         return minimal(spec)
 
-    def need(plan: MemoryPlan) -> float:
+    def trainer_bytes(plan: MemoryPlan) -> float:
         return _MARGIN * gpu_footprint.trainer_need(spec, shape, plan).likely
 
     plan = MemoryPlan()
     offloads = False
-    room: float = gpu_bytes
+    available: float = gpu_bytes
     if is_colocated(spec):
-        engine = gpu_footprint.resident_engine(spec, shape, gpu_bytes)
-        offloads = need(plan) + engine > gpu_bytes
-        room -= gpu_footprint.OVERHEAD if offloads else engine
+        engine_bytes = gpu_footprint.resident_engine_bytes(spec, shape, gpu_bytes)
+        offloads = trainer_bytes(plan) + engine_bytes > gpu_bytes
+        available -= gpu_footprint.OVERHEAD if offloads else engine_bytes
     for change in _improvements(spec, offloads=offloads):
-        better = replace(plan, **change)  # type: ignore[arg-type]
+        candidate = replace(plan, **change)  # type: ignore[arg-type]
         # Replicas would multiply the host memory of a reference that waits there.
-        multiplies = better.replicas > 1 and spec.algorithm.has_reference and not better.reference_on_device
-        if need(better) <= room and not multiplies:
-            plan = better
+        copies_reference = candidate.replicas > 1 and spec.algorithm.has_reference and not candidate.reference_on_device
+        if trainer_bytes(candidate) <= available and not copies_reference:
+            plan = candidate
     if offloads or not is_colocated(spec):
         return DevicePlan(plan, offloads)
-    left = (gpu_bytes - need(plan) - gpu_footprint.OVERHEAD) / gpu_bytes
-    return DevicePlan(plan, offloads=False, engine_share=round(left, 3))
+    engine_share = (gpu_bytes - trainer_bytes(plan) - gpu_footprint.OVERHEAD) / gpu_bytes
+    return DevicePlan(plan, offloads=False, engine_share=round(engine_share, 3))
 
 
 def _improvements(spec: TrainingSpec, *, offloads: bool) -> Iterator[dict[str, int]]:
-    """In the order of what they gain for a byte."""
+    """Yields the changes to a `MemoryPlan` that save time, those that save the most for a byte first."""
     # What stays on the GPU between steps would be in an engine's way, or would have to be offloaded too.
     if spec.algorithm.has_reference and not offloads:
         yield {"reference_on_device": True}

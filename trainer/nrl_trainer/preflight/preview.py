@@ -18,144 +18,160 @@ from nrl_trainer.data.table import column_key
 from nrl_trainer.data.tokenization import RowTokenizer, TokenizedRow, TokenizedSequence
 from nrl_trainer.data.validation import ValidationResult, tokenize_in_order
 from nrl_trainer.data.values import without_columnar_artifacts
-from nrl_trainer.preflight import findings
 from nrl_trainer.preflight.data import DataChecks
+from nrl_trainer.preflight.findings import Findings
 
-_SIDES = {"prompts": (), "demonstrations": ("reply",), "pairs": ("chosen", "rejected")}
+# What follows the prompt in each of a row's sequences. The names are keys of `-o json`.
+_COMPLETION_NAMES = {"prompts": (), "demonstrations": ("reply",), "pairs": ("chosen", "rejected")}
+
+Span = tuple[str, bool]  # A stretch of text, and whether its tokens are in the loss.
 
 
 class DataPreview:
-    """Of one set. Its figures cover the rows that have been gone through."""
+    """Iterates over the tokenized rows of one data set. Its statistics cover the rows that it has yielded so far."""
 
-    def __init__(self, encoder: RowTokenizer, most: int | None) -> None:
-        self._encoder = encoder
-        self._most = most
-        self._names: dict[str, list[str]] = {}  # By their forms in lower case.
-        for name in encoder.table.columns:
-            self._names.setdefault(column_key(name), []).append(name)
+    def __init__(self, row_tokenizer: RowTokenizer, max_rows: int | None) -> None:
+        self._row_tokenizer = row_tokenizer
+        self._max_rows = max_rows
+        self._completion_names = _COMPLETION_NAMES[row_tokenizer.roles.use]
+        self._columns_by_key: dict[str, list[str]] = {}
+        for name in row_tokenizer.table.columns:
+            self._columns_by_key.setdefault(column_key(name), []).append(name)
         self.survey = ValidationResult()
-        self.lengths: dict[str, Counter[int]] = {}  # Of the kept rows.
-        self.first_dropped: dict[str, str] = {}  # For each reason, where.
+        self.lengths: dict[str, Counter[int]] = {}  # Histograms of the kept rows' lengths.
+        self.first_dropped: dict[str, str] = {}  # For each reason, the location of the first row dropped for it.
 
     def __iter__(self) -> Iterator[TokenizedRow]:
-        for row in tokenize_in_order(self._encoder, self._most):
+        for row in tokenize_in_order(self._row_tokenizer, self._max_rows):
             self.survey.add(row)
             if not row.dropped:
-                for name, length in self._lengths(row).items():
+                for name, length in self._lengths_of(row).items():
                     self.lengths.setdefault(name, Counter())[length] += 1
             elif row.dropped not in self.first_dropped:
                 self.first_dropped[row.dropped] = self.where(row)
             yield row
 
     def require_rows(self) -> None:
-        self.survey.require_rows(self._encoder)
+        """Raises if every row was dropped."""
+        self.survey.require_rows(self._row_tokenizer)
 
     def warnings(self) -> list[str]:
-        return self.survey.warning_lines(self._encoder)
+        return self.survey.warning_lines(self._row_tokenizer)
 
     def where(self, row: TokenizedRow) -> str:
-        return self._encoder.table.locate(row.index)
+        """Returns where the user finds the row."""
+        return self._row_tokenizer.table.locate(row.index)
 
-    def pieces(self, row: TokenizedRow) -> dict[str, list[tuple[str, bool]]]:
-        """Each side's text, in pieces that are learned or not."""
-        names = _SIDES[self._encoder.roles.use] or ("prompt",)
-        return {name: _pieces(side) for name, side in zip(names, row.sequences, strict=False)}
+    def pieces(self, row: TokenizedRow) -> dict[str, list[Span]]:
+        """Returns the text of each of the row's sequences, split where its loss mask changes."""
+        names = self._completion_names or ("prompt",)
+        return {name: _spans(sequence) for name, sequence in zip(names, row.sequences, strict=False)}
 
-    def record(self, row: TokenizedRow, more: Json) -> Json:
-        """It says nothing of the file, so the same rows saved in two ways give the same records."""
-        ours: Json = {"prompt": "", "length": 0}
-        sequences = dict(zip(_SIDES[self._encoder.roles.use], row.sequences, strict=False))
+    def record(self, row: TokenizedRow, extra_fields: Json) -> Json:
+        """Returns the row for `-o json`. It names no file, so rows that are saved in two ways give the same records."""
+        record: Json = {"prompt": "", "length": 0}
         if row.sequences:
-            ours = {
-                "prompt": row.sequences[0].text[: _start(row.sequences[0])],
-                "length": row.sequences[0].prompt_length,
-            }
-        for name, side in sequences.items():
-            ours[name] = side.text[_start(side) :]
-            ours[f"{name}Length"] = len(side.tokens) - side.prompt_length
-            ours[f"{name}Learned"] = [text for text, learned in _pieces(side) if learned]
-        ours |= more | {key: value for key, value in (("dropped", row.dropped), ("truncated", row.truncated)) if value}
-        taken = {*ours, "dropped", "truncated"}
-        return ours | {f"columns.{key}" if key in taken else key: value for key, value in self.columns(row).items()}
+            first = row.sequences[0]
+            record = {"prompt": first.text[: _prompt_end(first)], "length": first.prompt_length}
+        for name, sequence in zip(self._completion_names, row.sequences, strict=False):
+            record[name] = sequence.text[_prompt_end(sequence) :]
+            record[f"{name}Length"] = len(sequence.tokens) - sequence.prompt_length
+            record[f"{name}Learned"] = [text for text, in_loss in _spans(sequence) if in_loss]
+        record |= extra_fields
+        if row.dropped:
+            record["dropped"] = row.dropped
+        if row.truncated:
+            record["truncated"] = row.truncated
+        reserved = {*record, "dropped", "truncated"}
+        for name, value in self.columns(row).items():
+            record[f"columns.{name}" if name in reserved else name] = value
+        return record
 
     def columns(self, row: TokenizedRow) -> Json:
-        """Those that are not in the text. Of the two names that rewards get a column under, one is shown."""
-        found: Json = {}
-        for alias, names in self._names.items():
-            shown = next((name for name in names if not _plain_case(name)), alias)
-            others = {name: row.row[name] for name in names if row.row[name] not in (None, row.row[alias])}
-            found |= ({} if alias in self._encoder.roles.rendered else {shown: row.row[alias]}) | others
-        nested = {
-            name: without_columnar_artifacts(value) for name, value in found.items() if isinstance(value, dict | list)
-        }
-        return {name: _plain(value) for name, value in sorted((found | nested).items())}
+        """Returns the columns that are not in the text. Of the two names that rewards get one under, one is shown."""
+        values = row.row
+        shown: Json = {}
+        for key, names in self._columns_by_key.items():
+            if key not in self._row_tokenizer.roles.rendered:
+                display_name = next((name for name in names if not _has_plain_case(name)), key)
+                shown[display_name] = values[key]
+            # Two columns may differ only in their names' case, and still have values of their own.
+            shown |= {name: values[name] for name in names if values[name] not in (None, values[key])}
+        for name, value in shown.items():
+            if isinstance(value, dict | list):
+                shown[name] = without_columnar_artifacts(value)
+        return {name: _as_json(value) for name, value in sorted(shown.items())}
 
-    def _lengths(self, row: TokenizedRow) -> dict[str, int]:
-        sequences = zip(_SIDES[self._encoder.roles.use], row.sequences, strict=False)
-        found = {"prompt": row.sequences[0].prompt_length}
-        for name, side in sequences:
-            found |= {f"with {name}": len(side.tokens), f"learned of {name}": sum(side.loss_mask)}
-        return found
+    def _lengths_of(self, row: TokenizedRow) -> dict[str, int]:
+        lengths = {"prompt": row.sequences[0].prompt_length}
+        for name, sequence in zip(self._completion_names, row.sequences, strict=False):
+            lengths[f"with {name}"] = len(sequence.tokens)
+            lengths[f"learned of {name}"] = sum(sequence.loss_mask)
+        return lengths
 
 
 def previews(spec: TrainingSpec, fields: list[str]) -> dict[str, DataPreview]:
-    """Paths start from the current folder."""
-    logging.getLogger(findings.__name__).addHandler(logging.NullHandler())  # The plugin prints each problem itself.
-    found = findings.Findings()
-    parts = DataChecks(spec, CodeSnapshot(), found, None)
+    """Returns a preview of the data set at each field. Relative paths start from the current folder."""
+    logging.getLogger(Findings.__module__).addHandler(logging.NullHandler())  # The plugin prints each problem itself.
+    findings = Findings()
+    data_checks = DataChecks(spec, CodeSnapshot(), findings, None)
     for field in fields:
-        parts.read(lambda _: None, field)
-    found.raise_if_any()  # At once, since transformers takes seconds to import.
-    model = found.check("spec.model.name", lambda: _model(spec))
-    found.raise_if_any()
+        data_checks.read(lambda _: None, field)
+    findings.raise_if_any()  # At once, since transformers takes seconds to import.
+    model = findings.check("spec.model.name", lambda: _read_chat_and_context_length(spec))
+    findings.raise_if_any()
     assert model, "or a check has failed"
-    (chat, context) = model
-    sets = spec.data.sets
-    most = {field: each.max_rows for field, each in sets.items() if isinstance(each, EvalSet)}
-    return {field: DataPreview(parts.encoder(field, chat, context), most.get(field)) for field in fields}
+    chat, context_length = model
+    max_rows = {field: data_set.max_rows for field, data_set in spec.data.sets.items() if isinstance(data_set, EvalSet)}
+    return {
+        field: DataPreview(data_checks.row_tokenizer(field, chat, context_length), max_rows.get(field))
+        for field in fields
+    }
 
 
-def _model(spec: TrainingSpec) -> tuple[ChatRenderer, int | None]:
-    """Its chat template and its context."""
+def _read_chat_and_context_length(spec: TrainingSpec) -> tuple[ChatRenderer, int | None]:
     from nrl_trainer.models import pretrained
 
     path = pretrained.fetch(spec.model, weights=False)
     config = pretrained.read_config(spec.model, path) if Path(path, "config.json").is_file() else None
-    tokenizer = custom_template.with_custom_template(
-        pretrained.read_tokenizer(spec.model, path), spec.model, CodeSnapshot()
-    )
+    tokenizer = pretrained.read_tokenizer(spec.model, path)
+    tokenizer = custom_template.with_custom_template(tokenizer, spec.model, CodeSnapshot())
     chat = ChatRenderer(spec.data, tokenizer, pretrained.declared_stop_tokens(path, config, tokenizer))
-    return chat, pretrained.context_length(config) if config else None
+    return chat, (pretrained.context_length(config) if config else None)
 
 
-def _start(side: TokenizedSequence) -> int:
-    """Where the prompt ends in the text."""
-    return side.offsets[side.prompt_length - 1][1] if True in side.loss_mask else len(side.text)
+def _prompt_end(sequence: TokenizedSequence) -> int:
+    """Returns the index in the text at which the prompt ends."""
+    if not any(sequence.loss_mask):
+        return len(sequence.text)
+    return sequence.offsets[sequence.prompt_length - 1][1]
 
 
-def _pieces(side: TokenizedSequence) -> list[tuple[str, bool]]:
-    pieces = []
+def _spans(sequence: TokenizedSequence) -> list[Span]:
+    spans = []
     start = 0
-    count = 0
-    for learned, run in groupby(side.loss_mask):
-        count += len(list(run))
-        end = side.offsets[count - 1][1] if count < len(side.loss_mask) else len(side.text)
-        pieces.append((side.text[start:end], learned))
+    num_tokens = 0
+    for in_loss, flags in groupby(sequence.loss_mask):
+        num_tokens += len(list(flags))
+        is_last = num_tokens == len(sequence.loss_mask)
+        end = len(sequence.text) if is_last else sequence.offsets[num_tokens - 1][1]
+        spans.append((sequence.text[start:end], in_loss))
         start = end
-    return pieces or [(side.text, False)]
+    return spans or [(sequence.text, False)]
 
 
-def _plain_case(name: str) -> bool:
-    """`Level` and `ID` are ways to write a header, while the case of `testCases` is part of the name."""
-    return (bare := name.strip()) in (bare.lower(), bare.upper(), bare.title(), bare.capitalize())
+def _has_plain_case(name: str) -> bool:
+    """Whether the name's case is only a way to write a header, as in `Level` and `ID`, and unlike in `testCases`."""
+    bare = name.strip()
+    return bare in (bare.lower(), bare.upper(), bare.title(), bare.capitalize())
 
 
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+def _as_json(value: Any) -> Any:
+    """Converts a value to JSON's types, for people to read."""
     if isinstance(value, dict):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, bytes):
         return f"<{len(value)} bytes>"
     if isinstance(value, float) and not math.isfinite(value):

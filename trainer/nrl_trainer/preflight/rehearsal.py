@@ -23,11 +23,14 @@ from nrl_trainer.samples import Sample
 log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
 _TOLERATED_GAP = 1e-3  # In float32.
-_WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM takes on a CPU.
+_MIN_WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM takes on a CPU.
 
 
 def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
-    """Checks the layout against the real model's config, and leaves a miniature with random weights in `folder`."""
+    """Returns the rehearsal's spec, and saves a miniature of the model with random weights in `folder`.
+
+    The parallelism is first checked against the real model's config.
+    """
     if spec.mode != "train":
         raise UserError(f"spec.mode: rehearse takes the mode train, not {spec.mode}")
     source = pretrained.fetch(spec.model, weights=False)
@@ -36,12 +39,12 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         raise UserError(
             f"spec.model.name: rehearse can shrink {', '.join(megatron_families.FAMILIES)}, not {config.model_type}"
         )
-    small = _small_spec(spec, folder)
-    _save_miniature(config, small, folder)
+    small_spec = _shrunk_spec(spec, folder)
+    _save_miniature(config, small_spec, folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    for generation in Path(source).glob("generation_config.json"):
-        shutil.copyfile(generation, folder / generation.name)
-    return small
+    for file in Path(source).glob("generation_config.json"):
+        shutil.copyfile(file, folder / file.name)
+    return small_spec
 
 
 def verdict(steps: int, samples: Sequence[Sample], trainer_logprobs: Sequence[Sequence[float]]) -> AttemptEnded:
@@ -62,64 +65,78 @@ def verdict(steps: int, samples: Sequence[Sample], trainer_logprobs: Sequence[Se
 
 
 def noise(completion_ids: list[list[int]], **_: object) -> list[float]:
-    """A model that babbles earns the same real reward every time, and would have no gradient to test."""
+    """Returns arbitrary rewards. A random model earns the same real reward every time, and would have no gradient."""
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
 def noise_for_judges(completion_ids: list[list[int]], auxiliary_models: object) -> list[float]:
-    """Takes the models of the judges that it replaces, as a model that no reward takes is refused."""
+    """Does the same in place of judges. It takes their models, since a model that no reward takes is refused."""
     del auxiliary_models
     return noise(completion_ids)
 
 
-def _small_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
-    layout = spec.training.parallelism
+def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
+    parallelism = spec.training.parallelism
     rollout = spec.rollout
     document = spec.document()
-    if spec.training.backend == "megatron" and layout.context > 1:
+    if spec.training.backend == "megatron" and parallelism.context > 1:
         log.warning("Context parallelism needs Transformer Engine and GPUs, so the rehearsal goes without it")
-        layout = layout.model_copy(update={"context": 1})
-    ranks = math.lcm(layout.ranks_per_sample, layout.expert * layout.pipeline)
+        parallelism = parallelism.model_copy(update={"context": 1})
+    ranks = math.lcm(parallelism.ranks_per_sample, parallelism.expert * parallelism.pipeline)
     ranks = max(ranks, min(2, spec.cluster.trainer.ranks))
-    apart = bool(spec.cluster.rollout)
-    if spec.has_engines and not apart and ranks * (1 + rollout.tensor_parallel) > _MAX_PROCESSES:
-        log.warning("An engine beside each rank would be too many, so the rehearsal has one engine apart")
-        apart = True
+    disaggregated = bool(spec.cluster.rollout)
+    if spec.has_engines and not disaggregated and ranks * (1 + rollout.tensor_parallel) > _MAX_PROCESSES:
+        log.warning("An engine colocated with each rank would be too many, so the rehearsal has one separate engine")
+        disaggregated = True
         document["rollout"]["weightSync"]["method"] = "auto"
-    if (processes := ranks + spec.has_engines * rollout.tensor_parallel * (1 if apart else ranks)) > _MAX_PROCESSES:
+    processes = ranks
+    if spec.has_engines:
+        engines = 1 if disaggregated else ranks
+        processes += engines * rollout.tensor_parallel
+    if processes > _MAX_PROCESSES:
         raise UserError(
             f"the layout fits the model, but to rehearse it would take {processes} processes, and the limit is "
             f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
         )
-    log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in layout))
+    log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in parallelism))
     document["model"] |= {"name": str(folder), "revision": None, "dtype": "float32"}
-    document["cluster"] = {"trainer": {"replicas": ranks}} | ({"rollout": {}} if apart else {})
+    document["cluster"] = {"trainer": {"replicas": ranks}}
+    if disaggregated:
+        document["cluster"]["rollout"] = {}
     document |= dict.fromkeys(("resumeFrom", "buffer", "monitors"))  # It must leave no trace outside its folder.
     steps = 1 + rollout.weight_sync.every_steps + min(rollout.max_staleness, 2)
     document["training"] |= {"steps": steps, "epochs": None, "batchSize": max(2, ranks), "learningRate": 1e-3}
-    document["training"]["parallelism"] = layout.document()
-    for held_out in document["data"].get("eval", ()):
-        held_out["maxRows"] = 2
+    document["training"]["parallelism"] = parallelism.document()
+    for eval_set in document["data"].get("eval", ()):
+        eval_set["maxRows"] = 2
     if spec.warm_up:
         document["warmUp"] = {"steps": 1}
     if spec.has_engines:
-        _shrink_the_replies(spec, document)
+        _shrink_generation(spec, document)
     return TrainingSpec.model_validate(document)
 
 
-def _shrink_the_replies(spec: TrainingSpec, document: Json) -> None:
-    algorithm = document["algorithm"]
+def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
+    """Changes the rewards, the auxiliary models and the lengths in `document`, so that the miniature can use them."""
     data = document["data"]
-    holders = [document, *data.get("mixture", ()), *data.get("eval", ())]
-    for holder in (each for each in holders if "rewards" in each or (each is document and spec.workflow)):
-        rewards = holder.get("rewards", [])
-        kept = [each for each in rewards if each["name"] != "judge"]  # A miniature's verdicts would hold no score.
-        noisy = noise if kept == rewards else noise_for_judges
-        holder["rewards"] = [*kept[:15], {"name": f"{__name__}:{noisy.__name__}"}]
-    for each in document.get("auxiliaryModels", ()):
-        log.warning("The miniature stands in for the auxiliary model %s, and no judge is asked", each["name"])
-        each |= {"model": document["model"]["name"], "engine": "transformers", "dtype": "float32", "maxNewTokens": 8}
-        each |= {"tensorParallel": 1} | dict.fromkeys(("revision", "engineArgs", "templateArgs"))
+    if "rewards" in document or spec.workflow:
+        _add_noise_reward(document)
+    for data_set in (*data.get("mixture", ()), *data.get("eval", ())):
+        if "rewards" in data_set:
+            _add_noise_reward(data_set)
+    for model in document.get("auxiliaryModels", ()):
+        log.warning("The miniature stands in for the auxiliary model %s, and no judge is asked", model["name"])
+        model |= {
+            "model": document["model"]["name"],
+            "engine": "transformers",
+            "dtype": "float32",
+            "maxNewTokens": 8,
+            "tensorParallel": 1,
+            "revision": None,
+            "engineArgs": None,
+            "templateArgs": None,
+        }
+    algorithm = document["algorithm"]
     algorithm["groupSize"] = 4
     algorithm["updates"]["miniBatches"] = min(2, spec.algorithm.updates.mini_batches)
     if spec.algorithm.has_critic:
@@ -127,18 +144,26 @@ def _shrink_the_replies(spec: TrainingSpec, document: Json) -> None:
     document["rollout"] |= {"maxNewTokens": min(8, spec.rollout.max_new_tokens), "engineArgs": None}
 
 
+def _add_noise_reward(section: Json) -> None:
+    """Adds `noise` to the section's `rewards`, and removes the judges: a miniature's verdicts would hold no score."""
+    rewards = section.get("rewards", [])
+    kept = [reward for reward in rewards if reward["name"] != "judge"]
+    function = noise if kept == rewards else noise_for_judges
+    section["rewards"] = [*kept[:15], {"name": f"{__name__}:{function.__name__}"}]  # A list may have 16.
+
+
 def _save_miniature(config: Any, spec: TrainingSpec, folder: Path) -> None:
-    """Keeps the numbers of heads and experts, which are what a layout splits."""
-    layout = spec.training.parallelism
-    units = _WIDTH * math.lcm(layout.tensor, spec.rollout.tensor_parallel)
-    config.num_hidden_layers = max(2, layout.pipeline)
+    """Saves a tiny model with the real one's numbers of heads and experts, which are what parallelism splits."""
+    parallelism = spec.training.parallelism
+    mlp_size = _MIN_WIDTH * math.lcm(parallelism.tensor, spec.rollout.tensor_parallel)
+    config.num_hidden_layers = max(2, parallelism.pipeline)
     heads = config.num_attention_heads
-    config.head_dim = _WIDTH
+    config.head_dim = _MIN_WIDTH
     # vLLM works out the size of a qwen2 head from the hidden size.
-    config.hidden_size = _WIDTH * heads if config.model_type == "qwen2" else math.lcm(_WIDTH, heads)
-    config.intermediate_size = units
+    config.hidden_size = _MIN_WIDTH * heads if config.model_type == "qwen2" else math.lcm(_MIN_WIDTH, heads)
+    config.intermediate_size = mlp_size
     if hasattr(config, "moe_intermediate_size"):
-        config.moe_intermediate_size = units
+        config.moe_intermediate_size = mlp_size
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: config.num_hidden_layers]
     torch.manual_seed(0)

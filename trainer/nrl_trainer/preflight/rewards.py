@@ -16,106 +16,127 @@ from nrl_trainer.preflight import auxiliary
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.image import ImageChecks
 from nrl_trainer.preflight.libraries import VLLM
-from nrl_trainer.rewards import reward_set
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings
 from nrl_trainer.rewards.built_in import ANSWER_REWARDS
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
 from nrl_trainer.rewards.pass_criterion import PassCriterion
 from nrl_trainer.rewards.protocol import RewardFn
-from nrl_trainer.rewards.reward_set import CodePaths, RewardSet
+from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.user_code import UserImportError
 
-_ROWS_READ = 20_000  # Every attempt reads them. A later row without an answer is a counted error of its step.
+# Every attempt reads them. A later row without an answer is a counted error of its step.
+_MAX_ROWS_CHECKED = 20_000
 
 
 class RewardChecks:
-    def __init__(self, spec: TrainingSpec, frozen: CodeSnapshot, image: ImageChecks, findings: Findings) -> None:
-        """A reward that fails for a fault that is known already is no further problem."""
-        project = (frozen.project or Path()).absolute()
-        missing = {library.module for library in image.broken}
+    """Loads each reward by itself, so that one that fails does not keep the others from being checked."""
+
+    def __init__(self, spec: TrainingSpec, code_snapshot: CodeSnapshot, image: ImageChecks, findings: Findings) -> None:
+        project = (code_snapshot.project or Path()).absolute()
         self._spec = spec
+        self._code_snapshot = code_snapshot
         self._image = image
         self._findings = findings
-        self._folders = CodePaths(project, (frozen.workdir or project).absolute())
-        self._loaded: dict[str, dict[int, RewardFn]] = {field: {} for field in spec.reward_lists}
-        self._files: dict[str, AuxiliaryModelInfo] = {}
-        for field, rewards in spec.reward_lists.items():
-            for at, reward in enumerate(rewards):
-                try:
-                    self._loaded[field][at] = reward_set.load_reward(reward, field, spec, self._folders)
-                except Exception as error:  # noqa: BLE001 - a broken library can raise anything
-                    cause = error.__cause__ or error
-                    echo = isinstance(cause, ModuleNotFoundError) and cause.name in missing
-                    if not echo and not (frozen.problems and isinstance(error, UserImportError | OSError)):
-                        findings.add(error, f"spec.{field}")
-        for held_out in spec.data.eval or ():
-            findings.check("spec.data.eval", partial(PassCriterion.of, held_out, spec))
-        if len(self._graders) == sum(map(len, spec.reward_lists.values())):
-            self._require_askers()
+        self._paths = CodePaths(project, (code_snapshot.workdir or project).absolute())
+        self._auxiliary_info: dict[str, AuxiliaryModelInfo] = {}
+        # By the field of each list, and then by the index in it. A reward that failed to load is left out.
+        self._loaded = {list_field: self._load_list(list_field) for list_field in spec.reward_lists}
+        for eval_set in spec.data.eval or ():
+            findings.check("spec.data.eval", partial(PassCriterion.of, eval_set, spec))
+        all_loaded = len(self._reward_fns) == sum(map(len, spec.reward_lists.values()))
+        if all_loaded:
+            self._check_auxiliary_models_are_used()
 
-    def require_fit(self, field: str, table: Table, answer_column: str | None) -> None:
-        """Whether the data set `field` has all that its rewards take."""
-        listed = reward_set.reward_list_field(self._spec, field)
+    def check_columns(self, field: str, table: Table, answer_column: str | None) -> None:
+        """Checks that the data set `field` has all that its rewards take."""
+        list_field = reward_list_field(self._spec, field)
+        columns = list(table.columns)
         # A mistyped column of answers is one problem, and not another for each reward that takes it.
-        named = answer_column or self._spec.data.sets[field].columns.answer
-        columns = list(dict.fromkeys([*table.columns, *["answer"] * bool(named)]))
-        for at, grader in self._loaded.get(listed, {}).items():
-            reward = self._spec.reward_lists[listed][at]
-            for problem in grader.problems(columns, field):
-                self._findings.add(UserError(one_line(f"spec.{listed}: {reward.curve} {problem}")))
+        if (answer_column or self._spec.data.sets[field].columns.answer) and "answer" not in columns:
+            columns.append("answer")
+        for index, reward_fn in self._loaded.get(list_field, {}).items():
+            reward = self._spec.reward_lists[list_field][index]
+            for problem in reward_fn.problems(columns, field):
+                self._findings.add(UserError(one_line(f"spec.{list_field}: {reward.curve} {problem}")))
             if answer_column and reward.name in ANSWER_REWARDS:
                 self._findings.check(f"spec.data.{field}", partial(_require_answers, reward.name, table, answer_column))
 
-    def check_models(self, client: HubClient, doing: Callable[[str], None]) -> None:
-        """All but the weights of the auxiliary models. It needs torch and transformers."""
-        doubtful = self._image.broken | self._image.deferred
-        for each in AuxiliarySettings.all_of(self._spec):
-            doing(f"Checking the auxiliary model {each.model.model}")
-            if files := self._findings.check(each.field, partial(auxiliary.read, self._spec, each, client)):
-                self._files[each.model.name] = files
-            if each.model.engine_args and VLLM.folder() and VLLM not in doubtful:
-                self._findings.check(each.field, partial(auxiliary.require_known_arguments, each))
+    def check_auxiliary_models(self, hub: HubClient, set_message: Callable[[str], None]) -> None:
+        """Checks all of the auxiliary models but their weights. It needs torch and transformers."""
+        unimportable = self._image.broken | self._image.deferred
+        for settings in AuxiliarySettings.all_of(self._spec):
+            set_message(f"Checking the auxiliary model {settings.model.model}")
+            if info := self._findings.check(settings.field, partial(auxiliary.read, self._spec, settings, hub)):
+                self._auxiliary_info[settings.model.name] = info
+            if settings.model.engine_args and VLLM.folder() and VLLM not in unimportable:
+                self._findings.check(settings.field, partial(auxiliary.require_known_arguments, settings))
 
-    def check_weights(self, client: HubClient, doing: Callable[[str], None], *, download: bool) -> dict[str, int]:
-        """Returns the bytes that are left to download of each auxiliary model, by its folder."""
+    def check_auxiliary_weights(
+        self, hub: HubClient, set_message: Callable[[str], None], *, download: bool
+    ) -> dict[str, int]:
+        """Checks the auxiliary models' weights, and returns the bytes that are left to download, by each folder."""
+        action = "Fetching" if download else "Checking the weights of"
         remote_bytes = {}
-        for each in AuxiliarySettings.all_of(self._spec):
-            doing(f"{'Fetching' if download else 'Checking the weights of'} the auxiliary model {each.model.model}")
-            check = partial(auxiliary.check_weights, each, client, download=download)
-            remote_bytes[self._files[each.model.name].path] = self._findings.check(each.field, check) or 0
+        for settings in AuxiliarySettings.all_of(self._spec):
+            set_message(f"{action} the auxiliary model {settings.model.model}")
+            check = partial(auxiliary.check_weights, settings, hub, download=download)
+            folder = self._auxiliary_info[settings.model.name].path
+            remote_bytes[folder] = self._findings.check(settings.field, check) or 0
         return remote_bytes
 
-    def scorer(self) -> Scorer:
-        """Once the findings are concluded."""
-        sources = [user_code.source_of(each.function) for each in self._graders if isinstance(each, FunctionReward)]
-        commits = [(files.commit or "").encode() for files in self._files.values()]
-        graders = {field: list(loaded.values()) for field, loaded in self._loaded.items()}
-        fingerprint = hashlib.sha256(b"".join([*sources, *commits])).hexdigest()
-        return Scorer(self._spec, RewardSet(self._folders, graders), fingerprint, self._files)
+    def build_scorer(self) -> Scorer:
+        """Returns the scorer with all rewards. It may be called only once no check has failed."""
+        digest = hashlib.sha256()
+        for reward_fn in self._reward_fns:
+            if isinstance(reward_fn, FunctionReward):
+                digest.update(user_code.source_of(reward_fn.function))
+        for info in self._auxiliary_info.values():
+            digest.update((info.commit or "").encode())
+        reward_fns = {list_field: list(loaded.values()) for list_field, loaded in self._loaded.items()}
+        return Scorer(self._spec, RewardSet(self._paths, reward_fns), digest.hexdigest(), self._auxiliary_info)
 
     @property
-    def parameters(self) -> dict[str, int]:
+    def auxiliary_parameters(self) -> dict[str, int]:
         """The size of each auxiliary model that could be read, by its name."""
-        return {name: files.parameters for name, files in self._files.items()}
+        return {name: info.parameters for name, info in self._auxiliary_info.items()}
 
     @property
-    def _graders(self) -> list[RewardFn]:
-        return [grader for loaded in self._loaded.values() for grader in loaded.values()]
+    def _reward_fns(self) -> list[RewardFn]:
+        return [reward_fn for loaded in self._loaded.values() for reward_fn in loaded.values()]
 
-    def _require_askers(self) -> None:
-        if any(isinstance(each, FunctionReward) and each.uses_auxiliary_models for each in self._graders):
-            return
-        asked = {each.model_name for each in self._graders if isinstance(each, JudgeReward)}
-        for each in AuxiliarySettings.all_of(self._spec):
-            if each.model.name not in asked:
-                way_out = "name it as a judge's model, take auxiliary_models in a function, or remove it"
-                self._findings.add(UserError(f"{each.field}: no reward asks {each.model.name}; {way_out}"))
+    def _load_list(self, list_field: str) -> dict[int, RewardFn]:
+        loaded = {}
+        for index, reward in enumerate(self._spec.reward_lists[list_field]):
+            try:
+                loaded[index] = load_reward(reward, list_field, self._spec, self._paths)
+            except Exception as error:  # noqa: BLE001 - a broken library can raise anything
+                if not self._is_secondary_error(error):
+                    self._findings.add(error, f"spec.{list_field}")
+        return loaded
+
+    def _is_secondary_error(self, error: Exception) -> bool:
+        """Whether a reward failed to load for a problem that is reported already, and so is no further one."""
+        cause = error.__cause__ or error
+        broken_modules = {library.module for library in self._image.broken}
+        if isinstance(cause, ModuleNotFoundError) and cause.name in broken_modules:
+            return True
+        return bool(self._code_snapshot.problems) and isinstance(error, UserImportError | OSError)
+
+    def _check_auxiliary_models_are_used(self) -> None:
+        reward_fns = self._reward_fns
+        if any(isinstance(reward_fn, FunctionReward) and reward_fn.uses_auxiliary_models for reward_fn in reward_fns):
+            return  # It may ask any of them.
+        judge_models = {reward_fn.model_name for reward_fn in reward_fns if isinstance(reward_fn, JudgeReward)}
+        for settings in AuxiliarySettings.all_of(self._spec):
+            if settings.model.name not in judge_models:
+                hint = "name it as a judge's model, take auxiliary_models in a function, or remove it"
+                self._findings.add(UserError(f"{settings.field}: no reward asks {settings.model.name}; {hint}"))
 
 
-def _require_answers(name: str, table: Table, column: str) -> None:
+def _require_answers(reward_name: str, table: Table, column: str) -> None:
     key = "answer" if "answer" in table.columns else column
-    for index, row in enumerate(islice(table.rows, _ROWS_READ)):
+    for index, row in enumerate(islice(table.rows, _MAX_ROWS_CHECKED)):
         if row.get(key) in (None, "", []):
-            raise UserError(f"{table.locate(index)}: the reward {name} needs an answer, and this row has none")
+            raise UserError(f"{table.locate(index)}: the reward {reward_name} needs an answer, and this row has none")

@@ -1,4 +1,4 @@
-"""The deadline for starting, as a preflight keeps it. The operator cannot see whether a preflight is downloading."""
+"""Enforces the start deadline inside a preflight pod, since the operator cannot see whether that is downloading."""
 
 import threading
 import time
@@ -15,12 +15,13 @@ def enforce(seconds: int, channel: Channel, on_timeout: Callable[[AttemptEnded],
     """Starts a thread that calls `on_timeout` once `seconds` have passed in which no bytes arrived from the hub."""
 
     def wait() -> None:
-        since = time.monotonic()
+        last_progress = time.monotonic()
         downloaded_at = None
-        while time.monotonic() - since <= seconds:
+        while time.monotonic() - last_progress <= seconds:
             time.sleep(_POLL_SECONDS)
-            if (summary := channel.summary()).downloaded_at != downloaded_at:
-                since = time.monotonic()
+            summary = channel.summary()
+            if summary.downloaded_at != downloaded_at:
+                last_progress = time.monotonic()
                 downloaded_at = summary.downloaded_at
         message = f"Training did not begin within spec.deadlines.startSeconds ({seconds} s): {summary.message}"
         on_timeout(AttemptEnded(outcome="Failed", cause=Cause.START_TIMEOUT, message=message))

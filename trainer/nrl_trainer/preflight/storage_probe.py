@@ -27,7 +27,7 @@ class ProbeFailed(Exception):
 
 
 def run_probe(directory: Path) -> None:
-    """Leaves nothing behind, unless the storage refuses to delete."""
+    """Raises `ProbeFailed` at the first thing that fails. It leaves nothing behind, unless it cannot delete."""
     folder = directory / PRIVATE / "preflight"
     try:
         _try_everything(folder)
@@ -53,30 +53,30 @@ def _try_everything(folder: Path) -> None:
         log.append(b"1\n")
         log.append(b"2\n")
         _require(list(log.lines()) == [b"1\n", b"2\n"], "it gave back other lines")
-    shelf = CheckpointStore(folder / "checkpoints")
-    _save(shelf, 1, (1000,) if fs.on_disk(folder) else _UPLOAD_WRITES)
-    _save(shelf, 2, (1000,))
+    store = CheckpointStore(folder / "checkpoints")
+    _save(store, 1, (1000,) if fs.on_disk(folder) else _UPLOAD_WRITES)
+    _save(store, 2, (1000,))
     with _trying("delete a checkpoint"):
-        shelf.prune(Checkpoints(keep=1))
-        _require(not fs.sizes(shelf.folder(1)), "its files are still there")
+        store.prune(Checkpoints(keep=1))
+        _require(not fs.sizes(store.folder(1)), "its files are still there")
 
 
-def _save(shelf: CheckpointStore, step: int, write_sizes: tuple[int, ...]) -> None:
+def _save(store: CheckpointStore, step: int, write_sizes: tuple[int, ...]) -> None:
     with _trying("write a checkpoint's file" if len(write_sizes) == 1 else "upload a file in parts"):
-        draft = shelf.begin(step, attempt=0)
-        with fs.writing(draft / _DATA_FILE, _PART_BYTES) as stream:
+        temporary = store.begin(step, attempt=0)
+        with fs.writing(temporary / _DATA_FILE, _PART_BYTES) as stream:
             for size in write_sizes:
                 stream.write(bytes(size))
     with _trying("commit a checkpoint"):
         written = StoredFile(size=sum(write_sizes), sha256=hashlib.sha256(bytes(sum(write_sizes))).hexdigest())
-        shelf.commit(draft, CheckpointManifest(step=step, cursor=0, files={_DATA_FILE: written}))
-        _require(step in [stored.step for stored in shelf.complete()], "it does not list what was written")
+        store.commit(temporary, CheckpointManifest(step=step, cursor=0, files={_DATA_FILE: written}))
+        _require(step in [stored.step for stored in store.complete()], "it does not list what was written")
     with _trying("read a part of a file"):
-        _require(fs.read_range(shelf.folder(step) / _DATA_FILE, 1, 10) == bytes(10), "it gave back other bytes")
+        _require(fs.read_range(store.folder(step) / _DATA_FILE, 1, 10) == bytes(10), "it gave back other bytes")
 
 
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
         raise OSError(problem)
 
 

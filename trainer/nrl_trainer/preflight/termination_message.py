@@ -1,4 +1,4 @@
-"""What a preflight pod leaves behind. It has no reporter beside it, and is about to go."""
+"""Writes a preflight pod's result as its termination message, since that pod has no reporter sidecar."""
 
 import traceback
 from contextlib import suppress
@@ -15,34 +15,36 @@ from nrl_api.storage.run_directory import RunDirectory
 _MAX_BYTES = 4096  # The kubelet reads no more of a termination message.
 
 
-def write(assignment: JobConfig, channel: Channel, ending: AttemptEnded, error: BaseException | None) -> None:
+def write(job_config: JobConfig, channel: Channel, result: AttemptEnded, error: BaseException | None) -> None:
+    """Writes the result for the operator, and a failure also to the attempt's log, since the pod is about to go."""
     mask = Mask.of_this_container()
-    ending = ending.masked(mask)
-    channel.result_file.write_bytes(compact(ending, channel.summary()))
-    if ending.outcome == "Failed" and assignment.purpose == "preflight":
-        lines = [f"The preflight failed: {problem}\n" for problem in ending.problems or [ending.message]]
+    result = result.masked(mask)
+    channel.result_file.write_bytes(compact(result, channel.summary()))
+    if result.outcome == "Failed" and job_config.purpose == "preflight":
+        lines = [f"The preflight failed: {problem}\n" for problem in result.problems or [result.message]]
+        if error:
+            lines += traceback.format_exception(error)
         with suppress(OSError):  # The storage may be the very thing that is wrong.
-            log = AppendableFile(RunDirectory(assignment.run_directory).log(assignment.attempt))
-            text = "".join([*lines, *(traceback.format_exception(error) if error else [])])
-            log.append(mask.text(text).encode())
+            log = AppendableFile(RunDirectory(job_config.run_directory).log(job_config.attempt))
+            log.append(mask.text("".join(lines)).encode())
             log.publish()
 
 
-def compact(ending: AttemptEnded, known: AttemptSummary) -> bytes:
-    """Cuts the longest texts until all fit. The log has them whole."""
+def compact(result: AttemptEnded, summary_so_far: AttemptSummary) -> bytes:
+    """Returns the message, with the longest texts shortened until it fits. The log has them in full."""
     limit = 1000
     while True:
         changes = {
-            "message": one_line(ending.message, limit),
-            "problems": [one_line(problem, limit) for problem in ending.problems[:MAX_PROBLEMS]],
-            "last_lines": [] if ending.problems else [line[: limit // 5] for line in ending.last_lines],
+            "message": one_line(result.message, limit),
+            "problems": [one_line(problem, limit) for problem in result.problems[:MAX_PROBLEMS]],
+            "last_lines": [] if result.problems else [line[: limit // 5] for line in result.last_lines],
         }
         summary = AttemptSummary(
-            ended=ending.model_copy(update=changes),
-            commit=known.commit,
-            memory_estimate=known.memory_estimate,
-            disk_estimate=known.disk_estimate,
-            downloaded_at=known.downloaded_at,
+            ended=result.model_copy(update=changes),
+            commit=summary_so_far.commit,
+            memory_estimate=summary_so_far.memory_estimate,
+            disk_estimate=summary_so_far.disk_estimate,
+            downloaded_at=summary_so_far.downloaded_at,
         )
         data = summary.model_dump_json(by_alias=True, exclude_defaults=True).encode()
         if len(data) <= _MAX_BYTES:

@@ -183,7 +183,7 @@ def test_only_a_pure_outage_is_tried_again(checks, cause, lines):
 
 def test_a_probe_that_was_left_behind_does_not_make_the_directory_a_strangers(tmp_path, monkeypatch):
     monkeypatch.setattr(storage.places, "remove", lambda _: None)
-    directory = storage.usable(RunDirectory(tmp_path / "run"), "demo", "u1")
+    directory = storage.require_usable(RunDirectory(tmp_path / "run"), "demo", "u1")
     assert any(directory.path.iterdir())
     directory.require_owner("demo", "u1")
 

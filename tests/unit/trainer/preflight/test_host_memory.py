@@ -15,8 +15,8 @@ from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig
 from nrl_api.schema.quantity import in_bytes
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import host_footprint, host_memory
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import CHECKOUT, spec, tiny_model
 from tests.support.trainer.checking import PLAIN, opened, refused
 
@@ -30,12 +30,12 @@ APART = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
 
 
 def pods(base=NODE, shape=SHAPE, judge=0, **changes):
-    return host_footprint.pods(spec(base, **changes), shape, {"judge": judge})
+    return host_footprint.pod_needs(spec(base, **changes), shape, {"judge": judge})
 
 
 def check(memory):
     run = spec(NODE, cluster={"trainer": {"memory": memory}})
-    host_memory.require_fit(run, host_footprint.pods(run, SHAPE, {}))
+    host_memory.require_fit(run, host_footprint.pod_needs(run, SHAPE, {}))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def check(memory):
     ],
 )
 def test_the_bytes_that_a_parameter_adds_to_a_trainer_pod(base, changes, expected):
-    larger = replace(SHAPE, outer=SHAPE.outer + 10**9)
+    larger = replace(SHAPE, outside_layers=SHAPE.outside_layers + 10**9)
     added = pods(base, larger, **changes)["trainer"].likely - pods(base, **changes)["trainer"].likely
     assert added / 10**9 == pytest.approx(expected)
 
@@ -63,13 +63,13 @@ def test_each_worker_of_vllm_keeps_two_adapters_and_no_base_weights():
     lora = {"rank": 16, "targets": ["o_proj"]}
     rollout = {"tensorParallel": 2}
     without, with_lora = (spec(NODE, model={"lora": each}, rollout=rollout) for each in (None, lora))
-    added = host_footprint.engine(with_lora, SHAPE).likely - host_footprint.engine(without, SHAPE).likely
+    added = host_footprint.engine_need(with_lora, SHAPE).likely - host_footprint.engine_need(without, SHAPE).likely
     adapter_bytes = 2 * 36 * 16 * (4096 + 4096)
     assert added == 2 * 2 * adapter_bytes
 
 
 def test_engines_count_in_the_pods_that_have_them():
-    engines = 8 * host_footprint.engine(spec(NODE), SHAPE).likely
+    engines = 8 * host_footprint.engine_need(spec(NODE), SHAPE).likely
     assert pods(NODE)["trainer"].likely - pods(APART)["trainer"].likely == pytest.approx(engines)
     assert engines < pods(APART)["rollout"].likely < engines + GIB
 
@@ -85,7 +85,7 @@ def test_the_quickstart_fits_a_machine_of_16_gb():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     smollm2 = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes, **heads)
-    needs = host_footprint.pods(quickstart, ModelShape.of(build_meta_model(smollm2), 72), {})
+    needs = host_footprint.pod_needs(quickstart, ModelShape.of(build_meta_model(smollm2), 72), {})
     requests = host_memory.requests(needs)
     assert requests.trainer == "10Gi"
     assert requests.head == "2Gi"
@@ -93,7 +93,7 @@ def test_the_quickstart_fits_a_machine_of_16_gb():
 
 def test_the_head_grows_with_the_batch():
     assert host_memory.requests(pods()).head == "2Gi"
-    large = pods(shape=replace(SHAPE, length=16384), training={"batchSize": 512}, algorithm={"groupSize": 16})
+    large = pods(shape=replace(SHAPE, max_length=16384), training={"batchSize": 512}, algorithm={"groupSize": 16})
     assert in_bytes(host_memory.requests(large).head) > 13 * GIB
 
 
@@ -122,8 +122,8 @@ def test_a_run_that_ends_before_its_first_background_save_is_not_refused_for_one
 
 def test_a_local_run_is_only_warned_that_the_machine_is_too_small(caplog):
     run = spec()
-    huge = replace(SHAPE, outer=10**13)
-    host_memory.compare_with_this_machine(run, host_footprint.pods(run, huge, {}))
+    huge = replace(SHAPE, outside_layers=10**13)
+    host_memory.compare_with_this_machine(run, host_footprint.pod_needs(run, huge, {}))
     assert "The memory may run out: the run needs at least" in caplog.text
 
 

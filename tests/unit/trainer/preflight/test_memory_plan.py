@@ -9,8 +9,8 @@ from bench.gpu.benchmarks.shapes import SHAPES
 from nrl_trainer.backends.protocol import MemoryPlan
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.preflight import gpu_footprint, memory_plan
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.gpus import GIB
+from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import spec
 
 H100 = 79 * GIB

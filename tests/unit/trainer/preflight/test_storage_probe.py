@@ -18,7 +18,7 @@ from tests.support.picky_s3 import picky_s3
 
 
 def check(location):
-    return storage.usable(RunDirectory(location), "demo", "uid")
+    return storage.require_usable(RunDirectory(location), "demo", "uid")
 
 
 def refusal(location):

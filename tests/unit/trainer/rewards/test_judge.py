@@ -147,8 +147,8 @@ def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
     [
         ({"model": "./absent"}, "[0].model: there is no folder ./absent"),
         ({"revision": "main"}, "[0].revision: "),
-        ({"maxNewTokens": 256}, "[0].maxNewTokens: a question and its answer must fit in 256 tokens"),
-        ({"maxPromptTokens": 250}, "[0].maxPromptTokens: a question"),
+        ({"maxNewTokens": 256}, "[0].maxNewTokens: a prompt and its completion must fit in 256 tokens"),
+        ({"maxPromptTokens": 250}, "[0].maxPromptTokens: a prompt"),
         ({"engine": "vllm", "tensorParallel": 3}, "[0].tensorParallel: must divide the model's 2 attention heads"),
     ],
 )
