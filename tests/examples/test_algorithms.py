@@ -9,7 +9,7 @@ import pytest
 
 from nrl_api.storage.run_directory import RunDirectory
 from tests.support.common import write_rows
-from tests.support.example_launching import VOWELS, copy, launch, said, samples
+from tests.support.example_launching import VOWELS, copy_example, launch, launch_output, samples
 
 SHORT = ("training.learningRate=0.003", "checkpoints={everySteps: 1, keep: 9}")
 RL = (*VOWELS, "training.steps=4")
@@ -33,10 +33,13 @@ def manifest(project, tmp_path_factory):
     def prepare(name):
         (example, settings) = RUNS[name]
         folder = tmp_path_factory.mktemp("project")
-        found = copy(example, project, folder)
-        pairs = [{"prompt": f"{n}+{n}?", "chosen": f"it is {2 * n}", "rejected": "no idea"} for n in range(10)]
+        path = copy_example(example, project, folder)
+        pairs = [
+            {"prompt": f"{number}+{number}?", "chosen": f"it is {2 * number}", "rejected": "no idea"}
+            for number in range(10)
+        ]
         write_rows(folder / "pairs.jsonl", pairs)
-        return found / "run.yaml" if found.is_dir() else found, (*settings, *SHORT)
+        return path / "run.yaml" if path.is_dir() else path, (*settings, *SHORT)
 
     return prepare
 
@@ -70,14 +73,14 @@ def bits(directory):
 )
 def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, step):
     """As if killed while it saved the next step. Step 2 is the warm-up's last."""
-    whole = finished(name)
+    uninterrupted = finished(name)
     (file, settings) = manifest(name)
-    cut = RunDirectory(shutil.copytree(whole.path, tmp_path / "cut"))
-    for folder in (cut.model, *(each.folder for each in cut.checkpoints.complete() if each.step > step)):
+    resumed = RunDirectory(shutil.copytree(uninterrupted.path, tmp_path / "cut"))
+    for folder in (resumed.model, *(stored.folder for stored in resumed.checkpoints.complete() if stored.step > step)):
         shutil.rmtree(folder)
-    assert f"Resuming from the checkpoint of step {step}" in said(file, cut.path, *settings)
-    assert bits(cut) == bits(whole)
-    assert len(set(curve(whole.metrics(), "gradNorm"))) == len(whole.metrics()) == 4
+    assert f"Resuming from the checkpoint of step {step}" in launch_output(file, resumed.path, *settings)
+    assert bits(resumed) == bits(uninterrupted)
+    assert len(set(curve(uninterrupted.metrics(), "gradNorm"))) == len(uninterrupted.metrics()) == 4
 
 
 def test_after_the_warm_up_the_reference_is_the_warmed_model(finished):
@@ -85,7 +88,9 @@ def test_after_the_warm_up_the_reference_is_the_warmed_model(finished):
     assert "reward" not in second
     assert second["loss"] < first["loss"]
     assert second["learningRate"] == 0.01
-    assert (third["kl"], third["learningRate"], third["rows"]) == (pytest.approx(0, abs=1e-9), 0.003, 4)
+    assert third["kl"] == pytest.approx(0, abs=1e-9)
+    assert third["learningRate"] == 0.003
+    assert third["rows"] == 4
     assert fourth["kl"] > 1e-4
     assert max(third["logprobGap"], fourth["logprobGap"]) < 1e-4
 
@@ -102,7 +107,8 @@ def test_sft_follows_its_schedule_for_its_epochs_and_starts_no_engine(finished):
 @slow
 def test_dpo_begins_at_chance_and_comes_to_prefer_the_chosen(finished):
     before, after = finished("dpo").evaluations()
-    assert (before["eval/test/loss"], before["eval/test/accuracy"]) == (pytest.approx(math.log(2)), 0.5)
+    assert before["eval/test/loss"] == pytest.approx(math.log(2))
+    assert before["eval/test/accuracy"] == 0.5
     assert after["eval/test/loss"] < 0.5
     assert after["eval/test/accuracy"] == 1
 
@@ -132,12 +138,14 @@ def test_a_second_update_is_clipped_by_the_presets_bounds(finished):
 @slow
 def test_ppos_critic_learns_alone_at_first(finished):
     first, second, *_ = rows = finished("ppo").metrics()
-    assert (first["gradNorm"], first["value"], second["kl"]) == (0, 0, pytest.approx(0, abs=1e-6))
+    assert first["gradNorm"] == 0
+    assert first["value"] == 0
+    assert second["kl"] == pytest.approx(0, abs=1e-6)
     assert min(first["valueGradNorm"], second["gradNorm"], rows[-1]["value"]) > 0
 
 
 @slow
-def test_the_experts_rows_are_learned_beside_the_replies(finished):
+def test_the_experts_rows_are_learned_beside_the_completions(finished):
     first, *_, last = finished("expert").metrics()
     assert last["expertLoss"] < first["expertLoss"] - 0.3
     assert finished("expert").checkpoints.complete()[0].manifest.expert_cursor == 4 * 8

@@ -1,4 +1,4 @@
-"""The examples that generate, learn and keep replies in PostgreSQL, on a tiny model."""
+"""The examples that generate, learn and keep completions in PostgreSQL, on a tiny model."""
 
 import shutil
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def launch(folder, example, *settings, **variables):
 
 
 @pytest.fixture(scope="module")
-def apart(folder):
+def separate_runs(folder):
     """The run that learns starts first, and takes a step more than is generated."""
     with running(folder, "learn", SHARED, "training.steps=3") as (learner, output):
         until("it to wait", lambda: learner.poll() is not None or "Waiting for the buffer" in output.read_text(), 600)
@@ -61,32 +61,35 @@ def ordinary(folder):
         return directory, pd.DataFrame(server.execute(query), columns=["step", "text", "reward"]), server.password
 
 
-def test_generate_only_fills_the_buffer(folder, apart):
-    generated, _ = apart
-    assert (generated.checkpoints.complete(), generated.exported_step(), len(generated.metrics())) == ([], None, 2)
+def test_generate_only_fills_the_buffer(folder, separate_runs):
+    generated, _ = separate_runs
+    assert generated.checkpoints.complete() == []
+    assert generated.exported_step() is None
+    assert len(generated.metrics()) == 2
     for row in generated.metrics():
         episodes = pd.read_json(folder / f"experience/steps/step-{row['step']}.jsonl", lines=True)
-        assert (len(episodes), episodes.position.nunique()) == (32, 4)
+        assert len(episodes) == 32
+        assert episodes.position.nunique() == 4
         assert episodes.prompt.str.contains("How many?", regex=False).all()
         assert episodes.reward.mean() == pytest.approx(row["reward"])
 
 
-def test_learn_takes_the_steps_in_order_and_then_begins_again(apart):
-    first, second = (row["reward"] for row in apart[0].metrics())
+def test_learn_takes_the_steps_in_order_and_then_wraps_around(separate_runs):
+    first, second = (row["reward"] for row in separate_runs[0].metrics())
     assert first != second
-    assert [row["reward"] for row in apart[1].metrics()] == [first, second, first]
-    assert apart[1].exported_step() == 3
+    assert [row["reward"] for row in separate_runs[1].metrics()] == [first, second, first]
+    assert separate_runs[1].exported_step() == 3
 
 
-def test_the_first_learned_step_is_that_of_an_ordinary_run(apart, ordinary):
-    learned = apart[1].metrics()[0]
+def test_the_first_learned_step_is_that_of_an_ordinary_run(separate_runs, ordinary):
+    learned = separate_runs[1].metrics()[0]
     usual = ordinary[0].metrics()[0]
     assert usual["gradNorm"] > 0
     # The reader weighs each token by the trainer's probability over the engine's, which is 1 but for rounding.
     assert [learned["loss"], learned["gradNorm"]] == pytest.approx([usual["loss"], usual["gradNorm"]], rel=1e-5)
 
 
-def test_training_keeps_its_replies_in_postgres_and_the_password_nowhere(folder, ordinary):
+def test_training_keeps_its_completions_in_postgres_and_the_password_nowhere(folder, ordinary):
     directory, episodes, password = ordinary
     assert episodes.groupby("step").size().to_dict() == {1: 32, 2: 32}
     rewards = [row["reward"] for row in directory.metrics()]

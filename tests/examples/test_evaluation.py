@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.example_launching import VOWELS, copy, launch
+from tests.support.example_launching import VOWELS, copy_example, launch
 
 pytestmark = pytest.mark.slow
 GREEDY = "eval/greedy/reward"
@@ -11,7 +11,7 @@ WARM = "data.eval[0].temperature=1"  # Or the tiny model would have the same res
 
 @pytest.fixture(scope="module")
 def trained(project, tmp_path_factory):
-    file = copy("evaluation.yaml", project, tmp_path_factory.mktemp("project"))
+    file = copy_example("evaluation.yaml", project, tmp_path_factory.mktemp("project"))
     schedule = ("training.steps=7", "training.learningRate=0.003", "evaluation.everySteps=2", "checkpoints.keep=2")
     more = (WARM, "data.eval[1].passReward=0.25", "checkpoints.best.mode=min")
     return launch(file, tmp_path_factory.mktemp("run"), *VOWELS, *schedule, *more)
@@ -27,24 +27,25 @@ def test_each_set_is_measured_at_the_start_on_the_interval_and_at_the_end(traine
 def test_an_evaluation_chooses_the_best_checkpoint(trained):
     lowest = min(trained.evaluations()[1:], key=lambda row: row[GREEDY])["step"]
     assert lowest < 6
-    assert [each.step for each in trained.checkpoints.complete()] == [7, 6, lowest]
+    assert [stored.step for stored in trained.checkpoints.complete()] == [7, 6, lowest]
 
 
 def test_evaluating_changes_nothing_of_the_training(project, trained, tmp_path):
     without = ("data.eval=null", "evaluation=null", "checkpoints=null", "training.learningRate=0.003")
-    file = copy("evaluation.yaml", project, tmp_path / "project")
+    file = copy_example("evaluation.yaml", project, tmp_path / "project")
     plain = launch(file, tmp_path / "run", *VOWELS, *without, "training.steps=7")
-    assert len({(each.model / "model.safetensors").read_bytes() for each in (plain, trained)}) == 1
+    assert len({(run.model / "model.safetensors").read_bytes() for run in (plain, trained)}) == 1
 
 
 def test_evaluating_later_gives_the_same_for_each_checkpoint_and_for_the_model(project, trained, tmp_path):
-    file = copy("evaluate.yaml", project, tmp_path / "project")
+    file = copy_example("evaluate.yaml", project, tmp_path / "project")
     during = {row["step"]: row[GREEDY] for row in trained.evaluations()}
     later = launch(file, tmp_path / "each", *VOWELS, WARM, f"evaluation.run={trained.path}")
-    steps = sorted(each.step for each in trained.checkpoints.complete())
+    steps = sorted(stored.step for stored in trained.checkpoints.complete())
     assert [(row["step"], row[GREEDY]) for row in later.evaluations()] == [(step, during[step]) for step in steps]
     assert len({during[step] for step in steps}) == 3
-    assert (later.metrics(), later.checkpoints.complete()) == ([], [])
+    assert later.metrics() == []
+    assert later.checkpoints.complete() == []
 
     (alone,) = launch(file, tmp_path / "alone", *VOWELS, WARM, "evaluation=null").evaluations()
     assert alone[GREEDY] == during[0] != during[7]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.common import write_rows
-from tests.support.example_launching import copy, launch
+from tests.support.example_launching import copy_example, launch
 
 pytestmark = pytest.mark.slow
 CLEAN = {
@@ -19,11 +19,11 @@ CLEAN = {
 
 
 def test_a_folder_as_it_was_left_trains_as_a_clean_file_does(project, tmp_path):
-    folder = copy("data-files", project, tmp_path / "example")
+    folder = copy_example("data-files", project, tmp_path / "example")
     write_rows(folder / "clean.jsonl", [{"question": question, "answer": answer} for question, answer in CLEAN.items()])
     left = launch(folder / "run.yaml", tmp_path / "left")
     clean = launch(folder / "run.yaml", tmp_path / "clean", "data.train.path=clean.jsonl")
-    losses = [[row["loss"] for row in each.metrics()] for each in (left, clean)]
+    losses = [[row["loss"] for row in run.metrics()] for run in (left, clean)]
     assert losses[0] == losses[1]
     assert len(set(losses[0])) == 4
     assert left.record().fingerprints["data"] == clean.record().fingerprints["data"]

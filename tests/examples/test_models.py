@@ -5,22 +5,26 @@ import shutil
 
 import pytest
 
-from tests.support.example_launching import VOWELS, copy, launch, said
+from tests.support.example_launching import VOWELS, copy_example, launch, launch_output
 
 pytestmark = pytest.mark.slow
 SHORT = ("training.steps=3", "training.learningRate=0.02")
-REPLIES = (*SHORT, *VOWELS, "rollout.maxNewTokens=8")
+SHORT_RL = (*SHORT, *VOWELS, "rollout.maxNewTokens=8")
 
 
 def assert_the_engine_followed(directory):
-    assert [(row["gradNorm"] > 0, row["logprobGap"] < 1e-4) for row in directory.metrics()] == [(True, True)] * 3
+    rows = directory.metrics()
+    assert len(rows) == 3
+    for row in rows:
+        assert row["gradNorm"] > 0
+        assert row["logprobGap"] < 1e-4
 
 
 def test_lora_in_bfloat16_resumes_exports_float32_and_has_its_checkpoints_evaluated(project, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM
 
-    file = copy("lora.yaml", project, tmp_path / "project")
+    file = copy_example("lora.yaml", project, tmp_path / "project")
     output = tmp_path / "out"
     common = (
         *(*VOWELS, "model.dtype=bfloat16", "rollout.maxNewTokens=8", "training.batchSize=3"),
@@ -44,26 +48,27 @@ def test_lora_trains_only_an_adapter_and_the_engine_follows_it(project, tmp_path
     from kubectl_nrl.storage import dcp_reader
     from tests.support.trainer import naive
 
-    file = copy("lora.yaml", project, tmp_path / "project")
+    file = copy_example("lora.yaml", project, tmp_path / "project")
     base = tmp_path / "project/model"
     local = ("data.train.path=sums.jsonl", "data.train.subset=null", "training.batchSize=3")
-    directory = launch(file, tmp_path / "out", *REPLIES, *local)
+    directory = launch(file, tmp_path / "out", *SHORT_RL, *local)
     assert_the_engine_followed(directory)
 
     before = naive.stored(base)
     after = naive.stored(directory.model)
     assert all(before[name].equal(after[name]) != name.endswith("_proj.weight") for name in before)
     saved = dcp_reader.list_weights((directory.checkpoints.folder(3) / ".metadata").read_bytes())
-    assert {each.name for each in saved} == naive.stored(directory.model / "adapter").keys()
+    assert {weight.name for weight in saved} == naive.stored(directory.model / "adapter").keys()
     config = json.loads((directory.model / "adapter/adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["r"]) == ("./model", 16)
+    assert config["base_model_name_or_path"] == "./model"
+    assert config["r"] == 16
     models = PeftModel.from_pretrained(naive.load(base), directory.model / "adapter"), naive.load(directory.model)
-    torch.testing.assert_close(*(naive.logits(each, [0, 5], [6, 7]) for each in models), rtol=0, atol=1e-4)
+    torch.testing.assert_close(*(naive.logits(model, [0, 5], [6, 7]) for model in models), rtol=0, atol=1e-4)
 
 
 @pytest.fixture
 def images(project, tmp_path):
-    return copy("images", project, tmp_path / "images")
+    return copy_example("images", project, tmp_path / "images")
 
 
 def test_sft_sees_the_images(images, tmp_path):
@@ -81,11 +86,11 @@ def test_sft_sees_the_images(images, tmp_path):
     shutil.copy(images / "blue-triangle.png", images / "red-circle.png")
     (other,) = launch(file, tmp_path / "other", *settings, "training.steps=1").metrics()
     assert other["loss"] != pytest.approx(losses[0], abs=1e-4)
-    assert "spec.data" in said(file, tmp_path / "one", *settings, "training.steps=4", code=1)
+    assert "spec.data" in launch_output(file, tmp_path / "one", *settings, "training.steps=4", code=1)
 
 
 def test_grpo_samples_and_learns_from_the_same_images(images, tmp_path):
     from tests.support.trainer import vision_models
 
     model = vision_models.build(tmp_path, "qwen3_vl")
-    assert_the_engine_followed(launch(images / "grpo.yaml", tmp_path / "out", f"model.name={model}", *REPLIES))
+    assert_the_engine_followed(launch(images / "grpo.yaml", tmp_path / "out", f"model.name={model}", *SHORT_RL))

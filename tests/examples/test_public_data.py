@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.common import SHARED_DATA, write_rows
-from tests.support.example_launching import copy, launch
+from tests.support.example_launching import copy_example, launch
 
 SOURCE = SHARED_DATA / "preferences/instruction-data-with-preference.json"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE.is_file(), reason="needs the data in ../shared/data")]
@@ -14,7 +14,7 @@ SPLIT = ("data.train.path=train.jsonl", "data.eval=[{path: test.jsonl}]", "train
 
 
 def before_and_after(name, metric, project, folder, *settings):
-    file = copy(f"algorithms/{name}.yaml", project, folder / "project")
+    file = copy_example(f"algorithms/{name}.yaml", project, folder / "project")
     rows = json.loads(SOURCE.read_text())
     write_rows(file.with_name("train.jsonl"), rows[:96])
     write_rows(file.with_name("test.jsonl"), rows[-64:])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.common import CHAT_TEMPLATE, tiny_tokenizer
-from tests.support.example_launching import VOWELS, copy, launch, samples, start
+from tests.support.example_launching import VOWELS, copy_example, launch, samples, start
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +14,7 @@ def test_a_mixture_has_its_shares_and_a_curve_for_each_source(project, tmp_path)
     local = ("data.mixture[0].path=sums.jsonl", "data.mixture[0].subset=null")
     vowels = "data.mixture[1].rewards[0].name=graders:vowels"
     sizes = ("training.steps=3", "training.batchSize=4", "algorithm.groupSize=4", "rollout.maxNewTokens=16")
-    file = copy("mixture.yaml", project, tmp_path / "project")
+    file = copy_example("mixture.yaml", project, tmp_path / "project")
     directory = launch(file, tmp_path / "out", "rollout.engine=transformers", *local, vowels, *sizes)
     assert len(directory.metrics()) == 3
     for row in directory.metrics():
@@ -25,8 +25,8 @@ def test_a_mixture_has_its_shares_and_a_curve_for_each_source(project, tmp_path)
         assert counting != maths
 
 
-def test_chat_settings_shape_the_prompt_and_the_reply(project, tmp_path):
-    file = copy("chat-settings.yaml", project, tmp_path / "project")
+def test_chat_settings_shape_the_prompt_and_the_completion(project, tmp_path):
+    file = copy_example("chat-settings.yaml", project, tmp_path / "project")
     template = CHAT_TEMPLATE + "{% if enable_thinking is false %}no thought.{% endif %}"
     tiny_tokenizer(template).save_pretrained(file.with_name("model"))
     rows = [json.loads(line) for line in start(file, "data", "-o", "json").communicate()[0].splitlines()]
@@ -38,9 +38,9 @@ def test_chat_settings_shape_the_prompt_and_the_reply(project, tmp_path):
     settings = (*VOWELS, f"data.maxPromptTokens={limit}", "training.steps=2", "rollout.maxNewTokens=24")
     directory = launch(file, tmp_path / "masked", *settings)
     assert f"{sum(row['length'] > limit for row in rows)} for prompt too long" in directory.log(1).read_text()
-    replies = [sample["completion"] for sample in samples(directory)]
-    assert all(reply.startswith("Answer:") and "." not in reply[:-1] for reply in replies)
-    assert any(reply.endswith(".") for reply in replies)
+    completions = [sample["completion"] for sample in samples(directory)]
+    assert all(completion.startswith("Answer:") and "." not in completion[:-1] for completion in completions)
+    assert any(completion.endswith(".") for completion in completions)
 
     other = launch(file, tmp_path / "unmasked", *settings, "algorithm.maskCutOff=false")
     masked = directory.metrics()[0]

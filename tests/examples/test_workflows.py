@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def play(folder, manifest, output, *settings):
+def train(folder, manifest, output, *settings):
     return launch(folder / manifest, folder.parent / output, *SMALL, *settings)
 
 
@@ -36,26 +36,25 @@ def episodes(directory, step):
 
 
 def require_masked_results(directory, folder, step):
-    """What is not the model's own is each result of the tool, in the template's words, and nothing else."""
+    """The loss mask leaves out each result of the tool, in the template's words, and nothing else."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder / "model")
-    found = episodes(directory, step)
-    assert sum(any(message["role"] == "tool" for message in episode.messages) for episode in found) > 5
-    for episode in found:
+    stored = episodes(directory, step)
+    assert sum(any(message["role"] == "tool" for message in episode.messages) for episode in stored) > 5
+    for episode in stored:
         (sample,) = episode.samples
         runs = groupby(zip(sample.completion.loss_mask, sample.completion.tokens, strict=True), lambda pair: pair[0])
-        others = "".join(tokenizer.decode([token for _, token in run]) for own, run in runs if not own)
+        masked_text = "".join(tokenizer.decode([token for _, token in run]) for in_loss, run in runs if not in_loss)
         results = [message["content"] for message in episode.messages if message["role"] == "tool"]
-        assert re.sub("</?s>|a:(?=</?s>|$)", "", others) == "".join(f"t:{result}" for result in results)
-    assert directory.metrics()[step - 1]["replyTokens"] == sum(episode.num_loss_tokens for episode in found) / len(
-        found
-    )
+        assert re.sub("</?s>|a:(?=</?s>|$)", "", masked_text) == "".join(f"t:{result}" for result in results)
+    mean_tokens = sum(episode.num_loss_tokens for episode in stored) / len(stored)
+    assert directory.metrics()[step - 1]["replyTokens"] == mean_tokens
 
 
 @pytest.fixture(scope="module")
 def finished(folder):
-    return play(folder, "run.yaml", "whole")
+    return train(folder, "run.yaml", "whole")
 
 
 def test_the_model_learns_to_use_the_tool_from_its_own_tokens_alone(folder, finished):
@@ -67,15 +66,15 @@ def test_the_model_learns_to_use_the_tool_from_its_own_tokens_alone(folder, fini
 
 
 def test_a_resumed_run_is_the_same_bit_for_bit(folder, finished):
-    play(folder, "run.yaml", "resumed", "training.steps=3")
-    resumed = play(folder, "run.yaml", "resumed")
+    train(folder, "run.yaml", "resumed", "training.steps=3")
+    resumed = train(folder, "run.yaml", "resumed")
     assert outcome(resumed) == outcome(finished)
     assert episodes(resumed, 6) == episodes(finished, 6)
 
 
 def test_an_agent_drives_the_model_through_the_endpoint_while_the_trainer_learns(folder):
     settings = ("rollout.maxStaleness=1", "cluster.rollout={replicas: 1}", "training.steps=3")
-    directory = play(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
+    directory = train(folder, "agent.yaml", "agent", *settings, "rewards=[{name: math}]")
     rows = directory.metrics()
     assert [row["staleness"] for row in rows] == [0, 1, 1]
     assert rows[0]["logprobGap"] < 1e-4

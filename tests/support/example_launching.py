@@ -12,7 +12,7 @@ TINY = ("model.name=./model", "model.dtype=float32", "cluster.trainer.gpus=0")
 VOWELS = ("rollout.engine=transformers", "rewards[0].name=graders:vowels")
 
 
-def copy(example, project, folder):
+def copy_example(example, project, folder):
     """Puts a manifest, or an example's folder, beside the tiny project. Gives the manifest, or the folder."""
     source = CHECKOUT / "examples" / example
     shutil.copytree(project, folder, dirs_exist_ok=True)
@@ -22,13 +22,13 @@ def copy(example, project, folder):
 
 
 def start(file, *arguments, settings=(), output=subprocess.PIPE, **variables):
-    command = [PLUGIN, *arguments, "-f", file, *(f"--set={each}" for each in (*TINY, *settings))]
+    command = [PLUGIN, *arguments, "-f", file, *(f"--set={setting}" for setting in (*TINY, *settings))]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "MLFLOW_"))}
     environment |= {"HF_HUB_OFFLINE": "1"} | variables
     return subprocess.Popen(command, cwd="/", env=environment, stdout=output, stderr=subprocess.STDOUT, text=True)
 
 
-def said(file, output, *settings, code=0, **variables):
+def launch_output(file, output, *settings, code=0, **variables):
     process = start(file, "launch", "--local", "--output", output, settings=settings, **variables)
     text, _ = process.communicate()
     assert process.returncode == code, text
@@ -36,7 +36,7 @@ def said(file, output, *settings, code=0, **variables):
 
 
 def launch(file, output, *settings, **variables):
-    said(file, output, *settings, **variables)
+    launch_output(file, output, *settings, **variables)
     return RunDirectory(output)
 
 

@@ -51,7 +51,7 @@ class Postgres:
 
     def start(self):
         settings = ("listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off")
-        command = [_PROGRAMS / "postgres", "-D", "data", *(f"--{each}" for each in settings)]
+        command = [_PROGRAMS / "postgres", "-D", "data", *(f"--{setting}" for setting in settings)]
         self._process = subprocess.Popen(command, **self._how)
         until("PostgreSQL to answer", self._answers, 60, every=0.05)
 

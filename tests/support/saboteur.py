@@ -26,7 +26,11 @@ def reward(completions, **_):
 
 
 def _run():
-    return next(each for each in gc.get_objects() if type(each).__name__ == "Run" and hasattr(each, "learner"))
+    return next(
+        candidate
+        for candidate in gc.get_objects()
+        if type(candidate).__name__ == "Run" and hasattr(candidate, "learner")
+    )
 
 
 def _in_last_rank(act):

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nrl_trainer.monitors.mlflow_monitor import allowed_name
-from tests.support.monitors.attempts import Attempt, assignment, passes, rewards
+from tests.support.monitors.attempts import Attempt, job_config, passes, rewards
 from tests.support.monitors.servers import mlflow_server
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ def server(tmp_path_factory):
 
 def test_attempts_go_on_with_one_run_and_a_new_run_of_that_name_is_another(server, tmp_path):
     def attempt(after, uid="first", **changes):
-        return Attempt(assignment(tmp_path, {"mlflow": {"url": server.url}}, uid, **changes), after)
+        return Attempt(job_config(tmp_path, {"mlflow": {"url": server.url}}, uid, **changes), after)
 
     assert attempt(0).train(3).train(4, shift=100).close("Failed") == []
     assert [run["info"]["status"] for run in server.runs("sums")] == ["FAILED"]
@@ -31,7 +31,8 @@ def test_attempts_go_on_with_one_run_and_a_new_run_of_that_name_is_another(serve
     assert attempt(400, training={"steps": 401}).train(401).close() == []
 
     (run,) = server.runs("sums")
-    assert (run["info"]["run_name"], run["info"]["status"]) == ("demo", "FINISHED")
+    assert run["info"]["run_name"] == "demo"
+    assert run["info"]["status"] == "FINISHED"
     assert server.curve(run, "reward") == [*rewards(3), (4, 101), *rewards(401)[3:]]
     assert server.curve(run, "eval/test/pass_at_4") == [*passes(2), (4, 100.5), *passes(401)[2:]]
     assert len(server.curve(run, "stepSeconds")) == len(server.curve(run, "reward/format")) == 401
@@ -48,7 +49,7 @@ def test_attempts_go_on_with_one_run_and_a_new_run_of_that_name_is_another(serve
 
 def test_without_a_server_it_says_so_and_writes_nowhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (warning,) = Attempt(assignment(tmp_path, {"mlflow": {}}, "uid")).close()
+    (warning,) = Attempt(job_config(tmp_path, {"mlflow": {}}, "uid")).close()
     assert "set its url, or MLFLOW_TRACKING_URI in spec.env" in warning
     assert list(tmp_path.iterdir()) == []
 

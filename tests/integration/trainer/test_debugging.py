@@ -1,4 +1,4 @@
-"""Which errors pause, the clock that pauses stop, and the watch beside a real debugpy."""
+"""Which errors pause, the clock that pauses stop, and the watchdog beside a real debugpy."""
 
 import json
 import os
@@ -25,23 +25,23 @@ from tests.support.dap import Ide
 DRIVER = """
 import os, sys, time
 from pathlib import Path
-from nrl_api.protocol.job_config import Assignment
+from nrl_api.protocol.job_config import JobConfig
 from nrl_api.protocol.channel import Channel
-from nrl_trainer.driver.watchdog import Interrupted, Watch
+from nrl_trainer.driver.watchdog import Interrupted, Watchdog
 
-assignment = Assignment.model_validate_json(sys.argv[1])
-watch = Watch(assignment, Channel(Path(assignment.channel), 1), lambda _: os._exit(9))
-watch.advance("scoring")
+job_config = JobConfig.model_validate_json(sys.argv[1])
+watchdog = Watchdog(job_config, Channel(Path(job_config.channel), 1), lambda _: os._exit(9))
+watchdog.advance("scoring")
 try:
-    with watch.interruptible():
+    with watchdog.interruptible():
         breakpoint()
         time.sleep(60)
 except Interrupted:
-    sys.exit(7 if watch.stopping else 8)
+    sys.exit(7 if watchdog.stopping else 8)
 """
 
 
-def assignment(folder, **fields):
+def job_config(folder, **fields):
     folders = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
     return JobConfig(name="run", attempt=1, spec=spec(debug=True), **folders, **fields)
 
@@ -60,36 +60,39 @@ def test_the_clock_counts_exactly_the_time_without_a_pause(stretches):
 @pytest.mark.parametrize(("purpose", "pauses"), [("training", True), ("preflight", False), ("rehearsal", False)])
 def test_only_training_pauses_and_waits(tmp_path, monkeypatch, purpose, pauses):
     monkeypatch.setenv(hook.FOLDER_VARIABLE, "inherited")
-    debugging.configure(assignment(tmp_path, purpose=purpose))
-    assert (hook.enabled(), debugging.debug_timeout(5) > 86400, bool(debugging.vllm_options())) == (pauses,) * 3
+    debugging.configure(job_config(tmp_path, purpose=purpose))
+    assert hook.enabled() == pauses
+    assert (debugging.debug_timeout(5) > 86400) == pauses
+    assert bool(debugging.vllm_options()) == pauses
 
 
-def test_an_actor_pauses_where_a_fault_began_and_not_at_its_echo(monkeypatch):
+def test_an_actor_pauses_where_a_fault_began_and_not_at_its_secondary_errors(monkeypatch):
     monkeypatch.setenv(hook.FOLDER_VARIABLE, "door")
-    monkeypatch.setattr(hook, "post_mortem", (examined := []).append)
+    paused_at = []
+    monkeypatch.setattr(hook, "post_mortem", paused_at.append)
 
     @debugging.with_post_mortem
     class Actor:
         def fail(self, error):
             raise error
 
-    own = KeyError("own")
+    original = KeyError("own")
     cause = ValueError("the reward's")
     wrapped = RetryableError("the reward failed")
     wrapped.__cause__ = cause
-    echoes = [RuntimeError("gloo/transport/tcp/pair.cc: closed by peer"), ConnectionAbortedError()]
-    for error in [own, wrapped, UserError("a wrong field"), *echoes]:
+    secondary_errors = [RuntimeError("gloo/transport/tcp/pair.cc: closed by peer"), ConnectionAbortedError()]
+    for error in [original, wrapped, UserError("a wrong field"), *secondary_errors]:
         with pytest.raises(type(error)):
             Actor().fail(error)
-    assert examined == [own, cause]
+    assert paused_at == [original, cause]
 
 
-def test_the_watch_sees_a_stop_while_an_ide_has_suspended_the_driver():
+def test_the_watchdog_sees_a_stop_while_an_ide_has_suspended_the_driver():
     with tempfile.TemporaryDirectory(dir="/tmp") as name:  # A socket's path may not be long.
         folder = Path(name)
         channel = Channel(Path(name), 1)
         (folder / "driver.py").write_text(DRIVER)
-        command = [sys.executable, folder / "driver.py", assignment(folder).model_dump_json(by_alias=True)]
+        command = [sys.executable, folder / "driver.py", job_config(folder).model_dump_json(by_alias=True)]
         driver = subprocess.Popen(command, env=os.environ)
         try:
             while not channel.summary().paused:
@@ -100,7 +103,7 @@ def test_the_watch_sees_a_stop_while_an_ide_has_suspended_the_driver():
             with Ide({"connect": {"host": "127.0.0.1", "port": port}}) as ide:
                 ide.stopped()
                 time.sleep(1)
-                assert [(each.who, each.attached) for each in channel.summary().paused] == [("The driver", True)]
+                assert [(pause.who, pause.attached) for pause in channel.summary().paused] == [("The driver", True)]
                 channel.request_stop()
                 assert driver.wait(20) == 7
         finally:

@@ -60,30 +60,30 @@ def test_this_image_passes_without_a_warning(caplog):
 
 def test_only_what_the_run_needs_is_missed(hide):
     hide("vllm", "megatron.core", "transformer_engine", "math_verify", "datasets")
-    found = problems(**GPUS, training={"backend": "megatron", "parallelism": {"context": 2}})
-    assert_lines(found, "vllm is not", "megatron-core is not", "Transformer Engine", "math-verify>=", "datasets>=")
-    frugal = {
+    lines = problems(**GPUS, training={"backend": "megatron", "parallelism": {"context": 2}})
+    assert_lines(lines, "vllm is not", "megatron-core is not", "Transformer Engine", "math-verify>=", "datasets>=")
+    minimal = {
         "rollout": {"engine": "transformers"},
         "rewards": [{"name": "a:b"}],
         "data": {"train": {"path": "a.jsonl"}},
     }
-    assert "vllm" not in image.check(spec(**frugal))
+    assert "vllm" not in image.check(spec(**minimal))
 
 
 def test_the_images_problems_come_with_the_others(hide):
     hide("vllm")
-    ended = refused(model={"name": "/absent"}, rollout={"engine": "vllm", "engineArgs": {"a": 1}})
-    assert_lines(ended.problems, "vllm is not installed here; use transformers", "no folder /absent")
-    assert ended.cause == "BadSetup"
+    result = refused(model={"name": "/absent"}, rollout={"engine": "vllm", "engineArgs": {"a": 1}})
+    assert_lines(result.problems, "vllm is not installed here; use transformers", "no folder /absent")
+    assert result.cause == "BadSetup"
 
 
 def test_a_pod_needs_rays_command_and_jobs_api_and_a_local_run_neither(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delitem(sys.modules, "ray.dashboard.optional_deps", raising=False)
     monkeypatch.setitem(sys.modules, "aiohttp_cors", None)
-    found = problems()
-    assert_lines(found, "ray is not on PATH", "install ray[default]==")
-    assert failures.describe(SetupError(*found)).signature == "Broken Ray install"
+    lines = problems()
+    assert_lines(lines, "ray is not on PATH", "install ray[default]==")
+    assert failures.describe(SetupError(*lines)).signature == "Broken Ray install"
     assert "ray 2" in image.check(spec(), local=True)
 
 
@@ -136,8 +136,8 @@ def test_only_a_thorough_check_imports_what_the_workers_do(tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     changes = GPUS | {"rewards": [{"name": "a:b"}]}
     assert "vllm" in image.check(spec(**changes))
-    found = problems(thorough=True, **changes)
-    assert_lines(found, "vllm cannot be imported: it was ended by a signal", "ray fails: ValueError: too new")
+    lines = problems(thorough=True, **changes)
+    assert_lines(lines, "vllm cannot be imported: it was ended by a signal", "ray fails: ValueError: too new")
 
 
 @pytest.mark.slow

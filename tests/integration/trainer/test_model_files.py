@@ -13,7 +13,7 @@ from nrl_trainer.hub import weight_files
 from tests.support.common import tiny_model
 from tests.support.trainer import naive
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.checking import opened
+from tests.support.trainer.checking import checked_inputs
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -28,7 +28,7 @@ def rewritten(folder, change):
 
 
 def check(path, backend="megatron"):
-    return opened(model={"name": str(path)}, training={"backend": backend}).model
+    return checked_inputs(model={"name": str(path)}, training={"backend": backend}).model
 
 
 @pytest.mark.parity

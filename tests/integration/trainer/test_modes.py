@@ -16,11 +16,11 @@ from nrl_trainer.experience import LengthLimit
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.resuming import resume_points, run_record
 from tests.integration.trainer.test_learner import experience
-from tests.support.buffers.places import group
+from tests.support.buffers.locations import group
 from tests.support.common import spec, write_rows
-from tests.support.monitors.attempts import assignment
+from tests.support.monitors.attempts import job_config
 from tests.support.plugin.stored_runs import write_checkpoint
-from tests.support.trainer.checking import opened, refused
+from tests.support.trainer.checking import checked_inputs, refused
 
 MODEL = {"model": {"name": "model"}}
 ROWS = {"path": "sums.jsonl"}
@@ -53,9 +53,9 @@ def with_results(path, wanted, fingerprints, **more):
     ],
 )
 def test_results_are_not_mixed_with_those_of_other_work(folder, tmp_path, base, allowed, forbidden, name):
-    first = opened(run := tmp_path / "run", **base)
+    first = checked_inputs(run := tmp_path / "run", **base)
     with_results(run, first.spec, first.fingerprints)
-    assert opened(run, **base | allowed).fingerprints == first.fingerprints
+    assert checked_inputs(run, **base | allowed).fingerprints == first.fingerprints
     assert name in refused(run, **base | forbidden).message
     assert "spec.mode changed" in refused(run, **MODEL).message
     write_rows(folder / "sums.jsonl", [{"question": "1+2?", "answer": "3"}])
@@ -65,7 +65,7 @@ def test_results_are_not_mixed_with_those_of_other_work(folder, tmp_path, base, 
 
 
 def test_an_evaluation_keeps_its_other_results_when_a_user_removes_a_line(tmp_path):
-    assigned = assignment(tmp_path / "run", None, attempt=2)
+    assigned = job_config(tmp_path / "run", None, attempt=2)
     directory = with_results(tmp_path / "run", spec(**EVALUATE), {})
     directory.write_evaluations([{"step": 1}, {"step": 2}, {"step": 3}])
     directory.evaluations_file.write_text('{"step": 1}\n{"step": 3}\n')
@@ -86,11 +86,11 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
 
 
 def test_lone_replies_are_refused_by_an_advantage_that_compares(tmp_path):
-    writer = opened(tmp_path / "writer", **GENERATE)
+    writer = checked_inputs(tmp_path / "writer", **GENERATE)
     writer.buffer.begin(writer.model.vocabulary_digest, 0)
     writer.buffer.put(1, [alone := replace(group(0), episodes=group(0).episodes[:1], limit=LengthLimit(9, whole=True))])
     assert "the buffer has only one to each" in refused(**LEARN, algorithm={"name": "dr-grpo"}).message
-    assert opened(**LEARN, algorithm={"name": "reinforce++"}).buffer.take(0, 1) == [alone]
+    assert checked_inputs(**LEARN, algorithm={"name": "reinforce++"}).buffer.take(0, 1) == [alone]
 
 
 def test_a_reader_charges_for_length_by_the_writers_limit(world, model):

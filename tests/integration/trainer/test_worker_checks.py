@@ -40,16 +40,17 @@ def test_sound_devices_pass_and_nothing_stays_behind(count):
 
 def test_a_wrong_result_names_the_pod_and_the_check(monkeypatch):
     monkeypatch.setattr(device_checks.torch, "ones", torch.zeros)
-    ended = failure(False, 1)
-    assert ended.message == f"{FAILED} a CPU kernel: ArithmeticError: it computed 0.0 in place of 16"
+    result = failure(False, 1)
+    assert result.message == f"{FAILED} a CPU kernel: ArithmeticError: it computed 0.0 in place of 16"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without GPUs")
 def test_a_pod_without_a_driver_fails_at_the_cuda_kernel():
-    ended = failure(True, 1)
-    assert ended.message.startswith(f"{FAILED} a CUDA kernel: RuntimeError: Found no NVIDIA driver")
-    assert (ended.cause, ended.signature) == ("BadSetup", "No driver")
+    result = failure(True, 1)
+    assert result.message.startswith(f"{FAILED} a CUDA kernel: RuntimeError: Found no NVIDIA driver")
+    assert result.cause == "BadSetup"
+    assert result.signature == "No driver"
 
 
 def test_a_process_that_aborts_is_named_and_the_other_is_not_waited_for(tmp_path, monkeypatch):
@@ -61,9 +62,10 @@ def test_a_process_that_aborts_is_named_and_the_other_is_not_waited_for(tmp_path
         "os.abort()"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    ended = failure(True, 2)
-    assert ended.message == f"{FAILED} cuDNN: Unable to load any of {{libcudnn_ops.so.9}}."
-    assert (ended.cause, ended.signature) == ("BadSetup", "Missing cuDNN")
+    result = failure(True, 2)
+    assert result.message == f"{FAILED} cuDNN: Unable to load any of {{libcudnn_ops.so.9}}."
+    assert result.cause == "BadSetup"
+    assert result.signature == "Missing cuDNN"
 
 
 def test_only_what_an_import_raises_is_blamed_on_the_imports(tmp_path, monkeypatch):
@@ -81,24 +83,26 @@ def test_a_rank_whose_torch_is_broken_says_so(world, tmp_path):
     rank = ray.remote(TrainWorker).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
     with pytest.raises(RayError) as error:
         ray.get(rank.location.remote())
-    ended = describe(error.value)
-    assert ended.message == f"{FAILED} its imports: ImportError: libcudnn.so.9: cannot open shared object file"
-    assert (ended.cause, ended.signature) == ("BadSetup", "Missing cuDNN")
+    result = describe(error.value)
+    assert result.message == f"{FAILED} its imports: ImportError: libcudnn.so.9: cannot open shared object file"
+    assert result.cause == "BadSetup"
+    assert result.signature == "Missing cuDNN"
 
 
 @pytest.mark.parity
 def test_ranks_try_a_collective_before_they_load_the_model(world, tmp_path):
-    def cut_off(_, really):
+    def break_all_reduce(_, broken):
         """The sum that each rank gets is then its own number."""
-        dist.all_reduce = (lambda _: None) if really else dist.distributed_c10d.all_reduce
+        dist.all_reduce = (lambda _: None) if broken else dist.distributed_c10d.all_reduce
 
-    ranks = [each.actor for each in world.ranks(2)]
-    ray.get([rank.__ray_call__.remote(cut_off, True) for rank in ranks])
+    ranks = [placed.actor for placed in world.ranks(2)]
+    ray.get([rank.__ray_call__.remote(break_all_reduce, True) for rank in ranks])
     try:
         with pytest.raises(RayError) as error:
             world.trainer(tmp_path / "no-model", 2)
     finally:
-        ray.get([rank.__ray_call__.remote(cut_off, False) for rank in ranks])
-    ended = describe(error.value)
-    assert ended.message.startswith(f"{FAILED} a collective: ArithmeticError")
-    assert (ended.cause, ended.address) == ("Crashed", "127.0.0.1")
+        ray.get([rank.__ray_call__.remote(break_all_reduce, False) for rank in ranks])
+    result = describe(error.value)
+    assert result.message.startswith(f"{FAILED} a collective: ArithmeticError")
+    assert result.cause == "Crashed"
+    assert result.address == "127.0.0.1"

@@ -7,10 +7,10 @@ from tests.support.common import spec
 SECRET = {"name": "MY_SETTING", "value": "hunter2"}
 
 
-def assignment(directory, monitors, uid=None, attempt=1, purpose="training", **changes):
-    wanted = spec(**{"monitors": monitors, "project": "sums", "env": [SECRET]} | changes)
-    places = {"run_directory": str(directory), "channel": "", "door": ""}
-    return TrainingJobConfig(name="demo", uid=uid, attempt=attempt, spec=wanted, purpose=purpose, **places)
+def job_config(directory, monitors, uid=None, attempt=1, purpose="training", **changes):
+    run_spec = spec(**{"monitors": monitors, "project": "sums", "env": [SECRET]} | changes)
+    folders = {"run_directory": str(directory), "channel": "", "door": ""}
+    return TrainingJobConfig(name="demo", uid=uid, attempt=attempt, spec=run_spec, purpose=purpose, **folders)
 
 
 def row(step, shift=0):
@@ -24,10 +24,10 @@ def evaluation(step, shift=0):
 class Attempt:
     """Goes on after `after`, with an evaluation at every second step."""
 
-    def __init__(self, assigned, after=0):
+    def __init__(self, config, after=0):
         self.warnings = []
         self._step = after
-        self.monitors = MonitorGroup(assigned, self.warnings.append)
+        self.monitors = MonitorGroup(config, self.warnings.append)
         evaluations = [evaluation(step) for step in range(0, after + 1, 2)] if after else []
         self.monitors.begin(after, [row(step) for step in range(1, after + 1)], evaluations)
         if not after:

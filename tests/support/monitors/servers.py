@@ -26,30 +26,32 @@ def tensorboard_curve(folder, name):
     return [(event.step, event.value) for event in tensorboard_reader(folder).Scalars(name)]
 
 
-class MLflow:
+class MLflowServer:
     """Its real server, read through its REST interface."""
 
     def __init__(self, url):
         self.url = url
 
-    def _ask(self, path, body=None):
+    def _request(self, path, body=None):
         request = urllib.request.Request(f"{self.url}/api/2.0/mlflow/{path}", body and json.dumps(body).encode())
         request.add_header("Content-Type", "application/json")
-        with urllib.request.urlopen(request, timeout=120) as answer:
-            return json.load(answer)
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.load(response)
 
     def answers(self):
         with suppress(OSError):
-            return self._ask("experiments/get?experiment_id=0")
+            return self._request("experiments/get?experiment_id=0")
 
     def runs(self, project):
-        experiment = self._ask(f"experiments/get-by-name?experiment_name={project}")["experiment"]["experiment_id"]
-        return self._ask("runs/search", {"experiment_ids": [experiment]}).get("runs", [])
+        experiment = self._request(f"experiments/get-by-name?experiment_name={project}")["experiment"]["experiment_id"]
+        return self._request("runs/search", {"experiment_ids": [experiment]}).get("runs", [])
 
     def curve(self, run, name):
-        found = self._ask(f"metrics/get-history?run_id={run['info']['run_id']}&metric_key={name}&max_results=25000")
-        ordered = sorted(found.get("metrics", []), key=lambda each: (int(each["step"]), int(each["timestamp"])))
-        return [(int(each["step"]), each["value"]) for each in ordered]
+        history = self._request(
+            f"metrics/get-history?run_id={run['info']['run_id']}&metric_key={name}&max_results=25000"
+        )
+        ordered = sorted(history.get("metrics", []), key=lambda metric: (int(metric["step"]), int(metric["timestamp"])))
+        return [(int(metric["step"]), metric["value"]) for metric in ordered]
 
 
 @contextmanager
@@ -67,7 +69,7 @@ def mlflow_server(folder):
         subprocess.Popen(command, cwd=folder, env=os.environ | settings, stdout=log, stderr=log) as process,
     ):
         try:
-            server = MLflow(f"http://127.0.0.1:{port}")
+            server = MLflowServer(f"http://127.0.0.1:{port}")
             until("MLflow's server", lambda: process.poll() is not None or server.answers(), 300)
             assert process.poll() is None, (folder / "log").read_text()
             yield server
@@ -75,7 +77,7 @@ def mlflow_server(folder):
             process.kill()
 
 
-class Wandb(ThreadingHTTPServer):
+class FakeWandbServer(ThreadingHTTPServer):
     """A stand-in that keeps what W&B's real client sends, and gives it back when a run resumes."""
 
     def __init__(self):
@@ -88,10 +90,10 @@ class Wandb(ThreadingHTTPServer):
     def curve(self, run, name):
         return [(row["step"], row[name]) for _, row in sorted(run["history"].items()) if name in row]
 
-    def graphql(self, query, given):
-        project = {"id": "p", "name": given.get("project"), "entity": {"id": "e", "name": "team"}}
+    def graphql(self, query, variables):
+        project = {"id": "p", "name": variables.get("project"), "entity": {"id": "e", "name": "team"}}
         if "RunResumeStatus" in query:
-            if not (run := self.runs.get(given["name"])):
+            if not (run := self.runs.get(variables["name"])):
                 return {"model": project | {"bucket": None}}
             tail = [json.dumps(row) for _, row in sorted(run["history"].items())[-1:]]
             counts = {"logLineCount": 0, "eventsLineCount": 0, "historyLineCount": len(run["history"])}
@@ -99,13 +101,13 @@ class Wandb(ThreadingHTTPServer):
             named = {"id": run["name"], "name": run["name"], "config": run["config"], "wandbConfig": '{"t": 1}'}
             return {"model": project | {"bucket": counts | texts | named}}
         if "upsertBucket" in query:
-            run = self.runs.setdefault(given.get("name") or given["id"], {"history": {}, "summary": "{}"})
-            run.update({key: value for key, value in given.items() if value is not None})
+            run = self.runs.setdefault(variables.get("name") or variables["id"], {"history": {}, "summary": "{}"})
+            run.update({key: value for key, value in variables.items() if value is not None})
             named = {"id": run["name"], "name": run["name"], "displayName": run.get("displayName")}
             return {"upsertBucket": {"bucket": named | {"project": project | {"name": run["project"]}}}}
         if "createRunFiles" in query:
-            files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in given["files"]]
-            return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+            files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]]
+            return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
         return {"viewer": {"id": "v", "entity": "team", "username": "me", "flags": "{}", "teams": {"edges": []}}}
 
     def stream(self, run, sent):
@@ -120,20 +122,20 @@ class Wandb(ThreadingHTTPServer):
 class _WandbHandler(BaseHTTPRequestHandler):
     def _answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        answer = {}
+        response = {}
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
         if self.server.down:
             return self.send_error(503)
         self.server.requests.append((self.path, body))
         if self.path == "/graphql" and body:
-            asked = json.loads(body)
-            answer = {"data": self.server.graphql(asked["query"], asked.get("variables") or {})}
+            request = json.loads(body)
+            response = {"data": self.server.graphql(request["query"], request.get("variables") or {})}
         elif self.path.endswith("/file_stream"):
             self.server.stream(self.server.runs[self.path.split("/")[-2]], json.loads(body))
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        return self.wfile.write(json.dumps(answer).encode())
+        return self.wfile.write(json.dumps(response).encode())
 
     do_GET = do_POST = do_PUT = _answer
 
@@ -143,7 +145,7 @@ class _WandbHandler(BaseHTTPRequestHandler):
 
 @contextmanager
 def wandb_server():
-    with Wandb() as server:
+    with FakeWandbServer() as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

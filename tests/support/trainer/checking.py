@@ -18,21 +18,24 @@ PLAIN = {
 }
 
 
-def opened(directory=None, frozen=None, *, uid="u1", weights=True, **changes):
+def checked_inputs(directory=None, code_snapshot=None, *, uid="u1", weights=True, **changes):
     with tempfile.TemporaryDirectory() as empty:
-        where = RunDirectory(directory or empty)
-        frozen = frozen or CodeSnapshot()
-        return check_run(spec(PLAIN, **changes), where, frozen, print, name="demo", uid=uid, download_weights=weights)
+        run_directory = RunDirectory(directory or empty)
+        code_snapshot = code_snapshot or CodeSnapshot()
+        return check_run(
+            spec(PLAIN, **changes), run_directory, code_snapshot, print, name="demo", uid=uid, download_weights=weights
+        )
 
 
 def refused(*arguments, **changes):
-    """How the attempt would end."""
+    """Returns the result of an attempt whose checks must fail."""
     with pytest.raises(UserError) as error:
-        opened(*arguments, **changes)
+        checked_inputs(*arguments, **changes)
     return failures.describe(error.value)
 
 
 def assert_lines(lines, *words):
-    """Each has its own line, and there is no other."""
-    assert sorted(at for each in words for at, line in enumerate(lines) if each in line) == [*range(len(words))], lines
+    """Asserts that each of `words` is in a line of its own, and that there is no other line."""
+    matching_lines = [index for word in words for index, line in enumerate(lines) if word in line]
+    assert sorted(matching_lines) == list(range(len(words))), lines
     assert len(lines) == len(words), lines

@@ -15,26 +15,28 @@ from tests.support.common import spec
 SOUND_IMAGE = SimpleNamespace(broken=set(), deferred=set())
 
 
-def scorer(*rewards, rows=(), frozen=None, models=False, **changes):
-    """Checked against `rows`, if there are any. A reward may be just its name."""
-    listed = [{"name": each} if isinstance(each, str) else each for each in rewards]
+def scorer(*rewards, rows=(), code_snapshot=None, models=False, **changes):
+    """Returns a scorer that was checked against `rows`, if there are any. A reward may be just its name."""
+    listed = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
     findings = Findings()
-    parts = RewardChecks(spec(rewards=listed or None, **changes), frozen or CodeSnapshot(), SOUND_IMAGE, findings)
+    checks = RewardChecks(
+        spec(rewards=listed or None, **changes), code_snapshot or CodeSnapshot(), SOUND_IMAGE, findings
+    )
     if rows:
-        parts.check_columns("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
+        checks.check_columns("train", Table.of(rows, "rows"), "answer" if "answer" in rows[0] else None)
     if models:
-        parts.check_auxiliary_models(HubClient(), lambda _: None)
+        checks.check_auxiliary_models(HubClient(), lambda _: None)
     findings.raise_if_any()
-    return parts.build_scorer()
+    return checks.build_scorer()
 
 
 def episode(text, **more):
-    """With a token for each character."""
+    """Returns an episode with a token for each character."""
     return Episode((Sample([0], Completion([*map(ord, text)], [0.0] * len(text))),), text, **more)
 
 
 def group(*episodes, content="q", field="train", where="row", **columns):
-    listed = [episode(each) if isinstance(each, str) else each for each in episodes]
+    listed = [episode(item) if isinstance(item, str) else item for item in episodes]
     return Group(Prompt(where, content, [0], columns, field), listed)
 
 

@@ -61,12 +61,14 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("error", "cause"), CASES, ids=lambda each: str(each)[:40])
+@pytest.mark.parametrize(("error", "cause"), CASES, ids=lambda value: str(value)[:40])
 def test_the_cause_is_the_same_from_the_driver_and_from_an_actor(error, cause):
     trace = "Traceback (most recent call last):\n  File 'a.py', line 1, in learn\nError"
     remote = describe(RayTaskError("learn", trace, error, "ray::Rank", 1, "10.1.2.3").as_instanceof_cause())
-    assert (describe(error).cause, describe(error).address) == (cause, None)
-    assert (remote.cause, remote.address) == (cause, "10.1.2.3")
+    assert describe(error).cause == cause
+    assert describe(error).address is None
+    assert remote.cause == cause
+    assert remote.address == "10.1.2.3"
 
 
 def test_a_known_fault_is_named():
@@ -76,8 +78,10 @@ def test_a_known_fault_is_named():
 
 def test_several_problems_are_listed_as_far_as_the_status_has_room():
     one, two, many = (describe(UserError(*(f"fault\n{n}" for n in range(count)))) for count in (1, 2, 40))
-    assert (one.message, one.problems) == ("fault 0", [])
-    assert (two.message, two.problems) == ("2 problems: fault 0; fault 1", ["fault 0", "fault 1"])
+    assert one.message == "fault 0"
+    assert one.problems == []
+    assert two.message == "2 problems: fault 0; fault 1"
+    assert two.problems == ["fault 0", "fault 1"]
     assert many.message.startswith("40 problems: ")
     assert many.problems[14:] == ["fault 14", "and 25 more, which the log has"]
 

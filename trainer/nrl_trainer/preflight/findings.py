@@ -28,8 +28,10 @@ class Findings:
 
     def add(self, error: Exception, subject: str = "") -> None:
         """Records an error. `subject` begins the line of one that is no `UserError`, and so names no field."""
-        problems = error.problems if isinstance(error, UserError) else None
-        problems = problems or [one_line(f"{subject}: {type(error).__name__}: {error}", 400)]
+        if isinstance(error, UserError) and error.problems:
+            problems = error.problems
+        else:
+            problems = (one_line(f"{subject}: {type(error).__name__}: {error}", 400),)
         new_problems = [problem for problem in dict.fromkeys(problems) if problem not in self._problems]
         if new_problems:
             self._errors.append(error)

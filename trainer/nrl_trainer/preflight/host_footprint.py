@@ -14,7 +14,7 @@ from nrl_trainer.preflight.gpus import GIB
 from nrl_trainer.preflight.model_shape import ModelShape
 
 
-@dataclass(frozen_weights=True)
+@dataclass(frozen=True)
 class HostNeed:
     """Bytes of host memory: those that are certainly in use at the same time, and the probable peak."""
 

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from nrl_trainer.buffers import buffer
-from tests.support.buffers.places import Place
+from tests.support.buffers.locations import POSTGRES, BufferLocation
 from tests.support.fixtures.stores import STORES
 from tests.support.postgres import postgres_server
 
@@ -14,28 +14,28 @@ def postgres():
         yield server
 
 
-@pytest.fixture(
-    params=["files", "sqlite", "postgres", *(pytest.param(store, marks=pytest.mark.slow) for store in STORES)]
-)
-def new_place(request, tmp_path, monkeypatch):
+@pytest.fixture(params=["files", "sqlite", POSTGRES, *(pytest.param(name, marks=pytest.mark.slow) for name in STORES)])
+def new_location(request, tmp_path, monkeypatch):
     def make():
         name = uuid.uuid4().hex
         if request.param == "postgres":
             server = request.getfixturevalue("postgres")
             database = server.new_database()
             monkeypatch.setenv("PGPASSWORD", server.password)
-            return Place({"kind": "sql", "url": server.url(database, "nrl")}, tmp_path, server, database)
+            return BufferLocation({"kind": "sql", "url": server.url(database, "nrl")}, tmp_path, server, database)
         if request.param in STORES:
-            return Place({"kind": "files", "path": f"{request.getfixturevalue(request.param).uri}/{name}"}, tmp_path)
+            return BufferLocation(
+                {"kind": "files", "path": f"{request.getfixturevalue(request.param).uri}/{name}"}, tmp_path
+            )
         kind = "files" if request.param == "files" else "sql"
-        return Place({"kind": kind, "path": str(tmp_path / "a folder?#%41" / name)}, tmp_path)
+        return BufferLocation({"kind": kind, "path": str(tmp_path / "a folder?#%41" / name)}, tmp_path)
 
     return make
 
 
 @pytest.fixture
-def place(new_place):
-    return new_place()
+def location(new_location):
+    return new_location()
 
 
 @pytest.fixture

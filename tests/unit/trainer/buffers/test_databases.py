@@ -15,12 +15,12 @@ from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import failures
 from nrl_trainer.buffers import buffer, databases
 from nrl_trainer.buffers.opening import open_buffer
-from tests.support.buffers.places import WORDS, groups
+from tests.support.buffers.locations import POSTGRES, VOCABULARY, groups
 from tests.support.common import spec
 
-both = pytest.mark.parametrize("new_place", ["sqlite", "postgres"], indirect=True)
-sqlite = pytest.mark.parametrize("new_place", ["sqlite"], indirect=True)
-server = pytest.mark.parametrize("new_place", ["postgres"], indirect=True)
+both = pytest.mark.parametrize("new_location", ["sqlite", POSTGRES], indirect=True)
+sqlite = pytest.mark.parametrize("new_location", ["sqlite"], indirect=True)
+server = pytest.mark.parametrize("new_location", [POSTGRES], indirect=True)
 BY_VARIABLE = {"url": None, "urlVariable": "DATABASE_URL"}
 
 
@@ -29,31 +29,34 @@ def all_that_shows(error):
 
 
 @both
-def test_buffers_share_a_database_by_name(place):
-    place.writer().put(1, groups(0))
-    place.writer(run="second", name="other").put(1, groups(1))
-    assert (place.reader().take(0, 1), place.reader(name="other").take(0, 1)) == (groups(0), groups(1))
-    assert place.reader().identity() != place.reader(name="other").identity()
-    assert not place.reader(name="third").exists()
+def test_buffers_share_a_database_by_name(location):
+    location.writer().put(1, groups(0))
+    location.writer(run="second", name="other").put(1, groups(1))
+    assert location.reader().take(0, 1) == groups(0)
+    assert location.reader(name="other").take(0, 1) == groups(1)
+    assert location.reader().identity() != location.reader(name="other").identity()
+    assert not location.reader(name="third").exists()
 
-    place.execute("DELETE FROM nrl_buffers WHERE name = 'other'")
+    location.execute("DELETE FROM nrl_buffers WHERE name = 'other'")
     with pytest.raises(UserError, match="has old rows in nrl_episodes"):
-        place.writer(run="third", name="other")
+        location.writer(run="third", name="other")
 
 
 @both
-def test_a_step_that_fails_halfway_leaves_no_trace(place):
-    writer = place.writer()
-    place.execute("INSERT INTO nrl_episodes (buffer, step, position, episode, prompt) VALUES ('default', 1, 1, 1, '')")
+def test_a_step_that_fails_halfway_leaves_no_trace(location):
+    writer = location.writer()
+    location.execute(
+        "INSERT INTO nrl_episodes (buffer, step, position, episode, prompt) VALUES ('default', 1, 1, 1, '')"
+    )
     with pytest.raises(UserError, match=r"(?i)unique"):
         writer.put(1, groups(0, 1))
-    assert place.execute("SELECT size, (SELECT count(*) FROM nrl_episodes) FROM nrl_buffers") == [(0, 1)]
+    assert location.execute("SELECT size, (SELECT count(*) FROM nrl_episodes) FROM nrl_buffers") == [(0, 1)]
 
 
 @sqlite
-def test_a_take_costs_as_little_in_a_large_database(place):
-    writer = place.writer()
-    reader = place.reader()
+def test_a_take_costs_as_little_in_a_large_database(location):
+    writer = location.writer()
+    reader = location.reader()
     instructions = []
 
     @sa.event.listens_for(reader._store._database._engine, "connect")
@@ -72,10 +75,10 @@ def test_a_take_costs_as_little_in_a_large_database(place):
 
 
 @sqlite
-def test_a_lock_is_waited_for_and_then_is_an_outage(place, monkeypatch):
+def test_a_lock_is_waited_for_and_then_is_an_outage(location, monkeypatch):
     monkeypatch.setattr(databases, "LOCK_SECONDS", 0.01)
-    writer = place.writer()
-    with closing(sqlite3.connect(place.fields["path"], check_same_thread=False)) as other:
+    writer = location.writer()
+    with closing(sqlite3.connect(location.fields["path"], check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")
         threading.Timer(0.05, other.rollback).start()
         writer.put(1, groups(0))
@@ -83,17 +86,17 @@ def test_a_lock_is_waited_for_and_then_is_an_outage(place, monkeypatch):
         monkeypatch.setattr(buffer, "RETRY_SECONDS", 0)
         with pytest.raises(RetryableError, match="database is locked"):
             writer.put(2, groups(1))
-    assert place.execute("PRAGMA journal_mode") == [("delete",)]
+    assert location.execute("PRAGMA journal_mode") == [("delete",)]
 
 
 @sqlite
-def test_what_is_no_sqlite_file_is_refused_and_stays(place):
-    file = Path(place.fields["path"])
+def test_what_is_no_sqlite_file_is_refused_and_stays(location):
+    file = Path(location.fields["path"])
     file.parent.mkdir()
     file.write_text("my notes\n" * 20)
     for path, words in [(file, "not a database"), (file.parent, "is a folder"), (file / "below", "is no folder")]:
         with pytest.raises(UserError, match=f"spec.buffer.path: .*{words}"):
-            place.open(path=str(path)).check(WORDS, writing=True)
+            location.open(path=str(path)).check(VOCABULARY, writing=True)
     assert file.read_text() == "my notes\n" * 20
 
 
@@ -104,23 +107,23 @@ def test_sqlite_is_refused_in_an_object_store():
 
 @server
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql", "postgresql+psycopg"])
-def test_the_url_may_come_from_a_variable(place, monkeypatch, scheme):
+def test_the_url_may_come_from_a_variable(location, monkeypatch, scheme):
     monkeypatch.delenv("PGPASSWORD")
-    monkeypatch.setenv("DATABASE_URL", place.server.url(place.database).replace("postgresql", scheme) + "\n")
-    writer = place.writer(**BY_VARIABLE)
+    monkeypatch.setenv("DATABASE_URL", location.server.url(location.database).replace("postgresql", scheme) + "\n")
+    writer = location.writer(**BY_VARIABLE)
     writer.put(1, groups(0))
-    assert place.execute("SELECT count(*) FROM nrl_episodes") == [(2,)]
+    assert location.execute("SELECT count(*) FROM nrl_episodes") == [(2,)]
     assert (
         writer.location
-        == f"the buffer default in {scheme.split('+')[0]}://127.0.0.1:{place.server.port}/{place.database}"
+        == f"the buffer default in {scheme.split('+')[0]}://127.0.0.1:{location.server.port}/{location.database}"
     )
 
 
 @server
-def test_bad_urls_and_logins_are_the_users_to_mend_and_show_no_password(place, monkeypatch):
+def test_bad_urls_and_logins_are_the_users_to_mend_and_show_no_password(location, monkeypatch):
     monkeypatch.delenv("PGPASSWORD")
-    url = place.server.url
-    name = place.database
+    url = location.server.url
+    name = location.database
     hidden = "hunter" + "2"
     for text, words in [
         (url(name, f"nrl:{hidden}"), "password authentication failed"),
@@ -140,27 +143,27 @@ def test_bad_urls_and_logins_are_the_users_to_mend_and_show_no_password(place, m
     ]:
         monkeypatch.setenv("DATABASE_URL", text)
         with pytest.raises(UserError, match=f"spec.buffer.urlVariable: .*{words}") as caught:
-            place.reader(**BY_VARIABLE)
+            location.reader(**BY_VARIABLE)
         assert failures.describe(caught.value).cause in (Cause.BAD_INPUT, Cause.BAD_SETUP)
-        assert not any(secret in all_that_shows(caught.value) for secret in (hidden, place.server.password))
+        assert not any(secret in all_that_shows(caught.value) for secret in (hidden, location.server.password))
 
 
 @server
-def test_a_user_who_may_only_read_is_refused_as_a_writer(place):
-    place.execute(f"CREATE ROLE guest LOGIN PASSWORD '{place.server.password}' IN ROLE pg_read_all_data")
-    guest = {"url": place.server.url(place.database, "guest")}
+def test_a_user_who_may_only_read_is_refused_as_a_writer(location):
+    location.execute(f"CREATE ROLE guest LOGIN PASSWORD '{location.server.password}' IN ROLE pg_read_all_data")
+    guest = {"url": location.server.url(location.database, "guest")}
     for _ in ("before there are tables", "after"):
         with pytest.raises(UserError, match="may not create or fill nrl_episodes"):
-            place.open(name="other", **guest).check(WORDS, writing=True)
-        place.writer().put(1, groups(0))
-    assert place.reader(**guest).take(0, 1) == groups(0)
+            location.open(name="other", **guest).check(VOCABULARY, writing=True)
+        location.writer().put(1, groups(0))
+    assert location.reader(**guest).take(0, 1) == groups(0)
 
 
 @server
-def test_a_restart_is_waited_for_and_a_longer_outage_is_tried_again(place, monkeypatch):
-    writer = place.writer()
-    restart = threading.Timer(0.1, place.server.start)
-    place.server.stop()
+def test_a_restart_is_waited_for_and_a_longer_outage_is_tried_again(location, monkeypatch):
+    writer = location.writer()
+    restart = threading.Timer(0.1, location.server.start)
+    location.server.stop()
     try:
         with monkeypatch.context() as patch:
             patch.setattr(buffer, "RETRY_SECONDS", 0)
@@ -171,5 +174,5 @@ def test_a_restart_is_waited_for_and_a_longer_outage_is_tried_again(place, monke
     writer.put(1, groups(1))
     restart.join()
     assert failures.describe(caught.value).cause is Cause.STORAGE
-    assert place.server.password not in all_that_shows(caught.value)
-    assert place.reader().take(0, 1) == groups(1)
+    assert location.server.password not in all_that_shows(caught.value)
+    assert location.reader().take(0, 1) == groups(1)

@@ -23,10 +23,10 @@ from nrl_trainer.buffers.opening import open_buffer
 from nrl_trainer.buffers.serialization import decode_group, encode_group
 from nrl_trainer.experience import Episode, Group, LengthLimit
 from nrl_trainer.samples import Completion, Sample
-from tests.support.buffers.places import WORDS, group, groups
+from tests.support.buffers.locations import VOCABULARY, group, groups
 from tests.support.common import spec
 
-on_disk = pytest.mark.parametrize("new_place", ["files"], indirect=True)
+on_disk = pytest.mark.parametrize("new_location", ["files"], indirect=True)
 FORMAT_1 = """{
   "prompt": {
     "where": "rows:7", "content": "question 7", "tokens": [7], "columns": {"answer": 7}, "field": "train", "images": [0]
@@ -57,8 +57,8 @@ def test_the_format_is_the_documented_one():
 def test_any_float_and_any_text_come_back(floats, text):
     written = Group(group(0).prompt, [Episode((Sample([], Completion([], floats)),), text)])
     episode = decode_group(encode_group(written)).episodes[0]
-    assert [struct.pack("d", each) for each in episode.samples[0].completion.logprobs] == [
-        struct.pack("d", each) for each in floats
+    assert [struct.pack("d", number) for number in episode.samples[0].completion.logprobs] == [
+        struct.pack("d", number) for number in floats
     ]
     assert episode.text == text
 
@@ -79,7 +79,7 @@ def test_memory_needs_no_buffer(tmp_path):
 def test_a_buffer_in_the_run_directory_moves_with_it(tmp_path, kind, name):
     for step, folder in enumerate(["old", "new"]):
         writer = open_buffer(spec(buffer={"kind": kind}), RunDirectory(tmp_path / folder), "run", None)
-        writer.begin(WORDS, step)
+        writer.begin(VOCABULARY, step)
         writer.put(step + 1, groups(step))
         assert os.listdir(tmp_path / folder) == [name]  # noqa: PTH208
         (tmp_path / folder).rename(tmp_path / "new")
@@ -88,9 +88,9 @@ def test_a_buffer_in_the_run_directory_moves_with_it(tmp_path, kind, name):
 
 @on_disk
 @pytest.mark.parametrize("writes", range(4))
-def test_a_crash_within_a_step_leaves_no_trace(place, monkeypatch, writes):
+def test_a_crash_within_a_step_leaves_no_trace(location, monkeypatch, writes):
     monkeypatch.setattr(files, "PAGE_SIZE", 3)
-    writer = place.writer()
+    writer = location.writer()
     write = fs.replace
     left = iter(range(writes))
     writer.put(1, groups(0, 1))
@@ -104,18 +104,18 @@ def test_a_crash_within_a_step_leaves_no_trace(place, monkeypatch, writes):
         patch.setattr(fs, "replace", crashing)
         with pytest.raises(KeyboardInterrupt):
             writer.put(2, groups(9, 9, 9, 9))
-    assert place.reader().take(2, 1) is None
-    writer = place.writer(1)
+    assert location.reader().take(2, 1) is None
+    writer = location.writer(1)
     writer.put(2, groups(2))
     writer.put(3, groups(3, 4))
-    assert place.reader().take(0, 5) == groups(*range(5))
+    assert location.reader().take(0, 5) == groups(*range(5))
 
 
 @on_disk
-def test_a_take_reads_as_little_from_a_large_buffer(place, monkeypatch):
+def test_a_take_reads_as_little_from_a_large_buffer(location, monkeypatch):
     monkeypatch.setattr(files, "PAGE_SIZE", 8)
-    writer = place.writer()
-    reader = place.reader()
+    writer = location.writer()
+    reader = location.reader()
     read = fs.read
     touched = []
     for step in range(50):
@@ -127,30 +127,30 @@ def test_a_take_reads_as_little_from_a_large_buffer(place, monkeypatch):
 
 
 @on_disk
-def test_a_folder_of_other_files_is_refused(place):
-    place.folder.mkdir(parents=True)
+def test_a_folder_of_other_files_is_refused(location):
+    location.folder.mkdir(parents=True)
     for name, words in [("notes.txt", "choose another folder"), ("run.yaml", r"did you mean .*/buffer\?")]:
-        (place.folder / name).touch()
-        for act in (place.reader, place.writer):
+        (location.folder / name).touch()
+        for act in (location.reader, location.writer):
             with pytest.raises(UserError, match=f"holds files but no buffer.json; {words}"):
                 act()
     with pytest.raises(UserError, match=r"spec\.buffer\.path: cannot use .*Not a directory"):
-        place.reader(path=str(place.folder / "notes.txt"))
+        location.reader(path=str(location.folder / "notes.txt"))
 
 
 @on_disk
-def test_a_volume_without_hard_links_works(place, monkeypatch):
+def test_a_volume_without_hard_links_works(location, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
 
     monkeypatch.setattr(Path, "hardlink_to", refuse)
-    place.writer()
-    assert fs.names(place.folder) == ["buffer.json"]
+    location.writer()
+    assert fs.names(location.folder) == ["buffer.json"]
 
 
 @on_disk
-def test_a_full_volume_is_waited_for_and_then_is_an_outage(place, monkeypatch, impatient):
-    writer = place.writer()
+def test_a_full_volume_is_waited_for_and_then_is_an_outage(location, monkeypatch, impatient):
+    writer = location.writer()
     write = fs.replace
     failures = [1]
 
@@ -166,18 +166,19 @@ def test_a_full_volume_is_waited_for_and_then_is_an_outage(place, monkeypatch, i
     with pytest.raises(RetryableError, match="No space left") as caught:
         writer.put(2, groups(1))
     assert caught.value.kind is Cause.STORAGE
-    assert (place.reader().take(0, 1), place.reader().take(1, 1)) == (groups(0), None)
+    assert location.reader().take(0, 1) == groups(0)
+    assert location.reader().take(1, 1) is None
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("new_place", ["s3"], indirect=True)
-def test_wrong_keys_for_a_bucket_are_the_users_to_mend(place, monkeypatch):
-    forget_clients = type(place.folder.fs).clear_instance_cache
+@pytest.mark.parametrize("new_location", ["s3"], indirect=True)
+def test_wrong_keys_for_a_bucket_are_the_users_to_mend(location, monkeypatch):
+    forget_clients = type(location.folder.fs).clear_instance_cache
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-key")
     forget_clients()
     try:
         with pytest.raises(UserError, match="check the bucket") as caught:
-            place.reader()
+            location.reader()
     finally:
         forget_clients()
     assert caught.type is UserError

@@ -18,7 +18,7 @@ from nrl_trainer.resuming import experiment, resume_points
 from nrl_trainer.rollout.sampler import RolloutRequest
 from nrl_trainer.rollout.single_turn import SingleTurnSampler
 from tests.support.common import spec, write_rows
-from tests.support.trainer.checking import assert_lines, opened, refused
+from tests.support.trainer.checking import assert_lines, checked_inputs, refused
 from tests.support.trainer.rows import CHATML, DPO, SFT, assistant, byte_tokenizer, data_sets, marked, real, user
 from tests.support.trainer.templates import KINDS
 from tests.support.trainer.workflow_bench import ScriptedRouter, sample_groups
@@ -52,14 +52,14 @@ def exported(inputs, folder):
 
 @pytest.mark.parametrize(("name", "prompt", "saved"), [("own.jinja", "1+1?", OWN), ("none", "<s>1+1", None)])
 def test_a_template_of_your_own_shapes_the_rows_and_is_exported(folder, name, prompt, saved):
-    inputs = opened(**with_template(name))
+    inputs = checked_inputs(**with_template(name))
     assert first_prompt(inputs) == prompt
     assert exported(inputs, folder)[0].chat_template == saved
 
 
 def test_a_pod_reads_the_frozen_copy_of_the_template(folder):
     frozen = CodeSnapshot(copies={"elsewhere.jinja": folder / "own.jinja"})
-    assert first_prompt(opened(None, frozen, **with_template("elsewhere.jinja"))) == "1+1?"
+    assert first_prompt(checked_inputs(None, frozen, **with_template("elsewhere.jinja"))) == "1+1?"
 
 
 @pytest.mark.parametrize(
@@ -74,16 +74,16 @@ def test_a_file_that_is_no_template(folder, content, words):
     if content:
         (folder / "bad.jinja").write_text(content)
     with pytest.raises(UserError, match=re.escape(words)):
-        opened(**with_template("bad.jinja"))
+        checked_inputs(**with_template("bad.jinja"))
 
 
 def test_a_run_does_not_resume_with_an_edited_template(folder, monkeypatch):
     run = with_template("own.jinja")
-    manifest = CheckpointManifest.model_construct(step=1, identity=opened(**run).identity(0), model_commit=None)
+    manifest = CheckpointManifest.model_construct(step=1, identity=checked_inputs(**run).identity(0), model_commit=None)
     monkeypatch.setattr(
         resume_points, "candidates", lambda *_: iter([resume_points.ResumePoint(StoredCheckpoint(folder, manifest))])
     )
-    opened(**run)
+    checked_inputs(**run)
     (folder / "own.jinja").write_text(f"a{OWN}")
     assert_lines([refused(**run).message], "the file of spec.model.chatTemplate changed")
 
@@ -106,7 +106,7 @@ def test_a_base_model_and_its_export_stop_where_the_template_ends_a_turn(folder,
     tokenizer.save_pretrained(folder / "model")
     if not has_generation_config:
         (folder / "model/generation_config.json").unlink()
-    inputs = opened(**RUN)
+    inputs = checked_inputs(**RUN)
     expected = {1, tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")}
     assert set(inputs.model.stop_tokens) == expected
     assert set(exported(inputs, folder)[1].eos_token_id) == expected
@@ -198,13 +198,13 @@ def test_a_system_prompt_cannot_join_a_templated_one(tmp_path):
 @pytest.mark.parametrize(("data", "prompts", "longest"), [({}, 2, 256), ({"maxTokens": 12}, 1, 12)])
 def test_max_tokens_bounds_a_prompt_with_its_sampled_reply(folder, data, prompts, longest):
     write_rows(folder / "sums.jsonl", [{"question": "a" * length, "answer": "2"} for length in (5, 6)])
-    inputs = opened(**RUN | {"data": RUN["data"] | data, "rollout": {"maxNewTokens": 100}})
+    inputs = checked_inputs(**RUN | {"data": RUN["data"] | data, "rollout": {"maxNewTokens": 100}})
     assert len(inputs.data.prompts) == prompts
     assert inputs.model.max_length == longest
 
 
 def test_the_log_names_a_field_without_effect(folder, caplog):
-    opened(**RUN | {"data": RUN["data"] | {"overlong": "truncate"}})
+    checked_inputs(**RUN | {"data": RUN["data"] | {"overlong": "truncate"}})
     assert "spec.data.overlong: has no effect" in caplog.text
 
 

@@ -15,7 +15,7 @@ from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
-from tests.support.monitors.attempts import assignment
+from tests.support.monitors.attempts import job_config
 from tests.support.trainer.scoring import group, scorer
 
 
@@ -28,7 +28,7 @@ def test_equal_rewards_give_no_advantage_at_all(reward, size):
 
 def test_a_wide_gap_between_engine_and_trainer_raises_a_condition_until_it_closes(tmp_path):
     events = []
-    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=3)
+    report = Reporter(job_config(tmp_path, None), SimpleNamespace(send=events.append), steps=3)
     for step, gap in enumerate((0.01, 0.5, 0.01), 1):
         report.step([{"step": step, "logprobGap": gap}], step)
     before, raised, after = (
@@ -41,7 +41,7 @@ def test_a_wide_gap_between_engine_and_trainer_raises_a_condition_until_it_close
 
 def test_many_reward_errors_raise_a_condition_and_an_evaluations_last_until_the_next(tmp_path):
     events = []
-    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=9)
+    report = Reporter(job_config(tmp_path, None), SimpleNamespace(send=events.append), steps=9)
 
     def condition():
         return [e.message for e in events if isinstance(e, WarningRaised) and e.concern == "RewardErrorsHigh"][-1]

@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import constants
 
-from tests.support.trainer.checking import assert_lines, opened, refused
+from tests.support.trainer.checking import assert_lines, checked_inputs, refused
 
 MODEL = {"name": "org/tiny"}
 WEIGHTS = "model.safetensors"
@@ -12,11 +12,11 @@ BAD_TOKEN = {"X-Error-Message": "Invalid credentials in Authorization header"}
 
 def test_the_weights_come_last_and_once(hub):
     assert "cannot import absent" in refused(model=MODEL, rewards=[{"name": "absent:f"}]).message
-    opened(model=MODEL, weights=False)
+    checked_inputs(model=MODEL, weights=False)
     assert "config.json" in hub.downloads
     assert WEIGHTS not in hub.downloads
-    first = opened(model=MODEL)
-    second = opened(model=MODEL)
+    first = checked_inputs(model=MODEL)
+    second = checked_inputs(model=MODEL)
     ((commit, files),) = hub.repositories["models/org/tiny"].items()
     assert sorted(hub.downloads) == sorted(files)
     assert (first.fingerprints, first.model.commit) == (second.fingerprints, commit)
@@ -55,9 +55,9 @@ def test_an_outage_is_tried_again_unless_there_is_a_mistake_too(hub):
 
 
 def test_offline_only_the_cache_serves(hub, monkeypatch):
-    opened(model=MODEL)
+    checked_inputs(model=MODEL)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert opened(model=MODEL).model.commit == hub.branches["models/org/tiny", "main"]
+    assert checked_inputs(model=MODEL).model.commit == hub.branches["models/org/tiny", "main"]
     ended = refused(model={"name": "org/other"}, data={"train": {"path": "org/rows"}})
     offline = "is neither a path here nor in the hub's cache, and HF_HUB_OFFLINE is set"
     assert_lines(ended.problems, f"org/other {offline}", f"org/rows {offline}")

@@ -9,7 +9,7 @@ from nrl_api.storage.records import CheckpointManifest
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.resuming import resume_points, run_record
 from tests.support.common import tiny_model
-from tests.support.trainer.checking import opened, refused
+from tests.support.trainer.checking import checked_inputs, refused
 
 ROWS = {"path": "org/sums"}
 EVERYTHING = {
@@ -24,7 +24,7 @@ SIMPLE = {"model": {"name": "org/tiny"}, "data": {"train": ROWS}, "rewards": [{"
 
 def begin(folder, **changes):
     """Leaves the records of an attempt that has begun."""
-    inputs = opened(folder, **changes)
+    inputs = checked_inputs(folder, **changes)
     directory = RunDirectory(folder)
     places = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
     assignment = TrainingJobConfig(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
@@ -65,7 +65,7 @@ def test_a_later_attempt_on_a_new_pod_gets_the_same_commits_of_everything(hub, t
     assert second.critic.commit == commits["models/org/critic"]
     assert second.scorer.auxiliary_info["judge"].commit == commits["models/org/judge"]
     assert RunDirectory(tmp_path / "run").record().hub_commits == commits
-    assert opened(**EVERYTHING).hub_commits == newer
+    assert checked_inputs(**EVERYTHING).hub_commits == newer
 
 
 def test_revision_names_a_branch_or_a_commit(hub, tmp_path):
@@ -102,30 +102,30 @@ def test_in_an_outage_the_cache_serves_only_the_pinned_commit(hub, tmp_path, mon
     hub.push_rows("org/sums", 4)
     begin(tmp_path / "run", **SIMPLE)
     hub.fault = lambda *_: (503, {})
-    assert len(opened(tmp_path / "run", **SIMPLE).data.prompts) == 4
+    assert len(checked_inputs(tmp_path / "run", **SIMPLE).data.prompts) == 4
 
     hub.fault = lambda *_: None
     hub.push_rows("org/sums", 6)
     hub.use_here(tmp_path / "second-cache", monkeypatch)
-    assert len(opened(**SIMPLE).data.prompts) == 6
+    assert len(checked_inputs(**SIMPLE).data.prompts) == 6
     hub.fault = lambda *_: (503, {})
     assert refused(tmp_path / "run", **SIMPLE).cause == "Storage"
 
 
 def test_offline_a_cached_data_set_is_pinned_too(hub, monkeypatch):
     commit = hub.push_rows("org/sums", 4)
-    opened(**SIMPLE)
+    checked_inputs(**SIMPLE)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    assert opened(**SIMPLE).hub_commits["datasets/org/sums"] == commit
+    assert checked_inputs(**SIMPLE).hub_commits["datasets/org/sums"] == commit
 
 
 def test_a_checkpoint_brings_its_commits_to_another_run(hub, tmp_path, monkeypatch):
     hub.push_rows("org/sums", 4)
-    first = opened(**SIMPLE)
+    first = checked_inputs(**SIMPLE)
     hub.push_rows("org/sums", 6)
     with_checkpoint(monkeypatch, tmp_path, first, hub_commits=first.hub_commits)
-    assert opened(**SIMPLE).fingerprints == first.fingerprints
+    assert checked_inputs(**SIMPLE).fingerprints == first.fingerprints
 
 
 @pytest.mark.parametrize("field", ["train", "mixture"])
@@ -141,12 +141,12 @@ def test_a_run_from_before_the_pins_resumes_and_revision_frees_one_whose_rows_ch
         return SIMPLE | {"data": sets}
 
     commit = hub.push_rows("org/sums", 4)
-    first = opened(**run())
+    first = checked_inputs(**run())
     assert "revision" not in repr(first.identity(0)["spec.data"])
     with_checkpoint(monkeypatch, tmp_path, first)
     hub.push_folder("models/org/tiny", tiny_model(tmp_path / "newer"))
-    assert opened(**run()).fingerprints == first.fingerprints
+    assert checked_inputs(**run()).fingerprints == first.fingerprints
 
     hub.push_rows("org/sums", 6)
     assert "for a hub data set, set its revision to the old commit" in refused(**run()).message
-    assert opened(**run(revision=commit)).fingerprints == first.fingerprints
+    assert checked_inputs(**run(revision=commit)).fingerprints == first.fingerprints

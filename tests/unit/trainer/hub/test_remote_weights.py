@@ -14,7 +14,7 @@ from nrl_trainer.models import pretrained
 from nrl_trainer.preflight import disk
 from tests.support.common import spec, tiny_model
 from tests.support.trainer import naive
-from tests.support.trainer.checking import opened, refused
+from tests.support.trainer.checking import checked_inputs, refused
 
 MODEL = {"name": "org/tiny"}
 WEIGHTS = "model.safetensors"
@@ -45,8 +45,8 @@ def test_the_fingerprint_is_that_of_the_downloaded_files(
     hub.takes_ranges = takes_ranges
     monkeypatch.setattr(pretrained, "_SAMPLE_BYTES", sample_bytes)
     expected = recorded_fingerprint(tmp_path / "sharded", sample_bytes)
-    assert opened(model=MODEL, weights=False).fingerprints["model"] == expected
-    assert opened(model=MODEL).fingerprints["model"] == expected
+    assert checked_inputs(model=MODEL, weights=False).fingerprints["model"] == expected
+    assert checked_inputs(model=MODEL).fingerprints["model"] == expected
 
 
 def test_no_weights_of_a_policy_a_critic_or_a_judge_are_downloaded(hub, tmp_path):
@@ -54,7 +54,9 @@ def test_no_weights_of_a_policy_a_critic_or_a_judge_are_downloaded(hub, tmp_path
     size = (large / WEIGHTS).stat().st_size
     for name in ("tiny", "critic", "judge"):
         hub.push_folder(f"models/org/{name}", large)
-    inputs = opened(model=MODEL, algorithm={"name": "ppo", "critic": {"model": "org/critic"}}, weights=False, **JUDGED)
+    inputs = checked_inputs(
+        model=MODEL, algorithm={"name": "ppo", "critic": {"model": "org/critic"}}, weights=False, **JUDGED
+    )
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
     assert hub.bytes_sent < 2 * 2**23 + 2**20 < size
     assert inputs.disk_estimate.document() == {"trainer": "1Gi"}
@@ -93,15 +95,15 @@ def test_faults_in_the_weights_show_from_their_headers(hub, project, change, wor
 
 def test_a_read_only_cache_serves_the_models_that_it_has_whole(hub, project, tmp_path, monkeypatch):
     hub.push_folder("models/org/judge", project / "model")
-    opened(model=MODEL)
-    opened(model={"name": "org/judge"}, weights=False)
+    checked_inputs(model=MODEL)
+    checked_inputs(model={"name": "org/judge"}, weights=False)
     site_cache = Path(constants.HF_HUB_CACHE)
     hub.use_here(tmp_path / "own-cache", monkeypatch)
     monkeypatch.setenv(READ_ONLY_CACHE_VARIABLE, str(site_cache))
 
-    assert opened(model=MODEL, weights=False).disk_estimate.document() == {}
-    inputs = opened(model=MODEL, **JUDGED)
+    assert checked_inputs(model=MODEL, weights=False).disk_estimate.document() == {}
+    inputs = checked_inputs(model=MODEL, **JUDGED)
     assert Path(inputs.model.path).is_relative_to(site_cache)
     assert Path(inputs.scorer.auxiliary_info["judge"].path).is_relative_to(tmp_path / "own-cache")
     newer = hub.push_folder("models/org/tiny", project / "model")
-    assert opened(model=MODEL).model.commit == newer
+    assert checked_inputs(model=MODEL).model.commit == newer

@@ -10,7 +10,7 @@ from nrl_api.protocol.events import WarningRaised
 from nrl_trainer.metrics.health import HealthChecker
 from nrl_trainer.metrics.reporter import Reporter
 from tests.support.common import spec
-from tests.support.monitors.attempts import assignment
+from tests.support.monitors.attempts import job_config
 
 SFT = {"algorithm": {"name": "sft"}, "rewards": None}
 LEARNING = {"gradNorm": 0.5, "learningRate": 1e-5, "equalRewardShare": 0.4, "cutOffShare": 0.1, "entropy": 1.0}
@@ -84,17 +84,17 @@ def test_no_signal_is_missed_where_none_is_meant_or_another_is_there(row):
     ],
 )
 def test_a_reward_that_falls_back_raises_the_condition_until_it_recovers(symptom, cause):
-    found = collapses([*rewards(RISE), *rewards([0.1] * 3, **symptom), *rewards([0.8] * 3)])
-    assert found[:17] == [None] * 17
-    assert found[17].startswith("The reward was 0.8 in steps 10 to 14, and is 0.1 in steps 14 to 18. ")
-    assert cause in found[17]
-    assert found[-1] is None
+    warnings = collapses([*rewards(RISE), *rewards([0.1] * 3, **symptom), *rewards([0.8] * 3)])
+    assert warnings[:17] == [None] * 17
+    assert warnings[17].startswith("The reward was 0.8 in steps 10 to 14, and is 0.1 in steps 14 to 18. ")
+    assert cause in warnings[17]
+    assert warnings[-1] is None
 
 
 def test_a_loss_that_diverges_is_a_collapse():
-    found = collapses(losses([3.8, 3.0, 2.3, 1.9, 2.2, 2.6, 8.0, 15.7, 3.9, 9.0, 6.0]), **SFT)
-    assert found[:9] == [None] * 9
-    assert found[9].startswith("The loss was 2.3 in steps 1 to 5, and is 8 in steps 6 to 10. ")
+    warnings = collapses(losses([3.8, 3.0, 2.3, 1.9, 2.2, 2.6, 8.0, 15.7, 3.9, 9.0, 6.0]), **SFT)
+    assert warnings[:9] == [None] * 9
+    assert warnings[9].startswith("The loss was 2.3 in steps 1 to 5, and is 8 in steps 6 to 10. ")
 
 
 def test_a_loss_that_triples_near_zero_is_no_collapse():
@@ -126,7 +126,7 @@ def test_the_noise_of_a_steady_loss_is_rarely_a_collapse(spread, false_alarms):
 def test_a_resumed_run_raises_the_conditions_of_its_earlier_steps(tmp_path):
     events = []
     rows = [*rewards(RISE), *[NO_GRADIENT] * 5]
-    report = Reporter(assignment(tmp_path, None), SimpleNamespace(send=events.append), steps=30)
-    report.begin(len(rows), [{"step": step} | row for step, row in enumerate(rows, 1)], [], 0)
+    reporter = Reporter(job_config(tmp_path, None), SimpleNamespace(send=events.append), steps=30)
+    reporter.begin(len(rows), [{"step": step} | row for step, row in enumerate(rows, 1)], [], 0)
     raised = {event.concern for event in events if isinstance(event, WarningRaised) and event.message}
     assert raised == {"LearningSignalMissing", "Collapsed"}

@@ -2,7 +2,7 @@ import pytest
 
 from nrl_api.errors import UserError
 from tests.support.common import tiny_model
-from tests.support.trainer.checking import opened
+from tests.support.trainer.checking import checked_inputs
 
 
 @pytest.mark.parametrize(
@@ -16,4 +16,4 @@ from tests.support.trainer.checking import opened
 )
 def test_a_model_that_we_would_train_wrongly_is_refused(tmp_path, family, changes, words):
     with pytest.raises(UserError, match=words):
-        opened(**{"model": {"name": str(tiny_model(tmp_path, family))}} | changes)
+        checked_inputs(**{"model": {"name": str(tiny_model(tmp_path, family))}} | changes)

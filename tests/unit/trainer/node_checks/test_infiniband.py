@@ -17,7 +17,7 @@ KIB = 1024
 WORKER = """
 import resource, sys
 from pathlib import Path
-from nrl_trainer import diagnosis
+from nrl_trainer import failures
 from nrl_trainer.node_checks import infiniband
 
 infiniband.DEVICES, infiniband.PROCESS_STATUS = Path(sys.argv[1]), Path(sys.argv[1], "status")
@@ -25,7 +25,7 @@ resource.setrlimit(resource.RLIMIT_MEMLOCK, (16 * 1024, 64 * 1024))
 try:
     infiniband.require_lockable_memory()
 except Exception as error:
-    print(diagnosis.describe(error).model_dump_json())
+    print(failures.describe(error).model_dump_json())
 else:
     print(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0])
 """
@@ -46,12 +46,12 @@ def check_with_64_kib(devices, **variables):
 
 
 def test_too_little_ends_the_run_with_the_remedy(devices):
-    ended = AttemptEnded.model_validate_json(check_with_64_kib(devices))
-    assert ended.cause == "BadSetup"
-    assert ended.signature == "Too little lockable memory"
-    assert f"The pod {os.uname().nodename} has" in ended.message
-    assert "may lock only 64 KiB" in ended.message
-    assert "LimitMEMLOCK=infinity" in ended.message
+    result = AttemptEnded.model_validate_json(check_with_64_kib(devices))
+    assert result.cause == "BadSetup"
+    assert result.signature == "Too little lockable memory"
+    assert f"The pod {os.uname().nodename} has" in result.message
+    assert "may lock only 64 KiB" in result.message
+    assert "LimitMEMLOCK=infinity" in result.message
 
 
 def test_the_capability_is_enough_and_the_soft_limit_is_raised(devices):
@@ -78,7 +78,7 @@ def test_a_large_hard_limit_passes(devices, monkeypatch, hard):
     assert limits == [(hard, hard)]
 
 
-APART = {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}
+DISAGGREGATED = {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ APART = {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}
         ({"cluster": {"trainer": {"gpus": 8}}}, False),
         ({"cluster": {"trainer": {"gpus": 8, "replicas": 2}}}, True),
         ({"cluster": {"trainer": {"replicas": 2}}}, False),
-        ({"cluster": APART}, True),
-        ({"cluster": APART, "rollout": {"weightSync": {"method": "checkpoint"}}}, False),
+        ({"cluster": DISAGGREGATED}, True),
+        ({"cluster": DISAGGREGATED, "rollout": {"weightSync": {"method": "checkpoint"}}}, False),
         ({"cluster": {"trainer": {"gpus": 8}, "rollout": {}}}, False),
         ({"cluster": {"trainer": {"gpus": 8, "replicas": 2}}, "mode": "generate", "buffer": {"kind": "files"}}, False),
     ],

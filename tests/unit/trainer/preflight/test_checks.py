@@ -19,7 +19,7 @@ from nrl_trainer.preflight import storage
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.resuming import resume_points
 from tests.support.common import write_rows
-from tests.support.trainer.checking import assert_lines, opened, refused
+from tests.support.trainer.checking import assert_lines, checked_inputs, refused
 
 CODE = """
 def length(completions, answer): return [len(text) for text in completions]
@@ -51,14 +51,15 @@ GOOD = {"model": {"name": "model"}, "data": data(), "rewards": rewards("marks:le
 
 
 def test_a_good_run_passes_and_leaves_only_its_rows_in_its_directory(folder, tmp_path):
-    inputs = opened(tmp_path / "run", **GOOD)
-    assert (len(inputs.data.prompts), inputs.model.path) == (10, str(folder / "model"))
+    inputs = checked_inputs(tmp_path / "run", **GOOD)
+    assert len(inputs.data.prompts) == 10
+    assert inputs.model.path == str(folder / "model")
     assert inputs.fingerprints["model"] == inputs.model.fingerprint()
-    assert [each.name for each in (tmp_path / "run").iterdir()] == ["cache"]
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["cache"]
 
 
 def test_every_mistake_has_its_line_and_its_fix(tmp_path):
-    ended = refused(
+    result = refused(
         tmp_path,
         model={"name": "./modle"},
         data=data(prompt="questoin", answer="anser"),
@@ -67,7 +68,7 @@ def test_every_mistake_has_its_line_and_its_fix(tmp_path):
         resumeFrom={"path": "/no/such/run"},
     )
     assert_lines(
-        ended.problems,
+        result.problems,
         "no folder ./modle; did you mean model?",
         "columns.prompt: the data has no column questoin; did you mean question?",
         "columns.answer: the data has no column anser; did you mean answer?",
@@ -79,7 +80,9 @@ def test_every_mistake_has_its_line_and_its_fix(tmp_path):
         "spec.resumeFrom.path: there is no /no/such/run",
         "holds files but no run.yaml",
     )
-    assert (ended.cause, ended.message[:13], ended.last_lines) == ("BadInput", "10 problems: ", [])
+    assert result.cause == "BadInput"
+    assert result.message[:13] == "10 problems: "
+    assert result.last_lines == []
 
 
 def test_the_parts_of_a_model_are_checked_one_by_one(folder):
@@ -99,51 +102,59 @@ def test_the_parts_of_a_model_are_checked_one_by_one(folder):
 
 
 def test_prompts_are_tokenized_although_the_answers_are_mistyped():
-    ended = refused(**GOOD | {"data": data(answer="anser") | {"maxPromptTokens": 2}})
-    assert_lines(ended.problems, "no column anser", "every prompt has more than 2 tokens")
+    result = refused(**GOOD | {"data": data(answer="anser") | {"maxPromptTokens": 2}})
+    assert_lines(result.problems, "no column anser", "every prompt has more than 2 tokens")
 
 
 def test_a_mistyped_data_file_hides_only_what_needs_the_data():
-    ended = refused(**GOOD | {"data": {"train": {"path": "summs.jsonl"}}, "rewards": rewards("marks:typo", "marks:no")})
-    assert_lines(ended.problems, "did you mean sums.jsonl?", "has no function no")
+    result = refused(
+        **GOOD | {"data": {"train": {"path": "summs.jsonl"}}, "rewards": rewards("marks:typo", "marks:no")}
+    )
+    assert_lines(result.problems, "did you mean sums.jsonl?", "has no function no")
 
 
 def test_the_tracebacks_of_all_imports_are_kept():
     with pytest.raises(UserError) as error:
-        opened(**GOOD | {"rewards": rewards("dividing:f", "needy:f")})
+        checked_inputs(**GOOD | {"rewards": rewards("dividing:f", "needy:f")})
     logged = "".join(traceback.format_exception(failures.error_to_trace(error.value)))
     assert 'dividing.py", line 1' in logged
     assert 'needy.py", line 1' in logged
-    ended = failures.describe(error.value)
-    assert (ended.signature, ended.last_lines[-1]) == ("Missing module", "ZeroDivisionError: division by zero")
+    result = failures.describe(error.value)
+    assert result.signature == "Missing module"
+    assert result.last_lines[-1] == "ZeroDivisionError: division by zero"
 
 
 def test_code_that_could_not_be_staged_stands_for_the_imports_that_then_fail(folder):
-    frozen = CodeSnapshot(project=folder, problems=("spec.code.packages: there is no such package",))
-    ended = refused(None, frozen, **GOOD | {"rewards": rewards("needy:f", "absent:f"), "data": data(prompt="q")})
-    assert_lines(ended.problems, "spec.code.packages", "no column q")
+    code_snapshot = CodeSnapshot(project=folder, problems=("spec.code.packages: there is no such package",))
+    result = refused(
+        None, code_snapshot, **GOOD | {"rewards": rewards("needy:f", "absent:f"), "data": data(prompt="q")}
+    )
+    assert_lines(result.problems, "spec.code.packages", "no column q")
 
 
 def test_a_run_directory_that_cannot_be_written(folder):
-    ended = refused(folder / "sums.jsonl/run", **GOOD)
-    assert (ended.cause, ended.message.startswith("cannot use the run directory")) == ("BadInput", True)
+    result = refused(folder / "sums.jsonl/run", **GOOD)
+    assert result.cause == "BadInput"
+    assert result.message.startswith("cannot use the run directory")
 
 
 def test_a_local_run_is_told_of_missing_gpus_along_with_the_rest(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    ended = refused(uid=None, **GOOD | {"cluster": {"trainer": {"gpus": 2}}, "data": data(prompt="q")})
-    assert_lines(ended.problems, "asks for 2 GPUs, and this machine has 0", "no column q")
+    result = refused(uid=None, **GOOD | {"cluster": {"trainer": {"gpus": 2}}, "data": data(prompt="q")})
+    assert_lines(result.problems, "asks for 2 GPUs, and this machine has 0", "no column q")
 
 
 def test_a_model_too_large_for_the_gpus_is_refused_from_its_config(folder):
     config = folder / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 2**22}))
-    ended = refused(**GOOD | {"cluster": {"trainer": {"gpus": 1, "gpuType": "Tesla-T4"}}})
-    assert_lines(ended.problems, "the trainer needs at least 24.0 GiB", "its files lack")
+    result = refused(**GOOD | {"cluster": {"trainer": {"gpus": 1, "gpuType": "Tesla-T4"}}})
+    assert_lines(result.problems, "the trainer needs at least 24.0 GiB", "its files lack")
 
 
 def test_what_forbids_resuming_comes_with_the_rest(tmp_path, monkeypatch):
-    manifest = CheckpointManifest.model_construct(step=7, identity=opened(**GOOD).identity(0), model_commit=None)
+    manifest = CheckpointManifest.model_construct(
+        step=7, identity=checked_inputs(**GOOD).identity(0), model_commit=None
+    )
     stored = StoredCheckpoint(tmp_path / "step-7", manifest)
     monkeypatch.setattr(resume_points, "candidates", lambda *_: iter([resume_points.ResumePoint(stored)]))
     broken = GOOD | {"rewards": rewards("marks:no")}
@@ -153,7 +164,7 @@ def test_what_forbids_resuming_comes_with_the_rest(tmp_path, monkeypatch):
     assert_lines(refused(**broken).problems, "no function no", "the files of spec.model changed")
 
 
-def away(subject):
+def unreachable(subject):
     raise UserError(f"cannot reach {subject}") from ConnectionError()
 
 
@@ -164,9 +175,9 @@ def mistyped():
 @pytest.mark.parametrize(
     ("checks", "cause", "lines"),
     [
-        ([partial(away, "the hub")], "Storage", 0),
-        ([partial(away, "the hub"), partial(away, "the bucket")], "Storage", 2),
-        ([partial(away, "the hub"), mistyped], "BadInput", 2),
+        ([partial(unreachable, "the hub")], "Storage", 0),
+        ([partial(unreachable, "the hub"), partial(unreachable, "the bucket")], "Storage", 2),
+        ([partial(unreachable, "the hub"), mistyped], "BadInput", 2),
         ([mistyped, mistyped], "BadInput", 0),
         ([{}.popitem], "Exception", 0),
         ([{}.popitem, mistyped], "BadInput", 2),
@@ -177,12 +188,13 @@ def test_only_a_pure_outage_is_tried_again(checks, cause, lines):
     assert [findings.check("it", check) for check in checks] == [None] * len(checks)
     with pytest.raises((UserError, KeyError)) as error:
         findings.raise_if_any()
-    ended = failures.describe(error.value)
-    assert (ended.cause, len(ended.problems)) == (cause, lines)
+    result = failures.describe(error.value)
+    assert result.cause == cause
+    assert len(result.problems) == lines
 
 
 def test_a_probe_that_was_left_behind_does_not_make_the_directory_a_strangers(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage.places, "remove", lambda _: None)
+    monkeypatch.setattr(storage.fs, "remove", lambda _: None)
     directory = storage.require_usable(RunDirectory(tmp_path / "run"), "demo", "u1")
     assert any(directory.path.iterdir())
     directory.require_owner("demo", "u1")
@@ -206,10 +218,11 @@ def test_a_broken_torch_comes_with_all_that_needs_no_torch_and_after_the_rewards
     (folder / "first.py").write_text("print('reward')")
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{WITH_A_BROKEN_TORCH}"]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    ended = json.loads(lines[-1])
+    result = json.loads(lines[-1])
     assert lines.index("reward") < lines.index("torch")
-    assert_lines(ended["problems"], "has no function f", "no column q", "torch cannot be imported")
-    assert (ended["cause"], ended["signature"]) == ("BadSetup", "Missing cuDNN")
+    assert_lines(result["problems"], "has no function f", "no column q", "torch cannot be imported")
+    assert result["cause"] == "BadSetup"
+    assert result["signature"] == "Missing cuDNN"
 
 
 @pytest.mark.slow
@@ -220,5 +233,5 @@ def test_each_mistyped_engine_argument_has_its_line():
 
 def test_a_metric_or_a_step_that_the_algorithm_would_never_have_is_refused():
     changes = {"algorithm": {"name": "ppo", "critic": {"warmUpSteps": 4}}, "training": {"steps": 4}}
-    ended = refused(**GOOD | changes, checkpoints={"best": {"metric": "keptShare"}})
-    assert_lines(ended.problems, "leaves the policy no step", "this run has no such metric")
+    result = refused(**GOOD | changes, checkpoints={"best": {"metric": "keptShare"}})
+    assert_lines(result.problems, "leaves the policy no step", "this run has no such metric")

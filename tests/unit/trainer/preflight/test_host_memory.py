@@ -18,7 +18,7 @@ from nrl_trainer.preflight import host_footprint, host_memory
 from nrl_trainer.preflight.gpus import GIB
 from nrl_trainer.preflight.model_shape import ModelShape
 from tests.support.common import CHECKOUT, spec, tiny_model
-from tests.support.trainer.checking import PLAIN, opened, refused
+from tests.support.trainer.checking import PLAIN, checked_inputs, refused
 
 # The sizes of Qwen3-8B.
 CONFIG = AutoConfig.for_model(
@@ -26,7 +26,7 @@ CONFIG = AutoConfig.for_model(
 )
 SHAPE = ModelShape.of(build_meta_model(CONFIG), 1536)
 NODE = {"cluster": {"trainer": {"gpus": 8}}}
-APART = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
+DISAGGREGATED = {"cluster": {"trainer": {"gpus": 8}, "rollout": {"gpus": 8}}}
 
 
 def pods(base=NODE, shape=SHAPE, judge=0, **changes):
@@ -48,9 +48,9 @@ def check(memory):
         (NODE, {"algorithm": {"name": "ppo", "kl": {"coefficient": 0}}}, 24),
         (NODE, {"checkpoints": {"background": False}}, 12),
         (NODE, {"model": {"lora": {"rank": 8}}}, 2),
-        (APART, {}, 12),
-        (APART, {"checkpoints": {"background": False}}, 0),
-        (APART, {"model": {"lora": {"rank": 8}}}, 0),
+        (DISAGGREGATED, {}, 12),
+        (DISAGGREGATED, {"checkpoints": {"background": False}}, 0),
+        (DISAGGREGATED, {"model": {"lora": {"rank": 8}}}, 0),
     ],
 )
 def test_the_bytes_that_a_parameter_adds_to_a_trainer_pod(base, changes, expected):
@@ -62,7 +62,7 @@ def test_the_bytes_that_a_parameter_adds_to_a_trainer_pod(base, changes, expecte
 def test_each_worker_of_vllm_keeps_two_adapters_and_no_base_weights():
     lora = {"rank": 16, "targets": ["o_proj"]}
     rollout = {"tensorParallel": 2}
-    without, with_lora = (spec(NODE, model={"lora": each}, rollout=rollout) for each in (None, lora))
+    without, with_lora = (spec(NODE, model={"lora": settings}, rollout=rollout) for settings in (None, lora))
     added = host_footprint.engine_need(with_lora, SHAPE).likely - host_footprint.engine_need(without, SHAPE).likely
     adapter_bytes = 2 * 36 * 16 * (4096 + 4096)
     assert added == 2 * 2 * adapter_bytes
@@ -70,8 +70,8 @@ def test_each_worker_of_vllm_keeps_two_adapters_and_no_base_weights():
 
 def test_engines_count_in_the_pods_that_have_them():
     engines = 8 * host_footprint.engine_need(spec(NODE), SHAPE).likely
-    assert pods(NODE)["trainer"].likely - pods(APART)["trainer"].likely == pytest.approx(engines)
-    assert engines < pods(APART)["rollout"].likely < engines + GIB
+    assert pods(NODE)["trainer"].likely - pods(DISAGGREGATED)["trainer"].likely == pytest.approx(engines)
+    assert engines < pods(DISAGGREGATED)["rollout"].likely < engines + GIB
 
 
 def test_an_auxiliary_model_on_a_cpu_adds_its_weights():
@@ -97,16 +97,16 @@ def test_the_head_grows_with_the_batch():
     assert in_bytes(host_memory.requests(large).head) > 13 * GIB
 
 
-def test_a_pod_that_cannot_hold_the_run_is_refused_with_a_figure_that_passes(caplog):
+def test_a_pod_that_cannot_hold_the_run_is_refused_with_a_size_that_passes(caplog):
     with pytest.raises(UserError) as error:
         check("64Gi")
-    found = re.fullmatch(
+    match = re.fullmatch(
         r"spec.cluster.trainer.memory: each trainer pod needs at least [\d.]+ GiB of host memory, and probably "
         r"[\d.]+ GiB, but its limit is 64.0 GiB; set cluster.trainer.memory=(\d+Gi)",
         str(error.value),
     )
-    assert found, error.value
-    check(found[1])
+    assert match, error.value
+    check(match[1])
     assert caplog.text == ""
 
 
@@ -129,18 +129,18 @@ def test_a_local_run_is_only_warned_that_the_machine_is_too_small(caplog):
 
 def test_the_checks_refuse_a_small_pod_but_not_in_a_local_run(tmp_path):
     changes = {"model": {"name": str(tiny_model(tmp_path))}, "cluster": {"trainer": {"memory": "64Mi"}}}
-    ended = refused(**changes)
-    assert ended.cause == "BadInput"
-    assert ended.message.startswith("spec.cluster.trainer.memory: each trainer pod needs at least")
-    assert opened(uid=None, **changes).memory_estimate
+    result = refused(**changes)
+    assert result.cause == "BadInput"
+    assert result.message.startswith("spec.cluster.trainer.memory: each trainer pod needs at least")
+    assert checked_inputs(uid=None, **changes).memory_estimate
 
 
 @pytest.mark.slow
-def test_a_preflights_verdict_carries_the_estimate(tmp_path):
+def test_a_preflights_result_carries_the_estimate(tmp_path):
     run = spec(PLAIN, model={"name": str(tiny_model(tmp_path / "model"))})
     folders = {"run_directory": str(tmp_path / "run"), "channel": str(tmp_path), "door": str(tmp_path)}
-    assignment = JobConfig(name="demo", uid="u1", attempt=1, spec=run, purpose="preflight", **folders)
-    (tmp_path / "assignment.json").write_text(assignment.dumps())
+    job_config = JobConfig(name="demo", uid="u1", attempt=1, spec=run, purpose="preflight", **folders)
+    (tmp_path / "assignment.json").write_text(job_config.dumps())
     subprocess.run([sys.executable, *TRAINER_COMMAND, tmp_path / "assignment.json"], check=True)
-    verdict = AttemptSummary.model_validate_json((tmp_path / "verdict").read_bytes())
-    assert verdict.memory_estimate.document() == {"head": "2Gi", "trainer": "2Gi"}
+    summary = AttemptSummary.model_validate_json((tmp_path / "verdict").read_bytes())
+    assert summary.memory_estimate.document() == {"head": "2Gi", "trainer": "2Gi"}

@@ -55,8 +55,8 @@ def test_a_reference_stays_on_the_gpu_only_beside_a_resident_trainer():
 
 @pytest.mark.parametrize(("gpu_gib", "replicas"), [(79, 4), (56, 2), (40, 1)])
 def test_a_model_is_sharded_over_as_few_pods_as_hold_it(gpu_gib, replicas):
-    apart = run(8, 4, cluster={"rollout": {"gpus": 8}})
-    assert memory_plan.for_gpus(apart, LARGE, gpu_gib * GIB).trainer.replicas == replicas
+    disaggregated = run(8, 4, cluster={"rollout": {"gpus": 8}})
+    assert memory_plan.for_gpus(disaggregated, LARGE, gpu_gib * GIB).trainer.replicas == replicas
 
 
 @given(
@@ -67,12 +67,12 @@ def test_a_model_is_sharded_over_as_few_pods_as_hold_it(gpu_gib, replicas):
     st.sampled_from([{}, WITH_REFERENCE, {"algorithm": {"name": "ppo"}}, {"model": {"lora": {}}}]),
 )
 def test_a_plan_takes_more_than_the_least_only_where_that_fits(shape, gpus, pods, gpu_gib, changes):
-    wanted = run(gpus, pods, training={"batchSize": 64}, **changes)
-    plan = memory_plan.for_gpus(wanted, shape, gpu_gib * GIB)
-    trainer = gpu_footprint.trainer_need(wanted, shape, plan.trainer).likely
+    run_spec = run(gpus, pods, training={"batchSize": 64}, **changes)
+    plan = memory_plan.for_gpus(run_spec, shape, gpu_gib * GIB)
+    trainer = gpu_footprint.trainer_need(run_spec, shape, plan.trainer).likely
     assert pods % plan.trainer.replicas == 0
     if plan.offloads:
         assert plan.trainer == MemoryPlan() or trainer < gpu_gib * GIB
     else:
         assert trainer + plan.engine_share * gpu_gib * GIB < gpu_gib * GIB
-        assert plan.engine_share * gpu_gib * GIB > gpu_footprint.engine_need(wanted, shape).likely
+        assert plan.engine_share * gpu_gib * GIB > gpu_footprint.engine_need(run_spec, shape).likely

@@ -10,8 +10,7 @@ from transformers import AutoConfig
 
 from nrl_api.errors import UserError
 from nrl_trainer.engines.vllm.engine import require_known_arguments
-from nrl_trainer.preflight import parallelism as layout
-from nrl_trainer.preflight.parallelism import checked_config
+from nrl_trainer.preflight.parallelism import checked_config, model_problems
 from tests.support.common import spec
 
 SIZES = {"num_hidden_layers": 6, "num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}
@@ -48,9 +47,9 @@ def on_gpus(backend="megatron", engine_width=1, **parallelism):
 )
 def test_a_refusal_names_the_values_that_would_work_and_needs_no_weights(tmp_path, family, settings, changes, words):
     AutoConfig.for_model(family, **SIZES | settings).save_pretrained(tmp_path)
-    with pytest.raises(UserError) as refusal:
+    with pytest.raises(UserError) as error:
         checked_config(spec(model={"name": str(tmp_path)}, **changes), str(tmp_path))
-    (problem,) = refusal.value.problems
+    (problem,) = error.value.problems
     assert problem.replace(str(tmp_path), "org/model").endswith(words)
 
 
@@ -58,9 +57,9 @@ def test_a_refusal_names_the_values_that_would_work_and_needs_no_weights(tmp_pat
 def test_each_value_that_a_refusal_suggests_is_accepted(sizes):
     try:
         spec(**on_gpus(**sizes))
-    except ValidationError as refusal:
+    except ValidationError as error:
         alone, kind, values = re.search(
-            r"; (with the other sizes at 1, )?(\w+) may be ([\d, or]+)", str(refusal)
+            r"; (with the other sizes at 1, )?(\w+) may be ([\d, or]+)", str(error)
         ).groups()
         for value in re.findall(r"\d+", values):
             accepted = spec(**on_gpus(**({} if alone else sizes) | {kind: int(value)}))
@@ -69,7 +68,7 @@ def test_each_value_that_a_refusal_suggests_is_accepted(sizes):
 
 def test_a_layout_that_fits_is_accepted():
     config = AutoConfig.for_model("qwen3_moe", **SIZES | EXPERTS)
-    assert layout.model_problems(spec(**on_gpus(engine_width=4, tensor=4, pipeline=2, expert=2)), config) == []
+    assert model_problems(spec(**on_gpus(engine_width=4, tensor=4, pipeline=2, expert=2)), config) == []
 
 
 @pytest.mark.slow

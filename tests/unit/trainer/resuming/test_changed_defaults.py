@@ -7,12 +7,12 @@ import yaml
 from nrl_api.storage.ownership import PRIVATE
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.resuming import run_record
-from tests.support.monitors.attempts import assignment
+from tests.support.monitors.attempts import job_config
 
 
 def begin(folder, attempt, **changes):
     directory = RunDirectory(folder)
-    assigned = assignment(folder, None, attempt=attempt, **changes)
+    assigned = job_config(folder, None, attempt=attempt, **changes)
     run_record.record_start(
         directory, run_record.claim_directory(directory, assigned, {}), assigned, step=0, resume_point=None
     )

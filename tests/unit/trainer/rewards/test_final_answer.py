@@ -20,13 +20,13 @@ from tests.support.trainer.scoring import episode, group, score, scorer
 from tests.support.trainer.workflow_bench import sample_groups
 
 
-def reward(name, completion, answer, *beside, **fields):
-    ours = scorer({"name": name} | fields, *beside)
-    return score(ours, group(completion, answer=answer))[0].episodes[0].parts[name]
+def reward(name, completion, answer, *siblings, **fields):
+    run_scorer = scorer({"name": name} | fields, *siblings)
+    return score(run_scorer, group(completion, answer=answer))[0].episodes[0].parts[name]
 
 
 @pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
+    ("completion", "answer", "expected"),
     [
         ("So she sold 72 clips.", "48/2 = <<48/2=24>>24 clips\n#### 72", 1),
         ("So she sold 24 clips.", "48/2 = <<48/2=24>>24 clips\n#### 72", 0),
@@ -45,8 +45,8 @@ def reward(name, completion, answer, *beside, **fields):
         (r"$\boxed{\frac{1}{}$", "7", 0),
     ],
 )
-def test_math(reply, answer, expected):
-    assert maths.is_right(reply, answer, seconds=60) == expected
+def test_math(completion, answer, expected):
+    assert maths.is_right(completion, answer, seconds=60) == expected
 
 
 @pytest.mark.parametrize(
@@ -180,10 +180,10 @@ def test_thinking_that_the_template_opens_must_close(special, prefix):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([AddedToken(mark, special=special) for mark in ("<think>", "</think>")], special)
     texts = ("it is 7", "it is 5</think>7", "it is 7</think>5")
-    replies = [
+    completions = [
         Completion([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []) for text in texts
     ]
-    sampler = SingleTurnSampler(Mock(take=lambda *_: [replies]), tokenizer, prefix, stop_tokens=())
+    sampler = SingleTurnSampler(Mock(take=lambda *_: [completions]), tokenizer, prefix, stop_tokens=())
 
     def parts(prompt):
         row = Prompt("row", "q", tokenizer.encode(prompt + prefix), {"answer": "7"})
@@ -220,9 +220,9 @@ MANTISSAS = st.integers(-99999, 99999).filter(lambda digits: abs(digits) >= 1000
 def test_only_the_final_number_is_right_at_any_scale_and_in_any_spelling(data, digits, exponent, last_digits):
     mantissa = round(Decimal(digits).scaleb(-4), last_digits)
     neighbour = mantissa + Decimal(1).scaleb(-last_digits)
-    others = [(neighbour, exponent), (mantissa, exponent + 1), (-mantissa, exponent), (Decimal(0), 0)]
+    wrong_numbers = [(neighbour, exponent), (mantissa, exponent + 1), (-mantissa, exponent), (Decimal(0), 0)]
     right = (mantissa, exponent)
-    wrong = data.draw(st.sampled_from(others))
+    wrong = data.draw(st.sampled_from(wrong_numbers))
 
     def stated(number):
         return data.draw(st.sampled_from(FINAL)).replace("NUMBER", data.draw(SPELLINGS)(*number))

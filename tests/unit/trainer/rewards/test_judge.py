@@ -34,18 +34,18 @@ class Teacher:
         self.answer = answer
         self.asked = []
 
-    def exchange(self, questions):
-        texts = [question.messages[0]["content"] for question in questions]
+    def exchange(self, requests):
+        texts = [request.messages[0]["content"] for request in requests]
         self.asked += texts
         yield
         return [self.answer(text) for text in texts]
 
 
-def taught(answer, *rewards):
-    ours = scorer(*rewards, auxiliaryModels=[TEACHER])
+def scorer_with_teacher(answer, *rewards):
+    run_scorer = scorer(*rewards, auxiliaryModels=[TEACHER])
     teacher = Teacher(answer)
-    ours.run_in_process({"teacher": teacher})
-    return ours, teacher
+    run_scorer.run_in_process({"teacher": teacher})
+    return run_scorer, teacher
 
 
 @pytest.fixture
@@ -82,8 +82,8 @@ def asking(tmp_path, monkeypatch):
 )
 def test_a_verdict_is_a_score_or_a_counted_error(caplog, verdict, settings, expected):
     plain = AuxiliaryResponse("Score: 0,")
-    ours, _ = taught(lambda text: verdict if "first" in text else plain, JUDGE | settings)
-    rewards = score(ours, group("first", "second"))[0].rewards
+    run_scorer, _ = scorer_with_teacher(lambda text: verdict if "first" in text else plain, JUDGE | settings)
+    rewards = score(run_scorer, group("first", "second"))[0].rewards
     if isinstance(expected, str):
         assert rewards == [0]
         assert expected in caplog.text
@@ -93,10 +93,12 @@ def test_a_verdict_is_a_score_or_a_counted_error(caplog, verdict, settings, expe
 
 def test_the_template_is_filled_once_and_all_else_stays_text():
     template = '{prompt}|{my notes}|{level}|{reply}|{{reply}} {"score": 1} {reply.__class__}|{transcript}'
-    ours, teacher = taught(lambda _: AuxiliaryResponse("1"), JUDGE | {"prompt": template})
+    run_scorer, teacher = scorer_with_teacher(lambda _: AuxiliaryResponse("1"), JUDGE | {"prompt": template})
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "{reply}"}]
-    played = episode("{level} \\1", messages=[{"role": "tool", "content": "4"}, {"role": "assistant", "content": "b"}])
-    score(ours, group(played, content=chat, level=[1, "é"], **{"my notes": None}))
+    workflow_episode = episode(
+        "{level} \\1", messages=[{"role": "tool", "content": "4"}, {"role": "assistant", "content": "b"}]
+    )
+    score(run_scorer, group(workflow_episode, content=chat, level=[1, "é"], **{"my notes": None}))
     assert teacher.asked == [
         'system: s\nuser: {reply}||[1, "é"]|{level} \\1|{reply} {"score": 1} {reply.__class__}|tool: 4\nassistant: b'
     ]
@@ -128,8 +130,11 @@ def test_no_text_becomes_a_special_token():
 
 
 def test_a_function_can_ask_too(asking):
-    ours, _ = taught(lambda text: AuxiliaryResponse(text + "!"), "asking:asks", "asking:asks_later")
-    assert [[*each.parts.values()] for each in score(ours, group("a", "bc"))[0].episodes] == [[2, 3], [3, 5]]
+    run_scorer, _ = scorer_with_teacher(lambda text: AuxiliaryResponse(text + "!"), "asking:asks", "asking:asks_later")
+    assert [[*scored_episode.parts.values()] for scored_episode in score(run_scorer, group("a", "bc"))[0].episodes] == [
+        [2, 3],
+        [3, 5],
+    ]
 
 
 @pytest.mark.parametrize("reward", [JUDGE, "asking:asks", "asking:asks_later"])
@@ -138,7 +143,7 @@ def test_a_lost_engine_ends_the_attempt_and_is_never_a_score(asking, reward):
         raise AuxiliaryEngineLost from ActorDiedError()
 
     with pytest.raises(RetryableError, match=r"an engine of spec\.auxiliaryModels failed") as error:
-        score(taught(die, reward)[0], group("a"))
+        score(scorer_with_teacher(die, reward)[0], group("a"))
     assert error.value.kind is Cause.CRASHED
 
 

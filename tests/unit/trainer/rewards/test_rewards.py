@@ -90,7 +90,7 @@ def seen():
 
 
 def levels(*values):
-    return [group("a", "bcd", where=f"row {at}", level=value) for at, value in enumerate(values)]
+    return [group("a", "bcd", where=f"row {index}", level=value) for index, value in enumerate(values)]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def levels(*values):
 )
 def test_built_in(reward, answer, expected):
     (scored,) = score(scorer(reward, rollout={"maxNewTokens": 16}), group(*expected, answer=answer))
-    assert {each.text: each.reward for each in scored.episodes} == expected
+    assert {scored_episode.text: scored_episode.reward for scored_episode in scored.episodes} == expected
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_built_in(reward, answer, expected):
 )
 def test_to_run_out_of_time_is_an_error_and_not_a_zero(caplog, reward, slow):
     (scored,) = score(scorer(reward | {"timeoutSeconds": 1}), group(slow, "7", answer="7"))
-    assert [each.text for each in scored.episodes] == ["7"]
+    assert [scored_episode.text for scored_episode in scored.episodes] == ["7"]
     assert "TimeoutError" in caplog.text
 
 
@@ -145,28 +145,38 @@ def test_the_time_limit_ends_what_never_lets_another_thread_run():
 def test_rewards_are_weighted_and_have_their_parts_and_none_adds_nothing():
     rewards = {"name": "mine:length", "weight": 2, "label": "size"}, {"name": "mine:level", "weight": -1}
     first, second = score(scorer(*rewards), *levels(5, 0))
-    assert (first.rewards, second.rewards) == ([-3, 1], [2, 6])
-    assert (first.episodes[1].parts, second.episodes[1].parts) == ({"size": 3, "mine:level": 5}, {"size": 3})
+    assert first.rewards == [-3, 1]
+    assert second.rewards == [2, 6]
+    assert first.episodes[1].parts == {"size": 3, "mine:level": 5}
+    assert second.episodes[1].parts == {"size": 3}
 
 
 def test_each_set_has_its_own_rewards_or_the_runs():
     sources = [{"name": "a", "path": "x/a"}, {"name": "b", "path": "x/b", "rewards": [{"name": "mine:level"}]}]
-    ours = scorer("mine:length", data={"train": None, "mixture": sources})
+    run_scorer = scorer("mine:length", data={"train": None, "mixture": sources})
     groups = [
-        group("a" * (at + 1), field=f"mixture[{at % 2}]", **{"level": 10 * at} if at % 2 else {}) for at in range(4)
+        group("a", field="mixture[0]"),
+        group("aa", field="mixture[1]", level=10),
+        group("aaa", field="mixture[0]"),
+        group("aaaa", field="mixture[1]", level=30),
     ]
-    assert [each.rewards for each in score(ours, *groups)] == [[1], [10], [3], [30]]
+    assert [scored_group.rewards for scored_group in score(run_scorer, *groups)] == [[1], [10], [3], [30]]
 
 
 def test_a_workflows_reward_and_messages_count():
     messages = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}]
     sample = Sample([0], Completion([1, 2, 3], [0.0] * 3, loss_mask=[True, False, True]))
-    played = Episode((sample, sample), "c", messages, reward=0.5, parts={"calls": 2})
+    workflow_episode = Episode((sample, sample), "c", messages, reward=0.5, parts={"calls": 2})
     workflow = {"workflow": {"name": "flow:play"}, "data": {"maxTokens": 16}}
-    ((scored,),) = (each.episodes for each in score(scorer("length", "mine:spy", **workflow), group(played)))
-    assert (scored.reward, scored.parts) == (0.25, {"calls": 2, "score": 0.5, "length": -0.25, "mine:spy": 0})
-    assert (seen()[0]["completions"], seen()[0]["completion_ids"]) == ([messages], [[1, 3, 1, 3]])
-    assert score(scorer(**workflow), group(played, episode("no reward")))[0].episodes == [played]
+    ((scored,),) = (
+        scored_group.episodes
+        for scored_group in score(scorer("length", "mine:spy", **workflow), group(workflow_episode))
+    )
+    assert scored.reward == 0.25
+    assert scored.parts == {"calls": 2, "score": 0.5, "length": -0.25, "mine:spy": 0}
+    assert seen()[0]["completions"] == [messages]
+    assert seen()[0]["completion_ids"] == [[1, 3, 1, 3]]
+    assert score(scorer(**workflow), group(workflow_episode, episode("no reward")))[0].episodes == [workflow_episode]
 
 
 def test_a_function_is_called_once_as_trl_calls_it():
@@ -183,20 +193,20 @@ def test_a_function_is_called_once_as_trl_calls_it():
 
 
 def test_a_function_for_trl_gets_the_trainers_state():
-    ours = scorer("mine:ramp", rows=[{"prompt": "a"}])
-    assert score(ours, group("a"), state=TrainerState(global_step=5, max_steps=20))[0].rewards == [0.25]
+    run_scorer = scorer("mine:ramp", rows=[{"prompt": "a"}])
+    assert score(run_scorer, group("a"), state=TrainerState(global_step=5, max_steps=20))[0].rewards == [0.25]
 
 
 def test_what_a_function_logs_stays_with_its_completions_and_a_failed_call_leaves_nothing():
-    ours = scorer({"name": "mine:chatty", "label": "c"}, rows=[{"prompt": "a"}])
-    episodes = score(ours, group("ab", "a", "abc"))[0].episodes
+    run_scorer = scorer({"name": "mine:chatty", "label": "c"}, rows=[{"prompt": "a"}])
+    episodes = score(run_scorer, group("ab", "a", "abc"))[0].episodes
     assert [episode.extra for episode in episodes] == [{"size": 2}, {"size": 3}]
     assert episodes[1].parts == {"c": 0.5, "c.parse_rate": 0.5}
 
 
 def test_args_reach_each_call_unchanged():
-    ours = scorer({"name": "mine:scaled", "args": {"factor": 3, "seen": []}})
-    assert [score(ours, group("ab"))[0].rewards for _ in range(2)] == [[6], [6]]
+    run_scorer = scorer({"name": "mine:scaled", "args": {"factor": 3, "seen": []}})
+    assert [score(run_scorer, group("ab"))[0].rewards for _ in range(2)] == [[6], [6]]
 
 
 def test_async_functions_share_one_loop_and_run_together():
@@ -206,10 +216,11 @@ def test_async_functions_share_one_loop_and_run_together():
 
 
 def test_a_function_for_verl_works_unchanged():
-    theirs = {"data_source": "gsm8k", "answer": "7", "extra_info": {"index": 4}}
-    ours = scorer({"name": "mine:compute_score", "label": "v"}, "mine:bare", "mine:batch", rows=[theirs])
-    right, wrong = score(ours, group("7", "8", **theirs))[0].episodes
-    assert (right.reward, wrong.reward) == (3, -1)
+    verl_row = {"data_source": "gsm8k", "answer": "7", "extra_info": {"index": 4}}
+    run_scorer = scorer({"name": "mine:compute_score", "label": "v"}, "mine:bare", "mine:batch", rows=[verl_row])
+    right, wrong = score(run_scorer, group("7", "8", **verl_row))[0].episodes
+    assert right.reward == 3
+    assert wrong.reward == -1
     assert wrong.parts == {"v": -1, "v.acc": 0, "v.a_b": 3, "mine:bare": 0, "mine:batch": 0, "mine:batch.index": 4}
     score(scorer("mine:compute_score"), group("7", answer="7", level=2))
     assert seen()[0] == ("gsm8k", "7", {"index": 4, "num_turns": None}, {})
@@ -217,41 +228,53 @@ def test_a_function_for_verl_works_unchanged():
 
 
 def test_random_numbers_depend_on_the_seed_alone():
-    ours = scorer("mine:lucky")
+    run_scorer = scorer("mine:lucky")
     groups = levels(1, 2)
-    first, other, again = ([r for each in score(ours, *groups, seed=seed) for r in each.rewards] for seed in (1, 2, 1))
-    assert (first, len({*first, *other})) == (again, 8)
+    first, other, again = (
+        [reward for scored_group in score(run_scorer, *groups, seed=seed) for reward in scored_group.rewards]
+        for seed in (1, 2, 1)
+    )
+    assert first == again
+    assert len({*first, *other}) == 8
 
 
-def test_one_reply_that_breaks_a_reward_costs_only_itself():
+def test_one_completion_that_breaks_a_reward_costs_only_itself():
     (scored,) = score(scorer("mine:fussy"), group("ab", "a", "abc"))
-    assert [(each.text, each.reward) for each in scored.episodes] == [("ab", 1), ("abc", 0.5)]
+    assert [(scored_episode.text, scored_episode.reward) for scored_episode in scored.episodes] == [
+        ("ab", 1),
+        ("abc", 0.5),
+    ]
 
 
 def test_a_prompt_whose_reward_fails_is_left_out(caplog):
     scored = score(scorer("mine:picky", "mine:length"), *levels(1, 0, 2))
-    assert [(each.prompt.where, each.rewards) for each in scored] == [("row 0", [2, 4]), ("row 2", [1.5, 3.5])]
+    assert [(scored_group.prompt.where, scored_group.rewards) for scored_group in scored] == [
+        ("row 0", [2, 4]),
+        ("row 2", [1.5, 3.5]),
+    ]
     assert "ZeroDivisionError" in caplog.text
     assert "the first is to row 1" in caplog.text
 
 
-def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
-    ours = scorer("mine:fussy")
+def test_exactly_the_sound_completions_of_groups_that_are_large_enough_stay():
+    run_scorer = scorer("mine:fussy")
 
     @settings(max_examples=30)
     @given(st.lists(st.lists(st.sampled_from(["a", "ab", "abc"]), max_size=4), max_size=4), st.integers(1, 3))
     def check(texts, at_least):
-        sound = [kept for some in texts if len(kept := [text for text in some if text != "a"]) >= at_least]
-        groups = [group(*some) for some in texts]
-        if 2 * sum(map(len, sound)) < sum(len(some) for some in texts if len(some) >= at_least):
+        sound = [
+            kept for group_texts in texts if len(kept := [text for text in group_texts if text != "a"]) >= at_least
+        ]
+        groups = [group(*group_texts) for group_texts in texts]
+        if 2 * sum(map(len, sound)) < sum(len(group_texts) for group_texts in texts if len(group_texts) >= at_least):
             with pytest.raises(UserError, match="ZeroDivisionError"):
-                score(ours, *groups, at_least=at_least)
+                score(run_scorer, *groups, at_least=at_least)
         elif not sound:
             with pytest.raises(RetryableError, match=f"no prompt with {at_least} completions to compare"):
-                score(ours, *groups, at_least=at_least)
+                score(run_scorer, *groups, at_least=at_least)
         else:
-            found = [each.rewards for each in score(ours, *groups, at_least=at_least)]
-            assert found == [[1 / (len(text) - 1) for text in some] for some in sound]
+            rewards = [scored_group.rewards for scored_group in score(run_scorer, *groups, at_least=at_least)]
+            assert rewards == [[1 / (len(text) - 1) for text in group_texts] for group_texts in sound]
 
     check()
 
@@ -274,7 +297,7 @@ def test_exactly_the_sound_replies_of_groups_that_are_large_enough_stay():
         ("leaves_later", "SystemExit"),
     ],
 )
-def test_past_half_of_the_replies_the_run_fails(name, words):
+def test_past_half_of_the_completions_the_run_fails(name, words):
     with pytest.raises(UserError, match=words):
         score(scorer(f"mine:{name}"), *levels(0, 0, 1))
 
@@ -326,12 +349,12 @@ def test_an_auxiliary_model_that_nothing_asks_is_refused():
     assert scorer(JUDGE, "mine:asks", auxiliaryModels=models).fingerprint != scorer("math").fingerprint
 
 
-def test_a_reward_comes_from_the_frozen_copy_and_runs_in_the_working_folder(tmp_path):
+def test_a_reward_comes_from_the_code_snapshot_and_runs_in_the_working_folder(tmp_path):
     (copy := tmp_path / "copy").mkdir()
     (copy / "mine.py").write_text(
         "FIRST = int(open('bonus').read())\ndef f(completions): return [FIRST, int(open('bonus').read())]"
     )
     (tmp_path / "marking/bonus").write_text("3")
-    frozen = scorer("mine:f", frozen=CodeSnapshot(project=copy, workdir=tmp_path / "marking"))
+    run_scorer = scorer("mine:f", code_snapshot=CodeSnapshot(project=copy, workdir=tmp_path / "marking"))
     (tmp_path / "marking/bonus").write_text("4")
-    assert score(frozen, *levels(1))[0].rewards == [3, 4]
+    assert score(run_scorer, *levels(1))[0].rewards == [3, 4]

@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer.buffers.opening import open_buffer
@@ -14,11 +16,12 @@ from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 from tests.support.postgres import Postgres
 
-WORDS = "the digest of a tokenizer"
+POSTGRES = pytest.param("postgres", marks=pytest.mark.integration)
+VOCABULARY = "the digest of a tokenizer"
 
 
 @dataclass
-class Place:
+class BufferLocation:
     """One buffer, as several runs name it."""
 
     fields: dict
@@ -27,17 +30,17 @@ class Place:
     database: str | None = None
 
     def open(self, run="writer", local=False, **changes):
-        wanted = spec(buffer=self.fields | changes)
-        return open_buffer(wanted, RunDirectory(self.home / run), run, None if local else f"uid-of-{run}")
+        run_spec = spec(buffer=self.fields | changes)
+        return open_buffer(run_spec, RunDirectory(self.home / run), run, None if local else f"uid-of-{run}")
 
     def writer(self, step=0, run="writer", **changes):
         buffer = self.open(run, **changes)
-        buffer.begin(WORDS, step)
+        buffer.begin(VOCABULARY, step)
         return buffer
 
     def reader(self, **changes):
         buffer = self.open("reader", **changes)
-        buffer.check(WORDS, writing=False)
+        buffer.check(VOCABULARY, writing=False)
         return buffer
 
     @property
@@ -60,7 +63,8 @@ class Place:
 
 def group(number):
     episodes = [
-        Episode((Sample([number], Completion([at, 1], [-0.5, -0.1])),), f"reply {at}", reward=at / 2) for at in range(2)
+        Episode((Sample([number], Completion([index, 1], [-0.5, -0.1])),), f"reply {index}", reward=index / 2)
+        for index in range(2)
     ]
     return Group(Prompt(f"rows:{number}", f"question {number}", [number], {"answer": number}), episodes)
 
