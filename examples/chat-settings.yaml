@@ -1,4 +1,5 @@
-# No thinking, a system prompt, replies that begin with "Answer:" and end at a full stop; cut-off ones are not learned.
+# This run turns thinking off and sets a system prompt. Completions begin with "Answer:" and end at a full stop.
+# Truncated completions are not trained on.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: chat-settings}

@@ -1,4 +1,4 @@
-# Only evaluates: each checkpoint of another run. Without `evaluation.run`, the model itself.
+# This run only evaluates each checkpoint of another run. Without `evaluation.run`, it evaluates the model itself.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: evaluate}

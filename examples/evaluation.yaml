@@ -1,4 +1,4 @@
-# Two evaluation sets, at step 0 and every five steps. One of them chooses the checkpoint that is kept as the best.
+# Two evaluation sets are measured at step 0 and every five steps. The first one decides which checkpoint is the best.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: evaluation}

@@ -1,4 +1,4 @@
-# A fifth of each batch is demonstrations, whose SFT loss joins GRPO's.
+# A fifth of each batch is demonstrations, whose SFT loss is added to GRPO's loss.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: expert}

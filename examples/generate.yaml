@@ -1,4 +1,4 @@
-# Only generates: 80 groups of scored replies go to a buffer of files, from which learn.yaml trains.
+# This run only generates. It writes 80 groups of scored completions to a buffer, from which learn.yaml trains.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: generate}

@@ -1,4 +1,4 @@
-# Grade-school maths on two GPUs: one learns, and one generates.
+# Grade-school maths on two GPUs: one trains, and the other generates.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: gsm8k}

@@ -1,4 +1,4 @@
-# Only learns, from the buffer that generate.yaml fills, after that run or beside it. It starts no engines.
+# This run only trains, and starts no engines. It reads the buffer that generate.yaml fills, during that run or after it.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: learn}

@@ -1,4 +1,4 @@
-# GRPO that trains only adapters, so that a model of 7B parameters fits one GPU of 80 GB.
+# GRPO that trains only LoRA adapters, so that a model of 7B parameters fits on one GPU of 80 GB.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: lora}

@@ -1,4 +1,4 @@
-# A mixture of experts on four nodes: three learn with Megatron-Core while the fourth generates the next batch.
+# A mixture of experts on four nodes: three train with Megatron-Core while the fourth generates the next batch.
 # `kubectl nrl rehearse -f examples/megatron.yaml` tries the layout on CPUs first.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun

@@ -1,4 +1,4 @@
-# Two sources, three rows to one, each with its own reward and its own curve. Needs one GPU.
+# Two sources are mixed three rows to one, and each has its own reward and its own curve. It needs one GPU.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: mixture}

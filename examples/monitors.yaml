@@ -1,4 +1,5 @@
-# Sends the curves to TensorBoard, Weights & Biases and MLflow. Needs a Secret `wandb`, and your MLflow server's address.
+# This run sends its metrics to TensorBoard, Weights & Biases and MLflow.
+# It needs a Secret named `wandb`, and the address of your MLflow server.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: monitors}

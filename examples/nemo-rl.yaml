@@ -7,7 +7,7 @@ spec:
   image: nvcr.io/nvidia/nemo-rl:v0.7.0
   code: {path: /opt/nemo-rl}
   entrypoint: [python, examples/run_grpo.py, --config, examples/configs/grpo_math_1B.yaml, grpo.max_num_steps=200]
-  env: [{name: HF_HOME, value: /workspace/nemo-rl-cache}] # Other runs could not write to what root puts there.
+  env: [{name: HF_HOME, value: /workspace/nemo-rl-cache}] # Its own cache, since root owns what it writes.
   cluster:
     head:
       memory: 16Gi

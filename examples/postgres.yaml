@@ -1,4 +1,5 @@
-# Trains, and keeps every scored reply in PostgreSQL, whose URL is the key `url` of the Secret `experience`.
+# This run trains, and also stores every scored completion in PostgreSQL.
+# The database's URL is the key `url` of the Secret `experience`.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: postgres}

@@ -1,4 +1,4 @@
-# A model of 135M parameters learns to say back the number in "I have 42 lamps. How many?". Needs two CPU cores.
+# A model of 135M parameters learns to repeat the number in "I have 42 lamps. How many?". It needs two CPU cores.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: quickstart}

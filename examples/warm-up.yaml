@@ -1,4 +1,4 @@
-# Two steps of SFT on the right answers, and then GRPO, held near the warmed model.
+# Two steps of SFT on the right answers, and then GRPO, whose KL term keeps the model near the warmed-up one.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: warm-up}

@@ -1,4 +1,4 @@
-# CISPO clips a token's weight, so that every token keeps its gradient in a step's later updates.
+# CISPO clips each token's importance weight, so that every token keeps its gradient in a step's later updates.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: cispo}

@@ -1,4 +1,4 @@
-# DAPO: only groups whose rewards differ fill a batch, and a reply near the limit loses reward.
+# DAPO fills a batch only with groups whose rewards differ, and penalizes a completion near the length limit.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: dapo}

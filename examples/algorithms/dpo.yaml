@@ -1,4 +1,4 @@
-# DPO on pairs, with a held-out accuracy. It starts no engines.
+# DPO trains on preference pairs, and measures its accuracy on held-out ones. It starts no engines.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: dpo}

@@ -1,4 +1,4 @@
-# Dr. GRPO divides neither by a group's deviation nor by a reply's length.
+# Dr. GRPO divides neither by a group's standard deviation nor by a completion's length.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: dr-grpo}

@@ -1,4 +1,4 @@
-# PPO with a critic, which begins as a copy of the model and has the first step to itself.
+# PPO with a critic, which begins as a copy of the model. In the first step, only the critic trains.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: ppo}

@@ -1,4 +1,4 @@
-# REINFORCE++ samples one reply to a prompt, and holds it against the whole batch.
+# REINFORCE++ samples one completion for each prompt, and normalizes the advantages over the batch.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: reinforce-plus-plus}

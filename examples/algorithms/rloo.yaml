@@ -1,4 +1,4 @@
-# RLOO holds each reply against the others of its group, and takes the KL term from the reward.
+# RLOO compares each completion with the others in its group, and subtracts the KL term from the reward.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: rloo}

@@ -1,4 +1,4 @@
-# SFT on instructions, with a held-out loss, a ramp and a cosine decay. It starts no engines.
+# SFT on instructions, with a held-out loss, and a learning rate warm-up and cosine decay. It starts no engines.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: sft}

@@ -1,4 +1,4 @@
-"""The same task, by an agent that knows nothing but OpenAI's API."""
+"""The task of calculator.py, solved by an agent that uses only OpenAI's API."""
 
 import json
 

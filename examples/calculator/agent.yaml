@@ -1,4 +1,4 @@
-# The same task, by an agent that drives the model through the OpenAI-compatible endpoint.
+# The task of run.yaml, solved by an agent that drives the model through the OpenAI-compatible endpoint.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: calculator-agent}

@@ -1,4 +1,4 @@
-# A workflow of several turns: the model learns to use a calculator, whose answers are not trained on.
+# A multi-turn workflow in which the model learns to use a calculator. The tool's results are not trained on.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: calculator}

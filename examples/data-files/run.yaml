@@ -1,4 +1,4 @@
-# SFT on a folder as a team left it: a spreadsheet's export, JSONL, a README and a test file. Needs two CPU cores.
+# SFT on a folder of mixed files: a spreadsheet's export, JSONL, a README and a test file. It needs two CPU cores.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: data-files}

@@ -1,4 +1,4 @@
-# GRPO with adapters, on questions about the pictures in this folder. Needs one GPU.
+# GRPO with LoRA, on questions about the pictures in this folder. It needs one GPU.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: images-grpo}

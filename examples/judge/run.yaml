@@ -1,4 +1,4 @@
-# A frozen, larger model judges each reply, and the rewards run on CPU pods of their own. Needs two GPUs.
+# A larger, frozen model judges each completion, and the rewards run on CPU pods of their own. It needs two GPUs.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: judge}

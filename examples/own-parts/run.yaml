@@ -1,4 +1,4 @@
-# An algorithm whose advantage, loss and sampling are the functions in parts.py.
+# An algorithm whose advantage, loss and group filter are the functions in parts.py.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: own-parts}

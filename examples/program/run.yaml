@@ -1,3 +1,4 @@
+# This run starts the Ray program train.py in place of nrl's trainer. See docs/programs.md.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: line}

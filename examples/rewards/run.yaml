@@ -1,4 +1,5 @@
-# Several weighted rewards, each with its own curve: built-in ones, one written for verl, and an async one. Needs one GPU.
+# Several weighted rewards, each with its own curve: built-in ones, one written for verl, and an async one.
+# It needs one GPU.
 apiVersion: nrl.dev/v1alpha1
 kind: RLRun
 metadata: {name: rewards}

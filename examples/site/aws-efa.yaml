@@ -1,4 +1,4 @@
-# p5.48xlarge on EKS: 8 GPUs and 32 EFA devices a node. The image must add libfabric and aws-ofi-nccl to ours.
+# p5.48xlarge on EKS, with 8 GPUs and 32 EFA devices a node. The image must add libfabric and aws-ofi-nccl to nrl's.
 apiVersion: nrl.dev/v1alpha1
 kind: RLProfile
 metadata: {name: aws-efa}
