@@ -96,7 +96,7 @@ def _print_preview(preview: Any, row_count: int) -> None:
     for index, row in enumerate(preview):
         if index < row_count:
             terminal.say(f"\n{_format_row(preview, row)}")
-    terminal.say(f"\n{preview.survey}")
+    terminal.say(f"\n{preview.validation}")
     for reason, where in preview.first_dropped.items():
         terminal.say(f"  the first for {reason}: {one_line(where)}")
     if preview.lengths:
@@ -105,13 +105,13 @@ def _print_preview(preview: Any, row_count: int) -> None:
 
 
 def _format_row(preview: Any, row: Any) -> str:
-    heading = one_line(preview.where(row))
+    heading = one_line(preview.location(row))
     if row.dropped:
         heading += f" (dropped: {row.dropped})"
     elif row.truncated:
         heading += " (truncated)"
     lines = [heading]
-    for (name, spans), sequence in zip(preview.pieces(row).items(), row.sequences, strict=True):
+    for (name, spans), sequence in zip(preview.spans(row).items(), row.sequences, strict=True):
         title = "conversation" if name == "reply" else name
         bound = "at least " if sequence.partial and row.dropped else ""
         summary = f"  {title}: {bound}{len(sequence.tokens)} tokens"

@@ -5,17 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.storage.code_folder import PROJECT, CodeFolder
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer.actors import placement
 from nrl_trainer.actors.auxiliary_engines import AuxiliaryEngines
-from nrl_trainer.actors.calls import gather, remote
+from nrl_trainer.actors.calls import Handle, Ref, gather, remote
 from nrl_trainer.actors.heartbeat import Address
 from nrl_trainer.actors.placement import Slot
-from nrl_trainer.actors.reward_pool import RewardPool, reward_slots
+from nrl_trainer.actors.reward_pool import RewardPool, RewardWorker, reward_slots
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.rewards.auxiliary import AuxiliarySettings
 from nrl_trainer.rewards.scorer import Scorer
@@ -45,15 +44,15 @@ def start(
     """
     spec = job_config.spec
     models: dict[str, AuxiliaryEngines] = {}
-    loading_refs: list[Any] = []
+    loading_refs: list[Ref[None]] = []
     if spec.auxiliary_models:
         set_message("Loading the auxiliary models")
         models, loading_refs = _start_auxiliary_engines(job_config, scorer, node_agents, relay)
     scorer.run_in_process(models)
     if spec.cluster.rewards:
 
-        def start_loading(actor: Any) -> Any:
-            return actor.load.remote(spec, scorer.reward_set.paths, models, Path(job_config.door))
+        def start_loading(actor: Handle[RewardWorker]) -> Ref[None]:
+            return remote(actor, RewardWorker.load, spec, scorer.reward_set.paths, models, Path(job_config.door))
 
         set_message("Loading the rewards into their pods")
         pool = RewardPool(partial(reward_slots, spec, local=job_config.local), start_loading, node_agents)
@@ -64,7 +63,7 @@ def start(
 
 def _start_auxiliary_engines(
     job_config: TrainingJobConfig, scorer: Scorer, node_agents: NodeAgentGroup, relay: Address | None
-) -> tuple[dict[str, AuxiliaryEngines], list[Any]]:
+) -> tuple[dict[str, AuxiliaryEngines], list[Ref[None]]]:
     """Returns each model's engines by its name, and the refs of the calls in which they load."""
     from nrl_trainer.actors.auxiliary_worker import AuxiliaryModelWorker
 

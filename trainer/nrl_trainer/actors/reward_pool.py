@@ -21,7 +21,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_pod.node_agent.agent_group import NodeAgentGroup
 from nrl_trainer import debugging
 from nrl_trainer.actors import placement
-from nrl_trainer.actors.calls import ACTOR_LOST
+from nrl_trainer.actors.calls import ACTOR_LOST, Handle, Ref, finished, remote, result_of
 from nrl_trainer.actors.placement import Slot
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.protocol import AuxiliaryTransports
@@ -51,8 +51,8 @@ class RewardWorker:
 
 @dataclass
 class _WorkerState:
-    actor: Any
-    pending_ref: Any  # Of the call that is under way, or None. The first call is `load`.
+    actor: Handle[RewardWorker]
+    pending_ref: Ref[Any] | None  # Of the call that is under way. The first is `load`, and the others are `run`.
     task_index: int | None = None
 
 
@@ -60,7 +60,10 @@ class RewardPool:
     """Keeps a `RewardWorker` in each slot of the reward pods, and spreads scoring over them."""
 
     def __init__(
-        self, current_slots: Callable[[], list[Slot]], start_loading: Callable[[Any], Any], node_agents: NodeAgentGroup
+        self,
+        current_slots: Callable[[], list[Slot]],
+        start_loading: Callable[[Handle[RewardWorker]], Ref[None]],
+        node_agents: NodeAgentGroup,
     ) -> None:
         """`start_loading` calls `load` on a new actor, and returns the call's ref."""
         self._current_slots = current_slots
@@ -95,14 +98,14 @@ class RewardPool:
             for worker in self._workers.values():
                 if not worker.pending_ref and self._queue:
                     worker.task_index = self._queue.popleft()
-                    worker.pending_ref = worker.actor.run.remote(tasks[worker.task_index])
+                    worker.pending_ref = remote(worker.actor, RewardWorker.run, tasks[worker.task_index])
             time.sleep(_POLL_SECONDS)  # Not inside Ray, which would swallow what a signal's handler raises there.
         return [self._results[index] for index in range(len(tasks))]
 
     def _poll(self) -> None:
         for slot, worker in list(self._workers.items()):
-            if worker.pending_ref and ray.wait([worker.pending_ref], timeout=0)[0]:
-                self._on_result(slot, worker)
+            if worker.pending_ref and finished([worker.pending_ref], 0):
+                self._on_result(slot, worker, worker.pending_ref)
         if time.monotonic() - self._reconciled_at >= _RECONCILE_SECONDS:
             self._reconciled_at = time.monotonic()
             self._reconcile()
@@ -117,9 +120,9 @@ class RewardPool:
                 actor = placement.start_in_slot(RewardWorker, slot).actor
                 self._workers[slot] = _WorkerState(actor, self._start_loading(actor))
 
-    def _on_result(self, slot: Slot, worker: _WorkerState) -> None:
+    def _on_result(self, slot: Slot, worker: _WorkerState, ref: Ref[Any]) -> None:
         try:
-            outcomes = ray.get(worker.pending_ref)
+            outcomes = result_of(ref)
         except ACTOR_LOST as error:
             self._on_crash(slot, worker.task_index, error)
             return

@@ -10,8 +10,8 @@ from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models import vision
 from nrl_trainer.models.pretrained import Pretrained, build_meta_model
 from nrl_trainer.preflight import memory_plan
-from nrl_trainer.preflight.gpu_footprint import ModelShape
 from nrl_trainer.preflight.memory_plan import DevicePlan
+from nrl_trainer.preflight.model_shape import ModelShape
 
 
 def backend_config(

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_trainer import user_code
-from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template
 from nrl_trainer.hub.client import HubClient
@@ -32,6 +32,9 @@ from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming import experiment, run_record
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.workflows.function import WorkflowFn, load_workflow
+
+if TYPE_CHECKING:
+    from nrl_trainer.algorithms.registry import AlgorithmFns
 
 log = logging.getLogger(__name__)
 
@@ -181,9 +184,10 @@ def _check_columns(
                 findings.check("spec.workflow", partial(workflow.require_fit, table.columns))
 
 
-def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> AlgorithmFns:
+def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> "AlgorithmFns":
     """Loads the algorithm's functions, and tries them on a small batch if any is the user's."""
     from nrl_trainer.algorithms import dry_run
+    from nrl_trainer.algorithms.registry import AlgorithmFns
 
     with chdir(workdir):
         algorithm_fns = AlgorithmFns.load(spec.algorithm, project)
@@ -192,7 +196,7 @@ def _load_algorithm_fns(spec: TrainingSpec, project: Path, workdir: Path) -> Alg
     return algorithm_fns
 
 
-def _code_fingerprint(scorer: Scorer, workflow: WorkflowFn | None, algorithm_fns: AlgorithmFns) -> str:
+def _code_fingerprint(scorer: Scorer, workflow: WorkflowFn | None, algorithm_fns: "AlgorithmFns") -> str:
     """Returns a digest of the files that define the user's rewards, workflow and algorithm functions."""
     digest = hashlib.sha256(scorer.fingerprint.encode())
     if workflow:

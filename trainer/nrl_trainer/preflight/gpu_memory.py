@@ -67,9 +67,8 @@ def _consumers(spec: TrainingSpec) -> Iterator[_Consumer]:
     if trainer.gpus and spec.learns:
         yield _Consumer("trainer", "the trainer", gpu_footprint.trainer_need, _trainer_remedies)
     if (rollout_pods or trainer).gpus and spec.has_engines:
-        yield _Consumer(
-            "rollout" if rollout_pods else "trainer", "an engine", gpu_footprint.engine_need, _engine_remedies
-        )
+        role = "rollout" if rollout_pods else "trainer"
+        yield _Consumer(role, "an engine", gpu_footprint.engine_need, _engine_remedies)
     if trainer.gpus and not rollout_pods and spec.has_engines and spec.has_train_workers:
         yield _Consumer("trainer", "the weight sync", gpu_footprint.sync_need, _sync_remedies)
 

@@ -99,18 +99,12 @@ def engine_need(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     adapter = _received_adapter(spec, shape)
     if (spec.cluster.rollout or spec.cluster.trainer).gpus:
         offloaded_gib = (rollout.engine_args or {}).get("cpu_offload_gb")
-        weights = _probable(
-            offloaded_gib * GIB * rollout.tensor_parallel if isinstance(offloaded_gib, int | float) else 0
-        )
+        weights = HostNeed()
+        if isinstance(offloaded_gib, int | float):
+            weights = _probable(offloaded_gib * GIB * rollout.tensor_parallel)
         return _GPU_ENGINE[rollout.engine] * _num_processes(rollout.tensor_parallel) + weights + adapter
-    cache_per_sample = (
-        2
-        * shape.num_layers
-        * shape.kv_heads
-        * shape.head_size
-        * _cpu_bytes_per_number(spec.model.dtype)
-        * shape.max_length
-    )
+    cache_per_token = 2 * shape.num_layers * shape.kv_heads * shape.head_size * _cpu_bytes_per_number(spec.model.dtype)
+    cache_per_sample = cache_per_token * shape.max_length
     cache = cache_per_sample * spec.algorithm.group_size
     if rollout.engine == "vllm":
         cache = max(cache_per_sample, min(cache * spec.training.batch_size, _CPU_VLLM_CACHE))

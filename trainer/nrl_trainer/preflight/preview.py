@@ -37,32 +37,32 @@ class DataPreview:
         self._columns_by_key: dict[str, list[str]] = {}
         for name in row_tokenizer.table.columns:
             self._columns_by_key.setdefault(column_key(name), []).append(name)
-        self.survey = ValidationResult()
+        self.validation = ValidationResult()
         self.lengths: dict[str, Counter[int]] = {}  # Histograms of the kept rows' lengths.
         self.first_dropped: dict[str, str] = {}  # For each reason, the location of the first row dropped for it.
 
     def __iter__(self) -> Iterator[TokenizedRow]:
         for row in tokenize_in_order(self._row_tokenizer, self._max_rows):
-            self.survey.add(row)
+            self.validation.add(row)
             if not row.dropped:
                 for name, length in self._lengths_of(row).items():
                     self.lengths.setdefault(name, Counter())[length] += 1
             elif row.dropped not in self.first_dropped:
-                self.first_dropped[row.dropped] = self.where(row)
+                self.first_dropped[row.dropped] = self.location(row)
             yield row
 
     def require_rows(self) -> None:
         """Raises if every row was dropped."""
-        self.survey.require_rows(self._row_tokenizer)
+        self.validation.require_rows(self._row_tokenizer)
 
     def warnings(self) -> list[str]:
-        return self.survey.warning_lines(self._row_tokenizer)
+        return self.validation.warning_lines(self._row_tokenizer)
 
-    def where(self, row: TokenizedRow) -> str:
+    def location(self, row: TokenizedRow) -> str:
         """Returns where the user finds the row."""
         return self._row_tokenizer.table.locate(row.index)
 
-    def pieces(self, row: TokenizedRow) -> dict[str, list[Span]]:
+    def spans(self, row: TokenizedRow) -> dict[str, list[Span]]:
         """Returns the text of each of the row's sequences, split where its loss mask changes."""
         names = self._completion_names or ("prompt",)
         return {name: _spans(sequence) for name, sequence in zip(names, row.sequences, strict=False)}

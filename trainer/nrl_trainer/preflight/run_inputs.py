@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from nrl_api.schema.base import Json
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.status import MemoryEstimate
-from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.buffers.buffer import ExperienceBuffer
 from nrl_trainer.data.dataset import DataSets
 from nrl_trainer.experience import LengthLimit
@@ -15,7 +14,8 @@ from nrl_trainer.resuming import experiment
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.workflows.function import WorkflowFn
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import torch, which may be what the preflight finds broken.
+    from nrl_trainer.algorithms.registry import AlgorithmFns
     from nrl_trainer.models.pretrained import Pretrained
 
 
@@ -30,7 +30,7 @@ class RunInputs:
     data: DataSets
     scorer: Scorer
     workflow: WorkflowFn | None
-    algorithm_fns: AlgorithmFns
+    algorithm_fns: "AlgorithmFns"
     buffer: ExperienceBuffer | None
     total_steps: int  # Including the warm-up's.
     fingerprints: dict[str, str]  # Digests of the data, the code and the model, which a resume compares.

@@ -19,7 +19,7 @@ from nrl_trainer.driver.watchdog import Interrupted
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.rollout.single_turn import SingleTurnSampler
-from tests.support.trainer.checking import opened
+from tests.support.trainer.checking import checked_inputs
 from tests.support.trainer.workflow_bench import ScriptedRouter
 
 
@@ -77,7 +77,9 @@ class Driver:
         training = {"steps": 3, "batchSize": 2} | changes.pop("training", {})
         data = {"train": {"path": str(project / "sums.jsonl")}} | changes.pop("data", {})
         defaults = {"rewards": [{"name": "length"}], "algorithm": {"groupSize": 2}, "checkpoints": {"everySteps": 2}}
-        inputs = opened(model={"name": str(project / "model")}, training=training, data=data, **defaults | changes)
+        inputs = checked_inputs(
+            model={"name": str(project / "model")}, training=training, data=data, **defaults | changes
+        )
         spec = inputs.spec
         state = state or TrainState()
         directory = RunDirectory(folder)

@@ -106,6 +106,7 @@ def test_the_steps_after_a_warm_up_are_not_held_against_it():
     assert not any(collapses(losses([0.1] * 6 + [0.69] * 6), **changes))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("prompts", [4, 32, 256])
 @pytest.mark.parametrize("chance", [0.02, 0.3, 0.9])
 def test_the_noise_of_a_steady_reward_is_rarely_a_collapse(prompts, chance):
@@ -115,6 +116,7 @@ def test_the_noise_of_a_steady_reward_is_rarely_a_collapse(prompts, chance):
     assert sum(map(bool, collapses(rewards(values)))) <= 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("spread", "false_alarms"), [(0.05, 0), (0.15, 0), (0.3, 10)])
 def test_the_noise_of_a_steady_loss_is_rarely_a_collapse(spread, false_alarms):
     """A spread of 0.3 is that of a loss which has diverged, so the two cannot always be told apart."""

@@ -210,6 +210,7 @@ print(refused(uid=None, **changes).model_dump_json())
 """
 
 
+@pytest.mark.integration
 def test_a_broken_torch_comes_with_all_that_needs_no_torch_and_after_the_rewards(folder):
     (folder / "broken").mkdir()
     (folder / "broken/torch.py").write_text(

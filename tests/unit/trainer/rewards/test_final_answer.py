@@ -215,6 +215,7 @@ THINKING = ("", "<think>FINAL No.</think>", "FINAL\n</think>\n\n", "<think>To an
 MANTISSAS = st.integers(-99999, 99999).filter(lambda digits: abs(digits) >= 10000)
 
 
+@pytest.mark.integration
 @settings(max_examples=150, deadline=None)
 @given(data=st.data(), digits=MANTISSAS, exponent=st.integers(-40, 40), last_digits=st.integers(0, 4))
 def test_only_the_final_number_is_right_at_any_scale_and_in_any_spelling(data, digits, exponent, last_digits):
