@@ -90,8 +90,8 @@ def test_git_packages_and_a_fork_reach_our_trainer_and_the_next_run_goes_on_in_i
         assert run.wait_for_step(1)["commit"] == pinned
         cold_seconds = time.monotonic() - started
         log = run.directory.log(1).read_text()
-        assert re.search(r"Rank pid.*forked backends/fsdp/backend.py packaged", log), log
-        assert re.search(r"Replica pid.*forked engines/transformers_engine.py packaged", log), log
+        assert re.search(r"TrainWorker pid.*forked backends/fsdp/backend.py packaged", log), log
+        assert re.search(r"EngineWorker pid.*forked engines/transformers_engine.py packaged", log), log
 
         run.destroy(run.pod("rollout"))
         run.wait_for_log("has joined", times=2)

@@ -30,7 +30,7 @@ def trained(new_run, tmp_path):
             project="pairs",
         )
         assert "step 4/4" in run.nrl("launch", "-f", run.file, "--follow")
-        assert "Replica" not in run.nrl("logs", run.name)
+        assert "EngineWorker" not in run.nrl("logs", run.name)
         assert [evaluation["step"] for evaluation in run.status["evaluations"]] == [0, 4]
         return run, *(evaluation["metrics"] for evaluation in run.status["evaluations"])
 
