@@ -8,29 +8,29 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from bench.gpu.runner import Part, Runner
+from bench.gpu.runner import BundlePart, PartRunner
 
 _SECONDS = 465  # Leaves time to clear up within eight minutes.
 _TINY_SECONDS_A_PART = 1800  # A simulated GPU is slow.
 _BENCHMARKS = ("mfu", "against_transformers", "long_context", "offload", "profile")
-MACHINE = Part("machine", "bench.gpu.machine", 120)
+MACHINE = BundlePart("machine", "bench.gpu.machine", 120)
 _CHECKS = "bench.gpu.backend_checks"
 _FSDP_BFLOAT16 = {"backend": "fsdp", "dtype": "bfloat16"}
 PARTS = [
     *(
-        Part(f"{backend}-{dtype}", _CHECKS, 180, options={"backend": backend, "dtype": dtype}, compiles=False)
+        BundlePart(f"{backend}-{dtype}", _CHECKS, 180, options={"backend": backend, "dtype": dtype}, compiles=False)
         for backend in ("fsdp", "megatron")
         for dtype in ("float32", "bfloat16")
     ),
-    Part("compiled-dense", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "tied-recomputed"}),
-    Part("compiled-moe", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "moe"}),
-    Part("attention", "bench.gpu.attention_checks", 180),
-    Part("grpo", "bench.gpu.grpo", 180),
-    Part("grpo-offloaded", "bench.gpu.grpo", 180, options={"offload": True}),
-    Part("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
-    Part("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),
-    *(Part(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
-    Part("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
+    BundlePart("compiled-dense", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "tied-recomputed"}),
+    BundlePart("compiled-moe", _CHECKS, 180, options=_FSDP_BFLOAT16 | {"only": "moe"}),
+    BundlePart("attention", "bench.gpu.attention_checks", 180),
+    BundlePart("grpo", "bench.gpu.grpo", 180),
+    BundlePart("grpo-offloaded", "bench.gpu.grpo", 180, options={"offload": True}),
+    BundlePart("grpo-megatron", "bench.gpu.grpo", 180, options={"backend": "megatron"}),
+    BundlePart("grpo-qwen3-0.6b", "bench.gpu.grpo", 180, options={"shape": "qwen3-0.6b"}),
+    *(BundlePart(name, f"bench.gpu.benchmarks.{name}", 150, timed=True) for name in _BENCHMARKS),
+    BundlePart("grpo-qwen2.5-1.5b", "bench.gpu.grpo", 240, timed=True, options={"shape": "qwen2.5-1.5b"}),
 ]
 
 
@@ -53,7 +53,7 @@ def main() -> int:
     seconds = arguments.seconds or (math.inf if arguments.tiny else _SECONDS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the parts end with this process.
     with tempfile.TemporaryDirectory(prefix="nrl-gpu-", ignore_cleanup_errors=True) as folder:
-        passed = Runner(arguments.output, Path(folder), tiny=arguments.tiny, seconds=seconds).run(parts)
+        passed = PartRunner(arguments.output, Path(folder), tiny=arguments.tiny, seconds=seconds).run(parts)
     return 0 if passed else 1
 
 

@@ -32,18 +32,18 @@ def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
 
 
 def _worst_error(segments: AttentionSegments, dtype: torch.dtype, head_size: int, window: int | None) -> float:
-    """Among the output and the three gradients."""
+    """The largest relative error among the output and the three gradients."""
     torch.manual_seed(0)
     shapes = ((1, heads, sum(segments.lengths), head_size) for heads in (6, 2, 2, 6))
-    *inputs, slope = (torch.randn(shape).to("cuda", dtype) for shape in shapes)
+    *inputs, grad_output = (torch.randn(shape).to("cuda", dtype) for shape in shapes)
     query, key, value = (tensor.requires_grad_() for tensor in inputs)
-    ours = attend(query, key, value, segments, window=window)
+    output = attend(query, key, value, segments, window=window)
 
     scores = query.double() @ key.double().repeat_interleave(3, 1).mT * head_size**-0.5
     weights = scores.masked_fill(~_mask(segments, window).cuda(), -torch.inf).softmax(-1)
     exact = weights @ value.double().repeat_interleave(3, 1)
-    actual = [ours, *torch.autograd.grad(ours, inputs, slope)]
-    expected = [exact, *torch.autograd.grad(exact, inputs, slope.double())]
+    actual = [output, *torch.autograd.grad(output, inputs, grad_output)]
+    expected = [exact, *torch.autograd.grad(exact, inputs, grad_output.double())]
     errors = [(one - other).norm() / other.norm() for one, other in zip(actual, expected, strict=True)]
     return torch.stack([error.double() for error in errors]).max().item()
 
@@ -53,7 +53,7 @@ def _mask(segments: AttentionSegments, window: int | None) -> Tensor:
     pairs = zip(segments.lengths, segments.prefixes, strict=True)
     segment = torch.arange(len(lengths)).repeat_interleave(lengths)
     prefix = torch.tensor([-1 if index is None else index for index in segments.prefixes])[segment]
-    position = torch.cat([torch.arange(count) + (0 if at is None else lengths[at]) for count, at in pairs])
+    position = torch.cat([torch.arange(count) + (0 if index is None else lengths[index]) for count, index in pairs])
     age = position[:, None] - position
     related = (segment[:, None] == segment) | (prefix[:, None] == segment)
     return related & (age >= 0) & (age < (window or len(position)))

@@ -1,6 +1,6 @@
 """A rank's whole life on one backend, held against float32 transformers on the CPU.
 
-It builds, reads log-probs, trains, offloads, fills the sync's buckets, saves, loads and exports. Each figure is a gap.
+It builds, reads log-probs, trains, offloads, fills the sync's buckets, saves, loads and exports. Each metric is a gap.
 """
 
 import tempfile
@@ -27,6 +27,8 @@ Gaps = Iterator[tuple[str, float]]
 
 @dataclass(frozen=True)
 class Case:
+    """A model and the settings to train it with."""
+
     model: str  # One of the tests' tiny models.
     lora: bool = False
     critic: bool = False
@@ -63,7 +65,7 @@ _MIN_UPDATE = 0.1  # How far training must move the log-probs, or stale weights 
 
 
 def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: str | None = None) -> dict[str, Any]:
-    """Of all cases, or `only` that one. A case that fails does not stop the others. The models are always tiny."""
+    """Checks all cases, or `only` that one. A case that fails does not stop the others. The models are always tiny."""
     cases: dict[str, dict[str, Any]] = {}
     problems = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch, local_ray():
@@ -73,9 +75,9 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: s
                 continue
             gaps = cases.setdefault(name, {})
             try:
-                for figure, gap in _Life(world, Path(scratch, name), case, backend, dtype).gaps():
-                    gaps[figure] = gap
-                    problems += [f"{name}: {problem}" for problem in _problems(figure, gap, name, dtype)]
+                for metric, gap in _RankLifecycle(world, Path(scratch, name), case, backend, dtype).gaps():
+                    gaps[metric] = gap
+                    problems += [f"{name}: {problem}" for problem in _problems(metric, gap, name, dtype)]
             except Exception as error:  # noqa: BLE001 - it is the case's outcome
                 gaps["traceback"] = traceback.format_exc()
                 problems.append(f"{name}: {failures.describe(error).message}")
@@ -83,20 +85,22 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: s
             print(name, gaps)
     if problems:
         raise CheckFailedError(problems, {"cases": cases})
-    worst = {figure: max(gaps.get(figure, 0.0) for gaps in cases.values()) for figure in ("logprobs", "gradient")}
+    worst = {metric: max(gaps.get(metric, 0.0) for gaps in cases.values()) for metric in ("logprobs", "gradient")}
     return worst | {"cases": cases}
 
 
-def _problems(figure: str, gap: float, case: str, dtype: Precision) -> list[str]:
-    if figure in ("update", "criticUpdate"):
-        return [] if gap >= _MIN_UPDATE else [f"{figure} is {gap:.3g}, under {_MIN_UPDATE}"]
-    limit = _LIMITS[figure][dtype == "bfloat16"]
-    if (case, figure, dtype) == ("moe", "gradient", "bfloat16"):
+def _problems(metric: str, gap: float, case: str, dtype: Precision) -> list[str]:
+    if metric in ("update", "criticUpdate"):
+        return [] if gap >= _MIN_UPDATE else [f"{metric} is {gap:.3g}, under {_MIN_UPDATE}"]
+    limit = _LIMITS[metric][dtype == "bfloat16"]
+    if (case, metric, dtype) == ("moe", "gradient", "bfloat16"):
         limit = _MOE_GRADIENT_LIMIT
-    return [] if gap <= limit else [f"{figure} is {gap:.3g}, over {limit}"]
+    return [] if gap <= limit else [f"{metric} is {gap:.3g}, over {limit}"]
 
 
-class _Life:
+class _RankLifecycle:
+    """Takes one rank through the stages of a run, and yields each stage's gaps."""
+
     def __init__(self, world: Any, folder: Path, case: Case, backend: str, dtype: Precision) -> None:
         self._world = world
         self._folder = folder
@@ -110,16 +114,16 @@ class _Life:
 
     def gaps(self) -> Gaps:
         initial = self._cpu_logprobs(self._model)
-        yield "logprobs", _mean_gap(self._read("policy"), initial)
+        yield "logprobs", _mean_gap(self._compute_logprobs("policy"), initial)
         yield from self._train()
-        yield "reference", _mean_gap(self._read("reference"), initial)
-        trained = self._read("policy")
+        yield "reference", _mean_gap(self._compute_logprobs("reference"), initial)
+        trained = self._compute_logprobs("policy")
         yield "update", _mean_gap(trained, initial)
         if self._case.critic:
             yield from self._train_critic()
         self._offload(weights=True)
-        yield "offload", _mean_gap(self._read("policy"), trained)
-        yield from self._publish(trained)
+        yield "offload", _mean_gap(self._compute_logprobs("policy"), trained)
+        yield from self._export_and_sync(trained)
         yield from self._resume()
 
     def _start(self) -> Any:
@@ -138,7 +142,7 @@ class _Life:
         )
 
     def _train(self) -> Gaps:
-        """The reference is the policy as yet, so the KL term adds no gradient."""
+        """Checks the first gradient, and trains on. The reference is still the policy, so the KL term adds nothing."""
         if not self._case.lora:  # The CPU's model has no adapter.
             _, expected = naive.loss_and_gradients(self._model, self._groups, batches.TEMPERATURE)
             self._trainer.backward(self._with_reference(), probes.backward_in_slices)
@@ -152,20 +156,20 @@ class _Life:
             self._step()
 
     def _train_critic(self) -> Gaps:
-        before = self._read("critic")
-        values = self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], "critic")
+        before = self._compute_logprobs("critic")
+        values = self._trainer.train_group.compute_logprobs([weighted.sample for weighted in self._batch], "critic")
         batch = [
-            replace(lesson, old_values=old, returns=[1.0] * len(old))
-            for lesson, old in zip(self._batch, values, strict=True)
+            replace(weighted, old_values=old_values, returns=[1.0] * len(old_values))
+            for weighted, old_values in zip(self._batch, values, strict=True)
         ]
         for _ in range(3):
             self._trainer.train_group.train_step(batch, ValueObjective(clip=10), 3 * _LR, role="critic")
-        after = self._read("critic")
+        after = self._compute_logprobs("critic")
         yield "criticUpdate", _mean_gap(after, before)
         if not self._case.offload:  # Or its weights are not where the ranks report them.
             yield "values", _mean_gap(after, self._cpu_values())
 
-    def _publish(self, trained: torch.Tensor) -> Gaps:
+    def _export_and_sync(self, trained: torch.Tensor) -> Gaps:
         """The export must give the trained log-probs on the CPU, and the buckets must hold its weights or adapter."""
         exported = self._folder / "export"
         buckets = self._folder / "buckets"
@@ -196,23 +200,25 @@ class _Life:
         self._step()  # While it is written.
         if error := self._trainer.train_group.save_result(wait=True).error:
             raise OSError(f"the checkpoint was not written: {error}")
-        uninterrupted = self._read("policy")
+        uninterrupted = self._compute_logprobs("policy")
 
         self._trainer = self._start()
         self._trainer.train_group.load(checkpoint, contents)
         yield "load", _largest_gap(self._state(), saved)
         self._step()
-        yield "resumedStep", _mean_gap(self._read("policy"), uninterrupted)
+        yield "resumedStep", _mean_gap(self._compute_logprobs("policy"), uninterrupted)
 
     def _state(self) -> dict[str, torch.Tensor]:
         self._offload(weights=False)
         weights: dict[str, torch.Tensor] = self._trainer.whole()
-        return weights | ({"values": self._read("critic")} if self._case.critic else {})
+        return weights | ({"values": self._compute_logprobs("critic")} if self._case.critic else {})
 
     def _with_reference(self) -> list[Any]:
-        references = self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], "reference")
+        references = self._trainer.train_group.compute_logprobs(
+            [weighted.sample for weighted in self._batch], "reference"
+        )
         return [
-            replace(lesson, ref_logprobs=logprobs) for lesson, logprobs in zip(self._batch, references, strict=True)
+            replace(weighted, ref_logprobs=logprobs) for weighted, logprobs in zip(self._batch, references, strict=True)
         ]
 
     def _step(self) -> float:
@@ -222,37 +228,41 @@ class _Life:
     def _offload(self, *, weights: bool) -> None:
         gather(rank.offload.remote(weights=weights) for rank in self._trainer.train_group.workers)
 
-    def _read(self, which: str) -> torch.Tensor:
+    def _compute_logprobs(self, role: str) -> torch.Tensor:
         return torch.tensor(
-            list(chain(*self._trainer.train_group.compute_logprobs([lesson.sample for lesson in self._batch], which)))
+            list(
+                chain(*self._trainer.train_group.compute_logprobs([weighted.sample for weighted in self._batch], role))
+            )
         )
 
     @torch.no_grad()
     def _cpu_logprobs(self, folder: Path) -> torch.Tensor:
         model = naive.load(folder)
-        samples = [lesson.sample for lesson in self._batch]
-        return torch.cat([naive.logprobs(model, s.prompt, s.completion.tokens, batches.TEMPERATURE) for s in samples])
+        samples = [weighted.sample for weighted in self._batch]
+        return torch.cat(
+            [naive.logprobs(model, sample.prompt, sample.completion.tokens, batches.TEMPERATURE) for sample in samples]
+        )
 
     @torch.no_grad()
     def _cpu_values(self) -> torch.Tensor:
-        """Of the critic's weights as they are now. A token's value comes from the position before it."""
+        """The values that the critic's current weights give. A token's comes from the position before it."""
         weights = self._trainer.whole(which="critic")
         model = naive.load(self._model)
         head = weights.pop("score.weight")
         model.load_state_dict(weights, strict=False)  # A critic has no output layer.
         values = []
-        for lesson in self._batch:
-            prompt = lesson.sample.prompt
-            completion = lesson.sample.completion.tokens
+        for weighted in self._batch:
+            prompt = weighted.sample.prompt
+            completion = weighted.sample.completion.tokens
             hidden = model.model(torch.tensor([prompt + completion])).last_hidden_state
             values.append(hidden[0, len(prompt) - 1 : -1] @ head[0])
         return torch.cat(values)
 
 
-def _mean_gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    return (ours - theirs).abs().mean().item()
+def _mean_gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return (actual - expected).abs().mean().item()
 
 
-def _largest_gap(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> float:
-    gaps = [(ours[name].float() - theirs[name].float()).abs().max() for name in ours | theirs]
+def _largest_gap(actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> float:
+    gaps = [(actual[name].float() - expected[name].float()).abs().max() for name in actual | expected]
     return torch.stack(gaps).max().item()

@@ -1,4 +1,4 @@
-"""GRPO through `python -m nrl_trainer`, with the transformers engine beside the rank and weights sent by CUDA IPC.
+"""GRPO through `python -m nrl_trainer`, with the colocated transformers engine and weights sent by CUDA IPC.
 
 A tiny model trains until its reward has risen. A model of a real shape takes two steps, for its memory and its times.
 """
@@ -54,9 +54,9 @@ def measure(
         directory = RunDirectory(str(scratch / "run"))
         failure, memory = _train(spec, directory, scratch)
         rows = directory.metrics()
-        figures = memory | {"steps": rows, "spec": spec.without_defaults()}
+        metrics = memory | {"steps": rows, "spec": spec.without_defaults()}
         if failure:
-            raise CheckFailedError([f"the trainer failed: {failure}"], figures)
+            raise CheckFailedError([f"the trainer failed: {failure}"], metrics)
         problems = _stored_problems(directory, model, spec.training.steps)
 
     summary = {"logprobGap": max(row["logprobGap"] for row in rows)}
@@ -70,12 +70,12 @@ def measure(
         if (rise := summary["lastReward"] - summary["firstReward"]) < MIN_REWARD_RISE:
             problems.append(f"the reward rose by {rise:.2f}, less than {MIN_REWARD_RISE}")
     if problems:
-        raise CheckFailedError(problems, summary | figures)
-    return summary | figures
+        raise CheckFailedError(problems, summary | metrics)
+    return summary | metrics
 
 
 def _link_random_model(folder: Path, shape: str, model: Path) -> None:
-    """The benchmarks share its files, and need no tokenizer."""
+    """Links to the model that the benchmarks share, and adds the tokenizer that they do without."""
     from bench.gpu.benchmarks.shapes import random_model
 
     shutil.copytree(random_model(folder, shape), model, copy_function=os.link)
@@ -84,7 +84,7 @@ def _link_random_model(folder: Path, shape: str, model: Path) -> None:
 
 
 def _spec(model: Path, training: dict[str, Any], *, steps: int, prompts: int, tokens: int, lr: float) -> TrainingSpec:
-    """The first of its two checkpoints is written in the background."""
+    """A run with two checkpoints, the first of which is written in the background."""
     return TrainingSpec.model_validate(
         {
             "model": {"name": str(model), "dtype": "bfloat16"},
@@ -102,21 +102,21 @@ def _spec(model: Path, training: dict[str, Any], *, steps: int, prompts: int, to
 def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[str | None, dict[str, Any]]:
     """Why the trainer failed, if it did, and the peak memory of its processes."""
     channel = scratch / "channel"
-    door = scratch / "door"
+    prestop_lock = scratch / "prestop-lock"
     gpu_peaks = scratch / "gpu-peaks"
-    for folder in (channel, door, gpu_peaks):
+    for folder in (channel, prestop_lock, gpu_peaks):
         folder.mkdir()
-    assignment = TrainingJobConfig(
+    job_config = TrainingJobConfig(
         name="grpo",
         attempt=1,
         spec=spec,
         run_directory=str(directory.path),
         channel=str(channel),
-        door=str(door),
+        door=str(prestop_lock),
         local=True,
     )
-    file = scratch / "assignment.json"
-    file.write_text(assignment.dumps())
+    file = scratch / "job-config.json"
+    file.write_text(job_config.dumps())
     # A local trainer ends its process group when its standard input closes, so it cannot outlive this process.
     with subprocess.Popen(
         [sys.executable, *TRAINER_COMMAND, str(file)],
@@ -133,8 +133,8 @@ def _train(spec: TrainingSpec, directory: RunDirectory, scratch: Path) -> tuple[
         peak.stem: {kind: round(size / 2**30, 3) for kind, size in json.loads(peak.read_text()).items()}
         for peak in gpu_peaks.iterdir()
     }
-    ending = Channel(channel, assignment.attempt).summary().ended
-    reason = ending.message if ending else f"its process ended with code {trainer.returncode}"
+    result = Channel(channel, job_config.attempt).summary().ended
+    reason = result.message if result else f"its process ended with code {trainer.returncode}"
     return reason if trainer.returncode else None, {"peakHostGiB": host.gib(), "peakGpuGiB": gpu}
 
 

@@ -9,7 +9,10 @@ import psutil
 
 
 class HostPeaks:
-    """PSS divides shared pages among their processes, so it adds up. It is sampled, and may miss a brief peak."""
+    """Samples the memory of a driver and its children, and so may miss a brief peak.
+
+    PSS divides shared pages among their processes, so it adds up.
+    """
 
     def __init__(self, driver: int) -> None:
         self._driver = psutil.Process(driver)
@@ -37,7 +40,7 @@ class HostPeaks:
             self._peaks[role][kind] = max(self._peaks[role][kind], size)
 
     def _role(self, process: psutil.Process) -> str:
-        """An actor goes by its class: Rank, or Replica for an engine."""
+        """The name to report a process under. An actor goes by its class, such as `TrainWorker`."""
         if process == self._driver:
             return "driver"
         command = process.cmdline()
@@ -45,7 +48,7 @@ class HostPeaks:
 
 
 def _sizes(pid: int) -> dict[str, int]:
-    """In bytes. `unreclaimable` leaves out mapped files, as the preflight's estimate does."""
+    """A process's memory in bytes. `unreclaimable` leaves out mapped files, as the preflight's estimate does."""
     rollup = Path(f"/proc/{pid}/smaps_rollup")
     text = (rollup if rollup.exists() else rollup.with_name("smaps")).read_text()  # Sandboxes may lack the first.
     fields = Counter[str]()

@@ -17,7 +17,9 @@ _LIBRARIES = ("transformers", "peft", "triton", "megatron-core", "transformer-en
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     versions = {"nrl": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+    versions |= {
+        name: distribution.version for name in _LIBRARIES for distribution in metadata.distributions(name=name)
+    }
     host = {"cores": len(os.sched_getaffinity(0)), "hostGiB": psutil.virtual_memory().total / 2**30}
     if not torch.cuda.is_available():
         raise CheckFailedError(["PyTorch finds no GPU here"], host | {"versions": versions})

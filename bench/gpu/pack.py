@@ -34,14 +34,14 @@ def pack(archive: Path) -> None:
 
 
 def _source_files() -> list[str]:
-    """Untracked files count too, unless git ignores them."""
+    """The files to pack. Untracked ones count too, unless git ignores them."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *_SOURCES]
     names = subprocess.run(command, cwd=CHECKOUT, check=True, stdout=subprocess.PIPE, text=True).stdout.split("\0")
     return sorted(name for name in set(names) if (CHECKOUT / name).is_file())
 
 
 def _install_libraries(site: Path) -> None:
-    """For the GPU machine's Python and processor, whatever this machine has."""
+    """Installs the wheels for the GPU machine's Python and processor, whatever this machine has."""
     versions = dict(re.findall(r"^([\w-]+)==(\S+)", (CHECKOUT / "requirements/trainer.txt").read_text(), re.MULTILINE))
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", f"--target={site}"]
     command += ["--root-user-action=ignore", "--no-deps", "--no-compile", "--only-binary=:all:"]

@@ -13,22 +13,22 @@ from typing import Any
 from bench.gpu.errors import CheckFailedError
 
 
-def outcome_file(order_file: Path) -> Path:
-    return order_file.with_suffix(".outcome.json")
+def outcome_file(request_file: Path) -> Path:
+    return request_file.with_suffix(".outcome.json")
 
 
-def _measure(order: dict[str, Any]) -> str:
+def _measure(request: dict[str, Any]) -> str:
     try:
-        measure = importlib.import_module(order["module"]).measure
-        return json.dumps({"figures": measure(Path(order["folder"]), tiny=order["tiny"], **order["options"])})
+        measure = importlib.import_module(request["module"]).measure
+        return json.dumps({"figures": measure(Path(request["folder"]), tiny=request["tiny"], **request["options"])})
     except CheckFailedError as failure:
-        return json.dumps({"figures": failure.figures, "error": str(failure)})
+        return json.dumps({"figures": failure.metrics, "error": str(failure)})
     except Exception as error:  # noqa: BLE001 - it is the part's outcome
         return json.dumps({"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()})
 
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
-    order_file = Path(sys.argv[1])
-    outcome_file(order_file).write_text(_measure(json.loads(order_file.read_text())))
-    os._exit(0)  # Taking down CUDA and NCCL in order costs seconds, and can hang after a failure.
+    request_file = Path(sys.argv[1])
+    outcome_file(request_file).write_text(_measure(json.loads(request_file.read_text())))
+    os._exit(0)  # Taking down CUDA and NCCL in request costs seconds, and can hang after a failure.

@@ -26,9 +26,11 @@ _ENVIRONMENT = TRAINER_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME
 
 
 @dataclass(frozen=True)
-class Part:
+class BundlePart:
+    """One check or benchmark of the bundle."""
+
     name: str
-    module: str  # Has `measure(folder, *, tiny, **options)`, which returns the figures.
+    module: str  # Has `measure(folder, *, tiny, **options)`, which returns the metrics.
     seconds: float  # Its time limit.
     timed: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -36,15 +38,19 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PartOutcome:
+    """How a part ended."""
+
     seconds: float
-    figures: dict[str, Any] | None = None
+    figures: dict[str, Any] | None = None  # The part's metrics, under the key that the output file has for them.
     error: str | None = None
     traceback: str | None = None
     log: list[str] | None = None  # The end of a failed part's output.
 
 
-class Runner:
+class PartRunner:
+    """Runs parts within their time limits, and rewrites the output file after each."""
+
     def __init__(self, output: Path, folder: Path, *, tiny: bool, seconds: float) -> None:
         """`folder` is scratch space that the parts share. All of them together may take `seconds`."""
         self._output = output
@@ -52,26 +58,26 @@ class Runner:
         self._tiny = tiny
         self._started = time.monotonic()
         self._deadline = self._started + seconds
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, PartOutcome] = {}
         self._lock = threading.Lock()
         self._interrupted = threading.Event()
 
-    def run(self, parts: Sequence[Part]) -> bool:
-        """Whether all passed."""
+    def run(self, parts: Sequence[BundlePart]) -> bool:
+        """Runs the parts, and returns whether all passed."""
         self._write(parts)
         cores = len(os.sched_getaffinity(0))
         untimed = [part for part in parts if not part.timed]
-        at_once = max(1, min(len(untimed), cores * 3 // 4))
-        threads = {"OMP_NUM_THREADS": str(cores // at_once)}
+        concurrency = max(1, min(len(untimed), cores * 3 // 4))
+        threads = {"OMP_NUM_THREADS": str(cores // concurrency)}
 
-        def run_and_record(part: Part) -> None:
+        def run_and_record(part: BundlePart) -> None:
             outcome = self._run(part, {} if part.timed else threads)
             with self._lock:
                 self._outcomes[part.name] = outcome
                 self._write(parts)
                 print(_row(part, outcome), flush=True)
 
-        with ThreadPoolExecutor(at_once) as pool:
+        with ThreadPoolExecutor(concurrency) as pool:
             try:
                 list(pool.map(run_and_record, untimed))
             except BaseException:
@@ -82,36 +88,36 @@ class Runner:
                 run_and_record(part)
         return self._passed(parts)
 
-    def _run(self, part: Part, variables: dict[str, str]) -> Outcome:
+    def _run(self, part: BundlePart, variables: dict[str, str]) -> PartOutcome:
         started = time.monotonic()
         limit = min(part.seconds, self._deadline - started)
         if limit <= 0:
-            return Outcome(0, error="no time was left for it; name it in another command, or raise --seconds")
-        order_file = self._folder / f"{part.name}.part"
+            return PartOutcome(0, error="no time was left for it; name it in another command, or raise --seconds")
+        request_file = self._folder / f"{part.name}.part"
         log_file = self._folder / f"{part.name}.log"
-        order = {"module": part.module, "folder": str(self._folder), "tiny": self._tiny, "options": part.options}
-        order_file.write_text(json.dumps(order))
+        request = {"module": part.module, "folder": str(self._folder), "tiny": self._tiny, "options": part.options}
+        request_file.write_text(json.dumps(request))
         if not part.compiles:
             variables = variables | {"TORCHDYNAMO_DISABLE": "1"}
-        code = self._execute(order_file, log_file, variables, started + limit)
+        code = self._execute(request_file, log_file, variables, started + limit)
 
         seconds = round(time.monotonic() - started, 1)
-        if code == 0 and outcome_file(order_file).exists():
-            reported = json.loads(outcome_file(order_file).read_text())
+        if code == 0 and outcome_file(request_file).exists():
+            reported = json.loads(outcome_file(request_file).read_text())
         elif code is None:
             reported = {"error": f"it did not end in {limit:.0f} s"}
         else:
             reported = {"error": f"its process ended with code {code}"}
         if "error" in reported:
             reported["log"] = log_file.read_text(errors="replace").splitlines()[-_LOG_LINES:]
-        return Outcome(seconds, **reported)
+        return PartOutcome(seconds, **reported)
 
-    def _execute(self, order_file: Path, log_file: Path, variables: dict[str, str], deadline: float) -> int | None:
+    def _execute(self, request_file: Path, log_file: Path, variables: dict[str, str], deadline: float) -> int | None:
         """The exit code, or None if time ran out. Whatever the part has started ends with it."""
         path = os.pathsep.join([str(Path(__file__).with_name("stand_in")), *filter(None, sys.path)])
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-Xfaulthandler", "-m", "bench.gpu.part", str(order_file)],
+                [sys.executable, "-u", "-P", "-Xfaulthandler", "-m", "bench.gpu.part", str(request_file)],
                 env=_ENVIRONMENT | variables | os.environ | {"PYTHONPATH": path},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -131,11 +137,11 @@ class Runner:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def _passed(self, parts: Sequence[Part]) -> bool:
+    def _passed(self, parts: Sequence[BundlePart]) -> bool:
         return all(part.name in self._outcomes and not self._outcomes[part.name].error for part in parts)
 
-    def _write(self, parts: Sequence[Part]) -> None:
-        """By way of a draft, so that the file is whole wherever the command is cut off."""
+    def _write(self, parts: Sequence[BundlePart]) -> None:
+        """Writes the output by way of a temporary file, so that it is complete wherever the command is interrupted."""
         document = {
             "passed": self._passed(parts),
             "tiny": self._tiny,
@@ -143,22 +149,22 @@ class Runner:
             "unfinished": [part.name for part in parts if part.name not in self._outcomes],
             "parts": {name: _document(outcome) for name, outcome in self._outcomes.items()},
         }
-        draft = self._output.with_name(f"{self._output.name}.draft")
-        draft.write_text(json.dumps(document, indent=1) + "\n")
-        draft.replace(self._output)
+        temporary = self._output.with_name(f"{self._output.name}.tmp")
+        temporary.write_text(json.dumps(document, indent=1) + "\n")
+        temporary.replace(self._output)
 
 
-def _document(outcome: Outcome) -> dict[str, Any]:
-    known = {name: value for name, value in asdict(outcome).items() if value is not None}
-    return {"passed": not outcome.error} | known
+def _document(outcome: PartOutcome) -> dict[str, Any]:
+    fields = {name: value for name, value in asdict(outcome).items() if value is not None}
+    return {"passed": not outcome.error} | fields
 
 
-def _row(part: Part, outcome: Outcome) -> str:
-    """The error's first line, or else the figures that are single values."""
-    figures = [
+def _row(part: BundlePart, outcome: PartOutcome) -> str:
+    """The error's first line, or else the metrics that are single values."""
+    metrics = [
         f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in (outcome.figures or {}).items()
         if isinstance(value, int | float | str)
     ]
-    detail = outcome.error.splitlines()[0] if outcome.error else ", ".join(figures)
+    detail = outcome.error.splitlines()[0] if outcome.error else ", ".join(metrics)
     return f"{part.name:<22}{'FAILED' if outcome.error else 'passed'}{outcome.seconds:>7.0f} s  {detail[:240]}"

@@ -29,14 +29,14 @@ def compare(path, options):
     lora = Lora(rank=4) if "lora" in options else None
     config = BackendConfig(path, "bfloat16", True, training, lora, shares_prompts=True)
     backend = FsdpBackend(config)
-    parts = AlgorithmFns.load(Algorithm())
-    objective = PolicyGradientObjective(Algorithm(), parts.loss, parts.kl, None)
+    fns = AlgorithmFns.load(Algorithm())
+    objective = PolicyGradientObjective(Algorithm(), fns.loss, fns.kl, None)
 
     def gradient_and_launches(seed):
-        (micro_batches,) = packing.split(samples(groups(seed)), config, shares=1)
+        (micro_batches,) = packing.split(samples(groups(seed)), config, dp_size=1)
         with counting() as counted:
             accumulate_gradients(backend, micro_batches, objective)
-        gradient = torch.cat([piece.tensor.flatten() for piece in backend.shards("grad")])
+        gradient = torch.cat([shard.tensor.flatten() for shard in backend.shards("grad")])
         backend.optimizers[0].zero_grad()
         return gradient, counted.launches.total()
 

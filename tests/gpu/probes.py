@@ -9,14 +9,14 @@ from tests.simulated_gpu.counters import counting
 
 
 def state(rank, contents):
-    """The pieces that a checkpoint would hold, as arrays."""
-    pieces = [
-        replace(piece, tensor=piece.tensor.detach().to("cpu", copy=True).numpy())
-        for pieces in rank.model_state.checkpoint_shards(contents)
-        for piece in pieces
+    """The shards that a checkpoint would hold, as arrays."""
+    shards = [
+        replace(shard, tensor=shard.tensor.detach().to("cpu", copy=True).numpy())
+        for shards in rank.model_state.checkpoint_shards(contents)
+        for shard in shards
     ]
     rank.model_state.offload_idle_state()
-    return pieces
+    return shards
 
 
 def bytes_on_device(_rank):

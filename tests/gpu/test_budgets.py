@@ -12,7 +12,7 @@ from nrl_trainer.samples import Completion
 from tests.gpu import probes
 from tests.support.common import tiny_model
 from tests.support.trainer import naive
-from tests.support.trainer.batches import TEMPERATURE, lesson
+from tests.support.trainer.batches import TEMPERATURE, training_sample
 
 LAYERS = 2
 LARGE_GPU = 80 * 2**30
@@ -36,17 +36,17 @@ def grouped_model(tmp_path_factory):
 
 
 def batch(prompts, completions):
-    """That many completions of each prompt, of uneven lengths."""
-    chance = random.Random(0)
-    found = []
+    """Training samples of uneven lengths, with that many completions of each prompt."""
+    rng = random.Random(0)
+    samples = []
     for _ in range(prompts):
-        prompt = chance.choices(range(40), k=24)
+        prompt = rng.choices(range(40), k=24)
         for _ in range(completions):
-            tokens = chance.choices(range(40), k=chance.randint(4, 8))
-            found.append(
-                lesson(prompt, Completion(tokens, [0.0] * len(tokens), temperature=TEMPERATURE), chance.gauss())
+            tokens = rng.choices(range(40), k=rng.randint(4, 8))
+            samples.append(
+                training_sample(prompt, Completion(tokens, [0.0] * len(tokens), temperature=TEMPERATURE), rng.gauss())
             )
-    return found
+    return samples
 
 
 def start(world, path, backend, dtype="bfloat16", gpu_bytes=LARGE_GPU, **changes):
@@ -113,14 +113,16 @@ def test_the_host_waits_at_most_twice_a_micro_batch(world, grouped_model, backen
 
 
 def step_counts(trainer, folder):
-    """Of a step's weight sync, reference log-probs and update. No engine takes the weights."""
+    """The counts of a step's weight sync, reference log-probs and update. No engine takes the weights."""
     sync = WeightSynchronizer(trainer.spec, trainer.train_group.workers, folder, offloads=trainer.plan.offloads)
     samples = batch(2, 4)
 
     def step():
         sync.to_engines([], version=0)
-        reference = trainer.train_group.compute_logprobs([each.sample for each in samples], "reference")
-        trainer.learn([replace(each, ref_logprobs=logprobs) for each, logprobs in zip(samples, reference, strict=True)])
+        reference = trainer.train_group.compute_logprobs([weighted.sample for weighted in samples], "reference")
+        trainer.learn(
+            [replace(sample, ref_logprobs=logprobs) for sample, logprobs in zip(samples, reference, strict=True)]
+        )
 
     return counted(trainer, step)
 

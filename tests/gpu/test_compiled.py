@@ -28,9 +28,9 @@ def test_all_layers_and_lengths_share_one_compilation(tmp_path, name, options, l
     environment = os.environ | compiling | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "tests.gpu.compiled_rank", models.build(tmp_path, name), *options]
     output = subprocess.run(command, env=environment, cwd=CHECKOUT, stdout=subprocess.PIPE, check=True).stdout
-    found = json.loads(output.splitlines()[-1])
-    assert found["graph_breaks"] == []
-    assert found["graphs"] == HEAD_GRAPHS + layer_graphs
-    assert found["recompiles"] == 0
-    assert found["launch_share"] < 0.9
-    assert found["error"] < bound
+    report = json.loads(output.splitlines()[-1])
+    assert report["graph_breaks"] == []
+    assert report["graphs"] == HEAD_GRAPHS + layer_graphs
+    assert report["recompiles"] == 0
+    assert report["launch_share"] < 0.9
+    assert report["error"] < bound

@@ -12,8 +12,13 @@ PROMPT = [3 + position % 40 for position in range(20)]
 
 
 def mean_gap(trainer, completions):
-    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
-    gaps = [torch.tensor(ours) - torch.tensor(each.logprobs) for ours, each in zip(trainers, completions, strict=True)]
+    recomputed = trainer.train_group.compute_logprobs(
+        [Sample(PROMPT, completion) for completion in completions], "policy"
+    )
+    gaps = [
+        torch.tensor(logprobs) - torch.tensor(completion.logprobs)
+        for logprobs, completion in zip(recomputed, completions, strict=True)
+    ]
     return torch.cat(gaps).abs().mean().item()
 
 

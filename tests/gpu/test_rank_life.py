@@ -39,12 +39,12 @@ class Case:
 
     @property
     def logprob_error(self):
-        """The mean. bfloat16 has steps of 0.008 to 0.016 among these models' larger logits, before the temperature."""
+        """The bound on the mean. Among these models' larger logits, bfloat16 has steps of 0.008 to 0.016 at T = 1."""
         return 1e-5 if self.dtype == "float32" else 0.03
 
     @property
     def gradient_error(self):
-        """Relative, over all weights. Each of some 40 roundings to bfloat16 along the way adds up to 0.4%."""
+        """The relative bound, over all weights. Each of some 40 roundings to bfloat16 along the way adds up to 0.4%."""
         return 1e-5 if self.dtype == "float32" else 0.04
 
 
@@ -78,18 +78,18 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_ranks_whole_life(world, model, tmp_path, case):
-    life = Life(world, model(case.model), case)
-    life.check_the_reference()
-    life.check_the_first_update()
+    lifecycle = RankLifecycle(world, model(case.model), case)
+    lifecycle.check_the_reference()
+    lifecycle.check_the_first_update()
     if case.critic:
-        life.check_the_critics_first_update()
-    life.check_the_weight_sync()
-    life.check_the_offload()
-    life.check_the_updated_policy(tmp_path / "export")
-    life.check_resuming(tmp_path / "checkpoint")
+        lifecycle.check_the_critics_first_update()
+    lifecycle.check_the_weight_sync()
+    lifecycle.check_the_offload()
+    lifecycle.check_the_updated_policy(tmp_path / "export")
+    lifecycle.check_resuming(tmp_path / "checkpoint")
 
 
-class Life:
+class RankLifecycle:
     def __init__(self, world, path, case):
         self.world = world
         self.path = path
@@ -100,7 +100,10 @@ class Life:
     def start(self):
         case = self.case
         return self.world.trainer(
-            *(self.path, case.ranks, case.backend, case.layout),
+            self.path,
+            case.ranks,
+            case.backend,
+            case.layout,
             gpu_bytes=case.gpu_bytes,
             model={"dtype": case.dtype} | ({"lora": LORA} if case.lora else {}),
             algorithm={"name": "ppo" if case.critic else "grpo", "kl": {"coefficient": 0.1}},
@@ -109,12 +112,12 @@ class Life:
         )
 
     def check_the_reference(self):
-        self.reference = self.read("reference")
+        self.reference = self.compute_logprobs("reference")
         assert mean_gap(self.reference, cpu_logprobs(naive.load(self.path))) < self.case.logprob_error
 
     def check_the_first_update(self):
         """The policy is still the reference, so the KL term has no gradient."""
-        before = part(self.state(CheckpointContents()), "weight/")
+        before = under_prefix(self.state(CheckpointContents()), "weight/")
         loss, gradients = self.cpu_gradients(before)
         update = self.learn_policy()
         assert update.loss == pytest.approx(loss, abs=1e-6)
@@ -123,30 +126,30 @@ class Life:
 
     def check_the_critics_first_update(self):
         """Its head begins as zero, so only that has a gradient. Each return is 1."""
-        before = part(self.state(CheckpointContents(critic_updates=0)), "critic/weight/")
+        before = under_prefix(self.state(CheckpointContents(critic_updates=0)), "critic/weight/")
         stock = naive.load(self.path).model
         with torch.no_grad():
-            hidden = torch.cat([cpu_hidden(stock, each.sample) for each in SAMPLES])
+            hidden = torch.cat([cpu_hidden(stock, weighted.sample) for weighted in SAMPLES])
         gradients = {name: torch.zeros_like(weight) for name, weight in before.items()}
         gradients["score.weight"] = -hidden.mean(0, keepdim=True)
         self.learn_critic()
         state = self.state(self.contents)
         self.check_adams_first_step(state, "critic/", before, gradients)
-        values = {"all": torch.tensor([*chain(*self.read("critic"))])}
+        values = {"all": torch.tensor([*chain(*self.compute_logprobs("critic"))])}
         assert relative_gap(values, {"all": hidden @ state["critic/weight/score.weight"][0]}) < self.case.gradient_error
 
     def check_adams_first_step(self, state, prefix, before, gradients):
         """Its first moment shows the gradient. Given that, the rest is float32 arithmetic in any precision."""
-        applied = {name: mean / 0.1 for name, mean in part(state, f"{prefix}exp_avg/").items()}
+        applied = {name: mean / 0.1 for name, mean in under_prefix(state, f"{prefix}exp_avg/").items()}
         assert relative_gap(applied, gradients) < self.case.gradient_error
         squares = {name: 0.001 * gradient.square() for name, gradient in applied.items()}
-        torch.testing.assert_close(part(state, f"{prefix}exp_avg_sq/"), squares, rtol=1e-4, atol=1e-20)
+        torch.testing.assert_close(under_prefix(state, f"{prefix}exp_avg_sq/"), squares, rtol=1e-4, atol=1e-20)
         weights = {name: before[name] - LR * gradient / (gradient.abs() + 1e-8) for name, gradient in applied.items()}
-        torch.testing.assert_close(part(state, f"{prefix}weight/"), weights, rtol=1e-6, atol=LR * 1e-4)
+        torch.testing.assert_close(under_prefix(state, f"{prefix}weight/"), weights, rtol=1e-6, atol=LR * 1e-4)
 
     def check_the_weight_sync(self):
         """This process takes the engines' place, and reads each rank's buckets by CUDA IPC."""
-        weights = part(self.state(CheckpointContents()), "weight/")
+        weights = under_prefix(self.state(CheckpointContents()), "weight/")
         ranks = self.trainer.train_group.workers
         gather(rank.offload.remote(weights=False) for rank in ranks)
         gather(rank.begin_sync.remote(True) for rank in ranks)
@@ -157,10 +160,10 @@ class Life:
                 received[number] |= bucket.weights(handle.open(torch.device("cuda", number)).cpu())
         gather(rank.end_sync.remote() for rank in ranks)
 
-        self.published = received[0]
-        torch.testing.assert_close(received[-1], self.published, rtol=0, atol=0)
+        self.synced = received[0]
+        torch.testing.assert_close(received[-1], self.synced, rtol=0, atol=0)
         expected = {name: weight.to(DTYPES[self.case.dtype]) for name, weight in weights.items()}
-        torch.testing.assert_close(self.published, expected, rtol=0, atol=0)
+        torch.testing.assert_close(self.synced, expected, rtol=0, atol=0)
 
     def check_the_offload(self):
         """The weights and both of Adam's moments leave the device, and come back with every bit."""
@@ -171,7 +174,7 @@ class Life:
         freed = resident - sum(self.trainer.each(probes.bytes_on_device))
         offloaded_already = self.trainer.spec.training.offload
         assert freed >= sum(
-            tensor.nbytes for tensor in (part(state, "weight/") if offloaded_already else state).values()
+            tensor.nbytes for tensor in (under_prefix(state, "weight/") if offloaded_already else state).values()
         )
         torch.testing.assert_close(self.state(CheckpointContents(updates=1)), state, rtol=0, atol=0)
 
@@ -183,16 +186,16 @@ class Life:
         if self.case.lora:
             torch.testing.assert_close(naive.stored(folder), self.cpu_merged(), rtol=0, atol=1e-7)
         else:
-            torch.testing.assert_close(naive.stored(folder), self.published, rtol=0, atol=0)
+            torch.testing.assert_close(naive.stored(folder), self.synced, rtol=0, atol=0)
         shutil.copy(self.path / "config.json", folder)
         stock = (
-            self.cpu_adapted(part(self.state(CheckpointContents()), "weight/"))
+            self.cpu_adapted(under_prefix(self.state(CheckpointContents()), "weight/"))
             if self.case.lora
             else naive.load(folder)
         )
         self.offload()
-        assert self.read("reference") == self.reference
-        policy = self.read("policy")
+        assert self.compute_logprobs("reference") == self.reference
+        policy = self.compute_logprobs("policy")
         assert mean_gap(policy, cpu_logprobs(stock)) < self.case.logprob_error
         assert mean_gap(policy, self.reference) > 3 * self.case.logprob_error
 
@@ -212,17 +215,19 @@ class Life:
             self.learn_critic()
         return self.state(self.contents)
 
-    def read(self, which):
-        return self.trainer.train_group.compute_logprobs([each.sample for each in SAMPLES], which)
+    def compute_logprobs(self, role):
+        return self.trainer.train_group.compute_logprobs([weighted.sample for weighted in SAMPLES], role)
 
     def learn_policy(self, lr=LR):
-        batch = [replace(each, ref_logprobs=logprobs) for each, logprobs in zip(SAMPLES, self.reference, strict=True)]
+        batch = [
+            replace(weighted, ref_logprobs=logprobs) for weighted, logprobs in zip(SAMPLES, self.reference, strict=True)
+        ]
         return self.trainer.train_group.train_step(batch, self.trainer.learner.policy_gradient_objective(), lr)
 
     def learn_critic(self):
         batch = [
-            replace(each, old_values=values, returns=[1.0] * len(values))
-            for each, values in zip(SAMPLES, self.read("critic"), strict=True)
+            replace(weighted, old_values=values, returns=[1.0] * len(values))
+            for weighted, values in zip(SAMPLES, self.compute_logprobs("critic"), strict=True)
         ]
         self.trainer.train_group.train_step(batch, ValueObjective(clip=0.2), LR, role="critic")
 
@@ -240,7 +245,7 @@ class Life:
 
     def cpu_merged(self):
         """The frozen weights are rounded to the precision that the rank computes in, and the sums are not."""
-        adapted = self.cpu_adapted(part(self.state(CheckpointContents()), "weight/"))
+        adapted = self.cpu_adapted(under_prefix(self.state(CheckpointContents()), "weight/"))
         for weight in adapted.parameters():
             if not weight.requires_grad:
                 weight.copy_(weight.to(DTYPES[self.case.dtype]))
@@ -253,33 +258,32 @@ class Life:
         adapted = self.cpu_adapted(weights)
         loss = naive.loss(adapted, GROUPS, TEMPERATURE)
         loss.backward()
-        learned = {name: each for name, each in adapted.named_parameters() if each.requires_grad}
-        return loss.item(), {name.replace(".default", ""): each.grad for name, each in learned.items()}
+        trainable = {name: parameter for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+        return loss.item(), {name.replace(".default", ""): parameter.grad for name, parameter in trainable.items()}
 
 
-def part(state, prefix):
+def under_prefix(state, prefix):
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
 
 @torch.no_grad()
 def cpu_logprobs(stock):
     return [
-        naive.logprobs(stock, each.sample.prompt, each.sample.completion.tokens, TEMPERATURE).tolist()
-        for each in SAMPLES
+        naive.logprobs(stock, weighted.sample.prompt, weighted.sample.completion.tokens, TEMPERATURE).tolist()
+        for weighted in SAMPLES
     ]
 
 
 def cpu_hidden(stock, sample):
     """The last hidden state before each token of the completion."""
-    return stock(torch.tensor([sample.prompt + sample.completion.tokens])).last_hidden_state[
-        0, len(sample.prompt) - 1 : -1
-    ]
+    hidden = stock(torch.tensor([sample.prompt + sample.completion.tokens])).last_hidden_state
+    return hidden[0, len(sample.prompt) - 1 : -1]
 
 
-def mean_gap(ours, theirs):
-    return (torch.tensor([*chain(*ours)]) - torch.tensor([*chain(*theirs)])).abs().mean().item()
+def mean_gap(actual, expected):
+    return (torch.tensor([*chain(*actual)]) - torch.tensor([*chain(*expected)])).abs().mean().item()
 
 
-def relative_gap(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    return naive.norm({name: ours[name] - theirs[name] for name in theirs}) / naive.norm(theirs)
+def relative_gap(actual, expected):
+    assert actual.keys() == expected.keys()
+    return naive.norm({name: actual[name] - expected[name] for name in expected}) / naive.norm(expected)

@@ -139,9 +139,9 @@ def assert_matches_the_cpu(function, reference, shapes, dtype):
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
     tolerance = 1e-5 if dtype == torch.float32 else 2**-6
-    ours = output_and_gradients(function, tensors, "cuda", dtype)
-    theirs = output_and_gradients(reference, tensors, "cpu", torch.float32)
-    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    actual = output_and_gradients(function, tensors, "cuda", dtype)
+    expected = output_and_gradients(reference, tensors, "cpu", torch.float32)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,9 @@ def perturbed_copy(path, folder):
 
 def send_weights(run, path, version):
     weights = naive.stored(path)
-    plan = buckets.plan({name: tuple(weight.shape) for name, weight in weights.items()}, torch.bfloat16, limit=2**16)
+    plan = buckets.plan_buckets(
+        {name: tuple(weight.shape) for name, weight in weights.items()}, torch.bfloat16, limit=2**16
+    )
     buffer = SharedBuffer(max(bucket.size for bucket in plan), torch.device("cuda", 0))
     run(call_engine, "start_update")
     for bucket in plan:
@@ -95,11 +97,11 @@ def used_share_of_the_gpu():
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def seen(request, tmp_path_factory):
+def observed(request, tmp_path_factory):
     """What one engine did with the pretrained weights, after a sleep with new ones, and with the pretrained again."""
     folder = tmp_path_factory.mktemp("vllm")
     pretrained = models.build(folder, request.param)
-    seen = SimpleNamespace(pretrained=pretrained, trained=perturbed_copy(pretrained, folder / "trained"))
+    observed = SimpleNamespace(pretrained=pretrained, trained=perturbed_copy(pretrained, folder / "trained"))
     config = EngineConfig(
         model_path=str(pretrained),
         precision="bfloat16",
@@ -117,24 +119,24 @@ def seen(request, tmp_path_factory):
             return process.submit(function, *arguments).result()
 
         run(start_engine, config)
-        seen.model_runner = run(model_runner)
-        seen.sampled = run(generate, SAMPLED)
-        seen.greedy = run(generate, GREEDY)
-        seen.used_at_first = used_share_of_the_gpu()
+        observed.model_runner = run(model_runner)
+        observed.sampled = run(generate, SAMPLED)
+        observed.greedy = run(generate, GREEDY)
+        observed.used_at_first = used_share_of_the_gpu()
 
         run(call_engine, "sleep")
-        seen.used_asleep = used_share_of_the_gpu()
+        observed.used_asleep = used_share_of_the_gpu()
         run(call_engine, "wake", "weights")
-        seen.used_without_cache = used_share_of_the_gpu()
-        seen.nan_share_when_woken = run(share_of_nan_weights)
-        send_weights(run, seen.trained, version=1)
+        observed.used_without_cache = used_share_of_the_gpu()
+        observed.nan_share_when_woken = run(share_of_nan_weights)
+        send_weights(run, observed.trained, version=1)
         run(call_engine, "wake", "kv_cache")
-        seen.used_awake = used_share_of_the_gpu()
-        seen.sampled_after_sleep = run(generate, SAMPLED)
+        observed.used_awake = used_share_of_the_gpu()
+        observed.sampled_after_sleep = run(generate, SAMPLED)
 
         send_weights(run, pretrained, version=2)
-        seen.sampled_after_undoing = run(generate, SAMPLED)
-    return seen
+        observed.sampled_after_undoing = run(generate, SAMPLED)
+    return observed
 
 
 def logprob_error(path, completions):
@@ -147,41 +149,41 @@ def logprob_error(path, completions):
     return torch.cat(errors).abs().mean().item()
 
 
-def test_it_takes_the_model_runner_that_a_gpu_takes(seen):
-    assert seen.model_runner == "vllm.v1.worker.gpu.model_runner"
+def test_it_takes_the_model_runner_that_a_gpu_takes(observed):
+    assert observed.model_runner == "vllm.v1.worker.gpu.model_runner"
 
 
-def test_greedy_tokens_are_the_likeliest_by_transformers(seen):
+def test_greedy_tokens_are_the_likeliest_by_transformers(observed):
     """Of two tokens that bfloat16 cannot tell apart, either may come."""
-    model = naive.load(seen.pretrained)
-    for request, completion in zip(GREEDY, seen.greedy, strict=True):
+    model = naive.load(observed.pretrained)
+    for request, completion in zip(GREEDY, observed.greedy, strict=True):
         logits = naive.logits(model, request.prompt, completion.tokens)
         chosen = logits[range(len(logits)), completion.tokens]
         torch.testing.assert_close(chosen, logits.amax(dim=-1), rtol=0, atol=BFLOAT16_ERROR)
 
 
-def test_sampled_logprobs_match_transformers(seen):
-    assert logprob_error(seen.pretrained, seen.sampled) < BFLOAT16_ERROR
+def test_sampled_logprobs_match_transformers(observed):
+    assert logprob_error(observed.pretrained, observed.sampled) < BFLOAT16_ERROR
 
 
-def test_each_seed_gives_another_completion(seen):
-    assert len({tuple(completion.tokens) for completion in seen.sampled}) == len(SAMPLED)
+def test_each_seed_gives_another_completion(observed):
+    assert len({tuple(completion.tokens) for completion in observed.sampled}) == len(SAMPLED)
 
 
-def test_sleep_frees_the_gpu_until_the_cache_wakes(seen):
-    assert seen.used_at_first > 0.5
-    assert seen.used_asleep < 0.01
-    assert seen.used_without_cache < 0.01
-    assert seen.used_awake == pytest.approx(seen.used_at_first, abs=0.01)
+def test_sleep_frees_the_gpu_until_the_cache_wakes(observed):
+    assert observed.used_at_first > 0.5
+    assert observed.used_asleep < 0.01
+    assert observed.used_without_cache < 0.01
+    assert observed.used_awake == pytest.approx(observed.used_at_first, abs=0.01)
 
 
-def test_after_a_sleep_and_an_update_it_generates_with_the_new_weights(seen):
-    assert seen.nan_share_when_woken == 1
-    assert logprob_error(seen.trained, seen.sampled_after_sleep) < BFLOAT16_ERROR
-    assert logprob_error(seen.pretrained, seen.sampled_after_sleep) > 10 * BFLOAT16_ERROR
-    assert {completion.weight_version for completion in seen.sampled_after_sleep} == {1}
+def test_after_a_sleep_and_an_update_it_generates_with_the_new_weights(observed):
+    assert observed.nan_share_when_woken == 1
+    assert logprob_error(observed.trained, observed.sampled_after_sleep) < BFLOAT16_ERROR
+    assert logprob_error(observed.pretrained, observed.sampled_after_sleep) > 10 * BFLOAT16_ERROR
+    assert {completion.weight_version for completion in observed.sampled_after_sleep} == {1}
 
 
-def test_an_update_while_awake_leaves_nothing_of_the_weights_before(seen):
+def test_an_update_while_awake_leaves_nothing_of_the_weights_before(observed):
     """The prefix cache still holds the same prompts as the other weights computed them."""
-    assert seen.sampled_after_undoing == [replace(completion, weight_version=2) for completion in seen.sampled]
+    assert observed.sampled_after_undoing == [replace(completion, weight_version=2) for completion in observed.sampled]

@@ -13,7 +13,7 @@ import pytest
 
 from bench.gpu.__main__ import PARTS
 from bench.gpu.pack import pack
-from bench.gpu.runner import Part, Runner
+from bench.gpu.runner import BundlePart, PartRunner
 from bench.gpu.stand_in import ray
 from tests.support.common import CHECKOUT
 
@@ -60,14 +60,14 @@ def run_parts(tmp_path, monkeypatch):
 
     def run(*parts, seconds=math.inf):
         output = tmp_path / "results.json"
-        passed = Runner(output, tmp_path, tiny=True, seconds=seconds).run(parts)
+        passed = PartRunner(output, tmp_path, tiny=True, seconds=seconds).run(parts)
         return passed, json.loads(output.read_text())
 
     return run
 
 
 def part(how, seconds=120, timed=False):
-    return Part(how, "made_up_part", seconds, timed, {"how": how})
+    return BundlePart(how, "made_up_part", seconds, timed, {"how": how})
 
 
 def test_a_failing_part_does_not_stop_the_others(run_parts, capsys):
@@ -145,5 +145,5 @@ def test_the_command_passes_with_only_what_a_bare_machine_has_and_no_network(tmp
     assert {name: outcome for name, outcome in parts.items() if not outcome["passed"]} == {}
     assert parts.keys() == {"machine", *(each.name for each in PARTS)}
     assert parts["machine"]["figures"]["versions"]["torch"].startswith("2.11.0")
-    assert parts["grpo"]["figures"]["peakGpuGiB"].keys() == {"Rank", "Replica"}
+    assert parts["grpo"]["figures"]["peakGpuGiB"].keys() == {"TrainWorker", "EngineWorker"}
     assert command.returncode == 0

@@ -70,7 +70,7 @@ class Attention:
 
 
 def _by_head(heads, *tensors):
-    """As (heads, tokens, head size) in float32, with grouped keys repeated."""
+    """Returns the tensor as (heads, tokens, head size) in float32, with grouped keys repeated."""
     return [tensor.float().transpose(0, 1).repeat_interleave(heads // tensor.shape[1], 0) for tensor in tensors]
 
 
@@ -79,7 +79,7 @@ def _sum_groups(grad, key_heads):
 
 
 def _weights(scores, logsumexp):
-    """A query that sees no key has none."""
+    """The attention weights. A query that sees no key has none."""
     return (scores - logsumexp[..., None]).exp().masked_fill_(scores == -torch.inf, 0)
 
 
@@ -90,11 +90,11 @@ def spans(tensor, cumulative_lengths=None, longest=None):
         return [slice(index * length, (index + 1) * length) for index in range(batch)]
     require(cumulative_lengths.dtype == torch.int32, "cu_seqlens must have dtype int32")
     require(cumulative_lengths.is_contiguous(), "cu_seqlens must be contiguous")
-    found = [slice(start, end) for start, end in pairwise(cumulative_lengths.tolist())]
+    slices = [slice(start, end) for start, end in pairwise(cumulative_lengths.tolist())]
     # The real kernels check neither of these, and give wrong numbers.
-    require(all(0 <= span.stop - span.start <= longest for span in found), "a sequence is longer than max_seqlen")
-    require(found[-1].stop <= len(_packed(tensor)), "cu_seqlens goes past the end of the tensor")
-    return found
+    require(all(0 <= span.stop - span.start <= longest for span in slices), "a sequence is longer than max_seqlen")
+    require(slices[-1].stop <= len(_packed(tensor)), "cu_seqlens goes past the end of the tensor")
+    return slices
 
 
 def _packed(tensor):

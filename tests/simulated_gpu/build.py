@@ -30,11 +30,11 @@ def made_once(name, make):
     folder = cache() / name
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=cache()) as scratch:
-            draft = Path(scratch) / name
-            draft.mkdir()
-            make(draft)
+            temporary = Path(scratch) / name
+            temporary.mkdir()
+            make(temporary)
             with suppress(OSError):  # Another process was first.
-                draft.rename(folder)
+                temporary.rename(folder)
     return folder
 
 

@@ -42,7 +42,7 @@ def _collective(name):
 
 
 def _awaited_in_background(work):
-    """NCCL's work can be waited for twice, as Transformer Engine does. gloo's would wait for a second message."""
+    """Makes work that can be waited for twice, as Transformer Engine does. gloo's would wait for a second message."""
     done = torch.futures.Future()
 
     def wait():
@@ -76,7 +76,7 @@ def _with_gloo(make_group):
 
 
 class ProcessGroupNCCL:
-    """For a group that is made directly, outside torch's registry. Such a group is used only to broadcast."""
+    """Stands in for a group that is made directly, outside torch's registry. Such a group only broadcasts."""
 
     Options = c10d.ProcessGroupNCCL.Options
     _aborted = []  # noqa: RUF012 (gloo's destructor would wait for the members that are lost)

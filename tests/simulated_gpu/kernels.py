@@ -20,7 +20,7 @@ def kernel(*names):
 
 
 def require(condition, message):
-    """A limit of the real kernel."""
+    """Enforces a limit of the real kernel."""
     if not condition:
         raise RuntimeError(message)
 
@@ -81,7 +81,7 @@ def log_softmax_backward(grad, output, dim, input_dtype):
 
 @kernel("histc")
 def histogram(values, bins=100, low=0, high=0):
-    """On a GPU it takes integers too."""
+    """A histogram that takes integers too, as a GPU's does."""
     return torch.histc(values.double(), bins, low, high).to(values.dtype)
 
 
@@ -96,10 +96,10 @@ def rms_norm(values, shape, weight, eps):
 
 
 @kernel("_fused_rms_norm_backward")
-def rms_norm_backward(grad, values, shape, inverse_rms, weight, wanted):
+def rms_norm_backward(grad, values, shape, inverse_rms, weight, output_mask):
     dims = tuple(range(-len(shape), 0))
     normalized = values * inverse_rms
     scaled = grad.float() if weight is None else grad.float() * weight
     values_grad = inverse_rms * (scaled - normalized * (scaled * normalized).mean(dims, keepdim=True))
-    weight_grad = (grad * normalized).reshape(-1, *shape).sum(0).to(weight.dtype) if wanted[1] else None
-    return values_grad.to(values.dtype) if wanted[0] else None, weight_grad
+    weight_grad = (grad * normalized).reshape(-1, *shape).sum(0).to(weight.dtype) if output_mask[1] else None
+    return values_grad.to(values.dtype) if output_mask[0] else None, weight_grad

@@ -9,8 +9,8 @@ from torch.nn.functional import silu
 
 
 def _refuse(**options):
-    if given := [name for name, value in options.items() if isinstance(value, torch.Tensor) or value]:
-        raise NotImplementedError(f"the simulated GPU's version of this vLLM kernel lacks {', '.join(given)}")
+    if unsupported := [name for name, value in options.items() if isinstance(value, torch.Tensor) or value]:
+        raise NotImplementedError(f"the simulated GPU's version of this vLLM kernel lacks {', '.join(unsupported)}")
 
 
 def rms_norm(*, result, input, weight, epsilon):

@@ -35,6 +35,6 @@ def _note_index(index):
 
 def _is_masked_fill(tensor, indices, values, accumulate=False, unsafe=False):
     """torch turns `tensor[mask] = scalar` into masked_fill_."""
-    given = [index for index in indices if index is not None]
-    one_mask = len(given) == 1 and given[0].dtype == torch.bool and given[0].is_cuda
+    index_tensors = [index for index in indices if index is not None]
+    one_mask = len(index_tensors) == 1 and index_tensors[0].dtype == torch.bool and index_tensors[0].is_cuda
     return one_mask and values.is_cpu and values.numel() == 1 and not accumulate

@@ -1,4 +1,4 @@
-"""The device of this process."""
+"""Chooses and sets up the device of this process, which is one GPU or the CPU."""
 
 import ctypes
 import os
@@ -14,12 +14,12 @@ Precision = Literal["bfloat16", "float32"]
 DTYPES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 COLLECTIVE_TIMEOUT = timedelta(seconds=debugging.debug_timeout(30 * 60))
 # M_TRIM_THRESHOLD: never; M_TOP_PAD: so large that a thread's heaps stay too; M_MMAP_MAX: none.
-_MALLOC = {-1: -1, -2: 2**26, -4: 0}
+_MALLOPT_SETTINGS = {-1: -1, -2: 2**26, -4: 0}
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def device(gpu: bool) -> torch.device:
-    """A rank, or an engine of one worker, is shown one GPU at most."""
+    """The device to compute on. A rank, or an engine of one worker, sees one GPU at most."""
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 
@@ -39,19 +39,25 @@ def upload(tensor: torch.Tensor, to: torch.device) -> torch.Tensor:
 
 
 def use_expandable_segments(enabled: bool = True) -> None:
-    """Micro-batches vary in size, which would fragment fixed segments. The user's own setting of False stands."""
+    """Sets the CUDA allocator's option, unless the user has turned it off.
+
+    Micro-batches vary in size, which would fragment fixed segments.
+    """
     settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES).replace(" ", "")
     if "expandable_segments:False" not in settings:
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{enabled}")
 
 
 def avoid_cudnn_attention() -> None:
-    """It builds and keeps a graph for each length, and our lengths keep changing. Transformer Engine has its own."""
+    """Keeps PyTorch from choosing cuDNN's attention. Transformer Engine makes a choice of its own.
+
+    cuDNN builds and keeps a graph for each length, and our lengths keep changing.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def best_precision(gpu: bool) -> Precision:
-    """Emulated bfloat16 is slower than float32."""
+    """Returns bfloat16 if the hardware has it, and else float32, which is faster than emulated bfloat16."""
     if gpu:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -60,15 +66,20 @@ def best_precision(gpu: bool) -> Precision:
 
 
 def keep_freed_memory() -> None:
-    """For a process that computes on a CPU. glibc would give large tensors back, and fault their pages in again in the
-    next pass, which in a virtual machine can take as long as the arithmetic. The user's own setting stands.
+    """Has glibc keep freed memory, in a process that computes on a CPU. The user's own setting stands.
+
+    It would give large tensors back, and fault their pages in again in the next pass, which in a virtual machine can
+    take as long as the arithmetic.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        for option, value in _MALLOC.items():
+        for option, value in _MALLOPT_SETTINGS.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_threads(count: int) -> None:
-    """Ray gives an actor one thread unless it reserves cores, and a rank and an engine take turns on the same ones."""
+    """Sets the number of threads that compute.
+
+    Ray gives an actor one thread unless it reserves cores, and a colocated rank and engine use the same ones.
+    """
     os.environ["OMP_NUM_THREADS"] = str(count)
     torch.set_num_threads(count)

@@ -1,1 +1,1 @@
-"""The timed parts of the GPU bundle. Each module has `measure`, which returns its figures."""
+"""The timed parts of the GPU bundle. Each module has `measure`, which returns its metrics."""

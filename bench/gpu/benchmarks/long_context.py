@@ -10,5 +10,5 @@ _TARGET = 24_000
 
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    figures = NrlStep(workloads.long_samples(folder, tiny=tiny)).figures()
-    return figures | {"target": _TARGET, "met": figures["tokensPerSecond"] >= _TARGET}
+    metrics = NrlStep(workloads.long_samples(folder, tiny=tiny)).metrics()
+    return metrics | {"target": _TARGET, "met": metrics["tokensPerSecond"] >= _TARGET}

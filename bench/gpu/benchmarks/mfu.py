@@ -12,9 +12,9 @@ _TARGET = 0.4
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
     """The target is for the defaults. Larger micro-batches show what more memory would buy."""
     step = NrlStep(workloads.readme_step(folder, tiny=tiny))
-    figures = step.figures()
-    figures |= {"target": _TARGET, "met": (figures["mfu"] or 0) >= _TARGET}
+    metrics = step.metrics()
+    metrics |= {"target": _TARGET, "met": (metrics["mfu"] or 0) >= _TARGET}
     for max_tokens in (8192, 16384):
         step.set_max_tokens(max_tokens)
-        figures[f"maxTokensPerDevice={max_tokens}"] = step.figures()
-    return figures
+        metrics[f"maxTokensPerDevice={max_tokens}"] = step.metrics()
+    return metrics

@@ -27,14 +27,14 @@ from nrl_trainer.preflight.model_shape import ModelShape
 
 
 class NrlStep:
-    """It has a manifest's defaults, and the memory plan that such a run would get."""
+    """A callable training step, with a manifest's defaults and the memory plan that such a run would get."""
 
     def __init__(self, workload: Workload) -> None:
         gpu = torch.cuda.is_available()
         self._workload = workload
         self._spec = _spec(workload, gpu)
         self._shape = ModelShape.of(pretrained.build_meta_model(workload.config), max(map(len, workload.samples)))
-        _join(gpu)
+        _init_process_group(gpu)
         plan = memory_plan.minimal(self._spec)
         if gpu:
             plan = memory_plan.for_gpus(self._spec, self._shape, torch.cuda.get_device_properties(0).total_memory)
@@ -46,10 +46,10 @@ class NrlStep:
             shares_prompts=self._spec.training.share_prompts,
             plan=plan.trainer,
         )
-        self.trainee = ModelState(FsdpBackend, self._config)
+        self.model_state = ModelState(FsdpBackend, self._config)
         self.set_max_tokens(self._spec.training.max_tokens_per_device)
-        parts = AlgorithmFns.load(self._spec.algorithm)
-        self._objective = PolicyGradientObjective(self._spec.algorithm, parts.loss, parts.kl, None)
+        fns = AlgorithmFns.load(self._spec.algorithm)
+        self._objective = PolicyGradientObjective(self._spec.algorithm, fns.loss, fns.kl, None)
 
     def set_max_tokens(self, max_tokens_per_device: int) -> None:
         """Splits the batch anew."""
@@ -58,17 +58,17 @@ class NrlStep:
         (self.micro_batches,) = packing.split(self._workload.samples, replace(self._config, training=training), 1)
 
     def __call__(self) -> None:
-        self.trainee.train_step(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)
+        self.model_state.train_step(self.micro_batches, "policy", self._objective, self._spec.training.learning_rate)
 
     @property
     def flops(self) -> float:
-        """Those that the step cannot do without, so that to share a prompt does not raise the MFU."""
+        """The FLOPs that the step cannot do without, so that to share a prompt does not raise the MFU."""
         model = ModelFlops.of(self._workload.config)
-        shares = self._config.shares_prompts
+        shares_prompts = self._config.shares_prompts
         micro_batches = ([weighted.sample for weighted in micro_batch] for micro_batch in self.micro_batches)
-        return sum(model.forward_and_backward(samples, shares_prompts=shares) for samples in micro_batches)
+        return sum(model.forward_and_backward(samples, shares_prompts=shares_prompts) for samples in micro_batches)
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         """Times the step on a GPU."""
         first_seconds = timing.seconds(self)
         torch.cuda.reset_peak_memory_stats()
@@ -98,7 +98,7 @@ def _spec(workload: Workload, gpu: bool) -> TrainingSpec:
     )
 
 
-def _join(gpu: bool) -> None:
+def _init_process_group(gpu: bool) -> None:
     """Sets the process up as a run's only rank."""
     devices.prepare_for_training(gpu)
     if not dist.is_initialized():

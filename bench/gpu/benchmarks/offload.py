@@ -15,20 +15,20 @@ _ROUNDS = 4
 
 
 def measure(folder: Path, *, tiny: bool) -> dict[str, Any]:
-    """The first offload also pins the buffer."""
+    """Times several rounds. The first is reported apart, since it also pins the buffer."""
     step = NrlStep(workloads.readme_step(folder, tiny=tiny))
-    trainee = step.trainee
-    out = []
-    back = []
+    model_state = step.model_state
+    offload_seconds = []
+    restore_seconds = []
     for _ in range(_ROUNDS):
         step()  # Or the host's copy would still be current, and nothing would move.
-        out.append(timing.seconds(lambda: trainee.offload(weights=True)))
+        offload_seconds.append(timing.seconds(lambda: model_state.offload(weights=True)))
         left_on_the_gpu = torch.cuda.memory_reserved()
-        back.append(timing.seconds(lambda: list(trainee.checkpoint_shards(CheckpointContents()))))
+        restore_seconds.append(timing.seconds(lambda: list(model_state.checkpoint_shards(CheckpointContents()))))
     return {
-        "offloadSeconds": median(out[1:]),
-        "restoreSeconds": median(back[1:]),
-        "firstOffloadSeconds": out[0],
-        "hostBufferGiB": trainee.host_buffer.nbytes / GIB,
+        "offloadSeconds": median(offload_seconds[1:]),
+        "restoreSeconds": median(restore_seconds[1:]),
+        "firstOffloadSeconds": offload_seconds[0],
+        "hostBufferGiB": model_state.host_buffer.nbytes / GIB,
         "leftOnTheGpuGiB": left_on_the_gpu / GIB,
     }

@@ -18,7 +18,7 @@ from nrl_trainer.algorithms.objectives import TrainingSample
 
 
 class _MicroBatch(NamedTuple):
-    """It is on the device before the step begins."""
+    """A padded micro-batch, which is on the device before the step begins."""
 
     inputs: Tensor  # Padded on the right, which causal attention never looks at.
     rows: Tensor  # Of the flattened inputs, those that predict a completion's token.
@@ -27,6 +27,8 @@ class _MicroBatch(NamedTuple):
 
 
 class TransformersStep:
+    """A callable training step."""
+
     def __init__(self, workload: Workload, micro_batch_size: int) -> None:
         gpu = torch.cuda.is_available()
         self._workload = workload
@@ -39,7 +41,7 @@ class TransformersStep:
     def split(self, size: int) -> None:
         """Makes micro-batches of `size` samples."""
         samples = sorted(self._workload.samples, key=len, reverse=True)
-        self._micro_batches = [self._collate(samples[at : at + size]) for at in range(0, len(samples), size)]
+        self._micro_batches = [self._collate(samples[start : start + size]) for start in range(0, len(samples), size)]
 
     def compile_layers(self) -> None:
         for layer in self._model.base_model.layers:

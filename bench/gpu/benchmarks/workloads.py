@@ -14,6 +14,8 @@ from nrl_trainer.samples import Completion, Sample
 
 @dataclass(frozen=True)
 class Workload:
+    """A model and the samples of one step."""
+
     path: Path
     config: Any  # The model's, from transformers.
     samples: list[TrainingSample]
@@ -22,12 +24,12 @@ class Workload:
     def of(
         cls, path: Path, *, prompts: int, group_size: int, prompt_tokens: range, completion_tokens: range
     ) -> "Workload":
-        """Lengths are drawn evenly from the ranges, and every completion has an advantage."""
+        """Makes random samples. Lengths are drawn evenly from the ranges, and every completion has an advantage."""
         config = AutoConfig.from_pretrained(path)
-        chance = random.Random(0)
+        rng = random.Random(0)
 
         def tokens(lengths: range) -> list[int]:
-            return chance.choices(range(config.vocab_size), k=chance.choice(lengths))
+            return rng.choices(range(config.vocab_size), k=rng.choice(lengths))
 
         drawn = []
         for prompt in (tokens(prompt_tokens) for _ in range(prompts)):
@@ -35,13 +37,13 @@ class Workload:
                 drawn.append(Sample(prompt, Completion(completion, [0.0] * len(completion))))
         weight = 1 / sum(sample.completion.num_loss_tokens for sample in drawn)
         samples = [
-            TrainingSample(sample, weight, [chance.gauss(0, 1)] * sample.completion.num_loss_tokens) for sample in drawn
+            TrainingSample(sample, weight, [rng.gauss(0, 1)] * sample.completion.num_loss_tokens) for sample in drawn
         ]
         return cls(path, config, samples)
 
     @property
     def tokens(self) -> int:
-        """Of prompts and completions. A prompt counts for each of its samples."""
+        """The tokens of all prompts and completions. A prompt counts for each of its samples."""
         return sum(map(len, self.samples))
 
 

@@ -63,9 +63,13 @@ def until_the_prompt(process, typed=None):
 def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an_exception(launch, tmp_path):
     fork_trainer(
         tmp_path / "forks",
-        ("weights/sender.py", "self._pieces = by_name(", "if dist.get_rank() == 1: breakpoint()"),
-        ("engines/transformers_engine.py", "if replies := next(", "breakpoint()"),
-        ("backends/fsdp.py", "adam.clip(", "assert dist.get_rank() == 0, 'the fork is at fault'"),
+        ("weights/sender.py", "self._shards = group_by_name(", "if dist.get_rank() == 1: breakpoint()"),
+        ("engines/transformers_engine.py", "completions = next(", "breakpoint()"),
+        (
+            "backends/fsdp/backend.py",
+            "optimizer_state.clip_gradients(",
+            "assert dist.get_rank() == 0, 'the fork is at fault'",
+        ),
     )
     run = launch(
         "curious",
@@ -78,8 +82,8 @@ def test_a_rank_an_engine_and_a_reward_pause_beyond_the_time_outs_and_so_does_an
     assert "An engine (process" in until_the_prompt(run, "skip")
     assert "The driver (process" in until_the_prompt(run, "skip")
     assert "12\n" in until_the_prompt(run, "p count")
-    assert "in step after AssertionError: the fork is at fault" in until_the_prompt(run, "c")
-    assert "True\n" in until_the_prompt(run, "p norm > 0")
+    assert "in optimizer_step after AssertionError: the fork is at fault" in until_the_prompt(run, "c")
+    assert "True\n" in until_the_prompt(run, "p grad_norm > 0")
     output = run.communicate("c\n")[0]
     assert (run.returncode, output.splitlines()[-1]) == (1, "error: AssertionError: the fork is at fault")
 

@@ -12,7 +12,7 @@ from tests.support.trainer.batches import TEMPERATURE, groups, samples
 from tests.support.trainer.world import label
 
 pytestmark = pytest.mark.parity
-both = pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+both_backends = pytest.mark.parametrize("backend", ["fsdp", "megatron"])
 
 
 def learn(trainer, seeds):
@@ -41,11 +41,14 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
     adam = torch.optim.Adam(stock.parameters(), lr=1e-3)
     for seed in range(3):
         adam.zero_grad()
-        (loss := naive.loss(stock, groups(seed), TEMPERATURE)).backward()
-        taught = [each.sample for each in samples(groups(seed))]
-        learned = [naive.logprobs(stock, each.prompt, each.completion.tokens, TEMPERATURE) for each in taught]
+        loss = naive.loss(stock, groups(seed), TEMPERATURE)
+        loss.backward()
+        plain_samples = [weighted.sample for weighted in samples(groups(seed))]
+        logprobs = [
+            naive.logprobs(stock, sample.prompt, sample.completion.tokens, TEMPERATURE) for sample in plain_samples
+        ]
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item()
-        expected.append([loss.item(), norm, -torch.cat(learned).mean().item()])
+        expected.append([loss.item(), norm, -torch.cat(logprobs).mean().item()])
         adam.step()
         assert norm > 0.5
     trainer = world.trainer(model(name), ranks, backend, layout, training={"maxGradNorm": 0.5})
@@ -69,20 +72,20 @@ def test_a_checkpoint_resumes_under_another_layout(world, model, tmp_path, name,
     trainer = world.trainer(model(name), *first)
     learn(trainer, range(2))
     trainer.save(tmp_path, CheckpointContents(updates=2))
-    saved = {part: trainer.whole(part) for part in ("weight", "exp_avg", "exp_avg_sq")}
+    saved = {kind: trainer.whole(kind) for kind in ("weight", "exp_avg", "exp_avg_sq")}
     undisturbed = learn(trainer, range(2, 5))
 
     trainer = world.trainer(model(name), *second)
     trainer.train_group.load(tmp_path, CheckpointContents(updates=2))
-    torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
+    torch.testing.assert_close({kind: trainer.whole(kind) for kind in saved}, saved, rtol=0, atol=0)
     torch.testing.assert_close(learn(trainer, range(2, 5)), undisturbed, rtol=1e-4, atol=1e-6)
 
 
-@both
+@both_backends
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(world, model, tmp_path, backend, dtype):
-    def start(rate):
-        return world.trainer(model("llama"), 2, backend, model={"dtype": dtype}, training={"learningRate": rate})
+    def start(lr):
+        return world.trainer(model("llama"), 2, backend, model={"dtype": dtype}, training={"learningRate": lr})
 
     trainer = start(0.01)
     learn(trainer, [0])
@@ -92,9 +95,10 @@ def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(w
     learn(trainer, [1])
     assert trainer.train_group.save_result(wait=False) is None
     trainer.each(probes.free_the_writer)
-    assert (trainer.train_group.save_result(wait=True).error, (tmp_path / "__1_2.distcp").exists()) == (None, True)
-    for rate, expected in ((0.01, trainer.whole()), (0, saved)):
-        trainer = start(rate)
+    assert trainer.train_group.save_result(wait=True).error is None
+    assert (tmp_path / "__1_2.distcp").exists()
+    for lr, expected in ((0.01, trainer.whole()), (0, saved)):
+        trainer = start(lr)
         trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
         learn(trainer, [1])
         torch.testing.assert_close(trainer.whole(), expected, rtol=0, atol=0)
@@ -107,11 +111,11 @@ def test_a_background_save_brings_back_every_bit_but_not_the_old_learning_rate(w
 def test_bfloat16_computes_nearly_the_same_and_keeps_float32_weights(world, model, name, backend, layout):
     trainer = world.trainer(model(name), 2, backend, layout, model={"dtype": "bfloat16"})
     trainer.backward(samples(groups()))
-    ours = trainer.whole("grad")
-    (_, theirs) = naive.loss_and_gradients(model(name), groups(), TEMPERATURE)
+    actual = trainer.whole("grad")
+    _, expected = naive.loss_and_gradients(model(name), groups(), TEMPERATURE)
     # Rounding can send a token to another expert.
     bound = 0.25 if name == "qwen3_moe" else 0.05
-    assert 1e-4 < naive.norm({key: ours[key] - theirs[key] for key in theirs}) / naive.norm(theirs) < bound
+    assert 1e-4 < naive.norm({key: actual[key] - expected[key] for key in expected}) / naive.norm(expected) < bound
     torch.testing.assert_close(trainer.whole(), naive.stored(model(name)), rtol=0, atol=0)
 
 
@@ -131,17 +135,17 @@ def test_recomputing_keeps_less_and_changes_no_gradient(world, model, backend, l
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6)
 
 
-@both
+@both_backends
 def test_importance_weights_match_the_naive_reference(world, model, backend):
     trainer = world.trainer(model("llama"), 2, backend, algorithm={"importanceCap": 1.5})
-    losses = UpdateResult.from_ranks(trainer.backward(samples(groups(), sampled=-6.0)))
+    update = UpdateResult.from_ranks(trainer.backward(samples(groups(), sampled=-6.0)))
     loss, gradients = naive.loss_and_gradients(model("llama"), groups(), TEMPERATURE, sampled=-6.0, cap=1.5)
-    assert 0.1 < losses.means["cappedShare"] < 0.9
-    assert losses.loss == pytest.approx(loss, abs=1e-6)
+    assert 0.1 < update.means["cappedShare"] < 0.9
+    assert update.loss == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
 
 
-@both
+@both_backends
 def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, backend):
     """Only one sample is bad, so only one of the two ranks meets it."""
     trainer = world.trainer(model("llama"), 2, backend)
@@ -149,16 +153,16 @@ def test_an_update_whose_gradient_is_not_finite_leaves_no_trace(world, model, ba
     weights = trainer.whole()
 
     trainer = world.trainer(model("llama"), 2, backend)
-    first, *others = samples(groups())
+    first, *rest = samples(groups())
     disturbed = []
     for seed in range(3):
-        assert trainer.learn([replace(first, loss_weight=float("inf")), *others]).skipped
+        assert trainer.learn([replace(first, loss_weight=float("inf")), *rest]).skipped
         disturbed.append(learn(trainer, [seed]))
     assert torch.cat(disturbed).equal(undisturbed)
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
 
 
-@both
+@both_backends
 def test_weights_that_are_not_finite_fail_at_once(world, model, backend):
     trainer = world.trainer(model("llama"), 1, backend)
     trainer.each(lambda rank: rank.model_state.policy.shards()[0].tensor.fill_(float("nan")).shape)
@@ -167,7 +171,7 @@ def test_weights_that_are_not_finite_fail_at_once(world, model, backend):
         trainer.learn(samples(groups()))
 
 
-@both
+@both_backends
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_offloading_frees_the_device_and_changes_no_step(world, model, backend, dtype):
     def start():
@@ -177,7 +181,9 @@ def test_offloading_frees_the_device_and_changes_no_step(world, model, backend, 
     trainer = start()
     for seed in range(3):
         weights = trainer.whole()
-        assert all(left["weights"] > 0 == left["scratch"] for left in trainer.each(probes.park, False))
+        for bytes_left in trainer.each(probes.offload, False):
+            assert bytes_left["weights"] > 0
+            assert bytes_left["scratch"] == 0
         torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
-        assert trainer.each(probes.park, True) == [{"weights": 0, "moments": 0, "scratch": 0}] * 2
+        assert trainer.each(probes.offload, True) == [{"weights": 0, "moments": 0, "scratch": 0}] * 2
         torch.testing.assert_close(learn(trainer, [seed])[0], undisturbed[seed], rtol=1e-6, atol=1e-7)

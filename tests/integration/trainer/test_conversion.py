@@ -34,7 +34,7 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     files = contents(written)
     expected = trainer.whole()
     corners = [chunk.offsets for weight in dcp_reader.list_weights(files[".metadata"]) for chunk in weight.chunks]
-    assert {axis for corner in corners for axis, at in enumerate(corner) if at} == axes
+    assert {axis for corner in corners for axis, offset in enumerate(corner) if offset} == axes
 
     cluster = StandIn(tmp_path, monkeypatch)
     directory = cluster.run()
@@ -47,8 +47,8 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
     assert cluster["sent"] < sum(map(len, files.values())) / 2  # Not Adam's moments.
     shards = list(Path("demo-step-1").glob("*.safetensors"))
     assert (len(shards) > 1) == (backend == "fsdp")
-    found = {key: weight for shard in shards for key, weight in load_file(shard).items()}
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    downloaded = {key: weight for shard in shards for key, weight in load_file(shard).items()}
+    torch.testing.assert_close(downloaded, expected, rtol=0, atol=0)
     loaded, remarks = AutoModelForCausalLM.from_pretrained("demo-step-1", output_loading_info=True)
     assert not any(remarks.values())
     assert loaded.model.embed_tokens.weight.equal(expected["model.embed_tokens.weight"])
@@ -63,14 +63,14 @@ def test_a_sharded_checkpoint_becomes_a_model(world, model, tmp_path, monkeypatc
 
 
 @given(st.lists(st.integers(1, 5), max_size=3), st.sampled_from(["float32", "bfloat16", "int64"]), st.randoms())
-def test_boxes_in_any_memory_order_make_the_weight(shape, dtype, random):
-    whole = torch.arange(torch.Size(shape).numel()).reshape(shape).to(getattr(torch, dtype))
-    boxes = [((0,) * len(shape), whole)]
+def test_shards_in_any_memory_order_make_the_weight(shape, dtype, random):
+    full_weight = torch.arange(torch.Size(shape).numel()).reshape(shape).to(getattr(torch, dtype))
+    shards = [((0,) * len(shape), full_weight)]
     for axis, size in enumerate(shape):
         cut = random.randrange(size)
-        boxes = [
-            ((*corner[:axis], start, *corner[axis + 1 :]), box.narrow(axis, start, length))
-            for corner, box in boxes
+        shards = [
+            ((*corner[:axis], start, *corner[axis + 1 :]), shard.narrow(axis, start, length))
+            for corner, shard in shards
             for start, length in ((0, cut), (cut, size - cut))
             if length
         ]
@@ -78,13 +78,13 @@ def test_boxes_in_any_memory_order_make_the_weight(shape, dtype, random):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(safetensors_writer, "_MAX_SPAN_ELEMENTS", 4)
         files = safetensors_writer.SafetensorsWriter(Path(folder), [weight])
-        for corner, box in boxes:
+        for corner, shard in shards:
             order = random.sample(range(len(shape)), len(shape))
-            turned = box.permute(order).contiguous().permute([order.index(axis) for axis in range(len(shape))])
+            permuted = shard.permute(order).contiguous().permute([order.index(axis) for axis in range(len(shape))])
             with tempfile.TemporaryFile() as saved:
-                torch.save(random.choice([box, turned]), saved)
-                files.write_chunk(weight, DcpChunk(corner, tuple(box.shape), "file", 0, 0), saved)
-        assert load_file(Path(folder, "model.safetensors"))["w"].equal(whole)
+                torch.save(random.choice([shard, permuted]), saved)
+                files.write_chunk(weight, DcpChunk(corner, tuple(shard.shape), "file", 0, 0), saved)
+        assert load_file(Path(folder, "model.safetensors"))["w"].equal(full_weight)
 
 
 def test_what_a_pickle_names_is_not_run(tmp_path):

@@ -12,7 +12,7 @@ from nrl_trainer.actors.calls import gather
 from nrl_trainer.engines.vllm.cpu import kernels
 from nrl_trainer.samples import Request
 from tests.support.trainer import naive, probes
-from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
+from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
 from tests.support.trainer.world import GPUS, STOPS, label, pods
 
 pytestmark = pytest.mark.parity
@@ -61,7 +61,7 @@ def seen(request, world, model, tmp_path_factory):
     seen = SimpleNamespace(path=path, spec=trainer.spec)
 
     def gap(replies):
-        batch = [lesson(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
+        batch = [training_sample(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
         return trainer.learn(batch).means["logprobGap"]
 
     with trainer.engines(folder / "sync") as (rollouts, weights):

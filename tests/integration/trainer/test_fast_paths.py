@@ -1,7 +1,7 @@
 """Each fast path beside the plain one."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ from nrl_trainer.backends.packing import PackingUnit, pack_by_prefix
 from nrl_trainer.backends.protocol import BackendConfig
 from nrl_trainer.samples import Completion, Sample
 from tests.support.trainer import probes
-from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
+from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
 from tests.support.trainer.world import GPUS, label
 
 pytestmark = pytest.mark.parity
@@ -29,12 +29,12 @@ DEVICE = torch.device("cuda" if GPUS else "cpu")
 
 
 def long_prompts():
-    chance = random.Random(0)
-    prompts = [chance.choices(range(40), k=length) for length in (60, 45, 1)]
-    replies = [(prompt, chance.choices(range(40), k=chance.randint(1, 6))) for prompt in prompts for _ in range(6)]
+    rng = random.Random(0)
+    prompts = [rng.choices(range(40), k=length) for length in (60, 45, 1)]
+    rollouts = [(prompt, rng.choices(range(40), k=rng.randint(1, 6))) for prompt in prompts for _ in range(6)]
     return [
-        lesson(p, Completion(reply, [0.0] * len(reply), temperature=TEMPERATURE), chance.gauss(0, 1))
-        for p, reply in replies
+        training_sample(prompt, Completion(tokens, [0.0] * len(tokens), temperature=TEMPERATURE), rng.gauss(0, 1))
+        for prompt, tokens in rollouts
     ]
 
 
@@ -55,65 +55,73 @@ def test_sharing_prompts_keeps_far_less_and_changes_no_gradient(world, model, ba
 
 
 @given(st.integers(0, 999), st.integers(1, 4))
-def test_each_learned_token_follows_the_same_tokens_with_a_stem_as_without(seed, total):
-    pack = [each.sample for each in samples(groups(seed))]
+def test_each_loss_token_follows_the_same_tokens_with_a_shared_prefix_as_without(seed, multiple):
+    micro_batch = [weighted.sample for weighted in samples(groups(seed))]
 
-    def histories(tokens):
-        inputs, positions = (each.split(tokens.lengths) for each in (tokens.inputs, tokens.positions))
-        found = []
-        for at, (stem, start) in enumerate(zip(tokens.stems, accumulate([0, *tokens.lengths]), strict=False)):
-            before = [] if stem is None else inputs[stem].tolist()
-            assert positions[at].tolist() == list(range(len(before), len(before) + tokens.lengths[at]))
-            learned = (offset for offset in range(tokens.lengths[at]) if tokens.learned[start + offset])
-            found += [
-                (before + inputs[at][: offset + 1].tolist(), tokens.targets[start + offset]) for offset in learned
-            ]
-        return found
+    def contexts_and_targets(packed):
+        inputs = packed.inputs.split(packed.lengths)
+        positions = packed.positions.split(packed.lengths)
+        starts = accumulate([0, *packed.lengths])
+        pairs = []
+        for segment, (prefix, start) in enumerate(zip(packed.prefixes, starts, strict=False)):
+            length = packed.lengths[segment]
+            before = [] if prefix is None else inputs[prefix].tolist()
+            assert positions[segment].tolist() == list(range(len(before), len(before) + length))
+            for offset in range(length):
+                if packed.loss_mask[start + offset]:
+                    pairs.append((before + inputs[segment][: offset + 1].tolist(), packed.targets[start + offset]))
+        return pairs
 
-    shared, plain = (PackedBatch.of(pack, total=total, share=share) for share in (True, False))
-    assert (histories(shared), len(shared.inputs) % total) == (histories(plain), 0)
+    shared = PackedBatch.of(micro_batch, total_multiple=multiple, share_prompts=True)
+    plain = PackedBatch.of(micro_batch, total_multiple=multiple, share_prompts=False)
+    assert contexts_and_targets(shared) == contexts_and_targets(plain)
+    assert len(shared.inputs) % multiple == 0
 
 
 def test_the_benchmarks_step_is_left_with_a_third_of_its_tokens():
-    pack = [Sample([group] * 104, Completion([at] * 32, [])) for group in range(4) for at in range(8)]
-    assert [len(PackedBatch.of(pack, share=share).inputs) for share in (False, True)] == [4320, 1436]
+    micro_batch = [Sample([group] * 104, Completion([index] * 32, [])) for group in range(4) for index in range(8)]
+    assert len(PackedBatch.of(micro_batch, share_prompts=False).inputs) == 4320
+    assert len(PackedBatch.of(micro_batch, share_prompts=True).inputs) == 1436
 
 
 @pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 0.06)])
-def test_attention_equals_one_mask_over_the_whole_pack(dtype, bound, window):
+def test_attention_equals_one_mask_over_the_whole_micro_batch(dtype, bound, window):
     lengths = [4, 7, 3, 1, 9, 2]
-    stems = [None, None, 1, 1, 1, None]
+    prefixes = [None, None, 1, 1, 1, None]
+    # For each token: its segment, that one's shared prefix, and its position.
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    stem = torch.tensor([-1 if each is None else each for each in stems])[segment]
-    position = torch.cat(
-        [torch.arange(n) + (0 if s is None else lengths[s]) for n, s in zip(lengths, stems, strict=True)]
-    )
+    prefix = torch.tensor([-1 if index is None else index for index in prefixes])[segment]
+    firsts = [0 if index is None else lengths[index] for index in prefixes]
+    position = torch.cat([torch.arange(length) + first for length, first in zip(lengths, firsts, strict=True)])
     age = position[:, None] - position
-    mask = ((segment[:, None] == segment) | (stem[:, None] == segment)) & (age >= 0) & (age < (window or 99))
+    mask = ((segment[:, None] == segment) | (prefix[:, None] == segment)) & (age >= 0) & (age < (window or 99))
     torch.manual_seed(0)
-    *inputs, slope = (torch.randn(1, heads, sum(lengths), 16, device=DEVICE).to(dtype) for heads in (4, 2, 2, 4))
+    *inputs, grad_output = (torch.randn(1, heads, sum(lengths), 16, device=DEVICE).to(dtype) for heads in (4, 2, 2, 4))
 
-    def results(attend, kind):
-        leaves = [each.to(kind, copy=True).requires_grad_() for each in inputs]
+    def output_and_gradients(attend, precision):
+        leaves = [tensor.to(precision, copy=True).requires_grad_() for tensor in inputs]
         output = attend(*leaves)
-        return [each.float() for each in (output, *torch.autograd.grad(output, leaves, slope.to(kind)))]
+        gradients = torch.autograd.grad(output, leaves, grad_output.to(precision))
+        return [tensor.float() for tensor in (output, *gradients)]
 
-    ours = results(
-        lambda *each: attention.attend(*each, AttentionSegments.of(lengths, stems, DEVICE), 0.2, window), dtype
-    )
-    plain = results(
-        lambda *each: scaled_dot_product_attention(*each, mask.to(DEVICE), scale=0.2, enable_gqa=True), torch.float32
-    )
-    torch.testing.assert_close(ours, plain, rtol=0, atol=bound)
+    def packed(query, key, value):
+        return attention.attend(query, key, value, AttentionSegments.of(lengths, prefixes, DEVICE), 0.2, window)
+
+    def masked(query, key, value):
+        return scaled_dot_product_attention(query, key, value, mask.to(DEVICE), scale=0.2, enable_gqa=True)
+
+    actual = output_and_gradients(packed, dtype)
+    expected = output_and_gradients(masked, torch.float32)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
 
 
-def test_attention_costs_in_proportion_to_the_length_of_the_pack():
-    def flops(families):
-        stems = [None if at % 3 == 0 else at - at % 3 for at in range(3 * families)]
-        heads = torch.ones(1, 2, 48 * families, 16, dtype=torch.bfloat16)
+def test_attention_costs_in_proportion_to_the_length_of_the_micro_batch():
+    def flops(prompts):
+        prefixes = [None if index % 3 == 0 else index - index % 3 for index in range(3 * prompts)]
+        heads = torch.ones(1, 2, 48 * prompts, 16, dtype=torch.bfloat16)
         with FlopCounterMode(display=False) as counter:
-            attention.attend(heads, heads, heads, AttentionSegments.of([32, 8, 8] * families, stems, heads.device))
+            attention.attend(heads, heads, heads, AttentionSegments.of([32, 8, 8] * prompts, prefixes, heads.device))
         return counter.get_total_flops()
 
     assert flops(16) == 16 * flops(1) > 0
@@ -128,12 +136,14 @@ def test_the_heads_own_gradient_is_autograds(entropy, rows, monkeypatch):
     hidden, weight = (torch.randn(count, 8, device=DEVICE, requires_grad=True) for count in (rows, 50))
     targets = torch.randint(50, (rows,), device=DEVICE)
     scales = 0.5 + torch.rand(rows, device=DEVICE)
-    every = (hidden @ weight.T * scales[:, None]).log_softmax(-1)
-    entropies = -(every.exp() * every).sum(-1)
-    plain = torch.stack([every.gather(1, targets[:, None])[:, 0], entropies if entropy else entropies.detach()], 1)
-    ours = fused_logprobs.scores(hidden, weight, targets, scales, entropy)
-    slope = torch.randn(rows, 2, device=DEVICE)
-    both = ([each, *torch.autograd.grad(each, (hidden, weight), slope)] for each in (ours, plain))
+    all_logprobs = (hidden @ weight.T * scales[:, None]).log_softmax(-1)
+    entropies = -(all_logprobs.exp() * all_logprobs).sum(-1)
+    plain = torch.stack(
+        [all_logprobs.gather(1, targets[:, None])[:, 0], entropies if entropy else entropies.detach()], 1
+    )
+    fused = fused_logprobs.logprobs_and_entropies(hidden, weight, targets, scales, entropy)
+    grad_output = torch.randn(rows, 2, device=DEVICE)
+    both = ([output, *torch.autograd.grad(output, (hidden, weight), grad_output)] for output in (fused, plain))
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-5)
 
 
@@ -144,21 +154,27 @@ def test_the_heads_own_gradient_is_autograds(entropy, rows, monkeypatch):
     st.integers(1, 8),
     st.integers(1, 300),
 )
-def test_packing_with_stems_places_each_item_once_within_the_budget(families, ranks, budget):
-    items = [PackingUnit(prompt, stem, rest) for prompt, (stem, rests) in enumerate(families) for rest in rests]
-    shares = pack_by_prefix(items, ranks, budget)
-    packs = [[items[at] for at in each] for share in shares for each in share]
-    assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
-    assert sorted(at for share in shares for each in share for at in each) == list(range(len(items)))
-    for each in packs:
-        stems = sum(item.stem for at, item in enumerate(each) if at == 0 or each[at - 1].prompt != item.prompt)
-        assert len(each) <= 1 or stems + sum(item.rest for item in each) <= budget
+def test_packing_by_prefix_places_each_unit_once_within_the_budget(prompts, ranks, budget):
+    units = [
+        PackingUnit(prompt, prefix_tokens, other_tokens)
+        for prompt, (prefix_tokens, lengths) in enumerate(prompts)
+        for other_tokens in lengths
+    ]
+    partition = pack_by_prefix(units, ranks, budget)
+    assert len(partition) == ranks
+    assert len({len(of_rank) for of_rank in partition}) == 1
+    micro_batches = [micro_batch for of_rank in partition for micro_batch in of_rank]
+    assert sorted(index for micro_batch in micro_batches for index in micro_batch) == list(range(len(units)))
+    for micro_batch in micro_batches:
+        packed = [units[index] for index in micro_batch]
+        prefix_tokens = sum(next(run).prefix_tokens for _, run in groupby(packed, lambda unit: unit.prompt))
+        assert len(packed) <= 1 or prefix_tokens + sum(unit.other_tokens for unit in packed) <= budget
 
 
 @pytest.mark.parametrize(("ranks", "sizes"), [(1, [32]), (2, [16] * 2), (4, [8] * 4), (8, [4] * 8), (32, [1] * 32)])
 def test_groups_are_cut_only_to_give_every_rank_work(ranks, sizes):
-    shares = pack_by_prefix([PackingUnit(prompt, 100, 32) for prompt in range(4) for _ in range(8)], ranks, 4096)
-    assert [len(each) for share in shares for each in share] == sizes
+    partition = pack_by_prefix([PackingUnit(prompt, 100, 32) for prompt in range(4) for _ in range(8)], ranks, 4096)
+    assert [len(micro_batch) for of_rank in partition for micro_batch in of_rank] == sizes
 
 
 def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeypatch):
@@ -170,7 +186,7 @@ def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeyp
 
     def gradient(dtype):
         leaf = weight.to(dtype, copy=True).requires_grad_()
-        fused_logprobs.scores(hidden.to(dtype), leaf, targets, scales, False)[:, 0].sum().backward()
+        fused_logprobs.logprobs_and_entropies(hidden.to(dtype), leaf, targets, scales, False)[:, 0].sum().backward()
         return leaf.grad.float()
 
     exact = gradient(torch.float32)
@@ -184,11 +200,11 @@ def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeyp
 )
 def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, completion, count, budget, shares):
     config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
-    sharing = PrefixSharingPolicy(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, alternative=True)
-    assert sharing.pays([Sample([1] * prompt, Completion([2] * completion, []))] * count) == shares
+    policy = PrefixSharingPolicy(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, has_fused_attention=True)
+    assert policy.should_share([Sample([1] * prompt, Completion([2] * completion, []))] * count) == shares
 
 
-def test_groups_that_would_half_fill_a_pack_each_are_parted_to_save_passes():
-    items = [PackingUnit(prompt, 110, 300) for prompt in range(16) for _ in range(8)]
-    (packs,) = pack_by_prefix(items, 1, 4096)
-    assert len(packs) == 11
+def test_groups_that_would_each_half_fill_a_micro_batch_are_parted_to_need_fewer():
+    units = [PackingUnit(prompt, 110, 300) for prompt in range(16) for _ in range(8)]
+    (micro_batches,) = pack_by_prefix(units, 1, 4096)
+    assert len(micro_batches) == 11

@@ -35,7 +35,7 @@ CASES = [
         for layout in ({}, {"context": 2})
     ),
     ("llama", 2, {}, 1),
-    ("llama", 4, {"context": 2}, 1),  # Each sample goes alone, and some ranks are left with an empty pack.
+    ("llama", 4, {"context": 2}, 1),  # Each sample goes alone, and some ranks are left with an empty micro-batch.
 ]
 
 
@@ -43,10 +43,10 @@ CASES = [
 def test_loss_and_gradients_match_the_naive_reference(world, tmp_path, family, ranks, layout, budget):
     path = tiny_model(tmp_path, family, **FAMILIES[family])
     trainer = world.trainer(path, ranks, "fsdp", layout, training={"maxTokensPerDevice": budget})
-    seen = trainer.backward(samples(groups()), probes.backward_in_slices)
+    metrics_by_rank = trainer.backward(samples(groups()), probes.backward_in_slices)
     loss, gradients = naive.loss_and_gradients(path, groups(), TEMPERATURE)
     assert abs(loss) > 0.01
-    assert sum(tally.loss for tally in seen) == pytest.approx(loss, abs=1e-6)
+    assert sum(metrics.loss for metrics in metrics_by_rank) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=2e-6)
 
 
@@ -93,10 +93,10 @@ def test_a_memory_plan_changes_no_gradient_and_no_checkpoint(world, model, tmp_p
 
     trainer.train_group.begin_save(tmp_path, CheckpointContents(updates=1), len, copy=True)
     assert trainer.train_group.save_result(wait=True).error is None
-    saved = {part: trainer.whole(part) for part in ("weight", "exp_avg")}
+    saved = {kind: trainer.whole(kind) for kind in ("weight", "exp_avg")}
     trainer = world.trainer(model("qwen3"), 2)
     trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
-    torch.testing.assert_close({part: trainer.whole(part) for part in saved}, saved, rtol=0, atol=0)
+    torch.testing.assert_close({kind: trainer.whole(kind) for kind in saved}, saved, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("plan", ["kept", "replicated"])

@@ -30,20 +30,20 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"rank": 3, "alpha": 5}  # Two ranks share three rows unevenly.
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 PROMPT = [0, 9, 8, 7]
-REPLY = [12, 30, 4, 1]
+COMPLETION = [12, 30, 4, 1]
 
 
 def adapted(world, path, ranks=2, layout=None, lora=LORA, **changes):
-    """After a step, since an adapter begins as zero."""
+    """A trainer with LoRA that has made one step, since an adapter begins as zero."""
     changes["training"] = {"learningRate": 0.02} | changes.get("training", {})
     trainer = world.trainer(path, ranks, "fsdp", layout, model={"lora": lora}, **changes)
     trainer.learn(samples(groups(1)))
     return trainer
 
 
-def ours(trainer):
-    reply = replace(samples(groups())[0].sample.completion, tokens=REPLY, temperature=1)
-    return torch.tensor(trainer.train_group.compute_logprobs([Sample(PROMPT, reply)], "policy")[0])
+def trainer_logprobs(trainer):
+    completion = replace(samples(groups())[0].sample.completion, tokens=COMPLETION, temperature=1)
+    return torch.tensor(trainer.train_group.compute_logprobs([Sample(PROMPT, completion)], "policy")[0])
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,16 @@ def test_gradients_are_pefts(world, model, name, ranks, layout, targets):
         naive.load(model(name)), LoraConfig(r=3, lora_alpha=5, target_modules=targets or "all-linear")
     )
     assert not set_peft_model_state_dict(plain, trainer.whole()).unexpected_keys
-    tallies = trainer.backward(samples(groups()))
+    metrics_by_rank = trainer.backward(samples(groups()))
     loss = naive.loss(plain, groups(), TEMPERATURE)
     loss.backward()
-    expected = {key.replace(".default", ""): each.grad for key, each in plain.named_parameters() if each.requires_grad}
-    assert sum(each.loss for each in tallies) == pytest.approx(loss.item(), abs=1e-6)
-    assert all(each.any() for each in expected.values())
+    expected = {
+        key.replace(".default", ""): parameter.grad
+        for key, parameter in plain.named_parameters()
+        if parameter.requires_grad
+    }
+    assert sum(metrics.loss for metrics in metrics_by_rank) == pytest.approx(loss.item(), abs=1e-6)
+    assert all(gradient.any() for gradient in expected.values())
     torch.testing.assert_close(trainer.whole("grad"), expected, rtol=1e-4, atol=2e-6)
 
 
@@ -93,12 +97,12 @@ def test_the_export_is_the_merged_model_with_its_adapter(world, model, tmp_path,
     replace(trainer.model, tokenizer=tiny_tokenizer()).save_all_but_weights(folder, "float32")
     assert json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "org/model"
     loaded = PeftModel.from_pretrained(naive.load(path), folder / "adapter")
-    expected = ours(trainer)
+    expected = trainer_logprobs(trainer)
     saved = get_peft_model_state_dict(loaded, save_embedding_layers=False)
     torch.testing.assert_close(saved, trainer.whole(), rtol=0, atol=0)
-    for each in (loaded, naive.load(folder)):
-        torch.testing.assert_close(naive.logprobs(each, PROMPT, REPLY, 1), expected, rtol=0, atol=1e-4)
-    assert (naive.logprobs(naive.load(path), PROMPT, REPLY, 1) - expected).abs().mean() > 0.05
+    for exported in (loaded, naive.load(folder)):
+        torch.testing.assert_close(naive.logprobs(exported, PROMPT, COMPLETION, 1), expected, rtol=0, atol=1e-4)
+    assert (naive.logprobs(naive.load(path), PROMPT, COMPLETION, 1) - expected).abs().mean() > 0.05
     assert naive.stored(folder).keys() == naive.stored(path).keys()
 
 
@@ -114,7 +118,9 @@ def test_download_gives_a_checkpoints_adapter(world, model, tmp_path, monkeypatc
     assert "only the adapter" in notes
     torch.testing.assert_close(load_file(Path("got/adapter_model.safetensors")), trainer.whole(), rtol=0, atol=0)
     loaded = PeftModel.from_pretrained(naive.load(model("llama")), "got")
-    torch.testing.assert_close(naive.logprobs(loaded, PROMPT, REPLY, 1), ours(trainer), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        naive.logprobs(loaded, PROMPT, COMPLETION, 1), trainer_logprobs(trainer), rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -122,19 +128,23 @@ def test_download_gives_a_checkpoints_adapter(world, model, tmp_path, monkeypatc
 def test_the_engines_logprobs_follow_the_adapter(world, model, tmp_path, engine):
     trainer = adapted(world, model("qwen2"), rollout={"engine": engine})
     with trainer.engines(tmp_path) as (rollouts, weights):
-        trainer.each(probes.park, True)
-        trainer.each(probes.park, False)  # As a sync on a shared GPU does.
+        trainer.each(probes.offload, True)
+        trainer.each(probes.offload, False)  # As a sync on a shared GPU does.
         weights.update_engines(rollouts.engines, version=1)
-        (replies,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(8)]])
-    theirs = [reply.logprobs for reply in replies]
+        (completions,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(8)]])
+    engine_logprobs = [completion.logprobs for completion in completions]
     base = naive.load(model("qwen2"))
-    found = trainer.train_group.compute_logprobs([Sample(PROMPT, reply) for reply in replies], "policy")
-    torch.testing.assert_close(theirs, found, rtol=0, atol=1e-4)
-    assert naive.logprobs(base, PROMPT, replies[0].tokens, TEMPERATURE).tolist() != pytest.approx(theirs[0], abs=0.05)
+    recomputed = trainer.train_group.compute_logprobs(
+        [Sample(PROMPT, completion) for completion in completions], "policy"
+    )
+    torch.testing.assert_close(engine_logprobs, recomputed, rtol=0, atol=1e-4)
+    assert naive.logprobs(base, PROMPT, completions[0].tokens, TEMPERATURE).tolist() != pytest.approx(
+        engine_logprobs[0], abs=0.05
+    )
 
 
 @pytest.mark.slow
-def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_whole_critic(world, model, tmp_path):
+def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_full_critic(world, model, tmp_path):
     lora = {"dtype": "bfloat16", "lora": LORA}
     algorithm = ppo(model("llama")) | {"updates": {"passes": 2}}  # Whitened advantages make a first pass's loss zero.
     start = partial(world.trainer, model("llama"), 2, model=lora, algorithm=algorithm)
@@ -160,9 +170,9 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits_and_a_whole_critic(world, m
 def test_the_estimate_is_what_a_rank_really_holds(world, model):
     def held(rank):
         optimizer_state.allocate(*rank.model_state.policy.optimizers)
-        kept = rank.model_state.policy.memory()
-        gradient = sum(each.tensor.nbytes for each in rank.model_state.policy.shards())
-        return sum(each.untyped_storage().nbytes() for each in (*kept.weights, *kept.moments)) + gradient
+        memory = rank.model_state.policy.memory()
+        gradient = sum(shard.tensor.nbytes for shard in rank.model_state.policy.shards())
+        return sum(tensor.untyped_storage().nbytes() for tensor in (*memory.weights, *memory.moments)) + gradient
 
     trainer = world.trainer(model("llama"), 2, model={"dtype": "bfloat16", "lora": {"rank": 2}})
     shape = ModelShape.of(pretrained.build_meta_model(AutoConfig.from_pretrained(model("llama"))), 128)
@@ -182,6 +192,6 @@ def test_the_estimate_is_what_a_rank_really_holds(world, model):
     ],
 )
 def test_a_target_that_cannot_be_adapted_is_refused(model, target, words):
-    wanted = spec(model={"lora": {"targets": ["k_proj", target]}}).model
+    model_spec = spec(model={"lora": {"targets": ["k_proj", target]}}).model
     with pytest.raises(UserError, match=f"^spec.model.lora.targets: {words}"):
-        pretrained.read_config(wanted, str(model("qwen3_moe")))
+        pretrained.read_config(model_spec, str(model("qwen3_moe")))

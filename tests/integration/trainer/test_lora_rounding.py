@@ -1,6 +1,6 @@
 """A small update of an adapter is less than bfloat16 can add to a weight. The engines and the export must have it.
 
-With `-s`, these print the figures of docs/models.md.
+With `-s`, these print the numbers in docs/models.md.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from nrl_trainer.weights.rounding import stochastically_rounded
 from nrl_trainer.weights.shards import Shard
 from tests.support.common import tiny_model, tiny_tokenizer
 from tests.support.trainer import naive
-from tests.support.trainer.batches import TEMPERATURE, lesson
+from tests.support.trainer.batches import TEMPERATURE, training_sample
 from tests.support.trainer.world import generate
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -24,13 +24,14 @@ LORA = {"rank": 16, "alpha": 32}
 PROMPT = [0, 9, 8, 7]
 # Every step favours the same tokens, so that small changes of the weights add up to a large one of the log-probs.
 BATCH = [
-    lesson(PROMPT, Completion(list(range(first, 24, 2)), [0.0] * 8, temperature=TEMPERATURE), 1) for first in (8, 9)
+    training_sample(PROMPT, Completion(list(range(first, 24, 2)), [0.0] * 8, temperature=TEMPERATURE), 1)
+    for first in (8, 9)
 ]
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """In bfloat16 and with weights of the usual size, as a real model is."""
+    """A base model in bfloat16, with weights of the usual size, as a real one is."""
     folder = tiny_model(tmp_path_factory.mktemp("base"), hidden_size=256, intermediate_size=512, initializer_range=0.02)
     AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
@@ -44,7 +45,7 @@ def after_ten_steps(world, base, lora, lr=1e-5, **changes):
 
 
 def changes_by_the_adapter(trainer):
-    """By the name of the weight that each is added to."""
+    """What each adapter adds, by the name of the weight that it is added to."""
     adapter = trainer.whole()
     changes = {}
     for name in adapter:
@@ -83,9 +84,15 @@ def mean_gap(trainer, folder):
         weights.update_engines(rollouts.engines, version=1)
         (completions,) = generate(rollouts, [[Request(PROMPT, seed) for seed in range(64)]])
         weights.offload_engines(rollouts.engines)
-    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
-    rows = zip(trainers, completions, strict=True)
-    return fmean(abs(ours - theirs) for row, each in rows for ours, theirs in zip(row, each.logprobs, strict=True))
+    recomputed = trainer.train_group.compute_logprobs(
+        [Sample(PROMPT, completion) for completion in completions], "policy"
+    )
+    rows = zip(recomputed, completions, strict=True)
+    return fmean(
+        abs(trainer_logprob - engine_logprob)
+        for row, completion in rows
+        for trainer_logprob, engine_logprob in zip(row, completion.logprobs, strict=True)
+    )
 
 
 @pytest.mark.parity

@@ -17,7 +17,7 @@ from tests.support.trainer.world import GPUS, generate, pods
 pytestmark = pytest.mark.parity
 slow = partial(pytest.param, marks=pytest.mark.slow)
 LORA = {"rank": 3, "alpha": 5}
-PROMPT = [3 + at % 40 for at in range(70)]  # It fills two of vLLM's blocks, so the prefix cache is in use.
+PROMPT = [3 + position % 40 for position in range(70)]  # It fills two of vLLM's blocks, so the prefix cache is in use.
 REQUESTS = [Request(PROMPT, seed) for seed in range(6)]
 SOME_LAYERS = ["v_proj", "layers.1.mlp.up_proj"]  # vLLM fuses each with layers that have no adapter.
 OTHER_FAMILIES = {
@@ -47,8 +47,13 @@ def sample(rollouts):
 
 
 def largest_gap(trainer, completions):
-    trainers = trainer.train_group.compute_logprobs([Sample(PROMPT, each) for each in completions], "policy")
-    gaps = [torch.tensor(ours) - torch.tensor(each.logprobs) for ours, each in zip(trainers, completions, strict=True)]
+    recomputed = trainer.train_group.compute_logprobs(
+        [Sample(PROMPT, completion) for completion in completions], "policy"
+    )
+    gaps = [
+        torch.tensor(logprobs) - torch.tensor(completion.logprobs)
+        for logprobs, completion in zip(recomputed, completions, strict=True)
+    ]
     return torch.cat(gaps).abs().max().item()
 
 
@@ -119,7 +124,7 @@ def test_what_vllm_cannot_adapt_is_sent_merged(world, tmp_path, family, rank):
 
 
 @pytest.mark.parametrize("engine", ["transformers", slow("vllm")])
-def test_completions_under_way_go_on_with_the_first_adapter(world, model, tmp_path, engine):
+def test_completions_in_flight_go_on_with_the_first_adapter(world, model, tmp_path, engine):
     trainer = trainer_for(world, model("llama"), method="broadcast", engine=engine, maxStaleness=1, maxNewTokens=40)
     trainer.learn(samples(groups()))
     with trainer.engines(tmp_path) as (rollouts, weights):

@@ -38,18 +38,20 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
     trainer.train_group.export(tmp_path)
     torch.testing.assert_close(naive.stored(tmp_path), naive.stored(path), rtol=0, atol=0)
 
-    seen = trainer.backward(samples(batch), probes.backward_with_logits)
-    for share, packs in enumerate(trainer.train_group.split(samples(batch))):
-        shards = [torch.tensor(numpy.concatenate(logits)) for _, at, logits in seen if at == share and logits]
+    results = trainer.backward(samples(batch), probes.backward_with_logits)
+    for dp_rank, micro_batches in enumerate(trainer.train_group.split(samples(batch))):
+        shards = [
+            torch.tensor(numpy.concatenate(logits)) for _, owner, logits in results if owner == dp_rank and logits
+        ]
         assert len(shards) == layout.get("tensor", 1)
-        ours = torch.cat(shards, dim=1) * TEMPERATURE
-        taught = [each.sample for pack in packs for each in pack]
-        theirs = torch.cat([naive.logits(stock, each.prompt, each.completion.tokens) for each in taught])
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-5)
+        actual = torch.cat(shards, dim=1) * TEMPERATURE
+        plain_samples = [weighted.sample for micro_batch in micro_batches for weighted in micro_batch]
+        expected = torch.cat([naive.logits(stock, sample.prompt, sample.completion.tokens) for sample in plain_samples])
+        torch.testing.assert_close(actual, expected, rtol=0, atol=3e-5)
 
     loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
     assert abs(loss) > 0.01
-    assert sum(tally.loss for tally, *_ in seen) == pytest.approx(loss, abs=1e-6)
+    assert sum(metrics.loss for metrics, *_ in results) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
     assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * ranks, rel=1e-5)
 
@@ -57,7 +59,7 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
 def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
     trainer = world.trainer(model("qwen2"), 2, "megatron")
     trainer.learn(samples(groups()))
-    held = [sum(piece.tensor.size for piece in pieces) for pieces in trainer.each(probes.pieces, "exp_avg")]
+    held = [sum(shard.tensor.size for shard in shards) for shards in trainer.each(probes.shards, "exp_avg")]
     total = sum(weight.numel() for weight in naive.stored(model("qwen2")).values())
     assert sum(held) == total
     assert max(held) < 0.55 * total
@@ -66,7 +68,7 @@ def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"context": 2}), (4, {"context": 2})], ids=label)
 def test_transformer_engines_attention_and_context_parallelism(world, model, name, ranks, layout):
-    """Five samples, each alone, leave one of two data-parallel groups an empty pack."""
+    """Five samples, each alone, leave one of two data-parallel groups an empty micro-batch."""
     if not GPUS:
         pytest.skip("needs a GPU; tests/gpu runs it on simulated ones")
     needs("transformer_engine")
@@ -75,10 +77,10 @@ def test_transformer_engines_attention_and_context_parallelism(world, model, nam
     trainer = world.trainer(model(name), ranks, "megatron", layout, **changes)
     assert all(trainer.each(probes.has_imported, "transformer_engine.pytorch"))
     trainer.backward(samples(batch))
-    ours = trainer.whole("grad")
-    (_, theirs) = naive.loss_and_gradients(model(name), batch, TEMPERATURE)
+    actual = trainer.whole("grad")
+    _, expected = naive.loss_and_gradients(model(name), batch, TEMPERATURE)
     bound = 0.25 if name == "qwen3_moe" else 0.05  # Rounding can send a token to another expert.
-    assert naive.norm({key: ours[key] - theirs[key] for key in theirs}) < bound * naive.norm(theirs)
+    assert naive.norm({key: actual[key] - expected[key] for key in expected}) < bound * naive.norm(expected)
 
 
 def test_only_a_cpu_imports_the_stand_ins(world, model):

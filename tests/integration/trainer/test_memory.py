@@ -34,23 +34,29 @@ def verdict(gib, **changes):
     return ()
 
 
-def on(count, **others):
-    return {"cluster": {"trainer": {"gpus": count}, **others}}
+def on(count, **other_roles):
+    return {"cluster": {"trainer": {"gpus": count}, **other_roles}}
 
 
 @pytest.mark.parametrize(
     ("name", "gib"),
     [
-        *(("NVIDIA-H100-80GB-HBM3", 80), ("NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", 5), ("Tesla-T4-SHARED", 16)),
-        *(("NVIDIA-L40S", 48), ("NVIDIA-A10", 24), ("NVIDIA-H200-MIG-1g.18gb", 18)),
-        *(("A100", None), ("NVIDIA-GB200", None), ("NVIDIA-RTX-A4000", None)),
+        ("NVIDIA-H100-80GB-HBM3", 80),
+        ("NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", 5),
+        ("Tesla-T4-SHARED", 16),
+        ("NVIDIA-L40S", 48),
+        ("NVIDIA-A10", 24),
+        ("NVIDIA-H200-MIG-1g.18gb", 18),
+        ("A100", None),
+        ("NVIDIA-GB200", None),
+        ("NVIDIA-RTX-A4000", None),
     ],
 )
 def test_a_label_gives_a_size_only_if_it_is_certain(name, gib):
     assert gpus.from_label(name) == (Gpu(name, gib * GIB) if gib else None)
 
 
-def test_what_cannot_fit_is_refused_with_figures():
+def test_what_cannot_fit_is_refused_with_numbers():
     assert round(SHAPE.parameters / 1e9, 2) == 8.19
     (problem,) = verdict(80, **on(1))
     assert re.fullmatch(
@@ -61,7 +67,8 @@ def test_what_cannot_fit_is_refused_with_figures():
 
 
 def test_what_probably_will_not_fit_is_only_warned_of(caplog):
-    assert (verdict(80, **on(8)), caplog.text) == ((), "")
+    assert verdict(80, **on(8)) == ()
+    assert caplog.text == ""
     assert verdict(80, **on(8), training={"maxTokensPerDevice": 32768}) == ()
     assert "set training.recomputeActivations=true (" in caplog.text
 
@@ -73,12 +80,12 @@ def test_an_unknown_gpu_gets_only_the_estimate(caplog):
 
 
 def test_an_engine_is_held_to_its_share():
-    apart = on(0, rollout={"gpus": 1})
-    (problem,) = verdict(16, **apart)
+    disaggregated = on(0, rollout={"gpus": 1})
+    (problem,) = verdict(16, **disaggregated)
     assert "an engine needs at least 15.3 GiB" in problem
     assert "may use 13.6 GiB; set cluster.rollout.gpus=2 rollout.tensorParallel=2 (" in problem
     for arguments in ({"gpu_memory_utilization": 0.99}, {"cpu_offload_gb": 8}):
-        assert verdict(16, **apart, rollout={"engineArgs": arguments}) == ()
+        assert verdict(16, **disaggregated, rollout={"engineArgs": arguments}) == ()
 
 
 @settings(max_examples=8)
@@ -112,14 +119,18 @@ def test_each_way_out_ends_the_refusal(gib, count, backend):
     ids=label,
 )
 def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, layout, dtype):
-    """But for the padding of Megatron's vocabulary and buffers."""
+    """They differ only by the padding of Megatron's vocabulary and buffers."""
 
     def held(rank):
         for optimizer in rank.model_state.policy.optimizers:
             optimizer_state.allocate(optimizer)
-        kept = rank.model_state.policy.memory()
-        storages = [tensor.untyped_storage() for tensor in (*kept.weights, *kept.moments, *kept.scratch)]
-        gradient = 0 if kept.scratch else sum(weight.nbytes for weight in kept.weights)  # FSDP's comes with each step.
+        memory_tensors = rank.model_state.policy.memory()
+        storages = [
+            tensor.untyped_storage()
+            for tensor in (*memory_tensors.weights, *memory_tensors.moments, *memory_tensors.scratch)
+        ]
+        # FSDP's gradient comes with each step.
+        gradient = 0 if memory_tensors.scratch else sum(weight.nbytes for weight in memory_tensors.weights)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + gradient
 
     path = model("qwen3_moe")
@@ -136,7 +147,7 @@ def test_the_least_is_what_the_fullest_rank_really_holds(world, model, backend, 
 def test_an_engine_holds_the_adapter_beside_the_base_weights(rank, engine, room):
     """vLLM pads the rank, and gets the largest adapters merged."""
     lora = {"rank": rank, "targets": ["o_proj"]}
-    without, with_lora = (spec(on(1), model={"lora": each}, rollout={"engine": engine}) for each in (None, lora))
+    without, with_lora = (spec(on(1), model={"lora": adapter}, rollout={"engine": engine}) for adapter in (None, lora))
     added = gpu_footprint.engine_need(with_lora, SHAPE).least - gpu_footprint.engine_need(without, SHAPE).least
     assert added == 2 * 36 * room * (4096 + 4096)
 

@@ -73,21 +73,21 @@ def test_a_download_that_was_cut_short_is_named(tmp_path):
 
 
 def test_weights_that_only_their_owner_may_read_are_not_called_missing():
-    me = os.geteuid()
+    uid = os.geteuid()
     with tempfile.TemporaryDirectory() as name:  # Unlike tmp_path, it has parents that another user may enter.
         file = Path(name, "model.safetensors")
         save_file({HEAD: torch.ones(1)}, file)
         file.chmod(0)
         file.parent.chmod(0o755)
-        os.seteuid(me or 65534)
+        os.seteuid(uid or 65534)
         try:
             with (
-                pytest.raises(UserError, match=f"user {me or 65534} may not read {file}"),
+                pytest.raises(UserError, match=f"user {uid or 65534} may not read {file}"),
                 weight_files.opened(file.parent),
             ):
                 pass
         finally:
-            os.seteuid(me)
+            os.seteuid(uid)
 
 
 def without_prefix(weights):
@@ -108,9 +108,11 @@ def without_prefix(weights):
 def test_fsdp_reads_its_shards_from_any_files_that_transformers_reads(world, tmp_path, change, tied):
     path = rewritten(tmp_path, change)
     trainer = world.trainer(path, 2)
-    batch = [each.sample for each in samples(groups())]
-    ours = torch.tensor([value for row in trainer.train_group.compute_logprobs(batch, "policy") for value in row])
+    batch = [weighted.sample for weighted in samples(groups())]
+    actual = torch.tensor([value for row in trainer.train_group.compute_logprobs(batch, "policy") for value in row])
     stock = naive.load(path)
-    theirs = torch.cat([naive.logprobs(stock, each.prompt, each.completion.tokens, TEMPERATURE) for each in batch])
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    expected = torch.cat(
+        [naive.logprobs(stock, sample.prompt, sample.completion.tokens, TEMPERATURE) for sample in batch]
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
     assert (HEAD not in trainer.whole()) == tied

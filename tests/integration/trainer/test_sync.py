@@ -14,7 +14,7 @@ from nrl_trainer.rollout.manager import RolloutManager
 from nrl_trainer.samples import Request
 from tests.support.common import spec, tiny_model
 from tests.support.trainer import naive, probes
-from tests.support.trainer.batches import TEMPERATURE, groups, lesson, samples
+from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
 from tests.support.trainer.world import generate, pods
 
 MIB = 2**20
@@ -62,7 +62,7 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
             weights.update_engines(rollouts.engines, version)
             (replies,) = generate(rollouts, [[Request([3, 4], seed) for seed in range(8)]])
             weights.offload_engines(rollouts.engines)
-            batch = [lesson([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
+            batch = [training_sample([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
             assert trainer.learn(batch).means["logprobGap"] < 0.05
 
 

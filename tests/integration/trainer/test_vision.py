@@ -1,4 +1,4 @@
-"""Vision-language models on real ranks and engines, beside transformers with a sample at a time."""
+"""Vision-language models on real ranks and engines, beside transformers with a sample index a time."""
 
 import shutil
 from dataclasses import replace
@@ -25,10 +25,10 @@ from tests.support.trainer.world import generate, label
 
 pytestmark = pytest.mark.parity
 slow = partial(pytest.param, marks=pytest.mark.slow)
-A = picture(0)
-B = picture(1)
-TALL = picture(2, (16, 40))
-SHOWN = [(A,), (), (TALL, B), (A,), (), ()]
+IMAGE_A = picture(0)
+IMAGE_B = picture(1)
+TALL_IMAGE = picture(2, (16, 40))
+IMAGES_BY_SAMPLE = [(IMAGE_A,), (), (TALL_IMAGE, IMAGE_B), (IMAGE_A,), (), ()]
 
 
 @pytest.fixture(scope="module")
@@ -36,29 +36,38 @@ def vlm(tmp_path_factory):
     return partial(vision_models.build, tmp_path_factory.mktemp("vision"))
 
 
-def sample(stock, images, at=0):
-    """Its reply has a placeholder that stands for no image."""
-    tokens = [7 + at, PLACEHOLDER, *range(10, 12 + at), 1]
+def make_sample(stock, images, index=0):
+    """A sample whose completion has a placeholder that stands for no image."""
+    tokens = [7 + index, PLACEHOLDER, *range(10, 12 + index), 1]
     return Sample(stock.prompt(images), Completion(tokens, [-3.0] * len(tokens), temperature=TEMPERATURE), images)
 
 
-def lessons(stock):
-    samples = [sample(stock, images, at) for at, images in enumerate(SHOWN)]
-    return [TrainingSample(each, 0.05, [at - 2.2] * len(each.completion.tokens)) for at, each in enumerate(samples)]
+def training_samples(stock):
+    samples = [make_sample(stock, images, index) for index, images in enumerate(IMAGES_BY_SAMPLE)]
+    return [
+        TrainingSample(sample, 0.05, [index - 2.2] * len(sample.completion.tokens))
+        for index, sample in enumerate(samples)
+    ]
 
 
-def said(stock, each):
-    return stock.logprobs(each.prompt, each.completion.tokens, each.images, each.completion.temperature)
+def stock_logprobs(stock, sample):
+    return stock.logprobs(sample.prompt, sample.completion.tokens, sample.images, sample.completion.temperature)
 
 
 @pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
 def test_packed_logprobs_are_the_stock_models(world, vlm, family):
     stock = Stock(vlm(family))
-    pack = [each.sample for each in lessons(stock)]
-    ours = torch.tensor(
-        [value for row in world.trainer(vlm(family)).train_group.compute_logprobs(pack, "policy") for value in row]
+    micro_batch = [weighted.sample for weighted in training_samples(stock)]
+    trainer_logprobs = torch.tensor(
+        [
+            value
+            for row in world.trainer(vlm(family)).train_group.compute_logprobs(micro_batch, "policy")
+            for value in row
+        ]
     )
-    torch.testing.assert_close(ours, torch.cat([said(stock, each) for each in pack]), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        trainer_logprobs, torch.cat([stock_logprobs(stock, sample) for sample in micro_batch]), rtol=0, atol=1e-4
+    )
 
 
 def test_a_float32_export_of_a_bfloat16_model_loads_in_float32(vlm, tmp_path):
@@ -77,7 +86,7 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
             return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
 
         with mock.patch.object(VisionInputs, "_positions", plain):
-            rank.model_state.policy._model.require_faithful(False)
+            rank.model_state.policy._model.check_packing(False)
 
     with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
         world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)
@@ -110,27 +119,30 @@ def test_gradients_are_the_stock_models(world, vlm, tmp_path, family, ranks, lay
     stock = Stock(vlm(family))
     training = {"maxTokensPerDevice": budget, "recomputeActivations": bool(layout)}
     trainer = world.trainer(vlm(family), ranks, "fsdp", layout, training=training)
-    batch = lessons(stock)
-    batch = [replace(each, sample=_as_sampled(stock, each.sample)) for each in batch]
-    tallies = trainer.backward(batch)
+    batch = training_samples(stock)
+    batch = [replace(weighted, sample=_as_sampled(stock, weighted.sample)) for weighted in batch]
+    metrics_by_rank = trainer.backward(batch)
     loss = 0
-    for each in batch:
-        logprobs = said(stock, each.sample)
-        loss = loss - each.loss_weight * ((logprobs - logprobs.detach()).exp() * torch.tensor(each.advantages)).sum()
+    for weighted in batch:
+        logprobs = stock_logprobs(stock, weighted.sample)
+        loss = (
+            loss
+            - weighted.loss_weight * ((logprobs - logprobs.detach()).exp() * torch.tensor(weighted.advantages)).sum()
+        )
     loss.backward()
     for parameter in stock.model.parameters():
         parameter.data = parameter.grad
     stock.model.save_pretrained(tmp_path)
-    assert sum(each.loss for each in tallies) == pytest.approx(loss.item(), abs=1e-4)
+    assert sum(metrics.loss for metrics in metrics_by_rank) == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(trainer.whole("grad"), naive.stored(tmp_path), rtol=1e-3, atol=2e-5)
 
 
-def _as_sampled(stock, each):
-    return replace(each, completion=replace(each.completion, logprobs=said(stock, each).tolist()))
+def _as_sampled(stock, sample):
+    return replace(sample, completion=replace(sample.completion, logprobs=stock_logprobs(stock, sample).tolist()))
 
 
 def batch_of(stock, name, image):
-    one, other = (sample(stock, (image,), at) for at in range(2))
+    one, other = (make_sample(stock, (image,), index) for index in range(2))
     if name in ("sft", "dpo"):
         return [], [Example("", (one, other)[: 1 + (name == "dpo")])]
     episodes = [Episode((one,), "", reward=1), Episode((other,), "", reward=0)]
@@ -140,64 +152,74 @@ def batch_of(stock, name, image):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "ppo"])
 def test_another_image_changes_the_loss(world, vlm, name):
-    """In the second step, since DPO's first loss is always log 2, and a critic's first values are zero."""
+    """It compares the second step, since DPO's first loss is always log 2, and a critic's first values are zero."""
     stock = Stock(vlm("qwen2_5_vl"))
     losses = []
     # In a batch's first update every ratio is 1, and the policy's loss is of the advantages alone.
     algorithm = {"name": name} | ({"updates": {"passes": 2}} if name == "grpo" else {})
-    for image in (A, A, B):
+    for image in (IMAGE_A, IMAGE_A, IMAGE_B):
         trainer = world.trainer(vlm("qwen2_5_vl"), 2, algorithm=algorithm)
-        trainer.step(*batch_of(stock, name, A))
-        found = trainer.step(*batch_of(stock, name, image))
-        losses.append(found["valueLoss" if name == "ppo" else "loss"])
+        trainer.step(*batch_of(stock, name, IMAGE_A))
+        metrics = trainer.step(*batch_of(stock, name, image))
+        losses.append(metrics["valueLoss" if name == "ppo" else "loss"])
     assert losses[0] == losses[1] != pytest.approx(losses[2], rel=1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_a_checkpoint_from_before_the_first_image_resumes_exactly(world, vlm, tmp_path, lora):
     stock = Stock(vlm("idefics3"))
     model = {"dtype": "bfloat16", "lora": lora}
     start = partial(world.trainer, vlm("idefics3"), 2, model=model, training={"maxTokensPerDevice": 1})
     trainer = start()
-    trainer.learn([each for each in lessons(stock) if not each.sample.images])
+    trainer.learn([weighted for weighted in training_samples(stock) if not weighted.sample.images])
     trainer.save(tmp_path, CheckpointContents(updates=1))
-    undisturbed = trainer.learn(lessons(stock))
+    undisturbed = trainer.learn(training_samples(stock))
     weights = trainer.whole()
     trainer = start()
     trainer.train_group.load(tmp_path, CheckpointContents(updates=1))
-    assert trainer.learn(lessons(stock)) == undisturbed
+    assert trainer.learn(training_samples(stock)) == undisturbed
     torch.testing.assert_close(trainer.whole(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_engines_and_the_export_follow_the_trainer(world, vlm, tmp_path, lora, family, engine):
     path = vlm(family)
     stock = Stock(vlm(family))
     trainer = world.trainer(path, 1, model={"lora": lora}, rollout={"engine": engine}, training={"learningRate": 0.01})
-    seeds = range(48)  # Enough that some reply has an image's placeholder in it.
-    groups = [[Request(stock.prompt(some), seed, images=some) for seed in seeds] for some in [*SHOWN[:3], (B,)]]
+    seeds = range(48)  # Enough that some completion has an image's placeholder in it.
+    groups = [
+        [Request(stock.prompt(images), seed, images=images) for seed in seeds]
+        for images in [*IMAGES_BY_SAMPLE[:3], (IMAGE_B,)]
+    ]
     requests = [request for group in groups for request in group]
     rounds = []
     with trainer.engines(tmp_path / "sync") as (rollouts, weights):
         for version in range(2):
             if version:
-                trainer.learn(lessons(stock))
+                trainer.learn(training_samples(stock))
             weights.update_engines(rollouts.engines, version)
-            replies = [reply for some in generate(rollouts, groups) for reply in some]
-            samples = [Sample(each.prompt, reply, each.images) for each, reply in zip(requests, replies, strict=True)]
+            completions = [completion for group in generate(rollouts, groups) for completion in group]
+            samples = [
+                Sample(request.prompt, completion, request.images)
+                for request, completion in zip(requests, completions, strict=True)
+            ]
             rounds.append((samples, trainer.train_group.compute_logprobs(samples, "policy")))
-    for samples, ours in rounds:
-        torch.testing.assert_close([each.completion.logprobs for each in samples], ours, rtol=0, atol=2e-4)
-    assert any(PLACEHOLDER in each.completion.tokens[:-1] and each.images for samples, _ in rounds for each in samples)
+    for samples, trainer_logprobs in rounds:
+        torch.testing.assert_close(
+            [sample.completion.logprobs for sample in samples], trainer_logprobs, rtol=0, atol=2e-4
+        )
+    assert any(
+        PLACEHOLDER in sample.completion.tokens[:-1] and sample.images for samples, _ in rounds for sample in samples
+    )
 
     trainer.train_group.export(tmp_path / "export")
     trainer.model.save_all_but_weights(tmp_path / "export", "float32")
     exported = Stock(tmp_path / "export")
     last = rounds[-1][0][0]
     assert exported.prompt(last.images) == last.prompt
-    assert said(exported, last).tolist() == pytest.approx(last.completion.logprobs, abs=2e-4)
-    assert said(stock, last).tolist() != pytest.approx(last.completion.logprobs, abs=0.05)
+    assert stock_logprobs(exported, last).tolist() == pytest.approx(last.completion.logprobs, abs=2e-4)
+    assert stock_logprobs(stock, last).tolist() != pytest.approx(last.completion.logprobs, abs=0.05)

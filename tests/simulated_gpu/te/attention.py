@@ -38,7 +38,7 @@ def _attention(query_spans, key_spans, scale, dropout, layout, bias_type, mask_t
 
 
 def _zero_padding(tensor, spans):
-    """As the C++ wrapper does for packed sequences."""
+    """Zeroes the padding, as the C++ wrapper does for packed sequences."""
     result = torch.zeros(tensor.shape, dtype=tensor.dtype)
     for span in spans:
         result[span] = tensor[span]

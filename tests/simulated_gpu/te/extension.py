@@ -48,7 +48,7 @@ def _placeholder(name):
 
 
 def lend_placeholders(importer):
-    """For a module that takes `*` from this one, which gives it only the names that exist by then."""
+    """Adds placeholders to a module that takes `*` from this one, and so got only the names that existed by then."""
     importer.__getattr__ = lambda name: getattr(module, name)
 
 

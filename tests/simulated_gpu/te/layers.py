@@ -13,7 +13,7 @@ def _require_contiguous(*tensors):
 
 
 def _product(a, transpose_a, b, transpose_b):
-    """In float32. cuBLAS is column-major, so in torch's terms this is b times a."""
+    """The product in float32. cuBLAS is column-major, so in torch's terms this is b times a."""
     require(a.dtype == b.dtype, f"cuBLAS has no product of {a.dtype} and {b.dtype}")
     right = a.flatten(0, -2).float()
     left = b.flatten(0, -2).float()

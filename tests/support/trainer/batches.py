@@ -1,4 +1,4 @@
-"""Made-up steps."""
+"""Made-up batches of a training step."""
 
 import random
 
@@ -10,26 +10,28 @@ TEMPERATURE = 0.7
 
 
 def groups(seed=0, vocabulary=40):
-    """Of uneven lengths, with special tokens in any place, and one group whose rewards are equal."""
-    chance = random.Random(seed)
+    """Three (prompt, completions, rewards) of uneven lengths, with special tokens anywhere. One has equal rewards."""
+    rng = random.Random(seed)
 
     def tokens():
-        return [chance.randrange(vocabulary) for _ in range(chance.randint(1, 12))]
+        return [rng.randrange(vocabulary) for _ in range(rng.randint(1, 12))]
 
     rewards = ([0.0, 1.0, 0.25], [0.1, 0.1, 0.1], [3.0, -1.0, 0.0])
     return [(tokens(), [tokens() for _ in scores], scores) for scores in rewards]
 
 
 def samples(batch, sampled=0.0):
-    """GRPO's lessons, without those that teach nothing. `sampled` is the engine's log-prob of every token."""
-    count = sum(len(reply) for _, replies, _ in batch for reply in replies)
+    """GRPO's training samples, but for those of no advantage. `sampled` is the engine's log-prob of every token."""
+    count = sum(len(completion) for _, completions, _ in batch for completion in completions)
     return [
-        lesson(prompt, Completion(reply, [sampled] * len(reply), temperature=TEMPERATURE), advantage, 1 / count)
-        for prompt, replies, rewards in batch
-        for reply, advantage in zip(replies, *group_normalized([rewards]), strict=True)
+        training_sample(
+            prompt, Completion(completion, [sampled] * len(completion), temperature=TEMPERATURE), advantage, 1 / count
+        )
+        for prompt, completions, rewards in batch
+        for completion, advantage in zip(completions, *group_normalized([rewards]), strict=True)
         if advantage
     ]
 
 
-def lesson(prompt, reply, advantage, weight=0.01):
-    return TrainingSample(Sample(prompt, reply), weight, [advantage] * reply.num_loss_tokens)
+def training_sample(prompt, completion, advantage, weight=0.01):
+    return TrainingSample(Sample(prompt, completion), weight, [advantage] * completion.num_loss_tokens)

@@ -39,7 +39,7 @@ FAMILIES = list(MODELS)[:4]
 
 @cache
 def build(folder, name):
-    """Norms start as ones and biases as zeros, which would hide a mix-up among them."""
+    """Returns the model's folder. Its norms and biases get noise, since ones and zeros would hide a mix-up of them."""
     family, settings = MODELS[name]
     path = tiny_model(folder / name, family, **_SPLITTABLE | settings)
     weights = {key: weight.clone() for key, weight in load_file(path / "model.safetensors").items()}

@@ -12,25 +12,25 @@ def load(path):
     return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
 
 
-def logits(model, prompt, reply):
-    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+def logits(model, prompt, completion):
+    return model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
 
 
-def logprobs(model, prompt, reply, temperature):
-    rows = logits(model, prompt, reply) / temperature
-    return torch.stack([row.log_softmax(-1)[token] for row, token in zip(rows, reply, strict=True)])
+def logprobs(model, prompt, completion, temperature):
+    rows = logits(model, prompt, completion) / temperature
+    return torch.stack([row.log_softmax(-1)[token] for row, token in zip(rows, completion, strict=True)])
 
 
 def loss(model, groups, temperature, sampled=None, cap=None):
-    """`groups` holds (prompt, replies, rewards). With `cap`, an engine gave each token the log-prob `sampled`."""
+    """`groups` holds (prompt, completions, rewards). With `cap`, an engine gave each token the log-prob `sampled`."""
     terms = []
-    for prompt, replies, rewards in groups:
+    for prompt, completions, rewards in groups:
         scores = torch.tensor(rewards, dtype=torch.float64)
-        for reply, advantage in zip(replies, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
+        for completion, advantage in zip(completions, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
             with torch.no_grad():
-                old = logprobs(model, prompt, reply, temperature)
-            ratio = (logprobs(model, prompt, reply, temperature) - old).exp()
-            weight = torch.minimum((old - sampled).exp(), torch.tensor(cap)) if cap else 1
+                old_logprobs = logprobs(model, prompt, completion, temperature)
+            ratio = (logprobs(model, prompt, completion, temperature) - old_logprobs).exp()
+            weight = torch.minimum((old_logprobs - sampled).exp(), torch.tensor(cap)) if cap else 1
             terms.append(-weight * torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
     return torch.cat(terms).mean()
 
@@ -41,7 +41,7 @@ def stored(folder):
 
 
 def loss_and_gradients(path, *arguments, **options):
-    """The gradients are saved as if they were the weights, which gives them the names and shapes of the files."""
+    """Returns the loss, and the gradients in the files' names and shapes, which they get by being saved as weights."""
     model = load(path)
     value = loss(model, *arguments, **options)
     value.backward()

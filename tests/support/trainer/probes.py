@@ -18,58 +18,60 @@ from nrl_trainer.backends.offloadable_model import StateGroup
 
 
 def _array(tensor):
-    """A tensor that Megatron's process has pickled would import Megatron into the test's."""
+    """Copies a tensor to NumPy. One that Megatron's process has pickled would import Megatron into the test's."""
     return tensor.detach().to("cpu", copy=True).numpy()
 
 
 def forget_backend(rank):
-    """Each gloo group keeps threads that poll, and Megatron makes dozens of groups."""
+    """Frees the rank's models. Each gloo group keeps threads that poll, and Megatron makes dozens of groups."""
     rank.release()
 
 
-def backward(rank, shares, objective):
+def backward(rank, micro_batches_by_dp_rank, objective):
     rank.model_state._models["policy"].restore(StateGroup.FOR_A_PASS)
-    return accumulate_gradients(rank.model_state.policy, shares[rank.model_state.policy.dp_rank], objective)
+    return accumulate_gradients(
+        rank.model_state.policy, micro_batches_by_dp_rank[rank.model_state.policy.dp_rank], objective
+    )
 
 
-def backward_of_two_micro_batches(rank, shares, objective):
+def backward_of_two_micro_batches(rank, micro_batches_by_dp_rank, objective):
     """Gives the pass up before the third."""
     policy = rank.model_state.policy
-    answers = iter([True, True, False])
-    return accumulate_gradients(policy, shares[policy.dp_rank], objective, proceed=answers.__next__)
+    decisions = iter([True, True, False])
+    return accumulate_gradients(policy, micro_batches_by_dp_rank[policy.dp_rank], objective, proceed=decisions.__next__)
 
 
-def backward_with_logits(rank, shares, objective):
-    """Also returns the rank's share, and the logits of its part of the vocabulary."""
+def backward_with_logits(rank, micro_batches_by_dp_rank, objective):
+    """Also returns the rank's `dp_rank`, and the logits of its part of the vocabulary."""
     from nrl_trainer.backends.megatron import backend
 
-    seen = []
-    real = backend.scores
+    logits = []
+    original = backend.logprobs_and_entropies
 
     def spy(hidden, weight, targets, scales, *rest):
-        seen.append(_array((hidden @ weight.T).float() * scales[:, None]))
-        return real(hidden, weight, targets, scales, *rest)
+        logits.append(_array((hidden @ weight.T).float() * scales[:, None]))
+        return original(hidden, weight, targets, scales, *rest)
 
-    with mock.patch.object(backend, "scores", spy):
-        return backward(rank, shares, objective), rank.model_state.policy.dp_rank, seen
+    with mock.patch.object(backend, "logprobs_and_entropies", spy):
+        return backward(rank, micro_batches_by_dp_rank, objective), rank.model_state.policy.dp_rank, logits
 
 
-def backward_in_slices(rank, shares, objective):
+def backward_in_slices(rank, micro_batches_by_dp_rank, objective):
     with mock.patch.dict("nrl_trainer.backends.outputs.LOGITS_AT_ONCE", cpu=300, cuda=300):
-        return backward(rank, shares, objective)
+        return backward(rank, micro_batches_by_dp_rank, objective)
 
 
-def bytes_kept_for_backward(rank, shares, objective):
-    """Of activations, by the forward pass."""
+def bytes_kept_for_backward(rank, micro_batches_by_dp_rank, objective):
+    """The bytes of activations that the forward pass keeps."""
     sizes = []
 
-    def note(tensor):
+    def record(tensor):
         if torch._C._current_graph_task_id() < 0 and not isinstance(tensor, torch.nn.Parameter):
             sizes.append(tensor.nbytes)
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        backward(rank, shares, objective)
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        backward(rank, micro_batches_by_dp_rank, objective)
     return sum(sizes)
 
 
@@ -77,13 +79,13 @@ def step(rank):
     return rank.model_state.policy.optimizer_step(1e-3)
 
 
-def pieces(rank, part, which="policy"):
-    backend = rank.model_state._models[which].backend
-    return [replace(piece, tensor=_array(piece.tensor)) for piece in backend.shards(part)]
+def shards(rank, kind, role="policy"):
+    backend = rank.model_state._models[role].backend
+    return [replace(shard, tensor=_array(shard.tensor)) for shard in backend.shards(kind)]
 
 
 def hold_the_writer(rank):
-    """It also gets to write several files."""
+    """Blocks the checkpoint's writer until `free_the_writer`, and has it write several files."""
     checkpoint_files.FILE_BYTES = 2**16
     rank.gate = threading.Event()
     rank._writer._thread.submit(rank.gate.wait)
@@ -93,11 +95,13 @@ def free_the_writer(rank):
     rank.gate.set()
 
 
-def park(rank, weights):
-    """As on a GPU. Returns the bytes that are left of each kind of memory."""
+def offload(rank, weights):
+    """Offloads as on a GPU, and returns the bytes that are left of each kind of memory."""
     memory = rank.model_state.policy.memory()
     rank.model_state.offload(weights=weights)
-    return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in vars(memory).items()}
+    return {
+        kind: sum(tensor.untyped_storage().nbytes() for tensor in tensors) for kind, tensors in vars(memory).items()
+    }
 
 
 def vllm_batch_limit(replica):
@@ -140,7 +144,7 @@ def raise_in(replica, method):
 
 
 def submit_and_pause(replica, requests, tokens):
-    """Leaves the engine in the middle of its replies, as a sync may find it."""
+    """Leaves the engine in the middle of its completions, as a sync may find it."""
     engine_loop = replica.engine_loop
     engine_loop.pause()
     engine_loop.submit({0: requests})

@@ -61,7 +61,10 @@ def _qwen(family, tokenizer, text):
         "text_config": text | {"rope_parameters": rope | ({"mrope_interleaved": True} if family == "qwen3_vl" else {})},
         "vision_config": {"depth": 2, "num_heads": 2} | widths | patches | tower,
         "tie_word_embeddings": family == "qwen3_vl",
-        **{f"{name}_token_id": PLACEHOLDER + at for at, name in enumerate(("video", "vision_start", "vision_end"), 1)},
+        **{
+            f"{name}_token_id": PLACEHOLDER + offset
+            for offset, name in enumerate(("video", "vision_start", "vision_end"), 1)
+        },
     }
 
 
@@ -74,7 +77,7 @@ def _idefics(_, tokenizer, text):
 
 
 class Stock:
-    """transformers' own processor and forward pass, a sample at a time. Uses none of the trainer's code."""
+    """transformers' own processor and forward pass, a sample offset a time. Uses none of the trainer's code."""
 
     def __init__(self, path):
         kind = transformers.AutoModelForImageTextToText
@@ -92,15 +95,15 @@ class Stock:
         pictures = [Image.open(io.BytesIO(file)) for file in images] or None
         return self.processor(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt")
 
-    def logprobs(self, prompt, reply, images, temperature=1.0):
-        """The reply comes in a pass of its own, as in `generate`, where a placeholder is a token like any other."""
-        made = self.processed(self.processor.image_token * len(images), images) if images else {}
-        pixels = {name: each for name, each in made.items() if name.startswith(("pixel", "image_grid"))}
+    def logprobs(self, prompt, completion, images, temperature=1.0):
+        """Runs the completion in a pass of its own, as `generate` does, so a placeholder in it is a plain token."""
+        inputs = self.processed(self.processor.image_token * len(images), images) if images else {}
+        pixels = {name: tensor for name, tensor in inputs.items() if name.startswith(("pixel", "image_grid"))}
         tokens = torch.tensor([prompt])
         self.model.model.rope_deltas = None
         if "image_grid_thw" in pixels:
             pixels["mm_token_type_ids"] = (tokens == PLACEHOLDER).int()
         first = self.model(input_ids=tokens, **pixels, use_cache=True)
-        rest = self.model(input_ids=torch.tensor([reply]), past_key_values=first.past_key_values, use_cache=True)
+        rest = self.model(input_ids=torch.tensor([completion]), past_key_values=first.past_key_values, use_cache=True)
         logits = torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
-        return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
+        return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]

@@ -184,7 +184,7 @@ class Trainer:
         assert self.train_group.save_result(wait=True).error is None
 
     def whole(self, part="weight", which="policy"):
-        return assemble(piece for held in self.each(probes.pieces, part, which) for piece in held)
+        return assemble(piece for held in self.each(probes.shards, part, which) for piece in held)
 
     @contextmanager
     def engines(self, folder):

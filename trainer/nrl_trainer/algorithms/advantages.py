@@ -1,64 +1,84 @@
-"""From rewards to advantages. Each takes lists by group and by reply, and gives a number for each reply or token."""
+"""The formulas that turn rewards into advantages. `training_batch.build_training_batch` calls the one in the spec.
+
+Each takes lists by group and by completion, and returns a number for each completion or for each of its tokens.
+"""
 
 import statistics
 from collections.abc import Sequence
 
 import numpy
 
-Groups = Sequence[Sequence[float]]
-TokenGroups = Sequence[Sequence[Sequence[float]]]
+PerCompletion = Sequence[Sequence[float]]  # [group][completion]
+PerToken = Sequence[Sequence[Sequence[float]]]  # [group][completion][token]
 _GROUP_EPSILON = 1e-4
 _BATCH_EPSILON = 1e-8
 
 
-def group_centered(rewards: Groups) -> list[list[float]]:
-    """Dr. GRPO (Liu et al., 2025)."""
+def group_centered(rewards: PerCompletion) -> list[list[float]]:
+    """Subtracts the group's mean, as Dr. GRPO does (Liu et al., 2025)."""
     # `statistics` is exact, so equal rewards leave no residue for a division to blow up.
     means = [statistics.mean(group) for group in rewards]
     return [[reward - mean for reward in group] for group, mean in zip(rewards, means, strict=True)]
 
 
-def group_normalized(rewards: Groups) -> list[list[float]]:
-    """GRPO (Shao et al., 2024)."""
+def group_normalized(rewards: PerCompletion) -> list[list[float]]:
+    """Subtracts the group's mean and divides by its standard deviation, as GRPO does (Shao et al., 2024)."""
     scales = [statistics.stdev(group) + _GROUP_EPSILON for group in rewards]
-    return [[each / scale for each in group] for group, scale in zip(group_centered(rewards), scales, strict=True)]
+    groups = group_centered(rewards)
+    return [[centered / scale for centered in group] for group, scale in zip(groups, scales, strict=True)]
 
 
-def leave_one_out(rewards: Groups) -> list[list[float]]:
-    """RLOO (Ahmadian et al., 2024): the distance from the mean of the others."""
-    return [[each * len(group) / (len(group) - 1) for each in group] for group in group_centered(rewards)]
+def leave_one_out(rewards: PerCompletion) -> list[list[float]]:
+    """Subtracts the mean of the group's other completions, as RLOO does (Ahmadian et al., 2024)."""
+    return [[centered * len(group) / (len(group) - 1) for centered in group] for group in group_centered(rewards)]
 
 
-def batch_normalized(token_rewards: TokenGroups, discount: float) -> list[list[list[float]]]:
-    """REINFORCE++ (Hu, 2025)."""
-    return _whitened([[_to_go(rewards, discount) for rewards in group] for group in token_rewards])
+def batch_normalized(token_rewards: PerToken, discount: float) -> list[list[list[float]]]:
+    """Whitens each token's discounted return over the whole batch, as REINFORCE++ does (Hu, 2025)."""
+    return _whiten([[_discounted_sums(rewards, discount) for rewards in group] for group in token_rewards])
 
 
-def gae(token_rewards: TokenGroups, values: TokenGroups, discount: float, gae_lambda: float) -> list[list[list[float]]]:
-    """Schulman et al., 2016, and then whitened, as is usual for PPO."""
-    groups = (zip(*pair, strict=True) for pair in zip(token_rewards, values, strict=True))
-    return _whitened([[_gae(*reply, discount, gae_lambda) for reply in group] for group in groups])
+def gae(token_rewards: PerToken, values: PerToken, discount: float, gae_lambda: float) -> list[list[list[float]]]:
+    """Returns generalized advantage estimates (Schulman et al., 2016), whitened as is usual for PPO."""
+    estimates = []
+    for group_rewards, group_values in zip(token_rewards, values, strict=True):
+        completions = zip(group_rewards, group_values, strict=True)
+        estimates.append([_gae(rewards, predicted, discount, gae_lambda) for rewards, predicted in completions])
+    return _whiten(estimates)
 
 
 def returns(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> list[float]:
-    """What the critic should have said of one reply."""
-    return [gain + value for gain, value in zip(_gae(rewards, values, discount, gae_lambda), values, strict=True)]
+    """The critic's target for each token of one completion."""
+    advantages = _gae(rewards, values, discount, gae_lambda)
+    return [advantage + value for advantage, value in zip(advantages, values, strict=True)]
 
 
 def _gae(rewards: Sequence[float], values: Sequence[float], discount: float, gae_lambda: float) -> list[float]:
-    steps = zip(rewards, values, [*values[1:], 0.0], strict=True)
-    return _to_go([reward + discount * after - before for reward, before, after in steps], discount * gae_lambda)
+    next_values = [*values[1:], 0.0]
+    td_errors = [
+        reward + discount * next_value - value
+        for reward, value, next_value in zip(rewards, values, next_values, strict=True)
+    ]
+    return _discounted_sums(td_errors, discount * gae_lambda)
 
 
-def _to_go(terms: Sequence[float], factor: float) -> list[float]:
+def _discounted_sums(terms: Sequence[float], discount: float) -> list[float]:
+    """For each term, the discounted sum of it and all that follow."""
     sums = []
     running = 0.0
     for term in reversed(terms):
-        sums.append(running := term + factor * running)
+        running = term + discount * running
+        sums.append(running)
     return sums[::-1]
 
 
-def _whitened(groups: TokenGroups) -> list[list[list[float]]]:
-    every = numpy.concatenate([reply for group in groups for reply in group])
-    mean, scale = (every[0], 1.0) if every.min() == every.max() else (every.mean(), every.std() + _BATCH_EPSILON)
-    return [[((numpy.array(reply) - mean) / scale).tolist() for reply in group] for group in groups]
+def _whiten(groups: PerToken) -> list[list[list[float]]]:
+    """Shifts and scales the numbers to a mean of 0 and a standard deviation of 1, over all tokens of the batch."""
+    all_tokens = numpy.concatenate([completion for group in groups for completion in group])
+    if all_tokens.min() == all_tokens.max():
+        mean = all_tokens[0]
+        scale = 1.0
+    else:
+        mean = all_tokens.mean()
+        scale = all_tokens.std() + _BATCH_EPSILON
+    return [[((numpy.array(completion) - mean) / scale).tolist() for completion in group] for group in groups]

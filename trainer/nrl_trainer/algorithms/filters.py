@@ -1,4 +1,4 @@
-"""Which groups a batch keeps, and what a reply loses for its length."""
+"""Which groups a batch keeps, and what a completion loses for its length."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,19 @@ from nrl_api.spec.algorithm import OverlongPenalty
 
 
 def keep_all() -> bool:
+    """Keeps every group."""
     return True
 
 
 def dynamic(rewards: Sequence[float]) -> bool:
-    """DAPO's: a group of equal rewards teaches nothing."""
+    """Keeps a group only if its rewards differ, as DAPO does: equal ones give no gradient."""
     return len(set(rewards)) > 1
 
 
 def overlong_penalty(length: int, limit: int, rule: OverlongPenalty) -> float:
-    """DAPO's soft punishment, which grows evenly over the last tokens before the limit."""
+    """Returns DAPO's soft punishment, which grows evenly over the last tokens before the limit."""
     margin = rule.share * limit
-    return rule.factor * min(1.0, max(0.0, length - limit + margin) / margin) if margin else 0.0
+    if not margin:
+        return 0.0
+    tokens_into_margin = max(0.0, length - limit + margin)
+    return rule.factor * min(1.0, tokens_into_margin / margin)

@@ -13,7 +13,10 @@ from nrl_trainer.devices import Precision
 
 @dataclass(frozen=True)
 class ImportanceSampling:
-    """A token's ratio is its probability under the trainer, before the step's first update, over the engine's."""
+    """A way to weigh tokens by their importance ratios.
+
+    A token's ratio is its probability under the trainer, before the step's first update, over that under the engine.
+    """
 
     kind: Literal["truncated", "icepop", "dppo"]
     cap: float
@@ -22,10 +25,10 @@ class ImportanceSampling:
 
     @classmethod
     def of(cls, spec: TrainingSpec, precision: Precision) -> "ImportanceSampling | None":
-        """What the spec asks for, or else truncation wherever the engine is known to differ from the trainer."""
+        """Returns what the spec asks for, or else truncation if the engine is known to differ from the trainer."""
         algorithm = spec.algorithm
         kind = algorithm.importance_sampling
-        if kind is None and (algorithm.importance_cap or _has_gap(spec, precision)):
+        if kind is None and (algorithm.importance_cap or _engine_differs(spec, precision)):
             kind = "truncated"
         if kind is None or kind == "none":
             return None
@@ -36,24 +39,25 @@ class ImportanceSampling:
             threshold=algorithm.dppo_threshold or DPPO_THRESHOLD,
         )
 
-    def weigh(
-        self, logprobs: Tensor, old_logprobs: Tensor, engine_logprobs: Tensor, advantages: Tensor
+    def token_weights(
+        self, logprobs: Tensor, old_logprobs: Tensor, rollout_logprobs: Tensor, advantages: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's weight, which has no gradient, and by a metric's name the tokens that count towards it."""
-        ratios = (old_logprobs - engine_logprobs).exp()
+        """Returns the weights, which have no gradient, and a boolean mask for each metric. All are [loss token]."""
+        log_importance_ratios = old_logprobs - rollout_logprobs
+        ratios = log_importance_ratios.exp()
         weights = ratios.clamp(max=self.cap)
-        tallies = {"cappedShare": ratios >= self.cap}
+        metrics = {"cappedShare": ratios >= self.cap}
         if self.kind == "truncated":
-            return weights, tallies
+            return weights, metrics
         if self.kind == "icepop":
             masked = (ratios < self.floor) | (ratios > self.cap)
-        else:
-            shift = logprobs.detach().exp() - engine_logprobs.exp()
-            masked = shift * torch.sign(advantages) > self.threshold
-        return weights.masked_fill(masked, 0), tallies | {"maskedShare": masked}
+        else:  # DPPO masks a token that has already moved too far in the direction of its advantage.
+            probability_shift = logprobs.detach().exp() - rollout_logprobs.exp()
+            masked = probability_shift * torch.sign(advantages) > self.threshold
+        return weights.masked_fill(masked, 0), metrics | {"maskedShare": masked}
 
 
-def _has_gap(spec: TrainingSpec, precision: Precision) -> bool:
+def _engine_differs(spec: TrainingSpec, precision: Precision) -> bool:
     """Whether samples come from older weights, or from vLLM's kernels in low precision, which round otherwise."""
     if spec.rollout.max_staleness or spec.mode == "learn":
         return True

@@ -6,13 +6,17 @@ from nrl_api.spec.training import Training
 
 
 def learning_rate(training: Training, step: int, steps: int) -> float:
-    """Steps count from 1. The ramp ends on the full rate, and the decay would reach its end after the last step."""
+    """The learning rate of `step`, which counts from 1, in a run of `steps`.
+
+    The warm-up ends on the full rate, and the decay would reach its end after the last step.
+    """
     schedule = training.schedule
-    rate = training.learning_rate
+    peak_lr = training.learning_rate
     if not schedule:
-        return rate
+        return peak_lr
     if step <= schedule.warm_up_steps:
-        return rate * step / schedule.warm_up_steps
-    done = min(1.0, (step - 1 - schedule.warm_up_steps) / max(1, steps - schedule.warm_up_steps))
-    left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule.decay]
-    return rate * (schedule.final_share + (1 - schedule.final_share) * left)
+        return peak_lr * step / schedule.warm_up_steps
+    decay_steps = max(1, steps - schedule.warm_up_steps)
+    progress = min(1.0, (step - 1 - schedule.warm_up_steps) / decay_steps)
+    factors = {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak_lr * (schedule.final_share + (1 - schedule.final_share) * factors[schedule.decay])

@@ -1,6 +1,9 @@
-"""What the ranks minimise. Each turns a pack's outputs into its term of the update's loss, and into tallies."""
+"""What the training workers minimize. An objective turns a micro-batch's outputs into its loss and its metrics.
 
-from collections.abc import Callable, Sequence
+Each sample carries its weight in the whole update, so the update's loss is the plain sum over micro-batches and ranks.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Protocol
@@ -16,71 +19,87 @@ from nrl_trainer.devices import upload
 from nrl_trainer.samples import Sample
 
 # By a metric's name, the values whose mean over the whole update it is.
-Tallies = dict[str, Tensor]
+MetricValues = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """A sample and what is known of it. The lists have an entry for each of the reply's own tokens."""
+    """A sample with all that the loss needs to know of it. Each list has an entry for each token in the loss mask."""
 
     sample: Sample
-    loss_weight: float = 0.0  # Of each token's loss, or of a pair's.
+    loss_weight: float = 0.0  # Multiplies each token's loss, or under DPO the pair's.
     advantages: list[float] | None = None  # A demonstration has none.
-    old_logprobs: list[float] | None = (
-        None  # What the model gave before the step's first update. None is what it gives now.
-    )
+    old_logprobs: list[float] | None = None  # From before the step's first update. None stands for the current ones.
     ref_logprobs: list[float] | None = None
-    old_values: list[float] | None = None
-    returns: list[float] | None = None
-    source: str | None = None
+    old_values: list[float] | None = None  # The critic's, from before the step's first update.
+    returns: list[float] | None = None  # The critic's targets.
+    source: str | None = None  # The data source, if the loss is reported for each.
 
     def __len__(self) -> int:
         return len(self.sample)
 
+    @property
+    def num_loss_tokens(self) -> int:
+        return self.sample.completion.num_loss_tokens
+
 
 class Objective(Protocol):
-    @property
-    def learns_entropy(self) -> bool: ...
+    """A loss function with its settings. The driver sends it to the training workers with each update."""
 
-    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        """`outputs` has a row for each own token: its log-prob and entropy, or the critic's value."""
+    @property
+    def needs_entropy_grad(self) -> bool:
+        """Whether the loss depends on the entropies. Otherwise the backend need not compute their gradient."""
+
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        """Returns the micro-batch's term of the update's loss, and its metrics.
+
+        `outputs` is [loss token, 2], with the log-prob and the entropy. A critic's is [loss token, 1], with the value.
+        """
 
 
 @dataclass(frozen=True)
 class SftObjective:
-    loss: AlgorithmFn = AlgorithmFn("likelihood", losses.likelihood)  # noqa: RUF009 - frozen
-    learns_entropy = False
+    """Supervised fine-tuning on demonstrations."""
 
-    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
+    loss: AlgorithmFn = AlgorithmFn("likelihood", losses.likelihood)  # noqa: RUF009 - frozen
+    needs_entropy_grad = False
+
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
         logprobs, entropies = outputs.unbind(1)
-        each = _shaped(self.loss, logprobs, logprobs=logprobs, lengths=_lengths(pack))
-        tallies = {"entropy": entropies} | _by_source(pack, each.split(_lengths(pack)))
-        return _weighted(each, pack), tallies
+        token_losses = _call_checked(self.loss, like=logprobs, logprobs=logprobs, lengths=_lengths(micro_batch))
+        metrics = {"entropy": entropies} | _losses_by_source(micro_batch, token_losses.split(_lengths(micro_batch)))
+        return _weighted_sum(token_losses, micro_batch), metrics
 
 
 @dataclass(frozen=True)
 class DpoObjective:
-    """A chosen side is followed by its rejected one."""
+    """Direct preference optimization. In a micro-batch, each chosen sample is followed by its rejected one."""
 
     algorithm: Algorithm
     loss: AlgorithmFn
-    learns_entropy = False
+    needs_entropy_grad = False
 
-    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        ratios = (outputs[:, 0] - _column(outputs, pack, lambda lesson: lesson.ref_logprobs)).split(_lengths(pack))
-        chosen, rejected = torch.stack([side.sum() for side in ratios]).view(-1, 2).unbind(1)
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        ref_logprobs = _concatenate((sample.ref_logprobs for sample in micro_batch), like=outputs)
+        log_ratios = (outputs[:, 0] - ref_logprobs).split(_lengths(micro_batch))
+        sequence_log_ratios = torch.stack([log_ratio.sum() for log_ratio in log_ratios])
+        chosen, rejected = sequence_log_ratios.view(-1, 2).unbind(1)  # Each is [pair].
         beta = self.algorithm.beta
         smoothing = self.algorithm.label_smoothing
-        each = _shaped(self.loss, chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing)
+        pair_losses = _call_checked(
+            self.loss, like=chosen, chosen=chosen, rejected=rejected, beta=beta, label_smoothing=smoothing
+        )
         # A tie counts half, so that a model which equals its reference is at chance.
-        tallies = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
-        weights = _like(each, [lesson.loss_weight for lesson in pack[::2]])
-        return (each * weights).sum(), tallies | _by_source(pack[::2], each.split(1))
+        metrics = {"accuracy": (1 + (chosen - rejected).sign()) / 2, "margin": beta * (chosen - rejected)}
+        chosen_samples = micro_batch[::2]
+        metrics |= _losses_by_source(chosen_samples, pair_losses.split(1))
+        weights = _to_tensor([sample.loss_weight for sample in chosen_samples], like=pair_losses)
+        return (pair_losses * weights).sum(), metrics
 
 
 @dataclass(frozen=True)
 class PolicyGradientObjective:
-    """An expert's demonstrations may be among the replies."""
+    """The loss of every RL algorithm. An expert's demonstrations may be among the rollouts, and get SFT's loss."""
 
     algorithm: Algorithm
     loss: AlgorithmFn
@@ -88,109 +107,130 @@ class PolicyGradientObjective:
     importance_sampling: ImportanceSampling | None
 
     @property
-    def learns_entropy(self) -> bool:
+    def needs_entropy_grad(self) -> bool:
         return self.algorithm.entropy_bonus > 0
 
-    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        replies = [lesson for lesson in pack if lesson.advantages is not None]
-        shown = [lesson for lesson in pack if lesson.advantages is None]
-        if not shown:
-            return self._of_replies(outputs, replies)
-        rows = list(zip(pack, outputs.split(_lengths(pack)), strict=True))
-        of_replies = [own for lesson, own in rows if lesson.advantages is not None]
-        of_shown = [own for lesson, own in rows if lesson.advantages is None]
-        total, tallies = self._of_replies(torch.cat(of_replies), replies) if replies else (outputs.new_zeros(()), {})
-        tallies["expertLoss"] = losses.likelihood(torch.cat(of_shown)[:, 0])
-        return total + _weighted(tallies["expertLoss"], shown), tallies
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        rollouts = [sample for sample in micro_batch if sample.advantages is not None]
+        demonstrations = [sample for sample in micro_batch if sample.advantages is None]
+        if not demonstrations:
+            return self._policy_loss(outputs, rollouts)
 
-    def _of_replies(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        (logprobs, entropies) = outputs.unbind(1)
+        outputs_by_sample = list(zip(micro_batch, outputs.split(_lengths(micro_batch)), strict=True))
+        rollout_outputs = [rows for sample, rows in outputs_by_sample if sample.advantages is not None]
+        demonstration_outputs = [rows for sample, rows in outputs_by_sample if sample.advantages is None]
+        if rollouts:
+            policy_loss, metrics = self._policy_loss(torch.cat(rollout_outputs), rollouts)
+        else:
+            policy_loss = outputs.new_zeros(())
+            metrics = {}
+        expert_losses = losses.likelihood(torch.cat(demonstration_outputs)[:, 0])
+        metrics["expertLoss"] = expert_losses
+        return policy_loss + _weighted_sum(expert_losses, demonstrations), metrics
+
+    def _policy_loss(self, outputs: Tensor, rollouts: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        """The loss with its importance weights, KL term and entropy bonus. All vectors here are [loss token]."""
         algorithm = self.algorithm
-        clip = self.algorithm.clip
-        old = (
-            logprobs.detach()
-            if pack[0].old_logprobs is None
-            else _column(outputs, pack, lambda lesson: lesson.old_logprobs)
-        )
-        advantages = _column(outputs, pack, lambda lesson: lesson.advantages)
-        each = _shaped(
+        clip = algorithm.clip
+        logprobs, entropies = outputs.unbind(1)
+        if rollouts[0].old_logprobs is None:
+            old_logprobs = logprobs.detach()
+        else:
+            old_logprobs = _concatenate((sample.old_logprobs for sample in rollouts), like=outputs)
+        advantages = _concatenate((sample.advantages for sample in rollouts), like=outputs)
+        token_losses = _call_checked(
             self.loss,
-            logprobs,
+            like=logprobs,
             logprobs=logprobs,
-            old_logprobs=old,
+            old_logprobs=old_logprobs,
             advantages=advantages,
-            lengths=_lengths(pack),
+            lengths=_lengths(rollouts),
             clip_low=clip.low,
             clip_high=clip.high,
         )
-        engine_logprobs = _column(outputs, pack, lambda lesson: lesson.sample.completion.rollout_logprobs)
-        log_ratios = logprobs.detach() - old
+
+        completions = [rollout.sample.completion for rollout in rollouts]
+        rollout_logprobs = _concatenate((completion.rollout_logprobs for completion in completions), like=outputs)
+        log_ratios = logprobs.detach() - old_logprobs
         if algorithm.loss == "sequence-clipped":
-            log_ratios = losses.sequence_means(log_ratios, _lengths(pack))
+            log_ratios = losses.sequence_means(log_ratios, _lengths(rollouts))
         ratios = log_ratios.exp()
-        gap = (old - engine_logprobs).abs()
-        tallies = {"entropy": entropies, "logprobGap": gap, "cappedShare": torch.zeros_like(gap)}
-        tallies["clipShare"] = (ratios < 1 - clip.low) | (ratios > 1 + clip.high)
+        logprob_gaps = (old_logprobs - rollout_logprobs).abs()
+        metrics = {
+            "entropy": entropies,
+            "logprobGap": logprob_gaps,
+            "cappedShare": torch.zeros_like(logprob_gaps),
+            "clipShare": (ratios < 1 - clip.low) | (ratios > 1 + clip.high),
+        }
+
         if self.importance_sampling:
-            weights, shares = self.importance_sampling.weigh(logprobs, old, engine_logprobs, advantages)
-            each = each * weights
-            tallies |= shares
+            weights, importance_metrics = self.importance_sampling.token_weights(
+                logprobs, old_logprobs, rollout_logprobs, advantages
+            )
+            token_losses = token_losses * weights
+            metrics |= importance_metrics
         if algorithm.kl.coefficient and not algorithm.kl.in_reward:
-            reference = _column(outputs, pack, lambda lesson: lesson.ref_logprobs)
-            tallies["kl"] = _shaped(self.kl, logprobs, logprobs=logprobs, reference_logprobs=reference)
-            each = each + algorithm.kl.coefficient * tallies["kl"]
+            ref_logprobs = _concatenate((sample.ref_logprobs for sample in rollouts), like=outputs)
+            metrics["kl"] = _call_checked(self.kl, like=logprobs, logprobs=logprobs, reference_logprobs=ref_logprobs)
+            token_losses = token_losses + algorithm.kl.coefficient * metrics["kl"]
         if algorithm.entropy_bonus:
-            each = each - algorithm.entropy_bonus * entropies
-        return _weighted(each, pack), tallies
+            token_losses = token_losses - algorithm.entropy_bonus * entropies
+        return _weighted_sum(token_losses, rollouts), metrics
 
 
 @dataclass(frozen=True)
 class ValueObjective:
+    """The critic's loss in PPO."""
+
     clip: float
-    learns_entropy = False
+    needs_entropy_grad = False
 
-    def __call__(self, outputs: Tensor, pack: Sequence[TrainingSample]) -> tuple[Tensor, Tallies]:
-        old = _column(outputs, pack, lambda each: each.old_values)
-        returns = _column(outputs, pack, lambda each: each.returns)
-        return _weighted(losses.clipped_value(outputs[:, 0], old, returns, self.clip), pack), {"value": outputs[:, 0]}
-
-
-def _lengths(pack: Sequence[TrainingSample]) -> list[int]:
-    return [lesson.sample.completion.num_loss_tokens for lesson in pack]
+    def __call__(self, outputs: Tensor, micro_batch: Sequence[TrainingSample]) -> tuple[Tensor, MetricValues]:
+        values = outputs[:, 0]
+        old_values = _concatenate((sample.old_values for sample in micro_batch), like=outputs)
+        returns = _concatenate((sample.returns for sample in micro_batch), like=outputs)
+        token_losses = losses.clipped_value(values, old_values, returns, self.clip)
+        return _weighted_sum(token_losses, micro_batch), {"value": values}
 
 
-def _column(
-    like: Tensor, pack: Sequence[TrainingSample], of: Callable[[TrainingSample], list[float] | float | None]
-) -> Tensor:
-    """A lesson's one number stands for each of its tokens."""
-    lists = (
-        found if isinstance(found, list) else [found] * length
-        for found, length in zip(map(of, pack), _lengths(pack), strict=True)
-    )
-    return _like(like, list(chain.from_iterable(lists)))
+def _lengths(samples: Sequence[TrainingSample]) -> list[int]:
+    return [sample.num_loss_tokens for sample in samples]
 
 
-def _like(other: Tensor, numbers: Sequence[float | None]) -> Tensor:
-    return upload(torch.tensor(numbers, dtype=other.dtype), other.device)
+def _concatenate(per_sample: Iterable[list[float] | None], *, like: Tensor) -> Tensor:
+    """Joins the samples' lists into a vector of [loss token]."""
+    lists = []
+    for numbers in per_sample:
+        assert numbers is not None, "a training sample lacks a field that its objective reads"
+        lists.append(numbers)
+    return _to_tensor(list(chain.from_iterable(lists)), like=like)
 
 
-def _weighted(each: Tensor, pack: Sequence[TrainingSample]) -> Tensor:
-    return (each * _column(each, pack, lambda lesson: lesson.loss_weight)).sum()
+def _to_tensor(numbers: Sequence[float], *, like: Tensor) -> Tensor:
+    return upload(torch.tensor(numbers, dtype=like.dtype), like.device)
 
 
-def _shaped(part: AlgorithmFn, like: Tensor, **offered: object) -> Tensor:
-    """A loss of another shape would broadcast, and one without a gradient would train nothing, both in silence."""
-    result = part(**offered)
+def _weighted_sum(token_losses: Tensor, samples: Sequence[TrainingSample]) -> Tensor:
+    weights = _concatenate(([sample.loss_weight] * sample.num_loss_tokens for sample in samples), like=token_losses)
+    return (token_losses * weights).sum()
+
+
+def _call_checked(fn: AlgorithmFn, *, like: Tensor, **arguments: object) -> Tensor:
+    """Calls `fn`, and requires of its result the shape of `like`, and a gradient if that has one.
+
+    A loss of another shape would broadcast, and one without a gradient would train nothing, both in silence.
+    """
+    result = fn(**arguments)
     if not isinstance(result, Tensor) or result.shape != like.shape:
-        raise part.wrong(f"a tensor of the shape {list(like.shape)}", result)
+        raise fn.result_error(f"a tensor of the shape {list(like.shape)}", result)
     if like.requires_grad and not result.requires_grad:
-        raise part.wrong("a tensor that has a gradient", result)
+        raise fn.result_error("a tensor that has a gradient", result)
     return result
 
 
-def _by_source(pack: Sequence[TrainingSample], each: Sequence[Tensor]) -> Tallies:
-    found: dict[str, list[Tensor]] = {}
-    for lesson, values in zip(pack, each, strict=True):
-        if lesson.source:
-            found.setdefault(f"source/{lesson.source}/loss", []).append(values)
-    return {name: torch.cat(values) for name, values in found.items()}
+def _losses_by_source(samples: Sequence[TrainingSample], sample_losses: Sequence[Tensor]) -> MetricValues:
+    by_metric: dict[str, list[Tensor]] = {}
+    for sample, loss in zip(samples, sample_losses, strict=True):
+        if sample.source:
+            by_metric.setdefault(f"source/{sample.source}/loss", []).append(loss)
+    return {name: torch.cat(values) for name, values in by_metric.items()}

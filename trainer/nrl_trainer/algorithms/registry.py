@@ -36,9 +36,12 @@ BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     },
     "sampling": {"all": filters.keep_all, "dynamic": filters.dynamic},
 }
-_POLICY_LOSS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high")
-_LOSS = {"sft": ("logprobs", "lengths"), "dpo": ("chosen", "rejected", "beta", "label_smoothing")}
-_OFFERED = {
+
+# The arguments that a function may name. The docs promise them to users.
+_POLICY_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "lengths", "clip_low", "clip_high")
+_OFFLINE_LOSS_ARGUMENTS = {"sft": ("logprobs", "lengths"), "dpo": ("chosen", "rejected", "beta", "label_smoothing")}
+_CRITIC_ARGUMENTS = ("values", "gae_lambda")
+_ARGUMENTS = {
     "advantage": ("rewards", "token_rewards", "discount"),
     "kl.estimator": ("logprobs", "reference_logprobs"),
     "aggregation": ("lengths", "max_length"),
@@ -48,18 +51,23 @@ _OFFERED = {
 
 @dataclass(frozen=True)
 class AlgorithmFn:
-    title: str
+    """One of an algorithm's functions. A call passes on only the arguments that the function names."""
+
+    title: str  # How an error names it.
     function: Callable[..., Any]
 
-    def __call__(self, **offered: Any) -> Any:
-        return self.function(**user_code.accepted_arguments(self.function, offered))
+    def __call__(self, **arguments: Any) -> Any:
+        return self.function(**user_code.accepted_arguments(self.function, arguments))
 
-    def wrong(self, wanted: str, result: object) -> UserError:
-        return UserError(one_line(f"{self.title} must return {wanted}, but returned {result!r}", 400))
+    def result_error(self, expected: str, result: object) -> UserError:
+        """The error to raise when the function has returned `result` and not what is `expected`."""
+        return UserError(one_line(f"{self.title} must return {expected}, but returned {result!r}", 400))
 
 
 @dataclass(frozen=True)
 class AlgorithmFns:
+    """The functions that make up an algorithm."""
+
     advantage: AlgorithmFn
     loss: AlgorithmFn
     kl: AlgorithmFn
@@ -68,29 +76,36 @@ class AlgorithmFns:
 
     @classmethod
     def load(cls, algorithm: Algorithm, project: Path = Path()) -> "AlgorithmFns":
-        names = (algorithm.advantage, algorithm.loss, algorithm.kl.estimator, algorithm.aggregation, algorithm.sampling)
-        parts = []
+        """Imports the user's functions from `project`. Raises one `UserError` with the problems of all of them."""
+        names = {  # In the order of this class's fields.
+            "advantage": algorithm.advantage,
+            "loss": algorithm.loss,
+            "kl.estimator": algorithm.kl.estimator,
+            "aggregation": algorithm.aggregation,
+            "sampling": algorithm.sampling,
+        }
+        fns = []
         problems: list[str] = []
-        for field, name in zip(BUILT_IN, names, strict=True):
+        for field, name in names.items():
             try:
-                parts.append(_part(algorithm, field, name, project))
+                fns.append(_load_function(algorithm, field, name, project))
             except UserError as error:
                 problems += error.problems
         if problems:
             raise UserError(*problems)
-        return cls(*parts)
+        return cls(*fns)
 
     @property
     def user_defined(self) -> list[AlgorithmFn]:
-        return [part for part in vars(self).values() if not part.function.__module__.startswith(f"{__package__}.")]
+        """The functions that are not built in."""
+        return [fn for fn in vars(self).values() if not fn.function.__module__.startswith(f"{__package__}.")]
 
 
-def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> AlgorithmFn:
+def _load_function(algorithm: Algorithm, field: str, name: str, project: Path) -> AlgorithmFn:
+    """Finds a function, and checks that it can be called with the arguments that `field` offers."""
     title = f"spec.algorithm.{field}: {name}"
     function = user_code.load(name, project, title) if ":" in name else BUILT_IN[field][name]
-    offered = _LOSS.get(algorithm.name, _POLICY_LOSS) if field == "loss" else _OFFERED[field]
-    if field == "advantage" and algorithm.has_critic:
-        offered = (*offered, "values", "gae_lambda")
+    offered = _offered_arguments(algorithm, field)
     for parameter in user_code.required_parameters(function):
         if parameter.name not in offered:
             raise UserError(
@@ -99,3 +114,11 @@ def _part(algorithm: Algorithm, field: str, name: str, project: Path) -> Algorit
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise UserError(f"{title} takes {parameter.name} only by position, and is called with names; remove the /")
     return AlgorithmFn(title, function)
+
+
+def _offered_arguments(algorithm: Algorithm, field: str) -> tuple[str, ...]:
+    if field == "loss":
+        return _OFFLINE_LOSS_ARGUMENTS.get(algorithm.name, _POLICY_LOSS_ARGUMENTS)
+    if field == "advantage" and algorithm.has_critic:
+        return _ARGUMENTS[field] + _CRITIC_ARGUMENTS
+    return _ARGUMENTS[field]

@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from nrl_trainer.devices import upload
 
-_SHORT = 2**18  # Queries × keys.
+_MAX_UNFUSED_SCORES = 2**18  # Queries × keys.
 _HEAD_SIZE_MULTIPLE = 8  # FlashAttention requires it.
 _FLASH_MAX_HEAD_SIZE = 256
 
@@ -31,40 +31,43 @@ class AttentionSegments:
     """
 
     lengths: list[int]
-    prefixes: list[int | None]  # For each segment, the one that it continues.
-    query_offsets: Tensor
-    key_offsets: Tensor
+    prefixes: list[int | None]  # For each segment, the index of the shared prefix that it continues.
+    query_offsets: Tensor  # [segment + 1], FlashAttention's `cu_seqlens_q`.
+    key_offsets: Tensor  # [segment + 1], its `cu_seqlens_k`.
     key_rows: Tensor | None  # For each key, the token that it comes from. None where nothing is shared.
     max_queries: int
     max_keys: int
 
     @classmethod
     def of(cls, lengths: list[int], prefixes: list[int | None] | None, device: torch.device) -> "AttentionSegments":
-        """With `prefixes`, even if all are None, keys are gathered. So a compiled layer meets only one case."""
+        """Builds the indices on `device`.
+
+        With `prefixes`, even if all are None, keys are gathered. So a compiled layer meets only one case.
+        """
         rows = torch.arange(sum(lengths)).split(lengths)
-        continued: list[int | None] = prefixes or [None] * len(lengths)
-        seen = [
-            own if prefix is None else torch.cat([rows[prefix], own])
-            for own, prefix in zip(rows, continued, strict=True)
+        prefix_indices: list[int | None] = prefixes or [None] * len(lengths)
+        key_rows = [
+            segment_rows if prefix is None else torch.cat([rows[prefix], segment_rows])
+            for segment_rows, prefix in zip(rows, prefix_indices, strict=True)
         ]
-        key_lengths = [len(keys) for keys in seen]
+        key_lengths = [len(keys) for keys in key_rows]
         return cls(
             lengths=lengths,
-            prefixes=continued,
+            prefixes=prefix_indices,
             query_offsets=_offsets(lengths, device),
             key_offsets=_offsets(key_lengths, device),
-            key_rows=_of_any_length(torch.cat(seen), device) if prefixes else None,
+            key_rows=_upload_dynamic(torch.cat(key_rows), device) if prefixes else None,
             max_queries=DynamicInt(max(lengths)),
             max_keys=DynamicInt(max(key_lengths)),
         )
 
 
 def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return _of_any_length(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+    return _upload_dynamic(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
-def _of_any_length(vector: Tensor, device: torch.device) -> Tensor:
-    """Uploads it. A compiled layer will not take its length for a constant, nor a `DynamicInt`."""
+def _upload_dynamic(vector: Tensor, device: torch.device) -> Tensor:
+    """Uploads a vector, and keeps a compiled layer from taking its length for a constant, as a `DynamicInt` does."""
     vector = upload(vector, device)
     torch._dynamo.maybe_mark_dynamic(vector, 0)
     return vector
@@ -78,19 +81,22 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too."""
+    """Returns the attention's output, with the query's heads. The keys and values may have fewer.
+
+    A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too.
+    """
     head_size = max(query.shape[-1], value.shape[-1])
     if query.is_cuda and query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE:
-        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-        return _in_one_call(query, key, value, segments, scale, window).transpose(0, 1)[None]
-    output: Tensor = _one_by_one(query, key, value, segments, scale, window)
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return _flash_attention(query, key, value, segments, scale, window).transpose(0, 1)[None]
+    output: Tensor = _attend_per_segment(query, key, value, segments, scale, window)
     return output
 
 
-def _in_one_call(
+def _flash_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
 ) -> Tensor:
-    """Tensors are [token, head, dimension] here."""
+    """Runs FlashAttention on all segments at once. Tensors are [token, head, dimension] here."""
     if segments.key_rows is not None:
         # By way of float32, in which the gradients of a prefix's copies are then added up.
         key = key.float().index_select(0, segments.key_rows).to(query.dtype)
@@ -122,47 +128,52 @@ def _padded(heads: Tensor, head_size: int) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.
-def _one_by_one(
+def _attend_per_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
 ) -> Tensor:
-    queries, keys, values = (part.split(segments.lengths, dim=2) for part in (query, key, value))
+    queries, keys, values = (tensor.split(segments.lengths, dim=2) for tensor in (query, key, value))
     outputs = []
-    for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
+    for index, prefix in enumerate(segments.prefixes):
+        segment_query = queries[index]
+        segment_key = keys[index]
+        segment_value = values[index]
         if prefix is not None:
-            k = torch.cat([keys[prefix], k], dim=2)
-            v = torch.cat([values[prefix], v], dim=2)
+            segment_key = torch.cat([keys[prefix], segment_key], dim=2)
+            segment_value = torch.cat([values[prefix], segment_value], dim=2)
         # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
-        plainly = q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= _SHORT
-        outputs.append((_by_products if plainly else _fused)(q, k, v, scale, window))
+        is_short = segment_query.shape[2] * segment_key.shape[2] <= _MAX_UNFUSED_SCORES
+        kernel = _unfused_attention if query.is_cpu and query.dtype == torch.bfloat16 and is_short else _sdpa_attention
+        outputs.append(kernel(segment_query, segment_key, segment_value, scale, window))
     return torch.cat(outputs, dim=2)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    new = query.shape[2]
-    seen = key.shape[2]
-    mask = _visible(new, seen, window, query.device) if new < seen or (window and seen > window) else None
+def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    num_queries = query.shape[2]
+    num_keys = key.shape[2]
+    needs_mask = num_queries < num_keys or (window and num_keys > window)
+    mask = _causal_mask(num_queries, num_keys, window, query.device) if needs_mask else None
     if query.is_cuda:  # With grouped keys it would take the math kernel, which keeps heads × length² numbers.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    (_, heads, new, size) = query.shape
-    (_, key_heads, seen, _) = key.shape
-    stacked = query.reshape(key_heads, -1, size)  # The heads that share keys, as rows of one query.
-    bias = _bias(new, seen, window, heads // key_heads)
-    scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or size**-0.5)
-    return torch.bmm(scores.softmax(-1), value.squeeze(0)).view(1, heads, new, -1)
+def _unfused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    _, heads, num_queries, head_size = query.shape
+    _, key_heads, num_keys, _ = key.shape
+    stacked = query.reshape(key_heads, -1, head_size)  # The heads that share keys, as rows of one query.
+    bias = _causal_bias(num_queries, num_keys, window, heads // key_heads)
+    scores = torch.baddbmm(bias, stacked, key.squeeze(0).mT, alpha=scale or head_size**-0.5)
+    return torch.bmm(scores.softmax(-1), value.squeeze(0)).view(1, heads, num_queries, -1)
 
 
 @lru_cache(64)
-def _bias(new: int, seen: int, window: int | None, copies: int) -> Tensor:
-    hidden = ~_visible(new, seen, window, torch.device("cpu"))
-    zeros = torch.zeros(copies, new, seen, dtype=torch.bfloat16)
-    return zeros.masked_fill_(hidden, -torch.inf).flatten(0, 1)
+def _causal_bias(num_queries: int, num_keys: int, window: int | None, copies: int) -> Tensor:
+    masked = ~_causal_mask(num_queries, num_keys, window, torch.device("cpu"))
+    zeros = torch.zeros(copies, num_queries, num_keys, dtype=torch.bfloat16)
+    return zeros.masked_fill_(masked, -torch.inf).flatten(0, 1)
 
 
-def _visible(new: int, seen: int, window: int | None, device: torch.device) -> Tensor:
-    """For the last `new` of `seen` tokens."""
-    causal = torch.ones(new, seen, dtype=torch.bool, device=device).tril_(seen - new)
-    return causal.triu_(seen - new + 1 - window) if window else causal
+def _causal_mask(num_queries: int, num_keys: int, window: int | None, device: torch.device) -> Tensor:
+    """Returns [query, key]: which keys each query may see. The queries are the last of the keys' tokens."""
+    causal = torch.ones(num_queries, num_keys, dtype=torch.bool, device=device).tril_(num_keys - num_queries)
+    return causal.triu_(num_keys - num_queries + 1 - window) if window else causal

@@ -1,6 +1,9 @@
-"""Weights and Adam's moments in `torch.distributed.checkpoint`'s format, under their names in the models' files.
+"""Saves and loads weights and Adam's moments in `torch.distributed.checkpoint`'s format, under Hugging Face's names.
 
-Each rank writes and reads only its own pieces, and the files know nothing of the layout or the backend.
+Each rank writes and reads only its own shards, and the files know nothing of the layout or the backend. A save goes:
+
+    main thread     copies the shards to the host, if training is to go on meanwhile
+    writer thread   writes this rank's files ──> gathers all ranks' checksums ──> on rank 0, commits the checkpoint
 """
 
 import time
@@ -33,124 +36,144 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from nrl_api.storage.records import StoredFile
 from nrl_api.storage.run_directory import Superseded
 from nrl_trainer.backends.checkpoint_files import Checksums, FolderReader, FolderWriter
-from nrl_trainer.backends.model_state import REFERENCE, ModelState
+from nrl_trainer.backends.model_state import REFERENCE_PREFIX, ModelState
 from nrl_trainer.backends.protocol import CheckpointContents, CommitFn, SaveResult
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT
 from nrl_trainer.weights.host_buffer import storages_of
 from nrl_trainer.weights.shards import Shard
 
-_Pieces = dict[MetadataIndex, Shard]
+_IndexedShards = dict[MetadataIndex, Shard]
 
 
 class CheckpointWriter:
-    """Saves in a thread. All ranks make one together, and begin each save together."""
+    """Saves checkpoints from a thread. All ranks make one together, and begin each save together."""
 
-    def __init__(self, trainee: ModelState) -> None:
-        self._trainee = trainee
+    def __init__(self, model_state: ModelState) -> None:
+        self._model_state = model_state
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        # Of its own, or its messages would cross with those of training.
+        # The thread has a group of its own, or its messages would cross with those of training.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writing: Future[SaveResult] | None = None
 
     def begin(self, folder: Path, contents: CheckpointContents, commit: CommitFn, *, copy: bool) -> None:
-        """The first rank calls `commit` once all have written. Without `copy`, nothing may change until then."""
+        """Starts a save. Rank 0 calls `commit` once all have written. Without `copy`, nothing may change until then."""
         started = time.monotonic()
-        own: _Pieces = {}
-        copy = copy or self._trainee.swaps_models
-        for pieces in self._trainee.checkpoint_shards(contents):
-            kept = [each for each in pieces if not each.is_replica]
-            own |= _indexed(self._copies(kept) if copy else kept)
+        copy = copy or self._model_state.swaps_models
+        to_write: _IndexedShards = {}
+        for shards in self._model_state.checkpoint_shards(contents):
+            owned = [shard for shard in shards if not shard.is_replica]
+            to_write |= _indexed(self._copy_to_host(owned) if copy else owned)
         if copy:
-            self._trainee.offload_idle_state()
-        self._writing = self._thread.submit(self._write, own, folder, commit, started)
-        self._trainee.host_buffer.hold_for(self._writing)
-
-    def _copies(self, pieces: list[Shard]) -> list[Shard]:
-        """Within the host buffer. The reference needs none if it is on the host, as it never changes during a save."""
-        buffer = self._trainee.host_buffer
-        ready = [each for each in pieces if each.name.startswith(REFERENCE) and each.tensor.is_cpu]
-        copied = [each for each in pieces if not (each.name.startswith(REFERENCE) and each.tensor.is_cpu)]
-        buffer.store(storages_of(each.tensor for each in copied))
-        return [*ready, *(replace(each, tensor=buffer.copy_of(each.tensor)) for each in copied)]
+            self._model_state.offload_idle_state()
+        self._writing = self._thread.submit(self._write, to_write, folder, commit, started)
+        self._model_state.host_buffer.hold_for(self._writing)
 
     def written(self, seconds: float) -> SaveResult | None:
+        """How the last save ended, or None if it does not end within `seconds`."""
         assert self._writing, "begin comes first"
         return self._writing.result() if wait([self._writing], seconds).done else None
 
-    def _write(self, pieces: _Pieces, folder: Path, commit: CommitFn, started: float) -> SaveResult:
+    def _copy_to_host(self, shards: list[Shard]) -> list[Shard]:
+        """Returns the shards as copies within the host buffer."""
+
+        def needs_copy(shard: Shard) -> bool:
+            # The reference never changes during a save.
+            return not (shard.name.startswith(REFERENCE_PREFIX) and shard.tensor.is_cpu)
+
+        host_buffer = self._model_state.host_buffer
+        to_copy = [shard for shard in shards if needs_copy(shard)]
+        host_buffer.store(storages_of(shard.tensor for shard in to_copy))
+        copies = [replace(shard, tensor=host_buffer.copy_of(shard.tensor)) for shard in to_copy]
+        return [shard for shard in shards if not needs_copy(shard)] + copies
+
+    def _write(self, shards: _IndexedShards, folder: Path, commit: CommitFn, started: float) -> SaveResult:
+        """Runs in the writer's thread."""
         writer = FolderWriter(folder)
         error = None
         try:
-            state_dict_saver.save({}, storage_writer=writer, planner=_Saving(pieces), process_group=self._group)
-        except CheckpointException as failure:  # On every rank, whichever had the error.
-            error = _first(failure)
-        pieces.clear()  # An exception's frames would keep the copy alive.
+            state_dict_saver.save(
+                {}, storage_writer=writer, planner=_ShardSavePlanner(shards), process_group=self._group
+            )
+        except CheckpointException as failure:  # It comes on every rank, whichever had the error.
+            error = _first_error(failure)
+        shards.clear()  # An exception's frames would keep the copy alive.
+
         reports: list[tuple[dict[str, StoredFile], Checksums]] = [({}, {})] * dist.get_world_size()
         dist.all_gather_object(reports, (writer.written, writer.checksums), self._group)
         if not error and dist.get_rank() == 0:
+            files: dict[str, StoredFile] = {}
+            checksums: Checksums = {}
+            for rank_files, rank_checksums in reports:
+                files |= rank_files
+                checksums |= rank_checksums
             try:
-                writer.write_checksums({name: sums for _, of_rank in reports for name, sums in of_rank.items()})
-                commit({name: file for of_rank, _ in reports for name, file in of_rank.items()} | writer.written)
+                writer.write_checksums(checksums)
+                commit(files | writer.written)
             except (OSError, Superseded) as failure:
                 error = failure
         return SaveResult.after(time.monotonic() - started, error)
 
 
 @torch.no_grad()
-def load(trainee: ModelState, folder: Path, contents: CheckpointContents) -> None:
-    """After `Damaged`, which all ranks raise, the trainee holds a part of the checkpoint."""
+def load(model_state: ModelState, folder: Path, contents: CheckpointContents) -> None:
+    """Loads a checkpoint. After `CheckpointDamaged`, which all ranks raise, the models hold a part of it."""
     reader = FolderReader(folder)
-    for pieces in trainee.checkpoint_shards(contents, adopt=True):
+    for shards in model_state.checkpoint_shards(contents, for_loading=True):
         try:
-            state_dict_loader.load({}, storage_reader=reader, planner=_Loading(_indexed(pieces)))
+            state_dict_loader.load({}, storage_reader=reader, planner=_ShardLoadPlanner(_indexed(shards)))
         except CheckpointException as failure:  # It is no Exception, and would end the process.
-            raise _first(failure) from None
-    trainee.offload_idle_state()
+            raise _first_error(failure) from None
+    model_state.offload_idle_state()
 
 
-def _first(failure: CheckpointException) -> BaseException:
+def _first_error(failure: CheckpointException) -> BaseException:
+    """The error of the first rank that had one."""
     error: BaseException = next(iter(failure.failures.values()))[0]
     return error
 
 
-def _indexed(pieces: Iterable[Shard]) -> _Pieces:
-    return {MetadataIndex(each.name, each.offsets): each for each in pieces}
+def _indexed(shards: Iterable[Shard]) -> _IndexedShards:
+    return {MetadataIndex(shard.name, shard.offsets): shard for shard in shards}
 
 
-def _chunk(piece: Shard) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(Size(piece.offsets), piece.tensor.shape)
+def _chunk(shard: Shard) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(Size(shard.offsets), shard.tensor.shape)
 
 
-class _Saving(DefaultSavePlanner):
-    def __init__(self, pieces: _Pieces) -> None:
+class _ShardSavePlanner(DefaultSavePlanner):
+    """Has the library write our shards in place of a state dict."""
+
+    def __init__(self, shards: _IndexedShards) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._shards = shards
 
     def create_local_plan(self) -> SavePlan:
         items = []
-        for index, piece in self._pieces.items():
-            data = TensorWriteData(_chunk(piece), TensorProperties(piece.tensor.dtype), Size(piece.global_shape))
+        for index, shard in self._shards.items():
+            data = TensorWriteData(_chunk(shard), TensorProperties(shard.tensor.dtype), Size(shard.global_shape))
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index].tensor
+        return self._shards[index].tensor
 
 
-class _Loading(DefaultLoadPlanner):
-    def __init__(self, pieces: _Pieces) -> None:
+class _ShardLoadPlanner(DefaultLoadPlanner):
+    """Has the library fill our shards, from whichever stored chunks overlap them."""
+
+    def __init__(self, shards: _IndexedShards) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._shards = shards
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata
         items = []
-        for index, piece in self._pieces.items():
+        for index, shard in self._shards.items():
             stored = self.metadata.state_dict_metadata.get(index.fqn)
-            if not isinstance(stored, TensorStorageMetadata) or stored.size != piece.global_shape:
-                raise ValueError(f"the checkpoint lacks {index.fqn} in the shape {list(piece.global_shape)}")
-            items += create_read_items_for_chunk_list(index.fqn, stored, [_chunk(piece)])
+            if not isinstance(stored, TensorStorageMetadata) or stored.size != shard.global_shape:
+                raise ValueError(f"the checkpoint lacks {index.fqn} in the shape {list(shard.global_shape)}")
+            items += create_read_items_for_chunk_list(index.fqn, stored, [_chunk(shard)])
         return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index].tensor
+        return self._shards[index].tensor

@@ -66,24 +66,26 @@ class FolderWriter(FileSystemWriter):
                     length = stream.tell() - offset
                     checksums[str(offset)] = stream.crc
                     results.append(WriteResult(item.index, length, _StorageInfo(name, offset, length)))
-        return _done(results)
+        return _completed_future(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.version = CURRENT_DCP_VERSION
-        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        metadata.storage_data = {
+            result.index: result.storage_data for rank_results in results for result in rank_results
+        }
         metadata.storage_meta = self.storage_meta()
         with self._writing(METADATA) as stream:
             stream.write(pickle.dumps(metadata))
 
     def write_checksums(self, checksums: Checksums) -> None:
-        """Takes those of all ranks."""
+        """Writes `checksums.json`, given the checksums of all ranks."""
         with self._writing(CHECKSUMS) as stream:
             stream.write(json.dumps(checksums).encode())
 
     @contextmanager
-    def _writing(self, name: str) -> Iterator["_Hashing"]:
+    def _writing(self, name: str) -> Iterator["_HashingStream"]:
         with fs.writing(self._folder / name) as stream:
-            hashing = _Hashing(stream)
+            hashing = _HashingStream(stream)
             try:
                 yield hashing
             finally:
@@ -108,15 +110,16 @@ class FolderReader(FileSystemReader):
             location = self.storage_data[request.storage_index]
             requests[location.relative_path][location.offset, location.length].append(request)
         for name, by_span in requests.items():
-            for spans in _adjacent(sorted(by_span)):
+            for spans in _adjacent_runs(sorted(by_span)):
                 for span, stored in self._fetch(name, spans).items():
                     for request in by_span[span]:
                         _fill(request, stored, planner)
-        return _done(None)
+        return _completed_future(None)
 
     def _fetch(self, name: str, spans: list[_Span]) -> dict[_Span, Tensor]:
+        """Reads adjacent tensors with one request, and checks each."""
         start = spans[0][0]
-        end = sum(spans[-1])
+        end = _end(spans[-1])
         fetched = fs.read_range(self._folder / name, start, end - start)
         tensors = {}
         for offset, length in spans:
@@ -133,7 +136,7 @@ class FolderReader(FileSystemReader):
 
     @cached_property
     def _checksums(self) -> Checksums | None:
-        """A checkpoint without them has had its whole files checked before the load."""
+        """The tensors' checksums. A checkpoint without them has had its whole files checked before the load."""
         try:
             checksums: Checksums = json.loads(fs.read(self._folder / CHECKSUMS))
         except FileNotFoundError:
@@ -141,7 +144,9 @@ class FolderReader(FileSystemReader):
         return checksums
 
 
-class _Hashing(io.RawIOBase):
+class _HashingStream(io.RawIOBase):
+    """Passes writes on, and keeps the file's SHA-256 and a CRC-32 that its user resets for each tensor."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._size = 0
@@ -171,41 +176,50 @@ class _Hashing(io.RawIOBase):
 
 
 def _split_into_files(items: list[WriteItem]) -> list[list[WriteItem]]:
+    """Groups the tensors into files of about `FILE_BYTES`."""
     files: list[list[WriteItem]] = []
-    room = 0
+    free_bytes = 0
     for item in items:
-        if room <= 0:
+        if free_bytes <= 0:
             files.append([])
-            room = FILE_BYTES
+            free_bytes = FILE_BYTES
         files[-1].append(item)
-        room -= 4 * item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
+        if item.tensor_data:
+            free_bytes -= torch.float32.itemsize * item.tensor_data.chunk.sizes.numel()
     return files
 
 
 def _compact_on_host(tensor: Tensor) -> Tensor:
-    """`torch.save` would write all of a view's storage."""
+    """The tensor on the host, in a storage of its own size. `torch.save` would write all of a view's storage."""
     tensor = tensor.detach().cpu()
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
-def _adjacent(spans: list[_Span]) -> list[list[_Span]]:
+def _adjacent_runs(spans: list[_Span]) -> list[list[_Span]]:
     """Groups sorted spans into runs without a gap, each small enough for one request or else of one span."""
     runs: list[list[_Span]] = []
     for offset, length in spans:
-        if runs and sum(runs[-1][-1]) == offset and offset + length - runs[-1][0][0] <= _REQUEST_BYTES:
+        is_adjacent = runs and _end(runs[-1][-1]) == offset
+        if is_adjacent and offset + length - runs[-1][0][0] <= _REQUEST_BYTES:
             runs[-1].append((offset, length))
         else:
             runs.append([(offset, length)])
     return runs
 
 
+def _end(span: _Span) -> int:
+    offset, length = span
+    return offset + length
+
+
 def _fill(request: ReadItem, stored: Tensor, planner: LoadPlanner) -> None:
+    """Copies the requested slice of a stored chunk into its shard."""
     for axis, (start, length) in enumerate(zip(request.storage_offsets, request.lengths, strict=True)):
         stored = stored.narrow(axis, start, length)
     planner.resolve_tensor(request).detach().copy_(stored)
 
 
-def _done(result: Any) -> Future[Any]:
+def _completed_future(result: Any) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_result(result)
     return future

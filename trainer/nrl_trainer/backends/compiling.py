@@ -19,7 +19,7 @@ _MAX_COMPILERS = 4  # Each rank would start a process for each of the node's cor
 
 def for_device(function: Function, device: torch.device) -> Function:
     """Returns `function` itself on a CPU, and its compiled form on a GPU."""
-    return cast(Function, _compiled(function)) if device.type == "cuda" else function
+    return cast(Function, _compile_once(function)) if device.type == "cuda" else function
 
 
 def compile_layer(layer: nn.Module) -> None:
@@ -48,10 +48,11 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
         for value in tree_leaves((arguments, options)):
             if isinstance(value, Tensor) and value.dim():
                 # Tokens are the first dimension, or follow a batch of one.
-                torch._dynamo.maybe_mark_dynamic(value, int(value.dim() > 1 and len(value) == 1))
+                token_axis = 1 if value.dim() > 1 and len(value) == 1 else 0
+                torch._dynamo.maybe_mark_dynamic(value, token_axis)
         return compiled(*arguments, **options)
 
     return call
 
 
-_compiled = cache(_compile)
+_compile_once = cache(_compile)

@@ -4,7 +4,7 @@ Autograd would make a dozen float32 tensors of the logits' size. Here the logits
 weights' precision, and are made again for the backward pass. Ranks may split the vocabulary, and never gather logits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,113 +14,116 @@ from torch.distributed import ProcessGroup
 
 from nrl_trainer.backends import compiling, outputs
 
-_IN_A_CPU_CACHE = 2**19
+_IN_A_CPU_CACHE = 2**19  # Float32 numbers.
 
 
-def scores(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    scales: Tensor,
-    entropy: bool,
-    vocabulary_group: ProcessGroup | None = None,
+def logprobs_and_entropies(
+    hidden: Tensor,  # [target, width]
+    weight: Tensor,  # [vocabulary, width]
+    targets: Tensor,  # [target]
+    scales: Tensor,  # [target]
+    entropy_grad: bool,
+    tp_group: ProcessGroup | None = None,
 ) -> Tensor:
-    """Returns a row for each target, with its log-prob and the entropy. The latter has a gradient only with `entropy`.
+    """Returns [target, 2], with the log-prob and the entropy. The entropy has a gradient only with `entropy_grad`.
 
-    `scales` multiply each row's logits. With a `vocabulary_group`, `weight` has this rank's share of the vocabulary,
-    `targets` count from its first row, and the gradient of `hidden` is this rank's term of a sum.
+    `scales` multiply each row's logits. With a `tp_group`, `weight` has this rank's shard of the vocabulary, `targets`
+    count from its first row, and the gradient of `hidden` is this rank's term of a sum.
     """
-    apply: Callable[..., Tensor] = _Scores.apply
-    return apply(hidden, weight, targets, scales, entropy, vocabulary_group)
+    apply: Callable[..., Tensor] = _FusedLogprobs.apply
+    return apply(hidden, weight, targets, scales, entropy_grad, tp_group)
 
 
-class _Scores(torch.autograd.Function):
+class _FusedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
         scales: Tensor,
-        entropy: bool,
-        vocabulary_group: ProcessGroup | None,
+        entropy_grad: bool,
+        tp_group: ProcessGroup | None,
     ) -> Tensor:
         # For each row: the target's scaled logit, the log of the softmax's denominator, and the entropy.
         statistics = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
-        target_logits, normalizers, entropies = statistics
+        target_logits, logsumexps, entropies = statistics
         if not len(weight):  # This rank has only the vocabulary's padding.
-            normalizers.fill_(-torch.inf)
-        summarize = compiling.for_device(_summarize, hidden.device)
-        context.kept = None  # The logits that are made last, with which the backward pass begins.
-        for rows in reversed([*_slices(hidden, weight)]):
-            context.kept = None  # Freed before the next are made.
-            context.kept = hidden[rows] @ weight.T
-            columns, is_here = _columns(targets[rows], weight)
-            target_logits[rows] = context.kept.gather(1, columns)[:, 0] * (scales[rows] * is_here)
-            for block in _blocks(context.kept):
-                normalizers[rows][block], entropies[rows][block] = summarize(context.kept[block], scales[rows][block])
-        if vocabulary_group:
-            target_logits, normalizers, entropies = _over_whole_vocabulary(statistics, vocabulary_group)
-        logprobs = target_logits - normalizers
-        context.save_for_backward(hidden, weight, targets, scales, normalizers, logprobs, entropies)
-        context.entropy = entropy
+            logsumexps.fill_(-torch.inf)
+        summarize = compiling.for_device(_logsumexp_and_entropy, hidden.device)
+        # The slices go in reverse, so the logits that are left at the end are those that the backward pass needs first.
+        ctx.logits = None
+        for rows in reversed(_logit_slices(hidden, weight)):
+            ctx.logits = None  # Freed before the next are made.
+            ctx.logits = hidden[rows] @ weight.T
+            columns, is_local = _target_columns(targets[rows], weight)
+            target_logits[rows] = ctx.logits.gather(1, columns)[:, 0] * (scales[rows] * is_local)
+            for block in _float32_blocks(ctx.logits):
+                logsumexps[rows][block], entropies[rows][block] = summarize(ctx.logits[block], scales[rows][block])
+        if tp_group:
+            target_logits, logsumexps, entropies = _combine_over_tp(statistics, tp_group)
+        logprobs = target_logits - logsumexps
+        ctx.save_for_backward(hidden, weight, targets, scales, logsumexps, logprobs, entropies)
+        ctx.entropy_grad = entropy_grad
         return torch.stack([logprobs, entropies], dim=1)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, scales, normalizers, logprobs, entropies = context.saved_tensors
-        # A logit of log-prob l and probability p has the slope p × (constant + linear × l), since the entropy H has the
-        # slope −p (l + H). The target's logit has `by_logprob` more.
-        by_logprob = gradient[:, 0] * scales
-        linear = -gradient[:, 1] * scales if context.entropy else torch.zeros_like(scales)
-        constant = linear * entropies - by_logprob
-        target_slopes = logprobs.exp() * (constant + linear * logprobs) + by_logprob
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, scales, logsumexps, logprobs, entropies = ctx.saved_tensors
+        # A logit of log-prob l and probability p has the gradient p × (constant + linear × l), since the entropy H has
+        # the derivative −p (l + H). The target's logit has `grad_logprobs` more.
+        grad_logprobs = grad_output[:, 0] * scales
+        linear = -grad_output[:, 1] * scales if ctx.entropy_grad else torch.zeros_like(scales)
+        constant = linear * entropies - grad_logprobs
+        grad_target_logits = logprobs.exp() * (constant + linear * logprobs) + grad_logprobs
 
-        to_slopes = compiling.for_device(_to_slopes, hidden.device)
-        of_hidden = torch.zeros_like(hidden)
-        of_weight = None
-        for rows in _slices(hidden, weight):
-            logits = hidden[rows] @ weight.T if context.kept is None else context.kept
-            context.kept = None
-            for block in _blocks(logits):
-                to_slopes(
+        overwrite_with_grads = compiling.for_device(_overwrite_with_grads, hidden.device)
+        needs_grad_weight = ctx.needs_input_grad[1]
+        grad_hidden = torch.zeros_like(hidden)
+        grad_weight = None
+        for rows in _logit_slices(hidden, weight):
+            logits = hidden[rows] @ weight.T if ctx.logits is None else ctx.logits
+            ctx.logits = None
+            for block in _float32_blocks(logits):
+                overwrite_with_grads(
                     logits[block],
                     scales[rows][block, None],
-                    normalizers[rows][block, None],
+                    logsumexps[rows][block, None],
                     constant[rows][block, None],
-                    linear[rows][block, None] if context.entropy else None,
+                    linear[rows][block, None] if ctx.entropy_grad else None,
                 )
-            columns, is_here = _columns(targets[rows], weight)
-            at_targets = torch.where(is_here, target_slopes[rows], logits.gather(1, columns)[:, 0])
-            logits.scatter_(1, columns, at_targets[:, None].to(logits.dtype))
-            torch.mm(logits, weight, out=of_hidden[rows])
-            if context.needs_input_grad[1]:
-                of_weight = _add_product(of_weight, logits.T, hidden[rows])
+            # From here on, `logits` holds their gradients.
+            columns, is_local = _target_columns(targets[rows], weight)
+            column_grads = torch.where(is_local, grad_target_logits[rows], logits.gather(1, columns)[:, 0])
+            logits.scatter_(1, columns, column_grads[:, None].to(logits.dtype))
+            torch.mm(logits, weight, out=grad_hidden[rows])
+            if needs_grad_weight:
+                grad_weight = _add_product(grad_weight, logits.T, hidden[rows])
             del logits
-        if context.needs_input_grad[1]:
-            of_weight = torch.zeros_like(weight) if of_weight is None else of_weight.to(weight.dtype)
-        return of_hidden, of_weight, None, None, None, None
+        if needs_grad_weight:
+            grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
+        return grad_hidden, grad_weight, None, None, None, None
 
 
-def _summarize(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each row's log of the softmax's denominator, and its entropy."""
+def _logsumexp_and_entropy(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     scaled = logits.to(torch.float32, copy=True).mul_(scales[:, None])
     largest = scaled.amax(-1)
     shifted = scaled.sub_(largest[:, None])
-    weights = shifted.exp()
-    total = weights.sum(-1)
-    return largest + total.log(), total.log() - weights.mul_(shifted).sum(-1) / total
+    exponentials = shifted.exp()
+    total = exponentials.sum(-1)
+    return largest + total.log(), total.log() - exponentials.mul_(shifted).sum(-1) / total
 
 
-def _to_slopes(logits: Tensor, scales: Tensor, normalizers: Tensor, constant: Tensor, linear: Tensor | None) -> None:
-    """Overwrites the logits with their gradients."""
-    logprobs = logits.to(torch.float32, copy=True).mul_(scales).sub_(normalizers)
+def _overwrite_with_grads(
+    logits: Tensor, scales: Tensor, logsumexps: Tensor, constant: Tensor, linear: Tensor | None
+) -> None:
+    logprobs = logits.to(torch.float32, copy=True).mul_(scales).sub_(logsumexps)
     factors = constant if linear is None else constant + linear * logprobs
     logits.copy_(logprobs.exp_().mul_(factors))
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Sums in float32: in bfloat16, the error would grow with the number of slices."""
+    """Returns `total + left @ right` in float32. In bfloat16, the error would grow with the number of slices."""
     if left.is_cuda and left.dtype != torch.float32:
         if total is None:
             return torch.mm(left, right, out_dtype=torch.float32)
@@ -128,32 +131,35 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return (left @ right).float() if total is None else total.add_(left @ right)
 
 
-def _over_whole_vocabulary(statistics: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
-    """Combines the ranks' statistics of their shares, with one collective."""
-    gathered = [torch.empty_like(statistics) for _ in range(group.size())]
-    dist.all_gather(gathered, statistics, group)
-    target_logits, normalizers, entropies = torch.stack(gathered, dim=1)
-    normalizer = normalizers.logsumexp(0)
-    masses = (normalizers - normalizer).exp()
+def _combine_over_tp(statistics: Tensor, tp_group: ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns the statistics of each rank's shard into those of the whole vocabulary, with one collective."""
+    gathered = [torch.empty_like(statistics) for _ in range(tp_group.size())]
+    dist.all_gather(gathered, statistics, tp_group)
+    target_logits, logsumexps, entropies = torch.stack(gathered, dim=1)  # Each is [rank, target].
+    logsumexp = logsumexps.logsumexp(0)
+    masses = (logsumexps - logsumexp).exp()
     entropy = (masses * entropies - torch.xlogy(masses, masses)).sum(0)
-    return target_logits.sum(0), normalizer, entropy
+    return target_logits.sum(0), logsumexp, entropy
 
 
-def _columns(targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a valid column of the logits for each target, and whether it is the target's own."""
+def _target_columns(targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a valid column of the logits for each target, and whether the target is in this rank's shard."""
     columns = targets.clamp(0, len(weight) - 1)
     return columns[:, None], columns == targets
 
 
-def _slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+def _logit_slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     """The rows whose logits exist together."""
-    return _runs(len(hidden) if len(weight) else 0, outputs.rows_at_once(len(weight), hidden.device))
+    if not len(weight):
+        return []
+    return _even_slices(len(hidden), outputs.rows_at_once(len(weight), hidden.device))
 
 
-def _blocks(logits: Tensor) -> Iterator[slice]:
-    """The rows that are widened together. A GPU's fused kernel widens them in its registers."""
-    return _runs(len(logits), len(logits) if logits.is_cuda else max(1, _IN_A_CPU_CACHE // logits.shape[1]))
+def _float32_blocks(logits: Tensor) -> list[slice]:
+    """The rows that are widened to float32 together. A GPU's fused kernel widens them in its registers."""
+    block_rows = len(logits) if logits.is_cuda else max(1, _IN_A_CPU_CACHE // logits.shape[1])
+    return _even_slices(len(logits), block_rows)
 
 
-def _runs(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
+def _even_slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,8 +1,14 @@
-"""A rank's part of the models: the policy, and as the algorithm needs them, its reference and a critic."""
+"""One rank's models: the policy, and as the algorithm needs them, its reference and a critic.
+
+Any tensor may be offloaded between calls, so each method first restores what it needs. There are two reasons for it:
+
+- A colocated engine needs the device. The driver then calls `offload`.
+- `spec.training.offload` is set. Adam's moments and the critic are then on the device only while they are in use.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -21,208 +27,238 @@ from nrl_trainer.backends.protocol import (
     ProceedFn,
     RankMetrics,
     TensorKind,
-    always,
+    always_proceed,
 )
 from nrl_trainer.backends.reference import ReferenceModel
+from nrl_trainer.samples import Sample
 from nrl_trainer.weights.host_buffer import HostBuffer
 from nrl_trainer.weights.rounding import stochastically_rounded
 from nrl_trainer.weights.shards import Shard
 
 MicroBatches = Sequence[Sequence[TrainingSample]]
-REFERENCE = "reference/"  # Before its weights' names in a checkpoint.
+REFERENCE_PREFIX = "reference/"  # Comes before the names of the reference's weights in a checkpoint.
 
 
 class ModelState:
-    """All ranks make each call together."""
+    """Trains, offloads and exposes one rank's shards of the models. All ranks make each call together."""
 
     def __init__(
-        self, kind: Callable[[BackendConfig], Backend], config: BackendConfig, proceed: ProceedFn = always
+        self,
+        make_backend: Callable[[BackendConfig], Backend],
+        config: BackendConfig,
+        proceed: ProceedFn = always_proceed,
     ) -> None:
-        self.policy = kind(config)
+        self.policy = make_backend(config)
         self.host_buffer = HostBuffer()
         self._config = config
         self._proceed = proceed
         self._models = {"policy": OffloadableModel(self.policy, self.host_buffer)}
         if config.critic_path:
-            critic = replace(config, model_path=config.critic_path, lora=None, is_critic=True)
-            self._models["critic"] = OffloadableModel(kind(critic), self.host_buffer)
+            critic_config = replace(config, model_path=config.critic_path, lora=None, is_critic=True)
+            self._models["critic"] = OffloadableModel(make_backend(critic_config), self.host_buffer)
         self._reference: ReferenceModel | None = None
         if config.has_reference:
             self.snapshot_reference()
         self.offload_idle_state()
 
-    def compute_logprobs(self, packs: MicroBatches, which: ModelRole) -> list[list[list[float]]] | None:
-        """For each lesson of each pack, its log-probs or values. None unless this rank speaks for its share."""
-        columns: list[Tensor] = []
+    def compute_logprobs(self, micro_batches: MicroBatches, role: ModelRole) -> list[list[list[float]]] | None:
+        """Returns log-probs, or the critic's values, as [micro-batch][sample][loss token]. None but on output ranks."""
+        logprobs: list[Tensor] = []
 
-        def note(_: int, outputs: Tensor) -> Tensor:
-            columns.append(outputs[:, 0])
+        def record(_index: int, outputs: Tensor) -> Tensor:
+            logprobs.append(outputs[:, 0])
             return outputs.sum()
 
-        samples = [[lesson.sample for lesson in pack] for pack in packs]
-        with self._using(which) as model:
-            model.backend.run_pass(samples, note, backward=False, proceed=self._proceed)
+        with self._ready_for_pass(role) as model:
+            model.backend.run_pass(_plain_samples(micro_batches), record, backward=False, proceed=self._proceed)
         if not model.backend.is_output_rank:
             return None
-        lengths = [sample.completion.num_loss_tokens for pack in samples for sample in pack]
-        found = iter(torch.cat(columns).cpu().split(lengths) if lengths else ())
-        return [[next(found).tolist() for _ in pack] for pack in samples]
+        lengths = [sample.num_loss_tokens for micro_batch in micro_batches for sample in micro_batch]
+        by_sample = iter(torch.cat(logprobs).cpu().split(lengths) if lengths else ())
+        return [[next(by_sample).tolist() for _ in micro_batch] for micro_batch in micro_batches]
 
     def train_step(
-        self, packs: MicroBatches, which: ModelRole, objective: Objective, rate: float | None
+        self, micro_batches: MicroBatches, role: ModelRole, objective: Objective, lr: float | None
     ) -> RankMetrics:
-        """Without a `rate` it only measures."""
-        with self._using(which) as model:
-            tally = accumulate_gradients(
-                model.backend, packs, objective, backward=rate is not None, proceed=self._proceed
+        """Makes one optimizer update. With an `lr` of None it only computes the loss and the metrics."""
+        with self._ready_for_pass(role) as model:
+            backend = model.backend
+            metrics = accumulate_gradients(
+                backend, micro_batches, objective, backward=lr is not None, proceed=self._proceed
             )
-            if rate is None:
-                return tally
+            if lr is None:
+                return metrics
             model.restore(StateGroup.MOMENTS)
-            grad_norm = model.backend.optimizer_step(rate)
-            model.note_change()
+            grad_norm = backend.optimizer_step(lr)
+            model.mark_changed()
             if not math.isfinite(grad_norm):
-                _require_finite_weights(model.backend, which)
-            return replace(tally, grad_norm=grad_norm)
+                _require_finite_weights(backend, role)
+            return replace(metrics, grad_norm=grad_norm)
 
     def snapshot_reference(self) -> None:
+        """Makes the reference model a copy of the policy as it is now."""
         self._models["policy"].restore(StateGroup.WEIGHTS)
         if self._reference:
-            self._reference.take_the_policys_weights()
+            self._reference.copy_from_policy()
         else:
             on_host = self._config.gpu and not self._config.plan.reference_on_device
             self._reference = ReferenceModel(self.policy, self.host_buffer, on_host=on_host)
 
     def reset_optimizer(self) -> None:
-        """As if the run had begun with these weights."""
+        """Clears Adam's state and renews the reference, as if the run had begun with the policy's current weights."""
         self._models["policy"].restore(StateGroup.WEIGHTS | StateGroup.MOMENTS)
         for optimizer in self.policy.optimizers:
             optimizer_state.reset(optimizer)
-        self._models["policy"].note_change()
+        self._models["policy"].mark_changed()
         if self._reference:
             self.snapshot_reference()
         self.offload_idle_state()
 
     @property
     def swaps_models(self) -> bool:
-        """The device has room for only one model's state."""
+        """Whether the device holds only one of the policy and the critic at a time."""
         return self._config.training.offload and "critic" in self._models
 
-    def checkpoint_shards(self, contents: CheckpointContents, *, adopt: bool = False) -> Iterator[list[Shard]]:
-        """Of one model after the other, under the names in a checkpoint. With `adopt`, the caller writes to them.
+    def checkpoint_shards(self, contents: CheckpointContents, *, for_loading: bool = False) -> Iterator[list[Shard]]:
+        """Yields the policy's shards with the reference's, and then the critic's, under their names in a checkpoint.
 
-        They stay valid until `settle`, or if the models take turns, until the next are asked for.
+        They stay valid until `offload_idle_state`, or with `swaps_models` until the next list is requested.
+        With `for_loading`, the caller writes to each list before it requests the next.
         """
-        found: list[Shard] = []
+        shards: list[Shard] = []
         if self._reference and contents.reference:
-            found = [replace(each, name=f"{REFERENCE}{each.name}") for each in self._reference.shards]
-            if adopt:
-                self._reference.note_change()
-        for prefix, model, updates in self._saved(contents):
-            self._bring(model, StateGroup.ALL)
-            parts: tuple[TensorKind, ...] = ("weight",) if updates is None else ("weight", *optimizer_state.MOMENTS)
-            for optimizer in model.backend.optimizers if updates is not None else ():
-                optimizer_state.allocate(optimizer)
-            for part in parts:
-                found += [replace(each, name=f"{prefix}{part}/{each.name}") for each in model.backend.shards(part)]
-            yield found
-            found = []
-            if adopt:
-                model.note_change()
+            shards = _prefixed(REFERENCE_PREFIX, self._reference.shards)
+            if for_loading:
+                self._reference.prepare_for_write()
+        for prefix, model, updates in self._checkpointed_models(contents):
+            self._swap_in(model, StateGroup.ALL)
+            kinds: list[TensorKind] = ["weight"]
+            if updates is not None:
+                kinds += optimizer_state.MOMENTS
+                for optimizer in model.backend.optimizers:
+                    optimizer_state.allocate(optimizer)
+            for kind in kinds:
+                shards += _prefixed(f"{prefix}{kind}/", model.backend.shards(kind))
+            yield shards
+            shards = []
+            if for_loading:
+                model.mark_changed()
                 model.backend.sync_model_params()
                 for optimizer in model.backend.optimizers:
                     optimizer_state.set_steps(optimizer, updates or 0)
-        self._bring(self._models["policy"], StateGroup.FOR_A_PASS)
+        self._swap_in(self._models["policy"], StateGroup.FOR_A_PASS)
 
     def offload_idle_state(self) -> None:
-        """With `offload`, only the policy's weights stay on the device."""
+        """With `spec.training.offload`, takes Adam's moments and the critic off the device."""
         if self._config.training.offload:
             self._models["policy"].offload(StateGroup.MOMENTS)
             if critic := self._models.get("critic"):
                 critic.offload(StateGroup.ALL)
 
     def engine_shards(self) -> list[Shard]:
-        """What the engines get."""
+        """The shards that a weight sync sends to the engines."""
         if self._config.sends_adapter:
             self._models["policy"].restore(StateGroup.WEIGHTS)
             return self.policy.shards()
-        pieces = self.export_shards()
+        shards = self.export_shards()
         if self._config.lora and self._config.precision == "bfloat16":
-            return [stochastically_rounded(piece) if piece.compute else piece for piece in pieces]
-        return pieces
+            return [stochastically_rounded(shard) if shard.compute else shard for shard in shards]
+        return shards
 
     def export_shards(self) -> list[Shard]:
-        """The whole policy, with any adapter merged into it."""
+        """The shards of the full policy, with any adapter merged into it."""
         self._models["policy"].restore(StateGroup.WEIGHTS)
         adapters = self.policy.adapters if isinstance(self.policy, SupportsLora) else None
-        return adapters.merged() if adapters else self.policy.shards()
+        return adapters.merged_shards() if adapters else self.policy.shards()
 
     def offload(self, *, weights: bool) -> None:
-        """For an engine, until the next call. Without `weights`, those that it needs stay."""
-        for name, model in self._models.items():
-            model.offload(StateGroup.ALL if weights or name != "policy" else ~StateGroup.WEIGHTS)
+        """Frees the device for a colocated engine. Without `weights`, the policy's stay there for the weight sync."""
+        for role, model in self._models.items():
+            keeps_weights = role == "policy" and not weights
+            model.offload(~StateGroup.WEIGHTS if keeps_weights else StateGroup.ALL)
         if not weights:
             self._models["policy"].restore(StateGroup.WEIGHTS)
 
-    def _saved(self, contents: CheckpointContents) -> Iterator[tuple[str, OffloadableModel, int | None]]:
+    def _checkpointed_models(self, contents: CheckpointContents) -> Iterator[tuple[str, OffloadableModel, int | None]]:
+        """Yields each model's prefix in a checkpoint, the model, and its count of updates."""
         yield "", self._models["policy"], contents.updates
         if contents.critic_updates is not None:
             yield "critic/", self._models["critic"], contents.critic_updates
 
-    def _bring(self, model: OffloadableModel, state: StateGroup) -> None:
+    def _swap_in(self, model: OffloadableModel, groups: StateGroup) -> None:
+        """Restores a model's tensors. With `spec.training.offload`, the other model leaves the device first."""
         for other in self._models.values():
             if self._config.training.offload and other is not model:
                 other.offload(StateGroup.ALL)
-        model.restore(state)
+        model.restore(groups)
 
     @contextmanager
-    def _using(self, which: ModelRole) -> Iterator[OffloadableModel]:
-        model = self._models["critic" if which == "critic" else "policy"]
+    def _ready_for_pass(self, role: ModelRole) -> Iterator[OffloadableModel]:
+        """Puts a model on the device. The reference is the policy's backend with the reference's weights."""
+        model = self._models["critic" if role == "critic" else "policy"]
         self.offload_idle_state()
-        self._bring(model, StateGroup.FOR_A_PASS)
-        assert self._reference or which != "reference", "this run has no reference model"
-        swap = self._reference.in_the_policys_place() if self._reference and which == "reference" else nullcontext()
+        self._swap_in(model, StateGroup.FOR_A_PASS)
+        weights: AbstractContextManager[None] = nullcontext()
+        if role == "reference":
+            assert self._reference, "this run has no reference model"
+            weights = self._reference.swapped_in()
         try:
-            with swap:
+            with weights:
                 yield model
         except PassAborted:  # Unlike another error, it comes on all ranks, so they can still work together.
             model.backend.sync_model_params()
-            self._after_a_pass()
+            self._finish_pass()
             raise
-        self._after_a_pass()
+        self._finish_pass()
 
-    def _after_a_pass(self) -> None:
+    def _finish_pass(self) -> None:
         self.offload_idle_state()
         self._models["policy"].restore(StateGroup.FOR_A_PASS)
 
 
-def _require_finite_weights(backend: Backend, which: ModelRole) -> None:
-    """Skipping updates cannot mend such weights, and they must reach no engine and no checkpoint."""
-    if not all(piece.tensor.isfinite().all() for piece in backend.shards()):
-        raise FloatingPointError(f"some weights of the {which} are not finite")
-
-
 def accumulate_gradients(
-    backend: Backend, packs: MicroBatches, objective: Objective, *, backward: bool = True, proceed: ProceedFn = always
+    backend: Backend,
+    micro_batches: MicroBatches,
+    objective: Objective,
+    *,
+    backward: bool = True,
+    proceed: ProceedFn = always_proceed,
 ) -> RankMetrics:
-    """Leaves the gradient. The host waits for the device only once, for all sums together."""
+    """Runs the objective over the micro-batches, and with `backward` leaves its gradient in the backend."""
     losses: list[Tensor] = []
-    metrics: dict[str, list[Tensor]] = {}
+    metric_values: dict[str, list[Tensor]] = {}
 
-    def term(at: int, outputs: Tensor) -> Tensor:
-        if not packs[at]:
-            return outputs.sum()
-        loss, tallies = objective(outputs, packs[at])
+    def loss_fn(index: int, outputs: Tensor) -> Tensor:
+        if not micro_batches[index]:
+            return outputs.sum()  # An empty micro-batch only takes part in the other ranks' collectives.
+        loss, metrics = objective(outputs, micro_batches[index])
         losses.append(loss.detach().reshape(1))
-        for name, values in tallies.items():
-            metrics.setdefault(name, []).append(values.detach())
+        for name, values in metrics.items():
+            metric_values.setdefault(name, []).append(values.detach())
         return loss
 
-    samples = [[lesson.sample for lesson in pack] for pack in packs]
-    backend.run_pass(samples, term, backward=backward, entropy=objective.learns_entropy, proceed=proceed)
+    samples = _plain_samples(micro_batches)
+    backend.run_pass(samples, loss_fn, backward=backward, entropy_grad=objective.needs_entropy_grad, proceed=proceed)
     if not (backend.is_output_rank and losses):
         return RankMetrics()
-    columns = [torch.cat(parts) for parts in (losses, *metrics.values())]
-    loss, *sums = torch.stack([column.sum(dtype=torch.float64) for column in columns]).tolist()
-    counts = [len(column) for column in columns[1:]]
-    return RankMetrics(loss, dict(zip(metrics, zip(sums, counts, strict=True), strict=True)))
+
+    # The host waits for the device only once, for all sums together.
+    joined = {name: torch.cat(values) for name, values in metric_values.items()}
+    sums = [values.sum(dtype=torch.float64) for values in (torch.cat(losses), *joined.values())]
+    loss, *metric_sums = torch.stack(sums).tolist()
+    totals = {name: (total, len(joined[name])) for name, total in zip(joined, metric_sums, strict=True)}
+    return RankMetrics(loss, totals)
+
+
+def _plain_samples(micro_batches: MicroBatches) -> list[list[Sample]]:
+    return [[training_sample.sample for training_sample in micro_batch] for micro_batch in micro_batches]
+
+
+def _prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:
+    return [replace(shard, name=f"{prefix}{shard.name}") for shard in shards]
+
+
+def _require_finite_weights(backend: Backend, role: ModelRole) -> None:
+    """Raises if a weight is not finite. Skipping updates cannot mend it, and it must reach no engine or checkpoint."""
+    if not all(shard.tensor.isfinite().all() for shard in backend.shards()):
+        raise FloatingPointError(f"some weights of the {role} are not finite")

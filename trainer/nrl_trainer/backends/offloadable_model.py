@@ -1,4 +1,4 @@
-"""Which parts of a model's state are on the device, and which wait in the host's memory."""
+"""Moves a backend's weights and optimizer state between the device and the host's memory."""
 
 from enum import Flag, auto
 
@@ -10,7 +10,7 @@ from nrl_trainer.weights.offloading import CpuOffloader
 
 
 class StateGroup(Flag):
-    """The kinds of tensors in a backend's `Memory`."""
+    """Selects among the fields of `BackendTensors`."""
 
     WEIGHTS = auto()
     MOMENTS = auto()
@@ -20,34 +20,38 @@ class StateGroup(Flag):
 
 
 class OffloadableModel:
-    """All ranks make each call together."""
+    """A backend whose groups of tensors can each be offloaded. All ranks make each call together."""
 
-    def __init__(self, backend: Backend, buffer: HostBuffer) -> None:
+    def __init__(self, backend: Backend, host_buffer: HostBuffer) -> None:
         self.backend = backend
-        self._buffer = buffer
-        self._kept = CpuOffloader(buffer)
-        self._dropped = CpuOffloader()
+        self._host_buffer = host_buffer
+        self._state_offloader = CpuOffloader(host_buffer)
+        self._scratch_offloader = CpuOffloader()  # Keeps no copy.
 
-    def offload(self, state: StateGroup) -> None:
-        self._dropped.offload(self._storages(state & StateGroup.SCRATCH))
-        self._kept.offload(self._storages(state & ~StateGroup.SCRATCH))
+    def offload(self, groups: StateGroup) -> None:
+        """Takes these tensors off the device, unless they are offloaded already."""
+        self._scratch_offloader.offload(self._storages(groups & StateGroup.SCRATCH))
+        self._state_offloader.offload(self._storages(groups & ~StateGroup.SCRATCH))
 
-    def restore(self, state: StateGroup) -> None:
-        self._kept.restore(self._storages(state & ~StateGroup.SCRATCH))
-        if StateGroup.SCRATCH in state and self._dropped.restore(self._storages(StateGroup.SCRATCH)):
-            self.backend.sync_model_params()
+    def restore(self, groups: StateGroup) -> None:
+        """Brings these tensors to the device, unless they are there already."""
+        self._state_offloader.restore(self._storages(groups & ~StateGroup.SCRATCH))
+        if StateGroup.SCRATCH in groups:
+            was_dropped = self._scratch_offloader.restore(self._storages(StateGroup.SCRATCH))
+            if was_dropped:
+                self.backend.sync_model_params()
 
-    def note_change(self) -> None:
-        """Call after writing to the weights or the moments, which must all be on the device."""
-        self._buffer.invalidate(self._storages(StateGroup.WEIGHTS | StateGroup.MOMENTS))
+    def mark_changed(self) -> None:
+        """Marks the host's copies as out of date. The weights and the moments must all be on the device."""
+        self._host_buffer.invalidate(self._storages(StateGroup.WEIGHTS | StateGroup.MOMENTS))
 
-    def _storages(self, state: StateGroup) -> list[UntypedStorage]:
-        if not state:
+    def _storages(self, groups: StateGroup) -> list[UntypedStorage]:
+        if not groups:
             return []
         memory = self.backend.memory()
-        kinds = {
+        by_group = {
             StateGroup.WEIGHTS: memory.weights,
             StateGroup.MOMENTS: memory.moments,
             StateGroup.SCRATCH: memory.scratch,
         }
-        return storages_of(tensor for kind, tensors in kinds.items() if kind in state for tensor in tensors)
+        return storages_of(tensor for group, tensors in by_group.items() if group in groups for tensor in tensors)

@@ -1,4 +1,4 @@
-"""The state of Adam, be it PyTorch's or Transformer Engine's, and sharded by FSDP2 or by Megatron."""
+"""Reads and changes the state of Adam, be it PyTorch's or Transformer Engine's, and sharded by FSDP2 or by Megatron."""
 
 from collections.abc import Iterable
 
@@ -13,28 +13,29 @@ MOMENTS: tuple[TensorKind, ...] = ("exp_avg", "exp_avg_sq")
 
 
 def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be a `DTensor`."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def moments(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [local(state[name]) for each in optimizers for state in each.state.values() for name in MOMENTS]
+    return [local(state[name]) for optimizer in optimizers for state in optimizer.state.values() for name in MOMENTS]
 
 
-def part_of(optimizer: Optimizer, parameter: Tensor, part: TensorKind) -> Tensor | None:
-    """This rank's shard. A buffer is all weight."""
-    if part in MOMENTS:
-        found = optimizer.state.get(parameter, {}).get(part)
+def local_tensor(optimizer: Optimizer, parameter: Tensor, kind: TensorKind) -> Tensor | None:
+    """This rank's part of a parameter, or of its gradient or a moment. None if there is none, as for a buffer."""
+    if kind in MOMENTS:
+        tensor = optimizer.state.get(parameter, {}).get(kind)
     else:
-        found = parameter if part == "weight" else parameter.grad
-    return None if found is None else local(found)
+        tensor = parameter if kind == "weight" else parameter.grad
+    return None if tensor is None else local(tensor)
 
 
 def allocate(optimizer: Optimizer) -> None:
-    """Adam makes its state in its first step. With no gradient and no decay, that step moves nothing."""
+    """Has Adam make its state, which it does in its first step. With no gradient and no decay, that moves nothing."""
     if not optimizer.state:
         for parameter in parameters([optimizer]):
             parameter.grad = torch.zeros_like(parameter)
@@ -44,7 +45,7 @@ def allocate(optimizer: Optimizer) -> None:
 
 
 def set_steps(optimizer: Optimizer, steps: int) -> None:
-    """PyTorch counts for each parameter, and Transformer Engine for each group."""
+    """Sets Adam's count of steps. PyTorch counts for each parameter, and Transformer Engine for each group."""
     for state in optimizer.state.values():
         if "step" in state:
             state["step"].fill_(steps)
@@ -54,17 +55,22 @@ def set_steps(optimizer: Optimizer, steps: int) -> None:
 
 
 def reset(optimizer: Optimizer) -> None:
+    """Returns Adam to its state before the first step."""
     for moment in moments([optimizer]):
         moment.zero_()
     set_steps(optimizer, 0)
 
 
-def set_rate(optimizers: Iterable[Optimizer], learning_rate: float) -> None:
+def set_lr(optimizers: Iterable[Optimizer], lr: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = lr
 
 
-def clip(optimizers: Iterable[Optimizer], norm: float, limit: float) -> None:
-    if norm > limit and (found := [local(each.grad) for each in parameters(optimizers) if each.grad is not None]):
-        torch._foreach_mul_(found, limit / (norm + 1e-6))
+def clip_gradients(optimizers: Iterable[Optimizer], grad_norm: float, max_norm: float) -> None:
+    """Scales the gradients down to `max_norm`, given their norm over all ranks."""
+    if grad_norm <= max_norm:
+        return
+    gradients = [local(parameter.grad) for parameter in parameters(optimizers) if parameter.grad is not None]
+    if gradients:
+        torch._foreach_mul_(gradients, max_norm / (grad_norm + 1e-6))

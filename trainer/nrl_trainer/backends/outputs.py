@@ -1,4 +1,4 @@
-"""From hidden states to what an objective takes, in the same way for every backend."""
+"""Turns hidden states into the outputs that an objective takes, in the same way for every backend."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
-from nrl_trainer.backends.packed_batch import Targets
+from nrl_trainer.backends.packed_batch import LossTargets
 from nrl_trainer.hub.weight_files import WeightFileReader
 from nrl_trainer.weights.shards import Shard
 
@@ -19,42 +19,50 @@ _ROW_MULTIPLE = 128  # The height of a matrix kernel's tile.
 _AUTOGRAD_COPIES = 8  # Float32 tensors of the logits' size, where autograd works out the gradient.
 
 
-def to_load(pieces: Iterable[Shard], files: WeightFileReader) -> list[Shard]:
-    """Those that come from the files. A critic's values begin at zero, unless its files are a reward model's."""
-    return [piece for piece in pieces if piece.name != VALUE_HEAD or files.holds(piece.name, piece.global_shape)]
+def shards_to_load(shards: Iterable[Shard], files: WeightFileReader) -> list[Shard]:
+    """The shards that come from the files. A critic's head begins at zero, unless its files are a reward model's."""
+    return [shard for shard in shards if shard.name != VALUE_HEAD or files.holds(shard.name, shard.global_shape)]
 
 
 def rows_at_once(width: int, device: torch.device) -> int:
     """How many tokens make up a slice, if each has `width` logits."""
     rows = max(1, LOGITS_AT_ONCE[device.type] // max(1, width))
-    return rows - rows % _ROW_MULTIPLE if device.type == "cuda" and rows > _ROW_MULTIPLE else rows
+    if device.type == "cuda" and rows > _ROW_MULTIPLE:
+        rows -= rows % _ROW_MULTIPLE
+    return rows
 
 
-def token_outputs(
-    head: Callable[[Tensor, Tensor, Tensor], Tensor], hidden: Tensor, targets: Targets, width: int
+def logprobs_by_autograd(
+    head: Callable[[Tensor, Tensor, Tensor], Tensor], hidden: Tensor, targets: LossTargets, vocab_size: int
 ) -> Tensor:
-    """`head` turns hidden states, targets and temperatures into log-probs and entropies, by way of `width` logits each.
+    """Returns [loss token, 2], with the log-prob and the entropy, for a head that `fused_logprobs` cannot compute.
 
-    The logits outweigh all other activations, so they exist a slice at a time and are made again for backward.
+    `head` makes those of hidden states, target tokens and temperatures. Its logits outweigh all other activations, so
+    they exist a slice at a time, and are made again for the backward pass.
     """
-    rows = rows_at_once(width * _AUTOGRAD_COPIES if hidden.is_cuda else width, hidden.device)
-    parts = (each.split(rows) for each in (hidden.index_select(0, targets.rows), targets.tokens, targets.temperatures))
-    return torch.cat([checkpoint(head, *slices, use_reentrant=False) for slices in zip(*parts, strict=True)])
+    rows = rows_at_once(vocab_size * _AUTOGRAD_COPIES if hidden.is_cuda else vocab_size, hidden.device)
+    slices = zip(
+        hidden.index_select(0, targets.rows).split(rows),
+        targets.tokens.split(rows),
+        targets.temperatures.split(rows),
+        strict=True,
+    )
+    return torch.cat([checkpoint(head, *arguments, use_reentrant=False) for arguments in slices])
 
 
-def values(hidden: Tensor, targets: Targets, weight: Tensor) -> Tensor:
-    """Of the state before each own token."""
+def critic_values(hidden: Tensor, targets: LossTargets, weight: Tensor) -> Tensor:
+    """Returns [loss token, 1], with the value of the state before each loss token. `hidden` is [token, width]."""
     return torch.nn.functional.linear(hidden.index_select(0, targets.rows).float(), weight.float())
 
 
-def of_whole_pack(outputs: Tensor, targets: Targets, sharing: ProcessGroup | None) -> Tensor:
-    """Where ranks split the samples, each gets all outputs, and the gradient reaches only its own.
+def gather_over_cp(outputs: Tensor, targets: LossTargets, cp_group: ProcessGroup | None) -> Tensor:
+    """Gives each context-parallel rank the outputs of the whole micro-batch. The gradient reaches only its own.
 
-    So a loss may look at whole replies, and the sum over the ranks is still its gradient.
+    So a loss may look at whole completions, and the sum over the ranks is still its gradient.
     """
-    if not sharing:
+    if not cp_group:
         return outputs
-    own = outputs.new_zeros(targets.total, outputs.shape[1]).index_copy(0, targets.places, outputs)
-    whole = own.detach().clone()
-    dist.all_reduce(whole, group=sharing)
-    return whole + (own - own.detach())
+    local = outputs.new_zeros(targets.total, outputs.shape[1]).index_copy(0, targets.loss_indices, outputs)
+    gathered = local.detach().clone()
+    dist.all_reduce(gathered, group=cp_group)
+    return gathered + (local - local.detach())

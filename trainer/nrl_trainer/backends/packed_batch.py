@@ -1,10 +1,18 @@
-"""A pack as one sequence, with no padding but what a layout needs in order to divide it.
+"""A micro-batch as one sequence, with no padding but what a parallel layout needs in order to divide it.
 
-All indexing is worked out here, on the host. A boolean mask on a GPU would make the host wait for it.
+The sequence is made of segments. Two samples with the prompt `a b c`, and the completions `x y` and `z`, become:
+
+                without sharing        with a shared prefix
+    inputs      a b c x | a b c        a b | c x | c
+    positions   0 1 2 3 | 0 1 2        0 1 | 2 3 | 2
+    targets     . . x y | . . z        . . | x y | z
+
+A shared prefix lacks the prompt's last token, so that each input has one target. All indexing is worked out here, on
+the host: a boolean mask on a GPU would make the host wait for it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,102 +24,137 @@ from nrl_trainer.samples import Completion, Sample
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The tokens that a rank computes a loss for. The tensors are on its device, with an entry for each token."""
+class LossTargets:
+    """The tokens that a rank computes a loss for. The tensors are [loss token], and on its device."""
 
-    rows: Tensor  # Of the rank's inputs, the one that predicts it.
+    rows: Tensor  # Which of the rank's inputs predicts the token.
     tokens: Tensor
     temperatures: Tensor
-    places: Tensor  # Among the targets of the whole micro-batch.
-    total: int  # The targets of the whole micro-batch.
+    loss_indices: Tensor  # The token's index among the loss tokens of the whole micro-batch.
+    total: int  # The number of loss tokens in the whole micro-batch.
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The tensors are on the host, and have an entry for each input.
+    """A packed micro-batch, or one context-parallel rank's tokens of it. The tensors are [token], and on the host."""
 
-    A segment is a sample; or the stem that samples of one prompt share, or the rest of one of those. A stem lacks the
-    prompt's last token, so that each input has one target.
-    """
+    # These three always describe the whole micro-batch.
+    lengths: list[int]  # The length of each segment.
+    prefixes: list[int | None]  # For each segment, the index of the shared prefix that it continues.
+    num_loss_tokens: int
 
-    lengths: list[int]  # Of the segments, always for the whole pack.
-    stems: list[int | None]  # For each segment, the one that it continues.
-    learned_count: int  # Also of the whole pack.
     inputs: Tensor
     positions: Tensor
-    learned: Tensor  # Whether one of the reply's own tokens follows. Only then do the next three count.
+    loss_mask: Tensor  # Whether a loss token follows this input. Only then do the next three count.
     targets: Tensor
     temperatures: Tensor
-    places: Tensor  # Among the learned tokens of the whole pack.
+    loss_indices: Tensor  # The target's index among the loss tokens of the whole micro-batch.
 
     @classmethod
-    def of(cls, pack: Sequence[Sample], each: int = 1, total: int = 1, *, share: bool = False) -> "PackedBatch":
-        """Each segment is padded to a multiple of `each`, and the pack to one of `total`, which `each` divides."""
-        assert each == 1 or not share, "a stem cannot be padded"
-        segments = list(_segments(pack, share))
-        lengths = [len(segment.inputs) + -len(segment.inputs) % each for segment in segments]
-        stems = [segment.stem for segment in segments]
-        if rest := -sum(lengths) % total if pack else total:
-            lengths.append(rest)
-            stems.append(None)
+    def of(
+        cls,
+        samples: Sequence[Sample],
+        *,
+        segment_multiple: int = 1,
+        total_multiple: int = 1,
+        share_prompts: bool = False,
+    ) -> "PackedBatch":
+        """Packs the samples, and pads each segment and the whole. `segment_multiple` must divide `total_multiple`."""
+        assert segment_multiple == 1 or not share_prompts, "a shared prefix cannot be padded"
+        segments = _segments(samples, share_prompts)
+        lengths = [len(segment.inputs) + -len(segment.inputs) % segment_multiple for segment in segments]
+        prefixes = [segment.prefix for segment in segments]
+        # An empty micro-batch still needs tokens, since its rank takes part in the others' collectives.
+        padding = -sum(lengths) % total_multiple if samples else total_multiple
+        if padding:
+            lengths.append(padding)
+            prefixes.append(None)
+
         inputs, targets = torch.zeros(2, sum(lengths), dtype=torch.long)
         temperatures = torch.ones(sum(lengths))
-        learned = torch.zeros(sum(lengths), dtype=torch.bool)
+        loss_mask = torch.zeros(sum(lengths), dtype=torch.bool)
         start = 0
-        for (tokens, reply, _), length in zip(segments, lengths, strict=False):
-            end = start + len(tokens)
-            inputs[start:end] = torch.tensor(tokens)
-            if reply:
-                span = slice(end - len(reply.tokens), end)
-                learned[span] = True if reply.loss_mask is None else torch.tensor(reply.loss_mask)
-                targets[span] = torch.tensor(reply.tokens)
-                temperatures[span] = reply.temperature
+        for segment, length in zip(segments, lengths, strict=False):
+            end = start + len(segment.inputs)
+            inputs[start:end] = torch.tensor(segment.inputs)
+            if completion := segment.completion:
+                span = slice(end - len(completion.tokens), end)
+                loss_mask[span] = True if completion.loss_mask is None else torch.tensor(completion.loss_mask)
+                targets[span] = torch.tensor(completion.tokens)
+                temperatures[span] = completion.temperature
             start += length
-        firsts = [0 if stem is None else lengths[stem] for stem in stems]
-        positions = torch.cat([torch.arange(length) + first for length, first in zip(lengths, firsts, strict=True)])
-        places = learned.cumsum(0) - 1
-        return cls(lengths, stems, int(learned.sum()), inputs, positions, learned, targets, temperatures, places)
+
+        first_positions = [0 if prefix is None else lengths[prefix] for prefix in prefixes]
+        positions = [torch.arange(length) + first for length, first in zip(lengths, first_positions, strict=True)]
+        return cls(
+            lengths=lengths,
+            prefixes=prefixes,
+            num_loss_tokens=int(loss_mask.sum()),
+            inputs=inputs,
+            positions=torch.cat(positions),
+            loss_mask=loss_mask,
+            targets=targets,
+            temperatures=temperatures,
+            loss_indices=loss_mask.cumsum(0) - 1,
+        )
 
     def __getitem__(self, index: slice | Tensor) -> "PackedBatch":
-        return replace(self, **{field.name: getattr(self, field.name)[index] for field in fields(self)[3:]})
+        return replace(
+            self,
+            inputs=self.inputs[index],
+            positions=self.positions[index],
+            loss_mask=self.loss_mask[index],
+            targets=self.targets[index],
+            temperatures=self.temperatures[index],
+            loss_indices=self.loss_indices[index],
+        )
 
-    def targets_on(self, device: torch.device) -> Targets:
-        rows = self.learned.nonzero()[:, 0]
-        return Targets(
+    def loss_targets(self, device: torch.device) -> LossTargets:
+        """Picks out the loss tokens, and uploads them to `device`."""
+        rows = self.loss_mask.nonzero()[:, 0]
+        return LossTargets(
             rows=upload(rows, device),
             tokens=upload(self.targets[rows], device),
             temperatures=upload(self.temperatures[rows], device),
-            places=upload(self.places[rows], device),
-            total=self.learned_count,
+            loss_indices=upload(self.loss_indices[rows], device),
+            total=self.num_loss_tokens,
         )
 
-    def stretch(self, rank: int, ranks: int) -> slice:
-        """One of `ranks` equal stretches."""
-        size = len(self.inputs) // ranks
-        return slice(rank * size, (rank + 1) * size)
+    def cp_slice(self, cp_rank: int, cp_size: int) -> slice:
+        """A rank's tokens under FSDP's context parallelism, which cuts the sequence into equal slices."""
+        length = len(self.inputs) // cp_size
+        return slice(cp_rank * length, (cp_rank + 1) * length)
 
-    def zigzag(self, rank: int, ranks: int) -> "PackedBatch":
-        """An early and a late stretch of each sample, which evens out the cost of causal attention."""
-        if ranks == 1:
+    def zigzag(self, cp_rank: int, cp_size: int) -> "PackedBatch":
+        """A rank's tokens under Megatron's context parallelism.
+
+        It gets an early and a late chunk of each sample, which evens out the cost of causal attention.
+        """
+        if cp_size == 1:
             return self
-        samples = torch.arange(len(self.inputs)).split(self.lengths)
-        return self[torch.cat([sample.view(2 * ranks, -1)[at] for sample in samples for at in (rank, -1 - rank)])]
+        indices = []
+        for segment in torch.arange(len(self.inputs)).split(self.lengths):
+            chunks = segment.view(2 * cp_size, -1)
+            indices += [chunks[cp_rank], chunks[-1 - cp_rank]]
+        return self[torch.cat(indices)]
 
 
 class _Segment(NamedTuple):
     inputs: list[int]
-    reply: Completion | None = None
-    stem: int | None = None
+    completion: Completion | None = None  # A shared prefix has none.
+    prefix: int | None = None
 
 
-def _segments(pack: Sequence[Sample], share: bool) -> Iterator[_Segment]:
-    count = 0
-    for prompt, some in groupby(pack, lambda sample: sample.prompt):
-        replies = [sample.completion for sample in some]
-        shared = len(prompt) - 1 if share and len(replies) > 1 else 0
-        if shared:
-            yield _Segment(prompt[:shared])
-        yield from (
-            _Segment(prompt[shared:] + reply.tokens[:-1], reply, count if shared else None) for reply in replies
-        )
-        count += bool(shared) + len(replies)
+def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
+    """Cuts the samples into segments. Only neighbours share a prompt."""
+    segments: list[_Segment] = []
+    for prompt, neighbours in groupby(samples, lambda sample: sample.prompt):
+        completions = [sample.completion for sample in neighbours]
+        prefix_length = len(prompt) - 1 if share_prompts and len(completions) > 1 else 0
+        prefix = None
+        if prefix_length:
+            prefix = len(segments)
+            segments.append(_Segment(prompt[:prefix_length]))
+        for completion in completions:
+            segments.append(_Segment(prompt[prefix_length:] + completion.tokens[:-1], completion, prefix))
+    return segments

@@ -1,130 +1,162 @@
-"""Shares a step's samples among ranks and forward passes."""
+"""Divides an update's samples among the data-parallel ranks, and into micro-batches within a budget of tokens.
+
+Sharded ranks run each micro-batch together, so all get the same number of them, some of which may be empty.
+"""
 
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from nrl_trainer.algorithms.objectives import TrainingSample
 from nrl_trainer.backends.protocol import BackendConfig
 
-# Each sample keeps its own copy of a stem's keys and values, which are at most about this share of its activations.
-_COPY = 1 / 16
-# Whatever its size, a pass reads all weights and adds to all gradients. By estimate, as long as this many tokens take.
-_PASS_COST = 512
-Shares = list[list[list[int]]]  # For each rank, its packs, as indices.
+# Each sample keeps its own copy of a shared prefix's keys and values, which are at most about this share of the
+# prefix's activations.
+_PREFIX_COPY_COST = 1 / 16
+# Whatever its size, a micro-batch reads all weights and adds to all gradients. By estimate, that takes as long as this
+# many tokens do.
+_MICRO_BATCH_COST = 512
+Partition = list[list[list[int]]]  # [dp_rank][micro-batch], each a list of indices into what was packed.
 
 
 class PackingUnit(NamedTuple):
-    """Samples that must stay in one pack."""
+    """Samples that must stay in one micro-batch: a single one, or a preference pair."""
 
-    prompt: Hashable  # Items with the same one may compute it once.
-    stem: int  # The tokens that they would share.
-    rest: int  # All others, of all its samples.
-    samples: int = 1
+    prompt: Hashable  # Units with the same prompt may compute it once.
+    prefix_tokens: int  # The length of the prefix that they would share.
+    other_tokens: int  # The tokens after that prefix, in all of its samples.
+    num_samples: int = 1
 
 
 def split(
-    lessons: Sequence[TrainingSample], config: BackendConfig, shares: int, together: int = 1
+    samples: Sequence[TrainingSample], config: BackendConfig, dp_size: int, together: int = 1
 ) -> list[list[list[TrainingSample]]]:
-    """The packs of each share of a batch. Each run of `together` lessons stays in one pack."""
-    runs = [lessons[at : at + together] for at in range(0, len(lessons), together)]
+    """The samples as [dp_rank][micro-batch][sample]. Each run of `together` samples stays in one micro-batch."""
+    runs = [samples[start : start + together] for start in range(0, len(samples), together)]
     budget = config.training.max_tokens_per_device * config.training.parallelism.context
     if config.shares_prompts:
-        packs = pack_by_prefix(list(map(_item, runs)), shares, budget)
+        partition = pack_by_prefix([_packing_unit(run) for run in runs], dp_size, budget)
     else:
-        packs = pack_by_length([sum(map(len, run)) for run in runs], shares, budget)
-    return [[[lesson for index in each for lesson in runs[index]] for each in share] for share in packs]
+        partition = pack_by_length([sum(map(len, run)) for run in runs], dp_size, budget)
+    return [
+        [[sample for index in micro_batch for sample in runs[index]] for micro_batch in micro_batches]
+        for micro_batches in partition
+    ]
 
 
-def _item(run: Sequence[TrainingSample]) -> PackingUnit:
+def pack_by_length(lengths: Sequence[int], dp_size: int, budget: int) -> Partition:
+    """Packs the longest first, each into the emptiest micro-batch. One that is longer than `budget` goes alone."""
+    micro_batches: list[list[int]] = []
+    heap: list[tuple[int, int]] = []  # The tokens and the index of each micro-batch, with the emptiest on top.
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        fewest_tokens = heap[0][0] if heap else None
+        if fewest_tokens is None or (fewest_tokens and fewest_tokens + lengths[index] > budget):
+            for _ in range(dp_size):
+                heapq.heappush(heap, (0, len(micro_batches)))
+                micro_batches.append([])
+        tokens, emptiest = heap[0]
+        micro_batches[emptiest].append(index)
+        heapq.heapreplace(heap, (tokens + lengths[index], emptiest))
+    return _distribute(micro_batches, dp_size)
+
+
+def pack_by_prefix(units: Sequence[PackingUnit], dp_size: int, budget: int) -> Partition:
+    """Keeps the units of a prompt together, unless to part them makes the micro-batches fewer or more even.
+
+    It tries several partitions, and returns the one that is fastest by estimate.
+    """
+    by_prompt: dict[Hashable, list[int]] = {}
+    for index, unit in enumerate(units):
+        by_prompt.setdefault(unit.prompt, []).append(index)
+    groups = list(by_prompt.values())
+
+    # Smaller chunks repeat their prefixes, but even out the ranks.
+    tokens_per_rank = sum(_cost(units, group) for group in groups) / dp_size
+    factors = (2, 1.5, 1, 0.5) if dp_size > 1 else (1,)
+    chunk_limits = {min(budget, max(1, tokens_per_rank * factor)) for factor in factors}
+    candidates = [_pack_chunks(units, groups, limit, dp_size, budget) for limit in sorted(chunk_limits, reverse=True)]
+    in_order = [index for group in groups for index in group]
+    candidates.append(_pack_in_order(units, in_order, dp_size, budget))
+    return min(candidates, key=lambda partition: _estimated_time(units, partition))
+
+
+def _packing_unit(run: Sequence[TrainingSample]) -> PackingUnit:
     prompt = run[0].sample.prompt
     tokens = sum(map(len, run))
-    if any(lesson.sample.prompt != prompt for lesson in run):
-        return PackingUnit(id(run), 0, tokens, len(run))
-    return PackingUnit(tuple(prompt), len(prompt) - 1, tokens - len(run) * (len(prompt) - 1), len(run))
+    if any(training_sample.sample.prompt != prompt for training_sample in run):
+        return PackingUnit(id(run), 0, tokens, len(run))  # It shares with no other unit.
+    prefix_tokens = len(prompt) - 1
+    return PackingUnit(tuple(prompt), prefix_tokens, tokens - len(run) * prefix_tokens, len(run))
 
 
-def pack_by_prefix(items: Sequence[PackingUnit], ranks: int, budget: int) -> Shares:
-    """As `pack`. The items of a prompt stay together, unless to part them makes the passes fewer or more even."""
-    by_prompt: dict[Hashable, list[int]] = {}
-    for index, item in enumerate(items):
-        by_prompt.setdefault(item.prompt, []).append(index)
-    families = list(by_prompt.values())
-
-    def size(some: Sequence[int]) -> int:
-        return _size([items[at] for at in some])
-
-    def cut(family: list[int], limit: float) -> Iterator[list[int]]:
-        """Into the fewest even parts that fit."""
-        for count in range(min(len(family), math.ceil(size(family) / limit)), len(family) + 1):
-            parts = [family[at::count] for at in range(count)]
-            if count == len(family) or all(len(part) == 1 or size(part) <= limit for part in parts):
-                yield from parts
-                return
-
-    def of_parts(limit: float) -> Shares:
-        parts = [part for family in families for part in cut(family, limit)]
-        shares = pack_by_length(list(map(size, parts)), ranks, budget)
-        return [[[index for at in each for index in parts[at]] for each in share] for share in shares]
-
-    def time(shares: Shares) -> int:
-        """In tokens. Each pass lasts as long as its largest pack."""
-        return sum(_PASS_COST + max(map(size, turn)) for turn in zip(*shares, strict=True))
-
-    # Smaller parts repeat their stems, but even out the ranks.
-    even = sum(map(size, families)) / ranks
-    limits = {min(budget, max(1, even * share)) for share in ((2, 1.5, 1, 0.5) if ranks > 1 else (1,))}
-    in_order = [index for family in families for index in family]
-    return min([*map(of_parts, sorted(limits, reverse=True)), _fill(items, in_order, ranks, budget)], key=time)
+def _pack_chunks(
+    units: Sequence[PackingUnit], groups: list[list[int]], chunk_limit: float, dp_size: int, budget: int
+) -> Partition:
+    """Cuts each prompt's units into chunks of up to `chunk_limit` tokens, and packs the chunks by their length."""
+    chunks = [chunk for group in groups for chunk in _cut_evenly(units, group, chunk_limit)]
+    partition = pack_by_length([_cost(units, chunk) for chunk in chunks], dp_size, budget)
+    return [
+        [[index for chunk_index in micro_batch for index in chunks[chunk_index]] for micro_batch in micro_batches]
+        for micro_batches in partition
+    ]
 
 
-def _fill(items: Sequence[PackingUnit], order: list[int], ranks: int, budget: int) -> Shares:
-    """Fills one pack after the other, and parts a prompt's items wherever a pack is full."""
+def _cut_evenly(units: Sequence[PackingUnit], group: list[int], limit: float) -> list[list[int]]:
+    """Cuts one prompt's units into the fewest even chunks that fit in `limit`, or else into single units."""
+    fewest = math.ceil(_cost(units, group) / limit)
+    for count in range(fewest, len(group)):
+        chunks = [group[start::count] for start in range(count)]
+        if all(len(chunk) == 1 or _cost(units, chunk) <= limit for chunk in chunks):
+            return chunks
+    return [[index] for index in group]
 
-    def packs_within(limit: int) -> list[list[int]]:
-        packs: list[list[int]] = []
-        size = 0.0
+
+def _pack_in_order(units: Sequence[PackingUnit], order: list[int], dp_size: int, budget: int) -> Partition:
+    """Fills one micro-batch after the other, and parts a prompt's units wherever one is full."""
+
+    def fill(limit: int) -> list[list[int]]:
+        micro_batches: list[list[int]] = []
+        cost = 0.0
         for index in order:
-            size += _added_size(items[index], items[packs[-1][-1]] if packs else None)
-            if not packs or size > limit:
-                packs.append([])
-                size = _added_size(items[index], None)
-            packs[-1].append(index)
-        return packs
+            previous = units[micro_batches[-1][-1]] if micro_batches else None
+            cost += _added_cost(units[index], previous)
+            if not micro_batches or cost > limit:
+                micro_batches.append([])
+                cost = _added_cost(units[index], None)
+            micro_batches[-1].append(index)
+        return micro_batches
 
-    count = math.ceil(len(packs_within(budget)) / ranks) * ranks
-    # The lowest limit that takes no more passes gives the most even packs.
-    packs = packs_within(bisect_left(range(budget), True, key=lambda limit: len(packs_within(limit)) <= count))
-    packs += [[] for _ in range(count - len(packs))]
-    return [packs[rank::ranks] for rank in range(ranks)]
-
-
-def _size(items: Sequence[PackingUnit]) -> int:
-    """Of a pack, in tokens."""
-    return int(sum(map(_added_size, items, [None, *items])))
+    count = math.ceil(len(fill(budget)) / dp_size) * dp_size
+    # The lowest limit that needs no more micro-batches gives the most even ones.
+    lowest_limit = bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= count)
+    micro_batches = fill(lowest_limit)
+    micro_batches += [[] for _ in range(count - len(micro_batches))]
+    return _distribute(micro_batches, dp_size)
 
 
-def _added_size(item: PackingUnit, previous: PackingUnit | None) -> float:
-    if previous and previous.prompt == item.prompt:
-        return item.rest + item.samples * item.stem * _COPY
-    return item.stem + item.rest + (item.samples - 1) * item.stem * _COPY
+def _distribute(micro_batches: list[list[int]], dp_size: int) -> Partition:
+    return [micro_batches[dp_rank::dp_size] for dp_rank in range(dp_size)]
 
 
-def pack_by_length(lengths: Sequence[int], ranks: int, budget: int) -> Shares:
-    """For each rank, its packs of at most `budget` tokens, as indices into `lengths`. A longer one goes alone.
+def _estimated_time(units: Sequence[PackingUnit], partition: Partition) -> int:
+    """The time of a pass, in tokens. Micro-batches that the ranks run together last as long as the largest."""
+    return sum(
+        _MICRO_BATCH_COST + max(_cost(units, micro_batch) for micro_batch in concurrent)
+        for concurrent in zip(*partition, strict=True)
+    )
 
-    Sharded ranks run each pass together, so all get the same number of packs, some of which may be empty.
-    """
-    packs: list[list[int]] = []
-    sizes: list[tuple[int, int]] = []  # A heap, with each pack's place.
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if not sizes or (sizes[0][0] and sizes[0][0] + lengths[index] > budget):
-            for _ in range(ranks):
-                heapq.heappush(sizes, (0, len(packs)))
-                packs.append([])
-        size, emptiest = sizes[0]
-        packs[emptiest].append(index)
-        heapq.heapreplace(sizes, (size + lengths[index], emptiest))
-    return [packs[rank::ranks] for rank in range(ranks)]
+
+def _cost(units: Sequence[PackingUnit], indices: Sequence[int]) -> int:
+    """The tokens of the budget that these units take, if they are packed in this order."""
+    packed = [units[index] for index in indices]
+    predecessors = [None, *packed]
+    return int(sum(map(_added_cost, packed, predecessors)))
+
+
+def _added_cost(unit: PackingUnit, previous: PackingUnit | None) -> float:
+    """The tokens that `unit` adds to a micro-batch that ends with `previous`."""
+    if previous and previous.prompt == unit.prompt:
+        return unit.other_tokens + unit.num_samples * unit.prefix_tokens * _PREFIX_COPY_COST
+    return unit.prefix_tokens + unit.other_tokens + (unit.num_samples - 1) * unit.prefix_tokens * _PREFIX_COPY_COST

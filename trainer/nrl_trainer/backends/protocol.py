@@ -1,4 +1,4 @@
-"""What the loop needs of a training backend."""
+"""The interface of a training backend, and the plain data that passes between the driver and the ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,17 +14,18 @@ from nrl_trainer.failures import is_outage
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights.shards import Shard
 
-# What there is of each weight, all in float32. The last two are Adam's.
+# The tensors that a backend keeps for each weight, all in float32. The last two are Adam's moments.
 TensorKind = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
-# A pack's term of the loss, from its index and a row for each own token: the log-prob and the entropy, or the value.
+# Returns a micro-batch's term of the loss, given its index and its outputs. Those are [loss token, 2], with the
+# log-prob and the entropy, or for a critic [loss token, 1].
 LossFn = Callable[[int, Tensor], Tensor]
-# Makes a checkpoint whole, given its files.
+# Marks a checkpoint as complete, given its files.
 CommitFn = Callable[[dict[str, StoredFile]], None]
-# Asked before each micro-batch whether to go on. Its n-th answer is the same on all ranks.
+# Says before each micro-batch whether to go on. Its n-th result is the same on all ranks.
 ProceedFn = Callable[[], bool]
 
 
-def always() -> bool:
+def always_proceed() -> bool:
     return True
 
 
@@ -39,11 +40,13 @@ class MemoryPlan:
     replicas: int = 1  # Under FSDP, the copies of the model that the ranks hold, each sharded over neighbours.
     keeps_gathered: bool = False  # Under FSDP, the weights are gathered once for all micro-batches.
     keeps_gradient: bool = False  # Under FSDP, the gradient is reduced once, after the last micro-batch.
-    reference_on_device: bool = False  # Otherwise the reference model waits in the host's memory.
+    reference_on_device: bool = False  # Otherwise the reference model is kept in the host's memory.
 
 
 @dataclass(frozen=True)
 class BackendConfig:
+    """All that a rank needs to build its models."""
+
     model_path: str
     precision: Precision
     gpu: bool
@@ -52,19 +55,19 @@ class BackendConfig:
     sends_adapter: bool = False  # The engines get the adapter alone, and not the merged weights.
     has_reference: bool = False
     critic_path: str | None = None
-    shares_prompts: bool = False
-    is_critic: bool = False  # It gives values in place of log-probs.
+    shares_prompts: bool = False  # Samples with the same prompt may compute it once, as a shared prefix.
+    is_critic: bool = False  # The model gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
 
     @property
     def export_precision(self) -> Precision:
-        """An adapter's change to a weight is often less than bfloat16 can add to it."""
+        """The precision of an export. Under LoRA it is float32, since bfloat16 would round most changes away."""
         return "float32" if self.lora else self.precision
 
 
 @dataclass(frozen=True)
 class RankMetrics:
-    """A rank's share of an update. Those of all ranks add up, but for the norm, which each has whole."""
+    """One rank's metrics of an update. Those of all ranks add up, but for the norm, which is the same on each."""
 
     loss: float = 0.0
     totals: dict[str, tuple[float, int]] = field(default_factory=dict)  # Each metric's sum and count.
@@ -86,50 +89,55 @@ class SaveResult:
 
     seconds: float
     error: str | None = None
-    may_pass: bool = False  # Whether the error is a full disk or an outage, and no refusal.
+    may_pass: bool = False  # Whether the error is a full disk or an outage, so that a later save may succeed.
 
     @classmethod
     def after(cls, seconds: float, error: BaseException | None) -> "SaveResult":
-        return cls(seconds, str(error) or type(error).__name__, is_outage(error)) if error else cls(seconds)
+        """The result of a save that took `seconds`, and ended with `error` or with none."""
+        if not error:
+            return cls(seconds)
+        return cls(seconds, str(error) or type(error).__name__, is_outage(error))
 
 
 @dataclass(frozen=True)
 class BackendTensors:
-    """A rank's large tensors."""
+    """A backend's large tensors, grouped by what offloading must do with them."""
 
-    weights: list[Tensor]  # Those that its pieces are views of.
-    moments: list[Tensor]  # Adam's moments.
-    scratch: list[Tensor]  # Overwritten by the next step, or by `sync_model_params`.
+    weights: list[Tensor]  # The tensors that its shards are views of.
+    moments: list[Tensor]  # Adam's.
+    scratch: list[Tensor]  # Need no copy, since the next pass or `sync_model_params` overwrites them.
 
 
 class Backend(Protocol):
-    """One rank. All ranks make each call together, in a process group that is already set up."""
+    """One model on one rank. All ranks make each call together, in a process group that is already set up."""
 
     optimizers: list[Optimizer]
-    dp_rank: int  # Which share of a batch this rank works on.
-    is_output_rank: bool  # True on one rank of each share, among those that see its outputs.
+    dp_rank: int  # The data-parallel rank, which decides the micro-batches that this rank works on.
+    is_output_rank: bool  # True on one rank for each `dp_rank`, among those that see the model's outputs.
 
     def run_pass(
         self,
-        packs: Sequence[Sequence[Sample]],
-        term: LossFn,
+        micro_batches: Sequence[Sequence[Sample]],
+        loss_fn: LossFn,
         *,
         backward: bool,
-        entropy: bool = False,
-        proceed: ProceedFn = always,
+        entropy_grad: bool = False,
+        proceed: ProceedFn = always_proceed,
     ) -> None:
-        """With `backward` it leaves the gradient of the terms' sum, by way of the entropies too with `entropy`.
+        """Runs the model on each micro-batch, and with `backward` leaves the gradient of the sum of their losses.
 
-        Each share has as many packs as the others. Raises `PassAborted` once `proceed` has said no.
+        The entropies have a gradient only with `entropy_grad`. Every rank must get the same number of micro-batches.
+        Raises `PassAborted` once `proceed` has returned False.
         """
 
-    def optimizer_step(self, learning_rate: float) -> float:
+    def optimizer_step(self, lr: float) -> float:
         """Applies the gradient, and returns its norm before clipping. One that is not finite changes nothing."""
 
-    def shards(self, part: TensorKind = "weight") -> list[Shard]:
-        """Over all ranks, those that are not duplicates cover each weight once."""
+    def shards(self, kind: TensorKind = "weight") -> list[Shard]:
+        """This rank's shards. Over all ranks, those that are not replicas cover each weight once."""
 
     def sync_model_params(self) -> None:
-        """Call after writing to the pieces."""
+        """Has the model compute with what the shards now hold. Call it after writing to them."""
 
-    def memory(self) -> BackendTensors: ...
+    def memory(self) -> BackendTensors:
+        """The tensors that offloading moves or frees."""

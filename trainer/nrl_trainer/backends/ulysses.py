@@ -1,4 +1,4 @@
-"""Context parallelism by trading heads for tokens. Tensors are [1, head, token, dimension]."""
+"""Context parallelism as in Ulysses (Jacobs et al., 2023). Tensors are [1, head, token, dimension]."""
 
 import math
 from collections.abc import Callable
@@ -10,32 +10,36 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
-def to_whole_sequence(heads: Tensor, group: ProcessGroup) -> Tensor:
-    """Ulysses (Jacobs et al., 2023): a rank trades all heads of its tokens for some heads of all tokens."""
-    if (copies := group.size() // math.gcd(heads.shape[1], group.size())) > 1:
+def gather_tokens(heads: Tensor, cp_group: ProcessGroup) -> Tensor:
+    """Exchanges all heads of this rank's tokens for some heads of all tokens."""
+    copies = cp_group.size() // math.gcd(heads.shape[1], cp_group.size())
+    if copies > 1:
         heads = heads.repeat_interleave(copies, dim=1)  # Too few key heads to go round.
-    return _trade(heads, group, split=1, join=2)
+    return _exchange(heads, cp_group, split_axis=1, join_axis=2)
 
 
-def to_own_tokens(heads: Tensor, group: ProcessGroup) -> Tensor:
-    return _trade(heads, group, split=2, join=1)
+def gather_heads(heads: Tensor, cp_group: ProcessGroup) -> Tensor:
+    """Undoes `gather_tokens`."""
+    return _exchange(heads, cp_group, split_axis=2, join_axis=1)
 
 
-def _trade(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
-    return torch.cat(_all_to_all(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)
+def _exchange(tensor: Tensor, cp_group: ProcessGroup, split_axis: int, join_axis: int) -> Tensor:
+    sent = torch.stack(tensor.chunk(cp_group.size(), split_axis))
+    received = _all_to_all(sent, cp_group)
+    return torch.cat(received.unbind(), join_axis)
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, parts: Tensor, group: ProcessGroup) -> Tensor:
-        context.group = group
+    def forward(ctx: Any, parts: Tensor, cp_group: ProcessGroup) -> Tensor:
+        ctx.cp_group = cp_group
         received = torch.empty_like(parts, memory_format=torch.contiguous_format)
-        dist.all_to_all_single(received, parts.contiguous(), group=group)
+        dist.all_to_all_single(received, parts.contiguous(), group=cp_group)
         return received
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(gradient, context.group), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(gradient, ctx.cp_group), None
 
 
 _all_to_all: Callable[[Tensor, ProcessGroup], Tensor] = _AllToAll.apply

@@ -6,8 +6,23 @@ VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes of vLLM's slot for
 # vLLM accepts adapters for more models than it applies them to in full: latent attention, for one, reads some layers'
 # weights directly. So a family is listed only once a test holds its log-probs against PEFT's.
 VLLM_FAMILIES = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma3_text", "granite", "phi3"),
-    *("olmo2", "olmo3", "smollm3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3"),
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma",
+    "gemma3_text",
+    "granite",
+    "phi3",
+    "olmo2",
+    "olmo3",
+    "smollm3",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "idefics3",
 )
 
 
@@ -24,8 +39,8 @@ def why_merged(spec: TrainingSpec, model_type: str, precision: str) -> str | Non
     if precision == "float32" and (spec.cluster.rollout or spec.cluster.trainer).gpus:
         return "vLLM's GPU kernels for adapters take no float32"
     # With another loader the engine may lack the base weights, and another implementation has other layers.
-    usual = {"enable_lora": (True,), "load_format": ("auto", "safetensors"), "model_impl": ("auto", "vllm")}
-    for name, values in usual.items():
+    compatible_values = {"enable_lora": (True,), "load_format": ("auto", "safetensors"), "model_impl": ("auto", "vllm")}
+    for name, values in compatible_values.items():
         if name in arguments and arguments[name] not in values:
             return f"spec.rollout.engineArgs sets {name}"
     return None

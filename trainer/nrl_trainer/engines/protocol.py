@@ -1,4 +1,4 @@
-"""What the loop needs of a rollout engine."""
+"""The interface of a rollout engine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ WakeTarget = Literal["weights", "kv_cache"]
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """A request, with the rollout's settings where it has none."""
+    """What to generate for a request, with the rollout's settings where the request has none."""
 
     prompt: list[int]
     images: Images
@@ -27,54 +27,66 @@ class SamplingSettings:
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """All that an engine needs to start."""
+
     model_path: str
     precision: Precision
     gpu: bool
-    colocated: bool  # With the trainer, on the same device.
+    colocated: bool  # It alternates with the trainer on one device, and sleeps while that works.
     rollout: Rollout
-    max_length: int  # Of a prompt and its reply together.
+    max_length: int  # The most tokens in a prompt and its completion together.
     stop_tokens: list[int]
     requests_per_step: int
-    group_by_group: bool  # So that no number depends on which other prompts an engine was given.
-    gpu_share: float | None = None  # What the trainer leaves it, where both stay on one GPU.
+    group_by_group: bool  # It runs one group at a time, so that no number depends on which other prompts it was given.
+    gpu_share: float | None = (
+        None  # The share of memory that is left to it, where it and the trainer both fit on a GPU.
+    )
     lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
 
-    def settled(self, request: Request) -> SamplingSettings:
-        temperature = self.rollout.temperature if request.temperature is None else request.temperature
-        longest = min(request.max_tokens or self.rollout.max_new_tokens, self.max_length - len(request.prompt))
+    def sampling_settings(self, request: Request) -> SamplingSettings:
+        room = self.max_length - len(request.prompt)
         return SamplingSettings(
-            request.prompt, request.images, temperature, longest, (*(self.rollout.stop or ()), *request.stop)
+            prompt=request.prompt,
+            images=request.images,
+            temperature=self.rollout.temperature if request.temperature is None else request.temperature,
+            max_tokens=min(request.max_tokens or self.rollout.max_new_tokens, room),
+            stop=(*(self.rollout.stop or ()), *request.stop),
         )
 
 
 class Engine(Protocol):
     """One replica, of `rollout.tensor_parallel` workers. It starts with the pretrained weights, which are version 0."""
 
-    def add_requests(self, requests: Mapping[str, Request]) -> None: ...
+    def add_requests(self, requests: Mapping[str, Request]) -> None:
+        """Queues requests, by the ids under which `step` will return their completions."""
 
     def step(self) -> dict[str, Completion]:
-        """Works for about a token's time, and returns the replies that have ended.
+        """Works for about a token's time, and returns the completions that have finished.
 
-        A reply has its stop token, log-probs at the sampling temperature, and the oldest version that it owes to.
+        A completion has its stop token, log-probs at the sampling temperature, and the oldest weight version that
+        generated any of it.
         """
 
-    def connect(self, meeting: Rendezvous, first_member: int) -> None:
-        """Has the workers join a new broadcast."""
+    def connect(self, rendezvous: Rendezvous, first_member: int) -> None:
+        """Has the workers join a new broadcast group, as the members from `first_member` on."""
 
     def start_update(self) -> None:
-        """Nothing may advance until it is finished. Replies under way then go on with the new weights.
+        """Begins a weight update, and forgets any earlier one that was left unfinished.
 
-        An earlier update that was left unfinished is forgotten.
+        `step` may not be called until it is finished. Completions in flight then go on with the new weights.
         """
 
-    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
-        """Overwrites some weights in place. There is a delivery for each worker."""
+    def update_weights(self, sources: Sequence[BucketSource]) -> None:
+        """Overwrites one bucket of weights in place. There is a source for each worker."""
 
     def finish_update(self, version: int) -> None:
-        """Fails unless every weight came. No later request uses what the old weights computed."""
+        """Ends the update, and raises unless every weight came. No later request uses what the old weights computed."""
 
     def sleep(self) -> None:
         """Frees the device. The weights are lost, so an update must come between waking them and the cache."""
 
-    def wake(self, part: WakeTarget) -> None:
-        """An engine with an adapter reads the pretrained weights from their files again, since no update has them."""
+    def wake(self, target: WakeTarget) -> None:
+        """Takes back the memory of the weights or of the KV cache.
+
+        An engine with an adapter reads the pretrained weights from their files again, since no update has them.
+        """

@@ -1,4 +1,4 @@
-"""Plain transformers, for machines where vLLM cannot be installed."""
+"""An engine of plain transformers, for machines where vLLM cannot be installed."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +25,8 @@ from nrl_trainer.weights.shards import shard_of
 
 
 class TransformersEngine:
+    """An `Engine` that generates for one group at a time: neighbouring requests that differ only in their seeds."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._device = device(config.gpu)
@@ -32,122 +34,148 @@ class TransformersEngine:
         avoid_cudnn_attention()
         if config.gpu:
             use_expandable_segments()  # The cache is made anew, a little larger, for each token.
-        self._model = model = self._read_pretrained().to(self._device).eval()
+        model = self._read_pretrained().to(self._device).eval()
+        self._model = model
         processor = vision.processor_of(config.model_path)
-        self._sight = VisionInputs(model, processor) if processor else None
-        self._pretrained = tensors_of(model)
-        updated = lora.inject(config.lora, model) if config.lora else stored_weights(model)
+        self._vision = VisionInputs(model, processor) if processor else None
+        self._base_tensors = tensors_of(model)  # By their names before any adapter is added.
+
+        synced = lora.inject(config.lora, model) if config.lora else stored_weights(model)
         tensors = tensors_of(model)
-        pieces = (shard_of(stored, tensors[stored.source]) for stored in updated)
-        self._weights = {piece.name: piece.tensor for piece in pieces if piece}
-        self._receiver = WeightReceiver(self._device, self._load)
+        shards = (shard_of(stored, tensors[stored.source]) for stored in synced)
+        self._synced_weights = {shard.name: shard.tensor for shard in shards if shard}
+        self._receiver = WeightReceiver(self._device, self._load_weights)
         self._offloader = CpuOffloader()
         self._groups: deque[Iterator[dict[str, Completion]]] = deque()
 
     def add_requests(self, requests: Mapping[str, Request]) -> None:
-        for alike, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
-            self._groups.append(self._continue(self._config.settled(alike), {key: each.seed for key, each in group}))
+        for unseeded, group in groupby(requests.items(), key=lambda item: replace(item[1], seed=0)):
+            seeds = {request_id: request.seed for request_id, request in group}
+            self._groups.append(self._generate(self._config.sampling_settings(unseeded), seeds))
 
     def step(self) -> dict[str, Completion]:
-        if replies := next(self._groups[0]):
+        completions = next(self._groups[0])
+        if completions:
             self._groups.popleft()
             if self._config.gpu and not self._groups:
                 torch.cuda.empty_cache()  # For a trainer that stays on the same GPU.
-        return replies
+        return completions
 
-    @torch.inference_mode()
-    def _continue(self, sampling: SamplingSettings, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
-        """Yields nothing after each token, and at last the replies. `generate` has one random stream for a batch."""
-        temperature = sampling.temperature
-        version = self._version
-        streams = {key: torch.Generator(self._device).manual_seed(seed) for key, seed in seeds.items()}
-        tokens: dict[str, list[int]] = {key: [] for key in seeds}
-        logprobs: dict[str, list[float]] = {key: [] for key in seeds}
-
-        prompt = torch.tensor([sampling.prompt], device=self._device)
-        inputs = self._sight.inputs(prompt[0], [prompt.shape[1]], [sampling.images]) if self._sight else {}
-        # An image may take fewer positions than tokens.
-        position = inputs["position_ids"].max() if inputs else None
-        logits, cache = self._forward(inputs or {"input_ids": prompt})
-        # Each unfinished reply, and its row of `logits`.
-        live = list(seeds)
-        rows = [0] * len(seeds)
-        while True:
-            distributions = (logits[rows, -1].float() / (temperature or 1)).log_softmax(dim=-1)
-            for reply, distribution in zip(live, distributions, strict=True):
-                drawn = torch.multinomial(distribution.exp(), 1, generator=streams[reply]) if temperature else None
-                token = int(distribution.argmax() if drawn is None else drawn)
-                tokens[reply].append(token)
-                logprobs[reply].append(float(distribution[token]))
-            going = [
-                (reply, row)
-                for reply, row in zip(live, rows, strict=True)
-                if not self._has_ended(tokens[reply], sampling) and len(tokens[reply]) < sampling.max_tokens
-            ]
-            if not going:
-                break
-            yield {}
-            live = [reply for reply, _ in going]
-            rows = list(range(len(going)))
-            cache.reorder_cache(torch.tensor([row for _, row in going], device=self._device))
-            inputs = {"input_ids": torch.tensor([tokens[reply][-1:] for reply in live], device=self._device)}
-            if position is not None:
-                inputs["position_ids"] = (position + len(tokens[live[0]])).expand(len(live), 1)
-            logits, cache = self._forward(inputs | {"past_key_values": cache})
-        yield {
-            key: Completion(ids, logprobs[key], not self._has_ended(ids, sampling), version, temperature or 1)
-            for key, ids in tokens.items()
-        }
-
-    def _forward(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        """The last token's logits, and the cache."""
-        if self._sight:
-            output = self._model.get_decoder()(**inputs, use_cache=True)
-            return self._model.get_output_embeddings()(output.last_hidden_state[:, -1:]), output.past_key_values
-        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
-        return output.logits, output.past_key_values
-
-    def _has_ended(self, tokens: list[int], sampling: SamplingSettings) -> bool:
-        if tokens[-1] in self._config.stop_tokens or not sampling.stop:
-            return tokens[-1] in self._config.stop_tokens
-        # A token is a byte at least, and the first one decoded may lose a space.
-        tail = self._tokenizer.decode(tokens[-1 - max(len(each.encode()) for each in sampling.stop) :])
-        return any(each in tail for each in sampling.stop)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._config.model_path)
-
-    def connect(self, meeting: Rendezvous, first_member: int) -> None:
-        self._receiver.connect(meeting, first_member)
+    def connect(self, rendezvous: Rendezvous, first_member: int) -> None:
+        self._receiver.connect(rendezvous, first_member)
 
     def start_update(self) -> None:
         """There is nothing to prepare."""
 
-    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
-        self._receiver.receive(*deliveries)
+    def update_weights(self, sources: Sequence[BucketSource]) -> None:
+        (source,) = sources
+        self._receiver.receive(source)
 
     def finish_update(self, version: int) -> None:
-        self._receiver.finish(self._weights)
+        self._receiver.finish(self._synced_weights)
         self._version = version
 
     def sleep(self) -> None:
         if self._config.gpu:
             self._offloader.offload(storages_of(self._model.parameters()))
 
-    def wake(self, part: WakeTarget) -> None:
+    def wake(self, target: WakeTarget) -> None:
         was_asleep = self._offloader.restore(storages_of(self._model.parameters()))
         if was_asleep and self._config.lora:
             for name, tensor in tensors_of(self._read_pretrained()).items():
-                self._pretrained[name].detach().copy_(tensor.detach())
+                self._base_tensors[name].detach().copy_(tensor.detach())
+
+    @torch.inference_mode()
+    def _generate(self, settings: SamplingSettings, seeds: dict[str, int]) -> Iterator[dict[str, Completion]]:
+        """Yields an empty dict after each token, and at last the completions.
+
+        It does not use transformers' `generate`, which has one random stream for a whole batch.
+        """
+        temperature = settings.temperature
+        version = self._version
+        generators = {request_id: torch.Generator(self._device).manual_seed(seed) for request_id, seed in seeds.items()}
+        tokens: dict[str, list[int]] = {request_id: [] for request_id in seeds}
+        logprobs: dict[str, list[float]] = {request_id: [] for request_id in seeds}
+
+        prompt = torch.tensor([settings.prompt], device=self._device)
+        inputs = {"input_ids": prompt}
+        last_prompt_position = None  # Needed only with images, which may take fewer positions than tokens.
+        if self._vision:
+            inputs = self._vision.inputs(prompt[0], [prompt.shape[1]], [settings.images])
+            last_prompt_position = inputs["position_ids"].max()
+        logits, cache = self._forward(inputs)
+
+        # For each unfinished request, its row of `logits` and of the cache. At first they share the prompt's.
+        rows = dict.fromkeys(seeds, 0)
+        while True:
+            distributions = (logits[list(rows.values()), -1].float() / (temperature or 1)).log_softmax(dim=-1)
+            for request_id, distribution in zip(rows, distributions, strict=True):
+                if temperature:
+                    token = int(torch.multinomial(distribution.exp(), 1, generator=generators[request_id]))
+                else:
+                    token = int(distribution.argmax())
+                tokens[request_id].append(token)
+                logprobs[request_id].append(float(distribution[token]))
+            unfinished = [
+                request_id
+                for request_id in rows
+                if not self._has_stopped(tokens[request_id], settings) and len(tokens[request_id]) < settings.max_tokens
+            ]
+            if not unfinished:
+                break
+            yield {}
+
+            cache.reorder_cache(torch.tensor([rows[request_id] for request_id in unfinished], device=self._device))
+            rows = {request_id: row for row, request_id in enumerate(unfinished)}
+            last_tokens = [tokens[request_id][-1:] for request_id in unfinished]
+            inputs = {"input_ids": torch.tensor(last_tokens, device=self._device), "past_key_values": cache}
+            if last_prompt_position is not None:
+                position = last_prompt_position + len(tokens[unfinished[0]])
+                inputs["position_ids"] = position.expand(len(unfinished), 1)
+            logits, cache = self._forward(inputs)
+
+        yield {
+            request_id: Completion(
+                tokens[request_id],
+                logprobs[request_id],
+                truncated=not self._has_stopped(tokens[request_id], settings),
+                weight_version=version,
+                temperature=temperature or 1,
+            )
+            for request_id in seeds
+        }
+
+    def _forward(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Returns the last token's logits as [row, 1, vocabulary], and the cache."""
+        if self._vision:
+            output = self._model.get_decoder()(**inputs, use_cache=True)
+            return self._model.get_output_embeddings()(output.last_hidden_state[:, -1:]), output.past_key_values
+        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        return output.logits, output.past_key_values
+
+    def _has_stopped(self, tokens: list[int], settings: SamplingSettings) -> bool:
+        """Whether the completion ends with a stop token, or has reached a stop string."""
+        if tokens[-1] in self._config.stop_tokens:
+            return True
+        if not settings.stop:
+            return False
+        # A token is a byte at least, and the first one decoded may lose a space.
+        tail_tokens = 1 + max(len(stop.encode()) for stop in settings.stop)
+        tail = self._tokenizer.decode(tokens[-tail_tokens:])
+        return any(stop in tail for stop in settings.stop)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._config.model_path)
 
     def _read_pretrained(self) -> Any:
         path = self._config.model_path
-        kind = vision.model_class(AutoConfig.from_pretrained(path))
-        return kind.from_pretrained(path, dtype=DTYPES[self._config.precision])
+        model_class = vision.model_class(AutoConfig.from_pretrained(path))
+        return model_class.from_pretrained(path, dtype=DTYPES[self._config.precision])
 
-    def _load(self, weights: dict[str, Tensor]) -> list[str]:
-        known = [name for name in weights if name in self._weights]
-        for name in known:
-            self._weights[name].copy_(weights[name])
-        return known
+    def _load_weights(self, weights: dict[str, Tensor]) -> list[str]:
+        """Copies a bucket into the model, and returns the names of the weights that the model has."""
+        names = [name for name in weights if name in self._synced_weights]
+        for name in names:
+            self._synced_weights[name].copy_(weights[name])
+        return names

@@ -1,4 +1,4 @@
-"""A model's weight files."""
+"""Reads a model's safetensors files, as the hub lays them out: their headers, or slices of their tensors."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _REQUESTS_AT_ONCE = 8
 
 
 class RemoteHeader(Protocol):
-    """A weight file that has not been downloaded."""
+    """The header of a weight file that has not been downloaded."""
 
     def shapes(self) -> dict[str, Shape]: ...
 
@@ -47,7 +47,7 @@ class WeightHeaders:
             )
 
     def require_tied_head(self) -> None:
-        """For Megatron, which ties the head as the config says, whatever the files hold."""
+        """Raises unless the files tie the head to the embedding. Megatron follows the config, whatever they hold."""
         if HEAD in self and not (EMBEDDING in self and self.equal(EMBEDDING, HEAD)):
             raise UserError(
                 f"spec.model.name: its config.json ties {HEAD} to {EMBEDDING}, but its files do not; "
@@ -60,28 +60,32 @@ class WeightHeaders:
 
 
 class WeightFileReader(WeightHeaders):
-    """Reads no more of them than it is asked for."""
+    """A model's open weight files. It reads no more of them than it is asked for."""
 
-    def __init__(self, homes: dict[str, Any]) -> None:
-        self._homes = homes
-        super().__init__({name: tuple(self._slices(name).get_shape()) for name in homes})
+    def __init__(self, file_by_weight: dict[str, Any]) -> None:
+        self._file_by_weight = file_by_weight
+        super().__init__({name: tuple(self._lazy_tensor(name).get_shape()) for name in file_by_weight})
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Any:
-        return self._slices(name)[slices]
+        return self._lazy_tensor(name)[slices]
 
     def equal(self, name: str, other: str) -> bool:
-        ours = self._slices(name)
-        theirs = self._slices(other)
-        height = ours.get_shape()[0]
-        rows = (slice(at, min(at + _ROWS_AT_ONCE, height)) for at in range(0, height, _ROWS_AT_ONCE))
-        return ours.get_shape() == theirs.get_shape() and all(ours[some].equal(theirs[some]) for some in rows)
+        """Whether two tensors are equal. It compares a few rows at a time, to bound the memory."""
+        first = self._lazy_tensor(name)
+        second = self._lazy_tensor(other)
+        if first.get_shape() != second.get_shape():
+            return False
+        height = first.get_shape()[0]
+        chunks = (slice(start, min(start + _ROWS_AT_ONCE, height)) for start in range(0, height, _ROWS_AT_ONCE))
+        return all(first[rows].equal(second[rows]) for rows in chunks)
 
-    def _slices(self, name: str) -> Any:
-        return self._homes[name].get_slice(name)
+    def _lazy_tensor(self, name: str) -> Any:
+        return self._file_by_weight[name].get_slice(name)
 
 
 @contextmanager
 def opened(folder: Path) -> Iterator[WeightFileReader]:
+    """Opens the weight files in `folder`."""
     with ExitStack() as stack:
         with _reading(folder):
             files = [stack.enter_context(_open(path)) for path in _paths(folder)]
@@ -89,7 +93,7 @@ def opened(folder: Path) -> Iterator[WeightFileReader]:
 
 
 def headers(folder: Path, remote: Mapping[str, RemoteHeader] | None = None) -> WeightHeaders:
-    """`remote` are the model's files that the folder lacks, by their names."""
+    """Reads only the files' headers. `remote` has the model's files that the folder lacks, by their names."""
     remote = remote or {}
 
     def shapes_in(path: Path) -> dict[str, Shape]:
@@ -99,8 +103,8 @@ def headers(folder: Path, remote: Mapping[str, RemoteHeader] | None = None) -> W
             return WeightFileReader(dict.fromkeys(file.keys(), file)).shapes()
 
     with _reading(folder), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        of_each_file = pool.map(shapes_in, _paths(folder, remote))
-        return WeightHeaders({name: shape for shapes in of_each_file for name, shape in shapes.items()})
+        shapes_by_file = pool.map(shapes_in, _paths(folder, remote))
+        return WeightHeaders({name: shape for shapes in shapes_by_file for name, shape in shapes.items()})
 
 
 @contextmanager
@@ -121,7 +125,7 @@ def _open(path: Path) -> Any:
 
 
 def _paths(folder: Path, remote: Collection[str] = ()) -> list[Path]:
-    """As transformers chooses them: a folder may also hold weights that are not the model's."""
+    """The weight files that transformers would choose. A folder may also hold weights that are not the model's."""
     if (single := folder / "model.safetensors").exists() or single.name in remote:
         return [single]
     if not (index := folder / "model.safetensors.index.json").exists():

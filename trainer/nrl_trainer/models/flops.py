@@ -1,4 +1,4 @@
-"""The FLOPs that a model's passes cannot do without, and the most that a GPU can do. Their ratio is the MFU.
+"""Counts the FLOPs that a model's passes need, and knows the most that a GPU can do. Their ratio is the MFU.
 
 Only matrix products count, at two FLOPs for each multiply-add. Padding, recomputation and a vision tower do not.
 """
@@ -58,7 +58,7 @@ def peak_flops(gpu_name: str, precision: str) -> float | None:
     return None
 
 
-class _Products(NamedTuple):
+class _ForwardFlops(NamedTuple):
     """The FLOPs of a forward pass, by what they multiply."""
 
     weights: int
@@ -70,52 +70,54 @@ class _Products(NamedTuple):
 class ModelFlops:
     """What a model computes for each token."""
 
-    layer_weights: int  # That one token is multiplied by, in all layers. Of experts, only those that it goes to.
+    layer_weights: int  # The weights in all layers that multiply one token. Only the experts that it goes to count.
     output_weights: int
     adapter_weights: int  # If there are any, the other weights are frozen.
-    attention_width: int  # Of a layer's queries and its values together, over all heads.
+    attention_width: int  # The width of a layer's queries plus that of its values, over all heads.
     windows: dict[int | None, int]  # How many layers have each sliding window. None is full attention.
 
     @classmethod
     def of(cls, config: Any, *, lora: Lora | None = None, is_critic: bool = False) -> "ModelFlops":
-        """From a transformers config. The model is built without numbers, since families name their sizes at will."""
+        """Counts on a meta model of the transformers config, since families name their sizes at will."""
         model = build_meta_model(config)
-        text = config.get_text_config()
+        text_config = config.get_text_config()
         output_layer = model.get_output_embeddings().weight
         linears = lora_targets.adaptable_layers(model)
         adapted = lora_targets.target_names(lora, linears) if lora else []
+        adapted_widths = sum(sum(linears[name].weight.shape) for name in adapted)
         return cls(
-            layer_weights=_active_weights(model, text),
+            layer_weights=_active_weights(model, text_config),
             output_weights=output_layer.shape[1] if is_critic else output_layer.numel(),
-            adapter_weights=lora.rank * sum(sum(linears[name].weight.shape) for name in adapted) if lora else 0,
-            attention_width=_attention_width(text),
-            windows=_windows(text),
+            adapter_weights=lora.rank * adapted_widths if lora else 0,
+            attention_width=_attention_width(text_config),
+            windows=_windows(text_config),
         )
 
     def forward(self, micro_batch: Sequence[Sample], *, shares_prompts: bool) -> float:
-        return float(sum(self._products(micro_batch, shares_prompts)))
+        """The FLOPs of a forward pass."""
+        return float(sum(self._forward_flops(micro_batch, shares_prompts)))
 
     def forward_and_backward(self, micro_batch: Sequence[Sample], *, shares_prompts: bool) -> float:
-        """The backward pass repeats a product for each of its two factors, but for a frozen weight."""
-        products = self._products(micro_batch, shares_prompts)
+        """The FLOPs of training. The backward pass repeats a product for each factor, but for a frozen weight."""
+        products = self._forward_flops(micro_batch, shares_prompts)
         frozen = products.weights if self.adapter_weights else 0
         return float(3 * sum(products) - frozen)
 
-    def _products(self, micro_batch: Sequence[Sample], shares_prompts: bool) -> _Products:
+    def _forward_flops(self, micro_batch: Sequence[Sample], shares_prompts: bool) -> _ForwardFlops:
         spans: list[tuple[int, int]] = []  # The first position of some inputs, and the one after their last.
         for prompt, neighbours in groupby(micro_batch, lambda sample: sample.prompt):
             shared = len(prompt) - 1 if shares_prompts else 0
             spans.append((0, shared))
             spans += [(shared, len(sample) - 1) for sample in neighbours]  # The last token is only a target.
         inputs = sum(end - start for start, end in spans)
-        trained = sum(sample.completion.num_loss_tokens for sample in micro_batch)
+        loss_tokens = sum(sample.completion.num_loss_tokens for sample in micro_batch)
         pairs = sum(
             layers * (_causal_pairs(end, window) - _causal_pairs(start, window))
             for window, layers in self.windows.items()
             for start, end in spans
         )
-        return _Products(
-            weights=2 * (inputs * self.layer_weights + trained * self.output_weights),
+        return _ForwardFlops(
+            weights=2 * (inputs * self.layer_weights + loss_tokens * self.output_weights),
             adapters=2 * inputs * self.adapter_weights,
             attention=2 * pairs * self.attention_width,
         )
@@ -128,13 +130,13 @@ def _causal_pairs(tokens: int, window: int | None) -> int:
 
 
 def _active_weights(model: Any, config: Any) -> int:
-    """The experts of a layer are one tensor, whose first dimension counts them."""
+    """Counts the layers' weights that multiply one token."""
     embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     outside_layers = embeddings | {model.get_output_embeddings().weight}
     experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
     count = 0
     for weight in model.get_decoder().parameters():
-        if weight.dim() == 3:
+        if weight.dim() == 3:  # The experts of a layer are one tensor, whose first dimension counts them.
             count += experts_per_token * weight[0].numel()
         elif weight.dim() == 2 and weight not in outside_layers:
             count += weight.numel()

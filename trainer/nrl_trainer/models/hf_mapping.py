@@ -16,34 +16,45 @@ from nrl_api.errors import UserError
 
 @dataclass(frozen=True)
 class StoredWeight:
-    name: str
+    """A tensor of the model's files, and where it lies within a parameter or buffer of the module."""
+
+    name: str  # Its name in the files.
     source: str  # The name of the parameter or buffer.
-    view: Tensor  # Of a stand-in for it that holds no data.
+    view: Tensor  # The weight, as a view of a meta tensor that stands in for the source.
 
 
 def tensors_of(model: Any) -> dict[str, Tensor]:
-    """What its files hold. Tied weights come once."""
-    kept = model.state_dict().keys()
-    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in kept}
+    """The parameters and buffers that the model's files hold. Tied weights come once."""
+    saved_names = model.state_dict().keys()
+    return dict(model.named_parameters()) | {
+        name: buffer for name, buffer in model.named_buffers() if name in saved_names
+    }
 
 
 def stored_weights(model: Any) -> list[StoredWeight]:
-    """Has transformers convert stand-ins as it would for saving, and sees which views of them come out."""
+    """The weights that the model's files have.
+
+    It has transformers convert meta tensors as it would for saving, and sees which views of them come out.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors_of(model).items()}
     sources = {id(tensor): name for name, tensor in stand_ins.items()}
     with _WithoutCopies():
         converted = revert_weight_conversion(model, stand_ins)
-    found = []
+    weights = []
     for name, view in converted.items():
-        if (source := sources.get(id(view if view._base is None else view._base))) is None:
+        base = view if view._base is None else view._base
+        source = sources.get(id(base))
+        if source is None:
             raise UserError(f"spec.model.name: {model.config.model_type} cannot be trained: its files rearrange {name}")
-        found.append(StoredWeight(name, source, view))
-    return found
+        weights.append(StoredWeight(name, source, view))
+    return weights
 
 
 class _WithoutCopies(TorchFunctionMode):
+    """Turns `Tensor.contiguous` into the identity, so that a conversion's results stay views."""
+
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

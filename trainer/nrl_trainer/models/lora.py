@@ -1,13 +1,10 @@
-"""Which layers `spec.model.lora` adapts, and PEFT's adapters for them. A model without numbers will do."""
+"""Which layers `spec.model.lora` adapts, and PEFT's adapters for them. A meta model will do for all of it."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.training import Lora
-
-if TYPE_CHECKING:
-    pass
 
 if TYPE_CHECKING:
     from nrl_trainer.models.hf_mapping import StoredWeight
@@ -22,23 +19,29 @@ def adaptable_layers(model: Any) -> dict[str, Any]:
     from transformers.pytorch_utils import Conv1D
 
     inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return {name: each for name, each in model.named_modules() if each in inner and type(each) in (nn.Linear, Conv1D)}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in inner and type(module) in (nn.Linear, Conv1D)
+    }
 
 
 def target_names(lora: Lora, names: Collection[str]) -> list[str]:
+    """The layers among `names` that get an adapter."""
     return [name for name in names if not lora.targets or any(_matches(name, target) for target in lora.targets)]
 
 
 def require_targets(lora: Lora, model: Any) -> None:
+    """Raises `UserError` for each target that matches no layer that can be adapted."""
     names = adaptable_layers(model)
     # The experts' matrices are parameters, and no layers.
-    others = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    all_names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     endings = [name.rpartition(".")[2] for name in names]
     problems = []
     for target in lora.targets or ():
         if any(_matches(name, target) for name in names):
             continue
-        if any(_matches(name, target) for name in others):
+        if any(_matches(name, target) for name in all_names):
             reason = f"{target} is not a linear layer within the language model's blocks"
             problems.append(f"{_FIELD}: {reason}; choose from {', '.join(dict.fromkeys(endings))}")
         else:
@@ -48,7 +51,7 @@ def require_targets(lora: Lora, model: Any) -> None:
 
 
 def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str | None = None) -> Any:
-    """It names each layer in full. By a short name, PEFT would also take experts and the vision tower."""
+    """PEFT's config, which names each layer in full. A short name would also match experts and the vision tower."""
     from peft import LoraConfig
     from torch import nn
 
@@ -66,7 +69,7 @@ def peft_config(lora: Lora, model: Any, base: str | None = None, revision: str |
 
 
 def inject(lora: Lora, model: Any) -> list["StoredWeight"]:
-    """Adds adapters to `model`, and freezes its own weights. Returns theirs, under the names in PEFT's files."""
+    """Adds adapters to `model`, and freezes its own weights. Returns the adapters', under PEFT's names for them."""
     import torch
     from peft import inject_adapter_in_model
 
@@ -75,7 +78,8 @@ def inject(lora: Lora, model: Any) -> list["StoredWeight"]:
     names = target_names(lora, adaptable_layers(model))
     inject_adapter_in_model(peft_config(lora, model), model, ADAPTER_NAME).eval()
     weights = []
-    for factor in (f"{name}.lora_{side}" for name in names for side in "AB"):
+    factors = [f"{name}.lora_{side}" for name in names for side in "AB"]
+    for factor in factors:
         source = f"{factor}.{ADAPTER_NAME}.weight"
         view = torch.empty(model.get_parameter(source).shape, device="meta")
         weights.append(StoredWeight(f"base_model.model.{factor}.weight", source, view))

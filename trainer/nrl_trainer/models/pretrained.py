@@ -31,26 +31,32 @@ from nrl_trainer.models import lora, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron_families import FAMILIES
 
-_DEFINING = (
-    *("config.json", "generation_config.json", "*processor_config.json"),
-    *("tokenizer*", "chat_template.*", "model*.safetensors"),
+_FINGERPRINTED_FILES = (
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*",
+    "chat_template.*",
+    "model*.safetensors",
 )
 _GENERATION_CONFIG = "generation_config.json"
-_SAMPLE_BYTES = 2**22
+_END_BYTES = 2**22
 _FILES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model that has passed preflight: its folder, its tokenizer, and the limits that this run gives it."""
+
     path: str
     tokenizer: Any
     stop_tokens: list[int]
-    max_length: int
-    source: Model
+    max_length: int  # The most tokens in a sample.
+    source: Model  # As the spec names it.
 
     @property
     def commit(self) -> str | None:
-        """Of a model in the hub's cache."""
+        """The commit of a model in the hub's cache, or None for any other folder."""
         folder = Path(self.path)
         return folder.name if folder.parent.name == "snapshots" else None
 
@@ -60,34 +66,34 @@ class Pretrained:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     def fingerprint(self, remote: Mapping[str, HubWeightFile] | None = None) -> str:
-        """Of the config, the tokenizer and the weights. Both ends of a weight file tell it from any other model's.
+        """A digest of the config, the tokenizer and the weights. The two ends of a weight file are enough to tell it.
 
         `remote` are the weight files that have not been downloaded. The result is the same as if they had been.
         """
         folder = Path(self.path)
         remote = remote or {}
-        paths = [path for pattern in _DEFINING for path in folder.glob(pattern) if path.name not in remote]
-        paths += [folder / name for pattern in _DEFINING for name in remote if fnmatchcase(name, pattern)]
+        paths = [path for pattern in _FINGERPRINTED_FILES for path in folder.glob(pattern) if path.name not in remote]
+        paths += [folder / name for pattern in _FINGERPRINTED_FILES for name in remote if fnmatchcase(name, pattern)]
         digest = hashlib.sha256()
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             for batch in batched(sorted(paths), _FILES_AT_ONCE):
-                for sample in pool.map(lambda path: _sample(path, remote.get(path.name)), batch):
-                    digest.update(sample)
+                for content in pool.map(lambda path: _fingerprinted_bytes(path, remote.get(path.name)), batch):
+                    digest.update(content)
         return digest.hexdigest()
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
+        """Writes the configs and the tokenizer of an export."""
         config = AutoConfig.from_pretrained(self.path)
         config.dtype = dtype
         config.save_pretrained(folder)
         self._save_tokenizer(folder)
-        if wanted := self.source.lora:
-            lora.peft_config(wanted, build_meta_model(config), self.source.name, self.commit).save_pretrained(
-                folder / "adapter"
-            )
+        if self.source.lora:
+            adapter_config = lora.peft_config(self.source.lora, build_meta_model(config), self.source.name, self.commit)
+            adapter_config.save_pretrained(folder / "adapter")
         self._save_generation_config(folder, config)
 
     def _save_tokenizer(self, folder: Path) -> None:
-        """With the chat template that the run used."""
+        """Saves the tokenizer, or the processor that holds it, with the chat template that the run used."""
         processor = vision.processor_of(self.path)
         if processor and self.source.chat_template:
             processor = copy.copy(processor)
@@ -96,7 +102,7 @@ class Pretrained:
         (processor or self.tokenizer).save_pretrained(folder)
 
     def _save_generation_config(self, folder: Path, config: Any) -> None:
-        """The model's own, with every token that the run stopped at as an end token."""
+        """Saves the model's own generation config, with every token that the run stopped at as an end token."""
         file = Path(self.path, _GENERATION_CONFIG)
         if file.exists():
             settings = json.loads(file.read_bytes())
@@ -104,30 +110,31 @@ class Pretrained:
             settings = GenerationConfig.from_model_config(config).to_diff_dict()
         # With this mark, transformers may take the end token from config.json instead.
         settings.pop("_from_model_config", None)
-        own = _listed(settings.get("eos_token_id"))
-        if added := [token for token in self.stop_tokens if token not in own]:
-            settings["eos_token_id"] = [*own, *added]
+        declared = _as_list(settings.get("eos_token_id"))
+        if added := [token for token in self.stop_tokens if token not in declared]:
+            settings["eos_token_id"] = [*declared, *added]
         (folder / _GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _sample(path: Path, remote: HubWeightFile | None) -> bytes:
+def _fingerprinted_bytes(path: Path, remote: HubWeightFile | None) -> bytes:
     """Both ends of a weight file, or the whole of any other file."""
     if remote:
-        return remote.read(0, _SAMPLE_BYTES) + remote.read(max(0, remote.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
+        return remote.read(0, _END_BYTES) + remote.read(max(0, remote.size - _END_BYTES), _END_BYTES)
     if path.suffix != ".safetensors":
         return path.read_bytes()
     with path.open("rb") as stream:
-        start = stream.read(_SAMPLE_BYTES)
-        stream.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))
+        start = stream.read(_END_BYTES)
+        stream.seek(max(0, path.stat().st_size - _END_BYTES))
         return start + stream.read()
 
 
 def read_config(model: Model, path: str) -> Any:
+    """Reads the transformers config in `path`. Raises `UserError` for a model that we cannot train."""
     if not Path(path, "config.json").is_file():
         raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
     with _reading(model, "config"):
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    if reason := _unsupported(config):
+    if reason := _unsupported_reason(config):
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
     if model.lora:
         lora.require_targets(model.lora, build_meta_model(config))
@@ -135,6 +142,7 @@ def read_config(model: Model, path: str) -> Any:
 
 
 def read_tokenizer(model: Model, path: str) -> Any:
+    """Reads the tokenizer in `path`, which for a vision-language model is its processor's."""
     with _reading(model, "processor"):
         processor = vision.processor_of(path)
     with _reading(model, "tokenizer"):
@@ -142,13 +150,17 @@ def read_tokenizer(model: Model, path: str) -> Any:
     if processor:  # Only its template is sure to know of images.
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     # Where the files are missing, transformers makes some families a tokenizer that knows no text.
-    if not set(tokenizer.encode("a 1", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+    text_tokens = set(tokenizer.encode("a 1", add_special_tokens=False)) - set(tokenizer.all_special_ids)
+    if not text_tokens:
         raise UserError(f"spec.model.name: {model.name} has no tokenizer; save one beside its config.json")
     return tokenizer
 
 
 def context_length(config: Any) -> int | None:
-    """Past its original context, LongRoPE would rescale a whole pack for the sake of its longest sample."""
+    """The most tokens that a sample may have, if the config says.
+
+    Past its original context, LongRoPE would rescale a whole micro-batch for the sake of its longest sample.
+    """
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
@@ -157,19 +169,21 @@ def context_length(config: Any) -> int | None:
 
 
 def max_sample_length(spec: TrainingSpec, config: Any) -> int:
-    wanted = spec.max_episode_tokens
+    """The most tokens in a sample of this run. Raises `UserError` if a completion could leave none for its prompt."""
+    requested = spec.max_episode_tokens
     context = context_length(config)
     limits = {f"the model's {context} tokens": context} if context else {}
     if spec.workflow:
-        limits[f"spec.data.maxTokens, {wanted}"] = wanted
+        limits[f"spec.data.maxTokens, {requested}"] = requested
     for limit, tokens in limits.items():
         if spec.has_engines and spec.rollout.max_new_tokens >= tokens:
             raise UserError(f"spec.rollout.maxNewTokens: leaves no room for a prompt in {limit}; lower it")
-    return min(wanted, context or wanted)
+    return min(requested, context or requested)
 
 
 @contextmanager
 def _reading(model: Model, part: str) -> Iterator[None]:
+    """Turns an error in reading a `part` of the model's files into a `UserError`."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -188,7 +202,7 @@ def fetch(model: Model, client: HubClient | None = None, *, weights: bool) -> st
 
 
 def build_meta_model(config: Any) -> Any:
-    """The model, with shapes but no numbers."""
+    """Builds the model on the meta device, with shapes but no numbers."""
     with torch.device("meta"):
         return vision.model_class(config).from_config(config)
 
@@ -196,36 +210,42 @@ def build_meta_model(config: Any) -> Any:
 def require_weights(
     spec: TrainingSpec, config: Any, weights: weight_files.WeightHeaders, *, with_head: bool = True
 ) -> None:
-    """What the ranks would find out only as they load. Of other families, transformers also reads older names."""
+    """Raises `UserError` if the files lack a weight, which the ranks would find out only as they load.
+
+    It checks only Megatron's families. For the others, transformers also reads older names.
+    """
     if config.model_type not in FAMILIES:
         return
     with torch.device("meta"):
-        wanted = stored_weights(build_meta_model(config))
+        required = stored_weights(build_meta_model(config))
     if not with_head:
-        wanted = [weight for weight in wanted if weight.name != weight_files.HEAD]
+        required = [weight for weight in required if weight.name != weight_files.HEAD]
     elif config.tie_word_embeddings and weight_files.HEAD in weights:
         if spec.training.backend == "megatron":
             weights.require_tied_head()
-        wanted = [
-            weight for weight in wanted if weight.name != weight_files.EMBEDDING or weight_files.EMBEDDING in weights
+        required = [
+            weight for weight in required if weight.name != weight_files.EMBEDDING or weight_files.EMBEDDING in weights
         ]
-    for weight in wanted:
+    for weight in required:
         weights.require(weight.name, tuple(weight.view.shape))
 
 
-def _unsupported(config: Any) -> str | None:
-    """Samples are packed into one sequence, and only attention that we supply keeps them apart."""
-    text = config.get_text_config()
+def _unsupported_reason(config: Any) -> str | None:
+    """Why the model cannot be trained, or None if it can.
+
+    Samples are packed into one sequence, and only attention that we supply keeps them apart.
+    """
+    text_config = config.get_text_config()
     if config.model_type in vision.FAMILIES:
         architecture = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and text is config:
+    elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and text_config is config:
         architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     else:
         return f"{config.model_type} is not a text-only causal language model, nor {either(vision.FAMILIES)}"
-    layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if layers or architecture._is_stateful or not architecture._supports_attention_backend:
+    other_layer_types = set(getattr(text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layer_types or architecture._is_stateful or not architecture._supports_attention_backend:
         return f"the layers of {config.model_type} cannot keep packed samples apart"
-    if not architecture._supports_sdpa or getattr(text, "attn_logit_softcapping", None):
+    if not architecture._supports_sdpa or getattr(text_config, "attn_logit_softcapping", None):
         return f"{config.model_type} does not use plain scaled dot-product attention"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
@@ -237,8 +257,8 @@ def declared_stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:
     sources = [tokenizer] if config is None else [tokenizer, config, config.get_text_config()]
     if Path(path, _GENERATION_CONFIG).exists():
         sources.append(GenerationConfig.from_pretrained(path))
-    return sorted({token for source in sources for token in _listed(getattr(source, "eos_token_id", None))})
+    return sorted({token for source in sources for token in _as_list(getattr(source, "eos_token_id", None))})
 
 
-def _listed(ids: int | list[int] | None) -> list[int]:
+def _as_list(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())

@@ -25,6 +25,7 @@ _PROMPT_TAIL_TOKENS = 24  # Enough for the longest mark spelled out, and some wh
 
 
 def is_mark(text: str) -> bool:
+    """Whether `text` is one of the usual marks that open or close thinking."""
     return any(text in marks for marks in USUAL_MARKS)
 
 
@@ -35,10 +36,12 @@ def opened_by_prompt(tokenizer: Any, prompt: Sequence[int], prefix: str) -> bool
     return before_prefix.endswith(tuple(marks.opening for marks in USUAL_MARKS))
 
 
-def answer_start(text: str, *, starts_in_thinking: bool = False, own_marks: Sequence[ThinkingMarks] = ()) -> int | None:
+def answer_start(
+    text: str, *, starts_in_thinking: bool = False, extra_marks: Sequence[ThinkingMarks] = ()
+) -> int | None:
     """The index at which the last thinking has ended: 0 if there is none, and None if it never closes."""
-    known = (*USUAL_MARKS, *own_marks)
-    ends = [text.rindex(marks.closing) + len(marks.closing) for marks in known if marks.closing in text]
+    all_marks = (*USUAL_MARKS, *extra_marks)
+    ends = [text.rindex(marks.closing) + len(marks.closing) for marks in all_marks if marks.closing in text]
     start = max(ends, default=0)
-    reopened = any(marks.opening in text[start:] for marks in known)
+    reopened = any(marks.opening in text[start:] for marks in all_marks)
     return None if reopened or (starts_in_thinking and not ends) else start

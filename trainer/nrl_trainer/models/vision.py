@@ -1,7 +1,7 @@
 """What the data, the trainer and the engines must agree on about images: the families, and how a file is decoded.
 
 An image stands in a sample as a run of placeholder tokens. The first ones of a sample are its images'. Any after those
-is a token that the model has drawn, and is embedded like any other.
+is a token that the model has generated, and is embedded like any other.
 """
 
 import io
@@ -13,7 +13,7 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line
 
-# Each with the settings under which its processor makes few tokens of an image.
+# The vision-language families, each with the settings under which its processor makes few tokens of an image.
 FAMILIES: dict[str, dict[str, bool]] = {
     "qwen2_vl": {},
     "qwen2_5_vl": {},
@@ -21,56 +21,59 @@ FAMILIES: dict[str, dict[str, bool]] = {
     "idefics3": {"do_image_splitting": False},
 }
 MAX_IMAGES = 64  # In one sample.
-_MOST_PIXELS = 50_000_000
+_MAX_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # For some others, Pillow would start a program.
-_OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 def model_class(config: Any) -> Any:
+    """The auto class of transformers that loads this config's model."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
 
 
 def processor_of(folder: str) -> Any:
-    """None unless that is the folder of a vision-language model."""
+    """The processor of the vision-language model in `folder`, or None for any other model."""
     try:
         config = json.loads(Path(folder, "config.json").read_bytes()) if folder else {}
     except (OSError, ValueError):
         return None  # Whoever reads the config says what is wrong with it.
-    return _processor(folder) if isinstance(config, dict) and str(config.get("model_type")) in FAMILIES else None
+    return _load_processor(folder) if isinstance(config, dict) and str(config.get("model_type")) in FAMILIES else None
 
 
 @cache
-def _processor(folder: str) -> Any:
+def _load_processor(folder: str) -> Any:
     from transformers import AutoProcessor
 
     return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
-def process_image(processor: Any, picture: Any, **settings: bool) -> tuple[list[int], dict[str, Any]]:
-    """The tokens that stand for a picture, and the tensors that the model takes of it."""
-    made = processor(
-        text=[processor.image_token], images=[picture], add_special_tokens=False, return_tensors="pt", **settings
+def process_image(processor: Any, image: Any, **settings: bool) -> tuple[list[int], dict[str, Any]]:
+    """The tokens that stand for an image, and the tensors that the model takes of it."""
+    inputs = processor(
+        text=[processor.image_token], images=[image], add_special_tokens=False, return_tensors="pt", **settings
     )
-    return made["input_ids"][0].tolist(), {name: tensor for name, tensor in made.items() if name not in _OF_TEXT}
+    return inputs["input_ids"][0].tolist(), {
+        name: tensor for name, tensor in inputs.items() if name not in _TEXT_INPUTS
+    }
 
 
 def decode_image(file: bytes) -> Any:
-    """As a viewer shows it: upright, in 8-bit colour, and on white."""
+    """Decodes an image file as a viewer shows it: upright, in 8-bit colour, and on white."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-    too_large = UserError(f"has more than {_MOST_PIXELS:,} pixels; scale it down")
+    too_large = UserError(f"has more than {_MAX_PIXELS:,} pixels; scale it down")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(file), formats=_FORMATS) as opened:
-            if opened.width * opened.height > _MOST_PIXELS:
+            if opened.width * opened.height > _MAX_PIXELS:
                 raise too_large
-            picture = ImageOps.exif_transpose(opened)
-            if picture.mode.startswith("I;16"):
-                picture = picture.convert("I").point(lambda shade: shade / 257)
-            if picture.has_transparency_data:
-                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-            return picture.convert("RGB")
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I;16"):
+                image = image.convert("I").point(lambda shade: shade / 257)
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB")
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:

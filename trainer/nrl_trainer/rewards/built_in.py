@@ -76,7 +76,7 @@ class _AnswerMatcher:
         answer = reward_input.answer
         text = reward_input.text
         start = thinking.answer_start(
-            text, starts_in_thinking=reward_input.starts_in_thinking, own_marks=self._think_tags
+            text, starts_in_thinking=reward_input.starts_in_thinking, extra_marks=self._think_tags
         )
         if reward_input.truncated or start is None:
             return False

@@ -1,4 +1,8 @@
-"""A process group of the trainer's first rank and the workers of all engines, apart from the groups of either side."""
+"""A process group for the weight sync: the trainer's rank 0 and the workers of all engines.
+
+It is separate from the groups of either side. An engine may die at any moment, so every wait here polls the rendezvous
+store, and ends as soon as the driver has marked the group as abandoned.
+"""
 
 import os
 import socket
@@ -14,13 +18,14 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 _ABANDONED = "abandoned"
-_LOOK_SECONDS = 0.5
-_stuck: list[Any] = []  # To free a gloo group is to wait for its last call, which a lost member never answers.
+_ABANDONED_POLL_SECONDS = 0.5
+# Kept for good: to free a gloo group is to wait for its last call, which a lost member never answers.
+_abandoned_gloo_groups: list[Any] = []
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The address of a store that is open already."""
+    """The address of an open TCP store, at which the members of a broadcast group find each other."""
 
     host: str
     port: int
@@ -29,79 +34,82 @@ class Rendezvous:
 
     def abandon(self) -> None:
         """Frees the members that wait for a lost one."""
-        with suppress(RuntimeError):  # The store goes with the first rank, and that frees them too.
+        with suppress(RuntimeError):  # The store ends with rank 0, and that frees them too.
             c10d.TCPStore(self.host, self.port, timeout=timedelta(seconds=3)).set(_ABANDONED, "")
 
 
-class Broadcast:
-    def __init__(self, meeting: Rendezvous, member: int, device: torch.device) -> None:
-        """Returns once all members have come. Member 0 sends."""
-        timeout = timedelta(seconds=meeting.timeout_seconds)
-        self._store = c10d.TCPStore(meeting.host, meeting.port, timeout=timeout)
-        # Here the wait can be given up, and within the library it cannot.
-        self._store.add("present", 1)
-        self._until(lambda: self._store.add("present", 0) == meeting.members, pause=0.01)
-        store = c10d.PrefixStore("weights", self._store)
-        kind: Any = c10d.ProcessGroupNCCL if device.type == "cuda" else c10d.ProcessGroupGloo
-        if device.type == "cuda":
-            options = kind.Options()
-        else:
-            # Named outright, since vLLM keeps its own groups on loopback through a variable that we would inherit.
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname=_own_address(meeting))]
-        options._timeout = timeout
-        self._timeout = timeout
-        self._cuda = device.type == "cuda"
-        with _surviving_errors():
-            self._group = kind(store, member, meeting.members, options)
-        self(torch.zeros(1, device=device))  # NCCL connects on first use.
+class BroadcastGroup:
+    """One member's end of the group, over NCCL on GPUs and over gloo on CPUs. Member 0 sends."""
 
-    def __call__(self, buffer: Tensor) -> None:
+    def __init__(self, rendezvous: Rendezvous, member: int, device: torch.device) -> None:
+        """Returns once all members have joined."""
+        self._timeout = timedelta(seconds=rendezvous.timeout_seconds)
+        self._is_nccl = device.type == "cuda"
+        self._store = c10d.TCPStore(rendezvous.host, rendezvous.port, timeout=self._timeout)
+        # The members first wait for each other here, since the wait within the library cannot be abandoned.
+        self._store.add("present", 1)
+        self._wait_until(lambda: self._store.add("present", 0) == rendezvous.members, poll_seconds=0.01)
+
+        group_class: Any = c10d.ProcessGroupNCCL if self._is_nccl else c10d.ProcessGroupGloo
+        if self._is_nccl:
+            options = group_class.Options()
+        else:
+            # The address is explicit, since vLLM keeps its groups on loopback through a variable that we would inherit.
+            options = group_class._Options()
+            options._devices = [group_class.create_device(hostname=_local_address(rendezvous))]
+        options._timeout = self._timeout
+        with _nccl_errors_not_fatal():
+            self._group = group_class(c10d.PrefixStore("weights", self._store), member, rendezvous.members, options)
+        self.broadcast(torch.zeros(1, device=device))  # NCCL connects on first use.
+
+    def broadcast(self, buffer: Tensor) -> None:
+        """Copies member 0's `buffer` into every other member's."""
         options = c10d.BroadcastOptions()
         options.rootRank = 0
         work = self._group.broadcast([buffer], options)
         try:
-            self._until(work.is_completed, pause=0.0002)
+            self._wait_until(work.is_completed, poll_seconds=0.0002)
         except ConnectionAbortedError:
-            if self._cuda:
+            if self._is_nccl:
                 self._group.abort()
             else:
-                _stuck.append(self._group)
+                _abandoned_gloo_groups.append(self._group)
             raise
         work.wait(self._timeout)  # Without a time-out, NCCL's would not raise.
 
     def close(self) -> None:
-        """Needs no other member."""
-        if self._cuda:
+        """Leaves the group, without waiting for any other member."""
+        if self._is_nccl:
             self._group.abort()
 
-    def _until(self, done: Callable[[], bool], pause: float) -> None:
-        next_look = time.monotonic() + _LOOK_SECONDS
-        while not done():
-            if time.monotonic() > next_look:
+    def _wait_until(self, is_done: Callable[[], bool], poll_seconds: float) -> None:
+        next_check = time.monotonic() + _ABANDONED_POLL_SECONDS
+        while not is_done():
+            if time.monotonic() > next_check:
                 if self._store.check([_ABANDONED]):
                     raise ConnectionAbortedError("the broadcast was given up")
-                next_look = time.monotonic() + _LOOK_SECONDS
-            time.sleep(pause)
+                next_check = time.monotonic() + _ABANDONED_POLL_SECONDS
+            time.sleep(poll_seconds)
 
 
 @contextmanager
-def _surviving_errors() -> Iterator[None]:
-    """By default, an NCCL group that loses a member ends the process. It reads this as it is made."""
-    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before = os.environ.get(name)
-    os.environ[name] = "2"
+def _nccl_errors_not_fatal() -> Iterator[None]:
+    """By default, an NCCL group that loses a member ends the process. A group reads the setting as it is made."""
+    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    previous = os.environ.get(variable)
+    os.environ[variable] = "2"
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[name]
+        if previous is None:
+            del os.environ[variable]
         else:
-            os.environ[name] = before
+            os.environ[variable] = previous
 
 
-def _own_address(meeting: Rendezvous) -> str:
-    family, *_, address = socket.getaddrinfo(meeting.host, meeting.port)[0]
+def _local_address(rendezvous: Rendezvous) -> str:
+    """This machine's address on the network over which it reaches the store."""
+    family, *_, address = socket.getaddrinfo(rendezvous.host, rendezvous.port)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # Sends nothing, but chooses the route.
         return str(probe.getsockname()[0])

@@ -1,4 +1,4 @@
-"""Whole weights side by side in one buffer of bytes."""
+"""Divides a model's weights into buckets, so that a weight sync needs memory for only one bucket at a time."""
 
 import math
 import re
@@ -14,34 +14,47 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Bucket:
+    """The layout of some full weights that lie side by side in one buffer of bytes."""
+
     shapes: dict[str, Shape]
     dtype: torch.dtype
 
     @property
     def size(self) -> int:
-        return sum(_room(shape, self.dtype) for shape in self.shapes.values())
+        """The bytes that the bucket takes."""
+        return sum(_aligned_bytes(shape, self.dtype) for shape in self.shapes.values())
 
     def weights(self, buffer: Tensor) -> dict[str, Tensor]:
-        rooms = buffer[: self.size].split([_room(shape, self.dtype) for shape in self.shapes.values()])
+        """Each weight as a view of `buffer`."""
+        regions = buffer[: self.size].split([_aligned_bytes(shape, self.dtype) for shape in self.shapes.values()])
         return {
-            name: room.view(self.dtype)[: math.prod(shape)].view(shape)
-            for (name, shape), room in zip(self.shapes.items(), rooms, strict=True)
+            name: region.view(self.dtype)[: math.prod(shape)].view(shape)
+            for (name, shape), region in zip(self.shapes.items(), regions, strict=True)
         }
 
 
-def plan(shapes: dict[str, Shape], dtype: torch.dtype, limit: int) -> list[Bucket]:
-    """vLLM's loaders take only whole weights, so no bucket can be smaller than the largest."""
-    limit = max(limit, *(_room(shape, dtype) for shape in shapes.values()))
-    groups: list[dict[str, Shape]] = []
-    free = -1
-    for name in sorted(shapes, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
-        if (room := _room(shapes[name], dtype)) > free:
-            groups.append({})
-            free = limit
-        groups[-1][name] = shapes[name]
-        free -= room
-    return [Bucket(group, dtype) for group in groups]
+def plan_buckets(shapes: dict[str, Shape], dtype: torch.dtype, limit: int) -> list[Bucket]:
+    """Fills buckets of up to `limit` bytes, in the order of the layers.
+
+    vLLM's loaders take only full weights, so the limit is raised to the size of the largest.
+    """
+    sizes = {name: _aligned_bytes(shape, dtype) for name, shape in shapes.items()}
+    limit = max(limit, *sizes.values())
+    contents: list[dict[str, Shape]] = []
+    free_bytes = -1
+    for name in sorted(shapes, key=_natural_order):
+        if sizes[name] > free_bytes:
+            contents.append({})
+            free_bytes = limit
+        contents[-1][name] = shapes[name]
+        free_bytes -= sizes[name]
+    return [Bucket(bucket_shapes, dtype) for bucket_shapes in contents]
 
 
-def _room(shape: Shape, dtype: torch.dtype) -> int:
+def _natural_order(name: str) -> str:
+    """A sort key by which layer 2 comes before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def _aligned_bytes(shape: Shape, dtype: torch.dtype) -> int:
     return math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT

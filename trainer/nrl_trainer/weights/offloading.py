@@ -9,28 +9,31 @@ from nrl_trainer.weights.host_buffer import HostBuffer
 
 
 class CpuOffloader:
-    """Empties the storage under tensors, so that every view of it, in whichever library, is valid again afterwards."""
+    """Takes tensors off their device and brings them back.
+
+    It resizes the storage under them, so that every view of it, in whichever library, is valid again afterwards.
+    """
 
     def __init__(self, buffer: HostBuffer | None = None) -> None:
         """Without a `buffer`, the contents are dropped instead of moved to the host."""
         self._buffer = buffer
-        self._sizes: dict[UntypedStorage, int] = {}  # Of those that are offloaded.
+        self._sizes: dict[UntypedStorage, int] = {}  # The bytes of each storage that is offloaded.
 
     def offload(self, storages: Iterable[UntypedStorage]) -> None:
-        present = [storage for storage in storages if storage not in self._sizes]
+        on_device = [storage for storage in storages if storage not in self._sizes]
         if self._buffer:
-            self._buffer.store(present)
-        for storage in present:
+            self._buffer.store(on_device)
+        for storage in on_device:
             self._sizes[storage] = storage.nbytes()
             storage.resize_(0)
-        if present:
+        if on_device:
             torch.cuda.empty_cache()
 
     def restore(self, storages: Iterable[UntypedStorage]) -> bool:
-        """Returns whether any was offloaded."""
-        absent = [storage for storage in storages if storage in self._sizes]
-        for storage in absent:
+        """Brings the storages back, and returns whether any of them was offloaded."""
+        offloaded = [storage for storage in storages if storage in self._sizes]
+        for storage in offloaded:
             storage.resize_(self._sizes.pop(storage))
         if self._buffer:
-            self._buffer.load(absent)
-        return bool(absent)
+            self._buffer.load(offloaded)
+        return bool(offloaded)

@@ -1,4 +1,7 @@
-"""A rank's part in putting weights together, a bucket at a time. All ranks make each call together."""
+"""The trainer's end of a weight sync or an export: assembles full weights from shards, one bucket at a time.
+
+`begin` ──> for each bucket: `broadcast`, `share` or `write` ──> `end`
+"""
 
 import errno
 import json
@@ -15,68 +18,77 @@ from torch import Tensor
 
 from nrl_api.storage import fs
 from nrl_trainer.hub.weight_files import Shape
-from nrl_trainer.weights.broadcast import Broadcast, Rendezvous
-from nrl_trainer.weights.buckets import Bucket, plan
-from nrl_trainer.weights.shards import Shard, by_name
+from nrl_trainer.weights.broadcast import BroadcastGroup, Rendezvous
+from nrl_trainer.weights.buckets import Bucket, plan_buckets
+from nrl_trainer.weights.shards import Shard, group_by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
 
 
 class WeightSender:
-    def __init__(self, pieces: Callable[[], list[Shard]], device: torch.device, dtype: torch.dtype, limit: int) -> None:
-        self._source = pieces
+    """Sends or writes the weights that `get_shards` returns. All ranks make each call together, but for `discard`."""
+
+    def __init__(
+        self, get_shards: Callable[[], list[Shard]], device: torch.device, dtype: torch.dtype, bucket_bytes: int
+    ) -> None:
+        self._get_shards = get_shards
         self._device = device
-        self._first = dist.get_rank() == 0
-        known: list[dict[str, Shape]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(known, {piece.name: piece.global_shape for piece in pieces()})
-        self.buckets = plan({name: shape for shapes in known for name, shape in shapes.items()}, dtype, limit)
-        self._pieces: dict[str, list[Shard]] = {}
+        self._is_first_rank = dist.get_rank() == 0
+        self.buckets = plan_buckets(_shapes_on_all_ranks(get_shards()), dtype, bucket_bytes)
+        self._shards: dict[str, list[Shard]] = {}
         self._buffer = torch.empty(0)
         self._shared: SharedBuffer | None = None
-        self._spare: SharedBuffer | None = (
-            None  # On a CPU it is kept: to fault its pages in again takes most of a sync.
-        )
-        self._broadcast: Broadcast | None = None
+        # On a CPU the shared buffer is kept between syncs: to fault its pages in again takes most of a sync.
+        self._kept_shared: SharedBuffer | None = None
+        self._group: BroadcastGroup | None = None
 
-    def connect(self, meeting: Rendezvous) -> None:
-        if self._first:
-            if self._broadcast:
-                self._broadcast.close()
-            self._broadcast = Broadcast(meeting, 0, self._device)
+    def connect(self, rendezvous: Rendezvous) -> None:
+        """Has rank 0 join a new broadcast group."""
+        if self._is_first_rank:
+            if self._group:
+                self._group.close()
+            self._group = BroadcastGroup(rendezvous, 0, self._device)
 
     def begin(self, shared: bool = False) -> None:
-        """The one buffer is all the memory that a sync takes."""
+        """Allocates the one buffer, which is all the memory that a sync takes. If `shared`, engines can map it."""
         size = max(bucket.size for bucket in self.buckets)
-        self._shared = (self._spare or SharedBuffer(size, self._device)) if shared else None
-        self._buffer = (
-            self._shared.tensor if self._shared else torch.empty(size, dtype=torch.uint8, device=self._device)
-        )
-        self._pieces = by_name(piece for piece in self._source() if not piece.is_replica)
+        if shared:
+            self._shared = self._kept_shared or SharedBuffer(size, self._device)
+            self._buffer = self._shared.tensor
+        else:
+            self._shared = None
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._shards = group_by_name(shard for shard in self._get_shards() if not shard.is_replica)
 
     def broadcast(self, index: int) -> None:
-        filled = self._assemble(self.buckets[index], everywhere=False)
-        if self._broadcast:
-            self._broadcast(filled)
+        """Assembles a bucket on rank 0, which broadcasts it to the engines."""
+        filled = self._assemble(self.buckets[index], on_all_ranks=False)
+        if self._group:
+            self._group.broadcast(filled)
 
     def share(self, index: int, readers: int) -> list[GpuHandle | CpuHandle]:
+        """Assembles a bucket on every rank, and returns a handle to it for each engine worker on this rank's device."""
         assert self._shared, "begin(shared=True) comes first"
-        self._assemble(self.buckets[index], everywhere=True)
+        self._assemble(self.buckets[index], on_all_ranks=True)
         return [self._shared.handle() for _ in range(readers)]
 
     def write(self, index: int, file: Path) -> None:
-        filled = self._assemble(self.buckets[index], everywhere=False)
-        if self._first:
-            _write(self.buckets[index].weights(filled.cpu()), file)
+        """Assembles a bucket on rank 0, which writes it as a safetensors file."""
+        filled = self._assemble(self.buckets[index], on_all_ranks=False)
+        if self._is_first_rank:
+            _write_safetensors(self.buckets[index].weights(filled.cpu()), file)
 
     def discard(self, file: Path) -> None:
+        """Removes a file that the engines have read, and its folder if that is then empty."""
         fs.remove(file)
         if fs.on_disk(file):
             with suppress(OSError):  # NFS keeps a file that a reader still has mapped.
                 file.parent.rmdir()
 
     def end(self) -> None:
+        """Frees the buffer."""
         if self._device.type == "cpu":
-            self._spare = self._shared or self._spare
-        self._pieces = {}
+            self._kept_shared = self._shared or self._kept_shared
+        self._shards = {}
         self._buffer = torch.empty(0)
         self._shared = None
         if self._device.type == "cuda":
@@ -85,38 +97,49 @@ class WeightSender:
     def export(self, folder: Path) -> None:
         """Writes the weights as transformers reads them."""
         count = len(self.buckets)
-        files = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        if count == 1:
+            file_names = ["model.safetensors"]
+        else:
+            file_names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
         self.begin()
-        for index, file in enumerate(files):
-            self.write(index, folder / (file if count > 1 else "model.safetensors"))
+        for index, file_name in enumerate(file_names):
+            self.write(index, folder / file_name)
         self.end()
-        if self._first and count > 1:
-            homes = {name: file for bucket, file in zip(self.buckets, files, strict=True) for name in bucket.shapes}
+        if self._is_first_rank and count > 1:
+            files = zip(self.buckets, file_names, strict=True)
+            weight_map = {name: file_name for bucket, file_name in files for name in bucket.shapes}
             with fs.writing(folder / "model.safetensors.index.json") as index_file:
-                index_file.write(json.dumps({"metadata": {}, "weight_map": homes}).encode())
+                index_file.write(json.dumps({"metadata": {}, "weight_map": weight_map}).encode())
 
-    def export_adapter(self, pieces: Callable[[], list[Shard]], folder: Path) -> None:
-        """Writes those as PEFT reads them: in one file, and in float32."""
-        whole = WeightSender(pieces, self._device, torch.float32, sys.maxsize)
-        whole.begin()
-        whole.write(0, folder / "adapter_model.safetensors")
-        whole.end()
+    def export_adapter(self, get_shards: Callable[[], list[Shard]], folder: Path) -> None:
+        """Writes an adapter's weights as PEFT reads them: in one file, and in float32."""
+        sender = WeightSender(get_shards, self._device, torch.float32, bucket_bytes=sys.maxsize)
+        sender.begin()
+        sender.write(0, folder / "adapter_model.safetensors")
+        sender.end()
 
     @torch.no_grad()
-    def _assemble(self, bucket: Bucket, *, everywhere: bool) -> Tensor:
-        """Each rank writes its pieces among zeros. Summed as integers, that gives every bit, under any layout."""
+    def _assemble(self, bucket: Bucket, *, on_all_ranks: bool) -> Tensor:
+        """Each rank writes its shards among zeros. Summed as integers, that gives every bit, under any layout."""
         filled = self._buffer[: bucket.size].zero_()
         for name, weight in bucket.weights(filled).items():
-            for piece in self._pieces.get(name, ()):
-                weight[piece.slices].copy_(piece.values())
-        if everywhere:
+            for shard in self._shards.get(name, ()):
+                weight[shard.slices].copy_(shard.values())
+        if on_all_ranks:
             dist.all_reduce(filled.view(torch.int32))
         else:
             dist.reduce(filled.view(torch.int32), dst=0)
         return filled
 
 
-def _write(weights: dict[str, Tensor], file: Path) -> None:
+def _shapes_on_all_ranks(shards: list[Shard]) -> dict[str, Shape]:
+    """The shape of every weight. Under pipeline or expert parallelism, a rank knows only some."""
+    shapes_by_rank: list[dict[str, Shape]] = [{}] * dist.get_world_size()
+    dist.all_gather_object(shapes_by_rank, {shard.name: shard.global_shape for shard in shards})
+    return {name: shape for shapes in shapes_by_rank for name, shape in shapes.items()}
+
+
+def _write_safetensors(weights: dict[str, Tensor], file: Path) -> None:
     if not fs.on_disk(file):
         fs.replace(file, save(weights, {"format": "pt"}))
         return
@@ -125,5 +148,5 @@ def _write(weights: dict[str, Tensor], file: Path) -> None:
         save_file(weights, file, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(errno.EIO, f"cannot write {file}: {error}") from None
-    with suppress(PermissionError):  # A mounted bucket has one mode for all files.
+    with suppress(PermissionError):  # A mounted object store has one mode for all files.
         file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors would keep it from everyone else.

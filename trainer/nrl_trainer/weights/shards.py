@@ -1,4 +1,4 @@
-"""What a rank holds of a weight. Loading, saving, export and the sync are all copies to or from pieces."""
+"""The part of a weight that one rank holds. Loading, saving, export and the weight sync all copy to or from shards."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,54 +12,62 @@ from nrl_trainer.models.hf_mapping import StoredWeight
 
 @dataclass(frozen=True)
 class Shard:
-    """A box within a weight."""
+    """A rectangular slice of one of the tensors in a model's Hugging Face files."""
 
     name: str
     global_shape: Shape
-    offsets: Shape
+    offsets: Shape  # Where the slice begins, along each axis.
     tensor: Tensor  # A view of the rank's own memory.
-    is_replica: bool = False  # Another rank holds the same numbers, and speaks for them.
-    compute: Callable[[], Tensor] | None = None  # Its numbers, where `tensor` has only a part of their sum.
+    is_replica: bool = False  # Another rank holds the same numbers, and is the one that saves and sends them.
+    compute: Callable[[], Tensor] | None = None  # Set where the values are not just `tensor`, as with a merged adapter.
 
     def values(self) -> Tensor:
+        """The numbers to send or export."""
         return self.compute() if self.compute else self.tensor
 
     @property
     def slices(self) -> tuple[slice, ...]:
+        """The index of this shard within the full weight."""
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.tensor.shape, strict=True))
 
 
 def shard_of(stored: StoredWeight, rows: Tensor, first_row: int = 0) -> Shard | None:
-    """The part of the weight that lies in `rows`, which are the source's from `first_row` on."""
-    size = list(stored.view.shape)
-    corner = [0] * stored.view.dim()
-    start = int(stored.view.storage_offset())
+    """The part of a stored weight that lies in `rows`, which are its source parameter's rows from `first_row` on.
+
+    The weight is a strided view of the parameter: all of it, say, or one expert's matrix among the stacked experts.
+    """
+    view = stored.view
+    shape = list(view.shape)
+    offsets = [0] * view.dim()
+    storage_offset = int(view.storage_offset())
     if rows.dim():
-        row = rows.shape[1:].numel()
-        across = next((axis for axis, count in enumerate(size) if count > 1 and stored.view.stride(axis) == row), None)
-        begin = start // row
-        end = begin + (1 if across is None else size[across])
-        low = max(begin, first_row)
-        high = min(end, first_row + len(rows))
-        if low >= high:
+        row_size = rows.shape[1:].numel()
+        # The weight's axis that runs along the parameter's rows. It has none if it lies within one row.
+        row_axis = next((axis for axis, size in enumerate(shape) if size > 1 and view.stride(axis) == row_size), None)
+        weight_start = storage_offset // row_size
+        weight_end = weight_start + (1 if row_axis is None else shape[row_axis])
+        overlap_start = max(weight_start, first_row)
+        overlap_end = min(weight_end, first_row + len(rows))
+        if overlap_start >= overlap_end:
             return None
-        if across is not None:
-            corner[across] = low - begin
-            size[across] = high - low
-        start += (low - begin - first_row) * row
-    tensor = rows.detach().as_strided(size, stored.view.stride(), int(rows.storage_offset()) + start)
-    return Shard(stored.name, tuple(stored.view.shape), tuple(corner), tensor)
+        if row_axis is not None:
+            offsets[row_axis] = overlap_start - weight_start
+            shape[row_axis] = overlap_end - overlap_start
+        storage_offset += (overlap_start - weight_start - first_row) * row_size
+    tensor = rows.detach().as_strided(shape, view.stride(), int(rows.storage_offset()) + storage_offset)
+    return Shard(stored.name, tuple(view.shape), tuple(offsets), tensor)
 
 
 @torch.no_grad()
 def load_shards(files: WeightFileReader, shards: Iterable[Shard]) -> None:
+    """Fills each shard from the model's files, reading only its slice."""
     for shard in shards:
         files.require(shard.name, shard.global_shape)
         shard.tensor.copy_(files.read(shard.name, shard.slices))
 
 
-def by_name(pieces: Iterable[Shard]) -> dict[str, list[Shard]]:
-    found: dict[str, list[Shard]] = {}
-    for piece in pieces:
-        found.setdefault(piece.name, []).append(piece)
-    return found
+def group_by_name(shards: Iterable[Shard]) -> dict[str, list[Shard]]:
+    by_name: dict[str, list[Shard]] = {}
+    for shard in shards:
+        by_name.setdefault(shard.name, []).append(shard)
+    return by_name

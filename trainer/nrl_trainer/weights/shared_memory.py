@@ -17,16 +17,20 @@ _CLOSE_ON_EXEC = 1
 
 @dataclass(frozen=True)
 class GpuHandle:
+    """What another process needs to map a GPU buffer by CUDA IPC."""
+
     arguments: dict[str, Any]
 
     def open(self, device: torch.device) -> Tensor:
-        """Each process numbers the GPUs that it sees in its own way."""
+        """Maps the buffer on `device`. Each process numbers the GPUs that it sees in its own way."""
         tensor: Tensor = rebuild_cuda_tensor(**self.arguments | {"storage_device": device.index})
         return tensor
 
 
 @dataclass(frozen=True)
 class CpuHandle:
+    """What another process needs to map a memory file."""
+
     path: str
     size: int
 
@@ -35,7 +39,8 @@ class CpuHandle:
 
 
 def _memory_file() -> int:
-    """Unlike one in /dev/shm, it goes when its processes go. conda-forge's Python lacks `os.memfd_create`."""
+    """Returns the descriptor of a new file in memory. Unlike one in /dev/shm, it ends with its processes."""
+    # conda-forge's Python lacks `os.memfd_create`.
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nrl-weights", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "cannot make a file in memory for the weight sync")
@@ -43,6 +48,8 @@ def _memory_file() -> int:
 
 
 class SharedBuffer:
+    """A buffer of bytes, in `tensor`, that other processes open through handles."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         if device.type == "cuda":
             # To share an expandable segment takes `pidfd_getfd`, which a restricted pod may not call.
@@ -55,9 +62,10 @@ class SharedBuffer:
             self.tensor = self._handle.open(device)
 
     def handle(self) -> GpuHandle | CpuHandle:
-        """Good for one reader, once."""
+        """Returns a handle that one reader may open, once."""
         if not self.tensor.is_cuda:
             return self._handle
         torch.cuda.synchronize()
         names = inspect.signature(rebuild_cuda_tensor).parameters
-        return GpuHandle(dict(zip(names, reduce_tensor(self.tensor)[1], strict=True)))
+        _, arguments = reduce_tensor(self.tensor)
+        return GpuHandle(dict(zip(names, arguments, strict=True)))

@@ -27,11 +27,11 @@ def serve(actor: Any, connection: Connection) -> None:
             return
         try:
             result = _call(actor, method, list(map(pickle.loads, arguments)), pickle.loads(named))
-            answer = cloudpickle.dumps((result, None))
+            response = cloudpickle.dumps((result, None))
             del result  # It may hold a GPU's memory.
         except Exception as error:  # noqa: BLE001 - the driver raises it
-            answer = cloudpickle.dumps((_portable(error), traceback.format_exc()))
-        connection.send_bytes(answer)
+            response = cloudpickle.dumps((_portable(error), traceback.format_exc()))
+        connection.send_bytes(response)
 
 
 def _call(actor: Any, method: str, arguments: list[Any], named: dict[str, Any]) -> Any:

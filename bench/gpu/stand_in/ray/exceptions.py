@@ -2,7 +2,7 @@
 
 
 class RayError(Exception):
-    pass
+    """The base of Ray's errors."""
 
 
 class RayActorError(RayError):
@@ -10,11 +10,11 @@ class RayActorError(RayError):
 
 
 class ActorUnschedulableError(RayError):
-    pass
+    """The trainer catches it, and the stand-in never raises it."""
 
 
 class OutOfMemoryError(RayError):
-    pass
+    """The trainer catches it, and the stand-in never raises it."""
 
 
 class RayTaskError(RayError):

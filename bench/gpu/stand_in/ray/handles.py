@@ -1,4 +1,4 @@
-"""The driver's end of an actor. One thread sends its calls in order, and waits for each answer."""
+"""The driver's end of an actor. One thread sends its calls in order, and waits for each response."""
 
 import os
 import pickle
@@ -21,6 +21,8 @@ _EXIT_SECONDS = 10
 
 
 class ActorHandle:
+    """Starts an actor's process, and offers its methods as `handle.method.remote(...)`."""
+
     def __init__(self, kind: type, variables: dict[str, str]) -> None:
         self._name = kind.__name__
         self._connection, actors_end = Pipe()
@@ -56,7 +58,9 @@ class ActorHandle:
         return self._calls.submit(self._call, method, pickled, cloudpickle.dumps(named))
 
     def _call(self, method: str, arguments: list[ObjectRef | bytes], named: bytes) -> Any:
-        resolved = [cloudpickle.dumps(each.result()) if isinstance(each, Future) else each for each in arguments]
+        resolved = [
+            cloudpickle.dumps(argument.result()) if isinstance(argument, Future) else argument for argument in arguments
+        ]
         try:
             self._connection.send((method, resolved, named))
             result, trace = pickle.loads(self._connection.recv_bytes())

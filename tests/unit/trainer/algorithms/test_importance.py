@@ -33,16 +33,16 @@ def test_what_a_spec_gets(changes, precision, expected):
 
 
 def gradient_of(engine, trainer, advantages, old=None, **algorithm):
-    """How hard the loss pushes each token's log-prob up, and the share of tokens in each tally."""
+    """How hard the loss pushes each token's log-prob up, and the share of tokens in each metric."""
     run = spec(algorithm=algorithm)
-    parts = AlgorithmFns.load(run.algorithm)
-    objective = PolicyGradientObjective(run.algorithm, parts.loss, parts.kl, ImportanceSampling.of(run, "bfloat16"))
+    fns = AlgorithmFns.load(run.algorithm)
+    objective = PolicyGradientObjective(run.algorithm, fns.loss, fns.kl, ImportanceSampling.of(run, "bfloat16"))
     completion = Completion([1] * len(engine), torch.tensor(engine).log().tolist())
     old_logprobs = old and torch.tensor(old).log().tolist()
     outputs = torch.stack([torch.tensor(trainer).log(), torch.zeros(len(trainer))], dim=1).requires_grad_()
-    loss, tallies = objective(outputs, [TrainingSample(Sample([0], completion), 1.0, advantages, old_logprobs)])
+    loss, metrics = objective(outputs, [TrainingSample(Sample([0], completion), 1.0, advantages, old_logprobs)])
     loss.backward()
-    return (-outputs.grad[:, 0]).tolist(), {name: values.float().mean().item() for name, values in tallies.items()}
+    return (-outputs.grad[:, 0]).tolist(), {name: values.float().mean().item() for name, values in metrics.items()}
 
 
 RATIOS = {"engine": [0.1] * 4, "trainer": [0.04, 0.08, 0.3, 0.6], "advantages": [1.0] * 4}

@@ -20,15 +20,15 @@ REWARDS = [[1.0, 0.0, 0.0, 0.0], [2.0, 4.0]]
 
 
 def flat(nested):
-    return [leaf for each in nested for leaf in flat(each)] if isinstance(nested, list) else [nested]
+    return [leaf for child in nested for leaf in flat(child)] if isinstance(nested, list) else [nested]
 
 
-def of_ratios(loss, ratios, gains, **more):
+def losses_and_gradient(loss, ratios, token_advantages, **more):
     """The losses, and their derivatives by the log-probs. The old policy gave each token 0.1."""
     logprobs = (0.1 * torch.tensor(ratios)).log().requires_grad_()
-    each = loss(logprobs, torch.full_like(logprobs, math.log(0.1)), torch.tensor(gains), **more)
-    each.sum().backward()
-    return each.tolist(), logprobs.grad.tolist()
+    token_losses = loss(logprobs, torch.full_like(logprobs, math.log(0.1)), torch.tensor(token_advantages), **more)
+    token_losses.sum().backward()
+    return token_losses.tolist(), logprobs.grad.tolist()
 
 
 def test_grpos_advantage():
@@ -47,40 +47,40 @@ def test_rloos_advantage():
 
 def test_reinforce_plus_pluss_advantage():
     """The returns are 1, 2 and 6: a mean of 3, and a deviation of √(14/3)."""
-    found = advantages.batch_normalized([[[0.0, 2.0]], [[6.0]]], discount=0.5)
-    assert flat(found) == approx([each / math.sqrt(14 / 3) for each in (-2, -1, 3)])
+    actual = advantages.batch_normalized([[[0.0, 2.0]], [[6.0]]], discount=0.5)
+    assert flat(actual) == approx([centered / math.sqrt(14 / 3) for centered in (-2, -1, 3)])
 
 
 def test_gae():
     """δ = 0.9·0.2 − 0.5, 0.9·0.4 − 0.2, 1 − 0.4 = −0.32, 0.16, 0.6. With γλ = 0.45 they sum to these."""
     rewards = [0.0, 0.0, 1.0]
     values = [0.5, 0.2, 0.4]
-    gains = torch.tensor([-0.1265, 0.43, 0.6])
+    unwhitened = torch.tensor([-0.1265, 0.43, 0.6])
     assert advantages.returns(rewards, values, 0.9, 0.5) == approx([0.3735, 0.63, 1.0])
-    whitened = (gains - gains.mean()) / gains.std(correction=0)
+    whitened = (unwhitened - unwhitened.mean()) / unwhitened.std(correction=0)
     assert flat(advantages.gae([[rewards]], [[values]], 0.9, 0.5)) == approx(whitened.tolist(), abs=1e-6)
 
 
 def test_ppos_loss_with_dapos_bounds():
-    found, slopes = of_ratios(
+    token_losses, gradient = losses_and_gradient(
         losses.clipped, [1.5, 1.5, 0.5, 0.5, 1.25], [2.0, -2, 2, -2, 1], clip_low=0.2, clip_high=0.28
     )
-    assert found == approx([-1.28 * 2, 1.5 * 2, -0.5 * 2, 0.8 * 2, -1.25], rel=1e-5)
-    assert slopes == approx([0, 3, -1, 0, -1.25], rel=1e-5)
+    assert token_losses == approx([-1.28 * 2, 1.5 * 2, -0.5 * 2, 0.8 * 2, -1.25], rel=1e-5)
+    assert gradient == approx([0, 3, -1, 0, -1.25], rel=1e-5)
 
 
 def test_gspos_loss():
     """The geometric means are √(4 · 0.3025) = 1.1, and √(2 · 2) = 2, which is clipped."""
     bounds = {"lengths": [2, 2], "clip_low": 0.2, "clip_high": 0.2}
-    found, slopes = of_ratios(losses.sequence_clipped, [4, 0.3025, 2, 2], [3.0, 3, 1, 1], **bounds)
-    assert found == approx([-3.3, -3.3, -1.2, -1.2], rel=1e-5)
-    assert slopes == approx([-3.3, -3.3, 0, 0], rel=1e-5)
+    token_losses, gradient = losses_and_gradient(losses.sequence_clipped, [4, 0.3025, 2, 2], [3.0, 3, 1, 1], **bounds)
+    assert token_losses == approx([-3.3, -3.3, -1.2, -1.2], rel=1e-5)
+    assert gradient == approx([-3.3, -3.3, 0, 0], rel=1e-5)
 
 
 def test_cispos_loss():
-    found, slopes = of_ratios(losses.cispo, [8, 0.5], [1.0, -2], clip_low=1, clip_high=4)
-    assert found == approx([-5 * math.log(0.8), math.log(0.05)], rel=1e-5)
-    assert slopes == approx([-5, 1], rel=1e-5)
+    token_losses, gradient = losses_and_gradient(losses.cispo, [8, 0.5], [1.0, -2], clip_low=1, clip_high=4)
+    assert token_losses == approx([-5 * math.log(0.8), math.log(0.05)], rel=1e-5)
+    assert gradient == approx([-5, 1], rel=1e-5)
 
 
 def test_reinforces_and_sfts_losses():
@@ -93,20 +93,20 @@ def test_reinforces_and_sfts_losses():
 )
 def test_dpos_loss(smoothing, expected):
     """β times the margin is log 3, whose sigmoid is 3/4."""
-    found = losses.sigmoid(torch.tensor([math.log(3)]), torch.tensor([-math.log(3)]), 0.5, smoothing)
-    assert found.item() == approx(expected)
+    loss = losses.sigmoid(torch.tensor([math.log(3)]), torch.tensor([-math.log(3)]), 0.5, smoothing)
+    assert loss.item() == approx(expected)
 
 
 def test_the_value_loss_takes_the_worse_of_clipped_and_plain():
-    found = losses.clipped_value(torch.tensor([1.0, -1]), torch.zeros(2), torch.tensor([1.0, 1]), clip=0.2)
-    assert found.tolist() == approx([0.8**2 / 2, 2**2 / 2])
+    token_losses = losses.clipped_value(torch.tensor([1.0, -1]), torch.zeros(2), torch.tensor([1.0, 1]), clip=0.2)
+    assert token_losses.tolist() == approx([0.8**2 / 2, 2**2 / 2])
 
 
 def test_the_kl_estimates():
-    ours = torch.tensor([0.5]).log()
-    theirs = torch.tensor([0.25]).log()
-    found = [estimator(ours, theirs).item() for estimator in (losses.k1, losses.k2, losses.k3)]
-    assert found == approx([math.log(2), math.log(2) ** 2 / 2, 0.5 - 1 + math.log(2)], rel=1e-5)
+    logprobs = torch.tensor([0.5]).log()
+    ref_logprobs = torch.tensor([0.25]).log()
+    estimates = [estimator(logprobs, ref_logprobs).item() for estimator in (losses.k1, losses.k2, losses.k3)]
+    assert estimates == approx([math.log(2), math.log(2) ** 2 / 2, 0.5 - 1 + math.log(2)], rel=1e-5)
 
 
 def test_a_wild_ratio_leaves_the_gradient_finite():
@@ -125,11 +125,13 @@ def test_the_aggregations():
 def test_dapos_overlong_penalty():
     """With the paper's own limit of 20,480 tokens and margin of 4,096."""
     rule = OverlongPenalty.model_validate({"share": 0.2})
-    assert [filters.overlong_penalty(n, 20480, rule) for n in (9, 16384, 17408, 20480)] == approx([0, 0, 0.25, 1])
+    assert [filters.overlong_penalty(length, 20480, rule) for length in (9, 16384, 17408, 20480)] == approx(
+        [0, 0, 0.25, 1]
+    )
 
 
 def test_pass_at_k():
-    """Of the 10 pairs among 5 replies, 3 hold neither of the 2 that pass."""
+    """Of the 10 pairs among 5 completions, 3 hold neither of the 2 that pass."""
     assert [definitions.pass_at(k, 5, 2) for k in (1, 2, 4)] == approx([0.4, 0.7, 1])
     assert definitions.pass_at(5, 5, 0) == 0
 
@@ -144,46 +146,46 @@ def test_the_schedules(decay, rest):
 
 
 def loss_of(algorithm, truncated=False):
-    """One group: a reply of one token with reward 1, and one of three with 0, in a limit of four.
+    """One group: a completion of one token with reward 1, and one of three with 0, in a limit of four.
 
     The policy gives each token the log-prob −1 and the entropy 2, the reference −1.5, and the critic the value 0.
     """
     algorithm = Algorithm.model_validate(algorithm)
-    replies = ((Completion([1], [-1.0]), 1.0), (Completion([1] * 3, [-1.0] * 3, truncated), 0.0))
-    group = Group(Prompt("", "", [0], {}), [Episode((Sample([0], reply),), "", reward=r) for reply, r in replies])
-    parts = AlgorithmFns.load(algorithm)
-    said = {"policy": -1.0, "reference": -1.5, "critic": 0.0}
-    course = training_batch.build_training_batch(
-        [group],
-        algorithm,
-        parts,
-        LengthLimit(4),
-        lambda asked, by: [[said[by]] * len(s.completion.tokens) for s in asked],
-    )
-    taught = training_batch.with_loss_weights(course.policy, parts.aggregation, 4)
-    outputs = torch.tensor(
-        [[-1.0, 2.0]] * sum(len(each.sample.completion.tokens) for each in taught), requires_grad=True
-    )
-    loss, _ = PolicyGradientObjective(algorithm, parts.loss, parts.kl, None)(outputs, taught)
+    episodes = [
+        Episode((Sample([0], Completion([1], [-1.0])),), "", reward=1.0),
+        Episode((Sample([0], Completion([1] * 3, [-1.0] * 3, truncated)),), "", reward=0.0),
+    ]
+    group = Group(Prompt("", "", [0], {}), episodes)
+    fns = AlgorithmFns.load(algorithm)
+
+    def compute_logprobs(samples, role):
+        output = {"policy": -1.0, "reference": -1.5, "critic": 0.0}[role]
+        return [[output] * len(sample.completion.tokens) for sample in samples]
+
+    batch = training_batch.build_training_batch([group], algorithm, fns, LengthLimit(4), compute_logprobs)
+    samples = training_batch.with_loss_weights(batch.policy, fns.aggregation, 4)
+    num_tokens = sum(sample.num_loss_tokens for sample in samples)
+    outputs = torch.tensor([[-1.0, 2.0]] * num_tokens, requires_grad=True)
+    loss, _ = PolicyGradientObjective(algorithm, fns.loss, fns.kl, None)(outputs, samples)
     loss.backward()
     return loss.item(), outputs.grad[:, 0].tolist()
 
 
-A = math.sqrt(0.5)  # The advantage of either reply, in deviations.
+ADVANTAGE = math.sqrt(0.5)  # The advantage of either completion, in deviations.
 K3 = math.exp(-0.5) - 1 + 0.5
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "loss", "slopes"),
+    ("algorithm", "loss", "gradient"),
     [
-        ({"name": "grpo"}, (-A + 3 * A) / 4, [-A / 4] + [A / 4] * 3),
-        ({"name": "gspo"}, 0, [-A / 2] + [A / 6] * 3),
+        ({"name": "grpo"}, (-ADVANTAGE + 3 * ADVANTAGE) / 4, [-ADVANTAGE / 4] + [ADVANTAGE / 4] * 3),
+        ({"name": "gspo"}, 0, [-ADVANTAGE / 2] + [ADVANTAGE / 6] * 3),
         ({"name": "dr-grpo"}, (-0.5 + 1.5) / 8, [-0.5 / 8] + [0.5 / 8] * 3),
-        ({"name": "cispo"}, (A - 3 * A) / 4, [-A / 4] + [A / 4] * 3),
+        ({"name": "cispo"}, (ADVANTAGE - 3 * ADVANTAGE) / 4, [-ADVANTAGE / 4] + [ADVANTAGE / 4] * 3),
         ({"name": "rloo"}, (1 - 3) / 2, [-0.5] + [0.5] * 3),
         # Each token pays 0.2 × 0.5, which leaves the rewards 0.9 and −0.3.
         ({"name": "rloo", "kl": {"coefficient": 0.2}}, (1.2 - 3.6) / 2, [-0.6] + [0.6] * 3),
-        # The longer reply is half way into the margin, so the rewards are 1 and −0.5.
+        # The longer completion is half way into the margin, so the rewards are 1 and −0.5.
         (
             {"name": "dapo", "advantage": "group-centered", "overlongPenalty": {"share": 0.5}},
             (-0.75 + 2.25) / 4,
@@ -196,18 +198,25 @@ K3 = math.exp(-0.5) - 1 + 0.5
         ),
         (
             {"kl": {"coefficient": 0.1}, "entropyBonus": 0.01},
-            A / 2 + 0.1 * K3 - 0.02,
-            [(gain + 0.1 * (1 - math.exp(-0.5))) / 4 for gain in (-A, A, A, A)],
+            ADVANTAGE / 2 + 0.1 * K3 - 0.02,
+            [
+                (advantage + 0.1 * (1 - math.exp(-0.5))) / 4
+                for advantage in (-ADVANTAGE, ADVANTAGE, ADVANTAGE, ADVANTAGE)
+            ],
         ),
     ],
     ids=lambda value: value.get("name", "grpo") if isinstance(value, dict) else "",
 )
-def test_each_preset_as_a_whole(algorithm, loss, slopes):
-    assert loss_of(algorithm) == (approx(loss, abs=2e-4), approx(slopes, abs=2e-4))
+def test_each_preset_as_a_whole(algorithm, loss, gradient):
+    actual_loss, actual_gradient = loss_of(algorithm)
+    assert actual_loss == approx(loss, abs=2e-4)
+    assert actual_gradient == approx(gradient, abs=2e-4)
 
 
-def test_a_masked_reply_still_sets_the_others_advantage():
-    assert loss_of({"maskCutOff": True}, truncated=True) == (approx(-A, abs=2e-4), approx([-A], abs=2e-4))
+def test_a_masked_completion_still_sets_the_others_advantage():
+    loss, gradient = loss_of({"maskCutOff": True}, truncated=True)
+    assert loss == approx(-ADVANTAGE, abs=2e-4)
+    assert gradient == approx([-ADVANTAGE], abs=2e-4)
 
 
 @pytest.mark.parametrize(("name", "share"), [("grpo", 2 / 3), ("reinforce++", 0)])
@@ -218,10 +227,10 @@ def test_equal_rewards_count_among_the_completions_that_the_advantage_compares(n
         Group(Prompt("", "", [0], {}), [Episode((sample,), "", reward=reward) for reward in rewards])
         for rewards in ([0.0, 0.0], [1.0, 1.0], [0.0, 1.0])
     ]
-    course = training_batch.build_training_batch(
-        groups, algorithm, AlgorithmFns.load(algorithm), LengthLimit(4), read=None
+    batch = training_batch.build_training_batch(
+        groups, algorithm, AlgorithmFns.load(algorithm), LengthLimit(4), compute_logprobs=None
     )
-    assert course.metrics["equalRewardShare"] == approx(share)
+    assert batch.metrics["equalRewardShare"] == approx(share)
 
 
 def test_a_presets_mini_batches_shrink_to_a_small_step():

@@ -17,9 +17,9 @@ def seeded():
 @pytest.mark.parametrize("biased", [False, True])
 def test_linear(rows, biased):
     x, weight, bias = (torch.randint(-2, 3, shape).bfloat16() for shape in ((rows, 16), (24, 16), (24,)))
-    found = layers.linear(None, x, weight, bias if biased else None)
-    assert found.is_contiguous()
-    assert torch.equal(found, x @ weight.T + bias * biased)
+    output = layers.linear(None, x, weight, bias if biased else None)
+    assert output.is_contiguous()
+    assert torch.equal(output, x @ weight.T + bias * biased)
 
 
 def test_norm_leaves_its_inputs_alone():
@@ -36,12 +36,12 @@ def test_norm_leaves_its_inputs_alone():
 def test_rotation_is_that_of_complex_numbers():
     angles = torch.randn(9, 4)
     positions = torch.tensor([7, 0, 3])
-    both = torch.randn(3, 5 * 8)
+    query_and_key = torch.randn(3, 5 * 8)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     layer = SimpleNamespace(head_size=8, rotary_dim=8, is_neox_style=True, cos_sin_cache=table)
-    query, key = layers.rotate(layer, positions, both[:, :24], both[:, 24:].view(3, 2, 8))
-    turned = torch.complex(*both.view(3, 5, 8).chunk(2, -1)) * (1j * angles[positions, None]).exp()
-    expected = torch.cat([turned.real, turned.imag], -1)
+    query, key = layers.rotate(layer, positions, query_and_key[:, :24], query_and_key[:, 24:].view(3, 2, 8))
+    rotated = torch.complex(*query_and_key.view(3, 5, 8).chunk(2, -1)) * (1j * angles[positions, None]).exp()
+    expected = torch.cat([rotated.real, rotated.imag], -1)
     torch.testing.assert_close((query, key), (expected[:, :3].flatten(1), expected[:, 3:]))
 
 
@@ -49,5 +49,5 @@ def test_a_subclass_keeps_its_own_arithmetic():
     base = type("Base", (), {"forward_native": lambda _: "plain"})
     same = type("Same", (base,), {})
     other = type("Other", (base,), {"forward_native": lambda _: "other"})
-    layers.replace(base, lambda _: "quick")
-    assert [kind().forward_cpu() for kind in (base, same, other)] == ["quick", "quick", "other"]
+    layers.override_forward(base, lambda _: "quick")
+    assert [layer_class().forward_cpu() for layer_class in (base, same, other)] == ["quick", "quick", "other"]

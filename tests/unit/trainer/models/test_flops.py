@@ -35,27 +35,27 @@ def build(family):
 
 
 def total(counter):
-    """Rotary embeddings make their angles by a product too, which is no part of the model's work."""
+    """The FLOPs counted, less the product by which rotary embeddings make their angles."""
     by_module = counter.get_flop_counts()
     angles = sum(sum(counts.values()) for name, counts in by_module.items() if name.endswith("rotary_emb"))
     return counter.get_total_flops() - angles
 
 
 def decode(model, tokens, cache):
-    """One token at a time, so that each query is multiplied by the keys that it sees and by no others."""
+    """Runs one token at a time, so that each query is multiplied by the keys that it sees and by no others."""
     embeddings = model.get_input_embeddings()(torch.tensor([tokens])).detach().requires_grad_()
     steps = [model.base_model(inputs_embeds=token, past_key_values=cache) for token in embeddings.split(1, dim=1)]
     return torch.cat([step.last_hidden_state[0] for step in steps])
 
 
 def trained_logits(model, sample, cache, cached=0):
-    hidden = decode(model, (sample.prompt + sample.completion.tokens)[cached:-1], cache)[
-        -len(sample.completion.tokens) :
-    ]
+    inputs = (sample.prompt + sample.completion.tokens)[cached:-1]
+    hidden = decode(model, inputs, cache)[-len(sample.completion.tokens) :]
     loss_mask = torch.tensor(sample.completion.loss_mask or [True] * len(hidden))
     return model.get_output_embeddings()(hidden[loss_mask])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_forward_pass_is_what_torch_counts(family):
     model = build(family)
@@ -78,12 +78,13 @@ def test_a_shared_prompt_counts_once(family):
 
 @pytest.mark.parametrize("share", [False, True])
 def test_it_counts_the_inputs_that_the_backends_compute(share):
-    apart = [*MICRO_BATCH, MICRO_BATCH[0]]  # Only neighbours share a prompt.
+    micro_batch = [*MICRO_BATCH, MICRO_BATCH[0]]  # Only neighbours share a prompt.
     one_weight = ModelFlops(layer_weights=1, output_weights=0, adapter_weights=0, attention_width=0, windows={})
-    inputs = PackedBatch.of(apart, share=share).inputs
-    assert one_weight.forward(apart, shares_prompts=share) == 2 * len(inputs)
+    inputs = PackedBatch.of(micro_batch, share_prompts=share).inputs
+    assert one_weight.forward(micro_batch, shares_prompts=share) == 2 * len(inputs)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("lora", [None, Lora(rank=4), Lora(rank=2, targets=["q_proj", "down_proj"])])
 def test_a_backward_pass_is_what_torch_counts(lora):
     from peft import inject_adapter_in_model

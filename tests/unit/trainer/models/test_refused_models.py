@@ -1,3 +1,5 @@
+"""Models that preflight refuses, since we would train them wrongly."""
+
 import pytest
 
 from nrl_api.errors import UserError

@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from nrl_trainer.backends import compiling, optimizer_state
 from nrl_trainer.backends.fsdp import meta_model
-from nrl_trainer.backends.fsdp.lora import Adapters
+from nrl_trainer.backends.fsdp.lora import LoraAdapters
 from nrl_trainer.backends.fsdp.packed_model import PackedModel
-from nrl_trainer.backends.fsdp.row_shards import held
-from nrl_trainer.backends.outputs import to_load
+from nrl_trainer.backends.fsdp.row_shards import local_shard
+from nrl_trainer.backends.outputs import shards_to_load
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.protocol import (
     BackendConfig,
@@ -29,7 +29,7 @@ from nrl_trainer.backends.protocol import (
     PassAborted,
     ProceedFn,
     TensorKind,
-    always,
+    always_proceed,
 )
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device
 from nrl_trainer.hub import weight_files
@@ -39,26 +39,30 @@ from nrl_trainer.weights.shards import Shard
 
 
 class FsdpBackend:
+    """A `Backend` with data parallelism and Ulysses context parallelism. It alone trains LoRA and vision models."""
+
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
         self._plan = config.plan
         self._device = device(config.gpu)
         training = config.training
-        self._context = training.parallelism.context
-        self._sharing = dist.new_subgroups(self._context, timeout=COLLECTIVE_TIMEOUT)[0] if self._context > 1 else None
-        self.dp_rank = dist.get_rank() // self._context
-        self.is_output_rank = dist.get_rank() % self._context == 0
+        self._cp_size = training.parallelism.context
+        self._cp_group = None
+        if self._cp_size > 1:
+            self._cp_group, _ = dist.new_subgroups(self._cp_size, timeout=COLLECTIVE_TIMEOUT)
+        self.dp_rank = dist.get_rank() // self._cp_size
+        self.is_output_rank = dist.get_rank() % self._cp_size == 0
 
-        with weight_files.opened(Path(config.model_path)) as weights:
-            self._model = PackedModel(config, weights)
-            self._stored = stored_weights(self._model.lm)
-            self.adapters = Adapters(self._model.lm, self._stored, config.lora) if config.lora else None
-            self._shard()
-            self._load(weights)
+        with weight_files.opened(Path(config.model_path)) as files:
+            self._model = PackedModel(config, files)
+            self._stored_weights = stored_weights(self._model.lm)
+            self.adapters = LoraAdapters(self._model.lm, self._stored_weights, config.lora) if config.lora else None
+            self._apply_fsdp()
+            self._load_weights(files)
         self._root = cast(FSDPModule, self._model)
-        register_fsdp_forward_method(self._model, "require_faithful")
+        register_fsdp_forward_method(self._model, "check_packing")
         with torch.compiler.set_stance("force_eager"):  # Or kernels would be tuned for its few tokens.
-            self._model.require_faithful(config.shares_prompts)
+            self._model.check_packing(config.shares_prompts)
         self._reshard()
 
         if config.gpu:
@@ -67,11 +71,11 @@ class FsdpBackend:
         if training.recompute_activations:
             for block in [*self._model.blocks(), *self._model.vision_blocks()]:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        learned = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.AdamW(learned, lr=training.learning_rate, weight_decay=0.0, fused=True)
+        trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.AdamW(trainable, lr=training.learning_rate, weight_decay=0.0, fused=True)
         self.optimizers: list[Optimizer] = [self._optimizer]
 
-    def _shard(self) -> None:
+    def _apply_fsdp(self) -> None:
         dtype = DTYPES[self._config.precision]
         mesh = self._mesh()
         for parameter in self._model.parameters():
@@ -88,7 +92,7 @@ class FsdpBackend:
             cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=False)
 
     def _mesh(self) -> DeviceMesh:
-        """Neighbouring ranks, which share a node, shard one replica of the model."""
+        """The mesh to shard over. Neighbouring ranks, which share a node, shard one replica of the model."""
         ranks = dist.get_world_size()
         replicas = self._plan.replicas
         if replicas == 1:
@@ -97,92 +101,93 @@ class FsdpBackend:
         return init_device_mesh(self._device.type, shape, mesh_dim_names=("replicate", "shard"))
 
     @torch.no_grad()
-    def _load(self, weights: weight_files.WeightFileReader) -> None:
+    def _load_weights(self, files: weight_files.WeightFileReader) -> None:
         """Gives the shards their memory, and reads them from the files."""
         for parameter in self._model.parameters():  # Swapped in place, so that tied weights stay tied.
             shard = torch.zeros_like(parameter, device=self._device)
             torch.utils.swap_tensors(parameter, nn.Parameter(shard, parameter.requires_grad))
         self._model.to(self._device)  # Moves nothing, and has FSDP take note of the new shards.
-        pieces = self.adapters.frozen() if self.adapters else self.shards()
-        meta_model.fill(self._model.lm, weights, to_load(pieces, weights))
+        shards = self.adapters.frozen_shards() if self.adapters else self.shards()
+        meta_model.fill(self._model.lm, files, shards_to_load(shards, files))
         if self.adapters:
             self.adapters.initialize(self._config.training.seed)
 
     def run_pass(
         self,
-        packs: Sequence[Sequence[Sample]],
-        term: LossFn,
+        micro_batches: Sequence[Sequence[Sample]],
+        loss_fn: LossFn,
         *,
         backward: bool,
-        entropy: bool = False,
-        proceed: ProceedFn = always,
+        entropy_grad: bool = False,
+        proceed: ProceedFn = always_proceed,
     ) -> None:
         try:
-            for at, pack in enumerate(packs):
+            for index, micro_batch in enumerate(micro_batches):
                 if not proceed():
-                    self._abandon(has_gradient=backward and at > 0)
+                    if backward and index > 0:
+                        self._discard_gradient()
+                    raise PassAborted
                 with torch.set_grad_enabled(backward):
-                    loss = term(at, self._forward(pack, entropy))
+                    loss = loss_fn(index, self._forward(micro_batch, entropy_grad))
                 if backward:
-                    self._backward(loss, last=at == len(packs) - 1)
+                    self._backward(loss, is_last=index == len(micro_batches) - 1)
         finally:
             self._reshard()
 
-    def _forward(self, pack: Sequence[Sample], entropy: bool) -> torch.Tensor:
-        whole = PackedBatch.of(pack, total=self._context, share=self._config.shares_prompts)
-        outputs: torch.Tensor = self._model(whole, [sample.images for sample in pack], self._sharing, entropy)
+    def _forward(self, micro_batch: Sequence[Sample], entropy_grad: bool) -> torch.Tensor:
+        packed = PackedBatch.of(micro_batch, total_multiple=self._cp_size, share_prompts=self._config.shares_prompts)
+        images = [sample.images for sample in micro_batch]
+        outputs: torch.Tensor = self._model(packed, images, self._cp_group, entropy_grad)
         return outputs
 
-    def _backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Until the last micro-batch, it skips each collective that the memory plan has made room for."""
-        self._root.set_reshard_after_backward(last or not self._plan.keeps_gathered)
-        self._root.set_requires_gradient_sync(last or not self._plan.keeps_gradient)
-        self._root.set_requires_all_reduce(last)  # Between replicas, which takes no more memory.
+    def _backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        """Adds to the gradient. Until the last micro-batch, it skips each collective that the memory plan allows."""
+        self._root.set_reshard_after_backward(is_last or not self._plan.keeps_gathered)
+        self._root.set_requires_gradient_sync(is_last or not self._plan.keeps_gradient)
+        self._root.set_requires_all_reduce(is_last)  # That one is between replicas, and to skip it takes no memory.
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, where we need their sum.
 
-    def _abandon(self, *, has_gradient: bool) -> None:
-        if has_gradient:
-            # An empty last micro-batch has FSDP hand over the gradient that it has been holding back.
-            self._backward(self._forward([], entropy=False).sum(), last=True)
-            self._optimizer.zero_grad()
-        raise PassAborted
+    def _discard_gradient(self) -> None:
+        # An empty last micro-batch has FSDP hand over the gradient that it has been holding back.
+        self._backward(self._forward([], entropy_grad=False).sum(), is_last=True)
+        self._optimizer.zero_grad()
 
     def _reshard(self) -> None:
-        """Without a backward pass, some modules would keep what they have gathered."""
+        """Frees the gathered weights, which some modules would keep after a pass that did not go backward."""
         for module in self._model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def optimizer_step(self, learning_rate: float) -> float:
-        optimizer_state.set_rate(self.optimizers, learning_rate)
+    def optimizer_step(self, lr: float) -> float:
+        optimizer_state.set_lr(self.optimizers, lr)
         gradients = [parameter.grad for parameter in self._model.parameters() if parameter.grad is not None]
-        norm: float = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor().item()
-        if math.isfinite(norm):
-            optimizer_state.clip(self.optimizers, norm, self._config.training.max_grad_norm)
+        grad_norm: float = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor().item()
+        if math.isfinite(grad_norm):
+            optimizer_state.clip_gradients(self.optimizers, grad_norm, self._config.training.max_grad_norm)
             self._optimizer.step()
         self._optimizer.zero_grad()
-        return norm
+        return grad_norm
 
-    def shards(self, part: TensorKind = "weight") -> list[Shard]:
-        tensors = tensors_of(self._model.lm)
-        found = []
-        for stored in self.adapters.stored if self.adapters else self._stored:
-            whole = tensors[stored.source]
-            shard = (
-                optimizer_state.local(whole)
-                if part == "weight"
-                else optimizer_state.part_of(self._optimizer, whole, part)
-            )
-            if shard is not None and (piece := held(stored, whole, shard)):
-                found.append(piece)
-        return found
+    def shards(self, kind: TensorKind = "weight") -> list[Shard]:
+        parameters = tensors_of(self._model.lm)
+        trained_weights = self.adapters.stored_weights if self.adapters else self._stored_weights
+        shards = []
+        for stored in trained_weights:
+            parameter = parameters[stored.source]
+            if kind == "weight":  # It is read during loading, before there is an optimizer.
+                local_rows: torch.Tensor | None = optimizer_state.local(parameter)
+            else:
+                local_rows = optimizer_state.local_tensor(self._optimizer, parameter, kind)
+            if local_rows is not None and (shard := local_shard(stored, parameter, local_rows)):
+                shards.append(shard)
+        return shards
 
     def sync_model_params(self) -> None:
-        """Each pass gathers them afresh."""
+        """Does nothing, since each pass gathers the weights afresh."""
 
     def memory(self) -> BackendTensors:
         return BackendTensors(
-            [optimizer_state.local(each) for each in self._model.parameters()],
-            optimizer_state.moments(self.optimizers),
-            [],
+            weights=[optimizer_state.local(parameter) for parameter in self._model.parameters()],
+            moments=optimizer_state.moments(self.optimizers),
+            scratch=[],
         )

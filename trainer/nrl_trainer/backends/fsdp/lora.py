@@ -11,77 +11,83 @@ from torch import Tensor
 
 from nrl_api.spec.training import Lora
 from nrl_trainer.backends import optimizer_state
-from nrl_trainer.backends.fsdp.row_shards import first_row, held
-from nrl_trainer.models import lora as targets
+from nrl_trainer.backends.fsdp.row_shards import first_row, local_shard
 from nrl_trainer.models.hf_mapping import StoredWeight, tensors_of
-from nrl_trainer.models.lora import ADAPTER_NAME
+from nrl_trainer.models.lora import ADAPTER_NAME, adaptable_layers, inject, target_names
 from nrl_trainer.samples import derive_seed
 from nrl_trainer.weights.shards import Shard
 
 
 @runtime_checkable
 class SupportsLora(Protocol):
-    """A backend that can train adapters. With them, its pieces are theirs alone."""
+    """A backend that can train adapters. If it has any, its `shards` are theirs alone."""
 
-    adapters: "Adapters | None"
+    adapters: "LoraAdapters | None"
 
 
-class Adapters:
-    def __init__(self, model: Any, frozen: list[StoredWeight], lora: Lora) -> None:
-        """Adds them to a model on `meta` that is not sharded yet, and freezes the weights that it has."""
+class LoraAdapters:
+    """The adapters of one model, and the frozen weights under them."""
+
+    def __init__(self, model: Any, frozen_weights: list[StoredWeight], lora: Lora) -> None:
+        """Adds adapters to a meta model that is not sharded yet, and freezes the weights that it has."""
         self._model = model
-        self._frozen = frozen
+        self._frozen_weights = frozen_weights
         self._scale = lora.alpha / lora.rank
-        self._names = targets.target_names(lora, targets.adaptable_layers(model))
-        self.stored = targets.inject(lora, model)
-        self._layers = {f"{name}.weight": model.get_submodule(name) for name in self._names}
+        self._layer_names = target_names(lora, adaptable_layers(model))
+        self.stored_weights = inject(lora, model)
+        self._layers_by_weight = {f"{name}.weight": model.get_submodule(name) for name in self._layer_names}
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
-        """Draws each A from PEFT's own distribution, by a stream that is the same on every rank. Each B stays zero."""
-        for name in self._names:
-            down = self._model.get_submodule(f"{name}.lora_A.{ADAPTER_NAME}").weight
-            stream = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
-            drawn = torch.nn.init.kaiming_uniform_(torch.empty(down.shape), a=math.sqrt(5), generator=stream)
-            shard = optimizer_state.local(down)
-            first = first_row(down)
-            shard.copy_(drawn[first : first + len(shard)])
+        """Draws each A from PEFT's own distribution, with the same numbers on every rank. Each B stays zero."""
+        for name in self._layer_names:
+            lora_a = self._model.get_submodule(f"{name}.lora_A.{ADAPTER_NAME}").weight
+            generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
+            drawn = torch.nn.init.kaiming_uniform_(torch.empty(lora_a.shape), a=math.sqrt(5), generator=generator)
+            local_rows = optimizer_state.local(lora_a)
+            start = first_row(lora_a)
+            local_rows.copy_(drawn[start : start + len(local_rows)])
 
-    def frozen(self) -> list[Shard]:
-        """The model's own weights."""
-        return [piece for _, _, piece in self._frozen_shards()]
+    def frozen_shards(self) -> list[Shard]:
+        """The shards of the base model."""
+        return [shard for _, _, shard in self._frozen_shards_with_sources()]
 
     @torch.no_grad()
-    def merged(self) -> list[Shard]:
-        """The model's own weights. Each gets its adapter added only as it is read. All ranks call this together."""
-        tensors = self._tensors()
-        factors = {name: _factors(layer, tensors[name]) for name, layer in self._layers.items()}
-        found = []
-        for stored, whole, piece in self._frozen_shards():
-            pair = factors.get(stored.source)
-            found.append(replace(piece, compute=partial(self._sum, stored, whole, *pair)) if pair else piece)
-        return found
+    def merged_shards(self) -> list[Shard]:
+        """The base model's shards, each of which adds its adapter only as it is read. All ranks call this together."""
+        parameters = self._parameters()
+        factors = {name: _factors(layer, parameters[name]) for name, layer in self._layers_by_weight.items()}
+        shards = []
+        for stored, parameter, shard in self._frozen_shards_with_sources():
+            if stored.source in factors:
+                left, right = factors[stored.source]
+                shards.append(replace(shard, compute=partial(self._merge, stored, parameter, left, right)))
+            else:
+                shards.append(shard)
+        return shards
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """By the names that they had before the adapters came."""
-        return {name.replace(".base_layer.", "."): each for name, each in tensors_of(self._model).items()}
+    def _parameters(self) -> dict[str, Tensor]:
+        """The model's tensors, by the names that they had before the adapters came."""
+        return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors_of(self._model).items()}
 
-    def _frozen_shards(self) -> Iterator[tuple[StoredWeight, Tensor, Shard]]:
-        tensors = self._tensors()
-        for stored in self._frozen:
-            whole = tensors[stored.source]
-            if piece := held(stored, whole, optimizer_state.local(whole)):
-                yield stored, whole, piece
+    def _frozen_shards_with_sources(self) -> Iterator[tuple[StoredWeight, Tensor, Shard]]:
+        parameters = self._parameters()
+        for stored in self._frozen_weights:
+            parameter = parameters[stored.source]
+            if shard := local_shard(stored, parameter, optimizer_state.local(parameter)):
+                yield stored, parameter, shard
 
-    def _sum(self, stored: StoredWeight, whole: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        piece = held(stored, whole, torch.addmm(optimizer_state.local(whole).float(), left, right, alpha=self._scale))
-        assert piece, "it has the rows that the frozen weight has"
-        return piece.tensor
+    def _merge(self, stored: StoredWeight, parameter: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        merged_rows = torch.addmm(optimizer_state.local(parameter).float(), left, right, alpha=self._scale)
+        shard = local_shard(stored, parameter, merged_rows)
+        assert shard, "it has the rows that the frozen weight has"
+        return shard.tensor
 
 
 def _factors(layer: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Their product has this rank's rows of `weight`."""
-    down, up = (each[ADAPTER_NAME].weight.full_tensor() for each in (layer.lora_A, layer.lora_B))
-    left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-    first = first_row(weight)
-    return left[first : first + len(optimizer_state.local(weight))].clone(), right
+    """Gathers a layer's adapter, as two matrices whose product has this rank's rows of `weight`."""
+    lora_a = layer.lora_A[ADAPTER_NAME].weight.full_tensor()  # [rank, in]
+    lora_b = layer.lora_B[ADAPTER_NAME].weight.full_tensor()  # [out, rank]
+    left, right = (lora_a.T, lora_b.T) if layer.fan_in_fan_out else (lora_b, lora_a)
+    start = first_row(weight)
+    return left[start : start + len(optimizer_state.local(weight))].clone(), right

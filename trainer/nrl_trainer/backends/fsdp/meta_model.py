@@ -21,10 +21,10 @@ def build(
     transformers loads it from empty tensors of the files' names and shapes. So it notes which of its renamings these
     files need, and `stored_weights` gives the names that they have.
     """
-    sees = config.model_type in vision.FAMILIES
-    kind = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+    has_vision = config.model_type in vision.FAMILIES
+    model_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision else MODEL_FOR_CAUSAL_LM_MAPPING
     empty = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in files.shapes().items()}
-    model = kind.from_pretrained(
+    model = model_classes[type(config)].from_pretrained(
         None, config=config, state_dict=empty, dtype=dtype, device_map="meta", attn_implementation=attention
     )
     _tie_if_stored_twice(model, files)
@@ -32,18 +32,21 @@ def build(
     return model
 
 
-def fill(model: Any, files: WeightFileReader, pieces: Iterable[Shard]) -> None:
-    """Reads the pieces' numbers from the files."""
-    load_shards(files, (replace(piece, name=_name_in(files, model, piece)) for piece in pieces))
+def fill(model: Any, files: WeightFileReader, shards: Iterable[Shard]) -> None:
+    """Reads the shards from the files, under whichever names those have for them."""
+    load_shards(files, (replace(shard, name=_name_in_files(files, model, shard)) for shard in shards))
 
 
-def _name_in(files: WeightFileReader, model: Any, piece: Shard) -> str:
-    """A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer."""
-    names = [piece.name, piece.name.removeprefix(f"{model.base_model_prefix}.")]
-    if found := next((name for name in names if name in files), None):
-        return found
-    heads = tuple(head for head, source in model.all_tied_weights_keys.items() if _same_layer(source, piece.name))
-    return next((name for name in files.shapes() if name.endswith(heads)), piece.name)
+def _name_in_files(files: WeightFileReader, model: Any, shard: Shard) -> str:
+    """The name under which the files hold a shard's weight.
+
+    A base model's files lack a prefix. Of two tied weights, the files may hold only the output layer.
+    """
+    for name in (shard.name, shard.name.removeprefix(f"{model.base_model_prefix}.")):
+        if name in files:
+            return name
+    heads = tuple(head for head, source in model.all_tied_weights_keys.items() if _same_layer(source, shard.name))
+    return next((name for name in files.shapes() if name.endswith(heads)), shard.name)
 
 
 def _same_layer(parameter: str, stored: str) -> bool:
@@ -51,7 +54,7 @@ def _same_layer(parameter: str, stored: str) -> bool:
 
 
 def _tie_if_stored_twice(model: Any, files: WeightFileReader) -> None:
-    """transformers ties two stored weights only if they are equal, which it cannot tell from empty tensors."""
+    """Ties two weights that the files hold with equal values. transformers cannot tell that from empty tensors."""
     untied = {
         head: source
         for head, source in model.all_tied_weights_keys.items()
@@ -65,7 +68,7 @@ def _tie_if_stored_twice(model: Any, files: WeightFileReader) -> None:
 
 
 def _compute_buffers(model: Any, device: torch.device) -> None:
-    """Files do not hold such buffers as RoPE's frequencies. transformers computes them when it initializes a module."""
+    """Fills the buffers that files do not hold, such as RoPE's frequencies, by having transformers initialize them."""
     owners = [module for module in model.modules() if any(True for _ in module.buffers(recurse=False))]
     for module in owners:
         for name, buffer in module.named_buffers(recurse=False):

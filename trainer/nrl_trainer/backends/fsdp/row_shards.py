@@ -1,4 +1,4 @@
-"""Which rows of a weight a rank holds under FSDP2."""
+"""Which rows of a parameter a rank holds under FSDP2."""
 
 import math
 import zlib
@@ -12,22 +12,30 @@ from nrl_trainer.models.hf_mapping import StoredWeight
 from nrl_trainer.weights.shards import Shard, shard_of
 
 
-def held(stored: StoredWeight, whole: Tensor, shard: Tensor) -> Shard | None:
-    """What this rank has of a weight, given its shard of `whole`, or of the gradient or a moment of that.
+def local_shard(stored: StoredWeight, parameter: Tensor, local_rows: Tensor) -> Shard | None:
+    """This rank's shard of a weight, given its rows of `parameter`, or of that one's gradient or moment.
 
-    Replicas take turns to speak for the parameters, so that each saves an even share of a checkpoint.
+    Under hybrid sharding, the parameters are spread over the replicas as their owners, so that each saves an even share
+    of a checkpoint.
     """
-    piece = shard_of(stored, shard, first_row(whole))
-    replicas = dist.get_world_size() // _shards(whole)
-    speaker = zlib.crc32(stored.source.encode()) % replicas if isinstance(whole, DTensor) else 0
-    return piece and replace(piece, is_replica=dist.get_rank() // _shards(whole) != speaker)
+    shard = shard_of(stored, local_rows, first_row(parameter))
+    if not shard:
+        return None
+    ranks_per_replica = _ranks_per_replica(parameter)
+    replicas = dist.get_world_size() // ranks_per_replica
+    owner = zlib.crc32(stored.source.encode()) % replicas if isinstance(parameter, DTensor) else 0
+    return replace(shard, is_replica=dist.get_rank() // ranks_per_replica != owner)
 
 
-def first_row(whole: Tensor) -> int:
-    shards = _shards(whole)
-    return dist.get_rank() % shards * math.ceil(len(whole) / shards) if shards > 1 else 0
+def first_row(parameter: Tensor) -> int:
+    """The index of the first row that this rank holds."""
+    ranks = _ranks_per_replica(parameter)
+    if ranks == 1:
+        return 0
+    rows_per_rank = math.ceil(len(parameter) / ranks)
+    return dist.get_rank() % ranks * rows_per_rank
 
 
-def _shards(whole: Tensor) -> int:
-    """The ranks that split one replica of it. They are neighbours, and each has all of a buffer."""
-    return whole.device_mesh.shape[-1] if isinstance(whole, DTensor) else 1
+def _ranks_per_replica(parameter: Tensor) -> int:
+    """How many ranks split one replica of the parameter. They are neighbours. A buffer is not split."""
+    return parameter.device_mesh.shape[-1] if isinstance(parameter, DTensor) else 1

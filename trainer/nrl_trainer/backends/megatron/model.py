@@ -30,8 +30,8 @@ from nrl_trainer.models.megatron_families import FAMILIES, expert_layers
 _VOCABULARY_MULTIPLE = 128  # On each rank, for the sake of the matrix kernels.
 
 
-def expert_tensor(layout: Parallelism) -> int:
-    """Experts are small, and compute faster whole."""
+def expert_tp_size(layout: Parallelism) -> int:
+    """The tensor parallelism within an expert. Experts are small, and compute faster whole."""
     return 1 if layout.expert > 1 else layout.tensor
 
 
@@ -40,45 +40,53 @@ def has_fused_attention(config: BackendConfig) -> bool:
     return bool(HAVE_TE) and config.precision == "bfloat16"
 
 
-def build(model: Any, config: BackendConfig) -> Any:
+def build(hf_config: Any, config: BackendConfig) -> Any:
+    """Returns this rank's `HybridModel`, on its device and in the run's precision."""
     layout = config.training.parallelism
-    kinds = ["*E" if sparse else "*-" for sparse in expert_layers(model)]  # Attention, and then experts or an MLP.
-    depth = len(kinds) // layout.pipeline
     multiple = _VOCABULARY_MULTIPLE * layout.tensor
     # The output layer refuses fused gradient accumulation without Apex, but we never call that layer.
     parallel_layers._grad_accum_fusion_available = True
-    built = HybridModel(
-        _transformer_config(model, config),
-        ModuleSpec(HybridStack, submodules=_stack(model, config)),
-        vocab_size=math.ceil(model.vocab_size / multiple) * multiple,
-        max_sequence_length=model.max_position_embeddings,
-        hybrid_layer_pattern="|".join("".join(kinds[at : at + depth]) for at in range(0, len(kinds), depth)),
+    model = HybridModel(
+        _transformer_config(hf_config, config),
+        ModuleSpec(HybridStack, submodules=_stack_submodules(hf_config, config)),
+        vocab_size=math.ceil(hf_config.vocab_size / multiple) * multiple,
+        max_sequence_length=hf_config.max_position_embeddings,
+        hybrid_layer_pattern=_layer_pattern(hf_config, layout.pipeline),
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=model.tie_word_embeddings,
+        share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
         position_embedding_type="rope",
     )
-    built.rotary_pos_emb = rope = layers.Rope(model, device(config.gpu))
-    for layer in built.decoder.layers[::2]:
+    rope = layers.RotaryEmbedding(hf_config, device(config.gpu))
+    model.rotary_pos_emb = rope
+    for layer in model.decoder.layers[::2]:  # The attention layers.
         layer.self_attention._yarn_concentration_factor = rope.scale
     if config.is_critic and parallel_state.is_pipeline_last_stage():
-        built.score = torch.nn.Linear(model.hidden_size, 1, bias=False)
-    for parameter in built.parameters():
+        model.score = torch.nn.Linear(hf_config.hidden_size, 1, bias=False)
+    for parameter in model.parameters():
         parameter.data = parameter.data.to(device(config.gpu), DTYPES[config.precision]).zero_()
-    return built
+    return model
 
 
-def _transformer_config(model: Any, config: BackendConfig) -> Any:
-    family = FAMILIES[model.model_type]
+def _layer_pattern(hf_config: Any, pp_size: int) -> str:
+    """The layers in HybridModel's notation: `*` is attention, `E` experts, `-` an MLP, and `|` parts two stages."""
+    symbols = ["*E" if has_experts else "*-" for has_experts in expert_layers(hf_config)]
+    per_stage = len(symbols) // pp_size
+    stages = ["".join(symbols[start : start + per_stage]) for start in range(0, len(symbols), per_stage)]
+    return "|".join(stages)
+
+
+def _transformer_config(hf_config: Any, config: BackendConfig) -> Any:
+    family = FAMILIES[hf_config.model_type]
     layout = config.training.parallelism
     dtype = DTYPES[config.precision]
     options: dict[str, object] = {}
-    if any(expert_layers(model)):
+    if any(expert_layers(hf_config)):
         options |= {
-            "num_moe_experts": model.num_experts,
-            "moe_ffn_hidden_size": model.moe_intermediate_size,
-            "moe_router_topk": model.num_experts_per_tok,
-            "moe_router_pre_softmax": not model.norm_topk_prob,
+            "num_moe_experts": hf_config.num_experts,
+            "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
+            "moe_router_topk": hf_config.num_experts_per_tok,
+            "moe_router_pre_softmax": not hf_config.norm_topk_prob,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
             "moe_grouped_gemm": HAVE_TE,
@@ -88,14 +96,14 @@ def _transformer_config(model: Any, config: BackendConfig) -> Any:
     if config.training.recompute_activations:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
     return TransformerConfig(
-        num_layers=2 * model.num_hidden_layers,
-        hidden_size=model.hidden_size,
-        ffn_hidden_size=model.intermediate_size,
-        num_attention_heads=model.num_attention_heads,
-        num_query_groups=model.num_key_value_heads,
-        kv_channels=head_size(model),
+        num_layers=2 * hf_config.num_hidden_layers,
+        hidden_size=hf_config.hidden_size,
+        ffn_hidden_size=hf_config.intermediate_size,
+        num_attention_heads=hf_config.num_attention_heads,
+        num_query_groups=hf_config.num_key_value_heads,
+        kv_channels=head_size(hf_config),
         normalization="RMSNorm",
-        layernorm_epsilon=model.rms_norm_eps,
+        layernorm_epsilon=hf_config.rms_norm_eps,
         qk_layernorm=family.qk_norm,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
@@ -117,21 +125,22 @@ def _transformer_config(model: Any, config: BackendConfig) -> Any:
         pipeline_model_parallel_size=layout.pipeline,
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
-        expert_tensor_parallel_size=expert_tensor(layout),
+        expert_tensor_parallel_size=expert_tp_size(layout),
         moe_token_dispatcher_type="alltoall",
         variable_seq_lengths=True,
-        calculate_per_token_loss=True,  # Sums gradients over passes and ranks, where the default averages them.
+        calculate_per_token_loss=True,  # Sums gradients over micro-batches and ranks, where the default averages them.
         **options,
     )
 
 
-def _stack(model: Any, config: BackendConfig) -> Any:
-    """Megatron's usual layer, cut in two as HybridModel wants it."""
-    dense = _usual_layer(model, config, None)
-    sparse = _usual_layer(model, config, getattr(model, "num_experts", None))
+def _stack_submodules(hf_config: Any, config: BackendConfig) -> Any:
+    """The specs of Megatron's GPT layer, cut into an attention layer and an MLP layer as HybridModel wants it."""
+    dense = _gpt_layer_submodules(hf_config, config, None)
+    sparse = _gpt_layer_submodules(hf_config, config, getattr(hf_config, "num_experts", None))
 
-    def half(kind: type, usual: Any, *names: str) -> Any:
-        return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**{name: getattr(usual, name) for name in names}))
+    def half(layer_class: type, gpt_layer: Any, *names: str) -> Any:
+        submodules = {name: getattr(gpt_layer, name) for name in names}
+        return ModuleSpec(layer_class, submodules=TransformerLayerSubmodules(**submodules))
 
     return HybridStackSubmodules(
         attention_layer=half(TransformerLayer, dense, "input_layernorm", "self_attention", "self_attn_bda"),
@@ -141,8 +150,8 @@ def _stack(model: Any, config: BackendConfig) -> Any:
     )
 
 
-def _usual_layer(model: Any, config: BackendConfig, experts: int | None) -> Any:
-    qk_norm = FAMILIES[model.model_type].qk_norm
+def _gpt_layer_submodules(hf_config: Any, config: BackendConfig, experts: int | None) -> Any:
+    qk_norm = FAMILIES[hf_config.model_type].qk_norm
     if HAVE_TE:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_submodules(
             num_experts=experts, moe_grouped_gemm=True, qk_layernorm=qk_norm

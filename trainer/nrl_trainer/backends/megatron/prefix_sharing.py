@@ -1,4 +1,4 @@
-"""Whether a micro-batch shares its prompts, which Transformer Engine's faster attention cannot do."""
+"""Decides whether a micro-batch shares its prompts, which Transformer Engine's faster attention cannot do."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,18 +13,20 @@ _ATTENTION_SLOWDOWN = 2
 
 
 class PrefixSharingPolicy:
-    def __init__(self, source: Any, config: BackendConfig, *, alternative: bool) -> None:
-        """`source` is the transformers config. `alternative` says whether there is a faster attention."""
+    """Weighs the FLOPs that a shared prefix saves against the slower attention that it needs."""
+
+    def __init__(self, hf_config: Any, config: BackendConfig, *, has_fused_attention: bool) -> None:
         self._allowed = config.shares_prompts
         self._budget = config.training.max_tokens_per_device
-        self._flops = ModelFlops.of(source) if alternative and self._allowed else None
+        self._flops = ModelFlops.of(hf_config) if has_fused_attention and self._allowed else None
 
-    def pays(self, micro_batch: Sequence[Sample]) -> bool:
+    def should_share(self, micro_batch: Sequence[Sample]) -> bool:
         if not self._flops:
-            return self._allowed
+            return self._allowed  # There is nothing to weigh.
         if len(micro_batch) > 1 and sum(map(len, micro_batch)) > self._budget:
             return True  # It was packed for sharing, and might not fit in memory without.
-        shared = self._flops.forward(micro_batch, shares_prompts=True)
-        attention = shared - replace(self._flops, attention_width=0).forward(micro_batch, shares_prompts=True)
-        with_sharing = shared + (_ATTENTION_SLOWDOWN - 1) * attention
-        return with_sharing < self._flops.forward(micro_batch, shares_prompts=False)
+        shared_flops = self._flops.forward(micro_batch, shares_prompts=True)
+        linear_flops = replace(self._flops, attention_width=0).forward(micro_batch, shares_prompts=True)
+        attention_flops = shared_flops - linear_flops
+        shared_cost = shared_flops + (_ATTENTION_SLOWDOWN - 1) * attention_flops
+        return shared_cost < self._flops.forward(micro_batch, shares_prompts=False)

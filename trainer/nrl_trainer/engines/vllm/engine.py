@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig
 
@@ -16,7 +16,7 @@ from nrl_api.spec.training import Lora
 from nrl_trainer import debugging
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines import lora_support
-from nrl_trainer.engines.protocol import EngineConfig, WakeTarget
+from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.engines.vllm import images
 from nrl_trainer.models import lora, vision
 from nrl_trainer.models.dimensions import head_size
@@ -27,16 +27,25 @@ from nrl_trainer.weights.receiver import BucketSource
 
 GPU_SHARE_ALONE = 0.85
 GPU_SHARE_COLOCATED = 0.75  # An offloaded trainer keeps its CUDA context and NCCL's buffers.
-_CPU_CACHE_BYTES = 2**30
-_CPU_BLOCK = 32
+_MAX_CPU_CACHE_BYTES = 2**30
+_CPU_BLOCK_SIZE = 32
+
+
+class _RequestInfo(NamedTuple):
+    """What a completion reports, and vLLM does not keep."""
+
+    weight_version: int  # The one with which the request began.
+    temperature: float
 
 
 class VllmEngine:
+    """An `Engine` on vLLM's `LLMEngine`."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._version = 0
-        self._began_at: dict[str, tuple[int, float]] = {}  # The version, and the temperature.
-        self._waiting: deque[dict[str, Request]] = deque()
+        self._in_flight: dict[str, _RequestInfo] = {}
+        self._waiting_groups: deque[dict[str, Request]] = deque()  # Used only with `group_by_group`.
         # vLLM reads these as it is imported.
         os.environ.update(
             VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1"
@@ -46,27 +55,16 @@ class VllmEngine:
         from vllm import LLM
 
         from nrl_trainer.engines.vllm import lora as vllm_lora
-        from nrl_trainer.engines.vllm.weight_transfer import BACKEND
 
-        options |= {
-            "dtype": config.precision,
-            "max_model_len": config.max_length,
-            "tensor_parallel_size": config.rollout.tensor_parallel,
-            "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
-            "enable_prefix_caching": True,
-            "logprobs_mode": "processed_logprobs",
-            "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
-            "weight_transfer_config": {"backend": BACKEND},
-            "use_tqdm_on_load": False,
-            **debugging.vllm_options(),
-        }
-        model = AutoConfig.from_pretrained(config.model_path)
-        if sees := model.model_type in vision.FAMILIES:
+        options |= _common_options(config)
+        hf_config = AutoConfig.from_pretrained(config.model_path)
+        has_vision = hf_config.model_type in vision.FAMILIES
+        if has_vision:
             options |= images.OPTIONS | {"skip_mm_profiling": not config.gpu}
         options |= config.rollout.engine_args or {}
         if config.lora:
-            # Before vLLM starts, which may change the model's class in transformers.
-            meta_model = build_meta_model(model)
+            # This comes before vLLM starts, which may change the model's class in transformers.
+            meta_model = build_meta_model(hf_config)
             options |= _lora_options(config.lora, meta_model)
             adapter_weights = lora.inject(config.lora, meta_model)
         try:
@@ -74,70 +72,53 @@ class VllmEngine:
         except (TypeError, ValueError) as error:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
-        self._images = images.ImagePrompts(self._llm, model.image_token_id) if sees else None
+        self._image_prompts = images.ImagePrompts(self._llm, hf_config.image_token_id) if has_vision else None
         self._lora_request = vllm_lora.REQUEST if config.lora else None
         if config.lora:
             shapes = {weight.name: tuple(weight.view.shape) for weight in adapter_weights}
             self._llm.collective_rpc("create_adapter", args=(config.lora, shapes))
 
-    def add_requests(self, requests: Mapping[str, Request]) -> None:
-        if self._config.group_by_group:
-            self._waiting.extend(dict(group) for _, group in groupby(requests.items(), lambda item: item[1].group))
-        else:
-            self._add(requests, cache="")
+    def add_requests(self, requests: Mapping[str, Request], *, group_id: str | None = None) -> None:
+        """Hands the requests to vLLM's scheduler.
 
-    def _add(self, requests: Mapping[str, Request], cache: str) -> None:
-        from vllm import SamplingParams
+        With `group_by_group` they wait here instead, until `step` passes each group again with a `group_id`.
+        """
         from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind
 
-        for key, request in requests.items():
-            sampling = self._config.settled(request)
-            parameters = SamplingParams(
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-                seed=request.seed,
-                stop_token_ids=self._config.stop_tokens,
-                logprobs=0,
-                stop=list(sampling.stop),
-                detokenize=bool(sampling.stop),
-                skip_special_tokens=False,
-                spaces_between_special_tokens=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            # A prefix cache for each version. Resetting the one cache would restart every reply under way.
-            salt = f"version {self._version}{cache}"
-            if self._images and request.images:
-                prompt = self._images.prompt(request.prompt, request.images, salt)
+        if self._config.group_by_group and group_id is None:
+            groups = groupby(requests.items(), lambda item: item[1].group)
+            self._waiting_groups.extend(dict(group) for _, group in groups)
+            return
+        # Each version has a prefix cache of its own, since to reset the one cache would restart every completion in
+        # flight. So has a group that runs alone.
+        cache_salt = f"version {self._version}" if group_id is None else f"version {self._version}, {group_id}"
+        for request_id, request in requests.items():
+            settings = self._config.sampling_settings(request)
+            sampling_params = self._sampling_params(settings, request.seed)
+            if self._image_prompts and request.images:
+                prompt = self._image_prompts.prompt(request.prompt, request.images, cache_salt)
             else:
-                prompt = tokens_input(request.prompt, cache_salt=salt)
-            self._llm.llm_engine.add_request(key, prompt, parameters, lora_request=self._lora_request)
-            self._began_at[key] = self._version, sampling.temperature or 1
+                prompt = tokens_input(request.prompt, cache_salt=cache_salt)
+            self._llm.llm_engine.add_request(request_id, prompt, sampling_params, lora_request=self._lora_request)
+            self._in_flight[request_id] = _RequestInfo(self._version, settings.temperature or 1)
 
     def step(self) -> dict[str, Completion]:
-        if self._waiting and not self._began_at:
-            group = self._waiting.popleft()
-            self._add(group, cache=f", {min(group)}")
-        return {result.request_id: self._reply(result) for result in self._llm.llm_engine.step() if result.finished}
+        if self._waiting_groups and not self._in_flight:
+            group = self._waiting_groups.popleft()
+            self.add_requests(group, group_id=min(group))
+        results = self._llm.llm_engine.step()
+        return {result.request_id: self._to_completion(result) for result in results if result.finished}
 
-    def _reply(self, result: Any) -> Completion:
-        (output,) = result.outputs
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM ended a reply with the reason {output.finish_reason}")
-        tokens = list(output.token_ids)
-        logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-        truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
-        return Completion(tokens, logprobs, truncated, *self._began_at.pop(result.request_id))
-
-    def connect(self, meeting: Rendezvous, first_member: int) -> None:
-        self._llm.init_weight_transfer_engine({"init_info": {"meeting": meeting, "first_member": first_member}})
+    def connect(self, rendezvous: Rendezvous, first_member: int) -> None:
+        self._llm.init_weight_transfer_engine({"init_info": {"rendezvous": rendezvous, "first_member": first_member}})
 
     def start_update(self) -> None:
         self._llm.collective_rpc("forget_weight_update")
         self._llm.start_weight_update()
 
-    def update_weights(self, deliveries: Sequence[BucketSource]) -> None:
-        self._llm.update_weights({"update_info": [vars(delivery) for delivery in deliveries]})
+    def update_weights(self, sources: Sequence[BucketSource]) -> None:
+        """vLLM passes each worker its source, in `receive_weights` of `weight_transfer.py`."""
+        self._llm.update_weights({"update_info": [vars(source) for source in sources]})
 
     def finish_update(self, version: int) -> None:
         self._llm.finish_weight_update(str(version))
@@ -148,31 +129,77 @@ class VllmEngine:
     def sleep(self) -> None:
         self._llm.sleep(level=2)
 
-    def wake(self, part: WakeTarget) -> None:
-        self._llm.wake_up([part] if part == "weights" else None)
-        # Sleep at level 1 would keep them, in a copy for each engine that a pod may have no room for. The kernel's
-        # cache of the files is shared, and gives way. On a CPU, sleep frees nothing.
-        if part == "weights" and self._config.lora and self._config.gpu:
+    def wake(self, target: WakeTarget) -> None:
+        self._llm.wake_up([target] if target == "weights" else None)
+        # Sleep at level 1 would keep the base weights, in a copy for each engine that a pod may have no room for. The
+        # kernel's cache of the files is shared, and can be evicted. On a CPU, sleep frees nothing.
+        if target == "weights" and self._config.lora and self._config.gpu:
             self._llm.collective_rpc("reload_weights")
+
+    def _sampling_params(self, settings: SamplingSettings, seed: int) -> Any:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        return SamplingParams(
+            max_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+            seed=seed,
+            stop_token_ids=self._config.stop_tokens,
+            logprobs=0,
+            stop=list(settings.stop),
+            detokenize=bool(settings.stop),
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _to_completion(self, result: Any) -> Completion:
+        (output,) = result.outputs
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a completion with the reason {output.finish_reason}")
+        tokens = list(output.token_ids)
+        logprobs = [by_token[token].logprob for token, by_token in zip(tokens, output.logprobs, strict=True)]
+        truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
+        info = self._in_flight.pop(result.request_id)
+        return Completion(tokens, logprobs, truncated, info.weight_version, info.temperature)
 
 
 def require_known_arguments(rollout: Rollout) -> None:
+    """Raises `UserError` if `engineArgs` has a name that `vllm.LLM` does not take."""
     from vllm import LLM, EngineArgs
 
-    known = {field.name for field in dataclasses.fields(EngineArgs)} | inspect.signature(LLM).parameters.keys()
-    for name in sorted((rollout.engine_args or {}).keys() - (known - {"kwargs"})):
-        advice = suggestion(name.replace("-", "_"), sorted(known))
-        ending = f"; {advice}" if advice.endswith("?") else ""
-        raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{ending}")
+    accepted = {field.name for field in dataclasses.fields(EngineArgs)} | inspect.signature(LLM).parameters.keys()
+    for name in sorted((rollout.engine_args or {}).keys() - (accepted - {"kwargs"})):
+        advice = suggestion(name.replace("-", "_"), sorted(accepted))
+        hint = f"; {advice}" if advice.endswith("?") else ""
+        raise UserError(f"spec.rollout.engineArgs.{name}: vllm.LLM has no such argument{hint}")
 
 
-def _lora_options(wanted: Lora, meta_model: Any) -> dict[str, object]:
-    """They follow from the adapter, so they override `engineArgs`."""
-    layers = lora.target_names(wanted, lora.adaptable_layers(meta_model))
+def _common_options(config: EngineConfig) -> dict[str, object]:
+    """The arguments of `vllm.LLM` that are the same on GPUs and CPUs."""
+    from nrl_trainer.engines.vllm.weight_transfer import BACKEND
+
+    return {
+        "dtype": config.precision,
+        "max_model_len": config.max_length,
+        "tensor_parallel_size": config.rollout.tensor_parallel,
+        "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
+        "enable_prefix_caching": True,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",  # A model's own top-p or penalty would change the distribution that we learn.
+        "weight_transfer_config": {"backend": BACKEND},
+        "use_tqdm_on_load": False,
+        **debugging.vllm_options(),
+    }
+
+
+def _lora_options(adapter: Lora, meta_model: Any) -> dict[str, object]:
+    """The options for an adapter. They follow from it, so they override `engineArgs`."""
+    layers = lora.target_names(adapter, lora.adaptable_layers(meta_model))
     return {
         "enable_lora": True,
         "max_loras": 1,
-        "max_lora_rank": lora_support.vllm_rank(wanted.rank),
+        "max_lora_rank": lora_support.vllm_rank(adapter.rank),
         "lora_dtype": "auto",
         # Otherwise the embeddings and every expert would get a slot too, and kernels that add its zeros.
         "lora_target_modules": sorted({name.rpartition(".")[2] for name in layers}),
@@ -191,22 +218,23 @@ def _gpu_options(config: EngineConfig) -> dict[str, object]:
 
 
 def _cpu_options(config: EngineConfig) -> dict[str, object]:
+    """Patches vLLM for a CPU, and returns the options for one."""
     from nrl_trainer.engines.vllm import cpu
 
     cpu.install()
     return {
         "worker_extension_cls": "nrl_trainer.engines.vllm.cpu.worker.WorkerExtension",
         "enforce_eager": True,
-        "block_size": _CPU_BLOCK,
+        "block_size": _CPU_BLOCK_SIZE,
         "kv_cache_memory_bytes": _cpu_cache_bytes(config),
         "gpu_memory_utilization": 0.01,  # On a CPU, only the share of memory that must be free at the start.
     }
 
 
 def _cpu_cache_bytes(config: EngineConfig) -> int:
-    """Room for a whole step if that is under the cap, and always for the longest sequence."""
-    model = AutoConfig.from_pretrained(config.model_path).get_text_config()
-    heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
-    token = 2 * model.num_hidden_layers * heads * head_size(model) * DTYPES[config.precision].itemsize
-    sequence: int = token * (config.max_length + 3 * _CPU_BLOCK)
-    return max(sequence, min(sequence * config.requests_per_step, _CPU_CACHE_BYTES))
+    """The KV cache's size: enough for a whole step if that is under the cap, and always for the longest sequence."""
+    hf_config = AutoConfig.from_pretrained(config.model_path).get_text_config()
+    kv_heads = getattr(hf_config, "num_key_value_heads", None) or hf_config.num_attention_heads
+    token_bytes = 2 * hf_config.num_hidden_layers * kv_heads * head_size(hf_config) * DTYPES[config.precision].itemsize
+    sequence_bytes: int = token_bytes * (config.max_length + 3 * _CPU_BLOCK_SIZE)
+    return max(sequence_bytes, min(sequence_bytes * config.requests_per_step, _MAX_CPU_CACHE_BYTES))

@@ -16,37 +16,46 @@ OPTIONS = {
 
 
 class ImagePrompts:
+    """Builds vLLM's multimodal prompts. It keeps the last images processed, since a group's requests share them."""
+
     def __init__(self, llm: Any, placeholder: int) -> None:
         self._renderer = llm.llm_engine.renderer
         self._placeholder = placeholder
-        self._last: tuple[Images, dict[str, Any]] = (), {}
+        self._last_images: Images = ()
+        self._last_rendered: dict[str, Any] = {}
 
     def prompt(self, tokens: list[int], images: Images, salt: str) -> dict[str, Any]:
-        """The salt goes into each image's key, since vLLM keeps the vision tower's outputs under that."""
-        if images != self._last[0]:
-            pictures = [vision.decode_image(file) for file in images]
-            bare = {"prompt_token_ids": [self._placeholder] * len(images), "multi_modal_data": {"image": pictures}}
-            self._last = images, self._renderer.render_cmpl([bare])[0]
-        rendered = self._last[1]
-        keys = [hashlib.sha256(salt.encode() + file).hexdigest() for file in images]
+        """The prompt to pass to `add_request`."""
+        if images != self._last_images:
+            decoded = [vision.decode_image(file) for file in images]
+            images_only = {
+                "prompt_token_ids": [self._placeholder] * len(images),
+                "multi_modal_data": {"image": decoded},
+            }
+            self._last_rendered = self._renderer.render_cmpl([images_only])[0]
+            self._last_images = images
+        rendered = self._last_rendered
+        # The salt goes into each image's hash, since vLLM caches the vision tower's outputs under that.
+        hashes = [hashlib.sha256(salt.encode() + file).hexdigest() for file in images]
         return rendered | {
             "prompt_token_ids": tokens,
-            "mm_placeholders": {"image": self._places(rendered, tokens)},
-            "mm_hashes": {"image": keys},
+            "mm_placeholders": {"image": self._placeholder_ranges(rendered, tokens)},
+            "mm_hashes": {"image": hashes},
             "cache_salt": salt,
         }
 
-    def _places(self, rendered: dict[str, Any], tokens: list[int]) -> list[Any]:
-        places = []
+    def _placeholder_ranges(self, rendered: dict[str, Any], tokens: list[int]) -> list[Any]:
+        """Finds where each image's tokens, as vLLM has made them, lie within our `tokens`."""
+        ranges = []
         end = 0
-        for theirs in rendered["mm_placeholders"]["image"]:
-            run = rendered["prompt_token_ids"][theirs.offset : theirs.offset + theirs.length]
-            start = tokens.index(self._placeholder, end) - run.index(self._placeholder)
-            end = start + len(run)
-            if tokens[start:end] != run or tokens[end : end + 1] == [self._placeholder]:
+        for vllm_range in rendered["mm_placeholders"]["image"]:
+            image_tokens = rendered["prompt_token_ids"][vllm_range.offset : vllm_range.offset + vllm_range.length]
+            start = tokens.index(self._placeholder, end) - image_tokens.index(self._placeholder)
+            end = start + len(image_tokens)
+            if tokens[start:end] != image_tokens or tokens[end : end + 1] == [self._placeholder]:
                 raise UserError(
                     "spec.rollout.engine: vLLM makes other tokens of an image than the model's processor does; "
                     "remove any image settings from engineArgs, or use transformers"
                 )
-            places.append(replace(theirs, offset=start))
-        return places
+            ranges.append(replace(vllm_range, offset=start))
+        return ranges

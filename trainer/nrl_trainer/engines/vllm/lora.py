@@ -1,7 +1,7 @@
 """The policy's adapter in one of vLLM's workers.
 
 vLLM's own API loads an adapter only from a folder. This one comes through the weight sync, and goes straight to the
-model's LoRA manager. It always has the same id, so completions under way go on with each new version.
+model's LoRA manager. It always has the same id, so completions in flight go on with each new version.
 """
 
 from typing import Any
@@ -21,8 +21,10 @@ REQUEST = LoRARequest("policy", 1, "/the-adapter-comes-with-the-weight-sync")
 
 
 def keep_the_usual_kernels_for_experts() -> None:
-    """Call before the model is built. Our adapters never reach experts, but with LoRA enabled vLLM would choose a
-    kernel that expects them to: on a CPU one that cannot run, and on Blackwell one that fails without an adapter.
+    """Has vLLM choose the experts' kernels as if LoRA were off. Call it before the model is built.
+
+    Our adapters never reach experts, but with LoRA enabled vLLM would choose a kernel that expects them to: on a CPU
+    one that cannot run, and on Blackwell one that fails without an adapter.
     """
     select = unquantized_fused_moe_method.select_unquantized_moe_backend
 
@@ -34,26 +36,28 @@ def keep_the_usual_kernels_for_experts() -> None:
 
 
 class WorkerAdapter:
+    """Collects an adapter's weights during an update, and then installs them in the worker's model."""
+
     def __init__(self, model: Any, lora: Lora, shapes: dict[str, Shape]) -> None:
         """`shapes` has the adapter's weights by their names in PEFT's files. They begin as zeros."""
         self.names = list(shapes)
         self._manager = model.lora_manager
-        self._peft = PEFTHelper(r=lora.rank, lora_alpha=lora.alpha, target_modules=[])
+        self._peft_helper = PEFTHelper(r=lora.rank, lora_alpha=lora.alpha, target_modules=[])
         mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self._renaming = mapper.get_rename_mapper() if mapper else None
+        self._weights_mapper = mapper.get_rename_mapper() if mapper else None
         dtype = self._manager.lora_config.lora_dtype
         self._received = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, shape in shapes.items()}
         self.activate()
 
     def receive(self, weights: dict[str, Tensor]) -> list[str]:
-        """Copies them, since the sync reuses its buffer. Returns their names."""
+        """Copies the weights, since the sync reuses its buffer, and returns their names."""
         self._received |= {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
         return list(weights)
 
     def activate(self) -> None:
         """Puts what was received in the place of the last adapter. vLLM takes this worker's shard of each weight."""
         adapter = LoRAModel.from_lora_tensors(
-            REQUEST.lora_int_id, self._received, self._peft, device="cpu", weights_mapper=self._renaming
+            REQUEST.lora_int_id, self._received, self._peft_helper, device="cpu", weights_mapper=self._weights_mapper
         )
         self._received = {}
         self._require_layers(set(adapter.loras))
@@ -62,7 +66,7 @@ class WorkerAdapter:
         self._manager.activate_adapter(adapter.id)
 
     def _require_layers(self, adapted: set[str]) -> None:
-        """vLLM would pass over the weights of a layer that it has not wrapped."""
+        """Raises for an adapted layer that vLLM has not wrapped, whose weights it would skip in silence."""
         wrapped = set(self._manager.modules).union(*self._manager.packed_modules.values())
         if ignored := sorted(adapted - wrapped):
             raise RuntimeError(

@@ -4,10 +4,12 @@ from concurrent.futures import Future
 
 
 class PlacementGroup:
+    """A group that reserves nothing."""
+
     def ready(self) -> Future[bool]:
-        answer = Future[bool]()
-        answer.set_result(True)
-        return answer
+        future = Future[bool]()
+        future.set_result(True)
+        return future
 
 
 def placement_group(bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:

@@ -18,9 +18,12 @@ _WRITTEN_FOR = "0.32.0"
 
 @cache
 def install() -> None:
-    """Call before anything imports vLLM."""
-    if (found := version("vllm")) != _WRITTEN_FOR:
-        raise UserError(f"spec.rollout.engine: on a CPU, vllm must be {_WRITTEN_FOR}, not {found}; or use transformers")
+    """Patches vLLM for this process. Call it before anything imports vLLM."""
+    installed = version("vllm")
+    if installed != _WRITTEN_FOR:
+        raise UserError(
+            f"spec.rollout.engine: on a CPU, vllm must be {_WRITTEN_FOR}, not {installed}; or use transformers"
+        )
     os.environ.update(
         VLLM_TARGET_DEVICE="cpu",
         VLLM_CPU_OMP_THREADS_BIND="nobind",
@@ -42,8 +45,8 @@ def install() -> None:
     from vllm.platforms import current_platform
 
     current_platform.register_triton_kernel_overrides()
-    layers.replace(RotaryEmbedding, layers.rotate)
-    layers.replace(RMSNorm, layers.norm)
+    layers.override_forward(RotaryEmbedding, layers.rotate)
+    layers.override_forward(RMSNorm, layers.norm)
     linear.cpu_unquantized_gemm = layers.linear
     PunicaWrapperCPU.add_lora_linear = layers.add_adapter
     _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
@@ -52,7 +55,7 @@ def install() -> None:
     # Kernels for AMX and oneDNN keep repacked copies of the weights, which an update would not reach.
     linear.check_cpu_sgl_kernel = lambda *_: False
     _custom_ops._supports_onednn = False
-    native = {
+    native_ops = {
         "init_cpu_memory_env": lambda _nodes: None,
         "cpu_fused_moe": kernels.mix_experts,
         "prepack_moe_weight": lambda weight, packed, _instruction_set: packed.copy_(weight),
@@ -61,5 +64,5 @@ def install() -> None:
         # vLLM looks these up as it builds a layer, and then uses its own PyTorch versions.
         **dict.fromkeys(("gelu_fast", "gelu_new", "gelu_quick")),
     }
-    for name, kernel in native.items():
+    for name, kernel in native_ops.items():
         setattr(torch.ops._C, name, kernel)

@@ -1,4 +1,7 @@
-"""The kernels. Their signatures are those of vLLM's calls; a cache is [block, head, offset in block, dimension]."""
+"""PyTorch versions of vLLM's C++ kernels for a CPU.
+
+Their signatures are those of vLLM's calls. A cache is [block, head, offset in block, dimension].
+"""
 
 from dataclasses import dataclass, field
 
@@ -21,65 +24,75 @@ def map_slots(
     *_: object,
     **__: object,
 ) -> None:
-    """Writes the place in the cache of each new token."""
+    """Writes into `slots` where in the cache each new token goes."""
     count = int(query_starts[-1])
     owners = torch.bucketize(torch.arange(count), query_starts[1:], right=True)
     blocks = block_table[owners, positions[:count] // block_size]
     slots[:count] = blocks.long() * block_size + positions[:count] % block_size
 
 
-def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
+def store(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: object, **__: object
+) -> None:
+    """Writes the new tokens' keys and values into their slots of the caches."""
     if key.shape[0] != slots.shape[0] or slots.min().item() < 0:  # Padding has the slot -1.
         (real,) = torch.where(slots >= 0)
         key = key[real]
         value = value[real]
         slots = slots[real]
-    block = torch.floor_divide(slots, keys.shape[2])
-    offset = torch.remainder(slots, keys.shape[2])
-    keys[block, :, offset] = key
-    values[block, :, offset] = value
+    block = torch.floor_divide(slots, key_cache.shape[2])
+    offset = torch.remainder(slots, key_cache.shape[2])
+    key_cache[block, :, offset] = key
+    value_cache[block, :, offset] = value
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _RequestBatch:
     """The requests that have the same number of new tokens."""
 
     requests: Tensor
     tokens: Tensor  # [request, new token]: its row in the query.
     longest: int
-    places: Tensor  # [request, new token]: the place of each in its sequence.
+    positions: Tensor  # [request, new token]: the position of each in its sequence.
     window: int
     _biases: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
     _rows: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
 
     def rows(self, block_table: Tensor, kv_heads: int, block_size: int) -> Tensor:
-        """Of a cache whose rows are a head's part of a block. Rows are copied much sooner than indexed twice."""
-        if (key := (block_table.data_ptr(), kv_heads, block_size)) not in self._rows:
+        """The requests' rows in a cache that is viewed as [block × head, rest].
+
+        To copy rows is much faster than to index by block and by head.
+        """
+        key = (block_table.data_ptr(), kv_heads, block_size)
+        if key not in self._rows:
             blocks = block_table[self.requests, : (self.longest - 1) // block_size + 1].long()
             self._rows[key] = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
         return self._rows[key]
 
     def bias(self, kv_heads: int, group: int, width: int, dtype: torch.dtype) -> Tensor:
-        """[request × head, head of the group × new token, cached token]. The same for every layer."""
-        if (key := (kv_heads, group, width)) not in self._biases:
-            age = self.places.repeat(1, group).repeat_interleave(kv_heads, 0)[:, :, None] - torch.arange(width)
-            hidden = (age < 0) | (age >= self.window)
-            self._biases[key] = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        """The causal mask, as [request × head, head of the group × new token, cached token]. All layers share it."""
+        key = (kv_heads, group, width)
+        if key not in self._biases:
+            age = self.positions.repeat(1, group).repeat_interleave(kv_heads, 0)[:, :, None] - torch.arange(width)
+            masked = (age < 0) | (age >= self.window)
+            self._biases[key] = torch.zeros(masked.shape, dtype=dtype).masked_fill_(masked, -torch.inf)
         return self._biases[key]
 
 
-def plan_attention(*, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object) -> list[_Batch]:
-    """vLLM calls this once for each forward pass, and hands the result to every layer's `attend`."""
-    new = query_start_loc.diff()
+def plan_attention(
+    *, seq_lens: Tensor, query_start_loc: Tensor, sliding_window_size: int, **_: object
+) -> list[_RequestBatch]:
+    """Groups the requests. vLLM calls this once for each forward pass, and hands the result to each `attend`."""
+    new_tokens = query_start_loc.diff()
     batches = []
-    for count in new[new > 0].unique().tolist():
-        (requests,) = torch.where(new == count)
+    for count in new_tokens[new_tokens > 0].unique().tolist():
+        (requests,) = torch.where(new_tokens == count)
         lengths = seq_lens[requests].long()
         steps = torch.arange(count)
         longest = int(lengths.max())
         window = sliding_window_size if sliding_window_size > 0 else longest
         tokens = query_start_loc[requests, None].long() + steps
-        batches.append(_Batch(requests, tokens, longest, lengths[:, None] - count + steps, window))
+        batches.append(_RequestBatch(requests, tokens, longest, lengths[:, None] - count + steps, window))
     return batches
 
 
@@ -91,13 +104,14 @@ def attend(
     output: Tensor,
     block_table: Tensor,
     scale: float,
-    scheduler_metadata: list[_Batch],
+    scheduler_metadata: list[_RequestBatch],
     causal: bool,
     softcap: float,
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
     **_: object,
 ) -> None:
+    """Computes paged attention into `output`. It and `query` are [token, head, dimension]."""
     if not causal or softcap or alibi_slopes is not None or s_aux is not None:
         raise UserError("spec.rollout.engine: vLLM cannot run this model's attention on a CPU; use transformers")
     _blocks, kv_heads, block_size, dimension = key_cache.shape
@@ -122,8 +136,9 @@ def attend(
 
 
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:
-    """Inverts each row's distribution at one random number, where the Gumbel trick draws one for every token."""
-    draws = [torch.rand(1, dtype=torch.float64, generator=torch.Generator().manual_seed(s)) for s in seeds.tolist()]
+    """Samples by inverting each row's distribution at one random number. The Gumbel trick draws one per token."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+    draws = [torch.rand(1, dtype=torch.float64, generator=generator) for generator in generators]
     cumulative = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]
 
@@ -135,17 +150,18 @@ def mix_experts(
     down: Tensor,
     bias: Tensor | None,
     _down_bias: Tensor | None,
-    shares: Tensor,
-    choices: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
     weighted_already: bool,
     activation: str,
     _instruction_set: str,
 ) -> None:
+    """Sends each token through its chosen experts, and writes their weighted sum into `output`."""
     if activation != "silu" or bias is not None or weighted_already:
         raise UserError("spec.rollout.engine: vLLM cannot run this model's experts on a CPU; use transformers")
     mixed = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert in choices.unique().tolist():
-        tokens, places = torch.where(choices == expert)
+    for expert in topk_ids.unique().tolist():
+        tokens, slots = torch.where(topk_ids == expert)
         gate, up = linear(hidden[tokens], gate_and_up[expert]).chunk(2, dim=-1)
-        mixed.index_add_(0, tokens, linear(silu(gate) * up, down[expert]) * shares[tokens, places, None].float())
+        mixed.index_add_(0, tokens, linear(silu(gate) * up, down[expert]) * topk_weights[tokens, slots, None].float())
     output.copy_(mixed)

@@ -10,18 +10,20 @@ from torch.nn import functional
 _FEW_ROWS = 128
 
 
-def replace(kind: Any, quick: Callable[..., Any]) -> None:
-    """Not for a subclass that computes something else."""
+def override_forward(layer_class: Any, fast_forward: Callable[..., Any]) -> None:
+    """Has a class of layers use `fast_forward` on a CPU. A subclass that computes something else keeps its own."""
 
     def forward(layer: Any, *arguments: Any, **options: Any) -> Any:
-        own = type(layer).forward_native
-        return (quick if own is kind.forward_native else own)(layer, *arguments, **options)
+        native_forward = type(layer).forward_native
+        if native_forward is layer_class.forward_native:
+            return fast_forward(layer, *arguments, **options)
+        return native_forward(layer, *arguments, **options)
 
-    kind.forward_cpu = forward
+    layer_class.forward_cpu = forward
 
 
 def linear(_layer: object, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN rearranges the right side of each product in bfloat16, so the smaller one goes there."""
+    """A linear layer. oneDNN rearranges the right side of each product in bfloat16, so the smaller one goes there."""
     if x.dtype != torch.bfloat16 or x.dim() != 2 or not 1 < len(x) <= _FEW_ROWS:
         return functional.linear(x, weight.data, bias)
     product = torch.mm(weight.data, x.T).T[None].contiguous()[0]  # With two dimensions, the copy is not vectorized.
@@ -32,18 +34,19 @@ def add_adapter(
     _wrapper: object,
     output: Tensor,
     x: Tensor,
-    downs: Sequence[Tensor],
-    ups: Sequence[Tensor],
+    lora_as: Sequence[Tensor],
+    lora_bs: Sequence[Tensor],
     scale: float,
     widths: Sequence[int],
 ) -> Tensor:
-    """vLLM's version copies the adapter for each token. Here all tokens have the one in the first slot."""
-    for columns, down, up in zip(output.split(list(widths), dim=-1), downs, ups, strict=True):
-        columns.addmm_(functional.linear(x, down[0, 0]), up[0, 0].T, alpha=scale)
+    """Adds the adapter in the first slot, which all tokens have. vLLM's version would copy it for each token."""
+    for columns, lora_a, lora_b in zip(output.split(list(widths), dim=-1), lora_as, lora_bs, strict=True):
+        columns.addmm_(functional.linear(x, lora_a[0, 0]), lora_b[0, 0].T, alpha=scale)
     return output
 
 
 def norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    """An RMS norm. With a `residual`, it first adds that, and returns the sum too."""
     if layer.variance_size_override or not layer.has_weight or layer.weight.dtype != x.dtype:
         return layer.forward_native(x, residual)
     total = x if residual is None else x + residual
@@ -52,6 +55,7 @@ def norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
 
 
 def rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
+    """Applies rotary embeddings to the queries and the keys together."""
     size = layer.head_size
     table = layer.cos_sin_cache
     if key is None or not layer.is_neox_style or layer.rotary_dim != size or table.dtype != query.dtype:
@@ -60,8 +64,8 @@ def rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = No
     cos, sin = table.index_select(0, positions.flatten()).view(count, 1, 2, -1).unbind(2)
     heads = torch.cat([query.reshape(count, -1), key.reshape(count, -1)], dim=1)
     first, second = heads.view(count, -1, 2, size // 2).unbind(2)
-    before = first.clone()
+    unrotated_first = first.clone()
     first.mul_(cos).addcmul_(second, sin, value=-1)
-    second.mul_(cos).addcmul_(before, sin)
+    second.mul_(cos).addcmul_(unrotated_first, sin)
     width = query.numel() // count
     return heads[:, :width].view(query.shape), heads[:, width:].view(key.shape)

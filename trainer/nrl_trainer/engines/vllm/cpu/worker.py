@@ -1,4 +1,4 @@
-"""What a worker imports on a CPU, in place of `vllm_transfer` alone."""
+"""The worker extension for a CPU. vLLM imports it by name in each worker, which installs the CPU kernels there."""
 
 from nrl_trainer.engines.vllm import cpu, weight_transfer
 
