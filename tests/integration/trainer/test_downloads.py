@@ -27,8 +27,8 @@ from tests.support.trainer import mock_hub
 # A local run shares one cache, so this has it behave as a run with `storage.uri` does on a cluster.
 AS_ON_A_CLUSTER = """
 import runpy
-from nrl_trainer import downloads
-downloads.pods_fetch_models = lambda _: True
+from nrl_trainer.hub import download_progress
+download_progress.pods_fetch_models = lambda _: True
 runpy.run_module("nrl_trainer", run_name="__main__")
 """
 ASKING = """
@@ -51,7 +51,7 @@ def folder():
         yield Path(name)
 
 
-def test_a_data_set_tells_of_its_bytes_as_they_arrive(hub, quickly, monkeypatch):
+def test_a_data_set_reports_its_bytes_as_they_arrive(hub, quickly, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 2**20)
     hub.push("datasets/org/long", {"train.jsonl": (b'{"question": "' + b"a" * 2**16 + b'"}\n') * 80})
     hub.pause = lambda _: 0.2
@@ -84,24 +84,24 @@ def test_a_download_during_training_leaves_the_message_to_the_steps(tmp_path):
 
 def test_a_preflight_runs_out_of_time_only_once_the_bytes_stop(tmp_path, quickly):
     channel = Channel(tmp_path, 1)
-    endings = []
+    results = []
     ended = threading.Event()
-    start_deadline.enforce(1, channel, lambda ending: (endings.append(ending), ended.set()))
+    start_deadline.enforce(1, channel, lambda result: (results.append(result), ended.set()))
     for mebibytes in range(1, 16):
         DownloadReporter(channel)("org/tiny", mebibytes * 2**20)
         assert not ended.wait(0.1)
     assert ended.wait(10)
-    assert endings[0].cause == "StartTimeout"
-    assert endings[0].message.endswith("(1 s): Downloading org/tiny: 15 MiB so far")
+    assert results[0].cause == "StartTimeout"
+    assert results[0].message.endswith("(1 s): Downloading org/tiny: 15 MiB so far")
 
 
 def run_trainer(folder, hub, run, program=("-m", "nrl_trainer"), **fields):
     """Returns the attempt's channel."""
-    places = {name: str(folder / name) for name in ("run_directory", "channel", "door")}
-    for name in places:
+    folders = {name: str(folder / name) for name in ("run_directory", "channel", "door")}
+    for name in folders:
         (folder / name).mkdir()
-    assignment = TrainingJobConfig(name="demo", attempt=1, spec=run, **places, **fields)
-    (folder / "assignment.json").write_text(assignment.dumps())
+    job_config = TrainingJobConfig(name="demo", attempt=1, spec=run, **folders, **fields)
+    (folder / "assignment.json").write_text(job_config.dumps())
     environment = os.environ | TRAINER_ENVIRONMENT | hub.environment(folder / "cache")
     command = [sys.executable, *program, folder / "assignment.json"]
     # A local trainer ends its process group when its launcher closes the pipe.
@@ -123,7 +123,7 @@ def test_a_preflight_that_hangs_leaves_a_verdict(tmp_path):
 
 
 @pytest.mark.slow
-def test_workers_download_the_weights_and_the_driver_tells_of_it(folder):
+def test_workers_download_the_weights_and_the_driver_reports_it(folder):
     (folder / "asking.py").write_text(ASKING)
     run = spec(
         model={"name": "org/tiny"},
@@ -142,9 +142,9 @@ def test_workers_download_the_weights_and_the_driver_tells_of_it(folder):
         channel = run_trainer(folder, hub, run, ("-c", AS_ON_A_CLUSTER), local=True)
     assert channel.summary().ended.outcome == "Succeeded"
     events = [EVENT.validate_json(line) for line in channel.events_file.read_bytes().splitlines()]
-    loading = next(at for at, event in enumerate(events) if "Loading the model" in getattr(event, "message", ""))
-    told = {event.message.partition(":")[0] for event in events[loading:] if isinstance(event, DownloadProgress)}
-    assert told == {"Downloading org/tiny", "Downloading org/judge"}
+    loading = next(index for index, event in enumerate(events) if "Loading the model" in getattr(event, "message", ""))
+    reported = {event.message.partition(":")[0] for event in events[loading:] if isinstance(event, DownloadProgress)}
+    assert reported == {"Downloading org/tiny", "Downloading org/judge"}
     directory = RunDirectory(folder / "run_directory")
     assert directory.record().hub_commits == commits
     assert directory.checkpoints.complete()[0].manifest.hub_commits == commits

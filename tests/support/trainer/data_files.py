@@ -1,4 +1,4 @@
-"""The same rows, saved in many ways."""
+"""Saves the same rows in many formats, and reads them back."""
 
 import bz2
 import csv
@@ -16,8 +16,8 @@ from nrl_api.spec.data import DataSet
 from nrl_trainer.data.readers import sources
 
 
-def read(path, cache=None, field="train", copy=None, **more):
-    return sources.read(DataSet(path=str(path), **more), field, copy, cache)
+def read(path, cache=None, field="train", copy=None, **extra):
+    return sources.read(DataSet(path=str(path), **extra), field, copy, cache)
 
 
 def as_jsonl(rows):
@@ -33,7 +33,8 @@ def as_csv(rows, separator=",", **dialect):
 
 
 def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out := io.BytesIO(), row_group_size=2)
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, row_group_size=2)
     return out.getvalue()
 
 
@@ -46,13 +47,14 @@ def as_arrow(rows, writer=pyarrow.ipc.new_stream):
 
 
 def zipped(members):
-    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
     return out.getvalue()
 
 
-PACKINGS = {
+COMPRESSIONS = {
     "gzip": gzip.compress,
     "bz2": bz2.compress,
     "xz": lzma.compress,

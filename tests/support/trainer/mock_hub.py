@@ -15,20 +15,22 @@ _FILE = re.compile(r"/((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
 class MockHub(ThreadingHTTPServer):
+    """The server. A test pushes repositories to it, and may set `fault`, `takes_ranges` and `pause`."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # By kind and name; each has the files of its commits.
         self.branches = {}
         self.requests = []  # The method and the path of each.
-        self.downloads = []  # The name of each file that was asked for whole.
+        self.downloads = []  # The name of each file that was requested without a range.
         self.bytes_sent = 0
-        self.fault = lambda method, path: None  # May return a status and headers to answer with.
+        self.fault = lambda method, path: None  # May return a status and headers to respond with.
         self.takes_ranges = True
         self.pause = lambda name: 0  # The seconds before each MiB of a file.
 
     def push(self, repository, files, branch="main"):
-        """`repository` is as in `models/org/tiny`. Returns the new commit."""
+        """Adds a commit to a repository such as `models/org/tiny`, and returns it."""
         commits = self.repositories.setdefault(repository, {})
         commit = hashlib.sha1(f"{repository}{len(commits)}".encode()).hexdigest()
         commits[commit] = files
@@ -39,8 +41,11 @@ class MockHub(ThreadingHTTPServer):
         return self.push(repository, {file.name: file.read_bytes() for file in folder.iterdir()}, branch)
 
     def push_rows(self, name, count, branch="main"):
-        """A data set of sums, in two files."""
-        lines = [json.dumps({"question": f"{n}+{n}?", "answer": str(2 * n)}).encode() + b"\n" for n in range(count)]
+        """Pushes a data set of sums, in two files."""
+        lines = [
+            json.dumps({"question": f"{number}+{number}?", "answer": str(2 * number)}).encode() + b"\n"
+            for number in range(count)
+        ]
         card = b"---\nconfigs:\n- config_name: default\n  data_files: part-*.jsonl\n---\n"
         files = {"README.md": card, "part-1.jsonl": b"".join(lines[:2]), "part-2.jsonl": b"".join(lines[2:])}
         return self.push(f"datasets/{name}", files, branch)
@@ -73,8 +78,11 @@ class MockHub(ThreadingHTTPServer):
         HfFileSystem.clear_instance_cache()
 
     def environment(self, home):
-        """For a process that is to use this hub, with its caches in `home`."""
-        return {"HF_ENDPOINT": self.address, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")} | {
+        """Returns the variables for a process that is to use this hub, with its caches in `home`."""
+        return {
+            "HF_ENDPOINT": self.address,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
@@ -96,19 +104,19 @@ class _Handler(BaseHTTPRequestHandler):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         self.server.requests.append((self.command, path))
         if fault := self.server.fault(self.command, path):
-            return self._answer(*fault)
+            return self._respond(*fault)
         api = _API.fullmatch(path)
         file = _FILE.fullmatch(path)
         if not (api or file):
-            return self._answer(404, {})
+            return self._respond(404, {})
         repository, revision = (api[1], api[3] or "main") if api else file.group(1, 2)
         if file and not repository.startswith("datasets/"):
             repository = f"models/{repository}"
         if repository not in self.server.repositories:
-            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+            return self._respond(404, {"X-Error-Code": "RepoNotFound"})
         commit = self.server.branches.get((repository, revision), revision)
         if (files := self.server.repositories[repository].get(commit)) is None:
-            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+            return self._respond(404, {"X-Error-Code": "RevisionNotFound"})
         if file:
             return self._send_file(file[3], files, commit)
         entries = [
@@ -116,34 +124,34 @@ class _Handler(BaseHTTPRequestHandler):
             for name, data in files.items()
         ]
         if api[2] == "tree" and api[4]:  # Its repositories have no folders.
-            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
-        answers = {
+            return self._respond(404, {"X-Error-Code": "EntryNotFound"})
+        bodies = {
             "tree": entries,
             "paths-info": [entry for entry in entries if entry["path"] in form.get("paths", ())],
         }
         information = {"id": repository.partition("/")[2], "sha": commit}
-        return self._answer(200, {}, json.dumps(answers.get(api[2], information)).encode())
+        return self._respond(200, {}, json.dumps(bodies.get(api[2], information)).encode())
 
     do_HEAD = do_POST = do_GET
 
     def _send_file(self, name, files, commit):
         headers = {"X-Repo-Commit": commit}
         if name not in files:
-            return self._answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+            return self._respond(404, headers | {"X-Error-Code": "EntryNotFound"})
         data = files[name]
         headers["ETag"] = hashlib.sha1(data).hexdigest()
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if not wanted and self.command == "GET":
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not byte_range and self.command == "GET":
             self.server.downloads.append(name)
-        if not (wanted and self.server.takes_ranges):
-            return self._answer(200, headers, data, self.server.pause(name))
-        start = int(wanted[1])
-        last = min(int(wanted[2] or len(data)), len(data) - 1)
-        return self._answer(
+        if not (byte_range and self.server.takes_ranges):
+            return self._respond(200, headers, data, self.server.pause(name))
+        start = int(byte_range[1])
+        last = min(int(byte_range[2] or len(data)), len(data) - 1)
+        return self._respond(
             206, headers | {"Content-Range": f"bytes {start}-{last}/{len(data)}"}, data[start : last + 1]
         )
 
-    def _answer(self, status, headers, body=b"{}", pause=0):
+    def _respond(self, status, headers, body=b"{}", pause=0):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)

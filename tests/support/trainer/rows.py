@@ -1,4 +1,4 @@
-"""A run's data, as the checks make it."""
+"""Small tokenizers, and a run's data sets as the preflight builds them."""
 
 import re
 from functools import cache
@@ -22,19 +22,21 @@ plain_tokenizer = cache(tiny_tokenizer)
 
 @cache
 def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>")):
-    """It can write any text."""
+    """Returns a tokenizer with a token for each byte, which can write any text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    core = Tokenizer(models.BPE({byte: at for at, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core = Tokenizer(
+        models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(list(special))
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def real(name):
-    """A model's own template, of those that TRL keeps."""
+def real_template_tokenizer(name):
+    """Returns a byte tokenizer with a real model's template, of those that TRL keeps."""
     template = Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
     marks = re.findall(r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<\w+_of_turn>|\[/?[A-Z_]+\]", template)
     return byte_tokenizer(template, tuple(sorted(set(marks))))
@@ -44,26 +46,26 @@ def user(content):
     return {"role": "user", "content": content}
 
 
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
+def assistant(content, **extra):
+    return {"role": "assistant", "content": content, **extra}
 
 
 def data_sets(path=None, kind=None, tokenizer=None, *, columns=None, context=None, cache=None, seed=0, **data):
     train = {"path": str(path), "columns": columns} if path else None
     changes = {"data": {"train": train, **data}, "training": {"seed": seed}} | (kind or {})
     findings = Findings()
-    parts = DataChecks(spec(**changes), CodeSnapshot(), findings, cache)
-    parts.read(lambda _: None)
-    sets = parts.render(tokenizer or plain_tokenizer(), context)
+    checks = DataChecks(spec(**changes), CodeSnapshot(), findings, cache)
+    checks.read(lambda _: None)
+    sets = checks.render(tokenizer or plain_tokenizer(), context)
     findings.raise_if_any()
     return sets
 
 
 def marked(tokenizer, sample):
-    """Its text, with what is learned in square brackets."""
-    pieces = [(False, [*sample.prompt])]
-    for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True):
-        if own != pieces[-1][0]:
-            pieces.append((own, []))
-        pieces[-1][1].append(token)
-    return "".join(f"[{tokenizer.decode(tokens)}]" if own else tokenizer.decode(tokens) for own, tokens in pieces)
+    """Returns a sample's text, with what is learned in square brackets."""
+    runs = [(False, [*sample.prompt])]
+    for token, in_loss in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True):
+        if in_loss != runs[-1][0]:
+            runs.append((in_loss, []))
+        runs[-1][1].append(token)
+    return "".join(f"[{tokenizer.decode(tokens)}]" if in_loss else tokenizer.decode(tokens) for in_loss, tokens in runs)

@@ -18,9 +18,11 @@ SPECIAL = ("<|open|>", "<|close|>", "<|system|>", "<|user|>", "<|bot|>", "<|resu
 
 
 @dataclass(frozen=True)
-class Kind:
+class TemplateKind:
+    """A template, with the stop tokens that nrl must find in it."""
+
     turn: str  # The Jinja of one message, `m`.
-    header: str  # What asks for a reply.
+    header: str  # The generation prompt.
     stop_tokens: tuple[str, ...]  # Besides the tokenizer's own, </s>.
 
     @property
@@ -33,20 +35,20 @@ class Kind:
         return byte_tokenizer(self.template, SPECIAL)
 
 
-def _closed(body, header="<|open|>assistant: "):
-    return Kind(f"<|open|>{{{{ m.role }}}}: {body}<|close|>", header, ("<|close|>",))
+def _closed_by_token(body, header="<|open|>assistant: "):
+    return TemplateKind(f"<|open|>{{{{ m.role }}}}: {body}<|close|>", header, ("<|close|>",))
 
 
-KINDS = {
-    "a token that the files do not name ends a turn": _closed("{{ m.content }}" + _CALLS),
-    "arguments must be text": _closed("{{ m.content }}" + _CALLS_AS_TEXT),
-    "reasoning is cut from every turn": _closed(_ANSWER + _CALLS, "<|open|>assistant: <think>"),
-    "only the last turn keeps its reasoning": _closed(_LAST_THOUGHT + _ANSWER + _CALLS),
-    "the next role's mark ends a turn": Kind(
+TEMPLATE_KINDS = {
+    "a token that the files do not name ends a turn": _closed_by_token("{{ m.content }}" + _CALLS),
+    "arguments must be text": _closed_by_token("{{ m.content }}" + _CALLS_AS_TEXT),
+    "reasoning is cut from every turn": _closed_by_token(_ANSWER + _CALLS, "<|open|>assistant: <think>"),
+    "only the last turn keeps its reasoning": _closed_by_token(_LAST_THOUGHT + _ANSWER + _CALLS),
+    "the next role's mark ends a turn": TemplateKind(
         _ROLE_MARKS + "{{ m.content }}" + _CALLS, "<|bot|>", ("<|user|>", "<|result|>")
     ),
-    "text ends a turn": Kind("{{ m.role }}: {{ m.content }}" + _CALLS + "{{ '\\n\\n' }}", "assistant: ", ()),
-    "the last turn has an end of its own": Kind(
+    "text ends a turn": TemplateKind("{{ m.role }}: {{ m.content }}" + _CALLS + "{{ '\\n\\n' }}", "assistant: ", ()),
+    "the last turn has an end of its own": TemplateKind(
         "<|open|>{{ m.role }}: {{ m.content }}"
         + _CALLS
         + "{{ '<|last|>' if loop.last and m.role == 'assistant' else '<|close|>' }}",

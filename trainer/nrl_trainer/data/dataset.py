@@ -1,4 +1,4 @@
-"""A run's data, dealt out in an order that a cursor alone determines."""
+"""Gives the training loop its prompts and examples, in an order that a cursor alone determines."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,23 +17,27 @@ T = TypeVar("T")
 
 
 class RowSource(Protocol[T]):
+    """Prompts or examples in a fixed order, in which one epoch follows another without end."""
+
     def __len__(self) -> int:
-        """Of one pass."""
+        """Returns the number of rows in one epoch."""
 
     def take(self, cursor: int, count: int) -> list[T]:
-        """The next `count` rows after the first `cursor`. One pass follows another without end."""
+        """Returns the next `count` rows after the first `cursor`."""
 
 
 @dataclass(frozen=True)
 class DataSets:
+    """All data of a run."""
+
     chat: ChatRenderer
     prompts: RowSource[Prompt] | None  # `train` or `mixture`, for RL.
-    examples: RowSource[Example] | None  # Or for sft and dpo.
+    examples: RowSource[Example] | None  # `train` or `mixture`, for SFT and DPO.
     warm_up: RowSource[Example] | None
     expert: RowSource[Example] | None
     eval_prompts: dict[str, RowSource[Prompt]]  # By their names.
     eval_examples: dict[str, RowSource[Example]]
-    fingerprint: str  # Of all sets but those of `eval`.
+    fingerprint: str  # It covers all sets but those of `eval`.
     eval_fingerprint: str
 
 
@@ -41,31 +45,34 @@ class DataSets:
 class KeptRows(Generic[T]):
     """The rows of one set that were not dropped. They are read and tokenized as they are taken."""
 
-    encoder: RowTokenizer
-    survey: ValidationResult
-    make: Callable[[RowTokenizer, TokenizedRow], T]
+    tokenizer: RowTokenizer
+    validation: ValidationResult
+    convert: Callable[[RowTokenizer, TokenizedRow], T]  # `as_prompt` or `as_example`.
     seed: int | None  # None keeps the file's order.
 
     def __len__(self) -> int:
-        return self.survey.kept
+        return self.validation.kept
 
     def take(self, cursor: int, count: int) -> list[T]:
-        table = self.encoder.table
-        indices = map(self._index, range(cursor, cursor + count))
-        rows = list(self.encoder.encode((index, table.rows[index]) for index in indices))
-        if changed := next((row for row in rows if row.dropped), None):
-            raise UserError(f"{table.locate(changed.index)}: the row has changed since the run began; put it back")
-        return [self.make(self.encoder, row) for row in rows]
+        table = self.tokenizer.table
+        indices = map(self._table_index, range(cursor, cursor + count))
+        rows = list(self.tokenizer.tokenize((index, table.rows[index]) for index in indices))
+        for row in rows:
+            if row.dropped:
+                raise UserError(f"{table.locate(row.index)}: the row has changed since the run began; put it back")
+        return [self.convert(self.tokenizer, row) for row in rows]
 
-    def _index(self, position: int) -> int:
-        epoch, place = divmod(position, len(self))
+    def _table_index(self, position: int) -> int:
+        epoch, index = divmod(position, len(self))
         if self.seed is not None:
-            place = order.shuffled(place, len(self), derive_seed(self.seed, "order", self.encoder.field, epoch))
-        return self.survey.index_of(place)
+            index = order.shuffled(index, len(self), derive_seed(self.seed, "order", self.tokenizer.field, epoch))
+        return self.validation.table_index(index)
 
 
 @dataclass(frozen=True)
 class RowMixture(Generic[T]):
+    """The rows of several sets, interleaved in proportion to their weights."""
+
     sources: Sequence[RowSource[T]]
     weights: Sequence[float]
 
@@ -73,19 +80,22 @@ class RowMixture(Generic[T]):
         return sum(map(len, self.sources))
 
     def take(self, cursor: int, count: int) -> list[T]:
-        places = order.interleaved(self.weights, cursor, count)
-        starts = dict(reversed(places))
-        counts = Counter(source for source, _ in places)
-        rows = {source: iter(self.sources[source].take(starts[source], counts[source])) for source in counts}
-        return [next(rows[source]) for source, _ in places]
+        picks = order.interleaved(self.weights, cursor, count)
+        cursors = dict(reversed(picks))  # The first pick from each source has its cursor.
+        counts = Counter(source for source, _ in picks)
+        rows = {source: iter(self.sources[source].take(cursors[source], counts[source])) for source in counts}
+        return [next(rows[source]) for source, _ in picks]
 
 
-def as_prompt(encoder: RowTokenizer, row: TokenizedRow) -> Prompt:
-    columns = {name: row.row.get(name) for name in encoder.table.columns if name != "prompt"}
-    where = encoder.table.locate(row.index)
-    (side,) = row.sequences
-    return Prompt(where, row.shape.content, side.tokens, columns, encoder.field, side.images)
+def as_prompt(tokenizer: RowTokenizer, row: TokenizedRow) -> Prompt:
+    """Returns a row for RL, with the columns that rewards get."""
+    columns = {name: row.row.get(name) for name in tokenizer.table.columns if name != "prompt"}
+    where = tokenizer.table.locate(row.index)
+    (sequence,) = row.sequences
+    return Prompt(where, row.parsed.content, sequence.tokens, columns, tokenizer.field, sequence.images)
 
 
-def as_example(encoder: RowTokenizer, row: TokenizedRow) -> Example:
-    return Example(encoder.table.locate(row.index), tuple(side.sample() for side in row.sequences), encoder.field)
+def as_example(tokenizer: RowTokenizer, row: TokenizedRow) -> Example:
+    """Returns a row for SFT, which has one sample, or for DPO, which has the chosen and the rejected."""
+    samples = tuple(sequence.as_sample() for sequence in row.sequences)
+    return Example(tokenizer.table.locate(row.index), samples, tokenizer.field)

@@ -1,4 +1,4 @@
-"""An attempt's dealings with the hub: which commit it takes of each repository, and how it bears an outage."""
+"""Pins each repository of the hub to one commit for a whole run, and retries requests during an outage."""
 
 import logging
 import re
@@ -20,8 +20,8 @@ from nrl_trainer.hub.download_progress import OnDownload
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 COMMIT = re.compile(r"[0-9a-f]{40}")
-_RETRY_WAITS = (5, 15, 45, 90, 180)  # In seconds. Together they outlast the five minutes of the hub's rate limits.
-_TRANSFER_FUNCTIONS = ("http_get", "xet_get")
+_RETRY_WAITS = (5, 15, 45, 90, 180)  # Seconds. Together they outlast the five minutes of the hub's rate limits.
+_TRANSFER_FUNCTIONS = ("http_get", "xet_get")  # In these, huggingface_hub moves the bytes of a file.
 
 
 class HubOutage(RetryableError):
@@ -41,11 +41,11 @@ class Repository:
 
     @property
     def key(self) -> str:
-        """Its name in a run's records. It has the revision, so that a spec with another one gets another commit."""
+        """The name in a run's records. It has the revision, so that a spec with another one gets another commit."""
         return f"{self.kind}s/{self.name}" + (f"@{self.revision}" if self.revision else "")
 
     @property
-    def blobs(self) -> Path:
+    def blob_folder(self) -> Path:
         """The folder of the hub's cache into which its files are downloaded."""
         from huggingface_hub import constants
 
@@ -55,85 +55,93 @@ class Repository:
 class HubClient:
     """Keeps each repository at one commit: that of an earlier attempt, or else the first that this attempt finds."""
 
-    def __init__(self, earlier: Mapping[str, str] | None = None, on_download: OnDownload | None = None) -> None:
-        self._earlier = dict(earlier or {})
+    def __init__(self, earlier_commits: Mapping[str, str] | None = None, on_download: OnDownload | None = None) -> None:
+        self._earlier_commits = dict(earlier_commits or {})
         self._on_download = on_download or (lambda name, received: None)
-        self.commits: dict[str, str] = {}  # Of the repositories that this attempt uses, by their keys.
+        self.commits: dict[str, str] = {}  # Those that this attempt uses, by the keys of their repositories.
 
     def commit_of(self, repository: Repository) -> str | None:
-        """None until the repository is pinned."""
-        return self.commits.get(repository.key) or self._earlier.get(repository.key)
+        """Returns the commit to which the repository is pinned, or None if it is not pinned yet."""
+        return self.commits.get(repository.key) or self._earlier_commits.get(repository.key)
 
     def pin(self, repository: Repository, commit: str) -> None:
         self.commits[repository.key] = commit
 
     def request(self, repository: Repository, call: Callable[[], T]) -> T:
-        """Makes `call` again while the hub is overloaded. Raises HubOutage if it stays so, or cannot be reached."""
+        """Retries `call` while the hub is overloaded. Raises HubOutage if it stays so, or cannot be reached."""
         from huggingface_hub import constants
 
         waits = iter(_RETRY_WAITS)
+        on_growth = partial(self._on_download, repository.name)
         while True:
             try:
                 with (
-                    _last_statuses() as statuses,
-                    download_progress.watching(repository.blobs, partial(self._on_download, repository.name)),
+                    _recording_statuses() as statuses,
+                    download_progress.watching(repository.blob_folder, on_growth),
                 ):
                     return call()
             except Exception as error:
                 if constants.HF_HUB_OFFLINE:
                     raise
-                fault = _passing_fault(error, list(statuses.values()))
+                fault = _transient_fault(error, list(statuses.values()))
                 if not fault and not any(map(failures.is_outage, _causes_and_contexts(error))):
                     raise
-                # Without any network, a local run should say so at once.
-                if not fault or (seconds := next(waits, None)) is None:
-                    raise HubOutage(fault or one_line(str(error), 300)) from error
+                if not fault:  # The hub cannot be reached. Without any network, a local run should say so at once.
+                    raise HubOutage(one_line(str(error), 300)) from error
+                seconds = next(waits, None)
+                if seconds is None:
+                    raise HubOutage(fault) from error
             log.warning("Will ask for %s again in %d s, since %s", repository.name, seconds, fault)
             time.sleep(seconds)
 
 
 @contextmanager
-def _last_statuses() -> Iterator[dict[str, int]]:
-    """The hub's last answer for each URL. `datasets` turns many a 429 into "no such file", and drops the cause."""
+def _recording_statuses() -> Iterator[dict[str, int]]:
+    """Records the last status for each URL. `datasets` turns many a 429 into "no such file", and drops the cause."""
     from huggingface_hub import get_session
 
     statuses: dict[str, int] = {}
 
-    def note(response: Any) -> None:
+    def record(response: Any) -> None:
         statuses[str(response.request.url)] = response.status_code
 
     hooks = get_session().event_hooks["response"]
-    hooks.append(note)
+    hooks.append(record)
     try:
         yield statuses
     finally:
-        hooks.remove(note)
+        hooks.remove(record)
 
 
-def _passing_fault(error: BaseException, statuses: list[int]) -> str | None:
-    """What went wrong, if the hub was reached and may do better in a moment."""
-    links = list(_causes_and_contexts(error))
-    raised = [status for link in links if (status := getattr(getattr(link, "response", None), "status_code", None))]
-    for status in [*statuses, *raised]:
+def _transient_fault(error: BaseException, statuses: list[int]) -> str | None:
+    """Returns what went wrong, if the hub was reached and may do better in a moment."""
+    causes = list(_causes_and_contexts(error))
+    raised_statuses = list(filter(None, map(_status_of, causes)))
+    for status in [*statuses, *raised_statuses]:
         if status in (408, 429) or status >= 500:
             return f"the hub answered with status {status}"
-    if not raised and any(map(_is_broken_transfer, links)):
+    if not raised_statuses and any(map(_is_broken_transfer, causes)):
         return one_line(f"the transfer broke off: {error}", 300)
     return None
 
 
+def _status_of(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
+
+
 def _is_broken_transfer(error: BaseException) -> bool:
-    """Xet's client is not Python's, and gives neither a status nor a type of error that would tell."""
+    """Whether the error arose in a transfer. The traceback must tell, as Xet's client gives no status or error type."""
     if isinstance(error, OSError) and error.errno:  # A fault of this machine, such as a full disk.
         return False
     return any(frame.f_code.co_name in _TRANSFER_FUNCTIONS for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _causes_and_contexts(error: BaseException) -> Iterator[BaseException]:
-    """The error, and all that led to it, also where `from None` hides that."""
+    """Yields the error, and all that led to it, also where `from None` hides that."""
     seen: set[int] = set()
-    link: BaseException | None = error
-    while link and id(link) not in seen:
-        seen.add(id(link))
-        yield link
-        link = link.__cause__ or link.__context__
+    cause: BaseException | None = error
+    while cause and id(cause) not in seen:
+        seen.add(id(cause))
+        yield cause
+        cause = cause.__cause__ or cause.__context__

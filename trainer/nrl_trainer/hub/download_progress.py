@@ -1,6 +1,6 @@
-"""Tells of the bytes that arrive from the hub, so that no deadline takes a slow download for a hang.
+"""Reports the bytes that arrive from the hub, so that no deadline takes a slow download for a hang.
 
-    head:    watching(cache folder) ─────────────────────────────────► DownloadReport ─► Downloaded events
+    head:    watching(cache folder) ─────────────────────────────────► DownloadReporter ─► DownloadProgress events
     worker:  watching(cache folder) ─► download_relay.py (a TCPStore) ─────┘
 
 Progress is read from the cache folder and not from the hub's client. `datasets` offers no callback, and a process that
@@ -26,14 +26,14 @@ _POLL_SECONDS = 1.0
 _EVENT_SECONDS = 5.0
 _LOG_SECONDS = 60.0
 
-# Takes a repository's name, and how many bytes of it a pod has received so far.
+# It takes a repository's name, and how many bytes of it a pod has received so far.
 OnDownload = Callable[[str, int], None]
 
 
-def pods_fetch_models(assignment: JobConfig) -> bool:
+def pods_fetch_models(job_config: JobConfig) -> bool:
     """Whether each worker pod downloads the weights for itself. Without a claim it would not find the head's."""
-    storage = assignment.spec.storage
-    return bool(storage and storage.uri and not assignment.local)
+    storage = job_config.spec.storage
+    return bool(storage and storage.uri and not job_config.local)
 
 
 class DownloadReporter:
@@ -41,7 +41,8 @@ class DownloadReporter:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._sent_at = self._logged_at = -math.inf
+        self._sent_at = -math.inf
+        self._logged_at = -math.inf
 
     def __call__(self, name: str, received: int) -> None:
         now = time.monotonic()
@@ -76,28 +77,29 @@ def polling(poll: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def watching(folder: Path, on_growth: Callable[[int], None]) -> Iterator[None]:
-    """Calls `on_growth` with the bytes that `folder` has gained, whenever it has grown since the last look."""
-    first = last = size_of(folder)
+    """Calls `on_growth` with the bytes that `folder` has gained, whenever it has grown since the last poll."""
+    start_size = _folder_size(folder)
+    last_size = start_size
 
     def poll() -> None:
-        nonlocal first, last
-        size = size_of(folder)
-        first = min(first, size)  # A transfer that breaks off removes its file.
-        if size > last:
-            on_growth(size - first)
-        last = size
+        nonlocal start_size, last_size
+        size = _folder_size(folder)
+        start_size = min(start_size, size)  # A transfer that breaks off removes its file.
+        if size > last_size:
+            on_growth(size - start_size)
+        last_size = size
 
     with polling(poll):
         yield
 
 
-def size_of(folder: Path) -> int:
-    """The bytes in the files of a folder. The holes of a file that is written out of order do not count."""
+def _folder_size(folder: Path) -> int:
+    """Returns the bytes in the files of a folder. The holes of a file that is written out of order do not count."""
     total = 0
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(OSError):  # A finished file is renamed.
-                status = entry.stat()
+                stat = entry.stat()
                 # Some FUSE file systems report no blocks.
-                total += min(status.st_size, 512 * status.st_blocks or status.st_size)
+                total += min(stat.st_size, 512 * stat.st_blocks or stat.st_size)
     return total

@@ -24,40 +24,41 @@ def repository_of(model: Model) -> Repository:
 
 
 def fetch(model: Model, client: HubClient, *, weights: bool) -> Path:
-    """Returns the model's folder in a cache, which is named for the commit."""
+    """Downloads a model, with or without its weights. Returns its folder in a cache, which is named for the commit."""
     repository = repository_of(model)
-    folder = request(repository, client, lambda: _snapshot(repository, client.commit_of(repository), weights))
+    folder = request(repository, client, lambda: _download_snapshot(repository, client.commit_of(repository), weights))
     client.pin(repository, folder.name)
     return folder
 
 
 def request(repository: Repository, client: HubClient, call: Callable[[], T]) -> T:
-    """As `HubClient.request`, with errors that name the model's field."""
+    """Makes a request through the client, and turns its errors into ones that name the model's field."""
     try:
         return client.request(repository, call)
     except HubOutage as error:
         raise UserError(f"spec.model.name: cannot download {repository.name}: {error}") from error
     except (OSError, ValueError, RevisionResolutionError) as error:
-        if problem := errors.missing_revision(error, repository, client.commit_of(repository)):
+        if problem := errors.explain_missing_revision(error, repository, client.commit_of(repository)):
             raise UserError(f"spec.model.revision: {problem}") from None
-        if refusal := errors.refusal(error, repository.name):
-            raise UserError(f"spec.model.name: {refusal}") from None
+        if problem := errors.explain_refusal(error, repository.name):
+            raise UserError(f"spec.model.name: {problem}") from None
         raise UserError(one_line(f"spec.model.name: cannot download {repository.name}: {error}", 400)) from error
 
 
-def _snapshot(repository: Repository, commit: str | None, weights: bool) -> Path:
+def _download_snapshot(repository: Repository, commit: str | None, weights: bool) -> Path:
+    """Returns the model's folder in the read-only cache, if that has all of it, and else in this pod's own."""
     revision = commit or repository.revision
     if read_only_cache := os.environ.get(READ_ONLY_CACHE_VARIABLE):
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # The cache's idea of a branch may be old.
             revision = huggingface_hub.resolve_revision(repository.name, revision=revision).resolved
-        if folder := _whole_in(read_only_cache, repository.name, revision):
+        if folder := _complete_snapshot_in(read_only_cache, repository.name, revision):
             return folder
     patterns = PATTERNS if weights else WITHOUT_WEIGHTS
     return Path(huggingface_hub.snapshot_download(repository.name, revision=revision, **patterns))
 
 
-def _whole_in(cache: str, name: str, revision: str | None) -> Path | None:
-    """The model's folder in that cache, unless it lacks a file."""
+def _complete_snapshot_in(cache: str, name: str, revision: str | None) -> Path | None:
+    """Returns the model's folder in that cache, or None if it lacks a file."""
     with suppress(OSError, UserError):
         options = {"revision": revision, "cache_dir": cache, "local_files_only": True}
         folder = Path(huggingface_hub.snapshot_download(name, **options, **PATTERNS))

@@ -14,7 +14,7 @@ from nrl_trainer.hub import models
 from nrl_trainer.hub.client import HubClient, Repository
 
 _HEADER_LENGTH = struct.Struct("<Q")
-_LONGEST_HEADER = 10**8  # The format's own limit.
+_MAX_HEADER_BYTES = 10**8  # This is the format's own limit.
 _FIRST_READ_BYTES = 2**16  # Most headers are shorter, and so take one request.
 _TIMEOUT_SECONDS = 60
 
@@ -30,29 +30,30 @@ class HubWeightFile:
     size: int
 
     def read(self, start: int, length: int) -> bytes:
-        """Up to `length` bytes."""
+        """Returns `length` bytes from `start` on, or fewer at the end of the file."""
         end = min(start + length, self.size)
         if start >= end:
             return b""
-        return models.request(self.repository, self.client, lambda: self._get(start, end))
+        return models.request(self.repository, self.client, lambda: self._get_range(start, end))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each tensor. Raises ValueError if the header does not describe a file of this size."""
+        """Returns the shape of each tensor. Raises ValueError if the header does not describe a file of this size."""
         head = self.read(0, _FIRST_READ_BYTES)
         try:
             header_end = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(head)[0]
-            if header_end > min(self.size, _LONGEST_HEADER):
+            if header_end > min(self.size, _MAX_HEADER_BYTES):
                 raise ValueError("its header is too long")
             head += self.read(len(head), header_end - len(head))
             tensors = json.loads(head[_HEADER_LENGTH.size : header_end])
             tensors.pop("__metadata__", None)
-            if header_end + max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0) != self.size:
+            data_bytes = max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0)
+            if header_end + data_bytes != self.size:
                 raise ValueError("its size is not the one that its header gives")
             return {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
         except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{self.name}: {error}") from None
 
-    def _get(self, start: int, end: int) -> bytes:
+    def _get_range(self, start: int, end: int) -> bytes:
         url = huggingface_hub.hf_hub_url(self.repository.name, self.name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         session = huggingface_hub.get_session()
@@ -69,7 +70,7 @@ class HubWeightFile:
 
 
 def undownloaded_files(model: Model, client: HubClient, snapshot: Path) -> dict[str, HubWeightFile]:
-    """The weight files that a hub model has at the commit of `snapshot`, and that this folder of the cache lacks."""
+    """Returns the weight files that a hub model has at the commit of `snapshot`, and that this cached folder lacks."""
     if Path(model.name).is_dir():
         return {}
     repository = models.repository_of(model)

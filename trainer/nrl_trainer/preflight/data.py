@@ -20,7 +20,8 @@ from nrl_trainer.data.dataset import DataSets, KeptRows, RowMixture, RowSource, 
 from nrl_trainer.data.readers import sources
 from nrl_trainer.data.row_view import ANSWER, is_verl, with_standard_columns
 from nrl_trainer.data.table import Table
-from nrl_trainer.data.tokenization import LengthLimits, RowTokenizer, locating_errors
+from nrl_trainer.data.token_limits import TokenLimits
+from nrl_trainer.data.tokenization import RowTokenizer, locating_errors
 from nrl_trainer.data.validation import validate
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
@@ -108,7 +109,7 @@ class DataChecks:
         """Returns what turns the rows of a set that has been read into tokens."""
         roles = self._roles[field]
         prefix = self._spec.data.reply_prefix if roles.use == "prompts" else None
-        limits = LengthLimits.of(self._spec, roles.use, context_length)
+        limits = TokenLimits.of(self._spec, roles.use, context_length)
         return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "")
 
     def _read_set(self, field: str, source: DataSet) -> None:

@@ -1,15 +1,17 @@
-"""From rows of any shape to prompts, demonstrations and pairs."""
+"""From rows of any layout to prompts, demonstrations and pairs."""
 
 import json
 import logging
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
 from nrl_api.errors import UserError
 from nrl_trainer.code_snapshot import CodeSnapshot
+from nrl_trainer.data import validation
 from nrl_trainer.data.tokenization import RowTokenizer
 from nrl_trainer.preflight.data import DataChecks
 from nrl_trainer.preflight.findings import Findings
@@ -69,7 +71,7 @@ def test_a_prompt_has_its_special_tokens_once(file, row, tokenizer, data, expect
         {"Messages": [{"Role": " User", "Content": "hi"}, assistant("yo")]},
     ],
 )
-def test_every_shape_gives_the_same_demonstration(file, row):
+def test_every_layout_gives_the_same_demonstration(file, row):
     (example,) = data_sets(write_rows(file, [row]), SFT).examples.take(0, 1)
     assert [marked(TOKENIZER, sample) for sample in example.samples] == ["<s>u:hi</s>a:[yo</s>]"]
 
@@ -138,7 +140,7 @@ def test_rewards_get_every_column_and_the_answer_as_text(file):
     assert prompts[0].columns == prompts[1].columns == named | {"answer": "18"}
 
 
-def test_a_conversations_last_reply_is_its_answer(file):
+def test_a_conversations_last_turn_is_its_answer(file):
     (prompt,) = data_sets(write_rows(file, [{"conversations": SHAREGPT}])).prompts.take(0, 1)
     assert (prompt.content, prompt.columns["answer"]) == ([user("hi")], "yo")
 
@@ -148,8 +150,8 @@ def test_verls_layout(file, saved):
     nested = {"prompt": [user("hi")], "reward_model": {"style": "rule", "ground_truth": 7}, "extra_info": {"at": 1}}
     row = {name: saved(value) for name, value in nested.items()} | {"data_source": "sums", "question": "hi"}
     (prompt,) = data_sets(write_rows(file, [row])).prompts.take(0, 1)
-    found = [prompt.content, *(prompt.columns[name] for name in ("answer", "data_source", "extra_info"))]
-    assert found == [[user("hi")], 7, "sums", {"at": 1}]
+    assert prompt.content == [user("hi")]
+    assert [prompt.columns[name] for name in ("answer", "data_source", "extra_info")] == [7, "sums", {"at": 1}]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def test_a_bad_row_is_named_by_its_line(file, row, kind, words):
         (ROWS, {"columns": {"prompt": "questoin"}}, "did you mean question?"),
         (ROWS, {"columns": {"chosen": "answer"}}, "columns.chosen: this run reads the set as prompts"),
         (ROWS, {"kind": DPO}, "columns.rejected: no column has a usual name"),
-        ([{"prompt": "a"}], {"kind": SFT}, "no reply to learn; name its column in spec.data.train.columns.reply"),
+        ([{"prompt": "a"}], {"kind": SFT}, "no completion to learn; name its column in spec.data.train.columns.reply"),
         ([{"ask": "a", "chosen": "b", "rejected": "c"}], {"kind": DPO}, "so they imply no prompt"),
         ([{"prompt": "a", "chosen": "b", "rejected": "b"}], {"kind": DPO}, "0 rows; dropped: 1 for equal sides"),
         (ROWS, {"maxPromptTokens": 5}, "maxPromptTokens: every prompt has more than 5 tokens"),
@@ -211,10 +213,10 @@ def test_every_sets_problems_show_at_once_also_without_a_tokenizer(file, tmp_pat
         {"name": "c", "path": str(file), "columns": {"prompt": "questoin"}},
     ]
     findings = Findings()
-    parts = DataChecks(spec(data={"train": None, "mixture": sets}), CodeSnapshot(), findings, None)
-    parts.read(print)
-    assert parts.render(None, None) is None
-    assert parts.answer_columns == {"mixture[1]": None, "mixture[2]": "answer"}
+    checks = DataChecks(spec(data={"train": None, "mixture": sets}), CodeSnapshot(), findings, None)
+    checks.read(print)
+    assert checks.render(None, None) is None
+    assert checks.answer_columns == {"mixture[1]": None, "mixture[2]": "answer"}
     with pytest.raises(UserError) as error:
         findings.raise_if_any()
     expected = ("absent.jsonl", "[1].columns.answer", "[2].columns.prompt", "rows.jsonl:3")
@@ -238,15 +240,16 @@ def test_overlong_rows_follow_the_policy_and_are_counted(file, caplog, overlong,
     write_rows(file, [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in sides])
     with caplog.at_level(logging.INFO):
         pairs = data_sets(file, DPO, maxPromptTokens=7, context=11, overlong=overlong).examples
-    found = [
-        [marked(TOKENIZER, side).removeprefix("<s>u:a</s>a:") for side in p.samples] for p in pairs.take(0, len(pairs))
+    texts = [
+        [marked(TOKENIZER, side).removeprefix("<s>u:a</s>a:") for side in pair.samples]
+        for pair in pairs.take(0, len(pairs))
     ]
-    assert sorted(found) == kept
+    assert sorted(texts) == kept
     assert f"data.train: {logged}" in caplog.text
 
 
 def test_each_pass_has_every_kept_row_once_and_a_cursor_finds_its_place(file):
-    write_rows(file, [{"prompt": "a" * (7 * at % 20 + 1)} for at in range(20)])
+    write_rows(file, [{"prompt": "a" * (7 * index % 20 + 1)} for index in range(20)])
     rows, again, other = (data_sets(file, maxPromptTokens=16, seed=seed).prompts for seed in (0, 0, 1))
     seen = [len(prompt.content) for prompt in rows.take(0, 20)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(1, len(rows) + 1))
@@ -259,8 +262,10 @@ def test_each_set_is_read_for_its_own_use(file, tmp_path):
     other = {"path": str(write_rows(tmp_path / "other.jsonl", [{"question": "c", "answer": "d"}]))}
     settings = {"kind": {"warmUp": {"steps": 1}}, "maxPromptTokens": 16, "replyPrefix": "so", "warmUp": other}
     sets = data_sets(file, eval=[{"name": "held", "path": str(file), "maxRows": 3}], **settings)
-    held = sets.eval_prompts["held"]
-    assert [(each.content, each.field) for each in held.take(0, len(held))] == [("a" * n, "eval[0]") for n in (3, 1, 2)]
+    held_out = sets.eval_prompts["held"]
+    assert [(prompt.content, prompt.field) for prompt in held_out.take(0, len(held_out))] == [
+        ("a" * length, "eval[0]") for length in (3, 1, 2)
+    ]
     (example,) = sets.warm_up.take(0, 1)
     assert (marked(TOKENIZER, example.samples[0]), example.field) == ("<s>u:c</s>a:[d</s>]", "warmUp")
     assert sets.fingerprint == data_sets(file, eval=[other], **settings).fingerprint
@@ -269,12 +274,13 @@ def test_each_set_is_read_for_its_own_use(file, tmp_path):
 
 def test_a_mixture_follows_its_weights_whatever_the_sizes(tmp_path):
     def source(name, size, weight):
-        path = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": f"{name}{at}"} for at in range(size)])
+        path = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": f"{name}{index}"} for index in range(size)])
         return {"name": name, "path": str(path), "weight": weight}
 
     rows = data_sets(mixture=[source("a", 3, 0.3), source("b", 20, 0.1)]).prompts
     taken = rows.take(0, 80)
-    assert (len(rows), [prompt.field for prompt in taken].count("mixture[0]")) == (23, 60)
+    assert len(rows) == 23
+    assert [prompt.field for prompt in taken].count("mixture[0]") == 60
     assert "".join(prompt.content[0] for prompt in taken) == "aaba" * 20
     assert len({prompt.content for prompt in taken}) == 23
     assert rows.take(13, 9) == taken[13:22]
@@ -283,8 +289,8 @@ def test_a_mixture_follows_its_weights_whatever_the_sizes(tmp_path):
 def test_a_later_start_skips_the_pass_unless_something_changed(file, tmp_path, monkeypatch):
     write_rows(file, [{"prompt": "a" * length} for length in (20, 1, 20, 20, 2, 3)])
     passes = []
-    encode = RowTokenizer.encode
-    monkeypatch.setattr(RowTokenizer, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
+    tokenize = RowTokenizer.tokenize
+    monkeypatch.setattr(RowTokenizer, "tokenize", lambda *arguments: passes.append(1) or tokenize(*arguments))
 
     def start(tokenizer=TOKENIZER, **data):
         passes.clear()
@@ -292,10 +298,16 @@ def test_a_later_start_skips_the_pass_unless_something_changed(file, tmp_path, m
         return len(passes), sorted(len(prompt.content) for prompt in rows.take(0, len(rows)))
 
     assert [start(), start()] == [(1, [1, 2, 3]), (0, [1, 2, 3])]
-    for saved in (tmp_path / "cache").glob("survey-*"):
+    for saved in (tmp_path / "cache").glob("validation-*"):
         saved.write_bytes(saved.read_bytes()[:-4])
     assert start() == (1, [1, 2, 3])
     assert start(maxPromptTokens=8) == start(replyPrefix="a") == (1, [1, 2])
     assert start(plain_tokenizer("1234567{{ messages[0].content }}")) == (1, [1, 2])
     write_rows(file, [{"prompt": "a" * length} for length in (1, 20, 20, 20, 2, 3)])
     assert start() == (1, [1, 2, 3])
+
+
+def test_the_cached_pass_depends_on_the_code_in_every_subfolder():
+    package = Path(validation.__file__).parent
+    hashed = set(validation._source_files())
+    assert {package / "tokenization.py", package / "chat/turns.py", package / "readers/formats/csv_rows.py"} <= hashed

@@ -17,7 +17,7 @@ from nrl_trainer.data.readers.formats import json_rows, limits, parquet_pages, t
 from nrl_trainer.data.readers.formats.json_extent import ObjectScanner
 from tests.support.capped import run_capped
 from tests.support.common import manifest, write_manifest, write_rows
-from tests.support.trainer.data_files import PACKINGS, as_arrow, as_csv, as_jsonl, as_parquet, read
+from tests.support.trainer.data_files import COMPRESSIONS, as_arrow, as_csv, as_jsonl, as_parquet, read
 from tests.support.trainer.rows import DPO, SFT, assistant, byte_tokenizer, data_sets, user
 
 LIMIT = 1000
@@ -25,7 +25,7 @@ TRICKY = st.text('a{}"\\\né😀', max_size=8)
 VALUES = st.recursive(TRICKY, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TRICKY, inner, max_size=3))
 
 
-def packed_arrow(writer, codec):
+def compressed_arrow(writer, codec):
     return partial(as_arrow, writer=partial(writer, options=pyarrow.ipc.IpcWriteOptions(compression=codec)))
 
 
@@ -37,27 +37,31 @@ FORMATS = {
     "prose": lambda rows: "".join(row["question"] + "\n" for row in rows).encode(),
     "parquet": as_parquet,
     "arrow": as_arrow,
-    "feather": packed_arrow(pyarrow.ipc.new_file, "lz4"),
+    "feather": compressed_arrow(pyarrow.ipc.new_file, "lz4"),
 }
 
 
 @pytest.fixture
 def low_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROW_LENGTH", LIMIT)
-    for module, name in ((json_rows, "_PIECE"), (json_rows, "_LONG_ROW"), (text_rows, "_PIECE")):
+    for module, name in (
+        (json_rows, "_CHUNK_CHARACTERS"),
+        (json_rows, "_LONG_ROW_CHARACTERS"),
+        (text_rows, "_CHUNK_CHARACTERS"),
+    ):
         monkeypatch.setattr(module, name, 64)
 
 
-@pytest.mark.parametrize("packing", [None, *PACKINGS])
+@pytest.mark.parametrize("compression", [None, *COMPRESSIONS])
 @pytest.mark.parametrize("form", FORMATS)
-def test_every_format_takes_rows_up_to_the_limit_and_no_longer(tmp_path, low_limit, form, packing):
+def test_every_format_takes_rows_up_to_the_limit_and_no_longer(tmp_path, low_limit, form, compression):
     def saved(length):
         rows = [{"question": f"Say, {'a' * size}.", "answer": "b"} for size in (5, length, 900, 900)]
         content = FORMATS[form](rows)
-        (tmp_path / "rows.txt").write_bytes(PACKINGS[packing](content) if packing else content)
+        (tmp_path / "rows.txt").write_bytes(COMPRESSIONS[compression](content) if compression else content)
         return tmp_path / "rows.txt"
 
-    if (form, packing) != ("prose", "zip"):  # Its member's name does not end in .txt.
+    if (form, compression) != ("prose", "zip"):  # Its member's name does not end in .txt.
         assert len(read(saved(LIMIT - 80)).rows) == 4
     with pytest.raises(UserError, match=r"rows\.txt.*: a row may have at most 1,000 (characters|bytes)"):
         read(saved(LIMIT + 1))
@@ -71,25 +75,25 @@ def test_a_quote_that_is_never_closed_ends_at_the_limit_of_lines(tmp_path, monke
 
 
 @given(st.dictionaries(TRICKY, VALUES, max_size=3), st.integers(1, 5), st.booleans())
-def test_the_scanner_finds_the_end_of_any_object_wherever_the_pieces_end(row, size, escaped):
+def test_the_scanner_finds_the_end_of_any_object_wherever_the_chunks_end(row, size, escaped):
     text = json.dumps(row, ensure_ascii=escaped)
     scanner = ObjectScanner()
-    ends = [scanner.ends_in(text[at : at + size]) for at in range(0, len(text), size)]
+    ends = [scanner.ends_in(text[index : index + size]) for index in range(0, len(text), size)]
     assert ends == [False] * (len(ends) - 1) + [True]
 
 
 @settings(max_examples=50)
 @given(st.lists(st.dictionaries(TRICKY, VALUES, max_size=2), max_size=3), st.integers(1, 9))
-def test_json_is_the_same_when_its_rows_count_as_long(rows, piece):
+def test_json_is_the_same_when_its_rows_count_as_long(rows, chunk_size):
     stream = io.TextIOWrapper(io.BytesIO(json.dumps(rows).encode()), "utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_PIECE", piece)
-        patch.setattr(json_rows, "_LONG_ROW", 1)
-        assert [row for _, row in json_rows.rows(stream, "rows")] == rows
+        patch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk_size)
+        patch.setattr(json_rows, "_LONG_ROW_CHARACTERS", 1)
+        assert [row for _, row in json_rows.read_rows(stream, "rows")] == rows
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_a_large_page_of_parquet_is_refused_only_if_it_is_packed_tightly(tmp_path, monkeypatch, version):
+def test_a_large_page_of_parquet_is_refused_only_if_it_is_compressed_tightly(tmp_path, monkeypatch, version):
     monkeypatch.setattr(parquet_pages, "MAX_PAGE_BYTES", 2**22)
     table = pyarrow.table({"question": [f"{number}{'a' * 2**16}" for number in range(100)]})
     write = partial(pyarrow.parquet.write_table, table, tmp_path / "rows", data_page_version=version)
@@ -101,10 +105,10 @@ def test_a_large_page_of_parquet_is_refused_only_if_it_is_packed_tightly(tmp_pat
         read(tmp_path / "rows")
 
 
-def huge_text(packing, start, unit, end):
-    """A gigabyte, in members that are joined as `cat` does."""
-    pack = PACKINGS[packing]
-    return pack(start) + pack(unit * (2**23 // len(unit))) * 128 + pack(end)
+def huge_text(compression, start, unit, end):
+    """Returns a gigabyte, in members that are joined as `cat` does."""
+    compress = COMPRESSIONS[compression]
+    return compress(start) + compress(unit * (2**23 // len(unit))) * 128 + compress(end)
 
 
 @cache
@@ -113,13 +117,15 @@ def huge_table():
 
 
 def huge_parquet(**options):
-    pyarrow.parquet.write_table(huge_table(), out := io.BytesIO(), write_statistics=False, **options)
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(huge_table(), out, write_statistics=False, **options)
     return out.getvalue()
 
 
 def huge_arrow(writer, codec):
     options = pyarrow.ipc.IpcWriteOptions(compression=codec)
-    with writer(out := io.BytesIO(), huge_table().schema, options=options) as stream:
+    out = io.BytesIO()
+    with writer(out, huge_table().schema, options=options) as stream:
         stream.write_table(huge_table())
     return out.getvalue()
 
@@ -152,15 +158,16 @@ def test_a_huge_row_is_refused_within_the_caps(tmp_path, case):
     assert "a row may have at most" in line or "and the limit is 268,435,456" in line
 
 
+@pytest.mark.integration
 def test_the_tokenizer_gets_only_the_start_of_a_huge_row(tmp_path, monkeypatch):
     lengths = []
-    encode_all = renderer.ChatRenderer.encode_all
+    encode_batch = renderer.ChatRenderer.encode_batch
 
     def measured(self, texts, **options):
         lengths.extend(map(len, texts))
-        return encode_all(self, texts, **options)
+        return encode_batch(self, texts, **options)
 
-    monkeypatch.setattr(renderer.ChatRenderer, "encode_all", measured)
+    monkeypatch.setattr(renderer.ChatRenderer, "encode_batch", measured)
     write_rows(tmp_path / "rows.jsonl", [{"question": text, "answer": "1"} for text in ("hi", "a b " * 2**19)])
     assert len(data_sets(tmp_path / "rows.jsonl", tokenizer=byte_tokenizer()).prompts) == 1
     with pytest.raises(UserError, match=r"rows.jsonl:2: prompt too long: it has at least \d+ tokens"):
@@ -184,6 +191,7 @@ TEXTS = st.builds(
 )
 
 
+@pytest.mark.integration
 @settings(max_examples=60)
 @given(
     st.lists(st.tuples(TEXTS, TEXTS, TEXTS), min_size=1, max_size=3),
@@ -191,19 +199,19 @@ TEXTS = st.builds(
     st.sampled_from(["drop", "truncate"]),
 )
 def test_the_same_rows_and_tokens_are_kept_as_if_all_were_tokenized(tmp_path_factory, texts, kind, overlong):
-    def row(prompt, reply, other):
+    def row(prompt, completion, other):
         if kind is SFT:
-            return {"messages": [user(prompt), assistant(reply)]}
-        return {"prompt": prompt, "chosen": reply, "rejected": f"y{other}"} if kind else {"prompt": prompt}
+            return {"messages": [user(prompt), assistant(completion)]}
+        return {"prompt": prompt, "chosen": completion, "rejected": f"y{other}"} if kind else {"prompt": prompt}
 
     def kept(always_tokenized):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(renderer, "_ALWAYS_TOKENIZED", always_tokenized)
+            patch.setattr(renderer, "_ALWAYS_TOKENIZED_CHARACTERS", always_tokenized)
             sets = data_sets(
                 file, kind, tokenizer_that_drops_spaces(), overlong=overlong, maxPromptTokens=50, maxTokens=90
             )
             rows = sets.prompts or sets.examples
-            return rows.survey.dropped, rows.survey.truncated, rows.take(0, len(rows))
+            return rows.validation.dropped, rows.validation.truncated, rows.take(0, len(rows))
 
     file = tmp_path_factory.getbasetemp() / "any-length.jsonl"
     write_rows(file, [row(*three) for three in [("a", "b", "c"), *texts]])

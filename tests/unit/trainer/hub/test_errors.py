@@ -35,30 +35,31 @@ def test_the_weights_come_last_and_once(hub):
         (("/api/models", 404, {"X-Error-Code": "RevisionNotFound"}), None, "revision: org/tiny has no revision v9"),
     ],
 )
-def test_a_refusal_is_told_with_its_fix(hub, monkeypatch, refusal, token, words):
-    part, *answer = refusal
+def test_a_refusal_is_explained_with_its_fix(hub, monkeypatch, refusal, token, words):
+    path_part, *response = refusal
     hub.branches["models/org/tiny", "v9"] = hub.branches["models/org/tiny", "main"]
-    hub.fault = lambda _, path: part in path and answer
+    hub.fault = lambda _, path: path_part in path and response
     if token:
         monkeypatch.setenv("HF_TOKEN", token)
-    ended = refused(model=MODEL | {"revision": "v9"})
-    assert ended.cause == "BadInput", ended.message
-    assert words in ended.message, ended.message
-    assert "made-up" not in ended.message, ended.message
+    result = refused(model=MODEL | {"revision": "v9"})
+    assert result.cause == "BadInput", result.message
+    assert words in result.message, result.message
+    assert "made-up" not in result.message, result.message
 
 
 def test_an_outage_is_tried_again_unless_there_is_a_mistake_too(hub):
     hub.fault = lambda *_: (503, {})
     assert refused(model=MODEL).cause == "Storage"
-    ended = refused(model=MODEL, rewards=[{"name": "absent:f"}])
-    assert (ended.cause, len(ended.problems)) == ("BadInput", 2)
+    result = refused(model=MODEL, rewards=[{"name": "absent:f"}])
+    assert result.cause == "BadInput"
+    assert len(result.problems) == 2
 
 
 def test_offline_only_the_cache_serves(hub, monkeypatch):
     checked_inputs(model=MODEL)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert checked_inputs(model=MODEL).model.commit == hub.branches["models/org/tiny", "main"]
-    ended = refused(model={"name": "org/other"}, data={"train": {"path": "org/rows"}})
+    result = refused(model={"name": "org/other"}, data={"train": {"path": "org/rows"}})
     offline = "is neither a path here nor in the hub's cache, and HF_HUB_OFFLINE is set"
-    assert_lines(ended.problems, f"org/other {offline}", f"org/rows {offline}")
-    assert ended.cause == "BadInput"
+    assert_lines(result.problems, f"org/other {offline}", f"org/rows {offline}")
+    assert result.cause == "BadInput"

@@ -47,13 +47,14 @@ def on_a_new_pod(hub, tmp_path, monkeypatch):
     return outcome
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("call", [read_rows, download_model, read_headers])
 def test_whichever_request_keeps_failing_the_result_is_right_or_the_attempt_is_retried(hub, on_a_new_pod, call, status):
     expected = on_a_new_pod(call)
     outcomes = {}
     for request in dict.fromkeys(hub.requests):
-        hub.fault = lambda *asked, failing=request: asked == failing and (status, {})
+        hub.fault = lambda *incoming, failing=request: incoming == failing and (status, {})
         outcomes[request] = on_a_new_pod(call)
     assert "Storage" in outcomes.values()
     assert {request: outcome for request, outcome in outcomes.items() if outcome not in (expected, "Storage")} == {}
@@ -63,8 +64,8 @@ def test_whichever_request_keeps_failing_the_result_is_right_or_the_attempt_is_r
 def test_a_short_outage_costs_no_attempt(hub, on_a_new_pod, call):
     expected = on_a_new_pod(call)
     for request in dict.fromkeys(hub.requests):
-        answers = iter([(429, {})])
-        hub.fault = lambda *asked, failing=request, left=answers: asked == failing and next(left, None)
+        responses = iter([(429, {})])
+        hub.fault = lambda *incoming, failing=request, left=responses: incoming == failing and next(left, None)
         assert on_a_new_pod(call) == expected, request
 
 
@@ -81,15 +82,15 @@ def test_a_transfer_that_breaks_off_is_no_mistake(on_a_new_pod, monkeypatch):
 
 def test_an_outage_of_everything_is_one_storage_failure(hub):
     hub.fault = lambda *_: (429, {})
-    ended = refused(
+    result = refused(
         model={"name": "org/tiny"},
         algorithm={"name": "ppo", "critic": {"model": "org/critic"}},
         data={"train": {"path": "org/sums"}},
         auxiliaryModels=[{"name": "judge", "model": "org/judge", "engine": "transformers"}],
         rewards=[{"name": "judge", "prompt": "{reply}"}],
     )
-    assert ended.cause == "Storage"
-    assert [problem.endswith("the hub answered with status 429") for problem in ended.problems] == [True] * 4
+    assert result.cause == "Storage"
+    assert [problem.endswith("the hub answered with status 429") for problem in result.problems] == [True] * 4
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,6 @@ def test_an_outage_of_everything_is_one_storage_failure(hub):
 )
 def test_a_mistake_is_still_one(hub, source, words):
     hub.push_rows("org/sums", 5)
-    ended = refused(model={"name": "org/tiny"}, data={"train": source})
-    assert ended.cause == "BadInput"
-    assert words in ended.message
+    result = refused(model={"name": "org/tiny"}, data={"train": source})
+    assert result.cause == "BadInput"
+    assert words in result.message

@@ -26,11 +26,11 @@ def begin(folder, **changes):
     """Leaves the records of an attempt that has begun."""
     inputs = checked_inputs(folder, **changes)
     directory = RunDirectory(folder)
-    places = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
-    assignment = TrainingJobConfig(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **places)
-    record = run_record.claim_directory(directory, assignment, inputs.fingerprints)
+    folders = dict.fromkeys(("run_directory", "channel", "door"), str(folder))
+    job_config = TrainingJobConfig(name="demo", uid="u1", attempt=directory.next_attempt(), spec=inputs.spec, **folders)
+    record = run_record.claim_directory(directory, job_config, inputs.fingerprints)
     run_record.pin_commits(directory, inputs.hub_commits)
-    run_record.record_start(directory, record, assignment, 0, None)
+    run_record.record_start(directory, record, job_config, 0, None)
     return inputs
 
 
@@ -52,6 +52,7 @@ def push_everything(hub, folder, version):
     return commits | {f"datasets/org/{name}": hub.push_rows(f"org/{name}", 5 + version) for name in ("sums", "held")}
 
 
+@pytest.mark.integration
 def test_a_later_attempt_on_a_new_pod_gets_the_same_commits_of_everything(hub, tmp_path, monkeypatch):
     commits = push_everything(hub, tmp_path / "model", 1)
     first = begin(tmp_path / "run", **EVERYTHING)
@@ -73,20 +74,18 @@ def test_revision_names_a_branch_or_a_commit(hub, tmp_path):
     hub.push_rows("org/sums", 5, branch="draft")
     hub.push_rows("org/sums", 6)
     for revision, count in ((None, 6), ("draft", 5), (old, 4)):
-        assert (
-            len(begin(tmp_path / "run", **SIMPLE | {"data": {"train": ROWS | {"revision": revision}}}).data.prompts)
-            == count
-        )
+        inputs = begin(tmp_path / "run", **SIMPLE | {"data": {"train": ROWS | {"revision": revision}}})
+        assert len(inputs.data.prompts) == count
     for revision in ("v9", "9" * 40):
-        ended = refused(**SIMPLE | {"data": {"train": ROWS | {"revision": revision}}})
-        assert ended.cause == "BadInput"
-        assert ended.message.startswith(f"spec.data.train.revision: org/sums has no revision {revision}; name one")
+        result = refused(**SIMPLE | {"data": {"train": ROWS | {"revision": revision}}})
+        assert result.cause == "BadInput"
+        assert result.message.startswith(f"spec.data.train.revision: org/sums has no revision {revision}; name one")
 
 
 def test_a_file_has_no_revision(hub, tmp_path):
     (tmp_path / "rows.csv").write_text("question,answer\na,b\n")
-    ended = refused(**SIMPLE | {"data": {"train": {"path": str(tmp_path / "rows.csv"), "revision": "v1"}}})
-    assert ended.message.endswith("rows.csv is not on the hub, so it has none; remove it")
+    result = refused(**SIMPLE | {"data": {"train": {"path": str(tmp_path / "rows.csv"), "revision": "v1"}}})
+    assert result.message.endswith("rows.csv is not on the hub, so it has none; remove it")
 
 
 def test_a_pinned_commit_that_is_gone_is_named(hub, tmp_path, monkeypatch):
@@ -133,12 +132,9 @@ def test_a_run_from_before_the_pins_resumes_and_revision_frees_one_whose_rows_ch
     hub, tmp_path, monkeypatch, field
 ):
     def run(**source):
-        sets = (
-            {"train": ROWS | source}
-            if field == "train"
-            else {"train": None, "mixture": [ROWS | source | {"name": "a"}]}
-        )
-        return SIMPLE | {"data": sets}
+        if field == "train":
+            return SIMPLE | {"data": {"train": ROWS | source}}
+        return SIMPLE | {"data": {"train": None, "mixture": [ROWS | source | {"name": "a"}]}}
 
     commit = hub.push_rows("org/sums", 4)
     first = checked_inputs(**run())

@@ -63,11 +63,11 @@ def test_no_weights_of_a_policy_a_critic_or_a_judge_are_downloaded(hub, tmp_path
 
 
 def test_each_role_requests_disk_for_what_it_downloads():
-    apart = {"trainer": {"gpus": 1}, "rollout": {"gpus": 1}, "auxiliary": {"gpus": 1}}
+    disaggregated = {"trainer": {"gpus": 1}, "rollout": {"gpus": 1}, "auxiliary": {"gpus": 1}}
     sizes = {"data": 2**30, "policy": 60 * 2**30, "critic": 19 * 2**30, "auxiliary": {"judge": 9 * 2**30}}
     assert disk.requests(spec(**JUDGED), **sizes).document() == {"head": "2Gi", "trainer": "97Gi"}
     expected = {"head": "2Gi", "trainer": "87Gi", "rollout": "66Gi", "auxiliary": "10Gi"}
-    assert disk.requests(spec(cluster=apart, **JUDGED), **sizes).document() == expected
+    assert disk.requests(spec(cluster=disaggregated, **JUDGED), **sizes).document() == expected
 
 
 @pytest.mark.parametrize(
@@ -87,13 +87,13 @@ def test_faults_in_the_weights_show_from_their_headers(hub, project, change, wor
     files = {file.name: file.read_bytes() for file in (project / "model").iterdir()}
     files[WEIGHTS] = change(load_file(project / "model" / WEIGHTS))
     hub.push("models/org/tiny", {name: data for name, data in files.items() if data is not None})
-    ended = refused(model=MODEL, weights=False)
-    assert ended.cause == "BadInput"
-    assert words in ended.message
+    result = refused(model=MODEL, weights=False)
+    assert result.cause == "BadInput"
+    assert words in result.message
     assert WEIGHTS not in hub.downloads
 
 
-def test_a_read_only_cache_serves_the_models_that_it_has_whole(hub, project, tmp_path, monkeypatch):
+def test_a_read_only_cache_serves_the_models_that_it_has_complete(hub, project, tmp_path, monkeypatch):
     hub.push_folder("models/org/judge", project / "model")
     checked_inputs(model=MODEL)
     checked_inputs(model={"name": "org/judge"}, weights=False)

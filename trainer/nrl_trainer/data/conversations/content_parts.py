@@ -1,76 +1,84 @@
-"""A message's content as a list of typed parts, in the forms of OpenAI, Anthropic and LLaMA-Factory."""
+"""Reads a message's content that is a list of typed parts, in the forms of OpenAI, Anthropic and LLaMA-Factory."""
 
 from typing import Any
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.data.conversations.reasoning import REASONING
-from nrl_trainer.data.conversations.tools import calls_of, tools_of
+from nrl_trainer.data.conversations.tools import parse_calls, parse_tools
 
-IMAGE = "<image>"  # Marks an image's place in a message's text.
-SHOWN = "shown_images"  # In a message with such marks: for each, its content part, or None.
-OFFERED_TOOLS = "offered_tools"  # In a message with a part that lists tools.
+IMAGE_MARK = "<image>"  # It stands for an image in a message's text.
+IMAGES_KEY = "shown_images"  # A message with such marks has this key: for each mark its content part, or None.
+TOOLS_KEY = "offered_tools"  # A message with a part that lists tools has this key.
 _TEXT_TYPES = ("text", "input_text", "output_text", None)
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
-def joined(parts: list[Any], place: str) -> dict[str, Any]:
-    """The keys of a message that its parts make: always `content`, and others if a part is no text."""
+def join_parts(parts: list[Any], where: str) -> dict[str, Any]:
+    """Returns the keys of a message that its parts make: always `content`, and others if a part is no text."""
     texts = []
     thoughts = []
     calls = []
     tools = []
-    shown: list[Any] = []
+    images: list[Any] = []
     for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in _IMAGE_TYPES:
-            texts.append(IMAGE)
-            shown.append(part)
-        elif kind in ("reasoning", "thinking"):
-            thoughts.append(_text(part, place, kind))
-        elif kind in ("tool_call", "tool_use"):
-            calls += calls_of(part.get("value") or part, place)
-        elif kind == "tools":
-            tools += tools_of(part.get("value"), place) or []
-        elif kind in _TEXT_TYPES:
-            texts.append(_text(part, place))
-            shown += [None] * texts[-1].count(IMAGE)
+        part_type = part.get("type") if isinstance(part, dict) else None
+        if part_type in _IMAGE_TYPES:
+            texts.append(IMAGE_MARK)
+            images.append(part)
+        elif part_type in ("reasoning", "thinking"):
+            thoughts.append(_text_of(part, where, part_type))
+        elif part_type in ("tool_call", "tool_use"):
+            calls += parse_calls(part.get("value") or part, where)
+        elif part_type == "tools":
+            tools += parse_tools(part.get("value"), where) or []
+        elif part_type in _TEXT_TYPES:
+            texts.append(_text_of(part, where))
+            images += [None] * texts[-1].count(IMAGE_MARK)
         else:
-            raise UserError(one_line(f"{place} has a part that is not text: {part!r}", 300))
-    optional = {REASONING: "".join(thoughts), "tool_calls": calls, OFFERED_TOOLS: tools, SHOWN: any(shown) and shown}
+            raise UserError(one_line(f"{where} has a part that is not text: {part!r}", 300))
+    optional = {
+        REASONING: "".join(thoughts),
+        "tool_calls": calls,
+        TOOLS_KEY: tools,
+        IMAGES_KEY: images if any(images) else None,
+    }
     return {"content": "".join(texts)} | {key: value for key, value in optional.items() if value}
 
 
-def with_results_apart(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """Anthropic's form has the results of tools as parts of the user's message. Each becomes a message of its own."""
+def split_off_tool_results(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Makes a message of each tool's result, which Anthropic's form has as a part of the user's message."""
     parts = message.get("content")
-    if not isinstance(parts, list) or not any(map(_is_result, parts)):
+    if not isinstance(parts, list) or not any(map(_is_tool_result, parts)):
         return [message]
     results = [
         {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
-        for part in filter(_is_result, parts)
+        for part in filter(_is_tool_result, parts)
     ]
-    others = [part for part in parts if not _is_result(part)]
-    return [*results, message | {"content": others}] if others else results
+    other_parts = [part for part in parts if not _is_tool_result(part)]
+    return [*results, message | {"content": other_parts}] if other_parts else results
 
 
-def as_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """The one form that the templates of all vision-language models take."""
-    if message["content"] is None:
+def with_content_as_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the message in the one form that the templates of all vision-language models take."""
+    content = message["content"]
+    if content is None:
         return message
-    first, *others = message["content"].split(IMAGE) if SHOWN in message else [message["content"]]
-    parts = [{"type": "text", "text": first}] if first or not others else []
-    for text in others:
-        parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
+    first_text, *texts_after_images = content.split(IMAGE_MARK) if IMAGES_KEY in message else [content]
+    parts = [{"type": "text", "text": first_text}] if first_text or not texts_after_images else []
+    for text in texts_after_images:
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
     return message | {"content": parts}
 
 
-def _is_result(part: Any) -> bool:
+def _is_tool_result(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "tool_result"
 
 
-def _text(part: Any, place: str, *other_keys: str) -> str:
-    texts = [part.get(key) for key in ("text", "value", *other_keys)] if isinstance(part, dict) else [part]
-    text = next((text for text in texts if isinstance(text, str)), None)
-    if text is None:
-        raise UserError(one_line(f"{place} has a part without text under the key text or value: {part!r}", 300))
-    return text
+def _text_of(part: Any, where: str, *other_keys: str) -> str:
+    candidates = [part.get(key) for key in ("text", "value", *other_keys)] if isinstance(part, dict) else [part]
+    for candidate in candidates:
+        if isinstance(candidate, str):
+            return candidate
+    raise UserError(one_line(f"{where} has a part without text under the key text or value: {part!r}", 300))

@@ -1,4 +1,4 @@
-"""The ways in which a row gives an image, and the bytes of each."""
+"""Gets the bytes of an image from its source, which a row gives as a path, as bytes or as a data: URI."""
 
 import base64
 import stat
@@ -9,65 +9,66 @@ from nrl_api.errors import UserError, one_line
 from nrl_api.storage.data_paths import is_image
 from nrl_trainer.failures import is_outage
 
-_MOST_BYTES = 32 * 2**20
-_HOLDERS = (
-    "bytes",
-    "image",
-    "image_url",
-    "url",
-    "path",
-    "value",
-)  # A hub's Image may have a path that was its maker's.
-_DATA = "data:"
+_MAX_IMAGE_BYTES = 32 * 2**20
+# `bytes` comes first, since a hub's Image may also have a path that was its maker's.
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "value")
+_DATA_URI = "data:"
 
 
 def source_of(value: Any) -> Any:
-    """Out of a content part or a hub's Image. None where that only marks the place."""
+    """Returns the source within a content part or a hub's Image, or None where that only marks the image's place."""
     while isinstance(value, dict):
-        value = next((value[key] for key in _HOLDERS if value.get(key)), None)
+        value = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
     return value
 
 
 def is_path(source: Any) -> bool:
-    return isinstance(source, str) and not source.startswith(_DATA) and "://" not in source
+    return isinstance(source, str) and not source.startswith(_DATA_URI) and "://" not in source
 
 
 def is_surely_an_image(source: Any) -> bool:
+    if is_path(source):
+        return is_image(source)
     if isinstance(source, str):
-        return is_image(source) if is_path(source) else source.startswith(f"{_DATA}image/")
+        return source.startswith(f"{_DATA_URI}image/")
     return isinstance(source, bytes)
 
 
-def name_of(source: Any, number: int) -> str:
+def describe(source: Any, number: int) -> str:
+    """Returns how a message names the image, which is the `number`th of its row."""
     return one_line(f"the image {source}", 150) if is_path(source) else f"image {number}"
 
 
 def read(source: Any, folder: Path | None) -> bytes:
-    """An error's message goes on from the image's name."""
+    """Returns the bytes of the image's file. An error's message goes on from what `describe` gives."""
     if is_path(source):
-        return _from_file(Path(source), folder)
-    if isinstance(source, str):
-        if not source.startswith(_DATA):
-            raise UserError("is a URL, and a run fetches none; download it, and give its path")
-        try:
-            source = base64.b64decode("".join(source.partition(";base64,")[2].split()), validate=True)
-        except ValueError:
-            raise UserError("is not valid base64") from None
-    if not isinstance(source, bytes):
+        return _read_file(Path(source), folder)
+    data = _decode_data_uri(source) if isinstance(source, str) else source
+    if not isinstance(data, bytes):
         raise UserError(one_line(f"must be a path, bytes or a data: URI, but is {source!r}", 200))
-    _require_size(len(source))
-    return source
+    _require_size_within_limit(len(data))
+    return data
 
 
-def _from_file(path: Path, folder: Path | None) -> bytes:
+def _decode_data_uri(uri: str) -> bytes:
+    if not uri.startswith(_DATA_URI):
+        raise UserError("is a URL, and a run fetches none; download it, and give its path")
+    _, _, encoded = uri.partition(";base64,")
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise UserError("is not valid base64") from None
+
+
+def _read_file(path: Path, folder: Path | None) -> bytes:
     if not folder and not path.is_absolute():
         raise UserError("has a relative path, and this set has no folder for it to start from")
     file = folder / path if folder else path
     try:
-        found = file.stat()
-        if not stat.S_ISREG(found.st_mode):
+        file_stat = file.stat()
+        if not stat.S_ISREG(file_stat.st_mode):
             raise UserError("is no file")
-        _require_size(found.st_size)
+        _require_size_within_limit(file_stat.st_size)
         return file.read_bytes()
     except OSError as error:
         message = f"cannot be read: {error.strerror}; a path starts from the folder of the row's file"
@@ -76,6 +77,6 @@ def _from_file(path: Path, folder: Path | None) -> bytes:
         raise UserError("is no valid path") from None
 
 
-def _require_size(size: int) -> None:
-    if size > _MOST_BYTES:
-        raise UserError(f"has more than {_MOST_BYTES // 2**20} MiB; scale it down")
+def _require_size_within_limit(size: int) -> None:
+    if size > _MAX_IMAGE_BYTES:
+        raise UserError(f"has more than {_MAX_IMAGE_BYTES // 2**20} MiB; scale it down")

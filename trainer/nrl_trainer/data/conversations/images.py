@@ -9,113 +9,140 @@ from typing import Any
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.data.columns.roles import ColumnRoles
 from nrl_trainer.data.conversations import image_files
-from nrl_trainer.data.conversations.content_parts import IMAGE, SHOWN
+from nrl_trainer.data.conversations.content_parts import IMAGE_MARK, IMAGES_KEY
 from nrl_trainer.data.conversations.row_parser import Conversation, ParsedRow, PlainText, parse_row
 from nrl_trainer.data.table import Row, Table
-from nrl_trainer.data.values import parsed
+from nrl_trainer.data.values import parse_json
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import vision
 
-_WAY_OUT = "remove them, or choose a vision-language model"
+_TEXT_MODEL_HINT = "remove them, or choose a vision-language model"
 
 
 @dataclass(frozen=True)
 class RowImage:
+    """An image of a row, as the bytes of its file and as the tokens that stand for it."""
+
     file: bytes
     tokens: list[int]  # They take the place of the one placeholder that the chat template writes.
 
 
 class ImageReader:
-    def __init__(self, processor: Any, roles: ColumnRoles) -> None:
-        """Without a `processor`, it refuses the rows that have images."""
-        self._processor = processor
-        self._layout = roles
-        self._tokens: dict[object, list[int]] = {}  # By the number of patches.
+    """Reads the images of one data set's rows. Without a `processor`, it refuses the rows that have images."""
 
-    def placed(self, shape: ParsedRow, row: Row, folder: Path | None) -> tuple[ParsedRow, list[list[RowImage]]]:
-        """The shape with a mark for each image, and the images of each side."""
+    def __init__(self, processor: Any, roles: ColumnRoles) -> None:
+        self._processor = processor
+        self._roles = roles
+        self._tokens_by_patch_count: dict[object, list[int]] = {}
+
+    def attach(self, parsed: ParsedRow, row: Row, folder: Path | None) -> tuple[ParsedRow, list[RowImage]]:
+        """Returns the parsed row with a mark for each image, and the images, which all its sequences share."""
         if not self._processor:
-            self._require_none(shape, row)
-        if not self._processor or not shape.sequences:
-            return shape, [[] for _ in shape.sequences]
-        column = _column(row, self._layout)
-        sequences, sources = zip(*(_marked(side, column) for side in shape.sequences), strict=True)
-        images = [[self._read(source, at, folder) for at, source in enumerate(sources[0], 1)]]
+            self._require_no_images(parsed, row)
+        if not self._processor or not parsed.sequences:
+            return parsed, []
+        column_sources = _sources_in_column(row, self._roles)
+        sequences, sources = zip(
+            *(_mark_images(sequence, column_sources) for sequence in parsed.sequences), strict=True
+        )
+        images = [self._read(source, number, folder) for number, source in enumerate(sources[0], 1)]
         if any(other != sources[0] for other in sources):
             raise UserError("the two sides show different images; give both the same")
-        content = shape.content if isinstance(shape.content, str) else [_bare(each) for each in shape.content]
-        return replace(shape, sequences=sequences, content=content), images * len(sequences)
+        content = parsed.content if isinstance(parsed.content, str) else list(map(_without_images, parsed.content))
+        return replace(parsed, sequences=sequences, content=content), images
 
     def _read(self, source: Any, number: int, folder: Path | None) -> RowImage:
         try:
-            picture = vision.decode_image(file := image_files.read(source, folder))
-            patches = self._processor.image_processor.get_number_of_image_patches(picture.height, picture.width, {})
-            if patches not in self._tokens:
-                self._tokens[patches] = vision.process_image(self._processor, picture)[0]
+            file = image_files.read(source, folder)
+            picture = vision.decode_image(file)
+            patch_count = self._processor.image_processor.get_number_of_image_patches(picture.height, picture.width, {})
+            if patch_count not in self._tokens_by_patch_count:
+                self._tokens_by_patch_count[patch_count] = vision.process_image(self._processor, picture)[0]
         except UserError as error:
-            raise UserError(f"{image_files.name_of(source, number)} {error}") from error.__cause__
+            raise UserError(f"{image_files.describe(source, number)} {error}") from error.__cause__
         except (ValueError, ZeroDivisionError) as error:
-            raise UserError(
-                one_line(f"the model does not take {image_files.name_of(source, number)}: {error}")
-            ) from None
-        return RowImage(file, self._tokens[patches])
+            name = image_files.describe(source, number)
+            raise UserError(one_line(f"the model does not take {name}: {error}")) from None
+        return RowImage(file, self._tokens_by_patch_count[patch_count])
 
-    def _require_none(self, shape: ParsedRow, row: Row) -> None:
-        """A column that merely has the usual name may hold anything else."""
-        name = self._layout.images
-        column = []
+    def _require_no_images(self, parsed: ParsedRow, row: Row) -> None:
+        sources = []
         with suppress(UserError):
-            column = _column(row, self._layout)
-        if any(map(image_files.is_surely_an_image, column)) or (column and self._layout.named_images):
-            raise UserError(f"the column {name} holds images, but the model takes only text; {_WAY_OUT}")
-        if any(SHOWN in each for side in shape.sequences if isinstance(side, Conversation) for each in side.messages):
-            raise UserError(f"a message has an image, but the model takes only text; {_WAY_OUT}")
+            sources = _sources_in_column(row, self._roles)
+        # A column that merely has the usual name may hold anything else.
+        if any(map(image_files.is_surely_an_image, sources)) or (sources and self._roles.images_are_explicit):
+            raise UserError(
+                f"the column {self._roles.images} holds images, but the model takes only text; {_TEXT_MODEL_HINT}"
+            )
+        if any(IMAGES_KEY in message for message in parsed.messages):
+            raise UserError(f"a message has an image, but the model takes only text; {_TEXT_MODEL_HINT}")
 
 
 def with_image_fingerprints(table: Table, roles: ColumnRoles, field: str) -> Table:
-    """Its fingerprint and its key then cover the files that its rows name. That takes reading them all."""
+    """Returns the table with a fingerprint and a cache key that cover the image files too. It reads them all."""
     digest = hashlib.sha256()
     for index, row in enumerate(table.rows):
-        with suppress(UserError):  # The survey names the row.
-            for side in parse_row(row, roles, field, has_template=True).sequences[:1]:
-                for path in filter(image_files.is_path, _marked(side, _column(row, roles))[1]):
-                    digest.update(hashlib.sha256(image_files.read(path, table.folder_of(index))).digest())
-    files = digest.hexdigest()
-    return replace(table, fingerprint=table.fingerprint + files, quick_key=table.quick_key + files)
+        with suppress(UserError):  # Validation will name the row.
+            sequences = parse_row(row, roles, field, has_template=True).sequences
+            if not sequences:
+                continue
+            _, sources = _mark_images(sequences[0], _sources_in_column(row, roles))
+            for path in filter(image_files.is_path, sources):
+                digest.update(hashlib.sha256(image_files.read(path, table.folder_of(index))).digest())
+    files_digest = digest.hexdigest()
+    return replace(table, fingerprint=table.fingerprint + files_digest, cache_key=table.cache_key + files_digest)
 
 
-def _column(row: Row, roles: ColumnRoles) -> list[Any]:
-    cell = row[roles.images] if roles.images else None
+def _sources_in_column(row: Row, roles: ColumnRoles) -> list[Any]:
+    if not roles.images:
+        return []
+    cell = row[roles.images]
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
-        cell = parsed(cell, str(roles.images))
+        cell = parse_json(cell, roles.images)
     sources = map(image_files.source_of, cell if isinstance(cell, list) else [cell])
     return [source for source in sources if source not in (None, "")]
 
 
-def _marked(side: Conversation | PlainText, column: list[Any]) -> tuple[Conversation | PlainText, list[Any]]:
-    """With the source of each mark. What the assistant says is only ever text."""
-    if isinstance(side, PlainText):
-        if column:
-            raise UserError("images need a prompt and a reply, and this row is plain text")
-        return side, []
-    messages: Messages = []
-    for each in side.messages:
-        if SHOWN in each and each["role"] == "assistant":
+def _mark_images(
+    sequence: Conversation | PlainText, column_sources: list[Any]
+) -> tuple[Conversation | PlainText, list[Any]]:
+    """Returns the sequence with a mark for each image, and the source of each mark.
+
+    The column's images fill the marks that have no source. Without any marks, they begin the user's message.
+    """
+    if isinstance(sequence, PlainText):
+        if column_sources:
+            raise UserError("images need a prompt and a completion, and this row is plain text")
+        return sequence, []
+    messages: Messages = list(map(_with_images_key, sequence.messages))
+    if column_sources and not any(IMAGES_KEY in message for message in messages):
+        index = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        content = IMAGE_MARK * len(column_sources) + messages[index]["content"]
+        messages[index] = messages[index] | {IMAGES_KEY: column_sources, "content": content}
+        column_sources = []
+
+    sources = [image_files.source_of(part) for message in messages for part in message.get(IMAGES_KEY, ())]
+    empty_marks = sources.count(None)
+    if empty_marks != len(column_sources):
+        raise UserError(
+            f"the row has {len(column_sources)} images for {empty_marks} {IMAGE_MARK} marks; "
+            "give a mark for each, or none"
+        )
+    if len(sources) > vision.MAX_IMAGES:
+        raise UserError(f"the row has {len(sources)} images, and the limit is {vision.MAX_IMAGES}")
+    unplaced = iter(column_sources)
+    return replace(sequence, messages=messages), [next(unplaced) if source is None else source for source in sources]
+
+
+def _with_images_key(message: dict[str, Any]) -> dict[str, Any]:
+    """Notes the marks in a message's text as images that have no source yet. What the assistant says is only text."""
+    if message["role"] == "assistant":
+        if IMAGES_KEY in message:
             raise UserError("the assistant's message has an image, which a model cannot learn to write")
-        marks = each["content"].count(IMAGE) * (each["role"] != "assistant")
-        messages.append({SHOWN: [None] * marks} | each if marks else each)
-    if column and not any(SHOWN in each for each in messages):
-        at = next((at for at, each in enumerate(messages) if each["role"] == "user"), 0)
-        messages[at] = messages[at] | {SHOWN: column, "content": IMAGE * len(column) + messages[at]["content"]}
-        column = []
-    given = [image_files.source_of(part) for each in messages for part in each.get(SHOWN, ())]
-    if (marks := given.count(None)) != len(column):
-        raise UserError(f"the row has {len(column)} images for {marks} {IMAGE} marks; give a mark for each, or none")
-    if len(given) > vision.MAX_IMAGES:
-        raise UserError(f"the row has {len(given)} images, and the limit is {vision.MAX_IMAGES}")
-    rest = iter(column)
-    return replace(side, messages=messages), [next(rest) if source is None else source for source in given]
+        return message
+    mark_count = message["content"].count(IMAGE_MARK)
+    return {IMAGES_KEY: [None] * mark_count} | message if mark_count else message
 
 
-def _bare(message: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in message.items() if key != SHOWN}
+def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key != IMAGES_KEY}

@@ -5,58 +5,61 @@ from typing import Any
 
 from nrl_api.errors import UserError, one_line
 from nrl_trainer.data.table import Row
-from nrl_trainer.data.values import nested, parsed, with_integers, without_columnar_artifacts
+from nrl_trainer.data.values import decode_nested, parse_json, whole_floats_as_ints, without_columnar_artifacts
 from nrl_trainer.experience import Messages
 
-Tools = list[dict[str, Any]]
-_LIKE_TOOLS = re.compile(r"""\s*\[\s*(\]\s*$|\{\s*["'])""")
+Tools = list[dict[str, Any]]  # The JSON schema of each.
+_LOOKS_LIKE_TOOLS = re.compile(r"""\s*\[\s*(\]\s*$|\{\s*["'])""")
 
 
-def tools_of(value: Any, column: str) -> Tools | None:
-    """None also where a column of that name holds something other than schemas."""
+def parse_tools(value: Any, column: str) -> Tools | None:
+    """Returns the schemas in a cell, or None if it is empty or holds something else."""
     if isinstance(value, str):
-        value = parsed(value, column) if _LIKE_TOOLS.match(value) else nested(value)
-    is_one_schema = isinstance(value, dict) and ("function" in value or "parameters" in value)
-    listed = [value] if is_one_schema else value
-    schemas = [nested(item) for item in listed] if isinstance(listed, list) else []
+        value = parse_json(value, column) if _LOOKS_LIKE_TOOLS.match(value) else decode_nested(value)
+    if isinstance(value, dict) and ("function" in value or "parameters" in value):
+        value = [value]
+    schemas = [decode_nested(item) for item in value] if isinstance(value, list) else []
     if not schemas or not all(isinstance(schema, dict) for schema in schemas):
         return None
-    return [_as_function(without_columnar_artifacts(schema)) for schema in schemas]
+    return [_as_openai_tool(without_columnar_artifacts(schema)) for schema in schemas]
 
 
-def tools_elsewhere(row: Row) -> Tools | None:
-    """Those in slime's `metadata.tools`, or in OpenAI's older `functions`.
+def tools_in_other_columns(row: Row) -> Tools | None:
+    """Returns the tools in slime's `metadata.tools`, or in OpenAI's older `functions`.
 
     Columns of these names may hold anything, so only schemas with parameters count.
     """
-    metadata = nested(row.get("metadata"))
-    for value in (metadata.get("tools") if isinstance(metadata, dict) else None, row.get("functions")):
-        tools = tools_of(nested(value), "") if isinstance(nested(value), list) else None
+    metadata = decode_nested(row.get("metadata"))
+    in_metadata = metadata.get("tools") if isinstance(metadata, dict) else None
+    for value in map(decode_nested, (in_metadata, row.get("functions"))):
+        tools = parse_tools(value, "") if isinstance(value, list) else None
         if tools and any("parameters" in _function_of(tool) for tool in tools):
             return tools
     return None
 
 
-def name_of(tool: dict[str, Any]) -> str:
+def tool_name(tool: dict[str, Any]) -> str:
     return str(_function_of(tool).get("name", ""))
 
 
-def calls_of(value: Any, place: str) -> list[dict[str, Any]]:
-    """One call or a list of them, also as JSON text."""
-    calls = parsed(value, place) if isinstance(value, str) else with_integers(value)
-    return [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
+def parse_calls(value: Any, where: str) -> list[dict[str, Any]]:
+    """Returns the calls in a value that is one call or a list of them, also as JSON text."""
+    calls = parse_json(value, where) if isinstance(value, str) else whole_floats_as_ints(value)
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_parse_call(call, where) for call in calls]
 
 
-def without_foreign_nulls(messages: Messages, tools: Tools | None) -> Messages:
+def without_undeclared_nulls(messages: Messages, tools: Tools | None) -> Messages:
     """Drops each null argument that is no parameter of its tool. JSON that was exported from Arrow has such nulls."""
     if not tools:
         return messages
-    parameters = {name_of(tool): _function_of(tool).get("parameters") for tool in tools}
+    schemas = {tool_name(tool): _function_of(tool).get("parameters") for tool in tools}
 
-    def cleaned(call: dict[str, Any]) -> dict[str, Any]:
+    def clean(call: dict[str, Any]) -> dict[str, Any]:
         name = call["function"]["name"]
         arguments = call["function"]["arguments"]
-        schema = parameters.get(name)
+        schema = schemas.get(name)
         if not (isinstance(schema, dict) and isinstance(arguments, dict)):
             return call
         declared = schema.get("properties", schema)
@@ -64,7 +67,7 @@ def without_foreign_nulls(messages: Messages, tools: Tools | None) -> Messages:
         return call | {"function": {"name": name, "arguments": kept}}
 
     return [
-        message | {"tool_calls": list(map(cleaned, message["tool_calls"]))} if message.get("tool_calls") else message
+        message | {"tool_calls": list(map(clean, message["tool_calls"]))} if message.get("tool_calls") else message
         for message in messages
     ]
 
@@ -74,7 +77,7 @@ def _function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return function if isinstance(function, dict) else tool
 
 
-def _as_function(schema: dict[str, Any]) -> dict[str, Any]:
+def _as_openai_tool(schema: dict[str, Any]) -> dict[str, Any]:
     """LLaMA-Factory saves the function alone, and Anthropic has another word for its parameters."""
     if "function" in schema or "name" not in schema:
         return schema
@@ -82,16 +85,16 @@ def _as_function(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _call(call: Any, place: str) -> dict[str, Any]:
-    """The arguments become an object. `Chat` makes text of them again for a template that needs it."""
+def _parse_call(call: Any, where: str) -> dict[str, Any]:
+    """Returns the call with an object of arguments. `ChatRenderer` makes them text if a template needs that."""
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError(one_line(f"{place} has a tool call without a name: {call!r}", 300))
-    if not function["name"].strip() or not function["name"].isprintable():
-        raise UserError(
-            one_line(f"{place} calls a tool named {function['name']!r}; give a name of printable text", 300)
-        )
+        raise UserError(one_line(f"{where} has a tool call without a name: {call!r}", 300))
+    name = function["name"]
+    if not name.strip() or not name.isprintable():
+        raise UserError(one_line(f"{where} calls a tool named {name!r}; give a name of printable text", 300))
     arguments = function.get("arguments") or function.get("input") or function.get("parameters") or {}
-    arguments = parsed(arguments, f"a tool call in {place}") if isinstance(arguments, str) else arguments
-    named = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, f"a tool call in {where}")
+    call_id = {"id": call["id"]} if call.get("id") is not None else {}
+    return call_id | {"type": "function", "function": {"name": name, "arguments": arguments}}

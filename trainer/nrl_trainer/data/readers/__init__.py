@@ -1,1 +1,5 @@
-"""From files as people save them to rows. The content decides the format, and never the suffix."""
+"""Reads a data set's path into a `Table` of rows. `sources.read` is the way in.
+
+path ─┬─ listing.py, splits.py ─► files ─► formats/ ─┬─► rows ─► store/ ─► Table
+      └─ hub_rows.py ────────────────────────────────┘
+"""

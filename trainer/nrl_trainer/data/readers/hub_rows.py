@@ -9,8 +9,8 @@ from nrl_trainer.hub.client import COMMIT, HubClient, HubOutage, Repository
 
 
 def load(source: DataSet, field: str, client: HubClient) -> Any:
-    """Returns a `datasets.Dataset`."""
-    import datasets  # Takes seconds, which a run on files need not pay.
+    """Returns the split as a `datasets.Dataset`. An error names the field of the manifest that is at fault."""
+    import datasets  # The import takes seconds, which a run on files need not pay.
     from huggingface_hub.errors import RevisionResolutionError
 
     datasets.disable_progress_bars()
@@ -18,18 +18,18 @@ def load(source: DataSet, field: str, client: HubClient) -> Any:
     repository = Repository("dataset", source.path, source.revision)
     where = f"spec.data.{field}"
     try:
-        return client.request(repository, lambda: _load(source, repository, client))
+        return client.request(repository, lambda: _download_and_pin(source, repository, client))
     except HubOutage as error:
         raise UserError(f"{where}: cannot load {source.path}: {error}") from error
     except (OSError, ValueError, RevisionResolutionError, datasets.exceptions.DatasetsError) as error:
-        if problem := errors.missing_revision(error, repository, client.commit_of(repository)):
+        if problem := errors.explain_missing_revision(error, repository, client.commit_of(repository)):
             raise UserError(f"{where}.revision: {problem}") from None
-        if refusal := errors.refusal(error, source.path):
-            raise UserError(f"{where}.path: {refusal}") from None
+        if problem := errors.explain_refusal(error, source.path):
+            raise UserError(f"{where}.path: {problem}") from None
         raise UserError(one_line(f"{where}: cannot load {source.path}: {error}", 400)) from error
 
 
-def _load(source: DataSet, repository: Repository, client: HubClient) -> Any:
+def _download_and_pin(source: DataSet, repository: Repository, client: HubClient) -> Any:
     import datasets
     from huggingface_hub import constants, resolve_revision
 
@@ -42,7 +42,7 @@ def _load(source: DataSet, repository: Repository, client: HubClient) -> Any:
     if commit and builder.hash != commit:
         raise ConnectionError(f"the hub cannot be reached, and the cache does not have the commit {commit}")
     builder.download_and_prepare()
-    rows = builder.as_dataset(split=source.split or "train")
+    dataset = builder.as_dataset(split=source.split or "train")
     if COMMIT.fullmatch(builder.hash or ""):
         client.pin(repository, builder.hash)
-    return rows
+    return dataset

@@ -1,5 +1,6 @@
 """Finds the files of rows that a path names, in a fixed order."""
 
+# ruff: noqa: PTH110, PTH112 - unlike the methods of Path, these functions never raise
 import logging
 import os
 import re
@@ -18,8 +19,8 @@ from nrl_trainer.data.table import column_key
 from nrl_trainer.hub import errors
 
 log = logging.getLogger(__name__)
-_SURELY_ROWS = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.(gz|bz2|xz|zstd?))?$|\.zip$", re.IGNORECASE)
-_NEVER_ROWS = re.compile(
+_DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.(gz|bz2|xz|zstd?))?$|\.zip$", re.IGNORECASE)
+_NEVER_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/|~\$)"
     r"|(^|/)((readme|licen[cs]e|copying|notice|citation|changelog)([-_]\w+)?(\.(md|txt|rst|cff))?|_SUCCESS|_metadata"
     r"|_common_metadata|dataset_(infos?|dict)\.json|dataset-metadata\.json|state\.json|cache-\w+\.arrow)$"
@@ -28,87 +29,119 @@ _NEVER_ROWS = re.compile(
 )
 
 
-def parts_of(source: DataSet, field: str, copy: Path | None) -> list[DataFile] | None:
-    """None if the path may be a hub id."""
+def list_data_files(source: DataSet, field: str, copy: Path | None) -> list[DataFile] | None:
+    """Returns the files of the set's subset and split, or None if there are none and the path may be a hub id."""
     base, pattern = data_paths.split(source.path)
-    where = f"spec.data.{field}"
     root = (copy or Path(base)).absolute()
-    if is_glob := bool(pattern) and not os.path.exists(root / pattern):  # noqa: PTH110 - this never raises
-        _require_whole(source, where, "a glob")
-        if not (names := data_paths.matches(root, pattern)):
-            raise UserError(f"{where}.path: no file matches {source.path}")
-    elif os.path.isdir(root := root / pattern):  # noqa: PTH112 - nor this
-        base = source.path
-        if listed := splits.by_card(root, source, field):
-            return _rows_among(_parts(root, base, listed), source, where)
-        names = data_paths.files_in(root)
-    elif os.path.exists(root):  # noqa: PTH110
-        return _of_file(DataFile(root, source.path, root.name), source, field)
-    elif data_paths.may_be_an_id(source.path):
+    path = root / pattern
+    if pattern and not os.path.exists(path):  # A name such as rows[1].csv is no glob if there is such a file.
+        return _list_glob(root, base, pattern, source, field)
+    if os.path.isdir(path):
+        return _list_folder(path, source, field)
+    if os.path.exists(path):
+        return _list_file(path, source, field)
+    if data_paths.may_be_an_id(source.path):
         return None
-    else:
-        raise UserError(
-            f"{where}.path: there is no file or folder {source.path}{errors.similar_path_hint(source.path)}"
-        )
-    return splits.by_names(_rows_among(_parts(root, base, names), source, where), source, field, is_glob=is_glob)
+    hint = errors.similar_path_hint(source.path)
+    raise UserError(f"spec.data.{field}.path: there is no file or folder {source.path}{hint}")
 
 
 def expected_columns(source: DataSet) -> list[str]:
-    in_template = prompt_template.names_in(source.prompt_template or "")
+    """Returns the columns that the manifest names, which help to find a table's header."""
+    in_template = prompt_template.placeholders_in(source.prompt_template or "")
     return sorted(filter(None, [*source.columns.model_dump().values(), *in_template]))
 
 
-def _parts(root: Path, base: str, names: list[str]) -> list[DataFile]:
-    return [DataFile(root / name, str(PurePosixPath(base, name)), name) for name in names]
+def _list_glob(root: Path, base: str, pattern: str, source: DataSet, field: str) -> list[DataFile]:
+    _require_no_split(source, field, "a glob")
+    names = data_paths.matches(root, pattern)
+    if not names:
+        raise UserError(f"spec.data.{field}.path: no file matches {source.path}")
+    files = _keep_files_of_rows(_data_files(root, base, names), source, field)
+    return splits.select_by_names(files, source, field, is_glob=True)
 
 
-def _of_file(file: DataFile, source: DataSet, field: str) -> list[DataFile]:
-    if not file.file.is_file():
+def _list_folder(folder: Path, source: DataSet, field: str) -> list[DataFile]:
+    if names_in_card := splits.select_by_card(folder, source, field):
+        return _keep_files_of_rows(_data_files(folder, source.path, names_in_card), source, field)
+    files = _keep_files_of_rows(_data_files(folder, source.path, data_paths.files_in(folder)), source, field)
+    return splits.select_by_names(files, source, field, is_glob=False)
+
+
+def _list_file(path: Path, source: DataSet, field: str) -> list[DataFile]:
+    """Returns the file itself, or the members of a zip archive, which has splits as a folder does."""
+    if not path.is_file():
         raise UserError(f"spec.data.{field}.path: {source.path} is a pipe or a device; save its rows in a file")
-    if file.unpacked() == [file]:
-        _require_whole(source, f"spec.data.{field}", "a file")
+    file = DataFile(path, label=source.path, name=path.name)
+    if file.members() == [file]:
+        _require_no_split(source, field, "a file")
         return [file]
-    return splits.by_names(_rows_among([file], source, f"spec.data.{field}"), source, field, is_glob=False)
+    return splits.select_by_names(_keep_files_of_rows([file], source, field), source, field, is_glob=False)
 
 
-def _require_whole(source: DataSet, where: str, kind: str) -> None:
+def _data_files(folder: Path, folder_label: str, names: list[str]) -> list[DataFile]:
+    return [DataFile(folder / name, label=str(PurePosixPath(folder_label, name)), name=name) for name in names]
+
+
+def _require_no_split(source: DataSet, field: str, kind: str) -> None:
     if source.subset or source.split:
-        raise UserError(f"{where}: {source.path} is {kind}, which has no subsets or splits; remove the field")
+        raise UserError(f"spec.data.{field}: {source.path} is {kind}, which has no subsets or splits; remove the field")
 
 
-def _rows_among(files: list[DataFile], source: DataSet, where: str) -> list[DataFile]:
-    """A file of an unknown suffix beside those of a known one counts if it has one of their columns."""
-    files = [file for file in files if _may_be_rows(file.name)]
-    parts = []
-    has_sure = any(_SURELY_ROWS.search(file.name) for file in files)
-    for file in files:
-        with suppress(*([UserError] if has_sure and not _SURELY_ROWS.search(file.name) else [])):
-            members = (part for part in file.unpacked() if _may_be_rows(part.name))
-            parts += sorted(members, key=lambda part: data_paths.natural_sort_key(part.name))
-    sure = [part for part in parts if _SURELY_ROWS.search(part.name)]
-    if sure and (doubtful := set(parts) - set(sure)):
-        names = expected_columns(source)
-        columns = next(filter(None, (_columns(part, names) for part in sure)), set())
-        parts = [part for part in parts if part not in doubtful or _goes_with(part, columns, names)]
-    read = {part.file for part in parts}
-    if others := [file.shown for file in files if file.file not in read]:
-        log.warning("%s: left out %d files that hold no such rows: %s", where, len(others), ", ".join(others[:5]))
-    if not parts:
+def _keep_files_of_rows(files: list[DataFile], source: DataSet, field: str) -> list[DataFile]:
+    """Opens zip archives, and leaves out what holds no rows.
+
+    Beside files with a data suffix, one with another suffix counts only if it has one of their columns.
+    """
+    where = f"spec.data.{field}"
+    candidates = [file for file in files if _may_hold_rows(file)]
+    kept = _expand_archives(candidates)
+    certain = [file for file in kept if _has_data_suffix(file)]
+    if certain and len(certain) < len(kept):
+        expected = expected_columns(source)
+        columns = next(filter(None, (_first_row_columns(file, expected) for file in certain)), set())
+        kept = [file for file in kept if _has_data_suffix(file) or _shares_a_column(file, columns, expected)]
+
+    kept_paths = {file.path for file in kept}
+    if left_out := [file.label for file in candidates if file.path not in kept_paths]:
+        log.warning("%s: left out %d files that hold no such rows: %s", where, len(left_out), ", ".join(left_out[:5]))
+    if not kept:
         raise UserError(f"{where}.path: {source.path} has no file of rows, such as JSONL, CSV or Parquet")
-    return parts
+    return kept
 
 
-def _may_be_rows(name: str) -> bool:
-    return not _NEVER_ROWS.search(os.path.normpath(name).replace("../", "")) and not data_paths.is_image(name)
+def _expand_archives(files: list[DataFile]) -> list[DataFile]:
+    """Replaces each zip archive with those of its members that may hold rows."""
+    any_has_data_suffix = any(map(_has_data_suffix, files))
+    expanded = []
+    for file in files:
+        try:
+            members = file.members()
+        except UserError:
+            if any_has_data_suffix and not _has_data_suffix(file):
+                continue  # It only lies beside the data, as a spreadsheet may.
+            raise
+        expanded += sorted(filter(_may_hold_rows, members), key=lambda member: data_paths.natural_sort_key(member.name))
+    return expanded
 
 
-def _goes_with(part: DataFile, columns: set[str], names: Collection[str]) -> bool:
+def _has_data_suffix(file: DataFile) -> bool:
+    return bool(_DATA_SUFFIX.search(file.name))
+
+
+def _may_hold_rows(file: DataFile) -> bool:
+    name = os.path.normpath(file.name).replace("../", "")
+    return not _NEVER_DATA.search(name) and not data_paths.is_image(file.name)
+
+
+def _shares_a_column(file: DataFile, columns: set[str], expected: Collection[str]) -> bool:
     with suppress(UserError):
         # Notes that lie beside rows with a column `text` are not more of them.
-        return not detection.is_prose(part, names) and bool(_columns(part, names) & columns)
+        return not detection.is_prose(file, expected) and bool(_first_row_columns(file, expected) & columns)
     return False
 
 
-def _columns(part: DataFile, names: Collection[str]) -> set[str]:
-    with closing(detection.rows(part, names)) as rows:
-        return {column_key(column) for column in next(rows, (0, {}))[1]}
+def _first_row_columns(file: DataFile, expected: Collection[str]) -> set[str]:
+    with closing(detection.read_rows(file, expected)) as rows:
+        _, first_row = next(rows, (0, {}))
+        return set(map(column_key, first_row))

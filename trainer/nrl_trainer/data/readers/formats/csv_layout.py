@@ -1,102 +1,143 @@
-"""Finds the separator and the header of a table, from its first lines."""
+"""Finds the separator and the header of a CSV or TSV file, from its first lines.
+
+Each separator is tried, and the one with the best `_Score` wins. `csv.Sniffer` knows no title rows, and guesses
+where two separators fit equally well.
+"""
 
 import csv
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nrl_api.errors import UserError
 from nrl_trainer.data.table import column_key
 
-_SEPARATORS = (",", "\t", ";", "|")
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # As Excel reads it.
-_TITLE_ROWS = 20
-_TITLE_LINES_OF_ONE_COLUMN = 3
-USUAL_NAMES = {
+USUAL_COLUMNS = {
     *("prompt", "question", "problem", "query", "instruction", "input", "messages", "conversations", "text"),
     *("answer", "final_answer", "ground_truth", "solution", "target", "completion", "response", "output"),
     *("chosen", "rejected", "image", "images"),
 }
+_SEPARATORS = (",", "\t", ";", "|")
+_SEPARATOR_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # As Excel reads it.
+_ROWS_SEARCHED_FOR_HEADER = 20
+_MAX_TITLE_LINES_OVER_ONE_COLUMN = 3
+_MAX_WORDS_IN_A_NAME = 3
+
+
+class _Score(NamedTuple):
+    """How well a separator fits. Scores compare field by field, and the greater is the better."""
+
+    has_known_column: bool
+    has_several_columns: bool
+    fitting_share: float  # The share of the rows that are as wide as the header.
+    minus_title_lines: int
 
 
 @dataclass(frozen=True)
 class CsvLayout:
+    """How the first lines of a file read with one separator."""
+
     separator: str
-    above: int  # Lines before the header.
-    spaced: bool  # Whether a space follows every separator, as in a table that was typed.
-    merit: tuple[bool, bool, float, int]  # A known name, several columns, the share of rows that fit, a short title.
-    table: list[list[str]]  # The cells of the first lines, from the header on.
+    title_lines: int  # How many lines stand before the header.
+    is_spaced: bool  # Whether a space follows every separator, as in a table that was typed.
+    score: _Score
+    sample: list[list[str]]  # The cells of the first lines, from the header on.
 
     @property
-    def spaced_but_for_quotes(self) -> bool:
+    def is_spaced_except_before_quotes(self) -> bool:
         """Whether a space follows every separator, except before some cells that are in quotes."""
-        cells = [cell for row in self.table for cell in row[1:] if cell]
+        cells = [cell for row in self.sample for cell in row[1:] if cell]
         unquoted = [cell for cell in cells if not set(cell) & {self.separator, '"', "\n"}]
-        return not self.spaced and bool(unquoted) and all(cell.startswith(" ") for cell in unquoted)
+        return not self.is_spaced and bool(unquoted) and all(cell.startswith(" ") for cell in unquoted)
 
 
-def find(lines: list[str], names: Collection[str], shown: str) -> CsvLayout | None:
-    """`names` are columns that the manifest expects. None if there is nothing but blank rows."""
-    known = USUAL_NAMES | {column_key(name) for name in names}
-    if lines and (declared := _DECLARED.fullmatch(lines[0])):
-        return _with(declared[1], ["\n", *lines[1:]], known)
-    layouts = [_with(separator, lines, known) for separator in _SEPARATORS]
-    if not all(layouts):
+def find_layout(lines: list[str], expected_columns: Collection[str], label: str) -> CsvLayout | None:
+    """Returns the layout that fits the lines best, or None if they are nothing but blank rows."""
+    known_columns = _known_columns(expected_columns)
+    if lines and (declaration := _SEPARATOR_DECLARATION.fullmatch(lines[0])):
+        return _try_separator(declaration[1], ["\n", *lines[1:]], known_columns)
+    layouts = {separator: _try_separator(separator, lines, known_columns) for separator in _SEPARATORS}
+    if not all(layouts.values()):
         return None
-    best, second, *_ = sorted(filter(None, layouts), key=lambda each: each.merit, reverse=True)
-    if not best.merit[1]:
-        return layouts[1]  # In a single column, commas are text.
-    if best.merit == second.merit:
+    best, second, *_ = sorted(filter(None, layouts.values()), key=lambda layout: layout.score, reverse=True)
+    if not best.score.has_several_columns:
+        return layouts["\t"]  # In a single column, commas are text.
+    if best.score == second.score:
         raise UserError(
-            f"{shown}:{best.above + 1}: the separator could be {best.separator!r} or {second.separator!r}; "
+            f"{label}:{best.title_lines + 1}: the separator could be {best.separator!r} or {second.separator!r}; "
             f"say which in a first line such as sep={best.separator}"
         )
     return best
 
 
-def has_header(lines: list[str], names: Collection[str]) -> bool:
+def has_header(lines: list[str], expected_columns: Collection[str]) -> bool:
     """Whether the lines are a table, and not prose that has commas in it."""
-    known = USUAL_NAMES | {column_key(name) for name in names}
-    if lines and _DECLARED.fullmatch(lines[0]):
+    if lines and _SEPARATOR_DECLARATION.fullmatch(lines[0]):
         return True
-    layouts = (_with(separator, lines, known) for separator in _SEPARATORS)
+    known_columns = _known_columns(expected_columns)
+    layouts = (_try_separator(separator, lines, known_columns) for separator in _SEPARATORS)
     return any(layout is None or _is_table(layout) for layout in layouts)  # A table may have only blank rows.
 
 
+def _known_columns(expected_columns: Collection[str]) -> set[str]:
+    return USUAL_COLUMNS | set(map(column_key, expected_columns))
+
+
 def _is_table(layout: CsvLayout) -> bool:
-    has_known_name, has_several_columns, fitting_share, _ = layout.merit
-    if not has_several_columns:
-        return has_known_name and layout.above <= _TITLE_LINES_OF_ONE_COLUMN
-    header = layout.table[0]
-    are_names = all(len(cell.split()) <= 3 and not cell.rstrip().endswith((".", "!", "?")) for cell in header)
-    if has_known_name:
-        return are_names or fitting_share == 1
+    score = layout.score
+    if not score.has_several_columns:
+        return score.has_known_column and layout.title_lines <= _MAX_TITLE_LINES_OVER_ONE_COLUMN
+    header = layout.sample[0]
+    are_names = all(map(_may_be_a_name, header))
+    if score.has_known_column:
+        return are_names or score.fitting_share == 1
     has_spaces = any(cell.startswith(" ") for cell in header[1:])  # As prose has after a comma.
-    return are_names and (not has_spaces or all(len(cells) >= len(header) for cells in layout.table))
+    return are_names and (not has_spaces or all(len(cells) >= len(header) for cells in layout.sample))
 
 
-def _with(separator: str, lines: list[str], known: set[str]) -> CsvLayout | None:
-    records = {}
-    reader = csv.reader(lines, delimiter=separator)
-    above = 0
-    with suppress(csv.Error):  # Reading the rows will name it.
-        for cells in reader:
-            if _filled(cells):
-                records[above] = cells
-            above = reader.line_num
+def _may_be_a_name(cell: str) -> bool:
+    return len(cell.split()) <= _MAX_WORDS_IN_A_NAME and not cell.rstrip().endswith((".", "!", "?"))
+
+
+def _try_separator(separator: str, lines: list[str], known_columns: set[str]) -> CsvLayout | None:
+    """Returns the layout that the lines have with this separator, or None if all their cells are then blank."""
+    records = _records_by_line(separator, lines)
     if not records:
         return None
-    first = list(records)[:_TITLE_ROWS]
-    named = [at for at in first if any(column_key(cell).strip('"') in known for cell in records[at])]
-    # A title has one cell, or else no known name where a later row has one.
-    header = next((at for at in named or first if _filled(records[at]) > 1), (named or first)[0])
-    table = [cells for at, cells in records.items() if at >= header]
-    width = len(table[0])
-    fitting = sum(len(cells) == width for cells in table) / len(table)
-    spaced = width > 1 and all(cell.startswith(" ") for cells in table for cell in cells[1:width] if cell)
-    return CsvLayout(separator, header, spaced, (bool(named), width > 1, fitting, -header), table)
+    first_lines = list(records)[:_ROWS_SEARCHED_FOR_HEADER]
+    lines_with_known_column = [
+        line for line in first_lines if any(column_key(cell).strip('"') in known_columns for cell in records[line])
+    ]
+    # A title has one cell, or else no known column where a later row has one.
+    candidates = lines_with_known_column or first_lines
+    header_line = next((line for line in candidates if _count_filled(records[line]) > 1), candidates[0])
+
+    sample = [cells for line, cells in records.items() if line >= header_line]
+    width = len(sample[0])
+    score = _Score(
+        has_known_column=bool(lines_with_known_column),
+        has_several_columns=width > 1,
+        fitting_share=sum(len(cells) == width for cells in sample) / len(sample),
+        minus_title_lines=-header_line,
+    )
+    is_spaced = width > 1 and all(cell.startswith(" ") for cells in sample for cell in cells[1:width] if cell)
+    return CsvLayout(separator, header_line, is_spaced, score, sample)
 
 
-def _filled(cells: list[str]) -> int:
+def _records_by_line(separator: str, lines: list[str]) -> dict[int, list[str]]:
+    """Returns the cells of each record that is not blank, by the index of its first line."""
+    records = {}
+    reader = csv.reader(lines, delimiter=separator)
+    first_line = 0
+    with suppress(csv.Error):  # Reading the rows will name the fault.
+        for cells in reader:
+            if _count_filled(cells):
+                records[first_line] = cells
+            first_line = reader.line_num
+    return records
+
+
+def _count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)

@@ -11,68 +11,90 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from nrl_api import __version__
 from nrl_api.errors import SetupError
 from nrl_trainer.data.readers.formats.data_file import DataFile
 from nrl_trainer.data.readers.store import row_store
-from nrl_trainer.data.readers.store.row_store import Numbered, StoredRows
+from nrl_trainer.data.readers.store.row_store import FileRows, StoredRows
 
 log = logging.getLogger(__name__)
-_FORMAT = 3  # Goes up when the same bytes give other rows, or are stored otherwise.
+_FORMAT_VERSION = 4  # It goes up when the same bytes give other rows, or when rows are stored otherwise.
 _SETTLED_NS = 3 * 10**9  # A file that is younger could change again without its times showing it.
 _ABANDONED_SECONDS = 86400
 
-Stamps = dict[str, tuple[int, int, int]]  # The size and the times of each file.
+
+class _FileStat(NamedTuple):
+    size: int
+    mtime_ns: int
+    ctime_ns: int
 
 
-def key_of(*identity: object) -> str:
-    return hashlib.sha256(json.dumps([_FORMAT, __version__, sys.version_info[:2], *identity]).encode()).hexdigest()
+FileStats = dict[str, _FileStat]  # By the path of each file.
 
 
-def stamps_of(parts: list[DataFile]) -> Stamps:
-    stamps = {}
-    for part in parts:
-        with part.reading():
-            status = part.file.stat()
-        stamps[str(part.file)] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return stamps
+def make_key(*identity: object) -> str:
+    """Returns a cache key. It covers Python's version too, on which `marshal` depends."""
+    parts = [_FORMAT_VERSION, __version__, sys.version_info[:2], *identity]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def contents(parts: list[DataFile], stamps: Stamps, cache: Path | None) -> str:
-    """A digest of their bytes. It is remembered for as long as the files have the same places, sizes and times."""
-    files = {part.file: part for part in parts}
-    settled = all(time.time_ns() - changed > _SETTLED_NS for _, _, changed in stamps.values())
-    note = cache and cache / f"{key_of(stamps)}.digest"
+def stat_files(files: list[DataFile]) -> FileStats:
+    stats = {}
+    for file in files:
+        with file.explain_errors():
+            stat = file.path.stat()
+        stats[str(file.path)] = _FileStat(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return stats
+
+
+def were_modified(files: list[DataFile], earlier: FileStats) -> bool:
+    """Whether the size or the time of modification of any file differs from its `earlier` one."""
+    return any(
+        stat.size != earlier[path].size or stat.mtime_ns != earlier[path].mtime_ns
+        for path, stat in stat_files(files).items()
+    )
+
+
+def content_digest(files: list[DataFile], stats: FileStats, folder: Path | None) -> str:
+    """Returns a digest of the files' bytes. `folder` remembers it for as long as their paths, sizes and times stay."""
+    are_settled = all(time.time_ns() - stat.ctime_ns > _SETTLED_NS for stat in stats.values())
+    digest_file = folder / f"{make_key(stats)}.digest" if folder else None
     digest = hashlib.sha256()
-    with suppress(OSError):
-        if note and len(known := note.read_bytes()) == digest.digest_size:
-            return known.hex()
-    for file, part in files.items():
-        with part.reading(), file.open("rb") as stream:
+    if digest_file:
+        with suppress(OSError):
+            remembered = digest_file.read_bytes()
+            if len(remembered) == digest.digest_size:
+                return remembered.hex()
+
+    files_by_path = {file.path: file for file in files}  # The members of an archive share one.
+    for path, file in files_by_path.items():
+        with file.explain_errors(), path.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
-    if note and settled:
-        with suppress(OSError), _written(note) as out:
+    if digest_file and are_settled:
+        with suppress(OSError), _write_atomically(digest_file) as out:
             out.write(digest.digest())
     return digest.hexdigest()
 
 
-def rows(key: str, files: Callable[[], Iterable[tuple[str, Numbered]]], cache: Path | None) -> StoredRows:
-    if cache:
-        path = cache / f"{key}.rows"
-        with suppress(OSError), path.open("rb") as kept:
-            if (whole := StoredRows.load(kept)) is not None:
-                return whole
+def load_or_parse(key: str, parse: Callable[[], Iterable[FileRows]], folder: Path | None) -> StoredRows:
+    """Returns the rows that `folder` has under the key. Otherwise it parses them into `folder`, or else into TMPDIR."""
+    if folder:
+        path = folder / f"{key}.rows"
+        with suppress(OSError), path.open("rb") as cached_file:
+            rows = StoredRows.load(cached_file)
+            if rows is not None:
+                return rows
             path.unlink()
         try:
-            with _written(path) as out:
-                return row_store.write(files(), out)
+            with _write_atomically(path) as out:
+                return row_store.write(parse(), out)
         except OSError as error:
-            log.warning("Cannot keep the rows in %s (%s), so each attempt reads them anew", cache, error.strerror)
+            log.warning("Cannot keep the rows in %s (%s), so each attempt reads them anew", folder, error.strerror)
     try:
         with tempfile.TemporaryFile() as out:
-            return row_store.write(files(), out)
+            return row_store.write(parse(), out)
     except OSError as error:
         raise SetupError(
             f"cannot write the data's rows to {tempfile.gettempdir()}: {error.strerror}; make room, or set TMPDIR"
@@ -80,21 +102,25 @@ def rows(key: str, files: Callable[[], Iterable[tuple[str, Numbered]]], cache: P
 
 
 @contextmanager
-def _written(path: Path) -> Iterator[IO[bytes]]:
-    """Whole or not at all, even if several pods write it at once."""
+def _write_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """Gives a file that appears at `path` complete or not at all, even if several pods write it at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob("[0-9a-f]" * 32 + ".unfinished"):
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                left.unlink()
-    draft = path.with_name(f"{uuid.uuid4().hex}.unfinished")
+    _remove_abandoned_files(path.parent)
+    temporary_path = path.with_name(f"{uuid.uuid4().hex}.unfinished")
     try:
-        with draft.open("x+b") as out:
+        with temporary_path.open("x+b") as out:
             yield out
             out.flush()
             os.fsync(out.fileno())
         if not path.exists():  # On NFS, a reader would lose the file that is replaced.
-            draft.replace(path)
+            temporary_path.replace(path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary_path.unlink()
+
+
+def _remove_abandoned_files(folder: Path) -> None:
+    for temporary_path in folder.glob("[0-9a-f]" * 32 + ".unfinished"):
+        with suppress(OSError):
+            if time.time() - temporary_path.stat().st_mtime > _ABANDONED_SECONDS:
+                temporary_path.unlink()

@@ -23,13 +23,13 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def named(*names):
-    """A folder in which each file's one row has its name."""
+def folder_with(*names):
+    """Makes a folder in which each file's one row has its name."""
     return fill(Path("set"), {name: json.dumps({"question": name}) for name in names})
 
 
-def questions(*arguments, **more):
-    return [row["question"] for row in read(*arguments, **more).rows]
+def questions(*arguments, **extra):
+    return [row["question"] for row in read(*arguments, **extra).rows]
 
 
 def test_a_folder_is_read_in_natural_order_without_what_lies_beside_the_rows(caplog):
@@ -40,10 +40,19 @@ def test_a_folder_is_read_in_natural_order_without_what_lies_beside_the_rows(cap
         "part-3.txt": "question\nc\n",
         "sub/more.zip": zipped({"10.csv": "question\nf", "9.csv": "question\ne"}),
     }
-    others = ["README.md", "LICENSE", "a.PNG", ".hidden.csv", ".git/x.json", "_SUCCESS", "dataset_info.json", "a.csv~"]
-    others += ["make.py", "out/logs/attempt-1.log", "out/metrics.jsonl", "~$a.csv"]
-    beside = {"notes.txt": "To do\nmore sums\n", "sheet.xlsx": zipped({"[Content_Types].xml": ""})}
-    fill(Path("set"), rows | dict.fromkeys(others, '{"question": "no"}') | beside)
+    never_data = [
+        "README.md",
+        "LICENSE",
+        "a.PNG",
+        ".hidden.csv",
+        ".git/x.json",
+        "_SUCCESS",
+        "dataset_info.json",
+        "a.csv~",
+    ]
+    never_data += ["make.py", "out/logs/attempt-1.log", "out/metrics.jsonl", "~$a.csv"]
+    unrelated = {"notes.txt": "To do\nmore sums\n", "sheet.xlsx": zipped({"[Content_Types].xml": ""})}
+    fill(Path("set"), rows | dict.fromkeys(never_data, '{"question": "no"}') | unrelated)
     Path("set/sub/loop").symlink_to("..")
     table = read("set")
     assert [row["question"] for row in table.rows] == list("abcdef")
@@ -58,7 +67,7 @@ SUBSETS = [f"{subset}/{split}-00000-of-00001.jsonl" for subset in ("easy", "hard
 
 
 @pytest.mark.parametrize(
-    ("files", "path", "more", "expected"),
+    ("files", "path", "extra", "expected"),
     [
         (SPLIT, "set", {}, SPLIT[:2]),
         (SPLIT, "set", {"split": "test"}, ["sums_test.jsonl"]),
@@ -72,13 +81,13 @@ SUBSETS = [f"{subset}/{split}-00000-of-00001.jsonl" for subset in ("easy", "hard
         (["a[1].jsonl", "a1.jsonl"], "set/a[1].jsonl", {}, ["a[1].jsonl"]),
     ],
 )
-def test_which_files_are_meant(files, path, more, expected):
-    named(*files)
-    assert questions(path, **more) == list(expected)
+def test_which_files_are_meant(files, path, extra, expected):
+    folder_with(*files)
+    assert questions(path, **extra) == list(expected)
 
 
 @pytest.mark.parametrize(
-    ("files", "path", "more", "words"),
+    ("files", "path", "extra", "words"),
     [
         (SPLIT, "set/*.jsonl", {}, "train.path: .* several splits, .*sums_test.jsonl.*; narrow the pattern"),
         (SPLIT, "set", {"field": "eval[1]"}, r"several splits.*set spec.data.eval\[1\].split"),
@@ -92,14 +101,14 @@ def test_which_files_are_meant(files, path, more, expected):
         (["README.md"], "set", {}, "has no file of rows"),
     ],
 )
-def test_what_is_unclear_is_refused(files, path, more, words):
-    named(*files)
+def test_what_is_unclear_is_refused(files, path, extra, words):
+    folder_with(*files)
     with pytest.raises(UserError, match=words):
-        read(path, **more)
+        read(path, **extra)
 
 
 def test_no_file_of_a_folder_is_lost_or_taken_in_silence():
-    fill(named("a.jsonl"), {"stats.json": '{"count": 1}'})
+    fill(folder_with("a.jsonl"), {"stats.json": '{"count": 1}'})
     with pytest.raises(UserError, match=r"set/stats.json: its columns \(count\) are none of .*\(question\)"):
         read("set")
     Path("set/b.jsonl").symlink_to("gone")
@@ -119,20 +128,23 @@ def test_an_archive_has_splits_as_a_folder_does():
 
 
 def test_a_data_set_in_the_hubs_layout():
-    configs = [{"config_name": n, "data_files": [{"split": "dev", "path": f"{n}*"}]} for n in ("easy", "hard", "gone")]
+    configs = [
+        {"config_name": name, "data_files": [{"split": "dev", "path": f"{name}*"}]} for name in ("easy", "hard", "gone")
+    ]
     configs.append({"config_name": "plain", "data_dir": "in", "data_files": "*.jsonl"})
-    fill(named("easy.jsonl", "hard.jsonl", "in/a.jsonl"), {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n"})
-    assert (questions("set", subset="hard", split="dev"), questions("set", subset="plain")) == (
-        ["hard.jsonl"],
-        ["in/a.jsonl"],
+    fill(
+        folder_with("easy.jsonl", "hard.jsonl", "in/a.jsonl"),
+        {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n"},
     )
-    for more, words in (
+    assert questions("set", subset="hard", split="dev") == ["hard.jsonl"]
+    assert questions("set", subset="plain") == ["in/a.jsonl"]
+    for extra, words in (
         ({}, "subset: set has several; choose from easy, hard"),
         ({"subset": "hard"}, "split: set has no split train; choose from dev"),
         ({"subset": "gone", "split": "dev"}, "lacks gone"),
     ):
         with pytest.raises(UserError, match=words):
-            read("set", **more)
+            read("set", **extra)
 
 
 @pytest.mark.slow
@@ -141,31 +153,31 @@ def test_what_the_datasets_library_saves_and_loads(hub):
 
     image = {"bytes": b"not decoded", "path": "a.png"}
     rows = [{"question": str(number), "image": image} for number in range(300)]
-    whole = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
-    datasets.DatasetDict(train=whole, test=whole.select([5, 3])).save_to_disk("saved", num_shards={"train": 3})
+    dataset = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    datasets.DatasetDict(train=dataset, test=dataset.select([5, 3])).save_to_disk("saved", num_shards={"train": 3})
     assert list(read("saved").rows) == list(read("saved/train").rows) == rows
     assert questions("saved", split="test") == ["5", "3"]
-    whole.to_parquet("train.parquet")
+    dataset.to_parquet("train.parquet")
     hub.push("datasets/org/sums", {"train.parquet": Path("train.parquet").read_bytes()})
     table = read("org/sums", Path("cache"))
     assert (list(table.rows), table.fingerprint) == (rows, read("saved").fingerprint)
     assert (table.locate(1), table.folder_of(1)) == ("org/sums, row 2", None)
     assert questions("org/sums", Path("cache"), split="train[1:3]") == ["1", "2"]
-    assert read("org/sums", Path("cache")).quick_key == table.quick_key
+    assert read("org/sums", Path("cache")).cache_key == table.cache_key
 
 
 def test_a_second_open_parses_nothing_even_from_a_fresh_copy(monkeypatch):
-    first = read(named("a.jsonl", "b.jsonl"), Path("cache"))
+    first = read(folder_with("a.jsonl", "b.jsonl"), Path("cache"))
     shutil.copytree("set", "copy", copy_function=shutil.copy)
-    monkeypatch.setattr(detection, "rows", None)
+    monkeypatch.setattr(detection, "read_rows", None)
     second = read("theirs", Path("cache"), copy=Path("copy"))
     assert (list(second.rows), second.fingerprint) == (list(first.rows), first.fingerprint)
-    assert (second.quick_key, second.locate(1)) == (first.quick_key, "theirs/b.jsonl:1")
+    assert (second.cache_key, second.locate(1)) == (first.cache_key, "theirs/b.jsonl:1")
     assert second.folder_of(1) == Path("copy").absolute()
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(monkeypatch):
-    file = named("a.jsonl") / "a.jsonl"
+    file = folder_with("a.jsonl") / "a.jsonl"
     before = file.stat()
     monkeypatch.setattr(cache, "_SETTLED_NS", 0)
     first = read(file, Path("cache"))
@@ -174,13 +186,18 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(monkeypatch):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     second = read(file, Path("cache"))
     assert (first.rows[0], second.rows[0]) == ({"question": "a.jsonl"}, {"question": "b.jsonl"})
-    assert first.quick_key != second.quick_key
+    assert first.cache_key != second.cache_key
 
 
 def test_a_file_that_grows_while_it_is_read_is_not_kept(monkeypatch):
-    file = named("a.jsonl") / "a.jsonl"
-    rows = detection.rows
-    monkeypatch.setattr(detection, "rows", lambda *each: (file.write_text('{"question": 1}'), rows(*each))[1])
+    file = folder_with("a.jsonl") / "a.jsonl"
+    read_rows = detection.read_rows
+
+    def change_and_read(*arguments):
+        file.write_text('{"question": 1}')
+        return read_rows(*arguments)
+
+    monkeypatch.setattr(detection, "read_rows", change_and_read)
     with pytest.raises(UserError, match="changed while it was read"):
         read(file, Path("cache"))
     assert not list(Path("cache").iterdir())
@@ -188,16 +205,16 @@ def test_a_file_that_grows_while_it_is_read_is_not_kept(monkeypatch):
 
 @pytest.mark.parametrize("left", [0, 5, 60, -1])
 def test_a_damaged_cache_is_written_anew(left):
-    read(named("a.jsonl"), Path("cache"))
-    (kept,) = Path("cache").glob("*.rows")
-    whole = kept.read_bytes()
-    kept.write_bytes(whole[:left])
+    read(folder_with("a.jsonl"), Path("cache"))
+    (cache_file,) = Path("cache").glob("*.rows")
+    complete = cache_file.read_bytes()
+    cache_file.write_bytes(complete[:left])
     assert questions("set", Path("cache")) == ["a.jsonl"]
-    assert kept.stat().st_size == len(whole)
+    assert cache_file.stat().st_size == len(complete)
 
 
 def test_a_cache_that_is_full_or_cannot_be_made_only_costs_time(monkeypatch, caplog):
-    assert questions(named("a.jsonl"), Path("set/a.jsonl/cache")) == ["a.jsonl"]
+    assert questions(folder_with("a.jsonl"), Path("set/a.jsonl/cache")) == ["a.jsonl"]
     write = row_store.write
 
     def until_full(files, out):
@@ -217,7 +234,8 @@ import json, pathlib, re, sys, time
 from nrl_api.spec.data import DataSet
 from nrl_trainer.data.readers import sources
 from nrl_trainer.data.readers.store import cache
-cache._SETTLED_NS, seconds = 0, []
+cache._SETTLED_NS = 0
+seconds = []
 for _ in range(2):
     started = time.process_time()
     table = sources.read(DataSet(path=sys.argv[1]), "train", None, pathlib.Path("cache"))
@@ -236,26 +254,31 @@ def write_many(file, count):
     if file.suffix == ".parquet":
         import pyarrow.parquet
 
-        return pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file)
-    first, row, last = {".jsonl": ("", "{}\n", ""), ".json": ("[", "{},", "]"), ".csv": ("question,answer\n", "", "")}[
-        file.suffix
-    ]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file)
+        return
     with file.open("w") as out:
-        out.write(first)
-        out.writelines(row.format(json.dumps(each)) or ",".join(each.values()) + "\n" for each in rows)
-        return out.write(last)
+        if file.suffix == ".jsonl":
+            out.writelines(json.dumps(row) + "\n" for row in rows)
+        elif file.suffix == ".json":
+            out.write("[")
+            out.writelines(json.dumps(row) + "," for row in rows)
+            out.write("]")
+        else:
+            out.write("question,answer\n")
+            out.writelines(",".join(row.values()) + "\n" for row in rows)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet"])
 def test_memory_and_a_second_open_stay_flat_up_to_a_million_rows(suffix):
-    figures = []
+    measurements = []
     for count in (10**5, 10**6):
-        write_many(file := Path(f"rows{suffix}"), count)
-        figures.append(json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, file])))
-        print(suffix, count, "rows: first open {:.2f} s, second {:.4f} s, {:.0f} MiB".format(*figures[-1]))
-    (first, second, memory), (first_of_many, second_of_many, memory_of_many) = figures
+        file = Path(f"rows{suffix}")
+        write_many(file, count)
+        measurements.append(json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, file])))
+        print(suffix, count, "rows: first open {:.2f} s, second {:.4f} s, {:.0f} MiB".format(*measurements[-1]))
+    (first, second, memory), (first_of_many, second_of_many, memory_of_many) = measurements
     assert memory_of_many < memory + 20
     assert second_of_many < second + 0.02
     assert first_of_many < 20 * first

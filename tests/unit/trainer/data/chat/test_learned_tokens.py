@@ -1,4 +1,4 @@
-"""Over conversations, chat templates and file formats: each learned turn is whole, and ends with a stop token."""
+"""Over conversations, chat templates and file formats: each learned turn is complete, and ends with a stop token."""
 
 import json
 import re
@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from nrl_api.spec.data import Data
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from tests.support.trainer.data_files import as_arrow, as_jsonl, as_parquet
-from tests.support.trainer.rows import SFT, assistant, data_sets, real, user
-from tests.support.trainer.templates import KINDS
+from tests.support.trainer.rows import SFT, assistant, data_sets, real_template_tokenizer, user
+from tests.support.trainer.templates import TEMPLATE_KINDS
 
 REAL = ("qwen2_5", "qwen3", "qwen3_thinking_2507", "deepseekv3_v2", "glm4moe")
-TOKENIZERS = {name: lambda kind=kind: kind.tokenizer for name, kind in KINDS.items()}
-TOKENIZERS |= {name: lambda name=name: real(name) for name in REAL}
+TOKENIZERS = {name: lambda kind=kind: kind.tokenizer for name, kind in TEMPLATE_KINDS.items()}
+TOKENIZERS |= {name: lambda name=name: real_template_tokenizer(name) for name in REAL}
 FILLER = st.lists(st.sampled_from([" a", "\nb", "é", "<", "{x}", '"']), max_size=2).map("".join)
 VALUES = {"port": st.sampled_from(["Bree", "é"]), "depth": st.sampled_from([4, 2.5, 3.0]), "tidal": st.booleans()}
 LEAVING_OUT = [{"weight": 0}, {"loss": False}, {"step_loss_mask": 0}, {"loss_weight": 0.0}]
@@ -68,7 +68,7 @@ def conversations(draw):
 
 
 def samples_of(file, tokenizer):
-    """In the file's order."""
+    """Returns the samples in the file's order."""
     rows = data_sets(file, SFT, tokenizer, eval=[{"path": str(file)}], maxPromptTokens=9999, maxTokens=9999)
     examples = rows.eval_examples["test"]
     return [example.samples[0] for example in examples.take(0, len(examples))]
@@ -82,7 +82,7 @@ def learned_turns(sample):
 @pytest.mark.parametrize("template", TOKENIZERS)
 @settings(max_examples=15)
 @given(conversation=conversations())
-def test_each_learned_turn_is_whole_and_ends_with_a_stop_token(tmp_path_factory, template, conversation):
+def test_each_learned_turn_is_complete_and_ends_with_a_stop_token(tmp_path_factory, template, conversation):
     row, expected = conversation
     tokenizer = TOKENIZERS[template]()
     file = tmp_path_factory.getbasetemp() / "conversation.jsonl"
@@ -94,18 +94,19 @@ def test_each_learned_turn_is_whole_and_ends_with_a_stop_token(tmp_path_factory,
     for turn in turns:
         assert [token for token in turn if token in stop_ids] == turn[-1:]
         assert tokenizer.decode(turn).count("</think>") <= 1
-    whole = tokenizer.decode(sample.prompt + sample.completion.tokens)
+    full_text = tokenizer.decode(sample.prompt + sample.completion.tokens)
     for message in row["messages"]:
-        assert message["content"].rpartition("</think>")[2] in whole
+        assert message["content"].rpartition("</think>")[2] in full_text
 
 
-@pytest.mark.parametrize("template", KINDS)
+@pytest.mark.parametrize("template", TEMPLATE_KINDS)
 def test_generation_stops_at_what_ends_a_turn_and_at_nothing_else(template):
-    tokenizer = KINDS[template].tokenizer
+    tokenizer = TEMPLATE_KINDS[template].tokenizer
     stop_ids = ChatRenderer(Data(), tokenizer).stop_tokens.ids
-    assert set(tokenizer.convert_ids_to_tokens(stop_ids)) == {"</s>", *KINDS[template].stop_tokens}
+    assert set(tokenizer.convert_ids_to_tokens(stop_ids)) == {"</s>", *TEMPLATE_KINDS[template].stop_tokens}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("template", ["arguments must be text", "the next role's mark ends a turn", "qwen3"])
 @settings(max_examples=15)
 @given(drawn=st.lists(conversations(), min_size=2, max_size=3))

@@ -10,7 +10,7 @@ import json
 import pyarrow.ipc
 import pytest
 
-from tests.support.trainer.data_files import PACKINGS, as_arrow, as_csv, as_jsonl, as_parquet, read, zipped
+from tests.support.trainer.data_files import COMPRESSIONS, as_arrow, as_csv, as_jsonl, as_parquet, read, zipped
 
 TEXT_ROWS = [
     {"question": "1+1?", "Answer": "007", "level": "NA"},
@@ -35,7 +35,7 @@ FILES = {
     "excel.csv": (("Sums\n" + as_csv(TEXT_ROWS, ";")).replace("\n", "\r\n").encode("utf-16"), TEXT),
     "text.parquet": (as_parquet(TEXT_ROWS), TEXT),
     "text.arrow": (as_arrow(TEXT_ROWS), TEXT),
-    **{f"text.jsonl.{name}": (compress(as_jsonl(TEXT_ROWS).encode()), TEXT) for name, compress in PACKINGS.items()},
+    **{f"text.jsonl.{name}": (compress(as_jsonl(TEXT_ROWS).encode()), TEXT) for name, compress in COMPRESSIONS.items()},
     "two-files.zip": (zipped({"part-10.csv": as_csv(TEXT_ROWS[1:]), "part-2.jsonl": as_jsonl(TEXT_ROWS[:1])}), TEXT),
     "nested.jsonl": (as_jsonl(NESTED_ROWS), NESTED),
     "nested.parquet": (as_parquet(NESTED_ROWS), NESTED),

@@ -1,4 +1,4 @@
-"""The layouts of other trainers are read as those read them, and what is left out is said."""
+"""The layouts of other trainers are read as those read them, and what is left out gets a warning."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ def sides(file, row, kind=SFT, tokenizer=TOKENIZER, **data):
 
 
 def prompts(file, tokenizer=TOKENIZER, source=None, **data):
-    """In the file's order."""
+    """Returns the prompts in the file's order."""
     rows = data_sets(file, None, tokenizer, eval=[{"path": str(file), **(source or {})}], **data).eval_prompts["test"]
     return rows.take(0, len(rows))
 
@@ -66,7 +66,9 @@ def test_a_column_may_have_a_flag_for_each_message(file):
 @pytest.mark.parametrize("column", ["label", "kto_tag", "loss"])
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 def test_a_row_with_a_loss_flag_is_dropped_and_counted(tmp_path, caplog, column, suffix):
-    rows = [{"prompt": "a", "completion": reply, column: flag} for reply, flag in (("bad", False), ("good", True))]
+    rows = [
+        {"prompt": "a", "completion": completion, column: flag} for completion, flag in (("bad", False), ("good", True))
+    ]
     file = write_rows(tmp_path / f"rows.{suffix}", rows)
     if suffix == "csv":
         file.write_text(as_csv(rows))
@@ -108,11 +110,11 @@ def test_trls_completion_follows_a_prompt_that_ends_with_the_assistants_turn(fil
     assert sides(file, row) == ["<s>u:a</s>a:b</s>a:[c</s>]"]
 
 
-def test_a_context_that_is_the_reply_stays_out_of_the_prompt(file):
+def test_a_context_that_is_the_completion_stays_out_of_the_prompt(file):
     assert sides(file, {"instruction": "a", "context": "b"}, columns={"reply": "context"}) == ["<s>u:a</s>a:[b</s>]"]
 
 
-def test_a_lone_reply_is_plain_text(file):
+def test_a_lone_completion_is_plain_text(file):
     assert sides(file, {"messages": [assistant("a b")]}) == ["<s>[a b</s>]"]
 
 
@@ -205,13 +207,15 @@ def test_slimes_label_is_the_answer_and_keeps_its_type_for_rewards(file):
 
 
 def test_a_rows_template_arguments_go_before_the_runs(file):
-    given = [{}, {"chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": True}]
-    given += [
+    row_settings = [{}, {"chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": True}]
+    row_settings += [
         {"chat_template_kwargs": '{"enable_thinking": true}'},
         {"chat_template_kwargs": {"enable_thinking": None}},
     ]
-    write_rows(file, [{"prompt": "a"} | row for row in given])
-    texts = [SWITCHED.decode(each.tokens) for each in prompts(file, SWITCHED, templateArgs={"enable_thinking": False})]
+    write_rows(file, [{"prompt": "a"} | row for row in row_settings])
+    texts = [
+        SWITCHED.decode(prompt.tokens) for prompt in prompts(file, SWITCHED, templateArgs={"enable_thinking": False})
+    ]
     assert [text.endswith("(no thinking)") for text in texts] == [True, False, False, False, True]
 
 
@@ -257,7 +261,7 @@ def test_a_prompt_template_that_does_not_fit(file, template, words):
 
 
 @pytest.mark.parametrize(
-    ("more", "words"),
+    ("extra", "words"),
     [
         ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs cannot give tokenize"),
         ({"prompt": [user("a"), assistant("", tool_calls=[{"name": "a\tb"}])]}, "give a name of printable text"),
@@ -265,18 +269,18 @@ def test_a_prompt_template_that_does_not_fit(file, template, words):
         ({"prompt": [user([{"type": "text", "txt": "a"}])]}, "without text under the key text or value"),
     ],
 )
-def test_a_row_that_cannot_be_read(file, more, words):
+def test_a_row_that_cannot_be_read(file, extra, words):
     with pytest.raises(UserError, match=f"rows.jsonl:1: .*{words}"):
-        prompts(write_rows(file, [{"prompt": "a"} | more]))
+        prompts(write_rows(file, [{"prompt": "a"} | extra]))
 
 
 @pytest.mark.parametrize(
-    ("more", "kind", "words"),
+    ("extra", "kind", "words"),
     [
         ({"Body": SENTENCE}, None, "never sees the text in the column Body; .* spec.data.train.promptTemplate"),
         ({"context": "jars"}, None, "never sees the text in the column context"),
         ({"history": "we met"}, None, "never sees the text in the column history"),
-        ({"solution": SENTENCE}, SFT, "column solution; .* or if it is the reply, in columns.reply"),
+        ({"solution": SENTENCE}, SFT, "column solution; .* or if it is the completion, in columns.reply"),
         ({"videos": ["a.mp4"]}, None, "the column videos is left out"),
         ({"chat_template_kwargs": {"effort": "low"}}, None, "the row's effort has no effect"),
         ({"answer": [assistant("b", loss_scale=2)]}, SFT, "loss_scale is neither 0 nor 1"),
@@ -284,8 +288,8 @@ def test_a_row_that_cannot_be_read(file, more, words):
         ({"loss_mask": [1, 0, 1]}, SFT, "loss_mask is not applied"),
     ],
 )
-def test_what_is_left_out_is_said_once_and_at_every_start(file, tmp_path, caplog, more, kind, words):
-    write_rows(file, [{"question": "a", "answer": "b"}, *[{"question": "a", "answer": "b"} | more] * 2])
+def test_what_is_left_out_is_warned_of_once_and_at_every_start(file, tmp_path, caplog, extra, kind, words):
+    write_rows(file, [{"question": "a", "answer": "b"}, *[{"question": "a", "answer": "b"} | extra] * 2])
     for _ in range(2):
         caplog.clear()
         data_sets(file, kind, cache=tmp_path / "cache")
@@ -293,7 +297,7 @@ def test_what_is_left_out_is_said_once_and_at_every_start(file, tmp_path, caplog
         assert re.search(rf"data.train: \S*rows.jsonl:2: .*{words}", warning)
 
 
-def test_a_system_message_that_the_template_leaves_out_is_said(file, caplog):
+def test_a_system_message_that_the_template_leaves_out_gets_a_warning(file, caplog):
     tokenizer = plain_tokenizer("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
     data_sets(write_rows(file, [{"prompt": "a", "system": "be brief"}]), None, tokenizer)
     assert "the model's chat template leaves out a system message" in caplog.text

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from nrl_api.errors import UserError
 from nrl_trainer.data.readers.formats import json_rows
 from nrl_trainer.data.table import Table
-from tests.support.trainer.data_files import PACKINGS, as_arrow, as_csv, as_jsonl, as_parquet, read, zipped
+from tests.support.trainer.data_files import COMPRESSIONS, as_arrow, as_csv, as_jsonl, as_parquet, read, zipped
 
 ROWS = [
     {"question": "1+1?", "answer": "007", "level": "NA"},
@@ -47,15 +47,16 @@ TEXTS = {
     "empty-columns": as_csv([row | {"": "", " ": ""} for row in ROWS]),
     "spaces-in-the-header": " question , answer, level\n" + BODY,
     "joined-csv": as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]),
-    "row-numbers": as_csv([{"": at} | row for at, row in enumerate(ROWS)]),
+    "row-numbers": as_csv([{"": index} | row for index, row in enumerate(ROWS)]),
 }
 
 
 @pytest.fixture
 def saved(tmp_path):
-    def save(content, **more):
-        (file := tmp_path / "rows.txt").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read(file, **more)
+    def save(content, **extra):
+        file = tmp_path / "rows.txt"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(file, **extra)
 
     return save
 
@@ -72,11 +73,11 @@ def test_rows_arrive_as_written(saved, form):
             assert is_clean(saved(TEXTS[form].replace("\n", end).encode(encoding))), (encoding, end)
 
 
-@pytest.mark.parametrize("packing", [None, *PACKINGS])
-def test_any_format_may_be_packed(saved, packing):
+@pytest.mark.parametrize("compression", [None, *COMPRESSIONS])
+def test_any_format_may_be_compressed(saved, compression):
     arrows = as_arrow(ROWS), as_arrow(ROWS, pyarrow.ipc.new_file)
     for content in (JSONL.encode(), CSV.encode("utf-16"), as_parquet(ROWS), *arrows):
-        assert is_clean(saved(PACKINGS[packing](content) if packing else content))
+        assert is_clean(saved(COMPRESSIONS[compression](content) if compression else content))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_any_format_may_be_packed(saved, packing):
         ('a\tb\n"Hi" he said\t5"\n', [{"a": '"Hi" he said', "b": '5"'}]),
         (
             'prompt\nOne, two\n"Three, four"\nprompt\n',
-            [{"prompt": each} for each in ("One, two", "Three, four", "prompt")],
+            [{"prompt": text} for text in ("One, two", "Three, four", "prompt")],
         ),
         ('messages\n[{"role": "user", "content": "a"}]', [{"messages": '[{"role": "user", "content": "a"}]'}]),
         ('{"prompt": "a", "examples": [{}]}', [{"prompt": "a", "examples": [{}]}]),
@@ -139,8 +140,8 @@ def test_the_fingerprint_follows_the_rows_alone(saved):
     sparse = [{"a": [{"b": "1"}, {"c": "2"}]}, {"d": "3"}]
     filled = [{"a": sparse[0]["a"], "d": None}, {"a": None, "d": "3"}]
     assert saved(as_parquet(filled)).fingerprint == saved(as_jsonl(sparse)).fingerprint
-    others = [ROWS, ROWS[::-1], ROWS[:2], [{"image": {"bytes": b"a"}}], [{"image": {"bytes": b"b"}}]]
-    assert len({saved(as_parquet(rows)).fingerprint for rows in others}) == len(others)
+    different_sets = [ROWS, ROWS[::-1], ROWS[:2], [{"image": {"bytes": b"a"}}], [{"image": {"bytes": b"b"}}]]
+    assert len({saved(as_parquet(rows)).fingerprint for rows in different_sets}) == len(different_sets)
 
 
 def test_parquets_own_types(saved):
@@ -161,14 +162,17 @@ def test_parquets_own_types(saved):
 )
 def test_a_row_knows_its_place(saved, tmp_path, content, places):
     table = saved(content)
-    assert [table.locate(at) for at in range(3)] == [f"{tmp_path}/rows.txt{place}" for place in places]
-    assert (table.folder_of(2), table.rows[-1], table.rows[1:]) == (tmp_path, ROWS[-1], ROWS[1:])
+    assert [table.locate(index) for index in range(3)] == [f"{tmp_path}/rows.txt{place}" for place in places]
+    assert table.folder_of(2) == tmp_path
+    assert table.rows[-1] == ROWS[-1]
+    assert table.rows[1:] == ROWS[1:]
     with pytest.raises(IndexError):
         table.rows[3]
 
 
 def tarred():
-    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w:gz") as archive:
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo("rows.jsonl"))
     return out.getvalue()
 
@@ -181,7 +185,7 @@ LONG = as_jsonl({"question": str(number**9)} for number in range(300)).encode()
     [
         (JSONL + '\n{"question": "a"\n{}', ":5: not valid JSON at line 6, column 1"),
         (JSONL + "{'question': 1}", ":4: not valid JSON at column 2"),
-        (JSONL + '{"question": "a', ":4: .*may be cut off"),
+        (JSONL + '{"question": "a', ":4: .*may be truncated"),
         (JSONL + '["a"]', ":4: not a JSON object"),
         ("// Sums\n" + TEXTS["indented-array"], ":1: not a JSON object"),
         (f"```csv\n{CSV}```", ": this is a Markdown code block"),
@@ -200,12 +204,16 @@ LONG = as_jsonl({"question": str(number**9)} for number in range(300)).encode()
         ("question,answer\na,b\ncafé,c\n".encode("cp1252"), ":3: not valid UTF-8, so it may be Windows-1252"),
         ('{"a": 1}\n{"a": "é"}'.encode("cp1252"), ":2: not valid UTF-8"),
         (CSV.encode("utf-16")[:-1], ":6: not valid UTF-16"),
-        *((pack(LONG)[:-30], ": it is cut off or damaged") for pack in PACKINGS.values()),
-        (as_parquet(ROWS)[:-30], ": it is cut off or damaged"),
+        *((compress(LONG)[:-30], ": it is truncated or damaged") for compress in COMPRESSIONS.values()),
+        (as_parquet(ROWS)[:-30], ": it is truncated or damaged"),
         (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), ": this is a spreadsheet.*as CSV"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", ": this is a Git LFS pointer"),
         ("<!DOCTYPE html>\n<html>", ": this is a web page"),
         (tarred(), ": this is a tar archive"),
+        (b"7z\xbc\xaf'\x1c\0\4", ":1: this is neither text nor Parquet; unpack it"),
+        (b"Rar!\x1a\7\1\0", ":1: this is neither text nor Parquet; unpack it"),
+        (b"SQLite format 3\0\x10\0", ":1: this is neither text nor Parquet; .* export it as JSONL or CSV"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", ":1: this is neither text nor Parquet; .* export it"),
         (b"\x80\x04\x95\x10\0\0\0", ":1: this is neither text nor Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith(":") else "",
@@ -232,23 +240,24 @@ def test_any_table_comes_back(tmp_path_factory, pairs, separator):
 
 @settings(max_examples=50)
 @given(st.lists(st.dictionaries(WORDS, VALUES, max_size=2), max_size=3), st.integers(1, 9), st.none() | st.just(1))
-def test_json_is_the_same_wherever_a_piece_ends(rows, piece, indent):
+def test_json_is_the_same_wherever_a_chunk_ends(rows, chunk_size, indent):
     stream = io.TextIOWrapper(io.BytesIO(json.dumps(rows, indent=indent).encode()), "utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_PIECE", piece)
-        assert [row for _, row in json_rows.rows(stream, "rows")] == rows
+        patch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk_size)
+        assert [row for _, row in json_rows.read_rows(stream, "rows")] == rows
 
 
 @settings(max_examples=80)
 @given(
-    st.sampled_from([CSV.encode(), JSONL.encode(), as_parquet(ROWS), *(f(LONG[:99]) for f in PACKINGS.values())]),
+    st.sampled_from(
+        [CSV.encode(), JSONL.encode(), as_parquet(ROWS), *(compress(LONG[:99]) for compress in COMPRESSIONS.values())]
+    ),
     st.data(),
 )
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, content, data):
-    at = data.draw(st.integers(0, len(content)))
-    (file := tmp_path_factory.getbasetemp() / "damaged").write_bytes(
-        content[:at] + data.draw(st.binary(max_size=2)) + content[at + 1 :]
-    )
+    index = data.draw(st.integers(0, len(content)))
+    file = tmp_path_factory.getbasetemp() / "damaged"
+    file.write_bytes(content[:index] + data.draw(st.binary(max_size=2)) + content[index + 1 :])
     try:
         outcome = read(file).locate(0)
     except IndexError:

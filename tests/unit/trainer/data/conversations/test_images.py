@@ -3,10 +3,11 @@
 import base64
 import io
 import json
+from itertools import compress
 
 import pyarrow
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from pyarrow import parquet
 
 from nrl_api.errors import UserError
@@ -19,9 +20,9 @@ from tests.support.trainer import vision_models
 from tests.support.trainer.rows import DPO, SFT, assistant, data_sets, user
 from tests.support.trainer.vision_models import Stock, picture
 
-A = picture(0)
+PNG = picture(0)
 TALL = picture(1, (16, 40), "JPEG")
-URI = f"data:image/png;base64,{base64.b64encode(A).decode()}"
+URI = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
 WHAT = {"type": "text", "text": "what?"}
 
 
@@ -42,19 +43,22 @@ def tokenizer(path):
 
 @pytest.fixture
 def read(tokenizer, tmp_path):
-    (tmp_path / "a.png").write_bytes(A)
+    (tmp_path / "a.png").write_bytes(PNG)
     (tmp_path / "tall").write_bytes(TALL)
-    return lambda rows, kind=None, **more: data_sets(write_rows(tmp_path / "rows.jsonl", rows), kind, tokenizer, **more)
+    return lambda rows, kind=None, **extra: data_sets(
+        write_rows(tmp_path / "rows.jsonl", rows), kind, tokenizer, **extra
+    )
 
 
 def test_a_template_of_your_own_is_exported_with_the_processor(path, tokenizer, tmp_path):
     from transformers import AutoProcessor
 
     shipped = tokenizer.chat_template
-    (file := tmp_path / "own.jinja").write_text(f"a{shipped}")
+    file = tmp_path / "own.jinja"
+    file.write_text(f"a{shipped}")
     model = spec(model={"chatTemplate": str(file)}).model
-    own = custom_template.with_custom_template(tokenizer, model, CodeSnapshot())
-    pretrained.Pretrained(str(path), own, [], 128, model).save_all_but_weights(tmp_path / "export", "float32")
+    customized = custom_template.with_custom_template(tokenizer, model, CodeSnapshot())
+    pretrained.Pretrained(str(path), customized, [], 128, model).save_all_but_weights(tmp_path / "export", "float32")
     assert AutoProcessor.from_pretrained(tmp_path / "export").chat_template == f"a{shipped}"
     assert pretrained.read_tokenizer(spec().model, str(path)).chat_template == shipped
 
@@ -62,15 +66,15 @@ def test_a_template_of_your_own_is_exported_with_the_processor(path, tokenizer, 
 @pytest.mark.parametrize(
     ("row", "images"),
     [
-        ({"prompt": "what?", "image": "a.png"}, (A,)),
-        ({"prompt": "what?", "Images": [URI, {"path": "tall"}]}, (A, TALL)),
-        ({"prompt": "<image><image>what?", "images": '["tall", "a.png"]'}, (TALL, A)),
+        ({"prompt": "what?", "image": "a.png"}, (PNG,)),
+        ({"prompt": "what?", "Images": [URI, {"path": "tall"}]}, (PNG, TALL)),
+        ({"prompt": "<image><image>what?", "images": '["tall", "a.png"]'}, (TALL, PNG)),
         ({"prompt": "what?", "images": []}, ()),
-        ({"messages": [user([{"type": "image", "image": "a.png"}, WHAT])]}, (A,)),
+        ({"messages": [user([{"type": "image", "image": "a.png"}, WHAT])]}, (PNG,)),
         (
             {"messages": [user([{"type": "image"}, {"type": "image_url", "image_url": {"url": URI}}, WHAT])]}
             | {"image": "tall"},
-            (TALL, A),
+            (TALL, PNG),
         ),
     ],
 )
@@ -81,43 +85,45 @@ def test_every_form_gives_the_processors_tokens(read, stock, row, images):
 
 
 def test_a_hubs_image_feature_under_any_name(tokenizer, stock, tmp_path):
-    rows = [{"prompt": "what?", "photo": {"bytes": A, "path": "gone.png"}}]
-    parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
+    rows = [{"prompt": "what?", "photo": {"bytes": PNG, "path": "gone.png"}}]
+    file = tmp_path / "rows.parquet"
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     (prompt,) = data_sets(file, None, tokenizer, columns={"images": "photo"}).prompts.take(0, 1)
-    assert (prompt.tokens, prompt.images) == (stock.prompt((A,)), (A,))
+    assert (prompt.tokens, prompt.images) == (stock.prompt((PNG,)), (PNG,))
 
 
-def test_only_the_assistants_text_is_learned_and_no_image_is_cut(read, stock, tokenizer):
+def test_only_the_assistants_text_is_learned_and_no_image_is_truncated(read, stock, tokenizer):
     turns = [user("<image>what?"), assistant("red"), user("and <image>?"), assistant("blue")]
     rows = [{"messages": turns, "images": ["a.png", "tall"]}]
     (sample,) = read(rows, SFT).examples.take(0, 1)[0].samples
     parts = [[{"type": "image"}, WHAT], "red", ["and ", {"type": "image"}, "?"], "blue"]
     for turn, content in zip(turns, parts, strict=True):
         listed = [content] if isinstance(content, str) else content
-        parts[parts.index(content)] = turn | {"content": [_part(each) for each in listed]}
-    expected = stock.processed(stock.processor.apply_chat_template(parts), (A, TALL))["input_ids"][0].tolist()
-    assert (sample.prompt + sample.completion.tokens, sample.images) == (expected, (A, TALL))
-    own = [token for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if own]
-    assert tokenizer.decode(own) == "red</s>blue</s>"
+        parts[parts.index(content)] = turn | {"content": list(map(_part, listed))}
+    expected = stock.processed(stock.processor.apply_chat_template(parts), (PNG, TALL))["input_ids"][0].tolist()
+    assert (sample.prompt + sample.completion.tokens, sample.images) == (expected, (PNG, TALL))
+    learned = list(compress(sample.completion.tokens, sample.completion.loss_mask))
+    assert tokenizer.decode(learned) == "red</s>blue</s>"
 
-    (cut,) = read(rows, SFT, overlong="truncate", maxTokens=len(sample) - 2).examples.take(0, 1)[0].samples
-    assert (len(cut), cut.images) == (len(sample) - 2, (A, TALL))
+    (truncated,) = read(rows, SFT, overlong="truncate", maxTokens=len(sample) - 2).examples.take(0, 1)[0].samples
+    assert (len(truncated), truncated.images) == (len(sample) - 2, (PNG, TALL))
     with pytest.raises(UserError, match="every conversation has more than"):
         read(rows, SFT, overlong="truncate", maxTokens=len(sample) - 12)
 
 
-def _part(each):
-    return {"type": "text", "text": each} if isinstance(each, str) else each
+def _part(item):
+    return {"type": "text", "text": item} if isinstance(item, str) else item
 
 
 def test_both_sides_of_a_pair_have_the_image(read, stock):
     (pair,) = read([{"prompt": "what?", "chosen": "a", "rejected": "b", "image": "a.png"}], DPO).examples.take(0, 1)
-    assert [(side.prompt, side.images) for side in pair.samples] == [(stock.prompt((A,)), (A,))] * 2
+    assert [(side.prompt, side.images) for side in pair.samples] == [(stock.prompt((PNG,)), (PNG,))] * 2
 
 
 def test_the_fingerprint_and_the_cache_notice_a_changed_image(read, stock, tmp_path):
     rows = [{"prompt": "what?", "image": "a.png"}, {"prompt": "what?"}]
-    settings = {"cache": tmp_path / "cache", "maxPromptTokens": len(stock.prompt((small := picture(3, (32, 8)),)))}
+    small = picture(3, (32, 8))
+    settings = {"cache": tmp_path / "cache", "maxPromptTokens": len(stock.prompt((small,)))}
     (tmp_path / "a.png").write_bytes(small)
     first = read(rows, **settings)
     again = read(rows, **settings)
@@ -133,7 +139,7 @@ def test_the_fingerprint_and_the_cache_notice_a_changed_image(read, stock, tmp_p
         ({"image": "b.png"}, "the image b.png cannot be read: No such file"),
         ({"image": "."}, r"the image \. is no file"),
         ({"image": "rows.jsonl"}, "the image rows.jsonl is not an image in one of the formats PNG"),
-        ({"image": f"data:image/png;base64,{base64.b64encode(A[:200]).decode()}"}, "image 1 is damaged"),
+        ({"image": f"data:image/png;base64,{base64.b64encode(PNG[:200]).decode()}"}, "image 1 is damaged"),
         ({"images": ["a.png", "data:image/png;base64,?"]}, "image 2 is not valid base64"),
         ({"image": "https://pictures.invalid/a.png"}, "image 1 is a URL, and a run fetches none"),
         ({"image": True}, "image 1 must be a path, bytes or a data: URI, but is True"),
@@ -155,7 +161,7 @@ def test_a_placeholder_in_the_text_is_refused(read, stock):
 def test_a_huge_image_is_refused_before_it_is_decoded(read, tmp_path):
     Image.new("1", (8000, 8000)).save(tmp_path / "wide.png")
     with (tmp_path / "heavy.png").open("wb") as stream:
-        stream.truncate(image_files._MOST_BYTES + 1)
+        stream.truncate(image_files._MAX_IMAGE_BYTES + 1)
     for name, words in (("wide.png", "50,000,000 pixels"), ("heavy.png", "32 MiB")):
         with pytest.raises(UserError, match=f"rows.jsonl:1: the image {name} has more than {words}"):
             read([{"prompt": "what?", "image": name}])
@@ -173,10 +179,12 @@ def test_a_text_model_refuses_images_but_not_a_column_of_that_name(tmp_path):
 
 def test_an_image_is_decoded_as_a_viewer_shows_it():
     def seen(image, **options):
-        image.save(file := io.BytesIO(), "PNG", **options)
+        file = io.BytesIO()
+        image.save(file, "PNG", **options)
         return vision.decode_image(file.getvalue())
 
-    (turned := Image.Exif())[0x0112] = 6
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
     assert seen(Image.new("RGB", (3, 2)), exif=turned).size == (2, 3)
     assert seen(Image.new("RGBA", (1, 1))).getpixel((0, 0)) == (255, 255, 255)
     assert seen(Image.new("I;16", (1, 1), 100 * 257)).getpixel((0, 0)) == (100, 100, 100)

@@ -63,13 +63,15 @@ def test_mixed_types_as_the_datasets_library_saves_them(tmp_path):
 
 def test_a_null_stays_where_the_file_can_tell_it_from_an_absent_key(tmp_path):
     assert learned_arguments(write_rows(tmp_path / "rows.jsonl", [calling({"n": None})])) == ['{"n": null}']
-    (file := tmp_path / "rows.parquet").write_bytes(as_parquet([calling(json.dumps({"n": None, "m": 2.0}))]))
+    file = tmp_path / "rows.parquet"
+    file.write_bytes(as_parquet([calling(json.dumps({"n": None, "m": 2.0}))]))
     assert learned_arguments(file) == ['{"n": null, "m": 2.0}']
 
 
 def test_rewards_still_get_the_nulls_and_the_order_of_other_columns(tmp_path):
     rows = [{"question": "a", "info": {"x": 1}}, {"question": "b", "info": {"y": 2.0, "x": 3}}]
-    (file := tmp_path / "rows.parquet").write_bytes(as_parquet(rows))
+    file = tmp_path / "rows.parquet"
+    file.write_bytes(as_parquet(rows))
     assert read(file).rows[0]["info"] == {"x": 1, "y": None}
     assert list(read(write_rows(file, rows)).rows[1]["info"]) == ["y", "x"]
 
