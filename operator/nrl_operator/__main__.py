@@ -19,15 +19,14 @@ from pydantic import Field
 from nrl_api.schema.base import Strict
 from nrl_operator import logs, metrics
 from nrl_operator.controller.cache import Cache
-from nrl_operator.controller.executor import Executor
-from nrl_operator.controller.head_listeners import Listeners
+from nrl_operator.controller.head_client import HeadClients
+from nrl_operator.controller.long_polls import LongPolls
 from nrl_operator.controller.reconciler import Reconciler
 from nrl_operator.controller.tokens import Tokens
-from nrl_operator.controller.warning_events import Warnings
 from nrl_operator.controller.watches import watch
 from nrl_operator.kube.client import ApiError, KubeClient
 from nrl_operator.kube.leader_election import Lease
-from nrl_operator.kube.work_queue import Key, Slots, WorkQueue
+from nrl_operator.kube.work_queue import ConcurrencyLimit, Key, WorkQueue
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.manifests.network import POD_IP_VARIABLE
 
@@ -35,6 +34,8 @@ log = logging.getLogger("nrl_operator")
 
 
 class Settings(Strict):
+    """The operator's settings, as the chart writes them."""
+
     namespace: str
     key_secret: str
     lease: str | None = None  # A single replica needs none, and so starts sooner.
@@ -44,73 +45,85 @@ class Settings(Strict):
     site: Site = Field(default_factory=Site)
 
 
-def _application(ready: asyncio.Event) -> web.Application:
-    async def alive(_: web.Request) -> web.Response:
+async def _serve_probes_and_metrics(port: int, ready: asyncio.Event) -> None:
+    async def liveness(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    async def working(_: web.Request) -> web.Response:
+    async def readiness(_: web.Request) -> web.Response:
         return web.Response(text="ok") if ready.is_set() else web.Response(status=503, text="starting")
 
-    async def figures(_: web.Request) -> web.Response:
-        return metrics.page(REGISTRY)
+    async def scrape(_: web.Request) -> web.Response:
+        return metrics.scrape_response(REGISTRY)
 
     application = web.Application()
-    application.add_routes([web.get("/healthz", alive), web.get("/readyz", working), web.get("/metrics", figures)])
-    return application
+    application.add_routes([web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/metrics", scrape)])
+    server = web.AppRunner(application, access_log=None)
+    await server.setup()
+    await web.TCPSite(server, port=port).start()
 
 
 async def _operate(settings: Settings) -> None:
+    """Stands by until this replica is the leader, and then leads until it is told to stop."""
     ready = asyncio.Event()
     stop = asyncio.Event()
-    server = web.AppRunner(_application(ready), access_log=None)
-    await server.setup()
-    await web.TCPSite(server, port=settings.port).start()
+    await _serve_probes_and_metrics(settings.port, ready)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60)) as session:
         kube = KubeClient(session)
-        executor = Executor(kube, session, await Tokens.load(kube, settings.namespace, settings.key_secret))
+        heads = HeadClients(session, await Tokens.load(kube, settings.namespace, settings.key_secret))
         if not settings.lease:
-            await _lead(settings, executor, None, ready, stop)
+            await _lead(settings, kube, heads, None, ready, stop)
             return
+
         lease = Lease(kube, settings.namespace, settings.lease, socket.gethostname())
-        keeping = _then_stop(lease.keep(), "Another replica has taken the Lease", stop)
+        lease_keeper = _restart_after(lease.keep(), "Another replica has taken the Lease", stop)
         ready.set()  # To stand by is this replica's work.
-        waits = [asyncio.create_task(each) for each in (lease.taken(), stop.wait())]
+        waits = [asyncio.create_task(lease.wait_until_acquired()), asyncio.create_task(stop.wait())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         try:
             if not stop.is_set():
-                await _lead(settings, executor, lease, ready, stop)
+                await _lead(settings, kube, heads, lease, ready, stop)
         finally:
-            keeping.cancel()
+            lease_keeper.cancel()
             await lease.release()
 
 
 async def _lead(
-    settings: Settings, executor: Executor, lease: Lease | None, ready: asyncio.Event, stop: asyncio.Event
+    settings: Settings,
+    kube: KubeClient,
+    heads: HeadClients,
+    lease: Lease | None,
+    ready: asyncio.Event,
+    stop: asyncio.Event,
 ) -> None:
-    cache = Cache()
-    slots = Slots()
-    site = settings.site.for_kubernetes(await executor.kube.version())
+    """Watches and reconciles runs until `stop` is set."""
+    site = settings.site.for_kubernetes(await kube.version())
     site = site.model_copy(update={"ipv6": ":" in os.environ.get(POD_IP_VARIABLE, "")})
 
-    async def reconcile(key: Key) -> float | None:
-        return 1 if stop.is_set() or (lease and not lease.held) else await reconciler(key)
+    async def reconcile_if_leader(key: Key) -> float | None:
+        if stop.is_set() or (lease and not lease.held):
+            return 1
+        return await reconciler.reconcile(key)
 
-    queue = WorkQueue(reconcile, slots)
-    listeners = Listeners(queue.add, queue.crowding)
-    reconciler = Reconciler(executor.kube, cache, executor, site, slots, listeners, Warnings(executor.kube))
+    cache = Cache()
+    limit = ConcurrencyLimit()
+    queue = WorkQueue(reconcile_if_leader, limit)
+    reconciler = Reconciler(kube, cache, site, heads, LongPolls(queue.add, queue.load_factor), limit)
     log.info("This replica acts")
-    REGISTRY.register(metrics.Runs(cache.runs))
+    REGISTRY.register(metrics.RunsCollector(cache.runs))
     metrics.LEADER.set_function(lambda: not lease or lease.held)
-    # kopf picks the kinds to watch as it starts. Until then, each run says what is missing.
-    installed = await executor.kube.serves_ray_clusters()
-    waiting = None if installed else _then_stop(_kuberay(executor.kube), "KubeRay has been installed", stop)
+
+    # kopf picks the kinds to watch as it starts, so KubeRay's arrival needs a restart. Until then, each run says what
+    # is missing.
+    kuberay_waiter = None
+    if not await kube.serves_ray_clusters():
+        kuberay_waiter = _restart_after(_wait_for_kuberay(kube), "KubeRay has been installed", stop)
     await watch(cache, queue, settings.watch_namespaces, ready, stop)
-    if waiting:
-        waiting.cancel()
+    if kuberay_waiter:
+        kuberay_waiter.cancel()
 
 
-async def _kuberay(kube: KubeClient) -> None:
+async def _wait_for_kuberay(kube: KubeClient) -> None:
     log.error("This cluster has no RayCluster resource, so no run can start; install KubeRay")
     while True:
         await asyncio.sleep(5)
@@ -119,13 +132,13 @@ async def _kuberay(kube: KubeClient) -> None:
                 return
 
 
-def _then_stop(work: Coroutine[Any, Any, None], news: str, stop: asyncio.Event) -> asyncio.Task[None]:
-    """The kubelet starts the process again."""
+def _restart_after(work: Coroutine[Any, Any, None], reason: str, stop: asyncio.Event) -> asyncio.Task[None]:
+    """Runs `work` in the background, and stops the process when it ends. The kubelet starts the process again."""
 
     async def run() -> None:
         try:
             await work
-            log.warning("%s; restarting", news)
+            log.warning("%s; restarting", reason)
         finally:
             stop.set()
 
@@ -136,10 +149,9 @@ def main() -> None:
     settings = Settings.model_validate_json(os.environ["NRL_SETTINGS"])
     logs.configure(settings.log_level, settings.site.log_format)
     logging.getLogger("kopf").setLevel(logging.WARNING)  # It reports every event that it hands over.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (most, most)
-    )  # Each live run takes three, and containerd 2 allows 1,024.
+    # Each live run takes three file descriptors, and containerd 2 allows 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.freeze()
     gc.set_threshold(50_000)  # By default, every few objects from the API server would start a collection.
     asyncio.run(_operate(settings))

@@ -1,6 +1,6 @@
 """The operator's Prometheus metrics."""
 
-from collections import Counter as Tally
+import collections
 from collections.abc import Callable, Iterable, Iterator
 
 from aiohttp import web
@@ -22,54 +22,69 @@ LEADER = Gauge("nrl_leader", "1 in the replica that acts.")
 for _cause in Cause:  # `increase` misses the first count of a series that begins at 1.
     RESTARTS.labels(_cause)
 
-_OF_A_RUN: dict[str, tuple[str, Callable[[Json], float | None]]] = {
-    "attempts": (
-        "The number of its latest attempt.",
-        lambda status: (status.get("attempts") or [{}])[-1].get("number"),
-    ),
-    "gpus": ("GPUs that it holds.", lambda status: status.get("usage", {}).get("gpus")),
-    "held_seconds": ("Time with workers on nodes.", lambda status: status.get("usage", {}).get("heldSeconds")),
-    "goodput": ("The share of that in steps that stay.", lambda status: status.get("usage", {}).get("goodput")),
+_RUN_GAUGES = {
+    "nrl_run_attempts": "The number of the run's latest attempt.",
+    "nrl_run_gpus": "GPUs that the run holds.",
+    "nrl_run_held_seconds": "Time in which the run had workers on nodes.",
+    "nrl_run_goodput": "The share of that time that went into steps that stay.",
 }
 
 
-def count(namespace: str, old: Status, new: Status) -> None:
-    """For a status that has been written."""
+def count_status_change(namespace: str, old: Status, new: Status) -> None:
+    """Updates the counters after a status has been written."""
     if new.phase and new.phase is not old.phase:
         TRANSITIONS.labels(new.phase).inc()
     if new.usage:
-        GPU_HOURS.labels(namespace).inc(max(0, new.usage.gpu_hours - (old.usage.gpu_hours if old.usage else 0)))
-    known = {attempt.number for attempt in old.attempts if attempt.outcome}
+        old_gpu_hours = old.usage.gpu_hours if old.usage else 0
+        GPU_HOURS.labels(namespace).inc(max(0, new.usage.gpu_hours - old_gpu_hours))
+    already_ended = {attempt.number for attempt in old.attempts if attempt.outcome}
     for attempt in new.attempts:
-        if attempt.retry_at and attempt.cause and attempt.number not in known:
+        if attempt.retry_at and attempt.cause and attempt.number not in already_ended:
             RESTARTS.labels(attempt.cause).inc()
 
 
-class Runs(Collector):
-    """Made anew for each scrape, so a run's series go when it ends."""
+class RunsCollector(Collector):
+    """The gauges of each run. They are made anew for each scrape, so a run's series go when it ends."""
 
-    def __init__(self, runs: Callable[[], Iterable[Json]]) -> None:
-        self._runs = runs
+    def __init__(self, list_runs: Callable[[], Iterable[Json]]) -> None:
+        self._list_runs = list_runs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["namespace", "run"]
-        phases = Tally[str]()
-        current = GaugeMetricFamily("nrl_run_phase", "1 for the phase of each run.", labels=[*labels, "phase"])
-        gauges = {key: GaugeMetricFamily(f"nrl_run_{key}", text, labels=labels) for key, (text, _) in _OF_A_RUN.items()}
-        for run in self._runs():
+        phase_gauge = GaugeMetricFamily("nrl_run_phase", "1 for the phase of each run.", labels=[*labels, "phase"])
+        gauges = {name: GaugeMetricFamily(name, text, labels=labels) for name, text in _RUN_GAUGES.items()}
+        runs_by_phase = collections.Counter[str]()
+        for run in self._list_runs():
             status = run.get("status", {})
-            which = [run["metadata"]["namespace"], run["metadata"]["name"]]
-            phases[phase := status.get("phase", Phase.PENDING)] += 1
-            if phase not in (Phase.SUCCEEDED, Phase.FAILED):
-                current.add_metric([*which, phase], 1)
-                for key, (_, read) in _OF_A_RUN.items():
-                    if (value := read(status)) is not None:
-                        gauges[key].add_metric(which, value)
-        total = GaugeMetricFamily("nrl_runs", "RLRuns, by phase.", labels=["phase"])
-        for each in Phase:
-            total.add_metric([each], phases[each])
-        yield from (total, current, *gauges.values())
+            phase = status.get("phase", Phase.PENDING)
+            runs_by_phase[phase] += 1
+            if phase in (Phase.SUCCEEDED, Phase.FAILED):
+                continue
+            label_values = [run["metadata"]["namespace"], run["metadata"]["name"]]
+            phase_gauge.add_metric([*label_values, phase], 1)
+            for name, value in _run_gauge_values(status).items():
+                if value is not None:
+                    gauges[name].add_metric(label_values, value)
+
+        totals = GaugeMetricFamily("nrl_runs", "RLRuns, by phase.", labels=["phase"])
+        for phase in Phase:
+            totals.add_metric([phase], runs_by_phase[phase])
+        yield totals
+        yield phase_gauge
+        yield from gauges.values()
 
 
-def page(registry: CollectorRegistry) -> web.Response:
+def _run_gauge_values(status: Json) -> dict[str, float | None]:
+    attempts = status.get("attempts")
+    usage = status.get("usage", {})
+    return {
+        "nrl_run_attempts": attempts[-1].get("number") if attempts else None,
+        "nrl_run_gpus": usage.get("gpus"),
+        "nrl_run_held_seconds": usage.get("heldSeconds"),
+        "nrl_run_goodput": usage.get("goodput"),
+    }
+
+
+def scrape_response(registry: CollectorRegistry) -> web.Response:
+    """Returns the response to `GET /metrics`."""
     return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -1,160 +1,181 @@
-"""Carries out what was decided. Every action is safe to repeat."""
+"""Executes the actions that `policy` has decided on. It decides nothing itself."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import assert_never
 
-import aiohttp
-
-from nrl_api.protocol.job_config import Purpose
 from nrl_api.schema.base import Json
-from nrl_api.spec.root import Spec
-from nrl_operator.controller.head_client import HeadClient
+from nrl_operator import logs
+from nrl_operator.controller.head_client import HeadClients
 from nrl_operator.controller.tokens import Tokens
 from nrl_operator.kube.client import BY_KIND, CLUSTERS, PODS, RUNS, ApiError, KubeClient
 from nrl_operator.manifests import jobs, objects, services
 from nrl_operator.manifests.inputs import Owner
-from nrl_operator.policy import services as side_services
-from nrl_operator.policy.observed import Action, ActionError, ClusterState, Observed
+from nrl_operator.policy.actions import (
+    Action,
+    ActionError,
+    AdoptCluster,
+    CreateCluster,
+    CreatePreflight,
+    DeleteCluster,
+    DeletePreflights,
+    DeleteRun,
+    ForceDeletePods,
+    HeadAction,
+    ReleaseCluster,
+    RequestSave,
+    RequestStop,
+    RestoreToken,
+    ScaleRollout,
+    StopJob,
+    SubmitJob,
+    SyncServices,
+    VacateNodes,
+)
+from nrl_operator.policy.pod_state import PodState
 
-_INVALID = (400, 413, 422)
+log = logging.getLogger(__name__)
+_INVALID_OBJECT_CODES = (400, 413, 422)
+# What to install if the API server does not know a kind.
 _PROVIDERS = {"RayCluster": "KubeRay", "ComputeDomain": "NVIDIA's DRA driver, or unset spec.cluster.computeDomain"}
 
 
 @dataclass
 class Executor:
+    """Turns each action into requests to the API server or to the run's head pod."""
+
     kube: KubeClient
-    session: aiohttp.ClientSession
+    heads: HeadClients
     tokens: Tokens
 
-    def head(self, observed: Observed) -> HeadClient | None:
-        head = observed.head
-        if not head or not head.ip or head.node_lost or not observed.watched:
-            return None
-        job = jobs.job_id(observed.owner, observed.watched.number)
-        return HeadClient(self.session, head.ip, self.tokens.of(observed.owner), job)
-
-    def token_secret(self, owner: Owner) -> str:
-        """The name of the run's Secret, which changes with the operator's key."""
-        return str(objects.token_secret(owner, self.tokens.of(owner))["metadata"]["name"])
-
-    async def act(self, observed: Observed, action: Action | None) -> ActionError | None:
-        owner = observed.owner
-        attempt = observed.watched
-        head = self.head(observed)
+    async def execute(self, owner: Owner, action: Action) -> ActionError | None:
+        """Returns an error that the run's status should show. Any other is raised, and the work queue tries again."""
         match action:
-            case Action.CREATE_CLUSTER if attempt and isinstance(observed.spec, Spec):
-                return await self._create(observed, observed.spec, attempt.cluster)
-            case Action.CREATE_PREFLIGHT if attempt and isinstance(observed.spec, Spec):
-                return await self._create_preflight(observed, observed.spec, attempt.number)
-            case Action.SUBMIT if attempt and head and isinstance(observed.spec, Spec):
-                assignment = jobs.job_config(owner, observed.spec, attempt.number)
-                return await head.submit(assignment.model_copy(update={"cluster_id": observed.cluster_id}))
-            case Action.REQUEST_STOP if head:
-                await head.request_stop()
-            case Action.REQUEST_SAVE if head and observed.save_request:
-                await head.request_save(observed.save_request)
-            case Action.STOP_JOB if head:
-                await head.stop_job()
-            case Action.SCALE if observed.cluster and isinstance(observed.spec, Spec):
-                await self._scale(observed, observed.cluster, observed.spec.cluster.workers["rollout"].replicas)
-            case Action.REMOVE_STRANDED:
-                for pod in observed.stranded:
-                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid, force=True)
-            case Action.VACATE_NODES:
-                for pod in observed.pods_under_notice:
-                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
-            case Action.RESTORE_TOKEN:
+            case CreatePreflight():
+                return await self._create_preflight(owner, action)
+            case CreateCluster():
+                return await self._create_cluster(owner, action)
+            case AdoptCluster():
+                return await self._adopt_cluster(owner, action)
+            case SyncServices():
+                return await self._sync_services(owner, action)
+            case RestoreToken():
                 return await self._create_all([objects.token_secret(owner, self.tokens.of(owner))])
-            case Action.DELETE_RUN:
+            case SubmitJob() | RequestStop() | RequestSave() | StopJob():
+                return await self._send_to_head(owner, action)
+            case ReleaseCluster():
+                await self._release_cluster(owner, action)
+            case ScaleRollout(cluster_uid, replicas, surplus_pods):
+                patch = objects.scale_patch(cluster_uid, replicas, list(surplus_pods))
+                await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
+            case DeletePreflights(pods) | VacateNodes(pods):
+                await self._delete_pods(owner, pods)
+            case ForceDeletePods(pods):
+                await self._delete_pods(owner, pods, force=True)
+            case DeleteCluster(cluster_uid):
+                await self.kube.delete(CLUSTERS, owner.namespace, owner.name, cluster_uid)
+            case DeleteRun():
                 await self.kube.delete(RUNS, owner.namespace, owner.name, owner.uid)
-            case Action.DELETE_CLUSTER if observed.cluster:
-                await self.kube.delete(CLUSTERS, owner.namespace, owner.name, observed.cluster.uid)
-            case Action.RELEASE_CLUSTER if observed.cluster:
-                await self._release(observed, observed.cluster)
-            case Action.ADOPT_CLUSTER if observed.cluster and isinstance(observed.spec, Spec):
-                return await self._adopt(observed, observed.spec, observed.cluster)
-            case Action.SYNC_SERVICES if observed.cluster and isinstance(observed.spec, Spec):
-                return await self._sync_services(observed, observed.spec, observed.cluster)
-            case Action.DELETE_PREFLIGHTS:
-                for pod in observed.preflights:
-                    await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
+            case _:
+                assert_never(action)
         return None
 
-    async def _scale(self, observed: Observed, cluster: ClusterState, replicas: int) -> None:
-        pods = sorted(
-            (pod for pod in observed.pods if pod.role == "rollout"), key=lambda pod: (pod.gone, not pod.ready)
-        )
-        patch = objects.scale_patch(cluster.uid, replicas, [pod.name for pod in pods[replicas:]])
-        await self.kube.patch(CLUSTERS, observed.owner.namespace, observed.owner.name, patch)
+    async def _send_to_head(self, owner: Owner, action: HeadAction) -> ActionError | None:
+        head = self.heads.of_job(owner, action.job)
+        if not head:
+            # This is like a head that does not answer: the policy asks again, or finds that the pod is lost.
+            message = "%s/%s has no reachable head pod, so %s was not sent"
+            fields = logs.run_fields(owner.namespace, owner.name)
+            log.info(message, owner.namespace, owner.name, type(action).__name__, extra=fields)
+            return None
+        match action:
+            case SubmitJob():
+                config = jobs.job_config(owner, action.spec, action.attempt, cluster_id=action.cluster_id)
+                return await head.submit(config)
+            case RequestStop():
+                await head.request_stop()
+            case RequestSave():
+                await head.request_save(action.request)
+            case StopJob():
+                await head.stop_job()
+            case _:
+                assert_never(action)
+        return None
 
-    async def _sync_services(self, observed: Observed, spec: Spec, cluster: ClusterState) -> ActionError | None:
-        owner = observed.owner
-        missing = side_services.missing(observed)
-        for pod in side_services.surplus(observed):
-            await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid)
-        addresses = [services.kubernetes_service(owner, each, cluster.uid) for each in spec.services or () if missing]
-        pods = [services.pod(owner, spec, observed.site, name, cluster.uid) for name in missing]
-        return await self._create_all([*addresses, *pods])
-
-    async def _release(self, observed: Observed, cluster: ClusterState) -> None:
-        owner = observed.owner
-        await self._create_all(objects.released_cluster_policies(owner, observed.site, cluster.uid))
-        await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.release_patch(cluster.uid, observed.now))
-
-    async def _adopt(self, observed: Observed, spec: Spec, cluster: ClusterState) -> ActionError | None:
-        owner = observed.owner
-        if refusal := await self._create_all(
-            objects.cluster_prerequisites(owner, spec, observed.site, self.tokens.of(owner))
-        ):
-            return refusal
+    async def _create_preflight(self, owner: Owner, action: CreatePreflight) -> ActionError | None:
+        pod = objects.preflight_pod(owner, action.spec, action.site, action.attempt, action.purpose)
         try:
-            await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(cluster.uid, owner))
+            await self.kube.create(PODS, pod)
+        except ApiError as error:
+            is_invalid = error.code in _INVALID_OBJECT_CODES
+            return ActionError(f"Cannot create the preflight pod: {error}", permanent=is_invalid)
+        return None
+
+    async def _create_cluster(self, owner: Owner, action: CreateCluster) -> ActionError | None:
+        token = self.tokens.of(owner)
+        prerequisites = objects.cluster_prerequisites(owner, action.spec, action.site, token)
+        if action_error := await self._create_all(prerequisites):
+            return action_error
+        cluster = objects.ray_cluster(
+            owner,
+            action.spec,
+            action.site,
+            action.attempt,
+            token,
+            avoided_nodes=action.avoided_nodes,
+            memory_estimate=action.memory_estimate,
+            disk_estimate=action.disk_estimate,
+        )
+        try:
+            created = await self.kube.create(CLUSTERS, cluster)
+        except ApiError as error:
+            return _creation_error(cluster, error)
+        if not created:
+            return ActionError(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
+        return None
+
+    async def _release_cluster(self, owner: Owner, action: ReleaseCluster) -> None:
+        await self._create_all(objects.released_cluster_policies(owner, action.site, action.cluster_uid))
+        patch = objects.release_patch(action.cluster_uid, action.released_at)
+        await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
+
+    async def _adopt_cluster(self, owner: Owner, action: AdoptCluster) -> ActionError | None:
+        prerequisites = objects.cluster_prerequisites(owner, action.spec, action.site, self.tokens.of(owner))
+        if action_error := await self._create_all(prerequisites):
+            return action_error
+        try:
+            await self.kube.patch(CLUSTERS, owner.namespace, owner.name, objects.adopt_patch(action.cluster_uid, owner))
         except ApiError as error:
             return ActionError(f"Cannot take over the last run's pods: {error}", permanent=False)
         return None
 
-    async def _create_preflight(self, observed: Observed, spec: Spec, attempt: int) -> ActionError | None:
-        purpose: Purpose = "image" if observed.checks_image else "preflight"
-        try:
-            await self.kube.create(PODS, objects.preflight_pod(observed.owner, spec, observed.site, attempt, purpose))
-        except ApiError as error:
-            return ActionError(f"Cannot create the preflight pod: {error}", permanent=error.code in _INVALID)
-        return None
+    async def _sync_services(self, owner: Owner, action: SyncServices) -> ActionError | None:
+        await self._delete_pods(owner, action.surplus_pods)
+        if not action.missing_pods:
+            return None
+        spec = action.spec
+        documents = [services.kubernetes_service(owner, service, action.cluster_uid) for service in spec.services or ()]
+        documents += [services.pod(owner, spec, action.site, name, action.cluster_uid) for name in action.missing_pods]
+        return await self._create_all(documents)
 
-    async def _create(self, observed: Observed, spec: Spec, attempt: int) -> ActionError | None:
-        owner = observed.owner
-        token = self.tokens.of(observed.owner)
-        if refusal := await self._create_all(objects.cluster_prerequisites(owner, spec, observed.site, token)):
-            return refusal
-        status = observed.status
-        cluster = objects.ray_cluster(
-            owner,
-            spec,
-            observed.site,
-            attempt,
-            token,
-            status.avoided_nodes,
-            status.memory_estimate,
-            status.disk_estimate,
-        )
-        try:
-            if await self.kube.create(CLUSTERS, cluster):
-                return None
-        except ApiError as error:
-            return _refusal(cluster, error)
-        return ActionError(f"Waiting for another RayCluster named {owner.name} to go", permanent=False)
+    async def _delete_pods(self, owner: Owner, pods: Iterable[PodState], *, force: bool = False) -> None:
+        for pod in pods:
+            await self.kube.delete(PODS, owner.namespace, pod.name, pod.uid, force=force)
 
     async def _create_all(self, documents: list[Json]) -> ActionError | None:
+        """Creates those that do not exist yet, and stops at the first error."""
         for document in documents:
             try:
                 await self.kube.create(BY_KIND[document["kind"]], document)
             except ApiError as error:
-                return _refusal(document, error)
+                return _creation_error(document, error)
         return None
 
 
-def _refusal(document: Json, error: ApiError) -> ActionError:
+def _creation_error(document: Json, error: ApiError) -> ActionError:
     kind = document["kind"]
     if error.code == 404 and kind in _PROVIDERS:
         return ActionError(f"This cluster has no {kind} resource; install {_PROVIDERS[kind]}", permanent=False)
-    what = "Ray cluster" if kind == "RayCluster" else f"{kind} {document['metadata']['name']}"
-    return ActionError(f"Cannot create the {what}: {error}", permanent=error.code in _INVALID)
+    subject = "Ray cluster" if kind == "RayCluster" else f"{kind} {document['metadata']['name']}"
+    return ActionError(f"Cannot create the {subject}: {error}", permanent=error.code in _INVALID_OBJECT_CODES)

@@ -16,19 +16,23 @@ PAGE_SIZE = 100
 
 
 class ApiError(Exception):
+    """An error response of the API server, with its HTTP status code."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 def is_outage(error: Exception) -> bool:
-    """Of the API server, and so no fault of ours."""
+    """Whether the API server is down or overloaded, which is no fault of ours."""
     overloaded = isinstance(error, ApiError) and (error.code == 429 or error.code >= 500)
     return overloaded or isinstance(error, TimeoutError | aiohttp.ClientError)
 
 
 @dataclass(frozen=True)
 class ApiResource:
+    """A kind of object, as the API server's URLs name it."""
+
     api: str
     plural: str
 
@@ -56,6 +60,8 @@ BY_KIND = {
 
 
 class KubeClient:
+    """The few requests that the operator makes. An empty namespace means a cluster-scoped object."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._config = client.Configuration()
@@ -67,9 +73,10 @@ class KubeClient:
         if self._config.cert_file:
             self._tls.load_cert_chain(self._config.cert_file, self._config.key_file)
 
-    async def get(self, kind: ApiResource, namespace: str, name: str) -> Json | None:
+    async def get(self, resource: ApiResource, namespace: str, name: str) -> Json | None:
+        """Returns None if the object does not exist."""
         try:
-            return await self._request("GET", kind.path(namespace, name))
+            return await self._request("GET", resource.path(namespace, name))
         except ApiError as error:
             if error.code == 404:
                 return None
@@ -81,11 +88,11 @@ class KubeClient:
     async def serves_ray_clusters(self) -> bool:
         return any(group["name"] == "ray.io" for group in (await self._request("GET", "/apis"))["groups"])
 
-    async def items(self, kind: ApiResource, namespace: str, **selectors: str) -> AsyncIterator[Json]:
-        """The objects, a page at a time, so that a caller which keeps little of each needs little memory."""
+    async def items(self, resource: ApiResource, namespace: str, **selectors: str) -> AsyncIterator[Json]:
+        """Lists the objects, a page at a time, so that a caller which keeps little of each needs little memory."""
         query = selectors | {"limit": str(PAGE_SIZE)}
         while True:
-            page = await self._request("GET", kind.path(namespace), query=query)
+            page = await self._request("GET", resource.path(namespace), query=query)
             for item in page["items"]:
                 yield item
             if not page["metadata"].get("continue"):
@@ -93,42 +100,43 @@ class KubeClient:
             query["continue"] = page["metadata"]["continue"]
 
     async def cached_items(
-        self, kind: ApiResource, namespace: str, not_older_than: int, **selectors: str
+        self, resource: ApiResource, namespace: str, not_older_than: int, **selectors: str
     ) -> list[Json]:
-        """A short list, from the API server's own cache. Older servers read every paged list from etcd."""
+        """Returns a short list from the API server's own cache. Older servers read every paged list from etcd."""
         query = selectors | {"resourceVersion": str(not_older_than), "resourceVersionMatch": "NotOlderThan"}
-        return list((await self._request("GET", kind.path(namespace), query=query))["items"])
+        return list((await self._request("GET", resource.path(namespace), query=query))["items"])
 
-    async def create(self, kind: ApiResource, body: Json) -> bool:
-        """False if the name is taken. A field that the server does not know is an error, and not dropped."""
+    async def create(self, resource: ApiResource, body: Json) -> bool:
+        """Returns False if the name is taken. A field that the server does not know is an error, and not dropped."""
+        path = resource.path(body["metadata"]["namespace"])
         try:
-            await self._request("POST", kind.path(body["metadata"]["namespace"]), body, {"fieldValidation": "Strict"})
+            await self._request("POST", path, body, {"fieldValidation": "Strict"})
         except ApiError as error:
             if error.code == 409 and "already exists" in str(error):
                 return False
             raise
         return True
 
-    async def delete(self, kind: ApiResource, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
+    async def delete(self, resource: ApiResource, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
         """Deletes that one object, and never a successor of the same name."""
         options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         if force:
             options["gracePeriodSeconds"] = 0
         try:
-            await self._request("DELETE", kind.path(namespace, name), options)
+            await self._request("DELETE", resource.path(namespace, name), options)
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
 
-    async def patch(self, kind: ApiResource, namespace: str, name: str, operations: list[Json]) -> None:
-        await self._request("PATCH", kind.path(namespace, name), operations)
+    async def patch(self, resource: ApiResource, namespace: str, name: str, operations: list[Json]) -> None:
+        await self._request("PATCH", resource.path(namespace, name), operations)
 
-    async def replace(self, kind: ApiResource, body: Json) -> None:
-        """Fails with 409 if the object has changed since it was read."""
-        await self._request("PUT", kind.path(body["metadata"]["namespace"], body["metadata"]["name"]), body)
+    async def replace(self, resource: ApiResource, body: Json) -> None:
+        """Writes the whole object. It fails with 409 if the object has changed since it was read."""
+        await self._request("PUT", resource.path(body["metadata"]["namespace"], body["metadata"]["name"]), body)
 
     async def replace_status(self, run: Json, status: Json) -> Json:
-        """Fails with 409 if the run has changed since it was read."""
+        """Writes a run's status. It fails with 409 if the run has changed since it was read."""
         path = RUNS.path(run["metadata"]["namespace"], run["metadata"]["name"])
         # The API server keeps the stored spec anyway, but would first decode this one and fill in its defaults.
         body = {key: value for key, value in run.items() if key != "spec"} | {"status": status}

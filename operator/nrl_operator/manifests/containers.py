@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from nrl_api.schema.base import Json
 
-RAY = "ray"
-REPORTER = "reporter"
+RAY = "ray"  # The container that runs Ray, in any pod.
+REPORTER = "reporter"  # The sidecar in the head pod, and the only container of a reader pod.
 STORAGE_VOLUME = "nrl-storage"
 DASHBOARD_PORT = 8265
 REPORTER_PORT = 8790
@@ -14,10 +14,13 @@ GPU = "nvidia.com/gpu"
 NON_ROOT: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 POD_SECURITY = NON_ROOT | {"runAsUser": 1000, "runAsGroup": 1000}
 CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+REPORTER_RESOURCES = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}}
+REQUIRED_AFFINITY = "requiredDuringSchedulingIgnoredDuringExecution"
 _CONTAINER_LISTS = ("containers", "initContainers")
 
 
 def pull_secrets(secrets: list[str]) -> Json:
+    """Returns the field of a pod's spec that names those Secrets, if there are any."""
     return {"imagePullSecrets": [{"name": name} for name in secrets]} if secrets else {}
 
 

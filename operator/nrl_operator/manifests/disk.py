@@ -14,8 +14,8 @@ def requests(estimate: MemoryEstimate | None, spec: Spec, profile: ProfileSpec) 
     """Returns the request of each role that has one, from the preflight's estimate."""
     # Kueue never admits a pod that requests a resource which its ClusterQueue does not cover, and few cover this one.
     in_kueue = bool(spec.queue) and profile.scheduler in (None, "kueue")
-    wanted = not in_kueue if profile.request_disk is None else profile.request_disk
-    if not estimate or not wanted:
+    should_request = not in_kueue if profile.request_disk is None else profile.request_disk
+    if not estimate or not should_request:
         return {}
     sizes: dict[str, str] = estimate.document()
     if profile.model_cache and not profile.model_cache.read_only:

@@ -16,6 +16,7 @@ _GPU_RESOURCE = re.compile(r"^nvidia\.com/|gpu")  # Also MIG slices and shared G
 
 
 def hidden_unless_requested(template: Json) -> Json:
+    """Returns the template, in which only the containers that request GPUs see any."""
     return map_containers(template, _hide)
 
 

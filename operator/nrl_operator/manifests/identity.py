@@ -14,7 +14,7 @@ def security_context(profile: ProfileSpec) -> Json:
     """Returns the default for a pod. It has no fsGroup, for which the kubelet would change the files of a claim."""
     if profile.assigned_user:
         return NON_ROOT | _CHANGE_OWNERS_ONCE
-    # A container that a template gives another primary group must still share files with the others.
+    # A container that a template gives another primary group must still share files with the other_fields.
     group = profile.user.gid if profile.user else POD_SECURITY["runAsGroup"]
     return POD_SECURITY | _CHANGE_OWNERS_ONCE | {"supplementalGroups": [group]}
 
@@ -24,8 +24,8 @@ def without_fs_group(context: Json) -> Json:
     if "fsGroup" not in context:
         return context
     groups = [*context.get("supplementalGroups", ()), context["fsGroup"]]
-    others = {field: value for field, value in context.items() if field != "fsGroup"}
-    return others | {"supplementalGroups": list(dict.fromkeys(groups))}
+    other_fields = {field: value for field, value in context.items() if field != "fsGroup"}
+    return other_fields | {"supplementalGroups": list(dict.fromkeys(groups))}
 
 
 def cloud_labels(storage: Storage | None) -> dict[str, str]:

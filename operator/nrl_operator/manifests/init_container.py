@@ -9,7 +9,7 @@ from nrl_api.schema.base import Json
 from nrl_api.schema.versions import major_minor
 
 # Only the Ray container has RAY_PORT. To connect to a dead node takes minutes, so `read` limits it.
-_RAY = """() {
+_RAY_FUNCTION = """() {
   if [[ -z $RAY_PORT && $# == 3 && $1 == health-check && $2 == --address ]]; then
     while (( SECONDS < 120 )); do
       read -rt 2 < <(: >"/dev/tcp/${3%:*}/${3##*:}" && echo) && return
@@ -18,10 +18,10 @@ _RAY = """() {
   fi
   command ray "$@"
 }"""
-VARIABLE: Json = {"name": "BASH_FUNC_ray%%", "value": _RAY}
+VARIABLE: Json = {"name": "BASH_FUNC_ray%%", "value": _RAY_FUNCTION}
 
 
 def works_on(kubernetes: str) -> bool:
-    """Before 1.32, a variable's name may not have a % in it."""
+    """Whether that version of Kubernetes takes the variable. Before 1.32, a variable's name may not have a % in it."""
     version = major_minor(kubernetes)
     return version is not None and version >= (1, 32)

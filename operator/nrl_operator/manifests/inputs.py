@@ -16,13 +16,13 @@ from nrl_operator.manifests import init_container, reader_template
 
 
 class Peers(Strict):
-    """Who may reach a run, as a NetworkPolicy names them."""
+    """The pods outside a run that may reach it, as a NetworkPolicy names them."""
 
-    operator: Json = Field(default_factory=lambda: _pods("nrl-system", name="nrl", instance="nrl"))
-    prometheus: list[Json] = Field(default_factory=lambda: [_pods("monitoring", name="prometheus")])
+    operator: Json = Field(default_factory=lambda: _peer("nrl-system", name="nrl", instance="nrl"))
+    prometheus: list[Json] = Field(default_factory=lambda: [_peer("monitoring", name="prometheus")])
 
 
-def _pods(namespace: str, **labels: str) -> Json:
+def _peer(namespace: str, **labels: str) -> Json:
     return {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "podSelector": {"matchLabels": {f"app.kubernetes.io/{key}": value for key, value in labels.items()}},
@@ -30,7 +30,7 @@ def _pods(namespace: str, **labels: str) -> Json:
 
 
 class Site(Strict):
-    """What the chart says of all runs, and the profile of one. The defaults are the chart's."""
+    """The chart's settings for all runs, and the profile of one run. The defaults are the chart's."""
 
     operator_image: str = f"localhost/nrl-operator:{__version__}"
     cuda_image: str = f"localhost/nrl-trainer:{__version__}-cuda"
@@ -48,14 +48,14 @@ class Site(Strict):
         return self.model_copy(update={"profile": profile})
 
     def for_kubernetes(self, kubernetes: str) -> "Site":
-        """Without what that version would refuse."""
+        """Returns the site without the features that this version of Kubernetes would refuse."""
         return self.model_copy(update={"quick_start": self.quick_start and init_container.works_on(kubernetes)})
 
     def image(self, spec: Spec) -> str:
-        profile = self.profile
-        gpus = spec.cluster.gpus
-        chosen = spec.image or (None if gpus else profile.cpu_image) or profile.image
-        return chosen or (self.cuda_image if gpus else self.cpu_image)
+        """Returns the image of the run's Ray pods: the spec's, else the profile's, else the chart's."""
+        if spec.cluster.gpus:
+            return spec.image or self.profile.image or self.cuda_image
+        return spec.image or self.profile.cpu_image or self.profile.image or self.cpu_image
 
     @property
     def pull_secrets(self) -> list[str]:
@@ -63,6 +63,7 @@ class Site(Strict):
 
     @property
     def reader(self) -> Reader:
+        """What the plugin needs to start a reader pod. It goes into each run's status."""
         account = self.pod_template.get("spec", {}).get("serviceAccountName")
         template = reader_template.of_site(self.pod_template, self.profile)
         return Reader(
@@ -76,28 +77,30 @@ class Site(Strict):
 
 @dataclass(frozen=True)
 class Owner:
-    """One run. A later run of the same name is another."""
+    """The identity of one run, as the owner of its objects. A later run of the same name is another."""
 
     namespace: str
     name: str
     uid: str
-    inherited: str | None = None  # The UID of the run that made the pods which this one took over.
+    inherited_uid: str | None = None  # The UID of the run that made the pods which this one took over.
 
     @classmethod
     def of(cls, run: Json) -> "Owner":
+        """Reads an RLRun as the API server gives it."""
         metadata = run["metadata"]
         return cls(metadata["namespace"], metadata["name"], metadata["uid"], run.get("status", {}).get("podUid"))
 
     def run_directory(self, storage: Storage | None) -> str:
-        return f"{storage.root if storage else STORAGE_PATH}/runs/{self.own_name}"
+        return f"{storage.root if storage else STORAGE_PATH}/runs/{self.unique_name}"
 
     @property
     def pod_uid(self) -> str:
-        return self.inherited or self.uid
+        """The UID in the labels of the run's pods."""
+        return self.inherited_uid or self.uid
 
     @property
-    def own_name(self) -> str:
-        """For an object that no other can have made, so that "already exists" means "is ours"."""
+    def unique_name(self) -> str:
+        """A name that no other run can have given an object, so that "already exists" means "is ours"."""
         return f"{self.name}-{self.uid[:8]}"
 
     @property
@@ -106,15 +109,16 @@ class Owner:
 
     @property
     def reference(self) -> Json:
+        """The run, as an owner reference or an Event names it."""
         return {"apiVersion": names.API_VERSION, "kind": names.KIND, "name": self.name, "uid": self.uid}
 
     def metadata(self, **fields: str) -> Json:
-        """For an object that goes when the run does."""
+        """Returns the metadata for an object that goes when the run does."""
         owners = [self.reference | {"controller": True}]
         return fields | {"namespace": self.namespace, "labels": self.labels, "ownerReferences": owners}
 
     def metadata_under(self, cluster_uid: str, **fields: str) -> Json:
-        """For an object that goes when the run's RayCluster does."""
+        """Returns the metadata for an object that goes when the run's RayCluster does."""
         cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": self.name, "uid": cluster_uid}
         # Kueue queues a pod by itself unless its controller is queued already.
         return self.metadata(**fields) | {"ownerReferences": [cluster | {"controller": True}]}

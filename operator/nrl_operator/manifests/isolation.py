@@ -1,4 +1,4 @@
-"""The NetworkPolicies that keep others out of a run's pods, and keep its services in."""
+"""The NetworkPolicies that keep strangers out of a run's pods, and keep its services in."""
 
 import hashlib
 import json
@@ -9,23 +9,18 @@ from nrl_operator.manifests.containers import DASHBOARD_PORT, REPORTER_PORT
 from nrl_operator.manifests.inputs import Owner, Peers
 
 
-def network_policy(owner: Owner, peers: Peers) -> Json:
-    own = {"matchLabels": {names.UID_LABEL: owner.pod_uid}}
+def ingress_policy(owner: Owner, peers: Peers) -> Json:
+    """Lets in the run's own pods, the operator and Prometheus, and nobody else."""
+    run_pods = {"matchLabels": {names.UID_LABEL: owner.pod_uid}}
     # A service may run what a model wrote, so it only answers.
-    callers = own | {
-        "matchExpressions": [{"key": names.ROLE_LABEL, "operator": "NotIn", "values": [names.SERVICE_ROLE]}]
-    }
-    others = [([peers.operator], (DASHBOARD_PORT, REPORTER_PORT)), (peers.prometheus, (REPORTER_PORT,))]
-    rules = [
-        {"from": [{"podSelector": callers}]},
-        # A rule without peers would let everyone in.
-        *(
-            {"from": who, "ports": [{"protocol": "TCP", "port": port} for port in ports]}
-            for who, ports in others
-            if who
-        ),
+    not_a_service = {"key": names.ROLE_LABEL, "operator": "NotIn", "values": [names.SERVICE_ROLE]}
+    rules: list[Json] = [
+        {"from": [{"podSelector": run_pods | {"matchExpressions": [not_a_service]}}]},
+        {"from": [peers.operator], "ports": [_tcp(DASHBOARD_PORT), _tcp(REPORTER_PORT)]},
     ]
-    return _policy(owner, {"podSelector": own, "policyTypes": ["Ingress"], "ingress": rules})
+    if peers.prometheus:  # A rule without peers would let everyone in.
+        rules.append({"from": peers.prometheus, "ports": [_tcp(REPORTER_PORT)]})
+    return _policy(owner, {"podSelector": run_pods, "policyTypes": ["Ingress"], "ingress": rules})
 
 
 def egress_policy(owner: Owner) -> Json:
@@ -34,8 +29,12 @@ def egress_policy(owner: Owner) -> Json:
     return _policy(owner, {"podSelector": denied, "policyTypes": ["Egress"]})
 
 
+def _tcp(port: int) -> Json:
+    return {"protocol": "TCP", "port": port}
+
+
 def _policy(owner: Owner, spec: Json) -> Json:
     """Names a policy after its content, since the operator can create policies but not change them."""
     digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:8]
-    metadata = owner.metadata(name=f"{owner.own_name}-{digest}")
+    metadata = owner.metadata(name=f"{owner.unique_name}-{digest}")
     return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}

@@ -1,11 +1,11 @@
-"""An attempt as a job on a head. Nothing of it is in the pods' templates, so the next run can use the same pods."""
+"""An attempt as a Ray job. Nothing of it is in the pods' templates, so the next run can use the same pods."""
 
-from nrl_api.protocol.job_config import JobConfig, Purpose
+from nrl_api.protocol.job_config import TRAINER_COMMAND, JobConfig, Purpose
 from nrl_api.spec.pods import CONTROL_PATH
 from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
 
-CHANNELS = f"{CONTROL_PATH}/channel"
+CHANNELS = f"{CONTROL_PATH}/channel"  # It has a folder for each job, which the job shares with the reporter.
 PRESTOP_LOCK_FOLDER = f"{CONTROL_PATH}/door"
 JOB_CONFIG_FILE = "assignment.json"  # In the job's channel.
 
@@ -15,13 +15,18 @@ def job_id(owner: Owner, attempt: int) -> str:
 
 
 def attempt_of(job: str) -> int:
+    """Returns the number of the attempt that has that job id."""
     return int(job.rpartition("-")[2])
 
 
-def job_config(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training") -> JobConfig:
+def job_config(
+    owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "training", cluster_id: str | None = None
+) -> JobConfig:
+    """Returns what the trainer, the preflight or the runner of a user's program is told."""
     return JobConfig(
         name=owner.name,
         uid=owner.uid,
+        cluster_id=cluster_id,
         attempt=attempt,
         spec=_without_pod_settings(spec),
         run_directory=owner.run_directory(spec.storage),
@@ -29,6 +34,13 @@ def job_config(owner: Owner, spec: Spec, attempt: int, purpose: Purpose = "train
         door=PRESTOP_LOCK_FOLDER,
         purpose=purpose,
     )
+
+
+def command(config: JobConfig) -> list[str]:
+    """Returns the job's entrypoint: our trainer, or the runner of the user's program."""
+    if config.spec.entrypoint:
+        return ["python", *runner_arguments(config)]
+    return ["python", *TRAINER_COMMAND, f"{config.channel}/{JOB_CONFIG_FILE}"]
 
 
 def runner_arguments(config: JobConfig) -> list[str]:
@@ -40,6 +52,6 @@ def runner_arguments(config: JobConfig) -> list[str]:
 
 
 def _without_pod_settings(spec: Spec) -> Spec:
-    """Only the operator reads these. An image that predates them would refuse them, also when a profile sets one."""
+    """Drops fields that only the operator reads. An image that predates them would refuse them, even from a profile."""
     services = spec.services and [service.model_copy(update={"allow_egress": False}) for service in spec.services]
     return spec.model_copy(update={"fs_group": None, "services": services})

@@ -1,4 +1,4 @@
-"""The objects that belong to a run."""
+"""The Kubernetes objects that belong to a run, and the patches that change its RayCluster."""
 
 import hashlib
 import json
@@ -12,24 +12,26 @@ from nrl_api.schema.base import Json
 from nrl_api.spec.pods import Workers
 from nrl_api.spec.root import Spec
 from nrl_api.status import MemoryEstimate, Reader
-from nrl_operator.manifests import disk, isolation, memory, pods, ray_start, reader_pods, scheduling, services
+from nrl_operator.manifests import disk, isolation, memory, ray_start, reader_pods, scheduling, services
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.manifests.merge import merge
+from nrl_operator.manifests.pods import PREFLIGHT, PodTemplates
 
 TEMPLATE_HASH_ANNOTATION = f"{names.GROUP}/shape"
 SIZING_HASH_ANNOTATION = f"{names.GROUP}/sizing"
 RELEASED_ANNOTATION = f"{names.GROUP}/released-at"
 _RELEASED_PATH = f"/metadata/annotations/{RELEASED_ANNOTATION.replace('/', '~1')}"
-_SIZES = ("replicas", "minReplicas", "maxReplicas")
+_REPLICA_FIELDS = ("replicas", "minReplicas", "maxReplicas")
 
 
-def _secret_name(owner: Owner, token: str) -> str:
-    """Named after its content, so that "already exists" means "is right", and the operator need not read Secrets."""
+def token_secret_name(owner: Owner, token: str) -> str:
+    """Names the Secret after its content, so that "already exists" means "is right" and the operator reads none."""
     return f"{owner.name}-token-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
 
 
 def token_secret(owner: Owner, token: str) -> Json:
-    metadata = owner.metadata(name=_secret_name(owner, token))
+    """Returns the Secret from which the run's pods take their Ray token."""
+    metadata = owner.metadata(name=token_secret_name(owner, token))
     # So that `launch --replace` can wait for it to go. The run that takes the pods over makes the same one again.
     metadata["ownerReferences"][0]["blockOwnerDeletion"] = True
     return {
@@ -42,21 +44,28 @@ def token_secret(owner: Owner, token: str) -> Json:
 
 
 def cluster_prerequisites(owner: Owner, spec: Spec, site: Site, token: str) -> list[Json]:
-    """What must be there before the RayCluster."""
-    policies = [isolation.network_policy(owner, site.peers)] if site.network_policy else []
+    """Returns the objects that must exist before the RayCluster."""
+    documents = [token_secret(owner, token)]
+    if site.network_policy:
+        documents.append(isolation.ingress_policy(owner, site.peers))
     if site.network_policy and spec.services:
-        policies.append(isolation.egress_policy(owner))
-    domain = [scheduling.compute_domain(owner)] if spec.cluster.compute_domain else []
-    return [token_secret(owner, token), *policies, *domain]
+        documents.append(isolation.egress_policy(owner))
+    if spec.cluster.compute_domain:
+        documents.append(scheduling.compute_domain(owner))
+    return documents
 
 
 def released_cluster_policies(owner: Owner, site: Site, cluster_uid: str) -> list[Json]:
-    """The NetworkPolicies of a released RayCluster. The run's own go with it, before the next run has made any."""
+    """Returns the NetworkPolicies of a released RayCluster. The run's own go with it, before the next has made any."""
     if not site.network_policy:
         return []
     name = f"{owner.name}-kept-{cluster_uid[:8]}"
-    policies = {name: isolation.network_policy(owner, site.peers), f"{name}-egress": isolation.egress_policy(owner)}
-    return [policy | {"metadata": owner.metadata_under(cluster_uid, name=name)} for name, policy in policies.items()]
+    ingress_metadata = owner.metadata_under(cluster_uid, name=name)
+    egress_metadata = owner.metadata_under(cluster_uid, name=f"{name}-egress")
+    return [
+        isolation.ingress_policy(owner, site.peers) | {"metadata": ingress_metadata},
+        isolation.egress_policy(owner) | {"metadata": egress_metadata},
+    ]
 
 
 def ray_cluster(
@@ -65,59 +74,55 @@ def ray_cluster(
     site: Site,
     attempt: int,
     token: str,
-    avoided: Sequence[str] = (),
-    estimate: MemoryEstimate | None = None,
+    avoided_nodes: Sequence[str] = (),
+    memory_estimate: MemoryEstimate | None = None,
     disk_estimate: MemoryEstimate | None = None,
 ) -> Json:
+    """Returns the run's RayCluster. The estimates are the preflight's, and become the pods' requests."""
     annotations = {TEMPLATE_HASH_ANNOTATION: template_hash(spec, site)}
-    if sizing := memory.sizing_hash(spec):
-        annotations[SIZING_HASH_ANNOTATION] = sizing
+    if sizing_hash := memory.sizing_hash(spec):
+        annotations[SIZING_HASH_ANNOTATION] = sizing_hash
     metadata = owner.metadata(name=owner.name) | {"annotations": annotations}
     metadata["labels"][names.ATTEMPT_LABEL] = str(attempt)
     metadata["labels"] |= scheduling.queue_labels(owner, spec, site.profile.scheduler, attempt)
-    templates = pods.Templates(owner, spec, site, attempt, _secret_name(owner, token), avoided)
-    templates = replace(templates, disk_requests=disk.requests(disk_estimate, spec, site.profile))
-    if estimate:
-        templates = replace(templates, estimates=memory.within_limits(estimate, templates.memory_limits()))
-    return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _groups(templates)}
+
+    templates = PodTemplates(
+        owner,
+        spec,
+        site,
+        attempt,
+        token_secret=token_secret_name(owner, token),
+        avoided_nodes=avoided_nodes,
+        disk_requests=disk.requests(disk_estimate, spec, site.profile),
+    )
+    if memory_estimate:
+        requests = memory.within_limits(memory_estimate, templates.memory_limits())
+        templates = replace(templates, memory_estimates=requests)
+    return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": _cluster_spec(templates)}
 
 
 def template_hash(spec: Spec, site: Site) -> str:
-    """The same for two runs if one can use the other's pods, provided that those were sized for its models."""
+    """Returns a hash that two runs share if one can use the other's pods, provided that those fit its models."""
     nobody = Owner("", "", "")
-    groups = _groups(pods.Templates(nobody, spec, site, attempt=0, secret=""))
-    for group in groups["workerGroupSpecs"]:
+    cluster_spec = _cluster_spec(PodTemplates(nobody, spec, site, attempt=0, token_secret=""))
+    for group in cluster_spec["workerGroupSpecs"]:
         if group["groupName"] == "rollout" and not spec.queue:  # It is scaled in place.
-            group |= dict.fromkeys(_SIZES)
-    sides = [(each.replicas, services.template(nobody, spec, site, each)) for each in spec.services or ()]
-    whole = [groups, scheduling.queue_labels(nobody, spec, site.profile.scheduler, 0), sides]
-    return hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()[:16]
+            group |= dict.fromkeys(_REPLICA_FIELDS)
+    queue_labels = scheduling.queue_labels(nobody, spec, site.profile.scheduler, 0)
+    service_pods = [
+        (service.replicas, services.template(nobody, spec, site, service)) for service in spec.services or ()
+    ]
+    text = json.dumps([cluster_spec, queue_labels, service_pods], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _group(templates: pods.Templates, role: str, workers: Workers, segment: int) -> Json:
-    spec = templates.spec
-    segments = spec.cluster.segments if role == "trainer" else 1
-    resources = {names.ray_resource(role): workers.ranks_per_pod}
-    resources |= {names.SEGMENT_RESOURCE: segment} if segments > 1 else {}
-    template = templates.worker(role, workers, segment)
-    memory_request = templates.memory_request(role, workers)
-    parameters = ray_start.worker_parameters(template, memory_request, resources, ipv6=templates.site.ipv6)
-    if spec.framework:
-        parameters |= ray_start.nemo_rl_parameters(workers)
-    return {
-        "groupName": role if segment == 1 else f"{role}-{segment}",
-        **dict.fromkeys(_SIZES, workers.replicas // segments),
-        "rayStartParams": parameters,
-        "template": template,
-    }
-
-
-def _groups(templates: pods.Templates) -> Json:
-    spec = templates.spec
-    groups = [_group(templates, role, workers, 1) for role, workers in spec.cluster.workers.items()]
-    # After the others, since `scale_patch` counts on the place of the rollout pods.
-    groups += [_group(templates, "trainer", spec.cluster.trainer, at) for at in range(2, spec.cluster.segments + 1)]
-    memory_request = templates.memory_request("head", spec.cluster.head)
+def _cluster_spec(templates: PodTemplates) -> Json:
+    cluster = templates.spec.cluster
+    groups = [_worker_group(templates, role, workers, segment=1) for role, workers in cluster.workers.items()]
+    # Further segments come last, since `scale_patch` counts on the place of the rollout group.
+    for segment in range(2, cluster.segments + 1):
+        groups.append(_worker_group(templates, "trainer", cluster.trainer, segment))
+    memory_request = templates.memory_request("head", cluster.head)
     head = {
         "rayStartParams": ray_start.head_parameters(memory_request, ipv6=templates.site.ipv6),
         "template": templates.head(),
@@ -125,42 +130,73 @@ def _groups(templates: pods.Templates) -> Json:
     return {"headGroupSpec": head, "workerGroupSpecs": groups}
 
 
-def release_patch(uid: str, now: datetime) -> list[Json]:
+def _worker_group(templates: PodTemplates, role: str, workers: Workers, segment: int) -> Json:
+    spec = templates.spec
+    segments = spec.cluster.segments if role == "trainer" else 1
+    ray_resources = {names.ray_resource(role): workers.ranks_per_pod}
+    if segments > 1:
+        ray_resources[names.SEGMENT_RESOURCE] = segment
+    template = templates.worker(role, workers, segment)
+    memory_request = templates.memory_request(role, workers)
+    parameters = ray_start.worker_parameters(template, memory_request, ray_resources, ipv6=templates.site.ipv6)
+    if spec.framework:
+        parameters |= ray_start.nemo_rl_parameters(workers)
+    return {
+        "groupName": role if segment == 1 else f"{role}-{segment}",
+        **dict.fromkeys(_REPLICA_FIELDS, workers.replicas // segments),
+        "rayStartParams": parameters,
+        "template": template,
+    }
+
+
+def release_patch(cluster_uid: str, now: datetime) -> list[Json]:
+    """Returns the JSON patch that leaves the RayCluster without an owner, so that it outlasts its run."""
     return [
-        {"op": "test", "path": "/metadata/uid", "value": uid},
+        _require_uid(cluster_uid),
         {"op": "add", "path": "/metadata/ownerReferences", "value": []},
         {"op": "add", "path": _RELEASED_PATH, "value": now.isoformat()},
     ]
 
 
-def adopt_patch(uid: str, owner: Owner) -> list[Json]:
+def adopt_patch(cluster_uid: str, owner: Owner) -> list[Json]:
+    """Returns the JSON patch that gives a released RayCluster to that run."""
     return [
-        {"op": "test", "path": "/metadata/uid", "value": uid},
+        _require_uid(cluster_uid),
         {"op": "add", "path": "/metadata/ownerReferences", "value": owner.metadata()["ownerReferences"]},
         {"op": "remove", "path": _RELEASED_PATH},
     ]
 
 
-def scale_patch(uid: str, replicas: int, surplus: list[str]) -> list[Json]:
-    """Names the pods to go. KubeRay's own choice may fall on a second pod while the first is still leaving."""
+def scale_patch(cluster_uid: str, replicas: int, surplus_pods: list[str]) -> list[Json]:
+    """Returns the JSON patch that resizes the rollout group.
+
+    It names the pods to go, since KubeRay's own choice may fall on a second pod while the first is still terminating.
+    """
     group = "/spec/workerGroupSpecs/1"
     return [
-        {"op": "test", "path": "/metadata/uid", "value": uid},
+        _require_uid(cluster_uid),
         {"op": "test", "path": f"{group}/groupName", "value": "rollout"},
-        *({"op": "add", "path": f"{group}/{size}", "value": replicas} for size in _SIZES),
-        {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": surplus}},
+        *({"op": "add", "path": f"{group}/{field}", "value": replicas} for field in _REPLICA_FIELDS),
+        {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": surplus_pods}},
     ]
 
 
+def _require_uid(uid: str) -> Json:
+    """Returns the operation that keeps a patch from reaching a successor of the same name."""
+    return {"op": "test", "path": "/metadata/uid", "value": uid}
+
+
 def preflight_pod(owner: Owner, spec: Spec, site: Site, attempt: int, purpose: Purpose = "preflight") -> Json:
-    spec = spec.model_copy(update={"storage": None}) if purpose == "image" else spec
-    template = pods.Templates(owner, spec, site, attempt, secret="").preflight(purpose)
-    metadata = owner.metadata(name=f"{owner.name}-{pods.PREFLIGHT}-{owner.uid[:5]}-{attempt}")
+    """Returns the pod that checks the run. One that checks only the image mounts no storage."""
+    if purpose == "image":
+        spec = spec.model_copy(update={"storage": None})
+    template = PodTemplates(owner, spec, site, attempt, token_secret="").preflight(purpose)
+    metadata = owner.metadata(name=f"{owner.name}-{PREFLIGHT}-{owner.uid[:5]}-{attempt}")
     return {"apiVersion": "v1", "kind": "Pod", **merge(template, {"metadata": metadata})}
 
 
 def reader_pod(owner: Owner, spec: Json, reader: Reader, *, writing: bool = False) -> Json:
-    """A pod that only holds the storage open, where the head could run. `spec` has the profile's storage filled in."""
+    """Returns a pod that only mounts the storage, where the head could run. `spec` has the profile's storage in it."""
     template = reader_pods.template(spec, reader, writing=writing)
     # Without the run's labels, or the operator would wait for it as for one of the run's own.
     labels = {names.ROLE_LABEL: "reader", names.RUN_LABEL: None, names.UID_LABEL: None}

@@ -28,6 +28,7 @@ def without_client_server(head: Json) -> Json:
 
 
 def head_parameters(memory_request: str, *, ipv6: bool) -> dict[str, str]:
+    """Returns the head's `rayStartParams`. The head offers Ray no CPU and no GPU."""
     parameters = _common_parameters(memory_request, ipv6=ipv6) | {"num-cpus": "0", "num-gpus": "0"}
     if ipv6:
         parameters["dashboard-host"] = "::"  # KubeRay's default is 0.0.0.0.
@@ -35,6 +36,7 @@ def head_parameters(memory_request: str, *, ipv6: bool) -> dict[str, str]:
 
 
 def worker_parameters(template: Json, memory_request: str, resources: dict[str, int], *, ipv6: bool) -> dict[str, str]:
+    """Returns a worker group's `rayStartParams`. `resources` are the custom Ray resources that each pod offers."""
     parameters = _common_parameters(memory_request, ipv6=ipv6) | {"resources": shlex.quote(json.dumps(resources))}
     if gpus.has_none(container_named(template, RAY)):
         parameters["num-gpus"] = "0"
@@ -42,7 +44,7 @@ def worker_parameters(template: Json, memory_request: str, resources: dict[str, 
 
 
 def nemo_rl_parameters(workers: Workers) -> dict[str, str]:
-    """NeMo-RL reserves two of Ray's CPUs for each GPU, and would wait for them in vain."""
+    """Offers Ray two CPUs for each GPU, since NeMo-RL reserves so many and would wait for them in vain."""
     return {"num-cpus": str(2 * workers.gpus)} if workers.cores < 2 * workers.gpus else {}
 
 

@@ -6,16 +6,17 @@ from nrl_api.schema.base import Json
 from nrl_api.spec.pods import STORAGE_PATH, EnvVar
 from nrl_api.spec.recovery import Storage
 from nrl_api.status import Reader
-from nrl_operator.manifests import gpus, identity, pods, profile, reader_template
+from nrl_operator.manifests import gpus, identity, profile, reader_template, volumes
 from nrl_operator.manifests.containers import (
     CONTAINER_SECURITY,
     POD_SECURITY,
     REPORTER,
+    REPORTER_RESOURCES,
     STORAGE_VOLUME,
     list_in,
     pull_secrets,
 )
-from nrl_operator.manifests.merge import layer, merge
+from nrl_operator.manifests.merge import layer, without_nulls
 
 _LIFETIME_SECONDS = 900
 
@@ -29,12 +30,12 @@ def template(spec: Json, reader: Reader, *, writing: bool) -> Json:
 
     pod = layered["spec"]
     (container,) = pod["containers"]
-    volumes = [volume.get("name") for volume in list_in(pod, "volumes")]
+    volume_names = [volume.get("name") for volume in list_in(pod, "volumes")]
     # A template may mount one of the head's own volumes, which this pod lacks.
-    mounts = [mount for mount in list_in(container, "volumeMounts") if mount.get("name") in volumes]
+    mounts = [mount for mount in list_in(container, "volumeMounts") if mount.get("name") in volume_names]
     container = container | {"volumeMounts": mounts}
-    if keys := pods.storage_keys(storage):
-        container["envFrom"] = [*list_in(container, "envFrom"), *keys["envFrom"]]
+    if credentials := volumes.storage_credentials(storage):
+        container["envFrom"] = [*list_in(container, "envFrom"), *credentials["envFrom"]]
     pod = pod | {"containers": [container]}
     if not writing:
         pod["securityContext"] = identity.without_fs_group(pod.get("securityContext", {}))
@@ -46,7 +47,7 @@ def _defaults(storage: Storage, reader: Reader, *, writing: bool) -> Json:
         "name": REPORTER,
         "image": reader.image,
         "command": ["sleep", str(_LIFETIME_SECONDS)],
-        "resources": pods.SMALL,
+        "resources": REPORTER_RESOURCES,
         "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [{"name": STORAGE_VOLUME, "mountPath": STORAGE_PATH, "readOnly": not writing}],
     }
@@ -58,10 +59,10 @@ def _defaults(storage: Storage, reader: Reader, *, writing: bool) -> Json:
         # A status without `metadata` is from an earlier release, whose `pod` has only what differs from this.
         "securityContext": None if reader.metadata else POD_SECURITY,
         "containers": [container],
-        "volumes": [{"name": STORAGE_VOLUME} | pods.storage_volume(storage)],
+        "volumes": [volumes.storage_volume(storage)],
         **pull_secrets(reader.image_pull_secrets),
     }
-    return merge({}, {"metadata": {"labels": identity.cloud_labels(storage)}, "spec": pod})
+    return without_nulls({"metadata": {"labels": identity.cloud_labels(storage)}, "spec": pod})
 
 
 def _from_spec(spec: Json) -> Json:
@@ -69,5 +70,5 @@ def _from_spec(spec: Json) -> Json:
     pod = {field: head[field] for field in ("nodeSelector", "tolerations") if field in head}
     if "fsGroup" in spec:
         pod["securityContext"] = {"fsGroup": spec["fsGroup"]}
-    proxies = profile.proxies(map(EnvVar.model_validate, spec.get("env", ())))
+    proxies = profile.proxy_variables(map(EnvVar.model_validate, spec.get("env", ())))
     return {"spec": pod | {"containers": [{"name": REPORTER, "env": proxies}]}}

@@ -11,8 +11,18 @@ from nrl_operator.manifests.profile import for_any_pod, for_storage, pod_templat
 
 # These decide whether a pod is admitted, where it runs, who it is and what it can reach.
 _POD_FIELDS = (
-    *("serviceAccountName", "securityContext", "hostUsers", "runtimeClassName", "priorityClassName"),
-    *("nodeName", "nodeSelector", "tolerations", "imagePullSecrets", "dnsPolicy", "dnsConfig", "hostAliases"),
+    "serviceAccountName",
+    "securityContext",
+    "hostUsers",
+    "runtimeClassName",
+    "priorityClassName",
+    "nodeName",
+    "nodeSelector",
+    "tolerations",
+    "imagePullSecrets",
+    "dnsPolicy",
+    "dnsConfig",
+    "hostAliases",
 )
 _CONTAINER_FIELDS = ("name", "imagePullPolicy", "env", "envFrom", "resources", "securityContext", "volumeMounts")
 

@@ -5,20 +5,23 @@ from nrl_api.rlprofile import Scheduler
 from nrl_api.schema.base import Json
 from nrl_api.spec.pods import Workers
 from nrl_api.spec.root import Spec
-from nrl_operator.manifests.containers import RAY
+from nrl_operator.manifests.containers import RAY, REQUIRED_AFFINITY
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.manifests.merge import merge
 
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-_TOGETHER = ["trainer", "rollout", "auxiliary"]
 KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_ROLES_WITH_MODELS = ["trainer", "rollout", "auxiliary"]
 
 
 def queue_labels(owner: Owner, spec: Spec, scheduler: Scheduler | None, attempt: int) -> dict[str, str]:
-    """For the RayCluster. KubeRay reads only those of the batch scheduler that it was started with."""
-    if not (queue := spec.queue):
+    """Returns the RayCluster's labels for that scheduler, or for all if the profile names none.
+
+    KubeRay reads only those of the batch scheduler that it was started with.
+    """
+    queue = spec.queue
+    if not queue:
         return {}
-    labels: dict[Scheduler, dict[str, str | None]] = {
+    labels_by_scheduler: dict[Scheduler, dict[str, str | None]] = {
         "kueue": {KUEUE_LABEL: queue, "kueue.x-k8s.io/priority-class": spec.priority},
         "volcano": {"volcano.sh/queue-name": queue, "ray.io/priority-class-name": pod_priority(spec, scheduler)},
         "kai": {"kai.scheduler/queue": queue},
@@ -28,30 +31,38 @@ def queue_labels(owner: Owner, spec: Spec, scheduler: Scheduler | None, attempt:
             "ray.io/gang-scheduling-enabled": "true",
         },
     }
-    chosen = (each for name, each in labels.items() if scheduler in (None, name))
-    return {key: value for each in chosen for key, value in each.items() if value}
+    labels: dict[str, str] = {}
+    for name, scheduler_labels in labels_by_scheduler.items():
+        if scheduler in (None, name):
+            labels |= {key: value for key, value in scheduler_labels.items() if value}
+    return labels
 
 
 def pod_priority(spec: Spec, scheduler: Scheduler | None) -> str | None:
-    """Kueue has priority classes of its own, which a pod may not name."""
+    """Returns the pods' PriorityClass. Kueue has priority classes of its own, which a pod may not name."""
     return None if spec.queue and scheduler in (None, "kueue") else spec.priority
 
 
-def close_together(template: Json, owner: Owner, spec: Spec, role: str, segment: int) -> Json:
+def with_topology_affinity(template: Json, owner: Owner, spec: Spec, role: str, segment: int) -> Json:
+    """Keeps the pods of one trainer segment, or else all pods with models, within one topology domain."""
     topology = spec.cluster.topology
-    if not topology or role not in (["trainer"] if topology.segment else _TOGETHER):
+    if not topology:
         return template
-    ours = {names.SEGMENT_LABEL: str(segment)}
-    term = {"topologyKey": topology.key, "labelSelector": {"matchLabels": ours | {names.UID_LABEL: owner.pod_uid}}}
-    others = template["spec"].get("affinity", {}).get("podAffinity", {}).get(_REQUIRED, ())
-    affinity = {"podAffinity": {_REQUIRED: [*others, term]}}
-    return merge(template, {"metadata": {"labels": ours}, "spec": {"affinity": affinity}})
+    if role not in (["trainer"] if topology.segment else _ROLES_WITH_MODELS):
+        return template
+    segment_label = {names.SEGMENT_LABEL: str(segment)}
+    selector = {"matchLabels": segment_label | {names.UID_LABEL: owner.pod_uid}}
+    term = {"topologyKey": topology.key, "labelSelector": selector}
+    existing_terms = template["spec"].get("affinity", {}).get("podAffinity", {}).get(REQUIRED_AFFINITY, ())
+    affinity = {"podAffinity": {REQUIRED_AFFINITY: [*existing_terms, term]}}
+    return merge(template, {"metadata": {"labels": segment_label}, "spec": {"affinity": affinity}})
 
 
-def claims(owner: Owner, spec: Spec, workers: Workers) -> Json:
+def resource_claims(owner: Owner, spec: Spec, workers: Workers) -> Json:
+    """Returns the layer of a pod template with the workers' DRA claims."""
     templates = {f"claim-{index}": name for index, name in enumerate(workers.resource_claims or ())}
     if spec.cluster.compute_domain and workers.gpus:
-        templates["compute-domain"] = owner.own_name
+        templates["compute-domain"] = owner.unique_name
     if not templates:
         return {}
     ray = {"name": RAY, "resources": {"claims": [{"name": name} for name in templates]}}
@@ -60,7 +71,8 @@ def claims(owner: Owner, spec: Spec, workers: Workers) -> Json:
 
 
 def compute_domain(owner: Owner) -> Json:
-    """NVIDIA's DRA driver makes the template. With no count of nodes, a pod waits for no other."""
-    spec = {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": owner.own_name}}}
-    metadata = owner.metadata(name=owner.own_name)
+    """Returns the run's ComputeDomain, for which NVIDIA's DRA driver makes the claim template."""
+    # With no count of nodes, a pod waits for no other.
+    spec = {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": owner.unique_name}}}
+    metadata = owner.metadata(name=owner.unique_name)
     return {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "ComputeDomain", "metadata": metadata, "spec": spec}

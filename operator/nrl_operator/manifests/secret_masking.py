@@ -19,9 +19,9 @@ def with_masks(template: Json, container_name: str, workers: Sequence[Json] = ()
     container = container_named(template, container_name)
     if not container:
         return template
-    containers = [container for pod in (template, *workers) for container in all_containers(pod)]
-    variables = _distinct(value for container in containers for value in _secret_variables(container))
-    sources = _distinct(source for container in containers for source in _secret_sources(container))
+    run_containers = [peer for pod in (template, *workers) for peer in all_containers(pod)]
+    variables = _distinct(value for peer in run_containers for value in _secret_variables(peer))
+    sources = _distinct(source for peer in run_containers for source in _secret_sources(peer))
     # A CSI driver logs in as the pod's service account. Under another one it would keep this pod from starting.
     account = template["spec"].get("serviceAccountName")
     volumes = _distinct(

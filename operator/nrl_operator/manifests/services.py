@@ -1,6 +1,4 @@
-"""A run's side services. They belong to its RayCluster, and so go whenever that does."""
-
-from functools import reduce
+"""The pods and Services of `spec.services`. They belong to the run's RayCluster, and so go whenever that does."""
 
 from nrl_api import names
 from nrl_api.schema.base import Json
@@ -10,23 +8,34 @@ from nrl_api.spec.services import Service
 from nrl_operator.manifests import disruption, gpus, identity, network, profile, scheduling
 from nrl_operator.manifests.containers import CONTAINER_SECURITY, pull_secrets
 from nrl_operator.manifests.inputs import Owner, Site
-from nrl_operator.manifests.merge import layer, merge
+from nrl_operator.manifests.merge import layer, merge, without_nulls
 from nrl_operator.manifests.secret_masking import with_termination_messages
 
 
 def host(owner: Owner, service: Service) -> str:
+    """Returns the name under which the run's pods reach the service."""
     return f"{owner.name[:30]}-{service.name}-{owner.pod_uid[:8]}"
 
 
 def variables(owner: Owner, spec: Spec) -> list[Json]:
-    return [{"name": s.variable, "value": f"http://{host(owner, s)}:{s.port}"} for s in spec.services or ()]
+    """Returns the variables that give the run's pods each service's URL."""
+    return [
+        {"name": service.variable, "value": f"http://{host(owner, service)}:{service.port}"}
+        for service in spec.services or ()
+    ]
 
 
 def pod_names(owner: Owner, spec: Spec) -> dict[str, Service]:
-    return {f"{host(owner, each)}-{index}": each for each in spec.services or () for index in range(each.replicas)}
+    """Returns the name of each pod that should exist, with its service."""
+    return {
+        f"{host(owner, service)}-{index}": service
+        for service in spec.services or ()
+        for index in range(service.replicas)
+    }
 
 
 def kubernetes_service(owner: Owner, service: Service, cluster_uid: str) -> Json:
+    """Returns the Service in front of that service's pods."""
     selector = {names.UID_LABEL: owner.pod_uid, names.SERVICE_LABEL: service.name}
     return {
         "apiVersion": "v1",
@@ -37,13 +46,43 @@ def kubernetes_service(owner: Owner, service: Service, cluster_uid: str) -> Json
 
 
 def pod(owner: Owner, spec: Spec, site: Site, name: str, cluster_uid: str) -> Json:
+    """Returns the pod with that name, which is one of `pod_names`."""
     metadata = owner.metadata_under(cluster_uid, name=name)
-    own = template(owner, spec, site, pod_names(owner, spec)[name])
-    return {"apiVersion": "v1", "kind": "Pod", **merge(own, {"metadata": metadata})}
+    pod_template = template(owner, spec, site, pod_names(owner, spec)[name])
+    return {"apiVersion": "v1", "kind": "Pod", **merge(pod_template, {"metadata": metadata})}
 
 
 def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
-    """It may run what a model wrote, so it gets none of the run's volumes, variables or identity."""
+    """Returns a service's pod template.
+
+    It may run what a model wrote, so it gets none of the run's volumes, variables or identity.
+    """
+    pod_spec = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 5,
+        "priorityClassName": scheduling.pod_priority(spec, site.profile.scheduler),
+        "securityContext": identity.security_context(site.profile),
+        "containers": [_container(service)],
+    }
+    metadata = merge(network.OUTSIDE_THE_MESH, {"annotations": disruption.DO_NOT_DISRUPT})
+    labels = owner.labels | {
+        names.ROLE_LABEL: names.SERVICE_ROLE,
+        names.SERVICE_LABEL: service.name,
+        names.EGRESS_LABEL: "allowed" if service.allow_egress else "denied",
+    }
+
+    layered = without_nulls({"metadata": metadata, "spec": pod_spec | pull_secrets(site.pull_secrets)})
+    layered = layer(layered, profile.for_any_pod(site.profile))
+    layered = profile.with_placement(layered, service)
+    layered = merge(layered, profile.pod_template(service))
+    layered = merge(layered, {"metadata": {"labels": labels}})
+    layered = gpus.hidden_unless_requested(layered)
+    layered = with_termination_messages(layered)
+    return disruption.with_dead_node_toleration(layered)
+
+
+def _container(service: Service) -> Json:
     port = {"port": service.port}
     check = {"httpGet": port | {"path": service.ready_path}} if service.ready_path else {"tcpSocket": port}
     container = {
@@ -56,19 +95,4 @@ def template(owner: Owner, spec: Spec, site: Site, service: Service) -> Json:
         "resources": {"requests": {"cpu": service.cpu or "250m"}, "limits": {"memory": service.memory}},
         "securityContext": CONTAINER_SECURITY,
     }
-    own = {
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": 5,
-        "priorityClassName": scheduling.pod_priority(spec, site.profile.scheduler),
-        "securityContext": identity.security_context(site.profile),
-        "containers": [merge({}, container)],
-    }
-    metadata = merge(network.OUTSIDE_THE_MESH, {"annotations": disruption.KEEP_NODE})
-    base = {"metadata": metadata, "spec": own | pull_secrets(site.pull_secrets)}
-    base = profile.placed(layer(merge({}, base), profile.for_any_pod(site.profile)), service)
-    labels = owner.labels | {names.ROLE_LABEL: names.SERVICE_ROLE, names.SERVICE_LABEL: service.name}
-    labels[names.EGRESS_LABEL] = "allowed" if service.allow_egress else "denied"
-    layers = [profile.pod_template(service), {"metadata": {"labels": labels}}]
-    layered = gpus.hidden_unless_requested(reduce(merge, layers, base))
-    return disruption.with_dead_node_toleration(with_termination_messages(layered))
+    return without_nulls(container)

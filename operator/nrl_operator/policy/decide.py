@@ -1,274 +1,118 @@
-"""The life of a run, as a pure function."""
+"""The life of a run, as a pure function. The package's docstring has the map."""
 
-from dataclasses import replace
+from typing import assert_never
 
-from nrl_api.causes import Cause
 from nrl_api.spec.root import Spec
-from nrl_api.status import Attempt, Head, Phase
-from nrl_operator.policy import cluster_reuse, preflight, queueing, services, start_deadline, stuck_pods, usage
-from nrl_operator.policy.attempt_result import ending, stop_reason
-from nrl_operator.policy.finalize import finalize
-from nrl_operator.policy.finish_attempt import conclude
-from nrl_operator.policy.observed import (
-    POLL_SECONDS,
-    QUIET_SECONDS,
-    WAIT_SECONDS,
-    Action,
-    AttemptResult,
-    Decision,
-    JobPhase,
-    Observed,
-)
-from nrl_operator.policy.start_attempt import begin, new_attempt, recovering, spec_hash, take_over
+from nrl_api.status import Attempt, Phase
+from nrl_operator.policy import cluster_reuse, housekeeping, start_attempt, start_deadline, usage
+from nrl_operator.policy.actions import DeleteRun
+from nrl_operator.policy.decision import POLL, SLOW_POLL, Decision, Requeue
+from nrl_operator.policy.finish_attempt import reject_run
+from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.provisioning import decide_provisioning
+from nrl_operator.policy.readiness import OLD_PODS_REMAIN
+from nrl_operator.policy.running import decide_running
+from nrl_operator.policy.spec_changes import user_wants_stop
+from nrl_operator.policy.stages import AttemptStage, stage_of
+from nrl_operator.policy.status import build_status
+from nrl_operator.policy.updates import updated
 
 
 def decide(observed: Observed) -> Decision:
-    decision = cluster_reuse.spare(observed, _next(start_deadline.with_clock_updated(observed)))
-    if observed.offered and not decision.status.pod_uid:  # It does not fit, and holds the name.
-        return replace(decision, action=Action.DELETE_CLUSTER, requeue_seconds=POLL_SECONDS)
-    if observed.stranded:  # First, since KubeRay replaces no pod that still exists.
-        return replace(decision, action=Action.REMOVE_STRANDED, requeue_seconds=POLL_SECONDS)
-    if observed.pods_under_notice:  # Karpenter would not evict them, since they ask not to be disrupted.
-        return replace(decision, action=Action.VACATE_NODES, requeue_seconds=POLL_SECONDS)
-    if not decision.action and preflight.has_leftovers(observed, decision.status):
-        return replace(decision, action=Action.DELETE_PREFLIGHTS, requeue_seconds=POLL_SECONDS)
-    # A save is asked for until it is done, which may take the very replicas that are wanted.
-    if decision.action in (None, Action.REQUEST_SAVE):
-        decided = replace(observed, status=decision.status)
-        if _needs_scaling(decided):
-            return replace(decision, action=Action.SCALE)
-        if not decision.action and (services.missing(decided) or services.surplus(decided)):
-            return replace(decision, action=Action.SYNC_SERVICES)
-        if not decision.action and _lacks_its_token(decided):
-            return replace(decision, action=Action.RESTORE_TOKEN)
-    return decision
+    """Returns the run's next status, at most one action, and when to reconcile again."""
+    decision = _decide_by_stage(start_deadline.with_clock_updated(observed))
+    decision = cluster_reuse.skip_teardown(observed, decision)
+    return housekeeping.add_to(decision, observed)
 
 
-def _next(observed: Observed) -> Decision:
+def _decide_by_stage(observed: Observed) -> Decision:
+    if observed.status.phase and observed.status.phase.ended:
+        return _decide_finished(observed)
+
     spec = observed.spec
-    attempt = observed.attempt
-    status = observed.status
-    if status.phase and status.phase.ended:
-        return _finished(observed)
-    if attempt and attempt.head:
-        return _running(observed, attempt)
-    if isinstance(spec, str):
-        if status.checkpoints and not attempt:
-            return _unreadable(observed, spec)
-        return _refused(observed, spec)
-    return _starting(observed, spec, attempt) if attempt else _between_attempts(observed, spec)
+    attempt = observed.last_attempt
+    if attempt is None:
+        return _decide_idle(observed, spec) if spec else _decide_invalid_spec(observed)
+
+    match stage := stage_of(attempt):
+        case AttemptStage.SUBMITTING | AttemptStage.LOADING | AttemptStage.TRAINING | AttemptStage.STOPPING:
+            return decide_running(observed, attempt)  # The job has its own copy of the spec, so ours may be invalid.
+        case AttemptStage.PROVISIONING | AttemptStage.QUEUED | AttemptStage.GANG_BACKOFF:
+            return decide_provisioning(observed, spec, attempt) if spec else _decide_invalid_spec(observed)
+        case AttemptStage.AWAITING_RETRY:
+            return _decide_awaiting_retry(observed, spec, attempt) if spec else _decide_invalid_spec(observed)
+        case AttemptStage.ENDED:
+            return _decide_idle(observed, spec) if spec else _decide_invalid_spec(observed)
+        case _:
+            assert_never(stage)
 
 
-def _finished(observed: Observed) -> Decision:
-    status = observed.status.model_copy(update={"observed_generation": observed.generation})
+def _decide_finished(observed: Observed) -> Decision:
+    """Frees the pods of a run that has succeeded or failed, and deletes the run after its TTL."""
+    status = updated(observed.status, observed_generation=observed.generation)
     if status.kept_cluster:
-        status = status.model_copy(update={"kept_cluster": cluster_reuse.kept(observed, status)})
-        status = status.model_copy(update={"usage": usage.account(observed, status)})
-    if observed.own_cluster or observed.pods or observed.preflights:
-        return Decision(status, observed.tear_down, WAIT_SECONDS)
-    ttl = observed.spec.ttl_seconds_after_finished if isinstance(observed.spec, Spec) else None
-    if ttl is None or observed.applied_by:
+        status = updated(status, kept_cluster=cluster_reuse.kept_cluster(observed, status))
+        status = updated(status, usage=usage.account(observed, status))
+    if observed.holds_pods or observed.preflights:
+        return Decision(status, observed.teardown(), SLOW_POLL)
+
+    ttl_seconds = observed.settings.ttl_seconds_after_finished
+    if ttl_seconds is None or observed.applied_by:
         return Decision(status)
-    ends = (
-        c.last_transition_time for c in status.conditions if c.type in ("Complete", "Failed") and c.status == "True"
-    )
-    left = ttl - (observed.now - max(ends, default=observed.now)).total_seconds()
-    return Decision(status, None, left) if left > 0 else Decision(status, Action.DELETE_RUN)
+    end_times = [
+        condition.last_transition_time
+        for condition in status.conditions
+        if condition.type in ("Complete", "Failed") and condition.status == "True"
+    ]
+    ended_at = max(end_times, default=observed.now)
+    seconds_left = ttl_seconds - (observed.now - ended_at).total_seconds()
+    if seconds_left > 0:
+        return Decision(status, None, Requeue(seconds_left))
+    return Decision(status, DeleteRun())
 
 
-def _unreadable(observed: Observed, problem: str) -> Decision:
-    message = f"Could not resume: {problem}"
-    if observed.own_cluster or observed.pods:
-        return Decision(finalize(observed, Phase.SUSPENDING, message), observed.tear_down, WAIT_SECONDS)
-    return Decision(finalize(observed, Phase.SUSPENDED, message))
+def _decide_invalid_spec(observed: Observed) -> Decision:
+    """Fails the run, unless it has checkpoints to resume from once the spec is mended."""
+    if observed.open_attempt or not observed.status.checkpoints:
+        return reject_run(observed, observed.spec_error)
+    message = f"Could not resume: {observed.spec_error}"
+    if observed.holds_pods:
+        return Decision(build_status(observed, Phase.SUSPENDING, message), observed.teardown(), SLOW_POLL)
+    return Decision(build_status(observed, Phase.SUSPENDED, message))
 
 
-def _between_attempts(observed: Observed, spec: Spec) -> Decision:
-    status = observed.status
+def _decide_awaiting_retry(observed: Observed, spec: Spec, last: Attempt) -> Decision:
+    """Goes ahead with the retry that `retry.after_failure` has granted, unless the user has stopped the run."""
+    if not user_wants_stop(observed, last):
+        return start_attempt.restart(observed, spec, last)
+    cancelled = updated(last, retry_at=None, ended_generation=None)
+    status = build_status(cluster_reuse.mark_reusable(observed, last), Phase.SUSPENDING, OLD_PODS_REMAIN, cancelled)
+    return Decision(status, observed.teardown(), POLL)
+
+
+def _decide_idle(observed: Observed, spec: Spec) -> Decision:
+    """Begins an attempt of a new or resumed run, or says why it stays as it is."""
     last = observed.last_attempt
-    if last and last.retry_at and not _told_to_stop(observed, last):
-        return recovering(observed, spec, last)
-    if last and last.retry_at:
-        called_off = last.model_copy(update={"retry_at": None, "ended_generation": None})
-        status = finalize(
-            cluster_reuse.offer(observed, last), Phase.SUSPENDING, "Waiting for the old pods to go", called_off
-        )
-        return Decision(status, observed.tear_down, POLL_SECONDS)
-    obstacles = "" if observed.checks_image else "; ".join(spec.cluster_errors())
-    failed = (
-        last.message if last and last.outcome == "Failed" and last.ended_generation == observed.generation else None
-    )
-    if observed.own_cluster or observed.pods:
-        phase = Phase.SUSPENDING if spec.suspend or failed else Phase.PENDING
-        return Decision(finalize(observed, phase, "Waiting for the old pods to go"), observed.tear_down, WAIT_SECONDS)
+    failure = None  # The last attempt's, unless the user has edited the run since.
+    if last and last.outcome == "Failed" and last.ended_generation == observed.generation:
+        failure = last.message
+
+    if observed.holds_pods:
+        phase = Phase.SUSPENDING if spec.suspend or failure else Phase.PENDING
+        return Decision(build_status(observed, phase, OLD_PODS_REMAIN), observed.teardown(), SLOW_POLL)
     if spec.suspend:
-        message = last.message if last else None
-        return Decision(finalize(observed, Phase.SUSPENDED, message or "Created with spec.suspend"))
-    if observed.profile_problem and not failed:
-        return Decision(finalize(observed, Phase.PENDING, observed.profile_problem), None, WAIT_SECONDS)
-    if failed or (obstacles and observed.kept_step is not None):
-        message = f"Could not resume: {failed or obstacles}. Stop the run, mend it, and resume it"
-        return Decision(finalize(observed, Phase.SUSPENDED, message))
-    if obstacles:
-        return _refused(observed, obstacles)
-    return take_over(observed, spec) or begin(observed, spec, new_attempt(observed, spec))
+        message = last.message if last and last.message else "Created with spec.suspend"
+        return Decision(build_status(observed, Phase.SUSPENDED, message))
+    if observed.profile_problem and not failure:
+        return Decision(build_status(observed, Phase.PENDING, observed.profile_problem), None, SLOW_POLL)
 
+    spec_problems = "" if observed.checks_image else "; ".join(spec.cluster_errors())
+    if failure or (spec_problems and observed.resume_step is not None):
+        message = f"Could not resume: {failure or spec_problems}. Stop the run, mend it, and resume it"
+        return Decision(build_status(observed, Phase.SUSPENDED, message))
+    if spec_problems:
+        return reject_run(observed, spec_problems)
 
-def _checking(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
-    pod = observed.preflight
-    if not pod:
-        return _try_again(observed, Action.CREATE_PREFLIGHT)
-    if not pod.exit:
-        lost = Action.DELETE_PREFLIGHTS if pod.gone and not pod.deleting else None  # Evicted: that is no verdict.
-        return Decision(finalize(observed, Phase.PENDING, preflight.waiting(pod, observed.warning)), lost, WAIT_SECONDS)
-    if pod.exit.code != 0 or observed.checks_image:
-        return conclude(observed, attempt, preflight.ending(pod.exit))
-    return begin(observed, spec, attempt.model_copy(update={"checked": True}))
-
-
-def _try_again(observed: Observed, action: Action) -> Decision:
-    """Without a new refusal the message stays, or each try would wipe out the reason why the last one failed."""
-    message = observed.refusal.message if observed.refusal else observed.status.message or ""
-    return Decision(finalize(observed, Phase.PENDING, message), action, WAIT_SECONDS)
-
-
-def _starting(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
-    cluster = observed.own_cluster
-    refusal = observed.refusal
-    if _told_to_stop(observed, attempt):
-        return conclude(observed, attempt, AttemptResult("Stopped", None, "Stopped before training began"))
-    if refusal and refusal.permanent:
-        return _refused(observed, refusal.message)
-    if overdue := usage.past_deadline(observed):
-        return conclude(observed, attempt, AttemptResult("Failed", Cause.DEADLINE, overdue))
-    paused = queueing.resting(observed, attempt) or queueing.queued(observed, attempt)
-    if paused and not observed.key_was_replaced:
-        return paused
-    if late := ending(observed, attempt):
-        return conclude(observed, attempt, late)
-    if preflight.is_needed(spec) and not attempt.checked:
-        return _checking(observed, spec, attempt)
-    if not cluster and not observed.pods:
-        return _try_again(observed, Action.CREATE_CLUSTER)
-    if not cluster or cluster.deleting or cluster.attempt != str(attempt.cluster):
-        status = finalize(observed, Phase.PENDING, "Waiting for the old pods to go")
-        return Decision(status, observed.tear_down, WAIT_SECONDS)
-    if cluster.released_at:
-        message = refusal.message if refusal else observed.status.message or ""
-        return Decision(finalize(observed, Phase.STARTING, message), Action.ADOPT_CLUSTER, POLL_SECONDS)
-    if waiting := queueing.waiting(observed, spec, attempt):
-        return waiting
-    head = next(pod for pod in observed.pods if pod.role == "head" and pod.ready)
-    facts = {"head": Head(uid=head.uid, restarts=head.restarts), "trainers": observed.trainers, "partial_since": None}
-    status = finalize(observed, Phase.STARTING, "Submitting the job", attempt.model_copy(update=facts))
-    return Decision(status, Action.SUBMIT, POLL_SECONDS)
-
-
-def _running(observed: Observed, attempt: Attempt) -> Decision:
-    job = observed.job
-    summary = observed.summary
-    status = observed.status
-    if job.phase in (JobPhase.ACTIVE, JobPhase.ENDED):
-        attempt = attempt.model_copy(update={"submitted": True})
-    if began := summary and (summary.progress or summary.running):
-        step = summary.progress.step if summary and summary.progress else None
-        attempt = attempt.model_copy(update={"step": step, "training_at": attempt.training_at or observed.now})
-    reason = stop_reason(observed) if not attempt.cause else None
-    if reason and not attempt.stop_requested_at:
-        attempt = attempt.model_copy(update={"cause": reason.cause, "message": reason.message, "node": reason.node})
-    if not attempt.stop_requested_at and (reason or _told_to_stop(observed, attempt)):
-        attempt = attempt.model_copy(update={"stop_requested_at": observed.now})
-    if result := ending(observed, attempt):
-        return conclude(observed, attempt, result, stopped=_told_to_stop(observed, attempt))
-    if observed.refusal and observed.refusal.permanent and not attempt.submitted:
-        return conclude(observed, attempt, AttemptResult("Failed", Cause.BAD_SETUP, observed.refusal.message))
-
-    phase = status.phase or Phase.STARTING
-    message = status.message or ""
-    action = None
-    if attempt.stop_requested_at:
-        if attempt.cause is not Cause.DEADLINE:
-            phase = Phase.RECOVERING if attempt.cause and not _told_to_stop(observed, attempt) else Phase.SUSPENDING
-        doing = (
-            "Waiting for the program to end"
-            if _is_program(observed)
-            else "Saving a checkpoint of the last finished step"
-        )
-        message = ". ".join(filter(None, [attempt.message, doing]))
-        action = Action.REQUEST_STOP
-    elif job.phase is JobPhase.MISSING or (observed.refusal and not attempt.submitted):
-        message = observed.refusal.message if observed.refusal else message
-        action = Action.SUBMIT
-    elif job.phase is JobPhase.ENDED:
-        message = "The trainer has ended; waiting for its pods to show why"
-    elif observed.head and (trouble := stuck_pods.reporter_trouble(observed.head)):
-        message = f"{trouble}, so the status stands still. Training goes on"
-    elif job.phase is JobPhase.UNKNOWN and not (summary and summary.message):
-        message = f"Waiting for the head pod to answer the operator: {job.message}"
-    elif summary and summary.message:
-        phase = Phase.RUNNING if began else Phase.STARTING
-        message = summary.message
-        if services.missing(observed):  # The message stays, or each try would wipe out why the last one failed.
-            message = observed.refusal.message if observed.refusal else status.message or message
-        if obstacle := _refused_scaling(observed):
-            message = f"{message}. Not scaled: {obstacle}"
-        if pause := next(iter(summary.paused), None):
-            message = f"{pause.who} is paused at {pause.where}; attach with kubectl nrl debug {observed.owner.name}"
-        action = Action.REQUEST_SAVE if summary.progress and _wants_a_save(observed) else None
-    quiet = phase is Phase.RUNNING and job.phase is JobPhase.ACTIVE and not action
-    seconds = POLL_SECONDS / 4 if observed.handing_over else QUIET_SECONDS if quiet else POLL_SECONDS
-    return Decision(finalize(observed, phase, message, attempt), action, seconds)
-
-
-def _is_program(observed: Observed) -> bool:
-    return isinstance(observed.spec, Spec) and bool(observed.spec.entrypoint)
-
-
-def _wants_a_save(observed: Observed) -> bool:
-    if _is_program(observed):
-        return False
-    answer = (observed.summary.save_answer if observed.summary else None) or observed.status.save_answer
-    return bool(observed.save_request) and observed.save_request != (answer.request if answer else None)
-
-
-def _lacks_its_token(observed: Observed) -> bool:
-    """Whether a pod cannot start because someone has deleted the run's Secret."""
-    missing = f'secret "{observed.token_secret}" not found'
-    return bool(observed.attempt) and any(missing in (pod.problem or "") for pod in observed.pods)
-
-
-def _needs_scaling(observed: Observed) -> bool:
-    attempt = observed.attempt
-    cluster = observed.own_cluster
-    if not (attempt and cluster) or observed.queue:
-        return False  # Kueue would delete all pods of a cluster that changes its size.
-    current = not cluster.deleting and not _told_to_stop(observed, attempt)
-    return current and _replicas_changed(observed) and not _refused_scaling(observed)
-
-
-def _replicas_changed(observed: Observed) -> bool:
-    """Whether the spec asks for another number of rollout pods than the cluster has."""
-    spec = observed.spec
-    cluster = observed.own_cluster
-    if not (cluster and isinstance(spec, Spec) and spec.cluster.rollout):
-        return False
-    return cluster.rollout_replicas not in (None, spec.cluster.rollout.replicas)
-
-
-def _refused_scaling(observed: Observed) -> str | None:
-    """Why the run keeps its size. `kubectl scale` gets past the limits that are checked as a run begins."""
-    if not (isinstance(observed.spec, Spec) and _replicas_changed(observed)):
-        return None
-    return next(iter(observed.spec.cluster_errors()), None)
-
-
-def _told_to_stop(observed: Observed, attempt: Attempt) -> bool:
-    """A changed spec means that the run was stopped, edited and resumed between two looks."""
-    spec = observed.spec
-    return isinstance(spec, Spec) and (spec.suspend or spec_hash(spec) != attempt.spec_hash)
-
-
-def _refused(observed: Observed, message: str) -> Decision:
-    if observed.attempt:
-        return conclude(observed, observed.attempt, AttemptResult("Failed", Cause.BAD_INPUT, message))
-    return Decision(finalize(observed, Phase.FAILED, message, cause=Cause.BAD_INPUT), observed.tear_down, POLL_SECONDS)
+    if decision := start_attempt.take_over(observed, spec):
+        return decision
+    return start_attempt.begin(observed, spec, start_attempt.new_attempt(observed, spec))

@@ -2,7 +2,7 @@
 
 from nrl_api.schema.base import Json
 
-_MARKS = {
+_TOOL_BY_KEY = {
     "kustomize.toolkit.fluxcd.io/name": "Flux",
     "helm.toolkit.fluxcd.io/name": "Flux",
     "argocd.argoproj.io/tracking-id": "Argo CD",
@@ -11,6 +11,6 @@ _MARKS = {
 
 
 def applied_by(metadata: Json) -> str | None:
-    """The name of the tool whose label or annotation the run has."""
+    """Returns the name of the tool whose label or annotation the run has."""
     keys = {*metadata.get("labels", {}), *metadata.get("annotations", {})}
-    return next((tool for mark, tool in _MARKS.items() if mark in keys), None)
+    return next((tool for key, tool in _TOOL_BY_KEY.items() if key in keys), None)

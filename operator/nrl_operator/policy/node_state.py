@@ -28,13 +28,15 @@ _KUBELET_SHUTDOWN = "node is shutting down"
 
 @dataclass(frozen=True)
 class NodeState:
+    """The facts of a node that decisions rest on."""
+
     spot: bool = False
     notice: str | None = None  # Why it is about to go, in words that follow its name.
     noticed_at: datetime | None = None
     removed_at: datetime | None = None
 
     def after(self, node: Json, now: datetime, *, removed: bool = False) -> "NodeState":
-        """The state once a watch has shown `node`."""
+        """Returns the state once a watch has shown `node`."""
         labels = node["metadata"].get("labels", {})
         notice = "was removed from the cluster" if removed else _notice(node)
         return NodeState(
@@ -46,6 +48,7 @@ class NodeState:
 
 
 def _notice(node: Json) -> str | None:
+    """Returns why the node is about to go, by the taints and conditions that each cloud uses."""
     for taint in node.get("spec", {}).get("taints", ()):
         if taint["key"] in _NOTICE_TAINTS:
             return f"has the taint {taint['key']}"

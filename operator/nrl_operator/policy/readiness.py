@@ -6,35 +6,45 @@ from nrl_api.status import Attempt, Phase
 from nrl_operator.policy.observed import Observed
 
 NO_PODS_YET = "Waiting for KubeRay to create the pods"
+OLD_PODS_REMAIN = "Waiting for the old pods to go"
 
 
-def needed_pods(spec: Spec, attempt: Attempt | None = None) -> dict[str, int]:
-    """By role, for the attempt to begin. Without one, all that the run has."""
-    needed = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
-    needed |= {SERVICE_ROLE: sum(each.replicas for each in spec.services)} if spec.services else {}
-    if attempt and attempt.restart:
-        needed |= {role: 1 for role in REPLACEABLE_ROLES if role in needed}  # The others join when they come.
-    return needed
+def needed_pods(spec: Spec, attempt: Attempt) -> dict[str, int]:
+    """Returns how many pods of each role must be ready for the attempt to begin."""
+    counts = _all_pods(spec)
+    if attempt.restart:  # One of each will do. The rest join when they come.
+        counts |= {role: 1 for role in REPLACEABLE_ROLES if role in counts}
+    return counts
 
 
-def waiting_for(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
-    needed = needed_pods(spec, attempt)
-    wanted = sum(needed_pods(spec).values())
-    pods = sorted((pod for pod in observed.pods if not pod.gone), key=lambda p: (p.scheduled, p.role, p.name))
-    ready = sum(pod.ready for pod in pods)
-    settled = not any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
-    if settled and all(sum(pod.ready and pod.role == role for pod in pods) >= needed[role] for role in needed):
+def _all_pods(spec: Spec) -> dict[str, int]:
+    counts = {"head": 1} | {role: workers.replicas for role, workers in spec.cluster.workers.items()}
+    if spec.services:
+        counts[SERVICE_ROLE] = sum(service.replicas for service in spec.services)
+    return counts
+
+
+def why_not_ready(observed: Observed, spec: Spec, attempt: Attempt) -> tuple[Phase, str] | None:
+    """Returns the phase and the message of an attempt that waits for its pods, or None if they are ready."""
+    live_pods = [pod for pod in observed.pods if not pod.gone]
+    live_pods.sort(key=lambda pod: (pod.scheduled, pod.role, pod.name))
+    ready_roles = [pod.role for pod in live_pods if pod.ready]
+    has_enough = all(ready_roles.count(role) >= count for role, count in needed_pods(spec, attempt).items())
+    old_pods_remain = any(pod.gone and pod.role not in REPLACEABLE_ROLES for pod in observed.pods)
+    if has_enough and not old_pods_remain:
         return None
 
-    phase = Phase.STARTING if sum(pod.scheduled for pod in pods) >= wanted else Phase.PENDING
-    if observed.refusal:
-        return phase, observed.refusal.message
-    if troubled := next((pod for pod in [*pods, *observed.pods] if pod.problem), None):
-        return phase, f"Waiting for the {troubled.role} pod {troubled.name}: {troubled.problem}"
-    if len(pods) < wanted and observed.cluster and observed.cluster.refusal:
-        return phase, f"KubeRay cannot create a pod: {observed.cluster.refusal}"
+    total = sum(_all_pods(spec).values())
+    phase = Phase.STARTING if sum(pod.scheduled for pod in live_pods) >= total else Phase.PENDING
+    if observed.action_error:
+        return phase, observed.action_error.message
+    for pod in [*live_pods, *observed.pods]:  # A live pod's problem goes first.
+        if pod.problem:
+            return phase, f"Waiting for the {pod.role} pod {pod.name}: {pod.problem}"
+    if len(live_pods) < total and observed.cluster and observed.cluster.replica_failure:
+        return phase, f"KubeRay cannot create a pod: {observed.cluster.replica_failure}"
     if observed.warning:
         return phase, f"Waiting for pods: {observed.warning}"
-    if not pods:
+    if not live_pods:
         return phase, NO_PODS_YET
-    return phase, f"Waiting for pods: {ready} of {wanted} are ready"
+    return phase, f"Waiting for pods: {len(ready_roles)} of {total} are ready"

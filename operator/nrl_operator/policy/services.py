@@ -1,26 +1,45 @@
-"""Which pods of a run's services should exist. None do while it waits in a queue."""
+"""Which pods of `spec.services` should exist. None do while the run waits in a queue."""
 
 from nrl_api.names import SERVICE_ROLE
-from nrl_api.spec.root import Spec
 from nrl_operator.manifests.services import pod_names
+from nrl_operator.policy.actions import SyncServices
 from nrl_operator.policy.observed import Observed
 from nrl_operator.policy.pod_state import PodState
+from nrl_operator.policy.stages import AttemptStage, stage_of
 
 
-def missing(observed: Observed) -> list[str]:
+def sync_action(observed: Observed) -> SyncServices | None:
+    """Returns the action that creates and deletes service pods, if any is missing or surplus."""
+    if not observed.spec or not observed.cluster:
+        return None  # The pods belong to the cluster, so Kubernetes deletes them with it.
+    missing = missing_pods(observed)
+    surplus = surplus_pods(observed)
+    if not missing and not surplus:
+        return None
+    return SyncServices(observed.cluster.uid, observed.spec, observed.site, tuple(missing), tuple(surplus))
+
+
+def missing_pods(observed: Observed) -> list[str]:
+    """Returns the names of the service pods that should be created now."""
     spec = observed.spec
-    attempt = observed.attempt
+    attempt = observed.open_attempt
     cluster = observed.own_cluster
-    if not (attempt and cluster and isinstance(spec, Spec) and spec.services):
+    if not (spec and spec.services and attempt and cluster):
         return []
-    ours = cluster.attempt == str(attempt.cluster) and not (cluster.deleting or cluster.released_at)
-    ending = attempt.rests_until or attempt.stop_requested_at
-    if not ours or ending or observed.in_a_queue or not any(not pod.gone for pod in observed.ray_pods):
+    if not cluster.serves(attempt) or cluster.deleting or cluster.released_at:
         return []
-    return sorted(pod_names(observed.owner, spec).keys() - {pod.name for pod in observed.pods})
+    if stage_of(attempt) in (AttemptStage.GANG_BACKOFF, AttemptStage.STOPPING) or observed.in_a_queue:
+        return []
+    if all(pod.gone for pod in observed.ray_pods):
+        return []
+    existing = {pod.name for pod in observed.pods}
+    return sorted(pod_names(observed.owner, spec).keys() - existing)
 
 
-def surplus(observed: Observed) -> list[PodState]:
-    """After a preemption they stay for as long as the run's other pods, which may still be using them."""
+def surplus_pods(observed: Observed) -> list[PodState]:
+    """Returns the service pods that have ended, or all of them if the run is back in its queue.
+
+    After a preemption they stay for as long as the run's other pods, which may still be using them.
+    """
     unused = observed.in_a_queue and not any(pod.scheduled for pod in observed.ray_pods)
     return [pod for pod in observed.pods if pod.role == SERVICE_ROLE and not pod.deleting and (pod.ended or unused)]

@@ -1,68 +1,27 @@
-"""Opens an attempt: on a new cluster, or on the last one's."""
+"""Opens an attempt: on a new cluster, on the last attempt's, or on one that an earlier run has released."""
 
-import hashlib
-import json
 from dataclasses import replace
 from datetime import timedelta
 
 from nrl_api.causes import Cause
-from nrl_api.spec.root import LIVE_FIELDS, Spec
-from nrl_api.status import Attempt, Phase
+from nrl_api.spec.root import Spec
+from nrl_api.status import Attempt, Phase, Status
 from nrl_operator.manifests import memory
 from nrl_operator.policy import preflight, usage
-from nrl_operator.policy.finalize import finalize
-from nrl_operator.policy.observed import POLL_SECONDS, WAIT_SECONDS, Action, Decision, Observed
-from nrl_operator.policy.readiness import NO_PODS_YET
+from nrl_operator.policy.actions import Action, CreateCluster, StopJob
+from nrl_operator.policy.decision import IMMEDIATELY, POLL, SLOW_POLL, Decision, Requeue
+from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.readiness import NO_PODS_YET, OLD_PODS_REMAIN
+from nrl_operator.policy.spec_changes import spec_hash
+from nrl_operator.policy.status import build_status
+from nrl_operator.policy.updates import updated
 
 JOB_STOP_GRACE = timedelta(minutes=2)
-
-
-def spec_hash(spec: Spec) -> str:
-    """Leaves defaults out, so that a new field in a new operator disturbs no live run."""
-    chosen = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=LIVE_FIELDS)
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def recovering(observed: Observed, spec: Spec, last: Attempt) -> Decision:
-    """The next attempt keeps the cluster, and so the healthy pods, if the last one's job is surely over."""
-    assert last.retry_at
-    assert last.ended_at
-    cluster = observed.own_cluster
-    head = observed.head
-
-    def wait(what: str, action: Action | None = None, seconds: float = POLL_SECONDS) -> Decision:
-        message = f"{what}. Attempt {last.number} ended: {last.message}"
-        return Decision(finalize(observed, Phase.RECOVERING, message), action, seconds)
-
-    if overdue := usage.past_deadline(observed):
-        status = finalize(observed, Phase.FAILED, overdue, last.model_copy(update={"retry_at": None}), Cause.DEADLINE)
-        return Decision(status, observed.tear_down, POLL_SECONDS)
-    # Also if Ray has restarted there: the kubelet reports that late, so the job may have gone to the new Ray.
-    same_head = bool(head and not head.ended)
-    may_live = same_head and not observed.job.over
-    keeps = bool(
-        cluster
-        and not cluster.deleting
-        and last.cause not in (Cause.GPU_FAULT, Cause.START_TIMEOUT)
-        and not observed.key_was_replaced
-        and not any(pod.reporter_crash for pod in observed.pods)
-        and not (same_head and not last.submitted)  # A submission that timed out may yet start.
-        and not (may_live and observed.now - last.ended_at > JOB_STOP_GRACE)
-    )
-    if not keeps and (cluster or observed.pods):
-        return wait("Waiting for the old pods to go", observed.tear_down)
-    if may_live:
-        return wait("Ending its job", Action.STOP_JOB, POLL_SECONDS / 2)
-    if observed.now < last.retry_at:
-        return wait(f"Restarting at {last.retry_at:%H:%M:%S} UTC", None, POLL_SECONDS)
-    attempt = new_attempt(observed, spec).model_copy(update={"restart": True, "checked": last.checked})
-    if not keeps:
-        return begin(observed, spec, attempt)
-    attempt = attempt.model_copy(update={"cluster": last.cluster})
-    return Decision(finalize(observed, Phase.RECOVERING, "Restarting on the same cluster", attempt), None, 0)
+_JOB_STOP_POLL = Requeue(POLL.seconds / 2)
 
 
 def new_attempt(observed: Observed, spec: Spec) -> Attempt:
+    """Returns the run's next attempt, with a cluster of its own."""
     last = observed.last_attempt
     number = last.number + 1 if last else 1
     return Attempt(
@@ -70,29 +29,106 @@ def new_attempt(observed: Observed, spec: Spec) -> Attempt:
         cluster=number,
         spec_hash=spec_hash(spec),
         started_at=observed.now,
-        resumed_from=observed.kept_step,
+        resumed_from=observed.resume_step,
     )
 
 
 def begin(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
-    if preflight.is_needed(spec) and not attempt.checked:
-        status = finalize(observed, Phase.PENDING, preflight.CHECKING, attempt)
-        return Decision(status, Action.CREATE_PREFLIGHT, WAIT_SECONDS)
-    status = finalize(observed, Phase.PENDING, NO_PODS_YET, attempt)  # As it will say next, which saves a write.
-    return Decision(status, Action.CREATE_CLUSTER, WAIT_SECONDS)
+    """Records the attempt, and creates its preflight pod or, if it needs none or has passed it, its cluster."""
+    if preflight.is_pending(spec, attempt):
+        status = build_status(observed, Phase.PENDING, preflight.RUNNING_MESSAGE, attempt)
+        return Decision(status, preflight.create_action(observed, spec, attempt), SLOW_POLL)
+    # The next reconcile will say the same, which saves a write.
+    status = build_status(observed, Phase.PENDING, NO_PODS_YET, attempt)
+    return Decision(status, create_cluster_action(observed, spec, attempt, status), SLOW_POLL)
+
+
+def create_cluster_action(observed: Observed, spec: Spec, attempt: Attempt, status: Status) -> CreateCluster:
+    """Returns that action. `status` is the one about to be written, which has the preflight's estimates."""
+    return CreateCluster(
+        spec=spec,
+        site=observed.site,
+        attempt=attempt.cluster,
+        avoided_nodes=tuple(status.avoided_nodes),
+        memory_estimate=status.memory_estimate,
+        disk_estimate=status.disk_estimate,
+    )
+
+
+def restart(observed: Observed, spec: Spec, last: Attempt) -> Decision:
+    """Begins the attempt that follows a failure, once the backoff has passed and the last job is surely over.
+
+    It keeps the cluster, and so the healthy pods, if it can.
+    """
+    assert last.retry_at
+
+    def wait(reason: str, action: Action | None = None, requeue: Requeue = POLL) -> Decision:
+        message = f"{reason}. Attempt {last.number} ended: {last.message}"
+        return Decision(build_status(observed, Phase.RECOVERING, message), action, requeue)
+
+    if overdue := usage.past_deadline(observed):
+        status = build_status(observed, Phase.FAILED, overdue, updated(last, retry_at=None), Cause.DEADLINE)
+        return Decision(status, observed.teardown(), POLL)
+    keeps_cluster = _can_keep_cluster(observed, last)
+    if not keeps_cluster and observed.holds_pods:
+        return wait(OLD_PODS_REMAIN, observed.teardown())
+    if _job_may_be_running(observed):
+        return wait("Ending its job", StopJob(observed.job_address(last)), _JOB_STOP_POLL)
+    if observed.now < last.retry_at:
+        return wait(f"Restarting at {last.retry_at:%H:%M:%S} UTC")
+
+    attempt = updated(new_attempt(observed, spec), restart=True, checked=last.checked)
+    if not keeps_cluster:
+        return begin(observed, spec, attempt)
+    attempt = updated(attempt, cluster=last.cluster)
+    status = build_status(observed, Phase.RECOVERING, "Restarting on the same cluster", attempt)
+    return Decision(status, None, IMMEDIATELY)
+
+
+def _can_keep_cluster(observed: Observed, last: Attempt) -> bool:
+    assert last.ended_at
+    cluster = observed.own_cluster
+    if not cluster or cluster.deleting:
+        return False
+    if last.cause in (Cause.GPU_FAULT, Cause.START_TIMEOUT):
+        return False
+    if observed.key_was_replaced or any(pod.reporter_crash for pod in observed.pods):
+        return False
+    if _has_same_head(observed) and not last.submitted:
+        return False  # A submission that timed out may yet start.
+    job_will_not_end = _job_may_be_running(observed) and observed.now - last.ended_at > JOB_STOP_GRACE
+    return not job_will_not_end
+
+
+def _job_may_be_running(observed: Observed) -> bool:
+    return _has_same_head(observed) and not observed.job.is_over
+
+
+def _has_same_head(observed: Observed) -> bool:
+    """Whether the pod that got the last attempt's job is still there.
+
+    It counts even if Ray has restarted in it: the kubelet reports that late, so the job may have gone to the new Ray.
+    """
+    return bool(observed.head_pod and not observed.head_pod.ended)
 
 
 def take_over(observed: Observed, spec: Spec) -> Decision | None:
-    """Begins on the pods of an earlier run. Those are held already, so the driver's checks serve as the preflight."""
-    cluster = observed.offered
-    if not cluster or observed.status.attempts or observed.checks_image or cluster.shape != observed.shape:
+    """Begins a new run on the cluster that an earlier run has released. Returns None if there is none that fits.
+
+    Its pods are held already, so the driver's own checks serve as the preflight.
+    """
+    cluster = observed.released_cluster
+    if not cluster or observed.status.attempts or observed.checks_image:
         return None
-    if memory.sizing_hash(spec) not in (None, cluster.sizing):  # A pod's request cannot change.
+    if cluster.template_hash != observed.template_hash:
         return None
-    if spec.cluster.compute_domain:  # Theirs has gone with their run.
+    if memory.sizing_hash(spec) not in (None, cluster.sizing_hash):  # A pod's request cannot change.
+        return None
+    if spec.cluster.compute_domain:  # The pods' ComputeDomain has gone with their run.
         return None
     if not (cluster.run_uid and cluster.attempt and cluster.attempt.isdecimal()):
         return None
-    attempt = new_attempt(observed, spec).model_copy(update={"cluster": int(cluster.attempt), "checked": True})
-    heir = replace(observed, owner=replace(observed.owner, inherited=cluster.run_uid))
-    return Decision(finalize(heir, Phase.STARTING, "Taking over the last run's pods", attempt), None, 0)
+    attempt = updated(new_attempt(observed, spec), cluster=int(cluster.attempt), checked=True)
+    observed = replace(observed, owner=replace(observed.owner, inherited_uid=cluster.run_uid))
+    status = build_status(observed, Phase.STARTING, "Taking over the last run's pods", attempt)
+    return Decision(status, None, IMMEDIATELY)

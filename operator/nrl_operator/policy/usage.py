@@ -1,31 +1,34 @@
-"""What a run has cost. The figures are integrated from one write of the status to the next."""
+"""What a run has cost. The numbers are integrated from one write of the status to the next."""
 
-from nrl_api.spec.root import Spec
 from nrl_api.status import Phase, Status, Usage
 from nrl_operator.policy.observed import Observed
+from nrl_operator.policy.stages import stage_of
+from nrl_operator.policy.updates import updated
 
 _REFRESH_SECONDS = 300
 
 
 def account(observed: Observed, status: Status) -> Usage | None:
-    """For `status`, which is about to be written. The passing of time alone seldom causes a write."""
+    """Returns the usage for the status that is about to be written. The passing of time alone seldom changes it."""
     old = observed.status.usage
-    workers = [pod for pod in observed.ray_pods if pod.role != "head" and pod.scheduled and not pod.ended]
-    over = bool(status.phase and status.phase.ended and not status.kept_cluster)
-    gpus = sum(pod.gpus for pod in workers) if workers and not over else None
+    gpus = _held_gpus(observed, status)
     if not old:
         return Usage(gpus=gpus, counted_at=observed.now) if status.attempts else None
+
     seconds = _uncounted_seconds(observed)
-    unchanged = status.model_copy(update={"usage": old}) == observed.status and gpus == old.gpus
-    if unchanged and (gpus is None or seconds < _REFRESH_SECONDS):
+    is_fresh = gpus is None or seconds < _REFRESH_SECONDS
+    if is_fresh and gpus == old.gpus and updated(status, usage=old) == observed.status:
         return old
-    held = old.held_seconds + (0 if old.gpus is None else seconds)
-    kept = _kept_seconds(status)
-    ours = not (isinstance(observed.spec, Spec) and observed.spec.entrypoint)
+
+    held_seconds = old.held_seconds + (0 if old.gpus is None else seconds)
+    useful_seconds = _useful_seconds(status)
+    goodput = None
+    if held_seconds and (useful_seconds or not observed.settings.entrypoint):  # A program need not report its times.
+        goodput = round(min(1, useful_seconds / held_seconds), 3)
     return Usage(
         gpu_hours=round(old.gpu_hours + (old.gpus or 0) * seconds / 3600, 6),
-        held_seconds=held,
-        goodput=round(min(1, kept / held), 3) if held and (kept or ours) else None,
+        held_seconds=held_seconds,
+        goodput=goodput,
         active_seconds=_active_seconds(observed),
         gpus=gpus,
         counted_at=max(observed.now, old.counted_at),
@@ -33,24 +36,36 @@ def account(observed: Observed, status: Status) -> Usage | None:
 
 
 def past_deadline(observed: Observed) -> str | None:
-    limit = observed.deadlines.run_seconds
+    """Returns the message to fail the run with, if it has used up `deadlines.runSeconds`."""
+    limit = observed.settings.deadlines.run_seconds
     if limit and _active_seconds(observed) >= limit:
         return f"The run has used up spec.deadlines.runSeconds ({limit} s)"
     return None
 
 
-def _kept_seconds(status: Status) -> int:
-    """Once an attempt is over, only the steps in its newest checkpoint stay."""
-    training = any(attempt.step is not None and not attempt.outcome for attempt in status.attempts)
-    if status.progress and (training or status.phase is Phase.SUCCEEDED):
+def _held_gpus(observed: Observed, status: Status) -> int | None:
+    """Returns the GPUs of the workers that are on nodes, or None if no worker counts."""
+    workers = [pod for pod in observed.ray_pods if pod.role != "head" and pod.scheduled and not pod.ended]
+    is_over = status.phase and status.phase.ended and not status.kept_cluster
+    return sum(pod.gpus for pod in workers) if workers and not is_over else None
+
+
+def _useful_seconds(status: Status) -> int:
+    """Returns the time that went into steps that stay. Once an attempt is over, only those in a checkpoint do."""
+    is_training = any(attempt.step is not None and stage_of(attempt).is_open for attempt in status.attempts)
+    if status.progress and (is_training or status.phase is Phase.SUCCEEDED):
         return status.progress.trained_seconds
     return status.checkpoints[0].trained_seconds if status.checkpoints else 0
 
 
 def _active_seconds(observed: Observed) -> int:
+    """Returns the time so far in which the run was neither suspended nor queued."""
     old = observed.status.usage
-    stopped = observed.status.phase in (Phase.SUSPENDED, Phase.QUEUED)
-    return old.active_seconds + (0 if stopped else _uncounted_seconds(observed)) if old else 0
+    if not old:
+        return 0
+    if observed.status.phase in (Phase.SUSPENDED, Phase.QUEUED):
+        return old.active_seconds
+    return old.active_seconds + _uncounted_seconds(observed)
 
 
 def _uncounted_seconds(observed: Observed) -> int:

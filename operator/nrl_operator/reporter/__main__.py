@@ -21,22 +21,28 @@ _LINGER_SECONDS = 30
 
 
 async def _serve() -> None:
-    logs.configure("WARNING", form := os.environ.get(logs.FORMAT_VARIABLE, "text"))
-    attempts = AttemptTracker(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer, as_json=form == "json")
+    log_format = os.environ.get(logs.FORMAT_VARIABLE, "text")
+    logs.configure("WARNING", log_format)
+    attempts = AttemptTracker(Path(CHANNELS), Path(RAY_PATH), sys.stdout.buffer, as_json=log_format == "json")
     server = web.AppRunner(application(attempts, os.environ["RAY_AUTH_TOKEN"]), access_log=None, shutdown_timeout=2)
     await server.setup()
     await web.TCPSite(server, port=REPORTER_PORT).start()
-    told_to_go = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told_to_go.set)
-    await told_to_go.wait()
 
-    # The driver may be saving. Then its last words must reach the operator, which may be moving too.
-    door = PreStopLock(Path(PRESTOP_LOCK_FOLDER))
-    deadline = time.monotonic()
-    while door.held or (attempts.has_unrecorded_ending() and time.monotonic() < deadline):
-        deadline = time.monotonic() + _LINGER_SECONDS if door.held else deadline
-        await asyncio.sleep(0.2)
+    terminating = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminating.set)
+    await terminating.wait()
+    await _linger(attempts)
     await server.cleanup()
+
+
+async def _linger(attempts: AttemptTracker) -> None:
+    """Waits while the driver saves, and then for its result to reach the operator, which may be moving too."""
+    prestop_lock = PreStopLock(Path(PRESTOP_LOCK_FOLDER))
+    deadline = time.monotonic()
+    while prestop_lock.held or (attempts.has_unrecorded_result() and time.monotonic() < deadline):
+        if prestop_lock.held:
+            deadline = time.monotonic() + _LINGER_SECONDS
+        await asyncio.sleep(0.2)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The reporter's HTTP interface."""
+"""The reporter's HTTP interface. `controller/head_client.py` is its client, and may be of another release."""
 
 import asyncio
 import hmac
@@ -12,99 +12,111 @@ from aiohttp.typedefs import Handler
 
 from nrl_api.protocol.events import LongPollResult
 from nrl_api.protocol.job_config import JobConfig
-from nrl_operator import metrics
 from nrl_operator.manifests.containers import LONG_POLL_SECONDS
+from nrl_operator.metrics import scrape_response
 from nrl_operator.reporter.attempts import AttemptTracker
-from nrl_operator.reporter.metrics import figures_of
+from nrl_operator.reporter.metrics import run_metrics
 
 log = logging.getLogger(__name__)
-_OPEN_PATHS = ("/healthz", "/metrics")
-_COPY_SECONDS = 0.5
-_LOOK_SECONDS = 0.1
-_PATIENCE_SECONDS = 2  # Storage that hangs must not hide the summary, which may say just that.
-_JOB = r"/jobs/{job:[-0-9a-z]{1,8}-attempt-\d{1,9}}"
-_MAX_BYTES = 2**22  # An assignment holds a spec, and Kubernetes bounds that.
+_PATHS_WITHOUT_TOKEN = ("/healthz", "/metrics")
+_CATCH_UP_SECONDS = 0.5
+_END_CHECK_SECONDS = 0.1
+_SAVE_LOG_TIMEOUT_SECONDS = 2  # Storage that hangs must not hide the summary, which may say just that.
+_JOB_PATH = r"/jobs/{job:[-0-9a-z]{1,8}-attempt-\d{1,9}}"
+_MAX_REQUEST_BYTES = 2**22  # A job config holds a spec, and Kubernetes bounds that.
 
 
 def application(attempts: AttemptTracker, token: str) -> web.Application:
+    """Returns the server, which also keeps the tracker up to date for as long as it runs."""
+
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path not in _OPEN_PATHS and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
+        if request.path not in _PATHS_WITHOUT_TOKEN and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
             raise web.HTTPUnauthorized
         return await handler(request)
 
-    async def alive(_: web.Request) -> web.Response:
+    async def liveness(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    async def summary(request: web.Request) -> web.Response:
-        job = request.match_info["job"]
-        # The operator may delete the pod on this answer, so the log is saved first.
-        if ended := attempts.channel(job).summary().ended:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, now=True), _PATIENCE_SECONDS)
-        found = attempts.tell(job, with_ending=bool(ended))
-        return web.json_response(found.document()) if found else web.Response(status=503)
+    async def scrape(_: web.Request) -> web.Response:
+        return scrape_response(run_metrics(attempts.newest_summary()))
 
-    async def news(request: web.Request) -> web.Response:
-        job = request.match_info["job"]
-        since = request.query["since"]
-        now = time.monotonic()
-        due = now + float(request.query["pause"]) if since else now
-        deadline = now + LONG_POLL_SECONDS
-        while not (over := attempts.is_over(job)) and (now := time.monotonic()) < deadline:
-            if now >= due:
-                if attempts.mark(job) != since:
-                    break
-                due = now + _COPY_SECONDS
-            await asyncio.sleep(_LOOK_SECONDS)
-        return web.json_response(LongPollResult(mark=attempts.mark(job), over=over).document())
-
-    async def assign(request: web.Request) -> web.Response:
+    async def register(request: web.Request) -> web.Response:
         attempts.register(request.match_info["job"], JobConfig.model_validate_json(await request.read()))
         return web.Response(status=202)
 
-    async def stop(request: web.Request) -> web.Response:
+    async def get_summary(request: web.Request) -> web.Response:
+        job_id = request.match_info["job"]
+        has_ended = attempts.channel(job_id).summary().ended is not None
+        if has_ended:  # The operator may delete the pod on this response, so the log is saved first.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(attempts.catch_up, final=True), _SAVE_LOG_TIMEOUT_SECONDS)
+        summary = attempts.summary_for_operator(job_id, with_result=has_ended)
+        return web.json_response(summary.document()) if summary else web.Response(status=503)
+
+    async def long_poll(request: web.Request) -> web.Response:
+        last_mark = request.query["since"]
+        min_seconds = float(request.query["pause"]) if last_mark else 0
+        result = await _wait_for_change(attempts, request.match_info["job"], last_mark, min_seconds)
+        return web.json_response(result.document())
+
+    async def request_stop(request: web.Request) -> web.Response:
         attempts.channel(request.match_info["job"]).request_stop()
         return web.Response(status=202)
 
-    async def save(request: web.Request) -> web.Response:
+    async def request_save(request: web.Request) -> web.Response:
         attempts.channel(request.match_info["job"]).request_save((await request.json())["request"])
         return web.Response(status=202)
 
-    async def recorded(request: web.Request) -> web.Response:
-        attempts.mark_recorded(request.match_info["job"])
+    async def mark_result_recorded(request: web.Request) -> web.Response:
+        attempts.mark_result_recorded(request.match_info["job"])
         return web.Response(status=202)
 
-    async def figures(_: web.Request) -> web.Response:
-        return metrics.page(figures_of(attempts.newest()))
-
-    async def copying(_: web.Application) -> AsyncIterator[None]:
-        async def keep_up() -> None:
-            while True:
-                try:
-                    await asyncio.to_thread(attempts.catch_up)
-                except Exception:  # Without this task, neither the log nor a program's ending would get out.
-                    log.exception("Cannot follow the run, and will keep trying")
-                await asyncio.sleep(_COPY_SECONDS)
-
-        task = asyncio.create_task(keep_up())
+    async def catch_up_in_background(_: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(_keep_catching_up(attempts))
         yield
         task.cancel()
         attempts.finish()
 
-    app = web.Application(middlewares=[guard], client_max_size=_MAX_BYTES)
-    app.cleanup_ctx.append(copying)
+    app = web.Application(middlewares=[require_token], client_max_size=_MAX_REQUEST_BYTES)
+    app.cleanup_ctx.append(catch_up_in_background)
     app.add_routes(
         [
-            web.get("/healthz", alive),
-            web.get("/metrics", figures),
-            web.put(_JOB, assign),
-            web.get(f"{_JOB}/summary", summary),
-            web.get(f"{_JOB}/news", news),
-            web.post(f"{_JOB}/stop", stop),
-            web.post(f"{_JOB}/save", save),
-            web.post(f"{_JOB}/recorded", recorded),
+            web.get("/healthz", liveness),
+            web.get("/metrics", scrape),
+            web.put(_JOB_PATH, register),
+            web.get(f"{_JOB_PATH}/summary", get_summary),
+            web.get(f"{_JOB_PATH}/news", long_poll),
+            web.post(f"{_JOB_PATH}/stop", request_stop),
+            web.post(f"{_JOB_PATH}/save", request_save),
+            web.post(f"{_JOB_PATH}/recorded", mark_result_recorded),
         ]
     )
     return app
+
+
+async def _wait_for_change(attempts: AttemptTracker, job_id: str, last_mark: str, min_seconds: float) -> LongPollResult:
+    """Returns as soon as the job is over, or after `min_seconds` once its summary has changed, or at the time limit."""
+    started_at = time.monotonic()
+    next_comparison = started_at + min_seconds
+    while True:
+        is_over = attempts.is_over(job_id)
+        now = time.monotonic()
+        if is_over or now >= started_at + LONG_POLL_SECONDS:
+            break
+        if now >= next_comparison:
+            if attempts.summary_mark(job_id) != last_mark:
+                break
+            next_comparison = now + _CATCH_UP_SECONDS
+        await asyncio.sleep(_END_CHECK_SECONDS)
+    return LongPollResult(mark=attempts.summary_mark(job_id), over=is_over)
+
+
+async def _keep_catching_up(attempts: AttemptTracker) -> None:
+    while True:
+        try:
+            await asyncio.to_thread(attempts.catch_up)
+        except Exception:  # Without this task, neither the log nor a program's result would get out.
+            log.exception("Cannot follow the run, and will keep trying")
+        await asyncio.sleep(_CATCH_UP_SECONDS)

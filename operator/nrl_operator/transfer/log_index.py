@@ -26,8 +26,9 @@ _ROLES = {
 
 
 def role_of(line: bytes) -> str | None:
-    """By the prefix that Ray gives a worker's lines. None for a worker of another kind."""
-    return _ROLES.get(found[1]) if (found := _PREFIX.match(line[:_PREFIX_BYTES])) else "head"
+    """Returns the role that wrote the line, by the prefix that Ray adds. None for a worker of another kind."""
+    prefix = _PREFIX.match(line[:_PREFIX_BYTES])
+    return _ROLES.get(prefix[1]) if prefix else "head"
 
 
 def index_of(log: Path) -> Path:
@@ -35,36 +36,40 @@ def index_of(log: Path) -> Path:
 
 
 def entry(time: float, offset: int) -> bytes:
+    """Returns the line of the index which says that the log grew from `offset` on at that time."""
     return f"{time:.1f} {offset}\n".encode()
 
 
 def offset_at(log: Path, size: int, time: float) -> int:
-    """The start of a line, with nothing before it that came after `time`."""
+    """Returns the start of a line, before which nothing was written after `time`."""
     index = AppendableFile(index_of(log))
     entries = re.findall(rb"(?m)^(\d+\.\d) (\d+)\n", index.read(0, index.size()))
     if size and not entries and _modified(log) >= time:  # The preflight's log has no index.
         return 0
-    recent = [int(offset) for seen, offset in entries if float(seen) + GRAIN_SECONDS >= time]
-    return next(lines_backwards(log, min(size, *recent)))[0] if recent else size
+    recent_offsets = [int(offset) for seen_at, offset in entries if float(seen_at) + GRAIN_SECONDS >= time]
+    if not recent_offsets:
+        return size
+    line_start, _ = next(lines_backwards(log, min(size, *recent_offsets)))
+    return line_start
 
 
 def lines_backwards(log: Path, end: int) -> Iterator[tuple[int, bytes]]:
-    """The offset and the beginning of each. The first is what follows the last line feed, and may be empty."""
+    """Yields the offset and the beginning of each line. The first is what follows the last line feed, if anything."""
     file = AppendableFile(log)
-    later = b""
+    line_rest = b""  # The part of the current line that lies in later blocks.
     while end:
         start = max(0, end - _BLOCK_BYTES)
         block = file.read(start, end - start)
         stop = len(block)
-        while (feed := block.rfind(b"\n", 0, stop)) >= 0:
-            yield start + feed + 1, (block[feed + 1 : stop] + later)[:_PREFIX_BYTES]
-            stop = feed
-            later = b""
-        later = (block[:stop] + later)[:_PREFIX_BYTES]
+        while (line_feed := block.rfind(b"\n", 0, stop)) >= 0:
+            yield start + line_feed + 1, (block[line_feed + 1 : stop] + line_rest)[:_PREFIX_BYTES]
+            stop = line_feed
+            line_rest = b""
+        line_rest = (block[:stop] + line_rest)[:_PREFIX_BYTES]
         end = start
-    yield 0, later
+    yield 0, line_rest
 
 
 def _modified(log: Path) -> float:
-    """When the log, or a segment of it, was last written."""
+    """Returns when the log, or a segment of it, was last written."""
     return max((file.modified for file in fs.walk(log.parent) if log.name in file.name), default=0)

@@ -1,4 +1,7 @@
-"""What the plugin asks of a storage. The answer is worked out in a pod, where many small reads are quick."""
+"""The queries that the plugin makes of a storage. They are executed in a pod, where many small reads are quick.
+
+A query travels as its class's name and its fields in JSON, and its response as JSON.
+"""
 
 import re
 import time
@@ -16,108 +19,132 @@ from nrl_api.storage import appendable_file, checkpoints, fs
 from nrl_api.storage.appendable_file import AppendableFile
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_operator.transfer import curves, log_index
+from nrl_operator.transfer.file_tail import read_tail
 
 ResponseT = TypeVar("ResponseT", bound=Record)
-_RUN_DIRECTORY = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
-_OURS = re.compile(
+_RUN_DIRECTORY_NAME = re.compile(r"[a-z][-a-z0-9]*-[0-9a-f]{8}")
+_FILE_THAT_NRL_WRITES = re.compile(
     r"attempt|logs/attempt-\d+\.log|logs/\.nrl/attempt-\d+\.log.*|code/(git|packages)-[0-9a-f]{16}\.tar\.gz"
 )
+_SAMPLES_FILE = re.compile(r"step-([1-9]\d*)\.jsonl")
 
 
 class Query(Record, Generic[ResponseT]):
+    """A query about one location. The plugin reads the response's type from the annotation of `execute`."""
+
     @abstractmethod
     def execute(self, location: Path) -> ResponseT: ...
 
 
-class Size(Record):
+class FileSize(Record):
+    """A file's size in bytes."""
+
     size: int
 
 
-class FindSize(Query[Size]):
-    def execute(self, location: Path) -> Size:
-        return Size(size=AppendableFile(location).size())
+class FindSize(Query[FileSize]):
+    """Asks for the size of a file, which may still be growing."""
+
+    def execute(self, location: Path) -> FileSize:
+        return FileSize(size=AppendableFile(location).size())
 
 
 class FileListing(Record):
+    """The size of each file under a folder, by its relative path."""
+
     sizes: dict[str, int]
 
 
 class ListFiles(Query[FileListing]):
+    """Asks for all files under a folder."""
+
     def execute(self, location: Path) -> FileListing:
         return FileListing(sizes=appendable_file.sizes_as_read(location, fs.sizes(location)))
 
 
-class Export(FileListing):
+class ExportListing(FileListing):
+    """The files of a run's exported model, and the step that they hold."""
+
     step: int | None
 
 
-class FindModel(Query[Export]):
-    def execute(self, location: Path) -> Export:
+class FindModel(Query[ExportListing]):
+    """Asks a run directory for its exported model."""
+
+    def execute(self, location: Path) -> ExportListing:
         directory = RunDirectory(location)
-        return Export(step=directory.exported_step(), sizes=ListFiles().execute(directory.model).sizes)
+        return ExportListing(step=directory.exported_step(), sizes=ListFiles().execute(directory.model).sizes)
 
 
 class ListedCheckpoint(Record):
+    """One checkpoint of a run."""
+
     step: int
     size: int | None = None
     reward: float | None = None
     best: bool = False
-    damage: str | None = None
+    damage: str | None = None  # Why it cannot be used.
 
 
 class CheckpointListing(Record):
+    """A run's checkpoints, complete or not."""
+
     checkpoints: list[ListedCheckpoint] = Field(description="Newest first.")
     held: int | None = Field(default=None, description="The step that `hold` came to.")
 
 
 class ListCheckpoints(Query[CheckpointListing]):
+    """Asks a run directory for its checkpoints, and may keep one from being pruned meanwhile."""
+
     best: Best
     hold: str | None = Field(default=None, description="A step, `latest` or `best`, which pruning then spares.")
 
     def execute(self, location: Path) -> CheckpointListing:
-        shelf = RunDirectory(location).checkpoints
-        held = shelf.hold(self.hold, self.best) if self.hold else None
-        found = shelf.scan()
-        best = checkpoints.best(
-            [each for each in found.values() if isinstance(each, checkpoints.StoredCheckpoint)], self.best
-        )
-        return CheckpointListing(
-            held=held,
-            checkpoints=[
-                ListedCheckpoint(
-                    step=step,
-                    size=sum(size for _, size, _ in fs.walk(shelf.folder(step))),
-                    reward=None if isinstance(each, str) else each.manifest.metrics.get("reward"),
-                    best=each is best,
-                    damage=each if isinstance(each, str) else None,
-                )
-                for step, each in found.items()
-            ],
-        )
+        store = RunDirectory(location).checkpoints
+        held = store.hold(self.hold, self.best) if self.hold else None
+        by_step = store.scan()  # Each is a checkpoint, or else a description of its damage.
+        complete = [stored for stored in by_step.values() if not isinstance(stored, str)]
+        best = checkpoints.best(complete, self.best)
+        listed = []
+        for step, stored in by_step.items():
+            size = sum(file.size for file in fs.walk(store.folder(step)))
+            if isinstance(stored, str):
+                listed.append(ListedCheckpoint(step=step, size=size, damage=stored))
+            else:
+                reward = stored.manifest.metrics.get("reward")
+                listed.append(ListedCheckpoint(step=step, size=size, reward=reward, best=stored is best))
+        return CheckpointListing(checkpoints=listed, held=held)
 
 
 class Samples(Record):
+    """The sampled completions of one step, as JSON lines."""
+
     span: tuple[int, int] | None = Field(description="The first and the last step that have any.")
     step: int | None = None
     lines: list[str] = Field(default_factory=list)
 
 
 class ReadSamples(Query[Samples]):
+    """Asks a run directory for the sampled completions of a step."""
+
     step: int | None = Field(description="None: the newest.")
 
     def execute(self, location: Path) -> Samples:
-        names = (re.fullmatch(r"step-([1-9]\d*)\.jsonl", name) for name in fs.names(location / "samples"))
-        steps = sorted(int(name[1]) for name in names if name)
+        folder = location / "samples"
+        steps = sorted(int(match[1]) for name in fs.names(folder) if (match := _SAMPLES_FILE.fullmatch(name)))
         span = (steps[0], steps[-1]) if steps else None
-        for step in reversed(steps) if self.step is None else [self.step]:
+        candidates = steps[::-1] if self.step is None else [self.step]
+        for step in candidates:
             with suppress(FileNotFoundError):
-                text = fs.read(location / "samples" / f"step-{step}.jsonl").decode(errors="replace")
+                text = fs.read(folder / f"step-{step}.jsonl").decode(errors="replace")
                 if lines := text.split("\n")[:-1]:  # The newest may be half written.
                     return Samples(span=span, step=step, lines=lines)
         return Samples(span=span)
 
 
 class LogWindow(Record):
+    """Where in which attempt's log to begin reading."""
+
     attempt: int
     offset: int
     end: int = Field(description="The size of the last attempt's log, when the lines were counted.")
@@ -125,74 +152,84 @@ class LogWindow(Record):
 
 
 class FindLines(Query[LogWindow]):
-    """Where to begin reading the logs of the attempts from `first` to `last`."""
+    """Asks where to begin reading the logs of the attempts from `first` to `last`, as for `--tail` and `--since`."""
 
     first: int
     last: int
     role: str | None
-    tail: int | None
-    seconds: float | None
+    tail: int | None  # So many lines of that role, at most.
+    seconds: float | None  # No lines that are older.
 
     def execute(self, location: Path) -> LogWindow:
         directory = RunDirectory(location)
         now = time.time()
-        left = self.tail
+        lines_left = self.tail
         end = AppendableFile(directory.log(self.last)).size()
-        start: tuple[int, int] | None = None
+        window = None
         for attempt in range(self.last, self.first - 1, -1):
-            if left == 0:
+            if lines_left == 0:
                 break
             log = directory.log(attempt)
             size = end if attempt == self.last else AppendableFile(log).size()
-            floor = 0 if self.seconds is None else log_index.offset_at(log, size, now - self.seconds)
-            if left is None:
-                start = (attempt, floor) if floor < size else start
+            earliest = 0 if self.seconds is None else log_index.offset_at(log, size, now - self.seconds)
+            if lines_left is None:
+                if earliest < size:
+                    window = (attempt, earliest)
                 continue
             for offset, line in log_index.lines_backwards(log, size):
-                if offset < floor or not left:
+                if offset < earliest or not lines_left:
                     break
                 if offset < size and self.role in (None, log_index.role_of(line)):
-                    start = (attempt, offset)
-                    left = left - 1
-        if start:
-            return LogWindow(attempt=start[0], offset=start[1], end=end)
-        unfinished, _ = next(log_index.lines_backwards(directory.log(self.last), end))  # Not from a line's middle.
-        return LogWindow(attempt=self.last, offset=unfinished, end=end, empty=True)
+                    window = (attempt, offset)
+                    lines_left -= 1
+        if window:
+            attempt, offset = window
+            return LogWindow(attempt=attempt, offset=offset, end=end)
+        # Whoever follows the log must not begin in the middle of a line.
+        unfinished_line_offset, _ = next(log_index.lines_backwards(directory.log(self.last), end))
+        return LogWindow(attempt=self.last, offset=unfinished_line_offset, end=end, empty=True)
 
 
-class Tail(Record):
+class LogTail(Record):
+    """The end of a log."""
+
     text: str
-    whole: bool
+    whole: bool  # Whether that is all of it.
 
 
-class ReadTail(Query[Tail]):
-    """The last whole lines of an attempt's log, within `size` bytes."""
+class ReadTail(Query[LogTail]):
+    """Asks for the last complete lines of an attempt's log, within `size` bytes."""
 
     attempt: int
     size: int
 
-    def execute(self, location: Path) -> Tail:
-        log = AppendableFile(RunDirectory(location).log(self.attempt))
-        end = log.size()
-        start = max(0, end - self.size)
-        data = log.read(start, end - start)
-        return Tail(text=((start and data.partition(b"\n")[2]) or data).decode(errors="replace"), whole=not start)
+    def execute(self, location: Path) -> LogTail:
+        data, is_complete = read_tail(RunDirectory(location).log(self.attempt), self.size)
+        if not is_complete:  # The first line lacks its beginning, and goes unless it is the only one.
+            data = data.partition(b"\n")[2] or data
+        return LogTail(text=data.decode(errors="replace"), whole=is_complete)
 
 
 class RunCurves(Record):
+    """The curves of a run's steps and of its evaluations."""
+
     metrics: curves.Curves
     evaluations: curves.Curves
 
 
 class ReadCurves(Query[RunCurves]):
+    """Asks a run directory for its curves."""
+
     def execute(self, location: Path) -> RunCurves:
         directory = RunDirectory(location)
-        return RunCurves(
-            metrics=curves.read(directory.metrics_file), evaluations=curves.read(directory.evaluations_file)
-        )
+        metrics = curves.read(directory.metrics_file)
+        evaluations = curves.read(directory.evaluations_file)
+        return RunCurves(metrics=metrics, evaluations=evaluations)
 
 
 class RunFolder(Record):
+    """One run directory, as `prune` sees it."""
+
     name: str
     size: int
     idle_seconds: float = Field(description="Since a file in it was last written.")
@@ -200,23 +237,29 @@ class RunFolder(Record):
 
 
 class RunFolders(Record):
+    """The run directories in a storage."""
+
     folders: list[RunFolder]
 
 
 class ListRuns(Query[RunFolders]):
-    """Only folders that are named as the operator names them, and hold what it writes. A date looks like a UID."""
+    """Asks for the folders that are named as the operator names run directories, and that hold files of ours.
+
+    The name alone would not do, since a date looks like a UID.
+    """
 
     def execute(self, location: Path) -> RunFolders:
-        found = []
-        for name in sorted(filter(_RUN_DIRECTORY.fullmatch, fs.names(location))):
-            files = [] if (location / name).is_symlink() else list(fs.walk(location / name))
-            if any(_OURS.fullmatch(file) for file, _, _ in files):
-                idle = time.time() - max(written for _, _, written in files)
+        folders = []
+        for name in sorted(filter(_RUN_DIRECTORY_NAME.fullmatch, fs.names(location))):
+            folder = location / name
+            files = [] if folder.is_symlink() else list(fs.walk(folder))
+            if any(_FILE_THAT_NRL_WRITES.fullmatch(file.name) for file in files):
+                idle_seconds = time.time() - max(file.modified for file in files)
                 size = sum(file.size for file in files)
-                found.append(
-                    RunFolder(name=name, size=size, idle_seconds=idle, cluster_id=_cluster_id(location / name))
+                folders.append(
+                    RunFolder(name=name, size=size, idle_seconds=idle_seconds, cluster_id=_cluster_id(folder))
                 )
-        return RunFolders(folders=found)
+        return RunFolders(folders=folders)
 
 
 def _cluster_id(folder: Path) -> str | None:
@@ -227,17 +270,27 @@ def _cluster_id(folder: Path) -> str | None:
     return record.cluster_id if record else None
 
 
-_KINDS: list[type[Query[Any]]] = [
-    *(FindSize, ListFiles, FindModel, ListCheckpoints, ReadSamples),
-    *(FindLines, ReadTail, ReadCurves, ListRuns),
+_QUERY_CLASSES: list[type[Query[Any]]] = [
+    FindSize,
+    ListFiles,
+    FindModel,
+    ListCheckpoints,
+    ReadSamples,
+    FindLines,
+    ReadTail,
+    ReadCurves,
+    ListRuns,
 ]
 
 
-def serialize_query(question: Query[Any]) -> str:
-    return f"{type(question).__name__} {question.model_dump_json(by_alias=True)}"
+def serialize_query(query: Query[Any]) -> str:
+    """Returns the argument for the verb `ask`."""
+    return f"{type(query).__name__} {query.model_dump_json(by_alias=True)}"
 
 
-def execute(location: Path, words: str) -> str:
-    name, _, fields = words.partition(" ")
-    question = {kind.__name__: kind for kind in _KINDS}[name].model_validate_json(fields)
-    return str(question.execute(location).model_dump_json())
+def execute_serialized(location: Path, serialized_query: str) -> str:
+    """Executes what `serialize_query` has made, and returns the response as JSON."""
+    class_name, _, fields = serialized_query.partition(" ")
+    classes_by_name = {query_class.__name__: query_class for query_class in _QUERY_CLASSES}
+    query = classes_by_name[class_name].model_validate_json(fields)
+    return str(query.execute(location).model_dump_json())

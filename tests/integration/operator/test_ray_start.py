@@ -89,5 +89,5 @@ def test_the_chart_tells_the_operator_its_address_and_keeps_it_out_of_a_mesh():
     (deployment,) = chart.of_kind("Deployment", chart.template()).values()
     pod = deployment["spec"]["template"]
     assert variables(containers(pod)["operator"])[POD_IP_VARIABLE] == {"fieldRef": {"fieldPath": "status.podIP"}}
-    for field, wanted in OUTSIDE_THE_MESH.items():
-        assert wanted.items() <= pod["metadata"][field].items()
+    for field, expected in OUTSIDE_THE_MESH.items():
+        assert expected.items() <= pod["metadata"][field].items()

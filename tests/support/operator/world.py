@@ -14,9 +14,27 @@ from nrl_api.protocol.events import (
 )
 from nrl_api.status import Checkpoint, Progress, SaveAnswer
 from nrl_operator.manifests import memory
-from nrl_operator.policy import services
-from nrl_operator.policy.observed import Action, ActionError, ClusterState, Job, JobPhase
-from nrl_operator.policy.pod_state import Exit, PodState
+from nrl_operator.manifests.jobs import attempt_of
+from nrl_operator.policy.actions import (
+    ActionError,
+    AdoptCluster,
+    CreateCluster,
+    CreatePreflight,
+    DeleteCluster,
+    DeletePreflights,
+    ForceDeletePods,
+    ReleaseCluster,
+    RequestSave,
+    RequestStop,
+    ScaleRollout,
+    StopJob,
+    SubmitJob,
+    SyncServices,
+    VacateNodes,
+)
+from nrl_operator.policy.cluster_state import ClusterState
+from nrl_operator.policy.observed import JobPhase, RayJob
+from nrl_operator.policy.pod_state import ContainerExit, PodState
 from tests.support.operator.situations import NOW
 
 STEPS = 24
@@ -31,7 +49,7 @@ class Pod:
     cluster: str | None
     restarts: int = 0
     died_at: object = None  # With its node.
-    knocking: bool = False
+    terminating: bool = False
     jobs: dict = field(default_factory=dict)  # Ray forgets these when it restarts.
     arriving: list = field(default_factory=list)  # Submissions that timed out.
     summaries: dict = field(default_factory=dict)  # The reporter's.
@@ -57,7 +75,7 @@ class Driver:
     ended_at: object = None
 
     @property
-    def has_spoken(self):
+    def has_reported_result(self):
         return bool(self.head.summaries[self.number].ended)
 
     def send(self, event):
@@ -85,7 +103,7 @@ class World:
         return [pod for pod in self.pods if pod.shown.role in roles]
 
     def drivers(self):
-        """The live ones. The run directory fences off those on a dead node or in a pod that was deleted by force."""
+        """Returns the live drivers. The run directory fences off those on a dead node or in a force-deleted pod."""
         return [job for pod in self.pods if pod.up for job in pod.jobs.values() if not job.ended_at]
 
     def tick(self):
@@ -101,7 +119,8 @@ class World:
         self._kuberay()
 
     def preempt(self, seconds):
-        self.cluster, self.admits_at = replace(self.cluster, suspended=True), self.now + timedelta(seconds=seconds)
+        self.cluster = replace(self.cluster, suspended=True)
+        self.admits_at = self.now + timedelta(seconds=seconds)
         self._kuberay()
 
     def begin_another_run(self):
@@ -117,13 +136,13 @@ class World:
     def delete(self, pod):
         if not pod.shown.deleting:
             pod.show(deleting=True, ready=False, grace_ends=self.now + GRACE, exit=None)
-            pod.knocking = True
+            pod.terminating = True
 
     def restart(self, pod, reason):
         pod.restarts += 1
         pod.jobs = {}
         pod.arriving = []
-        pod.show(crash=Exit(137, reason, ""), crashed_at=self.now)
+        pod.show(crash=ContainerExit(137, reason, ""), crashed_at=self.now)
 
     def _kubelet(self, pod):
         shown = pod.shown
@@ -131,7 +150,7 @@ class World:
             if self.now - pod.died_at >= _NOTICE and not shown.deleting:
                 self.delete(pod)
                 pod.show(node_lost=True)
-        elif pod.knocking:
+        elif pod.terminating:
             held = any(pod is job.head or any(pod is rank for rank, _ in job.ranks) for job in self.drivers())
             if held and not (shown.grace_ends and self.now >= shown.grace_ends):
                 return
@@ -142,7 +161,7 @@ class World:
             else:
                 pod.show(ended=True, ready=False, problem="Terminated")
         elif shown.role == "preflight":
-            pod.show(scheduled=True, ended=True, exit=Exit(0, "Completed", ""))
+            pod.show(scheduled=True, ended=True, exit=ContainerExit(0, "Completed", ""))
         elif shown.scheduled or shown.role != "rollout" or self.now >= self.room_at:
             pod.show(scheduled=True, started=True, ready=not shown.ended, restarts=pod.restarts)
             while pod.arriving:
@@ -156,11 +175,11 @@ class World:
                 self.delete(pod)
         if not cluster or cluster.suspended:
             return
-        for role, wanted in {"head": 1, "trainer": 2, "rollout": cluster.rollout_replicas}.items():
-            there = [pod for pod in self.of_role(role) if pod.cluster == cluster.uid]
-            for pod in [pod for pod in there if not pod.shown.deleting][wanted:]:
+        for role, replicas in {"head": 1, "trainer": 2, "rollout": cluster.rollout_replicas}.items():
+            existing = [pod for pod in self.of_role(role) if pod.cluster == cluster.uid]
+            for pod in [pod for pod in existing if not pod.shown.deleting][replicas:]:
                 self.delete(pod)
-            for _ in range(wanted - len(there)):
+            for _ in range(replicas - len(existing)):
                 self._create(role, cluster.uid, cluster.attempt)
 
     def _create(self, role, cluster, attempt):
@@ -178,11 +197,11 @@ class World:
     def _drive(self, job):
         if job.frozen_at:
             return
-        if job.has_spoken:
+        if job.has_reported_result:
             job.ended_at = self.now
         elif any(not pod.up or pod not in self.pods or pod.restarts != restarts for pod, restarts in job.ranks):
             job.send(AttemptEnded(outcome="Failed", cause="PodLost", message="An actor died"))
-        elif job.number in job.head.stops or job.head.knocking or any(pod.knocking for pod, _ in job.ranks):
+        elif job.number in job.head.stops or job.head.terminating or any(pod.terminating for pod, _ in job.ranks):
             self._save(job)
             job.send(AttemptEnded(outcome="Stopped", message=f"Stopped after step {job.step}"))
         elif job.step == STEPS:
@@ -216,76 +235,88 @@ class World:
             )
 
     def _reach(self, observed, part):
-        head = next((pod for pod in self.pods if pod.shown == observed.head), None)
+        head = next((pod for pod in self.pods if pod.shown == observed.head_pod), None)
         return head if head and head.up and part not in self.silent and not observed.key_was_replaced else None
 
     def ask_head(self, observed):
-        """As the reconciler does."""
-        job = Job()
+        """Adds what the head pod reports, as the observer does."""
+        job = RayJob()
         summary = None
-        number = observed.watched and observed.watched.number
+        number = observed.watched_attempt and observed.watched_attempt.number
         if head := self._reach(observed, "ray"):
-            found = head.jobs.get(number)
-            phase = JobPhase.MISSING if not found else JobPhase.ENDED if found.ended_at else JobPhase.ACTIVE
-            job = Job(phase, ended_at=found and found.ended_at)
+            driver = head.jobs.get(number)
+            job = RayJob(JobPhase.MISSING)
+            if driver:
+                job = RayJob(JobPhase.ENDED if driver.ended_at else JobPhase.ACTIVE, ended_at=driver.ended_at)
         if head := self._reach(observed, "reporter"):
             summary = head.summaries.get(number, AttemptSummary())
             head.unread = False
-            if (found := head.jobs.get(number)) and found.frozen_at:
+            if (driver := head.jobs.get(number)) and driver.frozen_at:
                 summary = summary.model_copy(
-                    update={"silent_seconds": int((self.now - found.frozen_at).total_seconds())}
+                    update={"silent_seconds": int((self.now - driver.frozen_at).total_seconds())}
                 )
         return replace(observed, job=job, summary=summary)
 
     def act(self, observed, action):
-        attempt = observed.watched
+        """Stands in for the executor, and like it goes by the action's payload."""
+        match action:
+            case CreateCluster():
+                assert not self.cluster
+                self.cluster = ClusterState(
+                    f"cluster-{next(self._serial)}",
+                    observed.owner.pod_uid,
+                    str(action.attempt),
+                    sizing_hash=memory.sizing_hash(action.spec),
+                    token_secret=observed.token_secret,
+                    rollout_replicas=action.spec.cluster.rollout.replicas,
+                    suspended=bool(action.spec.queue),
+                )
+                self.admits_at = self.now + 2 * TICK
+            case SyncServices():
+                self._delete_all(action.surplus_pods)
+                for name in action.missing_pods:
+                    assert not self.cluster.suspended, "a queued run holds nothing"
+                    self._create("service", action.cluster_uid, None)
+                    self.pods[-1].show(name=name)
+            case DeleteCluster(cluster_uid):
+                assert cluster_uid == self.cluster.uid
+                self.cluster = None
+            case ReleaseCluster():
+                assert not self.drivers(), "the next run would share its pods with a live job"
+                self.cluster = replace(self.cluster, released_at=action.released_at)
+            case AdoptCluster():
+                self.cluster = replace(self.cluster, released_at=None)
+            case ScaleRollout():
+                self.cluster = replace(self.cluster, rollout_replicas=action.replicas)
+            case CreatePreflight():
+                self._create("preflight", None, str(action.attempt))
+            case DeletePreflights(pods) | VacateNodes(pods):
+                self._delete_all(pods)
+            case ForceDeletePods(pods):
+                self.pods = [pod for pod in self.pods if pod.shown not in pods]
+            case SubmitJob() | StopJob() | RequestStop() | RequestSave():
+                return self._send_to_head(observed, action)
+        return None
+
+    def _delete_all(self, states):
+        for pod in self.pods:
+            if pod.shown in states:
+                self.delete(pod)
+
+    def _send_to_head(self, observed, action):
+        assert action.job == observed.job_address(observed.watched_attempt)
+        number = attempt_of(action.job.job_id)
         ray = self._reach(observed, "ray")
         reporter = self._reach(observed, "reporter")
         match action:
-            case Action.CREATE_CLUSTER:
-                assert not self.cluster
-                uid = f"cluster-{next(self._serial)}"
-                replicas = observed.spec.cluster.rollout.replicas
-                size = {"rollout_replicas": replicas, "suspended": bool(observed.spec.queue)}
-                made_for = {"sizing": memory.sizing_hash(observed.spec), "token_secret": observed.token_secret}
-                self.cluster = ClusterState(uid, observed.owner.pod_uid, str(attempt.cluster), **made_for, **size)
-                self.admits_at = self.now + 2 * TICK
-            case Action.SYNC_SERVICES:
-                for pod in self.of_role("service"):
-                    if pod.shown in services.surplus(observed):
-                        self.delete(pod)
-                for name in services.missing(observed):
-                    assert not self.cluster.suspended, "a queued run holds nothing"
-                    self._create("service", self.cluster.uid, None)
-                    self.pods[-1].show(name=name)
-            case Action.DELETE_CLUSTER:
-                self.cluster = None
-            case Action.RELEASE_CLUSTER:
-                assert not self.drivers(), "the next run would share its pods with a live job"
-                self.cluster = replace(self.cluster, released_at=self.now)
-            case Action.ADOPT_CLUSTER:
-                self.cluster = replace(self.cluster, released_at=None)
-            case Action.SCALE:
-                self.cluster = replace(self.cluster, rollout_replicas=observed.spec.cluster.rollout.replicas)
-            case Action.CREATE_PREFLIGHT:
-                self._create("preflight", None, str(attempt.number))
-            case Action.DELETE_PREFLIGHTS:
-                for pod in self.of_role("preflight"):
-                    self.delete(pod)
-            case Action.VACATE_NODES:
-                for pod in self.pods:
-                    if pod.shown in observed.pods_under_notice:
-                        self.delete(pod)
-            case Action.REMOVE_STRANDED:
-                self.pods = [pod for pod in self.pods if pod.shown not in observed.stranded]
-            case Action.SUBMIT:
-                return self._submit(ray, attempt.number)
-            case Action.STOP_JOB if ray and (job := ray.jobs.get(attempt.number)):
+            case SubmitJob():
+                return self._submit(ray, action.attempt)
+            case StopJob() if ray and (job := ray.jobs.get(number)):
                 job.ended_at = job.ended_at or self.now
-            case Action.REQUEST_STOP if reporter:
-                reporter.stops.add(attempt.number)
-            case Action.REQUEST_SAVE if reporter and (job := reporter.jobs.get(attempt.number)):
-                job.save_request = observed.save_request
+            case RequestStop() if reporter:
+                reporter.stops.add(number)
+            case RequestSave() if reporter and (job := reporter.jobs.get(number)):
+                job.save_request = action.request
         return None
 
     def _submit(self, head, number):

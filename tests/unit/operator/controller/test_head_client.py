@@ -10,14 +10,14 @@ from aiohttp.test_utils import TestServer
 
 from nrl_operator.controller import head_client
 from nrl_operator.manifests import jobs
-from nrl_operator.policy.observed import ActionError
+from nrl_operator.policy.actions import ActionError
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
-from tests.support.operator.situations import DELETE, NEW, SUBMITTING, condition, look
+from tests.support.operator.situations import DELETE, NEW, SUBMITTING, action_type, condition, decide_with
 
 
 def submit(monkeypatch, code_without_token):
-    """Returns the refusal, and the methods of the requests that came with the token."""
+    """Returns the error, and the methods of the requests that came with the token."""
     authorized = []
 
     async def answer(request):
@@ -44,20 +44,20 @@ def test_a_ray_that_demands_the_token_gets_the_job(monkeypatch):
 
 @pytest.mark.parametrize(("code", "permanent"), [(200, True), (403, False), (503, False)])
 def test_nothing_is_submitted_to_any_other(monkeypatch, code, permanent):
-    refusal, authorized = submit(monkeypatch, code)
-    assert refusal.permanent is permanent
+    action_error, authorized = submit(monkeypatch, code)
+    assert action_error.permanent is permanent
     assert authorized == []
 
 
 def test_a_trainer_is_not_told_of_settings_that_only_pods_have():
-    given = spec(fsGroup=1000, services=[SANDBOX | {"allowEgress": True}])
-    sent = jobs.job_config(NEW.owner, given, 1).dumps()
+    run = spec(fsGroup=1000, services=[SANDBOX | {"allowEgress": True}])
+    sent = jobs.job_config(NEW.owner, run, 1).dumps()
     assert "fsGroup" not in sent
     assert "allowEgress" not in sent
 
 
 def test_an_open_ray_fails_the_run_and_is_not_kept():
     submitting = replace(SUBMITTING, spec=spec(keepClusterSeconds=600))
-    decision = look(submitting, refusal=ActionError("Ray answers without the run's token", permanent=True))
+    decision = decide_with(submitting, action_error=ActionError("Ray answers without the run's token", permanent=True))
     assert condition(decision.status, "Failed").reason == "BadSetup"
-    assert decision.action is DELETE
+    assert action_type(decision) is DELETE

@@ -1,7 +1,7 @@
 import asyncio
 
 from nrl_operator.controller.cache import Cache, RunObjects
-from nrl_operator.kube.work_queue import Slots, WorkQueue
+from nrl_operator.kube.work_queue import ConcurrencyLimit, WorkQueue
 
 KEY = ("ns", "run")
 
@@ -19,33 +19,33 @@ def pod(uid):
     }
 
 
-def test_only_a_new_spec_or_a_new_run_asks_for_a_look():
+def test_only_a_new_spec_or_a_new_run_asks_for_a_reconcile():
     cache = Cache()
-    seen = [cache.see_run(each) for each in (run(1), run(3), run(2), run(4, generation=2), run(5, 2, uid="b"))]
-    assert seen == [KEY, None, None, KEY, KEY]
+    keys = [cache.on_run_event(event) for event in (run(1), run(3), run(2), run(4, generation=2), run(5, 2, uid="b"))]
+    assert keys == [KEY, None, None, KEY, KEY]
 
 
 def test_a_late_event_does_not_undo_our_own_write():
     cache = Cache()
-    cache.see_run(run(10))
-    cache.see_run(run(9))
+    cache.on_run_event(run(10))
+    cache.on_run_event(run(9))
     assert cache[KEY].run == run(10)
 
 
 def test_a_late_deletion_does_not_remove_a_new_run_of_the_same_name():
     cache = Cache()
-    cache.see_run(run(10, uid="new"))
-    cache.see_run(run(9, uid="old"), deleted=True)
+    cache.on_run_event(run(10, uid="new"))
+    cache.on_run_event(run(9, uid="old"), deleted=True)
     assert cache[KEY].run == run(10, uid="new")
 
 
 def test_a_live_read_drops_what_vanished_but_not_what_came_meanwhile():
     cache = Cache()
-    cache.see_pod(pod("vanished"))
+    cache.on_pod_event(pod("vanished"))
     before = cache[KEY]
-    cache.see_pod(pod("new"))
+    cache.on_pod_event(pod("new"))
     cache.forget_missing(KEY, before, RunObjects())
-    assert [each.name for each in cache[KEY].own_pods("a")] == ["new"]
+    assert [state.name for state in cache[KEY].own_pods("a")] == ["new"]
 
 
 def test_requests_during_a_reconcile_become_one_more_and_errors_are_retried():
@@ -66,7 +66,7 @@ def test_requests_during_a_reconcile_become_one_more_and_errors_are_retried():
                 done.set()
             return None
 
-        queue = WorkQueue(reconcile, Slots(), first_backoff=0.01)
+        queue = WorkQueue(reconcile, ConcurrencyLimit(), first_backoff=0.01)
         queue.add(KEY)
         await asyncio.wait_for(done.wait(), 5)
         await asyncio.sleep(0.1)
@@ -77,17 +77,17 @@ def test_requests_during_a_reconcile_become_one_more_and_errors_are_retried():
 
 def test_runs_whose_pods_hang_hold_up_no_other():
     async def scenario():
-        slots = Slots(2)
+        limit = ConcurrencyLimit(2)
         done = asyncio.Event()
 
         async def reconcile(key):
             if key == KEY:
                 done.set()
                 return
-            async with slots.lent():
+            async with limit.released():
                 await asyncio.Event().wait()
 
-        queue = WorkQueue(reconcile, slots)
+        queue = WorkQueue(reconcile, limit)
         for key in [*(("ns", str(number)) for number in range(10)), KEY]:
             queue.add(key)
         return await asyncio.wait_for(done.wait(), 5)

@@ -5,6 +5,7 @@ import json
 import tracemalloc
 
 import aiohttp
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
@@ -22,7 +23,8 @@ async def pods(request):
     return web.json_response({"items": items, "metadata": {"continue": str(end)} if end < COUNT else {}})
 
 
-def test_a_long_list_comes_whole_and_is_never_in_memory_at_once(tmp_path, monkeypatch):
+@pytest.mark.integration
+def test_a_long_list_comes_complete_and_is_never_in_memory_at_once(tmp_path, monkeypatch):
     async def scenario():
         app = web.Application()
         app.router.add_get(client.PODS.path("ns"), pods)

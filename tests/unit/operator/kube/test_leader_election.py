@@ -21,14 +21,14 @@ class Server:
 class Client:
     def __init__(self, server):
         self.server = server
-        self.cut_off = False
+        self.partitioned = False
 
     async def get(self, *_):
-        if self.cut_off:
+        if self.partitioned:
             raise TimeoutError
-        found = self.server.lease
+        lease = self.server.lease
         await asyncio.sleep(0)  # So that two race.
-        return found
+        return lease
 
     async def create(self, _, body):
         return not self.server.lease and not self.server.store(body)
@@ -46,16 +46,18 @@ def pair():
     return clients, leases, [asyncio.create_task(lease.keep()) for lease in leases]
 
 
-def test_one_that_is_cut_off_stops_before_the_other_begins_and_then_gives_way():
+def test_one_that_is_partitioned_stops_before_the_other_begins_and_then_gives_way():
     async def scenario():
         clients, (first, second), keeping = pair()
-        await first.taken()
-        clients[0].cut_off = True
-        await second.taken()
-        assert (first.held, second.held) == (False, True)
-        clients[0].cut_off = False
+        await first.wait_until_acquired()
+        clients[0].partitioned = True
+        await second.wait_until_acquired()
+        assert first.held is False
+        assert second.held is True
+        clients[0].partitioned = False
         await keeping[0]
-        assert (first.held, keeping[1].done()) == (False, False)
+        assert first.held is False
+        assert keeping[1].done() is False
 
     asyncio.run(asyncio.wait_for(scenario(), 10))
 
@@ -63,11 +65,12 @@ def test_one_that_is_cut_off_stops_before_the_other_begins_and_then_gives_way():
 def test_an_outage_of_the_server_only_pauses_the_leader():
     async def scenario():
         clients, (first, _), keeping = pair()
-        await first.taken()
-        clients[0].cut_off = clients[1].cut_off = True
+        await first.wait_until_acquired()
+        clients[0].partitioned = clients[1].partitioned = True
         await asyncio.sleep(2 * SECONDS)
-        assert (first.held, keeping[0].done()) == (False, False)
-        clients[0].cut_off = False
+        assert first.held is False
+        assert keeping[0].done() is False
+        clients[0].partitioned = False
         while not first.held:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
@@ -79,11 +82,12 @@ def test_a_released_lease_is_free_at_once():
         server = Server()
         first, second = (Lease(Client(server), "ns", "lease", name, 3600) for name in "ab")
         keeping = asyncio.create_task(first.keep())
-        await first.taken()
+        await first.wait_until_acquired()
         keeping.cancel()
         await first.release()
         keeping = asyncio.create_task(second.keep())
-        await second.taken()
-        assert (server.lease["spec"]["holderIdentity"], server.lease["spec"]["leaseTransitions"]) == ("b", 1)
+        await second.wait_until_acquired()
+        assert server.lease["spec"]["holderIdentity"] == "b"
+        assert server.lease["spec"]["leaseTransitions"] == 1
 
     asyncio.run(asyncio.wait_for(scenario(), 10))

@@ -20,6 +20,7 @@ def expanded(text):
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda match: {"$$": "$", "$(PLAIN)": "plain"}.get(match[0], match[0]), text)
 
 
+@pytest.mark.integration
 @given(TEXTS)
 def test_values_and_commands_arrive_as_written(text):
     env = [{"name": "PLAIN", "value": "plain"}, *({"name": name, "value": text} for name in ("https_proxy", "A_TOKEN"))]

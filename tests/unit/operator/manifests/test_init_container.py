@@ -33,7 +33,8 @@ def test_the_init_container_ends_once_the_head_listens(bash):
         time.sleep(0.7)
         assert waiting.poll() is None
         head.listen()
-        assert (waiting.communicate(timeout=2)[0], waiting.returncode) == ("", 0)
+        assert waiting.communicate(timeout=2)[0] == ""
+        assert waiting.returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,8 @@ def test_the_init_container_ends_once_the_head_listens(bash):
 )
 def test_any_other_call_is_rays_own(bash, code, variables, arguments):
     process = bash(code, **variables)
-    assert (process.communicate(timeout=5)[0], process.returncode) == (arguments, 7)
+    assert process.communicate(timeout=5)[0] == arguments
+    assert process.returncode == 7
 
 
 def test_the_kubelet_finds_nothing_in_it_to_expand():
@@ -54,7 +56,7 @@ def test_the_kubelet_finds_nothing_in_it_to_expand():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "version", "given"),
+    ("quick_start", "version", "expected"),
     [
         (True, "v1.32.0", True),
         (True, "v1.31.14-eks-3", False),
@@ -62,9 +64,9 @@ def test_the_kubelet_finds_nothing_in_it_to_expand():
         (False, "v1.34.3", False),
     ],
 )
-def test_only_workers_get_it_and_only_where_it_is_wanted_and_works(wanted, version, given):
+def test_only_workers_get_it_and_only_where_it_is_wanted_and_works(quick_start, version, expected):
     groups = objects.ray_cluster(
-        Owner("a", "b", "c"), spec(), Site(quickStart=wanted).for_kubernetes(version), 1, "token"
+        Owner("a", "b", "c"), spec(), Site(quickStart=quick_start).for_kubernetes(version), 1, "token"
     )["spec"]
     pods = [group["template"]["spec"] for group in (groups["headGroupSpec"], *groups["workerGroupSpecs"])]
-    assert [init_container.VARIABLE in pod["containers"][0]["env"] for pod in pods] == [False, given]
+    assert [init_container.VARIABLE in pod["containers"][0]["env"] for pod in pods] == [False, expected]

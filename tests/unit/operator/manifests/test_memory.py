@@ -12,16 +12,17 @@ from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
-    CHECKER,
     CHECKING,
     CREATE,
     GPUS,
+    PREFLIGHT_POD,
     RUNNING,
     STOPPED,
     TRAINING,
+    action_type,
     after,
-    checker,
-    look,
+    decide_with,
+    preflight_pod_with,
 )
 
 OWNER = Owner("ns", "run", "uid")
@@ -29,8 +30,8 @@ ESTIMATE = MemoryEstimate(head="3Gi", trainer="140Gi")
 
 
 def passed(estimate, **changes):
-    verdict = AttemptSummary(ended=AttemptEnded(outcome="Succeeded", message="fine"), memory_estimate=estimate)
-    return checker(0, "Completed", verdict.model_dump_json(by_alias=True), **changes)
+    summary = AttemptSummary(ended=AttemptEnded(outcome="Succeeded", message="fine"), memory_estimate=estimate)
+    return preflight_pod_with(0, "Completed", summary.model_dump_json(by_alias=True), **changes)
 
 
 def site_with(resources):
@@ -39,7 +40,7 @@ def site_with(resources):
 
 
 def cluster(run, site=None, estimate=ESTIMATE):
-    return objects.ray_cluster(OWNER, run, site or Site(), 1, "token", estimate=estimate)
+    return objects.ray_cluster(OWNER, run, site or Site(), 1, "token", memory_estimate=estimate)
 
 
 def memory_of(group):
@@ -47,34 +48,34 @@ def memory_of(group):
     return resources["requests"]["memory"], resources.get("limits", {}).get("memory")
 
 
-def test_the_verdict_is_in_the_status_before_the_cluster_is_made_and_stays():
-    decision = look(CHECKING, **passed(ESTIMATE))
-    assert decision.action is CREATE
+def test_the_estimate_is_in_the_status_before_the_cluster_is_made_and_stays():
+    decision = decide_with(CHECKING, **passed(ESTIMATE))
+    assert action_type(decision) is CREATE
     assert decision.status.memory_estimate == ESTIMATE
     without_the_pod = after(replace(CHECKING, **passed(ESTIMATE)), preflights=())
-    assert look(without_the_pod).status.memory_estimate == ESTIMATE
+    assert decide_with(without_the_pod).status.memory_estimate == ESTIMATE
 
 
 @pytest.mark.parametrize("estimate", [MemoryEstimate(trainer="20Gi"), None])
 def test_the_preflight_of_a_resume_replaces_it(estimate):
     stopped = replace(STOPPED, status=STOPPED.status.model_copy(update={"memory_estimate": ESTIMATE}))
-    checking = after(replace(stopped, spec=spec()), preflights=(replace(CHECKER, attempt="2"),))
-    decision = look(checking, **passed(estimate, attempt="2"))
-    assert decision.action is CREATE
+    checking = after(replace(stopped, spec=spec()), preflights=(replace(PREFLIGHT_POD, attempt="2"),))
+    decision = decide_with(checking, **passed(estimate, attempt="2"))
+    assert action_type(decision) is CREATE
     assert decision.status.memory_estimate == estimate
 
 
-def test_a_verdict_with_a_size_that_is_none_is_passed_over():
-    verdict = {"ended": {"outcome": "Succeeded", "message": "fine"}, "memoryEstimate": {"trainer": "much"}}
-    decision = look(CHECKING, **checker(0, "Completed", json.dumps(verdict)))
-    assert decision.action is CREATE
+def test_a_summary_with_a_size_that_is_none_is_passed_over():
+    summary = {"ended": {"outcome": "Succeeded", "message": "fine"}, "memoryEstimate": {"trainer": "much"}}
+    decision = decide_with(CHECKING, **preflight_pod_with(0, "Completed", json.dumps(summary)))
+    assert action_type(decision) is CREATE
     assert decision.status.memory_estimate is None
 
 
 def test_the_driver_gives_it_to_a_run_that_had_no_preflight_and_the_pods_stay():
-    decision = look(RUNNING, summary=TRAINING.model_copy(update={"memory_estimate": ESTIMATE}))
+    decision = decide_with(RUNNING, summary=TRAINING.model_copy(update={"memory_estimate": ESTIMATE}))
     assert decision.status.memory_estimate == ESTIMATE
-    assert decision.action is None
+    assert action_type(decision) is None
 
 
 @pytest.mark.parametrize(
@@ -101,15 +102,15 @@ def test_the_head_and_its_object_store_follow_the_estimate():
     assert head["rayStartParams"]["object-store-memory"] == str(4 * 2**30)
 
 
-def test_the_estimate_is_no_part_of_the_shape():
+def test_the_estimate_is_no_part_of_the_template_hash():
     run = spec(cluster=GPUS)
     assert cluster(run)["metadata"]["annotations"] == cluster(run, estimate=None)["metadata"]["annotations"]
 
 
 def test_the_preflight_is_told_of_a_limit_in_a_template():
     pod = objects.preflight_pod(OWNER, spec(cluster=GPUS), site_with({"limits": {"memory": "16Gi"}}), 1)
-    assignment = json.loads(pod["metadata"]["annotations"]["nrl.dev/assignment"])
-    assert assignment["spec"]["cluster"] == {"trainer": {"gpus": 8, "memory": "16384Mi"}}
+    config = json.loads(pod["metadata"]["annotations"]["nrl.dev/assignment"])
+    assert config["spec"]["cluster"] == {"trainer": {"gpus": 8, "memory": "16384Mi"}}
 
 
 @pytest.mark.parametrize(

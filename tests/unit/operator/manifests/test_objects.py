@@ -29,7 +29,7 @@ def pods(site=None, **changes):
     return {role: group["template"]["spec"] for role, group in groups(site, **changes).items()}
 
 
-def assignment(template):
+def job_config(template):
     return JobConfig.model_validate_json(template["metadata"]["annotations"]["nrl.dev/assignment"])
 
 
@@ -42,11 +42,11 @@ def ended(name, code):
 
 
 def test_gpus_go_to_workers_only():
-    found = pods(cluster=GPUS)
-    limits = {role: pod["containers"][0]["resources"].get("limits") for role, pod in found.items()}
+    by_role = pods(cluster=GPUS)
+    limits = {role: pod["containers"][0]["resources"].get("limits") for role, pod in by_role.items()}
     assert limits == {"head": None, "trainer": {"nvidia.com/gpu": 8}, "rollout": {"nvidia.com/gpu": 4}}
-    assert [pod.get("nodeSelector") for pod in found.values()] == [None, {"nvidia.com/gpu.product": "H100"}, None]
-    assert ["nvidia.com/gpu" in tolerated(pod) for pod in found.values()] == [False, True, True]
+    assert [pod.get("nodeSelector") for pod in by_role.values()] == [None, {"nvidia.com/gpu.product": "H100"}, None]
+    assert ["nvidia.com/gpu" in tolerated(pod) for pod in by_role.values()] == [False, True, True]
 
 
 def test_a_pod_offers_ray_a_place_for_each_rank():
@@ -116,7 +116,8 @@ def test_the_site_comes_first_and_the_users_template_last():
     pod = pods(site, cluster={"trainer": {"gpus": 1, "tolerations": [{"key": "own"}], "podTemplate": template}})[
         "trainer"
     ]
-    assert (pod["schedulerName"], pod["priorityClassName"]) == ("a", "b")
+    assert pod["schedulerName"] == "a"
+    assert pod["priorityClassName"] == "b"
     assert tolerated(pod) == [DEAD_NODE, "site", "nvidia.com/gpu", "own"]
     assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma": 1}
 
@@ -125,7 +126,7 @@ def test_users_text_reaches_the_trainer_only_as_data():
     text = "$(HOME) `id` '\"\n"
     assert "HOME)" not in json.dumps(groups(data={"systemPrompt": text}))
     template = objects.preflight_pod(OWNER, spec(data={"systemPrompt": text}), Site(), 3)
-    assert assignment(template).spec.data.system_prompt == text
+    assert job_config(template).spec.data.system_prompt == text
     assert "HOME)" not in json.dumps(template["spec"])
 
 
@@ -139,10 +140,8 @@ def test_the_preflight_sees_what_the_head_does_but_takes_no_gpu_sidecar_or_token
     assert all(container[field] == ray[field] for field in ("image", "resources"))
     assert container["volumeMounts"][:-1] == ray["volumeMounts"]
     assert [variable["name"] for variable in ray["env"] if variable not in container["env"]] == ["RAY_AUTH_TOKEN"]
-    assert (
-        PodState.of(pod | {"metadata": pod["metadata"] | {"uid": "u"}}).role,
-        pod["metadata"]["labels"]["team"],
-    ) == ("preflight", "a")
+    assert PodState.of(pod | {"metadata": pod["metadata"] | {"uid": "u"}}).role == "preflight"
+    assert pod["metadata"]["labels"]["team"] == "a"
 
 
 @pytest.mark.parametrize(
@@ -162,14 +161,17 @@ def test_only_a_pods_own_end_counts_as_its_exit(status, code):
 
 
 @pytest.mark.parametrize(("checkpoints", "seconds"), [({}, 600), ({"gracePeriodSeconds": 45}, 45)])
-def test_every_pod_has_time_to_save_and_waits_at_the_door(checkpoints, seconds):
-    found = groups(cluster=GPUS, checkpoints=checkpoints)
-    door = jobs.job_config(OWNER, spec(), 1).door
-    for group in found.values():
+def test_every_pod_has_time_to_save_and_waits_for_the_prestop_lock(checkpoints, seconds):
+    by_role = groups(cluster=GPUS, checkpoints=checkpoints)
+    lock_folder = jobs.job_config(OWNER, spec(), 1).door
+    for group in by_role.values():
         pod = group["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] == seconds
-        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == PreStopLock(Path(door)).hook()
-        assert all({"name": "nrl-door", "mountPath": door} in each["volumeMounts"] for each in pod["containers"])
+        assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == PreStopLock(Path(lock_folder)).hook()
+        assert all(
+            {"name": "nrl-door", "mountPath": lock_folder} in container["volumeMounts"]
+            for container in pod["containers"]
+        )
 
 
 def test_the_preflight_has_nothing_to_save():
@@ -182,8 +184,8 @@ def test_pods_ask_autoscalers_to_leave_them_unless_the_user_says_otherwise():
     evict = "cluster-autoscaler.kubernetes.io/safe-to-evict"
     rollout = {"podTemplate": {"metadata": {"annotations": {evict: "true"}}}}
     notes = [group["template"]["metadata"]["annotations"] for group in groups(cluster={"rollout": rollout}).values()]
-    assert [each[evict] for each in notes] == ["false", "false", "true"]
-    assert [each["karpenter.sh/do-not-disrupt"] for each in notes] == ["true"] * 3
+    assert [annotations[evict] for annotations in notes] == ["false", "false", "true"]
+    assert [annotations["karpenter.sh/do-not-disrupt"] for annotations in notes] == ["true"] * 3
 
 
 @pytest.mark.parametrize("place", ["tolerations", "podTemplate"])
@@ -199,7 +201,12 @@ def test_pods_ask_autoscalers_to_leave_them_unless_the_user_says_otherwise():
 def test_a_pod_leaves_a_dead_node_soon_unless_the_user_names_the_taint(place, own, seconds):
     trainer = {"tolerations": [own]} if place == "tolerations" else {"podTemplate": {"spec": {"tolerations": [own]}}}
     tolerations = pods(cluster={"trainer": trainer})["trainer"]["tolerations"]
-    assert next(each for each in tolerations if each.get("key") in (DEAD_NODE, None))["tolerationSeconds"] == seconds
+    assert (
+        next(toleration for toleration in tolerations if toleration.get("key") in (DEAD_NODE, None))[
+            "tolerationSeconds"
+        ]
+        == seconds
+    )
     assert own in tolerations
 
 
@@ -210,12 +217,14 @@ def test_workers_keep_off_avoided_nodes_under_each_of_the_users_terms():
     cluster = {"trainer": {"podTemplate": {"spec": {"affinity": affinity}}}, "rollout": {}}
     assert pods(cluster=cluster)["trainer"]["affinity"] == affinity
 
-    found = pods(cluster=cluster, avoided=["n1", "n2"])
+    by_role = pods(cluster=cluster, avoided=["n1", "n2"])
     bans = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in ("n1", "n2")]
     terms = [zone | {"matchFields": bans}, {"matchFields": [named, *bans]}]
-    assert found["trainer"]["affinity"] == affinity | {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
-    assert found["rollout"]["affinity"] == {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [{"matchFields": bans}]}}}
-    assert "affinity" not in found["head"]
+    assert by_role["trainer"]["affinity"] == affinity | {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+    assert by_role["rollout"]["affinity"] == {
+        "nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [{"matchFields": bans}]}}
+    }
+    assert "affinity" not in by_role["head"]
 
 
 @pytest.mark.parametrize("own", [None, [{"secretRef": {"name": "own"}}]])
@@ -223,10 +232,10 @@ def test_with_a_bucket_every_container_gets_the_keys_and_no_pod_a_claim(own):
     changes = {"storage": BUCKET, "cluster": GPUS, "envFrom": own}
     preflight = objects.preflight_pod(OWNER, spec(**changes), Site(), 3)
     reader = objects.reader_pod(OWNER, spec(**changes).document(), Site().reader)
-    assert assignment(preflight).run_directory == "s3://bucket/team/runs/run-uid-1234"
+    assert job_config(preflight).run_directory == "s3://bucket/team/runs/run-uid-1234"
 
     def sources(container):
-        return [each for each in container["envFrom"] if not each.get("prefix", "").startswith("NRL_MASK_")]
+        return [source for source in container["envFrom"] if not source.get("prefix", "").startswith("NRL_MASK_")]
 
     assert sources(preflight["spec"]["containers"][0])[:-1] == (own or [])
     for pod in [*pods(**changes).values(), preflight["spec"], reader["spec"]]:
@@ -295,8 +304,8 @@ def test_a_pods_problem(container, problem):
 
 
 def test_only_the_head_gets_the_keys_to_a_repository():
-    found = pods(code={"git": {"url": "https://example.com/a.git", "secretName": "deploy"}})
-    assert ["deploy" in json.dumps(pod) for pod in found.values()] == [True, False]
+    by_role = pods(code={"git": {"url": "https://example.com/a.git", "secretName": "deploy"}})
+    assert ["deploy" in json.dumps(pod) for pod in by_role.values()] == [True, False]
 
 
 @pytest.mark.parametrize(("cpu", "offered"), [(None, "16"), ("15500m", "16"), (64, None)])

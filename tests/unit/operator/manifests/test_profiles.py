@@ -9,14 +9,15 @@ from nrl_operator.controller import profiles
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.start_attempt import spec_hash
+from nrl_operator.policy.spec_changes import spec_hash
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
 from tests.support.operator import situations
+from tests.support.operator.situations import action_type
 
 OWNER = Owner("ns", "run", "uid-12345678")
 GPUS = {"trainer": {"gpus": 4}}
-WHOLE = {
+FULL_PROFILE = {
     "image": "site",
     "imagePullSecrets": ["pull"],
     "nodeSelector": {"pool": "ml", "zone": "a"},
@@ -43,18 +44,20 @@ WHOLE = {
 }
 
 
-def templates(profile=WHOLE, **changes):
+def templates(profile=FULL_PROFILE, **changes):
     site = Site().with_profile(ProfileSpec.model_validate(profile))
     cluster = objects.ray_cluster(OWNER, site.profile.fill(spec(**changes)), site, 1, "token")["spec"]
     return cluster["headGroupSpec"]["template"]["spec"], cluster["workerGroupSpecs"][0]["template"]["spec"]
 
 
 def variables(container):
-    return {each["name"]: each.get("value") for each in container["env"]}
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
 
 
 def claims(pod):
-    return [each["persistentVolumeClaim"]["claimName"] for each in pod["volumes"] if "persistentVolumeClaim" in each]
+    return [
+        volume["persistentVolumeClaim"]["claimName"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume
+    ]
 
 
 def test_every_pod_gets_the_site_and_only_those_with_gpus_the_fabric():
@@ -62,24 +65,22 @@ def test_every_pod_gets_the_site_and_only_those_with_gpus_the_fabric():
     for pod in (head, trainer):
         ray = pod["containers"][0]
         security = pod["securityContext"]
-        assert (ray["image"], pod["serviceAccountName"], pod["imagePullSecrets"]) == (
-            "site",
-            "runs",
-            [{"name": "pull"}],
-        )
+        assert ray["image"] == "site"
+        assert pod["serviceAccountName"] == "runs"
+        assert pod["imagePullSecrets"] == [{"name": "pull"}]
         assert [security[key] for key in ("runAsUser", "runAsGroup", "fsGroup", "runAsNonRoot")] == [5, 6, 6, True]
-        assert (claims(pod), pod["automountServiceAccountToken"]) == (["shared", "models"], False)
-        found = variables(ray)
-        mounts = {each["mountPath"]: each for each in ray["volumeMounts"]}
-        assert (found["NCCL_DEBUG"], found["HF_ENDPOINT"]) == ("WARN", "https://hub.example")
-        assert found["HOME"] == "/tmp"
-        assert mounts[found["HF_HUB_CACHE"]]["subPath"] == "hub"
-        assert found["SSL_CERT_FILE"].removesuffix("/ca.crt") in mounts
-    assert (head["nodeSelector"], trainer["nodeSelector"]) == (
-        WHOLE["nodeSelector"],
-        WHOLE["nodeSelector"] | {"fabric": "ib"},
-    )
-    assert [each["key"] for each in trainer["tolerations"]][1:] == ["ml", "nvidia.com/gpu"]
+        assert claims(pod) == ["shared", "models"]
+        assert pod["automountServiceAccountToken"] is False
+        environment = variables(ray)
+        mounts = {mount["mountPath"]: mount for mount in ray["volumeMounts"]}
+        assert environment["NCCL_DEBUG"] == "WARN"
+        assert environment["HF_ENDPOINT"] == "https://hub.example"
+        assert environment["HOME"] == "/tmp"
+        assert mounts[environment["HF_HUB_CACHE"]]["subPath"] == "hub"
+        assert environment["SSL_CERT_FILE"].removesuffix("/ca.crt") in mounts
+    assert head["nodeSelector"] == FULL_PROFILE["nodeSelector"]
+    assert trainer["nodeSelector"] == FULL_PROFILE["nodeSelector"] | {"fabric": "ib"}
+    assert [toleration["key"] for toleration in trainer["tolerations"]][1:] == ["ml", "nvidia.com/gpu"]
     assert trainer["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/ib": 1, "example.com/efa": 16}
     assert trainer["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert head["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
@@ -95,10 +96,15 @@ def test_the_runs_own_values_win():
     }
     _, trainer = templates(cluster=cluster, **own)
     ray = trainer["containers"][0]
-    assert (ray["image"], variables(ray)["NCCL_DEBUG"], trainer["nodeSelector"]["zone"]) == ("mine", "INFO", "b")
-    filled = ProfileSpec.model_validate(WHOLE).fill(spec(cluster=cluster, **own))
-    assert (filled.queue, filled.priority, filled.storage.claim_name) == ("other", "low", "nrl-workspace")
-    assert (filled.cluster.compute_domain, filled.cluster.topology.key) == (False, "row")
+    assert ray["image"] == "mine"
+    assert variables(ray)["NCCL_DEBUG"] == "INFO"
+    assert trainer["nodeSelector"]["zone"] == "b"
+    filled = ProfileSpec.model_validate(FULL_PROFILE).fill(spec(cluster=cluster, **own))
+    assert filled.queue == "other"
+    assert filled.priority == "low"
+    assert filled.storage.claim_name == "nrl-workspace"
+    assert filled.cluster.compute_domain is False
+    assert filled.cluster.topology.key == "row"
 
 
 def test_they_also_win_over_the_profiles_template():
@@ -106,27 +112,29 @@ def test_they_also_win_over_the_profiles_template():
     profile = {"podTemplate": {"spec": {"containers": [ray], "terminationGracePeriodSeconds": 5}}}
     _, trainer = templates(profile, image="mine", cluster={"trainer": {"memory": "16Gi"}})
     (ray,) = trainer["containers"]
-    assert (ray["image"], ray["resources"]["requests"]) == ("mine", {"cpu": "9", "memory": "16Gi"})
+    assert ray["image"] == "mine"
+    assert ray["resources"]["requests"] == {"cpu": "9", "memory": "16Gi"}
     assert trainer["terminationGracePeriodSeconds"] == 600
 
 
 @pytest.mark.parametrize(
-    "given",
+    "profile",
     [
         {"env": [{"name": "HTTPS_PROXY", "value": "http://me:hunter2@proxy"}]},
         {"podTemplate": {"spec": {"containers": [{"name": "ray", "env": [{"name": "HF_TOKEN", "value": "hunter2"}]}]}}},
     ],
 )
-def test_a_secret_in_a_profile_never_reaches_a_status(given):
-    choice = profiles.afresh("ns", {}, Status(), {"spec": given})
+def test_a_secret_in_a_profile_never_reaches_a_status(profile):
+    choice = profiles.freeze("ns", {}, Status(), {"spec": profile})
     assert choice.frozen is None
     assert "needs valueFrom" in choice.problem
     assert "hunter2" not in choice.problem
 
 
 def test_a_run_without_gpus_gets_the_cpu_image_and_no_compute_domain():
-    _, trainer = templates(WHOLE | {"cpuImage": "small"})
-    assert (trainer["containers"][0]["image"], trainer.get("resourceClaims")) == ("small", None)
+    _, trainer = templates(FULL_PROFILE | {"cpuImage": "small"})
+    assert trainer["containers"][0]["image"] == "small"
+    assert trainer.get("resourceClaims") is None
 
 
 def test_one_claim_is_one_volume_whoever_names_it():
@@ -136,13 +144,15 @@ def test_one_claim_is_one_volume_whoever_names_it():
 
 
 def test_the_reader_reaches_the_storage_as_the_run_does():
-    reader = Site().with_profile(ProfileSpec.model_validate(WHOLE)).reader
+    reader = Site().with_profile(ProfileSpec.model_validate(FULL_PROFILE)).reader
     pod = objects.reader_pod(OWNER, spec().document(), reader, writing=True)["spec"]
-    assert (pod["serviceAccountName"], pod["nodeSelector"]) == ("runs", WHOLE["nodeSelector"])
-    assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["fsGroup"]) == (5, 6)
+    assert pod["serviceAccountName"] == "runs"
+    assert pod["nodeSelector"] == FULL_PROFILE["nodeSelector"]
+    assert pod["securityContext"]["runAsUser"] == 5
+    assert pod["securityContext"]["fsGroup"] == 6
     (container,) = pod["containers"]
     assert "AWS_CA_BUNDLE" in variables(container)
-    assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
+    assert {mount["name"] for mount in container["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
 
 
 @pytest.mark.parametrize(
@@ -151,36 +161,39 @@ def test_the_reader_reaches_the_storage_as_the_run_does():
 )
 def test_a_profile_is_read_only_before_a_launch_or_a_resume(moment, settled):
     observed = getattr(situations, moment)
-    assert profiles.is_settled(observed.spec.document(), observed.status) == settled
+    assert profiles.is_frozen(observed.spec.document(), observed.status) == settled
 
 
 def test_a_resumed_run_takes_the_edited_profile_but_keeps_its_storage():
-    assert not profiles.is_settled(spec().document(), situations.STOPPED.status)
+    assert not profiles.is_frozen(spec().document(), situations.STOPPED.status)
     status = Status(profile=FrozenProfile(name="default", spec={"storage": {"claimName": "old"}, "queue": "old"}))
-    edited = profiles.afresh("ns", {}, status, {"spec": {"storage": {"claimName": "new"}, "queue": "new"}}).spec
-    assert (edited.storage.claim_name, edited.queue) == ("old", "new")
-    assert profiles.afresh("ns", {}, status, None).spec.document()["storage"] == {"claimName": "old"}
+    edited = profiles.freeze("ns", {}, status, {"spec": {"storage": {"claimName": "new"}, "queue": "new"}}).spec
+    assert edited.storage.claim_name == "old"
+    assert edited.queue == "new"
+    assert profiles.freeze("ns", {}, status, None).spec.document()["storage"] == {"claimName": "old"}
 
 
 def test_a_profile_that_was_stored_with_ipc_lock_still_opens():
     stored = {"rdma": {"resources": {"rdma/ib": 1}, "ipcLock": True}, "podSecurity": "privileged"}
-    frozen = profiles.Choice(FrozenProfile(name="default", spec=stored))
+    frozen = profiles.ProfileChoice(FrozenProfile(name="default", spec=stored))
     assert frozen.spec.rdma.resources == {"rdma/ib": 1}
-    assert profiles.afresh("ns", {}, Status(), {"spec": stored}).spec == frozen.spec
+    assert profiles.freeze("ns", {}, Status(), {"spec": stored}).spec == frozen.spec
 
 
 def test_a_named_profile_is_waited_for_and_the_default_is_not():
-    assert profiles.afresh("ns", {}, Status(), None) == profiles.Choice(None)
-    problem = profiles.afresh("ns", {"profile": "h100"}, Status(), None).problem
+    assert profiles.freeze("ns", {}, Status(), None) == profiles.ProfileChoice(None)
+    problem = profiles.freeze("ns", {"profile": "h100"}, Status(), None).problem
     decision = decide(replace(situations.NEW, spec=spec(storage=None), profile_problem=problem))
-    assert (decision.status.phase, decision.action, decision.status.attempts) == ("Pending", None, [])
+    assert decision.status.phase == "Pending"
+    assert action_type(decision) is None
+    assert decision.status.attempts == []
     assert "Waiting for the RLProfile h100" in decision.status.message
-    assert decision.requeue_seconds
+    assert decision.requeue.seconds
 
 
 def test_a_profile_past_its_size_is_named():
     large = {"spec": {"env": [{"name": name, "value": "x" * 20_000} for name in "AB"]}}
-    assert "may have 32768 bytes" in profiles.afresh("ns", {}, Status(), large).problem
+    assert "may have 32768 bytes" in profiles.freeze("ns", {}, Status(), large).problem
 
 
 def test_gpu_type_goes_by_the_profiles_label():
@@ -190,17 +203,17 @@ def test_gpu_type_goes_by_the_profiles_label():
 
 def test_each_namespace_gets_a_prefix_of_its_own_and_keeps_it():
     stored = {"spec": {"storage": {"uri": "s3://bucket/nrl/", "secretName": "keys"}}}
-    first = profiles.afresh("team-a", {}, Status(), stored)
+    first = profiles.freeze("team-a", {}, Status(), stored)
     assert first.spec.storage.document() == {"uri": "s3://bucket/nrl/namespaces/team-a", "secretName": "keys"}
-    assert profiles.afresh("team-b", {}, Status(), stored).spec.storage.uri == "s3://bucket/nrl/namespaces/team-b"
-    assert profiles.afresh("team-a", {}, Status(profile=first.frozen), stored) == first
+    assert profiles.freeze("team-b", {}, Status(), stored).spec.storage.uri == "s3://bucket/nrl/namespaces/team-b"
+    assert profiles.freeze("team-a", {}, Status(profile=first.frozen), stored) == first
 
 
 def test_a_run_from_before_the_prefixes_keeps_its_directory_and_its_attempt():
     stored = {"storage": {"uri": "s3://bucket/nrl"}, "user": {"uid": 5, "gid": 6}}
     status = Status(profile=FrozenProfile(name="default", spec=stored))
-    live = profiles.Choice(status.profile)
-    resumed = profiles.afresh("team-a", {}, status, {"spec": stored})
+    live = profiles.ProfileChoice(status.profile)
+    resumed = profiles.freeze("team-a", {}, status, {"spec": stored})
     for choice in (live, resumed):
         filled = choice.spec.fill(spec(storage=None, services=[SANDBOX], env=[{"name": "A", "value": "$(B)"}]))
         assert OWNER.run_directory(filled.storage) == "s3://bucket/nrl/runs/run-uid-1234"

@@ -31,8 +31,10 @@ def cluster(scheduler=None, **changes):
     )
 
 
-def foreign_labels(made):
-    return {key: value for key, value in made["metadata"]["labels"].items() if not key.startswith(("nrl", "app."))}
+def foreign_labels(ray_cluster):
+    return {
+        key: value for key, value in ray_cluster["metadata"]["labels"].items() if not key.startswith(("nrl", "app."))
+    }
 
 
 def groups(**changes):
@@ -41,42 +43,44 @@ def groups(**changes):
 
 @pytest.mark.parametrize("scheduler", LABELS)
 def test_a_queue_and_a_priority_for(scheduler):
-    made = cluster(scheduler, queue="team", priority="high")
-    assert foreign_labels(made) == LABELS[scheduler]
-    pod = made["spec"]["workerGroupSpecs"][0]["template"]["spec"]
+    ray_cluster = cluster(scheduler, queue="team", priority="high")
+    assert foreign_labels(ray_cluster) == LABELS[scheduler]
+    pod = ray_cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]
     assert pod.get("priorityClassName") == (None if scheduler == "kueue" else "high")
 
 
 def test_without_a_scheduler_all_get_the_queue_and_without_a_queue_the_pods_get_the_priority():
     every = {key: value for labels in LABELS.values() for key, value in labels.items() if value != "high"}
     assert foreign_labels(cluster(queue="team")) == every
-    made = cluster(priority="high")
-    assert (foreign_labels(made), made["spec"]["headGroupSpec"]["template"]["spec"]["priorityClassName"]) == (
-        {},
-        "high",
-    )
+    ray_cluster = cluster(priority="high")
+    assert foreign_labels(ray_cluster) == {}
+    assert ray_cluster["spec"]["headGroupSpec"]["template"]["spec"]["priorityClassName"] == "high"
 
 
 def test_pods_are_not_handed_over_across_queues_or_services():
     variants = [{}, {"queue": "a"}, {"queue": "b"}, {"services": [SANDBOX]}, {"services": [SANDBOX | {"image": "b"}]}]
-    assert len({objects.template_hash(spec(**each), Site()) for each in variants}) == len(variants)
+    assert len({objects.template_hash(spec(**changes), Site()) for changes in variants}) == len(variants)
 
 
 def test_each_segment_is_a_group_that_keeps_to_itself():
-    found = groups(cluster={"trainer": {"replicas": 6}, "rollout": {}, "topology": {"key": "rack", "segment": 2}})
-    assert list(found) == ["trainer", "rollout", "trainer-2", "trainer-3"]
-    assert "affinity" not in found.pop("rollout")["template"]["spec"]
-    for number, group in enumerate(found.values(), 1):
+    by_name = groups(cluster={"trainer": {"replicas": 6}, "rollout": {}, "topology": {"key": "rack", "segment": 2}})
+    assert list(by_name) == ["trainer", "rollout", "trainer-2", "trainer-3"]
+    assert "affinity" not in by_name.pop("rollout")["template"]["spec"]
+    for number, group in enumerate(by_name.values(), 1):
         (term,) = group["template"]["spec"]["affinity"]["podAffinity"][REQUIRED]
-        wanted = term["labelSelector"]["matchLabels"].items()
-        assert [each for each in found.values() if wanted <= each["template"]["metadata"]["labels"].items()] == [group]
+        selector = term["labelSelector"]["matchLabels"].items()
+        assert [peer for peer in by_name.values() if selector <= peer["template"]["metadata"]["labels"].items()] == [
+            group
+        ]
         resources = json.loads(*shlex.split(group["rayStartParams"]["resources"]))
-        assert (term["topologyKey"], group["replicas"], resources["nrl-segment"]) == ("rack", 2, number)
+        assert term["topologyKey"] == "rack"
+        assert group["replicas"] == 2
+        assert resources["nrl-segment"] == number
 
 
 def test_without_segments_all_workers_with_models_keep_together():
-    found = groups(cluster={"rollout": {}, "rewards": {}, "topology": {"key": "rack"}})
-    trainer, rollout, rewards = (group["template"]["spec"].get("affinity") for group in found.values())
+    by_name = groups(cluster={"rollout": {}, "rewards": {}, "topology": {"key": "rack"}})
+    trainer, rollout, rewards = (group["template"]["spec"].get("affinity") for group in by_name.values())
     assert trainer == rollout != rewards
     assert "topology.key: required" in spec(cluster={"topology": {}}).cluster_errors()[0]
 
@@ -84,11 +88,12 @@ def test_without_segments_all_workers_with_models_keep_together():
 def test_pods_with_gpus_claim_the_channel_of_a_domain_that_the_run_owns():
     hardware = {"trainer": {"gpus": 4, "resourceClaims": ["nic"]}, "rewards": {}, "computeDomain": True}
     domain = objects.cluster_prerequisites(OWNER, spec(cluster=hardware), Site(), "token")[-1]
-    assert (domain["kind"], domain["metadata"]["ownerReferences"][0]["uid"]) == ("ComputeDomain", OWNER.uid)
+    assert domain["kind"] == "ComputeDomain"
+    assert domain["metadata"]["ownerReferences"][0]["uid"] == OWNER.uid
     trainer, rewards = (group["template"]["spec"] for group in groups(cluster=hardware).values())
-    sources = {each["name"]: each["resourceClaimTemplateName"] for each in trainer["resourceClaims"]}
+    sources = {claim["name"]: claim["resourceClaimTemplateName"] for claim in trainer["resourceClaims"]}
     assert list(sources.values()) == ["nic", domain["spec"]["channel"]["resourceClaimTemplate"]["name"]]
-    assert [each["name"] for each in trainer["containers"][0]["resources"]["claims"]] == list(sources)
+    assert [claim["name"] for claim in trainer["containers"][0]["resources"]["claims"]] == list(sources)
     assert "resourceClaims" not in rewards
 
 
@@ -101,23 +106,25 @@ def test_a_service_gets_nothing_of_the_runs():
     (container,) = pod["spec"]["containers"]
     assert [variable["name"] for variable in container["env"]] == ["NVIDIA_VISIBLE_DEVICES"]
     assert container["command"] == ["echo", "$$(HOME)"]
-    assert [(each["kind"], each["uid"]) for each in pod["metadata"]["ownerReferences"]] == [("RayCluster", "cluster-1")]
+    assert [(owner["kind"], owner["uid"]) for owner in pod["metadata"]["ownerReferences"]] == [
+        ("RayCluster", "cluster-1")
+    ]
 
 
 def test_the_longest_names_fit():
     owner = Owner("ns", "r" * 53, "u" * 36)
     run = spec(services=[SANDBOX | {"name": "s" * 20, "replicas": 64}])
-    assert max(map(len, [owner.own_name, *services.pod_names(owner, run)])) <= 63
+    assert max(map(len, [owner.unique_name, *services.pod_names(owner, run)])) <= 63
 
 
 def test_the_policy_lets_in_the_run_the_operator_and_prometheus():
     def rules(site):
         (policy,) = (
-            each
-            for each in objects.cluster_prerequisites(OWNER, spec(), site, "token")
-            if each["kind"] == "NetworkPolicy"
+            document
+            for document in objects.cluster_prerequisites(OWNER, spec(), site, "token")
+            if document["kind"] == "NetworkPolicy"
         )
-        return [(rule["from"], [each["port"] for each in rule.get("ports", ())]) for rule in policy["spec"]["ingress"]]
+        return [(rule["from"], [port["port"] for port in rule.get("ports", ())]) for rule in policy["spec"]["ingress"]]
 
     no_service = {"matchExpressions": [{"key": "nrl.dev/role", "operator": "NotIn", "values": ["service"]}]}
     own = [{"podSelector": {"matchLabels": {"nrl.dev/uid": OWNER.uid}} | no_service}]

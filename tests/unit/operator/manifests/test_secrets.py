@@ -20,24 +20,26 @@ OVERLAPPING = b"cabcab-2nd"
 
 
 @given(st.lists(st.sampled_from([SECRET, OVERLAPPING, b"-2nd", b"hf_abc", b"\n", b"word "])), st.randoms())
-def test_no_split_of_the_writes_and_no_restart_lets_a_secret_through(pieces, dice):
-    text = b"".join(pieces)
+def test_no_split_of_the_writes_and_no_restart_lets_a_secret_through(chunks, rng):
+    text = b"".join(chunks)
     mask = Mask([SECRET, OVERLAPPING])
     echo = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source")
         target = Path(folder, "target")
         copy = LogCopy(source, target, LogForwarder(echo), mask)
-        for end in sorted(dice.choices(range(len(text) + 1), k=6)):
+        for end in sorted(rng.choices(range(len(text) + 1), k=6)):
             source.write_bytes(text[:end])
-            copy = dice.choice([copy, LogCopy(source, target, LogForwarder(echo), mask)])
+            copy = rng.choice([copy, LogCopy(source, target, LogForwarder(echo), mask)])
             copy.catch_up()
         source.write_bytes(text + b"hf_")
-        copy.catch_up(now=True)
+        copy.catch_up(final=True)
         saved = target.read_bytes()
     assert saved == echo.getvalue() == mask.data(text) + b"hf_"
     assert len(saved) == len(text) + 3
-    assert not any(value in each for value in (SECRET, OVERLAPPING) for each in (saved, "".join(copy.tail()).encode()))
+    assert not any(
+        value in output for value in (SECRET, OVERLAPPING) for output in (saved, "".join(copy.tail()).encode())
+    )
 
 
 def test_values_come_from_variables_and_files_line_by_line(tmp_path, monkeypatch):
@@ -60,7 +62,8 @@ def test_a_summary_keeps_its_paths():
         message=word, concerns={"SaveFailed": word}, ended=ended, checkpoints=[Checkpoint(step=1, path=word)]
     )
     masked = summary.masked(Mask([SECRET]))
-    assert (json.dumps(masked.document()).count(word), masked.checkpoints[0].path) == (1, word)
+    assert json.dumps(masked.document()).count(word) == 1
+    assert masked.checkpoints[0].path == word
 
 
 def shown_to(container, pod):
@@ -137,13 +140,13 @@ TOKENS = [
 
 
 @given(st.lists(st.sampled_from(TOKENS), min_size=1, max_size=4), st.randoms())
-def test_a_token_is_blanked_by_its_form_however_the_writes_are_split(tokens, dice):
+def test_a_token_is_blanked_by_its_form_however_the_writes_are_split(tokens, rng):
     text = "".join(f"{prefix}{secret}{rest} ok\n" for prefix, secret, rest in tokens).encode()
     expected = "".join(f"{prefix}{re.sub('.', '*', secret)}{rest} ok\n" for prefix, secret, rest in tokens)
     assert Mask().text(text.decode()) == expected
     mask = Mask()
     shown = b""
-    for end in [*sorted(dice.choices(range(len(text)), k=8)), len(text)]:
+    for end in [*sorted(rng.choices(range(len(text)), k=8)), len(text)]:
         shown += mask.data(text[:end])[len(shown) : end - mask.undecided(text[:end])]
     assert shown.decode() == expected
 

@@ -8,8 +8,9 @@ from nrl_operator.controller.tokens import Tokens
 from nrl_operator.manifests import memory, objects
 from nrl_operator.manifests.inputs import Owner, Site
 from nrl_operator.policy import cluster_reuse
+from nrl_operator.policy.actions import AdoptCluster, CreateCluster, ForceDeletePods, ReleaseCluster
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Action, Job
+from nrl_operator.policy.observed import RayJob
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
     CHECK,
@@ -26,25 +27,26 @@ from tests.support.operator.situations import (
     SUBMIT,
     SUSPENDED,
     WORKER,
+    action_type,
     after,
     at,
+    decide_with,
     ended,
     expect,
-    look,
     on_dead_node,
 )
 
-RELEASE = Action.RELEASE_CLUSTER
-ADOPT = Action.ADOPT_CLUSTER
+RELEASE = ReleaseCluster
+ADOPT = AdoptCluster
 KEEPING = spec(keepClusterSeconds=600, retries={"infrastructure": 0, "application": 0})
 LIVE = after(replace(RUNNING, spec=KEEPING, pods=(HEAD, replace(WORKER, gpus=8))))
 KEPT = after(replace(LIVE, **ended("Succeeded")), **SILENT)
 HANDING_OVER = {"spec": SUSPENDED, "handing_over": True}
 STOPPING = after(replace(RUNNING, **HANDING_OVER))
 STOPPED = after(replace(STOPPING, **ended("Stopped")), **SILENT)
-RELEASED = replace(CLUSTER, released_at=NOW, shape="same", sizing=memory.sizing_hash(spec()), attempt="3")
-NEXT = replace(NEW, owner=Owner("ns", "run", "run-2"), cluster=RELEASED, shape="same")
-HEIR = after(NEXT, owner=Owner("ns", "run", "run-2", "run-1"), pods=(HEAD, WORKER))
+RELEASED = replace(CLUSTER, released_at=NOW, template_hash="same", sizing_hash=memory.sizing_hash(spec()), attempt="3")
+NEXT = replace(NEW, owner=Owner("ns", "run", "run-2"), cluster=RELEASED, template_hash="same")
+SUCCESSOR = after(NEXT, owner=Owner("ns", "run", "run-2", "run-1"), pods=(HEAD, WORKER))
 
 CASES = {
     "succeeded": (LIVE, ended("Succeeded"), "Succeeded", None, True),
@@ -52,9 +54,9 @@ CASES = {
     "a broken GPU": (LIVE, ended("Failed", cause="GpuFault"), "Failed", DELETE, False),
     "the job may live": (
         LIVE,
-        {"pods": (HEAD, on_dead_node(WORKER)), "job": Job()},
+        {"pods": (HEAD, on_dead_node(WORKER)), "job": RayJob()},
         "Failed",
-        Action.REMOVE_STRANDED,
+        ForceDeletePods,
         False,
     ),
     "not asked for": (RUNNING, ended("Succeeded"), "Succeeded", DELETE, False),
@@ -71,14 +73,14 @@ CASES = {
     "before it had a job": (READY, HANDING_OVER, "Suspending", RELEASE, True),
     "the plugin never came back": (STOPPED, {"cluster": RELEASED, "now": at(120)}, "Suspending", DELETE, False),
     "resumed instead": (STOPPED, {"cluster": RELEASED, "spec": spec()}, "Pending", DELETE, False),
-    "other pods are needed": (NEXT, {"shape": "other"}, "Pending", DELETE, False),
+    "other pods are needed": (NEXT, {"template_hash": "other"}, "Pending", DELETE, False),
     "they were sized for another model": (NEXT, {"spec": spec(model={"name": "org/other"})}, "Pending", DELETE, False),
     "a program takes them at any size": (NEXT, {"spec": spec(**PROGRAM)}, "Starting", None, False),
     "the next run is stopped": (NEXT, {"spec": SUSPENDED}, "Suspended", DELETE, False),
     "nothing was released": (NEXT, {"cluster": replace(RELEASED, released_at=None)}, "Pending", CHECK, False),
-    "adopting": (HEIR, {}, "Starting", ADOPT, False),
-    "adopted": (HEIR, {"cluster": replace(RELEASED, released_at=None)}, "Starting", SUBMIT, False),
-    "gone meanwhile": (HEIR, {"cluster": None, "pods": ()}, "Pending", Action.CREATE_CLUSTER, False),
+    "adopting": (SUCCESSOR, {}, "Starting", ADOPT, False),
+    "adopted": (SUCCESSOR, {"cluster": replace(RELEASED, released_at=None)}, "Starting", SUBMIT, False),
+    "gone meanwhile": (SUCCESSOR, {"cluster": None, "pods": ()}, "Pending", CreateCluster, False),
 }
 
 
@@ -86,19 +88,22 @@ CASES = {
 def test_decision(case):
     base, changes, phase, action, kept = CASES[case]
     expect(base, changes, phase, action, "")
-    decision = look(base, **changes)
+    decision = decide_with(base, **changes)
     assert bool(decision.status.kept_cluster) is kept
-    assert not kept or 0 < decision.requeue_seconds <= 300
+    assert not kept or 0 < decision.requeue.seconds <= 300
 
 
-def test_the_heir_says_whose_pods_it_takes_before_it_does():
+def test_the_successor_says_whose_pods_it_takes_before_it_does():
     decision = decide(NEXT)
-    assert (decision.action, decision.status.pod_uid, decision.status.attempts[0].checked) == (None, "run-1", True)
+    assert action_type(decision) is None
+    assert decision.status.pod_uid == "run-1"
+    assert decision.status.attempts[0].checked is True
 
 
 def test_idle_gpus_are_counted():
-    usage = look(after(replace(KEPT, now=at(300))), now=at(600)).status.usage
-    assert (usage.gpu_hours, usage.gpus) == (pytest.approx(8 * 600 / 3600, abs=1e-5), None)
+    usage = decide_with(after(replace(KEPT, now=at(300))), now=at(600)).status.usage
+    assert usage.gpu_hours == pytest.approx(8 * 600 / 3600, abs=1e-5)
+    assert usage.gpus is None
 
 
 @pytest.mark.parametrize(
@@ -129,5 +134,9 @@ def test_which_runs_can_use_the_same_pods(changes, fits):
 
 def test_a_token_can_be_inherited_only_under_the_same_name_in_the_same_namespace():
     tokens = Tokens(b"key")
-    heirs = [Owner("ns", "run", "2", "1"), Owner("other", "run", "2", "1"), Owner("ns", "other", "2", "1")]
-    assert [tokens.of(heir) == tokens.of(Owner("ns", "run", "1")) for heir in heirs] == [True, False, False]
+    successors = [Owner("ns", "run", "2", "1"), Owner("other", "run", "2", "1"), Owner("ns", "other", "2", "1")]
+    assert [tokens.of(successor) == tokens.of(Owner("ns", "run", "1")) for successor in successors] == [
+        True,
+        False,
+        False,
+    ]

@@ -6,7 +6,8 @@ import pytest
 
 from nrl_api.protocol.events import AttemptSummary
 from nrl_operator.policy import gitops
-from nrl_operator.policy.observed import Action
+from nrl_operator.policy.actions import DeleteRun
+from nrl_operator.policy.decision import SLOW_POLL, Requeue
 from tests.support.common import spec
 from tests.support.operator.situations import (
     CHECKING,
@@ -21,12 +22,13 @@ from tests.support.operator.situations import (
     STOP,
     STOPPED,
     TRAINING,
+    action_type,
     after,
     at,
     condition,
+    decide_with,
     ended,
     expect,
-    look,
     passed,
     run_up,
 )
@@ -68,14 +70,15 @@ def test_decision(case):
 
 @pytest.mark.parametrize("case", ["saved", "time is up between attempts", "time is up before the pods"])
 def test_the_deadline_is_given_as_the_reason_and_no_restart_is_promised(case):
-    status = look(CASES[case][0], **CASES[case][1]).status
-    assert (condition(status, "Failed").reason, status.attempts[-1].retry_at) == ("DeadlineExceeded", None)
+    status = decide_with(CASES[case][0], **CASES[case][1]).status
+    assert condition(status, "Failed").reason == "DeadlineExceeded"
+    assert status.attempts[-1].retry_at is None
 
 
 def test_time_spent_stopped_does_not_count():
     stopping = replace(TIMED, spec=spec(deadlines=LIMITS, suspend=True), now=at(400), **ended("Stopped"))
     resumed = run_up(after(after(after(stopping, **GONE), spec=TIMED.spec, now=at(9000))))
-    assert [look(resumed, now=at(seconds)).action for seconds in (9599, 9600)] == [None, STOP]
+    assert [action_type(decide_with(resumed, now=at(seconds))) for seconds in (9599, 9600)] == [None, STOP]
 
 
 @pytest.mark.parametrize("result", [ended("Succeeded"), ended("Failed", cause="BadInput")])
@@ -83,20 +86,22 @@ def test_time_spent_stopped_does_not_count():
     ("ttl", "changes", "action", "requeue"),
     [
         (None, {"now": at(10**6)}, None, None),
-        (60, {"now": at(110)}, None, 50),
-        (60, {"now": at(160)}, Action.DELETE_RUN, None),
-        (0, {}, Action.DELETE_RUN, None),
-        (0, {"cluster": CLUSTER}, DELETE, 5),
+        (60, {"now": at(110)}, None, Requeue(50)),
+        (60, {"now": at(155)}, None, Requeue(5)),  # As long as a routine poll, but not to be stretched like one.
+        (60, {"now": at(160)}, DeleteRun, None),
+        (0, {}, DeleteRun, None),
+        (0, {"cluster": CLUSTER}, DELETE, SLOW_POLL),
     ],
 )
 def test_a_finished_run_goes_after_its_ttl(result, ttl, changes, action, requeue):
     finished = after(replace(RUNNING, now=at(100), **result), **GONE)
-    decision = look(finished, spec=spec(ttlSecondsAfterFinished=ttl), **changes)
-    assert (decision.action, decision.requeue_seconds) == (action, requeue)
+    decision = decide_with(finished, spec=spec(ttlSecondsAfterFinished=ttl), **changes)
+    assert action_type(decision) == action
+    assert decision.requeue == requeue
 
 
 def test_a_stopped_run_has_not_finished():
-    assert look(STOPPED, spec=spec(suspend=True, ttlSecondsAfterFinished=0), now=at(100)).action is None
+    assert action_type(decide_with(STOPPED, spec=spec(suspend=True, ttlSecondsAfterFinished=0), now=at(100))) is None
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,6 @@ def test_a_stopped_run_has_not_finished():
 )
 def test_a_run_that_would_be_created_again_outlasts_its_ttl_and_says_so(metadata, tool):
     applied = replace(RUNNING, spec=spec(ttlSecondsAfterFinished=0), applied_by=gitops.applied_by(metadata))
-    decision = look(after(replace(applied, **ended("Succeeded")), **GONE), now=at(100))
-    assert decision.action is None
+    decision = decide_with(after(replace(applied, **ended("Succeeded")), **GONE), now=at(100))
+    assert action_type(decision) is None
     assert decision.status.message.endswith(f"since {tool} would create it again")

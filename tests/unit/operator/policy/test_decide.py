@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nrl_api.status import MAX_ATTEMPTS
+from nrl_operator.policy.actions import ActionError
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import ActionError, Job
+from nrl_operator.policy.observed import RayJob
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
     ACTIVE,
+    BAD_EDIT,
     CHECK,
     CHECKED,
-    CHECKER,
     CHECKING,
     CLEAR,
     CLUSTER,
@@ -26,14 +27,15 @@ from tests.support.operator.situations import (
     GPUS,
     HEAD,
     HELD,
+    INVALID_SPEC,
     LEAVING,
     MISSING,
     NEW,
     NOW,
+    PREFLIGHT_POD,
     READY,
     RESUMED,
     RUNNING,
-    SLIP,
     STOP,
     STOPPED,
     STOPPING,
@@ -42,12 +44,13 @@ from tests.support.operator.situations import (
     SUSPENDED,
     TRAINING,
     WORKER,
+    action_type,
     after,
-    checker,
     ended,
     expect,
     leaving,
-    verdict,
+    preflight_pod_with,
+    preflight_result,
 )
 
 STUCK = replace(WORKER, ready=False, problem="ErrImagePull: no such image")
@@ -61,19 +64,19 @@ CASES = {
     "killed before the preflight": (CHECKING, {"preflights": ()}, "Pending", CHECK, ""),
     "preflight quota": (
         CHECKING,
-        {"preflights": (), "refusal": ActionError("quota", False)},
+        {"preflights": (), "action_error": ActionError("quota", False)},
         "Pending",
         CHECK,
         "quota",
     ),
     "preflight running": (CHECKING, {}, "Pending", None, "before taking its pods"),
-    "preflight stuck": (CHECKING, checker(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
-    "preflight evicted": (CHECKING, checker(ended=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
-    "preflight leaving": (CHECKING, checker(deleting=True), "Pending", None, ""),
-    "preflight failed": (CHECKING, verdict(cause="BadInput", message="use fsdp"), "Failed", CLEAR, "use fsdp"),
+    "preflight stuck": (CHECKING, preflight_pod_with(problem="ErrImagePull"), "Pending", None, "pod p: ErrImagePull"),
+    "preflight evicted": (CHECKING, preflight_pod_with(ended=True, problem="Evicted"), "Pending", CLEAR, "Evicted"),
+    "preflight leaving": (CHECKING, preflight_pod_with(deleting=True), "Pending", None, ""),
+    "preflight failed": (CHECKING, preflight_result(cause="BadInput", message="use fsdp"), "Failed", CLEAR, "use fsdp"),
     "preflight met an outage": (
         CHECKING,
-        verdict(cause="Storage", message="hub away"),
+        preflight_result(cause="Storage", message="hub away"),
         "Recovering",
         CLEAR,
         "hub away",
@@ -81,32 +84,62 @@ CASES = {
     "only the image": (NEW, {"checks_image": True, "spec": spec(storage=None)}, "Pending", CHECK, ""),
     "the image is fine": (
         CHECKING,
-        verdict("Succeeded", message="torch 2") | {"checks_image": True},
+        preflight_result("Succeeded", message="torch 2") | {"checks_image": True},
         "Succeeded",
         CLEAR,
         "torch 2",
     ),
-    "preflight too large": (CHECKING, checker(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
-    "preflight crashed": (CHECKING, checker(128, "StartError", "no python"), "Failed", CLEAR, "128: no python"),
-    "preflight over its limit": (CHECKING, checker(None, "Evicted", "disk"), "Failed", CLEAR, "(Evicted): disk"),
-    "preflight passed": (CHECKING, checker(0, "Completed", ""), "Pending", CREATE, "for KubeRay"),
-    "an older attempt's preflight": (CHECKING, checker(0, "Completed", "", attempt="0"), "Pending", CHECK, ""),
+    "preflight too large": (CHECKING, preflight_pod_with(137, "OOMKilled", ""), "Failed", CLEAR, "cluster.head.memory"),
+    "preflight crashed": (
+        CHECKING,
+        preflight_pod_with(128, "StartError", "no python"),
+        "Failed",
+        CLEAR,
+        "128: no python",
+    ),
+    "preflight over its limit": (
+        CHECKING,
+        preflight_pod_with(None, "Evicted", "disk"),
+        "Failed",
+        CLEAR,
+        "(Evicted): disk",
+    ),
+    "preflight passed": (CHECKING, preflight_pod_with(0, "Completed", ""), "Pending", CREATE, "for KubeRay"),
+    "an older attempt's preflight": (
+        CHECKING,
+        preflight_pod_with(0, "Completed", "", attempt="0"),
+        "Pending",
+        CHECK,
+        "",
+    ),
     "killed after the preflight": (CHECKED, {"preflights": ()}, "Pending", CREATE, ""),
     "preflight left over": (CHECKED, {"cluster": CLUSTER}, "Pending", CLEAR, "KubeRay"),
     "stopped in the preflight": (CHECKING, {"spec": spec(cluster=GPUS, suspend=True)}, "Suspending", CLEAR, "before"),
-    "unreadable": (NEW, {"spec": "spec.x: bad"}, "Failed", None, "spec.x: bad"),
+    "invalid spec": (NEW, INVALID_SPEC, "Failed", None, "spec.x: bad"),
     "killed before creating": (CREATING, {}, "Pending", CREATE, ""),
-    "quota on the cluster": (CREATING, {"refusal": ActionError("exceeded quota", False)}, "Pending", CREATE, "quota"),
+    "quota on the cluster": (
+        CREATING,
+        {"action_error": ActionError("exceeded quota", False)},
+        "Pending",
+        CREATE,
+        "quota",
+    ),
     "invalid pod template": (
         CREATING,
-        {"refusal": ActionError("unknown field", True)},
+        {"action_error": ActionError("unknown field", True)},
         "Failed",
         None,
         "unknown field",
     ),
     "a stranger's cluster": (CREATING, {"cluster": replace(CLUSTER, run_uid=None)}, "Pending", CREATE, ""),
     "an older attempt's cluster": (READY, {"cluster": replace(CLUSTER, attempt="0")}, "Pending", DELETE, "old pods"),
-    "quota on pods": (READY, {"pods": (HEAD,), "cluster": replace(CLUSTER, refusal="quota")}, "Pending", None, "quota"),
+    "quota on pods": (
+        READY,
+        {"pods": (HEAD,), "cluster": replace(CLUSTER, replica_failure="quota")},
+        "Pending",
+        None,
+        "quota",
+    ),
     "image": (READY, {"pods": (HEAD, STUCK)}, "Starting", None, "trainer pod w: ErrImagePull: no such image"),
     "mount": (READY, {"pods": (HEAD,), "warning": "no such secret"}, "Pending", None, "no such secret"),
     "a leaving pod": (READY, {"pods": (HEAD, leaving(WORKER))}, "Pending", None, "1 of 2"),
@@ -117,17 +150,17 @@ CASES = {
     "stopped unsubmitted": (SUBMITTING, {"spec": SUSPENDED, "job": MISSING}, "Suspending", DELETE, "before"),
     "stopped while loading": (SUBMITTING, {"spec": SUSPENDED, "job": ACTIVE}, "Suspending", STOP, ""),
     "training": (RUNNING, {}, "Running", None, "Training"),
-    "no answer": (RUNNING, {"job": Job(), "summary": None}, "Running", None, "Waiting for the head"),
-    "slow dashboard": (RUNNING, {"job": Job()}, "Running", None, "Training"),
-    "head unreachable": (SUBMITTING, {"job": Job(message="blocked")}, "Starting", None, "blocked"),
-    "job refused": (SUBMITTING, {"refusal": ActionError("no agent", False)}, "Starting", SUBMIT, "no agent"),
+    "no answer": (RUNNING, {"job": RayJob(), "summary": None}, "Running", None, "Waiting for the head"),
+    "slow dashboard": (RUNNING, {"job": RayJob()}, "Running", None, "Training"),
+    "head unreachable": (SUBMITTING, {"job": RayJob(message="blocked")}, "Starting", None, "blocked"),
+    "job refused": (SUBMITTING, {"action_error": ActionError("no agent", False)}, "Starting", SUBMIT, "no agent"),
     "worker lost while stopping": (STOPPING, ended("Failed"), "Suspending", DELETE, "without a new checkpoint"),
-    "resume with a slip": (RESUMED, SLIP, "Suspending", DELETE, "cannot import"),
-    "held after a slip": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
-    "slip mended": (HELD, {"generation": 2}, "Pending", CHECK, ""),
-    "unreadable on resume": (STOPPED, {"spec": "spec.x: bad"}, "Suspended", None, "Could not resume: spec.x: bad"),
-    "unreadable while leaving": (LEAVING, {"spec": "spec.x: bad"}, "Suspending", DELETE, "spec.x: bad"),
-    "unreadable while training": (RUNNING, {"spec": "spec.x: bad"}, "Running", None, "Training"),
+    "resume with a bad edit": (RESUMED, BAD_EDIT, "Suspending", DELETE, "cannot import"),
+    "held after a bad edit": (HELD, {}, "Suspended", None, "Could not resume: cannot import"),
+    "bad edit mended": (HELD, {"generation": 2}, "Pending", CHECK, ""),
+    "invalid spec on resume": (STOPPED, INVALID_SPEC, "Suspended", None, "Could not resume: spec.x: bad"),
+    "invalid spec while leaving": (LEAVING, INVALID_SPEC, "Suspending", DELETE, "spec.x: bad"),
+    "invalid spec while training": (RUNNING, INVALID_SPEC, "Running", None, "Training"),
     "failed after new steps": (RESUMED, ended("Failed", cause="BadInput"), "Failed", DELETE, "words"),
     "head not ready": (RUNNING, {"pods": (replace(HEAD, ready=False), WORKER)}, "Running", None, "Training"),
     "done but not exited": (RUNNING, ended("Succeeded") | {"job": ACTIVE}, "Running", None, ""),
@@ -154,14 +187,17 @@ def test_decision(case):
 @pytest.mark.parametrize("case", ["image", "training", "no answer", "done", "stop", "stopped", "quota on the cluster"])
 def test_nothing_is_written_while_nothing_changes(case):
     base, changes, *_ = CASES[case]
-    settled = after(replace(base, **changes), refusal=None, now=NOW + timedelta(seconds=9))
+    settled = after(replace(base, **changes), action_error=None, now=NOW + timedelta(seconds=9))
     assert decide(settled).status == settled.status
 
 
 def test_what_a_run_made_outlasts_its_pods():
     status = decide(replace(STOPPED, spec=spec())).status
-    assert (status.progress.step, status.progress.seconds_left, status.checkpoints[0].step) == (3, None, 2)
-    assert (status.logs.tail, status.logs.path) == (["line"], "/workspace/runs/run-run-1/logs/attempt-1.log")
+    assert status.progress.step == 3
+    assert status.progress.seconds_left is None
+    assert status.checkpoints[0].step == 2
+    assert status.logs.tail == ["line"]
+    assert status.logs.path == "/workspace/runs/run-run-1/logs/attempt-1.log"
     assert [(attempt.number, attempt.outcome) for attempt in status.attempts] == [(1, "Stopped"), (2, None)]
 
 
@@ -175,10 +211,12 @@ def test_attempts_are_bounded_and_keep_counting():
 WORLDS = st.fixed_dictionaries(
     {
         "spec": st.sampled_from([spec(), spec(), SUSPENDED, spec(cluster=GPUS)]),
-        "preflights": st.sampled_from([(), *(checker(code, "", "")["preflights"] for code in (0, 1)), (CHECKER,)]),
+        "preflights": st.sampled_from(
+            [(), *(preflight_pod_with(code, "", "")["preflights"] for code in (0, 1)), (PREFLIGHT_POD,)]
+        ),
         "cluster": st.sampled_from([CLUSTER, CLUSTER, None, replace(CLUSTER, run_uid="other")]),
         "pods": st.sampled_from([(HEAD, WORKER), (HEAD, WORKER), (), (replace(HEAD, uid="2"), WORKER)]),
-        "job": st.sampled_from([ACTIVE, MISSING, ENDED, Job()]),
+        "job": st.sampled_from([ACTIVE, MISSING, ENDED, RayJob()]),
         "summary": st.sampled_from([None, TRAINING, ended("Succeeded")["summary"], ended("Stopped")["summary"]]),
     }
 )
@@ -192,21 +230,21 @@ def test_what_holds_whatever_happens(observed, worlds):
         decision = decide(observed)
         if before.phase and before.phase.ended:
             assert decision.status == before
-            assert decision.action in (None, DELETE, CLEAR)
+            assert action_type(decision) in (None, DELETE, CLEAR)
         elif decision.status.phase == "Succeeded":
             assert observed.summary.ended.outcome == "Succeeded"
-        if decision.action is SUBMIT:
+        if action_type(decision) is SUBMIT:
             assert not decision.status.attempts[-1].submitted
-        if decision.action is CREATE:
+        if action_type(decision) is CREATE:
             assert decision.status.attempts[-1].checked
-        if decision.action is DELETE:
+        if action_type(decision) is DELETE:
             assert observed.cluster.run_uid == "run-1"
         assert sum(not attempt.outcome for attempt in decision.status.attempts) <= 1
         observed = after(observed)
 
 
-def test_a_slip_does_not_strand_a_run_that_only_generates():
+def test_a_bad_edit_does_not_strand_a_run_that_only_generates():
     """It has no checkpoints, and no other run may write to its buffer."""
     generating = spec(mode="generate", buffer={"kind": "files"})
     stopped = replace(STOPPED, spec=generating, status=STOPPED.status.model_copy(update={"checkpoints": []}))
-    assert after(stopped).attempt.resumed_from == stopped.status.progress.step > 0
+    assert after(stopped).open_attempt.resumed_from == stopped.status.progress.step > 0

@@ -6,7 +6,7 @@ import pytest
 
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.status import Pause
-from nrl_operator.policy.pod_state import Exit
+from nrl_operator.policy.pod_state import ContainerExit
 from tests.support.common import PROGRAM, spec
 from tests.support.operator.situations import (
     CHECKING,
@@ -19,18 +19,19 @@ from tests.support.operator.situations import (
     RUNNING,
     SILENT,
     WORKER,
+    action_type,
     after,
     at,
-    checker,
+    decide_with,
     ended,
     expect,
-    look,
+    preflight_pod_with,
+    preflight_result,
     run_up,
     training,
-    verdict,
 )
 
-NO_RAY = Exit(127, "Error", "starting\n/bin/bash: line 1: ray: command not found\n")
+NO_RAY = ContainerExit(127, "Error", "starting\n/bin/bash: line 1: ray: command not found\n")
 NO_SHM = "Error while creating shared memory segment /dev/shm/nccl-a (size 9)"
 PAUSE = Pause(who="Rank 1", where="a.py:3 in f", pid=7)
 QUIET = run_up(
@@ -42,19 +43,18 @@ QUIET = run_up(
     ("base", "changes", "action", "signature"),
     [
         (READY, {"pods": (replace(HEAD, ready=False, crash=NO_RAY), WORKER)}, DELETE, "Broken Ray install"),
-        (CHECKING, checker(1, "Error", "python: No module named nrl_trainer"), CLEAR, "Missing module"),
+        (CHECKING, preflight_pod_with(1, "Error", "python: No module named nrl_trainer"), CLEAR, "Missing module"),
         (RUNNING, {"job": ENDED, "summary": training(tail=[NO_SHM])}, DELETE, "Small /dev/shm"),
         (RUNNING, ended("Failed", cause="BadSetup", signature="Missing cuDNN"), DELETE, "Missing cuDNN"),
     ],
 )
 def test_a_known_fault_of_the_set_up_fails_at_once_with_its_remedy(base, changes, action, signature):
-    decision = look(base, **changes)
-    assert (decision.status.phase, decision.action, decision.status.attempts[-1].cause) == (
-        "Failed",
-        action,
-        "BadSetup",
-    )
-    assert (decision.status.diagnosis.signature, bool(decision.status.diagnosis.remedy)) == (signature, True)
+    decision = decide_with(base, **changes)
+    assert decision.status.phase == "Failed"
+    assert action_type(decision) == action
+    assert decision.status.attempts[-1].cause == "BadSetup"
+    assert decision.status.diagnosis.signature == signature
+    assert bool(decision.status.diagnosis.remedy) is True
 
 
 def test_a_diagnosis_stays_until_the_run_trains_again():
@@ -65,9 +65,12 @@ def test_a_diagnosis_stays_until_the_run_trains_again():
 
 
 def test_the_preflights_findings_reach_the_status():
-    status = look(CHECKING, **verdict(cause="BadInput", message="2 problems", problems=["a", "b"])).status
-    assert (status.problems, status.logs.path.endswith("attempt-1.log")) == (["a", "b"], True)
-    checked = after(replace(CHECKING, **verdict("Succeeded", commit="abc", message="fine")), preflights=())
+    status = decide_with(
+        CHECKING, **preflight_result(cause="BadInput", message="2 problems", problems=["a", "b"])
+    ).status
+    assert status.problems == ["a", "b"]
+    assert status.logs.path.endswith("attempt-1.log") is True
+    checked = after(replace(CHECKING, **preflight_result("Succeeded", commit="abc", message="fine")), preflights=())
     assert run_up(checked).status.commit == "abc"
 
 
@@ -76,15 +79,18 @@ def test_a_paused_run_says_who_waits_and_is_not_timed_out():
     loading = run_up(after(debugged), AttemptSummary(message="Loading", paused=[PAUSE]))
     expect(loading, {"now": at(10**5)}, "Starting", None, "Rank 1 is paused at a.py:3 in f")
     frozen = run_up(after(debugged), training(paused=[PAUSE], silent_seconds=10**5))
-    assert (frozen.status.phase, frozen.status.paused) == ("Running", [PAUSE])
-    assert look(frozen, **ended("Succeeded", summary=frozen.summary)).status.paused == []
+    assert frozen.status.phase == "Running"
+    assert frozen.status.paused == [PAUSE]
+    assert decide_with(frozen, **ended("Succeeded", summary=frozen.summary)).status.paused == []
 
 
 def test_a_program_runs_without_reporting_anything():
     expect(QUIET, {"now": at(10**5), "save_request": "a"}, "Running", None, "The program is running")
-    assert look(QUIET, now=at(10**5)).status.usage.goodput is None
+    assert decide_with(QUIET, now=at(10**5)).status.usage.goodput is None
 
 
 def test_a_program_that_yields_restarts_for_free():
-    status = look(QUIET, **ended("Stopped", cause="Yielded")).status
-    assert (status.phase, status.attempts[0].cause, status.retries.application) == ("Recovering", "Yielded", 0)
+    status = decide_with(QUIET, **ended("Stopped", cause="Yielded")).status
+    assert status.phase == "Recovering"
+    assert status.attempts[0].cause == "Yielded"
+    assert status.retries.application == 0

@@ -6,8 +6,9 @@ import pytest
 
 from nrl_operator.manifests import objects
 from nrl_operator.manifests.inputs import Site
+from nrl_operator.policy.actions import RestoreToken
+from nrl_operator.policy.cluster_state import ClusterState
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Action, ClusterState
 from tests.support.common import spec
 from tests.support.operator.situations import (
     CLUSTER,
@@ -21,8 +22,9 @@ from tests.support.operator.situations import (
     RUNNING,
     SILENT,
     WORKER,
+    action_type,
     after,
-    look,
+    decide_with,
 )
 
 OLD_PODS = replace(CLUSTER, token_secret="run-token-old")
@@ -43,20 +45,20 @@ def test_a_new_key_costs_one_free_restart_on_new_pods(before, cluster):
     locked_out = replace(before, spec=NO_RETRIES, cluster=cluster, token_secret="run-token-new", **SILENT)
     recovering = after(locked_out)
     assert recovering.status.attempts[-1].cause == "KeyReplaced"
-    assert decide(recovering).action is DELETE
+    assert action_type(decide(recovering)) is DELETE
 
-    restart = look(recovering, **GONE)
-    assert restart.action is CREATE
+    restart = decide_with(recovering, **GONE)
+    assert action_type(restart) is CREATE
     assert restart.status.attempts[-1].cluster == 2
     assert restart.status.retries.infrastructure == 0
 
 
 def test_the_same_key_changes_nothing():
-    assert look(RUNNING, cluster=OLD_PODS, token_secret="run-token-old").status == RUNNING.status
+    assert decide_with(RUNNING, cluster=OLD_PODS, token_secret="run-token-old").status == RUNNING.status
 
 
 def test_a_deleted_secret_is_made_again_for_the_pod_that_needs_it():
     problem = 'CreateContainerConfigError: secret "{}" not found'
-    for secret, action in (("run-token-old", Action.RESTORE_TOKEN), ("hub-token", None)):
+    for secret, action in (("run-token-old", RestoreToken), ("hub-token", None)):
         pods = HEAD, replace(WORKER, ready=False, problem=problem.format(secret))
-        assert look(CREATING, cluster=OLD_PODS, pods=pods, token_secret="run-token-old").action is action
+        assert action_type(decide_with(CREATING, cluster=OLD_PODS, pods=pods, token_secret="run-token-old")) is action

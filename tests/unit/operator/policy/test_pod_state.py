@@ -4,7 +4,7 @@ import pytest
 
 from nrl_api import names
 from nrl_operator.manifests.merge import merge
-from nrl_operator.policy.pod_state import Exit, PodState
+from nrl_operator.policy.pod_state import ContainerExit, PodState
 from tests.support.operator.situations import at
 
 RAY = {"name": "ray", "containerID": "containerd://1", "ready": True, "restartCount": 0, "state": {"running": {}}}
@@ -34,12 +34,12 @@ def test_a_healthy_pod():
 @pytest.mark.parametrize(
     ("state", "holds"),
     [
-        (pod(grace=600), {"gone", "leaving"}),
-        (pod(grace=600, disruption="EvictionByEvictionAPI"), {"gone", "leaving"}),
-        (pod(grace=600, disruption="PreemptionByScheduler"), {"gone", "leaving"}),
-        (pod(grace=600, disruption="DeletionByTaintManager"), {"gone", "leaving"}),
+        (pod(grace=600), {"gone", "in_grace_period"}),
+        (pod(grace=600, disruption="EvictionByEvictionAPI"), {"gone", "in_grace_period"}),
+        (pod(grace=600, disruption="PreemptionByScheduler"), {"gone", "in_grace_period"}),
+        (pod(grace=600, disruption="DeletionByTaintManager"), {"gone", "in_grace_period"}),
         (pod(grace=0), {"gone"}),
-        (pod(False, grace=600, disruption="DeletionByTaintManager"), {"gone", "node_lost", "stranded"}),
+        (pod(False, grace=600, disruption="DeletionByTaintManager"), {"gone", "node_lost", "stuck"}),
         (pod(False, grace=0, disruption="DeletionByPodGC", phase="Failed"), {"gone", "ended", "node_lost"}),
         (pod(False, disruption="TerminationByKubelet", phase="Failed", reason="Terminated"), {"gone", "ended"}),
         (pod(False, grace=600, phase="Succeeded"), {"gone", "ended"}),
@@ -52,13 +52,13 @@ def test_a_healthy_pod():
     ],
 )
 def test_how_a_pod_goes(state, holds):
-    facts = {name: getattr(state, name) for name in ("ready", "gone", "leaving", "ended", "node_lost")}
-    assert {name for name, true in (facts | {"stranded": state.stranded(at(1))}).items() if true} == holds
+    facts = {name: getattr(state, name) for name in ("ready", "gone", "in_grace_period", "ended", "node_lost")}
+    assert {name for name, true in (facts | {"stuck": state.is_stuck_terminating(at(1))}).items() if true} == holds
     assert state.exit is None
 
 
-def test_a_pod_is_stranded_soon_after_its_grace_period():
-    assert [pod(grace=600).stranded(at(seconds)) for seconds in (630, 631)] == [False, True]
+def test_a_pod_is_stuck_terminating_soon_after_its_grace_period():
+    assert [pod(grace=600).is_stuck_terminating(at(seconds)) for seconds in (630, 631)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -71,13 +71,16 @@ def test_a_pod_is_stranded_soon_after_its_grace_period():
 )
 def test_running_out_of_memory_shows_before_and_after_the_restart(container, restarts):
     state = pod(containerStatuses=[RAY | container])
-    assert (state.crash, state.crashed_at, state.restarts) == (Exit(137, "OOMKilled", ""), at(5), restarts)
+    assert state.crash == ContainerExit(137, "OOMKilled", "")
+    assert state.crashed_at == at(5)
+    assert state.restarts == restarts
     assert not state.gone
 
 
 def test_a_sidecars_restart_is_not_rays():
     state = pod(containerStatuses=[RAY, RAY | {"name": "reporter", "restartCount": 3, "lastState": KILLED}])
-    assert (state.crash, state.restarts) == (None, 0)
+    assert state.crash is None
+    assert state.restarts == 0
 
 
 def backing_off(name, message=""):
@@ -87,7 +90,7 @@ def backing_off(name, message=""):
 
 
 def test_a_reporter_that_keeps_dying_shows_but_one_that_is_back_does_not():
-    assert pod(containerStatuses=[RAY, backing_off("reporter")]).reporter_crash == Exit(7, "Error", "")
+    assert pod(containerStatuses=[RAY, backing_off("reporter")]).reporter_crash == ContainerExit(7, "Error", "")
     assert pod(containerStatuses=[RAY, backing_off("reporter") | {"state": {"running": {}}}]).reporter_crash is None
 
 
@@ -106,9 +109,12 @@ ERR scripts.py:130 -- ----- END gcs_server.err tail -----
 ERR scripts.py:1329 -- Remaining processes will be killed.
 I0000 chttp2_transport.cc:1182] Got goaway [2] err=UNAVAILABLE:GOAWAY received
 """
-    assert Exit(1, "Error", output).cause == "gcs_server [exit code=1]: RuntimeError: Timed out waiting for node info"
+    assert (
+        ContainerExit(1, "Error", output).cause
+        == "gcs_server [exit code=1]: RuntimeError: Timed out waiting for node info"
+    )
 
 
-def test_a_token_in_a_containers_last_words_is_blanked_out():
+def test_a_token_in_a_containers_last_output_is_blanked_out():
     token = "hf_" + "a1B2" * 9
     assert token not in pod(False, initContainerStatuses=[backing_off("fetch", f"401 for {token}")]).problem

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from nrl_operator.manifests.inputs import Owner
 from nrl_operator.policy import services
+from nrl_operator.policy.actions import ActionError, RequestSave, ScaleRollout, SyncServices
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Action, ActionError
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
 from tests.support.operator.situations import (
-    CHECKER,
     CHECKING,
     CLUSTER,
     CREATE,
@@ -21,16 +20,18 @@ from tests.support.operator.situations import (
     GONE,
     HEAD,
     NEW,
+    PREFLIGHT_POD,
     SILENT,
     STOP,
     SUBMIT,
     WORKER,
+    action_type,
     after,
     at,
+    decide_with,
     ended,
     expect,
     leaving,
-    look,
     passed,
     run_up,
 )
@@ -53,7 +54,7 @@ QUEUED = after(replace(IN_LINE, cluster=HELD_BACK))
 
 def test_a_queued_run_says_why_and_no_deadline_runs():
     expect(QUEUED, {"queue_reason": "no quota", "now": at(DAY)}, "Queued", None, "Waiting in the queue team: no quota")
-    assert look(QUEUED, now=at(DAY)).status == QUEUED.status  # And so nothing is written.
+    assert decide_with(QUEUED, now=at(DAY)).status == QUEUED.status  # And so nothing is written.
     admitted = after(replace(QUEUED, cluster=CLUSTER, now=at(DAY)))
     expect(admitted, {"pods": (HEAD, WORKER), "now": at(DAY + 500)}, "Starting", SUBMIT, "Submitting")
     assert admitted.status.usage.active_seconds == admitted.status.usage.held_seconds == 0
@@ -61,7 +62,10 @@ def test_a_queued_run_says_why_and_no_deadline_runs():
 
 def test_the_start_deadline_leaves_out_the_queue():
     admitted = after(replace(after(replace(creating(queue="team"), cluster=HELD_BACK)), cluster=CLUSTER, now=at(DAY)))
-    assert [look(admitted, now=at(DAY + seconds)).status.phase for seconds in (3600, 3601)] == ["Pending", "Failed"]
+    assert [decide_with(admitted, now=at(DAY + seconds)).status.phase for seconds in (3600, 3601)] == [
+        "Pending",
+        "Failed",
+    ]
 
 
 def test_a_run_that_is_admitted_again_and_again_but_never_placed_fails():
@@ -69,7 +73,10 @@ def test_a_run_that_is_admitted_again_and_again_but_never_placed_fails():
     for day in (0, 1):
         run = after(replace(run, cluster=HELD_BACK, now=at(day * (DAY + 2000))))
         run = after(replace(run, cluster=CLUSTER, now=at(day * (DAY + 2000) + DAY)))
-    assert [look(run, now=at(2 * DAY + seconds)).status.phase for seconds in (3600, 3601)] == ["Pending", "Failed"]
+    assert [decide_with(run, now=at(2 * DAY + seconds)).status.phase for seconds in (3600, 3601)] == [
+        "Pending",
+        "Failed",
+    ]
 
 
 def test_a_queued_run_can_be_stopped():
@@ -79,16 +86,18 @@ def test_a_queued_run_can_be_stopped():
 def test_a_preemption_saves_and_waits_in_line_with_no_retry_spent():
     running = run_up(creating(queue="team", retries={"infrastructure": 0}))
     told = replace(running, cluster=HELD_BACK, pods=(leaving(HEAD), leaving(WORKER)))
-    assert decide(told).action is STOP
+    assert action_type(decide(told)) is STOP
     waiting = after(after(after(replace(after(told), **ended("Stopped")), pods=(), **SILENT)))
-    assert (waiting.status.phase, waiting.status.retries.infrastructure, decide(waiting).action) == ("Queued", 0, None)
-    assert [(each.cause, each.cluster) for each in waiting.status.attempts] == [("Preempted", 1), (None, 1)]
+    assert waiting.status.phase == "Queued"
+    assert waiting.status.retries.infrastructure == 0
+    assert action_type(decide(waiting)) is None
+    assert [(attempt.cause, attempt.cluster) for attempt in waiting.status.attempts] == [("Preempted", 1), (None, 1)]
 
 
 def test_a_gang_scheduler_that_holds_all_pods_back_is_a_queue():
-    pods = tuple(replace(UNPLACED, role=role, own_scheduler=True) for role in ("head", "trainer"))
+    pods = tuple(replace(UNPLACED, role=role, custom_scheduler=True) for role in ("head", "trainer"))
     expect(IN_LINE, {"cluster": CLUSTER, "pods": pods}, "Queued", None, "no GPUs")
-    ordinary = tuple(replace(pod, own_scheduler=False) for pod in pods)
+    ordinary = tuple(replace(pod, custom_scheduler=False) for pod in pods)
     expect(IN_LINE, {"cluster": CLUSTER, "pods": ordinary}, "Pending", None, "no GPUs")
 
 
@@ -96,28 +105,34 @@ def test_a_run_with_a_queue_is_never_scaled():
     running = run_up(
         creating(queue="team", cluster={"rollout": {}}), pods=(HEAD, WORKER, replace(WORKER, role="rollout"))
     )
-    assert look(running, cluster=replace(CLUSTER, rollout_replicas=3)).action is None
-    by_default = look(
+    assert action_type(decide_with(running, cluster=replace(CLUSTER, rollout_replicas=3))) is None
+    by_default = decide_with(
         run_up(creating(cluster={"rollout": {}}), pods=running.pods),
         cluster=replace(CLUSTER, rollout_replicas=3, queue="default"),
     )
-    assert (by_default.action, by_default.status.queue) == (None, "default")
+    assert action_type(by_default) is None
+    assert by_default.status.queue == "default"
 
 
 @given(st.uuids())
 def test_part_of_a_gang_is_given_back_and_asked_for_again(uid):
     cluster = replace(CLUSTER, run_uid=str(uid))
     partial = after(replace(creating(cluster=TWO), owner=Owner("ns", "run", str(uid)), cluster=cluster, pods=HALF))
-    assert look(partial, now=at(599)).action is None
+    assert action_type(decide_with(partial, now=at(599))) is None
     expect(partial, {"now": at(900)}, "Pending", DELETE, "Gave back its pods")
     resting = after(replace(partial, now=at(900)))
-    assert [look(resting, now=at(950)).action, look(resting, now=at(909), **GONE).action] == [DELETE, None]
+    assert [action_type(decide_with(resting, now=at(950))), action_type(decide_with(resting, now=at(909), **GONE))] == [
+        DELETE,
+        None,
+    ]
     again = after(replace(resting, now=at(950), **GONE))
-    assert (decide(again).action, len(again.status.attempts), again.status.retries) == (CREATE, 1, None)
+    assert action_type(decide(again)) == CREATE
+    assert len(again.status.attempts) == 1
+    assert again.status.retries is None
 
 
 def test_a_run_that_a_queue_has_admitted_waits_an_hour_before_it_gives_back():
-    by_gang_scheduler = tuple(replace(pod, own_scheduler=True) for pod in HALF)
+    by_gang_scheduler = tuple(replace(pod, custom_scheduler=True) for pod in HALF)
     for cluster, pods in ((replace(CLUSTER, admitted=True), HALF), (CLUSTER, by_gang_scheduler)):
         partial = after(replace(creating(cluster=TWO, queue="team"), cluster=cluster, pods=pods))
         expect(partial, {"now": at(3599)}, "Pending", None, "no GPUs")
@@ -130,8 +145,8 @@ def test_a_run_that_fits_nowhere_rests_ever_longer_and_never_fails():
     for _ in range(12):
         partial = after(replace(run, cluster=CLUSTER, pods=HALF))
         resting = after(replace(partial, now=partial.now + timedelta(seconds=900)), **GONE)
-        rests.append((resting.attempt.rests_until - resting.now).total_seconds())
-        run = after(after(replace(resting, now=resting.attempt.rests_until)))
+        rests.append((resting.open_attempt.rests_until - resting.now).total_seconds())
+        run = after(after(replace(resting, now=resting.open_attempt.rests_until)))
     assert rests[0] <= 40
     assert all(1280 <= seconds <= 5120 for seconds in rests[7:])
     assert run.status.phase == "Pending"
@@ -143,11 +158,13 @@ def test_a_queue_that_nothing_serves_does_not_prevent_giving_back():
 
 
 def test_a_preflight_that_kueue_holds_back_is_queued():
-    gated = replace(CHECKER, scheduled=False, started=False, gated_in="default", problem="cannot be scheduled: gates")
+    gated = replace(
+        PREFLIGHT_POD, scheduled=False, started=False, gated_in="default", problem="cannot be scheduled: gates"
+    )
     queued = after(replace(CHECKING, preflights=(gated,)))
     seen = {"now": at(DAY), "queue_reason": "no quota"}
     expect(queued, seen, "Queued", None, "The preflight pod is waiting in the queue default: no quota")
-    admitted = after(replace(queued, preflights=(CHECKER,), now=at(DAY)))
+    admitted = after(replace(queued, preflights=(PREFLIGHT_POD,), now=at(DAY)))
     expect(admitted, {"now": at(DAY + 3600)}, "Pending", None, "Checking the run")
 
 
@@ -155,44 +172,47 @@ def test_two_runs_seldom_give_back_together():
     def moment(uid):
         world = {"owner": Owner("ns", "run", uid), "cluster": replace(CLUSTER, run_uid=uid), "pods": HALF}
         partial = after(replace(creating(cluster=TWO), **world))
-        return next(seconds for seconds in range(600, 910, 10) if look(partial, now=at(seconds)).action)
+        return next(seconds for seconds in range(600, 910, 10) if action_type(decide_with(partial, now=at(seconds))))
 
     assert len({moment(str(number)) for number in range(8)}) >= 5
 
 
 def test_workers_that_are_all_placed_or_all_unplaced_stay():
     for pods in ((HEAD, replace(WORKER, ready=False)), (HEAD, UNPLACED)):
-        assert look(after(replace(creating(), cluster=CLUSTER, pods=pods)), now=at(3000)).action is None
+        assert action_type(decide_with(after(replace(creating(), cluster=CLUSTER, pods=pods)), now=at(3000))) is None
 
 
 def test_the_job_waits_for_its_services():
     ready = replace(creating(services=[SANDBOX]), cluster=CLUSTER, pods=(HEAD, WORKER))
-    assert (decide(ready).action, services.missing(ready)) == (Action.SYNC_SERVICES, [SERVICE.name])
+    assert action_type(decide(ready)) == SyncServices
+    assert services.missing_pods(ready) == [SERVICE.name]
     expect(ready, {"pods": (HEAD, WORKER, replace(SERVICE, ready=False))}, "Starting", None, "2 of 3 are ready")
     expect(ready, {"pods": (HEAD, WORKER, SERVICE)}, "Starting", SUBMIT, "Submitting")
-    refused = after(replace(ready, refusal=ActionError("exceeded quota", permanent=False)), refusal=None)
-    expect(refused, {}, "Pending", Action.SYNC_SERVICES, "exceeded quota")
+    refused = after(replace(ready, action_error=ActionError("exceeded quota", permanent=False)), action_error=None)
+    expect(refused, {}, "Pending", SyncServices, "exceeded quota")
 
 
 def test_a_lost_service_is_replaced_while_training_goes_on():
     running = run_up(creating(services=[SANDBOX]), pods=(HEAD, WORKER, SERVICE))
     for pods in ((HEAD, WORKER), (HEAD, WORKER, replace(SERVICE, ended=True))):
-        expect(running, {"pods": pods}, "Running", Action.SYNC_SERVICES, "Training")
-    refused = after(replace(running, pods=(HEAD, WORKER), refusal=ActionError("exceeded quota", False)), refusal=None)
-    expect(refused, {"save_request": "now"}, "Running", Action.REQUEST_SAVE, "exceeded quota")
+        expect(running, {"pods": pods}, "Running", SyncServices, "Training")
+    refused = after(
+        replace(running, pods=(HEAD, WORKER), action_error=ActionError("exceeded quota", False)), action_error=None
+    )
+    expect(refused, {"save_request": "now"}, "Running", RequestSave, "exceeded quota")
     expect(refused, {"pods": running.pods}, "Running", None, "Training")
 
 
 def test_a_queued_run_has_no_services():
     queued = replace(creating(queue="team", services=[SANDBOX]), cluster=HELD_BACK)
-    assert decide(queued).action is None
-    assert services.surplus(replace(queued, pods=(SERVICE, leaving(HEAD)))) == []
-    assert services.surplus(replace(queued, pods=(SERVICE,))) == [SERVICE]
+    assert action_type(decide(queued)) is None
+    assert services.surplus_pods(replace(queued, pods=(SERVICE, leaving(HEAD)))) == []
+    assert services.surplus_pods(replace(queued, pods=(SERVICE,))) == [SERVICE]
 
 
 def test_a_live_run_is_not_scaled_past_the_limit_on_its_pods_size():
     env = [{"name": f"TEXT_{number}", "value": "x" * 30_000} for number in range(4)]
     running = run_up(creating(cluster={"rollout": {}}, env=env), pods=(HEAD, WORKER, replace(WORKER, role="rollout")))
-    for replicas, action, words in ((2, Action.SCALE, "Training"), (1024, None, "Training. Not scaled: spec")):
+    for replicas, action, words in ((2, ScaleRollout, "Training"), (1024, None, "Training. Not scaled: spec")):
         scaled = spec(cluster={"rollout": {"replicas": replicas}}, env=env)
         expect(running, {"spec": scaled, "cluster": replace(CLUSTER, rollout_replicas=1)}, "Running", action, words)

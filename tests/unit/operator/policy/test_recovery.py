@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from nrl_operator.policy.actions import CreatePreflight, ForceDeletePods, ScaleRollout, StopJob
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.observed import Action, Job
+from nrl_operator.policy.observed import RayJob
 from tests.support.common import spec
 from tests.support.operator.situations import (
     ACTIVE,
     CHECKED,
-    CHECKER,
     CHECKING,
     CLUSTER,
     CREATE,
@@ -21,6 +21,7 @@ from tests.support.operator.situations import (
     LEAVING,
     MISSING,
     NEW,
+    PREFLIGHT_POD,
     RECOVERING,
     RUNNING,
     SILENT,
@@ -29,12 +30,13 @@ from tests.support.operator.situations import (
     SUBMITTING,
     SUSPENDED,
     WORKER,
+    action_type,
     after,
     at,
+    decide_with,
     ended,
     expect,
     leaving,
-    look,
     on_dead_node,
     passed,
     restarted,
@@ -49,13 +51,13 @@ WARM = after(RECOVERING, **SILENT)
 
 CASES = {
     "the job is over": (RECOVERING, {}, "Recovering", None, "same cluster"),
-    "the job lives": (RECOVERING, {"job": ACTIVE}, "Recovering", Action.STOP_JOB, "Ending its job"),
-    "the job may live": (RECOVERING, {"job": Job()}, "Recovering", Action.STOP_JOB, "Ending its job"),
+    "the job lives": (RECOVERING, {"job": ACTIVE}, "Recovering", StopJob, "Ending its job"),
+    "the job may live": (RECOVERING, {"job": RayJob()}, "Recovering", StopJob, "Ending its job"),
     "the job will not end": (RECOVERING, {"job": ACTIVE, "now": at(121)}, "Recovering", DELETE, "old pods"),
     "the head is new": (RECOVERING, SILENT | {"pods": (NEW_HEAD, WORKER)}, "Recovering", None, "same cluster"),
-    "the head is leaving": (RECOVERING, SILENT | {"pods": (leaving(HEAD),)}, "Recovering", Action.STOP_JOB, ""),
+    "the head is leaving": (RECOVERING, SILENT | {"pods": (leaving(HEAD),)}, "Recovering", StopJob, ""),
     "a new Ray has no job": (RAY_RESTARTED, {"job": MISSING}, "Recovering", None, "same cluster"),
-    "a new Ray got the job": (RAY_RESTARTED, {"job": ACTIVE}, "Recovering", Action.STOP_JOB, ""),
+    "a new Ray got the job": (RAY_RESTARTED, {"job": ACTIVE}, "Recovering", StopJob, ""),
     "a submission may yet land": (UNCONFIRMED, {}, "Recovering", DELETE, "old pods"),
     "a GPU failed": (BROKEN_GPU, {}, "Recovering", DELETE, "old pods"),
     "the cluster is going": (RECOVERING, {"cluster": replace(CLUSTER, deleting=True)}, "Recovering", None, "old pods"),
@@ -77,13 +79,16 @@ def test_decision(case):
 
 @pytest.mark.parametrize(("world", "cluster"), [({}, 1), (GONE, 2)])
 def test_the_next_attempt_says_where_it_comes_from(world, cluster):
-    attempt = look(RECOVERING, **world).status.attempts[-1]
-    assert (attempt.number, attempt.restart, attempt.cluster, attempt.resumed_from) == (2, True, cluster, 2)
+    attempt = decide_with(RECOVERING, **world).status.attempts[-1]
+    assert attempt.number == 2
+    assert attempt.restart is True
+    assert attempt.cluster == cluster
+    assert attempt.resumed_from == 2
 
 
 def test_a_restart_that_was_called_off_does_not_hold_up_the_resume():
     stopped = after(replace(RECOVERING, spec=SUSPENDED), spec=spec(), **GONE)
-    expect(stopped, {}, "Pending", Action.CREATE_PREFLIGHT, "Checking")
+    expect(stopped, {}, "Pending", CreatePreflight, "Checking")
 
 
 def test_the_preflight_is_not_repeated():
@@ -107,14 +112,14 @@ def test_a_node_whose_gpu_failed_is_avoided_until_the_run_is_stopped():
         (LEAVING, {"cluster": None, "pods": (leaving(WORKER),), "now": at(630)}, False),
         (LEAVING, {"cluster": None, "pods": (leaving(WORKER),), "now": at(631)}, True),
         (after(replace(RUNNING, **ended("Succeeded"))), {"cluster": None, "pods": (on_dead_node(WORKER),)}, True),
-        (CHECKING, {"preflights": (on_dead_node(CHECKER),)}, True),
+        (CHECKING, {"preflights": (on_dead_node(PREFLIGHT_POD),)}, True),
         (RUNNING, {"pods": (HEAD, WORKER, replace(on_dead_node(ENGINE), grace_ends=None))}, False),
     ],
 )
 def test_a_pod_that_no_kubelet_will_finish_is_removed_by_force(base, changes, removed):
-    decision = look(base, **changes)
-    assert (decision.action is Action.REMOVE_STRANDED) == removed
-    assert decision.requeue_seconds
+    decision = decide_with(base, **changes)
+    assert (action_type(decision) is ForceDeletePods) == removed
+    assert decision.requeue.seconds
 
 
 def engines(replicas, **changes):
@@ -132,9 +137,9 @@ SPLIT = run_up(after(replace(NEW, spec=engines(2))), **TWO)
     ("changes", "phase", "action"),
     [
         ({}, "Running", None),
-        ({"spec": engines(3)}, "Running", Action.SCALE),
-        ({"spec": engines(1)}, "Running", Action.SCALE),
-        ({"spec": engines(3), "save_request": "a"}, "Running", Action.SCALE),
+        ({"spec": engines(3)}, "Running", ScaleRollout),
+        ({"spec": engines(1)}, "Running", ScaleRollout),
+        ({"spec": engines(3), "save_request": "a"}, "Running", ScaleRollout),
         ({"spec": engines(3), "cluster": replace(TWO["cluster"], deleting=True)}, "Running", None),
         ({"spec": engines(3, suspend=True)}, "Suspending", STOP),
         ({"spec": engines(2, retries={"application": 9}, ttlSecondsAfterFinished=5)}, "Running", None),
@@ -145,8 +150,9 @@ def test_live_edits_need_no_restart(changes, phase, action):
 
 
 def test_only_a_restart_goes_ahead_with_some_of_its_rollout_pods():
-    some = {"cluster": TWO["cluster"], "pods": (HEAD, WORKER, ENGINE, leaving(ENGINE, uid="engine-2"))}
-    expect(passed(after(replace(NEW, spec=engines(2)))), some, "Pending", None, "3 of 4")
-    warm = after(after(replace(SPLIT, **ended("Failed"))), **SILENT, **some)
-    assert (decide(warm).action, decide(warm).status.rollout_pods) == (SUBMIT, 1)
+    partial = {"cluster": TWO["cluster"], "pods": (HEAD, WORKER, ENGINE, leaving(ENGINE, uid="engine-2"))}
+    expect(passed(after(replace(NEW, spec=engines(2)))), partial, "Pending", None, "3 of 4")
+    warm = after(after(replace(SPLIT, **ended("Failed"))), **SILENT, **partial)
+    assert action_type(decide(warm)) == SUBMIT
+    assert decide(warm).status.rollout_pods == 1
     expect(warm, {"pods": (HEAD, WORKER)}, "Recovering", None, "2 of 4")

@@ -33,8 +33,11 @@ BY_HAND = {"restart": False}
 
 def history(*attempts, **fields):
     usual = {"spec_hash": "a", "started_at": NOW, "cluster": 1, "outcome": "Failed", "step": 3}
-    made = [Attempt(number=n, **(usual | {"restart": n > 1} | each)) for n, each in enumerate(attempts, 1)]
-    return Status(attempts=made, **fields)
+    records = [
+        Attempt(number=number, **(usual | {"restart": number > 1} | changes))
+        for number, changes in enumerate(attempts, 1)
+    ]
+    return Status(attempts=records, **fields)
 
 
 @pytest.mark.parametrize("cause", Cause)
@@ -67,17 +70,17 @@ def test_each_cause_draws_on_its_own_budget(cause):
     ],
 )
 def test_back_off(attempts, first, seconds):
-    assert after_failure(Cause.CRASHED, history(*attempts), Retries(backoffSeconds=first)).seconds == seconds
+    assert after_failure(Cause.CRASHED, history(*attempts), Retries(backoffSeconds=first)).backoff_seconds == seconds
 
 
 @pytest.mark.parametrize(("newest", "seconds"), [(2, 20), (4, 0)])
 def test_a_new_checkpoint_resets_the_back_off(newest, seconds):
     status = history(FAILED, *[{"resumed_from": 2}] * 2, checkpoints=[Checkpoint(step=newest, path="p")])
-    assert after_failure(Cause.CRASHED, status, Retries()).seconds == seconds
+    assert after_failure(Cause.CRASHED, status, Retries()).backoff_seconds == seconds
 
 
 @pytest.mark.parametrize(
-    ("attempts", "progress", "verdict"),
+    ("attempts", "progress", "expected"),
     [
         ([{"step": None}], None, GiveUp),
         ([FAILED, {"step": None}], TRAINING.progress, Restart),
@@ -86,8 +89,8 @@ def test_a_new_checkpoint_resets_the_back_off(newest, seconds):
         ([{"step": None}] * MAX_ATTEMPTS, TRAINING.progress, Restart),
     ],
 )
-def test_a_slow_start_is_tried_again_only_if_this_spec_has_trained(attempts, progress, verdict):
-    assert isinstance(after_failure(Cause.START_TIMEOUT, history(*attempts, progress=progress), Retries()), verdict)
+def test_a_slow_start_is_tried_again_only_if_this_spec_has_trained(attempts, progress, expected):
+    assert isinstance(after_failure(Cause.START_TIMEOUT, history(*attempts, progress=progress), Retries()), expected)
 
 
 def test_a_failure_that_repeats_waits_and_then_ends_the_run():

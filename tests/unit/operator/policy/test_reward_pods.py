@@ -17,11 +17,12 @@ from tests.support.operator.situations import (
     STOP,
     SUBMIT,
     WORKER,
+    action_type,
     after,
+    decide_with,
     ended,
     expect,
     leaving,
-    look,
     on_dead_node,
     passed,
     restarted,
@@ -34,38 +35,39 @@ def judged(**cluster):
     return spec(rewards=[JUDGE], auxiliaryModels=[TEACHER], cluster=pods)
 
 
-GRADER, OTHER = (replace(WORKER, name=f"r{at}", uid=f"r{at}", role="rewards") for at in range(2))
-ORACLE = replace(WORKER, name="x", uid="x", role="auxiliary", gpus=1)
+REWARD_POD, OTHER = (replace(WORKER, name=f"r{index}", uid=f"r{index}", role="rewards") for index in range(2))
+AUXILIARY = replace(WORKER, name="x", uid="x", role="auxiliary", gpus=1)
 BEGUN = after(replace(NEW, spec=judged()))
-RUNNING = run_up(BEGUN, pods=(HEAD, WORKER, GRADER, OTHER, ORACLE))
+RUNNING = run_up(BEGUN, pods=(HEAD, WORKER, REWARD_POD, OTHER, AUXILIARY))
 WARM = after(after(replace(RUNNING, **ended("Failed", cause="Crashed"))), **SILENT)
 
 
 def test_each_role_has_its_group_and_only_the_model_has_a_gpu():
     groups = objects.ray_cluster(Owner("ns", "run", "uid"), judged(), Site(), 1, "t")["spec"]["workerGroupSpecs"]
     rays = [group["template"]["spec"]["containers"][0] for group in groups]
-    assert [(each["groupName"], each["replicas"]) for each in groups] == [
+    assert [(group["groupName"], group["replicas"]) for group in groups] == [
         ("trainer", 1),
         ("rewards", 2),
         ("auxiliary", 1),
     ]
     assert [ray["resources"].get("limits") for ray in rays] == [None, None, {"nvidia.com/gpu": 1}]
-    assert (rays[1]["resources"]["requests"]["cpu"], RUNNING.status.usage.gpus) == (4, 1)
+    assert rays[1]["resources"]["requests"]["cpu"] == 4
+    assert RUNNING.status.usage.gpus == 1
 
 
 def test_kept_pods_suit_only_a_run_with_as_many():
-    others = judged(rewards={"replicas": 3, "cpu": 4}), judged(auxiliary={"gpus": 1, "replicas": 2})
-    assert len({objects.template_hash(each, Site()) for each in (judged(), *others)}) == 3
+    variants = judged(rewards={"replicas": 3, "cpu": 4}), judged(auxiliary={"gpus": 1, "replicas": 2})
+    assert len({objects.template_hash(run, Site()) for run in (judged(), *variants)}) == 3
 
 
 @pytest.mark.parametrize(
     ("base", "pods", "phase", "action", "words"),
     [
-        (passed(BEGUN), (GRADER, ORACLE), "Pending", None, "4 of 5"),
-        (RUNNING, (leaving(GRADER), ORACLE), "Running", None, "Training"),
-        (RUNNING, (restarted(GRADER), OTHER, ORACLE), "Running", None, "Training"),
-        (WARM, (leaving(GRADER), OTHER, ORACLE), "Recovering", SUBMIT, "Submitting"),
-        (WARM, (GRADER, OTHER), "Recovering", None, "4 of 5"),
+        (passed(BEGUN), (REWARD_POD, AUXILIARY), "Pending", None, "4 of 5"),
+        (RUNNING, (leaving(REWARD_POD), AUXILIARY), "Running", None, "Training"),
+        (RUNNING, (restarted(REWARD_POD), OTHER, AUXILIARY), "Running", None, "Training"),
+        (WARM, (leaving(REWARD_POD), OTHER, AUXILIARY), "Recovering", SUBMIT, "Submitting"),
+        (WARM, (REWARD_POD, OTHER), "Recovering", None, "4 of 5"),
     ],
 )
 def test_decision(base, pods, phase, action, words):
@@ -75,24 +77,22 @@ def test_decision(base, pods, phase, action, words):
 @pytest.mark.parametrize(
     ("pod", "more", "cause"),
     [
-        (leaving(ORACLE), {}, "Preempted"),
-        (on_dead_node(ORACLE), {}, "NodeLost"),
-        (restarted(ORACLE, "OOMKilled"), ended("Failed", cause="Crashed"), "OutOfHostMemory"),
+        (leaving(AUXILIARY), {}, "Preempted"),
+        (on_dead_node(AUXILIARY), {}, "NodeLost"),
+        (restarted(AUXILIARY, "OOMKilled"), ended("Failed", cause="Crashed"), "OutOfHostMemory"),
     ],
 )
 def test_what_happens_to_an_auxiliary_pod_ends_the_attempt(pod, more, cause):
-    status = look(RUNNING, pods=(HEAD, WORKER, GRADER, OTHER, pod), **more).status
+    status = decide_with(RUNNING, pods=(HEAD, WORKER, REWARD_POD, OTHER, pod), **more).status
     assert status.attempts[0].cause == cause
     assert "auxiliary pod x" in status.attempts[0].message
 
 
 def test_a_leaving_auxiliary_pod_has_the_run_saved():
-    stopping = after(replace(RUNNING, pods=(HEAD, WORKER, GRADER, OTHER, leaving(ORACLE))))
-    assert look(stopping).action is STOP
+    stopping = after(replace(RUNNING, pods=(HEAD, WORKER, REWARD_POD, OTHER, leaving(AUXILIARY))))
+    assert action_type(decide_with(stopping)) is STOP
 
 
 def test_their_lines_in_the_log_have_roles():
-    assert [role_of(b"(%b pid=7, ip=10.0.0.2) a" % name) for name in (b"RewardWorker", b"Oracle")] == [
-        "rewards",
-        "auxiliary",
-    ]
+    roles = {b"RewardWorker": "rewards", b"AuxiliaryModelWorker": "auxiliary", b"Oracle": "auxiliary"}
+    assert {actor: role_of(b"(%b pid=7, ip=10.0.0.2) a" % actor) for actor in roles} == roles

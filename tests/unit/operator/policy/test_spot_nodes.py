@@ -6,25 +6,26 @@ import pytest
 
 from nrl_api import names
 from nrl_operator.controller.cache import Cache
+from nrl_operator.policy.actions import VacateNodes
 from nrl_operator.policy.decide import decide
 from nrl_operator.policy.node_state import NodeState
-from nrl_operator.policy.observed import Action
 from tests.support.operator.situations import (
-    CHECKER,
     CHECKING,
     ENGINE,
     HEAD,
     NO_RETRIES,
     NOW,
+    PREFLIGHT_POD,
     RUNNING,
     SILENT,
     STOP,
     WORKER,
+    action_type,
     after,
     at,
+    decide_with,
     ended,
     leaving,
-    look,
     on_dead_node,
     restarted,
 )
@@ -81,28 +82,28 @@ def test_a_notice_wakes_the_runs_on_that_node_once_and_outlasts_the_node():
     cache = Cache()
     for run, place in (("here", "b"), ("there", "c")):
         metadata = {"namespace": "ns", "name": run, "uid": run, "resourceVersion": "1"}
-        cache.see_pod({"metadata": metadata | {"labels": {names.RUN_LABEL: run}}, "spec": {"nodeName": place}})
-    assert cache.see_node(node(), NOW) == []
+        cache.on_pod_event({"metadata": metadata | {"labels": {names.RUN_LABEL: run}}, "spec": {"nodeName": place}})
+    assert cache.on_node_event(node(), NOW) == []
     assert cache.nodes == {}
 
     tainted = node(taint="karpenter.sh/disrupted")
-    assert cache.see_node(tainted, NOW) == [("ns", "here")]
-    assert cache.see_node(tainted, at(120), deleted=True) == []
+    assert cache.on_node_event(tainted, NOW) == [("ns", "here")]
+    assert cache.on_node_event(tainted, at(120), deleted=True) == []
     assert cache.nodes["b"].noticed_at == NOW
 
-    assert cache.see_node(node("c"), at(4000), deleted=True) == [("ns", "there")]
+    assert cache.on_node_event(node("c"), at(4000), deleted=True) == [("ns", "there")]
     assert set(cache.nodes) == {"c"}
 
 
 @pytest.mark.parametrize("pod", [HEAD, WORKER], ids=["head", "trainer"])
 def test_a_notice_makes_the_pod_leave_and_the_run_save(pod):
     noticed = replace(FRUGAL, nodes={pod.node: UNDER_NOTICE})
-    assert decide(noticed).action is Action.VACATE_NODES
-    assert noticed.pods_under_notice == [pod]
+    assert action_type(decide(noticed)) is VacateNodes
+    assert decide(noticed).action.pods == (pod,)
 
     told = after(noticed, pods=tuple(leaving(other) if other is pod else other for other in noticed.pods))
-    assert decide(told).action is STOP
-    status = look(told, **ended("Stopped", "Stopped after step 3")).status
+    assert action_type(decide(told)) is STOP
+    status = decide_with(told, **ended("Stopped", "Stopped after step 3")).status
     assert status.attempts[-1].cause == "Preempted"
     assert status.attempts[-1].message.endswith("has the taint karpenter.sh/disrupted. Stopped after step 3")
     assert status.retries.infrastructure == 0
@@ -123,7 +124,7 @@ SHUT_DOWN = replace(restarted(WORKER), ended=True, ready=False, problem="Termina
     ids=["shut down", "gone before the save", "peers fail", "no notice", "no notice and no answer"],
 )
 def test_a_reclaimed_node_takes_no_retry(state, seen):
-    status = look(FRUGAL, nodes={"b": state}, **seen).status
+    status = decide_with(FRUGAL, nodes={"b": state}, **seen).status
     assert status.phase == "Recovering"
     assert status.attempts[-1].cause == "Preempted"
     assert status.retries.infrastructure == 0
@@ -131,22 +132,22 @@ def test_a_reclaimed_node_takes_no_retry(state, seen):
 
 def test_a_pods_own_fault_on_a_spot_node_still_counts():
     evicted = replace(WORKER, ended=True, ready=False, problem="Evicted: disk")
-    status = look(RUNNING, nodes={"b": NodeState(spot=True)}, pods=(HEAD, evicted)).status
+    status = decide_with(RUNNING, nodes={"b": NodeState(spot=True)}, pods=(HEAD, evicted)).status
     assert status.retries.infrastructure == 1
 
 
 def test_a_rollout_pod_or_a_preflight_leaves_without_ending_the_attempt():
-    training = look(RUNNING, pods=(HEAD, WORKER, ENGINE, replace(ENGINE, node="d")), nodes={"c": UNDER_NOTICE})
-    assert training.action is Action.VACATE_NODES
+    training = decide_with(RUNNING, pods=(HEAD, WORKER, ENGINE, replace(ENGINE, node="d")), nodes={"c": UNDER_NOTICE})
+    assert action_type(training) is VacateNodes
     assert training.status.phase == "Running"
-    checking = look(CHECKING, preflights=(replace(CHECKER, node="c"),), nodes={"c": UNDER_NOTICE})
-    assert checking.action is Action.VACATE_NODES
+    checking = decide_with(CHECKING, preflights=(replace(PREFLIGHT_POD, node="c"),), nodes={"c": UNDER_NOTICE})
+    assert action_type(checking) is VacateNodes
     assert checking.status.attempts[-1].outcome is None
 
 
 def test_a_pod_that_came_after_the_notice_stays():
-    decision = look(RUNNING, pods=(HEAD, replace(WORKER, created_at=at(5))), nodes={"b": UNDER_NOTICE})
-    assert decision.action is None
+    decision = decide_with(RUNNING, pods=(HEAD, replace(WORKER, created_at=at(5))), nodes={"b": UNDER_NOTICE})
+    assert action_type(decision) is None
     assert decision.status.phase == "Running"
 
 
@@ -161,7 +162,7 @@ def test_a_pod_that_came_after_the_notice_stays():
 )
 def test_a_run_saves_and_waits_for_free_when_the_last_pod_of_a_kind_is_reclaimed(pods):
     noticed = after(replace(FRUGAL, pods=(HEAD, WORKER, *pods), nodes={"c": UNDER_NOTICE}))
-    assert noticed.attempt.stop_requested_at == NOW
-    status = look(noticed, **ended("Failed", cause="Stalled")).status
+    assert noticed.open_attempt.stop_requested_at == NOW
+    status = decide_with(noticed, **ended("Failed", cause="Stalled")).status
     assert status.phase == "Recovering"
     assert status.attempts[-1].cause == "Preempted"

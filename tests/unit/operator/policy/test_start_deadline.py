@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 
 from nrl_api.protocol.events import AttemptSummary
-from nrl_operator.policy.observed import ActionError
+from nrl_operator.policy.actions import ActionError
 from tests.support.operator.situations import (
-    CHECKER,
     CHECKING,
     CLUSTER,
     CREATING,
     GONE,
     HEAD,
+    PREFLIGHT_POD,
     WORKER,
     after,
     at,
-    look,
+    decide_with,
     run_up,
 )
 
@@ -32,20 +32,20 @@ def with_worker(**changes):
 
 
 def with_preflight(**changes):
-    return replace(CHECKING, preflights=(replace(CHECKER, **changes),))
+    return replace(CHECKING, preflights=(replace(PREFLIGHT_POD, **changes),))
 
 
 def cause_after(observed, seconds, **changes):
-    return look(observed, now=at(seconds), **changes).status.attempts[-1].cause
+    return decide_with(observed, now=at(seconds), **changes).status.attempts[-1].cause
 
 
 WAITS = {
     "nodes": with_worker(**UNPLACED),
     "an image": with_worker(**PULLING),
-    "a quota": replace(CREATING, cluster=replace(CLUSTER, refusal=QUOTA), pods=(HEAD,)),
+    "a quota": replace(CREATING, cluster=replace(CLUSTER, replica_failure=QUOTA), pods=(HEAD,)),
     "the preflight's node": with_preflight(**UNPLACED),
     "the preflight's image": with_preflight(**PULLING),
-    "the preflight's quota": replace(CHECKING, preflights=(), refusal=ActionError(QUOTA, permanent=False)),
+    "the preflight's quota": replace(CHECKING, preflights=(), action_error=ActionError(QUOTA, permanent=False)),
     "a preflight that keeps its own deadline": with_preflight(ready=True),
 }
 FAULTS = {
@@ -60,7 +60,7 @@ FAULTS = {
 @pytest.mark.parametrize("case", WAITS)
 def test_waiting_never_fails_a_run(case):
     waiting = after(after(WAITS[case]))
-    assert look(waiting, now=at(WEEK)).status.attempts == waiting.status.attempts
+    assert decide_with(waiting, now=at(WEEK)).status.attempts == waiting.status.attempts
 
 
 @pytest.mark.parametrize("case", FAULTS)

@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
+from typing import get_args
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -13,9 +15,10 @@ from nrl_api.causes import Cause
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.status import Phase, RetriesUsed, Status
 from nrl_operator.manifests.inputs import Owner
+from nrl_operator.policy.actions import Action, CreateCluster, DeleteRun, RestoreToken
 from nrl_operator.policy.decide import decide
 from nrl_operator.policy.node_state import NodeState
-from nrl_operator.policy.observed import Action
+from nrl_operator.policy.stages import AttemptStage, stage_of
 from tests.support.bad_specs.sites import SANDBOX
 from tests.support.common import spec
 from tests.support.operator.situations import NEW
@@ -69,7 +72,7 @@ class Run(RuleBasedStateMachine):
         self.fresh_starts = 0
         self.pass_time(["works"] * ticks)
 
-    def look(self, operator="works"):
+    def reconcile(self, operator="works"):
         if operator == "is away":
             return
         world = self.world
@@ -89,20 +92,20 @@ class Run(RuleBasedStateMachine):
             token_secret=f"token-{world.key}",
         )
         # The reconciler finds pods by their label, and that is still the last run's.
-        observed = replace(observed, pods=(), preflights=()) if observed.offered else world.ask_head(observed)
+        observed = replace(observed, pods=(), preflights=()) if observed.released_cluster else world.ask_head(observed)
         decision = decide(observed)
         if operator == "cannot write" and decision.status != self.status:
             return
         self.write(decision.status)
         if operator == "dies before acting":
             return
-        REACHED[decision.action] += 1
-        if decision.action is Action.CREATE_CLUSTER:
+        REACHED[type(decision.action)] += 1
+        if isinstance(decision.action, CreateCluster):
             assert self.status.attempts[-1].checked
         observed = replace(observed, status=self.status)
-        if refusal := world.act(observed, decision.action):
-            self.write(decide(replace(observed, refusal=refusal)).status)
-        if decision.requeue_seconds is None:
+        if action_error := world.act(observed, decision.action):
+            self.write(decide(replace(observed, action_error=action_error)).status)
+        if decision.requeue is None:
             assert self.status.phase in ("Succeeded", "Failed", "Suspended"), "nothing would wake the operator"
 
     def write(self, new):
@@ -120,11 +123,12 @@ class Run(RuleBasedStateMachine):
         if new.phase is Phase.SUSPENDED:
             assert not self.world.of_role("head", "trainer", "rollout", "service")
         if old.usage:
-            for figure in ("gpu_hours", "held_seconds", "active_seconds", "counted_at"):
-                assert getattr(new.usage, figure) >= getattr(old.usage, figure)
+            for field in ("gpu_hours", "held_seconds", "active_seconds", "counted_at"):
+                assert getattr(new.usage, field) >= getattr(old.usage, field)
             assert 0 <= (new.usage.goodput or 0) <= 1
         self.check_budgets(old, new)
         REACHED[new.phase] += 1
+        REACHED.update(stage_of(attempt) for attempt in new.attempts[-1:])
         REACHED["gave back"] += any(attempt.rests_until for attempt in new.attempts)
 
     def check_budgets(self, old, new):
@@ -147,7 +151,8 @@ class Run(RuleBasedStateMachine):
         if not old.attempts:
             return
         last = old.attempts[-1]
-        assert (attempt.number, bool(last.outcome)) == (last.number + 1, True)
+        assert attempt.number == last.number + 1
+        assert bool(last.outcome) is True
         if attempt.restart:
             assert last.retry_at <= self.world.now
             REACHED["same cluster" if attempt.cluster == last.cluster else "new cluster"] += 1
@@ -162,15 +167,16 @@ class Run(RuleBasedStateMachine):
             self.world.tick()
             # An operator that sees nothing of a graceful loss can only take it for a sudden one.
             blind = operator in ("is away", "cannot write") or self.world.silent
-            self.harms += bool(blind and any(pod.knocking for pod in self.world.pods))
-            self.look(operator)
+            self.harms += bool(blind and any(pod.terminating for pod in self.world.pods))
+            self.reconcile(operator)
 
     def victim(self, role):
         return next((pod for pod in self.world.of_role(role) if pod.up and pod.shown.scheduled), None)
 
     def edit(self, ticks, **fields):
         if self.fields | fields != self.fields:
-            self.fields, self.generation = self.fields | fields, self.generation + 1
+            self.fields = self.fields | fields
+            self.generation += 1
         self.pass_time(ticks)
 
     @rule(ticks=st.integers(1, 8))
@@ -182,14 +188,14 @@ class Run(RuleBasedStateMachine):
     def time_jumps(self, seconds, ticks):
         self.world.now += timedelta(seconds=seconds)
         self.harms += 1
-        self.look()
+        self.reconcile()
         self.pass_time(ticks)
 
     @rule(role=ROLES, ticks=TICKS)
     def a_pod_is_evicted(self, role, ticks):
         if pod := self.victim(role):
             self.world.delete(pod)
-            self.look()
+            self.reconcile()
         self.pass_time(ticks)
 
     @rule(role=ROLES, seconds=st.sampled_from([0, 10, 120]), ticks=TICKS)
@@ -197,7 +203,7 @@ class Run(RuleBasedStateMachine):
         """It is no harm, so it excuses no retry."""
         if pod := self.victim(role):
             self.world.nodes[pod.shown.node] = NodeState(spot=True, notice="is tainted", noticed_at=self.world.now)
-            self.look()
+            self.reconcile()
             self.pass_time(["works"] * (seconds // 10))
             pod.died_at = pod.died_at or self.world.now
         self.pass_time(ticks)
@@ -205,14 +211,14 @@ class Run(RuleBasedStateMachine):
     @rule(ticks=TICKS)
     def the_key_is_lost(self, ticks):
         self.world.key += 1
-        self.look()
+        self.reconcile()
         self.pass_time(ticks)
 
     @rule(role=ROLES, ticks=TICKS)
     def a_kubelet_shuts_a_pod_down(self, role, ticks):
         if pod := self.victim(role):
-            pod.knocking = True
-            self.harms += not any(job.ranks and not job.has_spoken for job in self.world.drivers())
+            pod.terminating = True
+            self.harms += not any(job.ranks and not job.has_reported_result for job in self.world.drivers())
         self.pass_time(ticks)
 
     @rule(
@@ -227,7 +233,7 @@ class Run(RuleBasedStateMachine):
                 pod.died_at = self.world.now
             else:
                 self.world.restart(pod, how)
-        self.look("works" if seen else "is away")
+        self.reconcile("works" if seen else "is away")
         self.pass_time(ticks)
 
     @rule(seconds=st.sampled_from([0, 30, 900]), ticks=TICKS)
@@ -235,7 +241,7 @@ class Run(RuleBasedStateMachine):
         if self.fields["queue"] and self.world.cluster:
             REACHED["requeued"] += bool(self.world.drivers())
             self.world.preempt(seconds)
-            self.look()
+            self.reconcile()
         self.pass_time(ticks)
 
     @rule(seconds=st.sampled_from([60, 200]), ticks=TICKS)
@@ -256,7 +262,7 @@ class Run(RuleBasedStateMachine):
                 job.ended_at = self.world.now
             elif how == "frozen":
                 job.frozen_at = job.frozen_at or self.world.now
-            elif not job.has_spoken:
+            elif not job.has_reported_result:
                 address = job.ranks[0][0].shown.ip if job.ranks else None
                 job.send(AttemptEnded(outcome="Failed", cause=how, message=how, address=address))
         self.pass_time(ticks)
@@ -287,7 +293,9 @@ class Run(RuleBasedStateMachine):
         kept = self.status.kept_cluster
         if kept and kept.released and self.world.cluster:
             self.world.begin_another_run()
-            self.status, self.handing_over, self.uid = Status(), False, f"{self.uid}+"
+            self.status = Status()
+            self.handing_over = False
+            self.uid = f"{self.uid}+"
             # The pods may have been harmed while idle.
             self.harms = self.harms + 1
             self.fresh_starts = 0
@@ -326,12 +334,22 @@ class Run(RuleBasedStateMachine):
         REACHED[f"ends {self.status.phase}"] += 1
 
 
+@pytest.mark.integration
 def test_what_holds_through_any_faults():
     REACHED.clear()
     run_state_machine_as_test(Run, settings=settings(max_examples=500, stateful_step_count=20))
     # Or a change to the simulation could leave it checking nothing.
-    wanted = [*Phase, *(set(Action) - {Action.DELETE_RUN, Action.RESTORE_TOKEN})]
-    wanted += ["same cluster", "new cluster", "back-off", "fifth attempt", "KeyReplaced"]
-    wanted += ["Preempted", "NodeLost", "PodLost", "Crashed", "GpuFault", "Stalled", "StartTimeout", "OutOfHostMemory"]
-    wanted += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended", "gave back", "requeued"]
-    assert [each for each in wanted if not REACHED[each]] == []
+    milestones = [*Phase, *AttemptStage, *(set(get_args(Action)) - {DeleteRun, RestoreToken})]
+    milestones += ["same cluster", "new cluster", "back-off", "fifth attempt", "KeyReplaced"]
+    milestones += [
+        "Preempted",
+        "NodeLost",
+        "PodLost",
+        "Crashed",
+        "GpuFault",
+        "Stalled",
+        "StartTimeout",
+        "OutOfHostMemory",
+    ]
+    milestones += ["DeadlineExceeded", "ends Succeeded", "ends Failed", "ends Suspended", "gave back", "requeued"]
+    assert [milestone for milestone in milestones if not REACHED[milestone]] == []

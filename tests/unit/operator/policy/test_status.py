@@ -6,7 +6,7 @@ import pytest
 
 from nrl_api.protocol.events import AttemptSummary
 from nrl_api.status import WARNING_TYPES, Checkpoint, Progress, SaveAnswer
-from nrl_operator.policy.observed import Action
+from nrl_operator.policy.actions import RequestSave
 from tests.support.operator.situations import (
     ACTIVE,
     CLUSTER,
@@ -14,6 +14,7 @@ from tests.support.operator.situations import (
     ENGINE,
     GONE,
     HEAD,
+    INVALID_SPEC,
     MISSING,
     NOW,
     READY,
@@ -25,12 +26,13 @@ from tests.support.operator.situations import (
     SUSPENDED,
     TRAINING,
     WORKER,
+    action_type,
     after,
     at,
     condition,
+    decide_with,
     ended,
     leaving,
-    look,
     run_up,
     training,
 )
@@ -53,8 +55,11 @@ HOUR = training(
     ],
 )
 def test_goodput_counts_only_the_steps_that_stay(changes, goodput, gpus):
-    usage = look(HOLDING, now=at(3600), **changes).status.usage
-    assert (usage.gpu_hours, usage.held_seconds, usage.goodput, usage.gpus) == (8, 3600, goodput, gpus)
+    usage = decide_with(HOLDING, now=at(3600), **changes).status.usage
+    assert usage.gpu_hours == 8
+    assert usage.held_seconds == 3600
+    assert usage.goodput == goodput
+    assert usage.gpus == gpus
 
 
 def test_gpus_count_for_as_long_as_they_are_held_across_attempts():
@@ -73,14 +78,16 @@ def test_gpus_count_for_as_long_as_they_are_held_across_attempts():
         observed = after(after(replace(observed, now=at(seconds), pods=pods, cluster=CLUSTER if pods else None)))
     usage = observed.status.usage
     assert len(observed.status.attempts) > 1
-    assert (usage.gpu_hours, usage.held_seconds, usage.active_seconds) == (3 + 2 + 2, 2700, 4500)
+    assert usage.gpu_hours == 3 + 2 + 2
+    assert usage.held_seconds == 2700
+    assert usage.active_seconds == 4500
 
 
 @pytest.mark.parametrize(
     ("base", "seconds", "written"), [(HOLDING, 299, False), (HOLDING, 300, True), (STOPPED, 9999, False)]
 )
 def test_time_alone_seldom_causes_a_write(base, seconds, written):
-    assert (look(base, now=at(seconds)).status != base.status) == written
+    assert (decide_with(base, now=at(seconds)).status != base.status) == written
 
 
 def test_a_clock_that_goes_back_neither_refunds_nor_charges_twice():
@@ -97,15 +104,15 @@ def test_a_concern_is_a_condition_until_the_trainer_clears_it(concern):
     seen = []
     for seconds, summary in enumerate(summaries):
         observed = after(replace(observed, summary=summary, now=at(seconds)))
-        found = condition(observed.status, concern)
-        seen.append((found.status, found.message, found.last_transition_time))
+        warning = condition(observed.status, concern)
+        seen.append((warning.status, warning.message, warning.last_transition_time))
     assert seen == [("False", "", NOW), ("True", "a b", at(1)), ("True", "a b", at(1)), ("False", "", at(3))]
 
 
 def test_a_refusal_is_not_blamed_on_an_earlier_preemption():
     stopped = after(replace(SUBMITTING, spec=SUSPENDED, job=MISSING, pods=(HEAD, leaving(WORKER))), **GONE)
     assert stopped.last_attempt.cause == "Preempted"
-    assert condition(look(stopped, spec="spec.x: bad").status, "Failed").reason == "BadInput"
+    assert condition(decide_with(stopped, **INVALID_SPEC).status, "Failed").reason == "BadInput"
 
 
 ANSWER = training(save_answer=SaveAnswer(request="a", step=3))
@@ -115,9 +122,9 @@ ANSWERED = after(replace(RUNNING, summary=ANSWER))
 @pytest.mark.parametrize(
     ("base", "changes", "action"),
     [
-        (RUNNING, {}, Action.REQUEST_SAVE),
+        (RUNNING, {}, RequestSave),
         (RUNNING, {"summary": ANSWER}, None),
-        (ANSWERED, {"save_request": "b"}, Action.REQUEST_SAVE),
+        (ANSWERED, {"save_request": "b"}, RequestSave),
         (run_up(after(after(replace(ANSWERED, **ended("Failed"))))), {}, None),
         (SUBMITTING, {"job": ACTIVE, "summary": AttemptSummary(message="Loading")}, None),
         (STOPPING, {}, STOP),
@@ -125,4 +132,4 @@ ANSWERED = after(replace(RUNNING, summary=ANSWER))
     ids=["asked", "answered", "asked anew", "answered by an earlier attempt", "nothing to save", "stopping"],
 )
 def test_a_save_is_asked_for_until_it_is_answered(base, changes, action):
-    assert look(base, **({"save_request": "a"} | changes)).action is action
+    assert action_type(decide_with(base, **({"save_request": "a"} | changes))) is action

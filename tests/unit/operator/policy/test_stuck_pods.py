@@ -6,7 +6,7 @@ import pytest
 
 from nrl_api.protocol.events import AttemptSummary
 from nrl_operator.policy.decide import decide
-from nrl_operator.policy.pod_state import Exit
+from nrl_operator.policy.pod_state import ContainerExit
 from tests.support.operator.situations import (
     CLUSTER,
     CREATING,
@@ -17,6 +17,7 @@ from tests.support.operator.situations import (
     RUNNING,
     STOPPING,
     WORKER,
+    action_type,
     after,
     at,
     expect,
@@ -32,7 +33,10 @@ ATTACHED = [
     'w: Multi-Attach error for volume "v" Volume is already used by pod(s) h',
     'w: Waiting for detach for volume "v" Volume is already exclusively attached to one node',
 ]
-NO_REPORTER = {"pods": (replace(HEAD, ready=False, reporter_crash=Exit(137, "OOMKilled", "")), WORKER), "summary": None}
+NO_REPORTER = {
+    "pods": (replace(HEAD, ready=False, reporter_crash=ContainerExit(137, "OOMKilled", "")), WORKER),
+    "summary": None,
+}
 
 
 @pytest.mark.parametrize("warning", ATTACHED)
@@ -62,7 +66,7 @@ def test_a_run_that_has_trained_on_such_a_claim_gets_new_pods():
     restarting = after(RECOVERING)
     recovering = after(replace(restarting, pods=(HOLDER, UNSTARTED), warning=ATTACHED[0]))
     assert recovering.status.phase == "Recovering"
-    assert decide(recovering).action is DELETE
+    assert action_type(decide(recovering)) is DELETE
 
 
 @pytest.mark.parametrize(
@@ -87,4 +91,4 @@ def test_a_start_does_not_wait_for_a_dying_reporter_and_gets_a_new_head():
     preparing = run_up(CREATING, AttemptSummary(message="Preparing the program"))
     recovering = after(replace(preparing, **NO_REPORTER), job=ENDED)
     assert "keeps running out of memory" in recovering.status.message
-    assert decide(recovering).action is DELETE
+    assert action_type(decide(recovering)) is DELETE

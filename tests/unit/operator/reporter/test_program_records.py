@@ -1,4 +1,4 @@
-"""What the reporter records of a program, and the plugin's questions about it, on a disk and in real object stores."""
+"""What the reporter records of a program, and the plugin's queries about it, on a disk and in real object stores."""
 
 import io
 import json
@@ -25,7 +25,7 @@ def begin(attempts, folder, directory, number):
     return RunnerConfig.load(channel / "plan.json")
 
 
-def test_steps_logs_and_checkpoints_are_read_while_they_grow_and_are_whole_files_at_the_end(new_directory, tmp_path):
+def test_steps_logs_and_checkpoints_are_read_while_they_grow_and_are_complete_files_at_the_end(new_directory, tmp_path):
     directory = new_directory()
     attempts = AttemptTracker(tmp_path, tmp_path / "ray", io.BytesIO())
     begin(attempts, tmp_path, directory, 1)
@@ -41,10 +41,11 @@ def test_steps_logs_and_checkpoints_are_read_while_they_grow_and_are_whole_files
     assert ReadTail(attempt=1, size=99).execute(directory.path).text == "one\ntwo\n"
     assert FindLines(first=1, last=1, role=None, tail=1, seconds=600).execute(directory.path).offset == 4
     sizes = ListFiles().execute(directory.path / "logs").sizes
-    assert (sorted(sizes), sizes["attempt-1.log"]) == (["attempt-1.log", "attempt-1.times"], 8)
+    assert sorted(sizes) == ["attempt-1.log", "attempt-1.times"]
+    assert sizes["attempt-1.log"] == 8
 
     attempts.channel("a-attempt-1").send(AttemptEnded(outcome="Stopped", message="Stopped"))
-    attempts.catch_up(now=True)
+    attempts.catch_up(final=True)
     assert fs.read(directory.log(1)) == b"one\ntwo\n"
     assert fs.read(directory.metrics_file) == b'{"loss": 1.0, "step": 1}\n{"loss": 2.0, "step": 2}\n'
     fs.remove(directory.path / "ck-2")

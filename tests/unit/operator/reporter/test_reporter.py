@@ -32,30 +32,30 @@ def append(path, data):
 def test_a_restart_neither_loses_nor_repeats_a_byte(tmp_path):
     source = tmp_path / "source"
     target = tmp_path / "logs/target"
-    echo = io.BytesIO()
-    LogCopy(source, target, LogForwarder(echo), Mask()).catch_up()
-    for piece in (b"one\ntw", b"o \xff\n\x1b[31mthree\n"):
-        append(source, piece)
-        copy = LogCopy(source, target, LogForwarder(echo), Mask())
+    output = io.BytesIO()
+    LogCopy(source, target, LogForwarder(output), Mask()).catch_up()
+    for chunk in (b"one\ntw", b"o \xff\n\x1b[31mthree\n"):
+        append(source, chunk)
+        copy = LogCopy(source, target, LogForwarder(output), Mask())
         copy.catch_up()
-    assert target.read_bytes() == echo.getvalue() == source.read_bytes()
+    assert target.read_bytes() == output.getvalue() == source.read_bytes()
     assert copy.tail() == ["one", "two \ufffd", "three"]
 
 
 def test_the_log_is_saved_once_the_storage_works_again(tmp_path):
     source = tmp_path / "source"
     blocker = tmp_path / "logs"
-    echo = io.BytesIO()
+    output = io.BytesIO()
     blocker.touch()
     append(source, b"line\n")
-    copy = LogCopy(source, blocker / "target", LogForwarder(echo), Mask())
+    copy = LogCopy(source, blocker / "target", LogForwarder(output), Mask())
     copy.catch_up()
     blocker.unlink()
-    copy.catch_up(now=True)
-    assert (blocker / "target").read_bytes() == echo.getvalue() == b"line\n"
+    copy.catch_up(final=True)
+    assert (blocker / "target").read_bytes() == output.getvalue() == b"line\n"
 
 
-def test_a_log_that_the_program_also_writes_to_is_left_to_it_and_ours_is_whole(tmp_path):
+def test_a_log_that_the_program_also_writes_to_is_left_to_it_and_ours_is_complete(tmp_path):
     source = tmp_path / "source"
     target = tmp_path / "logs/attempt-1.log"
     copy = LogCopy(source, target, LogForwarder(io.BytesIO()), Mask())
@@ -63,7 +63,7 @@ def test_a_log_that_the_program_also_writes_to_is_left_to_it_and_ours_is_whole(t
     copy.catch_up()
     target.write_bytes(b"the program's own\n")
     append(source, b"two\n")
-    copy.catch_up(now=True)
+    copy.catch_up(final=True)
     assert target.read_bytes() == b"the program's own\n"
     assert ReadTail(attempt=1, size=99).execute(tmp_path).text == "one\ntwo\n"
 
@@ -77,13 +77,13 @@ def job(number, run="a"):
     return f"{run}-attempt-{number}"
 
 
-def assignment(folder, number, run="a"):
+def job_config(folder, number, run="a"):
     places = {"run_directory": folder / run, "channel": folder / job(number, run), "door": folder / "door"}
     return JobConfig(name="run", attempt=number, spec=spec(), **{key: str(path) for key, path in places.items()})
 
 
 def begin(attempts, folder, number, run="a"):
-    attempts.register(job(number, run), assignment(folder, number, run))
+    attempts.register(job(number, run), job_config(folder, number, run))
     return Channel(folder / job(number, run), number)
 
 
@@ -108,27 +108,28 @@ def with_client(attempts, monkeypatch):
     return run
 
 
-def test_news_of_a_step_waits_for_the_pause_and_that_of_a_dead_driver_does_not(tmp_path, attempts, with_client):
+@pytest.mark.integration
+def test_a_long_poll_delays_a_new_step_but_not_a_dead_driver(tmp_path, attempts, with_client):
     channel = begin(attempts, tmp_path, 1)
-    door = PreStopLock(tmp_path / "door")
-    door.folder.mkdir()
+    prestop_lock = PreStopLock(tmp_path / "door")
+    prestop_lock.folder.mkdir()
 
     async def scenario(client):
-        first = await client(1).news("", 30)
-        door.hold()
-        asking = asyncio.create_task(client(1).news(first.mark, 0))
-        assert not (await asyncio.wait([asking], timeout=0.7))[0]
+        first = await client(1).long_poll("", 30)
+        prestop_lock.hold()
+        polling = asyncio.create_task(client(1).long_poll(first.mark, 0))
+        assert not (await asyncio.wait([polling], timeout=0.7))[0]
         channel.send(ProgressUpdate(progress=Progress(step=1)))
-        second = await asyncio.wait_for(asking, 5)
+        second = await asyncio.wait_for(polling, 5)
         assert first.over is False
         assert second.over is False
         assert second.mark != first.mark
 
-        asking = asyncio.create_task(client(1).news(second.mark, 30))
+        polling = asyncio.create_task(client(1).long_poll(second.mark, 30))
         channel.send(ProgressUpdate(progress=Progress(step=2)))
-        assert not (await asyncio.wait([asking], timeout=0.7))[0]
-        door._hold.close()
-        assert (await asyncio.wait_for(asking, 5)).over
+        assert not (await asyncio.wait([polling], timeout=0.7))[0]
+        prestop_lock._hold.close()
+        assert (await asyncio.wait_for(polling, 5)).over
 
     with_client(scenario)
 
@@ -138,7 +139,9 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
         channel = begin(attempts, tmp_path, number)
         channel.send(ProgressUpdate(progress=Progress(step=2, total_steps=5, metrics={"reward": reward})))
         channel.send(
-            EvaluationsUpdate(evaluations=[Evaluated(step=n, metrics={"eval/test/pass@4": n / 8}) for n in (0, 2)])
+            EvaluationsUpdate(
+                evaluations=[Evaluated(step=step, metrics={"eval/test/pass@4": step / 8}) for step in (0, 2)]
+            )
         )
 
     async def scenario():
@@ -162,7 +165,8 @@ def test_only_metrics_and_probes_need_no_token(tmp_path, attempts):
             }
 
     asyncio.run(scenario())
-    assert (channel.stop_requested, channel.save_request) == (False, None)
+    assert channel.stop_requested is False
+    assert channel.save_request is None
 
 
 def test_requests_reach_only_their_attempt_even_before_it_begins(tmp_path, attempts, with_client):
@@ -173,11 +177,11 @@ def test_requests_reach_only_their_attempt_even_before_it_begins(tmp_path, attem
 
     with_client(scenario)
     channels = [begin(attempts, tmp_path, *which) for which in ([1], [2], [1, "b"])]
-    asked = [(each.stop_requested, each.save_request) for each in channels]
+    asked = [(channel.stop_requested, channel.save_request) for channel in channels]
     assert asked == [(True, None), (False, "second"), (False, None)]
 
 
-def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(tmp_path, attempts, with_client):
+def test_a_result_is_reported_only_with_its_log_saved_and_is_not_the_next_attempts(tmp_path, attempts, with_client):
     channel = begin(attempts, tmp_path, 1)
 
     async def scenario(client):
@@ -185,7 +189,8 @@ def test_an_ending_is_told_only_with_its_log_saved_and_is_not_the_next_attempts(
         driver_prints(tmp_path, job(1), b"last\n")
         channel.send(AttemptEnded(outcome="Failed", cause="GpuFault", message="Xid 79"))
         summary = await client(1).summary()
-        assert (summary.ended.cause, summary.tail) == ("GpuFault", ["last"])
+        assert summary.ended.cause == "GpuFault"
+        assert summary.tail == ["last"]
         assert (tmp_path / "a/logs/attempt-1.log").read_bytes() == b"last\n"
         assert await client(2).summary() == AttemptSummary()
 
@@ -199,21 +204,21 @@ def test_the_summary_says_for_how_long_the_driver_has_been_silent(tmp_path, atte
     assert 100 <= attempts.summary(job(1)).silent_seconds < 160
 
 
-def test_the_reporter_stays_until_its_ending_is_in_the_status(tmp_path, attempts, with_client):
+def test_the_reporter_stays_until_its_result_is_in_the_status(tmp_path, attempts, with_client):
     """The operator reads twice before it ends an attempt, and again if its write is refused."""
 
     async def scenario(client):
         for number in (1, 2):
             channel = begin(attempts, tmp_path, number)
-            await client(number).confirm_ending()
-            assert not attempts.has_unrecorded_ending()
+            await client(number).confirm_result_recorded()
+            assert not attempts.has_unrecorded_result()
             channel.send(AttemptEnded(outcome="Stopped", message="saved"))
-            assert not attempts.tell(job(number), with_ending=False).ended
+            assert not attempts.summary_for_operator(job(number), with_result=False).ended
             for _ in range(2):
                 assert (await client(number).summary()).ended
-                assert attempts.has_unrecorded_ending()
-            await client(number).confirm_ending()
-            assert not attempts.has_unrecorded_ending()
+                assert attempts.has_unrecorded_result()
+            await client(number).confirm_result_recorded()
+            assert not attempts.has_unrecorded_result()
 
     with_client(scenario)
 
@@ -253,7 +258,7 @@ def test_each_attempt_of_each_run_has_its_own_log_also_after_restarts(tmp_path, 
         (200, "[]", JobPhase.UNKNOWN),
     ],
 )
-def test_a_strange_answer_from_a_head_means_unknown(monkeypatch, code, body, phase):
+def test_a_strange_response_from_a_head_means_unknown(monkeypatch, code, body, phase):
     """Against a fake dashboard, since a real one cannot be made to give these."""
 
     async def answer(_):

@@ -12,13 +12,15 @@ from nrl_operator.transfer.queries import ReadCurves, ReadTail
 
 @settings(max_examples=25)
 @given(st.integers(1, 1000), st.randoms(use_true_random=True))
-def test_a_thinned_curve_keeps_the_mean_the_extremes_and_the_end(tmp_path_factory, count, chance):
+def test_a_thinned_curve_keeps_the_mean_the_extremes_and_the_end(tmp_path_factory, count, rng):
     directory = RunDirectory(tmp_path_factory.mktemp("run"))
-    values = [chance.gauss(0, 1) for _ in range(count)]
+    values = [rng.gauss(0, 1) for _ in range(count)]
     directory.write_metrics({"step": step, "a": value} for step, value in enumerate(values, 1))
     curve = ReadCurves().execute(directory.path).metrics.by_name["a"]
     widths = [after - before for before, after in zip([0, *curve.steps], curve.steps, strict=False)]
-    assert (min(curve.lows), max(curve.highs), curve.steps[-1]) == (min(values), max(values), count)
+    assert min(curve.lows) == min(values)
+    assert max(curve.highs) == max(values)
+    assert curve.steps[-1] == count
     assert sum(width * mean for width, mean in zip(widths, curve.means, strict=True)) == pytest.approx(sum(values))
     assert len(curve.steps) == count if count <= curves.MAX_POINTS else len(curve.steps) <= curves.MAX_POINTS
 
@@ -26,9 +28,12 @@ def test_a_thinned_curve_keeps_the_mean_the_extremes_and_the_end(tmp_path_factor
 def test_a_long_run_is_sampled_evenly_up_to_its_last_step(tmp_path):
     directory = RunDirectory(tmp_path)
     directory.write_metrics({"step": step, "a": step} for step in range(1, 20_001))
-    found = curves.read(directory.metrics_file)
-    curve = found.by_name["a"]
-    assert (found.every, curve.first, curve.lows[0], curve.steps[-1]) == (4, 1, 1, 20_000)
+    result = curves.read(directory.metrics_file)
+    curve = result.by_name["a"]
+    assert result.every == 4
+    assert curve.first == 1
+    assert curve.lows[0] == 1
+    assert curve.steps[-1] == 20_000
     assert curve.highs == curve.steps
     assert curves.last_row(directory.metrics_file) == {"step": 20_000, "a": 20_000}
 
@@ -36,11 +41,9 @@ def test_a_long_run_is_sampled_evenly_up_to_its_last_step(tmp_path):
 def test_what_is_no_number_or_no_row_is_left_out(tmp_path):
     rows = [{"step": 1, "a": math.nan, "b": "text", "c": True}, [1], {"a": 1}, {"step": 2, "a": 0.5, "b": 10**400}]
     (file := tmp_path / "metrics.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + '\n\n{\n{"step": 3, "a"')
-    found = curves.read(file)
-    assert ({name: (each.steps, each.means) for name, each in found.by_name.items()}, found.damaged) == (
-        {"a": ([2], [0.5])},
-        3,
-    )
+    result = curves.read(file)
+    assert {name: (curve.steps, curve.means) for name, curve in result.by_name.items()} == {"a": ([2], [0.5])}
+    assert result.damaged == 3
     assert curves.read(tmp_path / "missing") == curves.Curves()
 
 

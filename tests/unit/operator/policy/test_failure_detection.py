@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nrl_api.status import MAX_LAST_LINES
-from nrl_operator.policy.observed import Job
+from nrl_operator.policy.observed import RayJob
 from tests.support.operator.situations import (
     ACTIVE,
     CLUSTER,
@@ -23,13 +23,14 @@ from tests.support.operator.situations import (
     SUBMITTING,
     SUSPENDED,
     WORKER,
+    action_type,
     after,
     at,
     condition,
+    decide_with,
     ended,
     expect,
     leaving,
-    look,
     on_dead_node,
     restarted,
     training,
@@ -77,9 +78,12 @@ FAILURES = {
 @pytest.mark.parametrize("case", FAILURES)
 def test_a_failure_is_given_its_cause_and_a_restart(case):
     changes, cause, node, words = FAILURES[case]
-    status = look(RUNNING, **changes).status
+    status = decide_with(RUNNING, **changes).status
     (attempt,) = status.attempts
-    assert (status.phase, attempt.outcome, attempt.cause, attempt.node) == ("Recovering", "Failed", cause, node)
+    assert status.phase == "Recovering"
+    assert attempt.outcome == "Failed"
+    assert attempt.cause == cause
+    assert attempt.node == node
     assert words in attempt.message
     assert status.retries.infrastructure + status.retries.application == 1
 
@@ -88,12 +92,13 @@ def test_a_failure_is_given_its_cause_and_a_restart(case):
 def test_without_retries_it_ends_the_run_and_frees_the_pods(case):
     changes, cause, _, words = FAILURES[case]
     failed = after(replace(RUNNING, spec=NO_RETRIES, **changes))
-    assert (failed.status.phase, condition(failed.status, "Failed").reason) == ("Failed", cause)
+    assert failed.status.phase == "Failed"
+    assert condition(failed.status, "Failed").reason == cause
     assert words in failed.status.message
-    assert look(failed, cluster=CLUSTER, pods=(HEAD,)).action is DELETE
+    assert action_type(decide_with(failed, cluster=CLUSTER, pods=(HEAD,))) is DELETE
 
 
-NO_ENDINGS = {
+NOT_FAILURES = {
     "a dead node takes a minute to show": ACTOR_DIED | {"now": at(119)},
     "the log is not whole yet": ended("Failed") | {"job": ACTIVE},
     "the reporter may know of a save": {"job": ENDED, "summary": None, "pods": (HEAD, NEW_WORKER)},
@@ -105,10 +110,11 @@ NO_ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("case", NO_ENDINGS)
+@pytest.mark.parametrize("case", NOT_FAILURES)
 def test_what_ends_nothing(case):
-    status = look(RUNNING, **NO_ENDINGS[case]).status
-    assert (status.phase, status.attempts) == ("Running", RUNNING.status.attempts)
+    status = decide_with(RUNNING, **NOT_FAILURES[case]).status
+    assert status.phase == "Running"
+    assert status.attempts == RUNNING.status.attempts
 
 
 EVICTING = after(replace(RUNNING, spec=NO_RETRIES, pods=(HEAD, leaving(WORKER, problem="EvictionByEvictionAPI"))))
@@ -117,7 +123,7 @@ PREEMPTIONS = {
     "saved": (EVICTING, ended("Stopped", "after step 3"), "(EvictionByEvictionAPI). after step 3"),
     "grace ran out": (EVICTING, {"pods": (HEAD,)}, "without a new checkpoint"),
     "failed in the save": (EVICTING, ended("Failed"), "without a new checkpoint"),
-    "a leaving head": (HEAD_LEAVING, ended("Stopped") | {"job": Job()}, "head pod h was deleted. words"),
+    "a leaving head": (HEAD_LEAVING, ended("Stopped") | {"job": RayJob()}, "head pod h was deleted. words"),
     "while the operator was away": (RUNNING, ended("Stopped") | {"pods": (HEAD, NEW_WORKER)}, "words"),
     "by the kubelet, which shows nothing yet": (RUNNING, ended("Stopped") | {"job": ACTIVE}, "words"),
     "before the job": (SUBMITTING, {"job": MISSING, "pods": (HEAD, leaving(WORKER))}, "before training"),
@@ -127,16 +133,15 @@ PREEMPTIONS = {
 @pytest.mark.parametrize("case", PREEMPTIONS)
 def test_a_preemption_restarts_at_once_and_for_free(case):
     base, changes, words = PREEMPTIONS[case]
-    status = look(base, spec=NO_RETRIES, **changes).status
+    status = decide_with(base, spec=NO_RETRIES, **changes).status
     (attempt,) = status.attempts
-    assert (status.phase, attempt.outcome, attempt.cause, attempt.retry_at) == (
-        "Recovering",
-        "Stopped",
-        "Preempted",
-        NOW,
-    )
+    assert status.phase == "Recovering"
+    assert attempt.outcome == "Stopped"
+    assert attempt.cause == "Preempted"
+    assert attempt.retry_at == NOW
     assert words in attempt.message
-    assert (status.retries.infrastructure, status.retries.application) == (0, 0)
+    assert status.retries.infrastructure == 0
+    assert status.retries.application == 0
 
 
 CASES = {
@@ -169,6 +174,6 @@ def test_the_end_of_a_traceback_is_kept_within_bounds():
         (ACTOR_DIED, False),
     ],
 )
-def test_the_reporter_may_go_only_once_its_ending_has_closed_the_attempt(seen, may_go):
+def test_the_reporter_may_go_only_once_its_result_has_closed_the_attempt(seen, may_go):
     observed = replace(RUNNING, **seen)
-    assert observed.ending_is_in(look(observed).status) is may_go
+    assert observed.reported_result_is_in(decide_with(observed).status) is may_go
