@@ -79,7 +79,7 @@ PLANS = {
 
 def planned(world, path, name, **changes):
     ranks, plan = PLANS[name]
-    with mock.patch.object(memory_plan, "frugal", return_value=memory_plan.DevicePlan(plan, offloads=False)):
+    with mock.patch.object(memory_plan, "minimal", return_value=memory_plan.DevicePlan(plan, offloads=False)):
         return world.trainer(path, ranks, training={"maxTokensPerDevice": 1}, **changes)
 
 
