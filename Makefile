@@ -5,7 +5,7 @@ export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
 
-.PHONY: help install demo test-unit test test-full test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench record generate pins krew
+.PHONY: help install demo test-unit test test-full record test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -25,6 +25,9 @@ test: lint ## Lint, types, unit tests, and the quick training and cluster tests
 
 test-full: lint ## Those and the slow ones
 	$(PYTHON) -m pytest
+
+record: install ## Record three short runs on this machine, which a refactoring must then repeat bit for bit
+	$(PYTHON) -m tests.recorded.runs
 
 test-gpu-sim: install ## The tests of the GPU path, on simulated GPUs; TESTS names some
 	$(PYTHON) -m tests.simulated_gpu --gpus 4 --transformer-engine $(PYTHON) -m pytest $(or $(TESTS),tests/gpu)
@@ -56,9 +59,6 @@ images: install ## Build the operator's and the CPU trainer's image, and train t
 
 bench: install ## The benchmarks of docs/performance.md; BENCH names some
 	$(PYTHON) -m bench $(BENCH)
-
-record: install ## Record the runs of tests/recorded anew, after a deliberate change of the numerics
-	$(PYTHON) -m tests.recorded.runs
 
 generate: install ## Rewrite the CRD and the RLRun reference from the models
 	$(PYTHON) -m nrl_api.generate

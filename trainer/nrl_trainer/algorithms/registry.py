@@ -1,6 +1,6 @@
 """Finds the functions that `spec.algorithm` names, be they built in or the user's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,31 +10,37 @@ from nrl_api.spec.algorithm import Algorithm
 from nrl_trainer import user_code
 from nrl_trainer.algorithms import advantages, aggregation, filters, losses
 
+_FunctionsByName = dict[str, Callable[..., Any]]
+_ADVANTAGES: _FunctionsByName = {
+    "group-centered": advantages.group_centered,
+    "group-normalized": advantages.group_normalized,
+    "leave-one-out": advantages.leave_one_out,
+    "batch-normalized": advantages.batch_normalized,
+    "gae": advantages.gae,
+}
+_LOSSES: _FunctionsByName = {
+    "clipped": losses.clipped,
+    "sequence-clipped": losses.sequence_clipped,
+    "cispo": losses.cispo,
+    "reinforce": losses.reinforce,
+    "likelihood": losses.likelihood,
+    "sigmoid": losses.sigmoid,
+}
+_KL_ESTIMATORS: _FunctionsByName = {"k1": losses.k1, "k2": losses.k2, "k3": losses.k3}
+_AGGREGATIONS: _FunctionsByName = {
+    "token-mean": aggregation.token_mean,
+    "sequence-mean": aggregation.sequence_mean,
+    "sequence-sum": aggregation.sequence_sum,
+    "constant": aggregation.constant,
+}
+_FILTERS: _FunctionsByName = {"all": filters.keep_all, "dynamic": filters.dynamic}
 # For each field of `spec.algorithm` that names a function, the built-in ones by their names in a manifest.
-BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
-    "advantage": {
-        "group-centered": advantages.group_centered,
-        "group-normalized": advantages.group_normalized,
-        "leave-one-out": advantages.leave_one_out,
-        "batch-normalized": advantages.batch_normalized,
-        "gae": advantages.gae,
-    },
-    "loss": {
-        "clipped": losses.clipped,
-        "sequence-clipped": losses.sequence_clipped,
-        "cispo": losses.cispo,
-        "reinforce": losses.reinforce,
-        "likelihood": losses.likelihood,
-        "sigmoid": losses.sigmoid,
-    },
-    "kl.estimator": {"k1": losses.k1, "k2": losses.k2, "k3": losses.k3},
-    "aggregation": {
-        "token-mean": aggregation.token_mean,
-        "sequence-mean": aggregation.sequence_mean,
-        "sequence-sum": aggregation.sequence_sum,
-        "constant": aggregation.constant,
-    },
-    "sampling": {"all": filters.keep_all, "dynamic": filters.dynamic},
+BUILT_IN = {
+    "advantage": _ADVANTAGES,
+    "loss": _LOSSES,
+    "kl.estimator": _KL_ESTIMATORS,
+    "aggregation": _AGGREGATIONS,
+    "sampling": _FILTERS,
 }
 
 # The arguments that a function may name. The docs promise them to users.
