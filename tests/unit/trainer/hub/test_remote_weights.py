@@ -43,7 +43,7 @@ def test_the_fingerprint_is_that_of_the_downloaded_files(
     naive.load(project / "model").save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     hub.push_folder("models/org/tiny", tmp_path / "sharded")
     hub.takes_ranges = takes_ranges
-    monkeypatch.setattr(pretrained, "_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(pretrained, "_END_BYTES", sample_bytes)
     expected = recorded_fingerprint(tmp_path / "sharded", sample_bytes)
     assert checked_inputs(model=MODEL, weights=False).fingerprints["model"] == expected
     assert checked_inputs(model=MODEL).fingerprints["model"] == expected
