@@ -31,4 +31,4 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
     request_file = Path(sys.argv[1])
     outcome_file(request_file).write_text(_measure(json.loads(request_file.read_text())))
-    os._exit(0)  # Taking down CUDA and NCCL in request costs seconds, and can hang after a failure.
+    os._exit(0)  # Taking down CUDA and NCCL in order costs seconds, and can hang after a failure.

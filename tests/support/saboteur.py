@@ -91,7 +91,7 @@ def break_gpu():
 
 
 def poison_weights():
-    _in_last_rank(lambda rank: [piece.tensor.fill_(float("nan")).shape for piece in rank.model_state.policy.pieces()])
+    _in_last_rank(lambda rank: [shard.tensor.fill_(float("nan")).shape for shard in rank.model_state.policy.shards()])
 
 
 def slow_disk():

@@ -1,4 +1,4 @@
-"""Vision-language models on real ranks and engines, beside transformers with a sample index a time."""
+"""Vision-language models on real ranks and engines, beside transformers with a sample at a time."""
 
 import shutil
 from dataclasses import replace

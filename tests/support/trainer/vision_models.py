@@ -77,7 +77,7 @@ def _idefics(_, tokenizer, text):
 
 
 class Stock:
-    """transformers' own processor and forward pass, a sample offset a time. Uses none of the trainer's code."""
+    """transformers' own processor and forward pass, a sample at a time. Uses none of the trainer's code."""
 
     def __init__(self, path):
         kind = transformers.AutoModelForImageTextToText
