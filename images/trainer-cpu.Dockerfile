@@ -12,5 +12,5 @@ RUN python -m pip install --no-deps /tmp/nrl && rm -r /tmp/nrl
 
 USER 1000:1000
 RUN ray --version && python -c "import nrl_trainer.attempt, nrl_trainer.backends.fsdp.backend, nrl_trainer.rewards.maths, datasets; \
-from nrl_trainer.engines.vllm import cpu; cpu.install(); from vllm import LLM" \
+from nrl_trainer.engines.vllm.cpu import patches; patches.install(); from vllm import LLM" \
     && python -c "from nrl_trainer.backends.megatron import cpu; cpu.install(); import nrl_trainer.backends.megatron.backend"

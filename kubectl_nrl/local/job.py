@@ -76,7 +76,7 @@ class LocalJob:
                 time.sleep(0.2)
                 with suppress(OSError):  # Our own output may go to the disk that is full.
                     view.advance(self.summary().progress, quietly=True)
-                pdb_session.attach_if_paused(Path(self._job_config.door), self._channel, view.hidden)
+                pdb_session.attach_if_paused(self._job_config.pod_folder, self._channel, view.hidden)
             _kill_group(process)
             copier.join(timeout=10)
             self._log.flush()

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from contextlib import closing
-from pathlib import Path
 
 from nrl_api.causes import Cause, RetryableError
 from nrl_api.errors import UserError
@@ -88,11 +87,10 @@ def run_attempt(
 
 def _node_agents(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) -> NodeAgentGroup:
     """Returns the agents of the worker pods, which bring the user's code there. A local run has none."""
-    pod_folder = Path(job_config.door)
     if job_config.local:
-        return NodeAgentGroup(pod_folder, [])
+        return NodeAgentGroup(job_config.pod_folder, [])
     archive = code_archive.pack(reward_actors.folders_to_ship(job_config, code_snapshot))
-    return NodeAgentGroup(pod_folder, roles_of(job_config.spec.cluster.workers), archive)
+    return NodeAgentGroup(job_config.pod_folder, roles_of(job_config.spec.cluster.workers), archive)
 
 
 def _evaluate_only(run: Run) -> AttemptEnded:

@@ -40,7 +40,7 @@ class CodeSnapshot:
         If libraries are to be overridden it starts this process anew, since that has imported some already.
         """
         code = job_config.spec.code or Code()
-        folder = CodeFolder.in_pod_folder(job_config.door)
+        folder = CodeFolder.in_pod_folder(job_config.pod_folder)
         problems: list[str] = []
         project = None
         paths = []

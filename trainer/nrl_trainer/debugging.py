@@ -44,7 +44,7 @@ CLOCK = PausableClock()
 def configure(job_config: JobConfig) -> None:
     """Turns debugging on or off for the run. The driver calls it before anything reads a timeout."""
     debugged = job_config.spec.debug and job_config.purpose == "training"
-    os.environ[hook.FOLDER_VARIABLE] = job_config.door if debugged else ""
+    os.environ[hook.FOLDER_VARIABLE] = str(job_config.pod_folder) if debugged else ""
 
 
 def actor_environment() -> dict[str, str]:

@@ -66,7 +66,7 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
 
 
 def wait_for_rollouts(run: Run, rollouts: RolloutManager, request: RolloutRequest, version: int) -> list[Group]:
-    """Returns a request's groups, once all have been generated. Until then, the run can stop, save and heal."""
+    """Returns a request's groups, once all are there. Meanwhile it serves stops and saves."""
     while True:
         progress = rollouts.poll(request, version)
         if progress.groups is not None:

@@ -20,7 +20,7 @@ def stage(job_config: JobConfig) -> CodeFolder:
     """Fills the pod's code folder afresh, since an earlier attempt's code may have changed its own files."""
     code = job_config.spec.code
     storage = job_config.spec.storage
-    folder = CodeFolder.in_pod_folder(job_config.door)
+    folder = CodeFolder.in_pod_folder(job_config.pod_folder)
     stored_code = RunDirectory(job_config.run_directory).code
     shutil.rmtree(folder.path, ignore_errors=True)
     folder.path.mkdir(parents=True, exist_ok=True)

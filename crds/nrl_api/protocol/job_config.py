@@ -1,5 +1,6 @@
 """The job config, which tells a trainer process about one attempt at one run."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import field_serializer
@@ -40,9 +41,14 @@ class JobConfig(Record):
     spec: Spec
     run_directory: str
     channel: str  # The folder of the attempt's `Channel`.
-    door: str  # The pod folder. Each pod has its own, for the preStop lock, the code and the debugger's sockets.
+    door: str  # The path of `pod_folder`, under the key that pods of every release read.
     local: bool = False
     purpose: Purpose = "training"
+
+    @property
+    def pod_folder(self) -> Path:
+        """The folder that each pod has for the preStop lock, the user's code and the debugger's sockets."""
+        return Path(self.door)
 
     @field_serializer("spec")
     def _without_defaults(self, spec: Spec) -> Json:

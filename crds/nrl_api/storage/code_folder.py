@@ -23,8 +23,8 @@ class CodeFolder:
     path: Path
 
     @classmethod
-    def in_pod_folder(cls, pod_folder: str) -> "CodeFolder":
-        """Returns the code folder within the pod's own folder, which the job config names as `door`."""
+    def in_pod_folder(cls, pod_folder: str | Path) -> "CodeFolder":
+        """Returns the code folder within the pod's own folder."""
         return cls(Path(pod_folder, "code"))
 
     @property

@@ -98,7 +98,9 @@ class Reconciler:
         if decision.action is None:
             return decision
 
-        async with self._limit.released() if isinstance(decision.action, HeadAction) else nullcontext():
+        # A head pod that is slow to answer must not hold up other runs.
+        waiting = self._limit.released() if isinstance(decision.action, HeadAction) else nullcontext()
+        async with waiting:
             action_error = await self._executor.execute(observed.owner, decision.action)
         if action_error:
             observed = replace(observed, status=decision.status, action_error=action_error)

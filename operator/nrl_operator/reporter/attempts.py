@@ -115,7 +115,7 @@ class AttemptTracker:
             return True
         job = self._jobs.get(job_id)
         has_begun = summary.running or summary.progress
-        return bool(job and has_begun and not PreStopLock(Path(job.config.door)).held)
+        return bool(job and has_begun and not PreStopLock(job.config.pod_folder).held)
 
     def summary_for_operator(self, job_id: str, *, with_result: bool) -> AttemptSummary | None:
         """Returns the summary, or None if it should have a result but a program's last reports are not read yet.

@@ -60,14 +60,17 @@ def seen(request, world, model, tmp_path_factory):
     trainer = world.trainer(path, ranks, backend, layout, training={"learningRate": 0.01}, **changes)
     seen = SimpleNamespace(path=path, spec=trainer.spec)
 
-    def gap(replies):
-        batch = [training_sample(request.prompt, reply, 1) for request, reply in zip(REQUESTS, replies, strict=True)]
+    def gap(completions):
+        batch = [
+            training_sample(request.prompt, completion, 1)
+            for request, completion in zip(REQUESTS, completions, strict=True)
+        ]
         return trainer.learn(batch).means["logprobGap"]
 
     with trainer.engines(folder / "sync") as (rollouts, weights):
 
         def generate(batch):
-            return [reply for replies in generate(rollouts, batch) for reply in replies]
+            return [completion for completions in generate(rollouts, batch) for completion in completions]
 
         weights.update_engines(rollouts.engines, version=0)
         seen.before = generate(GROUPS)
@@ -75,7 +78,7 @@ def seen(request, world, model, tmp_path_factory):
         trainer.learn(samples(groups()))
         weights.update_engines(rollouts.engines, version=1)
         seen.greedy = generate([[replace(each, temperature=0, max_tokens=5) for each in GROUPS[1][:2]]])
-        whole = max(generate(GROUPS[1:]), key=lambda reply: len(set(reply.tokens) & set(range(3, 29))))
+        whole = max(generate(GROUPS[1:]), key=lambda completion: len(set(completion.tokens) & set(range(3, 29))))
         seen.ending = next(at + 1 for at, token in enumerate(whole.tokens) if 3 <= token < 29)
         stop = (chr(ord("a") + whole.tokens[seen.ending - 1] - 3),)
         seen.whole = whole
@@ -97,15 +100,18 @@ def seen(request, world, model, tmp_path_factory):
 
 def test_logprobs_match_transformers(seen):
     stock = naive.load(seen.path)
-    for request, reply in zip(REQUESTS, seen.before, strict=True):
-        expected = naive.logprobs(stock, request.prompt, reply.tokens, TEMPERATURE)
-        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=1e-4)
+    for request, completion in zip(REQUESTS, seen.before, strict=True):
+        expected = naive.logprobs(stock, request.prompt, completion.tokens, TEMPERATURE)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
 
 
 def test_logprobs_match_the_trainers_after_a_sync(seen):
     assert seen.gap < 1e-5
     assert seen.stale_gap > 0.1
-    assert [{reply.weight_version for reply in replies} for replies in (seen.before, seen.after)] == [{0}, {1}]
+    assert [{completion.weight_version for completion in completions} for completions in (seen.before, seen.after)] == [
+        {0},
+        {1},
+    ]
     assert seen.buckets > 2
     assert seen.left == []
 
@@ -115,16 +121,16 @@ def test_an_update_that_misses_weights_is_refused(seen):
 
 
 def test_a_reply_keeps_its_stop_token_or_is_marked_as_cut_off(seen):
-    replies = seen.before + seen.after
-    assert {reply.truncated for reply in replies} == {True, False}
-    for reply in replies:
-        assert not set(reply.tokens[:-1]) & set(STOPS)
-        assert len(reply.tokens) == 12 if reply.truncated else reply.tokens[-1] in STOPS
+    completions = seen.before + seen.after
+    assert {completion.truncated for completion in completions} == {True, False}
+    for completion in completions:
+        assert not set(completion.tokens[:-1]) & set(STOPS)
+        assert len(completion.tokens) == 12 if completion.truncated else completion.tokens[-1] in STOPS
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
     assert seen.alone.tokens == seen.after[3].tokens
-    assert len({tuple(reply.tokens) for reply in seen.after}) > 12
+    assert len({tuple(completion.tokens) for completion in seen.after}) > 12
 
 
 def test_a_request_can_be_greedy_and_short(seen):
@@ -134,7 +140,9 @@ def test_a_request_can_be_greedy_and_short(seen):
 
 
 def test_a_stop_string_ends_a_reply_and_stays_in_it(seen):
-    assert (seen.whole.tokens[: seen.ending], False) in [(reply.tokens, reply.truncated) for reply in seen.stopped]
+    assert (seen.whole.tokens[: seen.ending], False) in [
+        (completion.tokens, completion.truncated) for completion in seen.stopped
+    ]
 
 
 def test_engine_arguments_reach_vllm(seen):

@@ -116,21 +116,21 @@ def test_two_ranks_give_up_an_update_and_go_on_as_if_it_had_not_begun(world, mod
     def state(trainer):
         return [trainer.whole(part) for part in ("weight", "exp_avg", "exp_avg_sq")]
 
-    lessons = samples(groups())
+    training_samples = samples(groups())
     trainer = build()
-    trainer.learn(lessons)
+    trainer.learn(training_samples)
     after_one = state(trainer)
-    trainer.learn(lessons)
+    trainer.learn(training_samples)
     after_two = state(trainer)
 
     trainer.each(probes.forget_backend)
     gather(rank.start.remote(trainer.train_group.config, 2**20, server.address) for rank in trainer.train_group.workers)
     trainer.train_group = replace(trainer.train_group, heartbeat=server)
-    trainer.learn(lessons)
-    assert server.begun() == len(trainer.train_group.split(lessons)[0])
+    trainer.learn(training_samples)
+    assert server.begun() == len(trainer.train_group.split(training_samples)[0])
 
     impatient = Impatient()
-    many = lessons * 4
+    many = training_samples * 4
     slowly = replace(trainer.learner.policy_gradient_objective(), loss=AlgorithmFn("slow", slow_loss))
     with pytest.raises(PassAborted):
         replace(trainer.train_group, observer=impatient).train_step(many, slowly, 1e-3)
@@ -138,5 +138,5 @@ def test_two_ranks_give_up_an_update_and_go_on_as_if_it_had_not_begun(world, mod
     assert impatient.passes == []
     torch.testing.assert_close(state(trainer), after_one, rtol=0, atol=0)
     trainer.save(tmp_path, CheckpointContents(updates=1))
-    trainer.learn(lessons)
+    trainer.learn(training_samples)
     torch.testing.assert_close(state(trainer), after_two, rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""What a sync costs, how it ends when a side hangs, and what it does to replies under way."""
+"""What a sync costs, how it ends when a side hangs, and what it does to completions under way."""
 
 import time
 from dataclasses import replace
@@ -60,9 +60,9 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
     with trainer.engines(tmp_path) as (rollouts, weights):
         for version in range(3):
             weights.update_engines(rollouts.engines, version)
-            (replies,) = generate(rollouts, [[Request([3, 4], seed) for seed in range(8)]])
+            (completions,) = generate(rollouts, [[Request([3, 4], seed) for seed in range(8)]])
             weights.offload_engines(rollouts.engines)
-            batch = [training_sample([3, 4], reply, (-1) ** at) for at, reply in enumerate(replies)]
+            batch = [training_sample([3, 4], completion, (-1) ** at) for at, completion in enumerate(completions)]
             assert trainer.learn(batch).means["logprobGap"] < 0.05
 
 
@@ -87,12 +87,12 @@ def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(wo
     with trainer.engines(tmp_path) as (rollouts, weights):
         gather([rollouts.engines[0].__ray_call__.remote(probes.submit_and_pause, requests, 3)])
         weights.update_engines(rollouts.engines, version=1)
-        (replies,) = gather([rollouts.engines[0].__ray_call__.remote(probes.finish_paused_batch)])
-    longest = max(replies, key=lambda reply: len(reply.tokens))
+        (completions,) = gather([rollouts.engines[0].__ray_call__.remote(probes.finish_paused_batch)])
+    longest = max(completions, key=lambda completion: len(completion.tokens))
     gaps = (naive.logprobs(stock, [3, 4], longest.tokens, TEMPERATURE) - torch.tensor(longest.logprobs)).abs()
     assert gaps[:2].max() < 1e-4
     assert gaps[5:].mean() > 0.1
-    assert {reply.weight_version for reply in replies} == {0}
+    assert {completion.weight_version for completion in completions} == {0}
 
 
 @pytest.mark.parametrize("method", ["broadcast", pytest.param("checkpoint", marks=pytest.mark.slow)])
@@ -110,7 +110,7 @@ def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, 
         manager.update_weights(1)
         rollouts.engines[0].__ray_call__.remote(probes.raise_in, "step")
         assert generate(rollouts, batch) == [
-            [replace(reply, weight_version=1) for reply in group] for group in expected
+            [replace(completion, weight_version=1) for completion in group] for group in expected
         ]
         assert len(rollouts.engines) == 1
 

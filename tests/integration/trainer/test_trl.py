@@ -52,7 +52,7 @@ def our_steps(trainer, batches):
 
 
 def test_sft(world, model, tmp_path):
-    rows = [{"prompt": prompt, "completion": reply} for prompt, reply in zip(PROMPTS, CHOSEN, strict=True)]
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in zip(PROMPTS, CHOSEN, strict=True)]
     examples = data_sets(write_rows(tmp_path / "rows.jsonl", rows), SFT).examples.take(0, len(rows))
     ours = our_steps(world.trainer(model("llama"), 2, **SFT), [([], examples)] * STEPS)
     assert ours == trl_steps("SFT", model("llama"), tmp_path, rows)

@@ -8,7 +8,7 @@ from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
 from nrl_trainer.preflight.rewards import RewardChecks
-from nrl_trainer.rewards.protocol import TrainerState
+from nrl_trainer.rewards.protocol import TrlTrainerState
 from nrl_trainer.samples import Completion, Sample
 from tests.support.common import spec
 
@@ -41,4 +41,4 @@ def group(*episodes, content="q", field="train", where="row", **columns):
 
 
 def score(scorer, *groups, at_least=1, seed=0, state=None):
-    return scorer.score(groups, at_least=at_least, seed=seed, state=state or TrainerState())
+    return scorer.score(groups, at_least=at_least, seed=seed, state=state or TrlTrainerState())

@@ -160,9 +160,9 @@ class Trainer:
         limit = LengthLimit(spec.rollout.max_new_tokens)
         self.learner = Learner(spec, AlgorithmFns.load(spec.algorithm), self.train_group, limit, spec.training.steps)
 
-    def learn(self, lessons):
+    def learn(self, training_samples):
         return self.train_group.train_step(
-            lessons, self.learner.policy_gradient_objective(), self.spec.training.learning_rate
+            training_samples, self.learner.policy_gradient_objective(), self.spec.training.learning_rate
         )
 
     def step(self, groups, examples=()):
@@ -175,9 +175,9 @@ class Trainer:
     def each(self, probe, *arguments):
         return gather(rank.__ray_call__.remote(probe, *arguments) for rank in self.train_group.workers)
 
-    def backward(self, lessons, probe=probes.backward):
+    def backward(self, training_samples, probe=probes.backward):
         """Leaves the gradient unapplied. Returns what the probe does on each rank."""
-        return self.each(probe, self.train_group.split(lessons), self.learner.policy_gradient_objective())
+        return self.each(probe, self.train_group.split(training_samples), self.learner.policy_gradient_objective())
 
     def save(self, folder, contents):
         self.train_group.begin_save(folder, contents, len, copy=False)
@@ -203,7 +203,7 @@ class Trainer:
             config = worker_configs.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
             gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
             rollouts = EngineRouter(list(replicas), replaceable=bool(apart))
-            weights = WeightSynchronizer(self.spec, self.train_group.workers, folder, offloads=config.colocated)
+            weights = WeightSynchronizer(self.spec, self.train_group.workers, folder, offloads=config.sleeps)
             weights.offload_engines(replicas)
             yield rollouts, weights
         finally:

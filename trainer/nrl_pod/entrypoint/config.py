@@ -19,7 +19,7 @@ class RunnerConfig:
     command: list[str]
     environment: dict[str, str]
     roles: list[WorkerRole]
-    door: str  # The pod folder.
+    pod_folder: str
     events: str  # The channel's file of events.
     stop: str  # The channel's file that requests a stop.
     pulse: str  # The channel's heartbeat file.

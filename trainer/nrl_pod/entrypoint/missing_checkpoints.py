@@ -29,7 +29,7 @@ def missing_checkpoints(config: RunnerConfig, project: Path | None) -> list[str]
 
 
 def _is_visible_to_head(file: Path, config: RunnerConfig) -> bool:
-    own_folders = (Path(config.environment["NRL_RUN_DIRECTORY"]), CodeFolder.in_pod_folder(config.door).path)
+    own_folders = (Path(config.environment["NRL_RUN_DIRECTORY"]), CodeFolder.in_pod_folder(config.pod_folder).path)
     if config.local or any(file.is_relative_to(_real_path(folder)) for folder in own_folders):
         return True
     if not any(file.is_relative_to(_real_path(Path(volume))) for volume in config.shared_volumes):

@@ -42,9 +42,9 @@ class Runner:
 
     def __init__(self, config: RunnerConfig) -> None:
         self._config = config
-        self._prestop_lock = PreStopLock(Path(config.door))
-        self._code = CodeFolder.in_pod_folder(config.door)
-        self._mark = processes.mark_of(config.door, config.events)
+        self._prestop_lock = PreStopLock(Path(config.pod_folder))
+        self._code = CodeFolder.in_pod_folder(config.pod_folder)
+        self._mark = processes.mark_of(config.pod_folder, config.events)
         self._environment = dict(os.environ) | config.environment | {processes.MARK: self._mark}
         self._channel = Path(config.events).parent
         self._gate = self._channel / "gate"
@@ -65,7 +65,7 @@ class Runner:
     def run(self) -> Event:
         """Runs the program to its end, and returns the attempt's result."""
         config = self._config
-        processes.end_leftovers(config.door, self._mark)
+        processes.end_leftovers(config.pod_folder, self._mark)
         project = self._code.project(config.project)
         needs_packages = config.packages and not self._code.packages.is_dir()
         if needs_packages and not self._install_packages():
@@ -184,7 +184,7 @@ class Runner:
             resources={role.resource: role.replicas * (role.gpus or 1) for role in roles},
             include_dashboard=False,
             logging_level="WARNING",
-            _temp_dir=f"{self._config.door}/ray",
+            _temp_dir=f"{self._config.pod_folder}/ray",
         )
         self._environment["RAY_ADDRESS"] = started["gcs_address"]
         return NodeAgentGroup(self._prestop_lock.folder, [])
@@ -321,7 +321,7 @@ def main() -> int:
     config_file = Path(sys.argv[1])
     config = RunnerConfig.load(config_file.with_name(INTERIM_CONFIG))
     if config.local:
-        exit_with_the_launcher(config.door)
+        exit_with_the_launcher(config.pod_folder)
     else:
         os.umask(0o002)  # The reporter may be another user of our group.
     runner = Runner(config)

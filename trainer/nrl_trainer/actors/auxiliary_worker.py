@@ -39,7 +39,7 @@ class AuxiliaryModelWorker(EngineWorker):
             model_path=info.path,
             precision=devices.best_precision(gpu) if model.dtype == "auto" else model.dtype,
             gpu=gpu,
-            colocated=False,
+            sleeps=False,
             rollout=settings.rollout,
             max_length=info.max_prompt_tokens + model.max_new_tokens,
             stop_tokens=info.stop_tokens,

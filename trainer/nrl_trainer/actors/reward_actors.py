@@ -25,7 +25,7 @@ def folders_to_ship(job_config: TrainingJobConfig, code_snapshot: CodeSnapshot) 
 
     Reward pods need the project too. With `code.path` there is no copy of it here, and every pod has it already.
     """
-    project = CodeFolder.in_pod_folder(job_config.door).path / PROJECT
+    project = CodeFolder.in_pod_folder(job_config.pod_folder).path / PROJECT
     if job_config.spec.cluster.rewards and project.is_dir():
         return (*code_snapshot.worker_folders, project)
     return code_snapshot.worker_folders
@@ -52,7 +52,7 @@ def start(
     if spec.cluster.rewards:
 
         def start_loading(actor: Handle[RewardWorker]) -> Ref[None]:
-            return remote(actor, RewardWorker.load, spec, scorer.reward_set.paths, models, Path(job_config.door))
+            return remote(actor, RewardWorker.load, spec, scorer.reward_set.paths, models, job_config.pod_folder)
 
         set_message("Loading the rewards into their pods")
         pool = RewardPool(partial(reward_slots, spec, local=job_config.local), start_loading, node_agents)
@@ -70,7 +70,7 @@ def _start_auxiliary_engines(
     models = {}
     loading_refs = []
     slots = _wait_for_auxiliary_slots(job_config, node_agents)
-    prestop_folder = Path(job_config.door)
+    prestop_folder = job_config.pod_folder
     for auxiliary in AuxiliarySettings.all_of(job_config.spec):
         name = auxiliary.model.name
         info = scorer.auxiliary_info[name]

@@ -89,10 +89,10 @@ class TrainGroup:
     heartbeat: HeartbeatServer | None = None  # The one that the workers were started with.
     observer: PassObserver | None = None  # If it says so, a pass raises `PassAborted`.
 
-    def compute_logprobs(self, samples: Sequence[Sample], role: ModelRole, *, together: int = 1) -> list[list[float]]:
+    def compute_logprobs(self, samples: Sequence[Sample], role: ModelRole, *, unit_size: int = 1) -> list[list[float]]:
         """Returns, for each sample, the log-probs of the tokens in its loss mask, or the critic's values."""
         training_samples = [TrainingSample(sample) for sample in samples]
-        by_dp_rank = self.split(training_samples, together)
+        by_dp_rank = self.split(training_samples, unit_size)
         outputs = self._run_pass(
             lambda worker, micro_batches: remote(worker, TrainWorker.compute_logprobs, micro_batches, role),
             by_dp_rank,
@@ -113,20 +113,20 @@ class TrainGroup:
         lr: float | None,
         *,
         role: ModelRole = "policy",
-        together: int = 1,
+        unit_size: int = 1,
     ) -> UpdateResult:
         """Runs forward and backward over all samples, and one optimizer step. Without `lr` it only measures."""
         all_metrics = self._run_pass(
             lambda worker, micro_batches: remote(worker, TrainWorker.train_step, micro_batches, role, objective, lr),
-            self.split(samples, together),
+            self.split(samples, unit_size),
             role,
             updates=lr is not None,
         )
         return UpdateResult.from_ranks(all_metrics)
 
-    def split(self, samples: Sequence[TrainingSample], together: int = 1) -> list[RankMicroBatches]:
-        """Returns each data-parallel rank's micro-batches. Each run of `together` samples stays in one micro-batch."""
-        return packing.split(samples, self.config, max(self.dp_ranks) + 1, together)
+    def split(self, samples: Sequence[TrainingSample], unit_size: int = 1) -> list[RankMicroBatches]:
+        """Returns each data-parallel rank's micro-batches. Each run of `unit_size` samples stays in one micro-batch."""
+        return packing.split(samples, self.config, max(self.dp_ranks) + 1, unit_size)
 
     def gpu_names(self) -> list[str]:
         return gather(remote(worker, TrainWorker.gpu_name) for worker in self.workers)

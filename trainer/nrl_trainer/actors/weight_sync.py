@@ -71,7 +71,8 @@ class WeightSynchronizer:
 
         With offloading, both sides' weights are on the GPUs together, but never Adam's state and the KV cache.
         """
-        if list(map(id, engines)) != list(map(id, self._engines)):
+        engines_have_changed = list(map(id, engines)) != list(map(id, self._engines))
+        if engines_have_changed:
             self._engines = list(engines)
             self._rendezvous = None
         if self.method == "broadcast" and not self._rendezvous:
@@ -108,7 +109,8 @@ class WeightSynchronizer:
         """Forms a process group of the first train worker, which is member 0, and all workers of all engines."""
         timeout_seconds = debugging.debug_timeout(self._timeout_seconds)
         with self._time_limit():
-            ((host, port),) = self._wait([remote(self._workers[0], TrainWorker.open_store)])
+            opening = remote(self._workers[0], TrainWorker.open_store)
+            host, port = self._wait([opening])[0]
             rendezvous = Rendezvous(host, port, 1 + self._tensor_parallel * len(self._engines), timeout_seconds)
             self._rendezvous = rendezvous
             joining = [
@@ -148,7 +150,7 @@ class WeightSynchronizer:
         ]
 
     def _wait(self, calls: Iterable[Ref[Result]]) -> list[Result]:
-        """Does as `gather` until the sync's deadline, which a pause in a debugger moves."""
+        """Returns the calls' results, or raises at the sync's deadline, which a pause in a debugger moves."""
         refs = list(calls)
         while True:
             try:

@@ -113,7 +113,7 @@ def with_loss_weights(
 
 
 def _forward(episodes: Sequence[Episode], role: ModelRole, compute_logprobs: ComputeLogprobs) -> _PerEpisode:
-    """One model's log-probs or values, with those of an episode's samples joined end to end."""
+    """Returns one model's log-probs or values, with those of an episode's samples joined end to end."""
     samples = [sample for episode in episodes for sample in episode.samples]
     by_sample = iter(compute_logprobs(samples, role))
     return [list(chain.from_iterable(islice(by_sample, len(episode.samples)))) for episode in episodes]
@@ -182,7 +182,7 @@ def _token_advantages(result: Any, groups: Sequence[Group], lengths: list[int]) 
 
 
 def _finite_floats(result: Any, count: int) -> list[float] | None:
-    """`result` as a list, or None unless it holds exactly `count` finite numbers."""
+    """Returns `result` as a list, or None unless it holds exactly `count` finite numbers."""
     try:
         entries = result.tolist() if isinstance(result, torch.Tensor) else result
         numbers = [float(entry) for entry in entries]

@@ -31,17 +31,17 @@ class PackingUnit(NamedTuple):
 
 
 def split(
-    samples: Sequence[TrainingSample], config: BackendConfig, dp_size: int, together: int = 1
+    samples: Sequence[TrainingSample], config: BackendConfig, dp_size: int, unit_size: int = 1
 ) -> list[list[list[TrainingSample]]]:
-    """The samples as [dp_rank][micro-batch][sample]. Each run of `together` samples stays in one micro-batch."""
-    runs = [samples[start : start + together] for start in range(0, len(samples), together)]
+    """Returns the samples as [dp_rank][micro-batch][sample]. Every `unit_size` samples stay together."""
+    units = [samples[start : start + unit_size] for start in range(0, len(samples), unit_size)]
     budget = config.training.max_tokens_per_device * config.training.parallelism.context
     if config.shares_prompts:
-        partition = pack_by_prefix([_packing_unit(run) for run in runs], dp_size, budget)
+        partition = pack_by_prefix([_packing_unit(unit) for unit in units], dp_size, budget)
     else:
-        partition = pack_by_length([sum(map(len, run)) for run in runs], dp_size, budget)
+        partition = pack_by_length([sum(map(len, unit)) for unit in units], dp_size, budget)
     return [
-        [[sample for index in micro_batch for sample in runs[index]] for micro_batch in micro_batches]
+        [[sample for index in micro_batch for sample in units[index]] for micro_batch in micro_batches]
         for micro_batches in partition
     ]
 
@@ -82,13 +82,13 @@ def pack_by_prefix(units: Sequence[PackingUnit], dp_size: int, budget: int) -> P
     return min(candidates, key=lambda partition: _estimated_time(units, partition))
 
 
-def _packing_unit(run: Sequence[TrainingSample]) -> PackingUnit:
-    prompt = run[0].sample.prompt
-    tokens = sum(map(len, run))
-    if any(training_sample.sample.prompt != prompt for training_sample in run):
-        return PackingUnit(id(run), 0, tokens, len(run))  # It shares with no other unit.
+def _packing_unit(samples: Sequence[TrainingSample]) -> PackingUnit:
+    prompt = samples[0].sample.prompt
+    tokens = sum(map(len, samples))
+    if any(training_sample.sample.prompt != prompt for training_sample in samples):
+        return PackingUnit(id(samples), 0, tokens, len(samples))  # It shares with no other unit.
     prefix_tokens = len(prompt) - 1
-    return PackingUnit(tuple(prompt), prefix_tokens, tokens - len(run) * prefix_tokens, len(run))
+    return PackingUnit(tuple(prompt), prefix_tokens, tokens - len(samples) * prefix_tokens, len(samples))
 
 
 def _pack_chunks(

@@ -228,7 +228,15 @@ class RowTokenizer:
 
     def _apply_limits(self, row: _RenderedRow, sequences: tuple[TokenizedSequence, ...]) -> TokenizedRow:
         """Decides whether the row is kept as it is, truncated or dropped."""
-        result = TokenizedRow(row.index, row.row, row.parsed, sequences, row.parsed.dropped, False, self._warnings(row))
+        result = TokenizedRow(
+            row.index,
+            row.row,
+            row.parsed,
+            sequences,
+            dropped=row.parsed.dropped,
+            truncated=False,
+            warnings=self._warnings(row),
+        )
         if result.dropped:
             return result
         if self._is_supervised and not all(True in sequence.loss_mask or sequence.partial for sequence in sequences):

@@ -87,13 +87,13 @@ class Learner:
             samples = self._weighted(rows, self.algorithm_fns.aggregation)
             return self.train_group.train_step(samples, SftObjective(self.algorithm_fns.loss), lr)
         sides = [side for chosen_and_rejected in rows for side in chosen_and_rejected]
-        ref_logprobs = self.train_group.compute_logprobs([side.sample for side in sides], "reference", together=2)
+        ref_logprobs = self.train_group.compute_logprobs([side.sample for side in sides], "reference", unit_size=2)
         samples = [
             replace(side, loss_weight=1 / len(rows), ref_logprobs=logprobs)
             for side, logprobs in zip(sides, ref_logprobs, strict=True)
         ]
         objective = DpoObjective(self.spec.algorithm, self.algorithm_fns.loss)
-        return self.train_group.train_step(samples, objective, lr, together=2)
+        return self.train_group.train_step(samples, objective, lr, unit_size=2)
 
     def policy_gradient_objective(self) -> PolicyGradientObjective:
         importance_sampling = ImportanceSampling.of(self.spec, self.train_group.config.precision)
@@ -112,10 +112,10 @@ class Learner:
 
         policy_updates = []
         critic_updates = []
-        for episodes, expert_slice in self._mini_batches(len(batch.policy), finished_steps):
-            if batch.critic and episodes:
-                critic_updates.append(self._update_critic([batch.critic[index] for index in episodes]))
-            samples = self._weighted([batch.policy[index] for index in episodes], fns.aggregation, 1 - expert_weight)
+        for indices, expert_slice in self._mini_batches(len(batch.policy), finished_steps):
+            if batch.critic and indices:
+                critic_updates.append(self._update_critic([batch.critic[index] for index in indices]))
+            samples = self._weighted([batch.policy[index] for index in indices], fns.aggregation, 1 - expert_weight)
             useful_samples = [sample for sample in samples if self._has_gradient(sample)]
             if not useful_samples:  # One forward pass still measures the log-prob gap.
                 useful_samples = samples[:1] or [_zero_advantage_sample(groups)]

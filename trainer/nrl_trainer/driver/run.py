@@ -25,7 +25,7 @@ from nrl_trainer.metrics.stopwatch import Stopwatch
 from nrl_trainer.metrics.writer import MetricsWriter
 from nrl_trainer.preflight.run_inputs import RunInputs
 from nrl_trainer.resuming.resume_points import ResumePoint
-from nrl_trainer.rewards.protocol import TrainerState
+from nrl_trainer.rewards.protocol import TrlTrainerState
 from nrl_trainer.rollout.manager import RolloutManager
 
 log = logging.getLogger(__name__)
@@ -84,12 +84,12 @@ class Run:
         """Whether the train workers are idle and hold `state`. After a failure, some may be stuck in a collective."""
         return self._workers_match_state and not (self.rollouts and self.rollouts.is_syncing)
 
-    def trainer_state(self, step: int) -> TrainerState:
+    def trainer_state(self, step: int) -> TrlTrainerState:
         """Returns what reward functions are told of the run's progress, for the weights after `step` steps."""
         prompts = self.inputs.data.prompts
         is_warming_up = step < self.schedule.warm_up_steps  # The cursor then counts other rows.
         epoch = self._state.cursor / len(prompts) if prompts and not is_warming_up else 0.0
-        return TrainerState(global_step=step, max_steps=self.inputs.total_steps, epoch=epoch)
+        return TrlTrainerState(global_step=step, max_steps=self.inputs.total_steps, epoch=epoch)
 
     def time_next_step(self) -> Stopwatch:
         return Stopwatch(self.watchdog.advance, f"step {self.step + 1}")

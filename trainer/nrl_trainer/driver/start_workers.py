@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import ray
 
@@ -61,7 +60,7 @@ class _Starter:
             models = [self.model, critic] if critic else [self.model]
             downloads = [Download(model.source, model.commit, self.relay) for model in models]
         nccl_crosses_pods = not self.job_config.local and infiniband.nccl_crosses_pods(self.job_config.spec)
-        return remote(worker, Worker.prepare, title, Path(self.job_config.door), downloads, nccl_crosses_pods)
+        return remote(worker, Worker.prepare, title, self.job_config.pod_folder, downloads, nccl_crosses_pods)
 
     def start_engine(self, config: EngineConfig, engine: PlacedActor[EngineWorker]) -> Ref[None]:
         prepared = once_ready(self.prepare(engine.actor, "An engine"))
@@ -106,7 +105,7 @@ def start_workers(
         pool = EnginePool(rollout_pods, tensor_parallel, start_engine, root_cause_finder.node_agents)
         pool.reconcile()
     engines_starting = [start_engine(engine) for engine in colocated_engines]
-    if engine_config.colocated:
+    if engine_config.sleeps:
         engines_starting += [remote(engine.actor, EngineWorker.sleep) for engine in colocated_engines]
     if colocated_engines and engine_config.gpu:
         gather(engines_starting)  # vLLM sizes its cache by the memory that it finds free.

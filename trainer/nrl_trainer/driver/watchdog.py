@@ -54,7 +54,7 @@ class Watchdog:
         self._job_config = job_config
         self._channel = channel
         self._end_now = end_now
-        self._prestop_lock = PreStopLock(Path(job_config.door))
+        self._prestop_lock = PreStopLock(job_config.pod_folder)
         self._stall_seconds = job_config.spec.deadlines.stall_seconds
         self._pods: PodMonitor | None = None
         self._explain: Callable[[AttemptEnded], AttemptEnded] = lambda result: result

@@ -45,7 +45,7 @@ def engine_config(
         model_path=model.path,
         precision=precision,
         gpu=bool((rollout_pods or spec.cluster.trainer).gpus),
-        colocated=plan.offloads,
+        sleeps=plan.offloads,
         rollout=spec.rollout,
         max_length=model.max_length,
         stop_tokens=model.stop_tokens,

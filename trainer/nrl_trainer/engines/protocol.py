@@ -32,7 +32,7 @@ class EngineConfig:
     model_path: str
     precision: Precision
     gpu: bool
-    colocated: bool  # It alternates with the trainer on one device, and sleeps while that works.
+    sleeps: bool  # It alternates with the trainer on one device, and sleeps while that works.
     rollout: Rollout
     max_length: int  # The most tokens in a prompt and its completion together.
     stop_tokens: list[int]

@@ -123,7 +123,7 @@ class ImageChecks:
         """Returns, for each library that only workers use, a program that imports it as they would."""
         vllm = "from vllm import LLM; import nrl_trainer.engines.vllm.weight_transfer"
         if not self._engine_has_gpus:
-            vllm = f"from nrl_trainer.engines.vllm import cpu; cpu.install(); {vllm}"
+            vllm = f"from nrl_trainer.engines.vllm.cpu import patches; patches.install(); {vllm}"
         # Transformer Engine cannot be imported without a driver, so it is left to the ranks.
         megatron_setup = "import sys; sys.modules['transformer_engine'] = None"
         if not self._spec.cluster.trainer.gpus:

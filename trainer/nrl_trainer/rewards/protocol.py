@@ -12,7 +12,7 @@ from nrl_trainer.rewards.auxiliary_client import AuxiliaryTransport
 
 
 @dataclass(frozen=True)
-class TrainerState:
+class TrlTrainerState:
     """The run's progress as TRL's reward functions expect it, with the fields of transformers' class of this name."""
 
     global_step: int = 0  # The steps that are done.
@@ -34,7 +34,7 @@ class RewardInput:
     tokens: list[int]  # Only those that the model generated.
     truncated: bool
     starts_in_thinking: bool
-    trainer_state: TrainerState
+    trainer_state: TrlTrainerState
 
     @property
     def answer(self) -> Any:

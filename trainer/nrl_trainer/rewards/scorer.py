@@ -18,7 +18,7 @@ from nrl_trainer.rewards.protocol import (
     RewardInput,
     RewardOutcome,
     Score,
-    TrainerState,
+    TrlTrainerState,
 )
 from nrl_trainer.rewards.results import MAX_MAGNITUDE, SCORE
 from nrl_trainer.rewards.reward_set import JobOutcomes, RewardSet, ScoringJob, reward_list_field
@@ -56,7 +56,7 @@ class Scorer:
         """Hands all scoring to `run_jobs` from now on."""
         self._run_jobs = run_jobs
 
-    def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrainerState) -> list[Group]:
+    def score(self, groups: Sequence[Group], *, at_least: int, seed: int, state: TrlTrainerState) -> list[Group]:
         """Returns the groups with their rewards.
 
         An episode that a reward failed on, or that none applied to, is dropped, and so is a group that is left with
@@ -77,7 +77,7 @@ class Scorer:
             raise RetryableError(f"errors have left no prompt with {at_least} completions to compare; the log has them")
         return scored_groups
 
-    def scores(self, groups: dict[int, Group], seed: int, state: TrainerState) -> dict[int, list[EpisodeScores]]:
+    def scores(self, groups: dict[int, Group], seed: int, state: TrlTrainerState) -> dict[int, list[EpisodeScores]]:
         """Returns what each reward made of each episode. Groups go by their indices in the batch, here and there."""
         reward_lists = self._spec.reward_lists
         jobs = self._jobs(groups, seed, state)
@@ -90,7 +90,7 @@ class Scorer:
         # A group that only its workflow scores is in no job.
         return {index: scores.get(index) or [[] for _ in group.episodes] for index, group in groups.items()}
 
-    def _jobs(self, groups: dict[int, Group], seed: int, state: TrainerState) -> list[ScoringJob]:
+    def _jobs(self, groups: dict[int, Group], seed: int, state: TrlTrainerState) -> list[ScoringJob]:
         """Returns a job for each data set that has rewards."""
         inputs_by_set: dict[str, list[RewardInput]] = {}
         for index, group in groups.items():
@@ -98,7 +98,9 @@ class Scorer:
         jobs = [ScoringJob(reward_list_field(self._spec, field), inputs) for field, inputs in inputs_by_set.items()]
         return [job for job in jobs if job.list_field in self._spec.reward_lists]
 
-    def _reward_inputs(self, group_index: int, group: Group, seed: int, state: TrainerState) -> Iterator[RewardInput]:
+    def _reward_inputs(
+        self, group_index: int, group: Group, seed: int, state: TrlTrainerState
+    ) -> Iterator[RewardInput]:
         prompt = group.prompt
         data_set = self._spec.data.sets.get(prompt.field)  # A run that learns from a buffer names none.
         for episode_index, episode in enumerate(group.episodes):

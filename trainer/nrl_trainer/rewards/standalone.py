@@ -21,7 +21,7 @@ from nrl_trainer.data.values import as_text
 from nrl_trainer.experience import Episode, Group, Prompt
 from nrl_trainer.rewards.functions import FunctionReward
 from nrl_trainer.rewards.judge import JudgeReward
-from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrainerState
+from nrl_trainer.rewards.protocol import RewardFailure, RewardFn, TrlTrainerState
 from nrl_trainer.rewards.reward_set import CodePaths, RewardSet, load_reward, reward_list_field
 from nrl_trainer.rewards.scorer import EpisodeScores, Scorer, with_reward
 from nrl_trainer.samples import Completion, Sample
@@ -47,7 +47,7 @@ def score_file(spec: TrainingSpec, field: str, file: Path, project: Path) -> Ite
     rows = [_parse_row(table, index, roles, field, tokenizer) for index in range(len(table.rows))]
     groups = _group_by_prompt(rows)
     scorer = Scorer(spec, RewardSet(paths, {list_field: reward_fns}))
-    scores = scorer.scores(dict(enumerate(groups)), spec.training.seed, TrainerState(max_steps=spec.training.steps))
+    scores = scorer.scores(dict(enumerate(groups)), spec.training.seed, TrlTrainerState(max_steps=spec.training.steps))
     scores_by_row = chain.from_iterable(scores.values())
     for (prompt, episode), episode_scores in zip(rows, scores_by_row, strict=True):
         yield prompt.where, _result(episode, episode_scores)

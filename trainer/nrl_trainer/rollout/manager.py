@@ -1,4 +1,4 @@
-"""The engines and the rewards, as the loop uses them."""
+"""The loop's one interface to generation: it updates the engines' weights, and generates and scores rollouts."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from nrl_trainer.actors.calls import ACTOR_LOST, Handle, dead_actors, gather, re
 from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.weight_sync import WeightSynchronizer
 from nrl_trainer.experience import Group
-from nrl_trainer.rewards.protocol import TrainerState
+from nrl_trainer.rewards.protocol import TrlTrainerState
 from nrl_trainer.rewards.scorer import Scorer
 from nrl_trainer.rollout.engine_pool import EnginePool
 from nrl_trainer.rollout.router import EngineRouter
@@ -49,7 +49,7 @@ class RolloutManager:
         self._set_message = set_message
         self._engines_are_offloaded = bool(weight_sync and weight_sync.offloads)
         self._is_waiting_for_pod = False
-        self.weight_version = -1  # That of the engines. None is known before the first sync.
+        self.weight_version = -1  # That of the engines, or -1 before the first sync.
         self.is_syncing = False  # It stays true after a sync that failed.
         # Whether the trainer is off the GPUs while the engines generate, so that it cannot even save.
         self.offloads_trainer = on_gpus and self._engines_are_offloaded
@@ -84,7 +84,7 @@ class RolloutManager:
             raise RuntimeError(f"an engine sampled after step {version} with the weights of step {oldest_version}")
         return progress
 
-    def score(self, request: RolloutRequest, groups: list[Group], trainer_state: TrainerState) -> list[Group]:
+    def score(self, request: RolloutRequest, groups: list[Group], trainer_state: TrlTrainerState) -> list[Group]:
         """Returns the groups with their rewards. A reward that draws random numbers gets the same after a resume."""
         seed = derive_seed(*request.seed, "rewards") % 2**32
         return self._scorer.score(groups, at_least=request.min_group_size, seed=seed, state=trainer_state)

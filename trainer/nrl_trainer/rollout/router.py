@@ -1,8 +1,8 @@
-"""Divides generation among the engines. What an engine still owed when it was lost goes to the others.
+"""Divides generation among the engines. The unfinished work of an engine that is lost goes to the others.
 
-    submit(groups) ──> shares, one for each engine ──> flush or poll: EngineWorker.exchange ──> take(submission)
+    submit(groups) ──> batches, one for each engine ──> flush or poll: EngineWorker.exchange ──> take(submission)
 
-A group, which is the requests for one prompt, always stays on one engine. An engine gets all of a share at once, and
+A group, which is the requests for one prompt, always stays on one engine. An engine gets all of a batch at once, and
 returns it complete, so that what a completion was batched with does not depend on timing.
 """
 
@@ -24,8 +24,8 @@ RequestGroup = Sequence[Request]
 
 
 @dataclass(frozen=True)
-class _Share:
-    """Some of a submission's groups."""
+class _Batch:
+    """Some of a submission's groups, which one engine generates together."""
 
     submission: int
     groups: dict[int, RequestGroup]  # By their positions in the submission.
@@ -39,18 +39,18 @@ class _Submission:
 
 
 @dataclass(eq=False)
-class _Link:
+class _EngineState:
     """What is under way between the driver and one engine."""
 
     engine: Handle[EngineWorker]
-    shares: dict[int, _Share] = field(default_factory=dict)  # Those that the engine owes, by their batch ids.
+    batches: dict[int, _Batch] = field(default_factory=dict)  # The unfinished ones, by their ids.
     unsent: list[int] = field(default_factory=list)  # The ids of those that it has yet to get.
     calls: list[Ref[EngineReport]] = field(default_factory=list)
     num_completions: int = 0  # As of its last report.
 
     def take_unsent(self) -> dict[int, list[Request]]:
         batches = {
-            batch_id: [request for group in self.shares[batch_id].groups.values() for request in group]
+            batch_id: [request for group in self.batches[batch_id].groups.values() for request in group]
             for batch_id in self.unsent
         }
         self.unsent.clear()
@@ -58,34 +58,34 @@ class _Link:
 
 
 class EngineRouter:
-    """All engines as one source of completions."""
+    """Makes all engines one source of completions."""
 
     def __init__(self, engines: Sequence[Handle[EngineWorker]], *, replaceable: bool = False) -> None:
         """Unless the engines are `replaceable`, the loss of one is an error."""
         self.failures: dict[int, AttemptEnded] = {}  # Why engines were removed, by the `id` of each handle.
-        self._links = [_Link(engine) for engine in engines]
+        self._states = [_EngineState(engine) for engine in engines]
         self._replaceable = replaceable
         self._submissions: dict[int, _Submission] = {}
-        self._unassigned: list[_Share] = []
+        self._unassigned: list[_Batch] = []
         self._submission_ids = count()
         self._batch_ids = count()
 
     @property
     def engines(self) -> list[Handle[EngineWorker]]:
-        return [link.engine for link in self._links]
+        return [state.engine for state in self._states]
 
     def add_engine(self, engine: Handle[EngineWorker]) -> None:
-        self._links.append(_Link(engine))
+        self._states.append(_EngineState(engine))
 
     def has_engine(self, engine: Handle[EngineWorker]) -> bool:
-        return any(link.engine is engine for link in self._links)
+        return any(state.engine is engine for state in self._states)
 
     def remove_engine(self, engine: Handle[EngineWorker]) -> None:
-        """Stops using an engine, and queues its shares again."""
-        for link in self._links:
-            if link.engine is engine:
-                self._unassigned += link.shares.values()
-        self._links = [link for link in self._links if link.engine is not engine]
+        """Stops using an engine, and queues its batches again."""
+        for state in self._states:
+            if state.engine is engine:
+                self._unassigned += state.batches.values()
+        self._states = [state for state in self._states if state.engine is not engine]
 
     def submit(self, groups: Sequence[RequestGroup], rotation: int | None = None) -> int:
         """Queues groups for the next `flush` or `poll`, and returns the id of this submission.
@@ -95,84 +95,84 @@ class EngineRouter:
         """
         submission = next(self._submission_ids)
         self._submissions[submission] = _Submission(len(groups))
-        self._unassigned.append(_Share(submission, dict(enumerate(groups)), rotation))
+        self._unassigned.append(_Batch(submission, dict(enumerate(groups)), rotation))
         return submission
 
     def flush(self) -> None:
         """Sends the engines all that is queued, without waiting. An error in this shows in a later `poll`."""
-        self._assign_shares()
-        for link in self._links:
-            if link.unsent:
-                link.calls.append(remote(link.engine, EngineWorker.exchange, link.take_unsent(), seconds=0))
+        self._assign_batches()
+        for state in self._states:
+            if state.unsent:
+                state.calls.append(remote(state.engine, EngineWorker.exchange, state.take_unsent(), seconds=0))
 
     def poll(self, submissions: Collection[int], seconds: float) -> bool:
         """Waits up to `seconds` for the engines that work on the submissions. Returns whether any completion ended.
 
         An engine takes one call at a time, so a new request for it may have to wait for as long.
         """
-        self._assign_shares()
-        for link in self._links:
-            is_awaited = any(share.submission in submissions for share in link.shares.values())
-            if (is_awaited or link.unsent) and not link.calls:
-                link.calls.append(remote(link.engine, EngineWorker.exchange, link.take_unsent(), seconds))
-        if not self._links:
+        self._assign_batches()
+        for state in self._states:
+            is_awaited = any(batch.submission in submissions for batch in state.batches.values())
+            if (is_awaited or state.unsent) and not state.calls:
+                state.calls.append(remote(state.engine, EngineWorker.exchange, state.take_unsent(), seconds))
+        if not self._states:
             time.sleep(seconds)
-        link_of_call = {call: link for link in self._links for call in link.calls}
+        state_of_call = {call: state for state in self._states for call in state.calls}
         advanced = False
-        for call in finished(list(link_of_call), seconds):
-            advanced |= self._receive(link_of_call[call], call)
+        for call in finished(list(state_of_call), seconds):
+            advanced |= self._receive(state_of_call[call], call)
         return advanced
 
     def take(self, submission: int) -> list[list[Completion]] | None:
         """Returns a submission's completions, by group, and forgets it. Returns None while some are missing."""
-        state = self._submissions[submission]
-        if len(state.completions) < state.num_groups:
+        progress = self._submissions[submission]
+        if len(progress.completions) < progress.num_groups:
             return None
         del self._submissions[submission]
-        return [state.completions[position] for position in range(state.num_groups)]
+        return [progress.completions[position] for position in range(progress.num_groups)]
 
-    def _assign_shares(self) -> None:
+    def _assign_batches(self) -> None:
         """Divides the queued groups among the engines, if there are any."""
-        if not self._links:
+        if not self._states:
             return
-        for share in self._unassigned:
+        for batch in self._unassigned:
             groups_by_engine: dict[int, dict[int, RequestGroup]] = {}
-            for (position, group), index in zip(share.groups.items(), self._choose_engines(share), strict=True):
+            for (position, group), index in zip(batch.groups.items(), self._choose_engines(batch), strict=True):
                 groups_by_engine.setdefault(index, {})[position] = group
             for index, groups in groups_by_engine.items():
                 batch_id = next(self._batch_ids)
-                self._links[index].shares[batch_id] = replace(share, groups=groups)
-                self._links[index].unsent.append(batch_id)
+                self._states[index].batches[batch_id] = replace(batch, groups=groups)
+                self._states[index].unsent.append(batch_id)
         self._unassigned.clear()
 
-    def _choose_engines(self, share: _Share) -> list[int]:
-        first_requests = [group[0] for group in share.groups.values()]
-        if share.rotation is None:
-            return [request.group % len(self._links) for request in first_requests]
-        return spread([len(request.prompt) for request in first_requests], len(self._links), share.rotation)
+    def _choose_engines(self, batch: _Batch) -> list[int]:
+        first_requests = [group[0] for group in batch.groups.values()]
+        if batch.rotation is None:
+            return [request.group % len(self._states) for request in first_requests]
+        return spread([len(request.prompt) for request in first_requests], len(self._states), batch.rotation)
 
-    def _receive(self, link: _Link, call: Ref[EngineReport]) -> bool:
+    def _receive(self, state: _EngineState, call: Ref[EngineReport]) -> bool:
         """Takes in the result of a call that has ended, and returns whether the engine has made progress."""
-        if link not in self._links:  # An earlier call of this poll has failed.
+        if state not in self._states:  # An earlier call of this poll has failed.
             return False
-        link.calls.remove(call)
+        state.calls.remove(call)
         try:
             report = result_of(call)
         except RayError as error:
             failure = failures.describe(error)
             if not self._replaceable or failure.cause is Cause.GPU_FAULT:  # A new engine would get the same GPU.
                 raise
-            self.failures[id(link.engine)] = failure
-            self.remove_engine(link.engine)
+            self.failures[id(state.engine)] = failure
+            self.remove_engine(state.engine)
             return False
         for batch_id, completions in report.finished_batches.items():
-            share = link.shares.pop(batch_id)
+            batch = state.batches.pop(batch_id)
             remaining = iter(completions)
-            for position, group in share.groups.items():
-                self._submissions[share.submission].completions[position] = [next(remaining) for _ in group]
-        if report.num_completions <= link.num_completions:
+            for position, group in batch.groups.items():
+                self._submissions[batch.submission].completions[position] = [next(remaining) for _ in group]
+        if report.num_completions <= state.num_completions:
             return False
-        link.num_completions = report.num_completions
+        state.num_completions = report.num_completions
         return True
 
 

@@ -73,7 +73,7 @@ class ProgramMonitor:
         with _collecting_errors(errors):
             self._record(output_file, errors, has_ended=bool(ended))
         with _collecting_errors(errors):
-            archive = packages.archive_file(CodeFolder.in_pod_folder(self._job_config.door))
+            archive = packages.archive_file(CodeFolder.in_pod_folder(self._job_config.pod_folder))
             if archive.exists():
                 code_fetch.keep_packages(self._job_config, archive)
             if ended:

@@ -65,7 +65,7 @@ class RunnerSetup:
                 "PYTHONUNBUFFERED": "1",
             },
             roles=roles_of(spec.cluster.workers),
-            door=job_config.door,
+            pod_folder=str(job_config.pod_folder),
             events=str(self._channel.events_file),
             stop=str(self._channel.stop_file),
             pulse=str(self._channel.heartbeat_file),

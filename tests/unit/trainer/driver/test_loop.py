@@ -44,10 +44,10 @@ class FakeWatchdog:
 class FakeTrainGroup(TrainGroup):
     """Its one worker is the driver, whose `events` it adds to."""
 
-    def compute_logprobs(self, samples, role, together=1):
+    def compute_logprobs(self, samples, role, unit_size=1):
         return [sample.completion.rollout_logprobs for sample in samples]
 
-    def train_step(self, samples, objective, lr, role="policy", together=1):
+    def train_step(self, samples, objective, lr, role="policy", unit_size=1):
         if self.observer.should_abort(seconds_left=10**6):
             raise PassAborted
         self.workers[0].happen("update" if lr else "measure")

@@ -10,7 +10,7 @@ from nrl_api.causes import RetryableError
 from nrl_api.errors import UserError
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.experience import Episode
-from nrl_trainer.rewards.protocol import RewardFailure, TrainerState
+from nrl_trainer.rewards.protocol import RewardFailure, TrlTrainerState
 from nrl_trainer.rewards.time_limit import time_limit
 from nrl_trainer.samples import Completion, Sample
 from tests.support.bad_specs.rewards import JUDGE, TEACHER
@@ -186,7 +186,7 @@ def test_a_function_is_called_once_as_trl_calls_it():
     (arguments,) = seen()
     assert callable(arguments.pop("log_metric"))
     assert callable(arguments.pop("log_extra"))
-    assert arguments.pop("trainer_state") == TrainerState()
+    assert arguments.pop("trainer_state") == TrlTrainerState()
     assert seen() == [
         {"level": [1, 2], "prompts": [chat, "q"], "completions": completions, "completion_ids": [[97], [98]]}
     ]
@@ -194,7 +194,7 @@ def test_a_function_is_called_once_as_trl_calls_it():
 
 def test_a_function_for_trl_gets_the_trainers_state():
     run_scorer = scorer("mine:ramp", rows=[{"prompt": "a"}])
-    assert score(run_scorer, group("a"), state=TrainerState(global_step=5, max_steps=20))[0].rewards == [0.25]
+    assert score(run_scorer, group("a"), state=TrlTrainerState(global_step=5, max_steps=20))[0].rewards == [0.25]
 
 
 def test_what_a_function_logs_stays_with_its_completions_and_a_failed_call_leaves_nothing():

@@ -207,10 +207,10 @@ def _lora_options(adapter: Lora, meta_model: Any) -> dict[str, object]:
 
 
 def _gpu_options(config: EngineConfig) -> dict[str, object]:
-    share = GPU_SHARE_COLOCATED if config.colocated else GPU_SHARE_ALONE
+    share = GPU_SHARE_COLOCATED if config.sleeps else GPU_SHARE_ALONE
     return {
         "worker_extension_cls": "nrl_trainer.engines.vllm.weight_transfer.WorkerExtension",
-        "enable_sleep_mode": config.colocated,
+        "enable_sleep_mode": config.sleeps,
         "gpu_memory_utilization": min(share, config.gpu_share or share),
         # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
         "moe_backend": "triton",
@@ -219,9 +219,9 @@ def _gpu_options(config: EngineConfig) -> dict[str, object]:
 
 def _cpu_options(config: EngineConfig) -> dict[str, object]:
     """Patches vLLM for a CPU, and returns the options for one."""
-    from nrl_trainer.engines.vllm import cpu
+    from nrl_trainer.engines.vllm.cpu import patches
 
-    cpu.install()
+    patches.install()
     return {
         "worker_extension_cls": "nrl_trainer.engines.vllm.cpu.worker.WorkerExtension",
         "enforce_eager": True,

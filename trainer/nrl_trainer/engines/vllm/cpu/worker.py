@@ -1,6 +1,7 @@
 """The worker extension for a CPU. vLLM imports it by name in each worker, which installs the CPU kernels there."""
 
-from nrl_trainer.engines.vllm import cpu, weight_transfer
+from nrl_trainer.engines.vllm import weight_transfer
+from nrl_trainer.engines.vllm.cpu import patches
 
-cpu.install()
+patches.install()
 WorkerExtension = weight_transfer.WorkerExtension

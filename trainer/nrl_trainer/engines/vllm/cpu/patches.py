@@ -1,0 +1,65 @@
+"""Puts our kernels and layers in the place of those that vLLM would use on a CPU."""
+
+import os
+import warnings
+from functools import cache
+from importlib.metadata import version
+
+import torch
+
+from nrl_api.errors import UserError
+from nrl_trainer.engines.vllm.cpu import kernels, layers
+
+_WRITTEN_FOR = "0.32.0"
+
+
+@cache
+def install() -> None:
+    """Patches vLLM for this process. Call it before anything imports vLLM."""
+    installed = version("vllm")
+    if installed != _WRITTEN_FOR:
+        raise UserError(
+            f"spec.rollout.engine: on a CPU, vllm must be {_WRITTEN_FOR}, not {installed}; or use transformers"
+        )
+    os.environ.update(
+        VLLM_TARGET_DEVICE="cpu",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        TORCHDYNAMO_DISABLE="1",
+        HUMMING_DISABLE_PARALLEL_BUILD="1",
+    )
+    warnings.filterwarnings("ignore", category=FutureWarning, module="vllm.triton_utils.dispatcher")
+    from vllm.utils import cpu_triton_utils
+
+    cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.map_slots
+
+    from vllm import _custom_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.model_executor.layers import utils as linear
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.platforms import current_platform
+
+    current_platform.register_triton_kernel_overrides()
+    layers.override_forward(RotaryEmbedding, layers.rotate)
+    layers.override_forward(RMSNorm, layers.norm)
+    linear.cpu_unquantized_gemm = layers.linear
+    PunicaWrapperCPU.add_lora_linear = layers.add_adapter
+    _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
+    _custom_ops.cpu_attn_reshape_and_cache = kernels.store
+    _custom_ops.cpu_attention_with_kv_cache = kernels.attend
+    # Kernels for AMX and oneDNN keep repacked copies of the weights, which an update would not reach.
+    linear.check_cpu_sgl_kernel = lambda *_: False
+    _custom_ops._supports_onednn = False
+    native_ops = {
+        "init_cpu_memory_env": lambda _nodes: None,
+        "cpu_fused_moe": kernels.mix_experts,
+        "prepack_moe_weight": lambda weight, packed, _instruction_set: packed.copy_(weight),
+        "fused_gumbel_argmax": kernels.sample,
+        "greedy_argmax": lambda logits: logits.argmax(dim=-1),
+        # vLLM looks these up as it builds a layer, and then uses its own PyTorch versions.
+        **dict.fromkeys(("gelu_fast", "gelu_new", "gelu_quick")),
+    }
+    for name, kernel in native_ops.items():
+        setattr(torch.ops._C, name, kernel)
