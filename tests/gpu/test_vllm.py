@@ -106,7 +106,7 @@ def observed(request, tmp_path_factory):
         model_path=str(pretrained),
         precision="bfloat16",
         gpu=True,
-        colocated=True,
+        sleeps=True,
         rollout=Rollout(temperature=TEMPERATURE, maxNewTokens=6),
         max_length=128,
         stop_tokens=[1],
