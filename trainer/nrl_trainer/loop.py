@@ -61,7 +61,8 @@ def generate_batch(run: Run, rollouts: RolloutManager, stopwatch: Stopwatch) -> 
             request = run.prompt_queue.pop(builder.cursor)
             groups = wait_for_rollouts(run, rollouts, request, version)
         with stopwatch.phase("score"), run.watchdog.interruptible():
-            builder.add(rollouts.score(request, groups, run.trainer_state(version)))
+            scored_groups = rollouts.score(request, groups, run.trainer_state(version))
+        builder.add(scored_groups)
     return builder.build()
 
 

@@ -82,7 +82,7 @@ class ScriptedRouter:
     def flush(self):
         """Does nothing, since `submit` has passed all on."""
 
-    def poll(self, submissions, seconds):
+    def poll(self, submissions, seconds, wait_for_all=True):
         threading.Event().wait(0.002)
         ready = [
             submission

@@ -46,10 +46,13 @@ def result_of(ref: Ref[Result]) -> Result:
     return result
 
 
-def finished(refs: Sequence[Ref[Result]], seconds: float) -> list[Ref[Result]]:
-    """Waits up to `seconds` for all of the calls, and returns those that have ended."""
+def finished(refs: Sequence[Ref[Result]], seconds: float, *, wait_for_all: bool = True) -> list[Ref[Result]]:
+    """Waits up to `seconds` for all of the calls, or for the first, and returns those that have ended."""
     if not refs:
         return []
+    if not wait_for_all:
+        ray.wait(list(refs), timeout=seconds)
+        seconds = 0
     done, _ = ray.wait(list(refs), num_returns=len(refs), timeout=seconds)
     return list(done)
 

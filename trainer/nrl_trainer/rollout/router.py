@@ -105,9 +105,10 @@ class EngineRouter:
             if state.unsent:
                 state.calls.append(remote(state.engine, EngineWorker.exchange, state.take_unsent(), seconds=0))
 
-    def poll(self, submissions: Collection[int], seconds: float) -> bool:
+    def poll(self, submissions: Collection[int], seconds: float, *, wait_for_all: bool = True) -> bool:
         """Waits up to `seconds` for the engines that work on the submissions. Returns whether any completion ended.
 
+        Without `wait_for_all`, it returns as soon as any engine has answered.
         An engine takes one call at a time, so a new request for it may have to wait for as long.
         """
         self._assign_batches()
@@ -119,7 +120,7 @@ class EngineRouter:
             time.sleep(seconds)
         state_of_call = {call: state for state in self._states for call in state.calls}
         advanced = False
-        for call in finished(list(state_of_call), seconds):
+        for call in finished(list(state_of_call), seconds, wait_for_all=wait_for_all):
             advanced |= self._receive(state_of_call[call], call)
         return advanced
 

@@ -54,7 +54,7 @@ def call_here(actor, method, *arguments, **keywords):
 def without_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(router_module, "remote", call_here)
-        patch.setattr(router_module, "finished", lambda calls, seconds: calls)
+        patch.setattr(router_module, "finished", lambda calls, seconds, wait_for_all: calls)
         patch.setattr(router_module, "result_of", Future.result)
         yield
 

@@ -150,7 +150,7 @@ class EpisodeScheduler:
         self._submit_each_request()
         if not self._submissions:
             return self._wait_for_workflows()
-        advanced = self._router.poll(set(self._submissions.values()), _ENGINE_WAIT_SECONDS)
+        advanced = self._router.poll(set(self._submissions.values()), _ENGINE_WAIT_SECONDS, wait_for_all=False)
         for runner, submission in list(self._submissions.items()):
             if (completions := self._router.take(submission)) is not None:
                 del self._submissions[runner]

@@ -13,7 +13,7 @@ from nrl_trainer.rollout.workflows.threads import run_in_thread
 from nrl_trainer.rollout.workflows.tool_calls import ToolCall
 from nrl_trainer.rollout.workflows.tools import Tool, Toolbox, result_message
 
-_TOOL_ERRORS = (Exception, SystemExit)  # Code that the model wrote and a tool ran may put to exit.
+_TOOL_ERRORS = (Exception, SystemExit)  # Code that the model wrote and a tool ran may ask to exit.
 
 
 class _BaseSession:
@@ -44,7 +44,7 @@ class _BaseSession:
             self.messages.append({"role": "user", "content": said})
         messages = self.messages if said is None or isinstance(said, str) else said
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise UserError("chat takes a text, or a list of messages that text have a role and a content")
+            raise UserError("chat takes a text, or a list of messages that each have a role and a content")
         return messages
 
 
