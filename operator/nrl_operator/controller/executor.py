@@ -136,7 +136,9 @@ class Executor:
         return None
 
     async def _release_cluster(self, owner: Owner, action: ReleaseCluster) -> None:
-        await self._create_all(objects.released_cluster_policies(owner, action.site, action.cluster_uid))
+        # The run's own policies go with the run. So if these cannot be made, the cluster is not released.
+        for policy in objects.released_cluster_policies(owner, action.site, action.cluster_uid):
+            await self.kube.create(BY_KIND[policy["kind"]], policy)
         patch = objects.release_patch(action.cluster_uid, action.released_at)
         await self.kube.patch(CLUSTERS, owner.namespace, owner.name, patch)
 

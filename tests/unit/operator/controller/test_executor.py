@@ -10,7 +10,7 @@ import pytest
 from nrl_operator.controller.executor import Executor
 from nrl_operator.controller.head_client import HeadClient, HeadClients
 from nrl_operator.controller.tokens import Tokens
-from nrl_operator.kube.client import KubeClient
+from nrl_operator.kube.client import ApiError, KubeClient
 from nrl_operator.manifests.inputs import Site
 from nrl_operator.manifests.services import pod_names
 from nrl_operator.policy import actions
@@ -72,3 +72,11 @@ def test_an_action_for_a_head_that_is_gone_is_logged(caplog):
     with caplog.at_level(logging.INFO):
         assert requests_for(actions.RequestStop(actions.JobAddress(JOB.job_id, head_ip=None))) == []
     assert "ns/run has no reachable head pod, so RequestStop was not sent" in caplog.text
+
+
+def test_a_cluster_is_not_released_without_network_policies_of_its_own():
+    kube = mock.AsyncMock(KubeClient, **{"create.side_effect": ApiError(500, "etcd is slow")})
+    executor = Executor(kube, HeadClients(None, Tokens(b"key")), Tokens(b"key"))
+    with pytest.raises(ApiError):
+        asyncio.run(executor.execute(NEW.owner, actions.ReleaseCluster("uid", Site(), NOW)))
+    kube.patch.assert_not_called()
