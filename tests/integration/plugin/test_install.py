@@ -67,9 +67,16 @@ def test_a_bare_install_is_light_and_kubectl_finds_it(source, wheel, repository,
 
 
 @pytest.mark.slow
-def test_an_install_with_the_trainer_extra_trains(wheel, project, tmp_path, monkeypatch):
-    programs = install(tmp_path / "env", "--compile-bytecode", f"{wheel}[trainer]")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_with_the_trainer_extra_trains(source, wheel, repository, project, tmp_path, monkeypatch):
+    """The commands are those of docs/quickstart.md."""
+    programs = tmp_path / "bin"
+    monkeypatch.setenv("UV_TOOL_DIR", str(tmp_path / "tools"))
+    monkeypatch.setenv("UV_TOOL_BIN_DIR", str(programs))
+    monkeypatch.setenv("UV_PYTHON", sys.executable)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.chdir(tmp_path)
+    run(UV, "tool", "install", f"{wheel}[trainer]" if source == "wheel" else f"nrl[trainer] @ git+file://{repository}")
     file = write_manifest(project / "installed.yaml", tiny_run(rollout={"engine": "vllm"}))
     run(programs / "kubectl-nrl", "launch", "-f", file, "--local", "--output", "out")
     assert [json.loads(line)["step"] for line in Path("out/metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
