@@ -143,7 +143,7 @@ def test_the_command_passes_with_only_what_a_bare_machine_has_and_no_network(tmp
 
     parts = json.loads((tmp_path / "results.json").read_text())["parts"]
     assert {name: outcome for name, outcome in parts.items() if not outcome["passed"]} == {}
-    assert parts.keys() == {"machine", *(each.name for each in PARTS)}
+    assert parts.keys() == {"machine", *(part.name for part in PARTS)}
     assert parts["machine"]["figures"]["versions"]["torch"].startswith("2.11.0")
     assert parts["grpo"]["figures"]["peakGpuGiB"].keys() == {"TrainWorker", "EngineWorker"}
     assert command.returncode == 0

@@ -18,4 +18,4 @@ def template(chart=CHART, **values):
 
 
 def of_kind(kind, objects):
-    return {each["metadata"]["name"]: each for each in objects if each["kind"] == kind}
+    return {document["metadata"]["name"]: document for document in objects if document["kind"] == kind}

@@ -48,8 +48,8 @@ class Ide:
 
     def variables(self, frame):
         scope = self.ask("scopes", frameId=frame["id"])["scopes"][0]
-        found = self.ask("variables", variablesReference=scope["variablesReference"])["variables"]
-        return {variable["name"]: variable["value"] for variable in found}
+        variables = self.ask("variables", variablesReference=scope["variablesReference"])["variables"]
+        return {variable["name"]: variable["value"] for variable in variables}
 
     def _send(self, command, arguments):
         number = next(self._numbers)
@@ -63,10 +63,10 @@ class Ide:
         return response.get("body")
 
     def _next(self, wanted):
-        while not (found := next(filter(wanted, self._unread), None)):
+        while not (message := next(filter(wanted, self._unread), None)):
             header = self._stream.readline()
             assert header, "debugpy hung up"
             self._stream.readline()
             self._unread.append(json.loads(self._stream.read(int(header.partition(b":")[2]))))
-        self._unread.remove(found)
-        return found
+        self._unread.remove(message)
+        return message

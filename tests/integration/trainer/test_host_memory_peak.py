@@ -37,13 +37,13 @@ def resident(pid):
 
 
 def sample(launcher):
-    found = Counter()
+    peaks = Counter()
     for process in launcher.children(recursive=True):
         with suppress(psutil.Error, OSError):  # It has ended meanwhile.
             title = "".join(process.cmdline()[:1]).partition(".")[0].strip()
-            found[TITLES.get(title, "others")] += resident(process.pid)
-    found["workers"] = found["rank"] + found["engine"]
-    return found
+            peaks[TITLES.get(title, "others")] += resident(process.pid)
+    peaks["workers"] = peaks["rank"] + peaks["engine"]
+    return peaks
 
 
 def peaks_of_a_run(folder, manifest):

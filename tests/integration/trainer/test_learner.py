@@ -44,21 +44,27 @@ def experience(seed):
     return [
         Group(
             Prompt("", "", prompt, {}),
-            [Episode((sample(prompt, t, TEMPERATURE),), "", reward=r) for t, r in zip(replies, rewards, strict=True)],
+            [
+                Episode((sample(prompt, t, TEMPERATURE),), "", reward=r)
+                for t, r in zip(completions, rewards, strict=True)
+            ],
         )
-        for prompt, replies, rewards in groups(seed)
+        for prompt, completions, rewards in groups(seed)
     ]
 
 
 def examples(seed, sides):
-    return [Example("", tuple(sample(prompt, each) for each in replies[:sides])) for prompt, replies, _ in groups(seed)]
+    return [
+        Example("", tuple(sample(prompt, tokens) for tokens in completions[:sides]))
+        for prompt, completions, _ in groups(seed)
+    ]
 
 
-def said(model, each):
+def said(model, item):
     """The log-probs and entropies of a sample's own tokens."""
-    every = (naive.logits(model, each.prompt, each.completion.tokens) / each.completion.temperature).log_softmax(-1)
-    own = torch.tensor(each.completion.loss_mask)
-    return every[range(len(every)), each.completion.tokens][own], -(every.exp() * every).sum(-1)[own]
+    every = (naive.logits(model, item.prompt, item.completion.tokens) / item.completion.temperature).log_softmax(-1)
+    own = torch.tensor(item.completion.loss_mask)
+    return every[range(len(every)), item.completion.tokens][own], -(every.exp() * every).sum(-1)[own]
 
 
 class Plain:
@@ -90,16 +96,16 @@ def test_dpo(world, model, ranks, backend, layout):
     expected = []
     for seed in (0, 0, 1):
         ratios = [
-            [said(plain.model, side)[0].sum() - said(reference, side)[0].sum().detach() for side in each.samples]
-            for each in examples(seed, 2)
+            [said(plain.model, side)[0].sum() - said(reference, side)[0].sum().detach() for side in example.samples]
+            for example in examples(seed, 2)
         ]
         margins = 0.3 * torch.stack([chosen - rejected for chosen, rejected in ratios])
         expected.append(plain.update(-(0.9 * margins.sigmoid().log() + 0.1 * (-margins).sigmoid().log()).mean()))
     algorithm = {"name": "dpo", "beta": 0.3, "labelSmoothing": 0.1}
     trainer = world.trainer(model("qwen2"), ranks, backend, layout, algorithm=algorithm, training=SMALL_PACKS)
-    found = steps(trainer, [([], examples(seed, 2)) for seed in (0, 0, 1)], ("loss", "gradNorm", "accuracy"))
-    assert_close(found[:, :2], expected)
-    assert found[:2, 2].tolist() == [0.5, 1]
+    rows = steps(trainer, [([], examples(seed, 2)) for seed in (0, 0, 1)], ("loss", "gradNorm", "accuracy"))
+    assert_close(rows[:, :2], expected)
+    assert rows[:2, 2].tolist() == [0.5, 1]
 
 
 @layouts
@@ -125,7 +131,7 @@ def test_gspo_with_two_passes_kl_entropy_and_an_expert(world, model, ranks, back
                     surrogate = torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain)
                     terms.append(-surrogate + 0.5 * (apart.exp() - 1 - apart).mean() - 0.2 * entropy.mean())
                     entropies.append(entropy)
-            shown = torch.cat([said(plain.model, *each.samples)[0] for each in examples(seed + 5, 1)])
+            shown = torch.cat([said(plain.model, *example.samples)[0] for example in examples(seed + 5, 1)])
             loss = 0.75 * torch.stack(terms).mean() - 0.25 * shown.mean()
             rows.append([*plain.update(loss), torch.cat(entropies).mean().item()])
         expected.append(torch.tensor(rows).mean(0).tolist())
@@ -149,9 +155,9 @@ class Valuer(torch.nn.Module):
         self.body = naive.load(path).model
         self.head = torch.nn.Parameter(load_file(path / "model.safetensors")[SCORE])
 
-    def forward(self, each):
-        hidden = self.body(torch.tensor([each.prompt + each.completion.tokens])).last_hidden_state[0]
-        return (hidden[len(each.prompt) - 1 : -1] @ self.head.T)[torch.tensor(each.completion.loss_mask), 0]
+    def forward(self, item):
+        hidden = self.body(torch.tensor([item.prompt + item.completion.tokens])).last_hidden_state[0]
+        return (hidden[len(item.prompt) - 1 : -1] @ self.head.T)[torch.tensor(item.completion.loss_mask), 0]
 
 
 SCORE = "score.weight"
@@ -162,7 +168,7 @@ def reward_model(tmp_path_factory):
     """Of another size than the policy, and with a head of its own in place of the output layer."""
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 200, "hidden_size": 32}
     path = tiny_model(tmp_path_factory.mktemp("critic"), **sizes)
-    weights = {name: each.clone() for name, each in load_file(path / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
     weights[SCORE] = weights.pop("lm_head.weight")[:1].clone()
     save_file(weights, path / "model.safetensors", {"format": "pt"})
     return path
@@ -203,8 +209,8 @@ def test_ppo(world, model, reward_model, ranks, backend, layout):
         valued = critic.update((values - (values.detach() + gains)).square().mean() / 2)
         expected.append([*valued, plain.update(loss)[1] if seed else 0])
     trainer = world.trainer(model("qwen2"), ranks, backend, layout, algorithm=ppo(reward_model), training=SMALL_PACKS)
-    found = steps(trainer, [(experience(seed), []) for seed in range(3)], ("valueLoss", "valueGradNorm", "gradNorm"))
-    assert_close(found, expected)
+    rows = steps(trainer, [(experience(seed), []) for seed in range(3)], ("valueLoss", "valueGradNorm", "gradNorm"))
+    assert_close(rows, expected)
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])
@@ -242,7 +248,7 @@ def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, bac
 
 def _who_is_on_the_device_in_a_save(rank, contents):
     def there(model):
-        return any(each.untyped_storage().nbytes() for each in model.backend.memory().weights)
+        return any(tensor.untyped_storage().nbytes() for tensor in model.backend.memory().weights)
 
     return [
         [name for name, model in rank.model_state._models.items() if there(model)]
@@ -257,21 +263,21 @@ def _bytes_on_the_device(rank):
         "moments": optimizer_state.moments(rank.model_state.policy.optimizers),
         "critic": rank.model_state._models["critic"].backend.memory().weights,
     }
-    return {kind: sum(each.untyped_storage().nbytes() for each in tensors) for kind, tensors in kinds.items()}
+    return {kind: sum(tensor.untyped_storage().nbytes() for tensor in tensors) for kind, tensors in kinds.items()}
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])
 def test_after_the_warm_up_it_is_as_if_the_run_began_with_the_warmed_model(world, model, backend):
     plain = Plain(naive.load(model("llama")), 0.01)
     warming = [
-        plain.update(-torch.cat([said(plain.model, *each.samples)[0] for each in examples(seed, 1)]).mean())
+        plain.update(-torch.cat([said(plain.model, *example.samples)[0] for example in examples(seed, 1)]).mean())
         for seed in range(2)
     ]
     plain, reference, expected = Plain(plain.model), copy.deepcopy(plain.model), []
     for _ in range(3):
         ratios = [
-            [said(plain.model, side)[0].sum() - said(reference, side)[0].sum().detach() for side in each.samples]
-            for each in examples(3, 2)
+            [said(plain.model, side)[0].sum() - said(reference, side)[0].sum().detach() for side in example.samples]
+            for example in examples(3, 2)
         ]
         expected.append(plain.update(-torch.stack([(0.1 * (a - b)).sigmoid().log() for a, b in ratios]).mean()))
     changes = {"warmUp": {"steps": 2, "learningRate": 0.01}, "data": {"warmUp": {"path": "a"}}}

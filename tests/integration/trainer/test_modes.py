@@ -82,7 +82,10 @@ def test_a_restart_keeps_to_the_checkpoint_that_its_results_came_from(tmp_path):
         write_checkpoint(other, step, {"weights": b"numbers"})
     history = [AttemptStart(attempt=1, step=0, source=str(other.checkpoints.folder(1)))]
     directories = RunDirectory(tmp_path / "new"), with_results(tmp_path / "old", wanted, {}, history=history)
-    assert [next(resume_points.candidates(each, wanted)).stored.step for each in directories] == [2, 1]
+    assert [next(resume_points.candidates(run_directory, wanted)).stored.step for run_directory in directories] == [
+        2,
+        1,
+    ]
 
 
 def test_lone_replies_are_refused_by_an_advantage_that_compares(tmp_path):
@@ -97,7 +100,7 @@ def test_a_reader_charges_for_length_by_the_writers_limit(world, model):
     learner = world.trainer(model("llama"), algorithm={"name": "dapo"}).learner
 
     def penalty(limit):
-        groups = [replace(each, limit=limit) for each in experience(0)]
+        groups = [replace(group, limit=limit) for group in experience(0)]
         return learner.train(groups, [], TrainState()).metrics["overlongPenalty"]
 
     assert penalty(LengthLimit(4096)) == 0 < penalty(LengthLimit(2))

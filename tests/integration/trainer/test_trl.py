@@ -60,7 +60,7 @@ def test_sft(world, model, tmp_path):
 
 def test_dpo(world, model, tmp_path):
     columns = zip(PROMPTS, CHOSEN, REJECTED, strict=True)
-    rows = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in columns]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in columns]
     examples = data_sets(write_rows(tmp_path / "rows.jsonl", rows), DPO).examples.take(0, len(rows))
     ours = our_steps(world.trainer(model("llama"), 2, **DPO), [([], examples)] * STEPS)
     assert ours == trl_steps("DPO", model("llama"), tmp_path, rows, beta=0.1)

@@ -73,23 +73,23 @@ def pods(count):
 
 
 def release(placed):
-    for each in placed:
-        ray.kill(each.actor)
+    for worker in placed:
+        ray.kill(worker.actor)
     ray.util.remove_placement_group(placed[0].strategy.placement_group)
 
 
-def assemble(pieces):
+def assemble(shards):
     """Puts the ranks' pieces together. Each number must come once, and its duplicates must agree."""
-    pieces = list(pieces)
-    found = {piece.name: torch.full(piece.global_shape, torch.nan) for piece in pieces}
-    for piece in sorted(pieces, key=lambda piece: piece.is_replica):
-        place = found[piece.name][piece.slices]
-        if piece.is_replica:
-            torch.testing.assert_close(torch.tensor(piece.tensor), place, rtol=1e-5, atol=1e-7)
+    shards = list(shards)
+    tensors = {shard.name: torch.full(shard.global_shape, torch.nan) for shard in shards}
+    for shard in sorted(shards, key=lambda shard: shard.is_replica):
+        place = tensors[shard.name][shard.slices]
+        if shard.is_replica:
+            torch.testing.assert_close(torch.tensor(shard.tensor), place, rtol=1e-5, atol=1e-7)
         else:
             assert place.isnan().all()
-            place.copy_(torch.tensor(piece.tensor))
-    return found
+            place.copy_(torch.tensor(shard.tensor))
+    return tensors
 
 
 def generate(router, groups, rotation=0):
@@ -134,14 +134,14 @@ class World:
         offline = {"rollout": None, "rewards": None} if algorithm.get("name") in OFFLINE else {}
         if not offline and "importanceCap" not in algorithm:
             base["algorithm"] = {"importanceSampling": "none"}  # The samples' log-probs are made up, and no engine's.
-        found = spec(**merge(base, changes) | offline)
-        model = Pretrained(str(path), None, STOPS, 128, found.model)
+        run_spec = spec(**merge(base, changes) | offline)
+        model = Pretrained(str(path), None, STOPS, 128, run_spec.model)
         plan = (
-            memory_plan.for_gpus(found, worker_configs.model_shape(model), gpu_bytes)
+            memory_plan.for_gpus(run_spec, worker_configs.model_shape(model), gpu_bytes)
             if gpu_bytes
-            else memory_plan.minimal(found)
+            else memory_plan.minimal(run_spec)
         )
-        return Trainer(self.ranks(ranks), found, model, plan)
+        return Trainer(self.ranks(ranks), run_spec, model, plan)
 
 
 class Trainer:
@@ -153,7 +153,7 @@ class Trainer:
         self.state = TrainState()
         critic = replace(model, path=spec.algorithm.critic.model or model.path) if spec.algorithm.has_critic else None
         config = worker_configs.backend_config(spec, model, spec.model.dtype, critic, plan)
-        ranks = [each.actor for each in placed]
+        ranks = [worker.actor for worker in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
         self.train_group = TrainGroup(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
@@ -198,10 +198,10 @@ class Trainer:
             placed = placement.fill_pods(EngineWorker, "rollout", apart, rollout.tensor_parallel)
         else:
             placed = placement.colocate(EngineWorker, self.placed, rollout.tensor_parallel)
-        replicas = [each.actor for each in placed]
+        replicas = [engine.actor for engine in placed]
         try:
             config = worker_configs.engine_config(self.spec, self.model, self.spec.model.dtype, self.plan)
-            gather(each.actor.start.remote(config, each.gpus, each.threads) for each in placed)
+            gather(engine.actor.start.remote(config, engine.gpus, engine.threads) for engine in placed)
             rollouts = EngineRouter(list(replicas), replaceable=bool(apart))
             weights = WeightSynchronizer(self.spec, self.train_group.workers, folder, offloads=config.sleeps)
             weights.offload_engines(replicas)

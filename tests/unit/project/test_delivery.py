@@ -20,7 +20,7 @@ from tests.support.common import CHECKOUT, PLUGIN
 
 
 def settings(**values):
-    (deployment,) = (each for each in template(**values) if each["kind"] == "Deployment")
+    (deployment,) = (document for document in template(**values) if document["kind"] == "Deployment")
     variable = deployment["spec"]["template"]["spec"]["containers"][0]["env"][0]
     return Settings.model_validate_json(variable["value"])
 
@@ -53,7 +53,7 @@ def test_watching_some_namespaces_grants_nothing_cluster_wide_but_to_read_profil
         (["nodes"], None, ["list", "watch"]),
         (["rlprofiles"], None, ["get", "list", "watch"]),
     ]
-    assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "RoleBinding"} == {
+    assert {document["metadata"]["namespace"] for document in objects if document["kind"] == "RoleBinding"} == {
         "a",
         "b",
         "nrl-system",
@@ -75,7 +75,7 @@ def test_the_pins_satisfy_pyproject_and_hold_no_address(file):
         lines = (CHECKOUT / "requirements/cuda.in").read_text().splitlines()
         extras = [project["optional-dependencies"]["trainer"], [line for line in lines if not line.startswith("#")]]
     own = {f"nrl[{extra}]": items for extra, items in project["optional-dependencies"].items()}
-    named = (each for items in extras for item in items for each in own.get(item, [item]))
+    named = (requirement for items in extras for item in items for requirement in own.get(item, [item]))
     for wanted in map(Requirement, [*project["dependencies"], *named]):
         assert pins[wanted.name] in wanted.specifier, "run `make pins`"
     assert "://" not in text

@@ -48,9 +48,9 @@ def test_a_wrong_verb_or_flag_would_be_found():
 
 
 def test_the_skills_commands_parse_as_they_are_written():
-    found = list(commands(SKILL.read_text()))
-    assert {"launch", "status", "stop", "debug"} <= {command.split()[0] for command in found}
-    for command in found:
+    skill_commands = list(commands(SKILL.read_text()))
+    assert {"launch", "status", "stop", "debug"} <= {command.split()[0] for command in skill_commands}
+    for command in skill_commands:
         verb, *arguments = normalized(shlex.split(command))
         ROOT.commands[verb].make_context(verb, arguments)
 

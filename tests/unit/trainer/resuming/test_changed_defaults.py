@@ -30,11 +30,11 @@ def test_the_first_attempt_after_an_upgrade_logs_and_records_what_bears_on_the_r
     dapo = {"algorithm": {"name": "dapo"}, "rewards": [{"name": "math"}]}
     assert begin(tmp_path, 1, **dapo) is None
     make_it_the_first_releases(tmp_path)
-    said = " ".join(begin(tmp_path, 2, **dapo))
-    assert "grade only the final answer" in said
-    assert "truncated importance sampling" in said
-    assert "dapo makes 4 updates a step" in said
-    assert "workflow" not in said
+    warnings = " ".join(begin(tmp_path, 2, **dapo))
+    assert "grade only the final answer" in warnings
+    assert "truncated importance sampling" in warnings
+    assert "dapo makes 4 updates a step" in warnings
+    assert "workflow" not in warnings
     assert "An earlier nrl began this run. From now on, math and exact" in caplog.text
     assert begin(tmp_path, 3, **dapo) is None
 
@@ -43,7 +43,7 @@ def test_sft_hears_of_its_tokens_and_not_of_rewards(tmp_path):
     sft = {"algorithm": {"name": "sft"}, "rewards": None}
     begin(tmp_path, 1, **sft)
     make_it_the_first_releases(tmp_path)
-    said = " ".join(begin(tmp_path, 2, **sft))
-    assert "ends with a stop token" in said
-    assert "importance" not in said
-    assert "final answer" not in said
+    warnings = " ".join(begin(tmp_path, 2, **sft))
+    assert "ends with a stop token" in warnings
+    assert "importance" not in warnings
+    assert "final answer" not in warnings

@@ -67,7 +67,10 @@ def test_limits_are_kept_and_sampling_settings_are_ignored_aloud(caplog):
     assert len(bench.episode().samples) == 3
     answers = [("ab", "length"), ("a", "stop"), (call("add"), "stop"), ("", "length")]
     assert [(choice.message.content, choice.finish_reason) for choice in choices] == answers
-    assert [(each.temperature, each.max_tokens) for each in bench.engines.requests[:2]] == [(None, 2), (None, 512)]
+    assert [(request.temperature, request.max_tokens) for request in bench.engines.requests[:2]] == [
+        (None, 2),
+        (None, 512),
+    ]
     assert caplog.messages == ["The endpoint ignores temperature, top_p: the manifest says how the model samples"]
 
 

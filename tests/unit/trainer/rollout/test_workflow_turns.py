@@ -66,16 +66,18 @@ TEXTS = st.lists(st.sampled_from(["hello", " ", "\n", "é"])).map("".join)
 @given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=32))  # That is the default of `maxTurns`.
 def test_each_turn_goes_on_from_the_very_ids_of_the_last(turns):
     def solve(episode):
-        for said, _ in turns:
-            episode.chat(said)
+        for message, _ in turns:
+            episode.chat(message)
 
-    bench = WorkflowBench(solve, [reply + END for _, reply in turns])
+    bench = WorkflowBench(solve, [completion + END for _, completion in turns])
     (sample,) = bench.episode().samples
     whole = sample.prompt + sample.completion.tokens
     assert all(whole[: len(request.prompt)] == request.prompt for request in bench.engines.requests)
-    own = [token for token, own in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if own]
-    assert bench.tokenizer.decode(own) == "".join(reply + END for _, reply in turns)
-    assert bench.tokenizer.convert_tokens_to_ids("hello") not in own
+    learned = [
+        token for token, learned in zip(sample.completion.tokens, sample.completion.loss_mask, strict=True) if learned
+    ]
+    assert bench.tokenizer.decode(learned) == "".join(completion + END for _, completion in turns)
+    assert bench.tokenizer.convert_tokens_to_ids("hello") not in learned
 
 
 def test_a_template_that_would_drop_earlier_thoughts_does_not():
