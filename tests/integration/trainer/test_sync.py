@@ -46,9 +46,7 @@ def test_no_process_grows_by_more_than_two_buckets(world, tmp_path, layers, back
         weights.update_engines(rollouts.engines, version=1)
         peaks = gather(actor.__ray_call__.remote(probes.peak) for actor in actors)
     growth = [peak - start for peak, start in zip(peaks, before, strict=True)]
-    print(
-        f"{method}, {layers} layers: ranks and engines grew by {[round(num_bytes / MIB, 1) for num_bytes in growth]} MiB"
-    )
+    print(f"{method}, {layers} layers: ranks and engines grew by {[round(size / MIB, 1) for size in growth]} MiB")
     assert BUCKET / 2 < max(growth) <= 2 * BUCKET
     world.trainer(tiny_model(tmp_path / "small"), 2)  # Frees the large one.
     (path / "model.safetensors").unlink()
