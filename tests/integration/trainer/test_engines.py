@@ -69,22 +69,22 @@ def seen(request, world, model, tmp_path_factory):
 
     with trainer.engines(folder / "sync") as (rollouts, weights):
 
-        def generate(batch):
+        def sample(batch):
             return [completion for completions in generate(rollouts, batch) for completion in completions]
 
         weights.update_engines(rollouts.engines, version=0)
-        seen.before = generate(GROUPS)
+        seen.before = sample(GROUPS)
         weights.offload_engines(rollouts.engines)
         trainer.learn(samples(groups()))
         weights.update_engines(rollouts.engines, version=1)
-        seen.greedy = generate([[replace(each, temperature=0, max_tokens=5) for each in GROUPS[1][:2]]])
-        whole = max(generate(GROUPS[1:]), key=lambda completion: len(set(completion.tokens) & set(range(3, 29))))
+        seen.greedy = sample([[replace(original, temperature=0, max_tokens=5) for original in GROUPS[1][:2]]])
+        whole = max(sample(GROUPS[1:]), key=lambda completion: len(set(completion.tokens) & set(range(3, 29))))
         seen.ending = next(at + 1 for at, token in enumerate(whole.tokens) if 3 <= token < 29)
         stop = (chr(ord("a") + whole.tokens[seen.ending - 1] - 3),)
         seen.whole = whole
-        seen.stopped = generate([[replace(each, stop=stop) for each in GROUPS[1]]])
-        seen.after = generate(GROUPS)
-        (seen.alone,) = generate([GROUPS[0][3:4]])
+        seen.stopped = sample([[replace(original, stop=stop) for original in GROUPS[1]]])
+        seen.after = sample(GROUPS)
+        (seen.alone,) = sample([GROUPS[0][3:4]])
         weights.offload_engines(rollouts.engines)
         seen.gap, seen.stale_gap, seen.buckets = gap(seen.after), gap(seen.before), len(weights.buckets)
         seen.vllm_limit = gather([rollouts.engines[0].__ray_call__.remote(probes.vllm_batch_limit)])[0]
@@ -133,7 +133,7 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
     assert len({tuple(completion.tokens) for completion in seen.after}) > 12
 
 
-def test_a_request_can_be_greedy_and_short(seen):
+def test_a_originalcan_be_greedy_and_short(seen):
     one, other = seen.greedy
     assert (one.tokens, one.temperature) == (other.tokens, 1)
     assert len(one.tokens) <= 5
