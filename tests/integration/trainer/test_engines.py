@@ -13,7 +13,7 @@ from nrl_trainer.engines.vllm.cpu import kernels
 from nrl_trainer.samples import Request
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
-from tests.support.trainer.world import GPUS, STOPS, label, pods
+from tests.support.trainer.world import GPUS, STOPS, generate, label, pods
 
 pytestmark = pytest.mark.parity
 
@@ -133,7 +133,7 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch(seen):
     assert len({tuple(completion.tokens) for completion in seen.after}) > 12
 
 
-def test_a_originalcan_be_greedy_and_short(seen):
+def test_a_request_can_be_greedy_and_short(seen):
     one, other = seen.greedy
     assert (one.tokens, one.temperature) == (other.tokens, 1)
     assert len(one.tokens) <= 5
