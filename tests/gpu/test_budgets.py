@@ -118,7 +118,7 @@ def step_counts(trainer, folder):
     samples = batch(2, 4)
 
     def step():
-        sync.to_engines([], version=0)
+        sync.update_engines([], version=0)
         reference = trainer.train_group.compute_logprobs([weighted.sample for weighted in samples], "reference")
         trainer.learn(
             [replace(sample, ref_logprobs=logprobs) for sample, logprobs in zip(samples, reference, strict=True)]

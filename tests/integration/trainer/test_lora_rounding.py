@@ -109,10 +109,10 @@ def test_merged_weights_reach_the_engine_with_all_of_the_change_on_average(world
     trainer = after_ten_steps(world, base, LORA, lr=2e-6, rollout={"engineArgs": {"enable_lora": False}})
 
     def write_buckets(rank):
-        rank.sender("begin")
+        rank.begin_sync(shared=False)
         for index in range(len(rank.buckets())):
-            rank.sender("write", index, tmp_path / f"{index}.safetensors")
-        rank.sender("end")
+            rank.write_bucket(index, tmp_path / f"{index}.safetensors")
+        rank.end_sync()
 
     trainer.each(write_buckets)
     sent = naive.stored(tmp_path)
