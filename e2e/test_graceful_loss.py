@@ -13,6 +13,7 @@ NO_RETRIES = {"infrastructure": 0, "application": 0}
 RARELY = {"everySteps": 1000}
 
 
+@pytest.mark.slow
 def test_an_eviction_is_free_and_a_crash_goes_back_to_the_last_checkpoint(new_chaos_run):
     run = new_chaos_run("evicted", checkpoints=RARELY, retries={"infrastructure": 1}).apply()
     run.wait_for_training()

@@ -71,6 +71,7 @@ def test_megatron_learns_on_two_nodes_while_vllm_generates_ahead(new_run):
     assert (run.directory.model / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_stop_resume_and_a_killed_operator(new_run):
     run = new_run("stop", env=slow_steps_env(1), training={"steps": 1000}, checkpoints={"everySteps": 500})
     run.nrl("launch", "-f", run.file)

@@ -37,6 +37,7 @@ def gpu_nodes():
     kubectl("label", "nodes", "--all", "nvidia.com/gpu.product-")
 
 
+@pytest.mark.slow
 def test_gpu_pods_land_only_on_nodes_of_their_type(gpu_nodes, new_run):
     idle = {"spec": {"containers": [{"name": "ray", "image": NO_IMAGE, "imagePullPolicy": "Never"}]}}
     workers = {"replicas": 2, "gpus": 4, "cpu": "10m", "memory": "4Gi", "podTemplate": idle}

@@ -20,7 +20,7 @@ def learn(trainer, seeds):
     return torch.tensor([[update.loss, update.grad_norm, update.means["logprobGap"]] for update in updates])
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("backend", "ranks", "layout"),
     [
@@ -60,9 +60,11 @@ def test_three_steps_match_adam_with_clipping(world, model, name, backend, ranks
     [
         ("llama", (2, "megatron", {"tensor": 2}), (2, "megatron", {"pipeline": 2})),
         ("llama", (2, "megatron", {"pipeline": 2}), (2, "megatron", {})),
-        ("qwen2", (2, "megatron", {}), (4, "megatron", {"tensor": 2, "pipeline": 2})),
+        pytest.param(
+            "qwen2", (2, "megatron", {}), (4, "megatron", {"tensor": 2, "pipeline": 2}), marks=pytest.mark.slow
+        ),
         ("qwen3_moe", (2, "megatron", {"expert": 2}), (2, "megatron", {"tensor": 2})),
-        ("qwen3_moe", (4, "megatron", {"expert": 2}), (1, "megatron", {})),
+        pytest.param("qwen3_moe", (4, "megatron", {"expert": 2}), (1, "megatron", {}), marks=pytest.mark.slow),
         ("qwen3_moe", (2, "fsdp", {}), (2, "megatron", {"expert": 2})),
         ("qwen3", (2, "megatron", {"tensor": 2}), (2, "fsdp", {"context": 2})),
     ],

@@ -22,6 +22,7 @@ from tests.support.plugin.stored_runs import StandIn, contents, write_checkpoint
 from tests.support.trainer.batches import groups, samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend", "layout", "axes"),
     [("llama", "megatron", {"tensor": 2}, {0, 1}), ("qwen3_moe", "fsdp", {}, {0})],

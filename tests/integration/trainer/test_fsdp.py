@@ -11,7 +11,7 @@ from nrl_trainer.preflight import memory_plan
 from tests.support.common import tiny_model
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.world import label
+from tests.support.trainer.world import label, slow_but_for_two_families
 
 pytestmark = pytest.mark.parity
 
@@ -39,7 +39,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "ranks", "layout", "budget"), CASES, ids=label)
+@pytest.mark.parametrize(("family", "ranks", "layout", "budget"), slow_but_for_two_families(CASES), ids=label)
 def test_loss_and_gradients_match_the_naive_reference(world, tmp_path, family, ranks, layout, budget):
     path = tiny_model(tmp_path, family, **FAMILIES[family])
     trainer = world.trainer(path, ranks, "fsdp", layout, training={"maxTokensPerDevice": budget})
@@ -83,6 +83,7 @@ def planned(world, path, name, **changes):
         return world.trainer(path, ranks, training={"maxTokensPerDevice": 1}, **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_memory_plan_changes_no_gradient_and_no_checkpoint(world, model, tmp_path, plan):
     trainer = planned(world, model("qwen3"), plan)
@@ -99,6 +100,7 @@ def test_a_memory_plan_changes_no_gradient_and_no_checkpoint(world, model, tmp_p
     torch.testing.assert_close({kind: trainer.whole(kind) for kind in saved}, saved, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["kept", "replicated"])
 def test_an_abandoned_pass_leaves_nothing_of_a_gradient_that_was_held_back(world, model, plan):
     trainer = planned(world, model("qwen3"), plan, model={"dtype": "bfloat16"})
@@ -109,6 +111,7 @@ def test_an_abandoned_pass_leaves_nothing_of_a_gradient_that_was_held_back(world
     assert trainer.learn(samples(groups())).grad_norm == pytest.approx(undisturbed.grad_norm, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_lora_merges_the_same_under_hybrid_sharding(world, model, tmp_path):
     exports = []
     for plan in ("kept-alone", "hybrid"):

@@ -24,7 +24,7 @@ layouts = pytest.mark.parametrize(
         pytest.param(1, "fsdp", {}, marks=pytest.mark.slow),
         (2, "fsdp", {"context": 2}),
         pytest.param(2, "fsdp", {}, marks=pytest.mark.slow),
-        (2, "megatron", {"tensor": 2}),
+        pytest.param(2, "megatron", {"tensor": 2}, marks=pytest.mark.slow),
         pytest.param(2, "megatron", {"pipeline": 2}, marks=pytest.mark.slow),
         pytest.param(2, "megatron", {}, marks=pytest.mark.slow),
     ],
@@ -213,6 +213,7 @@ def test_ppo(world, model, reward_model, ranks, backend, layout):
     assert_close(rows, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])
 def test_offloaded_and_resumed_ppo_has_the_same_bits(world, model, tmp_path, backend):
     """With a reference that only the checkpoint has, and a critic whose values begin at zero."""

@@ -95,6 +95,7 @@ def mean_gap(trainer, folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parity
 @pytest.mark.parametrize("engine", ["transformers", slow("vllm")])
 def test_the_engine_follows_the_trainer_as_closely_as_without_lora(world, base, tmp_path, engine):

@@ -76,7 +76,7 @@ def sent_names(weights):
     ("name", "ranks", "targets", "engine", "width", "method"),
     [
         ("llama", 2, None, "transformers", 1, "ipc"),
-        ("llama", 2, None, "vllm", 1, "broadcast"),
+        slow("llama", 2, None, "vllm", 1, "broadcast"),
         slow("qwen2", 2, SOME_LAYERS, "transformers", 1, "broadcast"),
         slow("qwen2", 2, None, "vllm", 2, "broadcast"),
         slow("qwen3_moe", 1, None, "transformers", 1, "checkpoint"),
@@ -123,7 +123,7 @@ def test_what_vllm_cannot_adapt_is_sent_merged(world, tmp_path, family, rank):
         follow_two_updates(trainer, rollouts, weights)
 
 
-@pytest.mark.parametrize("engine", ["transformers", slow("vllm")])
+@pytest.mark.parametrize("engine", [slow("transformers"), slow("vllm")])
 def test_completions_in_flight_go_on_with_the_first_adapter(world, model, tmp_path, engine):
     trainer = trainer_for(world, model("llama"), method="broadcast", engine=engine, maxStaleness=1, maxNewTokens=40)
     trainer.learn(samples(groups()))

@@ -7,7 +7,7 @@ import torch
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
 from tests.support.trainer.models import FAMILIES, MODELS, VOCABULARY
-from tests.support.trainer.world import GPUS, label, needs
+from tests.support.trainer.world import GPUS, label, needs, slow_but_for_two_families
 
 pytestmark = pytest.mark.parity
 
@@ -20,14 +20,14 @@ CASES = [
     ("some-experts", 2, {"pipeline": 2}),
     ("some-experts", 2, {"expert": 2}),
     ("llama", 4, {"tensor": 2, "pipeline": 2}),
-    pytest.param("qwen2", 4, {"tensor": 2}, marks=pytest.mark.slow),
-    pytest.param("qwen3", 4, {"pipeline": 2}, marks=pytest.mark.slow),
-    pytest.param("qwen3_moe", 4, {"pipeline": 2, "expert": 2}, marks=pytest.mark.slow),
-    pytest.param("qwen3_moe", 4, {"tensor": 2, "expert": 2}, marks=pytest.mark.slow),
+    ("qwen2", 4, {"tensor": 2}),
+    ("qwen3", 4, {"pipeline": 2}),
+    ("qwen3_moe", 4, {"pipeline": 2, "expert": 2}),
+    ("qwen3_moe", 4, {"tensor": 2, "expert": 2}),
 ]
 
 
-@pytest.mark.parametrize(("name", "ranks", "layout"), CASES, ids=label)
+@pytest.mark.parametrize(("name", "ranks", "layout"), slow_but_for_two_families(CASES), ids=label)
 def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, name, ranks, layout):
     path = model(name)
     stock = naive.load(model(name))

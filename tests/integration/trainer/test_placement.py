@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.common import CHECKOUT
 
 
+@pytest.mark.slow
 def test_neighbouring_ranks_share_a_node_and_engines_get_whole_groups_of_gpus():
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.support.trainer.placement_probe"], cwd=CHECKOUT, text=True

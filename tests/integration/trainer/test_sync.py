@@ -22,14 +22,15 @@ BUCKET = 16 * MIB
 APART = {"rollout": pods(1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parity
 @pytest.mark.parametrize("layers", [3, 30])
 @pytest.mark.parametrize(
     ("backend", "layout", "engine", "method"),
     [
         ("megatron", {"tensor": 2}, "vllm", "broadcast"),
-        pytest.param("fsdp", {}, "vllm", "ipc", marks=pytest.mark.slow),
-        pytest.param("megatron", {}, "vllm", "checkpoint", marks=pytest.mark.slow),
+        ("fsdp", {}, "vllm", "ipc"),
+        ("megatron", {}, "vllm", "checkpoint"),
     ],
     ids=["broadcast", "ipc", "checkpoint"],
 )
@@ -66,6 +67,7 @@ def test_taking_turns_on_one_device_in_bfloat16(world, model, tmp_path, backend)
             assert trainer.learn(batch).means["logprobGap"] < 0.05
 
 
+@pytest.mark.slow
 def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
     rollout = {"engine": "transformers", "weightSync": {"timeoutSeconds": 3, "method": "checkpoint"}}
     with world.trainer(model("llama"), rollout=rollout).engines(tmp_path) as (rollouts, weights):
@@ -78,7 +80,7 @@ def test_a_sync_that_hangs_is_given_up(world, model, tmp_path):
 
 @pytest.mark.parity
 @pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.slow), "transformers"])
-def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(world, model, tmp_path, engine):
+def test_completions_under_way_go_on_through_a_sync_and_keep_their_oldest_version(world, model, tmp_path, engine):
     rollout = {"engine": engine, "maxStaleness": 1, "maxNewTokens": 100}
     trainer = world.trainer(model("llama"), rollout=rollout, cluster=APART, training={"learningRate": 0.01})
     trainer.learn(samples(groups()))
@@ -95,7 +97,8 @@ def test_replies_under_way_go_on_through_a_sync_and_keep_their_oldest_version(wo
     assert {completion.weight_version for completion in completions} == {0}
 
 
-@pytest.mark.parametrize("method", ["broadcast", pytest.param("checkpoint", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["broadcast", ("checkpoint")])
 def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, tmp_path, method):
     rollout = {"engine": "transformers", "weightSync": {"method": method}}
     trainer = world.trainer(model("llama"), rollout=rollout, cluster={"rollout": pods(3)})

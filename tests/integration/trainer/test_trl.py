@@ -51,6 +51,7 @@ def our_steps(trainer, batches):
     return [[row["loss"], row["gradNorm"]] for row in rows]
 
 
+@pytest.mark.slow
 def test_sft(world, model, tmp_path):
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in zip(PROMPTS, CHOSEN, strict=True)]
     examples = data_sets(write_rows(tmp_path / "rows.jsonl", rows), SFT).examples.take(0, len(rows))
@@ -58,6 +59,7 @@ def test_sft(world, model, tmp_path):
     assert ours == trl_steps("SFT", model("llama"), tmp_path, rows)
 
 
+@pytest.mark.slow
 def test_dpo(world, model, tmp_path):
     columns = zip(PROMPTS, CHOSEN, REJECTED, strict=True)
     rows = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in columns]
@@ -66,6 +68,7 @@ def test_dpo(world, model, tmp_path):
     assert ours == trl_steps("DPO", model("llama"), tmp_path, rows, beta=0.1)
 
 
+@pytest.mark.slow
 def test_grpo(world, model, tmp_path):
     """We learn from the replies that TRL has drawn."""
     batches = []

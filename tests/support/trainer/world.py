@@ -50,6 +50,14 @@ def label(value):
     return None
 
 
+def slow_but_for_two_families(cases):
+    """Each case begins with a family and a number of ranks. A dense and an MoE family on up to two ranks stay quick."""
+    return [
+        pytest.param(*case, marks=[] if case[0] in ("llama", "qwen3_moe") and case[1] <= 2 else [pytest.mark.slow])
+        for case in cases
+    ]
+
+
 @contextmanager
 def local_ray(gpus=GPUS):
     exact = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
