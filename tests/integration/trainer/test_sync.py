@@ -98,7 +98,7 @@ def test_completions_under_way_go_on_through_a_sync_and_keep_their_oldest_versio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["broadcast", ("checkpoint")])
+@pytest.mark.parametrize("method", ["broadcast", "checkpoint"])
 def test_the_other_engines_do_the_work_of_one_that_dies_or_raises(world, model, tmp_path, method):
     rollout = {"engine": "transformers", "weightSync": {"method": method}}
     trainer = world.trainer(model("llama"), rollout=rollout, cluster={"rollout": pods(3)})
