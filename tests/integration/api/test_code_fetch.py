@@ -94,6 +94,6 @@ def test_packages_are_installed_once_and_only_where_the_image_lacks_them(tmp_pat
     assert (folder.packages / "wanted.py").read_text() == "VERSION = 1"
     assert code_fetch.stage(job_config(tmp_path, packages=["wanted>1"])).import_paths([]) == []
     with pytest.raises(
-        UserError, match=r"spec\.code\.packages: pip says: No matching distribution expected for wanted>1"
+        UserError, match=r"spec\.code\.packages: pip says: No matching distribution found for wanted>1"
     ):
         packages.install(["wanted>1"], folder)

@@ -51,7 +51,7 @@ def test_it_says_where_the_time_goes_and_traces_the_chosen_step(finished):
     assert rows[0]["saveSeconds"] == 0 < rows[2]["saveSeconds"]  # The first save follows step 2.
     assert rows[1]["idleSeconds"] > 10 * min(row["idleSeconds"] for row in rows)  # Its traces were written.
     assert list((finished / "traces").iterdir()) == [directory.traces(2)]
-    for name, operation in (("rank-0", "_Scores"), ("engine", "aten::multinomial")):
+    for name, operation in (("rank-0", "_FusedLogprobs"), ("engine", "aten::multinomial")):
         events = json.loads(gzip.decompress((directory.traces(2) / f"{name}.json.gz").read_bytes()))["traceEvents"]
         assert operation in {event.get("name") for event in events}
 
