@@ -63,12 +63,12 @@ def bits(directory):
     return rows, directory.evaluations(), hashlib.sha256((directory.model / "model.safetensors").read_bytes()).digest()
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "step"),
     [
-        ("warm-up", 2),
-        *(pytest.param("warm-up", step, marks=slow) for step in (1, 3)),
-        *(pytest.param(name, 2, marks=slow) for name in RUNS if name not in ("warm-up", "own-parts")),
+        *(("warm-up", step) for step in (1, 2, 3)),
+        *((name, 2) for name in RUNS if name not in ("warm-up", "own-parts")),
     ],
 )
 def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, step):
@@ -83,6 +83,7 @@ def test_a_resumed_run_has_the_same_bits(manifest, finished, tmp_path, name, ste
     assert len(set(curve(uninterrupted.metrics(), "gradNorm"))) == len(uninterrupted.metrics()) == 4
 
 
+@slow
 def test_after_the_warm_up_the_reference_is_the_warmed_model(finished):
     first, second, third, fourth = finished("warm-up").metrics()
     assert "reward" not in second

@@ -93,7 +93,5 @@ def test_packages_are_installed_once_and_only_where_the_image_lacks_them(tmp_pat
     assert code_fetch.stage(run).import_paths([]) == [str(folder.packages)]
     assert (folder.packages / "wanted.py").read_text() == "VERSION = 1"
     assert code_fetch.stage(job_config(tmp_path, packages=["wanted>1"])).import_paths([]) == []
-    with pytest.raises(
-        UserError, match=r"spec\.code\.packages: pip says: No matching distribution found for wanted>1"
-    ):
+    with pytest.raises(UserError, match=r"spec\.code\.packages: pip says: No matching distribution found for wanted>1"):
         packages.install(["wanted>1"], folder)

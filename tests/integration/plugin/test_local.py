@@ -76,6 +76,7 @@ def test_it_learns_and_writes_the_run_directory(finished, project):
     assert all(0 < (after[name] - before[name]).abs().max() < 0.1 for name in before)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_and_then_killed_ends_as_if_undisturbed(folder, finished, tmp_path):
     directory = RunDirectory(tmp_path)
     slowly = "env=[{name: SECONDS_A_STEP, value: '0.5'}]"
@@ -114,6 +115,7 @@ def test_two_ranks_and_two_engines_of_their_own_go_on_from_the_checkpoint_of_one
     torch.testing.assert_close(curves(output), curves(finished), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_generation_runs_ahead_by_no_more_than_allowed_also_after_a_resume(folder, finished, tmp_path):
     output = shutil.copytree(finished, tmp_path / "run")
     overlap = ("rollout.maxStaleness=3", "rollout.weightSync.everySteps=2", "cluster.rollout.replicas=1")
@@ -124,6 +126,7 @@ def test_generation_runs_ahead_by_no_more_than_allowed_also_after_a_resume(folde
     assert rows[0]["logprobGap"] < 1e-5 < rows[1]["logprobGap"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused(folder, finished):
     def files():
         kept = (path for path in finished.rglob("*") if path.is_file() and path.parent.name != "cache")

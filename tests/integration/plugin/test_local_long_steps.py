@@ -11,6 +11,8 @@ from nrl_api.storage.run_directory import RunDirectory
 from tests.support.common import outcome, write_rows
 from tests.support.plugin.launching import launch, start
 
+pytestmark = pytest.mark.slow
+
 STALL_SECONDS = 5
 GRACE_SECONDS = 10
 MICRO_BATCHES = 12  # Of a step on each rank: each sample goes alone.
@@ -114,7 +116,7 @@ def require_the_bits_of_an_undisturbed_run(run, folder, scratch, settings):
     assert all(row["gradNorm"] > 0 for row in run.directory.metrics())
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[1, 2])
 def ranks(request):
     return request.param
 
@@ -140,7 +142,6 @@ def test_a_stop_within_a_long_step_saves_the_step_before_in_time(stopped):
     assert WARNING not in stopped.directory.log(1).read_text()
 
 
-@pytest.mark.slow
 def test_the_step_that_was_given_up_leaves_no_trace(stopped, folder, ranks, tmp_path):
     resumed = Attempts(folder, tmp_path, on_ranks(ranks))
     shutil.copytree(stopped.directory.path, resumed.directory.path)
@@ -148,14 +149,12 @@ def test_the_step_that_was_given_up_leaves_no_trace(stopped, folder, ranks, tmp_
     require_the_bits_of_an_undisturbed_run(resumed, folder, tmp_path, on_ranks(ranks))
 
 
-@pytest.mark.slow
 def test_a_stop_lets_a_short_step_finish(folder, tmp_path):
     run = Attempts(folder, tmp_path, (*GRPO, "checkpoints.gracePeriodSeconds=600"))
     run.stop_in(MICRO_BATCHES + 1, sleeps=[0] * MICRO_BATCHES + [0.4] * MICRO_BATCHES)
     assert run.checkpoints == [2]
 
 
-@pytest.mark.slow
 def test_a_stop_after_one_of_two_updates_keeps_the_checkpoint_made_before_them(folder, tmp_path):
     run = Attempts(folder, tmp_path, TWO_UPDATES)
     half = MICRO_BATCHES // 2
@@ -166,7 +165,6 @@ def test_a_stop_after_one_of_two_updates_keeps_the_checkpoint_made_before_them(f
     require_the_bits_of_an_undisturbed_run(run, folder, tmp_path, TWO_UPDATES)
 
 
-@pytest.mark.slow
 def test_without_such_a_checkpoint_the_step_is_finished(folder, tmp_path):
     """The first step is well within a quarter of the grace period, and the second step's last update is not."""
     run = Attempts(folder, tmp_path, (*TWO_UPDATES, "checkpoints.gracePeriodSeconds=60"))
@@ -176,14 +174,12 @@ def test_without_such_a_checkpoint_the_step_is_finished(folder, tmp_path):
     assert "Gave up" not in run.directory.log(1).read_text()
 
 
-@pytest.mark.slow
 def test_a_rank_that_hangs_in_a_micro_batch_is_a_stall(folder, tmp_path, ranks):
     run = Attempts(folder, tmp_path, (*on_ranks(ranks), STALLS_SOON))
     assert f"No progress for {STALL_SECONDS} s while learning for step 1" in run.finish([0, 0, 3600], code=1)
     assert "in loss" in run.directory.stacks(1).read_text()
 
 
-@pytest.mark.slow
 def test_a_long_evaluation_is_no_stall_and_a_stop_gives_it_up(folder, tmp_path):
     run = Attempts(folder, tmp_path, (*SFT, STALLS_SOON))
     run.stop_in(3 * STALL_SECONDS, sleeps=[1] * 40)
@@ -191,7 +187,6 @@ def test_a_long_evaluation_is_no_stall_and_a_stop_gives_it_up(folder, tmp_path):
     assert run.directory.evaluations() == []
 
 
-@pytest.mark.slow
 def test_a_micro_batch_of_over_half_the_grace_period_is_warned_of(folder, tmp_path):
     run = Attempts(folder, tmp_path, (*GRPO, "training.maxTokensPerDevice=4096"))
     assert WARNING in run.finish([0, 0, 6])

@@ -30,6 +30,7 @@ def finish(process, code=0):
     return output
 
 
+@pytest.mark.slow
 def test_the_example_saves_on_a_stop_and_resumes_with_the_code_it_began_with(tmp_path):
     program = Path(shutil.copy(CHECKOUT / "examples/program/train.py", tmp_path))
     directory = RunDirectory(tmp_path / "out")

@@ -28,9 +28,9 @@ def rehearse(project, folder, *settings, family="qwen3_moe"):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "engine"),
-    [("qwen3_moe", "transformers"), *(pytest.param(family, "vllm", marks=pytest.mark.slow) for family in FAMILIES)],
+    ("family", "engine"), [("qwen3_moe", "transformers"), *((family, "vllm") for family in FAMILIES)]
 )
 def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, family, engine):
     expert = 2 if family == "qwen3_moe" else 1
