@@ -12,6 +12,7 @@ from nrl_api.protocol.channel import Channel
 from nrl_api.protocol.events import AttemptEnded, CommitPinned, MemoryEstimated, StatusMessage
 from nrl_api.protocol.job_config import TrainingJobConfig
 from nrl_api.redaction.masking import Mask
+from nrl_api.storage import fs
 from nrl_api.storage.run_directory import RunDirectory
 from nrl_pod.launcher import exit_with_the_launcher
 from nrl_trainer import failures
@@ -120,6 +121,8 @@ def main() -> int:
 
     if job_config.local:
         exit_with_the_launcher(job_config.channel)
+    else:
+        fs.share_new_files_with_group()
     channel.send(StatusMessage(message="Starting the trainer"))
     if job_config.purpose == "preflight" and not job_config.local:
         start_deadline.enforce(job_config.spec.deadlines.start_seconds, channel, end_preflight_now)

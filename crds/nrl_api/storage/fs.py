@@ -316,3 +316,12 @@ def _requiring_client(location: str) -> Iterator[None]:
         raise UserError(
             f"{location} is in an object store; install nrl again with its extra, as nrl[{extra}]"
         ) from None
+
+
+def share_new_files_with_group() -> None:
+    """Lets the group write to all that this process creates. Every program of ours that runs in a pod calls it.
+
+    The runs on a claim may have different users of one group, and whichever comes first creates the folders that they
+    share, such as `runs` and `code`.
+    """
+    os.umask(0o002)

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from nrl_api.protocol.prestop import PreStopLock
 from nrl_api.spec.pods import RAY_PATH
+from nrl_api.storage import fs
 from nrl_operator import logs
 from nrl_operator.manifests.containers import REPORTER_PORT
 from nrl_operator.manifests.jobs import CHANNELS, PRESTOP_LOCK_FOLDER
@@ -46,5 +47,5 @@ async def _linger(attempts: AttemptTracker) -> None:
 
 
 if __name__ == "__main__":
-    os.umask(0o002)  # A program may run as another user of our group.
+    fs.share_new_files_with_group()
     asyncio.run(_serve())

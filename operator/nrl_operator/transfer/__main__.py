@@ -101,4 +101,5 @@ def _is_transient(error: Exception) -> bool:
 
 
 if __name__ == "__main__":
+    fs.share_new_files_with_group()
     sys.exit(main(*sys.argv[1:]))
