@@ -319,7 +319,7 @@ def _requiring_client(location: str) -> Iterator[None]:
 
 
 def share_new_files_with_group() -> None:
-    """Lets the group write to all that this process creates. Every program of ours that runs in a pod calls it.
+    """Lets the group write to all that this process creates, for the programs that create folders on a claim.
 
     The runs on a claim may have different users of one group, and whichever comes first creates the folders that they
     share, such as `runs` and `code`.
