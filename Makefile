@@ -4,6 +4,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export RAY_USAGE_STATS_ENABLED = 0
 export VLLM_NO_USAGE_STATS = 1
 PYTHON = .venv/bin/python
+WORKERS ?= 2
+PARALLEL_PYTEST = $(PYTHON) -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: help install demo test-unit test test-full record test-gpu-sim soak gpu-check gpu-bundle lint cluster-up cluster-down images bench generate pins krew
 .NOTPARALLEL:
@@ -18,13 +20,13 @@ demo: install ## Start the local cluster and train examples/quickstart.yaml on i
 	$(PYTHON) -m e2e.cluster demo
 
 test-unit: install ## The tests that need no Ray, no server and no cluster
-	$(PYTHON) -m pytest -m 'not slow and not integration' tests/unit
+	$(PARALLEL_PYTEST) -m 'not slow and not integration' tests/unit
 
 test: lint ## Lint, types, unit tests, and the quick training and cluster tests
-	$(PYTHON) -m pytest -m 'not slow'
+	$(PARALLEL_PYTEST) -m 'not slow'
 
 test-full: lint ## Those and the slow ones
-	$(PYTHON) -m pytest
+	$(PARALLEL_PYTEST)
 
 record: install ## Record three short runs on this machine, which a refactoring must then repeat bit for bit
 	$(PYTHON) -m tests.recorded.runs

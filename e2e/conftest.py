@@ -14,7 +14,7 @@ from e2e.runs import PROJECT, RunHandle
 from tests.support.common import tiny_project, tiny_run
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="package", autouse=True)
 def cluster():
     """Brings up one cluster for all tests. It stays up afterwards only if it was up before."""
     was_up = False

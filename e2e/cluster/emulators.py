@@ -74,21 +74,23 @@ def _free_port() -> int:
 
 def _install_fake_gcs_server() -> Path:
     program = TOOLS / f"fake-gcs-server-{_FAKE_GCS_SERVER}" / "fake-gcs-server"
-    if not program.exists():
-        if not shutil.which("go"):
-            tools.from_conda("go", ["go-nocgo>=1.25"])
-        announce(f"Building fake-gcs-server {_FAKE_GCS_SERVER}, which takes a few minutes once")
-        module = f"github.com/fsouza/fake-gcs-server@{_FAKE_GCS_SERVER}"
-        run("go", "install", module, env={"GOBIN": str(program.parent), "CGO_ENABLED": "0"})
+    with tools.install_lock("fake-gcs-server"):
+        if not program.exists():
+            if not shutil.which("go"):
+                tools.from_conda("go", ["go-nocgo>=1.25"])
+            announce(f"Building fake-gcs-server {_FAKE_GCS_SERVER}, which takes a few minutes once")
+            module = f"github.com/fsouza/fake-gcs-server@{_FAKE_GCS_SERVER}"
+            run("go", "install", module, env={"GOBIN": str(program.parent), "CGO_ENABLED": "0"})
     return program
 
 
 def _install_azurite() -> Path:
     tools.from_conda("node", ["nodejs=22"])
     prefix = TOOLS / f"azurite-{_AZURITE}"
-    if not (prefix / "installed").exists():
-        announce(f"Installing Azurite {_AZURITE}")
-        quiet_flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
-        run("npm", "install", "--prefix", prefix, *quiet_flags, f"azurite@{_AZURITE}")
-        (prefix / "installed").touch()
+    with tools.install_lock("azurite"):
+        if not (prefix / "installed").exists():
+            announce(f"Installing Azurite {_AZURITE}")
+            quiet_flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
+            run("npm", "install", "--prefix", prefix, *quiet_flags, f"azurite@{_AZURITE}")
+            (prefix / "installed").touch()
     return prefix / "node_modules" / ".bin" / "azurite-blob"

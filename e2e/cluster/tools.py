@@ -7,6 +7,8 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
 from e2e.cluster.shell import TOOLS, WORKSPACE, ClusterUnavailable, announce, run
 
 KUBERNETES = "1.34.3"
@@ -17,19 +19,25 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4.2.0")
 
 
+def install_lock(name: str) -> FileLock:
+    """The lock to hold while checking for a tool and installing it, since tests run in several processes."""
+    return FileLock(TOOLS / "locks" / name)
+
+
 def from_conda(name: str, packages: Sequence[str]) -> None:
     """Installs packages of conda-forge, and puts their programs on this process's PATH."""
     prefix = TOOLS / name
     stamp = prefix / "installed"
     package_list = " ".join(packages)
-    if not stamp.exists() or stamp.read_text() != package_list:
-        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-        if not conda:
-            raise ClusterUnavailable("micromamba is missing, and the cluster's programs come from conda-forge")
-        announce(f"Installing {package_list}")
-        shutil.rmtree(prefix, ignore_errors=True)
-        run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "--channel=conda-forge", *packages)
-        stamp.write_text(package_list)
+    with install_lock(name):
+        if not stamp.exists() or stamp.read_text() != package_list:
+            conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+            if not conda:
+                raise ClusterUnavailable("micromamba is missing, and the cluster's programs come from conda-forge")
+            announce(f"Installing {package_list}")
+            shutil.rmtree(prefix, ignore_errors=True)
+            run(conda, "create", "--yes", "--prefix", prefix, "--override-channels", "--channel=conda-forge", *packages)
+            stamp.write_text(package_list)
     os.environ["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -48,9 +56,11 @@ def from_apt(packages: dict[str, str]) -> None:
     if not shutil.which("apt-get"):
         raise ClusterUnavailable(f"these are missing, and there is no apt-get to install them: {' '.join(missing)}")
     announce(f"Installing {' '.join(missing)}")
-    # With this, one unrelated source that is down does not stop us.
-    run("sh", "-c", "apt-get update || true")
-    run("apt-get", "install", "--yes", "--no-install-recommends", *missing, env={"DEBIAN_FRONTEND": "noninteractive"})
+    install = ("apt-get", "install", "--yes", "--no-install-recommends", *missing)
+    with install_lock("apt"):
+        # With this, one unrelated source that is down does not stop us.
+        run("sh", "-c", "apt-get update || true")
+        run(*install, env={"DEBIAN_FRONTEND": "noninteractive"})
 
 
 def kuberay() -> Path:
