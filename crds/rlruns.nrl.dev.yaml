@@ -4408,6 +4408,11 @@ spec:
                     trainers:
                       type: string
                       description: Identifies the trainer pods at the time of submission.
+                    spotNodes:
+                      type: array
+                      items:
+                        type: string
+                      description: The spot nodes that the job cannot do without, for as long as the attempt is open.
                     submitted:
                       type: boolean
                       default: false

@@ -262,6 +262,9 @@ class Attempt(Record):
         default=None, description="The head that the job was submitted to. Any other head has lost the job."
     )
     trainers: str | None = Field(default=None, description="Identifies the trainer pods at the time of submission.")
+    spot_nodes: list[str] | None = Field(
+        default=None, description="The spot nodes that the job cannot do without, for as long as the attempt is open."
+    )
     submitted: bool = Field(default=False, description="It is true once Ray has confirmed the job.")
     training_at: datetime | None = Field(
         default=None, description="The time at which the attempt had loaded everything."

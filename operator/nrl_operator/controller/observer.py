@@ -55,6 +55,8 @@ class Observer:
         profile = await profiles.choose(self.kube, owner.namespace, run["spec"], status)
         site = self.site.with_profile(profile.spec)
         pods = objects.own_pods(owner.pod_uid)
+        node_names = {pod.node for pod in pods if pod.node}
+        node_names.update(name for attempt in status.attempts for name in attempt.spot_nodes or ())
         observed = Observed(
             owner=owner,
             generation=run["metadata"]["generation"],
@@ -72,7 +74,7 @@ class Observer:
             cluster=objects.cluster,
             pods=tuple(pod for pod in pods if pod.role != PREFLIGHT),
             preflights=tuple(pod for pod in pods if pod.role == PREFLIGHT),
-            nodes={pod.node: nodes[pod.node] for pod in pods if pod.node and pod.node in nodes},
+            nodes={name: nodes[name] for name in node_names if name in nodes},
             token_secret=self.tokens.secret_name(owner),
             cluster_id=await self._read_cluster_id(),
         )

@@ -92,7 +92,7 @@ def _job_result(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     if pod_loss:
         # The pod may have gone only after the trainer had saved or finished, which the reporter has yet to say.
         may_have_saved = pod_loss.cause is Cause.POD_LOST and just_ended and not summary
-        return None if may_have_saved else pod_loss
+        return None if may_have_saved else _vanished_spot_node(observed, attempt) or pod_loss
     if report:
         return _reported_failure(observed, attempt, report, just_ended=just_ended)
     if job.phase is JobPhase.ENDED:
@@ -158,6 +158,15 @@ def _pod_loss(observed: Observed, attempt: Attempt) -> AttemptResult | None:
         return _worker_crash(observed, attempt) or _lost_pod_failure("A trainer pod", ended_trainer)
     if observed.job.phase is JobPhase.MISSING and attempt.submitted:
         return _failure(Cause.CRASHED, "Ray no longer knows the run's job", head)
+    return None
+
+
+def _vanished_spot_node(observed: Observed, attempt: Attempt) -> AttemptResult | None:
+    """Returns a preemption if a spot node of the job no longer exists. If it went unobserved, no pod shows that."""
+    for name in attempt.spot_nodes or ():
+        node = observed.nodes.get(name)
+        if not node or node.removed_at:
+            return AttemptResult("Stopped", Cause.PREEMPTED, f"The spot node {name} was removed with its pods", name)
     return None
 
 

@@ -60,6 +60,7 @@ def _with_result(observed: Observed, attempt: Attempt, result: AttemptResult) ->
         node=result.node,
         last_lines=last_lines or None,
         signature=result.signature,
+        spot_nodes=None,
     )
 
 

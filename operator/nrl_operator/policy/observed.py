@@ -205,6 +205,12 @@ class Observed:
         uids = sorted(pod.uid for pod in self.pods if pod.role == "trainer" and not pod.ended)
         return hashlib.sha256(" ".join(uids).encode()).hexdigest()[:16]
 
+    @property
+    def needed_spot_nodes(self) -> list[str]:
+        """The names of the spot nodes with a pod that the job cannot do without."""
+        needed = {pod.node for pod in self.pods if pod.role in names.NEEDED_ROLES}
+        return sorted(name for name, node in self.nodes.items() if node.spot and name in needed)
+
     def node_notice(self, pod: PodState) -> str | None:
         """Returns why the pod's node is about to go, if it is."""
         node = self.nodes.get(pod.node or "")

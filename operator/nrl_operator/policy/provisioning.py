@@ -75,6 +75,7 @@ def _submit(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         attempt,
         head=Head(uid=head_pod.uid, restarts=head_pod.restarts),
         trainers=observed.trainers_hash,
+        spot_nodes=observed.needed_spot_nodes or None,
         partial_since=None,
     )
     status = build_status(observed, Phase.STARTING, "Submitting the job", attempt)

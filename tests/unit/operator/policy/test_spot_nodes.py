@@ -11,6 +11,7 @@ from nrl_operator.policy.decide import decide
 from nrl_operator.policy.node_state import NodeState
 from tests.support.operator.situations import (
     CHECKING,
+    CREATING,
     ENGINE,
     HEAD,
     NO_RETRIES,
@@ -28,6 +29,7 @@ from tests.support.operator.situations import (
     leaving,
     on_dead_node,
     restarted,
+    run_up,
 )
 
 UNDER_NOTICE = NodeState(notice="has the taint karpenter.sh/disrupted", noticed_at=NOW)
@@ -134,6 +136,30 @@ def test_a_pods_own_fault_on_a_spot_node_still_counts():
     evicted = replace(WORKER, ended=True, ready=False, problem="Evicted: disk")
     status = decide_with(RUNNING, nodes={"b": NodeState(spot=True)}, pods=(HEAD, evicted)).status
     assert status.retries.infrastructure == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes_afterwards", "cause", "retries"),
+    [
+        ({}, "Preempted", 0),
+        ({"b": NodeState(spot=True, removed_at=NOW)}, "Preempted", 0),
+        ({"b": NodeState(spot=True)}, "PodLost", 1),
+    ],
+    ids=["the node is unknown", "the node was removed", "the node is still there"],
+)
+def test_a_pod_that_vanished_unobserved_is_free_only_if_its_spot_node_did_too(nodes_afterwards, cause, retries):
+    on_spot = run_up(CREATING, nodes={"b": NodeState(spot=True)})
+    assert on_spot.open_attempt.spot_nodes == ["b"]
+    status = decide_with(on_spot, nodes=nodes_afterwards, pods=(HEAD,)).status
+    assert status.phase == "Recovering"
+    assert status.attempts[-1].cause == cause
+    assert status.retries.infrastructure == retries
+    assert status.attempts[-1].spot_nodes is None
+
+
+def test_a_run_goes_on_while_a_new_operator_has_not_listed_the_nodes():
+    on_spot = run_up(CREATING, nodes={"b": NodeState(spot=True)})
+    assert decide_with(on_spot, nodes={}).status.phase == "Running"
 
 
 def test_a_rollout_pod_or_a_preflight_leaves_without_ending_the_attempt():
