@@ -18,6 +18,7 @@ from nrl_api.schema.string_types import EXPECTED
 
 _Model = TypeVar("_Model", bound=Strict)
 
+MAX_FAULTS = 100  # Each costs a search for similar names, and nobody reads thousands.
 _TYPES = {
     "string_type": "text",
     "int_type": "a whole number",
@@ -49,13 +50,17 @@ def validate(model: type[_Model], document: object, locate: Callable[[Location],
     try:
         return model.model_validate(document)
     except ValidationError as failure:
-        raise UserError(*(one_line(f"{locate(fault.place)}{fault}") for fault in faults_in(failure, model))) from None
+        lines = [one_line(f"{locate(fault.place)}{fault}") for fault in faults_in(failure, model)]
+        if failure.error_count() > MAX_FAULTS:
+            lines.append(f"and {failure.error_count() - MAX_FAULTS:,} more mistakes")
+        raise UserError(*lines) from None
 
 
 def faults_in(failure: ValidationError, model: type[Strict]) -> list[Fault]:
-    """Rewords pydantic's errors for the author of a manifest."""
+    """Rewords pydantic's first `MAX_FAULTS` errors for the author of a manifest."""
     root = openapi.schema_of(model)
-    errors = [(error["type"], _location(error), _reason(error, root)) for error in failure.errors(include_url=False)]
+    first_errors = failure.errors(include_url=False)[:MAX_FAULTS]
+    errors = [(error["type"], _location(error), _reason(error, root)) for error in first_errors]
     unknown_keys = {(place[:-1], reason) for kind, place, reason in errors if kind == "extra_forbidden"}
     faults = []
     for kind, place, reason in errors:

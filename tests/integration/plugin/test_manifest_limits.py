@@ -36,6 +36,15 @@ def test_past_a_limit_the_refusal_is_quick_and_names_it(tmp_path, case):
     assert words in line
 
 
+def test_thousands_of_unknown_fields_are_refused_as_quickly(tmp_path):
+    unknown_fields = "".join(f"  field{number}: 1\n" for number in range(20_000))
+    (tmp_path / "run.yaml").write_text(f"{HEAD}  entrypoint: [train]\n{unknown_fields}")
+    lines = run_capped("validate", "-f", tmp_path / "run.yaml").splitlines()
+    assert len(lines) == 101
+    assert "spec.field0: unknown field" in lines[0]
+    assert lines[-1] == "error: and 19,900 more mistakes"
+
+
 def test_what_is_at_the_limits_is_read():
     text = "x" * yaml_text.MAX_SCALAR_CHARACTERS
     (parsed,) = yaml_text.parse(f"[&s {text}{',*s' * 6}, {'9' * 400}]", "run.yaml")
