@@ -45,13 +45,23 @@ class Needs(Enum):
     CLUSTER = auto()  # `launch --local` notes that it ignores the field.
 
 
+class UsedBy(Enum):
+    """The part of a run that uses a field. A run without that part is warned if it sets the field, and not refused."""
+
+    OPTIMIZER = auto()  # It runs in the modes that change weights.
+    RL_LOSS = auto()  # Likewise, but SFT and DPO have rules of their own for these fields.
+    STEPS = auto()  # The mode `evaluate` takes none.
+    TRAIN_WORKERS = auto()
+    DATA_SETS = auto()  # A run that learns from a buffer may have none.
+
+
 class Affects(Enum):
     """What must be worked out again when a top-level field is edited."""
 
     PLACEMENT = auto()  # Whether the run's pods fit the cluster, which the web UI checks.
 
 
-Marker = Changes | ReadBy | Needs | Affects
+Marker = Changes | ReadBy | Needs | UsedBy | Affects
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel, to_snake
 from nrl_api.errors import either
 from nrl_api.schema.base import NO_CRD_DEFAULT, Json, Strict
 from nrl_api.schema.cel import Predicate, ValidationRule, among, cel_rules, differs, enforce, given, unused
-from nrl_api.schema.markers import Changes, Needs, ReadBy
+from nrl_api.schema.markers import Changes, Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Text, Word, function_name
 from nrl_api.spec.presets import DEFAULT, OFFLINE, ONLINE, PRESETS, Name
 
@@ -175,75 +175,85 @@ class Algorithm(Strict):
     name: Annotated[Name, Changes.NEVER] = Field(
         default="grpo", description="The algorithm's preset. The defaults of the other fields are those of `grpo`."
     )
-    group_size: int = _preset(8, "The number of completions that are sampled for each prompt.", ge=1, le=1024)
-    advantage: Advantage = _preset(
+    group_size: Annotated[int, UsedBy.STEPS] = _preset(
+        8, "The number of completions that are sampled for each prompt.", ge=1, le=1024
+    )
+    advantage: Annotated[Advantage, UsedBy.STEPS] = _preset(
         DEFAULT["advantage"],
         "The advantage estimator: `group-normalized`, `group-centered`, `leave-one-out`, "
         "`batch-normalized`, `gae`, or `module:function`.",
     )
-    loss: Loss = _preset(
+    loss: Annotated[Loss, UsedBy.RL_LOSS] = _preset(
         DEFAULT["loss"],
         "The loss: `clipped`, `sequence-clipped`, `cispo` or `reinforce`; `likelihood` for sft and "
         "`sigmoid` for dpo; or `module:function`.",
     )
-    aggregation: Aggregation = _preset(
+    aggregation: Annotated[Aggregation, UsedBy.RL_LOSS] = _preset(
         "token-mean",
         "Says how the tokens' losses are aggregated: `token-mean`, `sequence-mean`, `sequence-sum`, "
         "`constant`, or `module:function`.",
     )
-    clip: Clip = _preset(
+    clip: Annotated[Clip, UsedBy.RL_LOSS] = _preset(
         Clip(), "Bounds the ratio to the old policy, which differs from 1 only with several `updates`."
     )
-    kl: Kl = _preset(Kl(), "Penalizes the KL divergence from the reference model, which is the one that RL began with.")
-    entropy_bonus: float = _preset(
+    kl: Annotated[Kl, UsedBy.RL_LOSS] = _preset(
+        Kl(), "Penalizes the KL divergence from the reference model, which is the one that RL began with."
+    )
+    entropy_bonus: Annotated[float, UsedBy.RL_LOSS] = _preset(
         0.0, "The coefficient of each token's entropy, which is subtracted from the loss.", ge=0, le=1
     )
-    updates: Updates = _preset(Updates(), "Makes several optimizer updates in each step.")
-    sampling: Sampling = _preset(
+    updates: Annotated[Updates, UsedBy.RL_LOSS] = _preset(Updates(), "Makes several optimizer updates in each step.")
+    sampling: Annotated[Sampling, UsedBy.STEPS] = _preset(
         DEFAULT["sampling"],
         "Chooses the groups that fill a batch: `all`, `dynamic` (those whose rewards differ), or `module:function`.",
     )
-    max_rounds: int = _preset(
+    max_rounds: Annotated[int, UsedBy.STEPS] = _preset(
         8, "The most batches that `sampling` may draw for a step, before it makes do with what it has.", ge=1, le=100
     )
-    overlong_penalty: OverlongPenalty = _preset(
+    overlong_penalty: Annotated[OverlongPenalty, UsedBy.RL_LOSS] = _preset(
         OverlongPenalty(), "Lowers the reward of a completion that comes near the length limit."
     )
-    mask_cut_off: bool = _preset(False, "If true, a truncated completion is scored, but is masked out of the loss.")
+    mask_cut_off: Annotated[bool, UsedBy.RL_LOSS] = _preset(
+        False, "If true, a truncated completion is scored, but is masked out of the loss."
+    )
     expert: Annotated[Expert | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None, description="Mixes demonstrations into each batch."
     )
-    importance_sampling: Annotated[Literal["truncated", "icepop", "dppo", "none"] | None, ReadBy.TRAINER] = Field(
+    importance_sampling: Annotated[
+        Literal["truncated", "icepop", "dppo", "none"] | None, ReadBy.TRAINER, UsedBy.RL_LOSS
+    ] = Field(
         default=None,
         description="Weighs each token by its probability under the trainer over that under the engine. `icepop` and "
         "`dppo` also mask the tokens that are far off. Defaults to `truncated` if vLLM samples in low "
         "precision, `rollout.maxStaleness` is above 0, the mode is `learn` or `importanceCap` is given, "
         "and otherwise to `none`.",
     )
-    importance_cap: Annotated[float | None, ReadBy.TRAINER] = Field(
+    importance_cap: Annotated[float | None, ReadBy.TRAINER, UsedBy.RL_LOSS] = Field(
         default=None,
         ge=1,
         description=f"The largest importance weight. Defaults to {DEFAULT_CAP:g}. `icepop` masks a token above it, "
         f"and its default is {ICEPOP_CAP:g}.",
     )
-    importance_floor: float | None = Field(
+    importance_floor: Annotated[float | None, UsedBy.RL_LOSS] = Field(
         default=None,
         gt=0,
         le=1,
         description=f"`icepop` masks a token whose importance weight is below this. Defaults to {ICEPOP_FLOOR}.",
     )
-    dppo_threshold: float | None = Field(
+    dppo_threshold: Annotated[float | None, UsedBy.RL_LOSS] = Field(
         default=None,
         gt=0,
         le=1,
         description="`dppo` masks a token whose probability has moved this far from the engine's, in the direction "
         f"that its advantage pushes it. Defaults to {DPPO_THRESHOLD}.",
     )
-    discount: float = _preset(
+    discount: Annotated[float, UsedBy.RL_LOSS] = _preset(
         1.0, "The discount factor for later tokens' rewards, in `batch-normalized` and `gae`.", ge=0, le=1
     )
-    gae_lambda: float = _preset(0.95, "GAE's lambda, which trades bias for variance in ppo.", ge=0, le=1)
-    critic: Critic = _preset(Critic(), "The value model of ppo.")
+    gae_lambda: Annotated[float, UsedBy.RL_LOSS] = _preset(
+        0.95, "GAE's lambda, which trades bias for variance in ppo.", ge=0, le=1
+    )
+    critic: Annotated[Critic, UsedBy.RL_LOSS] = _preset(Critic(), "The value model of ppo.")
     beta: float = _preset(
         0.1, "DPO's beta. A higher value keeps the model closer to the reference model.", gt=0, le=1000
     )

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from nrl_api.errors import suggestion
 from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
 from nrl_api.schema.cel import ValidationRule, cel_rules, enforce, given, repeats
-from nrl_api.schema.markers import Needs
+from nrl_api.schema.markers import Needs, UsedBy
 from nrl_api.schema.string_types import CurveName, Passage, Text, Word
 from nrl_api.spec.rewards import Rewards
 
@@ -224,8 +224,10 @@ _UNIQUE_NAME_RULES = tuple(
 class Data(Strict):
     """All data sets of a run, and the settings that they share."""
 
-    train: DataSet | None = Field(default=None, description="The rows to train on, shuffled anew for each pass.")
-    mixture: list[Source] | None = Field(
+    train: Annotated[DataSet | None, UsedBy.STEPS] = Field(
+        default=None, description="The rows to train on, shuffled anew for each pass."
+    )
+    mixture: Annotated[list[Source] | None, UsedBy.STEPS] = Field(
         default=None, min_length=1, max_length=16, description="In place of `train`, mixes several sources by weight."
     )
     eval: list[EvalSet] | None = Field(
@@ -233,10 +235,10 @@ class Data(Strict):
     )
     warm_up: DataSet | None = Field(default=None, description="The demonstrations for `spec.warmUp`.")
     expert: DataSet | None = Field(default=None, description="The demonstrations for `spec.algorithm.expert`.")
-    system_prompt: Passage | None = Field(
+    system_prompt: Annotated[Passage | None, UsedBy.DATA_SETS] = Field(
         default=None, description="A system message for each prompt that has none of its own."
     )
-    template_args: dict[str, JsonValue] | None = Field(
+    template_args: Annotated[dict[str, JsonValue] | None, UsedBy.DATA_SETS] = Field(
         default=None, description="Arguments for the chat template, such as `enable_thinking: false`."
     )
     reply_prefix: Annotated[Passage | None, Needs.ROLLOUTS] = Field(
@@ -252,7 +254,7 @@ class Data(Strict):
         "episode, or a prompt with its sampled completion. At its default, the last is left to "
         "`maxPromptTokens` and `maxNewTokens`.",
     )
-    overlong: Literal["drop", "truncate", "fail"] = Field(
+    overlong: Annotated[Literal["drop", "truncate", "fail"], UsedBy.DATA_SETS] = Field(
         default="drop",
         description="Says what becomes of a row over either limit; the log counts them. `truncate` cuts the end of a "
         "demonstration or a pair, and still drops a row whose prompt is too long.",

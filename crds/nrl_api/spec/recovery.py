@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from nrl_api.schema.base import CelRule, FieldError, Strict, one_of
-from nrl_api.schema.markers import Needs, ReadBy
+from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import BucketUri, Location, ObjectName, Word
 from nrl_api.spec.pods import STORAGE_PATH
 
@@ -74,19 +74,21 @@ class Best(Strict):
 class Checkpoints(Strict):
     """When checkpoints are saved, and which are kept."""
 
-    every_steps: int = Field(
+    every_steps: Annotated[int, UsedBy.OPTIMIZER] = Field(
         default=25,
         ge=1,
         le=10**9,
         description="The number of steps between checkpoints. A stop and the last step also save one.",
     )
-    every_minutes: float = Field(
+    every_minutes: Annotated[float, UsedBy.OPTIMIZER] = Field(
         default=30.0,
         gt=0,
         description="A step also saves a checkpoint if the last one is at least this many minutes old.",
     )
-    keep: int = Field(default=3, ge=1, le=10**6, description="This many of the newest checkpoints are kept.")
-    keep_best: bool = Field(
+    keep: Annotated[int, UsedBy.OPTIMIZER] = Field(
+        default=3, ge=1, le=10**6, description="This many of the newest checkpoints are kept."
+    )
+    keep_best: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=True, description="If true, the best checkpoint is kept too, to go back to after a collapse."
     )
     best: Annotated[Best | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
@@ -94,7 +96,7 @@ class Checkpoints(Strict):
         description="Says what makes a checkpoint the best. Defaults to the step's `reward`, or its `loss` for sft "
         "and its `accuracy` for dpo.",
     )
-    background: bool = Field(
+    background: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=True,
         description="Training goes on while a checkpoint is written, from a copy in the trainer pods' memory of "
         "12 bytes a parameter in all. False makes training wait instead.",
@@ -113,7 +115,7 @@ class ResumeFrom(Strict):
     """The checkpoint of another run that this one starts from."""
 
     path: Location = Field(description="A checkpoint of another run, or a run directory for its newest checkpoint.")
-    state: Literal["full", "weights"] = Field(
+    state: Annotated[Literal["full", "weights"], UsedBy.OPTIMIZER] = Field(
         default="full",
         description="`full` continues at the checkpoint's step, with its optimizer, data position and metrics. "
         "`weights` begins at step 1, and the data and the algorithm may differ.",

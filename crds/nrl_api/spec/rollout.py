@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from nrl_api.errors import divisors, either
 from nrl_api.schema.base import CelRule, FieldError, Strict
-from nrl_api.schema.markers import Needs, ReadBy
+from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Size, Text
 from nrl_api.spec.pods import Cluster
 
@@ -87,7 +87,9 @@ class Rollout(Strict):
     engine_args: Annotated[dict[str, JsonValue] | None, ReadBy.TRAINER, Needs.ROLLOUTS] = Field(
         default=None, description="Additional arguments for `vllm.LLM`, such as `gpu_memory_utilization`."
     )
-    weight_sync: WeightSync = Field(default_factory=WeightSync, description="Says how new weights reach the engines.")
+    weight_sync: Annotated[WeightSync, UsedBy.TRAIN_WORKERS] = Field(
+        default_factory=WeightSync, description="Says how new weights reach the engines."
+    )
 
     rules = (
         # The API server rounds a schema's minimum down when the value is a whole number.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, FieldError, Json, Strict
-from nrl_api.schema.markers import Needs, ReadBy
+from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Text, Word
 from nrl_api.spec.parallelism import Parallelism
 
@@ -47,7 +47,7 @@ class Model(Strict):
         description="A Jinja file to use as the chat template, which the exported model then has too; or `none`, for "
         "text that goes through no template. Defaults to the model's own.",
     )
-    lora: Lora | None = Field(
+    lora: Annotated[Lora | None, UsedBy.TRAIN_WORKERS] = Field(
         default=None, description="Trains LoRA adapters, and keeps the model's own weights frozen."
     )
 
@@ -101,25 +101,25 @@ class Schedule(Strict):
 class Training(Strict):
     """The training backend, the optimizer and the length of the run."""
 
-    backend: Literal["fsdp", "megatron"] = Field(
+    backend: Annotated[Literal["fsdp", "megatron"], UsedBy.TRAIN_WORKERS] = Field(
         default="fsdp",
         description="The training backend: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
     )
-    steps: int = Field(
+    steps: Annotated[int, UsedBy.STEPS] = Field(
         default=100,
         ge=1,
         le=10**9,
         json_schema_extra=NO_CRD_DEFAULT,
         description="The number of steps to train for. Each takes one batch.",
     )
-    epochs: Annotated[float | None, ReadBy.TRAINER] = Field(
+    epochs: Annotated[float | None, ReadBy.TRAINER, UsedBy.STEPS] = Field(
         default=None,
         gt=0,
         le=10**6,
         description="In place of `steps`, the number of passes over the data, rounded up to whole steps.",
     )
     batch_size: int = Field(default=16, ge=1, le=2**16, description="The number of prompts or rows in a step.")
-    learning_rate: float = Field(
+    learning_rate: Annotated[float, UsedBy.OPTIMIZER] = Field(
         default=1e-6,
         ge=0,
         le=1,
@@ -129,36 +129,38 @@ class Training(Strict):
     schedule: Annotated[Schedule | None, ReadBy.TRAINER, Needs.UPDATES] = Field(
         default=None, description="The learning-rate schedule. Without one, the learning rate stays constant."
     )
-    max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
+    max_grad_norm: Annotated[float, UsedBy.OPTIMIZER] = Field(
+        default=1.0, gt=0, description="The gradient is clipped to this norm."
+    )
     seed: int = Field(default=0, ge=0, le=2**32 - 1, description="Fixes the order of the data and the sampling.")
-    max_tokens_per_device: int = Field(
+    max_tokens_per_device: Annotated[int, UsedBy.TRAIN_WORKERS] = Field(
         default=4096,
         ge=1,
         le=2**24,
         description="The most tokens in a micro-batch; lower it to save memory. A longer sample gets a micro-batch "
         "of its own, and is not truncated.",
     )
-    share_prompts: bool = Field(
+    share_prompts: Annotated[bool, UsedBy.TRAIN_WORKERS] = Field(
         default=True,
         description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
         "It has no effect for a vision-language model, nor under Megatron's `context`.",
     )
-    recompute_activations: bool = Field(
+    recompute_activations: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=False,
         description="Keeps only each layer's input for the backward pass, which takes less memory and more time.",
     )
-    offload: bool = Field(
+    offload: Annotated[bool, UsedBy.TRAIN_WORKERS] = Field(
         default=False,
         description="Offloads Adam's state, and a model that is not computing, to the host's memory, which takes "
         "less GPU memory and more time.",
     )
-    trace_steps: Annotated[list[Annotated[int, Field(ge=1, le=10**9)]] | None, ReadBy.TRAINER] = Field(
+    trace_steps: Annotated[list[Annotated[int, Field(ge=1, le=10**9)]] | None, ReadBy.TRAINER, UsedBy.STEPS] = Field(
         default=None,
         min_length=1,
         max_length=16,
         description="The steps of which PyTorch's profiler writes traces into the run directory.",
     )
-    parallelism: Parallelism = Field(
+    parallelism: Annotated[Parallelism, UsedBy.TRAIN_WORKERS] = Field(
         default_factory=Parallelism,
         description="Says how ranks split the model. The ranks that are left over are data-parallel.",
     )

@@ -6,62 +6,13 @@ They are warned of and not refused, since one manifest may serve several modes t
 from collections.abc import Iterator
 
 from nrl_api.schema.cel import leaves
+from nrl_api.schema.markers import UsedBy, paths_marked
 from nrl_api.spec.algorithm import Algorithm
 from nrl_api.spec.data import Data
 from nrl_api.spec.recovery import Checkpoints, ResumeFrom
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.root import Spec, TrainingSpec
 from nrl_api.spec.training import Training
-
-_FOR_UPDATES = (
-    "training.learningRate",
-    "training.maxGradNorm",
-    "training.recomputeActivations",
-    "resumeFrom.state",
-    "checkpoints.everySteps",
-    "checkpoints.everyMinutes",
-    "checkpoints.keep",
-    "checkpoints.keepBest",
-    "checkpoints.background",
-)
-_FOR_RL_UPDATES = (
-    "algorithm.loss",
-    "algorithm.aggregation",
-    "algorithm.clip",
-    "algorithm.kl",
-    "algorithm.entropyBonus",
-    "algorithm.updates",
-    "algorithm.overlongPenalty",
-    "algorithm.maskCutOff",
-    "algorithm.importanceSampling",
-    "algorithm.importanceCap",
-    "algorithm.importanceFloor",
-    "algorithm.dppoThreshold",
-    "algorithm.discount",
-    "algorithm.gaeLambda",
-    "algorithm.critic",
-)
-_FOR_STEPS = (
-    "data.train",
-    "data.mixture",
-    "training.steps",
-    "training.epochs",
-    "training.traceSteps",
-    "algorithm.groupSize",
-    "algorithm.advantage",
-    "algorithm.sampling",
-    "algorithm.maxRounds",
-)
-_FOR_THE_TRAINER = (
-    "model.lora",
-    "training.backend",
-    "training.maxTokensPerDevice",
-    "training.sharePrompts",
-    "training.offload",
-    "training.parallelism",
-    "rollout.weightSync",
-)
-_FOR_ROWS = ("data.systemPrompt", "data.templateArgs", "data.overlong")
 
 
 def warnings(spec: Spec) -> list[str]:
@@ -77,27 +28,30 @@ def warnings(spec: Spec) -> list[str]:
     return [f"spec.{field}: has no effect, since {reason}" for field, reason in reasons.items()]
 
 
-def _unread(spec: TrainingSpec) -> Iterator[tuple[tuple[str, ...], str]]:
+def _unread(spec: TrainingSpec) -> Iterator[tuple[list[str], str]]:
     """Yields the groups of fields that this run does not read, each with the reason."""
     algorithm = spec.algorithm
     mode = f"the mode {spec.mode}"
     if not spec.learns:
-        yield _FOR_UPDATES, f"{mode} changes no weights"
+        yield paths_marked(Spec, UsedBy.OPTIMIZER), f"{mode} changes no weights"
     if not spec.learns and algorithm.is_online:
-        yield _FOR_RL_UPDATES, f"{mode} changes no weights"
+        yield paths_marked(Spec, UsedBy.RL_LOSS), f"{mode} changes no weights"
     if spec.mode == "evaluate":
-        yield _FOR_STEPS, f"{mode} takes no steps, and measures only data.eval"
+        yield paths_marked(Spec, UsedBy.STEPS), f"{mode} takes no steps, and measures only data.eval"
     if spec.mode == "evaluate" and algorithm.is_online:
-        yield ("training.batchSize",), f"{mode} takes no steps, and measures only data.eval"
+        yield ["training.batchSize"], f"{mode} takes no steps, and measures only data.eval"
     if not spec.has_train_workers:
-        yield _FOR_THE_TRAINER, f"{mode} starts only engines, unless it has a checkpoint to load"
+        yield (
+            paths_marked(Spec, UsedBy.TRAIN_WORKERS),
+            f"{mode} starts only engines, unless it has a checkpoint to load",
+        )
     if not spec.data.sets:
-        yield _FOR_ROWS, "the run has no data set, and the buffer's rows are tokens already"
+        yield paths_marked(Spec, UsedBy.DATA_SETS), "the run has no data set, and the buffer's rows are tokens already"
     if spec.data.overlong == "truncate" and algorithm.is_online and not (spec.data.warm_up or spec.data.expert):
-        yield ("data.overlong",), "only demonstrations and pairs are truncated, and a long prompt is dropped"
+        yield ["data.overlong"], "only demonstrations and pairs are truncated, and a long prompt is dropped"
     has_one_update = algorithm.updates.passes * algorithm.updates.mini_batches == 1
     if has_one_update and "loss" not in algorithm.functions:
-        yield ("algorithm.clip",), "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
+        yield ["algorithm.clip"], "the ratio is 1 in a step's only update; raise algorithm.updates.miniBatches"
 
 
 def _changed_fields(spec: TrainingSpec) -> list[str]:
