@@ -3,12 +3,10 @@
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, pods_selector
 from nrl_api import names
 from nrl_api.errors import UserError
-from nrl_api.spec.pods import CONTROL_PATH
 from nrl_operator.manifests.containers import RAY
+from nrl_operator.manifests.jobs import PRESTOP_LOCK_FOLDER
 from nrl_operator.policy.pod_state import PodState
 
-# The volume of the preStop lock. It also holds the debugger's sockets and the unpacked code.
-PRESTOP_FOLDER = f"{CONTROL_PATH}/door"
 _WHERE_A_ROLE_WITHOUT_PODS_RUNS = {
     "rollout": "its engines are in the trainer pods",
     "rewards": "its rewards run in the head pod",
@@ -38,7 +36,7 @@ def exec_arguments(pod: PodState, *command: str, flags: tuple[str, ...] = ()) ->
 def python_command(module: str, *arguments: str) -> list[str]:
     """Returns the command that runs one of `nrl_pod`'s modules in a pod."""
     # -P keeps the files in the working folder from hiding a library.
-    return ["python", "-P", "-m", module, PRESTOP_FOLDER, *arguments]
+    return ["python", "-P", "-m", module, PRESTOP_LOCK_FOLDER, *arguments]
 
 
 def _is_ray_running(pod: Object) -> bool:

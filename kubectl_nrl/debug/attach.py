@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kubectl_nrl.cluster.kubectl import Kubectl, Object, observed_phase
-from kubectl_nrl.cluster.live_pods import PRESTOP_FOLDER, exec_arguments, live_pods, python_command
+from kubectl_nrl.cluster.live_pods import exec_arguments, live_pods, python_command
 from kubectl_nrl.cluster.port_forward import LOOPBACK, forward_port
 from kubectl_nrl.debug import pdb_session
 from kubectl_nrl.output import terminal
@@ -20,6 +20,7 @@ from nrl_api.errors import UserError
 from nrl_api.names import INACTIVE_PHASES
 from nrl_api.status import Pause
 from nrl_api.storage.code_folder import LIBRARIES, PROJECT
+from nrl_operator.manifests.jobs import PRESTOP_LOCK_FOLDER
 from nrl_operator.policy.pod_state import PodState
 
 _RELAY_EXIT_SECONDS = 5
@@ -48,7 +49,7 @@ def serve_ide(kubectl: Kubectl, run: Object, pod: PodState, remote_port: int, lo
 def vscode_configuration(run: Object, port: int, folder: Path) -> Object:
     """Returns an entry for `launch.json` that maps the project in `folder`, and its libraries, to the pod's copies."""
     code = run["spec"].get("code", {})
-    pod_code = f"{PRESTOP_FOLDER}/code"
+    pod_code = f"{PRESTOP_LOCK_FOLDER}/code"
     # The libraries come first, since the first mapping that fits counts and a library may be inside the project.
     mappings = []
     if "snapshot" in code:

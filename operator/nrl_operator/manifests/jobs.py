@@ -6,6 +6,7 @@ from nrl_api.spec.root import Spec
 from nrl_operator.manifests.inputs import Owner
 
 CHANNELS = f"{CONTROL_PATH}/channel"  # It has a folder for each job, which the job shares with the reporter.
+# Its volume also holds the debugger's sockets and the unpacked code.
 PRESTOP_LOCK_FOLDER = f"{CONTROL_PATH}/door"
 JOB_CONFIG_FILE = "assignment.json"  # In the job's channel.
 
