@@ -12,6 +12,12 @@ from e2e.cluster.machines import NamespaceMachine
 from e2e.cluster.shell import CHECKOUT, run, succeeds, until
 
 _PODS = "10.245.0.0/16"
+# kube-router begins by rewriting the filter table. That can delete the chains that kube-proxy has just made, and
+# kube-proxy then writes no rules for minutes. So this script runs its arguments only once those rules are in place.
+_AFTER_KUBE_PROXY = """
+until iptables --table=nat --list-rules KUBE-SERVICES 2>/dev/null | grep --quiet default/kubernetes; do sleep 0.5; done
+exec "$@"
+"""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ until [ -e wired ]; do sleep 0.1; done
                 *(f"--conntrack-{setting}=0" for setting in conntrack_settings),
             ],
             "policies": [
+                *("sh", "-c", _AFTER_KUBE_PROXY, "sh"),
                 str(tools.kube_router()),
                 f"--kubeconfig={ADMIN}",
                 f"--service-cluster-ip-range={SERVICES}",
