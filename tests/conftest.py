@@ -14,7 +14,6 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, deadline
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the marks in its own hook.
 def pytest_collection_modifyitems(items):
     """Keeps the tests that share a fixture in one process: those of the cluster, and those of each other file."""
     for item in items:

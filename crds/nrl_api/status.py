@@ -17,6 +17,7 @@ MAX_METRICS = 100
 MAX_METRIC_NAME = 160
 MAX_TAIL_LINES = 20
 MAX_LAST_LINES = 8
+MAX_SPOT_NODES = 256
 MAX_AVOIDED_NODES = 32
 MAX_PROBLEMS = 16
 MAX_PAUSES = 16
@@ -263,7 +264,9 @@ class Attempt(Record):
     )
     trainers: str | None = Field(default=None, description="Identifies the trainer pods at the time of submission.")
     spot_nodes: list[str] | None = Field(
-        default=None, description="The spot nodes that the job cannot do without, for as long as the attempt is open."
+        default=None,
+        max_length=MAX_SPOT_NODES,
+        description=f"Up to {MAX_SPOT_NODES} spot nodes that the job cannot do without, while the attempt is open.",
     )
     submitted: bool = Field(default=False, description="It is true once Ray has confirmed the job.")
     training_at: datetime | None = Field(

@@ -4413,7 +4413,8 @@ spec:
                       type: array
                       items:
                         type: string
-                      description: The spot nodes that the job cannot do without, for as long as the attempt is open.
+                      maxItems: 256
+                      description: Up to 256 spot nodes that the job cannot do without, while the attempt is open.
                     submitted:
                       type: boolean
                       default: false

@@ -2,7 +2,7 @@
 
 from nrl_api.causes import Cause
 from nrl_api.spec.root import Spec
-from nrl_api.status import Attempt, Head, Phase
+from nrl_api.status import MAX_SPOT_NODES, Attempt, Head, Phase
 from nrl_operator.policy import preflight, queueing, start_attempt, usage
 from nrl_operator.policy.actions import AdoptCluster, DeletePreflights, SubmitJob
 from nrl_operator.policy.attempt_result import STOPPED_BEFORE_TRAINING, AttemptResult
@@ -75,7 +75,7 @@ def _submit(observed: Observed, spec: Spec, attempt: Attempt) -> Decision:
         attempt,
         head=Head(uid=head_pod.uid, restarts=head_pod.restarts),
         trainers=observed.trainers_hash,
-        spot_nodes=observed.needed_spot_nodes or None,
+        spot_nodes=observed.needed_spot_nodes[:MAX_SPOT_NODES] or None,
         partial_since=None,
     )
     status = build_status(observed, Phase.STARTING, "Submitting the job", attempt)
