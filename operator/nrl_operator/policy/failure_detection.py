@@ -90,8 +90,10 @@ def _job_result(observed: Observed, attempt: Attempt) -> AttemptResult | None:
     if report and report.outcome != "Failed":
         return AttemptResult.from_report(report)
     if pod_loss:
+        if pod_loss.cause is not Cause.POD_LOST:
+            return pod_loss
         # The pod may have gone only after the trainer had saved or finished, which the reporter has yet to say.
-        may_have_saved = pod_loss.cause is Cause.POD_LOST and just_ended and not summary
+        may_have_saved = just_ended and not summary
         return None if may_have_saved else _vanished_spot_node(observed, attempt) or pod_loss
     if report:
         return _reported_failure(observed, attempt, report, just_ended=just_ended)

@@ -162,6 +162,13 @@ def test_a_run_goes_on_while_a_new_operator_has_not_listed_the_nodes():
     assert decide_with(on_spot, nodes={}).status.phase == "Running"
 
 
+def test_a_crash_counts_while_a_new_operator_has_not_listed_the_nodes():
+    on_spot = run_up(CREATING, nodes={"b": NodeState(spot=True)})
+    status = decide_with(on_spot, nodes={}, pods=(restarted(HEAD), WORKER)).status
+    assert status.attempts[-1].outcome == "Failed"
+    assert status.attempts[-1].cause != "Preempted"
+
+
 def test_a_rollout_pod_or_a_preflight_leaves_without_ending_the_attempt():
     training = decide_with(RUNNING, pods=(HEAD, WORKER, ENGINE, replace(ENGINE, node="d")), nodes={"c": UNDER_NOTICE})
     assert action_type(training) is VacateNodes
