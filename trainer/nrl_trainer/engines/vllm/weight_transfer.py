@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
 
+from nrl_api.errors import UserError
 from nrl_api.spec.training import Lora
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
 from nrl_trainer.hub.weight_files import Shape
@@ -17,6 +20,8 @@ from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource, WeightReceiver
 
 BACKEND = "nrl"
+# MLA makes these parameters of its `kv_b_proj`.
+_DERIVED_PARAMETERS = (".W_UV", ".W_UK_T")
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,26 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._receiver.connect(init_info.rendezvous, init_info.first_member + self.parallel_config.rank)
 
     def start_weight_update(self) -> None:
-        """There is nothing to prepare."""
+        if hasattr(self.model, "process_weights_after_loading") and not self.adapter:
+            raise UserError(
+                f"spec.rollout.engine: vLLM rearranges the weights of {type(self.model).__name__} once they are "
+                "loaded, so they cannot be updated; use transformers"
+            )
 
     def receive_weights(self, source: BucketSource) -> None:
         self._receiver.receive(source)
 
     def finish_weight_update(self) -> None:
-        expected = self.adapter.names if self.adapter else dict(self.model.named_parameters())
-        self._receiver.finish(expected)
+        if self.adapter:
+            self._receiver.finish(self.adapter.names)
+            return
+        self._receiver.finish(
+            name for name, _ in self.model.named_parameters() if not name.endswith(_DERIVED_PARAMETERS)
+        )
+        # Attention layers keep tensors that they compute from their weights: MLA's matrices, or sinks in float32.
+        with torch.no_grad():
+            for layer in filter(is_deferred_attention_layer, self.model.modules()):
+                layer.process_weights_after_loading(self.model_config.dtype)
 
     def shutdown(self) -> None:
         """The broadcast ends with the process."""
@@ -58,6 +75,8 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
         """Copies a bucket into vLLM's model, whose own loader takes this worker's shard of each weight."""
         if self.adapter:
             return self.adapter.receive(weights)
+        # GPT-OSS's loader zeroes a bias where it lies, and other workers may map the same bucket.
+        weights = {name: weight.clone() if name.endswith("bias") else weight for name, weight in weights.items()}
         loaded: Iterable[str] = self.model.load_weights(weights.items())
         return loaded
 

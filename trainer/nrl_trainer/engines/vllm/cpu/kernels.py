@@ -3,13 +3,23 @@
 Their signatures are those of vLLM's calls. A cache is [block, head, offset in block, dimension].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
 
 from nrl_api.errors import UserError
+
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
+_GPT_OSS_LIMIT = 7.0
+_GPT_OSS_SLOPE = 1.702
 
 
 def map_slots(
@@ -112,7 +122,7 @@ def attend(
     **_: object,
 ) -> None:
     """Computes paged attention into `output`. It and `query` are [token, head, dimension]."""
-    if not causal or softcap or alibi_slopes is not None or s_aux is not None:
+    if not causal or alibi_slopes is not None:
         raise UserError("spec.rollout.engine: vLLM cannot run this model's attention on a CPU; use transformers")
     _blocks, kv_heads, block_size, dimension = key_cache.shape
     group = query.shape[1] // kv_heads
@@ -128,11 +138,31 @@ def attend(
         # The heads that share keys are stacked as rows of one query, so the keys need no copies.
         stacked = query[tokens].transpose(1, 2).reshape(requests * kv_heads, group * count, dimension)
         bias = batch.bias(kv_heads, group, keys.shape[1], query.dtype)
-        if count == 1:  # Too small for the fused kernel to pay.
+        if softcap or s_aux is not None:
+            scores = torch.bmm(stacked, keys.mT).float() * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            scores += bias
+            if s_aux is not None:  # Each head's sink is one more key, whose value is zero.
+                sinks = s_aux.float().view(kv_heads, group).repeat(requests, 1).repeat_interleave(count, 1)
+                scores = torch.cat([scores, sinks[:, :, None]], dim=-1)
+            mixed = torch.bmm(scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype), values)
+        elif count == 1:  # Too small for the fused kernel to pay.
             mixed = torch.bmm(torch.baddbmm(bias, stacked, keys.mT, alpha=scale).softmax(-1), values)
         else:
             mixed = scaled_dot_product_attention(stacked[None], keys[None], values[None], bias[None], scale=scale)
         output[tokens] = mixed.reshape(requests, kv_heads * group, count, dimension).transpose(1, 2)
+
+
+def attend_to_latents(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, lengths: Tensor
+) -> None:
+    """Decodes under MLA. The cache is [block, offset in block, dimension], and a key begins with its value."""
+    used_blocks = block_table[:, : (int(lengths.max()) - 1) // cache.shape[1] + 1]
+    is_unwritten = torch.arange(used_blocks.shape[1] * cache.shape[1]) >= lengths[:, None]
+    latents = cache[used_blocks.long()].flatten(1, 2).masked_fill_(is_unwritten[:, :, None], 0)
+    scores = (torch.bmm(query, latents.mT) * scale).masked_fill_(is_unwritten[:, None], -torch.inf)
+    output.copy_(torch.bmm(scores.softmax(-1), latents[..., : output.shape[-1]]))
 
 
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:
@@ -149,7 +179,7 @@ def mix_experts(
     gate_and_up: Tensor,
     down: Tensor,
     bias: Tensor | None,
-    _down_bias: Tensor | None,
+    down_bias: Tensor | None,
     topk_weights: Tensor,
     topk_ids: Tensor,
     weighted_already: bool,
@@ -157,11 +187,22 @@ def mix_experts(
     _instruction_set: str,
 ) -> None:
     """Sends each token through its chosen experts, and writes their weighted sum into `output`."""
-    if activation != "silu" or bias is not None or weighted_already:
-        raise UserError("spec.rollout.engine: vLLM cannot run this model's experts on a CPU; use transformers")
     mixed = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         tokens, slots = torch.where(topk_ids == expert)
-        gate, up = linear(hidden[tokens], gate_and_up[expert]).chunk(2, dim=-1)
-        mixed.index_add_(0, tokens, linear(silu(gate) * up, down[expert]) * topk_weights[tokens, slots, None].float())
+        projected = linear(hidden[tokens], gate_and_up[expert], None if bias is None else bias[expert])
+        activated = _activate(projected, activation)
+        expert_output = linear(activated, down[expert], None if down_bias is None else down_bias[expert])
+        weights = 1 if weighted_already else topk_weights[tokens, slots, None].float()
+        mixed.index_add_(0, tokens, expert_output.float() * weights)
     output.copy_(mixed)
+
+
+def _activate(gate_and_up: Tensor, activation: str) -> Tensor:
+    """Applies a gated activation, by vLLM's name for it."""
+    if activation == "swigluoai":  # GPT-OSS interleaves the two, and clamps them.
+        gate = gate_and_up[:, ::2].clamp(max=_GPT_OSS_LIMIT)
+        up = gate_and_up[:, 1::2].clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT)
+        return gate * torch.sigmoid(_GPT_OSS_SLOPE * gate) * (up + 1)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return _GATES[activation](gate) * up

@@ -2,13 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
 from nrl_api.errors import UserError
-from nrl_trainer.engines.vllm.cpu import kernels, layers
+from nrl_trainer.engines.vllm.cpu import delta_net, kernels, layers
 
 _WRITTEN_FOR = "0.32.0"
 
@@ -38,6 +40,7 @@ def install() -> None:
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.model_executor.layers import utils as linear
     from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import current_platform
 
@@ -49,9 +52,13 @@ def install() -> None:
     _custom_ops.cpu_attn_get_scheduler_metadata = kernels.plan_attention
     _custom_ops.cpu_attn_reshape_and_cache = kernels.store
     _custom_ops.cpu_attention_with_kv_cache = kernels.attend
+    _custom_ops.mla_decode_kvcache_cpu = kernels.attend_to_latents
+    gdn_attention.register_cpu_gdn_attention_ops()  # It does so only once, and would trip over a function of ours.
+    torch.ops.vllm.cpu_gdn_attention_core = delta_net.gated_delta_net  # type: ignore[attr-defined]
     # Kernels for AMX and oneDNN keep repacked copies of the weights, which an update would not reach.
     linear.check_cpu_sgl_kernel = lambda *_: False
     _custom_ops._supports_onednn = False
+    del _custom_ops.causal_conv1d_weight_pack
     native_ops = {
         "init_cpu_memory_env": lambda _nodes: None,
         "cpu_fused_moe": kernels.mix_experts,
@@ -63,3 +70,25 @@ def install() -> None:
     }
     for name, kernel in native_ops.items():
         setattr(torch.ops._C, name, kernel)
+
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    CPUModelRunner.sample_tokens = _without_generators_in_prefill(CPUModelRunner.sample_tokens)
+
+
+def _without_generators_in_prefill(sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a request's random numbers for when its whole prompt has been read.
+
+    vLLM samples after each chunk of a prompt, and then winds the generator back, which only CUDA's allows.
+    """
+
+    def sample(runner: Any, *arguments: Any, **options: Any) -> Any:
+        generators = runner.input_batch.generators
+        in_prefill = [row for row in generators if runner.discard_request_mask.np[row]]
+        set_aside = {row: generators.pop(row) for row in in_prefill}
+        try:
+            return sample_tokens(runner, *arguments, **options)
+        finally:
+            generators.update(set_aside)
+
+    return sample
