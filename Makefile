@@ -62,8 +62,9 @@ images: install ## Build the operator's and the CPU trainer's image, and train t
 bench: install ## The benchmarks of docs/performance.md; BENCH names some
 	$(PYTHON) -m bench $(BENCH)
 
-generate: install ## Rewrite the CRD and the RLRun reference from the models
+generate: install ## Rewrite the CRD, the RLRun reference and the table of model types
 	$(PYTHON) -m nrl_api.generate
+	$(PYTHON) -m tests.support.trainer.model_types_page
 
 pins: install ## Rewrite requirements/*.txt from pyproject.toml
 	scripts/pin.sh

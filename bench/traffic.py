@@ -11,7 +11,7 @@ from nrl_api.spec.training import Training
 from nrl_trainer.actors.train_group import TrainGroup
 from nrl_trainer.algorithms import training_batch
 from nrl_trainer.algorithms.registry import AlgorithmFns
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.experience import Episode, Group, LengthLimit, Prompt
 from nrl_trainer.samples import Completion, Request, Sample
 
@@ -37,7 +37,9 @@ def measure() -> Iterator[Measurement]:
             for _ in range(_PROMPTS * _GROUP_SIZE)
         ]
     )
-    policy = TrainGroup(BackendConfig("", "bfloat16", True, Training(), shares_prompts=True), [], list(range(_RANKS)))
+    policy = TrainGroup(
+        BackendConfig("", "bfloat16", True, Training(), packing=Packing.SHARED_PROMPTS), [], list(range(_RANKS))
+    )
     algorithm_fns = AlgorithmFns.load(algorithm)
     seconds = []
     tokens = _PROMPTS * _GROUP_SIZE * _COMPLETION_TOKENS

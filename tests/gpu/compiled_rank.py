@@ -19,7 +19,7 @@ from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends import packing
 from nrl_trainer.backends.fsdp.backend import FsdpBackend
 from nrl_trainer.backends.model_state import accumulate_gradients
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from tests.simulated_gpu.counters import counting
 from tests.support.trainer.batches import groups, samples
 
@@ -27,7 +27,7 @@ from tests.support.trainer.batches import groups, samples
 def compare(path, options):
     training = Training(maxTokensPerDevice=64, recomputeActivations="recompute" in options)
     lora = Lora(rank=4) if "lora" in options else None
-    config = BackendConfig(path, "bfloat16", True, training, lora, shares_prompts=True)
+    config = BackendConfig(path, "bfloat16", True, training, lora, packing=Packing.SHARED_PROMPTS)
     backend = FsdpBackend(config)
     fns = AlgorithmFns.load(Algorithm())
     objective = PolicyGradientObjective(Algorithm(), fns.loss, fns.kl, None)

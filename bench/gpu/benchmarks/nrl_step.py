@@ -18,7 +18,7 @@ from nrl_trainer.algorithms.registry import AlgorithmFns
 from nrl_trainer.backends import packing
 from nrl_trainer.backends.fsdp.backend import FsdpBackend
 from nrl_trainer.backends.model_state import ModelState
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.models import pretrained
 from nrl_trainer.models.flops import ModelFlops, peak_flops
 from nrl_trainer.preflight import gpu_footprint, memory_plan
@@ -43,7 +43,7 @@ class NrlStep:
             devices.best_precision(gpu),
             gpu,
             self._spec.training,
-            shares_prompts=self._spec.training.share_prompts,
+            packing=Packing.SHARED_PROMPTS if self._spec.training.share_prompts else Packing.PACKED,
             plan=plan.trainer,
         )
         self.model_state = ModelState(FsdpBackend, self._config)

@@ -1929,7 +1929,7 @@ spec:
                     type: boolean
                     default: true
                     description: If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient.
-                      It has no effect for a vision-language model, nor under Megatron's `context`.
+                      It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.
                   recomputeActivations:
                     type: boolean
                     default: false

@@ -143,7 +143,7 @@ class Training(Strict):
     share_prompts: Annotated[bool, UsedBy.TRAIN_WORKERS] = Field(
         default=True,
         description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
-        "It has no effect for a vision-language model, nor under Megatron's `context`.",
+        "It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.",
     )
     recompute_activations: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=False,

@@ -18,7 +18,7 @@ from nrl_trainer.backends.attention import AttentionSegments
 from nrl_trainer.backends.megatron.prefix_sharing import PrefixSharingPolicy
 from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.packing import PackingUnit, pack_by_prefix
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.samples import Completion, Sample
 from tests.support.trainer import probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples, training_sample
@@ -199,7 +199,7 @@ def test_the_heads_gradient_gains_no_error_from_being_summed_over_slices(monkeyp
     ids=["short completions", "long completions", "packed for sharing", "nothing to share"],
 )
 def test_megatron_gives_up_the_faster_attention_only_where_sharing_pays(prompt, completion, count, budget, shares):
-    config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), shares_prompts=True)
+    config = BackendConfig("", "bfloat16", True, Training(maxTokensPerDevice=budget), packing=Packing.SHARED_PROMPTS)
     policy = PrefixSharingPolicy(AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]), config, has_fused_attention=True)
     assert policy.should_share([Sample([1] * prompt, Completion([2] * completion, []))] * count) == shares
 

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-from nrl_api.errors import UserError
 from nrl_trainer.backends.protocol import CheckpointContents, MemoryPlan, PassAborted
 from nrl_trainer.preflight import memory_plan
 from tests.support.common import tiny_model
@@ -48,12 +47,6 @@ def test_loss_and_gradients_match_the_naive_reference(world, tmp_path, family, r
     assert abs(loss) > 0.01
     assert sum(metrics.loss for metrics in metrics_by_rank) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=2e-6)
-
-
-@pytest.mark.parametrize(("family", "settings"), [("hyperclovax", {"logits_scaling": 4.0}), ("nemotron", {})])
-def test_a_family_whose_packed_logprobs_would_be_wrong_is_refused(world, tmp_path, family, settings):
-    with pytest.raises(UserError, match=f"{family} cannot be trained on packed samples"):
-        world.trainer(tiny_model(tmp_path, family, **settings))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "phimoe", "gpt2"])

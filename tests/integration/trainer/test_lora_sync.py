@@ -109,7 +109,7 @@ def test_vllm_applies_the_adapter_in_other_families(world, tmp_path, family):
 
 
 def test_each_family_that_gets_the_adapter_has_a_tiny_model():
-    tested = {family for family, _ in MODELS.values()} | {*OTHER_FAMILIES, *vision_models.FAMILIES}
+    tested = {family for family, _ in MODELS.values()} | {*OTHER_FAMILIES, *vision_models.DENSE_FAMILIES}
     assert set(lora_support.VLLM_FAMILIES) == tested
 
 

@@ -86,9 +86,9 @@ def test_a_model_whose_images_would_be_misplaced_is_refused(world, vlm):
             return torch.arange(len(tokens), device=tokens.device).expand(3, 1, -1)
 
         with mock.patch.object(VisionInputs, "_positions", plain):
-            rank.model_state.policy._model.check_packing(False)
+            rank.reset()
 
-    with pytest.raises(UserError, match="qwen3_vl cannot be trained on packed samples"):
+    with pytest.raises(UserError, match="qwen3_vl cannot be trained, since the log-probs of a packed sample differ"):
         world.trainer(vlm("qwen3_vl")).each(check_with_plain_positions)
 
 
@@ -110,7 +110,7 @@ def test_other_combinations_are_refused_by_name(vlm, changes, words):
     [
         ("qwen3_vl", 2, {}, 1),  # Each sample goes alone, so one rank has images while the other has none.
         *(slow(family, 2, {}, 1) for family in FAMILIES[1:]),
-        *(slow(family, 2, {"context": 2}, 30) for family in FAMILIES),
+        *(slow(family, 2, {"context": 2}, 30) for family in FAMILIES if not family.startswith("qwen3_5")),
         *(slow(family, 1, {}, 4096) for family in FAMILIES),
     ],
     ids=label,

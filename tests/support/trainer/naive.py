@@ -5,15 +5,17 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def load(path):
-    return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+    is_multimodal = hasattr(AutoConfig.from_pretrained(path), "vision_config")
+    auto_class = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return auto_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
 
 
 def logits(model, prompt, completion):
-    return model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
 
 
 def logprobs(model, prompt, completion, temperature):
@@ -46,7 +48,9 @@ def loss_and_gradients(path, *arguments, **options):
     value = loss(model, *arguments, **options)
     value.backward()
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for buffer in model.buffers():
+        buffer.zero_()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return value.item(), {name: gradient.clone() for name, gradient in stored(folder).items()}

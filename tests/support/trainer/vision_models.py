@@ -10,10 +10,25 @@ from PIL import Image
 
 from tests.support.common import tiny_tokenizer
 
-FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3"]
+DENSE_FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_vl", "idefics3"]  # With neither experts nor recurrent layers.
+FAMILIES = [*DENSE_FAMILIES, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 _QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _IDEFICS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {
+    "norm_topk_prob": True,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 32,
+}
 PLACEHOLDER = len(tiny_tokenizer())
 # As some real ones, it takes only content that is in parts.
 _TEMPLATE = (
@@ -47,18 +62,27 @@ def build(folder, family):
 def _qwen(family, tokenizer, text):
     patches = {"patch_size": 4, "temporal_patch_size": 2}
     sizes = {"merge_size": 2, "size": {"shortest_edge": 64, "longest_edge": 1024}} | patches
-    video = transformers.Qwen3VLVideoProcessor if family == "qwen3_vl" else transformers.Qwen2VLVideoProcessor
+    is_qwen3 = family.startswith("qwen3")
+    video = transformers.Qwen3VLVideoProcessor if is_qwen3 else transformers.Qwen2VLVideoProcessor
     kind, tower = {
         "qwen2_vl": (transformers.Qwen2VLProcessor, {"embed_dim": 32, "hidden_size": 64}),
         "qwen2_5_vl": (transformers.Qwen2_5_VLProcessor, {"window_size": 16, "fullatt_block_indexes": [1]}),
         "qwen3_vl": (transformers.Qwen3VLProcessor, {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}),
-    }[family]
+        "qwen3_5": (transformers.Qwen3VLProcessor, {"num_position_embeddings": 16}),
+    }[family.removesuffix("_moe")]
     template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
     processor = kind(transformers.Qwen2VLImageProcessor(**sizes), tokenizer, video(**sizes), chat_template=template)
     widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "initializer_range": 0.1}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    if is_qwen3:
+        rope["mrope_interleaved"] = True
+    if family.startswith("qwen3_5"):
+        rope |= {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+        text = text | _DELTA_NET
+    if family.endswith("_moe"):
+        text = text | _EXPERTS
     return processor, {
-        "text_config": text | {"rope_parameters": rope | ({"mrope_interleaved": True} if family == "qwen3_vl" else {})},
+        "text_config": text | {"rope_parameters": rope},
         "vision_config": {"depth": 2, "num_heads": 2} | widths | patches | tower,
         "tie_word_embeddings": family == "qwen3_vl",
         **{

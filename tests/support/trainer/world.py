@@ -164,7 +164,7 @@ class Trainer:
         ranks = [worker.actor for worker in placed]
         gather(rank.__ray_call__.remote(probes.forget_backend) for rank in ranks)
         bucket = in_bytes(spec.rollout.weight_sync.bucket_size)
-        self.train_group = TrainGroup(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
+        self.train_group = TrainGroup.of(config, ranks, gather(rank.start.remote(config, bucket) for rank in ranks))
         limit = LengthLimit(spec.rollout.max_new_tokens)
         self.learner = Learner(spec, AlgorithmFns.load(spec.algorithm), self.train_group, limit, spec.training.steps)
 

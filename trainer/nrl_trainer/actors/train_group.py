@@ -1,8 +1,9 @@
 """The driver's handle on all train workers, which it uses as one model."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
@@ -10,7 +11,7 @@ from typing import Protocol
 from nrl_api.storage.checkpoints import StoredCheckpoint
 from nrl_trainer.actors.calls import Handle, Ref, Result, gather, gather_polling, remote
 from nrl_trainer.actors.heartbeat import HeartbeatServer
-from nrl_trainer.actors.train_worker import TrainWorker
+from nrl_trainer.actors.train_worker import StartedRank, TrainWorker
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import packing
@@ -18,6 +19,7 @@ from nrl_trainer.backends.protocol import (
     BackendConfig,
     CheckpointContents,
     CommitFn,
+    Packing,
     PassAborted,
     RankMetrics,
     SaveResult,
@@ -25,6 +27,12 @@ from nrl_trainer.backends.protocol import (
 from nrl_trainer.debugging import CLOCK
 from nrl_trainer.samples import Sample
 
+log = logging.getLogger(__name__)
+_PACKING_DESCRIPTIONS = {
+    Packing.SHARED_PROMPTS: "Samples are packed, and share their prompts",
+    Packing.PACKED: "Samples are packed, without sharing their prompts",
+    Packing.NONE: "Samples go one at a time through the model's own forward pass",
+}
 RankMicroBatches = list[list[TrainingSample]]  # Those of one data-parallel rank.
 
 
@@ -88,6 +96,19 @@ class TrainGroup:
     dp_ranks: list[int]  # For each worker, which part of a batch it works on.
     heartbeat: HeartbeatServer | None = None  # The one that the workers were started with.
     observer: PassObserver | None = None  # If it says so, a pass raises `PassAborted`.
+
+    @classmethod
+    def of(
+        cls,
+        config: BackendConfig,
+        workers: list[Handle[TrainWorker]],
+        ranks: Sequence[StartedRank],
+        heartbeat: HeartbeatServer | None = None,
+    ) -> "TrainGroup":
+        """Returns the group of started workers, with the packing that they have chosen in its config."""
+        choice = ranks[0].packing_choice
+        log.info("%s%s", _PACKING_DESCRIPTIONS[choice.packing], f", since {choice.reason}" if choice.reason else "")
+        return cls(replace(config, packing=choice.packing), workers, [rank.dp_rank for rank in ranks], heartbeat)
 
     def compute_logprobs(self, samples: Sequence[Sample], role: ModelRole, *, unit_size: int = 1) -> list[list[float]]:
         """Returns, for each sample, the log-probs of the tokens in its loss mask, or the critic's values."""

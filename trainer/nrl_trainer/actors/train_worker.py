@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,6 +33,7 @@ with worker_checks.importing():
         BackendConfig,
         CheckpointContents,
         CommitFn,
+        PackingChoice,
         PassAborted,
         RankMetrics,
         SaveResult,
@@ -40,8 +42,17 @@ with worker_checks.importing():
     from nrl_trainer.weights.buckets import Bucket
     from nrl_trainer.weights.sender import WeightSender
     from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle
+    from nrl_trainer.weights.untrained import with_untrained_weights
 
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class StartedRank:
+    """What the driver must know of a rank in order to divide a batch."""
+
+    dp_rank: int
+    packing_choice: PackingChoice
 
 
 @debugging.with_post_mortem
@@ -83,8 +94,8 @@ class TrainWorker(Worker):
                 timeout=devices.COLLECTIVE_TIMEOUT,
             )
 
-    def start(self, config: BackendConfig, bucket_bytes: int, heartbeat: Address | None = None) -> int:
-        """Builds the models from their pretrained files, and returns this worker's data-parallel rank."""
+    def start(self, config: BackendConfig, bucket_bytes: int, heartbeat: Address | None = None) -> StartedRank:
+        """Builds the models from their pretrained files."""
         worker_checks.check_devices(config.gpu, 1)  # Ray makes this call also after `join` has failed.
         with worker_checks.importing():
             from nrl_trainer.backends.checkpoint import CheckpointWriter
@@ -99,7 +110,7 @@ class TrainWorker(Worker):
         dtype = devices.DTYPES[config.precision]
         self._sender = WeightSender(self.model_state.engine_shards, devices.device(config.gpu), dtype, bucket_bytes)
         self._writer = CheckpointWriter(self.model_state)
-        return self.model_state.policy.dp_rank
+        return StartedRank(self.model_state.policy.dp_rank, self.model_state.packing_choice)
 
     def reset(self) -> None:
         """Builds the models anew."""
@@ -208,8 +219,9 @@ class TrainWorker(Worker):
         """Writes the policy's weights, and its adapter if it has one, in Hugging Face's format."""
         device = devices.device(self._config.gpu)
         dtype = devices.DTYPES[self._config.export_precision]
-        exporter = WeightSender(self.model_state.export_shards, device, dtype, self._bucket_bytes)
-        exporter.export(folder)
+        with with_untrained_weights(self.model_state.export_shards, self._config.model_path) as get_shards:
+            exporter = WeightSender(get_shards, device, dtype, self._bucket_bytes)
+            exporter.export(folder)
         policy = self.model_state.policy
         if isinstance(policy, SupportsLora) and policy.adapters:
             exporter.export_adapter(policy.shards, folder / "adapter")

@@ -5,9 +5,9 @@ takes all samples in one variable-length call. Where it cannot run, as on a CPU 
 other: the memory-efficient kernel has such a call too, but its backward pass gets a sliding window wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from nrl_trainer.backends.blockwise_attention import ScoreOptions, blockwise_attention, causal_mask
 from nrl_trainer.devices import upload
 
 _MAX_UNFUSED_SCORES = 2**18  # Queries × keys.
@@ -80,16 +81,18 @@ def attend(
     segments: AttentionSegments,
     scale: float | None = None,
     window: int | None = None,
+    score_options: ScoreOptions | None = None,
 ) -> Tensor:
     """Returns the attention's output, with the query's heads. The keys and values may have fewer.
 
     A shared prefix gets the gradients of all segments that continue it. `window` counts a token itself too.
     """
     head_size = max(query.shape[-1], value.shape[-1])
-    if query.is_cuda and query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE:
+    fits_flash = query.is_cuda and query.dtype == torch.bfloat16 and head_size <= _FLASH_MAX_HEAD_SIZE
+    if fits_flash and score_options is None:
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         return _flash_attention(query, key, value, segments, scale, window).transpose(0, 1)[None]
-    output: Tensor = _attend_per_segment(query, key, value, segments, scale, window)
+    output: Tensor = _attend_per_segment(query, key, value, segments, scale, window, score_options)
     return output
 
 
@@ -129,7 +132,13 @@ def _padded(heads: Tensor, head_size: int) -> Tensor:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # It would be compiled anew for each list of lengths.
 def _attend_per_segment(
-    query: Tensor, key: Tensor, value: Tensor, segments: AttentionSegments, scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: AttentionSegments,
+    scale: float | None,
+    window: int | None,
+    score_options: ScoreOptions | None,
 ) -> Tensor:
     queries, keys, values = (tensor.split(segments.lengths, dim=2) for tensor in (query, key, value))
     outputs = []
@@ -140,18 +149,24 @@ def _attend_per_segment(
         if prefix is not None:
             segment_key = torch.cat([keys[prefix], segment_key], dim=2)
             segment_value = torch.cat([values[prefix], segment_value], dim=2)
-        # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
-        is_short = segment_query.shape[2] * segment_key.shape[2] <= _MAX_UNFUSED_SCORES
-        kernel = _unfused_attention if query.is_cpu and query.dtype == torch.bfloat16 and is_short else _sdpa_attention
+        kernel = _segment_kernel(segment_query, segment_key, score_options)
         outputs.append(kernel(segment_query, segment_key, segment_value, scale, window))
     return torch.cat(outputs, dim=2)
+
+
+def _segment_kernel(query: Tensor, key: Tensor, score_options: ScoreOptions | None) -> Callable[..., Tensor]:
+    if score_options:
+        return partial(blockwise_attention, options=score_options)
+    # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long as plain products.
+    is_short = query.shape[2] * key.shape[2] <= _MAX_UNFUSED_SCORES
+    return _unfused_attention if query.is_cpu and query.dtype == torch.bfloat16 and is_short else _sdpa_attention
 
 
 def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
     num_queries = query.shape[2]
     num_keys = key.shape[2]
     needs_mask = num_queries < num_keys or (window and num_keys > window)
-    mask = _causal_mask(num_queries, num_keys, window, query.device) if needs_mask else None
+    mask = causal_mask(num_queries, num_keys, window, query.device) if needs_mask else None
     if query.is_cuda:  # With grouped keys it would take the math kernel, which keeps heads × length² numbers.
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
@@ -168,12 +183,6 @@ def _unfused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float |
 
 @lru_cache(64)
 def _causal_bias(num_queries: int, num_keys: int, window: int | None, copies: int) -> Tensor:
-    masked = ~_causal_mask(num_queries, num_keys, window, torch.device("cpu"))
+    masked = ~causal_mask(num_queries, num_keys, window, torch.device("cpu"))
     zeros = torch.zeros(copies, num_queries, num_keys, dtype=torch.bfloat16)
     return zeros.masked_fill_(masked, -torch.inf).flatten(0, 1)
-
-
-def _causal_mask(num_queries: int, num_keys: int, window: int | None, device: torch.device) -> Tensor:
-    """Returns [query, key]: which keys each query may see. The queries are the last of the keys' tokens."""
-    causal = torch.ones(num_queries, num_keys, dtype=torch.bool, device=device).tril_(num_keys - num_queries)
-    return causal.triu_(num_keys - num_queries + 1 - window) if window else causal

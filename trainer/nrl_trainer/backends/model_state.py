@@ -23,6 +23,7 @@ from nrl_trainer.backends.protocol import (
     Backend,
     BackendConfig,
     CheckpointContents,
+    PackingChoice,
     PassAborted,
     ProceedFn,
     RankMetrics,
@@ -60,6 +61,11 @@ class ModelState:
         if config.has_reference:
             self.snapshot_reference()
         self.offload_idle_state()
+
+    @property
+    def packing_choice(self) -> PackingChoice:
+        """The fastest packing that all models allow. They get the same micro-batches."""
+        return min(model.backend.packing_choice for model in self._models.values())
 
     def compute_logprobs(self, micro_batches: MicroBatches, role: ModelRole) -> list[list[list[float]]] | None:
         """Returns log-probs, or the critic's values, as [micro-batch][sample][loss token]. None but on output ranks."""

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from nrl_trainer.algorithms.objectives import TrainingSample
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 
 # Each sample keeps its own copy of a shared prefix's keys and values, which are at most about this share of the
 # prefix's activations.
@@ -36,6 +36,8 @@ def split(
     """Returns the samples as [dp_rank][micro-batch][sample]. Every `unit_size` samples stay together."""
     units = [samples[start : start + unit_size] for start in range(0, len(samples), unit_size)]
     budget = config.training.max_tokens_per_device * config.training.parallelism.context
+    if config.packing is Packing.NONE:
+        budget = 0  # Each unit then goes alone.
     if config.shares_prompts:
         partition = pack_by_prefix([_packing_unit(unit) for unit in units], dp_size, budget)
     else:

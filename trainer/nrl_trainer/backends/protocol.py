@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, Protocol
 
 from torch import Tensor
@@ -33,6 +34,22 @@ class PassAborted(Exception):
     """A pass was given up between two micro-batches. It left no gradient, and changed no weight."""
 
 
+class Packing(IntEnum):
+    """How the samples of a micro-batch are laid out. A higher one is faster, and fewer models allow it."""
+
+    NONE = 0  # A micro-batch is one sample, or one preference pair.
+    PACKED = 1  # Samples lie end to end in one sequence.
+    SHARED_PROMPTS = 2  # Packed samples with the same prompt also compute it once, as a shared prefix.
+
+
+@dataclass(frozen=True, order=True)
+class PackingChoice:
+    """The packing that a backend has chosen for its model."""
+
+    packing: Packing
+    reason: str | None = field(default=None, compare=False)  # Why it is below the one that the config allows.
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     """What a rank spends spare memory on. No choice changes a result by more than rounding."""
@@ -55,9 +72,13 @@ class BackendConfig:
     sends_adapter: bool = False  # The engines get the adapter alone, and not the merged weights.
     has_reference: bool = False
     critic_path: str | None = None
-    shares_prompts: bool = False  # Samples with the same prompt may compute it once, as a shared prefix.
+    packing: Packing = Packing.PACKED  # The fastest that a backend may choose.
     is_critic: bool = False  # The model gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.packing is Packing.SHARED_PROMPTS
 
     @property
     def export_precision(self) -> Precision:
@@ -113,6 +134,7 @@ class Backend(Protocol):
 
     optimizers: list[Optimizer]
     dp_rank: int  # The data-parallel rank, which decides the micro-batches that this rank works on.
+    packing_choice: PackingChoice
     is_output_rank: bool  # True on one rank for each `dp_rank`, among those that see the model's outputs.
 
     def run_pass(

@@ -116,7 +116,7 @@ def start_workers(
     bucket_bytes = in_bytes(spec.rollout.weight_sync.bucket_size)
     loading = [remote(worker, TrainWorker.start, backend_config, bucket_bytes, heartbeat.address) for worker in workers]
     gather([*loading, *joining, *engines_starting])  # Together, so that the first failure of any is raised.
-    train_group = TrainGroup(backend_config, workers, gather(loading), heartbeat)
+    train_group = TrainGroup.of(backend_config, workers, gather(loading), heartbeat)
     if not spec.has_engines:
         log.info("%s computes in %s", spec.training.backend, precision)
         return train_group, None

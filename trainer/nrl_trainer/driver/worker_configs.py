@@ -3,7 +3,7 @@
 from transformers import AutoConfig
 
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import Precision
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig
@@ -22,6 +22,7 @@ def backend_config(
     plan: DevicePlan | None = None,
 ) -> BackendConfig:
     model_paths = [model.path, critic.path] if critic else [model.path]
+    shares_prompts = _shares_prompts(spec) and not any(map(vision.processor_of, model_paths))
     return BackendConfig(
         model_path=model.path,
         precision=precision,
@@ -31,7 +32,7 @@ def backend_config(
         sends_adapter=_engines_take_adapter(spec, model, precision),
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
-        shares_prompts=_shares_prompts(spec) and not any(map(vision.processor_of, model_paths)),
+        packing=Packing.SHARED_PROMPTS if shares_prompts else Packing.PACKED,
         plan=(plan or memory_plan.minimal(spec)).trainer,
     )
 

@@ -1,5 +1,6 @@
 """An engine of plain transformers, for machines where vLLM cannot be installed."""
 
+import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
+from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
-from nrl_trainer.models import lora, vision
+from nrl_trainer.models import architecture, lora, vision
 from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Request
@@ -22,6 +24,8 @@ from nrl_trainer.weights.host_buffer import storages_of
 from nrl_trainer.weights.offloading import CpuOffloader
 from nrl_trainer.weights.receiver import BucketSource, WeightReceiver
 from nrl_trainer.weights.shards import shard_of
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
 
 
 class TransformersEngine:
@@ -36,6 +40,13 @@ class TransformersEngine:
             use_expandable_segments()  # The cache is made anew, a little larger, for each token.
         model = self._read_pretrained().to(self._device).eval()
         self._model = model
+        self._forward_arguments = inspect.signature(model.forward).parameters.keys()
+        cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._forward_arguments), None)
+        if not cache_argument:
+            raise UserError(f"spec.rollout.engine: {model.config.model_type} keeps no cache that this engine knows")
+        self._cache_argument = cache_argument
+        # Unusual layers keep state that `reorder_cache` overlooks.
+        self._can_reorder_cache = not architecture.packing_obstacle(model)
         processor = vision.processor_of(config.model_path)
         self._vision = VisionInputs(model, processor) if processor else None
         self._base_tensors = tensors_of(model)  # By their names before any adapter is added.
@@ -98,15 +109,18 @@ class TransformersEngine:
         logprobs: dict[str, list[float]] = {request_id: [] for request_id in seeds}
 
         prompt = torch.tensor([settings.prompt], device=self._device)
-        inputs = {"input_ids": prompt}
-        last_prompt_position = None  # Needed only with images, which may take fewer positions than tokens.
-        if self._vision:
-            inputs = self._vision.inputs(prompt[0], [prompt.shape[1]], [settings.images])
-            last_prompt_position = inputs["position_ids"].max()
-        logits, cache = self._forward(inputs)
-
         # For each unfinished request, its row of `logits` and of the cache. At first they share the prompt's.
         rows = dict.fromkeys(seeds, 0)
+        if not self._can_reorder_cache:  # Then each request keeps a row of its own until all have finished.
+            prompt = prompt.expand(len(seeds), -1)
+            rows = {request_id: row for row, request_id in enumerate(seeds)}
+        inputs = {"input_ids": prompt}
+        last_prompt_position = len(settings.prompt) - 1
+        if self._vision:
+            inputs = self._vision.inputs(prompt[0], [prompt.shape[1]], [settings.images])
+            last_prompt_position = int(inputs["position_ids"].max())  # Images take fewer positions than tokens.
+        logits, cache = self._forward(inputs)
+
         while True:
             distributions = (logits[list(rows.values()), -1].float() / (temperature or 1)).log_softmax(dim=-1)
             for request_id, distribution in zip(rows, distributions, strict=True):
@@ -125,13 +139,15 @@ class TransformersEngine:
                 break
             yield {}
 
-            cache.reorder_cache(torch.tensor([rows[request_id] for request_id in unfinished], device=self._device))
-            rows = {request_id: row for row, request_id in enumerate(unfinished)}
-            last_tokens = [tokens[request_id][-1:] for request_id in unfinished]
-            inputs = {"input_ids": torch.tensor(last_tokens, device=self._device), "past_key_values": cache}
-            if last_prompt_position is not None:
+            rows = {request_id: rows[request_id] for request_id in unfinished}
+            if self._can_reorder_cache:
+                cache.reorder_cache(torch.tensor(list(rows.values()), device=self._device))
+                rows = {request_id: row for row, request_id in enumerate(unfinished)}
+            last_tokens = [tokens[request_id][-1:] for request_id in (unfinished if self._can_reorder_cache else seeds)]
+            inputs = {"input_ids": torch.tensor(last_tokens, device=self._device), self._cache_argument: cache}
+            if "position_ids" in self._forward_arguments:  # Not every model works them out from its cache.
                 position = last_prompt_position + len(tokens[unfinished[0]])
-                inputs["position_ids"] = position.expand(len(unfinished), 1)
+                inputs["position_ids"] = torch.full((len(last_tokens), 1), position, device=self._device)
             logits, cache = self._forward(inputs)
 
         yield {
@@ -151,7 +167,7 @@ class TransformersEngine:
             output = self._model.get_decoder()(**inputs, use_cache=True)
             return self._model.get_output_embeddings()(output.last_hidden_state[:, -1:]), output.past_key_values
         output = self._model(**inputs, use_cache=True, logits_to_keep=1)
-        return output.logits, output.past_key_values
+        return output.logits, output[self._cache_argument]
 
     def _has_stopped(self, tokens: list[int], settings: SamplingSettings) -> bool:
         """Whether the completion ends with a stop token, or has reached a stop string."""
@@ -170,8 +186,11 @@ class TransformersEngine:
 
     def _read_pretrained(self) -> Any:
         path = self._config.model_path
-        model_class = vision.model_class(AutoConfig.from_pretrained(path))
-        return model_class.from_pretrained(path, dtype=DTYPES[self._config.precision])
+        hf_config = AutoConfig.from_pretrained(path)
+        model = architecture.model_class(hf_config).from_pretrained(
+            path, dtype=DTYPES[self._config.precision], attn_implementation=architecture.own_attention(hf_config)
+        )
+        return architecture.without_unused_towers(model)
 
     def _load_weights(self, weights: dict[str, Tensor]) -> list[str]:
         """Copies a bucket into the model, and returns the names of the weights that the model has."""

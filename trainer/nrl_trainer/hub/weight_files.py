@@ -69,6 +69,9 @@ class WeightFileReader(WeightHeaders):
     def read(self, name: str, slices: tuple[slice, ...]) -> Any:
         return self._lazy_tensor(name)[slices]
 
+    def dtype(self, name: str) -> Any:
+        return self.read(name, (slice(0, 1),) * len(self._shapes[name])).dtype
+
     def equal(self, name: str, other: str) -> bool:
         """Whether two tensors are equal. It compares a few rows at a time, to bound the memory."""
         first = self._lazy_tensor(name)

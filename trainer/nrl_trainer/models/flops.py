@@ -1,6 +1,7 @@
 """Counts the FLOPs that a model's passes need, and knows the most that a GPU can do. Their ratio is the MFU.
 
-Only matrix products count, at two FLOPs for each multiply-add. Padding, recomputation and a vision tower do not.
+Only matrix products count, at two FLOPs for each multiply-add. Padding, recomputation, a vision tower and the
+state updates of a recurrent layer do not.
 """
 
 import re
@@ -14,7 +15,7 @@ import torch
 
 from nrl_api.spec.training import Lora
 from nrl_trainer.models import lora as lora_targets
-from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models.dimensions import attention_shapes, experts_per_token
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.samples import Sample
 
@@ -73,8 +74,8 @@ class ModelFlops:
     layer_weights: int  # The weights in all layers that multiply one token. Only the experts that it goes to count.
     output_weights: int
     adapter_weights: int  # If there are any, the other weights are frozen.
-    attention_width: int  # The width of a layer's queries plus that of its values, over all heads.
-    windows: dict[int | None, int]  # How many layers have each sliding window. None is full attention.
+    # For each window, the width of the queries and the values of all layers that have it. None is full attention.
+    attention_widths: dict[int | None, int]
 
     @classmethod
     def of(cls, config: Any, *, lora: Lora | None = None, is_critic: bool = False) -> "ModelFlops":
@@ -85,12 +86,14 @@ class ModelFlops:
         linears = lora_targets.adaptable_layers(model)
         adapted = lora_targets.target_names(lora, linears) if lora else []
         adapted_widths = sum(sum(linears[name].weight.shape) for name in adapted)
+        attention_widths = Counter[int | None]()
+        for shape in attention_shapes(text_config):
+            attention_widths[shape.window] += shape.width
         return cls(
             layer_weights=_active_weights(model, text_config),
             output_weights=output_layer.shape[1] if is_critic else output_layer.numel(),
             adapter_weights=lora.rank * adapted_widths if lora else 0,
-            attention_width=_attention_width(text_config),
-            windows=_windows(text_config),
+            attention_widths=dict(attention_widths),
         )
 
     def forward(self, micro_batch: Sequence[Sample], *, shares_prompts: bool) -> float:
@@ -111,15 +114,15 @@ class ModelFlops:
             spans += [(shared, len(sample) - 1) for sample in neighbours]  # The last token is only a target.
         inputs = sum(end - start for start, end in spans)
         loss_tokens = sum(sample.completion.num_loss_tokens for sample in micro_batch)
-        pairs = sum(
-            layers * (_causal_pairs(end, window) - _causal_pairs(start, window))
-            for window, layers in self.windows.items()
+        attention_products = sum(
+            width * (_causal_pairs(end, window) - _causal_pairs(start, window))
+            for window, width in self.attention_widths.items()
             for start, end in spans
         )
         return _ForwardFlops(
             weights=2 * (inputs * self.layer_weights + loss_tokens * self.output_weights),
             adapters=2 * inputs * self.adapter_weights,
-            attention=2 * pairs * self.attention_width,
+            attention=2 * attention_products,
         )
 
 
@@ -133,23 +136,13 @@ def _active_weights(model: Any, config: Any) -> int:
     """Counts the layers' weights that multiply one token."""
     embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     outside_layers = embeddings | {model.get_output_embeddings().weight}
-    experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
+    convolutions = {module.weight for module in model.modules() if isinstance(module, torch.nn.Conv1d)}
     count = 0
     for weight in model.get_decoder().parameters():
-        if weight.dim() == 3:  # The experts of a layer are one tensor, whose first dimension counts them.
-            count += experts_per_token * weight[0].numel()
+        if weight in convolutions:
+            count += weight.numel()
+        elif weight.dim() == 3:  # The experts of a layer are one tensor, whose first dimension counts them.
+            count += experts_per_token(config) * weight[0].numel()
         elif weight.dim() == 2 and weight not in outside_layers:
             count += weight.numel()
     return count
-
-
-def _attention_width(config: Any) -> int:
-    query_size = getattr(config, "qk_head_dim", None) or head_size(config)
-    value_size = getattr(config, "v_head_dim", None) or head_size(config)
-    return int(config.num_attention_heads * (query_size + value_size))
-
-
-def _windows(config: Any) -> dict[int | None, int]:
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return dict(Counter(window if kind == "sliding_attention" else None for kind in kinds))

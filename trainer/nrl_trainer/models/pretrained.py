@@ -13,21 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from nrl_api.errors import UserError, either, one_line
+from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
 from nrl_trainer.hub import errors, models, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
-from nrl_trainer.models import lora, vision
+from nrl_trainer.models import architecture, lora, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron_families import FAMILIES
 
@@ -204,7 +198,7 @@ def fetch(model: Model, client: HubClient | None = None, *, weights: bool) -> st
 def build_meta_model(config: Any) -> Any:
     """Builds the model on the meta device, with shapes but no numbers."""
     with torch.device("meta"):
-        return vision.model_class(config).from_config(config)
+        return architecture.without_unused_towers(architecture.model_class(config)._from_config(config))
 
 
 def require_weights(
@@ -231,22 +225,9 @@ def require_weights(
 
 
 def _unsupported_reason(config: Any) -> str | None:
-    """Why the model cannot be trained, or None if it can.
-
-    Samples are packed into one sequence, and only attention that we supply keeps them apart.
-    """
-    text_config = config.get_text_config()
-    if config.model_type in vision.FAMILIES:
-        architecture = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and text_config is config:
-        architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    else:
-        return f"{config.model_type} is not a text-only causal language model, nor {either(vision.FAMILIES)}"
-    other_layer_types = set(getattr(text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if other_layer_types or architecture._is_stateful or not architecture._supports_attention_backend:
-        return f"the layers of {config.model_type} cannot keep packed samples apart"
-    if not architecture._supports_sdpa or getattr(text_config, "attn_logit_softcapping", None):
-        return f"{config.model_type} does not use plain scaled dot-product attention"
+    """Why the model cannot be trained, or None if it can."""
+    if not architecture.model_class(config):
+        return f"{config.model_type} is not a causal language model"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
     return None

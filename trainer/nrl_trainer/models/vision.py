@@ -18,19 +18,15 @@ FAMILIES: dict[str, dict[str, bool]] = {
     "qwen2_vl": {},
     "qwen2_5_vl": {},
     "qwen3_vl": {},
+    "qwen3_vl_moe": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
     "idefics3": {"do_image_splitting": False},
 }
 MAX_IMAGES = 64  # In one sample.
 _MAX_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # For some others, Pillow would start a program.
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-
-
-def model_class(config: Any) -> Any:
-    """The auto class of transformers that loads this config's model."""
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
 
 
 def processor_of(folder: str) -> Any:

@@ -148,8 +148,7 @@ def _engine_weights(spec: TrainingSpec, shape: ModelShape) -> float:
 
 def _kv_cache_per_sample(spec: TrainingSpec, shape: ModelShape) -> float:
     """Returns the bytes of an engine's keys and values on one GPU, for a sample of full length."""
-    heads = math.ceil(shape.kv_heads / spec.rollout.tensor_parallel)
-    return 2 * shape.num_layers * heads * shape.head_size * _bytes_per_number(spec) * shape.max_length
+    return shape.cache_per_token(spec.rollout.tensor_parallel) * _bytes_per_number(spec) * shape.max_length
 
 
 def _fsdp_state(spec: TrainingSpec, shape: ModelShape, adapters: int) -> float:
@@ -205,7 +204,7 @@ def _activations(spec: TrainingSpec, shape: ModelShape) -> float:
     """
     parallelism = spec.training.parallelism
     # The numbers that one layer keeps for each token.
-    per_layer = 8 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_heads * shape.head_size + 4 * shape.mlp_size
+    per_layer = 8 * shape.hidden_size + _attention_activations(shape) + 4 * shape.mlp_size
     per_layer += 3 * shape.experts_per_token * shape.hidden_size  # Each expert's input, output and weighted output.
     if spec.training.recompute_activations:
         per_token = shape.num_layers * shape.hidden_size + per_layer
@@ -213,6 +212,14 @@ def _activations(spec: TrainingSpec, shape: ModelShape) -> float:
         per_token = shape.num_layers * per_layer
     tokens = _micro_batch_tokens(spec, shape)
     return _bytes_per_number(spec) * per_token * tokens / (parallelism.context * parallelism.tensor)
+
+
+def _attention_activations(shape: ModelShape) -> int:
+    """Returns the numbers of the widest layer's queries, keys, values and outputs. A recurrent layer counts as much."""
+    widths = [
+        (layer.heads + layer.kv_heads) * (layer.query_head_size + layer.value_head_size) for layer in shape.attention
+    ]
+    return max(widths, default=4 * shape.hidden_size)
 
 
 def _micro_batch_tokens(spec: TrainingSpec, shape: ModelShape) -> int:
@@ -232,4 +239,4 @@ def _groups_share_prefix(spec: TrainingSpec, shape: ModelShape) -> bool:
     """Whether every sample is one completion to its group's prompt, and that prompt is certain to be computed once."""
     only_completions = spec.has_engines and not (spec.workflow or spec.warm_up or spec.algorithm.expert)
     shares = spec.training.share_prompts and spec.training.backend == "fsdp" and not shape.has_vision_tower
-    return only_completions and shares
+    return only_completions and shares and shape.can_share_prompts

@@ -103,7 +103,7 @@ def engine_need(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
         if isinstance(offloaded_gib, int | float):
             weights = _probable(offloaded_gib * GIB * rollout.tensor_parallel)
         return _GPU_ENGINE[rollout.engine] * _num_processes(rollout.tensor_parallel) + weights + adapter
-    cache_per_token = 2 * shape.num_layers * shape.kv_heads * shape.head_size * _cpu_bytes_per_number(spec.model.dtype)
+    cache_per_token = shape.cache_per_token() * _cpu_bytes_per_number(spec.model.dtype)
     cache_per_sample = cache_per_token * shape.max_length
     cache = cache_per_sample * spec.algorithm.group_size
     if rollout.engine == "vllm":

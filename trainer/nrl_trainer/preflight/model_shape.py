@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from nrl_trainer.models import lora, vision
-from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.models.dimensions import AttentionShape, attention_shapes, experts_per_token
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,14 @@ class ModelShape:
     outside_layers: int  # All other parameters, including a vision tower's. A tied head counts once.
     embedding: int  # The parameters of the input embedding.
     hidden_size: int
-    query_size: int  # Of all attention heads together.
-    kv_heads: int
-    head_size: int
+    attention: list[AttentionShape]  # Of the layers that have any.
     mlp_size: int  # With experts, that of all experts that a token goes to.
     max_length: int  # The tokens of the longest sample.
     lora_dimensions: dict[str, int]  # The inputs plus the outputs of each linear layer that LoRA can adapt.
     model_type: str
     experts_per_token: int = 0
     has_vision_tower: bool = False
+    can_share_prompts: bool = True  # As far as its layers show. The train workers' trial decides.
     critic: "ModelShape | None" = None  # If the critic is another model.
 
     @classmethod
@@ -46,26 +45,30 @@ class ModelShape:
             else:
                 dense[int(layer_match[1])] += parameter.numel()
         mlp_size = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        experts_per_token = 0
+        if isinstance(mlp_size, list):  # One for each layer.
+            mlp_size = max(mlp_size)
+        active_experts = experts_per_token(config) if experts else 0
         if experts:
-            experts_per_token = getattr(config, "num_experts_per_tok", 1)
-            mlp_size = experts_per_token * getattr(config, "moe_intermediate_size", mlp_size)
+            mlp_size = active_experts * getattr(config, "moe_intermediate_size", mlp_size)
         return cls(
             dense_per_layer=[dense[layer] for layer in sorted(dense)],
             experts_per_layer=[experts[layer] for layer in sorted(dense)],
             outside_layers=outside_layers,
             embedding=model.get_input_embeddings().weight.numel(),
             hidden_size=config.hidden_size,
-            query_size=config.num_attention_heads * head_size(config),
-            kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-            head_size=head_size(config),
+            attention=attention_shapes(config),
             mlp_size=mlp_size,
             max_length=max_length,
             lora_dimensions={name: sum(layer.weight.shape) for name, layer in lora.adaptable_layers(model).items()},
             model_type=model.config.model_type,
-            experts_per_token=experts_per_token,
+            experts_per_token=active_experts,
             has_vision_tower=model.config.model_type in vision.FAMILIES,
+            can_share_prompts=not (architecture.packing_obstacle(model) or architecture.recurrent_layers(model)),
         )
+
+    def cache_per_token(self, tensor_parallel: int = 1) -> int:
+        """The numbers that each worker of an engine caches for a token, in all layers."""
+        return sum(layer.cache_per_token(tensor_parallel) for layer in self.attention)
 
     @property
     def num_layers(self) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 from nrl_api.errors import UserError, divisors, either
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.models import megatron_families, vision
-from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models import architecture, megatron_families, vision
+from nrl_trainer.models.dimensions import attention_shapes, head_size
 
 _FIELD = "spec.training.parallelism"
 
@@ -29,12 +29,21 @@ def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True
         return [
             f"spec.algorithm.critic.model: {spec.model.name} takes images, and can only be its own critic; remove it"
         ]
+    if spec.training.parallelism.context > 1 and (reason := _context_parallel_obstacle(config)):
+        return [f"{_FIELD}.context: the samples of {spec.model.name} cannot be split, since {reason}; use 1"]
     config = config.get_text_config()
     backend_problems = _megatron_problems if spec.training.backend == "megatron" else _fsdp_problems
     problems = list(backend_problems(spec, config))
     if with_engines and spec.has_engines:
         problems += _engine_problems(spec, config)
     return problems
+
+
+def _context_parallel_obstacle(config: Any) -> str | None:
+    from nrl_trainer.models.pretrained import build_meta_model
+
+    model = build_meta_model(config)
+    return "it has recurrent layers" if architecture.recurrent_layers(model) else architecture.packing_obstacle(model)
 
 
 def _megatron_problems(spec: TrainingSpec, config: Any) -> Iterator[str]:
@@ -74,16 +83,17 @@ def _engine_problems(spec: TrainingSpec, config: Any) -> Iterator[str]:
     size = spec.rollout.tensor_parallel
     if size == 1:
         return
-    heads = config.num_attention_heads
     gpus = (spec.cluster.rollout or spec.cluster.trainer).gpus
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    # vLLM gives several workers the same key-value head where there are too few.
-    valid_sizes = [divisor for divisor in divisors(heads, gpus) if kv_heads % divisor == 0 or divisor % kv_heads == 0]
-    if size not in valid_sizes:
-        yield (
-            f"spec.rollout.tensorParallel: {size} does not fit the model's {heads} attention heads and {kv_heads} "
-            f"key-value heads; it may be {either(valid_sizes)}"
-        )
+    for heads, kv_heads in sorted({(layer.heads, layer.kv_heads) for layer in attention_shapes(config)}):
+        # vLLM gives several workers the same key-value head where there are too few.
+        valid_sizes = [
+            divisor for divisor in divisors(heads, gpus) if kv_heads % divisor == 0 or divisor % kv_heads == 0
+        ]
+        if size not in valid_sizes:
+            yield (
+                f"spec.rollout.tensorParallel: {size} does not fit the model's {heads} attention heads and {kv_heads} "
+                f"key-value heads; it may be {either(valid_sizes)}"
+            )
 
 
 def _divisibility_problems(field: str, size: int, counts: dict[str, int], hardware: Sequence[int]) -> Iterator[str]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,11 +18,12 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from nrl_api.storage import fs
-from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import BroadcastGroup, Rendezvous
 from nrl_trainer.weights.buckets import Bucket, plan_buckets
 from nrl_trainer.weights.shards import Shard, group_by_name
 from nrl_trainer.weights.shared_memory import CpuHandle, GpuHandle, SharedBuffer
+
+Value = TypeVar("Value")
 
 
 class WeightSender:
@@ -33,7 +35,10 @@ class WeightSender:
         self._get_shards = get_shards
         self._device = device
         self._is_first_rank = dist.get_rank() == 0
-        self.buckets = plan_buckets(_shapes_on_all_ranks(get_shards()), dtype, bucket_bytes)
+        shards = get_shards()
+        shapes = merged_over_ranks({shard.name: shard.global_shape for shard in shards})
+        own_dtypes = merged_over_ranks({shard.name: shard.tensor.dtype for shard in shards if shard.keeps_dtype})
+        self.buckets = plan_buckets(shapes, dtype, bucket_bytes, own_dtypes)
         self._shards: dict[str, list[Shard]] = {}
         self._buffer = torch.empty(0)
         self._shared: SharedBuffer | None = None
@@ -132,11 +137,11 @@ class WeightSender:
         return filled
 
 
-def _shapes_on_all_ranks(shards: list[Shard]) -> dict[str, Shape]:
-    """The shape of every weight. Under pipeline or expert parallelism, a rank knows only some."""
-    shapes_by_rank: list[dict[str, Shape]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(shapes_by_rank, {shard.name: shard.global_shape for shard in shards})
-    return {name: shape for shapes in shapes_by_rank for name, shape in shapes.items()}
+def merged_over_ranks(by_weight: dict[str, Value]) -> dict[str, Value]:
+    """Joins what the ranks know of each weight. Under pipeline or expert parallelism, a rank knows only some."""
+    by_rank: list[dict[str, Value]] = [{}] * dist.get_world_size()
+    dist.all_gather_object(by_rank, by_weight)
+    return {name: value for of_rank in by_rank for name, value in of_rank.items()}
 
 
 def _write_safetensors(weights: dict[str, Tensor], file: Path) -> None:

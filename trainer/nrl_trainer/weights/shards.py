@@ -20,6 +20,7 @@ class Shard:
     tensor: Tensor  # A view of the rank's own memory.
     is_replica: bool = False  # Another rank holds the same numbers, and is the one that saves and sends them.
     compute: Callable[[], Tensor] | None = None  # Set where the values are not just `tensor`, as with a merged adapter.
+    keeps_dtype: bool = False  # It is sent and exported as it is, and not in the run's precision.
 
     def values(self) -> Tensor:
         """The numbers to send or export."""

@@ -79,7 +79,7 @@ def test_a_shared_prompt_counts_once(family):
 @pytest.mark.parametrize("share", [False, True])
 def test_it_counts_the_inputs_that_the_backends_compute(share):
     micro_batch = [*MICRO_BATCH, MICRO_BATCH[0]]  # Only neighbours share a prompt.
-    one_weight = ModelFlops(layer_weights=1, output_weights=0, adapter_weights=0, attention_width=0, windows={})
+    one_weight = ModelFlops(layer_weights=1, output_weights=0, adapter_weights=0, attention_widths={})
     inputs = PackedBatch.of(micro_batch, share_prompts=share).inputs
     assert one_weight.forward(micro_batch, shares_prompts=share) == 2 * len(inputs)
 

@@ -19,13 +19,15 @@ from nrl_trainer.backends import compiling, optimizer_state
 from nrl_trainer.backends.fsdp import meta_model
 from nrl_trainer.backends.fsdp.lora import LoraAdapters
 from nrl_trainer.backends.fsdp.packed_model import PackedModel
+from nrl_trainer.backends.fsdp.path_choice import choose_path
 from nrl_trainer.backends.fsdp.row_shards import local_shard
 from nrl_trainer.backends.outputs import shards_to_load
-from nrl_trainer.backends.packed_batch import PackedBatch
 from nrl_trainer.backends.protocol import (
     BackendConfig,
     BackendTensors,
     LossFn,
+    Packing,
+    PackingChoice,
     PassAborted,
     ProceedFn,
     TensorKind,
@@ -60,12 +62,13 @@ class FsdpBackend:
             self._apply_fsdp()
             self._load_weights(files)
         self._root = cast(FSDPModule, self._model)
-        register_fsdp_forward_method(self._model, "check_packing")
-        with torch.compiler.set_stance("force_eager"):  # Or kernels would be tuned for its few tokens.
-            self._model.check_packing(config.shares_prompts)
+        register_fsdp_forward_method(self._model, "with_gathered_weights")
+        with torch.compiler.set_stance("force_eager"):  # Or kernels would be tuned for the trials' few tokens.
+            self._path, reason = self._model.with_gathered_weights(partial(choose_path, self._model, config))
+        self.packing_choice = PackingChoice(self._path.packing, reason)
         self._reshard()
 
-        if config.gpu:
+        if config.gpu and self._path.packing is not Packing.NONE:  # A model's own layers need not be fit to compile.
             for block in self._model.blocks():
                 compiling.compile_layer(block)
         if training.recompute_activations:
@@ -87,9 +90,8 @@ class FsdpBackend:
             precision = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=module is not self._model)
             reshard = False if self._plan.keeps_gathered else None
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
-        if self._model.has_vision_tower:
-            # The tower is gathered with the embeddings. A rank that had no image for it contributes zeros.
-            cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=False)
+        # A rank contributes zeros for what it has not used, such as a vision tower or an expert that got no token.
+        cast(FSDPModule, self._model).set_reduce_scatter_unused_params(True, recurse=True)
 
     def _mesh(self) -> DeviceMesh:
         """The mesh to shard over. Neighbouring ranks, which share a node, shard one replica of the model."""
@@ -135,9 +137,7 @@ class FsdpBackend:
             self._reshard()
 
     def _forward(self, micro_batch: Sequence[Sample], entropy_grad: bool) -> torch.Tensor:
-        packed = PackedBatch.of(micro_batch, total_multiple=self._cp_size, share_prompts=self._config.shares_prompts)
-        images = [sample.images for sample in micro_batch]
-        outputs: torch.Tensor = self._model(packed, images, self._cp_group, entropy_grad)
+        outputs: torch.Tensor = self._model(micro_batch, self._path, self._cp_group, entropy_grad)
         return outputs
 
     def _backward(self, loss: torch.Tensor, *, is_last: bool) -> None:

@@ -5,28 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from nrl_trainer.hub.weight_files import WeightFileReader
-from nrl_trainer.models import vision
+from nrl_trainer.models import architecture
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.weights.shards import Shard, load_shards
 
 
-def build(
-    config: Any, files: WeightFileReader, dtype: torch.dtype, device: torch.device, attention: str | dict[str, str]
-) -> Any:
+def build(config: Any, files: WeightFileReader, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns the model with its parameters on `meta` and its buffers on `device`.
 
     transformers loads it from empty tensors of the files' names and shapes. So it notes which of its renamings these
     files need, and `stored_weights` gives the names that they have.
     """
-    has_vision = config.model_type in vision.FAMILIES
-    model_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision else MODEL_FOR_CAUSAL_LM_MAPPING
+    attention = architecture.own_attention(config)
     empty = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in files.shapes().items()}
-    model = model_classes[type(config)].from_pretrained(
+    model = architecture.model_class(config).from_pretrained(
         None, config=config, state_dict=empty, dtype=dtype, device_map="meta", attn_implementation=attention
     )
+    model = architecture.without_unused_towers(model)
     _tie_if_stored_twice(model, files)
     _compute_buffers(model, device)
     return model

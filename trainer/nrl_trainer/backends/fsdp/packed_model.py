@@ -1,78 +1,46 @@
-"""A transformers model that computes the log-probs of samples which are packed into one sequence."""
+"""A transformers model that computes the log-probs of a micro-batch, by one of several paths."""
 
-import io
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers import AttentionInterface, AutoConfig, GradientCheckpointingLayer
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, GradientCheckpointingLayer
 
-from nrl_api.errors import UserError
-from nrl_trainer.backends import ulysses
-from nrl_trainer.backends.attention import AttentionSegments, attend
+from nrl_trainer.backends.attention import AttentionSegments
 from nrl_trainer.backends.fsdp import meta_model
+from nrl_trainer.backends.fsdp.packed_layers import PackedLayers
 from nrl_trainer.backends.fused_logprobs import logprobs_and_entropies
 from nrl_trainer.backends.outputs import critic_values, gather_over_cp, logprobs_by_autograd
-from nrl_trainer.backends.packed_batch import PackedBatch
-from nrl_trainer.backends.protocol import BackendConfig
+from nrl_trainer.backends.packed_batch import LossTargets, PackedBatch
+from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import DTYPES, device, upload
 from nrl_trainer.hub.weight_files import WeightFileReader
-from nrl_trainer.models import vision
+from nrl_trainer.models import architecture, vision
 from nrl_trainer.models.vision_inputs import VisionInputs
-from nrl_trainer.samples import Completion, Images, Sample
+from nrl_trainer.samples import Images, Sample
 
-_ATTENTION = "nrl_packed"  # The name under which transformers knows our attention.
-_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.5}  # Between packed outputs and the model's own.
-
-
-def _configured_window(module: Any) -> int | None:
-    """A layer's sliding window, for the families that put it only into the mask, which we do without."""
-    window: int | None = getattr(module.config, "sliding_window", None)
-    layer_types = getattr(module.config, "layer_types", None)
-    return window if window and (not layer_types or layer_types[module.layer_idx] == "sliding_attention") else None
+Result = TypeVar("Result")
 
 
-def _packed_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    segments: AttentionSegments,
-    cp_group: ProcessGroup | None = None,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """Our attention, as transformers calls it: from [1, head, token, dimension] to [1, token, head, dimension]."""
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    if cp_group is None:
-        output = attend(query, key, value, segments, scaling, window)
-    else:
-        output = _context_parallel_attention(query, key, value, segments, scaling, window, cp_group)
-    return output.transpose(1, 2).contiguous(), None
+@dataclass(frozen=True)
+class ForwardPath:
+    """A way to run the model."""
+
+    packing: Packing
+    own_logits: bool = False  # Without packing, the model also makes the logits, those of a whole micro-batch at once.
 
 
-# It stays eager, so that every rank issues the same collectives in the same order.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _context_parallel_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    segments: AttentionSegments,
-    scale: float | None,
-    window: int | None,
-    cp_group: ProcessGroup,
-) -> Tensor:
-    query, key, value = (ulysses.gather_tokens(heads, cp_group) for heads in (query, key, value))
-    return ulysses.gather_heads(attend(query, key, value, segments, scale, window), cp_group)
+class _NoHead(nn.Identity):
+    """Takes the place of a critic's output layer."""
 
-
-AttentionInterface.register(_ATTENTION, _packed_attention)
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = torch.empty(0, dtype=dtype)  # Some models cast their hidden states to its type.
 
 
 class PackedModel(nn.Module):
@@ -80,170 +48,157 @@ class PackedModel(nn.Module):
 
     def __init__(self, config: BackendConfig, files: WeightFileReader) -> None:
         super().__init__()
-        self._config = config
+        self._is_critic = config.is_critic
         self._device = device(config.gpu)
-        processor = vision.processor_of(config.model_path)
-        attention = {"text_config": _ATTENTION, "vision_config": "sdpa"} if processor else _ATTENTION
+        dtype = DTYPES[config.precision]
         hf_config = AutoConfig.from_pretrained(config.model_path)
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
-        self.lm: Any = meta_model.build(hf_config, files, DTYPES[config.precision], self._device, attention).eval()
-        self._vision = VisionInputs(self.lm, processor) if processor else None
+        self.lm: Any = meta_model.build(hf_config, files, dtype, self._device).eval()
+        self._text_config = self.lm.config.get_text_config()
+        self.packed_layers = PackedLayers(self.lm)
+        processor = vision.processor_of(config.model_path)
+        self.vision_inputs = VisionInputs(self.lm, processor) if processor else None
         if config.is_critic:
-            self.lm.set_output_embeddings(nn.Identity())
-            self.lm.score = nn.Linear(hf_config.get_text_config().hidden_size, 1, bias=False, device="meta")
+            width = self.lm.get_output_embeddings().in_features
+            self.lm.set_output_embeddings(_NoHead(dtype))
+            self.lm.score = nn.Linear(width, 1, bias=False, device="meta")
 
     def forward(
         self,
-        packed: PackedBatch,
-        images: Sequence[Images],
+        samples: Sequence[Sample],
+        path: ForwardPath,
         cp_group: ProcessGroup | None = None,
         entropy_grad: bool = False,
     ) -> Tensor:
         """Returns a row of outputs for each loss token, in order. Each rank in `cp_group` computes a slice of them."""
-        cp_slice = packed.cp_slice(cp_group.rank(), cp_group.size()) if cp_group else slice(None)
-        hidden = self._hidden_states(packed, images, cp_slice, cp_group, self._vision)
-        return self._outputs(hidden, packed[cp_slice], cp_group, entropy_grad)
+        hidden, targets = self.hidden_states(samples, path, cp_group, self.vision_inputs)
+        return gather_over_cp(self.outputs(hidden, targets, path, entropy_grad), targets, cp_group)
+
+    def with_gathered_weights(self, function: Callable[[], Result]) -> Result:
+        """Calls the function. The backend registers this with FSDP, which then treats it as a forward pass."""
+        return function()
 
     def blocks(self) -> list[nn.Module]:
         """The language model's transformer blocks. Each runs once for every micro-batch."""
-        block_classes = set(self._decoder()._no_split_modules)
+        decoder = architecture.decoder(self.lm)
+        block_classes = set(decoder._no_split_modules or ())
 
         def is_block(module: nn.Module) -> bool:
             # FSDP gives a module a class of its own, derived from the original.
             return any(base.__name__ in block_classes for base in type(module).__mro__)
 
-        return [module for module in self._decoder().modules() if is_block(module)]
+        blocks = [module for module in decoder.modules() if is_block(module)]
+        nested = {module for block in blocks for module in block.modules() if module is not block}
+        return [block for block in blocks if block not in nested]
 
     def vision_blocks(self) -> list[nn.Module]:
-        """The vision tower's transformer blocks, if there is one."""
-        decoder_modules = set(self._decoder().modules())
+        """The transformer blocks of the vision tower, if the model is trained with images."""
+        if not self.vision_inputs:
+            return []
+        decoder_modules = set(architecture.decoder(self.lm).modules())
         return [
             module
             for module in self.lm.modules()
             if isinstance(module, GradientCheckpointingLayer) and module not in decoder_modules
         ]
 
-    @property
-    def has_vision_tower(self) -> bool:
-        return self._vision is not None
-
-    @torch.no_grad()
-    def check_packing(self, shares_prompts: bool) -> None:
-        """Raises `UserError` unless a sample that is packed behind another gets the outputs that it would get alone."""
-        vision_inputs = replace(self._vision, fewest_tokens=True) if self._vision else None
-        refusal = f"spec.model.name: {self.lm.config.model_type} cannot be trained on packed samples"
-        self._compare_with_unpacked(vision_inputs, refusal, share_prompts=False)
-        if shares_prompts:
-            refusal += " that share a prompt, so set spec.training.sharePrompts: false"
-            self._compare_with_unpacked(vision_inputs, refusal, share_prompts=True)
-
-    def _compare_with_unpacked(self, vision_inputs: VisionInputs | None, refusal: str, *, share_prompts: bool) -> None:
-        """Packs two made-up samples, and holds the second against the model's own forward pass."""
-        samples = [Sample([start], Completion(list(range(start + 1, start + 8)), [])) for start in (3, 20)]
-        if share_prompts:
-            samples = [replace(sample, prompt=[11, 12, 13, 14]) for sample in samples]
-        pixels: dict[str, Tensor] = {}
-        if vision_inputs:
-            image = _test_image()
-            image_tokens, pixels = vision_inputs.process(image)
-            samples = [
-                Sample([*sample.prompt, *image_tokens, *sample.prompt], sample.completion, (image,))
-                for sample in samples
-            ]
-        packed = PackedBatch.of(samples, share_prompts=share_prompts)
-        images = [sample.images for sample in samples]
-        try:
-            hidden = self._hidden_states(packed, images, slice(None), None, vision_inputs)
-        except TypeError as error:
-            raise UserError(f"{refusal}: {error}") from error
-
-        second = samples[1]
-        count = len(second.completion.tokens)
-        tokens = torch.tensor([second.prompt + second.completion.tokens], device=self._device)
-        arguments: dict[str, Any] = {name: tensor.to(self._device) for name, tensor in pixels.items()}
-        if "image_grid_thw" in pixels:
-            arguments["mm_token_type_ids"] = (tokens == self.lm.config.image_token_id).int()
-        arguments |= {"segments": AttentionSegments.of([len(second)], None, self._device), "use_cache": False}
-        if self._config.is_critic:  # Its head may be all zeros, which would hide any difference.
-            compared = "hidden states"
-            expected = self.lm.base_model(tokens, **arguments).last_hidden_state[0, -count - 1 : -1].float()
-            gap = (hidden[-count:] - expected).norm() / expected.norm()
-        else:
-            compared = "log-probs"
-            logits = self.lm(tokens, **arguments).logits[0, -count - 1 : -1]
-            expected = -nn.functional.cross_entropy(logits.float(), tokens[0, -count:], reduction="none")
-            actual = self._outputs(hidden, packed, None, entropy_grad=False)[-count:, 0]
-            gap = (actual - expected).abs().mean()
-        if gap.item() > _TOLERANCE[self._config.precision]:
-            raise UserError(f"{refusal}: their {compared} differ from the model's own by {gap.item():.2g}")
-
-    def _decoder(self) -> Any:
-        """The language model without its head."""
-        return self.lm.get_decoder() if self._vision else self.lm.base_model
-
-    def _hidden_states(
+    def hidden_states(
         self,
-        packed: PackedBatch,
-        images: Sequence[Images],
-        cp_slice: slice,
+        samples: Sequence[Sample],
+        path: ForwardPath,
         cp_group: ProcessGroup | None,
         vision_inputs: VisionInputs | None,
-    ) -> Tensor:
-        """Returns [token, width], for the tokens in `cp_slice`."""
-        if vision_inputs:
-            inputs = vision_inputs.inputs(upload(packed.inputs, self._device), packed.lengths, images, cp_slice)
+    ) -> tuple[Tensor, LossTargets]:
+        """Returns [token, width] for this rank's tokens, and their targets. With `own_logits` they are the logits."""
+        shares_prompts = path.packing is Packing.SHARED_PROMPTS
+        packed = PackedBatch.of(
+            samples, total_multiple=cp_group.size() if cp_group else 1, share_prompts=shares_prompts
+        )
+        cp_slice = packed.cp_slice(cp_group.rank(), cp_group.size()) if cp_group else slice(None)
+        if path.packing is Packing.NONE:
+            hidden = self._run_unpacked(packed, own_logits=path.own_logits)
         else:
-            inputs = {
-                "input_ids": upload(packed.inputs[None, cp_slice], self._device),
-                "position_ids": upload(packed.positions[None, cp_slice], self._device),
-            }
-        prefixes = packed.prefixes if self._config.shares_prompts else None
-        segments = AttentionSegments.of(packed.lengths, prefixes, self._device)
-        output = self._decoder()(**inputs, segments=segments, cp_group=cp_group, use_cache=False)
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+            inputs = self._packed_inputs(packed, [sample.images for sample in samples], cp_slice, vision_inputs)
+            segments = AttentionSegments.of(packed.lengths, packed.prefixes if shares_prompts else None, self._device)
+            self.packed_layers.expect(packed.lengths)
+            output = architecture.decoder(self.lm)(**inputs, segments=segments, cp_group=cp_group, use_cache=False)
+            hidden = output.last_hidden_state[0]
+        return hidden, packed[cp_slice].loss_targets(self._device)
 
-    def _outputs(self, hidden: Tensor, local: PackedBatch, cp_group: ProcessGroup | None, entropy_grad: bool) -> Tensor:
-        """Applies the head to the hidden states of this rank's tokens, which `local` has."""
-        targets = local.loss_targets(self._device)
-        if self._config.is_critic:
-            outputs = critic_values(hidden, targets, self.lm.score.weight)
-        elif self._has_plain_head():
-            weight = self.lm.get_output_embeddings().weight
-            scales = self._logit_scale() / targets.temperatures
-            hidden = hidden.index_select(0, targets.rows)
-            outputs = logprobs_and_entropies(hidden, weight, targets.tokens, scales, entropy_grad)
-        else:
+    def outputs(self, hidden: Tensor, targets: LossTargets, path: ForwardPath, entropy_grad: bool = False) -> Tensor:
+        """Applies the head to the results of `hidden_states`."""
+        if self._is_critic:
+            return critic_values(hidden, targets, self.lm.score.weight)
+        if path.own_logits:
+            return logprobs_by_autograd(partial(_logprobs, entropy_grad, 1), hidden, targets, hidden.shape[1])
+        if not self._has_plain_head():
             head = partial(self._unfused_head, entropy_grad)
-            outputs = logprobs_by_autograd(head, hidden, targets, self._decoder().config.vocab_size)
-        return gather_over_cp(outputs, targets, cp_group)
+            return logprobs_by_autograd(head, hidden, targets, self._text_config.vocab_size)
+        weight = self.lm.get_output_embeddings().weight
+        scales = self._logit_scale() / targets.temperatures
+        hidden = hidden.index_select(0, targets.rows)
+        return logprobs_and_entropies(hidden, weight, targets.tokens, scales, entropy_grad)
+
+    def run_own_forward(self, inputs: dict[str, Tensor], *, logits: bool) -> Tensor:
+        """Runs the model as transformers does. Returns [sample, token, width]: the logits, or what the head takes."""
+        self.packed_layers.expect(None)
+        if logits:
+            own_logits: Tensor = self.lm(**inputs, use_cache=False).logits
+            return own_logits
+        head_inputs: list[Tensor] = []
+
+        def intercept(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            head_inputs.append(arguments[0])
+            return arguments[0][:, :1]  # The head then has next to nothing to compute.
+
+        with self.lm.get_output_embeddings().register_forward_pre_hook(intercept):
+            self.lm(**inputs, use_cache=False)
+        return head_inputs[0]
+
+    def _run_unpacked(self, packed: PackedBatch, *, own_logits: bool) -> Tensor:
+        """Gives each sample a row of its own.
+
+        All ranks must run each block equally often, so a preference pair goes as one batch. Its padding is on the
+        right, where a causal model needs no mask for it.
+        """
+        rows = pad_sequence(list(packed.inputs.split(packed.lengths)), batch_first=True)
+        outputs = self.run_own_forward({"input_ids": upload(rows, self._device)}, logits=own_logits)
+        return torch.cat([row[:length] for row, length in zip(outputs, packed.lengths, strict=True)])
+
+    def _packed_inputs(
+        self, packed: PackedBatch, images: Sequence[Images], cp_slice: slice, vision_inputs: VisionInputs | None
+    ) -> dict[str, Any]:
+        if vision_inputs:
+            return vision_inputs.inputs(upload(packed.inputs, self._device), packed.lengths, images, cp_slice)
+        return {
+            "input_ids": upload(packed.inputs[None, cp_slice], self._device),
+            "position_ids": upload(packed.positions[None, cp_slice], self._device),
+        }
 
     def _has_plain_head(self) -> bool:
         """Whether the logits are one matrix product, with no bias and no soft cap."""
         head = self.lm.get_output_embeddings()
-        soft_cap = getattr(self.lm.config, "final_logit_softcapping", None)
+        soft_cap = getattr(self._text_config, "final_logit_softcapping", None)
         return type(head) is nn.Linear and head.bias is None and not soft_cap
 
     def _logit_scale(self) -> float:
         """The factor that some families apply between the head and the softmax."""
-        config = self.lm.config
-        return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        config = self._text_config
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        return multiplier / (getattr(config, "logits_scaling", None) or 1)
 
     def _unfused_head(self, entropy_grad: bool, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
         logits: Tensor = self.lm.get_output_embeddings()(hidden).float()
-        if soft_cap := getattr(self.lm.config, "final_logit_softcapping", None):
+        if soft_cap := getattr(self._text_config, "final_logit_softcapping", None):
             logits = soft_cap * torch.tanh(logits / soft_cap)
-        all_logprobs = (logits * (self._logit_scale() / temperatures[:, None])).log_softmax(-1)  # [target, vocabulary]
-        logprobs = all_logprobs.gather(1, targets[:, None])
-        if not entropy_grad:
-            all_logprobs = all_logprobs.detach()
-        entropies = -(all_logprobs.exp() * all_logprobs).sum(-1, keepdim=True)
-        return torch.cat([logprobs, entropies], 1)
+        return _logprobs(entropy_grad, self._logit_scale(), logits, targets, temperatures)
 
 
-def _test_image() -> bytes:
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.radial_gradient("L").resize((96, 64)).save(file, "PNG")
-    return file.getvalue()
+def _logprobs(entropy_grad: bool, scale: float, logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    """Returns [target, 2], with the log-prob and the entropy."""
+    all_logprobs = (logits.float() * (scale / temperatures[:, None])).log_softmax(-1)  # [target, vocabulary]
+    logprobs = all_logprobs.gather(1, targets[:, None])
+    if not entropy_grad:
+        all_logprobs = all_logprobs.detach()
+    entropies = -(all_logprobs.exp() * all_logprobs).sum(-1, keepdim=True)
+    return torch.cat([logprobs, entropies], 1)

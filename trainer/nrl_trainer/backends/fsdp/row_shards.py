@@ -24,7 +24,9 @@ def local_shard(stored: StoredWeight, parameter: Tensor, local_rows: Tensor) -> 
     ranks_per_replica = _ranks_per_replica(parameter)
     replicas = dist.get_world_size() // ranks_per_replica
     owner = zlib.crc32(stored.source.encode()) % replicas if isinstance(parameter, DTensor) else 0
-    return replace(shard, is_replica=dist.get_rank() // ranks_per_replica != owner)
+    # A buffer may hold integers, or a router's bias, whose rounding would choose other experts.
+    is_buffer = not isinstance(parameter, DTensor)
+    return replace(shard, is_replica=dist.get_rank() // ranks_per_replica != owner, keeps_dtype=is_buffer)
 
 
 def first_row(parameter: Tensor) -> int:

@@ -26,6 +26,7 @@ from nrl_trainer.backends.protocol import (
     BackendConfig,
     BackendTensors,
     LossFn,
+    PackingChoice,
     PassAborted,
     ProceedFn,
     TensorKind,
@@ -59,6 +60,7 @@ class MegatronBackend:
             and parallel_state.get_context_parallel_rank() == 0
         )
 
+        self.packing_choice = PackingChoice(config.packing)
         has_fused_attention = model.has_fused_attention(config)
         self._prefix_sharing = PrefixSharingPolicy(self._hf_config, config, has_fused_attention=has_fused_attention)
         self._model = model.build(self._hf_config, config)

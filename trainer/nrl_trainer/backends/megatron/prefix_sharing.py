@@ -26,7 +26,7 @@ class PrefixSharingPolicy:
         if len(micro_batch) > 1 and sum(map(len, micro_batch)) > self._budget:
             return True  # It was packed for sharing, and might not fit in memory without.
         shared_flops = self._flops.forward(micro_batch, shares_prompts=True)
-        linear_flops = replace(self._flops, attention_width=0).forward(micro_batch, shares_prompts=True)
+        linear_flops = replace(self._flops, attention_widths={}).forward(micro_batch, shares_prompts=True)
         attention_flops = shared_flops - linear_flops
         shared_cost = shared_flops + (_ATTENTION_SLOWDOWN - 1) * attention_flops
         return shared_cost < self._flops.forward(micro_batch, shares_prompts=False)

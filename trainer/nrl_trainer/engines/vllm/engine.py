@@ -18,8 +18,8 @@ from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
 from nrl_trainer.engines.vllm import images
-from nrl_trainer.models import lora, vision
-from nrl_trainer.models.dimensions import head_size
+from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.samples import Completion, Request
 from nrl_trainer.weights.broadcast import Rendezvous
@@ -61,6 +61,8 @@ class VllmEngine:
         has_vision = hf_config.model_type in vision.FAMILIES
         if has_vision:
             options |= images.OPTIONS | {"skip_mm_profiling": not config.gpu}
+        elif architecture.is_multimodal(hf_config):
+            options["language_model_only"] = True
         options |= config.rollout.engine_args or {}
         if config.lora:
             # This comes before vLLM starts, which may change the model's class in transformers.
@@ -234,7 +236,10 @@ def _cpu_options(config: EngineConfig) -> dict[str, object]:
 def _cpu_cache_bytes(config: EngineConfig) -> int:
     """The KV cache's size: enough for a whole step if that is under the cap, and always for the longest sequence."""
     hf_config = AutoConfig.from_pretrained(config.model_path).get_text_config()
-    kv_heads = getattr(hf_config, "num_key_value_heads", None) or hf_config.num_attention_heads
-    token_bytes = 2 * hf_config.num_hidden_layers * kv_heads * head_size(hf_config) * DTYPES[config.precision].itemsize
+    attention = attention_shapes(hf_config)
+    numbers_per_token = sum(layer.cache_per_token() for layer in attention)
+    token_bytes = numbers_per_token * DTYPES[config.precision].itemsize
     sequence_bytes: int = token_bytes * (config.max_length + 3 * _CPU_BLOCK_SIZE)
+    if len(attention) < hf_config.num_hidden_layers:  # Recurrent layers keep their states in the cache too.
+        return sequence_bytes + _MAX_CPU_CACHE_BYTES
     return max(sequence_bytes, min(sequence_bytes * config.requests_per_step, _MAX_CPU_CACHE_BYTES))
