@@ -140,6 +140,11 @@ spec:
                         description: The linear layers to adapt, such as `q_proj`. Defaults to all of the language model's
                           but the output layer.
                     description: Trains LoRA adapters, and keeps the model's own weights frozen.
+                  configOverrides:
+                    type: object
+                    description: Values that replace those of the model's `config.json`, in the trainer, the engines and the
+                      export. A mapping, such as `rope_parameters` or `text_config`, is merged with the model's.
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
                 description: The model to train. It is required without `entrypoint`.

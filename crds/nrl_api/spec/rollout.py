@@ -12,7 +12,8 @@ from nrl_api.spec.pods import Cluster
 
 # Arguments of vLLM that are not the user's to set, and why.
 _RESERVED_ENGINE_ARGS = {
-    ("model", "tokenizer", "hf_config_path", "hf_overrides"): "the engine must run the trainer's model; set spec.model",
+    ("model", "tokenizer", "hf_config_path"): "the engine must run the trainer's model; set spec.model",
+    ("hf_overrides",): "the engine must run the trainer's model; set spec.model.configOverrides",
     ("revision",): "set spec.model.revision",
     ("dtype",): "set spec.model.dtype",
     ("max_model_len",): "it follows from the limits in spec.data and spec.rollout.maxNewTokens",

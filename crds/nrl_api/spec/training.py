@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nrl_api.schema.base import NO_CRD_DEFAULT, CelRule, FieldError, Json, Strict
+from nrl_api.schema.cel import leaves
 from nrl_api.schema.markers import Needs, ReadBy, UsedBy
 from nrl_api.schema.string_types import Text, Word
 from nrl_api.spec.parallelism import Parallelism
@@ -14,6 +15,12 @@ LORA_LEARNING_RATE = 1e-5
 _MEGATRON_ONLY = ("tensor", "pipeline", "expert")
 _NEEDS_DECAY = "needs decay: linear or cosine"
 _ONE_LENGTH = "give steps or epochs, not both"
+# Keys of a model's config that are not the user's to override, and why.
+_RESERVED_CONFIG_KEYS = {
+    ("dtype", "torch_dtype"): "set spec.model.dtype",
+    ("model_type", "architectures", "auto_map"): "it chooses the model's code; edit a copy of the model",
+    ("quantization_config",): "it describes the model's files",
+}
 
 
 class Lora(Strict):
@@ -50,6 +57,23 @@ class Model(Strict):
     lora: Annotated[Lora | None, UsedBy.TRAIN_WORKERS] = Field(
         default=None, description="Trains LoRA adapters, and keeps the model's own weights frozen."
     )
+    config_overrides: dict[str, JsonValue] | None = Field(
+        default=None,
+        description="Values that replace those of the model's `config.json`, in the trainer, the engines and the "
+        "export. A mapping, such as `rope_parameters` or `text_config`, is merged with the model's.",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        paths = leaves(self.config_overrides or {})
+        for path, value in paths.items():
+            field = f"configOverrides.{path}"
+            for keys, reason in _RESERVED_CONFIG_KEYS.items():
+                if set(keys) & set(path.split(".")):
+                    raise FieldError(field, f"cannot be given here: {reason}")
+            if any(other.startswith(f"{path}.") for other in paths):
+                raise FieldError(field, f"is set to {value!r}, and also has keys of its own; give one or the other")
+        return self
 
     @property
     def chat_template_file(self) -> str | None:

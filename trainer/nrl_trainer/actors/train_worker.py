@@ -219,7 +219,8 @@ class TrainWorker(Worker):
         """Writes the policy's weights, and its adapter if it has one, in Hugging Face's format."""
         device = devices.device(self._config.gpu)
         dtype = devices.DTYPES[self._config.export_precision]
-        with with_untrained_weights(self.model_state.export_shards, self._config.model_path) as get_shards:
+        hf_config = self._config.read_hf_config()
+        with with_untrained_weights(self.model_state.export_shards, self._config.model_path, hf_config) as get_shards:
             exporter = WeightSender(get_shards, device, dtype, self._bucket_bytes)
             exporter.export(folder)
         policy = self.model_state.policy

@@ -55,8 +55,7 @@ class ModelState:
         self._proceed = proceed
         self._models = {"policy": OffloadableModel(self.policy, self.host_buffer)}
         if config.critic_path:
-            critic_config = replace(config, model_path=config.critic_path, lora=None, is_critic=True)
-            self._models["critic"] = OffloadableModel(make_backend(critic_config), self.host_buffer)
+            self._models["critic"] = OffloadableModel(make_backend(config.for_critic()), self.host_buffer)
         self._reference: ReferenceModel | None = None
         if config.has_reference:
             self.snapshot_reference()

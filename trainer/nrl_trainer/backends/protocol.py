@@ -1,9 +1,9 @@
 """The interface of a training backend, and the plain data that passes between the driver and the ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +12,8 @@ from nrl_api.spec.training import Lora, Training
 from nrl_api.storage.records import StoredFile
 from nrl_trainer.devices import Precision
 from nrl_trainer.failures import is_outage
+from nrl_trainer.models import model_config
+from nrl_trainer.models.model_config import LoadOptions
 from nrl_trainer.samples import Sample
 from nrl_trainer.weights.shards import Shard
 
@@ -75,6 +77,18 @@ class BackendConfig:
     packing: Packing = Packing.PACKED  # The fastest that a backend may choose.
     is_critic: bool = False  # The model gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
+    load_options: LoadOptions = field(default_factory=LoadOptions)
+    critic_load_options: LoadOptions = field(default_factory=LoadOptions)
+
+    def read_hf_config(self) -> Any:
+        return model_config.read(self.model_path, self.load_options)
+
+    def for_critic(self) -> "BackendConfig":
+        """The config with which the critic is built."""
+        assert self.critic_path, "the run has a critic"
+        return replace(
+            self, model_path=self.critic_path, load_options=self.critic_load_options, lora=None, is_critic=True
+        )
 
     @property
     def shares_prompts(self) -> bool:

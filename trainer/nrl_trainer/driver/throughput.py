@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from transformers import AutoConfig
-
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.actors.train_group import ModelPass, TrainGroup
 from nrl_trainer.models.flops import ModelFlops, peak_flops
@@ -35,10 +33,10 @@ class MfuMeter:
                 log.warning("The run reports no mfu, since the peak of %s in %s is unknown", gpu_name, config.precision)
                 return None
             peak += gpu_peak
-        policy_flops = ModelFlops.of(AutoConfig.from_pretrained(config.model_path), lora=config.lora)
+        policy_flops = ModelFlops.of(config.read_hf_config(), lora=config.lora)
         critic_flops = None
         if config.critic_path:
-            critic_flops = ModelFlops.of(AutoConfig.from_pretrained(config.critic_path), is_critic=True)
+            critic_flops = ModelFlops.of(config.for_critic().read_hf_config(), is_critic=True)
         return cls(policy_flops, critic_flops, config.shares_prompts, peak)
 
     def mfu(self, passes: Sequence[ModelPass], seconds: float) -> float:

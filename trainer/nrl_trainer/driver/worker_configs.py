@@ -1,7 +1,5 @@
 """Derives the configs of the training backend and of the engines from the spec and the model."""
 
-from transformers import AutoConfig
-
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import Precision
@@ -34,6 +32,8 @@ def backend_config(
         critic_path=critic.path if critic else None,
         packing=Packing.SHARED_PROMPTS if shares_prompts else Packing.PACKED,
         plan=(plan or memory_plan.minimal(spec)).trainer,
+        load_options=model.load_options,
+        critic_load_options=(critic or model).load_options,
     )
 
 
@@ -55,15 +55,16 @@ def engine_config(
         group_by_group=bool(rollout_pods and not rollout_pods.gpus and not spec.rollout.max_staleness),
         gpu_share=plan.engine_share,
         lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
+        load_options=model.load_options,
     )
 
 
 def model_type(model: Pretrained) -> str:
-    return str(AutoConfig.from_pretrained(model.path).model_type)
+    return str(model.read_config().model_type)
 
 
 def model_shape(model: Pretrained) -> ModelShape:
-    return ModelShape.of(build_meta_model(AutoConfig.from_pretrained(model.path)), model.max_length)
+    return ModelShape.of(build_meta_model(model.read_config()), model.max_length)
 
 
 def _shares_prompts(spec: TrainingSpec) -> bool:

@@ -1,12 +1,14 @@
 """The interface of a rollout engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.training import Lora
 from nrl_trainer.devices import Precision
+from nrl_trainer.models import model_config
+from nrl_trainer.models.model_config import LoadOptions
 from nrl_trainer.samples import Completion, Images, Request
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
@@ -42,6 +44,10 @@ class EngineConfig:
         None  # The share of memory that is left to it, where it and the trainer both fit on a GPU.
     )
     lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
+    load_options: LoadOptions = field(default_factory=LoadOptions)
+
+    def read_hf_config(self) -> Any:
+        return model_config.read(self.model_path, self.load_options)
 
     def sampling_settings(self, request: Request) -> SamplingSettings:
         room = self.max_length - len(request.prompt)

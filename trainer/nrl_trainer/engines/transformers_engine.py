@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
@@ -186,9 +186,12 @@ class TransformersEngine:
 
     def _read_pretrained(self) -> Any:
         path = self._config.model_path
-        hf_config = AutoConfig.from_pretrained(path)
+        hf_config = self._config.read_hf_config()
         model = architecture.model_class(hf_config).from_pretrained(
-            path, dtype=DTYPES[self._config.precision], attn_implementation=architecture.own_attention(hf_config)
+            path,
+            config=hf_config,
+            dtype=DTYPES[self._config.precision],
+            attn_implementation=architecture.own_attention(hf_config),
         )
         return architecture.without_unused_towers(model)
 

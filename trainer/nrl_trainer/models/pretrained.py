@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
@@ -21,9 +21,10 @@ from nrl_api.spec.training import Model
 from nrl_trainer.hub import errors, models, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
-from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.hf_mapping import stored_weights
 from nrl_trainer.models.megatron_families import FAMILIES
+from nrl_trainer.models.model_config import LoadOptions
 
 _FINGERPRINTED_FILES = (
     "config.json",
@@ -55,6 +56,13 @@ class Pretrained:
         return folder.name if folder.parent.name == "snapshots" else None
 
     @property
+    def load_options(self) -> LoadOptions:
+        return LoadOptions.of(self.source)
+
+    def read_config(self) -> Any:
+        return model_config.read(self.path, self.load_options)
+
+    @property
     def vocabulary_digest(self) -> str:
         """A digest of what each token id means."""
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
@@ -77,7 +85,7 @@ class Pretrained:
 
     def save_all_but_weights(self, folder: Path, dtype: str) -> None:
         """Writes the configs and the tokenizer of an export."""
-        config = AutoConfig.from_pretrained(self.path)
+        config = self.read_config()
         config.dtype = dtype
         config.save_pretrained(folder)
         self._save_tokenizer(folder)
@@ -127,7 +135,7 @@ def read_config(model: Model, path: str) -> Any:
     if not Path(path, "config.json").is_file():
         raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
     with _reading(model, "config"):
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config = model_config.read(path, LoadOptions.of(model))
     if reason := _unsupported_reason(config):
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
     if model.lora:

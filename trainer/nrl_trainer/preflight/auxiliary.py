@@ -15,10 +15,8 @@ _TEMPLATE_TOKENS = 2048
 
 def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> AuxiliaryModelInfo:
     """Reads and checks the model's config and tokenizer. It checks the weights only if they are in a local folder."""
-    from transformers import AutoConfig
-
     from nrl_trainer.hub import weight_files
-    from nrl_trainer.models import pretrained
+    from nrl_trainer.models import model_config, pretrained
 
     model = auxiliary.model
     if model.engine == "vllm" and not VLLM.folder():
@@ -26,7 +24,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> Au
     with auxiliary.relabel_errors():
         path = Path(pretrained.fetch(auxiliary.source, hub, weights=False))
         try:
-            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+            config = model_config.read(str(path), model_config.LoadOptions())
         except (OSError, ValueError) as error:
             raise UserError(
                 one_line(f"spec.model.name: cannot read the config of {model.model}: {error}", 400)

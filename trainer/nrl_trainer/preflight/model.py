@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nrl_api.errors import UserError
 from nrl_api.spec.root import TrainingSpec
+from nrl_api.spec.training import Model
 from nrl_api.status import MemoryEstimate
 from nrl_trainer.code_snapshot import CodeSnapshot
 from nrl_trainer.data.chat import custom_template
@@ -50,10 +51,10 @@ class ModelChecks:
         name = spec.algorithm.critic.model
         if not (spec.learns and name):
             return None
-        changes = {"name": name, "revision": spec.algorithm.critic.revision, "lora": None, "chat_template": None}
+        critic = Model(name=name, revision=spec.algorithm.critic.revision, dtype=spec.model.dtype)
         # The critic reads the policy's tokens, so its own chat template need not take the run's settings.
         data = spec.data.model_copy(update={"system_prompt": None, "template_args": None})
-        critic_spec = spec.model_copy(update={"model": spec.model.model_copy(update=changes), "data": data})
+        critic_spec = spec.model_copy(update={"model": critic, "data": data})
         return cls(critic_spec, findings, hub, _CRITIC_FIELD)
 
     def read(self, code_snapshot: CodeSnapshot) -> None:

@@ -100,6 +100,7 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         )
     log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in parallelism))
     document["model"] |= {"name": str(folder), "revision": None, "dtype": "float32"}
+    document["model"]["configOverrides"] = None  # The miniature's own config has them.
     document["cluster"] = {"trainer": {"replicas": ranks}}
     if disaggregated:
         document["cluster"]["rollout"] = {}

@@ -15,6 +15,7 @@ from nrl_trainer.resuming.resume_points import ResumePoint, has_results
 MODEL_KEY = "spec.model"
 _MODEL_FILES_KEY = "the files of spec.model"
 _LORA_KEY = "spec.model.lora"
+_OVERRIDES_KEY = "spec.model.configOverrides"
 _CHAT_TEMPLATE_KEY = "the file of spec.model.chatTemplate"
 _ROWS_KEY = "the rows of spec.data"
 FINGERPRINT_DESCRIPTIONS = {
@@ -59,9 +60,10 @@ def identity(
     data["mixture"] = [_source_identity(source) for source in spec.data.mixture or ()]
     optional = {"the buffer that it learns from": buffer, _CHAT_TEMPLATE_KEY: chat_template}
     return {
-        MODEL_KEY: spec.model.model_dump(by_alias=True, exclude_none=True, exclude={"lora"}),
+        MODEL_KEY: spec.model.model_dump(by_alias=True, exclude_none=True, exclude={"lora", "config_overrides"}),
         _MODEL_FILES_KEY: model_files,
         _LORA_KEY: spec.model.lora and spec.model.lora.document(),
+        _OVERRIDES_KEY: leaves(spec.model.config_overrides or {}),
         "spec.algorithm.name": spec.algorithm.name,
         "spec.algorithm.critic.model": spec.algorithm.critic.model,
         "spec.warmUp.steps": spec.warm_up and spec.warm_up.steps,
@@ -72,8 +74,8 @@ def identity(
 
 def require_same_experiment(resume_point: ResumePoint, current: Json, total_steps: int | None) -> None:
     """Refuses a checkpoint whose identity differs from the `current` one, or which is past the run's last step."""
-    stored = resume_point.stored.manifest.identity
-    weight_keys = (_MODEL_FILES_KEY, _LORA_KEY)
+    stored: Json = {_OVERRIDES_KEY: {}} | resume_point.stored.manifest.identity  # An older checkpoint had none.
+    weight_keys = (_MODEL_FILES_KEY, _LORA_KEY, _OVERRIDES_KEY)
     if resume_point.weights_only:
         keys = list(weight_keys)
     else:  # Another run may have named the same model otherwise.

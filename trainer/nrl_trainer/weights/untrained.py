@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,9 @@ GetShards = Callable[[], list[Shard]]
 
 
 @contextmanager
-def with_untrained_weights(get_shards: GetShards, model_path: str) -> Iterator[GetShards]:
+def with_untrained_weights(get_shards: GetShards, model_path: str, hf_config: Any) -> Iterator[GetShards]:
     """Yields a function that returns the trained shards and the untrained ones. All ranks call this together."""
-    from transformers import AutoConfig
-
-    if not is_multimodal(AutoConfig.from_pretrained(model_path)):
+    if not is_multimodal(hf_config):
         yield get_shards
         return
     trained_names = merged_over_ranks({shard.name: shard.global_shape for shard in get_shards()})

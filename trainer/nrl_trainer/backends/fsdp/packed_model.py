@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 from nrl_trainer.backends.attention import AttentionSegments
 from nrl_trainer.backends.fsdp import meta_model
@@ -51,7 +51,7 @@ class PackedModel(nn.Module):
         self._is_critic = config.is_critic
         self._device = device(config.gpu)
         dtype = DTYPES[config.precision]
-        hf_config = AutoConfig.from_pretrained(config.model_path)
+        hf_config = config.read_hf_config()
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
         self.lm: Any = meta_model.build(hf_config, files, dtype, self._device).eval()
         self._text_config = self.lm.config.get_text_config()

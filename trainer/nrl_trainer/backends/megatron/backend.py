@@ -13,7 +13,6 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.optim import Optimizer
-from transformers import AutoConfig
 
 from nrl_api.spec.parallelism import Parallelism
 from nrl_trainer.backends import optimizer_state
@@ -48,7 +47,7 @@ class MegatronBackend:
         self._config = config
         self._layout = config.training.parallelism
         self._device = device(config.gpu)
-        self._hf_config = AutoConfig.from_pretrained(config.model_path)
+        self._hf_config = config.read_hf_config()
         if config.is_critic:  # It joins the policy's groups, and has no use for an output layer of its own.
             self._hf_config.tie_word_embeddings = True
         else:

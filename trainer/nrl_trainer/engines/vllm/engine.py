@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig
-
 from nrl_api.errors import UserError, one_line, suggestion
 from nrl_api.spec.rollout import Rollout
 from nrl_api.spec.training import Lora
@@ -17,8 +15,8 @@ from nrl_trainer import debugging
 from nrl_trainer.devices import DTYPES
 from nrl_trainer.engines import lora_support
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
-from nrl_trainer.engines.vllm import images
-from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.engines.vllm import images, model_folder
+from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
 from nrl_trainer.samples import Completion, Request
@@ -57,7 +55,7 @@ class VllmEngine:
         from nrl_trainer.engines.vllm import lora as vllm_lora
 
         options |= _common_options(config)
-        hf_config = AutoConfig.from_pretrained(config.model_path)
+        hf_config = config.read_hf_config()
         has_vision = hf_config.model_type in vision.FAMILIES
         if has_vision:
             options |= images.OPTIONS | {"skip_mm_profiling": not config.gpu}
@@ -69,8 +67,12 @@ class VllmEngine:
             meta_model = build_meta_model(hf_config)
             options |= _lora_options(config.lora, meta_model)
             adapter_weights = lora.inject(config.lora, meta_model)
+        model_path = config.model_path
+        if config_document := model_config.edited_document(model_path, config.load_options):
+            self._model_folder = model_folder.create(model_path, config_document)
+            model_path = self._model_folder.name
         try:
-            self._llm = LLM(config.model_path, **options)
+            self._llm = LLM(model_path, **options)
         except (TypeError, ValueError) as error:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
@@ -235,7 +237,7 @@ def _cpu_options(config: EngineConfig) -> dict[str, object]:
 
 def _cpu_cache_bytes(config: EngineConfig) -> int:
     """The KV cache's size: enough for a whole step if that is under the cap, and always for the longest sequence."""
-    hf_config = AutoConfig.from_pretrained(config.model_path).get_text_config()
+    hf_config = config.read_hf_config().get_text_config()
     attention = attention_shapes(hf_config)
     numbers_per_token = sum(layer.cache_per_token() for layer in attention)
     token_bytes = numbers_per_token * DTYPES[config.precision].itemsize
