@@ -112,6 +112,7 @@ def observed(request, tmp_path_factory):
         stop_tokens=[1],
         requests_per_step=len(SAMPLED),
         group_by_group=False,
+        reports_routes=request.param == "qwen3_moe",
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
 
@@ -187,3 +188,21 @@ def test_after_a_sleep_and_an_update_it_generates_with_the_new_weights(observed)
 def test_an_update_while_awake_leaves_nothing_of_the_weights_before(observed):
     """The prefix cache still holds the same prompts as the other weights computed them."""
     assert observed.sampled_after_undoing == [replace(completion, weight_version=2) for completion in observed.sampled]
+
+
+def test_a_mixture_of_experts_reports_the_route_of_each_token(observed):
+    """That includes the tokens that came from the prefix cache. Rounding changes a few choices."""
+    for path, completions in (
+        (observed.pretrained, observed.sampled),
+        (observed.trained, observed.sampled_after_sleep),
+    ):
+        stock = naive.load(path)
+        if stock.config.model_type != "qwen3_moe":
+            assert {completion.routes for completion in completions} == {None}
+            continue
+        for request, completion in zip(SAMPLED, completions, strict=True):
+            inputs = torch.tensor([request.prompt + completion.tokens[:-1]])
+            router_logits = torch.stack(stock(inputs, output_router_logits=True).router_logits, dim=1)
+            expected = router_logits.topk(2).indices.sort().values
+            reported = torch.frombuffer(bytearray(completion.routes.data), dtype=torch.uint8).view(expected.shape)
+            assert (reported.sort().values == expected).all(-1).float().mean() > 0.8

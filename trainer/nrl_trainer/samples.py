@@ -1,8 +1,9 @@
 """What passes between engines and backends. It holds token ids only, so that no text is tokenized twice."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
+from typing import Any
 
 Images = tuple[bytes, ...]  # Image files, in the order of their places in the prompt.
 
@@ -21,6 +22,28 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Routes:
+    """The experts that an engine chose, for each token that it read: the prompt, and the completion but for its last.
+
+    They are plain bytes, since Ray would keep an array pinned in its object store.
+    """
+
+    data: bytes = field(repr=False)  # The experts' indices, as [token, layer, choice]. Dense layers have zeros.
+    dtype: str
+    num_layers: int
+    top_k: int
+
+    def extended(self, later: "Routes") -> "Routes":
+        """Adds the further tokens of a later turn. The earlier ones keep the routes with which they were sampled."""
+        return Routes(self.data + later.data[len(self.data) :], self.dtype, self.num_layers, self.top_k)
+
+    @classmethod
+    def of(cls, experts: Any) -> "Routes":
+        """Takes a NumPy array of [token, layer, choice]."""
+        return cls(experts.tobytes(), experts.dtype.name, *experts.shape[1:])
+
+
+@dataclass(frozen=True)
 class Completion:
     """The tokens that follow a prompt. In a conversation of several turns, those of tools and users are among them."""
 
@@ -30,6 +53,7 @@ class Completion:
     weight_version: int = 0  # That of the oldest weights that sampled any of it.
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # Which tokens are the assistant's, and so are learned. None is all.
+    routes: Routes | None = None  # Only under router replay.
 
     @property
     def num_loss_tokens(self) -> int:

@@ -1935,6 +1935,15 @@ spec:
                     default: true
                     description: If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient.
                       It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.
+                  routerReplay:
+                    type: boolean
+                    default: true
+                    description: If true, a mixture of experts is trained with the experts that the engine chose for each
+                      token. It has no effect where the engine cannot report them.
+                  freezeRouter:
+                    type: boolean
+                    default: false
+                    description: If true, the weights of a mixture of experts' routers do not change.
                   recomputeActivations:
                     type: boolean
                     default: false
@@ -2010,6 +2019,8 @@ spec:
                   seed: 0
                   maxTokensPerDevice: 4096
                   sharePrompts: true
+                  routerReplay: true
+                  freezeRouter: false
                   recomputeActivations: false
                   offload: false
                   parallelism:
@@ -3488,6 +3499,12 @@ spec:
             - rule: '!((self.?training.?sharePrompts.orValue(true) != true) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.sharePrompts
+            - rule: '!((self.?training.?routerReplay.orValue(true) != true) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.routerReplay
+            - rule: '!((self.?training.?freezeRouter.orValue(false) != false) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.freezeRouter
             - rule: '!((self.?training.?recomputeActivations.orValue(false) != false) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.recomputeActivations

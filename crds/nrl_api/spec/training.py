@@ -169,6 +169,14 @@ class Training(Strict):
         description="If true, the samples of one prompt compute it once, as a shared prefix, with the same gradient. "
         "It has no effect for a model that takes images or has recurrent layers, nor under Megatron's `context`.",
     )
+    router_replay: Annotated[bool, UsedBy.RL_LOSS] = Field(
+        default=True,
+        description="If true, a mixture of experts is trained with the experts that the engine chose for each token. "
+        "It has no effect where the engine cannot report them.",
+    )
+    freeze_router: Annotated[bool, UsedBy.OPTIMIZER] = Field(
+        default=False, description="If true, the weights of a mixture of experts' routers do not change."
+    )
     recompute_activations: Annotated[bool, UsedBy.OPTIMIZER] = Field(
         default=False,
         description="Keeps only each layer's input for the backward pass, which takes less memory and more time.",

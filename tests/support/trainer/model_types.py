@@ -104,7 +104,7 @@ MODEL_TYPES = {
     ),
     "gemma3n_text": _shared(**_GEMMA3N),
     "gemma4": _shared(
-        text_config=_text("gemma4_text", **_GEMMA4, num_experts=None),
+        text_config=_text("gemma4_text", **_GEMMA4, enable_moe_block=True, top_k_experts=2),
         vision_config=_TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
     ),
     "gemma4_text": _shared(**_GEMMA4, enable_moe_block=True, top_k_experts=2),

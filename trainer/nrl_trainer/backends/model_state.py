@@ -74,8 +74,11 @@ class ModelState:
             logprobs.append(outputs[:, 0])
             return outputs.sum()
 
+        samples = _plain_samples(micro_batches)
+        if role == "reference":  # It is a fixed model, which chooses its experts itself.
+            samples = [[_without_routes(sample) for sample in micro_batch] for micro_batch in samples]
         with self._ready_for_pass(role) as model:
-            model.backend.run_pass(_plain_samples(micro_batches), record, backward=False, proceed=self._proceed)
+            model.backend.run_pass(samples, record, backward=False, proceed=self._proceed)
         if not model.backend.is_output_rank:
             return None
         lengths = [sample.num_loss_tokens for micro_batch in micro_batches for sample in micro_batch]
@@ -94,6 +97,8 @@ class ModelState:
             if lr is None:
                 return metrics
             model.restore(StateGroup.MOMENTS)
+            if role == "policy" and self._config.frozen_prefixes:
+                _hold_still(backend, self._config.frozen_prefixes)
             grad_norm = backend.optimizer_step(lr)
             model.mark_changed()
             if not math.isfinite(grad_norm):
@@ -243,16 +248,40 @@ def accumulate_gradients(
         return loss
 
     samples = _plain_samples(micro_batches)
+    backend.router_replay.take_counts()  # Those of earlier passes do not belong to this update.
     backend.run_pass(samples, loss_fn, backward=backward, entropy_grad=objective.needs_entropy_grad, proceed=proceed)
+    routing_totals = _routing_totals(backend)  # Every pipeline stage has layers of its own.
     if not (backend.is_output_rank and losses):
-        return RankMetrics()
+        return RankMetrics(totals=routing_totals)
 
     # The host waits for the device only once, for all sums together.
     joined = {name: torch.cat(values) for name, values in metric_values.items()}
     sums = [values.sum(dtype=torch.float64) for values in (torch.cat(losses), *joined.values())]
     loss, *metric_sums = torch.stack(sums).tolist()
     totals = {name: (total, len(joined[name])) for name, total in zip(joined, metric_sums, strict=True)}
-    return RankMetrics(loss, totals)
+    return RankMetrics(loss, totals | routing_totals)
+
+
+def _routing_totals(backend: Backend) -> dict[str, tuple[float, int]]:
+    counts = backend.router_replay.take_counts()
+    differing, replayed = (0, 0) if counts is None else counts.tolist()
+    return {"routeMismatchShare": (differing, replayed)} if replayed else {}
+
+
+def _without_routes(sample: Sample) -> Sample:
+    return replace(sample, completion=replace(sample.completion, routes=None))
+
+
+def _hold_still(backend: Backend, prefixes: tuple[str, ...]) -> None:
+    """Keeps the next optimizer step from changing some weights.
+
+    They stay in the optimizer, so that a checkpoint has the same contents whether or not they are frozen.
+    """
+    kinds: tuple[TensorKind, ...] = ("grad", "exp_avg")
+    for kind in kinds:
+        for shard in backend.shards(kind):
+            if shard.name.startswith(prefixes):
+                shard.tensor.zero_()
 
 
 def _plain_samples(micro_batches: MicroBatches) -> list[list[Sample]]:

@@ -13,14 +13,16 @@ the host: a boolean mask on a GPU would make the host wait for it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nrl_trainer.backends.router_replay import NO_EXPERT
 from nrl_trainer.devices import upload
-from nrl_trainer.samples import Completion, Sample
+from nrl_trainer.samples import Completion, Routes, Sample
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class PackedBatch:
     targets: Tensor
     temperatures: Tensor
     loss_indices: Tensor  # The target's index among the loss tokens of the whole micro-batch.
+    routes: Tensor | None  # [token, layer, choice], the experts that an engine chose. None if no sample has any.
 
     @classmethod
     def of(
@@ -96,6 +99,7 @@ class PackedBatch:
             targets=targets,
             temperatures=temperatures,
             loss_indices=loss_mask.cumsum(0) - 1,
+            routes=_packed_routes(segments, lengths),
         )
 
     def __getitem__(self, index: slice | Tensor) -> "PackedBatch":
@@ -107,6 +111,7 @@ class PackedBatch:
             targets=self.targets[index],
             temperatures=self.temperatures[index],
             loss_indices=self.loss_indices[index],
+            routes=None if self.routes is None else self.routes[index],
         )
 
     def loss_targets(self, device: torch.device) -> LossTargets:
@@ -143,6 +148,7 @@ class _Segment(NamedTuple):
     inputs: list[int]
     completion: Completion | None = None  # A shared prefix has none.
     prefix: int | None = None
+    routes: Routes | None = None  # Those of the whole sample. A shared prefix has its first sample's.
 
 
 def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
@@ -154,7 +160,26 @@ def _segments(samples: Sequence[Sample], share_prompts: bool) -> list[_Segment]:
         prefix = None
         if prefix_length:
             prefix = len(segments)
-            segments.append(_Segment(prompt[:prefix_length]))
+            segments.append(_Segment(prompt[:prefix_length], routes=completions[0].routes))
         for completion in completions:
-            segments.append(_Segment(prompt[prefix_length:] + completion.tokens[:-1], completion, prefix))
+            segments.append(
+                _Segment(prompt[prefix_length:] + completion.tokens[:-1], completion, prefix, completion.routes)
+            )
     return segments
+
+
+def _packed_routes(segments: Sequence[_Segment], lengths: Sequence[int]) -> Tensor | None:
+    """Lays the segments' routes out like their inputs. `lengths` include the padding."""
+    first_routes = next((segment.routes for segment in segments if segment.routes), None)
+    if not first_routes:
+        return None
+    row_shape = (first_routes.num_layers, first_routes.top_k)
+    packed = np.full((sum(lengths), *row_shape), NO_EXPERT, dtype=np.int16)
+    for segment, start in zip(segments, accumulate(lengths, initial=0), strict=False):
+        if segment.routes:
+            rows = np.frombuffer(segment.routes.data, segment.routes.dtype).reshape(-1, *row_shape)
+            first_row = 0 if segment.prefix is None else len(segments[segment.prefix].inputs)
+            rows = rows[first_row:] if segment.completion else rows[: len(segment.inputs)]
+            assert len(rows) == len(segment.inputs), "an engine reports a route for each token that it has read"
+            packed[start : start + len(rows)] = rows
+    return torch.from_numpy(packed)

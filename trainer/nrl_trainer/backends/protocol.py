@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from nrl_api.spec.training import Lora, Training
 from nrl_api.storage.records import StoredFile
+from nrl_trainer.backends.router_replay import RouterReplay
 from nrl_trainer.devices import Precision
 from nrl_trainer.failures import is_outage
 from nrl_trainer.models import model_config
@@ -75,6 +76,8 @@ class BackendConfig:
     has_reference: bool = False
     critic_path: str | None = None
     packing: Packing = Packing.PACKED  # The fastest that a backend may choose.
+    replays_routes: bool = False  # Samples may come with the experts that an engine chose.
+    frozen_prefixes: tuple[str, ...] = ()  # The policy's weights whose names begin with one of these do not change.
     is_critic: bool = False  # The model gives values in place of log-probs.
     plan: MemoryPlan = field(default_factory=MemoryPlan)
     load_options: LoadOptions = field(default_factory=LoadOptions)
@@ -87,7 +90,12 @@ class BackendConfig:
         """The config with which the critic is built."""
         assert self.critic_path, "the run has a critic"
         return replace(
-            self, model_path=self.critic_path, load_options=self.critic_load_options, lora=None, is_critic=True
+            self,
+            model_path=self.critic_path,
+            load_options=self.critic_load_options,
+            lora=None,
+            replays_routes=False,
+            is_critic=True,
         )
 
     @property
@@ -149,6 +157,7 @@ class Backend(Protocol):
     optimizers: list[Optimizer]
     dp_rank: int  # The data-parallel rank, which decides the micro-batches that this rank works on.
     packing_choice: PackingChoice
+    router_replay: RouterReplay
     is_output_rank: bool  # True on one rank for each `dp_rank`, among those that see the model's outputs.
 
     def run_pass(

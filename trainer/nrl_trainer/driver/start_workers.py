@@ -24,7 +24,7 @@ from nrl_trainer.actors.worker import Worker
 from nrl_trainer.devices import Precision
 from nrl_trainer.driver import worker_configs
 from nrl_trainer.driver.root_cause import RootCauseFinder
-from nrl_trainer.engines import lora_support
+from nrl_trainer.engines import lora_support, route_support
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.models.pretrained import Pretrained
 from nrl_trainer.node_checks import infiniband
@@ -195,6 +195,9 @@ def _log_layout(
         weight_sync.method,
         max(bucket.size for bucket in weight_sync.buckets) / 2**20,
     )
+    if worker_configs.has_experts(model):
+        obstacle = route_support.why_not_replayed(spec, worker_configs.model_type(model))
+        log.info("Router replay is %s", f"off, since {obstacle}" if obstacle else "on")
     if spec.model.lora:
         reason = lora_support.why_merged(spec, worker_configs.model_type(model), precision)
         log.info("The engines get %s", f"the merged weights, since {reason}" if reason else "only the adapter")

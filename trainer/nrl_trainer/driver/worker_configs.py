@@ -3,9 +3,10 @@
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.backends.protocol import BackendConfig, Packing
 from nrl_trainer.devices import Precision
-from nrl_trainer.engines import lora_support
+from nrl_trainer.engines import lora_support, route_support
 from nrl_trainer.engines.protocol import EngineConfig
-from nrl_trainer.models import vision
+from nrl_trainer.models import routers, vision
+from nrl_trainer.models.dimensions import num_experts
 from nrl_trainer.models.pretrained import Pretrained, build_meta_model
 from nrl_trainer.preflight import memory_plan
 from nrl_trainer.preflight.memory_plan import DevicePlan
@@ -31,6 +32,8 @@ def backend_config(
         has_reference=spec.algorithm.has_reference and (spec.learns or not spec.algorithm.is_online),
         critic_path=critic.path if critic else None,
         packing=Packing.SHARED_PROMPTS if shares_prompts else Packing.PACKED,
+        replays_routes=replays_routes(spec, model),
+        frozen_prefixes=_frozen_prefixes(spec, model),
         plan=(plan or memory_plan.minimal(spec)).trainer,
         load_options=model.load_options,
         critic_load_options=(critic or model).load_options,
@@ -56,6 +59,7 @@ def engine_config(
         gpu_share=plan.engine_share,
         lora=spec.model.lora if _engines_take_adapter(spec, model, precision) else None,
         load_options=model.load_options,
+        reports_routes=replays_routes(spec, model),
     )
 
 
@@ -65,6 +69,18 @@ def model_type(model: Pretrained) -> str:
 
 def model_shape(model: Pretrained) -> ModelShape:
     return ModelShape.of(build_meta_model(model.read_config()), model.max_length)
+
+
+def has_experts(model: Pretrained) -> bool:
+    return bool(num_experts(model.read_config().get_text_config()))
+
+
+def replays_routes(spec: TrainingSpec, model: Pretrained) -> bool:
+    return not route_support.why_not_replayed(spec, model_type(model)) and has_experts(model)
+
+
+def _frozen_prefixes(spec: TrainingSpec, model: Pretrained) -> tuple[str, ...]:
+    return routers.weight_prefixes(build_meta_model(model.read_config())) if spec.training.freeze_router else ()
 
 
 def _shares_prompts(spec: TrainingSpec) -> bool:

@@ -44,6 +44,7 @@ class EngineConfig:
         None  # The share of memory that is left to it, where it and the trainer both fit on a GPU.
     )
     lora: Lora | None = None  # With it, the engine keeps the pretrained weights, and an update has only the adapter.
+    reports_routes: bool = False  # Its completions say which experts it chose.
     load_options: LoadOptions = field(default_factory=LoadOptions)
 
     def read_hf_config(self) -> Any:

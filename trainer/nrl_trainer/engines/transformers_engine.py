@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
-from nrl_trainer.models import architecture, lora, vision
+from nrl_trainer.models import architecture, lora, routers, vision
 from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.models.vision_inputs import VisionInputs
-from nrl_trainer.samples import Completion, Request
+from nrl_trainer.samples import Completion, Request, Routes
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.host_buffer import storages_of
 from nrl_trainer.weights.offloading import CpuOffloader
@@ -49,6 +49,9 @@ class TransformersEngine:
         self._can_reorder_cache = not architecture.packing_obstacle(model)
         processor = vision.processor_of(config.model_path)
         self._vision = VisionInputs(model, processor) if processor else None
+        self._chosen_experts: dict[int, Tensor] = {}  # By layer, in the last forward pass.
+        if config.reports_routes:
+            routers.intercept(model, self._record_experts)
         self._base_tensors = tensors_of(model)  # By their names before any adapter is added.
 
         synced = lora.inject(config.lora, model) if config.lora else stored_weights(model)
@@ -121,7 +124,12 @@ class TransformersEngine:
             last_prompt_position = int(inputs["position_ids"].max())  # Images take fewer positions than tokens.
         logits, cache = self._forward(inputs)
 
+        routes: dict[str, list[Tensor]] = {request_id: [] for request_id in seeds}
         while True:
+            if self._config.reports_routes:
+                new_routes = self._last_routes(len(logits))
+                for request_id, row in rows.items():
+                    routes[request_id].append(new_routes[row])
             distributions = (logits[list(rows.values()), -1].float() / (temperature or 1)).log_softmax(dim=-1)
             for request_id, distribution in zip(rows, distributions, strict=True):
                 if temperature:
@@ -157,6 +165,7 @@ class TransformersEngine:
                 truncated=not self._has_stopped(tokens[request_id], settings),
                 weight_version=version,
                 temperature=temperature or 1,
+                routes=Routes.of(torch.cat(routes[request_id]).cpu().numpy()) if routes[request_id] else None,
             )
             for request_id in seeds
         }
@@ -168,6 +177,17 @@ class TransformersEngine:
             return self._model.get_output_embeddings()(output.last_hidden_state[:, -1:]), output.past_key_values
         output = self._model(**inputs, use_cache=True, logits_to_keep=1)
         return output.logits, output[self._cache_argument]
+
+    def _record_experts(self, layer: int, experts: Tensor) -> Tensor:
+        self._chosen_experts[layer] = experts
+        return experts
+
+    def _last_routes(self, num_rows: int) -> Tensor:
+        """Returns the experts of the last forward pass, as [row, token, layer, choice]."""
+        of_dense_layer = torch.zeros_like(next(iter(self._chosen_experts.values())))
+        layers = range(self._model.config.get_text_config().num_hidden_layers)
+        experts = torch.stack([self._chosen_experts.get(layer, of_dense_layer) for layer in layers], dim=1)
+        return experts.to(torch.int16).view(num_rows, -1, *experts.shape[1:])
 
     def _has_stopped(self, tokens: list[int], settings: SamplingSettings) -> bool:
         """Whether the completion ends with a stop token, or has reached a stop string."""

@@ -135,6 +135,7 @@ def _online_metric_names(spec: TrainingSpec) -> list[str]:
     algorithm = spec.algorithm
     optional = {
         "staleness": spec.mode == "train",
+        "routeMismatchShare": spec.mode == "train" and spec.training.router_replay,
         "keptShare": algorithm.sampling != "all",
         "maskedShare": algorithm.importance_sampling in ("icepop", "dppo"),
         "kl": algorithm.kl.coefficient,

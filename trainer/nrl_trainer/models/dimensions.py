@@ -14,6 +14,12 @@ def head_size(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def num_experts(config: Any) -> int:
+    """The routed experts in a layer that has any, or 0 for a dense model."""
+    counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+    return next(filter(None, counts), 0)
+
+
 def experts_per_token(config: Any) -> int:
     """The routed experts that a token goes to, in a model that has any."""
     counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_k"))

@@ -31,12 +31,20 @@ def model_problems(spec: TrainingSpec, config: Any, *, with_engines: bool = True
         ]
     if spec.training.parallelism.context > 1 and (reason := _context_parallel_obstacle(config)):
         return [f"{_FIELD}.context: the samples of {spec.model.name} cannot be split, since {reason}; use 1"]
+    if with_engines and spec.training.freeze_router and not _has_routers(config):
+        return [f"spec.training.freezeRouter: {spec.model.name} has no router that nrl knows; remove it"]
     config = config.get_text_config()
     backend_problems = _megatron_problems if spec.training.backend == "megatron" else _fsdp_problems
     problems = list(backend_problems(spec, config))
     if with_engines and spec.has_engines:
         problems += _engine_problems(spec, config)
     return problems
+
+
+def _has_routers(config: Any) -> bool:
+    from nrl_trainer.models import pretrained, routers
+
+    return bool(routers.find(pretrained.build_meta_model(config)))
 
 
 def _context_parallel_obstacle(config: Any) -> str | None:

@@ -38,6 +38,9 @@ def _since_version_1(spec: TrainingSpec) -> list[str]:
         "a model with LoRA is exported in float32, and its learning rate is 1e-5 unless the spec has one": (
             spec.model.lora and spec.learns
         ),
+        "a mixture of experts is trained with the experts that the engine chose": (
+            is_policy_gradient and spec.mode == "train" and spec.training.router_replay
+        ),
         "an update whose gradient is not finite is skipped": spec.learns,
         "the best checkpoint stays beside the newest ones": (
             spec.learns and spec.checkpoints.keep_best and not spec.checkpoints.best

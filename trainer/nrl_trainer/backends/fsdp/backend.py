@@ -61,6 +61,7 @@ class FsdpBackend:
             self.adapters = LoraAdapters(self._model.lm, self._stored_weights, config.lora) if config.lora else None
             self._apply_fsdp()
             self._load_weights(files)
+        self.router_replay = self._model.router_replay
         self._root = cast(FSDPModule, self._model)
         register_fsdp_forward_method(self._model, "with_gathered_weights")
         with torch.compiler.set_stance("force_eager"):  # Or kernels would be tuned for the trials' few tokens.

@@ -18,9 +18,10 @@ from nrl_trainer.backends.fused_logprobs import logprobs_and_entropies
 from nrl_trainer.backends.outputs import critic_values, gather_over_cp, logprobs_by_autograd
 from nrl_trainer.backends.packed_batch import LossTargets, PackedBatch
 from nrl_trainer.backends.protocol import BackendConfig, Packing
+from nrl_trainer.backends.router_replay import NO_EXPERT, RouterReplay
 from nrl_trainer.devices import DTYPES, device, upload
 from nrl_trainer.hub.weight_files import WeightFileReader
-from nrl_trainer.models import architecture, vision
+from nrl_trainer.models import architecture, routers, vision
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Images, Sample
 
@@ -56,6 +57,9 @@ class PackedModel(nn.Module):
         self.lm: Any = meta_model.build(hf_config, files, dtype, self._device).eval()
         self._text_config = self.lm.config.get_text_config()
         self.packed_layers = PackedLayers(self.lm)
+        self.router_replay = RouterReplay()
+        if config.replays_routes:
+            routers.intercept(self.lm, self.router_replay.choose)
         processor = vision.processor_of(config.model_path)
         self.vision_inputs = VisionInputs(self.lm, processor) if processor else None
         if config.is_critic:
@@ -121,6 +125,7 @@ class PackedModel(nn.Module):
             inputs = self._packed_inputs(packed, [sample.images for sample in samples], cp_slice, vision_inputs)
             segments = AttentionSegments.of(packed.lengths, packed.prefixes if shares_prompts else None, self._device)
             self.packed_layers.expect(packed.lengths)
+            self._expect_routes(packed[cp_slice].routes)
             output = architecture.decoder(self.lm)(**inputs, segments=segments, cp_group=cp_group, use_cache=False)
             hidden = output.last_hidden_state[0]
         return hidden, packed[cp_slice].loss_targets(self._device)
@@ -162,8 +167,16 @@ class PackedModel(nn.Module):
         right, where a causal model needs no mask for it.
         """
         rows = pad_sequence(list(packed.inputs.split(packed.lengths)), batch_first=True)
+        routes = packed.routes
+        if routes is not None:
+            routes = pad_sequence(list(routes.split(packed.lengths)), batch_first=True, padding_value=NO_EXPERT)
+        self._expect_routes(None if routes is None else routes.flatten(0, 1))
         outputs = self.run_own_forward({"input_ids": upload(rows, self._device)}, logits=own_logits)
         return torch.cat([row[:length] for row, length in zip(outputs, packed.lengths, strict=True)])
+
+    def _expect_routes(self, routes: Tensor | None) -> None:
+        """Sets the routes to replay. They hold until the next micro-batch, and so for any recomputation."""
+        self.router_replay.routes = None if routes is None else upload(routes, self._device)
 
     def _packed_inputs(
         self, packed: PackedBatch, images: Sequence[Images], cp_slice: slice, vision_inputs: VisionInputs | None

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from nrl_api.spec.parallelism import Parallelism
 from nrl_trainer.backends import optimizer_state
 from nrl_trainer.backends.fused_logprobs import logprobs_and_entropies
-from nrl_trainer.backends.megatron import layers, mapping, model
+from nrl_trainer.backends.megatron import layers, mapping, model, routing
 from nrl_trainer.backends.megatron.prefix_sharing import PrefixSharingPolicy
 from nrl_trainer.backends.outputs import critic_values, gather_over_cp, shards_to_load
 from nrl_trainer.backends.packed_batch import LossTargets, PackedBatch
@@ -31,6 +31,7 @@ from nrl_trainer.backends.protocol import (
     TensorKind,
     always_proceed,
 )
+from nrl_trainer.backends.router_replay import RouterReplay
 from nrl_trainer.devices import COLLECTIVE_TIMEOUT, DTYPES, device, upload
 from nrl_trainer.hub import weight_files
 from nrl_trainer.samples import Sample
@@ -63,6 +64,9 @@ class MegatronBackend:
         has_fused_attention = model.has_fused_attention(config)
         self._prefix_sharing = PrefixSharingPolicy(self._hf_config, config, has_fused_attention=has_fused_attention)
         self._model = model.build(self._hf_config, config)
+        self.router_replay = RouterReplay()
+        if config.replays_routes:
+            routing.connect_routers(self._model, self.router_replay)
         self._ddp, self._optimizer = _distribute(self._model, config)
         # Megatron chains one distributed optimizer for the dense parameters and one for the experts'.
         self._distributed_optimizers = [
@@ -180,6 +184,7 @@ class MegatronBackend:
             head = partial(self._logprob_head, targets, entropy_grad)
         inputs = upload(local.inputs[None], self._device)
         packing = layers.PackingParams(packed, share_prompts, self._device)
+        packing.routes = None if local.routes is None else upload(local.routes, self._device)
         output = module(inputs, None, None, packed_seq_params=packing, output_processor=head)
 
         cp_group = parallel_state.get_context_parallel_group() if cp_size > 1 else None

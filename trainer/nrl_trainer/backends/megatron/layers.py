@@ -19,6 +19,7 @@ class PackingParams(PackedSeqParams):  # type: ignore[misc]
     def __init__(self, packed: PackedBatch, shares_prompts: bool, device: torch.device) -> None:
         self.segments = AttentionSegments.of(packed.lengths, packed.prefixes if shares_prompts else None, device)
         self.positions = upload(packed.positions, device)
+        self.routes: Tensor | None = None  # For router replay, those of this context-parallel rank's tokens.
         cu_seqlens = self.segments.query_offsets
         max_seqlen = max(packed.lengths)
         # The offsets are those of queries and keys, without and with padding. The lengths are of queries and keys.

@@ -19,7 +19,7 @@ from nrl_trainer.engines.vllm import images, model_folder
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.dimensions import attention_shapes
 from nrl_trainer.models.pretrained import build_meta_model
-from nrl_trainer.samples import Completion, Request
+from nrl_trainer.samples import Completion, Request, Routes
 from nrl_trainer.weights.broadcast import Rendezvous
 from nrl_trainer.weights.receiver import BucketSource
 
@@ -77,6 +77,9 @@ class VllmEngine:
             field = "engineArgs" if config.rollout.engine_args else "engine"
             raise UserError(one_line(f"spec.rollout.{field}: vLLM does not start: {error}")) from error
         self._image_prompts = images.ImagePrompts(self._llm, hf_config.image_token_id) if has_vision else None
+        self._records_routes_itself = config.reports_routes and not config.gpu
+        if self._records_routes_itself:
+            self._llm.collective_rpc("record_routes")
         self._lora_request = vllm_lora.REQUEST if config.lora else None
         if config.lora:
             shapes = {weight.name: tuple(weight.view.shape) for weight in adapter_weights}
@@ -154,6 +157,7 @@ class VllmEngine:
             detokenize=bool(settings.stop),
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
+            skip_reading_prefix_cache=self._records_routes_itself or None,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
@@ -165,7 +169,15 @@ class VllmEngine:
         logprobs = [by_token[token].logprob for token, by_token in zip(tokens, output.logprobs, strict=True)]
         truncated = output.finish_reason == "length" and tokens[-1] not in self._config.stop_tokens
         info = self._in_flight.pop(result.request_id)
-        return Completion(tokens, logprobs, truncated, info.weight_version, info.temperature)
+        routes = self._routes(result) if self._config.reports_routes else None
+        return Completion(tokens, logprobs, truncated, info.weight_version, info.temperature, routes=routes)
+
+    def _routes(self, result: Any) -> Routes:
+        (output,) = result.outputs
+        experts = output.routed_experts
+        if self._records_routes_itself:
+            experts = self._llm.collective_rpc("take_routes", args=(result.request_id,))[0]
+        return Routes.of(experts[: len(result.prompt_token_ids) + len(output.token_ids) - 1])
 
 
 def require_known_arguments(rollout: Rollout) -> None:
@@ -218,6 +230,7 @@ def _gpu_options(config: EngineConfig) -> dict[str, object]:
         "gpu_memory_utilization": min(share, config.gpu_share or share),
         # Other kernels for experts rearrange their weights once loaded, which an update in place would undo.
         "moe_backend": "triton",
+        "enable_return_routed_experts": config.reports_routes,
     }
 
 

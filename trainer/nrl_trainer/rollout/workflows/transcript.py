@@ -118,6 +118,7 @@ def _extended(sample: Sample, turn_tokens: list[int], completion: Completion) ->
         logprobs=earlier.logprobs + [0.0] * len(between) + completion.logprobs,
         loss_mask=(earlier.loss_mask or []) + [False] * len(between) + [True] * len(completion.tokens),
         truncated=earlier.truncated or completion.truncated,
+        routes=earlier.routes and completion.routes and earlier.routes.extended(completion.routes),
         weight_version=min(earlier.weight_version, completion.weight_version),
     )
     return replace(sample, completion=joined)
