@@ -191,10 +191,8 @@ def build(folder, model_type):
     del settings["model_type"]
     torch.manual_seed(0)
     model = auto_class(model_type).from_config(CONFIG_MAPPING[model_type](**settings))
-    for weight in model.state_dict().values():
-        if (
-            weight.squeeze().dim() <= 1 and weight.is_floating_point()
-        ):  # Ones and zeros would hide a mix-up of norms or biases.
+    for name, weight in model.state_dict().items():
+        if weight.dim() == 1 or name.endswith("bias"):  # Ones and zeros would hide a mix-up of norms or biases.
             weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder / model_type)
     tiny_tokenizer().save_pretrained(folder / model_type)

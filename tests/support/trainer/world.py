@@ -93,7 +93,7 @@ def assemble(shards):
     for shard in sorted(shards, key=lambda shard: shard.is_replica):
         place = tensors[shard.name][shard.slices]
         if shard.is_replica:
-            torch.testing.assert_close(torch.tensor(shard.tensor), place, rtol=1e-5, atol=1e-7)
+            torch.testing.assert_close(torch.tensor(shard.tensor).float(), place, rtol=1e-5, atol=1e-7)
         else:
             assert place.isnan().all()
             place.copy_(torch.tensor(shard.tensor))

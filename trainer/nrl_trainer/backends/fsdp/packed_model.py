@@ -1,5 +1,6 @@
 """A transformers model that computes the log-probs of a micro-batch, by one of several paths."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -51,10 +52,10 @@ class PackedModel(nn.Module):
         super().__init__()
         self._is_critic = config.is_critic
         self._device = device(config.gpu)
-        dtype = DTYPES[config.precision]
+        self._dtype = DTYPES[config.precision]
         hf_config = config.read_hf_config()
         # Stays in eval mode: with dropout, this would not be the policy that sampled.
-        self.lm: Any = meta_model.build(hf_config, files, dtype, self._device).eval()
+        self.lm: Any = meta_model.build(hf_config, files, self._dtype, self._device).eval()
         self._text_config = self.lm.config.get_text_config()
         self.packed_layers = PackedLayers(self.lm)
         self.router_replay = RouterReplay()
@@ -64,7 +65,7 @@ class PackedModel(nn.Module):
         self.vision_inputs = VisionInputs(self.lm, processor) if processor else None
         if config.is_critic:
             width = self.lm.get_output_embeddings().in_features
-            self.lm.set_output_embeddings(_NoHead(dtype))
+            self.lm.set_output_embeddings(_NoHead(self._dtype))
             self.lm.score = nn.Linear(width, 1, bias=False, device="meta")
 
     def forward(
@@ -93,7 +94,10 @@ class PackedModel(nn.Module):
 
         blocks = [module for module in decoder.modules() if is_block(module)]
         nested = {module for block in blocks for module in block.modules() if module is not block}
-        return [block for block in blocks if block not in nested]
+        # FSDP must keep tied weights together, so a block that shares any stays with the root.
+        uses = Counter(parameter for _, parameter in self.lm.named_parameters(remove_duplicate=False))
+        shared = {parameter for parameter, count in uses.items() if count > 1}
+        return [block for block in blocks if block not in nested and shared.isdisjoint(block.parameters())]
 
     def vision_blocks(self) -> list[nn.Module]:
         """The transformer blocks of the vision tower, if the model is trained with images."""
@@ -127,7 +131,7 @@ class PackedModel(nn.Module):
             self.packed_layers.expect(packed.lengths)
             self._expect_routes(packed[cp_slice].routes)
             output = architecture.decoder(self.lm)(**inputs, segments=segments, cp_group=cp_group, use_cache=False)
-            hidden = output.last_hidden_state[0]
+            hidden = output.last_hidden_state[0].to(self._dtype)  # Some keep their residual in float32.
         return hidden, packed[cp_slice].loss_targets(self._device)
 
     def outputs(self, hidden: Tensor, targets: LossTargets, path: ForwardPath, entropy_grad: bool = False) -> Tensor:
