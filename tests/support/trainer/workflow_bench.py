@@ -109,9 +109,9 @@ class ScriptedRouter:
 
 class WorkflowBench:
     def __init__(self, function, script=f"fine{END}", family="qwen2_5", max_length=4096, changes=None, **workflow):
-        """`script` is a function, one completion, or a list of them."""
+        """`script` is a function, one completion, or a list of them. `family` is a name or a tokenizer."""
         self.spec = spec(workflow={"name": "tasks:solve", **workflow}, **changes or {})
-        self.tokenizer = tokenizer_of(family)
+        self.tokenizer = tokenizer_of(family) if isinstance(family, str) else family
         self.chat = ChatRenderer(self.spec.data, self.tokenizer)
         texts = iter(script) if isinstance(script, list) else None
         scripted = script if callable(script) else lambda _: next(texts) if texts else script

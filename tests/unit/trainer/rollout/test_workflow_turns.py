@@ -12,10 +12,11 @@ from nrl_api.errors import UserError
 from nrl_trainer.experience import Prompt
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest
 from nrl_trainer.rollout.workflows.template import TurnTokenizer
-from nrl_trainer.rollout.workflows.tool_calls import ToolCall, parse
+from nrl_trainer.rollout.workflows.tool_calls import CallParser, ToolCall
 from nrl_trainer.rollout.workflows.transcript import Transcript
 from tests.support.tool_model import EXAMPLE
-from tests.support.trainer.workflow_bench import END, WorkflowBench, add, call
+from tests.support.trainer.call_templates import CALL_TEMPLATES, tokenizer_with_marks
+from tests.support.trainer.workflow_bench import END, WorkflowBench, add, call, tokenizer_of
 
 USER = "\n<|im_start|>user\n"
 ASSISTANT = f"{END}\n<|im_start|>assistant\n"
@@ -57,6 +58,45 @@ def test_the_tokens_are_the_templates_and_only_the_models_are_its_own(family, ca
     assert bench.marked(sample).count("[") == 2
     assert sample.completion.logprobs == [-1.0 * own for own in sample.completion.loss_mask]
     assert (results(episode), episode.text, episode.truncated, caplog.text) == (["3"], "three", False, "")
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "thought", "end", "after"),
+    [
+        ("qwen3_coder", "qwen xml", "", END, f"{USER}<tool_response>\n3\n</tool_response>\n{ASSISTANT}"),
+        (
+            "qwen3_5_think",
+            "qwen xml",
+            "</think>",
+            END,
+            f"{USER}<tool_response>\n3\n</tool_response>{ASSISTANT}<think>\n",
+        ),
+        ("glm4moe", "glm 4.5", "", "<|observation|>", "\n<tool_response>\n3\n</tool_response><|assistant|>"),
+        ("glm4_7", "glm 4.7", "</think>", "<|observation|>", "<tool_response>3</tool_response><|assistant|><think>"),
+        (
+            "deepseekv3_v5",
+            "deepseek v3.1",
+            "",
+            "<\uff5cend▁of▁sentence\uff5c>",
+            "<\uff5ctool▁output▁begin\uff5c>3<\uff5ctool▁output▁end\uff5c>",
+        ),
+        ("mistral_medium_3_5", "mistral", "", "</s>", "[TOOL_RESULTS]3[/TOOL_RESULTS]"),
+        (
+            "gptoss",
+            "harmony",
+            "",
+            "<|call|>",
+            '<|start|>functions.add to=assistant<|channel|>commentary<|message|>"3"<|end|><|start|>assistant',
+        ),
+        ("gemma4_v10", "gemma", "", "<|tool_response>", 'response:add{value:<|"|>3<|"|>}<tool_response|>'),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_a_result_follows_a_call_in_the_models_own_form(family, form, thought, end, after):
+    calling = thought + CALL_TEMPLATES[form].call + end
+    bench = WorkflowBench(with_a_tool, [calling, "three"], tokenizer_with_marks(tokenizer_of(family).chat_template))
+    (sample,) = bench.episode().samples
+    assert bench.marked(sample) == f"[{calling}]{after}[three]"
 
 
 TEXTS = st.lists(st.sampled_from(["hello", " ", "\n", "é"])).map("".join)
@@ -151,7 +191,7 @@ def test_a_sample_has_its_oldest_version():
 
 @pytest.mark.parametrize(
     ("family", "end", "lack"),
-    [("smollm2", END, "ignores tools"), ("gemma", "<end_of_turn>", "ignores tools"), ("qwen3_coder", END, "a form")],
+    [("smollm2", END, "ignores tools"), ("gemma", "<end_of_turn>", "ignores tools"), ("lfm2_2_5", END, "a form")],
 )
 def test_tools_are_spelled_out_where_the_template_will_not_do(family, end, lack, caplog):
     bench = WorkflowBench(with_a_tool, [call("add", a=1, b=2) + end, f"three{end}"], family)
@@ -212,14 +252,14 @@ def test_a_special_token_that_a_tool_spells_out_stays_text():
     ],
 )
 def test_what_is_a_call(text, content, found):
-    assert parse(text) == (content, found)
+    assert CallParser().parse(text, []) == (content, found)
 
 
 @given(
     st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "{", "}", '"name":', '"arguments":', '"\\ud800"', ","]))
 )
 def test_no_completion_breaks_the_parser(pieces):
-    assert all(call.error or call.name.encode() for call in parse("".join(pieces))[1])
+    assert all(call.error or call.name.encode() for call in CallParser().parse("".join(pieces), [])[1])
 
 
 @pytest.mark.parametrize("limit", [{"max_length": 1100}, {"maxTurns": 3}])

@@ -1,26 +1,33 @@
 """A conversation's tokens: all of them at its start, and later only those that the chat template puts between turns."""
 
 import copy
-import json
-import logging
 import re
-from functools import cache
-from itertools import groupby
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
-from nrl_api.errors import UserError
 from nrl_trainer.data.chat.prerendered import PrerenderedPrompts
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.data.conversations.template_arguments import arguments_of
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
-from nrl_trainer.rollout.workflows import tool_calls
-from nrl_trainer.rollout.workflows.tool_calls import CALL_FORMAT, CLOSING_TAG, OPENING_TAG, ToolCall
+from nrl_trainer.rollout.workflows.call_forms import CLOSING_TAG, OPENING_TAG
+from nrl_trainer.rollout.workflows.channels import Channels
+from nrl_trainer.rollout.workflows.tool_calls import CallParser, ToolCall, ToolSchemas
+from nrl_trainer.rollout.workflows.tool_support import find_tool_support, with_a_call_for_each_result
 
-log = logging.getLogger(__name__)
-ToolSchemas = list[dict[str, Any]]
 _PLACEHOLDER = "nrl7f3a9c1e"  # It stands for a completion, to find where that ends in the rendered text.
+_PLACEHOLDER_MESSAGE = {"role": "assistant", "content": _PLACEHOLDER}
 _TOKEN_BREAK = "nrl5d2b8e4a"  # The text before it and the text after it are tokenized apart.
+_CHANNEL_HEADER_TOKENS = 24  # Enough for one that is spelled out.
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    """What ended a completion. A truncated one has neither."""
+
+    stop_token: int | None  # The one with which the model closed its turn.
+    stop_string: str | None
 
 
 class TurnTokenizer:
@@ -29,7 +36,7 @@ class TurnTokenizer:
     def __init__(self, chat: ChatRenderer, completion_prefix: str | None, model_name: str) -> None:
         self.prefix = completion_prefix or ""
         self._chat = chat
-        self._model_name = model_name
+        self._channels = Channels(str(chat.tokenizer.chat_template))
         self._special_tokens = {
             token_id: token.content
             for token_id, token in chat.tokenizer.added_tokens_decoder.items()
@@ -37,7 +44,12 @@ class TurnTokenizer:
         }
         self._special_token_pattern = re.compile("|".join(map(re.escape, self._special_tokens.values())) or "(?!)")
         self._prerendered = PrerenderedPrompts(chat)
-        self._template_takes_tools = cache(self._check_tool_support)  # Copies share this, so that it warns once.
+        # Only a run with tools probes for them. Copies share this, so that it warns once.
+        self._tool_support = cache(partial(find_tool_support, chat, model_name))
+
+    @property
+    def call_parser(self) -> CallParser:
+        return self._tool_support().parser
 
     def for_row(self, columns: dict[str, Any]) -> "TurnTokenizer":
         """Returns a copy with the row's own template arguments, or itself if the row has none."""
@@ -55,126 +67,99 @@ class TurnTokenizer:
         """Returns the tokens of a new conversation, up to where the model's completion begins."""
         return self._encode(self._render(messages, tools, generate=True) + self.prefix)
 
-    def between_turns(
-        self, before: Messages, after: Messages, tools: ToolSchemas, stop_token: int | None
-    ) -> list[int] | None:
-        """Returns the tokens from the end of the completion of `before`, through `after`, to the next completion.
+    def between_turns(self, messages: Messages, num_known: int, tools: ToolSchemas, end: TurnEnd) -> list[int] | None:
+        """Returns the tokens from the end of the completion that is message number `num_known`, to the next completion.
 
-        Only the end of what is rendered is used, since a template may rewrite earlier turns. `stop_token` is the one
-        with which the model closed its turn, if it did. Returns None if the template hides where a completion ends.
+        Only the end of what is rendered is used, since a template may rewrite earlier turns. Returns None if the
+        template hides where a completion ends.
         """
-        with_placeholder = [*before, {"role": "assistant", "content": _PLACEHOLDER}]
-        parts = self._render([*with_placeholder, *after], tools, generate=True).split(_PLACEHOLDER)
-        if len(parts) != 2:
+        before = list(map(_with_some_content, messages[: num_known - 1]))
+        turn, *after = messages[num_known - 1 :]
+        if after[0]["role"] == "tool" and self._tool_support().results_need_calls:
+            text = self._text_after_calls(before, turn, after, tools, end.stop_string)
+        else:
+            parts = self._render([*before, _PLACEHOLDER_MESSAGE, *after], tools, generate=True).split(_PLACEHOLDER)
+            text = parts[1] if len(parts) == 2 else None
+        if text is None:
             return None
-        tokens = self._encode(parts[1] + self.prefix)
-        first_special = next((index for index, token in enumerate(tokens) if self.is_special(token)), None)
-        if stop_token is None or first_special is None or self.decode(tokens[:first_special]).strip():
+        tokens = self._encode(text + self.prefix)
+        first_special = next((index for index, token in enumerate(tokens) if token in self._special_tokens), None)
+        if end.stop_token is None or first_special is None or self.decode(tokens[:first_special], []).strip():
             return tokens
         # A model may have several tokens that close a turn, and any stands for the template's.
         token = tokens[first_special]
-        if token == stop_token or token in self._closing_tokens(with_placeholder, tools):
+        if token == end.stop_token or token in self._closing_tokens(before, tools):
             return tokens[first_special + 1 :]
         return tokens
 
-    def decode(self, tokens: list[int]) -> str:
-        """Returns the text without special tokens, but for the marks of thinking."""
-        visible = [
-            token for token in tokens if not self.is_special(token) or thinking.is_mark(self._special_tokens[token])
-        ]
-        text: str = self._chat.tokenizer.decode(visible)
+    def decode(self, tokens: list[int], tools: ToolSchemas) -> str:
+        """Returns the text without special tokens, but for the marks of thinking, of channels and of tool calls."""
+        text: str = self._chat.tokenizer.decode([token for token in tokens if not self.is_hidden(token, tools)])
         return text
 
+    def completion_text(self, decoded: str) -> str:
+        """Returns a completion as workflows and rewards get it: after the prefix, and with its thinking in tags."""
+        return self._channels.as_think_tags(self.prefix + decoded)
+
     def opens_thinking(self, prompt: list[int]) -> bool:
-        return thinking.opened_by_prompt(self._chat.tokenizer, prompt, self.prefix)
+        tokenizer = self._chat.tokenizer
+        prompt_end = tokenizer.decode(prompt[-(_CHANNEL_HEADER_TOKENS + len(self.prefix.encode())) :])
+        opens_channel = self._channels.opens_thinking(prompt_end.removesuffix(self.prefix))
+        return opens_channel or thinking.opened_by_prompt(tokenizer, prompt, self.prefix)
 
-    def is_special(self, token: int) -> bool:
-        return token in self._special_tokens
+    def is_hidden(self, token: int, tools: ToolSchemas) -> bool:
+        """Whether decoding drops a token. Such a token at the end of a completion has closed the turn."""
+        text = self._special_tokens.get(token)
+        if text is None or thinking.is_mark(text):
+            return False
+        call_marks = self.call_parser.form.marks if tools else ()
+        return token in self._chat.stop_tokens.ids or text not in (*self._channels.marks, *call_marks)
 
-    def _closing_tokens(self, with_placeholder: Messages, tools: ToolSchemas) -> list[int]:
+    def _text_after_calls(
+        self, before: Messages, turn: dict[str, Any], after: Messages, tools: ToolSchemas, stop_string: str | None
+    ) -> str | None:
+        """Returns what the template writes after the calls of a turn, whose results `after` begins with."""
+        calls = with_a_call_for_each_result([turn, *after])[0]["tool_calls"]
+        placeholders = [
+            ToolCall(call["function"]["name"], {"x": _PLACEHOLDER}, id=call.get("id", "")) for call in calls
+        ]
+        message = {"role": "assistant", "content": "", "tool_calls": [call.as_dict() for call in placeholders]}
+        _, placeholder, text = self._render([*before, message, *after], tools, generate=True).rpartition(_PLACEHOLDER)
+        if not placeholder:
+            return None
+        stop_token = self._chat.stop_tokens.pattern.search(text)
+        end = self.call_parser.form.end_of_call(text[: stop_token.start()] if stop_token else text)
+        # If the model was stopped at an inner closing mark, the outer ones are written for it.
+        unwritten = text[:end].partition(stop_string)[2] if stop_string else ""
+        return unwritten + text[end:]
+
+    def _closing_tokens(self, before: Messages, tools: ToolSchemas) -> list[int]:
         """Returns what the template puts after the last completion of a conversation."""
-        rendered = self._render(with_placeholder, tools, generate=False)
+        rendered = self._render([*before, _PLACEHOLDER_MESSAGE], tools, generate=False)
         return self._chat.encode(rendered.rpartition(_PLACEHOLDER)[2])
 
     def _encode(self, text: str) -> list[int]:
         return [token for part in text.split(_TOKEN_BREAK) for token in self._chat.encode(part)]
 
-    def _escape_special_tokens(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _escape_special_tokens(self, value: Any) -> Any:
         """Keeps a special token that a message spells out as text, or a tool's result could forge a turn."""
-        content = message.get("content")
-        if not isinstance(content, str):
-            return message
-        escaped = self._special_token_pattern.sub(lambda match: match[0][0] + _TOKEN_BREAK + match[0][1:], content)
-        return message | {"content": escaped}
+        if isinstance(value, str):
+            return self._special_token_pattern.sub(lambda match: match[0][0] + _TOKEN_BREAK + match[0][1:], value)
+        if isinstance(value, list):
+            return list(map(self._escape_special_tokens, value))
+        if isinstance(value, dict):
+            return {self._escape_special_tokens(key): self._escape_special_tokens(item) for key, item in value.items()}
+        return value
 
     def _render(self, messages: Messages, tools: ToolSchemas, *, generate: bool) -> str:
-        messages = [self._escape_special_tokens(message) for message in messages]
-        uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        if uses_tools and not self._template_takes_tools():
-            return self._chat.render(_with_tools_as_text(messages, tools), generate=generate)
+        messages = self._escape_special_tokens(messages)
+        if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            messages, tools = self._tool_support().adapt(messages, tools)
+        messages = list(map(self._channels.with_reasoning_apart, messages))
         return self._chat.render(messages, generate=generate, tools=tools)
 
-    def _check_tool_support(self) -> bool:
-        problem = self._tool_support_problem()
-        if problem:
-            log.warning(
-                "The chat template of %s %s, so tools are described in the first user message and called with %s",
-                self._model_name,
-                problem,
-                OPENING_TAG,
-            )
-        return not problem
 
-    def _tool_support_problem(self) -> str | None:
-        """Renders a small conversation with a tool, and returns what the template does wrong with it, if anything."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        function = {"name": "probe", "description": _PLACEHOLDER, "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        call = ToolCall("probe", {"x": "y"}, id="call00000")
-        user_message = {"role": "user", "content": "a"}
-        call_message = {"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}
-        result_message = {"role": "tool", "name": "probe", "tool_call_id": call.id, "content": f"{_PLACEHOLDER}result"}
-        try:
-            if _PLACEHOLDER not in self._chat.render([user_message], generate=True, tools=tools):
-                return "ignores tools"
-            rendered = self._chat.render([user_message, call_message], generate=False, tools=tools)
-            with_result = [user_message, {"role": "assistant", "content": "b"}, result_message]
-            if result_message["content"] not in self._chat.render(with_result, generate=True, tools=tools):
-                return "drops the results of tools"
-        except UserError:
-            return "refuses tools"
-        start = rendered.rfind('{"name"')
-        call_text = rendered[start : rendered.rfind("}") + 1]
-        has_known_format = rendered[:start].rstrip().endswith(OPENING_TAG) or '"parameters"' in call_text
-        if has_known_format and tool_calls.parse(call_text)[1] == [ToolCall(call.name, call.arguments)]:
-            return None
-        return "writes calls in a form that nrl cannot read"
-
-
-def _with_tools_as_text(messages: Messages, tools: ToolSchemas) -> Messages:
-    """Returns the conversation in Hermes' format, with only the user's and the assistant's role."""
-    plain_messages: Messages = []
-    for are_results, consecutive in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in consecutive]
-            plain_messages.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain_messages += map(_with_calls_as_text, consecutive)
-    if not tools:
-        return plain_messages
-    schemas = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    guide = f"You have these tools:\n{schemas}\nTo call one, write {OPENING_TAG}{CALL_FORMAT}{CLOSING_TAG}\n\n"
-    for index, message in enumerate(plain_messages):
-        if message["role"] == "user":
-            plain_messages[index] = message | {"content": guide + message["content"]}
-            return plain_messages
-    raise UserError("the model's chat template takes no tools, and no user message is there to describe them")
-
-
-def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
-    if not message.get("tool_calls"):
-        return message
-    parts = [message["content"]] if message.get("content") else []
-    for call in message["tool_calls"]:
-        parts.append(f"{OPENING_TAG}{json.dumps(call['function'], ensure_ascii=False)}{CLOSING_TAG}")
-    return {"role": message["role"], "content": "\n".join(parts)}
+def _with_some_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Fills in an empty completion, which Mistral's templates refuse. The text of earlier turns is not used."""
+    is_empty = message["role"] == "assistant" and not message.get("content") and not message.get("tool_calls")
+    return message | {"content": "."} if is_empty else message

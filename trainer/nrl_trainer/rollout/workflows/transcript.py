@@ -6,9 +6,9 @@ from typing import Any
 
 from nrl_api.errors import UserError
 from nrl_trainer.experience import Episode, Messages, Prompt
-from nrl_trainer.rollout.workflows import tool_calls
 from nrl_trainer.rollout.workflows.request_queue import ChatRequest, ChatResponse
-from nrl_trainer.rollout.workflows.template import ToolSchemas, TurnTokenizer
+from nrl_trainer.rollout.workflows.template import TurnEnd, TurnTokenizer
+from nrl_trainer.rollout.workflows.tool_calls import ToolCall, ToolSchemas
 from nrl_trainer.samples import Completion, Images, Sample
 
 
@@ -17,7 +17,7 @@ class _Conversation:
     messages: Messages  # The last is the model's.
     tools: ToolSchemas
     sample: Sample
-    stop_token: int | None  # The one with which the model closed its last turn, if it did.
+    end: TurnEnd  # Of the model's last turn.
 
 
 @dataclass(frozen=True)
@@ -62,26 +62,26 @@ class Transcript:
     def record(self, turn: Turn, completion: Completion) -> ChatResponse:
         """Adds the engine's completion of a turn, and returns it as the workflow gets it."""
         request = turn.request
-        text = self._tokenizer.decode(completion.tokens)
-        first_stop = min((text.index(stop) for stop in request.stop if stop in text), default=len(text))
-        self._last_text = self._tokenizer.prefix + text[:first_stop]
+        text = self._tokenizer.decode(completion.tokens, request.tools)
+        stop_string = min((stop for stop in request.stop if stop in text), key=text.index, default=None)
+        self._last_text = self._tokenizer.completion_text(text.partition(stop_string)[0] if stop_string else text)
         self._starts_in_thinking = self._tokenizer.opens_thinking(turn.tokens)
-        content, calls = tool_calls.parse(self._last_text) if request.tools else (self._last_text, [])
-        numbered_calls = tuple(replace(call, id=f"call_{self.num_turns}_{index}") for index, call in enumerate(calls))
-        response = ChatResponse(content, numbered_calls, completion.truncated, len(turn.tokens), len(completion.tokens))
+        content, calls = self._content_and_calls(request.tools, completion.truncated)
+        response = ChatResponse(content, calls, completion.truncated, len(turn.tokens), len(completion.tokens))
 
         messages = [*request.messages, copy.deepcopy(response.message())]
         histories = [self._prompt_messages, *(conversation.messages for conversation in self._conversations)]
         num_known = max(_common_prefix_length(history, request.messages) for history in histories)
         self._added_messages += messages[num_known:]
         last_token = completion.tokens[-1]
-        stop_token = last_token if self._tokenizer.is_special(last_token) and not completion.truncated else None
+        is_closed = self._tokenizer.is_hidden(last_token, request.tools) and not completion.truncated
+        end = TurnEnd(last_token if is_closed else None, stop_string)
         if turn.conversation_index is None:
             sample = Sample(turn.tokens, replace(completion, loss_mask=[True] * len(completion.tokens)), turn.images)
-            self._conversations.append(_Conversation(messages, request.tools, sample, stop_token))
+            self._conversations.append(_Conversation(messages, request.tools, sample, end))
         else:
             sample = _extended(self._conversations[turn.conversation_index].sample, turn.tokens, completion)
-            self._conversations[turn.conversation_index] = _Conversation(messages, request.tools, sample, stop_token)
+            self._conversations[turn.conversation_index] = _Conversation(messages, request.tools, sample, end)
         self.num_turns += 1
         return response
 
@@ -90,6 +90,16 @@ class Transcript:
         if truncated:
             samples[-1] = replace(samples[-1], completion=replace(samples[-1].completion, truncated=True))
         return Episode(tuple(samples), self._last_text, self._added_messages, reward, parts, self._starts_in_thinking)
+
+    def _content_and_calls(self, tools: ToolSchemas, truncated: bool) -> tuple[str, tuple[ToolCall, ...]]:
+        """Splits the last completion. Without tools, what looks like a call is text."""
+        if not tools:
+            return self._last_text, ()
+        parser = self._tokenizer.call_parser
+        content, calls = parser.parse(
+            self._last_text, tools, starts_in_thinking=self._starts_in_thinking, truncated=truncated
+        )
+        return content, parser.with_ids(calls, self.num_turns)
 
     def _continuation(self, index: int, request: ChatRequest) -> Turn | None:
         """Returns the request as the next turn of a conversation, or None if it is not that."""
@@ -100,8 +110,7 @@ class Transcript:
             return None
         if _common_prefix_length(conversation.messages, request.messages) < num_known:
             return None
-        earlier_messages = request.messages[: num_known - 1]
-        between = self._tokenizer.between_turns(earlier_messages, new_messages, request.tools, conversation.stop_token)
+        between = self._tokenizer.between_turns(request.messages, num_known, request.tools, conversation.end)
         if between is None:
             return None
         sample = conversation.sample
