@@ -8,6 +8,7 @@ from nrl_trainer import debugging, devices
 from nrl_trainer.actors.download_relay import Download
 from nrl_trainer.actors.engine_worker import EngineWorker
 from nrl_trainer.actors.heartbeat import Address
+from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.engines.protocol import EngineConfig
 from nrl_trainer.node_checks import worker_checks
 from nrl_trainer.rewards.auxiliary import AuxiliaryModelInfo, AuxiliarySettings, encode_messages
@@ -51,6 +52,7 @@ class AuxiliaryModelWorker(EngineWorker):
             from nrl_trainer.models.pretrained import read_tokenizer
 
             self._chat = settings.chat(read_tokenizer(settings.source, info.path))
+        self._decoder = CompletionDecoder(self._chat.tokenizer, info.stop_tokens)
         self._settings = settings
         self._max_prompt_tokens = info.max_prompt_tokens
         self._batch_ids = count()
@@ -75,8 +77,7 @@ class AuxiliaryModelWorker(EngineWorker):
         return [AuxiliaryResponse(error=error) if error else self._decode(next(completions)) for error in errors]
 
     def _decode(self, completion: Completion) -> AuxiliaryResponse:
-        text = self._chat.tokenizer.decode(completion.tokens, skip_special_tokens=True)
-        return AuxiliaryResponse(text, completion.truncated)
+        return AuxiliaryResponse(self._decoder.text(completion.tokens), completion.truncated)
 
     def _encode(self, request: AuxiliaryRequest) -> Request | str:
         """Returns the engine's request, or an error message if the prompt cannot be sent."""

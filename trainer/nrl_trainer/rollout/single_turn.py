@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.experience import Episode, Group, Prompt
-from nrl_trainer.models import thinking
 from nrl_trainer.rollout.router import EngineRouter
 from nrl_trainer.rollout.sampler import RolloutProgress, RolloutRequest
 from nrl_trainer.samples import Completion, Request, Sample, derive_seed
@@ -19,16 +19,8 @@ class SingleTurnSampler:
         self, router: EngineRouter, tokenizer: Any, completion_prefix: str | None, stop_tokens: Collection[int]
     ) -> None:
         self._router = router
-        self._tokenizer = tokenizer
-        self._prefix = completion_prefix or ""
+        self._decoder = CompletionDecoder(tokenizer, stop_tokens, completion_prefix)
         self._submissions: dict[RolloutRequest, int] = {}
-        # Rewards must see where the thinking ends, also where its marks are special tokens.
-        self._hidden_tokens = {
-            token_id
-            for token_id, token in tokenizer.added_tokens_decoder.items()
-            if token.special and not thinking.is_mark(token.content)
-        }
-        self._hidden_tokens.update(stop_tokens)  # A token that ends a turn need not be marked as special.
 
     def submit(self, request: RolloutRequest) -> None:
         groups = []
@@ -52,11 +44,10 @@ class SingleTurnSampler:
         self._submissions.clear()
 
     def _group(self, prompt: Prompt, completions: Sequence[Completion]) -> Group:
-        starts_in_thinking = thinking.opened_by_prompt(self._tokenizer, prompt.tokens, self._prefix)
+        starts_in_thinking = self._decoder.starts_in_thinking(prompt.tokens)
         episodes = []
         for completion in completions:
-            visible_tokens = [token for token in completion.tokens if token not in self._hidden_tokens]
-            text = self._prefix + self._tokenizer.decode(visible_tokens)
+            text = self._decoder.text(completion.tokens)
             sample = Sample(prompt.tokens, completion, prompt.images)
             episodes.append(Episode((sample,), text, starts_in_thinking=starts_in_thinking))
         return Group(prompt, episodes)

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from nrl_trainer.data.chat.channels import Channels
+from nrl_trainer.data.chat.completion_text import CompletionDecoder
 from nrl_trainer.data.chat.prerendered import PrerenderedPrompts
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.data.conversations.template_arguments import arguments_of
 from nrl_trainer.experience import Messages
 from nrl_trainer.models import thinking
 from nrl_trainer.rollout.workflows.call_forms import CLOSING_TAG, OPENING_TAG
-from nrl_trainer.rollout.workflows.channels import Channels
 from nrl_trainer.rollout.workflows.tool_calls import CallParser, ToolCall, ToolSchemas
 from nrl_trainer.rollout.workflows.tool_support import find_tool_support, with_a_call_for_each_result
 
 _PLACEHOLDER = "nrl7f3a9c1e"  # It stands for a completion, to find where that ends in the rendered text.
 _PLACEHOLDER_MESSAGE = {"role": "assistant", "content": _PLACEHOLDER}
 _TOKEN_BREAK = "nrl5d2b8e4a"  # The text before it and the text after it are tokenized apart.
-_CHANNEL_HEADER_TOKENS = 24  # Enough for one that is spelled out.
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class TurnTokenizer:
         self.prefix = completion_prefix or ""
         self._chat = chat
         self._channels = Channels(str(chat.tokenizer.chat_template))
+        self._decoder = CompletionDecoder(chat.tokenizer, (), self.prefix)
         self._special_tokens = {
             token_id: token.content
             for token_id, token in chat.tokenizer.added_tokens_decoder.items()
@@ -102,10 +103,7 @@ class TurnTokenizer:
         return self._channels.as_think_tags(self.prefix + decoded)
 
     def opens_thinking(self, prompt: list[int]) -> bool:
-        tokenizer = self._chat.tokenizer
-        prompt_end = tokenizer.decode(prompt[-(_CHANNEL_HEADER_TOKENS + len(self.prefix.encode())) :])
-        opens_channel = self._channels.opens_thinking(prompt_end.removesuffix(self.prefix))
-        return opens_channel or thinking.opened_by_prompt(tokenizer, prompt, self.prefix)
+        return self._decoder.starts_in_thinking(prompt)
 
     def is_hidden(self, token: int, tools: ToolSchemas) -> bool:
         """Whether decoding drops a token. Such a token at the end of a completion has closed the turn."""
