@@ -1859,7 +1859,8 @@ spec:
                     - megatron
                     type: string
                     default: fsdp
-                    description: 'The training backend: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.'
+                    description: The training backend. FSDP2 takes any causal model. Megatron-Core takes the Llama, Mistral,
+                      Qwen, DeepSeek-V3, GLM and GPT-OSS families, and no images.
                   steps:
                     type: integer
                     maximum: 1000000000
@@ -1976,7 +1977,15 @@ spec:
                         maximum: 1024
                         minimum: 1
                         default: 1
-                        description: 'The pipeline-parallel size: this many stages split the stack of layers.'
+                        description: 'The pipeline-parallel size: this many ranks split the stack of layers, as evenly as
+                          they can.'
+                      virtualStages:
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                        description: The stages that each pipeline rank holds. Above 1, they run in Megatron's interleaved
+                          schedule, in which ranks wait less and send more. It needs `pipeline` above 1.
                       context:
                         type: integer
                         maximum: 1024
@@ -1991,10 +2000,15 @@ spec:
                         default: 1
                         description: 'The expert-parallel size: this many ranks of a stage split the experts. Above 1, `tensor`
                           does not split an expert.'
+                    x-kubernetes-validations:
+                    - rule: self.pipeline > 1 || self.virtualStages == 1
+                      message: 'needs pipeline above 1, with backend: megatron'
+                      fieldPath: .virtualStages
                     description: Says how ranks split the model. The ranks that are left over are data-parallel.
                     default:
                       tensor: 1
                       pipeline: 1
+                      virtualStages: 1
                       context: 1
                       expert: 1
                 x-kubernetes-validations:
@@ -2025,6 +2039,7 @@ spec:
                   parallelism:
                     tensor: 1
                     pipeline: 1
+                    virtualStages: 1
                     context: 1
                     expert: 1
               rollout:
@@ -3516,6 +3531,9 @@ spec:
             - rule: '!((self.?training.?parallelism.?pipeline.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.pipeline
+            - rule: '!((self.?training.?parallelism.?virtualStages.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
+              message: only our trainer reads this, and entrypoint takes its place; remove it
+              fieldPath: .training.parallelism.virtualStages
             - rule: '!((self.?training.?parallelism.?context.orValue(1) != 1) && (self.?entrypoint.hasValue()))'
               message: only our trainer reads this, and entrypoint takes its place; remove it
               fieldPath: .training.parallelism.context
@@ -3810,9 +3828,6 @@ spec:
                 || (self.?evaluation.?run.hasValue()))))'
               message: without a trainer to run, the engines take the pods of cluster.trainer; remove it
               fieldPath: .cluster.rollout
-            - rule: '!((self.?model.?lora.hasValue()) && (self.?training.?backend.orValue("") in ["megatron"]))'
-              message: 'needs backend: fsdp'
-              fieldPath: .model.lora
             - rule: '!((self.?rollout.?maxStaleness.orValue(0) > 0) && (self.?mode.orValue("train") != "train"))'
               message: needs the mode train, in which generating overlaps learning
               fieldPath: .rollout.maxStaleness

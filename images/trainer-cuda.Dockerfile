@@ -32,5 +32,5 @@ import nrl_trainer.engines.vllm.engine, vllm"
 # The build has no driver, so its stub stands in. torch comes first, or the base's older cuBLAS and NCCL are loaded.
 RUN mkdir /tmp/stub && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stub/libcuda.so.1 \
     && LD_LIBRARY_PATH=/tmp/stub:$LD_LIBRARY_PATH python -c "import torch, transformer_engine.pytorch; \
-from nrl_trainer.backends.megatron import backend, model; assert model.HAVE_TE" \
+from nrl_trainer.backends.megatron import backend, layers; assert layers.HAVE_TE" \
     && rm -r /tmp/stub

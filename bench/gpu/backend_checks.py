@@ -44,8 +44,12 @@ CASES = {
     "critic-offloaded": Case("llama", critic=True, offload=True),
     "sliding-window": Case("mistral"),
     "lora": Case("qwen3", lora=True),
+    "latent-attention": Case("deepseek_v3"),
+    "delta-net": Case("qwen3_5_text"),
+    "sinks": Case("gpt_oss"),
 }
-_FSDP_ONLY = ("sliding-window", "lora")
+_MEGATRON_ONLY = ("latent-attention", "delta-net", "sinks")  # Each has layers of our own, or hooks on Megatron's.
+_WITH_EXPERTS = ("moe", "latent-attention", "sinks")
 _LR = 1e-3
 # The largest gap that passes, in float32 and in bfloat16. Those of log-probs and values are means over tokens.
 _LIMITS = {
@@ -61,6 +65,7 @@ _LIMITS = {
     "resumedStep": (1e-4, 1e-2),  # A GPU's backward pass adds in no fixed order.
 }
 _MOE_GRADIENT_LIMIT = 0.25  # In bfloat16, rounding can send a token to another expert.
+_DELTA_NET_GRADIENT_LIMIT = 0.1  # In bfloat16. Its gradient is about 0.05 off on a CPU too.
 _MIN_UPDATE = 0.1  # How far training must move the log-probs, or stale weights would pass the checks.
 
 
@@ -71,7 +76,7 @@ def measure(folder: Path, *, tiny: bool, backend: str, dtype: Precision, only: s
     with tempfile.TemporaryDirectory(dir=folder) as scratch, local_ray():
         world = World()
         for name, case in CASES.items():
-            if only not in (None, name) or (backend != "fsdp" and name in _FSDP_ONLY):
+            if only not in (None, name) or (backend != "megatron" and name in _MEGATRON_ONLY):
                 continue
             gaps = cases.setdefault(name, {})
             try:
@@ -93,9 +98,16 @@ def _problems(metric: str, gap: float, case: str, dtype: Precision) -> list[str]
     if metric in ("update", "criticUpdate"):
         return [] if gap >= _MIN_UPDATE else [f"{metric} is {gap:.3g}, under {_MIN_UPDATE}"]
     limit = _LIMITS[metric][dtype == "bfloat16"]
-    if (case, metric, dtype) == ("moe", "gradient", "bfloat16"):
+    if case in _WITH_EXPERTS and (metric, dtype) == ("gradient", "bfloat16"):
         limit = _MOE_GRADIENT_LIMIT
+    if (case, metric, dtype) == ("delta-net", "gradient", "bfloat16"):
+        limit = _DELTA_NET_GRADIENT_LIMIT
     return [] if gap <= limit else [f"{metric} is {gap:.3g}, over {limit}"]
+
+
+def _is_router_bias(name: str) -> bool:
+    """Whether it is the bias of a sigmoid router, which has no gradient and stays in float32."""
+    return name.endswith("e_score_correction_bias")
 
 
 class _RankLifecycle:
@@ -147,7 +159,7 @@ class _RankLifecycle:
             _, expected = naive.loss_and_gradients(self._model, self._groups, batches.TEMPERATURE)
             self._trainer.backward(self._with_reference(), probes.backward_in_slices)
             gradients = self._trainer.whole("grad")
-            difference = {name: gradients[name] - expected[name] for name in expected}
+            difference = {name: gradients[name] - expected[name] for name in expected if not _is_router_bias(name)}
             yield "gradient", naive.norm(difference) / naive.norm(expected)
             self._trainer = self._start()
             yield "gradNorm", abs(self._step() / naive.norm(expected) - 1)
@@ -186,7 +198,10 @@ class _RankLifecycle:
         gather(rank.write_bucket.remote(index, buckets / f"{index}.safetensors") for index in range(len(plan)))
         gather([rank.end_sync.remote()])
         sent = exported / "adapter" if self._trainer.train_group.config.sends_adapter else exported
-        expected = {name: weight.to(DTYPES[self._dtype]) for name, weight in naive.stored(sent).items()}
+        expected = {
+            name: weight if _is_router_bias(name) else weight.to(DTYPES[self._dtype])
+            for name, weight in naive.stored(sent).items()
+        }
         yield "buckets", _largest_gap(naive.stored(buckets), expected)
 
     def _resume(self) -> Gaps:

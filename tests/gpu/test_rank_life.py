@@ -64,6 +64,7 @@ CASES = [
     case("megatron-unshared", "megatron", "qwen2", training={"sharePrompts": False} | RECOMPUTE),
     case("megatron-moe", "megatron", "qwen3_moe"),
     case("megatron-critic", "megatron", "llama", critic=True, training={"offload": True}),
+    case("megatron-lora", "megatron", "qwen3", lora=True, training=RECOMPUTE),
     case("megatron-float32", "megatron", "qwen2", "float32"),
     case("fsdp-2-dense", "fsdp", "qwen2", ranks=2, gpu_bytes=LARGE_GPU),
     case("fsdp-2-moe-float32", "fsdp", "qwen3_moe", "float32", ranks=2),

@@ -1,7 +1,8 @@
-"""The parity tests that need Transformer Engine, which a run without GPUs skips."""
+"""The parity tests that need Transformer Engine. A run without GPUs skips them, or uses Megatron's own layers."""
 
 import pytest
 
 from tests.integration.trainer.test_megatron import test_transformer_engines_attention_and_context_parallelism  # noqa: F401
+from tests.integration.trainer.test_megatron_families import test_bfloat16_is_near_transformers  # noqa: F401
 
 pytestmark = pytest.mark.slow

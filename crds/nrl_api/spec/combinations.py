@@ -160,9 +160,6 @@ def _worker_rules() -> Iterator[ValidationRule]:
         ~_UPDATES_WEIGHTS & ~_HAS_CHECKPOINT,
         "without a trainer to run, the engines take the pods of cluster.trainer; remove it",
     )
-    yield ValidationRule(
-        "model.lora", given("model.lora") & among("training.backend", "megatron"), "needs backend: fsdp"
-    )
     yield unused(
         "rollout.maxStaleness",
         differs("mode", "train"),

@@ -1,12 +1,15 @@
 """`spec.training.parallelism`: how the trainer's ranks split the work."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 
 from nrl_api.errors import divisors, either
 from nrl_api.schema.base import CelRule, FieldError, Strict
 from nrl_api.spec.pods import Workers
 
 _FIELD = "training.parallelism"
+_NEEDS_PIPELINE = "needs pipeline above 1, with backend: megatron"
 CONTEXT_NEEDS = "with megatron it needs Transformer Engine, and so GPUs and bfloat16; use 1, or fsdp"
 
 
@@ -20,7 +23,17 @@ class Parallelism(Strict):
         description="The tensor-parallel size: this many ranks of one pod split each layer, with sequence parallelism.",
     )
     pipeline: int = Field(
-        default=1, ge=1, le=1024, description="The pipeline-parallel size: this many stages split the stack of layers."
+        default=1,
+        ge=1,
+        le=1024,
+        description="The pipeline-parallel size: this many ranks split the stack of layers, as evenly as they can.",
+    )
+    virtual_stages: int = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="The stages that each pipeline rank holds. Above 1, they run in Megatron's interleaved schedule, "
+        "in which ranks wait less and send more. It needs `pipeline` above 1.",
     )
     context: int = Field(
         default=1,
@@ -36,6 +49,19 @@ class Parallelism(Strict):
         description="The expert-parallel size: this many ranks of a stage split the experts. Above 1, `tensor` does "
         "not split an expert.",
     )
+
+    rules = (CelRule("self.pipeline > 1 || self.virtualStages == 1", _NEEDS_PIPELINE, "virtualStages"),)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.virtual_stages > 1 and self.pipeline == 1:
+            raise FieldError("virtualStages", _NEEDS_PIPELINE)
+        return self
+
+    @property
+    def stages(self) -> int:
+        """The stages of the whole pipeline."""
+        return self.pipeline * self.virtual_stages
 
     @property
     def ranks_per_sample(self) -> int:

@@ -127,7 +127,8 @@ class Training(Strict):
 
     backend: Annotated[Literal["fsdp", "megatron"], UsedBy.TRAIN_WORKERS] = Field(
         default="fsdp",
-        description="The training backend: FSDP2, or Megatron-Core for Llama, Qwen2, Qwen3 and Qwen3-MoE.",
+        description="The training backend. FSDP2 takes any causal model. Megatron-Core takes the Llama, Mistral, Qwen, "
+        "DeepSeek-V3, GLM and GPT-OSS families, and no images.",
     )
     steps: Annotated[int, UsedBy.STEPS] = Field(
         default=100,

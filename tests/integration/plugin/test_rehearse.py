@@ -7,7 +7,6 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support.common import PLUGIN, tiny_run, tiny_tokenizer, write_manifest
-from tests.support.trainer.models import FAMILIES
 
 
 def rehearse(project, folder, *settings, family="qwen3_moe"):
@@ -30,10 +29,14 @@ def rehearse(project, folder, *settings, family="qwen3_moe"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "engine"), [("qwen3_moe", "transformers"), *((family, "vllm") for family in FAMILIES)]
+    ("family", "engine"),
+    [
+        ("qwen3_moe", "transformers"),
+        *((family, "vllm") for family in ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next")),
+    ],
 )
 def test_a_layout_for_40_gpus_trains_on_two_cpu_ranks(project, tmp_path, family, engine):
-    expert = 2 if family == "qwen3_moe" else 1
+    expert = 2 if family in ("qwen3_moe", "qwen3_next") else 1
     settings = f"rollout.engine={engine}", f"training.parallelism.expert={expert}"
     result = rehearse(project, tmp_path, *settings, family=family)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout

@@ -6,17 +6,20 @@ import torch
 
 from tests.support.trainer import naive, probes
 from tests.support.trainer.batches import TEMPERATURE, groups, samples
-from tests.support.trainer.models import FAMILIES, MODELS, VOCABULARY
+from tests.support.trainer.models import DENSE_FAMILIES, EXPERT_FAMILIES, FAMILIES, MODELS, VOCABULARY
 from tests.support.trainer.world import GPUS, label, needs, slow_but_for_two_families
 
 pytestmark = pytest.mark.parity
 
 CASES = [
     *((family, 1, {}) for family in FAMILIES),
-    *((family, 2, layout) for family in FAMILIES for layout in ({"tensor": 2}, {"pipeline": 2}, {})),
+    *((family, 2, layout) for family in FAMILIES for layout in ({"pipeline": 2}, {})),
+    *((family, 2, {"tensor": 2}) for family in DENSE_FAMILIES + EXPERT_FAMILIES if family != "gpt_oss"),
+    *((family, 2, layout) for family in EXPERT_FAMILIES for layout in ({"expert": 2}, {"tensor": 2, "expert": 2})),
     *((name, 2, {"tensor": 2}) for name in MODELS if name.startswith(("llama-", "small-"))),
-    ("qwen3_moe", 2, {"expert": 2}),
-    ("qwen3_moe", 2, {"tensor": 2, "expert": 2}),
+    ("five-layers", 2, {"pipeline": 2}),
+    ("five-layers", 2, {"pipeline": 2, "virtualStages": 2}),
+    ("four-layers-of-experts", 2, {"pipeline": 2, "virtualStages": 2}),
     ("some-experts", 2, {"pipeline": 2}),
     ("some-experts", 2, {"expert": 2}),
     ("llama", 4, {"tensor": 2, "pipeline": 2}),
@@ -24,14 +27,28 @@ CASES = [
     ("qwen3", 4, {"pipeline": 2}),
     ("qwen3_moe", 4, {"pipeline": 2, "expert": 2}),
     ("qwen3_moe", 4, {"tensor": 2, "expert": 2}),
+    ("five-layers", 4, {"pipeline": 4}),
+    ("nine-layers", 4, {"pipeline": 4, "virtualStages": 2}),
+    ("five-layers", 4, {"pipeline": 2, "virtualStages": 2}),
+    ("four-layers-of-experts", 4, {"tensor": 2, "pipeline": 2, "virtualStages": 2, "expert": 2}),
+    ("some-experts", 4, {"pipeline": 2, "expert": 2}),
+    ("gpt_oss", 4, {"tensor": 2, "expert": 2}),
+    ("qwen3_5_moe", 4, {"tensor": 2}),
 ]
+
+
+def of_trained_weights(tensors):
+    """Leaves out the routers' biases and a vision tower."""
+    return {
+        name: tensor for name, tensor in tensors.items() if "correction_bias" not in name and ".visual." not in name
+    }
 
 
 @pytest.mark.parametrize(("name", "ranks", "layout"), slow_but_for_two_families(CASES), ids=label)
 def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, name, ranks, layout):
     path = model(name)
     stock = naive.load(model(name))
-    vocabulary = stock.config.vocab_size
+    vocabulary = stock.config.get_text_config().vocab_size
     batch = groups(vocabulary=vocabulary)
     trainer = world.trainer(path, ranks, "megatron", layout, training={"maxTokensPerDevice": 30})
 
@@ -50,10 +67,12 @@ def test_logits_loss_and_gradients_match_transformers(world, model, tmp_path, na
         torch.testing.assert_close(actual, expected, rtol=0, atol=3e-5)
 
     loss, gradients = naive.loss_and_gradients(path, batch, TEMPERATURE)
+    gradients = of_trained_weights(gradients)
     assert abs(loss) > 0.01
     assert sum(metrics.loss for metrics, *_ in results) == pytest.approx(loss, abs=1e-6)
     torch.testing.assert_close(trainer.whole("grad"), gradients, rtol=1e-4, atol=5e-6)
-    assert trainer.each(probes.step) == pytest.approx([naive.norm(gradients)] * ranks, rel=1e-5)
+    exact_norm = naive.norm({name: gradient.double() for name, gradient in gradients.items()})
+    assert trainer.each(probes.step) == pytest.approx([exact_norm] * ranks, rel=1e-5)
 
 
 def test_each_data_parallel_rank_keeps_half_of_adams_state(world, model):

@@ -49,7 +49,6 @@ BAD_SPECS = [
     (SFT | FILES | {"mode": "generate"}, "spec.mode", "need an RL algorithm"),
     (SFT | FILES, "spec.buffer.kind", "only RL's training completions"),
     ({"algorithm": {"name": "dapo"}, "training": {"epochs": 2}}, "spec.training.epochs", "give steps"),
-    ({"model": {"lora": {}}, "training": {"backend": "megatron"}}, "spec.model.lora", "needs backend: fsdp"),
     ({"mode": "evaluate"}, "spec.data.eval", "required in the mode evaluate"),
     ({"mode": "generate"}, "spec.buffer.kind", "must be files or sql"),
     (FILES | {"mode": "generate", "data": {"eval": [SET]}}, "spec.data.eval", "changes no weights"),

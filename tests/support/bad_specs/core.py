@@ -43,6 +43,7 @@ BAD_SPECS = [
         "spec.training.parallelism",
         "tensor (3) × pipeline (1) does not divide the 16 trainer GPUs; tensor may be 1, 2, 4 or 8",
     ),
+    (_megatron(virtualStages=2), "spec.training.parallelism.virtualStages", "needs pipeline above 1"),
     (_megatron(pipeline=3), "spec.training.parallelism", "pipeline may be 1, 2, 4, 8 or 16"),
     (_megatron(tensor=16), "spec.training.parallelism", "a layer would span nodes; tensor may be 1, 2, 4 or 8"),
     (_megatron(tensor=4, context=3), "spec.training.parallelism", "context may be 1, 2 or 4"),

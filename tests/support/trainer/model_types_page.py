@@ -24,7 +24,7 @@ engine. A blank under vLLM means that no test covers it. [Some types need care](
 
 
 def render():
-    on_megatron = {models.MODELS[name][0] for name in models.FAMILIES}
+    on_megatron = {models.model_type(name) for name in models.FAMILIES}
     on_vllm = {*model_types.VLLM_IN_A_RUN, *model_types.VLLM_BESIDE_A_TRAINER}
     on_vllm |= {*lora_support.VLLM_FAMILIES, *vision_models.FAMILIES}
     packings = {name: model_type.packing for name, model_type in model_types.MODEL_TYPES.items()}

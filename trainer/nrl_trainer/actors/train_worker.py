@@ -26,7 +26,7 @@ with worker_checks.importing():
     from nrl_trainer.actors.worker import Worker
     from nrl_trainer.algorithms.objectives import Objective
     from nrl_trainer.algorithms.training_batch import ModelRole
-    from nrl_trainer.backends.fsdp.lora import SupportsLora
+    from nrl_trainer.backends.adapters import SupportsLora
     from nrl_trainer.backends.model_state import MicroBatches, ModelState
     from nrl_trainer.backends.protocol import (
         Backend,

@@ -17,7 +17,7 @@ from torch import Tensor
 from nrl_trainer.algorithms.objectives import Objective, TrainingSample
 from nrl_trainer.algorithms.training_batch import ModelRole
 from nrl_trainer.backends import optimizer_state
-from nrl_trainer.backends.fsdp.lora import SupportsLora
+from nrl_trainer.backends.adapters import SupportsLora
 from nrl_trainer.backends.offloadable_model import OffloadableModel, StateGroup
 from nrl_trainer.backends.protocol import (
     Backend,

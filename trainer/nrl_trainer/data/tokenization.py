@@ -139,19 +139,30 @@ class RowTokenizer:
     """Tokenizes the rows of one data set, which is `spec.data.<field>`."""
 
     def __init__(
-        self, table: Table, roles: ColumnRoles, field: str, chat: ChatRenderer, limits: TokenLimits, prefix: str
+        self,
+        table: Table,
+        roles: ColumnRoles,
+        field: str,
+        chat: ChatRenderer,
+        limits: TokenLimits,
+        prefix: str,
+        image_refusal: str | None = None,
     ) -> None:
-        """`prefix` is `spec.data.replyPrefix`, the text with which each completion is made to begin."""
+        """`prefix` is `spec.data.replyPrefix`, the text with which each completion is made to begin.
+
+        `image_refusal` says why this run takes no images, if that is not because of its model.
+        """
         self.table = table
         self.roles = roles
         self.field = field
         self.chat = chat
         self.limits = limits
         self.prefix = prefix
+        self.image_refusal = image_refusal
         self._is_supervised = roles.use != "prompts"
         self._prerendered = PrerenderedPrompts(chat)
         self._unused_columns = UnusedColumns(table.columns, roles, field)
-        self._image_reader = ImageReader(chat.processor, roles)
+        self._image_reader = ImageReader(chat.processor, roles, image_refusal)
         if self._is_supervised and not chat.tokenizer.is_fast:
             raise UserError("spec.model.name: its tokenizer cannot tell where a turn is; add a tokenizer.json")
 

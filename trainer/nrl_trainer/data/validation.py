@@ -121,7 +121,7 @@ def _cache_key(tokenizer: RowTokenizer, max_rows: int | None) -> str:
     """Returns a digest of all that decides the result. Our code does too, as another version may drop other rows."""
     code = [file.read_bytes() for file in _source_files()]
     settings = (tokenizer.roles, tokenizer.limits, tokenizer.prefix, max_rows, tokenizer.chat.fingerprint)
-    parts = (tokenizer.table.cache_key, settings, code, version("transformers"))
+    parts = (tokenizer.table.cache_key, settings, tokenizer.image_refusal, code, version("transformers"))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -46,11 +46,11 @@ class WeightHeaders:
                 f"spec.model.name: its files lack {name} in the shape {list(shape)}, which its config.json calls for"
             )
 
-    def require_tied_head(self) -> None:
+    def require_tied_head(self, embedding: str = EMBEDDING) -> None:
         """Raises unless the files tie the head to the embedding. Megatron follows the config, whatever they hold."""
-        if HEAD in self and not (EMBEDDING in self and self.equal(EMBEDDING, HEAD)):
+        if HEAD in self and not (embedding in self and self.equal(embedding, HEAD)):
             raise UserError(
-                f"spec.model.name: its config.json ties {HEAD} to {EMBEDDING}, but its files do not; "
+                f"spec.model.name: its config.json ties {HEAD} to {embedding}, but its files do not; "
                 "mend tie_word_embeddings, or use fsdp"
             )
 

@@ -78,12 +78,17 @@ def inject(lora: Lora, model: Any) -> list["StoredWeight"]:
     names = target_names(lora, adaptable_layers(model))
     inject_adapter_in_model(peft_config(lora, model), model, ADAPTER_NAME).eval()
     weights = []
-    factors = [f"{name}.lora_{side}" for name in names for side in "AB"]
-    for factor in factors:
-        source = f"{factor}.{ADAPTER_NAME}.weight"
-        view = torch.empty(model.get_parameter(source).shape, device="meta")
-        weights.append(StoredWeight(f"base_model.model.{factor}.weight", source, view))
+    for name in names:
+        for factor in "AB":
+            source = f"{name}.lora_{factor}.{ADAPTER_NAME}.weight"
+            view = torch.empty(model.get_parameter(source).shape, device="meta")
+            weights.append(StoredWeight(stored_name(name, factor), source, view))
     return weights
+
+
+def stored_name(layer_name: str, factor: str) -> str:
+    """The name in PEFT's file of a layer's factor `A` or `B`."""
+    return f"base_model.model.{layer_name}.lora_{factor}.weight"
 
 
 def _matches(name: str, target: str) -> bool:

@@ -23,7 +23,7 @@ from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
 from nrl_trainer.models import architecture, lora, model_config, vision
 from nrl_trainer.models.hf_mapping import stored_weights
-from nrl_trainer.models.megatron_families import FAMILIES
+from nrl_trainer.models.megatron import registry
 from nrl_trainer.models.model_config import LoadOptions
 
 _FINGERPRINTED_FILES = (
@@ -35,6 +35,7 @@ _FINGERPRINTED_FILES = (
     "model*.safetensors",
 )
 _GENERATION_CONFIG = "generation_config.json"
+_CHECKED_ON_ANY_BACKEND = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _END_BYTES = 2**22
 _FILES_AT_ONCE = 8
 
@@ -214,9 +215,9 @@ def require_weights(
 ) -> None:
     """Raises `UserError` if the files lack a weight, which the ranks would find out only as they load.
 
-    It checks only Megatron's families. For the others, transformers also reads older names.
+    It checks only the models whose weights can have but one name. For the others, the ranks also read other names.
     """
-    if config.model_type not in FAMILIES:
+    if config.model_type not in _CHECKED_ON_ANY_BACKEND and not _megatron_has_one_naming(spec, config):
         return
     with torch.device("meta"):
         required = stored_weights(build_meta_model(config))
@@ -239,6 +240,13 @@ def _unsupported_reason(config: Any) -> str | None:
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
     return None
+
+
+def _megatron_has_one_naming(spec: TrainingSpec, config: Any) -> bool:
+    if spec.training.backend != "megatron" or registry.unsupported_reason(config):
+        return False
+    description = registry.describe(config)
+    return description.has_one_naming and not description.tower_prefix
 
 
 def declared_stop_tokens(path: str, config: Any, tokenizer: Any) -> list[int]:

@@ -27,6 +27,7 @@ from nrl_trainer.hub.client import HubClient
 from nrl_trainer.preflight.findings import Findings
 
 log = logging.getLogger(__name__)
+_NO_IMAGES_ON_MEGATRON = "it has images, and megatron trains only on text; set spec.training.backend to fsdp"
 
 
 class DataChecks:
@@ -110,7 +111,8 @@ class DataChecks:
         roles = self._roles[field]
         prefix = self._spec.data.reply_prefix if roles.use == "prompts" else None
         limits = TokenLimits.of(self._spec, roles.use, context_length)
-        return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "")
+        image_refusal = _NO_IMAGES_ON_MEGATRON if self._spec.training.backend == "megatron" else None
+        return RowTokenizer(self.tables[field], roles, field, chat, limits, prefix or "", image_refusal)
 
     def _read_set(self, field: str, source: DataSet) -> None:
         table = sources.read(source, field, self._code_snapshot.copy_of(source), self._cache, self._hub)

@@ -8,6 +8,7 @@ from nrl_api.schema.quantity import in_bytes
 from nrl_api.spec.root import TrainingSpec
 from nrl_trainer.engines import lora_support
 from nrl_trainer.models import lora
+from nrl_trainer.models.megatron.stages import layers_by_stage
 from nrl_trainer.preflight.model_shape import ModelShape
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def trainer_need(spec: TrainingSpec, shape: ModelShape, plan: "MemoryPlan | None
     peaks = []  # What comes on top of that at times, of which only one at once.
     for model, adapters in models:
         if spec.training.backend == "megatron":
-            state = _megatron_state(spec, model)
+            state = _megatron_state(spec, model, adapters)
             transient = 0.0
         else:
             state = _fsdp_state(spec, model, adapters) / shards
@@ -102,8 +103,8 @@ def sync_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     """Returns the need of a colocated weight sync, during which the GPU has the trainer's and the engine's weights."""
     width = _bytes_per_number(spec)
     adapters = adapter_parameters(spec, shape)
-    trainer_weights = width * shape.parameters + 4 * adapters if adapters else 4 * shape.parameters
-    weights = trainer_weights / spec.cluster.trainer.ranks + engine_need(spec, shape).least
+    trained_weights = 4 * (adapters or shape.parameters) / spec.cluster.trainer.ranks
+    weights = trained_weights + frozen_bytes(spec, shape) + engine_need(spec, shape).least
     bucket_size = in_bytes(spec.rollout.weight_sync.bucket_size)
     largest_tensor = width * shape.embedding
     if sends_adapter(spec, shape):
@@ -112,6 +113,15 @@ def sync_need(spec: TrainingSpec, shape: ModelShape) -> GpuNeed:
     else:
         transient = max(bucket_size, largest_tensor) + 4 * adapters  # To be merged, adapters are gathered in full.
     return GpuNeed(weights, weights + transient + 2 * OVERHEAD)
+
+
+def frozen_bytes(spec: TrainingSpec, shape: ModelShape) -> float:
+    """Returns a rank's bytes of the weights under LoRA's adapters. Megatron's data-parallel ranks each have a copy."""
+    if not spec.model.lora:
+        return 0
+    if spec.training.backend == "megatron":
+        return _bytes_per_number(spec) * max(on_rank for on_rank, _ in _megatron_parameters(spec, shape))
+    return _bytes_per_number(spec) * shape.parameters / spec.cluster.trainer.ranks
 
 
 def sends_adapter(spec: TrainingSpec, shape: ModelShape) -> bool:
@@ -172,44 +182,61 @@ def _fsdp_transient(spec: TrainingSpec, shape: ModelShape, adapters: int, plan: 
     return width * gathered + unreduced
 
 
-def _megatron_state(spec: TrainingSpec, shape: ModelShape) -> float:
-    """Returns the bytes on a rank of the fullest stage.
+def _megatron_state(spec: TrainingSpec, shape: ModelShape, adapters: int) -> float:
+    """Returns the bytes on the fullest pipeline rank.
 
-    A rank has all weights and the float32 gradient of its part of the model, and a shard of Adam's state.
+    A rank has all weights and the float32 gradient of its part of the model, and a shard of Adam's state. Under LoRA,
+    only the adapters have the last two.
     """
     parallelism = spec.training.parallelism
     width = _bytes_per_number(spec)
-    layers_per_stage = shape.num_layers // parallelism.pipeline
     ranks_per_stage = spec.cluster.trainer.ranks // parallelism.pipeline
-    expert_shards = parallelism.expert if parallelism.expert > 1 else parallelism.tensor
     adam_bytes = 8 if width == 4 else 12  # With bfloat16 it has float32 weights of its own.
-    stage_bytes = []
-    for stage in range(parallelism.pipeline):
-        layers = slice(stage * layers_per_stage, (stage + 1) * layers_per_stage)
-        dense = sum(shape.dense_per_layer[layers])
+
+    def trained_bytes(on_rank: float, in_stages: float) -> float:
+        return (width + 4) * on_rank + adam_bytes * in_stages / ranks_per_stage
+
+    if adapters:
+        in_stages = adapters / parallelism.pipeline
+        return frozen_bytes(spec, shape) + trained_bytes(in_stages / parallelism.tensor, in_stages)
+    return max(trained_bytes(*parameters) for parameters in _megatron_parameters(spec, shape))
+
+
+def _megatron_parameters(spec: TrainingSpec, shape: ModelShape) -> list[tuple[float, int]]:
+    """Returns, for each pipeline rank, the parameters that one GPU holds and those that its stages have in all."""
+    parallelism = spec.training.parallelism
+    expert_shards = parallelism.expert if parallelism.expert > 1 else parallelism.tensor
+    stages = layers_by_stage(shape.num_layers, parallelism)
+    parameters = []
+    for rank in range(parallelism.pipeline):
+        layers = [layer for stage in stages[rank :: parallelism.pipeline] for layer in stage]
+        dense = sum(shape.dense_per_layer[layer] for layer in layers)
         if parallelism.pipeline == 1:
             dense += shape.outside_layers
-        elif stage in (0, parallelism.pipeline - 1):
+        elif rank in (0, parallelism.pipeline - 1):
             dense += shape.embedding
-        experts = sum(shape.experts_per_layer[layers])
-        parameters_on_rank = dense / parallelism.tensor + experts / expert_shards
-        stage_bytes.append((width + 4) * parameters_on_rank + adam_bytes * (dense + experts) / ranks_per_stage)
-    return max(stage_bytes)
+        experts = sum(shape.experts_per_layer[layer] for layer in layers)
+        parameters.append((dense / parallelism.tensor + experts / expert_shards, dense + experts))
+    return parameters
 
 
 def _activations(spec: TrainingSpec, shape: ModelShape) -> float:
     """Returns the bytes of the activations that a backward pass needs.
 
-    Pipeline stages save nothing here: the first has as many micro-batches under way as there are stages.
+    Pipeline stages save nothing here: the first has as many micro-batches under way as there are stages. With virtual
+    stages it has a few more.
     """
     parallelism = spec.training.parallelism
+    layers_under_way: float = shape.num_layers
+    if parallelism.virtual_stages > 1:
+        layers_under_way *= 1 + (parallelism.pipeline - 1) / parallelism.stages
     # The numbers that one layer keeps for each token.
     per_layer = 8 * shape.hidden_size + _attention_activations(shape) + 4 * shape.mlp_size
     per_layer += 3 * shape.experts_per_token * shape.hidden_size  # Each expert's input, output and weighted output.
     if spec.training.recompute_activations:
-        per_token = shape.num_layers * shape.hidden_size + per_layer
+        per_token = layers_under_way * shape.hidden_size + per_layer
     else:
-        per_token = shape.num_layers * per_layer
+        per_token = layers_under_way * per_layer
     tokens = _micro_batch_tokens(spec, shape)
     return _bytes_per_number(spec) * per_token * tokens / (parallelism.context * parallelism.tensor)
 

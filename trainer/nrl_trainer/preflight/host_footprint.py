@@ -137,8 +137,7 @@ def _host_buffer(spec: TrainingSpec, shape: ModelShape) -> HostNeed:
     checkpoints = spec.checkpoints
     state = _state_bytes(spec, shape)
     colocated = bool(pods.gpus) and spec.has_engines and not spec.cluster.rollout
-    width = 4 if spec.model.dtype == "float32" else 2
-    frozen_weights = _probable(width * shape.parameters / pods.ranks if colocated and spec.model.lora else 0)
+    frozen_weights = _probable(gpu_footprint.frozen_bytes(spec, shape) if colocated else 0)
     saves_in_background = checkpoints.background and spec.learns
     # The last step's save needs no copy, so a short run may never make one.
     if saves_in_background and (training.epochs or training.steps > checkpoints.every_steps):

@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,8 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nrl_api.errors import UserError
 from nrl_api.protocol.events import AttemptEnded
 from nrl_api.schema.base import Json
+from nrl_api.spec.parallelism import Parallelism
 from nrl_api.spec.root import TrainingSpec
-from nrl_trainer.models import megatron_families, pretrained
+from nrl_trainer.models import pretrained
+from nrl_trainer.models.megatron import registry
 from nrl_trainer.preflight.parallelism import checked_config
 from nrl_trainer.samples import Sample
 
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
 _TOLERATED_GAP = 1e-3  # In float32.
 _MIN_WIDTH = 32  # The smallest head, and the smallest slice of an expert, that vLLM takes on a CPU.
+# Fields that a config may have.
+_MLP_SIZES = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+_WIDTHS = ("q_lora_rank", "qk_nope_head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim")
 
 
 def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
@@ -35,12 +40,17 @@ def shrink(spec: TrainingSpec, folder: Path) -> TrainingSpec:
         raise UserError(f"spec.mode: rehearse takes the mode train, not {spec.mode}")
     source = pretrained.fetch(spec.model, weights=False)
     config = checked_config(spec, source)
-    if config.model_type not in megatron_families.FAMILIES:
+    if config.model_type not in registry.model_types():
         raise UserError(
-            f"spec.model.name: rehearse can shrink {', '.join(megatron_families.FAMILIES)}, not {config.model_type}"
+            f"spec.model.name: rehearse can shrink {', '.join(registry.model_types())}, not {config.model_type}"
+        )
+    if config.get_text_config() is not config and spec.training.backend != "megatron":
+        raise UserError(
+            f"spec.model.name: rehearse cannot shrink the vision tower of {config.model_type}, which fsdp trains; "
+            "it can rehearse the language model with backend: megatron"
         )
     small_spec = _shrunk_spec(spec, folder)
-    _save_miniature(config, small_spec, folder)
+    _save_miniature(config.get_text_config(), small_spec, folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     for file in Path(source).glob("generation_config.json"):
         shutil.copyfile(file, folder / file.name)
@@ -98,7 +108,7 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
             f"the layout fits the model, but to rehearse it would take {processes} processes, and the limit is "
             f"{_MAX_PROCESSES}; rehearse a smaller one with --set"
         )
-    log.info("Rehearsing on %d CPU ranks, with %s", ranks, ", ".join(f"{kind} {size}" for kind, size in parallelism))
+    log.info("Rehearsing on %d CPU ranks, with %s", ranks, _in_words(parallelism))
     document["model"] |= {"name": str(folder), "revision": None, "dtype": "float32"}
     document["model"]["configOverrides"] = None  # The miniature's own config has them.
     document["cluster"] = {"trainer": {"replicas": ranks}}
@@ -115,6 +125,13 @@ def _shrunk_spec(spec: TrainingSpec, folder: Path) -> TrainingSpec:
     if spec.has_engines:
         _shrink_generation(spec, document)
     return TrainingSpec.model_validate(document)
+
+
+def _in_words(parallelism: Parallelism) -> str:
+    sizes = [f"{kind} {size}" for kind, size in parallelism if kind != "virtual_stages"]
+    if parallelism.virtual_stages > 1:
+        sizes.append(f"{parallelism.virtual_stages} virtual stages")
+    return ", ".join(sizes)
 
 
 def _shrink_generation(spec: TrainingSpec, document: Json) -> None:
@@ -157,15 +174,22 @@ def _save_miniature(config: Any, spec: TrainingSpec, folder: Path) -> None:
     """Saves a tiny model with the real one's numbers of heads and experts, which are what parallelism splits."""
     parallelism = spec.training.parallelism
     mlp_size = _MIN_WIDTH * math.lcm(parallelism.tensor, spec.rollout.tensor_parallel)
-    config.num_hidden_layers = max(2, parallelism.pipeline)
+    config.num_hidden_layers = max(2, parallelism.stages)
     heads = config.num_attention_heads
-    config.head_dim = _MIN_WIDTH
+    # Latent attention has head sizes of its own, and the sections of a multimodal RoPE must add up to the real one.
+    if not hasattr(config, "kv_lora_rank") and "mrope_section" not in config.rope_parameters:
+        config.head_dim = _MIN_WIDTH
     # vLLM works out the size of a qwen2 head from the hidden size.
     config.hidden_size = _MIN_WIDTH * heads if config.model_type == "qwen2" else math.lcm(_MIN_WIDTH, heads)
-    config.intermediate_size = mlp_size
-    if hasattr(config, "moe_intermediate_size"):
-        config.moe_intermediate_size = mlp_size
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    limits = dict.fromkeys(_WIDTHS, _MIN_WIDTH) | {"first_k_dense_replace": 1}
+    for name, limit in limits.items():
+        if size := getattr(config, name, None):
+            setattr(config, name, min(size, limit))
+    for name in _MLP_SIZES:
+        if hasattr(config, name):
+            setattr(config, name, mlp_size)
+    for name in ("layer_types", "mlp_layer_types"):
+        if kinds := getattr(config, name, None):  # Each kind of layer stays.
+            setattr(config, name, list(islice(cycle(dict.fromkeys(kinds)), config.num_hidden_layers)))
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)

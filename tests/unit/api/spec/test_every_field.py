@@ -93,6 +93,7 @@ COMPANIONS = {
     "algorithm.overlongPenalty": {"algorithm": {"overlongPenalty": {"share": 0.5}}},
     "algorithm.critic.revision": {"algorithm": {"critic": {"model": "org/critic"}}},
     "training.parallelism": RANKS,
+    "training.parallelism.virtualStages": merge(RANKS, {"training": {"parallelism": {"pipeline": 2}}}),
     "training.schedule.finalShare": {"training": {"schedule": {"decay": "linear"}}},
     "rollout.weightSync.everySteps": {"rollout": {"maxStaleness": 2}},
     "workflow": {"workflow": {"name": "tasks:solve"}},

@@ -26,7 +26,7 @@ def on_gpus(backend="megatron", engine_width=1, **parallelism):
 @pytest.mark.parametrize(
     ("family", "settings", "changes", "words"),
     [
-        ("gemma", {}, on_gpus(), "it trains llama, qwen2, qwen3, qwen3_moe, and this model is gemma; use fsdp"),
+        ("gemma", {}, on_gpus(), ", qwen3_next, and this model is gemma; use fsdp"),
         ("llama", {"attention_bias": True}, on_gpus(), "sets attention_bias; use fsdp"),
         ("qwen2", {"use_sliding_window": True}, on_gpus(), "sets sliding_window; use fsdp"),
         ("llama", {"hidden_act": "gelu"}, on_gpus(), "gelu, not silu; use fsdp"),
@@ -36,7 +36,23 @@ def on_gpus(backend="megatron", engine_width=1, **parallelism):
             on_gpus(tensor=8),
             "tensor: 8 does not divide the model's 4 key-value heads; it may be 1, 2 or 4",
         ),
-        ("llama", {}, on_gpus(pipeline=4), "pipeline: 4 does not divide the model's 6 layers; it may be 1 or 2"),
+        (
+            "llama",
+            {},
+            on_gpus(pipeline=8),
+            "pipeline: 8 stages are more than the model's 6 layers; it may be 1, 2 or 4",
+        ),
+        ("llama", {}, on_gpus(pipeline=2, virtualStages=4), "than the model's 6 layers; it may be at most 3"),
+        ("mistral", {"sliding_window": 8}, on_gpus(context=2), "since its attention has a sliding window; use 1"),
+        ("deepseek_v3", {}, on_gpus(context=2), "since it has latent attention; use 1"),
+        ("qwen3_next", {}, on_gpus(context=2), "since it has recurrent layers; use 1"),
+        ("gpt_oss", {}, on_gpus(context=2), "since its attention has sinks; use 1"),
+        ("gpt_oss", {}, on_gpus(tensor=2), "since they have biases; set expert above 1 too, or use 1"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, on_gpus(), "swiglu_alpha is 1.0, not 1.702; use fsdp"),
+        ("deepseek_v3", {"topk_group": 2}, on_gpus(), "num_experts_per_tok is not twice its topk_group; use fsdp"),
+        ("glm4_moe", {"norm_topk_prob": False}, on_gpus(), "turns norm_topk_prob off; use fsdp"),
+        ("mixtral", {"num_experts_per_tok": 1}, on_gpus(), "the weight of a token's only expert; use fsdp"),
+        ("qwen3_next", {"linear_num_key_heads": 2}, on_gpus(tensor=4), "2 key heads of a delta net; it may be 1 or 2"),
         ("qwen2", {"head_dim": 32}, on_gpus(), "would ignore this qwen2 model's head_dim; use transformers"),
         ("llama", {}, on_gpus(expert=2), "expert: org/model has no experts; use 1"),
         ("qwen3_moe", EXPERTS, on_gpus(expert=4), "expert: 4 does not divide the model's 6 experts; it may be 1 or 2"),
@@ -69,6 +85,18 @@ def test_each_value_that_a_refusal_suggests_is_accepted(sizes):
 def test_a_layout_that_fits_is_accepted():
     config = AutoConfig.for_model("qwen3_moe", **SIZES | EXPERTS)
     assert model_problems(spec(**on_gpus(engine_width=4, tensor=4, pipeline=2, expert=2)), config) == []
+
+
+def test_each_pipeline_stage_needs_a_lora_target():
+    def problems(*targets):
+        run = spec(model={"lora": {"targets": list(targets)}}, **on_gpus(pipeline=2))
+        return model_problems(run, AutoConfig.for_model("llama", **SIZES))
+
+    assert problems("layers.0.self_attn.q_proj", "layers.5.mlp.up_proj") == []
+    (problem,) = problems("layers.0.self_attn.q_proj")
+    assert problem.startswith(
+        "spec.model.lora.targets: the pipeline stage of layers 3 to 5 would have nothing to train"
+    )
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ from nrl_trainer.weights.shards import Shard
 
 
 class FsdpBackend:
-    """A `Backend` with data parallelism and Ulysses context parallelism. It alone trains LoRA and vision models."""
+    """A `Backend` with data parallelism and Ulysses context parallelism. It alone trains on images."""
 
     def __init__(self, config: BackendConfig) -> None:
         self._config = config

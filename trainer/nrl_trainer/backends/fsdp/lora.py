@@ -1,28 +1,20 @@
 """PEFT's LoRA layers in a model that FSDP2 shards by rows."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nrl_api.spec.training import Lora
 from nrl_trainer.backends import optimizer_state
+from nrl_trainer.backends.adapters import initial_lora_a
 from nrl_trainer.backends.fsdp.row_shards import first_row, local_shard
 from nrl_trainer.models.hf_mapping import StoredWeight, tensors_of
 from nrl_trainer.models.lora import ADAPTER_NAME, adaptable_layers, inject, target_names
-from nrl_trainer.samples import derive_seed
 from nrl_trainer.weights.shards import Shard
-
-
-@runtime_checkable
-class SupportsLora(Protocol):
-    """A backend that can train adapters. If it has any, its `shards` are theirs alone."""
-
-    adapters: "LoraAdapters | None"
 
 
 class LoraAdapters:
@@ -42,8 +34,7 @@ class LoraAdapters:
         """Draws each A from PEFT's own distribution, with the same numbers on every rank. Each B stays zero."""
         for name in self._layer_names:
             lora_a = self._model.get_submodule(f"{name}.lora_A.{ADAPTER_NAME}").weight
-            generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
-            drawn = torch.nn.init.kaiming_uniform_(torch.empty(lora_a.shape), a=math.sqrt(5), generator=generator)
+            drawn = initial_lora_a(name, tuple(lora_a.shape), seed)
             local_rows = optimizer_state.local(lora_a)
             start = first_row(lora_a)
             local_rows.copy_(drawn[start : start + len(local_rows)])

@@ -30,8 +30,10 @@ class RowImage:
 class ImageReader:
     """Reads the images of one data set's rows. Without a `processor`, it refuses the rows that have images."""
 
-    def __init__(self, processor: Any, roles: ColumnRoles) -> None:
+    def __init__(self, processor: Any, roles: ColumnRoles, refusal: str | None = None) -> None:
+        """With a `refusal`, that is the error for a row with images, although the model takes them."""
         self._processor = processor
+        self._refusal = refusal
         self._roles = roles
         self._tokens_by_patch_count: dict[object, list[int]] = {}
 
@@ -45,6 +47,8 @@ class ImageReader:
         sequences, sources = zip(
             *(_mark_images(sequence, column_sources) for sequence in parsed.sequences), strict=True
         )
+        if self._refusal and any(sources):
+            raise UserError(self._refusal)
         images = [self._read(source, number, folder) for number, source in enumerate(sources[0], 1)]
         if any(other != sources[0] for other in sources):
             raise UserError("the two sides show different images; give both the same")
