@@ -40,7 +40,7 @@ def test_after_each_wake_it_samples_from_the_trainers_policy(world, model, tmp_p
         rollout=rollout | {"maxNewTokens": 4},
     )
     with trainer.engines(tmp_path) as (rollouts, weights):
-        assert weights.in_turns
+        assert weights.offloads
         assert {"lora_" in weight for bucket in weights.buckets for weight in bucket.shapes} == {sends_adapter}
         for version in (1, 2):
             trainer.learn(samples(groups(version)))
