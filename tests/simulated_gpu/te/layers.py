@@ -47,9 +47,13 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias
 
 @compiled
 def te_general_grouped_gemm(a, transpose_a, b, transpose_b, outs, out_dtype, splits, biases, bias_dtype, *rest):
-    single_output, _gelu_inputs, _is_backward, _workspaces, _workspace_size, accumulate, _split_accumulator, _sms = rest
-    require(not any(bias.numel() for bias in biases), "no stand-in for biases in a grouped product")
+    single_output, _gelu_inputs, is_backward, _workspaces, _workspace_size, accumulate, _split_accumulator, _sms = rest
     results = [_product(right, transpose_a, left, transpose_b) for right, left in zip(a, b, strict=True)]
+    for result, left, bias in zip(results, b, biases, strict=True):
+        if bias.numel() and is_backward:  # It takes the bias's gradient.
+            bias.copy_(left.flatten(0, -2).float().sum(0))
+        elif bias.numel():
+            result += bias
     for out, result in zip(outs, [torch.cat(results)] if single_output else results, strict=True):
         _store(out, result, accumulate)
     return biases
@@ -57,8 +61,8 @@ def te_general_grouped_gemm(a, transpose_a, b, transpose_b, outs, out_dtype, spl
 
 @compiled
 def rmsnorm_fwd(values, weight, eps, out, quantizer, out_dtype, sm_margin, zero_centered):
-    require(out is None and not quantizer and not zero_centered, "no stand-in for these options of a norm")
-    normalized, inverse_rms = kernels.rms_norm(values.float(), weight.shape, weight.float(), eps)
+    require(out is None and not quantizer, "no stand-in for these options of a norm")
+    normalized, inverse_rms = kernels.rms_norm(values.float(), weight.shape, weight.float() + zero_centered, eps)
     return [normalized.to(DTYPES[out_dtype]).contiguous(), None, inverse_rms.flatten()]
 
 
@@ -66,6 +70,7 @@ def rmsnorm_fwd(values, weight, eps, out, quantizer, out_dtype, sm_margin, zero_
 def rmsnorm_bwd(grad, values, inverse_rms, weight, sm_margin, zero_centered):
     inverse_rms = inverse_rms.view(*values.shape[:-1], 1)
     grad = grad.reshape(values.shape)
+    weight = weight + 1 if zero_centered else weight
     return list(kernels.rms_norm_backward(grad, values, weight.shape, inverse_rms, weight, (True, True)))
 
 
