@@ -46,6 +46,7 @@ class AuxiliaryModelWorker(EngineWorker):
             stop_tokens=info.stop_tokens,
             requests_per_step=_REQUESTS_AT_ONCE,
             group_by_group=not gpu,
+            load_options=settings.load_options,
         )
         with settings.relabel_errors():
             self.start(config, [], threads)

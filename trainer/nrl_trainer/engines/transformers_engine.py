@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from transformers import AutoTokenizer
 from nrl_api.errors import UserError
 from nrl_trainer.devices import DTYPES, avoid_cudnn_attention, device, use_expandable_segments
 from nrl_trainer.engines.protocol import EngineConfig, SamplingSettings, WakeTarget
-from nrl_trainer.models import architecture, lora, routers, vision
+from nrl_trainer.hub import weight_files
+from nrl_trainer.models import architecture, lora, model_config, routers, vision
 from nrl_trainer.models.hf_mapping import stored_weights, tensors_of
 from nrl_trainer.models.vision_inputs import VisionInputs
 from nrl_trainer.samples import Completion, Request, Routes
@@ -207,8 +209,13 @@ class TransformersEngine:
     def _read_pretrained(self) -> Any:
         path = self._config.model_path
         hf_config = self._config.read_hf_config()
+        dequantized = None
+        if model_config.dequantizes(path, self._config.load_options):
+            with weight_files.opened(Path(path)) as files:
+                dequantized = {name: files.read_whole(name).clone() for name in files.shapes()}
         model = architecture.model_class(hf_config).from_pretrained(
-            path,
+            None if dequantized else path,
+            state_dict=dequantized,
             config=hf_config,
             dtype=DTYPES[self._config.precision],
             attn_implementation=architecture.own_attention(hf_config),

@@ -62,6 +62,6 @@ def _complete_snapshot_in(cache: str, name: str, revision: str | None) -> Path |
     with suppress(OSError, UserError):
         options = {"revision": revision, "cache_dir": cache, "local_files_only": True}
         folder = Path(huggingface_hub.snapshot_download(name, **options, **PATTERNS))
-        weight_files.headers(folder)  # A cache that an older client has filled has no list of the files.
+        weight_files.stored_shapes(folder)  # A cache that an older client has filled has no list of the files.
         return folder
     return None

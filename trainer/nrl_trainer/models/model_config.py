@@ -1,10 +1,12 @@
 """The one way to read a run's model config, so that the preflight, the trainer, the engines and the export agree."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from nrl_api.schema.base import Json
 from nrl_api.spec.training import Model
+from nrl_trainer.hub import quantized_weights, weight_files
 from nrl_trainer.models import config_overrides
 
 
@@ -13,6 +15,7 @@ class LoadOptions:
     """How a run wants a model's files to be read."""
 
     overrides: Json = field(default_factory=dict)
+    keeps_quantization: bool = False  # Otherwise the weights of a quantized model are read as bfloat16.
 
     @classmethod
     def of(cls, model: Model) -> "LoadOptions":
@@ -22,16 +25,25 @@ class LoadOptions:
 def read(path: str, options: LoadOptions) -> Any:
     """Returns the transformers config of the model in the folder `path`, as the run uses it."""
     stored = _stored_config(path)
-    if not options.overrides:
+    if not _needs_edit(path, options):
         return stored
     return config_overrides.build(stored, _edited_document(path, stored, options), options.overrides)
 
 
 def edited_document(path: str, options: LoadOptions) -> Json | None:
     """Returns the config.json for a library that reads the file itself, or None if the stored one will do."""
-    if not options.overrides:
+    if not _needs_edit(path, options):
         return None
     return _edited_document(path, _stored_config(path), options)
+
+
+def dequantizes(path: str, options: LoadOptions) -> bool:
+    """Whether the weights must be read through `weight_files`, since the run's config has no quantization."""
+    return not options.keeps_quantization and bool(weight_files.quantization_of(Path(path)))
+
+
+def _needs_edit(path: str, options: LoadOptions) -> bool:
+    return bool(options.overrides) or dequantizes(path, options)
 
 
 def _stored_config(path: str) -> Any:
@@ -42,4 +54,8 @@ def _stored_config(path: str) -> Any:
 
 def _edited_document(path: str, stored: Any, options: LoadOptions) -> Json:
     document, _ = stored.get_config_dict(path)
-    return config_overrides.edit(document, stored, options.overrides)
+    edited = config_overrides.edit(document, stored, options.overrides)
+    if dequantizes(path, options):
+        for section in (edited, edited.get("text_config") or {}):
+            section.pop(quantized_weights.CONFIG_KEY, None)
+    return edited

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from nrl_api.errors import UserError, one_line
 from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
-from nrl_trainer.hub import errors, models, weight_files
+from nrl_trainer.hub import errors, models, quantized_weights, weight_files
 from nrl_trainer.hub.client import HubClient
 from nrl_trainer.hub.remote_weights import HubWeightFile
 from nrl_trainer.models import architecture, lora, model_config, vision
@@ -137,8 +137,11 @@ def read_config(model: Model, path: str) -> Any:
         raise UserError(f"spec.model.name: {model.name} has no config.json; name a model in transformers' format")
     with _reading(model, "config"):
         config = model_config.read(path, LoadOptions.of(model))
-    if reason := _unsupported_reason(config):
+    if not architecture.model_class(config):
+        reason = f"{config.model_type} is not a causal language model"
         raise UserError(f"spec.model.name: {model.name} cannot be trained: {reason}; choose another model")
+    if quantization := weight_files.quantization_of(Path(path)):
+        quantized_weights.require_supported(quantization)
     if model.lora:
         lora.require_targets(model.lora, build_meta_model(config))
     return config
@@ -231,15 +234,6 @@ def require_weights(
         ]
     for weight in required:
         weights.require(weight.name, tuple(weight.view.shape))
-
-
-def _unsupported_reason(config: Any) -> str | None:
-    """Why the model cannot be trained, or None if it can."""
-    if not architecture.model_class(config):
-        return f"{config.model_type} is not a causal language model"
-    if getattr(config, "quantization_config", None):
-        return "its weights are quantized"
-    return None
 
 
 def _megatron_has_one_naming(spec: TrainingSpec, config: Any) -> bool:

@@ -24,7 +24,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> Au
     with auxiliary.relabel_errors():
         path = Path(pretrained.fetch(auxiliary.source, hub, weights=False))
         try:
-            config = model_config.read(str(path), model_config.LoadOptions())
+            config = model_config.read(str(path), auxiliary.load_options)
         except (OSError, ValueError) as error:
             raise UserError(
                 one_line(f"spec.model.name: cannot read the config of {model.model}: {error}", 400)
@@ -32,7 +32,7 @@ def read(spec: TrainingSpec, auxiliary: AuxiliarySettings, hub: HubClient) -> Au
         tokenizer = pretrained.read_tokenizer(auxiliary.source, str(path))
         chat = auxiliary.chat(tokenizer)
         if Path(model.model).is_dir():
-            weight_files.headers(path)
+            weight_files.stored_shapes(path)
     text_config = config.get_text_config()
     heads = getattr(text_config, "num_attention_heads", 0)
     if heads % model.tensor_parallel:
@@ -54,7 +54,7 @@ def check_weights(auxiliary: AuxiliarySettings, hub: HubClient, *, download: boo
     with auxiliary.relabel_errors():
         folder = Path(pretrained.fetch(auxiliary.source, hub, weights=download))
         remote = remote_weights.undownloaded_files(auxiliary.source, hub, folder)
-        weight_files.headers(folder, remote)
+        weight_files.stored_shapes(folder, remote)
     return sum(file.size for file in remote.values())
 
 

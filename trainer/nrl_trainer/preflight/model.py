@@ -80,6 +80,8 @@ class ModelChecks:
         if problems:
             self._findings.add(UserError(*problems))
         self._parallelism_fits = not problems
+        if self._is_policy:
+            check(lambda: _require_our_loader(spec, path))
         self.context_length = pretrained.context_length(config)
         self.max_length = check(lambda: pretrained.max_sample_length(spec, config))
         if self.max_length and self.tokenizer is not None:
@@ -172,6 +174,15 @@ class ModelChecks:
             pretrained.require_weights(self._spec, self._config, weights, with_head=self._is_policy)
         self.fingerprint = self.model.fingerprint(remote) if self.model else None
         self.remote_bytes = sum(file.size for file in remote.values())
+
+
+def _require_our_loader(spec: TrainingSpec, path: str) -> None:
+    """Raises if `engineArgs` names a loader for a quantized model, whose weights vLLM must get from ours."""
+    from nrl_trainer.hub import weight_files
+
+    load_format = (spec.rollout.engine_args or {}).get("load_format", "auto")
+    if load_format != "auto" and weight_files.quantization_of(Path(path)):
+        raise UserError("spec.rollout.engineArgs.load_format: nrl reads a quantized model's weights itself; remove it")
 
 
 def _pretrained_model(spec: TrainingSpec, path: str, config: Any, tokenizer: Any) -> "Pretrained":

@@ -16,6 +16,7 @@ from nrl_api.spec.root import TrainingSpec
 from nrl_api.spec.training import Model
 from nrl_trainer.data.chat.renderer import ChatRenderer
 from nrl_trainer.experience import Messages
+from nrl_trainer.models.model_config import LoadOptions
 
 _POLICY_FIELD = re.compile(r"^spec\.(?:model|rollout|data)\.(\w+)")
 
@@ -47,6 +48,11 @@ class AuxiliarySettings:
     def source(self) -> Model:
         """Where the model comes from, in the form of `spec.model`."""
         return Model(name=self.model.model, revision=self.model.revision)
+
+    @property
+    def load_options(self) -> LoadOptions:
+        """It takes no weight updates, so an engine may serve it quantized."""
+        return LoadOptions(keeps_quantization=True)
 
     @property
     def rollout(self) -> Rollout:

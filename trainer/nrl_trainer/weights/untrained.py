@@ -42,7 +42,7 @@ def _untrained_shards(files: WeightFileReader, trained_names: Collection[str]) -
             offsets=(0,) * len(shape),
             tensor=torch.empty(shape, dtype=files.dtype(name), device="meta"),
             is_replica=dist.get_rank() > 0,
-            compute=partial(files.read, name, (slice(None),) * len(shape)),
+            compute=partial(files.read_whole, name),
             keeps_dtype=True,
         )
         for name, shape in files.shapes().items()

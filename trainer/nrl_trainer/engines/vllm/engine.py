@@ -71,6 +71,8 @@ class VllmEngine:
         if config_document := model_config.edited_document(model_path, config.load_options):
             self._model_folder = model_folder.create(model_path, config_document)
             model_path = self._model_folder.name
+        if model_config.dequantizes(config.model_path, config.load_options):
+            options["load_format"] = model_folder.DEQUANTIZING_FORMAT
         try:
             self._llm = LLM(model_path, **options)
         except (TypeError, ValueError) as error:

@@ -10,14 +10,18 @@ from tempfile import TemporaryDirectory
 
 from nrl_api.schema.base import Json
 
+ORIGINAL = "original"  # A link to the model's own folder.
+DEQUANTIZING_FORMAT = "nrl_dequantized"  # The `load_format` of `dequantizing_loader.py`.
 # With Mistral's own files beside it, vLLM would not read config.json.
-_LEFT_OUT = ("config.json", "params.json", "consolidated*")
+_LEFT_OUT = ("config.json", "params.json", "consolidated*", ORIGINAL)
 
 
 def create(model_path: str, config_document: Json) -> TemporaryDirectory[str]:
     """Returns the folder, which lasts as long as the result is kept."""
     folder = TemporaryDirectory(prefix="nrl-model-")
-    for file in Path(model_path).absolute().iterdir():
+    original = Path(model_path).absolute()
+    Path(folder.name, ORIGINAL).symlink_to(original)
+    for file in original.iterdir():
         if not any(fnmatchcase(file.name, pattern) for pattern in _LEFT_OUT):
             Path(folder.name, file.name).symlink_to(file)
     Path(folder.name, "config.json").write_text(json.dumps(config_document))

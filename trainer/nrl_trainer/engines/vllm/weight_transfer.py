@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 
 from nrl_api.errors import UserError
 from nrl_api.spec.training import Lora
+from nrl_trainer.engines.vllm import dequantizing_loader
 from nrl_trainer.engines.vllm.lora import WorkerAdapter, keep_the_usual_kernels_for_experts
 from nrl_trainer.hub.weight_files import Shape
 from nrl_trainer.weights.broadcast import Rendezvous
@@ -84,7 +85,7 @@ class _WeightTransfer(WeightTransferEngine):  # type: ignore[misc]
 class WorkerExtension:
     """Methods that vLLM adds to each worker, and that `VllmEngine` calls by name through `collective_rpc`.
 
-    Naming it to vLLM also has each worker import this module, and so register the transfer backend.
+    Naming it to vLLM also has each worker import this module, and so register the transfer backend and the loader.
     """
 
     weight_transfer_engine: _WeightTransfer
@@ -106,4 +107,5 @@ class WorkerExtension:
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, _WeightTransfer)
+dequantizing_loader.register()
 keep_the_usual_kernels_for_experts()
